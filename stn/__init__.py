@@ -1,0 +1,38 @@
+"""Spatial transformer networks for PyTorch, on fast CPU and CUDA kernels."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from stn import functional
+from stn.backends import backend
+
+if TYPE_CHECKING:
+    import torch
+
+    from stn import geometry, models, nn
+    from stn.nn import accelerate
+
+__version__ = "0.1.0"
+__all__ = ["accelerate", "backend", "functional", "geometry", "load", "models", "nn"]
+
+
+def load(path_or_name: str | os.PathLike[str], **options: Any) -> torch.nn.Module:
+    """Open a trained model, in eval mode. It takes float NCHW images in [0, 1].
+
+    The options are those of :func:`stn.training.loading.load`.
+    """
+    from stn.training.loading import load
+
+    return load(path_or_name, **options)
+
+
+def __getattr__(name: str) -> Any:
+    # Someone who wants only the operators shouldn't pay for the zoo's imports.
+    if name in ("geometry", "models", "nn"):
+        return importlib.import_module(f"stn.{name}")
+    if name == "accelerate":
+        return importlib.import_module("stn.nn").accelerate
+    raise AttributeError(f"module 'stn' has no attribute {name!r}")
