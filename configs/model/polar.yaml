@@ -1,0 +1,9 @@
+# Log-polar resampling about a predicted origin. docs/zoo.md explains the options.
+name: polar
+glimpse_size: [32, 16]
+min_radius: 0.1
+max_radius: 1.0
+localizer_widths: [8, 16]
+widths: [16, 32, 64]
+depth: 2
+dropout: 0.0

@@ -1,0 +1,49 @@
+"""Distortions, and data sets made from images of any classification set, a batch at a time.
+
+Example:
+    >>> rts = create("rts")
+    >>> inputs, targets = rts(images, labels, torch.Generator().manual_seed(0))
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from stn.data.distortions import _canvases, _volumes, _warps
+from stn.data.distortions._base import Distortion, Layout
+from stn.geometry._checks import check_name, check_options, keyword_defaults
+
+__all__ = ["Distortion", "Layout", "create", "names", "options"]
+
+_DISTORTIONS: dict[str, Callable[..., Distortion]] = {
+    "none": _warps.Unchanged,
+    "r": _warps.Rotated,
+    "rts": _warps.RotatedTranslatedScaled,
+    "p": _warps.Projected,
+    "e": _warps.Elastic,
+    "cluttered": _canvases.Cluttered,
+    "addition": _warps.Addition,
+    "sequence": _canvases.Sequence,
+    "tinted": _canvases.Tinted,
+    "volume": _volumes.Extruded,
+    "pair": _volumes.Pair,
+    "volume_pair": _volumes.VolumePair,
+}
+
+
+def names() -> list[str]:
+    """The names that :func:`create` takes."""
+    return list(_DISTORTIONS)
+
+
+def options(name: str) -> dict[str, Any]:
+    """A distortion's options, with their defaults."""
+    check_name("distortion", name, _DISTORTIONS)
+    return keyword_defaults(_DISTORTIONS[name])
+
+
+def create(name: str, **settings: Any) -> Distortion:
+    """Build a distortion from its name and any of `options(name)`."""
+    check_options(name, settings, options(name))
+    return _DISTORTIONS[name](**settings)

@@ -1,0 +1,116 @@
+"""Volumes made from images, and pairs of images or volumes to align."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+import stn.functional as SF
+from stn.data.distortions import _base
+from stn.data.distortions._base import Distortion, Draws, Layout, Size
+from stn.geometry import BSpline
+from stn.geometry._checks import SizeLike, check_count, check_number
+
+
+def _extrude(images: Tensor, thickness: int) -> Tensor:
+    return images[:, :, None].expand(-1, -1, thickness, -1, -1)
+
+
+def _cube(size: Size | None, source: Layout, for_mnist: int) -> Size:
+    return _base.canvas(size, (max(source.size), *source.size), for_mnist)
+
+
+class Extruded(Distortion):
+    """The image as a slab, turned and put anywhere in a volume (60 a side for MNIST).
+
+    Each component of the rotation vector is within `degrees`.
+    """
+
+    def __init__(
+        self,
+        *,
+        thickness: int = 6,
+        degrees: float = 45.0,
+        scale: Sequence[float] = (1.0, 1.0),
+        size: SizeLike | None = None,
+    ) -> None:
+        self.thickness = check_count("thickness", thickness)
+        self.degrees = check_number("degrees", degrees)
+        self.scale = _base.check_scales(scale)
+        self.size = _base.optional_size(size, 3)
+
+    def _output(self, source: Layout) -> Layout:
+        return source._replace(size=_cube(self.size, source, 60))
+
+    def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
+        slabs = _extrude(images, self.thickness)
+        angles, scales = draws.angles(self.degrees, 3), draws.uniform(*self.scale, 1)
+        # A turned slab can be as deep as it is wide.
+        room = (_base.sides(size, scales) - scales * max(images.shape[2:])).clamp(min=0) / 2
+        centres = draws.uniform(-1, 1, 3) * room
+        return _base.placement(slabs.shape[2:], size, angles, scales, centres).sample(slabs, size)
+
+
+class Pair(Distortion):
+    """A bent and moved copy of each image or volume, then the original, along the channels.
+
+    The copy is turned, scaled, shifted by up to `shift` pixels and bent by a B-spline whose
+    control points get noise of `sigma` pixels.
+    """
+
+    task = "registration"
+    _source_ndims: tuple[int, ...] = (2, 3)
+
+    def __init__(
+        self,
+        *,
+        degrees: float = 20.0,
+        scale: Sequence[float] = (0.8, 1.1),
+        shift: float = 3.0,
+        sigma: float = 2.5,
+    ) -> None:
+        self.degrees = check_number("degrees", degrees)
+        self.scale = _base.check_scales(scale)
+        self.shift = check_number("shift", shift)
+        self.sigma = check_number("sigma", sigma)
+
+    def _output(self, source: Layout) -> Layout:
+        return source._replace(channels=2 * source.channels)
+
+    def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
+        spline = BSpline(len(size), control=7)
+        noise = draws.normal(*spline.control, len(size))
+        bend = spline((noise * (2 * self.sigma / _base.sides(size, noise))).movedim(-1, 1))
+        move = _base.scatter(images, size, draws, self.degrees, self.scale, self.shift)
+        return torch.cat([(move @ bend).sample(images), images], dim=1)
+
+
+class VolumePair(Pair):
+    """A `pair` of volumes, made from the image as a slab in the middle of a cube."""
+
+    _source_ndims = (2,)
+
+    def __init__(
+        self,
+        *,
+        thickness: int = 10,
+        degrees: float = 15.0,
+        scale: Sequence[float] = (0.8, 1.1),
+        shift: float = 3.0,
+        sigma: float = 2.5,
+    ) -> None:
+        super().__init__(degrees=degrees, scale=scale, shift=shift, sigma=sigma)
+        self.thickness = check_count("thickness", thickness)
+
+    def _output(self, source: Layout) -> Layout:
+        size = _cube(None, source, 28)
+        if self.thickness > size[0]:
+            raise ValueError(f"thickness must be at most {size[0]}, got {self.thickness}")
+        return super()._output(source)._replace(size=size)
+
+    def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
+        front = (size[0] - self.thickness) // 2
+        padding = (0, 0, 0, 0, front, size[0] - self.thickness - front)
+        return super()._inputs(SF.pad(_extrude(images, self.thickness), padding), size, draws)

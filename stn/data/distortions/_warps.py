@@ -1,0 +1,123 @@
+"""The geometric distortions of Jaderberg et al. 2015. The defaults are the paper's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from stn.data.distortions import _base
+from stn.data.distortions._base import Distortion, Draws, Layout, Size
+from stn.geometry import MatrixMapping, ThinPlateSpline
+from stn.geometry._checks import SizeLike, check_number
+from stn.geometry._numerics import constant
+from stn.geometry.coordinates import lattice
+
+
+class Unchanged(Distortion):
+    """Images or volumes as they are."""
+
+    _source_ndims = (2, 3)
+
+    def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
+        return images
+
+
+class Rotated(Distortion):
+    """R: turned by up to `degrees` either way."""
+
+    def __init__(self, *, degrees: float = 90.0) -> None:
+        self.degrees = check_number("degrees", degrees)
+
+    def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
+        return _base.scatter(images, size, draws, self.degrees, (1.0, 1.0)).sample(images)
+
+
+class RotatedTranslatedScaled(Distortion):
+    """RTS: turned, scaled and put anywhere on a canvas, by default 1.5 times the source's size.
+
+    With `shift`, the canvas is by default the source's size and the centre moves by at most that
+    many pixels along each axis, which suits augmentation.
+    """
+
+    def __init__(
+        self,
+        *,
+        degrees: float = 45.0,
+        scale: Sequence[float] = (0.7, 1.2),
+        size: SizeLike | None = None,
+        shift: float | None = None,
+    ) -> None:
+        self.degrees = check_number("degrees", degrees)
+        self.scale = _base.check_scales(scale)
+        self.size = _base.optional_size(size, 2)
+        self.shift = None if shift is None else check_number("shift", shift)
+
+    def _output(self, source: Layout) -> Layout:
+        for_mnist = 42 if self.shift is None else 28
+        return source._replace(size=_base.canvas(self.size, source.size, for_mnist))
+
+    def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
+        mapping = _base.scatter(images, size, draws, self.degrees, self.scale, self.shift)
+        return mapping.sample(images, size)
+
+
+class Addition(RotatedTranslatedScaled):
+    """Two RTS images, one after the other along the channels. The target is their labels' sum."""
+
+    sources = 2
+
+    def _output(self, source: Layout) -> Layout:
+        return Layout(2 * source.channels, super()._output(source).size, 2 * source.classes - 1)
+
+    def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
+        each = Draws(len(images), draws.generator, draws.device)
+        return super()._inputs(images, size, each).unflatten(0, (draws.count, 2)).flatten(1, 2)
+
+    def _targets(self, labels: Tensor) -> Tensor:
+        return labels[0::2] + labels[1::2]
+
+
+class Projected(Distortion):
+    """P: scaled, then each corner moved by Gaussian noise of `sigma` pixels."""
+
+    def __init__(self, *, scale: Sequence[float] = (0.75, 1.0), sigma: float = 5.0) -> None:
+        self.scale = _base.check_scales(scale)
+        self.sigma = check_number("sigma", sigma)
+
+    def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
+        scales, noise = draws.uniform(*self.scale, 1, 1), draws.normal(4, 2)
+        corners = constant(lattice, (2, 2), True, like=noise).flatten(0, 1)
+        moved = scales * corners + noise * (2 * self.sigma / _base.sides(size, noise))
+        theta = _from_basis(corners[None]) @ _adjugate(_from_basis(moved))
+        return MatrixMapping(theta / theta.abs().amax((1, 2), keepdim=True)).sample(images)
+
+
+def _adjugate(matrix: Tensor) -> Tensor:
+    """The inverse up to scale, which is all that a homography needs, and which always exists."""
+    return torch.cross(matrix.roll(-1, 2), matrix.roll(-2, 2), dim=1).mT
+
+
+def _from_basis(points: Tensor) -> Tensor:
+    """The homographies that send the three axes and (1, 1, 1) to four points (N, 4, 2)."""
+    columns = torch.cat([points, torch.ones_like(points[..., :1])], dim=2).mT
+    return columns[..., :3] * (_adjugate(columns[..., :3]) @ columns[..., 3:]).mT
+
+
+class Elastic(Distortion):
+    """E: scaled, then bent by a thin-plate spline whose points get noise of `sigma` pixels."""
+
+    def __init__(
+        self, *, scale: Sequence[float] = (0.75, 1.0), sigma: float = 1.5, control: SizeLike = 4
+    ) -> None:
+        self.scale = _base.check_scales(scale)
+        self.sigma = check_number("sigma", sigma)
+        self._spline = ThinPlateSpline(control=control)
+
+    def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
+        scales = draws.uniform(*self.scale, 1)
+        noise = draws.normal(len(self._spline.control_points), 2)
+        bend = self._spline((noise * (2 * self.sigma / _base.sides(size, noise))).flatten(1))
+        still = scales.new_zeros(draws.count, 2)
+        return (_base.placement(size, size, still[:, :1], scales, still) @ bend).sample(images)

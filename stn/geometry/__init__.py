@@ -1,0 +1,49 @@
+"""Geometric transforms, and the mappings that they produce.
+
+A :class:`Transform` is a family, such as the rigid motions. Called with parameters, it gives a
+:class:`Mapping`: one member of the family per sample, from output to input.
+"""
+
+from stn.geometry.coordinates import from_pixel_matrix, to_normalized, to_pixel_matrix, to_pixels
+from stn.geometry.mapping import IterativeInverse, Mapping, MatrixMapping
+from stn.geometry.measures import Deformation
+from stn.geometry.transforms import create, names
+from stn.geometry.transforms.base import Transform
+from stn.geometry.transforms.bspline import BSpline
+from stn.geometry.transforms.fields import Diffeomorphic, Displacement, FieldMapping
+from stn.geometry.transforms.matrices import (
+    Affine,
+    Attention,
+    Projective,
+    Rigid,
+    Similarity,
+    Translation,
+)
+from stn.geometry.transforms.polar import Polar
+from stn.geometry.transforms.thin_plate import ThinPlateSpline
+
+__all__ = [
+    "Affine",
+    "Attention",
+    "BSpline",
+    "Deformation",
+    "Diffeomorphic",
+    "Displacement",
+    "FieldMapping",
+    "IterativeInverse",
+    "Mapping",
+    "MatrixMapping",
+    "Polar",
+    "Projective",
+    "Rigid",
+    "Similarity",
+    "ThinPlateSpline",
+    "Transform",
+    "Translation",
+    "create",
+    "from_pixel_matrix",
+    "names",
+    "to_normalized",
+    "to_pixel_matrix",
+    "to_pixels",
+]

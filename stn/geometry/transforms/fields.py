@@ -1,0 +1,118 @@
+"""Dense transforms, with a shift at every point of a map."""
+
+from __future__ import annotations
+
+from typing import final
+
+from torch import Tensor
+
+import stn.functional as SF
+from stn.geometry._checks import SizeLike, as_size, check_count, check_ndim
+from stn.geometry._numerics import constant, widen
+from stn.geometry.coordinates import identity_theta, lattice, vector
+from stn.geometry.mapping import Mapping
+from stn.geometry.transforms.base import Transform
+
+
+def resize(field: Tensor, size: tuple[int, ...], align_corners: bool = False) -> Tensor:
+    """A field (N, C, *spatial) interpolated linearly at the pixel centres of another size."""
+    ndim = len(size)
+    if align_corners:
+        # The field's own values stay at pixel centres, so only the output's positions change.
+        grid = constant(lattice, size, True, like=field).expand(field.shape[0], *size, ndim)
+        return SF.grid_sample(field, grid, padding_mode="border", align_corners=False)
+    if tuple(field.shape[2:]) == size:
+        return field
+    theta = constant(identity_theta, ndim, like=widen(field[:0])).expand(field.shape[0], -1, -1)
+    return SF.warp(field, theta, size, padding_mode="border")
+
+
+@final
+class FieldMapping(Mapping):
+    """A displacement field, interpolated linearly and held constant beyond its edges.
+
+    Args:
+        displacement: (N, ndim, *spatial), the shift along x, y[, z] at each pixel's centre, in
+            normalised units. Its size need not be the image's.
+    """
+
+    def __init__(self, displacement: Tensor) -> None:
+        ndim = displacement.dim() - 2
+        if ndim not in (2, 3) or displacement.shape[1] != ndim:
+            raise ValueError(
+                "displacement must have shape (N, 2, H, W) or (N, 3, D, H, W), "
+                f"got {tuple(displacement.shape)}"
+            )
+        super().__init__(displacement, ndim)
+
+    @property
+    def displacement(self) -> Tensor:
+        return self.coefficients
+
+    @property
+    def resolution(self) -> tuple[int, ...]:
+        return tuple(self.displacement.shape[2:])
+
+    def map_points(self, points: Tensor) -> Tensor:
+        grid = points[:, None] if self.ndim == 2 else points[:, None, None]
+        shifts = SF.grid_sample(self.displacement, grid, padding_mode="border", align_corners=False)
+        return points + shifts.flatten(2).mT
+
+    def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
+        shifts = resize(self.displacement, size, align_corners)
+        return constant(lattice, size, align_corners, like=shifts) + shifts.movedim(1, -1)
+
+
+@final
+class Displacement(Transform):
+    """Parameters: a map (ndim, *spatial) of shifts. Nothing keeps it smooth or invertible."""
+
+    def __init__(self, ndim: int = 2) -> None:
+        super().__init__(ndim, channels=ndim)
+
+    def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> FieldMapping:
+        return FieldMapping(parameters)
+
+
+@final
+class Diffeomorphic(Transform):
+    """Parameters: a map (ndim, *spatial) of velocities, followed for unit time.
+
+    The flow of a smooth field never folds. It is integrated by scaling and squaring.
+
+    Args:
+        control: the size of the velocity map when it is predicted from a feature vector.
+        steps: squarings; the flow is made of 2 ** steps small moves.
+        resolution: the size at which to integrate. By default the map's own, but at least 32
+            a side in 2D and 16 in 3D, since a coarser field can't hold its own flow.
+    """
+
+    def __init__(
+        self,
+        ndim: int = 2,
+        *,
+        control: SizeLike = 6,
+        steps: int = 6,
+        resolution: SizeLike | None = None,
+    ) -> None:
+        counts = as_size("control", control, check_ndim(ndim))
+        super().__init__(ndim, (ndim, *counts), channels=ndim)
+        self.steps = check_count("steps", steps)
+        self.resolution = None if resolution is None else as_size("resolution", resolution, ndim)
+
+    def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> FieldMapping:
+        least = 32 if self.ndim == 2 else 16
+        size = self.resolution or tuple(max(side, least) for side in parameters.shape[2:])
+        pixels = constant(vector, *[side / 2 for side in size[::-1]], like=parameters)
+        pixels = pixels.view(-1, *[1] * self.ndim)
+        # In pixels the field is its own sampling grid, so a squaring is one sample and one sum.
+        flow = resize(parameters * (pixels / 2**self.steps), size)
+        for _ in range(self.steps):
+            flow = flow + SF.grid_sample(
+                flow,
+                flow.movedim(1, -1),
+                padding_mode="border",
+                align_corners=False,
+                coords="offset",
+            )
+        return FieldMapping(flow / pixels)

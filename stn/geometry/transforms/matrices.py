@@ -1,0 +1,115 @@
+"""Transforms that are matrices. Shifts are in normalised units and angles in radians."""
+
+from __future__ import annotations
+
+from typing import final
+
+import torch
+from torch import Tensor
+
+import stn.functional as SF
+from stn.geometry._checks import check_ndim
+from stn.geometry._numerics import constant
+from stn.geometry.coordinates import identity_theta, vector
+from stn.geometry.mapping import MatrixMapping
+from stn.geometry.transforms.base import Transform
+
+
+def rotation_matrix(angles: Tensor) -> Tensor:
+    """Rotations from angles (N, 1), or from rotation vectors (N, 3): axis times angle."""
+    if angles.shape[1] == 1:
+        cos, sin = angles.cos(), angles.sin()
+        return torch.cat([cos, -sin, sin, cos], dim=1).unflatten(1, (2, 2))
+    x, y, z = angles.unbind(1)
+    zero = torch.zeros_like(x)
+    cross = torch.stack([zero, -z, y, z, zero, -x, -y, x, zero], dim=1).unflatten(1, (3, 3))
+    # Rodrigues' formula. The offset keeps the root's gradient finite at the identity.
+    angle = (angles.square().sum(1) + 1e-12).sqrt()[:, None, None]
+    first, second = angle.sin() / angle, 2 * ((angle / 2).sin() / angle).square()
+    return constant(torch.eye, 3, like=angles) + first * cross + second * (cross @ cross)
+
+
+def shifted(linear: Tensor, shift: Tensor) -> MatrixMapping:
+    """The mapping `linear @ point + shift`, from ([N,] ndim, ndim) and (N, ndim)."""
+    return MatrixMapping(torch.cat([linear.expand(shift.shape[0], -1, -1), shift[..., None]], 2))
+
+
+def _turn(angles: Tensor, aspect: tuple[float, ...]) -> Tensor:
+    """A rotation of the pixels, written in normalised coordinates."""
+    lengths = constant(vector, *aspect, like=angles)
+    return rotation_matrix(angles) * (lengths / lengths[:, None])
+
+
+def _rigid_count(ndim: int) -> int:
+    return 3 if ndim == 2 else 6
+
+
+@final
+class Translation(Transform):
+    """Parameters: the shift along x, y[, z]."""
+
+    def __init__(self, ndim: int = 2) -> None:
+        super().__init__(ndim, (ndim,))
+
+    def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> MatrixMapping:
+        return shifted(constant(torch.eye, self.ndim, like=parameters), parameters)
+
+
+@final
+class Attention(Transform):
+    """An upright window. Parameters: the shift, then the logarithm of the scale."""
+
+    def __init__(self, ndim: int = 2) -> None:
+        super().__init__(ndim, (check_ndim(ndim) + 1,))
+
+    def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> MatrixMapping:
+        scale = parameters[:, -1:, None].exp()
+        return shifted(scale * constant(torch.eye, self.ndim, like=scale), parameters[:, :-1])
+
+
+@final
+class Rigid(Transform):
+    """Parameters: the shift, then the angle (2D) or rotation vector (3D)."""
+
+    def __init__(self, ndim: int = 2) -> None:
+        super().__init__(ndim, (_rigid_count(ndim),))
+
+    def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> MatrixMapping:
+        return shifted(_turn(parameters[:, self.ndim :], aspect), parameters[:, : self.ndim])
+
+
+@final
+class Similarity(Transform):
+    """Parameters: those of :class:`Rigid`, then the logarithm of the scale."""
+
+    def __init__(self, ndim: int = 2) -> None:
+        super().__init__(ndim, (_rigid_count(ndim) + 1,))
+
+    def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> MatrixMapping:
+        linear = parameters[:, -1:, None].exp() * _turn(parameters[:, self.ndim : -1], aspect)
+        return shifted(linear, parameters[:, : self.ndim])
+
+
+@final
+class Affine(Transform):
+    """Parameters: theta less the identity, row by row."""
+
+    def __init__(self, ndim: int = 2) -> None:
+        super().__init__(ndim, (check_ndim(ndim) * (ndim + 1),))
+
+    def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> MatrixMapping:
+        change = parameters.unflatten(1, (self.ndim, self.ndim + 1))
+        return MatrixMapping(change + constant(identity_theta, self.ndim, like=change))
+
+
+@final
+class Projective(Transform):
+    """Parameters: the square matrix less the identity, row by row, without its last entry."""
+
+    def __init__(self, ndim: int = 2) -> None:
+        super().__init__(ndim, ((check_ndim(ndim) + 1) ** 2 - 1,))
+
+    def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> MatrixMapping:
+        side = self.ndim + 1
+        change = SF.pad(parameters, (0, 1)).unflatten(1, (side, side))
+        return MatrixMapping(change + constant(torch.eye, side, like=change))

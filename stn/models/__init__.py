@@ -1,0 +1,91 @@
+"""The model zoo.
+
+Models take float images (N, C, H, W) or volumes (N, C, D, H, W) in [0, 1]. A model's `task`
+says what it returns; one without that attribute is a classifier.
+
+- "classification": logits (N, classes).
+- "sequence": logits (N, steps, classes).
+- "registration": the moving image, aligned to the fixed one that follows it along the channels.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from stn.geometry._checks import (
+    SizeLike,
+    as_size,
+    check_count,
+    check_name,
+    check_options,
+    keyword_defaults,
+)
+from stn.models import (
+    _backbone,
+    _inverse_compositional,
+    _jaderberg,
+    _polar,
+    _recurrent,
+    _registration,
+    _tutorial,
+    _volume,
+)
+from stn.models._parts import LAYER_OPTIONS
+
+__all__ = ["create", "names", "options"]
+
+# Each takes (in_channels, image_size, num_classes), then its options by keyword.
+_MODELS: dict[str, Callable[..., nn.Module]] = {
+    "tutorial": _tutorial.Tutorial,
+    "fcn": _jaderberg.fcn,
+    "cnn": _jaderberg.cnn,
+    "st_fcn": _jaderberg.st_fcn,
+    "st_cnn": _jaderberg.st_cnn,
+    "multi_st": _jaderberg.multi_st,
+    "ic_stn": _inverse_compositional.ic_stn,
+    "polar": _polar.polar,
+    "recurrent_st": _recurrent.RecurrentTransformer,
+    "st_backbone": _backbone.GlimpseBackbone,
+    "st_3d": _volume.st_3d,
+    "registration": _registration.Registration,
+}
+
+
+def names() -> list[str]:
+    """The names that :func:`create` takes."""
+    return list(_MODELS)
+
+
+def options(name: str) -> dict[str, Any]:
+    """A model's options, with their defaults."""
+    check_name("model", name, _MODELS)
+    factory = _MODELS[name]
+    has_layer = "layer" in inspect.signature(factory).parameters
+    return {**(LAYER_OPTIONS if has_layer else {}), **keyword_defaults(factory)}
+
+
+def create(
+    name: str,
+    in_channels: int = 1,
+    image_size: SizeLike = 28,
+    num_classes: int = 10,
+    **settings: Any,
+) -> nn.Module:
+    """Build an untrained model.
+
+    Args:
+        name: one of :func:`names`.
+        in_channels: of the input. For `registration`, those of both images together.
+        image_size: one number for a square (a cube for `st_3d`), or (H, W), or (D, H, W).
+        num_classes: how many logits to return.
+        settings: plain values for any of `options(name)`.
+    """
+    check_options(name, settings, options(name))
+    size = as_size("image_size", image_size, 3 if name == "st_3d" else None)
+    check_count("in_channels", in_channels)
+    check_count("num_classes", num_classes)
+    return _MODELS[name](in_channels, size, num_classes, **settings)

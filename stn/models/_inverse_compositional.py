@@ -1,0 +1,52 @@
+"""The inverse compositional STN of Lin and Lucey 2017 (arXiv 1612.03897)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from stn.geometry._checks import SizeLike, check_count
+from stn.models import _parts
+from stn.models._parts import Classifier, Size
+from stn.nn import ConvLocalizer, TransformerChain
+
+
+def ic_stn(
+    in_channels: int,
+    size: Size,
+    num_classes: int,
+    *,
+    iterations: int = 4,
+    transform: str = "projective",
+    localizer_widths: Sequence[int] = (16, 16),
+    localizer_features: int = 48,
+    localizer_size: SizeLike | None = None,
+    widths: Sequence[int] = (16, 32, 64),
+    depth: int = 1,
+    hidden: int = 128,
+    dropout: float = 0.0,
+    **layer: Any,
+) -> Classifier:
+    """One transformer refines its own result. Each pass samples the original image."""
+    if layer.get("start") is not None:
+        raise ValueError("ic_stn would apply start at every iteration, so it must be None")
+    view = _parts.localizer_view(size, localizer_size)
+
+    def localizer() -> ConvLocalizer:
+        # Each pass sees straighter images than the last, which one set of running batch
+        # statistics could not describe.
+        return ConvLocalizer(
+            in_channels,
+            localizer_widths,
+            localizer_features,
+            size=view,
+            ndim=len(size),
+            batch_norm=False,
+        )
+
+    transformer = _parts.transformer(in_channels, size, localizer, transform, **layer)
+    chain = TransformerChain(transformer, repeats=check_count("iterations", iterations))
+    classifier = _parts.cnn_classifier(
+        in_channels, size, num_classes, widths, depth, hidden, dropout
+    )
+    return Classifier(in_channels, size, chain, classifier)

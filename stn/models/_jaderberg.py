@@ -1,0 +1,133 @@
+"""The networks of Jaderberg et al. 2015 (arXiv 1506.02025), with normalisation layers added."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from stn.geometry._checks import SizeLike, check_count, check_counts
+from stn.models import _parts
+from stn.models._parts import Classifier, Size
+from stn.nn import MLPLocalizer
+
+
+def fcn(
+    in_channels: int,
+    size: Size,
+    num_classes: int,
+    *,
+    widths: Sequence[int] = (192, 192),
+    dropout: float = 0.0,
+    steps: int | None = None,
+) -> Classifier:
+    """A fully connected baseline."""
+    outputs = _parts.logit_count(num_classes, steps)
+    classifier = _parts.fcn_classifier(in_channels, size, outputs, widths, dropout)
+    return Classifier(in_channels, size, None, classifier, steps)
+
+
+def cnn(
+    in_channels: int,
+    size: Size,
+    num_classes: int,
+    *,
+    widths: Sequence[int] = (16, 32, 64),
+    depth: int = 1,
+    hidden: int = 128,
+    dropout: float = 0.0,
+    steps: int | None = None,
+) -> Classifier:
+    """A convolutional baseline: the classifier of `st_cnn`, on the whole image."""
+    outputs = _parts.logit_count(num_classes, steps)
+    classifier = _parts.cnn_classifier(in_channels, size, outputs, widths, depth, hidden, dropout)
+    return Classifier(in_channels, size, None, classifier, steps)
+
+
+def st_fcn(
+    in_channels: int,
+    size: Size,
+    num_classes: int,
+    *,
+    transform: str = "affine",
+    glimpse_size: SizeLike | None = None,
+    localizer_widths: Sequence[int] = (32, 32, 32),
+    localizer_size: SizeLike | None = None,
+    widths: Sequence[int] = (192, 192),
+    dropout: float = 0.0,
+    steps: int | None = None,
+    **layer: Any,
+) -> Classifier:
+    """A transformer with a fully connected localiser, in front of `fcn`."""
+    view = _parts.glimpse(size, glimpse_size)
+    localizer = functools.partial(
+        MLPLocalizer,
+        in_channels,
+        check_counts("localizer_widths", localizer_widths),
+        size=_parts.localizer_view(size, localizer_size),
+        ndim=len(size),
+    )
+    transformer = _parts.transformer(in_channels, view, localizer, transform, **layer)
+    outputs = _parts.logit_count(num_classes, steps)
+    classifier = _parts.fcn_classifier(in_channels, view, outputs, widths, dropout)
+    return Classifier(in_channels, size, transformer, classifier, steps)
+
+
+def st_cnn(
+    in_channels: int,
+    size: Size,
+    num_classes: int,
+    *,
+    transform: str = "affine",
+    glimpse_size: SizeLike | None = None,
+    localizer_widths: Sequence[int] = (16, 32),
+    localizer_features: int = 64,
+    localizer_size: SizeLike | None = None,
+    widths: Sequence[int] = (16, 32, 64),
+    depth: int = 1,
+    hidden: int = 128,
+    dropout: float = 0.0,
+    steps: int | None = None,
+    **layer: Any,
+) -> Classifier:
+    """A transformer with a convolutional localiser, in front of `cnn`."""
+    view = _parts.glimpse(size, glimpse_size)
+    localizer = _parts.conv_localizer(
+        in_channels, size, localizer_widths, localizer_features, localizer_size
+    )
+    transformer = _parts.transformer(in_channels, view, localizer, transform, **layer)
+    outputs = _parts.logit_count(num_classes, steps)
+    classifier = _parts.cnn_classifier(in_channels, view, outputs, widths, depth, hidden, dropout)
+    return Classifier(in_channels, size, transformer, classifier, steps)
+
+
+def multi_st(
+    in_channels: int,
+    size: Size,
+    num_classes: int,
+    *,
+    glimpses: int = 2,
+    transform: str = "affine",
+    glimpse_size: SizeLike | None = None,
+    localizer_widths: Sequence[int] = (32, 32),
+    localizer_features: int = 96,
+    localizer_size: SizeLike | None = None,
+    widths: Sequence[int] = (32, 48, 64),
+    depth: int = 1,
+    hidden: int = 192,
+    dropout: float = 0.0,
+    **layer: Any,
+) -> Classifier:
+    """Parallel transformers on one localiser. A CNN reads their outputs, stacked as channels."""
+    view = _parts.glimpse(size, glimpse_size)
+    channels = check_count("glimpses", glimpses) * in_channels
+    localizer = _parts.conv_localizer(
+        in_channels, size, localizer_widths, localizer_features, localizer_size
+    )
+    transformer = _parts.transformer(
+        in_channels, view, localizer, transform, glimpses=glimpses, **layer
+    )
+    classifier = _parts.cnn_classifier(channels, view, num_classes, widths, depth, hidden, dropout)
+    return Classifier(in_channels, size, transformer, nn.Sequential(nn.Flatten(1, 2), *classifier))

@@ -1,0 +1,154 @@
+"""What the zoo's models have in common."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from stn import geometry
+from stn.geometry._checks import SizeLike, as_size, check_count, check_counts
+from stn.nn import ConvLocalizer, SpatialTransformer, UNetLocalizer, _blocks
+
+Size = tuple[int, ...]
+
+# A model whose signature ends in `**layer` takes these too, and passes them to `transformer`.
+LAYER_OPTIONS: dict[str, Any] = {
+    "transform_options": None,
+    "start": None,
+    "bounds": None,
+    "penalties": None,
+    "mode": "bilinear",
+    "padding_mode": "zeros",
+    "antialias": False,
+}
+
+
+class Model(nn.Module):
+    """A zoo model, which knows the input that it was built for."""
+
+    task = "classification"
+
+    def __init__(self, in_channels: int, size: Size) -> None:
+        super().__init__()
+        self.in_channels = in_channels
+        self.image_size = size
+
+    def check(self, images: Tensor, *, any_size: bool = False) -> None:
+        """Name the cause here, rather than leave it to a matrix product deep inside."""
+        fits = images.dim() == len(self.image_size) + 2 and images.shape[1] == self.in_channels
+        if not fits or not (any_size or tuple(images.shape[2:]) == self.image_size):
+            expected = ", ".join(map(str, (self.in_channels, *self.image_size)))
+            raise ValueError(f"images must have shape (N, {expected}), got {tuple(images.shape)}")
+        if not images.is_floating_point():
+            raise TypeError(f"images must be floats in [0, 1], got {images.dtype}")
+
+
+class Classifier(Model):
+    """An optional transformer, then a network that reads its output.
+
+    Args:
+        steps: read a sequence of this many labels, all at once.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        size: Size,
+        transformer: nn.Module | None,
+        classifier: nn.Module,
+        steps: int | None = None,
+    ) -> None:
+        super().__init__(in_channels, size)
+        self.transformer = transformer
+        self.classifier = classifier
+        self.steps = steps
+        if steps is not None:
+            self.task = "sequence"
+
+    def forward(self, images: Tensor) -> Tensor:
+        self.check(images)
+        logits = self.classifier(images if self.transformer is None else self.transformer(images))
+        return logits if self.steps is None else logits.unflatten(1, (self.steps, -1))
+
+
+def require_images(model: str, size: Size) -> None:
+    if len(size) != 2:
+        raise ValueError(f"{model} takes 2D images, so image_size must be (H, W), got {size}")
+
+
+def logit_count(num_classes: int, steps: int | None) -> int:
+    return num_classes if steps is None else num_classes * check_count("steps", steps)
+
+
+def dense_classifier(
+    features: int, hidden: Sequence[int], dropout: float, outputs: int
+) -> list[nn.Module]:
+    layers = _blocks.dense_layers(features, hidden)
+    return [*layers, nn.Dropout(dropout), nn.Linear(hidden[-1], outputs)]
+
+
+def fcn_classifier(
+    channels: int, size: Size, outputs: int, widths: Sequence[int], dropout: float
+) -> nn.Sequential:
+    features = channels * math.prod(size)
+    layers = dense_classifier(features, check_counts("widths", widths), dropout, outputs)
+    return nn.Sequential(nn.Flatten(), *layers)
+
+
+def cnn_classifier(
+    channels: int,
+    size: Size,
+    outputs: int,
+    widths: Sequence[int],
+    depth: int,
+    hidden: int,
+    dropout: float,
+) -> nn.Sequential:
+    layers, features = _blocks.conv_features(
+        channels, size, check_counts("widths", widths), check_count("depth", depth)
+    )
+    head = dense_classifier(features, [check_count("hidden", hidden)], dropout, outputs)
+    return nn.Sequential(*layers, *head)
+
+
+def glimpse(size: Size, chosen: SizeLike | None) -> Size:
+    """The transformer's output size. By default a side over 32 shrinks by a third."""
+    if chosen is not None:
+        return as_size("glimpse_size", chosen, len(size))
+    return tuple(side if side <= 32 else round(side * 2 / 3) for side in size)
+
+
+def localizer_view(size: Size, chosen: SizeLike | None) -> Size:
+    """The size at which a localiser sees the image. By default it is halved until it fits 32."""
+    if chosen is not None:
+        return as_size("localizer_size", chosen, len(size))
+    while max(size) > 32:
+        size = tuple((side + 1) // 2 for side in size)
+    return size
+
+
+def conv_localizer(
+    channels: int, size: Size, widths: Sequence[int], features: int, view: SizeLike | None
+) -> Callable[[], ConvLocalizer]:
+    check_counts("localizer_widths", widths)
+    check_count("localizer_features", features)
+    view = localizer_view(size, view)
+    return lambda: ConvLocalizer(channels, widths, features, size=view, ndim=len(size))
+
+
+def transformer(
+    channels: int,
+    size: Size,
+    localizer: Callable[[], nn.Module],
+    transform: str,
+    *,
+    transform_options: Mapping[str, Any] | None = None,
+    **layer: Any,
+) -> SpatialTransformer:
+    """A layer with output `size`, on `localizer()` unless the transform needs a map instead."""
+    family = geometry.create(transform, len(size), **(transform_options or {}))
+    network = localizer() if family.shape else UNetLocalizer(channels, ndim=len(size))
+    return SpatialTransformer(network, family, size, **layer)

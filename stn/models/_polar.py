@@ -1,0 +1,49 @@
+"""The polar transformer network of Esteves et al. 2018 (arXiv 1709.01889)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from stn.geometry import Polar
+from stn.geometry._checks import SizeLike, as_size, check_count, check_counts
+from stn.models import _parts
+from stn.models._parts import Classifier, Size
+from stn.nn import AdaptiveAvgPool2d, CircularPad2d, SpatialTransformer, UNetLocalizer, _blocks
+
+
+def polar(
+    in_channels: int,
+    size: Size,
+    num_classes: int,
+    *,
+    glimpse_size: SizeLike = (32, 16),
+    min_radius: float = 0.1,
+    max_radius: float = 1.0,
+    localizer_widths: Sequence[int] = (8, 16),
+    widths: Sequence[int] = (16, 32, 64),
+    depth: int = 2,
+    dropout: float = 0.0,
+) -> Classifier:
+    """Rotating the image shifts the log-polar rows, which the classifier averages over."""
+    _parts.require_images("polar", size)
+    transformer = SpatialTransformer(
+        UNetLocalizer(in_channels, check_counts("localizer_widths", localizer_widths)),
+        Polar(min_radius=min_radius, max_radius=max_radius),
+        as_size("glimpse_size", glimpse_size, 2),
+    )
+    layers: list[nn.Module] = []
+    channels = in_channels
+    for stage, width in enumerate(check_counts("widths", widths)):
+        if stage:
+            layers.append(_blocks.halve(2))
+        for _ in range(check_count("depth", depth)):
+            # The angle wraps round; the radius doesn't.
+            layers.append(CircularPad2d((0, 0, 1, 1)))
+            layers.append(_blocks.convolution(2, channels, width, padding=(0, 1)))
+            layers += _blocks.activation(2, width)
+            channels = width
+    layers += [AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(dropout)]
+    classifier = nn.Sequential(*layers, nn.Linear(channels, num_classes))
+    return Classifier(in_channels, size, transformer, classifier)

@@ -1,0 +1,77 @@
+"""The recurrent spatial transformer of Sønderby et al. 2015 (arXiv 1509.05329)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stn.geometry._checks import SizeLike, as_size, check_count
+from stn.models import _parts
+from stn.models._parts import Size
+
+
+class _Scanner(nn.Module):
+    """Encodes the image once, then runs a GRU on the code to give one state per step."""
+
+    def __init__(self, encoder: nn.Module, features: int, steps: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.cell = nn.GRUCell(features, features)
+        self.features = features
+        self.steps = steps
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        # The encoder returns about unit length, and the gates want unit variance.
+        code = self.encoder(images) * self.features**0.5
+        states = [torch.zeros_like(code)]
+        for _ in range(self.steps):
+            states.append(self.cell(code, states[-1]))
+        return states[1:]
+
+
+class RecurrentTransformer(_parts.Model):
+    """Takes one glimpse per step, and classifies each with the same CNN."""
+
+    task = "sequence"
+
+    def __init__(
+        self,
+        in_channels: int,
+        size: Size,
+        num_classes: int,
+        *,
+        steps: int = 3,
+        transform: str = "affine",
+        glimpse_size: SizeLike = 24,
+        localizer_widths: Sequence[int] = (16, 32),
+        localizer_features: int = 128,
+        localizer_size: SizeLike | None = None,
+        widths: Sequence[int] = (16, 32, 64),
+        depth: int = 1,
+        hidden: int = 128,
+        dropout: float = 0.0,
+        **layer: Any,
+    ) -> None:
+        super().__init__(in_channels, size)
+        view = as_size("glimpse_size", glimpse_size, len(size))
+        encoder = _parts.conv_localizer(
+            in_channels, size, localizer_widths, localizer_features, localizer_size
+        )
+        self.localizer = _Scanner(encoder(), localizer_features, check_count("steps", steps))
+        self.transformer = _parts.transformer(
+            in_channels, view, nn.Identity, transform, features=localizer_features, **layer
+        )
+        if self.transformer.transform.shape is None:
+            raise ValueError(f"recurrent_st has no map to give to transform={transform!r}")
+        self.classifier = _parts.cnn_classifier(
+            in_channels, view, num_classes, widths, depth, hidden, dropout
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        self.check(images)
+        glimpses = [self.transformer(images, state) for state in self.localizer(images)]
+        logits = self.classifier(torch.stack(glimpses, dim=1).flatten(0, 1))
+        return logits.unflatten(0, (images.shape[0], len(glimpses)))

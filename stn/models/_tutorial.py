@@ -1,0 +1,58 @@
+"""The network of PyTorch's spatial transformer tutorial, layer for layer."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch import Tensor, nn
+
+from stn.models import _parts
+from stn.models._parts import Size
+from stn.nn import MaxPool2d
+
+# The smallest side that the localiser's unpadded convolutions leave a pixel of.
+_MIN_SIDE = 18
+
+
+class Tutorial(_parts.Model):
+    """On MNIST it has the tutorial's 27,360 parameters. It returns logits."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        size: Size,
+        num_classes: int,
+        *,
+        transform: str = "affine",
+        **layer: Any,
+    ) -> None:
+        super().__init__(in_channels, size)
+        _parts.require_images("tutorial", size)
+        if min(size) < _MIN_SIDE:
+            raise ValueError(f"tutorial needs an image_size of at least {_MIN_SIDE}, got {size}")
+
+        def flat(first_kernel: int) -> int:
+            return math.prod(((side - first_kernel + 1) // 2 - 4) // 2 for side in size)
+
+        def localizer() -> nn.Module:
+            network = nn.Sequential(
+                *(nn.Conv2d(in_channels, 8, 7), MaxPool2d(2), nn.ReLU()),
+                *(nn.Conv2d(8, 10, 5), MaxPool2d(2), nn.ReLU()),
+                *(nn.Flatten(), nn.Linear(10 * flat(7), 32), nn.ReLU()),
+            )
+            network.out_features = 32  # type: ignore[assignment]
+            return network
+
+        self.transformer = _parts.transformer(in_channels, size, localizer, transform, **layer)
+        self.classifier = nn.Sequential(
+            *(nn.Conv2d(in_channels, 10, 5), MaxPool2d(2), nn.ReLU()),
+            *(nn.Conv2d(10, 20, 5), nn.Dropout2d(), MaxPool2d(2), nn.ReLU()),
+            *(nn.Flatten(), nn.Linear(20 * flat(5), 50), nn.ReLU()),
+            *(nn.Dropout(), nn.Linear(50, num_classes)),
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        self.check(images)
+        # The tutorial standardises with MNIST's mean and deviation when it loads the data.
+        return self.classifier(self.transformer((images - 0.1307) / 0.3081))

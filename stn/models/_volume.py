@@ -1,0 +1,45 @@
+"""A 3D transformer in front of a 2D classifier, from the appendix of Jaderberg et al."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from stn.geometry._checks import SizeLike
+from stn.models import _parts
+from stn.models._parts import Classifier, Size
+
+
+class _Project(nn.Module):
+    def forward(self, volumes: Tensor) -> Tensor:
+        return volumes.sum(2)
+
+
+def st_3d(
+    in_channels: int,
+    size: Size,
+    num_classes: int,
+    *,
+    transform: str = "affine",
+    glimpse_size: SizeLike | None = None,
+    localizer_widths: Sequence[int] = (8, 16),
+    localizer_features: int = 64,
+    localizer_size: SizeLike = 15,
+    widths: Sequence[int] = (16, 32, 64),
+    depth: int = 1,
+    hidden: int = 128,
+    dropout: float = 0.0,
+    **layer: Any,
+) -> Classifier:
+    """The transformer turns the volume so that its sum over depth is easy to read."""
+    view = _parts.glimpse(size, glimpse_size)
+    localizer = _parts.conv_localizer(
+        in_channels, size, localizer_widths, localizer_features, localizer_size
+    )
+    transformer = _parts.transformer(in_channels, view, localizer, transform, **layer)
+    classifier = _parts.cnn_classifier(
+        in_channels, view[1:], num_classes, widths, depth, hidden, dropout
+    )
+    return Classifier(in_channels, size, transformer, nn.Sequential(_Project(), *classifier))

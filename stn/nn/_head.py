@@ -1,0 +1,117 @@
+"""The last layer between a localiser and its transform."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from stn.geometry._checks import check_number
+from stn.geometry._numerics import constant, full_precision, widen
+from stn.geometry.coordinates import vector
+from stn.geometry.transforms.base import Transform
+from stn.geometry.transforms.fields import resize
+
+
+class _ZeroLinear(nn.Linear):
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+        nn.init.zeros_(self.bias)
+
+
+class _LazyZeroLinear(nn.LazyLinear):
+    cls_to_become = _ZeroLinear
+
+    def reset_parameters(self) -> None:
+        if not self.has_uninitialized_params():
+            nn.init.zeros_(self.weight)
+            nn.init.zeros_(self.bias)
+
+
+def _zero_linear(features: int | None, outputs: int) -> nn.Linear:
+    return _LazyZeroLinear(outputs) if features is None else _ZeroLinear(features, outputs)
+
+
+class Head(nn.Module):
+    """Turns features into a transform's parameters, which are zero until it has been trained.
+
+    `linear` reads the feature vector, or a map's mean. `pointwise` is a 1x1 convolution of the
+    map, a vector being a map of one pixel. A transform that takes either gets the sum of both.
+    So the weights' shapes don't depend on which the localiser returns, and none goes unused.
+    """
+
+    def __init__(
+        self,
+        transform: Transform,
+        features: int | None,
+        glimpses: int,
+        bounds: float | Sequence[float] | None,
+    ) -> None:
+        super().__init__()
+        self.ndim, self.glimpses, self.name = transform.ndim, glimpses, type(transform).__name__
+        self.shape = shape = transform.shape or ()
+        channels = transform.channels
+        self.linear = _zero_linear(features, glimpses * math.prod(shape)) if shape else None
+        self.pointwise = _zero_linear(features, glimpses * channels) if channels else None
+        self.bounds = _check_bounds(bounds, channels or shape[0])
+
+    def forward(self, features: Tensor) -> Tensor:
+        """(N, F) or (N, F, *spatial) to (N, glimpses, *parameters)."""
+        self._check(features)
+        with full_precision(features):
+            parameters = self._predict(features)
+        if self.bounds is None:
+            return parameters
+        bounds = constant(vector, *self.bounds, like=parameters)
+        bounds = bounds.view(-1, *[1] * (parameters.dim() - 3))
+        # The slope at zero is 1 whatever the bound, and a bound of 0 pins its parameter.
+        return bounds * torch.tanh(parameters / bounds.clamp(min=1e-12))
+
+    def _predict(self, features: Tensor) -> Tensor:
+        is_map = features.dim() > 2
+        if self.linear is not None:
+            coarse = _apply(self.linear, features.flatten(2).mean(2) if is_map else features)
+            if self.pointwise is None:
+                return coarse.unflatten(1, (self.glimpses, *self.shape))
+        assert self.pointwise is not None
+        fine = _apply(self.pointwise, features.movedim(1, -1)).movedim(-1, 1)
+        if self.linear is not None:
+            coarse = coarse.unflatten(1, (-1, *self.shape[1:]))
+            if is_map:
+                fine = fine + resize(coarse, tuple(fine.shape[2:]))
+            else:
+                fine = coarse + fine.view(*fine.shape, *[1] * self.ndim)
+        return fine.unflatten(1, (self.glimpses, -1))
+
+    def _check(self, features: Tensor) -> None:
+        if not isinstance(features, Tensor):
+            raise TypeError(f"the localizer must return a tensor, got {type(features).__name__}")
+        if features.dim() != self.ndim + 2 and (features.dim() != 2 or self.linear is None):
+            as_map = "a map (N, F, H, W)" if self.ndim == 2 else "a map (N, F, D, H, W)"
+            expected = as_map if self.linear is None else f"features (N, F) or {as_map}"
+            raise ValueError(
+                f"the localizer of a {self.name} transform must return {expected}, "
+                f"got shape {tuple(features.shape)}"
+            )
+        first = self.pointwise if self.linear is None else self.linear
+        if isinstance(first, _ZeroLinear) and features.shape[1] != first.weight.shape[1]:
+            raise ValueError(
+                f"the layer was sized for features={first.weight.shape[1]}, but the localizer "
+                f"returned shape {tuple(features.shape)}"
+            )
+
+
+def _apply(linear: nn.Linear, features: Tensor) -> Tensor:
+    return widen(linear(features.to(linear.weight.dtype)))
+
+
+def _check_bounds(bounds: float | Sequence[float] | None, count: int) -> tuple[float, ...] | None:
+    if bounds is None:
+        return None
+    if not isinstance(bounds, Sequence) or isinstance(bounds, str):
+        return (check_number("bounds", bounds),)  # type: ignore[arg-type]
+    if len(bounds) != count:
+        raise ValueError(f"bounds must be one number or {count} of them, got {list(bounds)}")
+    return tuple(check_number("each of bounds", bound) for bound in bounds)

@@ -1,0 +1,146 @@
+"""Ready localisers. Each takes any input size and states its `out_features`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from stn.geometry._checks import SizeLike, as_size, check_count, check_counts, check_ndim
+from stn.geometry.transforms.fields import resize
+from stn.nn import _blocks
+
+
+class _Resizing(nn.Module):
+    """Averages the input to a fixed size, then runs `layers` on it."""
+
+    def __init__(self, size: tuple[int, ...], layers: list[nn.Module], out_features: int) -> None:
+        super().__init__()
+        self.size = size
+        self.out_features = out_features
+        self.pool = _blocks.average_to(size)
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.layers(input if tuple(input.shape[2:]) == self.size else self.pool(input))
+
+
+class ConvLocalizer(_Resizing):
+    """A small convolutional network that returns features (N, `features`).
+
+    Args:
+        in_channels: of the input.
+        widths: channels of each stage of convolution, pooling and batch norm.
+        features: how many features to return.
+        size: the input is averaged to this size first, so the cost doesn't grow with it.
+        batch_norm: turn it off if the localiser is called several times per forward pass.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        widths: Sequence[int] = (16, 32),
+        features: int = 64,
+        *,
+        size: SizeLike = 24,
+        ndim: int = 2,
+        batch_norm: bool = True,
+    ) -> None:
+        sides = as_size("size", size, check_ndim(ndim))
+        layers, flat = _blocks.conv_features(
+            check_count("in_channels", in_channels),
+            sides,
+            check_counts("widths", widths),
+            limit=8,
+            batch_norm=batch_norm,
+        )
+        layers += _blocks.dense_layers(flat, [check_count("features", features)])
+        super().__init__(sides, [*layers, _Damp(features)], features)
+
+
+class MLPLocalizer(_Resizing):
+    """A fully connected network that returns features (N, `widths[-1]`).
+
+    Args:
+        in_channels: of the input.
+        widths: units of each hidden layer.
+        size: the input is averaged to this size first.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        widths: Sequence[int] = (32, 32, 32),
+        *,
+        size: SizeLike = 24,
+        ndim: int = 2,
+    ) -> None:
+        sides = as_size("size", size, check_ndim(ndim))
+        widths = check_counts("widths", widths)
+        flat = check_count("in_channels", in_channels) * math.prod(sides)
+        layers = [nn.Flatten(), *_blocks.dense_layers(flat, widths), _Damp(widths[-1])]
+        super().__init__(sides, layers, widths[-1])
+
+
+class _Damp(nn.Module):
+    """Scales normalised features to about unit length.
+
+    Adam moves every weight of the head by the learning rate at each step. Undamped, a few
+    dozen features would then throw the window off the image within the first steps.
+    """
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.factor = features**-0.5
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input * self.factor
+
+
+class UNetLocalizer(nn.Module):
+    """A U-Net that returns a map (N, `widths[0]`, *spatial), for fields and polar origins.
+
+    Args:
+        in_channels: of the input.
+        widths: channels at each level; each level has half the size of the one before.
+        stride: the map's size is the input's over this, rounded up.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        widths: Sequence[int] = (16, 32, 32),
+        *,
+        stride: int = 2,
+        ndim: int = 2,
+    ) -> None:
+        super().__init__()
+        check_ndim(ndim)
+        widths = check_counts("widths", widths)
+        self.out_features = widths[0]
+
+        def block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
+            kernel = max(3, stride | 1)
+            layer = _blocks.convolution(ndim, inputs, outputs, kernel, stride=stride)
+            return nn.Sequential(layer, *_blocks.activation(ndim, outputs))
+
+        levels = list(itertools.pairwise(widths))
+        self.first = block(
+            check_count("in_channels", in_channels), widths[0], check_count("stride", stride)
+        )
+        self.down = nn.ModuleList(block(fine, coarse, 2) for fine, coarse in levels)
+        self.up = nn.ModuleList(block(fine + coarse, fine) for fine, coarse in reversed(levels))
+
+    def forward(self, input: Tensor) -> Tensor:
+        features = self.first(input)
+        skips = []
+        for down in self.down:
+            skips.append(features)
+            features = down(features)
+        for up in self.up:
+            skip = skips.pop()
+            features = up(torch.cat([skip, resize(features, tuple(skip.shape[2:]))], dim=1))
+        return features

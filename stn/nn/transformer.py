@@ -1,0 +1,255 @@
+"""The spatial transformer layer, and chains of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping as Table
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stn import geometry
+from stn.geometry import Mapping, MatrixMapping, Transform
+from stn.geometry._checks import SizeLike, as_size, check_count, check_name, check_number
+from stn.geometry._numerics import constant
+from stn.geometry.coordinates import aspect_of, identity_theta, vector
+from stn.nn._head import Head
+from stn.nn.penalties import Penalties, as_penalties
+
+Start = float | Tensor | Sequence[Any]
+
+
+class Step(NamedTuple):
+    """One glimpse taken by one transformer.
+
+    Attributes:
+        mapping: the whole mapping from `output` to `input`.
+        update: the part that the layer predicted, without its `start` and earlier layers.
+    """
+
+    layer: SpatialTransformer
+    input: Tensor
+    mapping: Mapping
+    update: Mapping
+    output: Tensor
+
+
+class SpatialTransformer(nn.Module):
+    """Predicts a transform from its input, and warps the input with it.
+
+    The layer owns the last linear map, which starts at zero, so it begins as the identity.
+
+    Args:
+        localizer: maps the input to features (N, F) or to a map (N, F, *spatial).
+            `displacement` and `polar` need a map; matrices and `tps` take a map's mean.
+        transform: one of `stn.geometry.names()`, or a `Transform`.
+        size: the output's spatial size; by default the input's.
+        ndim: 2 for images and feature maps, 3 for volumes. A `Transform` brings its own.
+        features: F. By default the localiser's `out_features`, or else found at the first call.
+        glimpses: take this many views of the one input, and return (N, glimpses, C, *size).
+        start: where to look before any training, if not at the whole input: the side of a
+            central window as a share of the input's, an affine theta, or one theta per glimpse.
+            The transform, its bounds and its penalties then work within that window.
+        bounds: keep the parameters within plus or minus this, smoothly. One number, or one per
+            parameter (per channel, for maps).
+        penalties: weights by name, see :class:`Penalties`; :func:`penalty` adds them up.
+        mode, padding_mode, align_corners, fill, antialias: as in `stn.functional.warp`.
+
+    Example:
+        >>> layer = SpatialTransformer(ConvLocalizer(3), "similarity", size=32)
+        >>> layer(torch.rand(8, 3, 48, 64)).shape
+        torch.Size([8, 3, 32, 32])
+    """
+
+    def __init__(
+        self,
+        localizer: nn.Module,
+        transform: str | Transform = "affine",
+        size: SizeLike | None = None,
+        *,
+        ndim: int = 2,
+        features: int | None = None,
+        glimpses: int | None = None,
+        start: Start | None = None,
+        bounds: float | Sequence[float] | None = None,
+        penalties: Penalties | Table[str, float] | None = None,
+        mode: str = "bilinear",
+        padding_mode: str | Sequence[str] = "zeros",
+        align_corners: bool = False,
+        fill: float = 0.0,
+        antialias: bool = False,
+    ) -> None:
+        super().__init__()
+        if not isinstance(localizer, nn.Module):
+            raise TypeError(f"localizer must be an nn.Module, got {type(localizer).__name__}")
+        if not isinstance(transform, Transform):
+            transform = geometry.create(transform, ndim)
+        elif ndim not in (2, transform.ndim):
+            raise ValueError(f"ndim={ndim!r} doesn't match the transform's ndim={transform.ndim}")
+        if features is None:
+            features = getattr(localizer, "out_features", None)
+        check_name("mode", mode, ("bilinear", "nearest", "bicubic"))
+        for axis_mode in [padding_mode] if isinstance(padding_mode, str) else padding_mode:
+            check_name("padding_mode", axis_mode, ("zeros", "border", "reflection", "circular"))
+
+        self.ndim = transform.ndim
+        self.size = None if size is None else as_size("size", size, self.ndim)
+        self.glimpses = None if glimpses is None else check_count("glimpses", glimpses)
+        self.localizer = localizer
+        self.head = Head(
+            transform,
+            None if features is None else check_count("features", features),
+            glimpses or 1,
+            bounds,
+        )
+        self.transform = transform
+        self.penalties = as_penalties(penalties)
+        self.align_corners = align_corners
+        self.sampling: dict[str, Any] = {
+            "mode": mode,
+            "padding_mode": padding_mode if isinstance(padding_mode, str) else tuple(padding_mode),
+            "fill": fill,
+            "antialias": antialias,
+        }
+        self._windows = [_Window(theta) for theta in _start_thetas(start, self.ndim, glimpses or 1)]
+        self._logs: tuple[list[Step], ...] = ()
+
+    def forward(
+        self,
+        input: Tensor,
+        guide: Tensor | None = None,
+        *,
+        after: Mapping | None = None,
+        return_mapping: bool = False,
+    ) -> Any:
+        """Warp `input` (N, C, *spatial).
+
+        Args:
+            guide: what the localiser looks at, if not `input`.
+            after: a mapping found earlier, which this layer refines. `input` is sampled once,
+                through both.
+            return_mapping: return (output, mapping), with a tuple of mappings for glimpses.
+        """
+        outputs, mappings = [], []
+        for update, mapping in self._predict(input, guide, after):
+            output = self.sample(input, mapping)
+            for log in self._logs:
+                log.append(Step(self, input, mapping, update, output))
+            outputs.append(output)
+            mappings.append(mapping)
+        output = outputs[0] if self.glimpses is None else torch.stack(outputs, dim=1)
+        return (output, self._one_or_all(mappings)) if return_mapping else output
+
+    def locate(self, input: Tensor, guide: Tensor | None = None) -> Any:
+        """The mapping that `forward` would use, or a tuple of them for glimpses. No sampling."""
+        return self._one_or_all([mapping for _, mapping in self._predict(input, guide, None)])
+
+    def sample(self, input: Tensor, mapping: Mapping) -> Tensor:
+        """Warp any tensor, such as a mask, with this layer's size and sampling options."""
+        return mapping.sample(input, self.size, align_corners=self.align_corners, **self.sampling)
+
+    def extra_repr(self) -> str:
+        return f"size={self.size}, glimpses={self.glimpses}"
+
+    def _one_or_all(self, mappings: list[Mapping]) -> Mapping | tuple[Mapping, ...]:
+        return mappings[0] if self.glimpses is None else tuple(mappings)
+
+    def _predict(
+        self, input: Tensor, guide: Tensor | None, after: Mapping | None
+    ) -> list[tuple[Mapping, Mapping]]:
+        """Each glimpse's own prediction, and its whole mapping."""
+        if input.dim() != self.ndim + 2:
+            raise ValueError(
+                f"input must have shape {'(N, C, H, W)' if self.ndim == 2 else '(N, C, D, H, W)'} "
+                f"for a layer with ndim={self.ndim}, got {tuple(input.shape)}"
+            )
+        parameters = self.head(self.localizer(input if guide is None else guide))
+        aspect = aspect_of(tuple(input.shape[2:]), self.align_corners)
+        predictions = []
+        for index in range(self.glimpses or 1):
+            window = self._windows[index] if self._windows else None
+            update = self.transform(
+                parameters[:, index], window.aspect(aspect) if window else aspect
+            )
+            mapping = window.mapping(parameters) @ update if window else update
+            predictions.append((update, mapping if after is None else after @ mapping))
+        return predictions
+
+
+class _Window:
+    """A glimpse's starting theta, in plain numbers so that `layer.half()` can't round it."""
+
+    def __init__(self, rows: list[list[float]]) -> None:
+        self.rows = rows
+
+    def aspect(self, image: tuple[float, ...]) -> tuple[float, ...]:
+        return tuple(
+            math.sqrt(sum((row[axis] * image[i]) ** 2 for i, row in enumerate(self.rows)))
+            for axis in range(len(image))
+        )
+
+    def mapping(self, like: Tensor) -> Mapping:
+        theta = constant(vector, *[value for row in self.rows for value in row], like=like)
+        return MatrixMapping(theta.view(1, len(self.rows), -1))
+
+
+def _start_thetas(start: Start | None, ndim: int, glimpses: int) -> list[list[list[float]]]:
+    if start is None:
+        return []
+    if isinstance(start, (int, float)):
+        thetas = check_number("start", start, positive=True) * identity_theta(ndim)
+    else:
+        try:
+            thetas = torch.as_tensor(start, dtype=torch.float64)
+        except (TypeError, ValueError):
+            thetas = torch.empty(0)
+    one = (ndim, ndim + 1)
+    if thetas.shape not in (one, (1, *one), (glimpses, *one)) or not thetas.isfinite().all():
+        raise ValueError(
+            f"start must be a number, a finite theta of shape {one}, or {glimpses} of those, "
+            f"got {start!r}"
+        )
+    if (torch.linalg.det(thetas[..., :ndim]) == 0).any():
+        raise ValueError(f"start must not be singular, got {start!r}")
+    return thetas.expand(glimpses, *one).tolist()
+
+
+class TransformerChain(nn.Module):
+    """Transformers in sequence, whose mappings are composed so that no border is lost.
+
+    Each localiser sees the input as warped so far, but every output is sampled from the
+    original, once. The last layer's size and sampling options are the chain's.
+
+    Args:
+        layers: spatial transformers. Only the last may take several glimpses.
+        repeats: how often to go through them; above 1 this is an inverse compositional STN.
+    """
+
+    def __init__(self, *layers: SpatialTransformer, repeats: int = 1) -> None:
+        super().__init__()
+        if not layers or not all(isinstance(layer, SpatialTransformer) for layer in layers):
+            kinds = [type(layer).__name__ for layer in layers]
+            raise TypeError(f"layers must be one or more SpatialTransformers, got {kinds}")
+        self.repeats = check_count("repeats", repeats)
+        if any(layer.glimpses is not None for layer in (layers * repeats)[:-1]):
+            raise ValueError("only the last step of a chain may take glimpses")
+        self.layers = nn.ModuleList(layers)
+
+    def forward(
+        self, input: Tensor, context: Tensor | None = None, *, return_mapping: bool = False
+    ) -> Any:
+        """Warp `input`.
+
+        Args:
+            context: channels that every localiser sees after the input's, and that stay
+                unwarped, such as the image to align to.
+            return_mapping: return (output, mapping).
+        """
+        output, mapping = input, None
+        for _ in range(self.repeats):
+            for layer in self.layers:
+                guide = output if context is None else torch.cat([output, context], dim=1)
+                output, mapping = layer(input, guide, after=mapping, return_mapping=True)
+        return (output, mapping) if return_mapping else output

@@ -1,0 +1,16 @@
+"""Lightning callbacks that show what a run and its transformers are doing.
+
+They act on rank 0 only, and leave weights, batch statistics and random streams as they were.
+"""
+
+from stn.training.watch._curves import LearningCurves
+from stn.training.watch._pictures import WarpPictures, save_warps
+from stn.training.watch._statistics import CollapseWarning, TransformerStatistics
+
+__all__ = [
+    "CollapseWarning",
+    "LearningCurves",
+    "TransformerStatistics",
+    "WarpPictures",
+    "save_warps",
+]

@@ -1,0 +1,101 @@
+"""Draws inputs with the sampled region outlined, beside what the transformers made of them."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+from PIL import Image, ImageDraw
+from torch import Tensor, nn
+
+from stn.geometry import Mapping, MatrixMapping
+from stn.nn import Step
+from stn.training.watch._probe import observe
+
+_TILE = 84
+_GAP = 2
+_MARGIN = 10
+_WIDTH = 900
+_MAX_STEPS = 6
+_COLOURS = ("#ff9f1c", "#3fa7ff", "#ff5d8f", "#5be37d", "#c792ff", "#ffe14d")
+
+
+def draw_warps(model: nn.Module, inputs: Tensor) -> Image.Image:
+    """One strip of tiles per sample: the input, then each step's output in its outline's colour."""
+    steps = observe(model, inputs)[-_MAX_STEPS:]
+    # Showing the fixed image behind each tile makes any misalignment stand out.
+    registering = getattr(model, "task", None) == "registration"
+    backdrop = inputs[:, inputs.shape[1] // 2 :] if registering else None
+    columns = [_tiles(inputs)] if not steps else []
+    shown = None
+    for step, colour in zip(steps, _COLOURS, strict=False):
+        if step.input is not shown:
+            shown, sources = step.input, _tiles(step.input, backdrop)
+            columns.append(sources)
+        _outline(sources, step, colour)
+        columns.append(_tiles(step.output, backdrop, step.input))
+        for tile in columns[-1]:
+            ImageDraw.Draw(tile).rectangle((0, 0, tile.width - 1, tile.height - 1), outline=colour)
+    return _arrange(columns)
+
+
+def _tiles(
+    images: Tensor, backdrop: Tensor | None = None, like: Tensor | None = None
+) -> list[Image.Image]:
+    """Pictures of a batch. Values outside [0, 1] are scaled by its range, or that of `like`."""
+    images = images.detach().float().cpu()
+    reference = (images if like is None else like.float()).nan_to_num(0.0, 0.0, 0.0)
+    low, high = min(float(reference.min()), 0.0), max(float(reference.max()), 1.0)
+    images = (images.nan_to_num(low) - low) / (high - low)
+    if backdrop is not None and backdrop.shape == images.shape:
+        images = torch.stack([images.mean(1), backdrop.float().cpu().mean(1)], dim=1)
+    if images.dim() == 5:
+        images = images.amax(2)
+    if images.shape[1] not in (2, 3):
+        images = images.mean(1, keepdim=True)
+    # Two channels show as magenta and green, which add up to white.
+    images = images[:, {1: [0, 0, 0], 2: [0, 1, 0], 3: [0, 1, 2]}[images.shape[1]]]
+    pixels = (images.clamp(0, 1) * 255).round().byte().movedim(1, -1).contiguous().numpy()
+    height, width = pixels.shape[1:3]
+    zoom = _TILE / max(height, width)
+    size = max(round(width * zoom), 1), max(round(height * zoom), 1)
+    resample = Image.Resampling.NEAREST if zoom >= 2 else Image.Resampling.BILINEAR
+    return [Image.fromarray(array).resize(size, resample) for array in pixels]
+
+
+def _lines(mapping: Mapping) -> Tensor:
+    """(lines, points, ndim): the output's edges, with a mesh inside where lines can bend."""
+    straight = isinstance(mapping, MatrixMapping)
+    along = torch.linspace(-1, 1, 2 if straight else 25)
+    levels = (-1.0, 1.0) if straight or mapping.ndim == 3 else (-1.0, -0.5, 0.0, 0.5, 1.0)
+    lines = []
+    for axis in range(mapping.ndim):
+        for others in itertools.product(levels, repeat=mapping.ndim - 1):
+            axes = [torch.full_like(along, level) for level in others]
+            lines.append(torch.stack([*axes[:axis], along, *axes[axis:]], dim=1))
+    return torch.stack(lines)
+
+
+def _outline(tiles: list[Image.Image], step: Step, colour: str) -> None:
+    points = step.mapping.to_input(_lines(step.mapping)[None])[..., :2].float().cpu()
+    # Pillow walks a line pixel by pixel, also where it is far off the tile.
+    points = (points.nan_to_num(20.0).clamp(-20, 20) + 1) / 2 * (torch.tensor(tiles[0].size) - 1)
+    for tile, lines in zip(tiles, points.flatten(2).tolist(), strict=False):
+        pen = ImageDraw.Draw(tile)
+        for line in lines:
+            pen.line(line, fill=colour)
+
+
+def _arrange(columns: list[list[Image.Image]]) -> Image.Image:
+    strips = list(zip(*columns, strict=False))
+    width = sum(tile.width + _GAP for tile in strips[0]) - _GAP + _MARGIN
+    height = max(tile.height for tile in strips[0]) + _MARGIN
+    across = max(min(_WIDTH // width, 4, len(strips)), 1)
+    down = min(len(strips) // across, 4)
+    sheet = Image.new("RGB", (across * width + _MARGIN, down * height + _MARGIN), "white")
+    for index, strip in enumerate(strips[: across * down]):
+        left, top = _MARGIN + index % across * width, _MARGIN + index // across * height
+        for tile in strip:
+            sheet.paste(tile, (left, top))
+            left += tile.width + _GAP
+    return sheet

@@ -1,0 +1,101 @@
+"""warps.png, and an animation of it over training."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+from PIL import Image, ImageDraw, ImageOps
+from torch import Tensor, nn
+
+from stn.nn import SpatialTransformer
+from stn.training.watch._drawing import draw_warps
+from stn.training.watch._probe import Inputs, fetch, optional, replacing
+
+_SAMPLES = 16
+# Frames thin out as change slows. Their steps don't depend on the run's length, so a resumed or
+# extended run continues the same series.
+_FRAME_STEPS = frozenset(round(8 * 1.4**index) for index in range(60))
+
+
+def save_warps(model: nn.Module, inputs: Tensor, path: str | os.PathLike[str]) -> None:
+    """Draw up to 16 inputs with the sampled regions outlined, beside the transformers' outputs.
+
+    Volumes are shown from the front. For a model with no transformer only the inputs are drawn.
+    """
+    if inputs.dim() not in (4, 5) or not len(inputs):
+        raise ValueError(f"inputs must be a batch of images or volumes, got {tuple(inputs.shape)}")
+    _save(draw_warps(model, inputs[:_SAMPLES]), Path(path))
+
+
+def _save(picture: Image.Image, path: Path, **options: Any) -> None:
+    with replacing(path) as temporary:
+        picture.save(temporary, **options)
+
+
+class WarpPictures(L.Callback):
+    """Keeps `warps.png` up to date, and makes `warps.gif` from the pictures in `frames/`.
+
+    Args:
+        model: the network itself, not a compiled or distributed wrapper.
+        inputs: a fixed batch, or a function that gives one.
+        folder: where to write.
+    """
+
+    def __init__(self, model: nn.Module, inputs: Inputs, folder: str | os.PathLike[str]) -> None:
+        self._model = model
+        self._inputs = inputs
+        self._folder = Path(folder)
+        self._animate = any(isinstance(module, SpatialTransformer) for module in model.modules())
+        self._drawn_at: int | None = None
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if trainer.global_step == 0:
+            self._frame(trainer)
+
+    def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        if self._animate and trainer.global_step in _FRAME_STEPS:
+            self._frame(trainer)
+
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._frame(trainer)
+        if trainer.is_global_zero and self._animate:
+            with optional("warps.gif"):
+                self._write_animation(trainer.global_step)
+
+    def on_test_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        # The weights that were tested are the ones that people will use.
+        if trainer.is_global_zero:
+            with optional("warps.png"):
+                _save(self._draw(), self._folder / "warps.png")
+
+    def _draw(self) -> Image.Image:
+        self._inputs = fetch(self._inputs)
+        return draw_warps(self._model, self._inputs[:_SAMPLES])
+
+    def _frame(self, trainer: L.Trainer) -> None:
+        step = trainer.global_step
+        # With gradient accumulation several batches end at one step.
+        if not trainer.is_global_zero or step == self._drawn_at:
+            return
+        self._drawn_at = step
+        picture = self._draw()
+        with optional("warps.png"):
+            _save(picture, self._folder / "warps.png", compress_level=1)
+            if self._animate:
+                _save(picture, self._folder / "frames" / f"{step:09d}.png", compress_level=1)
+
+    def _write_animation(self, last_step: int) -> None:
+        frames = []
+        for path in sorted((self._folder / "frames").glob(f"{'[0-9]' * 9}.png")):
+            if int(path.stem) <= last_step:
+                with Image.open(path) as picture:
+                    frame = ImageOps.expand(picture, (0, 10, 0, 0), "white")
+                ImageDraw.Draw(frame).text((10, 4), f"step {int(path.stem):,}", fill="black")
+                frames.append(frame.quantize(method=Image.Quantize.FASTOCTREE))
+        if frames:
+            durations = [250] * (len(frames) - 1) + [2000]
+            options = {"append_images": frames[1:], "duration": durations, "optimize": False}
+            _save(frames[0], self._folder / "warps.gif", save_all=True, loop=0, **options)

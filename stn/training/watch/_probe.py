@@ -1,0 +1,60 @@
+"""Looks at a model, and writes what it saw, without disturbing the run."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from stn.nn import Step, record
+
+Inputs = Tensor | Callable[[], Tensor]
+
+
+def observe(model: nn.Module, inputs: Tensor) -> list[Step]:
+    """What the transformers of `model` do to `inputs` in eval mode."""
+    modes = [(module, module.training) for module in model.modules()]
+    weight = next((p for p in model.parameters() if p.is_floating_point()), inputs)
+    devices = [weight.device] if weight.is_cuda else []
+    try:
+        model.eval()
+        with torch.random.fork_rng(devices), torch.no_grad(), record(model) as steps:
+            model(inputs.to(weight.device, weight.dtype))
+    finally:
+        for module, training in modes:
+            module.training = training
+    return steps
+
+
+def fetch(inputs: Inputs) -> Tensor:
+    if isinstance(inputs, Tensor):
+        return inputs
+    # A data loader draws its seed from the global stream.
+    with torch.random.fork_rng([]):
+        return inputs()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary file that becomes `path` once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}")
+    try:
+        yield temporary
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def optional(what: str) -> Iterator[None]:
+    """A picture that can't be written is no reason to lose a run."""
+    try:
+        yield
+    except OSError as error:
+        warnings.warn(f"Could not write {what}: {error}", stacklevel=3)
