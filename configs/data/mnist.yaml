@@ -1,0 +1,11 @@
+# The full MNIST set, read from data.root or downloaded.
+defaults:
+  - _common
+  - _self_
+
+name: mnist
+root: null  # by default ~/.cache/stn/data/MNIST
+download: true
+mirrors:
+  - https://ossci-datasets.s3.amazonaws.com/mnist/
+timeout: 20

@@ -1,0 +1,14 @@
+# One of torchvision's classification sets, such as data.dataset=CIFAR10.
+defaults:
+  - _common
+  - _self_
+
+name: torchvision
+dataset: null
+root: null  # by default ~/.cache/stn/data
+download: false
+options: {}  # for the data set's class, such as {split: letters} for EMNIST
+image_size: null
+channels: null
+resize: stretch
+cache_mb: 256

@@ -1,0 +1,8 @@
+# AdamW with a warm-up and a cosine decay.
+name: adamw
+lr: 5.0e-3
+localizer_lr_scale: 1.0  # the localiser's rate, as a multiple of lr
+weight_decay: 0.05  # not on biases and normalisation layers
+betas: [0.9, 0.99]
+schedule: one_cycle  # or cosine, step, constant
+warmup: 0.15  # one_cycle's share of the steps for rising to lr

@@ -1,0 +1,11 @@
+# `stn predict`
+checkpoint: null
+allow: []  # your own model class, if the checkpoint names one
+input: null  # a picture, a folder of pictures, or a .npy/.npz array
+output: null  # a CSV file; by default the rows are printed
+transforms: null  # a JSON Lines file for what each transformer predicted
+straightened: null  # a folder for what each transformer made of its input
+skip_unreadable: false
+layout: null  # of an array, such as NHWC, where its shape doesn't tell
+batch_size: 64
+device: cpu

@@ -1,0 +1,8 @@
+"""Evaluate a checkpoint: the same as `stn eval`."""
+
+import sys
+
+from stn.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["eval", *sys.argv[1:]]))

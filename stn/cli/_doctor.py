@@ -1,0 +1,21 @@
+"""`stn doctor`."""
+
+import platform
+
+import torch
+
+import stn.backends
+from stn.training._results import versions
+
+_EXTRAS = ("onnx", "onnxscript", "onnxruntime", "tensorboard")
+
+
+def doctor() -> int:
+    print(f"{'system':14}{platform.platform()}, {torch.get_num_threads()} threads")
+    for name, version in (versions() | versions(_EXTRAS)).items():
+        print(f"{name:14}{version or 'not installed'}")
+    print()
+    checks = stn.backends.report()
+    for check in checks:
+        print(f"{'ok' if check.ok else 'FAILED':8}{check.name}: {check.detail}")
+    return 0 if all(check.ok for check in checks) else 1

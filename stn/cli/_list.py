@@ -1,0 +1,43 @@
+"""`stn list`."""
+
+import textwrap
+from pathlib import Path
+
+import stn.geometry
+from stn.data import distortions
+from stn.data._datasets import TORCHVISION_SETS
+from stn.data._errors import InputError, unknown
+from stn.data._table import decode_text
+from stn.training._catalogue import GROUPS, builtin_configs, config_files
+
+
+def show(kind: str | None, config_dir: str | None) -> None:
+    folders = [builtin_configs()]
+    if config_dir is not None:
+        folders.append(Path(config_dir).expanduser())
+        if not folders[-1].is_dir():
+            raise InputError(f"--config-dir {config_dir} is not a folder")
+    sections = {group: (f"{group}=", _describe(group, folders)) for group in GROUPS} | {
+        "transform": ("model.transform=", _wrap(stn.geometry.names())),
+        "distortion": ("data.distortion=", _wrap(distortions.names())),
+        "dataset": ("data=torchvision data.dataset=", _wrap(sorted(TORCHVISION_SETS))),
+    }
+    if kind is not None and kind.removesuffix("s") not in sections:
+        raise unknown("kind", kind, sections)
+    chosen = sections.values() if kind is None else [sections[kind.removesuffix("s")]]
+    print("\n\n".join(f"{heading}\n{body}" for heading, body in chosen))
+
+
+def _describe(group: str, folders: list[Path]) -> str:
+    """Each config with its first comment."""
+    lines = []
+    for folder in folders:
+        for name, path in config_files(folder, group).items():
+            comments = [line for line in decode_text(path).splitlines() if line.startswith("#")]
+            about = next((line for line in comments if "@package" not in line), "")
+            lines.append(f"  {name:22} {about.lstrip('# ')}".rstrip())
+    return "\n".join(lines)
+
+
+def _wrap(names: list[str]) -> str:
+    return textwrap.fill(", ".join(names), 96, initial_indent="  ", subsequent_indent="  ")

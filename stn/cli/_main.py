@@ -1,0 +1,150 @@
+"""Parsing the command line, and turning errors into one line and an exit code."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import stn
+from stn.cli._console import console
+from stn.data._errors import InputError, unknown
+from stn.training._catalogue import builtin_configs
+
+_COMMANDS = {
+    "train": "train a model, test it, and leave a run folder",
+    "eval": "report a checkpoint's results, per class and with its worst mistakes",
+    "predict": "label a picture, a folder of pictures or an array",
+    "export": "write a checkpoint as ONNX or as a torch.export program",
+    "compare": "table and plot runs, with mean and spread over seeds",
+    "list": "show the experiments, models, data sets and more that there are",
+    "doctor": "show versions and the backend in use, and check it against torch",
+}
+_FUNCTIONS = {"train": "train", "eval": "evaluate", "predict": "predict", "export": "export"}
+_EXAMPLES = """\
+examples:
+  stn train
+  stn train experiment=mnist
+  stn train data=image_folder data.root=photos data.image_size=64 output_dir=run
+  stn train resume=run
+  stn train --multirun model=cnn,st_cnn seed=0,1,2 output_dir=sweep
+  stn compare sweep
+  stn eval checkpoint=run
+  stn predict checkpoint=run input=new_photos output=labels.csv
+  stn export checkpoint=run output=model.onnx
+
+`stn COMMAND --help` shows a command's keys."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit code.
+
+    `sys.argv` is left alone, because Lightning starts its other processes with it.
+    """
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        with console(news_to_stderr=arguments[:1] == ["predict"]):
+            return _dispatch(arguments)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `stn list | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (InputError, OSError) as error:
+        if os.environ.get("HYDRA_FULL_ERROR") == "1":
+            raise
+        is_ours = isinstance(error, OSError) and error.strerror and not error.filename
+        print(f"error: {error.strerror if is_ours else error}", file=sys.stderr)  # type: ignore[union-attr]
+        return 1
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if not arguments or arguments[0] in ("-h", "--help", "help"):
+        commands = "\n".join(f"  {name:9}{text}" for name, text in _COMMANDS.items())
+        print(f"usage: stn COMMAND [key=value ...]\n\ncommands:\n{commands}\n\n{_EXAMPLES}")
+        return 0
+    if arguments[0] == "--version":
+        print(f"stn-toolkit {stn.__version__}")
+        return 0
+    command = arguments[0]
+    if command not in _COMMANDS:
+        raise unknown("command", command, _COMMANDS)
+    parser = _parser(command)
+    options, strays = parser.parse_known_intermixed_args(arguments[1:])
+    if strays:
+        raise InputError(
+            f"stn {command} does not take '{strays[0]}'; settings are written key=value, "
+            f"and `stn {command} --help` lists them"
+        )
+    # Imported here so that each command waits only for what it uses.
+    if command == "doctor":
+        from stn.cli._doctor import doctor
+
+        return doctor()
+    if command == "list":
+        from stn.cli._list import show
+
+        show(options.kind, options.config_dir)
+    elif command == "compare":
+        from stn.cli._compare import compare
+
+        compare(options.folders)
+    elif getattr(options, "multirun", False):
+        from stn.cli._sweep import sweep
+
+        sweep(options.overrides, options.config_dir, options.config_name)
+    else:
+        _run_configured(command, options)
+    return 0
+
+
+def _parser(command: str) -> _Parser:
+    parser = _Parser(
+        prog=f"stn {command}",
+        description=_COMMANDS[command].capitalize().replace("onnx", "ONNX") + ".",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    if command == "compare":
+        parser.add_argument(
+            "folders", nargs="+", help="runs or sweeps, and optionally output_dir=P"
+        )
+    if command == "list":
+        parser.add_argument("kind", nargs="?", help="one kind only, such as model")
+    if command in (*_FUNCTIONS, "list"):
+        parser.add_argument("--config-dir", "-cd", help="a folder of your own configs")
+    if command in _FUNCTIONS:
+        parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
+        parser.add_argument("--config-name", "-cn", help="your own top-level config in that folder")
+        parser.add_argument(
+            "--cfg", "-c", nargs="?", const="job", choices=["job"], help="print the config and stop"
+        )
+        defaults = (builtin_configs() / f"{command}.yaml").read_text(encoding="utf-8")
+        parser.epilog = "keys:\n" + defaults.partition("\nhydra:")[0].replace("%", "%%")
+    if command == "train":
+        parser.add_argument("--multirun", "-m", action="store_true", help="sweep over a,b,c values")
+    return parser
+
+
+def _run_configured(command: str, options: argparse.Namespace) -> None:
+    from omegaconf import OmegaConf
+
+    from stn import training
+    from stn.training._schema import checked
+
+    config = training.compose(
+        options.overrides,
+        command=command,
+        config_dir=options.config_dir,
+        config_name=options.config_name,
+    )
+    if options.cfg:
+        print(OmegaConf.to_yaml(config), end="")
+        return
+    checked(config, command)  # a misspelt key shouldn't wait for Lightning to be imported
+    getattr(training, _FUNCTIONS[command])(config)

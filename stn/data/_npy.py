@@ -1,0 +1,123 @@
+"""Opening .npy and .npz files without trusting their headers or holding them in memory."""
+
+import math
+import os
+import shutil
+import struct
+import tempfile
+import weakref
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from stn.data._errors import InputError, first_line
+
+MAX_ARRAY_BYTES = 2**40
+_DEFLATE_RATIO = 1032  # the most that deflate can pack
+_READ_ERRORS = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, struct.error)
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """An array in a file, mapped only while it is read so that its pages don't stay resident."""
+
+    path: str
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    fortran_order: bool
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        order: Any = "F" if self.fortran_order else "C"
+        mapped = np.memmap(self.path, self.dtype, "r", self.offset, self.shape, order)
+        return np.array(mapped[index])
+
+
+def _header(file: IO[bytes], size: int) -> tuple[tuple[int, ...], np.dtype, bool]:
+    version = np.lib.format.read_magic(file)
+    if version == (1, 0):
+        shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
+    else:
+        shape, fortran_order, dtype = np.lib.format.read_array_header_2_0(file)
+    if dtype.hasobject:
+        raise InputError("it holds Python objects, and reading those could run code")
+    if not shape or min(shape) <= 0 or not dtype.itemsize:
+        raise InputError(f"it holds no samples (shape {shape})")
+    claimed = math.prod(shape) * dtype.itemsize
+    if claimed > MAX_ARRAY_BYTES:
+        raise InputError(f"shape {shape} is larger than the limit of {MAX_ARRAY_BYTES:,} bytes")
+    if claimed > size - file.tell():
+        raise InputError(
+            f"its header claims {claimed:,} bytes (shape {shape}), "
+            f"but it holds {size - file.tell():,}"
+        )
+    return shape, dtype, fortran_order
+
+
+def open_npy(path: Path) -> StoredArray:
+    try:
+        with path.open("rb") as file:
+            header = _header(file, path.stat().st_size)
+            return StoredArray(str(path), file.tell(), *header)
+    except _READ_ERRORS as error:
+        raise InputError(f"{path} is not a usable .npy file: {first_line(error)}") from error
+
+
+def npz_keys(path: Path) -> list[str]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
+    except _READ_ERRORS as error:
+        raise InputError(f"{path} is not a usable .npz file: {first_line(error)}") from error
+
+
+def open_npz(path: Path, key: str) -> StoredArray:
+    """One array of an archive: in place if it is stored plainly, else unpacked to a temp file."""
+    try:
+        with zipfile.ZipFile(path) as archive, archive.open(f"{key}.npy") as file:
+            member = archive.getinfo(f"{key}.npy")
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise InputError("it was not packed by numpy.savez or numpy.savez_compressed")
+            if member.compress_type == zipfile.ZIP_STORED:
+                start = _data_offset(path, member)
+                header = _header(file, min(member.file_size, path.stat().st_size - start))
+                return StoredArray(str(path), start + file.tell(), *header)
+            packed = min(member.compress_size, path.stat().st_size)
+            return _unpack(file, *_header(file, min(member.file_size, packed * _DEFLATE_RATIO)))
+    except _READ_ERRORS as error:
+        raise InputError(f"{path}: '{key}' is not a usable array: {first_line(error)}") from error
+
+
+def _data_offset(path: Path, member: zipfile.ZipInfo) -> int:
+    # A member's local header is 30 bytes, ending in the lengths of the two fields that follow it.
+    with path.open("rb") as file:
+        file.seek(member.header_offset + 26)
+        return member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+
+
+def _unpack(
+    file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype, fortran_order: bool
+) -> StoredArray:
+    size = math.prod(shape) * dtype.itemsize
+    if size > shutil.disk_usage(tempfile.gettempdir()).free:
+        raise InputError(
+            f"its {size:,} bytes don't fit in {tempfile.gettempdir()}; "
+            "set TMPDIR, or save it with numpy.savez, which needs no unpacking"
+        )
+    descriptor, name = tempfile.mkstemp(prefix="stn-", suffix=".array")
+    array = StoredArray(name, 0, shape, dtype, fortran_order)
+    weakref.finalize(array, _remove, name, os.getpid())
+    with open(descriptor, "wb") as unpacked:
+        shutil.copyfileobj(file, unpacked)
+        if unpacked.tell() < size:
+            raise InputError(f"its header claims {size:,} bytes, but it holds {unpacked.tell():,}")
+    return array
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:  # not in a forked worker
+        Path(path).unlink(missing_ok=True)

@@ -1,0 +1,143 @@
+"""The one reader of picture files, for training, evaluation and prediction alike."""
+
+import io
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from stn.data._errors import InputError, first_line
+from stn.data._preprocessing import Preprocessing
+
+MAX_PIXELS = 150_000_000
+
+# Pillow knows more formats, but some of them start other programs (EPS runs Ghostscript).
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
+# HEIC is here although it cannot be read, so that such photos are named and not passed over.
+SUFFIXES = frozenset(
+    [".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"]
+    + [f".{name}" for name in ("ppm", "pgm", "pbm", "pnm", "avif", "jp2", "heic", "heif")]
+)
+# No file of these formats can hold more pixels per byte: deflate packs at most 1032:1, of one
+# bit per pixel, and JPEG spends at least a bit on each 8x8 block. Their decoders would make up
+# the missing pixels without complaint.
+_PIXELS_PER_BYTE = {"PNG": 1032 * 8, "JPEG": 64 * 8}
+
+
+def _open(path: str | Path) -> Image.Image:
+    Image.init()
+    return Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])
+
+
+def is_picture(path: Path) -> bool:
+    """By its suffix, or else by its first bytes."""
+    if path.suffix.lower() in SUFFIXES:
+        return True
+    with suppress(OSError, ValueError, Image.DecompressionBombError):
+        if path.is_file():
+            _open(path).close()
+            return True
+    return False
+
+
+def decode(path: str | Path, needed_side: int | None = None) -> Image.Image:
+    """A file as an upright, opaque, 8-bit grey ("L") or colour ("RGB") picture.
+
+    A JPEG much larger than `needed_side` is decoded at a reduced size, which is faster.
+    """
+    try:
+        if not os.path.isfile(path):
+            raise InputError("not a regular file" if os.path.exists(path) else "no such file")
+        with _open(path) as image:
+            _check_size(image, os.path.getsize(path))
+            if needed_side:
+                image.draft(None, (4 * needed_side, 4 * needed_side))
+            image.load()
+            return flatten(image)
+    except UnidentifiedImageError as error:
+        raise InputError(f"{path}: not a picture in a supported format") from error
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{path}: larger than the limit of {MAX_PIXELS:,} pixels") from error
+    except Exception as error:  # Pillow's decoders raise many kinds on damaged files.
+        raise InputError(f"{path}: {first_line(error)}") from error
+
+
+def _check_size(image: Image.Image, file_bytes: int) -> None:
+    pixels = image.width * image.height
+    if pixels > MAX_PIXELS:
+        raise InputError(
+            f"{image.width}x{image.height} is larger than the limit of {MAX_PIXELS:,} pixels"
+        )
+    if pixels > file_bytes * _PIXELS_PER_BYTE.get(image.format or "", pixels):
+        raise InputError(
+            f"its header claims {image.width}x{image.height} pixels, "
+            f"which {file_bytes:,} bytes cannot hold"
+        )
+
+
+def flatten(image: Image.Image) -> Image.Image:
+    """Apply the EXIF rotation, reduce to 8 bits, and put transparency on white."""
+    # Viewers show a picture whose metadata is damaged as it is stored.
+    with suppress(Exception):
+        ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith(("I", "F")):
+        return _to_bytes(image)
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        with suppress(OSError, ImageCms.PyCMSError):
+            srgb = ImageCms.createProfile("sRGB")
+            converted = ImageCms.profileToProfile(
+                image, io.BytesIO(profile), srgb, outputMode="RGB"
+            )
+            image = converted or image
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert(mode)
+
+
+def _to_bytes(image: Image.Image) -> Image.Image:
+    values = np.asarray(image)
+    low, high = values.min(), values.max()
+    white = (1 if high <= 1 else 255) if image.mode == "F" else 65535
+    if not 0 <= low <= high <= white:
+        raise InputError(
+            f"its values span {low} to {high}, outside 0 to {white}; save such data as a .npy array"
+        )
+    grey = np.rint(values.astype(np.float32) * (255 / white)).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def resize(image: Image.Image, target: Preprocessing) -> Image.Image:
+    size = target.size_for(2)
+    if size is None or image.size == (size[1], size[0]):
+        return image
+    height, width = size
+    if target.resize == "crop":
+        return ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+    if target.resize == "pad":
+        ratio = min(width / image.width, height / image.height)
+        inner = (max(1, round(image.width * ratio)), max(1, round(image.height * ratio)))
+        canvas = Image.new(image.mode, (width, height))
+        corner = ((width - inner[0]) // 2, (height - inner[1]) // 2)
+        canvas.paste(image.resize(inner, Image.Resampling.BILINEAR), corner)
+        return canvas
+    return image.resize((width, height), Image.Resampling.BILINEAR)
+
+
+def to_tensor(image: Image.Image, channels: int | None) -> Tensor:
+    """Bytes (C, H, W)."""
+    if channels not in (1, 3):
+        raise InputError(f"pictures have 1 or 3 channels, not {channels}; use a .npy array")
+    pixels = np.array(image.convert("L" if channels == 1 else "RGB"))
+    return torch.from_numpy(pixels).view(image.height, image.width, channels).permute(2, 0, 1)
+
+
+def read_picture(path: str | Path, target: Preprocessing) -> Tensor:
+    side = max(target.image_size) if target.image_size else None
+    return to_tensor(resize(decode(path, side), target), target.channels)

@@ -1,0 +1,55 @@
+"""Seeded, stratified splits for data that comes without them."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stn.data._collection import Collection
+from stn.data._errors import InputError
+
+
+def make_splits(
+    collection: Collection, *, val_size: float, test_size: float, seed: int, limit: int | None
+) -> dict[str, Tensor]:
+    """Indices for train, val and test. Missing splits are cut from the training samples.
+
+    A size below 1 is a share of those samples, and otherwise a count.
+    """
+    splits = dict(collection.splits) or {"train": torch.arange(len(collection.labels))}
+    if "train" not in splits:
+        raise InputError(f"{collection.description} has no train split, only {', '.join(splits)}")
+    # Unlike newer generators, RandomState promises the same numbers in every version.
+    random = np.random.RandomState(seed)
+    pool = len(splits["train"])
+    for split, size in (("test", test_size), ("val", val_size)):
+        if split in splits:
+            continue
+        count = max(1, round(size * pool)) if size < 1 else int(size)
+        spare = len(splits["train"]) - len(collection.labels[splits["train"]].unique())
+        if count > spare:
+            raise InputError(
+                f"data.{split}_size={size} takes {count} of the {len(splits['train'])} training "
+                f"samples, but only {spare} are spare if each class keeps one; "
+                "lower it or add samples"
+            )
+        order = _interleaved(splits["train"], collection.labels, random)
+        splits[split], splits["train"] = order[:count].sort().values, order[count:].sort().values
+    if limit is not None:
+        splits = {
+            split: _interleaved(indices, collection.labels, random)[-limit:].sort().values
+            for split, indices in splits.items()
+        }
+    return splits
+
+
+def _interleaved(indices: Tensor, labels: Tensor, random: np.random.RandomState) -> Tensor:
+    """Shuffle so that every prefix holds the classes in proportion, and one of each comes last."""
+    shuffled = indices.numpy()[random.permutation(len(indices))]
+    classes = labels.numpy()[shuffled]
+    by_class = np.argsort(classes, kind="stable")
+    _, starts, counts = np.unique(classes[by_class], return_index=True, return_counts=True)
+    rank = np.arange(len(indices)) - np.repeat(starts, counts)
+    size = np.repeat(counts, counts)
+    position = np.empty(len(indices))
+    position[by_class] = np.where(rank == size - 1, 1.0, (rank + 0.5) / size)
+    return torch.from_numpy(shuffled[np.argsort(position, kind="stable")])

@@ -1,0 +1,74 @@
+"""The checkpoint format: tensors and plain containers, written atomically, read without trust."""
+
+import io
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stn.data._errors import InputError, first_line
+from stn.data._files import replacing
+
+FORMAT = "stn-checkpoint"
+FORMAT_VERSION = 1
+
+Checkpoint = dict[str, Any]
+
+_FIELDS = {
+    "model": dict,
+    "task": str,
+    "input_shape": list,
+    "class_names": list,
+    "preprocessing": dict,
+    "data": dict,
+    "config": dict,
+    "state_dict": dict,
+}
+
+
+def write_checkpoint(path: Path, content: Checkpoint) -> None:
+    # Through memory, because torch reports a full disk as an obscure RuntimeError.
+    buffer = io.BytesIO()
+    torch.save({"format": FORMAT, "format_version": FORMAT_VERSION, **content}, buffer)
+    with replacing(path) as scratch:
+        scratch.write_bytes(buffer.getbuffer())
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    with path.open("rb") as file:
+        if file.read(2) != b"PK" and path.stat().st_size >= 2:
+            raise InputError(f"{path} is not an stn checkpoint")
+        try:
+            # torch doesn't verify the archive's checksums, so it would load flipped bits.
+            with zipfile.ZipFile(file) as archive:
+                if sum(entry.file_size for entry in archive.infolist()) > 100 * path.stat().st_size:
+                    raise zipfile.BadZipFile("it claims far more than it can hold")
+                if (damaged := archive.testzip()) is not None:
+                    raise zipfile.BadZipFile(f"wrong checksum of {damaged}")
+        except Exception as error:
+            raise InputError(f"{path} is truncated or damaged ({first_line(error)})") from error
+        file.seek(0)
+        try:
+            content = torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise InputError(
+                f"{path} is not an stn checkpoint: it holds Python objects, which could run code"
+            ) from error
+        except Exception as error:
+            raise InputError(f"{path} is not an stn checkpoint") from error
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise InputError(f"{path} is a torch file, but not an stn checkpoint")
+    version = content.get("format_version")
+    if type(version) is not int or version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has checkpoint format {version!r}, newer than this stn-toolkit reads "
+            f"({FORMAT_VERSION}); upgrade stn-toolkit"
+        )
+    for field, kind in _FIELDS.items():
+        if not isinstance(content.get(field), kind):
+            raise InputError(
+                f"{path} is damaged: its '{field}' is missing or not a {kind.__name__}"
+            )
+    return content

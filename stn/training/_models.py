@@ -1,0 +1,55 @@
+"""Building the model that a config or a checkpoint describes."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+import stn.models
+from stn.data._errors import InputError, first_line, import_callable, unknown
+from stn.training._schema import Config, to_builtins
+
+_FROM_DATA = ("in_channels", "image_size", "num_classes")
+
+
+def describe_model(section: Mapping[str, Any], input_shape: Sequence[int], classes: int) -> Config:
+    """A name and every argument, so that a checkpoint doesn't depend on later defaults."""
+    options = dict(section)
+    name = options.pop("name", None)
+    if not isinstance(name, str):
+        raise InputError(f"model.name must be a zoo model or package.module.Class, got {name!r}")
+    from_data = dict(zip(_FROM_DATA, (input_shape[0], list(input_shape[1:]), classes), strict=True))
+    for key in options.keys() & from_data.keys():
+        raise InputError(f"model.{key} comes from the data ({from_data[key]}) and cannot be set")
+    defaults: Mapping[str, Any] = {}
+    if "." in name:
+        parameters = inspect.signature(import_callable("model.name", name)).parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        known = [*parameters, *(options if takes_any else ())]
+        from_data = {key: value for key, value in from_data.items() if key in parameters}
+    elif name in stn.models.names():
+        defaults = stn.models.options(name)
+        known = list(defaults)
+    else:
+        raise unknown("model.name", name, stn.models.names())
+    for key in options:
+        if key not in known:
+            raise unknown("key", key, ["name", *known], "model.")
+    return {"name": name, "options": to_builtins({**defaults, **options, **from_data})}
+
+
+def build_model(description: Config, make: Callable[..., Any] | None = None) -> nn.Module:
+    """`make` stands in for a class of the user's, which is otherwise imported by its name."""
+    name, options = description["name"], dict(description["options"])
+    if "image_size" in options:
+        options["image_size"] = tuple(options["image_size"])
+    if "." in name:
+        make = make or import_callable("model.name", name)
+    try:
+        model = make(**options) if make else stn.models.create(name, **options)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"model {name}: {first_line(error)}") from error
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model.name={name} must give an nn.Module, got {type(model).__name__}")
+    return model
