@@ -1,4 +1,4 @@
-# A torch data set of your own, as data.name=my_package.my_module.MyDataset.
+# A torch data set of your own, as data=my_package.my_module.MyDataset.
 defaults:
   - _common
   - _self_

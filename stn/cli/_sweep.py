@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 
 from stn.cli._console import console
 from stn.data._errors import InputError
-from stn.training._compose import hydra_for, normalise, to_plain
+from stn.training._compose import expand_own_classes, hydra_for, normalise, to_plain
 from stn.training._run_folder import SWEEP, claim
 from stn.training._schema import checked
 
@@ -25,7 +25,10 @@ def sweep(overrides: Sequence[str], config_dir: str | None, config_name: str | N
         )
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise _one_process_only()
-    name, ready = config_name or "train", [normalise(o, sweep=True) for o in overrides]
+    name, ready = (
+        config_name or "train",
+        [normalise(o, sweep=True) for o in expand_own_classes(overrides)],
+    )
     with hydra_for(config_dir) as hydra:
         base = hydra.compose_config(name, ready, RunMode.MULTIRUN, with_log_configuration=False)
         checked(to_plain(base), "train")

@@ -76,13 +76,24 @@ def open_arrays(
     return collection
 
 
-def read_unlabelled(path: Path, target: Preprocessing, layout: str | None) -> ArrayImages:
-    """The samples of one file, for prediction."""
+def read_unlabelled(
+    path: Path, target: Preprocessing, layout: str | None, ndim: int
+) -> ArrayImages:
+    """The samples of one file, for a model of `ndim` spatial axes. One may lack its batch axis."""
     if path.suffix.lower() == ".npy":
-        return read_images(path, [open_npy(path)], target, layout)
-    return read_images(
-        path, [part for part, _ in _find_arrays(path, None).values()], target, layout
-    )
+        parts = [open_npy(path)]
+    else:
+        parts = [part for part, _ in _find_arrays(path, None).values()]
+    shape = parts[0].shape
+    if len(shape) == ndim or (
+        layout is None and len(shape) == ndim + 1 and shape[-1] == target.channels
+    ):
+        parts = [replace(part, shape=(1, *part.shape)) for part in parts]
+        layout = None
+    images = read_images(path, parts, target, layout)
+    if len(images.target.image_size or ()) != ndim:
+        raise InputError(f"{path}: the model takes {ndim}D samples, got {images.layout} {shape}")
+    return images
 
 
 def read_images(
@@ -162,7 +173,7 @@ def _layout(path: Path, shape: tuple[int, ...], given: str | None) -> str:
     if given is not None:
         given = str(given).upper()
         if given not in LAYOUTS:
-            raise InputError(f"{unknown('layout', given, LAYOUTS)}")
+            raise unknown("layout", given, LAYOUTS)
         if len(given) != len(shape):
             raise InputError(f"{path}: layout {given} does not fit an array of shape {shape}")
         return given
@@ -208,7 +219,7 @@ def _label_names(path: Path, images: StoredArray, stored: StoredArray | None) ->
     if stored is None or stored.shape[0] != count or len(stored.shape) > 2:
         got = "none" if stored is None else f"shape {stored.shape}"
         raise InputError(f"{path}: expected {count} labels, one for each sample, got {got}")
-    labels = stored[:].reshape(count, -1)
+    labels: np.ndarray = stored[:].reshape(count, -1)
     if labels.shape[1] > 1:
         if not (np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all()):
             raise InputError(f"{path}: labels of shape {stored.shape} must be one-hot")

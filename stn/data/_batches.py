@@ -6,7 +6,7 @@ Nothing here keeps state, so a resumed run sees exactly the batches that an unbr
 import hashlib
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -112,13 +112,10 @@ def read_batches(
 ) -> Iterator[Batch]:
     """Index the tensor of a set that is in memory, and stream any other through workers."""
     reader = _Reader(collection, plans)
-    if isinstance(collection.images, Tensor) or workers == 0 or len(plans) < 2:
-        batches = map(reader.__getitem__, range(len(plans)))
-    else:
-        batches = iter(  # type: ignore[assignment]
-            DataLoader(
-                reader, batch_size=None, num_workers=workers, worker_init_fn=_leave_process_group
-            )
+    batches: Iterable[Batch | InputError] = map(reader.__getitem__, range(len(plans)))
+    if workers and len(plans) > 1 and not isinstance(collection.images, Tensor):
+        batches = DataLoader(
+            reader, batch_size=None, num_workers=workers, worker_init_fn=_leave_process_group
         )
     for batch in batches:
         if isinstance(batch, InputError):

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,10 +13,15 @@ class InputError(ValueError):
 
 def unknown(kind: str, name: object, known: Iterable[str], prefix: str = "") -> InputError:
     """The error for a name that is not among `known`, with the nearest one that is."""
-    options = sorted(known)
-    nearest = difflib.get_close_matches(str(name).lower(), options, n=1, cutoff=0.55)
-    if nearest:
-        return InputError(f"unknown {kind} '{prefix}{name}'; did you mean '{prefix}{nearest[0]}'?")
+    options, typed = sorted(known), str(name).lower()
+
+    def likeness(option: str) -> tuple[float, int]:
+        ratio = difflib.SequenceMatcher(None, option.lower(), typed).ratio()
+        return ratio, len(os.path.commonprefix([option.lower(), typed]))
+
+    nearest = max(options, key=likeness, default="")
+    if likeness(nearest)[0] >= 0.55:
+        return InputError(f"unknown {kind} '{prefix}{name}'; did you mean '{prefix}{nearest}'?")
     return InputError(f"unknown {kind} '{prefix}{name}'; expected one of: {', '.join(options)}")
 
 

@@ -6,6 +6,12 @@ import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+from stn.data._errors import InputError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -26,6 +32,8 @@ def replacing(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         os.replace(scratch, path)
     except OSError as error:
+        if error.filename not in (None, str(scratch)):
+            raise  # about some other file that the block uses
         raise OSError(error.errno, f"cannot write {path}: {error.strerror or error}") from error
     finally:
         with suppress(OSError):
@@ -39,6 +47,15 @@ def replacing(path: Path) -> Iterator[Path]:
             os.close(folder)
 
 
+def check_output(key: str, value: str, suffixes: tuple[str, ...]) -> Path:
+    """Make room for an output file. The suffix rule keeps a slip from replacing a checkpoint."""
+    path = Path(value).expanduser()
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise InputError(f"{key} must be a file that ends in {' or '.join(suffixes)}, got {value}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
@@ -50,10 +67,19 @@ def _as_text(cell: object) -> object:
     return cell
 
 
+def write_rows(file: TextIO, rows: Iterable[Sequence[object]]) -> None:
+    """Write CSV in which a spreadsheet takes no string for a formula."""
+    csv.writer(file).writerows([_as_text(cell) for cell in row] for row in rows)
+
+
 def write_table(path: Path, rows: Iterable[Sequence[object]]) -> None:
-    """Write a CSV file in which a spreadsheet takes no string for a formula."""
     with (
         replacing(path) as scratch,
         scratch.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
     ):
-        csv.writer(file).writerows([_as_text(cell) for cell in row] for row in rows)
+        write_rows(file, rows)
+
+
+def save_figure(figure: "Figure", path: Path) -> None:
+    with replacing(path) as scratch:
+        figure.savefig(scratch, format="png", dpi=100)

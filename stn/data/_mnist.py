@@ -70,7 +70,7 @@ class IdxSet:
                     content = _download(folder / f"{name}.gz", mirrors, checksum, timeout)
                 except InputError as error:
                     raise InputError(
-                        f"{self.title}: {content}, and {error}. Put "
+                        f"{self.title}: {content!s}, and {error}. Put "
                         f"{', '.join(FILES)} (packed as .gz or not) in {folder}, "
                         "or set data.root to the folder that holds them"
                     ) from error

@@ -45,7 +45,7 @@ def compose(
     `config_dir` is a folder of your own configs, laid out like the package's. With `resume=`,
     the overrides apply to the config that the run saved.
     """
-    overrides = list(overrides)
+    overrides = expand_own_classes(overrides)
     resume = _apply({}, [o for o in overrides if _key(o) == "resume"]).get("resume")
     if command == "train" and resume:
         return _resumed(resume, overrides, config_dir)
@@ -64,6 +64,19 @@ def compose(
         base = {"data": compose(groups, config_dir=config_dir)["data"]} if groups else {}
         config |= _apply(base, [o for o in data if o not in groups])
     return config
+
+
+def expand_own_classes(overrides: Sequence[str]) -> list[str]:
+    """Spell out `model=package.Class` and `data=package.Class`, which need no config file."""
+    expanded = []
+    for override in overrides:
+        key, value = _key(override), override.partition("=")[2]
+        is_class = re.fullmatch(r"\w+(\.\w+)+", value) and not value.endswith(".yaml")
+        if key in ("model", "data") and is_class:
+            expanded += [f"{key}=custom", f"{key}.name={value}"]
+        else:
+            expanded.append(override)
+    return expanded
 
 
 def to_plain(config: DictConfig) -> Config:

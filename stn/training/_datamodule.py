@@ -128,6 +128,22 @@ class DataModule(LightningDataModule):
         channels, size, classes = _output("data.distortion", self.distortion, *given)
         return [channels, *size], names if classes == len(names) else list(map(str, range(classes)))
 
+    def check_suits(self, input_shape: Sequence[int], task: str) -> None:
+        """Raise unless a model with this input and task can use the data."""
+        if self.input_shape != list(input_shape):
+            raise InputError(
+                f"the model takes samples of shape {list(input_shape)}, but the data gives "
+                f"{self.input_shape}; see data.distortion"
+            )
+        # Undistorted samples may be pairs to register, but they have one label at most.
+        plain = "registration" if task == "registration" else "classification"
+        made_for = plain if self.distortion is None else self.distortion.task
+        if task != made_for:
+            raise InputError(
+                f"the model's task is {task}, but the data is made for {made_for}; "
+                "see data.distortion"
+            )
+
     def _place(self) -> dict[str, int]:
         if self.trainer is None:
             return {"rank": 0, "world_size": 1}

@@ -102,7 +102,7 @@ class Saver(Callback):
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # From the first process, so that other machines need not see the folder.
-        weights = read_checkpoint(self.folder / BEST)["state_dict"] if self.folder else None
+        weights = read_checkpoint(self.folder / BEST)["state_dict"] if self.folder else {}
         self.learner.model.load_state_dict(trainer.strategy.broadcast(weights))
 
     def on_test_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:

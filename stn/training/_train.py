@@ -116,12 +116,7 @@ def _check_labels(data: DataModule) -> None:
 def _check_fit(model: nn.Module, data: DataModule) -> None:
     """Try the model on two samples, which also sizes its lazy layers."""
     task = task_name(model)
-    made_for = task if data.distortion is None and task != "sequence" else "classification"
-    if task != getattr(data.distortion, "task", made_for):
-        raise InputError(
-            f"the model's task is {task}, but the data is made for "
-            f"{getattr(data.distortion, 'task', made_for)}; see data.distortion"
-        )
+    data.check_suits(data.input_shape, task)
     if task != "registration":
         _check_labels(data)
     inputs, targets = data.preview(2)

@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from stn.data._errors import InputError, first_line
+from stn.training._logging import logging_at
 from stn.training._schema import COUNT, FLAG, LIMIT, Config, check_section
 
 # The run folder, the checkpoints and the sharding are ours.
@@ -89,19 +90,14 @@ def place_loop(trainer: Trainer, epoch: int, batch: int, step: int) -> None:
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
     """Hide Lightning's tips, and its warnings about things that are handled here."""
-    loggers = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
+    with (
+        warnings.catch_warnings(),
+        logging_at(logging.WARNING, "lightning.pytorch", "lightning.fabric"),
+    ):
         for message in (
             "You're resuming from a checkpoint that ended before the epoch ended",
             "The number of training batches",
             r".*isinstance\(treespec, LeafSpec\)",
         ):
             warnings.filterwarnings("ignore", message)
-        try:
-            for logger in loggers:
-                logger.setLevel(logging.WARNING)
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+        yield

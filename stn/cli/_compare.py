@@ -1,0 +1,153 @@
+"""`stn compare`: runs side by side, with mean and spread over seeds."""
+
+import logging
+import os
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from stn.data._errors import InputError, some, unknown
+from stn.data._files import save_figure, write_table
+from stn.training._compose import read_run_config
+from stn.training._results import read_metrics, read_summary
+from stn.training._run_folder import CHECKPOINTS, CONFIG, METRICS, report_folder
+from stn.training._schema import INCIDENTAL, Config, flatten, without
+
+log = logging.getLogger(__name__)
+
+_METRICS = ("test_accuracy", "val_accuracy", "test_error", "val_error", "train_seconds")
+
+
+@dataclass
+class _Group:
+    """Runs that differ only in their seed."""
+
+    settings: Config
+    runs: dict[Path, dict[str, Any]] = field(default_factory=dict)
+    label: str = ""
+
+    def values(self, metric: str) -> list[float]:
+        return [summary[metric] for summary in self.runs.values() if metric in summary]
+
+    def spread(self, metric: str) -> tuple[float | None, float | None]:
+        """The mean and the sample standard deviation, where there are enough runs for them."""
+        values = self.values(metric)
+        mean = statistics.fmean(values) if values else None
+        return mean, statistics.stdev(values) if len(values) > 1 else None
+
+
+def compare(arguments: list[str]) -> None:
+    output_dir, folders = None, []
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        if not equals or os.path.isdir(argument):
+            folders.append(Path(argument).expanduser())
+        elif key == "output_dir":
+            output_dir = value
+        else:
+            raise unknown("key", key, ["output_dir"])
+    groups = _group(_find_runs(folders))
+    metrics = [metric for metric in _METRICS if any(group.values(metric) for group in groups)]
+
+    rows = [["settings", "runs", *metrics]]
+    for group in groups:
+        cells = (_cell(metric, *group.spread(metric)) for metric in metrics)
+        rows.append([group.label, str(len(group.runs)), *cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        log.info("%s", "  ".join(map(str.ljust, row, widths)).rstrip())
+
+    folder = report_folder(output_dir, "compare")
+    heading = ["settings", "runs", *(f"{m}_{part}" for m in metrics for part in ("mean", "std"))]
+    table = [
+        [group.label, len(group.runs), *(value for m in metrics for value in group.spread(m))]
+        for group in groups
+    ]
+    write_table(folder / "compare.csv", [heading, *table])
+    _draw(groups, metrics[0], folder / "compare.png")
+    log.info("± is the standard deviation over seeds. The table and a plot are in %s", folder)
+
+
+def _find_runs(folders: list[Path]) -> dict[Path, dict[str, Any]]:
+    summaries = {}
+    for folder in folders:
+        if not folder.is_dir():
+            raise InputError(f"{folder} is not a folder")
+        for config in sorted(folder.resolve().rglob(CONFIG)):
+            if (config.parent / CHECKPOINTS).is_dir() or (config.parent / METRICS).is_file():
+                summaries[config.parent] = read_summary(config.parent)
+    if unfinished := [str(run) for run, summary in summaries.items() if summary is None]:
+        log.warning("Not finished, so left out: %s", some(unfinished))
+    if len(unfinished) == len(summaries):
+        raise InputError(f"there are no finished runs in {some(list(map(str, folders)))}")
+    return {run: summary for run, summary in summaries.items() if summary is not None}
+
+
+def _group(runs: dict[Path, dict[str, Any]]) -> list[_Group]:
+    groups: list[_Group] = []
+    for run, summary in runs.items():
+        settings = without(flatten(read_run_config(run)), [*INCIDENTAL, "seed"])
+        group = next((group for group in groups if group.settings == settings), None)
+        if group is None:
+            groups.append(group := _Group(settings))
+        if summary["seed"] in [other["seed"] for other in group.runs.values()]:
+            log.warning("%s repeats the seed of an equal run, so their spread is too small", run)
+        group.runs[run] = summary
+    for group in groups:
+        telling = [
+            key for key in group.settings if any(_differs(key, group, other) for other in groups)
+        ]
+        group.label = " ".join(
+            f"{key.removesuffix('.name')}={group.settings[key]}"
+            for key in telling or ["model.name"]
+        )
+    return groups
+
+
+def _differs(key: str, group: _Group, other: _Group) -> bool:
+    name = f"{key.partition('.')[0]}.name"
+    same_kind = group.settings.get(name) == other.settings.get(name)
+    # Between two models, their options would bury the names that tell them apart.
+    if not same_kind and key.startswith("model.") and key != name:
+        return False
+    value = group.settings[key]
+    return value != other.settings.get(key, None if same_kind else value)
+
+
+def _cell(metric: str, mean: float | None, deviation: float | None) -> str:
+    if mean is None:
+        return "-"
+    scale, form, unit = (100, ".2f", " %") if metric.endswith("accuracy") else (1, ".4g", "")
+    spread = "" if deviation is None else f" ± {deviation * scale:{form.replace('4', '2')}}"
+    return f"{mean * scale:{form}}{spread}{unit}"
+
+
+def _draw(groups: list[_Group], metric: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(12, max(4, 1 + 0.35 * len(groups))), layout="constrained")
+    results, curves = figure.subplots(1, 2)
+    watched = metric.replace("test_", "val_")
+    for place, group in enumerate(groups):
+        colour, (mean, deviation) = f"C{place}", group.spread(metric)
+        values = group.values(metric)
+        results.plot(values, [place] * len(values), ".", color=colour, alpha=0.5)
+        if mean is not None:
+            results.errorbar(mean, place, xerr=deviation, fmt="D", color=colour, capsize=4)
+        by_step: dict[int, list[float]] = {}
+        for run in group.runs:
+            for row in read_metrics(run / METRICS):
+                if watched in row:
+                    by_step.setdefault(int(row["step"]), []).append(float(row[watched]))
+        steps = sorted(by_step)
+        curves.plot(steps, [statistics.fmean(by_step[s]) for s in steps], ".-", color=colour)
+        low, high = ([pick(by_step[s]) for s in steps] for pick in (min, max))
+        curves.fill_between(steps, low, high, color=colour, alpha=0.2)
+    labels = [group.label.replace(" ", "\n", 3)[:120] for group in groups]
+    results.set_yticks(range(len(groups)), labels, fontsize=8, parse_math=False)
+    results.set(
+        xlabel=f"{metric}: runs, mean and standard deviation", ylim=(len(groups) - 0.5, -0.5)
+    )
+    curves.set(xlabel="step", ylabel=f"{watched}: mean and range")
+    save_figure(figure, path)

@@ -1,0 +1,123 @@
+import json
+import shutil
+import statistics
+import sys
+
+import pytest
+
+import stn
+import stn.backends
+import stn.models
+from stn.cli import main
+from tests.runs import TINY, finish, rows
+
+QUICK = [*TINY, "trainer.max_steps=1"]
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "command", ["train", "eval", "predict", "export", "compare", "list", "doctor"]
+)
+def test_help(command, capsys):
+    assert main(["--help"]) == 0 and f"\n  {command} " in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"usage: stn {command}" in capsys.readouterr().out
+
+
+def test_list_shows_the_zoo_and_ones_own_configs(tmp_path, capsys):
+    (tmp_path / "mine/experiment").mkdir(parents=True)
+    (tmp_path / "mine/experiment/birds.yaml").write_text("# @package _global_\n# Garden birds.\n")
+    assert main(["list", "--config-dir", "mine"]) == 0
+    output = capsys.readouterr().out
+    assert all(word in output for word in (*stn.models.names(), "Garden birds.", "tps", "rts"))
+
+
+def test_doctor_reports_versions_and_fails_with_a_check(capsys, monkeypatch):
+    assert main(["doctor"]) == 0
+    output = capsys.readouterr().out
+    assert all(word in output for word in (stn.__version__, "torch", stn.backend()))
+    monkeypatch.setattr(stn.backends, "report", lambda: [stn.backends.Check("warp", False, "off")])
+    assert main(["doctor"]) == 1
+    assert "FAILED  warp: off" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("trian", "did you mean 'train'"),
+        ("train --epochs 3", "does not take '--epochs'"),
+        ("train sede=1", "did you mean 'seed'"),
+        ("train data=image_folder data.root=absent", "absent does not exist"),
+        ("train -m resume=run", "without --multirun"),
+        ("train -m model=cnn,fcnn output_dir=sweep", "did you mean 'fcn'"),
+        ("eval", "checkpoint= is required"),
+        ("eval checkpoint=absent.ckpt", "no checkpoint at absent.ckpt"),
+        ("predict checkpoint=a inptu=b", "did you mean 'input'"),
+        ("export checkpoint=a", "output= is required"),
+        ("compare .", "no finished runs"),
+        ("list modle", "did you mean 'model'"),
+    ],
+)
+def test_an_error_is_one_line(arguments, message, capsys):
+    assert main(arguments.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and message in line
+
+
+def test_a_run_says_that_it_uses_the_sample_and_leaves_argv_alone(capsys, monkeypatch):
+    arguments = ["stn", "train", *QUICK, "trainer.enable_progress_bar=true"]
+    monkeypatch.setattr(sys, "argv", list(arguments))
+    assert main() == 0 and sys.argv == arguments
+    output = capsys.readouterr()
+    assert "MNIST sample" in output.out and "0/1" in output.err
+
+
+def test_divergence_exits_with_an_error(capsys):
+    assert main(["train", *TINY, "optimizer=sgd", "optimizer.lr=1e30"]) == 1
+    assert "last good checkpoint is kept" in capsys.readouterr().err
+
+
+def test_a_sweep_and_its_comparison(tmp_path, capsys):
+    sweep = ["train", "--multirun", *QUICK, "model.hidden=8,16", "seed=0,1", "output_dir=a,b"]
+    assert main([a for a in sweep if a != "model.hidden=16"]) == 0
+    results = [json.loads((tmp_path / f"a,b/{i}/summary.json").read_text()) for i in range(4)]
+    shutil.copytree(
+        tmp_path / "a,b/0", tmp_path / "unfinished", ignore=shutil.ignore_patterns("*.json")
+    )
+    capsys.readouterr()
+    assert main(["compare", "a,b", "unfinished", "output_dir=report"]) == 0
+    output = capsys.readouterr()
+    assert "±" in output.out and "unfinished" in output.err
+    table = rows("report/compare.csv")
+    assert [(row["settings"], row["runs"]) for row in table] == [
+        ("model.hidden=8", "2"),
+        ("model.hidden=16", "2"),
+    ]
+    for row, pair in zip(table, (results[:2], results[2:]), strict=True):
+        values = [summary["test_accuracy"] for summary in pair]
+        assert float(row["test_accuracy_mean"]) == pytest.approx(statistics.mean(values))
+        assert float(row["test_accuracy_std"]) == pytest.approx(abs(values[0] - values[1]) / 2**0.5)
+    assert (tmp_path / "report/compare.png").stat().st_size > 5000
+    assert main(sweep) == 1 and "already holds a run" in capsys.readouterr().err
+
+
+def test_a_sweep_refuses_jobs_of_several_processes(capsys):
+    assert main(["train", "-m", *QUICK, "seed=0,1", "trainer.devices=2"]) == 1
+    assert "one process per job" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+def test_hydras_launchers(tmp_path, launcher):
+    pytest.importorskip(f"hydra_plugins.hydra_{launcher.partition('_')[0]}_launcher")
+    (tmp_path / "mine/experiment").mkdir(parents=True)
+    (tmp_path / "mine/experiment/a.yaml").write_text("# @package _global_\nmodel: {depth: 2}\n")
+    sweep = ["train", "-m", *QUICK, "seed=3,4", f"hydra/launcher={launcher}", "output_dir=sweep"]
+    finish(*sweep, "--config-dir=mine", "experiment=a", log=tmp_path / "log", threads=1)
+    seeds = [json.loads((tmp_path / f"sweep/{i}/summary.json").read_text())["seed"] for i in (0, 1)]
+    assert seeds == [3, 4]

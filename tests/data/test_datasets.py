@@ -1,0 +1,66 @@
+import inspect
+
+import numpy as np
+import pytest
+import scipy.io
+import torch
+import torchvision
+
+from stn.data import InputError
+from stn.data._datasets import TORCHVISION_SETS, collect_datasets, open_torchvision
+from stn.data._preprocessing import Preprocessing
+from tests.pictures import clean_folder, idx_files, idx_folder
+
+
+@pytest.mark.parametrize("name", TORCHVISION_SETS)
+def test_each_listed_set_takes_the_arguments_that_select_its_splits(name):
+    parameters = inspect.signature(getattr(torchvision.datasets, name)).parameters
+    for arguments in TORCHVISION_SETS[name].values():
+        assert arguments.keys() <= parameters.keys() or "kwargs" in parameters
+
+
+@pytest.mark.parametrize("cache_mb", [0, 1])
+def test_a_set_with_a_train_flag(tmp_path, cache_mb):
+    idx_folder(tmp_path / "KMNIST/raw")
+    collection = open_torchvision("kmnist", str(tmp_path), cache_mb=cache_mb)
+    test = collection.images[collection.splits["test"]]
+    assert test.numpy().tobytes() == idx_files()["t10k-images-idx3-ubyte"][16:]
+    assert collection.class_names[:3] == ["o", "ki", "su"]
+
+
+def test_a_set_with_named_splits(tmp_path, monkeypatch):
+    monkeypatch.setattr(torchvision.datasets.SVHN, "_check_integrity", lambda self: True)
+    pixels = np.random.RandomState(0).randint(0, 256, (32, 32, 3, 4)).astype(np.uint8)
+    for split in ("train", "test"):
+        scipy.io.savemat(tmp_path / f"{split}_32x32.mat", {"X": pixels, "y": [[1], [10], [2], [1]]})
+    collection = open_torchvision("SVHN", str(tmp_path))
+    assert np.array_equal(collection.images[:4], pixels.transpose(3, 2, 0, 1))
+    assert collection.labels[:4].tolist() == [1, 0, 2, 1]
+
+
+def test_a_set_without_splits_is_resized(tmp_path):
+    clean_folder(tmp_path / "eurosat/2750", 2, classes=("Forest", "River"))
+    collection = open_torchvision("EuroSAT", str(tmp_path), image_size=8, channels=1)
+    assert collection.images.shape == (4, 1, 8, 8)
+    assert (collection.class_names, list(collection.splits)) == (["Forest", "River"], ["train"])
+
+
+def test_missing_and_misspelt_sets(tmp_path):
+    with pytest.raises(InputError, match=r"data\.download=true"):
+        open_torchvision("CIFAR10", str(tmp_path))
+    with pytest.raises(InputError, match="did you mean 'cifar10'"):
+        open_torchvision("CIFR10", str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("dataset", "message"),
+    [
+        ([(torch.full((1, 4, 4), -1.0), 0)], r"floats in \[0, 1\]"),
+        ([(torch.zeros(1, 4, 4), 0), (torch.zeros(1, 4, 5), 1)], "sample 1 .* data.image_size"),
+        ([torch.zeros(1, 4, 4)], r"expected \(image, label\)"),
+        ({"trian": [(torch.zeros(4, 4), 0)]}, "did you mean 'train'"),
+    ],
+)
+def test_an_unsuitable_data_set_is_refused(dataset, message):
+    with pytest.raises(InputError, match=message):
+        collect_datasets("own", dataset, Preprocessing(), 1)

@@ -1,0 +1,86 @@
+import pytest
+import torch
+from PIL import Image
+
+from stn.data import InputError
+from stn.data._own import open_files
+from tests.pictures import CLASSES, clean_folder, messy_folder
+
+
+def test_a_messy_folder_gives_its_pictures_and_nothing_else(tmp_path):
+    collection = open_files(str(messy_folder(tmp_path)), image_size=12)
+    assert collection.class_names == list(CLASSES)
+    assert collection.labels.bincount().tolist() == [16, 16, 16]
+    assert collection.images.shape == (48, 3, 12, 12)
+    # Each drawing's block is brightest in the channel, and the third of the rows, of its class.
+    images = collection.images.float()
+    assert torch.equal(images.mean((2, 3)).argmax(1), collection.labels)
+    assert torch.equal(images.view(48, 3, 3, -1).mean((1, 3)).argmax(1), collection.labels)
+
+
+def test_a_streamed_set_equals_one_in_memory(tmp_path):
+    messy_folder(tmp_path, 8)
+    held, streamed = (open_files(str(tmp_path), [12, 10], cache_mb=mb) for mb in (1, 0.001))
+    assert isinstance(held.images, torch.Tensor) and not isinstance(streamed.images, torch.Tensor)
+    assert torch.equal(streamed.images[torch.arange(24)], held.images)
+
+
+@pytest.mark.parametrize(
+    ("pictures", "channels"),
+    [
+        ([("L", 9), ("L", 9)], 1),
+        ([("L", 9), ("RGB", (9, 9, 9))], 1),
+        ([("L", 9), ("RGB", (90, 9, 9))], 3),
+        ([("RGB", (9, 9, 9))], 3),
+    ],
+)
+def test_channels_come_from_the_data(tmp_path, pictures, channels):
+    for i, (mode, colour) in enumerate(pictures):
+        Image.new(mode, (4, 6), colour).save(tmp_path / f"{i}.png")
+    assert open_files(str(tmp_path)).images.shape[1:] == (channels, 6, 4)
+
+
+def test_given_splits_are_kept_in_any_letter_case(tmp_path):
+    clean_folder(tmp_path / "Train", 3, classes=("cat", "dog"))
+    clean_folder(tmp_path / "validation", 2, classes=("Cat", "dog"))
+    clean_folder(tmp_path / "TEST", 1, classes=("dog",))
+    collection = open_files(str(tmp_path))
+    assert collection.class_names == ["cat", "dog"]
+    labels = {split: collection.labels[i].tolist() for split, i in collection.splits.items()}
+    assert labels == {"train": [0, 0, 0, 1, 1, 1], "val": [0, 0, 1, 1], "test": [1]}
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    collection = open_files(str(clean_folder(tmp_path, 1, classes=("car", "train"))))
+    assert (collection.class_names, collection.splits) == (["car", "train"], {})
+
+
+def test_numbered_classes_are_in_numeric_order(tmp_path):
+    clean_folder(tmp_path, 1, classes=("10", "2", "1"))
+    assert open_files(str(tmp_path)).class_names == ["1", "2", "10"]
+
+
+def test_a_link_back_to_the_root_is_not_followed(tmp_path):
+    clean_folder(tmp_path, 1)
+    (tmp_path / "stripe/up").symlink_to(tmp_path)
+    assert len(open_files(str(tmp_path)).labels) == 3
+
+
+def test_unreadable_files_are_all_named_and_skipped_only_on_request(tmp_path, caplog):
+    clean_folder(tmp_path, 2)
+    (tmp_path / "stripe/cut.png").write_bytes((tmp_path / "stripe/00000.png").read_bytes()[:300])
+    (tmp_path / "stripe/gone.jpg").symlink_to(tmp_path / "nowhere")
+    with pytest.raises(InputError, match=r"(?s)skip_unreadable=true.*cut\.png.*gone\.jpg"):
+        open_files(str(tmp_path))
+    assert len(open_files(str(tmp_path), skip_unreadable=True).labels) == 6
+    assert "cut.png" in caplog.text
+
+
+def test_mixed_sizes_need_an_image_size(tmp_path):
+    with pytest.raises(InputError, match=r"set data\.image_size"):
+        open_files(str(messy_folder(tmp_path, 2)))
+
+
+def test_an_empty_folder_is_refused(tmp_path):
+    with pytest.raises(InputError, match="no pictures"):
+        open_files(str(tmp_path))

@@ -1,0 +1,113 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from stn.data import InputError
+from stn.data._pictures import read_picture
+from stn.data._preprocessing import Preprocessing
+from tests.pictures import drawing, save_turned
+
+COLOUR = drawing(0, 0, (12, 18))
+GREY = COLOUR[..., 0]
+
+
+def read(path, channels=3, size=None, resize="stretch"):
+    return read_picture(path, Preprocessing(channels, size, resize)).permute(1, 2, 0).numpy()
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("a.png", "RGB"), ("a.BMP", "RGB"), ("a.tif", "CMYK"), ("a.png", "RGBA"), ("a.ppm", "RGB")],
+)
+def test_lossless_formats_give_the_same_pixels(tmp_path, name, mode):
+    Image.fromarray(COLOUR).convert(mode).save(tmp_path / name)
+    assert np.array_equal(read(tmp_path / name), COLOUR)
+
+
+def test_cmyk_jpeg_is_not_inverted(tmp_path):
+    Image.fromarray(COLOUR).convert("CMYK").save(tmp_path / "a.jpg", quality=100)
+    assert np.abs(read(tmp_path / "a.jpg").astype(int) - COLOUR).max() <= 4
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.gif"])
+def test_a_palette_gives_its_colours_and_white_where_transparent(tmp_path, name):
+    picture = Image.fromarray(np.array([[0, 1, 2]], np.uint8), "P")
+    picture.putpalette([200, 0, 0, 0, 0, 90, 0, 0, 0])
+    picture.save(tmp_path / name, transparency=2)
+    assert read(tmp_path / name).tolist() == [[[200, 0, 0], [0, 0, 90], [255, 255, 255]]]
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+def test_exif_rotation_is_applied_once(tmp_path, name):
+    save_turned(Image.fromarray(COLOUR), tmp_path / name)
+    assert np.array_equal(read(tmp_path / name), COLOUR)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.pgm"])
+def test_16_bits_are_scaled_and_not_clipped(tmp_path, name):
+    Image.fromarray(GREY.astype(np.uint16) * 257).save(tmp_path / name)
+    assert np.array_equal(read(tmp_path / name, 1)[..., 0], GREY)
+
+
+def test_float_tiff_is_scaled(tmp_path):
+    Image.fromarray(GREY.astype(np.float32) / 255).save(tmp_path / "a.tif")
+    assert np.array_equal(read(tmp_path / "a.tif", 1)[..., 0], GREY)
+
+
+@pytest.mark.parametrize("bands", [2, 4])
+def test_black_ink_on_transparency_lies_on_white(tmp_path, bands):
+    pixels = np.zeros((*GREY.shape, bands), np.uint8)
+    pixels[..., -1] = GREY
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    assert np.array_equal(read(tmp_path / "a.png", 1)[..., 0], 255 - GREY)
+
+
+@pytest.mark.parametrize(
+    ("resize", "column"), [("stretch", [255] * 4), ("crop", [255] * 4), ("pad", [0, 255, 255, 0])]
+)
+def test_resize_modes(tmp_path, resize, column):
+    Image.new("L", (16, 8), 255).save(tmp_path / "a.png")
+    assert read(tmp_path / "a.png", 1, (4, 4), resize)[:, 0, 0].tolist() == column
+
+
+def encoded(kind):
+    buffer = io.BytesIO()
+    Image.fromarray(drawing(0, 0, (64, 64))).save(buffer, kind)
+    return buffer.getvalue()
+
+
+def png_claiming(width, height):
+    content = encoded("PNG")
+    header = b"IHDR" + struct.pack(">II", width, height) + content[24:29]
+    return content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:]
+
+
+def jpeg_claiming(width, height):
+    content = encoded("JPEG")
+    start = content.index(b"\xff\xc0") + 5
+    return content[:start] + struct.pack(">HH", height, width) + content[start + 4 :]
+
+
+@pytest.mark.filterwarnings("ignore:Image size")
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "not a picture"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not a picture"),
+        (encoded("PNG")[:2000], "truncated"),
+        (encoded("JPEG")[:900], "truncated"),
+        (png_claiming(100_000, 100_000), "limit of 150,000,000"),
+        (png_claiming(13_000, 13_000), "limit of 150,000,000"),
+        (png_claiming(12_000, 12_000), "cannot hold"),
+        (jpeg_claiming(9_000, 9_000), "cannot hold"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_file_is_named_with_the_cause(tmp_path, content, cause):
+    (tmp_path / "bad.png").write_bytes(content)
+    with pytest.raises(InputError, match=rf"bad\.png: .*{cause}"):
+        read(tmp_path / "bad.png")

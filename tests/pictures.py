@@ -1,0 +1,86 @@
+"""Small sets of pictures for tests, clean and as people really have them."""
+
+import gzip
+import struct
+import unicodedata
+
+import numpy as np
+from PIL import Image
+
+CLASSES = ("=bar", "café", "stripe")
+
+
+def drawing(label, seed, size=(24, 24)):
+    """An RGB array whose class shows in its colour and in where its block lies."""
+    random = np.random.RandomState(seed)
+    height, width = size
+    pixels = random.randint(0, 40, (height, width, 3))
+    top = label * height // 3
+    pixels[top : top + height // 3, width // 6 : -width // 6, label] += 200
+    return pixels.astype(np.uint8)
+
+
+def clean_folder(root, per_class=10, size=(24, 24), classes=CLASSES):
+    for label, name in enumerate(classes):
+        (root / name).mkdir(parents=True)
+        for i in range(per_class):
+            picture = Image.fromarray(drawing(label, 1000 * label + i, size))
+            picture.save(root / name / f"{i:05d}.png", compress_level=1)
+    return root
+
+
+def save_turned(picture, path):
+    """Stored on its side, with the EXIF tag that turns it upright."""
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    picture.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif)
+
+
+def messy_folder(root, per_class=16):
+    savers = [
+        ("a.png", lambda picture, path: picture.save(path)),
+        ("B.JPG", lambda picture, path: picture.save(path)),
+        ("turned.jpeg", save_turned),
+        ("palette.gif", lambda picture, path: picture.quantize().save(path)),
+        ("cmyk.tif", lambda picture, path: picture.convert("CMYK").save(path)),
+        ("alpha.WebP", lambda picture, path: picture.convert("RGBA").save(path)),
+        ("写真, it's [1].bmp", lambda picture, path: picture.save(path)),
+        ("no suffix", lambda picture, path: picture.save(path, "PNG")),
+    ]
+    for label, name in enumerate(CLASSES):
+        folder = root / unicodedata.normalize("NFD", name)
+        folder.mkdir(parents=True)
+        for i in range(per_class):
+            file, save = savers[i % len(savers)]
+            pixels = drawing(label, 1000 * label + i, (20 + i, 40 - i))
+            save(Image.fromarray(pixels), folder / f"{i}{file}")
+        for junk in ("._0a.png", ".DS_Store", "Thumbs.db", "notes.txt"):
+            (folder / junk).write_bytes(b"\0\5\26\7 not a picture")
+    for hidden in (".ipynb_checkpoints", "__MACOSX"):
+        (root / hidden).mkdir()
+        Image.fromarray(drawing(0, 0)).save(root / hidden / "copy.png")
+    return root
+
+
+def idx_files(train=30, test=10):
+    """The four files of a small set in MNIST's format, unpacked, by name."""
+    random = np.random.RandomState(0)
+    files = {}
+    for part, count in (("train", train), ("t10k", test)):
+        images = random.randint(0, 256, (count, 28, 28)).astype(np.uint8)
+        labels = (np.arange(count) % 10).astype(np.uint8)
+        files[f"{part}-images-idx3-ubyte"] = (
+            struct.pack(">4I", 0x803, count, 28, 28) + images.tobytes()
+        )
+        files[f"{part}-labels-idx1-ubyte"] = struct.pack(">2I", 0x801, count) + labels.tobytes()
+    return files
+
+
+def idx_folder(root, packed=False, **counts):
+    root.mkdir(parents=True, exist_ok=True)
+    for name, content in idx_files(**counts).items():
+        if packed:
+            (root / f"{name}.gz").write_bytes(gzip.compress(content))
+        else:
+            (root / name).write_bytes(content)
+    return root

@@ -1,0 +1,126 @@
+import argparse
+
+import pytest
+
+from stn.data import InputError
+from stn.training import compose
+from stn.training._catalogue import builtin_configs, config_files
+from stn.training._optimizer import check_optimizer
+from stn.training._schema import checked
+from tests.runs import SHORT, run
+
+EXPERIMENT = "# @package _global_\n# Grüße\ndefaults:\n  - override /model: cnn\nseed: 5\n"
+
+
+@pytest.fixture
+def own(tmp_path):
+    def own(name, text, encoding="utf-8"):
+        path = tmp_path / "configs" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text.encode(encoding))
+        return tmp_path / "configs"
+
+    return own
+
+
+@pytest.mark.parametrize("name", config_files(builtin_configs(), "experiment"))
+def test_every_experiment_composes_from_any_folder(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = checked(compose([f"experiment={name}"]), "train")
+    check_optimizer(config["optimizer"])
+    assert config != compose()
+
+
+def test_hydras_own_argument_parser_is_never_built(monkeypatch):
+    # Python 3.14 rejects it.
+    monkeypatch.setattr(argparse.ArgumentParser, "add_argument", None)
+    assert compose(["seed=3"])["seed"] == 3
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "epoch=3-step=10.ckpt",
+        "a,b",
+        "x[1] (2)",
+        "it's",
+        'a"b',
+        "données/写真",
+        "2024_01",
+        "1e3",
+        "C:\\a\\",
+        "true",
+    ],
+)
+def test_paths_are_taken_literally(path):
+    config = compose(["data=image_folder", f"data.root={path}", f"output_dir={path}"])
+    assert config["data"]["root"] == config["output_dir"] == path
+    assert compose([f"checkpoint={path}"], command="predict")["checkpoint"] == path
+
+
+def test_quotes_interpolation_and_plus_still_work():
+    config = compose(["+experiment=mnist", "+seed=4", "output_dir=run${seed}", "data.root='a b'"])
+    assert (config["output_dir"], config["data"]["root"]) == ("run4", "a b")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model=st_cn", "did you mean 'st_cnn'"),
+        ("experiment=mnsit", "did you mean 'mnist'"),
+        ("modle=cnn", "did you mean 'model'"),
+        ("epochs=3", "did you mean 'trainer.max_epochs'"),
+        ("+trainer.max_epoch=3", "did you mean 'trainer.max_epochs'"),
+        ("trainr.max_epochs=3", "did you mean 'trainer'"),
+        ("+model.widht=3", "did you mean 'model.widths'"),
+        ("model.transform=afine", "'affine'"),
+        ("model.penalties.scal=1", "'scale'"),
+        ("data.batchsize=3", "did you mean 'data.batch_size'"),
+        ("data.distortion=clutered", "'cluttered'"),
+        ("data.distortion.degres=3", "'degrees'"),
+        ("optimizer.weight_decai=0", "did you mean 'optimizer.weight_decay'"),
+        ("loss.smoothing=0", "did you mean 'loss.label_smoothing'"),
+        ("optimizer.lr=fast", "optimizer.lr must be a positive number, got 'fast'"),
+        ("optimizer.betas=[2,3]", "Invalid beta"),
+        ("data.batch_size=0", "must be a positive integer"),
+        ("data.augment=cluttered", "must keep the channels, size"),
+        ("data.distortion=pair", "made for registration"),
+        ("model.num_classes=3", "comes from the data"),
+        ("trainer.max_epochs=0", "trainer.max_epochs must be"),
+        ("trainer.max_epochs=-1", "needs a length"),
+        ("trainer.precision=64-true", "trainer.precision must be"),
+        ("trainer.logger=true", "cannot be set"),
+        ("compile=indutcor", "did you mean 'inductor'"),
+        ("seed=1,2", "--multirun"),
+        ("seed", "expected key=value"),
+        ("seed=(", "cannot parse 'seed="),
+    ],
+)
+def test_a_wrong_setting_gets_one_line_and_leaves_no_folder(tmp_path, override, message):
+    with pytest.raises(InputError) as error:
+        run(tmp_path / "run", override, base=SHORT)
+    assert message in str(error.value) and "\n" not in str(error.value)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_an_experiment_of_ones_own(own, encoding):
+    folder = own("experiment/mine.yaml", EXPERIMENT.replace("\n", "\r\n"), encoding)
+    config = compose(["experiment=mine"], config_dir=folder)
+    assert (config["model"]["name"], config["seed"]) == ("cnn", 5)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("mine", "seed: 5\n", "must start with the line: # @package _global_"),
+        ("mine", EXPERIMENT + "sede: 1\n", "did you mean 'seed'"),
+        ("mine", EXPERIMENT + "trainer:\n\tmax_epochs: 1\n", r"mine\.yaml, line 7"),
+        ("mine", EXPERIMENT + "output_dir: 2024_01\n", "must be text"),
+        ("mnist", EXPERIMENT, "name of a built-in config"),
+    ],
+)
+def test_mistakes_in_an_experiment_do_not_pass(own, name, text, message):
+    folder = own(f"experiment/{name}.yaml", text)
+    with pytest.raises(InputError, match=message):
+        checked(compose([f"experiment={name}"], config_dir=folder), "train")

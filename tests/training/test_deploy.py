@@ -1,0 +1,148 @@
+"""Evaluation reports and predictions, against the model called by hand."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+import stn
+from stn.data import InputError
+from stn.training import compose, evaluate, predict
+from tests.pictures import CLASSES, clean_folder, drawing, save_turned
+from tests.runs import QUIET, SMALL_MODEL, own_files, rows, run
+
+GUARDED = ["'=bar", *CLASSES[1:]]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    root = tmp_path_factory.mktemp("trained")
+    data = own_files(clean_folder(root / "set", 20))
+    summary = run(root / "run", *data, "trainer.max_epochs=6", base=[*SMALL_MODEL, *QUIET])
+    assert summary["test_accuracy"] == 1
+    return root / "run"
+
+
+def evaluated(checkpoint, folder, *overrides):
+    arguments = [f"checkpoint={checkpoint}", f"output_dir={folder}", *overrides]
+    return evaluate(compose(arguments, command="eval"))
+
+
+def predicted(checkpoint, source, *overrides):
+    return predict(
+        compose([f"checkpoint={checkpoint}", f"input={source}", *overrides], command="predict")
+    )
+
+
+def as_input(pixels):
+    small = Image.fromarray(pixels).resize((16, 16), Image.Resampling.BILINEAR)
+    return torch.tensor(np.array(small)).permute(2, 0, 1)[None] / 255
+
+
+def test_the_report_on_new_data_with_known_mistakes(trained, tmp_path):
+    # The folder lacks a class, so its own numbering is not the model's.
+    for name, drawn in (("café", [1, 1, 1, 2]), ("stripe", [2, 2])):
+        (tmp_path / "new" / name).mkdir(parents=True)
+        for i, label in enumerate(drawn):
+            Image.fromarray(drawing(label, i, (30, 40))).save(tmp_path / "new" / name / f"{i}.png")
+    summary = evaluated(trained, tmp_path, f"data.root={tmp_path / 'new'}")
+    assert (summary["split"], summary["test_accuracy"]) == ("all", pytest.approx(5 / 6))
+    confusion = [list(row.values()) for row in rows(tmp_path / "confusion.csv")]
+    assert confusion == [
+        ["'=bar", "0", "0", "0"],
+        ["café", "0", "3", "1"],
+        ["stripe", "0", "0", "2"],
+    ]
+    shares = [(row["recall"], row["precision"]) for row in summary["per_class"]]
+    assert shares == [(None, None), (0.75, 1), (1, pytest.approx(2 / 3))]
+    (mistake,) = rows(tmp_path / "mistakes.csv")
+    assert (mistake["sample"], mistake["predicted"]) == ("café/3.png", "stripe")
+    for picture in ("confusion.png", "mistakes.png"):
+        assert np.asarray(Image.open(tmp_path / picture).convert("L")).std() > 0
+
+
+def test_the_training_data_keeps_its_splits(trained, tmp_path):
+    summary = evaluated(trained, tmp_path)
+    assert (summary["split"], summary["test_samples"]) == ("test", 6)
+
+
+def test_evaluation_refuses_unknown_classes_and_the_runs_own_folder(trained, tmp_path):
+    clean_folder(tmp_path / "new", 1, classes=("stripe", "zebra"))
+    with pytest.raises(InputError, match="not zebra"):
+        evaluated(trained, tmp_path, "data=image_folder", f"data.root={tmp_path / 'new'}")
+    with pytest.raises(InputError, match="holds a run"):
+        evaluated(trained, trained)
+
+
+def test_predictions_transforms_and_straightened_images(trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "@new").mkdir()
+    drawings = [drawing(label, 7, (30, 40)) for label in range(3)]
+    for i, pixels in enumerate(drawings):
+        save_turned(Image.fromarray(pixels), tmp_path / f"@new/{i}.png")
+    predicted(
+        trained, "@new", "output=out/p.csv", "transforms=t.jsonl", "straightened=s", "batch_size=2"
+    )
+
+    inputs = torch.cat([as_input(pixels) for pixels in drawings])
+    confidences = stn.load(trained)(inputs).softmax(1).amax(1)
+    table = rows("out/p.csv")
+    assert [(row["path"], row["label"]) for row in table] == [
+        (f"'@new/{i}.png", GUARDED[i]) for i in range(3)
+    ]
+    assert [float(row["confidence"]) for row in table] == pytest.approx(
+        confidences.tolist(), abs=1e-5
+    )
+    lines = [json.loads(line) for line in (tmp_path / "t.jsonl").read_text().splitlines()]
+    theta = torch.tensor([line["transforms"][0]["matrix"] for line in lines])[:, :2]
+    warped = F.grid_sample(inputs, F.affine_grid(theta, inputs.shape, False), align_corners=False)
+    saved = np.stack([np.asarray(Image.open(f"s/{i}.png.png")) for i in range(3)])
+    assert np.abs(saved - warped.permute(0, 2, 3, 1).numpy() * 255).max() < 0.6
+
+
+def test_arrays_and_single_files_are_predicted(trained, tmp_path, capsys):
+    np.save(tmp_path / "many.npy", np.stack([drawing(label, 7) for label in range(3)]))
+    np.save(tmp_path / "one.npy", drawing(2, 7))
+    Image.fromarray(drawing(1, 7)).save(tmp_path / "one.jpg")
+    assert [row[1] for row in predicted(trained, tmp_path / "many.npy")] == list(CLASSES)
+    assert [row[1] for row in predicted(trained, tmp_path / "one.npy")] == ["stripe"]
+    capsys.readouterr()
+    predicted(trained, tmp_path / "one.jpg")
+    assert capsys.readouterr().out.startswith(f"path,label,confidence\r\n{tmp_path}/one.jpg,café,")
+
+
+def test_an_unreadable_file_stops_prediction_unless_skipped(trained, tmp_path):
+    clean_folder(tmp_path / "new", 1)
+    (tmp_path / "new/bad.jpg").write_bytes(b"nothing")
+    output = tmp_path / "p.csv"
+    output.write_text("earlier")
+    with pytest.raises(InputError, match=r"bad\.jpg"):
+        predicted(trained, tmp_path / "new", f"output={output}")
+    assert output.read_text() == "earlier"
+    assert (
+        len(predicted(trained, tmp_path / "new", f"output={output}", "skip_unreadable=true")) == 3
+    )
+
+
+def test_an_output_cannot_replace_a_checkpoint(trained):
+    with pytest.raises(InputError, match=r"ends in \.csv"):
+        predicted(trained, trained, f"output={trained / 'checkpoints/best.ckpt'}")
+
+
+def test_a_digit_is_centred_on_the_canvas_that_the_model_was_trained_on(tmp_path):
+    run(tmp_path / "run", "trainer.max_steps=1", "model.transform=tps")
+    digit = drawing(1, 0, (28, 28))[..., 1]
+    Image.fromarray(digit).save(tmp_path / "digit.png")
+    (row,) = predicted(tmp_path / "run", tmp_path / "digit.png", f"transforms={tmp_path}/t.jsonl")
+    canvas = F.pad(torch.tensor(digit) / 255, [7] * 4)[None, None]
+    assert row[2] == pytest.approx(
+        stn.load(tmp_path / "run")(canvas).softmax(1).max().item(), abs=1e-6
+    )
+    assert np.shape(json.loads((tmp_path / "t.jsonl").read_text())["transforms"][0]["grid"]) == (
+        28,
+        28,
+        2,
+    )

@@ -1,0 +1,200 @@
+"""Signals, crashes, full disks and divergence, and resuming after them."""
+
+import random
+import resource
+import signal
+import time
+
+import pytest
+import torch
+
+import stn
+from stn.data import InputError
+from tests.pictures import clean_folder
+from tests.runs import (
+    TINY,
+    at_batch,
+    finish,
+    interrupt,
+    own_files,
+    read,
+    resume,
+    rows,
+    run,
+    same_weights,
+    saved_step,
+    started,
+    wait_until,
+)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    return folder, run(folder)
+
+
+def validations(folder):
+    return [
+        (row["step"], row["epoch"], row["val_loss"])
+        for row in rows(folder / "metrics.csv")
+        if row["val_loss"]
+    ]
+
+
+def assert_ends_alike(folder, summary, unbroken):
+    assert same_weights(folder, unbroken[0]) and same_weights(folder, unbroken[0], "best")
+    assert validations(folder) == validations(unbroken[0])
+    for key in ("test_loss", "best_step", "train_samples_seen"):
+        assert summary[key] == unbroken[1][key]
+
+
+@pytest.mark.parametrize(
+    ("number", "batch"),
+    [(signal.SIGTERM, 3), (signal.SIGINT, 7), (signal.SIGTERM, 10), (signal.SIGINT, 15)],
+    ids=["first epoch", "later epoch", "end of epoch", "last step"],
+)
+def test_a_signal_saves_and_the_resumed_run_ends_the_same(tmp_path, unbroken, number, batch):
+    handler = signal.getsignal(number)
+    assert interrupt(tmp_path, batch, number=number) == 128 + number
+    assert saved_step(tmp_path) == batch and not (tmp_path / "summary.json").exists()
+    assert signal.getsignal(number) == handler
+    assert_ends_alike(tmp_path, resume(tmp_path), unbroken)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["trainer.accumulate_grad_batches=2"],
+        ["trainer.max_steps=12", "optimizer=sgd"],
+        ["trainer.limit_train_batches=4", "trainer.val_check_interval=3"],
+        ["trainer.precision=bf16-mixed", "trainer.limit_val_batches=0"],
+    ],
+    ids=lambda overrides: overrides[0],
+)
+def test_resume_is_exact_with_other_trainer_settings(tmp_path, overrides):
+    expected = run(tmp_path / "whole", *overrides)
+    interrupt(tmp_path / "broken", 7, *overrides)
+    assert resume(tmp_path / "broken")["test_loss"] == expected["test_loss"]
+    assert same_weights(tmp_path / "whole", tmp_path / "broken")
+
+
+def crash(*_):
+    raise MemoryError
+
+
+@pytest.mark.parametrize(("batch", "saved"), [(2, 0), (9, 8)])
+def test_a_crash_loses_only_the_steps_since_the_last_save(tmp_path, unbroken, batch, saved):
+    with at_batch(batch, crash), pytest.raises(MemoryError):
+        run(tmp_path, "save.every_steps=4", "trainer.log_every_n_steps=1")
+    assert saved_step(tmp_path) == saved
+    with open(tmp_path / "metrics.csv", "a") as file:
+        file.write("1")  # half a row
+    (tmp_path / "checkpoints/.abc.partial").write_bytes(b"half a checkpoint")
+    assert_ends_alike(tmp_path, resume(tmp_path), unbroken)
+    logged = [int(row["step"]) for row in rows(tmp_path / "metrics.csv") if row["train_loss"]]
+    assert logged == list(range(1, 16))
+    assert {path.name for path in (tmp_path / "checkpoints").iterdir()} == {
+        "best.ckpt",
+        "last.ckpt",
+    }
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, unbroken, capsys):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    fill = at_batch(7, lambda *_: resource.setrlimit(resource.RLIMIT_FSIZE, (8000, limits[1])))
+    try:
+        with fill, pytest.raises(OSError, match=r"cannot write .*\.ckpt"):
+            run(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert saved_step(tmp_path) == 5
+    assert_ends_alike(tmp_path, resume(tmp_path), unbroken)
+
+
+def poison_gradient(learner, loss):
+    weight = learner.model.classifier[-1].weight
+    return loss + (weight - weight.detach()).abs().sqrt().sum()  # 0, with a gradient of NaN
+
+
+@pytest.mark.parametrize("every_steps", ["null", "1"])
+@pytest.mark.parametrize("poison", [lambda learner, loss: loss * torch.nan, poison_gradient])
+def test_divergence_stops_the_run_and_keeps_a_good_checkpoint(tmp_path, poison, every_steps):
+    with at_batch(8, poison), pytest.raises(InputError, match=r"nan|not finite"):
+        run(tmp_path, f"save.every_steps={every_steps}")
+    assert saved_step(tmp_path) == (5 if every_steps == "null" else 7)
+    for name in ("last", "best"):
+        assert all(value.isfinite().all() for value in read(tmp_path, name)["state_dict"].values())
+    assert not (tmp_path / "summary.json").exists()
+
+
+def test_resume_without_a_checkpoint_does_not_start_afresh(tmp_path):
+    with pytest.raises(InputError, match=r"nothing to resume.*last\.ckpt"):
+        resume(tmp_path)
+
+
+def test_more_epochs_and_a_new_rate_are_honoured(tmp_path):
+    run(tmp_path, "optimizer.schedule=constant", "trainer.max_epochs=1")
+    summary = resume(tmp_path, "trainer.max_epochs=2", "optimizer.lr=0.25")
+    logged = rows(tmp_path / "metrics.csv")
+    assert summary["train_samples_seen"] == 140
+    assert [float(row["lr"]) for row in logged if row["lr"]] == [0.005, 0.25]
+    assert [row["step"] for row in logged if row["test_loss"]] == ["10"]
+
+
+def test_a_one_cycle_run_can_be_extended_from_within_an_epoch(tmp_path):
+    run(tmp_path, "trainer.max_steps=3")
+    assert resume(tmp_path, "trainer.max_steps=12")["train_samples_seen"] == 140 + 32
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("seed=1", "cannot change seed from 0 to 1"),
+        ("data.batch_size=8", r"cannot change data\.batch_size"),
+        ("model=cnn", "cannot change"),
+        ("trainer.max_epochs=1", "cannot be cut"),
+        ("output_dir=elsewhere", "own folder"),
+    ],
+)
+def test_other_changes_are_refused(unbroken, change, message):
+    with pytest.raises(InputError, match=message):
+        resume(unbroken[0], change)
+
+
+def test_the_first_command_may_be_repeated_with_resume(tmp_path):
+    overrides = [*TINY, *own_files(clean_folder(tmp_path / "set"))]
+    interrupt(tmp_path / "run", 2, base=overrides)
+    assert (
+        resume(tmp_path / "run", *overrides, f"output_dir={tmp_path / 'run'}")["train_steps"] == 9
+    )
+
+
+def test_data_may_move_but_not_change(tmp_path):
+    interrupt(tmp_path / "run", 2, *own_files(clean_folder(tmp_path / "set")))
+    moved = (tmp_path / "set").rename(tmp_path / "moved")
+    (moved / "stripe/00000.png").rename(tmp_path / "away.png")
+    with pytest.raises(InputError, match="have changed"):
+        resume(tmp_path / "run", f"data.root={moved}")
+    (tmp_path / "away.png").rename(moved / "stripe/00000.png")
+    assert resume(tmp_path / "run", f"data.root={moved}")["train_steps"] == 9
+
+
+@pytest.mark.slow
+def test_twenty_kills_at_random_moments_lose_nothing(tmp_path):
+    # Saving at every step makes it likely that kills fall inside a write.
+    overrides = [*TINY, "trainer.max_epochs=80", "save.every_steps=1", "pictures=true"]
+    folder, log, moments = tmp_path / "killed", tmp_path / "log", random.Random(0)
+    arguments, step = [*overrides, f"output_dir={folder}"], -1
+    for _ in range(20):
+        with started("train", *arguments, log=log) as process:
+            wait_until(lambda step=step: saved_step(folder) > step, process, log)
+            time.sleep(moments.uniform(0, 0.15))
+            process.kill()
+            assert process.wait() == -signal.SIGKILL
+        assert saved_step(folder) > step
+        arguments, step = [f"resume={folder}"], saved_step(folder)
+        stn.load(folder)
+    finish("train", *arguments, log=log)
+    summary = run(tmp_path / "whole", "save.every_steps=null", "pictures=false", base=overrides)
+    assert_ends_alike(folder, resume(folder), (tmp_path / "whole", summary))

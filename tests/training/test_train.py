@@ -1,0 +1,248 @@
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from PIL import Image
+
+import stn
+from stn.data import InputError
+from stn.training import DataModule, Learner, compose, evaluate, train
+from stn.training._optimizer import rate_factor
+from stn.training._run_folder import claim
+from tests.pictures import clean_folder, idx_folder
+from tests.runs import (
+    QUIET,
+    SHORT,
+    SMALL_MODEL,
+    TINY,
+    at_batch,
+    own_files,
+    read,
+    resume,
+    rows,
+    run,
+    same_weights,
+)
+
+
+def test_a_run_learns_and_leaves_its_folder(tmp_path):
+    overrides = ["data.limit=1000", "data.distortion=null", "trainer.max_epochs=2"]
+    summary = run(tmp_path, *overrides, base=["trainer.accelerator=cpu"])
+    assert summary == json.loads((tmp_path / "summary.json").read_text())
+    assert summary["test_accuracy"] > 0.7
+    assert (summary["train_samples_seen"], summary["test_samples"]) == (2000, 1000)
+    assert summary["backend"] == stn.backend() and summary["train_seconds"] > 0
+    assert summary["versions"]["stn"] == stn.__version__
+    assert yaml.safe_load((tmp_path / "config.yaml").read_text())["data"]["limit"] == 1000
+    logged = rows(tmp_path / "metrics.csv")
+    assert [row["step"] for row in logged if row["val_accuracy"]] == ["16", "32"]
+    assert [float(r["test_accuracy"]) for r in logged if r["test_accuracy"]] == [
+        summary["test_accuracy"]
+    ]
+    for picture in ("warps.png", "warps.gif", "curves.png"):
+        with Image.open(tmp_path / picture) as image:
+            assert np.asarray(image.convert("L")).std() > 0
+
+
+def test_the_seed_decides_the_run(tmp_path):
+    for name, seed in (("first", 0), ("again", 0), ("other", 1)):
+        torch.rand(seed + 1)
+        run(tmp_path / name, f"seed={seed}", "trainer.max_steps=2")
+    assert same_weights(tmp_path / "first", tmp_path / "again")
+    assert not same_weights(tmp_path / "first", tmp_path / "other")
+
+
+def test_best_is_chosen_on_validation_and_tested_while_last_goes_on(tmp_path):
+    def spoil(learner, loss):
+        learner.model.classifier[-1].bias.data[0] = 1000
+
+    with at_batch(15, spoil):
+        summary = run(tmp_path / "run", "data.distortion=null", "optimizer.lr=0.02")
+    assert read(tmp_path / "run")["global_step"] == 15
+    assert read(tmp_path / "run", "best")["global_step"] == summary["best_step"] < 15
+    overrides = [f"checkpoint={tmp_path / 'run'}", f"output_dir={tmp_path / 'eval'}", "mistakes=0"]
+    assert evaluate(compose(overrides, command="eval"))["test_loss"] == summary["test_loss"] < 10
+
+
+def test_a_run_that_ends_within_an_epoch_is_validated_there(tmp_path):
+    summary = run(tmp_path, "trainer.max_steps=7", "trainer.check_val_every_n_epoch=3")
+    assert (summary["best_step"], summary["train_samples_seen"]) == (7, 70 + 32)
+
+
+def test_a_new_run_never_overwrites_an_old_one(tmp_path):
+    run(tmp_path, "trainer.max_steps=1")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    with pytest.raises(InputError, match=r"already holds a run.*resume="):
+        run(tmp_path, "seed=1")
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+
+def test_runs_that_start_together_get_their_own_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(lambda _: claim(None, "cnn"), range(8)))) == 8
+
+
+def test_the_localiser_has_its_own_rate(tmp_path):
+    before = {}
+
+    def remember(learner, loss):
+        before.update({k: v.clone() for k, v in learner.model.named_parameters()})
+
+    with at_batch(1, remember):
+        run(tmp_path, "optimizer.localizer_lr_scale=0", "trainer.max_steps=3")
+    after = read(tmp_path)["state_dict"]
+    moved = {name for name, value in before.items() if not torch.equal(value, after[name])}
+    assert moved and all(name.startswith("classifier.") for name in moved)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("constant", [1] * 6),
+        ("step", [1, 1, 0.1, 0.1, 0.01, 0.01]),
+        ("cosine", [1, 0.9330, 0.75, 0.5, 0.25, 0.0670]),
+        ("one_cycle", [0.5, 1, 1, 0.8536, 0.5, 0.1464]),
+    ],
+)
+def test_schedules(schedule, expected):
+    factors = [rate_factor({"schedule": schedule, "warmup": 0.34}, step, 6) for step in range(6)]
+    assert factors == pytest.approx(expected, abs=1e-4)
+
+
+def test_penalties_join_the_loss(tmp_path):
+    for name, weight in (("off", 0), ("on", 1)):
+        run(
+            tmp_path / name,
+            "model.penalties.identity=10",
+            f"loss.penalty_weight={weight}",
+            "trainer.max_steps=4",
+        )
+    run(tmp_path / "none", "trainer.max_steps=4")
+    assert same_weights(tmp_path / "off", tmp_path / "none")
+    assert not same_weights(tmp_path / "on", tmp_path / "none")
+
+
+def test_steps_never_go_through_lightnings_slow_logging(tmp_path, monkeypatch):
+    monkeypatch.setattr(Learner, "log", lambda *args, **kwargs: pytest.fail("self.log was called"))
+    run(tmp_path, "trainer.max_epochs=1")
+    assert len([row for row in rows(tmp_path / "metrics.csv") if row["train_loss"]]) == 1
+
+
+@pytest.mark.parametrize(
+    "switches",
+    [
+        ["trainer.precision=bf16-mixed", "trainer.gradient_clip_val=1"],
+        ["compile=aot_eager", "data.limit=64"],
+        pytest.param(["compile=true", "data.limit=64"], marks=pytest.mark.slow),
+        ["channels_last=false"],
+    ],
+    ids=lambda switches: switches[0],
+)
+def test_speed_switches_leave_the_result_and_the_checkpoint_usable(tmp_path, switches):
+    common = ["trainer.max_steps=2", "model.dropout=0", "optimizer=sgd", "data.limit=64"]
+    plain, switched = run(tmp_path / "a", *common), run(tmp_path / "b", *common, *switches)
+    assert switched["test_loss"] == pytest.approx(plain["test_loss"], rel=0.02)
+    assert stn.load(tmp_path / "b")(torch.zeros(1, 1, 42, 42)).dtype == torch.float32
+
+
+def test_tensorboard_gets_the_metrics(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    summary = run(tmp_path, "tensorboard=true", "trainer.max_epochs=1")
+    board = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert board.Scalars("val_accuracy")[-1].value == pytest.approx(summary["val_accuracy"])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "metric"),
+    [
+        (["model=recurrent_st", "data.distortion=sequence"], "test_sequence_accuracy"),
+        (["model=registration", "data.distortion=pair"], "test_error"),
+        (["model=multi_st", "data.distortion=addition"], "test_accuracy"),
+    ],
+    ids=["sequence", "registration", "addition"],
+)
+def test_other_tasks_train_and_evaluate_alike(tmp_path, overrides, metric):
+    summary = run(tmp_path / "run", *overrides, "data.limit=20", "trainer.max_steps=2", base=SHORT)
+    arguments = [f"checkpoint={tmp_path / 'run'}", f"output_dir={tmp_path / 'eval'}", "mistakes=2"]
+    assert math.isfinite(summary[metric]) and summary["test_samples"] == 20
+    assert evaluate(compose(arguments, command="eval"))[metric] == summary[metric]
+
+
+def test_volumes_in_an_array_train(tmp_path):
+    volumes = np.random.RandomState(0).rand(20, 8, 8, 8)
+    np.savez(tmp_path / "set.npz", volumes=volumes, labels=np.arange(20) % 2)
+    overrides = ["data=arrays", f"data.root={tmp_path / 'set.npz'}", "trainer.max_steps=1"]
+    run(tmp_path / "run", *overrides, "model=st_3d", base=QUIET)
+    assert stn.load(tmp_path / "run")(torch.zeros(3, 1, 8, 8, 8)).shape == (3, 2)
+
+
+def test_pairs_without_labels_register_but_do_not_classify(tmp_path):
+    np.save(tmp_path / "pairs.npy", np.random.RandomState(0).rand(20, 2, 16, 16))
+    overrides = ["data=arrays", f"data.root={tmp_path / 'pairs.npy'}", "trainer.max_steps=1"]
+    with pytest.raises(InputError, match="has no labels"):
+        run(tmp_path / "run", *overrides, base=QUIET)
+    assert run(tmp_path / "run", *overrides, "model=registration", base=QUIET)["test_error"] > 0
+
+
+@pytest.mark.parametrize(
+    "source", [["data=fashion_mnist"], ["data=torchvision", "data.dataset=FashionMNIST"]]
+)
+def test_distortions_apply_to_other_sets(tmp_path, source):
+    idx_folder(tmp_path / "FashionMNIST/raw")
+    local = [f"data.root={tmp_path}", "data.download=false", "data.distortion=cluttered"]
+    run(tmp_path / "run", *source, *local, "trainer.max_steps=1")
+    model = stn.load(tmp_path / "run")
+    assert (model.input_shape, model.class_names[1]) == ([1, 60, 60], "Trouser")
+
+
+def test_streaming_through_workers_changes_nothing(tmp_path):
+    base = [
+        *SMALL_MODEL,
+        *QUIET,
+        *own_files(clean_folder(tmp_path / "set")),
+        "trainer.max_epochs=2",
+    ]
+    run(tmp_path / "held", base=base)
+    run(tmp_path / "streamed", "data.cache_mb=0", "data.num_workers=2", base=base)
+    assert same_weights(tmp_path / "held", tmp_path / "streamed")
+
+
+def inputs_of(loader, data, training=False):
+    return torch.cat([data.prepare(batch, "cpu", training).inputs for batch in loader])
+
+
+def test_distortions_are_fixed_for_evaluation_and_fresh_for_training():
+    sizes = [["data.batch_size=8"], ["data.batch_size=50", "data.eval_batch_size=7"]]
+    first, second = (
+        DataModule(compose(["data.limit=200", *size])["data"], seed=seed)
+        for seed, size in enumerate(sizes)
+    )
+    for loader in (DataModule.val_dataloader, DataModule.test_dataloader):
+        assert torch.equal(inputs_of(loader(first), first), inputs_of(loader(second), second))
+    loader = first.train_dataloader()
+    epochs = torch.cat([inputs_of(loader, first, training=True) for _ in range(2)])
+    assert len(epochs.flatten(1).unique(dim=0)) == 400
+
+
+def test_augmentation_is_for_training_only():
+    plain, augmented = (
+        DataModule(
+            compose(["data.limit=40", "data.distortion=null", f"data.augment={name}"])["data"]
+        )
+        for name in ("null", "r")
+    )
+    assert torch.equal(plain.preview(40)[0], augmented.preview(40)[0])
+    batches = [inputs_of(data.train_dataloader(), data, True) for data in (plain, augmented)]
+    assert not torch.equal(*batches)
+
+
+def test_a_finished_run_is_not_tested_again(tmp_path):
+    summary = train(compose([*TINY, "trainer.max_steps=1"]) | {"output_dir": tmp_path})
+    logged = (tmp_path / "metrics.csv").stat().st_mtime_ns
+    assert resume(tmp_path) == summary
+    assert (tmp_path / "metrics.csv").stat().st_mtime_ns == logged
