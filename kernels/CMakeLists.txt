@@ -1,0 +1,66 @@
+# One shared library per instruction set, all from the same sources. Python picks one at run time.
+cmake_minimum_required(VERSION 3.20)
+project(stn_kernels LANGUAGES NONE)
+
+set(STN_TARGETS "" CACHE STRING "Instruction sets to build (default: all for this architecture)")
+option(STN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+set(destination stn/backends/lib)
+
+# Without a usable compiler the package still installs, and `stn doctor` shows this note.
+macro(build_nothing reason)
+  message(WARNING "stn-toolkit: ${reason}. It will run on the slower reference backend.")
+  file(WRITE ${CMAKE_BINARY_DIR}/not-built.txt "${reason}")
+  install(FILES ${CMAKE_BINARY_DIR}/not-built.txt DESTINATION ${destination})
+  return()
+endmacro()
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  build_nothing("no working C++ compiler was found when the package was installed")
+endif()
+enable_language(CXX)
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR WIN32
+   OR (CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 10))
+  build_nothing("the kernels need GCC 10 or Clang, on Linux or macOS, but the package was installed \
+with ${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION} on ${CMAKE_SYSTEM_NAME}")
+endif()
+
+set(flags_avx2 -DSTN_AVX2 -mavx2 -mfma -mf16c -mbmi2)
+set(flags_avx512 -DSTN_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mbmi2)
+set(flags_neon -DSTN_NEON)
+set(flags_scalar)
+
+if(NOT STN_TARGETS)
+  set(STN_TARGETS scalar)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    list(APPEND STN_TARGETS avx2 avx512)
+  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    list(APPEND STN_TARGETS neon)
+  endif()
+endif()
+
+# The loops are vectorised by hand, so -O3 would add only size and build time.
+set(CMAKE_CXX_FLAGS_RELEASE -O2)
+file(GLOB sources CONFIGURE_DEPENDS cpu/*.cpp)
+foreach(target IN LISTS STN_TARGETS)
+  add_library(stn_${target} MODULE ${sources})
+  set_target_properties(stn_${target} PROPERTIES
+    CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON CXX_VISIBILITY_PRESET hidden
+    VISIBILITY_INLINES_HIDDEN ON PREFIX lib SUFFIX .so)
+  target_include_directories(stn_${target} PRIVATE .)
+  # No contraction: forward and backward must round a coordinate alike. No strict aliasing: vectors
+  # and their lanes share memory.
+  target_compile_options(stn_${target} PRIVATE ${flags_${target}} -ffp-contract=off -fno-math-errno
+    -fno-strict-aliasing -fno-tree-vectorize -Wall -Wextra -Wno-psabi)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # GCC 12 reports the undefined vectors inside its own AVX-512 headers.
+    target_compile_options(stn_${target} PRIVATE -Wno-uninitialized -Wno-maybe-uninitialized)
+  endif()
+  if(STN_SANITIZE)
+    set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+    target_compile_options(stn_${target} PRIVATE ${sanitizers} -O1 -g1)
+    target_link_options(stn_${target} PRIVATE ${sanitizers})
+  endif()
+  install(TARGETS stn_${target} LIBRARY DESTINATION ${destination})
+endforeach()

@@ -1,0 +1,110 @@
+// What Python tells a kernel: one struct per operator, mirrored in stn/backends/_params.py.
+//
+// Python has checked every value and launches no kernel whose output is empty. Spatial axes are
+// listed innermost first, (x, y, z), and absent ones have size 1. Strides count elements. Every
+// field is eight bytes wide, so there is no padding for two compilers to disagree on.
+#pragma once
+
+#include "common/portable.h"
+
+namespace stn {
+
+// Raise this with any change below, so that a stale library is refused instead of misread.
+constexpr int kInterfaceVersion = 1;
+
+enum DType { kFloat32, kFloat64, kFloat16, kBFloat16, kUInt8, kInt8, kInt16, kInt32, kInt64 };
+enum Padding { kConstant, kReplicate, kReflect, kSymmetric, kCircular };
+enum SourceKind { kGrid, kOffsets, kAffine, kProjective };
+
+// Where the coordinates of the output's points come from. Also the parameters of affine_grid.
+//
+//   kGrid        pixel[a] = grid[a] * scale[a] + shift[a]
+//   kOffsets     pixel[a] = grid[a] + the point's own index along a
+//   kAffine      pixel[a] = row a of M (position, 1) + shift[a]
+//   kProjective  the same, with the product divided by the last row's
+//
+// M is theta times `factor`, element by element, and a position is counted in pixels from the
+// output's centre. The identity thus maps every pixel onto itself with no rounding.
+struct SourceParams {
+  i64 ndim;  // 2 or 3
+  i64 kind;  // SourceKind
+  i64 dtype;
+  i64 batch;        // 1 when every image shares one grid or matrix
+  i64 stride[3];    // a grid's (batch, point, component), or a matrix's (batch, row, column)
+  i64 size[3];      // of the output
+  i64 use_double;   // compute in float64 with 64-bit offsets, not in float32 with 32-bit ones
+  i64 planar_grad;  // write a grid's gradient as (batch, component, point), not (batch, point,
+                    // component)
+  double scale[3];
+  double shift[3];
+  double unit[3];  // output pixels per normalised unit; never 0
+  double factor[4][4];
+};
+
+// The sampler and its two gradients. Outputs and gradients that a kernel writes are dense.
+struct SampleParams {
+  SourceParams source;
+  i64 dtype;  // of the image, the output and their gradients
+  i64 batch;  // of the output
+  i64 channels;
+  i64 image_batch;  // 1 when every grid reads the same image
+  i64 image_size[3];
+  i64 image_batch_stride;  // the strides of the image, or of its gradient where that is written
+  i64 image_channel_stride;
+  i64 image_stride[3];
+  i64 out_batch_stride;  // the strides of the output, or of its gradient where that is read
+  i64 out_channel_stride;
+  i64 out_point_stride;
+  i64 taps;        // per axis: 1 nearest, 2 linear, 4 cubic
+  i64 padding[3];  // Padding; kReflect mirrors on the outer pixels' centres, kSymmetric on the edge
+  double fill;
+  double undefined;  // the result at a NaN coordinate: NaN, or the fill if the dtype has none
+  i64 integer_fill;  // the fill of kInt16, kInt32 and kInt64 images, which a double can't hold
+};
+
+// The pooling windows along one axis.
+struct Window {
+  i64 in;
+  i64 out;
+  i64 kernel;  // 0 for adaptive windows
+  i64 stride;
+  i64 padding;
+  i64 dilation;
+};
+
+// Every tensor is dense, (planes, z, y, x, channels). A contiguous (N, C, ...) tensor is N * C
+// planes of one channel, and a channels_last one is N planes of C.
+struct PoolParams {
+  i64 dtype;
+  i64 planes;
+  i64 channels;
+  Window axis[3];
+  i64 index_bytes;    // max: width of the argmax (2, 4 or 8), or 0 for none; -1 marks no element
+  i64 count_padding;  // average: whether padding counts towards the divisor
+  i64 divisor;        // average: replaces the window's size unless 0
+};
+
+// Along this axis, output o is input (o - before), brought inside by the padding rule.
+struct MapAxis {
+  i64 in;
+  i64 out;
+  i64 before;
+  i64 stride;  // of the input; negative to flip
+};
+
+constexpr int kMaxRank = 32;
+
+// pad and flip, whose output is dense in the order of `axis`, innermost first. In the gradient
+// (`fold`) both sides are dense in that order, `stride` says so, and `offset` is 0. Constant
+// padding never comes to `fold`, because its gradient is a `remap`.
+struct RemapParams {
+  i64 dtype;  // fold only
+  i64 element_bytes;
+  i64 padding;  // Padding
+  i64 offset;   // of the input element whose indices are all 0
+  i64 rank;     // at least 1
+  MapAxis axis[kMaxRank];
+  i64 value[2];  // the bytes of the constant
+};
+
+}  // namespace stn

@@ -1,0 +1,62 @@
+// Which inputs a pooling window covers, and which windows cover an input, along one axis.
+// I is an integer type that holds in * out, and in + 2 * padding + stride + the kernel's extent.
+#pragma once
+
+#include "common/params.h"
+
+namespace stn {
+
+template <class I>
+struct Span {
+  I first;
+  I count;
+};
+
+// The members of a row of `from` that overlap part i of the same row cut into `into` parts.
+template <class I>
+STN_INLINE Span<I> proportional_span(I i, I from, I into) {
+  const I first = i * from / into;
+  return {first, ceil_div<I>((i + 1) * from, into) - first};
+}
+
+// The inputs first, first + dilation, ... of output o, without padding. There may be none.
+template <class I>
+STN_INLINE Span<I> window_of(const Window& w, I o) {
+  if (w.kernel == 0) return proportional_span<I>(o, I(w.in), I(w.out));
+  const I start = o * I(w.stride) - I(w.padding), dilation = I(w.dilation);
+  if (dilation == 1) {
+    const I first = larger<I>(start, 0);
+    return {first, larger<I>(smaller<I>(start + I(w.kernel), I(w.in)) - first, 0)};
+  }
+  const I skipped = start < 0 ? ceil_div<I>(-start, dilation) : 0;
+  const I first = start + skipped * dilation;
+  if (first >= I(w.in)) return {0, 0};
+  return {first, smaller<I>(I(w.kernel) - skipped, ceil_div<I>(I(w.in) - first, dilation))};
+}
+
+// The outputs whose window reaches across input i. A dilated one may still step over it.
+template <class I>
+STN_INLINE Span<I> windows_over(const Window& w, I i) {
+  if (w.kernel == 0) return proportional_span<I>(i, I(w.out), I(w.in));
+  const I at = i + I(w.padding), reach = I((w.kernel - 1) * w.dilation);
+  const I first = at > reach ? ceil_div<I>(at - reach, I(w.stride)) : 0;
+  const I end = smaller<I>(at / I(w.stride) + 1, I(w.out));
+  return {smaller<I>(first, end), larger<I>(end - first, 0)};
+}
+
+// Axis a's factor in the divisor of an average.
+template <class I>
+STN_INLINE I divisor_of(const PoolParams& p, int a, I o) {
+  const Window& w = p.axis[a];
+  if (p.divisor != 0) return a == 0 ? I(p.divisor) : 1;
+  if (w.kernel == 0 || !p.count_padding) return window_of<I>(w, o).count;
+  return smaller<I>(I(w.kernel), I(w.in + 2 * w.padding) - o * I(w.stride));
+}
+
+// Visiting a window in memory order, this keeps the first of tied maxima and the last NaN.
+template <class V>
+STN_INLINE auto replaces_maximum(V value, V best) {
+  return (value > best) | (value != value);
+}
+
+}  // namespace stn

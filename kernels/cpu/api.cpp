@@ -1,0 +1,68 @@
+// The C interface. A kernel's entry is `int stn_<kernel>(params, buffers)`, with the buffers in the
+// order of kernels.h. It returns 0, or 1 if it ran out of memory.
+#include <new>
+#include <utility>
+
+#include "cpu/kernels.h"
+#include "cpu/threads.h"
+
+namespace {
+
+template <class Params, class... Buffers, std::size_t... I>
+void call(void (*kernel)(const Params&, Buffers...), const Params& params, void* const* buffers,
+          std::index_sequence<I...>) {
+  kernel(params, buffers[I]...);
+}
+
+template <class Params, class... Buffers>
+int run(void (*kernel)(const Params&, Buffers...), const void* params, void* const* buffers) {
+  try {
+    call(kernel, *static_cast<const Params*>(params), buffers,
+         std::index_sequence_for<Buffers...>{});
+  } catch (const std::bad_alloc&) {
+    return 1;
+  }
+  return 0;
+}
+
+}  // namespace
+
+#define STN_EXPORT extern "C" __attribute__((visibility("default")))
+#define STN_ENTRY(kernel)                                                 \
+  STN_EXPORT int stn_##kernel(const void* params, void* const* buffers) { \
+    return run(stn::kernel, params, buffers);                             \
+  }
+
+STN_ENTRY(sample)
+STN_ENTRY(sample_image_grad)
+STN_ENTRY(sample_source_grad)
+STN_ENTRY(affine_grid)
+STN_ENTRY(affine_grid_grad)
+STN_ENTRY(max_pool)
+STN_ENTRY(max_pool_grad)
+STN_ENTRY(avg_pool)
+STN_ENTRY(avg_pool_grad)
+STN_ENTRY(remap)
+STN_ENTRY(fold)
+
+STN_EXPORT int stn_interface_version() { return stn::kInterfaceVersion; }
+
+STN_EXPORT void stn_use_threads(stn::ParallelFor parallel_for, stn::CountThreads count_threads) {
+  stn::use_threads(parallel_for, count_threads);
+}
+
+// Whether this machine runs the build of that name. Ask the scalar build, which runs anywhere.
+STN_EXPORT int stn_cpu_runs(const char* name) {
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                    __builtin_cpu_supports("bmi2");
+  if (strcmp(name, "avx2") == 0) return avx2;
+  if (strcmp(name, "avx512") == 0) {
+    return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  }
+#elif defined(__aarch64__)
+  if (strcmp(name, "neon") == 0) return 1;
+#endif
+  return strcmp(name, "scalar") == 0;
+}

@@ -1,0 +1,26 @@
+// The CPU kernels. Each takes its parameters, the tensors that it reads and then those it writes.
+#pragma once
+
+#include "common/params.h"
+
+namespace stn {
+
+using In = const void*;
+using Out = void*;
+
+void sample(const SampleParams& p, In image, In source, Out output);
+void sample_image_grad(const SampleParams& p, In grad, In source, Out image_grad);
+void sample_source_grad(const SampleParams& p, In grad, In image, In source, Out source_grad);
+
+void affine_grid(const SourceParams& p, In theta, Out grid);
+void affine_grid_grad(const SourceParams& p, In grad, Out theta_grad);
+
+void max_pool(const PoolParams& p, In input, Out output, Out indices);
+void max_pool_grad(const PoolParams& p, In grad, In indices, Out input_grad);
+void avg_pool(const PoolParams& p, In input, Out output);
+void avg_pool_grad(const PoolParams& p, In grad, Out input_grad);
+
+void remap(const RemapParams& p, In input, Out output);
+void fold(const RemapParams& p, In grad, Out input_grad);
+
+}  // namespace stn

@@ -1,0 +1,184 @@
+// Pooling with channels in the lanes. Forward and backward both gather: a pixel of the written
+// tensor visits the pixels in its three spans, so nothing is written twice.
+#include "cpu/pool.h"
+
+namespace stn::channels {
+namespace {
+
+// A pixel of the written tensor.
+struct Pixel {
+  i64 at[3];
+  i64 position;  // in its plane
+  Span<i64> span[3];
+  i64 source, target;  // offsets of the plane that it reads, and of the pixel itself
+};
+
+// Calls visit(position, x, y, z) for each pixel in the spans, in memory order.
+template <class F>
+STN_INLINE void for_each_member(const Direction& d, const Pixel& pixel, F visit) {
+  const auto& [xs, ys, zs] = pixel.span;
+  for (i64 k = 0, z = zs.first; k < zs.count; ++k, z += d.step[2]) {
+    for (i64 j = 0, y = ys.first; j < ys.count; ++j, y += d.step[1]) {
+      const i64 row = (z * d.from[1] + y) * d.from[0];
+      for (i64 i = 0, x = xs.first; i < xs.count; ++i, x += d.step[0]) visit(row + x, x, y, z);
+    }
+  }
+}
+
+// Up to N vectors of consecutive channels. Several share the cost of the loops over a window.
+template <class R, int N>
+struct Group {
+  static constexpr int kVectors = N;
+  i64 first, total;
+
+  // Calls body(v, channel, count) for each vector.
+  template <class F>
+  STN_INLINE void each(F body) const {
+    STN_UNROLL
+    for (int v = 0; v < N; ++v) body(v, first + v * kLanes<R>, N == 1 ? total : kLanes<R>);
+  }
+};
+
+// Calls body(pixel, group) to cover the written tensor.
+template <class R, class F>
+void walk(const PoolParams& p, const Direction& d, F shared_body) {
+  constexpr int L = kLanes<R>;
+  const i64 plane = d.to[0] * d.to[1] * d.to[2];
+  parallel_for(p.planes * plane, pool_threads(p), [&](i64 begin, i64 end) {
+    const F body = shared_body;
+    const i64 C = p.channels;
+    RowCursor row(d, begin / d.to[0]);
+    for (i64 next = begin, x = begin % d.to[0]; next < end; row.advance(d), x = 0) {
+      Pixel pixel{{x, row.y, row.z},
+                  next - row.plane * plane,
+                  {{}, d.y[row.y], d.z[row.z]},
+                  row.plane * d.from_plane() * C,
+                  0};
+      for (; x < d.to[0] && next < end; ++x, ++next, ++pixel.position) {
+        pixel.at[0] = x;
+        pixel.span[0] = d.x[x];
+        pixel.target = next * C;
+        i64 c = 0;
+        for (; c + 4 * L <= C; c += 4 * L) body(pixel, Group<R, 4>{c, 0});
+        for (; c < C; c += L) body(pixel, Group<R, 1>{c, C - c});
+      }
+    }
+  });
+}
+
+// Calls body(Tag<T>, R{}), with an R whose lanes are wide enough for a position.
+template <class T, class F>
+STN_INLINE void with_lanes(const PoolParams& p, Tag<T> tag, F body) {
+  using Wide = std::conditional_t<std::is_integral_v<T>, i64, double>;
+  if (has_huge_planes(p))
+    body(tag, Wide{});
+  else
+    body(tag, Compute<T>{});
+}
+
+template <class T, class R>
+void find_maxima(const PoolParams& p, const T* input, T* output, Indices argmax) {
+  using I = Index<R>;
+  const Direction d(p, Spans::kWindows);
+  walk<R>(p, d, [=, &d, C = p.channels](const Pixel& pixel, auto group) STN_LAMBDA {
+    const auto& [xs, ys, zs] = pixel.span;
+    const bool empty = xs.count == 0 || ys.count == 0 || zs.count == 0;
+    const I start = empty ? -1 : I((zs.first * d.from[1] + ys.first) * d.from[0] + xs.first);
+    Vec<R> best[group.kVectors];
+    Vec<I> where[group.kVectors];
+    group.each([&](int v, i64, i64) STN_LAMBDA {
+      best[v] = splat<Vec<R>>(lowest<T, R>());
+      where[v] = splat<Vec<I>>(start);
+    });
+    for_each_member(d, pixel, [&](i64 position, i64, i64, i64) STN_LAMBDA {
+      group.each([&](int v, i64 c, i64 count) STN_LAMBDA {
+        const Vec<R> value = load<R>(input + pixel.source + position * C + c, count);
+        const auto take = replaces_maximum(value, best[v]);
+        best[v] = take ? value : best[v];
+        where[v] = take ? splat<Vec<I>>(I(position)) : where[v];
+      });
+    });
+    group.each([&](int v, i64 c, i64 count) STN_LAMBDA {
+      store(output + pixel.target + c, best[v], count);
+      if (argmax.bytes) argmax.put(pixel.target + c, where[v], count);
+    });
+  });
+}
+
+// Writes finish(pixel, sum of term(pixel, offset, count, x, y, z)) over the members.
+template <class R, class T, class Term, class Finish>
+void sum_members(const PoolParams& p, const Direction& d, T* output, Term term, Finish finish) {
+  walk<R>(p, d, [=, &d, C = p.channels](const Pixel& pixel, auto group) STN_LAMBDA {
+    Vec<R> sum[group.kVectors] = {};
+    for_each_member(d, pixel, [&](i64 position, i64 x, i64 y, i64 z) STN_LAMBDA {
+      group.each([&](int v, i64 c, i64 count) STN_LAMBDA {
+        sum[v] = wrapping_add(sum[v], term(pixel, pixel.source + position * C + c, count, x, y, z));
+      });
+    });
+    group.each([&](int v, i64 c, i64 count)
+                   STN_LAMBDA { store(output + pixel.target + c, finish(pixel, sum[v]), count); });
+  });
+}
+
+constexpr auto kAsItIs = [](const Pixel&, auto sum) STN_LAMBDA { return sum; };
+
+template <class R>
+STN_INLINE R divisor_at(const Direction& d, i64 x, i64 y, i64 z) {
+  return R(d.x.divisor(x) * d.y.divisor(y) * d.z.divisor(z));
+}
+
+}  // namespace
+
+void max_pool(const PoolParams& p, In input, Out output, Out indices) {
+  with_number(p.dtype, [&](auto type) {
+    with_lanes(p, type, [&](auto tag, auto real) {
+      using T = typename decltype(tag)::type;
+      find_maxima<T, decltype(real)>(p, static_cast<const T*>(input), static_cast<T*>(output),
+                                     Indices(p, indices));
+    });
+  });
+}
+
+void max_pool_grad(const PoolParams& p, In grad, In indices, Out input_grad) {
+  const Direction d(p, Spans::kCovers);
+  with_float(p.dtype, [&](auto type) {
+    with_lanes(p, type, [&](auto tag, auto real) {
+      using T = typename decltype(tag)::type;
+      using R = decltype(real);
+      const auto term = [=, argmax = Indices(p, indices)](const Pixel& pixel, i64 at, i64 count,
+                                                          auto...) STN_LAMBDA {
+        const Vec<R> g = load<R>(static_cast<const T*>(grad) + at, count);
+        return argmax.template get<Index<R>>(at, count) == Index<R>(pixel.position) ? g : Vec<R>{};
+      };
+      sum_members<R>(p, d, static_cast<T*>(input_grad), term, kAsItIs);
+    });
+  });
+}
+
+void avg_pool(const PoolParams& p, In input, Out output) {
+  const Direction d(p, Spans::kWindows);
+  with_averaged(p.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    using R = Compute<T>;
+    const auto term = [=](const Pixel&, i64 at, i64 count, auto...)
+                          STN_LAMBDA { return load<R>(static_cast<const T*>(input) + at, count); };
+    const auto divide = [&](const Pixel& pixel, Vec<R> sum) STN_LAMBDA {
+      return quotient(sum, splat<Vec<R>>(divisor_at<R>(d, pixel.at[0], pixel.at[1], pixel.at[2])));
+    };
+    sum_members<R>(p, d, static_cast<T*>(output), term, divide);
+  });
+}
+
+void avg_pool_grad(const PoolParams& p, In grad, Out input_grad) {
+  const Direction d(p, Spans::kCovers);
+  with_float(p.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    using R = Compute<T>;
+    const auto term = [=, &d](const Pixel&, i64 at, i64 count, i64 x, i64 y, i64 z) STN_LAMBDA {
+      return load<R>(static_cast<const T*>(grad) + at, count) * (1 / divisor_at<R>(d, x, y, z));
+    };
+    sum_members<R>(p, d, static_cast<T*>(input_grad), term, kAsItIs);
+  });
+}
+
+}  // namespace stn::channels

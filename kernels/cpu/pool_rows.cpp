@@ -1,0 +1,265 @@
+// Pooling contiguous tensors: the reducers for pool_strips.h, and the maximum's gradient.
+#include "cpu/pool_strips.h"
+
+namespace stn::rows {
+namespace {
+
+// Calls body(x, count) across a strip's row. Its last vector is loaded whole where the tensor has
+// that much left: masked loads are slow on some machines, and the next row overwrites the excess.
+template <class R, class F>
+STN_INLINE void across_row(i64 width, i64 available, F body) {
+  constexpr int L = kLanes<R>;
+  for_each_vector<L>(available >= width + L ? ceil_div<i64>(width, L) * L : width, body);
+}
+
+// The strip keeps each column's maximum and where it was. The rows were visited in order, but the
+// columns' winners are not in memory order, so ties along x are settled by comparing positions. A
+// NaN's position is complemented: the smallest number is then the last NaN, or else the first
+// maximum.
+template <class T, bool Indexed>
+class Maximum {
+ public:
+  using R = Compute<T>;
+  using I = Index<R>;
+  using V = Vec<R>;
+  static constexpr I kNone = std::numeric_limits<I>::max();
+
+  Maximum(const PoolParams& p, const Direction& d, In input, Out output, Out indices)
+      : d_(d),
+        input_(static_cast<const T*>(input)),
+        output_(static_cast<T*>(output)),
+        argmax_(p, indices),
+        total_(p.planes * d.from_plane()) {}
+
+  void resize(const StripPlan<R>& plan) {
+    best_.resize(plan.rows * plan.width + plan.slack);
+    if (Indexed) where_.resize(plan.rows * plan.width + plan.slack);
+  }
+
+  STN_INLINE void reduce_rows(const StripPlan<R>& plan, const RowCursor& cursor, i64 r) {
+    const i64 plane = cursor.plane * d_.from_plane();
+    const T* input = input_ + plane;
+    R* best_row = best_.at(r * plan.width);
+    I* where_row = Indexed ? where_.at(r * plan.width) : nullptr;
+    for_each_batch(d_, cursor, plan.first, [&](const RowBatch& batch) STN_LAMBDA {
+      const int rows = batch.count;
+      const i64 available = rows ? total_ - plane - batch.position[rows - 1] : 0;
+      across_row<R>(plan.width, available, [&](i64 x, i64 count) STN_LAMBDA {
+        V best = splat<V>(lowest<T, R>());
+        Vec<I> row = splat<Vec<I>>(rows ? I(batch.position[0]) : I(0));
+        for (int k = 0; k < rows; ++k) {
+          const V value = load<R>(input + batch.position[k] + x, count);
+          const auto take = replaces_maximum(value, best);
+          best = take ? value : best;
+          row = take ? splat<Vec<I>>(I(batch.position[k])) : row;
+        }
+        Vec<I> where = wrapping_add(row, wrapping_add(lane_numbers<Vec<I>>(), splat<Vec<I>>(I(x))));
+        where = best == best ? where : ~where;
+        if (rows == 0) where = splat<Vec<I>>(kNone);
+        if (!batch.starts) {
+          const V before = load<R>(best_row + x);
+          const auto take = replaces_maximum(best, before);
+          best = take ? best : before;
+          if constexpr (Indexed) where = take ? where : load<I>(where_row + x);
+        }
+        store(best_row + x, best);
+        if constexpr (Indexed) store(where_row + x, where);
+      });
+    });
+  }
+
+  STN_INLINE void reduce_run(const typename StripPlan<R>::Run& run, i64 target, i64 count) const {
+    V best = splat<V>(lowest<T, R>());
+    Vec<I> where = splat<Vec<I>>(kNone);
+    for (i64 k = 0, at = run.base, step = d_.step[0]; k < run.taps; ++k, at += step) {
+      const V value = best_.taps(at, run.start);
+      if constexpr (Indexed) {
+        const Vec<I> position = where_.taps(at, run.start);
+        const auto take =
+            (I(k) < run.count) & ((value > best) | (~(value < best) & (position < where)));
+        best = take ? value : best;
+        where = take ? position : where;
+      } else {
+        best = (I(k) < run.count) & replaces_maximum(value, best) ? value : best;
+      }
+    }
+    store(output_ + target, best, count);
+    if constexpr (Indexed) {
+      argmax_.put(target, where == kNone ? splat<Vec<I>>(I(-1)) : (where < 0 ? ~where : where),
+                  count);
+    }
+  }
+
+ private:
+  const Direction& d_;
+  const T* input_;
+  T* output_;
+  Indices argmax_;
+  i64 total_;
+  Strip<R> best_;
+  Strip<I> where_;
+};
+
+// Forward divides each sum by its window's divisor. Backward is the same sum over the windows
+// that cover an input, with each term divided by its own.
+template <class T, bool Forward>
+class Sum {
+ public:
+  using R = Compute<T>;
+  using V = Vec<R>;
+  static constexpr int L = kLanes<R>;
+
+  Sum(const PoolParams& p, const Direction& d, In input, Out output)
+      : d_(d),
+        input_(static_cast<const T*>(input)),
+        output_(static_cast<T*>(output)),
+        total_(p.planes * d.from_plane()) {}
+
+  void resize(const StripPlan<R>& plan) {
+    sum_.resize(plan.rows * plan.width + plan.slack);
+    factor_.resize(larger(plan.rows * plan.outputs, plan.width) + L);
+    if (Forward || plan.left == left_) return;
+    left_ = plan.left;
+    for (i64 x = 0; x < plan.width; ++x) *factor_.at(x) = 1 / R(d_.x.divisor(plan.first + x));
+  }
+
+  STN_INLINE void reduce_rows(const StripPlan<R>& plan, const RowCursor& cursor, i64 r) {
+    const i64 plane = cursor.plane * d_.from_plane();
+    const T* input = input_ + plane;
+    R* sum_row = sum_.at(r * plan.width);
+    R* factor = factor_.at(Forward ? r * plan.outputs : 0);
+    for_each_batch(d_, cursor, plan.first, [&](const RowBatch& batch) STN_LAMBDA {
+      const int rows = batch.count;
+      R weight[RowBatch::kMost];
+      for (int k = 0; !Forward && k < rows; ++k) {
+        weight[k] = 1 / R(d_.y.divisor(batch.y[k]) * d_.z.divisor(batch.z[k]));
+      }
+      const i64 available = rows ? total_ - plane - batch.position[rows - 1] : 0;
+      across_row<R>(plan.width, available, [&](i64 x, i64 count) STN_LAMBDA {
+        V sum{};
+        for (int k = 0; k < rows; ++k) {
+          const V value = load<R>(input + batch.position[k] + x, count);
+          sum = Forward ? sum + value : mul_add(value, splat<V>(weight[k]), sum);
+        }
+        if (!Forward) sum *= load<R>(factor + x);
+        store(sum_row + x, batch.starts ? sum : sum + load<R>(sum_row + x));
+      });
+    });
+    if (Forward) {
+      const V divisor = splat<V>(R(d_.y.divisor(cursor.y) * d_.z.divisor(cursor.z)));
+      for (i64 x = 0, outputs = plan.outputs; x < outputs; x += L) store(factor + x, divisor);
+    }
+  }
+
+  STN_INLINE void reduce_run(const typename StripPlan<R>::Run& run, i64 target, i64 count) const {
+    V sum{};
+    if (run.lanes == 1) {  // a wide window, which fills vectors on its own
+      for_each_vector<L>(
+          run.taps, [&](i64 x, i64 n) STN_LAMBDA { sum += load<R>(sum_.at(run.base + x), n); });
+      sum = splat<V>(sum_lanes(sum));
+    } else {
+      for (i64 k = 0; k < run.taps; ++k) {
+        sum = Index<R>(k) < run.count ? sum + sum_.taps(run.base + k, run.start) : sum;
+      }
+    }
+    if (Forward) sum /= run.divisor * load<R>(factor_.at(run.output));
+    store(output_ + target, sum, count);
+  }
+
+ private:
+  const Direction& d_;
+  const T* input_;
+  T* output_;
+  i64 total_;
+  Strip<R> sum_;
+  Strip<R> factor_;  // forward: each output's divisor in y and z; backward: 1 / each column's in x
+  i64 left_ = -1;
+};
+
+template <bool Forward>
+void average(const PoolParams& p, In input, Out output) {
+  const Direction d(p, Forward ? Spans::kWindows : Spans::kCovers);
+  with_float(p.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    pool_in_strips<Compute<T>>(p, d, Forward, [&] { return Sum<T, Forward>(p, d, input, output); });
+  });
+}
+
+// Each task clears a band of one plane, small enough to stay in cache, and adds the gradients whose
+// argmax falls in it. Bands are cut along the outermost axis that has a size.
+template <class T, class I>
+void scatter_maxima(const PoolParams& p, const T* grad, const I* indices, T* input_grad) {
+  using R = Compute<T>;
+  const Window& w = p.axis[p.axis[2].in > 1 ? 2 : p.axis[1].in > 1 ? 1 : 0];
+  const i64 inputs = in_plane(p), outputs = out_plane(p), layer = inputs / w.in;
+  // Outputs lie in layers along this axis only if no axis outside it has several.
+  const bool layered =
+      &w == &p.axis[2] || (p.axis[2].out == 1 && (&w == &p.axis[1] || p.axis[1].out == 1));
+  const i64 thickness = layered ? larger(8 * ceil_div(w.in, w.out), 16384 / layer) : w.in;
+  const i64 bands = ceil_div(w.in, thickness);
+  parallel_for(p.planes * bands, pool_threads(p), [&](i64 begin, i64 end) {
+    Scratch<R> scratch(kIsHalf<T> ? smaller(thickness, w.in) * layer : 0);
+    for (i64 task = begin; task < end; ++task) {
+      i64 plane = task, start = 0, size = inputs, first = 0, stop = outputs;
+      if (bands > 1) {
+        plane = task / bands;
+        const i64 top = task % bands * thickness, bottom = smaller(top + thickness, w.in);
+        const Span<i64> last = windows_over(w, bottom - 1);
+        start = top * layer;
+        size = (bottom - top) * layer;
+        first = windows_over(w, top).first * (outputs / w.out);
+        stop = (last.first + last.count) * (outputs / w.out);
+      }
+      T* result = input_grad + plane * inputs + start;
+      R* sum = kIsHalf<T> ? scratch.data() : reinterpret_cast<R*>(result);
+      memset(sum, 0, size * sizeof(R));
+      for (i64 o = plane * outputs + first; o < plane * outputs + stop; ++o) {
+        const u64 at = u64(indices[o]) - u64(start);
+        if (at < u64(size)) sum[at] += read<R>(grad + o);
+      }
+      if (kIsHalf<T>) convert_all<R>(result, sum, size);
+    }
+  });
+}
+
+}  // namespace
+
+void max_pool(const PoolParams& p, In input, Out output, Out indices) {
+  const Direction d(p, Spans::kWindows);
+  with_number(p.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    if constexpr (!std::is_same_v<T, i64>) {
+      using R = Compute<T>;
+      if (p.index_bytes)
+        pool_in_strips<R>(p, d, true,
+                          [&] { return Maximum<T, true>(p, d, input, output, indices); });
+      else
+        pool_in_strips<R>(p, d, true,
+                          [&] { return Maximum<T, false>(p, d, input, output, indices); });
+    }
+  });
+}
+
+void max_pool_grad(const PoolParams& p, In grad, In indices, Out input_grad) {
+  with_float(p.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    const auto scatter = [&](auto index) {
+      scatter_maxima(p, static_cast<const T*>(grad), static_cast<const decltype(index)*>(indices),
+                     static_cast<T*>(input_grad));
+    };
+    if (p.index_bytes == 2)
+      scatter(i16{});
+    else if (p.index_bytes == 4)
+      scatter(i32{});
+    else
+      scatter(i64{});
+  });
+}
+
+void avg_pool(const PoolParams& p, In input, Out output) { average<true>(p, input, output); }
+
+void avg_pool_grad(const PoolParams& p, In grad, Out input_grad) {
+  average<false>(p, grad, input_grad);
+}
+
+}  // namespace stn::rows

@@ -1,0 +1,191 @@
+// Pooling a contiguous tensor in two stages, for any window.
+//
+// First the rows of each window are reduced into one, which needs no shuffling. A few thousand
+// elements of such rows are laid end to end in a strip. Then the strip is reduced along x, a run of
+// outputs at a time: two loads and a permute bring each lane its tap, whatever the stride, and a
+// run may cross from one row to the next, so short rows waste no lanes.
+#pragma once
+
+#include "cpu/pool.h"
+
+namespace stn {
+
+// How to reduce a strip along x, for outputs [left, right) of every row.
+template <class R>
+class StripPlan {
+ public:
+  using I = Index<R>;
+  static constexpr int L = kLanes<R>;
+  static constexpr i64 kElements = 1024;
+
+  struct Run {
+    Vec<I> start;  // of each lane's span, from `base`; below 2 L
+    Vec<I> count;
+    Vec<R> divisor;
+    i64 base, taps;
+    i64 output;  // counting through the strip's outputs
+    int lanes;
+  };
+
+  // The most outputs of one row that a strip should take.
+  static i64 columns(const Direction& d) {
+    return smaller(d.to[0], larger<i64>(L, kElements * d.to[0] / larger(d.from[0], d.to[0])));
+  }
+
+  // `forward` tells whether the outputs of this direction have divisors.
+  void prepare(const Direction& d, const Window& w, i64 begin, i64 right, i64 all_rows,
+               bool forward) {
+    if (begin == left) return;
+    left = begin;
+    // Away from a row's ends, regular windows repeat from one piece of the row to the next.
+    const i64 start = left * w.stride - w.padding;
+    const bool repeats = forward && w.kernel != 0 && start >= 0 &&
+                         (right - 1) * w.stride - w.padding + (w.kernel - 1) * w.dilation < w.in;
+    const bool reusable = repeats && repeats_ && right - left == outputs;
+    repeats_ = repeats;
+    if (reusable) {
+      first = start;
+      return;
+    }
+
+    outputs = right - left;
+    i64 end = 0;
+    first = d.from[0];
+    for (i64 x = left; x < right; ++x) {
+      const Span<i64> span = d.x[x];
+      if (span.count == 0) continue;
+      first = smaller(first, span.first);
+      end = larger(end, span.first + (span.count - 1) * d.step[0] + 1);
+    }
+    first = smaller(first, end);
+    width = end - first;
+    rows = outputs < d.to[0]
+               ? 1
+               : smaller(all_rows, larger<i64>(1, kElements / larger(width, outputs)));
+    slack = 2 * L + width;
+    form_runs(d, forward);
+  }
+
+  i64 left = -1;
+  i64 first = 0, width = 0;  // the columns that are read
+  i64 outputs = 0;           // per row
+  i64 rows = 0;              // per strip
+  i64 slack = 0;             // how far a run's loads may pass the strip's end
+  std::vector<Run> runs;
+
+ private:
+  void form_runs(const Direction& d, bool forward) {
+    runs.clear();
+    I start[L], count[L];
+    R divisor[L];
+    Run run{};
+    const auto close = [&] {
+      for (int i = run.lanes; i < L; ++i) start[i] = count[i] = 0, divisor[i] = 1;
+      run.start = load<I>(start);
+      run.count = load<I>(count);
+      run.divisor = load<R>(divisor);
+      runs.push_back(run);
+      run.output += run.lanes;
+      run.lanes = 0;
+    };
+    for (i64 row = 0; row < rows; ++row) {
+      for (i64 x = left; x < left + outputs; ++x) {
+        const Span<i64> span = d.x[x];
+        const i64 at = span.count ? row * width + span.first - first : run.base;
+        if (run.lanes == L || (run.lanes && (at < run.base || at >= run.base + 2 * L))) close();
+        if (run.lanes == 0) run.base = at, run.taps = 0;
+        start[run.lanes] = I(at - run.base);
+        count[run.lanes] = I(span.count);
+        divisor[run.lanes++] = forward ? R(d.x.divisor(x)) : R(1);
+        run.taps = larger(run.taps, span.count);
+      }
+    }
+    close();
+  }
+
+  bool repeats_ = false;
+};
+
+// The rows of the read tensor that meet in one row of a strip. They come a few at a time, so that
+// a tall window still reads memory in order.
+struct RowBatch {
+  static constexpr int kMost = 8;
+  int count;
+  bool starts;          // whether it is the first batch
+  i64 position[kMost];  // in the plane
+  i64 y[kMost], z[kMost];
+};
+
+// Calls reduce(batch) at least once.
+template <class F>
+STN_INLINE void for_each_batch(const Direction& d, const RowCursor& row, i64 first_column,
+                               F reduce) {
+  const Span<i64> ys = d.y[row.y], zs = d.z[row.z];
+  RowBatch batch;
+  batch.starts = true;
+  i64 j = 0, k = ys.count ? 0 : zs.count;
+  do {
+    for (batch.count = 0; batch.count < RowBatch::kMost && k < zs.count; ++batch.count) {
+      const i64 y = ys.first + j * d.step[1], z = zs.first + k * d.step[2];
+      batch.position[batch.count] = (z * d.from[1] + y) * d.from[0] + first_column;
+      batch.y[batch.count] = y;
+      batch.z[batch.count] = z;
+      if (++j == ys.count) j = 0, ++k;
+    }
+    reduce(batch);
+    batch.starts = false;
+  } while (k < zs.count);
+}
+
+// Runs both stages over the written tensor. A Reducer has:
+//   resize(plan)                         makes room for a strip
+//   reduce_rows(plan, cursor, r)         fills the strip's row r
+//   reduce_run(run, target, count)       writes `count` outputs at that offset
+template <class R, class Make>
+void pool_in_strips(const PoolParams& p, const Direction& d, bool forward, Make make_reducer) {
+  const i64 all_rows = p.planes * d.to[2] * d.to[1], columns = StripPlan<R>::columns(d);
+  const i64 pieces = ceil_div(d.to[0], columns);
+  parallel_for(pieces * all_rows, pool_threads(p), [&](i64 begin, i64 end) {
+    auto reducer = make_reducer();
+    StripPlan<R> plan;
+    for (i64 task = begin; task < end;) {
+      const i64 left = task / all_rows * columns, row = task % all_rows;
+      // A plan takes as long to make as to use several times.
+      plan.prepare(d, p.axis[0], left, smaller(left + columns, d.to[0]), (end - begin) / 8 + 1,
+                   forward);
+      reducer.resize(plan);
+      const i64 rows = smaller(plan.rows, smaller(end - task, all_rows - row));
+      RowCursor cursor(d, row);
+      for (i64 r = 0; r < rows; ++r, cursor.advance(d)) reducer.reduce_rows(plan, cursor, r);
+      const i64 target = row * d.to[0] + left, outputs = rows * plan.outputs;
+      for (const auto& run : plan.runs) {
+        if (run.output >= outputs) break;
+        reducer.reduce_run(run, target + run.output, smaller<i64>(run.lanes, outputs - run.output));
+      }
+      task += rows;
+    }
+  });
+}
+
+// The elements of a strip. What lies past the rows in use is loaded, but never counts.
+template <class R>
+class Strip {
+ public:
+  void resize(i64 size) {
+    if (size <= size_) return;
+    memset(memory_.reserve(size), 0, size * sizeof(R));
+    size_ = size;
+  }
+
+  STN_INLINE R* at(i64 offset) const { return memory_.data() + offset; }
+
+  STN_INLINE Vec<R> taps(i64 offset, IndexVec<R> start) const {
+    return permute(load<R>(at(offset)), load<R>(at(offset + kLanes<R>)), start);
+  }
+
+ private:
+  Scratch<R> memory_;
+  i64 size_ = 0;
+};
+
+}  // namespace stn

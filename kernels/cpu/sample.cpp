@@ -1,0 +1,123 @@
+// The sampler's forward pass: grid_sample and warp.
+#include "cpu/kernels.h"
+#include "cpu/stencil.h"
+
+namespace stn {
+namespace {
+
+template <class S>
+using TileOf = Tile<typename S::R, S::D>;
+
+// Lanes hold points.
+template <class S, class T>
+void sample_plane(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils,
+                  const T* plane, T* out) {
+  const i64 row_stride = p.image_stride[1], slice_stride = p.image_stride[2],
+            step = p.out_point_stride;
+  for (int r = 0, runs = tile.runs; r < runs; ++r) {
+    const Stencil<S>& stencil = stencils.run[r];
+    typename S::V sum = stencil.background;
+    if (stencils.touches_image[r]) {
+      typename S::V value[S::kTaps];
+      fetch_run(plane, row_stride, slice_stride, stencil, value);
+      sum = interpolate<kValue>(value, stencil.weight, stencil.slope, sum);
+    }
+    store_strided(out + tile.first[r] * step, step, sum, tile.count[r]);
+  }
+}
+
+// Lanes hold channels.
+template <class S, class T>
+void sample_channels(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils,
+                     const T* image, T* out) {
+  using V = typename S::V;
+  const i64 channels = p.channels, step = p.out_channel_stride, point_stride = p.out_point_stride;
+  for (int r = 0; r < tile.runs; ++r) {
+    for (int lane = 0, lanes = tile.count[r]; lane < lanes; ++lane) {
+      const Point<S> point(stencils.run[r], lane, false);
+      const V background = splat<V>(stencils.run[r].background[lane]);
+      T* to = out + (tile.first[r] + lane) * point_stride;
+      for_each_vector<S::L>(channels, [&](i64 c, i64 count) STN_LAMBDA {
+        V value[S::kTaps];
+        point.fetch(image + c, count, value);
+        store_strided(to + c * step, step,
+                      interpolate<kValue>(value, point.weight, point.slope, background), count);
+      });
+    }
+  }
+}
+
+// Nearest mode for integers that a float can't hold.
+template <class S, class T>
+void copy_plane(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils,
+                const T* plane, T* out) {
+  const T fill = T(p.integer_fill);
+  const i64 step = p.out_point_stride;
+  for (int r = 0; r < tile.runs; ++r) {
+    const auto offset = stencils.run[r].tap_offset(0);
+    const auto counts = convert<T>(stencils.run[r].tap_weight(0) != 0);
+    const auto value = gather_words<Vec<T, S::L>>(plane, lanes_in_memory(offset));
+    store_strided(out + tile.first[r] * step, step, (value & counts) | (fill & ~counts),
+                  tile.count[r]);
+  }
+}
+
+// Samples channels [first, end) of item n.
+template <class S>
+void sample_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils,
+                 In images, Out output, i64 n, i64 first, i64 end) {
+  const auto run = [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    constexpr bool copies = std::is_integral_v<T> && sizeof(T) > 1;
+    const T* image =
+        static_cast<const T*>(images) + (p.image_batch == 1 ? 0 : n) * p.image_batch_stride;
+    T* out = static_cast<T*>(output) + n * p.out_batch_stride;
+    if constexpr (!copies && !S::kPaired) {
+      if (across_channels(p)) return sample_channels(p, tile, stencils, image, out);
+    }
+    for (i64 c = first; c < end; ++c) {
+      const T* plane = image + c * p.image_channel_stride;
+      if constexpr (copies)
+        copy_plane(p, tile, stencils, plane, out + c * p.out_channel_stride);
+      else
+        sample_plane(p, tile, stencils, plane, out + c * p.out_channel_stride);
+    }
+  };
+  if constexpr (S::K == 1) {
+    if (p.dtype == kInt16) return run(Tag<i16>{});
+    if (p.dtype == kInt32) return run(Tag<i32>{});
+    if (p.dtype == kInt64) return run(Tag<i64>{});
+  }
+  with_pixel<typename S::R>(p.dtype, run);
+}
+
+template <class S>
+void forward(const SampleParams& p, In image, In source, Out output) {
+  const Tiling<typename S::R, S::D> tiling(p.source, true);
+  const int threads = threads_for(sampling_cycles(p));
+  const i64 tiles = tiling.tiles();
+  i64 block = channels_per_pass(p);
+  if (!across_channels(p))
+    block = smaller(block, ceil_div(p.channels, ceil_div<i64>(threads, p.batch * tiles)));
+  const i64 blocks = ceil_div(p.channels, block);
+
+  parallel_for(p.batch * blocks * tiles, threads, [&](i64 begin, i64 end) {
+    Coordinates<typename S::R, S::D> coordinates(p, tiling, source);
+    Stencils<S> stencils;
+    for (i64 task = begin; task < end; ++task) {
+      const i64 n = task / tiles / blocks, first = task / tiles % blocks * block;
+      coordinates.move_to(n, task % tiles);
+      stencils.template find<false>(p, coordinates.tile);
+      sample_tile(p, coordinates.tile, stencils, image, output, n, first,
+                  smaller(first + block, p.channels));
+    }
+  });
+}
+
+}  // namespace
+
+void sample(const SampleParams& p, In image, In source, Out output) {
+  with_sampler(p, [&](auto sampler) { forward<decltype(sampler)>(p, image, source, output); });
+}
+
+}  // namespace stn
