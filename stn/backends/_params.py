@@ -1,0 +1,111 @@
+"""The structs and enums of ``kernels/common/params.h``, which documents every field."""
+
+from __future__ import annotations
+
+from ctypes import Structure, c_double, c_int64
+from enum import IntEnum
+
+import torch
+
+INTERFACE_VERSION = 1
+MAX_RANK = 32
+
+DTYPES = {
+    torch.float32: 0,
+    torch.float64: 1,
+    torch.float16: 2,
+    torch.bfloat16: 3,
+    torch.uint8: 4,
+    torch.int8: 5,
+    torch.int16: 6,
+    torch.int32: 7,
+    torch.int64: 8,
+}
+
+
+class Padding(IntEnum):
+    CONSTANT = 0
+    REPLICATE = 1
+    REFLECT = 2
+    SYMMETRIC = 3
+    CIRCULAR = 4
+
+
+class SourceKind(IntEnum):
+    GRID = 0
+    OFFSETS = 1
+    AFFINE = 2
+    PROJECTIVE = 3
+
+
+class SourceParams(Structure):
+    _fields_ = (
+        ("ndim", c_int64),
+        ("kind", c_int64),
+        ("dtype", c_int64),
+        ("batch", c_int64),
+        ("stride", c_int64 * 3),
+        ("size", c_int64 * 3),
+        ("use_double", c_int64),
+        ("planar_grad", c_int64),
+        ("scale", c_double * 3),
+        ("shift", c_double * 3),
+        ("unit", c_double * 3),
+        ("factor", c_double * 4 * 4),
+    )
+
+
+class SampleParams(Structure):
+    _fields_ = (
+        ("source", SourceParams),
+        ("dtype", c_int64),
+        ("batch", c_int64),
+        ("channels", c_int64),
+        ("image_batch", c_int64),
+        ("image_size", c_int64 * 3),
+        ("image_batch_stride", c_int64),
+        ("image_channel_stride", c_int64),
+        ("image_stride", c_int64 * 3),
+        ("out_batch_stride", c_int64),
+        ("out_channel_stride", c_int64),
+        ("out_point_stride", c_int64),
+        ("taps", c_int64),
+        ("padding", c_int64 * 3),
+        ("fill", c_double),
+        ("undefined", c_double),
+        ("integer_fill", c_int64),
+    )
+
+
+class Window(Structure):
+    _fields_ = tuple(
+        (name, c_int64) for name in ("in", "out", "kernel", "stride", "padding", "dilation")
+    )
+
+
+class PoolParams(Structure):
+    _fields_ = (
+        ("dtype", c_int64),
+        ("planes", c_int64),
+        ("channels", c_int64),
+        ("axis", Window * 3),
+        ("index_bytes", c_int64),
+        ("count_padding", c_int64),
+        ("divisor", c_int64),
+    )
+
+
+class MapAxis(Structure):
+    _fields_ = tuple((name, c_int64) for name in ("in", "out", "before", "stride"))
+
+
+class RemapParams(Structure):
+    _fields_ = (
+        ("dtype", c_int64),
+        ("element_bytes", c_int64),
+        ("padding", c_int64),
+        ("offset", c_int64),
+        ("rank", c_int64),
+        ("axis", MapAxis * MAX_RANK),
+        ("value", c_int64 * 2),
+    )

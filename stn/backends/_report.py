@@ -1,0 +1,79 @@
+"""The backend in use on each device, and a quick comparison of its results with torch's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stn.backends._select import choose
+
+
+class Check(NamedTuple):
+    name: str
+    ok: bool
+    detail: str
+
+
+def _warp(f: ModuleType, image: Tensor, theta: Tensor) -> Tensor:
+    if f is torch.nn.functional:
+        return f.grid_sample(image, f.affine_grid(theta, image.shape, False), align_corners=False)
+    return f.warp(image, theta)
+
+
+def _grid_sample(f: ModuleType, image: Tensor, theta: Tensor) -> Tensor:
+    return f.grid_sample(image, f.affine_grid(theta, image.shape, True), "bicubic", "border", True)
+
+
+_CASES: dict[str, Callable[[ModuleType, Tensor, Tensor], Tensor]] = {
+    "warp": _warp,
+    "affine_grid, grid_sample": _grid_sample,
+    "max_pool2d": lambda f, image, _: f.max_pool2d(image, 3, 2, 1),
+    "avg_pool2d": lambda f, image, _: f.avg_pool2d(image, 2),
+    "adaptive_avg_pool2d": lambda f, image, _: f.adaptive_avg_pool2d(image, (5, 7)),
+    "pad": lambda f, image, _: f.pad(image, (2, 3, 4, 1), "reflect"),
+    "flip": lambda f, image, _: getattr(f, "flip", torch.flip)(image, (2, 3)),
+}
+
+
+def report() -> list[Check]:
+    """Check the CPU, and the GPU if there is one."""
+    checks = []
+    for device in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
+        try:
+            choose(device)
+        except (RuntimeError, ValueError) as error:
+            checks.append(Check(f"{device} backend", False, str(error)))
+            continue
+        results = [_compare(name, device) for name in _CASES]
+        # Asked again, because a kernel that fails to compile changes the answer.
+        choice = choose(device)
+        checks += [Check(f"{device} backend", True, f"{choice.name}: {choice.reason}"), *results]
+    return checks
+
+
+def _compare(name: str, device: str) -> Check:
+    """Ours in float32 on the device against torch's in float64 on the CPU, with gradients."""
+    from stn import functional  # the layer above, which only this report looks up to
+
+    def evaluate(f: ModuleType, where: str, dtype: torch.dtype) -> list[Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        image = torch.rand(2, 3, 19, 22, generator=generator)
+        theta = torch.eye(2, 3) + 0.3 * torch.randn(2, 2, 3, generator=generator)
+        inputs = [tensor.to(where, dtype).requires_grad_() for tensor in (image, theta)]
+        with torch.enable_grad():
+            output = _CASES[name](f, *inputs)
+            grads = torch.autograd.grad(output.square().sum(), inputs, allow_unused=True)
+        return [t.detach().cpu().double() for t in (output, *grads) if t is not None]
+
+    try:
+        ours = evaluate(functional, device, torch.float32)
+    except RuntimeError as error:
+        return Check(f"{device} {name}", False, str(error))
+    theirs = evaluate(torch.nn.functional, "cpu", torch.float64)
+    errors = [(a - b).abs().max() / b.abs().max() for a, b in zip(ours, theirs, strict=True)]
+    worst = torch.stack(errors).max().item()
+    return Check(f"{device} {name}", worst < 1e-4, f"differs from torch by {worst:.0e}")

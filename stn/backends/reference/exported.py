@@ -1,0 +1,70 @@
+"""Sampling in the operators that ONNX runtimes and TensorRT know: MatMul and GridSample.
+
+These follow torch where our kernels differ from it, at NaN and infinite coordinates.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stn.backends._specs import Sampling, accumulator, pixels_per_unit
+from stn.backends.reference import sample as twin
+from stn.backends.reference.coordinates import HORIZON, positions
+
+_BEYOND = 1e4  # far outside in normalised units, yet a runtime can still round it to an integer
+
+
+def matrix_grid(theta: Tensor, spec: Sampling) -> Tensor:
+    """The normalised grid of an affine or projective matrix."""
+    matrix = theta.to(accumulator(theta.dtype))
+    ndim, size = len(spec.size), list(spec.size)
+    columns = [p / unit for p, unit in zip(positions(size, matrix), spec.units(), strict=True)]
+    columns.append(torch.ones_like(columns[0]))
+    base = torch.stack([column.expand(size) for column in columns], -1).reshape(-1, ndim + 1)
+    grid = base @ matrix.transpose(1, 2)
+    if theta.shape[1] > ndim:
+        top, depth = grid[..., :ndim], grid[..., ndim:]
+        far = torch.where(top < 0, -_BEYOND, _BEYOND)
+        grid = torch.where(depth.abs() < HORIZON, far, top / depth)
+    return grid.reshape(-1, *size, ndim)
+
+
+def sample(image: Tensor, source: Tensor, spec: Sampling) -> Tensor:
+    size = image.shape[2:]
+    in_pixels = spec.kind in ("pixel", "offset")
+    names = set(spec.padding_mode.split(","))
+    if (
+        len(names) > 1
+        or "circular" in names
+        or (spec.mode == "bicubic" and (len(size) == 3 or "zeros" not in names))
+        or (in_pixels and (spec.mode == "nearest" or (spec.align_corners and 1 in size)))
+        or not (image.is_floating_point() and math.isfinite(spec.fill.real))
+    ):
+        return twin.sample(
+            image, source, spec
+        )  # GridSample has no such option, or rounds otherwise
+
+    planes = image.to(accumulator(image.dtype))
+    grid = matrix_grid(source, spec) if spec.kind == "matrix" else source
+    grid = grid.to(planes.dtype)
+    if in_pixels:
+        axes = list(grid.unbind(-1))
+        origins = positions(spec.size, grid, centred=False)
+        for a, n in enumerate(reversed(size)):
+            pixel = axes[a] + origins[a] if spec.kind == "offset" else axes[a]
+            axes[a] = (pixel - (n - 1) / 2) / pixels_per_unit(n, spec.align_corners)
+        grid = torch.stack(axes, -1)
+
+    if planes.shape[0] != grid.shape[0]:
+        if planes.shape[0] == 1:
+            planes = planes.expand(grid.shape[0], *planes.shape[1:])
+        else:
+            grid = grid.expand(planes.shape[0], *grid.shape[1:])
+    options = (spec.mode, names.pop(), spec.align_corners)
+    if spec.fill == 0:
+        return F.grid_sample(planes, grid, *options).to(image.dtype)
+    return (F.grid_sample(planes - spec.fill, grid, *options) + spec.fill).to(image.dtype)

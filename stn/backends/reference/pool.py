@@ -1,0 +1,97 @@
+"""Pooling and its gradients, from torch's own pools with their faults mended."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stn.backends._specs import Windows, accumulator
+
+
+def _lifted(windows: Windows) -> Windows:
+    """1D windows as 2D ones of height 1, which torch offers for more dtypes and gradients."""
+    if windows.output_size:
+        return windows._replace(output_size=[1, *windows.output_size])
+    kernel, stride, padding, dilation = windows.axes()[0]
+    return Windows([1, kernel], [1, stride], [0, padding], [1, dilation], windows.ceil_mode, [])
+
+
+def max_pool(input: Tensor, windows: Windows) -> Tensor:
+    """The maxima alone, in one operator, for export."""
+    if windows.output_size:
+        return getattr(F, f"adaptive_max_pool{windows.ndim}d")(input, windows.output_size)
+    return getattr(F, f"max_pool{windows.ndim}d")(input, *windows[:5])
+
+
+def argmax(input: Tensor, windows: Windows) -> Tensor:
+    """Each maximum's place in its plane, or -1 where a window holds only padding."""
+    if windows.ndim == 1:
+        return argmax(input.unsqueeze(2), _lifted(windows)).squeeze(2)
+    # torch counts places in an integer as narrow as the input's.
+    input = (input.detach() if input.is_floating_point() else input.long()).contiguous()
+    if windows.output_size:
+        pool = getattr(F, f"adaptive_max_pool{windows.ndim}d")
+        return pool(input, windows.output_size, return_indices=True)[1]
+    _, indices = getattr(F, f"max_pool{windows.ndim}d")(input, *windows[:5], return_indices=True)
+    for dim, (_, stride, padding, dilation) in enumerate(windows.axes(), 2):
+        if dilation > 1 and padding > 0:
+            start = torch.arange(indices.shape[dim], device=input.device) * stride - padding
+            empty = torch.where(start < 0, start % dilation, start) >= input.shape[dim]
+            indices = indices.masked_fill(empty.view(-1, *[1] * (input.dim() - 1 - dim)), -1)
+    return indices
+
+
+def pick(input: Tensor, indices: Tensor, missing: float) -> Tensor:
+    """The elements of each plane at ``indices``, and ``missing`` at -1."""
+    flat = indices.flatten(2).long()
+    wide = input.flatten(2).to(accumulator(input.dtype))
+    found = wide.gather(2, flat.clamp(min=0)).masked_fill(flat < 0, missing)
+    return found.to(input.dtype).reshape(indices.shape)
+
+
+def max_pool_indexed(input: Tensor, windows: Windows) -> tuple[Tensor, Tensor]:
+    indices = argmax(input, windows)
+    lowest = -math.inf if input.is_floating_point() else torch.iinfo(input.dtype).min
+    return pick(input, indices, lowest), indices
+
+
+def max_pool_grad(grad: Tensor, indices: Tensor, size: Sequence[int]) -> Tensor:
+    flat, plane = indices.flatten(2).long(), math.prod(size)
+    stray = (flat < 0) | (flat >= plane)
+    wide = grad.flatten(2).to(accumulator(grad.dtype)).masked_fill(stray, 0)
+    total = wide.new_zeros(*grad.shape[:2], plane).scatter_add(2, flat.masked_fill(stray, 0), wide)
+    return total.to(grad.dtype).unflatten(2, list(size))
+
+
+def avg_pool(input: Tensor, windows: Windows, count_padding: bool, divisor: int | None) -> Tensor:
+    if windows.ndim == 1:
+        return avg_pool(input.unsqueeze(2), _lifted(windows), count_padding, divisor).squeeze(2)
+    wide = input.to(accumulator(input.dtype))
+    if windows.output_size:
+        output = getattr(F, f"adaptive_avg_pool{windows.ndim}d")(wide, windows.output_size)
+    else:
+        pool = getattr(F, f"avg_pool{windows.ndim}d")
+        output = pool(wide, *windows[:3], windows.ceil_mode, count_padding, divisor)
+    return output.to(input.dtype)
+
+
+def avg_pool_grad(
+    grad: Tensor, size: Sequence[int], windows: Windows, count_padding: bool, divisor: int | None
+) -> Tensor:
+    if windows.ndim == 1:
+        lifted = grad.unsqueeze(2), [1, *size], _lifted(windows)
+        return avg_pool_grad(*lifted, count_padding, divisor).squeeze(2)
+    wide = grad.to(accumulator(grad.dtype)).contiguous()
+    like = wide.new_zeros(*grad.shape[:2], *size)
+    if grad.numel() == 0:
+        return like.to(grad.dtype)
+    if windows.output_size:
+        output = getattr(torch.ops.aten, f"_adaptive_avg_pool{windows.ndim}d_backward")(wide, like)
+    else:
+        backward = getattr(torch.ops.aten, f"avg_pool{windows.ndim}d_backward")
+        output = backward(wide, like, *windows[:3], windows.ceil_mode, count_padding, divisor)
+    return output.to(grad.dtype)

@@ -1,0 +1,48 @@
+"""Padding and its gradient, one dimension at a time: the twin of ``kernels/common/index_map.h``."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from stn.backends._specs import Number, accumulator, pad_amounts
+
+
+def _maps(
+    shape: Sequence[int], amounts: Sequence[int], mode: str, device: torch.device
+) -> Iterator[tuple[int, Tensor]]:
+    """Each padded dimension, with the input of each of its outputs."""
+    for dim, (before, after) in enumerate(pad_amounts(len(shape), amounts)):
+        if before == 0 and after == 0:
+            continue
+        size = shape[dim]
+        index = torch.arange(size + before + after, device=device)
+        if mode == "replicate":
+            yield dim, (index - before).clamp(0, size - 1)
+        elif mode == "circular":
+            kept = max(size + min(before, 0) + min(after, 0), 1)
+            yield dim, (index - max(before, 0)) % kept + max(-before, 0)
+        else:
+            repeated = int(mode == "symmetric")
+            period = max(2 * (size - 1 + repeated), 1)
+            phase = (index - before) % period
+            yield dim, torch.where(phase < size, phase, period - repeated - phase)
+
+
+def pad(input: Tensor, amounts: Sequence[int], mode: str, value: Number) -> Tensor:
+    if mode == "constant":
+        return torch.constant_pad_nd(input, amounts, value)
+    output = input.to(accumulator(input.dtype))  # so that a gradient is summed in float32
+    for dim, index in _maps(input.shape, amounts, mode, input.device):
+        output = output.index_select(dim, index)
+    return output.to(input.dtype, copy=output is input)
+
+
+def fold(grad: Tensor, shape: Sequence[int], amounts: Sequence[int], mode: str) -> Tensor:
+    total = grad.to(accumulator(grad.dtype))
+    for dim, index in _maps(shape, amounts, mode, grad.device):
+        folded = (*total.shape[:dim], shape[dim], *total.shape[dim + 1 :])
+        total = total.new_zeros(folded).index_add(dim, index, total)
+    return total.to(grad.dtype, copy=total is grad)

@@ -1,0 +1,1 @@
+"""The registered operators, ``torch.ops.stn.*``: one class for each kernel."""

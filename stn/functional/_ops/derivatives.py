@@ -1,0 +1,115 @@
+"""An operator's autograd functions, and the rules that serve when it defines none of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+
+if TYPE_CHECKING:
+    from stn.functional._ops.operator import Operator
+
+
+def _remember(op: Operator, ctx: Any, args: Sequence[Any], outputs: Any) -> None:
+    kept, ctx.notes = op.keep(outputs, *args)
+    ctx.save_for_backward(*kept)
+    ctx.set_materialize_grads(False)  # or an argmax would be given a tensor of zeros
+    if type(outputs) is tuple:
+        ctx.mark_non_differentiable(*outputs[1:])
+
+
+def _function(op: Operator, **methods: Callable[..., Any]) -> Callable[..., Any]:
+    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+        needed = ctx.needs_input_grad
+        grads = () if grad is None else op.backward(grad, needed, ctx.saved_tensors, ctx.notes)
+        return (*grads, *[None] * (len(needed) - len(grads)))
+
+    members = {name: staticmethod(f) for name, f in {**methods, "backward": backward}.items()}
+    function: Any = type(f"Stn{type(op).__name__}", (torch.autograd.Function,), members)
+    return function.apply  # type: ignore[no-any-return]
+
+
+def plain_function(op: Operator) -> Callable[..., Any]:
+    def forward(ctx: Any, *args: Any) -> Any:
+        outputs = op.untracked(*args)
+        _remember(op, ctx, args, outputs)
+        return outputs
+
+    return _function(op, forward=forward)
+
+
+def transform_function(op: Operator) -> Callable[..., Any]:
+    def forward(*args: Any) -> Any:
+        return op.untracked(*args)
+
+    def setup_context(ctx: Any, args: Sequence[Any], outputs: Any) -> None:
+        _remember(op, ctx, args, outputs)
+        extras = outputs[1:] if type(outputs) is tuple else ()
+        ctx.options, ctx.for_tangent = args[op.count :], (*args[: op.count], *extras)
+
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        tensors, extras = ctx.for_tangent[: op.count], ctx.for_tangent[op.count :]
+        tangent = op.tangent(tangents[: op.count], extras, *tensors, *ctx.options)
+        return (tangent, *[None] * len(extras)) if extras else tangent
+
+    return _function(op, forward=forward, setup_context=setup_context, jvp=jvp, vmap=op.vmap_rule)
+
+
+def forward_levels() -> int:
+    """How many of torch.func's forward-mode transforms are in force."""
+    stack = _functorch.get_interpreter_stack() or ()
+    return sum(level.key() == _functorch.TransformType.Jvp for level in stack)
+
+
+def _twin_pullback(op: Operator, chosen: Sequence[int], args: Sequence[Any]) -> tuple[Tensor, Any]:
+    def twin(*tensors: Tensor) -> Tensor:
+        replaced = dict(zip(chosen, tensors, strict=True))
+        return op.twin(*[replaced.get(i, arg) for i, arg in enumerate(args)])  # type: ignore[no-any-return]
+
+    return torch.func.vjp(twin, *[args[i] for i in chosen])[:2]
+
+
+def twin_gradients(
+    op: Operator, grad: Tensor, needed: Sequence[bool], args: Sequence[Any]
+) -> list[Tensor | None]:
+    chosen = [i for i in range(op.count) if needed[i]]
+    _, pullback = _twin_pullback(op, chosen, args)
+    grads = dict(zip(chosen, pullback(grad), strict=True))
+    return [grads.get(i) for i in range(op.count)]
+
+
+def twin_tangent(op: Operator, tangents: Sequence[Tensor | None], args: Sequence[Any]) -> Tensor:
+    # Forward mode is switched off inside a jvp rule, so transpose the pullback, which is linear.
+    chosen = [i for i, t in enumerate(tangents) if t is not None and args[i].is_floating_point()]
+    output, pullback = _twin_pullback(op, chosen, args)
+    pushforward = torch.func.vjp(pullback, torch.zeros_like(output))[1]
+    return pushforward(tuple(tangents[i] for i in chosen))[0]  # type: ignore[no-any-return]
+
+
+def merge_batches(
+    size: int, dims: Sequence[int | None], tensors: Sequence[Tensor], shareable: Sequence[int] = ()
+) -> tuple[list[Tensor], int]:
+    """Fold vmap's dimension into each tensor's batch. Also returns the size of that batch.
+
+    A tensor at a `shareable` position is left alone if it is a single item, the same for all.
+    """
+    lifted = [
+        t.unsqueeze(0) if d is None else t.movedim(d, 0) for t, d in zip(tensors, dims, strict=True)
+    ]
+    (batch,) = torch.broadcast_shapes(*[t.shape[1:2] for t in lifted])
+    merged = [
+        t[0]
+        if i in shareable and t.shape[:2] == (1, 1)
+        else t.expand(size, batch, *t.shape[2:]).flatten(0, 1)
+        for i, t in enumerate(lifted)
+    ]
+    return merged, batch
+
+
+def split_batch(outputs: Any, size: int, batch: int) -> Any:
+    if isinstance(outputs, tuple):
+        return tuple(split_batch(output, size, batch) for output in outputs)
+    return outputs.unflatten(0, (size, batch))

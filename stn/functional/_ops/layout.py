@@ -1,0 +1,54 @@
+"""How tensors lie in memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    if tensor.dim() not in (4, 5) or tensor.stride(1) != 1:
+        return False
+    # A single pixel has adjacent channels in either format; then only its other strides tell.
+    return tensor.stride(-1) > 1 or any(n > 1 for n in tensor.shape[2:])
+
+
+def memory_format(rank: int, channels_last: bool) -> torch.memory_format:
+    if not channels_last or rank not in (4, 5):
+        return torch.contiguous_format
+    return torch.channels_last if rank == 4 else torch.channels_last_3d
+
+
+def empty(
+    like: Tensor, shape: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None
+) -> Tensor:
+    form = memory_format(len(shape), channels_last)
+    return torch.empty(shape, dtype=dtype or like.dtype, device=like.device, memory_format=form)
+
+
+def copies_into_format_of(
+    output: Tensor, tensors: Sequence[Tensor]
+) -> dict[int, Callable[[Tensor], Tensor]]:
+    """For `Operator.rearrange`: makes each tensor dense in the output's memory format."""
+    form = memory_format(output.dim(), is_channels_last(output))
+    return {
+        i: lambda tensor: tensor.contiguous(memory_format=form)
+        for i, tensor in enumerate(tensors)
+        if not tensor.is_contiguous(memory_format=form)
+    }
+
+
+def flat_stride(tensor: Tensor, dims: slice) -> int | None:
+    """The one stride that steps through these dimensions in order, if there is one."""
+    axes = [(n, s) for n, s in zip(tensor.shape[dims], tensor.stride()[dims], strict=True) if n > 1]
+    if any(outer[1] != inner[0] * inner[1] for outer, inner in itertools.pairwise(axes)):
+        return None
+    return axes[-1][1] if axes else 1
+
+
+def xyz(values: Sequence[float], absent: float) -> tuple[float, ...]:
+    """Per-axis values in tensor order, as the kernels' (x, y, z)."""
+    return (*reversed(values), *[absent] * (3 - len(values)))

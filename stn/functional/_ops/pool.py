@@ -1,0 +1,260 @@
+"""The operators behind the pooling functions. Their first options are the fields of `Windows`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, final
+
+import torch
+from torch import Tensor
+
+from stn.backends._params import DTYPES, PoolParams, Window
+from stn.backends._specs import FLOATS, Windows
+from stn.backends.reference import pool as twin
+from stn.functional._arguments import refuse, require_dtype, require_room, require_shape
+from stn.functional._ops.layout import copies_into_format_of, empty, is_channels_last
+from stn.functional._ops.operator import Operator, Rearrange
+
+_WINDOWS = (
+    "SymInt[] kernel_size, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool ceil_mode, "
+    "SymInt[] output_size"
+)
+_AVERAGE = "bool count_include_pad, int? divisor_override"
+_INPUT = "SymInt[] input_size, bool channels_last"
+_INDEX_DTYPES = (torch.int16, torch.int32, torch.int64)
+
+
+def _check_windows(shape: Sequence[int], windows: Windows, *, average: bool) -> None:
+    ndim, size = windows.ndim, shape[2:]
+    if ndim not in (1, 2, 3) or len(shape) != ndim + 2:
+        refuse("input", f"have a batch, channels and {ndim} spatial sizes (1 to 3)", tuple(shape))
+    if any(n < 1 for n in (size if average and windows.output_size else shape[1:])):
+        refuse("input", "have no empty dimension but the batch", f"shape {tuple(shape)}")
+    if windows.output_size:
+        for n, count in zip(size, windows.output_size, strict=True):
+            if count < 0 or (isinstance(n * count, int) and n * count >= 2**62):
+                refuse("output_size", "be at least 0, and below 2**62 / the input's size", count)
+    else:
+        for name, values in zip(Windows._fields, windows[:4], strict=False):
+            least = 0 if name == "padding" else 1
+            if len(values) != ndim or any(
+                n < least or (isinstance(n, int) and n >= 2**31) for n in values
+            ):
+                refuse(name, f"be {ndim} integers from {least} to 2**31 - 1", values)
+        require_room("kernel_size", windows.kernel_size)
+        if average and any(n != 1 for n in windows.dilation):
+            refuse("dilation", "be 1 in an average", windows.dilation)
+        if any(padding > kernel // 2 for kernel, _, padding, _ in windows.axes()):
+            refuse(
+                "padding", f"be at most half of kernel_size {windows.kernel_size}", windows.padding
+            )
+        small = average and ndim == 3 and any(size[a] < windows.kernel_size[a] for a in range(3))
+        if small or any(n < 1 for n in windows.pooled(size)):
+            refuse(
+                "input",
+                f"hold a window of kernel_size {windows.kernel_size}",
+                f"size {tuple(size)}",
+            )
+    require_room("output_size", _pooled_shape(shape, windows))
+
+
+def _check_divisor(divisor: int | None) -> None:
+    if divisor is not None and not 0 < abs(divisor) < 2**63:
+        refuse("divisor_override", "be a 64-bit integer other than 0", divisor)
+
+
+def _check_grad(grad: Tensor, size: Sequence[int], windows: Windows, *, average: bool) -> None:
+    shape = (*grad.shape[:2], *size)
+    _check_windows(shape, windows, average=average)
+    require_room("input_size", shape)
+    require_shape("grad", grad, _pooled_shape(shape, windows))
+    require_dtype("grad", grad, FLOATS)
+
+
+def _check_index_dtype(dtype: torch.dtype, size: Sequence[int]) -> None:
+    if dtype not in _INDEX_DTYPES or (
+        dtype != torch.int64 and math.prod(size) > torch.iinfo(dtype).max
+    ):
+        refuse("indices", f"be a signed integer that counts through size {tuple(size)}", dtype)
+
+
+def _pooled_shape(shape: Sequence[int], windows: Windows) -> list[int]:
+    return [*shape[:2], *windows.pooled(shape[2:])]
+
+
+def _describe(large: Tensor, written: Tensor, windows: Windows, **fields: int) -> PoolParams:
+    """`large` is the input or its gradient. Every tensor has the layout of the `written` one."""
+    (batch, channels), size = large.shape[:2], large.shape[2:]
+    regular = [(0, 1, 0, 1)] * len(size) if windows.output_size else windows.axes()
+    axes = [
+        Window(*ends, *rest)
+        for *ends, rest in zip(size, windows.pooled(size), regular, strict=True)
+    ]
+    last = is_channels_last(written)
+    return PoolParams(
+        dtype=DTYPES[large.dtype],
+        planes=batch if last else batch * channels,
+        channels=channels if last else 1,
+        axis=(*reversed(axes), *[Window(1, 1, 1, 1, 0, 1)] * (3 - len(axes))),
+        **fields,
+    )
+
+
+def _input_layout(input: Tensor) -> tuple[list[int], bool]:
+    return list(input.shape[2:]), is_channels_last(input)
+
+
+class _Pool(Operator):
+    """The pooling kernels read and write dense tensors of one memory format."""
+
+    def rearrange(self, output: Tensor, *args: Any) -> dict[int, Rearrange]:
+        return copies_into_format_of(output, args[: self.count])
+
+
+class _Forward(_Pool):
+    tensors = ("input",)
+
+    def allocate(self, input: Tensor, *options: Any) -> Any:
+        shape = _pooled_shape(input.shape, Windows(*options[:6]))
+        return empty(input, shape, is_channels_last(input))
+
+
+class _Backward(_Pool):
+    def allocate(self, grad: Tensor, *args: Any) -> Tensor:
+        size, channels_last = args[self.count - 1 : self.count + 1]
+        return empty(grad, (*grad.shape[:2], *size), channels_last)
+
+
+@final
+class MaxPool(_Forward):
+    name = kernel = "max_pool"
+    schema = f"(Tensor input, {_WINDOWS}) -> Tensor"
+
+    def check(self, input: Tensor, *options: Any) -> None:
+        windows = Windows(*options)
+        _check_windows(input.shape, windows, average=False)
+        require_dtype("input", input, FLOATS if windows.output_size else DTYPES)
+
+    def describe(self, outputs: Sequence[Tensor], input: Tensor, *options: Any) -> PoolParams:
+        return _describe(input, outputs[0], Windows(*options))
+
+    def twin(self, input: Tensor, *options: Any) -> Tensor:
+        return twin.max_pool_indexed(input, Windows(*options))[0]
+
+    def exported(self, input: Tensor, *options: Any) -> Tensor:
+        return twin.max_pool(input, Windows(*options))
+
+    def tracked(self, input: Tensor, *options: Any) -> Tensor:
+        # Backward needs the argmax, and the narrower it is the less memory moves.
+        plane = math.prod(input.shape[2:])
+        short = type(plane) is int and plane < 2**15
+        dtype = torch.int16 if short else torch.int32 if plane < 2**31 else torch.int64
+        return max_pool_indexed_op.tracked(input, *options, dtype)[0]
+
+
+@final
+class MaxPoolIndexed(_Forward):
+    name, kernel = "max_pool_indexed", "max_pool"
+    schema = f"(Tensor input, {_WINDOWS}, ScalarType index_dtype) -> (Tensor, Tensor)"
+
+    def check(self, input: Tensor, *options: Any) -> None:
+        max_pool_op.check(input, *options[:6])
+        _check_index_dtype(options[6], input.shape[2:])
+
+    def allocate(self, input: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+        output = super().allocate(input, *options)
+        return output, empty(input, output.shape, is_channels_last(input), options[6])
+
+    def describe(self, outputs: Sequence[Tensor], input: Tensor, *options: Any) -> PoolParams:
+        return _describe(input, outputs[0], Windows(*options[:6]), index_bytes=options[6].itemsize)
+
+    def twin(self, input: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+        output, indices = twin.max_pool_indexed(input, Windows(*options[:6]))
+        return output, indices.to(options[6])
+
+    def keep(self, outputs: Any, input: Tensor, *options: Any) -> tuple[Sequence[Tensor], Any]:
+        return outputs[1:], (*_input_layout(input), *options[:6])
+
+    def backward(self, grad: Tensor, needed: Any, kept: Any, notes: Any) -> Sequence[Tensor]:
+        return (max_pool_grad_op(grad, *kept, *notes),)
+
+    def tangent(self, tangents: Sequence[Any], extras: Sequence[Tensor], *args: Any) -> Tensor:
+        return twin.pick(tangents[0], extras[0], 0)
+
+
+@final
+class MaxPoolGrad(_Backward):
+    name = kernel = "max_pool_grad"
+    schema = f"(Tensor grad, Tensor indices, {_INPUT}, {_WINDOWS}) -> Tensor"
+    tensors = ("grad", "indices")
+
+    def check(
+        self, grad: Tensor, indices: Tensor, size: Sequence[int], _: bool, *options: Any
+    ) -> None:
+        _check_grad(grad, size, Windows(*options), average=False)
+        require_shape("indices", indices, grad.shape)
+        _check_index_dtype(indices.dtype, size)
+
+    def describe(self, outputs: Sequence[Tensor], *args: Any) -> PoolParams:
+        return _describe(outputs[0], outputs[0], Windows(*args[4:]), index_bytes=args[1].itemsize)
+
+    def twin(self, grad: Tensor, indices: Tensor, size: Sequence[int], *_: Any) -> Tensor:
+        return twin.max_pool_grad(grad, indices, size)
+
+
+def _describe_average(large: Tensor, written: Tensor, *options: Any) -> PoolParams:
+    count_padding, divisor = options[6:]
+    windows = Windows(*options[:6])
+    return _describe(large, written, windows, count_padding=count_padding, divisor=divisor or 0)
+
+
+@final
+class AvgPool(_Forward):
+    name = kernel = "avg_pool"
+    schema = f"(Tensor input, {_WINDOWS}, {_AVERAGE}) -> Tensor"
+
+    def check(self, input: Tensor, *options: Any) -> None:
+        windows = Windows(*options[:6])
+        _check_windows(input.shape, windows, average=True)
+        _check_divisor(options[7])
+        require_dtype("input", input, FLOATS if windows.output_size else (*FLOATS, torch.int64))
+
+    def describe(self, outputs: Sequence[Tensor], input: Tensor, *options: Any) -> PoolParams:
+        return _describe_average(input, outputs[0], *options)
+
+    def twin(self, input: Tensor, *options: Any) -> Tensor:
+        return twin.avg_pool(input, Windows(*options[:6]), *options[6:])
+
+    def keep(self, outputs: Tensor, input: Tensor, *options: Any) -> tuple[Sequence[Tensor], Any]:
+        return (), (*_input_layout(input), *options)
+
+    def backward(self, grad: Tensor, needed: Any, kept: Any, notes: Any) -> Sequence[Tensor]:
+        return (avg_pool_grad_op(grad, *notes),)
+
+    def tangent(self, tangents: Sequence[Any], extras: Any, *args: Any) -> Tensor:
+        return self(tangents[0], *args[1:])
+
+
+@final
+class AvgPoolGrad(_Backward):
+    name = kernel = "avg_pool_grad"
+    schema = f"(Tensor grad, {_INPUT}, {_WINDOWS}, {_AVERAGE}) -> Tensor"
+    tensors = ("grad",)
+
+    def check(self, grad: Tensor, size: Sequence[int], _: bool, *options: Any) -> None:
+        _check_grad(grad, size, Windows(*options[:6]), average=True)
+        _check_divisor(options[7])
+
+    def describe(self, outputs: Sequence[Tensor], *args: Any) -> PoolParams:
+        return _describe_average(outputs[0], outputs[0], *args[3:])
+
+    def twin(self, grad: Tensor, size: Sequence[int], _: bool, *options: Any) -> Tensor:
+        return twin.avg_pool_grad(grad, size, Windows(*options[:6]), *options[6:])
+
+
+max_pool_op = MaxPool()
+max_pool_indexed_op = MaxPoolIndexed()
+max_pool_grad_op = MaxPoolGrad()
+avg_pool_op = AvgPool()
+avg_pool_grad_op = AvgPoolGrad()

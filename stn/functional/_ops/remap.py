@@ -1,0 +1,243 @@
+"""The operators behind pad and flip."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple, final
+
+import torch
+from torch import Tensor
+
+from stn.backends._params import DTYPES, MAX_RANK, Padding, RemapParams
+from stn.backends._specs import FLOATS, Number, pad_amounts
+from stn.backends.reference import remap as twin
+from stn.functional import _arguments as arguments
+from stn.functional._arguments import refuse
+from stn.functional._ops.layout import copies_into_format_of, empty, is_channels_last
+from stn.functional._ops.operator import Operator, Rearrange
+
+_MODES = {padding.name.lower(): padding for padding in Padding}
+
+
+class _Axis(NamedTuple):
+    """A `MapAxis`."""
+
+    size: int
+    out: int
+    before: int
+    stride: int
+
+    @property
+    def whole(self) -> bool:
+        return self.size == self.out and self.before == 0
+
+
+def _describe(axes: list[_Axis], dense: Tensor, **fields: Any) -> RemapParams:
+    """Order the axes as they lie in `dense`, and join neighbours that are copied as one."""
+    joined: list[_Axis] = []
+    for dim in sorted(reversed(range(dense.dim())), key=dense.stride):
+        axis = axes[dim]
+        if axis.whole and axis.size == 1:
+            continue
+        inner = joined[-1] if joined else None
+        if inner and inner.whole and axis.whole and axis.stride == inner.stride * inner.size:
+            joined[-1] = _Axis(inner.size * axis.size, inner.size * axis.size, 0, inner.stride)
+        else:
+            joined.append(axis)
+    if len(joined) > MAX_RANK:
+        refuse("input", f"have at most {MAX_RANK} dimensions that can't be merged", len(joined))
+    joined = joined or [_Axis(1, 1, 0, 1)]
+    return RemapParams(element_bytes=dense.itemsize, rank=len(joined), axis=tuple(joined), **fields)
+
+
+def _padded_shape(shape: Sequence[int], pad: Sequence[int]) -> list[int]:
+    return [n + sum(ends) for n, ends in zip(shape, pad_amounts(len(shape), pad), strict=True)]
+
+
+def _check_pad(shape: Sequence[int], pad: Sequence[int], mode: str) -> None:
+    arguments.require_choice("mode", mode, _MODES)
+    if len(pad) % 2 or len(pad) > 2 * len(shape):
+        refuse("pad", f"hold pairs, for at most the input's {len(shape)} dimensions", pad)
+    if any(isinstance(amount, int) and abs(amount) >= 2**58 for amount in pad):
+        refuse("pad", "hold amounts below 2**58", pad)
+    for n, (before, after) in zip(shape, pad_amounts(len(shape), pad), strict=True):
+        kept = n + min(before, 0) + min(after, 0) if mode in ("constant", "circular") else n
+        if kept < 0 or n + before + after < 0:
+            refuse("pad", f"crop no more than there is of shape {tuple(shape)}", pad)
+        if kept == 0 and n + before + after > 0 and mode != "constant":
+            refuse(
+                "pad", f"leave something of shape {tuple(shape)} for {mode} padding to repeat", pad
+            )
+    arguments.require_room("pad", _padded_shape(shape, pad))
+
+
+def _pad_axes(input: Tensor, pad: Sequence[int]) -> list[_Axis]:
+    ends = pad_amounts(input.dim(), pad)
+    return [
+        _Axis(n, n + sum(ends[d]), ends[d][0], input.stride(d)) for d, n in enumerate(input.shape)
+    ]
+
+
+def _crops(pad: Sequence[int]) -> tuple[list[int], list[int]]:
+    """A pad as its negative and its positive amounts."""
+    return [min(amount, 0) for amount in pad], [max(amount, 0) for amount in pad]
+
+
+@final
+class Pad(Operator):
+    name, kernel = "pad", "remap"
+    schema = "(Tensor input, SymInt[] pad, str mode, Scalar value) -> Tensor"
+    tensors = ("input",)
+
+    def check(self, input: Tensor, pad: Sequence[int], mode: str, value: Number) -> None:
+        _check_pad(input.shape, pad, mode)
+        if mode != "constant" and value != 0:
+            refuse("value", f"be left out in {mode} mode", value)
+        arguments.require_storable("value", value, input.dtype)
+
+    def allocate(self, input: Tensor, pad: Sequence[int], *_: Any) -> Tensor:
+        return empty(input, _padded_shape(input.shape, pad), is_channels_last(input))
+
+    def describe(self, outputs: Sequence[Tensor], input: Tensor, *options: Any) -> RemapParams:
+        pad, mode, value = options
+        offset = 0
+        if mode == "circular":  # crops first, and wraps what is left
+            crop, pad = _crops(pad)
+            start = input.storage_offset()
+            for dim, (before, after) in enumerate(pad_amounts(input.dim(), crop)):
+                input = input.narrow(dim, -before, input.shape[dim] + before + after)
+            offset = int(input.storage_offset() - start)
+        return _describe(
+            _pad_axes(input, pad),
+            outputs[0],
+            padding=_MODES[mode],
+            offset=offset,
+            value=struct.unpack("2q", bytes(_constant(value, input.dtype)).ljust(16, b"\0")),
+        )
+
+    def twin(self, *args: Any) -> Tensor:
+        return twin.pad(*args)
+
+    def keep(self, outputs: Tensor, input: Tensor, *options: Any) -> tuple[Sequence[Tensor], Any]:
+        return (), (*options[:2], is_channels_last(input))
+
+    def backward(self, grad: Tensor, needed: Any, kept: Any, notes: Any) -> Sequence[Tensor]:
+        pad, mode, channels_last = notes
+        if mode == "constant":
+            return (self(grad, [-amount for amount in pad], mode, 0),)
+        if grad.is_complex():
+            parts = [self.backward(part, needed, kept, notes)[0] for part in (grad.real, grad.imag)]
+            return (torch.complex(*parts),)
+        if mode == "circular" and any(amount < 0 for amount in pad):
+            crop, wrap = _crops(pad)
+            folded = fold_op(grad, wrap, mode, channels_last)
+            return (self(folded, [-amount for amount in crop], "constant", 0),)
+        return (fold_op(grad, pad, mode, channels_last),)
+
+    def tangent(self, tangents: Sequence[Any], extras: Any, *args: Any) -> Tensor:
+        return self(tangents[0], *args[1:3], 0)
+
+    def batched(self, size: int, dims: Sequence[Any], input: Tensor, *options: Any) -> Tensor:
+        _check_pad(input.movedim(dims[0], 0).shape[1:], *options[:2])
+        return self(input.movedim(dims[0], 0), *options)
+
+
+def _constant(value: Number, dtype: torch.dtype) -> list[int]:
+    """The bytes of one element."""
+    if not dtype.is_complex:
+        value = value.real if dtype.is_floating_point or dtype == torch.bool else int(value.real)
+    return torch.tensor([value], dtype=dtype, device="cpu").view(torch.uint8).tolist()
+
+
+@final
+class Fold(Operator):
+    """The gradient of a pad that is not constant."""
+
+    name = kernel = "fold"
+    schema = "(Tensor grad, SymInt[] pad, str mode, bool channels_last) -> Tensor"
+    tensors = ("grad",)
+
+    @staticmethod
+    def _shape(grad: Tensor, pad: Sequence[int]) -> list[int]:
+        return _padded_shape(grad.shape, [-amount for amount in pad])
+
+    def check(self, grad: Tensor, pad: Sequence[int], mode: str, _: bool) -> None:
+        arguments.require_dtype("grad", grad, FLOATS)
+        if len(pad) % 2 or len(pad) > 2 * grad.dim() or any(n < 0 for n in self._shape(grad, pad)):
+            refuse("pad", f"be pairs that can give shape {tuple(grad.shape)}", pad)
+        _check_pad(self._shape(grad, pad), pad, mode)
+        arguments.require_room("pad", self._shape(grad, pad))
+        if mode == "constant" or (mode == "circular" and any(amount < 0 for amount in pad)):
+            refuse("mode", "repeat the whole input", f"{mode!r} with pad {pad}")
+
+    def allocate(self, grad: Tensor, pad: Sequence[int], _: str, channels_last: bool) -> Tensor:
+        return empty(grad, self._shape(grad, pad), channels_last)
+
+    def rearrange(self, output: Tensor, grad: Tensor, *_: Any) -> dict[int, Rearrange]:
+        return copies_into_format_of(output, [grad])
+
+    def describe(self, outputs: Sequence[Tensor], grad: Tensor, *options: Any) -> RemapParams:
+        axes = _pad_axes(outputs[0], options[0])
+        return _describe(axes, outputs[0], dtype=DTYPES[grad.dtype], padding=_MODES[options[1]])
+
+    def twin(self, grad: Tensor, pad: Sequence[int], mode: str, _: bool) -> Tensor:
+        return twin.fold(grad, self._shape(grad, pad), pad, mode)
+
+    def batched(self, size: int, dims: Sequence[Any], grad: Tensor, *options: Any) -> Tensor:
+        return self(grad.movedim(dims[0], 0), *options[:2], False)
+
+
+@final
+class Flip(Operator):
+    name, kernel = "flip", "remap"
+    schema = "(Tensor input, int[] dims) -> Tensor"
+    tensors = ("input",)
+
+    @staticmethod
+    def _wrapped(rank: int, dims: Sequence[int]) -> list[int]:
+        rank = max(rank, 1)  # torch lets a scalar be flipped along 0 or -1
+        if any(not -rank <= dim < rank for dim in dims):
+            refuse("dims", f"lie from {-rank} to {rank - 1}", dims)
+        wrapped = [dim % rank for dim in dims]
+        if len(set(wrapped)) < len(wrapped):
+            refuse("dims", "name each dimension at most once", dims)
+        return wrapped
+
+    def check(self, input: Tensor, dims: Sequence[int]) -> None:
+        self._wrapped(input.dim(), dims)
+
+    def allocate(self, input: Tensor, _: Sequence[int]) -> Tensor:
+        return torch.empty_like(input)
+
+    def describe(
+        self, outputs: Sequence[Tensor], input: Tensor, dims: Sequence[int]
+    ) -> RemapParams:
+        axes, offset = _pad_axes(input, ()), 0
+        for dim in self._wrapped(input.dim(), dims) if axes else ():
+            offset += (axes[dim].size - 1) * axes[dim].stride
+            axes[dim] = axes[dim]._replace(stride=-axes[dim].stride)
+        return _describe(axes, outputs[0], offset=offset)
+
+    def twin(self, input: Tensor, dims: Sequence[int]) -> Tensor:
+        return input.flip(dims)
+
+    def keep(self, outputs: Tensor, *args: Any) -> tuple[Sequence[Tensor], Any]:
+        return (), args[1]
+
+    def backward(self, grad: Tensor, needed: Any, kept: Any, notes: Any) -> Sequence[Tensor]:
+        return (self(grad, notes),)
+
+    def tangent(self, tangents: Sequence[Any], extras: Any, *args: Any) -> Tensor:
+        return self(tangents[0], args[1])
+
+    def batched(
+        self, size: int, dims: Sequence[Any], input: Tensor, flipped: Sequence[int]
+    ) -> Tensor:
+        wrapped = self._wrapped(input.dim() - 1, flipped)
+        return self(input.movedim(dims[0], 0), [dim + 1 for dim in wrapped if input.dim() > 1])
+
+
+pad_op = Pad()
+fold_op = Fold()
+flip_op = Flip()
