@@ -1,6 +1,7 @@
 # Parallel transformers, whose outputs one CNN reads. docs/zoo.md explains the options.
 name: multi_st
 glimpses: 2
+separate: false
 transform: affine
 glimpse_size: null
 localizer_widths: [32, 32]
@@ -13,7 +14,7 @@ dropout: 0.0
 transform_options: {}
 start: null
 bounds: null
-penalties: {identity: 0.0, scale: 0.0, bending: 0.0, folding: 0.0, smoothness: 0.0}
+penalties: {identity: 0.0, scale: 0.0, bending: 0.0, folding: 0.0, smoothness: 0.0, equivariance: 0.0}
 mode: bilinear
 padding_mode: zeros
 antialias: false

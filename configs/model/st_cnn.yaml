@@ -5,6 +5,7 @@ glimpse_size: null
 localizer_widths: [16, 32]
 localizer_features: 64
 localizer_size: null
+refine: null
 widths: [16, 32, 64]
 depth: 1
 hidden: 128
@@ -13,7 +14,7 @@ steps: null
 transform_options: {}
 start: null
 bounds: null
-penalties: {identity: 0.0, scale: 0.0, bending: 0.0, folding: 0.0, smoothness: 0.0}
+penalties: {identity: 0.0, scale: 0.0, bending: 0.0, folding: 0.0, smoothness: 0.0, equivariance: 0.0}
 mode: bilinear
 padding_mode: zeros
 antialias: false

@@ -10,7 +10,7 @@ steps: null
 transform_options: {}
 start: null
 bounds: null
-penalties: {identity: 0.0, scale: 0.0, bending: 0.0, folding: 0.0, smoothness: 0.0}
+penalties: {identity: 0.0, scale: 0.0, bending: 0.0, folding: 0.0, smoothness: 0.0, equivariance: 0.0}
 mode: bilinear
 padding_mode: zeros
 antialias: false

@@ -6,12 +6,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from stn.geometry._checks import SizeLike, check_count, check_counts
 from stn.models import _parts
 from stn.models._parts import Classifier, Size
-from stn.nn import MLPLocalizer
+from stn.nn import MLPLocalizer, TransformerChain
 
 
 def fcn(
@@ -85,6 +86,7 @@ def st_cnn(
     localizer_widths: Sequence[int] = (16, 32),
     localizer_features: int = 64,
     localizer_size: SizeLike | None = None,
+    refine: str | None = None,
     widths: Sequence[int] = (16, 32, 64),
     depth: int = 1,
     hidden: int = 128,
@@ -92,12 +94,25 @@ def st_cnn(
     steps: int | None = None,
     **layer: Any,
 ) -> Classifier:
-    """A transformer with a convolutional localiser, in front of `cnn`."""
+    """A transformer with a convolutional localiser, in front of `cnn`.
+
+    `refine` names the transform of a second transformer, which looks at the first one's output.
+    The two are composed. Once an object is centred, its angle is much easier to read.
+    """
     view = _parts.glimpse(size, glimpse_size)
     localizer = _parts.conv_localizer(
         in_channels, size, localizer_widths, localizer_features, localizer_size
     )
-    transformer = _parts.transformer(in_channels, view, localizer, transform, **layer)
+    first = _parts.transformer(in_channels, view, localizer, transform, **layer)
+    transformer: nn.Module = first
+    if refine is not None:
+        localizer = _parts.conv_localizer(
+            in_channels, view, localizer_widths, localizer_features, localizer_size
+        )
+        # The others are particular to the first transform.
+        layer = {**layer, "start": None, "bounds": None, "transform_options": None}
+        second = _parts.transformer(in_channels, view, localizer, refine, **layer)
+        transformer = TransformerChain(first, second)
     outputs = _parts.logit_count(num_classes, steps)
     classifier = _parts.cnn_classifier(in_channels, view, outputs, widths, depth, hidden, dropout)
     return Classifier(in_channels, size, transformer, classifier, steps)
@@ -109,6 +124,7 @@ def multi_st(
     num_classes: int,
     *,
     glimpses: int = 2,
+    separate: bool = False,
     transform: str = "affine",
     glimpse_size: SizeLike | None = None,
     localizer_widths: Sequence[int] = (32, 32),
@@ -120,14 +136,41 @@ def multi_st(
     dropout: float = 0.0,
     **layer: Any,
 ) -> Classifier:
-    """Parallel transformers on one localiser. A CNN reads their outputs, stacked as channels."""
+    """Parallel transformers on one localiser. A CNN reads their outputs, stacked as channels.
+
+    With `separate`, the input's channels are instead split into one group per glimpse. The
+    groups share the transformer and the convolutions, and meet in the dense layers.
+    """
     view = _parts.glimpse(size, glimpse_size)
-    channels = check_count("glimpses", glimpses) * in_channels
+    check_count("glimpses", glimpses)
+    if separate and in_channels % glimpses:
+        raise ValueError(
+            f"separate needs in_channels to be a multiple of glimpses={glimpses}, got {in_channels}"
+        )
+    channels = in_channels // glimpses if separate else in_channels
     localizer = _parts.conv_localizer(
-        in_channels, size, localizer_widths, localizer_features, localizer_size
+        channels, size, localizer_widths, localizer_features, localizer_size
     )
     transformer = _parts.transformer(
-        in_channels, view, localizer, transform, glimpses=glimpses, **layer
+        channels, view, localizer, transform, glimpses=None if separate else glimpses, **layer
     )
-    classifier = _parts.cnn_classifier(channels, view, num_classes, widths, depth, hidden, dropout)
-    return Classifier(in_channels, size, transformer, nn.Sequential(nn.Flatten(1, 2), *classifier))
+    if not separate:
+        stacked = glimpses * channels
+        body = _parts.cnn_classifier(stacked, view, num_classes, widths, depth, hidden, dropout)
+        return Classifier(in_channels, size, transformer, nn.Sequential(nn.Flatten(1, 2), *body))
+    body = _parts.cnn_classifier(channels, view, hidden, widths, depth, hidden, dropout)
+    head = _parts.dense_classifier(glimpses * hidden, [hidden], dropout, num_classes)
+    classifier = nn.Sequential(_parts.EachGlimpse(body), nn.Flatten(), *head)
+    return Classifier(in_channels, size, _EachGroup(transformer, glimpses), classifier)
+
+
+class _EachGroup(nn.Module):
+    """Warps each group of channels on its own: (N, groups * C, ...) to (N, groups, C, ...)."""
+
+    def __init__(self, layer: nn.Module, groups: int) -> None:
+        super().__init__()
+        self.layer = layer
+        self.groups = groups
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.stack([self.layer(part) for part in images.chunk(self.groups, 1)], dim=1)

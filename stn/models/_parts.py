@@ -74,6 +74,17 @@ class Classifier(Model):
         return logits if self.steps is None else logits.unflatten(1, (self.steps, -1))
 
 
+class EachGlimpse(nn.Module):
+    """Runs one network on every glimpse of (N, glimpses, C, ...), as a single batch."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, glimpses: Tensor) -> Tensor:
+        return self.network(glimpses.flatten(0, 1)).unflatten(0, glimpses.shape[:2])
+
+
 def require_images(model: str, size: Size) -> None:
     if len(size) != 2:
         raise ValueError(f"{model} takes 2D images, so image_size must be (H, W), got {size}")

@@ -24,12 +24,12 @@ class _Scanner(nn.Module):
         self.steps = steps
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        # The encoder returns about unit length, and the gates want unit variance.
-        code = self.encoder(images) * self.features**0.5
+        code = self.encoder(images)
         states = [torch.zeros_like(code)]
         for _ in range(self.steps):
             states.append(self.cell(code, states[-1]))
-        return states[1:]
+        # Damped as a localiser's features are, or the glimpses leave the image at once.
+        return [state * 2 * self.features**-0.5 for state in states[1:]]
 
 
 class RecurrentTransformer(_parts.Model):
@@ -66,12 +66,11 @@ class RecurrentTransformer(_parts.Model):
         )
         if self.transformer.transform.shape is None:
             raise ValueError(f"recurrent_st has no map to give to transform={transform!r}")
-        self.classifier = _parts.cnn_classifier(
-            in_channels, view, num_classes, widths, depth, hidden, dropout
+        self.classifier = _parts.EachGlimpse(
+            _parts.cnn_classifier(in_channels, view, num_classes, widths, depth, hidden, dropout)
         )
 
     def forward(self, images: Tensor) -> Tensor:
         self.check(images)
         glimpses = [self.transformer(images, state) for state in self.localizer(images)]
-        logits = self.classifier(torch.stack(glimpses, dim=1).flatten(0, 1))
-        return logits.unflatten(0, (images.shape[0], len(glimpses)))
+        return self.classifier(torch.stack(glimpses, dim=1))

@@ -1,7 +1,7 @@
 """Layers: spatial transformers, their localisers, and a module for every operator."""
 
 from stn.nn._accelerate import accelerate
-from stn.nn.inspection import localizer_parameters, penalty, record
+from stn.nn.inspection import localizer_parameters, record
 from stn.nn.localizers import ConvLocalizer, MLPLocalizer, UNetLocalizer
 from stn.nn.operators import (
     AdaptiveAvgPool1d,
@@ -35,7 +35,7 @@ from stn.nn.operators import (
     ZeroPad2d,
     ZeroPad3d,
 )
-from stn.nn.penalties import Penalties
+from stn.nn.penalties import Penalties, penalty
 from stn.nn.sampling import AffineGrid, Flip, GridSample, Warp
 from stn.nn.transformer import SpatialTransformer, Step, TransformerChain
 

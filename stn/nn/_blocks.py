@@ -8,9 +8,34 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+import stn.functional as SF
 from stn.nn import operators
+
+
+class Fold(nn.Module):
+    """Halves each side by moving every 2x2 block into the channels. Odd sides gain a zero.
+
+    As a first stage this is far cheaper than a convolution at full size and a pooling: CPUs are
+    slow at the input gradient of a one-channel convolution, which a transformer in front needs.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        ndim = input.dim() - 2
+        padding = [amount for side in input.shape[:1:-1] for amount in (0, side % 2)]
+        blocks = SF.pad(input, padding) if any(padding) else input
+        for axis in range(ndim):
+            blocks = blocks.unflatten(2 + 2 * axis, (blocks.shape[2 + 2 * axis] // 2, 2))
+        outer, inner = range(2, blocks.dim(), 2), range(3, blocks.dim(), 2)
+        return blocks.permute(0, *outer, *inner, 1).flatten(1 + ndim).movedim(-1, 1)
+
+
+class FlattenChannelsLast(nn.Module):
+    """Flattens in the order in which the convolutions left the values, which needs no copy."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.movedim(1, -1).flatten(1)
 
 
 def convolution(
@@ -47,18 +72,17 @@ def conv_features(
     limit: int = 4,
     batch_norm: bool = True,
 ) -> tuple[list[nn.Module], int]:
-    """Stages of `depth` convolutions and a pooling, flattened, and how many features result.
+    """Stages of `depth` convolutions that each halve the size, and how many features result.
 
     The last map is pooled to at most `limit` a side, which bounds the next layer's weights.
     """
     ndim = len(size)
-    layers: list[nn.Module] = []
+    layers: list[nn.Module] = [Fold()]
+    channels *= 2**ndim
     for stage, width in enumerate(widths):
         for index in range(depth):
-            # With few input channels a wide kernel costs little.
-            kernel = 5 if ndim == 2 and stage == index == 0 else 3
-            layers.append(convolution(ndim, channels, width, kernel, bias=not batch_norm))
-            if index == depth - 1:
+            layers.append(convolution(ndim, channels, width, bias=not batch_norm))
+            if stage and index == depth - 1:
                 # Pooling first leaves batch norm and ReLU a quarter of the work.
                 layers.append(halve(ndim))
             layers += activation(ndim, width) if batch_norm else [nn.ReLU()]
@@ -68,7 +92,7 @@ def conv_features(
         size = tuple(min(side, limit) for side in size)
         pool = operators.AdaptiveMaxPool2d if ndim == 2 else operators.AdaptiveMaxPool3d
         layers.append(pool(size))
-    return [*layers, nn.Flatten()], channels * math.prod(size)
+    return [*layers, FlattenChannelsLast()], channels * math.prod(size)
 
 
 def dense_layers(features: int, widths: Sequence[int]) -> list[nn.Module]:

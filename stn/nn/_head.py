@@ -25,7 +25,8 @@ class _LazyZeroLinear(nn.LazyLinear):
     cls_to_become = _ZeroLinear
 
     def reset_parameters(self) -> None:
-        if not self.has_uninitialized_params():
+        # LazyLinear's constructor calls this before it has made a bias.
+        if self.bias is not None and not self.has_uninitialized_params():
             nn.init.zeros_(self.weight)
             nn.init.zeros_(self.bias)
 

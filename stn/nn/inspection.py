@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from torch import Tensor, nn
+from torch import nn
 
 from stn.nn.transformer import SpatialTransformer, Step
 
@@ -30,11 +30,6 @@ def record(model: nn.Module) -> Iterator[list[Step]]:
     finally:
         for layer in layers:
             layer._logs = tuple(log for log in layer._logs if log is not steps)
-
-
-def penalty(steps: Iterable[Step]) -> Tensor | float:
-    """The sum of each layer's penalties on what it predicted; 0.0 if none has any."""
-    return sum((step.layer.penalties(step.update, step.input.shape[2:]) for step in steps), 0.0)
 
 
 def localizer_parameters(model: nn.Module) -> list[nn.Parameter]:

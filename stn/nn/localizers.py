@@ -86,15 +86,15 @@ class MLPLocalizer(_Resizing):
 
 
 class _Damp(nn.Module):
-    """Scales normalised features to about unit length.
+    """Gives normalised features the length of 16 of them, however many there are.
 
-    Adam moves every weight of the head by the learning rate at each step. Undamped, a few
-    dozen features would then throw the window off the image within the first steps.
+    Adam moves every weight of the head by the learning rate at each step. Undamped, a wide
+    localiser would throw the window off the image within the first steps.
     """
 
     def __init__(self, features: int) -> None:
         super().__init__()
-        self.factor = features**-0.5
+        self.factor = (16 / features) ** 0.5
 
     def forward(self, input: Tensor) -> Tensor:
         return input * self.factor

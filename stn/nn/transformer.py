@@ -27,6 +27,8 @@ class Step(NamedTuple):
     Attributes:
         mapping: the whole mapping from `output` to `input`.
         update: the part that the layer predicted, without its `start` and earlier layers.
+        guide: what the localiser looked at.
+        glimpse: which of the layer's glimpses this is.
     """
 
     layer: SpatialTransformer
@@ -34,6 +36,8 @@ class Step(NamedTuple):
     mapping: Mapping
     update: Mapping
     output: Tensor
+    guide: Tensor
+    glimpse: int
 
 
 class SpatialTransformer(nn.Module):
@@ -133,10 +137,13 @@ class SpatialTransformer(nn.Module):
             return_mapping: return (output, mapping), with a tuple of mappings for glimpses.
         """
         outputs, mappings = [], []
-        for update, mapping in self._predict(input, guide, after):
+        guide = input if guide is None else guide
+        for glimpse, update in enumerate(self._predict(input, guide)):
+            mapping = self._from_start(update, glimpse)
+            mapping = mapping if after is None else after @ mapping
             output = self.sample(input, mapping)
             for log in self._logs:
-                log.append(Step(self, input, mapping, update, output))
+                log.append(Step(self, input, mapping, update, output, guide, glimpse))
             outputs.append(output)
             mappings.append(mapping)
         output = outputs[0] if self.glimpses is None else torch.stack(outputs, dim=1)
@@ -144,7 +151,8 @@ class SpatialTransformer(nn.Module):
 
     def locate(self, input: Tensor, guide: Tensor | None = None) -> Any:
         """The mapping that `forward` would use, or a tuple of them for glimpses. No sampling."""
-        return self._one_or_all([mapping for _, mapping in self._predict(input, guide, None)])
+        updates = self._predict(input, input if guide is None else guide)
+        return self._one_or_all([self._from_start(u, index) for index, u in enumerate(updates)])
 
     def sample(self, input: Tensor, mapping: Mapping) -> Tensor:
         """Warp any tensor, such as a mask, with this layer's size and sampling options."""
@@ -156,26 +164,23 @@ class SpatialTransformer(nn.Module):
     def _one_or_all(self, mappings: list[Mapping]) -> Mapping | tuple[Mapping, ...]:
         return mappings[0] if self.glimpses is None else tuple(mappings)
 
-    def _predict(
-        self, input: Tensor, guide: Tensor | None, after: Mapping | None
-    ) -> list[tuple[Mapping, Mapping]]:
-        """Each glimpse's own prediction, and its whole mapping."""
+    def _predict(self, input: Tensor, guide: Tensor) -> list[Mapping]:
         if input.dim() != self.ndim + 2:
             raise ValueError(
                 f"input must have shape {'(N, C, H, W)' if self.ndim == 2 else '(N, C, D, H, W)'} "
                 f"for a layer with ndim={self.ndim}, got {tuple(input.shape)}"
             )
-        parameters = self.head(self.localizer(input if guide is None else guide))
+        parameters = self.head(self.localizer(guide))
         aspect = aspect_of(tuple(input.shape[2:]), self.align_corners)
-        predictions = []
-        for index in range(self.glimpses or 1):
-            window = self._windows[index] if self._windows else None
-            update = self.transform(
-                parameters[:, index], window.aspect(aspect) if window else aspect
-            )
-            mapping = window.mapping(parameters) @ update if window else update
-            predictions.append((update, mapping if after is None else after @ mapping))
-        return predictions
+        aspects = [window.aspect(aspect) for window in self._windows] or [aspect] * (
+            self.glimpses or 1
+        )
+        return [self.transform(parameters[:, index], a) for index, a in enumerate(aspects)]
+
+    def _from_start(self, update: Mapping, glimpse: int) -> Mapping:
+        if not self._windows:
+            return update
+        return self._windows[glimpse].mapping(update.coefficients) @ update
 
 
 class _Window:

@@ -1,0 +1,209 @@
+"""Every registered model, then what is particular to some."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from stn import geometry, models
+from stn.nn import localizer_parameters, record
+from tests.nn.helpers import assert_compiles, assert_every_parameter_learns, unsettle
+
+close = torch.testing.assert_close
+every_model = pytest.mark.parametrize("name", models.names())
+CONFIGS = Path(__file__).parents[2] / "configs" / "model"
+SMALL = {"widths": [4, 6], "localizer_widths": [4], "iterations": 2, "steps": 2}
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def build(name, channels=2, size=(20, 26), count=3, **options):
+    """A narrow model, and a batch for it."""
+    defaults = models.options(name)
+    small = {key: value for key, value in SMALL.items() if defaults.get(key) is not None}
+    if name == "st_3d" and len(size) == 2:
+        size = (9, *size)
+    model = models.create(name, channels, size, 7, **{**small, **options})
+    return model, torch.rand(count, channels, *size)
+
+
+@every_model
+def test_starts_at_the_identity_and_every_parameter_learns(name):
+    model, x = build(name)
+    with record(model) as steps:
+        output = model(x)
+    shapes = {"classification": (3, 7), "sequence": (3, 2, 7), "registration": (3, 1, 20, 26)}
+    assert output.shape == shapes[model.task]
+    assert bool(steps) == bool(localizer_parameters(model)) == (name not in ("fcn", "cnn"))
+    for step in steps:
+        points = torch.rand(3, 5, step.mapping.ndim)
+        close(step.mapping.motion().to_input(points), points)
+    # A heat map's softmax ignores its bias.
+    ignore = ["transformer.head.pointwise.bias"] * (name == "polar")
+    assert_every_parameter_learns(model, x, ignore)
+
+
+@every_model
+def test_state_dict_round_trip(name):
+    (trained, x), (fresh, _) = build(name), build(name)
+    unsettle(trained)(x)
+    fresh.load_state_dict(trained.state_dict())
+    assert torch.equal(fresh.eval()(x), trained.eval()(x))
+    close(fresh(x[:1]), trained(x)[:1], atol=1e-4, rtol=1e-4)
+
+
+@every_model
+def test_compiles(name):
+    model, x = build(name)
+    if name == "st_backbone":
+        # Tracing torchvision's part would be most of this file's time.
+        model.backbone = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 20 * 26, 512))
+    assert_compiles(unsettle(model).eval(), x)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name != "st_fcn")) for name in models.names()],
+)
+def test_compiles_with_inductor(name):
+    model, x = build(name)
+    assert_compiles(unsettle(model).eval(), x, backend="inductor")
+
+
+@every_model
+def test_bfloat16_autocast(name):
+    model, x = build(name)
+    expected = unsettle(model).eval()(x)
+    with torch.autocast("cpu", torch.bfloat16):
+        output = model(x)
+    close(output.float(), expected, atol=0.1, rtol=0.05)
+    output.float().square().sum().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+@every_model
+def test_config_holds_the_defaults(name):
+    config = yaml.safe_load((CONFIGS / f"{name}.yaml").read_text(encoding="utf-8"))
+    assert config.pop("name") == name
+    assert set(config) == set(models.options(name))
+    for key, default in models.options(name).items():
+        value = tuple(config[key]) if isinstance(config[key], list) else config[key]
+        assert value == default or (default is None and not any(value.values())), key
+
+
+@pytest.mark.parametrize("name", ["tutorial", "st_fcn", "st_cnn", "multi_st", "ic_stn"])
+@pytest.mark.parametrize("transform", geometry.names())
+def test_any_transform(name, transform):
+    model, x = build(name, transform=transform)
+    with record(model) as steps:
+        assert model(x).shape == (3, 7)
+    assert type(steps[0].layer.transform) is type(geometry.create(transform))
+
+
+@pytest.mark.parametrize("name", ["fcn", "cnn", "st_fcn", "st_cnn", "multi_st", "registration"])
+@pytest.mark.parametrize("size", [(3, 2), (150, 70), (6, 9, 12)])
+def test_any_size(name, size):
+    model, x = build(name, 4, size, count=2)
+    assert model(x).shape == ((2, 2, *size) if name == "registration" else (2, 7))
+
+
+@pytest.mark.parametrize("name", ["cnn", "st_cnn"])
+def test_baselines_read_sequences(name):
+    model, x = build(name, steps=4)
+    assert (model.task, model(x).shape) == ("sequence", (3, 4, 7))
+
+
+def test_refinement_composes_two_transformers():
+    model, x = build("st_cnn", transform="attention", refine="rigid", start=0.8, bounds=[1, 1, 1])
+    with record(unsettle(model)) as steps:
+        model(x)
+    first, second = steps
+    assert second.input is x
+    assert second.guide is first.output
+    close(second.mapping.matrix, first.mapping.matrix @ second.update.matrix)
+
+
+def test_separate_glimpses_each_see_their_own_channels():
+    model, x = build("multi_st", 4, separate=True)
+    with record(model) as steps:
+        assert model(x).shape == (3, 7)
+    assert torch.equal(torch.cat([step.input for step in steps], dim=1), x)
+
+
+def test_parameter_counts():
+    def count(name, *layout):
+        return sum(p.numel() for p in models.create(name, *layout).parameters())
+
+    assert count("tutorial") == 27_360
+    assert max(count(name, 1, 42) for name in ("fcn", "cnn", "st_fcn", "st_cnn")) < 400_000
+    assert count("multi_st", 2, 42, 19) < 400_000
+
+
+def test_the_polar_classifier_ignores_quarter_turns():
+    model, x = build("polar", size=(24, 24))
+    close(model.eval()(x.rot90(1, (2, 3))), model(x))
+
+
+def test_registration_scores():
+    model = models.create("registration", 2, 4)
+    pair = torch.zeros(1, 2, 4, 4)
+    pair[0, 0, :2], pair[0, 1, 1:3] = 1, 1
+    aligned = pair[:, 1:].clone()
+    aligned[0, 0, 2] = 0
+    scores = {name: value.item() for name, value in model.scores(pair, aligned).items()}
+    assert scores == pytest.approx({"error": 0.25, "error_before": 0.5, "overlap": 2 / 3})
+    assert model.loss(pair, aligned) == 0.25
+
+
+@pytest.mark.parametrize(("glimpses", "channels"), [(0, 1), (2, 3)])
+def test_backbone_with_no_glimpse_or_several(glimpses, channels):
+    model, x = build("st_backbone", channels, backbone="shufflenet_v2_x0_5", glimpses=glimpses)
+    with record(model) as steps:
+        assert model(x).shape == (3, 7)
+    assert len(steps) == glimpses
+
+
+def test_pretrained_weights_come_from_torchs_cache(tmp_path, monkeypatch):
+    import torchvision
+
+    def offline(*_, **__):
+        raise OSError("no network")
+
+    name = "shufflenet_v2_x0_5"
+    monkeypatch.setattr(torch.hub, "get_dir", lambda: str(tmp_path))
+    monkeypatch.setattr(torch.hub, "download_url_to_file", offline)
+    with pytest.raises(OSError, match=r"Download https://.* into .*checkpoints, or set pretrained"):
+        build("st_backbone", backbone=name, pretrained=True)
+
+    donor = torchvision.models.get_model(name).eval()
+    file = Path(torchvision.models.get_model_weights(name).DEFAULT.url).name
+    torch.save(donor.state_dict(), tmp_path / "checkpoints" / file)
+    model, x = build("st_backbone", 3, backbone=name, pretrained=True)
+    close(donor.fc(model.backbone.eval()(x)), donor(x))
+    assert torch.equal(model.backbone.conv1[0].weight, donor.conv1[0].weight)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: models.create("stcnn"), "Did you mean 'st_cnn'"),
+        (lambda: models.create("st_cnn", width=[8]), "Did you mean 'widths'"),
+        (lambda: models.create("cnn", transform="tps"), "Unknown cnn option 'transform'"),
+        (lambda: models.create("cnn", widths=8), "widths must be a list"),
+        (lambda: models.create("cnn", image_size=0), "image_size must be"),
+        (lambda: models.create("tutorial", image_size=17), "at least 18"),
+        (lambda: models.create("polar", image_size=(8, 8, 8)), "takes 2D images"),
+        (lambda: models.create("st_3d", image_size=(8, 8)), "or 3 of them"),
+        (lambda: models.create("registration", 3), "in_channels must be even"),
+        (lambda: models.create("recurrent_st", transform="polar"), "no map"),
+        (lambda: models.create("st_backbone", backbone="resnet19"), "Did you mean 'resnet18'"),
+        (lambda: models.create("cnn")(torch.rand(2, 3, 28, 28)), r"shape \(N, 1, 28, 28\)"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
