@@ -5,6 +5,7 @@ import torch
 
 import stn
 from stn.backends import _cpu, _select
+from tests.cuda.emulator import EmulatedBackend
 from tests.support.remote import RemoteBackend
 
 
@@ -12,6 +13,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--backends",
         help="comma-separated backends for the operator tests (default: all that run here); "
+        "`emulator` is the CUDA kernels on the host; "
         "an entry with a slash is the command of a kernel server, see tests/support/remote.py",
     )
     parser.addoption("--rounds", type=int, default=1, help="multiplies the random cases")
@@ -26,8 +28,9 @@ def pytest_generate_tests(metafunc):
         names = chosen.split(",")
     else:
         # runnable() raises if nothing was compiled: the tests demand the native path.
-        names = [*_cpu.runnable(), "reference", *["cuda"] * torch.cuda.is_available()]
-    params = [pytest.param(name, id=name.rsplit("/", 1)[-1]) for name in names]
+        names = [*_cpu.runnable(), "reference", "emulator", *["cuda"] * torch.cuda.is_available()]
+    marks = {"emulator": [pytest.mark.cuda_host]}
+    params = [pytest.param(n, id=n.rsplit("/", 1)[-1], marks=marks.get(n, ())) for n in names]
     metafunc.parametrize("device", params, indirect=True)
 
 
@@ -43,6 +46,8 @@ def device(request):
             return
         if "/" in name:
             native = stack.enter_context(RemoteBackend(name))
+        elif name == "emulator":
+            native = EmulatedBackend()
         else:
             native = None if name == "reference" else _cpu.load(name)
         stack.enter_context(_select.using(native))

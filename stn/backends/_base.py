@@ -29,5 +29,5 @@ class Backend(ABC):
         so it must not keep them.
 
         Raises:
-            Unavailable: if the kernel can't be compiled or loaded.
+            Unavailable: if the kernel can't be compiled or loaded. The function may raise it too.
         """

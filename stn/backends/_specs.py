@@ -107,6 +107,19 @@ class Windows(NamedTuple):
         return result
 
 
+class PadAxis(NamedTuple):
+    """A `MapAxis`."""
+
+    size: int
+    out: int
+    before: int
+    stride: int
+
+    @property
+    def whole(self) -> bool:
+        return self.size == self.out and self.before == 0
+
+
 def pad_amounts(rank: int, pad: Sequence[int]) -> list[tuple[int, int]]:
     """(before, after) for every dimension, from torch's list that starts at the last."""
     pairs = [(pad[i], pad[i + 1]) for i in range(len(pad) - 2, -1, -2)]

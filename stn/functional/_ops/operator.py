@@ -259,7 +259,11 @@ class Operator(ABC):
             buffers = [*args[:count], *allocate()]
             for i, copy in copies.items():
                 buffers[i] = copy(buffers[i])
-            launch(buffers)
+            try:
+                launch(buffers)
+            except Unavailable as error:
+                _select.fall_back(device.type, error)
+                return run_twin(args)
             return buffers[count] if single else tuple(buffers[count:])
 
         return run_kernel

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple, final
+from typing import Any, final
 
 import torch
 from torch import Tensor
 
 from stn.backends._params import DTYPES, MAX_RANK, Padding, RemapParams
-from stn.backends._specs import FLOATS, Number, pad_amounts
+from stn.backends._specs import FLOATS, Number, PadAxis, pad_amounts
 from stn.backends.reference import remap as twin
 from stn.functional import _arguments as arguments
 from stn.functional._arguments import refuse
@@ -20,34 +20,21 @@ from stn.functional._ops.operator import Operator, Rearrange
 _MODES = {padding.name.lower(): padding for padding in Padding}
 
 
-class _Axis(NamedTuple):
-    """A `MapAxis`."""
-
-    size: int
-    out: int
-    before: int
-    stride: int
-
-    @property
-    def whole(self) -> bool:
-        return self.size == self.out and self.before == 0
-
-
-def _describe(axes: list[_Axis], dense: Tensor, **fields: Any) -> RemapParams:
+def _describe(axes: list[PadAxis], dense: Tensor, **fields: Any) -> RemapParams:
     """Order the axes as they lie in `dense`, and join neighbours that are copied as one."""
-    joined: list[_Axis] = []
+    joined: list[PadAxis] = []
     for dim in sorted(reversed(range(dense.dim())), key=dense.stride):
         axis = axes[dim]
         if axis.whole and axis.size == 1:
             continue
         inner = joined[-1] if joined else None
         if inner and inner.whole and axis.whole and axis.stride == inner.stride * inner.size:
-            joined[-1] = _Axis(inner.size * axis.size, inner.size * axis.size, 0, inner.stride)
+            joined[-1] = PadAxis(inner.size * axis.size, inner.size * axis.size, 0, inner.stride)
         else:
             joined.append(axis)
     if len(joined) > MAX_RANK:
         refuse("input", f"have at most {MAX_RANK} dimensions that can't be merged", len(joined))
-    joined = joined or [_Axis(1, 1, 0, 1)]
+    joined = joined or [PadAxis(1, 1, 0, 1)]
     return RemapParams(element_bytes=dense.itemsize, rank=len(joined), axis=tuple(joined), **fields)
 
 
@@ -72,10 +59,10 @@ def _check_pad(shape: Sequence[int], pad: Sequence[int], mode: str) -> None:
     arguments.require_room("pad", _padded_shape(shape, pad))
 
 
-def _pad_axes(input: Tensor, pad: Sequence[int]) -> list[_Axis]:
+def _pad_axes(input: Tensor, pad: Sequence[int]) -> list[PadAxis]:
     ends = pad_amounts(input.dim(), pad)
     return [
-        _Axis(n, n + sum(ends[d]), ends[d][0], input.stride(d)) for d, n in enumerate(input.shape)
+        PadAxis(n, n + sum(ends[d]), ends[d][0], input.stride(d)) for d, n in enumerate(input.shape)
     ]
 
 

@@ -1,0 +1,25 @@
+// The gradient of affine_grid. Here p.stride describes the grid's gradient.
+//
+//   kResultDType  see MatrixGradient::store_total
+#include "cuda/sources.h"
+
+namespace stn {
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    affine_grid_grad(const __grid_constant__ SourceParams p, const __grid_constant__ Tiling t,
+                     In grad, Out theta_grad) {
+  if (block_number() >= t.blocks) return;
+  const Tile tile(p, t);
+  const In item = source_item(p, grad, tile.item);
+  MatrixGradient matrix_grad;
+  for (I row = tile.top; row < tile.bottom; row += tile.step) {
+    Values<R> g[kMostPoints];
+    STN_UNROLL
+    for (int i = 0; i < kPoints; ++i) g[i] = load_grid(p, item, tile.point(row, i));
+    STN_UNROLL
+    for (int i = 0; i < kPoints; ++i) matrix_grad.add(normalised(p, tile.point(row, i)), g[i].at);
+  }
+  matrix_grad.store_total(p, theta_grad, kResultDType);
+}
+
+}  // namespace stn

@@ -1,0 +1,27 @@
+// Average pooling, regular and adaptive.
+#include "cuda/pool.h"
+
+namespace stn {
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    avg_pool(const __grid_constant__ PoolParams p, const __grid_constant__ PoolLayout layout,
+             In input, Out output) {
+  const Pixel<true> pixel(p, layout);
+  Values<R> sum = {};
+  pixel.for_each_member([&](I x, I y, I z, bool counts) {
+    const Values<R> values = pixel.load<R>(input, kDType, pixel.position_of(x, y, z));
+    STN_UNROLL
+    for (int v = 0; v < kVector; ++v) sum.at[v] += counts ? values.at[v] : R(0);
+  });
+
+  const R divisor = pixel.divisor(pixel.at[0], pixel.at[1], pixel.at[2]);
+  STN_UNROLL
+  for (int v = 0; v < kVector; ++v) {
+    const R total = sum_across(sum.at[v], team_size(), kTeamApart);
+    // The lowest integer over -1 has no quotient; negating wraps round, as on the CPU.
+    sum.at[v] = kIsInteger<R> && divisor == R(-1) ? -total : total / divisor;
+  }
+  if (pixel.writes) pixel.target.store(output, kDType, sum);
+}
+
+}  // namespace stn

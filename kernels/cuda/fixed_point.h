@@ -1,0 +1,67 @@
+// Sums that come out the same in any order, because their terms are integers.
+//
+// An image's gradients are scaled by a power of two that puts its largest finite one just below
+// 2^bits, and Python chooses `bits` so that no sum can overflow. Terms go in above a word's two
+// lowest bits. Those record +infinity and -infinity, and a NaN sets both, as their sum would be one.
+//
+//   kWords  per sum; a second word takes what rounding to the first left over
+#pragma once
+
+#include "cuda/elements.h"
+
+namespace stn {
+
+constexpr int kFractionBits = sizeof(R) == 4 ? 23 : 52;
+constexpr int kExponentBias = sizeof(R) == 4 ? 127 : 1023;
+constexpr u64 kPlusInfinity = 1, kMinusInfinity = 2;
+
+// The biased exponent, or 0 if x isn't finite.
+STN_INLINE u32 exponent_of(float x) { return x - x == 0 ? bit_cast<u32>(x) << 1 >> 24 : 0; }
+STN_INLINE u32 exponent_of(double x) { return x - x == 0 ? u32(bit_cast<u64>(x) << 1 >> 53) : 0; }
+
+STN_INLINE R power_of_two(int exponent) {
+  const u64 bits = u64(exponent + kExponentBias) << kFractionBits;
+  return sizeof(R) == 4 ? R(bit_cast<float>(u32(bits))) : R(bit_cast<double>(bits));
+}
+
+// In two steps, because the whole factor may be out of R's range.
+STN_INLINE R times_power_of_two(R x, int exponent) {
+  return x * power_of_two(exponent / 2) * power_of_two(exponent - exponent / 2);
+}
+
+class FixedPoint {
+ public:
+  // `peak` is the largest exponent_of among the gradients.
+  STN_INLINE FixedPoint(u64 peak, i64 bits)
+      : exponent_(int(bits) - (int(peak) - kExponentBias + 1)), second_bits_(int(bits) - 2) {}
+
+  STN_INLINE R scaled(R grad) const { return times_power_of_two(grad, exponent_); }
+
+  // `term` is a weight times a scaled gradient.
+  STN_INLINE void add(u64* sum, R term) const {
+    if (term - term != 0) {
+      atomicOr(sum, (term < 0 ? 0 : kPlusInfinity) | (term > 0 ? 0 : kMinusInfinity));
+      return;
+    }
+    const R whole = round_even(term);
+    atomicAdd(sum, u64(i64(whole)) << 2);
+    if (kWords == 2) {
+      atomicAdd(sum + 1, u64(i64(round_even((term - whole) * power_of_two(second_bits_)))));
+    }
+  }
+
+  STN_INLINE R value(const i64* sum) const {
+    R total = R(sum[0] >> 2);
+    if (kWords == 2) total += R(sum[1]) * power_of_two(-second_bits_);
+    total = times_power_of_two(total, -exponent_);
+    const R infinity = R(bit_cast<float>(0x7f800000));
+    return (sum[0] & 3) == 0 ? total
+                             : (sum[0] & kPlusInfinity ? infinity : R(0)) -
+                                   (sum[0] & kMinusInfinity ? infinity : R(0));
+  }
+
+ private:
+  int exponent_, second_bits_;
+};
+
+}  // namespace stn

@@ -1,0 +1,72 @@
+// The gradient of pad: each input gathers the outputs that read it, in a fixed order.
+//
+//   kDType  of both gradients
+//
+// A bundle is adjacent along the innermost axis, or else runs along the outermost. That axis is
+// whole unless kVector is 1.
+#include "cuda/bundle.h"
+#include "cuda/remap.h"
+
+namespace stn {
+
+// Inputs farther from both ends than the padding is wide need none of readers_of's divisions.
+STN_INLINE Readers<I> readers_along(const MapAxis& axis, I i) {
+  const I before = I(axis.before), in = I(axis.in), after = I(axis.out) - in - before;
+  const I margin = larger(larger(before, -before), larger(after, -after));
+  if (i > margin && i < in - 1 - margin) return {{i + before, 0}, {1, 0}, 1};
+  return readers_of(axis, kPadding, i);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    fold(const __grid_constant__ RemapParams p, const __grid_constant__ RemapLayout layout, In grad,
+         Out input_grad) {
+  I rest = thread_number();
+  if (rest >= I(layout.threads)) return;
+
+  const int last = kRank - 1;
+  Bundle source = {}, target = {};
+  Readers<I> readers[kMaxRank];
+  I stride[kMaxRank], pick[kMaxRank];
+  bool more = true;
+  STN_UNROLL
+  for (int a = 0; a < kRank; ++a) {
+    I i = a == last ? rest * planes_per_bundle() : take_digit(rest, layout.size[a]);
+    if (a == 0 && kAdjacent) i *= kVector;
+    stride[a] = a == 0 ? 1 : stride[a - 1] * I(p.axis[a - 1].out);
+    target.first += i * I(p.axis[a].stride);
+    if (a == last) {
+      source.count = target.count = I(p.axis[a].in) - i;
+      source.step = stride[a];
+      target.step = I(p.axis[a].stride);
+    }
+    if (kWhole(a)) {
+      source.first += i * stride[a];
+    } else {
+      readers[a] = readers_along(p.axis[a], i);
+      pick[a] = 0;
+      more &= readers[a].size() > 0;
+    }
+  }
+
+  Values<R> sum = {};
+  while (more) {
+    // `pick` counts through the readers of all axes, as an odometer does.
+    I at = 0;
+    bool carry = true;
+    STN_UNROLL
+    for (int a = 0; a < kRank; ++a) {
+      if (kWhole(a)) continue;
+      at += readers[a][pick[a]] * stride[a];
+      pick[a] += carry;
+      carry = pick[a] == readers[a].size();
+      if (carry) pick[a] = 0;
+    }
+    more = !carry;
+    const Values<R> g = source.load<R>(grad, kDType, at);
+    STN_UNROLL
+    for (int v = 0; v < kVector; ++v) sum.at[v] += g.at[v];
+  }
+  target.store(input_grad, kDType, sum);
+}
+
+}  // namespace stn

@@ -1,0 +1,58 @@
+// Max pooling, regular and adaptive.
+//
+//   kIndexDType  of the argmax, or -1 for none
+#include "cuda/pool.h"
+
+namespace stn {
+
+// The maximum of an empty window.
+STN_INLINE R lowest() {
+  if (!kIsInteger<R>) return R(bit_cast<float>(0xff800000));
+  return kDType == kUInt8 ? R(0) : R(i64(~u64(0) << (8 * size_of(kDType) - 1)));
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    max_pool(const __grid_constant__ PoolParams p, const __grid_constant__ PoolLayout layout,
+             In input, Out output, Out indices) {
+  const Pixel<true> pixel(p, layout);
+  const Span<I>* span = pixel.span;
+  const bool empty = span[0].count == 0 || span[1].count == 0 || span[2].count == 0;
+  Values<R> best;
+  Values<I> where;
+  STN_UNROLL
+  for (int v = 0; v < kVector; ++v) {
+    best.at[v] = lowest();
+    where.at[v] = empty ? -1 : pixel.position_of(span[0].first, span[1].first, span[2].first);
+  }
+
+  pixel.for_each_member([&](I x, I y, I z, bool counts) {
+    const I place = pixel.position_of(x, y, z);
+    const Values<R> values = pixel.load<R>(input, kDType, place);
+    STN_UNROLL
+    for (int v = 0; v < kVector; ++v) {
+      const bool take = counts & replaces_maximum(values.at[v], best.at[v]);
+      best.at[v] = take ? values.at[v] : best.at[v];
+      where.at[v] = take ? place : where.at[v];
+    }
+  });
+
+  // Of two candidates, the later in memory challenges the earlier, as it would for one thread.
+  STN_UNROLL
+  for (int distance = kTeamApart; distance < kTeamApart * team_size(); distance *= 2) {
+    STN_UNROLL
+    for (int v = 0; v < kVector; ++v) {
+      const R rival = exchange(best.at[v], distance);
+      const I place = exchange(where.at[v], distance);
+      const bool take = place >= where.at[v] ? replaces_maximum(rival, best.at[v])
+                                             : !replaces_maximum(best.at[v], rival);
+      best.at[v] = take ? rival : best.at[v];
+      where.at[v] = take ? place : where.at[v];
+    }
+  }
+
+  if (!pixel.writes) return;
+  pixel.target.store(output, kDType, best);
+  if (kIndexDType >= 0) pixel.target.store(indices, kIndexDType, where);
+}
+
+}  // namespace stn

@@ -1,0 +1,94 @@
+// Reading grids and matrices, and writing their gradients.
+//
+//   kKind, kSourceDType  as in SourceParams
+//   kGridPairs           whether a 2D grid's (x, y) can be read as one vector
+#pragma once
+
+#include "cuda/tiles.h"
+
+namespace stn {
+
+STN_INLINE int matrix_rows() { return kKind == kProjective ? D + 1 : D; }
+
+// Each lane works out one entry, because that takes float64, which most GPUs are slow at.
+STN_INLINE Matrix<R, D> load_matrix(const SourceParams& p, In theta) {
+  const int entry = smaller<int>(threadIdx.x % kWarp, matrix_rows() * (D + 1) - 1);
+  const int row = entry / (D + 1), column = entry % (D + 1);
+  const i64 at = row * p.stride[1] + column * p.stride[2];
+  const R mine = matrix_entry<R>(p, row, column, load_one<double>(theta, kSourceDType, at));
+  Matrix<R, D> matrix = {};
+  STN_UNROLL
+  for (int e = 0; e < matrix_rows() * (D + 1); ++e) {
+    matrix.entry[e / (D + 1)][e % (D + 1)] = __shfl_sync(kAllLanes, mine, e);
+  }
+  STN_UNROLL
+  for (int a = 0; a < D; ++a) matrix.shift[a] = R(p.shift[a]);
+  return matrix;
+}
+
+// For affine_grid. Dividing, rather than scaling M, puts the corners on exactly 1.
+STN_INLINE Point normalised(const SourceParams& p, Point point) {
+  STN_UNROLL
+  for (int a = 0; a < D; ++a) point.position[a] /= R(p.unit[a]);
+  return point;
+}
+
+STN_INLINE In source_item(const SourceParams& p, In source, I n) {
+  return advance(source, kSourceDType, p.batch == 1 ? 0 : n * p.stride[0]);
+}
+
+STN_INLINE Values<R> load_grid(const SourceParams& p, In item, const Point& point) {
+  if (kGridPairs) return load<R>(item, kSourceDType, 2 * point.number, 2);
+  Values<R> entry;
+  STN_UNROLL
+  for (int a = 0; a < D; ++a) {
+    entry.at[a] = load_one<R>(item, kSourceDType, point.number * I(p.stride[1]) + a * p.stride[2]);
+  }
+  return entry;
+}
+
+// Writes a point of item n of a dense grid.
+STN_INLINE void store_grid(const SourceParams& p, Out grid, I n, const Point& point,
+                           const R* entry) {
+  const i64 points = p.size[0] * p.size[1] * p.size[2];
+  const Out item = advance(grid, kSourceDType, n * points * D);
+  if (!point.real) return;
+  if (kGridPairs) return store(item, kSourceDType, 2 * point.number, 2, entry);
+  STN_UNROLL
+  for (int a = 0; a < D; ++a) {
+    store_one(item, kSourceDType, p.planar_grad ? a * points + point.number : point.number * D + a,
+              entry[a]);
+  }
+}
+
+// A thread's share of the gradient of M.
+struct MatrixGradient {
+  R sum[D + 1][D + 1] = {};
+
+  STN_INLINE void add(const Point& point, const R* grad) {
+    STN_UNROLL
+    for (int row = 0; row < matrix_rows(); ++row) {
+      add_row_gradient<D>(point.real ? grad[row] : R(0), point.position, sum[row]);
+    }
+  }
+
+  // Writes the block's share of theta's gradient as matrix number block_number(). Unless that is
+  // the whole, it is in float64 and sum_parts.cu goes on. No atomics: the order never varies.
+  STN_INLINE void store_total(const SourceParams& p, Out matrices, int dtype) const {
+    __shared__ R of_warp[kThreads / kWarp][(D + 1) * (D + 1)];
+    const int entries = matrix_rows() * (D + 1), thread = threadIdx.x;
+    STN_UNROLL
+    for (int e = 0; e < entries; ++e) {
+      const R total = sum_across(sum[e / (D + 1)][e % (D + 1)], kWarp);
+      if (thread % kWarp == 0) of_warp[thread / kWarp][e] = total;
+    }
+    __syncthreads();
+    if (thread >= entries) return;
+    double total = 0;
+    for (u32 warp = 0; warp < blockDim.x / kWarp; ++warp) total += of_warp[warp][thread];
+    store_one(matrices, dtype, i64(block_number()) * entries + thread,
+              total * p.factor[thread / (D + 1)][thread % (D + 1)]);
+  }
+};
+
+}  // namespace stn

@@ -1,0 +1,150 @@
+// What the sampler's three kernels share: a point's taps, and the loop over its channels.
+//
+//   kDType, kPadding(a)  as in SampleParams
+//   kFilled              whether the fill is other than 0
+//   kPaired              whether find_pair applies, which takes half the instructions of find_taps
+//   kUnitStride          whether the image's x stride is 1, so that neighbours share an address
+//   kVector              adjacent channels in one access
+//   kChannels            their number, if it is small enough to unroll, or else 0
+#pragma once
+
+#include "cuda/sources.h"
+
+namespace stn {
+
+constexpr int kTaps = D == 2 ? K * K : K * K * K;
+constexpr int kChannelsInFlight = kTaps <= 4 ? 4 : kTaps <= 8 ? 2 : 1;
+
+// Which of its K taps axis a contributes to `tap`.
+STN_INLINE int along(int tap, int a) { return (a == 0 ? tap : a == 1 ? tap / K : tap / K / K) % K; }
+
+STN_INLINE R fill_of(const SampleParams& p) { return kFilled ? R(p.fill) : R(0); }
+
+struct Stencil {
+  Point point;
+  R pixel[D];
+  Taps<R, K> taps[D];
+  R weight[D][K], slope[D][K];
+  I offset[D][K];
+
+  STN_INLINE I tap_offset(int tap) const {
+    I sum = 0;
+    STN_UNROLL
+    for (int a = D - 1; a >= 0; --a) sum += offset[a][along(tap, a)];
+    return sum;
+  }
+
+  STN_INLINE R tap_weight(int tap) const {
+    R product = weight[0][along(tap, 0)];
+    STN_UNROLL
+    for (int a = 1; a < D; ++a) product *= weight[a][along(tap, a)];
+    return product;
+  }
+
+  // Every tap of kVector channels.
+  STN_INLINE void fetch(In channel, R (&value)[kMostValues][kTaps]) const {
+    STN_UNROLL
+    for (int tap = 0; tap < kTaps; ++tap) {
+      const Values<R> found = load<R>(channel, kDType, tap_offset(tap), kVector);
+      STN_UNROLL
+      for (int v = 0; v < kVector; ++v) value[v][tap] = found.at[v];
+    }
+  }
+};
+
+// A tile with its source of coordinates. The whole block must construct it.
+struct Sampler : Tile {
+  Matrix<R, D> matrix;
+
+  STN_INLINE Sampler(const SampleParams& p, const Tiling& t, In source)
+      : Tile(p.source, t), p_(p), source_(source_item(p.source, source, item)) {
+    if (kKind >= kAffine) matrix = load_matrix(p.source, source_);
+  }
+
+  // The stencils of this thread's points in the step that starts at `row`.
+  STN_INLINE void find(I row, Stencil (&stencils)[kMostPoints]) const {
+    Values<R> entry[kMostPoints];
+    STN_UNROLL
+    for (int i = 0; i < kPoints; ++i) {
+      stencils[i].point = point(row, i);
+      if (kKind < kAffine) entry[i] = load_grid(p_.source, source_, stencils[i].point);
+    }
+    STN_UNROLL
+    for (int i = 0; i < kPoints; ++i) {
+      Stencil& stencil = stencils[i];
+      if (kKind == kAffine) matrix.affine(stencil.point.position, stencil.pixel);
+      if (kKind == kProjective) matrix.projective(stencil.point.position, stencil.pixel);
+      STN_UNROLL
+      for (int a = 0; a < D; ++a) {
+        const Axis<R> axis = {R(p_.image_size[a]), kPadding(a)};
+        if (kKind < kAffine) stencil.pixel[a] = to_pixel(entry[i].at[a], stencil.point, a, axis);
+        find_along(stencil, a, axis);
+      }
+    }
+  }
+
+ private:
+  STN_INLINE R to_pixel(R entry, const Point& point, int a, const Axis<R>& axis) const {
+    const SourceParams& source = p_.source;
+    const R shift =
+        kKind == kOffsets ? point.position[a] + output_centre<R>(source, a) : R(source.shift[a]);
+    return grid_to_pixel(entry, R(source.scale[a]), shift, axis);
+  }
+
+  STN_INLINE void find_along(Stencil& stencil, int a, const Axis<R>& axis) const {
+    Taps<R, K>& taps = stencil.taps[a];
+    taps = taps_at(stencil.pixel[a], axis);
+    const I stride = a == 0 && kUnitStride ? 1 : I(p_.image_stride[a]);
+    STN_UNROLL
+    for (int k = 0; k < K; ++k) {
+      stencil.weight[a][k] = taps.weight[k];
+      stencil.slope[a][k] = taps.slope[k];
+      stencil.offset[a][k] = (kPaired ? I(taps.index[0]) + k : I(taps.index[k])) * stride;
+    }
+  }
+
+  template <int N = K>
+  static STN_INLINE Taps<R, N> taps_at(R x, const Axis<R>& axis) {
+    if constexpr (N == 2) {
+      if (kPaired) return find_pair(x, axis);
+    }
+    return find_taps<N>(x, axis);
+  }
+
+  const SampleParams& p_;
+  In source_;
+};
+
+STN_INLINE i64 image_offset(const SampleParams& p, I n, I c) {
+  return (p.image_batch == 1 ? 0 : n * p.image_batch_stride) + c * p.image_channel_stride;
+}
+
+STN_INLINE In image_channel(const SampleParams& p, In image, I n, I c) {
+  return advance(image, kDType, image_offset(p, n, c));
+}
+
+template <class Pointer>
+STN_INLINE Pointer out_channel(const SampleParams& p, Pointer output, I n, I c) {
+  return advance(output, kDType, n * p.out_batch_stride + c * p.out_channel_stride);
+}
+
+STN_INLINE I out_offset(const SampleParams& p, const Point& point) {
+  return point.number * I(p.out_point_stride);
+}
+
+// Calls visit(c) with the first of each vector of channels that is this thread's.
+template <class F>
+STN_INLINE void for_each_channel(const SampleParams& p, const Tiling& t, const Tile& tile,
+                                 F visit) {
+  if (kChannels > 0) {
+    STN_UNROLL
+    for (int c = 0; c < kChannels; c += kVector) visit(c);
+    return;
+  }
+  const I first = tile.group * I(t.channels);
+  const I end = first + smaller(I(t.channels), I(p.channels) - first);
+#pragma unroll(kVector > 1 ? 1 : kChannelsInFlight)
+  for (I c = first + tile.lane * kVector; c < end; c += kLanes * kVector) visit(c);
+}
+
+}  // namespace stn

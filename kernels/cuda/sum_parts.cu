@@ -1,0 +1,22 @@
+// Adds up the blocks' shares of a matrix's gradient, with one block for each entry of each matrix.
+//
+//   kDType  of the gradient
+#include "cuda/elements.h"
+
+namespace stn {
+
+// `parts` is (matrices, count, entries).
+extern "C" __global__ void __launch_bounds__(kThreads)
+    sum_parts(i64 matrices, i64 count, Divisor entries, const double* parts, Out theta_grad) {
+  I n = block_number();
+  const I entry = take_digit(n, entries);
+  if (n >= matrices) return;
+  double sum = 0;
+  for (i64 part = threadIdx.x; part < count; part += blockDim.x) {
+    sum += read(parts + (n * count + part) * entries.value + entry);
+  }
+  sum = sum_across(sum, blockDim.x);
+  if (threadIdx.x == 0) store_one(theta_grad, kDType, block_number(), sum);
+}
+
+}  // namespace stn

@@ -1,0 +1,45 @@
+"""Compiled kernels on disk. The cache only saves time, so no failure of it is an error."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import uuid
+from pathlib import Path
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("STN_CUDA_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stn" / "cuda"
+
+
+def read(key: str) -> bytes | None:
+    """The entry, unless it is missing or damaged."""
+    try:
+        data = (folder() / key).read_bytes()
+    except (OSError, RuntimeError):  # the second, if there is no home at all
+        return None
+    digest, image = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
+    return image if digest == _digest(key, image) else None
+
+
+def write(key: str, image: bytes) -> None:
+    with contextlib.suppress(OSError, RuntimeError):
+        path = folder() / key
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Renamed into place, so that another process sees all of an entry or none.
+        partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+        try:
+            partial.write_bytes(_digest(key, image) + image)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _digest(key: str, image: bytes) -> bytes:
+    # The driver trusts an image's own lengths and offsets, so a damaged one must never reach it.
+    return hashlib.sha256(key.encode() + image).digest()

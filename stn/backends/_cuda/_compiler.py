@@ -1,0 +1,95 @@
+"""Compiles the CUDA sources with NVRTC. This needs no GPU, and no header but the project's own."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cuda.bindings import nvrtc
+
+from stn.backends._base import Unavailable
+from stn.backends._cuda import _cache
+
+# No contraction, as on the CPU: forward and backward must round a coordinate alike.
+FLAGS = ("--std=c++17", "--device-as-default-execution-space", "--fmad=false")
+
+
+class Compiled(NamedTuple):
+    image: bytes  # a cubin, or PTX
+    log: str
+
+
+def cached_image(source: str, architecture: int) -> bytes:
+    """What the driver of a GPU of this architecture can load."""
+    flags = (*FLAGS, f"--gpu-architecture={target_for(architecture)}")
+    key = hashlib.sha256(repr((source, headers(), flags, version())).encode()).hexdigest()
+    image = _cache.read(key)
+    if image is None:
+        image = compile_source(source, flags).image
+        _cache.write(key, image)
+    return image
+
+
+def compile_source(source: str, flags: Sequence[str]) -> Compiled:
+    names, texts = (list(column) for column in zip(*headers(), strict=True))
+    (program,) = _call(
+        nvrtc.nvrtcCreateProgram, source.encode(), b"stn.cu", len(names), texts, names
+    )
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [f.encode() for f in flags])
+        log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        text = log.rstrip(b"\0").decode(errors="replace").strip()
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise Unavailable(f"NVRTC could not compile a kernel ({status.name}):\n{text}")
+        if any("=compute_" in flag for flag in flags):
+            return Compiled(_fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), text)
+        return Compiled(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), text)
+    finally:
+        _call(nvrtc.nvrtcDestroyProgram, program)
+
+
+def target_for(architecture: int) -> str:
+    """The GPU's own machine code, or PTX for its driver to finish if NVRTC is older than it."""
+    (known,) = _call(nvrtc.nvrtcGetSupportedArchs)
+    if architecture in known:
+        return f"sm_{architecture}"
+    # Parameters are read in place (__grid_constant__), which starts with sm_70.
+    if older := [n for n in known if 70 <= n < architecture]:
+        return f"compute_{max(older)}"
+    raise Unavailable(f"this NVRTC can't compile the kernels for sm_{architecture}")
+
+
+@functools.cache
+def version() -> tuple[int, ...]:
+    try:
+        return tuple(_call(nvrtc.nvrtcVersion))
+    except (RuntimeError, OSError) as error:  # the bindings load the library at the first call
+        raise Unavailable(f"NVRTC can't be loaded: {error}") from error
+
+
+@functools.cache
+def headers() -> tuple[tuple[bytes, bytes], ...]:
+    """The name and text of every file that a kernel may include."""
+    package = Path(__file__).parents[2]
+    for root in (package / "kernels", package.parent / "kernels"):  # installed, or a checkout
+        if (root / "cuda" / "threads.h").exists():
+            patterns = ("common/*.h", "cuda/*.h", "cuda/*.cu")
+            paths = sorted(path for pattern in patterns for path in root.glob(pattern))
+            return tuple((p.relative_to(root).as_posix().encode(), p.read_bytes()) for p in paths)
+    raise Unavailable(f"the CUDA sources are missing from {package}; install the package again")
+
+
+def _call(function: Callable[..., Any], *args: Any) -> list[Any]:
+    status, *results = function(*args)
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise Unavailable(f"{function.__name__} failed with {status.name}")
+    return results
+
+
+def _fetch(program: Any, get_size: Callable[..., Any], get: Callable[..., Any]) -> bytes:
+    buffer = bytearray(*_call(get_size, program))
+    _call(get, program, buffer)
+    return bytes(buffer)

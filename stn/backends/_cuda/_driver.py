@@ -1,0 +1,82 @@
+"""The calls into the CUDA driver: all of the backend that only a GPU can run."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+from torch import Tensor
+
+from stn.backends._base import Unavailable
+from stn.backends._cuda import _compiler
+from stn.backends._cuda._launch import Arguments, Gpu, Variant
+
+# What torch means by stream 0. Spelled out, since the bindings can be set to read 0 otherwise.
+_LEGACY_STREAM = 1
+
+
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    status, *results = function(*args)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"{function.__name__} failed with {status.name}")
+    return results[0] if results else None
+
+
+class DriverGpu(Gpu):
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._functions: dict[Variant, Any] = {}
+        self._loading = threading.Lock()
+        major, minor = torch.cuda.get_device_capability(index)
+        self.architecture = 10 * major + minor
+        try:
+            _call(driver.cuInit, 0)
+            # torch works in the primary context. It is kept for good, and so are the modules.
+            self._context = _call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, index))
+        except RuntimeError as error:
+            raise Unavailable(f"the CUDA driver can't be used: {error}") from error
+
+    def load(self, variant: Variant) -> Any:
+        with self._loading:
+            if variant not in self._functions:
+                image = _compiler.cached_image(variant.source(), self.architecture)
+                try:
+                    self._functions[variant] = self._load(image, variant.kernel)
+                except RuntimeError as error:
+                    raise Unavailable(f"{variant.kernel} can't be loaded: {error}") from error
+            return self._functions[variant]
+
+    def launch(
+        self,
+        function: Any,
+        grid: tuple[int, int],
+        threads: int,
+        constants: Sequence[Any],
+        tensors: Sequence[Tensor],
+    ) -> None:
+        arguments = Arguments(constants, [tensor.data_ptr() for tensor in tensors])
+        stream = torch._C._cuda_getCurrentRawStream(self._index) or _LEGACY_STREAM
+        shape = (*grid, 1, threads, 1, 1, 0)  # the grid, a block, and no dynamic shared memory
+        self._in_context(driver.cuLaunchKernel, function, *shape, stream, arguments.address, 0)
+
+    def _load(self, image: bytes, name: str) -> Any:
+        # Loading allocates, which a graph capture in progress forbids unless the thread says that
+        # it is no part of the graph.
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        before = self._in_context(driver.cuThreadExchangeStreamCaptureMode, relaxed)
+        try:
+            module = self._in_context(driver.cuModuleLoadData, image)
+            return self._in_context(driver.cuModuleGetFunction, module, name.encode())
+        finally:
+            self._in_context(driver.cuThreadExchangeStreamCaptureMode, before)
+
+    def _in_context(self, function: Callable[..., Any], *args: Any) -> Any:
+        # The thread may have another GPU's context, or none yet if it is one of autograd's.
+        _call(driver.cuCtxPushCurrent, self._context)
+        try:
+            return _call(function, *args)
+        finally:
+            _call(driver.cuCtxPopCurrent)

@@ -1,0 +1,149 @@
+"""What the planners work with: variants of a kernel, their arguments, and a GPU to run them on."""
+
+from __future__ import annotations
+
+import ctypes
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from stn.backends._params import DTYPES
+
+WARP = 32
+THREADS = 256  # kThreads
+MOST_VALUES = 8  # kMostValues
+VECTOR_BYTES = 16
+# Threads that fill a large GPU. Being a constant, it makes the order of sums the same on any GPU.
+BUSY = 2**18
+MOST_BLOCKS = 2**31 - 1  # along a grid's first dimension
+NARROW = 2**31 - 2**16  # 32-bit indices serve below this, which leaves room for spare threads
+
+ITEMSIZE = {code: dtype.itemsize for dtype, code in DTYPES.items()}
+
+Run = Callable[..., None]  # takes tensors
+Option = int | tuple[int, ...]  # one value, or one per axis
+
+
+class Variant(NamedTuple):
+    """One compilation of ``kernels/cuda/<kernel>.cu``. ``threads.h`` explains the prelude."""
+
+    kernel: str
+    types: tuple[tuple[str, str | int], ...]  # and the constants that templates take
+    options: tuple[tuple[str, Option], ...]
+
+    def source(self, declare: Callable[[str, Option], str] | None = None) -> str:
+        """The text to compile. ``declare`` replaces the declaration of options as constants."""
+        prelude = [
+            f"using {name} = {value};" if isinstance(value, str) else _constant(name, value)
+            for name, value in self.types
+        ]
+        prelude += [(declare or _constant)(name, value) for name, value in self.options]
+        lines = ['#include "common/portable.h"', "namespace stn {", *prelude, "}"]
+        return "\n".join([*lines, f'#include "cuda/{self.kernel}.cu"', ""])
+
+
+def _constant(name: str, value: Option) -> str:
+    if isinstance(value, int):
+        return f"constexpr int {name} = {value:d};"
+    choices = "".join(f"a == {a} ? {entry:d} : " for a, entry in enumerate(value))
+    return f"STN_INLINE int {name}(int a) {{ return {choices}0; }}"
+
+
+class Gpu(ABC):
+    architecture: int  # 90 for sm_90
+
+    @abstractmethod
+    def load(self, variant: Variant) -> Any:
+        """The function to launch. Raises `Unavailable` if it can't be compiled or loaded."""
+
+    @abstractmethod
+    def launch(
+        self,
+        function: Any,
+        grid: tuple[int, int],
+        threads: int,
+        constants: Sequence[Any],
+        tensors: Sequence[Tensor],
+    ) -> None:
+        """Queue a kernel whose parameters are these ctypes values and then the tensors' data."""
+
+
+class Arguments:
+    """CUDA's ``kernelParams``: while this object lives, `address` holds a pointer to each value."""
+
+    __slots__ = ("_pointers", "_table", "address")
+
+    def __init__(self, constants: Sequence[Any], pointers: Sequence[int]) -> None:
+        self._pointers = array("Q", pointers)
+        first = self._pointers.buffer_info()[0]
+        self._table = array(
+            "Q", [*map(ctypes.addressof, constants), *range(first, first + 8 * len(pointers), 8)]
+        )
+        self.address = self._table.buffer_info()[0]
+
+
+class Target(NamedTuple):
+    """What a planner must know besides an operator's parameters."""
+
+    gpu: Gpu
+    aligned: bool  # whether every tensor starts at a multiple of VECTOR_BYTES
+    deterministic: bool
+
+    def kernel(
+        self,
+        name: str,
+        types: dict[str, Any],
+        options: dict[str, Any],
+        blocks: int,
+        threads: int,
+        *constants: Any,
+    ) -> Run:
+        function = self.gpu.load(Variant(name, tuple(types.items()), tuple(options.items())))
+        rows = ceil_div(blocks, MOST_BLOCKS)
+        grid, launch = (ceil_div(blocks, rows), rows), self.gpu.launch
+        return lambda *tensors: launch(function, grid, threads, constants, tensors)
+
+    def vector(self, itemsize: int, *multiples: int, most: int = MOST_VALUES) -> int:
+        """How many adjacent elements can move as one, given the sizes and strides round them."""
+        count = max(min(VECTOR_BYTES // itemsize, most), 1) if self.aligned else 1
+        while any(n % count for n in multiples):
+            count //= 2
+        return count
+
+
+class Divisor(ctypes.Structure):
+    """Granlund and Montgomery's constants for dividing by a multiplication; see ``take_digit``."""
+
+    _fields_ = (("value", ctypes.c_int64), ("magic", ctypes.c_uint32), ("shift", ctypes.c_uint32))
+
+    def __init__(self, value: int) -> None:
+        shift = (value - 1).bit_length()
+        super().__init__(value, 2**32 * (2**shift - value) // value + 1, shift)
+
+
+def index_type(*reaches: int) -> str:
+    """The narrowest ``I`` that holds these numbers."""
+    return "i32" if max(reaches) < NARROW else "i64"
+
+
+def planes_per_thread(planes: int, elements: int, itemsize: int) -> int:
+    """How many planes a thread should take, for about a vector's worth of bytes in flight."""
+    count = min(max(VECTOR_BYTES // itemsize, 2), MOST_VALUES) if elements >= 2 * BUSY else 1
+    return min(count, planes)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_above(n: int) -> int:
+    """The least power of two that is n or more."""
+    return 1 << (n - 1).bit_length()
+
+
+def power_below(n: int) -> int:
+    """The greatest power of two that is n or less, and at least 1."""
+    return 1 << max(n.bit_length() - 1, 0)

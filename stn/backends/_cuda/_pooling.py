@@ -1,0 +1,183 @@
+"""Plans the launches of the pooling kernels. ``kernels/cuda/pool.h`` explains their options."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stn.backends._cuda._launch import (
+    BUSY,
+    ITEMSIZE,
+    THREADS,
+    WARP,
+    Divisor,
+    Run,
+    Target,
+    ceil_div,
+    index_type,
+    planes_per_thread,
+    power_above,
+    power_below,
+)
+from stn.backends._params import DTYPES, PoolParams
+
+_INDEX_DTYPES = {0: -1} | {t.itemsize: DTYPES[t] for t in (torch.int16, torch.int32, torch.int64)}
+_COMPUTED_AS = {DTYPES[t]: "float" for t in (torch.float32, torch.float16, torch.bfloat16)} | {
+    DTYPES[torch.float64]: "double",
+    DTYPES[torch.int64]: "i64",
+}
+# Larger windows tend to follow the input's size, and each new constant costs a compilation.
+_LARGEST_CONSTANT = 8
+_MOST_UNROLLED = 27
+
+
+class PoolLayout(ctypes.Structure):
+    _fields_ = (("bundles", ctypes.c_int64), ("vectors", Divisor), ("size", Divisor * 3))
+
+
+class _Axis(NamedTuple):
+    """A `Window`."""
+
+    size: int
+    out: int
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+
+    @classmethod
+    def tiled(cls, size: int, out: int) -> _Axis:
+        return cls(size, out, size // out, size // out, 0, 1)
+
+    @property
+    def extent(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def is_one_window(self) -> bool:
+        return self.out == 1 and self.padding == 0 and self.kernel == self.extent == self.size
+
+    def members(self, forward: bool) -> int:
+        """The most that a span can have."""
+        if self.kernel:
+            return self.kernel if forward else ceil_div(self.extent, self.stride)
+        read, written = (self.size, self.out) if forward else (self.out, self.size)
+        return min(ceil_div(read, written) + 1, read)
+
+    def is_full(self, forward: bool) -> bool:
+        """Whether every span has that many."""
+        end = (self.out - 1) * self.stride + self.extent
+        if self.kernel == 0 or self.padding:
+            return False
+        return end <= self.size if forward else end >= self.size and self.extent == self.stride
+
+    @property
+    def reach(self) -> int:
+        if self.kernel == 0:
+            return (self.size + 1) * (self.out + 1)
+        return self.size + 2 * self.padding + self.stride + self.extent + self.dilation
+
+
+def _simplified(p: PoolParams) -> list[_Axis]:
+    """The same windows in the form that takes the least arithmetic."""
+    axes = [
+        _Axis(getattr(w, "in"), w.out, w.kernel, w.stride, w.padding, w.dilation) for w in p.axis
+    ]
+    axes = [_Axis.tiled(w.size, w.out) if not w.kernel and w.size % w.out == 0 else w for w in axes]
+    while len(axes) > 1 and axes[0].is_one_window and axes[1].is_one_window:
+        axes[:2] = [_Axis.tiled(axes[0].size * axes[1].size, 1)]
+    while len(axes) > 1 and axes[-1].is_one_window and axes[-1].size == 1:
+        axes.pop()
+    return axes
+
+
+def _team(members: list[int], bundles: int, planar: bool) -> list[int]:
+    """How many threads share a window along each axis."""
+    # In a plane, a long row of a window is read fastest by neighbouring threads. Beyond that, a
+    # window is shared only while the GPU would otherwise be idle.
+    size = min(power_below(members[0] // 4), WARP) if planar and members[0] >= 16 else 1
+    size = max(size, power_below(min(BUSY // bundles, math.prod(members) // 16)))
+    size = min(size, THREADS if planar else WARP)
+    team = []
+    for count in members:
+        team.append(min(size, power_above(count)))
+        size //= team[-1]
+    return team
+
+
+def _constant(value: int) -> int:
+    return value if value <= _LARGEST_CONSTANT else -1
+
+
+def _plan(name: str, given: PoolParams, target: Target, *, forward: bool) -> Run:
+    axes = _simplified(given)
+    rank = len(axes)
+    axes += [_Axis.tiled(1, 1)] * (3 - rank)
+    p = PoolParams.from_buffer_copy(given)
+    p.axis = tuple(axes)
+
+    written = [w.out if forward else w.size for w in axes]
+    largest = p.planes * p.channels * math.prod(max(w.size, w.out) for w in axes)
+    vector = target.vector(ITEMSIZE[p.dtype], p.channels)
+    adjacent = vector > 1
+    if adjacent:
+        planes, vectors = p.planes, p.channels // vector
+    else:
+        vector = planes_per_thread(p.planes, largest, ITEMSIZE[p.dtype])
+        if p.planes * p.channels * math.prod(written) * WARP < BUSY * vector:
+            vector = 1  # a few large windows, for which threads are scarce
+        planes, vectors = ceil_div(p.planes, vector), p.channels
+    bundles = planes * vectors * math.prod(written)
+
+    members = [w.members(forward) for w in axes]
+    team = _team(members, bundles, p.channels == 1) if forward else [1, 1, 1]
+    bounds: list[int] = []
+    for count, threads in zip(members, team, strict=True):
+        room = min(_MOST_UNROLLED // math.prod(max(n, 1) for n in bounds), _LARGEST_CONSTANT)
+        bounds.append(count if threads == 1 and count <= room else 0)
+
+    per_block = THREADS // math.prod(team)
+    reach = max(largest, abs(p.divisor), *(w.reach for w in axes))
+    options = {
+        "kDType": p.dtype,
+        "kIndexDType": _INDEX_DTYPES[p.index_bytes],
+        "kRank": rank,
+        "kPlanar": p.channels == 1,
+        "kVector": vector,
+        "kAdjacent": adjacent,
+        "kKernel": tuple(_constant(w.kernel) for w in axes),
+        "kStride": tuple(_constant(w.stride) for w in axes),
+        "kDilated": any(w.dilation > 1 for w in axes),
+        "kBound": tuple(bounds),
+        "kFull": all(w.is_full(forward) for w in axes),
+        "kTeam": tuple(team),
+        "kTeamApart": 1 if p.channels == 1 else per_block,
+    }
+    types = {"I": index_type(reach), "R": _COMPUTED_AS.get(p.dtype, "i32")}
+    layout = PoolLayout(bundles, Divisor(vectors), tuple(map(Divisor, written)))
+    return target.kernel(name, types, options, ceil_div(bundles, per_block), THREADS, p, layout)
+
+
+def max_pool(p: PoolParams, target: Target) -> Run:
+    kernel = _plan("max_pool", p, target, forward=True)
+
+    def without_indices(input: Tensor, output: Tensor) -> None:
+        kernel(input, output, output)  # the last is never written
+
+    return kernel if p.index_bytes else without_indices
+
+
+def max_pool_grad(p: PoolParams, target: Target) -> Run:
+    return _plan("max_pool_grad", p, target, forward=False)
+
+
+def avg_pool(p: PoolParams, target: Target) -> Run:
+    return _plan("avg_pool", p, target, forward=True)
+
+
+def avg_pool_grad(p: PoolParams, target: Target) -> Run:
+    return _plan("avg_pool_grad", p, target, forward=False)

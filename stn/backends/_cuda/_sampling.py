@@ -1,0 +1,219 @@
+"""Plans the launches of the sampler and of affine_grid."""
+
+from __future__ import annotations
+
+import math
+from ctypes import c_int64
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stn.backends._cuda._launch import (
+    BUSY,
+    ITEMSIZE,
+    MOST_VALUES,
+    THREADS,
+    WARP,
+    Divisor,
+    Run,
+    Target,
+    ceil_div,
+    index_type,
+    power_above,
+    power_below,
+)
+from stn.backends._cuda._tiling import MOST_POINTS, Tiles, cut
+from stn.backends._params import DTYPES, Padding, SampleParams, SourceKind, SourceParams
+
+_FEW_CHANNELS = 4  # are unrolled
+_CACHE_LINE = 128
+
+
+class _Tiled:
+    """The kernels that run over one set of tiles."""
+
+    def __init__(
+        self,
+        target: Target,
+        params: SampleParams | SourceParams,
+        tiles: Tiles,
+        reach: int,
+        options: dict[str, Any],
+    ) -> None:
+        source = params.source if isinstance(params, SampleParams) else params
+        self.target, self.params, self.source, self.tiles = target, params, source, tiles
+        reach = max(reach, math.prod(source.size) * source.ndim, tiles.tiling.blocks)
+        self.types = {
+            "I": "i64" if source.use_double else index_type(reach),
+            "R": "double" if source.use_double else "float",
+            "D": source.ndim,
+        }
+        if isinstance(params, SampleParams):
+            self.types["K"] = params.taps
+        self.options = {"kKind": source.kind, "kSourceDType": source.dtype}
+        self.options |= tiles.options | options
+
+    def kernel(self, name: str, *constants: Any, **options: int) -> Run:
+        tiling, threads, _ = self.tiles
+        shape = (tiling.blocks, threads, self.params, tiling)
+        return self.target.kernel(name, self.types, self.options | options, *shape, *constants)
+
+    def reduction(self, name: str) -> Run:
+        """A kernel whose last tensor is theta's gradient, and what sums its blocks' shares."""
+        matrices, dtype, ndim = self.source.batch, self.source.dtype, self.source.ndim
+        count = self.tiles.tiling.blocks // matrices
+        if count == 1:
+            return self.kernel(name, kResultDType=dtype)
+        entries = (ndim + (self.source.kind == SourceKind.PROJECTIVE)) * (ndim + 1)
+        share = self.kernel(name, kResultDType=DTYPES[torch.float64])
+        add = self.target.kernel(
+            "sum_parts",
+            {"I": index_type(matrices * entries)},
+            {"kDType": dtype},
+            matrices * entries,
+            min(max(power_above(count), WARP), THREADS),
+            *(c_int64(matrices), c_int64(count), Divisor(entries)),
+        )
+
+        def run(*tensors: Tensor) -> None:
+            parts = tensors[-1].new_empty(matrices * count * entries, dtype=torch.float64)
+            share(*tensors[:-1], parts)
+            add(parts, tensors[-1])
+
+        return run
+
+
+def _has_pairs(grid: SourceParams, target: Target) -> bool:
+    """Whether each point's (x, y) is an aligned vector."""
+    dense = grid.ndim == 2 and grid.stride[1:] == [2, 1] and not grid.planar_grad
+    return dense and target.aligned and (grid.batch == 1 or grid.stride[0] % 2 == 0)
+
+
+def _channel_vector(p: SampleParams, target: Target, itemsize: int, most: int) -> int:
+    if p.image_channel_stride != 1 or p.out_channel_stride != 1:
+        return 1
+    steps = [stride for stride, n in zip(p.image_stride, p.image_size, strict=True) if n > 1]
+    steps += [p.image_batch_stride, p.out_batch_stride, p.out_point_stride]
+    return target.vector(itemsize, p.channels, *steps, most=most)
+
+
+def _gathered_vector(p: SampleParams, target: Target) -> int:
+    # Every tap of a vector is in registers at once.
+    most = min(64 // p.taps**p.source.ndim, MOST_VALUES)
+    return _channel_vector(p, target, ITEMSIZE[p.dtype], most)
+
+
+def _sampler(p: SampleParams, target: Target, vector: int, *, per_point: bool = False) -> _Tiled:
+    """`per_point` is for a grid's gradient, where one warp must see all that a point serves."""
+    source, axes = p.source, range(p.source.ndim)
+    items, points = source.batch if per_point else p.batch, math.prod(source.size)
+    few = p.channels <= _FEW_CHANNELS
+    lanes = 1
+    if p.image_channel_stride == 1 and not few:
+        line = _CACHE_LINE // (vector * ITEMSIZE[p.dtype])
+        lanes = min(power_below(p.channels // vector), line, WARP)
+    elif per_point:
+        lanes = min(power_below(min(BUSY // (items * points), p.channels // 4)), 8)
+    loads = p.taps**source.ndim * p.channels * (2 if source.use_double else 1)
+    tiles = cut(
+        source,
+        items,
+        run=16 if lanes == 1 else 8,
+        points=min(power_below(24 // loads), MOST_POINTS) if few else 1,
+        channels=p.channels,
+        lanes=lanes,
+        vector=vector,
+        split_channels=not per_point,
+    )
+    is_grid = source.kind < SourceKind.AFFINE
+    pairs = all(p.image_size[a] > 1 and p.padding[a] != Padding.CIRCULAR for a in axes)
+    options = {
+        "kGridPairs": is_grid and _has_pairs(source, target),
+        "kDType": p.dtype,
+        "kPadding": tuple(p.padding[a] for a in axes),
+        "kFilled": p.fill != 0,
+        "kPaired": p.taps == 2 and pairs,
+        "kUnitStride": p.image_stride[0] == 1,
+        "kVector": vector,
+        "kChannels": p.channels if few else 0,
+    }
+    step = max(p.out_point_stride, source.stride[1] if is_grid else 0)
+    return _Tiled(target, p, tiles, max(points * step, p.channels, p.batch), options)
+
+
+def sample(p: SampleParams, target: Target) -> Run:
+    return _sampler(p, target, _gathered_vector(p, target)).kernel("sample")
+
+
+def sample_source_grad(p: SampleParams, target: Target) -> Run:
+    is_grid = p.source.kind < SourceKind.AFFINE
+    sampler = _sampler(p, target, _gathered_vector(p, target), per_point=is_grid)
+    if is_grid:
+        return sampler.kernel("sample_source_grad", kResultDType=p.source.dtype)
+    return sampler.reduction("sample_source_grad")
+
+
+def sample_image_grad(p: SampleParams, target: Target) -> Run:
+    if target.deterministic:
+        return _fixed_point_image_grad(p, target)
+    dtype = torch.float64 if p.source.use_double else torch.float32
+    # Four floats can be added at once from sm_90 on. Otherwise a warp's lanes should be adjacent.
+    fours = dtype == torch.float32 and target.gpu.architecture >= 90
+    vector = 4 if fours and _channel_vector(p, target, 4, most=4) == 4 else 1
+    scatter = _sampler(p, target, vector).kernel("sample_image_grad", c_int64(0), kWords=0)
+
+    def run(grad: Tensor, source: Tensor, image_grad: Tensor) -> None:
+        if image_grad.dtype == dtype:
+            sums = image_grad.zero_()
+        else:
+            sums = torch.zeros_like(image_grad, dtype=dtype)
+        scatter(grad, source, sums, sums)  # reads no peaks
+        if sums is not image_grad:
+            image_grad.copy_(sums)
+
+    return run
+
+
+def _fixed_point_image_grad(p: SampleParams, target: Target) -> Run:
+    """See ``kernels/cuda/fixed_point.h``."""
+    images, size = p.image_batch, p.channels * math.prod(p.image_size)
+    # All points may land on one pixel. A word also needs a sign, two flags, and two bits for cubic
+    # weights, whose magnitudes can add up to 2.6.
+    terms = math.prod(p.source.size) * (p.batch // images)
+    bits = c_int64(59 - (terms - 1).bit_length())
+    words = 2 if p.source.use_double or bits.value < 36 else 1
+
+    sampler = _sampler(p, target, 1)
+    find_peaks = sampler.kernel("find_peaks", kWords=words)
+    scatter = sampler.kernel("sample_image_grad", bits, kWords=words)
+    per_image = ceil_div(size, 4 * THREADS)
+    finish = target.kernel(
+        "from_fixed_point",
+        {"I": index_type(size, images * per_image), "R": sampler.types["R"]},
+        {"kDType": p.dtype, "kVector": 4, "kWords": words},
+        images * per_image,
+        THREADS,
+        *(c_int64(images), c_int64(size), Divisor(per_image), bits),
+    )
+
+    def run(grad: Tensor, source: Tensor, image_grad: Tensor) -> None:
+        scratch = image_grad.new_zeros(images * (size * words + 1), dtype=torch.int64)
+        sums, peaks = scratch.split_with_sizes((images * size * words, images))
+        find_peaks(grad, peaks)
+        scatter(grad, source, peaks, sums)
+        finish(sums, peaks, image_grad)
+
+    return run
+
+
+def affine_grid(p: SourceParams, target: Target) -> Run:
+    tiles = cut(p, p.batch, run=WARP, points=2)
+    options = {"kGridPairs": p.ndim == 2 and target.aligned}
+    return _Tiled(target, p, tiles, 0, options).kernel("affine_grid")
+
+
+def affine_grid_grad(p: SourceParams, target: Target) -> Run:
+    tiles = cut(p, p.batch, run=WARP, points=MOST_POINTS)
+    reach, options = math.prod(p.size) * p.stride[1], {"kGridPairs": _has_pairs(p, target)}
+    return _Tiled(target, p, tiles, reach, options).reduction("affine_grid_grad")

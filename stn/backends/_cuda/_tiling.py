@@ -1,0 +1,77 @@
+"""Cuts the sampler's output into the tiles of ``kernels/cuda/tiles.h``."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import NamedTuple
+
+from stn.backends._cuda._launch import BUSY, THREADS, WARP, Divisor, ceil_div, power_above
+from stn.backends._params import SourceParams
+
+MOST_POINTS = 4  # kMostPoints
+_MOST_STEPS = 8
+_ENOUGH_BLOCKS = 4096  # several waves, so that the last one's idle time is small
+
+
+class Tiling(ctypes.Structure):
+    _fields_ = (
+        ("blocks", ctypes.c_int64),
+        *((name, Divisor) for name in ("across", "down", "groups", "height")),
+        *((name, ctypes.c_int64) for name in ("width_bits", "rows", "channels")),
+    )
+
+
+class Tiles(NamedTuple):
+    tiling: Tiling
+    threads: int
+    options: dict[str, int]
+
+
+def cut(
+    source: SourceParams,
+    items: int,
+    *,
+    run: int,
+    points: int,
+    channels: int = 1,
+    lanes: int = 1,
+    vector: int = 1,
+    split_channels: bool = False,
+) -> Tiles:
+    """Choose the tiles.
+
+    Args:
+        run: How many points of a row a block's threads should cover side by side.
+        points: The most that a thread should have in hand.
+        split_channels: Whether blocks may divide an item's channels when there are few points.
+    """
+    width, rows = source.size[0], source.size[1] * source.size[2]
+    slots = THREADS // lanes
+    run = min(max(run, slots // power_above(rows)), power_above(width), slots)
+    while points > 1 and points * ceil_div(width, run * points) > 1.15 * ceil_div(width, run):
+        points //= 2  # too many would lie past the edge
+    threads = min(max(lanes * run * power_above(rows), WARP), THREADS)
+    across, step = ceil_div(width, run * points), threads // (lanes * run)
+    steps = ceil_div(rows, step)
+    blocks = items * across * steps
+
+    passes, groups = ceil_div(channels, lanes * vector), 1
+    if split_channels:
+        groups = max(min(ceil_div(2 * BUSY, blocks * threads), passes // 4), 1)
+    group = ceil_div(passes, groups) * lanes * vector
+    groups = ceil_div(channels, group)
+
+    # Longer tiles spread the cost of reading a matrix and of reducing its gradient. A small image
+    # is one tile, so that the reduction needs no second kernel.
+    if across == groups == 1 and steps * passes <= _MOST_STEPS:
+        down = 1
+    else:
+        down = ceil_div(steps, min(max(blocks // _ENOUGH_BLOCKS, 1), _MOST_STEPS))
+    tiling = Tiling(
+        items * groups * down * across,
+        *map(Divisor, (across, down, groups, source.size[1])),
+        width_bits=run.bit_length() - 1,
+        rows=ceil_div(steps, down) * step,
+        channels=group,
+    )
+    return Tiles(tiling, threads, {"kLanes": lanes, "kPoints": points})

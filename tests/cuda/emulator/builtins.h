@@ -1,0 +1,103 @@
+// What nvcc and NVRTC provide without being asked, for a host compiler. It includes nothing, which
+// keeps the many compilations short. runtime.cpp is the other half.
+#pragma once
+
+#define __CUDACC__
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define __shared__ static  // blocks run one after another
+
+extern "C" {
+struct Dim {
+  unsigned x, y;
+};
+extern Dim threadIdx, blockIdx, blockDim, gridDim;
+
+// Returns once every thread of the block has called it.
+void emulator_barrier();
+// Returns what `lane` passes, once every lane of the warp has called it.
+unsigned long long emulator_shuffle(unsigned mask, unsigned long long value, int lane);
+// Whether an access is aligned and inside a tensor. If not, the launch fails.
+bool emulator_allows(const void* address, unsigned long bytes, bool writes);
+// Lets other threads run first, as they may before any atomic.
+void emulator_yield();
+}
+
+#ifndef EMULATOR_RUNTIME
+
+#define memcpy __builtin_memcpy
+#define floorf __builtin_floorf
+#define floor __builtin_floor
+#define rintf __builtin_rintf
+#define rint __builtin_rint
+#define fabsf __builtin_fabsf
+#define fabs __builtin_fabs
+#define fmaf __builtin_fmaf
+#define fma __builtin_fma
+
+struct uint2 {
+  unsigned x, y;
+};
+struct uint4 {
+  unsigned x, y, z, w;
+};
+
+inline void __syncthreads() { emulator_barrier(); }
+
+inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
+
+template <class T>
+T __shfl_sync(unsigned mask, T value, int lane) {
+  unsigned long long bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  bits = emulator_shuffle(mask, bits, lane);
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
+}
+
+template <class T>
+bool atomic_may_go(T* to) {
+  emulator_yield();
+  return emulator_allows(to, sizeof(T), true);
+}
+
+template <class T>
+void atomicAdd(T* to, T value) {
+  if (atomic_may_go(to)) *to += value;
+}
+
+inline void atomicOr(unsigned long long* to, unsigned long long value) {
+  if (atomic_may_go(to)) *to |= value;
+}
+
+inline void atomicMax(unsigned long long* to, unsigned long long value) {
+  if (atomic_may_go(to) && value > *to) *to = value;
+}
+
+// Calls a kernel with CUDA's kernelParams: an array of pointers to its arguments.
+template <class Kernel, class Next, class... Rest, class... Done>
+void call_kernel(Kernel kernel, void** arguments, void (*)(Next, Rest...), Done&... done) {
+  Next& next = *static_cast<Next*>(*arguments);
+  if constexpr (sizeof...(Rest) == 0) {
+    kernel(done..., next);
+  } else {
+    call_kernel(kernel, arguments + 1, static_cast<void (*)(Rest...)>(nullptr), done..., next);
+  }
+}
+
+// The sizes of a kernel's parameters and then 0, to compare with what Python passes.
+template <class... Parameters>
+const unsigned long* sizes_of(void (*)(Parameters...)) {
+  static const unsigned long sizes[] = {sizeof(Parameters)..., 0};
+  return sizes;
+}
+
+#endif
