@@ -5,6 +5,7 @@ defaults:
   - model: st_cnn
   - optimizer: adamw
   - trainer: default
+  - optional recipe: ${data}_${model}  # settings tuned for one pair, if there are any
   - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none

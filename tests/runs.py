@@ -58,7 +58,7 @@ def rows(path):
 
 @contextlib.contextmanager
 def at_batch(number, action):
-    """Call `action(learner, loss)` in the run's batch of that number; it may return another loss."""
+    """Call `action(learner, loss)` in the batch of that number. It may return another loss."""
     step = Learner.training_step
 
     def training_step(self, batch, batch_idx):

@@ -6,5 +6,8 @@ defaults:
 
 data:
   batch_size: 128
+  augment: {name: rts, degrees: 10, scale: [0.9, 1.1], shift: 2}
+optimizer:
+  lr: 1.0e-2
 trainer:
-  max_epochs: 6
+  max_epochs: 5

@@ -2,7 +2,6 @@
 
 import difflib
 import importlib
-import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ def unknown(kind: str, name: object, known: Iterable[str], prefix: str = "") -> 
 
     def likeness(option: str) -> tuple[float, int]:
         ratio = difflib.SequenceMatcher(None, option.lower(), typed).ratio()
-        return ratio, len(os.path.commonprefix([option.lower(), typed]))
+        return ratio, sum(a == b for a, b in zip(option.lower(), typed, strict=False))
 
     nearest = max(options, key=likeness, default="")
     if likeness(nearest)[0] >= 0.55:

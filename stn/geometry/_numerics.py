@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_CACHE_ENTRIES = 256
+_CACHE_BYTES = 512 << 20
+_cache: dict[Hashable, Tensor] = {}
 
 
 def full_precision(like: Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -34,19 +37,25 @@ def constant(build: Callable[..., Tensor], *arguments: Hashable, like: Tensor) -
     if torch.compiler.is_compiling() or type(like) not in (Tensor, torch.nn.Parameter):
         # A tracer's stand-in tensors must not outlive the trace.
         return build(*arguments).to(like)
-    return _cached(build, arguments, like.dtype, like.device)
+    key = (build, arguments, like.dtype, like.device)
+    value = _cache.pop(key, None)
+    if value is None:
+        # A tensor first made during validation must still be usable by autograd afterwards.
+        with torch.inference_mode(False):
+            value = build(*arguments).to(like.device, like.dtype)
+        _make_room()
+    _cache[key] = value
+    return value
 
 
-@functools.lru_cache(maxsize=32)
-def _cached(
-    build: Callable[..., Tensor],
-    arguments: tuple[Hashable, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-) -> Tensor:
-    # A tensor first made during validation must still be usable by autograd afterwards.
-    with torch.inference_mode(False):
-        return build(*arguments).to(device, dtype)
+def _make_room() -> None:
+    """Drop the least recently used constants. They range from two numbers to a volume's basis."""
+    kept = 0
+    for age, (key, value) in enumerate(reversed(list(_cache.items()))):
+        if age >= _CACHE_ENTRIES or kept + value.nbytes > _CACHE_BYTES:
+            _cache.pop(key, None)
+        else:
+            kept += value.nbytes
 
 
 def determinant(matrix: Tensor) -> Tensor:

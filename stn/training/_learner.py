@@ -15,6 +15,9 @@ from stn.data._errors import InputError, unknown
 from stn.training._datamodule import Prepared
 from stn.training._optimizer import make_optimizer, rate_factor
 from stn.training._tasks import task_for
+from stn.training._thin_conv import speed_up_thin_convolutions
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class DivergedError(InputError):
@@ -51,6 +54,8 @@ class Learner(LightningModule):
             for module in model.modules():
                 if isinstance(module, nn.Conv2d):
                     module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if not config["compile"]:
+            speed_up_thin_convolutions(model)
         # A partial, so that the model isn't registered a second time under another name.
         self._forward = functools.partial(_compiled(model, config["compile"]))
 
@@ -69,6 +74,11 @@ class Learner(LightningModule):
 
     def on_train_start(self) -> None:
         self.total_steps = self.total_steps or int(self.trainer.estimated_stepping_batches)
+        # A small set gives so few steps that batch norm's averages would end near where they began,
+        # and a model that has learnt would score as if by chance.
+        for module in self.model.modules():
+            if isinstance(module, _BATCH_NORMS) and module.momentum is not None:
+                module.momentum = max(module.momentum, min(0.7, 10 / self.total_steps))
 
     def training_step(self, batch: Prepared, batch_idx: int) -> Tensor:
         assert self.total_steps is not None

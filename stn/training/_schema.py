@@ -151,10 +151,10 @@ def check_section(
     for key, rule in {**(optional_rules or {}), **required}.items():
         if key in section and rule.holds(section[key]):
             continue
-        if key in required and section.get(key) is None:
+        if key in required and section.get(key) is None and rule is not SECTION:
             raise InputError(f"{prefix}{key}= is required")
-        if key in section:
-            raise InputError(f"{prefix}{key} must be {rule.expected}, got {section[key]!r}")
+        if key in section or key in required:
+            raise InputError(f"{prefix}{key} must be {rule.expected}, got {section.get(key)!r}")
 
 
 def checked(config: Mapping[str, Any], command: str) -> Config:

@@ -34,7 +34,7 @@ def test_encodings_separators_and_line_ends(listed, encoding, separator, newline
     "text",
     [
         "img/a b.png,café\nimg/é.jpg,3",
-        "sep=;\nMy photos, 2024;;\n;;\n File Name ; CLASS ;\nimg/a b.png;café;\n;;\nimg/é.jpg;3,00;",
+        "sep=;\nPhotos, 2024;;\n;;\n File Name ; CLASS ;\nimg/a b.png;café;\n;;\nimg/é.jpg;3,00;",
         ',label,path,notes\n0,café,"img/a b.png","one, two\nthree"\n1,3.0,img/é.jpg,',
         'path, label\nimg\\é.jpg, 3\n"IMG\\A B.PNG", "café"\nimg/é.jpg, 3\n# the end',
         unicodedata.normalize("NFD", "image,species\nimg/a b.png,café\nimg/é.jpg,3"),

@@ -134,11 +134,11 @@ def test_resume_without_a_checkpoint_does_not_start_afresh(tmp_path):
 
 
 def test_more_epochs_and_a_new_rate_are_honoured(tmp_path):
-    run(tmp_path, "optimizer.schedule=constant", "trainer.max_epochs=1")
-    summary = resume(tmp_path, "trainer.max_epochs=2", "optimizer.lr=0.25")
+    run(tmp_path, "optimizer.schedule=constant", "optimizer.lr=0.005", "trainer.max_epochs=1")
+    summary = resume(tmp_path, "trainer.max_epochs=2", "optimizer.lr=0.02")
     logged = rows(tmp_path / "metrics.csv")
     assert summary["train_samples_seen"] == 140
-    assert [float(row["lr"]) for row in logged if row["lr"]] == [0.005, 0.25]
+    assert [float(row["lr"]) for row in logged if row["lr"]] == [0.005, 0.02]
     assert [row["step"] for row in logged if row["test_loss"]] == ["10"]
 
 

@@ -75,7 +75,9 @@ class _Spline:
     def basis(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
         """(K, pixels): each control point's share in each pixel's position."""
         pixels = lattice(size, align_corners).flatten(0, -2)
-        return self.solution.T @ _features(pixels, self.points).T
+        # In pieces, as the features take several times the memory of the result.
+        pieces = [self.solution.T @ _features(part, self.points).T for part in pixels.split(1 << 16)]
+        return torch.cat(pieces, dim=1)
 
 
 def _features(points: Tensor, centres: Tensor) -> Tensor:

@@ -1,0 +1,12 @@
+# @package _global_
+# The tutorial's network on rotated digits.
+defaults:
+  - override /data: mnist
+  - override /model: tutorial
+
+data:
+  distortion: {name: r}
+optimizer:
+  localizer_lr_scale: 0.2
+trainer:
+  max_epochs: 3
