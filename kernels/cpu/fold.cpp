@@ -1,96 +1,115 @@
-// The gradient of pad.
-#include <algorithm>
-
+// The gradient of pad. A band of the input gathers the rectangles of the output that read it, so
+// no two threads write to one place.
 #include "cpu/segments.h"
 
 namespace stn {
 namespace {
 
-template <class R, class T>
-STN_INLINE void add_to(R* sum, const T* from, i64 total) {
-  for_each_vector<kLanes<R>>(total, [&](i64 i, i64 count) STN_LAMBDA {
-    store(sum + i, load<R>(sum + i, count) + load<R>(from + i, count), count);
-  });
+// The part of a segment that reads inputs [begin, end). Its length may be 0 or less.
+Segment clip(Segment s, i64 begin, i64 end) {
+  if (s.step == 0) return {s.out, s.in, 0, s.in >= begin && s.in < end ? s.length : 0};
+  const i64 skip = larger<i64>(s.step > 0 ? begin - s.in : s.in - (end - 1), 0);
+  const i64 stop = smaller(s.step > 0 ? end - s.in : s.in - begin + 1, s.length);
+  return {s.out + skip, s.in + skip * s.step, s.step, stop - skip};
 }
 
-// Each input row gathers the output rows that read it, so nothing is written twice.
-template <class T>
-void fold_rows(const RemapParams& p, const T* grad, T* input_grad) {
-  using R = Compute<T>;
-  const Rows rows(p, &MapAxis::in);
-  const MapAxis& along = p.axis[rows.axis];
-  const int padding = int(p.padding), next = rows.axis + 1;
-  const i64 cell = rows.cell, in_length = along.in * cell, out_length = along.out * cell;
+template <class R, class T>
+struct Rectangle {
+  R* to;
+  const T* from;
+  i64 rows, to_stride, from_stride;
 
-  // The segment that is the whole input in order, if there is one, goes first and needs no sum.
-  std::vector<Segment> segments;
-  for_each_segment(along, padding, 0, along.out, [&](const Segment& s) { segments.push_back(s); });
-  const auto whole = std::find_if(segments.begin(), segments.end(), [&](const Segment& s) {
-    return s.step == 1 && s.length == along.in;
-  });
-  const bool starts_whole = whole != segments.end();
-  if (starts_whole) std::iter_swap(segments.begin(), whole);
-
-  parallel_for(
-      rows.count, threads_for(double(rows.count) * (30 + 0.3 * out_length)),
-      [&](i64 begin, i64 end) {
-        Scratch<R> scratch(kIsHalf<T> ? in_length : 0);
-        i64 index[kMaxRank], pick[kMaxRank] = {};
-        Readers<i64> readers[kMaxRank];
-        // Along the axis that changes with every row, they are worth keeping.
-        std::vector<Readers<i64>> table(
-            next < p.rank && end - begin > p.axis[next].in ? p.axis[next].in : 0);
-        for (i64 i = 0; i < i64(table.size()); ++i) table[i] = readers_of(p.axis[next], padding, i);
-
-        rows.locate(p, &MapAxis::in, begin, index);
-        int changed = int(p.rank) - 1;
-        for (i64 row = begin; row < end; ++row, changed = rows.advance(p, &MapAxis::in, index)) {
-          for (int a = changed; a >= next; --a) {
-            readers[a] = a == next && !table.empty() ? table[index[a]]
-                                                     : readers_of(p.axis[a], padding, index[a]);
-          }
-          bool more = true;
-          for (int a = next; a < p.rank; ++a) more &= readers[a].size() > 0;
-
-          T* result = input_grad + row * in_length;
-          R* sum = kIsHalf<T> ? scratch.data() : reinterpret_cast<R*>(result);
-          bool fresh = more && starts_whole;
-          if (!fresh) memset(sum, 0, in_length * sizeof(R));
-          while (more) {
-            i64 source = 0;
-            for (int a = int(p.rank) - 1; a >= next; --a)
-              source = source * p.axis[a].out + readers[a][pick[a]];
-            for (const Segment s : segments) {
-              const T* from = grad + source * out_length + s.out * cell;
-              R* to = sum + s.in * cell;
-              if (fresh) {
-                convert_all<R>(to, from, in_length);
-                fresh = false;
-              } else if (s.step == 1 && s.length * cell >= kLanes<R>) {
-                add_to(to, from, s.length * cell);
-              } else if (cell > 1) {
-                for (i64 i = 0; i < s.length; ++i)
-                  add_to(to + i * s.step * cell, from + i * cell, cell);
-              } else {
-                for (i64 i = 0; i < s.length; ++i) to[i * s.step] += read<R>(from + i);
-              }
-            }
-            int a = next;
-            for (; a < p.rank && ++pick[a] == readers[a].size(); ++a) pick[a] = 0;
-            more = a < p.rank;
-          }
-          if (kIsHalf<T>) convert_all<R>(result, sum, in_length);
-        }
+  template <bool Add>
+  void forward(i64 total) const {
+    const Rectangle r = *this;
+    for (i64 row = 0; row < r.rows; ++row) {
+      R* sum = r.to + row * r.to_stride;
+      const T* grad = r.from + row * r.from_stride;
+      for_each_vector<kLanes<R>>(total, [&](i64 i, i64 count) STN_LAMBDA {
+        const Vec<R> g = load<R>(grad + i, count);
+        store(sum + i, Add ? load<R>(sum + i, count) + g : g, count);
       });
+    }
+  }
+
+  // Adds `length` cells of each row to cells `step` apart.
+  void add(i64 length, i64 cell, i64 step) const {
+    if (step == cell && length * cell > 4) return forward<true>(length * cell);
+    const Rectangle r = *this;
+    for (i64 i = 0; i < length; ++i) {
+      R* sum = r.to + i * step;
+      const T* grad = r.from + i * cell;
+      if (cell > 1) {
+        Rectangle{sum, grad, r.rows, r.to_stride, r.from_stride}.template forward<true>(cell);
+      } else {
+        for (i64 row = 0; row < r.rows; ++row) sum[row * r.to_stride] += read<R>(grad + row * r.from_stride);
+      }
+    }
+  }
+};
+
+template <class T>
+void fold_planes(const RemapParams& p, const T* grad, T* input_grad) {
+  using R = Compute<T>;
+  const Planes planes(p, &MapAxis::in);
+  const MapAxis x = planes.x, y = planes.y;
+  const int padding = int(p.padding), rank = planes.outer_rank;
+  const i64 cell = planes.cell, in_length = x.in * cell, out_length = x.out * cell;
+  const i64 band = smaller(planes.band, y.in), bands = ceil_div(y.in, band);
+
+  std::vector<Segment> across, down;
+  list_segments(x, padding, 0, x.out, across);
+  list_segments(y, padding, 0, y.out, down);
+  // Usually the first rectangle is the whole input, and can be stored where the others are added.
+  const bool starts_whole = across[0].step == 1 && across[0].length == x.in && down[0].step == 1 && down[0].length == y.in;
+
+  const int threads = threads_for(double(planes.count) * y.out * (8 + 0.3 * out_length));
+  parallel_for(planes.count * bands, threads, [&](i64 begin, i64 end) {
+    Scratch<R> scratch(kIsHalf<T> ? band * in_length : 0);
+    Readers<i64> readers[kMaxRank];
+    i64 pick[kMaxRank] = {};
+    for (i64 task = begin; task < end; ++task) {
+      const i64 plane = task / bands, top = task % bands * band, bottom = smaller(top + band, y.in);
+      bool more = true;
+      planes.locate(plane, [&](int a, i64 index) STN_LAMBDA {
+        readers[a] = readers_of(planes.outer[a], padding, index);
+        more &= readers[a].size() > 0;
+      });
+
+      T* result = input_grad + (plane * y.in + top) * in_length;
+      R* sum = kIsHalf<T> ? scratch.data() : reinterpret_cast<R*>(result);
+      bool fresh = more && starts_whole;
+      if (!fresh) memset(sum, 0, (bottom - top) * in_length * sizeof(R));
+      while (more) {  // over the output planes that read this one
+        i64 source = 0;
+        for (int a = rank - 1; a >= 0; --a) source = source * planes.outer[a].out + readers[a][pick[a]];
+        for (const Segment& whole : down) {
+          const Segment rows = clip(whole, top, bottom);
+          if (rows.length <= 0) continue;
+          for (const Segment& s : across) {
+            const Rectangle<R, T> rectangle{sum + (rows.in - top) * in_length + s.in * cell,
+                                            grad + (source * y.out + rows.out) * out_length + s.out * cell,
+                                            rows.length, rows.step * in_length, out_length};
+            if (fresh) rectangle.template forward<false>(in_length);
+            else rectangle.add(s.length, cell, s.step * cell);
+            fresh = false;
+          }
+        }
+        int a = 0;
+        for (; a < rank && ++pick[a] == readers[a].size(); ++a) pick[a] = 0;
+        more = a < rank;
+      }
+      if (kIsHalf<T>) convert_all<R>(result, sum, (bottom - top) * in_length);
+    }
+  });
 }
 
 }  // namespace
 
-// The padding is never kConstant: that gradient is a remap.
 void fold(const RemapParams& p, In grad, Out input_grad) {
   with_float(p.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    fold_rows(p, static_cast<const T*>(grad), static_cast<T*>(input_grad));
+    fold_planes(p, static_cast<const T*>(grad), static_cast<T*>(input_grad));
   });
 }
 

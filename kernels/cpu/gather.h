@@ -9,11 +9,12 @@
 namespace stn {
 
 // The lanes of a vector that lives in memory. Reading them back one at a time is much cheaper
-// than the extractions that the compiler would use if it saw where they came from.
+// than the extractions that the compiler would use if it saw where they came from, or than the
+// spills that come of keeping them in registers for a second row.
 template <class V>
 STN_INLINE const Lane<V>* lanes_in_memory(const V& x) {
   const Lane<V>* lanes = reinterpret_cast<const Lane<V>*>(&x);
-  asm("" : "+r"(lanes) : "m"(x));
+  asm volatile("" : "+r"(lanes) : "m"(x));
   return lanes;
 }
 

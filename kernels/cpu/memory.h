@@ -20,8 +20,8 @@ STN_INLINE void copy_few(void* to, const void* from, int bytes) {
     memcpy(static_cast<char*>(to) + bytes - size, static_cast<const char*>(from) + bytes - size,
            size);
   };
-  if (bytes >= 32)
-    both_ends(32);
+  if (bytes > 64) __builtin_unreachable();
+  if (bytes >= 32) both_ends(32);
   else if (bytes >= 16)
     both_ends(16);
   else if (bytes >= 8)

@@ -9,14 +9,20 @@ bool halves(const Window& w) {
   return regular ? w.out == w.in / 2 : w.kernel == 0 && w.in == 2 * w.out;
 }
 
+bool is_absent(const Window& w) { return w.in == 1 && w.out == 1 && w.padding == 0 && w.kernel <= 1; }
+
 bool use_halve(const PoolParams& p) {
-  const Window& z = p.axis[2];
-  return halves(p.axis[0]) && halves(p.axis[1]) && z.in == 1 && z.out == 1 && z.padding == 0 &&
+  return halves(p.axis[0]) && (halves(p.axis[1]) || is_absent(p.axis[1])) && is_absent(p.axis[2]) &&
          p.dtype <= kBFloat16 && !has_huge_planes(p);
 }
 
 bool use_rows(const PoolParams& p) {
-  return p.channels == 1 && p.dtype != kInt64 && !has_huge_planes(p);
+  const bool few_channels = p.channels == 1 || p.channels < kLanes<float>;
+  return few_channels && p.dtype != kInt64 && !has_huge_planes(p);
+}
+
+bool use_global(const PoolParams& p) {
+  return p.channels == 1 && out_plane(p) == 1 && p.axis[0].kernel == 0;
 }
 
 }  // namespace
@@ -32,10 +38,10 @@ void max_pool_grad(const PoolParams& p, In grad, In indices, Out input_grad) {
   STN_CHOOSE(max_pool_grad)(p, grad, indices, input_grad);
 }
 
-void avg_pool(const PoolParams& p, In input, Out output) { STN_CHOOSE(avg_pool)(p, input, output); }
+void avg_pool(const PoolParams& p, In input, Out output) { (use_global(p) ? global::avg_pool : STN_CHOOSE(avg_pool))(p, input, output); }
 
 void avg_pool_grad(const PoolParams& p, In grad, Out input_grad) {
-  STN_CHOOSE(avg_pool_grad)(p, grad, input_grad);
+  (use_global(p) ? global::avg_pool_grad : STN_CHOOSE(avg_pool_grad))(p, grad, input_grad);
 }
 
 }  // namespace stn

@@ -1,8 +1,9 @@
-// What the pooling kernels share. There are three ways through a tensor:
+// What the pooling kernels share. Two take any window, and two are fast paths:
 //
-//   pool_halve.cpp     2x2 windows of stride 2, by far the most common, in either layout
-//   pool_rows.cpp      contiguous tensors, with points in the lanes
+//   pool_rows.cpp      contiguous tensors, and channels_last with few channels: lanes along rows
 //   pool_channels.cpp  channels_last, with channels in the lanes; also int64 and huge planes
+//   pool_halve.cpp     windows of 2 or 2x2 and stride 2, by far the most common, in either layout
+//   pool_global.cpp    the average of a whole contiguous plane
 #pragma once
 
 #include <vector>
@@ -30,6 +31,11 @@ STN_POOL_KERNELS
 namespace channels {
 STN_POOL_KERNELS
 }
+
+namespace global {
+void avg_pool(const PoolParams& p, In input, Out output);
+void avg_pool_grad(const PoolParams& p, In grad, Out input_grad);
+}  // namespace global
 
 inline i64 in_plane(const PoolParams& p) { return p.axis[0].in * p.axis[1].in * p.axis[2].in; }
 inline i64 out_plane(const PoolParams& p) { return p.axis[0].out * p.axis[1].out * p.axis[2].out; }
@@ -174,8 +180,9 @@ struct Direction {
   Spans x, y, z;
   i64 from[3], to[3];  // their sizes
   i64 step[3];         // between a span's members
+  i64 channels;
 
-  Direction(const PoolParams& p, Spans::Kind kind) : x(p, 0, kind), y(p, 1, kind), z(p, 2, kind) {
+  Direction(const PoolParams& p, Spans::Kind kind) : x(p, 0, kind), y(p, 1, kind), z(p, 2, kind), channels(p.channels) {
     const bool forward = kind == Spans::kWindows;
     for (int a = 0; a < 3; ++a) {
       from[a] = forward ? p.axis[a].in : p.axis[a].out;

@@ -11,16 +11,21 @@ struct Pixel {
   i64 position;  // in its plane
   Span<i64> span[3];
   i64 source, target;  // offsets of the plane that it reads, and of the pixel itself
+i64 row;  // the position of the spans' first row
+i64 step[3];  // between members, in positions
 };
 
-// Calls visit(position, x, y, z) for each pixel in the spans, in memory order.
+// Calls visit(position, x, y, z) for each pixel in the spans, in memory order. x, y and z hold
+// only without dilation.
 template <class F>
-STN_INLINE void for_each_member(const Direction& d, const Pixel& pixel, F visit) {
-  const auto& [xs, ys, zs] = pixel.span;
-  for (i64 k = 0, z = zs.first; k < zs.count; ++k, z += d.step[2]) {
-    for (i64 j = 0, y = ys.first; j < ys.count; ++j, y += d.step[1]) {
-      const i64 row = (z * d.from[1] + y) * d.from[0];
-      for (i64 i = 0, x = xs.first; i < xs.count; ++i, x += d.step[0]) visit(row + x, x, y, z);
+STN_INLINE void for_each_member(const Pixel& pixel, F visit) {
+  const Span<i64> xs = pixel.span[0], ys = pixel.span[1], zs = pixel.span[2];
+  i64 slice = pixel.row + xs.first;
+  for (i64 k = 0; k < zs.count; ++k, slice += pixel.step[2]) {
+    for (i64 j = 0, row = slice; j < ys.count; ++j, row += pixel.step[1]) {
+      for (i64 i = 0, at = row; i < xs.count; ++i, at += pixel.step[0]) {
+        visit(at, xs.first + i, ys.first + j, zs.first + k);
+      }
     }
   }
 }
@@ -52,8 +57,10 @@ void walk(const PoolParams& p, const Direction& d, F shared_body) {
       Pixel pixel{{x, row.y, row.z},
                   next - row.plane * plane,
                   {{}, d.y[row.y], d.z[row.z]},
-                  row.plane * d.from_plane() * C,
-                  0};
+                  row.plane * d.from_plane() * C, 0, 0, {}};
+      pixel.row = (pixel.span[2].first * d.from[1] + pixel.span[1].first) * d.from[0];
+      // A dilation far beyond the input is never stepped, and must not overflow here.
+      for (i64 a = 0, size = 1; a < 3; size *= d.from[a++]) pixel.step[a] = smaller(d.step[a], d.from[a]) * size;
       for (; x < d.to[0] && next < end; ++x, ++next, ++pixel.position) {
         pixel.at[0] = x;
         pixel.span[0] = d.x[x];
@@ -80,17 +87,17 @@ template <class T, class R>
 void find_maxima(const PoolParams& p, const T* input, T* output, Indices argmax) {
   using I = Index<R>;
   const Direction d(p, Spans::kWindows);
-  walk<R>(p, d, [=, &d, C = p.channels](const Pixel& pixel, auto group) STN_LAMBDA {
+  walk<R>(p, d, [=, C = p.channels](const Pixel& pixel, auto group) STN_LAMBDA {
     const auto& [xs, ys, zs] = pixel.span;
     const bool empty = xs.count == 0 || ys.count == 0 || zs.count == 0;
-    const I start = empty ? -1 : I((zs.first * d.from[1] + ys.first) * d.from[0] + xs.first);
+    const I start = empty ? -1 : I(pixel.row + xs.first);
     Vec<R> best[group.kVectors];
     Vec<I> where[group.kVectors];
     group.each([&](int v, i64, i64) STN_LAMBDA {
       best[v] = splat<Vec<R>>(lowest<T, R>());
       where[v] = splat<Vec<I>>(start);
     });
-    for_each_member(d, pixel, [&](i64 position, i64, i64, i64) STN_LAMBDA {
+    for_each_member(pixel, [&](i64 position, i64, i64, i64) STN_LAMBDA {
       group.each([&](int v, i64 c, i64 count) STN_LAMBDA {
         const Vec<R> value = load<R>(input + pixel.source + position * C + c, count);
         const auto take = replaces_maximum(value, best[v]);
@@ -108,9 +115,9 @@ void find_maxima(const PoolParams& p, const T* input, T* output, Indices argmax)
 // Writes finish(pixel, sum of term(pixel, offset, count, x, y, z)) over the members.
 template <class R, class T, class Term, class Finish>
 void sum_members(const PoolParams& p, const Direction& d, T* output, Term term, Finish finish) {
-  walk<R>(p, d, [=, &d, C = p.channels](const Pixel& pixel, auto group) STN_LAMBDA {
+  walk<R>(p, d, [=, C = p.channels](const Pixel& pixel, auto group) STN_LAMBDA {
     Vec<R> sum[group.kVectors] = {};
-    for_each_member(d, pixel, [&](i64 position, i64 x, i64 y, i64 z) STN_LAMBDA {
+    for_each_member(pixel, [&](i64 position, i64 x, i64 y, i64 z) STN_LAMBDA {
       group.each([&](int v, i64 c, i64 count) STN_LAMBDA {
         sum[v] = wrapping_add(sum[v], term(pixel, pixel.source + position * C + c, count, x, y, z));
       });

@@ -1,4 +1,5 @@
-// 2x2 windows of stride 2. Each input belongs to one window, so backward only writes.
+// 2x2 windows of stride 2. Each input belongs to one window, so backward only writes. A 1D window
+// is one whose two rows coincide.
 #include "cpu/pool.h"
 
 namespace stn::halve {
@@ -14,9 +15,9 @@ struct Block {
   i64 down, right;    // from a window's first element to the one below, and to its right
   i64 count;          // outputs
   IndexVec<R> first;  // each window's first position in its plane
-  Index<R> width;
+  Index<R> below;  // `down`, in positions
 
-  STN_INLINE IndexVec<R> position(int k) const { return first + (k & 1) + (k >> 1) * width; }
+  STN_INLINE IndexVec<R> position(int k) const { return first + (k & 1) + (k >> 1) * below; }
 
   template <class T>
   STN_INLINE void read(const T* input, V (&corner)[4]) const {
@@ -60,14 +61,14 @@ void walk(const PoolParams& p, T* input_grad, F shared_body) {
   parallel_for(p.planes * p.axis[1].out, pool_threads(p), [&](i64 begin, i64 end) {
     const F body = shared_body;  // a private copy stays in registers
     const i64 C = Planar ? 1 : p.channels, width = p.axis[0].in, height = p.axis[1].in;
-    const i64 columns = p.axis[0].out, rows = p.axis[1].out, down = width * C;
-    i64 y = begin % rows, in = (begin / rows * height + 2 * y) * down;
-    for (i64 row = begin; row < end; ++row, in += 2 * down) {
+    const i64 columns = p.axis[0].out, rows = p.axis[1].out, length = width * C;
+    const i64 below = height > 1 ? width : 0, down = below * C, odd_row = height > 1 ? height % 2 : 0;
+    i64 y = begin % rows, in = (begin / rows * height + 2 * y) * length;
+    for (i64 row = begin; row < end; ++row, in += length + down) {
       const auto visit = [&](i64 x, i64 c, i64 count) STN_LAMBDA {
         const auto first =
             (Planar ? 2 * lane_numbers<Vec<I>>() : Vec<I>{}) + I(2 * (y * width + x));
-        body(Block<R, Planar>{in + 2 * x * C + c, (row * columns + x) * C + c, down, C, count,
-                              first, I(width)});
+        body(Block<R, Planar>{in + 2 * x * C + c, (row * columns + x) * C + c, down, C, count, first, I(below)});
       };
       if constexpr (Planar) {
         for_each_vector<L>(columns, [&](i64 x, i64 count) STN_LAMBDA { visit(x, 0, count); });
@@ -77,13 +78,13 @@ void walk(const PoolParams& p, T* input_grad, F shared_body) {
         }
       }
       if (input_grad && width % 2) {
-        memset(input_grad + in + down - C, 0, C * sizeof(T));
-        memset(input_grad + in + 2 * down - C, 0, C * sizeof(T));
+        memset(input_grad + in + length - C, 0, C * sizeof(T));
+        memset(input_grad + in + down + length - C, 0, C * sizeof(T));
       }
       if (++y == rows) {
         y = 0;
-        if (input_grad && height % 2) memset(input_grad + in + 2 * down, 0, down * sizeof(T));
-        in += height % 2 * down;
+        if (input_grad && odd_row) memset(input_grad + in + 2 * down, 0, down * sizeof(T));
+        in += odd_row * down;
       }
     }
   });
@@ -102,7 +103,8 @@ void for_each_block(const PoolParams& p, Out input_grad, F body) {
   });
 }
 
-double divisor(const PoolParams& p) { return p.divisor ? double(p.divisor) : 4.0; }
+int window_size(const PoolParams& p) { return p.axis[1].in > 1 ? 4 : 2; }
+double divisor(const PoolParams& p) { return p.divisor ? double(p.divisor) : window_size(p); }
 
 }  // namespace
 
@@ -148,11 +150,12 @@ void max_pool_grad(const PoolParams& p, In grad, In indices, Out input_grad) {
 }
 
 void avg_pool(const PoolParams& p, In input, Out output) {
-  for_each_block(p, nullptr, [=, scale = 1 / divisor(p)](auto tag, const auto& block) STN_LAMBDA {
+  for_each_block(p, nullptr, [=, scale = 1 / divisor(p), two_rows = window_size(p) == 4](auto tag, const auto& block) STN_LAMBDA {
     using T = typename decltype(tag)::type;
     Vec<Compute<T>> corner[4];
     block.read(static_cast<const T*>(input), corner);
-    const auto sum = (corner[0] + corner[1]) + (corner[2] + corner[3]);
+    auto sum = corner[0] + corner[1];
+if (two_rows) sum += corner[2] + corner[3];
     store(static_cast<T*>(output) + block.out, sum * Compute<T>(scale), block.count);
   });
 }

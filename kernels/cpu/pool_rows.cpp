@@ -1,4 +1,4 @@
-// Pooling contiguous tensors: the reducers for pool_strips.h, and the maximum's gradient.
+// Pooling along rows: the reducers for pool_strips.h, and the maximum's gradient.
 #include "cpu/pool_strips.h"
 
 namespace stn::rows {
@@ -29,31 +29,39 @@ class Maximum {
         input_(static_cast<const T*>(input)),
         output_(static_cast<T*>(output)),
         argmax_(p, indices),
-        total_(p.planes * d.from_plane()) {}
+        total_(p.planes * d.from_plane() * d.channels) {}
 
   void resize(const StripPlan<R>& plan) {
     best_.resize(plan.rows * plan.width + plan.slack);
-    if (Indexed) where_.resize(plan.rows * plan.width + plan.slack);
+    if (!Indexed) return;
+    where_.resize(plan.rows * plan.width + plan.slack);
+    if (plan.width <= numbered_) return;
+    numbered_ = plan.width;
+    column_.resize(numbered_ + kLanes<R>);
+    for (i64 i = 0, x = 0; i < numbered_; ++x) {
+      for (i64 c = 0; c < d_.channels; ++c) *column_.at(i++) = I(x);
+    }
   }
 
   STN_INLINE void reduce_rows(const StripPlan<R>& plan, const RowCursor& cursor, i64 r) {
-    const i64 plane = cursor.plane * d_.from_plane();
+    const i64 C = d_.channels, plane = cursor.plane * d_.from_plane() * C;
     const T* input = input_ + plane;
     R* best_row = best_.at(r * plan.width);
-    I* where_row = Indexed ? where_.at(r * plan.width) : nullptr;
+    const I* column = column_.at(0);
+I* where_row = Indexed ? where_.at(r * plan.width) : nullptr;
     for_each_batch(d_, cursor, plan.first, [&](const RowBatch& batch) STN_LAMBDA {
       const int rows = batch.count;
-      const i64 available = rows ? total_ - plane - batch.position[rows - 1] : 0;
+      const i64 available = rows ? total_ - plane - batch.position[rows - 1] * C : 0;
       across_row<R>(plan.width, available, [&](i64 x, i64 count) STN_LAMBDA {
         V best = splat<V>(lowest<T, R>());
         Vec<I> row = splat<Vec<I>>(rows ? I(batch.position[0]) : I(0));
         for (int k = 0; k < rows; ++k) {
-          const V value = load<R>(input + batch.position[k] + x, count);
+          const V value = load<R>(input + batch.position[k] * C + x, count);
           const auto take = replaces_maximum(value, best);
           best = take ? value : best;
           row = take ? splat<Vec<I>>(I(batch.position[k])) : row;
         }
-        Vec<I> where = wrapping_add(row, wrapping_add(lane_numbers<Vec<I>>(), splat<Vec<I>>(I(x))));
+        Vec<I> where = Indexed ? wrapping_add(row, load<I>(column + x)) : row;
         where = best == best ? where : ~where;
         if (rows == 0) where = splat<Vec<I>>(kNone);
         if (!batch.starts) {
@@ -71,16 +79,25 @@ class Maximum {
   STN_INLINE void reduce_run(const typename StripPlan<R>::Run& run, i64 target, i64 count) const {
     V best = splat<V>(lowest<T, R>());
     Vec<I> where = splat<Vec<I>>(kNone);
-    for (i64 k = 0, at = run.base, step = d_.step[0]; k < run.taps; ++k, at += step) {
-      const V value = best_.taps(at, run.start);
-      if constexpr (Indexed) {
-        const Vec<I> position = where_.taps(at, run.start);
-        const auto take =
-            (I(k) < run.count) & ((value > best) | (~(value < best) & (position < where)));
-        best = take ? value : best;
-        where = take ? position : where;
-      } else {
-        best = (I(k) < run.count) & replaces_maximum(value, best) ? value : best;
+    const auto consider = [&](V value, Vec<I> position, auto counts) STN_LAMBDA {
+      const auto earlier = (value > best) | (~(value < best) & (position < where));
+      const auto take = counts & (Indexed ? earlier : replaces_maximum(value, best));
+      best = take ? value : best;
+      where = take ? position : where;
+    };
+    if (run.wide) {
+      const auto all = Vec<I>{} == 0;
+      for (i64 x = 0; x < run.taps; x += kLanes<R>) {
+        const i64 at = run.base + smaller(x, run.taps - kLanes<R>);  // seeing some twice is harmless
+        consider(load<R>(best_.at(at)), Indexed ? load<I>(where_.at(at)) : where, all);
+      }
+      for_each_constant<4>([&](auto level) STN_LAMBDA {
+        using Partner = Swap<(1 << level) % kLanes<R>>;
+        consider(shuffle<Partner>(best, best), shuffle<Partner>(where, where), all);
+      });
+    } else {
+      for (i64 k = 0, at = run.base, step = d_.step[0] * d_.channels; k < run.taps; ++k, at += step) {
+        consider(best_.taps(at, run.start), Indexed ? where_.taps(at, run.start) : where, I(k) < run.count);
       }
     }
     store(output_ + target, best, count);
@@ -98,6 +115,8 @@ class Maximum {
   i64 total_;
   Strip<R> best_;
   Strip<I> where_;
+Strip<I> column_;  // of each element in a row
+i64 numbered_ = 0;
 };
 
 // Forward divides each sum by its window's divisor. Backward is the same sum over the windows
@@ -113,18 +132,18 @@ class Sum {
       : d_(d),
         input_(static_cast<const T*>(input)),
         output_(static_cast<T*>(output)),
-        total_(p.planes * d.from_plane()) {}
+        total_(p.planes * d.from_plane() * d.channels) {}
 
   void resize(const StripPlan<R>& plan) {
     sum_.resize(plan.rows * plan.width + plan.slack);
     factor_.resize(larger(plan.rows * plan.outputs, plan.width) + L);
     if (Forward || plan.left == left_) return;
     left_ = plan.left;
-    for (i64 x = 0; x < plan.width; ++x) *factor_.at(x) = 1 / R(d_.x.divisor(plan.first + x));
+    for (i64 x = 0; x < plan.width; ++x) *factor_.at(x) = 1 / R(d_.x.divisor(plan.first + x / d_.channels));
   }
 
   STN_INLINE void reduce_rows(const StripPlan<R>& plan, const RowCursor& cursor, i64 r) {
-    const i64 plane = cursor.plane * d_.from_plane();
+    const i64 C = d_.channels, plane = cursor.plane * d_.from_plane() * C;
     const T* input = input_ + plane;
     R* sum_row = sum_.at(r * plan.width);
     R* factor = factor_.at(Forward ? r * plan.outputs : 0);
@@ -134,11 +153,11 @@ class Sum {
       for (int k = 0; !Forward && k < rows; ++k) {
         weight[k] = 1 / R(d_.y.divisor(batch.y[k]) * d_.z.divisor(batch.z[k]));
       }
-      const i64 available = rows ? total_ - plane - batch.position[rows - 1] : 0;
+      const i64 available = rows ? total_ - plane - batch.position[rows - 1] * C : 0;
       across_row<R>(plan.width, available, [&](i64 x, i64 count) STN_LAMBDA {
         V sum{};
         for (int k = 0; k < rows; ++k) {
-          const V value = load<R>(input + batch.position[k] + x, count);
+          const V value = load<R>(input + batch.position[k] * C + x, count);
           sum = Forward ? sum + value : mul_add(value, splat<V>(weight[k]), sum);
         }
         if (!Forward) sum *= load<R>(factor + x);
@@ -153,13 +172,13 @@ class Sum {
 
   STN_INLINE void reduce_run(const typename StripPlan<R>::Run& run, i64 target, i64 count) const {
     V sum{};
-    if (run.lanes == 1) {  // a wide window, which fills vectors on its own
+    if (run.wide) {
       for_each_vector<L>(
           run.taps, [&](i64 x, i64 n) STN_LAMBDA { sum += load<R>(sum_.at(run.base + x), n); });
       sum = splat<V>(sum_lanes(sum));
     } else {
       for (i64 k = 0; k < run.taps; ++k) {
-        sum = Index<R>(k) < run.count ? sum + sum_.taps(run.base + k, run.start) : sum;
+        sum = Index<R>(k) < run.count ? sum + sum_.taps(run.base + k * d_.channels, run.start) : sum;
       }
     }
     if (Forward) sum /= run.divisor * load<R>(factor_.at(run.output));
@@ -191,14 +210,14 @@ template <class T, class I>
 void scatter_maxima(const PoolParams& p, const T* grad, const I* indices, T* input_grad) {
   using R = Compute<T>;
   const Window& w = p.axis[p.axis[2].in > 1 ? 2 : p.axis[1].in > 1 ? 1 : 0];
-  const i64 inputs = in_plane(p), outputs = out_plane(p), layer = inputs / w.in;
+  const i64 C = p.channels, inputs = in_plane(p), outputs = out_plane(p), layer = inputs / w.in;
   // Outputs lie in layers along this axis only if no axis outside it has several.
   const bool layered =
       &w == &p.axis[2] || (p.axis[2].out == 1 && (&w == &p.axis[1] || p.axis[1].out == 1));
-  const i64 thickness = layered ? larger(8 * ceil_div(w.in, w.out), 16384 / layer) : w.in;
+  const i64 thickness = layered ? larger(8 * ceil_div(w.in, w.out), 16384 / (layer * C)) : w.in;
   const i64 bands = ceil_div(w.in, thickness);
   parallel_for(p.planes * bands, pool_threads(p), [&](i64 begin, i64 end) {
-    Scratch<R> scratch(kIsHalf<T> ? smaller(thickness, w.in) * layer : 0);
+    Scratch<R> scratch(kIsHalf<T> ? smaller(thickness, w.in) * layer * C : 0);
     for (i64 task = begin; task < end; ++task) {
       i64 plane = task, start = 0, size = inputs, first = 0, stop = outputs;
       if (bands > 1) {
@@ -210,14 +229,18 @@ void scatter_maxima(const PoolParams& p, const T* grad, const I* indices, T* inp
         first = windows_over(w, top).first * (outputs / w.out);
         stop = (last.first + last.count) * (outputs / w.out);
       }
-      T* result = input_grad + plane * inputs + start;
+      T* result = input_grad + (plane * inputs + start) * C;
       R* sum = kIsHalf<T> ? scratch.data() : reinterpret_cast<R*>(result);
-      memset(sum, 0, size * sizeof(R));
-      for (i64 o = plane * outputs + first; o < plane * outputs + stop; ++o) {
-        const u64 at = u64(indices[o]) - u64(start);
-        if (at < u64(size)) sum[at] += read<R>(grad + o);
+      memset(sum, 0, size * C * sizeof(R));
+      const T* g = grad + plane * outputs * C;
+      const I* where = indices + plane * outputs * C;
+      for (i64 c = 0, step = C; c < step; ++c) {
+        for (i64 o = first * step + c; o < stop * step; o += step) {
+          const u64 at = u64(where[o]) - u64(start);
+          if (at < u64(size)) sum[at * step + c] += read<R>(g + o);
+        }
       }
-      if (kIsHalf<T>) convert_all<R>(result, sum, size);
+      if (kIsHalf<T>) convert_all<R>(result, sum, size * C);
     }
   });
 }

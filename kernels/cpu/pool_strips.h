@@ -1,4 +1,4 @@
-// Pooling a contiguous tensor in two stages, for any window.
+// Pooling along rows in two stages, for any window. A row may interleave a few channels.
 //
 // First the rows of each window are reduced into one, which needs no shuffling. A few thousand
 // elements of such rows are laid end to end in a strip. Then the strip is reduced along x, a run of
@@ -25,11 +25,12 @@ class StripPlan {
     i64 base, taps;
     i64 output;  // counting through the strip's outputs
     int lanes;
-  };
+bool wide;  // one window, of enough consecutive elements to fill vectors on its own
+};
 
   // The most outputs of one row that a strip should take.
   static i64 columns(const Direction& d) {
-    return smaller(d.to[0], larger<i64>(L, kElements * d.to[0] / larger(d.from[0], d.to[0])));
+    return smaller(d.to[0], larger<i64>(L, kElements / d.channels * d.to[0] / larger(d.from[0], d.to[0])));
   }
 
   // `forward` tells whether the outputs of this direction have divisors.
@@ -41,14 +42,15 @@ class StripPlan {
     const i64 start = left * w.stride - w.padding;
     const bool repeats = forward && w.kernel != 0 && start >= 0 &&
                          (right - 1) * w.stride - w.padding + (w.kernel - 1) * w.dilation < w.in;
-    const bool reusable = repeats && repeats_ && right - left == outputs;
+    const bool reusable = repeats && repeats_ && right - left == pixels_;
     repeats_ = repeats;
     if (reusable) {
       first = start;
       return;
     }
 
-    outputs = right - left;
+    pixels_ = right - left;
+outputs = pixels_ * d.channels;
     i64 end = 0;
     first = d.from[0];
     for (i64 x = left; x < right; ++x) {
@@ -58,8 +60,8 @@ class StripPlan {
       end = larger(end, span.first + (span.count - 1) * d.step[0] + 1);
     }
     first = smaller(first, end);
-    width = end - first;
-    rows = outputs < d.to[0]
+    width = (end - first) * d.channels;
+rows = pixels_ < d.to[0]
                ? 1
                : smaller(all_rows, larger<i64>(1, kElements / larger(width, outputs)));
     slack = 2 * L + width;
@@ -67,7 +69,8 @@ class StripPlan {
   }
 
   i64 left = -1;
-  i64 first = 0, width = 0;  // the columns that are read
+  i64 first = 0;  // the first column that is read
+  i64 width = 0;  // elements read per row
   i64 outputs = 0;           // per row
   i64 rows = 0;              // per strip
   i64 slack = 0;             // how far a run's loads may pass the strip's end
@@ -89,21 +92,26 @@ class StripPlan {
       run.lanes = 0;
     };
     for (i64 row = 0; row < rows; ++row) {
-      for (i64 x = left; x < left + outputs; ++x) {
+      for (i64 x = left; x < left + pixels_; ++x) {
         const Span<i64> span = d.x[x];
-        const i64 at = span.count ? row * width + span.first - first : run.base;
-        if (run.lanes == L || (run.lanes && (at < run.base || at >= run.base + 2 * L))) close();
-        if (run.lanes == 0) run.base = at, run.taps = 0;
-        start[run.lanes] = I(at - run.base);
-        count[run.lanes] = I(span.count);
-        divisor[run.lanes++] = forward ? R(d.x.divisor(x)) : R(1);
-        run.taps = larger(run.taps, span.count);
+        const bool wide = L > 1 && span.count >= L && d.step[0] * d.channels == 1;
+        for (i64 c = 0; c < d.channels; ++c) {
+          const i64 at = span.count ? row * width + (span.first - first) * d.channels + c : run.base;
+          const bool fits = run.lanes < L && !wide && !run.wide && at >= run.base && at < run.base + 2 * L;
+          if (run.lanes && !fits) close();
+          if (run.lanes == 0) run.base = at, run.taps = 0, run.wide = wide;
+          start[run.lanes] = I(at - run.base);
+          count[run.lanes] = I(span.count);
+          divisor[run.lanes++] = forward ? R(d.x.divisor(x)) : R(1);
+          run.taps = larger(run.taps, span.count);
+        }
       }
     }
     close();
   }
 
-  bool repeats_ = false;
+  i64 pixels_ = 0;
+bool repeats_ = false;
 };
 
 // The rows of the read tensor that meet in one row of a strip. They come a few at a time, so that
@@ -157,7 +165,7 @@ void pool_in_strips(const PoolParams& p, const Direction& d, bool forward, Make 
       const i64 rows = smaller(plan.rows, smaller(end - task, all_rows - row));
       RowCursor cursor(d, row);
       for (i64 r = 0; r < rows; ++r, cursor.advance(d)) reducer.reduce_rows(plan, cursor, r);
-      const i64 target = row * d.to[0] + left, outputs = rows * plan.outputs;
+      const i64 target = (row * d.to[0] + left) * d.channels, outputs = rows * plan.outputs;
       for (const auto& run : plan.runs) {
         if (run.output >= outputs) break;
         reducer.reduce_run(run, target + run.output, smaller<i64>(run.lanes, outputs - run.output));

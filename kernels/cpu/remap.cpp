@@ -4,108 +4,117 @@
 namespace stn {
 namespace {
 
-// Long rows are cut into pieces of about this many elements, so that threads can share them.
-constexpr i64 kPiece = 1 << 15;
+// Copies rectangles of words of type U. An element is `words` of them.
+template <class U, int words>
+struct Copier {
+  using V = Vec<U>;
+  static constexpr int L = kWidth<V>;
 
-// Bytes move in vectors of words of type U.
-template <class U>
-using Words = Vec<U, kVectorBytes ? kVectorBytes / sizeof(U) : 1>;
+  U* to;
+  i64 rows, to_stride, from_stride;
 
-template <class U>
-STN_INLINE void copy_forward(U* to, const U* from, i64 total) {
-  for_each_vector<kWidth<Words<U>>>(total, [&](i64 i, i64 count) STN_LAMBDA {
-    store_raw(to + i, load_raw<Words<U>>(from + i, count), count);
-  });
-}
-
-// to[i] = last[-i]
-template <class U>
-STN_INLINE void copy_reversed(U* to, const U* last, i64 total) {
-  constexpr int L = kWidth<Words<U>>;
-  if (total < L) {
-    for (i64 i = 0; i < total; ++i) to[i] = last[-i];
-    return;
+  // Calls move(to, from, i, count) to cover `total` words of every row. A last vector that
+  // overlaps the one before it is quicker than a partial one.
+  template <class F>
+  STN_INLINE void cover(const U* from, i64 total, F move) const {
+    const Copier c = *this;
+    for (i64 row = 0; row < c.rows; ++row) {
+      U* out = c.to + row * c.to_stride;
+      const U* in = from + row * c.from_stride;
+      if (total < L) {
+        move(out, in, i64(0), total);
+        continue;
+      }
+      for (i64 i = 0; i + L < total; i += L) move(out, in, i, i64(L));
+      move(out, in, total - L, i64(L));
+    }
   }
-  const auto move = [&](i64 i) STN_LAMBDA {
-    const auto x = load_raw<Words<U>>(last - i - (L - 1));
-    store_raw(to + i, shuffle<Reverse>(x, x));
-  };
-  for (i64 i = 0; i + L < total; i += L) move(i);
-  move(total - L);
-}
 
-// An element is `words` of U.
+  void fill(const i64* value, i64 total) const {
+    U constant[words];
+    memcpy(constant, value, sizeof constant);
+    const V constants = make_lanes<V>([&](int i) { return constant[i % words]; });
+    Copier{to, rows, to_stride, 0}.cover(to, total, [&](U* out, const U*, i64 i, i64 count) STN_LAMBDA {
+      store_raw(out + i, L < words ? splat<V>(constant[i % words]) : constants, count);
+    });
+  }
+
+  void forward(const U* from, i64 total) const {
+    cover(from, total, [](U* out, const U* in, i64 i, i64 count) STN_LAMBDA {
+      store_raw(out + i, load_raw<V>(in + i, count), count);
+    });
+  }
+
+  // to[i] = last[-i], for at least L words.
+  void reversed(const U* last, i64 total) const {
+    cover(last, total, [](U* out, const U* in, i64 i, i64) STN_LAMBDA {
+      const V x = load_raw<V>(in - i - (L - 1));
+      store_raw(out + i, shuffle<Reverse>(x, x));
+    });
+  }
+
+  // `length` cells of each row, `step` apart in the input. The longer side is the inner loop.
+  void cells(const U* from, i64 length, i64 cell, i64 step) const {
+    const bool tall = rows > length;
+    for (i64 k = 0; k < (tall ? length : rows); ++k) {
+      const Copier line = tall ? Copier{to + k * cell, rows, to_stride, from_stride}
+                               : Copier{to + k * to_stride, length, cell, step};
+      const U* in = from + k * (tall ? step : from_stride);
+      if (cell > 1) {
+        Copier(line).forward(in, cell);
+      } else {
+        for (i64 i = 0; i < line.rows; ++i) line.to[i * line.to_stride] = in[i * line.from_stride];
+      }
+    }
+  }
+
+  void copy(const U* from, i64 length, i64 cell, i64 step) const {
+    if (step == cell && length * cell > 2) forward(from, length * cell);
+    else if (cell == 1 && step == -1 && length >= L) reversed(from, length);
+    else cells(from, length, cell, step);
+  }
+};
+
 template <class U, int words>
 void remap_words(const RemapParams& p, const U* input, U* output) {
-  using V = Words<U>;
-  constexpr int L = kWidth<V>;
-  const Rows rows(p, &MapAxis::out);
-  const MapAxis& along = p.axis[rows.axis];
+  const Planes planes(p, &MapAxis::out);
+  const MapAxis x = planes.x, y = planes.y;
   const int padding = int(p.padding);
-  const i64 piece = larger<i64>(1, kPiece / rows.cell), pieces = ceil_div(along.out, piece);
-  const int threads =
-      threads_for(double(rows.count) * (10 + 0.06 * along.out * rows.cell * p.element_bytes));
+  const i64 cell = planes.cell * words, length = x.out * cell;
+  // Long rows are cut into pieces, so that threads can share them.
+  const i64 piece = larger<i64>(1, 32768 / cell), pieces = ceil_div(x.out, piece);
+  const i64 parts = pieces * ceil_div(y.out, planes.band);
+  const int threads = threads_for(double(planes.count) * y.out * (4 + 0.05 * length * sizeof(U)));
 
-  parallel_for(pieces * rows.count, threads, [&](i64 begin, i64 end) {
-    const i64 cell = rows.cell * words, stride = along.stride * words, length = along.out * cell;
-    U constant[2];
-    memcpy(constant, p.value, sizeof(U) * words);
-    const V constants = make_lanes<V>([&](int i) { return constant[i % words]; });
-    const auto fill = [&](U* to, i64 total) STN_LAMBDA {
-      if constexpr (L < words) {
-        for (i64 i = 0; i < total; ++i) to[i] = constant[i % words];
-      } else {
-        for_each_vector<L>(
-            total, [&](i64 i, i64 count) STN_LAMBDA { store_raw(to + i, constants, count); });
+  parallel_for(planes.count * parts, threads, [&](i64 begin, i64 end) {
+    std::vector<Segment> across, down;
+    i64 plane = begin / parts, part = begin % parts;
+    for (i64 task = begin; task < end; ++task) {
+      if (task == begin || parts > 1) {
+        const i64 left = part % pieces * piece, top = part / pieces * planes.band;
+        if (task == begin || pieces > 1) list_segments(x, padding, left, smaller(left + piece, x.out), across);
+        list_segments(y, padding, top, smaller(top + planes.band, y.out), down);
       }
-    };
-
-    std::vector<Segment> segments;
-    for (i64 task = begin; task < end;) {
-      const i64 left = task / rows.count * piece, right = smaller(left + piece, along.out);
-      const i64 first = task % rows.count, stop = smaller(rows.count, first + end - task);
-      segments.clear();
-      for_each_segment(along, padding, left, right,
-                       [&](const Segment& s) { segments.push_back(s); });
-
-      // offset[a] and blank[a] gather what the axes from a outwards say about the row's input.
-      i64 index[kMaxRank], offset[kMaxRank + 1];
-      bool blank[kMaxRank + 1];
-      offset[p.rank] = p.offset;
-      blank[p.rank] = false;
-      rows.locate(p, &MapAxis::out, first, index);
-      int changed = int(p.rank) - 1;
-      for (i64 row = first; row < stop; ++row, changed = rows.advance(p, &MapAxis::out, index)) {
-        for (int a = changed; a > rows.axis; --a) {
-          const i64 in = input_of(p.axis[a], padding, index[a]);
-          blank[a] = blank[a + 1] || in < 0;
-          offset[a] = offset[a + 1] + in * p.axis[a].stride;
-        }
-        U* out = output + row * length;
-        if (blank[rows.axis + 1]) {
-          fill(out + left * cell, (right - left) * cell);
-          continue;
-        }
-        for (const Segment s : segments) {
-          U* to = out + s.out * cell;
-          if (s.in < 0) {
-            fill(to, s.length * cell);
-            continue;
-          }
-          const U* from = input + offset[rows.axis + 1] * words + s.in * stride;
-          const i64 step = s.step * stride;
-          if (step == cell) {
-            copy_forward(to, from, s.length * cell);
-          } else if (cell > 1) {
-            for (i64 i = 0; i < s.length; ++i) copy_forward(to + i * cell, from + i * step, cell);
-          } else if (step == -1) {
-            copy_reversed(to, from, s.length);
+      i64 offset = p.offset;
+      bool blank = false;
+      planes.locate(plane, [&](int a, i64 index) STN_LAMBDA {
+        const i64 in = input_of(planes.outer[a], padding, index);
+        blank |= in < 0;
+        offset += in * planes.outer[a].stride;
+      });
+      for (const Segment& rows : down) {
+        for (const Segment& s : across) {
+          const Copier<U, words> copier{output + (plane * y.out + rows.out) * length + s.out * cell,
+                                        rows.length, length, rows.step * y.stride * words};
+          if (blank || rows.in < 0 || s.in < 0) {
+            copier.fill(p.value, s.length * cell);
           } else {
-            for (i64 i = 0; i < s.length; ++i) to[i] = from[i * step];
+            const U* from = input + (offset + rows.in * y.stride + s.in * x.stride) * words;
+            copier.copy(from, s.length, cell, s.step * x.stride * words);
           }
         }
       }
-      task += stop - first;
+      if (++part == parts) part = 0, ++plane;
     }
   });
 }

@@ -14,35 +14,54 @@ using TileOf = Tile<typename S::R, S::D>;
 
 // Lanes hold points. Two of them may hit one pixel, so the additions are scalar.
 template <class S, class T>
-void scatter_plane(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils,
+__attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils,
                    const T* grad, typename S::R* plane) {
   using R = typename S::R;
   using V = typename S::V;
-  const i64 row_stride = p.image_stride[1], slice_stride = p.image_stride[2],
-            step = p.out_point_stride;
+  const PlaneStrides strides(p);
+const i64 step = p.out_point_stride;
+  constexpr int kRows = S::kPaired ? S::kTaps / 2 : 1;
+  V pairs[kTileRuns<R>][kRows][2];
+  int live[kTileRuns<R>], lives = 0;
   for (int r = 0; r < tile.runs; ++r) {
     if (!stencils.touches_image[r]) continue;
     const Stencil<S>& stencil = stencils.run[r];
+    stencil.prefetch(plane, strides);
     const int count = tile.count[r];
     const V g = load_strided<R>(grad + tile.first[r] * step, step, count);
     if constexpr (S::kPaired) {
       V share[S::kTaps];
       STN_UNROLL
       for (int tap = 0; tap < S::kTaps; ++tap) share[tap] = weigh(stencil.tap_weight(tap), g, V{});
-      for (int lane = 0; lane < count; ++lane) {
-        R* corner = plane + stencil.offset[0][0][lane];
-        STN_UNROLL
-        for (int tap = 0; tap < S::kTaps; ++tap) {
-          corner[(tap & 1) + (tap >> 1 & 1) * row_stride + (tap >> 2) * slice_stride] +=
-              share[tap][lane];
-        }
+      STN_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        pairs[r][row][0] = shuffle<Zip<0>>(share[2 * row], share[2 * row + 1]);
+        pairs[r][row][1] = shuffle<Zip<1>>(share[2 * row], share[2 * row + 1]);
       }
+      live[lives++] = r;
     } else {
 #pragma GCC unroll 1
       for (int tap = 0; tap < S::kTaps; ++tap) {
         const V share = weigh(stencil.tap_weight(tap), g, V{});
         const auto offset = stencil.tap_offset(tap);
         for (int lane = 0; lane < count; ++lane) plane[offset[lane]] += share[lane];
+      }
+    }
+  }
+  if constexpr (S::kPaired) {
+    // Loading a pair that half overlaps one just stored stalls, and neighbouring points' pairs do
+    // overlap. So the same lane of every run goes first. Idle lanes add zero.
+    using Pair = Vec<R, 2>;
+    for (int lane = 0; lane < S::L; ++lane) {
+      for (int i = 0; i < lives; ++i) {
+        const int r = live[i];
+        R* corner = plane + stencils.run[r].offset[0][0][lane];
+        STN_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          R* to = corner + (row & 1) * strides.row + (row >> 1) * strides.slice;
+          const R* share = reinterpret_cast<const R*>(pairs[r][row]) + 2 * lane;
+          store_raw(to, load_raw<Pair>(to) + load_raw<Pair>(share));
+        }
       }
     }
   }
@@ -87,7 +106,7 @@ void scatter_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S
     if constexpr (sizeof(T) <= sizeof(typename S::R)) {
       const T* grad = static_cast<const T*>(grads) + n * p.out_batch_stride;
       if constexpr (!S::kPaired) {
-        if (across_channels(p)) return scatter_channels(p, tile, stencils, grad, image);
+        if (across_channels(p) && p.channels >= 4) return scatter_channels(p, tile, stencils, grad, image);
       }
       for (i64 c = first; c < end; ++c) {
         scatter_plane(p, tile, stencils, grad + c * p.out_channel_stride,
@@ -144,7 +163,7 @@ void backward(const SampleParams& p, In grad, In source, Out image_grad) {
   using R = typename S::R;
   const Tiling<R, S::D> tiling(p.source, true);
   const int threads = threads_for(3 * sampling_cycles(p));
-  const i64 pixels = p.image_size[0] * p.image_size[1] * p.image_size[2], tiles = tiling.tiles();
+  const i64 pixels = image_pixels(p), tiles = tiling.tiles();
   const i64 readers = p.batch / p.image_batch;  // outputs per image
 
   // A task owns a contiguous piece of one copy, so channels_last images are not split by channel.

@@ -57,17 +57,20 @@ class TileGradient {
     if constexpr (!S::kPaired) {
       if (across_channels(p_)) return add_channels(image, out_grad);
     }
+    stencils_.prefetch(p_, coordinates.tile, image + first * p_.image_channel_stride);
     for (i64 c = first; c < end; ++c) {
-      add_plane(image + c * p_.image_channel_stride, out_grad + c * p_.out_channel_stride);
+      const T* plane = image + c * p_.image_channel_stride;
+      prefetch_points(coordinates.tile, out_grad + c * p_.out_channel_stride, p_.out_point_stride);
+      add_plane(plane, c + 1 < end ? plane + p_.image_channel_stride : nullptr, out_grad + c * p_.out_channel_stride);
     }
   }
 
   // Lanes hold points.
   template <class T>
-  __attribute__((noinline)) void add_plane(const T* plane, const T* out_grad) {
+  __attribute__((noinline)) void add_plane(const T* plane, const T* next_plane, const T* out_grad) {
     const Tile<R, D>& tile = coordinates.tile;
-    const i64 row_stride = p_.image_stride[1], slice_stride = p_.image_stride[2],
-              step = p_.out_point_stride;
+    const PlaneStrides strides(p_);
+const i64 step = p_.out_point_stride;
     for (int r = 0, runs = tile.runs; r < runs; ++r) {
       const Stencil<S>& stencil = stencils_.run[r];
       const V g = load_strided<R>(out_grad + tile.first[r] * step, step, tile.count[r]);
@@ -75,8 +78,8 @@ class TileGradient {
       STN_UNROLL
       for (int a = 0; a < D; ++a) slope[a] = stencil.background_slope[a];
       if (S::K > 1 && stencils_.touches_image[r]) {
-        V value[S::kTaps];
-        fetch_run(plane, row_stride, slice_stride, stencil, value);
+        if (next_plane) stencil.prefetch(next_plane, strides);
+V value[S::kTaps]; fetch_run(plane, strides, stencil, value);
         for_each_constant<D>([&](auto a) STN_LAMBDA {
           slope[a] = interpolate<a>(value, stencil.weight, stencil.slope, slope[a]);
         });

@@ -1,6 +1,7 @@
-// A padded or flipped tensor as rows, which all follow the same few segments.
+// A padded or flipped tensor as a stack of planes, each made of the same few rectangles.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "cpu/kernels.h"
@@ -37,35 +38,46 @@ void for_each_segment(const MapAxis& axis, int padding, i64 begin, i64 end, F vi
   }
 }
 
-// The tensor as rows of cells. An innermost axis that is copied whole makes up the cell, so that
-// channels_last pixels move in one piece.
-struct Rows {
-  int axis = 0;  // along the rows; those above it count them
+// The segments of outputs [begin, end), longest first: it brings in the cache lines for the rest.
+inline void list_segments(const MapAxis& axis, int padding, i64 begin, i64 end, std::vector<Segment>& list) {
+  list.clear();
+  for_each_segment(axis, padding, begin, end, [&](const Segment& s) { list.push_back(s); });
+  const auto shorter = [](const Segment& a, const Segment& b) { return a.length < b.length; };
+  std::iter_swap(list.begin(), std::max_element(list.begin(), list.end(), shorter));
+}
+
+// The tensor as planes of cells. An innermost axis that is copied whole makes up the cell, so that
+// channels_last pixels move in one piece. `side` chooses the input's sizes or the output's.
+struct Planes {
   i64 cell = 1;  // in elements
+  MapAxis x, y{1, 1, 0, 0};
+  const MapAxis* outer;
+  int outer_rank;
+  i64 MapAxis::*side;
   i64 count = 1;
+  i64 band;  // rows that fit the first-level cache
 
-  Rows(const RemapParams& p, i64 MapAxis::* side) {
-    const MapAxis& inner = p.axis[0];
-    if (p.rank > 1 && inner.in == inner.out && inner.before == 0 && inner.stride == 1 &&
-        inner.in <= 1024) {
-      axis = 1;
-      cell = inner.in;
+  Planes(const RemapParams& p, i64 MapAxis::*which) : side(which) {
+    const MapAxis *axis = p.axis, *end = p.axis + p.rank;
+    if (p.rank > 1 && axis->in == axis->out && axis->before == 0 && axis->stride == 1 && axis->in <= 1024) {
+      cell = axis++->in;
     }
-    for (int a = axis + 1; a < p.rank; ++a) count *= p.axis[a].*side;
+    x = *axis++;
+    if (axis < end) y = *axis++;
+    outer = axis;
+    outer_rank = int(end - axis);
+    for (; axis < end; ++axis) count *= axis->*side;
+    band = larger<i64>(1, 16384 / (x.*side * cell * p.element_bytes));
   }
 
-  void locate(const RemapParams& p, i64 MapAxis::* side, i64 row, i64* index) const {
-    for (int a = axis + 1; a < p.rank; ++a) {
-      index[a] = row % (p.axis[a].*side);
-      row /= p.axis[a].*side;
+  // Calls visit(a, index) for each outer axis of a plane.
+  template <class F>
+  STN_INLINE void locate(i64 plane, F visit) const {
+    for (int a = 0; a < outer_rank; ++a) {
+      const i64 size = outer[a].*side;
+      visit(a, a + 1 == outer_rank ? plane : plane % size);
+      if (a + 1 < outer_rank) plane /= size;
     }
-  }
-
-  // Returns the outermost axis that changed.
-  STN_INLINE int advance(const RemapParams& p, i64 MapAxis::* side, i64* index) const {
-    int a = axis + 1;
-    for (; a < p.rank && ++index[a] == p.axis[a].*side; ++a) index[a] = 0;
-    return smaller(a, int(p.rank) - 1);
   }
 };
 

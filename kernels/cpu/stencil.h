@@ -14,7 +14,8 @@ struct Sampler {
   using V = Vec<R>;
   static constexpr int D = Rank, K = TapsPerAxis, L = kLanes<R>;
   static constexpr bool kPaired = IsPaired;
-  static constexpr int kTaps = D == 2 ? K * K : K * K * K;
+  static constexpr bool kOneOffset = IsPaired || K == 1;
+ static constexpr int kTaps = D == 2 ? K * K : K * K * K;
 
   // Which of its K taps axis a contributes to `tap`.
   static constexpr int along(int tap, int a) {
@@ -22,9 +23,13 @@ struct Sampler {
   }
 };
 
+inline i64 image_pixels(const SampleParams& p) {
+  return p.image_size[0] * p.image_size[1] * p.image_size[2];
+}
+
 // Whether to put channels in the lanes, rather than points.
 inline bool across_channels(const SampleParams& p) {
-  return p.image_channel_stride == 1 && p.channels >= 4;
+  return p.image_channel_stride == 1 && p.channels >= 2;
 }
 
 inline bool can_pair(const SampleParams& p) {
@@ -65,6 +70,13 @@ inline double sampling_cycles(const SampleParams& p) {
   return p.batch * points * (1 + 0.3 * taps * p.channels);
 }
 
+
+
+struct PlaneStrides {
+  i64 row, slice;
+  explicit PlaneStrides(const SampleParams& p) : row(p.image_stride[1]), slice(p.image_stride[2]) {}
+};
+
 // The taps of one run.
 template <class S>
 struct Stencil {
@@ -72,7 +84,7 @@ struct Stencil {
   using R = typename S::R;
   static constexpr int D = S::D, K = S::K;
 
-  IndexVec<R> offset[S::kPaired ? 1 : D][S::kPaired ? 1 : K];  // in elements
+  IndexVec<R> offset[S::kOneOffset ? 1 : D][S::kOneOffset ? 1 : K];  // in elements
   V weight[D][K];
   V background;
   V slope[D][K];
@@ -80,7 +92,7 @@ struct Stencil {
 
   STN_INLINE IndexVec<R> tap_offset(int tap) const {
     IndexVec<R> sum = offset[0][S::along(tap, 0)];
-    for (int a = 1; a < D; ++a) sum += offset[a][S::along(tap, a)];
+    for (int a = 1; !S::kOneOffset && a < D; ++a) sum += offset[a][S::along(tap, a)];
     return sum;
   }
 
@@ -88,6 +100,18 @@ struct Stencil {
     V product = weight[0][S::along(tap, 0)];
     for (int a = 1; a < D; ++a) product *= weight[a][S::along(tap, a)];
     return product;
+  }
+
+  // Asks for the pixels of a few lanes ahead of time, since hardware prefetchers don't follow a
+  // rotated row. Over a tile, a few lanes a run reach nearly every cache line that it reads.
+  template <class T>
+  STN_INLINE void prefetch(const T* plane, PlaneStrides strides) const {
+    if constexpr (S::kOneOffset && S::L >= 4) {
+      const auto* lanes = lanes_in_memory(offset[0][0]);
+const T* last_row = S::kPaired ? plane + strides.row + strides.slice : plane;
+      STN_UNROLL
+      for (int i = 0; i < S::L; i += 4) __builtin_prefetch((i & 4 ? last_row : plane) + lanes[i + 1]);
+    }
   }
 };
 
@@ -112,12 +136,20 @@ struct Stencils {
       plain &= p.padding[a] == kConstant;
     }
     // The usual case gets a copy of the loop from which the other options have dropped out.
-    if (S::kPaired && plain) {
+    if (S::kOneOffset && plain) {
       for (int a = 0; a < D; ++a) axis[a].padding = kConstant;
       find_all<Slopes>(tile, axis, stride, R(0), R(p.undefined));
     } else {
       find_all<Slopes>(tile, axis, stride, R(p.fill), R(p.undefined));
     }
+  }
+
+ // For a tile's first plane. Each later one is asked for while the one before it is read.
+template <class T>
+STN_INLINE void prefetch(const SampleParams& p, const Tile<R, D>& tile, const T* plane) const {
+    if (image_pixels(p) <= 4096) return;  // small images come in memory order
+    const PlaneStrides strides(p);
+    for (int r = 0, runs = tile.runs; r < runs; ++r) run[r].prefetch(plane, strides);
   }
 
  private:
@@ -132,13 +164,13 @@ struct Stencils {
       for_each_constant<D>([&](auto a) STN_LAMBDA {
         if constexpr (S::kPaired) {
           taps[a] = find_pair(tile.point[r][a], axis[a]);
-          corner += to_index(taps[a].index[0]) * (a == 0 ? 1 : stride[a]);
-        } else {
+          } else {
           taps[a] = find_taps<K>(tile.point[r][a], axis[a]);
         }
+        corner += to_index(taps[a].index[0]) * (S::kPaired && a == 0 ? 1 : stride[a]);
         STN_UNROLL
         for (int k = 0; k < K; ++k) {
-          if constexpr (!S::kPaired) stencil.offset[a][k] = to_index(taps[a].index[k]) * stride[a];
+          if constexpr (!S::kOneOffset) stencil.offset[a][k] = to_index(taps[a].index[k]) * stride[a];
           stencil.weight[a][k] = taps[a].weight[k];
           if constexpr (Slopes) stencil.slope[a][k] = taps[a].slope[k];
         }
@@ -146,7 +178,7 @@ struct Stencils {
         if constexpr (Slopes) here += magnitude(taps[a].inside_slope);
         reach = a == 0 ? here : smaller(reach, here);
       });
-      if constexpr (S::kPaired) stencil.offset[0][0] = corner;
+      if constexpr (S::kOneOffset) stencil.offset[0][0] = corner;
       // Cubic weights have both signs, so their sum says nothing.
       touches_image[r] = K == 4 || any_nonzero(reach);
       if constexpr (Slopes) {
@@ -161,16 +193,18 @@ struct Stencils {
 
 // Reads every tap of a run from one channel.
 template <class S, class T>
-STN_INLINE void fetch_run(const T* plane, i64 row_stride, i64 slice_stride,
+STN_INLINE void fetch_run(const T* plane, PlaneStrides strides,
                           const Stencil<S>& stencil, typename S::V (&value)[S::kTaps]) {
   using R = typename S::R;
   if constexpr (S::kPaired) {
     STN_UNROLL
     for (int row = 0; row < S::kTaps / 2; ++row) {
-      const T* from = plane + (row & 1) * row_stride + (row >> 1) * slice_stride;
+      const T* from = plane + (row & 1) * strides.row + (row >> 1) * strides.slice;
       gather_pairs<R>(from, lanes_in_memory(stencil.offset[0][0]), value[2 * row],
                       value[2 * row + 1]);
     }
+  } else if constexpr (S::K == 1) {
+    value[0] = gather<R>(plane, lanes_in_memory(stencil.offset[0][0]));
   } else {
     IndexVec<R> offset[S::kTaps];
     for (int tap = 0; tap < S::kTaps; ++tap) offset[tap] = stencil.tap_offset(tap);
@@ -194,7 +228,7 @@ struct Point {
   STN_INLINE Point(const Stencil<S>& stencil, int lane, bool slopes) {
     STN_UNROLL
     for (int i = 0; i < D * K; ++i) {
-      offset[i / K][i % K] = stencil.offset[i / K][i % K][lane];
+      offset[i / K][i % K] = S::kOneOffset && i > 0 ? 0 : stencil.offset[i / K][i % K][lane];
       weight[i / K][i % K] = splat<V>(stencil.weight[i / K][i % K][lane]);
       slope[i / K][i % K] = slopes ? splat<V>(stencil.slope[i / K][i % K][lane]) : V{};
     }
@@ -218,8 +252,7 @@ struct Point {
 // the same cache lines, so the channels in hand should fit the second-level cache together.
 inline i64 channels_per_pass(const SampleParams& p) {
   if (across_channels(p)) return p.channels;
-  const double pixels = double(p.image_size[0]) * p.image_size[1] * p.image_size[2];
-  const i64 most = larger<i64>(8, i64(65536 / pixels));
+  const i64 most = larger<i64>(8, 65536 / image_pixels(p));
   return ceil_div(p.channels, ceil_div(p.channels, most));
 }
 

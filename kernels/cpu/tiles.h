@@ -24,51 +24,62 @@ struct Tile {
   V point[kTileRuns<R>][D];     // pixel coordinates, where there is an image
 };
 
+// Asks for a tile's part of an array of points. A box's short rows defeat hardware prefetchers.
+template <class R, int D, class T>
+STN_INLINE void prefetch_points(const Tile<R, D>& tile, const T* points, i64 stride) {
+  for (int r = 0, runs = tile.runs; r < runs; ++r) {
+    __builtin_prefetch(points + (tile.first[r] + tile.count[r] - 1) * stride);
+  }
+}
+
 // A narrow output is cut as one long row, so that no lane idles at a row's end. A wide one is cut
-// into rectangles, so that a rotated tile still reads few cache lines.
+// into boxes, so that a rotated tile still reads few cache lines.
 template <class R, int D>
 class Tiling {
  public:
   static constexpr int L = kLanes<R>;
   static constexpr i64 kPoints = i64(kTileRuns<R>) * L;
-  static constexpr i64 kColumns = 64, kRows = kPoints / kColumns;
+  static constexpr i64 kBox[3] = {D == 2 ? 32 : 16, D == 2 ? kPoints / 32 : 8, D == 2 ? 1 : kPoints / 128};
 
-  Tiling(const SourceParams& p, bool rectangles)
-      : width_(p.size[0]), height_(p.size[1]), rows_(p.size[1] * p.size[2]) {
-    across_ =
-        rectangles && width_ > 2 * kColumns && rows_ >= kRows ? ceil_div(width_, kColumns) : 0;
+  Tiling(const SourceParams& p, bool boxes) : width_(p.size[0]), height_(p.size[1]), depth_(p.size[2]) {
+    boxes_ = boxes && width_ > 64 && 2 * height_ >= kBox[1] && 2 * depth_ >= kBox[2];
+    across_ = ceil_div(width_, kBox[0]);
+    down_ = ceil_div(height_, kBox[1]);
     for (int a = 0; a < D; ++a) centre_[a] = output_centre<R>(p, a);
   }
 
-  i64 points() const { return width_ * rows_; }
+  i64 points() const { return width_ * height_ * depth_; }
   i64 tiles() const {
-    return across_ ? across_ * ceil_div(rows_, kRows) : ceil_div(points(), kPoints);
+    return boxes_ ? across_ * down_ * ceil_div(depth_, kBox[2]) : ceil_div(points(), kPoints);
   }
 
   void lay_out(i64 index, Tile<R, D>& tile) const {
-    if (across_)
-      lay_out_rectangle(index / across_ * kRows, index % across_ * kColumns, tile);
-    else
-      lay_out_strip(index * kPoints, tile);
+    if (!boxes_) return lay_out_strip(index * kPoints, tile);
+    const i64 row = index / across_;
+    lay_out_box(index % across_ * kBox[0], row % down_ * kBox[1], row / down_ * kBox[2], tile);
   }
 
  private:
   using V = Vec<R>;
 
-  void lay_out_rectangle(i64 top, i64 left, Tile<R, D>& tile) const {
-    const i64 bottom = smaller(top + kRows, rows_), right = smaller(left + kColumns, width_);
-    i64 y = top % height_, z = top / height_;
+  void lay_out_box(i64 left, i64 top, i64 front, Tile<R, D>& tile) const {
+    const i64 width = width_, right = smaller(left + kBox[0], width);
+    const i64 bottom = smaller(top + kBox[1], height_), back = smaller(front + kBox[2], depth_);
+    const V first_x = lane_numbers<V>() + (R(left) - centre_[0]);
     int r = 0;
-    for (i64 row = top; row < bottom; ++row) {
-      V x = lane_numbers<V>() + (R(left) - centre_[0]);
-      for (i64 column = left; column < right; column += L, x += R(L), ++r) {
-        tile.first[r] = row * width_ + column;
-        tile.count[r] = int(smaller<i64>(L, right - column));
-        tile.position[r][0] = x;
-        tile.position[r][1] = splat<V>(R(y) - centre_[1]);
-        if constexpr (D == 3) tile.position[r][2] = splat<V>(R(z) - centre_[2]);
+    for (i64 slice = front; slice < back; ++slice) {
+      V y = splat<V>(R(top) - centre_[1]);
+      const V z = splat<V>(R(slice) - centre_[D - 1]);
+      for (i64 row = top, start = (slice * height_ + top) * width; row < bottom; ++row, start += width, y += R(1)) {
+        V x = first_x;
+        for (i64 column = left; column < right; column += L, x += R(L), ++r) {
+          tile.first[r] = start + column;
+          tile.count[r] = int(smaller<i64>(L, right - column));
+          tile.position[r][0] = x;
+          tile.position[r][1] = y;
+          if constexpr (D == 3) tile.position[r][2] = z;
+        }
       }
-      if (++y == height_) y = 0, ++z;
     }
     tile.runs = r;
   }
@@ -76,7 +87,7 @@ class Tiling {
   // The lanes count on like an odometer, L points a step.
   void lay_out_strip(i64 begin, Tile<R, D>& tile) const {
     const i64 end = smaller(begin + kPoints, points());
-    const R width = R(width_), height = R(height_);
+    const R width = R(width_), height = R(height_), centre[3] = {centre_[0], centre_[1], centre_[D - 1]};
     const auto carry = [](V& digit, R base) STN_LAMBDA {
       const V over = round_down((digit + R(0.5)) / base);
       digit -= over * base;
@@ -91,12 +102,12 @@ class Tiling {
     for (i64 first = begin; first < end; first += L, ++r) {
       tile.first[r] = first;
       tile.count[r] = int(smaller<i64>(L, end - first));
-      tile.position[r][0] = x - centre_[0];
-      tile.position[r][1] = y - centre_[1];
+      tile.position[r][0] = x - centre[0];
+      tile.position[r][1] = y - centre[1];
       y += x < width - step_x ? splat<V>(step_y) : splat<V>(step_y + 1);
       x = x < width - step_x ? x + step_x : x + (step_x - width);
       if constexpr (D == 3) {
-        tile.position[r][2] = z - centre_[2];
+        tile.position[r][2] = z - centre[2];
         z += y < height ? splat<V>(step_z) : splat<V>(step_z + 1);
         y = y < height ? y : y - height;
       }
@@ -104,8 +115,9 @@ class Tiling {
     tile.runs = r;
   }
 
-  i64 width_, height_, rows_;
-  i64 across_;  // rectangles side by side, or 0 for strips
+  i64 width_, height_, depth_;
+  bool boxes_;
+  i64 across_, down_;  // counts of boxes
   R centre_[D];
 };
 

@@ -89,16 +89,19 @@ def number(argument: str, value: Any) -> Number:
 
 
 def require_storable(argument: str, value: Number, dtype: torch.dtype) -> None:
-    """Refuse a constant that overflows the dtype. Fractions are cut off for integers, as in torch."""
-    if not isinstance(value, (int, float, complex)) or dtype == torch.bool:
-        return
-    if dtype.is_floating_point or dtype.is_complex:
-        limit = torch.finfo(dtype).max
-        fits = not any(limit < abs(part) < math.inf for part in (value.real, value.imag))
-    else:
-        fits = torch.iinfo(dtype).min <= value.real <= torch.iinfo(dtype).max
-    if not fits or (value.imag != 0 and not dtype.is_complex):
-        refuse(argument, f"fit {dtype}", value)
+    """Refuse a constant that overflows the dtype. An integer's fraction is cut off, as in torch."""
+    if isinstance(value, complex):
+        if value.imag != 0 and not dtype.is_complex:
+            refuse(argument, f"fit {dtype}", value)
+        require_storable(argument, value.real, dtype)
+        require_storable(argument, value.imag, dtype)
+    elif isinstance(value, (int, float)) and value != 0 and dtype != torch.bool:
+        if dtype.is_floating_point or dtype.is_complex:
+            fits = not torch.finfo(dtype).max < abs(value) < math.inf
+        else:
+            fits = torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
+        if not fits:
+            refuse(argument, f"fit {dtype}", value)
 
 
 def autocasting(tensor: Tensor) -> bool:

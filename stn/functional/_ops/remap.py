@@ -23,7 +23,7 @@ _MODES = {padding.name.lower(): padding for padding in Padding}
 def _describe(axes: list[PadAxis], dense: Tensor, **fields: Any) -> RemapParams:
     """Order the axes as they lie in `dense`, and join neighbours that are copied as one."""
     joined: list[PadAxis] = []
-    for dim in sorted(reversed(range(dense.dim())), key=dense.stride):
+    for dim in sorted(range(dense.dim()), key=lambda dim: (dense.stride(dim), -dim)):
         axis = axes[dim]
         if axis.whole and axis.size == 1:
             continue

@@ -1,0 +1,188 @@
+"""What is measured: each row is one call of ours and the same call in torch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import stn.functional as SF
+
+Shape = tuple[int, ...]
+
+# Speed-ups over torch that we aim at, forward and with backward, as geometric means over a group.
+TARGETS = {
+    "warp 2D": (6, 5),
+    "warp 3D": (12, 10),
+    "grid_sample 2D": (2, 2.5),
+    "grid_sample 3D": (6, 4),
+    "affine_grid": (8, 8),
+    "max_pool2d": (8, 4),
+    "avg_pool2d": (4, 3),
+    "adaptive_max_pool3d": (3, 2),
+    "pad reflect, replicate, circular": (1, 2),
+    "pad constant": (1, 1),
+    "flip": (1, 1),
+}
+OTHER = "other modes, dtypes and layouts"
+
+IMAGES: Sequence[Shape] = (
+    (64, 1, 28, 28),
+    (256, 1, 42, 42),
+    (1024, 1, 28, 28),
+    (32, 3, 244, 244),
+    (1, 3, 1080, 1920),
+    (16, 32, 56, 56),
+    (8, 128, 32, 32),
+    (8, 3, 127, 191),
+)
+VOLUMES: Sequence[Shape] = ((1, 1, 128, 128, 128), (16, 1, 32, 32, 32), (4, 8, 24, 30, 27))
+PHOTOS, FEATURES = (8, 3, 244, 244), (16, 64, 28, 28)
+
+
+@dataclass(frozen=True)
+class Case:
+    group: str
+    label: str
+    make: Callable[[], list[Tensor]]  # those that require a gradient get one in the backward rows
+    ours: Callable[..., Tensor]
+    torch: Callable[..., Tensor]
+    opencv: bool = False  # whether warpAffine does the same
+
+
+def thetas(batch: int, ndim: int) -> Tensor:
+    """Rotations by up to 45 degrees in each plane, scales from 0.7 to 1.2, and small shifts."""
+    linear = torch.eye(ndim) * torch.empty(batch, 1, 1).uniform_(0.7, 1.2)
+    for i, j in ((0, 1), (0, 2), (1, 2))[: 1 if ndim == 2 else 3]:
+        angle = torch.empty(batch).uniform_(-math.pi / 4, math.pi / 4)
+        angle[0] = math.pi / 6  # so that a batch of one is never nearly upright
+        turn = torch.eye(ndim).repeat(batch, 1, 1)
+        turn[:, i, i] = turn[:, j, j] = angle.cos()
+        turn[:, i, j], turn[:, j, i] = -angle.sin(), angle.sin()
+        linear = linear @ turn
+    return torch.cat([linear, torch.empty(batch, ndim, 1).uniform_(-0.1, 0.1)], 2)
+
+
+def _image(shape: Shape, dtype: torch.dtype, channels_last: bool) -> Tensor:
+    image = torch.rand(shape).to(dtype)
+    return image.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else image
+
+
+def _label(name: str, shape: Shape, dtype: torch.dtype, last: bool, options: Any) -> str:
+    words = [name, str(list(shape)).replace(" ", ""), *map(str, options)]
+    words += [str(dtype).removeprefix("torch.")] * (dtype != torch.float32)
+    return " ".join(words + ["channels_last"] * last)
+
+
+def warp(group: str, shape: Shape, last: bool = False, **options: Any) -> Case:
+    def rival(image: Tensor, theta: Tensor) -> Tensor:
+        grid = F.affine_grid(theta, list(image.shape), False)
+        return F.grid_sample(image, grid, align_corners=False, **options)
+
+    return Case(
+        group,
+        _label("warp", shape, torch.float32, last, options.values()),
+        lambda: [_image(shape, torch.float32, last), thetas(shape[0], len(shape) - 2).requires_grad_()],
+        lambda image, theta: SF.warp(image, theta, **options),
+        rival,
+        opencv=group == "warp 2D",
+    )
+
+
+def grid_sample(
+    group: str, shape: Shape, dtype: torch.dtype = torch.float32, last: bool = False, **options: Any
+) -> Case:
+    def make() -> list[Tensor]:
+        grid = F.affine_grid(thetas(shape[0], len(shape) - 2), list(shape), False)
+        return [_image(shape, dtype, last).requires_grad_(), grid.to(dtype).requires_grad_()]
+
+    def rival(image: Tensor, grid: Tensor) -> Tensor:
+        # torch's own half-precision sampler reads outside the tensor on the CPU.
+        wide = torch.promote_types(image.dtype, torch.float32) if image.is_cpu else image.dtype
+        return F.grid_sample(image.to(wide), grid.to(wide), align_corners=False, **options).to(image.dtype)
+
+    label = _label("grid_sample", shape, dtype, last, options.values())
+    return Case(group, label, make, lambda *tensors: SF.grid_sample(*tensors, **options), rival)
+
+
+def affine_grid(shape: Shape) -> Case:
+    return Case(
+        "affine_grid",
+        _label("affine_grid", shape, torch.float32, False, ()),
+        lambda: [thetas(shape[0], len(shape) - 2).requires_grad_()],
+        lambda theta: SF.affine_grid(theta, shape, False),
+        lambda theta: F.affine_grid(theta, list(shape), False),
+    )
+
+
+def same_name(
+    group: str, name: str, shape: Shape, *options: Any, dtype: torch.dtype = torch.float32, last: bool = False
+) -> Case:
+    ours, rival = getattr(SF, name), getattr(torch if name == "flip" else F, name)
+    return Case(
+        group,
+        _label(name, shape, dtype, last, options),
+        lambda: [_image(shape, dtype, last).requires_grad_()],
+        lambda x: ours(x, *options),
+        lambda x: rival(x, *options),
+    )
+
+
+def _targeted() -> Iterator[Case]:
+    for ndim, shapes in ((2, IMAGES), (3, VOLUMES)):
+        yield from (warp(f"warp {ndim}D", shape) for shape in shapes)
+        yield from (grid_sample(f"grid_sample {ndim}D", shape) for shape in shapes)
+    yield from (affine_grid(shape) for shape in (*IMAGES[:5], IMAGES[-1], *VOLUMES[:2]))
+    for name in ("max_pool2d", "avg_pool2d"):
+        yield from (same_name(name, name, shape, 2) for shape in (*IMAGES, (64, 20, 8, 8)))
+        yield from (same_name(name, name, shape, 3, 2, 1) for shape in IMAGES[2:])
+    for shape, size in zip(VOLUMES, (16, 8, (7, 7, 7)), strict=True):
+        yield same_name("adaptive_max_pool3d", "adaptive_max_pool3d", shape, size)
+    for shape in IMAGES[2:]:
+        for mode in ("reflect", "replicate", "circular"):
+            yield same_name("pad reflect, replicate, circular", "pad", shape, (2, 2, 2, 2), mode)
+        yield same_name("pad constant", "pad", shape, (2, 2, 2, 2))
+        yield from (same_name("flip", "flip", shape, dims) for dims in ((3,), (2,)))
+
+
+def _others() -> Iterator[Case]:
+    for shape in (PHOTOS, FEATURES):
+        for mode in ("nearest", "bicubic"):
+            yield grid_sample(OTHER, shape, mode=mode)
+        yield warp(OTHER, shape, last=True)
+        yield grid_sample(OTHER, shape, last=True)
+        for name in ("max_pool2d", "avg_pool2d"):
+            yield same_name(OTHER, name, shape, 2, last=True)
+            yield same_name(OTHER, name, shape, 3, 2, 1, last=True)
+            yield same_name(OTHER, name, shape, 3, 1, 1)
+        for size in (1, 7):
+            for last in (False, True):
+                yield same_name(OTHER, "adaptive_avg_pool2d", shape, size, last=last)
+        yield same_name(OTHER, "adaptive_max_pool2d", shape, 7)
+        for mode in ("constant", "reflect"):
+            yield same_name(OTHER, "pad", shape, (2, 2, 2, 2), mode, last=True)
+        yield same_name(OTHER, "flip", shape, (3,), last=True)
+    for padding in ("border", "reflection"):
+        yield grid_sample(OTHER, PHOTOS, padding_mode=padding)
+    yield grid_sample(OTHER, VOLUMES[1], mode="nearest")
+    yield grid_sample(OTHER, VOLUMES[2], last=True)
+    for dtype in (torch.float64, torch.float16, torch.bfloat16):
+        yield grid_sample(OTHER, PHOTOS, dtype)
+        yield same_name(OTHER, "max_pool2d", FEATURES, 2, dtype=dtype)
+        yield same_name(OTHER, "avg_pool2d", FEATURES, 3, 2, 1, dtype=dtype)
+        yield same_name(OTHER, "flip", PHOTOS, (3,), dtype=dtype)
+    for kind in ("max", "avg"):
+        yield same_name(OTHER, f"{kind}_pool1d", (32, 64, 1000), 2)
+        yield same_name(OTHER, f"{kind}_pool3d", VOLUMES[1], 2)
+        yield same_name(OTHER, f"adaptive_{kind}_pool1d", (32, 64, 1000), 30)
+    yield same_name(OTHER, "adaptive_avg_pool3d", VOLUMES[1], 8)
+    yield same_name(OTHER, "pad", VOLUMES[1], (1,) * 6, "replicate")
+
+
+def all_cases() -> list[Case]:
+    return [*_targeted(), *_others()]

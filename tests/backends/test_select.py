@@ -1,0 +1,93 @@
+"""Choosing a backend, and falling back."""
+
+import importlib.metadata
+import platform
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+
+import stn
+import stn.functional as SF
+from stn.backends import FallbackWarning, _cpu, _select, report
+
+
+@pytest.fixture(autouse=True)
+def undecided(monkeypatch):
+    def forget():
+        _cpu.runnable.cache_clear()
+        _cpu.load.cache_clear()
+        _select.plans.clear()
+
+    monkeypatch.delenv("STN_BACKEND", raising=False)
+    monkeypatch.setattr(_select, "_choices", {})
+    forget()
+    yield
+    forget()
+
+
+@pytest.fixture
+def installed_at(monkeypatch, tmp_path):
+    """Pretends that the package lies in an empty folder, and gives its library folder."""
+    monkeypatch.setattr(_cpu, "__file__", str(tmp_path / "_cpu.py"))
+    monkeypatch.setattr(importlib.metadata, "distributions", lambda **_: [])
+    (tmp_path / "lib").mkdir()
+    return tmp_path / "lib"
+
+
+def test_the_widest_build_serves_by_default():
+    widest = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "scalar")
+    assert stn.backend() == ("neon" if platform.machine() in ("aarch64", "arm64") else widest)
+    assert stn.backend("meta") == "reference"
+
+
+@pytest.mark.parametrize("name", ["scalar", "reference"])
+def test_forcing(monkeypatch, name):
+    monkeypatch.setenv("STN_BACKEND", name)
+    with warnings.catch_warnings(action="error"):
+        assert stn.backend() == name
+
+
+def test_forcing_what_cannot_be_had_fails(monkeypatch):
+    foreign = "avx2" if "neon" in _cpu.runnable() else "neon"
+    monkeypatch.setenv("STN_BACKEND", foreign)
+    with pytest.raises(RuntimeError, match=f"STN_BACKEND={foreign} can't be had"):
+        SF.flip(torch.ones(2), [0])
+    assert not report()[0].ok
+    monkeypatch.setenv("STN_BACKEND", "sse")
+    with pytest.raises(ValueError, match=r"STN_BACKEND must be one of.*'sse'"):
+        stn.backend()
+
+
+@pytest.mark.parametrize(
+    ("file", "reason"),
+    [("not-built.txt", "no compiler here"), ("libstn_scalar.so", "can't be loaded"), ("x", "not been compiled")],
+)
+def test_falling_back_warns_once_with_the_reason(installed_at, file, reason):
+    (installed_at / file).write_text("no compiler here")
+    with pytest.warns(FallbackWarning, match=reason) as caught:
+        assert SF.flip(torch.arange(3), [0]).tolist() == [2, 1, 0]
+        assert SF.pad(torch.ones(1), (1, 0)).tolist() == [0, 1]
+    assert len(caught) == 1 and stn.backend() == "reference"
+    assert reason in report()[0].detail
+
+
+def test_a_stale_library_is_refused(monkeypatch):
+    monkeypatch.setattr(_cpu, "INTERFACE_VERSION", -1)
+    with pytest.warns(FallbackWarning, match="built from other sources"):
+        assert stn.backend() == "reference"
+
+
+def test_report_notices_a_wrong_result(monkeypatch):
+    assert all(check.ok for check in report())
+    monkeypatch.setattr(SF, "flip", lambda x, dims: x + 1)
+    assert {check.name.split()[1] for check in report() if not check.ok} == {"flip"}
+
+
+def test_import_loads_torch_only():
+    heavy = "{'lightning', 'hydra', 'torchvision', 'matplotlib', 'torch._dynamo'}"
+    code = f"import sys, stn; stn.nn, stn.models, stn.backend(); print({heavy} & set(sys.modules))"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert result.stdout.strip() == "set()"

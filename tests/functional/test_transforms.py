@@ -1,0 +1,230 @@
+"""Every operator under autograd, torch.func, autocast, the compiler and export."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad
+from torch.func import grad, jacfwd, jacrev, jvp, vmap
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import stn.functional as SF
+
+IMAGE, VOLUME = (2, 2, 4, 5), (1, 2, 3, 2, 4)
+
+# name: (function, the shapes of its tensors)
+CALLS = {
+    "grid_sample": (SF.grid_sample, [IMAGE, (2, 2, 3, 2)]),
+    "grid_sample_shared_image": (
+        lambda x, g: SF.grid_sample(x, g, "bicubic", "reflection", True),
+        [(1, 2, 4, 5), (2, 1, 3, 2)],
+    ),
+    "grid_sample_offsets": (
+        lambda x, g: SF.grid_sample(x, g, padding_mode=("circular", "zeros", "border"), fill=2, coords="offset"),
+        [VOLUME, (1, 1, 2, 2, 3)],
+    ),
+    "warp": (lambda x, t: SF.warp(x, t, (3, 2), fill=0.5), [IMAGE, (2, 2, 3)]),
+    "warp_shared_projective": (lambda x, t: SF.warp(x, t + torch.eye(3).to(t) * 2, 2), [IMAGE, (1, 3, 3)]),
+    "warp_antialias": (lambda x, t: SF.warp(x, t, 2, antialias=True), [IMAGE, (2, 2, 3)]),
+    "affine_grid": (lambda t: SF.affine_grid(t, (t.shape[0], 1, 2, 3)), [(2, 2, 3)]),
+    "pad": (lambda x: SF.pad(x, (1, -1, 0, 2), value=0.5), [IMAGE]),
+    "pad_reflect": (lambda x: SF.pad(x, (1, 2, 0, 1), "reflect"), [IMAGE]),
+    "pad_circular": (lambda x: SF.pad(x, (-1, 2), "circular"), [(3, 4)]),
+    "flip": (lambda x: SF.flip(x, (0, -1)), [IMAGE]),
+    "max_pool": (lambda x: SF.max_pool2d(x, 3, 2, 1), [IMAGE]),
+    "max_pool_indices": (lambda x: SF.max_pool1d(x, 2, return_indices=True)[0], [(2, 6)]),
+    "avg_pool": (lambda x: SF.avg_pool2d(x, 2, ceil_mode=True), [IMAGE]),
+    "adaptive_max_pool": (lambda x: SF.adaptive_max_pool3d(x, 2), [VOLUME]),
+    "adaptive_avg_pool": (lambda x: SF.adaptive_avg_pool1d(x, 3), [(2, 2, 5)]),
+}
+every_call = pytest.mark.parametrize("name", CALLS)
+
+
+def make(name, dtype=torch.float64, seed=0, lead=()):
+    function, shapes = CALLS[name]
+    generator = torch.Generator().manual_seed(seed)
+    return function, [0.6 * torch.randn(*lead, *shape, generator=generator, dtype=dtype) for shape in shapes]
+
+
+@every_call
+def test_first_and_second_derivatives_against_finite_differences(name):
+    function, inputs = make(name)
+    inputs = [t.requires_grad_() for t in inputs]
+    assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True, fast_mode=True)
+
+
+@every_call
+def test_nested_transforms_agree_with_finite_differences(name):
+    function, inputs = make(name)
+    _, directions = make(name, seed=1)
+
+    def loss(step):
+        moved = [x + (step[i] + step[-1] ** 2) * d for i, (x, d) in enumerate(zip(inputs, directions, strict=True))]
+        return function(*moved).sin().sum()
+
+    zero, h = torch.zeros(3, dtype=torch.float64), 1e-6
+    steps = h * torch.eye(3, dtype=torch.float64)
+    slope = torch.stack([(loss(s) - loss(-s)) / (2 * h) for s in steps])
+    curvature = torch.stack([(grad(loss)(s) - grad(loss)(-s)) / (2 * h) for s in steps])
+    for outer in (jacrev, jacfwd):
+        torch.testing.assert_close(outer(loss)(zero), slope, rtol=1e-5, atol=1e-6)
+        for inner in (jacrev, jacfwd):
+            torch.testing.assert_close(outer(inner(loss))(zero), curvature, rtol=1e-5, atol=1e-6)
+
+
+@every_call
+def test_vmap_is_a_loop(name):
+    function, stacks = make(name, lead=(3,))
+    numbers = tuple(range(len(stacks)))
+    gradient = grad(lambda *tensors: function(*tensors).square().sum(), numbers)
+    for mapped in {numbers, numbers[:1], numbers[-1:]}:
+        dims = tuple(1 if i in mapped else None for i in numbers)
+        inputs = [t.movedim(0, 1) if i in mapped else t[0] for i, t in enumerate(stacks)]
+        items = [[t[k if i in mapped else 0] for i, t in enumerate(stacks)] for k in range(3)]
+        torch.testing.assert_close(vmap(function, dims)(*inputs), torch.stack([function(*i) for i in items]))
+        looped = [torch.stack(grads) for grads in zip(*[gradient(*i) for i in items], strict=True)]
+        torch.testing.assert_close(list(vmap(gradient, dims)(*inputs)), looped)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "stn":
+            self.calls.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+
+def recorded(name, dtype=torch.float32):
+    """The registered operators that a call and its backward pass use, with their arguments."""
+    function, inputs = make(name, dtype)
+    with Recorder() as recorder:
+        function(*inputs)
+        function(*[t.clone().requires_grad_() for t in inputs]).sum().backward()
+    return recorder.calls
+
+
+def test_opcheck_on_every_registered_operator():
+    calls = {op: args for name in CALLS for op, args in recorded(name)}
+    names = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("stn::")}
+    assert {op.name() for op in calls} == names
+    for op, args in calls.items():
+        fresh = [a.detach().clone().requires_grad_(a.is_floating_point()) if torch.is_tensor(a) else a for a in args]
+        torch.library.opcheck(op, fresh)
+
+
+def test_registered_operators_have_forward_derivatives():
+    x, t = torch.rand(1, 1, 4), torch.rand(1, 1, 4)
+    assert torch.equal(jvp(lambda x: torch.ops.stn.flip(x, [2]), (x,), (t,))[1], t.flip(2))
+    with forward_ad.dual_level():
+        dual = torch.ops.stn.flip(forward_ad.make_dual(x, t), [2])
+        assert torch.equal(forward_ad.unpack_dual(dual).tangent, t.flip(2))
+
+
+def test_unwanted_gradients_are_skipped():
+    for wanted, kernel in enumerate(["stn::sample_image_grad", "stn::sample_source_grad"]):
+        function, inputs = make("warp")
+        inputs[wanted].requires_grad_()
+        output = function(*inputs)
+        with Recorder() as recorder:
+            output.sum().backward()
+        assert [op.name() for op, _ in recorder.calls] == [kernel]
+
+
+def values_and_gradients(function, inputs):
+    inputs = [t.detach().requires_grad_() for t in inputs]
+    output = function(*inputs)
+    return [output, *torch.autograd.grad(output.sin().sum(), inputs)]
+
+
+@every_call
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_compile_with_dynamic_shapes(name, backend):
+    torch.compiler.reset()
+    function, inputs = make(name, torch.float32)
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=True)
+    wider = [torch.cat([inputs[0], 0.5 * inputs[0]], 0 if name == "affine_grid" else -1), *inputs[1:]]
+    for tensors in (inputs, wider):
+        torch.testing.assert_close(values_and_gradients(compiled, tensors), values_and_gradients(function, tensors))
+
+
+def test_compiled_graph_keeps_our_kernel_and_serves_every_size():
+    torch.compiler.reset()
+    graphs = []
+
+    def keep(graph, _):
+        graphs.append(graph)
+        return graph
+
+    def function(x, theta):
+        return SF.max_pool2d(SF.pad(SF.warp(x, theta), (1, 1, 1, 1), "reflect"), 2)
+
+    compiled = torch.compile(function, backend=keep, fullgraph=True, dynamic=True)
+    for n in (4, 5, 9):
+        inputs = torch.rand(n + 3, 3, n + 4, n + 7), torch.rand(n + 3, 2, 3)
+        assert torch.equal(compiled(*inputs), function(*inputs))
+    assert len(graphs) == 1 and "stn.sample" in graphs[0].code
+
+
+def test_torch_func_inside_compile():
+    torch.compiler.reset()
+    function, (x, theta) = make("warp")
+
+    def derivatives(theta):
+        return grad(lambda t: function(x, t).sum())(theta), jvp(lambda t: function(x, t), (theta,), (theta * 2,))[1]
+
+    compiled = torch.compile(derivatives, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(theta), derivatives(theta))
+
+
+@every_call
+def test_export_and_trace_use_standard_operators(name):
+    function, inputs = make(name, torch.float32)
+
+    class Model(torch.nn.Module):
+        def forward(self, *tensors):
+            return function(*tensors)
+
+    program = torch.export.export(Model(), tuple(inputs))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        traced = torch.jit.trace(Model(), tuple(inputs), check_trace=False)
+    assert "ops.stn" not in program.graph_module.code and "stn::" not in str(traced.graph)
+    _, others = make(name, torch.float32, seed=1)
+    for model in (program.module(), traced):
+        torch.testing.assert_close(model(*others), function(*others))
+
+
+def test_autocast_gives_torchs_dtypes():
+    image, volume, grid = torch.rand(IMAGE).bfloat16(), torch.rand(VOLUME).bfloat16(), torch.rand(2, 2, 2, 2)
+    calls = [
+        lambda f: f.grid_sample(image, grid.bfloat16(), align_corners=False),
+        lambda f: f.grid_sample(image.float(), grid.bfloat16(), align_corners=False),
+        lambda f: f.pad(image, (1, 1, 1, 1), "reflect"),
+        lambda f: f.pad(image, (1, 1)),
+        lambda f: f.max_pool2d(image, 2),
+        lambda f: f.avg_pool3d(volume, 2),
+    ]
+    with torch.autocast("cpu", torch.bfloat16):
+        for call in calls:
+            torch.testing.assert_close(call(SF), call(F))
+
+
+@every_call
+def test_meta_tensors_and_inference_mode(name):
+    function, inputs = make(name)
+    expected = function(*inputs)
+    assert function(*[t.to("meta") for t in inputs]).shape == expected.shape
+    with torch.inference_mode():
+        assert torch.equal(function(*[t.clone() for t in inputs]), expected)
+
+
+@every_call
+def test_output_may_be_changed_in_place(name):
+    function, inputs = make(name)
+    doubled = values_and_gradients(lambda *t: function(*t).mul_(2), inputs)
+    torch.testing.assert_close(doubled, values_and_gradients(lambda *t: 2 * function(*t), inputs))
