@@ -1,4 +1,4 @@
-"""Checks our operators against torch's, then times both and prints the speed-ups.
+"""Checks our operators against torch's, then times both in turn and prints the speed-ups.
 
 Run it on an idle machine: any other busy process makes timings on several threads jump.
 """
@@ -7,27 +7,45 @@ from __future__ import annotations
 
 import argparse
 import re
-import statistics
+from pathlib import Path
 
 import torch
+from benchmarks import report, scaling
 from benchmarks.cases import all_cases
 from benchmarks.timing import measure
 
-import stn
 
-p = argparse.ArgumentParser()
-p.add_argument("filter", nargs="?", default="")
-p.add_argument("--threads", type=int, default=2)
-p.add_argument("--rivals", action="store_true")
-a = p.parse_args()
-torch.set_num_threads(a.threads)
-print(stn.backend())
-groups = {}
-for case in all_cases():
-    if re.search(a.filter, case.group + " " + case.label):
-        r = measure(case, torch.device("cpu"), 5, a.rivals, False)
-        f, b = r.forward, r.backward
-        groups.setdefault(case.group, []).append((f["torch"] / f["ours"], b["torch"] / b["ours"]))
-        print(f"{case.label:60} {f['ours']*1e3:7.3f} {f['torch']/f['ours']:5.1f}x copy {f['ours']/f['copy']:4.1f} | {b['ours']*1e3:7.3f} {b['torch']/b['ours']:5.1f}x", *[f"{k} {f[k]/f['ours']:.1f}" for k in ("compiled","opencv") if k in f], flush=True)
-for g, v in groups.items():
-    print(g, *[f"{statistics.geometric_mean(c):.1f}" for c in zip(*v)])
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("filter", nargs="?", default="", help="a regular expression that picks rows")
+    add("--device", type=torch.device, default=torch.device("cpu"))
+    add("--threads", type=int, default=2, help="of the CPU (default: 2)")
+    add("--quick", action="store_true", help="fewer repeats")
+    add("--rivals", action="store_true", help="also torch.compile and OpenCV, on the main rows")
+    add("--deterministic", action="store_true", help="also our backward in deterministic mode")
+    add("--scaling", action="store_true", help="also tiny calls, memory, batch size and threads")
+    add("--docs", type=Path, metavar="FOLDER", help="all of it, written into the docs' pages")
+    options = parser.parse_args()
+    if options.docs and (options.filter or options.device.type != "cpu"):
+        parser.error("--docs measures every row, on the CPU")
+    cases = [c for c in all_cases() if re.search(options.filter, f"{c.group} {c.label}")]
+
+    torch.set_num_threads(options.threads)
+    machine = report.machine(options.device)
+    print(machine, flush=True)
+    rounds, rivals = 3 if options.quick else 9, options.rivals or bool(options.docs)
+    results = []
+    for case in cases:
+        results.append(measure(case, options.device, rounds, rivals, options.deterministic))
+        print(report.line(results[-1]), flush=True)
+    if results:
+        print("", report.summary(results, targets=options.device.type == "cpu"), sep="\n")
+    if options.scaling or options.docs:
+        print("", scaled := scaling.measure(), sep="\n")
+    if options.docs:
+        report.write_docs(options.docs, machine, results, scaled)
+
+
+if __name__ == "__main__":
+    main()

@@ -14,19 +14,22 @@ if TYPE_CHECKING:
 
     from stn import geometry, models, nn
     from stn.nn import accelerate
+    from stn.training.loading import Allow
 
 __version__ = "0.1.0"
 __all__ = ["accelerate", "backend", "functional", "geometry", "load", "models", "nn"]
 
 
-def load(path_or_name: str | os.PathLike[str], **options: Any) -> torch.nn.Module:
+def load(
+    path_or_name: str | os.PathLike[str], *, allow: Allow = (), device: str | torch.device = "cpu"
+) -> torch.nn.Module:
     """Open a trained model, in eval mode. It takes float NCHW images in [0, 1].
 
-    The options are those of :func:`stn.training.loading.load`.
+    The arguments are those of :func:`stn.training.loading.load`.
     """
     from stn.training.loading import load
 
-    return load(path_or_name, **options)
+    return load(path_or_name, allow=allow, device=device)
 
 
 def __getattr__(name: str) -> Any:

@@ -42,7 +42,8 @@ struct Rectangle {
       if (cell > 1) {
         Rectangle{sum, grad, r.rows, r.to_stride, r.from_stride}.template forward<true>(cell);
       } else {
-        for (i64 row = 0; row < r.rows; ++row) sum[row * r.to_stride] += read<R>(grad + row * r.from_stride);
+        for (i64 row = 0; row < r.rows; ++row)
+          sum[row * r.to_stride] += read<R>(grad + row * r.from_stride);
       }
     }
   }
@@ -61,7 +62,8 @@ void fold_planes(const RemapParams& p, const T* grad, T* input_grad) {
   list_segments(x, padding, 0, x.out, across);
   list_segments(y, padding, 0, y.out, down);
   // Usually the first rectangle is the whole input, and can be stored where the others are added.
-  const bool starts_whole = across[0].step == 1 && across[0].length == x.in && down[0].step == 1 && down[0].length == y.in;
+  const bool starts_whole = across[0].step == 1 && across[0].length == x.in && down[0].step == 1 &&
+                            down[0].length == y.in;
 
   const int threads = threads_for(double(planes.count) * y.out * (8 + 0.3 * out_length));
   parallel_for(planes.count * bands, threads, [&](i64 begin, i64 end) {
@@ -82,16 +84,20 @@ void fold_planes(const RemapParams& p, const T* grad, T* input_grad) {
       if (!fresh) memset(sum, 0, (bottom - top) * in_length * sizeof(R));
       while (more) {  // over the output planes that read this one
         i64 source = 0;
-        for (int a = rank - 1; a >= 0; --a) source = source * planes.outer[a].out + readers[a][pick[a]];
+        for (int a = rank - 1; a >= 0; --a)
+          source = source * planes.outer[a].out + readers[a][pick[a]];
         for (const Segment& whole : down) {
           const Segment rows = clip(whole, top, bottom);
           if (rows.length <= 0) continue;
           for (const Segment& s : across) {
-            const Rectangle<R, T> rectangle{sum + (rows.in - top) * in_length + s.in * cell,
-                                            grad + (source * y.out + rows.out) * out_length + s.out * cell,
-                                            rows.length, rows.step * in_length, out_length};
-            if (fresh) rectangle.template forward<false>(in_length);
-            else rectangle.add(s.length, cell, s.step * cell);
+            const Rectangle<R, T> rectangle{
+                sum + (rows.in - top) * in_length + s.in * cell,
+                grad + (source * y.out + rows.out) * out_length + s.out * cell, rows.length,
+                rows.step * in_length, out_length};
+            if (fresh)
+              rectangle.template forward<false>(in_length);
+            else
+              rectangle.add(s.length, cell, s.step * cell);
             fresh = false;
           }
         }

@@ -21,7 +21,8 @@ STN_INLINE void copy_few(void* to, const void* from, int bytes) {
            size);
   };
   if (bytes > 64) __builtin_unreachable();
-  if (bytes >= 32) both_ends(32);
+  if (bytes >= 32)
+    both_ends(32);
   else if (bytes >= 16)
     both_ends(16);
   else if (bytes >= 8)

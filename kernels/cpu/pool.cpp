@@ -9,7 +9,9 @@ bool halves(const Window& w) {
   return regular ? w.out == w.in / 2 : w.kernel == 0 && w.in == 2 * w.out;
 }
 
-bool is_absent(const Window& w) { return w.in == 1 && w.out == 1 && w.padding == 0 && w.kernel <= 1; }
+bool is_absent(const Window& w) {
+  return w.in == 1 && w.out == 1 && w.padding == 0 && w.kernel <= 1;
+}
 
 bool use_halve(const PoolParams& p) {
   return halves(p.axis[0]) && (halves(p.axis[1]) || is_absent(p.axis[1])) && is_absent(p.axis[2]) &&
@@ -38,7 +40,9 @@ void max_pool_grad(const PoolParams& p, In grad, In indices, Out input_grad) {
   STN_CHOOSE(max_pool_grad)(p, grad, indices, input_grad);
 }
 
-void avg_pool(const PoolParams& p, In input, Out output) { (use_global(p) ? global::avg_pool : STN_CHOOSE(avg_pool))(p, input, output); }
+void avg_pool(const PoolParams& p, In input, Out output) {
+  (use_global(p) ? global::avg_pool : STN_CHOOSE(avg_pool))(p, input, output);
+}
 
 void avg_pool_grad(const PoolParams& p, In grad, Out input_grad) {
   (use_global(p) ? global::avg_pool_grad : STN_CHOOSE(avg_pool_grad))(p, grad, input_grad);

@@ -182,7 +182,8 @@ struct Direction {
   i64 step[3];         // between a span's members
   i64 channels;
 
-  Direction(const PoolParams& p, Spans::Kind kind) : x(p, 0, kind), y(p, 1, kind), z(p, 2, kind), channels(p.channels) {
+  Direction(const PoolParams& p, Spans::Kind kind)
+      : x(p, 0, kind), y(p, 1, kind), z(p, 2, kind), channels(p.channels) {
     const bool forward = kind == Spans::kWindows;
     for (int a = 0; a < 3; ++a) {
       from[a] = forward ? p.axis[a].in : p.axis[a].out;

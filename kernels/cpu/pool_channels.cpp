@@ -11,8 +11,8 @@ struct Pixel {
   i64 position;  // in its plane
   Span<i64> span[3];
   i64 source, target;  // offsets of the plane that it reads, and of the pixel itself
-i64 row;  // the position of the spans' first row
-i64 step[3];  // between members, in positions
+  i64 row;             // the position of the spans' first row
+  i64 step[3];         // between members, in positions
 };
 
 // Calls visit(position, x, y, z) for each pixel in the spans, in memory order. x, y and z hold
@@ -57,10 +57,14 @@ void walk(const PoolParams& p, const Direction& d, F shared_body) {
       Pixel pixel{{x, row.y, row.z},
                   next - row.plane * plane,
                   {{}, d.y[row.y], d.z[row.z]},
-                  row.plane * d.from_plane() * C, 0, 0, {}};
+                  row.plane * d.from_plane() * C,
+                  0,
+                  0,
+                  {}};
       pixel.row = (pixel.span[2].first * d.from[1] + pixel.span[1].first) * d.from[0];
       // A dilation far beyond the input is never stepped, and must not overflow here.
-      for (i64 a = 0, size = 1; a < 3; size *= d.from[a++]) pixel.step[a] = smaller(d.step[a], d.from[a]) * size;
+      for (i64 a = 0, size = 1; a < 3; size *= d.from[a++])
+        pixel.step[a] = smaller(d.step[a], d.from[a]) * size;
       for (; x < d.to[0] && next < end; ++x, ++next, ++pixel.position) {
         pixel.at[0] = x;
         pixel.span[0] = d.x[x];

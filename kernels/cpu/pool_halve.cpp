@@ -15,7 +15,7 @@ struct Block {
   i64 down, right;    // from a window's first element to the one below, and to its right
   i64 count;          // outputs
   IndexVec<R> first;  // each window's first position in its plane
-  Index<R> below;  // `down`, in positions
+  Index<R> below;     // `down`, in positions
 
   STN_INLINE IndexVec<R> position(int k) const { return first + (k & 1) + (k >> 1) * below; }
 
@@ -62,13 +62,15 @@ void walk(const PoolParams& p, T* input_grad, F shared_body) {
     const F body = shared_body;  // a private copy stays in registers
     const i64 C = Planar ? 1 : p.channels, width = p.axis[0].in, height = p.axis[1].in;
     const i64 columns = p.axis[0].out, rows = p.axis[1].out, length = width * C;
-    const i64 below = height > 1 ? width : 0, down = below * C, odd_row = height > 1 ? height % 2 : 0;
+    const i64 below = height > 1 ? width : 0, down = below * C,
+              odd_row = height > 1 ? height % 2 : 0;
     i64 y = begin % rows, in = (begin / rows * height + 2 * y) * length;
     for (i64 row = begin; row < end; ++row, in += length + down) {
       const auto visit = [&](i64 x, i64 c, i64 count) STN_LAMBDA {
         const auto first =
             (Planar ? 2 * lane_numbers<Vec<I>>() : Vec<I>{}) + I(2 * (y * width + x));
-        body(Block<R, Planar>{in + 2 * x * C + c, (row * columns + x) * C + c, down, C, count, first, I(below)});
+        body(Block<R, Planar>{in + 2 * x * C + c, (row * columns + x) * C + c, down, C, count,
+                              first, I(below)});
       };
       if constexpr (Planar) {
         for_each_vector<L>(columns, [&](i64 x, i64 count) STN_LAMBDA { visit(x, 0, count); });
@@ -150,14 +152,16 @@ void max_pool_grad(const PoolParams& p, In grad, In indices, Out input_grad) {
 }
 
 void avg_pool(const PoolParams& p, In input, Out output) {
-  for_each_block(p, nullptr, [=, scale = 1 / divisor(p), two_rows = window_size(p) == 4](auto tag, const auto& block) STN_LAMBDA {
-    using T = typename decltype(tag)::type;
-    Vec<Compute<T>> corner[4];
-    block.read(static_cast<const T*>(input), corner);
-    auto sum = corner[0] + corner[1];
-if (two_rows) sum += corner[2] + corner[3];
-    store(static_cast<T*>(output) + block.out, sum * Compute<T>(scale), block.count);
-  });
+  for_each_block(p, nullptr,
+                 [=, scale = 1 / divisor(p), two_rows = window_size(p) == 4](
+                     auto tag, const auto& block) STN_LAMBDA {
+                   using T = typename decltype(tag)::type;
+                   Vec<Compute<T>> corner[4];
+                   block.read(static_cast<const T*>(input), corner);
+                   auto sum = corner[0] + corner[1];
+                   if (two_rows) sum += corner[2] + corner[3];
+                   store(static_cast<T*>(output) + block.out, sum * Compute<T>(scale), block.count);
+                 });
 }
 
 void avg_pool_grad(const PoolParams& p, In grad, Out input_grad) {

@@ -48,7 +48,7 @@ class Maximum {
     const T* input = input_ + plane;
     R* best_row = best_.at(r * plan.width);
     const I* column = column_.at(0);
-I* where_row = Indexed ? where_.at(r * plan.width) : nullptr;
+    I* where_row = Indexed ? where_.at(r * plan.width) : nullptr;
     for_each_batch(d_, cursor, plan.first, [&](const RowBatch& batch) STN_LAMBDA {
       const int rows = batch.count;
       const i64 available = rows ? total_ - plane - batch.position[rows - 1] * C : 0;
@@ -88,7 +88,8 @@ I* where_row = Indexed ? where_.at(r * plan.width) : nullptr;
     if (run.wide) {
       const auto all = Vec<I>{} == 0;
       for (i64 x = 0; x < run.taps; x += kLanes<R>) {
-        const i64 at = run.base + smaller(x, run.taps - kLanes<R>);  // seeing some twice is harmless
+        const i64 at =
+            run.base + smaller(x, run.taps - kLanes<R>);  // seeing some twice is harmless
         consider(load<R>(best_.at(at)), Indexed ? load<I>(where_.at(at)) : where, all);
       }
       for_each_constant<4>([&](auto level) STN_LAMBDA {
@@ -96,8 +97,10 @@ I* where_row = Indexed ? where_.at(r * plan.width) : nullptr;
         consider(shuffle<Partner>(best, best), shuffle<Partner>(where, where), all);
       });
     } else {
-      for (i64 k = 0, at = run.base, step = d_.step[0] * d_.channels; k < run.taps; ++k, at += step) {
-        consider(best_.taps(at, run.start), Indexed ? where_.taps(at, run.start) : where, I(k) < run.count);
+      for (i64 k = 0, at = run.base, step = d_.step[0] * d_.channels; k < run.taps;
+           ++k, at += step) {
+        consider(best_.taps(at, run.start), Indexed ? where_.taps(at, run.start) : where,
+                 I(k) < run.count);
       }
     }
     store(output_ + target, best, count);
@@ -115,8 +118,8 @@ I* where_row = Indexed ? where_.at(r * plan.width) : nullptr;
   i64 total_;
   Strip<R> best_;
   Strip<I> where_;
-Strip<I> column_;  // of each element in a row
-i64 numbered_ = 0;
+  Strip<I> column_;  // of each element in a row
+  i64 numbered_ = 0;
 };
 
 // Forward divides each sum by its window's divisor. Backward is the same sum over the windows
@@ -139,7 +142,8 @@ class Sum {
     factor_.resize(larger(plan.rows * plan.outputs, plan.width) + L);
     if (Forward || plan.left == left_) return;
     left_ = plan.left;
-    for (i64 x = 0; x < plan.width; ++x) *factor_.at(x) = 1 / R(d_.x.divisor(plan.first + x / d_.channels));
+    for (i64 x = 0; x < plan.width; ++x)
+      *factor_.at(x) = 1 / R(d_.x.divisor(plan.first + x / d_.channels));
   }
 
   STN_INLINE void reduce_rows(const StripPlan<R>& plan, const RowCursor& cursor, i64 r) {
@@ -178,7 +182,8 @@ class Sum {
       sum = splat<V>(sum_lanes(sum));
     } else {
       for (i64 k = 0; k < run.taps; ++k) {
-        sum = Index<R>(k) < run.count ? sum + sum_.taps(run.base + k * d_.channels, run.start) : sum;
+        sum =
+            Index<R>(k) < run.count ? sum + sum_.taps(run.base + k * d_.channels, run.start) : sum;
       }
     }
     if (Forward) sum /= run.divisor * load<R>(factor_.at(run.output));

@@ -25,12 +25,13 @@ class StripPlan {
     i64 base, taps;
     i64 output;  // counting through the strip's outputs
     int lanes;
-bool wide;  // one window, of enough consecutive elements to fill vectors on its own
-};
+    bool wide;  // one window, of enough consecutive elements to fill vectors on its own
+  };
 
   // The most outputs of one row that a strip should take.
   static i64 columns(const Direction& d) {
-    return smaller(d.to[0], larger<i64>(L, kElements / d.channels * d.to[0] / larger(d.from[0], d.to[0])));
+    return smaller(d.to[0],
+                   larger<i64>(L, kElements / d.channels * d.to[0] / larger(d.from[0], d.to[0])));
   }
 
   // `forward` tells whether the outputs of this direction have divisors.
@@ -50,7 +51,7 @@ bool wide;  // one window, of enough consecutive elements to fill vectors on its
     }
 
     pixels_ = right - left;
-outputs = pixels_ * d.channels;
+    outputs = pixels_ * d.channels;
     i64 end = 0;
     first = d.from[0];
     for (i64 x = left; x < right; ++x) {
@@ -61,7 +62,7 @@ outputs = pixels_ * d.channels;
     }
     first = smaller(first, end);
     width = (end - first) * d.channels;
-rows = pixels_ < d.to[0]
+    rows = pixels_ < d.to[0]
                ? 1
                : smaller(all_rows, larger<i64>(1, kElements / larger(width, outputs)));
     slack = 2 * L + width;
@@ -69,11 +70,11 @@ rows = pixels_ < d.to[0]
   }
 
   i64 left = -1;
-  i64 first = 0;  // the first column that is read
-  i64 width = 0;  // elements read per row
-  i64 outputs = 0;           // per row
-  i64 rows = 0;              // per strip
-  i64 slack = 0;             // how far a run's loads may pass the strip's end
+  i64 first = 0;    // the first column that is read
+  i64 width = 0;    // elements read per row
+  i64 outputs = 0;  // per row
+  i64 rows = 0;     // per strip
+  i64 slack = 0;    // how far a run's loads may pass the strip's end
   std::vector<Run> runs;
 
  private:
@@ -96,8 +97,10 @@ rows = pixels_ < d.to[0]
         const Span<i64> span = d.x[x];
         const bool wide = L > 1 && span.count >= L && d.step[0] * d.channels == 1;
         for (i64 c = 0; c < d.channels; ++c) {
-          const i64 at = span.count ? row * width + (span.first - first) * d.channels + c : run.base;
-          const bool fits = run.lanes < L && !wide && !run.wide && at >= run.base && at < run.base + 2 * L;
+          const i64 at =
+              span.count ? row * width + (span.first - first) * d.channels + c : run.base;
+          const bool fits =
+              run.lanes < L && !wide && !run.wide && at >= run.base && at < run.base + 2 * L;
           if (run.lanes && !fits) close();
           if (run.lanes == 0) run.base = at, run.taps = 0, run.wide = wide;
           start[run.lanes] = I(at - run.base);
@@ -111,7 +114,7 @@ rows = pixels_ < d.to[0]
   }
 
   i64 pixels_ = 0;
-bool repeats_ = false;
+  bool repeats_ = false;
 };
 
 // The rows of the read tensor that meet in one row of a strip. They come a few at a time, so that

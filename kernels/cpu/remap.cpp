@@ -34,9 +34,10 @@ struct Copier {
     U constant[words];
     memcpy(constant, value, sizeof constant);
     const V constants = make_lanes<V>([&](int i) { return constant[i % words]; });
-    Copier{to, rows, to_stride, 0}.cover(to, total, [&](U* out, const U*, i64 i, i64 count) STN_LAMBDA {
-      store_raw(out + i, L < words ? splat<V>(constant[i % words]) : constants, count);
-    });
+    Copier{to, rows, to_stride, 0}.cover(
+        to, total, [&](U* out, const U*, i64 i, i64 count) STN_LAMBDA {
+          store_raw(out + i, L < words ? splat<V>(constant[i % words]) : constants, count);
+        });
   }
 
   void forward(const U* from, i64 total) const {
@@ -69,9 +70,12 @@ struct Copier {
   }
 
   void copy(const U* from, i64 length, i64 cell, i64 step) const {
-    if (step == cell && length * cell > 2) forward(from, length * cell);
-    else if (cell == 1 && step == -1 && length >= L) reversed(from, length);
-    else cells(from, length, cell, step);
+    if (step == cell && length * cell > 2)
+      forward(from, length * cell);
+    else if (cell == 1 && step == -1 && length >= L)
+      reversed(from, length);
+    else
+      cells(from, length, cell, step);
   }
 };
 
@@ -92,7 +96,8 @@ void remap_words(const RemapParams& p, const U* input, U* output) {
     for (i64 task = begin; task < end; ++task) {
       if (task == begin || parts > 1) {
         const i64 left = part % pieces * piece, top = part / pieces * planes.band;
-        if (task == begin || pieces > 1) list_segments(x, padding, left, smaller(left + piece, x.out), across);
+        if (task == begin || pieces > 1)
+          list_segments(x, padding, left, smaller(left + piece, x.out), across);
         list_segments(y, padding, top, smaller(top + planes.band, y.out), down);
       }
       i64 offset = p.offset;

@@ -10,17 +10,18 @@ using TileOf = Tile<typename S::R, S::D>;
 
 // Lanes hold points.
 template <class S, class T>
-__attribute__((noinline)) void sample_plane(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils,
-                  const T* plane, const T* next_plane, T* out) {
-  
+__attribute__((noinline)) void sample_plane(const SampleParams& p, const TileOf<S>& tile,
+                                            const Stencils<S>& stencils, const T* plane,
+                                            const T* next_plane, T* out) {
   const PlaneStrides strides(p);
-const i64 step = p.out_point_stride;
+  const i64 step = p.out_point_stride;
   for (int r = 0, runs = tile.runs; r < runs; ++r) {
     const Stencil<S>& stencil = stencils.run[r];
     typename S::V sum = stencil.background;
     if (stencils.touches_image[r]) {
       if (next_plane) stencil.prefetch(next_plane, strides);
-typename S::V value[S::kTaps]; fetch_run(plane, strides, stencil, value);
+      typename S::V value[S::kTaps];
+      fetch_run(plane, strides, stencil, value);
       sum = interpolate<kValue>(value, stencil.weight, stencil.slope, sum);
     }
     store_strided(out + tile.first[r] * step, step, sum, tile.count[r]);
@@ -76,13 +77,15 @@ void sample_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>
     if constexpr (!copies && !S::kPaired) {
       if (across_channels(p)) return sample_channels(p, tile, stencils, image, out);
     }
-     stencils.prefetch(p, tile, image + first * p.image_channel_stride);
-for (i64 c = first; c < end; ++c) {
+    stencils.prefetch(p, tile, image + first * p.image_channel_stride);
+    for (i64 c = first; c < end; ++c) {
       const T* plane = image + c * p.image_channel_stride;
       if constexpr (copies)
         copy_plane(p, tile, stencils, plane, out + c * p.out_channel_stride);
       else
-        sample_plane(p, tile, stencils, plane, c + 1 < end ? plane + p.image_channel_stride : nullptr, out + c * p.out_channel_stride);
+        sample_plane(p, tile, stencils, plane,
+                     c + 1 < end ? plane + p.image_channel_stride : nullptr,
+                     out + c * p.out_channel_stride);
     }
   };
   if constexpr (S::K == 1) {

@@ -14,12 +14,13 @@ using TileOf = Tile<typename S::R, S::D>;
 
 // Lanes hold points. Two of them may hit one pixel, so the additions are scalar.
 template <class S, class T>
-__attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils,
-                   const T* grad, typename S::R* plane) {
+__attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf<S>& tile,
+                                             const Stencils<S>& stencils, const T* grad,
+                                             typename S::R* plane) {
   using R = typename S::R;
   using V = typename S::V;
   const PlaneStrides strides(p);
-const i64 step = p.out_point_stride;
+  const i64 step = p.out_point_stride;
   constexpr int kRows = S::kPaired ? S::kTaps / 2 : 1;
   V pairs[kTileRuns<R>][kRows][2];
   int live[kTileRuns<R>], lives = 0;
@@ -106,7 +107,8 @@ void scatter_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S
     if constexpr (sizeof(T) <= sizeof(typename S::R)) {
       const T* grad = static_cast<const T*>(grads) + n * p.out_batch_stride;
       if constexpr (!S::kPaired) {
-        if (across_channels(p) && p.channels >= 4) return scatter_channels(p, tile, stencils, grad, image);
+        if (across_channels(p) && p.channels >= 4)
+          return scatter_channels(p, tile, stencils, grad, image);
       }
       for (i64 c = first; c < end; ++c) {
         scatter_plane(p, tile, stencils, grad + c * p.out_channel_stride,

@@ -61,7 +61,8 @@ class TileGradient {
     for (i64 c = first; c < end; ++c) {
       const T* plane = image + c * p_.image_channel_stride;
       prefetch_points(coordinates.tile, out_grad + c * p_.out_channel_stride, p_.out_point_stride);
-      add_plane(plane, c + 1 < end ? plane + p_.image_channel_stride : nullptr, out_grad + c * p_.out_channel_stride);
+      add_plane(plane, c + 1 < end ? plane + p_.image_channel_stride : nullptr,
+                out_grad + c * p_.out_channel_stride);
     }
   }
 
@@ -70,7 +71,7 @@ class TileGradient {
   __attribute__((noinline)) void add_plane(const T* plane, const T* next_plane, const T* out_grad) {
     const Tile<R, D>& tile = coordinates.tile;
     const PlaneStrides strides(p_);
-const i64 step = p_.out_point_stride;
+    const i64 step = p_.out_point_stride;
     for (int r = 0, runs = tile.runs; r < runs; ++r) {
       const Stencil<S>& stencil = stencils_.run[r];
       const V g = load_strided<R>(out_grad + tile.first[r] * step, step, tile.count[r]);
@@ -79,7 +80,8 @@ const i64 step = p_.out_point_stride;
       for (int a = 0; a < D; ++a) slope[a] = stencil.background_slope[a];
       if (S::K > 1 && stencils_.touches_image[r]) {
         if (next_plane) stencil.prefetch(next_plane, strides);
-V value[S::kTaps]; fetch_run(plane, strides, stencil, value);
+        V value[S::kTaps];
+        fetch_run(plane, strides, stencil, value);
         for_each_constant<D>([&](auto a) STN_LAMBDA {
           slope[a] = interpolate<a>(value, stencil.weight, stencil.slope, slope[a]);
         });

@@ -39,7 +39,8 @@ void for_each_segment(const MapAxis& axis, int padding, i64 begin, i64 end, F vi
 }
 
 // The segments of outputs [begin, end), longest first: it brings in the cache lines for the rest.
-inline void list_segments(const MapAxis& axis, int padding, i64 begin, i64 end, std::vector<Segment>& list) {
+inline void list_segments(const MapAxis& axis, int padding, i64 begin, i64 end,
+                          std::vector<Segment>& list) {
   list.clear();
   for_each_segment(axis, padding, begin, end, [&](const Segment& s) { list.push_back(s); });
   const auto shorter = [](const Segment& a, const Segment& b) { return a.length < b.length; };
@@ -53,13 +54,14 @@ struct Planes {
   MapAxis x, y{1, 1, 0, 0};
   const MapAxis* outer;
   int outer_rank;
-  i64 MapAxis::*side;
+  i64 MapAxis::* side;
   i64 count = 1;
   i64 band;  // rows that fit the first-level cache
 
-  Planes(const RemapParams& p, i64 MapAxis::*which) : side(which) {
+  Planes(const RemapParams& p, i64 MapAxis::* which) : side(which) {
     const MapAxis *axis = p.axis, *end = p.axis + p.rank;
-    if (p.rank > 1 && axis->in == axis->out && axis->before == 0 && axis->stride == 1 && axis->in <= 1024) {
+    if (p.rank > 1 && axis->in == axis->out && axis->before == 0 && axis->stride == 1 &&
+        axis->in <= 1024) {
       cell = axis++->in;
     }
     x = *axis++;

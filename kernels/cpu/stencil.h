@@ -15,7 +15,7 @@ struct Sampler {
   static constexpr int D = Rank, K = TapsPerAxis, L = kLanes<R>;
   static constexpr bool kPaired = IsPaired;
   static constexpr bool kOneOffset = IsPaired || K == 1;
- static constexpr int kTaps = D == 2 ? K * K : K * K * K;
+  static constexpr int kTaps = D == 2 ? K * K : K * K * K;
 
   // Which of its K taps axis a contributes to `tap`.
   static constexpr int along(int tap, int a) {
@@ -70,8 +70,6 @@ inline double sampling_cycles(const SampleParams& p) {
   return p.batch * points * (1 + 0.3 * taps * p.channels);
 }
 
-
-
 struct PlaneStrides {
   i64 row, slice;
   explicit PlaneStrides(const SampleParams& p) : row(p.image_stride[1]), slice(p.image_stride[2]) {}
@@ -108,9 +106,10 @@ struct Stencil {
   STN_INLINE void prefetch(const T* plane, PlaneStrides strides) const {
     if constexpr (S::kOneOffset && S::L >= 4) {
       const auto* lanes = lanes_in_memory(offset[0][0]);
-const T* last_row = S::kPaired ? plane + strides.row + strides.slice : plane;
+      const T* last_row = S::kPaired ? plane + strides.row + strides.slice : plane;
       STN_UNROLL
-      for (int i = 0; i < S::L; i += 4) __builtin_prefetch((i & 4 ? last_row : plane) + lanes[i + 1]);
+      for (int i = 0; i < S::L; i += 4)
+        __builtin_prefetch((i & 4 ? last_row : plane) + lanes[i + 1]);
     }
   }
 };
@@ -144,9 +143,9 @@ struct Stencils {
     }
   }
 
- // For a tile's first plane. Each later one is asked for while the one before it is read.
-template <class T>
-STN_INLINE void prefetch(const SampleParams& p, const Tile<R, D>& tile, const T* plane) const {
+  // For a tile's first plane. Each later one is asked for while the one before it is read.
+  template <class T>
+  STN_INLINE void prefetch(const SampleParams& p, const Tile<R, D>& tile, const T* plane) const {
     if (image_pixels(p) <= 4096) return;  // small images come in memory order
     const PlaneStrides strides(p);
     for (int r = 0, runs = tile.runs; r < runs; ++r) run[r].prefetch(plane, strides);
@@ -164,13 +163,14 @@ STN_INLINE void prefetch(const SampleParams& p, const Tile<R, D>& tile, const T*
       for_each_constant<D>([&](auto a) STN_LAMBDA {
         if constexpr (S::kPaired) {
           taps[a] = find_pair(tile.point[r][a], axis[a]);
-          } else {
+        } else {
           taps[a] = find_taps<K>(tile.point[r][a], axis[a]);
         }
         corner += to_index(taps[a].index[0]) * (S::kPaired && a == 0 ? 1 : stride[a]);
         STN_UNROLL
         for (int k = 0; k < K; ++k) {
-          if constexpr (!S::kOneOffset) stencil.offset[a][k] = to_index(taps[a].index[k]) * stride[a];
+          if constexpr (!S::kOneOffset)
+            stencil.offset[a][k] = to_index(taps[a].index[k]) * stride[a];
           stencil.weight[a][k] = taps[a].weight[k];
           if constexpr (Slopes) stencil.slope[a][k] = taps[a].slope[k];
         }
@@ -193,8 +193,8 @@ STN_INLINE void prefetch(const SampleParams& p, const Tile<R, D>& tile, const T*
 
 // Reads every tap of a run from one channel.
 template <class S, class T>
-STN_INLINE void fetch_run(const T* plane, PlaneStrides strides,
-                          const Stencil<S>& stencil, typename S::V (&value)[S::kTaps]) {
+STN_INLINE void fetch_run(const T* plane, PlaneStrides strides, const Stencil<S>& stencil,
+                          typename S::V (&value)[S::kTaps]) {
   using R = typename S::R;
   if constexpr (S::kPaired) {
     STN_UNROLL

@@ -39,9 +39,11 @@ class Tiling {
  public:
   static constexpr int L = kLanes<R>;
   static constexpr i64 kPoints = i64(kTileRuns<R>) * L;
-  static constexpr i64 kBox[3] = {D == 2 ? 32 : 16, D == 2 ? kPoints / 32 : 8, D == 2 ? 1 : kPoints / 128};
+  static constexpr i64 kBox[3] = {D == 2 ? 32 : 16, D == 2 ? kPoints / 32 : 8,
+                                  D == 2 ? 1 : kPoints / 128};
 
-  Tiling(const SourceParams& p, bool boxes) : width_(p.size[0]), height_(p.size[1]), depth_(p.size[2]) {
+  Tiling(const SourceParams& p, bool boxes)
+      : width_(p.size[0]), height_(p.size[1]), depth_(p.size[2]) {
     boxes_ = boxes && width_ > 64 && 2 * height_ >= kBox[1] && 2 * depth_ >= kBox[2];
     across_ = ceil_div(width_, kBox[0]);
     down_ = ceil_div(height_, kBox[1]);
@@ -70,7 +72,8 @@ class Tiling {
     for (i64 slice = front; slice < back; ++slice) {
       V y = splat<V>(R(top) - centre_[1]);
       const V z = splat<V>(R(slice) - centre_[D - 1]);
-      for (i64 row = top, start = (slice * height_ + top) * width; row < bottom; ++row, start += width, y += R(1)) {
+      for (i64 row = top, start = (slice * height_ + top) * width; row < bottom;
+           ++row, start += width, y += R(1)) {
         V x = first_x;
         for (i64 column = left; column < right; column += L, x += R(L), ++r) {
           tile.first[r] = start + column;
@@ -87,7 +90,8 @@ class Tiling {
   // The lanes count on like an odometer, L points a step.
   void lay_out_strip(i64 begin, Tile<R, D>& tile) const {
     const i64 end = smaller(begin + kPoints, points());
-    const R width = R(width_), height = R(height_), centre[3] = {centre_[0], centre_[1], centre_[D - 1]};
+    const R width = R(width_), height = R(height_),
+            centre[3] = {centre_[0], centre_[1], centre_[D - 1]};
     const auto carry = [](V& digit, R base) STN_LAMBDA {
       const V over = round_down((digit + R(0.5)) / base);
       digit -= over * base;

@@ -87,7 +87,10 @@ def warp(group: str, shape: Shape, last: bool = False, **options: Any) -> Case:
     return Case(
         group,
         _label("warp", shape, torch.float32, last, options.values()),
-        lambda: [_image(shape, torch.float32, last), thetas(shape[0], len(shape) - 2).requires_grad_()],
+        lambda: [
+            _image(shape, torch.float32, last),
+            thetas(shape[0], len(shape) - 2).requires_grad_(),
+        ],
         lambda image, theta: SF.warp(image, theta, **options),
         rival,
         opencv=group == "warp 2D",
@@ -104,7 +107,9 @@ def grid_sample(
     def rival(image: Tensor, grid: Tensor) -> Tensor:
         # torch's own half-precision sampler reads outside the tensor on the CPU.
         wide = torch.promote_types(image.dtype, torch.float32) if image.is_cpu else image.dtype
-        return F.grid_sample(image.to(wide), grid.to(wide), align_corners=False, **options).to(image.dtype)
+        return F.grid_sample(image.to(wide), grid.to(wide), align_corners=False, **options).to(
+            image.dtype
+        )
 
     label = _label("grid_sample", shape, dtype, last, options.values())
     return Case(group, label, make, lambda *tensors: SF.grid_sample(*tensors, **options), rival)
@@ -121,7 +126,12 @@ def affine_grid(shape: Shape) -> Case:
 
 
 def same_name(
-    group: str, name: str, shape: Shape, *options: Any, dtype: torch.dtype = torch.float32, last: bool = False
+    group: str,
+    name: str,
+    shape: Shape,
+    *options: Any,
+    dtype: torch.dtype = torch.float32,
+    last: bool = False,
 ) -> Case:
     ours, rival = getattr(SF, name), getattr(torch if name == "flip" else F, name)
     return Case(

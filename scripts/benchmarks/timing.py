@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from benchmarks.cases import Case
+from benchmarks.cases import OTHER, Case
 from torch import Tensor
 
 Call = Callable[[], object]
@@ -32,7 +32,9 @@ def alternate(calls: Mapping[str, Call], device: torch.device, rounds: int) -> d
     for name, call in calls.items():
         call()
         repeats[name] = max(1, round(_TURN_SECONDS / timed(call, 1)))
-    turns = [{name: timed(call, repeats[name]) for name, call in calls.items()} for _ in range(rounds)]
+    turns = [
+        {name: timed(call, repeats[name]) for name, call in calls.items()} for _ in range(rounds)
+    ]
     return {name: statistics.median(turn[name] for turn in turns) for name in calls}
 
 
@@ -43,14 +45,19 @@ class Result:
     backward: dict[str, float]  # of forward plus backward
 
 
-def _with_backward(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> list[Tensor]:
+def _with_backward(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor
+) -> list[Tensor]:
     output = function(*inputs)
     return [output, *torch.autograd.grad(output, [t for t in inputs if t.requires_grad], grad)]
 
 
 def _check(case: Case, inputs: Sequence[Tensor], grad: Tensor) -> None:
     """Compare in norm: a rounded coordinate may pick another pixel at a few points."""
-    wide = [t.detach().to(torch.promote_types(t.dtype, torch.float32)).requires_grad_(t.requires_grad) for t in inputs]
+    wide = [
+        t.detach().to(torch.promote_types(t.dtype, torch.float32)).requires_grad_(t.requires_grad)
+        for t in inputs
+    ]
     ours = _with_backward(case.ours, inputs, grad)
     theirs = _with_backward(case.torch, wide, grad.to(wide[0].dtype))
     for i, (a, b) in enumerate(zip(ours, theirs, strict=True)):
@@ -66,14 +73,18 @@ def _opencv(image: Tensor, theta: Tensor, ours: Tensor) -> Call:
 
     cv2.setNumThreads(torch.get_num_threads())
     height, width = image.shape[2:]
-    to_pixels = torch.tensor([[width / 2, 0, (width - 1) / 2], [0, height / 2, (height - 1) / 2], [0, 0, 1]])
+    to_pixels = torch.tensor(
+        [[width / 2, 0, (width - 1) / 2], [0, height / 2, (height - 1) / 2], [0, 0, 1]]
+    )
     matrices = (to_pixels[:2, :2] @ theta @ to_pixels.inverse()).double()
     matrices[:, :, 2] += to_pixels[:2, 2]
     pairs = list(zip(image.permute(0, 2, 3, 1).contiguous().numpy(), matrices.numpy(), strict=True))
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
 
     def call() -> list[object]:
-        return [cv2.warpAffine(pixels, matrix, (width, height), flags=flags) for pixels, matrix in pairs]
+        return [
+            cv2.warpAffine(pixels, matrix, (width, height), flags=flags) for pixels, matrix in pairs
+        ]
 
     first = torch.as_tensor(call()[0]).view(height, width, -1).permute(2, 0, 1)
     if not (first - ours[0]).abs().mean() < 0.02:  # some versions round coordinates to 1/32 pixel
@@ -81,7 +92,9 @@ def _opencv(image: Tensor, theta: Tensor, ours: Tensor) -> Call:
     return call
 
 
-def measure(case: Case, device: torch.device, rounds: int, rivals: bool, deterministic: bool) -> Result:
+def measure(
+    case: Case, device: torch.device, rounds: int, rivals: bool, deterministic: bool
+) -> Result:
     torch.manual_seed(0)
     inputs = [t.detach().to(device).requires_grad_(t.requires_grad) for t in case.make()]
     plain = [t.detach() for t in inputs]
@@ -94,7 +107,7 @@ def measure(case: Case, device: torch.device, rounds: int, rivals: bool, determi
     functions = {"ours": case.ours, "torch": case.torch}
     forward: dict[str, Call] = {name: lambda f=f: f(*plain) for name, f in functions.items()}  # type: ignore[misc]
     forward["copy"] = block.clone
-    if rivals:
+    if rivals and case.group != OTHER:
         torch.compiler.reset()
         compiled = torch.compile(case.torch, dynamic=False)
         forward["compiled"] = lambda: compiled(*plain)

@@ -38,7 +38,9 @@ def installed_at(monkeypatch, tmp_path):
 
 
 def test_the_widest_build_serves_by_default():
-    widest = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "scalar")
+    widest = {"AVX512": "avx512", "AVX2": "avx2"}.get(
+        torch.backends.cpu.get_cpu_capability(), "scalar"
+    )
     assert stn.backend() == ("neon" if platform.machine() in ("aarch64", "arm64") else widest)
     assert stn.backend("meta") == "reference"
 
@@ -63,7 +65,11 @@ def test_forcing_what_cannot_be_had_fails(monkeypatch):
 
 @pytest.mark.parametrize(
     ("file", "reason"),
-    [("not-built.txt", "no compiler here"), ("libstn_scalar.so", "can't be loaded"), ("x", "not been compiled")],
+    [
+        ("not-built.txt", "no compiler here"),
+        ("libstn_scalar.so", "can't be loaded"),
+        ("x", "not been compiled"),
+    ],
 )
 def test_falling_back_warns_once_with_the_reason(installed_at, file, reason):
     (installed_at / file).write_text("no compiler here")
@@ -89,5 +95,7 @@ def test_report_notices_a_wrong_result(monkeypatch):
 def test_import_loads_torch_only():
     heavy = "{'lightning', 'hydra', 'torchvision', 'matplotlib', 'torch._dynamo'}"
     code = f"import sys, stn; stn.nn, stn.models, stn.backend(); print({heavy} & set(sys.modules))"
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    result = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
     assert result.stdout.strip() == "set()"

@@ -28,7 +28,9 @@ def test_stripes_shrink_to_their_mean(device, ndim):
 
 
 def test_blends_the_two_nearest_levels(device):
-    image = torch.rand(1, 2, 24, 24, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    image = torch.rand(
+        1, 2, 24, 24, generator=torch.Generator().manual_seed(0), dtype=torch.float64
+    )
     theta = torch.eye(2, 3, dtype=torch.float64)[None]
     grid = F.affine_grid(theta, [1, 2, 8, 8], False)
     levels = [F.grid_sample(F.avg_pool2d(image, n), grid, align_corners=False) for n in (2, 4)]
@@ -43,7 +45,8 @@ def test_nothing_changes_without_shrinking(device, scale, align_corners):
     cos, sin = scale * math.cos(0.5), scale * math.sin(0.5)
     theta = torch.tensor([[[cos, -sin, 0.1], [sin, cos, 0]]], device=device)
     plain, smooth = (
-        three_ways(image, theta, (21, 21), align_corners=align_corners, antialias=flag) for flag in (False, True)
+        three_ways(image, theta, (21, 21), align_corners=align_corners, antialias=flag)
+        for flag in (False, True)
     )
     assert all(map(torch.equal, plain, smooth))
 
@@ -59,6 +62,8 @@ def test_a_nan_point_stays_alone(device):
 def test_gradients_include_the_level(rows):
     generator = torch.Generator().manual_seed(0)
     image = torch.rand(1, 1, 9, 11, generator=generator, dtype=torch.float64, requires_grad=True)
-    theta = torch.tensor([[0.9, 0.23, 0.05], [-0.11, 0.8, 0.1], [0.1, 0.07, 1]], dtype=torch.float64)
+    theta = torch.tensor(
+        [[0.9, 0.23, 0.05], [-0.11, 0.8, 0.1], [0.1, 0.07, 1]], dtype=torch.float64
+    )
     inputs = image, theta[None, :rows].requires_grad_()
     assert torch.autograd.gradcheck(lambda x, t: SF.warp(x, t, 3, antialias=True), inputs)

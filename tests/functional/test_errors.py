@@ -14,28 +14,55 @@ x, grid, theta = torch.ones(2, 3, 4, 5), torch.zeros(2, 4, 5, 2), torch.zeros(2,
 REFUSALS = [
     (lambda: SF.grid_sample(x[0], grid), r"input must have shape \(N, C, H, W\).*got \(3, 4, 5\)"),
     (lambda: SF.grid_sample(x[..., :0], grid), r"input must .* with pixels, got \(2, 3, 4, 0\)"),
-    (lambda: SF.grid_sample(x, grid[..., :1]), r"grid must have shape \(N, H, W, 2\).*got \(2, 4, 5, 1\)"),
+    (
+        lambda: SF.grid_sample(x, grid[..., :1]),
+        r"grid must have shape \(N, H, W, 2\).*got \(2, 4, 5, 1\)",
+    ),
     (lambda: SF.grid_sample(x[None], grid), r"grid must have shape \(N, D, H, W, 3\)"),
-    (lambda: SF.grid_sample(x, grid.repeat(2, 1, 1, 1)), "grid must have the input's batch, 2.*got 4"),
-    (lambda: SF.grid_sample(x, grid.double()), "grid must have a dtype .*float32, got torch.float64"),
-    (lambda: SF.grid_sample(x, grid.to("meta")), "grid or theta must be on the device of input, cpu, got meta"),
+    (
+        lambda: SF.grid_sample(x, grid.repeat(2, 1, 1, 1)),
+        "grid must have the input's batch, 2.*got 4",
+    ),
+    (
+        lambda: SF.grid_sample(x, grid.double()),
+        "grid must have a dtype .*float32, got torch.float64",
+    ),
+    (
+        lambda: SF.grid_sample(x, grid.to("meta")),
+        "grid or theta must be on the device of input, cpu, got meta",
+    ),
     (lambda: SF.grid_sample(x.to_sparse(), grid), "input must be dense"),
     (lambda: SF.grid_sample(x.long(), grid), "input must be floating.*int64 in bilinear mode"),
     (lambda: SF.grid_sample(x, grid, "linear"), "mode must be one of 'nearest'.*got 'linear'"),
-    (lambda: SF.grid_sample(x, grid, padding_mode="wrap"), "padding_mode must be one of.*got 'wrap'"),
-    (lambda: SF.grid_sample(x, grid, padding_mode=["zeros"] * 3), "padding_mode must be one name, or one per"),
+    (
+        lambda: SF.grid_sample(x, grid, padding_mode="wrap"),
+        "padding_mode must be one of.*got 'wrap'",
+    ),
+    (
+        lambda: SF.grid_sample(x, grid, padding_mode=["zeros"] * 3),
+        "padding_mode must be one name, or one per",
+    ),
     (lambda: SF.grid_sample(x, grid, align_corners="no"), "align_corners must be True.*got 'no'"),
     (lambda: SF.grid_sample(x, grid, coords="matrix"), "coords must be one of.*got 'matrix'"),
     (lambda: SF.grid_sample(x.byte(), grid, fill=256), "fill must fit torch.uint8, got 256"),
     (lambda: SF.grid_sample(x.byte(), grid, fill=math.nan), "fill must fit torch.uint8, got nan"),
-    (lambda: SF.grid_sample(x, grid, "nearest", antialias=True), "mode must be 'bilinear' with antialias"),
-    (lambda: SF.warp(x, theta[0]), r"theta must have shape \(N, 2, 3\) or \(N, 3, 3\).*got \(2, 3\)"),
+    (
+        lambda: SF.grid_sample(x, grid, "nearest", antialias=True),
+        "mode must be 'bilinear' with antialias",
+    ),
+    (
+        lambda: SF.warp(x, theta[0]),
+        r"theta must have shape \(N, 2, 3\) or \(N, 3, 3\).*got \(2, 3\)",
+    ),
     (lambda: SF.warp(x, theta, (2, 3, 4, 5)), r"size must be one integer or 2, got \(2, 3, 4, 5\)"),
     (lambda: SF.warp(x, theta, -1), "size must be 2 sizes, none negative"),
     (lambda: SF.warp(x, theta, 2**40), r"size must give an output of fewer than 2\*\*58"),
     (lambda: SF.affine_grid(theta, (3, 1, 4, 4)), "size must start with theta's batch, 2"),
     (lambda: SF.affine_grid(theta, (2, 1, 4, 4, 4)), r"theta must have shape \(N, 3, 4\)"),
-    (lambda: SF.affine_grid(theta, (2, 1, 0, 4)), "size must have 2 or 3 spatial sizes, all above 0"),
+    (
+        lambda: SF.affine_grid(theta, (2, 1, 0, 4)),
+        "size must have 2 or 3 spatial sizes, all above 0",
+    ),
     (lambda: SF.affine_grid(theta, (2, 1, 2**70, 4)), "size must give an output of fewer"),
     (lambda: SF.affine_grid(theta.long(), x.shape), "theta must have a dtype.*got torch.int64"),
     (lambda: SF.pad(x, (1, 2, 3)), r"pad must hold pairs.*got \[1, 2, 3\]"),
@@ -56,13 +83,18 @@ REFUSALS = [
     (lambda: SF.max_pool2d(x, 3, dilation=2), r"input must hold a window.*got size \(4, 5\)"),
     (lambda: SF.max_pool2d(x[:, :0], 2), "input must have no empty dimension but the batch"),
     (lambda: SF.max_pool2d(x.bool(), 2), "input must have a dtype.*got torch.bool"),
-    (lambda: SF.avg_pool2d(x, 2, divisor_override=0), "divisor_override must be.*other than 0, got 0"),
+    (
+        lambda: SF.avg_pool2d(x, 2, divisor_override=0),
+        "divisor_override must be.*other than 0, got 0",
+    ),
     (lambda: SF.adaptive_avg_pool2d(x, -1), "output_size must be at least 0"),
     (lambda: SF.adaptive_max_pool2d(x, (1, 2, 3)), "output_size must be one integer or 2"),
 ]
 
 
-@pytest.mark.parametrize(("call", "message"), REFUSALS, ids=[message[:40] for _, message in REFUSALS])
+@pytest.mark.parametrize(
+    ("call", "message"), REFUSALS, ids=[message[:40] for _, message in REFUSALS]
+)
 def test_bad_values(call, message):
     with pytest.raises(ValueError, match=message) as caught:
         call()
@@ -103,7 +135,9 @@ def corrupt(draw, value):
     if isinstance(value, bool):
         return not value
     if isinstance(value, str):
-        return draw.choice(["", "matrix", "pixel", "nearest", "constant", "circular", "zeros,border"])
+        return draw.choice(
+            ["", "matrix", "pixel", "nearest", "constant", "circular", "zeros,border"]
+        )
     return torch.int16 if isinstance(value, torch.dtype) else draw.choice([0, -1, 5])
 
 
@@ -120,6 +154,9 @@ def test_direct_calls_are_checked_too(device, cases):
             result = op(*args)
             meta = op(*[a.to("meta") if torch.is_tensor(a) else a for a in args])
             first = (lambda r: r[0]) if isinstance(result, tuple) else (lambda r: r)
-            assert (first(result).shape, first(result).dtype) == (first(meta).shape, first(meta).dtype)
+            assert (first(result).shape, first(result).dtype) == (
+                first(meta).shape,
+                first(meta).dtype,
+            )
             served += 1
     assert served > 50

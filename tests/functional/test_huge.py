@@ -64,7 +64,9 @@ def test_pad_and_flip():
 
 
 def test_pad_gradient():
-    image = torch.zeros(1, 1, dtype=torch.bfloat16, device=DEVICE).expand(SIDE, SIDE).requires_grad_()
+    image = (
+        torch.zeros(1, 1, dtype=torch.bfloat16, device=DEVICE).expand(SIDE, SIDE).requires_grad_()
+    )
     output = SF.pad(image, (0, 1, 0, 2), "replicate")
     (grad,) = torch.autograd.grad(output, image, output.detach().fill_(1))
     assert grad[-2:, -2:].tolist() == [[1, 2], [3, 6]]

@@ -37,9 +37,14 @@ def test_nan_coordinate_shows_and_spares_the_image_gradient(device, ndim):
 def test_far_points(device, far):
     image = torch.arange(9.0, device=device).view(1, 1, 3, 3)
     for mode in MODES:
-        results = {p: SF.grid_sample(image, at(device, far, -far), mode, p, fill=7).item() for p in PADDINGS}
+        results = {
+            p: SF.grid_sample(image, at(device, far, -far), mode, p, fill=7).item()
+            for p in PADDINGS
+        }
         assert results["zeros"] == 7 and results["border"] == 2
-        assert math.isnan(results["reflection"]) == math.isnan(results["circular"]) == math.isinf(far)
+        assert (
+            math.isnan(results["reflection"]) == math.isnan(results["circular"]) == math.isinf(far)
+        )
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -88,7 +93,9 @@ def test_identity_and_whole_pixels_are_exact(device, shape):
     for mode, padding, align in itertools.product(MODES, PADDINGS, [False, True]):
         options = {"mode": mode, "padding_mode": padding, "align_corners": align, "fill": math.nan}
         assert torch.equal(SF.warp(image, identity(device, ndim), **options), image)
-        assert torch.equal(SF.warp(image, torch.eye(ndim + 1, device=device)[None], **options), image)
+        assert torch.equal(
+            SF.warp(image, torch.eye(ndim + 1, device=device)[None], **options), image
+        )
         assert torch.equal(SF.grid_sample(image, own, coords="pixel", **options), image)
         assert torch.equal(SF.grid_sample(image, 0 * own, coords="offset", **options), image)
 
@@ -121,12 +128,19 @@ def test_fill_blends_at_the_edge_and_circular_wraps(device):
     assert SF.grid_sample(row, point, coords="pixel", fill=10).item() == 4
     assert SF.grid_sample(row, point, padding_mode="circular", coords="pixel").item() == 3.5
     corner = at(device, -0.25, 0.5)
-    assert SF.grid_sample(row, corner, padding_mode=("circular", "zeros"), coords="pixel").item() == 1.75
+    assert (
+        SF.grid_sample(row, corner, padding_mode=("circular", "zeros"), coords="pixel").item()
+        == 1.75
+    )
 
 
 def test_outside_points_ignore_a_non_finite_edge(device):
     for mode, channels, value in itertools.product(MODES, [1, 5], [math.nan, math.inf]):
-        image = torch.full((1, 3, 3, channels), value, device=device).permute(0, 3, 1, 2).requires_grad_()
+        image = (
+            torch.full((1, 3, 3, channels), value, device=device)
+            .permute(0, 3, 1, 2)
+            .requires_grad_()
+        )
         grid = at(device, 4.0, 0.0).requires_grad_()
         output = SF.grid_sample(image, grid, mode, fill=0.3)
         output.sum().backward()
@@ -135,7 +149,10 @@ def test_outside_points_ignore_a_non_finite_edge(device):
 
 def test_nearest_rounds_halves_to_even(device):
     row = torch.arange(4.0, device=device).view(1, 1, 1, 4)
-    found = [SF.grid_sample(row, at(device, x, 0), "nearest", coords="pixel").item() for x in (0.5, 1.5, 2.5)]
+    found = [
+        SF.grid_sample(row, at(device, x, 0), "nearest", coords="pixel").item()
+        for x in (0.5, 1.5, 2.5)
+    ]
     assert found == [0, 2, 2]
 
 

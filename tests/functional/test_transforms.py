@@ -21,11 +21,16 @@ CALLS = {
         [(1, 2, 4, 5), (2, 1, 3, 2)],
     ),
     "grid_sample_offsets": (
-        lambda x, g: SF.grid_sample(x, g, padding_mode=("circular", "zeros", "border"), fill=2, coords="offset"),
+        lambda x, g: SF.grid_sample(
+            x, g, padding_mode=("circular", "zeros", "border"), fill=2, coords="offset"
+        ),
         [VOLUME, (1, 1, 2, 2, 3)],
     ),
     "warp": (lambda x, t: SF.warp(x, t, (3, 2), fill=0.5), [IMAGE, (2, 2, 3)]),
-    "warp_shared_projective": (lambda x, t: SF.warp(x, t + torch.eye(3).to(t) * 2, 2), [IMAGE, (1, 3, 3)]),
+    "warp_shared_projective": (
+        lambda x, t: SF.warp(x, t + torch.eye(3).to(t) * 2, 2),
+        [IMAGE, (1, 3, 3)],
+    ),
     "warp_antialias": (lambda x, t: SF.warp(x, t, 2, antialias=True), [IMAGE, (2, 2, 3)]),
     "affine_grid": (lambda t: SF.affine_grid(t, (t.shape[0], 1, 2, 3)), [(2, 2, 3)]),
     "pad": (lambda x: SF.pad(x, (1, -1, 0, 2), value=0.5), [IMAGE]),
@@ -44,14 +49,18 @@ every_call = pytest.mark.parametrize("name", CALLS)
 def make(name, dtype=torch.float64, seed=0, lead=()):
     function, shapes = CALLS[name]
     generator = torch.Generator().manual_seed(seed)
-    return function, [0.6 * torch.randn(*lead, *shape, generator=generator, dtype=dtype) for shape in shapes]
+    return function, [
+        0.6 * torch.randn(*lead, *shape, generator=generator, dtype=dtype) for shape in shapes
+    ]
 
 
 @every_call
 def test_first_and_second_derivatives_against_finite_differences(name):
     function, inputs = make(name)
     inputs = [t.requires_grad_() for t in inputs]
-    assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradcheck(
+        function, inputs, check_forward_ad=True, check_batched_grad=True
+    )
     assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True, fast_mode=True)
 
 
@@ -61,7 +70,10 @@ def test_nested_transforms_agree_with_finite_differences(name):
     _, directions = make(name, seed=1)
 
     def loss(step):
-        moved = [x + (step[i] + step[-1] ** 2) * d for i, (x, d) in enumerate(zip(inputs, directions, strict=True))]
+        moved = [
+            x + (step[i] + step[-1] ** 2) * d
+            for i, (x, d) in enumerate(zip(inputs, directions, strict=True))
+        ]
         return function(*moved).sin().sum()
 
     zero, h = torch.zeros(3, dtype=torch.float64), 1e-6
@@ -83,7 +95,9 @@ def test_vmap_is_a_loop(name):
         dims = tuple(1 if i in mapped else None for i in numbers)
         inputs = [t.movedim(0, 1) if i in mapped else t[0] for i, t in enumerate(stacks)]
         items = [[t[k if i in mapped else 0] for i, t in enumerate(stacks)] for k in range(3)]
-        torch.testing.assert_close(vmap(function, dims)(*inputs), torch.stack([function(*i) for i in items]))
+        torch.testing.assert_close(
+            vmap(function, dims)(*inputs), torch.stack([function(*i) for i in items])
+        )
         looped = [torch.stack(grads) for grads in zip(*[gradient(*i) for i in items], strict=True)]
         torch.testing.assert_close(list(vmap(gradient, dims)(*inputs)), looped)
 
@@ -113,7 +127,10 @@ def test_opcheck_on_every_registered_operator():
     names = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("stn::")}
     assert {op.name() for op in calls} == names
     for op, args in calls.items():
-        fresh = [a.detach().clone().requires_grad_(a.is_floating_point()) if torch.is_tensor(a) else a for a in args]
+        fresh = [
+            a.detach().clone().requires_grad_(a.is_floating_point()) if torch.is_tensor(a) else a
+            for a in args
+        ]
         torch.library.opcheck(op, fresh)
 
 
@@ -147,9 +164,14 @@ def test_compile_with_dynamic_shapes(name, backend):
     torch.compiler.reset()
     function, inputs = make(name, torch.float32)
     compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=True)
-    wider = [torch.cat([inputs[0], 0.5 * inputs[0]], 0 if name == "affine_grid" else -1), *inputs[1:]]
+    wider = [
+        torch.cat([inputs[0], 0.5 * inputs[0]], 0 if name == "affine_grid" else -1),
+        *inputs[1:],
+    ]
     for tensors in (inputs, wider):
-        torch.testing.assert_close(values_and_gradients(compiled, tensors), values_and_gradients(function, tensors))
+        torch.testing.assert_close(
+            values_and_gradients(compiled, tensors), values_and_gradients(function, tensors)
+        )
 
 
 def test_compiled_graph_keeps_our_kernel_and_serves_every_size():
@@ -175,7 +197,9 @@ def test_torch_func_inside_compile():
     function, (x, theta) = make("warp")
 
     def derivatives(theta):
-        return grad(lambda t: function(x, t).sum())(theta), jvp(lambda t: function(x, t), (theta,), (theta * 2,))[1]
+        return grad(lambda t: function(x, t).sum())(theta), jvp(
+            lambda t: function(x, t), (theta,), (theta * 2,)
+        )[1]
 
     compiled = torch.compile(derivatives, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(compiled(theta), derivatives(theta))
@@ -200,7 +224,11 @@ def test_export_and_trace_use_standard_operators(name):
 
 
 def test_autocast_gives_torchs_dtypes():
-    image, volume, grid = torch.rand(IMAGE).bfloat16(), torch.rand(VOLUME).bfloat16(), torch.rand(2, 2, 2, 2)
+    image, volume, grid = (
+        torch.rand(IMAGE).bfloat16(),
+        torch.rand(VOLUME).bfloat16(),
+        torch.rand(2, 2, 2, 2),
+    )
     calls = [
         lambda f: f.grid_sample(image, grid.bfloat16(), align_corners=False),
         lambda f: f.grid_sample(image.float(), grid.bfloat16(), align_corners=False),

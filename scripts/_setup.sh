@@ -1,0 +1,28 @@
+# Sourced by the other scripts: puts a .venv that holds the current package on the PATH.
+#
+# PYTHON chooses the interpreter of a new .venv.
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$root/.venv
+
+if [[ ! -x $venv/bin/pip ]]; then
+  python=${PYTHON:-python3}
+  if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+    echo "stn-toolkit needs Python 3.11 or newer. Set PYTHON to such an interpreter." >&2
+    exit 1
+  fi
+  "$python" -m venv "$venv"
+fi
+export PATH=$venv/bin:$PATH
+
+# The install is editable, so it is repeated only when the kernels, the dependencies or the
+# compiler have changed.
+wanted=$(cd "$root" && {
+  cat pyproject.toml kernels/CMakeLists.txt kernels/common/* kernels/cpu/*
+  command -v "${CXX:-c++}" || true
+  pwd
+} | cksum)
+if [[ $(cat "$venv/installed.cksum" 2>/dev/null) != "$wanted" ]]; then
+  echo "Installing stn-toolkit into $venv. The first time takes a few minutes." >&2
+  python -m pip install --quiet --disable-pip-version-check --editable "$root[dev]"
+  echo "$wanted" >"$venv/installed.cksum"
+fi

@@ -1,0 +1,128 @@
+"""Results as text, as Markdown tables and as a chart."""
+
+from __future__ import annotations
+
+import platform
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+from benchmarks.cases import OTHER, TARGETS
+from benchmarks.timing import Result
+
+import stn
+
+
+def machine(device: torch.device) -> str:
+    if device.type == "cuda":
+        hardware = torch.cuda.get_device_name(device)
+    else:
+        info = Path("/proc/cpuinfo")
+        name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+        hardware = f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} threads"
+    return f"{hardware}, backend {stn.backend(device)}, torch {torch.__version__}"
+
+
+def table(rows: Iterable[Sequence[str]]) -> str:
+    """The first row is the heading."""
+    head, *body = rows
+    rule = ["---", *["---:"] * (len(head) - 1)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *body))
+
+
+def _over(times: dict[str, float], rival: str) -> float:
+    return times[rival] / times["ours"]
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.2f}x" if ratio < 2 else f"{ratio:.1f}x"
+
+
+def line(result: Result) -> str:
+    words = [f"{result.case.label:62}"]
+    for name, times in (("forward", result.forward), ("with backward", result.backward)):
+        words.append(f"{name} {times['ours'] * 1e3:7.3f} ms {_times(_over(times, 'torch')):>6}")
+    for times in (result.forward, result.backward):
+        words += [f"{k} {_times(_over(times, k))}" for k in times if k not in ("ours", "torch")]
+    return "  ".join(words)
+
+
+def _groups(results: Sequence[Result]) -> dict[str, list[Result]]:
+    groups = {name: [r for r in results if r.case.group == name] for name in (*TARGETS, OTHER)}
+    return {name: members for name, members in groups.items() if members}
+
+
+def _mean(times: Iterable[dict[str, float]], rival: str) -> str:
+    ratios = [_over(each, rival) for each in times if rival in each]
+    return _times(statistics.geometric_mean(ratios)) if ratios else ""
+
+
+def summary(results: Sequence[Result], targets: bool) -> str:
+    """Geometric means of the rivals' times over ours."""
+    rivals = {"compiled": "torch.compile", "opencv": "OpenCV", "copy": "Copy"}
+    rows = [["Operator", "Forward", "With backward", "Aim", "Worst row", *rivals.values()]]
+    for name, members in _groups(results).items():
+        forward, backward = [r.forward for r in members], [r.backward for r in members]
+        aim = "{}x, {}x".format(*TARGETS[name]) if targets and name in TARGETS else ""
+        worst = _times(min(_over(times, "torch") for times in (*forward, *backward)))
+        against_torch = [_mean(forward, "torch"), _mean(backward, "torch")]
+        rows.append([name, *against_torch, aim, worst, *(_mean(forward, k) for k in rivals)])
+    return table(rows)
+
+
+def _every_row(results: Sequence[Result]) -> str:
+    head = ["Call", "Forward, ms", "torch", "With backward, ms", "torch"]
+    rows = [[*head, "torch.compile", "OpenCV", "Copy"]]
+    for result in results:
+        rows.append([f"`{result.case.label}`"])
+        for times in (result.forward, result.backward):
+            rows[-1] += [f"{times['ours'] * 1e3:.3f}", _mean([times], "torch")]
+        rows[-1] += [_mean([result.forward], k) for k in ("compiled", "opencv", "copy")]
+    return table(rows)
+
+
+def _chart(results: Sequence[Result], machine: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    groups = _groups(results)
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    axes = figure.subplots()
+    for shift, name, label in ((-0.2, "forward", "forward"), (0.2, "backward", "with backward")):
+        ratios = [[_over(getattr(r, name), "torch") for r in rows] for rows in groups.values()]
+        means = [statistics.geometric_mean(group) for group in ratios]
+        heights = [i + shift for i in range(len(groups))]
+        axes.barh(heights, [mean - 1 for mean in means], 0.38, left=1, label=label, alpha=0.8)
+        for height, group in zip(heights, ratios, strict=True):
+            axes.plot(group, [height] * len(group), "k.", markersize=3)
+    axes.set_xscale("log")
+    axes.set_xticks([1, 2, 4, 8, 16, 32], ["1x", "2x", "4x", "8x", "16x", "32x"])
+    axes.minorticks_off()
+    axes.set_yticks(range(len(groups)), list(groups))
+    axes.invert_yaxis()
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xlabel("Speed-up over torch. Bars are geometric means, and dots are rows.")
+    axes.set_title(machine, fontsize=10)
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=100)
+
+
+def write_docs(folder: Path, machine: str, results: Sequence[Result], scaling: str) -> None:
+    """Replace what stands between `<!-- name -->` and `<!-- /name -->` on the pages."""
+    parts = {
+        "machine": machine,
+        "summary": summary(results, targets=True),
+        "scaling": scaling,
+        "rows": _every_row(results),
+    }
+    for page in (folder / "performance.md", folder / "performance-rows.md"):
+        page.write_text(
+            re.sub(
+                r"(<!-- (\w+) -->).*?(<!-- /\2 -->)",
+                lambda found: f"{found[1]}\n\n{parts[found[2]]}\n\n{found[3]}",
+                page.read_text(),
+                flags=re.DOTALL,
+            )
+        )
+    _chart(results, machine, folder / "images" / "speed.png")

@@ -1,0 +1,91 @@
+"""The fixed cost of a call, and how the fused warp's memory and time grow. On the CPU."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from benchmarks.cases import Shape, thetas
+from benchmarks.report import table
+from benchmarks.timing import Call, alternate
+
+import stn.functional as SF
+
+_CPU = torch.device("cpu")
+_LARGE: tuple[Shape, ...] = ((1, 3, 1080, 1920), (1, 1, 128, 128, 128))
+Row = tuple[str, str]
+
+
+def _warp(shape: Shape) -> Call:
+    return functools.partial(SF.warp, torch.rand(shape), thetas(shape[0], len(shape) - 2))
+
+
+def _tiny_calls() -> Iterator[Row]:
+    image, theta = torch.rand(1, 1, 4, 4), thetas(1, 2)
+    grid = SF.affine_grid(theta, image.shape)
+    calls: dict[str, Call] = {
+        "warp": lambda: SF.warp(image, theta),
+        "grid_sample": lambda: SF.grid_sample(image, grid),
+        "affine_grid": lambda: SF.affine_grid(theta, (1, 1, 4, 4)),
+        "max_pool2d": lambda: SF.max_pool2d(image, 2),
+        "avg_pool2d": lambda: SF.avg_pool2d(image, 2),
+        "adaptive_avg_pool2d": lambda: SF.adaptive_avg_pool2d(image, 2),
+        "pad": lambda: SF.pad(image, (1, 1, 1, 1), "reflect"),
+        "flip": lambda: SF.flip(image, (3,)),
+    }
+    for name, seconds in alternate(calls, _CPU, 15).items():
+        yield f"`{name}` of a 4x4 image", f"{seconds * 1e6:.1f} µs"
+
+
+def _resident(field: str) -> int:
+    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(found[1]) * 1024 if found else 0
+
+
+def _memory() -> Iterator[Row]:
+    """Outputs this large get fresh pages, so the process's peak counts them whole."""
+    reset = Path("/proc/self/clear_refs")
+    if not reset.exists():
+        return
+    for shape in ((16, 3, 1080, 1920), (16, 1, 128, 128, 128)):
+        image, grad = torch.rand(shape), torch.rand(shape)
+        theta = thetas(shape[0], len(shape) - 2).requires_grad_()
+        torch.autograd.grad(SF.warp(image[:1], theta[:1]), theta, grad[:1])
+        reset.write_text("5")
+        before = _resident("VmRSS")
+        output = SF.warp(image, theta)
+        torch.autograd.grad(output, theta, grad)
+        beyond = (_resident("VmHWM") - before - output.nbytes) / 1e6
+        del output
+        label = f"Peak memory of `warp` {list(shape)} and theta's gradient, beyond the output"
+        yield label, f"{max(beyond, 0):.2f} MB"
+
+
+def _batch() -> Iterator[Row]:
+    for shape in ((1024, 1, 28, 28), (32, 3, 244, 244)):
+        calls = {"one": _warp(shape), "ten": _warp((10 * shape[0], *shape[1:]))}
+        times = alternate(calls, _CPU, 15)
+        label = f"Time per point of `warp` at ten times the batch of {list(shape)}"
+        yield label, f"{times['ten'] / times['one'] / 10:.2f}x"
+
+
+def _threads() -> Iterator[Row]:
+    threads = torch.get_num_threads()
+
+    def on(count: int, call: Call) -> None:
+        torch.set_num_threads(count)
+        call()
+
+    for shape in _LARGE:
+        call = _warp(shape)
+        calls = {str(count): functools.partial(on, count, call) for count in (1, threads)}
+        times = alternate(calls, _CPU, 31)
+        label = f"Speed-up of `warp` {list(shape)} on {threads} threads over one"
+        yield label, f"{times['1'] / times[str(threads)]:.2f}x"
+
+
+def measure() -> str:
+    return table([("Measure", "Result"), *_tiny_calls(), *_memory(), *_batch(), *_threads()])
