@@ -69,20 +69,25 @@ def conv_features(
     size: tuple[int, ...],
     widths: Sequence[int],
     depth: int = 1,
+    *,
     limit: int = 4,
     batch_norm: bool = True,
+    strided: bool = False,
 ) -> tuple[list[nn.Module], int]:
     """Stages of `depth` convolutions that each halve the size, and how many features result.
 
     The last map is pooled to at most `limit` a side, which bounds the next layer's weights.
+    `strided` halves by the convolution's stride instead of by pooling, for a quarter of the work.
     """
     ndim = len(size)
     layers: list[nn.Module] = [Fold()]
     channels *= 2**ndim
     for stage, width in enumerate(widths):
         for index in range(depth):
-            layers.append(convolution(ndim, channels, width, bias=not batch_norm))
-            if stage and index == depth - 1:
+            halves = stage > 0 and index == depth - 1
+            stride = 2 if halves and strided else 1
+            layers.append(convolution(ndim, channels, width, bias=not batch_norm, stride=stride))
+            if halves and not strided:
                 # Pooling first leaves batch norm and ReLU a quarter of the work.
                 layers.append(halve(ndim))
             layers += activation(ndim, width) if batch_norm else [nn.ReLU()]

@@ -33,7 +33,7 @@ class ConvLocalizer(_Resizing):
 
     Args:
         in_channels: of the input.
-        widths: channels of each stage of convolution, pooling and batch norm.
+        widths: channels of each convolution. Each halves the size.
         features: how many features to return.
         size: the input is averaged to this size first, so the cost doesn't grow with it.
         batch_norm: turn it off if the localiser is called several times per forward pass.
@@ -56,6 +56,7 @@ class ConvLocalizer(_Resizing):
             check_counts("widths", widths),
             limit=8,
             batch_norm=batch_norm,
+            strided=True,
         )
         layers += _blocks.dense_layers(flat, [check_count("features", features)])
         super().__init__(sides, [*layers, _Damp(features)], features)
