@@ -1,5 +1,5 @@
 # @package _global_
-# The quickest way to 99% on the full MNIST set: two epochs of a small st_cnn.
+# The quickest way to 99% on the full MNIST set: an epoch and a half of a small st_cnn.
 defaults:
   - override /data: mnist
   - override /model: st_cnn
@@ -7,12 +7,13 @@ defaults:
 data:
   batch_size: 128
 model:
-  localizer_widths: [8, 16]
-  localizer_size: 14
-  localizer_features: 32
-  start: 0.85
-  glimpse_size: 24
+  # The digits are centred already, so a glance is enough to place the window.
+  localizer_widths: [8]
+  localizer_size: 8
+  start: 0.8
+  glimpse_size: 20
 optimizer:
   lr: 1.0e-2
 trainer:
-  max_epochs: 2
+  max_steps: 640
+  check_val_every_n_epoch: 2
