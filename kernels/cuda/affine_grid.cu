@@ -3,9 +3,9 @@
 
 namespace stn {
 
-extern "C" __global__ void __launch_bounds__(kThreads)
-    affine_grid(const __grid_constant__ SourceParams p, const __grid_constant__ Tiling t, In theta,
-                Out grid) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    stn_affine_grid(const __grid_constant__ SourceParams p, const __grid_constant__ Tiling t,
+                    In theta, Out grid) {
   if (block_number() >= t.blocks) return;
   const Tile tile(p, t);
   const Matrix<R, D> matrix = load_matrix(p, source_item(p, theta, tile.item));

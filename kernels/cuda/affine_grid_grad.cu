@@ -5,9 +5,9 @@
 
 namespace stn {
 
-extern "C" __global__ void __launch_bounds__(kThreads)
-    affine_grid_grad(const __grid_constant__ SourceParams p, const __grid_constant__ Tiling t,
-                     In grad, Out theta_grad) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    stn_affine_grid_grad(const __grid_constant__ SourceParams p, const __grid_constant__ Tiling t,
+                         In grad, Out theta_grad) {
   if (block_number() >= t.blocks) return;
   const Tile tile(p, t);
   const In item = source_item(p, grad, tile.item);

@@ -3,10 +3,7 @@
 
 namespace stn {
 
-extern "C" __global__ void __launch_bounds__(kThreads)
-    avg_pool(const __grid_constant__ PoolParams p, const __grid_constant__ PoolLayout layout,
-             In input, Out output) {
-  const Pixel<true> pixel(p, layout);
+STN_INLINE void average(const Pixel<true>& pixel, In input, Out output) {
   Values<R> sum = {};
   pixel.for_each_member([&](I x, I y, I z, bool counts) {
     const Values<R> values = pixel.load<R>(input, kDType, pixel.position_of(x, y, z));
@@ -22,6 +19,15 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     sum.at[v] = kIsInteger<R> && divisor == R(-1) ? -total : total / divisor;
   }
   if (pixel.writes) pixel.target.store(output, kDType, sum);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    stn_avg_pool(const __grid_constant__ PoolParams p, const __grid_constant__ PoolLayout layout,
+                 In input, Out output) {
+  Pixel<true> pixel(p, layout);
+  do {
+    average(pixel, input, output);
+  } while (pixel.next(layout));
 }
 
 }  // namespace stn

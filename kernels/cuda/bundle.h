@@ -18,13 +18,18 @@ struct Bundle {
   I step;   // from plane to plane
   I count;  // of the planes that are left, which may be fewer than kVector
 
+  STN_INLINE void skip(I planes) {
+    first += planes * step;
+    count -= planes;
+  }
+
   template <class T>
   STN_INLINE Values<T> load(In tensor, int dtype, I at) const {
-    if (kAdjacent) return stn::load<T>(tensor, dtype, first + at, kVector);
+    if (kAdjacent) return stn::load<T>(opaque(advance(tensor, dtype, first)), dtype, at, kVector);
     Values<T> values;
     STN_UNROLL
     for (int v = 0; v < kVector; ++v) {
-      const In plane = advance(tensor, dtype, first + smaller<I>(v, count - 1) * step);
+      const In plane = opaque(advance(tensor, dtype, first + smaller<I>(v, count - 1) * step));
       values.at[v] = load_one<T>(plane, dtype, at);
     }
     return values;

@@ -17,6 +17,23 @@ STN_INLINE void write(T* to, T value) {
   *to = value;
 }
 
+// The same pointer, but the compiler no longer knows its terms. Otherwise it merges them with each
+// offset that is added later, in 64 bits, and an address takes five instructions instead of one.
+template <class T>
+STN_INLINE T* opaque(T* pointer) {
+  asm("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+// 1 / x for a whole x. A division has a branch for extreme values, and no load moves across that.
+STN_INLINE float reciprocal(float x) {
+  float guess;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(x));
+  return fmaf(fmaf(-x, guess, 1), guess, guess);
+}
+STN_INLINE double reciprocal(double x) { return 1 / x; }
+
 STN_INLINE float half_to_float(u16 half) {
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(half));

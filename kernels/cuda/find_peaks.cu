@@ -1,29 +1,35 @@
-// The exponent of each image's largest finite gradient, which sets its fixed-point scale.
+// The exponent of the largest finite gradient in each channel of each image, which sets the scale
+// of its fixed-point sums. `peaks` starts at zero.
 #include "cuda/fixed_point.h"
 #include "cuda/stencil.h"
 
 namespace stn {
 
-extern "C" __global__ void __launch_bounds__(kThreads)
-    find_peaks(const __grid_constant__ SampleParams p, const __grid_constant__ Tiling t, In grad,
-               u64* peaks) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    stn_find_peaks(const __grid_constant__ SampleParams p, const __grid_constant__ Tiling t,
+                   In grad, u32* peaks) {
   if (block_number() >= t.blocks) return;
   const Tile tile(p.source, t);
-  u32 peak = 0;
-  for (I row = tile.top; row < tile.bottom; row += tile.step) {
-    for_each_channel(p, t, tile, [&](I c) {
+  const I first = tile.group * I(t.channels);
+  const I end = first + smaller(I(t.channels), I(p.channels) - first);
+  for (I next = first; next < end; next += kLanes) {
+    const I c = smaller(next + tile.lane, end - 1);  // spare lanes stay for the exchanges
+    const In channel = out_channel(p, grad, tile.item, c);
+    u32 peak = 0;
+#pragma unroll 2
+    for (I row = tile.top; row < tile.bottom; row += tile.step) {
       STN_UNROLL
       for (int i = 0; i < kPoints; ++i) {
-        const I at = out_offset(p, tile.point(row, i));
-        const R g = load_one<R>(out_channel(p, grad, tile.item, c), kDType, at);
+        const R g = load_one<R>(channel, kDType, out_offset(p, tile.point(row, i)));
         peak = larger(peak, exponent_of(g));
       }
-    });
+    }
+    STN_UNROLL
+    for (int distance = kLanes; distance < kWarp; distance *= 2) {
+      peak = larger(peak, exchange(peak, distance));
+    }
+    if (threadIdx.x % kWarp < kLanes) atomicMax(peaks + peak_of(p, tile.item, c), peak);
   }
-  for (u32 distance = 1; distance < blockDim.x; distance *= 2) {
-    peak = larger(peak, exchange(peak, distance));
-  }
-  if (threadIdx.x == 0) atomicMax(peaks + (p.image_batch == 1 ? 0 : tile.item), u64(peak));
 }
 
 }  // namespace stn

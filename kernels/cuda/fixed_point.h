@@ -1,8 +1,9 @@
 // Sums that come out the same in any order, because their terms are integers.
 //
-// An image's gradients are scaled by a power of two that puts its largest finite one just below
-// 2^bits, and Python chooses `bits` so that no sum can overflow. Terms go in above a word's two
-// lowest bits. Those record +infinity and -infinity, and a NaN sets both, as their sum would be one.
+// The gradients of each channel of each image are scaled by a power of two that puts the largest
+// finite one just below 2^bits, and Python chooses `bits` so that no sum can overflow. Terms go in
+// above a word's two lowest bits. Those record +infinity and -infinity, and a NaN sets both, as
+// their sum would be one.
 //
 //   kWords  per sum; a second word takes what rounding to the first left over
 #pragma once
@@ -32,17 +33,17 @@ STN_INLINE R times_power_of_two(R x, int exponent) {
 class FixedPoint {
  public:
   // `peak` is the largest exponent_of among the gradients.
-  STN_INLINE FixedPoint(u64 peak, i64 bits)
+  STN_INLINE FixedPoint(u32 peak, i64 bits)
       : exponent_(int(bits) - (int(peak) - kExponentBias + 1)), second_bits_(int(bits) - 2) {}
 
   STN_INLINE R scaled(R grad) const { return times_power_of_two(grad, exponent_); }
 
-  // `term` is a weight times a scaled gradient.
+  static STN_INLINE void add_non_finite(u64* sum, R term) {
+    atomicOr(sum, (term < 0 ? 0 : kPlusInfinity) | (term > 0 ? 0 : kMinusInfinity));
+  }
+
+  // `term` is a weight times a finite, scaled gradient.
   STN_INLINE void add(u64* sum, R term) const {
-    if (term - term != 0) {
-      atomicOr(sum, (term < 0 ? 0 : kPlusInfinity) | (term > 0 ? 0 : kMinusInfinity));
-      return;
-    }
     const R whole = round_even(term);
     atomicAdd(sum, u64(i64(whole)) << 2);
     if (kWords == 2) {

@@ -17,9 +17,9 @@ STN_INLINE Readers<I> readers_along(const MapAxis& axis, I i) {
   return readers_of(axis, kPadding, i);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
-    fold(const __grid_constant__ RemapParams p, const __grid_constant__ RemapLayout layout, In grad,
-         Out input_grad) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    stn_fold(const __grid_constant__ RemapParams p, const __grid_constant__ RemapLayout layout,
+             In grad, Out input_grad) {
   I rest = thread_number();
   if (rest >= I(layout.threads)) return;
 

@@ -6,24 +6,38 @@
 
 namespace stn {
 
-// Each of the images has `size` elements, and `per_image` blocks.
-extern "C" __global__ void __launch_bounds__(kThreads)
-    from_fixed_point(i64 images, i64 size, Divisor per_image, i64 bits, In sums, const u64* peaks,
-                     Out image_grad) {
+// The gradient is dense: (images, channels, pixels) or (images, pixels, channels).
+struct SumsLayout {
+  i64 images;
+  i64 size;        // of an image
+  Divisor blocks;  // of an image
+  Divisor channels;
+  Divisor channel_stride;
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    stn_from_fixed_point(const __grid_constant__ SumsLayout layout, i64 bits, In sums,
+                         const u32* peaks, Out image_grad) {
   I n = block_number();
-  const I first = take_digit(n, per_image) * kThreads * kVector + threadIdx.x;
-  if (n >= images) return;
-  const FixedPoint fixed(read(peaks + n), bits);
+  const I first = take_digit(n, layout.blocks) * kThreads * kVector + threadIdx.x;
+  if (n >= layout.images) return;
+  sums = opaque(advance(sums, kInt64, n * layout.size * kWords));
+  peaks = opaque(peaks + n * layout.channels.value);
+  image_grad = opaque(advance(image_grad, kDType, n * layout.size));
+
+  I at[kMostValues];
+  u32 peak[kMostValues];
   Values<i64> sum[kMostValues];
   STN_UNROLL
   for (int v = 0; v < kVector; ++v) {
-    const i64 at = n * size + smaller<I>(first + v * kThreads, I(size) - 1);
-    sum[v] = load<i64>(sums, kInt64, at * kWords, kWords);
+    I rest = at[v] = smaller<I>(first + v * kThreads, I(layout.size) - 1);
+    take_digit(rest, layout.channel_stride);
+    peak[v] = read(peaks + take_digit(rest, layout.channels));
+    sum[v] = load<i64>(sums, kInt64, i64(at[v]) * kWords, kWords);
   }
   STN_UNROLL
   for (int v = 0; v < kVector; ++v) {
-    const I at = first + v * kThreads;
-    if (at < I(size)) store_one(image_grad, kDType, n * size + at, fixed.value(sum[v].at));
+    store_one(image_grad, kDType, at[v], FixedPoint(peak[v], bits).value(sum[v].at));
   }
 }
 

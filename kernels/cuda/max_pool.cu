@@ -11,10 +11,7 @@ STN_INLINE R lowest() {
   return kDType == kUInt8 ? R(0) : R(i64(~u64(0) << (8 * size_of(kDType) - 1)));
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
-    max_pool(const __grid_constant__ PoolParams p, const __grid_constant__ PoolLayout layout,
-             In input, Out output, Out indices) {
-  const Pixel<true> pixel(p, layout);
+STN_INLINE void find_maximum(const Pixel<true>& pixel, In input, Out output, Out indices) {
   const Span<I>* span = pixel.span;
   const bool empty = span[0].count == 0 || span[1].count == 0 || span[2].count == 0;
   Values<R> best;
@@ -53,6 +50,15 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   if (!pixel.writes) return;
   pixel.target.store(output, kDType, best);
   if (kIndexDType >= 0) pixel.target.store(indices, kIndexDType, where);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    stn_max_pool(const __grid_constant__ PoolParams p, const __grid_constant__ PoolLayout layout,
+                 In input, Out output, Out indices) {
+  Pixel<true> pixel(p, layout);
+  do {
+    find_maximum(pixel, input, output, indices);
+  } while (pixel.next(layout));
 }
 
 }  // namespace stn

@@ -5,10 +5,8 @@
 
 namespace stn {
 
-extern "C" __global__ void __launch_bounds__(kThreads)
-    max_pool_grad(const __grid_constant__ PoolParams p, const __grid_constant__ PoolLayout layout,
-                  In grad, In indices, Out input_grad) {
-  const Pixel<false> pixel(p, layout);
+STN_INLINE void gather_where_maximal(const Pixel<false>& pixel, In grad, In indices,
+                                     Out input_grad) {
   Values<R> sum = {};
   pixel.for_each_member([&](I x, I y, I z, bool counts) {
     const I place = pixel.position_of(x, y, z);
@@ -20,6 +18,16 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     }
   });
   if (pixel.writes) pixel.target.store(input_grad, kDType, sum);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    stn_max_pool_grad(const __grid_constant__ PoolParams p,
+                      const __grid_constant__ PoolLayout layout, In grad, In indices,
+                      Out input_grad) {
+  Pixel<false> pixel(p, layout);
+  do {
+    gather_where_maximal(pixel, grad, indices, input_grad);
+  } while (pixel.next(layout));
 }
 
 }  // namespace stn

@@ -6,7 +6,7 @@
 //   kKernel(a), kStride(a)  as in Window, or -1 to leave it to run time
 //   kDilated                whether any dilation is above 1
 //   kBound(a)               the most members of a span, if they are few enough to unroll, or else 0
-//   kFull                   whether every span has exactly that many
+//   kFull                   whether every span has the same size, and every window is whole
 //   kTeam(a)                threads that share a large window along each axis
 //   kTeamApart              how far apart in the block they are
 #pragma once
@@ -17,7 +17,8 @@
 namespace stn {
 
 struct PoolLayout {
-  i64 bundles;      // of the written tensor
+  i64 bundles;      // of the written tensor's first `planes` planes
+  i64 planes;       // that the grid covers at once; all of them if there are teams
   Divisor vectors;  // of a pixel's channels
   Divisor size[3];
 };
@@ -59,7 +60,7 @@ struct Pixel {
     for (int a = 0; a < 3; ++a) {
       const Window w = p.axis[a] = with_constants(params.axis[a], a);
       at[a] = a < kRank ? take_digit(rest, layout.size[a]) : 0;
-      span[a] = Forward ? window_of(w, at[a]) : windows_over(w, at[a]);
+      span[a] = span_of(w, a);
       position += at[a] * to_plane;
       from_plane *= from_size(a);
       to_plane *= I(Forward ? w.out : w.in);
@@ -67,6 +68,15 @@ struct Pixel {
     const I plane = rest * planes_per_bundle(), left = I(p.planes) - plane;
     source = {plane * from_plane * channels() + channel, from_plane * channels(), left};
     target = {(plane * to_plane + position) * channels() + channel, to_plane * channels(), left};
+  }
+
+  // Moves to the same place in later planes, if there are any. What the thread has worked out for
+  // this place, which is most of its work, the compiler keeps.
+  STN_INLINE bool next(const PoolLayout& layout) {
+    if (team_size() > 1 || target.count <= I(layout.planes)) return false;
+    source.skip(I(layout.planes));
+    target.skip(I(layout.planes));
+    return true;
   }
 
   STN_INLINE I position_of(I x, I y, I z) const {
@@ -90,10 +100,18 @@ struct Pixel {
   }
 
   STN_INLINE R divisor(I x, I y, I z) const {
+    if (kFull)
+      return R(p.divisor ? p.divisor : p.axis[0].kernel * p.axis[1].kernel * p.axis[2].kernel);
     return R(divisor_of(p, 0, x)) * R(divisor_of(p, 1, y)) * R(divisor_of(p, 2, z));
   }
 
  private:
+  STN_INLINE Span<I> span_of(const Window& w, int a) const {
+    if (!kFull) return Forward ? window_of(w, at[a]) : windows_over(w, at[a]);
+    if (Forward) return {at[a] * I(w.stride), I(w.kernel)};
+    return {w.out == 1 ? 0 : at[a] / I(w.stride), 1};
+  }
+
   STN_INLINE I channels() const { return kPlanar ? 1 : I(p.channels); }
   STN_INLINE I from_size(int a) const { return I(Forward ? p.axis[a].in : p.axis[a].out); }
 
@@ -109,7 +127,7 @@ struct Pixel {
       return;
     }
     const int inner = A == 0 ? 1 : A == 1 ? kTeam(0) : kTeam(0) * kTeam(1);
-#pragma unroll(A == 0 ? 4 : 1)
+#pragma unroll(A > 0 ? 1 : kVector > 1 ? 4 : 8)
     for (I k = member_ / inner % kTeam(A); k < span[A].count; k += kTeam(A)) {
       visit(span[A].first + k * step, true);
     }

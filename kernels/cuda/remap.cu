@@ -7,9 +7,9 @@
 
 namespace stn {
 
-extern "C" __global__ void __launch_bounds__(kThreads)
-    remap(const __grid_constant__ RemapParams p, const __grid_constant__ RemapLayout layout,
-          In input, Out output) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    stn_remap(const __grid_constant__ RemapParams p, const __grid_constant__ RemapLayout layout,
+              In input, Out output) {
   const I number = thread_number(), threads = I(layout.threads);
   if (number >= threads) return;
 
@@ -25,7 +25,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   I slice = number, inner = I(p.offset);
   bool inner_inside = true;
   STN_UNROLL
-  for (int a = 0; a < last; ++a) inner_inside &= follow(a, take_digit(slice, layout.size[a]), inner);
+  for (int a = 0; a < last; ++a)
+    inner_inside &= follow(a, take_digit(slice, layout.size[a]), inner);
 
   const I slices = I(p.axis[last].out), apart = I(layout.size[last].value);
   I from[kMostValues];

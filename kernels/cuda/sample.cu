@@ -10,14 +10,15 @@ STN_INLINE void copy_nearest(const SampleParams& p, const Stencil& stencil, In f
   for (int v = 0; v < kVector; ++v) {
     if (stencil.tap_weight(0) == 0) values.at[v] = p.integer_fill;
   }
-  if (stencil.point.real) store(to, kDType, out_offset(p, stencil.point), kVector, values.at);
+  store(to, kDType, out_offset(p, stencil.point), kVector, values.at);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
-    sample(const __grid_constant__ SampleParams p, const __grid_constant__ Tiling t, In image,
-           In source, Out output) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    stn_sample(const __grid_constant__ SampleParams p, const __grid_constant__ Tiling t, In image,
+               In source, Out output) {
   if (block_number() >= t.blocks) return;
   const Sampler tile(p, t, source);
+  const R undefined = kDType < kUInt8 ? R(bit_cast<float>(0x7fc00000)) : R(p.undefined);
   for (I row = tile.top; row < tile.bottom; row += tile.step) {
     Stencil stencils[kMostPoints];
     tile.find(row, stencils);
@@ -35,13 +36,13 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       STN_UNROLL
       for (int i = 0; i < kPoints; ++i) {
         const Stencil& stencil = stencils[i];
-        const R rest = background(stencil.taps, fill_of(p), R(p.undefined));
+        const R rest = background(stencil.taps, fill_of(p), undefined);
         R result[kMostValues];
         STN_UNROLL
         for (int v = 0; v < kVector; ++v) {
           result[v] = interpolate<kValue>(value[i][v], stencil.weight, stencil.slope, rest);
         }
-        if (stencil.point.real) store(to, kDType, out_offset(p, stencil.point), kVector, result);
+        store(to, kDType, out_offset(p, stencil.point), kVector, result);
       }
     });
   }

@@ -14,9 +14,9 @@ STN_INLINE void add_channel(const Stencil& stencil, const R* value, R fill, R gr
   if constexpr (A + 1 < D) add_channel<A + 1>(stencil, value, fill, grad, sum);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
-    sample_source_grad(const __grid_constant__ SampleParams p, const __grid_constant__ Tiling t,
-                       In grad, In image, In source, Out source_grad) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    stn_sample_source_grad(const __grid_constant__ SampleParams p, const __grid_constant__ Tiling t,
+                           In grad, In image, In source, Out source_grad) {
   if (block_number() >= t.blocks) return;
   const Sampler tile(p, t, source);
   // A grid that all images share has one item, whose threads go through them in order.
@@ -58,7 +58,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
         matrix_grad.add(point, sum[i]);
       } else {
         STN_UNROLL
-        for (int a = 0; a < D; ++a) sum[i][a] = sum_across(sum[i][a], kLanes) * R(p.source.scale[a]);
+        for (int a = 0; a < D; ++a)
+          sum[i][a] = sum_across(sum[i][a], kLanes) * R(p.source.scale[a]);
         if (tile.lane == 0) store_grid(p.source, source_grad, tile.item, point, sum[i]);
       }
     }

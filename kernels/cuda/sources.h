@@ -34,7 +34,7 @@ STN_INLINE Point normalised(const SourceParams& p, Point point) {
 }
 
 STN_INLINE In source_item(const SourceParams& p, In source, I n) {
-  return advance(source, kSourceDType, p.batch == 1 ? 0 : n * p.stride[0]);
+  return opaque(advance(source, kSourceDType, p.batch == 1 ? 0 : n * p.stride[0]));
 }
 
 STN_INLINE Values<R> load_grid(const SourceParams& p, In item, const Point& point) {
@@ -51,8 +51,7 @@ STN_INLINE Values<R> load_grid(const SourceParams& p, In item, const Point& poin
 STN_INLINE void store_grid(const SourceParams& p, Out grid, I n, const Point& point,
                            const R* entry) {
   const i64 points = p.size[0] * p.size[1] * p.size[2];
-  const Out item = advance(grid, kSourceDType, n * points * D);
-  if (!point.real) return;
+  const Out item = opaque(advance(grid, kSourceDType, n * points * D));
   if (kGridPairs) return store(item, kSourceDType, 2 * point.number, 2, entry);
   STN_UNROLL
   for (int a = 0; a < D; ++a) {

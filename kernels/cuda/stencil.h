@@ -115,17 +115,22 @@ struct Sampler : Tile {
   In source_;
 };
 
+STN_INLINE I image_of(const SampleParams& p, I n) { return p.image_batch == 1 ? 0 : n; }
+
 STN_INLINE i64 image_offset(const SampleParams& p, I n, I c) {
-  return (p.image_batch == 1 ? 0 : n * p.image_batch_stride) + c * p.image_channel_stride;
+  return image_of(p, n) * p.image_batch_stride + c * p.image_channel_stride;
 }
 
+// Where find_peaks.cu keeps a channel's peak.
+STN_INLINE i64 peak_of(const SampleParams& p, I n, I c) { return image_of(p, n) * p.channels + c; }
+
 STN_INLINE In image_channel(const SampleParams& p, In image, I n, I c) {
-  return advance(image, kDType, image_offset(p, n, c));
+  return opaque(advance(image, kDType, image_offset(p, n, c)));
 }
 
 template <class Pointer>
 STN_INLINE Pointer out_channel(const SampleParams& p, Pointer output, I n, I c) {
-  return advance(output, kDType, n * p.out_batch_stride + c * p.out_channel_stride);
+  return opaque(advance(output, kDType, n * p.out_batch_stride + c * p.out_channel_stride));
 }
 
 STN_INLINE I out_offset(const SampleParams& p, const Point& point) {

@@ -6,8 +6,8 @@
 namespace stn {
 
 // `parts` is (matrices, count, entries).
-extern "C" __global__ void __launch_bounds__(kThreads)
-    sum_parts(i64 matrices, i64 count, Divisor entries, const double* parts, Out theta_grad) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    stn_sum_parts(i64 matrices, i64 count, Divisor entries, const double* parts, Out theta_grad) {
   I n = block_number();
   const I entry = take_digit(n, entries);
   if (n >= matrices) return;

@@ -15,7 +15,10 @@
 namespace stn {
 
 constexpr int kWarp = 32;
-constexpr int kThreads = 256;  // of a block, at most; always a power of two and whole warps
+// Of a block, at most; always a power of two and whole warps. The kernels' launch bounds ask for
+// only one block at a time: the compiler then spends registers on loads in flight, and doesn't
+// spill.
+constexpr int kThreads = 256;
 constexpr u32 kAllLanes = 0xffffffff;
 
 // The grid has a second dimension only when one can't hold the blocks, and may then have too many.

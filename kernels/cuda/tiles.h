@@ -24,7 +24,8 @@ struct Tiling {
   i64 channels;                  // of a group
 };
 
-// A point past the edge stands in for the nearest real one, so that loads need no branch.
+// A point past the edge stands in for the nearest real one. It loads and stores the same values as
+// that, so neither needs a branch, and only sums must leave it out.
 struct Point {
   I number;       // in memory order
   R position[D];  // in pixels from the output's centre

@@ -13,8 +13,11 @@ from cuda.bindings import nvrtc
 from stn.backends._base import Unavailable
 from stn.backends._cuda import _cache
 
-# No contraction, as on the CPU: forward and backward must round a coordinate alike.
-FLAGS = ("--std=c++17", "--device-as-default-execution-space", "--fmad=false")
+FLAGS = (
+    "--std=c++17",
+    "--fmad=false",  # as on the CPU: forward and backward must round a coordinate alike
+    "--diag-suppress=111,128,177",  # the options leave code unreachable or unused, as they should
+)
 
 
 class Compiled(NamedTuple):

@@ -44,7 +44,7 @@ class DriverGpu(Gpu):
             if variant not in self._functions:
                 image = _compiler.cached_image(variant.source(), self.architecture)
                 try:
-                    self._functions[variant] = self._load(image, variant.kernel)
+                    self._functions[variant] = self._load(image, variant.symbol)
                 except RuntimeError as error:
                     raise Unavailable(f"{variant.kernel} can't be loaded: {error}") from error
             return self._functions[variant]

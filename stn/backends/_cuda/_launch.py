@@ -16,10 +16,7 @@ WARP = 32
 THREADS = 256  # kThreads
 MOST_VALUES = 8  # kMostValues
 VECTOR_BYTES = 16
-# Threads that fill a large GPU. Being a constant, it makes the order of sums the same on any GPU.
-BUSY = 2**18
-MOST_BLOCKS = 2**31 - 1  # along a grid's first dimension
-NARROW = 2**31 - 2**16  # 32-bit indices serve below this, which leaves room for spare threads
+MOST_ROUNDS = 8
 
 ITEMSIZE = {code: dtype.itemsize for dtype, code in DTYPES.items()}
 
@@ -33,6 +30,11 @@ class Variant(NamedTuple):
     kernel: str
     types: tuple[tuple[str, str | int], ...]  # and the constants that templates take
     options: tuple[tuple[str, Option], ...]
+
+    @property
+    def symbol(self) -> str:
+        """The function's name, which profilers show."""
+        return f"stn_{self.kernel}"
 
     def source(self, declare: Callable[[str, Option], str] | None = None) -> str:
         """The text to compile. ``declare`` replaces the declaration of options as constants."""
@@ -52,8 +54,19 @@ def _constant(name: str, value: Option) -> str:
     return f"STN_INLINE int {name}(int a) {{ return {choices}0; }}"
 
 
+class Limits(NamedTuple):
+    """The sizes at which the planners change course. Tests lower them, to get there cheaply."""
+
+    busy: int = (
+        2**18
+    )  # threads that fill a large GPU; asking the GPU would make sums differ by model
+    blocks: int = 2**31 - 1  # along a grid's first dimension
+    narrow: int = 2**31 - 2**16  # 32-bit indices serve below this, with room for spare threads
+
+
 class Gpu(ABC):
     architecture: int  # 90 for sm_90
+    limits = Limits()
 
     @abstractmethod
     def load(self, variant: Variant) -> Any:
@@ -92,6 +105,10 @@ class Target(NamedTuple):
     aligned: bool  # whether every tensor starts at a multiple of VECTOR_BYTES
     deterministic: bool
 
+    @property
+    def busy(self) -> int:
+        return self.gpu.limits.busy
+
     def kernel(
         self,
         name: str,
@@ -102,7 +119,7 @@ class Target(NamedTuple):
         *constants: Any,
     ) -> Run:
         function = self.gpu.load(Variant(name, tuple(types.items()), tuple(options.items())))
-        rows = ceil_div(blocks, MOST_BLOCKS)
+        rows = ceil_div(blocks, self.gpu.limits.blocks)
         grid, launch = (ceil_div(blocks, rows), rows), self.gpu.launch
         return lambda *tensors: launch(function, grid, threads, constants, tensors)
 
@@ -113,6 +130,20 @@ class Target(NamedTuple):
             count //= 2
         return count
 
+    def index_type(self, *reaches: int) -> str:
+        """The narrowest ``I`` that holds these numbers."""
+        return "i32" if max(reaches) < self.gpu.limits.narrow else "i64"
+
+    def planes_per_thread(self, planes: int, elements: int, itemsize: int) -> int:
+        """How many planes a thread should take, for about a vector's worth of bytes in flight."""
+        if elements < 2 * self.busy:
+            return 1
+        return min(max(VECTOR_BYTES // itemsize, 2), MOST_VALUES, planes)
+
+    def rounds(self, threads: int) -> int:
+        """How many threads' work one should do, to share its setup and still fill the GPU twice."""
+        return min(max(threads // (2 * self.busy), 1), MOST_ROUNDS)
+
 
 class Divisor(ctypes.Structure):
     """Granlund and Montgomery's constants for dividing by a multiplication; see ``take_digit``."""
@@ -122,17 +153,6 @@ class Divisor(ctypes.Structure):
     def __init__(self, value: int) -> None:
         shift = (value - 1).bit_length()
         super().__init__(value, 2**32 * (2**shift - value) // value + 1, shift)
-
-
-def index_type(*reaches: int) -> str:
-    """The narrowest ``I`` that holds these numbers."""
-    return "i32" if max(reaches) < NARROW else "i64"
-
-
-def planes_per_thread(planes: int, elements: int, itemsize: int) -> int:
-    """How many planes a thread should take, for about a vector's worth of bytes in flight."""
-    count = min(max(VECTOR_BYTES // itemsize, 2), MOST_VALUES) if elements >= 2 * BUSY else 1
-    return min(count, planes)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from stn.backends._cuda._launch import (
-    BUSY,
     ITEMSIZE,
     THREADS,
     WARP,
@@ -18,8 +17,6 @@ from stn.backends._cuda._launch import (
     Run,
     Target,
     ceil_div,
-    index_type,
-    planes_per_thread,
     power_above,
     power_below,
 )
@@ -36,7 +33,12 @@ _MOST_UNROLLED = 27
 
 
 class PoolLayout(ctypes.Structure):
-    _fields_ = (("bundles", ctypes.c_int64), ("vectors", Divisor), ("size", Divisor * 3))
+    _fields_ = (
+        ("bundles", ctypes.c_int64),
+        ("planes", ctypes.c_int64),
+        ("vectors", Divisor),
+        ("size", Divisor * 3),
+    )
 
 
 class _Axis(NamedTuple):
@@ -69,11 +71,11 @@ class _Axis(NamedTuple):
         return min(ceil_div(read, written) + 1, read)
 
     def is_full(self, forward: bool) -> bool:
-        """Whether every span has that many."""
+        """Whether every span has that many, and every window is whole."""
         end = (self.out - 1) * self.stride + self.extent
         if self.kernel == 0 or self.padding:
             return False
-        return end <= self.size if forward else end >= self.size and self.extent == self.stride
+        return end <= self.size if forward else end == self.size and self.extent == self.stride
 
     @property
     def reach(self) -> int:
@@ -95,13 +97,15 @@ def _simplified(p: PoolParams) -> list[_Axis]:
     return axes
 
 
-def _team(members: list[int], bundles: int, planar: bool) -> list[int]:
+def _team(target: Target, members: list[int], bundles: int, planar: bool) -> list[int]:
     """How many threads share a window along each axis."""
     # In a plane, a long row of a window is read fastest by neighbouring threads. Beyond that, a
     # window is shared only while the GPU would otherwise be idle.
     size = min(power_below(members[0] // 4), WARP) if planar and members[0] >= 16 else 1
-    size = max(size, power_below(min(BUSY // bundles, math.prod(members) // 16)))
-    size = min(size, THREADS if planar else WARP)
+    size = max(size, power_below(min(target.busy // bundles, math.prod(members) // 16)))
+    if not planar:  # the rest of a block reads neighbouring channels, and should fill a cache line
+        size = min(size, THREADS // 2 if bundles * WARP * 4 < target.busy else WARP)
+    size = min(size, THREADS)
     team = []
     for count in members:
         team.append(min(size, power_above(count)))
@@ -127,19 +131,22 @@ def _plan(name: str, given: PoolParams, target: Target, *, forward: bool) -> Run
     if adjacent:
         planes, vectors = p.planes, p.channels // vector
     else:
-        vector = planes_per_thread(p.planes, largest, ITEMSIZE[p.dtype])
-        if p.planes * p.channels * math.prod(written) * WARP < BUSY * vector:
+        vector = target.planes_per_thread(p.planes, largest, ITEMSIZE[p.dtype])
+        if p.planes * p.channels * math.prod(written) * WARP < target.busy * vector:
             vector = 1  # a few large windows, for which threads are scarce
         planes, vectors = ceil_div(p.planes, vector), p.channels
     bundles = planes * vectors * math.prod(written)
 
     members = [w.members(forward) for w in axes]
-    team = _team(members, bundles, p.channels == 1) if forward else [1, 1, 1]
+    team = _team(target, members, bundles, p.channels == 1) if forward else [1, 1, 1]
     bounds: list[int] = []
     for count, threads in zip(members, team, strict=True):
         room = min(_MOST_UNROLLED // math.prod(max(n, 1) for n in bounds), _LARGEST_CONSTANT)
         bounds.append(count if threads == 1 and count <= room else 0)
 
+    if math.prod(team) == 1:
+        planes = ceil_div(planes, target.rounds(bundles))
+        bundles = planes * vectors * math.prod(written)
     per_block = THREADS // math.prod(team)
     reach = max(largest, abs(p.divisor), *(w.reach for w in axes))
     options = {
@@ -157,8 +164,9 @@ def _plan(name: str, given: PoolParams, target: Target, *, forward: bool) -> Run
         "kTeam": tuple(team),
         "kTeamApart": 1 if p.channels == 1 else per_block,
     }
-    types = {"I": index_type(reach), "R": _COMPUTED_AS.get(p.dtype, "i32")}
-    layout = PoolLayout(bundles, Divisor(vectors), tuple(map(Divisor, written)))
+    types = {"I": target.index_type(reach), "R": _COMPUTED_AS.get(p.dtype, "i32")}
+    at_once = planes if adjacent else planes * vector
+    layout = PoolLayout(bundles, at_once, Divisor(vectors), tuple(map(Divisor, written)))
     return target.kernel(name, types, options, ceil_div(bundles, per_block), THREADS, p, layout)
 
 

@@ -16,8 +16,6 @@ from stn.backends._cuda._launch import (
     Run,
     Target,
     ceil_div,
-    index_type,
-    planes_per_thread,
 )
 from stn.backends._params import DTYPES, MAX_RANK, RemapParams
 from stn.backends._specs import PadAxis
@@ -48,7 +46,7 @@ def _launch(
     options: dict[str, Any],
 ) -> Run:
     axes = _axes(p)
-    index = index_type(
+    index = target.index_type(
         math.prod(axis.out for axis in axes),
         p.offset + sum((axis.size - 1) * max(axis.stride, 0) for axis in axes),
         *(axis.out + abs(axis.before) + 4 * axis.size for axis in axes if not axis.whole),
@@ -76,7 +74,7 @@ def remap(given: RemapParams, target: Target) -> Run:
         value=type(given.value).from_buffer_copy(value),
     )
     digits = [axis.out for axis in axes]
-    vector = planes_per_thread(digits[-1], math.prod(digits), p.element_bytes)
+    vector = target.planes_per_thread(digits[-1], math.prod(digits), p.element_bytes)
     digits[-1] = ceil_div(digits[-1], vector)
     return _launch("remap", p, target, digits, {}, {"kBytes": p.element_bytes, "kVector": vector})
 
@@ -89,7 +87,7 @@ def fold(p: RemapParams, target: Target) -> Run:
     if adjacent:
         digits[0] //= vector
     elif axes[-1].whole:
-        vector = planes_per_thread(digits[-1], math.prod(digits), p.element_bytes)
+        vector = target.planes_per_thread(digits[-1], math.prod(digits), p.element_bytes)
         digits[-1] = ceil_div(digits[-1], vector)
     real = "double" if p.dtype == DTYPES[torch.float64] else "float"
     options = {"kDType": p.dtype, "kVector": vector, "kAdjacent": adjacent}

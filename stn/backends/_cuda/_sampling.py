@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from ctypes import c_int64
+from ctypes import Structure, c_int64
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stn.backends._cuda._launch import (
-    BUSY,
     ITEMSIZE,
     MOST_VALUES,
     THREADS,
@@ -19,7 +18,6 @@ from stn.backends._cuda._launch import (
     Run,
     Target,
     ceil_div,
-    index_type,
     power_above,
     power_below,
 )
@@ -28,6 +26,13 @@ from stn.backends._params import DTYPES, Padding, SampleParams, SourceKind, Sour
 
 _FEW_CHANNELS = 4  # are unrolled
 _CACHE_LINE = 128
+
+
+class SumsLayout(Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("images", "size")),
+        *((name, Divisor) for name in ("blocks", "channels", "channel_stride")),
+    )
 
 
 class _Tiled:
@@ -45,7 +50,7 @@ class _Tiled:
         self.target, self.params, self.source, self.tiles = target, params, source, tiles
         reach = max(reach, math.prod(source.size) * source.ndim, tiles.tiling.blocks)
         self.types = {
-            "I": "i64" if source.use_double else index_type(reach),
+            "I": "i64" if source.use_double else target.index_type(reach),
             "R": "double" if source.use_double else "float",
             "D": source.ndim,
         }
@@ -69,7 +74,7 @@ class _Tiled:
         share = self.kernel(name, kResultDType=DTYPES[torch.float64])
         add = self.target.kernel(
             "sum_parts",
-            {"I": index_type(matrices * entries)},
+            {"I": self.target.index_type(matrices * entries)},
             {"kDType": dtype},
             matrices * entries,
             min(max(power_above(count), WARP), THREADS),
@@ -106,7 +111,7 @@ def _gathered_vector(p: SampleParams, target: Target) -> int:
 
 def _sampler(p: SampleParams, target: Target, vector: int, *, per_point: bool = False) -> _Tiled:
     """`per_point` is for a grid's gradient, where one warp must see all that a point serves."""
-    source, axes = p.source, range(p.source.ndim)
+    source = p.source
     items, points = source.batch if per_point else p.batch, math.prod(source.size)
     few = p.channels <= _FEW_CHANNELS
     lanes = 1
@@ -114,9 +119,10 @@ def _sampler(p: SampleParams, target: Target, vector: int, *, per_point: bool = 
         line = _CACHE_LINE // (vector * ITEMSIZE[p.dtype])
         lanes = min(power_below(p.channels // vector), line, WARP)
     elif per_point:
-        lanes = min(power_below(min(BUSY // (items * points), p.channels // 4)), 8)
+        lanes = min(power_below(min(target.busy // (items * points), p.channels // 4)), 8)
     loads = p.taps**source.ndim * p.channels * (2 if source.use_double else 1)
     tiles = cut(
+        target,
         source,
         items,
         run=16 if lanes == 1 else 8,
@@ -126,6 +132,12 @@ def _sampler(p: SampleParams, target: Target, vector: int, *, per_point: bool = 
         vector=vector,
         split_channels=not per_point,
     )
+    return _over_image(p, target, tiles, vector)
+
+
+def _over_image(p: SampleParams, target: Target, tiles: Tiles, vector: int) -> _Tiled:
+    """With the options of ``stencil.h``."""
+    source, axes = p.source, range(p.source.ndim)
     is_grid = source.kind < SourceKind.AFFINE
     pairs = all(p.image_size[a] > 1 and p.padding[a] != Padding.CIRCULAR for a in axes)
     options = {
@@ -136,10 +148,12 @@ def _sampler(p: SampleParams, target: Target, vector: int, *, per_point: bool = 
         "kPaired": p.taps == 2 and pairs,
         "kUnitStride": p.image_stride[0] == 1,
         "kVector": vector,
-        "kChannels": p.channels if few else 0,
+        "kChannels": p.channels if p.channels <= _FEW_CHANNELS else 0,
     }
     step = max(p.out_point_stride, source.stride[1] if is_grid else 0)
-    return _Tiled(target, p, tiles, max(points * step, p.channels, p.batch), options)
+    return _Tiled(
+        target, p, tiles, max(math.prod(source.size) * step, p.channels, p.batch), options
+    )
 
 
 def sample(p: SampleParams, target: Target) -> Run:
@@ -185,21 +199,24 @@ def _fixed_point_image_grad(p: SampleParams, target: Target) -> Run:
     words = 2 if p.source.use_double or bits.value < 36 else 1
 
     sampler = _sampler(p, target, 1)
-    find_peaks = sampler.kernel("find_peaks", kWords=words)
     scatter = sampler.kernel("sample_image_grad", bits, kWords=words)
-    per_image = ceil_div(size, 4 * THREADS)
+    find_peaks = _peak_finder(p, target, words)
+    blocks = ceil_div(size, 4 * THREADS)
+    channel_stride = p.image_channel_stride if p.channels > 1 else 1
     finish = target.kernel(
         "from_fixed_point",
-        {"I": index_type(size, images * per_image), "R": sampler.types["R"]},
+        {"I": target.index_type(size, images * blocks), "R": sampler.types["R"]},
         {"kDType": p.dtype, "kVector": 4, "kWords": words},
-        images * per_image,
+        images * blocks,
         THREADS,
-        *(c_int64(images), c_int64(size), Divisor(per_image), bits),
+        SumsLayout(images, size, *map(Divisor, (blocks, p.channels, channel_stride))),
+        bits,
     )
+    lengths = (images * size * words, ceil_div(images * p.channels, 2))  # a peak is half a word
 
     def run(grad: Tensor, source: Tensor, image_grad: Tensor) -> None:
-        scratch = image_grad.new_zeros(images * (size * words + 1), dtype=torch.int64)
-        sums, peaks = scratch.split_with_sizes((images * size * words, images))
+        scratch = image_grad.new_zeros(sum(lengths), dtype=torch.int64)
+        sums, peaks = scratch.split_with_sizes(lengths)
         find_peaks(grad, peaks)
         scatter(grad, source, peaks, sums)
         finish(sums, peaks, image_grad)
@@ -207,13 +224,29 @@ def _fixed_point_image_grad(p: SampleParams, target: Target) -> Run:
     return run
 
 
+def _peak_finder(p: SampleParams, target: Target, words: int) -> Run:
+    adjacent = p.out_channel_stride == 1 and p.channels > _FEW_CHANNELS
+    lanes = min(power_below(p.channels), WARP) if adjacent else 1
+    tiles = cut(
+        target,
+        p.source,
+        p.batch,
+        run=WARP // lanes,
+        points=MOST_POINTS,
+        channels=p.channels,
+        lanes=lanes,
+        split_channels=True,
+    )
+    return _over_image(p, target, tiles, 1).kernel("find_peaks", kWords=words)
+
+
 def affine_grid(p: SourceParams, target: Target) -> Run:
-    tiles = cut(p, p.batch, run=WARP, points=2)
+    tiles = cut(target, p, p.batch, run=WARP, points=2)
     options = {"kGridPairs": p.ndim == 2 and target.aligned}
     return _Tiled(target, p, tiles, 0, options).kernel("affine_grid")
 
 
 def affine_grid_grad(p: SourceParams, target: Target) -> Run:
-    tiles = cut(p, p.batch, run=WARP, points=MOST_POINTS)
+    tiles = cut(target, p, p.batch, run=WARP, points=MOST_POINTS)
     reach, options = math.prod(p.size) * p.stride[1], {"kGridPairs": _has_pairs(p, target)}
     return _Tiled(target, p, tiles, reach, options).reduction("affine_grid_grad")

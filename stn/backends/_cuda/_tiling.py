@@ -5,12 +5,18 @@ from __future__ import annotations
 import ctypes
 from typing import NamedTuple
 
-from stn.backends._cuda._launch import BUSY, THREADS, WARP, Divisor, ceil_div, power_above
+from stn.backends._cuda._launch import (
+    MOST_ROUNDS,
+    THREADS,
+    WARP,
+    Divisor,
+    Target,
+    ceil_div,
+    power_above,
+)
 from stn.backends._params import SourceParams
 
 MOST_POINTS = 4  # kMostPoints
-_MOST_STEPS = 8
-_ENOUGH_BLOCKS = 4096  # several waves, so that the last one's idle time is small
 
 
 class Tiling(ctypes.Structure):
@@ -28,6 +34,7 @@ class Tiles(NamedTuple):
 
 
 def cut(
+    target: Target,
     source: SourceParams,
     items: int,
     *,
@@ -57,16 +64,16 @@ def cut(
 
     passes, groups = ceil_div(channels, lanes * vector), 1
     if split_channels:
-        groups = max(min(ceil_div(2 * BUSY, blocks * threads), passes // 4), 1)
+        groups = max(min(ceil_div(2 * target.busy, blocks * threads), passes // 4), 1)
     group = ceil_div(passes, groups) * lanes * vector
     groups = ceil_div(channels, group)
 
     # Longer tiles spread the cost of reading a matrix and of reducing its gradient. A small image
     # is one tile, so that the reduction needs no second kernel.
-    if across == groups == 1 and steps * passes <= _MOST_STEPS:
+    if across == groups == 1 and steps * passes <= MOST_ROUNDS:
         down = 1
     else:
-        down = ceil_div(steps, min(max(blocks // _ENOUGH_BLOCKS, 1), _MOST_STEPS))
+        down = ceil_div(steps, target.rounds(blocks * threads))
     tiling = Tiling(
         items * groups * down * across,
         *map(Divisor, (across, down, groups, source.size[1])),

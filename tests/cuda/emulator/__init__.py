@@ -1,96 +1,22 @@
-"""Runs the CUDA kernels on the host, on CPU tensors, behind the real planners and launch code.
+"""Runs the CUDA kernels on the host, on CPU tensors, behind the real planners and launch code."""
 
-A host compiler builds the unchanged sources against builtins.h. Options are variables here, so one
-build serves all the variants with the same types.
-"""
-
-import atexit
 import ctypes
-import functools
-import hashlib
-import os
-import platform
 import random
-import shutil
-import subprocess
-import tempfile
 import threading
-from pathlib import Path
+import zlib
 
+from stn.backends._base import Backend
 from stn.backends._cuda._backend import CudaBackend
-from stn.backends._cuda._launch import Arguments, Gpu
+from stn.backends._cuda._launch import Arguments, Gpu, Limits
 from stn.backends._params import MAX_RANK
+from tests.cuda.emulator import build
 from tests.support.remote import _span
 
-HERE = Path(__file__).parent
-KERNELS = HERE.parents[2] / "kernels"
-FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fwrapv"]
-if platform.system() == "Darwin":
-    FLAGS += ["-undefined", "dynamic_lookup"]
 GUARD = b"\xa5" * 256
 # Tests of 64-bit indices pass huge, mostly untouched tensors. Their accesses are still checked.
 MOST_GUARDED_BYTES = 2**27
 
 _running = threading.Lock()  # the runtime's state is global
-
-
-@functools.cache
-def _folder():
-    """Set STN_EMULATOR_CACHE to keep the builds between runs."""
-    if kept := os.environ.get("STN_EMULATOR_CACHE"):
-        sources = [*KERNELS.glob("c[ou]*/*"), *HERE.rglob("*.h"), *HERE.glob("*.cpp")]
-        digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources)))
-        folder = Path(kept, digest.hexdigest()[:16])
-        folder.mkdir(parents=True, exist_ok=True)
-        return folder
-    folder = tempfile.mkdtemp(prefix="stn-emulator-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
-
-
-def _build(source, mode=ctypes.RTLD_LOCAL):
-    path = _folder() / f"{hashlib.sha256(repr((source, FLAGS)).encode()).hexdigest()[:16]}.so"
-    if not path.exists():
-        partial = path.with_suffix(f".{os.getpid()}")
-        command = [os.environ.get("CXX", "c++"), *FLAGS, f"-I{HERE}", f"-I{KERNELS}"]
-        done = subprocess.run(
-            [*command, "-o", partial, "-x", "c++", "-"], input=source, text=True, capture_output=True
-        )
-        assert done.returncode == 0, done.stderr
-        partial.replace(path)
-    return ctypes.CDLL(str(path), mode)
-
-
-@functools.cache
-def _runtime():
-    launch = _build('#include "runtime.cpp"', ctypes.RTLD_GLOBAL).emulator_launch
-    pointer, count = ctypes.c_void_p, ctypes.c_uint
-    launch.argtypes = [pointer, pointer, count, count, count, pointer, count, ctypes.c_uint64]
-    launch.restype = ctypes.c_char_p
-    return launch
-
-
-@functools.cache
-def build_kernel(name, source):
-    _runtime()
-    library = _build(
-        f"""#include "builtins.h"
-        #pragma GCC visibility push(hidden)
-        {source}
-        #pragma GCC visibility pop
-        extern "C" void entry(void** params) {{ call_kernel(stn::{name}, params, stn::{name}); }}
-        extern "C" const unsigned long* sizes() {{ return sizes_of(stn::{name}); }}
-        """
-    )
-    library.sizes.restype = ctypes.POINTER(ctypes.c_ulong)
-    return library
-
-
-def _variable(name, value):
-    exported = f'extern "C" {{ __attribute__((visibility("default"))) int {name}_[{MAX_RANK}]; }}'
-    if isinstance(value, int):
-        return f"{exported} const int& {name} = {name}_[0];"
-    return f"{exported} inline int {name}(int a) {{ return {name}_[a]; }}"
 
 
 class _Guarded:
@@ -116,54 +42,66 @@ class _Guarded:
 
 
 class EmulatedGpu(Gpu):
-    def __init__(self, architecture=90):
-        self.architecture = architecture
-        self.orders = random.Random(0)  # every launch has its own order of threads
+    """`last_blocks` runs only so many of a launch, which is how huge ones become affordable."""
+
+    def __init__(self, architecture=90, *, seed=0, last_blocks=2**63, **limits):
+        self.architecture, self.limits = architecture, Limits(**limits)
+        self.orders = random.Random(seed)  # every launch has its own order of threads
+        self.last_blocks = last_blocks
         self.launched = []
 
     def load(self, variant):
-        return variant, build_kernel(variant.kernel, variant.source(_variable))
+        return variant, build.build_kernel(variant.symbol, variant.source(build.as_variable))
 
     def launch(self, function, grid, threads, constants, tensors):
-        variant, library = function
         sizes = [*map(ctypes.sizeof, constants), *[8] * len(tensors), 0]
-        assert library.sizes()[: len(sizes)] == sizes, "the parameters don't match the kernel's"
-        self.launched.append(variant)
-
+        assert function[1].sizes()[: len(sizes)] == sizes, "the parameters don't match the kernel's"
         places = [(tensor.data_ptr(), _span(tensor)) for tensor in tensors]
         with _running:
             copies = {place: _Guarded(*place) for place in places}
             arguments = Arguments(constants, [copies[place].address for place in places])
             ends = [end for c in copies.values() for end in (c.address, c.address + c.size)]
-            for name, value in variant.options:
-                values = [value] if isinstance(value, int) else value
-                (ctypes.c_int * MAX_RANK).in_dll(library, f"{name}_")[: len(values)] = values
-            problem = _runtime()(
-                library.entry,
-                arguments.address,
-                *grid,
-                threads,
-                (ctypes.c_uint64 * len(ends))(*ends),
-                len(copies),
-                self.orders.getrandbits(64),
-            )
-            assert not problem, f"{problem.decode()} of {variant}"
+            self.run(function, grid, threads, arguments.address, ends)
             for copy in copies.values():
                 copy.restore()
 
+    def run(self, function, grid, threads, kernel_params, ends):
+        """`ends` holds the first and the end address of all memory that the kernel may touch."""
+        variant, library = function
+        self.launched.append(variant)
+        for name, value in variant.options:
+            values = [value] if isinstance(value, int) else value
+            (ctypes.c_int * MAX_RANK).in_dll(library, f"{name}_")[: len(values)] = values
+        ranges = (ctypes.c_uint64 * len(ends))(*ends), len(ends) // 2
+        order = self.orders.getrandbits(64), self.last_blocks
+        problem = build.runtime()(library.entry, kernel_params, *grid, threads, *ranges, *order)
+        assert not problem, f"{problem.decode()} of {variant}"
 
-class EmulatedBackend(CudaBackend):
-    def __init__(self, gpu=None):
-        self.gpu = gpu or EmulatedGpu()
-        super().__init__(lambda device: self.gpu)
+
+class EmulatedBackend(Backend):
+    """Gives each call to one of the GPUs, by its parameters.
+
+    By default two of them are so small that test inputs take the paths meant for large ones.
+    """
+
+    name = "cuda"
+
+    def __init__(self, *gpus):
+        self.gpus = gpus or (
+            EmulatedGpu(),
+            EmulatedGpu(75, busy=512),
+            EmulatedGpu(busy=16, blocks=7),
+        )
 
     def prepare(self, kernel, params, tensors):
-        launch = super().prepare(kernel, params, tensors)
+        gpu = self.gpus[zlib.crc32(bytes(params)) % len(self.gpus)]
+        launch = CudaBackend(lambda device: gpu).prepare(kernel, params, tensors)
         inputs = 1 if kernel == "max_pool" else len(tensors) - 1
 
         def poison_and_launch(buffers):
             for tensor in buffers[inputs:]:  # NaN, wherever a kernel fails to write
-                ctypes.memset(tensor.data_ptr(), 0xFF, _span(tensor))
+                if _span(tensor) <= MOST_GUARDED_BYTES:
+                    ctypes.memset(tensor.data_ptr(), 0xFF, _span(tensor))
             launch(buffers)
 
         return poison_and_launch

@@ -7,7 +7,7 @@
 #define __global__
 #define __grid_constant__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 #define __shared__ static  // blocks run one after another
 
 extern "C" {
@@ -78,7 +78,7 @@ inline void atomicOr(unsigned long long* to, unsigned long long value) {
   if (atomic_may_go(to)) *to |= value;
 }
 
-inline void atomicMax(unsigned long long* to, unsigned long long value) {
+inline void atomicMax(unsigned* to, unsigned value) {
   if (atomic_may_go(to) && value > *to) *to = value;
 }
 

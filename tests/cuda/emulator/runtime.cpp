@@ -147,10 +147,10 @@ bool emulator_allows(const void* pointer, unsigned long bytes, bool writes) {
   return false;
 }
 
-// Returns the first thing that went wrong, or "".
+// Returns the first thing that went wrong, or "". Only the last `most_blocks` blocks run.
 extern "C" const char* emulator_launch(void (*entry)(void**), void** kernel_params, unsigned grid_x,
                                        unsigned grid_y, unsigned block_x, const Range* tensors,
-                                       unsigned tensor_count, uint64_t seed) {
+                                       unsigned tensor_count, uint64_t seed, uint64_t most_blocks) {
   if (!grid_x || grid_x >> 31 || !grid_y || grid_y > 65535 || !block_x || block_x > kMostThreads) {
     return "a launch shape that CUDA refuses";
   }
@@ -164,11 +164,12 @@ extern "C" const char* emulator_launch(void (*entry)(void**), void** kernel_para
   problem[0] = 0;
 
   // Steps of a large prime, from a random start, reach every block once.
-  const uint64_t blocks = 1ull * grid_x * grid_y;
+  const uint64_t all = 1ull * grid_x * grid_y, blocks = all < most_blocks ? all : most_blocks;
   uint64_t next = random_below(blocks);
   for (uint64_t done = 0; done < blocks && !problem[0]; ++done) {
     next = (next + 2305843009213693951ull) % blocks;
-    blockIdx = {unsigned(next % grid_x), unsigned(next / grid_x)};
+    const uint64_t number = all - blocks + next;
+    blockIdx = {unsigned(number % grid_x), unsigned(number / grid_x)};
     run_block();
   }
   return problem;

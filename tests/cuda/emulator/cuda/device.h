@@ -17,6 +17,16 @@ void write(T* to, T value) {
   if (emulator_allows(to, sizeof value, true)) memcpy(to, &value, sizeof value);
 }
 
+template <class T>
+T* opaque(T* pointer) {
+  return pointer;
+}
+
+template <class T>
+T reciprocal(T x) {
+  return 1 / x;
+}
+
 inline float half_to_float(u16 half) {
   const int exponent = half >> 10 & 31, fraction = half & 1023;
   float x = (exponent ? (1024 + fraction) * float(1 << (exponent - 1)) : fraction) * 0x1p-24f;
