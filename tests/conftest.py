@@ -5,7 +5,7 @@ import torch
 
 import stn
 from stn.backends import _cpu, _select
-from tests.cuda.emulator import EmulatedBackend
+from tests.cuda.emulator import EMULATORS
 from tests.support.remote import RemoteBackend
 
 
@@ -29,7 +29,7 @@ def pytest_generate_tests(metafunc):
     else:
         # runnable() raises if nothing was compiled: the tests demand the native path.
         names = [*_cpu.runnable(), "reference", "emulator", *["cuda"] * torch.cuda.is_available()]
-    marks = {"emulator": [pytest.mark.cuda_host]}
+    marks = dict.fromkeys(EMULATORS, pytest.mark.cuda_host)
     params = [pytest.param(n, id=n.rsplit("/", 1)[-1], marks=marks.get(n, ())) for n in names]
     metafunc.parametrize("device", params, indirect=True)
 
@@ -46,8 +46,8 @@ def device(request):
             return
         if "/" in name:
             native = stack.enter_context(RemoteBackend(name))
-        elif name == "emulator":
-            native = EmulatedBackend()
+        elif name in EMULATORS:
+            native = EMULATORS[name]()
         else:
             native = None if name == "reference" else _cpu.load(name)
         stack.enter_context(_select.using(native))

@@ -26,7 +26,8 @@ SMALL_MODEL = [
     "model.dropout=0.2",
 ]
 QUIET = ["pictures=false", "trainer.enable_progress_bar=false", "trainer.accelerator=cpu"]
-SHORT = [*QUIET, "data.limit=70", "data.batch_size=16", "trainer.max_epochs=3"]  # 5 steps an epoch
+# Five steps an epoch, and without the default run's recipe, so that tuning it changes no test.
+SHORT = [*QUIET, "~recipe", "data.limit=70", "data.batch_size=16", "trainer.max_epochs=3"]
 TINY = [*SMALL_MODEL, *SHORT]
 
 

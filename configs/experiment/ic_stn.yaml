@@ -11,4 +11,4 @@ model:
 optimizer:
   localizer_lr_scale: 0.2
 trainer:
-  max_epochs: 2
+  max_epochs: 1

@@ -13,4 +13,4 @@ model:
   localizer_widths: [16, 32]
   widths: [16, 32, 64]
 trainer:
-  max_epochs: 2
+  max_epochs: 1

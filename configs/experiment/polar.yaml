@@ -9,4 +9,4 @@ data:
 model:
   glimpse_size: [24, 12]
 trainer:
-  max_epochs: 1
+  max_steps: 500

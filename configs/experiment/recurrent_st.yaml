@@ -14,4 +14,4 @@ model:
 optimizer:
   lr: 3.0e-3
 trainer:
-  max_epochs: 2
+  max_epochs: 1

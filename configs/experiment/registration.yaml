@@ -10,4 +10,4 @@ data:
 model:
   widths: [16, 16, 32]
 trainer:
-  max_epochs: 1
+  max_steps: 500

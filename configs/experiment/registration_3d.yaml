@@ -13,6 +13,6 @@ model:
   localizer_size: 14
   widths: [8, 16]
   stride: 4
-  smoothness: 0.003
+  penalties: {smoothness: 0.003}
 trainer:
-  max_steps: 1000
+  max_steps: 400

@@ -13,4 +13,4 @@ model:
   localizer_size: 10
   start: 0.8
 trainer:
-  max_epochs: 1
+  max_steps: 600

@@ -14,4 +14,4 @@ optimizer:
   lr: 2.0e-3
   localizer_lr_scale: 2.0
 trainer:
-  max_steps: 400
+  max_steps: 250

@@ -10,4 +10,4 @@ model:
   transform: tps
   penalties: {bending: 0.01}
 trainer:
-  max_epochs: 2
+  max_epochs: 1

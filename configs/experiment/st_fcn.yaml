@@ -7,4 +7,4 @@ defaults:
 data:
   distortion: {name: rts}
 trainer:
-  max_epochs: 6
+  max_epochs: 3

@@ -9,4 +9,4 @@ data:
 optimizer:
   localizer_lr_scale: 0.2
 trainer:
-  max_epochs: 3
+  max_epochs: 1

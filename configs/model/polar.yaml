@@ -7,3 +7,5 @@ localizer_widths: [8, 16]
 widths: [16, 32, 64]
 depth: 2
 dropout: 0.0
+bounds: null
+penalties: {identity: 0.0, scale: 0.0, bending: 0.0, folding: 0.0, smoothness: 0.0, equivariance: 0.0}

@@ -11,4 +11,4 @@ model:
 optimizer:
   lr: 7.0e-3
 trainer:
-  max_epochs: 6
+  max_epochs: 7

@@ -15,20 +15,22 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import stn
+import stn.nn
 from stn.data._mnist import FILES, MNIST
 
 PARTS = ("epoch", "overhead", "accuracy")
-STEPS, WARM_UP = 140, 10
+HERE = Path(__file__).resolve()
 
 
 class PlainNetwork(nn.Module):
@@ -84,14 +86,14 @@ def plain_epoch(folder: Path, workers: int) -> float:
     return (time.perf_counter() - start) / len(digits)
 
 
-def stn_train(*overrides: str, backend: str | None = None) -> dict[str, Any]:
+def stn_train(*overrides: str) -> dict[str, Any]:
     """The summary of `stn train` in a process of its own, with the command's whole time."""
-    environment = os.environ | ({"STN_BACKEND": backend} if backend else {})
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "stn", "train", "trainer.accelerator=cpu", *overrides]
         start = time.perf_counter()
+        # Started here, the command can import PlainNetwork.
         done = subprocess.run(
-            [*command, f"output_dir={folder}"], env=environment, capture_output=True, text=True
+            [*command, f"output_dir={folder}"], cwd=HERE.parent, capture_output=True, text=True
         )
         if done.returncode:
             sys.exit(done.stderr)
@@ -99,87 +101,88 @@ def stn_train(*overrides: str, backend: str | None = None) -> dict[str, Any]:
         return json.loads(Path(folder, "summary.json").read_text()) | {"command_seconds": seconds}
 
 
-def medians(rivals: dict[str, Callable[[], float]], repeats: int) -> dict[str, float]:
-    rounds = [{name: measure() for name, measure in rivals.items()} for _ in range(repeats)]
-    return {name: statistics.median(times[name] for times in rounds) for name in rivals}
-
-
-def epoch(root: str, repeats: int) -> None:
-    def ours(backend: str | None) -> float:
+def epoch(options: argparse.Namespace) -> None:
+    def ours(model: str) -> float:
         # The same batch size and optimiser. Validation, checkpoints and pictures are included.
-        recipe = ["model=tutorial", "optimizer=sgd", "optimizer.momentum=0", "trainer.max_epochs=1"]
-        summary = stn_train("data=mnist", f"data.root={root}", *recipe, backend=backend)
+        recipe = [f"model={model}", "optimizer=sgd", "optimizer.momentum=0", "trainer.max_epochs=1"]
+        summary = stn_train("data=mnist", f"data.root={options.root}", *recipe)
         return summary["train_seconds"] / summary["train_samples_seen"]
 
     with tempfile.TemporaryDirectory() as folder:
-        write_torchvision_layout(root, Path(folder))
-        times = medians(
-            {
-                "plain torch": lambda: plain_epoch(Path(folder), 0),
-                "plain torch, 1 worker": lambda: plain_epoch(Path(folder), 1),
-                "stn train, reference": lambda: ours("reference"),
-                "stn train": lambda: ours(None),
-            },
-            repeats,
-        )
-    fastest_plain = min(seconds for name, seconds in times.items() if "plain" in name)
+        write_torchvision_layout(options.root, Path(folder))
+        rivals = {
+            "plain torch": partial(plain_epoch, Path(folder), options.workers),
+            "stn train, torch's operators": partial(ours, f"{HERE.stem}.PlainNetwork"),
+            "stn train": partial(ours, "tutorial"),
+        }
+        rounds = [[measure() for measure in rivals.values()] for _ in range(options.repeats)]
+    times = [statistics.median(column) for column in zip(*rounds, strict=True)]
     print("An epoch of the tutorial network, per 60,000 digits:")
-    for name, seconds in times.items():
-        print(f"  {name:24}{60_000 * seconds:6.2f} s  {fastest_plain / seconds:5.2f}x")
-    print(f"  The kernels give {times['stn train, reference'] / times['stn train']:.2f}x of that.")
+    for name, seconds in zip(rivals, times, strict=True):
+        print(f"  {name:30}{60_000 * seconds:6.1f} s  {times[0] / seconds:5.2f}x")
+    print(f"  The kernels give {times[1] / times[2]:.2f}x of that.")
 
 
-def _mean_step(clock: list[float]) -> float:
-    return (clock[-1] - clock[WARM_UP]) / (len(clock) - 1 - WARM_UP)
+def step_and_work(overrides: list[str]) -> tuple[float, float]:
+    """Seconds per step over a whole run, and those of them that a bare loop would spend too."""
+    from lightning.pytorch.plugins import Precision
+
+    from stn.models._parts import Classifier
+    from stn.training import compose, train
+    from stn.training._tasks import Classification
+
+    work = 0.0
+    marks: list[tuple[float, float]] = []
+
+    def timed(function: Callable[..., Any], sign: int) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal work
+            start = time.perf_counter()
+            result = function(*args, **kwargs)
+            if getattr(args[0], "training", True):  # a forward pass for a picture is logging
+                work += sign * (time.perf_counter() - start)
+            if function.__name__ == "optimizer_step":
+                marks.append((time.perf_counter(), work))
+            return result
+
+        return call
+
+    parts = [
+        (Classifier, "forward", 1),
+        (Classification, "loss", 1),
+        (stn.nn, "penalty", 1),
+        (torch.optim.Optimizer, "zero_grad", 1),
+        (Tensor, "backward", 1),
+        # The optimiser's step, less the closure in which Lightning runs all of the above.
+        (Precision, "optimizer_step", 1),
+        (Precision, "_wrap_closure", -1),
+    ]
+    with ExitStack() as stack:
+        for owner, name, sign in parts:
+            stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name), sign)))
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        untested = ["trainer.limit_val_batches=0", "trainer.limit_test_batches=0"]
+        train(compose([*overrides, *untested, "trainer.accelerator=cpu", f"output_dir={folder}"]))
+    step, worked = (
+        (last - first) / (len(marks) - 1) for first, last in zip(marks[0], marks[-1], strict=True)
+    )
+    return step, worked
 
 
-def overhead(root: str, repeats: int) -> None:
-    """Compare a step inside `train` with the same step in a bare loop on one ready batch."""
-    from stn.training import DataModule, Learner, compose, train
-    from stn.training._models import build_model, describe_model
-    from stn.training._optimizer import make_optimizer
-
-    def bare(config: dict[str, Any]) -> float:
-        data = DataModule(config["data"])
-        batch = data.prepare(next(iter(data.train_dataloader())), "cpu", training=True)
-        model = build_model(describe_model(config["model"], data.input_shape, 10))
-        task = Learner(model, config).task
-        optimizer = make_optimizer(model, config["optimizer"] | {"lr": 1e-4}, fused=True)
-        clock = []
-        for _ in range(STEPS):
-            optimizer.zero_grad()
-            task.loss(batch.inputs, model(batch.inputs), batch.targets).backward()
-            optimizer.step()
-            clock.append(time.perf_counter())
-        return _mean_step(clock)
-
-    def whole(config: dict[str, Any]) -> float:
-        clock: list[float] = []
-        hook = register_optimizer_step_post_hook(lambda *_: clock.append(time.perf_counter()))
-        with tempfile.TemporaryDirectory() as folder, hook:
-            train(config | {"output_dir": folder})
-        return _mean_step(clock)
-
-    print("A step of st_cnn:")
-    for name, overrides in (
-        ("experiment=mnist", ["experiment=mnist", f"data.root={root}"]),
-        ("default run (RTS)", []),
-    ):
-        short = [f"trainer.max_steps={STEPS}", "pictures=false", "trainer.limit_test_batches=0"]
-        config = compose([*overrides, *short, "trainer.accelerator=cpu"])
-        times = medians({f.__name__: partial(f, config) for f in (bare, whole)}, 2 * repeats + 1)
-        print(
-            f"  {name:20}{times['whole'] * 1e3:6.2f} ms, bare loop {times['bare'] * 1e3:.2f} ms: "
-            f"data, Lightning and logging take {1 - times['bare'] / times['whole']:.1%}"
-        )
+def overhead(options: argparse.Namespace) -> None:
+    print("Data, Lightning and logging in a step of st_cnn:")
+    for name in ("default run", "experiment=mnist"):
+        overrides = [name, f"data.root={options.root}"] if "=" in name else []
+        runs = [step_and_work(overrides) for _ in range(options.repeats)]
+        step, work = map(statistics.median, zip(*runs, strict=True))
+        print(f"  {name:23}{(step - work) * 1e3:.1f} of {step * 1e3:.1f} ms: {1 - work / step:.1%}")
 
 
-def accuracy(root: str, repeats: int) -> None:
+def accuracy(options: argparse.Namespace) -> None:
     print("Test accuracy, a run per seed:")
-    for name in ("default run", "experiment=mnist", "experiment=mnist_fast"):
-        overrides = [name, f"data.root={root}"] if "=" in name else []
-        for seed in range(repeats):
-            summary = stn_train(*overrides, f"seed={seed}")
+    for name in ("experiment=mnist", "experiment=mnist_fast"):
+        for seed in range(options.repeats):
+            summary = stn_train(name, f"data.root={options.root}", f"seed={seed}")
             print(
                 f"  {name:23}seed {seed}: {summary['test_accuracy']:.2%} after "
                 f"{summary['train_seconds']:.1f} s of training, "
@@ -191,7 +194,8 @@ def accuracy(root: str, repeats: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
-    parser.add_argument("--root", required=True, help="a folder with MNIST's four IDX files")
+    parser.add_argument("--root", required=True, type=os.path.abspath, help="holds MNIST's files")
+    parser.add_argument("--workers", type=int, default=0, help="of the plain script's loader")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     if strays := set(options.parts) - set(PARTS):
@@ -199,7 +203,7 @@ def main() -> None:
     print(f"{stn.backend()} backend, {torch.get_num_threads()} threads, torch {torch.__version__}")
     for part in (epoch, overhead, accuracy):
         if part.__name__ in (options.parts or PARTS):
-            part(options.root, options.repeats)
+            part(options)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import stn.geometry
 from stn.data import distortions
 from stn.data._datasets import TORCHVISION_SETS
 from stn.data._errors import InputError, unknown
-from stn.data._table import decode_text
+from stn.data._files import read_text
 from stn.training._catalogue import GROUPS, builtin_configs, config_files
 
 
@@ -33,7 +33,7 @@ def _describe(group: str, folders: list[Path]) -> str:
     lines = []
     for folder in folders:
         for name, path in config_files(folder, group).items():
-            comments = [line for line in decode_text(path).splitlines() if line.startswith("#")]
+            comments = [line for line in read_text(path).splitlines() if line.startswith("#")]
             about = next((line for line in comments if "@package" not in line), "")
             lines.append(f"  {name:22} {about.lstrip('# ')}".rstrip())
     return "\n".join(lines)

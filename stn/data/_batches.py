@@ -93,9 +93,12 @@ class _Reader(Dataset[Batch | InputError]):
 
     def __getitem__(self, position: int) -> Batch | InputError:
         plan = self.plans[position]
-        flat = plan.indices.flatten()
+        flat, stored = plan.indices.flatten(), self.collection.images
         try:
-            images = self.collection.images[flat] if len(flat) else torch.empty(0)
+            if isinstance(stored, Tensor):
+                images = stored.index_select(0, flat)  # copies whole samples; [] goes byte by byte
+            else:
+                images = stored[flat] if len(flat) else torch.empty(0)
         except InputError as error:
             return error  # raised in a worker, it would arrive wrapped in a traceback
         return Batch(images, self.collection.labels[flat], plan.indices[:, 0], plan.seed)

@@ -1,6 +1,7 @@
-"""Writing files so that a crash or a full disk leaves the old version whole."""
+"""Reading text, and writing so that a crash or a full disk leaves the old file whole."""
 
 import csv
+import json
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
@@ -54,6 +55,17 @@ def check_output(key: str, value: str, suffixes: tuple[str, ...]) -> Path:
         raise InputError(f"{key} must be a file that ends in {' or '.join(suffixes)}, got {value}")
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def read_text(path: Path) -> str:
+    """A text file in any of the encodings that Windows editors and spreadsheets write."""
+    content = path.read_bytes()
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise InputError(f"{path} is a workbook or an archive; save it as CSV")
+    for encoding in (json.detect_encoding(content), "cp1252"):
+        with suppress(UnicodeDecodeError):
+            return content.decode(encoding).rstrip("\x1a\0")
+    raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -109,15 +109,22 @@ def _unpack(
             "set TMPDIR, or save it with numpy.savez, which needs no unpacking"
         )
     descriptor, name = tempfile.mkstemp(prefix="stn-", suffix=".array")
-    array = StoredArray(name, 0, shape, dtype, fortran_order)
-    weakref.finalize(array, _remove, name, os.getpid())
-    with open(descriptor, "wb") as unpacked:
+    # Linux lets workers reach a file that has no name, and not even a kill leaves that behind.
+    nameless = f"/proc/{os.getpid()}/fd/{descriptor}"
+    array = StoredArray(
+        nameless if os.path.exists(nameless) else name, 0, shape, dtype, fortran_order
+    )
+    weakref.finalize(array, _remove, descriptor, name, os.getpid())
+    if array.path == nameless:
+        os.unlink(name)
+    with open(descriptor, "wb", closefd=False) as unpacked:
         shutil.copyfileobj(file, unpacked)
         if unpacked.tell() < size:
             raise InputError(f"its header claims {size:,} bytes, but it holds {unpacked.tell():,}")
     return array
 
 
-def _remove(path: str, owner: int) -> None:
+def _remove(descriptor: int, path: str, owner: int) -> None:
     if os.getpid() == owner:  # not in a forked worker
+        os.close(descriptor)
         Path(path).unlink(missing_ok=True)

@@ -1,6 +1,5 @@
 """Listing the pictures in a CSV file of paths and labels, as spreadsheets save it."""
 
-import codecs
 import csv
 import functools
 import io
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from stn.data._collection import SPLITS, split_named, tidy
 from stn.data._errors import InputError, unknown
-from stn.data._files import FORMULA_MARKS
+from stn.data._files import FORMULA_MARKS, read_text
 from stn.data._folder import Entry
 from stn.data._pictures import SUFFIXES
 
@@ -21,6 +20,8 @@ _PATH = ("path", "filepath", "imagepath", "filename", "file", "imagename", "imag
 _LABEL = ("label", "labels", "class", "classname", "category", "target")
 _SPLIT = ("split", "subset", "set", "partition")
 _TOP_ROWS = 50  # searched for the heading
+# What spreadsheets, numpy and databases write where a value is missing.
+_NO_VALUE = re.compile(r"#N/A|#[A-Z/0]+[!?]|NaN|nan|n/a|N/A|<NA>|NULL")
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,11 @@ def list_table(file: Path, path_column: str | None, label_column: str | None) ->
         label = None if columns.label is None else _label(row[columns.label])
         if not name or label == "":
             raise InputError(f"{where}: the {'label' if name else 'path'} is empty in {row}")
+        if label and _NO_VALUE.fullmatch(label):
+            raise InputError(
+                f"{where}: the label '{label}' marks a missing value; "
+                "remove the row, or rename the class if it is one"
+            )
         split = None if columns.split is None else split_named(row[columns.split])
         if columns.split is not None and split is None:
             raise InputError(f"{where}: {unknown('split', row[columns.split], SPLITS)}")
@@ -64,30 +70,11 @@ def list_table(file: Path, path_column: str | None, label_column: str | None) ->
     return sorted((entry for _, entry in entries.values()), key=lambda entry: entry.path)
 
 
-def decode_text(file: Path) -> str:
-    """A text file in any of the encodings that Windows editors and spreadsheets write."""
-    content = file.read_bytes()
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InputError(f"{file} is a workbook or an archive; save it as CSV")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif 0 in content[:2]:
-        encodings = ["utf-16-be" if content[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        try:
-            return content.decode(encoding).rstrip("\x1a\0")
-        except UnicodeDecodeError:
-            continue
-    raise InputError(f"{file} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
-
-
 def _parse(
     file: Path, path_column: str | None, label_column: str | None
 ) -> tuple[list[tuple[int, list[str]]], _Columns]:
     """The rows that aren't blank, with their line numbers, and what their columns mean."""
-    text = decode_text(file)
+    text = read_text(file)
     top = "\n".join(text.splitlines()[:_TOP_ROWS])
     # The separator is the one that sets most picture paths apart from other cells.
     delimiter = max(
@@ -165,14 +152,17 @@ def _names_picture(cell: str) -> bool:
 
 
 def _cell(text: str) -> str:
-    text = text.strip().strip("\ufeff\u200b")
+    text = text.strip().strip("\ufeff\u200b\0")
     # `stn predict` and spreadsheets guard what looks like a formula with an apostrophe.
     return text[1:] if text[:1] == "'" and text[1:2] in FORMULA_MARKS else text
 
 
 def _label(text: str) -> str:
-    # Spreadsheets and pandas write the label 3 as 3.0, or 3,00.
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", " ".join(tidy(text).split()))
+    """Spreadsheets, pandas and numpy write the label 3 as 3.0, 3,00 or 3.000e+00."""
+    label = " ".join(tidy(text).split())
+    if re.fullmatch(r"-?\d(\.\d+)?[eE]\+0\d", label) and float(label).is_integer():
+        return str(int(float(label)))
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", label)
 
 
 def _listing(folder: Path) -> dict[str, list[str]]:

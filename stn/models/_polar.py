@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import nn
 
@@ -25,6 +25,8 @@ def polar(
     widths: Sequence[int] = (16, 32, 64),
     depth: int = 2,
     dropout: float = 0.0,
+    bounds: float | None = None,
+    penalties: Mapping[str, float] | None = None,
 ) -> Classifier:
     """Rotating the image shifts the log-polar rows, which the classifier averages over."""
     _parts.require_images("polar", size)
@@ -32,6 +34,8 @@ def polar(
         UNetLocalizer(in_channels, check_counts("localizer_widths", localizer_widths)),
         Polar(min_radius=min_radius, max_radius=max_radius),
         as_size("glimpse_size", glimpse_size, 2),
+        bounds=bounds,
+        penalties=penalties,
     )
     layers: list[nn.Module] = []
     channels = in_channels

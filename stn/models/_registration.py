@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from stn import geometry
-from stn.geometry._checks import SizeLike, check_counts, check_number
+from stn.geometry._checks import SizeLike
 from stn.geometry._numerics import widen
 from stn.models import _parts
 from stn.models._parts import Size
 from stn.nn import Penalties, SpatialTransformer, TransformerChain, UNetLocalizer
+from stn.nn.penalties import as_penalties
 
 
 class Registration(_parts.Model):
     """Takes the moving image's channels, then the fixed one's, and aligns the first to the second.
 
     `model.transformer(moving, fixed, return_mapping=True)` gives the mapping too, with which
-    to carry labels or landmarks across. `num_classes` is not used.
+    to carry labels or landmarks across. `num_classes` is not used. With no `penalties`, the
+    field's smoothness has a weight of 0.01.
     """
 
     task = "registration"
@@ -32,12 +36,13 @@ class Registration(_parts.Model):
         *,
         transform: str = "diffeomorphic",
         transform_options: Mapping[str, Any] | None = None,
-        smoothness: float = 0.01,
         localizer_widths: Sequence[int] = (16, 32),
         localizer_features: int = 64,
         localizer_size: SizeLike | None = None,
         widths: Sequence[int] = (16, 32, 32),
         stride: int = 2,
+        bounds: float | None = None,
+        penalties: Mapping[str, float] | None = None,
         padding_mode: str = "zeros",
     ) -> None:
         super().__init__(in_channels, size)
@@ -50,15 +55,21 @@ class Registration(_parts.Model):
         coarse = _parts.conv_localizer(
             in_channels, size, localizer_widths, localizer_features, localizer_size
         )
+        weights = Penalties(smoothness=0.01) if penalties is None else as_penalties(penalties)
+        if weights.equivariance:
+            raise ValueError(
+                "registration can't take the equivariance penalty: it turns both images together"
+            )
+        layer = functools.partial(
+            SpatialTransformer, ndim=ndim, bounds=bounds, padding_mode=padding_mode
+        )
         self.transformer = TransformerChain(
-            SpatialTransformer(coarse(), "affine", ndim=ndim, padding_mode=padding_mode),
-            SpatialTransformer(
-                UNetLocalizer(
-                    in_channels, check_counts("widths", widths), stride=stride, ndim=ndim
-                ),
+            # Smoothness would hold back the turns and scalings that this step is there for.
+            layer(coarse(), "affine", penalties=dataclasses.replace(weights, smoothness=0.0)),
+            layer(
+                UNetLocalizer(in_channels, widths, stride=stride, ndim=ndim),
                 geometry.create(transform, ndim, **(transform_options or {})),
-                penalties=Penalties(smoothness=check_number("smoothness", smoothness)),
-                padding_mode=padding_mode,
+                penalties=weights,
             ),
         )
 

@@ -76,7 +76,7 @@ def conv_features(
 ) -> tuple[list[nn.Module], int]:
     """Stages of `depth` convolutions that each halve the size, and how many features result.
 
-    The last map is pooled to at most `limit` a side, which bounds the next layer's weights.
+    A large last map is pooled to `limit` a side, which bounds the next layer's weights.
     `strided` halves by the convolution's stride instead of by pooling, for a quarter of the work.
     """
     ndim = len(size)
@@ -93,7 +93,7 @@ def conv_features(
             layers += activation(ndim, width) if batch_norm else [nn.ReLU()]
             channels = width
         size = tuple((side + 1) // 2 for side in size)
-    if max(size) > limit:
+    if max(size) > limit + 1:  # pooling one row away would blur all the others
         size = tuple(min(side, limit) for side in size)
         pool = operators.AdaptiveMaxPool2d if ndim == 2 else operators.AdaptiveMaxPool3d
         layers.append(pool(size))

@@ -25,7 +25,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from stn.data._errors import InputError, first_line, unknown
-from stn.data._table import decode_text
+from stn.data._files import read_text
 from stn.training._catalogue import GROUPS, builtin_configs, config_files
 from stn.training._run_folder import CONFIG, find_run
 from stn.training._schema import TEXT_KEYS, Config, check_resumable
@@ -93,7 +93,8 @@ def _key(override: str) -> str:
 
 
 def _picks_group(override: str) -> bool:
-    return _key(override) in GROUPS and not override.partition("=")[2].startswith("{")
+    is_section = override.partition("=")[2].startswith("{")
+    return _key(override) in (*GROUPS, "recipe") and not is_section
 
 
 def normalise(override: str, sweep: bool = False) -> str:
@@ -148,7 +149,7 @@ def read_run_config(folder: Path) -> Config:
 
 
 def _parse_yaml(path: Path) -> tuple[str, DictConfig]:
-    text = "\n".join(decode_text(path).splitlines())
+    text = "\n".join(read_text(path).splitlines())
     try:
         config = OmegaConf.create(text)
     except yaml.MarkedYAMLError as error:
@@ -204,6 +205,10 @@ def _check_own_configs(folder: Path) -> None:
         raise InputError(f"--config-dir {folder} is not a folder")
     if folder == builtin_configs():
         return
+    for group in GROUPS:
+        for path in (folder / group).glob("[!.]*"):
+            if path.suffix != ".yaml" and path.suffix.lower() in (".yaml", ".yml"):
+                raise InputError(f"{path} would be ignored; its name must end in .yaml")
     for group in ("", *GROUPS):
         for name, path in config_files(folder, group).items():
             if name in config_files(builtin_configs(), group):

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from omegaconf import OmegaConf
 
 import stn
@@ -30,6 +31,7 @@ def evaluate(config: Mapping[str, Any]) -> dict[str, Any]:
     checkpoint = open_checkpoint(config["checkpoint"])
     model = restore(checkpoint, config["allow"])
     section = _data_section(checkpoint, config)
+    torch.manual_seed(config["seed"])
     with quiet_lightning():
         trainer = make_trainer(config["trainer"])
         data = DataModule(section, trained_on=checkpoint["data"], split=config["split"])

@@ -59,6 +59,13 @@ class Learner(LightningModule):
         # A partial, so that the model isn't registered a second time under another name.
         self._forward = functools.partial(_compiled(model, config["compile"]))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning sets this twice per hook, and nn.Module's way of setting is slow.
+        if name == "_current_fx_name":
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def forward(self, inputs: Tensor) -> Tensor:
         return self.model(inputs)
 

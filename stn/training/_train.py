@@ -111,6 +111,11 @@ def _check_labels(data: DataModule) -> None:
     seen = set(collection.labels[data.splits["train"]].unique().tolist())
     if unseen := [name for i, name in enumerate(collection.class_names) if i not in seen]:
         raise InputError(f"no training samples are left for the classes {some(unseen)}")
+    counts = collection.labels.bincount().tolist()
+    if lone := [
+        repr(name) for name, n in zip(collection.class_names, counts, strict=True) if n == 1
+    ]:
+        log.warning("These classes have one sample each, so they may be misspelt: %s", some(lone))
 
 
 def _check_fit(model: nn.Module, data: DataModule) -> None:
@@ -256,6 +261,7 @@ def _attach_outputs(trainer: Trainer, learner: Learner, data: DataModule, folder
     """Give the first process all that writes to the folder or the terminal."""
     config = learner.config
     saved = {**config, "output_dir": None, "resume": None}  # so that the folder can be moved
+    (folder / run_folder.SUMMARY).unlink(missing_ok=True)  # an extended run is unfinished again
     write_text(folder / run_folder.CONFIG, OmegaConf.to_yaml(saved))
     resumed_at = trainer.global_step if config["resume"] else None
     trainer.loggers = [MetricsFile(folder / run_folder.METRICS, resumed_at)]

@@ -4,10 +4,12 @@ import inspect
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
+from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from stn.data._errors import InputError, first_line
@@ -35,6 +37,15 @@ _RULES = {
 }
 
 
+class _NoProfiler(PassThroughProfiler):
+    """Lightning enters this some fifty times a step, and its own makes a generator each time."""
+
+    _nothing = nullcontext()
+
+    def profile(self, action_name: str) -> Any:
+        return self._nothing
+
+
 def make_trainer(section: Config) -> Trainer:
     """A trainer without callbacks and loggers. `max_steps` is left to the Learner."""
     check_section(section, {}, "trainer.", inspect.signature(Trainer.__init__).parameters, _RULES)
@@ -43,7 +54,7 @@ def make_trainer(section: Config) -> Trainer:
     options = {"enable_model_summary": False, "num_sanity_val_steps": 0, **section, **_FIXED}
     # Given max_steps, Lightning counts the epoch that it resumes from twice.
     options |= {"max_steps": -1, "max_epochs": section.get("max_epochs") or -1}
-    options["enable_progress_bar"] = False
+    options |= {"enable_progress_bar": False, "profiler": section.get("profiler") or _NoProfiler()}
     if batches := int(options.pop("fast_dev_run", 0)):
         options |= {f"limit_{split}_batches": batches for split in ("train", "val", "test")}
         options["max_epochs"] = 1

@@ -1,54 +1,94 @@
 """Calls that between them reach every CUDA kernel, by each of its main paths."""
 
+import contextlib
+
 import torch
+import torch.nn.functional as F
 
 import stn.functional as SF
 
 
-def _turn(x):
-    """One mild, slightly different matrix per image."""
+def turn(x):
+    """One mild, slightly different matrix per image. Its entries are exact in any dtype."""
     batch, ndim = x.shape[0], x.dim() - 2
-    wobble = torch.arange(batch * ndim * (ndim + 1), device=x.device).view(batch, ndim, -1).sin()
-    theta = 0.9 * torch.eye(ndim, ndim + 1, device=x.device) + 0.2 * wobble
-    return theta.to(torch.promote_types(x.dtype, torch.float32)).requires_grad_()
+    entries = torch.arange(batch * ndim * (ndim + 1), device=x.device).view(batch, ndim, -1)
+    theta = 0.875 * torch.eye(ndim, ndim + 1, device=x.device) + (entries * 12 % 29 - 14) / 64
+    return theta.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _grid_sample(f, x, theta, **options):
+    return f.grid_sample(x, f.affine_grid(theta, x.shape, False), align_corners=False, **options)
 
 
 def _warp(**options):
-    return lambda x: (SF.warp(x, theta := _turn(x), **options), theta)
-
-
-def _grid_sample(x):
-    theta = _turn(x)
-    return SF.grid_sample(x, SF.affine_grid(theta, x.shape), padding_mode="reflection"), theta
+    return lambda f, x, theta: (
+        SF.warp(x, theta, **options) if f is SF else _grid_sample(f, x, theta, **options)
+    )
 
 
 def _pool(name, *arguments):
-    return lambda x: (getattr(SF, f"{name}{x.dim() - 2}d")(x, *arguments),)
+    return lambda f, x, _: getattr(f, f"{name}{x.dim() - 2}d")(x, *arguments)
 
 
+def _pad(*arguments):
+    return lambda f, x, _: f.pad(x, (1, 2, 3, 1, 0, 2)[: 2 * x.dim() - 4], *arguments)
+
+
+# Each takes SF or F, an image and a matrix.
 CALLS = {
     "warp": _warp(),
     "warp_nearest": _warp(mode="nearest", padding_mode="border"),
     "warp_bicubic": _warp(mode="bicubic"),
-    "grid_sample": _grid_sample,
+    "grid_sample": lambda f, x, theta: _grid_sample(f, x, theta, padding_mode="reflection"),
     "max_pool": _pool("max_pool", 2),
     "max_pool_overlapping": _pool("max_pool", 3, 2, 1),
     "max_pool_global": _pool("adaptive_max_pool", 1),
     "avg_pool": _pool("avg_pool", 3, 1, 1),
+    "avg_pool_global": _pool("adaptive_avg_pool", 1),
     "avg_pool_adaptive": _pool("adaptive_avg_pool", 7),
-    "pad_constant": lambda x: (SF.pad(x, (1, 2, 3, 4), value=5),),
-    "pad_reflect": lambda x: (SF.pad(x, (1, 2, 3, 4), "reflect"),),
-    "flip": lambda x: (SF.flip(x, [-1]),),
+    "pad_constant": _pad("constant", 5),
+    "pad_reflect": _pad("reflect"),
+    "flip": lambda f, x, _: getattr(f, "flip", torch.flip)(x, [-1]),
 }
 
 
-def image(shape, dtype=torch.float32, channels_last=False, device="cpu"):
-    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+def image(shape, dtype=torch.float32, channels_last=False, device="cpu", seed=0):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device, dtype)
     return x.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else x
 
 
-def with_gradients(name, x):
+def with_gradients(name, x, theta=None, f=SF):
     """The output and every gradient. Nothing waits for the GPU, so a graph can capture this."""
-    x = x.detach().requires_grad_()
-    output, *others = CALLS[name](x)
-    return [output.detach(), *torch.autograd.grad(output, [x, *others], output.detach())]
+    inputs = [t.detach().requires_grad_() for t in (x, turn(x) if theta is None else theta)]
+    output = CALLS[name](f, *inputs)
+    grads = torch.autograd.grad(output, inputs, output.detach(), allow_unused=True)
+    return [output.detach(), *(grad for grad in grads if grad is not None)]
+
+
+def assert_like_torch(name, x, results, theta=None):
+    """Compares `with_gradients(name, x, theta)` with torch's in float64. None is passed over.
+
+    In norm, because where a coordinate falls between two pixels, rounding may pick either.
+    """
+    exact = with_gradients(name, x.double(), None if theta is None else theta.double(), F)
+    bounds = [1e-4 + 2 * torch.finfo(x.dtype).eps] * 2 + [0.05]
+    if "nearest" in name:
+        bounds = [0.1] * 3
+    for ours, theirs, bound in zip(results, exact, bounds[: len(exact)], strict=True):
+        if ours is not None:
+            assert ours.shape == theirs.shape
+            assert (ours.to(theirs) - theirs).norm() <= bound * theirs.norm(), name
+
+
+def same_bits(first, second):
+    bits = [[t.contiguous().view(torch.uint8).cpu() for t in side] for side in (first, second)]
+    return all(torch.equal(a, b) for a, b in zip(*bits, strict=True))
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -38,8 +38,9 @@ def test_encodings_separators_and_line_ends(listed, encoding, separator, newline
         ',label,path,notes\n0,café,"img/a b.png","one, two\nthree"\n1,3.0,img/é.jpg,',
         'path, label\nimg\\é.jpg, 3\n"IMG\\A B.PNG", "café"\nimg/é.jpg, 3\n# the end',
         unicodedata.normalize("NFD", "image,species\nimg/a b.png,café\nimg/é.jpg,3"),
+        "path,label\nimg/a b.png,café\0\nimg/é.jpg,3.000000000000000000e+00",
     ],
-    ids=["no heading", "title and blanks", "other columns", "typed by hand", "decomposed"],
+    ids=["no heading", "title", "other columns", "typed by hand", "decomposed", "exported"],
 )
 def test_forms_that_people_save(listed, text):
     assert listed(text) == EXPECTED
@@ -65,6 +66,8 @@ def test_a_split_column_is_used(tmp_path):
         ("", "an empty file"),
         ("path,label\n", "lists no pictures"),
         ("path,label\na.png,x\nb.png,\n", "line 3: the label is empty"),
+        ("path,label\na.png,x\nb.png,#N/A\n", "line 3: the label '#N/A' marks a missing value"),
+        ("path,label\na.png,1\nb.png,NaN\n", "line 3: the label 'NaN' marks a missing value"),
         ("path,label\na.png,x,y\n", "line 2: more cells"),
         ("path,label\na.png,x\na.png,y\n", "line 3: a.png has another label .* line 2"),
         ("path,label,split\na.png,x,tset\n", "did you mean 'test'"),

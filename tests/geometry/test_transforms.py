@@ -30,8 +30,9 @@ def test_zero_parameters_give_the_identity(name, ndim):
 
 @every_transform
 @pytest.mark.parametrize("align_corners", [False, True])
-def test_grid_and_image_agree_with_mapped_points(name, ndim, align_corners):
-    mapping, size = random_mapping(name, ndim), (5, 7, 6)[:ndim]
+@pytest.mark.parametrize("resizes", [False, True])
+def test_grid_and_image_agree_with_mapped_points(name, ndim, align_corners, resizes):
+    mapping, size = random_mapping(name, ndim), (5, 7, 6)[:ndim] if resizes else SIZES[ndim]
     grid = mapping.to_input(pixel_centres(size, align_corners))
     close(mapping.grid(size, align_corners), grid)
     image = torch.rand(3, 2, *SIZES[ndim], dtype=torch.float64)

@@ -7,7 +7,7 @@ import torch
 import yaml
 
 from stn import geometry, models
-from stn.nn import localizer_parameters, record
+from stn.nn import SpatialTransformer, localizer_parameters, penalty, record
 from tests.nn.helpers import assert_compiles, assert_every_parameter_learns, unsettle
 
 close = torch.testing.assert_close
@@ -92,7 +92,23 @@ def test_config_holds_the_defaults(name):
     assert set(config) == set(models.options(name))
     for key, default in models.options(name).items():
         value = tuple(config[key]) if isinstance(config[key], list) else config[key]
-        assert value == default or (default is None and not any(value.values())), key
+        assert value == default or (default is None and isinstance(value, dict)), key
+
+    def penalties(model):
+        return [m.penalties for m in model.modules() if isinstance(m, SpatialTransformer)]
+
+    assert penalties(build(name, **config)[0]) == penalties(build(name)[0])
+
+
+@every_model
+def test_the_remedies_that_a_collapse_warning_names_exist(name):
+    if name in ("fcn", "cnn"):
+        assert not localizer_parameters(build(name)[0])
+        return
+    model, x = build(name, bounds=0.01, penalties={"scale": 0.1, "identity": 0.1, "folding": 1})
+    with record(unsettle(model, strength=10)) as steps:
+        model(x)
+    assert 0 < penalty(steps) < 0.01
 
 
 @pytest.mark.parametrize("name", ["tutorial", "st_fcn", "st_cnn", "multi_st", "ic_stn"])
@@ -199,6 +215,7 @@ def test_pretrained_weights_come_from_torchs_cache(tmp_path, monkeypatch):
         (lambda: models.create("polar", image_size=(8, 8, 8)), "takes 2D images"),
         (lambda: models.create("st_3d", image_size=(8, 8)), "or 3 of them"),
         (lambda: models.create("registration", 3), "in_channels must be even"),
+        (lambda: models.create("registration", 2, penalties={"equivariance": 1}), "both images"),
         (lambda: models.create("recurrent_st", transform="polar"), "no map"),
         (lambda: models.create("st_backbone", backbone="resnet19"), "Did you mean 'resnet18'"),
         (lambda: models.create("cnn")(torch.rand(2, 3, 28, 28)), r"shape \(N, 1, 28, 28\)"),

@@ -123,7 +123,10 @@ def test_matrices_go_through_the_fused_warp(name, monkeypatch):
     assert build(name, start=0.5)(images()) is marker
 
 
-@pytest.mark.parametrize("name", ["affine", "tps"])
+@pytest.mark.parametrize(
+    ("name", "size", "start"),
+    [("affine", (5, 7), 1.5), ("tps", (5, 7), 1.5), ("displacement", SIZES[2], None)],
+)
 @pytest.mark.parametrize(
     "options",
     [
@@ -133,10 +136,10 @@ def test_matrices_go_through_the_fused_warp(name, monkeypatch):
         {"antialias": True},
     ],
 )
-def test_sampling_options_are_passed_on(name, options):
-    layer, x = unsettle(build(name, size=(5, 7), start=1.5, **options)), images()
+def test_sampling_options_are_passed_on(name, size, start, options):
+    layer, x = unsettle(build(name, size=size, start=start, **options), 0.3), images()
     options = {"align_corners": False, **options}
-    grid = layer.locate(x).grid((5, 7), options["align_corners"])
+    grid = layer.locate(x).grid(size, options["align_corners"])
     close(layer(x), SF.grid_sample(x, grid, **options), atol=1e-4, rtol=0)
 
 

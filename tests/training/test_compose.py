@@ -124,3 +124,8 @@ def test_mistakes_in_an_experiment_do_not_pass(own, name, text, message):
     folder = own(f"experiment/{name}.yaml", text)
     with pytest.raises(InputError, match=message):
         checked(compose([f"experiment={name}"], config_dir=folder), "train")
+
+
+def test_a_config_that_hydra_would_not_see_is_named(own):
+    with pytest.raises(InputError, match=r"mine\.yml would be ignored"):
+        compose(["experiment=mine"], config_dir=own("experiment/mine.yml", EXPERIMENT))

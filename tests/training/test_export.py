@@ -28,9 +28,9 @@ def disturb(model):
     return model.eval()
 
 
-def checkpoint_of(folder, name, **options):
+def checkpoint_of(folder, name, shape=None, **options):
     torch.manual_seed(0)
-    shape = SHAPES.get(name, [1, 28, 28])
+    shape = shape or SHAPES.get(name, [1, 28, 28])
     description = describe_model({"name": name, **options}, shape, 3)
     model = build_model(description).eval()
     model(torch.rand(2, *shape))
@@ -57,9 +57,21 @@ def assert_onnx_matches(path, model, images):
     return session
 
 
-@pytest.mark.parametrize("name", stn.models.names())
-def test_every_zoo_model_matches_onnxruntime(tmp_path, name):
-    model, images = checkpoint_of(tmp_path, name)
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("st_cnn", [3, 75, 61]),  # sides that its adaptive pools don't divide
+        ("st_3d", None),
+        *(
+            pytest.param(name, None, marks=pytest.mark.slow)
+            for name in stn.models.names()
+            if name != "st_3d"
+        ),
+    ],
+    ids=str,
+)
+def test_every_zoo_model_matches_onnxruntime(tmp_path, name, shape):
+    model, images = checkpoint_of(tmp_path, name, shape)
     session = assert_onnx_matches(exported(tmp_path, "model.onnx"), model, images)
     assert json.loads(session.get_modelmeta().custom_metadata_map["class_names"]) == ["a", "b", "c"]
     assert {path.name for path in tmp_path.iterdir()} == {"model.ckpt", "model.onnx"}

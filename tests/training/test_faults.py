@@ -142,6 +142,14 @@ def test_more_epochs_and_a_new_rate_are_honoured(tmp_path):
     assert [row["step"] for row in logged if row["test_loss"]] == ["10"]
 
 
+def test_an_extended_run_counts_as_unfinished_until_it_ends(tmp_path):
+    run(tmp_path, "trainer.max_epochs=1")
+    with at_batch(7, crash), pytest.raises(MemoryError):
+        resume(tmp_path, "trainer.max_epochs=2")
+    assert not (tmp_path / "summary.json").exists()
+    assert resume(tmp_path)["train_steps"] == 10
+
+
 def test_a_one_cycle_run_can_be_extended_from_within_an_epoch(tmp_path):
     run(tmp_path, "trainer.max_steps=3")
     assert resume(tmp_path, "trainer.max_steps=12")["train_samples_seen"] == 140 + 32
@@ -183,16 +191,20 @@ def test_data_may_move_but_not_change(tmp_path):
 @pytest.mark.slow
 def test_twenty_kills_at_random_moments_lose_nothing(tmp_path):
     # Saving at every step makes it likely that kills fall inside a write.
-    overrides = [*TINY, "trainer.max_epochs=80", "save.every_steps=1", "pictures=true"]
+    overrides = [*TINY, "trainer.max_epochs=40", "save.every_steps=1", "pictures=true"]
     folder, log, moments = tmp_path / "killed", tmp_path / "log", random.Random(0)
     arguments, step = [*overrides, f"output_dir={folder}"], -1
-    for _ in range(20):
+    for kill in range(20):
         with started("train", *arguments, log=log) as process:
-            wait_until(lambda step=step: saved_step(folder) > step, process, log)
-            time.sleep(moments.uniform(0, 0.15))
+            if kill % 4 == 3:  # while the resumed run rewrites its config and metrics
+                wait_until(lambda: log.read_text().count("Run folder") > kill, process, log)
+                time.sleep(moments.uniform(0, 0.03))
+            else:
+                wait_until(lambda: saved_step(folder) > step, process, log)
+                time.sleep(moments.uniform(0, 0.15))
             process.kill()
             assert process.wait() == -signal.SIGKILL
-        assert saved_step(folder) > step
+        assert saved_step(folder) >= step
         arguments, step = [f"resume={folder}"], saved_step(folder)
         stn.load(folder)
     finish("train", *arguments, log=log)

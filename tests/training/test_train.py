@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from lightning.pytorch import Trainer
 from PIL import Image
 
 import stn
+import stn.models
 from stn.data import InputError
 from stn.training import DataModule, Learner, compose, evaluate, train
 from stn.training._optimizer import rate_factor
@@ -31,7 +33,7 @@ from tests.runs import (
 
 def test_a_run_learns_and_leaves_its_folder(tmp_path):
     overrides = ["data.limit=1000", "data.distortion=null", "trainer.max_epochs=2"]
-    summary = run(tmp_path, *overrides, base=["trainer.accelerator=cpu"])
+    summary = run(tmp_path, *overrides, base=["~recipe", "trainer.accelerator=cpu"])
     assert summary == json.loads((tmp_path / "summary.json").read_text())
     assert summary["test_accuracy"] > 0.7
     assert (summary["train_samples_seen"], summary["test_samples"]) == (2000, 1000)
@@ -210,6 +212,25 @@ def test_streaming_through_workers_changes_nothing(tmp_path):
     run(tmp_path / "held", base=base)
     run(tmp_path / "streamed", "data.cache_mb=0", "data.num_workers=2", base=base)
     assert same_weights(tmp_path / "held", tmp_path / "streamed")
+
+
+def test_a_class_of_one_sample_is_pointed_out(tmp_path, caplog):
+    root = clean_folder(tmp_path / "set")
+    (root / "strpie").mkdir()
+    (root / "stripe/00000.png").rename(root / "strpie/00000.png")
+    run(tmp_path / "run", *own_files(root), "trainer.max_steps=1")
+    assert "may be misspelt: 'strpie'" in caplog.text
+
+
+def test_the_learner_and_the_data_suit_a_trainer_of_ones_own():
+    config = compose([*TINY, "data.distortion=null"])
+    data = DataModule(config["data"])
+    torch.manual_seed(0)
+    model = stn.models.create("fcn", in_channels=1, image_size=28, num_classes=10)
+    learner = Learner(model, config)
+    trainer = Trainer(max_epochs=4, accelerator="cpu", logger=False, enable_checkpointing=False)
+    trainer.fit(learner, datamodule=data)
+    assert learner.progress.samples == 4 * 70 and learner.metrics["val"]["accuracy"] > 0.4
 
 
 def inputs_of(loader, data, training=False):

@@ -67,10 +67,7 @@ def target_for(architecture: int) -> str:
 
 @functools.cache
 def version() -> tuple[int, ...]:
-    try:
-        return tuple(_call(nvrtc.nvrtcVersion))
-    except (RuntimeError, OSError) as error:  # the bindings load the library at the first call
-        raise Unavailable(f"NVRTC can't be loaded: {error}") from error
+    return tuple(_call(nvrtc.nvrtcVersion))
 
 
 @functools.cache
@@ -86,7 +83,10 @@ def headers() -> tuple[tuple[bytes, bytes], ...]:
 
 
 def _call(function: Callable[..., Any], *args: Any) -> list[Any]:
-    status, *results = function(*args)
+    try:
+        status, *results = function(*args)
+    except (RuntimeError, OSError) as error:  # the bindings look for the library at the first call
+        raise Unavailable(f"NVRTC can't be loaded: {error}") from error
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise Unavailable(f"{function.__name__} failed with {status.name}")
     return results

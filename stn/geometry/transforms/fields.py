@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import final
+from typing import Any, final
 
 from torch import Tensor
 
@@ -25,6 +25,11 @@ def resize(field: Tensor, size: tuple[int, ...], align_corners: bool = False) ->
         return field
     theta = constant(identity_theta, ndim, like=widen(field[:0])).expand(field.shape[0], -1, -1)
     return SF.warp(field, theta, size, padding_mode="border")
+
+
+def _pixels_per_unit(size: tuple[int, ...], like: Tensor) -> Tensor:
+    """(ndim, 1, 1[, 1]): multiplies a field of normalised shifts into pixels."""
+    return constant(vector, *[side / 2 for side in size[::-1]], like=like).view(-1, *[1] * len(size))
 
 
 @final
@@ -61,6 +66,15 @@ class FieldMapping(Mapping):
     def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
         shifts = resize(self.displacement, size, align_corners)
         return constant(lattice, size, align_corners, like=shifts) + shifts.movedim(1, -1)
+
+    def _sample(
+        self, input: Tensor, size: tuple[int, ...], align_corners: bool, options: dict[str, Any]
+    ) -> Tensor:
+        if align_corners or size != tuple(input.shape[2:]):
+            return super()._sample(input, size, align_corners, options)
+        # The sampler adds each pixel's own position, which saves a pass over a full-size grid.
+        shifts = resize(self.displacement * _pixels_per_unit(size, self.displacement), size)
+        return SF.grid_sample(input, shifts.movedim(1, -1), coords="offset", **options)
 
 
 @final
@@ -103,16 +117,10 @@ class Diffeomorphic(Transform):
     def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> FieldMapping:
         least = 32 if self.ndim == 2 else 16
         size = self.resolution or tuple(max(side, least) for side in parameters.shape[2:])
-        pixels = constant(vector, *[side / 2 for side in size[::-1]], like=parameters)
-        pixels = pixels.view(-1, *[1] * self.ndim)
+        pixels = _pixels_per_unit(size, parameters)
         # In pixels the field is its own sampling grid, so a squaring is one sample and one sum.
         flow = resize(parameters * (pixels / 2**self.steps), size)
         for _ in range(self.steps):
-            flow = flow + SF.grid_sample(
-                flow,
-                flow.movedim(1, -1),
-                padding_mode="border",
-                align_corners=False,
-                coords="offset",
-            )
+            offsets = flow.movedim(1, -1)
+            flow = flow + SF.grid_sample(flow, offsets, padding_mode="border", coords="offset")
         return FieldMapping(flow / pixels)

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import lightning as L
 
-from stn.training.watch._probe import optional, replacing
+from stn.data._files import replacing
+from stn.training.watch._probe import optional
 
 # Panel, then split, then step, so a row that a resumed run wrote again counts once.
 _Curves = dict[str, dict[str, dict[float, float]]]
@@ -68,4 +69,4 @@ def _draw(curves: _Curves, path: Path) -> None:
         if "" not in curves[name]:
             axes.legend()
     with replacing(path) as temporary:
-        figure.savefig(temporary, dpi=90)
+        figure.savefig(temporary, format="png", dpi=90)

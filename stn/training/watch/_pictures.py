@@ -10,9 +10,10 @@ import lightning as L
 from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor, nn
 
+from stn.data._files import replacing
 from stn.nn import SpatialTransformer
 from stn.training.watch._drawing import draw_warps
-from stn.training.watch._probe import Inputs, fetch, optional, replacing
+from stn.training.watch._probe import Inputs, fetch, optional
 
 _SAMPLES = 16
 # Frames thin out as change slows. Their steps don't depend on the run's length, so a resumed or
@@ -31,8 +32,12 @@ def save_warps(model: nn.Module, inputs: Tensor, path: str | os.PathLike[str]) -
 
 
 def _save(picture: Image.Image, path: Path, **options: Any) -> None:
+    kind = Image.registered_extensions().get(path.suffix.lower())
+    if kind is None:
+        raise ValueError(f"path must end in a picture's suffix, such as .png, got {str(path)!r}")
+    path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as temporary:
-        picture.save(temporary, **options)
+        picture.save(temporary, kind, **options)
 
 
 class WarpPictures(L.Callback):

@@ -1,12 +1,10 @@
-"""Looks at a model, and writes what it saw, without disturbing the run."""
+"""Looks at a model without disturbing the run."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -37,18 +35,6 @@ def fetch(inputs: Inputs) -> Tensor:
     # A data loader draws its seed from the global stream.
     with torch.random.fork_rng([]):
         return inputs()
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A temporary file that becomes `path` once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}")
-    try:
-        yield temporary
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

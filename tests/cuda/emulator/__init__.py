@@ -105,3 +105,24 @@ class EmulatedBackend(Backend):
             launch(buffers)
 
         return poison_and_launch
+
+
+class _AlsoCompiled(EmulatedGpu):
+    """NVRTC sees options as constants, so each variant is another program. It gets a sample."""
+
+    def load(self, variant):
+        from stn.backends._cuda import _compiler
+
+        if zlib.crc32(repr(variant).encode()) % 8 == 0:
+            flags = (*_compiler.FLAGS, f"--gpu-architecture=sm_{self.architecture}")
+            assert not _compiler.compile_source(variant.source(), flags).log
+        return super().load(variant)
+
+
+# The names that pytest's --backends takes.
+EMULATORS = {
+    "emulator": EmulatedBackend,
+    "emulator-thorough": lambda: EmulatedBackend(
+        _AlsoCompiled(narrow=0), _AlsoCompiled(75, busy=16, narrow=0), _AlsoCompiled(100, busy=64)
+    ),
+}

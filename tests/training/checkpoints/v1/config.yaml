@@ -29,17 +29,15 @@ model:
   transform: affine
   glimpse_size: null
   localizer_widths:
-  - 2
-  - 2
-  localizer_features: 4
+  - 4
+  localizer_features: 8
   localizer_size: null
   refine: null
   widths:
-  - 2
-  - 2
-  - 2
+  - 4
+  - 4
   depth: 1
-  hidden: 4
+  hidden: 16
   dropout: 0.2
   steps: null
   transform_options: {}
@@ -51,6 +49,7 @@ model:
     bending: 0.0
     folding: 0.0
     smoothness: 0.0
+    equivariance: 0.0
   mode: bilinear
   padding_mode: zeros
   antialias: false

@@ -1,0 +1,128 @@
+"""What NVRTC makes of the kernels, for inputs of a realistic size. It needs no GPU."""
+
+import ctypes
+import functools
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from stn.backends import _select
+from stn.backends._base import Unavailable
+from stn.backends._cuda._backend import CudaBackend
+from stn.backends._cuda._launch import Gpu
+from tests.cuda.workloads import CALLS, deterministic, with_gradients
+from tests.support.draw import FLOATS
+
+pytestmark = pytest.mark.cuda_host
+_compiler = pytest.importorskip("stn.backends._cuda._compiler", reason="needs torch's CUDA wheel")
+
+ARCHITECTURES = (75, 90, 100)
+KERNELS = sorted(path.stem for path in Path(__file__).parents[2].glob("kernels/cuda/*.cu"))
+INPUTS = {
+    "photos": ((16, 3, 256, 256), torch.contiguous_format),
+    "channels_last": ((4, 64, 96, 96), torch.channels_last),
+    "digits": ((256, 1, 28, 28), torch.contiguous_format),
+    "features": ((4, 64, 96, 96), torch.contiguous_format),
+    "volumes": ((2, 1, 96, 96, 96), torch.contiguous_format),
+}
+
+
+class Recorder(Gpu):
+    def __init__(self, architecture):
+        self.architecture, self.parameters = architecture, {}
+
+    def load(self, variant):
+        return variant
+
+    def launch(self, variant, grid, threads, constants, tensors):
+        self.parameters[variant] = [*map(ctypes.sizeof, constants), *[8] * len(tensors)]
+
+
+@functools.cache
+def variants(architecture, input, dtype=torch.float32, names=tuple(CALLS)):
+    """The variants that the calls use, each with the sizes of the parameters that it is given."""
+    recorder, (shape, form) = Recorder(architecture), INPUTS[input]
+    x = torch.empty(shape, dtype=dtype, memory_format=form)
+    with _select.using(CudaBackend(lambda device: recorder)):
+        for name in names:
+            with_gradients(name, x)
+        with deterministic():
+            with_gradients("warp", x)
+    return recorder.parameters
+
+
+def first_of_each_kernel(found):
+    return list({variant.kernel: variant for variant in reversed(found)}.values())
+
+
+@functools.cache
+def compiled(variant, target):
+    flags = [*_compiler.FLAGS, f"--gpu-architecture={target}", "--ptxas-options=-v"]
+    if _compiler.version() >= (12, 9):
+        flags.append("--no-cache")  # NVRTC's own, from which no report comes
+    result = _compiler.compile_source(variant.source(), flags)
+    assert "warning" not in result.log, f"{variant}\n{result.log}"
+    return result
+
+
+def assert_in_registers(variant, architecture):
+    image, log = compiled(variant, f"sm_{architecture}")
+    assert image.startswith(b"\x7fELF") and variant.symbol.encode() in image
+    usage = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)
+    assert usage and set(usage) == {"0"}, f"{variant}\n{log}"
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_kernel_compiles_without_spills(architecture):
+    chosen = first_of_each_kernel(variants(architecture, "photos"))
+    assert sorted(variant.kernel for variant in chosen) == KERNELS
+    for variant in chosen:
+        assert_in_registers(variant, architecture)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "input"),
+    [
+        pytest.param(a, input, marks=[] if (a, n) in ((90, 0), (90, 1)) else pytest.mark.slow)
+        for a in ARCHITECTURES
+        for n, input in enumerate(INPUTS)
+    ],
+)
+def test_float32_paths_do_not_spill(architecture, input):
+    # A tricubic stencil has 64 taps, which is no hot path.
+    names = tuple(name for name in CALLS if (name, input) != ("warp_bicubic", "volumes"))
+    for variant in variants(architecture, input, names=names):
+        assert_in_registers(variant, architecture)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
+@pytest.mark.parametrize(
+    ("architecture", "everything"),
+    [(90, False), *(pytest.param(a, True, marks=pytest.mark.slow) for a in ARCHITECTURES)],
+)
+def test_other_dtypes_compile(architecture, everything, dtype):
+    chosen = first_of_each_kernel(variants(architecture, "channels_last", dtype))
+    for variant in chosen:
+        if everything or variant.kernel in ("sample", "from_fixed_point", "max_pool"):
+            assert compiled(variant, f"sm_{architecture}").image.startswith(b"\x7fELF")
+
+
+def test_the_ptx_takes_pythons_parameters_and_uses_wide_global_accesses():
+    found = variants(90, "channels_last")
+    for variant in first_of_each_kernel(found):
+        ptx = compiled(variant, "compute_90").image.decode()
+        assert ptx.endswith("\0"), "the driver reads up to a null"
+        declared = re.findall(r"\.param (?:.*)\.[bu](\d+) .*?stn_\w+_param_\d+(?:\[(\d+)\])?", ptx)
+        assert [int(bits) // 8 * int(count or 1) for bits, count in declared] == found[variant]
+        assert not re.search(r"\b(div|rem)\.[su]64", ptx), variant
+        if dict(variant.options).get("kVector") == 4 and variant.kernel != "from_fixed_point":
+            assert "ld.global.nc.v4" in ptx, variant
+
+
+def test_a_gpu_newer_than_nvrtc_gets_ptx_and_one_too_old_a_reason():
+    assert _compiler.target_for(86) == "sm_86"
+    assert re.fullmatch(r"compute_\d+", _compiler.target_for(990))
+    with pytest.raises(Unavailable, match="sm_61"):
+        _compiler.target_for(61)
