@@ -54,10 +54,8 @@ foreach(target IN LISTS STN_TARGETS)
   target_compile_options(stn_${target} PRIVATE ${flags_${target}} -ffp-contract=off -fno-math-errno
     -fno-strict-aliasing -fno-tree-vectorize -Wall -Wextra -Wno-psabi)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-    # GCC 12 reports the undefined vectors inside its own AVX-512 headers, and branches of copy_few
-    # that can't be taken.
-    target_compile_options(stn_${target} PRIVATE -Wno-uninitialized -Wno-maybe-uninitialized
-      -Wno-array-bounds)
+    # GCC 12 reports the undefined vectors inside its own AVX-512 headers.
+    target_compile_options(stn_${target} PRIVATE -Wno-uninitialized -Wno-maybe-uninitialized)
   endif()
   if(STN_SANITIZE)
     set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)

@@ -161,8 +161,10 @@ STN_INLINE Taps<V, 2> find_pair(V x, const Axis<R>& axis) {
 }
 
 // sum + weight * value, where a weight of 0 ignores the value altogether.
-template <class V>
+// Without Care it is a plain product, which differs only by giving NaN.
+template <bool Care = true, class V>
 STN_INLINE V weigh(V weight, V value, V sum) {
+  if constexpr (!Care) return mul_add(weight, value, sum);
   return weight != V{} ? mul_add(weight, value, sum) : sum;
 }
 
@@ -193,15 +195,15 @@ STN_INLINE V background_slope(const Taps<V, K> (&taps)[D], int along, R fill) {
 
 // sum + the weighted K^D values, which are ordered with x fastest. Along the axis `Along`, if it
 // names one, slopes stand in for weights: that gives the derivative.
-template <int Along, int D, int K, int A = D - 1, class V>
+template <int Along, bool Care = true, int D, int K, int A = D - 1, class V>
 STN_INLINE V interpolate(const V* value, const V (&weight)[D][K], const V (&slope)[D][K], V sum) {
   constexpr int step = A == 0 ? 1 : (A == 1 ? K : K * K);
   STN_UNROLL
   for (int k = 0; k < K; ++k) {
     V inner = value[k * step];
     if constexpr (A > 0)
-      inner = interpolate<Along, D, K, A - 1>(value + k * step, weight, slope, V{});
-    sum = weigh(A == Along ? slope[A][k] : weight[A][k], inner, sum);
+      inner = interpolate<Along, Care, D, K, A - 1>(value + k * step, weight, slope, V{});
+    sum = weigh<Care>(A == Along ? slope[A][k] : weight[A][k], inner, sum);
   }
   return sum;
 }

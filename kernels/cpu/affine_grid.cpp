@@ -57,9 +57,8 @@ void backward(const SourceParams& p, In grad, Out theta_grad) {
     return [&, positions = NormalisedTile<R, D>(p, tiling)](i64 n, i64 t,
                                                             MatrixGradient<D>& sum) mutable {
       Tile<R, D>& tile = positions.move_to(t);
-      load_grid(p, grad, n, tile);
-      for (int a = 0; a < D; ++a)
-        sum.add_row(a, tile, [&](int r) STN_LAMBDA { return tile.point[r][a]; });
+      load_grid(p, grad, n, tile, [](Vec<R> entry, int, int) STN_LAMBDA { return entry; });
+      sum.template add_rows<D>(0, tile, tile.point);
     };
   });
 }

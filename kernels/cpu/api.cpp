@@ -1,5 +1,8 @@
 // The C interface. A kernel's entry is `int stn_<kernel>(params, buffers)`, with the buffers in the
 // order of kernels.h. It returns 0, or 1 if it ran out of memory.
+#include <sys/mman.h>
+
+#include <cstdint>
 #include <new>
 #include <utility>
 
@@ -49,6 +52,19 @@ STN_EXPORT int stn_interface_version() { return stn::kInterfaceVersion; }
 
 STN_EXPORT void stn_use_threads(stn::ParallelFor parallel_for, stn::CountThreads count_threads) {
   stn::use_threads(parallel_for, count_threads);
+}
+
+// Fresh memory faults on every page that is first written, which for a large output can take longer
+// than the kernel. Asks for huge pages, as numpy does, on those that lie wholly inside the buffer.
+STN_EXPORT void stn_prefer_huge_pages([[maybe_unused]] void* buffer,
+                                      [[maybe_unused]] std::size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::uintptr_t kPage = 2 << 20;
+  const auto start = reinterpret_cast<std::uintptr_t>(buffer);
+  const std::uintptr_t first = (start + kPage - 1) / kPage * kPage,
+                       end = (start + bytes) / kPage * kPage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
 }
 
 // Whether this machine runs the build of that name. Ask the scalar build, which runs anywhere.

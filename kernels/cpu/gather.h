@@ -18,14 +18,17 @@ STN_INLINE const Lane<V>* lanes_in_memory(const V& x) {
   return lanes;
 }
 
-// Lane i holds the `Word` that starts at from[offset[i]].
-template <class V, class Word = Lane<V>, class T, class I>
+template <class Word>
+STN_INLINE Word word_at(const void* from) {
+  Word word;
+  memcpy(&word, from, sizeof word);
+  return word;
+}
+
+// Lane i holds the word that starts at from[offset[i]].
+template <class V, class T, class I>
 STN_INLINE V gather_words(const T* from, const I* offset) {
-  return make_lanes<V>([&](int i) STN_LAMBDA {
-    Word word;
-    memcpy(&word, from + offset[i], sizeof word);
-    return word;
-  });
+  return make_lanes<V>([&](int i) STN_LAMBDA { return word_at<Lane<V>>(from + offset[i]); });
 }
 
 template <class R, class T>
@@ -37,9 +40,26 @@ STN_INLINE Vec<R> gather(const T* from, const Index<R>* offset) {
 template <class R, class T>
 STN_INLINE void gather_pairs(const T* from, const Index<R>* offset, Vec<R>& left, Vec<R>& right) {
   constexpr int L = kLanes<R>;
-  if constexpr (L == 1 || sizeof(R) == 8) {
+  if constexpr (L == 1 || (sizeof(R) == 8 && sizeof(T) < 8)) {
     left = gather<R>(from, offset);
     right = gather<R>(from + 1, offset);
+  } else if constexpr (sizeof(T) == 8) {
+    // Even lanes' pairs in one vector and odd lanes' in the other.
+    const auto pairs = [&](int first) STN_LAMBDA {
+#if defined(STN_AVX512)
+      const auto two = [&](int i) STN_LAMBDA {
+        return _mm256_loadu2_m128d(from + offset[i + 2], from + offset[i]);
+      };
+      return Doubles(_mm512_insertf64x4(_mm512_castpd256_pd512(two(first)), two(first + 4), 1));
+#elif defined(STN_AVX2)
+      return Doubles(_mm256_loadu2_m128d(from + offset[first + 2], from + offset[first]));
+#else
+      return load_raw<Doubles>(from + offset[first]);
+#endif
+    };
+    const Doubles even = pairs(0), odd = pairs(1);
+    left = shuffle<Alternate<0>>(even, odd);
+    right = shuffle<Alternate<1>>(even, odd);
   } else if constexpr (sizeof(T) == 4) {
     const Floats low = Floats(gather_words<Doubles>(from, offset));
     const Floats high = Floats(gather_words<Doubles>(from, offset + L / 2));
@@ -58,6 +78,39 @@ STN_INLINE void gather_pairs(const T* from, const Index<R>* offset, Vec<R>& left
     left = convert<R>(pairs & 0xff);
     right = convert<R>(pairs >> 8);
   }
+}
+
+// The same in several rows: value[2 * k] and value[2 * k + 1] come from row[k].
+template <class R, class T, int Rows>
+STN_INLINE void gather_pairs(const T* (&row)[Rows], const IndexVec<R>& offsets, Vec<R>* value) {
+#if defined(STN_AVX2)
+  // Broadcasts and blends leave the shuffle units free, and in this order no pair has to cross
+  // from one half of a vector to the other.
+  if constexpr (sizeof(R) == 4 && sizeof(T) == 4) {
+    Floats four[2][Rows];
+    STN_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const i32* offset = lanes_in_memory(offsets) + 2 * half;
+      STN_UNROLL
+      for (int k = 0; k < Rows; ++k) {
+        const auto pair = [&](int i) STN_LAMBDA {
+          return _mm256_set1_pd(word_at<double>(row[k] + offset[i]));
+        };
+        four[half][k] = Floats(_mm256_blend_pd(_mm256_blend_pd(pair(0), pair(1), 2),
+                                               _mm256_blend_pd(pair(4), pair(5), 8), 12));
+      }
+    }
+    STN_UNROLL
+    for (int k = 0; k < Rows; ++k) {
+      value[2 * k] = _mm256_shuffle_ps(four[0][k], four[1][k], 0x88);
+      value[2 * k + 1] = _mm256_shuffle_ps(four[0][k], four[1][k], 0xdd);
+    }
+    return;
+  }
+#endif
+  STN_UNROLL
+  for (int k = 0; k < Rows; ++k)
+    gather_pairs<R>(row[k], lanes_in_memory(offsets), value[2 * k], value[2 * k + 1]);
 }
 
 }  // namespace stn

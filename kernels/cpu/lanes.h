@@ -121,6 +121,22 @@ STN_INLINE Vec<i64> to_index(Doubles x) {
   return Vec<i64>(x + 0x1p52) & 0xfffffffffffff;
 }
 
+template <class V>
+STN_INLINE bool any_nan(V x) {
+#if defined(STN_AVX512)
+  if constexpr (sizeof(Lane<V>) == 4)
+    return _mm512_cmp_ps_mask(x, x, _CMP_UNORD_Q);
+  else
+    return _mm512_cmp_pd_mask(x, x, _CMP_UNORD_Q);
+#elif defined(STN_AVX2)
+  return _mm256_movemask_ps(Floats(x != x));
+#elif defined(STN_NEON)
+  return vmaxvq_u32(uint32x4_t(x != x));
+#else
+  return x[0] != x[0];
+#endif
+}
+
 // Whether any lane differs from zero. NaN does.
 template <class V>
 STN_INLINE bool any_nonzero(V x) {
@@ -147,11 +163,6 @@ STN_INLINE V shuffle(V a, V b, std::integer_sequence<int, I...>) {
   return __builtin_shuffle(a, b, Bits{Lane<Bits>(Pick::from(I, kWidth<V>))...});
 #endif
 }
-// Lane i of the result is lane Pick::from(i, width) of a followed by b.
-template <class Pick, class V>
-STN_INLINE V shuffle(V a, V b) {
-  return shuffle<Pick>(a, b, std::make_integer_sequence<int, kWidth<V>>{});
-}
 
 template <int First>
 struct EverySecond {
@@ -161,6 +172,10 @@ template <int Half>
 struct Zip {
   static constexpr int from(int i, int n) { return (Half * n + i) / 2 + (Half * n + i) % 2 * n; }
 };
+template <int First>
+struct Alternate {
+  static constexpr int from(int i, int n) { return i - i % 2 + First + i % 2 * n; }
+};
 struct Reverse {
   static constexpr int from(int i, int n) { return n - 1 - i; }
 };
@@ -168,6 +183,21 @@ template <int Distance>
 struct Swap {
   static constexpr int from(int i, int) { return i ^ Distance; }
 };
+
+// Lane i of the result is lane Pick::from(i, width) of a followed by b.
+template <class Pick, class V>
+STN_INLINE V shuffle(V a, V b) {
+#if defined(STN_AVX2)
+  // GCC makes these of two full permutes and a blend, which is slow on AMD.
+  constexpr bool evens = std::is_same_v<Pick, EverySecond<0>>,
+                 odds = std::is_same_v<Pick, EverySecond<1>>;
+  if constexpr (kWidth<V> == 8 && sizeof(V) == 32 && (evens || odds)) {
+    const Floats halves = _mm256_shuffle_ps(Floats(a), Floats(b), evens ? 0x88 : 0xdd);
+    return V(_mm256_permute4x64_pd(Doubles(halves), 0xd8));
+  }
+#endif
+  return shuffle<Pick>(a, b, std::make_integer_sequence<int, kWidth<V>>{});
+}
 
 // Lane i of the result is lane from[i] of a followed by b, for a `from` known only at run time.
 template <class V>

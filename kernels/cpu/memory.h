@@ -9,31 +9,29 @@
 
 namespace stn {
 
-// memcpy for up to 64 bytes, without the call.
-STN_INLINE void copy_few(void* to, const void* from, int bytes) {
-#if defined(STN_AVX512)
-  const __mmask64 mask = _bzhi_u64(~0ULL, bytes);
-  _mm512_mask_storeu_epi8(to, mask, _mm512_maskz_loadu_epi8(mask, from));
-#else
-  const auto both_ends = [&](int size) STN_LAMBDA {
-    memcpy(to, from, size);
-    memcpy(static_cast<char*>(to) + bytes - size, static_cast<const char*>(from) + bytes - size,
-           size);
-  };
-  if (bytes > 64) __builtin_unreachable();
-  if (bytes >= 32)
-    both_ends(32);
-  else if (bytes >= 16)
-    both_ends(16);
-  else if (bytes >= 8)
-    both_ends(8);
-  else if (bytes >= 4)
-    both_ends(4);
-  else if (bytes >= 2)
-    both_ends(2);
-  else if (bytes == 1)
-    memcpy(to, from, 1);
-#endif
+// Stores fewer than all lanes, a power of two at a time. Before AVX-512, masked stores are slow.
+template <class V>
+STN_INLINE void store_some(char* to, V x, i64 count) {
+  if constexpr (kWidth<V> > 1) {
+    Vec<Lane<V>, kWidth<V> / 2> low, high;
+    memcpy(&low, &x, sizeof low);
+    memcpy(&high, reinterpret_cast<char*>(&x) + sizeof low, sizeof high);
+    if (count & kWidth<V> / 2) {
+      memcpy(to, &low, sizeof low);
+      to += sizeof low;
+      low = high;
+    }
+    store_some(to, low, count);
+  }
+}
+
+template <class V>
+__attribute__((noinline)) V load_some(const char* from, i64 count) {
+  return make_lanes<V>([&](int i) STN_LAMBDA {
+    Lane<V> lane{};
+    if (i < count) memcpy(&lane, from + i * sizeof lane, sizeof lane);
+    return lane;
+  });
 }
 
 // The first `count` lanes, and zeros after them. A count past either end means all or none.
@@ -44,25 +42,18 @@ STN_INLINE V load_raw(const void* from, i64 count = kWidth<V>) {
     memcpy(&x, from, sizeof x);
     return x;
   }
-  const int bytes = int(larger<i64>(count, 0) * sizeof(Lane<V>));
 #if defined(STN_AVX512)
-  const u64 mask = _bzhi_u64(~0ULL, bytes);
+  const u64 mask = _bzhi_u64(~0ULL, int(larger<i64>(count, 0) * sizeof(Lane<V>)));
   if constexpr (sizeof x == 64) return V(_mm512_maskz_loadu_epi8(mask, from));
   if constexpr (sizeof x == 32) return V(_mm256_maskz_loadu_epi8(__mmask32(mask), from));
   if constexpr (sizeof x == 16) return V(_mm_maskz_loadu_epi8(__mmask16(mask), from));
 #elif defined(STN_AVX2)
   if constexpr (sizeof x == 32 && sizeof(Lane<V>) >= 4) {
-    const Vec<i32> mask = lane_numbers<Vec<i32>>() < bytes / 4;
+    const Vec<i32> mask = lane_numbers<Vec<i32>>() / i32(sizeof(Lane<V>) / 4) < i32(count);
     return V(_mm256_maskload_ps(static_cast<const float*>(from), __m256i(mask)));
   }
 #endif
-  alignas(64) char staged[sizeof x < 64 ? 64 : sizeof x] = {};
-  if constexpr (sizeof x <= 64)
-    copy_few(staged, from, bytes);
-  else
-    memcpy(staged, from, bytes);
-  memcpy(&x, staged, sizeof x);
-  return x;
+  return load_some<V>(static_cast<const char*>(from), count);
 }
 
 template <class V>
@@ -71,19 +62,14 @@ STN_INLINE void store_raw(void* to, V x, i64 count = kWidth<V>) {
     memcpy(to, &x, sizeof x);
     return;
   }
-  const int bytes = int(larger<i64>(count, 0) * sizeof(Lane<V>));
+  if (count <= 0) return;
 #if defined(STN_AVX512)
-  const u64 mask = _bzhi_u64(~0ULL, bytes);
+  const u64 mask = _bzhi_u64(~0ULL, int(count * sizeof(Lane<V>)));
   if constexpr (sizeof x == 64) return _mm512_mask_storeu_epi8(to, mask, __m512i(x));
   if constexpr (sizeof x == 32) return _mm256_mask_storeu_epi8(to, __mmask32(mask), __m256i(x));
   if constexpr (sizeof x == 16) return _mm_mask_storeu_epi8(to, __mmask16(mask), __m128i(x));
 #endif
-  alignas(64) char staged[sizeof x < 64 ? 64 : sizeof x];
-  memcpy(staged, &x, sizeof x);
-  if constexpr (sizeof x <= 64)
-    copy_few(to, staged, bytes);
-  else
-    memcpy(to, staged, bytes);
+  store_some(static_cast<char*>(to), x, count);
 }
 
 template <class R, class T>
@@ -107,15 +93,21 @@ __attribute__((noinline)) Vec<R> load_spread(const T* from, i64 stride, i64 coun
 
 template <class R, class T>
 STN_INLINE Vec<R> load_strided(const T* from, i64 stride, i64 count) {
-  return stride == 1 ? load<R>(from, count) : load_spread<R>(from, stride, count);
+  return __builtin_expect(stride == 1, 1) ? load<R>(from, count)
+                                          : load_spread<R>(from, stride, count);
+}
+
+template <class T, class V>
+__attribute__((noinline)) void store_spread(T* to, i64 stride, V x, i64 count) {
+  Raw<T> lanes[kWidth<V>];
+  store_raw(lanes, narrow<T>(x));
+  for (i64 i = 0; i < smaller<i64>(count, kWidth<V>); ++i) to[i * stride] = bit_cast<T>(lanes[i]);
 }
 
 template <class T, class V>
 STN_INLINE void store_strided(T* to, i64 stride, V x, i64 count) {
-  if (stride == 1) return store(to, x, count);
-  Raw<T> lanes[kWidth<V>];
-  store_raw(lanes, narrow<T>(x));
-  for (i64 i = 0; i < smaller<i64>(count, kWidth<V>); ++i) to[i * stride] = bit_cast<T>(lanes[i]);
+  if (__builtin_expect(stride == 1, 1)) return store(to, x, count);
+  store_spread(to, stride, x, count);
 }
 
 // Converts `total` consecutive elements, by way of R.

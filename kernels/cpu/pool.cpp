@@ -23,8 +23,13 @@ bool use_rows(const PoolParams& p) {
   return few_channels && p.dtype != kInt64 && !has_huge_planes(p);
 }
 
-bool use_global(const PoolParams& p) {
-  return p.channels == 1 && out_plane(p) == 1 && p.axis[0].kernel == 0;
+bool is_global(const PoolParams& p) { return out_plane(p) == 1 && p.axis[0].kernel == 0; }
+
+bool has_long_windows(const PoolParams& p) {
+  const Window& w = p.axis[0];
+  const bool long_1d =
+      w.kernel == 0 && w.in >= 16 * w.out && is_absent(p.axis[1]) && is_absent(p.axis[2]);
+  return p.channels == 1 && (is_global(p) || long_1d);
 }
 
 }  // namespace
@@ -41,11 +46,11 @@ void max_pool_grad(const PoolParams& p, In grad, In indices, Out input_grad) {
 }
 
 void avg_pool(const PoolParams& p, In input, Out output) {
-  (use_global(p) ? global::avg_pool : STN_CHOOSE(avg_pool))(p, input, output);
+  (has_long_windows(p) ? global::avg_pool : STN_CHOOSE(avg_pool))(p, input, output);
 }
 
 void avg_pool_grad(const PoolParams& p, In grad, Out input_grad) {
-  (use_global(p) ? global::avg_pool_grad : STN_CHOOSE(avg_pool_grad))(p, grad, input_grad);
+  (is_global(p) ? global::avg_pool_grad : STN_CHOOSE(avg_pool_grad))(p, grad, input_grad);
 }
 
 }  // namespace stn

@@ -3,7 +3,7 @@
 //   pool_rows.cpp      contiguous tensors, and channels_last with few channels: lanes along rows
 //   pool_channels.cpp  channels_last, with channels in the lanes; also int64 and huge planes
 //   pool_halve.cpp     windows of 2 or 2x2 and stride 2, by far the most common, in either layout
-//   pool_global.cpp    the average of a whole contiguous plane
+//   pool_global.cpp    averages of whole planes, or of long stretches of a 1D one
 #pragma once
 
 #include <vector>

@@ -1,4 +1,5 @@
-// The average of each whole plane of a contiguous tensor.
+// Adaptive averages whose windows are long stretches of memory. The gradient is for whole planes
+// only, in either layout.
 #include "cpu/pool.h"
 
 namespace stn::global {
@@ -21,7 +22,7 @@ STN_INLINE R sum_block(const T* from, i64 total) {
 template <class F>
 void for_each_plane(const PoolParams& p, F body) {
   with_float(p.dtype, [&](auto tag) {
-    parallel_for(p.planes, threads_for(p.planes * (20 + 0.1 * in_plane(p))),
+    parallel_for(p.planes, threads_for(p.planes * (20 + 0.1 * in_plane(p) * p.channels)),
                  [&](i64 begin, i64 end) {
                    for (i64 plane = begin; plane < end; ++plane) body(tag, plane);
                  });
@@ -31,27 +32,44 @@ void for_each_plane(const PoolParams& p, F body) {
 }  // namespace
 
 void avg_pool(const PoolParams& p, In input, Out output) {
-  for_each_plane(p, [=, size = in_plane(p)](auto tag, i64 plane) STN_LAMBDA {
+  PoolParams flat = p;
+  flat.axis[0].in = in_plane(p);
+  const Spans windows(flat, 0, Spans::kWindows);
+  for_each_plane(p, [=, &windows, size = in_plane(p), outputs = out_plane(p)](
+                        auto tag, i64 plane) STN_LAMBDA {
     using T = typename decltype(tag)::type;
     constexpr i64 kBlock = 4096;  // summed in double from there on, so a large plane loses nothing
-    double sum = 0;
-    for (i64 i = 0; i < size; i += kBlock) {
-      sum += sum_block<Compute<T>>(static_cast<const T*>(input) + plane * size + i,
-                                   smaller(kBlock, size - i));
+    for (i64 o = 0; o < outputs; ++o) {
+      const Span<i64> window = windows[o];
+      const T* from = static_cast<const T*>(input) + plane * size + window.first;
+      double sum = 0;
+      for (i64 i = 0; i < window.count; i += kBlock)
+        sum += sum_block<Compute<T>>(from + i, smaller(kBlock, window.count - i));
+      write(static_cast<T*>(output) + plane * outputs + o, sum / double(window.count));
     }
-    write(static_cast<T*>(output) + plane, sum / double(size));
   });
 }
 
 void avg_pool_grad(const PoolParams& p, In grad, Out input_grad) {
-  for_each_plane(p, [=, size = in_plane(p)](auto tag, i64 plane) STN_LAMBDA {
+  for_each_plane(p, [=, C = p.channels, pixels = in_plane(p)](auto tag, i64 plane) STN_LAMBDA {
     using T = typename decltype(tag)::type;
     using R = Compute<T>;
-    const auto share =
-        narrow<T>(splat<Vec<R>>(read<R>(static_cast<const T*>(grad) + plane) / R(size)));
+    const T* g = static_cast<const T*>(grad) + plane * C;
+    const i64 size = pixels * C;
     T* to = static_cast<T*>(input_grad) + plane * size;
-    for_each_vector<kLanes<R>>(
-        size, [&](i64 i, i64 count) STN_LAMBDA { store_raw(to + i, share, count); });
+    if (C == 1) {
+      const auto share = narrow<T>(splat<Vec<R>>(read<R>(g) / R(pixels)));
+      return for_each_vector<kLanes<R>>(
+          size, [&](i64 i, i64 count) STN_LAMBDA { store_raw(to + i, share, count); });
+    }
+    for_each_vector<kLanes<R>>(C, [&](i64 c, i64 count) STN_LAMBDA {
+      store(to + c, load<R>(g + c, count) / R(pixels), count);
+    });
+    // The first pixel is copied onwards, in pieces that double while they fit the cache.
+    for (i64 done = C, piece = C; done < size; done += piece) {
+      if (done <= 2048) piece = done;
+      memcpy(to + done, to, smaller(piece, size - done) * sizeof(T));
+    }
   });
 }
 

@@ -12,10 +12,13 @@ struct Copier {
 
   U* to;
   i64 rows, to_stride, from_stride;
+  // From the input to the same place in the next task. Hardware prefetchers lose track of a
+  // pattern that runs backwards in part.
+  i64 ahead = 0;
 
   // Calls move(to, from, i, count) to cover `total` words of every row. A last vector that
   // overlaps the one before it is quicker than a partial one.
-  template <class F>
+  template <bool Reversed = false, class F>
   STN_INLINE void cover(const U* from, i64 total, F move) const {
     const Copier c = *this;
     for (i64 row = 0; row < c.rows; ++row) {
@@ -25,7 +28,11 @@ struct Copier {
         move(out, in, i64(0), total);
         continue;
       }
-      for (i64 i = 0; i + L < total; i += L) move(out, in, i, i64(L));
+      const U* coming = in + c.ahead - (Reversed ? total - 1 : 0);
+      for (i64 i = 0; i + L < total; i += L) {
+        if (Reversed || c.from_stride < 0) __builtin_prefetch(coming + i);
+        move(out, in, i, i64(L));
+      }
       move(out, in, total - L, i64(L));
     }
   }
@@ -48,10 +55,29 @@ struct Copier {
 
   // to[i] = last[-i], for at least L words.
   void reversed(const U* last, i64 total) const {
-    cover(last, total, [](U* out, const U* in, i64 i, i64) STN_LAMBDA {
+    cover<true>(last, total, [](U* out, const U* in, i64 i, i64) STN_LAMBDA {
       const V x = load_raw<V>(in - i - (L - 1));
       store_raw(out + i, shuffle<Reverse>(x, x));
     });
+  }
+
+  // The same for cells narrower than a vector. Whole vectors are moved where their excess stays in
+  // the row, as the next cell overwrites it.
+  void reversed_cells(const U* last, i64 length, i64 cell) const {
+    const i64 margin = ceil_div<i64>(L, cell), stop = length - margin;
+    for (i64 row = 0; row < rows; ++row) {
+      U* out = to + row * to_stride;
+      const U* in = last + row * from_stride;
+      const i64 coming = ahead;
+      for (i64 i = 0; i < length; ++i, out += cell, in -= cell) {
+        if (i < margin || i >= stop) {
+          store_raw(out, load_raw<V>(in, cell), cell);
+        } else {
+          __builtin_prefetch(in + coming);
+          store_raw(out, load_raw<V>(in));
+        }
+      }
+    }
   }
 
   // `length` cells of each row, `step` apart in the input. The longer side is the inner loop.
@@ -59,7 +85,7 @@ struct Copier {
     const bool tall = rows > length;
     for (i64 k = 0; k < (tall ? length : rows); ++k) {
       const Copier line = tall ? Copier{to + k * cell, rows, to_stride, from_stride}
-                               : Copier{to + k * to_stride, length, cell, step};
+                               : Copier{to + k * to_stride, length, cell, step, ahead};
       const U* in = from + k * (tall ? step : from_stride);
       if (cell > 1) {
         Copier(line).forward(in, cell);
@@ -74,6 +100,8 @@ struct Copier {
       forward(from, length * cell);
     else if (cell == 1 && step == -1 && length >= L)
       reversed(from, length);
+    else if (cell < L && step == -cell && length >= L)
+      reversed_cells(from, length, cell);
     else
       cells(from, length, cell, step);
   }
@@ -88,6 +116,8 @@ void remap_words(const RemapParams& p, const U* input, U* output) {
   // Long rows are cut into pieces, so that threads can share them.
   const i64 piece = larger<i64>(1, 32768 / cell), pieces = ceil_div(x.out, piece);
   const i64 parts = pieces * ceil_div(y.out, planes.band);
+  const i64 ahead = words * (parts > 1 || planes.outer_rank == 0 ? planes.band * y.stride
+                                                                 : planes.outer[0].stride);
   const int threads = threads_for(double(planes.count) * y.out * (4 + 0.05 * length * sizeof(U)));
 
   parallel_for(planes.count * parts, threads, [&](i64 begin, i64 end) {
@@ -110,7 +140,7 @@ void remap_words(const RemapParams& p, const U* input, U* output) {
       for (const Segment& rows : down) {
         for (const Segment& s : across) {
           const Copier<U, words> copier{output + (plane * y.out + rows.out) * length + s.out * cell,
-                                        rows.length, length, rows.step * y.stride * words};
+                                        rows.length, length, rows.step * y.stride * words, ahead};
           if (blank || rows.in < 0 || s.in < 0) {
             copier.fill(p.value, s.length * cell);
           } else {

@@ -1,8 +1,10 @@
 // The sampler's forward pass: grid_sample and warp.
+#include "cpu/interpolate.h"
 #include "cpu/kernels.h"
-#include "cpu/stencil.h"
+#include "cpu/prefetch.h"
 
 namespace stn {
+
 namespace {
 
 template <class S>
@@ -12,19 +14,22 @@ using TileOf = Tile<typename S::R, S::D>;
 template <class S, class T>
 __attribute__((noinline)) void sample_plane(const SampleParams& p, const TileOf<S>& tile,
                                             const Stencils<S>& stencils, const T* plane,
-                                            const T* next_plane, T* out) {
+                                            Upcoming<T> upcoming, T* out) {
   const PlaneStrides strides(p);
-  const i64 step = p.out_point_stride;
+  const i64 step = p.out_point_stride, ahead = tile.ahead * step;
   for (int r = 0, runs = tile.runs; r < runs; ++r) {
     const Stencil<S>& stencil = stencils.run[r];
+    T* to = out + tile.first[r] * step;
+    __builtin_prefetch(to + ahead, 1);
+    upcoming.stream(r);
     typename S::V sum = stencil.background;
     if (stencils.touches_image[r]) {
-      if (next_plane) stencil.prefetch(next_plane, strides);
+      upcoming.follow(stencil, strides);
       typename S::V value[S::kTaps];
       fetch_run(plane, strides, stencil, value);
-      sum = interpolate<kValue>(value, stencil.weight, stencil.slope, sum);
+      sum = interpolate_value(value, stencil.weight, sum);
     }
-    store_strided(out + tile.first[r] * step, step, sum, tile.count[r]);
+    store_strided(to, step, sum, tile.count[r]);
   }
 }
 
@@ -35,15 +40,16 @@ void sample_channels(const SampleParams& p, const TileOf<S>& tile, const Stencil
   using V = typename S::V;
   const i64 channels = p.channels, step = p.out_channel_stride, point_stride = p.out_point_stride;
   for (int r = 0; r < tile.runs; ++r) {
+    if (r + 4 < tile.runs) prefetch_channels(stencils.run[r + 4], image);
     for (int lane = 0, lanes = tile.count[r]; lane < lanes; ++lane) {
-      const Point<S> point(stencils.run[r], lane, false);
+      const Point<S> point(stencils.run[r], lane);
       const V background = splat<V>(stencils.run[r].background[lane]);
       T* to = out + (tile.first[r] + lane) * point_stride;
       for_each_vector<S::L>(channels, [&](i64 c, i64 count) STN_LAMBDA {
         V value[S::kTaps];
         point.fetch(image + c, count, value);
-        store_strided(to + c * step, step,
-                      interpolate<kValue>(value, point.weight, point.slope, background), count);
+        store_strided(to + c * step, step, interpolate_value(value, point.weight, background),
+                      count);
       });
     }
   }
@@ -77,14 +83,14 @@ void sample_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>
     if constexpr (!copies && !S::kPaired) {
       if (across_channels(p)) return sample_channels(p, tile, stencils, image, out);
     }
-    stencils.prefetch(p, tile, image + first * p.image_channel_stride);
+    prefetch_tile(p, tile, stencils, image + first * p.image_channel_stride);
+    const Passes passes(p, tile, n, first, end);
     for (i64 c = first; c < end; ++c) {
       const T* plane = image + c * p.image_channel_stride;
       if constexpr (copies)
         copy_plane(p, tile, stencils, plane, out + c * p.out_channel_stride);
       else
-        sample_plane(p, tile, stencils, plane,
-                     c + 1 < end ? plane + p.image_channel_stride : nullptr,
+        sample_plane(p, tile, stencils, plane, passes.upcoming(plane, c),
                      out + c * p.out_channel_stride);
     }
   };

@@ -4,7 +4,7 @@
 // different images or channels, and when those are too few, private copies that are summed at the
 // end.
 #include "cpu/kernels.h"
-#include "cpu/stencil.h"
+#include "cpu/prefetch.h"
 
 namespace stn {
 namespace {
@@ -12,57 +12,83 @@ namespace {
 template <class S>
 using TileOf = Tile<typename S::R, S::D>;
 
-// Lanes hold points. Two of them may hit one pixel, so the additions are scalar.
+// Adds `Count` groups of `Width` consecutive numbers to a plane, in each of `Rows` rows. Two groups
+// may overlap, so they go one by one. All offsets are read first, as a load that follows these
+// stores may have to wait for them.
+template <int Count, int Rows, int Width, class R, class Offset, class Share>
+STN_INLINE void add_in_turn(R* plane, PlaneStrides strides, Offset offset_of, Share share_of) {
+  using Group = Vec<R, Width>;
+  i64 offset[Count];
+  STN_UNROLL
+  for (int i = 0; i < Count; ++i) offset[i] = offset_of(i);
+  STN_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    R* origin = plane + strides.of_row(row);
+    STN_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      store_raw(origin + offset[i],
+                load_raw<Group>(origin + offset[i]) + load_raw<Group>(share_of(i, row)));
+    }
+  }
+}
+
+// Lanes hold points. Idle lanes add zero to a pixel of the image.
 template <class S, class T>
 __attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf<S>& tile,
                                              const Stencils<S>& stencils, const T* grad,
                                              typename S::R* plane) {
   using R = typename S::R;
   using V = typename S::V;
+  constexpr int kRows = S::kPaired ? S::kTaps / 2 : 1, kBatch = 8,
+                kLanesAtOnce = S::L < kBatch ? S::L : kBatch;
   const PlaneStrides strides(p);
-  const i64 step = p.out_point_stride;
-  constexpr int kRows = S::kPaired ? S::kTaps / 2 : 1;
-  V pairs[kTileRuns<R>][kRows][2];
-  int live[kTileRuns<R>], lives = 0;
-  for (int r = 0; r < tile.runs; ++r) {
+  const i64 step = p.out_point_stride, ahead = tile.ahead * step;
+  struct Pairs {
+    IndexVec<R> offset;
+    V share[kRows][2];
+  } pairs[kTileRuns<R>];
+  int live = 0;
+  for (int r = 0, runs = tile.runs; r < runs; ++r) {
+    const T* from = grad + tile.first[r] * step;
+    __builtin_prefetch(from + ahead);
     if (!stencils.touches_image[r]) continue;
     const Stencil<S>& stencil = stencils.run[r];
-    stencil.prefetch(plane, strides);
-    const int count = tile.count[r];
-    const V g = load_strided<R>(grad + tile.first[r] * step, step, count);
+    prefetch_run(stencil, plane, strides);
+    const V g = load_strided<R>(from, step, tile.count[r]);
     if constexpr (S::kPaired) {
-      V share[S::kTaps];
-      STN_UNROLL
-      for (int tap = 0; tap < S::kTaps; ++tap) share[tap] = weigh(stencil.tap_weight(tap), g, V{});
       STN_UNROLL
       for (int row = 0; row < kRows; ++row) {
-        pairs[r][row][0] = shuffle<Zip<0>>(share[2 * row], share[2 * row + 1]);
-        pairs[r][row][1] = shuffle<Zip<1>>(share[2 * row], share[2 * row + 1]);
+        const V left = weigh(stencil.tap_weight(2 * row), g, V{}),
+                right = weigh(stencil.tap_weight(2 * row + 1), g, V{});
+        pairs[live].share[row][0] = shuffle<Zip<0>>(left, right);
+        pairs[live].share[row][1] = shuffle<Zip<1>>(left, right);
       }
-      live[lives++] = r;
+      pairs[live++].offset = stencil.offset[0][0];
     } else {
 #pragma GCC unroll 1
       for (int tap = 0; tap < S::kTaps; ++tap) {
         const V share = weigh(stencil.tap_weight(tap), g, V{});
         const auto offset = stencil.tap_offset(tap);
-        for (int lane = 0; lane < count; ++lane) plane[offset[lane]] += share[lane];
+        const auto* offsets = lanes_in_memory(offset);
+        const R* shares = lanes_in_memory(share);
+        for (int lane = 0; lane < S::L; lane += kLanesAtOnce) {
+          add_in_turn<kLanesAtOnce, 1, 1>(
+              plane, strides, [&](int i) STN_LAMBDA { return offsets[lane + i]; },
+              [&](int i, int) STN_LAMBDA { return shares + lane + i; });
+        }
       }
     }
   }
   if constexpr (S::kPaired) {
     // Loading a pair that half overlaps one just stored stalls, and neighbouring points' pairs do
-    // overlap. So the same lane of every run goes first. Idle lanes add zero.
-    using Pair = Vec<R, 2>;
+    // overlap. So the same lane of every run goes first.
+    for (; live % kBatch; ++live) memset(pairs + live, 0, sizeof(Pairs));
     for (int lane = 0; lane < S::L; ++lane) {
-      for (int i = 0; i < lives; ++i) {
-        const int r = live[i];
-        R* corner = plane + stencils.run[r].offset[0][0][lane];
-        STN_UNROLL
-        for (int row = 0; row < kRows; ++row) {
-          R* to = corner + (row & 1) * strides.row + (row >> 1) * strides.slice;
-          const R* share = reinterpret_cast<const R*>(pairs[r][row]) + 2 * lane;
-          store_raw(to, load_raw<Pair>(to) + load_raw<Pair>(share));
-        }
+      for (const Pairs* batch = pairs; batch < pairs + live; batch += kBatch) {
+        add_in_turn<kBatch, kRows, 2>(
+            plane, strides, [&](int i) STN_LAMBDA { return batch[i].offset[lane]; },
+            [&](int i, int row)
+                STN_LAMBDA { return reinterpret_cast<const R*>(batch[i].share[row]) + 2 * lane; });
       }
     }
   }

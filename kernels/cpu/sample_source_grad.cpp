@@ -1,6 +1,7 @@
 // The gradient of the sampler's grid or matrix. A matrix's is reduced tile by tile, with no grid.
+#include "cpu/interpolate.h"
 #include "cpu/kernels.h"
-#include "cpu/stencil.h"
+#include "cpu/prefetch.h"
 
 namespace stn {
 namespace {
@@ -21,16 +22,18 @@ class TileGradient {
     coordinates.move_to(s, t);
     stencils_.template find<true>(p_, coordinates.tile);
     for (int r = 0, runs = coordinates.tile.runs; r < runs; ++r) {
-      for (int a = 0; a < D; ++a) grad[r][a] = V{};
+      // In nearest mode nothing has a slope, and only a poisoned point's NaN remains.
+      STN_UNROLL
+      for (int a = 0; a < D; ++a) grad[r][a] = S::K == 1 ? stencils_.slopes[r].background[a] : V{};
     }
     const bool shared = p_.source.batch == 1;
     with_float(p_.dtype, [&](auto tag) {
       using T = typename decltype(tag)::type;
-      if constexpr (sizeof(T) <= sizeof(R)) {
+      if constexpr (S::K > 1 && sizeof(T) <= sizeof(R)) {
         for (i64 n = s; n < (shared ? p_.batch : s + 1); ++n) {
           add_image(
               static_cast<const T*>(image_) + (p_.image_batch == 1 ? 0 : n) * p_.image_batch_stride,
-              static_cast<const T*>(out_grad_) + n * p_.out_batch_stride, first, end);
+              static_cast<const T*>(out_grad_) + n * p_.out_batch_stride, n, first, end);
         }
       }
     });
@@ -42,10 +45,9 @@ class TileGradient {
       const Matrix<R, D> matrix = coordinates.matrix;
       for (int r = 0; r < tile.runs; ++r)
         matrix.projective_backward(tile.position[r], tile.point[r], grad[r]);
+      sum.template add_rows<1>(D, tile, grad);
     }
-    for (int a = 0; a < matrix_rows(p_.source); ++a) {
-      sum.add_row(a, tile, [&](int r) STN_LAMBDA { return grad[r][a]; });
-    }
+    sum.template add_rows<D>(0, tile, grad);
   }
 
   Coordinates<R, D> coordinates;
@@ -53,41 +55,42 @@ class TileGradient {
 
  private:
   template <class T>
-  void add_image(const T* image, const T* out_grad, i64 first, i64 end) {
+  void add_image(const T* image, const T* out_grad, i64 n, i64 first, i64 end) {
     if constexpr (!S::kPaired) {
       if (across_channels(p_)) return add_channels(image, out_grad);
     }
-    stencils_.prefetch(p_, coordinates.tile, image + first * p_.image_channel_stride);
+    prefetch_tile(p_, coordinates.tile, stencils_, image + first * p_.image_channel_stride);
+    const Passes passes(p_, coordinates.tile, n, first, end);
     for (i64 c = first; c < end; ++c) {
       const T* plane = image + c * p_.image_channel_stride;
-      prefetch_points(coordinates.tile, out_grad + c * p_.out_channel_stride, p_.out_point_stride);
-      add_plane(plane, c + 1 < end ? plane + p_.image_channel_stride : nullptr,
-                out_grad + c * p_.out_channel_stride);
+
+      add_plane(plane, passes.upcoming(plane, c), out_grad + c * p_.out_channel_stride);
     }
   }
 
   // Lanes hold points.
   template <class T>
-  __attribute__((noinline)) void add_plane(const T* plane, const T* next_plane, const T* out_grad) {
+  __attribute__((noinline)) void add_plane(const T* plane, Upcoming<T> upcoming,
+                                           const T* out_grad) {
     const Tile<R, D>& tile = coordinates.tile;
     const PlaneStrides strides(p_);
-    const i64 step = p_.out_point_stride;
+    const i64 step = p_.out_point_stride, ahead = tile.ahead * step;
     for (int r = 0, runs = tile.runs; r < runs; ++r) {
       const Stencil<S>& stencil = stencils_.run[r];
-      const V g = load_strided<R>(out_grad + tile.first[r] * step, step, tile.count[r]);
-      V slope[D];
-      STN_UNROLL
-      for (int a = 0; a < D; ++a) slope[a] = stencil.background_slope[a];
-      if (S::K > 1 && stencils_.touches_image[r]) {
-        if (next_plane) stencil.prefetch(next_plane, strides);
+      const Slopes<S>& slopes = stencils_.slopes[r];
+      const T* from = out_grad + tile.first[r] * step;
+      __builtin_prefetch(from + ahead);
+      upcoming.stream(r);
+      const V g = load_strided<R>(from, step, tile.count[r]);
+      if (stencils_.touches_image[r]) {
+        upcoming.follow(stencil, strides);
         V value[S::kTaps];
         fetch_run(plane, strides, stencil, value);
-        for_each_constant<D>([&](auto a) STN_LAMBDA {
-          slope[a] = interpolate<a>(value, stencil.weight, stencil.slope, slope[a]);
-        });
+        add_derivatives(value, stencil.weight, slopes, g, grad[r]);
+      } else {
+        STN_UNROLL
+        for (int a = 0; a < D; ++a) grad[r][a] = weigh(slopes.background[a], g, grad[r][a]);
       }
-      STN_UNROLL
-      for (int a = 0; a < D; ++a) grad[r][a] = weigh(slope[a], g, grad[r][a]);
     }
   }
 
@@ -98,22 +101,26 @@ class TileGradient {
     const i64 channels = p_.channels, step = p_.out_channel_stride;
     for (int r = 0; r < tile.runs; ++r) {
       const Stencil<S>& stencil = stencils_.run[r];
+      if (r + 4 < tile.runs) prefetch_channels(stencils_.run[r + 4], image);
       R total[D][S::L] = {};
       for (int lane = 0; lane < tile.count[r]; ++lane) {
-        const Point<S> point(stencil, lane, true);
+        const Point<S> point(stencil, lane);
+        const Slopes<S> slopes = stencils_.slopes[r].of_lane(lane);
         const T* from = out_grad + (tile.first[r] + lane) * p_.out_point_stride;
         V sum[D] = {};
         for_each_vector<S::L>(channels, [&](i64 c, i64 count) STN_LAMBDA {
           const V g = load_strided<R>(from + c * step, step, count);
           V value[S::kTaps];
           point.fetch(image + c, count, value);
-          for_each_constant<D>([&](auto a) STN_LAMBDA {
-            V slope = splat<V>(stencil.background_slope[a][lane]);
-            slope = interpolate<a>(value, point.weight, point.slope, slope);
-            if (count < S::L) slope = lane_numbers<V>() < R(count) ? slope : V{};
-            sum[a] = weigh(slope, g, sum[a]);
-          });
+          V next[D];
+          STN_UNROLL
+          for (int a = 0; a < D; ++a) next[a] = sum[a];
+          add_derivatives(value, point.weight, slopes, g, next);
+          STN_UNROLL
+          for (int a = 0; a < D; ++a)
+            sum[a] = count >= S::L ? next[a] : lane_numbers<V>() < R(count) ? next[a] : sum[a];
         });
+        STN_UNROLL
         for (int a = 0; a < D; ++a) total[a][lane] = sum_lanes(sum[a]);
       }
       for (int a = 0; a < D; ++a) grad[r][a] += load<R>(total[a]);
@@ -154,6 +161,7 @@ void backward(const SampleParams& p, In grad, In image, In source, Out source_gr
       worker.compute(s, task % tiles, 0, p.channels);
       store_grid(p.source, source_grad, s, worker.coordinates.tile,
                  [&](int r, Vec<R>(&point)[D]) STN_LAMBDA {
+                   STN_UNROLL
                    for (int a = 0; a < D; ++a) point[a] = worker.grad[r][a] * scale[a];
                  });
     }

@@ -28,34 +28,45 @@ struct JoinTriples {
   }
 };
 
-// Reads a tile's points from item n of a grid.
-template <class R, int D>
-void load_grid(const SourceParams& p, const void* grid, i64 n, Tile<R, D>& tile) {
+// Sets a tile's points to finish(entry, r, a) for the entries of a grid's item n.
+template <class R, int D, class F>
+STN_INLINE void load_grid(const SourceParams& p, const void* grid, i64 n, Tile<R, D>& tile,
+                          F finish) {
   using V = Vec<R>;
-  with_float(p.dtype, [&](auto tag) {
+  constexpr int L = kLanes<R>;
+  with_float(p.dtype, [&](auto tag) STN_LAMBDA {
     using T = typename decltype(tag)::type;
-    const i64 step = p.stride[1], component = p.stride[2];
+    const i64 step = p.stride[1], component = p.stride[2], ahead = tile.ahead * step;
     const T* item = static_cast<const T*>(grid) + n * p.stride[0];
+    const bool interleaved = step == D && component == 1;
     for (int r = 0, runs = tile.runs; r < runs; ++r) {
       const T* from = item + tile.first[r] * step;
       const int count = tile.count[r];
-      V* point = tile.point[r];
-      if (step != D || component != 1) {
-        for (int a = 0; a < D; ++a) point[a] = load_strided<R>(from + a * component, step, count);
-        continue;
-      }
-      V part[D];
-      STN_UNROLL
-      for (int i = 0; i < D; ++i)
-        part[i] = load<R>(from + i * kLanes<R>, count * D - i * kLanes<R>);
-      for_each_constant<D>([&](auto a) STN_LAMBDA {
-        if constexpr (D == 2) {
-          point[a] = shuffle<EverySecond<a>>(part[0], part[1]);
-        } else {
-          point[a] = shuffle<SplitTriples<a, true>>(
-              shuffle<SplitTriples<a, false>>(part[0], part[1]), part[2]);
+      V entry[D];
+      if (interleaved && count == L) {
+        V part[D];
+        STN_UNROLL
+        for (int i = 0; i < D; ++i) {
+          if (i * L * sizeof(T) % 64 == 0) __builtin_prefetch(from + ahead + i * L);
+          part[i] = load<R>(from + i * L);
         }
-      });
+        for_each_constant<D>([&](auto a) STN_LAMBDA {
+          if constexpr (D == 2) {
+            entry[a] = shuffle<EverySecond<a>>(part[0], part[1]);
+          } else {
+            entry[a] = shuffle<SplitTriples<a, true>>(
+                shuffle<SplitTriples<a, false>>(part[0], part[1]), part[2]);
+          }
+        });
+      } else {
+        STN_UNROLL
+        for (int a = 0; a < D; ++a) {
+          __builtin_prefetch(from + ahead + a * component);
+          entry[a] = load_strided<R>(from + a * component, step, count);
+        }
+      }
+      STN_UNROLL
+      for (int a = 0; a < D; ++a) tile.point[r][a] = finish(entry[a], r, a);
     }
   });
 }
@@ -79,6 +90,7 @@ STN_INLINE void store_grid(const SourceParams& p, void* grid, i64 n, const Tile<
         continue;
       }
       T* to = item + tile.first[r] * D;
+      __builtin_prefetch(to + tile.ahead * D, 1);
       for_each_constant<D>([&](auto i) STN_LAMBDA {
         Vec<R> part;
         if constexpr (D == 2) {
@@ -123,7 +135,7 @@ class Coordinates {
     const SourceParams& source = p_.source;
     if (source.batch == 1) n = 0;
     if (n == item_ && t == index_) return;
-    if (t != index_) tiling_.lay_out(t, tile);
+    if (t != index_) tiling_.lay_out(t, tile, source.kind != kGrid);
     if (source.kind >= kAffine && n != item_) matrix = load_matrix<R, D>(source, source_, n);
     item_ = n;
     index_ = t;
@@ -135,8 +147,7 @@ class Coordinates {
     } else if (source.kind == kProjective) {
       for (int r = 0; r < runs; ++r) m.projective(tile.position[r], tile.point[r]);
     } else {
-      load_grid(source, source_, n, tile);
-      for (int a = 0; a < D; ++a) scale_grid(a);
+      read_grid(n);
     }
   }
 
@@ -144,16 +155,20 @@ class Coordinates {
   Matrix<R, D> matrix{};
 
  private:
-  void scale_grid(int a) {
-    const Axis<R> axis = image_axis<R>(p_, a);
-    const bool offsets = p_.source.kind == kOffsets;
-    const R scale = R(p_.source.scale[a]);
-    const auto origin =
-        splat<Vec<R>>(offsets ? output_centre<R>(p_.source, a) : R(p_.source.shift[a]));
-    for (int r = 0, runs = tile.runs; r < runs; ++r) {
-      const Vec<R> shift = offsets ? tile.position[r][a] + origin : origin;
-      tile.point[r][a] = grid_to_pixel(tile.point[r][a], scale, shift, axis);
+  void read_grid(i64 n) {
+    const SourceParams& source = p_.source;
+    const bool offsets = source.kind == kOffsets;
+    Axis<R> axis[D];
+    R scale[D], origin[D];
+    for (int a = 0; a < D; ++a) {
+      axis[a] = image_axis<R>(p_, a);
+      scale[a] = R(source.scale[a]);
+      origin[a] = offsets ? output_centre<R>(source, a) : R(source.shift[a]);
     }
+    load_grid(source, source_, n, tile, [&](Vec<R> entry, int r, int a) STN_LAMBDA {
+      const Vec<R> shift = offsets ? tile.position[r][a] + origin[a] : splat<Vec<R>>(origin[a]);
+      return grid_to_pixel(entry, scale[a], shift, axis[a]);
+    });
   }
 
   const SampleParams& p_;
@@ -168,18 +183,23 @@ template <int D>
 struct MatrixGradient {
   double sum[D + 1][D + 1] = {};
 
-  // grad_of(r) is the gradient of row `row`'s product at run r.
-  template <class R, class F>
-  STN_INLINE void add_row(int row, const Tile<R, D>& tile, F grad_of) {
+  // grad[r][i] is the gradient of row i's product at run r. Adds that of `Rows` rows from `first`.
+  template <int Rows, class R, int N>
+  void add_rows(int first, const Tile<R, D>& tile, const Vec<R> (*grad)[N]) {
     using V = Vec<R>;
-    V total[D + 1] = {};
+    V total[Rows][D + 1] = {};
     for (int r = 0, runs = tile.runs; r < runs; ++r) {
-      V grad = grad_of(r);
-      if (tile.count[r] < kLanes<R>) grad = lane_numbers<V>() < R(tile.count[r]) ? grad : V{};
-      add_row_gradient<D>(grad, tile.position[r], total);
+      STN_UNROLL
+      for (int i = 0; i < Rows; ++i) {
+        V g = grad[r][first + i];
+        if (tile.count[r] < kLanes<R>) g = lane_numbers<V>() < R(tile.count[r]) ? g : V{};
+        add_row_gradient<D>(g, tile.position[r], total[i]);
+      }
     }
     STN_UNROLL
-    for (int j = 0; j <= D; ++j) sum[row][j] += sum_lanes(total[j]);
+    for (int k = 0; k < Rows * (D + 1); ++k) {
+      sum[first + k / (D + 1)][k % (D + 1)] += sum_lanes(total[k / (D + 1)][k % (D + 1)]);
+    }
   }
 
   void add(const MatrixGradient& other) {

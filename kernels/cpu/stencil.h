@@ -1,7 +1,6 @@
-// A tile's taps and weights, and the ways of reading the image through them.
+// A tile's taps and weights.
 #pragma once
 
-#include "cpu/gather.h"
 #include "cpu/sources.h"
 
 namespace stn {
@@ -73,9 +72,29 @@ inline double sampling_cycles(const SampleParams& p) {
 struct PlaneStrides {
   i64 row, slice;
   explicit PlaneStrides(const SampleParams& p) : row(p.image_stride[1]), slice(p.image_stride[2]) {}
+
+  // From a point's first pair of taps to its k-th.
+  STN_INLINE i64 of_row(int k) const { return (k & 1) * row + (k >> 1) * slice; }
 };
 
-// The taps of one run.
+// The taps of one run. The slopes are apart, so that the passes without them touch less cache.
+template <class S>
+struct Slopes {
+  typename S::V tap[S::D][S::K];
+  typename S::V background[S::D];
+
+  // One point's, in every lane.
+  STN_INLINE Slopes of_lane(int lane) const {
+    Slopes point;
+    STN_UNROLL
+    for (int i = 0; i < S::D * S::K; ++i) {
+      point.tap[i / S::K][i % S::K] = splat<typename S::V>(tap[i / S::K][i % S::K][lane]);
+      point.background[i / S::K] = splat<typename S::V>(background[i / S::K][lane]);
+    }
+    return point;
+  }
+};
+
 template <class S>
 struct Stencil {
   using V = typename S::V;
@@ -85,8 +104,6 @@ struct Stencil {
   IndexVec<R> offset[S::kOneOffset ? 1 : D][S::kOneOffset ? 1 : K];  // in elements
   V weight[D][K];
   V background;
-  V slope[D][K];
-  V background_slope[D];
 
   STN_INLINE IndexVec<R> tap_offset(int tap) const {
     IndexVec<R> sum = offset[0][S::along(tap, 0)];
@@ -99,19 +116,6 @@ struct Stencil {
     for (int a = 1; a < D; ++a) product *= weight[a][S::along(tap, a)];
     return product;
   }
-
-  // Asks for the pixels of a few lanes ahead of time, since hardware prefetchers don't follow a
-  // rotated row. Over a tile, a few lanes a run reach nearly every cache line that it reads.
-  template <class T>
-  STN_INLINE void prefetch(const T* plane, PlaneStrides strides) const {
-    if constexpr (S::kOneOffset && S::L >= 4) {
-      const auto* lanes = lanes_in_memory(offset[0][0]);
-      const T* last_row = S::kPaired ? plane + strides.row + strides.slice : plane;
-      STN_UNROLL
-      for (int i = 0; i < S::L; i += 4)
-        __builtin_prefetch((i & 4 ? last_row : plane) + lanes[i + 1]);
-    }
-  }
 };
 
 template <class S>
@@ -121,10 +125,11 @@ struct Stencils {
   static constexpr int D = S::D, K = S::K;
 
   Stencil<S> run[kTileRuns<R>];
+  Slopes<S> slopes[kTileRuns<R>];
   bool touches_image[kTileRuns<R>];
 
   // The slopes are for the coordinates' gradient, and the background for everything else.
-  template <bool Slopes>
+  template <bool WithSlopes>
   __attribute__((noinline)) void find(const SampleParams& p, const Tile<R, D>& tile) {
     Axis<R> axis[D];
     Index<R> stride[D];
@@ -137,22 +142,14 @@ struct Stencils {
     // The usual case gets a copy of the loop from which the other options have dropped out.
     if (S::kOneOffset && plain) {
       for (int a = 0; a < D; ++a) axis[a].padding = kConstant;
-      find_all<Slopes>(tile, axis, stride, R(0), R(p.undefined));
+      find_all<WithSlopes>(tile, axis, stride, R(0), R(p.undefined));
     } else {
-      find_all<Slopes>(tile, axis, stride, R(p.fill), R(p.undefined));
+      find_all<WithSlopes>(tile, axis, stride, R(p.fill), R(p.undefined));
     }
   }
 
-  // For a tile's first plane. Each later one is asked for while the one before it is read.
-  template <class T>
-  STN_INLINE void prefetch(const SampleParams& p, const Tile<R, D>& tile, const T* plane) const {
-    if (image_pixels(p) <= 4096) return;  // small images come in memory order
-    const PlaneStrides strides(p);
-    for (int r = 0, runs = tile.runs; r < runs; ++r) run[r].prefetch(plane, strides);
-  }
-
  private:
-  template <bool Slopes>
+  template <bool WithSlopes>
   STN_INLINE void find_all(const Tile<R, D>& tile, const Axis<R> (&axis)[D],
                            const Index<R> (&stride)[D], R fill, R undefined) {
     for (int r = 0, runs = tile.runs; r < runs; ++r) {
@@ -172,79 +169,22 @@ struct Stencils {
           if constexpr (!S::kOneOffset)
             stencil.offset[a][k] = to_index(taps[a].index[k]) * stride[a];
           stencil.weight[a][k] = taps[a].weight[k];
-          if constexpr (Slopes) stencil.slope[a][k] = taps[a].slope[k];
+          if constexpr (WithSlopes) slopes[r].tap[a][k] = taps[a].slope[k];
         }
-        V here = magnitude(taps[a].inside);
-        if constexpr (Slopes) here += magnitude(taps[a].inside_slope);
+        V here = taps[a].inside;
+        if constexpr (WithSlopes) here += magnitude(taps[a].inside_slope);
         reach = a == 0 ? here : smaller(reach, here);
       });
       if constexpr (S::kOneOffset) stencil.offset[0][0] = corner;
       // Cubic weights have both signs, so their sum says nothing.
       touches_image[r] = K == 4 || any_nonzero(reach);
-      if constexpr (Slopes) {
+      if constexpr (WithSlopes) {
         STN_UNROLL
-        for (int a = 0; a < D; ++a) stencil.background_slope[a] = background_slope(taps, a, fill);
+        for (int a = 0; a < D; ++a) slopes[r].background[a] = background_slope(taps, a, fill);
       } else {
         stencil.background = background(taps, fill, undefined);
       }
     }
-  }
-};
-
-// Reads every tap of a run from one channel.
-template <class S, class T>
-STN_INLINE void fetch_run(const T* plane, PlaneStrides strides, const Stencil<S>& stencil,
-                          typename S::V (&value)[S::kTaps]) {
-  using R = typename S::R;
-  if constexpr (S::kPaired) {
-    STN_UNROLL
-    for (int row = 0; row < S::kTaps / 2; ++row) {
-      const T* from = plane + (row & 1) * strides.row + (row >> 1) * strides.slice;
-      gather_pairs<R>(from, lanes_in_memory(stencil.offset[0][0]), value[2 * row],
-                      value[2 * row + 1]);
-    }
-  } else if constexpr (S::K == 1) {
-    value[0] = gather<R>(plane, lanes_in_memory(stencil.offset[0][0]));
-  } else {
-    IndexVec<R> offset[S::kTaps];
-    for (int tap = 0; tap < S::kTaps; ++tap) offset[tap] = stencil.tap_offset(tap);
-#pragma GCC unroll 1
-    for (int tap = 0; tap < S::kTaps; ++tap)
-      value[tap] = gather<R>(plane, lanes_in_memory(offset[tap]));
-  }
-}
-
-// One point of a run, with its weights in every lane, for work across channels.
-template <class S>
-struct Point {
-  using V = typename S::V;
-  using R = typename S::R;
-  static constexpr int D = S::D, K = S::K;
-
-  Index<R> offset[D][K];
-  V weight[D][K];
-  V slope[D][K];
-
-  STN_INLINE Point(const Stencil<S>& stencil, int lane, bool slopes) {
-    STN_UNROLL
-    for (int i = 0; i < D * K; ++i) {
-      offset[i / K][i % K] = S::kOneOffset && i > 0 ? 0 : stencil.offset[i / K][i % K][lane];
-      weight[i / K][i % K] = splat<V>(stencil.weight[i / K][i % K][lane]);
-      slope[i / K][i % K] = slopes ? splat<V>(stencil.slope[i / K][i % K][lane]) : V{};
-    }
-  }
-
-  STN_INLINE i64 tap_offset(int tap) const {
-    i64 sum = 0;
-    STN_UNROLL
-    for (int a = 0; a < D; ++a) sum += offset[a][S::along(tap, a)];
-    return sum;
-  }
-
-  template <class T>
-  STN_INLINE void fetch(const T* channel, i64 count, V (&value)[S::kTaps]) const {
-    STN_UNROLL
-    for (int tap = 0; tap < S::kTaps; ++tap) value[tap] = load<R>(channel + tap_offset(tap), count);
   }
 };
 

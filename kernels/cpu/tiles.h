@@ -18,19 +18,13 @@ template <class R, int D>
 struct Tile {
   using V = Vec<R>;
   int runs;
+  i64 ahead;                    // from its points to those of the next tile
+  float progress;               // the share of the tiles that come before it
   i64 first[kTileRuns<R>];      // a run's first point, counting through the whole output
   int count[kTileRuns<R>];      // its number of points; the lanes past them hold anything
   V position[kTileRuns<R>][D];  // from the output's centre
   V point[kTileRuns<R>][D];     // pixel coordinates, where there is an image
 };
-
-// Asks for a tile's part of an array of points. A box's short rows defeat hardware prefetchers.
-template <class R, int D, class T>
-STN_INLINE void prefetch_points(const Tile<R, D>& tile, const T* points, i64 stride) {
-  for (int r = 0, runs = tile.runs; r < runs; ++r) {
-    __builtin_prefetch(points + (tile.first[r] + tile.count[r] - 1) * stride);
-  }
-}
 
 // A narrow output is cut as one long row, so that no lane idles at a row's end. A wide one is cut
 // into boxes, so that a rotated tile still reads few cache lines.
@@ -39,14 +33,15 @@ class Tiling {
  public:
   static constexpr int L = kLanes<R>;
   static constexpr i64 kPoints = i64(kTileRuns<R>) * L;
-  static constexpr i64 kBox[3] = {D == 2 ? 32 : 16, D == 2 ? kPoints / 32 : 8,
-                                  D == 2 ? 1 : kPoints / 128};
+  static constexpr i64 kBox[3] = {D == 2 ? 32 : 16, D == 2 ? kPoints / 32 : 4,
+                                  D == 2 ? 1 : kPoints / 64};
 
   Tiling(const SourceParams& p, bool boxes)
       : width_(p.size[0]), height_(p.size[1]), depth_(p.size[2]) {
     boxes_ = boxes && width_ > 64 && 2 * height_ >= kBox[1] && 2 * depth_ >= kBox[2];
     across_ = ceil_div(width_, kBox[0]);
     down_ = ceil_div(height_, kBox[1]);
+    per_tile_ = 1 / float(tiles());
     for (int a = 0; a < D; ++a) centre_[a] = output_centre<R>(p, a);
   }
 
@@ -55,10 +50,14 @@ class Tiling {
     return boxes_ ? across_ * down_ * ceil_div(depth_, kBox[2]) : ceil_div(points(), kPoints);
   }
 
-  void lay_out(i64 index, Tile<R, D>& tile) const {
-    if (!boxes_) return lay_out_strip(index * kPoints, tile);
-    const i64 row = index / across_;
-    lay_out_box(index % across_ * kBox[0], row % down_ * kBox[1], row / down_ * kBox[2], tile);
+  // A grid needs no positions.
+  void lay_out(i64 index, Tile<R, D>& tile, bool positions = true) const {
+    tile.progress = float(index) * per_tile_;
+    if (!boxes_) return lay_out_strip(index * kPoints, tile, positions);
+    const i64 row = index / across_, layer = row / down_;
+    const i64 left = (index - row * across_) * kBox[0], top = (row - layer * down_) * kBox[1];
+    tile.ahead = left + kBox[0] < width_ ? kBox[0] : kBox[1] * width_ - left;
+    lay_out_box(left, top, layer * kBox[2], tile);
   }
 
  private:
@@ -87,41 +86,41 @@ class Tiling {
     tile.runs = r;
   }
 
-  // The lanes count on like an odometer, L points a step.
-  void lay_out_strip(i64 begin, Tile<R, D>& tile) const {
+  void lay_out_strip(i64 begin, Tile<R, D>& tile, bool positions) const {
     const i64 end = smaller(begin + kPoints, points());
-    const R width = R(width_), height = R(height_),
-            centre[3] = {centre_[0], centre_[1], centre_[D - 1]};
-    const auto carry = [](V& digit, R base) STN_LAMBDA {
-      const V over = round_down((digit + R(0.5)) / base);
-      digit -= over * base;
+    const int runs = int(ceil_div<i64>(end - begin, L));
+    for (int r = 0; r < runs; ++r) {
+      tile.first[r] = begin + r * L;
+      tile.count[r] = L;
+    }
+    tile.count[runs - 1] = int(end - tile.first[runs - 1]);
+    tile.runs = runs;
+    tile.ahead = kPoints;
+    if (!positions) return;
+
+    // Exact, because Python asks for double when a size passes 2^21.
+    const auto carry = [](V& digit, R base, R inverse) STN_LAMBDA {
+      const V over = round_down((digit + R(0.5)) * inverse);
+      digit = mul_add(over, splat<V>(-base), digit);
       return over;
     };
-    V x = lane_numbers<V>() + R(begin % width_), z{};
-    V y = carry(x, width) + R(begin / width_ % height_);
-    if constexpr (D == 3) z = carry(y, height) + R(begin / width_ / height_);
-    const R step_x = R(L % width_), step_y = R(L / width_ % height_),
-            step_z = R(L / width_ / height_);
-    int r = 0;
-    for (i64 first = begin; first < end; first += L, ++r) {
-      tile.first[r] = first;
-      tile.count[r] = int(smaller<i64>(L, end - first));
-      tile.position[r][0] = x - centre[0];
-      tile.position[r][1] = y - centre[1];
-      y += x < width - step_x ? splat<V>(step_y) : splat<V>(step_y + 1);
-      x = x < width - step_x ? x + step_x : x + (step_x - width);
-      if constexpr (D == 3) {
-        tile.position[r][2] = z - centre[2];
-        z += y < height ? splat<V>(step_z) : splat<V>(step_z + 1);
-        y = y < height ? y : y - height;
-      }
+    const i64 row = begin / width_, slice = D == 3 ? row / height_ : 0;
+    const R width = R(width_), height = R(height_), per_row = 1 / width, per_slice = 1 / height;
+    const R top = R(row - slice * height_), front = R(slice) - centre_[D - 1];
+    const R centre_x = centre_[0], centre_y = centre_[1];
+    V along = lane_numbers<V>() + R(begin - row * width_);
+    for (int r = 0; r < runs; ++r, along += R(L)) {
+      V x = along, y = carry(x, width, per_row) + top;
+      if constexpr (D == 3) tile.position[r][2] = carry(y, height, per_slice) + front;
+      tile.position[r][0] = x - centre_x;
+      tile.position[r][1] = y - centre_y;
     }
-    tile.runs = r;
   }
 
   i64 width_, height_, depth_;
   bool boxes_;
   i64 across_, down_;  // counts of boxes
+  float per_tile_;
   R centre_[D];
 };
 

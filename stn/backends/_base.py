@@ -15,6 +15,11 @@ class Unavailable(RuntimeError):
     """A backend can't be had. The message says why."""
 
 
+def count_inputs(kernel: str, buffers: Sequence[Tensor]) -> int:
+    """How many of a kernel's buffers it reads. It writes the rest."""
+    return 1 if kernel == "max_pool" else len(buffers) - 1
+
+
 class Backend(ABC):
     """Runs the kernels that ``kernels/cpu/kernels.h`` lists."""
 

@@ -12,10 +12,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from stn.backends._base import Backend, Launch, Unavailable
+from stn.backends._base import Backend, Launch, Unavailable, count_inputs
 from stn.backends._params import INTERFACE_VERSION
 
 BUILDS = ("avx512", "avx2", "neon", "scalar")  # best first
+_HUGE_PAGES_FROM = 4 << 20  # bytes
 
 
 class CpuBackend(Backend):
@@ -23,13 +24,19 @@ class CpuBackend(Backend):
         self.name = name
         self.library = _open(path)
         self.library.stn_use_threads(*_torch_thread_functions())
+        self.library.stn_prefer_huge_pages.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
     def prepare(self, kernel: str, params: ctypes.Structure, tensors: Sequence[Tensor]) -> Launch:
         entry = getattr(self.library, f"stn_{kernel}")
         packed = bytes(params)
         pack_pointers = struct.Struct(f"{len(tensors)}P8x").pack  # and a null for a buffer left out
 
+        written = range(count_inputs(kernel, tensors), len(tensors))
+        large = [i for i in written if tensors[i].nbytes >= _HUGE_PAGES_FROM]
+
         def launch(buffers: Sequence[Tensor]) -> None:
+            for i in large:
+                self.library.stn_prefer_huge_pages(buffers[i].data_ptr(), buffers[i].nbytes)
             if entry(packed, pack_pointers(*[tensor.data_ptr() for tensor in buffers])):
                 raise MemoryError(f"{kernel}: out of working memory")
 

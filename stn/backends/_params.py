@@ -7,7 +7,7 @@ from enum import IntEnum
 
 import torch
 
-INTERFACE_VERSION = 1
+INTERFACE_VERSION = 2
 MAX_RANK = 32
 
 DTYPES = {

@@ -69,7 +69,7 @@ class Sampling(NamedTuple):
     def use_double(self, image_size: Sequence[int], *dtypes: torch.dtype) -> bool:
         """Whether float32 is too coarse: for the tensors, or to tell pixels apart."""
         sizes = [n for n in (*self.size, *image_size) if isinstance(n, int)]
-        return torch.float64 in dtypes or any(n > 2**22 for n in sizes)
+        return torch.float64 in dtypes or any(n > 2**21 for n in sizes)
 
 
 class Windows(NamedTuple):

@@ -9,7 +9,7 @@ import shlex
 import struct
 import subprocess
 
-from stn.backends._base import Backend
+from stn.backends._base import Backend, count_inputs
 
 
 def _span(tensor):
@@ -35,7 +35,7 @@ class RemoteBackend(Backend):
         self.server.stdin.write(struct.pack("q", len(data)) + data)
 
     def prepare(self, kernel, params, tensors):
-        inputs = 1 if kernel == "max_pool" else len(tensors) - 1
+        inputs = count_inputs(kernel, tensors)
 
         def launch(buffers):
             self._send(kernel.encode())

@@ -20,13 +20,6 @@ def _lifted(windows: Windows) -> Windows:
     return Windows([1, kernel], [1, stride], [0, padding], [1, dilation], windows.ceil_mode, [])
 
 
-def max_pool(input: Tensor, windows: Windows) -> Tensor:
-    """The maxima alone, in one operator, for export."""
-    if windows.output_size:
-        return getattr(F, f"adaptive_max_pool{windows.ndim}d")(input, windows.output_size)
-    return getattr(F, f"max_pool{windows.ndim}d")(input, *windows[:5])
-
-
 def argmax(input: Tensor, windows: Windows) -> Tensor:
     """Each maximum's place in its plane, or -1 where a window holds only padding."""
     if windows.ndim == 1:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stn.backends._params import DTYPES, PoolParams, Window
 from stn.backends._specs import FLOATS, Windows
+from stn.backends.reference import exported
 from stn.backends.reference import pool as twin
 from stn.functional._arguments import refuse, require_dtype, require_room, require_shape
 from stn.functional._ops.layout import copies_into_format_of, empty, is_channels_last
@@ -143,7 +144,7 @@ class MaxPool(_Forward):
         return twin.max_pool_indexed(input, Windows(*options))[0]
 
     def exported(self, input: Tensor, *options: Any) -> Tensor:
-        return twin.max_pool(input, Windows(*options))
+        return exported.max_pool(input, Windows(*options))
 
     def tracked(self, input: Tensor, *options: Any) -> Tensor:
         # Backward needs the argmax, and the narrower it is the less memory moves.
@@ -225,6 +226,9 @@ class AvgPool(_Forward):
 
     def twin(self, input: Tensor, *options: Any) -> Tensor:
         return twin.avg_pool(input, Windows(*options[:6]), *options[6:])
+
+    def exported(self, input: Tensor, *options: Any) -> Tensor:
+        return exported.avg_pool(input, Windows(*options[:6]), *options[6:])
 
     def keep(self, outputs: Tensor, input: Tensor, *options: Any) -> tuple[Sequence[Tensor], Any]:
         return (), (*_input_layout(input), *options)

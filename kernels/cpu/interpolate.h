@@ -1,0 +1,110 @@
+// Reading the image through a stencil, and blending what was read.
+//
+// A tap of weight 0 must not count, even if its pixel is NaN or infinite. Testing every weight
+// would double the arithmetic, so the plain sum is taken first: unless it is NaN, it is right.
+#pragma once
+
+#include "cpu/gather.h"
+#include "cpu/stencil.h"
+
+namespace stn {
+
+// Reads every tap of a run from one channel.
+template <class S, class T>
+STN_INLINE void fetch_run(const T* plane, PlaneStrides strides, const Stencil<S>& stencil,
+                          typename S::V (&value)[S::kTaps]) {
+  using R = typename S::R;
+  if constexpr (S::kPaired) {
+    const T* row[S::kTaps / 2];
+    STN_UNROLL
+    for (int k = 0; k < S::kTaps / 2; ++k) row[k] = plane + strides.of_row(k);
+    gather_pairs<R>(row, stencil.offset[0][0], value);
+  } else if constexpr (S::K == 1) {
+    value[0] = gather<R>(plane, lanes_in_memory(stencil.offset[0][0]));
+  } else {
+    IndexVec<R> offset[S::kTaps];
+    for (int tap = 0; tap < S::kTaps; ++tap) offset[tap] = stencil.tap_offset(tap);
+#pragma GCC unroll 1
+    for (int tap = 0; tap < S::kTaps; ++tap)
+      value[tap] = gather<R>(plane, lanes_in_memory(offset[tap]));
+  }
+}
+
+template <int Along, int D, int K, class V>
+__attribute__((noinline, cold)) V interpolate_with_care(const V* value, const V (&weight)[D][K],
+                                                        const V (&slope)[D][K], V sum) {
+  return interpolate<Along>(value, weight, slope, sum);
+}
+
+// A copy that only the rare path pays for, so that the original can stay in registers.
+template <class T>
+struct Spilled {
+  T copy;
+  STN_INLINE explicit Spilled(const T& original) { memcpy(&copy, &original, sizeof copy); }
+};
+
+template <int D, int K, int N, class V>
+STN_INLINE V interpolate_value(const V (&value)[N], const V (&weight)[D][K], V background) {
+  const V sum = interpolate<kValue, false>(value, weight, weight, background);
+  if (__builtin_expect(!any_nan(sum), 1)) return sum;
+  const Spilled weights(weight);
+  return interpolate_with_care<kValue>(Spilled(value).copy, weights.copy, weights.copy, background);
+}
+
+// Adds g times the value's derivative along each axis to `sum`.
+template <class S, class V>
+STN_INLINE void add_derivatives(const V (&value)[S::kTaps], const V (&weight)[S::D][S::K],
+                                const Slopes<S>& slopes, V g, V* sum) {
+  V next[S::D], all;
+  for_each_constant<S::D>([&](auto a) STN_LAMBDA {
+    next[a] =
+        mul_add(interpolate<a, false>(value, weight, slopes.tap, slopes.background[a]), g, sum[a]);
+    all = a == 0 ? next[a] : all + next[a];
+  });
+  if (__builtin_expect(any_nan(all), 0)) {
+    const Spilled values(value);
+    const Spilled weights(weight);
+    const Spilled taps(slopes.tap);
+    for_each_constant<S::D>([&](auto a) STN_LAMBDA {
+      next[a] = weigh(
+          interpolate_with_care<a>(values.copy, weights.copy, taps.copy, slopes.background[a]), g,
+          sum[a]);
+    });
+  }
+  STN_UNROLL
+  for (int a = 0; a < S::D; ++a) sum[a] = next[a];
+}
+
+// One point of a run, with its weights in every lane, for work across channels.
+template <class S>
+struct Point {
+  using V = typename S::V;
+  using R = typename S::R;
+  static constexpr int D = S::D, K = S::K;
+
+  Index<R> offset[D][K];
+  V weight[D][K];
+
+  STN_INLINE Point(const Stencil<S>& stencil, int lane) {
+    STN_UNROLL
+    for (int i = 0; i < D * K; ++i) {
+      offset[i / K][i % K] = S::kOneOffset && i > 0 ? 0 : stencil.offset[i / K][i % K][lane];
+      weight[i / K][i % K] = splat<V>(stencil.weight[i / K][i % K][lane]);
+    }
+  }
+
+  STN_INLINE i64 tap_offset(int tap) const {
+    i64 sum = 0;
+    STN_UNROLL
+    for (int a = 0; a < D; ++a) sum += offset[a][S::along(tap, a)];
+    return sum;
+  }
+
+  template <class T>
+  STN_INLINE void fetch(const T* channel, i64 count, V (&value)[S::kTaps]) const {
+    STN_UNROLL
+    for (int tap = 0; tap < S::kTaps; ++tap) value[tap] = load<R>(channel + tap_offset(tap), count);
+  }
+};
+
+}  // namespace stn

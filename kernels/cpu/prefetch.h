@@ -1,0 +1,82 @@
+// Asking for the image's pixels before the sampler reads them. Hardware prefetchers don't follow a
+// rotated row, and without this a large image takes two to three times as long.
+#pragma once
+
+#include "cpu/gather.h"
+#include "cpu/stencil.h"
+
+namespace stn {
+
+// Over a tile, a few lanes a run reach nearly every cache line that it reads.
+template <class S, class T>
+STN_INLINE void prefetch_run(const Stencil<S>& stencil, const T* plane, PlaneStrides strides) {
+  if constexpr (S::kOneOffset && S::L >= 4) {
+    const auto* lanes = lanes_in_memory(stencil.offset[0][0]);
+    const T* last_row = S::kPaired ? plane + strides.of_row(3) : plane;
+    STN_UNROLL
+    for (int i = 0; i < S::L; i += 4) __builtin_prefetch((i & 4 ? last_row : plane) + lanes[i + 1]);
+  }
+}
+
+// The same where a pixel holds all channels.
+template <class S, class T>
+STN_INLINE void prefetch_channels(const Stencil<S>& stencil, const T* image) {
+  const auto first = stencil.tap_offset(0), last = stencil.tap_offset(S::kTaps - 1);
+  STN_UNROLL
+  for (int i = 0; i < S::L; i += 2)
+    __builtin_prefetch(image + lanes_in_memory(i & 2 ? last : first)[i]);
+}
+
+inline bool is_small_image(const SampleParams& p) { return image_pixels(p) <= 4096; }
+
+// For a tile's first plane. Each later one is asked for while the one before it is read.
+template <class S, class T>
+STN_INLINE void prefetch_tile(const SampleParams& p, const Tile<typename S::R, S::D>& tile,
+                              const Stencils<S>& stencils, const T* plane) {
+  if (is_small_image(p)) return;
+  const PlaneStrides strides(p);
+  for (int r = 0, runs = tile.runs; r < runs; ++r) prefetch_run(stencils.run[r], plane, strides);
+}
+
+// What to ask for while a tile reads one plane.
+template <class T>
+struct Upcoming {
+  const T* next_plane;  // of this tile, or null
+  const T* next_pass;   // this tile's share of a plane that the next pass will read
+  i64 step;
+
+  template <class S>
+  STN_INLINE void follow(const Stencil<S>& stencil, PlaneStrides strides) const {
+    if (next_plane) prefetch_run(stencil, next_plane, strides);
+  }
+
+  STN_INLINE void stream(int r) const { __builtin_prefetch(next_pass + r * step, 0, 2); }
+};
+
+// A pass takes channels [first, end) of item n through all tiles. Meanwhile the next pass's planes
+// are fetched in memory order, if they fit the caches and most of their pixels will be read.
+class Passes {
+ public:
+  template <class R, int D>
+  Passes(const SampleParams& p, const Tile<R, D>& tile, i64 n, i64 first, i64 end)
+      : stride_(p.image_channel_stride), end_(end) {
+    const i64 pixels = image_pixels(p),
+              points = p.source.size[0] * p.source.size[1] * p.source.size[2];
+    const bool worthwhile =
+        p.image_stride[0] == 1 && pixels <= 2 * points && pixels * (end - first) <= 1 << 19;
+    if (!worthwhile || (end == p.channels && n + 1 >= p.image_batch)) return;
+    offset_ = i64(tile.progress * float(pixels)) +
+              (end < p.channels ? (end - first) * stride_ : p.image_batch_stride - first * stride_);
+    step_ = i64(float(kLanes<R>) * float(pixels) / float(points));
+  }
+
+  template <class T>
+  Upcoming<T> upcoming(const T* plane, i64 channel) const {
+    return {channel + 1 < end_ ? plane + stride_ : nullptr, plane + offset_, step_};
+  }
+
+ private:
+  i64 stride_, end_, offset_ = 0, step_ = 0;
+};
+
+}  // namespace stn
