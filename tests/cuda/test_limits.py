@@ -82,3 +82,8 @@ def test_dividing_by_multiplying_is_exact_below_two_to_the_31():
         divisor, top = Divisor(value), (2**31 - 1) // value * value
         for n in (0, value - 1, value, top - 1, top, 2**31 - 1, draw.randrange(2**31)):
             assert ((n * divisor.magic >> 32) + n) % 2**32 >> divisor.shift == n // value
+
+
+def test_the_calls_that_the_sanitizer_watches(gpu):
+    for name, x, results in workloads.run_all(gpu):
+        assert_like_torch(name, x, results)

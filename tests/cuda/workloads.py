@@ -92,3 +92,19 @@ def deterministic():
         yield
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def run_all(device):
+    """Every call in both layouts and both modes, with nothing else, for compute-sanitizer."""
+    for channels_last in (False, True):
+        x = image((2, 8, 37, 41), channels_last=channels_last, device=device)
+        for name in CALLS:
+            yield name, x, with_gradients(name, x)
+        with deterministic():
+            results = with_gradients("warp", x)
+        yield "warp", x, results
+
+
+if __name__ == "__main__":
+    for name, x, results in run_all("cuda"):
+        assert_like_torch(name, x.cpu(), results)

@@ -105,7 +105,9 @@ def _adaptive_pool(input: Tensor, size: Sequence[int], *, average: bool) -> Tens
         windows = input.index_select(dim, torch.tensor(places, device=input.device))
         windows = windows.unflatten(dim, (count, longest))
         if average:
-            shares = input.new_tensor([[(j < len(s)) / len(s) for j in range(longest)] for s in spans])
+            shares = input.new_tensor(
+                [[(j < len(s)) / len(s) for j in range(longest)] for s in spans]
+            )
             shares = shares.view(count, longest, *[1] * (input.dim() - 1 - dim))
             input = torch.where(shares > 0, windows * shares, 0).sum(dim + 1)
         else:

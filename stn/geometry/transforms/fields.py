@@ -29,7 +29,9 @@ def resize(field: Tensor, size: tuple[int, ...], align_corners: bool = False) ->
 
 def _pixels_per_unit(size: tuple[int, ...], like: Tensor) -> Tensor:
     """(ndim, 1, 1[, 1]): multiplies a field of normalised shifts into pixels."""
-    return constant(vector, *[side / 2 for side in size[::-1]], like=like).view(-1, *[1] * len(size))
+    return constant(vector, *[side / 2 for side in size[::-1]], like=like).view(
+        -1, *[1] * len(size)
+    )
 
 
 @final

@@ -76,7 +76,9 @@ class _Spline:
         """(K, pixels): each control point's share in each pixel's position."""
         pixels = lattice(size, align_corners).flatten(0, -2)
         # In pieces, as the features take several times the memory of the result.
-        pieces = [self.solution.T @ _features(part, self.points).T for part in pixels.split(1 << 16)]
+        pieces = [
+            self.solution.T @ _features(part, self.points).T for part in pixels.split(1 << 16)
+        ]
         return torch.cat(pieces, dim=1)
 
 

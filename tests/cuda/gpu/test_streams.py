@@ -1,0 +1,69 @@
+"""Streams, graphs, threads and devices. These tests are collected only where there is a GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.cuda.workloads import (
+    CALLS,
+    assert_like_torch,
+    deterministic,
+    image,
+    same_bits,
+    turn,
+    with_gradients,
+)
+
+SHAPE = (4, 8, 90, 110)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_side_stream(real_gpu, name):
+    wanted = image(SHAPE, device=real_gpu)
+    x, theta, side = torch.zeros_like(wanted), turn(wanted), torch.cuda.Stream()
+    with_gradients(name, x, theta)  # compiles
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(10**8)  # a kernel on any other stream would read zeros meanwhile
+        results = with_gradients(name, x.copy_(wanted), theta)
+    torch.cuda.synchronize()
+    assert_like_torch(name, wanted, results)
+
+
+@pytest.mark.parametrize("fixed_order", [False, True])
+@pytest.mark.parametrize("name", CALLS)
+def test_a_graph_replays_on_new_values(real_gpu, name, fixed_order):
+    """Capture fails if the host waits for the GPU."""
+    x = image(SHAPE, device=real_gpu)
+    theta, graph = turn(x), torch.cuda.CUDAGraph()
+    torch.use_deterministic_algorithms(fixed_order)
+    try:
+        with torch.cuda.graph(graph):
+            results = with_gradients(name, x, theta)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    for seed in (1, 2):
+        x.copy_(image(SHAPE, seed=seed))
+        graph.replay()
+        assert_like_torch(name, x, results)
+
+
+def test_threads_that_have_no_context_yet(real_gpu):
+    x = image(SHAPE, device=real_gpu)
+    with deterministic(), ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda name: with_gradients(name, x), [*CALLS] * 2))
+    for name, first, second in zip(CALLS, results, results[len(CALLS) :], strict=False):
+        assert same_bits(first, second)
+        assert_like_torch(name, x, first)
+
+
+@pytest.mark.parametrize("index", range(torch.cuda.device_count()))
+def test_each_gpu_whichever_is_current(real_gpu, index):
+    x = image(SHAPE, device=torch.device("cuda", index))
+    current = (index + 1) % torch.cuda.device_count()
+    with torch.cuda.device(current):
+        results = with_gradients("warp", x)
+        assert torch.cuda.current_device() == current
+    assert {result.device for result in results} == {x.device}
+    assert_like_torch("warp", x, results)
