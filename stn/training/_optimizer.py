@@ -12,11 +12,13 @@ from torch import nn
 
 import stn.nn
 from stn.data._errors import InputError, first_line, unknown
+from stn.training._muon import Muon
 from stn.training._schema import OPTIMIZER, Config, check_section
 
 _OPTIMIZERS: dict[str, Any] = {
     "adamw": torch.optim.AdamW,
     "adam": torch.optim.Adam,
+    "muon": Muon,
     "sgd": torch.optim.SGD,
 }
 

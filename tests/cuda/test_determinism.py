@@ -1,4 +1,4 @@
-"""Under torch.use_deterministic_algorithms: the same bits in any order of threads, and right ones."""
+"""In deterministic mode: the same bits in any order of threads, and right ones."""
 
 import math
 

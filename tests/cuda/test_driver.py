@@ -128,7 +128,7 @@ def test_nvidias_bindings_take_these_arguments(driver):
     """They convert their arguments first, and only then find that there is no driver."""
     assert flips()
     for name, arguments in dict(driver.calls).items():
-        with pytest.raises(RuntimeError, match=r"libcuda|not found"):
+        with pytest.raises(RuntimeError, match=r"libcuda|NVIDIA driver"):
             getattr(bindings, name)(*arguments)
     with pytest.raises(TypeError):
         bindings.cuModuleGetFunction(bindings.CUmodule(1), "not bytes")

@@ -9,10 +9,10 @@ import stn.functional as SF
 
 
 def turn(x):
-    """One mild, slightly different matrix per image. Its entries are exact in any dtype."""
+    """A mild matrix per image. Round entries would put points on the gradient's jumps."""
     batch, ndim = x.shape[0], x.dim() - 2
     entries = torch.arange(batch * ndim * (ndim + 1), device=x.device).view(batch, ndim, -1)
-    theta = 0.875 * torch.eye(ndim, ndim + 1, device=x.device) + (entries * 12 % 29 - 14) / 64
+    theta = 0.87 * torch.eye(ndim, ndim + 1, device=x.device) + (entries * 12 % 29 - 14) / 63.7
     return theta.to(torch.promote_types(x.dtype, torch.float32))
 
 
@@ -81,7 +81,9 @@ def assert_like_torch(name, x, results, theta=None):
 
 
 def same_bits(first, second):
-    bits = [[t.contiguous().view(torch.uint8).cpu() for t in side] for side in (first, second)]
+    bits = [
+        [t.flatten().contiguous().view(torch.uint8).cpu() for t in side] for side in (first, second)
+    ]
     return all(torch.equal(a, b) for a, b in zip(*bits, strict=True))
 
 

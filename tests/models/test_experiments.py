@@ -18,7 +18,7 @@ from tests.runs import QUIET
 def test_experiment_takes_a_step(name, tmp_path):
     root = idx_folder(tmp_path / "data")
     local = [f"data.root={root}", "data.download=false", "data.val_size=3", "data.batch_size=2"]
-    short = ["data.limit=6", "trainer.max_steps=1", f"output_dir={tmp_path / 'run'}"]
+    short = ["trainer.max_steps=1", f"output_dir={tmp_path / 'run'}"]
     summary = train(compose([f"experiment={name}", *local, *short, *QUIET]))
     assert name.startswith(summary["model"])
     assert summary["train_steps"] == 1

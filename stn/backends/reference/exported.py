@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stn.backends._specs import Sampling, Windows, accumulator, pixels_per_unit
-from stn.backends.reference import pool, sample as twin
+from stn.backends.reference import pool
+from stn.backends.reference import sample as twin
 from stn.backends.reference.coordinates import HORIZON, positions
 
 _BEYOND = 1e4  # far outside in normalised units, yet a runtime can still round it to an integer

@@ -1,0 +1,9 @@
+# Muon for the hidden weights and AdamW for the rest, with a warm-up and a cosine decay.
+name: muon
+lr: 1.0e-2
+localizer_lr_scale: 1.0  # the localiser's rate, as a multiple of lr
+weight_decay: 0.05  # not on biases and normalisation layers
+momentum: 0.9
+betas: [0.9, 0.99]
+schedule: one_cycle  # or cosine, step, constant
+warmup: 0.05  # one_cycle's share of the steps for rising to lr
