@@ -31,8 +31,28 @@ STN_INLINE V gather_words(const T* from, const I* offset) {
   return make_lanes<V>([&](int i) STN_LAMBDA { return word_at<Lane<V>>(from + offset[i]); });
 }
 
+#if defined(STN_AVX512)
+STN_INLINE Floats join_halves(__m256 low, __m256 high) {
+  return _mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1);
+}
+#elif defined(STN_AVX2)
+STN_INLINE Floats join_halves(__m256 whole, __m256) { return whole; }
+#endif
+
 template <class R, class T>
 STN_INLINE Vec<R> gather(const T* from, const Index<R>* offset) {
+#if defined(STN_AVX2) || defined(STN_AVX512)
+  if constexpr (sizeof(R) == 4 && sizeof(T) == 4) {
+    const auto eight = [&](const i32* at) STN_LAMBDA {
+      const auto two = [&](int i) STN_LAMBDA {
+        return _mm256_blend_ps(_mm256_set1_ps(from[at[i]]), _mm256_set1_ps(from[at[i + 1]]), 0xaa);
+      };
+      return _mm256_blend_ps(_mm256_blend_ps(two(0), two(2), 0xcc),
+                             _mm256_blend_ps(two(4), two(6), 0xcc), 0xf0);
+    };
+    return join_halves(eight(offset), eight(offset + kLanes<R> - 8));
+  }
+#endif
   return widen<R, T>(gather_words<Vec<Raw<T>, kLanes<R>>>(from, offset));
 }
 
@@ -83,27 +103,30 @@ STN_INLINE void gather_pairs(const T* from, const Index<R>* offset, Vec<R>& left
 // The same in several rows: value[2 * k] and value[2 * k + 1] come from row[k].
 template <class R, class T, int Rows>
 STN_INLINE void gather_pairs(const T* (&row)[Rows], const IndexVec<R>& offsets, Vec<R>* value) {
-#if defined(STN_AVX2)
+#if defined(STN_AVX2) || defined(STN_AVX512)
   // Broadcasts and blends leave the shuffle units free, and in this order no pair has to cross
   // from one half of a vector to the other.
   if constexpr (sizeof(R) == 4 && sizeof(T) == 4) {
-    Floats four[2][Rows];
+    constexpr int kParts = kLanes<R> / 4;
+    __m256 four[Rows][kParts];
     STN_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const i32* offset = lanes_in_memory(offsets) + 2 * half;
+    for (int part = 0; part < kParts; ++part) {
+      const i32* offset = lanes_in_memory(offsets) + part % 2 * 2 + part / 2 * 8;
       STN_UNROLL
       for (int k = 0; k < Rows; ++k) {
         const auto pair = [&](int i) STN_LAMBDA {
           return _mm256_set1_pd(word_at<double>(row[k] + offset[i]));
         };
-        four[half][k] = Floats(_mm256_blend_pd(_mm256_blend_pd(pair(0), pair(1), 2),
+        four[k][part] = __m256(_mm256_blend_pd(_mm256_blend_pd(pair(0), pair(1), 2),
                                                _mm256_blend_pd(pair(4), pair(5), 8), 12));
       }
     }
     STN_UNROLL
     for (int k = 0; k < Rows; ++k) {
-      value[2 * k] = _mm256_shuffle_ps(four[0][k], four[1][k], 0x88);
-      value[2 * k + 1] = _mm256_shuffle_ps(four[0][k], four[1][k], 0xdd);
+      const Floats low = join_halves(four[k][0], four[k][kParts - 2]),
+                   high = join_halves(four[k][1], four[k][kParts - 1]);
+      value[2 * k] = STN_X86(shuffle_ps)(low, high, 0x88);
+      value[2 * k + 1] = STN_X86(shuffle_ps)(low, high, 0xdd);
     }
     return;
   }

@@ -1,5 +1,7 @@
 // pad and flip.
-#include "cpu/segments.h"
+#include <cstdint>
+
+#include "cpu/padded_rows.h"
 
 namespace stn {
 namespace {
@@ -29,8 +31,14 @@ struct Copier {
         continue;
       }
       const U* coming = in + c.ahead - (Reversed ? total - 1 : 0);
-      for (i64 i = 0; i + L < total; i += L) {
-        if (Reversed || c.from_stride < 0) __builtin_prefetch(coming + i);
+      const bool is_long = total * i64(sizeof(U)) >= kLongRowBytes;
+      i64 i = 0;
+      if (is_long && words == 1) {  // so that no further store straddles two cache lines
+        move(out, in, i64(0), i64(L));
+        i = L - i64(reinterpret_cast<std::uintptr_t>(out) / sizeof(U) % L);
+      }
+      for (; i + L < total; i += L) {
+        if (is_long && (Reversed || c.from_stride < 0)) __builtin_prefetch(coming + i);
         move(out, in, i, i64(L));
       }
       move(out, in, total - L, i64(L));
@@ -61,21 +69,27 @@ struct Copier {
     });
   }
 
-  // The same for cells narrower than a vector. Whole vectors are moved where their excess stays in
-  // the row, as the next cell overwrites it.
+  // The same for cells narrower than a vector, as many at a time as a permutation can reorder.
+  // Whole vectors are moved where their excess stays in the row, as the next move overwrites it.
   void reversed_cells(const U* last, i64 length, i64 cell) const {
-    const i64 margin = ceil_div<i64>(L, cell), stop = length - margin;
-    for (i64 row = 0; row < rows; ++row) {
-      U* out = to + row * to_stride;
-      const U* in = last + row * from_stride;
-      const i64 coming = ahead;
-      for (i64 i = 0; i < length; ++i, out += cell, in -= cell) {
-        if (i < margin || i >= stop) {
-          store_raw(out, load_raw<V>(in, cell), cell);
-        } else {
-          __builtin_prefetch(in + coming);
-          store_raw(out, load_raw<V>(in));
+    const i64 group = sizeof(U) >= 4 ? L / cell : 1, margin = ceil_div<i64>(L, cell) + group;
+    const V order = make_lanes<V>(
+        [&](int i) { return larger<i64>(group - 1 - i / cell, 0) * cell + i % cell; });
+    const Copier c = *this;
+    for (i64 row = 0; row < c.rows; ++row) {
+      U* out = c.to + row * c.to_stride;
+      const U* in = last + row * c.from_stride;
+      for (i64 i = 0; i < length;) {
+        if (i < margin || i >= length - margin) {
+          store_raw(out + i * cell, load_raw<V>(in - i * cell, cell), cell);
+          ++i;
+          continue;
         }
+        __builtin_prefetch(in - i * cell + c.ahead);
+        V x = load_raw<V>(in - (i + group - 1) * cell);
+        if constexpr (sizeof(U) >= 4) x = permute(x, x, IndexVec<U>(order));
+        store_raw(out + i * cell, x);
+        i += group;
       }
     }
   }
@@ -119,6 +133,9 @@ void remap_words(const RemapParams& p, const U* input, U* output) {
   const i64 ahead = words * (parts > 1 || planes.outer_rank == 0 ? planes.band * y.stride
                                                                  : planes.outer[0].stride);
   const int threads = threads_for(double(planes.count) * y.out * (4 + 0.05 * length * sizeof(U)));
+  using Word = std::conditional_t<sizeof(U) == 8, u64, u32>;
+  const RowPadder<Word> padder(p, planes);
+  const bool whole_rows = sizeof(U) >= 4 && words == 1 && pieces == 1 && padder.fits();
 
   parallel_for(planes.count * parts, threads, [&](i64 begin, i64 end) {
     std::vector<Segment> across, down;
@@ -138,6 +155,12 @@ void remap_words(const RemapParams& p, const U* input, U* output) {
         offset += in * planes.outer[a].stride;
       });
       for (const Segment& rows : down) {
+        if (whole_rows && !blank && rows.in >= 0) {
+          padder.pad(reinterpret_cast<Word*>(output) + (plane * y.out + rows.out) * length,
+                     reinterpret_cast<const Word*>(input) + offset + rows.in * y.stride,
+                     rows.length, rows.step * y.stride);
+          continue;
+        }
         for (const Segment& s : across) {
           const Copier<U, words> copier{output + (plane * y.out + rows.out) * length + s.out * cell,
                                         rows.length, length, rows.step * y.stride * words, ahead};

@@ -133,8 +133,7 @@ void scatter_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S
     if constexpr (sizeof(T) <= sizeof(typename S::R)) {
       const T* grad = static_cast<const T*>(grads) + n * p.out_batch_stride;
       if constexpr (!S::kPaired) {
-        if (across_channels(p) && p.channels >= 4)
-          return scatter_channels(p, tile, stencils, grad, image);
+        if (across_channels(p)) return scatter_channels(p, tile, stencils, grad, image);
       }
       for (i64 c = first; c < end; ++c) {
         scatter_plane(p, tile, stencils, grad + c * p.out_channel_stride,

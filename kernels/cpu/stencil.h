@@ -28,7 +28,7 @@ inline i64 image_pixels(const SampleParams& p) {
 
 // Whether to put channels in the lanes, rather than points.
 inline bool across_channels(const SampleParams& p) {
-  return p.image_channel_stride == 1 && p.channels >= 2;
+  return p.image_channel_stride == 1 && p.channels >= 4;
 }
 
 inline bool can_pair(const SampleParams& p) {
@@ -109,6 +109,13 @@ struct Stencil {
     IndexVec<R> sum = offset[0][S::along(tap, 0)];
     for (int a = 1; !S::kOneOffset && a < D; ++a) sum += offset[a][S::along(tap, a)];
     return sum;
+  }
+
+  // Whether every point's taps along x are consecutive in memory, as they are away from the edges.
+  STN_INLINE bool rows_are_whole() const {
+    IndexVec<R> gaps{};
+    for (int k = 1; !S::kOneOffset && k < K; ++k) gaps |= offset[0][k] - offset[0][0] - k;
+    return !any_nonzero(gaps == 0 ? V{} : splat<V>(R(1)));
   }
 
   STN_INLINE V tap_weight(int tap) const {

@@ -30,6 +30,7 @@ class CpuBackend(Backend):
         entry = getattr(self.library, f"stn_{kernel}")
         packed = bytes(params)
         pack_pointers = struct.Struct(f"{len(tensors)}P8x").pack  # and a null for a buffer left out
+        data_ptr = Tensor.data_ptr
 
         written = range(count_inputs(kernel, tensors), len(tensors))
         large = [i for i in written if tensors[i].nbytes >= _HUGE_PAGES_FROM]
@@ -37,7 +38,7 @@ class CpuBackend(Backend):
         def launch(buffers: Sequence[Tensor]) -> None:
             for i in large:
                 self.library.stn_prefer_huge_pages(buffers[i].data_ptr(), buffers[i].nbytes)
-            if entry(packed, pack_pointers(*[tensor.data_ptr() for tensor in buffers])):
+            if entry(packed, pack_pointers(*map(data_ptr, buffers))):
                 raise MemoryError(f"{kernel}: out of working memory")
 
         return launch

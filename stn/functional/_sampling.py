@@ -52,9 +52,10 @@ def grid_sample(
         >>> grid_sample(row, torch.tensor([[[[0.25, 0.0]]]]), coords="pixel").item()
         2.5
     """
+    arguments.require_tensor("input", input)
     arguments.require_tensor("grid", grid)
     arguments.require_choice("coords", coords, ("normalized", "pixel", "offset"))
-    size = list(grid.shape[1:-1])
+    size = list(grid.shape)[1:-1]
     return _sample(input, grid, coords, size, mode, padding_mode, align_corners, fill, antialias)
 
 
@@ -87,7 +88,7 @@ def warp(
     arguments.require_tensor("input", input)
     arguments.require_tensor("theta", theta)
     if size is None or input.dim() not in (4, 5):
-        size = list(input.shape[2:])
+        size = list(input.shape)[2:]
     else:
         size = arguments.per_axis("size", size, input.dim() - 2)
     return _sample(input, theta, "matrix", size, mode, padding_mode, align_corners, fill, antialias)
@@ -136,7 +137,6 @@ def _sample(
     fill: float,
     antialias: bool,
 ) -> Tensor:
-    arguments.require_tensor("input", input)
     if isinstance(padding_mode, (tuple, list)):
         if len(padding_mode) != input.dim() - 2:
             arguments.refuse("padding_mode", "be one name, or one per spatial axis", padding_mode)

@@ -41,7 +41,8 @@ def _products(matrix: Tensor, points: Sequence[Tensor]) -> list[Tensor]:
 
 def _moments(grads: Sequence[Tensor], points: Sequence[Tensor]) -> Tensor:
     """The adjoint of `_products`."""
-    rows = [[(g * p).flatten(1).sum(1) for p in (*points, 1)] for g in grads]
+    factors: list[Tensor | int] = [*points, 1]
+    rows = [[(g * p).flatten(1).sum(1) for p in factors] for g in grads]
     return torch.stack([torch.stack(row, 1) for row in rows], 1)
 
 

@@ -18,6 +18,7 @@ worked out once and kept as a plan.
 from __future__ import annotations
 
 import ctypes
+import marshal
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -37,6 +38,7 @@ Rearrange = Callable[[Tensor], Tensor]
 _LIBRARY = torch.library.Library("stn", "DEF")
 _MOST_PLANS = 4096
 _plans = _select.plans
+_dispatch_keys = torch._C._dispatch_keys
 
 
 def _plain_key_sets() -> frozenset[int]:
@@ -54,9 +56,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in _PLAIN_TYPES and torch._C._dispatch_keys(tensor).raw_repr() in _PLAIN_KEYS
-    )
+    return type(tensor) in _PLAIN_TYPES and _dispatch_keys(tensor).raw_repr() in _PLAIN_KEYS
 
 
 def is_plain_eager(tensor: Tensor) -> bool:
@@ -209,8 +209,11 @@ class Operator(ABC):
 
     def _run(self, *args: Any) -> Any:
         count = self.count
-        # repr tells 0.0 from -0.0 and 1 from True, and finds NaN equal to itself.
-        key: tuple[Any, ...] = (self, repr(args[count:]))
+        # Both forms tell 0.0 from -0.0 and 1 from True, and find NaN equal to itself.
+        try:
+            key: tuple[Any, ...] = (self, marshal.dumps(args[count:], 2))
+        except ValueError:  # the quicker one takes only Python's own types
+            key = (self, repr(args[count:]))
         for tensor in args[:count]:
             key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
         plan = _plans.get(key)
@@ -255,10 +258,16 @@ class Operator(ABC):
             _select.fall_back(device.type, error)
             return run_twin
 
+        shape, strides, dtype = layouts[0]
+        usual = single and dtype == args[0].dtype and not copies
+
         def run_kernel(args: Sequence[Any]) -> Any:
-            buffers = [*args[:count], *allocate()]
-            for i, copy in copies.items():
-                buffers[i] = copy(buffers[i])
+            if usual:  # a microsecond quicker
+                buffers = [*args[:count], args[0].new_empty_strided(shape, strides)]
+            else:
+                buffers = [*args[:count], *allocate()]
+                for i, copy in copies.items():
+                    buffers[i] = copy(buffers[i])
             try:
                 launch(buffers)
             except Unavailable as error:

@@ -207,7 +207,7 @@ class Flip(Operator):
         return _describe(axes, outputs[0], offset=offset)
 
     def twin(self, input: Tensor, dims: Sequence[int]) -> Tensor:
-        return input.flip(dims)
+        return input.flip(tuple(dims))
 
     def keep(self, outputs: Tensor, *args: Any) -> tuple[Sequence[Tensor], Any]:
         return (), args[1]
