@@ -45,7 +45,7 @@ __attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf
   const i64 step = p.out_point_stride, ahead = tile.ahead * step;
   struct Pairs {
     IndexVec<R> offset;
-    V share[kRows][2];
+    V share[kRows][S::kPaired ? 2 : 1];
   } pairs[kTileRuns<R>];
   int live = 0;
   for (int r = 0, runs = tile.runs; r < runs; ++r) {
@@ -64,6 +64,9 @@ __attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf
         pairs[live].share[row][1] = shuffle<Zip<1>>(left, right);
       }
       pairs[live++].offset = stencil.offset[0][0];
+    } else if constexpr (S::K == 1) {
+      pairs[live].share[0][0] = weigh(stencil.tap_weight(0), g, V{});
+      pairs[live++].offset = stencil.offset[0][0];
     } else {
 #pragma GCC unroll 1
       for (int tap = 0; tap < S::kTaps; ++tap) {
@@ -79,16 +82,17 @@ __attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf
       }
     }
   }
-  if constexpr (S::kPaired) {
+  if constexpr (S::kOneOffset) {
     // Loading a pair that half overlaps one just stored stalls, and neighbouring points' pairs do
     // overlap. So the same lane of every run goes first.
     for (; live % kBatch; ++live) memset(pairs + live, 0, sizeof(Pairs));
     for (int lane = 0; lane < S::L; ++lane) {
       for (const Pairs* batch = pairs; batch < pairs + live; batch += kBatch) {
-        add_in_turn<kBatch, kRows, 2>(
+        add_in_turn<kBatch, kRows, S::K>(
             plane, strides, [&](int i) STN_LAMBDA { return batch[i].offset[lane]; },
-            [&](int i, int row)
-                STN_LAMBDA { return reinterpret_cast<const R*>(batch[i].share[row]) + 2 * lane; });
+            [&](int i, int row) STN_LAMBDA {
+              return reinterpret_cast<const R*>(batch[i].share[row]) + S::K * lane;
+            });
       }
     }
   }

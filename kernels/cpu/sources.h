@@ -28,8 +28,9 @@ struct JoinTriples {
   }
 };
 
-// Sets a tile's points to finish(entry, r, a) for the entries of a grid's item n.
-template <class R, int D, class F>
+// Sets a tile's points to finish(entry, r, a) for the entries of a grid's item n. It is Alone if no
+// later stage calls prefetch_entries.
+template <bool Alone = true, class R, int D, class F>
 STN_INLINE void load_grid(const SourceParams& p, const void* grid, i64 n, Tile<R, D>& tile,
                           F finish) {
   using V = Vec<R>;
@@ -39,6 +40,8 @@ STN_INLINE void load_grid(const SourceParams& p, const void* grid, i64 n, Tile<R
     const i64 step = p.stride[1], component = p.stride[2], ahead = tile.ahead * step;
     const T* item = static_cast<const T*>(grid) + n * p.stride[0];
     const bool interleaved = step == D && component == 1;
+    tile.next_entries = interleaved ? reinterpret_cast<const char*>(item + ahead) : nullptr;
+    tile.entry_bytes = D * sizeof(T);
     for (int r = 0, runs = tile.runs; r < runs; ++r) {
       const T* from = item + tile.first[r] * step;
       const int count = tile.count[r];
@@ -47,7 +50,7 @@ STN_INLINE void load_grid(const SourceParams& p, const void* grid, i64 n, Tile<R
         V part[D];
         STN_UNROLL
         for (int i = 0; i < D; ++i) {
-          if (i * L * sizeof(T) % 64 == 0) __builtin_prefetch(from + ahead + i * L);
+          if (Alone && i * L * sizeof(T) % 64 == 0) __builtin_prefetch(from + ahead + i * L);
           part[i] = load<R>(from + i * L);
         }
         for_each_constant<D>([&](auto a) STN_LAMBDA {
@@ -165,7 +168,7 @@ class Coordinates {
       scale[a] = R(source.scale[a]);
       origin[a] = offsets ? output_centre<R>(source, a) : R(source.shift[a]);
     }
-    load_grid(source, source_, n, tile, [&](Vec<R> entry, int r, int a) STN_LAMBDA {
+    load_grid<false>(source, source_, n, tile, [&](Vec<R> entry, int r, int a) STN_LAMBDA {
       const Vec<R> shift = offsets ? tile.position[r][a] + origin[a] : splat<Vec<R>>(origin[a]);
       return grid_to_pixel(entry, scale[a], shift, axis[a]);
     });

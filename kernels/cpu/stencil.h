@@ -160,6 +160,7 @@ struct Stencils {
   STN_INLINE void find_all(const Tile<R, D>& tile, const Axis<R> (&axis)[D],
                            const Index<R> (&stride)[D], R fill, R undefined) {
     for (int r = 0, runs = tile.runs; r < runs; ++r) {
+      tile.prefetch_entries(r);
       Stencil<S>& stencil = run[r];
       Taps<V, K> taps[D];
       IndexVec<R> corner{};

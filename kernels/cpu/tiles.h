@@ -24,6 +24,18 @@ struct Tile {
   int count[kTileRuns<R>];      // its number of points; the lanes past them hold anything
   V position[kTileRuns<R>][D];  // from the output's centre
   V point[kTileRuns<R>][D];     // pixel coordinates, where there is an image
+
+  // Where a dense grid holds the next tile's entries. A later stage asks for them, because it has
+  // arithmetic to hide the wait behind, and loading the grid has none.
+  const char* next_entries = nullptr;
+  i64 entry_bytes;
+
+  STN_INLINE void prefetch_entries(int r) const {
+    if (!next_entries) return;
+    STN_UNROLL
+    for (int i = 0; i < D * int(sizeof(V)); i += 64)
+      __builtin_prefetch(next_entries + first[r] * entry_bytes + i, 0, 2);
+  }
 };
 
 // A narrow output is cut as one long row, so that no lane idles at a row's end. A wide one is cut
