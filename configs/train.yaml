@@ -13,6 +13,7 @@ defaults:
 seed: 0
 output_dir: null  # the run folder; by default a new one under outputs/
 resume: null  # a run folder to continue
+init: null  # a pretrained model or a checkpoint to fine-tune
 
 loss:
   label_smoothing: 0.1

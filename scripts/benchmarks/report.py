@@ -108,8 +108,18 @@ def _chart(results: Sequence[Result], machine: str, path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
+def fill_page(page: Path, parts: dict[str, str]) -> None:
+    """Replace what stands between each `<!-- name -->` and `<!-- /name -->`."""
+    text = re.sub(
+        r"(<!-- (\w+) -->).*?(<!-- /\2 -->)",
+        lambda found: f"{found[1]}\n\n{parts[found[2]]}\n\n{found[3]}",
+        page.read_text(encoding="utf-8"),
+        flags=re.DOTALL,
+    )
+    page.write_text(text, encoding="utf-8")
+
+
 def write_docs(folder: Path, machine: str, results: Sequence[Result], scaling: str) -> None:
-    """Replace what stands between `<!-- name -->` and `<!-- /name -->` on the pages."""
     parts = {
         "machine": machine,
         "summary": summary(results, targets=True),
@@ -117,12 +127,5 @@ def write_docs(folder: Path, machine: str, results: Sequence[Result], scaling: s
         "rows": _every_row(results),
     }
     for page in (folder / "performance.md", folder / "performance-rows.md"):
-        page.write_text(
-            re.sub(
-                r"(<!-- (\w+) -->).*?(<!-- /\2 -->)",
-                lambda found: f"{found[1]}\n\n{parts[found[2]]}\n\n{found[3]}",
-                page.read_text(),
-                flags=re.DOTALL,
-            )
-        )
+        fill_page(page, parts)
     _chart(results, machine, folder / "images" / "speed.png")

@@ -10,7 +10,13 @@ from omegaconf import DictConfig
 
 from stn.cli._console import console
 from stn.data._errors import InputError
-from stn.training._compose import expand_own_classes, hydra_for, normalise, to_plain
+from stn.training._compose import (
+    expand_own_classes,
+    hydra_for,
+    normalise,
+    to_plain,
+    with_model_of_init,
+)
 from stn.training._run_folder import SWEEP, claim
 from stn.training._schema import checked
 
@@ -61,7 +67,8 @@ def _job(config: DictConfig) -> float | None:
     from stn.training._trainer import make_trainer, quiet_lightning
 
     hydra = HydraConfig.get()
-    plain = checked(to_plain(config) | {"output_dir": hydra.runtime.output_dir}, "train")
+    plain = with_model_of_init(to_plain(config), hydra.overrides.task)
+    plain = checked(plain | {"output_dir": hydra.runtime.output_dir}, "train")
     with console():
         log.info("Job %s: %s", hydra.job.num, " ".join(o.lstrip("+") for o in hydra.overrides.task))
         with quiet_lightning():

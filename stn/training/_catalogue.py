@@ -15,4 +15,10 @@ def builtin_configs() -> Path:
 def config_files(folder: Path, group: str) -> dict[str, Path]:
     """A group's choices by name. Files that start with an underscore are only parts of others."""
     paths = sorted((folder / group).glob("*.yaml"))
-    return {path.stem: path for path in paths if not path.name.startswith(("_", "."))}
+    if group:
+        paths += sorted((folder / group).glob("[!.]*/*.yaml"))
+    return {
+        path.relative_to(folder / group).with_suffix("").as_posix(): path
+        for path in paths
+        if not path.name.startswith(("_", "."))
+    }

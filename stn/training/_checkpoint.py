@@ -58,6 +58,10 @@ def read_checkpoint(path: Path) -> Checkpoint:
             ) from error
         except Exception as error:
             raise InputError(f"{path} is not an stn checkpoint") from error
+    return check_content(path, content)
+
+
+def check_content(path: Path, content: Any) -> Checkpoint:
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise InputError(f"{path} is a torch file, but not an stn checkpoint")
     version = content.get("format_version")

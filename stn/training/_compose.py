@@ -27,6 +27,7 @@ from omegaconf.errors import OmegaConfBaseException
 from stn.data._errors import InputError, first_line, unknown
 from stn.data._files import read_text
 from stn.training._catalogue import GROUPS, builtin_configs, config_files
+from stn.training._fine_tuning import model_section
 from stn.training._run_folder import CONFIG, find_run
 from stn.training._schema import TEXT_KEYS, Config, check_resumable
 
@@ -62,8 +63,19 @@ def compose(
     if data:
         groups = [o for o in data if _picks_group(o)]
         base = {"data": compose(groups, config_dir=config_dir)["data"]} if groups else {}
+        if "data=mnist_sample" in groups:  # its distortion is the default run's, not this model's
+            base["data"]["distortion"] = {"name": None}
         config |= _apply(base, [o for o in data if o not in groups])
-    return config
+    return with_model_of_init(config, overrides) if command == "train" else config
+
+
+def with_model_of_init(config: Config, overrides: Sequence[str]) -> Config:
+    """With `init=` and no choice of model, the model is the trained one, with any changes."""
+    keys = {_key(override) for override in overrides}
+    if "init" not in keys or not isinstance(config["init"], str) or keys & {"model", "experiment"}:
+        return config
+    changes = [o for o in overrides if _key(o).startswith("model.")]
+    return config | _apply({"model": model_section(config["init"])}, changes)
 
 
 def expand_own_classes(overrides: Sequence[str]) -> list[str]:

@@ -10,7 +10,7 @@ import stn.models
 from stn.data._errors import InputError, first_line, import_callable, unknown
 from stn.training._schema import Config, to_builtins
 
-_FROM_DATA = ("in_channels", "image_size", "num_classes")
+FROM_DATA = ("in_channels", "image_size", "num_classes")
 
 
 def describe_model(section: Mapping[str, Any], input_shape: Sequence[int], classes: int) -> Config:
@@ -19,7 +19,7 @@ def describe_model(section: Mapping[str, Any], input_shape: Sequence[int], class
     name = options.pop("name", None)
     if not isinstance(name, str):
         raise InputError(f"model.name must be a zoo model or package.module.Class, got {name!r}")
-    from_data = dict(zip(_FROM_DATA, (input_shape[0], list(input_shape[1:]), classes), strict=True))
+    from_data = dict(zip(FROM_DATA, (input_shape[0], list(input_shape[1:]), classes), strict=True))
     for key in options.keys() & from_data.keys():
         raise InputError(f"model.{key} comes from the data ({from_data[key]}) and cannot be set")
     defaults: Mapping[str, Any] = {}

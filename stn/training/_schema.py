@@ -86,6 +86,7 @@ _COMMANDS = {
         "seed": SEED,
         "output_dir": TEXT.or_null(),
         "resume": TEXT.or_null(),
+        "init": TEXT.or_null(),
         "compile": Rule("true, false or a backend", lambda v: isinstance(v, bool | str)),
     },
     "eval": {
@@ -115,7 +116,7 @@ TEXT_KEYS = frozenset(
     [
         *PATH_KEYS,
         *("data.path_column", "data.label_column", "output_dir", "resume", "checkpoint"),
-        *("input", "output", "transforms", "straightened"),
+        *("init", "input", "output", "transforms", "straightened"),
     ]
 )
 
@@ -160,6 +161,8 @@ def check_section(
 def checked(config: Mapping[str, Any], command: str) -> Config:
     """A plain copy of a command's config. Model, data, optimizer and trainer check their own."""
     plain = to_builtins(config)
+    if command == "train":
+        plain.setdefault("init", None)
     for key in plain:
         if key not in _COMMANDS[command] and not (command == "eval" and key == "data"):
             raise _stray(key, plain, [*_COMMANDS[command], *_ALSO_KNOWN.get(command, ())])

@@ -21,6 +21,7 @@ from stn.data._files import write_text
 from stn.training import _run_folder as run_folder
 from stn.training._checkpoint import Checkpoint, read_checkpoint
 from stn.training._datamodule import DataModule
+from stn.training._fine_tuning import take_weights
 from stn.training._learner import DivergedError, Learner, Progress
 from stn.training._metrics_file import MetricsFile
 from stn.training._models import build_model, describe_model
@@ -85,6 +86,8 @@ def _prepare(config: Config, data: DataModule, trainer: Trainer) -> tuple[Learne
     description = describe_model(config["model"], data.input_shape, classes)
     model = build_model(description)
     _check_fit(model, data)
+    if config["init"] and not config["resume"]:
+        take_weights(model, config["init"])
     learner = Learner(model, config)
     learner.total_steps = _total_steps(config, data, trainer)
     header = {

@@ -1,5 +1,6 @@
 """Opening trained models. This needs neither Lightning nor Hydra."""
 
+import difflib
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from stn.data._errors import InputError, first_line, import_callable
+from stn.training import _pretrained
 from stn.training._checkpoint import Checkpoint, read_checkpoint
 from stn.training._models import build_model
 from stn.training._run_folder import BEST, CHECKPOINTS, LAST
@@ -30,7 +32,8 @@ def load(
     The model also carries `class_names`, `input_shape` and `preprocessing`.
 
     Args:
-        path_or_name: A checkpoint, or a run folder for its best one.
+        path_or_name: A checkpoint, a run folder for its best one, or a pretrained model's name,
+            such as "st_cnn_mnist_rts".
         allow: Your own model class, or its dotted name, if the checkpoint was trained with one.
             Nothing that a checkpoint names is imported or called unless it is given here.
         device: Where the model goes.
@@ -41,13 +44,21 @@ def load(
 def open_checkpoint(path_or_name: str | os.PathLike[str]) -> Checkpoint:
     """The one place where what a user calls a model becomes a checkpoint's content."""
     path = Path(path_or_name).expanduser()
+    # A string that names a model means that model, whatever lies in the working directory.
+    if path_or_name in _pretrained.names():
+        path = _pretrained.path_of(str(path_or_name))
     if path.is_dir():
         folder = path.parent if path.name == CHECKPOINTS else path
         path = folder / (
             LAST if (folder / LAST).exists() and not (folder / BEST).exists() else BEST
         )
     if not path.is_file():
-        raise InputError(f"there is no checkpoint at {path}")
+        message = f"there is no checkpoint at {path}"
+        for name in difflib.get_close_matches(str(path), _pretrained.names(), 1):
+            message += f"; did you mean the pretrained '{name}'?"
+        raise InputError(message)
+    if path.suffix == _pretrained.SUFFIX:
+        return _pretrained.read_weights(path)
     return read_checkpoint(path)
 
 

@@ -1,0 +1,10 @@
+# @package _global_
+# The study's CNN, which reads the whole image.
+defaults:
+  - /experiment/study/_recipe
+  - _self_
+  - override /model: cnn
+
+model:
+  widths: [16, 32, 64, 128]
+  hidden: 192

@@ -1,0 +1,19 @@
+# @package _global_
+# The study's fully connected transformer and classifier.
+defaults:
+  - /experiment/study/_recipe
+  - _self_
+  - override /model: st_fcn
+
+model:
+  localizer_widths: [192, 128, 64]
+  localizer_size: 21
+  start: 0.75
+  glimpse_size: 20
+  widths: [384, 256]
+data:
+  batch_size: 1024  # Muon's cost per step is large beside a dense network's
+optimizer:
+  lr: 2.5e-2
+trainer:
+  max_epochs: 40

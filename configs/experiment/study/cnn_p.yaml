@@ -1,0 +1,13 @@
+# @package _global_
+# The baseline of st_cnn_p.
+defaults:
+  - /experiment/study/_cnn
+  - _self_
+
+data:
+  distortion: {name: p}
+model:
+  widths: [16, 32, 64]
+  depth: 2
+trainer:
+  max_epochs: 10

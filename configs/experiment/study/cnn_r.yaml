@@ -1,0 +1,13 @@
+# @package _global_
+# The baseline of st_cnn_r.
+defaults:
+  - /experiment/study/_cnn
+  - _self_
+
+data:
+  distortion: {name: r}
+model:
+  widths: [16, 32, 64]
+  depth: 2
+trainer:
+  max_epochs: 14

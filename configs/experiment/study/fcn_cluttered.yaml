@@ -1,0 +1,10 @@
+# @package _global_
+# The baseline of st_fcn_cluttered.
+defaults:
+  - /experiment/study/_fcn
+  - _self_
+
+data:
+  distortion: {name: cluttered}
+model:
+  widths: [96, 256]

@@ -1,0 +1,8 @@
+# @package _global_
+# The baseline of st_fcn_e.
+defaults:
+  - /experiment/study/_fcn
+  - _self_
+
+data:
+  distortion: {name: e}

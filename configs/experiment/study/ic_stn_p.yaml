@@ -1,0 +1,13 @@
+# @package _global_
+# Four passes of one transformer on P.
+defaults:
+  - /experiment/study/_recipe
+  - _self_
+  - override /model: ic_stn
+
+data:
+  distortion: {name: p}
+model:
+  localizer_size: 20
+trainer:
+  max_epochs: 6

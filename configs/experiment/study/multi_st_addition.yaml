@@ -1,0 +1,19 @@
+# @package _global_
+# Adding two digits, with a transformer for each.
+defaults:
+  - /experiment/study/_recipe
+  - _self_
+  - override /model: multi_st
+
+data:
+  distortion: {name: addition}
+model:
+  separate: true
+  localizer_widths: [16, 32, 64]
+  localizer_features: 64
+  start: 0.7
+  glimpse_size: 16
+  widths: [32, 32]
+  depth: 2
+trainer:
+  max_epochs: 4

@@ -1,0 +1,9 @@
+# @package _global_
+# The baseline of registration_pair: a second affine step in place of the flow.
+defaults:
+  - /experiment/study/registration_pair
+  - _self_
+
+model:
+  transform: affine
+  penalties: {smoothness: 0.0}

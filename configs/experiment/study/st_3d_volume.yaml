@@ -1,0 +1,17 @@
+# @package _global_
+# Extruded digits in a volume, turned and then summed over depth.
+defaults:
+  - /experiment/study/_recipe
+  - _self_
+  - override /model: st_3d
+
+data:
+  distortion: {name: volume, size: 40}
+  batch_size: 64
+model:
+  glimpse_size: [16, 20, 20]
+  localizer_size: 14
+  localizer_widths: [16, 32]
+  start: 0.8
+trainer:
+  max_epochs: 1

@@ -1,0 +1,12 @@
+# @package _global_
+# st_cnn on E, elastically distorted digits.
+defaults:
+  - /experiment/study/_st_cnn
+  - _self_
+
+data:
+  distortion: {name: e}
+model:
+  transform: tps
+trainer:
+  max_epochs: 8

@@ -1,0 +1,8 @@
+# @package _global_
+# st_cnn_e with another transform.
+defaults:
+  - /experiment/study/st_cnn_e
+  - _self_
+
+model:
+  transform: projective

@@ -1,0 +1,8 @@
+# @package _global_
+# st_cnn_p with another transform.
+defaults:
+  - /experiment/study/st_cnn_p
+  - _self_
+
+model:
+  transform: tps

@@ -1,0 +1,13 @@
+# @package _global_
+# st_fcn on cluttered digits.
+defaults:
+  - /experiment/study/_st_fcn
+  - _self_
+
+data:
+  distortion: {name: cluttered}
+model:
+  transform: attention
+  start: 0.5
+  localizer_size: 30
+  widths: [256, 256]

@@ -1,0 +1,109 @@
+"""The study's runs, and taking each from wherever it stands to its test result."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stn.cli._console import console
+from stn.data._files import write_text
+from stn.training import _pretrained, compose, evaluate, train
+from stn.training._catalogue import builtin_configs, config_files
+from stn.training._run_folder import LAST
+from stn.training.loading import open_checkpoint
+
+Result = dict[str, Any]
+
+SEEDS = {"st_cnn_rts": 3}
+SHIPPED = {
+    **{f"st_cnn_{name}": f"st_cnn_mnist_{name}" for name in ("r", "rts", "p", "e", "cluttered")},
+    "st_fcn_rts": "st_fcn_mnist_rts",
+    "multi_st_addition": "multi_st_mnist_addition",
+    "polar_r": "polar_mnist_r",
+    "ic_stn_p": "ic_stn_mnist_p",
+    "recurrent_st_sequence": "recurrent_st_mnist_sequence",
+    "registration_pair": "registration_mnist_pair",
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    seed: int
+    folder: Path
+
+    @property
+    def shipped_as(self) -> str | None:
+        """Always the first seed, so that no test result has a say."""
+        return SHIPPED.get(self.name) if self.seed == 0 else None
+
+    @property
+    def weights(self) -> Path:
+        return self.folder / f"weights{_pretrained.SUFFIX}"
+
+    def result(self) -> Result | None:
+        path = self.folder / "result.json"
+        return json.loads(path.read_text()) if path.exists() else None
+
+    def advance(self, roots: Mapping[str, str | None], test: bool) -> None:
+        """Train and test, unless that is done or another process is at it."""
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        with self.folder.with_suffix(".lock").open("w") as lock, console():
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return
+            if self.result():
+                return
+            overrides = [f"experiment=study/{self.name}", f"seed={self.seed}"]
+            root = roots[compose(overrides)["data"]["name"]]
+            data = [f"data.root={root}"] if root else []
+            summary = self._train([*overrides, *data, "trainer.limit_test_batches=0"])
+            print(f"{self.folder.name}: validation error {_error(summary, 'val'):.4g}", flush=True)
+            if test:
+                self._test(summary, data)
+
+    def _train(self, overrides: list[str]) -> Result:
+        if (self.folder / LAST).exists():
+            return train(compose([*overrides, f"resume={self.folder}"]))
+        shutil.rmtree(self.folder, ignore_errors=True)  # of a run killed before its first step
+        return train(compose([*overrides, f"output_dir={self.folder}"]))
+
+    def _test(self, summary: Result, data: list[str]) -> None:
+        """On the weights as they are shipped, so that those reproduce the figure exactly."""
+        _pretrained.write_weights(self.weights, open_checkpoint(self.folder))
+        overrides = [f"checkpoint={self.weights}", f"output_dir={self.folder / 'test'}", *data]
+        report = evaluate(compose(overrides, command="eval"))
+        result = {
+            "experiment": self.name,
+            "seed": self.seed,
+            "parameters": summary["parameters"],
+            "train_samples": summary["train_samples_seen"],
+            "val_error": _error(summary, "val"),
+            "test_error": _error(report, "test"),
+            "test_samples": report["test_samples"],
+            **{
+                k: round(report[k], 5) for k in ("test_error_before", "test_overlap") if k in report
+            },
+        }
+        write_text(self.folder / "result.json", json.dumps(result))
+
+
+def _error(summary: Result, split: str) -> float:
+    """In per cent of the labels, or registration's mean squared difference."""
+    if f"{split}_error" in summary:
+        return round(summary[f"{split}_error"], 6)
+    return round(100 - 100 * summary[f"{split}_accuracy"], 3)
+
+
+def all_runs(out: Path) -> list[Run]:
+    return [
+        Run(name, seed, out / f"{name}-{seed}")
+        for name in config_files(builtin_configs(), "experiment/study")
+        for seed in range(SEEDS.get(name, 1))
+    ]
