@@ -10,6 +10,7 @@ import re
 from pathlib import Path
 
 import torch
+
 from benchmarks import report, scaling
 from benchmarks.cases import all_cases
 from benchmarks.timing import measure

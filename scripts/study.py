@@ -1,6 +1,6 @@
 """Trains and tests the models of docs/results.md, and writes its tables.
 
-Stop it whenever you like: the same command goes on where it was. Several copies of it share the work.
+Stop it whenever you like: the same command goes on where it was. Several copies share the work.
 """
 
 from __future__ import annotations
@@ -10,9 +10,8 @@ import os
 import re
 from pathlib import Path
 
-from studies import runs, tables
-
 from stn.training import _pretrained
+from studies import runs, tables
 
 
 def main() -> None:

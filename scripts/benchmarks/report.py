@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
-from benchmarks.cases import OTHER, TARGETS
-from benchmarks.timing import Result
 
 import stn
+from benchmarks.cases import OTHER, TARGETS
+from benchmarks.timing import Result
 
 
 def machine(device: torch.device) -> str:

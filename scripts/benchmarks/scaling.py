@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+
+import stn.functional as SF
 from benchmarks.cases import Shape, thetas
 from benchmarks.report import table
 from benchmarks.timing import Call, alternate
-
-import stn.functional as SF
 
 _CPU = torch.device("cpu")
 _LARGE: tuple[Shape, ...] = ((1, 3, 1080, 1920), (1, 1, 128, 128, 128))

@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from benchmarks.cases import OTHER, Case
 from torch import Tensor
+
+from benchmarks.cases import OTHER, Case
 
 Call = Callable[[], object]
 _TURN_SECONDS = 0.003

@@ -79,7 +79,7 @@ class Run:
         _pretrained.write_weights(self.weights, open_checkpoint(self.folder))
         overrides = [f"checkpoint={self.weights}", f"output_dir={self.folder / 'test'}", *data]
         report = evaluate(compose(overrides, command="eval"))
-        result = {
+        result: Result = {
             "experiment": self.name,
             "seed": self.seed,
             "parameters": summary["parameters"],

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.report import fill_page, table
-from studies.runs import SHIPPED, Result
-
 from stn.data._files import write_table
+from studies.runs import SHIPPED, Result
 
 SETS = {"r": "R", "rts": "RTS", "p": "P", "e": "E", "cluttered": "Cluttered"}
 # Jaderberg et al. 2015, the best of their transforms on each set.
