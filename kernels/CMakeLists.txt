@@ -29,7 +29,7 @@ endif()
 set(flags_avx2 -DSTN_AVX2 -mavx2 -mfma -mf16c -mbmi2)
 set(flags_avx512 -DSTN_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mbmi2)
 set(flags_neon -DSTN_NEON)
-set(flags_scalar)
+set(flags_scalar -O1)  # few machines need it, and this shortens every install
 
 if(NOT STN_TARGETS)
   set(STN_TARGETS scalar)

@@ -23,6 +23,6 @@ wanted=$(cd "$root" && {
 } | cksum)
 if [[ $(cat "$venv/installed.cksum" 2>/dev/null) != "$wanted" ]]; then
   echo "Installing stn-toolkit into $venv. The first time takes a few minutes." >&2
-  python -m pip install --quiet --disable-pip-version-check --editable "$root[dev]"
+  python -m pip install --quiet --no-compile --disable-pip-version-check --editable "$root[dev]"
   echo "$wanted" >"$venv/installed.cksum"
 fi

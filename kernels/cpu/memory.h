@@ -85,8 +85,13 @@ STN_INLINE void store(T* to, V x, i64 count = kWidth<V>) {
 template <class R, class T>
 __attribute__((noinline)) Vec<R> load_spread(const T* from, i64 stride, i64 count) {
   using V = Vec<R>;
+  using Lanes = Vec<Raw<T>, kLanes<R>>;
   if (stride == 0) return lane_numbers<V>() < R(count) ? splat<V>(read<R>(from)) : V{};
-  return widen<R, T>(make_lanes<Vec<Raw<T>, kLanes<R>>>([&](int i) STN_LAMBDA {
+  if (count >= kLanes<R>) {
+    return widen<R, T>(
+        make_lanes<Lanes>([&](int i) STN_LAMBDA { return bit_cast<Raw<T>>(from[i * stride]); }));
+  }
+  return widen<R, T>(make_lanes<Lanes>([&](int i) STN_LAMBDA {
     return i < count ? bit_cast<Raw<T>>(from[i * stride]) : Raw<T>(0);
   }));
 }
@@ -101,7 +106,12 @@ template <class T, class V>
 __attribute__((noinline)) void store_spread(T* to, i64 stride, V x, i64 count) {
   Raw<T> lanes[kWidth<V>];
   store_raw(lanes, narrow<T>(x));
-  for (i64 i = 0; i < smaller<i64>(count, kWidth<V>); ++i) to[i * stride] = bit_cast<T>(lanes[i]);
+  if (count >= kWidth<V>) {
+    STN_UNROLL
+    for (int i = 0; i < kWidth<V>; ++i) to[i * stride] = bit_cast<T>(lanes[i]);
+    return;
+  }
+  for (i64 i = 0; i < count; ++i) to[i * stride] = bit_cast<T>(lanes[i]);
 }
 
 template <class T, class V>

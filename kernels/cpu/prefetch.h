@@ -18,7 +18,7 @@ STN_INLINE void prefetch_run(const Stencil<S>& stencil, const T* plane, PlaneStr
   }
 }
 
-// The same where a pixel holds all channels.
+// The same where a point has several offsets, as when a pixel holds all channels.
 template <class S, class T>
 STN_INLINE void prefetch_channels(const Stencil<S>& stencil, const T* image) {
   const auto first = stencil.tap_offset(0), last = stencil.tap_offset(S::kTaps - 1);
@@ -35,7 +35,12 @@ STN_INLINE void prefetch_tile(const SampleParams& p, const Tile<typename S::R, S
                               const Stencils<S>& stencils, const T* plane) {
   if (is_small_image(p)) return;
   const PlaneStrides strides(p);
-  for (int r = 0, runs = tile.runs; r < runs; ++r) prefetch_run(stencils.run[r], plane, strides);
+  for (int r = 0, runs = tile.runs; r < runs; ++r) {
+    if constexpr (S::kOneOffset)
+      prefetch_run(stencils.run[r], plane, strides);
+    else
+      prefetch_channels(stencils.run[r], plane);
+  }
 }
 
 // What to ask for while a tile reads one plane.

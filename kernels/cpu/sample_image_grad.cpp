@@ -139,6 +139,8 @@ void scatter_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S
       if constexpr (!S::kPaired) {
         if (across_channels(p)) return scatter_channels(p, tile, stencils, grad, image);
       }
+      if constexpr (!S::kOneOffset)
+        prefetch_tile(p, tile, stencils, image + first * p.image_channel_stride);
       for (i64 c = first; c < end; ++c) {
         scatter_plane(p, tile, stencils, grad + c * p.out_channel_stride,
                       image + c * p.image_channel_stride);

@@ -16,7 +16,7 @@ from stn.backends._base import Backend, Launch, Unavailable, count_inputs
 from stn.backends._params import INTERFACE_VERSION
 
 BUILDS = ("avx512", "avx2", "neon", "scalar")  # best first
-_HUGE_PAGES_FROM = 4 << 20  # bytes
+_HUGE_PAGES_FROM = 16 << 20  # bytes; the allocator reuses smaller blocks, so their pages are there
 
 
 class CpuBackend(Backend):
