@@ -100,9 +100,15 @@ class Mapping(ABC):
         return IterativeInverse(self)
 
     def __matmul__(self, other: Mapping) -> Mapping:
-        """`(a @ b).sample(x)` is `b.sample(a.sample(x))`, but samples once and keeps borders."""
+        return self.then(other) if isinstance(other, Mapping) else NotImplemented
+
+    def then(self, other: Mapping) -> Mapping:
+        """`a.then(b).sample(x)` is `b.sample(a.sample(x))`, but samples once and keeps borders.
+
+        `a @ b` is the same, except that `torch.compile` in torch 2.11 can't trace it.
+        """
         if not isinstance(other, Mapping):
-            return NotImplemented
+            raise TypeError(f"other must be a Mapping, got {type(other).__name__}")
         if other.ndim != self.ndim:
             raise ValueError(f"cannot compose a {self.ndim}D mapping with a {other.ndim}D one")
         sizes = self.batch_size, other.batch_size
@@ -212,10 +218,10 @@ class Chain(Mapping):
         return self.first.to_input(self.second.to_input(points))
 
     def motion(self) -> Mapping:
-        return self.first.motion() @ self.second.motion()
+        return self.first.motion().then(self.second.motion())
 
     def inverse(self) -> Mapping:
-        return self.second.inverse() @ self.first.inverse()
+        return self.second.inverse().then(self.first.inverse())
 
     def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
         return self.first.to_input(self.second.grid(size, align_corners))

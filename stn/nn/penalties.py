@@ -95,7 +95,7 @@ def _equivariance(step: Step) -> Tensor:
     found = layer.locate(step.input, turn.sample(guide[:count], padding_mode="border"))
     found = found if layer.glimpses is None else found[step.glimpse]
     before = layer._from_start(step.update, step.glimpse).motion().grid(2)[:count].flatten(1, -2)
-    after = (turn @ found.motion()).grid(2).flatten(1, -2)
+    after = turn.then(found.motion()).grid(2).flatten(1, -2)
     # Without the division, shrinking the window would lower the penalty.
     spread = (before.var(1, correction=0) + after.var(1, correction=0)).sum(1)
     return (before - after).square().sum(2).mean(1) / (spread + 1e-6)

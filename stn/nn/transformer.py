@@ -140,7 +140,7 @@ class SpatialTransformer(nn.Module):
         guide = input if guide is None else guide
         for glimpse, update in enumerate(self._predict(input, guide)):
             mapping = self._from_start(update, glimpse)
-            mapping = mapping if after is None else after @ mapping
+            mapping = mapping if after is None else after.then(mapping)
             output = self.sample(input, mapping)
             for log in self._logs:
                 log.append(Step(self, input, mapping, update, output, guide, glimpse))
@@ -180,7 +180,7 @@ class SpatialTransformer(nn.Module):
     def _from_start(self, update: Mapping, glimpse: int) -> Mapping:
         if not self._windows:
             return update
-        return self._windows[glimpse].mapping(update.coefficients) @ update
+        return self._windows[glimpse].mapping(update.coefficients).then(update)
 
 
 class _Window:
