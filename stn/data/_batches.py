@@ -96,7 +96,8 @@ class _Reader(Dataset[Batch | InputError]):
         flat, stored = plan.indices.flatten(), self.collection.images
         try:
             if isinstance(stored, Tensor):
-                images = stored.index_select(0, flat)  # copies whole samples; [] goes byte by byte
+                # numpy copies whole samples with no threads to wake, in a fraction of torch's time.
+                images = torch.from_numpy(stored.numpy().take(flat.numpy(), 0))
             else:
                 images = stored[flat] if len(flat) else torch.empty(0)
         except InputError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from stn.training.watch._probe import Inputs, fetch, optional
 _SAMPLES = 16
 # Frames thin out as change slows. Their steps don't depend on the run's length, so a resumed or
 # extended run continues the same series.
-_FRAME_STEPS = frozenset(round(8 * 1.4**index) for index in range(60))
+_FRAME_STEPS = frozenset(round(10 * 1.6**index) for index in range(45))
 
 
 def save_warps(model: nn.Module, inputs: Tensor, path: str | os.PathLike[str]) -> None:
@@ -86,11 +87,13 @@ class WarpPictures(L.Callback):
         if not trainer.is_global_zero or step == self._drawn_at:
             return
         self._drawn_at = step
-        picture = self._draw()
+        encoded = io.BytesIO()
+        self._draw().save(encoded, "PNG", compress_level=1)
         with optional("warps.png"):
-            _save(picture, self._folder / "warps.png", compress_level=1)
-            if self._animate:
-                _save(picture, self._folder / "frames" / f"{step:09d}.png", compress_level=1)
+            for name in ["warps.png", f"frames/{step:09d}.png"][: 1 + self._animate]:
+                (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+                with replacing(self._folder / name) as temporary:
+                    temporary.write_bytes(encoded.getbuffer())
 
     def _write_animation(self, last_step: int) -> None:
         frames = []
