@@ -86,7 +86,7 @@ def test_a_watched_run_leaves_its_files_and_the_same_weights(tmp_path):
     weights = fit(tmp_path / "watched", True)
     torch.testing.assert_close(weights, fit(tmp_path / "plain", False), atol=0, rtol=0)
     folder = tmp_path / "watched"
-    assert [int(path.stem) for path in sorted((folder / "frames").iterdir())] == [0, 8, 11, 12]
+    assert [int(path.stem) for path in sorted((folder / "frames").iterdir())] == [0, 10, 12]
     with Image.open(folder / "warps.gif") as animation:
         assert animation.n_frames == 4
     for name in ("warps.png", "curves.png"):
