@@ -6,5 +6,6 @@ defaults:
 
 data:
   distortion: {name: rts}
+  augment: {name: e, scale: [1.0, 1.0], sigma: 0.8}
 trainer:
-  max_epochs: 28
+  max_epochs: 32

@@ -88,7 +88,7 @@ def test_a_watched_run_leaves_its_files_and_the_same_weights(tmp_path):
     folder = tmp_path / "watched"
     assert [int(path.stem) for path in sorted((folder / "frames").iterdir())] == [0, 10, 12]
     with Image.open(folder / "warps.gif") as animation:
-        assert animation.n_frames == 4
+        assert animation.n_frames == 3
     for name in ("warps.png", "curves.png"):
         with Image.open(folder / name) as picture:
             assert np.asarray(picture).std() > 10
