@@ -3,14 +3,17 @@
 defaults:
   - override /data: mnist
   - override /model: multi_st
+  - override /optimizer: muon  # AdamW needs several epochs to begin on the sums
 
 data:
   distortion: {name: addition}
 model:
   separate: true
-  transform: similarity
-  start: 0.8
+  start: 0.7
+  glimpse_size: 16
   localizer_widths: [16, 32]
-  widths: [16, 32, 64]
+  widths: [32, 64]
+optimizer:
+  localizer_lr_scale: 0.3
 trainer:
   max_epochs: 1

@@ -8,3 +8,5 @@ data:
   distortion: {name: cluttered}
 model:
   widths: [96, 256]
+trainer:
+  max_epochs: 70

@@ -11,3 +11,5 @@ model:
   start: 0.5
   localizer_size: 30
   widths: [256, 256]
+trainer:
+  max_epochs: 70

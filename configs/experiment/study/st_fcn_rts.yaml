@@ -6,5 +6,8 @@ defaults:
 
 data:
   distortion: {name: rts}
+  augment: {name: e, scale: [1.0, 1.0], sigma: 0.8}
 model:
   start: 0.7
+trainer:
+  max_epochs: 70

@@ -1,0 +1,105 @@
+"""The shipped models, and fine-tuning."""
+
+import csv
+import json
+import math
+
+import pytest
+import safetensors.torch
+import torch
+from PIL import Image
+
+import stn
+from stn.data import InputError
+from stn.data._mnist import open_sample
+from stn.training import _pretrained, compose, evaluate, export, predict
+from stn.training.loading import open_checkpoint
+from tests.pictures import clean_folder
+from tests.runs import QUIET, REPOSITORY, OwnNet, own_files, read, resume, run
+
+NAME = "st_cnn_mnist_r"
+BRIEF = [*QUIET, "data.limit=64", "trainer.max_epochs=1"]
+
+
+def published(name):
+    """The row of the study whose weights these are."""
+    model, _, data = name.partition("_mnist_")
+    with (REPOSITORY / "docs/results.csv").open() as file:
+        return next(row for row in csv.DictReader(file) if row["experiment"] == f"{model}_{data}")
+
+
+@pytest.mark.parametrize("name", _pretrained.names())
+def test_each_is_near_its_published_error_on_the_bundled_digits(name, tmp_path):
+    overrides = [f"checkpoint={name}", "data=mnist_sample", f"output_dir={tmp_path}", "mistakes=0"]
+    report = evaluate(compose([*overrides, "trainer.accelerator=cpu"], command="eval"))
+    expected = float(published(name)["test_error"])
+    assert report["test_samples"] == 2000
+    if "test_error" in report:
+        assert report["test_error"] == pytest.approx(expected, rel=0.2)
+    else:  # three standard errors, and MNIST's first test digits are its harder ones
+        share = expected / 100
+        assert 1 - report["test_accuracy"] < 1.3 * share + 3 * math.sqrt(share / 2000)
+
+
+def test_they_are_small_and_name_no_local_path():
+    paths = [_pretrained.path_of(name) for name in _pretrained.names()]
+    assert 0 < sum(path.stat().st_size for path in paths) <= 10**7
+    for path in paths:
+        checkpoint = open_checkpoint(path)
+        assert sum(p.numel() for p in stn.load(path).parameters()) <= 400_000
+        del checkpoint["state_dict"]
+        assert '"/' not in json.dumps(checkpoint)
+
+
+def test_one_labels_pictures_and_exports(tmp_path):
+    digits = open_sample()
+    chosen = digits.splits["test"][:5].tolist()
+    for index in chosen:
+        Image.fromarray(digits.images[index][0].numpy()).save(tmp_path / f"{index}.png")
+    rows = predict(compose([f"checkpoint={NAME}", f"input={tmp_path}"], command="predict"))
+    assert [int(row[1]) for row in rows] == digits.labels[chosen].tolist()
+
+    export(compose([f"checkpoint={NAME}", f"output={tmp_path / 'model.pt2'}"], command="export"))
+    logits = torch.export.load(tmp_path / "model.pt2").module()(digits.images[chosen] / 255)
+    assert torch.equal(logits.argmax(1), digits.labels[chosen])
+
+
+def test_a_misspelt_name_and_bad_files(tmp_path):
+    with pytest.raises(InputError, match=f"did you mean the pretrained '{NAME}'"):
+        stn.load("st_cnn_mnst_r")
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(_pretrained.path_of(NAME).read_bytes()[:-1])
+    with pytest.raises(InputError, match="truncated or damaged"):
+        stn.load(path)
+    safetensors.torch.save_file({"weight": torch.ones(1)}, path)
+    with pytest.raises(InputError, match="not an stn checkpoint"):
+        stn.load(path)
+
+
+def test_fine_tuning_starts_from_the_trained_model(tmp_path):
+    overrides = [f"init={NAME}", "data.distortion=r", "optimizer.lr=1e-5", "model.dropout=0.1"]
+    assert run(tmp_path, *overrides, base=BRIEF)["test_accuracy"] > 0.9
+    options = open_checkpoint(NAME)["model"]["options"]
+    assert read(tmp_path)["model"]["options"] == options | {"dropout": 0.1}
+    assert resume(tmp_path, "trainer.max_epochs=2")["train_steps"] == 2
+
+
+def test_other_classes_and_channels_leave_only_the_outer_layers_fresh(tmp_path):
+    clean_folder(tmp_path / "data")
+    frozen = [f"init={NAME}", "optimizer.lr=1e-12", *own_files(tmp_path / "data")]
+    run(tmp_path / "run", *frozen, base=BRIEF)
+    before, after = dict(stn.load(NAME).named_parameters()), read(tmp_path / "run")["state_dict"]
+    kept = [key for key in before if before[key].shape == after[key].shape]
+    assert 0 < len(before) - len(kept) <= 4
+    for key in kept:
+        torch.testing.assert_close(after[key], before[key])
+
+
+def test_fine_tuning_refuses_another_architecture_and_runs_no_code_unasked(tmp_path):
+    with pytest.raises(InputError, match="doesn't fit the model"):
+        run(tmp_path / "a", f"init={NAME}", "model=fcn", base=BRIEF)
+    own = f"model={OwnNet.__module__}.OwnNet"
+    run(tmp_path / "own", own, base=BRIEF)
+    with pytest.raises(InputError, match="if you trust that code"):
+        compose([f"init={tmp_path / 'own'}"])
+    assert run(tmp_path / "b", f"init={tmp_path / 'own'}", own, base=BRIEF)["train_steps"] == 1
