@@ -1,5 +1,7 @@
 """pad and flip on random ranks, strides and dtypes, against numpy."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -66,6 +68,18 @@ def test_pad(device, cases):
         value = draw.choice([None, 1, 7]) if mode == "constant" else None
         numbers = padded_numbers(shape, pad, mode)
         compare(draw, device, lambda t: SF.pad(t, pad, mode, value), x, numbers, value or 0)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_gradient_of_padding_axes_of_size_one(device, channels_last):
+    form = torch.channels_last if channels_last else torch.contiguous_format
+    pad = [1, 0, 0, 1, 2, 0, 0, 1]
+    for shape in itertools.product([1, 2], repeat=4):
+        x = torch.empty(shape, device=device, memory_format=form).fill_(0).requires_grad_()
+        numbers = padded_numbers(shape, pad, "replicate")
+        grad = torch.arange(float(numbers.numel()))
+        (ours,) = torch.autograd.grad(SF.pad(x, pad, "replicate"), x, grad.view_as(numbers).to(x))
+        assert torch.equal(ours.flatten().cpu(), numbers.flatten().bincount(grad)[1:]), shape
 
 
 def test_flip(device, cases):

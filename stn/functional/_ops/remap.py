@@ -23,7 +23,9 @@ _MODES = {padding.name.lower(): padding for padding in Padding}
 def _describe(axes: list[PadAxis], dense: Tensor, **fields: Any) -> RemapParams:
     """Order the axes as they lie in `dense`, and join neighbours that are copied as one."""
     joined: list[PadAxis] = []
-    for dim in sorted(range(dense.dim()), key=lambda dim: (dense.stride(dim), -dim)):
+    # An axis of size 1 ties with its neighbour, yet may be longer in a gradient of the same format.
+    innermost = 1 if is_channels_last(dense) else None
+    for dim in sorted(range(dense.dim()), key=lambda d: (dense.stride(d), d != innermost, -d)):
         axis = axes[dim]
         if axis.whole and axis.size == 1:
             continue
