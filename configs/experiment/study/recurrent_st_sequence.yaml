@@ -8,15 +8,13 @@ defaults:
 data:
   distortion: {name: sequence}
   batch_size: 64
+optimizer:
+  localizer_lr_scale: 0.5
 model:
   transform: attention
-  start: 0.4
+  start: 0.6
   localizer_widths: [16, 32, 64]
   localizer_size: 34
   localizer_features: 96
-  glimpse_size: 16
-  widths: [16, 32]
-  depth: 2
-  penalties: {scale: 0.05}
 trainer:
   max_epochs: 4
