@@ -20,7 +20,7 @@ def plane(dtype):
 
 
 def test_sampling_a_huge_plane():
-    image = plane(torch.bfloat16).requires_grad_()
+    image = plane(torch.bfloat16)
     grid = torch.tensor([[[[SIDE - 1.5, SIDE - 1]]]], device=DEVICE, requires_grad=True)
     output = SF.grid_sample(image, grid, coords="pixel")
     left, right = image[0, 0, -1, -2:].tolist()

@@ -1,0 +1,67 @@
+"""The study's experiments keep to its limits, and its script resumes and reports."""
+
+import json
+import math
+import sys
+
+import pytest
+
+import stn
+from stn.data import distortions
+from stn.training import compose
+from stn.training._catalogue import builtin_configs, config_files
+from tests.pictures import idx_folder
+from tests.runs import QUIET, REPOSITORY, interrupt
+
+NAMES = list(config_files(builtin_configs(), "experiment/study"))
+
+
+@pytest.fixture
+def studies(monkeypatch):
+    monkeypatch.syspath_prepend(REPOSITORY / "scripts")
+    __import__("studies.tables")
+    return sys.modules["studies"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_size_and_budget(name):
+    config = compose([f"experiment=study/{name}"])
+    channels, size, classes = distortions.create(**config["data"]["distortion"]).output(1, 28, 10)
+    model = stn.models.create(
+        **config["model"], in_channels=channels, image_size=size, num_classes=classes
+    )
+    assert sum(parameter.numel() for parameter in model.parameters()) <= 400_000
+    assert config["trainer"]["max_epochs"] * 54_000 <= 3_840_000
+    if name.startswith(("st_cnn", "st_fcn")) and name[3:] in NAMES:
+        baseline = compose([f"experiment=study/{name[3:]}"])
+        assert {**baseline, "model": None} == {**config, "model": None}
+
+
+def test_an_interrupted_run_goes_on_and_is_tested_once(studies, tmp_path, monkeypatch):
+    small = [*QUIET, "data.val_size=10", "data.batch_size=10", "trainer.max_epochs=3"]
+    small += ["trainer.precision=32-true"]
+    monkeypatch.setattr(
+        studies.runs, "compose", lambda o, **k: compose(o if k else [*o, *small], **k)
+    )
+    root, run = idx_folder(tmp_path / "data"), studies.runs.Run("fcn_r", 0, tmp_path / "fcn_r-0")
+    first = ["experiment=study/fcn_r", f"data.root={root}", "trainer.limit_test_batches=0"]
+    interrupt(run.folder, 3, base=[*first, *small])
+
+    run.advance({"mnist": root}, test=False)
+    assert run.result() is None
+    assert "test_accuracy" not in json.loads((run.folder / "summary.json").read_text())
+    run.advance({"mnist": root}, test=True)
+    assert (run.result()["train_samples"], run.result()["test_samples"]) == (60, 10)
+    monkeypatch.setattr(studies.runs, "evaluate", None)
+    run.advance({"mnist": root}, test=True)
+
+
+def test_a_table_gives_the_mean_its_standard_error_and_marks_a_miss(studies):
+    common = {"parameters": 1000, "train_samples": 10, "val_error": 1, "test_samples": 2500}
+    results = [
+        {"experiment": name, "seed": seed, "test_error": error, **common}
+        for name, seed, error in (("st_cnn_rts", 0, 1), ("st_cnn_rts", 1, 3), ("st_cnn_e", 0, 1))
+    ]
+    row = studies.tables.render(results)["main"].splitlines()[-1]
+    assert f"| *2.00 ± {100 * math.sqrt(0.02 * 0.98 / 2500):.2f} (0.5)* |" in row
+    assert "| 1.00 ± 0.20 (1.1) |" in row and row.count("not run") == 3
