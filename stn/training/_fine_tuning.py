@@ -5,7 +5,7 @@ import logging
 from torch import nn
 
 from stn.data._errors import InputError, some
-from stn.training._models import FROM_DATA
+from stn.training._models import FROM_DATA, without_download
 from stn.training._schema import Config
 from stn.training.loading import open_checkpoint
 
@@ -21,9 +21,7 @@ def model_section(init: str) -> Config:
             f"if you trust that code, add model={model['name']} and its options"
         )
     options = {key: value for key, value in model["options"].items() if key not in FROM_DATA}
-    if options.get("pretrained"):
-        options["pretrained"] = False  # the weights are here; don't download others
-    return {"name": model["name"], **options}
+    return {"name": model["name"], **without_download(options)}
 
 
 def take_weights(model: nn.Module, init: str) -> None:

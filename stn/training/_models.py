@@ -39,6 +39,11 @@ def describe_model(section: Mapping[str, Any], input_shape: Sequence[int], class
     return {"name": name, "options": to_builtins({**defaults, **options, **from_data})}
 
 
+def without_download(options: Config) -> Config:
+    """A zoo model's options for when its weights are at hand, so that it fetches no others."""
+    return {**options, "pretrained": False} if options.get("pretrained") else options
+
+
 def build_model(description: Config, make: Callable[..., Any] | None = None) -> nn.Module:
     """`make` stands in for a class of the user's, which is otherwise imported by its name."""
     name, options = description["name"], dict(description["options"])

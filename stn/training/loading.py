@@ -12,7 +12,7 @@ from torch import nn
 from stn.data._errors import InputError, first_line, import_callable
 from stn.training import _pretrained
 from stn.training._checkpoint import Checkpoint, read_checkpoint
-from stn.training._models import build_model
+from stn.training._models import build_model, without_download
 from stn.training._run_folder import BEST, CHECKPOINTS, LAST
 
 __all__ = ["load"]
@@ -82,8 +82,8 @@ def restore(checkpoint: Checkpoint, allow: Allow = ()) -> nn.Module:
     if not isinstance(name, str) or not isinstance(options, dict):
         raise InputError("the checkpoint is damaged: its model has no name or no options")
     make = permitted("model.name", name, allow) if "." in name else None
-    if make is None and options.get("pretrained"):
-        options = {**options, "pretrained": False}  # the weights are here; don't download others
+    if make is None:
+        options = without_download(options)
     with torch.random.fork_rng(devices=[]):
         model = build_model({"name": name, "options": options}, make)
     load_weights(model, checkpoint)

@@ -5,7 +5,7 @@ import random
 import threading
 import zlib
 
-from stn.backends._base import Backend
+from stn.backends._base import Backend, count_inputs
 from stn.backends._cuda._backend import CudaBackend
 from stn.backends._cuda._launch import Arguments, Gpu, Limits
 from stn.backends._params import MAX_RANK
@@ -96,7 +96,7 @@ class EmulatedBackend(Backend):
     def prepare(self, kernel, params, tensors):
         gpu = self.gpus[zlib.crc32(bytes(params)) % len(self.gpus)]
         launch = CudaBackend(lambda device: gpu).prepare(kernel, params, tensors)
-        inputs = 1 if kernel == "max_pool" else len(tensors) - 1
+        inputs = count_inputs(kernel, tensors)
 
         def poison_and_launch(buffers):
             for tensor in buffers[inputs:]:  # NaN, wherever a kernel fails to write
