@@ -79,14 +79,20 @@ def _label(name: str, shape: Shape, dtype: torch.dtype, last: bool, options: Any
     return " ".join(words + ["channels_last"] * last)
 
 
+def _words(options: dict[str, Any]) -> list[str]:
+    return [name if value is True else value for name, value in options.items()]
+
+
 def warp(group: str, shape: Shape, last: bool = False, **options: Any) -> Case:
+    corners = options.get("align_corners", False)
+
     def rival(image: Tensor, theta: Tensor) -> Tensor:
-        grid = F.affine_grid(theta, list(image.shape), False)
-        return F.grid_sample(image, grid, align_corners=False, **options)
+        grid = F.affine_grid(theta, list(image.shape), corners)
+        return F.grid_sample(image, grid, **{**options, "align_corners": corners})
 
     return Case(
         group,
-        _label("warp", shape, torch.float32, last, options.values()),
+        _label("warp", shape, torch.float32, last, _words(options)),
         lambda: [
             _image(shape, torch.float32, last),
             thetas(shape[0], len(shape) - 2).requires_grad_(),
@@ -107,11 +113,10 @@ def grid_sample(
     def rival(image: Tensor, grid: Tensor) -> Tensor:
         # torch's own half-precision sampler reads outside the tensor on the CPU.
         wide = torch.promote_types(image.dtype, torch.float32) if image.is_cpu else image.dtype
-        return F.grid_sample(image.to(wide), grid.to(wide), align_corners=False, **options).to(
-            image.dtype
-        )
+        settings = {"align_corners": False, **options}
+        return F.grid_sample(image.to(wide), grid.to(wide), **settings).to(image.dtype)
 
-    label = _label("grid_sample", shape, dtype, last, options.values())
+    label = _label("grid_sample", shape, dtype, last, _words(options))
     return Case(group, label, make, lambda *tensors: SF.grid_sample(*tensors, **options), rival)
 
 
@@ -120,8 +125,8 @@ def affine_grid(shape: Shape) -> Case:
         "affine_grid",
         _label("affine_grid", shape, torch.float32, False, ()),
         lambda: [thetas(shape[0], len(shape) - 2).requires_grad_()],
-        lambda theta: SF.affine_grid(theta, shape, False),
-        lambda theta: F.affine_grid(theta, list(shape), False),
+        lambda theta: SF.affine_grid(theta, [len(theta), *shape[1:]], False),
+        lambda theta: F.affine_grid(theta, [len(theta), *shape[1:]], False),
     )
 
 
@@ -164,6 +169,9 @@ def _others() -> Iterator[Case]:
     for shape in (PHOTOS, FEATURES):
         for mode in ("nearest", "bicubic"):
             yield grid_sample(OTHER, shape, mode=mode)
+        # On a GPU, torch hands only these to cuDNN.
+        yield warp(OTHER, shape, align_corners=True)
+        yield grid_sample(OTHER, shape, align_corners=True)
         yield warp(OTHER, shape, last=True)
         yield grid_sample(OTHER, shape, last=True)
         for name in ("max_pool2d", "avg_pool2d"):

@@ -14,6 +14,8 @@ import stn
 from benchmarks.cases import OTHER, TARGETS
 from benchmarks.timing import Result
 
+_RIVALS = {"compiled": "torch.compile", "opencv": "OpenCV", "copy": "Copy"}
+
 
 def machine(device: torch.device) -> str:
     if device.type == "cuda":
@@ -46,6 +48,8 @@ def line(result: Result) -> str:
         words.append(f"{name} {times['ours'] * 1e3:7.3f} ms {_times(_over(times, 'torch')):>6}")
     for times in (result.forward, result.backward):
         words += [f"{k} {_times(_over(times, k))}" for k in times if k not in ("ours", "torch")]
+    if result.determinism:
+        words.append(f"determinism {_times(result.determinism)}")
     return "  ".join(words)
 
 
@@ -59,28 +63,39 @@ def _mean(times: Iterable[dict[str, float]], rival: str) -> str:
     return _times(statistics.geometric_mean(ratios)) if ratios else ""
 
 
+def _filled(rows: Sequence[Sequence[str]]) -> str:
+    """The table of those columns that have something in them."""
+    return table(zip(*(c for c in zip(*rows, strict=True) if any(c[1:])), strict=True))
+
+
+def _determinism(results: Sequence[Result]) -> str:
+    costs = [result.determinism for result in results if result.determinism]
+    return _times(max(costs)) if costs else ""
+
+
 def summary(results: Sequence[Result], targets: bool) -> str:
-    """Geometric means of the rivals' times over ours."""
-    rivals = {"compiled": "torch.compile", "opencv": "OpenCV", "copy": "Copy"}
-    rows = [["Operator", "Forward", "With backward", "Aim", "Worst row", *rivals.values()]]
+    """Geometric means of the rivals' times over ours, and the highest cost of determinism."""
+    head = ["Operator", "Forward", "With backward", "Aim", "Worst row"]
+    rows = [[*head, *_RIVALS.values(), "Determinism"]]
     for name, members in _groups(results).items():
         forward, backward = [r.forward for r in members], [r.backward for r in members]
         aim = "{}x, {}x".format(*TARGETS[name]) if targets and name in TARGETS else ""
         worst = _times(min(_over(times, "torch") for times in (*forward, *backward)))
         against_torch = [_mean(forward, "torch"), _mean(backward, "torch")]
-        rows.append([name, *against_torch, aim, worst, *(_mean(forward, k) for k in rivals)])
-    return table(rows)
+        rows.append([name, *against_torch, aim, worst, *(_mean(forward, k) for k in _RIVALS)])
+        rows[-1].append(_determinism(members))
+    return _filled(rows)
 
 
 def _every_row(results: Sequence[Result]) -> str:
     head = ["Call", "Forward, ms", "torch", "With backward, ms", "torch"]
-    rows = [[*head, "torch.compile", "OpenCV", "Copy"]]
+    rows = [[*head, *_RIVALS.values(), "Determinism"]]
     for result in results:
         rows.append([f"`{result.case.label}`"])
         for times in (result.forward, result.backward):
             rows[-1] += [f"{times['ours'] * 1e3:.3f}", _mean([times], "torch")]
-        rows[-1] += [_mean([result.forward], k) for k in ("compiled", "opencv", "copy")]
-    return table(rows)
+        rows[-1] += [_mean([result.forward], k) for k in _RIVALS] + [_determinism([result])]
+    return _filled(rows)
 
 
 def _chart(results: Sequence[Result], machine: str, path: Path) -> None:
@@ -129,3 +144,11 @@ def write_docs(folder: Path, machine: str, results: Sequence[Result], scaling: s
     for page in (folder / "performance.md", folder / "performance-rows.md"):
         fill_page(page, parts)
     _chart(results, machine, folder / "images" / "speed.png")
+
+
+def write_gpu_docs(folder: Path, machine: str, sizes: dict[str, list[Result]]) -> None:
+    parts = {"machine": machine}
+    for name, results in sizes.items():
+        parts |= {name: summary(results, targets=False), f"{name}_rows": _every_row(results)}
+    for page in (folder / "cuda.md", folder / "cuda-rows.md"):
+        fill_page(page, parts)

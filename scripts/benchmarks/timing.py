@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+import os
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -44,6 +48,7 @@ class Result:
     case: Case
     forward: dict[str, float]  # seconds of "ours", "torch", "copy" and perhaps "compiled", "opencv"
     backward: dict[str, float]  # of forward plus backward
+    determinism: float | None = None  # our backward alone, in deterministic mode over the usual
 
 
 def _with_backward(
@@ -93,18 +98,43 @@ def _opencv(image: Tensor, theta: Tensor, ours: Tensor) -> Call:
     return call
 
 
+def _inputs(case: Case, device: torch.device, traffic: int) -> tuple[list[Tensor], Tensor]:
+    """The inputs and an output, the batch repeated until they have `traffic` bytes in all."""
+    inputs = case.make()
+    moved = [t.detach().to(device) for t in inputs]
+    copies = math.ceil(traffic / sum(t.nbytes for t in (*moved, case.ours(*moved))))
+    if copies > 1:
+        moved = [torch.cat([t] * copies) for t in moved]
+    output = case.ours(*moved)
+    return [t.requires_grad_(a.requires_grad) for t, a in zip(moved, inputs, strict=True)], output
+
+
+def compile_kernels(cases: Sequence[Case], device: torch.device, traffic: int) -> None:
+    """Run our side of every case once, several at a time, so that all cores compile."""
+
+    def run(case: Case) -> None:
+        inputs, output = _inputs(case, device, traffic)
+        with torch.autograd.set_multithreading_enabled(False):  # or one thread does all backwards
+            _with_backward(case.ours, inputs, output)
+
+    room = torch.cuda.mem_get_info(device)[0] // (8 * traffic + 2**30)
+    with ThreadPoolExecutor(max(min(os.cpu_count() or 1, room), 1)) as pool:
+        list(pool.map(run, cases))
+        with _deterministic():
+            list(pool.map(run, cases))
+
+
 def measure(
-    case: Case, device: torch.device, rounds: int, rivals: bool, deterministic: bool
+    case: Case, device: torch.device, rounds: int, rivals: bool, traffic: int = 0
 ) -> Result:
     torch.manual_seed(0)
-    inputs = [t.detach().to(device).requires_grad_(t.requires_grad) for t in case.make()]
+    inputs, output = _inputs(case, device, traffic)
     plain = [t.detach() for t in inputs]
-    output = case.ours(*plain)
     grad = torch.randn_like(output)
     _check(case, inputs, grad)
 
     # A copy that reads and writes as many bytes in all as the forward pass must.
-    block = torch.zeros(sum(t.nbytes for t in (*plain, output)) // 8, device=device)
+    block = torch.rand(sum(t.nbytes for t in (*plain, output)) // 8, device=device)
     functions = {"ours": case.ours, "torch": case.torch}
     forward: dict[str, Call] = {name: lambda f=f: f(*plain) for name, f in functions.items()}  # type: ignore[misc]
     forward["copy"] = block.clone
@@ -119,14 +149,26 @@ def measure(
         name: lambda f=f: _with_backward(f, inputs, grad)  # type: ignore[misc]
         for name, f in functions.items()
     }
-    if deterministic:
-        backward["deterministic"] = lambda: _deterministically(backward["ours"])
-    return Result(case, alternate(forward, device, rounds), alternate(backward, device, rounds))
+    times = alternate(forward, device, rounds), alternate(backward, device, rounds)
+    if device.type == "cpu":  # where every backward is deterministic
+        return Result(case, *times)
+    return Result(case, *times, _cost_of_determinism(case, inputs, grad, rounds))
 
 
-def _deterministically(call: Call) -> None:
+def _cost_of_determinism(case: Case, inputs: Sequence[Tensor], grad: Tensor, rounds: int) -> float:
+    output, wanted = case.ours(*inputs), [t for t in inputs if t.requires_grad]
+
+    def usual() -> None:
+        torch.autograd.grad(output, wanted, grad, retain_graph=True)
+
+    times = alternate({"usual": usual, "fixed": _deterministic()(usual)}, grad.device, rounds)
+    return times["fixed"] / times["usual"]
+
+
+@contextlib.contextmanager
+def _deterministic() -> Iterator[None]:
     torch.use_deterministic_algorithms(True)
     try:
-        call()
+        yield
     finally:
         torch.use_deterministic_algorithms(False)

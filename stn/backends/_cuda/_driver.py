@@ -40,9 +40,11 @@ class DriverGpu(Gpu):
             raise Unavailable(f"the CUDA driver can't be used: {error}") from error
 
     def load(self, variant: Variant) -> Any:
+        if variant in self._functions:
+            return self._functions[variant]
+        image = _compiler.cached_image(variant.source(), self.architecture)  # threads may overlap
         with self._loading:
             if variant not in self._functions:
-                image = _compiler.cached_image(variant.source(), self.architecture)
                 try:
                     self._functions[variant] = self._load(image, variant.symbol)
                 except RuntimeError as error:
