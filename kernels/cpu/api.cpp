@@ -39,6 +39,7 @@ int run(void (*kernel)(const Params&, Buffers...), const void* params, void* con
 STN_ENTRY(sample)
 STN_ENTRY(sample_image_grad)
 STN_ENTRY(sample_source_grad)
+STN_ENTRY(sample_grads)
 STN_ENTRY(affine_grid)
 STN_ENTRY(affine_grid_grad)
 STN_ENTRY(max_pool)

@@ -39,6 +39,22 @@ STN_INLINE Floats join_halves(__m256 low, __m256 high) {
 STN_INLINE Floats join_halves(__m256 whole, __m256) { return whole; }
 #endif
 
+#if defined(STN_AVX2) || defined(STN_AVX512)
+// Replaces one lane by the eight bytes at `from`.
+template <int Lane>
+STN_INLINE __m256d with_word(__m256d x, const void* from) {
+#if defined(STN_AVX512)
+  // One instruction, where compilers make two of the intrinsic.
+  asm("vbroadcastsd %1, %0%{%2%}"
+      : "+v"(x)
+      : "m"(*static_cast<const char (*)[8]>(from)), "Yk"(__mmask8(1 << Lane)));
+  return x;
+#else
+  return _mm256_blend_pd(x, _mm256_set1_pd(word_at<double>(from)), 1 << Lane);
+#endif
+}
+#endif
+
 template <class R, class T>
 STN_INLINE Vec<R> gather(const T* from, const Index<R>* offset) {
 #if defined(STN_AVX2) || defined(STN_AVX512)
@@ -114,11 +130,10 @@ STN_INLINE void gather_pairs(const T* (&row)[Rows], const IndexVec<R>& offsets, 
       const i32* offset = lanes_in_memory(offsets) + part % 2 * 2 + part / 2 * 8;
       STN_UNROLL
       for (int k = 0; k < Rows; ++k) {
-        const auto pair = [&](int i) STN_LAMBDA {
-          return _mm256_set1_pd(word_at<double>(row[k] + offset[i]));
-        };
-        four[k][part] = __m256(_mm256_blend_pd(_mm256_blend_pd(pair(0), pair(1), 2),
-                                               _mm256_blend_pd(pair(4), pair(5), 8), 12));
+        __m256d pairs = _mm256_set1_pd(word_at<double>(row[k] + offset[0]));
+        pairs = with_word<1>(pairs, row[k] + offset[1]);
+        pairs = with_word<2>(pairs, row[k] + offset[4]);
+        four[k][part] = __m256(with_word<3>(pairs, row[k] + offset[5]));
       }
     }
     STN_UNROLL

@@ -11,6 +11,8 @@ using Out = void*;
 void sample(const SampleParams& p, In image, In source, Out output);
 void sample_image_grad(const SampleParams& p, In grad, In source, Out image_grad);
 void sample_source_grad(const SampleParams& p, In grad, In image, In source, Out source_grad);
+// Both of those, for a contiguous image and a grid that have the same batch.
+void sample_grads(const SampleParams& p, In grad, In image, In grid, Out image_grad, Out grid_grad);
 
 void affine_grid(const SourceParams& p, In theta, Out grid);
 void affine_grid_grad(const SourceParams& p, In grad, Out theta_grad);

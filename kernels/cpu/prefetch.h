@@ -29,6 +29,10 @@ STN_INLINE void prefetch_channels(const Stencil<S>& stencil, const T* image) {
 
 inline bool is_small_image(const SampleParams& p) { return image_pixels(p) <= 4096; }
 
+inline bool fits_cache(const SampleParams& p, i64 planes) {
+  return image_pixels(p) * planes <= 1 << 19;
+}
+
 // For a tile's first plane. Each later one is asked for while the one before it is read.
 template <class S, class T>
 STN_INLINE void prefetch_tile(const SampleParams& p, const Tile<typename S::R, S::D>& tile,
@@ -58,30 +62,32 @@ struct Upcoming {
   STN_INLINE void stream(int r) const { __builtin_prefetch(next_pass + r * step, 0, 2); }
 };
 
-// A pass takes channels [first, end) of item n through all tiles. Meanwhile the next pass's planes
-// are fetched in memory order, if they fit the caches and most of their pixels will be read.
+// A pass takes channels [first, end) of item n through all tiles, `together` at a time. Meanwhile
+// the next pass's planes are fetched in memory order, if they fit the caches and most of their
+// pixels will be read.
 class Passes {
  public:
   template <class R, int D>
-  Passes(const SampleParams& p, const Tile<R, D>& tile, i64 n, i64 first, i64 end)
-      : stride_(p.image_channel_stride), end_(end) {
+  Passes(const SampleParams& p, const Tile<R, D>& tile, i64 n, i64 first, i64 end, i64 together = 1)
+      : stride_(together * p.image_channel_stride), last_(end - together) {
     const i64 pixels = image_pixels(p),
               points = p.source.size[0] * p.source.size[1] * p.source.size[2];
     const bool worthwhile =
-        p.image_stride[0] == 1 && pixels <= 2 * points && pixels * (end - first) <= 1 << 19;
+        p.image_stride[0] == 1 && pixels <= 2 * points && fits_cache(p, end - first);
     if (!worthwhile || (end == p.channels && n + 1 >= p.image_batch)) return;
+    const i64 stride = p.image_channel_stride;
     offset_ = i64(tile.progress * float(pixels)) +
-              (end < p.channels ? (end - first) * stride_ : p.image_batch_stride - first * stride_);
+              (end < p.channels ? (end - first) * stride : p.image_batch_stride - first * stride);
     step_ = i64(float(kLanes<R>) * float(pixels) / float(points));
   }
 
   template <class T>
   Upcoming<T> upcoming(const T* plane, i64 channel) const {
-    return {channel + 1 < end_ ? plane + stride_ : nullptr, plane + offset_, step_};
+    return {channel < last_ ? plane + stride_ : nullptr, plane + offset_, step_};
   }
 
  private:
-  i64 stride_, end_, offset_ = 0, step_ = 0;
+  i64 stride_, last_, offset_ = 0, step_ = 0;
 };
 
 }  // namespace stn

@@ -32,15 +32,20 @@ struct Copier {
       }
       const U* coming = in + c.ahead - (Reversed ? total - 1 : 0);
       const bool is_long = total * i64(sizeof(U)) >= kLongRowBytes;
+      const auto ask_ahead = [&](i64 i) STN_LAMBDA {
+        if (c.from_stride < 0 || (is_long && Reversed)) __builtin_prefetch(coming + i);
+        if (c.from_stride < 0 && !is_long) __builtin_prefetch(out + i + 2048 / sizeof(U), 1);
+      };
       i64 i = 0;
       if (is_long && words == 1) {  // so that no further store straddles two cache lines
         move(out, in, i64(0), i64(L));
         i = L - i64(reinterpret_cast<std::uintptr_t>(out) / sizeof(U) % L);
       }
       for (; i + L < total; i += L) {
-        if (is_long && (Reversed || c.from_stride < 0)) __builtin_prefetch(coming + i);
+        ask_ahead(i);
         move(out, in, i, i64(L));
       }
+      ask_ahead(i);
       move(out, in, total - L, i64(L));
     }
   }

@@ -5,6 +5,7 @@
 // end.
 #include "cpu/kernels.h"
 #include "cpu/prefetch.h"
+#include "cpu/tile_gradient.h"
 
 namespace stn {
 namespace {
@@ -191,8 +192,10 @@ class Copies {
   Scratch<R> scratch_;
 };
 
+// A grid's gradient, if `grid_grad` isn't null, shares each tile's coordinates and taps when it
+// can.
 template <class S>
-void backward(const SampleParams& p, In grad, In source, Out image_grad) {
+void backward(const SampleParams& p, In grad, In values, In source, Out image_grad, Out grid_grad) {
   using R = typename S::R;
   const Tiling<R, S::D> tiling(p.source, true);
   const int threads = threads_for(3 * sampling_cycles(p));
@@ -212,10 +215,11 @@ void backward(const SampleParams& p, In grad, In source, Out image_grad) {
   const i64 parts =
       smaller(ceil_div<i64>(threads, p.image_batch * blocks), smaller<i64>(affordable, 8));
   const Copies<R> copies(p.dtype, image_grad, p.image_batch * p.channels * pixels, parts);
+  const bool both = S::kPaired && grid_grad && blocks == 1;
 
   parallel_for(p.image_batch * blocks * parts, threads, [&](i64 begin, i64 end) {
-    Coordinates<R, S::D> coordinates(p, tiling, source);
-    Stencils<S> stencils;
+    TileGradient<S> worker(p, tiling, grad, values, source);
+    const TileOf<S>& tile = worker.coordinates.tile;
     for (i64 task = begin; task < end; ++task) {
       const i64 part = task % parts, i = task / parts / blocks;
       const i64 first = task / parts % blocks * block, last = smaller(first + block, p.channels);
@@ -224,19 +228,32 @@ void backward(const SampleParams& p, In grad, In source, Out image_grad) {
       const i64 stop = part_start(readers * tiles, parts, part + 1);
       for (i64 step = part_start(readers * tiles, parts, part); step < stop; ++step) {
         const i64 n = i + step / tiles;
-        coordinates.move_to(n, step % tiles);
-        stencils.template find<false>(p, coordinates.tile);
-        scatter_tile(p, coordinates.tile, stencils, grad, n, first, last, image);
+        if (!both) {
+          worker.coordinates.move_to(n, step % tiles);
+          worker.stencils.template find<false>(p, tile);
+        } else if constexpr (S::kPaired) {
+          worker.compute(n, step % tiles, first, last);
+          worker.store(grid_grad, n);
+        }
+        scatter_tile(p, tile, worker.stencils, grad, n, first, last, image);
       }
     }
   });
   copies.finish();
+  if (grid_grad && !both) sample_source_grad(p, grad, values, source, grid_grad);
 }
 
 }  // namespace
 
 void sample_image_grad(const SampleParams& p, In grad, In source, Out image_grad) {
-  with_sampler(p, [&](auto sampler) { backward<decltype(sampler)>(p, grad, source, image_grad); });
+  sample_grads(p, grad, nullptr, source, image_grad, nullptr);
+}
+
+void sample_grads(const SampleParams& p, In grad, In image, In grid, Out image_grad,
+                  Out grid_grad) {
+  with_sampler(p, [&](auto sampler) {
+    backward<decltype(sampler)>(p, grad, image, grid, image_grad, grid_grad);
+  });
 }
 
 }  // namespace stn

@@ -17,7 +17,7 @@ class Unavailable(RuntimeError):
 
 def count_inputs(kernel: str, buffers: Sequence[Tensor]) -> int:
     """How many of a kernel's buffers it reads. It writes the rest."""
-    return 1 if kernel == "max_pool" else len(buffers) - 1
+    return {"max_pool": 1, "sample_grads": 3}.get(kernel, len(buffers) - 1)
 
 
 class Backend(ABC):

@@ -7,7 +7,7 @@ from enum import IntEnum
 
 import torch
 
-INTERFACE_VERSION = 2
+INTERFACE_VERSION = 3
 MAX_RANK = 32
 
 DTYPES = {

@@ -9,4 +9,4 @@ data:
 model:
   hidden: 112
 trainer:
-  max_epochs: 8
+  max_epochs: 12

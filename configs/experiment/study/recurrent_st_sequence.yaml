@@ -17,4 +17,4 @@ model:
   localizer_size: 34
   localizer_features: 96
 trainer:
-  max_epochs: 4
+  max_epochs: 6

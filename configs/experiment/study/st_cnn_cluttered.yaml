@@ -10,5 +10,7 @@ model:
   transform: attention
   start: 0.5
   localizer_size: 30
+  glimpse_size: 20
+  hidden: 128
 trainer:
-  max_epochs: 8
+  max_epochs: 12

@@ -17,6 +17,7 @@ PLANNERS: dict[str, Callable[[Any, Target], Run]] = {
     "sample": _sampling.sample,
     "sample_image_grad": _sampling.sample_image_grad,
     "sample_source_grad": _sampling.sample_source_grad,
+    "sample_grads": _sampling.sample_grads,
     "affine_grid": _sampling.affine_grid,
     "affine_grid_grad": _sampling.affine_grid_grad,
     "max_pool": _pooling.max_pool,

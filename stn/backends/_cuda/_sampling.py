@@ -189,6 +189,18 @@ def sample_image_grad(p: SampleParams, target: Target) -> Run:
     return run
 
 
+def sample_grads(p: SampleParams, target: Target) -> Run:
+    of_image, of_grid = sample_image_grad(p, target), sample_source_grad(p, target)
+
+    def run(
+        grad: Tensor, image: Tensor, grid: Tensor, image_grad: Tensor, grid_grad: Tensor
+    ) -> None:
+        of_image(grad, grid, image_grad)
+        of_grid(grad, image, grid, grid_grad)
+
+    return run
+
+
 def _fixed_point_image_grad(p: SampleParams, target: Target) -> Run:
     """See ``kernels/cuda/fixed_point.h``."""
     images, size = p.image_batch, p.channels * math.prod(p.image_size)

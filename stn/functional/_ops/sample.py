@@ -17,7 +17,7 @@ from stn.functional import _arguments as arguments
 from stn.functional._arguments import refuse
 from stn.functional._ops import derivatives
 from stn.functional._ops.layout import empty, flat_stride, is_channels_last, xyz
-from stn.functional._ops.operator import Operator, Rearrange
+from stn.functional._ops.operator import Operator, Rearrange, is_plain_eager
 
 PADDING_MODES = ("zeros", "border", "reflection", "circular")
 _OPTIONS = "str kind, SymInt[] size, str mode, str padding_mode, bool align_corners, Scalar fill"
@@ -150,6 +150,15 @@ def _describe(image: Tensor, source: Tensor, output: Tensor, spec: Sampling) -> 
     )
 
 
+def _image_grad(grad: Tensor, input: Tensor, source: Tensor, *options: Any) -> Tensor:
+    layout = (list(input.shape[2:]), bool(input.shape[0] == 1), is_channels_last(input))
+    return sample_image_grad_op(grad, source, *layout, *options)  # type: ignore[no-any-return]
+
+
+def _has_own_grids(input: Tensor, source: Tensor, kind: str) -> bool:
+    return kind != "matrix" and input.shape[0] == source.shape[0]
+
+
 @final
 class Sample(Operator):
     name = kernel = "sample"
@@ -179,13 +188,13 @@ class Sample(Operator):
         self, grad: Tensor, needed: Sequence[bool], kept: Sequence[Tensor], notes: Any
     ) -> Sequence[Tensor | None]:
         input, source = kept
-        input_grad = source_grad = None
-        if needed[0]:
-            layout = (list(input.shape[2:]), bool(input.shape[0] == 1), is_channels_last(input))
-            input_grad = sample_image_grad_op(grad, source, *layout, *notes)
-        if needed[1]:
-            source_grad = sample_source_grad_op(grad, input, source, *notes)
-        return input_grad, source_grad
+        both = needed[0] and needed[1] and is_plain_eager(grad)
+        if both and _has_own_grids(input, source, notes[0]) and input.is_contiguous():
+            return sample_grads_op(grad, input, source, *notes)  # type: ignore[no-any-return]
+        return (
+            _image_grad(grad, input, source, *notes) if needed[0] else None,
+            sample_source_grad_op(grad, input, source, *notes) if needed[1] else None,
+        )
 
     def tangent(self, tangents: Sequence[Any], extras: Any, *args: Any) -> Tensor:
         parts = []
@@ -271,6 +280,40 @@ class SampleSourceGrad(Operator):
         return grads.sum(1, keepdim=True) if shared else grads
 
 
+@final
+class SampleGrads(Operator):
+    """Both gradients of a grid's sampling in one pass, which finds each point's taps once."""
+
+    name = kernel = "sample_grads"
+    schema = f"(Tensor grad, Tensor input, Tensor source, {_OPTIONS}) -> (Tensor, Tensor)"
+    tensors = SampleSourceGrad.tensors
+
+    def check(self, grad: Tensor, input: Tensor, source: Tensor, *options: Any) -> None:
+        sample_source_grad_op.check(grad, input, source, *options)
+        if not _has_own_grids(input, source, options[0]):
+            refuse("source", "be a grid for each image", f"shape {tuple(source.shape)}")
+
+    def allocate(self, grad: Tensor, input: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+        return input.new_empty(input.shape), sample_source_grad_op.allocate(grad, input, *rest)
+
+    def rearrange(self, output: Tensor, *args: Any) -> dict[int, Rearrange]:
+        copies = sample_source_grad_op.rearrange(output, *args)
+        return copies if args[1].is_contiguous() else copies | {1: torch.Tensor.contiguous}
+
+    def describe(self, outputs: Sequence[Tensor], *args: Any) -> SampleParams:
+        return sample_source_grad_op.describe(outputs[1:], args[0], outputs[0], *args[2:])
+
+    def twin(self, grad: Tensor, input: Tensor, source: Tensor, *options: Any) -> Any:
+        spec = Sampling(*options)
+        of_image = twin.image_grad(grad, source, input.shape[2:], input.shape[0] == 1, spec)
+        return of_image, twin.source_grad(grad, input, source, spec)
+
+    def tracked(self, *args: Any) -> tuple[Tensor, Tensor]:
+        # An operator has derivatives for its first output only.
+        return _image_grad(*args), sample_source_grad_op(*args)
+
+
 sample_op = Sample()
 sample_image_grad_op = SampleImageGrad()
 sample_source_grad_op = SampleSourceGrad()
+sample_grads_op = SampleGrads()
