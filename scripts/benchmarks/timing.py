@@ -60,12 +60,11 @@ def _with_backward(
 
 def _check(case: Case, inputs: Sequence[Tensor], grad: Tensor) -> None:
     """Compare in norm: a rounded coordinate may pick another pixel at a few points."""
-    wide = [
-        t.detach().to(torch.promote_types(t.dtype, torch.float32)).requires_grad_(t.requires_grad)
-        for t in inputs
-    ]
+    # Contiguous, since torch 2.11's CUDA gradient of a padded average is wrong in channels_last.
+    wide = [t.detach().to(torch.promote_types(t.dtype, torch.float32)).contiguous() for t in inputs]
+    wide = [w.requires_grad_(t.requires_grad) for w, t in zip(wide, inputs, strict=True)]
     ours = _with_backward(case.ours, inputs, grad)
-    theirs = _with_backward(case.torch, wide, grad.to(wide[0].dtype))
+    theirs = _with_backward(case.torch, wide, grad.to(wide[0].dtype).contiguous())
     for i, (a, b) in enumerate(zip(ours, theirs, strict=True)):
         error = ((a.detach() - b.detach()).norm() / b.detach().norm().clamp(min=1e-6)).item()
         jumps = i > 0 or "nearest" in case.label

@@ -70,7 +70,9 @@ def assert_like_torch(name, x, results, theta=None):
 
     In norm, because where a coordinate falls between two pixels, rounding may pick either.
     """
-    exact = with_gradients(name, x.double(), None if theta is None else theta.double(), F)
+    # Contiguous, since torch 2.11's CUDA gradient of a padded average is wrong in channels_last.
+    wide = x.double().contiguous()
+    exact = with_gradients(name, wide, None if theta is None else theta.double(), F)
     bounds = [1e-4 + 2 * torch.finfo(x.dtype).eps] * 2 + [0.05]
     if "nearest" in name:
         bounds = [0.1] * 3

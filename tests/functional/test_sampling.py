@@ -89,6 +89,26 @@ def test_grid_sample(device, cases):
         )
 
 
+def test_either_gradient_of_grid_sample_alone(device, cases):
+    """Asked for together, the two come from one kernel; alone, each has its own."""
+    for draw in cases(24):
+        image, batch, size, options = draw_problem(draw, [torch.float32])
+        grid = draw_grid(draw, batch, size, image, "normalized")
+        inputs, exact = [t.to(device) for t in (image, grid)], [image.double(), grid.double()]
+        which = draw.randrange(2)
+        wanted = [side[which].requires_grad_() for side in (exact, inputs)]
+        pixels = oracle.to_pixels(exact[1], image.shape[2:], options["align_corners"])
+        assert_same_gradients(
+            draw,
+            SF.grid_sample(*inputs, **options),
+            wanted[1:],
+            expected(exact[0], pixels, options),
+            wanted[:1],
+            mask=oracle.clear_of_kinks(pixels),
+            noise=3e-4,
+        )
+
+
 def test_warp(device, cases):
     for draw in cases(120):
         image, batch, size, options = draw_problem(draw)
