@@ -14,4 +14,4 @@ model:
   glimpse_size: 48
   start: 0.6
 trainer:
-  max_epochs: 1
+  max_epochs: 4
