@@ -68,19 +68,23 @@ def render(results: Sequence[Result]) -> dict[str, str]:
     transforms += [[name, *(cell(*pair) for pair in pairs)] for name, pairs in TRANSFORMS.items()]
     seeds = [["Seed", "Validation", "Test"]]
     for row in of("st_cnn_rts"):
-        seeds.append([str(row["seed"]), *(f"{float(row[k]):.2f}" for k in _COLUMNS[4:6])])
+        seeds.append(
+            [str(row["seed"]), *(f"{float(row[k]):.2f}" for k in ("val_error", "test_error"))]
+        )
     others = [["Experiment", "Size", "Error", "Baseline", "Size", "Error", "Published"]]
     for *names, published in OTHERS:
         others.append([*(x for n in names for x in (f"`{n}`", size(n), cell(n))), published])
     registration = [["Experiment", "Error before", "Error after", "Overlap"]]
     for row in (*of("registration_pair_affine"), *of("registration_pair")):
-        before, after, overlap = (float(row[k]) for k in (_COLUMNS[7], _COLUMNS[5], _COLUMNS[8]))
+        before, after, overlap = (
+            float(row[f"test_{k}"]) for k in ("error_before", "error", "overlap")
+        )
         registration.append(
             [f"`{row['experiment']}`", f"{before:.4f}", f"{after:.4f}", f"{overlap:.1%}"]
         )
     weights = [["Name", "Experiment", "Parameters", "Training samples", "Test error"]]
     for name, shipped in SHIPPED.items():
-        for row in of(name)[:1]:
+        for row in (row for row in of(name) if int(row["seed"]) == 0):
             samples, error = int(row["train_samples"]) / 1e6, float(row["test_error"])
             figure = f"{error:.4f}" if row.get("test_overlap") else f"{error:.2f}"
             weights.append([f"`{shipped}`", f"`{name}`", size(name), f"{samples:.2f}M", figure])

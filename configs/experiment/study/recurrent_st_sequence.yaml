@@ -12,9 +12,12 @@ optimizer:
   localizer_lr_scale: 0.5
 model:
   transform: attention
-  start: 0.6
-  localizer_widths: [16, 32, 64]
-  localizer_size: 34
+  start: 0.45
+  localizer_widths: [16, 32, 32]
+  localizer_size: 40
   localizer_features: 96
+  glimpse_size: 28
+  widths: [24, 48, 64]
+  depth: 2
 trainer:
-  max_epochs: 6
+  max_epochs: 16
