@@ -18,10 +18,15 @@ def pytest_addoption(parser):
     )
     parser.addoption("--rounds", type=int, default=1, help="multiplies the random cases")
     parser.addoption("--seed", type=int, default=0, help="of the random cases")
+    parser.addoption("--shards", type=int, default=1, help="parts of each test marked `sharded`")
     parser.addoption("--no-skips", action="store_true", help="a skipped test fails")
 
 
 def pytest_generate_tests(metafunc):
+    shards = metafunc.config.option.shards
+    if shards > 1 and metafunc.definition.get_closest_marker("sharded"):
+        parts = [slice(first, None, shards) for first in range(shards)]
+        metafunc.parametrize("cases", parts, ids=lambda part: f"part{part.start}", indirect=True)
     if "device" not in metafunc.fixturenames:
         return
     if chosen := metafunc.config.getoption("backends"):
@@ -59,10 +64,10 @@ def cases(request):
     """cases(n) gives n seeded sources of random choices, or a multiple of n with --rounds."""
     from tests.support.draw import Draw
 
-    options = request.config.option
+    options, part = request.config.option, getattr(request, "param", slice(None))
 
     def generate(count):
-        for index in range(count * options.rounds):
+        for index in range(count * options.rounds)[part]:
             seed = f"{request.node.originalname} {options.seed} {index}"
             print("case:", seed)  # shown if the test fails
             yield Draw(seed)

@@ -54,6 +54,7 @@ def test_only_the_usual_image_gradient_depends_on_the_order(emulate):
 
 
 @pytest.mark.parametrize("test", ["test_grid_sample", "test_warp"])
+@pytest.mark.sharded
 def test_random_cases(gpu, cases, test):
     with deterministic():
         getattr(test_sampling, test)(gpu, lambda _: cases(25))

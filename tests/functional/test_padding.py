@@ -55,6 +55,7 @@ def compare(draw, device, call, x, numbers, value=0, layout=None):
         assert_same_gradients(draw, ours, [ours_in], gather(exact_in), [exact_in])
 
 
+@pytest.mark.sharded
 def test_pad(device, cases):
     for draw in cases(200):
         shape, mode = draw.sizes(draw.randint(1, 6), 5), draw.choice(list(NUMPY_MODES))

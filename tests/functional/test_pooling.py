@@ -79,6 +79,7 @@ def spoil(draw, x, values):
 
 
 @pytest.mark.parametrize("adaptive", [False, True])
+@pytest.mark.sharded
 def test_max_pool(device, cases, adaptive):
     for draw in cases(90):
         ndim = draw.choice([1, 2, 2, 3])
@@ -88,6 +89,7 @@ def test_max_pool(device, cases, adaptive):
 
 
 @pytest.mark.parametrize("adaptive", [False, True])
+@pytest.mark.sharded
 def test_avg_pool(device, cases, adaptive):
     for draw in cases(90):
         ndim = draw.choice([1, 2, 2, 3])

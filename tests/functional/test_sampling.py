@@ -74,6 +74,7 @@ def compare(draw, device, call, image, source, to_pixels, options):
     assert_same_gradients(draw, ours, inputs, exact, exact_inputs, mask=mask, noise=4 * noise)
 
 
+@pytest.mark.sharded
 def test_grid_sample(device, cases):
     for draw in cases(120):
         image, batch, size, options = draw_problem(draw)
@@ -89,6 +90,7 @@ def test_grid_sample(device, cases):
         )
 
 
+@pytest.mark.sharded
 def test_either_gradient_of_grid_sample_alone(device, cases):
     """Asked for together, the two come from one kernel; alone, each has its own."""
     for draw in cases(24):
@@ -109,6 +111,7 @@ def test_either_gradient_of_grid_sample_alone(device, cases):
         )
 
 
+@pytest.mark.sharded
 def test_warp(device, cases):
     for draw in cases(120):
         image, batch, size, options = draw_problem(draw)
@@ -126,6 +129,7 @@ def test_warp(device, cases):
         )
 
 
+@pytest.mark.sharded
 def test_grid_sample_is_torchs_at_kinks_and_ties(device, cases):
     for draw in cases(60):
         ndim, align = draw.choice([2, 3]), draw.flag()

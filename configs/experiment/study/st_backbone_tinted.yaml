@@ -11,7 +11,8 @@ data:
 model:
   backbone: shufflenet_v2_x0_5
   localizer_widths: [16, 32, 32]
-  glimpse_size: 48
-  start: 0.6
+  localizer_size: 32
+  glimpse_size: 64
+  start: 0.7
 trainer:
   max_epochs: 4
