@@ -31,21 +31,18 @@ def main() -> None:
     add("--scaling", action="store_true", help="also tiny calls, memory, batch size and threads")
     add("--docs", type=Path, metavar="FOLDER", help="all of it, written into the docs' pages")
     options = parser.parse_args()
-    if options.docs and options.filter:
-        parser.error("--docs measures every row")
+    if options.docs and (options.filter or options.device.type != "cpu"):
+        parser.error("--docs measures every row, on the CPU")
     cases = [c for c in all_cases() if re.search(options.filter, f"{c.group} {c.label}")]
 
     torch.set_num_threads(options.threads)
     machine = report.machine(options.device)
     print(machine, flush=True)
     if options.device.type == "cuda":
-        sizes = {}
         for name, traffic in _GPU_TRAFFIC.items():
             print(f"\nSizes: {name}", flush=True)
             compile_kernels(cases, options.device, traffic)
-            sizes[name] = _run(cases, options, options.rivals, traffic)
-        if options.docs:
-            report.write_gpu_docs(options.docs, machine, sizes)
+            _run(cases, options, options.rivals, traffic)
         return
     results = _run(cases, options, options.rivals or bool(options.docs))
     if options.scaling or options.docs:

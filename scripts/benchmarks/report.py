@@ -89,12 +89,12 @@ def summary(results: Sequence[Result], targets: bool) -> str:
 
 def _every_row(results: Sequence[Result]) -> str:
     head = ["Call", "Forward, ms", "torch", "With backward, ms", "torch"]
-    rows = [[*head, *_RIVALS.values(), "Determinism"]]
+    rows = [[*head, *_RIVALS.values()]]
     for result in results:
         rows.append([f"`{result.case.label}`"])
         for times in (result.forward, result.backward):
             rows[-1] += [f"{times['ours'] * 1e3:.3f}", _mean([times], "torch")]
-        rows[-1] += [_mean([result.forward], k) for k in _RIVALS] + [_determinism([result])]
+        rows[-1] += [_mean([result.forward], k) for k in _RIVALS]
     return _filled(rows)
 
 
@@ -144,11 +144,3 @@ def write_docs(folder: Path, machine: str, results: Sequence[Result], scaling: s
     for page in (folder / "performance.md", folder / "performance-rows.md"):
         fill_page(page, parts)
     _chart(results, machine, folder / "images" / "speed.png")
-
-
-def write_gpu_docs(folder: Path, machine: str, sizes: dict[str, list[Result]]) -> None:
-    parts = {"machine": machine}
-    for name, results in sizes.items():
-        parts |= {name: summary(results, targets=False), f"{name}_rows": _every_row(results)}
-    for page in (folder / "cuda.md", folder / "cuda-rows.md"):
-        fill_page(page, parts)
