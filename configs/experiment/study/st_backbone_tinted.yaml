@@ -11,6 +11,7 @@ data:
 model:
   backbone: shufflenet_v2_x0_5
   localizer_widths: [16, 32, 32]
+  localizer_features: 48
   localizer_size: 32
   glimpse_size: 64
   start: 0.7
