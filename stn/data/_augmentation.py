@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-import random
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +15,7 @@ from stn._base.errors import InputError, first_line, some
 from stn._base.registry import Registry, import_callable
 from stn.data import distortions
 from stn.data._batches import derive_seed
+from stn.data._seeding import seeded
 from stn.data.distortions import _augmenting_warps as warps
 from stn.data.distortions import _pixels as pixels
 from stn.data.distortions._base import Distortion, Draws, Follow, Size, Warp
@@ -73,7 +71,7 @@ class Own(pixels.InPlace):
         if isinstance(self.call, nn.Module):
             self.call.to(images.device)
         seed = derive_seed(torch.randint(2**62, (), generator=draws.generator).item())
-        with _seeded(seed, images.device), torch.no_grad():
+        with seeded(seed, images.device), torch.no_grad():
             try:
                 changed = self.call(images.clone())
             except TypeError as error:
@@ -86,23 +84,6 @@ class Own(pixels.InPlace):
                 f"{self.name} must keep the shape {list(images.shape)}, got {list(changed.shape)}"
             )
         return changed
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """All the usual generators, which are put back afterwards."""
-    devices = [] if device.type == "cpu" else [device]
-    python, numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
-        for start in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-            start(seed)
-        if devices:
-            torch.get_device_module(device).manual_seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
 
 
 class _Composed(Warp):

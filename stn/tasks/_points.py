@@ -29,6 +29,10 @@ _TURNS = {
 }
 
 
+def numbered_headings(count: int) -> list[str]:
+    return [f"{'xy'[i % 2]}{i // 2}" for i in range(count)]
+
+
 def read_points(samples: Samples, expected: Sequence[str]) -> tuple[Tensor, list[str]]:
     """(samples, points, 2) in pixels, NaN where one is missing, and the headings of x and y."""
     if not samples.labelled or samples.origin == "folder":
@@ -46,7 +50,7 @@ def read_points(samples: Samples, expected: Sequence[str]) -> tuple[Tensor, list
         raise InputError(f"{samples.where(0)}: expected (points, 2), got {tuple(np.shape(first))}")
     numbers = read_numbers(samples)
     count = numbers.shape[1] if numbers.ndim == 2 else 0
-    headings = list(expected) or headings or [f"{'xy'[i % 2]}{i // 2}" for i in range(count)]
+    headings = list(expected) or headings or numbered_headings(count)
     if count != len(headings) or count % 2 or not count:
         wanted = f"the {len(headings)} of {some(headings)}" if count % 2 == 0 else "x, y pairs"
         raise InputError(

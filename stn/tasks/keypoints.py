@@ -19,7 +19,7 @@ from stn.geometry import Mapping, to_normalized, to_pixels
 from stn.geometry._numerics import constant, widen
 from stn.geometry.coordinates import vector
 from stn.tasks._figures import draw_examples
-from stn.tasks._points import file_frame, point_names, read_points
+from stn.tasks._points import file_frame, numbered_headings, point_names, read_points
 from stn.tasks.base import Results, Task, require_outputs
 
 _STEP = 0.1  # of the differences that give a mapping's slope at the centre
@@ -143,7 +143,7 @@ class Keypoints(Task):
         return self._stages(outputs)[:, -1]
 
     def name_outputs(self, count: int) -> None:
-        self.columns = self.columns or [f"{'xy'[i % 2]}{i // 2}" for i in range(self.output_size)]
+        self.columns = self.columns or numbered_headings(self.output_size)
 
     def _parts(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The points, with 0 for those that are missing; the pixels per unit; which are known."""

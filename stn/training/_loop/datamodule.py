@@ -2,16 +2,12 @@
 
 import itertools
 import math
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
 from stn._base.errors import InputError, first_line
@@ -26,6 +22,7 @@ from stn.data._preprocessing import Reading, batch_bytes, to_unit
 from stn.data._reader import Batch, Reader
 from stn.data._record import Record, write_record
 from stn.data._samples import Samples
+from stn.data._seeding import seeded
 from stn.data._splits import make_splits
 from stn.data.distortions import Distortion, Layout
 from stn.data.distortions._pixels import InPlace
@@ -96,7 +93,7 @@ class DataModule(LightningDataModule):
         earlier = trained_on or _resumed
         self._reading = Reading.FRESH if earlier is None else reading_of(earlier)
         task = task or make_task(Choice(), Loss(), self.distortion)
-        with _seeded():
+        with seeded(0):  # so a data set with random transforms is the same set each time
             keys = dict(settings) | dict(source)
             self.collection = open_source(keys, self._reading, task.all_columns)
         self.batches_done = 0  # over all epochs; it alone decides which batch comes next
@@ -110,7 +107,7 @@ class DataModule(LightningDataModule):
         self.task, self._readers = task, {}
         if trained_on is not None:
             task.source_classes = trained_on["class_names"]
-        with _seeded():
+        with seeded(0):
             self.targets = _targets(task, collection.parts or [collection.samples])
         self.fingerprint = collection.fingerprint(self.targets, task.source_classes)
         self.splits = {"all": torch.arange(len(self.targets))} | collection.splits
@@ -362,15 +359,6 @@ def _targets(task: Task, parts: Sequence[Samples]) -> Tensor:
             shapes = list(targets.shape[1:]), list(first.shape[1:])
             raise InputError(f"the targets of {part.source} are {shapes[0]}, not {shapes[1]}")
     return torch.cat([first, *others]) if others else first
-
-
-@contextmanager
-def _seeded() -> Iterator[None]:
-    """So that a data set with random transforms is the same set each time that it is opened."""
-    with isolate_rng(include_cuda=False):
-        for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-            seed(0)
-        yield
 
 
 def _output(key: str, distortion: Distortion | None, source: Layout) -> Layout:

@@ -1,0 +1,25 @@
+"""Makes other people's random code repeatable."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seeds all the usual generators, and puts them back afterwards."""
+    devices = [] if device is None or device.type == "cpu" else [device]
+    python, numpy = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda"):
+        for start in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            start(seed)
+        if devices:
+            torch.get_device_module(device).manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
