@@ -230,3 +230,10 @@ def test_pretrained_weights_come_from_torchs_cache(tmp_path, monkeypatch):
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("oriented", [False, True])
+def test_only_an_oriented_polar_model_tells_an_image_from_its_half_turn(oriented):
+    model, x = build("polar", size=(21, 21), oriented=oriented)
+    logits, turned = model.eval()(x), model(x.rot90(2, (2, 3)))
+    assert torch.allclose(logits, turned, atol=1e-6) != oriented
