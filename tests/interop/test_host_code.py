@@ -68,6 +68,24 @@ def test_weights_are_contiguous_and_models_run_on_the_meta_device(name):
     assert output.shape == model(torch.rand(2, 2, *model.image_size)).shape
 
 
+@pytest.mark.parametrize("name", stn.models.names())
+def test_lbfgs_lowers_a_loss(name):
+    torch.manual_seed(0)
+    model = model_of(name).eval()
+    images = torch.rand(2, 2, *model.image_size)
+    optimizer = torch.optim.LBFGS(
+        model.parameters(), max_iter=1, max_eval=25, line_search_fn="strong_wolfe"
+    )
+
+    def closure():
+        optimizer.zero_grad()
+        loss = (model(images) - 1).square().mean()
+        loss.backward()
+        return loss.detach()
+
+    assert optimizer.step(closure) > closure()
+
+
 @every_transform
 def test_built_on_the_meta_device_then_loaded(name):
     trained, images = unsettle(layer_of(name)), torch.rand(2, 1, 9, 12)
