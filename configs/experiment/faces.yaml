@@ -7,5 +7,6 @@ defaults:
 
 model:
   glimpse_size: 48
+  refine: affine
 optimizer:
   localizer_lr_scale: 0.3

@@ -22,15 +22,22 @@ from studies.windows import fit_of_windows, multiply_adds
 
 Result = dict[str, Any]
 
-SEEDS = {"st_cnn_rts": 3}
+SEEDS = dict.fromkeys(
+    ("st_cnn_rts", "st_cnn_cluttered", "recurrent_st_sequence", "st_backbone_tinted", "polar_r"), 3
+)
 SHIPPED = {
-    **{f"st_cnn_{name}": f"st_cnn_mnist_{name}" for name in ("r", "rts", "p", "e", "cluttered")},
+    **{f"st_cnn_{name}": f"st_cnn_mnist_{name}" for name in ("r", "rts", "p", "e")},
+    "st_cnn_cluttered": "st_cnn_mnist_cluttered_heatmap",
+    "st_cnn_cluttered_conv": "st_cnn_mnist_cluttered",
     "st_fcn_rts": "st_fcn_mnist_rts",
     "multi_st_addition": "multi_st_mnist_addition",
-    "polar_r": "polar_mnist_r",
+    "polar_r": "polar_mnist_r_oriented",
+    "polar_r_invariant": "polar_mnist_r",
     "ic_stn_p": "ic_stn_mnist_p",
-    "recurrent_st_sequence": "recurrent_st_mnist_sequence",
+    "recurrent_st_sequence": "recurrent_st_mnist_sequence_heatmap",
+    "recurrent_st_sequence_conv": "recurrent_st_mnist_sequence",
     "registration_pair": "registration_mnist_pair",
+    "st_crnn_text": "st_crnn_mnist_text",
 }
 
 
@@ -101,10 +108,11 @@ class Run:
 
 
 def _error(summary: Result, split: str) -> float:
-    """In per cent of the labels, or registration's mean squared difference."""
+    """In per cent of the labels or words, or registration's mean squared difference."""
     if f"{split}_error" in summary:
         return round(summary[f"{split}_error"], 6)
-    return round(100 - 100 * summary[f"{split}_accuracy"], 3)
+    name = "word_accuracy" if f"{split}_word_accuracy" in summary else "accuracy"
+    return round(100 - 100 * summary[f"{split}_{name}"], 3)
 
 
 def all_runs(out: Path) -> list[Run]:

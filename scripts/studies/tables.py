@@ -10,15 +10,22 @@ from pathlib import Path
 
 from benchmarks.report import fill_page, table
 from stn._base.files import write_table
-from studies.runs import SHIPPED, Result
+from studies.runs import SEEDS, SHIPPED, Result
 
-SETS = {"r": "R", "rts": "RTS", "p": "P", "e": "E", "cluttered": "Cluttered"}
+SETS = {
+    "r": "R",
+    "rts": "RTS",
+    "p": "P",
+    "p_redrawn": "P redrawn (our reading)",
+    "e": "E",
+    "cluttered": "Cluttered",
+}
 # Jaderberg et al. 2015, the best of their transforms on each set.
 PAPER = {
-    "fcn": (2.1, 5.2, 3.1, 3.2, 13.2),
-    "st_fcn": (1.1, 0.8, 1.4, 2.4, 2.0),
-    "cnn": (1.2, 0.8, 1.5, 1.4, 3.5),
-    "st_cnn": (0.7, 0.5, 0.8, 1.1, 1.7),
+    "fcn": (2.1, 5.2, 3.1, 3.1, 3.2, 13.2),
+    "st_fcn": (1.1, 0.8, 1.4, 1.4, 2.4, 2.0),
+    "cnn": (1.2, 0.8, 1.5, 1.5, 1.4, 3.5),
+    "st_cnn": (0.7, 0.5, 0.8, 0.8, 1.1, 1.7),
 }
 # The experiment and the paper's figure, on P and on E.
 TRANSFORMS = {
@@ -26,72 +33,125 @@ TRANSFORMS = {
     "projective": (("st_cnn_p", 0.8), ("st_cnn_e_projective", 1.3)),
     "tps": (("st_cnn_p_tps", 0.8), ("st_cnn_e", 1.1)),
 }
-# A model, its baseline, and what is published for the two.
-OTHERS = (
-    ("multi_st_addition", "cnn_addition", "5.8, 14.7"),
-    ("polar_r", "cnn_r", "0.62, 0.74"),
-    ("ic_stn_p", "ic_stn_p_once", ""),
-    ("recurrent_st_sequence", "cnn_sequence", "1.5, 2.9"),
-    ("st_3d_volume", "cnn_volume", ""),
-    ("st_backbone_tinted", "backbone_tinted", ""),
-)
+BASELINES = {
+    "st_fcn_rts": "fcn_rts",
+    "st_cnn_rts": "cnn_rts",
+    "st_cnn_p_redrawn": "cnn_p_redrawn",
+    "st_cnn_cluttered": "cnn_cluttered",
+    "recurrent_st_sequence": "cnn_sequence",
+    "st_backbone_tinted": "backbone_tinted",
+    "polar_r": "cnn_r_polar",
+    "multi_st_addition": "cnn_addition",
+    "ic_stn_p": "ic_stn_p_once",
+    "st_3d_volume": "cnn_volume",
+    "st_crnn_text": "crnn_text",
+}
+LOCALIZERS = {
+    "st_cnn_cluttered": "st_cnn_cluttered_conv",
+    "recurrent_st_sequence": "recurrent_st_sequence_conv",
+}
 _COLUMNS = (
     *("experiment", "seed", "parameters", "train_samples", "val_error", "test_error"),
     *("test_samples", "test_error_before", "test_overlap"),
     *("multiply_adds", "window_overlap", "window_ink"),
 )
+Rows = list[list[str]]
 
 
-def render(results: Sequence[Result]) -> dict[str, str]:
-    def of(name: str) -> list[Result]:
-        return [result for result in results if result["experiment"] == name]
+class _Cells:
+    """An experiment's figures as text, each the mean over its seeds."""
 
-    def cell(name: str, published: float | None = None) -> str:
-        """The mean over seeds, and the standard error that comes of the test set's size."""
-        if not (rows := of(name)):
+    def __init__(self, results: Sequence[Result]) -> None:
+        self.results = results
+
+    def runs(self, name: str) -> list[Result]:
+        return [result for result in self.results if result["experiment"] == name]
+
+    def figure(self, name: str, key: str, form: str, unit: float = 1) -> str:
+        values = [float(row[key]) for row in self.runs(name) if row.get(key, "") != ""]
+        return form.format(statistics.mean(values) / unit) if values else ""
+
+    def error(self, name: str, published: float | None = None) -> str:
+        """With the standard error that comes of the test set's size."""
+        if not (rows := self.runs(name)):
             return "not run"
         error = statistics.mean(float(row["test_error"]) for row in rows)
-        text = (
-            f"{error:.2f} ± {math.sqrt(error * (100 - error) / int(rows[0]['test_samples'])):.2f}"
-        )
+        spread = math.sqrt(error * (100 - error) / int(rows[0]["test_samples"]))
+        text = f"{error:.2f} ± {spread:.2f}"
         if published is None:
             return text
         return f"{text} ({published})" if error <= published else f"*{text} ({published})*"
 
-    def size(name: str) -> str:
-        return "".join(f"{int(row['parameters']) / 1000:,.0f}k" for row in of(name)[:1])
+    def size(self, name: str) -> str:
+        return self.figure(name, "parameters", "{:,.0f}k", 1e3)
 
-    main = [["Model", *SETS.values()]]
+    def samples(self, name: str) -> str:
+        return self.figure(name, "train_samples", "{:.2f}M", 1e6)
+
+    def cost(self, name: str) -> str:
+        return self.figure(name, "multiply_adds", "{:.1f}M", 1e6)
+
+    def window(self, name: str) -> list[str]:
+        return [self.figure(name, f"window_{key}", "{:.2f}") for key in ("overlap", "ink")]
+
+
+def _main(cells: _Cells) -> Rows:
+    rows = [["Model", *SETS.values()]]
     for model, figures in PAPER.items():
         pairs = zip(SETS, figures, strict=True)
-        main.append([f"`{model}`", *(cell(f"{model}_{name}", figure) for name, figure in pairs)])
-    transforms = [["Transform", "P", "E"]]
-    transforms += [[name, *(cell(*pair) for pair in pairs)] for name, pairs in TRANSFORMS.items()]
-    seeds = [["Seed", "Validation", "Test"]]
-    for row in of("st_cnn_rts"):
-        seeds.append(
-            [str(row["seed"]), *(f"{float(row[k]):.2f}" for k in ("val_error", "test_error"))]
-        )
-    others = [["Experiment", "Size", "Error", "Baseline", "Size", "Error", "Published"]]
-    for *names, published in OTHERS:
-        others.append([*(x for n in names for x in (f"`{n}`", size(n), cell(n))), published])
-    registration = [["Experiment", "Error before", "Error after", "Overlap"]]
-    for row in (*of("registration_pair_affine"), *of("registration_pair")):
-        before, after, overlap = (
-            float(row[f"test_{k}"]) for k in ("error_before", "error", "overlap")
-        )
-        registration.append(
-            [f"`{row['experiment']}`", f"{before:.4f}", f"{after:.4f}", f"{overlap:.1%}"]
-        )
-    weights = [["Name", "Experiment", "Parameters", "Training samples", "Test error"]]
+        rows.append([f"`{model}`", *(cells.error(f"{model}_{name}", x) for name, x in pairs)])
+    return rows
+
+
+def _baselines(cells: _Cells) -> Rows:
+    columns = {"Error": cells.error, "Multiply-adds": cells.cost, "Parameters": cells.size}
+    rows = [["Experiment", *columns, "Overlap", "Ink"]]
+    for name, baseline in BASELINES.items():
+        for each, title in ((name, f"**`{name}`**"), (baseline, f"`{baseline}`")):
+            rows.append([title, *(cell(each) for cell in columns.values()), *cells.window(each)])
+    return rows
+
+
+def _localizers(cells: _Cells) -> Rows:
+    rows = [["Experiment", "Training samples", "Error", "Overlap", "Ink"]]
+    for name in (name for pair in LOCALIZERS.items() for name in pair):
+        rows.append([f"`{name}`", cells.samples(name), cells.error(name), *cells.window(name)])
+    return rows
+
+
+def _transforms(cells: _Cells) -> Rows:
+    rows = [[name, *(cells.error(*pair) for pair in pairs)] for name, pairs in TRANSFORMS.items()]
+    return [["Transform", "P", "E"], *rows]
+
+
+def _seeds(cells: _Cells) -> Rows:
+    rows = [["Experiment", "Validation", "Test"]]
+    for name in SEEDS:
+        errors = ([float(row[f"{k}_error"]) for row in cells.runs(name)] for k in ("val", "test"))
+        rows.append([f"`{name}`", *(", ".join(f"{x:.2f}" for x in each) for each in errors)])
+    return rows
+
+
+def _registration(cells: _Cells) -> Rows:
+    forms = {"test_error_before": "{:.4f}", "test_error": "{:.4f}", "test_overlap": "{:.1%}"}
+    rows = [["Experiment", "Error before", "Error after", "Overlap"]]
+    for name in ("registration_pair_affine", "registration_pair"):
+        rows.append([f"`{name}`", *(cells.figure(name, *each) for each in forms.items())])
+    return rows
+
+
+def _weights(cells: _Cells) -> Rows:
+    rows = [["Name", "Experiment", "Parameters", "Training samples", "Test error"]]
     for name, shipped in SHIPPED.items():
-        for row in (row for row in of(name) if int(row["seed"]) == 0):
-            samples, error = int(row["train_samples"]) / 1e6, float(row["test_error"])
-            figure = f"{error:.4f}" if row.get("test_overlap") else f"{error:.2f}"
-            weights.append([f"`{shipped}`", f"`{name}`", size(name), f"{samples:.2f}M", figure])
-    parts = {"main": main, "seeds": seeds, "transforms": transforms, "others": others}
-    parts |= {"registration": registration, "weights": weights}
-    return {name: table(rows) for name, rows in parts.items()}
+        for row in (row for row in cells.runs(name) if int(row["seed"]) == 0):
+            error = f"{float(row['test_error']):.{4 if row.get('test_overlap') else 2}f}"
+            rows.append([f"`{shipped}`", f"`{name}`", cells.size(name), cells.samples(name), error])
+    return rows
+
+
+def render(results: Sequence[Result]) -> dict[str, str]:
+    parts = (_main, _baselines, _localizers, _transforms, _seeds, _registration, _weights)
+    return {part.__name__.removeprefix("_"): table(part(_Cells(results))) for part in parts}
 
 
 def publish(results: Sequence[Result], docs: Path) -> list[Result]:

@@ -29,7 +29,7 @@ def multiply_adds(model: nn.Module, shape: list[int]) -> int:
 def fit_of_windows(model: nn.Module, data: DataModule) -> dict[str, float]:
     """Means over validation samples: each window's overlap with the box round its object's ink
     (intersection over union), and the share of that ink inside the window."""
-    if not isinstance(data.distortion, _canvases._Clutter):  # where no object has to be found
+    if data.distortion is None or data.distortion.task == "registration":
         return {}
     overlaps, shares = [], []
     for inputs, objects in _with_objects(data):
@@ -68,8 +68,13 @@ def _with_objects(data: DataModule) -> Iterator[tuple[Tensor, list[Tensor]]]:
             "labels": batch.labels,
             "seed": batch.seed,
         }
+        # A line of text is one object.
+        parts = [images * (places == i) for i in range(count)]
         empty = _without_clutter(images * 0, common)
-        objects = [_without_clutter(images * (places == i), common) - empty for i in range(count)]
+        objects = [
+            _without_clutter(part, common) - empty
+            for part in ([images] if distortion.task == "text" else parts)
+        ]
         yield _made(images, **common), [ink.amax(1) for ink in objects]
 
 

@@ -9,15 +9,14 @@ data:
   distortion: {name: sequence}
   batch_size: 64
 optimizer:
-  localizer_lr_scale: 0.5
+  localizer_lr_scale: 1.0
 model:
   transform: attention
-  start: 0.45
-  localizer_widths: [16, 32, 32]
-  localizer_size: 40
-  localizer_features: 96
-  glimpse_size: 28
-  widths: [24, 48, 64]
-  depth: 2
+  localizer: heatmap
+  localizer_widths: [32]
+  start: 0.26
+  bounds: [0.1, 0.1, 0.2]
+  glimpse_size: 24
+  widths: [24, 48, 96]
 trainer:
-  max_epochs: 16
+  max_epochs: 8

@@ -1,5 +1,5 @@
 # @package _global_
-# A glimpse into a ShuffleNet, on tinted clothes among clutter.
+# A glimpse into timm's smallest ResNet, on tinted clothes among clutter.
 defaults:
   - /experiment/study/_recipe
   - _self_
@@ -9,11 +9,11 @@ defaults:
 data:
   distortion: {name: tinted}
 model:
-  backbone: shufflenet_v2_x0_5
-  localizer_widths: [16, 32, 32]
-  localizer_features: 48
-  localizer_size: 32
-  glimpse_size: 64
-  start: 0.7
+  backbone: timm/test_resnet
+  localizer: heatmap
+  localizer_widths: [16]
+  localizer_size: 48
+  glimpse_size: 48
+  start: 0.42
 trainer:
-  max_epochs: 4
+  max_epochs: 3

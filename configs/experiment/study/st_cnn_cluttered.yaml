@@ -1,5 +1,5 @@
 # @package _global_
-# st_cnn on cluttered digits.
+# st_cnn on cluttered digits, which a heat map finds.
 defaults:
   - /experiment/study/_st_cnn
   - _self_
@@ -8,8 +8,10 @@ data:
   distortion: {name: cluttered}
 model:
   transform: attention
-  start: 0.5
-  localizer_size: 30
+  localizer: heatmap
+  localizer_widths: [16]
+  localizer_size: null
+  start: 0.42
   glimpse_size: 20
   hidden: 128
 trainer:

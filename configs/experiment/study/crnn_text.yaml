@@ -1,0 +1,8 @@
+# @package _global_
+# The baseline of st_crnn_text: the recogniser alone.
+defaults:
+  - /experiment/st_crnn
+  - _self_
+
+model:
+  rectify: false

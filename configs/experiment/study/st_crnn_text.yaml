@@ -1,0 +1,5 @@
+# @package _global_
+# The rectifier and its recogniser, on curved and slanted strings of digits.
+defaults:
+  - /experiment/st_crnn
+  - _self_
