@@ -64,7 +64,7 @@ def test_a_table_gives_the_mean_its_standard_error_and_marks_a_miss(studies):
     ]
     row = studies.tables.render(results)["main"].splitlines()[-1]
     assert f"| *2.00 ± {100 * math.sqrt(0.02 * 0.98 / 2500):.2f} (0.5)* |" in row
-    assert "| 1.00 ± 0.20 (1.1) |" in row and row.count("not run") == 3
+    assert "| 1.00 ± 0.20 (1.1) |" in row and row.count("not run") == 4
 
 
 def test_arithmetic_and_the_fit_of_windows(studies):

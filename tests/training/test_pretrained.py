@@ -1,6 +1,5 @@
 """The shipped models, and fine-tuning."""
 
-import csv
 import json
 import math
 
@@ -23,23 +22,23 @@ BRIEF = [*QUIET, "data.limit=64", "trainer.max_epochs=1"]
 
 
 def published(name):
-    """The row of the study whose weights these are."""
-    model, _, data = name.partition("_mnist_")
-    with (REPOSITORY / "docs/results.csv").open() as file:
-        return next(row for row in csv.DictReader(file) if row["experiment"] == f"{model}_{data}")
+    """The test error that the results page gives for these weights."""
+    lines = (REPOSITORY / "docs/results.md").read_text().splitlines()
+    (row,) = (line for line in lines if line.startswith(f"| `{name}` |"))
+    return float(row.split("|")[-2])
 
 
 @pytest.mark.parametrize("name", [name for name in pretrained.names() if "_mnist_" in name])
 def test_each_is_near_its_published_error_on_the_bundled_digits(name, tmp_path):
     overrides = [f"checkpoint={name}", "data=mnist_sample", f"output_dir={tmp_path}", "mistakes=0"]
     report = evaluate(compose([*overrides, "trainer.accelerator=cpu"], command="eval"))
-    expected = float(published(name)["test_error"])
+    expected = published(name)
     assert report["test_samples"] == 2000
     if "test_error" in report:
         assert report["test_error"] == pytest.approx(expected, rel=0.2)
     else:  # three standard errors, and MNIST's first test digits are its harder ones
-        share = expected / 100
-        assert 1 - report["test_accuracy"] < 1.3 * share + 3 * math.sqrt(share / 2000)
+        share, right = expected / 100, report.get("test_word_accuracy", report.get("test_accuracy"))
+        assert 1 - right < 1.3 * share + 3 * math.sqrt(share / 2000)
 
 
 def test_the_traffic_sign_model_knows_drawn_signs(tmp_path):

@@ -6,3 +6,4 @@ defaults:
 
 model:
   glimpses: 0
+  hidden: 96  # so that it has no fewer parameters
