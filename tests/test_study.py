@@ -5,6 +5,7 @@ import math
 import sys
 
 import pytest
+import torch
 
 import stn
 from stn.data import distortions
@@ -70,6 +71,7 @@ def test_a_table_gives_the_mean_its_standard_error_and_marks_a_miss(studies):
 def test_arithmetic_and_the_fit_of_windows(studies):
     model = stn.models.create("fcn", 1, 4, 3, widths=[5])
     assert studies.windows.multiply_adds(model, [1, 4, 4]) == 16 * 5 + 5 * 3
+    assert studies.windows.multiply_adds(torch.nn.LSTM(3, 5), [1, 3]) == 4 * 5 * (3 + 5)
     data = DataModule(compose(["data.distortion={name:cluttered}", "data.limit=32"])["data"])
     whole = studies.windows.fit_of_windows(stn.models.create("st_cnn", 1, 60), data)
     # A window on the whole canvas holds all of a digit, whose box is at most 20x20.

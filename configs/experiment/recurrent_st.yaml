@@ -3,15 +3,20 @@
 defaults:
   - override /data: mnist
   - override /model: recurrent_st
+  - override /optimizer: muon
 
 data:
   distortion: {name: sequence}
-  batch_size: 32
+  batch_size: 64
 model:
   transform: attention
-  start: 0.5
-  penalties: {scale: 0.05}
+  localizer: heatmap
+  localizer_widths: [32]
+  start: 0.26
+  bounds: [0.1, 0.1, 0.2]
+  glimpse_size: 24
+  widths: [24, 48, 96]
 optimizer:
-  lr: 3.0e-3
+  localizer_lr_scale: 1.0
 trainer:
-  max_epochs: 1
+  max_steps: 400

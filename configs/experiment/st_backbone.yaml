@@ -8,10 +8,12 @@ data:
   distortion: {name: tinted}
   val_size: 1000
 model:
+  localizer: heatmap
+  localizer_widths: [16]
+  localizer_size: 48
   glimpse_size: 32
-  start: 0.7
+  start: 0.42
 optimizer:
   lr: 2.0e-3
-  localizer_lr_scale: 2.0
 trainer:
   max_steps: 250

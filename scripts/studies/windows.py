@@ -21,7 +21,9 @@ _BATCHES = 8
 
 def multiply_adds(model: nn.Module, shape: list[int]) -> int:
     """Those of convolutions and matrix products, for one sample."""
-    with FlopCounterMode(display=False) as counter, torch.no_grad():
+    # The counter misses the work of a fused LSTM.
+    unfused = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+    with unfused, FlopCounterMode(display=False) as counter, torch.no_grad():
         model.eval()(torch.zeros(1, *shape))
     return counter.get_total_flops() // 2
 

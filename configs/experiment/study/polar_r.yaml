@@ -1,5 +1,5 @@
 # @package _global_
-# The polar transformer on R. Its baseline is cnn_r.
+# The polar transformer on R, with a classifier that knows each row's angle.
 defaults:
   - /experiment/study/_recipe
   - _self_
@@ -7,7 +7,12 @@ defaults:
 
 data:
   distortion: {name: r}
+  augment: {name: e, scale: [1.0, 1.0], sigma: 0.8}
 model:
+  oriented: true
+  max_radius: 0.9
   glimpse_size: [24, 12]
+  localizer_widths: [8]
+  widths: [24, 48, 96]
 trainer:
-  max_epochs: 5
+  max_epochs: 12

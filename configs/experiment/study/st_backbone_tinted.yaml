@@ -16,4 +16,4 @@ model:
   glimpse_size: 48
   start: 0.42
 trainer:
-  max_epochs: 3
+  max_epochs: 4
