@@ -5,7 +5,7 @@
 
 namespace stn {
 
-extern "C" __global__ void __launch_bounds__(kThreads, kBlocks > 1 ? kBlocks - 1 : 1)
+extern "C" __global__ void __launch_bounds__(kThreads, resident_blocks(1))
     stn_sample_grads(const __grid_constant__ SampleParams p, const __grid_constant__ Tiling t,
                      i64 bits, In grad, In image, In grid, Out grid_grad, const u32* peaks,
                      Out sums) {

@@ -8,10 +8,7 @@ struct NoScatter {
   STN_INLINE void add(const Stencil&, int, I, I, const R*) const {}
 };
 
-// A matrix's sums take registers too, and would spill under the forward pass's limit.
-constexpr int kResidentBlocks = kKind >= kAffine && kBlocks > 1 ? kBlocks - 1 : kBlocks;
-
-extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
+extern "C" __global__ void __launch_bounds__(kThreads, resident_blocks(0))
     stn_sample_source_grad(const __grid_constant__ SampleParams p, const __grid_constant__ Tiling t,
                            In grad, In image, In source, Out source_grad) {
   if (block_number() < t.blocks) differentiate(p, t, grad, image, source, source_grad, NoScatter());

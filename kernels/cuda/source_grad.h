@@ -7,6 +7,12 @@
 
 namespace stn {
 
+// A gradient's launch bound. With one or two channels, the points of a thread are all in flight at
+// once, and would spill under the forward pass's bound.
+STN_INLINE constexpr int resident_blocks(int fewer) {
+  return kBlocks == 1 ? 1 : kBlocks - fewer - (kChannels < 3 ? kPoints / 2 : 0);
+}
+
 // Adds one channel's share to the gradient of the pixel coordinates from axis A on.
 template <int A = 0>
 STN_INLINE void add_channel(const Stencil& stencil, const R* value, R fill, R grad, R* sum) {
