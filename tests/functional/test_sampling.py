@@ -1,6 +1,7 @@
 """grid_sample, warp and affine_grid on random shapes, strides, dtypes and options."""
 
 import functools
+import itertools
 import math
 
 import pytest
@@ -111,6 +112,20 @@ def test_either_gradient_of_grid_sample_alone(device, cases):
             mask=oracle.clear_of_kinks(pixels),
             noise=3e-4,
         )
+
+
+@pytest.mark.parametrize("size", [(3, 4), (2, 3, 4)])
+def test_gradients_for_every_order_and_crop_of_a_grid(device, cases, size):
+    (draw, *_), shape = cases(1), (2, *size, len(size))
+    exact_inputs = [draw.normal(*each).requires_grad_() for each in ((2, 2, *size), shape)]
+    for order, margin in itertools.product(itertools.permutations(range(len(shape))), (0, 1)):
+        store = torch.zeros([shape[dim] + margin for dim in order], device=device).double()
+        grid = store.permute([order.index(dim) for dim in range(len(shape))])
+        grid = grid[tuple(map(slice, shape))].copy_(exact_inputs[1].detach())
+        inputs = [t.detach().to(device).requires_grad_() for t in (exact_inputs[0], grid)]
+        ours = SF.grid_sample(*inputs, align_corners=False)
+        exact = F.grid_sample(*exact_inputs, align_corners=False)
+        assert_same_gradients(draw, ours, inputs, exact, exact_inputs)
 
 
 @pytest.mark.sharded

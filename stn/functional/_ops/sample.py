@@ -91,8 +91,12 @@ def _output_shape(shape: Sequence[int], source: Tensor, spec: Sampling) -> list[
 
 
 def _is_planar(source: Tensor, spec: Sampling) -> bool:
-    """Whether a grid keeps each component in one piece, as a permuted flow field does."""
-    return spec.kind != "matrix" and source.stride(-1) > 1 and source.stride(-2) == 1
+    """Whether a grid keeps each component in one piece, as a permuted flow field does.
+
+    A grid that `_copies` replaces does not, so the answer is the same before and after that.
+    """
+    permuted = spec.kind != "matrix" and source.stride(-1) > 1 and source.stride(-2) == 1
+    return permuted and "source" not in _copies(source, spec)
 
 
 def _copies(source: Tensor, spec: Sampling, grad: Tensor | None = None) -> Copies:
