@@ -1,6 +1,7 @@
 """`stn train --multirun`, through Hydra's sweepers and launchers."""
 
 import logging
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from stn.training._config.schema import Train
 from stn.training._run.folder import claim_for_sweep, release_if_empty
 
 log = logging.getLogger(__name__)
+_ALL_FAILED = "every trial of the sweep has failed"
 
 
 def sweep(overrides: Sequence[str], config_dir: str | None, config_name: str | None) -> None:
@@ -46,12 +48,14 @@ def sweep(overrides: Sequence[str], config_dir: str | None, config_name: str | N
             hydra.multirun(name, _job, [*ready, f"hydra.sweep.dir={place}", "hydra.mode=MULTIRUN"])
         except ValueError as error:
             if tunes and "No trials are completed" in str(error):
-                raise InputError("every trial of the sweep has failed") from error
+                raise InputError(_ALL_FAILED) from error
             raise
         finally:
             release_if_empty(folder)
     if tunes:
         found: Any = OmegaConf.load(folder / "optimization_results.yaml")
+        if math.isinf(found["best_value"]):
+            raise InputError(_ALL_FAILED)
         chosen = " ".join(
             f"{key.lstrip('+')}={value}" for key, value in found["best_params"].items()
         )
@@ -105,5 +109,9 @@ def _job(config: DictConfig) -> float | None:
         except Exception as error:
             if _tunes(hydra.sweeper):
                 log.warning("Job %s has failed: %s", hydra.job.num, first_line(error))
+                sweeper = hydra.sweeper
+                if "Grid" in sweeper.sampler._target_ and sweeper.max_failure_rate == 1:
+                    # The sweeper crashes if a grid's last trial fails. Give that the worst score.
+                    return -math.inf if "maximize" in str(sweeper.direction) else math.inf
             raise
     return summary.get(f"val_{summary['headline']}")

@@ -135,6 +135,13 @@ def test_optuna_tunes_the_validation_headline_past_failed_trials(
     assert "best trial had optimizer.lr=" in output.out and "has failed" in output.err
 
 
+def test_a_grid_whose_last_trial_fails_ends_with_a_message(capsys):
+    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+    sweeper = ["hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "model.transform=a,b"]
+    assert main(["train", "-m", *QUICK, *sweeper, "output_dir=sweep"]) != 0
+    assert "every trial" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
