@@ -16,9 +16,10 @@ endmacro()
 
 include(CheckLanguage)
 check_language(CXX)
-if(NOT CMAKE_CXX_COMPILER AND "$ENV{CXX}" MATCHES "g\\+\\+$")
+if(NOT CMAKE_CXX_COMPILER AND "$ENV{CXX}" MATCHES "g\\+\\+( |$)")
   # The build backend names the compiler that Python was built with, which may not be here.
   unset(ENV{CXX})
+  unset(CMAKE_CXX_COMPILER)
   unset(CMAKE_CXX_COMPILER CACHE)
   check_language(CXX)
 endif()
