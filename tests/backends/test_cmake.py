@@ -9,6 +9,7 @@ import pytest
 from tests.runs import REPOSITORY
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (shutil.which("cmake") and shutil.which("c++")), reason="needs build tools")
 @pytest.mark.parametrize(
     ("named", "builds"), [("absent-g++", True), ("absent-g++ -pthread", True), ("absent", False)]
