@@ -18,6 +18,7 @@ nav:
       - text.md
       - segmentation.md
   - Models:
+      - choosing.md
       - zoo.md
       - results.md
   - Layers and operators:
