@@ -11,6 +11,7 @@ save:
   every_seconds: 60
   every_steps: null
 compile: false
+cuda_graph: auto
 channels_last: true
 tensorboard: false
 pictures: false
@@ -26,16 +27,19 @@ data:
     name: rts
   augment:
     name: null
+  balance: null
   name: mnist_sample
 model:
   name: st_cnn
   transform: affine
   glimpse_size: null
+  localizer: conv
   localizer_widths:
   - 4
   localizer_features: 8
   localizer_size: null
   refine: null
+  inner: null
   widths:
   - 4
   - 4
@@ -56,10 +60,12 @@ model:
   mode: bilinear
   padding_mode: zeros
   antialias: false
+  normalize: null
 optimizer:
   name: adamw
   lr: 0.005
   localizer_lr_scale: 1.0
+  backbone_lr_scale: null
   weight_decay: 0.05
   betas:
   - 0.9
