@@ -11,4 +11,4 @@ model:
   widths: [16, 16, 32, 64, 64]
   steps: 3
 trainer:
-  max_epochs: 8
+  max_epochs: 30

@@ -8,15 +8,15 @@ defaults:
 data:
   distortion: {name: sequence}
   batch_size: 64
-optimizer:
-  localizer_lr_scale: 1.0
 model:
   transform: attention
   localizer: heatmap
   localizer_widths: [32]
-  start: 0.26
-  bounds: [0.1, 0.1, 0.2]
-  glimpse_size: 24
-  widths: [24, 48, 96]
+  localizer_size: 64
+  start: 0.28
+  bounds: [0.05, 0.05, 0.01]
+  glimpse_size: 28
+  widths: [16, 32, 64]
+  depth: 2
 trainer:
-  max_epochs: 8
+  max_epochs: 30

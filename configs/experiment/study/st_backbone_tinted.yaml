@@ -13,7 +13,7 @@ model:
   localizer: heatmap
   localizer_widths: [16]
   localizer_size: 48
-  glimpse_size: 48
+  glimpse_size: 64
   start: 0.42
 trainer:
   max_epochs: 4
