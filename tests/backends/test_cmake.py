@@ -3,10 +3,11 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from tests.runs import REPOSITORY
+KERNELS = Path(__file__).parents[2] / "kernels"
 
 
 @pytest.mark.slow
@@ -15,6 +16,6 @@ from tests.runs import REPOSITORY
     ("named", "builds"), [("absent-g++", True), ("absent-g++ -pthread", True), ("absent", False)]
 )
 def test_another_compiler_stands_in_for_pythons_own(tmp_path, named, builds):
-    command = ["cmake", "-S", REPOSITORY / "kernels", "-B", tmp_path, "-G", "Ninja"]
+    command = ["cmake", "-S", KERNELS, "-B", tmp_path, "-G", "Ninja"]
     subprocess.run(command, env=os.environ | {"CXX": named}, check=True, capture_output=True)
     assert (tmp_path / "not-built.txt").exists() != builds
