@@ -8,7 +8,8 @@ import torch
 from PIL import Image, ImageDraw
 
 from stn.cli import main
-from tests.runs import QUIET, REPOSITORY
+from tests.runs import QUIET
+from tests.support.paths import REPOSITORY
 
 CORNERS = ("top_left", "top_right", "bottom_right", "bottom_left")
 

@@ -14,8 +14,7 @@ import torch
 from torch import nn
 
 from stn.training import Learner, compose, train
-
-REPOSITORY = Path(__file__).parents[1]
+from tests.support.paths import REPOSITORY
 
 # With dropout and a distortion, so that every source of randomness is in play.
 SMALL_MODEL = [

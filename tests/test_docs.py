@@ -8,13 +8,13 @@ only compiled.
 import re
 import sys
 import types
-from pathlib import Path
 
 import pytest
 import torch
 
-ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("README.md"), *sorted((ROOT / "docs").rglob("*.md"))]
+from tests.support.paths import REPOSITORY
+
+PAGES = [*REPOSITORY.glob("README.md"), *sorted((REPOSITORY / "docs").rglob("*.md"))]
 EXAMPLE = re.compile(
     r"(?P<skip><!-- not run: .*? -->\s*)?^(?P<indent> *)```py(?:thon)?\n(?P<code>(?s:.*?))^ *```",
     re.MULTILINE,

@@ -12,7 +12,8 @@ from stn.data import distortions
 from stn.training import DataModule, compose
 from stn.training._config.catalogue import builtin_configs, config_files
 from tests.pictures import idx_folder
-from tests.runs import QUIET, REPOSITORY, interrupt
+from tests.runs import QUIET, interrupt
+from tests.support.paths import REPOSITORY
 
 NAMES = list(config_files(builtin_configs(), "experiment/study"))
 

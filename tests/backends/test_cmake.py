@@ -3,11 +3,10 @@
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
-KERNELS = Path(__file__).parents[2] / "kernels"
+from tests.support.paths import REPOSITORY
 
 
 @pytest.mark.slow
@@ -16,6 +15,6 @@ KERNELS = Path(__file__).parents[2] / "kernels"
     ("named", "builds"), [("absent-g++", True), ("absent-g++ -pthread", True), ("absent", False)]
 )
 def test_another_compiler_stands_in_for_pythons_own(tmp_path, named, builds):
-    command = ["cmake", "-S", KERNELS, "-B", tmp_path, "-G", "Ninja"]
+    command = ["cmake", "-S", REPOSITORY / "kernels", "-B", tmp_path, "-G", "Ninja"]
     subprocess.run(command, env=os.environ | {"CXX": named}, check=True, capture_output=True)
     assert (tmp_path / "not-built.txt").exists() != builds

@@ -3,11 +3,11 @@
 import ctypes
 import re
 import subprocess
-from pathlib import Path
 
 from stn.backends import _params
+from tests.support.paths import REPOSITORY
 
-KERNELS = Path(__file__).parents[2] / "kernels"
+KERNELS = REPOSITORY / "kernels"
 STRUCTS = [v for v in vars(_params).values() if isinstance(v, type) and hasattr(v, "_fields_")]
 
 

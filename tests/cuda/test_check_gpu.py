@@ -6,16 +6,16 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
 
 import stn.functional as SF
 from stn.backends._cuda import _cache
+from tests.support.paths import REPOSITORY
 
 pytestmark = pytest.mark.cuda_host
-SCRIPT = Path(__file__).parents[2] / "scripts/check_gpu"
+SCRIPT = REPOSITORY / "scripts/check_gpu"
 PLANTED = "tests/cuda/planted/faults.py"
 
 

@@ -1,7 +1,6 @@
 """What NVRTC makes of the kernels, for inputs of a realistic size. It needs no GPU."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,12 +17,13 @@ from tests.cuda.machine_code import (
 )
 from tests.cuda.workloads import CALLS
 from tests.support.draw import FLOATS
+from tests.support.paths import REPOSITORY
 
 pytestmark = pytest.mark.cuda_host
 _compiler = pytest.importorskip("stn.backends._cuda._compiler", reason="needs torch's CUDA wheel")
 
 ARCHITECTURES = (75, 90, 100)
-KERNELS = sorted(path.stem for path in Path(__file__).parents[2].glob("kernels/cuda/*.cu"))
+KERNELS = sorted(path.stem for path in REPOSITORY.glob("kernels/cuda/*.cu"))
 
 
 def first_of_each_kernel(found):

@@ -9,10 +9,11 @@ import yaml
 from stn import geometry, models
 from stn.nn import SpatialTransformer, localizer_parameters, penalty, record
 from tests.nn.helpers import assert_compiles, assert_every_parameter_learns, unsettle
+from tests.support.paths import REPOSITORY
 
 close = torch.testing.assert_close
 every_model = pytest.mark.parametrize("name", models.names())
-CONFIGS = Path(__file__).parents[2] / "configs" / "model"
+CONFIGS = REPOSITORY / "configs" / "model"
 SMALL = {"widths": [4, 6], "localizer_widths": [4], "iterations": 2, "steps": 2}
 
 

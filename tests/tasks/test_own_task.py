@@ -14,7 +14,8 @@ import stn
 from stn.cli import main
 from stn.training import DataModule, compose
 from tests.pictures import save_turned
-from tests.runs import QUIET, REPOSITORY, rows
+from tests.runs import QUIET, rows
+from tests.support.paths import REPOSITORY
 
 PAGE = (REPOSITORY / "docs/segmentation.md").read_text(encoding="utf-8")
 CODE, COMMANDS = (re.search(rf"(?s)```{kind}\n(.*?)```", PAGE)[1] for kind in ("python", "sh"))

@@ -11,7 +11,6 @@ import stn
 from stn.cli import main
 from stn.training import DataModule, compose, evaluate, export, predict
 from tests.runs import (
-    REPOSITORY,
     SHORT,
     SMALL_MODEL,
     finish,
@@ -22,6 +21,7 @@ from tests.runs import (
     run,
     same_weights,
 )
+from tests.support.paths import REPOSITORY
 
 SETTINGS = {
     "classification": SMALL_MODEL,

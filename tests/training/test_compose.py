@@ -10,7 +10,8 @@ from stn.training._config.catalogue import builtin_configs, config_files
 from stn.training._config.schema import Source, Train
 from stn.training._config.values import keys_of
 from stn.training._loop.optimizers import check_optimizer
-from tests.runs import REPOSITORY, SHORT, run
+from tests.runs import SHORT, run
+from tests.support.paths import REPOSITORY
 
 EXPERIMENT = "# @package _global_\n# Grüße\ndefaults:\n  - override /model: cnn\nseed: 5\n"
 

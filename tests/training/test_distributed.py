@@ -7,7 +7,6 @@ import pytest
 from stn.data import InputError
 from stn.training import compose, evaluate
 from tests.runs import (
-    REPOSITORY,
     TINY,
     finish,
     resume,
@@ -17,6 +16,7 @@ from tests.runs import (
     started,
     wait_until,
 )
+from tests.support.paths import REPOSITORY
 
 # 301 samples make three blocks, so the processes' shares differ and one ends on an empty block.
 UNEVEN = [*TINY, "data.limit=301", "trainer.max_epochs=2"]

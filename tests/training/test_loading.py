@@ -11,7 +11,8 @@ import stn
 from stn._checkpoints.format import FORMAT_VERSION
 from stn.data import InputError
 from stn.training import compose, evaluate
-from tests.runs import QUIET, REPOSITORY, OwnNet, resume, run
+from tests.runs import QUIET, OwnNet, resume, run
+from tests.support.paths import REPOSITORY
 
 # One interrupted run per format version, which must stay as it was written.
 KEPT = Path(__file__).with_name("checkpoints")

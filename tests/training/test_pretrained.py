@@ -15,7 +15,8 @@ from stn.data._formats.mnist import open_sample
 from stn.training import compose, evaluate, export, predict
 from stn.training.loading import open_checkpoint
 from tests.pictures import clean_folder
-from tests.runs import QUIET, REPOSITORY, OwnNet, own_files, read, resume, run
+from tests.runs import QUIET, OwnNet, own_files, read, resume, run
+from tests.support.paths import REPOSITORY
 
 NAME = "st_cnn_mnist_r"
 BRIEF = [*QUIET, "data.limit=64", "trainer.max_epochs=1"]

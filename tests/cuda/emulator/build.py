@@ -12,9 +12,10 @@ import tempfile
 from pathlib import Path
 
 from stn.backends._params import MAX_RANK
+from tests.support.paths import REPOSITORY
 
 HERE = Path(__file__).parent
-KERNELS = HERE.parents[2] / "kernels"
+KERNELS = REPOSITORY / "kernels"
 FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-fwrapv"]
 if platform.system() == "Darwin":
     FLAGS += ["-undefined", "dynamic_lookup"]
