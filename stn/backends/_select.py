@@ -47,6 +47,11 @@ def call_path(device: str | torch.device = "cpu") -> _calls.CallPath:
     return _calls.choose(device, choose(device.type).native)
 
 
+def want_native_calls(device: torch.device) -> None:
+    """Take the native call path if it is there, and otherwise have it built in the background."""
+    _calls.choose(device, choose(device.type).native, wanted=True)
+
+
 def forget_plans() -> None:
     plans.clear()
     _calls.forget()

@@ -6,8 +6,11 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+import torch
+
 import stn
 from stn._base.errors import InputError, unknown
+from stn.backends._select import want_native_calls
 from stn.cli._console import console
 from stn.training._config.catalogue import builtin_configs
 
@@ -149,4 +152,6 @@ def _run_configured(command: str, options: argparse.Namespace) -> None:
         print(to_yaml(config), end="")
         return
     COMMANDS[command].parse(config)  # a misspelt key shouldn't wait for Lightning to be imported
+    if command == "train":  # the other cores are idle while it is
+        want_native_calls(torch.device("cpu"))
     getattr(training, _FUNCTIONS[command])(config)

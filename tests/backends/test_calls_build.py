@@ -1,20 +1,27 @@
 """Whatever keeps the native call path from being built, Python serves and says why."""
 
+import contextlib
+import fcntl
+import json
 import os
 import shlex
+import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
+import time
+import types
 import warnings
 from pathlib import Path
 
-import filelock
+import psutil
 import pytest
 import torch
 
 import stn.functional as SF
 from stn.backends import FallbackWarning, _calls, _select, call_path, report
-from stn.backends._calls import _build, _self_test
+from stn.backends._calls import _build, _builder, _self_test
 from tests.support.backends import extension
 
 GPU = torch.device("cuda")
@@ -35,6 +42,7 @@ def compiler(monkeypatch, tmp_path):
     write.copy = f'cp {shlex.quote(extension().__spec__.origin)} "$output"'
     write.runs = lambda: len(log.read_text()) if (log := Path(f"{script}.log")).exists() else 0
     write(write.copy)
+    monkeypatch.setattr(_build, "free_memory", lambda: 8e9)
     monkeypatch.setenv("CXX", shlex.quote(str(script)))
     monkeypatch.setenv("STN_CALLS_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("STN_CALL_PATH", raising=False)
@@ -46,6 +54,7 @@ def compiler(monkeypatch, tmp_path):
 @pytest.fixture
 def first_gpu_call(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: 0)
     monkeypatch.setattr(_self_test, "launch_once", lambda *_: None)
     return lambda: _calls.choose(GPU, _select.choose("cpu").native)
 
@@ -54,6 +63,35 @@ def restart():
     _select.forget_plans()
     _calls.extension = None
     _calls._chosen.clear()
+    _calls.waiting.clear()
+    _calls._has_started_a_build, _calls._calls_while_waiting = False, 0
+
+
+def use_in_earnest():
+    for _ in range(_calls._CALLS_BETWEEN_LOOKS + 1):
+        assert SF.flip(torch.arange(3), [0]).tolist() == [2, 1, 0]
+
+
+def await_builder():
+    with (_build._entry() / "lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+
+
+def await_compiler(tmp_path):
+    """Its process, for a compiler that starts with HELD."""
+    while not (tmp_path / "compiler.pid").exists():
+        time.sleep(0.02)
+    return psutil.Process(int((tmp_path / "compiler.pid").read_text()))
+
+
+HELD = 'echo $$ >"$0.new"; mv "$0.new" "$0.pid"; until [ -e "$0.go" ]; do sleep 0.05; done'
+
+
+@pytest.fixture
+def untested_builds(monkeypatch):
+    """Spares the seconds that the test of a build takes."""
+    job = _build._job
+    monkeypatch.setattr(_build, "_job", lambda: job()._replace(test=["true"]))
 
 
 def assert_served_by(name, reason=""):
@@ -69,9 +107,9 @@ def assert_served_by(name, reason=""):
     assert line.ok and line.detail.startswith(name) and reason in line.detail, line
 
 
-def test_the_cpu_never_waits_for_a_build_and_takes_one_that_is_there(compiler, capsys):
+def test_a_few_calls_start_no_build_and_take_one_that_is_there(compiler, capsys):
     with warnings.catch_warnings(action="error"):
-        assert_served_by("python", "not built; `stn doctor` builds it")
+        assert_served_by("python", "not built yet")
     assert compiler.runs() == 0 and not Path(os.environ["STN_CALLS_CACHE"]).exists()
     _calls.build()
     assert_served_by("native")
@@ -80,13 +118,74 @@ def test_the_cpu_never_waits_for_a_build_and_takes_one_that_is_there(compiler, c
     assert compiler.runs() == 1 and capsys.readouterr().err.count("\n") == 1
 
 
-def test_the_first_call_on_a_gpu_builds_it_with_a_notice(compiler, first_gpu_call, capsys):
-    assert_served_by("python")
-    assert first_gpu_call().name == first_gpu_call().name == "native" and compiler.runs() == 1
-    assert capsys.readouterr().err.splitlines() == [
-        "stn: building the native call path, once; it takes under a minute"
-    ]
+def test_a_warm_loop_starts_the_build_and_takes_it_up(compiler, untested_builds, tmp_path):
+    compiler(f"{HELD}; {compiler.copy}")
+    use_in_earnest()
+    process = await_compiler(tmp_path)
+    assert process.nice() == 19 and os.getpgid(process.pid) != os.getpgid(0)
+    assert process not in psutil.Process().children(recursive=True)
+    assert_served_by("python", "being built in the background")
+    (tmp_path / "compiler.go").touch()
+    await_builder()
+    use_in_earnest()
+    assert _calls.extension is not None and not _calls.waiting and compiler.runs() == 1
     assert_served_by("native")
+
+
+def test_the_first_call_on_a_gpu_starts_the_build(compiler, untested_builds, first_gpu_call):
+    with warnings.catch_warnings(action="error"):
+        assert first_gpu_call() == ("python", "the native one is being built in the background")
+    await_builder()
+    assert first_gpu_call().name == "native" and compiler.runs() == 1
+    assert_served_by("native")
+
+
+def test_a_killed_build_is_left_to_the_next_process(compiler, untested_builds, tmp_path):
+    compiler(f'touch "$output"; {HELD}')
+    use_in_earnest()
+    os.killpg(os.getpgid(await_compiler(tmp_path).pid), signal.SIGKILL)
+    await_builder()
+    compiler(compiler.copy)
+    use_in_earnest()
+    assert_served_by("python", "build was killed")
+    restart(), use_in_earnest(), await_builder()
+    assert_served_by("native")
+    assert sorted(path.suffix for path in _build._entry().iterdir()) == ["", ".so"]
+
+
+def test_a_build_ends_soon_after_its_program(compiler, tmp_path):
+    compiler(HELD)
+    _build._entry().mkdir(parents=True)
+    job = json.dumps(_build._job()._replace(grace_seconds=0))
+    script = ["sh", "-c", '"$@"; read line', "sh", sys.executable, "-I", _builder.__file__, job]
+    with subprocess.Popen(script, stdin=subprocess.PIPE):
+        process = await_compiler(tmp_path)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for _ in range(3000):
+            if process.status() == psutil.STATUS_ZOMBIE:
+                break
+            time.sleep(0.02)
+        else:
+            pytest.fail("the compiler is still running")
+    assert not list(_build._entry().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "reason"),
+    [
+        (_build, "free_memory", lambda: 1e9, "under 3 GB of memory is free"),
+        (shutil, "disk_usage", lambda _: types.SimpleNamespace(free=1e6), "too full"),
+        (torch.utils.data, "get_worker_info", object, "not built yet"),
+        (sys, "frozen", True, "there is none"),
+        (shutil, "which", lambda _: None, "needs a C++ compiler"),
+    ],
+    ids=["memory", "disk", "loader_worker", "frozen", "compiler"],
+)
+def test_where_no_build_is_started(compiler, monkeypatch, owner, name, value, reason):
+    monkeypatch.setattr(owner, name, value, raising=False)
+    use_in_earnest()
+    assert_served_by("python", reason)
+    assert compiler.runs() == 0
 
 
 def test_a_capture_puts_the_choice_off(compiler, first_gpu_call, monkeypatch):
@@ -113,8 +212,9 @@ def test_an_untried_torch(compiler, monkeypatch):
     assert compiler.runs() == 0
 
 
-def test_a_failed_build_is_repeated_only_on_request(compiler, first_gpu_call):
+def test_a_failed_build_is_repeated_on_request_or_a_day_later(compiler, first_gpu_call):
     compiler("echo 'a.h:1: error: planted' >&2; echo more >&2; exit 1")
+    first_gpu_call(), await_builder()
     for _ in range(2):
         with pytest.warns(FallbackWarning, match="did not compile: a.h:1: error: planted"):
             assert first_gpu_call().name == "python"
@@ -123,6 +223,9 @@ def test_a_failed_build_is_repeated_only_on_request(compiler, first_gpu_call):
     _calls.build()
     assert_served_by("python", "planted")
     assert compiler.runs() == 2
+    os.utime(_build._entry() / _builder.FAILURE, (0, time.time() - 25 * 3600))
+    restart(), first_gpu_call(), await_builder()
+    assert compiler.runs() == 3
 
 
 @pytest.mark.parametrize(
@@ -166,6 +269,8 @@ def test_a_damaged_build_is_not_loaded_and_is_replaced(monkeypatch, length):
 
 def test_a_cache_that_cannot_be_written(compiler, tmp_path):
     (tmp_path / "cache").touch()  # permissions wouldn't stop root
+    use_in_earnest()
+    assert_served_by("python", "the cache can't be written; set STN_CALLS_CACHE")
     _calls.build()
     assert_served_by("python", "the cache can't be written; set STN_CALLS_CACHE")
 
@@ -173,8 +278,9 @@ def test_a_cache_that_cannot_be_written(compiler, tmp_path):
 def test_python_serves_while_another_process_builds(compiler, first_gpu_call):
     real = Path(extension().__spec__.origin)
     _build._entry().mkdir(parents=True)
-    with filelock.FileLock(_build._entry() / "lock"):
-        assert first_gpu_call() == ("python", "another process is building the native one")
+    with (_build._entry() / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert first_gpu_call() == ("python", "the native one is being built in the background")
         (_build._entry() / real.name).write_bytes(real.read_bytes())
     assert first_gpu_call().name == "native" and compiler.runs() == 0
 
@@ -190,13 +296,25 @@ def test_processes_that_build_at_once_compile_once(compiler):
     assert_served_by("native")
 
 
+@pytest.mark.slow
+def test_programs_that_start_together_leave_one_build_for_the_next(compiler):
+    loop = "import stn, torch; [stn.functional.flip(torch.ones(2), [0]) for _ in range(300)]"
+    racers = [subprocess.Popen([sys.executable, "-c", loop]) for _ in range(2)]
+    assert [racer.wait() for racer in racers] == [0, 0]
+    await_builder()
+    assert_served_by("native")
+    assert compiler.runs() == 1
+
+
 def test_forcing_a_path(compiler, monkeypatch):
     monkeypatch.setenv("STN_CALL_PATH", "python")
+    use_in_earnest()
     _calls.build()
     assert_served_by("python", "STN_CALL_PATH asks for it")
     assert compiler.runs() == 0
     monkeypatch.setenv("STN_CALL_PATH", "native")
-    with pytest.raises(RuntimeError, match=r"STN_CALL_PATH=native can't be had.*not built"):
+    compiler("exit 1")
+    with pytest.raises(RuntimeError, match=r"STN_CALL_PATH=native can't be had.*did not compile"):
         SF.flip(torch.ones(2), [0])
     monkeypatch.setenv("STN_CALL_PATH", "c++")
     with pytest.raises(ValueError, match=r"must be native or python, got 'c\+\+'"):

@@ -1,6 +1,7 @@
 """Chooses the path that calls take to the kernels: through ``kernels/calls``, or through Python.
 
 The extension must match the user's torch, so it is built on the user's machine, and is optional.
+No call waits for it: Python serves while it is built in the background.
 """
 
 from __future__ import annotations
@@ -28,37 +29,62 @@ class CallPath(NamedTuple):
 # Set once it has been loaded. Calls look here first, and it asks `choose` before it plans anything.
 extension: ModuleType | None = None
 
+# The device types that take Python only until the extension is there.
+waiting: set[str] = set()
+
+# So many calls show that a program really uses the operators, and are worth a look at the cache.
+_CALLS_BETWEEN_LOOKS = 256
+
 _chosen: dict[str, CallPath] = {}
 _choosing = threading.RLock()
+_calls_while_waiting = 0
+_has_started_a_build = False
 
 
-def choose(device: torch.device, backend: Backend | None) -> CallPath:
-    """The path of calls on this device, which `backend` serves. Only a GPU's may take a build."""
+def choose(device: torch.device, backend: Backend | None, *, wanted: bool = False) -> CallPath:
+    """The path of calls on this device, which `backend` serves.
+
+    If the extension is missing, a GPU's first call starts its build, and on the CPU `wanted` does.
+    """
     if backend is None:
         return CallPath("python", "the reference backend is written in Python")
     if device.type in _chosen:
         return _chosen[device.type]
     if _forced() == "python":
         return CallPath("python", "STN_CALL_PATH asks for it")
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return CallPath("python", "a graph is being captured, so the native path can't be tested")
+    if device.type == "cuda" and not _may_wait_for_gpu():
+        waiting.add("cuda")
+        return CallPath(
+            "python", "the native one can't be tested while nothing may wait for the GPU"
+        )
     from stn.backends._calls import _build
 
     with _choosing:
         if device.type not in _chosen:
             try:
-                _adopt(_open(device, backend))
+                _adopt(_open(device, backend, wanted or device.type == "cuda"))
                 _chosen[device.type] = CallPath("native", f"built for torch {torch.__version__}")
             except Unavailable as error:
                 if _forced():
                     raise RuntimeError(f"STN_CALL_PATH=native can't be had: {error}") from error
-                if isinstance(error, _build.Busy):  # so the next plan looks again
+                if isinstance(error, _build.NotYet):
+                    waiting.add(device.type)
                     return CallPath("python", str(error))
                 _chosen[device.type] = CallPath("python", str(error))
                 if device.type == "cuda":
                     message = f"stn's calls on the GPU take the slower path through Python: {error}"
                     warnings.warn(message, FallbackWarning, stacklevel=2)
+            waiting.discard(device.type)
         return _chosen[device.type]
+
+
+def is_time_to_look(device: torch.device) -> bool:
+    """Counts a call while `waiting`. A warm loop makes no plans, so it would never choose again."""
+    global _calls_while_waiting
+    if device.type not in waiting:
+        return False
+    _calls_while_waiting += 1
+    return _calls_while_waiting % _CALLS_BETWEEN_LOOKS == 0
 
 
 def build() -> None:
@@ -72,8 +98,9 @@ def build() -> None:
         return
     with _choosing:
         _chosen.clear()
+        waiting.clear()
         try:
-            _adopt(_build.load_or_build(_announce, insist=True))
+            _adopt(_build.load_or_build(_announce))
         except Unavailable as error:
             _chosen.update(dict.fromkeys(("cpu", "cuda"), CallPath("python", str(error))))
 
@@ -110,14 +137,31 @@ def _forced() -> str:
     return name
 
 
-def _open(device: torch.device, backend: Backend) -> ModuleType:
+def _may_wait_for_gpu() -> bool:
+    return not (torch.cuda.is_current_stream_capturing() or torch.cuda.get_sync_debug_mode())
+
+
+def _open(device: torch.device, backend: Backend, wanted: bool) -> ModuleType:
     from stn.backends._calls import _build, _self_test
 
-    if device.type != "cuda":
-        return extension or _build.load()
-    module = extension or _build.load_or_build(_announce, insist=bool(_forced()))
-    _self_test.launch_once(module, backend, device)
+    module = extension or (_build.load_or_build(_announce) if _forced() else _load(wanted))
+    if device.type == "cuda":
+        _self_test.launch_once(module, backend, device)
     return module
+
+
+def _load(wanted: bool) -> ModuleType:
+    global _has_started_a_build
+    from stn.backends._calls import _build
+
+    try:
+        return _build.load()
+    except _build.NotYet:
+        # Loader workers end with their epoch, and the build would end with them.
+        if not (wanted or _has_started_a_build) or torch.utils.data.get_worker_info():
+            raise
+    _has_started_a_build |= _build.build_in_background(start=not _has_started_a_build)
+    raise _build.NotYet("the native one is being built in the background")
 
 
 def _adopt(module: ModuleType) -> None:

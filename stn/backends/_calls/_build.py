@@ -5,33 +5,38 @@ torch.utils.cpp_extension would need ninja, and waits for ever on the lock of a 
 
 from __future__ import annotations
 
-import hashlib
+import contextlib
 import importlib.util
+import json
 import os
 import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 
 import torch
 
+from stn._base.memory import free_memory
 from stn.backends import _folders
 from stn.backends._base import Unavailable
+from stn.backends._calls import _builder
 
 # It uses autograd's C++ classes, which change between versions in ways that may still compile.
 # The first and the last are tested. Those between rely on the self-test.
 TRIED = ("2.11", "2.12", "2.13", "2.14")
 _FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden")
-_MOST_SECONDS = 600
+# A build takes about 1 GB of memory. One that nobody asked for must leave the program room too.
+_MEMORY_TO_START, _DISK_TO_START = 3e9, 100e6
+_RETRY_AFTER_SECONDS = 24 * 3600  # the cause of a failure, such as a full disk, may have gone
 
 
-class Busy(Unavailable):
-    """Another process is building it."""
+class NotYet(Unavailable):
+    """The cache doesn't have it, but may get it."""
 
 
 def load() -> ModuleType:
@@ -41,44 +46,85 @@ def load() -> ModuleType:
     for path in builds:
         try:
             # The loader trusts a file's own lengths, and would crash on a damaged one.
-            if path.stem == _digest(path.read_bytes()):
+            if path.stem == _builder.digest(path.read_bytes()):
                 return open_file(path)
         except (OSError, ImportError) as error:
             raise Unavailable(f"{path} can't be loaded: {error}") from error
-    state = f"the native one in {entry} is damaged" if builds else "the native one is not built"
-    raise Unavailable(f"{state}; `stn doctor` builds it")
+    state = f"the native one in {entry} is damaged" if builds else "the native one is not built yet"
+    raise NotYet(f"{state}; it is built once the operators are in use, or by `stn doctor`")
 
 
-def load_or_build(announce: Callable[[], None], *, insist: bool) -> ModuleType:
-    """With `insist`, wait for another process's build, and try again after a failed one."""
-    import filelock
-
-    try:
+def load_or_build(announce: Callable[[], None]) -> ModuleType:
+    """Waits for another process's build, and tries again after a failed one."""
+    with contextlib.suppress(Unavailable):
         return load()
-    except Unavailable:
-        entry, command = _entry(), _command()
-    failure = entry / "failure.txt"
+    job = _job()
+    announce()
+    with _locked(wait=True):
+        with contextlib.suppress(Unavailable):
+            return load()
+        try:
+            _builder.build(job)
+        except _builder.Failed as error:
+            raise Unavailable(str(error)) from error
+    return load()
+
+
+def build_in_background(*, start: bool) -> bool:
+    """See that a build is under way or done, and say whether this call started it.
+
+    Raises:
+        Unavailable: if none is, and none can be started, or may be without `start`.
+    """
+    job, entry = _job(), _entry()
+    with contextlib.suppress(BlockingIOError), _locked(wait=False) as lock:
+        with contextlib.suppress(NotYet):  # it may have been finished since the caller looked
+            load()
+            return False
+        _check_background_build(entry)
+        if not start:
+            raise Unavailable("the native one's build was killed; the next run starts it again")
+        # The builder inherits the lock, which so lasts exactly as long as it lives.
+        subprocess.run(
+            [sys.executable, "-I", "-S", _builder.__file__, json.dumps(job)],
+            pass_fds=[lock],
+            cwd=entry,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+        return True
+    return False
+
+
+def _check_background_build(entry: Path) -> None:
+    failure = entry / _builder.FAILURE
+    if failure.exists() and time.time() - failure.stat().st_mtime < _RETRY_AFTER_SECONDS:
+        cause = failure.read_text(encoding="utf-8", errors="replace")
+    elif free_memory() < _MEMORY_TO_START:
+        cause = f"under {_MEMORY_TO_START / 1e9:.0f} GB of memory is free to build the native one"
+    elif shutil.disk_usage(entry).free < _DISK_TO_START:
+        cause = f"the disk of {entry} is too full to build the native one"
+    else:
+        return
+    raise Unavailable(f"{cause}; `stn doctor` tries again")
+
+
+@contextlib.contextmanager
+def _locked(*, wait: bool) -> Iterator[int]:
+    """The file descriptor of the entry's lock. Without `wait`, BlockingIOError if it is taken."""
+    import fcntl
+
+    entry = _entry()
     try:
         entry.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(entry / "lock", timeout=2 * _MOST_SECONDS if insist else 0):
-            try:
-                return load()
-            except Unavailable:
-                if failure.exists() and not insist:
-                    cause = failure.read_text(encoding="utf-8", errors="replace")
-                    raise Unavailable(f"{cause}; `stn doctor` tries again") from None
-            announce()
-            try:
-                _build(command, entry)
-            except Unavailable as error:
-                failure.write_text(str(error), encoding="utf-8")
-                raise
-            failure.unlink(missing_ok=True)
-    except filelock.Timeout as error:
-        raise Busy("another process is building the native one") from error
-    except (OSError, NotImplementedError) as error:  # the second, where files can't be locked
+        with (entry / "lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            yield lock.fileno()
+    except BlockingIOError:
+        raise
+    except OSError as error:
         raise Unavailable(f"the cache can't be written; set STN_CALLS_CACHE ({error})") from error
-    return load()
 
 
 def open_file(path: Path) -> ModuleType:
@@ -102,23 +148,41 @@ def _entry() -> Path:
         )
     )
     try:
-        return _folders.cache("calls", "STN_CALLS_CACHE") / _digest(key.encode())
+        cache = _folders.cache("calls", "STN_CALLS_CACHE").absolute()
     except RuntimeError as error:
         raise Unavailable(f"there is no cache; set STN_CALLS_CACHE ({error})") from error
+    return cache / _builder.digest(key.encode())
+
+
+def _job() -> _builder.Job:
+    if not sys.executable or getattr(sys, "frozen", False):  # that would start the program again
+        raise Unavailable("the native one is tested by a Python interpreter, and there is none")
+    search = map(os.path.abspath, [str(Path(__file__).parents[3]), *map(str, sys.path)])
+    return _builder.Job(
+        folder=str(_entry()),
+        compile=_command(),
+        test=[sys.executable, "-P", "-m", "stn.backends._calls._self_test"],
+        variables={
+            "PYTHONPATH": os.pathsep.join(search),
+            "STN_BACKEND": "",
+            "CUDA_VISIBLE_DEVICES": "",
+        },
+    )
 
 
 def _command() -> list[str]:
-    """The compiler's arguments, but for its output."""
-    compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
-    if shutil.which(compiler[0]) is None:
-        raise Unavailable(f"the native one needs a C++ compiler, and {compiler[0]} was not found")
+    """The compiler's arguments, but for its output's name."""
+    name, *options = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    if (compiler := shutil.which(name)) is None:
+        raise Unavailable(f"the native one needs a C++ compiler, and {name} was not found")
     python = Path(sysconfig.get_path("include"))
     if not (python / "Python.h").exists():
         raise Unavailable(f"the native one needs Python's headers (python3-dev) in {python}")
     root, sources = Path(torch.__file__).parent, _folders.sources()
     headers = (root / "include", root / "include/torch/csrc/api/include", python)
     return [
-        *compiler,
+        os.path.abspath(compiler),
+        *options,
         *_FLAGS,
         f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}",
         f"-I{sources}",
@@ -126,40 +190,5 @@ def _command() -> list[str]:
         str(sources / "calls" / "module.cpp"),
         *(f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"),
         *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []),
+        "-o",
     ]
-
-
-def _build(command: list[str], entry: Path) -> None:
-    """Only a build that has passed its test, in a process that may crash, gets into the cache."""
-    with tempfile.TemporaryDirectory(dir=entry) as scratch:
-        built = Path(scratch, "new.so")
-        _run("did not compile", [*command, "-o", str(built)])
-        test = [sys.executable, "-P", "-m", "stn.backends._calls._self_test", str(built)]
-        search = os.pathsep.join([str(Path(__file__).parents[3]), *sys.path])
-        _run("failed its test", test, PYTHONPATH=search, STN_BACKEND="", CUDA_VISIBLE_DEVICES="")
-        for damaged in entry.glob("*.so"):
-            damaged.unlink()
-        built.replace(entry / f"{_digest(built.read_bytes())}.so")
-
-
-def _run(failure: str, command: list[str], **variables: str) -> None:
-    try:
-        done = subprocess.run(
-            command,
-            env=os.environ | variables,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_MOST_SECONDS,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise Unavailable(f"the native one {failure}: {error}") from error
-    if done.returncode != 0:
-        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
-        cause = next((line for line in lines if "error:" in line), lines[-1])
-        raise Unavailable(f"the native one {failure}: {cause}")
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]

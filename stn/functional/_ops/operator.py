@@ -211,6 +211,8 @@ class Operator(ABC):
         extension = _calls.extension
         if extension is not None and (outputs := extension.run_kernels(self, args)) is not None:
             return outputs
+        if _calls.waiting and _calls.is_time_to_look(args[0].device):
+            _select.want_native_calls(args[0].device)
         count = self.count
         # Both forms tell 0.0 from -0.0 and 1 from True, and find NaN equal to itself.
         try:
