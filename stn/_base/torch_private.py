@@ -96,6 +96,17 @@ def forward_levels() -> int:
         return 2
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether a pass through the module runs hooks. Yes, if there is no telling."""
+    kinds = ("forward", "forward_pre", "backward", "backward_pre")
+    on_weights = ("backward", "post_accumulate_grad")
+    return any(getattr(module, f"_{kind}_hooks", True) for kind in kinds) or any(
+        getattr(weight, f"_{kind}_hooks", True)
+        for weight in module.parameters(recurse=False)
+        for kind in on_weights
+    )
+
+
 def cpu_has_bfloat16() -> bool:
     """No, if there is no telling, so that training stays in float32."""
     asks = (

@@ -25,6 +25,12 @@ class ReplayedGraph(TorchDispatchMode):
     def aside(self):
         return contextlib.nullcontext()
 
+    def share_of_memory(self):
+        return 0.01
+
+    def noting_waits(self):
+        return contextlib.nullcontext([])
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         # Aliases, which keep the addresses even if a tensor's `data` is replaced later.

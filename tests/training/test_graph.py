@@ -1,16 +1,22 @@
 """What capture demands, without a GPU. tests/cuda/test_training.py has the real graph."""
 
+import contextlib
+import gc
 import logging
 import random
+import types
+import warnings
 
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import Timer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import stn
 from stn.data import distortions
 from stn.data.distortions._tape import Tape
-from stn.training._loop import capture
+from stn.training._loop import capture, graphed
 from tests import runs
 from tests.training.replayed import ReplayedGraph
 
@@ -37,6 +43,11 @@ def assert_learns_as_eager(folder, *options, base=runs.TINY):
     [
         ["model.transform=similarity", "model.penalties.equivariance=1", "model.start=0.8"],
         ["optimizer=sgd", "model.antialias=true", "trainer.gradient_clip_val=0.1"],
+        [
+            "trainer.gradient_clip_algorithm=value",
+            "trainer.gradient_clip_val=0.01",
+            "callbacks=ema",
+        ],
         [
             "optimizer=muon",
             "model.hidden=32",
@@ -124,6 +135,114 @@ def test_auto_goes_on_eagerly_after_a_failed_capture(tmp_path, monkeypatch, capl
     assert "not captured as a CUDA graph: operation not permitted" in caplog.text
 
 
+@pytest.mark.parametrize("kind", ["weights", "running_var", "exp_avg_sq", "step"])
+def test_a_replay_that_spoils_any_state_is_dropped(tmp_path, monkeypatch, caplog, kind):
+    compare, replay = graphed.GraphedStep._compare, ReplayedGraph.replay
+
+    def compare_a_faulty_replay(step, batch):
+        def faulty(self):
+            replay(self)
+            step._state()[kind][0].data.add_(float("nan") if kind == "weights" else 50)
+
+        monkeypatch.setattr(ReplayedGraph, "replay", faulty)
+        return compare(step, batch)
+
+    monkeypatch.setattr(graphed.GraphedStep, "_compare", compare_a_faulty_replay)
+    assert not assert_learns_as_eager(tmp_path, "trainer.max_steps=6")["cuda_graph"]
+    assert f"differed from an eager step in: {kind}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("method", "result", "reason"),
+    [
+        ("share_of_memory", 0.3, "so much of the GPU's memory"),
+        ("noting_waits", contextlib.nullcontext(["a.py, line 1, waits"]), "a.py, line 1, waits"),
+    ],
+)
+def test_a_large_or_waiting_step_is_not_captured(
+    tmp_path, monkeypatch, caplog, method, result, reason
+):
+    monkeypatch.setattr(ReplayedGraph, method, lambda _: result)
+    monkeypatch.setattr(ReplayedGraph, "capture", None)
+    assert not runs.run(tmp_path, "trainer.max_steps=6")["cuda_graph"] and reason in caplog.text
+
+
+def test_validation_takes_the_graphs_memory_if_it_must(tmp_path, monkeypatch, caplog):
+    forward = stn.models._parts.Classifier.forward
+
+    def needs_room(self, images):
+        if not self.training and ReplayedGraph.replays and "needs its memory" not in caplog.text:
+            raise torch.OutOfMemoryError
+        return forward(self, images)
+
+    monkeypatch.setattr(stn.models._parts.Classifier, "forward", needs_room)
+    assert not assert_learns_as_eager(tmp_path)["cuda_graph"] and ReplayedGraph.replays == 1
+
+
+def test_the_optimiser_is_capturable_in_the_capture_alone(tmp_path):
+    seen = []
+
+    def note(optimizer, *_):
+        seen.append(optimizer.param_groups[0]["capturable"])
+
+    with register_optimizer_step_pre_hook(note):
+        assert runs.run(tmp_path, "trainer.max_steps=6")["cuda_graph"]
+    assert seen.count(True) == 1 < len(seen)
+
+
+class Freezes(Callback):
+    def on_train_epoch_end(self, trainer, learner):
+        learner.model.transformer.requires_grad_(False)
+
+
+def test_a_callback_that_freezes_a_layer_takes_effect(tmp_path):
+    summary = assert_learns_as_eager(tmp_path, f"callbacks.own._target_={__name__}.Freezes")
+    assert not summary["cuda_graph"]
+
+
+@pytest.fixture
+def real_graph(monkeypatch):
+    """Our CudaGraph, over as much of torch.cuda as it uses."""
+    monkeypatch.undo()
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: types.SimpleNamespace(device=device))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", object)
+    monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: contextlib.nullcontext())
+    monkeypatch.setattr(capture.CudaGraph, "aside", ReplayedGraph.aside)
+    generator = types.SimpleNamespace(state="sound")
+    generator.clone_state = lambda: generator.state
+    generator.graphsafe_set_state = lambda state: setattr(generator, "state", state)
+    monkeypatch.setattr(torch.cuda, "default_generators", [generator])
+    return capture.CudaGraph(torch.device("cuda", 0))
+
+
+def test_a_failed_capture_leaves_the_generator_and_the_collector_working(real_graph):
+    def step():
+        assert not gc.isenabled()
+        torch.cuda.default_generators[0].state = "capturing"
+        raise RuntimeError("planted")
+
+    with pytest.raises(RuntimeError, match="planted"):
+        real_graph.capture(step)
+    assert torch.cuda.default_generators[0].state == "sound" and gc.isenabled()
+
+
+def test_torchs_own_report_of_a_wait_is_noted(real_graph, monkeypatch):
+    modes = [0]
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: modes[-1])
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", modes.append)
+    with real_graph.noting_waits() as waits:
+        warnings.warn("Synchronization debug mode is a prototype feature", stacklevel=1)
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+    assert modes == [0, "warn", 0] and len(waits) == 1 and __file__ in waits[0]
+
+
+def Hooks():
+    """One of Lightning's harmless callbacks, which has put a hook on the model."""
+    callback = Timer()
+    callback.on_fit_start = lambda _, learner: learner.model.register_forward_hook(lambda *_: None)
+    return callback
+
+
 class Looks(Callback):
     def on_after_backward(self, trainer, learner):
         assert next(learner.parameters()).grad is not None
@@ -134,7 +253,8 @@ class Looks(Callback):
     [
         ("trainer.accumulate_grad_batches=2", "accumulates"),
         (f"callbacks.own._target_={__name__}.Looks", "a callback looks"),
-        ("model=tests.runs.OwnNet", "skip the Python of OwnNet"),
+        ("model=tests.runs.OwnNet", "miss what OwnNet does"),
+        (f"callbacks.own._target_={__name__}.Hooks", "a replay runs no Python"),
     ],
 )
 def test_auto_says_why_not(tmp_path, caplog, option, reason):

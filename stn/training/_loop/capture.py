@@ -1,5 +1,7 @@
 """What a CUDA graph demands of the code that it captures, and torch's graph itself."""
 
+import gc
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -69,13 +71,52 @@ class CudaGraph:
         finally:
             main.wait_stream(self._stream)
 
+    def share_of_memory(self) -> float:
+        """What this process holds after some steps, of all that it could have."""
+        held = torch.cuda.memory_reserved(self._stream.device)
+        return held / (held + torch.cuda.mem_get_info(self._stream.device)[0])
+
+    @contextmanager
+    def noting_waits(self) -> Iterator[list[str]]:
+        """Finds the waits that `Audit` can't: some operators avoid theirs under a dispatch mode."""
+        waits: list[str] = []
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                yield waits
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        found = (w for w in caught if "called a synchronizing" in str(w.message))
+        waits += [f"{w.filename}, line {w.lineno}, waits for the GPU" for w in found]
+
     def capture(self, step: Callable[[], T]) -> T:
         # Other threads, such as a logger's, may go on using CUDA meanwhile.
         graph = torch.cuda.graph(
             self._graph, stream=self._stream, capture_error_mode="thread_local"
         )
-        with self.aside(), graph:
-            return step()
+        generator = torch.cuda.default_generators[self._stream.device.index]
+        spare = generator.clone_state()
+        try:
+            with _without_collection(), self.aside(), graph:
+                return step()
+        except BaseException:
+            # A failed capture leaves the generator's state capturing, and the next dropout raises.
+            generator.graphsafe_set_state(spare)
+            raise
 
     def replay(self) -> None:
         self._graph.replay()
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """An earlier graph that the garbage collector freed during a capture would break it."""
+    gc.collect()
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,8 +1,8 @@
 """The training step as one CUDA graph: distortion, forward, loss, backward and optimiser.
 
 Every step trains, whichever way it runs, so the result is that of eager steps. The first three
-are eager: one makes the optimiser's state, one is audited, and one settles the kernels' plans. The
-fourth is run both ways from the same state, and the graph is kept only if they agree.
+are eager: one makes the optimiser's state, one is audited, and one is watched for waits. The fourth
+is run both ways from the same state, and the graph is kept only if they agree.
 """
 
 import logging
@@ -11,9 +11,10 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch import Callback, LightningModule
-from torch import Tensor
+from lightning.pytorch import Callback, LightningModule, callbacks
+from torch import Tensor, nn
 
+from stn._base import torch_private
 from stn._base.errors import InputError, first_line
 from stn.data._reader import Batch
 from stn.data.distortions._tape import Tape
@@ -24,6 +25,16 @@ log = logging.getLogger(__name__)
 
 _AUDITED, _LAST_REHEARSAL, _COMPARED = 2, 3, 4
 _INNER_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
+# Lightning's callbacks that change nothing which a step's Python reads.
+_HARMLESS_CALLBACKS = (
+    *(callbacks.EarlyStopping, callbacks.ModelCheckpoint, callbacks.Timer),
+    *(callbacks.LearningRateMonitor, callbacks.DeviceStatsMonitor, callbacks.EMAWeightAveraging),
+    *(callbacks.TQDMProgressBar, callbacks.RichProgressBar),
+    *(callbacks.ModelSummary, callbacks.RichModelSummary),
+)
+# A graph keeps a step's memory to itself, and eager steps need as much again. A step that is
+# larger than this keeps the GPU busy without a graph.
+_LARGEST_SHARE_OF_MEMORY = 1 / 8
 
 
 class Outcome(NamedTuple):
@@ -35,9 +46,7 @@ def obstacle(learner: LightningModule, insist: bool) -> str | None:
     """Why this run can't be captured, as far as its settings tell."""
     trainer = learner.trainer
     data, optimizer = trainer.datamodule, trainer.optimizers[0]  # type: ignore[attr-defined]
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    own = [*learner.model.modules(), learner.task, learner]  # type: ignore[union-attr]
-    foreign = [type(part) for part in own if not _is_known(type(part))]
+    attached = trainer.callbacks  # type: ignore[attr-defined]
     reasons = {
         "it doesn't train on an NVIDIA GPU": not capture.CudaGraph.serves(learner.device),
         "its data is not a DataModule": not isinstance(data, DataModule),
@@ -50,20 +59,24 @@ def obstacle(learner: LightningModule, insist: bool) -> str | None:
         "its optimiser is not fused": not all(g.get("fused") for g in optimizer.param_groups),
         "a callback looks at the gradients": any(
             getattr(type(callback), hook) is not getattr(Callback, hook)
-            for callback in callbacks
+            for callback in attached
             for hook in _INNER_HOOKS
         ),
     }
-    if foreign and not insist:
+    parts = [*learner.model.modules(), learner.task, learner, optimizer, *attached]  # type: ignore[union-attr]
+    if not insist and (foreign := [part for part in parts if not _is_known(part)]):
         reasons[
-            f"a replay would skip the Python of {foreign[0].__name__}; if that does the same at "
-            "every step, set cuda_graph=true"
+            f"a replay runs no Python, so it may miss what {type(foreign[0]).__name__} does; "
+            "if every step is the same, set cuda_graph=true"
         ] = True
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def _is_known(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in ("stn", "torch", "torchvision")
+def _is_known(part: object) -> bool:
+    if isinstance(part, nn.Module) and torch_private.has_hooks(part):
+        return False
+    package = type(part).__module__.partition(".")[0]
+    return package in ("stn", "torch", "torchvision") or type(part) in _HARMLESS_CALLBACKS
 
 
 def decline(reason: str, insist: bool) -> None:
@@ -96,6 +109,7 @@ class GraphedStep:
         self._buffers: list[Tensor] = []
         self._tapes = [Tape(), Tape()]
         self._steps = 0
+        self._outcome: Outcome | None = None  # which each replay writes anew
         self._data.leaves_raw = True
 
     @property
@@ -109,8 +123,9 @@ class GraphedStep:
         self._rates.copy_(torch.tensor(rates), non_blocking=True)
         if not self._buffers and len(batch.indices) == self._data.settings.batch_size:
             self._buffers = [torch.empty_like(t, device=self._device) for t in given]
-        if [(t.shape, t.dtype) for t in given] != [(t.shape, t.dtype) for t in self._buffers]:
-            self._seed_dropout(batch.seed)  # an epoch's last batch
+        fits = [(t.shape, t.dtype) for t in given] == [(t.shape, t.dtype) for t in self._buffers]
+        if not (fits and self._data.leaves_raw):  # an epoch's last batch, or one fetched ahead
+            self._seed_dropout(batch.seed)
             generators = [torch.Generator().manual_seed(s) for s in self._data.seeds(batch, True)]
             return self._step([t.to(self._device) for t in given], generators)
 
@@ -127,58 +142,87 @@ class GraphedStep:
             tape.refill(seed)
 
     def _replay(self, batch: Batch) -> Outcome:
+        assert self._outcome is not None
         self._rewind(batch)
         self._graph.replay()
         return self._outcome
 
     def _rehearse(self, batch: Batch) -> Outcome:
         self._rewind(batch)
-        audit = capture.Audit(self._device)
-        with self._graph.aside(), audit if self._steps == _AUDITED else nullcontext():
+        audit, is_last = capture.Audit(self._device), self._steps == _LAST_REHEARSAL
+        with (
+            self._graph.aside(),
+            audit if self._steps == _AUDITED else nullcontext(),
+            self._graph.noting_waits() if is_last else nullcontext([]) as waits,
+        ):
             outcome = self._step(self._buffers, self._tapes)
-        if audit.fault:
-            self._give_up(audit.fault)
-        elif self._steps == _LAST_REHEARSAL:
-            self._rewind(batch)
-            try:
-                self._outcome = self._graph.capture(lambda: self._step(self._buffers, self._tapes))
-            except RuntimeError as error:
-                self._optimizer.zero_grad()
-                self._give_up(first_line(error))
+        if fault := audit.fault or next(iter(waits), None):
+            self.give_up(fault)
+        elif is_last:
+            self._capture(batch)
         return outcome
+
+    def _capture(self, batch: Batch) -> None:
+        if not self._insist and self._graph.share_of_memory() > _LARGEST_SHARE_OF_MEMORY:
+            return self.give_up("a step takes so much of the GPU's memory that a graph may not fit")
+        self._rewind(batch)
+        try:
+            self._outcome = self._graph.capture(
+                lambda: self._step(self._buffers, self._tapes, capturing=True)
+            )
+        except RuntimeError as error:
+            self._optimizer.zero_grad()
+            self.give_up(first_line(error))
 
     def _compare(self, batch: Batch) -> Outcome:
         """On another batch than the captured one, which shows up any value that was baked in."""
-        weights, state = list(self._learner.parameters()), self._state()
+        state = self._state()
         with torch.no_grad():
-            before = [tensor.clone() for tensor in state]
-            replayed = self._replay(batch).loss.clone()
-            theirs = [weight.clone() for weight in weights]
-            for tensor, old in zip(state, before, strict=True):
-                tensor.copy_(old)
+            before = {kind: [t.clone() for t in tensors] for kind, tensors in state.items()}
+            loss = self._replay(batch).loss.clone()
+            replayed = {kind: [t.clone() for t in tensors] for kind, tensors in state.items()}
+            for kind, tensors in state.items():
+                for tensor, old in zip(tensors, before[kind], strict=True):
+                    tensor.copy_(old)
         outcome = self._rehearse(batch)
         with torch.no_grad():
             # Loosely, since atomics add in any order, and Adam magnifies the smallest gradients.
-            agree = not _distance(weights, theirs) > 0.25 * _distance(weights, before)
-            agree &= torch.allclose(replayed, outcome.loss, rtol=1e-2, equal_nan=True)
-        if agree:
-            log.info("The step is captured as a CUDA graph")
+            # Written so that a NaN is no agreement.
+            differing = [
+                kind
+                for kind, eager in state.items()
+                if not _distance(eager, replayed[kind]) <= 0.25 * _distance(eager, before[kind])
+            ]
+            differing += [] if torch.allclose(loss, outcome.loss, rtol=1e-2) else ["loss"]
+        if differing:
+            self.give_up(f"its replay differed from an eager step in: {', '.join(differing)}")
         else:
-            self._give_up("its replay differed from an eager step")
+            log.info("The step is captured as a CUDA graph")
         return outcome
 
-    def _state(self) -> list[Tensor]:
-        """All that a step changes, the weights first."""
-        moments = [value for state in self._optimizer.state.values() for value in state.values()]
-        tensors = (*self._learner.parameters(), *self._learner.buffers(), *moments)
-        return [tensor for tensor in tensors if isinstance(tensor, Tensor)]
+    def _state(self) -> dict[str, list[Tensor]]:
+        """All that a step changes, by kind, so that a large kind can't hide a small one's error."""
+        named = [("weights", weight) for weight in self._learner.parameters()]
+        named += [(name.rpartition(".")[2], t) for name, t in self._learner.named_buffers()]
+        named += [item for moments in self._optimizer.state.values() for item in moments.items()]
+        state: dict[str, list[Tensor]] = {}
+        for kind, value in named:
+            if isinstance(value, Tensor):
+                state.setdefault(kind, []).append(value)
+        return state
 
-    def _give_up(self, reason: str) -> None:
+    def give_up(self, reason: str) -> None:
+        """Free the graph's memory. The remaining steps are eager."""
         self._data.leaves_raw = False
-        self._graph = capture.CudaGraph(self._device)  # frees the memory of the last
+        self._graph, self._outcome = capture.CudaGraph(self._device), None
         decline(reason, self._insist)
 
-    def _step(self, batch: Sequence[Tensor], generators: Sequence[torch.Generator]) -> Outcome:
+    def _step(
+        self,
+        batch: Sequence[Tensor],
+        generators: Sequence[torch.Generator],
+        capturing: bool = False,
+    ) -> Outcome:
         learner, kind, trainer = self._learner, self._device.type, self._learner.trainer
         mixed = torch.is_autocast_enabled(kind)
         with torch.autocast(kind, enabled=False):
@@ -190,20 +234,22 @@ class GraphedStep:
             loss.backward()
             clipping = trainer.gradient_clip_val, trainer.gradient_clip_algorithm
             learner.configure_gradient_clipping(self._optimizer, *clipping)
-            with self._rates_on_device():
+            with self._rates_on_device(capturing):
                 self._optimizer.step()
             self._optimizer.zero_grad()
         return Outcome(loss.detach(), scores)
 
     @contextmanager
-    def _rates_on_device(self) -> Iterator[None]:
+    def _rates_on_device(self, capturing: bool) -> Iterator[None]:
         """Only for the step, so that checkpoints and callbacks see the usual numbers."""
         groups = self._optimizer.param_groups
         usual: list[dict[str, Any]] = [
             {k: group[k] for k in ("lr", "capturable") if k in group} for group in groups
         ]
         for group, rate in zip(groups, self._rates, strict=True):
-            group.update(lr=rate, **({"capturable": True} if "capturable" in group else {}))
+            group["lr"] = rate
+            if capturing and "capturable" in group:  # outside a capture, torch warns of it
+                group["capturable"] = True
         try:
             yield
         finally:
@@ -212,4 +258,6 @@ class GraphedStep:
 
 
 def _distance(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
-    return sum(float((a - b).square().sum()) for a, b in zip(first, second, strict=False)) ** 0.5
+    # A buffer may be a mask of flags, or hold infinities.
+    pairs = ((a.double(), b.double()) for a, b in zip(first, second, strict=True))
+    return sum(float((a - b).where(a != b, 0).square().sum()) for a, b in pairs) ** 0.5

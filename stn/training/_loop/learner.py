@@ -150,6 +150,11 @@ class Learner(LightningModule):
         if loss.requires_grad or self._graphed is None:  # or else the whole step has been taken
             super().backward(loss, *args, **kwargs)
 
+    def configure_gradient_clipping(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        # A graphed step has clipped its own and left none, which torch can't clip by value.
+        if self._graphed is None or any(weight.grad is not None for weight in self.parameters()):
+            super().configure_gradient_clipping(optimizer, *args, **kwargs)
+
     def _outcome(self, inputs: Tensor, targets: Tensor) -> Outcome:
         with _recording(self._transformers) as steps, self._step_settings:
             outputs = vars(self)["_forward"](inputs)
@@ -232,9 +237,19 @@ class Learner(LightningModule):
             for inputs, targets in zip(
                 all_inputs.split(size), all_targets.split(size), strict=True
             ):
-                all_outputs.append(self.model(inputs))
+                all_outputs.append(self._with_room(inputs))
                 self._sums[split].add_evaluated(self.task, inputs, all_outputs[-1], targets)
         return torch.cat(all_outputs)
+
+    def _with_room(self, inputs: Tensor) -> Tensor:
+        """The model's outputs, at the price of the graph if they need its memory."""
+        try:
+            return self.model(inputs)
+        except torch.OutOfMemoryError:
+            if self._graphed is None or not self._graphed.is_captured:
+                raise
+        self._graphed.give_up("validation needs its memory")
+        return self.model(inputs)
 
     def _publish(self, split: str, **extra: float) -> int:
         """Turn the sums of all processes into metrics, log those, and return the sample count."""
