@@ -2,7 +2,8 @@
 cmake_minimum_required(VERSION 3.20)
 project(stn_kernels LANGUAGES NONE)
 
-set(STN_TARGETS "" CACHE STRING "Instruction sets to build (default: all for this architecture)")
+set(STN_TARGETS all CACHE STRING
+  "Instruction sets to build: a list, all for this architecture, or native for this processor")
 option(STN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 set(destination stn/backends/lib)
 
@@ -38,13 +39,23 @@ set(flags_avx512 -DSTN_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -
 set(flags_neon -DSTN_NEON)
 set(flags_scalar -O1)  # few machines need it, and this shortens every install
 
-if(NOT STN_TARGETS)
-  set(STN_TARGETS scalar)
-  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    list(APPEND STN_TARGETS avx2 avx512)
-  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-    list(APPEND STN_TARGETS neon)
+if(STN_TARGETS MATCHES "^(all|native)$")
+  set(vector_targets "")
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    set(vector_targets neon)
+  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    set(vector_targets avx2 avx512)
+    if(STN_TARGETS STREQUAL "native")
+      include(CheckCXXSourceRuns)
+      check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"avx512vl\"); }" has_avx512)
+      set(vector_targets avx2)
+      if(has_avx512)
+        set(vector_targets avx512)
+      endif()
+    endif()
   endif()
+  # The scalar build is the one that asks the processor which others it can run.
+  set(STN_TARGETS ${vector_targets} scalar)
 endif()
 
 # The loops are vectorised by hand, so -O3 would add only size and build time.

@@ -1,6 +1,7 @@
 # Sourced by the other scripts: puts a .venv that holds the current package on the PATH.
 #
-# PYTHON chooses the interpreter of a new .venv.
+# PYTHON chooses the interpreter of a new .venv. A script that sets `needs=training` gets no more
+# than that takes: no extras, and the kernels for this processor alone.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 
@@ -16,22 +17,48 @@ export PATH=$venv/bin:$PATH
 # The install compiles no bytecode. If imports kept none either, each of torch's would take seconds.
 unset PYTHONDONTWRITEBYTECODE
 
+pip_install() {
+  python -m pip install --quiet --no-compile --disable-pip-version-check "$@"
+}
+
+# Prints the package's dependencies, and those of the extras that are named.
+requirements() {
+  python "$root/scripts/requirements.py" "$@"
+}
+
+# The arguments are the kernels' targets, and then the extras.
+install_package() {
+  # In an isolated build these would empty the build folder. A dependency of Hydra needs setuptools.
+  pip_install "scikit-build-core>=1.2,<2" cmake ninja "setuptools>=70.1"
+  # pip unpacks torch on one core, so the kernels are compiled meanwhile.
+  nice python -m pip install --quiet --disable-pip-version-check --no-deps --no-build-isolation \
+    --config-settings=build-dir="$venv/kernels" --config-settings=cmake.define.STN_TARGETS="$1" \
+    --editable "$root" &
+  local kernels=$! status=0
+  requirements "${@:2}" >"$venv/requirements.txt"
+  pip_install --no-build-isolation --no-warn-conflicts -r "$venv/requirements.txt" || status=$?
+  wait "$kernels" && return "$status"
+}
+
 # The install is editable, so it is repeated only when the kernels, the dependencies or the
 # compiler have changed. Its build folder is kept, so only the kernels that changed are compiled.
-wanted=$(cd "$root" && {
+sources=$(cd "$root" && {
   cat pyproject.toml kernels/CMakeLists.txt kernels/common/* kernels/cpu/*
   command -v "${CXX:-c++}" || true
   pwd
 } | cksum)
-if [[ $(cat "$venv/installed.cksum" 2>/dev/null) != "$wanted" ]]; then
+installed=$(cat "$venv/installed.cksum" 2>/dev/null || true)
+if [[ $installed != "$sources everything" && $installed != "$sources ${needs:=everything}" ]]; then
   echo "Installing stn-toolkit into $venv. The first time takes a few minutes." >&2
-  install=(python -m pip install --quiet --no-compile --disable-pip-version-check)
-  # In an isolated build these would empty that folder. One of Hydra's dependencies needs setuptools.
-  "${install[@]}" "scikit-build-core>=1.2,<2" cmake ninja "setuptools>=70.1"
-  "${install[@]}" --no-build-isolation --config-settings=build-dir="$venv/kernels" \
-    --editable "$root[dev]"
-  echo "$wanted" >"$venv/installed.cksum"
+  if [[ $needs == training ]]; then
+    install_package native
+  else
+    install_package all dev
+  fi
+  echo "$sources $needs" >"$venv/installed.cksum"
 fi
 
-# Builds the native call path, unless its cache has it for these sources and this torch.
-(cd "$root" && python -m stn.backends._calls)
+# Training builds the native call path in the background. Tests and benchmarks need it at once.
+if [[ ${needs:-} != training ]]; then
+  (cd "$root" && python -m stn.backends._calls)
+fi
