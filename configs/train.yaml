@@ -9,7 +9,7 @@ defaults:
   - callbacks: none
   - logger: none
   - optional trainer/_length@trainer: ${data}  # the MNIST sample needs fewer epochs
-  - optional recipe: ${data}_${model}  # the model's own options, sized for one set
+  - optional recipe: ${data}_${model}  # options that suit one model on one set: `stn list recipe`
   - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -20,6 +20,7 @@ task:
 seed: 0
 output_dir: null  # the run folder; by default a new one under outputs/
 resume: null  # a run folder to continue
+allow: []  # with resume=, the code that a run of someone else may import
 init: null  # a pretrained model or a checkpoint to fine-tune
 
 loss:

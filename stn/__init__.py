@@ -39,16 +39,22 @@ __all__ = [
 def load(
     path_or_name: str | os.PathLike[str], *, allow: Allow = (), device: str | torch.device = "cpu"
 ) -> torch.nn.Module:
-    """Open a trained model, in eval mode. It takes float NCHW images in [0, 1].
+    """Open a trained model, in eval mode. It takes float images (N, C, *spatial) in [0, 1].
+
+    The model also carries `class_names`, `input_shape`, `preprocessing`, and what its task stores.
 
     Args:
-        path_or_name: a checkpoint, a run folder, or the name of a pretrained model.
-        allow: your own model and task classes, or their dotted names, if the checkpoint has any.
+        path_or_name: a checkpoint, a run folder for its best one, or a pretrained model's name,
+            such as "st_cnn_mnist_rts".
+        allow: your own model and task, if the checkpoint was trained with them: each as its class,
+            its dotted name, or an object to fill. Nothing that a checkpoint names is imported or
+            called unless it is given here.
         device: where to put the model.
     """
-    from stn.training.loading import load
+    from stn._checkpoints.opening import deployed, open_checkpoint, restore_parts
 
-    return load(path_or_name, allow=allow, device=device)
+    checkpoint = open_checkpoint(path_or_name)
+    return deployed(*restore_parts(checkpoint, allow), checkpoint).to(device)
 
 
 def __getattr__(name: str) -> Any:

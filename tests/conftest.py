@@ -48,6 +48,14 @@ def _backends_for(metafunc, fixture):
     return [name for name in names if not ("default_backend" in few and name.endswith("-python"))]
 
 
+@pytest.fixture(autouse=True, scope="session")
+def private_state(tmp_path_factory):
+    """Keeps the records of the tests' runs out of the user's home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture
 def device(request):
     """Runs a test once on each backend, and gives the device to put its tensors on."""

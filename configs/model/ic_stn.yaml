@@ -1,20 +1,2 @@
 # One transformer that refines its own result. docs/zoo.md explains the options.
 name: ic_stn
-iterations: 4
-transform: projective
-localizer: conv  # or heatmap
-localizer_widths: [16, 16]
-localizer_features: 48
-localizer_size: null
-widths: [16, 32, 64]
-depth: 1
-hidden: 128
-dropout: 0.0
-transform_options: {}
-start: null
-bounds: null
-penalties: {identity: 0.0, scale: 0.0, bending: 0.0, folding: 0.0, smoothness: 0.0, equivariance: 0.0}
-mode: bilinear
-padding_mode: zeros
-antialias: false
-normalize: null

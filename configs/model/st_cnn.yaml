@@ -1,23 +1,2 @@
 # A spatial transformer in front of cnn. docs/zoo.md explains the options.
 name: st_cnn
-transform: affine
-glimpse_size: null
-localizer: conv  # or heatmap
-localizer_widths: [16, 32]
-localizer_features: 64
-localizer_size: null
-refine: null
-inner: null
-widths: [16, 32, 64]
-depth: 1
-hidden: 128
-dropout: 0.0
-steps: null
-transform_options: {}
-start: null
-bounds: null
-penalties: {identity: 0.0, scale: 0.0, bending: 0.0, folding: 0.0, smoothness: 0.0, equivariance: 0.0}
-mode: bilinear
-padding_mode: zeros
-antialias: false
-normalize: null

@@ -1,5 +1,5 @@
 # @package _global_
-# The default run: a small st_cnn that learns to centre and straighten digits in half a minute.
+# Applies by itself to st_cnn on the MNIST sample, unless ~recipe: small, and quick to straighten digits.
 model:
   transform: similarity
   start: 0.7

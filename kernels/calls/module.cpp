@@ -27,19 +27,19 @@ PyObject* call_function(PyObject*, PyObject* const* args, Py_ssize_t count) {
   if (!is_eager() || !signature.add_arguments(args[1], args[2])) {
     return PyObject_Call(args[0], args[1], args[2]);
   }
-  if (const auto recipe = Table<Recipe>::get().find(signature)) {
+  if (const auto replay = Table<Replay>::get().find(signature)) {
     Tensors results;
     {
       const py::gil_scoped_release released;
-      results = (*recipe)->follow(signature.tensors);
+      results = (*replay)->follow(signature.tensors);
     }
-    return to_python(results, (*recipe)->single);
+    return to_python(results, (*replay)->single);
   }
   Watch watch(signature);
   auto result = py::reinterpret_steal<py::object>(PyObject_Call(args[0], args[1], args[2]));
-  if (const auto recipe = result ? watch.learn(result, true) : nullptr) {
+  if (const auto replay = result ? watch.learn(result, true) : nullptr) {
     keep_for_good(args[0]);
-    Table<Recipe>::get().insert(signature, recipe);
+    Table<Replay>::get().insert(signature, replay);
   }
   return result.release().ptr();
   END_HANDLE_TH_ERRORS
@@ -73,13 +73,13 @@ PyObject* call_operator(PyObject*, PyObject* const* args, Py_ssize_t count) {
 }
 
 PyObject* forget(PyObject*, PyObject*) {
-  Table<Recipe>::get().clear();
+  Table<Replay>::get().clear();
   Table<Plan>::get().clear();
   Py_RETURN_NONE;
 }
 
 PyObject* known(PyObject*, PyObject*) {
-  return Py_BuildValue("nn", Table<Plan>::get().size(), Table<Recipe>::get().size());
+  return Py_BuildValue("nn", Table<Plan>::get().size(), Table<Replay>::get().size());
 }
 
 PyCFunction fast(PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
@@ -90,8 +90,8 @@ PyMethodDef methods[] = {
     {"call_function", fast(call_function), METH_FASTCALL, nullptr},
     {"call_operator", fast(call_operator<true>), METH_FASTCALL, nullptr},
     {"run_kernels", fast(call_operator<false>), METH_FASTCALL, nullptr},
-    {"forget", forget, METH_NOARGS, "Drop every plan and recipe."},
-    {"known", known, METH_NOARGS, "How many plans and recipes there are."},
+    {"forget", forget, METH_NOARGS, "Drop every plan and replay."},
+    {"known", known, METH_NOARGS, "How many plans and replays there are."},
     {nullptr, nullptr, 0, nullptr},
 };
 

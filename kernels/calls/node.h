@@ -1,11 +1,11 @@
 // The autograd node of every operator. Python's rule gives the gradients the first time; where that
-// yields a recipe, later backward passes need neither Python nor the GIL.
+// yields a replay, later backward passes need neither Python nor the GIL.
 #pragma once
 
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
-#include "calls/recipe.h"
+#include "calls/replay.h"
 
 namespace stn {
 
@@ -20,8 +20,8 @@ inline variable_list gradients(const Plan& plan, const at::Tensor& grad,
   signature.words.append(needed.begin(), needed.end());
   bool plain = is_eager() && signature.add(grad);
   for (const at::Tensor& tensor : kept) plain = plain && signature.add(tensor);
-  if (const auto recipe = plain ? Table<Recipe>::get().find(signature) : std::nullopt) {
-    const Tensors results = (*recipe)->follow(signature.tensors);
+  if (const auto replay = plain ? Table<Replay>::get().find(signature) : std::nullopt) {
+    const Tensors results = (*replay)->follow(signature.tensors);
     return {results.begin(), results.end()};
   }
 
@@ -31,8 +31,8 @@ inline variable_list gradients(const Plan& plan, const at::Tensor& grad,
   const auto result = py::reinterpret_steal<py::object>(
       PyObject_CallObject(plan.rule.ptr(getPyInterpreter()), arguments.ptr()));
   if (!result) throw_python_error();
-  if (const auto recipe = plain ? watch.learn(result, false) : nullptr) {
-    Table<Recipe>::get().insert(signature, recipe);
+  if (const auto replay = plain ? watch.learn(result, false) : nullptr) {
+    Table<Replay>::get().insert(signature, replay);
   }
   variable_list results;
   for (const py::handle item : result) {

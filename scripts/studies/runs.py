@@ -14,10 +14,10 @@ import stn
 from stn._base.files import write_text
 from stn._checkpoints import pretrained
 from stn._checkpoints.format import LAST
+from stn._checkpoints.opening import open_checkpoint
 from stn.cli._console import console
 from stn.training import DataModule, compose, evaluate, train
 from stn.training._config.catalogue import builtin_configs, config_files
-from stn.training.loading import open_checkpoint
 from studies.windows import fit_of_windows, multiply_adds
 
 Result = dict[str, Any]
@@ -27,15 +27,12 @@ SEEDS = dict.fromkeys(
 )
 SHIPPED = {
     **{f"st_cnn_{name}": f"st_cnn_mnist_{name}" for name in ("r", "rts", "p", "e")},
-    "st_cnn_cluttered": "st_cnn_mnist_cluttered_heatmap",
-    "st_cnn_cluttered_conv": "st_cnn_mnist_cluttered",
+    "st_cnn_cluttered": "st_cnn_mnist_cluttered",
     "st_fcn_rts": "st_fcn_mnist_rts",
     "multi_st_addition": "multi_st_mnist_addition",
-    "polar_r": "polar_mnist_r_oriented",
-    "polar_r_invariant": "polar_mnist_r",
+    "polar_r": "polar_mnist_r",
     "ic_stn_p": "ic_stn_mnist_p",
-    "recurrent_st_sequence": "recurrent_st_mnist_sequence_heatmap",
-    "recurrent_st_sequence_conv": "recurrent_st_mnist_sequence",
+    "recurrent_st_sequence": "recurrent_st_mnist_sequence",
     "registration_pair": "registration_mnist_pair",
     "st_crnn_text": "st_crnn_mnist_text",
 }

@@ -46,10 +46,6 @@ BASELINES = {
     "st_3d_volume": "cnn_volume",
     "st_crnn_text": "crnn_text",
 }
-LOCALIZERS = {
-    "st_cnn_cluttered": "st_cnn_cluttered_conv",
-    "recurrent_st_sequence": "recurrent_st_sequence_conv",
-}
 _COLUMNS = (
     *("experiment", "seed", "parameters", "train_samples", "val_error", "test_error"),
     *("test_samples", "test_error_before", "test_overlap"),
@@ -112,13 +108,6 @@ def _baselines(cells: _Cells) -> Rows:
     return rows
 
 
-def _localizers(cells: _Cells) -> Rows:
-    rows = [["Experiment", "Training samples", "Error", "Overlap", "Ink"]]
-    for name in (name for pair in LOCALIZERS.items() for name in pair):
-        rows.append([f"`{name}`", cells.samples(name), cells.error(name), *cells.window(name)])
-    return rows
-
-
 def _transforms(cells: _Cells) -> Rows:
     rows = [[name, *(cells.error(*pair) for pair in pairs)] for name, pairs in TRANSFORMS.items()]
     return [["Transform", "P", "E"], *rows]
@@ -150,7 +139,7 @@ def _weights(cells: _Cells) -> Rows:
 
 
 def render(results: Sequence[Result]) -> dict[str, str]:
-    parts = (_main, _baselines, _localizers, _transforms, _seeds, _registration, _weights)
+    parts = (_main, _baselines, _transforms, _seeds, _registration, _weights)
     return {part.__name__.removeprefix("_"): table(part(_Cells(results))) for part in parts}
 
 

@@ -13,6 +13,7 @@ import torch
 
 from stn._base.errors import InputError, first_line
 from stn._base.files import replacing
+from stn._checkpoints.migration import checkpoint_up_to_date
 
 FORMAT = "stn-checkpoint"
 FORMAT_VERSION = 2
@@ -79,10 +80,7 @@ def check_content(path: Path, content: Any) -> Checkpoint:
             f"{path} has checkpoint format {version!r}, newer than this stn-toolkit reads "
             f"({FORMAT_VERSION}); upgrade stn-toolkit"
         )
-    if version < 2:  # its tasks had no options, and no state but their classes
-        content = {**content, **STAMP, "task_options": {}, "task_state": {}}
-        if isinstance(content.get("data"), dict):
-            content["data"] = {**content["data"], "reading": "format 1"}
+    content = checkpoint_up_to_date(content) | STAMP
     for field, kind in _FIELDS.items():
         if not isinstance(content.get(field), kind):
             raise InputError(

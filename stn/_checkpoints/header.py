@@ -9,6 +9,7 @@ from typing import Any
 
 import stn
 from stn._base.errors import InputError
+from stn._base.redaction import without_secrets
 from stn._checkpoints.format import STAMP, Checkpoint, to_builtins
 from stn._checkpoints.models import Description
 from stn.data._preprocessing import Preprocessing, Reading
@@ -32,7 +33,7 @@ def make_header(
         options = to_builtins(dict(zip(names, args, strict=False)) | kwargs)
     return {
         **STAMP,
-        "model": model,
+        "model": without_secrets(model),
         "task": _name_of(task),
         "task_options": options,
         "task_state": to_builtins({name: getattr(task, name) for name in task.stored}),
@@ -40,7 +41,7 @@ def make_header(
         "class_names": to_builtins(task.class_names),
         "preprocessing": preprocessing.to_dict(),
         "data": {"fingerprint": fingerprint, "class_names": to_builtins(task.source_classes)},
-        "config": to_builtins(config),
+        "config": without_secrets(to_builtins(config)),
         "versions": versions(),
     }
 

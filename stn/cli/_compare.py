@@ -9,11 +9,11 @@ from typing import Any
 
 from stn._base.errors import InputError, some, unknown
 from stn._base.files import save_figure, write_table
-from stn._checkpoints.format import CHECKPOINTS
+from stn._checkpoints.format import CHECKPOINTS, LAST, read_checkpoint
 from stn.training._config.changes import INCIDENTAL, settings_but
-from stn.training._config.compose import read_run_config
 from stn.training._config.schema import Config
-from stn.training._run.folder import CONFIG, METRICS, report_folder
+from stn.training._config.stored import CONFIG, read_run_config
+from stn.training._run.folder import METRICS, SUMMARY, report_folder
 from stn.training._run.metrics import read_metrics
 from stn.training._run.summary import is_share, read_summary
 
@@ -86,7 +86,7 @@ def _find_runs(folders: list[Path]) -> dict[Path, dict[str, Any]]:
         for config in sorted(folder.resolve().rglob(CONFIG)):
             if (config.parent / CHECKPOINTS).is_dir() or (config.parent / METRICS).is_file():
                 try:
-                    summaries[config.parent] = read_summary(config.parent)
+                    summaries[config.parent] = _final_summary(config.parent)
                 except InputError as error:
                     log.warning("%s, so that run is left out", error)
     if unfinished := [str(run) for run, summary in summaries.items() if summary is None]:
@@ -94,6 +94,14 @@ def _find_runs(folders: list[Path]) -> dict[Path, dict[str, Any]]:
     if len(unfinished) == len(summaries):
         raise InputError(f"there are no finished runs in {some(list(map(str, folders)))}")
     return {run: summary for run, summary in summaries.items() if summary is not None}
+
+
+def _final_summary(run: Path) -> dict[str, Any] | None:
+    """None also for a run that is being trained further, which keeps its old summary meanwhile."""
+    summary, last = read_summary(run), run / LAST
+    if summary and last.is_file() and last.stat().st_mtime > (run / SUMMARY).stat().st_mtime:
+        return summary if read_checkpoint(last)["global_step"] == summary["train_steps"] else None
+    return summary
 
 
 def _group(runs: dict[Path, dict[str, Any]]) -> list[_Group]:

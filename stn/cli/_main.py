@@ -139,8 +139,8 @@ def _parser(command: str) -> _Parser:
 
 def _run_configured(command: str, options: argparse.Namespace) -> None:
     from stn import training
-    from stn.training._config.compose import to_yaml
     from stn.training._config.schema import COMMANDS
+    from stn.training._config.stored import to_yaml
 
     config = training.compose(
         options.overrides,

@@ -4,20 +4,24 @@ import logging
 import math
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from stn._base.errors import InputError, first_line
+from stn._base.files import write_text
+from stn._base.redaction import without_secrets
 from stn.cli._console import console
 from stn.training._config.compose import to_plain, with_model_of_init
 from stn.training._config.hydra_setup import hydra_for
 from stn.training._config.overrides import escaped, expand_own_classes, key_of, normalise
 from stn.training._config.schema import Train
-from stn.training._run.folder import claim_for_sweep, release_if_empty
+from stn.training._run.folder import SWEEP, claim_for_sweep, release_if_empty
 
 log = logging.getLogger(__name__)
 _ALL_FAILED = "every trial of the sweep has failed"
@@ -51,6 +55,7 @@ def sweep(overrides: Sequence[str], config_dir: str | None, config_name: str | N
                 raise InputError(_ALL_FAILED) from error
             raise
         finally:
+            _redact(folder)
             release_if_empty(folder)
     if tunes:
         found: Any = OmegaConf.load(folder / "optimization_results.yaml")
@@ -63,6 +68,14 @@ def sweep(overrides: Sequence[str], config_dir: str | None, config_name: str | N
             "The best trial had %s, and reached %.4g on validation", chosen, found["best_value"]
         )
     log.info("The sweep is done. See its results with: stn compare %s", folder)
+
+
+def _redact(folder: Path) -> None:
+    """Hydra writes the sweep's config and overrides as they came."""
+    if (path := folder / SWEEP).is_file():
+        written = yaml.safe_load(path.read_bytes())
+        if (public := without_secrets(written)) != written:
+            write_text(path, yaml.safe_dump(public, sort_keys=False))
 
 
 def _one_process_only() -> InputError:
@@ -98,7 +111,9 @@ def _job(config: DictConfig) -> float | None:
 
     hydra = HydraConfig.get()
     with console():
-        log.info("Job %s: %s", hydra.job.num, " ".join(o.lstrip("+") for o in hydra.overrides.task))
+        _redact(Path(hydra.sweep.dir))
+        shown = " ".join(without_secrets(o.lstrip("+")) for o in hydra.overrides.task)
+        log.info("Job %s: %s", hydra.job.num, shown)
         try:
             plain = with_model_of_init(to_plain(config), hydra.overrides.task)
             plain["output_dir"] = os.path.join(hydra.sweep.dir, str(hydra.sweep.subdir))

@@ -12,6 +12,7 @@ says what it returns; one without that attribute is a classifier.
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from typing import Any
 
@@ -32,7 +33,8 @@ from stn.models import (
     _volume,
 )
 from stn.models._normalization import normalizer
-from stn.models._parts import LAYER_OPTIONS
+from stn.models._parts import LAYER_OPTIONS, Localizer
+from stn.nn import Penalties
 
 __all__ = ["create", "names", "options"]
 
@@ -69,7 +71,24 @@ def options(name: str) -> dict[str, Any]:
     """A model's options, with their defaults."""
     has_layer = "layer" in inspect.signature(_MODELS[name]).parameters
     common = {} if name in _OWN_SCALING else {"normalize": None}
-    return {**(LAYER_OPTIONS if has_layer else {}), **_MODELS.options(name), **common}
+    own = {}
+    for key, default in _MODELS.options(name).items():
+        if isinstance(default, Localizer):
+            own |= {option: getattr(default, field) for option, field in Localizer.KEYS.items()}
+        else:
+            own[key] = default
+    return {**own, **(LAYER_OPTIONS if has_layer else {}), **common}
+
+
+def _config_of(name: str) -> dict[str, Any]:
+    """The same as a config's section, in which single penalties and options can be set."""
+    sections = {"transform_options": {}, "penalties": dataclasses.asdict(Penalties())}
+    config: dict[str, Any] = {"name": name}
+    for key, value in options(name).items():
+        if key in sections:
+            value = sections[key] | dict(value or {})
+        config[key] = list(value) if isinstance(value, tuple) else value
+    return config
 
 
 def create(
@@ -93,6 +112,9 @@ def create(
     check_count("in_channels", in_channels)
     check_count("num_classes", num_classes)
     own = {key: value for key, value in settings.items() if key != "normalize"}
+    if isinstance(localizer := _MODELS.options(name).get("localizer"), Localizer):
+        chosen = {field: own.pop(key) for key, field in Localizer.KEYS.items() if key in own}
+        own["localizer"] = dataclasses.replace(localizer, **chosen)
     model: Any = _MODELS[name](in_channels, size, num_classes, **own)
     if (setting := settings.get("normalize")) is not None:
         channels = in_channels // own.get("glimpses", 2) if own.get("separate") else in_channels

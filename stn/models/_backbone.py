@@ -15,7 +15,7 @@ from stn._base.errors import first_line
 from stn.geometry._numerics import unflatten
 from stn.models import _parts
 from stn.models._normalization import Standardize
-from stn.models._parts import Size
+from stn.models._parts import Localizer, Size
 from stn.nn import accelerate
 
 # These have extra outputs while training, or don't end in a linear layer.
@@ -50,10 +50,7 @@ class GlimpseBackbone(_parts.Model):
         glimpses: int = 1,
         transform: str = "attention",
         glimpse_size: SizeLike | None = None,
-        localizer: str = "conv",
-        localizer_widths: Sequence[int] = (16, 32),
-        localizer_features: int = 64,
-        localizer_size: SizeLike | None = None,
+        localizer: Localizer = Localizer(),
         hidden: int | None = None,
         dropout: float = 0.0,
         **layer: Any,
@@ -62,10 +59,8 @@ class GlimpseBackbone(_parts.Model):
         _parts.require_images("st_backbone", size)
         self.transformer, view = None, size
         if check_count("glimpses", glimpses, minimum=0):
-            finder = _parts.localizer(
-                localizer, in_channels, size, localizer_widths, localizer_features, localizer_size
-            )
-            view = _parts.glimpse(size, glimpse_size, localizer)
+            finder = localizer.maker(in_channels, size)
+            view = _parts.glimpse(size, glimpse_size, localizer.kind)
             self.transformer = _parts.transformer(
                 in_channels, view, finder, transform, glimpses=glimpses, **layer
             )
@@ -78,7 +73,7 @@ class GlimpseBackbone(_parts.Model):
                 backbone.removeprefix("timm/"), pretrained, view
             )
         else:
-            network, features, mean, std = _of_torchvision(backbone, pretrained)
+            network, features, mean, std = _of_torchvision(backbone, pretrained, view)
         self.standardize = Standardize(mean, std)
         self.register_load_state_dict_pre_hook(_assume_imagenet)
         self.frozen = bool(freeze)
@@ -122,7 +117,9 @@ def _of_timm(name: str, pretrained: bool, size: Size) -> _Headless:
     options: dict[str, Any] = {"img_size": size} if config and config.fixed_input_size else {}
     try:
         network: Any = timm.create_model(name, pretrained, num_classes=0, **options)
-    except OSError as error:
+    except Exception as error:  # a download fails with errors of many libraries
+        if not pretrained:
+            raise
         raise OSError(
             f"Could not get the pretrained weights of timm/{name} ({first_line(error)}). "
             "Put them in Hugging Face's cache, or set pretrained=false."
@@ -132,19 +129,23 @@ def _of_timm(name: str, pretrained: bool, size: Size) -> _Headless:
     return _Headless(network, features, scaling["mean"], scaling["std"])
 
 
-def _of_torchvision(name: str, pretrained: bool) -> _Headless:
+def _of_torchvision(name: str, pretrained: bool, size: Size) -> _Headless:
     from torchvision import models
 
     check_name("backbone", name, [n for n in models.list_models(models) if n not in _UNSUITED])
     weights = models.get_model_weights(name).DEFAULT if pretrained else None
+    # A ViT is built for one size: that of its weights, and the same when a checkpoint has them.
+    options = {"image_size": size[0]} if name.startswith("vit_") else {}
+    if options and weights is not None and size != (needed := tuple(weights.meta["min_size"])):
+        raise ValueError(f"the pretrained {name} takes glimpses of size {needed}, got {size}")
     try:
-        network = models.get_model(name, weights=weights)
-    except OSError as error:
+        network = models.get_model(name, weights=weights, **options)
+    except Exception as error:  # a download fails with errors of many libraries
         if weights is None:
             raise
         folder = os.path.join(torch.hub.get_dir(), "checkpoints")
         raise OSError(
-            f"Could not get the pretrained weights of {name} ({error}). "
+            f"Could not get the pretrained weights of {name} ({first_line(error)}). "
             f"Download {weights.url} into {folder}, or set pretrained=false."
         ) from error
     path, last = [item for item in network.named_modules() if isinstance(item[1], nn.Linear)][-1]

@@ -72,9 +72,8 @@ class RectifiedReader(_parts.Model):
         self.transformer: nn.Module = _blocks.average_to(view)
         if rectify:
             seen = _parts.localizer_view(size, localizer_size, 72)
-            network = _parts.localizer(
-                "conv", in_channels, size, localizer_widths, localizer_features, seen
-            )
+            localizer = _parts.Localizer("conv", localizer_widths, localizer_features, seen)
+            network = localizer.maker(in_channels, size)
             spline = {"layout": "edges", "control": control}
             layer["transform_options"] = spline | dict(layer.get("transform_options") or {})
             self.transformer = _parts.transformer(in_channels, view, network, "tps", **layer)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from stn._base.checks import SizeLike, check_count
+from stn._base.checks import check_count
 from stn.models import _parts
-from stn.models._parts import Classifier, Size
+from stn.models._parts import Classifier, Localizer, Size
 from stn.nn import TransformerChain
 
 
@@ -18,10 +18,7 @@ def ic_stn(
     *,
     iterations: int = 4,
     transform: str = "projective",
-    localizer: str = "conv",
-    localizer_widths: Sequence[int] = (16, 16),
-    localizer_features: int = 48,
-    localizer_size: SizeLike | None = None,
+    localizer: Localizer = Localizer(widths=(16, 16), features=48),
     widths: Sequence[int] = (16, 32, 64),
     depth: int = 1,
     hidden: int = 128,
@@ -31,13 +28,11 @@ def ic_stn(
     """One transformer refines its own result. Each pass samples the original image."""
     if layer.get("start") is not None:
         raise ValueError("ic_stn would apply start at every iteration, so it must be None")
-    if localizer == "heatmap":
+    if localizer.kind == "heatmap":
         layer["start"] = 1.0  # each pass only centres; a smaller window would shrink at every one
     # Each pass sees straighter images than the last, which one set of running batch statistics
     # could not describe.
-    network = _parts.localizer(
-        localizer, in_channels, size, localizer_widths, localizer_features, localizer_size, False
-    )
+    network = localizer.maker(in_channels, size, batch_norm=False)
     transformer = _parts.transformer(in_channels, size, network, transform, **layer)
     chain = TransformerChain(transformer, repeats=check_count("iterations", iterations))
     classifier = _parts.cnn_classifier(

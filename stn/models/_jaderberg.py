@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from stn._base.checks import SizeLike, check_count, check_counts
 from stn.models import _parts
-from stn.models._parts import Classifier, Size
+from stn.models._parts import Classifier, Localizer, Size
 from stn.nn import ConvLocalizer, MLPLocalizer, SpatialTransformer, TransformerChain
 from stn.nn.penalties import as_penalties
 
@@ -85,10 +85,7 @@ def st_cnn(
     *,
     transform: str = "affine",
     glimpse_size: SizeLike | None = None,
-    localizer: str = "conv",
-    localizer_widths: Sequence[int] = (16, 32),
-    localizer_features: int = 64,
-    localizer_size: SizeLike | None = None,
+    localizer: Localizer = Localizer(),
     refine: str | None = None,
     inner: Sequence[int] | None = None,
     widths: Sequence[int] = (16, 32, 64),
@@ -106,18 +103,13 @@ def st_cnn(
     `inner` lists the stages of the classifier, from 1, whose feature maps get an affine
     transformer of their own.
     """
-    view = _parts.glimpse(size, glimpse_size, localizer)
-    network = _parts.localizer(
-        localizer, in_channels, size, localizer_widths, localizer_features, localizer_size
-    )
+    view = _parts.glimpse(size, glimpse_size, localizer.kind)
+    network = localizer.maker(in_channels, size)
     first = _parts.transformer(in_channels, view, network, transform, **layer)
     transformer: nn.Module = first
-    # The others are particular to the first transformer.
-    layer = {**layer, "start": None, "bounds": None, "transform_options": None}
+    layer = _parts.later_layer(layer)
     if refine is not None:
-        network = _parts.localizer(
-            "conv", in_channels, view, localizer_widths, localizer_features, localizer_size
-        )
+        network = replace(localizer, kind="conv").maker(in_channels, view)
         second = _parts.transformer(in_channels, view, network, refine, **layer)
         transformer = TransformerChain(first, second)
     stages = check_counts("inner", inner) if inner not in (None, [], ()) else ()
@@ -128,7 +120,7 @@ def st_cnn(
         if stage not in stages:
             return []
         small = _parts.localizer_view(sides, None, 8)
-        network = ConvLocalizer(channels, localizer_widths[:1], 32, size=small, ndim=len(size))
+        network = ConvLocalizer(channels, localizer.widths[:1], 32, size=small, ndim=len(size))
         penalties = replace(as_penalties(layer.get("penalties")), equivariance=0.0)
         return [
             SpatialTransformer(network, ndim=len(size), padding_mode="border", penalties=penalties)
@@ -150,10 +142,7 @@ def multi_st(
     separate: bool = False,
     transform: str = "affine",
     glimpse_size: SizeLike | None = None,
-    localizer: str = "conv",
-    localizer_widths: Sequence[int] = (32, 32),
-    localizer_features: int = 96,
-    localizer_size: SizeLike | None = None,
+    localizer: Localizer = Localizer(widths=(32, 32), features=96),
     widths: Sequence[int] = (32, 48, 64),
     depth: int = 1,
     hidden: int = 192,
@@ -165,16 +154,14 @@ def multi_st(
     With `separate`, the input's channels are instead split into one group per glimpse. The
     groups share the transformer and the convolutions, and meet in the dense layers.
     """
-    view = _parts.glimpse(size, glimpse_size, localizer)
+    view = _parts.glimpse(size, glimpse_size, localizer.kind)
     check_count("glimpses", glimpses)
     if separate and in_channels % glimpses:
         raise ValueError(
             f"separate needs in_channels to be a multiple of glimpses={glimpses}, got {in_channels}"
         )
     channels = in_channels // glimpses if separate else in_channels
-    network = _parts.localizer(
-        localizer, channels, size, localizer_widths, localizer_features, localizer_size
-    )
+    network = localizer.maker(channels, size)
     transformer = _parts.transformer(
         channels, view, network, transform, glimpses=None if separate else glimpses, **layer
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from stn._base.checks import SizeLike, check_number
 from stn.geometry import Mapping, MatrixMapping
 from stn.geometry._numerics import unflatten
 from stn.models import _parts
-from stn.models._parts import Size
+from stn.models._parts import Localizer, Size
 
 _REACH = 0.05  # of the glimpse's units, for an output of 1: aligned points have little way to go
 
@@ -39,10 +40,7 @@ class AlignedPoints(_parts.Model):
         refine: str | None = None,
         margin: float = 0.15,
         glimpse_size: SizeLike | None = None,
-        localizer: str = "conv",
-        localizer_widths: Sequence[int] = (16, 32, 64),
-        localizer_features: int = 64,
-        localizer_size: SizeLike | None = None,
+        localizer: Localizer = Localizer(widths=(16, 32, 64)),
         widths: Sequence[int] = (16, 32, 64, 64),
         depth: int = 1,
         hidden: int = 128,
@@ -55,20 +53,19 @@ class AlignedPoints(_parts.Model):
             raise ValueError(f"num_classes must be twice the number of points, got {num_classes}")
         self.margin = check_number("margin", margin)
         self.is_page = num_classes == 8 and "projective" in (transform, refine)
-        view = _parts.glimpse(size, glimpse_size, localizer)
-        shape = localizer_widths, localizer_features
-        seen = localizer_size or _parts.localizer_view(size, None, 64)
-        network = _parts.localizer(localizer, in_channels, size, *shape, seen)
+        view = _parts.glimpse(size, glimpse_size, localizer.kind)
+        seen = localizer.view or _parts.localizer_view(size, None, 64)
+        network = replace(localizer, view=seen).maker(in_channels, size)
         self.layers = nn.ModuleList(
             [_parts.transformer(in_channels, view, network, transform, **layer)]
         )
         if refine is not None:
             seen = _parts.localizer_view(view, None, 64)
-            network = _parts.localizer("conv", in_channels, view, *shape, seen)
-            layer = {**layer, "start": None, "bounds": None, "transform_options": None}
+            network = replace(localizer, kind="conv", view=seen).maker(in_channels, view)
+            layer = _parts.later_layer(layer)
             self.layers.append(_parts.transformer(in_channels, view, network, refine, **layer))
         # A window that is placed anyway needs no start from the mean shape.
-        self.is_placed = localizer == "heatmap" or bool(self.layers[0]._windows)
+        self.is_placed = localizer.kind == "heatmap" or bool(self.layers[0]._windows)
         self.classifier = _parts.cnn_classifier(
             in_channels, view, num_classes, widths, depth, hidden, dropout
         )

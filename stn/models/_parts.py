@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -155,23 +156,38 @@ def localizer_view(size: Size, chosen: SizeLike | None, most: int = 32) -> Size:
     return size
 
 
-def localizer(
-    kind: str,
-    channels: int,
-    size: Size,
-    widths: Sequence[int],
-    features: int,
-    view: SizeLike | None,
-    batch_norm: bool = True,
-) -> Callable[[], nn.Module]:
-    check_name("localizer", kind, ("conv", "heatmap"))
-    check_counts("localizer_widths", widths)
-    check_count("localizer_features", features)
-    view = localizer_view(size, view, 64 if kind == "heatmap" and len(size) == 2 else 32)
-    options: dict[str, Any] = {"size": view, "ndim": len(size), "batch_norm": batch_norm}
-    if kind == "heatmap":
-        return lambda: HeatmapLocalizer(channels, widths, **options)
-    return lambda: ConvLocalizer(channels, widths, features, **options)
+@dataclass(frozen=True)
+class Localizer:
+    """A model's localiser. In a signature, it stands for the four options that `KEYS` names."""
+
+    KEYS: ClassVar = {
+        "localizer": "kind",
+        "localizer_widths": "widths",
+        "localizer_features": "features",
+        "localizer_size": "view",
+    }
+
+    kind: str = "conv"
+    widths: Sequence[int] = (16, 32)
+    features: int = 64
+    view: SizeLike | None = None
+
+    def maker(self, channels: int, size: Size, batch_norm: bool = True) -> Callable[[], nn.Module]:
+        """What builds it, for inputs with these channels and this size."""
+        check_name("localizer", self.kind, ("conv", "heatmap"))
+        check_counts("localizer_widths", self.widths)
+        check_count("localizer_features", self.features)
+        finds = self.kind == "heatmap"
+        view = localizer_view(size, self.view, 64 if finds and len(size) == 2 else 32)
+        options: dict[str, Any] = {"size": view, "ndim": len(size), "batch_norm": batch_norm}
+        if finds:
+            return lambda: HeatmapLocalizer(channels, self.widths, **options)
+        return lambda: ConvLocalizer(channels, self.widths, self.features, **options)
+
+
+def later_layer(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """The layer options for a transformer that refines the first, less those particular to that."""
+    return {**layer, "start": None, "bounds": None, "transform_options": None}
 
 
 def transformer(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from stn._base.checks import SizeLike, as_size, check_count
 from stn.models import _parts
-from stn.models._parts import Size
+from stn.models._parts import Localizer, Size
 
 
 class _Scanner(nn.Module):
@@ -49,10 +49,7 @@ class RecurrentTransformer(_parts.Model):
         steps: int = 3,
         transform: str = "affine",
         glimpse_size: SizeLike = 24,
-        localizer: str = "conv",
-        localizer_widths: Sequence[int] = (16, 32),
-        localizer_features: int = 128,
-        localizer_size: SizeLike | None = None,
+        localizer: Localizer = Localizer(features=128),
         widths: Sequence[int] = (16, 32, 64),
         depth: int = 1,
         hidden: int = 128,
@@ -61,16 +58,14 @@ class RecurrentTransformer(_parts.Model):
     ) -> None:
         super().__init__(in_channels, size)
         view = as_size("glimpse_size", glimpse_size, len(size))
-        encoder = _parts.localizer(
-            localizer, in_channels, size, localizer_widths, localizer_features, localizer_size
-        )
+        encoder = localizer.maker(in_channels, size)
         check_count("steps", steps)
         self.localizer = None
-        if localizer == "heatmap":
+        if localizer.kind == "heatmap":
             layer["glimpses"] = steps
         else:
-            self.localizer = _Scanner(encoder(), localizer_features, steps)
-            encoder, layer["features"] = nn.Identity, localizer_features
+            self.localizer = _Scanner(encoder(), localizer.features, steps)
+            encoder, layer["features"] = nn.Identity, localizer.features
         self.transformer = _parts.transformer(in_channels, view, encoder, transform, **layer)
         if self.transformer.transform.shape is None:
             raise ValueError(f"recurrent_st has no map to give to transform={transform!r}")

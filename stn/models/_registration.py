@@ -52,9 +52,8 @@ class Registration(_parts.Model):
                 f"so in_channels must be even, got {in_channels}"
             )
         ndim = len(size)
-        coarse = _parts.localizer(
-            "conv", in_channels, size, localizer_widths, localizer_features, localizer_size
-        )
+        localizer = _parts.Localizer("conv", localizer_widths, localizer_features, localizer_size)
+        coarse = localizer.maker(in_channels, size)
         weights = Penalties(smoothness=0.01) if penalties is None else as_penalties(penalties)
         if weights.equivariance:
             raise ValueError(

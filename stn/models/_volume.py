@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stn._base.checks import SizeLike
 from stn.models import _parts
-from stn.models._parts import Classifier, Size
+from stn.models._parts import Classifier, Localizer, Size
 
 
 class _Project(nn.Module):
@@ -24,10 +24,7 @@ def st_3d(
     *,
     transform: str = "affine",
     glimpse_size: SizeLike | None = None,
-    localizer: str = "conv",
-    localizer_widths: Sequence[int] = (8, 16),
-    localizer_features: int = 64,
-    localizer_size: SizeLike = 15,
+    localizer: Localizer = Localizer(widths=(8, 16), view=15),
     widths: Sequence[int] = (16, 32, 64),
     depth: int = 1,
     hidden: int = 128,
@@ -35,10 +32,8 @@ def st_3d(
     **layer: Any,
 ) -> Classifier:
     """The transformer turns the volume so that its sum over depth is easy to read."""
-    view = _parts.glimpse(size, glimpse_size, localizer)
-    network = _parts.localizer(
-        localizer, in_channels, size, localizer_widths, localizer_features, localizer_size
-    )
+    view = _parts.glimpse(size, glimpse_size, localizer.kind)
+    network = localizer.maker(in_channels, size)
     transformer = _parts.transformer(in_channels, view, network, transform, **layer)
     classifier = _parts.cnn_classifier(
         in_channels, view[1:], num_classes, widths, depth, hidden, dropout

@@ -1,6 +1,7 @@
 """Layers: spatial transformers, their localisers, and a module for every operator."""
 
 from stn.nn._accelerate import accelerate
+from stn.nn._steps import Step
 from stn.nn.inspection import localizer_parameters, record
 from stn.nn.localizers import ConvLocalizer, HeatmapLocalizer, MLPLocalizer, UNetLocalizer
 from stn.nn.operators import (
@@ -37,7 +38,7 @@ from stn.nn.operators import (
 )
 from stn.nn.penalties import Penalties, penalty
 from stn.nn.sampling import AffineGrid, Flip, GridSample, Warp
-from stn.nn.transformer import SpatialTransformer, Step, TransformerChain
+from stn.nn.transformer import SpatialTransformer, TransformerChain
 
 __all__ = [
     "AdaptiveAvgPool1d",

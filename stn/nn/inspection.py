@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from stn.nn.transformer import SpatialTransformer, Step
+from stn.nn._steps import Recorder, Step
+from stn.nn.transformer import SpatialTransformer
 
 _changing = threading.Lock()
 
@@ -38,19 +39,20 @@ def _transformers_of(model: nn.Module) -> list[SpatialTransformer]:
 
 
 @contextlib.contextmanager
-def _recording(layers: list[SpatialTransformer]) -> Iterator[list[Step]]:
-    steps: list[Step] = []
-    thread = threading.local()
-    thread.is_recording = True
+def _recording(
+    layers: list[SpatialTransformer], wants_penalties: bool = False
+) -> Iterator[list[Step]]:
+    recorder = Recorder([], threading.local(), wants_penalties)
+    recorder.thread.is_recording = True
     with _changing:
         for layer in layers:
-            layer._logs = (*layer._logs, (steps, thread))
+            layer._recorders = (*layer._recorders, recorder)
     try:
-        yield steps
+        yield recorder.steps
     finally:
         with _changing:
             for layer in layers:
-                layer._logs = tuple(log for log in layer._logs if log[0] is not steps)
+                layer._recorders = tuple(each for each in layer._recorders if each is not recorder)
 
 
 def localizer_parameters(model: nn.Module) -> list[nn.Parameter]:

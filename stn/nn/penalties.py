@@ -18,7 +18,7 @@ from stn.geometry._numerics import constant
 from stn.geometry.coordinates import aspect_of
 
 if TYPE_CHECKING:
-    from stn.nn.transformer import Step
+    from stn.nn._steps import Step
 
 _MAX_TURN = 0.6  # radians
 
@@ -64,6 +64,8 @@ def penalty(steps: Iterable[Step]) -> Tensor | float:
     terms = []
     for step in steps:
         weights = step.layer.penalties
+        if not torch.compiler.is_compiling():
+            step.layer._collection.is_in_doubt = False
         if hasattr(step, "is_untracked") and torch.is_grad_enabled() and weights != Penalties():
             raise RuntimeError(
                 "a transformer ran inside a reentrant checkpoint, so its penalties would have no "

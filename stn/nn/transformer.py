@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping as Table
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,43 +19,11 @@ from stn.geometry.coordinates import aspect_of, identity_theta, vector
 from stn.geometry.transforms.matrices import shifted
 from stn.nn._finder import Finder
 from stn.nn._head import Head
+from stn.nn._steps import Collection, Recorder, Step, TurnedStep, UntrackedStep
 from stn.nn.localizers import HeatmapLocalizer
 from stn.nn.penalties import Penalties, as_penalties, turned_half
 
 Start = float | Tensor | Sequence[Any]
-
-
-class Step(NamedTuple):
-    """One glimpse taken by one transformer.
-
-    Attributes:
-        mapping: the whole mapping from `output` to `input`.
-        update: the part that the layer predicted, without its `start` and earlier layers.
-        guide: what the localiser looked at.
-        glimpse: which of the layer's glimpses this is.
-    """
-
-    layer: SpatialTransformer
-    input: Tensor
-    mapping: Mapping
-    update: Mapping
-    output: Tensor
-    guide: Tensor
-    glimpse: int
-
-
-class _Foreseen(Step):
-    """A step that also knows the update for the equivariance penalty's turned images."""
-
-    def knowing(self, turned: Mapping) -> Step:
-        self.turned = turned
-        return self
-
-
-class Untracked(Step):
-    """A step taken inside an autograd function, such as a reentrant checkpoint, with no graph."""
-
-    is_untracked = True
 
 
 class SpatialTransformer(nn.Module):
@@ -87,10 +54,6 @@ class SpatialTransformer(nn.Module):
         >>> layer(torch.rand(8, 3, 48, 64)).shape
         torch.Size([8, 3, 32, 32])
     """
-
-    # Set by the trainer, which is sure to want the penalty. It puts the penalty's turned images in
-    # the same batch, whose statistics they then share, and saves a pass through the localiser.
-    _one_pass = False
 
     def __init__(
         self,
@@ -145,7 +108,8 @@ class SpatialTransformer(nn.Module):
             "fill": fill,
             "antialias": antialias,
         }
-        self._logs: tuple[tuple[list[Step], threading.local], ...] = ()
+        self._recorders: tuple[Recorder, ...] = ()
+        self._collection = Collection()
 
     def forward(
         self,
@@ -170,10 +134,12 @@ class SpatialTransformer(nn.Module):
             mapping = self._from_start(update, glimpse)
             mapping = mapping if after is None else after.then(mapping)
             output = self.sample(input, mapping)
-            if self._logs:
-                self._log((self, input, mapping, update, output, guide, glimpse), turned)
+            if self._recorders:
+                self._record((self, input, mapping, update, output, guide, glimpse), turned)
             outputs.append(output)
             mappings.append(mapping)
+        if self.training and not torch.compiler.is_compiling() and self._collection.is_in_doubt:
+            self._collection.count_pass(self.penalties != Penalties())
         output = outputs[0] if self.glimpses is None else torch.stack(outputs, dim=1)
         return (output, self._one_or_all(mappings)) if return_mapping else output
 
@@ -198,14 +164,19 @@ class SpatialTransformer(nn.Module):
     def extra_repr(self) -> str:
         return f"size={self.size}, glimpses={self.glimpses}"
 
-    def _log(self, fields: tuple[Any, ...], turned: list[Mapping] | None) -> None:
-        step = _Foreseen(*fields).knowing(turned[fields[-1]]) if turned else Step(*fields)
+    def _record(self, fields: tuple[Any, ...], turned: list[Mapping] | None) -> None:
+        step = Step(*fields)
         if not (torch.is_grad_enabled() or torch.compiler.is_compiling()) and inside_function():
-            step = Untracked(*fields)
-        for steps, thread in self._logs:
+            step = UntrackedStep(*fields)
+        elif turned:
+            step = TurnedStep(*fields)
+            step.turned = turned[step.glimpse]
+        for recorder in self._recorders:
             # DataParallel runs its replicas on threads of its own.
-            if getattr(thread, "is_recording", False) or getattr(self, "_is_replica", False):
-                steps.append(step)
+            if getattr(recorder.thread, "is_recording", False) or getattr(
+                self, "_is_replica", False
+            ):
+                recorder.steps.append(step)
 
     def _one_or_all(self, mappings: list[Mapping]) -> Mapping | tuple[Mapping, ...]:
         return mappings[0] if self.glimpses is None else tuple(mappings)
@@ -213,7 +184,9 @@ class SpatialTransformer(nn.Module):
     def _predict_both(
         self, input: Tensor, guide: Tensor
     ) -> tuple[list[Mapping], list[Mapping] | None]:
-        if not (self._one_pass and self.penalties.equivariance and guide.dim() == self.ndim + 2):
+        """The updates for the guide, and for its turned half if those are sure to be wanted."""
+        wanted = self.penalties.equivariance and any(r.wants_penalties for r in self._recorders)
+        if not (wanted and guide.dim() == self.ndim + 2):
             return self._updates(input, *self._read(input, guide)), None
         turned = turned_half(guide)
         both = self._read(input, torch.cat([guide, turned]))

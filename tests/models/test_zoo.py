@@ -4,16 +4,14 @@ from pathlib import Path
 
 import pytest
 import torch
-import yaml
 
 from stn import geometry, models
 from stn.nn import SpatialTransformer, localizer_parameters, penalty, record
+from stn.training import compose
 from tests.nn.helpers import assert_compiles, assert_every_parameter_learns, unsettle
-from tests.support.paths import REPOSITORY
 
 close = torch.testing.assert_close
 every_model = pytest.mark.parametrize("name", models.names())
-CONFIGS = REPOSITORY / "configs" / "model"
 SMALL = {"widths": [4, 6], "localizer_widths": [4], "iterations": 2, "steps": 2}
 
 
@@ -94,7 +92,7 @@ def test_bfloat16_autocast(name):
 
 @every_model
 def test_config_holds_the_defaults(name):
-    config = yaml.safe_load((CONFIGS / f"{name}.yaml").read_text(encoding="utf-8"))
+    config = compose([f"model={name}", "~recipe"])["model"]
     assert config.pop("name") == name
     assert set(config) == set(models.options(name))
     for key, default in models.options(name).items():
@@ -238,3 +236,24 @@ def test_only_an_oriented_polar_model_tells_an_image_from_its_half_turn(oriented
     model, x = build("polar", size=(21, 21), oriented=oriented)
     logits, turned = model.eval()(x), model(x.rot90(2, (2, 3)))
     assert torch.allclose(logits, turned, atol=1e-6) != oriented
+
+
+def test_a_vit_is_rebuilt_for_the_size_of_its_weights():
+    with torch.device("meta"):
+        model = models.create("st_backbone", 3, 518, backbone="vit_h_14", glimpses=0)
+        with pytest.raises(ValueError, match=r"takes glimpses of size \(518, 518\)"):
+            models.create("st_backbone", 3, 224, backbone="vit_h_14", glimpses=0, pretrained=True)
+    assert model.backbone.encoder.pos_embedding.shape[1] == (518 // 14) ** 2 + 1
+
+
+@pytest.mark.parametrize(
+    ("backbone", "builder"),
+    [("timm/resnet18", "timm.create_model"), ("resnet18", "torchvision.models.get_model")],
+)
+def test_a_download_that_fails_in_any_way_names_the_cause(monkeypatch, backbone, builder):
+    def fail(*args, **kwargs):
+        raise type("ProxyError", (Exception,), {})("403 Forbidden")
+
+    monkeypatch.setattr(builder, fail)
+    with pytest.raises(OSError, match=r"pretrained weights of .*403 Forbidden"):
+        models.create("st_backbone", backbone=backbone, pretrained=True)

@@ -2,12 +2,14 @@ import copy
 import dataclasses
 import io
 import math
+import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+import stn
 import stn.functional as SF
 from stn import geometry
 from stn.nn import (
@@ -310,3 +312,17 @@ def test_localizer_parameters_are_listed_once():
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("weight", "collected", "said"), [(1, False, 1), (1, True, 0), (0, False, 0)]
+)
+def test_penalties_that_nobody_collects_are_named_once(weight, collected, said):
+    layer = stn.nn.SpatialTransformer(stn.nn.ConvLocalizer(1), penalties={"scale": weight})
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(45):
+            with stn.nn.record(layer) as steps:
+                layer(torch.rand(2, 1, 8, 8))
+            if collected:
+                stn.nn.penalty(steps)
+    assert sum("nothing collects them" in str(each.message) for each in caught) == said

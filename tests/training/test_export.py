@@ -167,3 +167,10 @@ def test_registration_exports_for_any_size(tmp_path):
     images = torch.rand(3, 2, 90, 41)
     (actual,) = session.run(None, {"images": images.numpy()})
     torch.testing.assert_close(torch.tensor(actual), model(images), atol=1e-3, rtol=0)
+
+
+def test_weights_that_onnx_cannot_hold_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("stn.training._commands.export._ONNX_BYTES", 1000)
+    overrides = ["checkpoint=st_cnn_mnist_r", f"output={tmp_path}/a.onnx"]
+    with pytest.raises(stn.InputError, match=r"holds at most 2.1 GB; export to .pt2"):
+        export(compose(overrides, command="export"))

@@ -10,10 +10,10 @@ from PIL import Image, ImageDraw
 
 import stn
 from stn._checkpoints import pretrained
+from stn._checkpoints.opening import open_checkpoint
 from stn.data import InputError
 from stn.data._formats.mnist import open_sample
 from stn.training import compose, evaluate, export, predict
-from stn.training.loading import open_checkpoint
 from tests.pictures import clean_folder
 from tests.runs import QUIET, OwnNet, own_files, read, resume, run
 from tests.support.paths import REPOSITORY

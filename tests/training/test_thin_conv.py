@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from stn.training._loop.thin_conv import faster_forward
+from stn.training._loop.thin_conv import faster_gradient
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -17,12 +17,13 @@ def test_values_and_gradients_are_torchs(seed):
     if seed % 2:
         plain.to(memory_format=torch.channels_last)
     fast = copy.deepcopy(plain)
-    fast.forward = faster_forward(fast)
     images = torch.randn(pick(1, 3), 1, pick(7, 20), pick(7, 20), dtype=torch.float64)
     images.requires_grad_()
-    outputs = [layer(images) for layer in (fast, plain)]
+    with faster_gradient(fast):
+        outputs = [layer(images) for layer in (fast, plain)]
     upstream = torch.randn_like(outputs[0])
-    assert "Thin" in outputs[0].grad_fn.name()
+    assert "Thin" in outputs[0].grad_fn.name() and "Thin" not in fast(images).grad_fn.name()
+    outputs = [output.relu_() for output in outputs]
     torch.testing.assert_close(
         *(
             (output, *torch.autograd.grad(output, [images, *layer.parameters()], upstream))

@@ -1,7 +1,7 @@
 # @package _global_
 # The study's CNN, which reads the whole image.
 defaults:
-  - /experiment/study/_recipe
+  - /experiment/study/_training
   - _self_
   - override /model: cnn
 

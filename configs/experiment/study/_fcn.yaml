@@ -1,7 +1,7 @@
 # @package _global_
 # The study's fully connected network.
 defaults:
-  - /experiment/study/_recipe
+  - /experiment/study/_training
   - _self_
   - override /model: fcn
 

@@ -1,7 +1,7 @@
 # @package _global_
 # Four passes of one transformer on P.
 defaults:
-  - /experiment/study/_recipe
+  - /experiment/study/_training
   - _self_
   - override /model: ic_stn
 

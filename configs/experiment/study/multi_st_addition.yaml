@@ -1,7 +1,7 @@
 # @package _global_
 # Adding two digits, with a transformer for each.
 defaults:
-  - /experiment/study/_recipe
+  - /experiment/study/_training
   - _self_
   - override /model: multi_st
 

@@ -1,7 +1,7 @@
 # @package _global_
 # The polar transformer on R, with a classifier that knows each row's angle.
 defaults:
-  - /experiment/study/_recipe
+  - /experiment/study/_training
   - _self_
   - override /model: polar
 

@@ -1,7 +1,7 @@
 # @package _global_
 # Reading three digits among clutter, a glimpse at a time.
 defaults:
-  - /experiment/study/_recipe
+  - /experiment/study/_training
   - _self_
   - override /model: recurrent_st
 

@@ -1,7 +1,7 @@
 # @package _global_
 # Aligning a bent and moved digit to its original.
 defaults:
-  - /experiment/study/_recipe
+  - /experiment/study/_training
   - _self_
   - override /model: registration
 

@@ -1,7 +1,7 @@
 # @package _global_
 # Extruded digits in a volume, turned and then summed over depth.
 defaults:
-  - /experiment/study/_recipe
+  - /experiment/study/_training
   - _self_
   - override /model: st_3d
 

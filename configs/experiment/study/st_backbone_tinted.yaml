@@ -1,7 +1,7 @@
 # @package _global_
 # A glimpse into timm's smallest ResNet, on tinted clothes among clutter.
 defaults:
-  - /experiment/study/_recipe
+  - /experiment/study/_training
   - _self_
   - override /data: fashion_mnist
   - override /model: st_backbone

@@ -237,7 +237,7 @@ class Operator(ABC):
     # Planning.
 
     def record(self, args: Sequence[Any], tracked: bool) -> Record | None:
-        """The plan for ``kernels/calls/recipe.h``, or None to leave such calls to Python."""
+        """The plan for ``kernels/calls/replay.h``, or None to leave such calls to Python."""
         with torch.no_grad():
             inputs = [tensor.detach() for tensor in args[: self.count]]  # now all different
             args = (*inputs, *args[self.count :])

@@ -22,6 +22,7 @@ from stn.training._config.schema import Export
 log = logging.getLogger(__name__)
 
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+_ONNX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
 
 
 def export(config: Mapping[str, Any]) -> Path:
@@ -41,6 +42,11 @@ def export(config: Mapping[str, Any]) -> Path:
     if is_onnx and opset < lowest:
         raise InputError(f"opset must be {lowest} or more for this model, got {opset}")
     network, task = restore_parts(checkpoint, settings.allow)
+    if is_onnx and (size := sum(t.nbytes for t in network.state_dict().values())) >= _ONNX_BYTES:
+        raise InputError(
+            f"the weights take {size / 1e9:.1f} GB, and an ONNX file holds at most 2.1 GB; "
+            "export to .pt2 instead"
+        )
     model = deployed(network, task, checkpoint)
     facts = about(checkpoint) | {"input": _about_input(checkpoint)}
     metadata = {key: json.dumps(value) for key, value in facts.items()}

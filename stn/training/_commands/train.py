@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loggers.logger import DummyLogger
@@ -15,8 +16,11 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from stn._base.errors import InputError
 from stn._checkpoints.fine_tuning import take_weights
 from stn._checkpoints.format import to_builtins
+from stn.backends._select import want_native_calls
 from stn.training._commands.assemble import assemble
 from stn.training._config.schema import PATH_KEYS, Config, Train
+from stn.training._config.stored import find_run
+from stn.training._loop import cluster
 from stn.training._loop.datamodule import DataModule
 from stn.training._loop.learner import DivergedError, Learner
 from stn.training._loop.optimizers import check_optimizer
@@ -47,14 +51,16 @@ def train(config: Mapping[str, Any]) -> dict[str, Any]:
     signals = Signals()
     with plain_lightning(), ExitStack() as cleanup, signals.catching(*slurm.warning_signals()):
         trainer = make_trainer(settings.trainer)
+        want_native_calls(torch.device("cpu"))
         first, folder, last = trainer.is_global_zero, None, None
         if settings.resume:
-            folder = folders.find_run(settings.resume)
+            folder = find_run(settings.resume)
             if first:
                 cleanup.enter_context(folders.occupy(folder))
             last = resuming.read_last(folder, config)
         elif first and settings.output_dir:
-            folders.check_free(settings.output_dir)  # before a long look at the data
+            paths = (config["data"].get(key.removeprefix("data.")) for key in PATH_KEYS)
+            folders.check_free(settings.output_dir, filter(None, paths))  # before reading them
 
         # All that can be wrong with the config shows here, before a folder is made.
         data, model, description, metrics = assemble(settings, trainer.strategy.root_device, last)
@@ -132,7 +138,7 @@ def _fit_and_test(
             )
             if stop.signal in slurm.warning_signals():
                 slurm.requeue()
-        elif not (slurm.started_by_srun() or "TORCHELASTIC_RUN_ID" in os.environ):
+        elif not (cluster.started_by_srun() or "TORCHELASTIC_RUN_ID" in os.environ):
             stop.code = 0 if trainer.local_rank else stop.code  # or Lightning would kill the first
         raise
     except DivergedError as error:

@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
-GROUPS = ("experiment", "model", "data", "task", "optimizer", "trainer", "callbacks", "logger")
+GROUPS = (
+    *("experiment", "model", "data", "task", "optimizer", "trainer", "callbacks", "logger"),
+    "recipe",
+)
 
 
 def builtin_configs() -> Path:

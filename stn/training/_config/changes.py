@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import stn.models
 from stn._base.errors import InputError, some
+from stn._base.redaction import without_secrets
 from stn.training._config.schema import PATH_KEYS, Config
 
 # Settings that say where and how fast a run happens, and not what it learns.
 INCIDENTAL = (
+    "allow",
     *("output_dir", "resume", "tensorboard", "logger", "pictures", "compile", "cuda_graph", "save"),
     *("data.num_workers", "data.eval_batch_size", "data.cache_mb", "data.skip_unreadable"),
     *("data.download", "data.mirrors", "data.timeout"),
@@ -37,12 +38,7 @@ def settings_but(config: Mapping[str, Any], keys: Iterable[str], prefix: str = "
 
 
 def check_resumable(saved: Config, config: Config) -> None:
-    if (name := saved["model"]["name"]) in stn.models.names():
-        # An option that is younger than the run had its default.
-        defaults = stn.models.options(name)
-        younger = {k: v for k, v in config["model"].items() if defaults.get(k) == v}
-        saved = {**saved, "model": younger | saved["model"]}
-    old, new = (settings_but(each, _RESUMABLE) for each in (saved, config))
+    old, new = (settings_but(without_secrets(each), _RESUMABLE) for each in (saved, config))
     changes = [
         f"{key} from {old.get(key)} to {new.get(key)}"
         for key in sorted(old.keys() | new.keys())

@@ -1,20 +1,17 @@
 """Turning overrides into a config."""
 
-import copy
+import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from stn._base.errors import InputError
-from stn._base.files import write_text
 from stn._checkpoints.fine_tuning import model_section
 from stn.training._config.changes import check_resumable
-from stn.training._config.hydra_setup import PathLike, hydra_for, parse_yaml, plain_errors
+from stn.training._config.hydra_setup import PathLike, hydra_for, plain_errors
 from stn.training._config.overrides import (
     escaped,
     expand_own_classes,
@@ -23,7 +20,13 @@ from stn.training._config.overrides import (
     picks_group,
 )
 from stn.training._config.schema import Config
-from stn.training._run.folder import CONFIG, find_run
+from stn.training._config.stored import (
+    CONFIG,
+    code_named_by,
+    find_run,
+    read_own_config,
+    read_run_config,
+)
 
 
 def compose(
@@ -76,14 +79,7 @@ def to_plain(config: DictConfig) -> Config:
     plain: Any = OmegaConf.to_container(
         OmegaConf.masked_copy(config, keys), resolve=True, throw_on_missing=True
     )
-    # The files say null, which a list can replace, and programs expect a section.
-    if isinstance(data := plain.get("data"), dict) and data.get("augment", ()) is None:
-        data["augment"] = {"name": None}
     return plain
-
-
-def to_yaml(config: Config) -> str:
-    return OmegaConf.to_yaml(escaped(config))
 
 
 def merged(config: Config, changes: Config) -> Config:
@@ -103,32 +99,25 @@ def _apply(config: Config, overrides: Sequence[str]) -> Config:
 
 
 def _resumed(resume: str, overrides: list[str], config_dir: PathLike | None) -> Config:
-    saved = read_run_config(find_run(resume))
-    config, groups = copy.deepcopy(saved), [o for o in overrides if picks_group(o)]
+    folder, groups = find_run(resume), [o for o in overrides if picks_group(o)]
+    own = read_own_config(folder)
+    saved = own or read_run_config(folder)
     if any(key_of(group) not in ("callbacks", "logger") for group in groups):
         # The first command line again, with resume= added: it must still mean the same run.
-        config = compose([o for o in overrides if key_of(o) != "resume"], config_dir=config_dir)
-        if "task" not in saved and saved["data"]["name"] == "mnist_sample":
-            # In format 1's time, the defaults of these depended on the model.
-            config["optimizer"]["lr"] = saved["optimizer"]["lr"]
-            config["trainer"]["max_epochs"] = saved["trainer"]["max_epochs"]
-    elif groups:
-        chosen = compose(groups, config_dir=config_dir)
-        config |= {key: chosen[key] for key in map(key_of, groups)}
-    config = _apply(config, [o for o in overrides if o not in groups])
+        kept, typed = (
+            {},
+            compose([o for o in overrides if key_of(o) != "resume"], config_dir=config_dir),
+        )
+    else:
+        chosen = compose(groups, config_dir=config_dir) if groups else {}
+        typed = {key: chosen[key] for key in map(key_of, groups)}
+        kept = {key: value for key, value in saved.items() if key not in typed}
+    config = _apply(kept | typed, [o for o in overrides if o not in groups])
     check_resumable(saved, config)
+    vouched_for = {word for o in overrides for word in re.findall(r"[\w.]+", o.partition("=")[2])}
+    if not own and (code := sorted(code_named_by(kept) & code_named_by(config) - vouched_for)):
+        raise InputError(
+            f"{folder / CONFIG} names code that is not part of stn-toolkit; read that file, and "
+            f"if you trust it, add allow=[{','.join(code)}]"
+        )
     return config
-
-
-def write_run_config(folder: Path, config: Config) -> None:
-    """Without the folder's own name, so that it can be moved."""
-    write_text(folder / CONFIG, to_yaml({**config, "output_dir": None, "resume": None}))
-
-
-def read_run_config(folder: Path) -> Config:
-    with plain_errors():
-        _, saved = parse_yaml(folder / CONFIG)
-    try:
-        return to_plain(saved)
-    except OmegaConfBaseException:  # format 1 wrote `${` as it came
-        return OmegaConf.to_container(saved, resolve=False)  # type: ignore[return-value]

@@ -1,4 +1,7 @@
-"""Hydra with the package's configs and the user's, and its errors as one line each."""
+"""Hydra with the package's configs and the user's, and its errors as one line each.
+
+All that we use of Hydra's private modules is here.
+"""
 
 import os
 import re
@@ -19,9 +22,11 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+import stn.models
 from stn._base.errors import InputError, first_line, unknown
 from stn._base.files import read_text
 from stn.training._config.catalogue import GROUPS, builtin_configs, config_files
+from stn.training._config.overrides import check_depth
 
 PathLike = str | os.PathLike[str]
 
@@ -29,6 +34,7 @@ PathLike = str | os.PathLike[str]
 def parse_yaml(path: Path) -> tuple[str, DictConfig]:
     text = "\n".join(read_text(path).splitlines())
     try:
+        check_depth(str(path), map(_nesting, yaml.parse(text, yaml.SafeLoader)))
         config = OmegaConf.create(text)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -38,6 +44,25 @@ def parse_yaml(path: Path) -> tuple[str, DictConfig]:
     if not isinstance(config, DictConfig):
         raise InputError(f"{path}: expected keys and values, got a list")
     return text, config
+
+
+def _nesting(event: yaml.Event) -> int:
+    return isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+
+
+class _OwnConfigs(FileConfigSource):
+    """A model's file only names it: its options and their defaults are those of its signature."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "stn"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        result = super().load_config(config_path)
+        name = OmegaConf.select(result.config, "name") if config_path.startswith("model/") else None
+        if name in stn.models.names():
+            result.config = OmegaConf.merge(stn.models._config_of(name), result.config)
+        return result
 
 
 class _UserConfigs(FileConfigSource):
@@ -62,7 +87,8 @@ def hydra_for(config_dir: PathLike | None) -> Iterator[Hydra]:
     """Hydra with its plugins, without `@hydra.main`, whose parser fails on Python 3.14."""
     if version.getbase() is None or not version.base_at_least("1.3"):
         version.setbase("1.3")
-    search_path = create_config_search_path(f"file://{builtin_configs()}")
+    SourcesRegistry.instance().register(_OwnConfigs)
+    search_path = create_config_search_path(f"stn://{builtin_configs()}")
     if config_dir is not None:
         folder = Path(config_dir).expanduser().resolve()
         _check_own_configs(folder)

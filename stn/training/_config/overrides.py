@@ -1,8 +1,9 @@
 """Spelling what users type as Hydra wants it."""
 
+import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -12,6 +13,8 @@ from stn._base.errors import InputError
 from stn.training._config.catalogue import GROUPS
 from stn.training._config.schema import COMMANDS, TEXT_KEYS
 
+_DEEPEST = 32  # the parsers recurse, and Python's stack ends at about a hundred levels of theirs
+
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
@@ -19,7 +22,7 @@ def key_of(override: str) -> str:
 
 def picks_group(override: str) -> bool:
     is_section = override.partition("=")[2].startswith("{")
-    return key_of(override) in (*GROUPS, "recipe") and not is_section
+    return key_of(override) in GROUPS and not is_section
 
 
 def expand_own_classes(overrides: Sequence[str]) -> list[str]:
@@ -38,6 +41,8 @@ def expand_own_classes(overrides: Sequence[str]) -> list[str]:
 def normalise(override: str, sweep: bool = False) -> str:
     """Quote paths, and let any key be set without `+`, since the schema catches unknown ones."""
     key, (_, equals, value) = key_of(override), override.partition("=")
+    brackets = ((mark in "[{(") - (mark in "]})") for mark in value)
+    check_depth(f"the override of {key[:40]}", [*[1] * key.count("."), *brackets])
     if override.startswith("~"):
         return override
     if not equals:
@@ -58,11 +63,25 @@ def normalise(override: str, sweep: bool = False) -> str:
 
 def escaped(value: Any) -> Any:
     """Text, and all text within lists and sections, so that OmegaConf gives it back as it is."""
+    return _substitute(r"(\\*)\$\{", r"\1\1\\${", value)
+
+
+def unescaped(value: Any) -> Any:
+    return _substitute(r"(?<!\\)(\\*)\1\\\$\{", r"\1${", value)
+
+
+def _substitute(pattern: str, replacement: str, value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: escaped(item) for key, item in value.items()}
+        return {key: _substitute(pattern, replacement, item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(escaped, value))
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+        return [_substitute(pattern, replacement, item) for item in value]
+    return re.sub(pattern, replacement, value) if isinstance(value, str) else value
+
+
+def check_depth(what: str, steps: Iterable[int]) -> None:
+    """`steps` are 1 on the way into a list or section, and -1 on the way out."""
+    if any(depth > _DEEPEST for depth in itertools.accumulate(steps)):
+        raise InputError(f"{what} is nested more than {_DEEPEST} deep")
 
 
 def _interpolates(path: str) -> bool:

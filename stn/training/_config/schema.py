@@ -135,6 +135,7 @@ class Train(Learning):
     seed: v.Seed = 0
     output_dir: v.Text | None = None
     resume: v.Text | None = None
+    allow: v.Names = Field(default_factory=list)
     init: v.Text | None = None
     channels_last: v.Flag = True
     pictures: v.Flag = True

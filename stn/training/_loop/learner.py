@@ -1,12 +1,10 @@
 """The LightningModule."""
 
-import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 import stn.nn
@@ -16,17 +14,17 @@ from stn._checkpoints.header import make_header
 from stn._checkpoints.models import description_of
 from stn.data._preprocessing import Preprocessing
 from stn.data._reader import Batch as RawBatch
-from stn.nn.inspection import _recording, _transformers_of
 from stn.tasks import Task
 from stn.training._config.schema import Learning
 from stn.training._loop import capture
 from stn.training._loop.datamodule import DataModule, Prepared
 from stn.training._loop.graphed import GraphedStep, Outcome, decline, obstacle
-from stn.training._loop.optimizers import make_optimizer, rate_factor
+from stn.training._loop.lightning_private import LeanModule, with_signature
+from stn.training._loop.optimizers import Schedule, load_moments, make_optimizer
+from stn.training._loop.state import RunState
 from stn.training._loop.step_settings import StepSettings
 from stn.training._loop.sums import Sums
 from stn.training._loop.task_choice import make_task
-from stn.training._run.state import RunState
 
 Batch = Prepared | Sequence[Tensor]
 
@@ -35,7 +33,7 @@ class DivergedError(InputError):
     """The loss or the weights are no longer finite."""
 
 
-class Learner(LightningModule):
+class Learner(LeanModule):
     """Trains and evaluates `model`, on batches of `(images, targets)` or on a `DataModule`.
 
     Callbacks can monitor `train_loss`, `val_loss` and the task's metrics, such as `val_accuracy`.
@@ -69,13 +67,6 @@ class Learner(LightningModule):
         self._was_graphed = False
         self._backend = _backend(settings.compile)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Lightning sets this twice per hook, and nn.Module's way of setting is slow.
-        if name == "_current_fx_name":
-            self.__dict__[name] = value
-        else:
-            super().__setattr__(name, value)
-
     def __getstate__(self) -> dict[str, Any]:
         state = {key: value for key, value in super().__getstate__().items() if key != "_forward"}
         return state | {"_graphed": None}
@@ -98,17 +89,17 @@ class Learner(LightningModule):
         fused = self.device.type in ("cpu", "cuda") and not clips_mixed
         optimizer = make_optimizer(self.model, self._settings.optimizer, fused)
         if self.optimizer_state is not None:
-            # Only the moments, so that the rates are those of the config.
-            optimizer.load_state_dict({**optimizer.state_dict(), "state": self.optimizer_state})
+            load_moments(optimizer, self.optimizer_state)
         return optimizer
 
     def on_train_start(self) -> None:
         steps = self.total_steps or self.trainer.estimated_stepping_batches
         self._steps = int(steps) if 0 < steps < math.inf else 2**62
+        self._schedule = Schedule(self.trainer.optimizers[0], self._settings.optimizer, self._steps)
+        self._schedule.move_to(self.global_step)
         self._step_settings = StepSettings(self.model, self._steps, self._backend is None)
         # Not as an attribute, or the model would be registered a second time under another name.
         vars(self)["_forward"] = _compiled(self.model, self._backend)
-        self._transformers = _transformers_of(self.model)
         self._graphed = self._graphed_step()
 
     def _graphed_step(self) -> GraphedStep | None:
@@ -126,12 +117,9 @@ class Learner(LightningModule):
         if isinstance(data := self.trainer.datamodule, DataModule):  # type: ignore[attr-defined]
             data.leaves_raw = False
 
+    @with_signature
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        settings = self._settings.optimizer
-        factor = rate_factor(settings, self.global_step, self._steps)
-        for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = group["base_lr"] * factor
-        self._rate = settings.lr * factor
+        self._rate = self._schedule.rate_in_use()
         if isinstance(batch, RawBatch) and self._graphed is not None:
             loss, scores = self._graphed(batch)
             self._sums["train"].add(len(batch.indices), scores, loss)
@@ -143,9 +131,6 @@ class Learner(LightningModule):
         self._sums["train"].add_later(len(inputs), scores, loss)
         return loss
 
-    # Lightning inspects it at every step.
-    training_step.__signature__ = inspect.signature(training_step)  # type: ignore[attr-defined]
-
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         if loss.requires_grad or self._graphed is None:  # or else the whole step has been taken
             super().backward(loss, *args, **kwargs)
@@ -156,7 +141,7 @@ class Learner(LightningModule):
             super().configure_gradient_clipping(optimizer, *args, **kwargs)
 
     def _outcome(self, inputs: Tensor, targets: Tensor) -> Outcome:
-        with _recording(self._transformers) as steps, self._step_settings:
+        with self._step_settings.applied() as steps:
             outputs = vars(self)["_forward"](inputs)
         loss = self.task.loss(inputs, outputs, targets)
         if isinstance(penalty := stn.nn.penalty(steps), Tensor):
@@ -174,6 +159,7 @@ class Learner(LightningModule):
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.progress.batches += 1
+        self._schedule.move_to(self.global_step)  # before callbacks look at the next batch
         trainer = self.trainer
         ends = trainer.should_stop or trainer.is_last_batch
         if ends or self.progress.batches % max(trainer.log_every_n_steps, 1) == 0:  # type: ignore[attr-defined]

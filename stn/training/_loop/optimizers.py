@@ -5,6 +5,7 @@ A scheduler object would carry its length and rate into a resumed run, whatever 
 
 import inspect
 import math
+from typing import Any
 
 import torch
 from torch import nn
@@ -59,6 +60,49 @@ def make_optimizer(model: nn.Module, settings: Optimizer, fused: bool) -> torch.
     if "foreach" not in options and "fused" in inspect.signature(make).parameters:
         options.setdefault("fused", fused or None)
     return make(groups, lr=settings.lr, **options)
+
+
+def load_moments(optimizer: torch.optim.Optimizer, state: dict[int, Any]) -> None:
+    """Only those, so that the rates are the config's."""
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+    # Fused kernels pair a weight with its moments in memory order, which another device may change.
+    for weight, moments in optimizer.state.items():
+        for name, moment in moments.items():
+            if torch.is_tensor(moment) and moment.ndim and moment.shape == weight.shape:
+                moments[name] = torch.empty_like(weight, dtype=moment.dtype).copy_(moment)
+
+
+class Schedule:
+    """Sets the rates. A constant one sets them once, and so leaves them to any callback."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, settings: Optimizer, steps: int) -> None:
+        self._optimizer, self._settings, self._steps = optimizer, settings, steps
+        self._factor = 1.0
+        self._rates: list[float] | None = None
+
+    def move_to(self, step: int) -> None:
+        if self._rates is not None and self._settings.schedule == "constant":
+            return
+        self._check()
+        self._factor = rate_factor(self._settings, min(step, self._steps - 1), self._steps)
+        for group in self._optimizer.param_groups:
+            group["lr"] = group.setdefault("base_lr", group["lr"]) * self._factor
+        self._rates = [group["lr"] for group in self._optimizer.param_groups]
+
+    def rate_in_use(self) -> float:
+        """Of weights whose rate has no scale."""
+        self._check()
+        first = self._optimizer.param_groups[0]
+        share = first["lr"] / first["base_lr"] if first["base_lr"] else self._factor
+        return self._settings.lr * share
+
+    def _check(self) -> None:
+        groups = zip(self._optimizer.param_groups, self._rates or (), strict=False)
+        if self._settings.schedule != "constant" and any(g["lr"] != rate for g, rate in groups):
+            raise InputError(
+                "a callback changes the learning rate, which the schedule would undo; "
+                "optimizer.schedule=constant leaves the rate to it"
+            )
 
 
 def rate_factor(settings: Optimizer, step: int, steps: int) -> float:

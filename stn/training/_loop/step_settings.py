@@ -1,38 +1,34 @@
 """Changes to a model's layers for the length of a training pass, which its owner never sees."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from torch import nn
 
-from stn.nn import SpatialTransformer
-from stn.training._loop.thin_conv import faster_forward
+from stn.nn import Step
+from stn.nn.inspection import _recording, _transformers_of
+from stn.training._loop import thin_conv
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_UNSET = object()
 
 
 class StepSettings:
     def __init__(self, model: nn.Module, steps: int, eager: bool) -> None:
-        self._changes: list[tuple[dict[str, Any], str, Any]] = []
         # A small set gives so few steps that batch norm's averages would end near where they began,
         # and a model that has learnt would score as if by chance.
-        momentum = min(0.7, 10 / steps)
-        for layer in model.modules():
-            if isinstance(layer, _BATCH_NORMS) and (layer.momentum or 1) < momentum:
-                self._changes.append((vars(layer), "momentum", momentum))
-            if eager and isinstance(layer, SpatialTransformer):
-                self._changes.append((vars(layer), "_one_pass", True))
-            if eager and (forward := faster_forward(layer)):
-                self._changes.append((vars(layer), "forward", forward))
+        self._momentum = min(0.7, 10 / steps)
+        norms = (layer for layer in model.modules() if isinstance(layer, _BATCH_NORMS))
+        self._slow_norms = {n: n.momentum for n in norms if (n.momentum or 1) < self._momentum}
+        self._thin = [layer for layer in model.modules() if eager and thin_conv.suits(layer)]
+        self._transformers, self._eager = _transformers_of(model), eager
 
-    def __enter__(self) -> None:
-        self._before = [attributes.get(name, _UNSET) for attributes, name, _ in self._changes]
-        for attributes, name, value in self._changes:
-            attributes[name] = value
-
-    def __exit__(self, *_: object) -> None:
-        for (attributes, name, _value), before in zip(self._changes, self._before, strict=True):
-            if before is _UNSET:
-                del attributes[name]
-            else:
-                attributes[name] = before
+    @contextmanager
+    def applied(self) -> Iterator[list[Step]]:
+        """Gives the transformers' steps, for their penalties."""
+        with ExitStack() as undo:
+            for norm, usual in self._slow_norms.items():
+                norm.momentum = self._momentum
+                undo.callback(setattr, norm, "momentum", usual)
+            for layer in self._thin:
+                undo.enter_context(thin_conv.faster_gradient(layer))
+            yield undo.enter_context(_recording(self._transformers, wants_penalties=self._eager))

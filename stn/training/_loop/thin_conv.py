@@ -6,8 +6,8 @@ longer than any other part of a small network's step. Here one strided convoluti
 4x4 tile of the gradient as 16 channels instead.
 """
 
-import functools
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,58 +19,53 @@ import stn.functional as SF
 _TILE = 4
 
 
-def faster_forward(layer: nn.Module) -> Callable[[Tensor], Tensor] | None:
-    """For a one-channel convolution, a `forward` that differs only in how it is differentiated."""
-    suits = (
+def suits(layer: nn.Module) -> bool:
+    return (
         type(layer) is nn.Conv2d
         and (layer.in_channels, layer.stride, layer.dilation) == (1, (1, 1), (1, 1))
         and layer.padding_mode == "zeros"
         and not isinstance(layer.padding, str)
         and "forward" not in vars(layer)
+        and layer.weight.is_cpu
     )
-    return functools.partial(_forward, layer) if suits else None  # type: ignore[arg-type]
 
 
-def _forward(layer: nn.Conv2d, input: Tensor) -> Tensor:
-    if (
-        input.requires_grad
-        and input.is_cpu
-        and input.ndim == 4
-        and not torch.is_autocast_enabled("cpu")
-    ):
-        return _ThinConvolution.apply(input, layer.weight, layer.bias, layer.padding)
-    return nn.Conv2d.forward(layer, input)
+@contextmanager
+def faster_gradient(layer: nn.Module) -> Iterator[None]:
+    """Hides the input from the layer's own backward pass, and gives it its gradient instead."""
+    hidden: list[Tensor] = []
+
+    def before(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor] | None:
+        tracked = len(inputs) == 1 and inputs[0].requires_grad and inputs[0].ndim == 4
+        if not tracked or torch.is_autocast_enabled("cpu"):
+            return None
+        hidden.append(inputs[0])
+        return (inputs[0].detach(),)
+
+    def after(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        if not hidden:
+            return output
+        return _ThinGradient.apply(output, hidden.pop(), layer.weight.detach(), layer.padding)
+
+    with layer.register_forward_pre_hook(before), layer.register_forward_hook(after, prepend=True):
+        yield
 
 
-class _ThinConvolution(torch.autograd.Function):
+class _ThinGradient(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[int, int]
+        ctx: Any, output: Tensor, input: Tensor, weight: Tensor, padding: tuple[int, int]
     ) -> Tensor:
-        ctx.save_for_backward(input, weight)
-        ctx.padding = padding
-        return F.conv2d(input, weight, bias, padding=padding)
+        ctx.mark_dirty(output)  # or it would come back as a view, which can't be changed in place
+        ctx.save_for_backward(weight)
+        ctx.padding, ctx.size = padding, input.shape[2:]
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight = ctx.saved_tensors
-        wanted = [False, *ctx.needs_input_grad[1:3]]
-        _, grad_weight, grad_bias = torch.ops.aten.convolution_backward(
-            grad,
-            input,
-            weight,
-            [len(weight)],
-            [1, 1],
-            ctx.padding,
-            [1, 1],
-            False,
-            [0, 0],
-            1,
-            wanted,
-        )
-        (top, left), (height, width) = ctx.padding, input.shape[2:]
-        padded = _input_gradient(grad, weight[:, 0])
-        return padded[..., top : top + height, left : left + width], grad_weight, grad_bias, None
+        (top, left), (height, width) = ctx.padding, ctx.size
+        padded = _input_gradient(grad, ctx.saved_tensors[0][:, 0])
+        return grad, padded[..., top : top + height, left : left + width], None, None
 
 
 def _input_gradient(grad: Tensor, kernels: Tensor) -> Tensor:

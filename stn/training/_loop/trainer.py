@@ -7,22 +7,21 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.profilers import PassThroughProfiler
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from stn._base import torch_private
 from stn._base.errors import InputError, first_line
 from stn._base.logs import logging_at
 from stn.training._config import schema
 from stn.training._config.values import check_arguments, check_keys
+from stn.training._loop import cluster, lightning_private
 from stn.training._loop.datamodule import DataModule
-from stn.training._run import slurm
 
 # The run folder, the checkpoints and the sharding are ours.
 _FIXED = {
@@ -63,7 +62,7 @@ def make_trainer(settings: schema.Trainer) -> Trainer:
         options["max_epochs"] = 1
     if options.get("precision") == "auto":
         options["precision"] = "bf16-mixed" if _has_bfloat16(options) else "32-true"
-    options["plugins"] = slurm.environment(others.get("devices", 1) == 1 == settings.num_nodes)
+    options["plugins"] = cluster.environment(others.get("devices", 1) == 1 == settings.num_nodes)
     try:
         trainer = Trainer(**options)
     except (MisconfigurationException, ValueError, TypeError, RuntimeError, OverflowError) as error:
@@ -74,16 +73,15 @@ def make_trainer(settings: schema.Trainer) -> Trainer:
             f"got {trainer.precision}"
         )
     strategy = trainer.strategy
-    if not isinstance(strategy, SingleDeviceStrategy) and (
-        type(strategy) is not DDPStrategy or strategy._start_method != "popen"
+    if not (
+        isinstance(strategy, SingleDeviceStrategy) or lightning_private.reruns_the_command(strategy)
     ):
         raise InputError(
             "trainer.strategy must be auto, ddp or ddp_find_unused_parameters_true, "
             f"got {others.get('strategy')}"
         )
-    slurm.check_size(trainer)
-    # Lightning's SIGTERM handler exits with 0, saves nothing, and can hang several processes.
-    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    cluster.check_size(trainer)
+    lightning_private.leave_signals_alone(trainer)
     return trainer
 
 
@@ -92,11 +90,6 @@ def _has_bfloat16(options: dict[str, Any]) -> bool:
     if options.get("accelerator") != "cpu" and torch.accelerator.is_available():
         return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch_private.cpu_has_bfloat16()
-
-
-def set_root(trainer: Trainer, folder: Path) -> None:
-    """Where callbacks put their files unless they are told otherwise."""
-    trainer._default_root_dir = str(folder)  # type: ignore[attr-defined]
 
 
 def epoch_length(trainer: Trainer, data: DataModule) -> int:
@@ -138,29 +131,9 @@ class StopAt(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if trainer.global_step == self.step:
-            trainer.should_stop = True
-            trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
+            lightning_private.stop_now(trainer)
         if trainer.should_stop:
             trainer.check_val_every_n_epoch = 1
-
-
-def place_loop(trainer: Trainer, epoch: int, batch: int, step: int) -> None:
-    """Make `fit` continue after `batch` batches of `epoch`, and `step` optimiser steps in all.
-
-    Lightning's own saved counters mean different things depending on the hook that saved them.
-    """
-    state = trainer.fit_loop.state_dict()
-    begun = epoch + (batch > 0)
-    for scope in ("total", "current"):
-        state["epoch_progress"][scope].update(
-            ready=begun, started=begun, processed=epoch, completed=epoch
-        )
-        counters = state["epoch_loop.batch_progress"][scope]
-        counters.update(dict.fromkeys(counters, batch))
-    steps = state["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]
-    steps["total"].update(ready=step, completed=step)
-    state["epoch_loop.state_dict"]["_batches_that_stepped"] = step
-    trainer.fit_loop.load_state_dict(state)
 
 
 @contextmanager

@@ -2,21 +2,27 @@
 
 import errno
 import itertools
+import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from stn._base.errors import InputError
 from stn._base.files import PARTIAL_SUFFIX
 from stn._checkpoints.format import CHECKPOINTS, LAST, read_checkpoint
+from stn.training._config.stored import CONFIG
 
-CONFIG = "config.yaml"
 METRICS = "metrics.csv"
 SUMMARY = "summary.json"
 SWEEP = "multirun.yaml"
 _LOCK = ".lock"
+# All that a run may write beside the files that show it to be one.
+_OTHER_FILES = (
+    *("splits.csv", "augmented.png", "warps.png", "warps.gif", "frames", "curves.png"),
+    *("callbacks", "optimization_results.yaml"),
+)
 
 
 def new_folder(kind: str) -> Path:
@@ -39,7 +45,8 @@ def holds_run(folder: Path) -> bool:
 
 def _came_to_nothing(folder: Path) -> bool:
     """Whether the folder's run has kept no step, so that nothing is lost if another takes it."""
-    if not (folder / _LOCK).exists() or (folder / SUMMARY).exists() or (folder / SWEEP).exists():
+    is_ours = (folder / _LOCK).exists() and (folder / CHECKPOINTS).is_dir()
+    if not is_ours or (folder / SUMMARY).exists() or (folder / SWEEP).exists():
         return False
     saved = [path for path in folder.rglob("*.ckpt*") if path != folder / LAST]
     try:
@@ -54,10 +61,17 @@ def _taken(folder: Path) -> InputError:
     return InputError(f"{folder} already holds a run; choose another output_dir{advice}")
 
 
-def check_free(output_dir: str | Path) -> None:
+def check_free(output_dir: str | Path, inputs: Iterable[str] = ()) -> None:
+    """`inputs` are the files that the run reads, which a failed run's folder may hold too."""
     folder = Path(output_dir).expanduser()
-    if (holds_run(folder) or (folder / SUMMARY).exists()) and not _came_to_nothing(folder):
+    theirs = [name for name in _OTHER_FILES if os.path.lexists(folder / name)]
+    if _came_to_nothing(folder):
+        read = {Path(path).resolve() for path in inputs}
+        theirs = [name for name in (*theirs, METRICS) if (folder / name).resolve() in read]
+    elif holds_run(folder) or (folder / SUMMARY).exists():
         raise _taken(folder)
+    if theirs:
+        raise InputError(f"a run would overwrite {folder / theirs[0]}; choose another output_dir")
 
 
 @contextmanager
@@ -103,19 +117,6 @@ def report_folder(output_dir: str | None, kind: str) -> Path:
     return folder
 
 
-def find_run(resume: str) -> Path:
-    """The folder that `resume=` names, itself or by its last checkpoint."""
-    folder = Path(resume).expanduser()
-    if folder.is_file() and folder.resolve().match(LAST):
-        folder = folder.resolve().parents[1]
-    for name in (LAST, CONFIG):
-        if not (folder / name).is_file():
-            raise InputError(
-                f"resume={resume}: nothing to resume, since {folder / name} is missing"
-            )
-    return folder
-
-
 @contextmanager
 def occupy(folder: Path) -> Iterator[None]:
     """Keep other processes out of a run folder, and clear away what a killed one was writing."""
@@ -131,6 +132,6 @@ def occupy(folder: Path) -> Iterator[None]:
                     raise InputError(f"{folder} is in use by a run that is still going") from None
                 # Some network filesystems have no locks; that must not prevent training.
         for place in (folder, folder / CHECKPOINTS):
-            for leftover in place.glob(f".*{PARTIAL_SUFFIX}"):
+            for leftover in place.glob(f".{'[0-9a-f]' * 12}{PARTIAL_SUFFIX}"):
                 leftover.unlink()
         yield

@@ -41,14 +41,16 @@ class MetricsFile:
     def __init__(self, path: Path, resumed_at: int | None = None) -> None:
         self.path, self._columns = path, ["step", "epoch"]
         rows = [] if resumed_at is None else read_metrics(path)
-        rows = [row for row in rows if row["step"] <= (resumed_at or 0)]
-        self._rewrite([row for row in rows if not any(key.startswith("test_") for key in row)])
+        self._rewrite([row for row in rows if row["step"] <= (resumed_at or 0)])
 
     def append(self, metrics: Mapping[str, object], step: int) -> None:
         row: Row = {"step": step}
         for key, value in metrics.items():
             if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
                 row[key] = value if type(value) is int else float(value)  # type: ignore[arg-type]
+        if "test_loss" in row:  # it succeeds that of a run which was then trained further
+            self._rewrite([*(r for r in read_metrics(self.path) if "test_loss" not in r), row])
+            return
         if row.keys() - set(self._columns):
             self._rewrite([*read_metrics(self.path), row])
             return

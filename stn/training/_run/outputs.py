@@ -13,16 +13,17 @@ from lightning.pytorch.loggers import Logger
 
 import stn
 from stn._base.errors import some
-from stn.training._config.compose import write_run_config
+from stn._base.redaction import without_secrets
 from stn.training._config.schema import Train
+from stn.training._config.stored import write_run_config
 from stn.training._loop.datamodule import DataModule
 from stn.training._loop.learner import Learner
-from stn.training._loop.plugins import TENSORBOARD, open_logger
-from stn.training._loop.trainer import set_root
+from stn.training._loop.lightning_private import set_root
 from stn.training._run.data_report import report_data
-from stn.training._run.folder import METRICS, SUMMARY
+from stn.training._run.folder import METRICS
 from stn.training._run.metrics import MetricsFile
 from stn.training._run.progress_bar import ProgressBar
+from stn.training._run.trackers import TENSORBOARD, open_logger
 from stn.training.watch import LearningCurves, TransformerStatistics, WarpPictures
 
 log = logging.getLogger(__name__)
@@ -67,11 +68,12 @@ def attach_outputs(
     run_ids = learner.progress.run_ids
     for section in logger_sections(settings):
         is_new = section["_target_"] not in run_ids
-        trainer.loggers.append(cleanup.enter_context(open_logger(section, folder, run_ids)))
+        opened = open_logger(section, folder, run_ids, required=not settings.resume)
+        trainer.loggers.append(cleanup.enter_context(opened))
         if is_new:  # MLflow refuses to change a run's parameters
-            trainer.loggers[-1].log_hyperparams(learner.config)
-    (folder / SUMMARY).unlink(missing_ok=True)  # an extended run is unfinished again
-    write_run_config(folder, learner.config)
+            trainer.loggers[-1].log_hyperparams(without_secrets(learner.config))
+    if not settings.resume:  # which keeps its config until it has saved a step with the new one
+        write_run_config(folder, learner.config)
     set_root(trainer, folder / "callbacks")
     report_data(data, folder, settings.pictures)
 

@@ -13,9 +13,10 @@ from stn.training._config.changes import check_resumable
 from stn.training._config.schema import Config
 from stn.training._loop.datamodule import DataModule
 from stn.training._loop.learner import Learner
-from stn.training._loop.trainer import epoch_length, place_loop
+from stn.training._loop.lightning_private import place_loop
+from stn.training._loop.state import RunState
+from stn.training._loop.trainer import epoch_length
 from stn.training._run.callback_states import load_states
-from stn.training._run.state import RunState
 
 log = logging.getLogger(__name__)
 

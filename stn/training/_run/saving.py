@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import Timer
 
 from stn._checkpoints.format import BEST, LAST, of_model, read_checkpoint, write_checkpoint
 from stn.training._config.schema import Save
+from stn.training._config.stored import write_run_config
 from stn.training._loop.learner import DivergedError, Learner
 from stn.training._loop.sums import gather
 from stn.training._run.callback_states import save_states
@@ -39,7 +40,7 @@ class Saver(Checkpointing):
         self.learner, self.folder, self.settings = learner, folder, settings
         self.signals, self.callbacks = signals, callbacks
         self._saved_at = self._clock = time.monotonic()
-        self._saved_batches = learner.progress.batches
+        self._saved_batches, self._has_saved = learner.progress.batches, False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._clock = time.monotonic()
@@ -133,4 +134,7 @@ class Saver(Checkpointing):
                 )
                 content["training"] = training | more
             write_checkpoint(self.folder / name, content)
+            if not self._has_saved:
+                write_run_config(self.folder, self.learner.config)
+                self._has_saved = True
         trainer.strategy.barrier()

@@ -1,4 +1,4 @@
-"""Running under SLURM: who starts the processes, and going on after a requeue."""
+"""Going on with a run after SLURM has requeued its job."""
 
 import hashlib
 import json
@@ -10,60 +10,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import (
-    ClusterEnvironment,
-    LightningEnvironment,
-    SLURMEnvironment,
-    TorchElasticEnvironment,
-)
-
-from stn._base.errors import InputError, first_line
+from stn._base.errors import first_line
 from stn._checkpoints.format import LAST
 from stn.training._run.folder import holds_run
 
 log = logging.getLogger(__name__)
 
 
-class _Srun(SLURMEnvironment):
-    @staticmethod
-    def _validate_srun_variables() -> None:
-        """Lightning would refuse --ntasks. `check_size` checks what matters."""
-
-
 def _job() -> str | None:
     array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
     return f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID")
-
-
-def started_by_srun() -> bool:
-    """As one of several tasks. A batch script has the same variables, but belongs to no step."""
-    in_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
-    several = os.environ.get("SLURM_NTASKS", "1") != "1"
-    return several and "SLURM_PROCID" in os.environ and not in_script
-
-
-def environment(one_process: bool) -> ClusterEnvironment | None:
-    """None leaves the choice to Lightning."""
-    if "SLURM_NTASKS" not in os.environ or TorchElasticEnvironment.detect():
-        return None
-    if started_by_srun() and one_process:
-        log.warning(
-            "srun has started several tasks, and each makes a run of its own; "
-            "to join them, set trainer.devices to the tasks per node, and trainer.num_nodes"
-        )
-    joined = started_by_srun() and not one_process
-    return _Srun(auto_requeue=False) if joined else LightningEnvironment()
-
-
-def check_size(trainer: Trainer) -> None:
-    wanted = trainer.num_devices * trainer.num_nodes
-    joined = isinstance(getattr(trainer.strategy, "cluster_environment", None), _Srun)
-    if joined and trainer.world_size != wanted:
-        raise InputError(
-            f"srun has started {trainer.world_size} tasks, but trainer.devices times "
-            f"trainer.num_nodes is {wanted}"
-        )
 
 
 def warning_signals() -> list[int]:

@@ -13,6 +13,7 @@ from stn._base.errors import InputError
 from stn._base.files import write_text
 from stn._checkpoints.format import to_builtins
 from stn._checkpoints.header import versions
+from stn._checkpoints.migration import summary_up_to_date
 from stn.backends import call_path
 from stn.tasks import Task, _name_of
 from stn.training._run.folder import SUMMARY
@@ -50,9 +51,7 @@ def read_summary(folder: Path) -> Summary | None:
     for key in ("train_steps", "seed"):
         if not isinstance(summary, dict) or not isinstance(summary.get(key), int):
             raise InputError(f"{folder / SUMMARY} is damaged: it lacks '{key}'")
-    # In format 1 there were two headlines, and neither was named.
-    unnamed = "error" if {"val_error", "test_error"} & summary.keys() else "accuracy"
-    return {"headline": unnamed} | summary
+    return summary_up_to_date(summary)
 
 
 def is_share(metric: str) -> bool:

@@ -1,4 +1,4 @@
-// A plan is one operator's call. A recipe is what a Python function does with operators: it is
+// A plan is one operator's call. A replay is what a Python function does with operators: it is
 // learnt by watching the function once, and followed from then on in the function's place.
 #pragma once
 
@@ -35,7 +35,7 @@ using PlanPointer = std::shared_ptr<const Plan>;
 inline void carry_out(const PlanPointer& plan, Tensors& buffers);
 
 // Tensors are numbered as they appear: the function's, and then each call's outputs.
-struct Recipe {
+struct Replay {
   static constexpr int kNone = -1;
   struct Call {
     PlanPointer plan;
@@ -61,7 +61,7 @@ struct Recipe {
 };
 
 // Notes the operators that this thread calls while it lives. A tensor from anywhere else, such as
-// one of torch's own functions, shows that the function does more than a recipe can.
+// one of torch's own functions, shows that the function does more than a replay can.
 class Watch {
  public:
   // Hides what is called from the watch outside, and learns nothing.
@@ -74,32 +74,32 @@ class Watch {
       tensors_.push_back(tensor);
     }
     given_ = int(tensors_.size());
-    recipe_ = std::make_shared<Recipe>();
+    replay_ = std::make_shared<Replay>();
   }
 
   Watch(const Watch&) = delete;
   ~Watch() { current_ = outer_; }
 
   static void note(const PlanPointer& plan, const Tensors& buffers) {
-    if (current_ && current_->recipe_) current_->add(plan, buffers);
+    if (current_ && current_->replay_) current_->add(plan, buffers);
   }
 
-  // The recipe that gives this result, or null. With `uses_all`, there is none if a tensor went to
+  // The replay that gives this result, or null. With `uses_all`, there is none if a tensor went to
   // no operator: the function may have read its values, as it does those of a `pad` or a `fill`.
-  std::shared_ptr<const Recipe> learn(py::handle result, bool uses_all) {
-    if (!recipe_ || (uses_all && int(used_.size()) < given_)) return nullptr;
-    recipe_->single = THPVariable_Check(result.ptr());
-    if (!recipe_->single && !PyTuple_CheckExact(result.ptr())) return nullptr;
+  std::shared_ptr<const Replay> learn(py::handle result, bool uses_all) {
+    if (!replay_ || (uses_all && int(used_.size()) < given_)) return nullptr;
+    replay_->single = THPVariable_Check(result.ptr());
+    if (!replay_->single && !PyTuple_CheckExact(result.ptr())) return nullptr;
     const py::tuple items =
-        recipe_->single ? py::tuple(py::make_tuple(result)) : result.cast<py::tuple>();
+        replay_->single ? py::tuple(py::make_tuple(result)) : result.cast<py::tuple>();
     for (const py::handle item : items) {
       std::optional<int> number;
-      if (item.is_none()) number = Recipe::kNone;
+      if (item.is_none()) number = Replay::kNone;
       if (THPVariable_Check(item.ptr())) number = number_of(THPVariable_Unpack(item.ptr()));
       if (!number) return nullptr;
-      recipe_->results.push_back(*number);
+      replay_->results.push_back(*number);
     }
-    return recipe_;
+    return replay_;
   }
 
  private:
@@ -112,17 +112,17 @@ class Watch {
 
   void add(const PlanPointer& plan, const Tensors& buffers) {
     const auto outputs = buffers.end() - plan->program.outputs;
-    Recipe::Call call{plan, {}};
+    Replay::Call call{plan, {}};
     for (auto input = buffers.begin(); input != outputs; ++input) {
       const std::optional<int> number = number_of(*input);
       if (!number) {
-        recipe_.reset();
+        replay_.reset();
         return tensors_.clear();
       }
       call.inputs.push_back(*number);
       if (*number < given_) used_.insert(*number);
     }
-    recipe_->calls.push_back(std::move(call));
+    replay_->calls.push_back(std::move(call));
     tensors_.append(outputs, buffers.end());
   }
 
@@ -131,7 +131,7 @@ class Watch {
   Tensors tensors_;
   int given_ = 0;
   std::set<int> used_;  // of the given ones
-  std::shared_ptr<Recipe> recipe_;
+  std::shared_ptr<Replay> replay_;
 };
 
 }  // namespace stn

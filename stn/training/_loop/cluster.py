@@ -1,0 +1,46 @@
+"""Under SLURM, whether srun or Lightning starts a run's processes."""
+
+import logging
+import os
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    TorchElasticEnvironment,
+)
+
+from stn._base.errors import InputError
+from stn.training._loop.lightning_private import Srun
+
+log = logging.getLogger(__name__)
+
+
+def started_by_srun() -> bool:
+    """As one of several tasks. A batch script has the same variables, but belongs to no step."""
+    in_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
+    several = os.environ.get("SLURM_NTASKS", "1") != "1"
+    return several and "SLURM_PROCID" in os.environ and not in_script
+
+
+def environment(one_process: bool) -> ClusterEnvironment | None:
+    """None leaves the choice to Lightning."""
+    if "SLURM_NTASKS" not in os.environ or TorchElasticEnvironment.detect():
+        return None
+    if started_by_srun() and one_process:
+        log.warning(
+            "srun has started several tasks, and each makes a run of its own; "
+            "to join them, set trainer.devices to the tasks per node, and trainer.num_nodes"
+        )
+    joined = started_by_srun() and not one_process
+    return Srun(auto_requeue=False) if joined else LightningEnvironment()
+
+
+def check_size(trainer: Trainer) -> None:
+    wanted = trainer.num_devices * trainer.num_nodes
+    joined = isinstance(getattr(trainer.strategy, "cluster_environment", None), Srun)
+    if joined and trainer.world_size != wanted:
+        raise InputError(
+            f"srun has started {trainer.world_size} tasks, but trainer.devices times "
+            f"trainer.num_nodes is {wanted}"
+        )
