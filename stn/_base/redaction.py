@@ -8,7 +8,7 @@ _SECRET = (
     r"|(?:(?:api|auth|access|bearer|bot|hf)_)?token|authorization"
 )
 _KEY = re.compile(_SECRET, re.IGNORECASE)
-_OVERRIDE = re.compile(rf"\A([+\w.]*\.(?:{_SECRET})=).*", re.IGNORECASE | re.DOTALL)
+_OVERRIDE = re.compile(rf"((?:\A|,)[+\w.]*\.(?:{_SECRET})=).*", re.IGNORECASE | re.DOTALL)
 _IN_SECTION = re.compile(rf"([{{,]\s*(?:{_SECRET})\s*:)[^,}}]*", re.IGNORECASE)
 # Up to the last @, since people leave those in passwords unescaped. A token may stand as the user.
 _LOGIN = re.compile(r"(?<=://)(?:[^/\s:@]*:\S*|[^/\s]*)@")

@@ -73,7 +73,7 @@ def use_in_earnest():
 
 
 def await_builder():
-    with (_build._entry() / "lock").open() as lock:
+    with (_build._entry() / "background.lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
 
 
@@ -91,7 +91,7 @@ HELD = 'echo $$ >"$0.new"; mv "$0.new" "$0.pid"; until [ -e "$0.go" ]; do sleep 
 def untested_builds(monkeypatch):
     """Spares the seconds that the test of a build takes."""
     job = _build._job
-    monkeypatch.setattr(_build, "_job", lambda: job()._replace(test=["true"]))
+    monkeypatch.setattr(_build, "_job", lambda kind: job(kind)._replace(test=["true"]))
 
 
 def assert_served_by(name, reason=""):
@@ -150,13 +150,23 @@ def test_a_killed_build_is_left_to_the_next_process(compiler, untested_builds, t
     assert_served_by("python", "build was killed")
     restart(), use_in_earnest(), await_builder()
     assert_served_by("native")
-    assert sorted(path.suffix for path in _build._entry().iterdir()) == ["", ".so"]
+    assert sorted(path.suffix for path in _build._entry().iterdir()) == [".lock", ".so"]
+
+
+def test_the_doctor_does_not_wait_for_a_starved_build(compiler, untested_builds, tmp_path):
+    compiler(f"case $output in */background/*) {HELD};; esac; {compiler.copy}")
+    use_in_earnest(), await_compiler(tmp_path)
+    _calls.build()
+    assert_served_by("native")
+    (tmp_path / "compiler.go").touch()
+    await_builder(), restart()
+    assert_served_by("native")
 
 
 def test_a_build_ends_soon_after_its_program(compiler, tmp_path):
     compiler(HELD)
     _build._entry().mkdir(parents=True)
-    job = json.dumps(_build._job()._replace(grace_seconds=0))
+    job = json.dumps(_build._job("background")._replace(grace_seconds=0))
     script = ["sh", "-c", '"$@"; read line', "sh", sys.executable, "-I", _builder.__file__, job]
     with subprocess.Popen(script, stdin=subprocess.PIPE):
         process = await_compiler(tmp_path)
@@ -278,7 +288,7 @@ def test_a_cache_that_cannot_be_written(compiler, tmp_path):
 def test_python_serves_while_another_process_builds(compiler, first_gpu_call):
     real = Path(extension().__spec__.origin)
     _build._entry().mkdir(parents=True)
-    with (_build._entry() / "lock").open("w") as lock:
+    with (_build._entry() / "background.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         assert first_gpu_call() == ("python", "the native one is being built in the background")
         (_build._entry() / real.name).write_bytes(real.read_bytes())

@@ -100,11 +100,11 @@ def test_the_average_is_what_is_validated_kept_and_tested(tmp_path, monkeypatch)
 
     monkeypatch.setattr(Counter, "on_train_batch_end", note)
     summary = run(
-        tmp_path, "callbacks=ema", "callbacks.ema.decay=0.8", COUNTS, "trainer.max_epochs=1"
+        tmp_path, "callbacks=ema", "callbacks.ema.decay=0.2", COUNTS, "trainer.max_epochs=1"
     )
     average = biases[0]
-    for bias in biases[1:]:
-        average = 0.8 * average + 0.2 * bias
+    for bias, decay in zip(biases[1:], (1 / 10, 2 / 11, 0.2, 0.2), strict=True):  # it warms up
+        average = decay * average + (1 - decay) * bias
     torch.testing.assert_close(stn.load(tmp_path).classifier[-1].bias, average)
     assert not torch.allclose(average, biases[-1])
     overrides = [f"checkpoint={tmp_path}", f"output_dir={tmp_path}/eval", "split=val", "mistakes=0"]

@@ -26,8 +26,10 @@ def rates_used(folder, *overrides):
 
 
 def test_the_rate_monitor_logs_the_rate_that_was_used(tmp_path):
-    monitor = "callbacks.m={_target_:lightning.pytorch.callbacks.LearningRateMonitor,logging_interval:step}"
-    used = rates_used(tmp_path, monitor, "trainer.log_every_n_steps=1")
+    monitor = "callbacks.m._target_=lightning.pytorch.callbacks.LearningRateMonitor"
+    used = rates_used(
+        tmp_path, monitor, "callbacks.m.logging_interval=step", "trainer.log_every_n_steps=1"
+    )
     rows = [row for row in runs.rows(tmp_path / "metrics.csv") if row["lr-AdamW/pg1"]]
     assert {int(row["step"]): float(row["lr-AdamW/pg1"]) for row in rows} == dict(enumerate(used))
     assert used[:2] == pytest.approx([0.0025, 0.005])

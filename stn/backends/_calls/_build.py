@@ -55,12 +55,16 @@ def load() -> ModuleType:
 
 
 def load_or_build(announce: Callable[[], None]) -> ModuleType:
-    """Waits for another process's build, and tries again after a failed one."""
+    """Builds it now, also after a failure.
+
+    It waits for another process that does the same. It doesn't wait for a background build, which
+    on a busy machine may never get its turn.
+    """
     with contextlib.suppress(Unavailable):
         return load()
-    job = _job()
+    job = _job("foreground")
     announce()
-    with _locked(wait=True):
+    with _locked(job, wait=True):
         with contextlib.suppress(Unavailable):
             return load()
         try:
@@ -76,8 +80,8 @@ def build_in_background(*, start: bool) -> bool:
     Raises:
         Unavailable: if none is, and none can be started, or may be without `start`.
     """
-    job, entry = _job(), _entry()
-    with contextlib.suppress(BlockingIOError), _locked(wait=False) as lock:
+    job, entry = _job("background"), _entry()
+    with contextlib.suppress(BlockingIOError), _locked(job, wait=False) as lock:
         with contextlib.suppress(NotYet):  # it may have been finished since the caller looked
             load()
             return False
@@ -111,14 +115,13 @@ def _check_background_build(entry: Path) -> None:
 
 
 @contextlib.contextmanager
-def _locked(*, wait: bool) -> Iterator[int]:
-    """The file descriptor of the entry's lock. Without `wait`, BlockingIOError if it is taken."""
+def _locked(job: _builder.Job, *, wait: bool) -> Iterator[int]:
+    """The file descriptor of the job's lock. Without `wait`, BlockingIOError if it is taken."""
     import fcntl
 
-    entry = _entry()
     try:
-        entry.mkdir(parents=True, exist_ok=True)
-        with (entry / "lock").open("a") as lock:
+        os.makedirs(job.folder, exist_ok=True)
+        with open(f"{job.scratch}.lock", "a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             yield lock.fileno()
     except BlockingIOError:
@@ -154,12 +157,13 @@ def _entry() -> Path:
     return cache / _builder.digest(key.encode())
 
 
-def _job() -> _builder.Job:
+def _job(kind: str) -> _builder.Job:
     if not sys.executable or getattr(sys, "frozen", False):  # that would start the program again
         raise Unavailable("the native one is tested by a Python interpreter, and there is none")
     search = map(os.path.abspath, [str(Path(__file__).parents[3]), *map(str, sys.path)])
     return _builder.Job(
-        folder=str(_entry()),
+        folder=str(entry := _entry()),
+        scratch=str(entry / kind),
         compile=_command(),
         test=[sys.executable, "-P", "-m", "stn.backends._calls._self_test"],
         variables={

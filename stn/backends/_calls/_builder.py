@@ -19,11 +19,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 FAILURE = "failure.txt"
-_SCRATCH = "scratch"
 
 
 class Job(NamedTuple):
-    folder: str  # in the cache. Whoever runs the job holds its lock
+    folder: str  # in the cache
+    scratch: str  # whoever runs the job holds the lock on this
     compile: list[str]  # both commands take the extension's file as their last argument
     test: list[str]
     variables: dict[str, str]
@@ -40,8 +40,7 @@ def digest(data: bytes) -> str:
 
 def build(job: Job) -> None:
     """Only a build that has passed its test, in a process that may crash, gets into the cache."""
-    folder = Path(job.folder)
-    scratch = folder / _SCRATCH
+    folder, scratch = Path(job.folder), Path(job.scratch)
     shutil.rmtree(scratch, ignore_errors=True)  # of a build that was killed
     scratch.mkdir(exist_ok=True)
     built = scratch / f"{os.getpid()}.so"  # a killed build's compiler may still be writing its own
@@ -49,8 +48,9 @@ def build(job: Job) -> None:
     try:
         _run("did not compile", [*job.compile, str(built)], variables)
         _run("failed its test", [*job.test, str(built)], variables)
-        for damaged in folder.glob("*.so"):
-            damaged.unlink()
+        for earlier in folder.glob("*.so"):
+            if earlier.stem != digest(earlier.read_bytes()):  # it is damaged
+                earlier.unlink(missing_ok=True)
         built.replace(folder / f"{digest(built.read_bytes())}.so")
         (folder / FAILURE).unlink(missing_ok=True)
     except Failed as error:
@@ -95,7 +95,7 @@ def _end_after(program: int, job: Job) -> None:
             os.kill(program, 0)  # raises once the program has ended
             time.sleep(1)
     time.sleep(job.grace_seconds)
-    shutil.rmtree(Path(job.folder, _SCRATCH), ignore_errors=True)
+    shutil.rmtree(job.scratch, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)  # this process and its compiler
 
 
