@@ -9,20 +9,21 @@
 
 namespace stn {
 
-// Inputs farther from both ends than the padding is wide need none of readers_of's divisions.
-STN_INLINE Readers<I> readers_along(const MapAxis& axis, I i) {
-  const I before = I(axis.before), in = I(axis.in), after = I(axis.out) - in - before;
-  // Not the maximum of the four: for sm_90, ptxas drops a negation from it (pytorch#190973).
-  const I room = smaller(i, in - 1 - i);
-  if (room > before && room > -before && room > after && room > -after) {
-    return {{i + before, 0}, {1, 0}, 1};
-  }
+// The most that each axis is padded or cropped by at either end. The host works it out: from sm_90
+// on, ptxas can drop the sign from a maximum of x and -x, however it is spelt (pytorch#190973).
+struct Margins {
+  i64 of[kMaxRank];
+};
+
+// Inputs farther from both ends than the margin need none of readers_of's divisions.
+STN_INLINE Readers<I> readers_along(const MapAxis& axis, I margin, I i) {
+  if (i > margin && I(axis.in) - 1 - i > margin) return {{i + I(axis.before), 0}, {1, 0}, 1};
   return readers_of(axis, kPadding, i);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     stn_fold(const __grid_constant__ RemapParams p, const __grid_constant__ RemapLayout layout,
-             In grad, Out input_grad) {
+             const __grid_constant__ Margins margins, In grad, Out input_grad) {
   I rest = thread_number();
   if (rest >= I(layout.threads)) return;
 
@@ -45,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     if (kWhole(a)) {
       source.first += i * stride[a];
     } else {
-      readers[a] = readers_along(p.axis[a], i);
+      readers[a] = readers_along(p.axis[a], I(margins.of[a]), i);
       pick[a] = 0;
       more &= readers[a].size() > 0;
     }

@@ -19,6 +19,7 @@ from stn.backends._cuda._backend import CudaBackend
 from stn.backends._cuda._launch import Gpu
 from tests.cuda.workloads import CALLS, deterministic, with_gradients, without_rival
 
+ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)  # all that docs/cuda.md claims
 INPUTS = {
     "photos": ((16, 3, 256, 256), torch.contiguous_format),
     "channels_last": ((4, 64, 96, 96), torch.channels_last),
@@ -90,15 +91,17 @@ def instructions(image):
 
 
 def lost_negations(image):
-    """Three-way minima and maxima that name a source twice.
+    """Minima and maxima of integers that name a source twice.
 
     That is what ptxas leaves of max(max(x, -x), y), having dropped the sign (pytorch#190973).
     """
-    return [
-        (name, operands)
-        for name, operands in instructions(image)
-        if re.match(r"U?VIMNMX3", name) and len(set(operands[1:4])) < 3
-    ]
+    found = []
+    for name, operands in instructions(image):
+        if re.match(r"U?V?IMNMX", name):
+            _result, *sources = (o for o in operands if not re.fullmatch(r"!?U?P(T|\d+)", o))
+            if len(set(sources)) < len(sources):
+                found.append((name, operands))
+    return found
 
 
 class NotingBackend(Backend):

@@ -8,6 +8,7 @@ import torch
 import stn.functional as SF
 from stn.backends._base import Unavailable
 from tests.cuda.machine_code import (
+    ARCHITECTURES,
     INPUTS,
     compiled,
     instructions,
@@ -22,8 +23,13 @@ from tests.support.paths import REPOSITORY
 pytestmark = pytest.mark.cuda_host
 _compiler = pytest.importorskip("stn.backends._cuda._compiler", reason="needs torch's CUDA wheel")
 
-ARCHITECTURES = (75, 90, 100)
+# The oldest, and the two whose three-way maximum ptxas has got wrong. The others' tests are slow.
+MAIN = (75, 90, 100)
 KERNELS = sorted(path.stem for path in REPOSITORY.glob("kernels/cuda/*.cu"))
+
+
+def slow_unless(quick, *values):
+    return pytest.param(*values, marks=[] if quick else pytest.mark.slow)
 
 
 def first_of_each_kernel(found):
@@ -35,10 +41,9 @@ def assert_in_registers(variant, architecture):
     assert image.startswith(b"\x7fELF") and variant.symbol.encode() in image
     usage = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)
     assert usage and set(usage) == {"0"}, f"{variant}\n{log}"
-    assert architecture != 90 or not lost_negations(image), variant
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [slow_unless(a in MAIN, a) for a in ARCHITECTURES])
 def test_every_kernel_compiles_without_spills(architecture):
     chosen = first_of_each_kernel(variants(architecture, "photos"))
     assert sorted(variant.kernel for variant in chosen) == KERNELS
@@ -48,23 +53,20 @@ def test_every_kernel_compiles_without_spills(architecture):
 
 @pytest.mark.parametrize(
     ("architecture", "input"),
-    [
-        pytest.param(a, input, marks=[] if (a, n) == (90, 0) else pytest.mark.slow)
-        for a in ARCHITECTURES
-        for n, input in enumerate(INPUTS)
-    ],
+    [slow_unless((a, input) == (90, "photos"), a, input) for a in MAIN for input in INPUTS],
 )
 def test_float32_paths_do_not_spill(architecture, input):
     # A tricubic stencil has 64 taps, which is no hot path.
     names = tuple(name for name in CALLS if (name, input) != ("warp_bicubic", "volumes"))
     for variant in variants(architecture, input, names=names):
         assert_in_registers(variant, architecture)
+        assert not lost_negations(compiled(variant, f"sm_{architecture}").image), variant
 
 
 @pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
 @pytest.mark.parametrize(
     ("architecture", "everything"),
-    [(90, False), *(pytest.param(a, True, marks=pytest.mark.slow) for a in ARCHITECTURES)],
+    [(90, False), *(pytest.param(a, True, marks=pytest.mark.slow) for a in MAIN)],
 )
 def test_other_dtypes_compile(architecture, everything, dtype):
     chosen = first_of_each_kernel(variants(architecture, "channels_last", dtype))
@@ -101,14 +103,28 @@ def test_rows_of_planes_move_as_vectors(name, loads, stores):
     assert {f"LDG.E.{loads}.CONSTANT", f"STG.E.{stores}"} <= used
 
 
-@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "symmetric", "circular"])
-def test_no_negation_is_lost_in_a_pad_or_its_gradient(mode):
+@pytest.mark.parametrize("architecture", [slow_unless(a == 100, a) for a in ARCHITECTURES])
+def test_no_negation_is_lost_in_any_kernel(architecture):
+    for variant in first_of_each_kernel(variants(architecture, "photos")):
+        assert not lost_negations(compiled(variant, f"sm_{architecture}").image), variant
+
+
+@pytest.mark.parametrize(
+    ("architecture", "mode"),
+    [
+        slow_unless(mode == "reflect" and a in (90, 100), a, mode)
+        for a in ARCHITECTURES
+        for mode in ("constant", "reflect", "replicate", "symmetric", "circular")
+    ],
+)
+def test_no_negation_is_lost_in_a_pad_or_its_gradient(architecture, mode):
     def work():
-        for pad in ((-2, 0), (1, -2, -1, 3), (2, 2, 0, 0, -1, 1)):
+        pads = ((1, -2, -1, 3), (-2, 0), (2, 2, 0, 0, -1, 1))
+        for pad in pads if architecture in (90, 100) else pads[:1]:
             SF.pad(torch.empty(2, 4, 6, 8, requires_grad=True), pad, mode).sum().backward()
 
-    for variant in variants_of(work):
-        assert not lost_negations(compiled(variant, "sm_90").image), variant
+    for variant in variants_of(work, architecture):
+        assert not lost_negations(compiled(variant, f"sm_{architecture}").image), variant
 
 
 def test_a_gpu_newer_than_nvrtc_gets_ptx_and_one_too_old_a_reason():

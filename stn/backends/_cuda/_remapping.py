@@ -46,6 +46,7 @@ def _launch(
     digits: Sequence[int],
     types: dict[str, str],
     options: dict[str, Any],
+    *constants: Any,
 ) -> Run:
     axes, parts = _axes(p), options.get("kParts", 1)
     index = target.index_type(
@@ -56,7 +57,8 @@ def _launch(
     options |= {"kRank": p.rank, "kPadding": p.padding, "kWhole": tuple(a.whole for a in axes)}
     layout = RemapLayout(math.prod(digits), tuple(map(Divisor, digits)))
     blocks = ceil_div(layout.threads, THREADS)
-    return target.kernel(name, {"I": index, **types}, options, blocks, THREADS, p, layout)
+    types = {"I": index, **types}
+    return target.kernel(name, types, options, blocks, THREADS, p, layout, *constants)
 
 
 def remap(given: RemapParams, target: Target) -> Run:
@@ -97,4 +99,6 @@ def fold(p: RemapParams, target: Target) -> Run:
         digits[-1] = ceil_div(digits[-1], vector)
     real = "double" if p.dtype == DTYPES[torch.float64] else "float"
     options = {"kDType": p.dtype, "kVector": vector, "kAdjacent": adjacent}
-    return _launch("fold", p, target, digits, {"R": real}, options)
+    widest = (max(abs(a.before), abs(a.out - a.size - a.before)) for a in axes)
+    margins = (ctypes.c_int64 * MAX_RANK)(*widest)
+    return _launch("fold", p, target, digits, {"R": real}, options, margins)
