@@ -9,11 +9,13 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 STAND_INS: dict[str, Callable[..., Any]] = {
     "is_any_autocast_enabled": lambda: True,
@@ -74,6 +76,12 @@ def outside_export() -> Iterator[None]:
     without_modes = getattr(_python_dispatch, "_disable_current_modes", contextlib.nullcontext)
     with without_subclasses(), without_modes():
         yield
+
+
+def constant_while_compiling(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo. If gone, graphs break."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def unregister(library: torch.library.Library) -> None:

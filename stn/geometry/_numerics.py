@@ -10,11 +10,18 @@ import torch
 from torch import Tensor
 
 from stn._base.devices import mesh_of, replicated
-from stn._base.torch_private import are_functorch_transforms_active, is_exporting, outside_export
+from stn._base.torch_private import (
+    are_functorch_transforms_active,
+    constant_while_compiling,
+    is_exporting,
+    outside_export,
+)
 
 _CACHE_ENTRIES = 256
 _CACHE_BYTES = 512 << 20
 _cache: dict[Hashable, Tensor] = {}
+# A CUDA graph keeps a constant's address, not the tensor, and nothing tells when the graph is gone.
+_read_by_graphs: dict[Hashable, Tensor] = {}
 
 
 def full_precision(like: Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -24,6 +31,35 @@ def full_precision(like: Tensor) -> contextlib.AbstractContextManager[Any]:
     if device != "meta" and torch.is_autocast_enabled(device):
         return torch.autocast(device, enabled=False)
     return contextlib.nullcontext()
+
+
+@constant_while_compiling
+def _rounds_factors(device: str) -> bool:
+    if device not in ("cuda", "cpu"):
+        return False
+    library = torch.backends.cuda if device == "cuda" else torch.backends.mkldnn
+    return library.matmul.fp32_precision in ("tf32", "bf16")
+
+
+def as_factor(tensor: Tensor) -> Tensor:
+    """`tensor` in float64, if `set_float32_matmul_precision` would round it in a matrix product.
+
+    TF32 has 11 bits, which puts a coordinate half a pixel out on an image 1024 wide. That setting
+    is shared by all threads, so it can't be switched off for one product.
+    """
+    if tensor.dtype != torch.float32 or not _rounds_factors(tensor.device.type):
+        return tensor
+    return tensor if is_exporting() or torch.jit.is_tracing() else tensor.double()
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, for every product that makes coordinates."""
+    return (as_factor(left) @ as_factor(right)).to(left.dtype)
+
+
+def is_being_captured(tensor: Tensor) -> bool:
+    """Whether work on this tensor is going into a CUDA graph."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -62,6 +98,8 @@ def constant(build: Callable[..., Tensor], *arguments: Hashable, like: Tensor) -
     key = (build, arguments, like.dtype, like.device)
     value = _cache.pop(key, None)
     if value is None:
+        value = _read_by_graphs.get(key)
+    if value is None:
         # A tensor first made during validation must still be usable by autograd afterwards.
         with torch.inference_mode(False), torch.device("cpu"):
             value = build(*arguments).to(like.device, like.dtype)
@@ -69,6 +107,8 @@ def constant(build: Callable[..., Tensor], *arguments: Hashable, like: Tensor) -
             return value
         _make_room()
     _cache[key] = value
+    if is_being_captured(like):
+        _read_by_graphs[key] = value
     return value
 
 

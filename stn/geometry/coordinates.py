@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stn._base.checks import SizeLike, as_size
 from stn._base.sizes import are_fixed, largest
-from stn.geometry._numerics import constant, full_precision, widen
+from stn.geometry._numerics import as_factor, constant, full_precision, widen
 
 
 def axis_positions(side: int, align_corners: bool) -> Tensor:
@@ -98,10 +98,10 @@ def homogeneous(matrix: Tensor) -> Tensor:
 
 def invert(name: str, matrix: Tensor) -> Tensor:
     """The inverses of a batch of affine or projective matrices, in the same shape."""
-    inverse, failed = torch.linalg.inv_ex(homogeneous(matrix))
+    inverse, failed = torch.linalg.inv_ex(as_factor(homogeneous(matrix)))
     if not torch.compiler.is_compiling() and failed.any():
         raise ValueError(f"{name}[{int(failed.nonzero()[0])}] is singular, so it has no inverse")
-    return inverse[:, : matrix.shape[1]]
+    return inverse[:, : matrix.shape[1]].to(matrix.dtype)
 
 
 def _pixel_frames(
@@ -114,7 +114,7 @@ def _pixel_frames(
     ndim = matrix_ndim(name, matrix)
     source = as_size("input_size", input_size, ndim)
     target = source if output_size is None else as_size("output_size", output_size, ndim)
-    like = widen(matrix)
+    like = as_factor(widen(matrix))
     return (
         constant(_normalized_to_pixels, source, align_corners, like=like),
         constant(_normalized_to_pixels, target, align_corners, like=like),
@@ -133,8 +133,8 @@ def to_pixel_matrix(
     """
     source, target = _pixel_frames("theta", theta, input_size, output_size, align_corners)
     with full_precision(theta):
-        matrix = target @ invert("theta", homogeneous(widen(theta))) @ source.inverse()
-    return matrix[:, : theta.shape[1]]
+        matrix = target @ invert("theta", homogeneous(theta.to(target.dtype))) @ source.inverse()
+    return matrix[:, : theta.shape[1]].to(widen(theta).dtype)
 
 
 def from_pixel_matrix(
@@ -146,5 +146,5 @@ def from_pixel_matrix(
     """The `theta` of an OpenCV or kornia matrix; the inverse of `to_pixel_matrix`."""
     source, target = _pixel_frames("matrix", matrix, input_size, output_size, align_corners)
     with full_precision(matrix):
-        theta = source.inverse() @ invert("matrix", homogeneous(widen(matrix))) @ target
-    return theta[:, : matrix.shape[1]]
+        theta = source.inverse() @ invert("matrix", homogeneous(matrix.to(target.dtype))) @ target
+    return theta[:, : matrix.shape[1]].to(widen(matrix).dtype)

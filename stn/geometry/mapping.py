@@ -12,7 +12,8 @@ import stn.functional as SF
 from stn._base.checks import SizeLike, as_size, check_count
 from stn.functional._ops.formula import evaluate
 from stn.geometry._newton import solve
-from stn.geometry._numerics import constant, full_precision, widen
+from stn.geometry._numerics import constant, full_precision, product, widen
+from stn.geometry._rough_inverse import node_counts, rough_inverse
 from stn.geometry.coordinates import homogeneous, invert, lattice, matrix_ndim
 
 
@@ -174,7 +175,7 @@ class MatrixMapping(Mapping):
         return (3 if self.is_affine else 8,) * self.ndim
 
     def map_points(self, points: Tensor) -> Tensor:
-        mapped = points @ self.theta[:, :, :-1].transpose(1, 2) + self.theta[:, None, :, -1]
+        mapped = product(points, self.theta[:, :, :-1].transpose(1, 2)) + self.theta[:, None, :, -1]
         if self.is_affine:
             return mapped
         # A point on the horizon goes far outside the image rather than to NaN.
@@ -192,7 +193,7 @@ class MatrixMapping(Mapping):
         left = self.theta if other.is_affine else self.matrix
         dtype = torch.promote_types(left.dtype, other.theta.dtype)
         with full_precision(left):
-            return MatrixMapping(left.to(dtype) @ other.matrix.to(dtype))
+            return MatrixMapping(product(left.to(dtype), other.matrix.to(dtype)))
 
     def _sample(
         self, input: Tensor, size: tuple[int, ...], align_corners: bool, options: dict[str, Any]
@@ -234,8 +235,13 @@ class Chain(Mapping):
 class IterativeInverse(Mapping):
     """The inverse of any mapping, by Newton's method at each point. It is differentiable.
 
-    Where the mapping folds, a point has several answers and gets one of them. Where it has
-    none, it gets the nearest miss. Map the result forward to check.
+    Where the mapping folds, a point has several answers and gets one of them, or a near miss.
+    Where it has none, it gets the nearest miss. Map the result forward to check.
+
+    Args:
+        iterations: the steps that every point takes where values can't steer the work: in a
+            compiled, exported or captured graph, under `vmap`, and for few points on a GPU.
+            Elsewhere a point stops when it is solved, and may take ten times as many.
     """
 
     def __init__(self, mapping: Mapping, iterations: int = 20) -> None:
@@ -248,7 +254,14 @@ class IterativeInverse(Mapping):
         return self.mapping.resolution
 
     def map_points(self, points: Tensor) -> Tensor:
-        return solve(self.mapping.map_points, points, self.iterations)
+        count, length = points.shape[:2]
+        shared = self.batch_size == 1  # then the samples' points are one set
+        targets = points.flatten(0, 1)[None] if shared else points
+        with torch.no_grad():
+            nodes = self.mapping.grid(node_counts(self.resolution, targets.shape[1]))
+            start = rough_inverse(nodes.detach())
+        found = solve(self.mapping.map_points, targets, start, self.iterations)
+        return found.reshape(count, length, self.ndim)
 
     def inverse(self) -> Mapping:
         return self.mapping

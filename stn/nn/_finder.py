@@ -8,7 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stn.geometry._numerics import channels_to_end, constant, full_precision, unflatten, widen
+from stn.geometry._numerics import (
+    channels_to_end,
+    constant,
+    full_precision,
+    product,
+    unflatten,
+    widen,
+)
 from stn.geometry.coordinates import lattice, vector
 from stn.nn._head import Projection
 
@@ -63,14 +70,14 @@ class Finder(nn.Module):
             pooled = (weights @ widen(cells)).flatten(1) * (
                 4 / (expected * len(self.reaches))
             ) ** 0.5
-            return Found(unflatten(weights, 2, size), weights @ places, pooled)
+            return Found(unflatten(weights, 2, size), product(weights, places), pooled)
 
     def _in_turn(self, logits: Tensor, places: Tensor) -> Tensor:
         maps, bias = [], torch.zeros_like(places[:, 0])
         for index, reach in enumerate(self.reaches):
             aside = len(self.reaches) * (places[:, 0] + 1) - (2 * index + 1)
             maps.append((logits[:, index] + bias - _COLUMNS * aside * aside).softmax(1))
-            offsets = places - (maps[-1].detach() @ places)[:, None]
+            offsets = places - product(maps[-1].detach(), places)[:, None]
             distances = (offsets / constant(vector, *reach, like=places)).square().sum(2)
             bias = bias - _AVOIDANCE * (-2 * distances).exp()
         return torch.stack(maps, dim=1)

@@ -10,7 +10,14 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from stn._base.checks import check_number
-from stn.geometry._numerics import channels_to_end, constant, full_precision, unflatten, widen
+from stn.geometry._numerics import (
+    as_factor,
+    channels_to_end,
+    constant,
+    full_precision,
+    unflatten,
+    widen,
+)
 from stn.geometry.coordinates import vector
 from stn.geometry.transforms.base import Transform
 from stn.geometry.transforms.fields import resize
@@ -34,7 +41,10 @@ class Projection(nn.Module):
         nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        return nn.functional.linear(input, self.weight, self.bias)
+        if input.dim() > 2:  # a map's shifts are small, and so is what TF32 rounds off them
+            return nn.functional.linear(input, self.weight, self.bias)
+        factors = as_factor(input), as_factor(self.weight), as_factor(self.bias)
+        return nn.functional.linear(*factors).to(input.dtype)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"

@@ -14,7 +14,7 @@ from stn._base.checks import SizeLike, as_size, check_count, check_name, check_n
 from stn._base.sizes import are_fixed
 from stn._base.torch_private import inside_function
 from stn.geometry import Mapping, MatrixMapping, Transform
-from stn.geometry._numerics import constant, full_precision
+from stn.geometry._numerics import constant, full_precision, product
 from stn.geometry.coordinates import aspect_of, identity_theta, vector
 from stn.geometry.transforms.matrices import shifted
 from stn.nn._finder import Finder
@@ -246,7 +246,7 @@ class _Window:
         """The mapping, within the window, that moves it by `shift` of the input's units."""
         inverse = constant(_theta, *map(tuple, self.inverse_columns), like=shift)[0]
         with full_precision(shift):
-            return shifted(shift @ inverse, len(self.rows))
+            return shifted(product(shift, inverse), len(self.rows))
 
 
 def _theta(*rows: tuple[float, ...]) -> Tensor:

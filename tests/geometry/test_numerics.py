@@ -1,6 +1,14 @@
-import torch
+import contextlib
+import weakref
 
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from stn import geometry
 from stn.geometry import _numerics
+from tests.geometry.helpers import every_transform, random_mapping, random_parameters, random_points
 
 
 def test_the_cache_keeps_what_is_in_use_within_its_budget(monkeypatch):
@@ -12,3 +20,93 @@ def test_the_cache_keeps_what_is_in_use_within_its_budget(monkeypatch):
         assert _numerics.constant(torch.ones, size, like=like).sum() == size
         assert _numerics.constant(torch.ones, 3, like=like) is in_use
     assert sum(value.nbytes for value in _numerics._cache.values()) <= 10_000 + 4 * 600
+
+
+def test_a_constant_that_a_graph_reads_is_never_dropped(monkeypatch):
+    for name in ("_cache", "_read_by_graphs"):
+        monkeypatch.setattr(_numerics, name, {})
+    like = torch.zeros(1)
+    _numerics.constant(torch.ones, 3, like=like)
+    with monkeypatch.context() as capture:
+        capture.setattr(_numerics, "is_being_captured", lambda _: True)
+        read = weakref.ref(_numerics.constant(torch.ones, 3, like=like))
+    other = weakref.ref(_numerics.constant(torch.ones, 4, like=like))
+    for size in range(5, 400):
+        _numerics.constant(torch.ones, size, like=like)
+    assert other() is None and _numerics.constant(torch.ones, 3, like=like) is read()
+
+
+class Tf32(TorchDispatchMode):
+    """Rounds the float32 factors of matrix products to 11 bits, as a GPU is then free to."""
+
+    def __enter__(self):
+        torch.set_float32_matmul_precision("high")
+        return super().__enter__()
+
+    def __exit__(self, *details):
+        torch.set_float32_matmul_precision("highest")
+        return super().__exit__(*details)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket.__name__ in ("mm", "bmm", "addmm", "baddbmm", "mv", "convolution"):
+            args = tree_map_only(torch.Tensor, self.rounded, args)
+        return op(*args, **(kwargs or {}))
+
+    @staticmethod
+    def rounded(x):
+        if x.dtype != torch.float32:
+            return x
+        return ((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+
+
+def assert_right_under_tf32(function, *inputs):
+    """To a hundredth of a pixel at 1024. The gradient of the first input is compared too."""
+    results = []
+    for dtype, mode in ((torch.float32, Tf32()), (torch.float64, contextlib.nullcontext())):
+        given = [tensor.to(dtype).requires_grad_() for tensor in inputs]
+        with mode:
+            outputs = function(*given)
+            assert all(output.dtype == dtype for output in outputs)
+            (grad,) = torch.autograd.grad(outputs[0].square().mean(), given[0])
+        results.append([tensor.detach().double() for tensor in (*outputs, grad)])
+    torch.testing.assert_close(*results, atol=2e-5, rtol=2e-6)
+
+
+def test_the_imitation_of_tf32_is_seen():
+    with pytest.raises(AssertionError, match="not close"):
+        assert_right_under_tf32(lambda x: [x @ x.mT], random_points(3, 4))
+
+
+@every_transform
+def test_coordinates_are_right_under_tf32(name, ndim):
+    transform, other = geometry.create(name, ndim), geometry.Projective(ndim)
+
+    def coordinates(parameters, more, points):
+        mapping = transform(parameters)
+        moved = mapping.to_input(points)
+        return mapping.grid(5), moved, mapping.to_output(moved), (mapping @ other(more)).grid(3)
+
+    inputs = random_parameters(transform), random_parameters(other), random_points(ndim, 3, 7)
+    assert_right_under_tf32(coordinates, *inputs)
+
+
+def test_pixel_matrices_are_right_under_tf32():
+    def there_and_back(theta):
+        matrix = geometry.to_pixel_matrix(theta, 1000, 700)
+        return geometry.from_pixel_matrix(matrix, 1000, 700), matrix / 1000
+
+    assert_right_under_tf32(there_and_back, random_mapping("affine", 2).theta)
+
+
+def test_a_compiled_product_is_one_graph_and_right_under_tf32():
+    compiled = torch.compile(_numerics.product, fullgraph=True, backend=note_graph(seen := []))
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert compiled(torch.eye(2), torch.eye(2)).dtype == torch.float32
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert "double" in seen[0]
+
+
+def note_graph(seen):
+    return lambda graph, _: seen.append(graph.code) or graph

@@ -26,7 +26,7 @@ def positions(size: Sequence[int], like: Tensor, *, centred: bool = True) -> lis
     return result
 
 
-def _products(matrix: Tensor, points: Sequence[Tensor]) -> list[Tensor]:
+def products(matrix: Tensor, points: Sequence[Tensor]) -> list[Tensor]:
     """Each row of (N, rows, D + 1) times (point, 1), as (N, *size)."""
     ndim = len(points)
     entries = matrix[(..., *[None] * ndim)]
@@ -40,7 +40,7 @@ def _products(matrix: Tensor, points: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _moments(grads: Sequence[Tensor], points: Sequence[Tensor]) -> Tensor:
-    """The adjoint of `_products`."""
+    """The adjoint of `products`."""
     factors: list[Tensor | int] = [*points, 1]
     rows = [[(g * p).flatten(1).sum(1) for p in factors] for g in grads]
     return torch.stack([torch.stack(row, 1) for row in rows], 1)
@@ -58,7 +58,7 @@ def _normalised_positions(spec: Sampling, like: Tensor) -> list[Tensor]:
 
 def affine_grid(theta: Tensor, spec: Sampling) -> Tensor:
     matrix = theta.to(accumulator(theta.dtype))
-    return torch.stack(_products(matrix, _normalised_positions(spec, matrix)), -1).to(theta.dtype)
+    return torch.stack(products(matrix, _normalised_positions(spec, matrix)), -1).to(theta.dtype)
 
 
 def affine_grid_grad(grad: Tensor, spec: Sampling) -> Tensor:
@@ -77,7 +77,7 @@ def factors(theta: Tensor, spec: Sampling, image_size: Sequence[int]) -> Tensor:
 def _matrix_rows(theta: Tensor, spec: Sampling, image_size: Sequence[int]) -> list[Tensor]:
     matrix = (theta * factors(theta, spec, image_size)).clamp(-FAR, FAR)
     matrix = torch.where(theta.isinf(), theta, matrix)
-    return _products(matrix, positions(spec.size, theta))
+    return products(matrix, positions(spec.size, theta))
 
 
 def pixels(source: Tensor, spec: Sampling, image_size: Sequence[int]) -> list[Tensor]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from stn.backends._specs import Sampling, Windows, accumulator, pixels_per_unit
 from stn.backends.reference import adaptive, pool
 from stn.backends.reference import sample as twin
-from stn.backends.reference.coordinates import HORIZON, positions
+from stn.backends.reference.coordinates import HORIZON, positions, products
 
 _BEYOND = 1e4  # far outside in normalised units, yet a runtime can still round it to an integer
 
@@ -24,14 +24,13 @@ def matrix_grid(theta: Tensor, spec: Sampling) -> Tensor:
     matrix = theta.to(accumulator(theta.dtype))
     ndim, size = len(spec.size), list(spec.size)
     columns = [p / unit for p, unit in zip(positions(size, matrix), spec.units(), strict=True)]
-    columns.append(torch.ones_like(columns[0]))
-    base = torch.stack([column.expand(size) for column in columns], -1).reshape(-1, ndim + 1)
-    grid = base @ matrix.transpose(1, 2)
+    # No matrix product, which ONNX Runtime and TensorRT take in TF32 on a GPU unless told not to.
+    grid = torch.stack(products(matrix, columns), -1)
     if theta.shape[1] > ndim:
         top, depth = grid[..., :ndim], grid[..., ndim:]
         far = torch.full_like(top, _BEYOND).masked_fill(top < 0, -_BEYOND)
         grid = torch.where(depth.abs() < HORIZON, far, top / depth)
-    return grid.reshape(-1, *size, ndim)
+    return grid
 
 
 def sample(image: Tensor, source: Tensor, spec: Sampling) -> Tensor:

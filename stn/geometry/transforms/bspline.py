@@ -11,7 +11,7 @@ from torch import Tensor
 import stn.functional as SF
 from stn._base.checks import SizeLike, as_size, check_ndim
 from stn._base.sizes import surely_equal
-from stn.geometry._numerics import channels_to_end, constant, unflatten
+from stn.geometry._numerics import as_factor, channels_to_end, constant, product, unflatten
 from stn.geometry.coordinates import axis_positions, lattice
 from stn.geometry.mapping import Mapping
 from stn.geometry.transforms.base import Transform
@@ -67,7 +67,7 @@ class _BSplineMapping(Mapping):
         # Beyond the image the shift stays as it is at the edge.
         positions = points.clamp(-1, 1).unbind(-1)[::-1]
         weights = [_weights(p, n) for p, n in zip(positions, self._counts, strict=True)]
-        shifts = weights[0] @ channels_to_end(self.coefficients).flatten(2)
+        shifts = product(weights[0], channels_to_end(self.coefficients).flatten(2))
         for weight, count in zip(weights[1:], self._counts[1:], strict=True):
             shifts = (weight[..., None] * unflatten(shifts, 2, (count, -1))).sum(2)
         return points + shifts
@@ -76,12 +76,11 @@ class _BSplineMapping(Mapping):
         # One small product per axis, from the last to the first, so that only the final one is
         # the size of the output. It writes the grid in order, identity included.
         counts = self._counts
-        values = channels_to_end(self.coefficients) + constant(
-            _rest, counts, like=self.coefficients
-        )
+        shifts = as_factor(channels_to_end(self.coefficients))
+        values = shifts + constant(_rest, counts, like=shifts)
         for axis in range(self.ndim - 1, -1, -1):
             weights = constant(_axis_weights, size[axis], counts[axis], align_corners, like=values)
             done = self.ndim * math.prod(size[axis + 1 :])
             values = values.reshape(self.batch_size * math.prod(counts[:axis]), counts[axis], done)
             values = torch.bmm(weights.expand(values.shape[0], -1, -1), values)
-        return values.view(self.batch_size, *size, self.ndim)
+        return values.view(self.batch_size, *size, self.ndim).to(self.coefficients.dtype)

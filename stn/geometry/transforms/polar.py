@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stn._base.checks import check_number
 from stn._base.sizes import largest
-from stn.geometry._numerics import constant
+from stn.geometry._numerics import constant, product
 from stn.geometry.coordinates import lattice, vector
 from stn.geometry.mapping import Mapping
 from stn.geometry.transforms.base import Transform
@@ -40,7 +40,7 @@ class Polar(Transform):
 
     def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> Mapping:
         positions = constant(lattice, tuple(parameters.shape[2:]), False, like=parameters)
-        origin = parameters.flatten(1).softmax(1) @ positions.flatten(0, 1)
+        origin = product(parameters.flatten(1).softmax(1), positions.flatten(0, 1))
         stretch = constant(vector, *[largest(*aspect) / length for length in aspect], like=origin)
         low, high = math.log(self.min_radius), math.log(self.max_radius)
         return _PolarMapping(origin, stretch, (high + low) / 2, (high - low) / 2)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stn._base.checks import SizeLike, as_size, check_count, check_name, check_ndim
 from stn._base.sizes import are_fixed
-from stn.geometry._numerics import channels_to_end, constant, unflatten
+from stn.geometry._numerics import as_factor, channels_to_end, constant, product, unflatten
 from stn.geometry.coordinates import lattice
 from stn.geometry.mapping import Mapping
 from stn.geometry.transforms.base import Transform
@@ -67,6 +67,13 @@ class _Spline:
         side_conditions = torch.cat([rows[:, count:].T, rows.new_zeros(ndim + 1, ndim + 1)], dim=1)
         self.solution = torch.cat([rows, side_conditions]).inverse()[:, :count].contiguous()
 
+    def __eq__(self, other: object) -> bool:
+        """Layers of one layout share their constants, some of which are never freed."""
+        return isinstance(other, _Spline) and other.counts == self.counts
+
+    def __hash__(self) -> int:
+        return hash(self.counts)
+
     def control_points(self) -> Tensor:
         return self.points
 
@@ -107,14 +114,15 @@ class _ThinPlateMapping(Mapping):
         centres = constant(_Spline.control_points, self._spline, like=points)
         # Splining only the shifts keeps rounding errors in proportion to them.
         shifts = self.coefficients - centres
-        weights = constant(_Spline.weights, self._spline, like=points) @ shifts
-        return points + _features(points, centres) @ weights
+        weights = product(constant(_Spline.weights, self._spline, like=points), shifts)
+        return points + product(_features(points, centres), weights)
 
     def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
         if not are_fixed(*size):
             return super()._grid(size, align_corners)
         # One product for the whole batch, which reads the basis once. The spline reproduces
         # the identity, so there is no base grid to add. The planes are returned as a view.
-        basis = constant(_Spline.basis, self._spline, size, align_corners, like=self.coefficients)
-        planes = self.coefficients.transpose(1, 2).flatten(0, 1) @ basis
+        targets = as_factor(self.coefficients)
+        basis = constant(_Spline.basis, self._spline, size, align_corners, like=targets)
+        planes = (targets.transpose(1, 2).flatten(0, 1) @ basis).to(self.coefficients.dtype)
         return channels_to_end(planes.view(self.batch_size, self.ndim, *size))
