@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stn.backends._cuda._backend import CudaBackend
+from stn.backends._cuda._verdicts import FAILED, PASSED, Verdicts
 from stn.backends._select import call_path, choose
 
 
@@ -53,6 +56,32 @@ def report() -> list[Check]:
         for name, choice in (("backend", choose(device)), ("call path", call_path(device))):
             checks.append(Check(f"{device} {name}", True, f"{choice.name}: {choice.reason}"))
         checks += results
+        for verdicts in _verdicts(device):
+            checks += _first_uses(device, verdicts)
+    return checks
+
+
+def _verdicts(device: str) -> list[Verdicts]:
+    """Those of each model of GPU in the machine."""
+    backend = choose(device).native
+    if not isinstance(backend, CudaBackend):
+        return []
+    models = {torch.cuda.get_device_name(i): i for i in reversed(range(torch.cuda.device_count()))}
+    gpus = [backend.gpu_of(torch.device(device, index)) for index in models.values() or [0]]
+    return [gpu.verdicts for gpu in gpus if gpu.verdicts]
+
+
+def _first_uses(device: str, verdicts: Verdicts) -> list[Check]:
+    """Every variant that has been used on this card, by any process that shares the cache."""
+    listed = verdicts.listed()
+    kernels = Counter(v.variant.partition("[")[0] for v in listed if v.outcome == PASSED)
+    counts = ", ".join(f"{kernel} {count}" for kernel, count in kernels.items())
+    summary = f"{kernels.total()} agree with their twins on {verdicts.card} ({counts or 'none'})"
+    checks = [Check(f"{device} variants", True, summary)]
+    for variant, outcome, detail in listed:
+        if outcome != PASSED:
+            fate = "wrong, and never used" if outcome == FAILED else "used unchecked"
+            checks.append(Check(f"{device} {variant}", outcome != FAILED, f"{fate}: {detail}"))
     return checks
 
 

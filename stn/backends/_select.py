@@ -68,7 +68,7 @@ def choose(device_type: str) -> Choice:
 
 def fall_back(device_type: str, error: Unavailable) -> None:
     """Give up a device's native kernels and say so, unless the user insisted on them."""
-    _insist(device_type, error)
+    insist(device_type, error)
     _choices[device_type] = Choice(None, str(error))
     forget_plans()
     warnings.warn(
@@ -92,7 +92,7 @@ def using(native: Backend | None, device_type: str = "cpu") -> Iterator[None]:
         forget_plans()
 
 
-def _insist(device_type: str, error: Unavailable) -> None:
+def insist(device_type: str, error: Unavailable) -> None:
     """Raise if STN_BACKEND names a backend of this device."""
     forced = _forced()
     if forced and device_type == ("cuda" if forced == "cuda" else "cpu"):
@@ -117,7 +117,7 @@ def _find(device_type: str, forced: str) -> Choice:
         try:
             gpu = _cuda.load()
         except Unavailable as error:
-            _insist("cuda", error)
+            insist("cuda", error)
             raise
         if device_type == "cuda":
             return Choice(gpu, "compiled on first use by NVRTC")

@@ -1,6 +1,8 @@
 """The calls into the CUDA driver, against a stand-in that keeps its rules, and falling back."""
 
+import contextlib
 import ctypes
+import re
 import threading
 import types
 
@@ -24,7 +26,7 @@ _driver = pytest.importorskip("stn.backends._cuda._driver", reason="needs torch'
 bindings = _driver.driver
 Status, Mode = bindings.CUresult, bindings.CUstreamCaptureMode
 
-SET_UP = ["cuInit", "cuDeviceGet", "cuDevicePrimaryCtxRetain"]
+SET_UP = ["cuInit", "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuDriverGetVersion"]
 LOADING = ["cuThreadExchangeStreamCaptureMode", "cuModuleLoadData", "cuModuleGetFunction"]
 
 
@@ -70,6 +72,9 @@ class Driver:
     def cuInit(self, flags):
         assert flags == 0
 
+    def cuDriverGetVersion(self):
+        return 13010
+
     def cuDeviceGet(self, index):
         return bindings.CUdevice(index)
 
@@ -113,17 +118,22 @@ def cache(tmp_path_factory):
 def driver(request, monkeypatch, cache):
     """Serves CPU tensors by the real backend, as the second of two GPUs."""
     fake = Driver()
-    fake.path = request.param
+    fake.path, fake.checks = request.param, False
     monkeypatch.setattr(_driver, "_entry_points", lambda: fake.native.entry_points)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     functions = {name: fake.function(name) for name in vars(Driver) if name.startswith("cu")}
     module = types.SimpleNamespace(CUresult=Status, CUstreamCaptureMode=Mode, **functions)
     monkeypatch.setattr(_driver, "driver", module)
     monkeypatch.setattr(torch.cuda, "get_device_capability", {1: (9, 0)}.get)
+    monkeypatch.setattr(torch.cuda, "get_device_name", {1: "NVIDIA H100"}.get)
     monkeypatch.setattr(torch_private, "cuda_current_stream", lambda _: fake.native.stream)
     monkeypatch.setenv("STN_CUDA_CACHE", str(cache))
 
     class Gpu(_driver.DriverGpu):
+        def __init__(self, index):
+            super().__init__(index)
+            self.verdicts = self.verdicts if fake.checks else None
+
         def load(self, variant):
             fake.loading = variant
             return super().load(variant)
@@ -145,6 +155,31 @@ def test_a_warp_and_its_gradients_go_through_the_driver(driver):
     assert {context for context, _ in driver.variants.values()} == {101}
     assert len(driver.streams) >= 3
     assert driver.native.launches == (len(driver.streams) if driver.path == "native" else 0)
+
+
+def test_a_first_use_is_checked_on_the_callers_stream(driver, monkeypatch, tmp_path):
+    entered, modes = [], []
+
+    def enter(what):
+        entered.append(what)
+        return contextlib.nullcontext()
+
+    stream = types.SimpleNamespace(device="the second GPU")
+    for name, stand_in in {
+        "device": enter,
+        "stream": enter,
+        "current_stream": {1: stream}.get,
+        "get_sync_debug_mode": lambda: 2,
+        "set_sync_debug_mode": modes.append,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setenv("STN_CUDA_CACHE", str(tmp_path))
+    driver.checks = True
+    assert flips() and len(driver.streams) == 2
+    assert entered == [1, stream.device, stream] and modes == [0, 2]
+    verdicts = driver.backend.gpu_of(None).verdicts
+    assert re.fullmatch(r"NVIDIA H100 with driver [\d. ]*for CUDA 13\.1", verdicts.card)
+    assert [verdict.outcome for verdict in verdicts.listed()] == ["passed"]
 
 
 @pytest.mark.parametrize("current", [100, 101])

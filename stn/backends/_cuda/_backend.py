@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from stn.backends._base import Backend
 from stn.backends._cuda import _elementwise, _pooling, _remapping, _sampling
-from stn.backends._cuda._launch import Gpu, Run, Target
+from stn.backends._cuda._launch import Gpu, Run, Target, Variant
+from stn.backends._params import SourceParams
 from stn.backends._program import Buffer, Program
 
 PLANNERS: dict[str, Callable[[Any, Target], Run]] = {
@@ -38,6 +40,13 @@ PLANNERS: dict[str, Callable[[Any, Target], Run]] = {
 }
 
 
+class Launches(NamedTuple):
+    """What a planned call will run, and where."""
+
+    gpu: Gpu
+    variants: Sequence[Variant]
+
+
 class CudaBackend(Backend):
     name = "cuda"
 
@@ -46,8 +55,55 @@ class CudaBackend(Backend):
 
     def plan(
         self, program: Program, kernel: str, params: ctypes.Structure, buffers: Sequence[Buffer]
-    ) -> None:
+    ) -> Launches:
         aligned = all(buffer.aligned for buffer in buffers)
         deterministic = torch.are_deterministic_algorithms_enabled()
-        target = Target(self.gpu_of(program.device), program, aligned, deterministic)
+        target = Target(self.gpu_of(program.device), program, aligned, deterministic, [])
         PLANNERS[kernel](params, target)(*buffers)
+        return Launches(target.gpu, target.variants)
+
+
+class SmallerGpu(Gpu):
+    """A GPU that poses as a smaller one, so that a small call is planned as a large one was.
+
+    Args:
+        share: How much of the real one the planners are to fill.
+        like: A variant of the large call. If its size made it take wider numbers, so does this.
+    """
+
+    def __init__(self, gpu: Gpu, share: float, like: Variant) -> None:
+        self._gpu, self.architecture = gpu, gpu.architecture
+        self._settings = settings = dict((*like.types, *like.options))
+        self.limits = gpu.limits._replace(
+            busy=max(round(gpu.limits.busy * share), 1),
+            narrow=0 if settings["I"] == "i64" else 2**30,
+            terms=0 if settings.get("kWords") == 2 else 2**23,
+        )
+
+    def backend(self) -> CudaBackend:
+        kind = _InDoubles if self._settings.get("R") == "double" else CudaBackend
+        return kind(lambda device: self)
+
+    def load(self, variant: Variant) -> Variant:
+        return variant  # most plans are never run, so nothing is compiled until one is
+
+    def launch(
+        self,
+        function: Variant,
+        grid: tuple[int, int],
+        threads: int,
+        constants: Sequence[Any],
+        tensors: Sequence[Tensor],
+    ) -> None:
+        self._gpu.launch(self._gpu.load(function), grid, threads, constants, tensors)
+
+
+class _InDoubles(CudaBackend):
+    """Works out coordinates in float64, as for an image of gigabytes."""
+
+    def plan(
+        self, program: Program, kernel: str, params: ctypes.Structure, buffers: Sequence[Buffer]
+    ) -> Launches:
+        if isinstance(source := getattr(params, "source", params), SourceParams):
+            source.use_double = True
+        return super().plan(program, kernel, params, buffers)

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. The cache only saves time, so no failure of it is an error."""
+"""Compiled kernels and their verdicts on disk. This only saves time, so no failure is an error."""
 
 from __future__ import annotations
 
@@ -25,6 +25,13 @@ def read(key: str) -> bytes | None:
         return None
     digest, image = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
     return zlib.decompress(image) if digest == _digest(key, image) else None
+
+
+def names(subfolder: str) -> list[str]:
+    try:
+        return [path.name for path in (folder() / subfolder).iterdir()]
+    except (OSError, RuntimeError):
+        return []
 
 
 def write(key: str, image: bytes) -> None:

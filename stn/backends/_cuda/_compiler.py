@@ -27,13 +27,22 @@ class Compiled(NamedTuple):
 
 def cached_image(source: str, architecture: int) -> bytes:
     """What the driver of a GPU of this architecture can load."""
-    flags = (*FLAGS, f"--gpu-architecture={target_for(architecture)}")
-    key = hashlib.sha256(repr((source, headers(), flags, build())).encode()).hexdigest()
+    key = key_of(source, architecture)
     image = _cache.read(key)
     if image is None:
-        image = compile_source(source, flags).image
+        image = compile_source(source, _flags(architecture)).image
         _cache.write(key, image)
     return image
+
+
+def key_of(source: str, architecture: int) -> str:
+    """A digest of all that shapes the source's machine code."""
+    shaping = source, headers(), _flags(architecture), build()
+    return hashlib.sha256(repr(shaping).encode()).hexdigest()
+
+
+def _flags(architecture: int) -> tuple[str, ...]:
+    return (*FLAGS, f"--gpu-architecture={target_for(architecture)}")
 
 
 def compile_source(source: str, flags: Sequence[str]) -> Compiled:

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from cuda.bindings import driver
 from torch import Tensor
 
+import stn
 from stn._base import torch_private
 from stn.backends._base import Unavailable, address_of
 from stn.backends._cuda import _compiler
 from stn.backends._cuda._launch import Arguments, Gpu, Variant
+from stn.backends._cuda._verdicts import Verdicts
 from stn.backends._program import Record
 
 # What torch means by stream 0. Spelled out, since the bindings can be set to read 0 otherwise.
 _LEGACY_STREAM = 1
+_KERNEL_MODULE_VERSION = Path("/sys/module/nvidia/version")
 _NATIVE_CALLS = (
     "cuCtxGetCurrent",
     "cuCtxPushCurrent_v2",
@@ -66,6 +71,29 @@ def _entry_points() -> Record | None:
     return {name: address_of(function) for name, function in found.items()}
 
 
+def _driver_version() -> str:
+    """The driver's own API tells only which CUDA it offers, and that is all there is under WSL."""
+    offered = _call(driver.cuDriverGetVersion)
+    version = f"for CUDA {offered // 1000}.{offered % 1000 // 10}"
+    with contextlib.suppress(OSError):
+        return f"{_KERNEL_MODULE_VERSION.read_text(encoding='ascii').strip()} {version}"
+    return version
+
+
+@contextlib.contextmanager
+def _waiting_on(stream: torch.cuda.Stream) -> Iterator[None]:
+    # Someone who hunts for waits in a training loop isn't after this one, which comes only once.
+    hunting = torch.cuda.get_sync_debug_mode()
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        try:
+            if hunting:
+                torch.cuda.set_sync_debug_mode(0)
+            yield
+        finally:
+            if hunting:
+                torch.cuda.set_sync_debug_mode(hunting)
+
+
 class DriverGpu(Gpu):
     def __init__(self, index: int) -> None:
         self._index = index
@@ -74,6 +102,11 @@ class DriverGpu(Gpu):
         major, minor = torch.cuda.get_device_capability(index)
         self.architecture = 10 * major + minor
         self._context = _set_up("the CUDA driver can't be used", self._retain_context)
+        version = _set_up("the CUDA driver can't be used", _driver_version)
+        self.verdicts = Verdicts(
+            f"{torch.cuda.get_device_name(index)} with driver {version}",
+            f"{stn.__version__} {_compiler.key_of('', self.architecture)}",
+        )
 
     def load(self, variant: Variant) -> Any:
         if variant in self._functions:
@@ -112,6 +145,13 @@ class DriverGpu(Gpu):
             "threads": threads,
             "constants": [bytes(constant) for constant in constants],
         }
+
+    def is_capturing(self) -> bool:
+        with torch.cuda.device(self._index):
+            return torch.cuda.is_current_stream_capturing()
+
+    def waiting_allowed(self) -> contextlib.AbstractContextManager[object]:
+        return _waiting_on(torch.cuda.current_stream(self._index))
 
     def _retain_context(self) -> Any:
         _call(driver.cuInit, 0)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import math
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
@@ -11,6 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from stn.backends._cuda._verdicts import Verdicts
 from stn.backends._params import DTYPES
 from stn.backends._program import ALIGNMENT, Action, Program, Record
 
@@ -38,6 +41,24 @@ class Variant(NamedTuple):
         """The function's name, which profilers show."""
         return f"stn_{self.kernel}"
 
+    def __str__(self) -> str:
+        settings = ", ".join(f"{name}={value}" for name, value in (*self.types, *self.options))
+        return f"{self.kernel}[{settings}]"
+
+    def distance_to(self, other: Variant) -> float:
+        """In how many settings they differ, counting each axis's apart."""
+        if other.kernel != self.kernel:
+            return math.inf
+        ours, theirs = (
+            {
+                (name, *entry)
+                for name, value in (*variant.types, *variant.options)
+                for entry in enumerate(value if isinstance(value, tuple) else (value,))
+            }
+            for variant in (self, other)
+        )
+        return len(ours ^ theirs)
+
     def source(self, declare: Callable[[str, Option], str] | None = None) -> str:
         """The text to compile. ``declare`` replaces the declaration of options as constants."""
         prelude = [
@@ -57,17 +78,19 @@ def _constant(name: str, value: Option) -> str:
 
 
 class Limits(NamedTuple):
-    """The sizes at which the planners change course. Tests lower them, to get there cheaply."""
+    """The sizes at which the planners change course. Checks lower them, to get there cheaply."""
 
     # Threads that fill a large GPU. Asking the GPU would make sums differ by model.
     busy: int = 2**18
     blocks: int = 2**31 - 1  # along a grid's first dimension
     narrow: int = 2**31 - 2**16  # 32-bit indices serve below this, with room for spare threads
+    terms: int = 2**23  # with no more in a sum, one word keeps 36 bits below the largest
 
 
 class Gpu(ABC):
     architecture: int  # 90 for sm_90
     limits = Limits()
+    verdicts: Verdicts | None = None  # without them, variants are used unchecked
 
     @abstractmethod
     def load(self, variant: Variant) -> Any:
@@ -89,6 +112,14 @@ class Gpu(ABC):
     ) -> Record | None:
         """That launch for ``GpuLaunch`` in ``kernels/calls/program.h``, if it needs no Python."""
         return None
+
+    def is_capturing(self) -> bool:
+        """Whether this thread's launches are going into a graph."""
+        return False
+
+    def waiting_allowed(self) -> contextlib.AbstractContextManager[object]:
+        """For another thread to enter: it then works on this one's stream, and may wait for it."""
+        return contextlib.nullcontext()
 
 
 class Arguments:
@@ -112,6 +143,7 @@ class Target(NamedTuple):
     program: Program
     aligned: bool  # whether every tensor starts at a multiple of VECTOR_BYTES
     deterministic: bool
+    variants: list[Variant]  # those planned so far
 
     @property
     def busy(self) -> int:
@@ -126,7 +158,8 @@ class Target(NamedTuple):
         threads: int,
         *constants: Any,
     ) -> Run:
-        function = self.gpu.load(Variant(name, tuple(types.items()), tuple(options.items())))
+        self.variants.append(Variant(name, tuple(types.items()), tuple(options.items())))
+        function = self.gpu.load(self.variants[-1])
         rows = ceil_div(blocks, self.gpu.limits.blocks)
         gpu, call = self.gpu, (function, (ceil_div(blocks, rows), rows), threads, constants)
         action = Action(lambda *tensors: gpu.launch(*call, tensors), gpu.record(*call))

@@ -218,7 +218,7 @@ def _fixed_point_scattering(p: SampleParams, sampler: _Tiled, name: str, **optio
     # weights, whose magnitudes can add up to 2.6.
     terms = math.prod(p.source.size) * (p.batch // images)
     bits = c_int64(59 - (terms - 1).bit_length())
-    words = 2 if p.source.use_double or bits.value < 36 else 1
+    words = 2 if p.source.use_double or terms > target.gpu.limits.terms else 1
 
     scatter = sampler.kernel(name, bits, kWords=words, **options)
     find_peaks = _peak_finder(p, target, words)

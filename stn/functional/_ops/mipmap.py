@@ -40,6 +40,8 @@ def _check_grid(
 ) -> None:
     if spec.kind == "matrix" or len(planes) != 2:
         refuse("grid", "be a grid, beside tensors with a batch and channels", spec.kind)
+    if spec.mode != "bilinear":
+        refuse("mode", "be 'bilinear' in a mipmap", repr(spec.mode))
     check_sampling([*planes, *image_size], grid.dtype, grid, spec)
 
 

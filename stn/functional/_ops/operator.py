@@ -14,17 +14,19 @@ otherwise                               the kernel
 ======================================  ===========================================================
 
 A call's checks and parameters depend only on shapes, strides, dtypes and options, so they are
-worked out once and kept as a program, which either path can run.
+worked out once and kept as a program, which either path can run. On a GPU, kernels that are new to
+the card must first agree with the twin (`first_use`).
 """
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import marshal
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,10 +34,11 @@ from torch import Tensor
 from stn._base import torch_private
 from stn._base.devices import mesh_of, on_local_parts
 from stn.backends import _calls, _select
-from stn.backends._base import Unavailable
+from stn.backends._base import Backend, Unavailable
+from stn.backends._cuda._backend import Launches
 from stn.backends._program import ALIGNMENT, COPY, Program, Record
 from stn.functional._arguments import refuse
-from stn.functional._ops import derivatives
+from stn.functional._ops import derivatives, first_use
 
 Copies = dict[str, torch.memory_format]
 
@@ -52,6 +55,13 @@ def _is_plain(tensor: Tensor) -> bool:
 def is_plain_eager(tensor: Tensor) -> bool:
     """Whether the tensor's values may steer Python code."""
     return not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and _is_plain(tensor)
+
+
+class _Plan(NamedTuple):
+    outputs: list[Tensor]  # examples
+    program: Program | None = None  # without one, the twin serves
+    native: bool = False  # whether the native call path may run the program
+    lasts_while: Callable[[], bool] | None = None  # unless it is for good
 
 
 class Operator(ABC):
@@ -227,12 +237,20 @@ class Operator(ABC):
             key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, aligned)
         run = _plans.get(key)
         if run is None:
-            outputs, program, _ = self._plan(args)
-            run = program.run if program else _twin_runner(self, outputs)
+            plan = self._plan(args)
+            run = plan.program.run if plan.program else _twin_runner(self, plan.outputs)
+            if plan.lasts_while:
+                run = functools.partial(self._run_while, plan.lasts_while, run)
             if len(_plans) >= _MOST_PLANS:
                 _plans.clear()
             _plans[key] = run
         return run(*args)
+
+    def _run_while(self, lasts: Callable[[], bool], run: Callable[..., Any], *args: Any) -> Any:
+        if lasts():
+            return run(*args)
+        _select.forget_plans()  # the native call path's too, which has left this call to Python
+        return self._run(*args)
 
     # Planning.
 
@@ -241,7 +259,7 @@ class Operator(ABC):
         with torch.no_grad():
             inputs = [tensor.detach() for tensor in args[: self.count]]  # now all different
             args = (*inputs, *args[self.count :])
-            outputs, program, native = self._plan(args)
+            outputs, program, native, _ = self._plan(args)
         record = program.record() if program and native else None
         tracked &= outputs[0].is_floating_point() or outputs[0].is_complex()
         if record is None or not tracked:
@@ -254,19 +272,37 @@ class Operator(ABC):
             "rule": lambda grad, needed, kept: tuple(self.backward(grad, needed, kept, notes)),
         }
 
-    def _plan(self, args: Sequence[Any]) -> tuple[list[Tensor], Program | None, bool]:
-        """Example outputs, the program unless the twin must serve, and whether it may be native."""
-        inputs = list(args[: self.count])
-        outputs = self._fake(*args)
-        outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)
+    def _plan(self, args: Sequence[Any]) -> _Plan:
+        inputs, outputs = args[: self.count], self.empty_outputs(args)
         for name, tensor in zip(self.tensors, inputs, strict=True):
             if tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0:
                 refuse(name, "have memory", "a tensor whose storage was freed")
         device = outputs[0].device
         backend = _select.choose(device.type).native
         if backend is None or any(t.numel() == 0 for t in (*inputs, *outputs)):
-            return outputs, None, False
+            return _Plan(outputs)
+        try:
+            program, launches = self.program(args, outputs, backend)
+            leave = launches and first_use.ask(self, args, outputs, launches)
+        except Unavailable as error:
+            _select.fall_back(device.type, error)
+            return _Plan(outputs)
+        if leave is first_use.Leave.REFUSED:
+            return _Plan(outputs)
+        if launches and leave is first_use.Leave.AFTER_CAPTURE:
+            return _Plan(outputs, lasts_while=launches.gpu.is_capturing)
+        return _Plan(outputs, program, _calls.choose(device, backend).name == "native")
 
+    def empty_outputs(self, args: Sequence[Any]) -> list[Tensor]:
+        """Also checks the arguments."""
+        outputs = self._fake(*args)
+        return [outputs] if isinstance(outputs, Tensor) else list(outputs)
+
+    def program(
+        self, args: Sequence[Any], outputs: Sequence[Tensor], backend: Backend
+    ) -> tuple[Program, Launches | None]:
+        """The steps of a checked call, none of whose tensors is empty."""
+        inputs = list(args[: self.count])
         program = Program(inputs, outputs)
         buffers = [*program.inputs, *program.outputs]
         names = re.findall(r"Tensor (\w+)", self.schema)
@@ -276,12 +312,7 @@ class Operator(ABC):
             buffers[i] = program.new(copy.shape, copy.stride(), copy.dtype)
             program.add(COPY, buffers[i], program.inputs[i])
         params = self.describe(outputs[0], *inputs, *args[self.count :])
-        try:
-            backend.plan(program, self.kernel, params, buffers)
-        except Unavailable as error:
-            _select.fall_back(device.type, error)
-            return outputs, None, False
-        return outputs, program, _calls.choose(device, backend).name == "native"
+        return program, backend.plan(program, self.kernel, params, buffers)
 
 
 class Gradients(Operator):

@@ -60,7 +60,9 @@ def _check_windows(shape: Sequence[int], windows: Windows, *, average: bool) -> 
     require_room("output_size", _pooled_shape(shape, windows))
 
 
-def _check_divisor(divisor: int | None) -> None:
+def _check_divisor(divisor: int | None, windows: Windows) -> None:
+    if divisor is not None and windows.output_size:
+        refuse("divisor_override", "be None in an adaptive pool", divisor)
     if divisor is not None and not 0 < abs(divisor) < 2**63:
         refuse("divisor_override", "be a 64-bit integer other than 0", divisor)
 
@@ -242,7 +244,7 @@ class AvgPool(_Pool):
     def check(self, input: Tensor, *options: Any) -> None:
         windows, _, divisor = _average(*options)
         _check_windows(input.shape, windows, average=True)
-        _check_divisor(divisor)
+        _check_divisor(divisor, windows)
         require_dtype("input", input, FLOATS if windows.output_size else (*FLOATS, torch.int64))
 
     def allocate(self, input: Tensor, *options: Any) -> Tensor:
@@ -276,7 +278,7 @@ class AvgPoolGrad(_Backward):
     def check(self, grad: Tensor, size: Sequence[int], _: bool, *options: Any) -> None:
         average = _average(*options)
         _check_grad(grad, size, average.windows, average=True)
-        _check_divisor(average.divisor)
+        _check_divisor(average.divisor, average.windows)
 
     def describe(
         self, output: Tensor, grad: Tensor, size: Any, _: bool, *options: Any

@@ -9,6 +9,7 @@ import zlib
 from stn.backends._base import Backend, count_inputs
 from stn.backends._cuda._backend import CudaBackend
 from stn.backends._cuda._launch import Arguments, Gpu, Limits
+from stn.backends._cuda._verdicts import PASSED, Verdicts
 from stn.backends._params import MAX_RANK
 from stn.backends._program import Action
 from tests.cuda.emulator import build
@@ -99,7 +100,7 @@ class EmulatedBackend(Backend):
             if size <= MOST_GUARDED_BYTES:
                 program.add(_poison(size), buffer)
         gpu = self.gpus[zlib.crc32(bytes(params)) % len(self.gpus)]
-        CudaBackend(lambda device: gpu).plan(program, kernel, params, buffers)
+        return CudaBackend(lambda device: gpu).plan(program, kernel, params, buffers)
 
 
 def _poison(size):
@@ -153,10 +154,30 @@ class _AlsoCompiled(EmulatedGpu):
         return super().load(variant)
 
 
+class _Forgetful(Verdicts):
+    """Keeps only the latest pass, so nearly every new call is checked."""
+
+    def keep(self, verdict):
+        assert verdict.outcome == PASSED, verdict
+        self._known = {verdict.variant: verdict}
+
+    def of(self, variant):
+        return self._known.get(variant)
+
+
+class _AlwaysChecked(EmulatedGpu):
+    """The kernels are right, so whatever the check of first use finds is a false alarm."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.verdicts = _Forgetful("the emulator", "")
+
+
 # The names that pytest's --backends takes.
 EMULATORS = {
     "emulator": EmulatedBackend,
     "emulator-native": lambda: EmulatedBackend(kind=NativelyLaunched),
+    "emulator-checked": lambda: EmulatedBackend(kind=_AlwaysChecked),
     "emulator-thorough": lambda: EmulatedBackend(
         _AlsoCompiled(narrow=0), _AlsoCompiled(75, busy=16, narrow=0), _AlsoCompiled(100, busy=64)
     ),

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import stn.functional as SF
+from stn.backends import FallbackWarning, _select
+from stn.backends._cuda._verdicts import PASSED, Verdicts
 from tests.cuda.workloads import (
     CALLS,
     GPU_SHAPES,
@@ -43,12 +45,28 @@ def test_a_graph_replays_on_new_values(gpu, name, fixed_order):
     """Capture fails if the host waits for the GPU."""
     x = image(SHAPE, device=gpu)
     theta, graph = turn(x), torch.cuda.CUDAGraph()
-    with deterministic(fixed_order), torch.cuda.graph(graph):
-        results = with_gradients(name, x, theta)
+    with deterministic(fixed_order):
+        with_gradients(name, x, theta)  # a capture takes only kernels that have been checked
+        with torch.cuda.graph(graph):
+            results = with_gradients(name, x, theta)
     for seed in (1, 2):
         x.copy_(image(SHAPE, seed=seed))
         graph.replay()
         assert_like_torch(name, x, results)
+
+
+def test_a_first_use_inside_a_capture_is_right(gpu, monkeypatch, tmp_path):
+    x = image(SHAPE, device=gpu)
+    theta, graph = turn(x), torch.cuda.CUDAGraph()
+    monkeypatch.setenv("STN_CUDA_CACHE", str(tmp_path))
+    card = _select.choose("cuda").native.gpu_of(x.device)
+    monkeypatch.setattr(card, "verdicts", Verdicts("a new card", ""))
+    with pytest.warns(FallbackWarning, match="during a graph capture"), torch.cuda.graph(graph):
+        results = with_gradients("warp", x, theta)
+    graph.replay()
+    assert_like_torch("warp", x, results)
+    assert_like_torch("warp", x, with_gradients("warp", x, theta))
+    assert {verdict.outcome for verdict in card.verdicts.listed()} == {PASSED}
 
 
 @pytest.mark.parametrize("rows", [2, 3])
