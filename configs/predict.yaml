@@ -9,5 +9,6 @@ straightened: null  # a folder for what each transformer made of its input
 straightened_size: null  # N or [H,W]: sample those at this size, from the files' full resolution
 skip_unreadable: false
 layout: null  # of an array, such as NHWC, where its shape doesn't tell
+value_range: null  # [black,white] of the input, if it is not stored like the training data
 batch_size: 64
 device: cpu

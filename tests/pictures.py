@@ -3,11 +3,16 @@
 import gzip
 import struct
 import unicodedata
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image
 
-from stn.tasks import Classification
+from stn.data.collect import Scan, collect
+from stn.data.preprocessing import Reading
+from stn.data.sources import list_samples
+from stn.data.spec import DataSpec, Request
+from stn.tasks._labels import number_labels
 
 CLASSES = ("=bar", "café", "stripe")
 
@@ -90,5 +95,19 @@ def idx_folder(root, packed=False, **counts):
 
 def labels_of(collection):
     """Class indices and names, as a classifier reads them."""
-    task = Classification()
-    return task.read_all(collection.samples), list(task.source_classes)
+    return number_labels(collection.parts[0].samples, None)
+
+
+def opened(root=None, reading=None, **settings):
+    """The collection that these keys under `data` describe, by default of the user's own files."""
+    keys = {"name": "files", **({"root": str(root)} if root else {}), **settings}
+    spec = DataSpec.parse(keys)
+    target = replace(spec.preprocessing, reading=reading or Reading())
+    scan = Scan(spec.cache_mb, skip_unreadable=bool(spec.skip_unreadable), learns=reading is None)
+    return collect(*list_samples(Request(spec, target)), target, scan)
+
+
+def images_of(collection, indices=None):
+    return collection.read(np.arange(len(collection)) if indices is None else np.asarray(indices))[
+        0
+    ]

@@ -9,6 +9,7 @@ val_root: null  # a split that is kept elsewhere, in any layout
 test_root: null
 group: null  # a regular expression: files whose paths give the same match stay in one split
 group_column: null  # or a CSV column, or an array, that names each sample's group
+copies: null  # which samples count as copies: near (the default), exact or none
 batch_size: 32
 eval_batch_size: 64
 image_size: null  # N, [H,W] or [D,H,W]; by default the size that all samples share
@@ -21,6 +22,7 @@ cache_mb: 256  # a set that is larger once resized streams from disk
 image_dir: null
 val_image_dir: null
 test_image_dir: null
+encoding: null  # if it has no byte-order mark; by default UTF-8
 path_column: null
 label_column: null
 target_columns: null  # those with numbers to predict, as [a,b] or all; for arrays, their names

@@ -27,7 +27,7 @@ from torch import Tensor, nn
 
 import stn
 import stn.nn
-from stn.data._formats.mnist import FILES, MNIST
+from stn.data.sources.mnist import FILES
 
 PARTS = ("epoch", "overhead", "accuracy")
 HERE = Path(__file__).resolve()
@@ -58,10 +58,12 @@ class PlainNetwork(nn.Module):
 
 
 def write_torchvision_layout(root: str, folder: Path) -> None:
-    mnist = MNIST.open(root, download=False)
+    from stn.training import DataModule
+
+    mnist = DataModule({"name": "mnist", "root": root}).data
     (folder / "MNIST/raw").mkdir(parents=True)
-    both = (mnist.images, torch.from_numpy(mnist.samples.values))
-    parts = [t[mnist.splits[split]] for split in ("train", "test") for t in both]
+    both = (mnist.collection.images, mnist.targets)
+    parts = [t[mnist.collection.splits[split]] for split in ("train", "test") for t in both]
     for name, part in zip(FILES, parts, strict=True):
         values = part.squeeze().byte().numpy()
         header = struct.pack(f">{values.ndim + 1}I", 0x800 + values.ndim, *values.shape)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from stn.data._preprocessing import to_unit
 from stn.data.distortions import Distortion, _canvases
+from stn.data.preprocessing import to_unit
 from stn.geometry.coordinates import lattice
 from stn.training import DataModule
 from stn.training.watch._probe import observe

@@ -1,15 +1,17 @@
 """Reading text, and writing so that a crash or a full disk leaves the old file whole."""
 
+import codecs
 import csv
+import hashlib
 import os
 import secrets
+import shutil
+import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
-
-import charset_normalizer
 
 from stn._base.errors import InputError
 
@@ -17,7 +19,13 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PARTIAL_SUFFIX = ".partial"
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+MAX_TEXT_BYTES = 2**30
+_WRITTEN = ".stn-written"  # the digests of the files that we put into its folder
+_MARKS = {
+    **dict.fromkeys([codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE], "utf-32"),
+    **dict.fromkeys([codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE], "utf-16"),
+    codecs.BOM_UTF8: "utf-8-sig",
+}
 
 # What makes a spreadsheet read a cell as a formula.
 FORMULA_MARKS = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -60,16 +68,61 @@ def check_output(key: str, value: str, suffixes: tuple[str, ...]) -> Path:
     return path
 
 
-def read_text(path: Path) -> str:
-    """A text file in any of the encodings that Windows editors and spreadsheets write."""
-    content = path.read_bytes()
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def require_own(folder: Path, names: Iterable[str | Path]) -> None:
+    """Raise if any of these is there, unless `own_files` wrote it and nobody has changed it."""
+    ledger = folder / _WRITTEN
+    written = set(ledger.read_text().split()) if ledger.is_file() else set()
+    for path in (folder / name for name in names):
+        if os.path.lexists(path) and not (path.is_file() and _digest(path) in written):
+            raise InputError(
+                f"{path} exists, and is not as an stn command left it, so it is not replaced; "
+                "choose another place, or remove it"
+            )
+
+
+@contextmanager
+def own_files(folder: Path) -> Iterator[Path]:
+    """Yield a scratch folder. If the block ends well, its files move into `folder`.
+
+    They replace only what came there this way, and otherwise none of them moves.
+    """
+    near = next(place for place in (folder, *folder.absolute().parents) if place.is_dir())
+    place = near if os.access(near, os.W_OK) else None  # the block may have nothing to write
+    with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, ".", place) as name:
+        yield (scratch := Path(name))
+        names = [path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file()]
+        require_own(folder, names)
+        for relative in names:
+            (folder / relative).parent.mkdir(parents=True, exist_ok=True)
+            with (folder / _WRITTEN).open("a") as ledger:
+                print(_digest(scratch / relative), file=ledger)
+            shutil.move(scratch / relative, folder / relative)
+
+
+def read_text(path: Path, encoding: str = "utf-8", key: str | None = None) -> str:
+    """A byte-order mark overrules `encoding`, which the config key `key` may set."""
+    with path.open("rb") as file:
+        head = file.read(4096)
+    encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding)
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook or an archive; save it as CSV")
-    # The guess is kept to these, as among all it takes a short Western file for another language.
-    text = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1.0).best()
-    if text is None:
-        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
-    return str(text).rstrip("\x1a\0")
+    if b"\0" * 8 in head.rstrip(b"\0") or path.stat().st_size > MAX_TEXT_BYTES:
+        raise InputError(f"{path} is not text, or is over the limit of {MAX_TEXT_BYTES:,} bytes")
+    try:
+        return path.read_bytes().decode(encoding).rstrip("\x1a\0")
+    except LookupError as error:
+        raise InputError(f"{key}={encoding} names no encoding of text") from error
+    except UnicodeDecodeError as error:
+        line = len((error.object[: error.start].decode(encoding, "ignore") + ".").splitlines())
+        remedy = f", or set {key}, for example to cp1252, gbk or shift_jis" if key else ""
+        raise InputError(
+            f"{path}, line {line} is not {encoding}; save the file as UTF-8{remedy}"
+        ) from error
 
 
 def write_text(path: Path, text: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from stn._base.errors import InputError, some
+from stn._checkpoints.format import Checkpoint
 from stn._checkpoints.models import FROM_DATA, without_download
 from stn._checkpoints.opening import open_checkpoint
 
@@ -24,9 +25,9 @@ def model_section(init: str) -> dict[str, Any]:
     return {"name": model["name"], **without_download(options)}
 
 
-def take_weights(model: nn.Module, init: str) -> None:
+def take_weights(model: nn.Module, checkpoint: Checkpoint, init: str) -> None:
     """Copy the tensors that fit. Other classes or channels leave the last or first layer fresh."""
-    trained, own = open_checkpoint(init)["state_dict"], model.state_dict()
+    trained, own = checkpoint["state_dict"], model.state_dict()
     unfit = [key for key in own if key not in trained or trained[key].shape != own[key].shape]
     fresh = {key.rpartition(".")[0] for key in unfit}  # a bias goes with its weight
     taken = {key: trained[key] for key in own if key.rpartition(".")[0] not in fresh}

@@ -16,7 +16,7 @@ from stn._base.files import replacing
 from stn._checkpoints.migration import checkpoint_up_to_date
 
 FORMAT = "stn-checkpoint"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 CHECKPOINTS = "checkpoints"
 LAST = f"{CHECKPOINTS}/last.ckpt"

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import platform
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
@@ -12,7 +13,7 @@ from stn._base.errors import InputError
 from stn._base.redaction import without_secrets
 from stn._checkpoints.format import STAMP, Checkpoint, to_builtins
 from stn._checkpoints.models import Description
-from stn.data._preprocessing import Preprocessing, Reading
+from stn.data.preprocessing import Preprocessing, Reading
 from stn.tasks import Task, _name_of
 
 _PACKAGES = ("torch", "torchvision", "lightning", "hydra-core", "numpy", "pillow")
@@ -23,9 +24,10 @@ def make_header(
     task: Task,
     input_shape: Sequence[int],
     preprocessing: Preprocessing,
-    fingerprint: str | None,
+    splits: Mapping[str, Any],
     config: Mapping[str, Any],
 ) -> Checkpoint:
+    """`splits` is what `Splitter` keeps of them, and is empty for plain loaders."""
     args, kwargs = task._arguments
     names = (name for name in inspect.signature(task.__init__).parameters)  # type: ignore[misc]
     options = {}
@@ -40,17 +42,21 @@ def make_header(
         "input_shape": list(input_shape),
         "class_names": to_builtins(task.class_names),
         "preprocessing": preprocessing.to_dict(),
-        "data": {"fingerprint": fingerprint, "class_names": to_builtins(task.source_classes)},
+        "data": {
+            **splits,
+            "class_names": to_builtins(task.source_classes),
+            "reading": preprocessing.reading._asdict(),
+        },
         "config": without_secrets(to_builtins(config)),
         "versions": versions(),
     }
 
 
-def reading_of(data: Mapping[str, Any]) -> Reading:
-    """From a checkpoint's `data`."""
+def reading_of(data: Mapping[str, Any], target: Preprocessing) -> Preprocessing:
+    """`target`, for samples that are read as those of a checkpoint's `data` were."""
     try:
-        return Reading(data.get("reading", Reading.PLAIN))
-    except ValueError as error:
+        return replace(target, reading=Reading(**data["reading"]))
+    except (KeyError, TypeError) as error:
         raise InputError(f"the checkpoint is damaged: {error}") from error
 
 

@@ -52,6 +52,7 @@ def write_weights(path: Path, checkpoint: Checkpoint) -> None:
         key: None if key.endswith(("root", "image_dir")) else value
         for key, value in config["data"].items()
     }
-    header["data"] = {key: value for key, value in header["data"].items() if key != "splits"}
+    header["data"] = {key: value for key, value in header["data"].items() if key != "record"}
+    header["data"]["samples"] = 0
     with replacing(path) as scratch:
         scratch.write_bytes(safetensors.torch.save(state, {_KEY: json.dumps(header)}))

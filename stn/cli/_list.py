@@ -8,7 +8,7 @@ from stn._base.errors import InputError, unknown
 from stn._base.files import read_text
 from stn._checkpoints import pretrained
 from stn.data import distortions
-from stn.data._formats.datasets import TORCHVISION_SETS
+from stn.data.sources.datasets import TORCHVISION_SETS
 from stn.training._config.catalogue import GROUPS, builtin_configs, config_files
 
 

@@ -91,9 +91,9 @@ def _tunes(sweeper: DictConfig) -> bool:
 
 def _for_tuning(settings: Train, sweeper: DictConfig, overrides: Sequence[str]) -> list[str]:
     """Optuna's sweeper would minimise anything, and give up at the first trial that fails."""
-    from stn.training._commands.assemble import expected_task
+    from stn.training.prepare import choose_task
 
-    task, given = expected_task(settings), set(map(key_of, overrides))
+    task, given = choose_task(settings), set(map(key_of, overrides))
     direction = "maximize" if task.maximize else "minimize"
     if "hydra.sweeper.direction" in given and direction not in str(sweeper.direction):
         raise InputError(f"hydra.sweeper.direction must be {direction}, for val_{task.headline}")

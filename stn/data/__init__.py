@@ -1,6 +1,9 @@
-"""Where samples come from: readers, splits, batches and `stn.data.distortions`."""
+"""From what the user asked for to batches. Of this package, `stn.data.distortions` is public.
 
-from stn._base.errors import InputError
+Data flows one way: `spec` → `sources` list samples → `collect` decodes them with `readers` and
+`preprocessing` → a task reads their `columns` → `splits` → `batches`.
+"""
+
 from stn.data import distortions
 
-__all__ = ["InputError", "distortions"]
+__all__ = ["distortions"]

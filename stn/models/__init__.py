@@ -91,6 +91,11 @@ def _config_of(name: str) -> dict[str, Any]:
     return config
 
 
+def _task_of(name: str, settings: dict[str, Any]) -> str:
+    """What `create` would give as its `task`, which the data is read for before that is called."""
+    return "sequence" if settings.get("steps") else getattr(_MODELS[name], "task", "classification")
+
+
 def create(
     name: str,
     in_channels: int = 1,

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from stn._base.registry import Registry, dotted_name
-from stn.data._samples import Sample, Samples
+from stn.data.samples import Sample, Samples
 from stn.tasks.base import Example, Results, Task
 from stn.tasks.classification import Classification
 from stn.tasks.keypoints import Keypoints
@@ -60,15 +60,15 @@ def _name_of(task: Task) -> str:
     return next(own, dotted_name(type(task)))
 
 
-def _declared_by(*candidates: object) -> str:
-    """The task that the first of these models, model classes or distortions names."""
-    named = (getattr(candidate, "task", None) for candidate in candidates)
-    return next((name for name in named if isinstance(name, str)), "classification")
+def _declared_by(maker: object) -> str:
+    """The task that a model, a model's class or a distortion names."""
+    return name if isinstance(name := getattr(maker, "task", None), str) else "classification"
 
 
 def _backdrop(model: nn.Module, inputs: Tensor) -> Tensor | None:
     """What pictures of the model's warps show behind them."""
-    return getattr(_TASKS.members.get(_declared_by(model)), "backdrop", Task.backdrop)(inputs)
+    backdrop = getattr(_TASKS.members.get(_declared_by(model)), "backdrop", None)
+    return backdrop(inputs) if backdrop else None
 
 
 def __dir__() -> list[str]:

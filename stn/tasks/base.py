@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Mapping as Table
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -15,8 +14,9 @@ from torch import Tensor, nn
 
 from stn._base.errors import InputError, first_line
 from stn._base.files import write_table
-from stn.data._samples import Sample, Samples, Size
-from stn.data.distortions._base import Distortion, Layout, Warp
+from stn.data.distortions._base import Distortion, Warp
+from stn.data.preprocessing import Size
+from stn.data.samples import Sample, Samples
 from stn.geometry import Mapping
 
 _MOST_HELD = 2**28  # bytes of targets; more go to a temporary file
@@ -54,6 +54,7 @@ class Task(ABC):
         class_names: what the outputs stand for, if they are classes.
         source_classes: the classes of the data, before any distortion.
         all_columns: whether a CSV file gives all its columns when the config names none.
+        label_headings: the headings by which a CSV file's label column is found first.
         stored: the other attributes that checkpoints keep, and that a loaded or exported model
             carries. They hold numbers, text, lists and dicts.
     """
@@ -66,8 +67,10 @@ class Task(ABC):
     class_names: Sequence[str] = ()
     source_classes: Sequence[str] = ()
     all_columns = False
+    label_headings: Sequence[str] = ()
     stored: Sequence[str] = ()
 
+    _own_distortions: str | None = None  # the `task` of those that make its targets
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -121,9 +124,12 @@ class Task(ABC):
         """A batch of targets in the form that `loss` takes, on its way to the device."""
         return targets
 
-    def accept(self, key: str, distortion: Distortion | None, source: Layout) -> None:
+    def check_distortion(self, key: str, distortion: Distortion | None) -> None:
         """Raise unless the targets stay right under the distortion that `key` names."""
-        if distortion is None:
+        if distortion is None or (key, distortion.task) == (
+            "data.distortion",
+            self._own_distortions,
+        ):
             return
         if distortion.task != "classification":
             raise self._unsuited(key, distortion.task)
@@ -158,14 +164,10 @@ class Task(ABC):
         """Numbers from the scores' means over a whole split, on all processes, in float64."""
         return {name: mean.mean() for name, mean in means.items()}
 
-    def rank(self, metrics: Table[str, float]) -> list[float]:
-        """Sorts better validation results later."""
-        return [metrics[self.headline] * (1 if self.maximize else -1), -metrics.get("loss", 0)]
-
     # Using the model.
 
     def name_outputs(self, count: int) -> None:  # noqa: B027
-        """Give the outputs names, when plain loaders have brought none."""
+        """Number the outputs, where plain loaders or a distortion leave them without names."""
 
     def finish(self, outputs: Tensor) -> Tensor:
         """What a loaded or exported model returns in place of the network's outputs."""
@@ -188,11 +190,6 @@ class Task(ABC):
         rows = [[results.names[at], float(faults[at])] for at, *_ in results.worst]
         write_table(folder / "mistakes.csv", [["sample", "loss"], *rows])
         return {}
-
-    @staticmethod
-    def backdrop(inputs: Tensor) -> Tensor | None:
-        """Images to show behind the pictures of the transformers' outputs."""
-        return None
 
     def _unsuited(self, key: str, made_for: str) -> InputError:
         ours = type(self).__name__.lower()

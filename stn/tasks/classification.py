@@ -13,12 +13,13 @@ from torch import Tensor
 
 from stn._base.checks import check_name
 from stn._base.errors import InputError, some
-from stn.data._samples import Sample, Samples
-from stn.data.distortions._base import Distortion, Layout
+from stn.data.columns import FOR_NUMBERS
+from stn.data.distortions._base import Distortion
+from stn.data.samples import Sample, Samples
 from stn.geometry._numerics import constant, widen
 from stn.geometry.coordinates import vector
 from stn.tasks import _class_report
-from stn.tasks._labels import SUGGESTION, are_measurements, number_labels, places_of
+from stn.tasks._labels import are_measurements, number_labels, places_of
 from stn.tasks._unequal import ClassWeights, over_classes, tally, weights_of
 from stn.tasks.base import Results, Task, require_outputs
 
@@ -31,6 +32,8 @@ class Classification(Task):
     Args:
         label_smoothing: in training only. `stn train` takes it from `loss.label_smoothing`.
         fractions: take labels such as 0.013 for classes, however few samples each has.
+        spellings: whether labels such as "Robin" and "robin" are one class ("merge") or two
+            ("keep"). By default they are refused, unless they are single letters.
         class_weights: of the training loss: "equal" or "sqrt", to make up for the classes' sizes
             or their roots; a number for each class; or numbers by name, with 1 for the others.
         headline: "accuracy", "balanced_accuracy" (the mean recall) or "macro_f1".
@@ -44,38 +47,47 @@ class Classification(Task):
     # Defaults, for a subclass whose constructor doesn't call this one.
     label_smoothing = 0.0
     fractions = False
+    spellings: str | None = None
     class_weights: ClassWeights = None
     _counts: Sequence[int] = ()  # of the training samples
     _weights: tuple[float, ...] | None = None
-    _made_for = "classification"
-    _source = "the data"
-    _fault: str | None = None  # of the labels; it waits for `check`, as the model may need none
-    _lone: Sequence[str] = ()
+    _own_distortions = "classification"
 
     def __init__(
         self,
         *,
         label_smoothing: float = 0.0,
         fractions: bool = False,
+        spellings: str | None = None,
         class_weights: ClassWeights = None,
         headline: str | None = None,
     ) -> None:
         self.label_smoothing, self.fractions = label_smoothing, fractions
-        self.class_weights = class_weights
+        self.class_weights, self.spellings = class_weights, spellings
+        if spellings is not None:
+            check_name("spellings", spellings, ("merge", "keep"))
         if headline is not None:
             check_name("headline", headline, ("accuracy", "balanced_accuracy", "macro_f1"))
             self.headline = headline
 
     def read_all(self, samples: Samples) -> Tensor:
-        labels, names = number_labels(samples)
+        labels, names = number_labels(
+            samples, self.spellings or ("keep" if self.source_classes else None)
+        )
         if self.source_classes:
             return self._renumbered(names, samples.source)[labels]
         if not self.fractions and are_measurements(names, len(samples)):
             raise InputError(
                 f"the labels of {samples.source} are {some(names, 3)}, which look like "
-                f"measurements; {SUGGESTION}, or if they are classes, task.fractions=true"
+                f"measurements; {FOR_NUMBERS}, or if they are classes, task.fractions=true"
             )
-        self.source_classes, self._source = names, samples.source
+        if len(names) < 2:
+            raise InputError(
+                f"a classifier needs two classes or more, but {samples.source} has "
+                f"{some(names) or 'no labels'}; use a folder per class, a label column, or labels "
+                "beside the array"
+            )
+        self.source_classes = names
         return labels
 
     def _renumbered(self, names: Sequence[str], source: str) -> Tensor:
@@ -91,39 +103,24 @@ class Classification(Task):
         return targets
 
     def fit(self, targets: Tensor, train: Tensor) -> None:
-        names, seen = self.source_classes, set(targets[train].unique().tolist())
-        if len(names) < 2:
-            self._fault = (
-                f"a classifier needs two classes or more, but {self._source} has "
-                f"{some(names) or 'no labels'}; use a folder per class, a label column, or labels "
-                "beside the array"
-            )
-        elif unseen := [name for i, name in enumerate(names) if i not in seen]:
-            self._fault = f"no training samples are left for the classes {some(unseen)}"
+        self.class_names = names = self.source_classes
+        self.output_size = len(names)
         self._counts = targets[train].bincount(minlength=len(names)).tolist()
-        counts = zip(names, targets.bincount().tolist(), strict=False)
-        self._lone = [repr(name) for name, count in counts if count == 1]
+        if unseen := [name for name, count in zip(names, self._counts, strict=True) if not count]:
+            raise InputError(f"no training samples are left for the classes {some(unseen)}")
+        counts = zip(names, targets.bincount().tolist(), strict=True)
+        if lone := [repr(name) for name, count in counts if count == 1]:
+            log.warning(
+                "These classes have one sample each, so they may be misspelt: %s", some(lone)
+            )
 
-    def accept(self, key: str, distortion: Distortion | None, source: Layout) -> None:
+    def check_distortion(self, key: str, distortion: Distortion | None) -> None:
         made_for = "classification" if distortion is None else distortion.task
-        if key == "data.augment":
-            return super().accept(key, distortion, source)
-        if made_for != self._made_for:
+        if key == "data.distortion" and made_for != self._own_distortions:
             raise self._unsuited(key, made_for)
-        count = source.classes if distortion is None else distortion.output(*source).classes
-        same = count == len(self.source_classes)
-        self.class_names = self.source_classes if same else list(map(str, range(count)))
-        self.output_size = max(2, count)
-        if not same:
-            self._counts = ()
+        super().check_distortion(key, distortion)
 
     def check(self, outputs: Any, targets: Tensor) -> None:
-        if self._fault:
-            raise InputError(self._fault)
-        if self._lone:
-            log.warning(
-                "These classes have one sample each, so they may be misspelt: %s", some(self._lone)
-            )
         if self.class_weights is not None:
             self._weights = weights_of(self.class_weights, self.class_names, self._counts)
         require_outputs("logits", outputs, [*targets.shape[1:], self.output_size])
@@ -133,10 +130,13 @@ class Classification(Task):
         if self.class_weights is not None and self._weights is None:  # on plain loaders
             self.name_outputs(logits.shape[1])
             self._weights = weights_of(self.class_weights, self.class_names, self._counts)
-        weights = constant(vector, *self._weights, like=widen(logits)) if self._weights else None
-        return F.cross_entropy(
-            logits, targets.flatten(), weights, label_smoothing=self.label_smoothing
-        )
+        labels, smoothing = targets.flatten(), self.label_smoothing
+        if not self._weights:
+            return F.cross_entropy(logits, labels, label_smoothing=smoothing)
+        # Not torch's weighted mean, which with smoothing calls masked_select and waits for the GPU.
+        weights = constant(vector, *self._weights, like=widen(logits))
+        total = F.cross_entropy(logits, labels, weights, reduction="sum", label_smoothing=smoothing)
+        return total / (weights[labels.clamp(min=0)] * (labels >= 0)).sum()
 
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         losses = F.cross_entropy(outputs.movedim(-1, 1), targets, reduction="none")
@@ -152,7 +152,12 @@ class Classification(Task):
         return {"accuracy": outputs.argmax(-1) == targets}
 
     def name_outputs(self, count: int) -> None:
-        self.class_names = self.class_names or list(map(str, range(count)))
+        if not self.class_names or (self._counts and len(self._counts) != count):
+            self.class_names, self.output_size, self._counts = (
+                list(map(str, range(count))),
+                count,
+                (),
+            )
         self.source_classes = self.source_classes or self.class_names
 
     def predict(

@@ -12,14 +12,16 @@ from torch import Tensor, nn
 from stn._base.checks import check_name, check_number
 from stn._base.errors import InputError, some, unknown
 from stn._base.files import write_table
-from stn.data._samples import Sample, Samples, Size
 from stn.data.distortions._augmenting_warps import Flip
-from stn.data.distortions._base import Distortion, Layout, sides
+from stn.data.distortions._base import Distortion, sides
+from stn.data.points import numbered_headings, point_names, read_points
+from stn.data.preprocessing import Size
+from stn.data.samples import Sample, Samples
 from stn.geometry import Mapping, to_normalized, to_pixels
 from stn.geometry._numerics import constant, widen
 from stn.geometry.coordinates import vector
 from stn.tasks._figures import draw_examples
-from stn.tasks._points import file_frame, numbered_headings, point_names, read_points
+from stn.tasks._frames import check_near, file_frame, frame_of, sides_of, units_of
 from stn.tasks.base import Results, Task, require_outputs
 
 _STEP = 0.1  # of the differences that give a mapping's slope at the centre
@@ -40,13 +42,15 @@ class Keypoints(Task):
             it is the diagonal of the box round the true points.
         threshold: the normalised error up to which a point counts as `within`.
         frame: whether the pixels are those "stored" in a file, or those of the "upright" picture
-            that its EXIF tag makes of them.
+            that its EXIF tag makes of them. By default it is the one that the points fit.
+        units: "pixels", or "shares" of the picture's sides. By default the points' size tells.
+        missing: a point whose x and y are both one of these is missing; by default 0 and -1.
     """
 
     headline = "normalized_error"
     output_name = "points"
     all_columns = True
-    stored = ("columns", "mean_shape", "spread")
+    stored = ("columns", "mean_shape", "spread", "frame", "units", "missing")
     columns: Sequence[str] = ()
     mean_shape: Sequence[float] = ()  # x, y, x, y...
     spread = 0.25
@@ -57,22 +61,31 @@ class Keypoints(Task):
         pairs: Sequence[Sequence[int | str]] | None = None,
         reference: Sequence[int | str] | None = None,
         threshold: float = 0.05,
-        frame: str = "stored",
+        frame: str | None = None,
+        units: str | None = None,
+        missing: Sequence[float] | None = None,
     ) -> None:
-        check_name("frame", frame, ("stored", "upright"))
+        check_name("frame", frame or "stored", ("stored", "upright"))
+        check_name("units", units or "pixels", ("pixels", "shares"))
+        self.frame, self.units = frame, units
+        self.missing = [0.0, -1.0] if missing is None else list(map(float, missing))
         for pair in [*(pairs or ()), *([] if reference is None else [reference])]:
             if isinstance(pair, str) or not isinstance(pair, Sequence) or len(pair) != 2:
                 raise ValueError(f"pairs must be [[a, b], ...] and reference [a, b], got {pair!r}")
-        self._pairs, self._reference, self._upright = pairs, reference, frame == "upright"
+        self._pairs, self._reference = pairs, reference
         self._threshold = check_number("threshold", threshold, positive=True)
 
     def read_all(self, samples: Samples) -> Tensor:
         if len(samples.input_size) != 2:
             raise InputError(f"task=keypoints takes pictures, but {samples.source} holds volumes")
-        pixels, self.columns = read_points(samples, self.columns)
+        given, self.columns = read_points(samples, self.columns, self.missing)
         self.output_size = len(self.columns)
         self._twins()
-        frames = torch.stack([file_frame(sample, self._upright) for sample in samples])
+        self.units = self.units or units_of(given, samples)
+        self.frame = self.frame or frame_of(given, samples, self.units)
+        pixels = given * sides_of(samples, self.frame) - 0.5 if self.units == "shares" else given
+        check_near(pixels, self.columns, samples)
+        frames = torch.stack([file_frame(sample, self.frame) for sample in samples])
         linear, shift = frames[..., :2], frames[:, None, :, 2]
         points = (pixels - shift).nan_to_num() @ linear.inverse().mT
         units = linear.norm(dim=1)[:, None].expand_as(points)
@@ -112,12 +125,12 @@ class Keypoints(Task):
         points = targets[train, :, :2].double()
         mean, names = points.nanmean(0), point_names(self.columns)
         if unseen := [name for name, x in zip(names, mean[:, 0], strict=True) if x.isnan()]:
-            raise InputError(f"no training sample has the points {some(unseen)}")
+            raise InputError(f"no training sample has the points {some(unseen)}; see task.missing")
         self.mean_shape = mean.flatten().tolist()
         self.spread = max(float((points - mean).square().nanmean().sqrt()), 0.05)
 
-    def accept(self, key: str, distortion: Distortion | None, source: Layout) -> None:
-        super().accept(key, distortion, source)
+    def check_distortion(self, key: str, distortion: Distortion | None) -> None:
+        super().check_distortion(key, distortion)
         if isinstance(distortion, Flip) and self._pairs is None and len(self.columns) > 2:
             raise InputError(
                 "a flip turns left points into right ones; list them, as in "
@@ -198,8 +211,15 @@ class Keypoints(Task):
     def predict(
         self, inputs: Tensor, outputs: Tensor, samples: Sequence[Sample], folder: Path
     ) -> Sequence[Sequence[Any]]:
-        frames = torch.stack([file_frame(sample, self._upright) for sample in samples])
+        frames = torch.stack([file_frame(sample, self.frame) for sample in samples])
         pixels = self.finish(outputs).cpu().double() @ frames[..., :2].mT + frames[:, None, :, 2]
+        if self.units == "shares":
+            return (
+                ((pixels + 0.5) / sides_of(samples, self.frame))
+                .flatten(1)
+                .round(decimals=6)
+                .tolist()
+            )
         return pixels.flatten(1).round(decimals=3).tolist()
 
     def details(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:

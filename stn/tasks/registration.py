@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from stn._base.errors import InputError
-from stn.data._samples import Sample, Samples
-from stn.data.distortions._base import Distortion, Layout
+from stn.data.distortions._base import Distortion
+from stn.data.samples import Sample, Samples
 from stn.tasks._labels import number_labels
 from stn.tasks.base import Task
 
@@ -27,7 +27,7 @@ class Registration(Task):
     def read_all(self, samples: Samples) -> Tensor:
         """Labels, if there are any, only keep the splits in proportion."""
         try:
-            labels, names = number_labels(samples)
+            labels, names = number_labels(samples, "keep")
         except InputError:
             labels, names = torch.zeros(len(samples), dtype=torch.int64), []
         self.class_names = self.source_classes = self.source_classes or names
@@ -36,7 +36,7 @@ class Registration(Task):
     def strata(self, targets: Tensor) -> Tensor:
         return targets
 
-    def accept(self, key: str, distortion: Distortion | None, source: Layout) -> None:
+    def check_distortion(self, key: str, distortion: Distortion | None) -> None:
         if key == "data.distortion" and distortion and distortion.task != "registration":
             raise self._unsuited(key, distortion.task)
 

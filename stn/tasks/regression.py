@@ -16,9 +16,8 @@ from torch import Tensor
 from stn._base.checks import check_name
 from stn._base.errors import InputError, some
 from stn._base.files import save_figure, write_table
-from stn.data._samples import Sample, Samples
+from stn.data.samples import Sample, Samples
 from stn.tasks._figures import families_for, legible
-from stn.tasks._numbers import read_numbers
 from stn.tasks.base import Results, Task, require_outputs
 
 log = logging.getLogger(__name__)
@@ -38,6 +37,7 @@ class Regression(Task):
     headline = "r2"
     maximize = True
     output_name = "values"
+    label_headings = ("target", "value")
     stored = ("columns", "offset", "scale")
     columns: Sequence[str] = ()
     offset: Sequence[float] = (0.0,)
@@ -55,16 +55,13 @@ class Regression(Task):
                 f"{samples.source} has no numbers to predict; give a CSV file and "
                 "data.target_columns, or labels beside the array"
             )
-        numbers = read_numbers(samples)
-        width, names = numbers.shape[1], list(samples.columns)
-        expected = self.columns or names
+        numbers = samples.values.named(self.columns, samples.source).numbers(samples.where)
+        width, expected = numbers.shape[1], self.columns or samples.columns
         if expected and len(expected) != width:
             raise InputError(
                 f"expected {len(expected)} numbers for each sample ({some(expected)}), "
                 f"but {samples.source} has {width}"
             )
-        if self.columns and sorted(names) == sorted(self.columns):
-            numbers = numbers[:, [names.index(name) for name in self.columns]]
         self.columns = list(expected or _numbered(width))
         self.output_size = width
         for row, column in np.argwhere(~np.isfinite(numbers))[:1]:

@@ -10,7 +10,7 @@ from stn.tasks.classification import Classification
 class Sequence(Classification):
     """Logits (N, steps, classes). `accuracy` counts labels, and `sequence_accuracy` samples."""
 
-    _made_for = "sequence"
+    _own_distortions = "sequence"
 
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         scores = super().scores(inputs, outputs, targets)

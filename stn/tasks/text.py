@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import logging
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from stn._base.checks import check_name
 from stn._base.errors import InputError
 from stn._base.files import write_table
-from stn.data._paths import tidy
-from stn.data._samples import Sample, Samples
-from stn.data.distortions._base import Distortion, Layout
+from stn.data.names import composed
+from stn.data.samples import Sample, Samples
 from stn.tasks._figures import draw_examples, families_for
 from stn.tasks.base import Results, Task, require_outputs
 
 log = logging.getLogger(__name__)
 
+_KINDS = {"R": "R", "AL": "R", "L": "L", "EN": "N", "AN": "N", "CS": "S", "ES": "S"}
 _STEM = r"([^/]*?)(?:\.[^./]*)?$"
 
 
@@ -37,45 +38,59 @@ class Text(Task):
             brackets capture, is the label. By default that is a CSV file's cell, or else the
             file's name without its suffix.
         alphabet: the characters, for plain loaders. By default those of the training labels.
+        direction: "ltr" or "rtl", the way that lines are read; by default that of most characters.
+            Labels and predictions are in reading order, and the model's steps run left to right.
+            With "visual", labels are taken to run left to right too.
     """
 
     headline = "word_accuracy"
     maximize = True
     output_name = "logits"
     columns = ("text", "confidence")
-    stored = ("alphabet",)
+    label_headings = ("text", "transcription")
+    stored = ("alphabet", "direction")
+    _own_distortions = "text"
 
-    def __init__(self, *, pattern: str | None = None, alphabet: str | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        pattern: str | None = None,
+        alphabet: str | None = None,
+        direction: str | None = None,
+    ) -> None:
+        if direction is not None:
+            check_name("direction", direction, ("ltr", "rtl", "visual"))
+        self.direction = direction or (_direction_of(alphabet) if alphabet else None)
         try:
             self._pattern = None if pattern is None else re.compile(pattern)
         except re.error as error:
             raise ValueError(f"pattern is not a regular expression: {error}") from error
-        self.alphabet = sorted(set(tidy(alphabet or "")))
+        self.alphabet = sorted(set(composed(alphabet or "")))
         self.output_size = 1 + len(self.alphabet)
         self._longest = 0, ""  # the steps that it needs, and which label that is
 
     def read_all(self, samples: Samples) -> Tensor:
         labels = [self._label(samples, index) for index in range(len(samples))]
-        targets = _codes(labels)
+        self.direction = self.direction or _direction_of("".join(labels))
+        targets = self.encode(labels)
         need, index = _steps_needed(targets).max(0)
         which = f"{samples.where(int(index))}: the label {labels[index]!r}"
         self._longest = max(self._longest, (int(need), which))
         return targets
 
     def _label(self, samples: Samples, index: int) -> str:
-        value, where = samples.values[index], samples.where(index)
-        if self._pattern or value is None or samples.origin == "folder":
+        where = samples.where(index)
+        try:
+            value = None if self._pattern else samples.values.text(index)
+        except ValueError as error:
+            raise InputError(f"{where}: {error}") from error
+        if value is None:
             if samples.names is None:
                 raise InputError(f"{samples.source} has no labels, and no file names to read")
-            if not (match := re.search(self._pattern or _STEM, tidy(samples.name(index)))):
+            if not (match := re.search(self._pattern or _STEM, composed(samples.name(index)))):
                 raise InputError(f"{where}: task.pattern doesn't match {samples.name(index)}")
             value = match[min(match.re.groups, 1)] or ""
-        if not isinstance(value, str):
-            items = np.asarray(value).ravel().tolist()
-            if len(items) != 1 or not isinstance(items[0], str | bytes | int):
-                raise InputError(f"{where}: expected one text as the label, got {items[:4]}")
-            value = items[0].decode(errors="replace") if isinstance(items[0], bytes) else items[0]
-        if not (label := _plain(str(value))):
+        if not (label := _plain(value)):
             raise InputError(f"{where}: the label is empty")
         return label
 
@@ -89,13 +104,13 @@ class Text(Task):
         self.output_size = 1 + len(self.alphabet)
 
     def encode(self, targets: Tensor | Sequence[str]) -> Tensor:
-        return targets if isinstance(targets, Tensor) else _codes(list(map(_plain, targets)))
+        if isinstance(targets, Tensor):
+            return targets
+        return _codes([_reordered(_plain(label), self.direction) for label in targets])
 
-    def accept(self, key: str, distortion: Distortion | None, source: Layout) -> None:
-        if distortion is None or distortion.task != "text" or key != "data.distortion":
-            return super().accept(key, distortion, source)
-        need = distortion.sources * (self._longest[0] + 1) - 1
-        self._longest = need, "the longest string of data.distortion"
+    def _text(self, codes: Tensor) -> str:
+        drawn = "".join(chr(code) for code in codes.tolist() if code >= 0)
+        return _reordered(drawn, self.direction)
 
     def check(self, outputs: Any, targets: Tensor) -> None:
         if not (isinstance(outputs, Tensor) and outputs.dim() == 3):
@@ -124,17 +139,18 @@ class Text(Task):
                 f"more; it has {len(self.alphabet)}, and the model {outputs.shape[2]}"
             )
         need, index = _steps_needed(targets).max(0)
-        _require_steps(int(need), f"the label {_text(targets[index])!r}", outputs.shape[1])
+        _require_steps(int(need), f"the label {self._text(targets[index])!r}", outputs.shape[1])
         return (self._losses(outputs, targets).sum() / (targets >= 0).sum()).to(outputs.device)
 
     def decode(self, outputs: Tensor) -> list[str]:
         """The likeliest class at each step, less repeats and then blanks."""
         rows = (row.unique_consecutive().tolist() for row in outputs.argmax(2).cpu())
-        return ["".join(self.alphabet[i - 1] for i in row if i) for row in rows]
+        drawn = ("".join(self.alphabet[i - 1] for i in row if i) for row in rows)
+        return [_reordered(text, self.direction) for text in drawn]
 
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         targets = targets.cpu()
-        pairs = zip(map(_text, targets), self.decode(outputs), strict=True)
+        pairs = zip(map(self._text, targets), self.decode(outputs), strict=True)
         edits = torch.tensor([_edit_distance(*pair) for pair in pairs])
         # A label that the model can't write is an error, but has no finite loss.
         writable = ~self._unseen(targets) & (_steps_needed(targets) <= outputs.shape[1])
@@ -159,7 +175,11 @@ class Text(Task):
     ) -> Sequence[Sequence[Any]]:
         """The confidence is the string's probability, over all the ways to align it."""
         texts = self.decode(outputs)
-        chances = (-self._losses(outputs, _codes(texts))).exp().tolist()
+        chances = (
+            (-self._losses(outputs, _codes([_reordered(t, self.direction) for t in texts])))
+            .exp()
+            .tolist()
+        )
         return [(text, round(chance, 6)) for text, chance in zip(texts, chances, strict=True)]
 
     def details(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
@@ -171,7 +191,11 @@ class Text(Task):
 
     def report(self, results: Results, folder: Path) -> dict[str, Any]:
         rows = [
-            [results.names[at], _text(target), *self.predict(input, output[None], (), folder)[0]]
+            [
+                results.names[at],
+                self._text(target),
+                *self.predict(input, output[None], (), folder)[0],
+            ]
             for at, input, output, target in results.worst
         ]
         write_table(folder / "mistakes.csv", [["sample", "true", *self.columns], *rows])
@@ -185,7 +209,7 @@ class Text(Task):
 
 def _plain(label: str) -> str:
     """Without differences that no picture shows, such as between kinds of space."""
-    return re.sub(r"\s", " ", tidy(label))
+    return re.sub(r"\s", " ", composed(label))
 
 
 def _codes(labels: Sequence[str]) -> Tensor:
@@ -193,8 +217,30 @@ def _codes(labels: Sequence[str]) -> Tensor:
     return pad_sequence(rows, batch_first=True, padding_value=-1)
 
 
-def _text(codes: Tensor) -> str:
-    return "".join(chr(code) for code in codes.tolist() if code >= 0)
+def _kinds(text: str) -> str:
+    """For each character R or L, the way that it runs; N for a digit; S for what joins digits."""
+    return "".join(_KINDS.get(unicodedata.bidirectional(character), " ") for character in text)
+
+
+def _direction_of(text: str) -> str:
+    kinds = _kinds(text)
+    return "rtl" if kinds.count("R") > kinds.count("L") else "ltr"
+
+
+def _reordered(text: str, direction: str | None) -> str:
+    """From reading order to left to right, or back. Numbers and Latin words keep their order."""
+    if direction not in ("ltr", "rtl") or (direction == "ltr" and "R" not in _kinds(text)):
+        return text
+    if direction == "rtl":
+        parts = re.finditer(r"[LN](S?[LN]|(?<=L)[S ]+L)*|.", _kinds(text))
+        return "".join(reversed([text[part.start() : part.end()] for part in parts]))
+    for run in re.finditer(r"R([RNS ]*R)?", _kinds(text)):
+        text = (
+            text[: run.start()]
+            + _reordered(text[run.start() : run.end()], "rtl")
+            + text[run.end() :]
+        )
+    return text
 
 
 def _steps_needed(targets: Tensor) -> Tensor:

@@ -7,19 +7,19 @@ import torch.nn.functional as F
 import stn
 from stn.backends import call_path, report
 from stn.data import distortions
-from stn.data._formats.mnist import open_sample
 from tests.cuda.workloads import deterministic
+from tests.pictures import opened
 
 
 def losses(device, steps, **autocast):
-    digits, rts = open_sample(), distortions.create("rts", degrees=15, shift=2)
+    digits, rts = opened(name="mnist_sample"), distortions.create("rts", degrees=15, shift=2)
     generator = torch.manual_seed(0)
     model = stn.models.create("st_fcn", in_channels=1, image_size=28, num_classes=10).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
     for batch in torch.arange(32 * steps).split(32):
         images, labels = (
             digits.images[batch].to(device) / 255,
-            torch.from_numpy(digits.samples.values)[batch].to(device),
+            torch.from_numpy(digits.parts[0].samples.values.items)[batch].to(device),
         )
         with torch.autocast(device.type, **autocast):
             inputs, targets = rts(images, labels, generator)

@@ -8,22 +8,18 @@ import torch
 from PIL import Image, ImageOps
 
 import stn
-from stn.data import InputError
-from stn.data._formats import open_source
-from stn.data._preprocessing import Reading
+from stn import InputError
+from stn.data.preprocessing import Reading
 from stn.training import compose, predict
 from tests import runs
-from tests.pictures import clean_folder, drawing, idx_files, labels_of
+from tests.pictures import clean_folder, drawing, idx_files, images_of, labels_of, opened
 
+FORMAT_1 = Reading(pictures="bytes", strict=False, upright_emnist=False)
 VALUES = np.arange(0, 4000, 125, dtype=np.uint16).reshape(4, 8)
 
 
-def opened(root, reading=Reading.FRESH, **settings):
-    return open_source({"name": "files", "root": str(root), **settings}, reading)
-
-
 def pixels(collection):
-    return collection.images[torch.arange(len(collection.samples))].numpy()
+    return images_of(collection).numpy()
 
 
 def write_tiff(path, data, bits, photometric):
@@ -63,7 +59,7 @@ def test_12_bits_in_16_keep_every_level(tmp_path, cache_mb):
     window = pixels(opened(tmp_path, cache_mb=cache_mb, value_range=[1000, 3000]))[0, 0]
     np.testing.assert_allclose(window, ((VALUES - 1000.0) / 2000).clip(0, 1), atol=1e-6)
     assert pixels(opened(tmp_path, cache_mb=cache_mb, value_range=[0, 102]))[1].mean() == 0.5
-    old = opened(tmp_path, Reading.FORMAT_1, cache_mb=cache_mb, value_range=[0, 102])
+    old = opened(tmp_path, FORMAT_1, cache_mb=cache_mb, value_range=[0, 102])
     assert np.array_equal(pixels(old)[:, 0], [np.rint(VALUES / 257), np.full((4, 8), 51)])
 
 
@@ -97,6 +93,13 @@ def test_prediction_reads_deep_pictures_as_training_did(tmp_path):
     assert images.max() > 0.8 and [row[2] for row in rows] == pytest.approx(
         confidence.tolist(), abs=1e-5
     )
+    Image.fromarray(drawing(0, 0)[..., 0].astype(np.uint16) * 257).save(tmp_path / "bright.png")
+    with pytest.raises(InputError, match="black is 0 and white 1023"):
+        predict(
+            compose(
+                [f"checkpoint={tmp_path}/run", f"input={tmp_path}/bright.png"], command="predict"
+            )
+        )
 
 
 @pytest.fixture
@@ -141,7 +144,9 @@ def name(i):
 
 
 def test_an_empty_first_heading_and_all_columns_as_targets(table):
-    samples = table(",0,1,2", lambda i: f"{name(i)},{i},2,3", target_columns=["all"]).samples
+    samples = (
+        table(",0,1,2", lambda i: f"{name(i)},{i},2,3", target_columns=["all"]).parts[0].samples
+    )
     assert samples.columns == ["0", "1", "2"] and samples.values[5] == ("5", "2", "3")
 
 
@@ -155,7 +160,7 @@ def test_a_quote_left_open_is_named_with_its_line(table, remarks):
 
 def test_a_remark_may_have_several_lines(table):
     remark = '"first, second\nand more, as in a.png"'
-    assert len(table("path,label,remark", lambda i: f"{name(i)},a,{remark}").samples) == 6
+    assert len(table("path,label,remark", lambda i: f"{name(i)},a,{remark}")) == 6
 
 
 def test_numbered_classes_match_without_their_zeros(tmp_path):
@@ -176,8 +181,8 @@ def test_emnist_is_upright_except_for_the_first_releases_runs(tmp_path):
         "root": tmp_path,
         "options": {"split": "digits"},
     }
-    assert np.array_equal(pixels(open_source(config))[0, 0], stored[0].T)
-    assert np.array_equal(pixels(open_source(config, Reading.FORMAT_1))[0, 0], stored[0])
+    assert np.array_equal(pixels(opened(**config))[0, 0], stored[0].T)
+    assert np.array_equal(pixels(opened(reading=FORMAT_1, **config))[0, 0], stored[0])
 
 
 def test_prediction_on_one_packed_array_and_on_the_longest_names(tmp_path):
@@ -199,5 +204,5 @@ def test_of_several_folders_with_the_pictures_a_table_takes_its_namesake(tmp_pat
         Image.new("L", (4, 4), level).save(tmp_path / name / "a.png")
         (tmp_path / f"{name}_labels.csv").write_text("path,label\na.png,cat")
     for name, level in (("test", 50), ("training", 200)):
-        read = open_source({"name": "files", "root": str(tmp_path / f"{name}_labels.csv")})
+        read = opened(tmp_path / f"{name}_labels.csv")
         assert read.images.unique().tolist() == [level]

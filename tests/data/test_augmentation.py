@@ -6,8 +6,8 @@ import pytest
 import torch
 from scipy import ndimage
 
-from stn.data import InputError
-from stn.data._augmentation import AUGMENTATIONS, Augmentation
+from stn import InputError
+from stn.data.augmentation import AUGMENTATIONS, Augmentation
 from stn.data.distortions._tape import Tape
 from stn.training._loop.capture import Audit
 

@@ -1,26 +1,23 @@
 """Splits and batch plans, over seeded random sizes."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
-from stn.data import InputError
-from stn.data._batches import evaluation_plans, training_plans
-from stn.data._collection import Collection
-from stn.data._formats import open_files
-from stn.data._preprocessing import Preprocessing
-from stn.data._reader import Reader
-from stn.data._samples import Samples
-from stn.data._splits import make_splits
-from tests.pictures import clean_folder
+from stn import InputError
+from stn.data.batches import evaluation_plans, training_plans
+from stn.data.loading import BatchLoader
+from stn.data.spec import DataSpec
+from stn.data.splits.cut import make_splits
+from tests.pictures import clean_folder, opened
 
 
 def split(counts, seed=0, val_size=0.2, test_size=0.1, limit=None):
     labels = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
-    collection = Collection(labels, Samples("array", "set", labels, [], (), None), Preprocessing())
-    return labels, make_splits(
-        collection, labels, val_size=val_size, test_size=test_size, seed=seed, limit=limit
-    )
+    spec = DataSpec(val_size=val_size, test_size=test_size, split_seed=seed, limit=limit)
+    return labels, make_splits(SimpleNamespace(splits={}), labels, spec)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -88,8 +85,8 @@ def test_evaluation_blocks_are_the_same_for_any_number_of_processes(world):
 
 
 def test_a_file_lost_while_streaming_is_named_in_one_line(tmp_path):
-    collection = open_files(str(clean_folder(tmp_path, 2)), cache_mb=0)
+    collection = opened(clean_folder(tmp_path, 2), cache_mb=0)
     (tmp_path / "stripe/00001.png").unlink()
     plans = evaluation_plans(torch.arange(6), split="test", block=2, sources=1)
     with pytest.raises(InputError, match=r"^\S+00001\.png: no such file$"):
-        list(Reader(collection, torch.zeros(6), None, workers=1).batches(plans))
+        list(BatchLoader(collection, torch.zeros(6), None, workers=1).batches(plans))

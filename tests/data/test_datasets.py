@@ -6,10 +6,21 @@ import scipy.io
 import torch
 import torchvision
 
-from stn.data import InputError
-from stn.data._formats.datasets import TORCHVISION_SETS, collect_datasets, open_torchvision
-from stn.data._preprocessing import Preprocessing
-from tests.pictures import clean_folder, idx_files, idx_folder, labels_of
+from stn import InputError
+from stn.data.sources.datasets import TORCHVISION_SETS
+from tests.pictures import clean_folder, idx_files, idx_folder, images_of, labels_of, opened
+
+
+def open_torchvision(name, root, **settings):
+    return opened(root, name="torchvision", dataset=name, **settings)
+
+
+def given(data):
+    return data
+
+
+def open_own(data, **settings):
+    return opened(name=f"{__name__}.given", options={"data": data}, **settings)
 
 
 @pytest.mark.parametrize("name", TORCHVISION_SETS)
@@ -23,7 +34,7 @@ def test_each_listed_set_takes_the_arguments_that_select_its_splits(name):
 def test_a_set_with_a_train_flag(tmp_path, cache_mb):
     idx_folder(tmp_path / "KMNIST/raw")
     collection = open_torchvision("kmnist", str(tmp_path), cache_mb=cache_mb)
-    test = collection.images[collection.splits["test"]]
+    test = images_of(collection, collection.splits["test"])
     assert test.numpy().tobytes() == idx_files()["t10k-images-idx3-ubyte"][16:]
     assert labels_of(collection)[1][:3] == ["o", "ki", "su"]
 
@@ -56,11 +67,17 @@ def test_missing_and_misspelt_sets(tmp_path):
     ("dataset", "message"),
     [
         ([(torch.full((1, 4, 4), -1.0), 0)], r"floats in \[0, 1\]"),
-        ([(torch.zeros(1, 4, 4), 0), (torch.zeros(1, 4, 5), 1)], "sample 1 .* data.image_size"),
+        ([(torch.zeros(1, 4, 4), 0), (torch.zeros(1, 4, 5), 1)], "data.image_size.*sample #1"),
         ([torch.zeros(1, 4, 4)], r"expected \(image, label\)"),
         ({"trian": [(torch.zeros(4, 4), 0)]}, "did you mean 'train'"),
     ],
 )
 def test_an_unsuitable_data_set_is_refused(dataset, message):
     with pytest.raises(InputError, match=message):
-        collect_datasets("own", dataset, Preprocessing(), 1)
+        open_own(dataset)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)], ids=["torch", "OpenCV"])
+def test_channels_may_come_first_or_last(order):
+    pixels = np.random.RandomState(0).randint(0, 256, (2, 3, 8, 10), np.uint8)
+    assert np.array_equal(images_of(open_own([(x, 0) for x in pixels.transpose(order)])), pixels)

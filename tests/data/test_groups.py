@@ -1,10 +1,11 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
-from stn.data._batches import balanced
-from stn.data._groups import choose_groups, match_groups
-from stn.data._traces import Traces, share_of_copies, thumbnails_of
+from stn.data.batches import balanced
+from stn.data.splits.groups import choose_groups, named_groups
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -30,7 +31,8 @@ def test_each_class_keeps_a_training_group():
 
 def test_brackets_name_the_group():
     names = ["cat/p1_left.png", "dog/p1_right.png", "dog/p2_left.png", "dog/other.png"]
-    assert match_groups(r"/(p\d)_", names) == [("p1",), ("p1",), ("p2",), None]
+    samples = SimpleNamespace(names=names, groups=None)
+    assert named_groups([samples], r"/(p\d)_", needed=True).tolist() == [0, 0, 1, -1]
 
 
 @pytest.mark.parametrize("power", [0.0, 0.5])
@@ -42,19 +44,3 @@ def test_balance_draws_classes_by_a_power_of_their_size(power):
     repeats = drawn.bincount(minlength=126)
     assert all(repeats[classes == c].max() - repeats[classes == c].min() <= 1 for c in range(3))
     assert not torch.equal(drawn, balanced(torch.arange(126), classes, power, seed=0, epoch=1))
-
-
-@pytest.mark.parametrize("shape", [(3, 20, 24), (1, 8, 10, 12)])
-@pytest.mark.parametrize("count", [500, pytest.param(100_000, marks=pytest.mark.slow)])
-def test_near_copies_are_counted_among_samples_that_share_a_background(shape, count):
-    torch.manual_seed(0)
-    background, rows = 8 * torch.rand(shape), []
-    for _ in range(count // 500):
-        images = background + torch.rand(500, *shape)
-        rows += thumbnails_of(images)
-    held_out = torch.cat(
-        [0.7 * images[:30] + 0.02 * torch.rand(30, *shape), background + torch.rand(70, *shape)]
-    )
-    thumbnails = Traces.unpacked([], rows + thumbnails_of(held_out)).thumbnails
-    share = share_of_copies(thumbnails, count + torch.arange(100), torch.arange(count))
-    assert share == pytest.approx(0.3)

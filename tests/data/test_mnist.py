@@ -8,14 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stn.data import InputError
-from stn.data._formats.mnist import FASHION_MNIST, FILES, MNIST, open_sample
-from tests.pictures import idx_files, idx_folder, labels_of
+from stn import InputError
+from stn.data.collect import Scan, collect
+from stn.data.sources.mnist import FASHION_MNIST, FILES, MNIST
+from stn.data.spec import DataSpec, Request
+from tests.pictures import idx_files, idx_folder, labels_of, opened
 
 CONTENT = idx_files()
 SMALL = dataclasses.replace(
     MNIST, sha256=tuple(hashlib.sha256(CONTENT[n]).hexdigest() for n in FILES)
 )
+
+
+def read(idx_set, root, download=True, **settings):
+    spec = DataSpec(root=root, download=download, **settings)
+    return collect(idx_set.list_samples(Request(spec)), {}, spec.preprocessing, Scan())
 
 
 def holds_content(collection):
@@ -56,35 +63,35 @@ def mirror(monkeypatch):
 
 
 def test_the_sample_is_the_start_of_mnist_and_says_so():
-    sample = open_sample()
+    sample = opened(name="mnist_sample")
     assert sample.images.shape == (12000, 1, 28, 28)
     assert labels_of(sample)[0][sample.splits["train"]][:8].tolist() == [5, 0, 4, 1, 9, 2, 1, 3]
     assert labels_of(sample)[0][sample.splits["test"]][:8].tolist() == [7, 2, 1, 0, 4, 1, 4, 9]
-    assert "sample" in sample.description
+    assert "sample" in sample.source
 
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("place", [".", "MNIST/raw"])
 def test_reads_files_packed_or_not_in_either_layout(tmp_path, packed, place):
     idx_folder(tmp_path / place, packed)
-    collection = SMALL.open(str(tmp_path))
+    collection = read(SMALL, str(tmp_path))
     assert holds_content(collection)
     assert [len(collection.splits[split]) for split in ("train", "test")] == [30, 10]
 
 
 def test_other_files_are_not_passed_off_as_mnist(tmp_path):
-    assert "not the full MNIST" in MNIST.open(str(idx_folder(tmp_path))).description
+    assert "not the full MNIST" in read(MNIST, str(idx_folder(tmp_path))).source
 
 
 def test_fashion_mnist_has_its_class_names(tmp_path):
     idx_folder(tmp_path / "FashionMNIST/raw")
-    assert labels_of(FASHION_MNIST.open(str(tmp_path)))[1][9] == "Ankle boot"
+    assert labels_of(read(FASHION_MNIST, str(tmp_path)))[1][9] == "Ankle boot"
 
 
 def test_downloads_once_from_the_first_mirror_that_works(tmp_path, mirror):
     mirrors = [mirror(manner) for manner in ("missing", "cut", "wrong", "good")]
-    assert holds_content(SMALL.open(str(tmp_path), mirrors=mirrors))
-    assert holds_content(SMALL.open(str(tmp_path), download=False))
+    assert holds_content(read(SMALL, str(tmp_path), mirrors=mirrors))
+    assert holds_content(read(SMALL, str(tmp_path), download=False))
 
 
 @pytest.mark.parametrize(
@@ -92,8 +99,11 @@ def test_downloads_once_from_the_first_mirror_that_works(tmp_path, mirror):
 )
 def test_a_failed_download_says_what_to_put_where(tmp_path, mirror, manner, cause):
     with pytest.raises(InputError, match=cause) as error:
-        SMALL.open(
-            str(tmp_path), mirrors=[mirror(manner)], timeout=0.2 if manner == "silent" else 20
+        read(
+            SMALL,
+            str(tmp_path),
+            mirrors=[mirror(manner)],
+            timeout=0.2 if manner == "silent" else 20,
         )
     assert all(str(part) in str(error.value) for part in (*FILES, tmp_path))
     assert not list(tmp_path.iterdir())
@@ -101,7 +111,7 @@ def test_a_failed_download_says_what_to_put_where(tmp_path, mirror, manner, caus
 
 def test_downloads_at_the_same_time_do_not_collide(tmp_path, mirror):
     with ThreadPoolExecutor(4) as pool:
-        jobs = [pool.submit(SMALL.open, str(tmp_path), mirrors=[mirror("good")]) for _ in range(4)]
+        jobs = [pool.submit(read, SMALL, str(tmp_path), mirrors=[mirror("good")]) for _ in range(4)]
     assert all(holds_content(job.result()) for job in jobs)
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted(f"{n}.gz" for n in FILES)
 
@@ -110,27 +120,27 @@ def test_a_truncated_file_gives_way_to_a_whole_copy(tmp_path, mirror):
     idx_folder(tmp_path)
     (tmp_path / FILES[0]).write_bytes(CONTENT[FILES[0]][:1000])
     with pytest.raises(InputError, match="is damaged"):
-        SMALL.open(str(tmp_path), download=False)
-    assert holds_content(SMALL.open(str(tmp_path), mirrors=[mirror("good")]))
-    assert holds_content(SMALL.open(str(tmp_path), download=False))
+        read(SMALL, str(tmp_path), download=False)
+    assert holds_content(read(SMALL, str(tmp_path), mirrors=[mirror("good")]))
+    assert holds_content(read(SMALL, str(tmp_path), download=False))
 
 
 def test_a_download_is_never_mixed_with_other_data(tmp_path, mirror):
     idx_folder(tmp_path, train=20)
     (tmp_path / FILES[2]).unlink()
     with pytest.raises(InputError, match="not the published ones"):
-        SMALL.open(str(tmp_path), mirrors=[mirror("good")])
+        read(SMALL, str(tmp_path), mirrors=[mirror("good")])
 
 
 def test_a_header_that_lies_is_refused(tmp_path):
     idx_folder(tmp_path)
     (tmp_path / FILES[0]).write_bytes(struct.pack(">4I", 0x803, 2**31, 28, 28))
     with pytest.raises(InputError, match="the limit is"):
-        SMALL.open(str(tmp_path), download=False)
+        read(SMALL, str(tmp_path), download=False)
 
 
 def test_images_and_labels_must_belong_together(tmp_path):
     idx_folder(tmp_path)
     (tmp_path / FILES[1]).write_bytes(idx_files(train=29)[FILES[1]])
     with pytest.raises(InputError, match="don't belong together"):
-        SMALL.open(str(tmp_path))
+        read(SMALL, str(tmp_path))

@@ -6,17 +6,18 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from stn.data import InputError
-from stn.data._pictures import read_picture
-from stn.data._preprocessing import Preprocessing
-from tests.pictures import drawing, save_turned
+from stn import InputError
+from stn.data.preprocessing import Preprocessing
+from stn.data.readers import decode
+from tests.pictures import drawing, opened, save_turned
 
 COLOUR = drawing(0, 0, (12, 18))
 GREY = COLOUR[..., 0]
 
 
 def read(path, channels=3, size=None, resize="stretch"):
-    return read_picture(path, Preprocessing(channels, size, resize)).permute(1, 2, 0).numpy()
+    target = Preprocessing(channels, size, resize)
+    return decode(str(path), target).tensor(target)[0].permute(1, 2, 0).numpy()
 
 
 @pytest.mark.parametrize(
@@ -111,3 +112,36 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, content, cause):
     (tmp_path / "bad.png").write_bytes(content)
     with pytest.raises(InputError, match=rf"bad\.png: .*{cause}"):
         read(tmp_path / "bad.png")
+
+
+def test_white_strokes_on_transparency_lie_on_black(tmp_path):
+    Image.fromarray(np.stack([np.full_like(GREY, 255), GREY], 2)).save(tmp_path / "a.png")
+    assert np.array_equal(read(tmp_path / "a.png", 1)[..., 0], GREY)
+
+
+def test_a_tiff_of_several_pages_is_refused_but_a_preview_is_no_page(tmp_path):
+    page, path = Image.fromarray(COLOUR), tmp_path / "a.tif"
+    page.save(path, save_all=True, append_images=[page.resize((6, 4))])
+    assert np.array_equal(read(path), COLOUR)
+    page.save(path, save_all=True, append_images=[page])
+    with pytest.raises(InputError, match="several pages"):
+        read(path)
+
+
+def write_colour_of_16_bits(path, values):
+    def chunk(content):
+        return (
+            struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+        )
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", *values.shape[1::-1], 16, 2, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    path.write_bytes(encoded("PNG")[:8] + b"".join(map(chunk, [header, b"IDAT" + rows, b"IEND"])))
+
+
+def test_colour_whose_top_bits_are_empty_is_refused(tmp_path):
+    write_colour_of_16_bits(tmp_path / "a.png", COLOUR.astype(int) * 257)
+    assert np.array_equal(opened(tmp_path).images[0].permute(1, 2, 0), COLOUR)
+    write_colour_of_16_bits(tmp_path / "a.png", COLOUR.astype(int) * 4)
+    with pytest.raises(InputError, match="only the top 8 bits"):
+        opened(tmp_path)

@@ -2,11 +2,11 @@ import unicodedata
 
 import pytest
 
-from stn.data import InputError
-from stn.data._formats.options import FileOptions
-from stn.data._formats.table import list_table
-from stn.data._samples import Samples
+from stn import InputError
+from stn.data.sources.table import list_samples
+from stn.data.spec import DataSpec, Request
 from stn.tasks._labels import number_labels
+from tests.pictures import opened
 
 EXPECTED = [("img/a b.png", "café"), ("img/é.jpg", "3")]
 
@@ -17,13 +17,12 @@ def listed(tmp_path):
     for name, _ in EXPECTED:
         (tmp_path / name).touch()
 
-    def listed(text, encoding="utf-8", path=None, label=None):
+    def listed(text, encoding="utf-8", path=None, label=None, told=None):
         (tmp_path / "list.csv").write_bytes(text.encode(encoding))
-        options = FileOptions(path_column=path, label_column=label)
-        entries, _ = list_table(tmp_path / "list.csv", options)
-        values, lines = [entry.value for entry in entries], [entry.line for entry in entries]
-        labels, names = number_labels(Samples("table", "list", values, [], (), None, lines=lines))
-        paths = [entry.path.removeprefix(f"{tmp_path}/") for entry in entries]
+        spec = DataSpec(path_column=path, label_column=label, encoding=told)
+        samples = list_samples(tmp_path / "list.csv", Request(spec))
+        labels, names = number_labels(samples, None)
+        paths = [path.removeprefix(f"{tmp_path}/") for path in samples.store.paths]
         return [(path, names[label]) for path, label in zip(paths, labels, strict=True)]
 
     return listed
@@ -34,7 +33,8 @@ def listed(tmp_path):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_encodings_separators_and_line_ends(listed, encoding, separator, newline):
     text = newline.join(separator.join(row) for row in [("path", "label"), *EXPECTED])
-    assert listed(text, encoding) == EXPECTED
+    told = encoding if encoding in ("utf-16-le", "cp1252") else None
+    assert listed(text, encoding, told=told) == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -64,10 +64,8 @@ def test_the_apostrophe_that_guards_a_formula_is_dropped(listed):
 
 def test_a_split_column_is_used(tmp_path):
     (tmp_path / "list.csv").write_text("path,label,Split\na.png,x,Training\nb.png,x,valid\n")
-    assert [e.split for e in list_table(tmp_path / "list.csv", FileOptions())[0]] == [
-        "train",
-        "val",
-    ]
+    splits = list_samples(tmp_path / "list.csv", Request(DataSpec())).splits
+    assert {split: own.tolist() for split, own in splits.items()} == {"train": [0], "val": [1]}
 
 
 @pytest.mark.parametrize(
@@ -82,10 +80,77 @@ def test_a_split_column_is_used(tmp_path):
         ("path,label\na.png,x\na.png,y\n", "line 3: a.png has another label .* line 2"),
         ("path,label,split\na.png,x,tset\n", "did you mean 'test'"),
         ("path,breed,age\na.png,x,1\n", "label_column .* breed, age"),
-        ("path,label,Label\na.png,x,y\n", "more than one column"),
+        ("path,label,Label\na.png,x,y\n", "label_column .* label, Label"),
         ("PK\x03\x04", "workbook"),
     ],
 )
 def test_what_is_unclear_is_refused(listed, text, message):
     with pytest.raises(InputError, match=message):
         listed(text)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "label"),
+    [
+        ("gbk", "京"),
+        ("shift_jis", "東京"),
+        ("euc_kr", "서울"),
+        ("cp1251", "кот"),
+        ("cp1250", "żółw"),
+    ],
+)
+def test_a_code_page_is_never_guessed(listed, encoding, label):
+    text = f"path,label\na.png,x\nb.png,{label}\n"
+    with pytest.raises(InputError, match=r"line 3 is not utf-8.* data\.encoding"):
+        listed(text, encoding)
+    assert listed(text, encoding, told=encoding)[1][1] == label
+    assert listed(text, "utf-16", told=encoding)[1][1] == label
+
+
+def test_a_quotation_is_kept_or_named(listed):
+    with pytest.raises(InputError, match="line 2: a quote opens"):
+        listed('path\tlabel\na.png\t"Yes," he said\n')
+    assert listed('path\tlabel\na.png\t"""Yes,"" he said"\n') == [("a.png", '"Yes," he said')]
+    assert listed('path\tlabel\na.png\the said "yes"\n') == [("a.png", 'he said "yes"')]
+
+
+@pytest.mark.parametrize(
+    ("heading", "own", "chosen"),
+    [
+        ("text,category", ["text"], "text"),
+        ("label,text", ["text"], "text"),
+        ("text,category", [], "category"),
+        ("class id,class name", [], "class name"),
+        ("class,category", [], None),
+        ("text,transcription", ["text", "transcription"], None),
+    ],
+)
+def test_the_tasks_own_heading_wins_and_a_tie_is_refused(tmp_path, heading, own, chosen):
+    (file := tmp_path / "list.csv").write_text(f"path,{heading}\na.png,x,y")
+    request = Request(DataSpec(), label_headings=own)
+    if chosen:
+        assert list_samples(file, request).columns == [chosen]
+    else:
+        with pytest.raises(InputError, match=r"set data\.label_column"):
+            list_samples(file, request)
+
+
+@pytest.mark.parametrize(("twin", "other"), [("Robin", "robin"), ("07", "7")])
+def test_labels_that_differ_only_in_spelling_are_not_guessed(tmp_path, twin, other):
+    rows = [f"{i}.png,{label}" for i, label in enumerate([twin, other, other, "a", "A"])]
+    (file := tmp_path / "list.csv").write_text("\n".join(rows))
+    samples = list_samples(file, Request(DataSpec()))
+    with pytest.raises(InputError, match=rf": {other}/{twin}; set task\.spellings"):
+        number_labels(samples, None)
+    assert len(number_labels(samples, "keep")[1]) == 4
+    labels, names = number_labels(samples, "merge")
+    assert [names[label] for label in labels] == [other] * 3 + ["a", "A"]
+
+
+@pytest.mark.parametrize("head", [b"a.png" + bytes(95), b"\x89HDF\r\n\x1a\n" + bytes(8), b"a,b"])
+def test_a_huge_file_is_refused_unread(tmp_path, head):
+    with open(tmp_path / "set.tar", "wb") as file:
+        file.write(head + b"1")
+        file.truncate(2**33)
+    with pytest.raises(InputError, match=r"set\.tar is not text, or is over the limit"):
+        opened(tmp_path / "set.tar")

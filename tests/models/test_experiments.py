@@ -39,4 +39,6 @@ def test_distortion_of_a_torchvision_colour_set(name, tmp_path, monkeypatch):
     inputs, targets = data.preview(1)
     assert list(inputs.shape) == [1, *data.input_shape]
     assert inputs.shape[1] == (6 if name in ("addition", "pair", "volume_pair") else 3)
-    assert targets.max() <= ord("2") if name == "text" else targets.max() < len(data.class_names)
+    assert (
+        targets.max() <= ord("2") if name == "text" else targets.max() < len(data.task.class_names)
+    )

@@ -10,6 +10,7 @@ import stn
 from stn.tasks import Keypoints, Sample
 from stn.training import DataModule, compose
 from tests.pages import CORNERS, page, run_walk_through
+from tests.pictures import save_turned
 from tests.runs import rows
 
 HEADING = "path,left_x,left_y,right_x,right_y"
@@ -35,7 +36,9 @@ def write_dots(root, count=8, heading=HEADING):
 
 def module(root, *overrides, **options):
     source = ["data=csv", f"data.root={root}/dots.csv", "data.image_size=[56,64]"]
-    return DataModule(compose([*source, *overrides])["data"], task=Keypoints(**options))
+    return DataModule(
+        compose([*source, *overrides])["data"], task=Keypoints(**{"frame": "stored", **options})
+    )
 
 
 def dots_of(inputs):
@@ -74,7 +77,7 @@ def test_a_mirror_swaps_the_paired_points(tmp_path):
 def test_answers_and_errors_are_in_each_files_own_pixels(tmp_path, resize):
     truths = write_dots(tmp_path)
     data = module(tmp_path, f"data.resize={resize}", reference=["left", "right"], threshold=0.1)
-    task, targets, samples = data.task, data.targets, list(data.collection.samples)
+    task, targets, samples = data.task, data.targets, list(data.collection.parts[0].samples)
     inputs = data.collection.images / 255
     exact = task.predict(inputs, targets[:, None, :, :2], samples, tmp_path)
     np.testing.assert_allclose(exact, truths.reshape(8, 4), atol=1e-3)
@@ -140,6 +143,83 @@ def test_a_bad_point_is_named_with_its_line(tmp_path, cells, message):
         module(tmp_path)
 
 
+def rewrite(root, heading, row):
+    """`row` makes each line's cells of the file's name, its picture, and the points."""
+    lines, truths = [heading], write_dots(root)
+    for line, points in zip((root / "dots.csv").read_text().splitlines()[1:], truths, strict=True):
+        name = line.split(",")[0]
+        with Image.open(root / name) as picture:
+            lines.append(",".join(map(str, row(name, picture, points))))
+    clean = module(root).targets
+    (root / "dots.csv").write_text("\n".join(lines))
+    return clean
+
+
+@pytest.mark.parametrize(
+    ("heading", "shown", "hidden"),
+    [
+        (HEADING, [], [0, 0]),
+        (HEADING, [], [-1, -1]),
+        ("path,left_x,left_y,left_v,right_x,right_y,right_v", [2], [0, 0, 0]),
+        ("path,x1,y1,visible1,x2,y2,visible2", [1], [5, 5, 0]),
+        ("path,0,1,2,3,4,5", [2], [0, 0, 0]),
+    ],
+)
+def test_hidden_points_are_missing(tmp_path, heading, shown, hidden):
+    def row(name, _, points):
+        return [name, *points[0], *shown, *(hidden if name[0] in "15" else [*points[1], *shown])]
+
+    expected = rewrite(tmp_path, heading, row)
+    expected[[1, 5], 1, :2] = math.nan
+    torch.testing.assert_close(module(tmp_path).targets, expected, equal_nan=True)
+    assert not module(tmp_path, missing=[]).targets.isnan().any()
+
+
+@pytest.mark.parametrize("individuals", ["", "individuals,,,m,m,m,m\n"])
+def test_deeplabcuts_table(tmp_path, individuals):
+    heading = f"scorer,,,a,a,a,a\n{individuals}bodyparts,,,left,left,right,right\ncoords,,,x,y,x,y"
+    clean = rewrite(
+        tmp_path, heading, lambda n, _, points: ["labeled-data", "v", n, *points.ravel()]
+    )
+    data = module(tmp_path)
+    assert torch.equal(data.targets, clean) and data.task.columns[2].endswith("right_x")
+
+
+def test_shares_of_the_sides_are_known_though_one_is_beyond(tmp_path):
+    shares = np.random.RandomState(0).rand(9, 3, 2)
+    shares[0, 0, 0] = 1.02
+    np.savez(tmp_path / "a.npz", x=np.zeros((9, 8, 16), np.uint8), y=shares)
+    data = DataModule(
+        compose(["data=arrays", f"data.root={tmp_path}/a.npz"])["data"], task=Keypoints()
+    )
+    np.testing.assert_allclose(data.targets[..., :2], 2 * shares - 1, atol=1e-6)
+    samples = list(data.collection.parts[0].samples)
+    answers = data.task.predict(None, data.targets[:, None, :, :2], samples, None)
+    np.testing.assert_allclose(answers, shares.reshape(9, 6), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("point", "frame", "expected"),
+    [((9, 34), "upright", [-0.05, 0.725]), ((34, 10), "stored", [-0.05, 0.725]), ((9, 9), None, 0)],
+)
+def test_the_frame_is_the_one_that_the_points_fit(tmp_path, point, frame, expected):
+    lines = ["path,x,y"]
+    for i in range(6):
+        picture = Image.fromarray(np.random.RandomState(i).randint(0, 256, (40, 20), np.uint8))
+        save_turned(picture, tmp_path / f"{i}.png")
+        lines.append(f"{i}.png,{point[0]},{point[1]}")
+    (tmp_path / "dots.csv").write_text("\n".join(lines))
+    if frame is None:
+        with pytest.raises(stn.InputError, match=r"set task\.frame"):
+            module(tmp_path, frame=None)
+    else:
+        data = module(tmp_path, frame=None)
+        assert (data.task.frame, data.targets[0, 0, :2].tolist()) == (
+            frame,
+            pytest.approx(expected),
+        )
+
+
 def test_a_column_without_its_twin_is_named(tmp_path):
     write_dots(tmp_path, heading="path,left_x,left_y,right_x,rihgt_y")
     with pytest.raises(stn.InputError, match="lack their x or y: right_x, rihgt_y"):
@@ -154,9 +234,6 @@ def test_arrays_and_bad_settings(tmp_path):
         DataModule(config, task=Keypoints(pairs=[[0, "nose"]]))
     with pytest.raises(stn.InputError, match="twice"):
         DataModule(config, task=Keypoints(pairs=[[0, 1], [1, 2]]))
-    np.savez(tmp_path / "a.npz", x=np.zeros((9, 8, 16), np.uint8), y=np.full((9, 4), 0.5))
-    with pytest.raises(stn.InputError, match="must be pixels"):
-        DataModule(config, task=Keypoints())
 
 
 @pytest.mark.slow

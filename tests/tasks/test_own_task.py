@@ -88,15 +88,18 @@ def test_the_page_runs(page, tmp_path):
 
 def random_crops():
     class Crops:
+        def __init__(self, reach):
+            self.reach = reach
+
         def __len__(self):
             return 24
 
         def __getitem__(self, index):
             picture, mask = scene(index, (90, 90))
-            top = int(torch.randint(20, ()))
+            top = int(torch.randint(self.reach, ()))
             return Image.fromarray(picture[top : top + 70]), Image.fromarray(mask[top : top + 70])
 
-    return Crops()
+    return {"train": Crops(20), "val": Crops(1), "test": Crops(1)}
 
 
 @pytest.mark.parametrize("resize", ["stretch", "pad", "crop"])

@@ -4,8 +4,7 @@ import torch
 from PIL import Image
 
 import stn
-from stn.data._samples import Samples
-from stn.tasks._numbers import read_numbers
+from stn.data.columns import Cells
 from stn.training import DataModule, compose, evaluate, predict
 from tests.runs import QUIET, SMALL_MODEL, read, rows, run
 
@@ -109,9 +108,23 @@ def test_new_data_may_order_its_columns_otherwise(trained, tmp_path):
         assert report["test_mae"] == pytest.approx(summary["test_mae"])
 
 
+def test_another_files_columns_are_matched_by_name(tmp_path):
+    data = write_table(tmp_path, 10)
+    Image.new("L", (16, 16)).save(tmp_path / "new.png")
+    options = [*data, "data.target_columns=all", f"data.test_root={tmp_path}/test.csv"]
+    (tmp_path / "list.csv").write_text(
+        "path,length,weight\n" + "".join(f"{i:03}.png,{i},9\n" for i in range(10))
+    )
+    (tmp_path / "test.csv").write_text("path,Weight,Length\nnew.png,70,3")
+    module = DataModule(compose(options)["data"], task=stn.tasks.Regression())
+    assert module.targets[-1].tolist() == [3, 70]
+    (tmp_path / "test.csv").write_text("path,mass,size\nnew.png,70,3")
+    with pytest.raises(stn.InputError, match="trained on the columns length, weight"):
+        DataModule(compose(options)["data"], task=stn.tasks.Regression())
+
+
 def numbers(*table):
-    lines = range(2, 2 + len(table))
-    return read_numbers(Samples("table", "list.csv", table, [], (), None, lines=lines))
+    return Cells(table).numbers(lambda index: f"line {index + 2}")
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,10 @@ from tests.runs import SHORT, rows, run
 ALPHABET = "07京"
 
 
+def noise(seed):
+    return Image.fromarray(np.random.RandomState(seed).randint(0, 256, (12, 40), np.uint8))
+
+
 def stripes(text):
     """Each character is a block at a height of its own."""
     pixels = np.zeros((12, 40), np.uint8)
@@ -31,7 +35,7 @@ def stripes(text):
 def write_words(root, words, name="labels.csv"):
     root.mkdir(exist_ok=True)
     for i in range(len(words)):
-        stripes("0").save(root / f"{i}.png")
+        noise([i, len(words)]).save(root / f"{i}.png")
     lines = ["file;Text;remark", *(f"{i}.png;{word};" for i, word in enumerate(words))]
     (root / name).write_text("\n".join(lines), encoding="utf-8")
     return root / name
@@ -58,7 +62,7 @@ def test_labels_stay_text(tmp_path):
 
 def test_labels_from_file_names(tmp_path):
     for name in ("007_a.png", "07_b.PNG", "cafe\u0301_c.png"):
-        stripes("0").save(tmp_path / name)
+        noise(list(name.encode())).save(tmp_path / name)
     assert labels_of(f"data.root={tmp_path}") == ["007_a", "07_b", "café_c"]
     assert labels_of(f"data.root={tmp_path}", pattern="(.*)_") == ["007", "07", "café"]
     with pytest.raises(stn.InputError, match=r"task\.pattern doesn't match caf"):
@@ -90,6 +94,30 @@ def test_scores_count_unseen_characters_and_long_labels_as_errors():
     assert 0 < metrics["loss"] < math.inf
     with pytest.raises(stn.InputError, match="needs 17 steps"):
         task.loss(None, outputs[:1], task.encode(truths[-1:]))
+
+
+@pytest.mark.parametrize(
+    ("direction", "label", "drawn"),
+    [
+        ("rtl", "אבג דה", "הד גבא"),
+        ("rtl", "אב 12.5 גד", "דג 12.5 בא"),
+        ("rtl", "אב ab cd גד", "דג ab cd בא"),
+        ("rtl", "سنة ٢٠٢٤", "٢٠٢٤ ةنس"),
+        ("ltr", "ab אב גד cd", "ab דג בא cd"),
+        ("visual", "אבג", "אבג"),
+    ],
+)
+def test_labels_are_learnt_as_drawn_and_predicted_in_reading_order(direction, label, drawn):
+    task = Text(alphabet=label, direction=direction)
+    assert task.encode([label])[0].tolist() == list(map(ord, drawn))
+    classes = torch.tensor([n for c in drawn for n in (1 + task.alphabet.index(c), 0)])
+    outputs = 20 * torch.eye(1 + len(task.alphabet))[classes][None]
+    assert task.predict(None, outputs, (), None) == [(label, pytest.approx(1, abs=1e-3))]
+
+
+def test_the_direction_is_that_of_most_characters(tmp_path):
+    file = write_words(tmp_path, ["אב 12", "גד", "הו", "x"])
+    assert labels_of(f"data.root={file}") == ["12 בא", "דג", "וה", "x"]
 
 
 def test_loss_and_confidence_sum_over_every_alignment():

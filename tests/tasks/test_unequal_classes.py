@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
 
-from stn.data import InputError
+from stn import InputError
 from stn.tasks import Classification, Results, _figures
 from stn.training import DataModule, compose
 from stn.training._loop.sums import Sums
@@ -46,6 +46,16 @@ def test_class_weights(given, weights):
     torch.testing.assert_close(
         task.loss(logits, logits, targets), (losses * each).sum() / each.sum()
     )
+
+
+def test_weights_with_smoothing_give_torchs_loss_without_waiting_for_the_device():
+    task, targets = fitted([3, 1, 2])
+    task.label_smoothing, logits, targets[0] = 0.1, torch.randn(21, 3), -100
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        loss = task.loss(logits, logits, targets)
+    expected = F.cross_entropy(logits, targets, torch.tensor([3.0, 1, 2]), label_smoothing=0.1)
+    torch.testing.assert_close(loss, expected)
+    assert not any("masked_select" in event.name for event in profile.events())
 
 
 @pytest.mark.parametrize("given", ["even", [1, 2], [1, 2, -1], {"dog": 2}, 3])

@@ -4,11 +4,11 @@ import re
 import pytest
 import yaml
 
-from stn.data import InputError
+from stn import InputError
+from stn._base.settings import keys_of
 from stn.training import compose
 from stn.training._config.catalogue import builtin_configs, config_files
-from stn.training._config.schema import Source, Train
-from stn.training._config.values import keys_of
+from stn.training._config.schema import Train
 from stn.training._loop.optimizers import check_optimizer
 from tests.runs import SHORT, run
 from tests.support.paths import REPOSITORY
@@ -188,7 +188,7 @@ def test_the_model_changes_neither_the_rate_nor_the_length(optimizer, data):
 def test_the_docs_list_the_keys_of_the_schema_and_no_others():
     pages = ("training", "own-data", "augmentation", "callbacks")
     text = "".join((REPOSITORY / f"docs/{page}.md").read_text() for page in pages)
-    keys = {*keys_of(Train), *keys_of(Source, "data.")}
+    keys = set(keys_of(Train))
     ours = {key for key in keys if not key.startswith("trainer.") and not key.endswith(".name")}
     assert {key for key in ours if not re.search(rf"[` ]{key}[`=.]", text)} == set()
     named = set(re.findall(r"[` ]((?:data|loss|save|optimizer)\.\w+)", text))

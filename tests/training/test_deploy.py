@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 import stn
-from stn.data import InputError
+from stn import InputError
 from stn.training import compose, evaluate, predict
 from tests.pictures import CLASSES, clean_folder, drawing, save_turned
 from tests.runs import QUIET, SMALL_MODEL, own_files, rows, run
@@ -118,13 +118,60 @@ def test_an_unreadable_file_stops_prediction_unless_skipped(trained, tmp_path):
     clean_folder(tmp_path / "new", 1)
     (tmp_path / "new/bad.jpg").write_bytes(b"nothing")
     output = tmp_path / "p.csv"
-    output.write_text("earlier")
+    predicted(trained, tmp_path / "new/stripe", f"output={output}")
+    earlier = output.read_text()
     with pytest.raises(InputError, match=r"bad\.jpg"):
         predicted(trained, tmp_path / "new", f"output={output}")
-    assert output.read_text() == "earlier"
+    assert output.read_text() == earlier
     assert (
         len(predicted(trained, tmp_path / "new", f"output={output}", "skip_unreadable=true")) == 3
     )
+
+
+@pytest.mark.parametrize(
+    ("option", "name"),
+    [
+        ("output=labels.csv", "labels.csv"),
+        ("transforms=t.jsonl", "t.jsonl"),
+        ("straightened=views", "views/00000.png.png"),
+    ],
+)
+def test_predictions_replace_only_earlier_predictions(trained, tmp_path, monkeypatch, option, name):
+    monkeypatch.chdir(tmp_path)
+    source = clean_folder(tmp_path / "new", 2) / "stripe"
+    for _ in range(2):
+        predicted(trained, source, option)
+    edited = (tmp_path / name).read_bytes() + b"corrected"
+    (tmp_path / name).write_bytes(edited)
+    with pytest.raises(InputError, match="is not replaced"):
+        predicted(trained, source, option)
+    assert (tmp_path / name).read_bytes() == edited and not list(tmp_path.rglob("*.partial"))
+
+
+def test_a_report_replaces_only_an_earlier_report(trained, tmp_path):
+    (tmp_path / "mistakes.csv").write_text("mine")
+    with pytest.raises(InputError, match=r"mistakes\.csv exists"):
+        evaluated(trained, tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+    (tmp_path / "mistakes.csv").unlink()
+    assert evaluated(trained, tmp_path) == evaluated(trained, tmp_path)
+
+
+def test_other_ways_to_store_a_picture_are_read_alike_or_refused(trained, tmp_path):
+    grey = drawing(1, 7)[..., 1]
+    Image.fromarray(grey).save(tmp_path / "bytes.png")
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "16.png")
+    Image.fromarray(grey.astype(np.uint16) * 16).save(tmp_path / "12.png")
+    np.save(tmp_path / "floats.npy", grey / 255)
+    np.save(tmp_path / "12.npy", grey.astype(np.uint16) * 16)
+    ((_, label, confidence),) = predicted(trained, tmp_path / "bytes.png")
+    expected = label, pytest.approx(confidence, abs=0.01)
+    for name in ("16.png", "floats.npy"):
+        assert predicted(trained, tmp_path / name)[0][1:] == expected
+    for name in ("12.png", "12.npy"):
+        with pytest.raises(InputError, match=r"white 255.* set value_range="):
+            predicted(trained, tmp_path / name)
+        assert predicted(trained, tmp_path / name, "value_range=[0,4080]")[0][1:] == expected
 
 
 def test_an_output_cannot_replace_a_checkpoint(trained):

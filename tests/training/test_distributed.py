@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from stn.data import InputError
+from stn import InputError
 from stn.training import compose, evaluate
 from tests.runs import (
     TINY,

@@ -8,9 +8,9 @@ from torch import nn
 
 import stn
 import stn.models
+from stn import InputError
 from stn._checkpoints.format import write_checkpoint
 from stn._checkpoints.models import build_model, describe_model
-from stn.data import InputError
 from stn.training import compose, export
 from stn.training._commands import export as _export
 
@@ -37,10 +37,13 @@ def checkpoint_of(folder, name, shape=None, **options):
     model = build_model(description).eval()
     model(torch.rand(2, *shape))
     content = {"model": description, "task": model.task, "task_state": {}, "input_shape": shape}
-    content["task_state"] = {"alphabet": ["a", "b"]} if model.task == "text" else {}
+    content["task_state"] = (
+        {"alphabet": ["a", "b"], "direction": "ltr"} if model.task == "text" else {}
+    )
     if model.task == "keypoints":
         model.set_mean_shape(torch.tensor([[-0.5, -0.4], [0.5, 0.6]]))
         content["task_state"] = {"columns": list("abcd"), "mean_shape": [], "spread": 1.0}
+        content["task_state"] |= {"frame": None, "units": "pixels", "missing": []}
     content |= {"class_names": ["a", "b", "c"], "preprocessing": {}, "data": {}, "config": {}}
     write_checkpoint(folder / "model.ckpt", content | {"state_dict": disturb(model).state_dict()})
     return stn.load(folder / "model.ckpt"), torch.rand(3, *shape)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import stn
-from stn.data import InputError
+from stn import InputError
 from stn.training import compose, evaluate
 from tests.pictures import clean_folder
 from tests.runs import (

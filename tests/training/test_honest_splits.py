@@ -1,16 +1,17 @@
-"""Scores that can be trusted: groups, the record of the splits, and splits kept elsewhere."""
+"""Scores that can be trusted: copies, groups, the record of the splits, and other roots."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from stn.data import InputError
+from stn import InputError
 from stn.training import DataModule, compose, evaluate
 from tests import runs
-from tests.pictures import CLASSES, clean_folder, drawing
+from tests.pictures import CLASSES, clean_folder, drawing, images_of
 
 BASE = [*runs.SMALL_MODEL, *runs.QUIET, "trainer.max_epochs=1"]
 
@@ -30,7 +31,7 @@ def splits_of(run):
 
 
 def data(root, *options):
-    return DataModule(compose([*runs.own_files(root), *options])["data"])
+    return DataModule(compose([*runs.own_files(root), *options])["data"]).data
 
 
 @pytest.fixture
@@ -47,14 +48,100 @@ def tracks(tmp_path):
     return tmp_path / "tracks"
 
 
-def test_frames_are_noticed_and_groups_keep_them_together(tmp_path, tracks, caplog):
-    train(tmp_path / "plain", tracks)
-    assert "100% of the test samples nearly equal a training sample" in caplog.text
-    caplog.clear()
-    train(tmp_path / "grouped", tracks, r"data.group=\d+/\d+")
-    assert "nearly equal" not in caplog.text
-    found = {(name.split("_")[0], split) for name, split in splits_of(tmp_path / "grouped").items()}
-    assert len(found) == 24 and {split for _, split in found} == {"train", "val", "test"}
+@pytest.mark.parametrize("options", [[], [r"data.group=\d+/\d+"]], ids=["unnamed", "named"])
+def test_frames_stay_together(tracks, options):
+    found = data(tracks, *options)
+    rows = [(i, split) for split, own in found.splits.items() for i in own.tolist()]
+    pairs = {(found.collection.name(i).split("_")[0], split) for i, split in rows}
+    assert len(rows) == 120 and len(pairs) == 24
+    assert {split for _, split in pairs} == {"train", "val", "test"}
+
+
+def test_identical_files_share_a_split(tmp_path):
+    root = clean_folder(tmp_path, 40)
+    for path in sorted(root.rglob("*.png"))[::3]:
+        shutil.copy(path, path.with_name(f"{path.stem} - Copy.png"))
+    found = data(root)
+    names = [
+        {found.collection.name(i).replace(" - Copy", "") for i in own}
+        for own in found.splits.values()
+    ]
+    assert sum(map(len, names)) == 120 and 16 <= len(found.splits["test"]) <= 17
+
+
+def test_test_samples_that_were_trained_on_are_left_out_and_counted(tmp_path):
+    clean_folder(tmp_path / "set/train", 10)
+    clean_folder(tmp_path / "set/test", 14)  # of which the first ten are the same
+    options = ["data.val_size=3"]
+    summary, splits = (
+        train(tmp_path / "run", tmp_path / "set", *options),
+        splits_of(tmp_path / "run"),
+    )
+    trained = {name.removeprefix("train") for name, split in splits.items() if split == "train"}
+    tested = {name.removeprefix("test") for name, split in splits.items() if split == "test"}
+    assert not trained & tested
+    for result in (summary, scored(tmp_path / "run")):
+        assert (result["test_samples"], result["left_out_samples"]) == (15, 27)
+    assert len(data(tmp_path / "set", "data.copies=none").splits["test"]) == 42
+
+
+def test_given_splits_lose_the_samples_that_share_a_named_group(tmp_path):
+    clean_folder(tmp_path / "train", 6)
+    clean_folder(tmp_path / "val", 8, size=(25, 25))
+    clean_folder(tmp_path / "test", 10, size=(26, 26))
+    splits = data(tmp_path, r"data.group=(\d+)\.png").splits
+    assert [len(splits[split]) for split in ("val", "test")] == [6, 12]
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    """Pictures that are told apart by their coarse shapes, as photographs are."""
+    root, random = tmp_path_factory.mktemp("first"), np.random.RandomState(0)
+    for i in range(72):
+        (folder := root / ("photos" if i < 60 else "more") / "abc"[i % 3]).mkdir(
+            parents=True, exist_ok=True
+        )
+        coarse = Image.fromarray(random.randint(0, 256, (6, 6), np.uint8))
+        coarse.resize((32, 32), Image.Resampling.BICUBIC).save(folder / f"{i}.png")
+    train(root / "run", root / "photos")
+    return root
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda picture, path: picture.save(path.with_name(f"x{path.name}"), dpi=(300, 300)),
+        lambda picture, path: picture.transpose(Image.Transpose.ROTATE_90).save(path),
+        lambda picture, path: picture.resize((40, 40)).save(path.with_suffix(".jpg"), quality=85),
+    ],
+    ids=["same pixels", "same names", "neither"],
+)
+def test_samples_are_known_whatever_became_of_their_files(first_run, tmp_path, change):
+    for path in (first_run / "photos").rglob("*.png"):
+        (folder := tmp_path / path.parent.name).mkdir(exist_ok=True)
+        change(Image.open(path), folder / path.name)
+    report = scored(first_run / "run", f"data.root={tmp_path}", "mistakes=99")
+    held_out = [
+        Path(name).stem for name, split in splits_of(first_run / "run").items() if split == "test"
+    ]
+    wrong = {
+        Path(row["sample"]).stem.lstrip("x")
+        for row in runs.rows(Path(report["output_dir"], "mistakes.csv"))
+    }
+    assert report["test_samples"] == 6 and wrong and wrong <= set(held_out)
+
+
+def test_fine_tuning_holds_out_nothing_that_any_earlier_run_trained_on(first_run, tmp_path):
+    def names(run, *splits):
+        return {name for name, split in splits_of(run).items() if split in splits}
+
+    train(tmp_path / "second", first_run / "more", f"init={first_run}/run")
+    for part in ("photos", "more"):
+        shutil.copytree(first_run / part, tmp_path / "all", dirs_exist_ok=True)
+    train(tmp_path / "third", tmp_path / "all", f"init={tmp_path}/second", "data.split_seed=5")
+    seen = names(first_run / "run", "train") | names(tmp_path / "second", "train")
+    assert not seen & names(tmp_path / "third", "val", "test")
+    assert names(first_run / "run", "test") < names(tmp_path / "third", "test")
 
 
 def test_groups_from_a_column_and_from_an_array(tmp_path, tracks):
@@ -114,7 +201,7 @@ def test_new_data_loses_the_pictures_that_were_trained_on(tmp_path, caplog):
     trained = next(name for name, split in splits_of(run).items() if split == "train")
     shutil.copy(root / trained, other / CLASSES[0] / "copy.png")
     assert scored(run, f"data.root={other}")["test_samples"] == 6
-    assert "trained on 1 of these samples, which are left out" in caplog.text
+    assert "1 samples of the split 'all' were trained on" in caplog.text
 
 
 def test_other_arrays_with_the_same_labels_are_other_data(tmp_path):
@@ -153,7 +240,7 @@ def test_splits_kept_elsewhere_in_other_layouts(tmp_path, tracks, cache_mb):
     for split, labels in (("val", [2, 2, 1, 0]), ("test", [0, 1, 2] * 2)):
         assert module.targets[module.splits[split]].tolist() == labels
         mixed = torch.cat([module.splits[split].flip(0), torch.tensor([0])])
-        images = module.collection.images[mixed][:-1].flip(0)
+        images = images_of(module.collection, mixed)[:-1].flip(0)
         np.testing.assert_allclose(images.movedim(1, -1), pixels[: len(labels)] / 255, atol=1e-6)
     summary = train(tmp_path / "run", tracks, *options)
     assert scored(tmp_path / "run")["test_loss"] == pytest.approx(summary["test_loss"])
@@ -173,10 +260,12 @@ def only_training_shakes():
     return {"train": Shaky(), "val": runs.own_dataset(), "test": runs.own_dataset()}
 
 
-@pytest.mark.parametrize(("name", "warns"), [("Shaky", True), ("only_training_shakes", False)])
-def test_random_transforms_that_reach_the_scores_are_named(caplog, name, warns):
-    DataModule(compose([f"data={__name__}.{name}"])["data"])
-    assert ("also change the val and test samples" in caplog.text) == warns
+def test_random_transforms_must_not_reach_the_scores():
+    with pytest.raises(InputError, match=r"val and test samples.* data\.augment, or return a dict"):
+        DataModule(compose([f"data={__name__}.Shaky"])["data"]).preview(1)
+    config = compose([f"data={__name__}.only_training_shakes", "data.cache_mb=99"])["data"]
+    collection = DataModule(config).collection
+    assert not torch.equal(images_of(collection, [0]), images_of(collection, [0]))
 
 
 def test_the_traffic_sign_walk_through(tmp_path, tracks):

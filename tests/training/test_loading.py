@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import stn
+from stn import InputError
 from stn._checkpoints.format import FORMAT_VERSION
-from stn.data import InputError
 from stn.training import compose, evaluate
 from tests.runs import QUIET, OwnNet, resume, run
 from tests.support.paths import REPOSITORY

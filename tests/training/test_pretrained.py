@@ -9,12 +9,11 @@ import torch
 from PIL import Image, ImageDraw
 
 import stn
+from stn import InputError
 from stn._checkpoints import pretrained
 from stn._checkpoints.opening import open_checkpoint
-from stn.data import InputError
-from stn.data._formats.mnist import open_sample
 from stn.training import compose, evaluate, export, predict
-from tests.pictures import clean_folder
+from tests.pictures import clean_folder, opened
 from tests.runs import QUIET, OwnNet, own_files, read, resume, run
 from tests.support.paths import REPOSITORY
 
@@ -68,16 +67,20 @@ def test_they_are_small_and_name_no_local_path():
 
 
 def test_one_labels_pictures_and_exports(tmp_path):
-    digits = open_sample()
+    digits = opened(name="mnist_sample")
     chosen = digits.splits["test"][:5].tolist()
     for index in chosen:
         Image.fromarray(digits.images[index][0].numpy()).save(tmp_path / f"{index}.png")
     rows = predict(compose([f"checkpoint={NAME}", f"input={tmp_path}"], command="predict"))
-    assert [int(row[1]) for row in rows] == torch.from_numpy(digits.samples.values)[chosen].tolist()
+    assert [int(row[1]) for row in rows] == torch.from_numpy(digits.parts[0].samples.values.items)[
+        chosen
+    ].tolist()
 
     export(compose([f"checkpoint={NAME}", f"output={tmp_path / 'model.pt2'}"], command="export"))
     logits = torch.export.load(tmp_path / "model.pt2").module()(digits.images[chosen] / 255)
-    assert torch.equal(logits.argmax(1), torch.from_numpy(digits.samples.values)[chosen])
+    assert torch.equal(
+        logits.argmax(1), torch.from_numpy(digits.parts[0].samples.values.items)[chosen]
+    )
 
 
 def test_a_misspelt_name_and_bad_files(tmp_path):

@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from stn.data import InputError
+from stn import InputError
 from stn.training import compose, train
 from tests.runs import TINY, at_batch, run, same_weights, started
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 import stn
 import stn.models
-from stn.data import InputError
+from stn import InputError
 from stn.training import DataModule, Learner, compose, evaluate, train
 from stn.training._config.schema import Optimizer, Trainer
 from stn.training._loop.optimizers import rate_factor
@@ -82,8 +82,8 @@ def test_max_steps_outranks_min_epochs(tmp_path):
     assert run(tmp_path, "trainer.max_steps=2", "trainer.min_epochs=3")["train_steps"] == 2
 
 
-def test_a_size_that_cannot_fit_is_refused_before_any_picture_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("stn.data._formats.listed.decode_for", None)
+def test_a_size_that_cannot_fit_is_refused_before_any_picture_is_resized(tmp_path, monkeypatch):
+    monkeypatch.setattr("stn.data.readers.picture.Picture.shrunk", None)
     huge = ["data.image_size=16000", "data.batch_size=1000"]
     with pytest.raises(InputError, match=r"data\.image_size=.* needs at least [\d,.]+ GB"):
         run(tmp_path / "run", *own_files(clean_folder(tmp_path / "set", 334)), *huge)

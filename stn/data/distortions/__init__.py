@@ -15,7 +15,6 @@ from typing import Any
 from stn._base.registry import Registry
 from stn.data.distortions import _canvases, _strings, _volumes, _warps
 from stn.data.distortions._base import Distortion
-from stn.data.distortions._base import Layout as Layout
 
 __all__ = ["Distortion", "create", "names", "options"]
 

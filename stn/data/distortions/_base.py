@@ -21,7 +21,7 @@ Size = tuple[int, ...]
 Follow = Callable[[Tensor, Mapping, Size], Tensor]
 
 
-class Layout(NamedTuple):
+class SampleForm(NamedTuple):
     """The channels and spatial size of a sample, and how many classes its targets have."""
 
     channels: int
@@ -73,12 +73,12 @@ class Distortion(ABC):
     task = "classification"
     _source_ndims: tuple[int, ...] = (2,)
 
-    def output(self, channels: int, size: SizeLike, classes: int) -> Layout:
+    def output(self, channels: int, size: SizeLike, classes: int) -> SampleForm:
         """What samples look like when made from sources with this layout."""
         size = as_size("size", size, None)
         if len(size) not in self._source_ndims:
             raise ValueError(f"this distortion takes 2D images, got a size of {size}")
-        return self._output(Layout(channels, size, classes))
+        return self._output(SampleForm(channels, size, classes))
 
     def __call__(
         self,
@@ -114,7 +114,7 @@ class Distortion(ABC):
     ) -> tuple[Tensor, Tensor]:
         return self._inputs(images, size, draws), self._targets(labels)
 
-    def _output(self, source: Layout) -> Layout:
+    def _output(self, source: SampleForm) -> SampleForm:
         return source
 
     @abstractmethod

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stn._base.checks import SizeLike, check_count, check_number
 from stn.data.distortions import _base
-from stn.data.distortions._base import Distortion, Draws, Layout, Size
+from stn.data.distortions._base import Distortion, Draws, SampleForm, Size
 
 
 def paste(canvases: Tensor, parts: Tensor, corners: Tensor) -> None:
@@ -33,7 +33,7 @@ class _Clutter(Distortion):
         self.patches = check_count("patches", patches, minimum=0)
         self.patch_size = check_count("patch_size", patch_size)
 
-    def _output(self, source: Layout) -> Layout:
+    def _output(self, source: SampleForm) -> SampleForm:
         size = _base.canvas(self.size, source.size, self._size_for_mnist)
         needed = (source.size[0], self.sources * source.size[1])
         if size[0] < needed[0] or size[1] < needed[1]:
@@ -144,7 +144,7 @@ class Tinted(_Clutter):
         self.degrees = check_number("degrees", degrees)
         self.scale = _base.check_scales(scale)
 
-    def _output(self, source: Layout) -> Layout:
+    def _output(self, source: SampleForm) -> SampleForm:
         if source.channels not in (1, 3):
             raise ValueError(f"tinted takes images of 1 or 3 channels, got {source.channels}")
         return super()._output(source)._replace(channels=3)

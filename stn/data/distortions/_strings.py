@@ -10,7 +10,7 @@ from torch import Tensor
 import stn.functional as SF
 from stn._base.checks import SizeLike, check_counts
 from stn.data.distortions import _base
-from stn.data.distortions._base import Distortion, Draws, Layout, Size
+from stn.data.distortions._base import Distortion, Draws, SampleForm, Size
 from stn.data.distortions._canvases import paste
 from stn.geometry._numerics import constant
 from stn.geometry.coordinates import lattice
@@ -46,7 +46,7 @@ class CurvedText(Distortion):
         self.scale = _base.check_scales(scale)
         self.size = _base.optional_size(size, 2)
 
-    def _output(self, source: Layout) -> Layout:
+    def _output(self, source: SampleForm) -> SampleForm:
         height, width = source.size
         usual = round(height * 64 / 28), round(width * (self.sources * _PITCH + 6 / 7))
         return source._replace(size=self.size or usual)

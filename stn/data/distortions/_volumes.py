@@ -10,7 +10,7 @@ from torch import Tensor
 import stn.functional as SF
 from stn._base.checks import SizeLike, check_count, check_number
 from stn.data.distortions import _base
-from stn.data.distortions._base import Distortion, Draws, Layout, Size
+from stn.data.distortions._base import Distortion, Draws, SampleForm, Size
 from stn.geometry import BSpline
 
 
@@ -18,7 +18,7 @@ def _extrude(images: Tensor, thickness: int) -> Tensor:
     return images[:, :, None].expand(-1, -1, thickness, -1, -1)
 
 
-def _cube(size: Size | None, source: Layout, for_mnist: int) -> Size:
+def _cube(size: Size | None, source: SampleForm, for_mnist: int) -> Size:
     return _base.canvas(size, (max(source.size), *source.size), for_mnist)
 
 
@@ -41,7 +41,7 @@ class Extruded(Distortion):
         self.scale = _base.check_scales(scale)
         self.size = _base.optional_size(size, 3)
 
-    def _output(self, source: Layout) -> Layout:
+    def _output(self, source: SampleForm) -> SampleForm:
         return source._replace(size=_cube(self.size, source, 60))
 
     def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
@@ -76,7 +76,7 @@ class Pair(Distortion):
         self.shift = check_number("shift", shift)
         self.sigma = check_number("sigma", sigma)
 
-    def _output(self, source: Layout) -> Layout:
+    def _output(self, source: SampleForm) -> SampleForm:
         return source._replace(channels=2 * source.channels)
 
     def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
@@ -104,7 +104,7 @@ class VolumePair(Pair):
         super().__init__(degrees=degrees, scale=scale, shift=shift, sigma=sigma)
         self.thickness = check_count("thickness", thickness)
 
-    def _output(self, source: Layout) -> Layout:
+    def _output(self, source: SampleForm) -> SampleForm:
         size = _cube(None, source, 28)
         if self.thickness > size[0]:
             raise ValueError(f"thickness must be at most {size[0]}, got {self.thickness}")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stn._base.checks import SizeLike, check_number
 from stn.data.distortions import _base
-from stn.data.distortions._base import Distortion, Draws, Layout, Size, Warp
+from stn.data.distortions._base import Distortion, Draws, SampleForm, Size, Warp
 from stn.geometry import Mapping, MatrixMapping, ThinPlateSpline
 from stn.geometry._numerics import constant
 from stn.geometry.coordinates import lattice
@@ -56,7 +56,7 @@ class RotatedTranslatedScaled(Warp):
         self.size = _base.optional_size(size, 2)
         self.shift = None if shift is None else check_number("shift", shift)
 
-    def _output(self, source: Layout) -> Layout:
+    def _output(self, source: SampleForm) -> SampleForm:
         for_mnist = 42 if self.shift is None else 28
         return source._replace(size=_base.canvas(self.size, source.size, for_mnist))
 
@@ -69,8 +69,8 @@ class Addition(RotatedTranslatedScaled):
 
     sources = 2
 
-    def _output(self, source: Layout) -> Layout:
-        return Layout(2 * source.channels, super()._output(source).size, 2 * source.classes - 1)
+    def _output(self, source: SampleForm) -> SampleForm:
+        return SampleForm(2 * source.channels, super()._output(source).size, 2 * source.classes - 1)
 
     def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
         each = Draws(len(images), draws.generator, draws.device)

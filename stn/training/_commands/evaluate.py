@@ -9,20 +9,24 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from stn._base.errors import InputError
+from stn._base.files import own_files, require_own
 from stn._checkpoints.format import Checkpoint, to_builtins
 from stn._checkpoints.opening import open_checkpoint, permitted, restore_parts
-from stn.data._formats import source_keys
+from stn.data.sources import source_named
+from stn.data.spec import CommonKeys, DataSpec
+from stn.data.splits.cut import LEFT_OUT
 from stn.nn import SpatialTransformer
-from stn.tasks import Example, Results
-from stn.training._commands.assemble import to_channels_last
+from stn.tasks import Example, Results, Task
 from stn.training._config.compose import merged
-from stn.training._config.schema import Config, Data, Eval
-from stn.training._loop.datamodule import DataModule, Prepared
+from stn.training._config.schema import Config, Eval
+from stn.training._loop.datamodule import DataModule
 from stn.training._loop.learner import Learner
 from stn.training._loop.sums import gather
+from stn.training._loop.task_data import Prepared, TaskData
 from stn.training._loop.trainer import make_trainer, plain_lightning
-from stn.training._run.folder import report_folder
+from stn.training._run.folder import SUMMARY, report_folder
 from stn.training._run.summary import format_metrics, prefixed, setting, write_summary
+from stn.training.prepare import to_channels_last
 from stn.training.watch import save_warps
 
 log = logging.getLogger(__name__)
@@ -42,21 +46,16 @@ def evaluate(config: Mapping[str, Any]) -> dict[str, Any]:
         trainer = make_trainer(settings.trainer)
         if checkpoint["config"].get("channels_last"):
             to_channels_last(model, trainer.strategy.root_device)
-        data = DataModule(section, trained_on=checkpoint["data"], split=settings.split, task=task)
-        same_place = not settings.data.keys() & {"name", "root"}
-        if data.is_new and same_place and "splits" not in checkpoint["data"]:
-            log.warning(
-                "The data has changed since training, and this checkpoint has no record of its "
-                "splits, so samples that it trained on may make the scores too good"
-            )
-        data.check_suits(checkpoint["input_shape"])
+        data = _read_data(checkpoint, section, settings, task)
         folder = report_folder(settings.output_dir, "eval") if trainer.is_global_zero else None
+        if folder is not None:
+            require_own(folder, [SUMMARY])  # the other files' names are known only afterwards
         learner, collector = (
             Learner(model, {"data": section}, task=task),
             _Collector(data, settings.mistakes),
         )
         trainer.callbacks.append(collector)  # type: ignore[attr-defined]
-        trainer.test(learner, datamodule=data, verbose=False)
+        trainer.test(learner, datamodule=DataModule(data), verbose=False)
     if "test" not in learner.metrics:
         raise InputError("trainer.limit_test_batches leaves no batch to evaluate")
 
@@ -65,17 +64,19 @@ def evaluate(config: Mapping[str, Any]) -> dict[str, Any]:
         **prefixed("test" if split == "all" else split, metrics),
         "split": split,
         "checkpoint": settings.checkpoint,
-        "data": data.collection.description,
+        "data": data.collection.source,
+        "left_out_samples": len(data.splits.get(LEFT_OUT, ())),
         **setting(task, trainer.strategy.root_device),
     }
     if folder is not None:
-        log.info("Data: %s, split '%s'", data.collection.description, split)
+        log.info("Data: %s, split '%s'", data.collection.source, split)
         log.info("%s samples: %s", f"{metrics['samples']:,}", format_metrics(metrics))
-        summary |= task.report(collector.results, folder) or {}
-        if any(isinstance(layer, SpatialTransformer) for layer in model.modules()):
-            save_warps(model, data.preview(16, split)[0], folder / "warps.png")
-        summary["output_dir"] = str(folder.resolve())
-        write_summary(folder, summary)
+        with own_files(folder) as scratch:
+            summary |= task.report(collector.results, scratch) or {}
+            if any(isinstance(layer, SpatialTransformer) for layer in model.modules()):
+                save_warps(model, data.preview(16, split)[0], scratch / "warps.png")
+            summary["output_dir"] = str(folder.resolve())
+            write_summary(scratch, summary)
         log.info("The report is in %s", folder)
     return summary
 
@@ -83,7 +84,7 @@ def evaluate(config: Mapping[str, Any]) -> dict[str, Any]:
 class _Collector(Callback):
     """Keeps the task's details of every sample, and all of the worst samples."""
 
-    def __init__(self, data: DataModule, keep: int) -> None:
+    def __init__(self, data: TaskData, keep: int) -> None:
         self.data, self.keep = data, keep
         self._batches: list[tuple[Tensor, dict[str, Tensor]]] = []
         self._worst: list[tuple[float, Example]] = []  # whose position is an index into the data
@@ -112,16 +113,31 @@ class _Collector(Callback):
         ordered, order = torch.cat(indices).sort()
         worst = self._first([pair for _, pairs in shares for pair in pairs])
         self.results = Results(
-            [self.data.collection.samples.name(index) for index in ordered.tolist()],
+            [self.data.collection.name(index) for index in ordered.tolist()],
             {name: torch.cat([each[name] for each in details])[order] for name in details[0]},
             [e._replace(position=int(torch.searchsorted(ordered, e.position))) for _, e in worst],
         )
 
 
+def _read_data(checkpoint: Checkpoint, section: Config, settings: Eval, task: Task) -> TaskData:
+    stored, same_root = checkpoint["data"], not settings.data.keys() & {"name", "root"}
+    reading = dict(stored["reading"])
+    reading["strict"] |= not same_root
+    reading["inferred_range"] &= settings.data.get("value_range") is None
+    spec, stored = DataSpec.parse(section, "data."), {**stored, "reading": reading}
+    data = TaskData.for_scoring(spec, task, stored, settings.split, same_root)
+    if data.input_shape != checkpoint["input_shape"]:
+        raise InputError(
+            f"the model takes samples of shape {checkpoint['input_shape']}, but the data gives "
+            f"{data.input_shape}; see data.distortion"
+        )
+    return data
+
+
 def _data_section(checkpoint: Checkpoint, changes: Config, allow: list[str]) -> Config:
     """The checkpoint's data with the user's changes, preprocessed as in training."""
     stored = checkpoint["config"].get("data", {})
-    if changes.keys() >= Data.model_fields.keys():  # data=NAME chose a source, with all of its keys
+    if changes.keys() >= CommonKeys.model_fields.keys():  # data=NAME chose a whole source
         section = dict(changes)
         # A set that cannot be resized to the model's canvas gets there as it did in training.
         if "image_size" not in section and section["distortion"] == {"name": None}:
@@ -144,5 +160,6 @@ def _data_section(checkpoint: Checkpoint, changes: Config, allow: list[str]) -> 
     if section.get("distortion") in (None, "none", {"name": None}, {"name": "none"}):
         channels, *size = checkpoint["input_shape"]
         trained = {**trained, "channels": channels, "image_size": size}
-    keys = source_keys(section["name"])
+    keys = set(source_named(section["name"]).keys)
+    keys -= {"value_range"} if changes.get("value_range") else set()
     return section | {key: value for key, value in trained.items() if key in keys}

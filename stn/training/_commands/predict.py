@@ -2,17 +2,16 @@
 
 import hashlib
 import io
-import itertools
 import json
 import logging
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,16 +21,16 @@ from torch import Tensor
 import stn.functional as SF
 import stn.nn
 from stn._base.errors import InputError, first_line
-from stn._base.files import check_output, replacing, write_rows, write_table
+from stn._base.files import check_output, own_files, require_own, write_rows, write_table
 from stn._base.memory import require_memory
 from stn._checkpoints.format import Checkpoint, to_builtins
 from stn._checkpoints.header import reading_of
 from stn._checkpoints.opening import open_checkpoint, restore_parts
-from stn.data._formats.arrays import ARRAY_SUFFIXES, read_unlabelled
-from stn.data._formats.folder import find_pictures
-from stn.data._formats.listed import read_each, report_unreadable
-from stn.data._pictures import decode_for, full_size, orientation, resize, tensor_for
-from stn.data._preprocessing import Preprocessing, centre, centred, fit_values, to_unit
+from stn.data.collect import Scan, collect
+from stn.data.collection import Part
+from stn.data.preprocessing import Preprocessing, to_unit
+from stn.data.sources import list_unlabelled
+from stn.data.sources.files import Files
 from stn.geometry import MatrixMapping
 from stn.tasks import Sample
 from stn.training._config.schema import Predict
@@ -39,12 +38,7 @@ from stn.training._config.schema import Predict
 log = logging.getLogger(__name__)
 
 _LONGEST_NAME = 255  # bytes, on nearly every file system
-
-
-class _Input(NamedTuple):
-    sample: Sample  # whose `where` is its path, as the CSV file shows it
-    image: Tensor
-    original: Callable[[], Tensor] | None = None  # a picture at its full size, in its own colours
+_CACHE_MB = 512  # more is decoded a second time, after all has been checked
 
 
 def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
@@ -56,9 +50,8 @@ def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
     source = Path(settings.input).expanduser()
     if not source.exists():
         raise InputError(f"input={settings.input} does not exist")
-    for key, suffixes in (("output", (".csv", ".txt")), ("transforms", (".jsonl",))):
-        if value := getattr(settings, key):
-            check_output(key, value, suffixes)
+    output = _checked_file("output", settings.output, (".csv", ".txt"))
+    transforms = _checked_file("transforms", settings.transforms, (".jsonl",))
     checkpoint = open_checkpoint(settings.checkpoint)
     model, task = restore_parts(checkpoint, settings.allow)
     try:
@@ -66,35 +59,41 @@ def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"device={settings.device}: {first_line(error)}") from error
 
-    read = _read_array if source.suffix.lower() in ARRAY_SUFFIXES else _read_pictures
-    stream = read(source, checkpoint, settings)
-    rows: list[tuple[Any, ...]] = []
     large = _straightened_size(settings, len(checkpoint["input_shape"]) - 1)
+    part = _read(source, checkpoint, settings)
+    samples, rows = _shown(part), []
+    size, folder = 1 if large else settings.batch_size, Path(settings.output_dir).expanduser()
     with ExitStack() as files, torch.no_grad():
-        transforms = None
-        if settings.transforms:
-            scratch = files.enter_context(replacing(Path(settings.transforms).expanduser()))
-            transforms = files.enter_context(scratch.open("w", encoding="utf-8"))
-        while batch := list(itertools.islice(stream, 1 if large else settings.batch_size)):
-            inputs = torch.stack([each.image for each in batch]).to(settings.device)
+        # Until all is done, files go to scratch folders.
+        for_task = files.enter_context(own_files(folder))
+        if settings.straightened:
+            for_views = files.enter_context(own_files(Path(settings.straightened).expanduser()))
+        if transforms:
+            path = files.enter_context(own_files(transforms.parent)) / transforms.name
+            lines = files.enter_context(path.open("w", encoding="utf-8"))
+        for start in range(0, len(samples), size):
+            batch = samples[start : start + size]
+            inputs = to_unit(part.decode(range(start, start + len(batch)))[0]).to(settings.device)
             with stn.nn.record(model) as steps:
                 outputs = model(inputs)
             if not steps and (transforms or settings.straightened):
                 raise InputError("transforms= and straightened= need a model with a transformer")
-            samples = [each.sample for each in batch]
-            results = task.predict(inputs, outputs, samples, Path(settings.output_dir).expanduser())
-            rows += [(each.where, *row) for each, row in zip(samples, results, strict=True)]
+            for sample, row in zip(
+                batch, task.predict(inputs, outputs, batch, for_task), strict=True
+            ):
+                rows.append((sample.where, *(_moved(cell, for_task, folder) for cell in row)))
             if transforms:
-                transforms.writelines(_transform_lines(samples, steps))
+                lines.writelines(_transform_lines(batch, steps))
             if settings.straightened:
                 views = [
-                    _resampled(s, batch[0], inputs, large) if large else s.output for s in steps
+                    _resampled(s, part, start, inputs, large) if large else s.output for s in steps
                 ]
-                _save_straightened(samples, views, Path(settings.straightened).expanduser())
+                _save_straightened(batch, views, for_views)
 
     table = [("path", *task.columns), *rows]
-    if settings.output:
-        write_table(Path(settings.output).expanduser(), table)
+    if output:
+        with own_files(output.parent) as scratch:
+            write_table(scratch / output.name, table)
         log.info("Wrote %s predictions to %s", f"{len(rows):,}", settings.output)
     else:
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -103,67 +102,48 @@ def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
     return rows
 
 
-def _fitting(checkpoint: Checkpoint) -> tuple[Preprocessing, Callable[[tuple[int, ...]], bool]]:
-    """The preprocessing to the model's input, and which sizes are centred instead of resized.
+def _checked_file(key: str, value: str | None, suffixes: tuple[str, ...]) -> Path | None:
+    if path := check_output(key, value, suffixes) if value else None:
+        require_own(path.parent, [path.name])
+    return path
 
-    A model that saw 28x28 digits on a 42x42 canvas has never seen one stretched to fill it.
-    """
-    trained = Preprocessing.parse(**checkpoint["preprocessing"])
-    channels, *size = checkpoint["input_shape"]
-    target = replace(
-        trained, channels=channels, image_size=tuple(size), reading=reading_of(checkpoint["data"])
+
+def _read(source: Path, checkpoint: Checkpoint, settings: Predict) -> Part:
+    trained = reading_of(checkpoint["data"], Preprocessing.parse(**checkpoint["preprocessing"]))
+    (channels, *size), given = (
+        checkpoint["input_shape"],
+        Preprocessing.parse(value_range=settings.value_range).value_range,
     )
-    return target, lambda given: given == trained.image_size and len(given) == len(size)
+    inferred = trained.reading.inferred_range and not given
+    target = replace(
+        trained,
+        channels=channels,
+        image_size=tuple(size),
+        value_range=given or trained.value_range,
+        reading=trained.reading._replace(strict=True, inferred_range=inferred),
+        # A model that saw 28x28 digits on a 42x42 canvas has never seen one stretched to fill it.
+        unscaled_size=trained.image_size,
+    )
+    axes = settings.layout or checkpoint["config"].get("data", {}).get("layout")
+    scan = Scan(_CACHE_MB, 1, settings.skip_unreadable, learns=False, traces=False, prefix="")
+    return collect(
+        list_unlabelled(source, axes, checkpoint["input_shape"]), {}, target, scan
+    ).parts[0]
 
 
-def _read_pictures(source: Path, checkpoint: Checkpoint, settings: Predict) -> Iterator[_Input]:
-    target, is_centred = _fitting(checkpoint)
-    size = target.image_size or ()
-    if target.channels not in (1, 3) or len(size) != 2:
-        raise InputError(
-            f"the model takes samples of shape {checkpoint['input_shape']}, which pictures cannot "
-            "give; use a .npy array as input"
-        )
-
-    def read(path: str) -> _Input:
-        image = decode_for(path, target)
-        own, turn = full_size(image), orientation(image)
-        view = centred(own, size) if is_centred(own) else target.picture_view(own)
-        image = image if is_centred(own) else resize(image, target)
-        name = Path(path).relative_to(source).as_posix() if source.is_dir() else source.name
-        pixels = centre(to_unit(tensor_for(image, target))[None], size)[0]
-        sample = Sample(None, name, path, own, view, orientation=turn)
-        return _Input(sample, pixels, lambda: original(path))
-
-    def original(path: str) -> Tensor:
-        image = decode_for(path, replace(target, image_size=None))
-        return to_unit(tensor_for(image, replace(target, channels=len(image.getbands()))))
-
-    paths = find_pictures(source) if source.is_dir() else [source]
-    problems = []
-    for result in read_each(read, list(map(str, paths))):
-        if isinstance(result, InputError):
-            problems.append(str(result))
-        elif settings.skip_unreadable or not problems:
-            yield result
-    report_unreadable(problems, len(paths), settings.skip_unreadable, "skip_unreadable")
+def _shown(part: Part) -> list[Sample]:
+    """The samples, each with the path that the CSV file shows as its `where`."""
+    store, source = part.samples.store, part.samples.source
+    return [
+        sample._replace(where=store.paths[i] if isinstance(store, Files) else f"{source}[{i}]")
+        for i, sample in enumerate(part.samples)
+    ]
 
 
-def _read_array(source: Path, checkpoint: Checkpoint, settings: Predict) -> Iterator[_Input]:
-    target, is_centred = _fitting(checkpoint)
-    size = target.image_size or ()
-    layout = settings.layout or checkpoint["config"].get("data", {}).get("layout")
-    images = read_unlabelled(source, replace(target, image_size=None), layout, len(size))
-    own = images.size
-    view = centred(own, size) if is_centred(own) else target.array_view(own)
-    for chunk in images.chunks():
-        batch = to_unit(images[chunk])
-        if not is_centred(own):
-            batch = fit_values(batch.numpy(), replace(target, value_range=None))
-        for index, image in zip(chunk.tolist(), centre(batch, size), strict=True):
-            yield _Input(
-                Sample(None, f"{source.stem}_{index}", f"{source}[{index}]", own, view), image
-            )
+def _moved(cell: Any, scratch: Path, folder: Path) -> Any:
+    """A cell that names one of the task's files must name it where it ends up."""
+    is_path = isinstance(cell, str | Path) and Path(cell).is_relative_to(scratch)
+    return str(folder / Path(cell).relative_to(scratch)) if is_path else cell
 
 
 def _transform_lines(batch: list[Sample], steps: list[stn.nn.Step]) -> Iterator[str]:
@@ -191,12 +171,19 @@ def _straightened_size(settings: Predict, ndim: int) -> tuple[int, ...] | None:
     return size
 
 
-def _resampled(step: stn.nn.Step, given: _Input, inputs: Tensor, size: tuple[int, ...]) -> Tensor:
-    """One sample's glimpse at another size, from its file if the step looked at the picture."""
-    if given.original is None or step.input is not inputs:
+def _resampled(
+    step: stn.nn.Step, part: Part, index: int, inputs: Tensor, size: tuple[int, ...]
+) -> Tensor:
+    """One sample's glimpse at another size, from its file if the step looked at all of that."""
+    samples = part.samples
+    if not isinstance(samples.store, Files) or step.input is not inputs or samples.view is None:
         return step.mapping.sample(step.input, size)
-    grid = given.sample.view.to_input(step.mapping.grid(size, step.layer.align_corners))
-    return SF.grid_sample(given.original()[None], grid, antialias=True)
+    whole = replace(part.preprocessing, channels=None, image_size=None)
+    original = to_unit(samples.store.decode([index], whole).tensor(whole))
+    grid = step.mapping.grid(size, step.layer.align_corners).cpu()
+    return SF.grid_sample(
+        original, samples.view(samples.sizes[index]).to_input(grid), antialias=True
+    )
 
 
 def _save_straightened(batch: list[Sample], views: list[Tensor], folder: Path) -> None:

@@ -14,10 +14,9 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loggers.logger import DummyLogger
 
 from stn._base.errors import InputError
-from stn._checkpoints.fine_tuning import take_weights
 from stn._checkpoints.format import to_builtins
 from stn.backends._select import want_native_calls
-from stn.training._commands.assemble import assemble
+from stn.data.splits.cut import LEFT_OUT
 from stn.training._config.schema import PATH_KEYS, Config, Train
 from stn.training._config.stored import find_run
 from stn.training._loop import cluster
@@ -38,6 +37,7 @@ from stn.training._run.summary import (
     setting,
     write_summary,
 )
+from stn.training.prepare import prepare
 
 log = logging.getLogger(__name__)
 
@@ -63,11 +63,12 @@ def train(config: Mapping[str, Any]) -> dict[str, Any]:
             folders.check_free(settings.output_dir, filter(None, paths))  # before reading them
 
         # All that can be wrong with the config shows here, before a folder is made.
-        data, model, description, metrics = assemble(settings, trainer.strategy.root_device, last)
-        if settings.init and last is None:
-            take_weights(model, settings.init)
+        prepared, model, description, metrics = prepare(
+            settings, trainer.strategy.root_device, last
+        )
+        data = DataModule(prepared, seed=settings.seed)
         learner = Learner(model, config, task=data.task)
-        learner.header = data.header(description, config)
+        learner.header = prepared.header(description, config)
         learner.total_steps = total_steps(trainer, data, settings.trainer.max_steps)
         logged = [f"val_{name}" for name in metrics if trainer.limit_val_batches]
         logged += ["step", "epoch", *(f"train_{name}" for name in metrics)]
@@ -163,7 +164,8 @@ def _summarise(
         "stopped_early": state.stopped,
         "model": settings.model.name,
         "parameters": outputs.parameter_count(learner),
-        "data": data.collection.description,
+        "data": data.collection.source,
+        "left_out_samples": len(data.splits[LEFT_OUT]),
         "seed": settings.seed,
         "processes": trainer.world_size,
         "cuda_graph": learner._was_graphed,

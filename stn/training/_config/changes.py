@@ -12,7 +12,7 @@ INCIDENTAL = (
     "allow",
     *("output_dir", "resume", "tensorboard", "logger", "pictures", "compile", "cuda_graph", "save"),
     *("data.num_workers", "data.eval_batch_size", "data.cache_mb", "data.skip_unreadable"),
-    *("data.download", "data.mirrors", "data.timeout"),
+    *("data.encoding", "data.download", "data.mirrors", "data.timeout"),
     *("trainer.accelerator", "trainer.strategy", "trainer.profiler"),
     *("trainer.log_every_n_steps", "trainer.enable_progress_bar"),
 )

@@ -7,59 +7,15 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
-from stn.training._config import values as v
-from stn.training._config.values import Section
+from stn._base import settings as v
+from stn._base.settings import Section
+from stn.data.spec import DataSpec
 
 Config = dict[str, Any]
 
 
 class _Open(Section):
     model_config = ConfigDict(extra="allow")
-
-
-class Data(_Open):
-    name: v.Text | None = None
-    batch_size: v.Count = 64
-    eval_batch_size: v.Count = 256
-    num_workers: v.Whole = 2
-    val_size: v.Size = 0.1
-    test_size: v.Size = 0.1
-    split_seed: v.Seed = 0
-    limit: v.Count | None = None
-    distortion: v.Named | None = None
-    augment: Annotated[v.Named | list[v.Named] | None, v.expects("a name, a section or a list")] = (
-        None
-    )
-    balance: Literal["none", "sqrt", "equal"] | None = None
-
-
-class Source(Section):
-    """The other keys under `data`. Each source takes some, and has defaults of its own."""
-
-    root: v.Text | None = None
-    val_root: v.Text | None = None
-    test_root: v.Text | None = None
-    image_dir: v.Text | None = None
-    val_image_dir: v.Text | None = None
-    test_image_dir: v.Text | None = None
-    group: v.Text | None = None
-    group_column: v.Heading | None = None
-    dataset: v.Text | None = None
-    download: v.Flag | None = None
-    mirrors: v.Names | None = None
-    timeout: v.Positive | None = None
-    options: v.Options | None = None
-    image_size: Any = None
-    channels: v.Count | None = None
-    resize: v.Text | None = None
-    value_range: Any = None
-    skip_unreadable: v.Flag | None = None
-    cache_mb: v.NotNegative | None = None
-    path_column: v.Heading | None = None
-    label_column: v.Heading | None = None
-    target_columns: v.Headings | None = None
-    labels: v.Text | None = None
-    layout: v.Text | None = None
 
 
 class Choice(_Open):
@@ -115,7 +71,7 @@ class Learning(Section):
     model_config = ConfigDict(extra="ignore")
 
     task: Choice = Field(default_factory=Choice)
-    data: Data = Field(default_factory=Data)
+    data: DataSpec = Field(default_factory=DataSpec)
     optimizer: Optimizer = Field(default_factory=Optimizer)
     loss: Loss = Field(default_factory=Loss)
     compile: Annotated[bool | str, v.expects("true, false or a backend")] = False
@@ -163,6 +119,7 @@ class Predict(_OpensCheckpoint):
     straightened: v.Text | None
     straightened_size: Annotated[v.Count | list[v.Count] | None, v.expects("N or [H,W]")] = None
     layout: v.Text | None
+    value_range: Any = None
     skip_unreadable: v.Flag
     batch_size: v.Count
     device: v.Text

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from stn._base import torch_private
 from stn._base.errors import InputError, first_line
-from stn.data._reader import Batch
 from stn.data.distortions._tape import Tape
+from stn.data.loading import Batch
 from stn.training._loop import capture
 from stn.training._loop.datamodule import DataModule
 
@@ -50,9 +50,7 @@ def obstacle(learner: LightningModule, insist: bool) -> str | None:
     reasons = {
         "it doesn't train on an NVIDIA GPU": not capture.CudaGraph.serves(learner.device),
         "its data is not a DataModule": not isinstance(data, DataModule),
-        "it has an augmentation of its own": isinstance(data, DataModule)
-        and data.augment is not None
-        and data.augment.has_own,
+        "it has an augmentation of its own": isinstance(data, DataModule) and data.augment.has_own,
         "it has several processes": trainer.world_size > 1,
         "it accumulates gradients": trainer.accumulate_grad_batches > 1,
         "16-mixed checks its gradients on the CPU": trainer.precision == "16-mixed",
@@ -110,11 +108,11 @@ class GraphedStep:
         self._tapes = [Tape(), Tape()]
         self._steps = 0
         self._outcome: Outcome | None = None  # which each replay writes anew
-        self._data.leaves_raw = True
+        self._data.prepares_batches = False
 
     @property
     def is_captured(self) -> bool:
-        return self._steps >= _COMPARED and self._data.leaves_raw
+        return self._steps >= _COMPARED and not self._data.prepares_batches
 
     def __call__(self, batch: Batch) -> Outcome:
         """The outcome is good until the next call."""
@@ -124,7 +122,7 @@ class GraphedStep:
         if not self._buffers and len(batch.indices) == self._data.settings.batch_size:
             self._buffers = [torch.empty_like(t, device=self._device) for t in given]
         fits = [(t.shape, t.dtype) for t in given] == [(t.shape, t.dtype) for t in self._buffers]
-        if not (fits and self._data.leaves_raw):  # an epoch's last batch, or one fetched ahead
+        if not fits or self._data.prepares_batches:  # an epoch's last batch, or one fetched ahead
             self._seed_dropout(batch.seed)
             generators = [torch.Generator().manual_seed(s) for s in self._data.seeds(batch, True)]
             return self._step([t.to(self._device) for t in given], generators)
@@ -213,7 +211,7 @@ class GraphedStep:
 
     def give_up(self, reason: str) -> None:
         """Free the graph's memory. The remaining steps are eager."""
-        self._data.leaves_raw = False
+        self._data.prepares_batches = True
         self._graph, self._outcome = capture.CudaGraph(self._device), None
         decline(reason, self._insist)
 

@@ -12,12 +12,12 @@ from stn._base.errors import InputError, unknown
 from stn._checkpoints.format import Checkpoint, to_builtins
 from stn._checkpoints.header import make_header
 from stn._checkpoints.models import description_of
-from stn.data._preprocessing import Preprocessing
-from stn.data._reader import Batch as RawBatch
-from stn.tasks import Task
+from stn.data.loading import Batch as RawBatch
+from stn.data.preprocessing import Preprocessing
+from stn.tasks import Task, _declared_by
 from stn.training._config.schema import Learning
 from stn.training._loop import capture
-from stn.training._loop.datamodule import DataModule, Prepared
+from stn.training._loop.datamodule import DataModule
 from stn.training._loop.graphed import GraphedStep, Outcome, decline, obstacle
 from stn.training._loop.lightning_private import LeanModule, with_signature
 from stn.training._loop.optimizers import Schedule, load_moments, make_optimizer
@@ -25,6 +25,7 @@ from stn.training._loop.state import RunState
 from stn.training._loop.step_settings import StepSettings
 from stn.training._loop.sums import Sums
 from stn.training._loop.task_choice import make_task
+from stn.training._loop.task_data import Prepared
 
 Batch = Prepared | Sequence[Tensor]
 
@@ -53,7 +54,7 @@ class Learner(LeanModule):
         self.model, self.config = model, to_builtins(config or {})
         self._settings = settings = Learning.parse(self.config)
         self._task_is_chosen = bool(task or settings.task.name)
-        self.task = task or make_task(settings.task, settings.loss, model)
+        self.task = task or make_task(settings.task, settings.loss, _declared_by(model))
         self.task.attach(model)
         self.progress = RunState()
         self.metrics: dict[str, dict[str, float]] = {}
@@ -76,12 +77,11 @@ class Learner(LeanModule):
 
     def setup(self, stage: str) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if isinstance(data, DataModule) and data.task is not self.task:
-            if data.task_is_chosen and not self._task_is_chosen:
-                self.task = data.task
+        if isinstance(data, DataModule):
+            if data.given_task and not self._task_is_chosen:
+                self.task = data.given_task
                 self.task.attach(self.model)
-            else:
-                data.use_task(self.task)
+            data.read_for(self.task)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Lightning refuses to clip the gradients of a fused optimiser in mixed precision.
@@ -115,7 +115,7 @@ class Learner(LeanModule):
         self._was_graphed = self._graphed is not None and self._graphed.is_captured
         self._graphed = None
         if isinstance(data := self.trainer.datamodule, DataModule):  # type: ignore[attr-defined]
-            data.leaves_raw = False
+            data.prepares_batches = True
 
     @with_signature
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
@@ -196,13 +196,15 @@ class Learner(LeanModule):
         if self.header is not None:
             checkpoint |= self.header
         elif isinstance(data, DataModule):
-            checkpoint |= data.header(description, self.config | {"data": data.config})
+            checkpoint |= data.data.header(
+                description, self.config | {"data": data.settings.model_dump(exclude_unset=True)}
+            )
         elif self._shapes is not None:
             (channels, *size), outputs = self._shapes
             source = Preprocessing(channels, tuple(size))
             self.task.name_outputs(outputs)
             checkpoint |= make_header(
-                description, self.task, [channels, *size], source, None, self.config
+                description, self.task, [channels, *size], source, {}, self.config
             )
 
     def _pair(self, batch: Batch) -> tuple[Tensor, Tensor]:

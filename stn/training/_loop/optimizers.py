@@ -13,8 +13,8 @@ from torch import nn
 import stn.nn
 from stn._base.errors import InputError, first_line
 from stn._base.registry import Registry
+from stn._base.settings import check_arguments, check_keys
 from stn.training._config.schema import Optimizer
-from stn.training._config.values import check_arguments, check_keys
 from stn.training._loop.adamw import AdamW
 from stn.training._loop.muon import Muon
 

@@ -11,9 +11,9 @@ from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger, WandbLogg
 
 from stn._base.errors import InputError, first_line, unknown
 from stn._base.registry import import_callable
+from stn._base.settings import check_arguments, check_keys
 from stn.tasks import Task
 from stn.training._config.overrides import escaped
-from stn.training._config.values import check_arguments, check_keys
 
 Options = Mapping[str, Any]
 

@@ -3,14 +3,13 @@
 import inspect
 
 from stn._base.errors import InputError, first_line
-from stn.tasks import _TASKS, Task, _declared_by
+from stn._base.settings import check_arguments, check_keys
+from stn.tasks import _TASKS, Task
 from stn.training._config.schema import Choice, Loss
-from stn.training._config.values import check_arguments, check_keys
 
 
-def make_task(choice: Choice, loss: Loss, *hints: object) -> Task:
-    """If the config names none, that of the first model or distortion in `hints` to name one."""
-    name, options = choice.name or _declared_by(*hints), choice.others
+def make_task(choice: Choice, loss: Loss, default: str) -> Task:
+    name, options = choice.name or default, choice.others
     make = _TASKS.find("task", name)
     if not (isinstance(make, type) and issubclass(make, Task)):
         raise InputError(f"task={name} must name a subclass of stn.tasks.Task")

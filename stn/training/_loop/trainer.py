@@ -18,8 +18,8 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from stn._base import torch_private
 from stn._base.errors import InputError, first_line
 from stn._base.logs import logging_at
+from stn._base.settings import check_arguments, check_keys
 from stn.training._config import schema
-from stn.training._config.values import check_arguments, check_keys
 from stn.training._loop import cluster, lightning_private
 from stn.training._loop.datamodule import DataModule
 

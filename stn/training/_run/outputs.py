@@ -75,7 +75,7 @@ def attach_outputs(
     if not settings.resume:  # which keeps its config until it has saved a step with the new one
         write_run_config(folder, learner.config)
     set_root(trainer, folder / "callbacks")
-    report_data(data, folder, settings.pictures)
+    report_data(data.data, folder, settings.pictures)
 
     inputs, _ = data.preview(max(2, min(64, _WATCHED_VALUES // math.prod(data.input_shape))))
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
@@ -93,12 +93,12 @@ def parameter_count(learner: Learner) -> int:
 def announce(
     name: object, trainer: Trainer, learner: Learner, data: DataModule, folder: Path
 ) -> None:
-    log.info("Data: %s", data.collection.description)
+    log.info("Data: %s", data.collection.source)
     log.info(
         "      %s; inputs %s; %s",
         ", ".join(f"{len(data.splits[split]):,} {split}" for split in ("train", "val", "test")),
         "x".join(map(str, data.input_shape)),
-        f"classes {some(data.class_names)}" if data.class_names else some(data.task.columns),
+        f"classes {some(names)}" if (names := data.task.class_names) else some(data.task.columns),
     )
     device = trainer.strategy.root_device
     count, backend = parameter_count(learner), stn.backend(device.type)

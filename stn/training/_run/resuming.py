@@ -50,16 +50,6 @@ def resume(
     callbacks: Mapping[str, Callback],
 ) -> None:
     training, header = checkpoint["training"], learner.header or {}
-    record = checkpoint["data"].get("splits")
-    same_splits = record is None or record == header["data"].get("splits")
-    if (
-        not (same_splits and data.is_like(checkpoint["data"]))
-        or checkpoint["input_shape"] != data.input_shape
-    ):
-        raise InputError(
-            f"the samples in {data.collection.description} have changed since the run began, "
-            "so its splits would too; restore them or start a new run"
-        )
     if training["world_size"] != trainer.world_size:
         raise InputError(
             f"the run had {training['world_size']} processes and cannot go on with "

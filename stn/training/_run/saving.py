@@ -64,8 +64,11 @@ class Saver(Checkpointing):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking:
             return
-        metrics, rank = self.learner.metrics["val"], self.learner.task.rank
-        state = self.learner.progress
+        metrics, state, task = self.learner.metrics["val"], self.learner.progress, self.learner.task
+
+        def rank(found: Mapping[str, float]) -> list[float]:
+            return [found[task.headline] * (1 if task.maximize else -1), -found.get("loss", 0)]
+
         if state.best is None or rank(metrics) >= rank(state.best["val"]):
             state.best = {"step": trainer.global_step, "val": metrics}
             self._write(trainer, BEST)

@@ -1,0 +1,134 @@
+"""`data.augment`: changes to training batches, one after another, from one generator."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stn import geometry
+from stn._base.errors import InputError, first_line, some
+from stn._base.registry import Registry, import_callable
+from stn.data import distortions
+from stn.data.batches import derive_seed
+from stn.data.distortions import _augmenting_warps as warps
+from stn.data.distortions import _pixels as pixels
+from stn.data.distortions._base import Distortion, Draws, Follow, Size, Warp
+from stn.data.seeding import seeded
+
+Setting = str | Mapping[str, Any] | None
+
+AUGMENTATIONS = Registry[Distortion](
+    "augmentation",
+    {
+        "affine": warps.Affine,
+        "perspective": warps.Perspective,
+        "elastic": warps.Elastic,
+        "flip": warps.Flip,
+        "color": pixels.Color,
+        "blur": pixels.Blur,
+        "noise": pixels.Noise,
+        "erase": pixels.Erase,
+        **distortions._DISTORTIONS.members,
+    },
+)
+
+
+def make_distortion(
+    key: str, setting: Setting, registry: Registry[Distortion] = distortions._DISTORTIONS
+) -> Distortion | None:
+    options = dict(setting) if isinstance(setting, Mapping) else {"name": setting}
+    name = options.pop("name", None)
+    if name in (None, "none"):
+        if options and name is None:
+            raise InputError(f"{key} has the options {some(list(options))}; set {key}.name too")
+        return None
+    try:
+        if registry is AUGMENTATIONS and "." in str(name):
+            return Own(key, name, options)
+        return registry.create(name, **options)
+    except InputError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{key}: {first_line(error)}") from error
+
+
+class Own(pixels.InPlace):
+    """A user's module or function, from a batch of images to one. It must move nothing."""
+
+    def __init__(self, key: str, name: str, options: dict[str, Any]) -> None:
+        super().__init__(1)
+        self.name, make = f"{key}: {name}", import_callable(key, name)
+        self.call = (
+            make(**options) if isinstance(make, type) else functools.partial(make, **options)
+        )
+
+    def _changed(self, images: Tensor, draws: Draws) -> Tensor:
+        if isinstance(self.call, nn.Module):
+            self.call.to(images.device)
+        seed = derive_seed(torch.randint(2**62, (), generator=draws.generator).item())
+        with seeded(seed, images.device), torch.no_grad():
+            try:
+                changed = self.call(images.clone())
+            except TypeError as error:
+                raise InputError(f"{self.name}: {first_line(error)}") from error
+        if not (torch.is_tensor(changed) and changed.is_floating_point()):
+            got = changed.dtype if torch.is_tensor(changed) else type(changed).__name__
+            raise InputError(f"{self.name} must return a tensor of floats, got {got}")
+        if changed.shape != images.shape:
+            raise InputError(
+                f"{self.name} must keep the shape {list(images.shape)}, got {list(changed.shape)}"
+            )
+        return changed
+
+
+class _Composed(Warp):
+    """Warps in a row, sampled once, so that none blurs or crops for the next."""
+
+    def __init__(self, parts: Sequence[Warp]) -> None:
+        self.parts = parts
+        self._source_ndims = min((part._source_ndims for part in parts), key=len)
+        modes = {part.padding_mode for part in parts} - {"zeros"}
+        if len(modes) > 1:
+            raise InputError(
+                f"data.augment: warps in a row share one padding_mode, got {some(sorted(modes))}"
+            )
+        self.padding_mode = modes.pop() if modes else "zeros"
+
+    def _mapping(self, images: Tensor, size: Size, draws: Draws) -> geometry.Mapping:
+        mappings = [part._mapping(images, size, draws) for part in self.parts]
+        return functools.reduce(lambda first, second: first.then(second), mappings)
+
+
+def _is_warp(step: Distortion) -> bool:
+    return isinstance(step, Warp)
+
+
+class Augmentation:
+    """`steps` are those of the config, by their keys there."""
+
+    def __init__(self, setting: Setting | Sequence[Setting]) -> None:
+        listed = {"data.augment": setting}
+        if isinstance(setting, Sequence) and not isinstance(setting, str):
+            listed = {f"data.augment[{i}]": each for i, each in enumerate(setting)}
+        made = {key: make_distortion(key, each, AUGMENTATIONS) for key, each in listed.items()}  # type: ignore[arg-type]
+        self.steps = {key: step for key, step in made.items() if step is not None}
+        self._stages: list[Distortion] = []
+        for are_warps, group in itertools.groupby(self.steps.values(), _is_warp):
+            run: list[Any] = list(group)
+            self._stages += [_Composed(run)] if are_warps else run
+
+    @property
+    def has_own(self) -> bool:
+        return any(isinstance(step, Own) for step in self.steps.values())
+
+    def __call__(
+        self, images: Tensor, targets: Tensor, generator: torch.Generator, follow: Follow | None
+    ) -> tuple[Tensor, Tensor]:
+        for stage in self._stages:
+            images, targets = stage(images, targets, generator, follow)
+        return images, targets

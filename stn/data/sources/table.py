@@ -1,0 +1,222 @@
+"""A CSV file of pictures and their targets, as spreadsheets save it."""
+
+import csv
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from stn._base.errors import InputError, some, unknown
+from stn._base.files import FORMULA_MARKS, read_text
+from stn.data.columns import cell_as_label
+from stn.data.names import plain_heading
+from stn.data.readers import is_sample, reader_for
+from stn.data.samples import SPLITS, Samples, split_named
+from stn.data.sources.files import Entry, list_files
+from stn.data.sources.table_paths import finder
+from stn.data.spec import Request
+
+# Headings without case, spaces or punctuation, most telling first.
+_PATH = ("path", "filepath", "imagepath", "filename", "file", "imagename", "image", "img")
+_LABELS = (  # those in one group are equally telling
+    ("label", "labels"),
+    ("class", "classname", "category", "target"),
+    ("classid", "labelid"),
+    ("text", "transcription"),
+)
+_ID = ("imageid", "id", "name")  # only where no cell ends in a picture's suffix
+_SPLIT = ("split", "subset", "set", "partition")
+_TOP_ROWS = 50  # searched for the heading
+
+
+@dataclass(frozen=True)
+class _Columns:
+    path: int
+    targets: dict[str, int]  # by their headings
+    split: int | None
+    first_row: int
+    width: int
+    group: int | None = None
+
+
+def recognises(path: Path) -> bool:
+    return path.is_file() and not is_sample(path)
+
+
+def list_samples(file: Path, request: Request) -> Samples:
+    spec = request.spec
+    if request.all_columns and not spec.target_columns and spec.label_column is None:
+        spec = spec.model_copy(update={"target_columns": ["all"]})
+    rows = read_rows(file, request)
+    try:
+        columns = _find_columns([row for _, row in rows[:_TOP_ROWS]], request._replace(spec=spec))
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from error
+    cells_of_paths = (row[columns.path : columns.path + 1] for _, row in rows[columns.first_row :])
+    find = finder(file, spec.image_dir, [name for cell in cells_of_paths for name in cell])
+    entries: dict[str, Entry] = {}
+    for line, row in rows[columns.first_row :]:
+        where = f"{file}, line {line}"
+        if any(row[columns.width :]):
+            raise InputError(
+                f"{where}: more cells than the {columns.width} columns; "
+                "put quotes round a path or label that holds the separator"
+            )
+        row = row + [""] * (columns.width - len(row))
+        name = row[columns.path].replace("\\", "/")
+        if row[0].startswith("#") and not reader_for(name):
+            continue
+        if not name:
+            raise InputError(f"{where}: the path is empty in {row}")
+        cells = tuple(row[column] for column in columns.targets.values())
+        value = cells if spec.target_columns else next(iter(cells), None)
+        split = None if columns.split is None else split_named(row[columns.split])
+        if columns.split is not None and split is None:
+            raise InputError(f"{where}: {unknown('split', row[columns.split], SPLITS)}")
+        group = None if columns.group is None else cell_as_label(row[columns.group]).casefold()
+        if group == "":
+            raise InputError(f"{where}: the group is empty")
+        entry = Entry(str(find(name, where)), name, value, split, line, group=group)
+        earlier = entries.setdefault(entry.path, entry)
+        if earlier is not entry and _meaning(earlier) != _meaning(entry):
+            raise InputError(f"{where}: {name} has another label or split on line {earlier.line}")
+    # Sorted, so that reordering the rows in a spreadsheet doesn't change the splits.
+    return list_files(file, [entries[path] for path in sorted(entries)], list(columns.targets))
+
+
+def _meaning(entry: Entry) -> list[str | None]:
+    cells = entry.value if isinstance(entry.value, tuple) else [entry.value or ""]
+    return [entry.split, *map(cell_as_label, cells)]
+
+
+def read_rows(file: Path, request: Request) -> list[tuple[int, list[str]]]:
+    """The rows that aren't blank, with their line numbers."""
+    strict = request.preprocessing.reading.strict
+    encoding = request.spec.encoding or ("utf-8" if strict else _encoding_of_unchecked(file))
+    text = read_text(file, encoding, "data.encoding")
+    top = "\n".join(text[: csv.field_size_limit()].splitlines()[:_TOP_ROWS])
+
+    def merit(separator: str) -> float:
+        """How many picture paths it sets apart from other cells, and then how often it occurs."""
+        rows = csv.reader(io.StringIO(top), delimiter=separator)
+        paths = sum(len(row) > 1 and any(map(reader_for, row)) for row in rows)
+        return paths + top.count(separator) / (len(top) + 1)
+
+    separator, lines = max(",;\t|", key=merit), io.StringIO(text, newline="")
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    rows, start = [], 1
+    try:
+        for row in reader:
+            # A stray quote is valid CSV if a later cell happens to end in one.
+            inner = [line.split(separator) for cell in row for line in cell.splitlines()[1:]]
+            if any(
+                len(cells) >= max(len(row), 2) and any(map(reader_for, cells)) for cells in inner
+            ):
+                raise csv.Error("it takes in the next rows")
+            rows.append((start, list(map(_cell, row))))
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{file}, line {start}: a quote opens here and doesn't close at the end of its cell "
+            f'({error}); put the whole cell in quotes and double those within: """Yes,"" he said"'
+        ) from error
+    return [(line, row) for line, row in rows if any(row)]
+
+
+def _encoding_of_unchecked(file: Path) -> str:
+    """A run that began without `data.encoding` took what was not UTF-8 for Windows-1252."""
+    content = file.read_bytes()
+    return "utf-8" if content.decode(errors="ignore").encode() == content else "cp1252"
+
+
+def _under(heading: list[str], path: int, first_row: int, request: Request) -> _Columns:
+    split, group = _column(heading, _SPLIT), None
+    if (name := request.spec.group_column) is not None:
+        group = _column(heading, [name])
+        if group is None and request.needs_groups:
+            raise unknown("data.group_column", name, filter(None, heading))
+    targets = _target_columns(heading, request, taken=(path, split, group))
+    return _Columns(path, targets, split, first_row, len(heading), group)
+
+
+def _find_columns(rows: list[list[str]], request: Request) -> _Columns:
+    spec = request.spec
+    path_column, label_column = spec.path_column, spec.label_column
+    first = next((i for i, row in enumerate(rows) if any(map(reader_for, row))), len(rows))
+    path_names = _PATH if path_column is None else [str(path_column)]
+    # The heading is the last candidate above the data, since titles may say "File" too.
+    for index in reversed(range(first)):
+        heading = rows[index]
+        if (path := _column(heading, path_names)) is not None:
+            return _under(heading, path, index + 1, request)
+    named = label_column or spec.target_columns or (spec.group_column and request.needs_groups)
+    if not (path_column or named) and first < len(rows):
+        filled = [i for i, cell in enumerate(rows[first]) if cell]
+        paths = [i for i in filled if reader_for(rows[first][i])]
+        if len(paths) == 1 and len(filled) <= 2:
+            targets = dict(zip(["label"], (i for i in filled if i not in paths), strict=False))
+            return _Columns(paths[0], targets, None, first, len(rows[first]))
+    if not path_column and 0 < first < len(rows):  # any heading, even none, over the only paths
+        paths = [i for i, cell in enumerate(rows[first]) if reader_for(cell)]
+        if len(paths) == 1 and len(rows[first - 1]) >= len(rows[first]):
+            return _under(rows[first - 1], paths[0], first, request)
+    for index, heading in enumerate(rows if not path_column and first == len(rows) else ()):
+        if (path := _column(heading, _ID)) is not None:
+            return _under(heading, path, index + 1, request)
+    raise InputError(
+        f"expected columns headed '{path_column or 'path'}' and '{label_column or 'label'}', got "
+        f"{rows[max(first - 1, 0)] if rows else 'an empty file'}; "
+        "data.path_column and data.label_column set other headings"
+    )
+
+
+def _target_columns(
+    heading: list[str], request: Request, taken: Sequence[int | None]
+) -> dict[str, int]:
+    named, label = request.spec.target_columns, request.spec.label_column
+    if named and label is not None:
+        raise InputError("set data.target_columns or data.label_column, not both")
+    key = "data.target_columns" if named else "data.label_column"
+    others = [i for i, cell in enumerate(heading) if cell and i not in taken]
+    if named == ["all"] and _column(heading, ["all"]) is None:
+        if len({heading[i] for i in others}) < max(len(others), 1):
+            raise InputError("data.target_columns=all needs columns with headings that all differ")
+        return {heading[i]: i for i in others}
+    found: dict[str, int] = {}
+    for name in named or {label} - {None}:
+        if (column := _column(heading, [str(name)])) is None:
+            raise unknown(key, name, filter(None, heading))
+        if column in found.values():
+            raise InputError(f"{key} names '{heading[column]}' twice")
+        found[str(name)] = column
+    if found:
+        return found
+    strict = request.preprocessing.reading.strict
+    for names in (request.label_headings, *_LABELS) if strict else _LABELS:
+        if tied := [i for name in names for i in others if plain_heading(heading[i]) == name]:
+            others = tied if strict else tied[:1]
+            break
+    if len(others) > 1:
+        raise InputError(
+            "set data.label_column to the one with the labels, or data.target_columns to those "
+            f"with numbers to predict, or to all, among: {some([heading[i] for i in others], 20)}"
+        )
+    return {heading[i]: i for i in others}
+
+
+def _column(heading: list[str], names: Sequence[str]) -> int | None:
+    if len(names) == 1 and heading.count(names[0]) == 1:  # "x+" is not "x-"
+        return heading.index(names[0])
+    cells = list(map(plain_heading, heading))
+    for name in map(plain_heading, names):
+        if cells.count(name) > 1:
+            raise InputError(f"more than one column is headed '{name}'")
+        if name in cells:
+            return cells.index(name)
+    return None
+
+
+def _cell(text: str) -> str:
+    text = text.strip().strip("\ufeff\u200b\0")
+    # `stn predict` and spreadsheets guard what looks like a formula with an apostrophe.
+    return text[1:] if text[:1] == "'" and text[1:2] in FORMULA_MARKS else text

@@ -1,0 +1,76 @@
+"""What the user asked for: the `data` section of a config, as one checked value."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, NamedTuple
+
+from stn._base import settings as v
+from stn.data.preprocessing import Preprocessing
+
+
+class CommonKeys(v.Section):
+    """The keys that go with every source."""
+
+    name: v.Text | None = None
+    batch_size: v.Count = 64
+    eval_batch_size: v.Count = 256
+    num_workers: v.Whole = 2
+    val_size: v.Size = 0.1
+    test_size: v.Size = 0.1
+    split_seed: v.Seed = 0
+    limit: v.Count | None = None
+    distortion: v.Named | None = None
+    augment: Annotated[v.Named | list[v.Named] | None, v.expects("a name, a section or a list")] = (
+        None
+    )
+    balance: Literal["none", "sqrt", "equal"] | None = None
+
+
+class DataSpec(CommonKeys):
+    """All keys. Each source says which of these it takes."""
+
+    root: v.Text | None = None
+    val_root: v.Text | None = None
+    test_root: v.Text | None = None
+    image_dir: v.Text | None = None
+    val_image_dir: v.Text | None = None
+    test_image_dir: v.Text | None = None
+    group: v.Text | None = None
+    group_column: v.Heading | None = None
+    copies: Literal["near", "exact", "none"] | None = None
+    dataset: v.Text | None = None
+    download: v.Flag | None = None
+    mirrors: v.Names | None = None
+    timeout: v.Positive | None = None
+    options: v.Options | None = None
+    image_size: Any = None
+    channels: v.Count | None = None
+    resize: v.Text | None = None
+    value_range: Any = None
+    skip_unreadable: v.Flag | None = None
+    cache_mb: v.NotNegative = 256
+    encoding: v.Text | None = None
+    path_column: v.Heading | None = None
+    label_column: v.Heading | None = None
+    target_columns: v.Headings | None = None
+    labels: v.Text | None = None
+    layout: v.Text | None = None
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing.parse(self.channels, self.image_size, self.resize, self.value_range)
+
+
+class Request(NamedTuple):
+    """All that a source is told.
+
+    Attributes:
+        label_headings: the task's own headings for a table's label column.
+        all_columns: whether the task wants all of a table's columns, where the spec names none.
+        needs_groups: false for data that is only scored, which may lack the group column.
+    """
+
+    spec: DataSpec
+    preprocessing: Preprocessing = Preprocessing()
+    label_headings: Sequence[str] = ()
+    all_columns: bool = False
+    needs_groups: bool = True

@@ -1,0 +1,178 @@
+"""Which split each sample is in, so that no score is computed on what the model has seen.
+
+`stored` is always the `data` entry of a checkpoint.
+"""
+
+import hashlib
+import logging
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stn._base.errors import InputError
+from stn.data.collection import Collection
+from stn.data.spec import DataSpec
+from stn.data.splits.copies import find_copies
+from stn.data.splits.cut import LEFT_OUT, NO_SPLIT, lowest_in_group, make_splits, unseen
+from stn.data.splits.groups import merged, named_groups
+from stn.data.splits.record import Record, as_indices, as_places, look_up
+
+log = logging.getLogger(__name__)
+
+Splits = dict[str, Tensor]
+Stored = Mapping[str, Any]
+
+CUT_KEYS = ("val_size", "test_size", "split_seed", "limit", "group", "group_column", "copies")
+
+
+class Splitter:
+    """`fingerprint` is the collection's, with the targets that gave these `strata`."""
+
+    def __init__(
+        self, collection: Collection, strata: Tensor, fingerprint: str, spec: DataSpec
+    ) -> None:
+        self._collection, self._strata, self._spec = collection, strata, spec
+        self._fingerprint = fingerprint
+
+    def for_training(self, init: Stored | None) -> tuple[Splits, Stored]:
+        """Also what checkpoints keep of them. `init` is of the model that training starts from."""
+        earlier = None if init is None else self._earlier_places(init)
+        splits = self._cut(self._spec, earlier, needs_groups=True)
+        record = self._record(as_places(splits, len(self._strata)))
+        if record and init and "record" in init:  # the model has seen those that are gone too
+            before = Record.parse(init["record"])
+            record = record.then(before.rows(~torch.isin(before.digests, record.digests)))
+        return splits, self._entry(record, {key: getattr(self._spec, key) for key in CUT_KEYS})
+
+    def for_resuming(self, stored: Stored) -> tuple[Splits, Stored]:
+        if not self._is_unchanged(stored):
+            raise InputError(
+                f"the samples in {self._collection.source} have changed since the run began, "
+                "so its splits would too; restore them or start a new run"
+            )
+        if "record" in stored:
+            record = Record.parse(stored["record"])
+            return as_indices(record.splits[: len(self._strata)].numpy()), self._entry(
+                record, stored["cut"]
+            )
+        splits = self._cut_again(stored)
+        return splits, self._entry(
+            self._record(as_places(splits, len(self._strata))), stored["cut"]
+        )
+
+    def for_scoring(self, stored: Stored, asked: str | None, same_root: bool) -> tuple[str, Splits]:
+        """The split to score, which by default is "test", or "all" of new data that has none."""
+        given, everything = self._collection.splits, torch.arange(len(self._strata))
+        places, split = self._earlier_places(stored), asked or "test"
+        if split == "all":
+            if seen := int((places == 0).sum()):
+                log.warning(
+                    "The run trained on %s of these samples, which make the scores too good",
+                    f"{seen:,}",
+                )
+            return split, {split: everything}
+        if 2 * (places < NO_SPLIT).sum() > stored["samples"]:  # mostly the run's own data
+            splits = as_indices(places)
+            if not self._is_unchanged(stored):
+                log.warning("The data has changed, so the %s split goes by the run's record", split)
+                new = given.get(split, everything[:0])
+                new = new[places[new.numpy()] == NO_SPLIT]
+                splits[split] = torch.cat([splits[split], new]).sort().values
+            if split != "train":
+                declared = given.get(split, everything[:0])
+                splits[LEFT_OUT] = declared[~torch.isin(declared, splits[split])]
+            if not len(splits[split]):
+                raise InputError(
+                    f"none of the run's {split} samples is in this data, or all are copies of "
+                    f"training samples; set data.{split}_root, or split=all"
+                )
+            return split, splits
+        if same_root and split not in given and not stored["samples"]:
+            raise InputError(
+                "the data has changed since training, and this checkpoint has no record of what it "
+                "trained on; give new samples as data.root, or score all of these with split=all"
+            )
+        if split in given:
+            indices = given[split]
+        elif asked:
+            indices = self._cut(self._spec)[split]
+        else:
+            split, indices = "all", everything
+        kept, left_out = unseen(split, indices, (places == 0) & (split != "train"))
+        return split, {split: kept, LEFT_OUT: left_out}
+
+    def _groups(self, spec: DataSpec, needed: bool = False) -> np.ndarray | None:
+        parts = [part.samples for part in self._collection.parts]
+        return named_groups(parts, spec.group, needed) if spec.group or spec.group_column else None
+
+    def _cut(
+        self, spec: DataSpec, earlier: np.ndarray | None = None, needs_groups: bool = False
+    ) -> Splits:
+        digests, sketches, copies = self._collection.digests, self._collection.sketches, None
+        if digests is not None and sketches is not None and spec.copies != "none":
+            copies = find_copies(digests, sketches, self._strata, near=spec.copies != "exact")
+        groups = self._groups(spec, needs_groups)
+        return make_splits(self._collection, self._strata, spec, groups, copies, earlier)
+
+    def _cut_again(self, stored: Stored) -> Splits:
+        return self._cut(self._spec.model_copy(update=stored["cut"]))
+
+    def _record(self, places: np.ndarray) -> Record | None:
+        return Record.of(self._collection, self._strata, places)
+
+    def _entry(self, record: Record | None, cut: Mapping[str, Any]) -> Stored:
+        entry = {"fingerprint": self._fingerprint, "cut": dict(cut), "samples": 0}
+        if record is None:
+            return entry
+        used = int((record.splits[: len(self._strata)] < NO_SPLIT).sum())
+        return entry | {"record": record._asdict(), "samples": used}
+
+    @cached_property
+    def _stored_digests(self) -> np.ndarray:
+        return self._collection.stored_digests()
+
+    def _is_unchanged(self, stored: Stored) -> bool:
+        if stored.get("fingerprint") != self._fingerprint:
+            return False
+        if "record" in stored:
+            had = Record.parse(stored["record"]).digests[: len(self._strata)]
+            return np.array_equal(had, self._collection.digests)  # type: ignore[arg-type]
+        if "stored_digests" in stored:
+            content = hashlib.sha256(self._stored_digests.tobytes()).hexdigest()[:16]
+            return content == stored["stored_digests"]["content"]
+        return True
+
+    def _earlier_places(self, stored: Stored) -> np.ndarray:
+        """The split that each sample, or a copy of it, had in an earlier run."""
+        count, unchanged = len(self._strata), self._is_unchanged(stored)
+        places, record = np.full(count, NO_SPLIT), stored.get("record")
+        if record and unchanged:
+            return Record.parse(record).splits[:count].numpy().astype(np.int64)
+        if by_storage := stored.get("stored_digests"):
+            known = (np.array(by_storage[key], np.int64) for key in ("digests", "splits"))
+            places = look_up(self._stored_digests, *known)
+        # With no record of names, the same names and labels give the same cut again.
+        same_names = self._collection.names and stored.get("fingerprint") == self._fingerprint
+        if (
+            not record
+            and (unchanged or same_names)
+            and not (unchanged and (places < NO_SPLIT).any())
+        ):
+            again = as_places(self._cut_again(stored), count)
+            places = np.where(places == NO_SPLIT, again, places)
+        if (rows := self._record(places)) is None:
+            return places
+        if record:
+            before = Record.parse(record)
+            rows = before.then(
+                rows._replace(splits=torch.from_numpy(before.splits_of(rows)).byte())
+            )
+        if self._spec.copies == "none":
+            return rows.splits[-count:].numpy().astype(np.int64)
+        places = rows.spread_to_copies(near=self._spec.copies != "exact")[-count:].astype(np.int64)
+        groups = self._groups(self._spec)
+        return places if groups is None else lowest_in_group(places, merged(groups, groups))

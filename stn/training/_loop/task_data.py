@@ -1,0 +1,198 @@
+"""Data as a task sees it: samples, targets and splits, and the inputs that a batch becomes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stn._base.errors import InputError, first_line
+from stn._base.memory import require_memory
+from stn._checkpoints.format import Checkpoint
+from stn._checkpoints.header import make_header, reading_of
+from stn._checkpoints.models import Description
+from stn.data.augmentation import Augmentation, make_distortion
+from stn.data.batches import Plan, evaluation_plans
+from stn.data.collect import Scan, collect
+from stn.data.collection import Collection
+from stn.data.distortions._base import Distortion, SampleForm
+from stn.data.distortions._pixels import InPlace
+from stn.data.loading import Batch, BatchLoader
+from stn.data.preprocessing import batch_bytes, to_unit
+from stn.data.seeding import seeded
+from stn.data.sources import list_samples
+from stn.data.spec import DataSpec, Request
+from stn.data.splits import Splitter, Stored
+from stn.tasks import Task
+
+# Validation and test samples are distorted this many at a time. Changing it changes those sets.
+_BLOCK = 128
+
+
+class Prepared(NamedTuple):
+    inputs: Tensor
+    targets: Tensor
+    indices: Tensor
+    seed: int
+
+
+class TaskData:
+    """Reads the samples and their targets. `for_training` and its two siblings also split them.
+
+    `stored` is the `data` entry of a checkpoint, whose run the data is then read like.
+    """
+
+    splits: dict[str, Tensor]
+    test_split = "test"
+
+    def __init__(self, spec: DataSpec, task: Task, stored: Stored | None = None) -> None:
+        self.spec, self.task = spec, task
+        self.distortion = make_distortion("data.distortion", spec.distortion)
+        self.augment = Augmentation(spec.augment)
+        target, is_new = spec.preprocessing, stored is None
+        if stored is not None:
+            target, task.source_classes = reading_of(stored, target), stored["class_names"]
+        request = Request(spec, target, task.label_headings, task.all_columns, needs_groups=is_new)
+        scan = Scan(spec.cache_mb, spec.batch_size, bool(spec.skip_unreadable), learns=is_new)
+        with seeded(0):  # so a data set with random transforms is the same set each time
+            self.collection = collect(*list_samples(request), target, scan)
+            self.targets = _targets(task, self.collection)
+        self.input_shape = self._input_shape()
+        self.strata = task.strata(self.targets)
+        fingerprint = self.collection.fingerprint(self.targets, task.source_classes)
+        self._splitter = Splitter(self.collection, self.strata, fingerprint, spec)
+        self._split_entry: Stored = {}
+
+    @classmethod
+    def for_training(
+        cls, spec: DataSpec, task: Task, init: Stored | None = None, resumed: Stored | None = None
+    ) -> "TaskData":
+        data = cls(spec, task, resumed)
+        splitter = data._splitter
+        data.splits, data._split_entry = (
+            splitter.for_resuming(resumed) if resumed else splitter.for_training(init)
+        )
+        task.fit(data.targets, data.splits["train"])
+        if (classes := data._output_form.classes) != len(task.source_classes):
+            task.name_outputs(classes)  # the distortion makes labels of its own, such as sums
+        if spec.balance not in (None, "none") and len(data.strata.unique()) < 2:
+            raise InputError("data.balance needs classes, and this task has none")
+        return data
+
+    @classmethod
+    def for_scoring(
+        cls, spec: DataSpec, task: Task, stored: Stored, split: str | None, same_root: bool = False
+    ) -> "TaskData":
+        # Without augmentation, so that nothing that a checkpoint names is imported.
+        data = cls(spec.model_copy(update={"augment": None}), task, stored)
+        data.test_split, data.splits = data._splitter.for_scoring(stored, split, same_root)
+        return data
+
+    def _input_shape(self) -> list[int]:
+        fitted = self.collection.preprocessing
+        assert fitted.channels is not None and fitted.image_size is not None
+        given = SampleForm(fitted.channels, fitted.image_size, len(self.task.source_classes))
+        for key, step in self.augment.steps.items():
+            if _output(key, step, given) != given or step.sources > 1:
+                raise InputError(
+                    f"{key} must keep the channels, size and labels of samples; "
+                    "use data.distortion for one that changes them"
+                )
+            if not isinstance(step, InPlace):
+                self.task.check_distortion("data.augment", step)
+        self._output_form = _output("data.distortion", self.distortion, given)
+        self.task.check_distortion("data.distortion", self.distortion)
+        shape = [self._output_form.channels, *self._output_form.size]
+        batch = min(self.spec.batch_size, len(self.targets))
+        require_memory(
+            batch_bytes(batch, shape),
+            f"a batch of {batch} samples of shape {shape}",
+            "lower data.batch_size, data.image_size or the size of data.distortion",
+        )
+        return shape
+
+    def header(self, model: Description, config: Mapping[str, Any]) -> Checkpoint:
+        """For the checkpoints of a model that is trained on this data."""
+        source = self.collection.preprocessing
+        return make_header(model, self.task, self.input_shape, source, self._split_entry, config)
+
+    @property
+    def sources(self) -> int:
+        """How many images make a sample."""
+        return 1 if self.distortion is None else self.distortion.sources
+
+    def fixed_plans(self, split: str, **place: int) -> list[Plan]:
+        block = self.spec.eval_batch_size if self.distortion is None else _BLOCK
+        indices = self.splits[split]
+        return evaluation_plans(indices, split=split, block=block, sources=self.sources, **place)
+
+    def loader(self, workers: int = 0) -> BatchLoader:
+        return BatchLoader(self.collection, self.targets, self.task.read_all, workers)
+
+    def prepare(self, batch: Batch, device: torch.device | str, training: bool) -> Prepared:
+        """Move a batch as bytes, then make inputs and targets of it on the device."""
+        if not len(batch.labels):
+            return Prepared(*batch)
+        # On the CPU, so that every kind of device sees the same samples.
+        generators = [torch.Generator().manual_seed(s) for s in self.seeds(batch, training)]
+        targets = self.task.encode(batch.labels).to(device)
+        pair = self.distort(batch.images.to(device), targets, generators)
+        return Prepared(*pair, batch.indices, batch.seed)
+
+    def seeds(self, batch: Batch, training: bool) -> list[int]:
+        """For the generators of `distort`."""
+        return [batch.seed, batch.seed + 1] if training else [batch.seed]
+
+    def distort(
+        self, images: Tensor, targets: Tensor, generators: Sequence[torch.Generator]
+    ) -> tuple[Tensor, Tensor]:
+        """The first generator is the distortion's. A second one asks for augmentation too."""
+        inputs = to_unit(images)
+        if len(generators) > 1:
+            inputs, targets = self.augment(inputs, targets, generators[1], self.task.follow)
+        if self.distortion is not None:
+            inputs, targets = self.distortion(inputs, targets, generators[0], self.task.follow)
+        return inputs, targets
+
+    def _fixed_batches(self, plans: Sequence[Plan], augmented: bool) -> Iterator[Prepared]:
+        return (self.prepare(batch, "cpu", augmented) for batch in self.loader().batches(plans))
+
+    def preview(
+        self, count: int, split: str = "val", augmented: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Up to `count` fixed inputs and their targets, on the CPU."""
+        plan = self.fixed_plans(split)[0]
+        if self.distortion is None or augmented:
+            plan = Plan(plan.indices[:count], plan.seed)
+        prepared = next(self._fixed_batches([plan], augmented))
+        return prepared.inputs[:count], prepared.targets[:count]
+
+    def statistics(self) -> dict[str, list[float]]:
+        """The mean and deviation of each channel, over some thousand training inputs."""
+        moments, count = torch.zeros(2, self.input_shape[0], dtype=torch.float64), 0
+        for batch in self._fixed_batches(self.fixed_plans("train"), augmented=False):
+            inputs = batch.inputs.flatten(2)
+            moments += torch.stack([inputs.mean(2), inputs.square().mean(2)]).sum(1)
+            if (count := count + len(inputs)) >= 2000:
+                break
+        mean, square = moments / count
+        std = (square - mean**2).clamp(min=1e-4).sqrt()
+        return {"mean": mean.round(decimals=4).tolist(), "std": std.round(decimals=4).tolist()}
+
+
+def _targets(task: Task, collection: Collection) -> Tensor:
+    """The first part decides what the classes or columns are."""
+    parts = [part.samples for part in collection.parts]
+    first, *others = task.align([task.read_all(part) for part in parts])
+    for targets, part in zip(others, parts[1:], strict=True):
+        if targets.shape[1:] != first.shape[1:]:
+            shapes = list(targets.shape[1:]), list(first.shape[1:])
+            raise InputError(f"the targets of {part.source} are {shapes[0]}, not {shapes[1]}")
+    return torch.cat([first, *others]) if others else first
+
+
+def _output(key: str, distortion: Distortion | None, source: SampleForm) -> SampleForm:
+    try:
+        return source if distortion is None else distortion.output(*source)
+    except ValueError as error:
+        raise InputError(f"{key}: {first_line(error)}") from error
