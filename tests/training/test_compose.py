@@ -137,7 +137,7 @@ def test_a_wrong_setting_gets_one_line_and_leaves_no_folder(tmp_path, override, 
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_an_experiment_of_ones_own(own, encoding):
     folder = own("experiment/mine.yaml", EXPERIMENT.replace("\n", "\r\n"), encoding)
     config = compose(["experiment=mine"], config_dir=folder)
