@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import stn
+from stn._base.configs import builtin_configs
 from stn.data import distortions
 from stn.training import DataModule, compose
-from stn.training._config.catalogue import builtin_configs, config_files
+from stn.training._config.catalogue import config_files
 from tests.pictures import idx_folder
 from tests.runs import QUIET, interrupt
 from tests.support.paths import REPOSITORY

@@ -4,7 +4,8 @@ import sys
 
 import torch
 
-from stn.backends import _calls, call_path, report
+from stn.backends import _calls, call_path
+from stn.functional._report import report
 
 device = sys.argv[1]
 name = torch.cuda.get_device_name() if device == "cuda" else "the CPU"

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import stn
+from stn._base.configs import builtin_configs
 from stn._base.files import write_text
 from stn._checkpoints import pretrained
 from stn._checkpoints.format import LAST
 from stn._checkpoints.opening import open_checkpoint
 from stn.cli._console import console
 from stn.training import DataModule, compose, evaluate, train
-from stn.training._config.catalogue import builtin_configs, config_files
+from stn.training._config.catalogue import config_files
 from studies.windows import fit_of_windows, multiply_adds
 
 Result = dict[str, Any]

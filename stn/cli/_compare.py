@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stn._base.errors import InputError, some, unknown
-from stn._base.files import save_figure, write_table
+from stn._base.files import own_files, save_figure, write_table
 from stn._checkpoints.format import CHECKPOINTS, LAST, read_checkpoint
 from stn.training._config.changes import INCIDENTAL, settings_but
 from stn.training._config.schema import Config
@@ -69,12 +69,13 @@ def compare(arguments: list[str]) -> None:
         [group.label, len(group.runs), *(value for m in metrics for value in group.spread(m))]
         for group in groups
     ]
-    write_table(folder / "compare.csv", [heading, *table])
     shown = [
         next((m for m in (f"test_{h}", f"val_{h}") if m in metrics), "train_seconds")
         for h in headlines
     ]
-    _draw(groups, shown, folder / "compare.png")
+    with own_files(folder) as scratch:
+        write_table(scratch / "compare.csv", [heading, *table])
+        _draw(groups, shown, scratch / "compare.png")
     log.info("± is the standard deviation over seeds. The table and a plot are in %s", folder)
 
 

@@ -4,9 +4,9 @@ import platform
 
 import torch
 
-import stn.backends
 from stn._checkpoints.header import versions
 from stn.backends import _calls
+from stn.functional import _report
 
 _EXTRAS = ("onnx", "onnxscript", "onnxruntime", "tensorboard", "mlflow", "wandb", "optuna")
 
@@ -17,7 +17,7 @@ def doctor() -> int:
         print(f"{name:14}{version or 'not installed'}")
     print(flush=True)
     _calls.build()
-    checks = stn.backends.report()
+    checks = _report.report()
     for check in checks:
         print(f"{'ok' if check.ok else 'FAILED':8}{check.name}: {check.detail}")
     return 0 if all(check.ok for check in checks) else 1

@@ -4,12 +4,13 @@ import textwrap
 from pathlib import Path
 
 import stn.geometry
+from stn._base.configs import builtin_configs
 from stn._base.errors import InputError, unknown
 from stn._base.files import read_text
 from stn._checkpoints import pretrained
 from stn.data import distortions
 from stn.data.sources.datasets import TORCHVISION_SETS
-from stn.training._config.catalogue import GROUPS, builtin_configs, config_files
+from stn.training._config.catalogue import GROUPS, config_files
 
 
 def show(kind: str | None, config_dir: str | None) -> None:

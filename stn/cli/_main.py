@@ -9,10 +9,10 @@ from typing import NoReturn
 import torch
 
 import stn
+from stn._base.configs import builtin_configs
 from stn._base.errors import InputError, unknown
 from stn.backends._select import want_native_calls
 from stn.cli._console import console
-from stn.training._config.catalogue import builtin_configs
 
 _COMMANDS = {
     "train": "train a model, test it, and leave a run folder",

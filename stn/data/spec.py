@@ -4,19 +4,22 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 from stn._base import settings as v
+from stn._base.configs import defaults_in
 from stn.data.preprocessing import Preprocessing
+
+_COMMON = defaults_in("data/_common")
 
 
 class CommonKeys(v.Section):
     """The keys that go with every source."""
 
     name: v.Text | None = None
-    batch_size: v.Count = 64
-    eval_batch_size: v.Count = 256
-    num_workers: v.Whole = 2
-    val_size: v.Size = 0.1
-    test_size: v.Size = 0.1
-    split_seed: v.Seed = 0
+    batch_size: v.Count = _COMMON["batch_size"]
+    eval_batch_size: v.Count = _COMMON["eval_batch_size"]
+    num_workers: v.Whole = _COMMON["num_workers"]
+    val_size: v.Size = _COMMON["val_size"]
+    test_size: v.Size = _COMMON["test_size"]
+    split_seed: v.Seed = _COMMON["split_seed"]
     limit: v.Count | None = None
     distortion: v.Named | None = None
     augment: Annotated[v.Named | list[v.Named] | None, v.expects("a name, a section or a list")] = (
@@ -47,7 +50,7 @@ class DataSpec(CommonKeys):
     resize: v.Text | None = None
     value_range: Any = None
     skip_unreadable: v.Flag | None = None
-    cache_mb: v.NotNegative = 256
+    cache_mb: v.NotNegative = defaults_in("data/image_folder")["cache_mb"]
     encoding: v.Text | None = None
     path_column: v.Heading | None = None
     label_column: v.Heading | None = None

@@ -20,8 +20,10 @@ import pytest
 import torch
 
 import stn.functional as SF
-from stn.backends import FallbackWarning, _calls, _select, call_path, report
-from stn.backends._calls import _build, _builder, _self_test
+from stn.backends import FallbackWarning, _calls, _select, call_path
+from stn.backends._calls import _build, _builder, _first_launch
+from stn.functional import _try_extension
+from stn.functional._report import report
 from tests.support.backends import extension
 
 GPU = torch.device("cuda")
@@ -55,7 +57,7 @@ def compiler(monkeypatch, tmp_path):
 def first_gpu_call(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: 0)
-    monkeypatch.setattr(_self_test, "launch_once", lambda *_: None)
+    monkeypatch.setattr(_first_launch, "launch_once", lambda *_: None)
     return lambda: _calls.choose(GPU, _select.choose("cpu").native)
 
 
@@ -263,7 +265,7 @@ def test_the_self_test_notices_wrong_results(monkeypatch):
 
     monkeypatch.setattr(_build, "open_file", lambda _: Wrong())
     with pytest.raises(SystemExit, match="results differ"):
-        _self_test._main(Path())
+        _try_extension._main(Path())
 
 
 @pytest.mark.parametrize("length", [0, 5000])

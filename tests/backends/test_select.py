@@ -11,7 +11,8 @@ import torch
 
 import stn
 import stn.functional as SF
-from stn.backends import FallbackWarning, _cpu, _cuda, _select, report
+from stn.backends import FallbackWarning, _cpu, _cuda, _select
+from stn.functional._report import report
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ import stn
 import stn.backends
 import stn.models
 from stn.cli import main
+from stn.functional import _report
 from tests.runs import TINY, finish, rows
 
 QUICK = [*TINY, "trainer.max_steps=1"]
@@ -43,7 +44,7 @@ def test_doctor_reports_versions_and_fails_with_a_check(capsys, monkeypatch):
     output = capsys.readouterr().out
     assert all(word in output for word in (stn.__version__, "torch", stn.backend()))
     assert "cpu call path: native: built for torch" in output
-    monkeypatch.setattr(stn.backends, "report", lambda: [stn.backends.Check("warp", False, "off")])
+    monkeypatch.setattr(_report, "report", lambda: [_report.Check("warp", False, "off")])
     assert main(["doctor"]) == 1
     assert "FAILED  warp: off" in capsys.readouterr().out
 

@@ -14,7 +14,7 @@ import stn.functional as SF
 from stn._base import torch_private
 from stn.backends import FallbackWarning, _calls, _select
 from stn.backends._base import Unavailable
-from stn.backends._calls import _self_test
+from stn.backends._calls import _first_launch
 from stn.backends._cuda._backend import CudaBackend
 from tests.cuda.emulator import EmulatedGpu
 from tests.cuda.emulator.native import SIGNATURES, NativeDriver
@@ -196,7 +196,7 @@ def test_the_native_path_is_given_every_function_that_it_calls():
 
 def test_the_native_path_must_pass_one_launch(driver):
     def attempt():
-        _self_test.launch_once(extension(), driver.backend, torch.device("cpu"))
+        _first_launch.launch_once(extension(), driver.backend, torch.device("cpu"))
 
     attempt()
     driver.failing = "cuLaunchKernel"

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import stn.functional as SF
-from stn.backends import FallbackWarning, _calls, _report, _select
-from stn.backends._calls import _self_test
+from stn.backends import FallbackWarning, _calls, _select
+from stn.backends._calls import _first_launch
 from stn.backends._cuda._backend import CudaBackend
 from stn.backends._cuda._verdicts import FAILED, PASSED, Verdict, Verdicts
+from stn.functional import _report
 from stn.functional._ops import first_use, stand_ins
 from stn.functional._ops.agreement import disagreement
 from tests.cuda import machine_code
@@ -177,7 +178,7 @@ def test_the_doctor_lists_what_was_checked(process):
 @one_path
 def test_a_wrong_kernel_is_not_blamed_on_the_call_path(process):
     card = process("kBytes=16, kParts=2")
-    _self_test.launch_once(extension(), _select.choose("cpu").native, torch.device("cpu"))
+    _first_launch.launch_once(extension(), _select.choose("cpu").native, torch.device("cpu"))
     with pytest.warns(FallbackWarning, match="remap.*can't flip"):
         assert card.launches_of(lambda: SF.flip(torch.arange(1000), [0])) == []
 

@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import stn
-from stn.backends import call_path, report
+from stn.backends import call_path
 from stn.data import distortions
+from stn.functional._report import report
 from tests.cuda.workloads import deterministic
 from tests.pictures import opened
 

@@ -5,9 +5,10 @@ import pytest
 import yaml
 
 from stn import InputError
+from stn._base.configs import builtin_configs
 from stn._base.settings import keys_of
 from stn.training import compose
-from stn.training._config.catalogue import builtin_configs, config_files
+from stn.training._config.catalogue import config_files
 from stn.training._config.schema import Train
 from stn.training._loop.optimizers import check_optimizer
 from tests.runs import SHORT, run

@@ -65,3 +65,15 @@ def test_a_run_outlives_its_tracker(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(Fails, "cannot_start", True)
     assert runs.resume(tmp_path, "trainer.max_epochs=2")["train_steps"] == 10
     assert "the run is deleted). Training goes on without it" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["model.pt2", "compare.csv"])
+def test_export_and_compare_replace_only_their_own_files(tmp_path, capsys, name):
+    if name == "compare.csv":
+        runs.run(tmp_path / "run", "trainer.max_steps=1")
+        command = ["compare", str(tmp_path / "run"), f"output_dir={tmp_path}"]
+    else:
+        command = ["export", "checkpoint=st_fcn_mnist_rts", f"output={tmp_path / name}"]
+    (tmp_path / name).write_text("mine")
+    assert main(command) == 1 and "is not replaced" in capsys.readouterr().err
+    assert (tmp_path / name).read_text() == "mine"

@@ -142,11 +142,11 @@ def _may_wait_for_gpu() -> bool:
 
 
 def _open(device: torch.device, backend: Backend, wanted: bool) -> ModuleType:
-    from stn.backends._calls import _build, _self_test
+    from stn.backends._calls import _build, _first_launch
 
     module = extension or (_build.load_or_build(_announce) if _forced() else _load(wanted))
     if device.type == "cuda":
-        _self_test.launch_once(module, backend, device)
+        _first_launch.launch_once(module, backend, device)
     return module
 
 

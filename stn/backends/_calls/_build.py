@@ -165,7 +165,7 @@ def _job(kind: str) -> _builder.Job:
         folder=str(entry := _entry()),
         scratch=str(entry / kind),
         compile=_command(),
-        test=[sys.executable, "-P", "-m", "stn.backends._calls._self_test"],
+        test=[sys.executable, "-P", "-m", "stn.functional._try_extension"],
         variables={
             "PYTHONPATH": os.pathsep.join(search),
             "STN_BACKEND": "",

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from stn._base.errors import InputError, first_line, some
-from stn._base.files import check_output, replacing
+from stn._base.files import check_output, own_files, require_own
 from stn._base.logs import logging_at
 from stn._checkpoints.format import Checkpoint, to_builtins
 from stn._checkpoints.opening import about, deployed, open_checkpoint, restore_parts
@@ -32,6 +32,7 @@ def export(config: Mapping[str, Any]) -> Path:
     """
     settings = Export.parse(to_builtins(config))
     path = check_output("output", settings.output, (".onnx", ".pt2"))
+    require_own(path.parent, [path.name])
     is_onnx = path.suffix.lower() == ".onnx"
     if is_onnx and (absent := [p for p in _ONNX_PACKAGES if importlib.util.find_spec(p) is None]):
         raise InputError(f"ONNX export needs the onnx extra: pip install {' '.join(absent)}")
@@ -57,7 +58,8 @@ def export(config: Mapping[str, Any]) -> Path:
         probes += _of_other_sizes(model, shape)
     # torch would take a batch of 1 for a constant.
     program = {"args": (_probe(2, shape),), "dynamic_shapes": (axes,)}
-    with replacing(path) as scratch, _quiet_exporter():
+    with own_files(path.parent) as folder, _quiet_exporter():
+        scratch = folder / path.name
         try:
             if is_onnx:
                 run = _write_onnx(model, program, scratch, metadata, task.output_name, opset)

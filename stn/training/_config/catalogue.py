@@ -8,13 +8,6 @@ GROUPS = (
 )
 
 
-def builtin_configs() -> Path:
-    """Inside the package when it is installed, and beside it in a source tree."""
-    package = Path(__file__).resolve().parents[2]
-    installed = package / "configs"
-    return installed if (installed / "train.yaml").is_file() else package.parent / "configs"
-
-
 def config_files(folder: Path, group: str) -> dict[str, Path]:
     """A group's choices by name. Files that start with an underscore are only parts of others."""
     paths = sorted((folder / group).glob("*.yaml"))

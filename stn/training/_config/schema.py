@@ -8,10 +8,13 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import ConfigDict, Field
 
 from stn._base import settings as v
+from stn._base.configs import defaults_in
 from stn._base.settings import Section
 from stn.data.spec import DataSpec
 
 Config = dict[str, Any]
+
+_TRAIN, _TRAINER = defaults_in("train"), defaults_in("trainer/default")
 
 
 class _Open(Section):
@@ -37,12 +40,12 @@ class Optimizer(_Open):
 
 
 class Loss(Section):
-    label_smoothing: v.Share = 0.1
-    penalty_weight: v.NotNegative = 1.0
+    label_smoothing: v.Share = _TRAIN["loss"]["label_smoothing"]
+    penalty_weight: v.NotNegative = _TRAIN["loss"]["penalty_weight"]
 
 
 class Save(Section):
-    every_seconds: v.Positive | None = 60
+    every_seconds: v.Positive | None = _TRAIN["save"]["every_seconds"]
     every_steps: v.Count | None = None
 
 
@@ -52,11 +55,11 @@ class Trainer(_Open):
     min_epochs: v.Whole | None = None
     min_steps: v.Whole | None = None
     max_time: v.Duration | None = None
-    num_nodes: v.Count = 1
+    num_nodes: v.Count = _TRAINER["num_nodes"]
     accumulate_grad_batches: v.Count = 1
     gradient_clip_val: v.NotNegative | None = None
-    log_every_n_steps: v.Count = 50
-    enable_progress_bar: v.Flag = True
+    log_every_n_steps: v.Count = _TRAINER["log_every_n_steps"]
+    enable_progress_bar: v.Flag = _TRAINER["enable_progress_bar"]
     val_check_interval: v.Interval | None = None
     check_val_every_n_epoch: v.Count | None = 1
     limit_train_batches: v.Batches | None = None
@@ -75,7 +78,9 @@ class Learning(Section):
     optimizer: Optimizer = Field(default_factory=Optimizer)
     loss: Loss = Field(default_factory=Loss)
     compile: Annotated[bool | str, v.expects("true, false or a backend")] = False
-    cuda_graph: Annotated[v.Flag | Literal["auto"], v.expects("auto, true or false")] = "auto"
+    cuda_graph: Annotated[v.Flag | Literal["auto"], v.expects("auto, true or false")] = _TRAIN[
+        "cuda_graph"
+    ]
 
 
 class Train(Learning):
@@ -88,13 +93,13 @@ class Train(Learning):
     callbacks: dict[str, v.Options | None] = Field(default_factory=dict)
     logger: v.Options | None = None
     tensorboard: v.Flag = False
-    seed: v.Seed = 0
+    seed: v.Seed = _TRAIN["seed"]
     output_dir: v.Text | None = None
     resume: v.Text | None = None
     allow: v.Names = Field(default_factory=list)
     init: v.Text | None = None
-    channels_last: v.Flag = True
-    pictures: v.Flag = True
+    channels_last: v.Flag = _TRAIN["channels_last"]
+    pictures: v.Flag = _TRAIN["pictures"]
 
 
 class _OpensCheckpoint(Section):

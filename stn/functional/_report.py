@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stn import functional
 from stn.backends._cuda._backend import CudaBackend
 from stn.backends._cuda._verdicts import FAILED, PASSED, Verdicts
 from stn.backends._select import call_path, choose
@@ -87,7 +88,6 @@ def _first_uses(device: str, verdicts: Verdicts) -> list[Check]:
 
 def _compare(name: str, device: str) -> Check:
     """Ours in float32 on the device against torch's in float64 on the CPU, with gradients."""
-    from stn import functional  # the layer above, which only this report looks up to
 
     def evaluate(f: ModuleType, where: str, dtype: torch.dtype) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)

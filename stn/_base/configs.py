@@ -1,0 +1,19 @@
+"""The package's config files, which are the one place where their keys' defaults stand."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+
+def builtin_configs() -> Path:
+    """Inside the package when it is installed, and beside it in a source tree."""
+    package = Path(__file__).resolve().parents[1]
+    installed = package / "configs"
+    return installed if (installed / "train.yaml").is_file() else package.parent / "configs"
+
+
+@functools.cache
+def defaults_in(name: str) -> dict[str, Any]:
+    return yaml.safe_load((builtin_configs() / f"{name}.yaml").read_bytes())
