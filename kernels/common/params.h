@@ -10,7 +10,7 @@
 namespace stn {
 
 // Raise this with any change below, so that a stale library is refused instead of misread.
-constexpr int kInterfaceVersion = 5;
+constexpr int kInterfaceVersion = 6;
 
 enum DType { kFloat32, kFloat64, kFloat16, kBFloat16, kUInt8, kInt8, kInt16, kInt32, kInt64 };
 enum Padding { kConstant, kReplicate, kReflect, kSymmetric, kCircular };
@@ -153,6 +153,38 @@ struct MipParams {
   double scale[3];
   double shift[3];
   double fill;
+};
+
+// Along each axis, the tap at distance k <= radius is exp(-k^2 / (2 sigma^2)) over the sum of all.
+// Tensors are dense, (planes, z, y, x). Under each of these paddings a blur is its own gradient.
+struct BlurParams {
+  i64 dtype;  // float32 or float64
+  i64 planes;
+  i64 size[3];
+  i64 padding;    // kConstant (zeros), kSymmetric or kCircular
+  i64 radius[3];  // may exceed the size; 0 leaves the axis alone
+  double sigma[3];
+};
+
+// At each pixel, cov(a, b)^2 / ((var(a) + eps) (var(b) + eps)), over those pixels of its window
+// that lie inside the image. Tensors are dense, (planes, z, y, x).
+struct LnccParams {
+  i64 dtype;  // float32 or float64
+  i64 planes;
+  i64 size[3];
+  i64 radius[3];   // less than the size
+  i64 use_double;  // take sums in float64; float32 suits only values near [0, 1]
+  double eps;
+};
+
+// For each sample, a dense (bins, bins) table, with a's bins as rows. A value is clamped to [0, 1],
+// lies at 1 + value * (bins - 3), and is shared between four bins by the cubic B-spline.
+struct HistogramParams {
+  i64 dtype;  // float32 or float64
+  i64 batch;
+  i64 points;
+  i64 bins;          // at least 4
+  i64 stride[3][2];  // (sample, point) of a, b and the weights
 };
 
 }  // namespace stn

@@ -1,11 +1,9 @@
 // The C interface. A kernel's entry is `int stn_<kernel>(params, buffers)`, with the buffers in the
 // order of kernels.h. It returns 0, or 1 if it ran out of memory.
-#include <sys/mman.h>
-
-#include <cstdint>
 #include <new>
 #include <utility>
 
+#include "cpu/huge_pages.h"
 #include "cpu/kernels.h"
 #include "cpu/threads.h"
 
@@ -57,6 +55,11 @@ STN_ENTRY(footprint_grad)
 STN_ENTRY(mip_blend)
 STN_ENTRY(mip_blend_grads)
 STN_ENTRY(mip_scatter)
+STN_ENTRY(blur)
+STN_ENTRY(lncc)
+STN_ENTRY(lncc_grad)
+STN_ENTRY(joint_histogram)
+STN_ENTRY(joint_histogram_grad)
 
 STN_EXPORT int stn_interface_version() { return stn::kInterfaceVersion; }
 
@@ -64,18 +67,9 @@ STN_EXPORT void stn_use_threads(stn::ParallelFor parallel_for, stn::CountThreads
   stn::use_threads(parallel_for, count_threads);
 }
 
-// Fresh memory faults on every page that is first written, which for a large output can take longer
-// than the kernel. Asks for huge pages, as numpy does, on those that lie wholly inside the buffer.
 // It is called as a kernel is, with the buffer's size for its parameters.
-STN_EXPORT int stn_prefer_huge_pages([[maybe_unused]] const stn::i64* bytes,
-                                     [[maybe_unused]] void* const* buffers) {
-#ifdef MADV_HUGEPAGE
-  constexpr std::uintptr_t kPage = 2 << 20;
-  const auto start = reinterpret_cast<std::uintptr_t>(buffers[0]);
-  const std::uintptr_t first = (start + kPage - 1) / kPage * kPage,
-                       end = (start + *bytes) / kPage * kPage;
-  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-#endif
+STN_EXPORT int stn_prefer_huge_pages(const stn::i64* bytes, void* const* buffers) {
+  stn::prefer_huge_pages(buffers[0], *bytes);
   return 0;
 }
 

@@ -37,4 +37,11 @@ void mip_blend_grads(const MipParams& p, In grad, In plain, In mipmap, In grid, 
                      Out plain_grad, Out grid_grad, Out footprint_grad);
 void mip_scatter(const MipParams& p, In grad, In grid, In footprints, Out mipmap_grad);
 
+void blur(const BlurParams& p, In input, Out output);
+void lncc(const LnccParams& p, In a, In b, Out correlation);
+// Both are symmetric in a and b, so b's gradient is the same call with the two exchanged.
+void lncc_grad(const LnccParams& p, In grad, In a, In b, Out a_grad);
+void joint_histogram(const HistogramParams& p, In a, In b, In weights, Out table);
+void joint_histogram_grad(const HistogramParams& p, In grad, In a, In b, In weights, Out a_grad);
+
 }  // namespace stn

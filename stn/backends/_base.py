@@ -34,6 +34,10 @@ class Backend(ABC):
 
     name: str
 
+    def has(self, kernel: str) -> bool:
+        """Whether it has that kernel. If not, the operator's twin runs."""
+        return True
+
     @abstractmethod
     def plan(
         self, program: Program, kernel: str, params: ctypes.Structure, buffers: Sequence[Buffer]

@@ -7,7 +7,7 @@ from enum import IntEnum
 
 import torch
 
-INTERFACE_VERSION = 5
+INTERFACE_VERSION = 6
 MAX_RANK = 32
 WIDEST_STEP = 1e12
 LEVEL_NOISE = 1e-3
@@ -143,4 +143,33 @@ class MipParams(Structure):
         ("scale", c_double * 3),
         ("shift", c_double * 3),
         ("fill", c_double),
+    )
+
+
+class BlurParams(Structure):
+    _fields_ = (
+        ("dtype", c_int64),
+        ("planes", c_int64),
+        ("size", c_int64 * 3),
+        ("padding", c_int64),
+        ("radius", c_int64 * 3),
+        ("sigma", c_double * 3),
+    )
+
+
+class LnccParams(Structure):
+    _fields_ = (
+        ("dtype", c_int64),
+        ("planes", c_int64),
+        ("size", c_int64 * 3),
+        ("radius", c_int64 * 3),
+        ("use_double", c_int64),
+        ("eps", c_double),
+    )
+
+
+class HistogramParams(Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("dtype", "batch", "points", "bins")),
+        ("stride", c_int64 * 2 * 3),
     )

@@ -1,5 +1,6 @@
-"""Sampling, padding, flipping and pooling: drop-ins for torch's, on our own kernels."""
+"""Drop-ins for torch's sampling, padding, flipping and pooling, and what registration needs."""
 
+from stn.functional._blur import gaussian_blur
 from stn.functional._padding import flip, pad
 from stn.functional._pooling import (
     adaptive_avg_pool1d,
@@ -16,6 +17,7 @@ from stn.functional._pooling import (
     max_pool3d,
 )
 from stn.functional._sampling import affine_grid, grid_sample, warp
+from stn.functional._similarity import dice, lncc, mutual_information
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -28,11 +30,15 @@ __all__ = [
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
+    "dice",
     "flip",
+    "gaussian_blur",
     "grid_sample",
+    "lncc",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "mutual_information",
     "pad",
     "warp",
 ]

@@ -96,6 +96,13 @@ def number(argument: str, value: Any) -> Number:
     raise TypeError(f"{argument} must be a number, got {value!r}")
 
 
+def real(argument: str, value: Any) -> float:
+    result = number(argument, value)
+    if isinstance(result, (bool, complex)):
+        raise TypeError(f"{argument} must be a real number, got {value!r}")
+    return float(result)
+
+
 def require_storable(argument: str, value: Number, dtype: torch.dtype) -> None:
     """Refuse a constant that overflows the dtype. An integer's fraction is cut off, as in torch."""
     if isinstance(value, complex):

@@ -37,10 +37,12 @@ from stn.nn.operators import (
     ZeroPad3d,
 )
 from stn.nn.penalties import Penalties, penalty
-from stn.nn.sampling import AffineGrid, Flip, GridSample, Warp
+from stn.nn.sampling import AffineGrid, Flip, GaussianBlur, GridSample, Warp
+from stn.nn.similarity import LNCC, Dice, MutualInformation
 from stn.nn.transformer import SpatialTransformer, TransformerChain
 
 __all__ = [
+    "LNCC",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
     "AdaptiveAvgPool3d",
@@ -58,13 +60,16 @@ __all__ = [
     "ConstantPad2d",
     "ConstantPad3d",
     "ConvLocalizer",
+    "Dice",
     "Flip",
+    "GaussianBlur",
     "GridSample",
     "HeatmapLocalizer",
     "MLPLocalizer",
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
+    "MutualInformation",
     "Penalties",
     "ReflectionPad1d",
     "ReflectionPad2d",

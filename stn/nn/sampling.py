@@ -97,3 +97,19 @@ class Flip(_Configured):
 
     def forward(self, input: Tensor) -> Tensor:
         return SF.flip(input, **self.options)
+
+
+class GaussianBlur(_Configured):
+    """`stn.functional.gaussian_blur`."""
+
+    def __init__(
+        self,
+        sigma: float | Sequence[float],
+        *,
+        padding_mode: str = "reflection",
+        truncate: float = 4.0,
+    ) -> None:
+        super().__init__(sigma=sigma, padding_mode=padding_mode, truncate=truncate)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return SF.gaussian_blur(input, **self.options)

@@ -50,6 +50,12 @@ CALLS = {
     "avg_pool": (lambda x: SF.avg_pool2d(x, 2, ceil_mode=True), [IMAGE]),
     "adaptive_max_pool": (lambda x: SF.adaptive_max_pool3d(x, 2), [VOLUME]),
     "adaptive_avg_pool": (lambda x: SF.adaptive_avg_pool1d(x, 3), [(2, 2, 5)]),
+    "gaussian_blur": (lambda x: SF.gaussian_blur(x, (0.3, 0.5)), [IMAGE]),
+    "lncc": (lambda x: SF.lncc(x, x.sin().flip(0), 3, eps=0.01, reduction="none"), [(2, 1, 2, 4)]),
+    "mutual_information": (
+        lambda x: SF.mutual_information(x, x.cos(), 5, reduction="none"),
+        [(1, 1, 2, 4)],
+    ),
 }
 every_call = pytest.mark.parametrize("name", CALLS)
 

@@ -53,6 +53,9 @@ class CudaBackend(Backend):
     def __init__(self, gpu_of: Callable[[torch.device], Gpu]) -> None:
         self.gpu_of = gpu_of
 
+    def has(self, kernel: str) -> bool:
+        return kernel in PLANNERS
+
     def plan(
         self, program: Program, kernel: str, params: ctypes.Structure, buffers: Sequence[Buffer]
     ) -> Launches:

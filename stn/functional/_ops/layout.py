@@ -37,6 +37,11 @@ def copies_into_format_of(
     return {name: form for name, t in tensors.items() if not t.is_contiguous(memory_format=form)}
 
 
+def contiguous_copies(**tensors: Tensor) -> dict[str, torch.memory_format]:
+    """For `Operator.rearrange`: makes each tensor contiguous."""
+    return {name: torch.contiguous_format for name, t in tensors.items() if not t.is_contiguous()}
+
+
 def flat_stride(tensor: Tensor, dims: slice) -> int | None:
     """The one stride that steps through these dimensions in order, if there is one."""
     axes = [(n, s) for n, s in zip(tensor.shape[dims], tensor.stride()[dims], strict=True) if n > 1]

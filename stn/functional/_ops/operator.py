@@ -279,7 +279,8 @@ class Operator(ABC):
                 refuse(name, "have memory", "a tensor whose storage was freed")
         device = outputs[0].device
         backend = _select.choose(device.type).native
-        if backend is None or any(t.numel() == 0 for t in (*inputs, *outputs)):
+        is_empty = any(t.numel() == 0 for t in (*inputs, *outputs))
+        if backend is None or not backend.has(self.kernel) or is_empty:
             return _Plan(outputs)
         try:
             program, launches = self.program(args, outputs, backend)

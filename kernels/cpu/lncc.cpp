@@ -1,0 +1,128 @@
+// Local normalised cross-correlation. One sweep sums a, b and their products over each window.
+//
+// A window's score changes with a pixel j inside it by gain * (b[j] - mean b) - loss * (a[j] -
+// mean a). So the gradient is a second sweep, which sums the windows' gains, losses and constants.
+#include "cpu/huge_pages.h"
+#include "cpu/kernels.h"
+#include "cpu/separable.h"
+
+namespace stn {
+namespace {
+
+template <class R>
+struct Moments {
+  Vec<R> share;  // of one pixel in its window
+  Vec<R> mean_a, mean_b, variance_a, variance_b, covariance;
+};
+
+i64 pixels_in_window(const LnccParams& p, int axis, i64 i) {
+  return smaller(i + p.radius[axis], p.size[axis] - 1) - larger<i64>(i - p.radius[axis], 0) + 1;
+}
+
+// Calls use(index, count, moments) on every vector of pixels. The variances include eps.
+template <class R, class T, class F>
+void for_each_window(const LnccParams& p, const T* a, const T* b, F use) {
+  using V = Vec<R>;
+  const i64 width = p.size[0], pixels = width * p.size[1] * p.size[2];
+  const Scratch<R> shares(width + kLanes<R>);
+  for (i64 x = 0; x < width + kLanes<R>; ++x) {
+    shares.data()[x] = R(1) / pixels_in_window(p, 0, smaller(x, width - 1));
+  }
+  const auto supply = [&](const Rows<R> rows) {
+    const i64 start = rows.plane * pixels + rows.start;
+    const T *row_a = a + start, *row_b = b + start;
+    for_each_vector<kLanes<R>>(width, [&](i64 x, i64 count) STN_LAMBDA {
+      const V u = load<R>(row_a + x, count), v = load<R>(row_b + x, count);
+      rows.set(0, x, u);
+      rows.set(1, x, v);
+      rows.set(2, x, u * u);
+      rows.set(3, x, v * v);
+      rows.set(4, x, u * v);
+    });
+  };
+  const auto receive = [&](const Rows<R> rows) {
+    const i64 start = rows.plane * pixels + rows.start;
+    const R across = R(1) / (pixels_in_window(p, 1, rows.y) * pixels_in_window(p, 2, rows.z));
+    const R eps = R(p.eps), *along = shares.data();
+    const F use_here = use;  // a copy, which the stores can't change
+    for_each_vector<kLanes<R>>(width, [&](i64 x, i64 count) STN_LAMBDA {
+      Moments<R> m;
+      m.share = load_raw<V>(along + x) * across;
+      m.mean_a = rows.get(0, x) * m.share;
+      m.mean_b = rows.get(1, x) * m.share;
+      m.variance_a = larger(V{}, mul_add(rows.get(2, x), m.share, -m.mean_a * m.mean_a)) + eps;
+      m.variance_b = larger(V{}, mul_add(rows.get(3, x), m.share, -m.mean_b * m.mean_b)) + eps;
+      m.covariance = mul_add(rows.get(4, x), m.share, -m.mean_a * m.mean_b);
+      use_here(start + x, count, m);
+    });
+  };
+  Separable<R>::box(p.size, p.radius).run(p.planes, 5, supply, receive);
+}
+
+template <class R, class T>
+void forward(const LnccParams& p, const T* a, const T* b, T* correlation) {
+  for_each_window<R>(p, a, b, [=](i64 i, i64 count, const Moments<R>& m) STN_LAMBDA {
+    const Vec<R> score = m.covariance * m.covariance / (m.variance_a * m.variance_b);
+    store(correlation + i, smaller(splat<Vec<R>>(R(1)), score), count);
+  });
+}
+
+template <class R, class T>
+void backward(const LnccParams& p, const T* grad, const T* a, const T* b, T* a_grad) {
+  using V = Vec<R>;
+  const i64 width = p.size[0], pixels = width * p.size[1] * p.size[2], total = p.planes * pixels;
+  const Scratch<R> scratch(3 * total);
+  R* const terms = scratch.data();
+  prefer_huge_pages(terms, 3 * total * sizeof(R));
+  for_each_window<R>(p, a, b, [=](i64 i, i64 count, const Moments<R>& m) STN_LAMBDA {
+    const V ratio = m.covariance / (m.variance_a * m.variance_b);
+    const V gain = R(2) * load<R>(grad + i, count) * m.share * ratio;
+    const V loss = gain * ratio * m.variance_b;
+    store(terms + i, gain, count);
+    store(terms + total + i, loss, count);
+    store(terms + 2 * total + i, mul_add(loss, m.mean_a, -gain * m.mean_b), count);
+  });
+  const auto supply = [&](const Rows<R> rows) {
+    for (int c = 0; c < 3; ++c) {
+      const R* from = terms + c * total + rows.plane * pixels + rows.start;
+      convert_all<R>(rows.data + c * rows.pitch, from, width);
+    }
+  };
+  const auto receive = [&](const Rows<R> rows) {
+    const i64 start = rows.plane * pixels + rows.start;
+    const T *row_a = a + start, *row_b = b + start;
+    T* const out = a_grad + start;
+    for_each_vector<kLanes<R>>(width, [&](i64 x, i64 count) STN_LAMBDA {
+      const V sum = mul_add(rows.get(0, x), load<R>(row_b + x, count), rows.get(2, x));
+      store(out + x, mul_add(-rows.get(1, x), load<R>(row_a + x, count), sum), count);
+    });
+  };
+  Separable<R>::box(p.size, p.radius).run(p.planes, 3, supply, receive);
+}
+
+// Calls body(R, T): the type of the sums, and that of the tensors.
+template <class F>
+void with_types(const LnccParams& p, F body) {
+  if (p.dtype == kFloat64) return body(double{}, double{});
+  p.use_double ? body(double{}, float{}) : body(float{}, float{});
+}
+
+}  // namespace
+
+void lncc(const LnccParams& p, In a, In b, Out correlation) {
+  with_types(p, [&](auto real, auto element) {
+    using T = decltype(element);
+    forward<decltype(real)>(p, static_cast<const T*>(a), static_cast<const T*>(b),
+                            static_cast<T*>(correlation));
+  });
+}
+
+void lncc_grad(const LnccParams& p, In grad, In a, In b, Out a_grad) {
+  with_types(p, [&](auto real, auto element) {
+    using T = decltype(element);
+    backward<decltype(real)>(p, static_cast<const T*>(grad), static_cast<const T*>(a),
+                             static_cast<const T*>(b), static_cast<T*>(a_grad));
+  });
+}
+
+}  // namespace stn

@@ -1,0 +1,259 @@
+#include "cpu/separable.h"
+
+#include "common/index_map.h"
+#include "cpu/threads.h"
+
+namespace stn {
+namespace {
+
+constexpr i64 kRingBytes = 384 << 10;  // most of a core's second-level cache
+
+// out = the sum over k of taps[|k|] * rows[radius + k]. The length is of whole vectors.
+template <class R, int Radius>
+void weigh(const R* const* rows, const R* taps, i64 length, R* out) {
+  using V = Vec<R>;
+  const R* row[2 * Radius + 1];
+  V tap[Radius + 1];
+  STN_UNROLL
+  for (int k = 0; k <= 2 * Radius; ++k) row[k] = rows[k];
+  STN_UNROLL
+  for (int k = 0; k <= Radius; ++k) tap[k] = splat<V>(taps[k]);
+  for (i64 x = 0; x < length; x += kLanes<R>) {
+    V sum = load_raw<V>(row[Radius] + x) * tap[0];
+    STN_UNROLL
+    for (int k = 1; k <= Radius; ++k) {
+      const V pair = load_raw<V>(row[Radius - k] + x) + load_raw<V>(row[Radius + k] + x);
+      sum = mul_add(pair, tap[k], sum);
+    }
+    store_raw(out + x, sum);
+  }
+}
+
+// The same for `Count` vectors at x. Several sums at once hide the latency of each one's additions.
+template <class R, int Count>
+STN_INLINE void weigh_at(const R* const* centre, const R* taps, i64 radius, i64 x, R* out) {
+  using V = Vec<R>;
+  V sum[Count];
+  STN_UNROLL
+  for (int i = 0; i < Count; ++i) sum[i] = load_raw<V>(centre[0] + x + i * kLanes<R>) * taps[0];
+  for (i64 k = 1; k <= radius; ++k) {
+    const R *before = centre[-k] + x, *after = centre[k] + x;
+    const V tap = splat<V>(taps[k]);
+    STN_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      const V pair = load_raw<V>(before + i * kLanes<R>) + load_raw<V>(after + i * kLanes<R>);
+      sum[i] = mul_add(pair, tap, sum[i]);
+    }
+  }
+  STN_UNROLL
+  for (int i = 0; i < Count; ++i) store_raw(out + x + i * kLanes<R>, sum[i]);
+}
+
+template <class R>
+void weigh(const R* const* rows, const R* taps, i64 radius, i64 length, R* out) {
+  if (radius == 1) return weigh<R, 1>(rows, taps, length, out);
+  if (radius == 2) return weigh<R, 2>(rows, taps, length, out);
+  if (radius == 3) return weigh<R, 3>(rows, taps, length, out);
+  if (radius == 4) return weigh<R, 4>(rows, taps, length, out);
+  i64 x = 0;
+  for (; x + 4 * kLanes<R> <= length; x += 4 * kLanes<R>) {
+    weigh_at<R, 4>(rows + radius, taps, radius, x, out);
+  }
+  for (; x < length; x += kLanes<R>) weigh_at<R, 1>(rows + radius, taps, radius, x, out);
+}
+
+template <class R>
+i64 whole_vectors(i64 count) {
+  return ceil_div<i64>(count, kLanes<R>) * kLanes<R>;
+}
+
+// The latest 2 * radius + 1 items. Its list names each twice, so that any window of it is in order.
+template <class R>
+class Ring {
+ public:
+  Ring(i64 radius, i64 item_length)
+      : count_(2 * radius + 1), memory_(count_ * item_length), items_(2 * count_) {
+    for (i64 i = 0; i < 2 * count_; ++i)
+      items_.data()[i] = memory_.data() + i % count_ * item_length;
+  }
+
+  // The place for a new item, which replaces the oldest.
+  R* advance() {
+    oldest_ = oldest_ + 1 == count_ ? 0 : oldest_ + 1;
+    return items()[count_ - 1];
+  }
+  R* const* items() const { return items_.data() + oldest_; }
+
+ private:
+  i64 count_, oldest_ = 0;
+  Scratch<R> memory_;
+  Scratch<R*> items_;
+};
+
+}  // namespace
+
+// One thread's rings.
+template <class R>
+class Separable<R>::Worker {
+ public:
+  Worker(const Separable& filter, int channels, i64 strip_height, Callback supply, Callback receive)
+      : filter_(filter),
+        radius_(filter.radius_),
+        channels_(channels),
+        supply_(supply),
+        receive_(receive),
+        pitch_(whole_vectors<R>(filter.size_[0])),
+        margin_(whole_vectors<R>(radius_[0])),
+        length_(channels * pitch_),
+        supplied_(channels * (pitch_ + 2 * margin_)),
+        result_(length_),
+        rows_(radius_[1], length_),
+        slices_(radius_[2], radius_[2] ? strip_height * length_ : 0),
+        window_(2 * larger(radius_[0], radius_[2]) + 1),
+        outside_(2 * radius_[0]) {
+    memset(supplied_.data(), 0, channels * (pitch_ + 2 * margin_) * sizeof(R));
+    for (i64 k = 0; k < radius_[0]; ++k) {
+      outside_.data()[2 * k] = inside(0, -1 - k);
+      outside_.data()[2 * k + 1] = inside(0, filter.size_[0] + k);
+    }
+  }
+
+  void filter_block(i64 plane, i64 z_begin, i64 z_end, i64 y_begin, i64 y_end) {
+    const i64 ry = radius_[1], rz = radius_[2];
+    for (i64 z = z_begin - rz; z < z_end + rz; ++z) {
+      R* const slice = slices_.advance();
+      const i64 source_z = inside(2, z);
+      for (i64 y = y_begin - ry; y < y_end + ry; ++y) {
+        if (source_z >= 0) along_x(plane, source_z, inside(1, y), rows_.advance());
+        if (y < y_begin + ry) continue;
+        const i64 offset = (y - ry - y_begin) * length_;
+        R* const row = rz ? slice + offset : result_.data();
+        if (source_z >= 0)
+          weigh<R>(rows_.items(), filter_.taps_[1].data(), ry, length_, row);
+        else
+          memset(row, 0, length_ * sizeof(R));
+        if (z < z_begin + rz) continue;
+        if (rz) {
+          for (i64 k = 0; k <= 2 * rz; ++k) window_.data()[k] = slices_.items()[k] + offset;
+          weigh<R>(window_.data(), filter_.taps_[2].data(), rz, length_, result_.data());
+        }
+        receive_(rows_at(plane, z - rz, y - ry, result_.data(), pitch_));
+      }
+    }
+  }
+
+ private:
+  // The index that the padding reads in place of i, or -1 for zeros.
+  i64 inside(int axis, i64 i) const {
+    return input_of<i64>(MapAxis{filter_.size_[axis], 0, 0, 0}, int(filter_.padding_), i);
+  }
+
+  Rows<R> rows_at(i64 plane, i64 z, i64 y, R* data, i64 pitch) const {
+    return {plane, z, y, (z * filter_.size_[1] + y) * filter_.size_[0], data, pitch};
+  }
+
+  void along_x(i64 plane, i64 z, i64 y, R* out) {
+    if (y < 0) {
+      memset(out, 0, length_ * sizeof(R));
+      return;
+    }
+    const i64 radius = radius_[0], width = filter_.size_[0], *outside = outside_.data();
+    const Rows<R> rows = rows_at(plane, z, y, supplied_.data() + margin_, pitch_ + 2 * margin_);
+    supply_(rows);
+    for (int c = 0; c < channels_; ++c) {
+      R* const row = rows.data + c * rows.pitch;
+      for (i64 k = 0; k < radius; ++k) {
+        row[-1 - k] = outside[2 * k] < 0 ? 0 : row[outside[2 * k]];
+        row[width + k] = outside[2 * k + 1] < 0 ? 0 : row[outside[2 * k + 1]];
+      }
+    }
+    const R** const window = window_.data();
+    for (int c = 0; c < channels_; ++c) {
+      for (i64 k = 0; k <= 2 * radius; ++k) window[k] = rows.data + c * rows.pitch + k - radius;
+      weigh<R>(window, filter_.taps_[0].data(), radius, pitch_, out + c * pitch_);
+    }
+  }
+
+  const Separable& filter_;
+  const i64 (&radius_)[3];
+  const int channels_;
+  const Callback supply_, receive_;
+  const i64 pitch_, margin_, length_;
+  Scratch<R> supplied_, result_;
+  Ring<R> rows_, slices_;
+  Scratch<const R*> window_;
+  Scratch<i64> outside_;  // what the margins of a row copy, left and right in turn
+};
+
+template <class R>
+void Separable<R>::sweep(i64 planes, int channels, Callback supply, Callback receive) const {
+  const i64 width = size_[0], height = size_[1], depth = size_[2];
+  const double taps = 3 + radius_[0] + radius_[1] + radius_[2];
+  const int threads = threads_for(taps * channels * planes * width * height * depth / kLanes<R>);
+
+  // A block filters the rows just outside it too, so it must be several radii across.
+  const i64 most_strips = larger<i64>(height / (8 * radius_[1] + 1), 1),
+            most_slabs = larger<i64>(depth / (8 * radius_[2] + 1), 1);
+  const i64 ring_bytes = (2 * radius_[2] + 1) * height * width * channels * i64(sizeof(R));
+  i64 strips = radius_[2] ? smaller(ceil_div(ring_bytes, kRingBytes), most_strips) : 1;
+  const i64 slabs = parts_per_item(planes * strips, threads, most_slabs);
+  strips *= parts_per_item(planes * strips * slabs, threads, height / strips / (radius_[1] + 1));
+
+  parallel_for(planes * slabs * strips, threads, [&](i64 begin, i64 end) {
+    Worker worker(*this, channels, ceil_div(height, strips), supply, receive);
+    for (i64 block = begin; block < end; ++block) {
+      const i64 strip = block % strips, slab = block / strips % slabs;
+      worker.filter_block(block / strips / slabs, part_start(depth, slabs, slab),
+                          part_start(depth, slabs, slab + 1), part_start(height, strips, strip),
+                          part_start(height, strips, strip + 1));
+    }
+  });
+}
+
+template <class R>
+Separable<R> Separable<R>::gaussian(const i64 (&size)[3], const i64 (&radius)[3],
+                                    const double (&sigma)[3], i64 padding) {
+  Separable filter;
+  filter.padding_ = padding;
+  for (int a = 0; a < 3; ++a) {
+    // Taps a period apart read the same pixel, and are merged. Those beyond zeros are dropped.
+    const i64 period = period_of(int(padding), size[a]);
+    const i64 kept = smaller(radius[a], padding == kConstant ? size[a] - 1 : period / 2);
+    const Scratch<double> merged(kept + 1);
+    double *sums = merged.data(), total = 1;
+    for (i64 k = 0; k <= kept; ++k) sums[k] = k == 0;
+    for (i64 k = 1; k <= radius[a]; ++k) {
+      const double tap = exp(-0.5 * (k / sigma[a]) * (k / sigma[a]));
+      const i64 distance = padding == kConstant ? k : smaller(k % period, period - k % period);
+      if (distance <= kept) sums[distance] += distance == 0 ? 2 * tap : tap;
+      total += 2 * tap;
+    }
+    R* const taps = filter.taps_[a].reserve(kept + 1);
+    for (i64 k = 0; k <= kept; ++k) taps[k] = R(sums[k] / total);
+    filter.size_[a] = size[a];
+    filter.radius_[a] = kept;
+  }
+  if (filter.radius_[2] == 0) {  // there is no pass along z, so the one along x takes its tap
+    for (i64 k = 0; k <= filter.radius_[0]; ++k)
+      filter.taps_[0].data()[k] *= *filter.taps_[2].data();
+  }
+  return filter;
+}
+
+template <class R>
+Separable<R> Separable<R>::box(const i64 (&size)[3], const i64 (&radius)[3]) {
+  Separable filter;
+  filter.padding_ = kConstant;
+  for (int a = 0; a < 3; ++a) {
+    R* const taps = filter.taps_[a].reserve(radius[a] + 1);
+    for (i64 k = 0; k <= radius[a]; ++k) taps[k] = 1;
+    filter.size_[a] = size[a];
+    filter.radius_[a] = radius[a];
+  }
+  return filter;
+}
+
+template class Separable<float>;
+template class Separable<double>;
+
+}  // namespace stn

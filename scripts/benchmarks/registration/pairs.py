@@ -1,0 +1,85 @@
+"""The pairs of brain scans that are registered, written as files that every tool reads alike."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import nibabel
+import numpy as np
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
+
+# From a T1 scan's grey levels, with white matter at 1, to those of a T2-like one: background and
+# white matter are dark, fluid is bright, and grey matter lies between.
+_T1_LEVELS, _T2_LEVELS = (0, 0.08, 0.3, 0.7, 1.0, 1.3), (0, 1.0, 0.95, 0.55, 0.3, 0.25)
+_TURNS = (15, 30, 45, 60)  # degrees
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A folder with fixed.nii, moving.nii, and truth.npz with what they are scored against."""
+
+    folder: Path
+
+    def write(self, fixed: np.ndarray, moving: np.ndarray, spacing: float, **truth: object) -> Pair:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for name, values in (("fixed", fixed), ("moving", moving)):
+            affine = np.diag([spacing, spacing, spacing, 1.0])
+            affine[: values.ndim, 3] = -spacing * (np.array(values.shape) - 1) / 2
+            image = nibabel.Nifti1Image(values.astype(np.float32), affine)
+            image.set_qform(affine, 1)
+            nibabel.save(image, self.folder / f"{name}.nii")
+        np.savez_compressed(self.folder / "truth.npz", **truth)  # type: ignore[arg-type]
+        return self
+
+
+def _read(path: Path) -> np.ndarray:
+    return np.asarray(nibabel.load(path).dataobj).squeeze()  # type: ignore[attr-defined]
+
+
+def other_contrast(values: np.ndarray, seed: int) -> np.ndarray:
+    """A simulated second contrast, with uneven brightness and noise."""
+    random = np.random.default_rng(seed)
+    remapped = np.interp(values / np.percentile(values[values > 0], 85), _T1_LEVELS, _T2_LEVELS)
+    coarse = random.uniform(0.85, 1.15, (3,) * values.ndim)
+    shading = ndimage.zoom(coarse, np.array(values.shape) / 3, order=1)
+    return np.abs(remapped * shading + random.normal(0, 0.02, values.shape))
+
+
+def _halved(values: np.ndarray) -> np.ndarray:
+    return ndimage.gaussian_filter(values, 0.6)[::2, ::2, ::2]
+
+
+def between_subjects(
+    subjects: list[Path], folder: Path, *, contrasts: int = 1, half_size: bool = False
+) -> list[Pair]:
+    """The subjects paired in order, with the first of a pair fixed."""
+    is_volume = (subjects[0] / "aligned_norm.nii.gz").exists()
+    names = ("aligned_norm", "aligned_seg35") if is_volume else ("slice_norm", "slice_seg24")
+    pairs = []
+    for i, both in enumerate(zip(subjects[::2], subjects[1::2], strict=True)):
+        images, labels = ([_read(s / f"{name}.nii.gz") for s in both] for name in names)
+        if contrasts == 2:
+            images[1] = other_contrast(images[1], i)
+        if half_size:
+            images, labels = [_halved(x) for x in images], [x[::2, ::2, ::2] for x in labels]
+        truth = {"fixed_labels": labels[0], "moving_labels": labels[1]}
+        pairs.append(Pair(folder / str(i)).write(images[0], images[1], 1 + half_size, **truth))
+    return pairs
+
+
+def turned(subjects: list[Path], folder: Path) -> list[Pair]:
+    """Each volume, and its other contrast after a known turn and a shift of up to 10 mm an axis."""
+    pairs = []
+    for i, (subject, degrees) in enumerate(zip(subjects, _TURNS, strict=False)):
+        random = np.random.default_rng(i)
+        fixed, size = _read(subject / "aligned_norm.nii.gz"), np.full(3, 224)
+        axis = random.normal(size=3)
+        turn = Rotation.from_rotvec(np.radians(degrees) * axis / np.linalg.norm(axis)).as_matrix()
+        shift = (size - 1) / 2 + random.uniform(-10, 10, 3) - turn @ (np.array(fixed.shape) - 1) / 2
+        other = other_contrast(fixed, i)
+        moving = ndimage.affine_transform(other, turn.T, -turn.T @ shift, tuple(size), order=1)
+        truth = {"turn": turn, "shift": shift, "brain": fixed > 0}
+        pairs.append(Pair(folder / str(i)).write(fixed, moving, 1, **truth))
+    return pairs

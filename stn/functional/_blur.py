@@ -1,0 +1,61 @@
+"""gaussian_blur."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+from torch import Tensor
+
+from stn.backends._specs import FLOATS, accumulator
+from stn.functional import _arguments as arguments
+from stn.functional._ops.filters import LARGEST_RADIUS, blur_op, check_image
+from stn.functional._ops.layout import as_channels_last, is_channels_last
+from stn.functional._ops.replay import replayed
+
+_PADDINGS = {"reflection": "symmetric", "zeros": "constant", "circular": "circular"}
+
+
+@replayed
+def gaussian_blur(
+    input: Tensor,
+    sigma: float | Sequence[float],
+    *,
+    padding_mode: Literal["reflection", "zeros", "circular"] | str = "reflection",
+    truncate: float = 4.0,
+) -> Tensor:
+    """Blur each channel with a Gaussian, as `scipy.ndimage.gaussian_filter` does.
+
+    Args:
+        input: (N, C, H, W) or (N, C, D, H, W), floating.
+        sigma: The standard deviation in pixels, or one for each spatial axis in the tensor's
+            order. 0 leaves an axis alone.
+        padding_mode: What lies outside the image. `"reflection"` mirrors it on its edge, which
+            keeps its mean.
+        truncate: The filter ends after this many standard deviations, rounded to whole pixels.
+
+    Returns:
+        A tensor of the input's shape, dtype and memory format.
+
+    Examples:
+        >>> dot = torch.tensor([[[[0.0, 0.0, 1.0, 0.0, 0.0]]]])
+        >>> [round(x, 2) for x in gaussian_blur(dot, 0.6).flatten().tolist()]
+        [0.0, 0.17, 0.66, 0.17, 0.0]
+    """
+    arguments.require_tensor("input", input)
+    check_image("input", input)
+    arguments.require_dtype("input", input, FLOATS)
+    arguments.require_choice("padding_mode", padding_mode, _PADDINGS)
+    ndim = input.dim() - 2
+    is_listed = isinstance(sigma, (tuple, list)) or getattr(sigma, "ndim", 0) == 1
+    sigmas = [arguments.real("sigma", s) for s in (sigma if is_listed else [sigma] * ndim)]  # type: ignore[union-attr]
+    reach = arguments.real("truncate", truncate)
+    if not 0 < reach <= LARGEST_RADIUS:
+        arguments.refuse("truncate", f"be above 0 and at most {LARGEST_RADIUS}", truncate)
+    if len(sigmas) != ndim or not all(0 <= s * reach <= LARGEST_RADIUS for s in sigmas):
+        expected = f"be one number or {ndim}, from 0 to {LARGEST_RADIUS} / truncate"
+        arguments.refuse("sigma", expected, sigma)
+    radius = [int(s * reach + 0.5) for s in sigmas]
+    wide = input.to(accumulator(input.dtype))
+    output = blur_op(wide, sigmas, radius, _PADDINGS[padding_mode]).to(input.dtype)
+    return as_channels_last(output) if is_channels_last(input) else output
