@@ -93,7 +93,7 @@ def own_files(folder: Path) -> Iterator[Path]:
     """
     near = next(place for place in (folder, *folder.absolute().parents) if place.is_dir())
     place = near if os.access(near, os.W_OK) else None  # the block may have nothing to write
-    with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, ".", place) as name:
+    with tempfile.TemporaryDirectory(prefix=".stn-", dir=place) as name:
         yield (scratch := Path(name))
         names = [path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file()]
         require_own(folder, names)

@@ -70,6 +70,8 @@ def _with_format_3_data(content: Stored) -> Stored:
         },
     }
     new["cut"] = {"group": None, "group_column": None, **new["cut"], "copies": "none"}
+    if way == "plain" and section.get("name") != "files":  # data sets gave 8 bits
+        new["reading"]["pictures"] = "bytes"
     if "content" in data:  # shipped weights have this without the splits
         had = [base64.b64decode(data.get("splits", {}).get(split, "")) for split in SPLITS]
         digests = np.frombuffer(b"".join(had), "<i8").tolist()

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from tqdm import tqdm
 from stn._base.errors import InputError, some
 from stn._base.memory import require_memory
 from stn.data.collection import Collection, Part
-from stn.data.preprocessing import Extent, Preprocessing, Reading, batch_bytes, to_unit
+from stn.data.preprocessing import Extent, Preprocessing, Reading, batch_bytes
 from stn.data.readers.base import Decoded
 from stn.data.readers.picture import Picture
 from stn.data.samples import Samples
@@ -61,9 +61,8 @@ def collect(
 ) -> Collection:
     """`others` are splits that are kept elsewhere. They are preprocessed like `main`."""
     first, target = _collect_part(main, target, scan)
-    rest = {
-        s: _collect_part(own, target, scan._replace(learns=False))[0] for s, own in others.items()
-    }
+    later = scan._replace(learns=False)
+    rest = {split: _collect_part(own, target, later)[0] for split, own in others.items()}
     return Collection(first, rest, target)
 
 
@@ -100,10 +99,8 @@ def _collect_part(
         part.images = first.new_empty(len(samples), *first.shape[1:])
         is_whole = len(kept) == len(runs)
         for indices in reversed(runs):
-            images = (kept.pop() if is_whole else store.decode(indices, own)).tensor(own)
-            part.images[indices[0] : indices[-1] + 1] = (
-                to_unit(images) if part.as_floats else images
-            )
+            decoded = kept.pop() if is_whole else store.decode(indices, own)
+            part.images[indices[0] : indices[-1] + 1] = part.tensor(decoded)
     return part, target
 
 
@@ -124,17 +121,18 @@ def _decoded_runs(
         if are_files and not size and max(decoded.size) > _LARGEST_UNASKED_SIDE:
             raise _needs_size(samples, indices[0])
         if size and indices[0] < 32:  # before the first samples are made too large to hold
-            _require_room(min(scan.batch_size, len(samples)), [decoded.channels, *size])
+            batch = min(scan.batch_size, len(samples))
+            what = f"data.image_size={list(size)}, with {batch} samples in a batch,"
+            needed = batch_bytes(batch, [decoded.channels, *size])
+            require_memory(needed, what, "lower it, or data.batch_size")
         shrunk = decoded.shrunk(target)
         if not traces:
             return _Run(indices, shrunk, [], None)
         thumbnails = (shrunk if target.resize == "stretch" else decoded).thumbnails()
         return _Run(indices, shrunk, decoded.digests(), thumbnails)
 
-    runs, threads = (
-        store.runs(range(len(samples)), target),
-        min(torch.get_num_threads(), os.cpu_count() or 1, 8),
-    )
+    runs = store.runs(range(len(samples)), target)
+    threads = min(torch.get_num_threads(), os.cpu_count() or 1, 8)
     bar = tqdm(total=len(runs), desc="Reading", delay=1, leave=False, disable=None)
     with ThreadPoolExecutor(threads) as pool, bar:
         step = 32 * threads if are_files else 1  # a user's data set may not be safe in threads
@@ -190,7 +188,7 @@ class _Findings:
     def settle(self, scan: Scan) -> tuple[Preprocessing, Preprocessing]:
         """The model's preprocessing, and that of these samples, whose range may be another."""
         target, source, key = self._target, self._samples.source, f"{scan.prefix}value_range"
-        if 0 < self._top_byte < _FEWEST_LEVELS and target.reading.strict:
+        if 0 <= self._top_byte < _FEWEST_LEVELS and target.reading.strict:
             raise InputError(
                 f"only the top 8 bits of 16-bit colour can be read, which leaves the pictures of "
                 f"{source} {self._top_byte + 1} levels; save them as a .npy array, or scaled up"
@@ -200,9 +198,8 @@ class _Findings:
             channels=target.channels or (min if self._all_grey else max)(self._channels),
             image_size=target.size_for(len(self.sizes[0])) or self.sizes[0],
         )
-        extent = None
-        for own in self._extents.values():
-            extent = own.including(extent)
+        extents = self._extents.values()
+        extent = reduce(Extent.including, extents) if extents else None
         if scan.learns:
             reading = Reading(not target.value_range, "ranged" if self.kind is Picture else "own")
             span = target.value_range or (extent.usual_range() if extent else None)
@@ -227,11 +224,6 @@ def _needs_size(samples: Samples, index: int) -> InputError:
         f"set data.image_size, for example to 64: the samples differ in size or are over "
         f"{_LARGEST_UNASKED_SIDE} pixels a side ({samples.where(index)})"
     )
-
-
-def _require_room(batch: int, shape: list[int]) -> None:
-    what = f"data.image_size={shape[1:]}, with {batch} samples in a batch,"
-    require_memory(batch_bytes(batch, shape), what, "lower it, or data.batch_size")
 
 
 def _report_unreadable(problems: Sequence[str], total: int, scan: Scan) -> None:

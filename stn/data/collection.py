@@ -12,6 +12,7 @@ from torch import Tensor
 from stn._base.errors import InputError
 from stn.data.names import composed
 from stn.data.preprocessing import Preprocessing, to_unit
+from stn.data.readers.base import Decoded
 from stn.data.samples import Samples
 
 
@@ -26,17 +27,18 @@ class Part:
     digests: np.ndarray | None = None  # (N,) of int64
     sketches: Tensor | None = None
 
+    def tensor(self, decoded: Decoded) -> Tensor:
+        images = decoded.tensor(self.preprocessing).contiguous()  # as held ones are
+        return to_unit(images) if self.as_floats else images
+
     def decode(self, indices: Sequence[int]) -> tuple[Tensor, Samples | None]:
         """Images (N, C, *size), and the samples anew if their targets are read along with them."""
         if self.images is not None:
             return self.images[indices], None
         store, target = self.samples.store, self.preprocessing
         images, values, sizes = [], [], []
-        for run in store.runs(indices, target):
-            decoded = store.decode(run, target)
-            images.append(
-                to_unit(decoded.tensor(target)) if self.as_floats else decoded.tensor(target)
-            )
+        for decoded in (store.decode(run, target) for run in store.runs(indices, target)):
+            images.append(self.tensor(decoded))
             values.append(decoded.value)
             sizes.append(decoded.size)
         if values[0] is None:

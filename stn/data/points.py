@@ -43,6 +43,10 @@ def read_points(
     numbers, headings = column.numbers(samples.where), list(column.headings)
     if has_visibility := shape[1:] == (3,) or _are_triples(numbers, headings):
         numbers = numbers.reshape(len(numbers), -1, 3)
+        if (numbers[..., 2] < 0).any() or (numbers[..., 2] > 2).any():
+            raise InputError(
+                f"each point of {samples.source} has a third number that is no visibility"
+            )
         hidden = (numbers[..., 2:] == 0) & bool(missing)
         numbers = np.where(hidden, np.nan, numbers[..., :2]).reshape(len(numbers), -1)
         headings = [name for i, name in enumerate(headings) if i % 3 < 2 or not places]

@@ -40,7 +40,7 @@ def prepare(settings: Train, device: torch.device, resumed: Checkpoint | None = 
     init = open_checkpoint(settings.init) if settings.init and not resumed else None
     task = choose_task(settings, resumed)
     data = _read_data(settings, task, init, resumed)
-    model, description = _build_model(settings, data.input_shape, task.output_size, data)
+    model, description = _build_model(settings, data, task.output_size)
     task.attach(model)
     metrics = _try_out(model, data, device.type == "cpu")
     if settings.channels_last:
@@ -82,13 +82,11 @@ def to_channels_last(model: nn.Module, device: torch.device) -> None:
             layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def _build_model(
-    settings: Train, input_shape: list[int], output_size: int, data: TaskData
-) -> tuple[nn.Module, Description]:
+def _build_model(settings: Train, data: TaskData, outputs: int) -> tuple[nn.Module, Description]:
     section = dict(settings.model)
     if section.get("normalize") == "data" and section["name"] in stn.models.names():
         section["normalize"] = data.statistics()
-    description = describe_model(section, input_shape, output_size)
+    description = describe_model(section, data.input_shape, outputs)
     name, options = description["name"], description["options"]
     if "." not in name:
         with torch.device("meta"):

@@ -24,10 +24,8 @@ from tests.runs import (
 from tests.support.paths import REPOSITORY
 
 SETTINGS = {
-    "classification": SMALL_MODEL,
     "sequence": [*SMALL_MODEL, "model.steps=3", "data.distortion=sequence"],
     "registration": ["model=registration", "model.widths=[4,4]", "data.distortion=pair"],
-    "regression": SMALL_MODEL,
     "keypoints": ["model=st_keypoints", *SMALL_MODEL, "data=tests.pages.dataset", "data.augment=r"],
     "text": [
         *("model=st_crnn", *SMALL_MODEL, "model.glimpse_size=[8,48]", "optimizer.lr=0.05"),
@@ -38,7 +36,11 @@ SETTINGS = {
 
 @pytest.fixture(scope="module", params=stn.tasks.names())
 def trained(request, tmp_path_factory):
-    overrides = [f"task={request.param}", *SETTINGS[request.param], "data.limit=40"]
+    overrides = [
+        f"task={request.param}",
+        *SETTINGS.get(request.param, SMALL_MODEL),
+        "data.limit=40",
+    ]
     folder = tmp_path_factory.mktemp(request.param)
     return folder, run(folder, *overrides, base=SHORT), overrides
 

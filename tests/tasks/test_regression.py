@@ -4,6 +4,7 @@ import torch
 from PIL import Image
 
 import stn
+from stn.data import columns
 from stn.data.columns import Cells
 from stn.training import DataModule, compose, evaluate, predict
 from tests.runs import QUIET, SMALL_MODEL, read, rows, run
@@ -147,6 +148,14 @@ def test_numbers_as_spreadsheets_spell_them(table, expected):
 def test_what_is_no_number_is_named_with_its_line(cell):
     with pytest.raises(stn.InputError, match="line 4: "):
         numbers("0.25", "3.5", cell)
+
+
+def test_each_cell_is_parsed_a_few_times_however_wide_the_table(monkeypatch):
+    calls, parse = [], columns._number
+    monkeypatch.setattr(columns, "_number", lambda *cell: calls.append(cell) or parse(*cell))
+    table = np.arange(3 * 936).reshape(3, -1)
+    assert np.array_equal(numbers(*map(tuple, table.astype(str).tolist())), table)
+    assert len(calls) <= 3 * table.size
 
 
 def test_a_comma_that_may_mean_either_is_not_guessed():

@@ -1,6 +1,7 @@
 """Evaluation reports and predictions, against the model called by hand."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -145,7 +146,9 @@ def test_predictions_replace_only_earlier_predictions(trained, tmp_path, monkeyp
     (tmp_path / name).write_bytes(edited)
     with pytest.raises(InputError, match="is not replaced"):
         predicted(trained, source, option)
-    assert (tmp_path / name).read_bytes() == edited and not list(tmp_path.rglob("*.partial"))
+    assert (tmp_path / name).read_bytes() == edited and not any(
+        map(Path.is_dir, tmp_path.glob(".*"))
+    )
 
 
 def test_a_report_replaces_only_an_earlier_report(trained, tmp_path):

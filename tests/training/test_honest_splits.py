@@ -201,6 +201,7 @@ def test_new_data_loses_the_pictures_that_were_trained_on(tmp_path, caplog):
     trained = next(name for name, split in splits_of(run).items() if split == "train")
     shutil.copy(root / trained, other / CLASSES[0] / "copy.png")
     assert scored(run, f"data.root={other}")["test_samples"] == 6
+    assert scored(run, f"data.test_root={other}")["test_samples"] == 6
     assert "1 samples of the split 'all' were trained on" in caplog.text
 
 

@@ -17,7 +17,7 @@ from stn._base.errors import InputError
 from stn.data.collection import Collection
 from stn.data.spec import DataSpec
 from stn.data.splits.copies import find_copies
-from stn.data.splits.cut import LEFT_OUT, NO_SPLIT, lowest_in_group, make_splits, unseen
+from stn.data.splits.cut import LEFT_OUT, NO_SPLIT, PLACES, lowest_in_group, make_splits, unseen
 from stn.data.splits.groups import merged, named_groups
 from stn.data.splits.record import Record, as_indices, as_places, look_up
 
@@ -69,29 +69,30 @@ class Splitter:
         given, everything = self._collection.splits, torch.arange(len(self._strata))
         places, split = self._earlier_places(stored), asked or "test"
         if split == "all":
-            if seen := int((places == 0).sum()):
+            if count := int((places == 0).sum()):
                 log.warning(
                     "The run trained on %s of these samples, which make the scores too good",
-                    f"{seen:,}",
+                    f"{count:,}",
                 )
             return split, {split: everything}
-        if 2 * (places < NO_SPLIT).sum() > stored["samples"]:  # mostly the run's own data
-            splits = as_indices(places)
+        # A root that is set for the split says which samples are meant, whatever the run had.
+        is_elsewhere = getattr(self._spec, f"{split}_root", None) and not self._is_unchanged(stored)
+        if not is_elsewhere and 2 * (places < NO_SPLIT).sum() > stored.get("samples", 0):
+            splits, declared = as_indices(places), given.get(split, everything[:0])
             if not self._is_unchanged(stored):
                 log.warning("The data has changed, so the %s split goes by the run's record", split)
-                new = given.get(split, everything[:0])
-                new = new[places[new.numpy()] == NO_SPLIT]
+                new = declared[places[declared.numpy()] == NO_SPLIT]
                 splits[split] = torch.cat([splits[split], new]).sort().values
             if split != "train":
-                declared = given.get(split, everything[:0])
-                splits[LEFT_OUT] = declared[~torch.isin(declared, splits[split])]
+                seen = (places == 0) | (places == PLACES.index(LEFT_OUT))
+                splits[LEFT_OUT] = declared[seen[declared.numpy()]]
             if not len(splits[split]):
                 raise InputError(
                     f"none of the run's {split} samples is in this data, or all are copies of "
                     f"training samples; set data.{split}_root, or split=all"
                 )
             return split, splits
-        if same_root and split not in given and not stored["samples"]:
+        if same_root and split not in given and not stored.get("samples", 0):
             raise InputError(
                 "the data has changed since training, and this checkpoint has no record of what it "
                 "trained on; give new samples as data.root, or score all of these with split=all"
@@ -152,7 +153,7 @@ class Splitter:
         places, record = np.full(count, NO_SPLIT), stored.get("record")
         if record and unchanged:
             return Record.parse(record).splits[:count].numpy().astype(np.int64)
-        if by_storage := stored.get("stored_digests"):
+        if (by_storage := stored.get("stored_digests")) and by_storage["digests"]:
             known = (np.array(by_storage[key], np.int64) for key in ("digests", "splits"))
             places = look_up(self._stored_digests, *known)
         # With no record of names, the same names and labels give the same cut again.

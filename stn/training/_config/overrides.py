@@ -9,8 +9,9 @@ from typing import Any
 from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import OmegaConf
 
+import stn
 from stn._base.errors import InputError
-from stn.training._config.catalogue import GROUPS
+from stn.training._config.catalogue import GROUPS, builtin_configs, config_files
 from stn.training._config.schema import COMMANDS, TEXT_KEYS
 
 _DEEPEST = 32  # the parsers recurse, and Python's stack ends at about a hundred levels of theirs
@@ -25,13 +26,18 @@ def picks_group(override: str) -> bool:
     return key_of(override) in GROUPS and not is_section
 
 
+def _tasks_without_config() -> set[str]:
+    return {*stn.tasks.names()} - config_files(builtin_configs(), "task").keys()
+
+
 def expand_own_classes(overrides: Sequence[str]) -> list[str]:
     """Spell out `model=package.Class`, and so for data and tasks, which need no config file."""
     expanded = []
     for override in overrides:
         key, value = key_of(override), override.partition("=")[2]
         is_class = re.fullmatch(r"\w+(\.\w+)+", value) and not value.endswith(".yaml")
-        if key in ("model", "data", "task") and is_class:
+        has_no_file = key == "task" and value in _tasks_without_config()
+        if (key in ("model", "data", "task") and is_class) or has_no_file:
             expanded += [f"{key}=custom", f"{key}.name={value}"]
         else:
             expanded.append(override)
