@@ -70,7 +70,8 @@ class Picture(Decoded):
     def thumbnails(self) -> np.ndarray:
         grey = self.image.convert("L") if self.channels == 3 else self.image
         small = grey.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX)
-        return np.asarray(small, np.float32).reshape(1, -1) / (1 if self.extent else 255)
+        values = np.frombuffer(small.tobytes(), np.float32 if self.extent else np.uint8)[None]
+        return values if self.extent else values / np.float32(255)
 
     def shrunk(self, target: Preprocessing) -> "Picture":
         image, (height, width) = self.image, target.size_for(2) or self.size

@@ -17,7 +17,8 @@ from stn.data.splits.groups import first_alike, linked, merged
 
 SKETCH_LENGTH = 64
 # Distances, as shares of the usual one within a class.
-_ALIKE = 0.3  # enough to keep samples in one split, which does no harm if they only look alike
+_ALIKE = 0.5  # enough to keep samples in one split, which does no harm if they only look alike
+_TIGHT = 0.3
 _NEAR = 0.15  # enough to leave one out of a score
 _NEARLY_EQUAL = 0.025
 _TREES, _LEAF = 6, 64
@@ -57,13 +58,13 @@ def find_copies(digests: np.ndarray, sketches: Tensor, strata: Tensor, near: boo
         return linked(count, first[close], second[close])
 
     # Frames make a small or a tight group. A long chain is a dense sample of one pattern, such as
-    # a bar at every angle, and must be cut like any other data.
+    # a bar at every angle, and must be cut like any other data: there a closer limit decides.
     alike = np.arange(count)
-    for groups in (within(_NEARLY_EQUAL), within(_ALIKE)):
+    for groups in map(within, (_NEARLY_EQUAL, _TIGHT, _ALIKE)):
         sizes, members = np.bincount(groups), torch.from_numpy(groups)
         sums = torch.zeros_like(sketches).index_add_(0, members, sketches)
         middles = sums[members] / torch.from_numpy(sizes[groups])[:, None]
-        strays = ((sketches - middles).norm(dim=1) > _ALIKE * usual).numpy()
+        strays = ((sketches - middles).norm(dim=1) > _TIGHT * usual).numpy()
         is_chain = (np.bincount(groups, strays) > 0) & (sizes > min(64, count // 25))
         alike = np.where(is_chain[groups], alike, groups)
     return Copies(merged(exact, within(_NEAR, alike[first] == alike[second])), merged(exact, alike))

@@ -10,8 +10,9 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import OmegaConf
 
 import stn
+from stn._base.configs import builtin_configs
 from stn._base.errors import InputError
-from stn.training._config.catalogue import GROUPS, builtin_configs, config_files
+from stn.training._config.catalogue import GROUPS, config_files
 from stn.training._config.schema import COMMANDS, TEXT_KEYS
 
 _DEEPEST = 32  # the parsers recurse, and Python's stack ends at about a hundred levels of theirs
