@@ -10,6 +10,7 @@ from torch import Tensor
 
 import stn.functional as SF
 from stn._base.checks import SizeLike, as_size, check_count
+from stn._base.sizes import surely_equal
 from stn.functional._ops.formula import evaluate
 from stn.geometry._newton import solve
 from stn.geometry._numerics import constant, full_precision, product, widen
@@ -255,7 +256,7 @@ class IterativeInverse(Mapping):
 
     def map_points(self, points: Tensor) -> Tensor:
         count, length = points.shape[:2]
-        shared = self.batch_size == 1  # then the samples' points are one set
+        shared = surely_equal([self.batch_size], [1])  # then the samples' points are one set
         targets = points.flatten(0, 1)[None] if shared else points
         with torch.no_grad():
             nodes = self.mapping.grid(node_counts(self.resolution, targets.shape[1]))
