@@ -3,12 +3,12 @@ import weakref
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from stn import geometry
 from stn.geometry import _numerics
+from stn.nn import HeatmapLocalizer, SpatialTransformer, record
 from tests.geometry.helpers import every_transform, random_mapping, random_parameters, random_points
+from tests.support.tf32 import Tf32
 
 
 def test_the_cache_keeps_what_is_in_use_within_its_budget(monkeypatch):
@@ -34,29 +34,6 @@ def test_a_constant_that_a_graph_reads_is_never_dropped(monkeypatch):
     for size in range(5, 400):
         _numerics.constant(torch.ones, size, like=like)
     assert other() is None and _numerics.constant(torch.ones, 3, like=like) is read()
-
-
-class Tf32(TorchDispatchMode):
-    """Rounds the float32 factors of matrix products to 11 bits, as a GPU is then free to."""
-
-    def __enter__(self):
-        torch.set_float32_matmul_precision("high")
-        return super().__enter__()
-
-    def __exit__(self, *details):
-        torch.set_float32_matmul_precision("highest")
-        return super().__exit__(*details)
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.overloadpacket.__name__ in ("mm", "bmm", "addmm", "baddbmm", "mv", "convolution"):
-            args = tree_map_only(torch.Tensor, self.rounded, args)
-        return op(*args, **(kwargs or {}))
-
-    @staticmethod
-    def rounded(x):
-        if x.dtype != torch.float32:
-            return x
-        return ((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
 
 
 def assert_right_under_tf32(function, *inputs):
@@ -98,15 +75,33 @@ def test_pixel_matrices_are_right_under_tf32():
     assert_right_under_tf32(there_and_back, random_mapping("affine", 2).theta)
 
 
+@pytest.mark.parametrize("glimpses", [1, 2])
+def test_a_heat_map_places_its_window_right_under_tf32(glimpses):
+    localizer = HeatmapLocalizer(1, [1], size=15)
+    localizer.layers = torch.nn.Identity()  # a network's features may be rounded
+    layer = SpatialTransformer(localizer, "affine", 4, glimpses=glimpses, start=0.3)
+    torch.nn.init.constant_(layer.finder.score.weight, 0.5)
+    image = torch.zeros(1, 1, 15, 15)
+    image[..., 2, 11] = 1
+    thetas = []
+    for mode in (Tf32(), contextlib.nullcontext()):
+        with mode, record(layer) as steps:
+            layer(image)
+        thetas.append([step.mapping.theta for step in steps])
+    torch.testing.assert_close(*thetas, atol=2e-5, rtol=0)
+
+
 def test_a_compiled_product_is_one_graph_and_right_under_tf32():
-    compiled = torch.compile(_numerics.product, fullgraph=True, backend=note_graph(seen := []))
+    seen = []
+
+    def note(graph, inputs):
+        seen.append(graph.code)
+        return graph
+
+    compiled = torch.compile(_numerics.product, fullgraph=True, backend=note)
     torch.set_float32_matmul_precision("high")
     try:
         assert compiled(torch.eye(2), torch.eye(2)).dtype == torch.float32
     finally:
         torch.set_float32_matmul_precision("highest")
     assert "double" in seen[0]
-
-
-def note_graph(seen):
-    return lambda graph, _: seen.append(graph.code) or graph

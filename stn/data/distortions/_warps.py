@@ -11,7 +11,7 @@ from stn._base.checks import SizeLike, check_number
 from stn.data.distortions import _base
 from stn.data.distortions._base import Distortion, Draws, SampleForm, Size, Warp
 from stn.geometry import Mapping, MatrixMapping, ThinPlateSpline
-from stn.geometry._numerics import constant
+from stn.geometry._numerics import constant, product
 from stn.geometry.coordinates import lattice
 
 _REDRAWS = 5
@@ -114,7 +114,7 @@ class Projected(Warp):
 
 def homography(corners: Tensor, moved: Tensor) -> MatrixMapping:
     """The mappings that show four points (4, 2) of a source at `moved` (N, 4, 2)."""
-    theta = _from_basis(corners[None]) @ _adjugate(_from_basis(moved))
+    theta = product(_from_basis(corners[None]), _adjugate(_from_basis(moved)))
     return MatrixMapping(theta / theta.abs().amax((1, 2), keepdim=True))
 
 
@@ -126,7 +126,7 @@ def _adjugate(matrix: Tensor) -> Tensor:
 def _from_basis(points: Tensor) -> Tensor:
     """The homographies that send the three axes and (1, 1, 1) to four points (N, 4, 2)."""
     columns = torch.cat([points, torch.ones_like(points[..., :1])], dim=2).mT
-    return columns[..., :3] * (_adjugate(columns[..., :3]) @ columns[..., 3:]).mT
+    return columns[..., :3] * product(_adjugate(columns[..., :3]), columns[..., 3:]).mT
 
 
 class Elastic(Warp):
