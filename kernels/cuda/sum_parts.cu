@@ -1,13 +1,13 @@
-// Adds up the blocks' shares of a matrix's gradient, with one block for each entry of each matrix.
+// Adds up the blocks' shares of a matrix's gradient or of a histogram, with a block for each entry.
 //
-//   kDType  of the gradient
+//   kDType  of the sums
 #include "cuda/elements.h"
 
 namespace stn {
 
 // `parts` is (matrices, count, entries).
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    stn_sum_parts(i64 matrices, i64 count, Divisor entries, const double* parts, Out theta_grad) {
+    stn_sum_parts(i64 matrices, i64 count, Divisor entries, const double* parts, Out sums) {
   I n = block_number();
   const I entry = take_digit(n, entries);
   if (n >= matrices) return;
@@ -16,7 +16,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     sum += read(parts + (n * count + part) * entries.value + entry);
   }
   sum = sum_across(sum, blockDim.x);
-  if (threadIdx.x == 0) store_one(theta_grad, kDType, block_number(), sum);
+  if (threadIdx.x == 0) store_one(sums, kDType, block_number(), sum);
 }
 
 }  // namespace stn

@@ -18,7 +18,8 @@ STEPS = {
         170,
         (
             *("tests/functional", "tests/backends/test_calls.py", "tests/cuda/test_vectors.py"),
-            *("tests/cuda/test_determinism.py", "-m", "not slow", "--shards=12"),
+            *("tests/cuda/test_determinism.py", "tests/cuda/test_filters.py"),
+            *("-m", "not slow", "--shards=12"),
         ),
     ),
     "use": Step(

@@ -14,9 +14,19 @@ from stn.backends._cuda._verdicts import FAILED, PASSED, Verdict, Verdicts
 from stn.functional import _report
 from stn.functional._ops import first_use, stand_ins
 from stn.functional._ops.agreement import disagreement
+from stn.functional._ops.remap import flip_op
+from stn.functional._ops.sample import sample_image_grad_op, sample_op
 from tests.cuda import machine_code
 from tests.cuda.emulator import NativelyLaunched, build
-from tests.cuda.workloads import CALLS, assert_like_torch, image, with_gradients, without_rival
+from tests.cuda.workloads import (
+    CALLS,
+    assert_like_torch,
+    deterministic,
+    filtered,
+    image,
+    with_gradients,
+    without_rival,
+)
 from tests.support.backends import extension
 
 pytestmark = [pytest.mark.cuda_host, pytest.mark.filterwarnings("error::stn.FallbackWarning")]
@@ -27,7 +37,8 @@ FAULT = """
 namespace stn {
 template <class T>
 void wrong_write(T* to, T value) {
-  if (threadIdx.x % 10 == 0) reinterpret_cast<char*>(&value)[sizeof value > 2 ? 2 : 0] ^= 0x10;
+  const int byte = sizeof value > 2 ? sizeof value - 2 : 0;
+  if (threadIdx.x % 10 == 0) reinterpret_cast<char*>(&value)[byte] ^= 0x10;
   write(to, value);
 }
 }
@@ -99,6 +110,16 @@ def test_a_wrong_variant_is_never_used(process, broken, call):
         assert len(caught) == 1 and f"kernel {broken}" in str(caught[0].message)
         used = card.launches_of(lambda: with_gradients(call, 2 * x))
         assert used and broken[:-1] not in used
+
+
+@one_path
+@pytest.mark.parametrize("broken", ["blur[", "kResult=3", "joint_histogram[", "histogram_grad["])
+def test_a_wrong_filter_is_never_used(process, broken):
+    expected = filtered(X)
+    process(broken)
+    with pytest.warns(FallbackWarning, match="gives wrong results") as caught:
+        torch.testing.assert_close(filtered(X), expected)
+    assert len(caught) == 1
 
 
 def test_a_pass_is_kept_for_that_card_and_driver(process):
@@ -215,6 +236,32 @@ def test_large_calls_have_stand_ins(monkeypatch, input):
     monkeypatch.setattr(first_use, "ask", ask)
     found = machine_code.variants.__wrapped__(90, input, names=tuple(CALLS))
     assert set(sizes) == set(found) and sorted(sizes.values())[len(sizes) // 2] <= 2**15
+
+
+@one_path
+def test_the_variants_of_huge_calls_are_checked_too(process):
+    card, theta = process(), torch.empty(1, 2, 3)
+    huge = torch.empty(1, 1, 47001, 47001, dtype=torch.uint8)  # never touched
+    many_points = torch.empty(()).expand(1, 1, 3000, 3000)
+
+    def sampling(size):
+        return "matrix", size, "bilinear", "zeros", False, 0.0
+
+    for op, args, wide in (
+        (flip_op, (huge, [3]), "I=i64"),
+        (sample_op, (huge, theta, *sampling([20, 20])), "R=double"),
+        (
+            sample_image_grad_op,
+            (many_points, theta, [9, 9], False, False, *sampling([3000] * 2)),
+            "kWords=2",
+        ),
+    ):
+        outputs = op.empty_outputs(args)
+        with deterministic(op is sample_image_grad_op):
+            _, launches = op.program(args, outputs, _select.choose("cpu").native)
+            assert first_use.ask(op, args, outputs, launches) is first_use.Leave.GIVEN
+        for variant in map(str, launches.variants):
+            assert wide in variant and card.verdicts.of(variant).outcome == PASSED
 
 
 def test_ties_and_nans_are_allowed_for_and_nothing_else():

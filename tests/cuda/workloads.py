@@ -78,6 +78,19 @@ def without_rival(x):
     return torch.autograd.grad(outputs, (x, theta), [output.detach() for output in outputs])
 
 
+def filtered(x):
+    """A blur, two measures of how like the image it is, and their gradient."""
+    x = x.detach().requires_grad_()
+    blurred = SF.gaussian_blur(x, 1.2)
+    outputs = (
+        blurred,
+        SF.lncc(blurred, x, 5),
+        SF.mutual_information(blurred, x, value_range=(-2, 2)),
+    )
+    grads = torch.autograd.grad(outputs, x, [output.detach() for output in outputs])
+    return [*(output.detach() for output in outputs), *grads]
+
+
 def assert_like_torch(name, x, results, theta=None):
     """Compares `with_gradients(name, x, theta)` with torch's in float64. None is passed over.
 
@@ -127,7 +140,7 @@ if __name__ == "__main__":
     for name, x, results in run_all("cuda"):
         assert_like_torch(name, x.cpu(), results)
     for shape in ((2, 3, 37, 41), (2, 2, 9, 12, 11)):
-        for ours, theirs in zip(
-            *(without_rival(image(shape, device=d)) for d in ("cuda", "cpu")), strict=True
-        ):
+        inputs = [image(shape, device=device) for device in ("cuda", "cpu")]
+        results = [(*without_rival(x), *filtered(x)) for x in inputs]
+        for ours, theirs in zip(*results, strict=True):
             assert (ours.cpu() - theirs).norm() <= 0.05 * theirs.norm()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stn.backends._base import Backend
-from stn.backends._cuda import _elementwise, _pooling, _remapping, _sampling
+from stn.backends._cuda import _elementwise, _filtering, _histogram, _pooling, _remapping, _sampling
 from stn.backends._cuda._launch import Gpu, Run, Target, Variant
 from stn.backends._params import SourceParams
 from stn.backends._program import Buffer, Program
@@ -37,6 +37,11 @@ PLANNERS: dict[str, Callable[[Any, Target], Run]] = {
     "mip_blend": _elementwise.mip_blend,
     "mip_blend_grads": _elementwise.mip_blend_grads,
     "mip_scatter": _elementwise.mip_scatter,
+    "blur": _filtering.blur,
+    "lncc": _filtering.lncc,
+    "lncc_grad": _filtering.lncc_grad,
+    "joint_histogram": _histogram.joint_histogram,
+    "joint_histogram_grad": _histogram.joint_histogram_grad,
 }
 
 

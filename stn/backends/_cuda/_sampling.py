@@ -72,14 +72,7 @@ class _Tiled:
             return self.kernel(name, kResultDType=dtype)
         entries = (ndim + (self.source.kind == SourceKind.PROJECTIVE)) * (ndim + 1)
         share = self.kernel(name, kResultDType=DTYPES[torch.float64])
-        add = self.target.kernel(
-            "sum_parts",
-            {"I": self.target.index_type(matrices * entries)},
-            {"kDType": dtype},
-            matrices * entries,
-            min(max(power_above(count), WARP), THREADS),
-            *(c_int64(matrices), c_int64(count), Divisor(entries)),
-        )
+        add = sum_parts(self.target, matrices, count, entries, dtype)
 
         def run(*buffers: Buffer) -> None:
             parts = self.target.program.new((matrices * count * entries,), (1,), torch.float64)
@@ -87,6 +80,18 @@ class _Tiled:
             add(parts, buffers[-1])
 
         return run
+
+
+def sum_parts(target: Target, matrices: int, count: int, entries: int, dtype: int) -> Run:
+    """From float64 (matrices, count, entries) to (matrices, entries), in a fixed order."""
+    return target.kernel(
+        "sum_parts",
+        {"I": target.index_type(matrices * entries)},
+        {"kDType": dtype},
+        matrices * entries,
+        min(max(power_above(count), WARP), THREADS),
+        *(c_int64(matrices), c_int64(count), Divisor(entries)),
+    )
 
 
 def _has_pairs(grid: SourceParams, target: Target) -> bool:

@@ -277,6 +277,8 @@ def _values(name: str, args: dict[str, Any], generator: torch.Generator) -> Tens
     values = noise(*shape)
     if name == "footprints":
         return 4 ** (values + 1)
+    if "weights" in args and name in ("a", "b"):  # a histogram's bins lie between 0 and 1
+        return 0.5 + 0.3 * values
     if name not in ("source", "grid"):
         return values
     # Most points should fall on the image, and some beside it.

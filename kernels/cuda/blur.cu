@@ -1,0 +1,48 @@
+// One axis of a Gaussian blur, which is also its gradient.
+//
+//   kPadding    as in BlurParams
+//   kTabulated  whether the table holds every tap; if not, each is worked out where it is needed
+#include "common/index_map.h"
+#include "cuda/line.h"
+
+namespace stn {
+
+constexpr int kMostTaps = 128;
+
+struct Taps {
+  R at[kMostTaps];  // by distance from the centre
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    stn_blur(const __grid_constant__ BlurParams p, const __grid_constant__ LineLayout layout,
+             const __grid_constant__ Taps taps, const R* input, R* output) {
+  const Line line(layout, p.size);
+  if (!line.exists) return;
+  const I radius = I(p.radius[kAxis]);
+  I from = line.first - radius, to = line.first + kVector - 1 + radius;
+  if (kPadding == kConstant) {
+    from = larger<I>(from, 0);
+    to = smaller<I>(to, line.size - 1);
+  }
+
+  const MapAxis axis = {line.size, line.size, 0, 0};
+  Values<R> sums = {};
+  for (I i = from; i <= to; ++i) {
+    const I inside = kPadding == kConstant ? i : input_of(axis, kPadding, i);
+    const R value = read(input + line.element(inside));
+    STN_UNROLL
+    for (int v = 0; v < kVector; ++v) {
+      const I centre = line.first + v, distance = i < centre ? centre - i : i - centre;
+      if (distance > radius) continue;  // a weight of 0 would spread a NaN too far
+      const double sigmas = double(distance) / p.sigma[kAxis];
+      const R tap = kTabulated ? taps.at[distance] : taps.at[0] * R(exp(-0.5 * sigmas * sigmas));
+      sums.at[v] += tap * value;
+    }
+  }
+  STN_UNROLL
+  for (int v = 0; v < kVector; ++v) {
+    if (line.first + v < line.size) write(output + line.element(line.first + v), sums.at[v]);
+  }
+}
+
+}  // namespace stn

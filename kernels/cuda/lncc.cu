@@ -1,0 +1,100 @@
+// One axis of the sums over windows that local correlation and its gradient are made of.
+//
+// The score takes the five moments of a and b through a pass along each axis. The gradient does the
+// same, makes three factors of each window's moments, and takes those through the axes again.
+// Between passes they lie in R, one whole volume after another.
+//
+//   kDType       of the images and the gradient
+//   kFromImages  whether this pass makes the moments, instead of reading sums
+//   kFields      how many sums there are: 5 or 3
+//   kResult      what it makes of them, a Result
+#include "cuda/line.h"
+
+namespace stn {
+
+enum Result { kSums, kScore, kFactors, kGradient };
+
+struct Fields {
+  R at[5];
+};
+
+// Of the window round one pixel. The variances include eps.
+struct Moments {
+  R count, mean_a, mean_b, variance_a, variance_b, covariance;
+
+  STN_INLINE Moments(const LnccParams& p, const Line& line, int v, const Fields& sums) {
+    I pixels = 1;
+    STN_UNROLL
+    for (int a = 0; a < 3; ++a) {
+      const I at = line.at[a] + (a == kAxis ? v : 0), radius = I(p.radius[a]);
+      pixels *= smaller(at, radius) + smaller(I(p.size[a]) - 1 - at, radius) + 1;
+    }
+    count = R(pixels);
+    mean_a = sums.at[0] / count;
+    mean_b = sums.at[1] / count;
+    variance_a = at_least_zero(sums.at[2] / count - mean_a * mean_a) + R(p.eps);
+    variance_b = at_least_zero(sums.at[3] / count - mean_b * mean_b) + R(p.eps);
+    covariance = sums.at[4] / count - mean_a * mean_b;
+  }
+
+  // Rounding can leave a flat window's variance below zero. A NaN stays.
+  static STN_INLINE R at_least_zero(R x) { return x < 0 ? 0 : x; }
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    stn_lncc(const __grid_constant__ LnccParams p, const __grid_constant__ LineLayout layout,
+             In grad, In a, In b, const R* earlier, Out result) {
+  const Line line(layout, p.size);
+  if (!line.exists) return;
+  const i64 volume = p.planes * p.size[2] * p.size[1] * p.size[0];
+  const I radius = I(p.radius[kAxis]);
+  const I to = smaller<I>(line.first + kVector - 1 + radius, line.size - 1);
+
+  // Each window is summed afresh. A running sum would carry a NaN, or a bright pixel's rounding
+  // error, along the whole line.
+  Fields sums[kMostValues] = {};
+  for (I i = larger<I>(line.first - radius, 0); i <= to; ++i) {
+    const I element = line.element(i);
+    Fields terms = {};
+    if (kFromImages) {
+      const R x = load_one<R>(a, kDType, element), y = load_one<R>(b, kDType, element);
+      terms = {{x, y, x * x, y * y, x * y}};
+    } else {
+      STN_UNROLL
+      for (int f = 0; f < kFields; ++f) terms.at[f] = read(earlier + f * volume + element);
+    }
+    STN_UNROLL
+    for (int v = 0; v < kVector; ++v) {
+      if (i < line.first + v - radius || i > line.first + v + radius) continue;
+      STN_UNROLL
+      for (int f = 0; f < kFields; ++f) sums[v].at[f] += terms.at[f];
+    }
+  }
+
+  R* const fields = reinterpret_cast<R*>(result);
+  STN_UNROLL
+  for (int v = 0; v < kVector; ++v) {
+    if (line.first + v >= line.size) continue;
+    const I element = line.element(line.first + v);
+    const R* const sum = sums[v].at;
+    if (kResult == kSums) {
+      STN_UNROLL
+      for (int f = 0; f < kFields; ++f) write(fields + f * volume + element, sum[f]);
+    } else if (kResult == kGradient) {
+      const R x = load_one<R>(a, kDType, element), y = load_one<R>(b, kDType, element);
+      store_one(result, kDType, element, sum[0] * y - sum[1] * x + sum[2]);
+    } else if (const Moments m(p, line, v, sums[v]); kResult == kScore) {
+      const R score = m.covariance * m.covariance / (m.variance_a * m.variance_b);
+      store_one(result, kDType, element, score > 1 ? 1 : score);
+    } else {
+      const R share = 2 * load_one<R>(grad, kDType, element) / m.count;
+      const R gain = share * m.covariance / (m.variance_a * m.variance_b);
+      const R loss = gain * m.covariance / m.variance_a;
+      write(fields + element, gain);
+      write(fields + volume + element, loss);
+      write(fields + 2 * volume + element, loss * m.mean_a - gain * m.mean_b);
+    }
+  }
+}
+
+}  // namespace stn

@@ -1,0 +1,113 @@
+"""Plans the blur and local correlation, as one pass for each axis: see ``kernels/cuda/line.h``."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import math
+from typing import Any
+
+import torch
+
+from stn.backends._cuda._launch import THREADS, Divisor, Run, Target, ceil_div
+from stn.backends._params import DTYPES, BlurParams, LnccParams
+from stn.backends._program import Buffer
+
+_MOST_TAPS = 128  # kMostTaps
+_RUN = 4
+
+
+class LineLayout(ctypes.Structure):
+    _fields_ = (("threads", ctypes.c_int64), ("digits", Divisor * 3))
+
+
+class _Result(enum.IntEnum):
+    SUMS = 0
+    SCORE = 1
+    FACTORS = 2
+    GRADIENT = 3
+
+
+def _axes(p: BlurParams | LnccParams) -> list[int]:
+    """Those that need a pass. The result must be written even if none does."""
+    return [axis for axis in range(3) if p.radius[axis]] or [0]
+
+
+def _pass(
+    name: str,
+    p: BlurParams | LnccParams,
+    target: Target,
+    axis: int,
+    double: bool,
+    *constants: Any,
+    **options: int,
+) -> Run:
+    # Along x, neighbouring threads read the same cache lines anyway.
+    run, digits = _RUN if axis else 1, list(p.size)
+    digits[axis] = ceil_div(digits[axis], run)
+    layout = LineLayout(p.planes * math.prod(digits), tuple(map(Divisor, digits)))
+    farthest = 4 * p.size[axis] + p.radius[axis] + run
+    types = {
+        "I": target.index_type(p.planes * math.prod(p.size), farthest),
+        "R": "double" if double else "float",
+    }
+    options |= {"kAxis": axis, "kVector": run}
+    blocks = ceil_div(layout.threads, THREADS)
+    return target.kernel(name, types, options, blocks, THREADS, p, layout, *constants)
+
+
+def blur(p: BlurParams, target: Target) -> Run:
+    double, axes = p.dtype == DTYPES[torch.float64], _axes(p)
+
+    def along(axis: int) -> Run:
+        distances = (k / p.sigma[axis] for k in range(1, p.radius[axis] + 1))
+        outer = [math.exp(-0.5 * distance * distance) for distance in distances]
+        total = 1 + 2 * sum(outer)
+        table = (ctypes.c_double if double else ctypes.c_float) * _MOST_TAPS
+        taps = table(*(tap / total for tap in (1, *outer)[:_MOST_TAPS]))
+        options = {"kPadding": p.padding, "kTabulated": len(outer) < _MOST_TAPS}
+        return _pass("blur", p, target, axis, double, taps, **options)
+
+    def run(input: Buffer, output: Buffer) -> None:
+        spare = target.program.new(output.shape, output.strides, output.dtype) if axes[1:] else None
+        # The passes take turns with the two buffers, so that the last one writes the output.
+        for later, axis in zip(reversed(range(len(axes))), axes, strict=True):
+            written = spare if spare and later % 2 else output
+            along(axis)(input, written)
+            input = written
+
+    return run
+
+
+def _correlation(p: LnccParams, target: Target, *rounds: _Result) -> Run:
+    """Each round sums along every axis, and makes that result of the sums."""
+    axes, elements = _axes(p), p.planes * math.prod(p.size)
+    passes = [
+        (axis, 3 if result == _Result.GRADIENT else 5, result if axis == axes[-1] else _Result.SUMS)
+        for result in rounds
+        for axis in axes
+    ]
+
+    def run(grad: Buffer, a: Buffer, b: Buffer, output: Buffer) -> None:
+        dtype = torch.float64 if p.use_double else torch.float32
+        # Two buffers take turns, and each holds the most that a pass leaves in it.
+        left = [3 if result == _Result.FACTORS else fields for _, fields, result in passes[:-1]]
+        spares = [target.program.new((n * elements,), (1,), dtype) for n in left[:2]]
+        earlier = a  # the first pass reads no sums
+        for number, (axis, fields, result) in enumerate(passes):
+            written = spares[number % 2] if number < len(left) else output
+            options = {"kFromImages": number == 0, "kFields": fields, "kResult": int(result)}
+            sweep = _pass("lncc", p, target, axis, bool(p.use_double), kDType=p.dtype, **options)
+            sweep(grad, a, b, earlier, written)
+            earlier = written
+
+    return run
+
+
+def lncc(p: LnccParams, target: Target) -> Run:
+    run = _correlation(p, target, _Result.SCORE)
+    return lambda a, b, score: run(a, a, b, score)  # it reads no gradient
+
+
+def lncc_grad(p: LnccParams, target: Target) -> Run:
+    return _correlation(p, target, _Result.FACTORS, _Result.GRADIENT)
