@@ -94,6 +94,8 @@ class _Attempt(NamedTuple):
 
 
 class _Search:
+    """Planning is cheap and compiles nothing, so sizes are simply tried."""
+
     def __init__(
         self,
         op: Operator,
@@ -166,6 +168,7 @@ class _Search:
         return best
 
     def attempt(self, sizes: Sizes) -> _Attempt:
+        """The stand-in of these sizes, on that share of the GPU which brings it nearest."""
         best = _Attempt(math.inf, sizes)
         args: dict[str, Any] = self.args | {
             name: _resized(self.args[name], sizes, False) for name in self.lists
@@ -185,17 +188,7 @@ class _Search:
         elements = max(*counts, *map(math.prod, shapes.values()))
         scale = elements / max(map(math.prod, self.shapes))
         planned = set()
-        for factor in (
-            scale,
-            0,
-            1,
-            scale / 2,
-            scale * 2,
-            scale / 4,
-            scale * 4,
-            scale / 8,
-            scale * 8,
-        ):
+        for factor in (scale, 0, 1, *(scale * 2**power for power in (-1, 1, -2, 2, -3, 3))):
             gpu = SmallerGpu(self.real.gpu, factor, self.wanted)
             program, launches = self.op.program(list(args.values()), outputs, gpu.backend())
             assert launches is not None
@@ -204,7 +197,7 @@ class _Search:
                 stand_in = StandIn(args, program, launches.variants, elements)
                 best = _Attempt(distance, sizes, stand_in)
             planned.add(tuple(launches.variants))
-            if distance == 0 or (factor == 1 and len(planned) == 1):  # the GPU's size is no matter
+            if distance == 0 or (factor == 1 and len(planned) == 1):  # no share changes the plan
                 break
         return best
 
