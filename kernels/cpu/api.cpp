@@ -3,6 +3,7 @@
 #include <new>
 #include <utility>
 
+#include "cpu/fields.h"
 #include "cpu/huge_pages.h"
 #include "cpu/kernels.h"
 #include "cpu/threads.h"
@@ -60,6 +61,10 @@ STN_ENTRY(lncc)
 STN_ENTRY(lncc_grad)
 STN_ENTRY(joint_histogram)
 STN_ENTRY(joint_histogram_grad)
+STN_ENTRY(displace)
+STN_ENTRY(force)
+STN_ENTRY(advect)
+STN_ENTRY(least_jacobian)
 
 STN_EXPORT int stn_interface_version() { return stn::kInterfaceVersion; }
 

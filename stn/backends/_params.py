@@ -173,3 +173,18 @@ class HistogramParams(Structure):
         *((name, c_int64) for name in ("dtype", "batch", "points", "bins")),
         ("stride", c_int64 * 2 * 3),
     )
+
+
+class FieldParams(Structure):
+    """Of ``kernels/cpu/fields.h``."""
+
+    _fields_ = (
+        ("ndim", c_int64),
+        ("size", c_int64 * 3),
+        ("image_size", c_int64 * 3),
+        ("zeros", c_int64),
+        ("radius", c_int64 * 3),
+        ("sigma", c_double * 3),
+        ("gain", c_double * 3),
+        ("difference", c_double),
+    )

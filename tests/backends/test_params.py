@@ -34,9 +34,9 @@ def facts():
 
 
 def test_layouts_agree():
-    header = (KERNELS / "common" / "params.h").read_text()
+    header = "".join((KERNELS / name).read_text() for name in ("common/params.h", "cpu/fields.h"))
     assert set(re.findall(r"^struct (\w+)", header, re.M)) == {s.__name__ for s in STRUCTS}
-    program = '#include <cstddef>\n#include <type_traits>\n#include "common/params.h"\n'
+    program = '#include <cstddef>\n#include <type_traits>\n#include "cpu/fields.h"\n'
     program += "using namespace stn;\n" + "".join(f"static_assert({fact});\n" for fact in facts())
     command = ["c++", "-std=c++17", "-fsyntax-only", f"-I{KERNELS}", "-xc++", "-"]
     result = subprocess.run(command, input=program, text=True, capture_output=True)

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import stn
 import stn.functional as SF
+from stn.functional._ops import fields
 from stn.geometry import Similarity
 
 pytestmark = pytest.mark.both_paths
@@ -136,9 +137,22 @@ def recorded(name, device="cpu", dtype=torch.float32):
     return recorder.calls
 
 
+def run_field_steps(device):
+    """The operators that only registration calls."""
+    image, field = torch.rand(1, 1, 3, 4, device=device), torch.rand(1, 2, 3, 4, device=device)
+    blur = ([0.5, 0.5], [1.0, 1.0], [1, 1])
+    fields.displace_op(image, field, torch.eye(2, 3, device=device), False)
+    fields.force_op(image, image, image, image, *blur, 1.0)
+    fields.advect_op(field, field, image.sum(), *blur)
+    fields.least_jacobian_op(field)
+
+
 @pytest.mark.default_backend
 def test_opcheck_on_every_registered_operator(device):
     calls = {op: args for name in CALLS for op, args in recorded(name, device)}
+    with Recorder() as recorder:
+        run_field_steps(device)
+    calls |= dict(recorder.calls)
     names = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("stn::")}
     assert {op.name() for op in calls} == names
     for op, args in calls.items():

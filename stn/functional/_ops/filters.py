@@ -25,9 +25,15 @@ def check_image(argument: str, image: Tensor) -> None:
         refuse(argument, expected, tuple(image.shape))
 
 
-def check_radius(radius: Sequence[int], ndim: int) -> None:
+def _check_radius(radius: Sequence[int], ndim: int) -> None:
     if len(radius) != ndim or not all(0 <= r <= LARGEST_RADIUS for r in radius):
         refuse("radius", f"be {ndim} integers from 0 to {LARGEST_RADIUS}", radius)
+
+
+def check_gaussian(sigma: Sequence[float], radius: Sequence[int], ndim: int) -> None:
+    _check_radius(radius, ndim)
+    if len(sigma) != ndim or not all(s > 0 or r == 0 for s, r in zip(sigma, radius, strict=True)):
+        refuse("sigma", "be above 0 for each axis that has a radius", sigma)
 
 
 @final
@@ -39,11 +45,7 @@ class Blur(Operator):
     def check(self, input: Tensor, sigma: Sequence[float], radius: Any, padding: str) -> None:
         check_image("input", input)
         require_dtype("input", input, WIDE_FLOATS)
-        check_radius(radius, input.dim() - 2)
-        if len(sigma) != len(radius) or not all(
-            s > 0 or r == 0 for s, r in zip(sigma, radius, strict=True)
-        ):
-            refuse("sigma", "be above 0 for each axis that has a radius", sigma)
+        check_gaussian(sigma, radius, input.dim() - 2)
         require_choice("padding", padding, ("constant", "symmetric", "circular"))
 
     def allocate(self, input: Tensor, *_: Any) -> Tensor:
@@ -85,7 +87,7 @@ def _check_lncc(a: Tensor, b: Tensor, radius: Sequence[int], eps: float, _: bool
     require_dtype("a", a, WIDE_FLOATS)
     require_dtype("b", b, (a.dtype,))
     require_shape("b", b, a.shape)
-    check_radius(radius, a.dim() - 2)
+    _check_radius(radius, a.dim() - 2)
     if not 0 < eps < math.inf:
         refuse("eps", "be a finite number above 0", eps)
 
