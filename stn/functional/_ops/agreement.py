@@ -64,8 +64,11 @@ def _tolerance(expected: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype not in FLOATS:
         return torch.zeros_like(expected)
     sizes, stored = expected.abs().nan_to_num(0, 0), torch.finfo(dtype)
-    usual = sizes.median().clamp(min=1)  # a sum that cancels keeps its terms' errors
-    computing = _TOLERANCE * torch.finfo(accumulator(dtype)).eps * (sizes + usual)
+    precision = _TOLERANCE * torch.finfo(accumulator(dtype)).eps
+    # A sum that cancels keeps its terms' errors. Those are about as large as the usual result,
+    # unless nearly all cancel.
+    median = float(sizes.median())
+    computing = precision * (sizes + (max(median, 0.01) if median > precision else 1))
     return computing + stored.eps * (sizes + stored.smallest_normal)
 
 
