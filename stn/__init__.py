@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from stn import data as data
     from stn import geometry, models, nn, tasks
+    from stn import registration as registration
     from stn import training as training
     from stn._checkpoints.opening import Allow
     from stn.nn import accelerate
@@ -59,7 +60,7 @@ def load(
 
 def __getattr__(name: str) -> Any:
     # Someone who wants only the operators shouldn't pay for the zoo's imports.
-    if name in ("data", "geometry", "models", "nn", "tasks", "training"):
+    if name in ("data", "geometry", "models", "nn", "registration", "tasks", "training"):
         return importlib.import_module(f"stn.{name}")
     if name == "accelerate":
         return importlib.import_module("stn.nn").accelerate
@@ -67,4 +68,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__", "data", "training"]
+    return [*__all__, "__version__", "data", "registration", "training"]

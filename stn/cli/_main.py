@@ -19,6 +19,8 @@ _COMMANDS = {
     "eval": "report a checkpoint's results, with its worst mistakes",
     "predict": "answer for a picture, a folder of pictures or an array",
     "export": "write a checkpoint as ONNX or as a torch.export program",
+    "register": "align one scan or picture to another",
+    "apply": "carry a scan, a label map or points across an alignment",
     "compare": "table and plot runs, with mean and spread over seeds",
     "list": "show the experiments, models, data sets and more that there are",
     "doctor": "build the native call path, show what is in use, and check it against torch",
@@ -35,6 +37,7 @@ examples:
   stn eval checkpoint=run
   stn predict checkpoint=run input=new_photos output=labels.csv
   stn export checkpoint=run output=model.onnx
+  stn register fixed=a.nii.gz moving=b.nii.gz output_dir=out
 
 `stn COMMAND --help` shows a command's keys."""
 
@@ -59,7 +62,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except MemoryError:
-        print("error: memory ran out; lower data.batch_size or data.image_size", file=sys.stderr)
+        on_scans = arguments[0] in ("register", "apply")
+        advice = "crop the scans" if on_scans else "lower data.batch_size or data.image_size"
+        print(f"error: memory ran out; {advice}", file=sys.stderr)
         return 1
     except (InputError, OSError) as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
@@ -80,6 +85,10 @@ def _dispatch(arguments: list[str]) -> int:
     command = arguments[0]
     if command not in _COMMANDS:
         raise unknown("command", command, _COMMANDS)
+    if command in ("register", "apply"):
+        from stn.cli._scans import run
+
+        return run(command, arguments[1:])
     parser = _parser(command)
     options, strays = parser.parse_known_intermixed_args(arguments[1:])
     if strays:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from stn._base.errors import InputError
 from stn.data.preprocessing import Preprocessing
-from stn.data.readers import picture
+from stn.data.readers import picture, scan
 from stn.data.readers.base import Decoded
 
 
@@ -19,7 +19,7 @@ class Reader(Protocol):
     def decode(self, path: str, target: Preprocessing) -> Decoded: ...
 
 
-READERS: tuple[Reader, ...] = (picture,)
+READERS: tuple[Reader, ...] = (picture, scan)
 
 
 def reader_for(name: str) -> Reader | None:

@@ -1,0 +1,131 @@
+"""`stn register`."""
+
+import dataclasses
+import json
+import logging
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import stn
+from stn import registration
+from stn._base.errors import InputError, first_line
+from stn._base.files import write_text
+from stn.cli._scan_keys import RegisterKeys
+from stn.registration import Alignment, Scan, _alignment, _files, _measures, _outputs
+from stn.registration._overlay import draw_overlay
+from stn.registration._planes import as_they_lie
+from stn.registration._scan import in_world_of
+
+log = logging.getLogger(__name__)
+
+_SUMMARY, _PICTURE = "summary.json", "before_after.png"
+_ENDINGS = (".nii.gz", ".png", ".tif", ".npy")
+_NAMES = [
+    *(_SUMMARY, _PICTURE, *_alignment.FILES),
+    *(stem + ending for stem in ("warped", "warped_labels") for ending in _ENDINGS),
+]
+_INPUTS = ("fixed", "moving", "fixed_labels", "moving_labels", "fixed_mask", "moving_mask")
+
+
+def register(keys: RegisterKeys) -> int:
+    paths = {name: path for name in _INPUTS if (path := getattr(keys, name))}
+    if keys.fixed_labels and not keys.moving_labels:
+        raise InputError("fixed_labels is for Dice, which needs moving_labels too")
+    _outputs.check_apart([keys.output_dir / name for name in _NAMES], paths.values())
+    with _outputs.filling(keys.output_dir, _NAMES) as scratch:
+        scans = {
+            name: registration.read_scan(path, labels="_" in name, form=keys.form)
+            for name, path in paths.items()
+        }
+        for side in ("fixed", "moving"):
+            if (name := f"{side}_labels") in scans:
+                scans[name] = in_world_of(scans[side]._grid, scans[name], name, side)
+                _measures.label_numbers(name, scans[name])  # a wrong file shouldn't cost the wait
+        started = time.perf_counter()
+        alignment = _aligned(keys, scans)
+        summary = {
+            **{name: str(path) for name, path in paths.items()},
+            "seconds": round(time.perf_counter() - started, 3),
+            **_write_results(scratch, alignment, scans),
+            "smoothness": keys.smoothness,
+            "checkpoint": keys.checkpoint,
+            "version": stn.__version__,
+        }
+        write_text(scratch / _SUMMARY, json.dumps(summary, indent=2) + "\n")
+    _tell(summary, keys.output_dir)
+    return 1 if summary["failure"] else 0
+
+
+def _aligned(keys: RegisterKeys, scans: dict[str, Scan]) -> Alignment:
+    fixed = scans["fixed"]
+    try:
+        fixed = Scan._of(fixed.values.to(torch.device(keys.device)), fixed._grid, fixed._storage)
+    except (RuntimeError, AssertionError) as error:  # torch asserts that it was built for CUDA
+        raise InputError(f"device={keys.device} can't be used: {first_line(error)}") from error
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the registration has probably failed")  # `_tell` does
+        return registration.register(
+            fixed,
+            scans["moving"],
+            keys.transform,
+            keys.metric,
+            fixed_mask=scans.get("fixed_mask"),
+            moving_mask=scans.get("moving_mask"),
+            start=keys.start,
+            smoothness=keys.smoothness,
+            checkpoint=keys.checkpoint,
+            refine=keys.refine,
+            allow=keys.allow,
+            progress=keys.progress,
+        )
+
+
+def _write_results(folder: Path, alignment: Alignment, scans: dict[str, Scan]) -> dict[str, Any]:
+    """Write all but the summary, and return what goes into that."""
+    assert alignment.report
+    fixed, moving = scans["fixed"], scans["moving"]
+    unaligned = Alignment(as_they_lie(fixed._grid, moving._grid), fixed._grid, moving._grid)
+    warped, jacobian = alignment.apply(moving), alignment.jacobian()
+    _save(warped, folder, "warped")
+    alignment._write(folder)
+    draw_overlay(folder / _PICTURE, fixed, unaligned.apply(moving), warped, jacobian)
+    report = dataclasses.asdict(alignment.report)
+    summary = {
+        "status": "failed" if report["failure"] else "aligned",
+        "similarity": {when: report.pop(when) for when in ("before", "after")},
+        **report,
+        "matrix": alignment.matrix.tolist(),
+        "jacobian": _measures.jacobian_range(jacobian),
+    }
+    if labels := scans.get("moving_labels"):
+        carried = alignment.apply(labels)
+        _save(carried, folder, "warped_labels")
+        if target := scans.get("fixed_labels"):
+            summary["dice"] = _measures.dice_table(target, labels, unaligned.apply(labels), carried)
+    return summary
+
+
+def _save(scan: Scan, folder: Path, stem: str) -> None:
+    possible = _files.endings(scan.values, scan._grid, scan._storage)
+    preferred = _ENDINGS[1:] if scan._grid.world == "pixels" else _ENDINGS
+    scan.save(folder / (stem + next(ending for ending in preferred if ending in possible)))
+
+
+def _tell(summary: dict[str, Any], folder: Path) -> None:
+    log.info("Fitted %(transform)s by %(metric)s in %(seconds).1f s", summary)
+    log.info("Similarity  %(before).3f before, %(after).3f after", summary["similarity"])
+    jacobian = summary["jacobian"]
+    folds = f"{jacobian['folded']:.3%} of the voxels fold" if jacobian["folded"] else "no folds"
+    log.info("Jacobian    %.2f to %.2f, %s", jacobian["min"], jacobian["max"], folds)
+    if (dice := summary.get("dice")) and dice["labels"]:
+        scores = dice["before"], dice["after"], len(dice["labels"])
+        log.info("Dice        %.3f before, %.3f after, over %d labels", *scores)
+    elif dice:
+        log.warning("Warning: the two label maps have no label in common, so there is no Dice")
+    log.info("The results are in %s; look at %s", folder, _PICTURE)
+    if summary["failure"]:
+        log.error("error: the registration has probably failed: %s", summary["failure"])

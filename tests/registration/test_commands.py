@@ -1,0 +1,202 @@
+"""`stn register` and `stn apply`."""
+
+import csv
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from PIL import Image
+
+from stn.cli import main
+from tests.pages import run_walk_through
+from tests.registration import scenes
+from tests.registration.scenes import assert_alike, itk_points, itk_resampled, itk_transform
+
+PAIR = ["fixed=fixed.nii.gz", "moving=moving.nii.gz"]
+LABELS = ["fixed_labels=fixed_labels.nii.gz", "moving_labels=moving_labels.nii.gz"]
+POINTS = np.array([[-3.25, 4.5, 1.0], [7.0, -0.125, -6.5]])
+
+
+@pytest.fixture(scope="module")
+def registered(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("registered")
+    scenes.pair(folder, "volume")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        assert main(["register", *PAIR, *LABELS, "output_dir=out"]) == 0
+    return folder
+
+
+@pytest.fixture
+def here(registered, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(registered, tmp_path / "copy"))
+
+
+def values(path):
+    return np.asarray(nibabel.load(path).dataobj)
+
+
+def rows(path):
+    with open(path, encoding="utf-8", newline="") as file:
+        return list(csv.reader(file))
+
+
+def refused(capsys, *arguments):
+    assert main(arguments) == 1
+    return capsys.readouterr().err
+
+
+def test_the_results_and_their_summary(here):
+    summary = json.loads(Path("out/summary.json").read_text())
+    theirs = itk_transform("out/forward.nii.gz")
+    assert_alike(
+        values("out/warped.nii.gz"), itk_resampled("moving.nii.gz", "fixed.nii.gz", theirs)
+    )
+    fixed, moving = values("fixed_labels.nii.gz"), values("moving_labels.nii.gz")
+    shared = sorted(set(fixed.ravel()) & set(moving.ravel()) - {0})
+    for when, transform in (("before", sitk.Transform()), ("after", theirs)):
+        found = itk_resampled("moving_labels.nii.gz", "fixed.nii.gz", transform, labels=True)
+        overlap = sitk.LabelOverlapMeasuresImageFilter()
+        overlap.Execute(sitk.GetImageFromArray(fixed), sitk.GetImageFromArray(found))
+        expected = np.mean([overlap.GetDiceCoefficient(int(label)) for label in shared])
+        assert summary["dice"][when] == pytest.approx(expected, abs=0.003)
+    assert summary["dice"]["after"] > summary["dice"]["before"] + 0.1
+    assert (summary["status"], summary["jacobian"]["folded"]) == ("aligned", 0)
+    assert 0.2 < summary["jacobian"]["min"] < 1 < summary["jacobian"]["max"] < 5
+    with Image.open("out/before_after.png") as picture:
+        assert picture.width > 1000
+
+
+def test_the_how_to(here):
+    run_walk_through("registration.md")
+    assert (values("labels_on_fixed.nii.gz") == values("fixed_labels.nii.gz")).mean() > 0.9
+
+
+def test_apply_goes_either_way(here, capsys):
+    back = ["input=fixed_labels.nii.gz", "output=back.nii", "inverse=true"]
+    assert main(["apply", "alignment=out", *back]) == 0
+    assert "add labels=true" in capsys.readouterr().err
+    for source in (["alignment=out"], ["alignment=[out/forward.nii.gz]", PAIR[1]]):
+        assert main(["apply", *source, *back, "labels=true"]) == 0
+        assert set(values("back.nii").ravel()) <= set(values("fixed_labels.nii.gz").ravel())
+        assert (values("back.nii") == values("moving_labels.nii.gz")).mean() > 0.9
+        Path("back.nii").unlink()
+    assert main(["apply", "alignment=out", "input=moving.nii.gz", "output=new/a.nii.gz"]) == 0
+    assert_alike(values("new/a.nii.gz"), values("out/warped.nii.gz"))
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "signs"),
+    [
+        ("x,y,z\n-3.25,4.5,1\n7,-0.125,-6.5\n", 1),
+        ("-3.25 4.5 1\n7  -0.125 -6.5", 1),
+        ("\ufeffLandmarks;;\r\n\r\nZ (mm);X;y_mm\r\n1;-3,25;4,5\r\n;;\r\n-6,5;7;-0,125\r\n", 1),
+        ("# by hand\nlabel\tr\ta\ts\n#1\t\u22123.25\t4.5\t1\n# note\nb\t7\t-0.125\t-6.5\n", 1),
+        ('label,l,p,s\n"a, b",3.25,-4.5,1\nc,-7,0.125,-6.5\n', (-1, -1, 1)),
+    ],
+    ids=["plain", "bare", "spreadsheet", "tabs", "slicer"],
+)
+def test_points_however_they_were_saved(here, text, signs):
+    Path("a.csv").write_bytes(text.encode())
+    assert main(["apply", "alignment=out", "input=a.csv", "output=b.csv", "inverse=true"]) == 0
+    assert main(["apply", "alignment=out", "input=b.csv", "output=c.csv"]) == 0
+    moved = itk_points(itk_transform("out/forward.nii.gz"), POINTS)
+    for name, expected in (("b.csv", moved), ("c.csv", POINTS)):
+        heading, *body = rows(name)
+        letters = [cell[0].lower() if cell != "label" else "" for cell in heading]
+        places = [next(at for at, c in enumerate(letters) if c and c in axis) for axis in AXES]
+        assert np.allclose(np.array(body)[:, places].astype(float) * signs, expected, atol=0.01)
+
+
+AXES = ("xrl", "yap", "zs")
+
+
+def test_points_keep_their_other_columns_and_bad_ones_are_named(here, capsys):
+    command = ["apply", "alignment=out", "input=a.csv", "output=b.csv"]
+    Path("a.csv").write_text("name,x,y,z,t\n=1+1,1,2,3,-0.50\n007,,2,3,\n")
+    assert main([*command, "lps=true"]) == 0
+    _, first, second = rows("b.csv")
+    assert (first[::4], second) == (["'=1+1", "-0.50"], ["007", "", "", "", ""])
+    moved = itk_transform("out/forward.nii.gz").TransformPoint(list(map(float, first[1:4])))
+    assert np.allclose(moved, (1, 2, 3), atol=0.01)
+    for text, message in [
+        ("x,y\n1,2\n", "headed x, y, z"),
+        ("x,y,z\n1,2,three\n", "line 2: 'three'"),
+        ("x,y,z\n1,5,2,5,3,5\n", "line 2: 6 cells"),
+        ("x;y;z\n1,234;2;3\n", "decimals or thousands"),
+        ("x,X,y,z\n1,2,3,4\n", "more than one column"),
+        ("x,y,z\n", "no points"),
+        ("# CoordinateSystem = LPS\n# columns = id,x,y,z\na,1,2,3\n", "add lps=true"),
+    ]:
+        Path("a.csv").write_text(text)
+        assert message in refused(capsys, *command)
+
+
+def test_no_file_of_the_users_is_replaced(here, capsys):
+    before = {path: path.read_bytes() for path in Path().glob("*.gz")}
+    apply = ["apply", "alignment=out", "input=moving.nii.gz"]
+    assert "is not replaced" in refused(capsys, *apply, "output=fixed.nii.gz")
+    assert "is an input" in refused(capsys, *apply, "output=out/../moving.nii.gz")
+    assert "is an input" in refused(capsys, *apply, "output=out/forward.nii.gz")
+    rigid = ["register", PAIR[0], "transform=rigid"]
+    assert "is an input" in refused(capsys, *rigid, "moving=out/warped.nii.gz", "output_dir=out")
+    Path("summary.json").write_text("mine")
+    assert "summary.json" in refused(capsys, *rigid, PAIR[1], "output_dir=.")
+    Path("out/notes.txt").write_text("mine")
+    assert main([*rigid, PAIR[1], "output_dir=out"]) == 0
+    names = ["alignment.json", "before_after.png", "forward.mat", "notes.txt", "summary.json"]
+    assert sorted(path.name for path in Path("out").glob("[!.]*")) == [*names, "warped.nii.gz"]
+    shutil.copy("fixed.nii.gz", "out/warped.nii.gz")
+    assert "warped.nii.gz" in refused(capsys, *rigid, PAIR[1], "output_dir=out")
+    assert all(path.read_bytes() == content for path, content in before.items())
+    assert Path("summary.json").read_text() == "mine"
+
+
+def test_a_failure_is_an_exit_code_and_leaves_its_picture(here, capsys):
+    for name, noise in zip("ab", np.random.RandomState(0).rand(2, 48, 48, 3), strict=True):
+        Image.fromarray((255 * noise).astype("u1")).save(f"{name}.png")
+    pair = "fixed=a.png", "moving=b.png", "output_dir=noise", "transform=rigid"
+    assert "probably failed" in refused(capsys, "register", *pair)
+    assert json.loads(Path("noise/summary.json").read_text())["status"] == "failed"
+    assert {"before_after.png", "warped.png"} < {path.name for path in Path("noise").iterdir()}
+
+
+def test_keys_are_checked_and_listed(here, capsys):
+    from stn.cli._scan_keys import ApplyKeys, RegisterKeys
+
+    whole = ["register", *PAIR, "output_dir=new"]
+    for arguments, message in [
+        (whole[:2], "needs moving= and output_dir="),
+        ([*whole, "smothness=2"], "did you mean 'smoothness'"),
+        ([*whole, "smoothness=0"], "greater than 0"),
+        ([*whole, "transform=syn"], "'deformable'"),
+        ([*whole, "--rigid"], "key=value"),
+        ([*whole, "device=abacus"], "device=abacus"),
+        ([*whole, LABELS[0]], "needs moving_labels"),
+        ([*whole, "moving_labels=moving.nii.gz"], "whole numbers"),
+        (["apply", "alignment=out", "input=moving.nii.gz", "output=a.png"], "use .nii"),
+    ]:
+        assert message in refused(capsys, *arguments)
+    for command, keys in (("register", RegisterKeys), ("apply", ApplyKeys)):
+        assert main([command, "--help"]) == 0
+        text = capsys.readouterr().out
+        assert text.startswith(f"example: stn {command} ")
+        assert len(text.splitlines()) <= 24
+        assert all(f"{key}=" in text for key in keys.model_fields)
+
+
+@pytest.mark.slow
+def test_they_load_neither_lightning_nor_hydra(here):
+    code = (
+        "import sys; from stn.cli import main, _register;"
+        "assert main('apply alignment=out input=moving.nii.gz output=a.nii'.split()) == 0;"
+        "assert not {'lightning', 'hydra', 'torchvision'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
