@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stn._base.errors import InputError
+
 
 class Plan(NamedTuple):
     indices: Tensor  # (samples, sources): the images that each sample is made from
@@ -24,6 +26,17 @@ def derive_seed(*parts: object) -> int:
 
 def _shuffled(indices: Tensor, *seed_parts: object) -> Tensor:
     return indices[np.random.RandomState(derive_seed(*seed_parts)).permutation(len(indices))]
+
+
+def _order(indices: Tensor, sources: int, distinct: bool, *seed_parts: object) -> Tensor:
+    """(samples, sources). With `distinct`, no image comes twice in a row of it."""
+    if not distinct:
+        return torch.stack([_shuffled(indices, *seed_parts, k) for k in range(sources)], 1)
+    if len(indices) < sources:
+        raise InputError(
+            "each split needs two scans; add more, or raise its size, as in val_size=2"
+        )
+    return torch.stack([_shuffled(indices, *seed_parts).roll(k) for k in range(sources)], 1)
 
 
 def balanced(indices: Tensor, strata: Tensor, power: float, seed: int, epoch: int) -> Tensor:
@@ -59,11 +72,12 @@ def training_plans(
     sources: int,
     seed: int,
     epoch: int,
+    distinct: bool = False,
     rank: int = 0,
     world_size: int = 1,
 ) -> list[Plan]:
     """One process's batches for an epoch. All processes together see each sample once."""
-    order = torch.stack([_shuffled(indices, "order", seed, epoch, k) for k in range(sources)], 1)
+    order = _order(indices, sources, distinct, "order", seed, epoch)
     count = batches_per_epoch(len(indices), batch_size, world_size)
     shard = order[rank::world_size].contiguous()
     batches = shard.tensor_split([batch_size * i for i in range(1, count)])
@@ -73,14 +87,21 @@ def training_plans(
 
 
 def evaluation_plans(
-    indices: Tensor, *, split: str, block: int, sources: int, rank: int = 0, world_size: int = 1
+    indices: Tensor,
+    *,
+    split: str,
+    block: int,
+    sources: int,
+    distinct: bool = False,
+    rank: int = 0,
+    world_size: int = 1,
 ) -> list[Plan]:
     """One process's share of fixed blocks, which don't depend on the seed or the processes.
 
     No sample is repeated to fill a share; a process that runs out gets an empty block instead.
     """
     # Shuffled because distortions borrow from the block, and folders are sorted by class.
-    order = torch.stack([_shuffled(indices, split, k) for k in range(sources)], 1)
+    order = _order(indices, sources, distinct, split)
     rounds = math.ceil(len(indices) / (block * world_size))
     return [
         Plan(order[i * block : (i + 1) * block], derive_seed(split, "block", i))

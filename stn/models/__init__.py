@@ -5,7 +5,8 @@ says what it returns; one without that attribute is a classifier.
 
 - "classification": logits (N, classes).
 - "sequence": logits (N, steps, classes).
-- "registration": the moving image, aligned to the fixed one that follows it along the channels.
+- "registration": the moving image, aligned to the fixed one that follows it along the channels;
+  or the field (N, ndim, *size) that aligns it.
 - "text": logits (N, steps, classes) for CTC, with the blank first.
 - "keypoints": normalised points (N, stages, points, 2); the last stage is the answer.
 """
@@ -27,6 +28,7 @@ from stn.models import (
     _jaderberg,
     _landmarks,
     _polar,
+    _pyramid,
     _recurrent,
     _registration,
     _tutorial,
@@ -54,12 +56,13 @@ _MODELS = Registry[nn.Module](
         "st_backbone": _backbone.GlimpseBackbone,
         "st_3d": _volume.st_3d,
         "registration": _registration.Registration,
+        "pyramid": _pyramid.Pyramid,
         "st_crnn": _crnn.RectifiedReader,
         "st_keypoints": _landmarks.AlignedPoints,
     },
 )
-# The first two standardise their inputs themselves, and the last returns images.
-_OWN_SCALING = ("tutorial", "st_backbone", "registration")
+# The first two standardise their inputs themselves, as does the last. The third returns images.
+_OWN_SCALING = ("tutorial", "st_backbone", "registration", "pyramid")
 
 
 def names() -> list[str]:

@@ -17,13 +17,14 @@ from stn.models._parts import Size
 from stn.nn import Penalties, SpatialTransformer, TransformerChain, UNetLocalizer
 from stn.nn.penalties import as_penalties
 
+_PENALTIES = {"smoothness": 0.01}
+
 
 class Registration(_parts.Model):
     """Takes the moving image's channels, then the fixed one's, and aligns the first to the second.
 
     `model.transformer(moving, fixed, return_mapping=True)` gives the mapping too, with which
-    to carry labels or landmarks across. `num_classes` is not used. With no `penalties`, the
-    field's smoothness has a weight of 0.01.
+    to carry labels or landmarks across. `num_classes` is not used.
     """
 
     task = "registration"
@@ -42,23 +43,14 @@ class Registration(_parts.Model):
         widths: Sequence[int] = (16, 32, 32),
         stride: int = 2,
         bounds: float | None = None,
-        penalties: Mapping[str, float] | None = None,
+        penalties: Mapping[str, float] | None = _PENALTIES,
         padding_mode: str = "zeros",
     ) -> None:
-        super().__init__(in_channels, size)
-        if in_channels % 2:
-            raise ValueError(
-                "registration takes a moving and a fixed image stacked along the channels, "
-                f"so in_channels must be even, got {in_channels}"
-            )
+        super().__init__(check_pairs(in_channels), size)
         ndim = len(size)
         localizer = _parts.Localizer("conv", localizer_widths, localizer_features, localizer_size)
         coarse = localizer.maker(in_channels, size)
-        weights = Penalties(smoothness=0.01) if penalties is None else as_penalties(penalties)
-        if weights.equivariance:
-            raise ValueError(
-                "registration can't take the equivariance penalty: it turns both images together"
-            )
+        weights = as_pair_penalties(_PENALTIES if penalties is None else penalties)
         layer = functools.partial(
             SpatialTransformer, ndim=ndim, bounds=bounds, padding_mode=padding_mode
         )
@@ -98,3 +90,28 @@ class Registration(_parts.Model):
 
 def _error(first: Tensor, second: Tensor) -> Tensor:
     return (widen(first) - second).square().flatten(1).mean(1)
+
+
+def check_pairs(in_channels: int) -> int:
+    if in_channels % 2:
+        raise ValueError(
+            "registration takes a moving and a fixed image stacked along the channels, "
+            f"so in_channels must be even, got {in_channels}"
+        )
+    return in_channels
+
+
+def as_pair_penalties(penalties: Mapping[str, float] | None) -> Penalties:
+    weights = as_penalties(penalties)
+    if weights.equivariance:
+        raise ValueError(
+            "registration can't take the equivariance penalty: it turns both images together"
+        )
+    return weights
+
+
+def levelled(images: Tensor) -> Tensor:
+    """Each image over the brightness of its foreground, as scanners have no common scale."""
+    values = widen(images).flatten(1)
+    level = values.square().mean(1) / values.mean(1).clamp(min=1e-12)
+    return images / level.clamp(min=1e-6).to(images.dtype).view(-1, *[1] * (images.dim() - 1))

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from stn._base.errors import InputError, first_line
 from stn._base.files import write_table
 from stn.data.distortions._base import Distortion, Warp
-from stn.data.preprocessing import Size
+from stn.data.preprocessing import Preprocessing, Size
 from stn.data.samples import Sample, Samples
 from stn.geometry import Mapping
 
@@ -123,6 +123,10 @@ class Task(ABC):
     def encode(self, targets: Tensor) -> Tensor:
         """A batch of targets in the form that `loss` takes, on its way to the device."""
         return targets
+
+    def _pairing(self, fitted: Preprocessing) -> Distortion | None:
+        """What makes inputs of the samples, if the config names no distortion."""
+        return None
 
     def check_distortion(self, key: str, distortion: Distortion | None) -> None:
         """Raise unless the targets stay right under the distortion that `key` names."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from stn._base.checks import check_name, check_number
 from stn._base.errors import InputError, some, unknown
 from stn._base.files import write_table
+from stn.data import readers
 from stn.data.distortions._augmenting_warps import Flip
 from stn.data.distortions._base import Distortion, sides
 from stn.data.points import numbered_headings, point_names, read_points
@@ -76,8 +77,13 @@ class Keypoints(Task):
         self._threshold = check_number("threshold", threshold, positive=True)
 
     def read_all(self, samples: Samples) -> Tensor:
-        if len(samples.input_size) != 2:
-            raise InputError(f"task=keypoints takes pictures, but {samples.source} holds volumes")
+        # A slice of a scan is turned upright as it is read, and its points would not be.
+        if len(samples.input_size) != 2 or readers.scan in map(
+            readers.reader_for, samples.names or ()
+        ):
+            raise InputError(
+                f"task=keypoints takes pictures, but {samples.source} holds volumes or scans"
+            )
         given, self.columns = read_points(samples, self.columns, self.missing)
         self.output_size = len(self.columns)
         self._twins()

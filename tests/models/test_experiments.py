@@ -14,9 +14,10 @@ from tests.pictures import idx_folder
 from tests.runs import QUIET
 
 
-# Digits have no points, so st_keypoints has the experiment `faces` instead.
+# Digits have no points and are no scans, so two models have `faces` and `scans` instead.
 @pytest.mark.parametrize(
-    "name", [*sorted({*models.names()} - {"st_keypoints"}), "st_cnn_tps", "registration_3d"]
+    "name",
+    [*sorted({*models.names()} - {"st_keypoints", "pyramid"}), "st_cnn_tps", "registration_3d"],
 )
 def test_experiment_takes_a_step(name, tmp_path):
     root = idx_folder(tmp_path / "data")

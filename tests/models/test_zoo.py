@@ -41,7 +41,7 @@ def test_starts_at_the_identity_and_every_parameter_learns(name):
         output = model(x)
     shapes = {"classification": (3, 7), "sequence": (3, 2, 7), "registration": (3, 1, 20, 26)}
     shapes |= {"text": (3, 24, 7), "keypoints": (3, 2, 3, 2)}
-    assert output.shape == shapes[model.task]
+    assert output.shape == ((3, 2, 20, 26) if name == "pyramid" else shapes[model.task])
     assert bool(steps) == bool(localizer_parameters(model)) == (name not in ("fcn", "cnn"))
     for step in steps:
         points = torch.rand(3, 5, step.mapping.ndim)
@@ -97,7 +97,9 @@ def test_config_holds_the_defaults(name):
     assert set(config) == set(models.options(name))
     for key, default in models.options(name).items():
         value = tuple(config[key]) if isinstance(config[key], list) else config[key]
-        assert value == default or (default is None and isinstance(value, dict)), key
+        if isinstance(value, dict):  # which names every penalty
+            value = {name: weight for name, weight in value.items() if weight} or None
+        assert value == default, key
 
     def penalties(model):
         return [m.penalties for m in model.modules() if isinstance(m, SpatialTransformer)]

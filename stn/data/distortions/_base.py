@@ -66,10 +66,12 @@ class Distortion(ABC):
 
     Attributes:
         sources: how many consecutive source images go into one sample.
+        distinct: whether those must be different images.
         task: the task of the models that the samples suit; see `stn.models`.
     """
 
     sources = 1
+    distinct = False
     task = "classification"
     _source_ndims: tuple[int, ...] = (2,)
 

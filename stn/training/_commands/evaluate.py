@@ -157,7 +157,8 @@ def _data_section(checkpoint: Checkpoint, changes: Config, allow: list[str]) -> 
         # Addresses in a file are not contacted on that file's word.
         section = merged({**stored, "download": False} if "download" in stored else stored, changes)
     trained = checkpoint["preprocessing"]
-    if section.get("distortion") in (None, "none", {"name": None}, {"name": "none"}):
+    none = (None, "none", {"name": None}, {"name": "none"})
+    if section.get("distortion") in none and stored.get("distortion") not in none:
         channels, *size = checkpoint["input_shape"]
         trained = {**trained, "channels": channels, "image_size": size}
     keys = set(source_named(section["name"]).keys)

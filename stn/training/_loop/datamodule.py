@@ -113,9 +113,9 @@ class DataModule(LightningDataModule):
             plans = training_plans(
                 self._drawn(epoch),
                 batch_size=self.settings.batch_size,
-                sources=self.data.sources,
                 seed=self.seed,
                 epoch=epoch,
+                **self.data.sources,
                 **place,
             )
             for batch in self._ahead(self._read("fit", plans[done:length])):

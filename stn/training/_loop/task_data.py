@@ -57,6 +57,7 @@ class TaskData:
         with seeded(0):  # so a data set with random transforms is the same set each time
             self.collection = collect(*list_samples(request), target, scan)
             self.targets = _targets(task, self.collection)
+        self.distortion = self.distortion or task._pairing(self.collection.preprocessing)
         self.input_shape = self._input_shape()
         self.strata = task.strata(self.targets)
         fingerprint = self.collection.fingerprint(self.targets, task.source_classes)
@@ -117,14 +118,16 @@ class TaskData:
         return make_header(model, self.task, self.input_shape, source, self._split_entry, config)
 
     @property
-    def sources(self) -> int:
-        """How many images make a sample."""
-        return 1 if self.distortion is None else self.distortion.sources
+    def sources(self) -> dict[str, Any]:
+        """How many images make a sample, and whether they must differ, as the plans take it."""
+        if self.distortion is None:
+            return {"sources": 1}
+        return {"sources": self.distortion.sources, "distinct": self.distortion.distinct}
 
     def fixed_plans(self, split: str, **place: int) -> list[Plan]:
         block = self.spec.eval_batch_size if self.distortion is None else _BLOCK
         indices = self.splits[split]
-        return evaluation_plans(indices, split=split, block=block, sources=self.sources, **place)
+        return evaluation_plans(indices, split=split, block=block, **self.sources, **place)
 
     def loader(self, workers: int = 0) -> BatchLoader:
         return BatchLoader(self.collection, self.targets, self.task.read_all, workers)

@@ -1,0 +1,171 @@
+"""`task=registration` on scans, and `stn register checkpoint=`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import stn
+from stn import InputError
+from stn.cli import main
+from stn.data import readers
+from stn.data.preprocessing import Preprocessing
+from stn.registration import Scan, read_scan, register
+from stn.training import DataModule, compose, train
+from tests.registration import scenes
+from tests.runs import QUIET
+
+SIZE = (40, 32, 1)
+# A coronal slice, stored from right to left and from the top down.
+AFFINE = np.array([[-1.3, 0, 0, 25], [0, 0, 1, 3], [0, -1.6, 0, 25], [0, 0, 0, 1]])
+SMALL = ["model.widths=[8,8]", "model.depth=2", "data.val_size=2", "data.test_size=3"]
+SMALL += ["data.copies=none"]  # these subjects differ by little
+
+
+def subject(seed):
+    random, points = np.random.RandomState(seed), scenes.world_points(SIZE, AFFINE)[..., ::2]
+    points = points + 2.5 * np.sin(points[..., ::-1] / 6 + random.uniform(0, 7, 2))
+    return scenes.anatomy(points) * np.float32(random.uniform(1, 3)), scenes.regions(points)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("subjects")
+    for kind, name in enumerate(("scans", "maps")):
+        (root / name).mkdir()
+        for seed in range(16):
+            scenes.save(root / name / f"{seed}.nii.gz", subject(seed)[kind], AFFINE)
+    rows = [f"scans/{seed}.nii.gz,maps/{seed}.nii.gz\n" for seed in range(16)]
+    (root / "table.csv").write_text("path,labels\n" + "".join(rows))
+    return root
+
+
+def config(root, *overrides):
+    return compose(["experiment=scans", f"data.root={root}", *SMALL, *QUIET, *overrides])
+
+
+@pytest.fixture(scope="module")
+def trained(folder):
+    short = ["trainer.max_steps=60", "optimizer.lr=0.01", f"output_dir={folder}/run"]
+    return train(config(folder / "table.csv", *short))
+
+
+def test_it_learns_and_reports_dice_and_folds(trained, folder):
+    assert trained["headline"] == "dice"
+    assert trained["test_dice"] > trained["test_dice_before"] + 0.05
+    assert trained["test_folded"] < 0.002
+    assert main(["eval", f"checkpoint={folder}/run", f"output_dir={folder}/eval"]) == 0
+    again = json.loads((folder / "eval/summary.json").read_text())
+    assert again["test_dice"] == pytest.approx(trained["test_dice"], abs=1e-4)
+
+
+def test_register_uses_the_network_however_the_scans_are_stored(trained, folder, tmp_path):
+    paths = [folder / f"{kind}/{seed}.nii.gz" for kind in ("scans", "maps") for seed in (0, 1)]
+    keys = [*map("{}={}".format, ("fixed", "moving", "fixed_labels", "moving_labels"), paths)]
+    dice, network = [], f"checkpoint={folder}/run"
+    for more in (["transform=affine"], [network], [network, "refine=true"]):
+        assert main(["register", *keys, *more, f"output_dir={tmp_path}"]) == 0
+        dice.append(json.loads((tmp_path / "summary.json").read_text())["dice"]["after"])
+    assert dice[0] + 0.02 < dice[1] < dice[2]
+
+    fixed = read_scan(paths[0])
+    flip = np.array([[0, 0, -1, SIZE[0] - 1], [1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 0, 1]])
+    turned = Scan(fixed.values.flip(0).permute(1, 2, 0), AFFINE @ flip)
+    points = scenes.world_points(SIZE, AFFINE)[8:-8, 8:-8].reshape(-1, 3)
+    first, second = (
+        register(scan, paths[1], checkpoint=folder / "run").to_moving(points)
+        for scan in (fixed, turned)
+    )
+    assert (first - second).norm(dim=-1).mean() < 0.15
+    with pytest.raises(InputError, match="trained in 2D"):
+        register(*torch.rand(2, 8, 8, 8), checkpoint=folder / "run")
+    with pytest.raises(InputError, match="not for registration"):
+        register(*paths[:2], checkpoint="st_cnn_mnist_rts")
+
+
+def test_a_network_sees_scans_upright(tmp_path):
+    values = np.arange(24, dtype="i2").reshape(2, 3, 4)  # towards the right, front and top
+    turn = np.array([[0, 0, -1, 1], [1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 0, 1]])
+    for stored, affine in ((values, np.eye(4)), (values[::-1].transpose(1, 2, 0), turn)):
+        path = scenes.save(tmp_path / "a.nii", stored, affine, scl_slope=2, scl_inter=1)
+        decoded = readers.decode(path, Preprocessing())
+        assert decoded.values[0, 0].tolist() == (2 * values.T[::-1, ::-1] + 1).tolist()
+
+
+def pairs_of(settings, split):
+    options = dict(settings["task"])
+    data = DataModule(settings["data"], task=stn.tasks.create(options.pop("name"), **options))
+    return data, *data.preview(100, split)
+
+
+def test_pairs_are_of_two_subjects_from_one_split(folder):
+    maps = [np.flip(subject(seed)[1][..., 0].T, 1).tolist() for seed in range(16)]
+    settings, seen = config(folder / "scans", "task.labels=[scans,maps]"), []
+    for split in ("train", "val", "test"):
+        _, inputs, targets = pairs_of(settings, split)
+        subjects = [[maps.index(one.tolist()) for one in pair] for pair in targets]
+        assert all(moving != fixed for moving, fixed in subjects)
+        for image, seed in zip(inputs.flatten(0, 1), np.ravel(subjects), strict=True):
+            own = np.flip(subject(seed)[0][..., 0].T, 1)
+            assert np.allclose(image / image.max(), own / own.max(), atol=1e-5)
+        seen += set(np.ravel(subjects))
+    assert sorted(seen) == list(range(16))
+
+
+def test_scores_against_a_known_field():
+    task, maps = stn.tasks.create("registration"), torch.zeros(1, 2, 6, 8, dtype=torch.int32)
+    task._regions = (3, 7, 9)
+    maps[0, 0, :, 4:6], maps[0, 1, :, 2:5], maps[0, 0, 0, 0] = 7, 7, 3  # only one has 3
+    field = torch.zeros(1, 2, 6, 8)
+    field[0, 0] = 2
+    scores = task.scores(maps.float(), field, maps)
+    assert [float(scores[name]) for name in ("dice", "dice_before", "folded")] == pytest.approx(
+        [2 * 2 / 5, 2 * 1 / 5, 0]
+    )
+    field[0, 1, 3:] = -2 * torch.arange(1.0, 4)[:, None]  # mirrors three rows, and flattens one
+    assert float(task.scores(maps.float(), field, maps)["folded"]) == pytest.approx(4 / 6)
+
+
+def test_an_atlas_volumes_and_pictures(folder, tmp_path):
+    atlas = [f"task.atlas={folder}/scans/0.nii.gz", f"task.atlas_labels={folder}/maps/0.nii.gz"]
+    _, inputs, targets = pairs_of(
+        config(folder / "table.csv", *atlas, "data.image_size=16"), "test"
+    )
+    assert inputs.shape == targets.shape == (3, 2, 16, 16)
+    assert (inputs[:, 1] == inputs[0, 1]).all() and (targets[:, 1] == targets[0, 1]).all()
+    for kind in ("volumes", "pictures"):
+        for seed, values in enumerate(np.random.RandomState(0).rand(8, 9, 10, 12)):
+            (place := tmp_path / kind / f"subject{seed}").mkdir(parents=True)
+            if kind == "volumes":
+                scenes.save(place / "t1.nii", values, np.eye(4))
+            else:
+                Image.fromarray((255 * values[..., :3]).astype("u1")).save(place / "a.png")
+        short = ["trainer.max_steps=2", "task.metric=mi", f"output_dir={tmp_path}/{kind}_run"]
+        summary = train(config(tmp_path / kind, *short))
+        assert (summary["headline"], summary["test_samples"]) == ("error", 3)
+
+
+def test_what_cannot_be_learnt_from(folder, tmp_path):
+    rows = (folder / "table.csv").read_text()
+    Path(folder / "wrong.csv").write_text(rows.replace("maps/3.", "scans/3."))
+    for name in ("scans", "maps"):
+        shutil.copytree(folder / name, tmp_path / "both" / name)
+    for root, overrides, message in [
+        ("wrong.csv", [], "line 5: .* no label map"),
+        ("table.csv", [f"task.atlas={folder}/scans/0.nii.gz"], "go together"),
+        ("table.csv", ["data.distortion=pair"], "single scans"),
+        ("table.csv", ["data.val_size=1"], "two scans"),
+        (tmp_path / "both", [], "in several folders"),
+        ("scans", ["task.labels=[scans,masks]"], "no such file"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            train(config(folder / root, *overrides, f"output_dir={tmp_path}/run"))
+
+
+def test_the_task_brings_its_model_and_the_old_one_still_serves():
+    assert compose(["task=registration"])["model"]["name"] == "pyramid"
+    assert compose(["task=registration", "model=registration"])["model"]["name"] == "registration"
