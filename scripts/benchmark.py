@@ -27,7 +27,12 @@ def main() -> None:
     add("--scaling", action="store_true", help="also tiny calls, memory, batch size and threads")
     add("--libraries", action="store_true", help="instead kornia and MONAI under patch_torch")
     add("--docs", type=Path, metavar="FOLDER", help="all of it, written into the docs' pages")
+    add("--registration", type=Path, metavar="DATA", help="instead register these brain scans")
+    add("--ants", metavar="PYTHON", help="with --registration: a Python that has antspyx")
+    add("--work", type=Path, default=Path("outputs/registration"), help="for that table's files")
     options = parser.parse_args()
+    if options.registration:
+        return _register(options)
     if options.docs and (options.filter or options.device.type != "cpu"):
         parser.error("--docs measures every row, on the CPU")
     cases = [c for c in all_cases() if re.search(options.filter, f"{c.group} {c.label}")]
@@ -56,6 +61,16 @@ def main() -> None:
             report.write_docs(options.docs, machine, results, **tables)
     if failed:
         raise SystemExit(f"These rows failed: {'; '.join(failed)}")
+
+
+def _register(options: argparse.Namespace) -> None:
+    from benchmarks import registration  # it needs nibabel and scipy
+
+    rows = [row for row in registration.ROWS if re.search(options.filter, row.title)]
+    table = registration.measure(options.registration, options.work, options.ants, rows)
+    print("", table, sep="\n")
+    if options.docs and not options.filter:
+        report.fill_page(options.docs / "registration-results.md", {"results": table})
 
 
 def _run(

@@ -19,6 +19,7 @@ GROUPS = (
     *("warp 2D", "warp 3D", "grid_sample 2D", "grid_sample 3D", "affine_grid"),
     *("max_pool2d", "avg_pool2d", "adaptive_max_pool3d"),
     *("pad reflect, replicate, circular", "pad constant", "flip"),
+    *("gaussian_blur", "lncc"),
 )
 OTHER = "other modes, dtypes and layouts"
 
@@ -185,6 +186,44 @@ def same_name(
     )
 
 
+def _filtered(image: Tensor, taps: Tensor) -> Tensor:
+    """One convolution for each axis and channel, with zeros outside."""
+    ndim, channels = image.dim() - 2, image.shape[1]
+    for axis in range(ndim):
+        shape = [len(taps) if i == axis else 1 for i in range(ndim)]
+        weight = taps.to(image).view(shape).expand(channels, 1, *shape)
+        convolve = F.conv2d if ndim == 2 else F.conv3d
+        image = convolve(image, weight, padding=[n // 2 for n in shape], groups=channels)
+    return image
+
+
+def gaussian_blur(shape: Shape, sigma: int) -> Case:
+    taps = (-0.5 * (torch.arange(-4 * sigma, 4 * sigma + 1) / sigma) ** 2).softmax(0)
+    return Case(
+        "gaussian_blur",
+        _label("gaussian_blur", shape, torch.float32, False, (sigma,)),
+        lambda: [torch.rand(shape).requires_grad_()],
+        lambda image: SF.gaussian_blur(image, sigma, padding_mode="zeros"),
+        lambda image: _filtered(image, taps),
+    )
+
+
+def lncc(shape: Shape, window: int) -> Case:
+    def rival(a: Tensor, b: Tensor) -> Tensor:
+        box = torch.ones(window)
+        sums = _filtered(torch.cat([a, b, a * a, b * b, a * b], 1), box)
+        mean_a, mean_b, aa, bb, ab = (sums / _filtered(torch.ones_like(a[:1]), box)).split(1, 1)
+        return (ab - mean_a * mean_b) ** 2 / ((aa - mean_a**2 + 1e-5) * (bb - mean_b**2 + 1e-5))
+
+    return Case(
+        "lncc",
+        _label("lncc", shape, torch.float32, False, (window,)),
+        lambda: [torch.rand(shape).requires_grad_(), torch.rand(shape)],
+        lambda a, b: SF.lncc(a, b, window, reduction="none"),
+        rival,
+    )
+
+
 def _targeted() -> Iterator[Case]:
     for ndim, shapes, more in ((2, IMAGES, MORE_IMAGES), (3, VOLUMES, MORE_VOLUMES)):
         rows = [*((shape, None) for shape in shapes), *more]
@@ -201,6 +240,10 @@ def _targeted() -> Iterator[Case]:
             yield same_name("pad reflect, replicate, circular", "pad", shape, (2, 2, 2, 2), mode)
         yield same_name("pad constant", "pad", shape, (2, 2, 2, 2))
         yield from (same_name("flip", "flip", shape, dims) for dims in ((3,), (2,)))
+    for shape in ((256, 1, 42, 42), PHOTOS, (1, 3, 80, 96, 112)):
+        yield from (gaussian_blur(shape, sigma) for sigma in (1, 3))
+    for shape in ((16, 1, 160, 192), (1, 1, 80, 96, 112)):
+        yield from (lncc(shape, window) for window in (5, 9))
 
 
 def _others() -> Iterator[Case]:

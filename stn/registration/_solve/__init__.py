@@ -23,7 +23,13 @@ from torch import Tensor
 from stn._base.errors import InputError
 from stn.registration._solve.grids import Grid, Pyramid, from_voxels
 from stn.registration._solve.intensities import value_range
-from stn.registration._solve.stages import Pair, Report, align_deformably, align_linearly
+from stn.registration._solve.stages import (
+    CHANCE_AGREEMENT,
+    Pair,
+    Report,
+    align_deformably,
+    align_linearly,
+)
 
 TRANSFORMS = ("rigid", "similarity", "affine", "deformable")
 METRICS = ("auto", "lncc", "mi", "mse")
@@ -90,10 +96,11 @@ def solve(
             field, chosen = align_deformably(pair, matrix, field, metric, smoothness, report)
         before, after = pair.agreement(identity), pair.agreement(matrix, field)
         overlap = _overlap(pair, matrix)
+        undeformed = None if field is None or after > 0.6 else pair.agreement(matrix)
         if field is not None:
             field = _mixed(to_world, field)[0].movedim(0, -1)
     report("done", 1.0)
-    doubt = _doubt(matrix, after, overlap, field is not None)
+    doubt = _doubt(matrix, after, undeformed, overlap)
     return Solution(torch.from_numpy(matrix), field, chosen, before, after, overlap, doubt)
 
 
@@ -166,13 +173,18 @@ def _overlap(pair: Pair, matrix: np.ndarray) -> float:
     return min(max(shares), 1.0)
 
 
-def _doubt(matrix: np.ndarray, agreement: float, overlap: float, deformed: bool) -> str | None:
+def _doubt(
+    matrix: np.ndarray, agreement: float, undeformed: float | None, overlap: float
+) -> str | None:
     stretches = np.linalg.svd(matrix[:-1, :-1], compute_uv=False)
     if overlap < 0.2:
         return f"only {overlap:.0%} of the smaller image lies inside the other"
     if stretches[0] > 3 * stretches[-1]:
         ratio = stretches[0] / stretches[-1]
         return f"the matrix stretches one direction {ratio:.1f} times as much as another"
-    if agreement < (0.3 if deformed else 0.1):
+    # A field can line up some edges of any two images, so a middling result needs the matrix's word.
+    if undeformed is not None and (agreement < 0.3 or undeformed < CHANCE_AGREEMENT):
+        return f"the images' edges line up no better than unrelated ones do ({agreement:.2f} of 1)"
+    if agreement < CHANCE_AGREEMENT:
         return f"the images' edges line up little better than by chance ({agreement:.2f} of 1)"
     return None

@@ -16,9 +16,15 @@ from torch import Tensor
 import stn.functional as SF
 from stn.functional._ops.fields import advect_op, displace_op, force_op, least_jacobian_op
 from stn.registration._solve.grids import Grid, as_tensor, resized
-from stn.registration._solve.intensities import Translation
-from stn.registration._solve.measures import Measure, T
+from stn.registration._solve.intensities import Rescaling
+from stn.registration._solve.measures import Measure
 
+# Lengths are in voxels of a level's finest axis.
+_LONGEST_STEP = 0.5
+_FORCE_SIGMA = 1.2
+_FIELD_SIGMA = 0.7
+_SOFTNESS = 3.0  # a force this many times the typical one makes most of the longest step
+_DIFFERENCE_WEIGHT = 50.0  # beside local correlation
 _LEAST_JACOBIAN = 0.02
 
 
@@ -47,7 +53,7 @@ def displaced(
 
 
 def _gaussian(sigma: np.ndarray) -> tuple[list[float], list[int]]:
-    return sigma.tolist(), np.ceil(T["trunc"] * sigma - 0.2).astype(int).tolist()
+    return sigma.tolist(), np.ceil(2.5 * sigma - 0.2).astype(int).tolist()
 
 
 def deform(
@@ -57,28 +63,28 @@ def deform(
     field: Tensor,
     *,
     measure: type[Measure],
-    translation: Translation | None,
+    rescaling: Rescaling | None,
     smoothness: float,
     steps: int,
     stepped: Callable[[], None],
 ) -> Tensor:
-    """The field after some steps on one level. A translation adds the squared difference."""
+    """The field after some steps on one level. A rescaling adds the squared difference."""
     in_voxels = _voxel_matrix(fixed, moving, matrix)
     warped, weights = displaced(fixed, moving, matrix, field)
     pull = measure(fixed, weights).pull
     target, difference = (
-        (translation(fixed.values), T["mse"]) if translation else (fixed.values, 0.0)
+        (rescaling(fixed.values), _DIFFERENCE_WEIGHT) if rescaling else (fixed.values, 0.0)
     )
-    # Lengths are in the finest axis's voxels, so that thick slices change nothing in the world.
+    # Of each axis in one of the finest, so that thick slices change nothing in the world.
     voxels = fixed.spacing.min() / fixed.spacing
-    forcing = ((voxels / 2).tolist(), *_gaussian(T["fluid"] * smoothness * voxels), difference)
-    stepping = ((T["rate"] * voxels).tolist(), *_gaussian(T["elastic"] * smoothness * voxels))
+    forcing = ((voxels / 2).tolist(), *_gaussian(_FORCE_SIGMA * smoothness * voxels), difference)
+    stepping = ((_LONGEST_STEP * voxels).tolist(), *_gaussian(_FIELD_SIGMA * smoothness * voxels))
     for step in range(steps):
         if step > 0:
             warped = displace_op(moving.values, field, in_voxels, False)
         force = force_op(pull(warped), warped, target, weights, *forcing)
         if step == 0:
-            softness = T["tau"] ** 2 * _typical_square(force, weights) + 1e-12
+            softness = _SOFTNESS**2 * _typical_square(force, weights) + 1e-12
         field = advect_op(field, force, softness, *stepping)
         stepped()
     return field

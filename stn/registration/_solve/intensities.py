@@ -10,11 +10,11 @@ from torch import Tensor
 
 import stn.functional as SF
 from stn.registration._solve.grids import Grid, resized
-from stn.registration._solve.measures import T
 
 _SAMPLES = 20_000
 _OUTLIERS = 0.002  # the share at either end that is clamped, such as metal or hot pixels
 _LEVELS = 16
+_SHADING_SIDE = 16
 
 
 def value_range(values: Tensor, mask: Tensor | None) -> tuple[float, float]:
@@ -31,47 +31,49 @@ def value_range(values: Tensor, mask: Tensor | None) -> tuple[float, float]:
 
 
 @dataclass(frozen=True)
-class Translation:
-    """From the fixed image's values to the moving one's: a straight line, and uneven brightness."""
+class Rescaling:
+    """From the fixed image's values to the moving one's."""
 
     slope: float
     offset: float
-    shading: Tensor  # a smooth factor, on a coarse copy of the fixed grid
 
     def __call__(self, fixed: Tensor) -> Tensor:
-        return (fixed * self.slope).add_(self.offset).mul_(resized(self.shading, fixed.shape[2:]))
+        return (fixed * self.slope).add_(self.offset)
 
 
-def translation_between(fixed: Grid, warped: Tensor, weights: Tensor) -> Translation | None:
-    """For images that are roughly aligned. None if no straight line will do: a second contrast."""
+def choose_metric(fixed: Grid, warped: Tensor, weights: Tensor) -> tuple[str, Rescaling | None]:
+    """For images that are roughly aligned. Only those that share a scale have a rescaling."""
     a, b, shares = (x.flatten().cpu().numpy() for x in (fixed.values, warped, weights))
-    if shares.sum() < _LEVELS:
-        return None
-    shares = shares / shares.sum()
+    shares = shares / (shares.sum() + 1e-9)
     mean_a, mean_b = shares @ a, shares @ b
     spread_a, spread_b = (shares @ (x * x) for x in (a - mean_a, b - mean_b))
     if min(spread_a, spread_b) < 1e-8:
-        return None
+        return "lncc+mi", None
     # By moments, since a regression's slope would shrink with what is still misaligned.
     slope = float(np.sqrt(spread_b / spread_a))
-    offset = float(mean_b - slope * mean_a)
-    straight = fixed.values * slope + offset
-    small = fixed.size if max(fixed.size) < 24 else [max(n // 4, 1) for n in fixed.size]
-    sums = torch.cat([warped, straight], 1).add_(0.05).clamp_(min=0).mul_(weights)
-    sums = (SF.adaptive_avg_pool2d, SF.adaptive_avg_pool3d)[fixed.ndim - 2](sums, small)
-    extent = fixed.spacing * fixed.size
-    sums = SF.gaussian_blur(sums, (extent.max() / T["shade"] / extent * small).tolist(), truncate=3)
-    translation = Translation(slope, offset, (sums[:, :1] + 1e-4) / (sums[:, 1:] + 1e-4))
+    rescaling = Rescaling(slope, float(mean_b - slope * mean_a))
+    expected = rescaling(fixed.values)
+    shaded = expected * _shading(fixed, expected, warped, weights)
+    straight, uneven = (x.flatten().cpu().numpy() for x in (expected, shaded))
+    error, shaded_error = shares @ (b - straight) ** 2, shares @ (b - uneven) ** 2
 
-    expected = translation(fixed.values).flatten().cpu().numpy()
-    error = shares @ (b - expected) ** 2
-    best = min(_unexplained(b, expected, shares), _unexplained(expected, b, shares))
-    T["dbg"] = (round(float(error / best), 2), round(float(error / spread_b), 2))
-    return (
-        translation
-        if error < T.get("thr", 2) * best + 0.01 * spread_b and error < spread_b
-        else None
-    )
+    # Misalignment leaves an error under any model, so each is judged against a freer one.
+    curved_error = min(_unexplained(b, uneven, shares), _unexplained(uneven, b, shares))
+    if shaded_error > min(2 * curved_error + 0.03 * spread_b, spread_b):
+        return "lncc+mi", None  # two contrasts
+    if error > 1.3 * shaded_error + 0.005 * spread_b:
+        return "lncc+mi", None  # one contrast, lit unevenly
+    return "lncc+mse", rescaling
+
+
+def _shading(fixed: Grid, expected: Tensor, found: Tensor, weights: Tensor) -> Tensor:
+    """The ratio of two images' local means, over a sixth of the field of view."""
+    size = [min(n, _SHADING_SIDE) for n in fixed.size]
+    pool = SF.adaptive_avg_pool2d if fixed.ndim == 2 else SF.adaptive_avg_pool3d
+    means = pool(torch.cat([found, expected], 1).add_(0.05).clamp_(min=0).mul_(weights), size)
+    extent = fixed.spacing * fixed.size
+    means = SF.gaussian_blur(means, (extent.max() / 6 / extent * size).tolist(), truncate=3)
+    return resized((means[:, :1] + 1e-4) / (means[:, 1:] + 1e-4), fixed.size)
 
 
 def _unexplained(values: np.ndarray, by: np.ndarray, shares: np.ndarray) -> float:

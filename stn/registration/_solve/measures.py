@@ -12,25 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stn.functional._ops.filters import lncc_grad_op, lncc_op
+from stn.functional._ops.filters import blur_op, lncc_grad_op, lncc_op
 from stn.functional._ops.histogram import joint_histogram_grad_op, joint_histogram_op
 from stn.registration._solve.grids import Grid, as_tensor, slopes
 
-T = dict(
-    radius=2,
-    eps=1e-5,
-    bins=32,
-    mi=0.3,
-    mse=50.0,
-    fluid=1.2,
-    elastic=0.7,
-    rate=0.5,
-    tau=3.0,
-    steps=(40, 30, 15, 8),
-    side=20,
-    shade=6,
-    trunc=2.5,
-)
+_WINDOW_RADIUS = 2  # voxels of the finest axis
+_FLAT_VARIANCE = 1e-5
+_MOST_BINS = 32
+_INFORMATION_WEIGHT = 0.3  # beside local correlation
 
 
 class Measure(Protocol):
@@ -55,8 +44,16 @@ class SquaredDifference:
 class LocalCorrelation:
     def __init__(self, fixed: Grid, weights: Tensor) -> None:
         self.fixed, self.weights = fixed.values, weights
-        radius = [max(round(T["radius"] * fixed.spacing.min() / step), 1) for step in fixed.spacing]
-        self.options = (radius, T["eps"], False)
+        radius = [
+            max(round(_WINDOW_RADIUS * fixed.spacing.min() / step), 1) for step in fixed.spacing
+        ]
+        self.options = (radius, _FLAT_VARIANCE, False)
+        # A window that reaches past a mask or the moving image would compare what isn't there.
+        if weights.min() < 1:
+            covered = blur_op(weights, [1e6] * fixed.ndim, radius, "symmetric")
+            whole = covered.sub_(0.95).mul_(20).clamp_(min=0)
+            if whole.sum() > 0.1 * weights.sum():  # unless a thin region has hardly any others
+                self.weights = whole
 
     def score_and_pull(self, warped: Tensor) -> tuple[float, Tensor]:
         scores = lncc_op(warped, self.fixed, *self.options).mul_(self.weights)
@@ -90,10 +87,10 @@ class CorrelationAndInformation:
     def score_and_pull(self, warped: Tensor) -> tuple[float, Tensor]:
         local, pull = self.local.score_and_pull(warped)
         whole, more = self.whole.score_and_pull(warped)
-        return local + T["mi"] * whole, pull.add_(more, alpha=T["mi"])
+        return local + _INFORMATION_WEIGHT * whole, pull.add_(more, alpha=_INFORMATION_WEIGHT)
 
     def pull(self, warped: Tensor) -> Tensor:
-        return self.local.pull(warped).add_(self.whole.pull(warped), alpha=T["mi"])
+        return self.local.pull(warped).add_(self.whole.pull(warped), alpha=_INFORMATION_WEIGHT)
 
 
 MEASURES: dict[str, type[Measure]] = {
@@ -106,7 +103,7 @@ MEASURES: dict[str, type[Measure]] = {
 
 
 def _bins_for(fixed: Grid) -> int:
-    return min(max(round(2 * fixed.values.numel() ** (1 / 3)), 8), T["bins"])
+    return min(max(round(2 * fixed.values.numel() ** (1 / 3)), 8), _MOST_BINS)
 
 
 def _information(tables: Tensor) -> tuple[np.ndarray, np.ndarray]:

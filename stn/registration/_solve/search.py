@@ -72,12 +72,16 @@ def _candidates(fixed: Grid, moving: Grid, may_scale: bool, wide: bool) -> np.nd
     upright = np.eye(ndim)[None]
     turns = _turns(2, 180, 15) if ndim == 2 else _turns(3, 180 if wide else 90, 30)
     poses = [np.eye(ndim + 1)[None], _poses(turns, pivot, centre[None])]
-    poses.append(_poses(upright, fixed.to_world[:-1, -1], moving.to_world[None, :-1, -1]))
+    middles = fixed.to_world[:-1, -1], moving.to_world[:-1, -1]
+    poses.append(_poses(upright, middles[0], middles[1][None]))
     poses.append(_poses(upright, pivot, centre + 2 * voxel * _lattice(ndim, 1)))
-    scales = [moving_radius / fixed_radius] if min(fixed_radius, moving_radius) > 0 else []
-    for scale in scales + [0.6, 0.8, 1.25, 1.6] * (wide and ndim == 2) if may_scale else ():
-        if abs(math.log(scale)) > 0.1:
-            poses.append(_poses(scale * turns, pivot, centre[None]))
+    if may_scale:
+        # The same thing may fill both images, or both may show the same field of view.
+        scales = [(moving_radius / fixed_radius, pivot, centre)]
+        scales.append(((moving.volume / fixed.volume) ** (1 / ndim), *middles))
+        if wide and ndim == 2:
+            scales += [(scale, pivot, centre) for scale in (0.6, 0.8, 1.25, 1.6)]
+        poses += [_poses(s * turns, a, b[None]) for s, a, b in scales if abs(math.log(s)) > 0.1]
     if wide:
         most = _WIDE_POINTS[ndim] / fixed.values.numel()
         few = _turns(2, 90, 15) if ndim == 2 else _turns(3, 45, 30)
@@ -100,14 +104,28 @@ def _merits(poses: np.ndarray, fixed: Grid, moving: Grid) -> np.ndarray:
     return np.concatenate(merits) * (1 - 0.15 * np.sqrt(np.maximum(turn, 0)))
 
 
+def distances(poses: np.ndarray, pose: np.ndarray, fixed: Grid) -> np.ndarray:
+    """By how many voxels they place the image apart, as a root mean square."""
+    gaps = (poses - pose) @ fixed.to_world * [*[3**-0.5] * fixed.ndim, 1]
+    return np.linalg.norm(gaps, axis=(-2, -1)) / fixed.spacing.min()
+
+
 def _distinct(poses: np.ndarray, fixed: Grid, count: int) -> list[np.ndarray]:
     """The first few that place the image some voxels apart."""
-    frames, chosen = poses @ fixed.to_world * [*[3**-0.5] * fixed.ndim, 1], []
+    chosen: list[np.ndarray] = []
     while len(poses) and len(chosen) < count:
         chosen.append(poses[0])
-        far = np.linalg.norm(frames - frames[0], axis=(1, 2)) > 3 * fixed.spacing.min()
-        poses, frames = poses[far], frames[far]
+        poses = poses[distances(poses, poses[0], fixed) > 3]
     return chosen
+
+
+def turned_better(matrix: np.ndarray, fixed: Grid, moving: Grid) -> np.ndarray | None:
+    """In 2D, a turn that does better. When tiny, a flower looks alike at every angle."""
+    pivot = _mass(fixed)[0]
+    turns = _turns(2, 180, 10)
+    poses = np.concatenate([matrix[None], matrix @ _poses(turns, pivot, pivot[None])])
+    merits = _merits(poses, fixed, moving)
+    return poses[np.argmax(merits)] if merits.max() > 1.02 * merits[0] else None
 
 
 def find_start(

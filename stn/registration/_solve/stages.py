@@ -10,14 +10,21 @@ from torch import Tensor
 
 from stn.registration._solve.deform import deform, displaced, field_on, unfolded
 from stn.registration._solve.grids import Grid, Pyramid
-from stn.registration._solve.intensities import Translation, translation_between
+from stn.registration._solve.intensities import choose_metric
 from stn.registration._solve.linear import Climb, generators_of
-from stn.registration._solve.measures import MEASURES, T, edge_agreement
-from stn.registration._solve.search import find_start
+from stn.registration._solve.measures import MEASURES, edge_agreement
+from stn.registration._solve.search import distances, find_start, turned_better
 
 # The side of a square or cube with as many voxels as each job needs, by the number of axes.
 _SEARCH_SIDE = {2: 18, 3: 12}
+_DEFORM_SIDE = {2: 30, 3: 20}
 _JUDGE_SIDE = {2: 56, 3: 32}
+
+# Of edges under a matrix. Unrelated images mostly stay below the first, two people's brains below
+# the second, and wrong matches of smooth things below the third.
+CHANCE_AGREEMENT = 0.14
+_GOOD_AGREEMENT = 0.6
+_SURE_AGREEMENT = 0.93
 
 Report = Callable[[str, float], None]
 
@@ -51,11 +58,46 @@ class Pair:
     def agreement(self, matrix: np.ndarray, field: Tensor | None = None) -> float:
         return edge_agreement(*self.aligned(matrix, field))
 
-    def metric_for(
-        self, matrix: np.ndarray, field: Tensor | None = None
-    ) -> tuple[str, Translation | None]:
-        translation = translation_between(*self.aligned(matrix, field))
-        return "lncc+mse" if translation else "lncc+mi", translation
+
+def _rough(pair: Pair, matrix: np.ndarray, transform: str, metric: str, top: int) -> np.ndarray:
+    """The matrix after climbing from level `top` to the one that is judged."""
+    climb = Climb(matrix, generators_of(transform, pair.fixed[top]), MEASURES[metric])
+    for level in range(top, pair.judged_level - 1, -1):
+        for _ in range(3):  # again if it went far, since the overlap has then changed
+            if climb.run(*pair.at(level, climb.matrix), 15, 0.05) < 1.5:
+                break
+    return climb.matrix
+
+
+def _searched(pair: Pair, transform: str, metric: str, top: int) -> np.ndarray:
+    """A rough matrix. While its edges don't agree, costlier starts get their turn."""
+    below = max(top - 1, pair.judged_level)
+    arguments = (pair.fixed, pair.moving, top, transform != "rigid")
+    best = _rough(pair, find_start(*arguments, wide=False), transform, metric, below)
+    agreement = pair.agreement(best)
+
+    def challenge(start: np.ndarray) -> None:
+        nonlocal best, agreement
+        rival = _rough(pair, start, transform, metric, below)
+        found = pair.agreement(rival)
+        is_better = found > 1.2 * agreement or 1 - found < 0.7 * (1 - agreement)
+        # A sliver of overlap can agree by luck.
+        if is_better and pair.aligned(rival)[2].sum() > 0.3 * pair.aligned(best)[2].sum():
+            best, agreement = rival, found
+
+    identity = np.eye(pair.ndim + 1)
+    if agreement < _SURE_AGREEMENT and distances(best, identity, pair.fixed[top]) > 1.5:
+        challenge(identity)
+    if agreement < _SURE_AGREEMENT and pair.ndim == 2:
+        turned = turned_better(best, *pair.at(pair.judged_level, best))
+        if turned is not None:
+            challenge(turned)
+    # A part fits in many places, and a rigid thing should fit well. Two subjects never do.
+    is_part = pair.fixed.finest.volume < 0.5 * pair.moving.finest.volume
+    enough = CHANCE_AGREEMENT if transform == "affine" else _GOOD_AGREEMENT
+    if agreement < (_SURE_AGREEMENT if is_part else enough):
+        challenge(find_start(*arguments, wide=True))
+    return best
 
 
 def align_linearly(
@@ -69,49 +111,29 @@ def align_linearly(
     if pair.fixed.finest.mask is not None:
         pair = Pair(Pyramid(pair.fixed.finest.cropped_to_mask()), pair.moving)
     top, judged = pair.fixed.coarsest_with(_SEARCH_SIDE[pair.ndim]), pair.judged_level
-    generators = generators_of(
-        "affine" if transform == "deformable" else transform, pair.fixed[top]
-    )
-    chosen = "lncc" if metric == "auto" else metric
-
-    def rough(matrix: np.ndarray, first: int) -> Climb:
-        climb = Climb(matrix, generators, MEASURES[chosen])
-        for level in range(first, judged - 1, -1):
-            for _ in range(3):  # again if it went far, since the overlap has then changed
-                if climb.run(*pair.at(level, climb.matrix), 15, T.get("tol", 0.05)) < 1.5:
-                    break
-        return climb
-
+    group = "affine" if transform == "deformable" else transform
+    rough, fine = ("lncc", "lncc+mi") if metric == "auto" else (metric, metric)
     report("start", 0)
-    if start is not None:
-        climb = rough(start, top)
+    if start is None:
+        matrix = _searched(pair, group, rough, top)
     else:
-        below = max(top - 1, judged)
-        climb = rough(find_start(pair.fixed, pair.moving, top, transform != "rigid", False), below)
-        if (agreement := pair.agreement(climb.matrix)) < T.get("wide", 0.2):
-            other = rough(
-                find_start(pair.fixed, pair.moving, top, transform != "rigid", True), below
-            )
-            if pair.agreement(other.matrix) > 1.2 * agreement:
-                climb = other
-        T["lin"] = round(agreement, 2)
+        matrix = _rough(pair, start, group, rough, top)
     if transform != "deformable":
-        if metric == "auto" and pair.metric_for(climb.matrix)[1] is None:
-            chosen = "lncc+mi"
-        climb = Climb(climb.matrix, generators, MEASURES[chosen])
+        climb = Climb(matrix, generators_of(group, pair.fixed[top]), MEASURES[fine])
         for level in range(judged, -1, -1):
             report("linear", 0.1 + 0.9 / 2 ** (pair.ndim * (level + 1)))
-            climb.run(*pair.at(level, climb.matrix), 25 if level == judged else 12, 0.005)
-    return np.linalg.inv(climb.matrix) if swap else climb.matrix, chosen
+            climb.run(*pair.at(level, climb.matrix), 25 if level == judged else 12, 0.002)
+        matrix = climb.matrix
+    return np.linalg.inv(matrix) if swap else matrix, fine
 
 
 def _steps(grid: Grid, level: int, top: int) -> int:
     """Fine levels cost the most, and have the least left to do."""
     if level == top:
-        return T["steps"][0]
+        return 40
     if level > 0:
-        return T["steps"][1]
-    return T["steps"][2] if grid.values.numel() < 2**21 else T["steps"][3]
+        return 30
+    return 15 if grid.values.numel() < 2**21 else 8
 
 
 def align_deformably(
@@ -123,10 +145,8 @@ def align_deformably(
     report: Report,
 ) -> tuple[Tensor, str]:
     """The field on the fixed grid, and the metric that gave it."""
-    top = pair.fixed.coarsest_with(T["side"] * (1.5 if pair.ndim == 2 else 1))
-    translation = None
-    if metric == "auto":
-        metric, translation = pair.metric_for(matrix, field)
+    top = pair.fixed.coarsest_with(_DEFORM_SIDE[pair.ndim])
+    chosen, rescaling = metric, None
     if field is None:
         field = pair.fixed[top].values.new_zeros(1, pair.ndim, *pair.fixed[top].size)
     else:
@@ -141,17 +161,20 @@ def align_deformably(
         report("deformable", 0.1 + 0.88 * done / work)
 
     for level, steps in plan.items():
+        # Once more after the first level, when like tissues lie on each other.
+        if metric == "auto" and level >= top - 1:
+            chosen, rescaling = choose_metric(*pair.aligned(matrix, field))
         fixed, moving = pair.at(level, matrix)
         field = deform(
             fixed,
             moving,
             matrix,
             field_on(field, fixed.size),
-            measure=MEASURES[metric],
-            translation=translation,
+            measure=MEASURES[chosen],
+            rescaling=rescaling,
             smoothness=smoothness,
             steps=steps,
             stepped=stepped,
         )
         field = unfolded(field)
-    return field, metric
+    return field, chosen
