@@ -1,4 +1,4 @@
-"""Registration of real brain scans, by `register()` and by ANTs: see docs/registration-results.md."""
+"""Registration of real brain scans, beside ANTs: see docs/registration-results.md."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks import report
 from benchmarks.registration.pairs import Pair, between_subjects, turned
 
-SMOOTH = {"smoothness": 1.6}
+SMOOTH = {"smoothness": 2}
 
 
 class Row(NamedTuple):

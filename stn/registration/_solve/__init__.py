@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from stn._base.errors import InputError
+from stn.registration._solve.deform import unfolded
 from stn.registration._solve.grids import Grid, Pyramid, from_voxels
 from stn.registration._solve.intensities import value_range
 from stn.registration._solve.stages import (
@@ -73,7 +74,7 @@ def solve(
         smoothness: Scales the blurs of the field.
         start: A matrix like the solution's, which is refined in place of a search.
         start_field: A field like the solution's. With it the matrix stays as it is.
-        refine: If false, the start is only judged.
+        refine: If false, the start is only unfolded and judged.
         progress: Is called with the stage's name and the share of all work that is done.
     """
     _check(transform, metric, smoothness, start_field)
@@ -94,6 +95,8 @@ def solve(
             matrix, chosen = align_linearly(pair, transform, metric, given, report)
         if refine and transform == "deformable":
             field, chosen = align_deformably(pair, matrix, field, metric, smoothness, report)
+        elif field is not None:
+            field = unfolded(field)
         before, after = pair.agreement(identity), pair.agreement(matrix, field)
         overlap = _overlap(pair, matrix)
         undeformed = None if field is None or after > 0.6 else pair.agreement(matrix)
@@ -182,7 +185,7 @@ def _doubt(
     if stretches[0] > 3 * stretches[-1]:
         ratio = stretches[0] / stretches[-1]
         return f"the matrix stretches one direction {ratio:.1f} times as much as another"
-    # A field can line up some edges of any two images, so a middling result needs the matrix's word.
+    # A field can line up some edges of any two images, so the matrix must agree a little too.
     if undeformed is not None and (agreement < 0.3 or undeformed < CHANCE_AGREEMENT):
         return f"the images' edges line up no better than unrelated ones do ({agreement:.2f} of 1)"
     if agreement < CHANCE_AGREEMENT:

@@ -8,6 +8,7 @@ half a voxel. The whole field is then blurred a little, as in an elastic solid. 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -71,10 +72,10 @@ def deform(
     """The field after some steps on one level. A rescaling adds the squared difference."""
     in_voxels = _voxel_matrix(fixed, moving, matrix)
     warped, weights = displaced(fixed, moving, matrix, field)
-    pull = measure(fixed, weights).pull
-    target, difference = (
-        (rescaling(fixed.values), _DIFFERENCE_WEIGHT) if rescaling else (fixed.values, 0.0)
-    )
+    target, difference = fixed.values, 0.0
+    if rescaling:
+        target, difference = rescaling(fixed.values), _DIFFERENCE_WEIGHT
+    pull = measure(replace(fixed, values=target), weights).pull
     # Of each axis in one of the finest, so that thick slices change nothing in the world.
     voxels = fixed.spacing.min() / fixed.spacing
     forcing = ((voxels / 2).tolist(), *_gaussian(_FORCE_SIGMA * smoothness * voxels), difference)

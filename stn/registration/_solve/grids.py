@@ -130,7 +130,9 @@ class Grid:
         for axis in range(self.ndim):
             found = inside.movedim(axis, 0).flatten(1).any(1).nonzero()
             box.append(slice(max(int(found[0]) - 2, 0), int(found[-1]) + 3))
-        values, mask = (x[(..., *box)].contiguous() for x in (self.values, self.mask))
+        values, mask = (
+            x[0, 0][tuple(box)][None, None].contiguous() for x in (self.values, self.mask)
+        )
         corner = np.eye(self.ndim + 1)
         corner[:-1, -1] = [side.start for side in reversed(box)]
         to_voxels = np.linalg.inv(from_voxels(values.shape[2:]))

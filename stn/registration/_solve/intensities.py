@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,8 +13,9 @@ from stn.registration._solve.grids import Grid, resized
 
 _SAMPLES = 20_000
 _OUTLIERS = 0.002  # the share at either end that is clamped, such as metal or hot pixels
-_LEVELS = 16
+_GREY_LEVELS = 16
 _SHADING_SIDE = 16
+_DARK = 0.05  # is added before a ratio is taken, so that the background has one
 
 
 def value_range(values: Tensor, mask: Tensor | None) -> tuple[float, float]:
@@ -32,52 +33,76 @@ def value_range(values: Tensor, mask: Tensor | None) -> tuple[float, float]:
 
 @dataclass(frozen=True)
 class Rescaling:
-    """From the fixed image's values to the moving one's."""
+    """From the fixed image's values to the moving one's: a straight line, and uneven light."""
 
     slope: float
     offset: float
+    shading: Tensor | None = None  # a smooth factor, on a tiny copy of the fixed grid
 
     def __call__(self, fixed: Tensor) -> Tensor:
-        return (fixed * self.slope).add_(self.offset)
+        values = (fixed * self.slope).add_(self.offset)
+        if self.shading is None:
+            return values
+        return values.add_(_DARK).mul_(resized(self.shading, fixed.shape[2:])).sub_(_DARK)
 
 
-def choose_metric(fixed: Grid, warped: Tensor, weights: Tensor) -> tuple[str, Rescaling | None]:
-    """For images that are roughly aligned. Only those that share a scale have a rescaling."""
-    a, b, shares = (x.flatten().cpu().numpy() for x in (fixed.values, warped, weights))
+def rescaling_between(fixed: Grid, warped: Tensor, weights: Tensor) -> Rescaling | None:
+    """For images that are roughly aligned. None if they are of two contrasts."""
+    a, b, shares = _flat(fixed.values), _flat(warped), _flat(weights)
     shares = shares / (shares.sum() + 1e-9)
-    mean_a, mean_b = shares @ a, shares @ b
-    spread_a, spread_b = (shares @ (x * x) for x in (a - mean_a, b - mean_b))
-    if min(spread_a, spread_b) < 1e-8:
-        return "lncc+mi", None
-    # By moments, since a regression's slope would shrink with what is still misaligned.
-    slope = float(np.sqrt(spread_b / spread_a))
-    rescaling = Rescaling(slope, float(mean_b - slope * mean_a))
-    expected = rescaling(fixed.values)
-    shaded = expected * _shading(fixed, expected, warped, weights)
-    straight, uneven = (x.flatten().cpu().numpy() for x in (expected, shaded))
-    error, shaded_error = shares @ (b - straight) ** 2, shares @ (b - uneven) ** 2
+    spread_b = _variance(b, shares)
+    if min(_variance(a, shares), spread_b) < 1e-8:
+        return None
+    even = _line(a, b, shares)
+    shading = _shading(fixed, even, warped, weights, rounds=1)
+    straight, shaded = (_flat(x(fixed.values)) for x in (even, replace(even, shading=shading)))
+    even_error, shaded_error = shares @ (b - straight) ** 2, shares @ (b - shaded) ** 2
 
     # Misalignment leaves an error under any model, so each is judged against a freer one.
-    curved_error = min(_unexplained(b, uneven, shares), _unexplained(uneven, b, shares))
+    curved_error = min(_unexplained(b, shaded, shares), _unexplained(shaded, b, shares))
     if shaded_error > min(2 * curved_error + 0.03 * spread_b, spread_b):
-        return "lncc+mi", None  # two contrasts
-    if error > 1.3 * shaded_error + 0.005 * spread_b:
-        return "lncc+mi", None  # one contrast, lit unevenly
-    return "lncc+mse", rescaling
+        return None
+    if even_error < 1.3 * shaded_error + 0.005 * spread_b:
+        return even
+    # Uneven light widens the spread, so the line is fitted once more without it.
+    light = resized(_shading(fixed, even, warped, weights, rounds=6), fixed.size)
+    line = _line(a, _flat((warped + _DARK) / light) - _DARK, shares)
+    return replace(line, shading=_shading(fixed, line, warped, weights, rounds=6))
 
 
-def _shading(fixed: Grid, expected: Tensor, found: Tensor, weights: Tensor) -> Tensor:
+def _flat(values: Tensor) -> np.ndarray:
+    return values.cpu().numpy().ravel()
+
+
+def _variance(values: np.ndarray, shares: np.ndarray) -> float:
+    return float(shares @ (values - shares @ values) ** 2)
+
+
+def _line(a: np.ndarray, b: np.ndarray, shares: np.ndarray) -> Rescaling:
+    """By moments, since a regression's slope would shrink with what is still misaligned."""
+    slope = (_variance(b, shares) / _variance(a, shares)) ** 0.5
+    return Rescaling(slope, float(shares @ b - slope * (shares @ a)))
+
+
+def _shading(fixed: Grid, line: Rescaling, found: Tensor, weights: Tensor, rounds: int) -> Tensor:
     """The ratio of two images' local means, over a sixth of the field of view."""
     size = [min(n, _SHADING_SIDE) for n in fixed.size]
     pool = SF.adaptive_avg_pool2d if fixed.ndim == 2 else SF.adaptive_avg_pool3d
-    means = pool(torch.cat([found, expected], 1).add_(0.05).clamp_(min=0).mul_(weights), size)
+    means = pool(
+        torch.cat([found, line(fixed.values)], 1).add_(_DARK).clamp_(min=0).mul_(weights), size
+    )
     extent = fixed.spacing * fixed.size
-    means = SF.gaussian_blur(means, (extent.max() / 6 / extent * size).tolist(), truncate=3)
-    return resized((means[:, :1] + 1e-4) / (means[:, 1:] + 1e-4), fixed.size)
+    sigma, shading = (extent.max() / 6 / extent * size).tolist(), torch.ones_like(means[:, :1])
+    for _ in range(rounds):  # a blur flattens a ramp near the edge, which the later rounds restore
+        blurred = SF.gaussian_blur(means, sigma, truncate=3) + 1e-4
+        ratio = blurred[:, :1] / blurred[:, 1:]
+        shading *= ratio
+        means[:, 1:] *= ratio
+    return shading
 
 
 def _unexplained(values: np.ndarray, by: np.ndarray, shares: np.ndarray) -> float:
     """The variance that is left when `values` may be any function of `by`."""
-    level = (by.clip(0, 1) * (_LEVELS - 0.5)).astype(int)
+    level = (by.clip(0, 1) * (_GREY_LEVELS - 0.5)).astype(int)
     means = np.bincount(level, shares * values) / (np.bincount(level, shares) + 1e-12)
     return float(shares @ (values - means[level]) ** 2)

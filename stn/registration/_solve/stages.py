@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from stn.registration._solve.deform import deform, displaced, field_on, unfolded
 from stn.registration._solve.grids import Grid, Pyramid
-from stn.registration._solve.intensities import choose_metric
+from stn.registration._solve.intensities import rescaling_between
 from stn.registration._solve.linear import Climb, generators_of
 from stn.registration._solve.measures import MEASURES, edge_agreement
 from stn.registration._solve.search import distances, find_start, turned_better
@@ -19,6 +20,7 @@ from stn.registration._solve.search import distances, find_start, turned_better
 _SEARCH_SIDE = {2: 18, 3: 12}
 _DEFORM_SIDE = {2: 30, 3: 20}
 _JUDGE_SIDE = {2: 56, 3: 32}
+_LARGE = 2**21  # voxels; a level of so many gets fewer steps
 
 # Of edges under a matrix. Unrelated images mostly stay below the first, two people's brains below
 # the second, and wrong matches of smooth things below the third.
@@ -38,7 +40,7 @@ class Pair:
     def ndim(self) -> int:
         return self.fixed.finest.ndim
 
-    @property
+    @functools.cached_property
     def judged_level(self) -> int:
         return self.fixed.coarsest_with(_JUDGE_SIDE[self.ndim])
 
@@ -118,11 +120,17 @@ def align_linearly(
         matrix = _searched(pair, group, rough, top)
     else:
         matrix = _rough(pair, start, group, rough, top)
+    if metric == "auto" and transform in ("rigid", "similarity"):
+        # Local correlation helps with uneven light, but is the less exact on smooth images.
+        rescaling = rescaling_between(*pair.aligned(matrix))
+        if rescaling and rescaling.shading is None:
+            fine = "mi"
     if transform != "deformable":
         climb = Climb(matrix, generators_of(group, pair.fixed[top]), MEASURES[fine])
         for level in range(judged, -1, -1):
             report("linear", 0.1 + 0.9 / 2 ** (pair.ndim * (level + 1)))
-            climb.run(*pair.at(level, climb.matrix), 25 if level == judged else 12, 0.002)
+            evaluations = 4 if pair.fixed[level].values.numel() >= _LARGE else 20
+            climb.run(*pair.at(level, climb.matrix), evaluations, 0.002)
         matrix = climb.matrix
     return np.linalg.inv(matrix) if swap else matrix, fine
 
@@ -133,7 +141,7 @@ def _steps(grid: Grid, level: int, top: int) -> int:
         return 40
     if level > 0:
         return 30
-    return 15 if grid.values.numel() < 2**21 else 8
+    return 15 if grid.values.numel() < _LARGE else 8
 
 
 def align_deformably(
@@ -163,7 +171,8 @@ def align_deformably(
     for level, steps in plan.items():
         # Once more after the first level, when like tissues lie on each other.
         if metric == "auto" and level >= top - 1:
-            chosen, rescaling = choose_metric(*pair.aligned(matrix, field))
+            rescaling = rescaling_between(*pair.aligned(matrix, field))
+            chosen = "lncc+mse" if rescaling else "lncc+mi"
         fixed, moving = pair.at(level, matrix)
         field = deform(
             fixed,
