@@ -47,9 +47,11 @@ def register(keys: RegisterKeys) -> int:
                 _measures.label_numbers(name, scans[name])  # a wrong file shouldn't cost the wait
         started = time.perf_counter()
         alignment = _aligned(keys, scans)
+        seconds = time.perf_counter() - started
+        log.info("Fitted in %.1f s; writing the results", seconds)
         summary = {
             **{name: str(path) for name, path in paths.items()},
-            "seconds": round(time.perf_counter() - started, 3),
+            "seconds": round(seconds, 3),
             **_write_results(scratch, alignment, scans),
             "smoothness": keys.smoothness,
             "checkpoint": keys.checkpoint,
@@ -116,7 +118,7 @@ def _save(scan: Scan, folder: Path, stem: str) -> None:
 
 
 def _tell(summary: dict[str, Any], folder: Path) -> None:
-    log.info("Fitted %(transform)s by %(metric)s in %(seconds).1f s", summary)
+    log.info("Transform   %(transform)s, by %(metric)s", summary)
     log.info("Similarity  %(before).3f before, %(after).3f after", summary["similarity"])
     jacobian = summary["jacobian"]
     folds = f"{jacobian['folded']:.3%} of the voxels fold" if jacobian["folded"] else "no folds"

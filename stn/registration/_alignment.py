@@ -37,7 +37,7 @@ class Report:
 
     Attributes:
         transform: the kind that was fitted.
-        metric: the measure that was used.
+        metric: the measure that was used, or "network" for a checkpoint's own answer.
         before: how well the images' edges lined up as they lay, from 0 to 1.
         after: the same once they are aligned.
         overlap: the share of the smaller image, or of its mask, that lies inside the other.

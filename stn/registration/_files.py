@@ -183,5 +183,6 @@ def write_nifti(path: Path, array: np.ndarray, grid: Grid, storage: Storage, int
         if not path.name.lower().endswith(".gz"):
             image.to_stream(file)
             return
-        with gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packed:
+        level = 1 if array.ndim <= 3 else 0  # packing a field takes seconds, and saves a seventh
+        with gzip.GzipFile("", "wb", compresslevel=level, fileobj=file, mtime=0) as packed:
             image.to_stream(packed)

@@ -18,7 +18,6 @@ from stn.registration import _alignment, _itk
 from stn.registration._alignment import Alignment, RegistrationWarning, Report
 from stn.registration._files import NIFTI
 from stn.registration._grid import Grid, checked_matrix, identity
-from stn.registration._sampling import shifts_of
 from stn.registration._scan import ScanLike, as_scan, check_same_world
 from stn.registration._steps import Step, field_steps, in_plane, inverted, linear_part, mixed
 
@@ -90,9 +89,12 @@ def _split(path: Path, fixed: Grid, matrix: Tensor) -> list[Step]:
         raise InputError(f"{path} is {stored}, but the alignment's fixed scan is {fixed}")
     grid, undo = Grid(stored.size, fixed.affine), matrix.inverse()
     # x + whole(x) = matrix @ (x + rest(x))
-    rest = shifts_of([undo], grid)
-    rest += mixed((undo @ fixed.world_to_itk)[:-1, :-1], whole).movedim(0, -1)
-    return [*field_steps(rest, grid), matrix]
+    rest = mixed((undo @ fixed.world_to_itk)[:-1, :-1], whole)
+    by_index = ((undo - identity(grid.ndim)) @ grid.affine)[:-1]
+    for axis, side in enumerate(grid.size):
+        along = torch.outer(by_index[:, axis], torch.arange(side)) + by_index[:, -1:] / grid.ndim
+        rest.movedim((0, 1 + axis), (-2, -1)).add_(along.float())
+    return [*field_steps(rest.movedim(0, -1), grid), matrix]
 
 
 def _from_itk(files: Sequence[File], fixed: Grid | None, moving: Grid | None) -> Alignment:

@@ -124,7 +124,8 @@ def register(
     if solution.doubt:
         message = f"the registration has probably failed: {solution.doubt}"
         warnings.warn(message, RegistrationWarning, stacklevel=2)
-    outcome = Report(transform, solution.metric, *scores, solution.doubt)
+    used = solution.metric if checkpoint is None or refine else "network"
+    outcome = Report(transform, used, *scores, solution.doubt)
     return Alignment(planes.to_scans([*bent, solution.matrix]), *grids, outcome)
 
 
@@ -210,7 +211,9 @@ def _reporting(progress: bool | Progress) -> Iterator[Progress | None]:
 
     layout = "{desc:12}{percentage:3.0f}%|{bar}| {elapsed}"
     pause = 0.1 if sys.stderr.isatty() else 5
-    with tqdm(total=1.0, bar_format=layout, leave=False, mininterval=pause, miniters=0) as bar:
+    with tqdm(
+        total=1.0, bar_format=layout, leave=False, mininterval=pause, miniters=0, delay=0.5
+    ) as bar:
 
         def show(stage: str, done: float) -> None:
             bar.set_description_str(stage, refresh=False)

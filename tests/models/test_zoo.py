@@ -102,7 +102,7 @@ def test_config_holds_the_defaults(name):
         assert value == default, key
 
     def penalties(model):
-        return [m.penalties for m in model.modules() if isinstance(m, SpatialTransformer)]
+        return {m.penalties for m in model.modules() if isinstance(m, SpatialTransformer)}
 
     assert penalties(build(name, **config)[0]) == penalties(build(name)[0])
 

@@ -130,13 +130,17 @@ def test_scores_against_a_known_field():
     assert float(task.scores(maps.float(), field, maps)["folded"]) == pytest.approx(4 / 6)
 
 
-def test_an_atlas_volumes_and_pictures(folder, tmp_path):
+def test_an_atlas_is_every_pairs_fixed_image(folder):
     atlas = [f"task.atlas={folder}/scans/0.nii.gz", f"task.atlas_labels={folder}/maps/0.nii.gz"]
     _, inputs, targets = pairs_of(
         config(folder / "table.csv", *atlas, "data.image_size=16"), "test"
     )
     assert inputs.shape == targets.shape == (3, 2, 16, 16)
     assert (inputs[:, 1] == inputs[0, 1]).all() and (targets[:, 1] == targets[0, 1]).all()
+
+
+@pytest.mark.slow
+def test_volumes_and_pictures_in_a_folder_for_each_subject(tmp_path):
     for kind in ("volumes", "pictures"):
         for seed, values in enumerate(np.random.RandomState(0).rand(8, 9, 10, 12)):
             (place := tmp_path / kind / f"subject{seed}").mkdir(parents=True)

@@ -76,14 +76,17 @@ def decode_scan(path: Path, form: str | None = None, vectors: bool = False) -> S
     """`form` settles a qform and an sform that differ. `vectors` reads a field, (X, Y, Z, C)."""
     nibabel = import_nibabel()
     try:
-        with logging_at(logging.CRITICAL, "nibabel.global"):
-            kind = type(nibabel.load(path))
-            with nibabel.openers.ImageOpener(str(path)) as file:
-                image = kind.from_stream(file.fobj)
-                shape = _checked_shape(image, path, vectors)
-                values = np.asarray(image.dataobj.get_unscaled()).reshape(shape, order="F")
-                while file.read(2**20):  # only at its end does gzip compare the checksum
-                    pass
+        quiet = logging_at(logging.CRITICAL, "nibabel.global")
+        with quiet, nibabel.openers.ImageOpener(str(path)) as file:
+            is_second = nibabel.Nifti2Header.may_contain_header(file.read(540))
+            kind = nibabel.Nifti2Image if is_second else nibabel.Nifti1Image
+            kind = nibabel.MGHImage if path.suffix.lower().startswith(".mg") else kind
+            file.seek(0)
+            image = kind.from_stream(file.fobj)
+            shape = _checked_shape(image, path, vectors)
+            values = np.asarray(image.dataobj.get_unscaled()).reshape(shape, order="F")
+            while file.read(2**20):  # only at its end does gzip compare the checksum
+                pass
         # A copy, since nibabel maps a plain file, and one that shrinks then kills the process.
         values = values.astype(values.dtype.newbyteorder("="), order="F")
         scaling = float(image.dataobj.slope), float(image.dataobj.inter)
