@@ -63,7 +63,7 @@ def test_slices_in_other_planes_and_orders(tmp_path):
     moving = read_scan(scans["moving"])
     tilt = scenes.oblique((1, 1, 1), (1, 1, 1), (0, 0, 40), 5.0)
     swapped = Scan(moving.values.permute(1, 2, 0), tilt @ moving.affine.numpy()[:, [1, 2, 0, 3]])
-    alignment = register(scans["fixed"], swapped, "rigid", "mse")
+    alignment = register(scans["fixed"], swapped, "rigid")
     truth = in_world(turn(POINTS[:, :2]), "slice", 7) @ tilt[:3, :3].T + tilt[:3, 3]
     assert miss(alignment.to_moving(in_world(POINTS[:, :2], "slice", 0)), truth) < 0.1
     assert np.allclose(alignment.jacobian().values, 1, atol=1e-4)
@@ -83,7 +83,7 @@ def test_colour_pictures_and_tensors(tmp_path):
         (tmp_path / "a.png", tmp_path / "b.png"),
         (fixed[..., 2], torch.from_numpy(moving[:-2]).permute(2, 0, 1)[None]),
     ]:
-        alignment = register(*pair, "rigid", "mi")
+        alignment = register(*pair, "rigid")
         assert miss(alignment.to_moving(points + middle), turn(points) + middle) < 0.15
         warped = alignment.apply(pair[1]).values
         assert (warped.dtype, warped.shape) == (torch.uint8, (50, 60, 3))
@@ -129,8 +129,8 @@ def test_masks_and_nans_leave_voxels_out(tmp_path):
     mask = Scan(scenes.world_points(size, affine)[..., 0] < 0, affine)
     here = scenes.world_points(*GRIDS["flat"][0])
     spoilt = np.where(here[..., 0] > 2, scenes.anatomy(here), fixed.values)
-    for values, masks in ((holed, {}), (spoilt, {"fixed_mask": mask, "start": np.eye(3)})):
-        alignment = register(Scan(values, fixed.affine), scans["moving"], "rigid", "mse", **masks)
+    for values, masks in ((holed, {}), (spoilt, {"fixed_mask": mask})):
+        alignment = register(Scan(values, fixed.affine), scans["moving"], "rigid", **masks)
         assert miss(alignment.to_moving(points), turn(points)) < 0.15
 
 
