@@ -41,13 +41,11 @@ def ants_on(folder: Path, options: dict[str, Any], scratch: str) -> tuple[Regist
 
 
 def stn_on(folder: Path, options: dict[str, Any], _: str) -> tuple[Register, Landing]:
-    import nibabel
     import torch
 
     from stn.registration import read_scan, register
 
-    paths = [folder / "fixed.nii", folder / "moving.nii"]
-    fixed, moving = map(read_scan, paths)
+    fixed, moving = (read_scan(folder / f"{name}.nii") for name in ("fixed", "moving"))
 
     def run() -> Any:
         alignment = register(fixed, moving, **options)
@@ -55,13 +53,12 @@ def stn_on(folder: Path, options: dict[str, Any], _: str) -> tuple[Register, Lan
         return alignment
 
     def landing(alignment: Any) -> np.ndarray:
-        headers: list[Any] = [nibabel.load(path) for path in paths]
-        size = headers[0].shape
-        world = _indices((*size, 1)[:3]).reshape(-1, 3)
-        world = nibabel.affines.apply_affine(headers[0].affine, world)
-        world = np.asarray(alignment.to_moving(torch.from_numpy(world)))
-        index = nibabel.affines.apply_affine(np.linalg.inv(headers[1].affine), world)
-        return index[:, : len(size)].reshape(*size, -1)
+        # The files are aligned with the world's axes, so a slice's plane is x and y.
+        axes = [*range(fixed.ndim), -1]
+        there, back = (np.asarray(scan.affine)[axes][:, axes] for scan in (fixed, moving))
+        world = _indices(fixed.values.shape[: fixed.ndim]) @ there[:-1, :-1].T + there[:-1, -1]
+        moved = np.asarray(alignment.to_moving(torch.from_numpy(world).flatten(0, -2)))
+        return (moved.reshape(world.shape) - back[:-1, -1]) @ np.linalg.inv(back[:-1, :-1]).T
 
     return run, landing
 

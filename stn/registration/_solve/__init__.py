@@ -26,6 +26,7 @@ from stn.registration._solve.grids import Grid, Pyramid, from_voxels
 from stn.registration._solve.intensities import value_range
 from stn.registration._solve.stages import (
     CHANCE_AGREEMENT,
+    GOOD_AGREEMENT,
     Pair,
     Report,
     align_deformably,
@@ -99,7 +100,7 @@ def solve(
             field = unfolded(field)
         before, after = pair.agreement(identity), pair.agreement(matrix, field)
         overlap = _overlap(pair, matrix)
-        undeformed = None if field is None or after > 0.6 else pair.agreement(matrix)
+        undeformed = None if field is None or after > GOOD_AGREEMENT else pair.agreement(matrix)
         if field is not None:
             field = _mixed(to_world, field)[0].movedim(0, -1)
     report("done", 1.0)

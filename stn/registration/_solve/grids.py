@@ -39,20 +39,6 @@ def resized(values: Tensor, size: Sequence[int]) -> Tensor:
     return SF.warp(values, identity[None], size, padding_mode="border")
 
 
-def slopes(values: Tensor) -> Tensor:
-    """Central differences per voxel, x first, of (1, 1, *size). The edge is repeated."""
-    ndim = values.dim() - 2
-    padded = SF.pad(values, (1, 1) * ndim, "replicate")
-    differences = []
-    for axis in range(ndim):
-        ahead, behind = (
-            (..., *[part if i == axis else slice(1, -1) for i in reversed(range(ndim))])
-            for part in (slice(2, None), slice(None, -2))
-        )
-        differences.append(padded[ahead] - padded[behind])
-    return torch.cat(differences, 1).mul_(0.5)
-
-
 @dataclass(frozen=True, eq=False)
 class Grid:
     """One size of an image. Its sizes all share `to_world`, which takes normalised coordinates."""

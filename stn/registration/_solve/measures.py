@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stn.backends.reference.fields import neighbours
 from stn.functional._ops.filters import blur_op, lncc_grad_op, lncc_op
 from stn.functional._ops.histogram import joint_histogram_grad_op, joint_histogram_op
-from stn.registration._solve.grids import Grid, as_tensor, slopes
+from stn.registration._solve.grids import Grid, as_tensor
 
 _WINDOW_RADIUS = 2  # voxels of the finest axis
 _FLAT_VARIANCE = 1e-5
@@ -129,7 +130,8 @@ def edge_agreement(fixed: Grid, warped: Tensor, weights: Tensor) -> float:
     per_length = as_tensor(fixed.spacing.min() / fixed.spacing[::-1], warped)
     edges, strengths = [], []
     for values in (warped, fixed.values):
-        slope = slopes(values).flatten(2)[0] * per_length[:, None]
+        differences = [ahead - behind for behind, ahead in neighbours(values)]
+        slope = torch.cat(differences).flatten(1) * per_length[:, None]
         square = slope.square().sum(0)
         # Strong edges count alike, and those far below the mean hardly at all.
         scale = 1 / (square + (square * weights.flatten()).sum() / (weights.sum() + 1e-9) + 1e-12)

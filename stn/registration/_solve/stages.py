@@ -25,7 +25,7 @@ _LARGE = 2**21  # voxels; a level of so many gets fewer steps
 # Of edges under a matrix. Unrelated images mostly stay below the first, two people's brains below
 # the second, and wrong matches of smooth things below the third.
 CHANCE_AGREEMENT = 0.14
-_GOOD_AGREEMENT = 0.6
+GOOD_AGREEMENT = 0.6
 _SURE_AGREEMENT = 0.93
 
 Report = Callable[[str, float], None]
@@ -96,7 +96,7 @@ def _searched(pair: Pair, transform: str, metric: str, top: int) -> np.ndarray:
             challenge(turned)
     # A part fits in many places, and a rigid thing should fit well. Two subjects never do.
     is_part = pair.fixed.finest.volume < 0.5 * pair.moving.finest.volume
-    enough = CHANCE_AGREEMENT if transform == "affine" else _GOOD_AGREEMENT
+    enough = CHANCE_AGREEMENT if transform == "affine" else GOOD_AGREEMENT
     if agreement < (_SURE_AGREEMENT if is_part else enough):
         challenge(find_start(*arguments, wide=True))
     return best
