@@ -38,6 +38,7 @@ def gaussian_blur(
         A tensor of the input's shape, dtype and memory format.
 
     Examples:
+        >>> import torch
         >>> dot = torch.tensor([[[[0.0, 0.0, 1.0, 0.0, 0.0]]]])
         >>> [round(x, 2) for x in gaussian_blur(dot, 0.6).flatten().tolist()]
         [0.0, 0.17, 0.66, 0.17, 0.0]
