@@ -19,7 +19,7 @@ from typing import Any
 
 from torch import nn
 
-from stn._base.checks import SizeLike, as_size, check_count, check_options
+from stn._base.checks import SizeLike, as_size, check_count, check_name, check_options
 from stn._base.registry import Registry
 from stn.models import (
     _backbone,
@@ -36,7 +36,7 @@ from stn.models import (
 )
 from stn.models._normalization import normalizer
 from stn.models._parts import LAYER_OPTIONS, Localizer
-from stn.nn import Penalties
+from stn.nn import AngleLocalizer, Penalties, SpatialTransformer
 
 __all__ = ["create", "names", "options"]
 
@@ -63,6 +63,8 @@ _MODELS = Registry[nn.Module](
 )
 # The first two standardise their inputs themselves, as does the last. The third returns images.
 _OWN_SCALING = ("tutorial", "st_backbone", "registration", "pyramid")
+_NEVER_TURNED = ("st_3d", "registration", "pyramid")
+_WITHOUT_VIEWS = (*_NEVER_TURNED, "st_crnn", "st_keypoints")  # their outputs turn with the picture
 
 
 def names() -> list[str]:
@@ -74,7 +76,8 @@ def options(name: str) -> dict[str, Any]:
     """A model's options, with their defaults."""
     has_layer = "layer" in inspect.signature(_MODELS[name]).parameters
     common = {} if name in _OWN_SCALING else {"normalize": None}
-    own = {}
+    common |= {} if name in _WITHOUT_VIEWS else {"views": 1}
+    own: dict[str, Any] = {} if name in _NEVER_TURNED else {"localizer": None}
     for key, default in _MODELS.options(name).items():
         if isinstance(default, Localizer):
             own |= {option: getattr(default, field) for option, field in Localizer.KEYS.items()}
@@ -119,7 +122,13 @@ def create(
     size = as_size("image_size", image_size, 3 if name == "st_3d" else None)
     check_count("in_channels", in_channels)
     check_count("num_classes", num_classes)
-    own = {key: value for key, value in settings.items() if key != "normalize"}
+    own = {key: value for key, value in settings.items() if key not in ("normalize", "views")}
+    rights = own.get("localizer") == "angle"
+    views = check_count("views", settings.get("views", 1))
+    if (rights or views > 1) and len(size) != 2:
+        raise ValueError(f"localizer='angle' and views turn 2D images, got an image_size of {size}")
+    if rights or "localizer" not in _MODELS.options(name):
+        check_name("localizer", own.pop("localizer", None) or "angle", ["angle"])
     if isinstance(localizer := _MODELS.options(name).get("localizer"), Localizer):
         chosen = {field: own.pop(key) for key, field in Localizer.KEYS.items() if key in own}
         own["localizer"] = dataclasses.replace(localizer, **chosen)
@@ -129,6 +138,11 @@ def create(
         for path in model.readers():
             layers = normalizer(setting, channels, len(size)), model.get_submodule(path)
             model.set_submodule(path, nn.Sequential(*layers))
+    model.views = views
+    if rights:
+        model.upright = SpatialTransformer(
+            AngleLocalizer(in_channels), "rigid", padding_mode="reflection"
+        )
     # So that a checkpoint can say how to build it again, whoever trains it.
     given = {"in_channels": in_channels, "image_size": size, "num_classes": num_classes}
     description = {"name": name, "options": {**options(name), **settings, **given}}

@@ -90,12 +90,14 @@ class GlimpseBackbone(_parts.Model):
             self.backbone.eval()
         return self
 
-    def forward(self, images: Tensor) -> Tensor:
-        self.check(images)
+    def describe(self, images: Tensor) -> Tensor:
+        """What the backbone makes of the glimpses: the input (N, F) of `classifier`."""
         views = images[:, None] if self.transformer is None else self.transformer(images)
-        rgb = self.to_rgb(views.flatten(0, 1))
-        standard = self.standardize(rgb)
-        return self.classifier(unflatten(self.backbone(standard), 0, views.shape[:2]).flatten(1))
+        standard = self.standardize(self.to_rgb(views.flatten(0, 1)))
+        return unflatten(self.backbone(standard), 0, views.shape[:2]).flatten(1)
+
+    def answer(self, images: Tensor) -> Tensor:
+        return self.classifier(self.describe(images))
 
 
 def _assume_imagenet(_: nn.Module, state: dict[str, Tensor], prefix: str, *__: Any) -> None:
@@ -103,6 +105,20 @@ def _assume_imagenet(_: nn.Module, state: dict[str, Tensor], prefix: str, *__: A
     if any(key.startswith(prefix + "backbone.") for key in state):
         for name, values in _IMAGENET.items():
             state.setdefault(f"{prefix}standardize.{name}", torch.tensor(values))
+
+
+def own_size(backbone: str) -> int:
+    """The side of the pictures that a backbone's weights were trained on."""
+    if backbone.startswith("timm/") and importlib.util.find_spec("timm"):
+        import timm
+
+        name = backbone.removeprefix("timm/")
+        known = ":" not in name and timm.is_model(name)
+        return getattr(known and timm.get_pretrained_cfg(name), "input_size", (224,))[-1]
+    from torchvision import models
+
+    known = backbone in models.list_models(models)
+    return models.get_model_weights(backbone).DEFAULT.transforms().crop_size[0] if known else 224
 
 
 def _of_timm(name: str, pretrained: bool, size: Size) -> _Headless:

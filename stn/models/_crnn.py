@@ -80,6 +80,5 @@ class RectifiedReader(_parts.Model):
         widths, hidden = check_counts("widths", widths), check_count("hidden", hidden)
         self.classifier = _Recogniser(in_channels, view[0], widths, hidden, num_classes, dropout)
 
-    def forward(self, images: Tensor) -> Tensor:
-        self.check(images)
+    def answer(self, images: Tensor) -> Tensor:
         return self.classifier(self.transformer(images))

@@ -40,12 +40,15 @@ def cnn(
     widths: Sequence[int] = (16, 32, 64),
     depth: int = 1,
     hidden: int = 128,
+    average: bool = False,
     dropout: float = 0.0,
     steps: int | None = None,
 ) -> Classifier:
     """A convolutional baseline: the classifier of `st_cnn`, on the whole image."""
     outputs = _parts.logit_count(num_classes, steps)
-    classifier = _parts.cnn_classifier(in_channels, size, outputs, widths, depth, hidden, dropout)
+    classifier = _parts.cnn_classifier(
+        in_channels, size, outputs, widths, depth, hidden, dropout, average=average
+    )
     return Classifier(in_channels, size, None, classifier, steps)
 
 
@@ -91,6 +94,7 @@ def st_cnn(
     widths: Sequence[int] = (16, 32, 64),
     depth: int = 1,
     hidden: int = 128,
+    average: bool = False,
     dropout: float = 0.0,
     steps: int | None = None,
     **layer: Any,
@@ -128,7 +132,7 @@ def st_cnn(
 
     outputs = _parts.logit_count(num_classes, steps)
     classifier = _parts.cnn_classifier(
-        in_channels, view, outputs, widths, depth, hidden, dropout, after
+        in_channels, view, outputs, widths, depth, hidden, dropout, after, average
     )
     return Classifier(in_channels, size, transformer, classifier, steps)
 

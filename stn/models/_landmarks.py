@@ -88,8 +88,7 @@ class AlignedPoints(_parts.Model):
         if not self.is_placed:
             self.frame.copy_(torch.cat([torch.diag(half * room), centre[:, None]], dim=1))
 
-    def forward(self, images: Tensor) -> Tensor:
-        self.check(images)
+    def answer(self, images: Tensor) -> Tensor:
         mapping: Mapping = MatrixMapping(self.frame)
         glimpse, stages = images, []
         for layer in self.layers:
@@ -97,3 +96,6 @@ class AlignedPoints(_parts.Model):
             stages.append(mapping.to_input(self.template))
         shifts = unflatten(self.classifier(glimpse), 1, (-1, 2))
         return torch.stack([*stages, mapping.to_input(self.template + _REACH * shifts)], dim=1)
+
+    def turned_back(self, outputs: Tensor, mapping: Mapping) -> Tensor:
+        return unflatten(mapping.to_input(outputs.flatten(1, 2)), 1, outputs.shape[1:3])

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor, nn
 
 from stn import geometry
 from stn._base.checks import SizeLike, as_size, check_count, check_counts, check_name
+from stn.geometry import turns
 from stn.geometry._numerics import unflatten
 from stn.nn import ConvLocalizer, HeatmapLocalizer, SpatialTransformer, UNetLocalizer, _blocks
 
@@ -37,6 +39,47 @@ class Model(nn.Module):
         super().__init__()
         self.in_channels = in_channels
         self.image_size = size
+        self.upright: SpatialTransformer | None = None  # turns each picture before all else
+        self.views = 1
+
+    def forward(self, images: Tensor) -> Tensor:
+        self.check(images)
+        righted, mapping = self.righted(images)
+        outputs = self._over_views(righted)
+        return outputs if mapping is None else self.turned_back(outputs, mapping)
+
+    def righted(self, images: Tensor) -> tuple[Tensor, geometry.Mapping | None]:
+        if self.upright is None:
+            return images, None
+        images, mapping = self.upright(images, return_mapping=True)
+        if self.image_size[0] == self.image_size[1]:  # a turned picture has lost its corners
+            images = images * turns.disc(images)
+        return images, mapping
+
+    def answer(self, images: Tensor) -> Tensor:
+        """The outputs for one view of the images."""
+        raise NotImplementedError
+
+    def turned_back(self, outputs: Tensor, mapping: geometry.Mapping) -> Tensor:
+        """Outputs for the input, from those for its righted picture."""
+        return outputs
+
+    def view(self, images: Tensor, index: int) -> Tensor:
+        return turns.turn(images, math.tau * index / self.views) if index else images
+
+    def _over_views(self, images: Tensor) -> Tensor:
+        if self.views == 1:
+            return self.answer(images)
+        if self.training:  # one view each, and since batches come in random order, any will do
+            places = torch.arange(images.shape[0], device=images.device) % self.views
+            return self.answer(turns.turn(images, places * (math.tau / self.views)))
+        return torch.stack([self.answer(self.view(images, i)) for i in range(self.views)]).mean(0)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.upright is not None and not any(w.requires_grad for w in self.upright.parameters()):
+            self.upright.eval()  # a frozen part's batch statistics are weights too
+        return self
 
     def check(self, images: Tensor, *, any_size: bool = False) -> None:
         """Name the cause here, rather than leave it to a matrix product deep inside."""
@@ -76,8 +119,7 @@ class Classifier(Model):
         if steps is not None:
             self.task = "sequence"
 
-    def forward(self, images: Tensor) -> Tensor:
-        self.check(images)
+    def answer(self, images: Tensor) -> Tensor:
         logits = self.classifier(images if self.transformer is None else self.transformer(images))
         return logits if self.steps is None else unflatten(logits, 1, (self.steps, -1))
 
@@ -126,9 +168,15 @@ def cnn_classifier(
     hidden: int,
     dropout: float,
     after: _blocks.AfterStage | None = None,
+    average: bool = False,
 ) -> nn.Sequential:
     layers, features = _blocks.conv_features(
-        channels, size, check_counts("widths", widths), check_count("depth", depth), after=after
+        channels,
+        size,
+        check_counts("widths", widths),
+        check_count("depth", depth),
+        after=after,
+        average=average,
     )
     head = dense_classifier(features, [check_count("hidden", hidden)], dropout, outputs)
     return nn.Sequential(*layers, *head)
@@ -174,7 +222,7 @@ class Localizer:
 
     def maker(self, channels: int, size: Size, batch_norm: bool = True) -> Callable[[], nn.Module]:
         """What builds it, for inputs with these channels and this size."""
-        check_name("localizer", self.kind, ("conv", "heatmap"))
+        check_name("localizer", self.kind, ("conv", "heatmap", "angle"))  # `create` takes the last
         check_counts("localizer_widths", self.widths)
         check_count("localizer_features", self.features)
         finds = self.kind == "heatmap"

@@ -76,8 +76,7 @@ class RecurrentTransformer(_parts.Model):
     def readers(self) -> list[str]:
         return super().readers() if self.localizer is None else ["localizer", "classifier"]
 
-    def forward(self, images: Tensor) -> Tensor:
-        self.check(images)
+    def answer(self, images: Tensor) -> Tensor:
         if self.localizer is None:
             return self.classifier(self.transformer(images))
         glimpses = [self.transformer(images, state) for state in self.localizer(images)]

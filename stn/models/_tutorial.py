@@ -52,7 +52,6 @@ class Tutorial(_parts.Model):
             *(nn.Dropout(), nn.Linear(50, num_classes)),
         )
 
-    def forward(self, images: Tensor) -> Tensor:
-        self.check(images)
+    def answer(self, images: Tensor) -> Tensor:
         # The tutorial standardises with MNIST's mean and deviation when it loads the data.
         return self.classifier(self.transformer((images - 0.1307) / 0.3081))

@@ -1,6 +1,7 @@
 """Layers: spatial transformers, their localisers, and a module for every operator."""
 
 from stn.nn._accelerate import accelerate
+from stn.nn._angle import AngleLocalizer
 from stn.nn._steps import Step
 from stn.nn.inspection import localizer_parameters, record
 from stn.nn.localizers import ConvLocalizer, HeatmapLocalizer, MLPLocalizer, UNetLocalizer
@@ -50,6 +51,7 @@ __all__ = [
     "AdaptiveMaxPool2d",
     "AdaptiveMaxPool3d",
     "AffineGrid",
+    "AngleLocalizer",
     "AvgPool1d",
     "AvgPool2d",
     "AvgPool3d",

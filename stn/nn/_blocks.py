@@ -74,10 +74,12 @@ def conv_features(
     batch_norm: bool = True,
     strided: bool = False,
     after: AfterStage | None = None,
+    average: bool = False,
 ) -> tuple[list[nn.Module], int]:
     """Stages of `depth` convolutions that each halve the size, and how many features result.
 
-    A large last map is pooled to `limit` a side, which bounds the next layer's weights.
+    A large last map is pooled to `limit` a side, which bounds the next layer's weights. With
+    `average`, it is reduced to its mean.
     `strided` halves by the convolution's stride instead of by pooling, for a quarter of the work.
     """
     ndim = len(size)
@@ -95,7 +97,10 @@ def conv_features(
             channels = width
         size = tuple((side + 1) // 2 for side in size)
         layers += after(stage + 1, channels, size) if after else []
-    if max(size) > limit + 1:  # pooling one row away would blur all the others
+    if average:
+        size = (1,) * ndim
+        layers.append(average_to(size))
+    elif max(size) > limit + 1:  # pooling one row away would blur all the others
         size = tuple(min(side, limit) for side in size)
         pool = operators.AdaptiveMaxPool2d if ndim == 2 else operators.AdaptiveMaxPool3d
         layers.append(pool(size))

@@ -17,6 +17,8 @@ from stn.geometry import Mapping, MatrixMapping, Transform
 from stn.geometry._numerics import constant, full_precision, product
 from stn.geometry.coordinates import aspect_of, identity_theta, vector
 from stn.geometry.transforms.matrices import shifted
+from stn.geometry.turns import turning
+from stn.nn._angle import AngleLocalizer
 from stn.nn._finder import Finder
 from stn.nn._head import Head
 from stn.nn._steps import Collection, Recorder, Step, TurnedStep, UntrackedStep
@@ -34,7 +36,8 @@ class SpatialTransformer(nn.Module):
     Args:
         localizer: maps the input to features (N, F) or to a map (N, F, *spatial).
             `displacement` and `polar` need a map; matrices and `tps` take a map's mean.
-            With a `HeatmapLocalizer`, the window also moves to what that finds.
+            With a `HeatmapLocalizer`, the window also moves to what that finds. With an
+            `AngleLocalizer`, it is first turned back by the angle.
         transform: one of `stn.geometry.names()`, or a `Transform`.
         size: the output's spatial size; by default the input's.
         ndim: 2 for images and feature maps, 3 for volumes. A `Transform` brings its own.
@@ -90,6 +93,9 @@ class SpatialTransformer(nn.Module):
         self.size = None if size is None else as_size("size", size, self.ndim)
         self.glimpses = None if glimpses is None else check_count("glimpses", glimpses)
         self.localizer = localizer
+        self._turns = isinstance(localizer, AngleLocalizer)
+        if self._turns and self.ndim != 2:
+            raise ValueError("an AngleLocalizer takes 2D images, so ndim must be 2")
         finds = isinstance(localizer, HeatmapLocalizer) and transform.shape is not None
         start = 1 / 3 if finds and start is None else start
         self._windows = [_Window(theta) for theta in _start_thetas(start, self.ndim, glimpses or 1)]
@@ -194,28 +200,33 @@ class SpatialTransformer(nn.Module):
         return self._updates(input, *own), self._updates(input, *other)
 
     def _read(self, input: Tensor, guide: Tensor) -> tuple[Tensor, ...]:
-        """The transform's parameters, and the windows' centres if a heat map gives them."""
+        """The transform's parameters, and any centres from a heat map, or angles."""
         if input.dim() != self.ndim + 2:
             raise ValueError(
                 f"input must have shape {'(N, C, H, W)' if self.ndim == 2 else '(N, C, D, H, W)'} "
                 f"for a layer with ndim={self.ndim}, got {tuple(input.shape)}"
             )
+        if self._turns:
+            angles, features = self.localizer.find(guide)  # type: ignore[operator]
+            return self.head(features), angles
         if self.finder is None:
             return (self.head(self.localizer(guide)),)
         found = self.finder(self.localizer(guide))
         return self.head(found.features), found.centres
 
     def _updates(
-        self, input: Tensor, parameters: Tensor, centres: Tensor | None = None
+        self, input: Tensor, parameters: Tensor, found: Tensor | None = None
     ) -> list[Mapping]:
         aspect = aspect_of(tuple(input.shape[2:]), self.align_corners)
         aspects = [window.aspect(aspect) for window in self._windows] or [aspect] * (
             self.glimpses or 1
         )
         updates = [self.transform(parameters[:, index], a) for index, a in enumerate(aspects)]
-        if centres is None:
+        if found is None:
             return updates
-        return [w.move(centres[:, i]).then(updates[i]) for i, w in enumerate(self._windows)]
+        if self._turns:
+            return [turning(-found, a).then(u) for a, u in zip(aspects, updates, strict=True)]
+        return [w.move(found[:, i]).then(updates[i]) for i, w in enumerate(self._windows)]
 
     def _from_start(self, update: Mapping, glimpse: int) -> Mapping:
         if not self._windows:

@@ -12,7 +12,7 @@ from torch import nn
 
 from stn.geometry import Deformation, MatrixMapping
 from stn.geometry.coordinates import lattice
-from stn.nn import SpatialTransformer, Step
+from stn.nn import AngleLocalizer, SpatialTransformer, Step
 from stn.training.watch._probe import Inputs, fetch, observe
 
 _SLOWER = "a lower optimizer.localizer_lr_scale"
@@ -144,6 +144,8 @@ class TransformerStatistics(L.Callback):
         self._inputs = fetch(self._inputs)
         found: dict[str, list[tuple[str, str] | None]] = {}
         for step in observe(self._model, self._inputs):
+            if isinstance(step.layer.localizer, AngleLocalizer):
+                continue  # it has nothing to do on upright pictures
             found.setdefault(self._names[step.layer], []).append(_idleness(step, _measure(step)))
         for name, (first, *others) in found.items():
             # The last passes of a layer that refines its own result may well have little to do.
