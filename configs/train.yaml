@@ -1,14 +1,14 @@
 # `stn train`. With no overrides: st_cnn on the MNIST sample, rotated, scaled and shifted.
 defaults:
   - _self_
+  - optimizer: adamw
   - data: mnist_sample
   - model: st_cnn
   - task: null  # by default the model's
-  - optimizer: adamw
   - trainer: default
   - callbacks: none
   - logger: none
-  - optional trainer/_length@trainer: ${data}  # the MNIST sample needs fewer epochs
+  - optional trainer/_length@trainer: ${data}  # the length that suits the data
   - optional recipe: ${data}_${model}  # options that suit one model on one set: `stn list recipe`
   - experiment: null
   - override hydra/job_logging: none

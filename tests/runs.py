@@ -39,7 +39,8 @@ def resume(folder, *overrides):
 
 
 def own_files(root):
-    return ["data=image_folder", f"data.root={root}", "data.image_size=16", "data.batch_size=8"]
+    small = ["data.image_size=16", "data.batch_size=8", "data.augment=null"]
+    return ["data=image_folder", f"data.root={root}", *small, "optimizer=adamw"]
 
 
 def read(folder, name="last"):

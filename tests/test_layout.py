@@ -11,7 +11,7 @@ from tests.support.paths import REPOSITORY
 ORDERS = {
     "stn": "_base backends functional geometry nn models data tasks _checkpoints registration "
     "training cli",
-    "stn.training": "_config _loop prepare watch _run _commands",
+    "stn.training": "_config _loop _start prepare watch _run _commands",
 }
 
 

@@ -2,6 +2,7 @@
 defaults:
   - _common
   - _self_
+  - override /optimizer@_global_.optimizer: auto
 
 name: files
 root: null
@@ -12,7 +13,10 @@ group_column: null  # or a CSV column, or an array, that names each sample's gro
 copies: null  # which samples count as copies: near (the default), exact or none
 batch_size: 32
 eval_batch_size: 64
-image_size: null  # N, [H,W] or [D,H,W]; by default the size that all samples share
+# A run settles each `auto` by its data, and says how: see docs/photographs.md.
+augment: auto
+test_size: auto
+image_size: auto  # or N, [H,W] or [D,H,W]; null is the size that all samples share
 channels: null  # by default from the data
 resize: stretch  # or pad, crop
 value_range: null  # [black,white]; by default from the data

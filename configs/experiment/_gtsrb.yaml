@@ -4,6 +4,7 @@ defaults:
   - _self_
   - override /data: image_folder
   - override /optimizer: muon
+  - override /recipe: null
 
 data:
   test_root: ${data.root}/../../Final_Test/GT-final_test.csv

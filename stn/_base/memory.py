@@ -23,7 +23,7 @@ def free_memory() -> int:
     free = psutil.virtual_memory().available
     with contextlib.suppress(OSError):
         group = Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip().lstrip("/")
-        for folder in (Path("/sys/fs/cgroup", part) for part in (group, *Path(group).parents)):
+        for folder in ("/sys/fs/cgroup" / part for part in (Path(group), *Path(group).parents)):
             with contextlib.suppress(OSError, ValueError):  # it has no limit
                 limit = int((folder / "memory.max").read_text())
                 usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))

@@ -1,6 +1,7 @@
 """The checkpoint format: tensors and plain containers, written atomically, read without trust."""
 
 import io
+import math
 import os
 import pickle
 import zipfile
@@ -86,6 +87,9 @@ def check_content(path: Path, content: Any) -> Checkpoint:
             raise InputError(
                 f"{path} is damaged: its '{field}' is missing or not a {kind.__name__}"
             )
+    temperature = content.setdefault("temperature", 1.0)  # only a calibrated model has one
+    if not (isinstance(temperature, float) and 0 < temperature < math.inf):
+        raise InputError(f"{path} is damaged: its 'temperature' is not a positive number")
     if "pytorch-lightning_version" in content:  # a Trainer has saved a whole Learner
         content["state_dict"] = of_model(content["state_dict"])
     return content

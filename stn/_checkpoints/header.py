@@ -63,6 +63,7 @@ def reading_of(data: Mapping[str, Any], target: Preprocessing) -> Preprocessing:
 def restore_state(task: Task, checkpoint: Checkpoint) -> None:
     task.class_names = checkpoint["class_names"]
     task.source_classes = checkpoint["data"].get("class_names", ())
+    task._temperature = checkpoint["temperature"]
     for name in task.stored:
         if name not in checkpoint["task_state"]:
             raise InputError(f"the checkpoint lacks the '{name}' that its task stores")

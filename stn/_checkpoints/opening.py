@@ -1,6 +1,7 @@
 """From what a user calls a model to its network and its task, running no code unasked."""
 
 import difflib
+import functools
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -95,11 +96,18 @@ class Finished(nn.Module):
 
 def deployed(network: nn.Module, task: Task, checkpoint: Checkpoint) -> nn.Module:
     """The model as its users get it."""
+    if task._temperature != 1:
+        # Not a wrapper, so that the model keeps its attributes and its state dict.
+        network.register_forward_hook(functools.partial(_calibrated, task._temperature))
     model = network if type(task).finish is Task.finish else Finished(network, task).eval()
     for name, value in about(checkpoint).items():
         if name != "task" and not hasattr(model, name):
             setattr(model, name, value)
     return model
+
+
+def _calibrated(temperature: float, _: nn.Module, __: Any, logits: Tensor) -> Tensor:
+    return logits / temperature
 
 
 def about(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from stn.cli._console import console
 
 _COMMANDS = {
     "train": "train a model, test it, and leave a run folder",
+    "choose": "try several models on your pictures, and leave the best as a run",
     "eval": "report a checkpoint's results, with its worst mistakes",
     "predict": "answer for a picture, a folder of pictures or an array",
     "export": "write a checkpoint as ONNX or as a torch.export program",
@@ -25,12 +26,19 @@ _COMMANDS = {
     "list": "show the experiments, models, data sets and more that there are",
     "doctor": "build the native call path, show what is in use, and check it against torch",
 }
-_FUNCTIONS = {"train": "train", "eval": "evaluate", "predict": "predict", "export": "export"}
+_FUNCTIONS = {
+    "train": "train",
+    "choose": "choose",
+    "eval": "evaluate",
+    "predict": "predict",
+    "export": "export",
+}
 _EXAMPLES = """\
 examples:
   stn train
   stn train experiment=mnist
-  stn train data=image_folder data.root=photos data.image_size=64 output_dir=run
+  stn train data=image_folder data.root=photos output_dir=run
+  stn choose data.root=photos output_dir=run
   stn train resume=run
   stn train --multirun model=cnn,st_cnn seed=0,1,2 output_dir=sweep
   stn compare sweep

@@ -8,6 +8,9 @@ from stn._base.configs import defaults_in
 from stn.data.preprocessing import Preprocessing
 
 _COMMON = defaults_in("data/_common")
+_TEST_SIZES = "a share below 1, a count, val or auto"
+
+AUTO = "auto"  # the value of a key that is left to the data
 
 
 class CommonKeys(v.Section):
@@ -18,7 +21,9 @@ class CommonKeys(v.Section):
     eval_batch_size: v.Count = _COMMON["eval_batch_size"]
     num_workers: v.Whole = _COMMON["num_workers"]
     val_size: v.Size = _COMMON["val_size"]
-    test_size: v.Size = _COMMON["test_size"]
+    test_size: Annotated[v.Size | Literal["auto", "val"], v.expects(_TEST_SIZES)] = _COMMON[
+        "test_size"
+    ]
     split_seed: v.Seed = _COMMON["split_seed"]
     limit: v.Count | None = None
     distortion: v.Named | None = None
@@ -60,7 +65,8 @@ class DataSpec(CommonKeys):
 
     @property
     def preprocessing(self) -> Preprocessing:
-        return Preprocessing.parse(self.channels, self.image_size, self.resize, self.value_range)
+        size = None if self.image_size == AUTO else self.image_size
+        return Preprocessing.parse(self.channels, size, self.resize, self.value_range)
 
 
 class Request(NamedTuple):

@@ -23,7 +23,7 @@ def write(results: Results, names: Sequence[str], folder: Path) -> list[dict[str
     rows = _per_class(true, predicted, names)
     write_table(folder / "per_class.csv", [list(rows[0]), *(list(row.values()) for row in rows)])
     _log_classes(rows)
-    _write_mistakes(results, names, folder)
+    write_mistakes(results, names, folder)
     if len(names) > _MATRIX_CLASSES:
         log.info("No confusion matrix is made for over %d classes", _MATRIX_CLASSES)
         return rows
@@ -53,7 +53,7 @@ def _ratio(part: int, whole: int) -> float | None:
     return part / whole if whole else None
 
 
-def _write_mistakes(results: Results, names: Sequence[str], folder: Path) -> None:
+def write_mistakes(results: Results, names: Sequence[str], folder: Path) -> None:
     rows, titles, shown = [], [], legible(names)
     for at, *_ in results.worst:
         pair = [results.details[key][at].tolist() for key in ("target", "predicted")]

@@ -18,6 +18,7 @@ from stn.data.distortions._base import Distortion, Warp
 from stn.data.preprocessing import Preprocessing, Size
 from stn.data.samples import Sample, Samples
 from stn.geometry import Mapping
+from stn.tasks import _calibration
 
 _MOST_HELD = 2**28  # bytes of targets; more go to a temporary file
 
@@ -70,6 +71,10 @@ class Task(ABC):
     label_headings: Sequence[str] = ()
     stored: Sequence[str] = ()
 
+    _temperature = 1.0  # a deployed model's outputs are divided by this
+    _earlier_losses: Sequence[float] = ()  # at each temperature, of samples held out before
+    _has_confidence = False  # whether `predict` and `details` give labels and how sure they are
+    _learns_one_class = False  # for each sample, by cross-entropy, so that a head can be solved for
     _own_distortions: str | None = None  # the `task` of those that make its targets
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -167,6 +172,13 @@ class Task(ABC):
     def metrics(self, means: dict[str, Tensor]) -> dict[str, Any]:
         """Numbers from the scores' means over a whole split, on all processes, in float64."""
         return {name: mean.mean() for name, mean in means.items()}
+
+    def _temperature_for(self, means: dict[str, Tensor], count: int) -> float:
+        """From the scores of a validation."""
+        if _calibration.SCORE not in means:
+            return 1.0
+        earlier = torch.tensor(self._earlier_losses or 0.0)
+        return _calibration.best_temperature(means[_calibration.SCORE] * count + earlier)
 
     # Using the model.
 

@@ -18,7 +18,7 @@ from stn.data.distortions._base import Distortion
 from stn.data.samples import Sample, Samples
 from stn.geometry._numerics import constant, widen
 from stn.geometry.coordinates import vector
-from stn.tasks import _class_report
+from stn.tasks import _calibration, _class_report
 from stn.tasks._labels import are_measurements, number_labels, places_of
 from stn.tasks._unequal import ClassWeights, over_classes, tally, weights_of
 from stn.tasks.base import Results, Task, require_outputs
@@ -49,9 +49,14 @@ class Classification(Task):
     fractions = False
     spellings: str | None = None
     class_weights: ClassWeights = None
+    _has_confidence = _learns_one_class = True
     _counts: Sequence[int] = ()  # of the training samples
     _weights: tuple[float, ...] | None = None
     _own_distortions = "classification"
+
+    def __init_subclass__(cls) -> None:
+        cls._learns_one_class = False  # its loss or its targets may be others
+        cls._has_confidence = cls.columns == Classification.columns
 
     def __init__(
         self,
@@ -142,10 +147,22 @@ class Classification(Task):
         losses = F.cross_entropy(outputs.movedim(-1, 1), targets, reduction="none")
         predicted = outputs.argmax(-1)
         tallies = tally(targets, predicted, outputs.shape[-1])
-        return {"loss": losses, "accuracy": predicted == targets, "tallies": tallies}
+        tempered = _calibration.losses(outputs, targets)
+        return {
+            "loss": losses,
+            "accuracy": predicted == targets,
+            "tallies": tallies,
+            _calibration.SCORE: tempered,
+        }
 
     def metrics(self, means: dict[str, Tensor]) -> dict[str, Any]:
-        plain = super().metrics({name: mean for name, mean in means.items() if name != "tallies"})
+        plain = super().metrics(
+            {
+                name: mean
+                for name, mean in means.items()
+                if name not in ("tallies", _calibration.SCORE)
+            }
+        )
         return plain | (over_classes(means["tallies"]) if "tallies" in means else {})
 
     def training_scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
@@ -163,8 +180,9 @@ class Classification(Task):
     def predict(
         self, inputs: Tensor, outputs: Tensor, samples: Sequence[Sample], folder: Path
     ) -> Sequence[Sequence[Any]]:
+        tempered = outputs / self._temperature
         # A sequence's labels are joined by spaces, and its confidence is that of all being right.
-        chances, labels = outputs.softmax(-1).view(len(outputs), -1, outputs.shape[-1]).max(-1)
+        chances, labels = tempered.softmax(-1).view(len(outputs), -1, outputs.shape[-1]).max(-1)
         return [
             (" ".join(self.class_names[label] for label in sequence), round(confidence, 6))
             for sequence, confidence in zip(labels.tolist(), chances.prod(1).tolist(), strict=True)
@@ -172,7 +190,7 @@ class Classification(Task):
 
     def details(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         targets = targets.view(len(outputs), -1)  # a plain label is a sequence of one
-        log_odds = outputs.log_softmax(-1).view(*targets.shape, -1)
+        log_odds = (outputs / self._temperature).log_softmax(-1).view(*targets.shape, -1)
         best, predicted = log_odds.max(-1)
         losses = -log_odds.gather(-1, targets[..., None]).sum((1, 2))
         return {

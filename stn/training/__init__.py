@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stn.training._commands.choose import choose
     from stn.training._commands.evaluate import evaluate
     from stn.training._commands.export import export
     from stn.training._commands.predict import predict
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from stn.training._loop.datamodule import DataModule
     from stn.training._loop.learner import Learner
 
-__all__ = ["DataModule", "Learner", "compose", "evaluate", "export", "predict", "train"]
+__all__ = ["DataModule", "Learner", "choose", "compose", "evaluate", "export", "predict", "train"]
 
 _PLACES = {"compose": "_config", "DataModule": "_loop", "Learner": "_loop"}
 

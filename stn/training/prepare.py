@@ -21,33 +21,71 @@ from stn._checkpoints.models import (
     without_download,
 )
 from stn._checkpoints.opening import open_checkpoint
+from stn.models._backbone import GlimpseBackbone
+from stn.models._parts import Model
+from stn.nn import SpatialTransformer
 from stn.tasks import Task, _declared_by, _name_of
-from stn.training._config.schema import Train
+from stn.training._config.auto import as_in_run
+from stn.training._config.schema import Config, Train
 from stn.training._loop.sums import Sums
 from stn.training._loop.task_choice import make_task
 from stn.training._loop.task_data import TaskData
+from stn.training._start import head_start
+from stn.training._start.choices import backbone_size, choose_settings, is_pretrained
 
 
 class Parts(NamedTuple):
+    config: Config  # with no `auto` left
     data: TaskData
     model: nn.Module
     description: Description
     metrics: list[str]  # of a validation
+    has_head: bool = False  # fitted to a pretrained backbone, so that it answers before any step
 
 
-def prepare(settings: Train, device: torch.device, resumed: Checkpoint | None = None) -> Parts:
+def prepare(config: Config, device: torch.device, resumed: Checkpoint | None = None) -> Parts:
     """The task, then its data, which gives the size of the output, and then the model."""
+    config = as_in_run(config, resumed["config"]) if resumed else config
+    settings = Train.parse(config)
     init = open_checkpoint(settings.init) if settings.init and not resumed else None
     task = choose_task(settings, resumed)
     data = _read_data(settings, task, init, resumed)
+    config = config if resumed else choose_settings(config, data)
+    settings = Train.parse(config)
     model, description = _build_model(settings, data, task.output_size)
     task.attach(model)
+    if (upright := _upright_of(model)) is not None:
+        upright.requires_grad_(False).eval()  # it is taught apart from the rest
     metrics = _try_out(model, data, device.type == "cpu")
     if settings.channels_last:
         to_channels_last(model, device)
     if init:
         take_weights(model, init, str(settings.init))
-    return Parts(data, model, description, metrics)
+    is_new = not resumed and not (init and init["model"]["options"].get("localizer") == "angle")
+    if upright is not None and is_new:
+        head_start.learn_upright(upright.localizer.requires_grad_(), data, settings.seed)  # type: ignore[arg-type]
+        upright.requires_grad_(False)
+    return Parts(config, data, model, description, metrics)
+
+
+def with_head(parts: Parts, device: torch.device, features: Tensor | None = None) -> Parts:
+    """Fits the last layer of a pretrained classifier, which any training then starts from."""
+    model, data, section = parts.model, parts.data, parts.config["model"]
+    suits = data.task._learns_one_class and data.distortion is None
+    is_trained = is_pretrained(section) or (parts.config.get("init") and section.get("freeze"))
+    if not (
+        suits
+        and isinstance(model, GlimpseBackbone)
+        and is_trained
+        and section.get("hidden") is None
+    ):
+        return parts
+    head_start.fit_head(model.to(device), data, features)
+    return parts._replace(has_head=True)
+
+
+def _upright_of(model: nn.Module) -> SpatialTransformer | None:
+    return model.upright if isinstance(model, Model) else None
 
 
 def choose_task(settings: Train, resumed: Checkpoint | None = None) -> Task:
@@ -68,7 +106,9 @@ def _read_data(
     settings: Train, task: Task, init: Checkpoint | None, resumed: Checkpoint | None
 ) -> TaskData:
     if resumed is None:
-        return TaskData.for_training(settings.data, task, init=init and init["data"])
+        # A trained model goes on at its own size, and so does a pretrained backbone.
+        size = tuple(init["input_shape"][1:]) if init else backbone_size(dict(settings.model))
+        return TaskData.for_training(settings.data, task, init=init and init["data"], size=size)
     spec = settings.data
     if "value_range" in spec.model_fields_set:  # it may have come from the data
         spec = spec.model_copy(update={"value_range": resumed["preprocessing"]["value_range"]})

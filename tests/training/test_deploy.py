@@ -22,7 +22,9 @@ GUARDED = ["'=bar", *CLASSES[1:]]
 def trained(tmp_path_factory):
     root = tmp_path_factory.mktemp("trained")
     data = own_files(clean_folder(root / "set", 20))
-    summary = run(root / "run", *data, "trainer.max_epochs=6", base=[*SMALL_MODEL, *QUIET])
+    summary = run(
+        root / "run", *data, "trainer.max_epochs=6", base=[*SMALL_MODEL, *QUIET, "~recipe"]
+    )
     assert summary["test_accuracy"] == 1
     return root / "run"
 

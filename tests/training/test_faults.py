@@ -1,5 +1,6 @@
 """Signals, crashes, full disks and divergence, and resuming after them."""
 
+import json
 import multiprocessing
 import os
 import random
@@ -96,7 +97,7 @@ def test_a_crash_loses_only_the_steps_since_the_last_save(tmp_path, unbroken, ba
     assert saved_step(tmp_path) == saved
     with open(tmp_path / "metrics.csv", "a") as file:
         file.write("1")  # half a row
-    (tmp_path / "checkpoints/.abc.partial").write_bytes(b"half a checkpoint")
+    (tmp_path / "checkpoints/.0123456789ab.partial").write_bytes(b"half a checkpoint")
     assert_ends_alike(tmp_path, resume(tmp_path), unbroken)
     logged = [int(row["step"]) for row in rows(tmp_path / "metrics.csv") if row["train_loss"]]
     assert logged == list(range(1, 16))
@@ -151,8 +152,8 @@ def test_more_epochs_and_a_new_rate_are_honoured(tmp_path):
 def test_an_extended_run_counts_as_unfinished_until_it_ends(tmp_path):
     run(tmp_path, "trainer.max_epochs=1")
     with at_batch(7, crash), pytest.raises(MemoryError):
-        resume(tmp_path, "trainer.max_epochs=2")
-    assert not (tmp_path / "summary.json").exists()
+        resume(tmp_path, "trainer.max_epochs=2", "save.every_steps=1")
+    assert json.loads((tmp_path / "summary.json").read_text())["train_steps"] == 5
     assert resume(tmp_path)["train_steps"] == 10
 
 

@@ -68,7 +68,7 @@ def import_nibabel() -> Any:
     try:
         import nibabel
     except ImportError as error:
-        raise InputError("scans need nibabel: pip install 'stn-toolkit[scans]'") from error
+        raise InputError("scans need the scans extra: pip install nibabel") from error
     return nibabel
 
 

@@ -16,8 +16,9 @@ from torch import Tensor
 from stn._base.errors import InputError
 from stn.data.collection import Collection
 from stn.data.spec import DataSpec
-from stn.data.splits.copies import find_copies
+from stn.data.splits.copies import Copies, find_copies
 from stn.data.splits.cut import LEFT_OUT, NO_SPLIT, PLACES, lowest_in_group, make_splits, unseen
+from stn.data.splits.folds import in_folds
 from stn.data.splits.groups import merged, named_groups
 from stn.data.splits.record import Record, as_indices, as_places, look_up
 
@@ -67,6 +68,8 @@ class Splitter:
     def for_scoring(self, stored: Stored, asked: str | None, same_root: bool) -> tuple[str, Splits]:
         """The split to score, which by default is "test", or "all" of new data that has none."""
         given, everything = self._collection.splits, torch.arange(len(self._strata))
+        if stored["cut"].get("test_size") == "val" and given.keys() == {"train", "val"}:
+            given = {"train": given["train"], "test": given["val"]}
         places, split = self._earlier_places(stored), asked or "test"
         if split == "all":
             if count := int((places == 0).sum()):
@@ -113,11 +116,24 @@ class Splitter:
     def _cut(
         self, spec: DataSpec, earlier: np.ndarray | None = None, needs_groups: bool = False
     ) -> Splits:
-        digests, sketches, copies = self._collection.digests, self._collection.sketches, None
-        if digests is not None and sketches is not None and spec.copies != "none":
-            copies = find_copies(digests, sketches, self._strata, near=spec.copies != "exact")
         groups = self._groups(spec, needs_groups)
-        return make_splits(self._collection, self._strata, spec, groups, copies, earlier)
+        return make_splits(
+            self._collection, self._strata, spec, groups, self._copies(spec), earlier
+        )
+
+    def _copies(self, spec: DataSpec) -> Copies | None:
+        digests, sketches = self._collection.digests, self._collection.sketches
+        if digests is None or sketches is None or spec.copies == "none":
+            return None
+        return find_copies(digests, sketches, self._strata, near=spec.copies != "exact")
+
+    def folds(self, indices: Tensor, count: int) -> Tensor:
+        """Of these samples, for cross-validation. Copies and groups stay together."""
+        copies, named = self._copies(self._spec), self._groups(self._spec)
+        groups = np.arange(len(self._strata)) if copies is None else copies[1]
+        groups = groups if named is None else merged(named, groups)
+        names = [self._collection.name(index) for index in indices.tolist()]
+        return in_folds(names, self._strata[indices], groups[indices.numpy()], count)
 
     def _cut_again(self, stored: Stored) -> Splits:
         return self._cut(self._spec.model_copy(update=stored["cut"]))

@@ -39,6 +39,10 @@ def make_splits(
         earlier: the split that each sample had for the model that training starts from.
     """
     given = collection.splits or {"train": torch.arange(len(strata))}
+    if cut.test_size == "val":
+        if given.keys() != {"train", "val"}:
+            raise InputError("data.test_size=val is for data with the splits train and val alone")
+        given = {"train": given["train"], "test": given["val"]}
     if "train" not in given:
         raise InputError(f"{collection.source} has no train split, only {', '.join(given)}")
     own = np.arange(len(strata))
@@ -56,7 +60,7 @@ def make_splits(
     # Unlike newer generators, RandomState promises the same numbers in every version.
     random, splits = np.random.RandomState(cut.split_seed), dict(given)
     for split, size in (("test", cut.test_size), ("val", cut.val_size)):
-        if split in given:
+        if split in given or isinstance(size, str):
             continue
         pool = splits["train"].numpy()
         count = max(1, round(size * len(given["train"]))) if size < 1 else int(size)

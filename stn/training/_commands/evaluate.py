@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
 
 from stn._base.errors import InputError
 from stn._base.files import own_files, require_own
@@ -16,16 +14,22 @@ from stn.data.sources import source_named
 from stn.data.spec import CommonKeys, DataSpec
 from stn.data.splits.cut import LEFT_OUT
 from stn.nn import SpatialTransformer
-from stn.tasks import Example, Results, Task
+from stn.tasks import Task
 from stn.training._config.compose import merged
 from stn.training._config.schema import Config, Eval
+from stn.training._loop.collector import Collector
 from stn.training._loop.datamodule import DataModule
 from stn.training._loop.learner import Learner
-from stn.training._loop.sums import gather
-from stn.training._loop.task_data import Prepared, TaskData
+from stn.training._loop.task_data import TaskData
 from stn.training._loop.trainer import make_trainer, plain_lightning
 from stn.training._run.folder import SUMMARY, report_folder
-from stn.training._run.summary import format_metrics, prefixed, setting, write_summary
+from stn.training._run.summary import (
+    about_confidence,
+    format_metrics,
+    prefixed,
+    setting,
+    write_summary,
+)
 from stn.training.prepare import to_channels_last
 from stn.training.watch import save_warps
 
@@ -52,7 +56,7 @@ def evaluate(config: Mapping[str, Any]) -> dict[str, Any]:
             require_own(folder, [SUMMARY])  # the other files' names are known only afterwards
         learner, collector = (
             Learner(model, {"data": section}, task=task),
-            _Collector(data, settings.mistakes),
+            Collector(data, settings.mistakes),
         )
         trainer.callbacks.append(collector)  # type: ignore[attr-defined]
         trainer.test(learner, datamodule=DataModule(data), verbose=False)
@@ -71,6 +75,7 @@ def evaluate(config: Mapping[str, Any]) -> dict[str, Any]:
     if folder is not None:
         log.info("Data: %s, split '%s'", data.collection.source, split)
         log.info("%s samples: %s", f"{metrics['samples']:,}", format_metrics(metrics))
+        summary |= about_confidence("test" if split == "all" else split, metrics, collector)
         with own_files(folder) as scratch:
             summary |= task.report(collector.results, scratch) or {}
             if any(isinstance(layer, SpatialTransformer) for layer in model.modules()):
@@ -79,44 +84,6 @@ def evaluate(config: Mapping[str, Any]) -> dict[str, Any]:
             write_summary(scratch, summary)
         log.info("The report is in %s", folder)
     return summary
-
-
-class _Collector(Callback):
-    """Keeps the task's details of every sample, and all of the worst samples."""
-
-    def __init__(self, data: TaskData, keep: int) -> None:
-        self.data, self.keep = data, keep
-        self._batches: list[tuple[Tensor, dict[str, Tensor]]] = []
-        self._worst: list[tuple[float, Example]] = []  # whose position is an index into the data
-
-    def on_test_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Prepared, *_: Any
-    ) -> None:
-        if outputs is None:
-            return
-        details = self.data.task.details(batch.inputs, outputs, batch.targets)
-        details = {name: values.cpu() for name, values in details.items()}
-        self._batches.append((batch.indices, details))
-        faults = details.get("fault", torch.empty(0))
-        for i in faults.argsort(descending=True)[: self.keep].tolist():
-            if faults[i] > -torch.inf:
-                parts = (each[i].cpu().clone() for each in (batch.inputs, outputs, batch.targets))
-                self._worst.append((float(faults[i]), Example(int(batch.indices[i]), *parts)))
-        self._worst = self._first(self._worst)
-
-    def _first(self, faults: list[tuple[float, Example]]) -> list[tuple[float, Example]]:
-        return sorted(faults, key=lambda pair: (-pair[0], pair[1].position))[: self.keep]
-
-    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        shares = gather((self._batches, self._worst), trainer.world_size)
-        indices, details = zip(*(batch for batches, _ in shares for batch in batches), strict=True)
-        ordered, order = torch.cat(indices).sort()
-        worst = self._first([pair for _, pairs in shares for pair in pairs])
-        self.results = Results(
-            [self.data.collection.name(index) for index in ordered.tolist()],
-            {name: torch.cat([each[name] for each in details])[order] for name in details[0]},
-            [e._replace(position=int(torch.searchsorted(ordered, e.position))) for _, e in worst],
-        )
 
 
 def _read_data(checkpoint: Checkpoint, section: Config, settings: Eval, task: Task) -> TaskData:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 import stn.functional as SF
 import stn.nn
@@ -32,7 +32,8 @@ from stn.data.preprocessing import Preprocessing, to_unit
 from stn.data.sources import list_unlabelled
 from stn.data.sources.files import Files
 from stn.geometry import MatrixMapping
-from stn.tasks import Sample
+from stn.models._parts import Model
+from stn.tasks import Sample, Task
 from stn.training._config.schema import Predict
 
 log = logging.getLogger(__name__)
@@ -59,6 +60,7 @@ def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"device={settings.device}: {first_line(error)}") from error
 
+    columns = _columns(settings, model, task)
     large = _straightened_size(settings, len(checkpoint["input_shape"]) - 1)
     part = _read(source, checkpoint, settings)
     samples, rows = _shown(part), []
@@ -78,9 +80,9 @@ def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
                 outputs = model(inputs)
             if not steps and (transforms or settings.straightened):
                 raise InputError("transforms= and straightened= need a model with a transformer")
-            for sample, row in zip(
-                batch, task.predict(inputs, outputs, batch, for_task), strict=True
-            ):
+            answers = [list(row) for row in task.predict(inputs, outputs, batch, for_task)]
+            _add_to(answers, settings, task, outputs, steps[0] if "angle" in columns else None)
+            for sample, row in zip(batch, answers, strict=True):
                 rows.append((sample.where, *(_moved(cell, for_task, folder) for cell in row)))
             if transforms:
                 lines.writelines(_transform_lines(batch, steps))
@@ -90,7 +92,7 @@ def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
                 ]
                 _save_straightened(batch, views, for_views)
 
-    table = [("path", *task.columns), *rows]
+    table = [("path", *task.columns, *columns), *rows]
     if output:
         with own_files(output.parent) as scratch:
             write_table(scratch / output.name, table)
@@ -100,6 +102,39 @@ def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
             sys.stdout.reconfigure(newline="")  # or Windows would double the line ends
         write_rows(sys.stdout, table)
     return rows
+
+
+def _columns(settings: Predict, model: nn.Module, task: Task) -> list[str]:
+    """Those after the task's own."""
+    if (settings.min_confidence or settings.top_k > 1) and not task._has_confidence:
+        raise InputError("top_k= and min_confidence= are for a classifier")
+    places = range(2, min(settings.top_k, len(task.class_names)) + 1)
+    ranked = [f"{name}_{place}" for place in places for name in task.columns]
+    return ranked + ["angle"] * (isinstance(model, Model) and model.upright is not None)
+
+
+def _add_to(
+    rows: list[list[Any]],
+    settings: Predict,
+    task: Task,
+    outputs: Tensor,
+    righting: stn.nn.Step | None,
+) -> None:
+    if settings.top_k > 1:
+        if outputs.ndim != 2:
+            raise InputError("top_k= is for a classifier with one label for each sample")
+        chances, labels = (
+            (outputs / task._temperature).softmax(1).sort(descending=True, stable=True)
+        )
+        for place in range(1, min(settings.top_k, outputs.shape[1])):
+            for row, label, chance in zip(rows, labels[:, place], chances[:, place], strict=True):
+                row += task.class_names[label], round(float(chance), 6)
+    for row in rows if settings.min_confidence else ():
+        row[0] = row[0] if row[1] >= settings.min_confidence else ""
+    if righting is not None:
+        radians = righting.layer.localizer(righting.guide)
+        for row, angle in zip(rows, radians.rad2deg().tolist(), strict=True):
+            row.append(round(angle, 1) + 0.0)  # and never -0.0
 
 
 def _checked_file(key: str, value: str | None, suffixes: tuple[str, ...]) -> Path | None:

@@ -10,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from stn._base.errors import InputError
 from stn._checkpoints.fine_tuning import model_section
+from stn.training._config.auto import as_in_run
 from stn.training._config.changes import check_resumable
 from stn.training._config.hydra_setup import PathLike, hydra_for, plain_errors
 from stn.training._config.overrides import (
@@ -45,8 +46,10 @@ def compose(
     resume = _apply({}, [o for o in overrides if key_of(o) == "resume"]).get("resume")
     if command == "train" and resume:
         return _resumed(resume, overrides, config_dir)
-    # Evaluation changes the checkpoint's data section, which Hydra cannot know.
-    data = [o for o in overrides if command == "eval" and key_of(o).split(".")[0] == "data"]
+    # These commands change a data section that Hydra cannot know: a checkpoint's or a candidate's.
+    data = [
+        o for o in overrides if command in ("eval", "choose") and key_of(o).split(".")[0] == "data"
+    ]
     with hydra_for(config_dir) as hydra:
         composed = hydra.compose_config(
             config_name or command,
@@ -113,6 +116,7 @@ def _resumed(resume: str, overrides: list[str], config_dir: PathLike | None) -> 
         typed = {key: chosen[key] for key in map(key_of, groups)}
         kept = {key: value for key, value in saved.items() if key not in typed}
     config = _apply(kept | typed, [o for o in overrides if o not in groups])
+    config = as_in_run(config, saved)
     check_resumable(saved, config)
     vouched_for = {word for o in overrides for word in re.findall(r"[\w.]+", o.partition("=")[2])}
     if not own and (code := sorted(code_named_by(kept) & code_named_by(config) - vouched_for)):

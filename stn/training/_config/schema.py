@@ -3,7 +3,8 @@
 Open sections pass their other keys on, to be checked against the signature of what takes them.
 """
 
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field
 
@@ -11,10 +12,11 @@ from stn._base import settings as v
 from stn._base.configs import defaults_in
 from stn._base.settings import Section
 from stn.data.spec import DataSpec
+from stn.training._config.auto import with_usual_values
 
 Config = dict[str, Any]
 
-_TRAIN, _TRAINER = defaults_in("train"), defaults_in("trainer/default")
+_TRAIN, _TRAINER, _PREDICT = map(defaults_in, ("train", "trainer/default", "predict"))
 
 
 class _Open(Section):
@@ -50,7 +52,7 @@ class Save(Section):
 
 
 class Trainer(_Open):
-    max_epochs: v.Limit | None = None
+    max_epochs: Annotated[v.Limit | v.Whole, v.expects("a positive integer or -1")] | None = None
     max_steps: v.Limit | None = None
     min_epochs: v.Whole | None = None
     min_steps: v.Whole | None = None
@@ -72,6 +74,10 @@ class Learning(Section):
     """What a `Learner` takes from a config."""
 
     model_config = ConfigDict(extra="ignore")
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
+        return super().parse(with_usual_values(values), prefix)
 
     task: Choice = Field(default_factory=Choice)
     data: DataSpec = Field(default_factory=DataSpec)
@@ -126,6 +132,8 @@ class Predict(_OpensCheckpoint):
     layout: v.Text | None
     value_range: Any = None
     skip_unreadable: v.Flag
+    top_k: v.Count = _PREDICT["top_k"]
+    min_confidence: v.Share = _PREDICT["min_confidence"]
     batch_size: v.Count
     device: v.Text
 
@@ -137,8 +145,18 @@ class Export(_OpensCheckpoint):
     tolerance: v.Positive
 
 
+class Choose(Section):
+    data: v.Options  # changes to image_folder's keys
+    task: v.Options
+    minutes: v.Positive
+    backbones: v.Names
+    output_dir: v.Text | None
+    seed: v.Seed
+
+
 COMMANDS: dict[str, type[Section]] = {
     "train": Train,
+    "choose": Choose,
     "eval": Eval,
     "predict": Predict,
     "export": Export,

@@ -61,6 +61,7 @@ class Learner(LeanModule):
         self.header: Checkpoint | None = None  # by default made from what fitting has shown
         self.total_steps: int | None = None  # by default, what the trainer estimates
         self.optimizer_state: dict[int, Any] | None = None  # of a run that is being resumed
+        self.temperature = 1.0  # that calibrates a classifier, by the latest validation
         self._sums = {split: Sums() for split in ("train", "val", "test")}
         self._shapes: tuple[Sequence[int], int] | None = None  # of an input, and of the outputs
         self._rate = 0.0
@@ -242,6 +243,8 @@ class Learner(LeanModule):
     def _publish(self, split: str, **extra: float) -> int:
         """Turn the sums of all processes into metrics, log those, and return the sample count."""
         count, means = self._sums[split].take(self.trainer.world_size)
+        if split == "val":
+            self.temperature = self.task._temperature_for(means, count)
         found = Task.metrics(self.task, means) if split == "train" else self.task.metrics(means)
         values = {"loss": float(means["loss"].mean())} | {k: float(v) for k, v in found.items()}
         for name in ("loss", self.task.headline):

@@ -17,8 +17,11 @@ class StepSettings:
         # A small set gives so few steps that batch norm's averages would end near where they began,
         # and a model that has learnt would score as if by chance.
         self._momentum = min(0.7, 10 / steps)
-        norms = (layer for layer in model.modules() if isinstance(layer, _BATCH_NORMS))
+        norms = [layer for layer in model.modules() if isinstance(layer, _BATCH_NORMS)]
         self._slow_norms = {n: n.momentum for n in norms if (n.momentum or 1) < self._momentum}
+        # The first batch replaces the variance of 1 that a new layer starts with. Next to that of
+        # faint pictures it is so large that an average would take a hundred steps to forget it.
+        self._new_norms = {n: n.momentum for n in norms if eager and n.num_batches_tracked == 0}
         self._thin = [layer for layer in model.modules() if eager and thin_conv.suits(layer)]
         self._transformers, self._eager = _transformers_of(model), eager
 
@@ -26,9 +29,10 @@ class StepSettings:
     def applied(self) -> Iterator[list[Step]]:
         """Gives the transformers' steps, for their penalties."""
         with ExitStack() as undo:
-            for norm, usual in self._slow_norms.items():
-                norm.momentum = self._momentum
+            for norm, usual in (self._slow_norms | self._new_norms).items():
+                norm.momentum = 1.0 if norm in self._new_norms else self._momentum
                 undo.callback(setattr, norm, "momentum", usual)
+            self._new_norms = {}
             for layer in self._thin:
                 undo.enter_context(thin_conv.faster_gradient(layer))
             yield undo.enter_context(_recording(self._transformers, wants_penalties=self._eager))

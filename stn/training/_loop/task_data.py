@@ -1,16 +1,21 @@
 """Data as a task sees it: samples, targets and splits, and the inputs that a batch becomes."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+import stn.functional as SF
 from stn._base.errors import InputError, first_line
 from stn._base.memory import require_memory
 from stn._checkpoints.format import Checkpoint
 from stn._checkpoints.header import make_header, reading_of
 from stn._checkpoints.models import Description
+from stn.data import photographs
 from stn.data.augmentation import Augmentation, make_distortion
 from stn.data.batches import Plan, evaluation_plans
 from stn.data.collect import Scan, collect
@@ -18,15 +23,17 @@ from stn.data.collection import Collection
 from stn.data.distortions._base import Distortion, SampleForm
 from stn.data.distortions._pixels import InPlace
 from stn.data.loading import Batch, BatchLoader
-from stn.data.preprocessing import batch_bytes, to_unit
+from stn.data.preprocessing import Size, batch_bytes, to_unit
 from stn.data.seeding import seeded
 from stn.data.sources import list_samples
-from stn.data.spec import DataSpec, Request
+from stn.data.spec import AUTO, DataSpec, Request
 from stn.data.splits import Splitter, Stored
+from stn.data.variation import LONGEST_SIDE, MOST_CLASSES, SAMPLES_WANTED, Variation, variation_of
 from stn.tasks import Task
 
 # Validation and test samples are distorted this many at a time. Changing it changes those sets.
 _BLOCK = 128
+_FOLDS = 4
 
 
 class Prepared(NamedTuple):
@@ -40,35 +47,54 @@ class TaskData:
     """Reads the samples and their targets. `for_training` and its two siblings also split them.
 
     `stored` is the `data` entry of a checkpoint, whose run the data is then read like.
+    `spec` gets values for the keys that it leaves to the data. `size` is one for photographs.
     """
 
     splits: dict[str, Tensor]
     test_split = "test"
 
-    def __init__(self, spec: DataSpec, task: Task, stored: Stored | None = None) -> None:
+    def __init__(
+        self, spec: DataSpec, task: Task, stored: Stored | None = None, size: Size | None = None
+    ) -> None:
         self.spec, self.task = spec, task
         self.distortion = make_distortion("data.distortion", spec.distortion)
-        self.augment = Augmentation(spec.augment)
+        self.augment = Augmentation(None if spec.augment == AUTO else spec.augment)
         target, is_new = spec.preprocessing, stored is None
         if stored is not None:
             target, task.source_classes = reading_of(stored, target), stored["class_names"]
         request = Request(spec, target, task.label_headings, task.all_columns, needs_groups=is_new)
         scan = Scan(spec.cache_mb, spec.batch_size, bool(spec.skip_unreadable), learns=is_new)
         with seeded(0):  # so a data set with random transforms is the same set each time
-            self.collection = collect(*list_samples(request), target, scan)
+            main, others = list_samples(request)
+            classifies = is_new and task._learns_one_class and self.distortion is None
+            usual = photographs.usual_size(main) if classifies else None
+            self.are_photographs = usual is not None
+            if usual and spec.image_size == AUTO:
+                size = size or photographs.training_size(usual)
+                target = replace(target, image_size=size)
+                self._choose(image_size=list(size))
+            self.collection = collect(main, others, target, scan)
             self.targets = _targets(task, self.collection)
         self.distortion = self.distortion or task._pairing(self.collection.preprocessing)
+        # A test set that was cut from the training samples would be smaller, and more like them.
+        has_val_alone = self.collection.splits.keys() == {"train", "val"} and not others
+        self._choose(image_size=None, test_size="val" if has_val_alone else DataSpec().test_size)
         self.input_shape = self._input_shape()
         self.strata = task.strata(self.targets)
         fingerprint = self.collection.fingerprint(self.targets, task.source_classes)
-        self._splitter = Splitter(self.collection, self.strata, fingerprint, spec)
+        self._splitter = Splitter(self.collection, self.strata, fingerprint, self.spec)
         self._split_entry: Stored = {}
 
     @classmethod
     def for_training(
-        cls, spec: DataSpec, task: Task, init: Stored | None = None, resumed: Stored | None = None
+        cls,
+        spec: DataSpec,
+        task: Task,
+        init: Stored | None = None,
+        resumed: Stored | None = None,
+        size: Size | None = None,
     ) -> "TaskData":
-        data = cls(spec, task, resumed)
+        data = cls(spec, task, resumed, size)
         splitter = data._splitter
         data.splits, data._split_entry = (
             splitter.for_resuming(resumed) if resumed else splitter.for_training(init)
@@ -78,6 +104,9 @@ class TaskData:
             task.name_outputs(classes)  # the distortion makes labels of its own, such as sums
         if spec.balance not in (None, "none") and len(data.strata.unique()) < 2:
             raise InputError("data.balance needs classes, and this task has none")
+        if spec.augment == AUTO:
+            data._choose(augment=data.variation.augmentation() if data.are_photographs else None)
+            data.augment = Augmentation(data.spec.augment)
         return data
 
     @classmethod
@@ -88,6 +117,33 @@ class TaskData:
         data = cls(spec.model_copy(update={"augment": None}), task, stored)
         data.test_split, data.splits = data._splitter.for_scoring(stored, split, same_root)
         return data
+
+    def _choose(self, **values: Any) -> None:
+        left = {key: value for key, value in values.items() if getattr(self.spec, key) == AUTO}
+        self.spec = self.spec.model_copy(update=left)
+
+    @cached_property
+    def variation(self) -> Variation:
+        """Among the training pictures. Each class is looked at alike, however rare it is."""
+        train = self.splits["train"]
+        classes = self.strata[train]
+        each = max(10, SAMPLES_WANTED // len(classes.unique()))
+        members = (train[classes == label] for label in classes.unique()[:MOST_CLASSES])
+        chosen = torch.cat([own[:: math.ceil(len(own) / each)] for own in members])
+        scale = min(1.0, LONGEST_SIDE / max(self.input_shape[1:]))
+        size = [max(1, round(side * scale)) for side in self.input_shape[1:]]
+        images = [SF.adaptive_avg_pool2d(batch.inputs, size) for batch in self.batches_of(chosen)]
+        return variation_of(torch.cat(images), self.strata[chosen], len(classes.unique()))
+
+    def folds(self, indices: Tensor) -> Tensor:
+        return self._splitter.folds(indices, _FOLDS)
+
+    def batches_of(self, indices: Tensor) -> Iterator[Prepared]:
+        """These samples, on the CPU, without augmentation. In order, unless they are distorted."""
+        plans = [Plan(block[:, None], 0) for block in indices.split(32)]
+        if self.distortion is not None:  # it may put a sample together from several
+            plans = evaluation_plans(indices, split="train", block=32, **self.sources)
+        return self._fixed_batches(plans, augmented=False)
 
     def _input_shape(self) -> list[int]:
         fitted = self.collection.preprocessing

@@ -85,6 +85,13 @@ def make_trainer(settings: schema.Trainer) -> Trainer:
     return trainer
 
 
+def set_length(trainer: Trainer, settings: schema.Trainer) -> None:
+    """Once the data has settled it."""
+    if not settings.fast_dev_run:
+        trainer.fit_loop.max_epochs = -1 if settings.max_epochs is None else settings.max_epochs
+    trainer.check_val_every_n_epoch = settings.check_val_every_n_epoch
+
+
 def _has_bfloat16(options: dict[str, Any]) -> bool:
     """Where it must be emulated, training in it takes several times as long as in float32."""
     if options.get("accelerator") != "cpu" and torch.accelerator.is_available():
@@ -98,6 +105,8 @@ def epoch_length(trainer: Trainer, data: DataModule) -> int:
 
 def total_steps(trainer: Trainer, data: DataModule, max_steps: int | None) -> int:
     """The run's length. What Lightning would refuse only once it is fitting is refused here."""
+    if trainer.max_epochs == 0:
+        return 0
     if len(data.splits["train"]) < 2 * trainer.world_size:
         raise InputError(
             f"training needs two samples per process, but has {len(data.splits['train'])} "
@@ -146,6 +155,7 @@ def plain_lightning() -> Iterator[None]:
         for message in (
             "You're resuming from a checkpoint that ended before the epoch ended",
             "The number of training batches",
+            r"Found \d+ module\(s\) in eval mode",
             r".*isinstance\(treespec, LeafSpec\)",
         ):
             warnings.filterwarnings("ignore", message)

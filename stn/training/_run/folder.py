@@ -21,7 +21,7 @@ _LOCK = ".lock"
 # All that a run may write beside the files that show it to be one.
 _OTHER_FILES = (
     *("splits.csv", "augmented.png", "warps.png", "warps.gif", "frames", "curves.png"),
-    *("callbacks", "optimization_results.yaml"),
+    *("callbacks", "mistakes.png", "mistakes.csv", "optimization_results.yaml"),
 )
 
 

@@ -33,7 +33,7 @@ class ProgressBar(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         if self.enabled and self._bar.update(trainer.global_step - self._bar.n):
-            latest = format_metrics(self.learner.metrics.get("train", {}))
+            latest = format_metrics(self.learner.metrics.get("train", {}), with_interval=False)
             self._bar.set_postfix_str(latest, refresh=False)
 
     def on_validation_end(self, trainer: Trainer, *args: Any) -> None:

@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from stn._base.errors import InputError, some
 from stn._checkpoints.format import BEST, LAST, Checkpoint, read_checkpoint
 from stn._checkpoints.opening import load_weights
+from stn.training._config.auto import as_in_run
 from stn.training._config.changes import check_resumable
 from stn.training._config.schema import Config
 from stn.training._loop.datamodule import DataModule
@@ -25,7 +26,7 @@ def read_last(folder: Path, config: Config) -> Checkpoint:
     checkpoint = read_checkpoint(folder / LAST)
     if "training" not in checkpoint:
         raise InputError(f"{folder / LAST} holds weights only, and no training state")
-    check_resumable(checkpoint["config"], config)
+    check_resumable(checkpoint["config"], as_in_run(config, checkpoint["config"]))
     chosen = config.get("output_dir")
     if chosen and Path(chosen).expanduser().resolve() != folder.resolve():
         raise InputError("resume= continues in the run's own folder; leave out output_dir=")
@@ -57,6 +58,7 @@ def resume(
         )
     load_weights(learner.model, {"state_dict": training.get("weights", checkpoint["state_dict"])})
     learner.progress = state = RunState(**training["progress"], best=training["best"])
+    learner.temperature = checkpoint["temperature"]
     learner.optimizer_state = training["optimizer"]
     trainer.precision_plugin.load_state_dict(training["precision"])
     data.batches_done = state.batches
@@ -83,5 +85,5 @@ class _Restorer(Callback):
         self.callbacks, self.states, self.stop = callbacks, states, stop
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        load_states(trainer, self.callbacks if stage == "fit" else {}, self.states)
+        load_states(trainer, self.callbacks if stage == "fit" and self.states else {}, self.states)
         trainer.should_stop = self.stop and stage == "fit"

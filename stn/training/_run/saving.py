@@ -72,6 +72,8 @@ class Saver(Checkpointing):
         if state.best is None or rank(metrics) >= rank(state.best["val"]):
             state.best = {"step": trainer.global_step, "val": metrics}
             self._write(trainer, BEST)
+        if trainer.state.fn == "validate":  # of a head that was fitted before any step
+            self._save_last(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.learner.progress.best is None and not trainer.enable_validation:
@@ -80,15 +82,18 @@ class Saver(Checkpointing):
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # From the first process, so that other machines need not see the folder.
-        weights = {}
+        weights, temperature = {}, 1.0
         if self.folder is not None:
             if not (self.folder / BEST).exists():
                 log.warning("There is no %s, so the last weights take its place", BEST)
                 last = read_checkpoint(self.folder / LAST)
                 write_checkpoint(self.folder / BEST, {k: last[k] for k in last if k != "training"})
                 self.learner.progress.best = None
-            weights = read_checkpoint(self.folder / BEST)["state_dict"]
-        self.learner.model.load_state_dict(trainer.strategy.broadcast(weights))
+            best = read_checkpoint(self.folder / BEST)
+            weights, temperature = best["state_dict"], best["temperature"]
+        weights, temperature = trainer.strategy.broadcast((weights, temperature))
+        self.learner.model.load_state_dict(weights)
+        self.learner.task._temperature = temperature
 
     def on_test_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         number, _ = self.signals.agree(trainer)
@@ -107,7 +112,7 @@ class Saver(Checkpointing):
             "progress": {key: value for key, value in vars(state).items() if key != "best"},
             "best": state.best,
             "world_size": trainer.world_size,
-            "optimizer": trainer.optimizers[0].state_dict()["state"],
+            "optimizer": trainer.optimizers[0].state_dict()["state"] if trainer.optimizers else {},
             "precision": trainer.precision_plugin.state_dict(),
         }
         self._write(trainer, LAST, training)
@@ -122,7 +127,8 @@ class Saver(Checkpointing):
         )
         if not all(gather(sound, trainer.world_size)):
             raise DivergedError(f"the weights are not finite after step {trainer.global_step}")
-        states = save_states(trainer, self.callbacks)
+        callbacks = self.callbacks if trainer.state.fn == "fit" else {}
+        states = save_states(trainer, callbacks)
         if self.folder is not None:
             weights = {
                 key: value.cpu().contiguous() if isinstance(value, torch.Tensor) else value
@@ -130,11 +136,10 @@ class Saver(Checkpointing):
             }
             content = {key: states[key] for key in ("epoch", "global_step")}
             content |= {**(self.learner.header or {}), "state_dict": weights}
+            content["temperature"] = self.learner.temperature
             if training is not None:
                 # `state_dict` may be an average, and training goes on from the model's own.
-                more = (
-                    {"callbacks": states, "weights": model.state_dict()} if self.callbacks else {}
-                )
+                more = {"callbacks": states, "weights": model.state_dict()} if callbacks else {}
                 content["training"] = training | more
             write_checkpoint(self.folder / name, content)
             if not self._has_saved:

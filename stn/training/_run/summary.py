@@ -16,6 +16,7 @@ from stn._checkpoints.header import versions
 from stn._checkpoints.migration import summary_up_to_date
 from stn.backends import call_path
 from stn.tasks import Task, _name_of
+from stn.training._loop.collector import Collector
 from stn.training._run.folder import SUMMARY
 
 Summary = dict[str, Any]
@@ -58,9 +59,45 @@ def is_share(metric: str) -> bool:
     return metric.endswith(("accuracy", "macro_f1")) and "/" not in metric
 
 
-def format_metrics(metrics: Mapping[str, float]) -> str:
-    return ", ".join(
-        f"{name.replace('_', ' ')} {value:{'.2%' if is_share(name) else '.4g'}}"
-        for name, value in metrics.items()
-        if name != "samples"
-    )
+def interval_of(share: float, count: int) -> tuple[float, float]:
+    """Wilson's, at 95%."""
+    z = 1.96
+    centre = (share + z * z / (2 * count)) / (1 + z * z / count)
+    half = z * math.sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2) / (1 + z * z / count)
+    return min(max(centre - half, 0.0), share), max(min(centre + half, 1.0), share)
+
+
+def format_share(share: float, count: int, *, with_interval: bool = False) -> str:
+    """With no more digits than the count can tell."""
+    digits = (count > 300) + (count > 3000)
+    text = f"{share:.{digits}%}"
+    if not with_interval:
+        return text
+    low, high = interval_of(share, count)
+    is_whole = abs(share * count - round(share * count)) < 1e-6  # a sequence may be partly right
+    right = f"{round(share * count):,} " if is_whole else ""
+    return f"{text} ({right}of {count:,}; 95% interval {100 * low:.{digits}f}-{high:.{digits}%})"
+
+
+def format_metrics(metrics: Mapping[str, float], *, with_interval: bool = True) -> str:
+    count = int(metrics.get("samples", 1))
+
+    def shown(name: str, value: float) -> str:
+        if not (is_share(name) and 0 <= value <= 1):
+            return f"{value:.4g}"
+        return format_share(value, count, with_interval=with_interval and name == "accuracy")
+
+    named = ((name, value) for name, value in metrics.items() if name != "samples")
+    return ", ".join(f"{name.replace('_', ' ')} {shown(name, value)}" for name, value in named)
+
+
+def about_confidence(split: str, metrics: Mapping[str, float], collector: Collector) -> Summary:
+    """Of a classifier: how sure its accuracy is, and how sure it was itself."""
+    if not collector.data.task._has_confidence or "accuracy" not in metrics:
+        return {}
+    entries: Summary = {
+        "accuracy_interval": list(interval_of(metrics["accuracy"], int(metrics["samples"])))
+    }
+    if (confidences := collector.results.details.get("confidence")) is not None:
+        entries["confidence"] = float(confidences.mean())
+    return {f"{split}_{name}": value for name, value in entries.items()}

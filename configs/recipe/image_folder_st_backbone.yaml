@@ -1,0 +1,4 @@
+# @package _global_
+# Shows a pretrained backbone whole photographs.
+model:
+  glimpses: auto

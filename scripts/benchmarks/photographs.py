@@ -1,0 +1,82 @@
+"""Repeats the table of docs/photographs.md, on four public sets of photographs.
+
+ROOT holds `bees`, `flowers`, `coins` and `hands`, each as `data.root` takes it. Runs that are in
+the output folder already are not made again.
+"""
+
+import argparse
+import csv
+import json
+import logging
+import random
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from stn.training import choose, compose, predict, train
+
+SETS = ("bees", "flowers", "coins", "hands")
+_FROZEN = ["model=st_backbone", "model.pretrained=true", "model.freeze=true", "data.image_size=112"]
+_ROWS = {
+    "st_cnn": (["model=st_cnn"], 3),
+    "cnn": (["model=cnn"], 3),
+    "angle": (["model.localizer=angle"], 1),
+    "resnet18": ([*_FROZEN, "model.backbone=timm/resnet18.a1_in1k"], 1),
+    "dinov2": ([*_FROZEN, "model.backbone=timm/vit_small_patch14_dinov2.lvd142m"], 1),
+    "choose": ([], 1),
+}
+
+
+def _run(row: str, root: Path, folder: Path, seed: int) -> dict[str, Any]:
+    if not (result := folder.with_suffix(".json")).exists():
+        given = [f"data.root={root}", f"output_dir={folder}", f"seed={seed}"]
+        wall, cpu = time.monotonic(), time.process_time()
+        if row == "choose":
+            summary = choose(compose(given, command="choose"))
+        else:
+            quiet = ["pictures=false", "trainer.enable_progress_bar=false"]
+            summary = train(compose(["data=image_folder", *_ROWS[row][0], *given, *quiet]))
+        summary |= {"seconds": time.monotonic() - wall, "cpu_seconds": time.process_time() - cpu}
+        if root.name == "hands":
+            summary["turned_accuracy"] = _at_any_angle(root, folder)
+        result.write_text(json.dumps(summary))
+    return json.loads(result.read_text())
+
+
+def _at_any_angle(root: Path, run: Path) -> float:
+    """On the run's test pictures, each turned at random by Pillow, which leaves black corners."""
+    draw, turned = random.Random(0), run / "turned"
+    with (run / "splits.csv").open(newline="") as file:
+        names = [row["sample"] for row in csv.DictReader(file) if row["split"] == "test"]
+    for name in names:
+        (turned / name).parent.mkdir(parents=True, exist_ok=True)
+        picture = Image.open(root / name).rotate(draw.uniform(0, 360), Image.Resampling.BILINEAR)
+        picture.save((turned / name).with_suffix(".png"))
+    asked = [f"checkpoint={run}", f"input={turned}", f"output={run}/turned.csv"]
+    rows = predict(compose(asked, command="predict"))
+    return statistics.fmean(Path(path).parent.name == label for path, label, *_ in rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("root", type=Path)
+    parser.add_argument("--output", type=Path, default=Path("runs/photographs"))
+    parser.add_argument("--rows", nargs="+", choices=_ROWS, default=_ROWS)
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
+    options = parser.parse_args()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("stn").setLevel(logging.INFO)
+    for name in options.sets:
+        for row in (row for row in options.rows if row != "angle" or name == "hands"):
+            folders = [options.output / f"{name}_{row}_{seed}" for seed in range(_ROWS[row][1])]
+            runs = [_run(row, options.root / name, f, seed) for seed, f in enumerate(folders)]
+            keys = ("test_accuracy", "test_confidence", "turned_accuracy", "seconds", "cpu_seconds")
+            found = {key: [round(run[key], 3) for run in runs] for key in keys if key in runs[0]}
+            print(f"RESULT {name} {row}: {json.dumps(found)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""How the pictures of a class vary among themselves, which shows what augmentation is harmless.
+
+A change is harmless if a class holds such pictures already. Then it moves the features of each of
+the class's pictures another way. If it moves them all alike, or moves two classes towards each
+other, the class has a way round, or a size, and that may be what its label says.
+"""
+
+import math
+import statistics
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import stn.functional as SF
+from stn.geometry.turns import disc, turn
+
+SAMPLES_WANTED, MOST_CLASSES, LONGEST_SIDE = 800, 200, 64
+_FEWEST_IN_A_CLASS = 8  # fewer can't show anything
+_SIDE, _FILTERS, _PATCH = 32, 64, 5
+_CLEAR = 4.0  # in standard errors
+# The mean cosine between two pictures' moves. It was at most 0.22 where a change is harmless, on
+# flowers, coins, insects and steel, and over 0.5 where it isn't, on letters, hands and X-rays.
+_ALIKE = 0.3
+# Turns that a class has only now and then are harmless too, but a short run learns less with them.
+_ANY_WAY_ROUND = 0.12
+
+
+class Variation(NamedTuple):
+    """`brightness` and `saturation` are deviations of their logarithms within the classes."""
+
+    mirrors: bool
+    turns: bool
+    zooms: bool
+    brightness: float
+    saturation: float
+
+    def augmentation(self) -> list[dict[str, Any]]:
+        """As `data.augment` takes it."""
+        warp = {
+            "degrees": 180 if self.turns else 10,
+            "scale": [0.9, 1.3] if self.zooms else [1, 1],
+            "shift": 0.08,
+        }
+        colours = {
+            "brightness": _reach(self.brightness),
+            "contrast": _reach(self.brightness),
+            "saturation": _reach(self.saturation),
+        }
+        return [
+            {"name": "affine", **warp, "padding_mode": "reflection"},
+            *[{"name": "flip"}] * self.mirrors,
+            {"name": "color", **colours},
+        ]
+
+
+def _reach(deviation: float) -> float:
+    """Colours change by no more than they do already, since they may be what the label is."""
+    return round(min(0.3, math.expm1(deviation)), 2)
+
+
+def variation_of(images: Tensor, labels: Tensor, class_count: int) -> Variation:
+    """From small pictures (N, C, H, W) in [0, 1], and their classes, of so many in all."""
+    classes = [(labels == label).nonzero()[:, 0] for label in labels.unique()]
+    grey = images.mean(1, keepdim=True)
+    brightness = _spread(grey.flatten(1).mean(1), classes)
+    saturation = _spread((images - grey).abs().flatten(1).mean(1), classes)
+    if min(map(len, classes)) < _FEWEST_IN_A_CLASS or len(classes) < class_count:
+        return Variation(False, False, False, brightness, saturation)
+    describe = _Describer(grey)
+    mirrors = max(_likeness(describe(grey), describe(SF.flip(grey, [3])), classes)) < _ALIKE
+    # All are turned a little, so that blur doesn't show which were turned. An eighth of a turn
+    # tells + from x, which a quarter would miss.
+    turned = [
+        describe(turn(grey, math.radians(d)) * disc(grey)) for d in (-22.5, 22.5, 67.5, 157.5)
+    ]
+    likeness = [each for other in turned[1:] for each in _likeness(turned[0], other, classes)]
+    turns = max(likeness) < _ALIKE and statistics.fmean(likeness) < _ANY_WAY_ROUND
+    zoomed = [describe(SF.warp(grey, side * torch.eye(2, 3)[None])) for side in (0.98, 0.85)]
+    zooms = max(_likeness(zoomed[0], zoomed[1], classes)) < _ALIKE
+    return Variation(mirrors, turns, zooms, brightness, saturation)
+
+
+def _spread(values: Tensor, classes: list[Tensor]) -> float:
+    logs = (values + 0.02).log()
+    return float(
+        torch.cat([logs[own] - logs[own].mean() for own in classes]).square().mean().sqrt()
+    )
+
+
+class _Describer:
+    """How much each part of a picture, and the whole, holds of some patches from the pictures."""
+
+    def __init__(self, grey: Tensor) -> None:
+        patches = F.unfold(self._shrunk(grey[:: max(1, len(grey) // 64)]), _PATCH, stride=3)
+        patches = patches.transpose(1, 2).flatten(0, 1)
+        patches = patches - patches.mean(1, keepdim=True)
+        generator = torch.Generator().manual_seed(0)
+        chosen = torch.multinomial(patches.norm(dim=1) + 1e-9, _FILTERS, True, generator=generator)
+        self._filters = F.normalize(patches[chosen]).view(_FILTERS, 1, _PATCH, _PATCH)
+
+    def _shrunk(self, grey: Tensor) -> Tensor:
+        return SF.adaptive_avg_pool2d(grey, (_SIDE, _SIDE))
+
+    def __call__(self, grey: Tensor) -> list[Tensor]:
+        by_part, strongest = [], []
+        for batch in self._shrunk(grey).split(64):
+            matches = F.conv2d(batch, self._filters).relu_()
+            by_part.append(SF.adaptive_avg_pool2d(matches, 4).flatten(1))
+            strongest.append(matches.amax((2, 3)))  # of an object that may be anywhere
+        return [F.normalize(torch.cat(features)) for features in (by_part, strongest)]
+
+
+def _likeness(before: list[Tensor], after: list[Tensor], classes: list[Tensor]) -> list[float]:
+    """For each kind of feature, how alike the moves are in the class where they are most so."""
+    found = []
+    for first, second in zip(before, after, strict=True):
+        moves = F.normalize(first - second, eps=1e-3)  # a symmetric picture moves by rounding alone
+        # Sums over pairs of different pictures, for each two classes.
+        members = torch.stack([torch.zeros(len(moves)).index_fill_(0, own, 1) for own in classes])
+        cosines = (moves @ moves.T).fill_diagonal_(0)
+        total, squares = (members @ each @ members.T for each in (cosines, cosines.square()))
+        counts = members.sum(1)
+        mean = total / (counts[:, None] * counts - counts.diag())
+        is_clear = total.abs() > _CLEAR * (2 * squares).sqrt() + 0.01
+        own = mean.diagonal().clamp(min=0)
+        are_opposed = mean < -0.5 * (own[:, None] * own).sqrt().clamp(min=0.2)
+        alike = float((own * is_clear.diag()).max())
+        found.append(1.0 if (is_clear & are_opposed).any() else alike)
+    return found

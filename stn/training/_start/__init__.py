@@ -1,0 +1,1 @@
+"""What a run takes from its data before its first step."""
