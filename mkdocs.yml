@@ -6,11 +6,15 @@ theme:
 nav:
   - index.md
   - Train:
+      - photographs.md
       - training.md
       - own-data.md
       - augmentation.md
       - callbacks.md
       - deployment.md
+  - Register:
+      - registration.md
+      - registration-results.md
   - Tasks:
       - tasks.md
       - traffic-signs.md
