@@ -30,20 +30,20 @@ requirements() {
 install_package() {
   # In an isolated build these would empty the build folder. A dependency of Hydra needs setuptools.
   pip_install "scikit-build-core>=1.2,<2" cmake ninja "setuptools>=70.1"
-  # pip unpacks torch on one core, so the kernels are compiled meanwhile.
+  requirements "${@:2}" >"$venv/requirements.txt"
+  # The kernels are compiled while pip unpacks torch and the native call path is built against it.
   nice python -m pip install --quiet --disable-pip-version-check --no-deps --no-build-isolation \
     --config-settings=build-dir="$venv/kernels" --config-settings=cmake.define.STN_TARGETS="$1" \
-    --editable "$root" &
-  local kernels=$! status=0
-  requirements "${@:2}" >"$venv/requirements.txt"
-  pip_install --no-build-isolation --no-warn-conflicts -r "$venv/requirements.txt" || status=$?
-  wait "$kernels" && return "$status"
+    --editable "$root" | {
+    pip_install --no-build-isolation --no-warn-conflicts -r "$venv/requirements.txt" </dev/null
+    cd "$root" && python -m stn.backends._calls --after-input
+  }
 }
 
 # The install is editable, so it is repeated only when the kernels, the dependencies or the
 # compiler have changed. Its build folder is kept, so only the kernels that changed are compiled.
 sources=$(cd "$root" && {
-  cat pyproject.toml kernels/CMakeLists.txt kernels/common/* kernels/cpu/*
+  cat pyproject.toml kernels/{CMakeLists.txt,probe.cpp} kernels/common/* kernels/cpu/*
   command -v "${CXX:-c++}" || true
   pwd
 } | cksum)
@@ -58,7 +58,7 @@ if [[ $installed != "$sources everything" && $installed != "$sources ${needs:=ev
   echo "$sources $needs" >"$venv/installed.cksum"
 fi
 
-# Training builds the native call path in the background. Tests and benchmarks need it at once.
+# If the native call path has left its cache, training builds it again in the background.
 if [[ ${needs:-} != training ]]; then
   (cd "$root" && python -m stn.backends._calls)
 fi

@@ -77,19 +77,3 @@ STN_EXPORT int stn_prefer_huge_pages(const stn::i64* bytes, void* const* buffers
   stn::prefer_huge_pages(buffers[0], *bytes);
   return 0;
 }
-
-// Whether this machine runs the build of that name. Ask the scalar build, which runs anywhere.
-STN_EXPORT int stn_cpu_runs(const char* name) {
-#if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                    __builtin_cpu_supports("bmi2");
-  if (strcmp(name, "avx2") == 0) return avx2;
-  if (strcmp(name, "avx512") == 0) {
-    return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  }
-#elif defined(__aarch64__)
-  if (strcmp(name, "neon") == 0) return 1;
-#endif
-  return strcmp(name, "scalar") == 0;
-}

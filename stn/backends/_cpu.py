@@ -26,6 +26,8 @@ class CpuBackend(Backend):
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
         self.library = _open(path)
+        if self.library.stn_interface_version() != INTERFACE_VERSION:
+            raise Unavailable(f"{path} was built from other sources; install the package again")
         self.library.stn_use_threads(*_torch_thread_functions())
 
     def plan(
@@ -61,12 +63,11 @@ def load(name: str) -> CpuBackend:
 def runnable() -> tuple[str, ...]:
     """The builds that can run here, best first."""
     folder = _folder()
-    scalar = _open(folder / "libstn_scalar.so")
-    return tuple(
-        name
-        for name in BUILDS
-        if (folder / f"libstn_{name}.so").exists() and scalar.stn_cpu_runs(name.encode())
-    )
+    probe = _open(folder / "libstn_probe.so")
+    built = [name for name in BUILDS if (folder / f"libstn_{name}.so").exists()]
+    if not (names := tuple(name for name in built if probe.stn_cpu_runs(name.encode()))):
+        raise Unavailable(f"this processor runs none of {built}; install the package again here")
+    return names
 
 
 def _folder() -> Path:
@@ -78,7 +79,7 @@ def _folder() -> Path:
         for installed in importlib.metadata.distributions(name="stn-toolkit")
     ]
     for folder in folders:
-        if (folder / "libstn_scalar.so").exists():
+        if (folder / "libstn_probe.so").exists():
             return folder
         if (note := folder / "not-built.txt").exists():
             raise Unavailable(f"{note.read_text()}; install a compiler, then the package again")
@@ -89,12 +90,9 @@ def _folder() -> Path:
 
 def _open(path: Path) -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(str(path))
+        return ctypes.CDLL(str(path))
     except OSError as error:
         raise Unavailable(f"{path} can't be loaded: {error}") from error
-    if library.stn_interface_version() != INTERFACE_VERSION:
-        raise Unavailable(f"{path} was built from other sources; install the package again")
-    return library
 
 
 def _torch_thread_functions() -> list[ctypes.c_void_p]:

@@ -83,7 +83,7 @@ def test_forcing_a_gpu_that_is_missing_fails(monkeypatch, kind):
     ("file", "reason"),
     [
         ("not-built.txt", "no compiler here"),
-        ("libstn_scalar.so", "can't be loaded"),
+        ("libstn_probe.so", "can't be loaded"),
         ("x", "not been compiled"),
     ],
 )

@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import NamedTuple
 
@@ -87,7 +87,7 @@ def is_time_to_look(device: torch.device) -> bool:
     return _calls_while_waiting % _CALLS_BETWEEN_LOOKS == 0
 
 
-def build() -> None:
+def build(before_test: Callable[[], object] = bool) -> None:
     """Build the extension unless the cache has it, even if that has failed before.
 
     If it can't be had, `choose` gives the reason from now on.
@@ -100,7 +100,7 @@ def build() -> None:
         _chosen.clear()
         waiting.clear()
         try:
-            _adopt(_build.load_or_build(_announce))
+            _adopt(_build.load_or_build(_announce, before_test))
         except Unavailable as error:
             _chosen.update(dict.fromkeys(("cpu", "cuda"), CallPath("python", str(error))))
 

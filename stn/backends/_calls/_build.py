@@ -54,7 +54,9 @@ def load() -> ModuleType:
     raise NotYet(f"{state}; it is built once the operators are in use, or by `stn doctor`")
 
 
-def load_or_build(announce: Callable[[], None]) -> ModuleType:
+def load_or_build(
+    announce: Callable[[], None], before_test: Callable[[], object] = bool
+) -> ModuleType:
     """Builds it now, also after a failure.
 
     It waits for another process that does the same. It doesn't wait for a background build, which
@@ -68,7 +70,7 @@ def load_or_build(announce: Callable[[], None]) -> ModuleType:
         with contextlib.suppress(Unavailable):
             return load()
         try:
-            _builder.build(job)
+            _builder.build(job, before_test)
         except _builder.Failed as error:
             raise Unavailable(str(error)) from error
     return load()

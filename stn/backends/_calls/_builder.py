@@ -15,6 +15,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,7 +39,7 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def build(job: Job) -> None:
+def build(job: Job, before_test: Callable[[], object] = bool) -> None:
     """Only a build that has passed its test, in a process that may crash, gets into the cache."""
     folder, scratch = Path(job.folder), Path(job.scratch)
     shutil.rmtree(scratch, ignore_errors=True)  # of a build that was killed
@@ -47,6 +48,7 @@ def build(job: Job) -> None:
     variables = os.environ | job.variables | {"TMPDIR": str(scratch)}
     try:
         _run("did not compile", [*job.compile, str(built)], variables)
+        before_test()
         _run("failed its test", [*job.test, str(built)], variables)
         for earlier in folder.glob("*.so"):
             if earlier.stem != digest(earlier.read_bytes()):  # it is damaged
