@@ -71,14 +71,10 @@ def prepare(config: Config, device: torch.device, resumed: Checkpoint | None = N
 def with_head(parts: Parts, device: torch.device, features: Tensor | None = None) -> Parts:
     """Fits the last layer of a pretrained classifier, which any training then starts from."""
     model, data, section = parts.model, parts.data, parts.config["model"]
-    suits = data.task._learns_one_class and data.distortion is None
     is_trained = is_pretrained(section) or (parts.config.get("init") and section.get("freeze"))
-    if not (
-        suits
-        and isinstance(model, GlimpseBackbone)
-        and is_trained
-        and section.get("hidden") is None
-    ):
+    if not (isinstance(model, GlimpseBackbone) and is_trained and section.get("hidden") is None):
+        return parts
+    if not data.task._learns_one_class or data.distortion is not None:
         return parts
     head_start.fit_head(model.to(device), data, features)
     return parts._replace(has_head=True)

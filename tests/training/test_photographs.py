@@ -61,9 +61,9 @@ def test_the_choices_are_said_and_stored(tmp_path, caplog):
     Image.new("RGB", (900, 90), "red").save(root / "square/odd.png")
     run(tmp_path / "run", root, "trainer.max_steps=1")
     config = stored(tmp_path / "run")
-    assert config["data"]["image_size"] == [40, 96] and config["trainer"]["max_epochs"] == 60
+    assert config["data"]["image_size"] == [40, 96] and config["trainer"]["max_epochs"] == 200
     assert config["model"]["normalize"] == "data" and config["optimizer"]["name"] == "muon"
-    assert "data.image_size=[40,96]" in caplog.text and "trainer.max_epochs=60" in caplog.text
+    assert "data.image_size=[40,96]" in caplog.text and "trainer.max_epochs=200" in caplog.text
     assert "auto" not in str({key: config[key] for key in ("data", "model", "optimizer")})
 
 
@@ -243,6 +243,9 @@ def test_a_frozen_backbone_sees_each_picture_once_and_then_fine_tunes(tmp_path, 
     tuned = run(tmp_path / "c", shapes, *small, "trainer.max_steps=2")
     first = next(row for row in runs.rows(tmp_path / "c/metrics.csv") if row["val_loss"])
     assert (first["step"], float(first["val_loss"])) == ("0", pytest.approx(frozen["val_loss"]))
+    asked = ["model.freeze=true", "model.transform=rigid", "trainer.max_steps=1"]
+    assert run(tmp_path / "d", shapes, *small, *asked)["train_steps"] == 1
+    assert [stored(tmp_path / name)["model"]["glimpses"] for name in "bd"] == [0, 1]
     assert tuned["train_steps"] == 2 and tuned["val_accuracy"] >= frozen["val_accuracy"]
 
 
@@ -276,6 +279,7 @@ def test_choose_goes_on_without_a_download_and_after_an_interruption(
     caplog.set_level(logging.INFO, "stn")
     monkeypatch.setattr(trials, "_MOST_STEPS", 1)
     monkeypatch.setattr("stn.training._start.choices._MOST_EPOCHS", 1)
+    monkeypatch.setattr("stn.training._start.choices._FEWEST_STEPS", 1)
     monkeypatch.setattr("stn.training._commands.choose._NEAR", -1)
     options = [f"data.root={shapes}", "data.image_size=24", f"output_dir={tmp_path}"]
     config = compose([*options, f"backbones=[timm/test_vit,{TINY_BACKBONE}]"], command="choose")

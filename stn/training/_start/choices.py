@@ -21,7 +21,9 @@ log = logging.getLogger(__name__)
 _LARGEST_BACKBONE_SIDE = 224  # a larger one gains little, at a multiple of the time
 _SAMPLES_TO_SEE = 26_000  # under a minute on two cores
 _FEWEST_EPOCHS, _MOST_EPOCHS, _VALIDATIONS = 12, 60, 4
+_FEWEST_STEPS = 200
 _FINE_TUNING_EPOCHS = 4
+_OF_THE_BACKBONE = ("backbone", "pretrained", "freeze", "glimpses", "hidden", "dropout", "views")
 
 
 def is_pretrained(model: Mapping[str, Any]) -> bool:
@@ -69,9 +71,9 @@ def _from_nothing(config: Config, data: TaskData) -> Config:
         return {}
     epochs = config["trainer"].get("max_epochs")
     if epochs == AUTO:
-        epochs = min(
-            max(round(_SAMPLES_TO_SEE / len(data.splits["train"])), _FEWEST_EPOCHS), _MOST_EPOCHS
-        )
+        count = len(data.splits["train"])
+        epochs = min(max(round(_SAMPLES_TO_SEE / count), _FEWEST_EPOCHS), _MOST_EPOCHS)
+        epochs = max(epochs, math.ceil(_FEWEST_STEPS / math.ceil(count / data.spec.batch_size)))
     trainer = {"max_epochs": epochs}
     # A small validation set would pick an early epoch by luck. Callbacks may count on every epoch.
     counts_epochs = config.get("callbacks") or config["trainer"].get("val_check_interval")
@@ -97,10 +99,19 @@ def _is_left_alone(optimizer: Mapping[str, Any]) -> bool:
 
 def _for_backbone(config: Config) -> Config:
     """The head is fitted before any step, and then a frozen backbone has nothing left to learn."""
-    model = settled(config, {"model": {"glimpses": 0}})["model"]
-    head_alone = model["freeze"] and not model["glimpses"] and model["hidden"] is None
-    choices: Config = {"model": {"glimpses": 0}}
-    if head_alone:
+    usual = stn.models._config_of("st_backbone")
+    changed = {key: v for key, v in config["model"].items() if v != usual.get(key)}
+    shapes_glimpses = any(
+        key not in _OF_THE_BACKBONE and v != "angle" for key, v in changed.items()
+    )
+    choices: Config = {"model": {} if shapes_glimpses else {"glimpses": 0}}
+    model = with_usual_values(settled(config, choices))["model"]
+    asks_for_steps = (
+        config["optimizer"]["lr"] != AUTO
+        or config["data"].get("augment") not in (AUTO, None)
+        or config["trainer"].get("max_steps", -1) != -1
+    )
+    if model["freeze"] and not (model["glimpses"] or model["hidden"] or asks_for_steps):
         choices["trainer"] = {"max_epochs": 0}
     elif not model["freeze"]:
         choices["trainer"] = {"max_epochs": _FINE_TUNING_EPOCHS}
