@@ -32,6 +32,7 @@ class Scan:
         values: a tensor, with any scaling of the file applied.
 
     Examples:
+        >>> import torch
         >>> Scan(torch.zeros(4, 5, 6), torch.diag(torch.tensor([1.0, 1.0, 3.0, 1.0])))
         Scan(4x5x6, spacing 1x1x3, torch.float32)
     """

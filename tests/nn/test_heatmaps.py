@@ -88,7 +88,7 @@ def test_it_learns_to_find_an_object_from_labels_alone():
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in stn.models.names() if "localizer" in stn.models.options(name)]
+    "name", [name for name in stn.models.names() if stn.models.options(name).get("localizer")]
 )
 def test_the_zoo_takes_it(name):
     options = {"backbone": "shufflenet_v2_x0_5"} if name == "st_backbone" else {}

@@ -140,7 +140,7 @@ def test_what_the_machine_lacks_is_named(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="5x6x7 needs at least"):
         read_scan(path)
     monkeypatch.setitem(sys.modules, "nibabel", None)
-    with pytest.raises(InputError, match=r"stn-toolkit\[scans\]"):
+    with pytest.raises(InputError, match=r"scans extra: pip install nibabel"):
         read_scan(path)
 
 

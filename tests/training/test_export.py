@@ -9,6 +9,7 @@ from torch import nn
 import stn
 import stn.models
 from stn import InputError
+from stn._base.files import own_files
 from stn._checkpoints.format import write_checkpoint
 from stn._checkpoints.models import build_model, describe_model
 from stn.training import compose, export
@@ -18,6 +19,7 @@ onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
 SHAPES = {"st_3d": [1, 12, 12, 12], "registration": [2, 16, 16], "st_backbone": [3, 32, 32]}
+SHAPES["pyramid"] = SHAPES["registration"]
 
 
 def disturb(model):
@@ -83,7 +85,11 @@ def test_every_zoo_model_matches_onnxruntime(tmp_path, name, shape):
     model, images = checkpoint_of(tmp_path, name, shape)
     session = assert_onnx_matches(exported(tmp_path, "model.onnx"), model, images)
     assert json.loads(session.get_modelmeta().custom_metadata_map["class_names"]) == ["a", "b", "c"]
-    assert {path.name for path in tmp_path.iterdir()} == {"model.ckpt", "model.onnx"}
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "model.ckpt",
+        "model.onnx",
+        ".stn-written",
+    }
 
 
 @pytest.mark.slow
@@ -137,7 +143,8 @@ def test_a_file_that_fails_its_check_is_not_written(tmp_path, monkeypatch):
         return lambda images: program(images) + 0.1
 
     monkeypatch.setattr(_export, "_write_program", faulty)
-    (tmp_path / "model.pt2").write_text("earlier")
+    with own_files(tmp_path) as scratch:
+        (scratch / "model.pt2").write_text("earlier")
     with pytest.raises(InputError, match="differs from the checkpoint"):
         exported(tmp_path, "model.pt2")
     assert (tmp_path / "model.pt2").read_text() == "earlier"

@@ -91,7 +91,7 @@ def test_distortions_replay_from_a_tape(name):
 def test_no_model_waits_or_uploads(name):
     if name == "st_backbone":
         pytest.importorskip("torchvision")
-    channels = 2 if name == "registration" else 1
+    channels = 2 if name in ("registration", "pyramid") else 1
     size = (16, 16, 16) if "3d" in name or "volume" in name else (32, 32)
     model, images = stn.models.create(name, channels, size, 4), torch.rand(2, channels, *size)
     audit = capture.Audit(torch.device("cpu"))

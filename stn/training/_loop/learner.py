@@ -195,7 +195,7 @@ class Learner(LeanModule):
         """So that `stn.load` and the commands open what a Trainer saves."""
         data, description = self.trainer.datamodule, description_of(self.model)  # type: ignore[attr-defined]
         if self.header is not None:
-            checkpoint |= self.header
+            checkpoint |= self.header | {"temperature": self.temperature}
         elif isinstance(data, DataModule):
             checkpoint |= data.data.header(
                 description, self.config | {"data": data.settings.model_dump(exclude_unset=True)}
