@@ -62,6 +62,7 @@ def write_torchvision_layout(root: str, folder: Path) -> None:
 
     mnist = DataModule({"name": "mnist", "root": root}).data
     (folder / "MNIST/raw").mkdir(parents=True)
+    assert mnist.collection.images is not None
     both = (mnist.collection.images, mnist.targets)
     parts = [t[mnist.collection.splits[split]] for split in ("train", "test") for t in both]
     for name, part in zip(FILES, parts, strict=True):

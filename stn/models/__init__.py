@@ -75,7 +75,7 @@ def names() -> list[str]:
 def options(name: str) -> dict[str, Any]:
     """A model's options, with their defaults."""
     has_layer = "layer" in inspect.signature(_MODELS[name]).parameters
-    common = {} if name in _OWN_SCALING else {"normalize": None}
+    common: dict[str, Any] = {} if name in _OWN_SCALING else {"normalize": None}
     common |= {} if name in _WITHOUT_VIEWS else {"views": 1}
     own: dict[str, Any] = {} if name in _NEVER_TURNED else {"localizer": None}
     for key, default in _MODELS.options(name).items():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -53,7 +54,11 @@ class AngleLocalizer(nn.Module):
         layers: list[nn.Module] = []
         for index, width in enumerate(check_counts("widths", widths)):
             gap, stride = min(2**index, rays // 4), 2 if index else 1
-            options = {"stride": (1, stride), "padding": (0, 1), "dilation": (gap, 1)}
+            options: dict[str, Any] = {
+                "stride": (1, stride),
+                "padding": (0, 1),
+                "dilation": (gap, 1),
+            }
             layers += [CircularPad2d((0, 0, gap, gap))]
             layers += [_blocks.convolution(2, channels, width, **options)]
             layers += _blocks.activation(2, width)

@@ -110,6 +110,7 @@ class NotingBackend(Backend):
     """Computes on the CPU, and adds the variants that CUDA would use to the file STN_NOTES."""
 
     name = "cuda"
+    has = CudaBackend.has
 
     def plan(self, program, kernel, params, buffers):
         recorder = Recorder(int(os.environ["STN_NOTED_ARCHITECTURE"]))

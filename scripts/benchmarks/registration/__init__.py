@@ -65,7 +65,8 @@ def _jacobian(landing: np.ndarray) -> np.ndarray:
     u, v, *w = (np.gradient(component) for component in np.moveaxis(landing, -1, 0))
     if not w:
         return u[0] * v[1] - u[1] * v[0]
-    return sum(u[i] * (v[i - 2] * w[0][i - 1] - v[i - 1] * w[0][i - 2]) for i in range(3))
+    terms = [u[i] * (v[i - 2] * w[0][i - 1] - v[i - 1] * w[0][i - 2]) for i in range(3)]
+    return terms[0] + terms[1] + terms[2]
 
 
 def _scores(pair: Pair, name: str) -> dict[str, float]:

@@ -71,7 +71,7 @@ class Picture(Decoded):
         grey = self.image.convert("L") if self.channels == 3 else self.image
         small = grey.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX)
         values = np.frombuffer(small.tobytes(), np.float32 if self.extent else np.uint8)[None]
-        return values if self.extent else values / np.float32(255)
+        return values if self.extent else values.astype(np.float32) / 255
 
     def shrunk(self, target: Preprocessing) -> "Picture":
         image, (height, width) = self.image, target.size_for(2) or self.size

@@ -61,7 +61,7 @@ def upright(batch: np.ndarray, axes: Sequence[tuple[int, bool]]) -> np.ndarray:
     if batch.ndim - 2 > len(axes):
         batch = batch.squeeze(batch.shape.index(1, 2))
     turned = batch.transpose(0, 1, *(2 + axis for axis, _ in axes))
-    return np.flip(turned, [2 + place for place, (_, flipped) in enumerate(axes) if flipped])
+    return np.flip(turned, tuple(2 + place for place, (_, flipped) in enumerate(axes) if flipped))
 
 
 def import_nibabel() -> Any:

@@ -81,7 +81,7 @@ class DataModule(LightningDataModule):
             return getattr(self.data, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-    def _place(self) -> dict[str, int]:
+    def _place(self) -> dict[str, Any]:
         if self.trainer is None:
             return {"rank": 0, "world_size": 1}
         return {"rank": self.trainer.global_rank, "world_size": self.trainer.world_size}

@@ -7,7 +7,7 @@ is run both ways from the same state, and the graph is kept only if they agree.
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -148,11 +148,10 @@ class GraphedStep:
     def _rehearse(self, batch: Batch) -> Outcome:
         self._rewind(batch)
         audit, is_last = capture.Audit(self._device), self._steps == _LAST_REHEARSAL
-        with (
-            self._graph.aside(),
-            audit if self._steps == _AUDITED else nullcontext(),
-            self._graph.noting_waits() if is_last else nullcontext([]) as waits,
-        ):
+        with self._graph.aside(), ExitStack() as watching:
+            if self._steps == _AUDITED:
+                watching.enter_context(audit)
+            waits = watching.enter_context(self._graph.noting_waits()) if is_last else []
             outcome = self._step(self._buffers, self._tapes)
         if fault := audit.fault or next(iter(waits), None):
             self.give_up(fault)
@@ -200,7 +199,9 @@ class GraphedStep:
 
     def _state(self) -> dict[str, list[Tensor]]:
         """All that a step changes, by kind, so that a large kind can't hide a small one's error."""
-        named = [("weights", weight) for weight in self._learner.parameters()]
+        named: list[tuple[str, Any]] = [
+            ("weights", weight) for weight in self._learner.parameters()
+        ]
         named += [(name.rpartition(".")[2], t) for name, t in self._learner.named_buffers()]
         named += [item for moments in self._optimizer.state.values() for item in moments.items()]
         state: dict[str, list[Tensor]] = {}

@@ -180,7 +180,7 @@ class TaskData:
             return {"sources": 1}
         return {"sources": self.distortion.sources, "distinct": self.distortion.distinct}
 
-    def fixed_plans(self, split: str, **place: int) -> list[Plan]:
+    def fixed_plans(self, split: str, **place: Any) -> list[Plan]:
         block = self.spec.eval_batch_size if self.distortion is None else _BLOCK
         indices = self.splits[split]
         return evaluation_plans(indices, split=split, block=block, **self.sources, **place)

@@ -8,7 +8,7 @@ longer than any other part of a small network's step. Here one strided convoluti
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,7 @@ import stn.functional as SF
 _TILE = 4
 
 
-def suits(layer: nn.Module) -> bool:
+def suits(layer: nn.Module) -> TypeGuard[nn.Conv2d]:
     return (
         type(layer) is nn.Conv2d
         and (layer.in_channels, layer.stride, layer.dilation) == (1, (1, 1), (1, 1))
@@ -31,7 +31,7 @@ def suits(layer: nn.Module) -> bool:
 
 
 @contextmanager
-def faster_gradient(layer: nn.Module) -> Iterator[None]:
+def faster_gradient(layer: nn.Conv2d) -> Iterator[None]:
     """Hides the input from the layer's own backward pass, and gives it its gradient instead."""
     hidden: list[Tensor] = []
 

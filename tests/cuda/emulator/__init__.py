@@ -90,6 +90,7 @@ class EmulatedBackend(Backend):
     """
 
     name = "cuda"
+    has = CudaBackend.has
 
     def __init__(self, *gpus, kind=EmulatedGpu):
         self.gpus = gpus or (kind(), kind(75, busy=512), kind(busy=16, blocks=7))
