@@ -55,7 +55,7 @@ def test_a_repeated_call_runs_no_python_and_gives_the_same_bits(native, name):
         expected = values_and_gradients(function, inputs)
     for _ in ("watched", "replayed"):
         assert all(map(torch.equal, values_and_gradients(function, inputs), expected))
-    # The second adds a batch, the third builds a transform, and the others end in torch's operators.
+    # The second adds a batch, the third builds a transform, and the others use torch too.
     composed = name in ("warp_antialias", "max_pool_indices", "similarity")
     composed |= name in ("lncc", "mutual_information")
     assert bool(python_functions_run_by(lambda: values_and_gradients(function, inputs))) == composed
