@@ -160,7 +160,8 @@ class _Findings:
         self._channels: set[int] = set()
         self._all_grey, self._top_byte = True, -1
         self._digests: list[bytes] = []
-        self._thumbnails: list[np.ndarray] = []
+        self._thumbnails: list[np.ndarray] = []  # until there are enough to sketch at once
+        self._sketches: list[Tensor] = []
         self._is_unranged: list[bool] = []
 
     def add(self, run: _Run) -> None:
@@ -182,6 +183,8 @@ class _Findings:
             self._extents[split] = decoded.extent.including(self._extents.get(split))
         if run.thumbnails is not None:
             self._digests += run.digests
+            if len(self._thumbnails) >= 1024:
+                self._sketch()
             self._thumbnails.append(run.thumbnails)
             self._is_unranged += [decoded.extent is not None] * count
 
@@ -212,9 +215,14 @@ class _Findings:
             exact.ranged_for(own, f"the {split} split of {source}" if split else source, key)
         return target, fitted
 
+    def _sketch(self) -> None:
+        self._sketches.append(sketches_of(torch.from_numpy(np.concatenate(self._thumbnails))))
+        self._thumbnails = []
+
     def traces(self, target: Preprocessing) -> tuple[np.ndarray, Tensor]:
         black, white = target.value_range or (0, 1)
-        sketches = sketches_of(torch.from_numpy(np.concatenate(self._thumbnails)))
+        self._sketch()
+        sketches = torch.cat(self._sketches)
         sketches[torch.tensor(self._is_unranged)] /= white - black
         return np.frombuffer(b"".join(self._digests), "<i8"), sketches
 

@@ -51,7 +51,12 @@ def find_copies(digests: np.ndarray, sketches: Tensor, strata: Tensor, near: boo
     if not near:
         return Copies(exact, exact)
     usual = torch.minimum(contrast, _usual_distances(sketches, strata)).where(contrast > 1e-4, 0)
-    first, second, distance = _close_pairs(sketches, usual)
+    # One sample stands for its exact copies, or each two of them would be held as a pair.
+    own = np.arange(count)
+    distinct, copies = own[exact == own], own[exact != own]
+    first, second, distance = _close_pairs(sketches[distinct], usual[distinct])
+    first, second = np.r_[distinct[first], copies], np.r_[distinct[second], exact[copies]]
+    distance = np.r_[distance, np.zeros(len(copies))]
 
     def within(limit: float, among: np.ndarray | bool = True) -> np.ndarray:
         close = (distance < limit) & among
@@ -59,7 +64,7 @@ def find_copies(digests: np.ndarray, sketches: Tensor, strata: Tensor, near: boo
 
     # Frames make a small or a tight group. A long chain is a dense sample of one pattern, such as
     # a bar at every angle, and must be cut like any other data: there a closer limit decides.
-    alike = np.arange(count)
+    alike = own
     for groups in map(within, (_NEARLY_EQUAL, _TIGHT, _ALIKE)):
         sizes, members = np.bincount(groups), torch.from_numpy(groups)
         sums = torch.zeros_like(sketches).index_add_(0, members, sketches)
