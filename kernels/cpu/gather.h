@@ -55,11 +55,11 @@ STN_INLINE __m256d with_word(__m256d x, const void* from) {
 }
 #endif
 
-template <class R, class T>
-STN_INLINE Vec<R> gather(const T* from, const Index<R>* offset) {
+template <class R, class T, class I>
+STN_INLINE Vec<R> gather(const T* from, const I* offset) {
 #if defined(STN_AVX2) || defined(STN_AVX512)
   if constexpr (sizeof(R) == 4 && sizeof(T) == 4) {
-    const auto eight = [&](const i32* at) STN_LAMBDA {
+    const auto eight = [&](const I* at) STN_LAMBDA {
       const auto two = [&](int i) STN_LAMBDA {
         return _mm256_blend_ps(_mm256_set1_ps(from[at[i]]), _mm256_set1_ps(from[at[i + 1]]), 0xaa);
       };
@@ -72,7 +72,7 @@ STN_INLINE Vec<R> gather(const T* from, const Index<R>* offset) {
   return widen<R, T>(gather_words<Vec<Raw<T>, kLanes<R>>>(from, offset));
 }
 
-// from[offset[i]] and from[offset[i] + 1], with one load for both.
+// from[offset[i]] and from[offset[i] + 1], with one load for both. Floats go by gather_eight_bytes.
 template <class R, class T>
 STN_INLINE void gather_pairs(const T* from, const Index<R>* offset, Vec<R>& left, Vec<R>& right) {
   constexpr int L = kLanes<R>;
@@ -96,11 +96,6 @@ STN_INLINE void gather_pairs(const T* from, const Index<R>* offset, Vec<R>& left
     const Doubles even = pairs(0), odd = pairs(1);
     left = shuffle<Alternate<0>>(even, odd);
     right = shuffle<Alternate<1>>(even, odd);
-  } else if constexpr (sizeof(T) == 4) {
-    const Floats low = Floats(gather_words<Doubles>(from, offset));
-    const Floats high = Floats(gather_words<Doubles>(from, offset + L / 2));
-    left = shuffle<EverySecond<0>>(low, high);
-    right = shuffle<EverySecond<1>>(low, high);
   } else if constexpr (std::is_same_v<T, BFloat>) {
     const Vec<u32> pairs = gather_words<Vec<u32>>(from, offset);
     left = Floats(pairs << 16);
@@ -116,39 +111,59 @@ STN_INLINE void gather_pairs(const T* from, const Index<R>* offset, Vec<R>& left
   }
 }
 
-// The same in several rows: value[2 * k] and value[2 * k + 1] come from row[k].
-template <class R, class T, int Rows>
-STN_INLINE void gather_pairs(const T* (&row)[Rows], const IndexVec<R>& offsets, Vec<R>* value) {
+// Of the eight bytes at row[k] + offsets[i], lane i of value[2 * k] gets the first four and that of
+// value[2 * k + 1] the others.
+template <class T, int Rows>
+STN_INLINE void gather_eight_bytes(const T* (&row)[Rows], const Vec<i32>& offsets, Floats* value) {
 #if defined(STN_AVX2) || defined(STN_AVX512)
   // Broadcasts and blends leave the shuffle units free, and in this order no pair has to cross
   // from one half of a vector to the other.
-  if constexpr (sizeof(R) == 4 && sizeof(T) == 4) {
-    constexpr int kParts = kLanes<R> / 4;
-    __m256 four[Rows][kParts];
-    STN_UNROLL
-    for (int part = 0; part < kParts; ++part) {
-      const i32* offset = lanes_in_memory(offsets) + part % 2 * 2 + part / 2 * 8;
-      STN_UNROLL
-      for (int k = 0; k < Rows; ++k) {
-        __m256d pairs = _mm256_set1_pd(word_at<double>(row[k] + offset[0]));
-        pairs = with_word<1>(pairs, row[k] + offset[1]);
-        pairs = with_word<2>(pairs, row[k] + offset[4]);
-        four[k][part] = __m256(with_word<3>(pairs, row[k] + offset[5]));
-      }
-    }
+  constexpr int kParts = kLanes<float> / 4;
+  __m256 four[Rows][kParts];
+  STN_UNROLL
+  for (int part = 0; part < kParts; ++part) {
+    const i32* offset = lanes_in_memory(offsets) + part % 2 * 2 + part / 2 * 8;
     STN_UNROLL
     for (int k = 0; k < Rows; ++k) {
-      const Floats low = join_halves(four[k][0], four[k][kParts - 2]),
-                   high = join_halves(four[k][1], four[k][kParts - 1]);
-      value[2 * k] = STN_X86(shuffle_ps)(low, high, 0x88);
-      value[2 * k + 1] = STN_X86(shuffle_ps)(low, high, 0xdd);
+      __m256d pairs = _mm256_set1_pd(word_at<double>(row[k] + offset[0]));
+      pairs = with_word<1>(pairs, row[k] + offset[1]);
+      pairs = with_word<2>(pairs, row[k] + offset[4]);
+      four[k][part] = __m256(with_word<3>(pairs, row[k] + offset[5]));
     }
-    return;
+  }
+  STN_UNROLL
+  for (int k = 0; k < Rows; ++k) {
+    const Floats low = join_halves(four[k][0], four[k][kParts - 2]),
+                 high = join_halves(four[k][1], four[k][kParts - 1]);
+    value[2 * k] = STN_X86(shuffle_ps)(low, high, 0x88);
+    value[2 * k + 1] = STN_X86(shuffle_ps)(low, high, 0xdd);
+  }
+#else
+  STN_UNROLL
+  for (int k = 0; k < Rows; ++k) {
+    const i32* offset = lanes_in_memory(offsets);
+#if defined(STN_NEON)
+    const Floats low = Floats(gather_words<Doubles>(row[k], offset));
+    const Floats high = Floats(gather_words<Doubles>(row[k], offset + 2));
+    value[2 * k] = shuffle<EverySecond<0>>(low, high);
+    value[2 * k + 1] = shuffle<EverySecond<1>>(low, high);
+#else
+    memcpy(value + 2 * k, row[k] + *offset, 8);
+#endif
   }
 #endif
-  STN_UNROLL
-  for (int k = 0; k < Rows; ++k)
-    gather_pairs<R>(row[k], lanes_in_memory(offsets), value[2 * k], value[2 * k + 1]);
+}
+
+// Pairs in several rows: value[2 * k] and value[2 * k + 1] come from row[k].
+template <class R, class T, int Rows>
+STN_INLINE void gather_pairs(const T* (&row)[Rows], const IndexVec<R>& offsets, Vec<R>* value) {
+  if constexpr (sizeof(R) == 4 && sizeof(T) == 4) {
+    gather_eight_bytes(row, offsets, value);
+  } else {
+    STN_UNROLL
+    for (int k = 0; k < Rows; ++k)
+      gather_pairs<R>(row[k], lanes_in_memory(offsets), value[2 * k], value[2 * k + 1]);
+  }
 }
 
 }  // namespace stn

@@ -36,27 +36,47 @@ STN_INLINE Floats slope_along(const Floats* tap, const Floats (&near)[D]) {
 // Whether this total has only finite terms. One that overflowed merely has its tile declined.
 STN_INLINE bool is_finite(Floats total) { return !any_nan(total - total); }
 
+STN_INLINE const float* bytes_on(const float* from, u64 bytes) {
+  return reinterpret_cast<const float*>(reinterpret_cast<const char*>(from) + bytes);
+}
+
 // Where a run's taps lie in each plane of pairs.
 template <int D>
 struct Pairs {
-  i64 offset[kLanes<float>], slice;
+  u64 offset[kLanes<float>];
+  i64 slice;
 
   STN_INLINE Pairs(const IndexVec<float>& offsets, i64 slice_stride) : slice(slice_stride) {
     const i32* lanes = lanes_in_memory(offsets);
     STN_UNROLL
-    for (int l = 0; l < kLanes<float>; ++l) offset[l] = lanes[l];
+    for (int l = 0; l < kLanes<float>; ++l) offset[l] = u32(lanes[l]);
   }
 
   STN_INLINE void fetch(const float* cells, Floats (&tap)[1 << D]) const {
     STN_UNROLL
     for (int z = 0; z < D - 1; ++z, cells += slice) {
       Floats four[4];
-      load_across([&](int l) STN_LAMBDA { return cells + offset[l]; }, four);
+      load_across([&](int l) STN_LAMBDA { return bytes_on(cells, offset[l]); }, four);
       STN_UNROLL
       for (int k = 0; k < 4; ++k) tap[4 * z + k] = four[k / 2 + k % 2 * 2];
     }
   }
 };
+
+#if defined(STN_AVX512) || defined(STN_AVX2) || defined(STN_NEON)
+// The whole coordinates, from `low` to `high`, that mirroring makes of those between two ends.
+void mirrored_range(Floats ends, const Axis<float>& axis, float& low, float& high) {
+  const float mirror = axis.padding == kReflect ? 0 : -0.5f, span = axis.last() - 2 * mirror;
+  const Floats copy = round_down((ends - mirror) / span);
+  // Far from the image, rounding may put a point anywhere.
+  if (!(copy[1] - copy[0] < 2 && ends[0] > -0x1p20f && ends[1] < 0x1p20f)) return;
+  Floats sign;
+  const Floats inside = round_down(bring_inside(ends, axis, sign));
+  const bool turns = copy[0] != copy[1], at_the_end = i64(copy[1]) % 2 != 0;
+  if (!turns || at_the_end) low = larger(smaller(inside[0], inside[1]) - 1, low);
+  if (!turns || !at_the_end) high = smaller(larger(inside[0], inside[1]) + 1, high);
+}
+#endif
 
 }  // namespace
 
@@ -66,10 +86,9 @@ WindowPlan::WindowPlan(const SampleParams& p, bool wanted) {
   usable = wanted && kQuads > 0 && can_pair(p) && !source.use_double && p.fill == 0 &&
            p.out_point_stride == 1;
   i64 cells = 1;
-  for (int a = 0; usable && a < ndim; ++a) {
-    usable &= p.padding[a] == kConstant;
+  for (int a = 0; usable && a < ndim; ++a)
     cells = smaller(cells * smaller(p.image_size[a] + 4, kMostFloats), kMostFloats);
-  }
+  for (int a = 0; a < ndim; ++a) mirrors |= p.padding[a] >= kReflect;
   // Vectors of channels must be three quarters full.
   across = p.dtype == kFloat32 && p.image_size[0] >= 4 &&
            4 * p.channels >= 3 * ceil_div<i64>(p.channels, lanes) * lanes;
@@ -91,28 +110,38 @@ WindowPlan::WindowPlan(const SampleParams& p, bool wanted) {
 
 // Finds the window's place and size, and says whether it is worth copying.
 template <int D>
-bool ImageWindow<D>::place(const Coordinates<float, D>& at) {
-  const Box box = plan_.patches ? tiling_.patch_box(at.tile.patch) : tiling_.whole_box();
+bool ImageWindow<D>::place(Coordinates<float, D>& at, i64 n, i64 patch) {
+  const Box box = plan_.patches ? tiling_.patch_box(patch) : tiling_.whole_box();
   V corner[D], pixel[D];
   double points = 1, cells = 1;
   for (int a = 0; a < D; ++a) points *= double(box.end[a] - box.begin[a]);
   for (int a = 0; a < D; ++a) {
-    float low = -2, high = float(p_.image_size[a]);
+    const Axis<float> axis = image_axis<float>(p_, a);
+    const bool reads_border = axis.padding == kConstant;
+    float low = reads_border ? -2 : 0, high = reads_border ? axis.size : axis.last();
     if (p_.source.kind == kAffine) {
+      const Matrix<float, D>& matrix = at.matrix_of(n);
       // A coordinate is monotonic along each axis, rounding included, so corners bound it.
       for (int j = 0; j < D; ++j) {
-        const bool rises = at.matrix.entry[a][j] > 0;
+        const bool rises = matrix.entry[a][j] > 0;
         const auto end_of = [&](int lane) {
           return rises == bool(lane) ? box.end[j] - 1 : box.begin[j];
         };
         corner[j] = make_lanes<V>(end_of) - output_centre<float>(p_.source, j);
       }
-      at.matrix.affine(corner, pixel);
-      const V bounds = clamp(round_down(pixel[a]), low, high);
-      low = bounds[0], high = larger(bounds[1], low);
+      matrix.affine(corner, pixel);
+      if (axis.repeats()) {
+        mirrored_range(pixel[a], axis, low, high);
+      } else {
+        const V bounds = clamp(round_down(pixel[a]), low, high);
+        low = bounds[0], high = larger(bounds[1], low);
+      }
     }
     low_[a] = i64(low);
     size_[a] = i64(high) - low_[a] + 2;
+    // Just short of the last cell, unless that is border, where the weight doesn't matter.
+    least_[a] = low, most_[a] = nextafterf(high + 1, -8);
+    if (!reads_border) most_[a] = smaller(most_[a], axis.last());
     cells *= double(size_[a]);
   }
   stride_[0] = plan_.across ? L : 2;
@@ -200,37 +229,44 @@ void ImageWindow<D>::copy_channels(const float* planes, i64 count, float* cells)
 
 // Each point's first tap in the window, and the weight of that tap.
 template <int D>
-bool ImageWindow<D>::locate(const Tile<float, D>& tile) {
+template <bool Mirrors>
+bool ImageWindow<D>::locate(Coordinates<float, D>& at, i64 n, i64 t, bool keep_points) {
   float low[D], high[D], stride[D];
+  Axis<float> axis[D];
   for (int a = 0; a < D; ++a) {
-    // Just short of the last cell, unless that is border, where the weight doesn't matter.
-    const i64 last = low_[a] + size_[a] - 1;
-    low[a] = float(low_[a]), high[a] = nextafterf(float(last), -8), stride[a] = float(stride_[a]);
+    low[a] = least_[a], high[a] = most_[a], stride[a] = float(stride_[a] * sizeof(float));
+    axis[a] = image_axis<float>(p_, a);
   }
   V total{};
-  for (int r = 0, runs = tile.runs; r < runs; ++r) {
-    tile.prefetch_entries(r);
-    V offset{}, both{};
+  at.pass_over(n, t, keep_points, [&](int r, const V(&point)[D]) STN_LAMBDA {
+    V offset, both;
     STN_UNROLL
     for (int a = 0; a < D; ++a) {
-      const V x = clamp(tile.point[r][a], low[a], high[a]), whole = round_down(x);
+      V x = point[a], sign;
+      both = a == 0 ? x : both + x;
+      if (Mirrors && axis[a].padding == kReflect)
+        x = bring_inside(x, Axis<float>{axis[a].size, kReflect}, sign);
+      if (Mirrors && axis[a].padding == kSymmetric)
+        x = bring_inside(x, Axis<float>{axis[a].size, kSymmetric}, sign);
+      x = clamp(x, low[a], high[a]);
+      const V whole = round_down(x), cell = whole - low[a];
       near_[r][a] = 1.f - (x - whole);
-      offset = mul_add(whole - low[a], splat<V>(stride[a]), offset);
-      both = a == 0 ? tile.point[r][a] : both + tile.point[r][a];
+      offset = a == 0 ? cell * stride[a] : mul_add(cell, splat<V>(stride[a]), offset);
     }
     offset_[r] = to_index(offset);
     total += both;
-  }
-  return !any_nan(total);
+  });
+  return is_finite(total);
 }
 
 template <int D>
-bool ImageWindow<D>::prepare(const Coordinates<float, D>& at, i64 n, i64 first, i64 end) {
+bool ImageWindow<D>::prepare(Coordinates<float, D>& at, i64 n, i64 t, i64 first, i64 end,
+                             bool keep_points) {
   if (!plan_.usable) return false;
-  const i64 patch = plan_.patches ? at.tile.patch : 0;
+  const i64 patch = plan_.patches ? tiling_.patch_of(t) : 0;
   if (n != item_ || patch != patch_ || first != first_) {
     item_ = n, patch_ = patch, first_ = first;
-    if (!(worthwhile_ = place(at))) return false;
+    if (!(worthwhile_ = place(at, n, patch))) return false;
     const i64 together = plan_.across ? L : 1;
     float* cells = cells_.reserve(ceil_div(end - first, together) * floats_);
     for (i64 c = first; c < end; c += together, cells += floats_) {
@@ -243,13 +279,14 @@ bool ImageWindow<D>::prepare(const Coordinates<float, D>& at, i64 n, i64 first, 
       });
     }
   }
-  return worthwhile_ && locate(at.tile);
+  if (!worthwhile_) return false;
+  return plan_.mirrors ? locate<true>(at, n, t, keep_points) : locate<false>(at, n, t, keep_points);
 }
 
 template <int D>
 void ImageWindow<D>::fetch_channels(const float* cells, int r, int lane, V (&tap)[1 << D],
                                     V (&near)[D]) const {
-  const float* corner = cells + reinterpret_cast<const i32*>(offset_ + r)[lane];
+  const float* corner = bytes_on(cells, reinterpret_cast<const u32*>(offset_ + r)[lane]);
   STN_UNROLL
   for (int k = 0; k < 1 << D; ++k)
     tap[k] = load_raw<V>(corner + (k & 1) * L + (k >> 1 & 1) * stride_[1] + (k >> 2) * stride_[2]);
@@ -313,9 +350,9 @@ bool ImageWindow<D>::sample_channels(const Tile<float, D>& tile, const float* ce
 }
 
 template <int D>
-bool ImageWindow<D>::sample(const Coordinates<float, D>& at, i64 n, i64 first, i64 end,
+bool ImageWindow<D>::sample(Coordinates<float, D>& at, i64 n, i64 t, i64 first, i64 end,
                             Out output) {
-  if (!prepare(at, n, first, end)) return false;
+  if (!prepare(at, n, t, first, end, false)) return false;
   const i64 start = n * p_.out_batch_stride + first * p_.out_channel_stride;
   bool finite = true;
   if (plan_.across) {
@@ -387,9 +424,9 @@ void ImageWindow<D>::differentiate_channels(const Tile<float, D>& tile, const fl
 }
 
 template <int D>
-bool ImageWindow<D>::differentiate(const Coordinates<float, D>& at, i64 n, i64 first, i64 end,
+bool ImageWindow<D>::differentiate(Coordinates<float, D>& at, i64 n, i64 t, i64 first, i64 end,
                                    In grads, V (*sum)[D + 1]) {
-  if (!prepare(at, n, first, end)) return false;
+  if (!prepare(at, n, t, first, end, true)) return false;
   const int runs = at.tile.runs;
   const i64 start = n * p_.out_batch_stride + first * p_.out_channel_stride;
   if (plan_.across) {
@@ -404,6 +441,14 @@ bool ImageWindow<D>::differentiate(const Coordinates<float, D>& at, i64 n, i64 f
       if constexpr (!std::is_integral_v<T>)
         differentiate_pairs(at.tile, end - first, static_cast<const T*>(grads) + start);
     });
+  }
+  for (int a = 0; a < D; ++a) {
+    const Axis<float> axis = image_axis<float>(p_, a);
+    for (int r = 0; axis.padding != kConstant && r < runs; ++r) {
+      V sign;
+      bring_inside(at.tile.point[r][a], axis, sign);
+      slope_[r][a] *= sign;
+    }
   }
   V total{};
   for (int r = 0; r < runs; ++r) {

@@ -1,8 +1,9 @@
-// The sampler's fast path, for linear mode with zeros padding in float32.
+// The sampler's fast path, for linear mode in float32.
 //
 // The part of the image that a patch of tiles reads is first copied into a window, with a border of
-// zeros round it. Clamping a coordinate to the window then replaces every mask, and the copy is
-// laid out so that few loads fetch a point's taps:
+// zeros round it. Clamping a coordinate to the window then replaces every mask. Border and
+// reflection padding bring the coordinate inside the image first. The copy is laid out so that few
+// loads fetch a point's taps:
 //
 //   pairs      each row is interleaved with the next, so one 16-byte load is four taps
 //   channels   a pixel's channels lie side by side, so one load is a tap of a vector of channels
@@ -22,6 +23,7 @@ struct WindowPlan {
   bool usable = false;
   bool across = false;   // the layout is channels, and not pairs
   bool patches = false;  // each patch of tiles has its own window, and not each image
+  bool mirrors = false;  // an axis has reflection padding
   i64 channels = 0;      // to take through all of an image's tiles at a time
 
   explicit WindowPlan(const SampleParams& p, bool wanted = true);
@@ -37,11 +39,11 @@ class ImageWindow {
               In images)
       : p_(p), plan_(plan), tiling_(tiling), images_(images) {}
 
-  // Samples channels [first, end) of item n at the tile that `at` has moved to, unless it declines.
-  bool sample(const Coordinates<float, D>& at, i64 n, i64 first, i64 end, Out output);
+  // Samples channels [first, end) of item n at tile t, unless it declines.
+  bool sample(Coordinates<float, D>& at, i64 n, i64 t, i64 first, i64 end, Out output);
 
   // The same for the gradient of the tile's coordinates, which goes to `sum`.
-  bool differentiate(const Coordinates<float, D>& at, i64 n, i64 first, i64 end, In grads,
+  bool differentiate(Coordinates<float, D>& at, i64 n, i64 t, i64 first, i64 end, In grads,
                      V (*sum)[D + 1]);
 
  private:
@@ -53,9 +55,10 @@ class ImageWindow {
            channel * p_.image_channel_stride;
   }
 
-  bool prepare(const Coordinates<float, D>& at, i64 n, i64 first, i64 end);
-  bool place(const Coordinates<float, D>& at);
-  bool locate(const Tile<float, D>& tile);
+  bool prepare(Coordinates<float, D>& at, i64 n, i64 t, i64 first, i64 end, bool keep_points);
+  bool place(Coordinates<float, D>& at, i64 n, i64 patch);
+  template <bool Mirrors>
+  bool locate(Coordinates<float, D>& at, i64 n, i64 t, bool keep_points);
   template <class T>
   void copy_pairs(const T* plane, float* cells) const;
   void copy_channels(const float* planes, i64 count, float* cells) const;
@@ -80,7 +83,8 @@ class ImageWindow {
   i64 stride_[3] = {}, floats_ = 0;        // of one plane, or one vector of channels
   Scratch<float> cells_;
 
-  IndexVec<float> offset_[kRuns];
+  float least_[D], most_[D];       // the coordinates that it serves
+  IndexVec<float> offset_[kRuns];  // in bytes
   V near_[kRuns][D], slope_[kRuns][D];
 };
 
@@ -99,7 +103,8 @@ struct NoWindow {
 };
 
 template <class S>
-using WindowOf = std::conditional_t<(kQuads > 0 && S::kPaired && sizeof(typename S::R) == 4),
-                                    ImageWindow<S::D>, NoWindow>;
+using WindowOf =
+    std::conditional_t<(kQuads > 0 && S::kAdjacent && S::K == 2 && sizeof(typename S::R) == 4),
+                       ImageWindow<S::D>, NoWindow>;
 
 }  // namespace stn

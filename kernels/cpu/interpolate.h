@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cpu/gather.h"
+#include "cpu/quads.h"
 #include "cpu/stencil.h"
 
 namespace stn {
@@ -14,23 +15,29 @@ template <class S, class T>
 STN_INLINE void fetch_run(const T* plane, PlaneStrides strides, const Stencil<S>& stencil,
                           typename S::V (&value)[S::kTaps]) {
   using R = typename S::R;
-  if constexpr (S::kPaired) {
+  if constexpr (S::kAdjacent && S::K == 4) {
+    const i32* offset = lanes_in_memory(stencil.offset[0][0]);
+    STN_UNROLL
+    for (int k = 0; k < 4; ++k) {
+      const T* row = plane + strides.of_row(k);
+      Floats four[4];
+      if constexpr (kQuads > 0 && std::is_same_v<T, float>) {
+        load_across([&](int l) STN_LAMBDA { return row + offset[l]; }, four);
+      } else {
+        gather_pairs<R>(row, offset, four[0], four[1]);
+        gather_pairs<R>(row + 2, offset, four[2], four[3]);
+      }
+      STN_UNROLL
+      for (int j = 0; j < 4; ++j) value[4 * k + j] = four[j];
+    }
+  } else if constexpr (S::kAdjacent) {
     const T* row[S::kTaps / 2];
     STN_UNROLL
     for (int k = 0; k < S::kTaps / 2; ++k) row[k] = plane + strides.of_row(k);
     gather_pairs<R>(row, stencil.offset[0][0], value);
-  } else if constexpr (S::K == 1) {
-    value[0] = gather<R>(plane, lanes_in_memory(stencil.offset[0][0]));
   } else {
     // All offsets are stored before any is read back, so that the loads wait for a store once.
     IndexVec<R> offset[S::kTaps];
-    if (S::K == 4 && stencil.rows_are_whole()) {
-      const T* halves[2] = {plane, plane + 2};
-      for (int tap = 0; tap < S::kTaps; tap += 4) offset[tap] = stencil.tap_offset(tap);
-#pragma GCC unroll 1
-      for (int tap = 0; tap < S::kTaps; tap += 4) gather_pairs<R>(halves, offset[tap], value + tap);
-      return;
-    }
     for (int tap = 0; tap < S::kTaps; ++tap) offset[tap] = stencil.tap_offset(tap);
 #pragma GCC unroll 1
     for (int tap = 0; tap < S::kTaps; ++tap)
@@ -57,6 +64,26 @@ STN_INLINE V interpolate_value(const V (&value)[N], const V (&weight)[D][K], V b
   if (__builtin_expect(!any_nan(sum), 1)) return sum;
   const Spilled weights(weight);
   return interpolate_with_care<kValue>(Spilled(value).copy, weights.copy, weights.copy, background);
+}
+
+template <class S, class T>
+__attribute__((noinline, cold)) typename S::V sample_run_with_care(const T* plane,
+                                                                   PlaneStrides strides,
+                                                                   const Stencil<S>& stencil) {
+  typename S::V value[S::kTaps];
+  fetch_run(plane, strides, stencil, value);
+  return interpolate<kValue>(value, stencil.weight, stencil.weight, stencil.background);
+}
+
+// The rare path reads the taps again, so that the usual one can drop each as soon as it is used.
+template <class S, class T>
+STN_INLINE typename S::V sample_run(const T* plane, PlaneStrides strides,
+                                    const Stencil<S>& stencil) {
+  typename S::V value[S::kTaps];
+  fetch_run(plane, strides, stencil, value);
+  const auto sum =
+      interpolate<kValue, false>(value, stencil.weight, stencil.weight, stencil.background);
+  return __builtin_expect(any_nan(sum), 0) ? sample_run_with_care(plane, strides, stencil) : sum;
 }
 
 // Adds g times the value's derivative along each axis to `sum`.

@@ -154,6 +154,15 @@ STN_INLINE bool any_nonzero(V x) {
 #endif
 }
 
+// Of a comparison's result.
+STN_INLINE bool all_lanes(Vec<i32> mask) {
+#if defined(STN_AVX2)
+  return _mm256_movemask_ps(Floats(mask)) == 0xff;
+#else
+  return !any_nonzero(Floats(~mask));
+#endif
+}
+
 template <class Pick, class V, int... I>
 STN_INLINE V shuffle(V a, V b, std::integer_sequence<int, I...>) {
 #ifdef __clang__

@@ -12,7 +12,7 @@ template <class S, class T>
 STN_INLINE void prefetch_run(const Stencil<S>& stencil, const T* plane, PlaneStrides strides) {
   if constexpr (S::kOneOffset && S::L >= 4) {
     const auto* lanes = lanes_in_memory(stencil.offset[0][0]);
-    const T* last_row = S::kPaired ? plane + strides.of_row(3) : plane;
+    const T* last_row = S::kAdjacent ? plane + strides.of_row(3) : plane;
     STN_UNROLL
     for (int i = 0; i < S::L; i += 4) __builtin_prefetch((i & 4 ? last_row : plane) + lanes[i + 1]);
   }
@@ -45,6 +45,20 @@ STN_INLINE void prefetch_tile(const SampleParams& p, const Tile<typename S::R, S
     else
       prefetch_channels(stencils.run[r], plane);
   }
+}
+
+// From the pixels that a tile reads to those of the next tile, in elements, if the mapping goes on
+// as it does in this one. Zero where it is too wild to tell.
+template <class R, int D>
+i64 step_to_next_tile(const SampleParams& p, const Tile<R, D>& tile) {
+  i64 step = 0;
+  for (int a = 0; kLanes<R> > 1 && a < D; ++a) {
+    const auto& x = tile.point[0][a];
+    const R pixels = (x[kLanes<R> > 1] - x[0]) * R(Tiling<R, D>::kBox[0]);
+    if (!(magnitude(pixels) < R(1024))) return 0;
+    step += i64(pixels) * p.image_stride[a];
+  }
+  return step;
 }
 
 // What to ask for while a tile reads one plane.

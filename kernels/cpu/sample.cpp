@@ -1,7 +1,9 @@
 // The sampler's forward pass: grid_sample and warp.
 #include "cpu/image_window.h"
+#include "cpu/interleaved.h"
 #include "cpu/interpolate.h"
 #include "cpu/kernels.h"
+#include "cpu/nearest.h"
 #include "cpu/prefetch.h"
 
 namespace stn {
@@ -26,9 +28,7 @@ __attribute__((noinline)) void sample_plane(const SampleParams& p, const TileOf<
     typename S::V sum = stencil.background;
     if (stencils.touches_image[r]) {
       upcoming.follow(stencil, strides);
-      typename S::V value[S::kTaps];
-      fetch_run(plane, strides, stencil, value);
-      sum = interpolate_value(value, stencil.weight, sum);
+      sum = sample_run(plane, strides, stencil);
     }
     store_strided(to, step, sum, tile.count[r]);
   }
@@ -56,51 +56,29 @@ void sample_channels(const SampleParams& p, const TileOf<S>& tile, const Stencil
   }
 }
 
-// Nearest mode for integers that a float can't hold.
-template <class S, class T>
-void copy_plane(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils,
-                const T* plane, T* out) {
-  const T fill = T(p.integer_fill);
-  const i64 step = p.out_point_stride;
-  for (int r = 0; r < tile.runs; ++r) {
-    const auto offset = stencils.run[r].tap_offset(0);
-    const auto counts = convert<T>(stencils.run[r].tap_weight(0) != 0);
-    const auto value = gather_words<Vec<T, S::L>>(plane, lanes_in_memory(offset));
-    store_strided(out + tile.first[r] * step, step, (value & counts) | (fill & ~counts),
-                  tile.count[r]);
-  }
-}
-
 // Samples channels [first, end) of item n.
 template <class S>
 void sample_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils,
                  In images, Out output, i64 n, i64 first, i64 end) {
-  const auto run = [&](auto tag) {
+  with_pixel<typename S::R>(p.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    constexpr bool copies = std::is_integral_v<T> && sizeof(T) > 1;
     const T* image =
         static_cast<const T*>(images) + (p.image_batch == 1 ? 0 : n) * p.image_batch_stride;
     T* out = static_cast<T*>(output) + n * p.out_batch_stride;
-    if constexpr (!copies && !S::kPaired) {
+    if constexpr (kMayInterleave<S, T>) {
+      if (is_interleaved(p)) return sample_interleaved(p, tile, stencils, image, out);
+    }
+    if constexpr (!S::kAdjacent) {
       if (across_channels(p)) return sample_channels(p, tile, stencils, image, out);
     }
     prefetch_tile(p, tile, stencils, image + first * p.image_channel_stride);
     const Passes passes(p, tile, n, first, end);
     for (i64 c = first; c < end; ++c) {
       const T* plane = image + c * p.image_channel_stride;
-      if constexpr (copies)
-        copy_plane(p, tile, stencils, plane, out + c * p.out_channel_stride);
-      else
-        sample_plane(p, tile, stencils, plane, passes.upcoming(plane, c),
-                     out + c * p.out_channel_stride);
+      sample_plane(p, tile, stencils, plane, passes.upcoming(plane, c),
+                   out + c * p.out_channel_stride);
     }
-  };
-  if constexpr (S::K == 1) {
-    if (p.dtype == kInt16) return run(Tag<i16>{});
-    if (p.dtype == kInt32) return run(Tag<i32>{});
-    if (p.dtype == kInt64) return run(Tag<i64>{});
-  }
-  with_pixel<typename S::R>(p.dtype, run);
+  });
 }
 
 template <class S>
@@ -110,7 +88,7 @@ void forward(const SampleParams& p, In image, In source, Out output) {
   const int threads = threads_for(sampling_cycles(p));
   const i64 tiles = tiling.tiles();
   i64 block = plan.channels;
-  if (!across_channels(p))
+  if (!across_channels(p) && !is_interleaved(p))
     block = smaller(block, ceil_div(p.channels, ceil_div<i64>(threads, p.batch * tiles)));
   const i64 blocks = ceil_div(p.channels, block);
 
@@ -120,9 +98,9 @@ void forward(const SampleParams& p, In image, In source, Out output) {
     WindowOf<S> window(p, plan, tiling, image);
     for (i64 task = begin; task < end; ++task) {
       const i64 n = task / tiles / blocks, first = task / tiles % blocks * block;
-      coordinates.move_to(n, task % tiles);
       const i64 last = smaller(first + block, p.channels);
-      if (window.sample(coordinates, n, first, last, output)) continue;
+      if (window.sample(coordinates, n, task % tiles, first, last, output)) continue;
+      coordinates.move_to(n, task % tiles);
       stencils.template find<false>(p, coordinates.tile);
       sample_tile(p, coordinates.tile, stencils, image, output, n, first, last);
     }
@@ -132,7 +110,13 @@ void forward(const SampleParams& p, In image, In source, Out output) {
 }  // namespace
 
 void sample(const SampleParams& p, In image, In source, Out output) {
-  with_sampler(p, [&](auto sampler) { forward<decltype(sampler)>(p, image, source, output); });
+  with_reading_sampler(p, [&](auto sampler) {
+    using S = decltype(sampler);
+    if constexpr (S::K == 1)
+      sample_nearest(p, image, source, output);
+    else
+      forward<S>(p, image, source, output);
+  });
 }
 
 }  // namespace stn

@@ -40,13 +40,13 @@ __attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf
                                              typename S::R* plane) {
   using R = typename S::R;
   using V = typename S::V;
-  constexpr int kRows = S::kPaired ? S::kTaps / 2 : 1, kBatch = 8,
+  constexpr int kRows = S::kAdjacent ? S::kTaps / 2 : 1, kBatch = 8,
                 kLanesAtOnce = S::L < kBatch ? S::L : kBatch;
   const PlaneStrides strides(p);
   const i64 step = p.out_point_stride, ahead = tile.ahead * step;
   struct Pairs {
     IndexVec<R> offset;
-    V share[kRows][S::kPaired ? 2 : 1];
+    V share[kRows][S::kAdjacent ? 2 : 1];
   } pairs[kTileRuns<R>];
   int live = 0;
   for (int r = 0, runs = tile.runs; r < runs; ++r) {
@@ -56,7 +56,7 @@ __attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf
     const Stencil<S>& stencil = stencils.run[r];
     prefetch_run(stencil, plane, strides);
     const V g = load_strided<R>(from, step, tile.count[r]);
-    if constexpr (S::kPaired) {
+    if constexpr (S::kAdjacent) {
       STN_UNROLL
       for (int row = 0; row < kRows; ++row) {
         const V left = weigh(stencil.tap_weight(2 * row), g, V{}),
@@ -137,7 +137,7 @@ void scatter_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S
     using T = typename decltype(tag)::type;
     if constexpr (sizeof(T) <= sizeof(typename S::R)) {
       const T* grad = static_cast<const T*>(grads) + n * p.out_batch_stride;
-      if constexpr (!S::kPaired) {
+      if constexpr (!S::kAdjacent) {
         if (across_channels(p)) return scatter_channels(p, tile, stencils, grad, image);
       }
       if constexpr (!S::kOneOffset)
@@ -215,7 +215,7 @@ void backward(const SampleParams& p, In grad, In values, In source, Out image_gr
   const i64 parts =
       smaller(ceil_div<i64>(threads, p.image_batch * blocks), smaller<i64>(affordable, 8));
   const Copies<R> copies(p.dtype, image_grad, p.image_batch * p.channels * pixels, parts);
-  const bool both = S::kPaired && grid_grad && blocks == 1;
+  const bool both = S::kAdjacent && grid_grad && blocks == 1;
 
   parallel_for(p.image_batch * blocks * parts, threads, [&](i64 begin, i64 end) {
     TileGradient<S> worker(p, tiling, grad, values, source);
@@ -231,7 +231,7 @@ void backward(const SampleParams& p, In grad, In values, In source, Out image_gr
         if (!both) {
           worker.coordinates.move_to(n, step % tiles);
           worker.stencils.template find<false>(p, tile);
-        } else if constexpr (S::kPaired) {
+        } else if constexpr (S::kAdjacent) {
           worker.compute(n, step % tiles, first, last);
           worker.store(grid_grad, n);
         }

@@ -19,8 +19,7 @@ struct Worker : TileGradient<S> {
         out_grad(grad) {}
 
   void compute(i64 s, i64 t, i64 first, i64 end) {
-    this->coordinates.move_to(s, t);
-    if (!window.differentiate(this->coordinates, s, first, end, out_grad, this->grad))
+    if (!window.differentiate(this->coordinates, s, t, first, end, out_grad, this->grad))
       TileGradient<S>::compute(s, t, first, end);
   }
 };
@@ -61,7 +60,7 @@ void backward(const SampleParams& p, In grad, In image, In source, Out source_gr
 }  // namespace
 
 void sample_source_grad(const SampleParams& p, In grad, In image, In source, Out source_grad) {
-  with_sampler(
+  with_reading_sampler(
       p, [&](auto sampler) { backward<decltype(sampler)>(p, grad, image, source, source_grad); });
 }
 

@@ -130,6 +130,8 @@ Matrix<R, D> load_matrix(const SourceParams& p, const void* theta, i64 n) {
 template <class R, int D>
 class Coordinates {
  public:
+  using V = Vec<R>;
+
   Coordinates(const SampleParams& p, const Tiling<R, D>& tiling, const void* source)
       : p_(p), tiling_(tiling), source_(source) {}
 
@@ -138,20 +140,49 @@ class Coordinates {
     const SourceParams& source = p_.source;
     if (source.batch == 1) n = 0;
     if (n == item_ && t == index_) return;
-    if (t != index_) tiling_.lay_out(t, tile, source.kind != kGrid);
-    if (source.kind >= kAffine && n != item_) matrix = load_matrix<R, D>(source, source_, n);
-    item_ = n;
-    index_ = t;
-
-    const int runs = tile.runs;
-    const Matrix<R, D> m = matrix;
     if (source.kind == kAffine) {
-      for (int r = 0; r < runs; ++r) m.affine(tile.position[r], tile.point[r]);
-    } else if (source.kind == kProjective) {
-      for (int r = 0; r < runs; ++r) m.projective(tile.position[r], tile.point[r]);
+      tiling_.walk(t, tile, [&, m = matrix_of(n)](int r, const V(&position)[D]) STN_LAMBDA {
+        STN_UNROLL
+        for (int a = 0; a < D; ++a) tile.position[r][a] = position[a];
+        m.affine(position, tile.point[r]);
+      });
     } else {
-      read_grid(n);
+      if (t != index_) tiling_.lay_out(t, tile, source.kind != kGrid);
+      if (source.kind == kProjective) {
+        const Matrix<R, D> m = matrix_of(n);
+        for (int r = 0, runs = tile.runs; r < runs; ++r)
+          m.projective(tile.position[r], tile.point[r]);
+      } else {
+        read_grid(n);
+      }
     }
+    item_ = n, index_ = t;
+  }
+
+  // Gives each run's coordinates to body(r, point). An affine matrix's stay in registers, which
+  // halves their cost, so the tile may be left without them.
+  template <class F>
+  STN_INLINE void pass_over(i64 n, i64 t, bool must_store, F body) {
+    if (p_.source.kind == kAffine && !must_store) {
+      index_ = -1;
+      tiling_.walk(t, tile, [&, m = matrix_of(n)](int r, const V(&position)[D]) STN_LAMBDA {
+        V point[D];
+        m.affine(position, point);
+        body(r, point);
+      });
+      return;
+    }
+    move_to(n, t);
+    for (int r = 0, runs = tile.runs; r < runs; ++r) {
+      tile.prefetch_entries(r);
+      body(r, tile.point[r]);
+    }
+  }
+
+  const Matrix<R, D>& matrix_of(i64 n) {
+    if (p_.source.batch == 1) n = 0;
+    if (n != matrix_item_) matrix = load_matrix<R, D>(p_.source, source_, matrix_item_ = n);
+    return matrix;
   }
 
   Tile<R, D> tile;
@@ -178,7 +209,7 @@ class Coordinates {
   const SampleParams& p_;
   const Tiling<R, D>& tiling_;
   const void* source_;
-  i64 item_ = -1, index_ = -1;
+  i64 item_ = -1, index_ = -1, matrix_item_ = -1;
 };
 
 // The gradient of M. Tiles are summed in R and their totals in double, so large images lose

@@ -5,15 +5,15 @@
 
 namespace stn {
 
-// The compile-time facts of a sampler. When Paired, each axis's two taps are neighbours (find_pair)
-// and x is contiguous, so a point needs one offset, and one load per row.
-template <class Real, int Rank, int TapsPerAxis, bool IsPaired>
+// The compile-time facts of a sampler. When Adjacent, each axis's taps are neighbours in the image
+// and a row's lie together in memory, so a point needs one offset, and one load per row.
+template <class Real, int Rank, int TapsPerAxis, bool IsAdjacent>
 struct Sampler {
   using R = Real;
   using V = Vec<R>;
   static constexpr int D = Rank, K = TapsPerAxis, L = kLanes<R>;
-  static constexpr bool kPaired = IsPaired;
-  static constexpr bool kOneOffset = IsPaired || K == 1;
+  static constexpr bool kAdjacent = IsAdjacent;
+  static constexpr bool kOneOffset = IsAdjacent || K == 1;
   static constexpr int kTaps = D == 2 ? K * K : K * K * K;
 
   // Which of its K taps axis a contributes to `tap`.
@@ -31,12 +31,29 @@ inline bool across_channels(const SampleParams& p) {
   return p.image_channel_stride == 1 && p.channels >= 4;
 }
 
-inline bool can_pair(const SampleParams& p) {
-  bool possible = p.taps == 2 && p.image_stride[0] == 1 && !across_channels(p);
+inline bool has_adjacent_taps(const SampleParams& p) {
+  bool adjacent = true;
   for (int a = 0; a < p.source.ndim; ++a)
-    possible &= p.image_size[a] >= 2 && p.padding[a] != kCircular;
-  return possible;
+    adjacent &= p.image_size[a] >= p.taps && p.padding[a] != kCircular;
+  return adjacent;
 }
+
+inline bool has_planar_rows(const SampleParams& p) {
+  return p.image_stride[0] == 1 && !across_channels(p) && has_adjacent_taps(p);
+}
+
+inline bool can_pair(const SampleParams& p) { return p.taps == 2 && has_planar_rows(p); }
+
+// A picture as decoders leave it, with two to four channels side by side (interleaved.h).
+inline bool is_interleaved(const SampleParams& p) {
+  return kLanes<float> >= 4 && p.source.ndim == 2 && !p.source.use_double && p.taps == 2 &&
+         (p.dtype == kUInt8 || p.dtype == kFloat32) && p.channels >= 2 && p.channels <= 4 &&
+         p.image_channel_stride == 1 && p.image_stride[0] == p.channels &&
+         p.image_stride[1] >= p.image_size[0] * p.channels && has_adjacent_taps(p);
+}
+
+using Bilinear = Sampler<float, 2, 2, true>;
+using Bicubic = Sampler<float, 2, 4, true>;
 
 // Calls body(Sampler<...>) for these parameters.
 template <class F>
@@ -52,6 +69,15 @@ STN_INLINE void with_sampler(const SampleParams& p, F body) {
     else
       body(Sampler<R, d, 4, false>{});
   });
+}
+
+// The same for a pass that only reads the image, and so may load more than the taps at once.
+template <class F>
+STN_INLINE void with_reading_sampler(const SampleParams& p, F body) {
+  if (is_interleaved(p)) return body(Bilinear{});
+  if (p.taps == 4 && p.source.ndim == 2 && !p.source.use_double && has_planar_rows(p))
+    return body(Bicubic{});
+  with_sampler(p, body);
 }
 
 // Calls body(Tag<T>) for the image's type. Python asks for double whenever the image is float64.
@@ -71,9 +97,11 @@ inline double sampling_cycles(const SampleParams& p) {
 
 struct PlaneStrides {
   i64 row, slice;
-  explicit PlaneStrides(const SampleParams& p) : row(p.image_stride[1]), slice(p.image_stride[2]) {}
+  // A bicubic point's four rows count as two slices of two.
+  explicit PlaneStrides(const SampleParams& p)
+      : row(p.image_stride[1]), slice(p.taps == 4 ? 2 * row : p.image_stride[2]) {}
 
-  // From a point's first pair of taps to its k-th.
+  // From a point's first row of taps to its k-th.
   STN_INLINE i64 of_row(int k) const { return (k & 1) * row + (k >> 1) * slice; }
 };
 
@@ -111,19 +139,35 @@ struct Stencil {
     return sum;
   }
 
-  // Whether every point's taps along x are consecutive in memory, as they are away from the edges.
-  STN_INLINE bool rows_are_whole() const {
-    IndexVec<R> gaps{};
-    for (int k = 1; !S::kOneOffset && k < K; ++k) gaps |= offset[0][k] - offset[0][0] - k;
-    return !any_nonzero(gaps == 0 ? V{} : splat<V>(R(1)));
-  }
-
   STN_INLINE V tap_weight(int tap) const {
     V product = weight[0][S::along(tap, 0)];
     for (int a = 1; a < D; ++a) product *= weight[a][S::along(tap, a)];
     return product;
   }
 };
+
+// Moves cubic taps onto four neighbouring pixels of the image, each of which gets the weights of
+// the taps that read it. The axis is as for find_pair, with four pixels or more.
+template <class V, class R>
+STN_INLINE Taps<V, 4> slide_together(const Taps<V, 4>& taps, const Axis<R>& axis) {
+  const auto& at = taps.index;
+  const V lowest = smaller(smaller(at[0], at[1]), smaller(at[2], at[3]));
+  // A coordinate too large to tell pixels apart scatters its taps, and only the second has weight.
+  const V first = smaller(larger(lowest, at[1] - R(3)), splat<V>(axis.last() - 3));
+  Taps<V, 4> slid = taps;
+  STN_UNROLL
+  for (int j = 0; j < 4; ++j) {
+    slid.index[j] = first + R(j);
+    STN_UNROLL
+    for (int k = 0; k < 4; ++k) {
+      const V weight = at[k] == slid.index[j] ? taps.weight[k] : V{};
+      const V slope = at[k] == slid.index[j] ? taps.slope[k] : V{};
+      slid.weight[j] = k == 0 ? weight : slid.weight[j] + weight;
+      slid.slope[j] = k == 0 ? slope : slid.slope[j] + slope;
+    }
+  }
+  return slid;
+}
 
 template <class S>
 struct Stencils {
@@ -156,22 +200,67 @@ struct Stencils {
   }
 
  private:
+  // Most runs of a large image have all their taps inside it, where no padding rule matters. This
+  // gives them the bits of the general way for a third of its work.
+  template <bool WithSlopes>
+  STN_INLINE bool find_interior(int r, const V (&point)[D], const Axis<R> (&axis)[D],
+                                const Index<R> (&stride)[D]) {
+    IndexVec<R> inside = ~IndexVec<R>{}, corner{};
+    STN_UNROLL
+    for (int a = 0; a < D; ++a)
+      inside &= (point[a] > R(K / 2 - 1)) & (point[a] < axis[a].size - K / 2);
+    if (!all_lanes(inside)) return false;
+    STN_UNROLL
+    for (int a = 0; a < D; ++a) {
+      V x = point[a];
+      // Mirroring about the edge rounds a coordinate, which may take it to the last pixel.
+      if (K == 2 && axis[a].padding == kSymmetric) {
+        x = (x + R(0.5)) - R(0.5);
+        if (!all_lanes((x > R(0)) & (x < axis[a].last()))) return false;
+      }
+      const V whole = round_down(x);
+      V weight[K], slope[K];
+      if constexpr (K == 4) {
+        cubic_weights<R>(x - whole, weight, slope);
+      } else {
+        weight[0] = R(1) - (x - whole);
+        weight[1] = R(1) - weight[0];
+        slope[0] = splat<V>(R(-1)), slope[1] = splat<V>(R(1));
+      }
+      corner += (to_index(whole) - (K / 2 - 1)) * stride[a];
+      STN_UNROLL
+      for (int k = 0; k < K; ++k) {
+        run[r].weight[a][k] = weight[k];
+        if constexpr (WithSlopes) slopes[r].tap[a][k] = slope[k];
+      }
+      if constexpr (WithSlopes) slopes[r].background[a] = V{};
+    }
+    run[r].offset[0][0] = corner;
+    if constexpr (!WithSlopes) run[r].background = V{};
+    return touches_image[r] = true;
+  }
+
   template <bool WithSlopes>
   STN_INLINE void find_all(const Tile<R, D>& tile, const Axis<R> (&axis)[D],
                            const Index<R> (&stride)[D], R fill, R undefined) {
     for (int r = 0, runs = tile.runs; r < runs; ++r) {
       tile.prefetch_entries(r);
+      if constexpr (S::kAdjacent && sizeof(R) == 4) {
+        if (find_interior<WithSlopes>(r, tile.point[r], axis, stride)) continue;
+      }
       Stencil<S>& stencil = run[r];
       Taps<V, K> taps[D];
       IndexVec<R> corner{};
       V reach{};
       for_each_constant<D>([&](auto a) STN_LAMBDA {
-        if constexpr (S::kPaired) {
+        if constexpr (S::kAdjacent && K == 2) {
           taps[a] = find_pair(tile.point[r][a], axis[a]);
+        } else if constexpr (S::kAdjacent) {
+          taps[a] = slide_together(find_taps<K>(tile.point[r][a], axis[a]), axis[a]);
         } else {
           taps[a] = find_taps<K>(tile.point[r][a], axis[a]);
         }
-        corner += to_index(taps[a].index[0]) * (S::kPaired && a == 0 ? 1 : stride[a]);
+        corner += to_index(taps[a].index[0]) * stride[a];
         STN_UNROLL
         for (int k = 0; k < K; ++k) {
           if constexpr (!S::kOneOffset)
@@ -181,11 +270,16 @@ struct Stencils {
         }
         V here = taps[a].inside;
         if constexpr (WithSlopes) here += magnitude(taps[a].inside_slope);
+        if constexpr (K == 4) {  // cubic weights have both signs, so their sum says nothing
+          const V x = tile.point[r][a];
+          here = splat<V>(R(1));
+          if (axis[a].padding == kConstant)
+            here = (x > R(-3)) & (x < axis[a].size + 2) ? here : V{};
+        }
         reach = a == 0 ? here : smaller(reach, here);
       });
       if constexpr (S::kOneOffset) stencil.offset[0][0] = corner;
-      // Cubic weights have both signs, so their sum says nothing.
-      touches_image[r] = K == 4 || any_nonzero(reach);
+      touches_image[r] = any_nonzero(reach);
       if constexpr (WithSlopes) {
         STN_UNROLL
         for (int a = 0; a < D; ++a) slopes[r].background[a] = background_slope(taps, a, fill);

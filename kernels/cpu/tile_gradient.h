@@ -1,6 +1,7 @@
 // The gradient of a tile's pixel coordinates.
 #pragma once
 
+#include "cpu/interleaved.h"
 #include "cpu/interpolate.h"
 #include "cpu/kernels.h"
 #include "cpu/prefetch.h"
@@ -67,7 +68,11 @@ class TileGradient {
  private:
   template <class T>
   void add_image(const T* image, const T* out_grad, i64 n, i64 first, i64 end) {
-    if constexpr (!S::kPaired) {
+    if constexpr (kMayInterleave<S, T>) {
+      if (is_interleaved(p_))
+        return differentiate_interleaved(p_, coordinates.tile, stencils, image, out_grad, grad);
+    }
+    if constexpr (!S::kAdjacent) {
       if (across_channels(p_)) return add_channels(image, out_grad);
     }
     // Planes that come from memory go one by one, so that each is fetched during the one before.

@@ -17,8 +17,7 @@ constexpr int kTileRuns = 2048 / int(sizeof(R)) / kLanes<R>;
 template <class R, int D>
 struct Tile {
   using V = Vec<R>;
-  int runs;  // none, where a patch overhangs the output
-  i64 patch;
+  int runs;                     // none, where a patch overhangs the output
   i64 ahead;                    // from its points to those of the next tile
   float progress;               // the share of the tiles that come before it
   i64 first[kTileRuns<R>];      // a run's first point, counting through the whole output
@@ -57,6 +56,7 @@ inline bool has_boxes(const SourceParams& p) {
 template <class R, int D>
 class Tiling {
  public:
+  using V = Vec<R>;
   static constexpr int L = kLanes<R>;
   static constexpr i64 kPoints = i64(kTileRuns<R>) * L;
   static constexpr i64 kBox[3] = {D == 2 ? 32 : 16, D == 2 ? kPoints / 32 : 4,
@@ -91,61 +91,69 @@ class Tiling {
 
   // A grid needs no positions.
   void lay_out(i64 index, Tile<R, D>& tile, bool positions = true) const {
-    tile.progress = float(index) * per_tile_;
-    if (!boxes_) return lay_out_strip(index * kPoints, tile, positions);
-    tile.patch = index / volume(per_patch_);
-    const Box patch = patch_box(tile.patch);
-    i64 at[3] = {};
-    for (int a = 0; a < D; index /= per_patch_[a++])
-      at[a] = patch.begin[a] + index % per_patch_[a] * kBox[a];
-    tile.ahead =
-        at[0] + kBox[0] < patch.end[0] ? kBox[0] : kBox[1] * width_ - (at[0] - patch.begin[0]);
-    lay_out_box(at[0], at[1], at[2], tile);
+    if (!positions) return walk(index, tile, [](int, const V(&)[D]) STN_LAMBDA {});
+    walk(index, tile, [&](int r, const V(&position)[D]) STN_LAMBDA {
+      STN_UNROLL
+      for (int a = 0; a < D; ++a) tile.position[r][a] = position[a];
+    });
   }
 
- private:
-  using V = Vec<R>;
+  // The same, but each run's position goes to body(r, position), and is not stored.
+  template <class F>
+  STN_INLINE void walk(i64 index, Tile<R, D>& tile, F body) const {
+    if (boxes_) return walk_box(place_box(index, tile), tile, body);
+    tile.progress = float(index) * per_tile_;
+    walk_strip(index * kPoints, tile, body);
+  }
 
+  i64 patch_of(i64 index) const { return boxes_ ? index / volume(per_patch_) : 0; }
+
+ private:
   static i64 volume(const i64 (&size)[3]) { return size[0] * size[1] * size[2]; }
 
-  void lay_out_box(i64 left, i64 top, i64 front, Tile<R, D>& tile) const {
-    const i64 width = width_, right = smaller(left + kBox[0], width);
-    const i64 bottom = smaller(top + kBox[1], height_), back = smaller(front + kBox[2], depth_);
-    const V first_x = lane_numbers<V>() + (R(left) - centre_[0]);
+  Box place_box(i64 index, Tile<R, D>& tile) const {
+    tile.progress = float(index) * per_tile_;
+    const Box patch = patch_box(patch_of(index));
+    Box box = whole_box();
+    for (int a = 0; a < D; index /= per_patch_[a++]) {
+      box.begin[a] = patch.begin[a] + index % per_patch_[a] * kBox[a];
+      box.end[a] = smaller(box.end[a], box.begin[a] + kBox[a]);
+    }
+    const i64 left = box.begin[0];
+    tile.ahead =
+        left + kBox[0] < patch.end[0] ? kBox[0] : kBox[1] * width_ - (left - patch.begin[0]);
+    return box;
+  }
+
+  template <class F>
+  STN_INLINE void walk_box(const Box box, Tile<R, D>& tile, F body) const {
+    const i64 width = width_, columns = box.end[0] - box.begin[0];
+    const V first_x = lane_numbers<V>() + (R(box.begin[0]) - centre_[0]);
     int r = 0;
-    for (i64 slice = front; slice < back; ++slice) {
-      V y = splat<V>(R(top) - centre_[1]);
-      const V z = splat<V>(R(slice) - centre_[D - 1]);
-      for (i64 row = top, start = (slice * height_ + top) * width; row < bottom;
-           ++row, start += width, y += R(1)) {
-        V x = first_x;
-        for (i64 column = left; column < right; column += L, x += R(L), ++r) {
+    for (i64 slice = box.begin[2]; slice < box.end[2]; ++slice) {
+      V position[D];
+      position[D - 1] = splat<V>(R(slice) - centre_[D - 1]);
+      position[1] = splat<V>(R(box.begin[1]) - centre_[1]);
+      i64 start = (slice * height_ + box.begin[1]) * width + box.begin[0];
+      for (i64 row = box.begin[1]; row < box.end[1]; ++row, start += width, position[1] += R(1)) {
+        position[0] = first_x;
+        for (i64 column = 0; column < columns; column += L, position[0] += R(L), ++r) {
           tile.first[r] = start + column;
-          tile.count[r] = int(smaller<i64>(L, right - column));
-          tile.position[r][0] = x;
-          tile.position[r][1] = y;
-          if constexpr (D == 3) tile.position[r][2] = z;
+          tile.count[r] = int(smaller<i64>(L, columns - column));
+          body(r, position);
         }
       }
     }
     tile.runs = r;
   }
 
-  void lay_out_strip(i64 begin, Tile<R, D>& tile, bool positions) const {
+  template <class F>
+  STN_INLINE void walk_strip(i64 begin, Tile<R, D>& tile, F body) const {
     const i64 end = smaller(begin + kPoints, points());
     const int runs = int(ceil_div<i64>(end - begin, L));
-    for (int r = 0; r < runs; ++r) {
-      tile.first[r] = begin + r * L;
-      tile.count[r] = L;
-    }
-    tile.count[runs - 1] = int(end - tile.first[runs - 1]);
-    tile.runs = runs;
-    tile.ahead = kPoints;
-    if (!positions) return;
-
     // Exact, because Python asks for double when a size passes 2^21.
     const auto carry = [](V& digit, R base, R inverse) STN_LAMBDA {
-      const V over = round_down((digit + R(0.5)) * inverse);
+      const V over = round_down(mul_add(digit, splat<V>(inverse), splat<V>(inverse / 2)));
       digit = mul_add(over, splat<V>(-base), digit);
       return over;
     };
@@ -155,11 +163,20 @@ class Tiling {
     const R centre_x = centre_[0], centre_y = centre_[1];
     V along = lane_numbers<V>() + R(begin - row * width_);
     for (int r = 0; r < runs; ++r, along += R(L)) {
-      V x = along, y = carry(x, width, per_row) + top;
-      if constexpr (D == 3) tile.position[r][2] = carry(y, height, per_slice) + front;
-      tile.position[r][0] = x - centre_x;
-      tile.position[r][1] = y - centre_y;
+      tile.first[r] = begin + r * L;
+      tile.count[r] = L;
+      V x = along, y = carry(x, width, per_row), position[D];
+      if constexpr (D == 3) {
+        y += top;
+        position[2] = carry(y, height, per_slice) + front;
+      }
+      position[0] = x - centre_x;
+      position[1] = y - (D == 3 ? centre_y : centre_y - top);
+      body(r, position);
     }
+    tile.count[runs - 1] = int(end - tile.first[runs - 1]);
+    tile.runs = runs;
+    tile.ahead = kPoints;
   }
 
   i64 width_, height_, depth_;

@@ -14,6 +14,7 @@ from stn._base.sizes import are_fixed, largest
 from stn.backends._params import Padding
 
 TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}
+COORDS = ("normalized", "pixel", "offset", "normalized_offset")
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, torch.float64, *HALVES)
 
@@ -31,12 +32,17 @@ def pixels_per_unit(size: int, align_corners: bool) -> float:
 class Sampling(NamedTuple):
     """Everything about a call of the sampler but its tensors. Sizes are in tensor order."""
 
-    kind: str  # "normalized", "pixel", "offset" or "matrix"
+    kind: str  # one of COORDS, or "matrix"
     size: Sequence[int]  # of the output
     mode: str
     padding_mode: str  # one name, or one per axis in (x, y, z) order, with commas between
     align_corners: bool
     fill: Number
+
+    @property
+    def is_relative(self) -> bool:
+        """Whether a grid's entry is added to its point's own position."""
+        return self.kind in ("offset", "normalized_offset")
 
     def padding(self) -> list[Padding]:
         """Each axis's rule, x first."""
@@ -55,7 +61,7 @@ class Sampling(NamedTuple):
             return [1.0] * len(image_size), [0.0] * len(image_size)
         return (
             [pixels_per_unit(n, self.align_corners) for n in reversed(image_size)],
-            [(n - 1) / 2 for n in reversed(image_size)],
+            [0.0 if self.is_relative else (n - 1) / 2 for n in reversed(image_size)],
         )
 
     def units(self) -> list[float]:

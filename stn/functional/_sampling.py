@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from stn.backends._specs import HALVES, Sampling
+from stn.backends._specs import COORDS, HALVES, Sampling
 from stn.functional import _arguments as arguments
 from stn.functional._antialias import sample_antialiased
 from stn.functional._ops.affine_grid import affine_grid_op
@@ -17,7 +17,7 @@ from stn.functional._ops.sample import PADDING_MODES, sample_op
 
 Mode = Literal["nearest", "bilinear", "bicubic"]
 PaddingMode = Literal["zeros", "border", "reflection", "circular"]
-Coords = Literal["normalized", "pixel", "offset"]
+Coords = Literal["normalized", "pixel", "offset", "normalized_offset"]
 
 
 @replayed
@@ -34,6 +34,9 @@ def grid_sample(
 ) -> Tensor:
     """Read ``input`` at the points of ``grid``: ``output[n, c, p] = input[n, c](grid[n, p])``.
 
+    It is torch's function, with more options. Unlike torch's, a NaN coordinate gives NaN at that
+    point alone, a huge one gives the padding, and half precision is computed in float32.
+
     Args:
         input: (N, C, H, W) or (N, C, D, H, W). Floating, or uint8; in nearest mode, any integer
             or bool.
@@ -43,7 +46,8 @@ def grid_sample(
         align_corners: Whether -1 and 1 are the outer pixels' centres, not their outer edges.
         fill: Replaces the zeros of ``"zeros"`` padding.
         coords: ``"pixel"`` puts (0, 0) at the first pixel's centre. ``"offset"`` is in pixels too,
-            and is added to each output point's own position.
+            and is added to each output point's own position. ``"normalized_offset"`` is the same
+            in the input's normalised units.
         antialias: Where the grid shrinks the image, read a mipmap. Linear mode only.
 
     Returns:
@@ -56,7 +60,7 @@ def grid_sample(
     """
     arguments.require_tensor("input", input)
     arguments.require_tensor("grid", grid)
-    arguments.require_choice("coords", coords, ("normalized", "pixel", "offset"))
+    arguments.require_choice("coords", coords, COORDS)
     size = list(grid.shape)[1:-1]
     return _sample(input, grid, coords, size, mode, padding_mode, align_corners, fill, antialias)
 
@@ -81,7 +85,11 @@ def warp(
             (N, 3, 3) or (N, 4, 4) if projective. Either N may be 1.
         size: The output's spatial size, by default the input's.
 
-    The other arguments are those of `grid_sample`.
+    ``mode``, ``padding_mode``, ``align_corners``, ``fill`` and ``antialias`` are as in
+    `grid_sample`. Unlike torch's two calls, it returns the input exactly under the identity.
+
+    Returns:
+        (N, C, *size), in the input's dtype and memory format.
 
     Examples:
         >>> mirror = torch.tensor([[[-1.0, 0.0, 0.0], [0.0, 1.0, 0.0]]])
@@ -99,7 +107,7 @@ def warp(
 
 @replayed
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
-    """The grid ``theta @ (x, y[, z], 1)`` over the output's normalised coordinates.
+    """The grid ``theta @ (x, y[, z], 1)`` over the output's normalised coordinates, as torch's.
 
     Args:
         theta: (N, 2, 3) or (N, 3, 4).

@@ -13,7 +13,7 @@ from stn._base.checks import SizeLike, as_size, check_count
 from stn._base.sizes import surely_equal
 from stn.functional._ops.formula import evaluate
 from stn.geometry._newton import solve
-from stn.geometry._numerics import constant, full_precision, product, widen
+from stn.geometry._numerics import channels_to_end, constant, full_precision, product, widen
 from stn.geometry._rough_inverse import node_counts, rough_inverse
 from stn.geometry.coordinates import homogeneous, invert, lattice, matrix_ndim
 
@@ -131,8 +131,22 @@ class Mapping(ABC):
     def _sample(
         self, input: Tensor, size: tuple[int, ...], align_corners: bool, options: dict[str, Any]
     ) -> Tensor:
+        keeps_size = not align_corners and surely_equal(size, input.shape[2:])
+        if keeps_size and self._has_shifts(size, moved=False):
+            # The sampler adds each pixel's own position, so no grid is made.
+            with full_precision(self.coefficients):
+                offsets = channels_to_end(self._shifts(size, None))
+            return SF.grid_sample(input, offsets, coords="normalized_offset", **options)
         grid = self.grid(size, align_corners)
         return SF.grid_sample(input, grid, align_corners=align_corners, **options)
+
+    def _has_shifts(self, size: tuple[int, ...], *, moved: bool) -> bool:
+        """Whether `_shifts` works at this size, with or without earlier shifts."""
+        return False
+
+    def _shifts(self, size: tuple[int, ...], earlier: Tensor | None) -> Tensor:
+        """How far pixel centres (N, ndim, *size) move in all, by `earlier` and then by this."""
+        raise NotImplementedError
 
     def _batched(self, name: str, values: Tensor, width: int) -> Tensor:
         if not isinstance(values, Tensor):
@@ -230,6 +244,14 @@ class Chain(Mapping):
 
     def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
         return self.first.to_input(self.second.grid(size, align_corners))
+
+    def _has_shifts(self, size: tuple[int, ...], *, moved: bool) -> bool:
+        return self.second._has_shifts(size, moved=moved) and self.first._has_shifts(
+            size, moved=True
+        )
+
+    def _shifts(self, size: tuple[int, ...], earlier: Tensor | None) -> Tensor:
+        return self.first._shifts(size, self.second._shifts(size, earlier))
 
 
 @final

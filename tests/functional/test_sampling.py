@@ -42,7 +42,7 @@ def source_dtype(draw, image):
 
 
 def draw_grid(draw, batch, size, image, coords):
-    spread = 0.8 if coords == "normalized" else 0.6 * min(image.shape[2:]) + 1
+    spread = 0.8 if coords.startswith("normalized") else 0.6 * min(image.shape[2:]) + 1
     return (spread * draw.normal(batch, *size, len(size))).to(source_dtype(draw, image))
 
 
@@ -81,7 +81,7 @@ def compare(draw, device, call, image, source, to_pixels, options):
 def test_grid_sample(device, cases):
     for draw in cases(120):
         image, batch, size, options = draw_problem(draw)
-        coords = draw.choice(["normalized", "normalized", "pixel", "offset"])
+        coords = draw.choice(["normalized", "normalized", "pixel", "offset", "normalized_offset"])
         compare(
             draw,
             device,
@@ -160,16 +160,18 @@ def test_warp_through_windows(device, cases, shape, size):
     """Sizes at which the CPU copies the image patch by patch, or with its channels side by side."""
     if stn.backend(device) == "cuda" and device.type == "cpu":
         pytest.skip("too large to emulate")
-    options = {"mode": "bilinear", "padding_mode": "zeros", "align_corners": False, "fill": 0}
-    for draw in cases(2):
+    for draw, padding in zip(cases(4), itertools.cycle((*PADDINGS[:3], None))):
+        padding = padding or tuple(draw.choice(PADDINGS[:3]) for _ in size)
+        align = draw.flag()
+        options = {"mode": "bilinear", "padding_mode": padding, "align_corners": align, "fill": 0}
         draw.laid_out = lambda tensor, device: tensor.to(device)
         image = draw.values(shape, torch.float32)
         theta = draw_theta(draw, shape[0], len(size))[:, : len(size)].float()
 
         def to_pixels(theta):
-            return oracle.to_pixels(oracle.matrix_grid(theta, size, False), shape[2:], False)
+            return oracle.to_pixels(oracle.matrix_grid(theta, size, align), shape[2:], align)
 
-        call = functools.partial(SF.warp, size=size)
+        call = functools.partial(SF.warp, size=size, **options)
         compare(draw, device, call, image.clone(), theta.clone(), to_pixels, options)
 
         # A pixel that is not a number spoils the points that read it, and not a bit of any other.

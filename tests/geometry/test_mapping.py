@@ -18,6 +18,25 @@ def test_composition_is_in_the_order_that_the_image_is_warped():
     close((shift(0.5) @ turn).sample(image), turn.sample(shift(0.5).sample(image)))
 
 
+@pytest.mark.parametrize("ndim", [2, 3])
+@pytest.mark.parametrize("sides", [(6,), (4,), (6, 6), (6, 4), (4, 6), (6, 6, 4)])
+def test_fields_warp_with_no_grid_as_they_do_with_one(ndim, sides):
+    def draw(*shape):
+        return torch.randn(shape, generator=generator, dtype=torch.float64).requires_grad_()
+
+    generator = torch.Generator().manual_seed(0)
+    fields = [draw(2 - i % 2, ndim, *[side] * ndim) for i, side in enumerate(sides)]
+    image, mapping = draw(2, 3, *[6] * ndim), geometry.FieldMapping(fields[0] / 4)
+    for field in fields[1:]:
+        mapping = mapping @ geometry.FieldMapping(field / 4)
+    plain = torch.nn.functional.grid_sample(image, mapping.grid(6), align_corners=False)
+    close(ours := mapping.sample(image), plain)
+    grads = [
+        torch.autograd.grad(x.square().sum(), fields, retain_graph=True) for x in (ours, plain)
+    ]
+    torch.testing.assert_close(*grads)
+
+
 def test_composition_keeps_the_border_that_sampling_twice_loses():
     image = torch.rand(1, 1, 8, 8) + 1
     assert shift(-0.5).sample(shift(0.5).sample(image)).min() == 0

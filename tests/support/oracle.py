@@ -35,7 +35,9 @@ def to_pixels(grid, image_size, align_corners, coords="normalized"):
     sizes = grid.new_tensor(list(image_size)[::-1])
     if coords == "normalized":
         return (grid + 1) / 2 * (sizes - 1) if align_corners else ((grid + 1) * sizes - 1) / 2
-    if coords == "offset":
+    if coords == "normalized_offset":
+        grid = grid * (sizes - 1 if align_corners else sizes) / 2
+    if coords.endswith("offset"):
         own = torch.meshgrid(*[torch.arange(n) for n in grid.shape[1:-1]], indexing="ij")
         return grid + torch.stack(own[::-1], -1)
     return grid

@@ -93,7 +93,7 @@ def pixels(source: Tensor, spec: Sampling, image_size: Sequence[int]) -> list[Te
         far = [(top.detach() * 0 + 1 - 2 * (top < 0)) * FAR for top in rows[:ndim]]
         return [torch.where(horizon, far[a], rows[a] / depth + shift[a]) for a in range(ndim)]
 
-    origins = positions(spec.size, source, centred=False) if spec.kind == "offset" else shift
+    origins = positions(spec.size, source, centred=False) if spec.is_relative else shift
     if spec.kind == "normalized" and spec.mode == "nearest":
         source = (source + 1) - 1  # as torch rounds it, which decides the ties
     result = []

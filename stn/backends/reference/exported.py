@@ -35,7 +35,7 @@ def matrix_grid(theta: Tensor, spec: Sampling) -> Tensor:
 
 def sample(image: Tensor, source: Tensor, spec: Sampling) -> Tensor:
     size = image.shape[2:]
-    in_pixels = spec.kind in ("pixel", "offset")
+    in_pixels = spec.kind == "pixel" or spec.is_relative
     names = set(spec.padding_mode.split(","))
     if (
         len(names) > 1
@@ -53,8 +53,9 @@ def sample(image: Tensor, source: Tensor, spec: Sampling) -> Tensor:
     if in_pixels:
         axes = list(grid.unbind(-1))
         origins = positions(spec.size, grid, centred=False)
+        scale, _ = spec.scale_and_shift(size)
         for a, n in enumerate(reversed(size)):
-            pixel = axes[a] + origins[a] if spec.kind == "offset" else axes[a]
+            pixel = axes[a] * scale[a] + origins[a] if spec.is_relative else axes[a]
             axes[a] = (pixel - (n - 1) / 2) / pixels_per_unit(n, spec.align_corners)
         grid = torch.stack(axes, -1)
 

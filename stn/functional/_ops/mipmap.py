@@ -60,7 +60,7 @@ def _describe(
         scale, shift = spec.scale_and_shift(image_size)
         params.size, params.padding = xyz(spec.size, 1), tuple(spec.padding())
         params.scale, params.shift = tuple(scale), tuple(shift)
-        params.offsets, params.fill = spec.kind == "offset", spec.fill.real
+        params.offsets, params.fill = spec.is_relative, spec.fill.real
     return params
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stn.backends._params import DTYPES, SampleParams, SourceKind, SourceParams
-from stn.backends._specs import FLOATS, HALVES, TAPS, Sampling
+from stn.backends._specs import COORDS, FLOATS, HALVES, TAPS, Sampling
 from stn.backends.reference import exported
 from stn.backends.reference import sample as twin
 from stn.functional import _arguments as arguments
@@ -40,7 +40,7 @@ def check_sampling(
     shape: Sequence[int], dtype: torch.dtype, source: Tensor, spec: Sampling
 ) -> None:
     """Check a call on an image of this shape and dtype."""
-    arguments.require_choice("kind", spec.kind, ("normalized", "pixel", "offset", "matrix"))
+    arguments.require_choice("kind", spec.kind, (*COORDS, "matrix"))
     arguments.require_choice("mode", spec.mode, TAPS)
     ndim, name = len(shape) - 2, "theta" if spec.kind == "matrix" else "grid"
     if ndim not in (2, 3) or any(n < 1 for n in shape[2:]):
@@ -118,7 +118,7 @@ def _describe(image: Tensor, source: Tensor, output: Tensor, spec: Sampling) -> 
     if spec.kind == "matrix":
         kind = SourceKind.AFFINE if source.shape[1] == ndim else SourceKind.PROJECTIVE
     else:
-        kind = SourceKind.OFFSETS if spec.kind == "offset" else SourceKind.GRID
+        kind = SourceKind.OFFSETS if spec.is_relative else SourceKind.GRID
         strides = (source.stride(0), flat_stride(source, slice(1, -1)), source.stride(-1))
 
     dtype, fill = _COPIED_AS.get(image.dtype, image.dtype), spec.fill.real

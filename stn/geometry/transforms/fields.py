@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, final
+from typing import final
 
 from torch import Tensor
 
@@ -33,6 +33,13 @@ def _pixels_per_unit(size: tuple[int, ...], like: Tensor) -> Tensor:
     return constant(vector, *[side / 2 for side in size[::-1]], like=like).view(
         -1, *[1] * len(size)
     )
+
+
+def compose(field: Tensor, earlier: Tensor) -> Tensor:
+    """The shifts of moving by `earlier`, and then by `field` from there. Both have one size."""
+    offsets = channels_to_end(earlier)
+    found = SF.grid_sample(field, offsets, padding_mode="border", coords="normalized_offset")
+    return found.add_(earlier)
 
 
 @final
@@ -70,14 +77,13 @@ class FieldMapping(Mapping):
         shifts = resize(self.displacement, size, align_corners)
         return constant(lattice, size, align_corners, like=shifts) + channels_to_end(shifts)
 
-    def _sample(
-        self, input: Tensor, size: tuple[int, ...], align_corners: bool, options: dict[str, Any]
-    ) -> Tensor:
-        if align_corners or not surely_equal(size, input.shape[2:]):
-            return super()._sample(input, size, align_corners, options)
-        # The sampler adds each pixel's own position, which saves a pass over a full-size grid.
-        shifts = resize(self.displacement * _pixels_per_unit(size, self.displacement), size)
-        return SF.grid_sample(input, channels_to_end(shifts), coords="offset", **options)
+    def _has_shifts(self, size: tuple[int, ...], *, moved: bool) -> bool:
+        return not moved or surely_equal(size, self.resolution)
+
+    def _shifts(self, size: tuple[int, ...], earlier: Tensor | None) -> Tensor:
+        if earlier is None:
+            return resize(self.displacement, size)
+        return compose(self.displacement, earlier.to(self.displacement))
 
 
 @final
@@ -120,10 +126,7 @@ class Diffeomorphic(Transform):
     def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> FieldMapping:
         least = 32 if self.ndim == 2 else 16
         size = self.resolution or tuple(largest(side, least) for side in parameters.shape[2:])
-        pixels = _pixels_per_unit(size, parameters)
-        # In pixels the field is its own sampling grid, so a squaring is one sample and one sum.
-        flow = resize(parameters * (pixels / 2**self.steps), size)
+        flow = resize(parameters / 2**self.steps, size)
         for _ in range(self.steps):
-            offsets = channels_to_end(flow)
-            flow = flow + SF.grid_sample(flow, offsets, padding_mode="border", coords="offset")
-        return FieldMapping(flow / pixels)
+            flow = compose(flow, flow)
+        return FieldMapping(flow)

@@ -1,0 +1,213 @@
+#include "cpu/nearest.h"
+
+#include "cpu/prefetch.h"
+
+namespace stn {
+namespace {
+
+int element_bytes(i64 dtype) {
+  if (dtype == kUInt8) return 1;
+  if (dtype == kFloat16 || dtype == kBFloat16 || dtype == kInt16) return 2;
+  return dtype == kFloat32 || dtype == kInt32 ? 4 : 8;
+}
+
+// The bits of a value in the image's dtype, in the low bytes.
+i64 bits_of(const SampleParams& p, double value) {
+  i64 bits = p.integer_fill;
+  with_float(p.dtype, [&](auto tag) {
+    write(reinterpret_cast<typename decltype(tag)::type*>(&bits), value);
+  });
+  return bits;
+}
+
+// The pixel that each point of a tile takes.
+template <class R, int D>
+struct Picks {
+  IndexVec<R> offset[kTileRuns<R>];  // always of a pixel of the image
+  IndexVec<R> found[kTileRuns<R>];   // all bits set, unless the point takes the fill instead
+  bool may_be_lost;                  // a coordinate is not finite, and so may have no place at all
+
+  __attribute__((noinline)) void find(const SampleParams& p, Coordinates<R, D>& at, i64 n, i64 t) {
+    using V = Vec<R>;
+    Axis<R> axis[D];
+    Index<R> stride[D];
+    bool is_plain = true;
+    for (int a = 0; a < D; ++a) {
+      axis[a] = image_axis<R>(p, a), stride[a] = Index<R>(p.image_stride[a]);
+      is_plain &= axis[a].padding <= kReplicate;
+    }
+    V total{};
+    // pick(x, a, index) returns where the index is of the pixel to take.
+    const auto with = [&](auto pick) STN_LAMBDA {
+      return [&, pick](int r, const V(&point)[D]) STN_LAMBDA {
+        IndexVec<R> place{}, inside = ~IndexVec<R>{};
+        V sum = point[0], index;
+        STN_UNROLL
+        for (int a = 0; a < D; ++a) {
+          inside &= IndexVec<R>(pick(point[a], a, index));
+          place += to_index(index) * stride[a];
+          if (a > 0) sum += point[a];
+        }
+        offset[r] = place, found[r] = inside, total += sum;
+      };
+    };
+    if (is_plain) {
+      // Under border padding, the nearest pixel inside is as good as found.
+      IndexVec<R> is_border[D];
+      for (int a = 0; a < D; ++a) is_border[a] = IndexVec<R>{} - (axis[a].padding == kReplicate);
+      at.pass_over(n, t, false, with([&](V x, int a, V& index) STN_LAMBDA {
+                     const V nearest = round_even(x);
+                     index = clamp(nearest, R(0), axis[a].last());
+                     return IndexVec<R>(index == nearest) | is_border[a];
+                   }));
+    } else {
+      at.pass_over(n, t, true, with([&](V x, int a, V& index) STN_LAMBDA {
+                     const Taps<V, 1> taps = find_taps<1>(x, axis[a]);
+                     index = taps.index[0];
+                     return taps.weight[0] != R(0);
+                   }));
+    }
+    may_be_lost = any_nan(total - total);
+  }
+
+  // From the pixels of this tile to those of the next, if the mapping goes on as it does here.
+  i64 step_to_next_tile(int runs) const {
+    constexpr int kRunsInRow = Tiling<R, D>::kBox[0] / kLanes<R>;
+    const int r = runs / 2 / kRunsInRow * kRunsInRow;
+    return runs < 2 * kRunsInRow ? 0
+                                 : i64(offset[r + kRunsInRow - 1][kLanes<R> - 1]) - offset[r][0];
+  }
+};
+
+// Lanes hold points, and `count` planes share each run's offsets. `next` leads from a pixel that is
+// read to one that soon will be, and `ahead` does so in the output.
+template <class R, int D, class Word>
+__attribute__((noinline)) void copy_planes(const SampleParams& p, const Tile<R, D>& tile,
+                                           const Picks<R, D>& picks, const Word* planes, i64 count,
+                                           i64 next, i64 ahead, Word fill, Word* out) {
+  constexpr int L = kLanes<R>;
+  using Words = Vec<Word, L>;
+  const i64 stride = p.image_channel_stride, apart = p.out_channel_stride;
+  const i64 step = p.out_point_stride;
+  for (int r = 0, runs = tile.runs; r < runs; ++r) {
+    const Index<R>* lanes = lanes_in_memory(picks.offset[r]);
+    const Words found = convert<Word>(picks.found[r]);
+    const Word* plane = planes;
+    Word* to = out + tile.first[r] * step;
+    if (__builtin_expect(step != 1 || tile.count[r] < L, 0)) {
+      for (i64 c = 0; c < count; ++c, plane += stride, to += apart) {
+        for (int l = 0; l < tile.count[r]; ++l)
+          to[l * step] = picks.found[r][l] ? plane[lanes[l]] : fill;
+      }
+      continue;
+    }
+    i64 offset[L];
+    STN_UNROLL
+    for (int l = 0; l < L; ++l) offset[l] = lanes[l];
+    for (i64 c = count; c > 0; --c, plane += stride, to += apart) {
+      asm("" : "+r"(plane));  // or the compiler keeps a pointer for each lane, and spills them
+      __builtin_prefetch(plane + offset[L / 2] + next);
+      __builtin_prefetch(to + ahead, 1);
+      Words value;
+      if constexpr (sizeof(Word) == 4 && sizeof(R) == 4)
+        value = Words(gather<float>(reinterpret_cast<const float*>(plane), offset));
+      else
+        value = gather_words<Words>(plane, offset);
+      store_raw(to, (value & found) | (fill & ~found));
+    }
+  }
+}
+
+// For channels_last: a whole pixel at a time, in pieces of Piece bytes, of which the last overlaps.
+template <int Piece, class R, int D>
+void copy_pixels(const SampleParams& p, const Tile<R, D>& tile, const Picks<R, D>& picks,
+                 const char* image, const char* fill, char* out) {
+  const i64 element = element_bytes(p.dtype), bytes = element * p.channels;
+  for (int r = 0, runs = tile.runs; r < runs; ++r) {
+    const auto *offset = lanes_in_memory(picks.offset[r]), *found = lanes_in_memory(picks.found[r]);
+    char* to = out + tile.first[r] * bytes;
+    for (int l = 0, lanes = tile.count[r]; l < lanes; ++l, to += bytes) {
+      const char* from = found[l] ? image + offset[l] * element : fill;
+      for (i64 i = 0; i < bytes - Piece; i += Piece) memcpy(to + i, from + i, Piece);
+      memcpy(to + bytes - Piece, from + bytes - Piece, Piece);
+    }
+  }
+}
+
+template <class R, int D, class Word>
+__attribute__((noinline, cold)) void mark_lost_points(const SampleParams& p, const Tile<R, D>& tile,
+                                                      i64 count, Word* out) {
+  const Word undefined = Word(bits_of(p, p.undefined));
+  for (int r = 0; r < tile.runs; ++r) {
+    Vec<R> poison{};
+    for (int a = 0; a < D; ++a) poison += poison_of(tile.point[r][a], image_axis<R>(p, a));
+    for (int l = 0; l < tile.count[r]; ++l) {
+      for (i64 c = 0; poison[l] != 0 && c < count; ++c)
+        out[(tile.first[r] + l) * p.out_point_stride + c * p.out_channel_stride] = undefined;
+    }
+  }
+}
+
+template <class R, int D, class Word>
+void forward(const SampleParams& p, const Word* images, In source, Word* output) {
+  const Tiling<R, D> tiling(p.source, true);
+  const int threads = threads_for(sampling_cycles(p));
+  const bool whole_pixels = p.channels > 1 && p.image_channel_stride == 1 &&
+                            p.out_channel_stride == 1 && p.out_point_stride == p.channels;
+  const i64 tiles = tiling.tiles(), bytes = p.channels * sizeof(Word);
+  const i64 shared_out = ceil_div(p.channels, ceil_div<i64>(threads, p.batch * tiles));
+  const i64 block = whole_pixels ? p.channels : smaller(channels_per_pass(p), shared_out);
+  const i64 blocks = ceil_div(p.channels, block);
+  constexpr i64 kTogether = 4;  // more planes would evict each other from the first-level cache
+  const Word fill = Word(bits_of(p, p.fill));
+  const std::vector<Word> fill_pixel(whole_pixels ? p.channels : 0, fill);
+  const auto copy_whole = bytes >= 32  ? copy_pixels<32, R, D>
+                          : bytes >= 8 ? copy_pixels<8, R, D>
+                                       : copy_pixels<2, R, D>;
+
+  parallel_for(p.batch * blocks * tiles, threads, [&](i64 begin, i64 end) {
+    Coordinates<R, D> coordinates(p, tiling, source);
+    const Tile<R, D>& tile = coordinates.tile;
+    Picks<R, D> picks;
+    for (i64 task = begin; task < end; ++task) {
+      const i64 n = task / tiles / blocks, first = task / tiles % blocks * block;
+      const i64 last = smaller(first + block, p.channels);
+      const Word* image = images + (p.image_batch == 1 ? 0 : n) * p.image_batch_stride;
+      Word* out = output + n * p.out_batch_stride;
+      picks.find(p, coordinates, n, task % tiles);
+      if (whole_pixels) {
+        copy_whole(p, tile, picks, reinterpret_cast<const char*>(image),
+                   reinterpret_cast<const char*>(fill_pixel.data()), reinterpret_cast<char*>(out));
+      } else {
+        const i64 stride = p.image_channel_stride, apart = p.out_channel_stride;
+        const i64 step = picks.step_to_next_tile(tile.runs);
+        for (i64 c = first; c < last; c += kTogether) {
+          // Ask for the next planes of small images, and else for the next tile.
+          const i64 count = smaller(kTogether, last - c);
+          const bool small = is_small_image(p);
+          copy_planes(p, tile, picks, image + c * stride, count, small ? count * stride : step,
+                      small ? count * apart : tile.ahead, fill, out + c * apart);
+        }
+      }
+      if (!picks.may_be_lost) continue;
+      coordinates.move_to(n, task % tiles);
+      mark_lost_points(p, tile, last - first, out + first * p.out_channel_stride);
+    }
+  });
+}
+
+}  // namespace
+
+void sample_nearest(const SampleParams& p, In image, In source, Out output) {
+  with_precision_and_rank(p.source, [&](auto real, auto d) {
+    const auto run = [&](auto word) {
+      using Word = decltype(word);
+      forward<decltype(real), d>(p, static_cast<const Word*>(image), source,
+                                 static_cast<Word*>(output));
+    };
+    const int bytes = element_bytes(p.dtype);
+    bytes == 1 ? run(u8{}) : bytes == 2 ? run(i16{}) : bytes == 4 ? run(i32{}) : run(i64{});
+  });
+}
+
+}  // namespace stn
