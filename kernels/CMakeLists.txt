@@ -64,6 +64,21 @@ add_library(stn_probe MODULE probe.cpp)
 set_target_properties(stn_probe PROPERTIES PREFIX lib SUFFIX .so)
 install(TARGETS stn_probe LIBRARY DESTINATION ${destination})
 
+# Every kernel that the headers declare gets a C entry. The digest of the structs lets Python refuse
+# a library that was built from other ones.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS common/params.h cpu/fields.h cpu/kernels.h)
+file(READ cpu/kernels.h kernels)
+file(READ cpu/fields.h fields)
+string(REGEX MATCHALL "\nvoid [a-z0-9_]+" declared "${kernels}${fields}")
+list(TRANSFORM declared REPLACE "\nvoid (.*)" "STN_ENTRY(\\1)\n")
+list(JOIN declared "" entries)
+file(SHA256 ${CMAKE_CURRENT_SOURCE_DIR}/common/params.h shared_digest)
+file(SHA256 ${CMAKE_CURRENT_SOURCE_DIR}/cpu/fields.h fields_digest)
+string(SUBSTRING ${shared_digest} 0 4 shared_digest)
+string(SUBSTRING ${fields_digest} 0 3 fields_digest)
+file(CONFIGURE OUTPUT entries.h
+  CONTENT "${entries}constexpr int kInterfaceVersion = 0x${shared_digest}${fields_digest};\n")
+
 # The loops are vectorised by hand, so -O3 would add only size and build time.
 set(CMAKE_CXX_FLAGS_RELEASE -O2)
 file(GLOB sources CONFIGURE_DEPENDS cpu/*.cpp)
@@ -72,7 +87,7 @@ foreach(target IN LISTS STN_TARGETS)
   set_target_properties(stn_${target} PROPERTIES
     CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON CXX_VISIBILITY_PRESET hidden
     VISIBILITY_INLINES_HIDDEN ON PREFIX lib SUFFIX .so)
-  target_include_directories(stn_${target} PRIVATE .)
+  target_include_directories(stn_${target} PRIVATE . ${CMAKE_CURRENT_BINARY_DIR})
   # No contraction: forward and backward must round a coordinate alike. No strict aliasing: vectors
   # and their lanes share memory.
   target_compile_options(stn_${target} PRIVATE ${flags_${target}} -ffp-contract=off -fno-math-errno

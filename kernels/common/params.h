@@ -1,4 +1,4 @@
-// What Python tells a kernel: one struct per operator, mirrored in stn/backends/_params.py.
+// What Python tells a kernel: one struct per operator. stn/backends/_params.py reads this file.
 //
 // Python has checked every value and launches no kernel whose output is empty. Spatial axes are
 // listed innermost first, (x, y, z), and absent ones have size 1. Strides count elements. Every
@@ -9,9 +9,6 @@
 
 namespace stn {
 
-// Raise this with any change below, so that a stale library is refused instead of misread.
-constexpr int kInterfaceVersion = 6;
-
 enum DType { kFloat32, kFloat64, kFloat16, kBFloat16, kUInt8, kInt8, kInt16, kInt32, kInt64 };
 enum Padding { kConstant, kReplicate, kReflect, kSymmetric, kCircular };
 enum SourceKind { kGrid, kOffsets, kAffine, kProjective };
@@ -19,7 +16,7 @@ enum SourceKind { kGrid, kOffsets, kAffine, kProjective };
 // Where the coordinates of the output's points come from. Also the parameters of affine_grid.
 //
 //   kGrid        pixel[a] = grid[a] * scale[a] + shift[a]
-//   kOffsets     pixel[a] = grid[a] + the point's own index along a
+//   kOffsets     pixel[a] = grid[a] * scale[a] + the point's own index along a
 //   kAffine      pixel[a] = row a of M (position, 1) + shift[a]
 //   kProjective  the same, with the product divided by the last row's
 //

@@ -35,38 +35,9 @@ int run(void (*kernel)(const Params&, Buffers...), const void* params, void* con
     return run(stn::kernel, params, buffers);                             \
   }
 
-STN_ENTRY(sample)
-STN_ENTRY(sample_image_grad)
-STN_ENTRY(sample_source_grad)
-STN_ENTRY(sample_grads)
-STN_ENTRY(affine_grid)
-STN_ENTRY(affine_grid_grad)
-STN_ENTRY(max_pool)
-STN_ENTRY(max_pool_grad)
-STN_ENTRY(avg_pool)
-STN_ENTRY(avg_pool_grad)
-STN_ENTRY(remap)
-STN_ENTRY(fold)
-STN_ENTRY(formula)
-STN_ENTRY(formula_grad)
-STN_ENTRY(mipmap)
-STN_ENTRY(mipmap_grad)
-STN_ENTRY(footprint)
-STN_ENTRY(footprint_grad)
-STN_ENTRY(mip_blend)
-STN_ENTRY(mip_blend_grads)
-STN_ENTRY(mip_scatter)
-STN_ENTRY(blur)
-STN_ENTRY(lncc)
-STN_ENTRY(lncc_grad)
-STN_ENTRY(joint_histogram)
-STN_ENTRY(joint_histogram_grad)
-STN_ENTRY(displace)
-STN_ENTRY(force)
-STN_ENTRY(advect)
-STN_ENTRY(least_jacobian)
+#include "entries.h"  // which CMakeLists.txt writes: an STN_ENTRY for each kernel, and the version
 
-STN_EXPORT int stn_interface_version() { return stn::kInterfaceVersion; }
+STN_EXPORT int stn_interface_version() { return kInterfaceVersion; }
 
 STN_EXPORT void stn_use_threads(stn::ParallelFor parallel_for, stn::CountThreads count_threads) {
   stn::use_threads(parallel_for, count_threads);

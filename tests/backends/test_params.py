@@ -8,7 +8,7 @@ from stn.backends import _params
 from tests.support.paths import REPOSITORY
 
 KERNELS = REPOSITORY / "kernels"
-STRUCTS = [v for v in vars(_params).values() if isinstance(v, type) and hasattr(v, "_fields_")]
+STRUCTS = list(_params.STRUCTS.values())
 
 
 def facts():
@@ -30,7 +30,7 @@ def facts():
         name = str(dtype).removeprefix("torch.").title().replace("Bf", "BF").replace("Ui", "UI")
         yield f"k{name} == {code}"
     yield f"kWidestStep == {_params.WIDEST_STEP} && kLevelNoise == {_params.LEVEL_NOISE}"
-    yield f"kMaxRank == {_params.MAX_RANK} && kInterfaceVersion == {_params.INTERFACE_VERSION}"
+    yield f"kMaxRank == {_params.MAX_RANK}"
 
 
 def test_layouts_agree():
