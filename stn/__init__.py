@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from stn._checkpoints.opening import Allow
     from stn.nn import accelerate
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "FallbackWarning",
     "InputError",

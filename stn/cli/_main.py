@@ -9,23 +9,12 @@ from typing import NoReturn
 import torch
 
 import stn
-from stn._base.configs import builtin_configs
 from stn._base.errors import InputError, unknown
 from stn.backends._select import want_native_calls
+from stn.cli import _help
 from stn.cli._console import console
 
-_COMMANDS = {
-    "train": "train a model, test it, and leave a run folder",
-    "choose": "try several models on your pictures, and leave the best as a run",
-    "eval": "report a checkpoint's results, with its worst mistakes",
-    "predict": "answer for a picture, a folder of pictures or an array",
-    "export": "write a checkpoint as ONNX or as a torch.export program",
-    "register": "align one scan or picture to another",
-    "apply": "carry a scan, a label map or points across an alignment",
-    "compare": "table and plot runs, with mean and spread over seeds",
-    "list": "show the experiments, models, data sets and more that there are",
-    "doctor": "build the native call path, show what is in use, and check it against torch",
-}
+_COMMANDS = (*_help.COMMANDS, "register", "apply")
 _FUNCTIONS = {
     "train": "train",
     "choose": "choose",
@@ -33,21 +22,6 @@ _FUNCTIONS = {
     "predict": "predict",
     "export": "export",
 }
-_EXAMPLES = """\
-examples:
-  stn train
-  stn train experiment=mnist
-  stn train data=image_folder data.root=photos output_dir=run
-  stn choose data.root=photos output_dir=run
-  stn train resume=run
-  stn train --multirun model=cnn,st_cnn seed=0,1,2 output_dir=sweep
-  stn compare sweep
-  stn eval checkpoint=run
-  stn predict checkpoint=run input=new_photos output=labels.csv
-  stn export checkpoint=run output=model.onnx
-  stn register fixed=a.nii.gz moving=b.nii.gz output_dir=out
-
-`stn COMMAND --help` shows a command's keys."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -84,8 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(arguments: list[str]) -> int:
     if not arguments or arguments[0] in ("-h", "--help", "help"):
-        commands = "\n".join(f"  {name:9}{text}" for name, text in _COMMANDS.items())
-        print(f"usage: stn COMMAND [key=value ...]\n\ncommands:\n{commands}\n\n{_EXAMPLES}")
+        print(_help.OVERVIEW)
         return 0
     if arguments[0] == "--version":
         print(f"stn-toolkit {stn.__version__}")
@@ -97,6 +70,9 @@ def _dispatch(arguments: list[str]) -> int:
         from stn.cli._scans import run
 
         return run(command, arguments[1:])
+    if {"-h", "--help"} & set(arguments):
+        print(_help.COMMANDS[command])
+        return 0
     parser = _parser(command)
     options, strays = parser.parse_known_intermixed_args(arguments[1:])
     if strays:
@@ -127,30 +103,19 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def _parser(command: str) -> _Parser:
-    parser = _Parser(
-        prog=f"stn {command}",
-        description=_COMMANDS[command].capitalize().replace("onnx", "ONNX") + ".",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = _Parser(prog=f"stn {command}", add_help=False, allow_abbrev=False)
     if command == "compare":
-        parser.add_argument(
-            "folders", nargs="+", help="runs or sweeps, and optionally output_dir=P"
-        )
+        parser.add_argument("folders", nargs="+")
     if command == "list":
-        parser.add_argument("kind", nargs="?", help="one kind only, such as model")
+        parser.add_argument("kind", nargs="?")
     if command in (*_FUNCTIONS, "list"):
-        parser.add_argument("--config-dir", "-cd", help="a folder of your own configs")
+        parser.add_argument("--config-dir", "-cd")
     if command in _FUNCTIONS:
-        parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides")
-        parser.add_argument("--config-name", "-cn", help="your own top-level config in that folder")
-        parser.add_argument(
-            "--cfg", "-c", nargs="?", const="job", choices=["job"], help="print the config and stop"
-        )
-        defaults = (builtin_configs() / f"{command}.yaml").read_text(encoding="utf-8")
-        parser.epilog = "keys:\n" + defaults.partition("\nhydra:")[0].replace("%", "%%")
+        parser.add_argument("overrides", nargs="*")
+        parser.add_argument("--config-name", "-cn")
+        parser.add_argument("--cfg", "-c", nargs="?", const="job", choices=["job"])
     if command == "train":
-        parser.add_argument("--multirun", "-m", action="store_true", help="sweep over a,b,c values")
+        parser.add_argument("--multirun", "-m", action="store_true")
     return parser
 
 

@@ -20,6 +20,8 @@ def pad(
 ) -> Tensor:
     """Pad or crop the last ``len(pad) // 2`` dimensions of a tensor of any rank and dtype.
 
+    It gives what `torch.nn.functional.pad` does, and takes more ranks, amounts and modes.
+
     Args:
         input: The tensor.
         pad: (before, after) for the last dimension, then for the one ahead of it, and so on.
@@ -41,7 +43,14 @@ def pad(
 
 @replayed
 def flip(input: Tensor, dims: Sequence[int]) -> Tensor:
-    """Reverse a tensor along each of ``dims``, in one pass.
+    """Reverse a tensor along each of ``dims``, in one pass, as `torch.flip` does.
+
+    Args:
+        input: Of any rank and dtype.
+        dims: The dimensions, each at most once. Negative ones count from the end.
+
+    Returns:
+        A new tensor of the same shape.
 
     Examples:
         >>> import torch

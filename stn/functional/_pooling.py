@@ -1,8 +1,4 @@
-"""Maximum and average pooling, regular and adaptive, in one to three dimensions.
-
-Inputs are (N, C, *spatial) or (C, *spatial). Arguments and results are those of torch's functions
-of the same names. Sizes are one integer for all axes, or one for each.
-"""
+"""Maximum and average pooling, regular and adaptive, in one to three dimensions."""
 
 from __future__ import annotations
 
@@ -31,7 +27,23 @@ def max_pool1d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """Each window's maximum over (L), and on request its place in the flattened plane."""
+    """The maximum of each window, as `torch.nn.functional.max_pool1d`.
+
+    A window that holds only padding gives -inf, the index -1 and no gradient, where torch's index
+    is out of range.
+
+    Args:
+        input: (N, C, L), or without N. Floating, with any strides.
+        kernel_size: The window's size.
+        stride: The step between windows, by default `kernel_size`.
+        padding: Added at both ends, up to half the window.
+        dilation: The step between a window's members.
+        ceil_mode: Keep a last window that reaches past the end.
+        return_indices: Also return each maximum's place in its flattened plane, as int64.
+
+    Returns:
+        (N, C, L'), or that and the indices.
+    """
     return _max_pool(
         1, input, _regular(1, kernel_size, stride, padding, dilation, ceil_mode), return_indices
     )
@@ -47,7 +59,23 @@ def max_pool2d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """Each window's maximum over (H, W), and on request its place in the flattened plane."""
+    """The maximum of each window, as `torch.nn.functional.max_pool2d`.
+
+    A window that holds only padding gives -inf, the index -1 and no gradient, where torch's index
+    is out of range.
+
+    Args:
+        input: (N, C, H, W), or without N. Floating, with any strides.
+        kernel_size: The window's size. One number, or one for each axis.
+        stride: The step between windows, by default `kernel_size`.
+        padding: Added at both ends, up to half the window.
+        dilation: The step between a window's members.
+        ceil_mode: Keep a last window that reaches past the end.
+        return_indices: Also return each maximum's place in its flattened plane, as int64.
+
+    Returns:
+        (N, C, H', W'), or that and the indices.
+    """
     return _max_pool(
         2, input, _regular(2, kernel_size, stride, padding, dilation, ceil_mode), return_indices
     )
@@ -63,7 +91,23 @@ def max_pool3d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    """Each window's maximum over (D, H, W), and on request its place in the flattened plane."""
+    """The maximum of each window, as `torch.nn.functional.max_pool3d`.
+
+    A window that holds only padding gives -inf, the index -1 and no gradient, where torch's index
+    is out of range.
+
+    Args:
+        input: (N, C, D, H, W), or without N. Floating, with any strides.
+        kernel_size: The window's size. One number, or one for each axis.
+        stride: The step between windows, by default `kernel_size`.
+        padding: Added at both ends, up to half the window.
+        dilation: The step between a window's members.
+        ceil_mode: Keep a last window that reaches past the end.
+        return_indices: Also return each maximum's place in its flattened plane, as int64.
+
+    Returns:
+        (N, C, D', H', W'), or that and the indices.
+    """
     return _max_pool(
         3, input, _regular(3, kernel_size, stride, padding, dilation, ceil_mode), return_indices
     )
@@ -78,7 +122,19 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
-    """Each window's mean over (L)."""
+    """The mean of each window, as `torch.nn.functional.avg_pool1d` up to rounding.
+
+    Args:
+        input: (N, C, L), or without N. Floating, with any strides.
+        kernel_size: The window's size.
+        stride: The step between windows, by default `kernel_size`.
+        padding: Added at both ends, up to half the window.
+        ceil_mode: Keep a last window that reaches past the end.
+        count_include_pad: Whether the padding's zeros count in the mean.
+
+    Returns:
+        (N, C, L'). Half precision is summed in float32.
+    """
     windows = _regular(1, kernel_size, stride, padding, 1, ceil_mode)
     return _avg_pool(1, input, windows, count_include_pad, None)
 
@@ -93,7 +149,20 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    """Each window's mean over (H, W)."""
+    """The mean of each window, as `torch.nn.functional.avg_pool2d` up to rounding.
+
+    Args:
+        input: (N, C, H, W), or without N. Floating, with any strides.
+        kernel_size: The window's size. One number, or one for each axis.
+        stride: The step between windows, by default `kernel_size`.
+        padding: Added at both ends, up to half the window.
+        ceil_mode: Keep a last window that reaches past the end.
+        count_include_pad: Whether the padding's zeros count in the mean.
+        divisor_override: Divide each sum by this instead.
+
+    Returns:
+        (N, C, H', W'). Half precision is summed in float32.
+    """
     windows = _regular(2, kernel_size, stride, padding, 1, ceil_mode)
     return _avg_pool(2, input, windows, count_include_pad, divisor_override)
 
@@ -108,7 +177,20 @@ def avg_pool3d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    """Each window's mean over (D, H, W)."""
+    """The mean of each window, as `torch.nn.functional.avg_pool3d` up to rounding.
+
+    Args:
+        input: (N, C, D, H, W), or without N. Floating, with any strides.
+        kernel_size: The window's size. One number, or one for each axis.
+        stride: The step between windows, by default `kernel_size`.
+        padding: Added at both ends, up to half the window.
+        ceil_mode: Keep a last window that reaches past the end.
+        count_include_pad: Whether the padding's zeros count in the mean.
+        divisor_override: Divide each sum by this instead.
+
+    Returns:
+        (N, C, D', H', W'). Half precision is summed in float32.
+    """
     windows = _regular(3, kernel_size, stride, padding, 1, ceil_mode)
     return _avg_pool(3, input, windows, count_include_pad, divisor_override)
 
@@ -117,7 +199,18 @@ def avg_pool3d(
 def adaptive_max_pool1d(
     input: Tensor, output_size: OutputSize, return_indices: bool = False
 ) -> Any:
-    """Maxima over (L) in windows that give ``output_size``. None keeps an axis's size."""
+    """The maximum of each of so many windows, as `torch.nn.functional.adaptive_max_pool1d`.
+
+    Of n elements in m windows, window i runs from floor(i n / m) to before ceil((i + 1) n / m).
+
+    Args:
+        input: (N, C, L), or without N. Floating, with any strides.
+        output_size: How many windows, which may be more than the elements. None keeps the size.
+        return_indices: Also return each maximum's place in its flattened plane, as int64.
+
+    Returns:
+        (N, C, L'), or that and the indices.
+    """
     return _max_pool(1, input, _adaptive(1, input, output_size), return_indices)
 
 
@@ -125,7 +218,19 @@ def adaptive_max_pool1d(
 def adaptive_max_pool2d(
     input: Tensor, output_size: OutputSize, return_indices: bool = False
 ) -> Any:
-    """Maxima over (H, W) in windows that give ``output_size``. None keeps an axis's size."""
+    """The maximum of each of so many windows, as `torch.nn.functional.adaptive_max_pool2d`.
+
+    Of n elements in m windows, window i runs from floor(i n / m) to before ceil((i + 1) n / m).
+
+    Args:
+        input: (N, C, H, W), or without N. Floating, with any strides.
+        output_size: How many windows, which may be more than the elements. None keeps the size.
+            One number, or one for each axis.
+        return_indices: Also return each maximum's place in its flattened plane, as int64.
+
+    Returns:
+        (N, C, H', W'), or that and the indices.
+    """
     return _max_pool(2, input, _adaptive(2, input, output_size), return_indices)
 
 
@@ -133,25 +238,69 @@ def adaptive_max_pool2d(
 def adaptive_max_pool3d(
     input: Tensor, output_size: OutputSize, return_indices: bool = False
 ) -> Any:
-    """Maxima over (D, H, W) in windows that give ``output_size``. None keeps an axis's size."""
+    """The maximum of each of so many windows, as `torch.nn.functional.adaptive_max_pool3d`.
+
+    Of n elements in m windows, window i runs from floor(i n / m) to before ceil((i + 1) n / m).
+
+    Args:
+        input: (N, C, D, H, W), or without N. Floating, with any strides.
+        output_size: How many windows, which may be more than the elements. None keeps the size.
+            One number, or one for each axis.
+        return_indices: Also return each maximum's place in its flattened plane, as int64.
+
+    Returns:
+        (N, C, D', H', W'), or that and the indices.
+    """
     return _max_pool(3, input, _adaptive(3, input, output_size), return_indices)
 
 
 @replayed
 def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
-    """Means over (L) in windows that give ``output_size``. None keeps an axis's size."""
+    """The mean of each of so many windows, as `torch.nn.functional.adaptive_avg_pool1d`.
+
+    Of n elements in m windows, window i runs from floor(i n / m) to before ceil((i + 1) n / m).
+
+    Args:
+        input: (N, C, L), or without N. Floating, with any strides.
+        output_size: How many windows, which may be more than the elements. None keeps the size.
+
+    Returns:
+        (N, C, L'). Half precision is summed in float32.
+    """
     return _avg_pool(1, input, _adaptive(1, input, output_size), False, None)
 
 
 @replayed
 def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
-    """Means over (H, W) in windows that give ``output_size``. None keeps an axis's size."""
+    """The mean of each of so many windows, as `torch.nn.functional.adaptive_avg_pool2d`.
+
+    Of n elements in m windows, window i runs from floor(i n / m) to before ceil((i + 1) n / m).
+
+    Args:
+        input: (N, C, H, W), or without N. Floating, with any strides.
+        output_size: How many windows, which may be more than the elements. None keeps the size.
+            One number, or one for each axis.
+
+    Returns:
+        (N, C, H', W'). Half precision is summed in float32.
+    """
     return _avg_pool(2, input, _adaptive(2, input, output_size), False, None)
 
 
 @replayed
 def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
-    """Means over (D, H, W) in windows that give ``output_size``. None keeps an axis's size."""
+    """The mean of each of so many windows, as `torch.nn.functional.adaptive_avg_pool3d`.
+
+    Of n elements in m windows, window i runs from floor(i n / m) to before ceil((i + 1) n / m).
+
+    Args:
+        input: (N, C, D, H, W), or without N. Floating, with any strides.
+        output_size: How many windows, which may be more than the elements. None keeps the size.
+            One number, or one for each axis.
+
+    Returns:
+        (N, C, D', H', W'). Half precision is summed in float32.
+    """
     return _avg_pool(3, input, _adaptive(3, input, output_size), False, None)
 
 

@@ -64,13 +64,25 @@ def _pixel_scale(points: Tensor, size: SizeLike, align_corners: bool) -> tuple[T
 
 
 def to_pixels(points: Tensor, size: SizeLike, align_corners: bool = False) -> Tensor:
-    """Normalised points (..., ndim) in pixels, where (0, 0) is the first pixel's centre."""
+    """Normalised points in pixels, where (0, 0) is the first pixel's centre.
+
+    Args:
+        points: (..., ndim), as (x, y[, z]).
+        size: the image's, (H, W) or (D, H, W).
+        align_corners: whether -1 and 1 are the outer pixels' centres, and not their edges.
+    """
     scale, centre = _pixel_scale(points, size, align_corners)
     return points * scale + centre
 
 
 def to_normalized(points: Tensor, size: SizeLike, align_corners: bool = False) -> Tensor:
-    """The inverse of `to_pixels`."""
+    """Points in pixels as normalised ones, from -1 to 1: the inverse of `to_pixels`.
+
+    Args:
+        points: (..., ndim), as (x, y[, z]).
+        size: the image's, (H, W) or (D, H, W).
+        align_corners: whether -1 and 1 are the outer pixels' centres, and not their edges.
+    """
     scale, centre = _pixel_scale(points, size, align_corners)
     return (points - centre) / scale
 
@@ -130,6 +142,12 @@ def to_pixel_matrix(
     """`theta` in the convention of OpenCV and kornia: input pixels to output pixels.
 
     `cv2.warpAffine` and `cv2.warpPerspective` then give the image that `warp` gives with `theta`.
+
+    Args:
+        theta: (N, 2, 3) or (N, 3, 4) if affine, (N, 3, 3) or (N, 4, 4) if projective.
+        input_size: the input's (H, W) or (D, H, W).
+        output_size: the output's, by default the same.
+        align_corners: as in the `warp` that takes the theta.
     """
     source, target = _pixel_frames("theta", theta, input_size, output_size, align_corners)
     with full_precision(theta):
@@ -143,7 +161,14 @@ def from_pixel_matrix(
     output_size: SizeLike | None = None,
     align_corners: bool = False,
 ) -> Tensor:
-    """The `theta` of an OpenCV or kornia matrix; the inverse of `to_pixel_matrix`."""
+    """The `theta` of an OpenCV or kornia matrix; the inverse of `to_pixel_matrix`.
+
+    Args:
+        matrix: (N, 2, 3) or (N, 3, 4) if affine, (N, 3, 3) or (N, 4, 4) if projective.
+        input_size: the input's (H, W) or (D, H, W).
+        output_size: the output's, by default the same.
+        align_corners: as in the `warp` that takes the theta.
+    """
     source, target = _pixel_frames("matrix", matrix, input_size, output_size, align_corners)
     with full_precision(matrix):
         theta = source.inverse() @ invert("matrix", homogeneous(matrix.to(target.dtype))) @ target

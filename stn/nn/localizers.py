@@ -34,6 +34,7 @@ class ConvLocalizer(_Resizing):
 
     Args:
         in_channels: of the input.
+        ndim: 2 for images, 3 for volumes.
         widths: channels of each convolution. Each halves the size.
         features: how many features to return.
         size: the input is averaged to this size first, so the cost doesn't grow with it.
@@ -68,6 +69,7 @@ class MLPLocalizer(_Resizing):
 
     Args:
         in_channels: of the input.
+        ndim: 2 for images, 3 for volumes.
         widths: units of each hidden layer.
         size: the input is averaged to this size first.
     """
@@ -96,6 +98,7 @@ class HeatmapLocalizer(_Resizing):
 
     Args:
         in_channels: of the input.
+        ndim: 2 for images, 3 for volumes.
         widths: channels of each convolution. The size is halved while it is over 16. Two more
             of the last width follow, to see the surroundings.
         size: the input is averaged to this size first; by default 64, or 32 for volumes. The
@@ -155,6 +158,7 @@ class UNetLocalizer(nn.Module):
 
     Args:
         in_channels: of the input.
+        ndim: 2 for images, 3 for volumes.
         widths: channels at each level; each level has half the size of the one before.
         stride: the map's size is the input's over this, rounded up.
     """

@@ -60,7 +60,14 @@ def as_penalties(weights: Penalties | Table[str, float] | None) -> Penalties:
 
 
 def penalty(steps: Iterable[Step]) -> Tensor | float:
-    """The sum of each layer's penalties on what it predicted; a plain 0.0 if none has any."""
+    """The sum of each layer's penalties on what it predicted, to add to a loss.
+
+    Args:
+        steps: what `record(model)` collected during the forward pass.
+
+    Returns:
+        One number, averaged over the batch; a plain 0.0 if no layer has penalties.
+    """
     terms = []
     for step in steps:
         weights = step.layer.penalties

@@ -106,6 +106,7 @@ def read_scan(
     A picture's are (H, W) or (H, W, 3), upright, and its world is in pixels.
 
     Args:
+        path: the file.
         labels: the values name regions, so they are never blended, and a picture with a palette
             gives its indices.
         form: which to believe, if a NIfTI header's qform and sform differ.

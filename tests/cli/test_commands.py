@@ -9,6 +9,7 @@ import yaml
 import stn
 import stn.backends
 import stn.models
+from stn._base.configs import builtin_configs
 from stn.cli import main
 from stn.functional import _report
 from tests.runs import TINY, finish, rows
@@ -22,13 +23,17 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "command", ["train", "eval", "predict", "export", "compare", "list", "doctor"]
+    "command", ["train", "choose", "eval", "predict", "export", "compare", "list", "doctor"]
 )
 def test_help(command, capsys):
     assert main(["--help"]) == 0 and f"\n  {command} " in capsys.readouterr().out
-    with pytest.raises(SystemExit, match="0"):
-        main([command, "--help"])
-    assert f"usage: stn {command}" in capsys.readouterr().out
+    assert main([command, "--help"]) == 0
+    text = capsys.readouterr().out
+    assert text.startswith(f"example: stn {command}")
+    assert len(text.splitlines()) <= 24 and max(map(len, text.splitlines())) <= 80
+    if command in ("choose", "eval", "predict", "export"):
+        keys = yaml.safe_load((builtin_configs() / f"{command}.yaml").read_text())
+        assert [key for key in keys if key != "defaults" and f"\n  {key}" not in text] == []
 
 
 def test_list_shows_the_zoo_and_ones_own_configs(tmp_path, capsys):

@@ -32,5 +32,11 @@ def names() -> list[str]:
 
 
 def create(name: str, ndim: int = 2, **options: Any) -> Transform:
-    """Build a transform from its name and the keyword arguments of its class."""
+    """Build a transform.
+
+    Args:
+        name: one of `names()`.
+        ndim: 2 for images, 3 for volumes.
+        options: the keyword arguments of its class, such as `control` for "tps".
+    """
     return _TRANSFORMS.create(name, ndim, **options)

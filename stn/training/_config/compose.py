@@ -39,8 +39,12 @@ def compose(
 ) -> Config:
     """The config, as plain dicts and lists, that `stn COMMAND OVERRIDES...` would run.
 
-    `config_dir` is a folder of your own configs, laid out like the package's. With `resume=`,
-    the overrides apply to the config that the run saved.
+    Args:
+        overrides: as on the command line, such as `["model=cnn", "seed=1"]`. With `resume=`, they
+            apply to the config that the run saved.
+        command: "train", "choose", "eval", "predict" or "export".
+        config_dir: a folder of your own configs, laid out like the package's.
+        config_name: a top-level config in that folder, in place of the command's.
     """
     overrides = expand_own_classes(overrides)
     resume = _apply({}, [o for o in overrides if key_of(o) == "resume"]).get("resume")

@@ -25,7 +25,10 @@ _FRAME_STEPS = frozenset(round(10 * 1.6**index) for index in range(45))
 def save_warps(model: nn.Module, inputs: Tensor, path: str | os.PathLike[str]) -> None:
     """Draw up to 16 inputs with the sampled regions outlined, beside the transformers' outputs.
 
-    Volumes are shown from the front.
+    Args:
+        model: any module that holds a `SpatialTransformer`.
+        inputs: a batch that it takes, (N, C, H, W). Volumes are shown from the front.
+        path: the picture to write, such as "warps.png".
     """
     if inputs.dim() not in (4, 5) or not len(inputs):
         raise ValueError(f"inputs must be a batch of images or volumes, got {tuple(inputs.shape)}")
