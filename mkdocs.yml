@@ -5,38 +5,39 @@ theme:
   highlightjs: false
 nav:
   - index.md
-  - Train:
+  - Getting started:
+      - install.md
+      - tutorial.md
+      - coming-from.md
+  - How to:
       - photographs.md
-      - training.md
-      - own-data.md
-      - augmentation.md
-      - callbacks.md
-      - deployment.md
-  - Register:
-      - registration.md
-      - registration-results.md
-  - Tasks:
-      - tasks.md
-      - traffic-signs.md
       - keypoints.md
       - text.md
-      - segmentation.md
-  - Models:
+      - traffic-signs.md
+      - registration.md
+      - training.md
+      - callbacks.md
+      - deployment.md
+      - own-task.md
+      - other-tools.md
+  - Explanation:
       - choosing.md
-      - zoo.md
+      - coordinates.md
       - results.md
-  - Layers and operators:
+      - registration-results.md
+      - performance.md
+      - cuda.md
+      - architecture.md
+  - Reference:
+      - runs.md
+      - own-data.md
+      - augmentation.md
+      - tasks.md
+      - zoo.md
       - layers.md
       - operators.md
-      - coordinates.md
-      - other-tools.md
-  - Speed:
-      - performance.md
-      - performance-rows.md
-      - cuda.md
-  - api.md
-  - changelog.md
-  - architecture.md
+      - api.md
+      - changelog.md
 validation:
   omitted_files: warn
   unrecognized_links: warn

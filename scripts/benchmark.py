@@ -6,12 +6,13 @@ Run it on an idle machine: any other busy process makes timings on several threa
 from __future__ import annotations
 
 import argparse
+import itertools
 import re
 from pathlib import Path
 
 import torch
 
-from benchmarks import calls, libraries, report, scaling
+from benchmarks import calls, libraries, report, scaling, warps
 from benchmarks.cases import OTHER, Case, all_cases
 from benchmarks.timing import GPU_TRAFFIC, Mismatch, Result, compile_kernels, measure
 
@@ -23,10 +24,12 @@ def main() -> None:
     add("--device", type=torch.device, default=torch.device("cpu"))
     add("--threads", type=int, default=2, help="of the CPU (default: 2)")
     add("--quick", action="store_true", help="fewer repeats")
-    add("--rivals", action="store_true", help="also torch.compile and OpenCV, on the main rows")
+    add("--rivals", action="store_true", help="also torch.compile, on every fourth main row")
+    add("--warps", action="store_true", help="instead warp in every mode, and against OpenCV")
+    add("--seed", type=int, default=1, help="of the shapes that --warps draws")
     add("--scaling", action="store_true", help="also tiny calls, memory, batch size and threads")
     add("--libraries", action="store_true", help="instead kornia and MONAI under patch_torch")
-    add("--docs", type=Path, metavar="FOLDER", help="all of it, written into the docs' pages")
+    add("--docs", type=Path, metavar="FOLDER", help="writes the tables into the docs")
     add("--registration", type=Path, metavar="DATA", help="instead register these brain scans")
     add("--ants", metavar="PYTHON", help="with --registration: a Python that has antspyx")
     add("--work", type=Path, default=Path("outputs/registration"), help="for that table's files")
@@ -43,6 +46,11 @@ def main() -> None:
     failed: list[str] = []
     if options.libraries:
         print("", libraries.measure(), sep="\n")
+    elif options.warps:
+        tables, results = _warps(options)
+        print(*map(report.line, results), "", "\n\n".join(tables.values()), sep="\n")
+        if options.docs:
+            report.fill_page(options.docs / "performance.md", tables)
     elif options.device.type == "cuda":
         print("", calls.measure(options.device, 9), sep="\n", flush=True)
         for main_rows in (True, False):  # what matters most comes first, in case time runs out
@@ -63,6 +71,13 @@ def main() -> None:
         raise SystemExit(f"These rows failed: {'; '.join(failed)}")
 
 
+def _warps(options: argparse.Namespace) -> tuple[dict[str, str], list[Result]]:
+    rounds = 3 if options.quick else 9
+    modes, results = warps.modes(options.seed, rounds)
+    tables = {"photographs": warps.photographs(rounds), "fields": warps.fields(rounds)}
+    return {"modes": modes, **tables}, results
+
+
 def _register(options: argparse.Namespace) -> None:
     from benchmarks import registration  # it needs nibabel and scipy
 
@@ -77,9 +92,12 @@ def _run(
     cases: list[Case], options: argparse.Namespace, failed: list[str], traffic: int = 0
 ) -> list[Result]:
     results, rounds = [], 3 if options.quick else 9
+    places = {case.group: itertools.count() for case in cases}
     for case in cases:
+        # Compiling a row takes far longer than timing it.
+        compiles = options.rivals and case.group != OTHER and next(places[case.group]) % 4 == 0
         try:
-            results.append(measure(case, options.device, rounds, options.rivals, traffic))
+            results.append(measure(case, options.device, rounds, compiles, traffic))
         except (Mismatch, RuntimeError) as error:
             failed.append(case.label)
             print(f"{case.label:62}  FAILED: {error}", flush=True)

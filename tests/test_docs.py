@@ -12,9 +12,10 @@ import types
 import pytest
 import torch
 
+from stn.data import sample_digits
 from tests.support.paths import REPOSITORY
 
-PAGES = [*REPOSITORY.glob("README.md"), *sorted((REPOSITORY / "docs").rglob("*.md"))]
+PAGES = [*REPOSITORY.glob("*.md"), *sorted((REPOSITORY / "docs").rglob("*.md"))]
 EXAMPLE = re.compile(
     r"(?P<skip><!-- not run: .*? -->\s*)?^(?P<indent> *)```py(?:thon)?\n(?P<code>(?s:.*?))^ *```",
     re.MULTILINE,
@@ -47,3 +48,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_to_files(page):
     prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text(encoding="utf-8"))
     assert [link for link in LINK.findall(prose) if not (page.parent / link).exists()] == []
+
+
+def test_the_sample_digits_are_mnists_first():
+    (images, labels), (_, others) = sample_digits(), sample_digits("test")
+    assert images.shape == (10_000, 1, 28, 28) and images.aminmax() == (0, 1)
+    assert labels[:5].tolist() == [5, 0, 4, 1, 9] and others[:5].tolist() == [7, 2, 1, 0, 4]

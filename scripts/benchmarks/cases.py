@@ -62,7 +62,6 @@ class Case:
     make: Callable[[], list[Tensor]]  # those that require a gradient get one in the backward rows
     ours: Callable[..., Tensor]
     torch: Callable[..., Tensor]
-    opencv: bool = False  # whether warpAffine does the same
     same_gradients: bool = True
 
 
@@ -113,7 +112,6 @@ def warp(
         ],
         lambda image, theta: SF.warp(image, theta, size, **options),
         rival,
-        opencv=group == "warp 2D" and size is None and shape[1] <= 128,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import platform
 import re
 import statistics
@@ -15,7 +16,7 @@ from benchmarks.cases import GROUPS, OTHER
 from benchmarks.timing import Result
 from stn.backends import call_path
 
-_RIVALS = {"compiled": "torch.compile", "opencv": "OpenCV", "copy": "Copy"}
+_RIVALS = {"compiled": "torch.compile", "copy": "Copy"}
 
 
 def machine(device: torch.device) -> str:
@@ -36,24 +37,23 @@ def table(rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *body))
 
 
-def _over(times: dict[str, float], rival: str) -> float:
-    return times[rival] / times["ours"]
+def _over(seconds: dict[str, float], rival: str) -> float:
+    return seconds[rival] / seconds["ours"]
 
 
-def _times(ratio: float) -> str:
+def times(ratio: float) -> str:
     return f"{ratio:.2f}x" if ratio < 2 else f"{ratio:.1f}x"
 
 
 def line(result: Result) -> str:
     words = [f"{result.case.label:62}"]
-    for name, times in (("forward", result.forward), ("with backward", result.backward)):
-        words.append(f"{name} {times['ours'] * 1e3:7.3f} ms {_times(_over(times, 'torch')):>6}")
-    for times in (result.forward, result.backward):
-        words += [f"{k} {_times(_over(times, k))}" for k in times if k not in ("ours", "torch")]
+    for name, each in (("forward", result.forward), ("with backward", result.backward)):
+        words.append(f"{name} {each['ours'] * 1e3:7.3f} ms {times(_over(each, 'torch')):>6}")
+    words += [f"{k} {times(_over(result.forward, k))}" for k in _RIVALS if k in result.forward]
     if result.on_gpu:
         words.append("kernels {:.3f} and {:.3f} ms".format(*(t * 1e3 for t in result.on_gpu)))
     if result.determinism:
-        words.append(f"determinism {_times(result.determinism)}")
+        words.append(f"determinism {times(result.determinism)}")
     return "  ".join(words)
 
 
@@ -62,9 +62,9 @@ def _groups(results: Sequence[Result]) -> dict[str, list[Result]]:
     return {name: members for name, members in groups.items() if members}
 
 
-def _mean(times: Iterable[dict[str, float]], rival: str) -> str:
-    ratios = [_over(each, rival) for each in times if rival in each]
-    return _times(statistics.geometric_mean(ratios)) if ratios else ""
+def _mean(timings: Iterable[dict[str, float]], rival: str) -> str:
+    ratios = [_over(each, rival) for each in timings if rival in each]
+    return times(statistics.geometric_mean(ratios)) if ratios else ""
 
 
 def _filled(rows: Sequence[Sequence[str]]) -> str:
@@ -74,7 +74,7 @@ def _filled(rows: Sequence[Sequence[str]]) -> str:
 
 def _determinism(results: Sequence[Result]) -> str:
     costs = [result.determinism for result in results if result.determinism]
-    return _times(max(costs)) if costs else ""
+    return times(max(costs)) if costs else ""
 
 
 def summary(results: Sequence[Result]) -> str:
@@ -83,22 +83,22 @@ def summary(results: Sequence[Result]) -> str:
     rows = [[*head, *_RIVALS.values(), "Determinism"]]
     for name, members in _groups(results).items():
         forward, backward = [r.forward for r in members], [r.backward for r in members]
-        worst = _times(min(_over(times, "torch") for times in (*forward, *backward)))
+        worst = times(min(_over(each, "torch") for each in (*forward, *backward)))
         against_torch = [_mean(forward, "torch"), _mean(backward, "torch")]
         rows.append([name, *against_torch, worst, *(_mean(forward, k) for k in _RIVALS)])
         rows[-1].append(_determinism(members))
     return _filled(rows)
 
 
-def _every_row(results: Sequence[Result]) -> str:
-    head = ["Call", "Forward, ms", "torch", "With backward, ms", "torch"]
-    rows = [[*head, *_RIVALS.values()]]
-    for result in results:
-        rows.append([f"`{result.case.label}`"])
-        for times in (result.forward, result.backward):
-            rows[-1] += [f"{times['ours'] * 1e3:.3f}", _mean([times], "torch")]
-        rows[-1] += [_mean([result.forward], k) for k in _RIVALS]
-    return _filled(rows)
+def _write_rows(results: Sequence[Result], path: Path) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        rows = csv.writer(file, lineterminator="\n")
+        rows.writerow(["call", "forward_ms", "torch", "with_backward_ms", "torch", *_RIVALS])
+        for result in results:
+            cells = [result.case.label]
+            for each in (result.forward, result.backward):
+                cells += [f"{each['ours'] * 1e3:.3f}", _mean([each], "torch")]
+            rows.writerow([*cells, *(_mean([result.forward], k) for k in _RIVALS)])
 
 
 def _chart(results: Sequence[Result], machine: str, path: Path) -> None:
@@ -129,7 +129,7 @@ def _chart(results: Sequence[Result], machine: str, path: Path) -> None:
 def fill_page(page: Path, parts: dict[str, str]) -> None:
     """Replace what stands between each `<!-- name -->` and `<!-- /name -->`."""
     text = re.sub(
-        r"(<!-- (\w+) -->).*?(<!-- /\2 -->)",
+        rf"(<!-- ({'|'.join(parts)}) -->).*?(<!-- /\2 -->)",
         lambda found: f"{found[1]}\n\n{parts[found[2]]}\n\n{found[3]}",
         page.read_text(encoding="utf-8"),
         flags=re.DOTALL,
@@ -138,12 +138,7 @@ def fill_page(page: Path, parts: dict[str, str]) -> None:
 
 
 def write_docs(folder: Path, machine: str, results: Sequence[Result], **tables: str) -> None:
-    parts = {
-        "machine": machine,
-        "summary": summary(results),
-        **tables,
-        "rows": _every_row(results),
-    }
-    for page in (folder / "performance.md", folder / "performance-rows.md"):
-        fill_page(page, parts)
+    parts = {"machine": machine, "summary": summary(results), **tables}
+    fill_page(folder / "performance.md", parts)
+    _write_rows(results, folder / "performance.csv")
     _chart(results, machine, folder / "images" / "speed.png")

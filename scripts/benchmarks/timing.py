@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from benchmarks.cases import OTHER, Case
+from benchmarks.cases import Case
 
 Call = Callable[[], object]
 _TURN_SECONDS = 0.003
@@ -53,7 +53,7 @@ def alternate(calls: Mapping[str, Call], device: torch.device, rounds: int) -> d
 @dataclass(frozen=True)
 class Result:
     case: Case
-    forward: dict[str, float]  # seconds of "ours", "torch", "copy" and perhaps "compiled", "opencv"
+    forward: dict[str, float]  # seconds of "ours", "torch", "copy" and perhaps "compiled"
     backward: dict[str, float]  # of forward plus backward
     determinism: float | None = None  # our backward alone, in deterministic mode over the usual
     on_gpu: tuple[float, float] | None = None  # our kernels' seconds alone, and with backward
@@ -80,31 +80,6 @@ def _check(case: Case, inputs: Sequence[Tensor], grad: Tensor) -> None:
         jumps = i > 0 or not case.same_gradients or "nearest" in case.label
         if not error < (0.05 if jumps else 1e-3 + torch.finfo(a.dtype).eps):
             raise Mismatch(f"result {i} differs from torch's by {error:.1e}")
-
-
-def _opencv(image: Tensor, theta: Tensor, ours: Tensor) -> Call:
-    """warpAffine on each image, in OpenCV's own layout and pixel convention, into fresh arrays."""
-    import cv2
-
-    cv2.setNumThreads(torch.get_num_threads())
-    height, width = image.shape[2:]
-    to_pixels = torch.tensor(
-        [[width / 2, 0, (width - 1) / 2], [0, height / 2, (height - 1) / 2], [0, 0, 1]]
-    )
-    matrices = (to_pixels[:2, :2] @ theta @ to_pixels.inverse()).double()
-    matrices[:, :, 2] += to_pixels[:2, 2]
-    pairs = list(zip(image.permute(0, 2, 3, 1).contiguous().numpy(), matrices.numpy(), strict=True))
-    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-
-    def call() -> list[object]:
-        return [
-            cv2.warpAffine(pixels, matrix, (width, height), flags=flags) for pixels, matrix in pairs
-        ]
-
-    first = torch.as_tensor(call()[0]).view(height, width, -1).permute(2, 0, 1)
-    if not (first - ours[0]).abs().mean() < 0.02:  # some versions round coordinates to 1/32 pixel
-        raise Mismatch("OpenCV's result differs from ours")
-    return call
 
 
 def _inputs(case: Case, device: torch.device, traffic: int) -> tuple[list[Tensor], Tensor]:
@@ -152,12 +127,10 @@ def measure(
     functions = {"ours": case.ours, "torch": case.torch}
     forward: dict[str, Call] = {name: lambda f=f: f(*plain) for name, f in functions.items()}  # type: ignore[misc]
     forward["copy"] = block.clone
-    if rivals and case.group != OTHER:
+    if rivals:
         torch.compiler.reset()
         compiled = torch.compile(case.torch, dynamic=False)
         forward["compiled"] = lambda: compiled(*plain)
-        if case.opencv and device.type == "cpu":
-            forward["opencv"] = _opencv(plain[0], plain[1], output)
 
     backward: dict[str, Call] = {
         name: lambda f=f: _with_backward(f, inputs, grad)  # type: ignore[misc]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.report import fill_page, table
 from stn._base.files import write_table
-from studies.runs import SEEDS, SHIPPED, Result
+from studies.runs import SHIPPED, Result
 
 SETS = {
     "r": "R",
@@ -113,14 +113,6 @@ def _transforms(cells: _Cells) -> Rows:
     return [["Transform", "P", "E"], *rows]
 
 
-def _seeds(cells: _Cells) -> Rows:
-    rows = [["Experiment", "Validation", "Test"]]
-    for name in SEEDS:
-        errors = ([float(row[f"{k}_error"]) for row in cells.runs(name)] for k in ("val", "test"))
-        rows.append([f"`{name}`", *(", ".join(f"{x:.2f}" for x in each) for each in errors)])
-    return rows
-
-
 def _registration(cells: _Cells) -> Rows:
     forms = {"test_error_before": "{:.4f}", "test_error": "{:.4f}", "test_overlap": "{:.1%}"}
     rows = [["Experiment", "Error before", "Error after", "Overlap"]]
@@ -139,7 +131,7 @@ def _weights(cells: _Cells) -> Rows:
 
 
 def render(results: Sequence[Result]) -> dict[str, str]:
-    parts = (_main, _baselines, _transforms, _seeds, _registration, _weights)
+    parts = (_main, _baselines, _transforms, _registration, _weights)
     return {part.__name__.removeprefix("_"): table(part(_Cells(results))) for part in parts}
 
 

@@ -1,28 +1,20 @@
-"""The layout and the task of the architecture page, added as it says."""
+"""The layout and the task under examples/, added as CONTRIBUTING.md says."""
 
 import json
-import re
-from types import SimpleNamespace
 
 import numpy as np
 from PIL import Image
 
 import stn
+from examples import counting, json_lines
 from stn.data import sources
 from stn.training import compose, evaluate, predict
 from tests.runs import QUIET, run
-from tests.support.paths import REPOSITORY
-
-
-def example_under(heading):
-    page = (REPOSITORY / "docs/architecture.md").read_text(encoding="utf-8")
-    exec(re.search(rf"(?s)### {heading}\n.*?```python\n(.*?)```", page)[1], names := {})
-    return SimpleNamespace(**names)
 
 
 def test_a_layout_and_a_task_are_a_file_and_a_line_each(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "LAYOUTS", (example_under("A data layout"), *sources.LAYOUTS))
-    monkeypatch.setitem(stn.tasks._TASKS.members, "counting", example_under("A task").Counting)
+    monkeypatch.setattr(sources, "LAYOUTS", (json_lines, *sources.LAYOUTS))
+    monkeypatch.setitem(stn.tasks._TASKS.members, "counting", counting.Counting)
     random, lines = np.random.RandomState(0), []
     for i in range(100):
         dots = random.permutation(np.arange(16) <= i % 8).reshape(4, 4)

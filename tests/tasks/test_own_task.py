@@ -1,4 +1,4 @@
-"""The segmentation page, run as it stands, and how targets follow their pictures."""
+"""The segmentation example, run as it stands, and how targets follow their pictures."""
 
 import json
 import re
@@ -17,8 +17,9 @@ from tests.pictures import save_turned
 from tests.runs import QUIET, rows
 from tests.support.paths import REPOSITORY
 
-PAGE = (REPOSITORY / "docs/segmentation.md").read_text(encoding="utf-8")
-CODE, COMMANDS = (re.search(rf"(?s)```{kind}\n(.*?)```", PAGE)[1] for kind in ("python", "sh"))
+PAGE = (REPOSITORY / "docs/own-task.md").read_text(encoding="utf-8")
+COMMANDS = re.search(r"(?s)```sh\n(.*?)```", PAGE)[1]
+CODE = (REPOSITORY / "examples/segmentation.py").read_text(encoding="utf-8")
 
 
 @pytest.fixture

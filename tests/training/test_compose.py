@@ -187,7 +187,7 @@ def test_the_model_changes_neither_the_rate_nor_the_length(optimizer, data):
 
 
 def test_the_docs_list_the_keys_of_the_schema_and_no_others():
-    pages = ("training", "own-data", "augmentation", "callbacks")
+    pages = ("runs", "own-data", "augmentation", "callbacks", "tasks")
     text = "".join((REPOSITORY / f"docs/{page}.md").read_text() for page in pages)
     keys = set(keys_of(Train))
     ours = {key for key in keys if not key.startswith("trainer.") and not key.endswith(".name")}
