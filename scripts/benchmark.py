@@ -62,11 +62,10 @@ def main() -> None:
     else:
         options.rivals |= bool(options.docs)
         results = _run(cases, options, failed)
-        if options.scaling or options.docs:
-            tables = {"calls": calls.measure(options.device), "scaling": scaling.measure()}
-            print("", *tables.values(), sep="\n\n")
+        if options.scaling:
+            print("", calls.measure(options.device), scaling.measure(), sep="\n\n")
         if options.docs and not failed:
-            report.write_docs(options.docs, machine, results, **tables)
+            report.write_docs(options.docs, machine, results, calls=calls.measure(options.device))
     if failed:
         raise SystemExit(f"These rows failed: {'; '.join(failed)}")
 

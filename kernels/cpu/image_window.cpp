@@ -63,20 +63,34 @@ struct Pairs {
   }
 };
 
-#if defined(STN_AVX512) || defined(STN_AVX2) || defined(STN_NEON)
-// The whole coordinates, from `low` to `high`, that mirroring makes of those between two ends.
-void mirrored_range(Floats ends, const Axis<float>& axis, float& low, float& high) {
-  const float mirror = axis.padding == kReflect ? 0 : -0.5f, span = axis.last() - 2 * mirror;
-  const Floats copy = round_down((ends - mirror) / span);
-  // Far from the image, rounding may put a point anywhere.
-  if (!(copy[1] - copy[0] < 2 && ends[0] > -0x1p20f && ends[1] < 0x1p20f)) return;
-  Floats sign;
-  const Floats inside = round_down(bring_inside(ends, axis, sign));
-  const bool turns = copy[0] != copy[1], at_the_end = i64(copy[1]) % 2 != 0;
-  if (!turns || at_the_end) low = larger(smaller(inside[0], inside[1]) - 1, low);
-  if (!turns || !at_the_end) high = smaller(larger(inside[0], inside[1]) + 1, high);
-}
-#endif
+// Reflection for coordinates within an image's length or so of it, with the bits of bring_inside
+// but no division. The window declines a tile that goes further.
+struct Mirror {
+  float at, period;
+
+  explicit Mirror(const Axis<float>& axis = {})
+      : at(axis.padding == kReflect ? 0 : -0.5f), period(2 * (axis.last() - 2 * at)) {}
+
+  template <class V>
+  STN_INLINE V distance(V x) const {
+    return magnitude(x - at);
+  }
+  template <class V>
+  STN_INLINE V folded(V distance) const {
+    return smaller(distance, period - distance) + at;
+  }
+
+  // Narrows [low, high] to the whole coordinates that those from `first` to `last` are folded to.
+  void narrow(float first, float last, float& low, float& high) const {
+    const float one = distance(first), other = distance(last), half = period / 2;
+    const float nearest = first < at && last > at ? 0 : smaller(one, other);
+    const float farthest = larger(one, other);
+    if (!(farthest < period)) return;
+    low = clamp(round_down(smaller(folded(nearest), folded(farthest))), low, high);
+    if (nearest > half || farthest < half)
+      high = clamp(round_down(larger(folded(nearest), folded(farthest))), low, high);
+  }
+};
 
 }  // namespace
 
@@ -88,7 +102,8 @@ WindowPlan::WindowPlan(const SampleParams& p, bool wanted) {
   i64 cells = 1;
   for (int a = 0; usable && a < ndim; ++a)
     cells = smaller(cells * smaller(p.image_size[a] + 4, kMostFloats), kMostFloats);
-  for (int a = 0; a < ndim; ++a) mirrors |= p.padding[a] >= kReflect;
+  mirrors = p.padding[0] >= kReflect;
+  for (int a = 0; a < ndim; ++a) usable &= mirrors == (p.padding[a] >= kReflect);
   // Vectors of channels must be three quarters full.
   across = p.dtype == kFloat32 && p.image_size[0] >= 4 &&
            4 * p.channels >= 3 * ceil_div<i64>(p.channels, lanes) * lanes;
@@ -131,7 +146,7 @@ bool ImageWindow<D>::place(Coordinates<float, D>& at, i64 n, i64 patch) {
       }
       matrix.affine(corner, pixel);
       if (axis.repeats()) {
-        mirrored_range(pixel[a], axis, low, high);
+        Mirror(axis).narrow(pixel[a][0], pixel[a][1], low, high);
       } else {
         const V bounds = clamp(round_down(pixel[a]), low, high);
         low = bounds[0], high = larger(bounds[1], low);
@@ -232,22 +247,23 @@ template <int D>
 template <bool Mirrors>
 bool ImageWindow<D>::locate(Coordinates<float, D>& at, i64 n, i64 t, bool keep_points) {
   float low[D], high[D], stride[D];
-  Axis<float> axis[D];
+  Mirror mirror[D];
   for (int a = 0; a < D; ++a) {
     low[a] = least_[a], high[a] = most_[a], stride[a] = float(stride_[a] * sizeof(float));
-    axis[a] = image_axis<float>(p_, a);
+    mirror[a] = Mirror(image_axis<float>(p_, a));
   }
-  V total{};
+  V total{}, beyond{};
   at.pass_over(n, t, keep_points, [&](int r, const V(&point)[D]) STN_LAMBDA {
     V offset, both;
     STN_UNROLL
     for (int a = 0; a < D; ++a) {
-      V x = point[a], sign;
+      V x = point[a];
       both = a == 0 ? x : both + x;
-      if (Mirrors && axis[a].padding == kReflect)
-        x = bring_inside(x, Axis<float>{axis[a].size, kReflect}, sign);
-      if (Mirrors && axis[a].padding == kSymmetric)
-        x = bring_inside(x, Axis<float>{axis[a].size, kSymmetric}, sign);
+      if constexpr (Mirrors) {
+        const V distance = mirror[a].distance(x);
+        beyond = larger(beyond, distance - mirror[a].period * 0.999f);
+        x = mirror[a].folded(distance);
+      }
       x = clamp(x, low[a], high[a]);
       const V whole = round_down(x), cell = whole - low[a];
       near_[r][a] = 1.f - (x - whole);
@@ -256,7 +272,7 @@ bool ImageWindow<D>::locate(Coordinates<float, D>& at, i64 n, i64 t, bool keep_p
     offset_[r] = to_index(offset);
     total += both;
   });
-  return is_finite(total);
+  return is_finite(total) && !any_nonzero(beyond);
 }
 
 template <int D>
@@ -444,10 +460,15 @@ bool ImageWindow<D>::differentiate(Coordinates<float, D>& at, i64 n, i64 t, i64 
   }
   for (int a = 0; a < D; ++a) {
     const Axis<float> axis = image_axis<float>(p_, a);
+    const Mirror mirror(axis);
     for (int r = 0; axis.padding != kConstant && r < runs; ++r) {
-      V sign;
-      bring_inside(at.tile.point[r][a], axis, sign);
-      slope_[r][a] *= sign;
+      V x = at.tile.point[r][a], slope = slope_[r][a];
+      if (plan_.mirrors) {
+        const V distance = mirror.distance(x);
+        slope = (x < mirror.at) ^ (distance > mirror.period / 2) ? -slope : slope;
+        x = mirror.folded(distance);
+      }
+      slope_[r][a] = (x > 0.f) & (x < axis.last()) ? slope : slope * 0.f;
     }
   }
   V total{};

@@ -23,7 +23,7 @@ struct WindowPlan {
   bool usable = false;
   bool across = false;   // the layout is channels, and not pairs
   bool patches = false;  // each patch of tiles has its own window, and not each image
-  bool mirrors = false;  // an axis has reflection padding
+  bool mirrors = false;  // every axis has reflection padding, and not none
   i64 channels = 0;      // to take through all of an image's tiles at a time
 
   explicit WindowPlan(const SampleParams& p, bool wanted = true);

@@ -27,10 +27,19 @@ class Mismatch(Exception):
     """A result differs from the rival's, so timing it would mean nothing."""
 
 
-def alternate(calls: Mapping[str, Call], device: torch.device, rounds: int) -> dict[str, float]:
-    """Each call's median seconds. They take turns, so a change in the machine's load hits all."""
+def alternate(
+    calls: Mapping[str, Call], device: torch.device, rounds: int, *, own_threads: bool = False
+) -> dict[str, float]:
+    """Each call's median seconds. They take turns, so a change in the machine's load hits all.
+
+    Idle threads spin for a while. So if the calls have `own_threads`, each turn waits until the
+    other's sleep, and wakes its own, before it is timed.
+    """
 
     def timed(call: Call, repeats: int) -> float:
+        if own_threads:
+            time.sleep(0.03)
+            call()
         if device.type == "cuda":
             torch.cuda.synchronize()
         start = time.perf_counter()
@@ -43,7 +52,7 @@ def alternate(calls: Mapping[str, Call], device: torch.device, rounds: int) -> d
     repeats = {}
     for name, call in calls.items():
         call()
-        repeats[name] = max(1, round(_TURN_SECONDS / timed(call, 1)))
+        repeats[name] = max(1, round(_TURN_SECONDS * (5 if own_threads else 1) / timed(call, 1)))
     turns = [
         {name: timed(call, repeats[name]) for name, call in calls.items()} for _ in range(rounds)
     ]

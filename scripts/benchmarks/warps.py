@@ -100,7 +100,7 @@ def _over_opencv(size: tuple[int, int], dtype: torch.dtype, projective: bool, ro
     ours = functools.partial(SF.warp, image, theta)
     if not (torch.as_tensor(theirs()).float() - ours()[0].permute(1, 2, 0)).abs().mean() < 0.5:
         raise Mismatch("OpenCV's result differs from ours")
-    seconds = alternate({"ours": ours, "opencv": theirs}, _CPU, rounds)
+    seconds = alternate({"ours": ours, "opencv": theirs}, _CPU, rounds, own_threads=True)
     return seconds["opencv"] / seconds["ours"]
 
 
