@@ -113,14 +113,6 @@ def _transforms(cells: _Cells) -> Rows:
     return [["Transform", "P", "E"], *rows]
 
 
-def _registration(cells: _Cells) -> Rows:
-    forms = {"test_error_before": "{:.4f}", "test_error": "{:.4f}", "test_overlap": "{:.1%}"}
-    rows = [["Experiment", "Error before", "Error after", "Overlap"]]
-    for name in ("registration_pair_affine", "registration_pair"):
-        rows.append([f"`{name}`", *(cells.figure(name, *each) for each in forms.items())])
-    return rows
-
-
 def _weights(cells: _Cells) -> Rows:
     rows = [["Name", "Experiment", "Parameters", "Training samples", "Test error"]]
     for name, shipped in SHIPPED.items():
@@ -131,7 +123,7 @@ def _weights(cells: _Cells) -> Rows:
 
 
 def render(results: Sequence[Result]) -> dict[str, str]:
-    parts = (_main, _baselines, _transforms, _registration, _weights)
+    parts = (_main, _baselines, _transforms, _weights)
     return {part.__name__.removeprefix("_"): table(part(_Cells(results))) for part in parts}
 
 

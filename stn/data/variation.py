@@ -25,6 +25,9 @@ _CLEAR = 4.0  # in standard errors
 _ALIKE = 0.3
 # Turns that a class has only now and then are harmless too, but a short run learns less with them.
 _ANY_WAY_ROUND = 0.12
+# The detail in the corners over that in the middle. It was 0.45 for hands before a wall, and 0.8 or
+# more for photographs of nature and of surfaces.
+_FULL_CORNERS = 0.65
 
 
 class Variation(NamedTuple):
@@ -35,14 +38,24 @@ class Variation(NamedTuple):
     zooms: bool
     brightness: float
     saturation: float
+    has_plain_ground: bool = True
+
+    @property
+    def is_scene(self) -> bool:
+        """Whether the subject fills the frame, at no fixed size."""
+        return self.zooms and not self.has_plain_ground
 
     def augmentation(self) -> list[dict[str, Any]]:
         """As `data.augment` takes it."""
-        warp = {
+        warp: dict[str, Any] = {
             "degrees": 180 if self.turns else 10,
             "scale": [0.9, 1.3] if self.zooms else [1, 1],
             "shift": 0.08,
         }
+        if self.is_scene:
+            # Any part of a scene is another scene, and a short run learns more from such crops
+            # than from turns, which fill the corners with mirror images.
+            warp = {"degrees": 10, "scale": [1, 1.8], "shift": 0.12, "stretch": 0.15}
         colours = {
             "brightness": _reach(self.brightness),
             "contrast": _reach(self.brightness),
@@ -79,7 +92,14 @@ def variation_of(images: Tensor, labels: Tensor, class_count: int) -> Variation:
     turns = max(likeness) < _ALIKE and statistics.fmean(likeness) < _ANY_WAY_ROUND
     zoomed = [describe(SF.warp(grey, side * torch.eye(2, 3)[None])) for side in (0.98, 0.85)]
     zooms = max(_likeness(zoomed[0], zoomed[1], classes)) < _ALIKE
-    return Variation(mirrors, turns, zooms, brightness, saturation)
+    return Variation(mirrors, turns, zooms, brightness, saturation, _has_plain_ground(grey))
+
+
+def _has_plain_ground(grey: Tensor) -> bool:
+    small = SF.adaptive_avg_pool2d(grey, (_SIDE, _SIDE))  # which evens out noise
+    detail = small.diff(dim=2)[..., 1:].abs() + small.diff(dim=3)[:, :, 1:].abs()
+    is_middle = disc(detail) > 0.5
+    return bool(detail[..., ~is_middle].mean() <= _FULL_CORNERS * detail[..., is_middle].mean())
 
 
 def _spread(values: Tensor, classes: list[Tensor]) -> float:

@@ -4,6 +4,7 @@ import matplotlib
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageFont
 
 from stn.data.splits.folds import in_folds
@@ -51,6 +52,14 @@ def test_size_and_brightness_are_left_alone_where_they_are_the_label():
     warp, *_ = variation("OO", sizes=(36, 42), shift=1).augmentation()
     *_, colours = variation("OO", sizes=(40, 40), inks=(170, 220)).augmentation()
     assert warp["scale"] == [1, 1] and colours["brightness"] < 0.03
+
+
+def test_textures_that_fill_the_frame_are_cropped_and_not_turned():
+    generator = torch.Generator().manual_seed(0)
+    grains = [torch.rand(1, 1, side, side, generator=generator) for side in [*range(8, 32)] * 2]
+    images = torch.cat([F.interpolate(grain, 64, mode="bilinear") for grain in grains])
+    warp, *_ = variation_of(images, torch.arange(2).repeat_interleave(24), 2).augmentation()
+    assert warp["degrees"] == 10 and warp["scale"][1] > 1.5
 
 
 def test_folds_keep_groups_and_neighbouring_names_together():

@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 CHOICE = "choice.json"
 _SIDES = (224, 168, TIMED_SIDE)
 _FIRST_SHARE, _LATER_SHARE = 0.3, 0.12  # of the time, for the first backbone and for each other
+_SHARE_BEFORE_VIEWS = 0.18
 _WITHOUT_TIMM = "resnet18"
 _NEAR = 0.03  # a network that is further behind the best gets no more time
 # The file of trials may be someone else's, so it must not be able to name code.
@@ -79,6 +80,7 @@ class _Search:
         if not data.are_photographs:
             raise InputError("stn choose is for classes of pictures in files; use stn train")
         self._count, self._any_way_round = len(data.splits["train"]), data.variation.turns
+        self._wants_views = self._any_way_round and not data.variation.is_scene
         self.folder = given or folders.new_folder("choose")
         self._request = settings.model_dump(exclude={"output_dir", "minutes"})
         self._request["samples"] = data.collection.fingerprint(data.targets, data.task.class_names)
@@ -96,14 +98,16 @@ class _Search:
         """The likeliest candidates come first, and each result decides what else is tried."""
         seconds = 60 * self.settings.minutes
         log.info("Trying models on %s pictures, for up to %.0f s", f"{self._count:,}", seconds)
+        # Where views are to follow, they gain more from the time than a larger size would.
+        first_share = _SHARE_BEFORE_VIEWS if self._wants_views else _FIRST_SHARE
         for place, name in enumerate(self.settings.backbones):
-            self._try_backbone(name, seconds * (_LATER_SHARE if place else _FIRST_SHARE))
+            self._try_backbone(name, seconds * (_LATER_SHARE if place else first_share))
         if self.settings.backbones and not self._ranked():
-            self._try_backbone(_WITHOUT_TIMM, seconds * _FIRST_SHARE)
+            self._try_backbone(_WITHOUT_TIMM, seconds * first_share)
         backbone = next((name for name in self._ranked() if self._is_backbone(name)), None)
+        if self._wants_views and backbone:
+            self._try_backbone(backbone, 0.8 * self._seconds_left(), views=(8, 4, 3))
         self._try_network("cnn", ["model=cnn"])
-        if self._any_way_round and backbone:
-            self._try_backbone(backbone, 0.8 * self._seconds_left(), views=(8, 4))
         if self._is_near("cnn", _NEAR):
             self._try_network("st_cnn", ["model=st_cnn"])
             variant = "views=8" if self._any_way_round else "localizer=angle"

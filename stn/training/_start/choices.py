@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _LARGEST_BACKBONE_SIDE = 224  # a larger one gains little, at a multiple of the time
 _SAMPLES_TO_SEE = 26_000  # about a minute of one core
-_FEWEST_EPOCHS, _MOST_EPOCHS, _VALIDATIONS = 12, 60, 4
+_FEWEST_EPOCHS, _MOST_EPOCHS, _VALIDATIONS = 12, 120, 4
 _FEWEST_STEPS = 200
 _FINE_TUNING_EPOCHS = 4
 _OF_THE_BACKBONE = ("backbone", "pretrained", "freeze", "glimpses", "hidden", "dropout", "views")
