@@ -16,7 +16,7 @@ from stn._base.errors import InputError, unknown
 from stn.geometry import MatrixMapping
 
 RESIZE_MODES = ("stretch", "pad", "crop")
-_LUMA = (0.299, 0.587, 0.114)
+LUMA = (0.299, 0.587, 0.114)
 
 Size = tuple[int, ...]
 Span = tuple[float, float]  # the values of black and white
@@ -195,7 +195,7 @@ def _fit_channels(images: Tensor, channels: int | None) -> Tensor:
     if (images.shape[1], channels) == (1, 3):
         return images.repeat_interleave(3, dim=1)
     if (images.shape[1], channels) == (3, 1):
-        return torch.einsum("nc...,c->n...", images, torch.tensor(_LUMA)).unsqueeze(1)
+        return torch.einsum("nc...,c->n...", images, torch.tensor(LUMA)).unsqueeze(1)
     raise InputError(f"expected samples with {channels} channels, got {images.shape[1]}")
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from stn._base.errors import InputError
 from stn._base.memory import require_memory
+from stn.data.preprocessing import LUMA
 from stn.registration._alignment import Alignment, RegistrationWarning, Report
 from stn.registration._files import Storage
 from stn.registration._grid import Grid, checked_matrix, identity
@@ -37,7 +38,6 @@ if TYPE_CHECKING:
     from stn._checkpoints.opening import Allow
 
 Progress = Callable[[str, float], None]
-_LUMA = (0.299, 0.587, 0.114)
 # Lower bounds, for each voxel of the fixed scan.
 _LINEAR_BYTES, _DEFORMABLE_BYTES = 12, 64
 _BOOLEANS = Storage("uint8", labels=True)
@@ -147,7 +147,7 @@ def grey(scan: Scan) -> Tensor:
     channels = channels_first(scan)[0].float()
     if len(channels) == 1:
         return channels[0]
-    weights = _LUMA if len(channels) == 3 else [1 / len(channels)] * len(channels)
+    weights = LUMA if len(channels) == 3 else [1 / len(channels)] * len(channels)
     return torch.stack([w * channel for w, channel in zip(weights, channels, strict=True)]).sum(0)
 
 

@@ -15,7 +15,7 @@ from stn.cli import main
 from stn.models._backbone import GlimpseBackbone
 from stn.training import choose, compose, evaluate, export, predict, train
 from stn.training._commands import trials
-from stn.training._run.summary import format_metrics, interval_of
+from stn.training._run.summary import format_metrics, format_share, interval_of
 from stn.training._start import linear_head
 from tests import runs
 
@@ -308,3 +308,11 @@ def test_choose_goes_on_without_a_download_and_after_an_interruption(
     again = compose([f"output_dir={tmp_path}/again"], config_dir=tmp_path, config_name="config")
     assert train(again)["test_loss"] == pytest.approx(summary["test_loss"], rel=1e-3)
     assert main(["choose", *options, "seed=1"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("right", "count", "shown"),
+    [(205, 206, "99.5%"), (206, 206, "100%"), (99_999, 10**5, "99.999%")],
+)
+def test_a_mistake_is_not_rounded_away(right, count, shown):
+    assert format_share(right / count, count) == shown

@@ -12,10 +12,10 @@ from torch import Tensor
 import stn.functional as SF
 from stn._base.checks import check_number
 from stn.data.distortions._base import Distortion, Draws, Size, check_share
+from stn.data.preprocessing import LUMA
 from stn.geometry._numerics import constant
 from stn.geometry.coordinates import vector
 
-_LUMA = (0.299, 0.587, 0.114)
 _TABLE = 1_048_573  # a prime, so that every stride visits all of it
 
 
@@ -78,7 +78,7 @@ class Color(InPlace):
         return images ** factor("gamma") if self.reach["gamma"] else images
 
     def _recoloured(self, images: Tensor, saturation: Tensor, draws: Draws) -> Tensor:
-        luma = constant(vector, *_LUMA, like=images).view(3, *[1] * (images.dim() - 2))
+        luma = constant(vector, *LUMA, like=images).view(3, *[1] * (images.dim() - 2))
         grey = (images * luma).sum(1, keepdim=True)
         colour = images - grey
         if self.hue:  # a turn about the axis of greys, which then keeps the luma

@@ -68,8 +68,10 @@ def interval_of(share: float, count: int) -> tuple[float, float]:
 
 
 def format_share(share: float, count: int, *, with_interval: bool = False) -> str:
-    """With no more digits than the count can tell."""
+    """With no more digits than the count can tell, but never as 100% if something was wrong."""
     digits = (count > 300) + (count > 3000)
+    while share < 1 - 1e-7 and round(100 * share, digits) == 100:
+        digits += 1
     text = f"{share:.{digits}%}"
     if not with_interval:
         return text
