@@ -1,16 +1,20 @@
 """A data layout, for lines such as {"image": "a.png", "label": "cat"}. See CONTRIBUTING.md."""
 
 import json
+from pathlib import Path
 
 from stn._base.files import read_text
+from stn.data.samples import Samples
 from stn.data.sources.files import Entry, list_files
+from stn.data.spec import Request
 
 
-def recognises(path):
+def recognises(path: Path) -> bool:
     return path.suffix == ".jsonl"
 
 
-def list_samples(path, request):  # request.spec has the keys under `data`
+def list_samples(path: Path, request: Request) -> Samples:
+    """`request.spec` has the keys under `data`. An entry may also have a `split` and a `group`."""
     entries = []
     for line, text in enumerate(read_text(path).splitlines(), start=1):
         row = json.loads(text)

@@ -1,12 +1,17 @@
 """Segmentation as a task of one's own, with a small network. docs/own-task.md explains it."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 
 import stn
+from stn.geometry import Mapping
+from stn.tasks import Sample
 
 IGNORED = 255  # also what lies outside the picture after padding or a rotation
 
@@ -15,34 +20,36 @@ class Segmentation(stn.tasks.Task):
     headline, maximize = "mean_iou", True
     output_name, columns = "logits", ("mask",)
 
-    def __init__(self, classes: int):
+    def __init__(self, classes: int) -> None:
         self.output_size = classes  # higher numbers in a mask are ignored
 
-    def read(self, sample):
+    def read(self, sample: Sample) -> np.ndarray:
         mask = np.array(Image.open(sample.path) if isinstance(sample.value, str) else sample.value)
         if mask.shape != sample.size:
             raise ValueError(f"the mask has shape {mask.shape}, and its picture {sample.size}")
         return np.where((mask >= 0) & (mask < self.output_size), mask, IGNORED).astype(np.uint8)
 
-    def follow(self, targets, mapping, size):
+    def follow(self, targets: Tensor, mapping: Mapping, size: tuple[int, ...]) -> Tensor:
         return mapping.sample(targets[:, None], size, mode="nearest", fill=IGNORED)[:, 0]
 
-    def loss(self, inputs, outputs, targets):
+    def loss(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
         total = F.cross_entropy(outputs, targets.long(), ignore_index=IGNORED, reduction="sum")
         return total / (targets != IGNORED).sum().clamp(min=1)
 
-    def scores(self, inputs, outputs, targets):
+    def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         classes = torch.arange(self.output_size, device=targets.device)[:, None, None]
         true = targets[:, None] == classes
         chosen = (outputs.argmax(1, keepdim=True) == classes) & (targets != IGNORED)[:, None]
         return {"both": (true & chosen).sum((2, 3)), "either": (true | chosen).sum((2, 3))}
 
-    def metrics(self, means):
+    def metrics(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         return {"mean_iou": (means["both"] / means["either"]).nanmean()}
 
-    def predict(self, inputs, outputs, samples, folder):
+    def predict(
+        self, inputs: Tensor, outputs: Tensor, samples: Sequence[Sample], folder: Path
+    ) -> list[list[str]]:
         paths = [folder / f"{sample.name}.png" for sample in samples]
-        for logits, sample, path in zip(outputs.cpu(), samples, paths):
+        for logits, sample, path in zip(outputs.cpu(), samples, paths, strict=True):
             back = sample.view.inverse()  # to the picture's own pixels
             mask = back.sample(logits[None], sample.size, padding_mode="border").argmax(1)[0]
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -51,10 +58,12 @@ class Segmentation(stn.tasks.Task):
 
 
 class Net(nn.Module):
-    def __init__(self, in_channels, num_classes, widths=(24, 32, 48, 64)):
+    def __init__(
+        self, in_channels: int, num_classes: int, widths: tuple[int, ...] = (24, 32, 48, 64)
+    ) -> None:
         super().__init__()
         self.body = stn.nn.UNetLocalizer(in_channels, widths)
         self.head = nn.Conv2d(self.body.out_features, num_classes, 1)
 
-    def forward(self, images):
+    def forward(self, images: Tensor) -> Tensor:
         return F.interpolate(self.head(self.body(images)), images.shape[2:], mode="bilinear")

@@ -1,7 +1,4 @@
-"""The structs and enums of ``kernels/common/params.h``, which documents every field.
-
-The structs are read from the headers, so each is here under its own name, such as `SampleParams`.
-"""
+"""The structs and enums of ``kernels/common/params.h``, which documents every field."""
 
 from __future__ import annotations
 
@@ -63,24 +60,55 @@ class Formula(IntEnum):
     FOOTPRINT = 7
 
 
-def _read_structs(text: str) -> dict[str, Any]:
-    """Each field is an i64, a double or an earlier struct, or an array of those."""
+def _fill_from_headers() -> None:
+    """Give each struct its fields: an i64, a double or an earlier struct, or an array of those."""
     kinds: dict[str, Any] = {"i64": c_int64, "double": c_double}
-    for name, body in re.findall(r"struct (\w+) \{(.*?)\};", re.sub("//.*", "", text), re.DOTALL):
+    text = re.sub("//.*", "", (_SHARED + _FIELDS).decode())
+    for name, body in re.findall(r"struct (\w+) \{(.*?)\};", text, re.DOTALL):
         fields = []
         for element, field, extents in re.findall(r"(\w+) (\w+)(\S*);", body):
             kind = kinds[element]
             for extent in reversed(re.findall(r"\w+", extents)):
                 kind *= MAX_RANK if extent == "kMaxRank" else int(extent)
             fields.append((field, kind))
-        kinds[name] = type(name, (Structure,), {"_fields_": tuple(fields), "__module__": __name__})
-    return {name: kind for name, kind in kinds.items() if issubclass(kind, Structure)}
+        kinds[name] = globals()[name]
+        kinds[name]._fields_ = tuple(fields)
 
 
-STRUCTS = _read_structs((_SHARED + _FIELDS).decode())
+class SourceParams(Structure): ...
 
 
-def __getattr__(name: str) -> Any:
-    if name not in STRUCTS:
-        raise AttributeError(f"kernels/common/params.h has no struct {name}")
-    return STRUCTS[name]
+class SampleParams(Structure): ...
+
+
+class Window(Structure): ...
+
+
+class PoolParams(Structure): ...
+
+
+class MapAxis(Structure): ...
+
+
+class RemapParams(Structure): ...
+
+
+class FormulaParams(Structure): ...
+
+
+class MipParams(Structure): ...
+
+
+class BlurParams(Structure): ...
+
+
+class LnccParams(Structure): ...
+
+
+class HistogramParams(Structure): ...
+
+
+class FieldParams(Structure): ...
+
+
+_fill_from_headers()

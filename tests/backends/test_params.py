@@ -8,7 +8,7 @@ from stn.backends import _params
 from tests.support.paths import REPOSITORY
 
 KERNELS = REPOSITORY / "kernels"
-STRUCTS = list(_params.STRUCTS.values())
+STRUCTS = [v for v in vars(_params).values() if isinstance(v, type) and hasattr(v, "_fields_")]
 
 
 def facts():

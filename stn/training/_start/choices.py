@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _LARGEST_BACKBONE_SIDE = 224  # a larger one gains little, at a multiple of the time
 _SAMPLES_TO_SEE = 26_000  # about a minute of one core
+_SAMPLES_OF_SCENES = 50_000  # they are cropped hard, and take longer to learn
 _FEWEST_EPOCHS, _MOST_EPOCHS, _VALIDATIONS = 12, 120, 4
 _FEWEST_STEPS = 200
 _FINE_TUNING_EPOCHS = 4
@@ -72,7 +73,8 @@ def _from_nothing(config: Config, data: TaskData) -> Config:
     epochs = config["trainer"].get("max_epochs")
     if epochs == AUTO:
         count = len(data.splits["train"])
-        epochs = min(max(round(_SAMPLES_TO_SEE / count), _FEWEST_EPOCHS), _MOST_EPOCHS)
+        samples = _SAMPLES_OF_SCENES if data.variation.is_scene else _SAMPLES_TO_SEE
+        epochs = min(max(round(samples / count), _FEWEST_EPOCHS), _MOST_EPOCHS)
         epochs = max(epochs, math.ceil(_FEWEST_STEPS / math.ceil(count / data.spec.batch_size)))
     trainer = {"max_epochs": epochs}
     # A small validation set would pick an early epoch by luck. Callbacks may count on every epoch.
