@@ -17,6 +17,11 @@ def pytest_addoption(parser):
     parser.addoption("--shards", type=int, default=1, help="parts of each test marked `sharded`")
 
 
+def pytest_itemcollected(item):
+    if "cases" in getattr(item, "fixturenames", ()):
+        item.add_marker("random")
+
+
 def pytest_generate_tests(metafunc):
     shards = metafunc.config.option.shards
     if shards > 1 and metafunc.definition.get_closest_marker("sharded"):
