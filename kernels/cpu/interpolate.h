@@ -38,6 +38,13 @@ STN_INLINE void fetch_run(const T* plane, PlaneStrides strides, const Stencil<S>
   } else {
     // All offsets are stored before any is read back, so that the loads wait for a store once.
     IndexVec<R> offset[S::kTaps];
+    if (S::K == 4 && stencil.rows_are_whole()) {
+      const T* halves[2] = {plane, plane + 2};
+      for (int tap = 0; tap < S::kTaps; tap += 4) offset[tap] = stencil.tap_offset(tap);
+#pragma GCC unroll 1
+      for (int tap = 0; tap < S::kTaps; tap += 4) gather_pairs<R>(halves, offset[tap], value + tap);
+      return;
+    }
     for (int tap = 0; tap < S::kTaps; ++tap) offset[tap] = stencil.tap_offset(tap);
 #pragma GCC unroll 1
     for (int tap = 0; tap < S::kTaps; ++tap)

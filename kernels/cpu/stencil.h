@@ -139,6 +139,13 @@ struct Stencil {
     return sum;
   }
 
+  // Whether every point's taps along x are consecutive in memory, as they are away from the edges.
+  STN_INLINE bool rows_are_whole() const {
+    IndexVec<R> gaps{};
+    for (int k = 1; !S::kOneOffset && k < K; ++k) gaps |= offset[0][k] - offset[0][0] - k;
+    return !any_nonzero(gaps == 0 ? V{} : splat<V>(R(1)));
+  }
+
   STN_INLINE V tap_weight(int tap) const {
     V product = weight[0][S::along(tap, 0)];
     for (int a = 1; a < D; ++a) product *= weight[a][S::along(tap, a)];
