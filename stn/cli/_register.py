@@ -1,6 +1,7 @@
 """`stn register`."""
 
 import dataclasses
+import importlib.util
 import json
 import logging
 import time
@@ -35,6 +36,8 @@ def register(keys: RegisterKeys) -> int:
     paths = {name: path for name in _INPUTS if (path := getattr(keys, name))}
     if keys.fixed_labels and not keys.moving_labels:
         raise InputError("fixed_labels is for Dice, which needs moving_labels too")
+    if keys.transform == "deformable" and importlib.util.find_spec("nibabel") is None:
+        raise InputError("a deformation is saved as NIfTI, which needs: pip install nibabel")
     _outputs.check_apart([keys.output_dir / name for name in _NAMES], paths.values())
     with _outputs.filling(keys.output_dir, _NAMES) as scratch:
         scans = {

@@ -73,6 +73,12 @@ def test_the_results_and_their_summary(here):
         assert picture.width > 1000
 
 
+def test_a_missing_nibabel_is_named_before_any_work(here, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nibabel", None)
+    assert main(["register", "fixed=a.png", "moving=b.png", "output_dir=new"]) == 1
+    assert "pip install nibabel" in capsys.readouterr().err
+
+
 def test_the_how_to(here):
     run_walk_through("registration.md")
     assert (values("labels_on_fixed.nii.gz") == values("fixed_labels.nii.gz")).mean() > 0.9
