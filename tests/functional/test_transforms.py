@@ -80,6 +80,19 @@ def test_first_and_second_derivatives_against_finite_differences(device, name):
 
 
 @every_call
+def test_a_subclass_stays_one_and_its_result_can_be_changed_in_place(device, name):
+    class Tagged(torch.Tensor):
+        pass
+
+    function, inputs = make(name, device)
+    inputs = [t.requires_grad_() for t in inputs]
+    expected = torch.autograd.grad(function(*inputs).relu().sum(), inputs)
+    found = function(*(t.as_subclass(Tagged) for t in inputs)).relu_()
+    torch.testing.assert_close(torch.autograd.grad(found.sum(), inputs), expected)
+    assert type(found) is Tagged
+
+
+@every_call
 def test_nested_transforms_agree_with_finite_differences(device, name):
     function, inputs = make(name, device)
     _, directions = make(name, device, seed=1)

@@ -116,11 +116,20 @@ FASHION_MNIST = IdxSet(
 )
 
 
-def list_packaged(request: Request) -> Samples:
+def _packaged() -> list[bytes]:
     folder = Path(__file__).parent.with_name("mnist_sample")
-    contents = [gzip.decompress((folder / f"{name}.gz").read_bytes()) for name in FILES]
+    return [gzip.decompress((folder / f"{name}.gz").read_bytes()) for name in FILES]
+
+
+def packaged_arrays(split: str) -> list[np.ndarray]:
+    """The images and the labels of "train" or "test"."""
+    contents = _packaged()
+    return [_parse(content) for content in (contents[:2] if split == "train" else contents[2:])]
+
+
+def list_packaged(request: Request) -> Samples:
     title = "the MNIST sample in the package (experiment=mnist uses the full set)"
-    return _listed(title, contents, MNIST.class_names, published=True)
+    return _listed(title, _packaged(), MNIST.class_names, published=True)
 
 
 def cache_folder() -> Path:

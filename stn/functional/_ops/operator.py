@@ -8,6 +8,7 @@ while compiling                         the registered operator
 on DTensors                             their local parts, by the routes below
 under torch.func or forward mode        an autograd.Function with vmap and jvp rules
 under two levels of forward mode        the twin: a Function's jvp rule isn't differentiated again
+on other subclasses                     the registered operator
 on plain tensors, with no mode active   the native call path, if it is built: kernels and node
 with a gradient to track                a plain autograd.Function, which costs a third as much
 otherwise                               the kernel
@@ -148,11 +149,18 @@ class Operator(ABC):
             if not torch_private.is_exporting():
                 return self.registered(*args)
         elif not torch_private.get_tracing_state():
+            has_subclass = False
             for tensor in args[: self.count]:
-                if type(tensor) is not Tensor and mesh_of(tensor):
-                    return self._distributed(args[: self.count], args[self.count :])
-            if self._needs_gradient(args) or torch_private.is_transformed():
+                if type(tensor) not in _PLAIN_TYPES:
+                    if mesh_of(tensor):
+                        return self._distributed(args[: self.count], args[self.count :])
+                    has_subclass = True
+            if torch_private.is_transformed():
                 return self.tracked(*args)
+            if self._needs_gradient(args):
+                # A subclass wraps the result in a view. Were that made inside the autograd
+                # function, nobody could change the result in place.
+                return self.registered(*args) if has_subclass else self.tracked(*args)
             outputs = self._natively(args)
             return self.untracked(*args) if outputs is None else outputs
         self.check_call(*args)

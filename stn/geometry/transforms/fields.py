@@ -39,8 +39,7 @@ def compose(field: Tensor, earlier: Tensor) -> Tensor:
     """The shifts of moving by `earlier`, and then by `field` from there. Both have one size."""
     offsets = channels_to_end(earlier)
     found = SF.grid_sample(field, offsets, padding_mode="border", coords="normalized_offset")
-    # A subclass, such as MONAI's, comes back as a view, which autograd won't let us change.
-    return found.add_(earlier) if type(found) is Tensor else found + earlier
+    return found.add_(earlier)
 
 
 @final
