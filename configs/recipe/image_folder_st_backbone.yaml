@@ -1,4 +1,6 @@
 # @package _global_
-# Shows a pretrained backbone whole photographs.
+# Suits a pretrained backbone to a few hundred photographs.
 model:
   glimpses: auto
+  earlier_maps: auto
+  keep_statistics: auto

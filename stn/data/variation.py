@@ -28,16 +28,22 @@ _ANY_WAY_ROUND = 0.12
 # The detail in the corners over that in the middle. It was 0.45 for hands before a wall, and 0.8 or
 # more for photographs of nature and of surfaces.
 _FULL_CORNERS = 0.65
+_MOST_CHANGE, _MOST_TINT = 0.3, 0.12
+
+
+class Colours(NamedTuple):
+    """The deviations of their logarithms within the classes."""
+
+    brightness: float
+    saturation: float
+    tint: float
 
 
 class Variation(NamedTuple):
-    """`brightness` and `saturation` are deviations of their logarithms within the classes."""
-
     mirrors: bool
     turns: bool
     zooms: bool
-    brightness: float
-    saturation: float
+    colours: Colours
     has_plain_ground: bool = True
 
     @property
@@ -56,31 +62,36 @@ class Variation(NamedTuple):
             # Any part of a scene is another scene, and a short run learns more from such crops
             # than from turns, which fill the corners with mirror images.
             warp = {"degrees": 10, "scale": [1, 1.8], "shift": 0.12, "stretch": 0.15}
-        colours = {
-            "brightness": _reach(self.brightness),
-            "contrast": _reach(self.brightness),
-            "saturation": _reach(self.saturation),
-        }
         return [
             {"name": "affine", **warp, "padding_mode": "reflection"},
             *[{"name": "flip"}] * self.mirrors,
-            {"name": "color", **colours},
+            {"name": "color", **self._colour_changes()},
         ]
 
-
-def _reach(deviation: float) -> float:
-    """Colours change by no more than they do already, since they may be what the label is."""
-    return round(min(0.3, math.expm1(deviation)), 2)
+    def _colour_changes(self) -> dict[str, float]:
+        """Colours stay in the range that a class has already, since they may be the label."""
+        # An object's colours vary with the light, and the next day's light may be any of those
+        # seen. A scene's vary with what it holds, and nothing is gained by going that far.
+        deviations = 1 if self.is_scene else 2
+        brightness, saturation, tint = (
+            round(min(_MOST_CHANGE, math.expm1(deviations * each)), 2) for each in self.colours
+        )
+        changes = {"brightness": brightness, "contrast": brightness, "saturation": saturation}
+        return changes | ({"tint": min(tint, _MOST_TINT)} if tint and not self.is_scene else {})
 
 
 def variation_of(images: Tensor, labels: Tensor, class_count: int) -> Variation:
     """From small pictures (N, C, H, W) in [0, 1], and their classes, of so many in all."""
     classes = [(labels == label).nonzero()[:, 0] for label in labels.unique()]
     grey = images.mean(1, keepdim=True)
-    brightness = _spread(grey.flatten(1).mean(1), classes)
-    saturation = _spread((images - grey).abs().flatten(1).mean(1), classes)
+    means = images.mean((2, 3))
+    colours = Colours(
+        _spread(_log(means.mean(1)), classes),
+        _spread(_log((images - grey).abs().mean((1, 2, 3))), classes),
+        _spread(_log(means) - _log(means).mean(1, keepdim=True), classes),
+    )
     if min(map(len, classes)) < _FEWEST_IN_A_CLASS or len(classes) < class_count:
-        return Variation(False, False, False, brightness, saturation)
+        return Variation(False, False, False, colours)
     describe = _Describer(grey)
     mirrors = max(_likeness(describe(grey), describe(SF.flip(grey, [3])), classes)) < _ALIKE
     # All are turned a little, so that blur doesn't show which were turned. An eighth of a turn
@@ -92,7 +103,7 @@ def variation_of(images: Tensor, labels: Tensor, class_count: int) -> Variation:
     turns = max(likeness) < _ALIKE and statistics.fmean(likeness) < _ANY_WAY_ROUND
     zoomed = [describe(SF.warp(grey, side * torch.eye(2, 3)[None])) for side in (0.98, 0.85)]
     zooms = max(_likeness(zoomed[0], zoomed[1], classes)) < _ALIKE
-    return Variation(mirrors, turns, zooms, brightness, saturation, _has_plain_ground(grey))
+    return Variation(mirrors, turns, zooms, colours, _has_plain_ground(grey))
 
 
 def _has_plain_ground(grey: Tensor) -> bool:
@@ -102,11 +113,13 @@ def _has_plain_ground(grey: Tensor) -> bool:
     return bool(detail[..., ~is_middle].mean() <= _FULL_CORNERS * detail[..., is_middle].mean())
 
 
+def _log(values: Tensor) -> Tensor:
+    return (values + 0.02).log()  # or the noise of black pictures would count most
+
+
 def _spread(values: Tensor, classes: list[Tensor]) -> float:
-    logs = (values + 0.02).log()
-    return float(
-        torch.cat([logs[own] - logs[own].mean() for own in classes]).square().mean().sqrt()
-    )
+    apart = torch.cat([values[own] - values[own].mean(0) for own in classes])
+    return float(apart.square().mean().sqrt())
 
 
 class _Describer:

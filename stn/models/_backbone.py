@@ -35,7 +35,8 @@ class _Headless(NamedTuple):
 class GlimpseBackbone(_parts.Model):
     """One backbone describes each glimpse, and a linear layer reads the descriptions.
 
-    With `glimpses=0` the backbone sees the whole image, which gives a baseline.
+    With `glimpses=0` the backbone sees the whole image, which gives a baseline. With
+    `earlier_maps`, a description also has the means of feature maps from before the backbone's end.
     """
 
     def __init__(
@@ -47,6 +48,8 @@ class GlimpseBackbone(_parts.Model):
         backbone: str = "resnet18",
         pretrained: bool = False,
         freeze: bool | None = None,
+        keep_statistics: bool = False,
+        earlier_maps: bool = False,
         glimpses: int = 1,
         transform: str = "attention",
         glimpse_size: SizeLike | None = None,
@@ -66,18 +69,24 @@ class GlimpseBackbone(_parts.Model):
             )
         # Grey images broadcast to three channels when they are standardised.
         self.to_rgb = nn.Identity() if in_channels in (1, 3) else nn.Conv2d(in_channels, 3, 1)
-        if not isinstance(pretrained, bool):
-            raise ValueError(f"pretrained must be true or false, got {pretrained!r}")
+        switches = {"keep_statistics": keep_statistics, "earlier_maps": earlier_maps}
+        for name, value in (switches | {"pretrained": pretrained}).items():
+            if not isinstance(value, bool):
+                raise ValueError(f"{name} must be true or false, got {value!r}")
         if str(backbone).startswith("timm/"):
             network, features, mean, std = _of_timm(
                 backbone.removeprefix("timm/"), pretrained, view
             )
         else:
             network, features, mean, std = _of_torchvision(backbone, pretrained, view)
+        self.earlier_maps = earlier_maps
+        if earlier_maps:
+            features = _width_with_maps(backbone, network, view)
         self.standardize = Standardize(mean, std)
         self.register_load_state_dict_pre_hook(_assume_imagenet)
-        self.frozen = bool(freeze)
-        self.backbone = accelerate(network).requires_grad_(not freeze).train(not freeze)
+        self._stays_in_eval = bool(freeze) or keep_statistics
+        self.backbone = accelerate(network).requires_grad_(not freeze)
+        self.backbone.train(not self._stays_in_eval)
         features *= max(glimpses, 1)
         dense = [] if hidden is None else [check_count("hidden", hidden)]
         self.classifier = nn.Sequential(
@@ -86,7 +95,7 @@ class GlimpseBackbone(_parts.Model):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        if self.frozen:  # its batch statistics are weights too
+        if self._stays_in_eval:  # its batch statistics are weights too
             self.backbone.eval()
         return self
 
@@ -94,10 +103,38 @@ class GlimpseBackbone(_parts.Model):
         """What the backbone makes of the glimpses: the input (N, F) of `classifier`."""
         views = images[:, None] if self.transformer is None else self.transformer(images)
         standard = self.standardize(self.to_rgb(views.flatten(0, 1)))
-        return unflatten(self.backbone(standard), 0, views.shape[:2]).flatten(1)
+        network = self.backbone
+        found = _with_maps(network, standard) if self.earlier_maps else network(standard)
+        return unflatten(found, 0, views.shape[:2]).flatten(1)
 
     def answer(self, images: Tensor) -> Tensor:
         return self.classifier(self.describe(images))
+
+
+def _with_maps(network: Any, images: Tensor) -> Tensor:
+    """A backbone's end knows what it was trained to name. Textures and sizes show before it."""
+    last, maps = network.forward_intermediates(images, indices=3, norm=True)
+    # A ViT's maps have one size, and its last holds the patches, which its class token leaves out.
+    maps = maps[-1:] if maps[0].shape[1:] == maps[-1].shape[1:] else maps[:-1]
+    return torch.cat([network.forward_head(last), *(each.mean((2, 3)) for each in maps)], 1)
+
+
+def _width_with_maps(name: str, network: nn.Module, size: Size) -> int:
+    try:
+        with torch.no_grad():
+            return _with_maps(network.eval(), torch.zeros(1, 3, *size)).shape[1]
+    except (AttributeError, AssertionError, TypeError, IndexError, RuntimeError) as error:
+        raise ValueError(f"{name} doesn't give its maps, so set earlier_maps=false") from error
+
+
+def gives_maps(backbone: str, size: Size) -> bool:
+    """Most of timm's do, and none of torchvision's."""
+    try:
+        with torch.device("meta"):
+            GlimpseBackbone(3, size, 1, backbone=backbone, earlier_maps=True, glimpses=0)
+    except (ValueError, RuntimeError):
+        return False
+    return True
 
 
 def _assume_imagenet(_: nn.Module, state: dict[str, Tensor], prefix: str, *__: Any) -> None:

@@ -54,6 +54,16 @@ def test_size_and_brightness_are_left_alone_where_they_are_the_label():
     assert warp["scale"] == [1, 1] and colours["brightness"] < 0.03
 
 
+@pytest.mark.parametrize(("light", "least", "most"), [(0.0, 0, 0.02), (0.08, 0.06, 0.12)])
+def test_the_tint_changes_as_the_light_does_and_not_as_the_classes_differ(light, least, most):
+    generator, labels = torch.Generator().manual_seed(0), torch.arange(2).repeat_interleave(24)
+    paints = torch.tensor([[0.7, 0.4, 0.3], [0.6, 0.5, 0.3]])[labels]
+    lights = 1 + light * (2 * torch.rand(48, 3, generator=generator) - 1)
+    images = (paints * lights)[..., None, None] * F.pad(torch.ones(32, 32), [16] * 4, value=0.5)
+    *_, colours = variation_of(images, labels, 2).augmentation()
+    assert least <= colours.get("tint", 0) <= most
+
+
 def test_textures_that_fill_the_frame_are_cropped_and_not_turned():
     generator = torch.Generator().manual_seed(0)
     grains = [torch.rand(1, 1, side, side, generator=generator) for side in [*range(8, 32)] * 2]

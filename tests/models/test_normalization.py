@@ -10,9 +10,9 @@ from tests import runs
 NORMALIZED = [name for name in stn.models.names() if "normalize" in stn.models.options(name)]
 
 
-def build(name, **options):
+def build(name, image_size=24, **options):
     torch.manual_seed(0)
-    model = stn.models.create(name, 3, 24, 4, **options).eval()
+    model = stn.models.create(name, 3, image_size, 4, **options).eval()
     for layer in model.modules():  # so that the localiser has a say
         if isinstance(layer, stn.nn.SpatialTransformer):
             for weight in layer.head.parameters():
@@ -89,6 +89,30 @@ def test_a_frozen_timm_backbone_stays_as_it_is(backbone):
         k.split(".")[0] for k, v in model.state_dict().items() if not torch.equal(v, before[k])
     }
     assert changed == {"transformer", "classifier"}
+
+
+@pytest.mark.parametrize(
+    ("backbone", "layers", "mean"),
+    [
+        ("timm/test_resnet", ["layer2", "layer3"], lambda maps: maps.mean((2, 3))),
+        ("timm/test_vit", ["norm"], lambda tokens: tokens[:, 1:].mean(1)),
+    ],
+)
+def test_earlier_maps_follow_the_usual_description(backbone, layers, mean):
+    options = {"backbone": backbone, "glimpses": 0, "freeze": True, "image_size": 32}
+    model, images = build("st_backbone", **options, earlier_maps=True)
+    found, seen = model.eval().describe(images), []
+    for name in layers:
+        model.backbone.get_submodule(name).register_forward_hook(lambda *a: seen.append(mean(a[2])))
+    usual = model.backbone(model.standardize(images))
+    torch.testing.assert_close(found, torch.cat([usual, *seen], 1))
+    exported = torch.export.export(model, (images,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    torch.testing.assert_close(exported.module()(images), model(images))
+
+
+def test_a_backbone_without_maps_is_named():
+    with pytest.raises(ValueError, match="resnet18 doesn't give its maps"):
+        build("st_backbone", backbone="resnet18", earlier_maps=True)
 
 
 def test_a_backbone_has_a_rate_of_its_own():

@@ -207,6 +207,18 @@ def test_the_head_is_as_sure_as_it_is_right():
     assert abs(chances.mean() - accuracy) < 0.06
 
 
+def test_the_head_finds_a_faint_feature_among_loud_ones():
+    torch.manual_seed(0)
+    labels, features = torch.arange(400) % 2, torch.randn(400, 1, 20)
+    features[:, 0, 0] = 0.05 * labels + 0.005 * torch.randn(400)
+    features[:, 0, 1] = 0
+    head = linear_head.fit_head(
+        features[:200], labels[:200], torch.arange(200) // 50, torch.ones(2)
+    )
+    answers = (features[200:, 0] @ head.weight.T + head.bias).argmax(1)
+    assert (answers == labels[200:]).float().mean() > 0.97
+
+
 TINY_BACKBONE = "timm/test_resnet"
 FROZEN = ["model=st_backbone", f"model.backbone={TINY_BACKBONE}", "model.pretrained=true"]
 
@@ -239,13 +251,18 @@ def test_a_frozen_backbone_sees_each_picture_once_and_then_fine_tunes(tmp_path, 
     assert runs.resume(tmp_path / "a") == summary
 
     small = [*FROZEN, "data.image_size=24"]
-    frozen = run(tmp_path / "b", shapes, *small, "model.freeze=true")
+    frozen = run(tmp_path / "b", shapes, *small, "model.freeze=true", "model.earlier_maps=false")
     tuned = run(tmp_path / "c", shapes, *small, "trainer.max_steps=2")
     first = next(row for row in runs.rows(tmp_path / "c/metrics.csv") if row["val_loss"])
     assert (first["step"], float(first["val_loss"])) == ("0", pytest.approx(frozen["val_loss"]))
     asked = ["model.freeze=true", "model.transform=rigid", "trainer.max_steps=1"]
     assert run(tmp_path / "d", shapes, *small, *asked)["train_steps"] == 1
     assert [stored(tmp_path / name)["model"]["glimpses"] for name in "bd"] == [0, 1]
+    assert [stored(tmp_path / n)["model"]["earlier_maps"] for n in "abc"] == [True, False, False]
+    before, after = (runs.read(tmp_path / name)["state_dict"] for name in "bc")
+    kept = {key.rpartition(".")[2] for key in before if torch.equal(before[key], after[key])}
+    moved = {key.rpartition(".")[2] for key in before if not torch.equal(before[key], after[key])}
+    assert "running_mean" in kept and moved == {"weight", "bias"}
     assert tuned["train_steps"] == 2 and tuned["val_accuracy"] >= frozen["val_accuracy"]
 
 

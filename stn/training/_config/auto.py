@@ -14,7 +14,8 @@ _KEYS = {
     "data": ("image_size", "augment", "test_size"),
     "model": (
         *("normalize", "widths", "average"),
-        *("transform", "glimpse_size", "bounds", "padding_mode", "glimpses"),
+        *("transform", "glimpse_size", "bounds", "padding_mode"),
+        *("glimpses", "earlier_maps", "keep_statistics"),
     ),
     "optimizer": ("name", "lr", "localizer_lr_scale", "backbone_lr_scale"),
     "trainer": ("max_epochs", "check_val_every_n_epoch"),

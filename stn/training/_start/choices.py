@@ -12,19 +12,21 @@ from typing import Any
 import stn.models
 from stn._base.configs import defaults_in
 from stn.data.spec import AUTO, DataSpec
-from stn.models._backbone import own_size
+from stn.models._backbone import gives_maps, own_size
 from stn.training._config.auto import Config, settled, with_usual_values
 from stn.training._loop.task_data import TaskData
 
 log = logging.getLogger(__name__)
 
 _LARGEST_BACKBONE_SIDE = 224  # a larger one gains little, at a multiple of the time
-_SAMPLES_TO_SEE = 26_000  # about a minute of one core
-_SAMPLES_OF_SCENES = 50_000  # they are cropped hard, and take longer to learn
+_SAMPLES_TO_SEE = 50_000  # about two minutes of one core
 _FEWEST_EPOCHS, _MOST_EPOCHS, _VALIDATIONS = 12, 120, 4
 _FEWEST_STEPS = 200
 _FINE_TUNING_EPOCHS = 4
-_OF_THE_BACKBONE = ("backbone", "pretrained", "freeze", "glimpses", "hidden", "dropout", "views")
+_OF_THE_BACKBONE = (
+    *("backbone", "pretrained", "freeze", "keep_statistics", "earlier_maps"),
+    *("glimpses", "hidden", "dropout", "views"),
+)
 
 
 def is_pretrained(model: Mapping[str, Any]) -> bool:
@@ -46,7 +48,7 @@ def choose_settings(config: Config, data: TaskData) -> Config:
     if data.are_photographs:
         goes_on = config.get("init") and config["model"]["name"] == "st_backbone"
         trained = goes_on or is_pretrained(config["model"])
-        choices |= _for_backbone(config) if trained else _from_nothing(config, data)
+        choices |= _for_backbone(config, data) if trained else _from_nothing(config, data)
     if settled(config, choices)["trainer"].get("max_epochs") == 0:
         choices["data"]["augment"] = None  # nothing will be trained
     chosen = with_usual_values(settled(config, choices))
@@ -73,8 +75,7 @@ def _from_nothing(config: Config, data: TaskData) -> Config:
     epochs = config["trainer"].get("max_epochs")
     if epochs == AUTO:
         count = len(data.splits["train"])
-        samples = _SAMPLES_OF_SCENES if data.variation.is_scene else _SAMPLES_TO_SEE
-        epochs = min(max(round(samples / count), _FEWEST_EPOCHS), _MOST_EPOCHS)
+        epochs = min(max(round(_SAMPLES_TO_SEE / count), _FEWEST_EPOCHS), _MOST_EPOCHS)
         epochs = max(epochs, math.ceil(_FEWEST_STEPS / math.ceil(count / data.spec.batch_size)))
     trainer = {"max_epochs": epochs}
     # A small validation set would pick an early epoch by luck. Callbacks may count on every epoch.
@@ -99,7 +100,7 @@ def _is_left_alone(optimizer: Mapping[str, Any]) -> bool:
     return optimizer["lr"] == AUTO and optimizer.keys() <= {*defaults_in("optimizer/adamw")}
 
 
-def _for_backbone(config: Config) -> Config:
+def _for_backbone(config: Config, data: TaskData) -> Config:
     """The head is fitted before any step, and then a frozen backbone has nothing left to learn."""
     usual = stn.models._config_of("st_backbone")
     changed = {key: v for key, v in config["model"].items() if v != usual.get(key)}
@@ -115,8 +116,13 @@ def _for_backbone(config: Config) -> Config:
     )
     if model["freeze"] and not (model["glimpses"] or model["hidden"] or asks_for_steps):
         choices["trainer"] = {"max_epochs": 0}
+        size = tuple(data.input_shape[1:])
+        choices["model"]["earlier_maps"] = gives_maps(model["backbone"], size)
     elif not model["freeze"]:
         choices["trainer"] = {"max_epochs": _FINE_TUNING_EPOCHS}
     if config["optimizer"]["lr"] == AUTO and model["hidden"] is None:
         choices["optimizer"] = {"lr": 5e-4, "backbone_lr_scale": 0.05}
+        # The head was fitted to the backbone's own batch statistics. Those of the new pictures
+        # give it other features, and so low a rate doesn't make up for that.
+        choices["model"]["keep_statistics"] = True
     return choices

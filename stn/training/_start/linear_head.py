@@ -13,6 +13,7 @@ from stn.tasks import _calibration
 from stn.training._loop.task_data import TaskData
 
 _DECAYS = (3e-1, 3e-2, 3e-3, 3e-4)  # for features of unit variance; each starts from the last
+_LEAST_VARIANCE = 1e-3  # over the mean, so that a feature that hardly stirs isn't blown up
 _MOST_ROWS = 20_000  # to choose the decay on, which more would not change
 
 
@@ -46,7 +47,8 @@ def fit_head(features: Tensor, labels: Tensor, folds: Tensor, weights: Tensor) -
         weights: of each class, in the loss.
     """
     centre = features.mean((0, 1))
-    scale = (features - centre).square().mean().sqrt().clamp(min=1e-6)
+    variance = (features - centre).square().mean((0, 1))
+    scale = (variance + _LEAST_VARIANCE * variance.mean()).sqrt().clamp(min=1e-6)
     rows, classes = (features - centre) / scale, len(weights)
     logits = rows.new_zeros(len(_DECAYS), len(rows), classes)
     for fold in folds.unique() if len(folds.unique()) > 1 else ():
