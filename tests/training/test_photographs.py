@@ -61,10 +61,20 @@ def test_the_choices_are_said_and_stored(tmp_path, caplog):
     Image.new("RGB", (900, 90), "red").save(root / "square/odd.png")
     run(tmp_path / "run", root, "trainer.max_steps=1")
     config = stored(tmp_path / "run")
-    assert config["data"]["image_size"] == [40, 96] and config["trainer"]["max_epochs"] == 200
+    assert config["data"]["image_size"] == [40, 96] and config["trainer"]["max_epochs"] == 240
     assert config["model"]["normalize"] == "data" and config["optimizer"]["name"] == "muon"
-    assert "data.image_size=[40,96]" in caplog.text and "trainer.max_epochs=200" in caplog.text
+    assert "data.image_size=[40,96]" in caplog.text and "trainer.max_epochs=240" in caplog.text
     assert "auto" not in str({key: config[key] for key in ("data", "model", "optimizer")})
+
+
+@pytest.mark.parametrize(("val_size", "steps"), [(0.1, [16]), (0.8, [1, 2, 3, 4])])
+def test_a_few_validation_pictures_pick_no_early_epoch(tmp_path, monkeypatch, val_size, steps):
+    monkeypatch.setattr("stn.training._start.choices._MOST_EPOCHS", 4)
+    monkeypatch.setattr("stn.training._start.choices._FEWEST_STEPS", 1)
+    root = write_shapes(tmp_path / "a", count=70, size=(16, 16))
+    run(tmp_path / "run", root, f"data.val_size={val_size}", "data.copies=exact")
+    rows = runs.rows(tmp_path / "run/metrics.csv")
+    assert [int(row["step"]) for row in rows if row["val_loss"]] == steps
 
 
 def test_explicit_settings_are_kept(tmp_path, shapes):

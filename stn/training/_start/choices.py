@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 
 _LARGEST_BACKBONE_SIDE = 224  # a larger one gains little, at a multiple of the time
 _SAMPLES_TO_SEE = 50_000  # about two minutes of one core
-_FEWEST_EPOCHS, _MOST_EPOCHS, _VALIDATIONS = 12, 120, 4
+_FEWEST_EPOCHS, _MOST_EPOCHS, _VALIDATIONS = 12, 240, 4
+_FEWEST_TO_PICK_BY = 100  # validation pictures; an epoch picked by 25 was worse than the last
 _FEWEST_STEPS = 200
 _FINE_TUNING_EPOCHS = 4
 _OF_THE_BACKBONE = (
@@ -81,7 +82,8 @@ def _from_nothing(config: Config, data: TaskData) -> Config:
     # A small validation set would pick an early epoch by luck. Callbacks may count on every epoch.
     counts_epochs = config.get("callbacks") or config["trainer"].get("val_check_interval")
     if config["trainer"].get("max_epochs") == AUTO and not counts_epochs:
-        trainer["check_val_every_n_epoch"] = math.ceil(epochs / _VALIDATIONS)
+        validations = _VALIDATIONS if len(data.splits["val"]) >= _FEWEST_TO_PICK_BY else 1
+        trainer["check_val_every_n_epoch"] = math.ceil(epochs / validations)
     model = {"normalize": "data", "widths": [16, 32, 64, 96], "average": True}
     optimizer: Config = {}
     if _is_left_alone(config["optimizer"]) and config["model"]["name"] in stn.models.names():
