@@ -252,7 +252,7 @@ class Keypoints(Task):
         def mark(axes: Any, index: int) -> None:
             example = results.worst[index]
             both = torch.stack([example.target[:, :2], self.finish(example.output[None])[0]])
-            x, y = to_pixels(both, tuple(example.input.shape[1:])).unbind(2)
+            x, y = to_pixels(both, tuple(example.input.shape[1:])).movedim(2, 0).tolist()
             axes.plot(x, y, color="#ff9f1c", linewidth=0.5)
             axes.plot(x[0], y[0], ".", color="#5be37d", markersize=2)
             axes.plot(x[1], y[1], ".", color="#ff5d8f", markersize=2)
