@@ -67,6 +67,12 @@ def test_the_choices_are_said_and_stored(tmp_path, caplog):
     assert "auto" not in str({key: config[key] for key in ("data", "model", "optimizer")})
 
 
+def test_large_batches_still_get_200_steps(tmp_path, shapes, monkeypatch):
+    monkeypatch.setattr("stn.training._start.choices._SAMPLES_TO_SEE", 1000)
+    run(tmp_path, shapes, "data.batch_size=64", "trainer.max_steps=1")
+    assert stored(tmp_path)["trainer"]["max_epochs"] == 200
+
+
 @pytest.mark.parametrize(("val_size", "steps"), [(0.1, [16]), (0.8, [1, 2, 3, 4])])
 def test_a_few_validation_pictures_pick_no_early_epoch(tmp_path, monkeypatch, val_size, steps):
     monkeypatch.setattr("stn.training._start.choices._MOST_EPOCHS", 4)
@@ -259,6 +265,10 @@ def test_a_frozen_backbone_sees_each_picture_once_and_then_fine_tunes(tmp_path, 
     assert sum(described) == 60 + 2 and summary["train_steps"] == 0  # two try the model out
     assert runs.read(tmp_path / "a", "best")["input_shape"] == [3, 160, 160]
     assert runs.resume(tmp_path / "a") == summary
+
+    later = [f"init={tmp_path / 'a'}", "model.freeze=false", "trainer.max_steps=1"]
+    assert run(tmp_path / "later", shapes, *later)["train_steps"] == 1
+    assert stored(tmp_path / "later")["model"]["earlier_maps"]
 
     small = [*FROZEN, "data.image_size=24"]
     frozen = run(tmp_path / "b", shapes, *small, "model.freeze=true", "model.earlier_maps=false")

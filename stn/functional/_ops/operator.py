@@ -8,7 +8,7 @@ while compiling                         the registered operator
 on DTensors                             their local parts, by the routes below
 under torch.func or forward mode        an autograd.Function with vmap and jvp rules
 under two levels of forward mode        the twin: a Function's jvp rule isn't differentiated again
-on other subclasses                     the registered operator
+on other subclasses, with a gradient    the registered operator
 on plain tensors, with no mode active   the native call path, if it is built: kernels and node
 with a gradient to track                a plain autograd.Function, which costs a third as much
 otherwise                               the kernel
