@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from stn import functional
 from stn._base.errors import FallbackWarning, InputError
+from stn._base.version import __version__ as __version__
 from stn.backends import backend
 from stn.functional._patching import patch_torch
 
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from stn._checkpoints.opening import Allow
     from stn.nn import accelerate
 
-__version__ = "0.3.0"
 __all__ = [
     "FallbackWarning",
     "InputError",

@@ -8,9 +8,9 @@ from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
-import stn
 from stn._base.errors import InputError
 from stn._base.redaction import without_secrets
+from stn._base.version import __version__
 from stn._checkpoints.format import STAMP, Checkpoint, to_builtins
 from stn._checkpoints.models import Description
 from stn.data.preprocessing import Preprocessing, Reading
@@ -71,7 +71,7 @@ def restore_state(task: Task, checkpoint: Checkpoint) -> None:
 
 
 def versions(packages: tuple[str, ...] = _PACKAGES) -> dict[str, str | None]:
-    found: dict[str, str | None] = {"stn": stn.__version__, "python": platform.python_version()}
+    found: dict[str, str | None] = {"stn": __version__, "python": platform.python_version()}
     for package in packages:
         try:
             found[package] = metadata.version(package)

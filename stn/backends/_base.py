@@ -5,12 +5,9 @@ from __future__ import annotations
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 from stn.backends._program import Buffer, Program
-
-if TYPE_CHECKING:
-    from stn.backends._cuda._backend import Launches
 
 _INPUTS = {"max_pool": 1, "sample_grads": 3, "formula_grad": 3, "mip_blend_grads": 5}
 
@@ -41,8 +38,10 @@ class Backend(ABC):
     @abstractmethod
     def plan(
         self, program: Program, kernel: str, params: ctypes.Structure, buffers: Sequence[Buffer]
-    ) -> Launches | None:
-        """Add the steps that run ``kernel`` to the program. A GPU's backend says what they launch.
+    ) -> Any:
+        """Add the steps that run ``kernel`` to the program.
+
+        The CUDA backend returns the `Launches` that the steps make, and the CPU backend None.
 
         The buffers are the kernel's in order, inputs first; ``max_pool`` may come without its
         indices. None is empty.

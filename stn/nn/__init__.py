@@ -2,7 +2,7 @@
 
 from stn.nn._accelerate import accelerate
 from stn.nn._angle import AngleLocalizer
-from stn.nn._steps import Step
+from stn.nn._penalty import penalty
 from stn.nn.inspection import localizer_parameters, record
 from stn.nn.localizers import ConvLocalizer, HeatmapLocalizer, MLPLocalizer, UNetLocalizer
 from stn.nn.operators import (
@@ -37,10 +37,10 @@ from stn.nn.operators import (
     ZeroPad2d,
     ZeroPad3d,
 )
-from stn.nn.penalties import Penalties, penalty
+from stn.nn.penalties import Penalties
 from stn.nn.sampling import AffineGrid, Flip, GaussianBlur, GridSample, Warp
 from stn.nn.similarity import LNCC, Dice, MutualInformation
-from stn.nn.transformer import SpatialTransformer, TransformerChain
+from stn.nn.transformer import SpatialTransformer, Step, TransformerChain
 
 __all__ = [
     "LNCC",

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from stn.nn._steps import Recorder, Step
-from stn.nn.transformer import SpatialTransformer
+from stn.nn.transformer import Recorder, SpatialTransformer, Step
 
 _changing = threading.Lock()
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping as Table
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,11 +22,53 @@ from stn.geometry.turns import turning
 from stn.nn._angle import AngleLocalizer
 from stn.nn._finder import Finder
 from stn.nn._head import Head
-from stn.nn._steps import Collection, Recorder, Step, TurnedStep, UntrackedStep
 from stn.nn.localizers import HeatmapLocalizer
-from stn.nn.penalties import Penalties, as_penalties, turned_half
+from stn.nn.penalties import Collection, Penalties, as_penalties, turned_half
 
 Start = float | Tensor | Sequence[Any]
+
+
+class Step(NamedTuple):
+    """One glimpse taken by one transformer.
+
+    Attributes:
+        mapping: the whole mapping from `output` to `input`.
+        update: the part that the layer predicted, without its `start` and earlier layers.
+        guide: what the localiser looked at.
+        glimpse: which of the layer's glimpses this is.
+    """
+
+    layer: SpatialTransformer
+    input: Tensor
+    mapping: Mapping
+    update: Mapping
+    output: Tensor
+    guide: Tensor
+    glimpse: int
+
+
+class TurnedStep(Step):
+    """A step that also has the update for the equivariance penalty's turned images."""
+
+    turned: Mapping
+
+
+class UntrackedStep(Step):
+    """A step taken inside an autograd function, such as a reentrant checkpoint, with no graph."""
+
+    is_untracked = True
+
+
+class Recorder(NamedTuple):
+    """Takes the steps of the thread for which `thread.is_recording` is set.
+
+    With `wants_penalties`, the equivariance penalty's turned images go in the same batch, whose
+    statistics they then share. That saves a pass through the localiser.
+    """
+
+    steps: list[Step]
+    thread: threading.local
+    wants_penalties: bool
 
 
 class SpatialTransformer(nn.Module):

@@ -14,8 +14,8 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-import stn
 from stn._base import torch_private
+from stn._base.version import __version__
 from stn.backends._base import Unavailable, address_of
 from stn.backends._cuda import _compiler
 from stn.backends._cuda._launch import Arguments, Gpu, Variant
@@ -105,7 +105,7 @@ class DriverGpu(Gpu):
         version = _set_up("the CUDA driver can't be used", _driver_version)
         self.verdicts = Verdicts(
             f"{torch.cuda.get_device_name(index)} with driver {version}",
-            f"{stn.__version__} {_compiler.key_of('', self.architecture)}",
+            f"{__version__} {_compiler.key_of('', self.architecture)}",
         )
 
     def load(self, variant: Variant) -> Any:

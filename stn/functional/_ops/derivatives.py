@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stn._base import torch_private
-
-if TYPE_CHECKING:
-    from stn.functional._ops.operator import Operator
+from stn.functional._ops.interface import OperatorLike
 
 
-def _remember(op: Operator, ctx: Any, args: Sequence[Any], outputs: Any) -> None:
+def _remember(op: OperatorLike, ctx: Any, args: Sequence[Any], outputs: Any) -> None:
     kept, ctx.notes = op.keep(outputs, *args)
     ctx.save_for_backward(*kept)
     ctx.set_materialize_grads(False)  # or an argmax would be given a tensor of zeros
@@ -22,7 +20,7 @@ def _remember(op: Operator, ctx: Any, args: Sequence[Any], outputs: Any) -> None
         ctx.mark_non_differentiable(*outputs[1:])
 
 
-def _function(op: Operator, **methods: Callable[..., Any]) -> Callable[..., Any]:
+def _function(op: OperatorLike, **methods: Callable[..., Any]) -> Callable[..., Any]:
     def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad
         grads = () if grad is None else op.backward(grad, needed, ctx.saved_tensors, ctx.notes)
@@ -33,7 +31,7 @@ def _function(op: Operator, **methods: Callable[..., Any]) -> Callable[..., Any]
     return function.apply  # type: ignore[no-any-return]
 
 
-def plain_function(op: Operator) -> Callable[..., Any]:
+def plain_function(op: OperatorLike) -> Callable[..., Any]:
     def forward(ctx: Any, *args: Any) -> Any:
         outputs = op.untracked(*args)
         _remember(op, ctx, args, outputs)
@@ -42,7 +40,7 @@ def plain_function(op: Operator) -> Callable[..., Any]:
     return _function(op, forward=forward)
 
 
-def transform_function(op: Operator) -> Callable[..., Any]:
+def transform_function(op: OperatorLike) -> Callable[..., Any]:
     def forward(*args: Any) -> Any:
         return op.untracked(*args)
 
@@ -59,7 +57,9 @@ def transform_function(op: Operator) -> Callable[..., Any]:
     return _function(op, forward=forward, setup_context=setup_context, jvp=jvp, vmap=op.vmap_rule)
 
 
-def _twin_pullback(op: Operator, chosen: Sequence[int], args: Sequence[Any]) -> tuple[Tensor, Any]:
+def _twin_pullback(
+    op: OperatorLike, chosen: Sequence[int], args: Sequence[Any]
+) -> tuple[Tensor, Any]:
     def twin(*tensors: Tensor) -> Tensor:
         replaced = dict(zip(chosen, tensors, strict=True))
         return op.twin(*[replaced.get(i, arg) for i, arg in enumerate(args)])  # type: ignore[no-any-return]
@@ -68,7 +68,7 @@ def _twin_pullback(op: Operator, chosen: Sequence[int], args: Sequence[Any]) -> 
 
 
 def twin_gradients(
-    op: Operator, grad: Tensor, needed: Sequence[bool], args: Sequence[Any]
+    op: OperatorLike, grad: Tensor, needed: Sequence[bool], args: Sequence[Any]
 ) -> list[Tensor | None]:
     chosen = [i for i in range(op.count) if needed[i]]
     _, pullback = _twin_pullback(op, chosen, args)
@@ -76,7 +76,9 @@ def twin_gradients(
     return [grads.get(i) for i in range(op.count)]
 
 
-def twin_tangent(op: Operator, tangents: Sequence[Tensor | None], args: Sequence[Any]) -> Tensor:
+def twin_tangent(
+    op: OperatorLike, tangents: Sequence[Tensor | None], args: Sequence[Any]
+) -> Tensor:
     # Forward mode is switched off inside a jvp rule, so transpose the pullback, which is linear.
     chosen = [i for i, t in enumerate(tangents) if t is not None and args[i].is_floating_point()]
     output, pullback = _twin_pullback(op, chosen, args)

@@ -9,9 +9,9 @@ from __future__ import annotations
 import enum
 import threading
 import warnings
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,9 +24,7 @@ from stn.backends._cuda._launch import Variant
 from stn.backends._cuda._verdicts import FAILED, PASSED, SKIPPED, Verdict, Verdicts
 from stn.functional._ops import stand_ins
 from stn.functional._ops.agreement import disagreement
-
-if TYPE_CHECKING:
-    from stn.functional._ops.operator import Operator
+from stn.functional._ops.interface import OperatorLike
 
 _checking = threading.Lock()
 
@@ -39,7 +37,9 @@ class Leave(enum.Enum):
     AFTER_CAPTURE = enum.auto()  # a check waits for the GPU, which a capture forbids
 
 
-def ask(op: Operator, args: Sequence[Any], outputs: Sequence[Tensor], launches: Launches) -> Leave:
+def ask(
+    op: OperatorLike, args: Sequence[Any], outputs: Sequence[Tensor], launches: Launches
+) -> Leave:
     """Check the call's variants that are new to this card, and warn of one that failed."""
     gpu, verdicts = launches.gpu, launches.gpu.verdicts
     if verdicts is None:
@@ -90,7 +90,7 @@ def _warn(verdicts: Verdicts, topic: str, message: str) -> None:
 
 
 def _check(
-    op: Operator,
+    op: OperatorLike,
     args: Sequence[Any],
     outputs: Sequence[Tensor],
     launches: Launches,
@@ -112,10 +112,13 @@ def _check(
             if known is None or known.outcome == SKIPPED:
                 verdicts.keep(Verdict(name, FAILED if fault else PASSED, fault))
 
-    _in_fresh_thread(work)
+    # Autocast, torch.func, dispatch modes, saved-tensor hooks and the default device all belong to
+    # a thread, so in a new one none of the caller's modes sees the check or changes it.
+    with ThreadPoolExecutor(1, "stn-first-use") as pool:
+        pool.submit(work).result()
 
 
-def _fault(op: Operator, stand_in: stand_ins.StandIn, device: torch.device) -> str:
+def _fault(op: OperatorLike, stand_in: stand_ins.StandIn, device: torch.device) -> str:
     """How the kernels' results differ from the twin's, or "" if they don't."""
     options = list(stand_in.args.values())[op.count :]
 
@@ -131,22 +134,3 @@ def _fault(op: Operator, stand_in: stand_ins.StandIn, device: torch.device) -> s
 
 def _several(outputs: Any) -> Sequence[Tensor]:
     return [outputs] if isinstance(outputs, Tensor) else outputs
-
-
-def _in_fresh_thread(work: Callable[[], None]) -> None:
-    """There, none of the caller's modes sees the work or changes it.
-
-    Autocast, torch.func, dispatch modes, saved-tensor hooks and the default device all belong to a
-    thread.
-    """
-    done: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            work()
-            done.set_result(None)
-        except BaseException as error:
-            done.set_exception(error)
-
-    threading.Thread(target=run, name="stn-first-use").start()
-    done.result()

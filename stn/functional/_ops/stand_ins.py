@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,9 +22,7 @@ from stn.backends._cuda._launch import Variant
 from stn.backends._program import ALIGNMENT, Program
 from stn.backends._specs import Windows, mipmap_sizes
 from stn.backends.reference.pool import argmax
-
-if TYPE_CHECKING:
-    from stn.functional._ops.operator import Operator
+from stn.functional._ops.interface import OperatorLike
 
 _USUAL_ELEMENTS = 2**14  # of a stand-in's largest tensor
 _MOST_ELEMENTS = 2**22
@@ -69,7 +67,11 @@ class StandIn(NamedTuple):
 
 
 def find(
-    op: Operator, args: Sequence[Any], outputs: Sequence[Tensor], real: Launches, wanted: Variant
+    op: OperatorLike,
+    args: Sequence[Any],
+    outputs: Sequence[Tensor],
+    real: Launches,
+    wanted: Variant,
 ) -> StandIn | None:
     """A stand-in that launches `wanted`, unless none is small enough."""
     search = _Search(op, args, outputs, real, wanted)
@@ -98,7 +100,7 @@ class _Search:
 
     def __init__(
         self,
-        op: Operator,
+        op: OperatorLike,
         args: Sequence[Any],
         outputs: Sequence[Tensor],
         real: Launches,
