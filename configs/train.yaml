@@ -8,8 +8,6 @@ defaults:
   - trainer: default
   - callbacks: none
   - logger: none
-  - optional trainer/_length@trainer: ${data}  # the length that suits the data
-  - optional recipe: ${data}_${model}  # options that suit one model on one set: `stn list recipe`
   - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -17,8 +15,12 @@ defaults:
 task:
   name: null
 
+# A setting is what you set, or else what the data suggests, or else its default. `auto` means that
+# a key is not set.
+recipe: true  # false takes no suggestions for the model, the optimizer, the length or augmentation
 seed: 0
 output_dir: null  # the run folder; by default a new one under outputs/
+overwrite: false  # replace a run in that folder, once the new one is done
 resume: null  # a run folder to continue
 allow: []  # with resume=, the code that a run of someone else may import
 init: null  # a pretrained model or a checkpoint to fine-tune
@@ -27,8 +29,9 @@ loss:
   label_smoothing: 0.1
   penalty_weight: 1.0  # scales all of the model's penalties
 
-# When to write last.ckpt, besides at the start and after every epoch.
 save:
+  keep: auto  # the weights that become best.ckpt: best on validation (the default), or last
+  # When to write last.ckpt, besides at the start and after every epoch.
   every_seconds: 60
   every_steps: null
 

@@ -3,13 +3,11 @@
 import gzip
 import struct
 import unicodedata
-from dataclasses import replace
 
 import numpy as np
 from PIL import Image
 
 from stn.data.collect import Scan, collect
-from stn.data.preprocessing import Reading
 from stn.data.sources import list_samples
 from stn.data.spec import DataSpec, Request
 from stn.tasks._labels import number_labels
@@ -98,12 +96,12 @@ def labels_of(collection):
     return number_labels(collection.parts[0].samples, None)
 
 
-def opened(root=None, reading=None, **settings):
+def opened(root=None, **settings):
     """The collection that these keys under `data` describe, by default of the user's own files."""
     keys = {"name": "files", **({"root": str(root)} if root else {}), **settings}
     spec = DataSpec.parse(keys)
-    target = replace(spec.preprocessing, reading=reading or Reading())
-    scan = Scan(spec.cache_mb, skip_unreadable=bool(spec.skip_unreadable), learns=reading is None)
+    target = spec.preprocessing
+    scan = Scan(spec.cache_mb, skip_unreadable=bool(spec.skip_unreadable))
     return collect(*list_samples(Request(spec, target)), target, scan)
 
 

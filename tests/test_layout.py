@@ -1,4 +1,4 @@
-"""Imports run one way, also those inside functions."""
+"""Imports run one way, also those inside functions and those for type annotations."""
 
 import ast
 import graphlib
@@ -10,9 +10,11 @@ from tests.support.paths import REPOSITORY
 
 ORDERS = {
     "stn": "_base backends functional geometry nn models data tasks _checkpoints registration "
-    "training cli",
-    "stn.training": "_config _loop _start prepare watch _run _commands",
+    "training _automation cli",
+    "stn.training": "_config _loop prepare watch _run _commands",
 }
+# These only list public names, which may come from any layer. No module imports from them.
+INDEXES = ("stn", "stn.training")
 
 
 def name_of(path):
@@ -20,8 +22,6 @@ def name_of(path):
 
 
 def imported_by(node):
-    if isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test):
-        return
     if isinstance(node, ast.Import):
         yield from (alias.name for alias in node.names)
     if isinstance(node, ast.ImportFrom):
@@ -40,6 +40,7 @@ def imports():
             m for m in imported_by(ast.parse(path.read_bytes())) if m.startswith("stn.")
         }
         for path in (REPOSITORY / "stn").rglob("*.py")
+        if name_of(path) not in INDEXES
     }
 
 
@@ -70,3 +71,24 @@ def test_the_parts_of_no_package_form_a_circle(imports):
         for user, used in between_parts(imports, package):
             sorter.add(user, used)
         sorter.prepare()  # raises, with the circle
+
+
+def test_no_modules_form_a_circle(imports):
+    graphlib.TopologicalSorter(imports).prepare()
+    users = [user for user, modules in imports.items() if "stn.training" in modules]
+    assert all(user.startswith("stn.cli.") for user in users)
+
+
+def test_the_trainer_knows_nothing_of_backbones_or_of_auto(imports):
+    trainer = [
+        name for name in imports if name.startswith(("stn.training.", "stn.data.", "stn.tasks."))
+    ]
+    assert [name for name in trainer if "stn.models._backbone" in imports[name]] == []
+    paths = [
+        path
+        for part in ("training", "data", "tasks")
+        for path in (REPOSITORY / "stn" / part).rglob("*.py")
+    ]
+    assert [
+        path.name for path in paths if "AUTO =" in path.read_text() or " AUTO" in path.read_text()
+    ] == ["resolve.py"]

@@ -4,8 +4,8 @@ defaults:
   - _self_
   - override /data: image_folder
   - override /optimizer: muon
-  - override /recipe: null
 
+recipe: false
 data:
   test_root: ${data.root}/../../Final_Test/GT-final_test.csv
   group: \d+/\d+  # a class, and a track of 30 frames
@@ -28,4 +28,6 @@ optimizer:
 trainer:
   max_epochs: 20
   precision: auto
-  check_val_every_n_epoch: 20  # the last weights are kept: an early high score is only luck
+  check_val_every_n_epoch: 2
+save:
+  keep: last  # an early high score is only luck

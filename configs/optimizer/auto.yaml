@@ -1,4 +1,4 @@
-# Muon for a network that learns photographs from nothing, and otherwise AdamW.
+# What the data suggests: Muon for a new network on image files, and otherwise AdamW.
 defaults:
   - adamw
   - _self_

@@ -5,9 +5,8 @@ defaults:
 
 task:
   name: registration
-  # These are for a model that returns a field.
-  metric: lncc+mse  # or lncc, mse; mi for two contrasts
-  smoothness: 0.04
+  metric: null  # lncc+mse for a field; or lncc, mse; mi for two contrasts
+  smoothness: null  # of a field; by default 0.04
   atlas: null  # the fixed scan of every pair; by default subjects are paired with each other
   atlas_labels: null
   labels: null  # [images,labels] finds a scan's label map by that change to its path

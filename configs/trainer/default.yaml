@@ -1,5 +1,6 @@
 # Arguments of Lightning's Trainer. Those that are not listed here can be set too.
-max_epochs: 12
+max_epochs: auto  # 12, unless the data suggests another length
+check_val_every_n_epoch: auto  # likewise 1
 max_steps: -1
 accelerator: auto
 devices: 1

@@ -23,6 +23,7 @@ _FROZEN = ["model=st_backbone", "model.pretrained=true", "model.freeze=true", "d
 _ROWS = {
     "st_cnn": (["model=st_cnn"], 3),
     "cnn": (["model=cnn"], 3),
+    "no_augmentation": (["data.augment=null"], 3),
     "angle": (["model.localizer=angle"], 1),
     "resnet18": ([*_FROZEN, "model.backbone=timm/resnet18.a1_in1k"], 1),
     "dinov2": ([*_FROZEN, "model.backbone=timm/vit_small_patch14_dinov2.lvd142m"], 1),
@@ -66,12 +67,14 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/photographs"))
     parser.add_argument("--rows", nargs="+", choices=_ROWS, default=_ROWS)
     parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
+    parser.add_argument("--seeds", type=int, help="at most this many for each row")
     options = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("stn").setLevel(logging.INFO)
     for name in options.sets:
         for row in (row for row in options.rows if row != "angle" or name == "hands"):
-            folders = [options.output / f"{name}_{row}_{seed}" for seed in range(_ROWS[row][1])]
+            seeds = range(_ROWS[row][1])[: options.seeds]
+            folders = [options.output / f"{name}_{row}_{seed}" for seed in seeds]
             runs = [_run(row, options.root / name, f, seed) for seed, f in enumerate(folders)]
             keys = ("test_accuracy", "test_confidence", "turned_accuracy", "seconds", "cpu_seconds")
             found = {key: [round(run[key], 3) for run in runs] for key in keys if key in runs[0]}

@@ -31,7 +31,7 @@ def multiply_adds(model: nn.Module, shape: list[int]) -> int:
 def fit_of_windows(model: nn.Module, data: DataModule) -> dict[str, float]:
     """Means over validation samples: each window's overlap with the box round its object's ink
     (intersection over union), and the share of that ink inside the window."""
-    if data.distortion is None or data.distortion.task == "registration":
+    if data.data.distortion is None or data.data.distortion.task == "registration":
         return {}
     overlaps, shares = [], []
     for inputs, objects in _with_objects(data):
@@ -60,9 +60,9 @@ def _box(mask: Tensor) -> Tensor:
 
 def _with_objects(data: DataModule) -> Iterator[tuple[Tensor, list[Tensor]]]:
     """Inputs, and each of their objects alone, from the same random draws."""
-    distortion = data.distortion
+    distortion = data.data.distortion
     assert distortion is not None
-    for batch in data._read("val", data.fixed_plans("val")[:_BATCHES]):
+    for batch in data._read("val", data.data.fixed_plans("val")[:_BATCHES]):
         images, count = to_unit(batch.images), distortion.sources
         places = (torch.arange(len(images)) % count).view(-1, 1, 1, 1)
         common: dict[str, Any] = {

@@ -2,12 +2,13 @@
 
 import codecs
 import csv
-import hashlib
 import os
+import platform
+import re
 import secrets
 import shutil
-import tempfile
 import warnings
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
 PARTIAL_SUFFIX = ".partial"
 MAX_TEXT_BYTES = 2**30
-_WRITTEN = ".stn-written"  # the digests of the files that we put into its folder
 _MARKS = {
     **dict.fromkeys([codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE], "utf-32"),
     **dict.fromkeys([codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE], "utf-16"),
@@ -31,13 +31,34 @@ _MARKS = {
 FORMULA_MARKS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
+def scratch_path(folder: Path) -> Path:
+    """A new name in `folder` for unfinished work. It says which machine and process owns it."""
+    return folder / f"stn-{_machine()}-{os.getpid()}-{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
+
+
+def _machine() -> str:
+    return f"{zlib.crc32(platform.node().encode()):08x}"
+
+
+def remove_leftovers(folder: Path, *, of_any_process: bool = False) -> None:
+    """Remove the unfinished work that killed processes of this machine have left in `folder`."""
+    import psutil
+
+    for path in folder.glob(f"stn-*{PARTIAL_SUFFIX}"):
+        if not (owner := re.fullmatch(r"stn-([0-9a-f]{8})-(\d{1,9})-[0-9a-f]{8}", path.stem)):
+            continue
+        if of_any_process or (owner[1] == _machine() and not psutil.pid_exists(int(owner[2]))):
+            with suppress(OSError):  # it may belong to another user
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path, which takes the place of `path` if the block ends well.
 
     The scratch file is in the same folder because a rename is only atomic within a filesystem.
     """
-    scratch = path.with_name(f".{secrets.token_hex(6)}{PARTIAL_SUFFIX}")
+    scratch = scratch_path(path.parent)
     try:
         yield scratch
         with scratch.open("rb+") as file:
@@ -57,51 +78,6 @@ def replacing(path: Path) -> Iterator[Path]:
             os.fsync(folder)
         finally:
             os.close(folder)
-
-
-def check_output(key: str, value: str, suffixes: tuple[str, ...]) -> Path:
-    """Make room for an output file. The suffix rule keeps a slip from replacing a checkpoint."""
-    path = Path(value).expanduser()
-    if path.suffix.lower() not in suffixes or path.is_dir():
-        raise InputError(f"{key} must be a file that ends in {' or '.join(suffixes)}, got {value}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
-
-
-def require_own(folder: Path, names: Iterable[str | Path]) -> None:
-    """Raise if any of these is there, unless `own_files` wrote it and nobody has changed it."""
-    ledger = folder / _WRITTEN
-    written = set(ledger.read_text().split()) if ledger.is_file() else set()
-    for path in (folder / name for name in names):
-        if os.path.lexists(path) and not (path.is_file() and _digest(path) in written):
-            raise InputError(
-                f"{path} exists, and is not as an stn command left it, so it is not replaced; "
-                "choose another place, or remove it"
-            )
-
-
-@contextmanager
-def own_files(folder: Path) -> Iterator[Path]:
-    """Yield a scratch folder. If the block ends well, its files move into `folder`.
-
-    They replace only what came there this way, and otherwise none of them moves.
-    """
-    near = next(place for place in (folder, *folder.absolute().parents) if place.is_dir())
-    place = near if os.access(near, os.W_OK) else None  # the block may have nothing to write
-    with tempfile.TemporaryDirectory(prefix=".stn-", dir=place) as name:
-        yield (scratch := Path(name))
-        names = [path.relative_to(scratch) for path in scratch.rglob("*") if path.is_file()]
-        require_own(folder, names)
-        for relative in names:
-            (folder / relative).parent.mkdir(parents=True, exist_ok=True)
-            with (folder / _WRITTEN).open("a") as ledger:
-                print(_digest(scratch / relative), file=ledger)
-            shutil.move(scratch / relative, folder / relative)
 
 
 def read_text(path: Path, encoding: str = "utf-8", key: str | None = None) -> str:

@@ -31,7 +31,7 @@ def take_weights(model: nn.Module, checkpoint: Checkpoint, init: str) -> None:
     unfit = [key for key in own if key not in trained or trained[key].shape != own[key].shape]
     fresh = {key.rpartition(".")[0] for key in unfit}  # a bias goes with its weight
     taken = {key: trained[key] for key in own if key.rpartition(".")[0] not in fresh}
-    if 2 * len(taken) < sum(not key.startswith("upright.") for key in own):  # which may be added
+    if 2 * len(taken) < min(len(own), len(trained)):
         raise InputError(
             f"init={init} doesn't fit the model: {len(unfit)} of {len(own)} tensors differ, such "
             f"as {some(unfit, 3)}; leave out model= and experiment= to take its architecture too"

@@ -1,15 +1,11 @@
 """The checkpoint format: tensors and plain containers, written atomically, read without trust."""
 
 import io
-import math
-import os
 import pickle
 import zipfile
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from stn._base.errors import InputError, first_line
@@ -17,7 +13,7 @@ from stn._base.files import replacing
 from stn._checkpoints.migration import checkpoint_up_to_date
 
 FORMAT = "stn-checkpoint"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 CHECKPOINTS = "checkpoints"
 LAST = f"{CHECKPOINTS}/last.ckpt"
@@ -87,9 +83,6 @@ def check_content(path: Path, content: Any) -> Checkpoint:
             raise InputError(
                 f"{path} is damaged: its '{field}' is missing or not a {kind.__name__}"
             )
-    temperature = content.setdefault("temperature", 1.0)  # only a calibrated model has one
-    if not (isinstance(temperature, float) and 0 < temperature < math.inf):
-        raise InputError(f"{path} is damaged: its 'temperature' is not a positive number")
     if "pytorch-lightning_version" in content:  # a Trainer has saved a whole Learner
         content["state_dict"] = of_model(content["state_dict"])
     return content
@@ -98,18 +91,3 @@ def check_content(path: Path, content: Any) -> Checkpoint:
 def of_model(state: dict[str, Any]) -> dict[str, Any]:
     """The model's part of a Learner's state dict."""
     return {k.removeprefix("model."): value for k, value in state.items() if k.startswith("model.")}
-
-
-def to_builtins(value: Any) -> Any:
-    """Only these types survive `torch.load(weights_only=True)`."""
-    if isinstance(value, Mapping):
-        return {str(key): to_builtins(item) for key, item in value.items()}
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return [to_builtins(item) for item in value]
-    raise InputError(f"a config holds numbers, text, lists and sections, not {value!r}")

@@ -1,17 +1,16 @@
 """The part of a checkpoint that stays the same throughout a run."""
 
-import contextlib
-import inspect
 import platform
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
+from stn._base.builtins import to_builtins
 from stn._base.errors import InputError
 from stn._base.redaction import without_secrets
 from stn._base.version import __version__
-from stn._checkpoints.format import STAMP, Checkpoint, to_builtins
+from stn._checkpoints.format import STAMP, Checkpoint
 from stn._checkpoints.models import Description
 from stn.data.preprocessing import Preprocessing, Reading
 from stn.tasks import Task, _name_of
@@ -28,19 +27,11 @@ def make_header(
     config: Mapping[str, Any],
 ) -> Checkpoint:
     """`splits` is what `Splitter` keeps of them, and is empty for plain loaders."""
-    args, kwargs = task._arguments
-    names = (name for name in inspect.signature(task.__init__).parameters)  # type: ignore[misc]
-    options = {}
-    with contextlib.suppress(InputError):  # then it opens only with the task itself in `allow`
-        options = to_builtins(dict(zip(names, args, strict=False)) | kwargs)
-    return {
+    header = {
         **STAMP,
         "model": without_secrets(model),
         "task": _name_of(task),
-        "task_options": options,
-        "task_state": to_builtins({name: getattr(task, name) for name in task.stored}),
         "input_shape": list(input_shape),
-        "class_names": to_builtins(task.class_names),
         "preprocessing": preprocessing.to_dict(),
         "data": {
             **splits,
@@ -50,6 +41,8 @@ def make_header(
         "config": without_secrets(to_builtins(config)),
         "versions": versions(),
     }
+    task.on_save_checkpoint(header)
+    return header
 
 
 def reading_of(data: Mapping[str, Any], target: Preprocessing) -> Preprocessing:
@@ -58,16 +51,6 @@ def reading_of(data: Mapping[str, Any], target: Preprocessing) -> Preprocessing:
         return replace(target, reading=Reading(**data["reading"]))
     except (KeyError, TypeError) as error:
         raise InputError(f"the checkpoint is damaged: {error}") from error
-
-
-def restore_state(task: Task, checkpoint: Checkpoint) -> None:
-    task.class_names = checkpoint["class_names"]
-    task.source_classes = checkpoint["data"].get("class_names", ())
-    task._temperature = checkpoint["temperature"]
-    for name in task.stored:
-        if name not in checkpoint["task_state"]:
-            raise InputError(f"the checkpoint lacks the '{name}' that its task stores")
-        setattr(task, name, checkpoint["task_state"][name])
 
 
 def versions(packages: tuple[str, ...] = _PACKAGES) -> dict[str, str | None]:

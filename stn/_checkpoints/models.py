@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 
 import stn.models
+from stn._base.builtins import to_builtins
 from stn._base.errors import InputError, first_line, unknown
 from stn._base.registry import dotted_name
-from stn._checkpoints.format import to_builtins
 
 Description = dict[str, Any]  # a name, and options
 

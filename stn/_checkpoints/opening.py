@@ -1,20 +1,18 @@
 """From what a user calls a model to its network and its task, running no code unasked."""
 
 import difflib
-import functools
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from stn._base.errors import InputError, first_line
 from stn._base.registry import import_callable
 from stn._checkpoints import pretrained
 from stn._checkpoints.format import BEST, CHECKPOINTS, LAST, Checkpoint, read_checkpoint
-from stn._checkpoints.header import restore_state
 from stn._checkpoints.models import build_model, without_download
 from stn.tasks import _TASKS, Task
 
@@ -79,35 +77,17 @@ def _restore_task(checkpoint: Checkpoint, allow: Allow) -> Task:
         task = make(**checkpoint.get("task_options", {}))
     except (TypeError, ValueError) as error:
         raise InputError(f"task {name}: {first_line(error)}") from error
-    restore_state(task, checkpoint)
+    task.on_load_checkpoint(checkpoint)
     return task
-
-
-class Finished(nn.Module):
-    """A trained `network`, and the last step that its task adds, such as undoing a scaling."""
-
-    def __init__(self, network: nn.Module, task: Task) -> None:
-        super().__init__()
-        self.network, self.finish = network, task.finish
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.finish(self.network(images))
 
 
 def deployed(network: nn.Module, task: Task, checkpoint: Checkpoint) -> nn.Module:
     """The model as its users get it."""
-    if task._temperature != 1:
-        # Not a wrapper, so that the model keeps its attributes and its state dict.
-        network.register_forward_hook(functools.partial(_calibrated, task._temperature))
-    model = network if type(task).finish is Task.finish else Finished(network, task).eval()
+    model = task.deploy(network)
     for name, value in about(checkpoint).items():
         if name != "task" and not hasattr(model, name):
             setattr(model, name, value)
     return model
-
-
-def _calibrated(temperature: float, _: nn.Module, __: Any, logits: Tensor) -> Tensor:
-    return logits / temperature
 
 
 def about(checkpoint: Checkpoint) -> dict[str, Any]:

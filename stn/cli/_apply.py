@@ -4,25 +4,25 @@ import logging
 from pathlib import Path
 
 from stn._base.errors import InputError
+from stn._base.outputs import Outputs
 from stn.cli import _points
-from stn.cli._scan_keys import ApplyKeys
-from stn.registration import Alignment, Scan, _alignment, _outputs, load_alignment, read_scan
-from stn.registration._loading import folder_of
+from stn.cli._keys import ApplyKeys
+from stn.registration import Alignment, Scan, load_alignment, read_scan
+from stn.registration._loading import files_of, folder_of
 
 log = logging.getLogger(__name__)
 
 
 def apply(keys: ApplyKeys) -> int:
-    folder = folder_of(keys.alignment)
-    parts = [folder / name for name in _alignment.FILES] if folder else map(Path, keys.alignment)
-    inputs = [keys.input, *parts, *filter(None, (keys.fixed, keys.moving))]
-    _outputs.check_apart([keys.output], inputs)
+    inputs = [keys.input, *files_of(keys.alignment), *filter(None, (keys.fixed, keys.moving))]
+    outputs = Outputs(keys.overwrite, inputs)
+    outputs.check([keys.output])
     is_table = keys.input.suffix.lower() in _points.SUFFIXES
     if is_table and keys.output.suffix.lower() != ".csv":
         raise InputError(f"points are written as CSV, so output must end in .csv: {keys.output}")
     if keys.lps and not is_table:
         raise InputError("lps is for points; a scan's header gives its world")
-    with _outputs.filling(keys.output.parent, [keys.output.name]) as scratch:
+    with outputs.writing(keys.output.parent) as scratch:
         target = scratch / keys.output.name
         if is_table:
             _points.carry(keys.input, target, _alignment_for(keys), keys.lps, keys.encoding)

@@ -1,23 +1,26 @@
 """`stn compare`: runs side by side, with mean and spread over seeds."""
 
 import logging
-import os
 import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stn._base.errors import InputError, some, unknown
-from stn._base.files import own_files, save_figure, write_table
+from stn._base.errors import InputError, some
+from stn._base.files import save_figure, write_table
+from stn._base.outputs import Outputs
 from stn._checkpoints.format import CHECKPOINTS, LAST, read_checkpoint
+from stn.cli._keys import CompareKeys
 from stn.training._config.changes import INCIDENTAL, settings_but
 from stn.training._config.schema import Config
 from stn.training._config.stored import CONFIG, read_run_config
-from stn.training._run.folder import METRICS, SUMMARY, report_folder
+from stn.training._run.folder import METRICS, SUMMARY, new_folder
 from stn.training._run.metrics import read_metrics
 from stn.training._run.summary import is_share, read_summary
 
 log = logging.getLogger(__name__)
+
+_TABLE, _PLOT = "compare.csv", "compare.png"
 
 
 @dataclass
@@ -40,17 +43,12 @@ class _Group:
         return mean, statistics.stdev(values) if len(values) > 1 else None
 
 
-def compare(arguments: list[str]) -> None:
-    output_dir, folders = None, []
-    for argument in arguments:
-        key, equals, value = argument.partition("=")
-        if not equals or os.path.isdir(argument):
-            folders.append(Path(argument).expanduser())
-        elif key == "output_dir":
-            output_dir = value
-        else:
-            raise unknown("key", key, ["output_dir"])
-    groups = _group(_find_runs(folders))
+def compare(folders: list[str], keys: CompareKeys) -> None:
+    outputs = Outputs(keys.overwrite)
+    folder = Path(keys.output_dir).expanduser() if keys.output_dir else None
+    if folder is not None:
+        outputs.check([folder / _TABLE, folder / _PLOT])
+    groups = _group(_find_runs([Path(each).expanduser() for each in folders]))
     headlines = dict.fromkeys(run["headline"] for group in groups for run in group.runs.values())
     metrics = [f"{split}_{name}" for name in headlines for split in ("test", "val")]
     metrics = [m for m in (*metrics, "train_seconds") if any(group.values(m) for group in groups)]
@@ -63,7 +61,7 @@ def compare(arguments: list[str]) -> None:
     for row in rows:
         log.info("%s", "  ".join(map(str.ljust, row, widths)).rstrip())
 
-    folder = report_folder(output_dir, "compare")
+    folder = folder or new_folder("compare")
     heading = ["settings", "runs", *(f"{m}_{part}" for m in metrics for part in ("mean", "std"))]
     table = [
         [group.label, len(group.runs), *(value for m in metrics for value in group.spread(m))]
@@ -73,9 +71,9 @@ def compare(arguments: list[str]) -> None:
         next((m for m in (f"test_{h}", f"val_{h}") if m in metrics), "train_seconds")
         for h in headlines
     ]
-    with own_files(folder) as scratch:
-        write_table(scratch / "compare.csv", [heading, *table])
-        _draw(groups, shown, scratch / "compare.png")
+    with outputs.writing(folder) as scratch:
+        write_table(scratch / _TABLE, [heading, *table])
+        _draw(groups, shown, scratch / _PLOT)
     log.info("± is the standard deviation over seeds. The table and a plot are in %s", folder)
 
 

@@ -18,7 +18,7 @@ usage: stn COMMAND [key=value ...]
 
 `stn COMMAND --help` shows a command's keys, and `stn --version` the version."""
 
-# Those of `register` and `apply` are the docstrings of their keys.
+# The help of the other commands is the docstring of the class that holds their keys.
 COMMANDS = {
     "train": """\
 example: stn train data=image_folder data.root=photos output_dir=run
@@ -30,6 +30,7 @@ keys it trains st_cnn on the bundled digits. These are the commonest keys:
   model=, task=        see `stn list`; their options are model.* and task.*
   experiment=          a whole recipe, such as mnist
   output_dir=          the run folder; by default a new one under outputs/
+  overwrite=true       replace a run in that folder, once the new one is done
   resume=              a run folder to continue
   init=                a pretrained model or a checkpoint to fine-tune
   data.image_size=     N or [H,W]
@@ -51,7 +52,8 @@ the best into an ordinary run. The same command again goes on where it stopped.
   data.root=   the pictures; data.* takes any key of data=image_folder
   task.*=      options of the classification, such as class_weights
   output_dir=  the run folder; by default a new one under outputs/
-  minutes=     for the trials, 5 by default; training the best comes after that
+  overwrite=   true replaces a run in that folder, once the new one is done
+  minutes=     start no further trial after this time; by default no limit
   backbones=   pretrained networks to download and try; [] downloads nothing
   seed=        0 by default""",
     "eval": """\
@@ -63,48 +65,11 @@ Scores a model, and writes a report with its worst mistakes.
   data.root=   other data, in place of the run's own; data= picks its kind
   split=       train, val, test or all; by default test, or all of new data
   output_dir=  for the report; by default a new folder under outputs/
+  overwrite=   true replaces a report in that folder
   mistakes=    how many to draw, 32 by default
   allow=       your own classes that the checkpoint may import
   trainer.*=   the device and the number of processes
   seed=        matters only if a model or data set of your own is random""",
-    "predict": """\
-example: stn predict checkpoint=run input=new_photos output=labels.csv
-
-Answers for each picture, with a row of the task's columns.
-
-  checkpoint=         a run folder, a .ckpt file or a pretrained model's name
-  input=              a picture, a folder of pictures, or a .npy or .npz array
-  output=             a CSV file; by default the rows are printed
-  top_k=              of a classifier: this many labels, the likeliest first
-  min_confidence=     a picture with less gets an empty label
-  straightened=       a folder for what each transformer made of its input
-  straightened_size=  N or [H,W]: sample those from the files' full resolution
-  transforms=         a JSON Lines file for what each transformer predicted
-  output_dir=         for a task that writes files, such as masks
-  skip_unreadable=    true goes on past files that can't be read
-  value_range=        [black,white], if not stored like the training data
-  layout=             of an array, such as NHWC, where its shape doesn't tell
-  allow=              your own classes that the checkpoint may import
-  batch_size=         64 by default
-  device=             cpu by default""",
-    "export": """\
-example: stn export checkpoint=run output=model.onnx
-
-Writes a file that runs without this package, if it agrees with the model.
-
-  checkpoint=  a run folder, a .ckpt file or a pretrained model's name
-  output=      ends in .onnx, which needs the onnx extra, or in .pt2
-  opset=       18 for images, which TensorRT needs, and 20 for volumes
-  any_size=    true makes the spatial axes dynamic, if the model takes any size
-  tolerance=   the largest difference, as a share of the outputs: 0.001
-  allow=       your own classes that the checkpoint may import""",
-    "compare": """\
-example: stn compare sweep other_run output_dir=report
-
-Takes run folders and sweeps, groups the runs that differ only in their seed,
-and prints the mean and deviation of their headline.
-
-  output_dir=  for compare.csv and compare.png; by default a new folder""",
     "list": """\
 example: stn list model
 

@@ -1,20 +1,30 @@
 """Parsing the command line, and turning errors into one line and an exit code."""
 
 import argparse
+import inspect
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 import torch
 
 import stn
 from stn._base.errors import InputError, unknown
+from stn._base.keys import Keys
 from stn.backends._select import want_native_calls
 from stn.cli import _help
 from stn.cli._console import console
+from stn.cli._keys import ApplyKeys, CompareKeys, RegisterKeys
+from stn.training._config.command_keys import COMMAND_KEYS
 
-_COMMANDS = (*_help.COMMANDS, "register", "apply")
+_KEYS: dict[str, type[Keys]] = {
+    keys.command: keys for keys in (*COMMAND_KEYS.values(), RegisterKeys, ApplyKeys, CompareKeys)
+}
+_COMMANDS = (*_help.COMMANDS, *_KEYS)
 _FUNCTIONS = {
     "train": "train",
     "choose": "choose",
@@ -36,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
-        with console(news_to_stderr=arguments[:1] == ["predict"]):
+        with console(news_to_stderr=arguments[:1] == ["predict"]), _exiting_on_sigterm():
             return _dispatch(arguments)
     except KeyboardInterrupt:
         return 130
@@ -56,6 +66,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
 
+@contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """Turn SIGTERM into an exception, so that unfinished outputs are removed on the way out."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
 def _dispatch(arguments: list[str]) -> int:
     if not arguments or arguments[0] in ("-h", "--help", "help"):
         print(_help.OVERVIEW)
@@ -66,13 +89,12 @@ def _dispatch(arguments: list[str]) -> int:
     command = arguments[0]
     if command not in _COMMANDS:
         raise unknown("command", command, _COMMANDS)
-    if command in ("register", "apply"):
-        from stn.cli._scans import run
-
-        return run(command, arguments[1:])
-    if {"-h", "--help"} & set(arguments):
-        print(_help.COMMANDS[command])
+    is_on_scans = command in ("register", "apply")
+    if {"-h", "--help"} & set(arguments) or (is_on_scans and len(arguments) == 1):
+        print(inspect.getdoc(_KEYS[command]) if command in _KEYS else _help.COMMANDS[command])
         return 0
+    if is_on_scans:
+        return _run_on_scans(_KEYS[command].parse(_KEYS[command].read(arguments[1:])))
     parser = _parser(command)
     options, strays = parser.parse_known_intermixed_args(arguments[1:])
     if strays:
@@ -92,7 +114,9 @@ def _dispatch(arguments: list[str]) -> int:
     elif command == "compare":
         from stn.cli._compare import compare
 
-        compare(options.folders)
+        folders = [word for word in options.words if "=" not in word or os.path.isdir(word)]
+        keys = CompareKeys.read([word for word in options.words if word not in folders])
+        compare(folders, CompareKeys.parse(keys))
     elif getattr(options, "multirun", False):
         from stn.cli._sweep import sweep
 
@@ -105,7 +129,7 @@ def _dispatch(arguments: list[str]) -> int:
 def _parser(command: str) -> _Parser:
     parser = _Parser(prog=f"stn {command}", add_help=False, allow_abbrev=False)
     if command == "compare":
-        parser.add_argument("folders", nargs="+")
+        parser.add_argument("words", nargs="+")
     if command == "list":
         parser.add_argument("kind", nargs="?")
     if command in (*_FUNCTIONS, "list"):
@@ -119,9 +143,22 @@ def _parser(command: str) -> _Parser:
     return parser
 
 
+def _run_on_scans(keys: Keys) -> int:
+    from stn.cli._apply import apply
+    from stn.cli._register import register
+
+    try:
+        return register(keys) if isinstance(keys, RegisterKeys) else apply(keys)  # type: ignore[arg-type]
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise MemoryError from error
+        raise
+
+
 def _run_configured(command: str, options: argparse.Namespace) -> None:
     from stn import training
-    from stn.training._config.schema import COMMANDS
+    from stn._automation.suggestions import suggested_before_reading
+    from stn.training._config.resolve import preview, resolve
     from stn.training._config.stored import to_yaml
 
     config = training.compose(
@@ -131,9 +168,10 @@ def _run_configured(command: str, options: argparse.Namespace) -> None:
         config_name=options.config_name,
     )
     if options.cfg:
-        print(to_yaml(config), end="")
+        shown = preview(config, suggested_before_reading(config)) if command == "train" else config
+        print(to_yaml(shown), end="")
         return
-    COMMANDS[command].parse(config)  # a misspelt key shouldn't wait for Lightning to be imported
-    if command == "train":  # the other cores are idle while it is
-        want_native_calls(torch.device("cpu"))
+    if command == "train":
+        resolve(config)  # a misspelt key shouldn't wait for Lightning to be imported
+        want_native_calls(torch.device("cpu"))  # the other cores are idle during that import
     getattr(training, _FUNCTIONS[command])(config)

@@ -1,7 +1,5 @@
 """A CSV file of points, carried across an alignment. Its other columns are kept."""
 
-import csv
-import io
 import re
 from decimal import Decimal
 from pathlib import Path
@@ -12,14 +10,12 @@ import numpy as np
 from stn._base.errors import InputError
 from stn._base.files import read_text, write_table
 from stn.data.columns import Cells
+from stn.data.csv_rows import TOP_ROWS, Row, split_rows
 from stn.data.names import plain_heading
 from stn.registration import Alignment
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 _AXES = ("xyz", "ras", "lps")  # 3D Slicer heads its columns with the last two
-_TOP_ROWS = 50  # searched for the heading
-
-Row = tuple[int, list[str]]  # a line's number, and its cells
 
 
 class _Table(NamedTuple):
@@ -54,26 +50,26 @@ def _kept(cell: str) -> object:
 
 
 def _read(path: Path, text: str, ndim: int) -> _Table:
-    """By the first separator that gives a heading, or else nothing but coordinates."""
-    readings, faults = [], []
-    for separator in "\t;|, ":
-        lines = io.StringIO(text, newline="")
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-        try:
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-        except csv.Error as error:
-            faults += [f"{path}, line {reader.line_num}: {error}; is a quote left open?"]
-            continue
-        readings.append([(line, row) for line, row in rows if any(row)])
-        if table := _under_heading(path, readings[-1], ndim):
-            return table
-    for rows in readings:
-        if rows and all(len(row) == ndim and all(map(_is_number, row)) for _, row in rows):
-            return _Table(list("xyz"[:ndim]), "xyz", list(range(ndim)), rows)
-    if not readings:
-        raise InputError(faults[0])
-    quotes = ", and every quote closed" if faults else ""
-    raise InputError(f"{path}: expected columns headed {', '.join('xyz'[:ndim])}{quotes}")
+    """The table has a heading, or else nothing but coordinates."""
+
+    def is_point(row: list[str]) -> bool:
+        return len(row) == ndim and all(_is_number(cell.strip()) for cell in row)
+
+    rows = split_rows(path, text, lambda row: is_point(row) or bool(_axes(row, ndim)), "\t;|, ")
+    if table := _under_heading(path, rows, ndim):
+        return table
+    if rows and all(is_point(row) for _, row in rows):
+        return _Table(list("xyz"[:ndim]), "xyz", list(range(ndim)), rows)
+    raise InputError(f"{path}: expected columns headed {', '.join('xyz'[:ndim])}")
+
+
+def _names(heading: list[str]) -> list[str]:
+    return [re.sub("(mm|px|pixels)$", "", plain_heading(cell)) for cell in heading]
+
+
+def _axes(heading: list[str], ndim: int) -> str | None:
+    """Which of `_AXES` these cells name, if any."""
+    return next((axes for axes in _AXES if set(axes[:ndim]) <= set(_names(heading))), None)
 
 
 def _is_number(cell: str) -> bool:
@@ -81,9 +77,8 @@ def _is_number(cell: str) -> bool:
 
 
 def _under_heading(path: Path, rows: list[Row], ndim: int) -> _Table | None:
-    for index, (_, heading) in enumerate(rows[:_TOP_ROWS]):
-        names = [re.sub("(mm|px|pixels)$", "", plain_heading(cell)) for cell in heading]
-        axes = next((axes for axes in _AXES if set(axes[:ndim]) <= set(names)), None)
+    for index, (_, heading) in enumerate(rows[:TOP_ROWS]):
+        names, axes = _names(heading), _axes(heading, ndim)
         if axes is None:
             continue
         if twice := [axis for axis in axes[:ndim] if names.count(axis) > 1]:

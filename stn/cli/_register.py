@@ -6,6 +6,7 @@ import json
 import logging
 import time
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,10 @@ import stn
 from stn import registration
 from stn._base.errors import InputError, first_line
 from stn._base.files import write_text
-from stn.cli._scan_keys import RegisterKeys
-from stn.registration import Alignment, Scan, _alignment, _files, _measures, _outputs
+from stn._base.outputs import Outputs, files_in
+from stn.cli._keys import RegisterKeys
+from stn.registration import Alignment, Scan, _alignment, _files, _measures
+from stn.registration._loading import files_of
 from stn.registration._overlay import draw_overlay
 from stn.registration._planes import as_they_lie
 from stn.registration._scan import in_world_of
@@ -25,10 +28,6 @@ log = logging.getLogger(__name__)
 
 _SUMMARY, _PICTURE = "summary.json", "before_after.png"
 _ENDINGS = (".nii.gz", ".png", ".tif", ".npy")
-_NAMES = [
-    *(_SUMMARY, _PICTURE, *_alignment.FILES),
-    *(stem + ending for stem in ("warped", "warped_labels") for ending in _ENDINGS),
-]
 _INPUTS = ("fixed", "moving", "fixed_labels", "moving_labels", "fixed_mask", "moving_mask")
 
 
@@ -38,8 +37,13 @@ def register(keys: RegisterKeys) -> int:
         raise InputError("fixed_labels is for Dice, which needs moving_labels too")
     if keys.transform == "deformable" and importlib.util.find_spec("nibabel") is None:
         raise InputError("a deformation is saved as NIfTI, which needs: pip install nibabel")
-    _outputs.check_apart([keys.output_dir / name for name in _NAMES], paths.values())
-    with _outputs.filling(keys.output_dir, _NAMES) as scratch:
+    outputs = Outputs(keys.overwrite, _inputs(keys, paths.values()))
+    stems = ["warped", "warped_labels"] if keys.moving_labels else ["warped"]
+    warped = [stem + ending for stem in stems for ending in _ENDINGS]
+    names = [_SUMMARY, _PICTURE, *_alignment.FILES, *warped]
+    outputs.check(keys.output_dir / name for name in names)
+    # An old mapping in the other format would be taken for the new one, so it is removed.
+    with outputs.writing(keys.output_dir, outdated=_alignment.FILES) as scratch:
         scans = {
             name: registration.read_scan(path, labels="_" in name, form=keys.form)
             for name, path in paths.items()
@@ -61,8 +65,20 @@ def register(keys: RegisterKeys) -> int:
             "version": stn.__version__,
         }
         write_text(scratch / _SUMMARY, json.dumps(summary, indent=2) + "\n")
+        written = files_in(scratch)
+    for name in (stem + ending for stem in ("warped", "warped_labels") for ending in _ENDINGS):
+        if name not in written and (keys.output_dir / name).exists():
+            log.info("%s was there before, and is not a result of this registration", name)
     _tell(summary, keys.output_dir)
     return 1 if summary["failure"] else 0
+
+
+def _inputs(keys: RegisterKeys, scans: Iterable[Path]) -> list[Path]:
+    """All files that the command reads."""
+    inputs = [*scans, *(files_of(keys.start) if keys.start else ())]
+    if keys.checkpoint:  # a run folder has a summary.json too, which must not be replaced
+        inputs += [Path(keys.checkpoint), Path(keys.checkpoint, _SUMMARY)]
+    return inputs
 
 
 def _aligned(keys: RegisterKeys, scans: dict[str, Scan]) -> Alignment:

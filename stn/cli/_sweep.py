@@ -20,8 +20,17 @@ from stn.cli._console import console
 from stn.training._config.compose import to_plain, with_model_of_init
 from stn.training._config.hydra_setup import hydra_for
 from stn.training._config.overrides import escaped, expand_own_classes, key_of, normalise
+from stn.training._config.resolve import resolve
 from stn.training._config.schema import Train
-from stn.training._run.folder import SWEEP, claim_for_sweep, release_if_empty
+from stn.training._config.stored import inputs_of
+from stn.training._run.folder import (
+    SWEEP,
+    claim_for_sweep,
+    final_place,
+    finish,
+    place_for_run,
+    release_if_empty,
+)
 
 log = logging.getLogger(__name__)
 _ALL_FAILED = "every trial of the sweep has failed"
@@ -41,12 +50,15 @@ def sweep(overrides: Sequence[str], config_dir: str | None, config_name: str | N
     )
     with hydra_for(config_dir) as hydra:
         base = hydra.compose_config(name, ready, RunMode.MULTIRUN, with_log_configuration=False)
-        settings = Train.parse(to_plain(base))
+        settings = resolve(to_plain(base))
         own_dir = "hydra.sweep.dir" in map(key_of, ready)
         ready = [override for override in ready if key_of(override) != "hydra.sweep.dir"]
         tunes = _tunes(base.hydra.sweeper)
         ready += _for_tuning(settings, base.hydra.sweeper, ready) if tunes else []
-        folder = claim_for_sweep(base.hydra.sweep.dir if own_dir else base.output_dir)
+        output_dir = base.hydra.sweep.dir if own_dir else base.output_dir
+        if output_dir:
+            place_for_run(output_dir, settings.overwrite, inputs_of(settings))
+        folder = claim_for_sweep(output_dir, settings.overwrite)
         place = QuotedString(escaped(str(folder.resolve())), Quote.single).with_quotes()
         try:
             hydra.multirun(name, _job, [*ready, f"hydra.sweep.dir={place}", "hydra.mode=MULTIRUN"])
@@ -67,7 +79,8 @@ def sweep(overrides: Sequence[str], config_dir: str | None, config_name: str | N
         log.info(
             "The best trial had %s, and reached %.4g on validation", chosen, found["best_value"]
         )
-    log.info("The sweep is done. See its results with: stn compare %s", folder)
+    finish(folder)
+    log.info("The sweep is done. See its results with: stn compare %s", final_place(folder))
 
 
 def _redact(folder: Path) -> None:
@@ -118,7 +131,7 @@ def _job(config: DictConfig) -> float | None:
             plain = with_model_of_init(to_plain(config), hydra.overrides.task)
             plain["output_dir"] = os.path.join(hydra.sweep.dir, str(hydra.sweep.subdir))
             with plain_lightning():
-                if make_trainer(Train.parse(plain).trainer).world_size > 1:
+                if make_trainer(resolve(plain).trainer).world_size > 1:
                     raise _one_process_only()
             summary = train(plain)
         except Exception as error:

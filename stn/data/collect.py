@@ -89,6 +89,7 @@ def _collect_part(
 
     target, own = findings.settle(scan)
     samples = replace(samples, sizes=findings.sizes, orientations=findings.orientations)
+    samples.incomplete, samples.form = findings.incomplete, target.form
     samples.input_size, samples.view = own.image_size or (), partial(findings.kind.view, own)
     part = Part(samples, own, as_floats=len(findings.storages) > 1)
     if traces:
@@ -155,6 +156,7 @@ class _Findings:
         self.storages: set[object] = set()
         self.kind: type[Decoded] = Picture
         self.nbytes = 0
+        self.incomplete = False
         self._split_of = {i: split for split, own in samples.splits.items() for i in own.tolist()}
         self._extents: dict[str | None, Extent] = {}
         self._channels: set[int] = set()
@@ -174,6 +176,7 @@ class _Findings:
         self.storages.add(decoded.storage)
         self.kind = type(decoded)
         self.nbytes += decoded.nbytes
+        self.incomplete |= decoded.missing is not None
         self._channels.add(decoded.channels)
         self._all_grey = self._all_grey and not self._target.channels and decoded.shows_grey()
         if decoded.top_byte is not None:
@@ -191,7 +194,7 @@ class _Findings:
     def settle(self, scan: Scan) -> tuple[Preprocessing, Preprocessing]:
         """The model's preprocessing, and that of these samples, whose range may be another."""
         target, source, key = self._target, self._samples.source, f"{scan.prefix}value_range"
-        if 0 <= self._top_byte < _FEWEST_LEVELS and target.reading.strict:
+        if 0 <= self._top_byte < _FEWEST_LEVELS and target.strict:
             raise InputError(
                 f"only the top 8 bits of 16-bit colour can be read, which leaves the pictures of "
                 f"{source} {self._top_byte + 1} levels; save them as a .npy array, or scaled up"
@@ -204,7 +207,7 @@ class _Findings:
         extents = self._extents.values()
         extent = reduce(Extent.including, extents) if extents else None
         if scan.learns:
-            reading = Reading(not target.value_range, "ranged" if self.kind is Picture else "own")
+            reading = Reading(not target.value_range, self.kind is Picture)
             span = target.value_range or (extent.usual_range() if extent else None)
             target = replace(target, value_range=span, reading=reading)
         if extent is None:

@@ -123,12 +123,3 @@ class Collection:
         for name in (*classes, *(self.names or ())):
             digest.update(composed(name).encode(errors="replace") + b"\0")
         return digest.hexdigest()[:16]
-
-    def stored_digests(self) -> np.ndarray:
-        """Of the samples as their sources hold them. This reads them all again."""
-        each = (
-            part.samples.store.stored_digest(index, part.preprocessing)
-            for part in self.parts
-            for index in range(len(part.samples))
-        )
-        return np.frombuffer(b"".join(each), "<i8")

@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 Listing = dict[str, list[str]]
@@ -37,3 +37,9 @@ def locate(folder: Path, name: str, listing: Callable[[Path], Listing] = listing
 def plain_heading(heading: str) -> str:
     """Without letter case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", composed(heading).casefold())
+
+
+def person_heading(headings: Iterable[str]) -> str | None:
+    """The first heading such as `patient`, `Subject ID` or `participant_id`, if there is one."""
+    pattern = r"(patient|subject|participant)(id|no|nr|number|name|code)?"
+    return next((each for each in headings if re.fullmatch(pattern, plain_heading(each))), None)

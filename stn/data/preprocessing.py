@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -42,29 +42,32 @@ class Extent(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """How a run reads its data beyond what its config says. Its checkpoints keep this.
+    """What a run has learned about its value range. Its checkpoints keep this.
 
     Attributes:
-        inferred_range: whether the value range came from the training data, not from the user.
-        pictures: whether 8-bit pictures go by a narrower value range ("ranged") or not ("own").
-            With "bytes", deeper pictures are rounded to 8 bits too.
-        strict: false for a run that began before some checks were made, and goes on without.
+        inferred_range: whether the range came from the training data, not from the user.
+        range_of_images: whether it is that of image files. If it is that of arrays or scans, it
+            says nothing about 8-bit images, which then keep their range of 0 to 255.
     """
 
     inferred_range: bool = False
-    pictures: Literal["ranged", "own", "bytes"] = "ranged"
-    strict: bool = True
-    upright_emnist: bool = True
+    range_of_images: bool = True
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """What a sample is brought to. Until the data has been scanned, None means "from the data"."""
+    """How samples are read, and what they are brought to. The fields are the keys of `data`.
+
+    Until the data has been scanned, None means that the value is taken from the data.
+    """
 
     channels: int | None = None
     image_size: Size | None = None
     resize: str = "stretch"
     value_range: Span | None = None
+    form: str | None = None
+    eight_bit: bool = False
+    strict: bool = True
     reading: Reading = field(default_factory=Reading)
     unscaled_size: Size | None = None  # samples of this size are centred instead of resized
 
@@ -75,6 +78,9 @@ class Preprocessing:
         image_size: Any = None,
         resize: Any = None,
         value_range: Any = None,
+        form: str | None = None,
+        eight_bit: bool = False,
+        strict: bool = True,
     ) -> "Preprocessing":
         """From the config keys of the same names. A single size stays a tuple of one."""
         if channels is not None and not _is_count(channels):
@@ -95,7 +101,7 @@ class Preprocessing:
                     value_range = (float(low), float(high))
                 case _:
                     raise InputError(f"data.value_range must be [low,high], got {value_range!r}")
-        return cls(channels, size, resize or "stretch", value_range)
+        return cls(channels, size, resize or "stretch", value_range, form, eight_bit, strict)
 
     def size_for(self, ndim: int) -> Size | None:
         """The size for data with `ndim` spatial axes."""
@@ -135,7 +141,7 @@ class Preprocessing:
                     return replace(self, value_range=(0.0, top))
         else:  # the user has chosen a window, which may clip much
             fits = low < 1 and high > 0 and not 0 <= extent.low < extent.high <= 1 < white / 2
-        if fits or extent.low == extent.high == black or not self.reading.strict:
+        if fits or extent.low == extent.high == black or not self.strict:
             return replace(self, value_range=(black, white))
         raise InputError(
             f"the values of {source} span {extent.low:g} to {extent.high:g}, but for this model "
@@ -144,8 +150,9 @@ class Preprocessing:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """The config keys that `parse` takes."""
+        """The keys that a checkpoint stores, and that `parse` takes."""
         keys = {k: getattr(self, k) for k in ("channels", "image_size", "resize", "value_range")}
+        keys |= {k: getattr(self, k) for k in ("form", "eight_bit") if getattr(self, k)}
         return {key: list(v) if isinstance(v, tuple) else v for key, v in keys.items()}
 
 

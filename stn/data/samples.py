@@ -14,7 +14,7 @@ from torch import Tensor
 from stn.data.columns import Column
 from stn.data.names import locate
 from stn.data.preprocessing import Preprocessing, Size
-from stn.data.readers.base import Decoded, digest_of
+from stn.data.readers.base import Decoded
 from stn.geometry import Mapping
 
 SPLITS = ("train", "val", "test")
@@ -52,10 +52,6 @@ class Store(ABC):
     def runs(self, indices: Sequence[int], target: Preprocessing) -> Sequence[Sequence[int]]:
         """The indices, cut into those that are decoded at once."""
         return [[index] for index in indices]
-
-    def stored_digest(self, index: int, target: Preprocessing) -> bytes:
-        """Of a sample as the source holds it, which some records of splits go by."""
-        return digest_of(self.decode([index], target).tensor(target).numpy())
 
 
 class Sample(NamedTuple):
@@ -96,7 +92,10 @@ class Samples:
         values: each sample's `value`.
         splits: the indices of those that came with the data.
         groups: the name of each sample's group, if the data has any.
+        person_column: the heading of a column that names each sample's patient or subject.
         input_size: what the samples are resized to.
+        incomplete: whether some are scans with voxels that are NaN or infinite.
+        form: the `data.form` with which scans were read.
     """
 
     source: str
@@ -107,11 +106,14 @@ class Samples:
     folder: Path = Path()
     splits: dict[str, Tensor] = field(default_factory=dict)
     groups: Sequence[Any] | None = None
+    person_column: str | None = None
     # Known once they have been decoded.
     sizes: Sequence[Size] = ()
     orientations: Sequence[int] = ()
     input_size: Size = ()
     view: Callable[[Size], Mapping] | None = None
+    incomplete: bool = False
+    form: str | None = None
 
     def __len__(self) -> int:
         return len(self.values)

@@ -8,9 +8,7 @@ from stn._base.configs import defaults_in
 from stn.data.preprocessing import Preprocessing
 
 _COMMON = defaults_in("data/_common")
-_TEST_SIZES = "a share below 1, a count, val or auto"
-
-AUTO = "auto"  # the value of a key that is left to the data
+_TestSize = Annotated[v.Size | Literal["val"], v.expects("a fraction below 1, a count or val")]
 
 
 class CommonKeys(v.Section):
@@ -21,9 +19,8 @@ class CommonKeys(v.Section):
     eval_batch_size: v.Count = _COMMON["eval_batch_size"]
     num_workers: v.Whole = _COMMON["num_workers"]
     val_size: v.Size = _COMMON["val_size"]
-    test_size: Annotated[v.Size | Literal["auto", "val"], v.expects(_TEST_SIZES)] = _COMMON[
-        "test_size"
-    ]
+    test_size: _TestSize = _COMMON["test_size"]
+    min_test_per_class: v.Whole = _COMMON["min_test_per_class"]
     split_seed: v.Seed = _COMMON["split_seed"]
     limit: v.Count | None = None
     distortion: v.Named | None = None
@@ -54,6 +51,9 @@ class DataSpec(CommonKeys):
     channels: v.Count | None = None
     resize: v.Text | None = None
     value_range: Any = None
+    form: Literal["sform", "qform"] | None = None
+    eight_bit: v.Flag = False
+    strict: v.Flag = True
     skip_unreadable: v.Flag | None = None
     cache_mb: v.NotNegative = defaults_in("data/image_folder")["cache_mb"]
     encoding: v.Text | None = None
@@ -65,8 +65,8 @@ class DataSpec(CommonKeys):
 
     @property
     def preprocessing(self) -> Preprocessing:
-        size = None if self.image_size == AUTO else self.image_size
-        return Preprocessing.parse(self.channels, size, self.resize, self.value_range)
+        keys = ("channels", "image_size", "resize", "value_range", "form", "eight_bit", "strict")
+        return Preprocessing.parse(**{key: getattr(self, key) for key in keys})
 
 
 class Request(NamedTuple):

@@ -34,9 +34,9 @@ from stn.models import (
     _tutorial,
     _volume,
 )
-from stn.models._normalization import normalizer
-from stn.models._parts import LAYER_OPTIONS, Localizer
-from stn.nn import AngleLocalizer, Penalties, SpatialTransformer
+from stn.models._parts import LAYER_OPTIONS, Localizer, Traits
+from stn.models._wrappers import Upright, Views
+from stn.nn import Penalties
 
 __all__ = ["create", "names", "options"]
 
@@ -61,10 +61,6 @@ _MODELS = Registry[nn.Module](
         "st_keypoints": _landmarks.AlignedPoints,
     },
 )
-# The first two standardise their inputs themselves, as does the last. The third returns images.
-_OWN_SCALING = ("tutorial", "st_backbone", "registration", "pyramid")
-_NEVER_TURNED = ("st_3d", "registration", "pyramid")
-_WITHOUT_VIEWS = (*_NEVER_TURNED, "st_crnn", "st_keypoints")  # their outputs turn with the picture
 
 
 def names() -> list[str]:
@@ -75,15 +71,20 @@ def names() -> list[str]:
 def options(name: str) -> dict[str, Any]:
     """A model's options, with their defaults."""
     has_layer = "layer" in inspect.signature(_MODELS[name]).parameters
-    common: dict[str, Any] = {} if name in _OWN_SCALING else {"normalize": None}
-    common |= {} if name in _WITHOUT_VIEWS else {"views": 1}
-    own: dict[str, Any] = {} if name in _NEVER_TURNED else {"localizer": None}
+    traits = _traits_of(name)
+    common: dict[str, Any] = {"normalize": None} if traits.normalize else {}
+    common |= {"views": 1} if traits.views else {}
+    own: dict[str, Any] = {"localizer": None} if traits.angle else {}
     for key, default in _MODELS.options(name).items():
         if isinstance(default, Localizer):
             own |= {option: getattr(default, field) for option, field in Localizer.KEYS.items()}
         else:
             own[key] = default
     return {**own, **(LAYER_OPTIONS if has_layer else {}), **common}
+
+
+def _traits_of(name: str) -> Traits:
+    return getattr(_MODELS[name], "traits", Traits())
 
 
 def _config_of(name: str) -> dict[str, Any]:
@@ -98,7 +99,7 @@ def _config_of(name: str) -> dict[str, Any]:
 
 
 def _task_of(name: str, settings: dict[str, Any]) -> str:
-    """What `create` would give as its `task`, which the data is read for before that is called."""
+    """Return the model's task without building the model."""
     return "sequence" if settings.get("steps") else getattr(_MODELS[name], "task", "classification")
 
 
@@ -119,30 +120,28 @@ def create(
         settings: plain values for any of `options(name)`.
     """
     check_options(name, settings, options(name))
-    size = as_size("image_size", image_size, 3 if name == "st_3d" else None)
+    size = as_size("image_size", image_size, _traits_of(name).ndim)
     check_count("in_channels", in_channels)
     check_count("num_classes", num_classes)
     own = {key: value for key, value in settings.items() if key not in ("normalize", "views")}
-    rights = own.get("localizer") == "angle"
+    finds_angle = own.get("localizer") == "angle"
     views = check_count("views", settings.get("views", 1))
-    if (rights or views > 1) and len(size) != 2:
-        raise ValueError(f"localizer='angle' and views turn 2D images, got an image_size of {size}")
-    if rights or "localizer" not in _MODELS.options(name):
+    if (finds_angle or views > 1) and len(size) != 2:
+        raise ValueError(
+            f"localizer='angle' and views rotate 2D images, got an image_size of {size}"
+        )
+    if finds_angle or "localizer" not in _MODELS.options(name):
         check_name("localizer", own.pop("localizer", None) or "angle", ["angle"])
     if isinstance(localizer := _MODELS.options(name).get("localizer"), Localizer):
         chosen = {field: own.pop(key) for key, field in Localizer.KEYS.items() if key in own}
         own["localizer"] = dataclasses.replace(localizer, **chosen)
     model: Any = _MODELS[name](in_channels, size, num_classes, **own)
     if (setting := settings.get("normalize")) is not None:
-        channels = in_channels // own.get("glimpses", 2) if own.get("separate") else in_channels
-        for path in model.readers():
-            layers = normalizer(setting, channels, len(size)), model.get_submodule(path)
-            model.set_submodule(path, nn.Sequential(*layers))
-    model.views = views
-    if rights:
-        model.upright = SpatialTransformer(
-            AngleLocalizer(in_channels), "rigid", padding_mode="reflection"
-        )
+        model.normalize_with(setting)
+    if views > 1:
+        model = Views(model, views)
+    if finds_angle:
+        model = Upright(model)
     # So that a checkpoint can say how to build it again, whoever trains it.
     given = {"in_channels": in_channels, "image_size": size, "num_classes": num_classes}
     description = {"name": name, "options": {**options(name), **settings, **given}}

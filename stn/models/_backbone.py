@@ -14,13 +14,13 @@ from stn._base.checks import SizeLike, check_count, check_name
 from stn._base.errors import first_line
 from stn.geometry._numerics import unflatten
 from stn.models import _parts
-from stn.models._normalization import Standardize
+from stn.models._migration import add_missing_normalization
+from stn.models._normalization import IMAGENET, Standardize
 from stn.models._parts import Localizer, Size
 from stn.nn import accelerate
 
 # These have extra outputs while training, or don't end in a linear layer.
 _UNSUITED = ("googlenet", "inception_v3", "squeezenet1_0", "squeezenet1_1")
-_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
 class _Headless(NamedTuple):
@@ -32,6 +32,7 @@ class _Headless(NamedTuple):
     std: Sequence[float]
 
 
+@_parts.traits(normalize=False)
 class GlimpseBackbone(_parts.Model):
     """One backbone describes each glimpse, and a linear layer reads the descriptions.
 
@@ -83,7 +84,7 @@ class GlimpseBackbone(_parts.Model):
         if earlier_maps:
             features = _width_with_maps(backbone, network, view)
         self.standardize = Standardize(mean, std)
-        self.register_load_state_dict_pre_hook(_assume_imagenet)
+        self.register_load_state_dict_pre_hook(add_missing_normalization)
         self._stays_in_eval = bool(freeze) or keep_statistics
         self.backbone = accelerate(network).requires_grad_(not freeze)
         self.backbone.train(not self._stays_in_eval)
@@ -127,37 +128,6 @@ def _width_with_maps(name: str, network: nn.Module, size: Size) -> int:
         raise ValueError(f"{name} doesn't give its maps, so set earlier_maps=false") from error
 
 
-def gives_maps(backbone: str, size: Size) -> bool:
-    """Most of timm's do, and none of torchvision's."""
-    try:
-        with torch.device("meta"):
-            GlimpseBackbone(3, size, 1, backbone=backbone, earlier_maps=True, glimpses=0)
-    except (ValueError, RuntimeError):
-        return False
-    return True
-
-
-def _assume_imagenet(_: nn.Module, state: dict[str, Tensor], prefix: str, *__: Any) -> None:
-    """Weights that were saved without a normalisation were trained with this one."""
-    if any(key.startswith(prefix + "backbone.") for key in state):
-        for name, values in _IMAGENET.items():
-            state.setdefault(f"{prefix}standardize.{name}", torch.tensor(values))
-
-
-def own_size(backbone: str) -> int:
-    """The side of the pictures that a backbone's weights were trained on."""
-    if backbone.startswith("timm/") and importlib.util.find_spec("timm"):
-        import timm
-
-        name = backbone.removeprefix("timm/")
-        known = ":" not in name and timm.is_model(name)
-        return getattr(known and timm.get_pretrained_cfg(name), "input_size", (224,))[-1]
-    from torchvision import models
-
-    known = backbone in models.list_models(models)
-    return models.get_model_weights(backbone).DEFAULT.transforms().crop_size[0] if known else 224
-
-
 def _of_timm(name: str, pretrained: bool, size: Size) -> _Headless:
     if importlib.util.find_spec("timm") is None:
         raise ValueError(f"backbone=timm/{name} needs that extra: pip install timm")
@@ -166,7 +136,13 @@ def _of_timm(name: str, pretrained: bool, size: Size) -> _Headless:
     # Its own names only, so that a checkpoint can't send it to a hub or a folder.
     if ":" in name or not timm.is_model(name):
         check_name("backbone", f"timm/{name}", [f"timm/{known}" for known in timm.list_models()])
-    config = timm.get_pretrained_cfg(name)
+    try:
+        config = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:  # the part after the dot names no weights of that architecture
+        tags = ", ".join(timm.list_pretrained(f"{name.partition('.')[0]}.*")) or "none"
+        raise ValueError(
+            f"timm has no weights {name}; those of that network are: {tags}"
+        ) from error
     options: dict[str, Any] = {"img_size": size} if config and config.fixed_input_size else {}
     try:
         network: Any = timm.create_model(name, pretrained, num_classes=0, **options)
@@ -177,7 +153,7 @@ def _of_timm(name: str, pretrained: bool, size: Size) -> _Headless:
             f"Could not get the pretrained weights of timm/{name} ({first_line(error)}). "
             "Put them in Hugging Face's cache, or set pretrained=false."
         ) from error
-    scaling = network.pretrained_cfg if pretrained else _IMAGENET
+    scaling = network.pretrained_cfg if pretrained else IMAGENET
     features = getattr(network, "head_hidden_size", network.num_features)
     return _Headless(network, features, scaling["mean"], scaling["std"])
 
@@ -203,5 +179,5 @@ def _of_torchvision(name: str, pretrained: bool, size: Size) -> _Headless:
         ) from error
     path, last = [item for item in network.named_modules() if isinstance(item[1], nn.Linear)][-1]
     network.set_submodule(path, nn.Identity())
-    scaling = _IMAGENET if weights is None else vars(weights.transforms())
+    scaling = IMAGENET if weights is None else vars(weights.transforms())
     return _Headless(network, last.in_features, scaling["mean"], scaling["std"])

@@ -41,6 +41,7 @@ class _Recogniser(nn.Module):
         return self.last(columns + context)
 
 
+@_parts.traits(views=False)
 class RectifiedReader(_parts.Model):
     """Straightens a line of text, then returns logits (N, steps, classes) along it.
 

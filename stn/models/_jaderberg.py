@@ -176,7 +176,9 @@ def multi_st(
     body = _parts.cnn_classifier(channels, view, hidden, widths, depth, hidden, dropout)
     head = _parts.dense_classifier(glimpses * hidden, [hidden], dropout, num_classes)
     classifier = nn.Sequential(_parts.EachGlimpse(body), nn.Flatten(), *head)
-    return Classifier(in_channels, size, _EachGroup(transformer, glimpses), classifier)
+    model = Classifier(in_channels, size, _EachGroup(transformer, glimpses), classifier)
+    model.channel_groups = glimpses
+    return model
 
 
 class _EachGroup(nn.Module):

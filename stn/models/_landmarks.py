@@ -18,6 +18,7 @@ from stn.models._parts import Localizer, Size
 _REACH = 0.05  # of the glimpse's units, for an output of 1: aligned points have little way to go
 
 
+@_parts.traits(views=False)
 class AlignedPoints(_parts.Model):
     """Returns normalised points (N, stages, points, 2), of which the last stage's are the answer.
 
@@ -97,5 +98,5 @@ class AlignedPoints(_parts.Model):
         shifts = unflatten(self.classifier(glimpse), 1, (-1, 2))
         return torch.stack([*stages, mapping.to_input(self.template + _REACH * shifts)], dim=1)
 
-    def turned_back(self, outputs: Tensor, mapping: Mapping) -> Tensor:
+    def outputs_for_input(self, outputs: Tensor, mapping: Mapping) -> Tensor:
         return unflatten(mapping.to_input(outputs.flatten(1, 2)), 1, outputs.shape[1:3])

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from stn._base.checks import check_name
 
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _DARKEST = 4 / 255  # added before the logarithm, which would magnify the noise below it
 
 

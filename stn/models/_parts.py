@@ -5,15 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from stn import geometry
 from stn._base.checks import SizeLike, as_size, check_count, check_counts, check_name
-from stn.geometry import turns
 from stn.geometry._numerics import unflatten
+from stn.models._normalization import normalizer
 from stn.nn import ConvLocalizer, HeatmapLocalizer, SpatialTransformer, UNetLocalizer, _blocks
 
 Size = tuple[int, ...]
@@ -30,56 +29,50 @@ LAYER_OPTIONS: dict[str, Any] = {
 }
 
 
+Factory = TypeVar("Factory", bound=Callable[..., nn.Module])
+
+
+class Traits(NamedTuple):
+    """Which of the options that `create` adds to any model suit this one."""
+
+    normalize: bool = True  # false if it scales its inputs itself, or returns images
+    angle: bool = True  # whether its input may be rotated upright
+    views: bool = True  # false if its outputs would rotate with the image
+    ndim: int | None = None  # of its inputs, if one number as `image_size` doesn't mean 2D
+
+
+def traits(**values: Any) -> Callable[[Factory], Factory]:
+    """Decorate a model's class or function whose `Traits` are not the usual ones."""
+
+    def decorate(factory: Factory) -> Factory:
+        factory.traits = Traits(**values)  # type: ignore[attr-defined]
+        return factory
+
+    return decorate
+
+
 class Model(nn.Module):
     """A zoo model, which knows the input that it was built for."""
 
     task = "classification"
+    channel_groups = 1  # the readers see this many equal parts of the input's channels, one by one
 
     def __init__(self, in_channels: int, size: Size) -> None:
         super().__init__()
         self.in_channels = in_channels
         self.image_size = size
-        self.upright: SpatialTransformer | None = None  # turns each picture before all else
-        self.views = 1
 
     def forward(self, images: Tensor) -> Tensor:
         self.check(images)
-        righted, mapping = self.righted(images)
-        outputs = self._over_views(righted)
-        return outputs if mapping is None else self.turned_back(outputs, mapping)
-
-    def righted(self, images: Tensor) -> tuple[Tensor, geometry.Mapping | None]:
-        if self.upright is None:
-            return images, None
-        images, mapping = self.upright(images, return_mapping=True)
-        if self.image_size[0] == self.image_size[1]:  # a turned picture has lost its corners
-            images = images * turns.disc(images)
-        return images, mapping
+        return self.answer(images)
 
     def answer(self, images: Tensor) -> Tensor:
-        """The outputs for one view of the images."""
+        """The outputs for images that have been checked."""
         raise NotImplementedError
 
-    def turned_back(self, outputs: Tensor, mapping: geometry.Mapping) -> Tensor:
-        """Outputs for the input, from those for its righted picture."""
+    def outputs_for_input(self, outputs: Tensor, mapping: geometry.Mapping) -> Tensor:
+        """The outputs for an input, given those for `mapping.sample(input)`."""
         return outputs
-
-    def view(self, images: Tensor, index: int) -> Tensor:
-        return turns.turn(images, math.tau * index / self.views) if index else images
-
-    def _over_views(self, images: Tensor) -> Tensor:
-        if self.views == 1:
-            return self.answer(images)
-        if self.training:  # one view each, and since batches come in random order, any will do
-            places = torch.arange(images.shape[0], device=images.device) % self.views
-            return self.answer(turns.turn(images, places * (math.tau / self.views)))
-        return torch.stack([self.answer(self.view(images, i)) for i in range(self.views)]).mean(0)
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        if self.upright is not None and not any(w.requires_grad for w in self.upright.parameters()):
-            self.upright.eval()  # a frozen part's batch statistics are weights too
-        return self
 
     def check(self, images: Tensor, *, any_size: bool = False) -> None:
         """Name the cause here, rather than leave it to a matrix product deep inside."""
@@ -95,6 +88,13 @@ class Model(nn.Module):
         layers = [name for name, m in self.named_modules() if isinstance(m, SpatialTransformer)]
         outer = [f"{name}.localizer" for name in layers if not name.startswith("classifier.")]
         return [*outer, "classifier"]
+
+    def normalize_with(self, setting: Any) -> None:
+        """Put the normalization that the option `normalize` describes in front of each reader."""
+        channels = self.in_channels // self.channel_groups
+        for path in self.readers():
+            layers = normalizer(setting, channels, len(self.image_size)), self.get_submodule(path)
+            self.set_submodule(path, nn.Sequential(*layers))
 
 
 class Classifier(Model):

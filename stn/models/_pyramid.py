@@ -27,6 +27,7 @@ _GAIN = 4  # brings differences and forces to the size of the images' own values
 _FLAT = 1e-3  # a squared slope and difference well below this is noise
 
 
+@_parts.traits(normalize=False, angle=False, views=False)
 class Pyramid(_parts.Model):
     """Takes the moving image's channels, then the fixed one's, and returns a field.
 

@@ -20,6 +20,7 @@ from stn.nn.penalties import as_penalties
 _PENALTIES = {"smoothness": 0.01}
 
 
+@_parts.traits(normalize=False, angle=False, views=False)
 class Registration(_parts.Model):
     """Takes the moving image's channels, then the fixed one's, and aligns the first to the second.
 

@@ -15,6 +15,7 @@ from stn.nn import MaxPool2d
 _MIN_SIDE = 18
 
 
+@_parts.traits(normalize=False)
 class Tutorial(_parts.Model):
     """On MNIST it has the tutorial's 27,360 parameters. It returns logits."""
 

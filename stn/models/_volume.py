@@ -17,6 +17,7 @@ class _Project(nn.Module):
         return volumes.sum(2)
 
 
+@_parts.traits(angle=False, views=False, ndim=3)
 def st_3d(
     in_channels: int,
     size: Size,

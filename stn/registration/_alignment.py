@@ -16,8 +16,9 @@ from torch import Tensor
 
 from stn._base.errors import InputError
 from stn._base.files import write_text
+from stn._base.outputs import Outputs
 from stn.geometry import Mapping
-from stn.registration import _itk, _outputs, _sampling
+from stn.registration import _itk, _sampling
 from stn.registration._files import Storage
 from stn.registration._grid import Grid, transformed
 from stn.registration._scan import Scan, ScanLike, as_scan, in_world_of
@@ -164,7 +165,12 @@ class Alignment:
         ITK and ANTs read the forward file, and `load_alignment` the folder. An alignment saved
         there before is replaced, but no other file.
         """
-        with _outputs.filling(Path(folder).expanduser(), FILES) as scratch:
+        place = Path(folder).expanduser()
+        holds_alignment = (place / DESCRIPTION).is_file()
+        for name in () if holds_alignment else FILES:
+            if (place / name).exists():
+                raise InputError(f"{place / name} is not part of a saved alignment; move it away")
+        with Outputs(overwrite=holds_alignment).writing(place, FILES) as scratch:
             self._write(scratch)
 
     def __repr__(self) -> str:

@@ -57,6 +57,13 @@ def folder_of(files: Sequence[File]) -> Path | None:
     return folder if len(files) == 1 and folder.is_dir() else None
 
 
+def files_of(files: Sequence[File]) -> list[Path]:
+    """The paths that `load_alignment` reads for these arguments."""
+    if folder := folder_of(files):
+        return [folder / name for name in _alignment.FILES]
+    return [Path(re.sub(r"^\[(.*),\s*[01]\s*\]$", r"\1", str(file))) for file in files]
+
+
 def _from_folder(folder: Path, fixed: Grid | None, moving: Grid | None) -> Alignment:
     path = folder / _alignment.DESCRIPTION
     if not path.is_file():

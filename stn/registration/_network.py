@@ -17,6 +17,7 @@ from stn.data.readers.scan import upright, upright_axes
 from stn.registration._grid import Grid, identity
 from stn.registration._scan import Scan, channels_first
 from stn.registration._steps import Step
+from stn.tasks import Registration
 
 
 class Network:
@@ -25,7 +26,7 @@ class Network:
     def __init__(self, checkpoint: str | os.PathLike[str], allow: Allow, grid: Grid) -> None:
         stored = open_checkpoint(checkpoint)
         self._model, task = restore_parts(stored, allow)
-        if not hasattr(task, "mapping_of"):
+        if not isinstance(task, Registration):
             raise InputError(f"{checkpoint} was trained for {stored['task']}, not for registration")
         self._mapping_of = task.mapping_of
         channels, *size = stored["input_shape"]

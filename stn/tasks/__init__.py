@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor, nn
-
 from stn._base.registry import Registry, dotted_name
 from stn.data.samples import Sample, Samples
 from stn.tasks.base import Example, Results, Task
@@ -63,12 +61,6 @@ def _name_of(task: Task) -> str:
 def _declared_by(maker: object) -> str:
     """The task that a model, a model's class or a distortion names."""
     return name if isinstance(name := getattr(maker, "task", None), str) else "classification"
-
-
-def _backdrop(model: nn.Module, inputs: Tensor) -> Tensor | None:
-    """What pictures of the model's warps show behind them."""
-    backdrop = getattr(_TASKS.members.get(_declared_by(model)), "backdrop", None)
-    return backdrop(inputs) if backdrop else None
 
 
 def __dir__() -> list[str]:

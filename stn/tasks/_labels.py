@@ -47,6 +47,22 @@ def are_measurements(names: Sequence[str], count: int) -> bool:
     return fractions and count / len(names) < max(2, len(names) / 2)
 
 
+def reordered_lists(names: Sequence[str]) -> tuple[str, str] | None:
+    """Two names that list the same labels in different orders, such as `rust scab`, `scab rust`.
+
+    At least one of their items must be a name by itself.
+    """
+    first_with_items: dict[tuple[str, ...], str] = {}
+    for name in names:
+        # Items may hold spaces if something else separates them.
+        parts = re.split(r"[,;|/+&]", name) if re.search(r"[,;|/+&]", name) else name.split()
+        items = tuple(sorted(part.strip(" []'\"") for part in parts))
+        first = first_with_items.setdefault(items, name)
+        if first != name and any((item,) in first_with_items or item in names for item in items):
+            return first, name
+    return None
+
+
 def _one_spelling(labels: Sequence[str], samples: Samples, spellings: str | None) -> dict[str, str]:
     """The class that each label means. test/Cat is train/cat, and the letters a and A are two."""
     rows = samples.splits.get("train", torch.arange(0 if samples.splits else len(labels)))

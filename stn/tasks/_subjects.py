@@ -19,6 +19,8 @@ from stn.data.preprocessing import Preprocessing, Size, to_unit
 from stn.data.readers.array import Arrays
 from stn.data.samples import Sample, Samples
 
+MISSING = -(2**24)  # in a map of labels, a voxel whose scan has no finite value there
+
 
 class Pairing(Distortion):
     """Inputs are the moving image's channels, then the fixed one's. Label maps are paired alike."""
@@ -41,13 +43,19 @@ class WithEachOther(Pairing):
 
 
 class WithAtlas(Pairing):
-    def __init__(self, path: str, labels: str | None, fitted: Preprocessing) -> None:
+    def __init__(self, path: str, labels: str | None, fitted: Preprocessing, masks: bool) -> None:
+        """With `masks`, targets are maps even without `labels`, and mark the missing voxels."""
         atlas = readers.decode(str(Path(path).expanduser()), fitted)
         if atlas.extent and fitted.reading.inferred_range:  # an average has a scale of its own
             fitted = dataclasses.replace(fitted, value_range=atlas.extent.usual_range())
         self.image, self.map = to_unit(atlas.tensor(fitted)), None
-        if labels:
-            whole = torch.from_numpy(read_label_map(Path(labels).expanduser(), atlas.size))[None]
+        if labels or masks:
+            values = np.zeros((1, *atlas.size), np.int32)
+            if labels:
+                values = read_label_map(Path(labels).expanduser(), atlas.size, fitted.form)
+            if masks and atlas.missing is not None:
+                values[atlas.missing[0]] = MISSING
+            whole = torch.from_numpy(values)[None]
             view = atlas.view(fitted, atlas.size)
             self.map = view.sample(whole, fitted.image_size, mode="nearest")
 
@@ -86,9 +94,9 @@ def map_of(sample: Sample, of_scan: str, of_map: str) -> Path:
     return Path(start + of_map + end)
 
 
-def read_label_map(path: Path, size: Size) -> np.ndarray:
+def read_label_map(path: Path, size: Size, form: str | None) -> np.ndarray:
     """(1, *size) of int32, turned as its scan is."""
-    decoded = readers.decode(str(path), Preprocessing())
+    decoded = readers.decode(str(path), Preprocessing(form=form))
     if isinstance(decoded, Arrays):
         labels = decoded.values[0]
     else:  # the indices of a palette, which the reader would give as colours
@@ -99,3 +107,22 @@ def read_label_map(path: Path, size: Size) -> np.ndarray:
     if ((whole := labels.astype(np.int32)) != labels).any():
         raise InputError(f"{path} is no label map: it must hold whole numbers below 2**31")
     return whole
+
+
+def is_incomplete(path: str | None, form: str | None) -> bool:
+    """Whether there is a scan, and it has voxels that are NaN or infinite."""
+    if path is None:
+        return False
+    return (
+        readers.decode(str(Path(path).expanduser()), Preprocessing(form=form)).missing is not None
+    )
+
+
+def mark_missing(maps: Tensor, samples: Samples) -> None:
+    """Set the resized `maps` to `MISSING` wherever a missing voxel goes into the resized scan."""
+    for index, sample in enumerate(samples):
+        decoded = samples.store.decode([index], Preprocessing(form=samples.form))
+        if decoded.missing is not None:
+            missing = torch.from_numpy(np.ascontiguousarray(decoded.missing, np.float32))
+            resized = sample.view.sample(missing, samples.input_size, antialias=True)
+            maps[index][resized[0] > 1e-3] = MISSING

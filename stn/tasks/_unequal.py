@@ -54,9 +54,14 @@ def tally(targets: Tensor, predicted: Tensor, classes: int) -> Tensor:
 
 
 def over_classes(tallies: Tensor) -> dict[str, Tensor]:
-    """As in scikit-learn: recall of the classes that occur, and F1 also of those predicted."""
+    """As in scikit-learn: recall of the classes that occur, and F1 also of those predicted.
+
+    If some classes don't occur, their number is a metric too, so that it is shown with the others.
+    """
     true, got, right = tallies
+    absent = (true == 0).sum()
     return {
         "balanced_accuracy": (right / true)[true > 0].mean(),
         "macro_f1": (2 * right / (true + got))[true + got > 0].mean(),
+        **({"classes_left_out": absent} if absent else {}),
     }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,13 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stn._base.builtins import to_builtins
 from stn._base.errors import InputError, first_line
 from stn._base.files import write_table
 from stn.data.distortions._base import Distortion, Warp
 from stn.data.preprocessing import Preprocessing, Size
 from stn.data.samples import Sample, Samples
 from stn.geometry import Mapping
-from stn.tasks import _calibration
 
 _MOST_HELD = 2**28  # bytes of targets; more go to a temporary file
 
@@ -58,6 +60,9 @@ class Task(ABC):
         label_headings: the headings by which a CSV file's label column is found first.
         stored: the other attributes that checkpoints keep, and that a loaded or exported model
             carries. They hold numbers, text, lists and dicts.
+        distortion_task: the `task` attribute of the distortions that make this task's targets.
+        report_files: the files that `report` writes, so that they can be checked beforehand.
+        has_summary: whether `stn train` collects `details` on the test split for `summarize`.
     """
 
     headline = "loss"
@@ -70,12 +75,10 @@ class Task(ABC):
     all_columns = False
     label_headings: Sequence[str] = ()
     stored: Sequence[str] = ()
+    distortion_task: str | None = None
+    report_files: Sequence[str] = ("mistakes.csv",)
+    has_summary = False
 
-    _temperature = 1.0  # a deployed model's outputs are divided by this
-    _earlier_losses: Sequence[float] = ()  # at each temperature, of samples held out before
-    _has_confidence = False  # whether `predict` and `details` give labels and how sure they are
-    _learns_one_class = False  # for each sample, by cross-entropy, so that a head can be solved for
-    _own_distortions: str | None = None  # the `task` of those that make its targets
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -129,19 +132,19 @@ class Task(ABC):
         """A batch of targets in the form that `loss` takes, on its way to the device."""
         return targets
 
-    def _pairing(self, fitted: Preprocessing) -> Distortion | None:
-        """What makes inputs of the samples, if the config names no distortion."""
+    def default_distortion(self, fitted: Preprocessing) -> Distortion | None:
+        """The distortion that makes inputs of the samples, if the config names none."""
         return None
 
     def check_distortion(self, key: str, distortion: Distortion | None) -> None:
         """Raise unless the targets stay right under the distortion that `key` names."""
         if distortion is None or (key, distortion.task) == (
             "data.distortion",
-            self._own_distortions,
+            self.distortion_task,
         ):
             return
         if distortion.task != "classification":
-            raise self._unsuited(key, distortion.task)
+            raise unsuited_data(self, key, distortion.task)
         moves = type(self).follow is not Task.follow
         if distortion.sources > 1 or (moves and not isinstance(distortion, Warp)):
             raise InputError(
@@ -173,12 +176,29 @@ class Task(ABC):
         """Numbers from the scores' means over a whole split, on all processes, in float64."""
         return {name: mean.mean() for name, mean in means.items()}
 
-    def _temperature_for(self, means: dict[str, Tensor], count: int) -> float:
-        """From the scores of a validation."""
-        if _calibration.SCORE not in means:
-            return 1.0
-        earlier = torch.tensor(self._earlier_losses or 0.0)
-        return _calibration.best_temperature(means[_calibration.SCORE] * count + earlier)
+    def on_validation_end(self, means: dict[str, Tensor], count: int) -> None:  # noqa: B027
+        """Learn from the mean `scores` of `count` validation samples, before a checkpoint."""
+
+    # Checkpoints.
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Add the entries from which the task can be built again."""
+        args, kwargs = self._arguments
+        names = inspect.signature(self.__init__).parameters  # type: ignore[misc]
+        checkpoint["task_options"] = {}
+        with contextlib.suppress(InputError):  # then it opens only with the task itself in `allow`
+            checkpoint["task_options"] = to_builtins(dict(zip(names, args, strict=False)) | kwargs)
+        checkpoint["task_state"] = to_builtins({name: getattr(self, name) for name in self.stored})
+        checkpoint["class_names"] = to_builtins(self.class_names)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Restore what `on_save_checkpoint` has added, apart from the constructor's arguments."""
+        self.class_names = checkpoint["class_names"]
+        self.source_classes = checkpoint["data"].get("class_names", ())
+        for name in self.stored:
+            if name not in checkpoint["task_state"]:
+                raise InputError(f"the checkpoint lacks the '{name}' that its task stores")
+            setattr(self, name, checkpoint["task_state"][name])
 
     # Using the model.
 
@@ -189,16 +209,36 @@ class Task(ABC):
         """What a loaded or exported model returns in place of the network's outputs."""
         return outputs
 
+    def deploy(self, network: nn.Module) -> nn.Module:
+        """The model that `stn.load` and `stn export` give. By default it applies `finish`."""
+        return network if type(self).finish is Task.finish else Finished(network, self).eval()
+
     def predict(
         self, inputs: Tensor, outputs: Tensor, samples: Sequence[Sample], folder: Path
     ) -> Sequence[Sequence[Any]]:
         """A row of `columns` for each sample. Files go to `folder`, which may not exist yet."""
         return [[" ".join(f"{x:.7g}" for x in row.flatten())] for row in self.finish(outputs)]
 
+    def alternatives(self, outputs: Tensor, count: int) -> list[list[Sequence[Any]]]:
+        """For `top_k`: up to `count` further rows of `columns` for each sample, likeliest first."""
+        raise InputError("top_k= is for a classifier with one label for each sample")
+
+    @staticmethod
+    def backdrop(inputs: Tensor) -> Tensor | None:
+        """What figures of a model's warps show behind its inputs, if anything."""
+        return None
+
     def details(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """What `report` needs of each sample. The worst have the highest "fault", above -inf."""
         singles = zip(inputs.split(1), outputs.split(1), targets.split(1), strict=True)
         return {"fault": torch.stack([self.loss(*single) for single in singles])}
+
+    def summarize(self, results: Results, folder: Path | None) -> dict[str, Any]:
+        """More entries for `summary.json`, which get the split's name in front.
+
+        `stn train` passes its folder if figures are wanted. `stn eval` calls `report` for those.
+        """
+        return {}
 
     def report(self, results: Results, folder: Path) -> dict[str, Any]:
         """Write the files of `stn eval`, and return more entries for its summary."""
@@ -207,9 +247,21 @@ class Task(ABC):
         write_table(folder / "mistakes.csv", [["sample", "loss"], *rows])
         return {}
 
-    def _unsuited(self, key: str, made_for: str) -> InputError:
-        ours = type(self).__name__.lower()
-        return InputError(f"the task is {ours}, but the data is made for {made_for}; see {key}")
+
+class Finished(nn.Module):
+    """A trained `network`, and the last step that its task adds, such as undoing a scaling."""
+
+    def __init__(self, network: nn.Module, task: Task) -> None:
+        super().__init__()
+        self.network, self.finish = network, task.finish
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.finish(self.network(images))
+
+
+def unsuited_data(task: Task, key: str, made_for: str) -> InputError:
+    name = type(task).__name__.lower()
+    return InputError(f"the task is {name}, but the data is made for {made_for}; see {key}")
 
 
 def _room_for(count: int, like: Tensor) -> Tensor:

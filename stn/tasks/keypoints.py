@@ -51,6 +51,7 @@ class Keypoints(Task):
     headline = "normalized_error"
     output_name = "points"
     all_columns = True
+    report_files = ("per_point.csv", "mistakes.csv", "mistakes.png")
     stored = ("columns", "mean_shape", "spread", "frame", "units", "missing")
     columns: Sequence[str] = ()
     mean_shape: Sequence[float] = ()  # x, y, x, y...
@@ -144,8 +145,9 @@ class Keypoints(Task):
             )
 
     def attach(self, model: nn.Module) -> None:
-        if self.mean_shape and (take := getattr(model, "set_mean_shape", None)):
-            take(torch.tensor(self.mean_shape).view(-1, 2))
+        for module in model.modules() if self.mean_shape else ():
+            if take := getattr(module, "set_mean_shape", None):
+                take(torch.tensor(self.mean_shape).view(-1, 2))
 
     def check(self, outputs: Any, targets: Tensor) -> None:
         count, staged = targets.shape[1], isinstance(outputs, Tensor) and outputs.dim() == 4

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -23,10 +24,11 @@ from stn.models._registration import levelled
 from stn.nn import record
 from stn.tasks import _subjects
 from stn.tasks._labels import number_labels
-from stn.tasks.base import Task, require_outputs
+from stn.tasks.base import Task, require_outputs, unsuited_data
 
 _SQUARES = 10  # the weight of the squared difference beside that of local correlation
 _WINDOW = 5
+_METRIC, _SMOOTHNESS = "lncc+mse", 0.04  # the defaults for a model that returns a field
 
 
 class Registration(Task):
@@ -37,13 +39,16 @@ class Registration(Task):
     and judges it itself. Samples that are not pairs already are paired with each other.
 
     Args:
-        metric: lncc, mi, mse, or lncc+mse. Only mi suits scans of two contrasts.
-        smoothness: the weight of the field's squared slope.
+        metric: lncc, mi, mse, or lncc+mse. Only mi suits scans of two contrasts. The default is
+            lncc+mse for a field, and the model's own loss for an aligned image.
+        smoothness: the weight of the field's squared slope, by default 0.04.
         atlas: a scan that is the fixed image of every pair.
         atlas_labels: its label map.
         labels: a part of each scan's path, and what stands for it in that of its label map, as
             in ["images", "labels"]. A table may name the maps in its label column instead.
         label_weight: of Dice in the loss. With 0, the label maps only give scores.
+        mask_missing: leave voxels that are NaN or infinite out of the loss and the scores.
+            Otherwise they count as 0.
     """
 
     headline = "error"
@@ -54,37 +59,53 @@ class Registration(Task):
     def __init__(
         self,
         *,
-        metric: str = "lncc+mse",
-        smoothness: float = 0.04,
+        metric: str | None = None,
+        smoothness: float | None = None,
         atlas: str | None = None,
         atlas_labels: str | None = None,
         labels: Sequence[str] | None = None,
         label_weight: float = 2.0,
+        mask_missing: bool = True,
     ) -> None:
-        check_name("metric", metric, ("lncc+mse", "lncc", "mse", "mi"))
+        check_name("metric", metric or _METRIC, ("lncc+mse", "lncc", "mse", "mi"))
         if labels is not None and (isinstance(labels, str) or len(set(labels)) != 2):
             raise ValueError(f"labels must be two parts of paths, as [images,labels], got {labels}")
-        self.metric, self.smoothness = metric, check_number("smoothness", smoothness)
+        self.metric, self.mask_missing = metric, mask_missing
+        self.smoothness = None if smoothness is None else check_number("smoothness", smoothness)
         self.label_weight = check_number("label_weight", label_weight)
         self.atlas, self.atlas_labels, self.labels = atlas, atlas_labels, labels
         self._regions: tuple[int, ...] = ()  # the labels but 0, if there are label maps
         self._pairs: Distortion | None = None
+        self._form: str | None = None  # with which the scans are read
+        self._reads_labels = self._has_missing = False
         self._judge: Any = None  # the model, if it has a loss of its own
 
+    @property
+    def _has_maps(self) -> bool:
+        """Whether a target is a map (1, *size) of labels, in which `MISSING` marks a NaN voxel."""
+        return bool(self._regions) or self._has_missing
+
     def read(self, sample: Sample) -> Any:
+        if not self._reads_labels:
+            return np.zeros((1, *sample.size), np.int32)
         path = _subjects.map_of(sample, *self.labels) if self.labels else sample.path
-        return _subjects.read_label_map(path, sample.size)
+        return _subjects.read_label_map(path, sample.size, self._form)
 
     def read_all(self, samples: Samples) -> Tensor:
-        """Label maps, or else classes, which only keep the splits in proportion."""
+        """Maps of labels and missing voxels; or else classes, which keep splits in proportion."""
         _subjects.check_one_kind(samples)
-        if self.labels or _subjects.names_files(samples):
+        self._form = samples.form
+        self._reads_labels = bool(self.labels) or _subjects.names_files(samples)
+        if self.mask_missing and not self._has_missing:
+            self._has_missing = samples.incomplete or _subjects.is_incomplete(
+                self.atlas, self._form
+            )
+        if self._reads_labels or self._has_missing:
             maps = super().read_all(samples)
-            found = {label for one in maps for label in one.unique().tolist()}
-            self._regions = tuple(sorted(found.union(self._regions) - {0}))
-            self.headline, self.maximize = "dice", True
-            if not self._regions:
-                raise InputError(f"the label maps of {samples.source} hold nothing but 0")
+            if self._reads_labels:
+                self._note_regions(maps, samples.source)
+            if self._has_missing and samples.incomplete:
+                _subjects.mark_missing(maps, samples)
             return maps
         try:
             labels, names = number_labels(samples, "keep")
@@ -93,28 +114,48 @@ class Registration(Task):
         self.class_names = self.source_classes = self.source_classes or names
         return labels
 
+    def _note_regions(self, maps: Tensor, source: str) -> None:
+        found = {label for one in maps for label in one.unique().tolist()}
+        self._regions = tuple(sorted(found.union(self._regions) - {0}))
+        self.headline, self.maximize = "dice", True
+        if not self._regions:
+            raise InputError(f"the label maps of {source} hold nothing but 0")
+
+    def align(self, parts: list[Tensor]) -> list[Tensor]:
+        """If only a later split has missing voxels, the earlier ones get empty maps."""
+        maps = next((part for part in parts if part.dim() > 1), None)
+        if maps is None or self._regions:
+            return parts
+        return [p if p.dim() > 1 else maps.new_zeros(len(p), *maps.shape[1:]) for p in parts]
+
     def follow(self, targets: Tensor, mapping: Mapping, size: Size) -> Tensor:
         return mapping.sample(targets, size, mode="nearest") if targets.dim() > 1 else targets
 
     def strata(self, targets: Tensor) -> Tensor:
-        return super().strata(targets) if self._pairs else targets  # a folder may be a subject
+        return (
+            super().strata(targets) if self._pairs or self._has_maps else targets
+        )  # a folder may be a subject
 
-    def _pairing(self, fitted: Preprocessing) -> Distortion | None:
+    def default_distortion(self, fitted: Preprocessing) -> Distortion | None:
         if bool(self.atlas_labels) != bool(self.atlas and self._regions):
             raise InputError("task.atlas_labels, task.atlas and the scans' label maps go together")
         if self.atlas:
-            self._pairs = _subjects.WithAtlas(self.atlas, self.atlas_labels, fitted)
+            self._pairs = _subjects.WithAtlas(
+                self.atlas, self.atlas_labels, fitted, self._has_missing
+            )
         elif (fitted.channels or 1) % 2:
             self._pairs = _subjects.WithEachOther()
         return self._pairs
 
     def check_distortion(self, key: str, distortion: Distortion | None) -> None:
         if key != "data.distortion":
-            return super().check_distortion(key, distortion) if self._regions else None
+            return super().check_distortion(key, distortion) if self._has_maps else None
         if distortion and distortion.task != "registration":
-            raise self._unsuited(key, distortion.task)
-        if (self._regions or self.atlas) and not self._pairs:
-            raise InputError(f"label maps and an atlas need single scans, and no {key}")
+            raise unsuited_data(self, key, distortion.task)
+        if (self._has_maps or self.atlas) and not self._pairs:
+            raise InputError(
+                f"label maps, an atlas and task.mask_missing need single scans, and no {key}"
+            )
 
     def attach(self, model: nn.Module) -> None:
         self._judge = model if hasattr(model, "loss") and hasattr(model, "scores") else None
@@ -123,17 +164,25 @@ class Registration(Task):
     def check(self, outputs: Any, targets: Tensor) -> None:
         if self._judge and self._regions:
             raise InputError("label maps need a model that returns a field; try model=pyramid")
+        if self._judge and self.smoothness is not None:
+            raise InputError(
+                "task.smoothness is for a model that returns a field; for this one, set "
+                "model.penalties.smoothness"
+            )
         shape = outputs.shape[2:] if isinstance(outputs, Tensor) else ()
         if not self._judge and (len(shape) < 2 or outputs.shape[1] != len(shape)):
             raise InputError("a registration model returns a field; try model=pyramid")
 
     def loss(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
         if self._judge:
-            return self._judge.loss(inputs, outputs)
+            if not (self.metric or self._has_missing):
+                return self._judge.loss(inputs, outputs)
+            return self._image_errors(inputs, outputs, targets)["error"].mean()
         require_outputs("a field", outputs, [inputs.dim() - 2, *inputs.shape[2:]])
         field, (moving, fixed) = widen(outputs), map(levelled, inputs.chunk(2, dim=1))
         slopes = sum(field.diff(dim=dim).square().mean() for dim in range(2, field.dim()))
-        loss = self._unlikeness(_moved(moving, field), fixed).mean() + self.smoothness * slopes
+        error = self._unlikeness(_moved(moving, field), fixed, self._known(targets, field)).mean()
+        loss = error + (_SMOOTHNESS if self.smoothness is None else self.smoothness) * slopes
         if self._regions and self.label_weight:
             source, target = self._masks(targets).to(field.dtype).unbind(1)
             loss = loss + self.label_weight * (1 - SF.dice(_moved(source, field), target))
@@ -141,11 +190,16 @@ class Registration(Task):
 
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         if self._judge:
-            return self._judge.scores(inputs, outputs)
+            scores = self._judge.scores(inputs, outputs)
+            if self.metric or self._has_missing:
+                scores |= self._image_errors(inputs, outputs, targets)
+            return scores
         moving, fixed = map(levelled, inputs.chunk(2, dim=1))
         scores = {
-            "error": self._unlikeness(_moved(moving, outputs), fixed),
-            "error_before": self._unlikeness(moving, fixed),
+            "error": self._unlikeness(
+                _moved(moving, outputs), fixed, self._known(targets, outputs)
+            ),
+            "error_before": self._unlikeness(moving, fixed, self._known(targets)),
             "folded": _folded(outputs),
         }
         if self._regions and targets.dim() > 1:
@@ -186,13 +240,40 @@ class Registration(Task):
         regions = constant(vector, *self._regions, like=maps)
         return maps[:, :, None] == regions.view(-1, *[1] * (maps.dim() - 2))
 
-    def _unlikeness(self, aligned: Tensor, fixed: Tensor) -> Tensor:
-        if self.metric == "mi":
-            return -SF.mutual_information(aligned, fixed, reduction="none").mean(1)
-        each = _SQUARES * (aligned - fixed).square() if "mse" in self.metric else 0
-        if "lncc" in self.metric:
+    def _image_errors(self, inputs: Tensor, aligned: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """The errors of a model that returns the aligned image, after and before."""
+        moving, fixed = inputs.chunk(2, dim=1)
+        # The model's mapping is not at hand, so missing voxels are left out where they started.
+        known = self._known(targets)
+        return {
+            "error": self._unlikeness(widen(aligned), fixed, known),
+            "error_before": self._unlikeness(moving, fixed, known),
+        }
+
+    def _known(self, maps: Tensor, field: Tensor | None = None) -> Tensor | None:
+        """(N, 1, *size): 1 where both images have a value once `field` has aligned them, else 0."""
+        if not self._has_missing or maps.dim() == 1:
+            return None
+        moving, fixed = (maps == _subjects.MISSING).float().chunk(2, dim=1)
+        missing = (moving if field is None else _moved(moving, field.detach().float())) + fixed
+        # Local correlation also sees the missing voxels within its window.
+        pool = SF.max_pool2d if maps.dim() == 4 else SF.max_pool3d
+        return (pool(missing, _WINDOW, stride=1, padding=_WINDOW // 2) == 0).float()
+
+    def _unlikeness(self, aligned: Tensor, fixed: Tensor, known: Tensor | None) -> Tensor:
+        """Each pair's error by the metric, over the voxels that are `known`."""
+        metric = self.metric or ("mse" if self._judge else _METRIC)
+        if metric == "mi":
+            return -SF.mutual_information(aligned, fixed, mask=known, reduction="none").mean(1)
+        # A model that returns an image has penalties that are scaled for the plain squared error.
+        weight = 1 if self._judge and metric == "mse" else _SQUARES
+        each = weight * (aligned - fixed).square() if "mse" in metric else 0
+        if "lncc" in metric:
             each = each + 1 - SF.lncc(aligned, fixed, _WINDOW, reduction="none")
-        return torch.as_tensor(each).flatten(1).mean(1)
+        errors = torch.as_tensor(each)
+        if known is None:
+            return errors.flatten(1).mean(1)
+        return (errors * known).flatten(1).mean(1) / known.flatten(1).mean(1).clamp(min=1e-6)
 
 
 def _moved(images: Tensor, field: Tensor, mode: str = "bilinear") -> Tensor:

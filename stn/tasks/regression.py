@@ -38,6 +38,7 @@ class Regression(Task):
     maximize = True
     output_name = "values"
     label_headings = ("target", "value")
+    report_files = ("per_column.csv", "predictions.csv", "mistakes.csv", "predicted.png")
     stored = ("columns", "offset", "scale")
     columns: Sequence[str] = ()
     offset: Sequence[float] = (0.0,)

@@ -10,7 +10,7 @@ from stn.tasks.classification import Classification
 class Sequence(Classification):
     """Logits (N, steps, classes). `accuracy` counts labels, and `sequence_accuracy` samples."""
 
-    _own_distortions = "sequence"
+    distortion_task = "sequence"
 
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         scores = super().scores(inputs, outputs, targets)

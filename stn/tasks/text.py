@@ -49,7 +49,8 @@ class Text(Task):
     columns = ("text", "confidence")
     label_headings = ("text", "transcription")
     stored = ("alphabet", "direction")
-    _own_distortions = "text"
+    distortion_task = "text"
+    report_files = ("mistakes.csv", "mistakes.png")
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ import stn.models
 from stn._base.configs import builtin_configs
 from stn.cli import main
 from stn.functional import _report
+from stn.training._config.command_keys import COMMAND_KEYS
 from tests.runs import TINY, finish, rows
 
 QUICK = [*TINY, "trainer.max_steps=1"]
@@ -31,7 +32,11 @@ def test_help(command, capsys):
     text = capsys.readouterr().out
     assert text.startswith(f"example: stn {command}")
     assert len(text.splitlines()) <= 24 and max(map(len, text.splitlines())) <= 80
-    if command in ("choose", "eval", "predict", "export"):
+    if command in COMMAND_KEYS:
+        assert [
+            key for key in COMMAND_KEYS[command].model_fields if f"\n  {key}=" not in text
+        ] == []
+    if command in ("choose", "eval"):
         keys = yaml.safe_load((builtin_configs() / f"{command}.yaml").read_text())
         assert [key for key in keys if key != "defaults" and f"\n  {key}" not in text] == []
 
@@ -66,7 +71,7 @@ def test_doctor_reports_versions_and_fails_with_a_check(capsys, monkeypatch):
         ("eval", "checkpoint= is required"),
         ("eval checkpoint=absent.ckpt", "no checkpoint at absent.ckpt"),
         ("predict checkpoint=a inptu=b", "did you mean 'input'"),
-        ("export checkpoint=a", "output= is required"),
+        ("export checkpoint=a", "stn export needs output="),
         ("compare .", "no finished runs"),
         ("list modle", "did you mean 'model'"),
     ],

@@ -9,12 +9,10 @@ from PIL import Image, ImageOps
 
 import stn
 from stn import InputError
-from stn.data.preprocessing import Reading
 from stn.training import compose, predict
 from tests import runs
 from tests.pictures import clean_folder, drawing, idx_files, images_of, labels_of, opened
 
-FORMAT_1 = Reading(pictures="bytes", strict=False, upright_emnist=False)
 VALUES = np.arange(0, 4000, 125, dtype=np.uint16).reshape(4, 8)
 
 
@@ -59,8 +57,8 @@ def test_12_bits_in_16_keep_every_level(tmp_path, cache_mb):
     window = pixels(opened(tmp_path, cache_mb=cache_mb, value_range=[1000, 3000]))[0, 0]
     np.testing.assert_allclose(window, ((VALUES - 1000.0) / 2000).clip(0, 1), atol=1e-6)
     assert pixels(opened(tmp_path, cache_mb=cache_mb, value_range=[0, 102]))[1].mean() == 0.5
-    old = opened(tmp_path, FORMAT_1, cache_mb=cache_mb, value_range=[0, 102])
-    assert np.array_equal(pixels(old)[:, 0], [np.rint(VALUES / 257), np.full((4, 8), 51)])
+    reduced = opened(tmp_path, eight_bit=True, cache_mb=cache_mb)
+    assert np.array_equal(pixels(reduced)[:, 0], [np.rint(VALUES / 257), np.full((4, 8), 51)])
 
 
 @pytest.mark.parametrize("resize", ["stretch", "pad", "crop"])
@@ -182,7 +180,8 @@ def test_emnist_is_upright_except_for_the_first_releases_runs(tmp_path):
         "options": {"split": "digits"},
     }
     assert np.array_equal(pixels(opened(**config))[0, 0], stored[0].T)
-    assert np.array_equal(pixels(opened(reading=FORMAT_1, **config))[0, 0], stored[0])
+    config["options"]["transform"] = None
+    assert np.array_equal(pixels(opened(**config))[0, 0], stored[0])
 
 
 def test_prediction_on_one_packed_array_and_on_the_longest_names(tmp_path):

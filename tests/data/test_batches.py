@@ -27,9 +27,18 @@ def test_splits_are_disjoint_complete_and_stratified(seed):
     assert torch.cat(list(splits.values())).sort().values.tolist() == list(range(counts.sum()))
     assert labels[splits["train"]].bincount(minlength=6).min() >= 1
     for name, share in (("val", 0.2), ("test", 0.1)):
-        assert len(splits[name]) == round(share * counts.sum())
+        rare = ((counts >= 3) & (counts < 10)).sum() if name == "test" else 0  # each gets a sample
+        assert 0 <= len(splits[name]) - round(share * counts.sum()) <= rare
         per_class = labels[splits[name]].bincount(minlength=6).numpy()
         assert np.abs(per_class - share * counts).max() < 1.5
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_each_class_of_three_or_more_is_tested(seed):
+    counts = np.array([200, 4, 3, 2, 1, *np.random.RandomState(seed).randint(1, 9, 5)])
+    labels, splits = split(counts, seed)
+    assert (labels[splits["test"]].bincount(minlength=10)[counts >= 3] > 0).all()
+    assert (labels[splits["train"]].bincount(minlength=10) > 0).all()
 
 
 def test_splits_follow_their_seed():

@@ -37,9 +37,11 @@ def test_distortion_of_a_torchvision_colour_set(name, tmp_path, monkeypatch):
         scipy.io.savemat(tmp_path / f"{split}_32x32.mat", {"X": pixels, "y": [[1], [2]] * 6})
     source = ["data=torchvision", "data.dataset=SVHN", f"data.root={tmp_path}", "data.val_size=3"]
     data = DataModule(compose([*source, f"data.distortion={name}"])["data"])
-    inputs, targets = data.preview(1)
-    assert list(inputs.shape) == [1, *data.input_shape]
+    inputs, targets = data.data.preview(1)
+    assert list(inputs.shape) == [1, *data.data.input_shape]
     assert inputs.shape[1] == (6 if name in ("addition", "pair", "volume_pair") else 3)
     assert (
-        targets.max() <= ord("2") if name == "text" else targets.max() < len(data.task.class_names)
+        targets.max() <= ord("2")
+        if name == "text"
+        else targets.max() < len(data.data.task.class_names)
     )

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from stn import geometry, models
+from stn.cli import main
 from stn.nn import SpatialTransformer, localizer_parameters, penalty, record
-from stn.training import compose
 from tests.nn.helpers import assert_compiles, assert_every_parameter_learns, unsettle
 
 close = torch.testing.assert_close
@@ -91,8 +92,9 @@ def test_bfloat16_autocast(name):
 
 
 @every_model
-def test_config_holds_the_defaults(name):
-    config = compose([f"model={name}", "~recipe"])["model"]
+def test_config_holds_the_defaults(name, capsys):
+    assert main(["train", f"model={name}", "~recipe", "--cfg"]) == 0
+    config = yaml.safe_load(capsys.readouterr().out)["model"]
     assert config.pop("name") == name
     assert set(config) == set(models.options(name))
     for key, default in models.options(name).items():

@@ -54,3 +54,17 @@ def test_views_are_the_mean_over_turns_and_one_each_in_training():
     each = torch.stack([plain(images.rot90(quarters, (2, 3))) for quarters in range(4)])
     torch.testing.assert_close(model(images), each.diagonal().T, atol=1e-4, rtol=0)
     torch.testing.assert_close(model.eval()(images), each.mean(0), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "options", [{"views": 4}, {"localizer": "angle"}, {"views": 4, "localizer": "angle"}]
+)
+def test_a_wrapper_keeps_the_names_in_a_state_dict(options):
+    plain, wrapped = (stn.models.create("st_cnn", **each) for each in ({}, options))
+    added = [key for key in wrapped.state_dict() if key not in plain.state_dict()]
+    assert all(key.startswith("upright.") for key in added)
+    assert wrapped.load_state_dict(plain.state_dict(), strict=False).unexpected_keys == []
+    outer = torch.nn.Sequential(wrapped)
+    outer.load_state_dict(outer.state_dict())
+    for key, value in plain.state_dict().items():
+        assert torch.equal(outer.state_dict()[f"0.{key}"], value)

@@ -2,7 +2,9 @@
 
 import csv
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -80,6 +82,7 @@ def test_a_missing_nibabel_is_named_before_any_work(here, capsys, monkeypatch):
 
 
 def test_the_how_to(here):
+    shutil.rmtree("out")
     run_walk_through("registration.md")
     assert (values("labels_on_fixed.nii.gz") == values("fixed_labels.nii.gz")).mean() > 0.9
 
@@ -89,10 +92,9 @@ def test_apply_goes_either_way(here, capsys):
     assert main(["apply", "alignment=out", *back]) == 0
     assert "add labels=true" in capsys.readouterr().err
     for source in (["alignment=out"], ["alignment=[out/forward.nii.gz]", PAIR[1]]):
-        assert main(["apply", *source, *back, "labels=true"]) == 0
+        assert main(["apply", *source, *back, "labels=true", "overwrite=true"]) == 0
         assert set(values("back.nii").ravel()) <= set(values("fixed_labels.nii.gz").ravel())
         assert (values("back.nii") == values("moving_labels.nii.gz")).mean() > 0.9
-        Path("back.nii").unlink()
     assert main(["apply", "alignment=out", "input=moving.nii.gz", "output=new/a.nii.gz"]) == 0
     assert_alike(values("new/a.nii.gz"), values("out/warped.nii.gz"))
     assert not capsys.readouterr().err
@@ -125,7 +127,7 @@ AXES = ("xrl", "yap", "zs")
 
 
 def test_points_keep_their_other_columns_and_bad_ones_are_named(here, capsys):
-    command = ["apply", "alignment=out", "input=a.csv", "output=b.csv"]
+    command = ["apply", "alignment=out", "input=a.csv", "output=b.csv", "overwrite=true"]
     Path("a.csv").write_text("name,x,y,z,t\n=1+1,1,2,3,-0.50\n007,,2,3,\n")
     assert main([*command, "lps=true"]) == 0
     _, first, second = rows("b.csv")
@@ -145,24 +147,62 @@ def test_points_keep_their_other_columns_and_bad_ones_are_named(here, capsys):
         assert message in refused(capsys, *command)
 
 
-def test_no_file_of_the_users_is_replaced(here, capsys):
-    before = {path: path.read_bytes() for path in Path().glob("*.gz")}
-    apply = ["apply", "alignment=out", "input=moving.nii.gz"]
-    assert "is not replaced" in refused(capsys, *apply, "output=fixed.nii.gz")
-    assert "is an input" in refused(capsys, *apply, "output=out/../moving.nii.gz")
-    assert "is an input" in refused(capsys, *apply, "output=out/forward.nii.gz")
-    rigid = ["register", PAIR[0], "transform=rigid"]
-    assert "is an input" in refused(capsys, *rigid, "moving=out/warped.nii.gz", "output_dir=out")
-    Path("summary.json").write_text("mine")
-    assert "summary.json" in refused(capsys, *rigid, PAIR[1], "output_dir=.")
-    Path("out/notes.txt").write_text("mine")
-    assert main([*rigid, PAIR[1], "output_dir=out"]) == 0
-    names = ["alignment.json", "before_after.png", "forward.mat", "notes.txt", "summary.json"]
-    assert sorted(path.name for path in Path("out").glob("[!.]*")) == [*names, "warped.nii.gz"]
-    shutil.copy("fixed.nii.gz", "out/warped.nii.gz")
-    assert "warped.nii.gz" in refused(capsys, *rigid, PAIR[1], "output_dir=out")
-    assert all(path.read_bytes() == content for path, content in before.items())
-    assert Path("summary.json").read_text() == "mine"
+RIGID = ["register", PAIR[0], "transform=rigid"]
+
+
+def test_an_output_that_exists_is_refused_before_any_work(here, capsys):
+    apply = ["apply", "alignment=out", "input=absent.nii.gz", "output=fixed.nii.gz"]
+    assert "fixed.nii.gz exists; add overwrite=true" in refused(capsys, *apply)
+    assert "add overwrite=true" in refused(capsys, *RIGID, "moving=absent.nii", "output_dir=out")
+
+
+def test_an_input_is_never_replaced(here, capsys):
+    apply = ["apply", "alignment=out", "input=moving.nii.gz", "overwrite=true"]
+    again = [*RIGID, "output_dir=out", "overwrite=true"]
+    for arguments in (
+        [*apply, "output=out/../moving.nii.gz"],
+        [*apply, "output=out/forward.nii.gz"],
+        [*again, "moving=out/warped.nii.gz"],
+        [*again, PAIR[1], "start=out"],
+    ):
+        assert "is an input" in refused(capsys, *arguments)
+
+
+def test_registering_again_replaces_its_results_and_keeps_other_files(here):
+    Path("out/warped_labels.nii.gz").unlink()
+    labels = ["input=moving_labels.nii.gz", "output=out/warped_labels.nii.gz", "labels=true"]
+    assert main(["apply", "alignment=out", *labels]) == 0
+    applied = Path("out/warped_labels.nii.gz").read_bytes()
+    assert main([*RIGID, PAIR[1], "output_dir=out", "overwrite=true"]) == 0
+    assert Path("out/warped_labels.nii.gz").read_bytes() == applied
+    assert sorted(os.listdir("out")) == [
+        *("alignment.json", "before_after.png", "forward.mat", "summary.json"),
+        *("warped.nii.gz", "warped_labels.nii.gz"),
+    ]
+
+
+def test_a_second_user_can_write_in_a_shared_folder(here):
+    """That user can change the folder, but none of the files in it."""
+    for path in Path("out").iterdir():
+        path.chmod(0o444)
+    before = {path: path.stat() for path in Path("out").iterdir()}
+    assert main(["apply", "alignment=out", "input=moving.nii.gz", "output=out/new.nii"]) == 0
+    assert all(path.stat().st_mtime_ns == old.st_mtime_ns for path, old in before.items())
+    assert set(Path("out").iterdir()) == {*before, Path("out/new.nii")}
+    with open("out/summary.json") as old:  # it must be replaced, and not written into
+        assert main([*RIGID, PAIR[1], "output_dir=out", "overwrite=true"]) == 0
+        assert json.load(old)["transform"] == "deformable"
+    assert json.loads(Path("out/summary.json").read_text())["transform"] == "rigid"
+
+
+def test_sigterm_while_writing_leaves_the_old_results_and_nothing_else(here, monkeypatch):
+    before = {path: path.read_bytes() for path in Path("out").iterdir()}
+    monkeypatch.setattr(
+        "stn.cli._register.draw_overlay", lambda *_: signal.raise_signal(signal.SIGTERM)
+    )
+    with pytest.raises(SystemExit, match="143"):
+        main([*RIGID, PAIR[1], "output_dir=out", "overwrite=true"])
+    assert {path: path.read_bytes() for path in Path("out").iterdir()} == before
 
 
 def test_a_failure_is_an_exit_code_and_leaves_its_picture(here, capsys):
@@ -175,7 +215,7 @@ def test_a_failure_is_an_exit_code_and_leaves_its_picture(here, capsys):
 
 
 def test_keys_are_checked_and_listed(here, capsys):
-    from stn.cli._scan_keys import ApplyKeys, RegisterKeys
+    from stn.cli._keys import ApplyKeys, RegisterKeys
 
     whole = ["register", *PAIR, "output_dir=new"]
     for arguments, message in [

@@ -68,7 +68,7 @@ def test_register_uses_the_network_however_the_scans_are_stored(trained, folder,
     keys = [*map("{}={}".format, ("fixed", "moving", "fixed_labels", "moving_labels"), paths)]
     dice, network = [], f"checkpoint={folder}/run"
     for more in (["transform=affine"], [network], [network, "refine=true"]):
-        assert main(["register", *keys, *more, f"output_dir={tmp_path}"]) == 0
+        assert main(["register", *keys, *more, f"output_dir={tmp_path}", "overwrite=true"]) == 0
         dice.append(json.loads((tmp_path / "summary.json").read_text())["dice"]["after"])
     assert dice[0] + 0.02 < dice[1] < dice[2]
 
@@ -99,7 +99,7 @@ def test_a_network_sees_scans_upright(tmp_path):
 def pairs_of(settings, split):
     options = dict(settings["task"])
     data = DataModule(settings["data"], task=stn.tasks.create(options.pop("name"), **options))
-    return data, *data.preview(100, split)
+    return data, *data.data.preview(100, split)
 
 
 def test_pairs_are_of_two_subjects_from_one_split(folder):
@@ -173,3 +173,58 @@ def test_what_cannot_be_learnt_from(folder, tmp_path):
 def test_the_task_brings_its_model_and_the_old_one_still_serves():
     assert compose(["task=registration"])["model"]["name"] == "pyramid"
     assert compose(["task=registration", "model=registration"])["model"]["name"] == "registration"
+
+
+def first_scores(root, folder, *overrides):
+    """Those of a network that has all but not moved from its start."""
+    short = ["trainer.max_steps=1", "optimizer.lr=1e-12", f"output_dir={folder}"]
+    return train(config(root, *short, *overrides))
+
+
+@pytest.mark.parametrize("metric", ["lncc+mse", "mi"])
+def test_nan_voxels_are_left_out_of_the_loss(tmp_path, metric):
+    """The scans are equal wherever both have values, so no pair may have any error."""
+    for name in ("whole", "holes"):
+        (tmp_path / name).mkdir()
+    for index in range(12):
+        # The same profile in every row, so that leaving out rows changes no statistic.
+        values = np.tile(2 + np.sin(np.arange(SIZE[0], dtype="f4"))[:, None, None], (1, SIZE[1], 1))
+        scenes.save(tmp_path / f"whole/{index}.nii", values, AFFINE)
+        values[:, 2 * index : 2 * index + 6] = np.nan
+        scenes.save(tmp_path / f"holes/{index}.nii", values, AFFINE)
+    chosen = f"task.metric={metric}"
+    whole = first_scores(tmp_path / "whole", tmp_path / "a", chosen)
+    holes = first_scores(tmp_path / "holes", tmp_path / "b", chosen)
+    as_zeros = first_scores(tmp_path / "holes", tmp_path / "c", chosen, "task.mask_missing=false")
+    assert holes["test_loss"] == pytest.approx(whole["test_loss"], abs=0.02)
+    assert as_zeros["test_loss"] > whole["test_loss"] + 0.2
+
+
+def test_the_key_for_a_disputed_header_works(tmp_path):
+    import nibabel
+
+    (root := tmp_path / "scans").mkdir()
+    for seed in range(8):
+        image = nibabel.Nifti1Image(subject(seed)[0], None)
+        image.set_qform(AFFINE, 1)
+        image.set_sform(np.diag([-1, 1, 1, 1]) @ AFFINE, 2)
+        image.to_filename(root / f"{seed}.nii")
+    with pytest.raises(InputError, match=r"the key is data\.form"):
+        first_scores(root, tmp_path / "run")
+    by_sform, by_qform = (
+        pairs_of(config(root, f"data.form={form}"), "test")[1] for form in ("sform", "qform")
+    )
+    assert torch.equal(by_sform, by_qform.flip(3))
+    first_scores(root, tmp_path / "run", "data.form=sform")
+    assert main(["eval", f"checkpoint={tmp_path}/run", f"output_dir={tmp_path}/report"]) == 0
+
+
+def test_a_metric_takes_effect_on_a_model_that_returns_an_image(tmp_path):
+    base = ["model=registration", "data.distortion=pair", "data.limit=16", "trainer.max_steps=1"]
+    base += [*QUIET, "optimizer.lr=1e-12"]
+    summary = train(compose([*base, "task.metric=mi", f"output_dir={tmp_path}/run"]))
+    pairs, _ = DataModule(compose(base)["data"]).data.preview(16, "test")
+    expected = -stn.functional.mutual_information(pairs[:, :1], pairs[:, 1:])
+    assert summary["test_loss"] == pytest.approx(float(expected), rel=1e-3)
+    with pytest.raises(InputError, match=r"model\.penalties\.smoothness"):
+        train(compose([*base, "task.smoothness=1", f"output_dir={tmp_path}/other"]))

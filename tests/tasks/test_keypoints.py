@@ -58,7 +58,7 @@ def test_points_follow_exif_resizing_and_augmentation(tmp_path, resize, augment)
     write_dots(tmp_path, 24)
     data = module(tmp_path, f"data.resize={resize}", f"data.augment={augment}")
     (batch,) = data.train_dataloader()
-    inputs, targets, *_ = data.prepare(batch, "cpu", training=True)
+    inputs, targets, *_ = data.data.prepare(batch, "cpu", training=True)
     torch.testing.assert_close(in_pixels(targets), dots_of(inputs), atol=0.3, rtol=0)
 
 
@@ -69,7 +69,7 @@ def test_a_mirror_swaps_the_paired_points(tmp_path):
         module(tmp_path, flips % 0)
     for both, order in ((0, [1, 0]), (1, [0, 1])):
         data = module(tmp_path, flips % both, pairs=[["left", 1]])
-        inputs, targets, *_ = data.prepare(next(iter(data.train_dataloader())), "cpu", True)
+        inputs, targets, *_ = data.data.prepare(next(iter(data.train_dataloader())), "cpu", True)
         torch.testing.assert_close(in_pixels(targets), dots_of(inputs)[:, order], atol=0.3, rtol=0)
 
 
@@ -77,8 +77,12 @@ def test_a_mirror_swaps_the_paired_points(tmp_path):
 def test_answers_and_errors_are_in_each_files_own_pixels(tmp_path, resize):
     truths = write_dots(tmp_path)
     data = module(tmp_path, f"data.resize={resize}", reference=["left", "right"], threshold=0.1)
-    task, targets, samples = data.task, data.targets, list(data.collection.parts[0].samples)
-    inputs = data.collection.images / 255
+    task, targets, samples = (
+        data.data.task,
+        data.data.targets,
+        list(data.data.collection.parts[0].samples),
+    )
+    inputs = data.data.collection.images / 255
     exact = task.predict(inputs, targets[:, None, :, :2], samples, tmp_path)
     np.testing.assert_allclose(exact, truths.reshape(8, 4), atol=1e-3)
 
@@ -122,9 +126,9 @@ def test_missing_points_cost_nothing():
 )
 def test_columns_as_people_lay_them_out(tmp_path, change):
     write_dots(tmp_path)
-    clean, lines = module(tmp_path).targets, (tmp_path / "dots.csv").read_text().splitlines()
+    clean, lines = module(tmp_path).data.targets, (tmp_path / "dots.csv").read_text().splitlines()
     (tmp_path / "dots.csv").write_text("\n".join(";".join(change(x.split(","))) for x in lines))
-    assert torch.equal(module(tmp_path).targets, clean)
+    assert torch.equal(module(tmp_path).data.targets, clean)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +154,7 @@ def rewrite(root, heading, row):
         name = line.split(",")[0]
         with Image.open(root / name) as picture:
             lines.append(",".join(map(str, row(name, picture, points))))
-    clean = module(root).targets
+    clean = module(root).data.targets
     (root / "dots.csv").write_text("\n".join(lines))
     return clean
 
@@ -171,8 +175,8 @@ def test_hidden_points_are_missing(tmp_path, heading, shown, hidden):
 
     expected = rewrite(tmp_path, heading, row)
     expected[[1, 5], 1, :2] = math.nan
-    torch.testing.assert_close(module(tmp_path).targets, expected, equal_nan=True)
-    assert not module(tmp_path, missing=[]).targets.isnan().any()
+    torch.testing.assert_close(module(tmp_path).data.targets, expected, equal_nan=True)
+    assert not module(tmp_path, missing=[]).data.targets.isnan().any()
 
 
 @pytest.mark.parametrize("individuals", ["", "individuals,,,m,m,m,m\n"])
@@ -182,7 +186,7 @@ def test_deeplabcuts_table(tmp_path, individuals):
         tmp_path, heading, lambda n, _, points: ["labeled-data", "v", n, *points.ravel()]
     )
     data = module(tmp_path)
-    assert torch.equal(data.targets, clean) and data.task.columns[2].endswith("right_x")
+    assert torch.equal(data.data.targets, clean) and data.data.task.columns[2].endswith("right_x")
 
 
 def test_shares_of_the_sides_are_known_though_one_is_beyond(tmp_path):
@@ -192,9 +196,9 @@ def test_shares_of_the_sides_are_known_though_one_is_beyond(tmp_path):
     data = DataModule(
         compose(["data=arrays", f"data.root={tmp_path}/a.npz"])["data"], task=Keypoints()
     )
-    np.testing.assert_allclose(data.targets[..., :2], 2 * shares - 1, atol=1e-6)
-    samples = list(data.collection.parts[0].samples)
-    answers = data.task.predict(None, data.targets[:, None, :, :2], samples, None)
+    np.testing.assert_allclose(data.data.targets[..., :2], 2 * shares - 1, atol=1e-6)
+    samples = list(data.data.collection.parts[0].samples)
+    answers = data.data.task.predict(None, data.data.targets[:, None, :, :2], samples, None)
     np.testing.assert_allclose(answers, shares.reshape(9, 6), atol=1e-5)
 
 
@@ -214,7 +218,7 @@ def test_the_frame_is_the_one_that_the_points_fit(tmp_path, point, frame, expect
             module(tmp_path, frame=None)
     else:
         data = module(tmp_path, frame=None)
-        assert (data.task.frame, data.targets[0, 0, :2].tolist()) == (
+        assert (data.data.task.frame, data.data.targets[0, 0, :2].tolist()) == (
             frame,
             pytest.approx(expected),
         )
@@ -229,7 +233,7 @@ def test_a_column_without_its_twin_is_named(tmp_path):
 def test_arrays_and_bad_settings(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.zeros((9, 8, 16), np.uint8), y=np.full((9, 3, 2), 3.5))
     config = compose(["data=arrays", f"data.root={tmp_path}/a.npz"])["data"]
-    assert DataModule(config, task=Keypoints()).targets[0, 0].tolist() == [-0.5, 0, 8, 4]
+    assert DataModule(config, task=Keypoints()).data.targets[0, 0].tolist() == [-0.5, 0, 8, 4]
     with pytest.raises(stn.InputError, match=r"unknown point in task\.pairs 'nose'"):
         DataModule(config, task=Keypoints(pairs=[[0, "nose"]]))
     with pytest.raises(stn.InputError, match="twice"):

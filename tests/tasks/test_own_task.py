@@ -71,7 +71,7 @@ def test_the_page_runs(page, tmp_path):
 
     model = stn.load("run", allow=[page.Net, page.Segmentation])
     config = compose(["resume=run"])
-    inputs, masks = DataModule(config["data"], task=page.Segmentation(11)).preview(99, "test")
+    inputs, masks = DataModule(config["data"], task=page.Segmentation(11)).data.preview(99, "test")
     (logits,) = onnxruntime.InferenceSession("streets.onnx").run(
         ["logits"], {"images": inputs.numpy()}
     )
@@ -128,7 +128,7 @@ def test_masks_follow_resizing_and_augmentation(
     ]
     module = DataModule(compose(overrides)["data"], task=page.Segmentation(3))
     for batch in module.train_dataloader():
-        inputs, masks, *_ = module.prepare(batch, "cpu", training=True)
+        inputs, masks, *_ = module.data.prepare(batch, "cpu", training=True)
         level, colour = inputs.max(1)
         assert (masks == colour)[level > 0.7].float().mean() > 0.995
         assert ((masks == 255) == (level < 0.25)).float().mean() > 0.97

@@ -70,7 +70,7 @@ def test_predict(trained, tmp_path):
     folder, summary, _ = trained
     task, model = stn.tasks.create(summary["task"]), stn.load(folder)
     data = DataModule(read(folder)["config"]["data"], task=stn.tasks.create(summary["task"]))
-    inputs, _ = data.preview(5)
+    inputs, _ = data.data.preview(5)
     np.save(tmp_path / "new.npy", inputs.numpy())
     overrides = [f"checkpoint={folder}", f"input={tmp_path}/new.npy", f"output={tmp_path}/p.csv"]
     answers = predict(compose([*overrides, "layout=NCHW"], command="predict"))
@@ -109,6 +109,17 @@ def test_no_other_file_asks_which_task_it_is():
     asks = re.compile(
         rf"(==|!=|\bin|case|startswith)[ (\[{{]*[\"']({names})[\"']|isinstance\(\S*task,"
     )
-    sources = [p for p in (REPOSITORY / "stn").rglob("*.py") if p.parent.name != "tasks"]
+    exempt = ("tasks", "_automation")  # the second has suggestions for a classifier alone
+    sources = [p for p in (REPOSITORY / "stn").rglob("*.py") if p.parent.name not in exempt]
+    sources.remove(REPOSITORY / "stn/registration/_network.py")  # it takes only that task's runs
     sources.remove(REPOSITORY / "stn/_checkpoints/migration.py")  # it knows what each stored
     assert [path.name for path in sources if asks.search(path.read_text())] == []
+
+
+def test_the_trainer_uses_only_the_documented_hooks_of_a_task():
+    page = (REPOSITORY / "docs/own-task.md").read_text()
+    members = {name for name in vars(stn.tasks.Task) if not name.startswith("_")}
+    assert {name for name in members if not re.search(rf"`{name}[`(]", page)} == set()
+    sources = [p for p in (REPOSITORY / "stn").rglob("*.py") if p.parent.name != "tasks"]
+    private = re.compile(r"\btask\._|(hasattr|getattr)\((\S*\.)?task,")
+    assert [path.name for path in sources if private.search(path.read_text())] == []

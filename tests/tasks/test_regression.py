@@ -80,7 +80,9 @@ def test_it_learns_and_reports_in_the_users_units(trained, tmp_path):
 
 def test_the_scaling_comes_from_the_training_split_alone(trained):
     checkpoint = read(trained[0] / "run")
-    train = DataModule(checkpoint["config"]["data"], task=stn.tasks.Regression()).splits["train"]
+    train = DataModule(checkpoint["config"]["data"], task=stn.tasks.Regression()).data.splits[
+        "train"
+    ]
     known = squares()[1][train]
     assert checkpoint["task_state"]["offset"] == pytest.approx(known.mean(0), rel=1e-12)
     assert checkpoint["task_state"]["scale"] == pytest.approx(known.std(0), rel=1e-9)
@@ -101,6 +103,7 @@ def test_arrays_and_data_sets_give_the_tables_result(trained, tmp_path, source):
 def test_new_data_may_order_its_columns_otherwise(trained, tmp_path):
     folder, summary = trained
     overrides = [f"checkpoint={folder}/run", f"output_dir={tmp_path}", "mistakes=0"]
+    overrides.append("overwrite=true")
     for more in (
         ["data.target_columns=['=grey','x $^']"],
         ["data=csv", f"data.root={folder}/list.csv"],
@@ -118,7 +121,7 @@ def test_another_files_columns_are_matched_by_name(tmp_path):
     )
     (tmp_path / "test.csv").write_text("path,Weight,Length\nnew.png,70,3")
     module = DataModule(compose(options)["data"], task=stn.tasks.Regression())
-    assert module.targets[-1].tolist() == [3, 70]
+    assert module.data.targets[-1].tolist() == [3, 70]
     (tmp_path / "test.csv").write_text("path,mass,size\nnew.png,70,3")
     with pytest.raises(stn.InputError, match="trained on the columns length, weight"):
         DataModule(compose(options)["data"], task=stn.tasks.Regression())

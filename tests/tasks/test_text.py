@@ -43,7 +43,7 @@ def write_words(root, words, name="labels.csv"):
 
 def labels_of(*overrides, **options):
     data = DataModule(compose(["data=csv", *overrides])["data"], task=Text(**options))
-    return ["".join(chr(c) for c in row if c >= 0) for row in data.targets.tolist()]
+    return ["".join(chr(c) for c in row if c >= 0) for row in data.data.targets.tolist()]
 
 
 def logits_for(texts, alphabet):

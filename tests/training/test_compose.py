@@ -5,10 +5,12 @@ import pytest
 import yaml
 
 from stn import InputError
+from stn._automation.suggestions import suggested_before_reading
 from stn._base.configs import builtin_configs
 from stn._base.settings import keys_of
 from stn.training import compose
 from stn.training._config.catalogue import config_files
+from stn.training._config.resolve import merge, resolve
 from stn.training._config.schema import Train
 from stn.training._loop.optimizers import check_optimizer
 from tests.runs import SHORT, run
@@ -32,7 +34,7 @@ def own(tmp_path):
 def test_every_experiment_composes_from_any_folder(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = compose([f"experiment={name}"])
-    check_optimizer(Train.parse(config).optimizer)
+    check_optimizer(resolve(config).optimizer)
     assert config != compose()
 
 
@@ -66,9 +68,10 @@ def test_paths_are_taken_literally(path):
     assert compose([f"checkpoint={path}"], command="predict")["checkpoint"] == path
 
 
-def test_quotes_interpolation_and_plus_still_work():
-    config = compose(["+experiment=mnist", "+seed=4", "output_dir=run${seed}", "data.root='a b'"])
-    assert (config["output_dir"], config["data"]["root"]) == ("run4", "a b")
+def test_quotes_and_plus_still_work():
+    config = compose(["+experiment=mnist", "+seed=4", "data.root='a b'"])
+    assert (config["seed"], config["data"]["root"]) == (4, "a b")
+    assert compose(["+input='a b'"], command="predict")["input"] == "a b"
 
 
 @pytest.mark.parametrize(
@@ -158,7 +161,7 @@ def test_an_experiment_of_ones_own(own, encoding):
 def test_mistakes_in_an_experiment_do_not_pass(own, name, text, message):
     folder = own(f"experiment/{name}.yaml", text)
     with pytest.raises(InputError, match=message):
-        Train.parse(compose([f"experiment={name}"], config_dir=folder))
+        resolve(compose([f"experiment={name}"], config_dir=folder))
 
 
 def test_a_config_that_hydra_would_not_see_is_named(own):
@@ -166,21 +169,22 @@ def test_a_config_that_hydra_would_not_see_is_named(own):
         compose(["experiment=mine"], config_dir=own("experiment/mine.yml", EXPERIMENT))
 
 
-def test_a_path_is_interpolated_only_if_it_names_no_file(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PLACE", "here")
-    assert compose(["data.root=${oc.env:PLACE}/a${seed}"])["data"]["root"] == "here/a0"
-    (tmp_path / "a${seed}").mkdir()
-    assert compose(["data.root=a${seed}"])["data"]["root"] == "a${seed}"
+def test_a_typed_path_is_never_interpolated_but_one_in_a_file_is(own):
+    for path in ("a${seed}", "${oc.env:HOME}/a", "'a${seed}'"):
+        assert compose([f"output_dir={path}"])["output_dir"] == path.strip("'")
+    folder = own("experiment/mine.yaml", EXPERIMENT + "output_dir: run${seed}\n")
+    assert compose(["experiment=mine"], config_dir=folder)["output_dir"] == "run5"
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon", "sgd"])
 @pytest.mark.parametrize("data", ["mnist_sample", "mnist"])
-def test_the_model_changes_neither_the_rate_nor_the_length(optimizer, data):
+def test_the_model_changes_neither_the_rate_nor_the_length_nor_the_widths(optimizer, data):
     configs = [
         compose([f"model={model}", f"optimizer={optimizer}", f"data={data}"])
         for model in ("cnn", "st_cnn")
     ]
+    configs = [merge(config, suggested_before_reading(config)) for config in configs]
+    assert configs[0]["model"]["widths"] == configs[1]["model"]["widths"]
     own = yaml.safe_load((builtin_configs() / f"optimizer/{optimizer}.yaml").read_text())
     assert configs[0]["trainer"] == configs[1]["trainer"]
     assert configs[0]["optimizer"] == configs[1]["optimizer"] == own

@@ -123,12 +123,11 @@ def test_an_unreadable_file_stops_prediction_unless_skipped(trained, tmp_path):
     output = tmp_path / "p.csv"
     predicted(trained, tmp_path / "new/stripe", f"output={output}")
     earlier = output.read_text()
+    again = [f"output={output}", "overwrite=true"]
     with pytest.raises(InputError, match=r"bad\.jpg"):
-        predicted(trained, tmp_path / "new", f"output={output}")
+        predicted(trained, tmp_path / "new", *again)
     assert output.read_text() == earlier
-    assert (
-        len(predicted(trained, tmp_path / "new", f"output={output}", "skip_unreadable=true")) == 3
-    )
+    assert len(predicted(trained, tmp_path / "new", *again, "skip_unreadable=true")) == 3
 
 
 @pytest.mark.parametrize(
@@ -139,27 +138,35 @@ def test_an_unreadable_file_stops_prediction_unless_skipped(trained, tmp_path):
         ("straightened=views", "views/00000.png.png"),
     ],
 )
-def test_predictions_replace_only_earlier_predictions(trained, tmp_path, monkeypatch, option, name):
+def test_predictions_replace_a_file_only_when_asked(trained, tmp_path, monkeypatch, option, name):
     monkeypatch.chdir(tmp_path)
     source = clean_folder(tmp_path / "new", 2) / "stripe"
-    for _ in range(2):
+    predicted(trained, source, option)
+    written = (tmp_path / name).read_bytes()
+    (tmp_path / name).write_bytes(b"corrected")
+    with pytest.raises(InputError, match="exists; add overwrite=true"):
         predicted(trained, source, option)
-    edited = (tmp_path / name).read_bytes() + b"corrected"
-    (tmp_path / name).write_bytes(edited)
-    with pytest.raises(InputError, match="is not replaced"):
-        predicted(trained, source, option)
-    assert (tmp_path / name).read_bytes() == edited and not any(
-        map(Path.is_dir, tmp_path.glob(".*"))
-    )
+    assert (tmp_path / name).read_bytes() == b"corrected"
+    predicted(trained, source, option, "overwrite=true")
+    assert (tmp_path / name).read_bytes() == written
+    assert {path.name for path in tmp_path.iterdir()} == {"new", Path(name).parts[0]}
 
 
-def test_a_report_replaces_only_an_earlier_report(trained, tmp_path):
-    (tmp_path / "mistakes.csv").write_text("mine")
-    with pytest.raises(InputError, match=r"mistakes\.csv exists"):
-        evaluated(trained, tmp_path)
+def test_a_straightened_image_never_replaces_an_input(trained, tmp_path):
+    source = clean_folder(tmp_path / "new", 1) / "stripe"
+    (source / "00000.png.png").write_bytes(original := (source / "00000.png").read_bytes())
+    with pytest.raises(InputError, match="is an input"):
+        predicted(trained, source, f"straightened={source}", "overwrite=true")
+    assert (source / "00000.png.png").read_bytes() == original
+
+
+def test_a_report_is_refused_before_the_data_is_read(trained, tmp_path):
+    (tmp_path / "confusion.csv").write_text("mine")
+    with pytest.raises(InputError, match=r"confusion\.csv exists"):
+        evaluated(trained, tmp_path, "data.root=nowhere")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
-    (tmp_path / "mistakes.csv").unlink()
-    assert evaluated(trained, tmp_path) == evaluated(trained, tmp_path)
+    assert evaluated(trained, tmp_path, "overwrite=true")["test_samples"] == 6
+    assert (tmp_path / "confusion.csv").read_text() != "mine"
 
 
 def test_other_ways_to_store_a_picture_are_read_alike_or_refused(trained, tmp_path):

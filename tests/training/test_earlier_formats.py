@@ -1,4 +1,4 @@
-"""Runs on a user's own files, whose checkpoints are in format 2."""
+"""What the migration makes of the runs of earlier releases."""
 
 import base64
 import hashlib
@@ -6,12 +6,15 @@ import hashlib
 import numpy as np
 import pytest
 import torch
+import yaml
 from PIL import Image
 
 from stn import InputError
+from stn._checkpoints.migration import checkpoint_up_to_date, config_up_to_date
 from tests import runs
 from tests.pictures import drawing
 from tests.training.test_honest_splits import scored, splits_of, train
+from tests.training.test_loading import KEPT
 
 
 def as_format_2(run, root):
@@ -38,22 +41,32 @@ def as_format_2(run, root):
         )
 
 
+def config_of_format_2(config):
+    younger = ("copies", "encoding", "form", "min_test_per_class")
+    config["data"] = {key: value for key, value in config["data"].items() if key not in younger}
+    config["data"]["label_column"] = None
+    del config["recipe"], config["suggested"], config["overwrite"], config["save"]["keep"]
+    return config
+
+
 @pytest.fixture
 def run(tmp_path):
-    """On a table in Windows-1252, of which the last 20 pictures are copies of the first."""
+    """On a table in Windows-1252, of which the last 20 pictures are copies of the first.
+
+    Two of its headings could be that of the labels.
+    """
     for i in range(60):
         Image.fromarray(drawing(i % 2, i % 40)).save(tmp_path / f"{i:02}.png")
-    rows = "".join(f"{i:02}.png,{('café', 'thé')[i % 2]}\n" for i in range(60))
-    (tmp_path / "list.csv").write_bytes(rows.encode("cp1252"))
-    train(tmp_path / "run", tmp_path / "list.csv", "data.copies=none", "data.encoding=cp1252")
+    rows = "".join(f"{i:02}.png,{('café', 'thé')[i % 2]},x\n" for i in range(60))
+    (tmp_path / "list.csv").write_bytes(f"path,class,category\n{rows}".encode("cp1252"))
+    options = ["data.copies=none", "data.encoding=cp1252", "data.label_column=class"]
+    train(tmp_path / "run", tmp_path / "list.csv", *options)
     as_format_2(tmp_path / "run", tmp_path)
     config = tmp_path / "run/config.yaml"
-    config.write_text(
-        config.read_text().replace("encoding: cp1252", "").replace("copies: none", "")
-    )
+    config.write_text(yaml.safe_dump(config_of_format_2(yaml.safe_load(config.read_text()))))
     for name in ("best", "last"):
         content = runs.read(tmp_path / "run", name)
-        del content["config"]["data"]["copies"], content["config"]["data"]["encoding"]
+        content["config"] = config_of_format_2(content["config"])
         torch.save(content, tmp_path / f"run/checkpoints/{name}.ckpt")
     return tmp_path / "run"
 
@@ -74,3 +87,40 @@ def test_its_samples_are_known_after_they_were_saved_again(run):
     assert scored(run)["test_loss"] == pytest.approx(expected)
     with pytest.raises(InputError, match="have changed"):
         runs.resume(run, "trainer.max_epochs=2")
+
+
+def test_its_renamed_samples_are_known_by_their_files(run):
+    expected = scored(run)["test_loss"]
+    table = run.parent / "list.csv"
+    table.write_bytes(table.read_bytes().replace(b".png", b"x.png"))
+    for path in list(run.parent.glob("*.png")):
+        path.rename(path.with_stem(path.stem + "x"))
+    assert scored(run)["test_loss"] == pytest.approx(expected)
+
+
+def test_format_1_keeps_its_way_of_reading():
+    content = torch.load(KEPT / "v1/checkpoints/last.ckpt", weights_only=True)
+    content["config"]["data"] |= {"name": "torchvision", "dataset": "EMNIST"}
+    migrated = checkpoint_up_to_date(content)
+    config = config_up_to_date(content["config"], migrated)["data"]
+    assert migrated["preprocessing"]["eight_bit"] and config["eight_bit"] and not config["strict"]
+    assert config["options"] == {"transform": None}
+
+
+def test_a_metric_that_format_3_ignored_stays_without_effect(tmp_path):
+    options = ["task=registration", "model=registration", "data.distortion=pair", "data.limit=16"]
+    options += [*runs.QUIET, "optimizer.schedule=constant", "trainer.max_steps=1"]
+    runs.run(tmp_path / "old", base=options)
+    runs.run(tmp_path / "whole", "trainer.max_steps=2", base=options)
+    ignored = {"metric": "mi", "smoothness": 0.04}
+    for name in ("best", "last"):
+        content = runs.read(tmp_path / "old", name) | {"format_version": 3}
+        content["data"]["reading"] = {"inferred_range": True, "pictures": "own"}
+        content["data"]["reading"] |= {"strict": True, "upright_emnist": True}
+        content["task_options"] |= ignored
+        content["config"]["task"] |= ignored
+        del content["config"]["suggested"]
+        torch.save(content, tmp_path / f"old/checkpoints/{name}.ckpt")
+    (tmp_path / "old/config.yaml").write_text(yaml.safe_dump(content["config"]))
+    runs.resume(tmp_path / "old", "trainer.max_steps=2")
+    assert runs.same_weights(tmp_path / "old", tmp_path / "whole")

@@ -9,7 +9,6 @@ from torch import nn
 import stn
 import stn.models
 from stn import InputError
-from stn._base.files import own_files
 from stn._checkpoints.format import write_checkpoint
 from stn._checkpoints.models import build_model, describe_model
 from stn.training import compose, export
@@ -88,7 +87,6 @@ def test_every_zoo_model_matches_onnxruntime(tmp_path, name, shape):
     assert {path.name for path in tmp_path.iterdir()} == {
         "model.ckpt",
         "model.onnx",
-        ".stn-written",
     }
 
 
@@ -143,10 +141,9 @@ def test_a_file_that_fails_its_check_is_not_written(tmp_path, monkeypatch):
         return lambda images: program(images) + 0.1
 
     monkeypatch.setattr(_export, "_write_program", faulty)
-    with own_files(tmp_path) as scratch:
-        (scratch / "model.pt2").write_text("earlier")
+    (tmp_path / "model.pt2").write_text("earlier")
     with pytest.raises(InputError, match="differs from the checkpoint"):
-        exported(tmp_path, "model.pt2")
+        exported(tmp_path, "model.pt2", "overwrite=true")
     assert (tmp_path / "model.pt2").read_text() == "earlier"
 
 
@@ -165,9 +162,9 @@ def test_the_opset_is_the_one_asked_for_and_the_input_is_described(tmp_path):
     about = json.loads({entry.key: entry.value for entry in written.metadata_props}["input"])
     assert [about[key] for key in ("channels", "size", "white")] == ["RGB", [4, 5], 255]
     with pytest.raises(InputError, match="opset"):
-        exported(tmp_path, "model.onnx", "opset=30")
+        exported(tmp_path, "other.onnx", "opset=30")
     with pytest.raises(InputError, match="the model takes no other"):
-        exported(tmp_path, "model.onnx", "any_size=true")
+        exported(tmp_path, "other.onnx", "any_size=true")
 
 
 @pytest.mark.slow

@@ -97,13 +97,14 @@ def test_a_crash_loses_only_the_steps_since_the_last_save(tmp_path, unbroken, ba
     assert saved_step(tmp_path) == saved
     with open(tmp_path / "metrics.csv", "a") as file:
         file.write("1")  # half a row
-    (tmp_path / "checkpoints/.0123456789ab.partial").write_bytes(b"half a checkpoint")
+    (tmp_path / "checkpoints/stn-0123abcd-1-0123abcd.partial").write_bytes(b"half a checkpoint")
     assert_ends_alike(tmp_path, resume(tmp_path), unbroken)
     logged = [int(row["step"]) for row in rows(tmp_path / "metrics.csv") if row["train_loss"]]
     assert logged == list(range(1, 16))
     assert {path.name for path in (tmp_path / "checkpoints").iterdir()} == {
         "best.ckpt",
         "last.ckpt",
+        "run.lock",
     }
 
 

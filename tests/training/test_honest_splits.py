@@ -1,5 +1,7 @@
 """Scores that can be trusted: copies, groups, the record of the splits, and other roots."""
 
+import itertools
+import logging
 import shutil
 from pathlib import Path
 
@@ -7,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy import ndimage
 
 from stn import InputError
 from stn.training import DataModule, compose, evaluate
-from tests import runs
+from tests import inspection, runs
 from tests.pictures import CLASSES, clean_folder, drawing, images_of
 
 BASE = [*runs.SMALL_MODEL, *runs.QUIET, "trainer.max_epochs=1"]
@@ -263,9 +266,9 @@ def only_training_shakes():
 
 def test_random_transforms_must_not_reach_the_scores():
     with pytest.raises(InputError, match=r"val and test samples.* data\.augment, or return a dict"):
-        DataModule(compose([f"data={__name__}.Shaky"])["data"]).preview(1)
+        DataModule(compose([f"data={__name__}.Shaky"])["data"]).data.preview(1)
     config = compose([f"data={__name__}.only_training_shakes", "data.cache_mb=99"])["data"]
-    collection = DataModule(config).collection
+    collection = DataModule(config).data.collection
     assert not torch.equal(images_of(collection, [0]), images_of(collection, [0]))
 
 
@@ -302,3 +305,93 @@ def test_evaluation_imports_no_augmentation(tmp_path):
     content["config"]["data"]["augment"][1]["name"] = "no_such_package.Thing"
     torch.save(content, run / "checkpoints/best.ckpt")
     assert scored(run)["test_samples"] == 3
+
+
+def inspection_photos(root, products, lighting, splits):
+    """From a fixed camera. Each bad part has one small defect, at a place of its own."""
+    random = np.random.default_rng(0)
+    scenes = [ndimage.gaussian_filter(random.standard_normal((64, 64)), 3) for _ in range(products)]
+    for split, count in splits.items():
+        for label, index in itertools.product(("good", "bad"), range(count)):
+            scene = scenes[index % products]
+            image = (0.5 + 0.12 * scene / scene.std()) * (1 + lighting * random.uniform(-1, 1))
+            if label == "bad":
+                row, column = random.integers(20, 44, 2)
+                image[row : row + 2, column : column + 2] -= 0.3
+            image += 0.004 * random.standard_normal(image.shape)
+            inspection.save(image, root / split / label / f"{index}.png")
+    return root
+
+
+@pytest.mark.parametrize("lighting", [0, 0.1])
+@pytest.mark.parametrize("products", [1, 3])
+def test_photos_from_a_fixed_camera_are_all_used(tmp_path, products, lighting):
+    given = inspection_photos(tmp_path / "a", products, lighting, {"train": 100, "test": 40})
+    assert len(data(given, "data.image_size=64").splits["test"]) == 80
+    whole = inspection_photos(tmp_path / "b", products, lighting, {"": 100})
+    splits = data(whole, "data.image_size=64").splits
+    assert [len(splits[split]) for split in ("train", "val", "test")] == pytest.approx(
+        [160, 20, 20], abs=4
+    )
+
+
+def test_new_photos_from_that_camera_are_all_scored(tmp_path):
+    root = inspection_photos(tmp_path / "set", 3, 0, {"old": 100, "new": 40})
+    train(tmp_path / "run", root / "old", "data.image_size=64", "trainer.max_steps=1")
+    assert scored(tmp_path / "run", f"data.root={root}/new")["test_samples"] == 80
+
+
+def test_a_rare_class_is_tested_and_a_score_without_it_says_so(tmp_path, caplog):
+    random = np.random.default_rng(0)
+    np.savez(tmp_path / "a.npz", x=random.random((204, 8, 8)), y=np.arange(204) >= 200)
+    summary = train(tmp_path / "run", tmp_path / "a.npz")
+    assert summary["test_balanced_accuracy"] < 0.9 and "test_classes_left_out" not in summary
+    summary = train(tmp_path / "other", tmp_path / "a.npz", "data.min_test_per_class=0")
+    assert summary["test_classes_left_out"] == 1
+    assert "leave out these classes, which have no sample: True" in caplog.text
+
+
+def people_by_split(found, people):
+    return [{people[i] for i in found.splits[s].tolist()} for s in ("train", "val", "test")]
+
+
+@pytest.mark.parametrize("heading", ["patient", "Subject ID", "participant_id"])
+def test_a_column_of_people_names_the_groups(tmp_path, caplog, heading):
+    caplog.set_level(logging.INFO, "stn")
+    root = clean_folder(tmp_path / "set", 20)
+    names = sorted(path.relative_to(root).as_posix() for path in root.rglob("*.png"))
+    people = [index % 10 for index in range(60)]
+    lines = [f"{name},{person},{name[0]}x" for name, person in zip(names, people, strict=True)]
+    (root / "list.csv").write_text("\n".join([f"path,{heading},diagnosis", *lines]))
+    assert sum(map(len, people_by_split(data(root / "list.csv"), people))) == 10
+    ungrouped = data(root / "list.csv", "data.group_column=null")
+    assert sum(map(len, people_by_split(ungrouped, people))) > 10
+    assert "data.group_column" in train(tmp_path / "run", root / "list.csv")["suggested"]
+    assert f"the same group: {heading}" in caplog.text
+
+
+def test_people_are_no_groups_when_they_are_the_labels(tmp_path):
+    root = clean_folder(tmp_path, classes=["a", "b"])
+    lines = [f"{path},{path.parent.name}" for path in root.rglob("*.png")]
+    (root / "list.csv").write_text("\n".join(["path,subject", *lines]))
+    assert data(root / "list.csv").task.class_names == ["a", "b"]
+
+
+def test_bids_names_give_the_groups(tmp_path):
+    for index in range(60):
+        path = tmp_path / "ab"[index % 2] / f"sub-{index // 6:02}_ses-{index % 6}_photo.png"
+        inspection.save(drawing(index % 2, index) / 255, path)
+    inspection.save(drawing(0, 99) / 255, tmp_path / "a/phantom.png")
+    found = data(tmp_path)
+    people = [found.collection.name(index)[2:8] for index in range(61)]
+    assert sum(map(len, people_by_split(found, people))) == 11
+
+
+@pytest.mark.parametrize("separator", [" ", ";", "|"])
+def test_cells_that_list_several_labels_are_refused(tmp_path, separator):
+    root = clean_folder(tmp_path, 4)
+    labels = itertools.cycle(["rust", f"rust{separator}scab", f"scab{separator}rust"])
+    lines = [f"{path},{next(labels)}" for path in root.rglob("*.png")]
+    (root / "list.csv").write_text("\n".join(["path,label", *lines]))
+    with pytest.raises(InputError, match="gives each image one label"):
+        data(root / "list.csv")

@@ -186,7 +186,7 @@ def test_speed_switches_leave_the_result_and_the_checkpoint_usable(tmp_path, swi
         learnt["test_loss"], rel=0.3 if "bf16" in switches[0] else 0.05
     )
     model = stn.load(tmp_path)
-    inputs, labels = DataModule(read(tmp_path)["config"]["data"]).preview(256, "test")
+    inputs, labels = DataModule(read(tmp_path)["config"]["data"]).data.preview(256, "test")
     assert (model(inputs).argmax(1) == labels).float().mean() == switched["test_accuracy"]
 
 
@@ -254,7 +254,7 @@ def test_a_class_of_one_sample_is_pointed_out(tmp_path, caplog):
 
 
 def inputs_of(loader, data, training=False):
-    return torch.cat([data.prepare(batch, "cpu", training).inputs for batch in loader])
+    return torch.cat([data.data.prepare(batch, "cpu", training).inputs for batch in loader])
 
 
 def test_distortions_are_fixed_for_evaluation_and_fresh_for_training():
@@ -277,7 +277,7 @@ def test_augmentation_is_for_training_only():
         )
         for name in ("null", "r")
     )
-    assert torch.equal(plain.preview(40)[0], augmented.preview(40)[0])
+    assert torch.equal(plain.data.preview(40)[0], augmented.data.preview(40)[0])
     batches = [inputs_of(data.train_dataloader(), data, True) for data in (plain, augmented)]
     assert not torch.equal(*batches)
 

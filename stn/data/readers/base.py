@@ -28,6 +28,7 @@ class Decoded(ABC):
         storage: samples for which this is equal give tensors of one dtype.
         orientation: the EXIF tag by which it was turned upright.
         top_byte: its highest level, if all but the top 8 bits of its values were lost.
+        missing: (N, 1, *size), true where a scan had no finite value. None if it has no such voxel.
         value: its target, if that is read along with it.
     """
 
@@ -35,6 +36,7 @@ class Decoded(ABC):
     extent: Extent | None
     orientation = 1
     top_byte: int | None = None
+    missing: np.ndarray | None = None
     value: Any = None
 
     @property

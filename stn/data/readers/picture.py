@@ -98,7 +98,7 @@ class Picture(Decoded):
         pixels = pixels.reshape(1, image.height, image.width, channels).transpose(0, 3, 1, 2)
         # Beside deeper pictures, whose range is wider, those of 8 bits keep their own.
         narrow = span and span[0] >= 0 and 1 < span[1] <= 255 and span != (0, 255)
-        if span and narrow and target.reading.pictures == "ranged":
+        if span and narrow and target.reading.range_of_images:
             return in_unit_range(pixels, span)
         return torch.from_numpy(pixels)
 
@@ -134,7 +134,7 @@ def decode(path: str, target: Preprocessing) -> Picture:
     try:
         with _open(path) as image:
             _check_size(image, os.path.getsize(path))
-            if image.format == "TIFF" and target.reading.strict:
+            if image.format == "TIFF" and target.strict:
                 _check_one_page(image)
             stored_size = image.size
             if target.image_size:
@@ -226,7 +226,7 @@ def _deep_grey(image: Image.Image, target: Preprocessing) -> Picture:
         values[values == image.info["transparency"]] = white
     if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # WhiteIsZero
         values = white - values
-    if target.reading.pictures == "bytes":
+    if target.eight_bit:
         levels = np.rint(values * (255 / white)).clip(0, 255)
         return Picture(Image.fromarray(levels.astype(np.uint8)), values.shape)
     extent = Extent(float(values.min()), float(values.max()), image.mode != "F")

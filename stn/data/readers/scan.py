@@ -34,11 +34,14 @@ class ScanFile(NamedTuple):
 
 def decode(path: str, target: Preprocessing) -> Arrays:
     """For a network: upright, so that the order in which voxels are stored makes no difference."""
-    file = decode_scan(Path(path))
+    file = decode_scan(Path(path), target.form)
     values = upright(file.values[None, None], upright_axes(file.affine, file.values.shape))
     if (file.slope, file.offset) != (1, 0):
         values = values * np.float32(file.slope) + np.float32(file.offset)
-    return Arrays(np.nan_to_num(values, nan=0, posinf=0, neginf=0))
+    decoded = Arrays(np.nan_to_num(values, nan=0, posinf=0, neginf=0))
+    if (missing := ~np.isfinite(values)).any():
+        decoded.missing = missing
+    return decoded
 
 
 def upright_axes(affine: np.ndarray, size: Sequence[int]) -> list[tuple[int, bool]]:
@@ -47,13 +50,12 @@ def upright_axes(affine: np.ndarray, size: Sequence[int]) -> list[tuple[int, boo
     Each comes with whether it runs the other way.
     """
     thin = list(size).index(1) if len(size) == 3 and 1 in size else None
-    columns = affine[:-1, [axis for axis in range(len(size)) if axis != thin]]
-    cosines = columns / (np.linalg.norm(columns, axis=0) + 1e-30)
-    own = range(cosines.shape[1])
-    choices = itertools.permutations(range(len(cosines)), len(own))
-    along = max(choices, key=lambda rows: np.abs(cosines[rows, own]).sum())
-    order = sorted(own, key=lambda axis: -along[axis])
-    return [(axis, (cosines[along[axis], axis] > 0) == (along[axis] > 0)) for axis in order]
+    kept = [axis for axis in range(len(size)) if axis != thin]
+    # For each of the scan's axes: the nearest axis of the world, and whether they run alike.
+    along, signs = import_nibabel().io_orientation(affine[:, [*kept, -1]]).T
+    if np.isnan(along).any():
+        raise InputError("its header gives two of its axes the same direction, or one no length")
+    return [(int(axis), bool(signs[axis] > 0) == bool(along[axis])) for axis in np.argsort(-along)]
 
 
 def upright(batch: np.ndarray, axes: Sequence[tuple[int, bool]]) -> np.ndarray:
@@ -137,6 +139,7 @@ def _placement(header: Any, form: str | None) -> tuple[np.ndarray, int]:
         if not gap <= 2e-3 * np.linalg.norm(sform[:, :3] @ sides):
             raise InputError(
                 f"its qform and sform place it {gap:.3g} apart, and tools differ on which counts; "
-                "read it with form=sform, as nibabel does, or form=qform, as ITK and ANTs do"
+                "read it with form=sform, as nibabel does, or form=qform, as ITK and ANTs do "
+                "(in stn train and stn eval, the key is data.form)"
             )
     return given.get(form or "sform") or next(iter(given.values()))

@@ -48,7 +48,10 @@ class Source(NamedTuple):
 
 
 _DOWNLOADED = ("root", "download", "mirrors", "timeout", "copies")
-_DATASET = ("root", "options", "image_size", "channels", "resize", "cache_mb", "copies")
+_DATASET = (
+    *("root", "options", "image_size", "channels", "resize"),
+    *("eight_bit", "strict", "cache_mb", "copies"),
+)
 _NOT_OF_FILES = {"dataset", "options", "download", "mirrors", "timeout"}
 _OWN_CLASS = Source(datasets.list_own, (*_DATASET, "target_columns", "layout"))
 SOURCES = {
@@ -68,8 +71,15 @@ def source_named(name: str | None) -> Source:
     return SOURCES.get(name, _OWN_CLASS)
 
 
-def list_samples(request: Request) -> tuple[Samples, dict[str, Samples]]:
-    """Those of `data.root`, and by their names the splits that are kept elsewhere."""
+class Listing(NamedTuple):
+    """The samples of `data.root`, and by their names the splits that are kept elsewhere."""
+
+    main: Samples
+    others: dict[str, Samples]
+
+
+def list_samples(request: Request) -> Listing:
+    """Find the samples and their labels, without decoding any."""
     spec, source, others = request.spec, source_named(request.spec.name), {}
     check_keys(sorted(spec.model_fields_set), [*CommonKeys.model_fields, *source.keys], "data.")
     if spec.group and spec.group_column:
@@ -82,7 +92,7 @@ def list_samples(request: Request) -> tuple[Samples, dict[str, Samples]]:
             others[split] = _list_root(request._replace(spec=own, needs_groups=False), f"{split}_")
         elif image_dir:
             raise InputError(f"data.{split}_image_dir goes with data.{split}_root")
-    return main, others
+    return Listing(main, others)
 
 
 def list_unlabelled(path: Path, axes: str | None, input_shape: Sequence[int]) -> Samples:

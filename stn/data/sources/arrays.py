@@ -11,9 +11,9 @@ import numpy as np
 
 from stn._base.errors import InputError, some
 from stn.data.columns import Column
+from stn.data.names import person_heading
 from stn.data.preprocessing import Preprocessing
 from stn.data.readers.array import Arrays, axes_of, channels_first
-from stn.data.readers.base import digest_of
 from stn.data.readers.npy import StoredArray, npz_keys, open_npy, open_npz
 from stn.data.samples import Samples, Store, consecutive, split_named
 from stn.data.spec import Request
@@ -74,9 +74,6 @@ class ArrayRows(Store):
             raise InputError(f"{self.source}: sample {at} holds NaN or infinity")
         return Arrays(channels_first(batch, self.axes), self.white)
 
-    def stored_digest(self, index: int, target: Preprocessing) -> bytes:
-        return digest_of(self.rows[index])
-
 
 def recognises(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES or (path / "images.npy").is_file()
@@ -91,6 +88,7 @@ def list_samples(path: Path, request: Request) -> Samples:
         Column(_labels(path, list(stored.values())), spec.target_columns or ()),
         splits=consecutive({split: part.shape[0] for split, (part, _) in stored.items() if split}),
         groups=_groups(path, request, len(store.rows)) if spec.group_column else None,
+        person_column=person_heading(_array_names(path)),
     )
 
 
@@ -125,6 +123,13 @@ def _store(path: Path, parts: list[StoredArray], axes: str | None) -> ArrayRows:
         return ArrayRows(str(path), Rows(parts), axes_of(shape, axes))
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def _array_names(path: Path) -> list[str]:
+    """The arrays in the archive, or those beside the images."""
+    if path.suffix.lower() == ".npz":
+        return npz_keys(path)
+    return sorted(file.stem for file in (path if path.is_dir() else path.parent).glob("*.npy"))
 
 
 def _groups(path: Path, request: Request, count: int) -> list[Any] | None:

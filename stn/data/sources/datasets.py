@@ -60,7 +60,7 @@ def list_torchvision(request: Request) -> Samples:
     arguments = {"root": str(folder), **(spec.options or {})}
     if spec.download and name not in ("FER2013", "ImageNet"):
         arguments["download"] = True
-    if name == "EMNIST" and request.preprocessing.reading.upright_emnist:
+    if name == "EMNIST":
         arguments.setdefault("transform", _transposed)  # its files hold columns first
     try:
         sets = {split: make(**arguments, **own) for split, own in TORCHVISION_SETS[name].items()}
@@ -102,7 +102,7 @@ def list_datasets(source: str, sets: Any, request: Request) -> Samples:
     splits = consecutive({split: len(dataset) for split, dataset in sets.items()})
     random = {split for split, own in splits.items() if items.vary(own, target)}
     reached = [s for s in ("val", "test") if s in random or (s not in sets and "train" in random)]
-    if reached and target.reading.strict:
+    if reached and target.strict:
         raise InputError(
             f"{source} gives other pixels each time, so its random transforms would change the "
             f"{' and '.join(reached)} samples, and their scores. Move them to data.augment, or "

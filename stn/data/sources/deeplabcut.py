@@ -20,7 +20,7 @@ def recognises(path: Path) -> bool:
 
 
 def list_samples(path: Path, request: Request) -> Samples:
-    rows = read_rows(path, request)
+    rows = read_rows(path, request.spec)
     headings = {row[0]: row for _, row in rows[:4]}
     if not {"bodyparts", "coords"} <= headings.keys():
         raise InputError(f"{path}: expected heading rows that begin with bodyparts and coords")

@@ -1,6 +1,5 @@
 """Samples that are a file each. A layout makes an `Entry` for each, and calls `list_files`."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,10 +30,6 @@ class Files(Store):
 
     def decode(self, indices: Sequence[int], target: Preprocessing) -> Decoded:
         return readers.decode(self.paths[indices[0]], target)
-
-    def stored_digest(self, index: int, target: Preprocessing) -> bytes:
-        with open(self.paths[index], "rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()[:8]
 
 
 def list_files(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stn._base.errors import InputError, some
+from stn._base.files import PARTIAL_SUFFIX
 from stn.data.columns import FolderNames
 from stn.data.names import composed
 from stn.data.readers import is_sample
@@ -31,7 +32,9 @@ def _children(folder: Path) -> list[os.DirEntry[str]]:
         visible = [
             entry
             for entry in entries
-            if not entry.name.startswith((".", "~$")) and entry.name.lower() not in _SYSTEM_NAMES
+            if not entry.name.startswith((".", "~$"))
+            and not entry.name.endswith(PARTIAL_SUFFIX)  # the unfinished work of a command
+            and entry.name.lower() not in _SYSTEM_NAMES
         ]
     return sorted(visible, key=lambda entry: (composed(entry.name).casefold(), entry.name))
 

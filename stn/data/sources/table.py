@@ -1,7 +1,5 @@
 """A CSV file of pictures and their targets, as spreadsheets save it."""
 
-import csv
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,16 +7,17 @@ from pathlib import Path
 from stn._base.errors import InputError, some, unknown
 from stn._base.files import FORMULA_MARKS, read_text
 from stn.data.columns import cell_as_label
-from stn.data.names import plain_heading
+from stn.data.csv_rows import TOP_ROWS, Row, split_rows
+from stn.data.names import person_heading, plain_heading
 from stn.data.readers import is_sample, reader_for
 from stn.data.samples import SPLITS, Samples, split_named
 from stn.data.sources.files import Entry, list_files
 from stn.data.sources.table_paths import finder
-from stn.data.spec import Request
+from stn.data.spec import DataSpec, Request
 
 # Headings without case, spaces or punctuation, most telling first.
 _PATH = ("path", "filepath", "imagepath", "filename", "file", "imagename", "image", "img")
-_LABELS = (  # those in one group are equally telling
+LABEL_HEADINGS = (  # those in one group are equally telling
     ("label", "labels"),
     ("class", "classname", "category", "target"),
     ("classid", "labelid"),
@@ -26,7 +25,6 @@ _LABELS = (  # those in one group are equally telling
 )
 _ID = ("imageid", "id", "name")  # only where no cell ends in a picture's suffix
 _SPLIT = ("split", "subset", "set", "partition")
-_TOP_ROWS = 50  # searched for the heading
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,7 @@ class _Columns:
     first_row: int
     width: int
     group: int | None = None
+    person: str | None = None  # the heading of a column that names a patient or subject
 
 
 def recognises(path: Path) -> bool:
@@ -47,9 +46,9 @@ def list_samples(file: Path, request: Request) -> Samples:
     spec = request.spec
     if request.all_columns and not spec.target_columns and spec.label_column is None:
         spec = spec.model_copy(update={"target_columns": ["all"]})
-    rows = read_rows(file, request)
+    rows = read_rows(file, spec)
     try:
-        columns = _find_columns([row for _, row in rows[:_TOP_ROWS]], request._replace(spec=spec))
+        columns = _find_columns([row for _, row in rows[:TOP_ROWS]], request._replace(spec=spec))
     except InputError as error:
         raise InputError(f"{file}: {error}") from error
     cells_of_paths = (row[columns.path : columns.path + 1] for _, row in rows[columns.first_row :])
@@ -75,13 +74,17 @@ def list_samples(file: Path, request: Request) -> Samples:
             raise InputError(f"{where}: {unknown('split', row[columns.split], SPLITS)}")
         group = None if columns.group is None else cell_as_label(row[columns.group]).casefold()
         if group == "":
-            raise InputError(f"{where}: the group is empty")
+            raise InputError(
+                f"{where}: the group is empty; fill it in, or set data.group_column=null"
+            )
         entry = Entry(str(find(name, where)), name, value, split, line, group=group)
         earlier = entries.setdefault(entry.path, entry)
         if earlier is not entry and _meaning(earlier) != _meaning(entry):
             raise InputError(f"{where}: {name} has another label or split on line {earlier.line}")
     # Sorted, so that reordering the rows in a spreadsheet doesn't change the splits.
-    return list_files(file, [entries[path] for path in sorted(entries)], list(columns.targets))
+    samples = list_files(file, [entries[path] for path in sorted(entries)], list(columns.targets))
+    samples.person_column = columns.person
+    return samples
 
 
 def _meaning(entry: Entry) -> list[str | None]:
@@ -89,44 +92,15 @@ def _meaning(entry: Entry) -> list[str | None]:
     return [entry.split, *map(cell_as_label, cells)]
 
 
-def read_rows(file: Path, request: Request) -> list[tuple[int, list[str]]]:
+def read_rows(file: Path, spec: DataSpec) -> list[Row]:
     """The rows that aren't blank, with their line numbers."""
-    strict = request.preprocessing.reading.strict
-    encoding = request.spec.encoding or ("utf-8" if strict else _encoding_of_unchecked(file))
-    text = read_text(file, encoding, "data.encoding")
-    top = "\n".join(text[: csv.field_size_limit()].splitlines()[:_TOP_ROWS])
-
-    def merit(separator: str) -> float:
-        """How many picture paths it sets apart from other cells, and then how often it occurs."""
-        rows = csv.reader(io.StringIO(top), delimiter=separator)
-        paths = sum(len(row) > 1 and any(map(reader_for, row)) for row in rows)
-        return paths + top.count(separator) / (len(top) + 1)
-
-    separator, lines = max(",;\t|", key=merit), io.StringIO(text, newline="")
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-    rows, start = [], 1
-    try:
-        for row in reader:
-            # A stray quote is valid CSV if a later cell happens to end in one.
-            inner = [line.split(separator) for cell in row for line in cell.splitlines()[1:]]
-            if any(
-                len(cells) >= max(len(row), 2) and any(map(reader_for, cells)) for cells in inner
-            ):
-                raise csv.Error("it takes in the next rows")
-            rows.append((start, list(map(_cell, row))))
-            start = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{file}, line {start}: a quote opens here and doesn't close at the end of its cell "
-            f'({error}); put the whole cell in quotes and double those within: """Yes,"" he said"'
-        ) from error
-    return [(line, row) for line, row in rows if any(row)]
+    text = read_text(file, spec.encoding or "utf-8", "data.encoding")
+    rows = split_rows(file, text, _has_path_cell, strict=spec.strict)
+    return [(line, list(map(_unguarded, row))) for line, row in rows]
 
 
-def _encoding_of_unchecked(file: Path) -> str:
-    """A run that began without `data.encoding` took what was not UTF-8 for Windows-1252."""
-    content = file.read_bytes()
-    return "utf-8" if content.decode(errors="ignore").encode() == content else "cp1252"
+def _has_path_cell(row: list[str]) -> bool:
+    return len(row) > 1 and any(map(reader_for, row))
 
 
 def _under(heading: list[str], path: int, first_row: int, request: Request) -> _Columns:
@@ -136,7 +110,10 @@ def _under(heading: list[str], path: int, first_row: int, request: Request) -> _
         if group is None and request.needs_groups:
             raise unknown("data.group_column", name, filter(None, heading))
     targets = _target_columns(heading, request, taken=(path, split, group))
-    return _Columns(path, targets, split, first_row, len(heading), group)
+    # A column that was chosen as a target is what the model predicts, and so is no group.
+    chosen = () if request.spec.target_columns == ["all"] else targets.values()
+    person = person_heading(cell for i, cell in enumerate(heading) if i not in (path, *chosen))
+    return _Columns(path, targets, split, first_row, len(heading), group, person)
 
 
 def _find_columns(rows: list[list[str]], request: Request) -> _Columns:
@@ -191,11 +168,12 @@ def _target_columns(
         found[str(name)] = column
     if found:
         return found
-    strict = request.preprocessing.reading.strict
-    for names in (request.label_headings, *_LABELS) if strict else _LABELS:
+    for names in (request.label_headings, *LABEL_HEADINGS):
         if tied := [i for name in names for i in others if plain_heading(heading[i]) == name]:
-            others = tied if strict else tied[:1]
+            others = tied
             break
+    if len(others) > 1:  # a patient or subject is the label only if no other column is left
+        others = [i for i in others if not person_heading([heading[i]])] or others
     if len(others) > 1:
         raise InputError(
             "set data.label_column to the one with the labels, or data.target_columns to those "
@@ -216,7 +194,6 @@ def _column(heading: list[str], names: Sequence[str]) -> int | None:
     return None
 
 
-def _cell(text: str) -> str:
-    text = text.strip().strip("\ufeff\u200b\0")
+def _unguarded(text: str) -> str:
     # `stn predict` and spreadsheets guard what looks like a formula with an apostrophe.
     return text[1:] if text[:1] == "'" and text[1:2] in FORMULA_MARKS else text

@@ -3,10 +3,8 @@
 `stored` is always the `data` entry of a checkpoint.
 """
 
-import hashlib
 import logging
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,19 +13,25 @@ from torch import Tensor
 
 from stn._base.errors import InputError
 from stn.data.collection import Collection
+from stn.data.preprocessing import to_unit
 from stn.data.spec import DataSpec
 from stn.data.splits.copies import Copies, find_copies
 from stn.data.splits.cut import LEFT_OUT, NO_SPLIT, PLACES, lowest_in_group, make_splits, unseen
 from stn.data.splits.folds import in_folds
 from stn.data.splits.groups import merged, named_groups
-from stn.data.splits.record import Record, as_indices, as_places, look_up
+from stn.data.splits.record import Record, as_indices, as_places
 
 log = logging.getLogger(__name__)
 
 Splits = dict[str, Tensor]
 Stored = Mapping[str, Any]
 
-CUT_KEYS = ("val_size", "test_size", "split_seed", "limit", "group", "group_column", "copies")
+CUT_KEYS = (
+    *("val_size", "test_size", "min_test_per_class", "split_seed", "limit"),
+    *("group", "group_column", "copies"),
+)
+# If sketches mistake a larger fraction of the samples for duplicates, they don't suit the data.
+_MOST_MISTAKEN = 0.05
 
 
 class Splitter:
@@ -37,17 +41,21 @@ class Splitter:
         self, collection: Collection, strata: Tensor, fingerprint: str, spec: DataSpec
     ) -> None:
         self._collection, self._strata, self._spec = collection, strata, spec
-        self._fingerprint = fingerprint
+        self.fingerprint = fingerprint
+        self._found_copies: dict[bool, Copies] = {}
 
     def for_training(self, init: Stored | None) -> tuple[Splits, Stored]:
         """Also what checkpoints keep of them. `init` is of the model that training starts from."""
         earlier = None if init is None else self._earlier_places(init)
         splits = self._cut(self._spec, earlier, needs_groups=True)
-        record = self._record(as_places(splits, len(self._strata)))
+        record = self.record_of(as_places(splits, len(self._strata)))
         if record and init and "record" in init:  # the model has seen those that are gone too
             before = Record.parse(init["record"])
             record = record.then(before.rows(~torch.isin(before.digests, record.digests)))
-        return splits, self._entry(record, {key: getattr(self._spec, key) for key in CUT_KEYS})
+        cut, copies = {key: getattr(self._spec, key) for key in CUT_KEYS}, self._copies(self._spec)
+        if copies and copies.in_fixed_scenes > _MOST_MISTAKEN * len(self._strata):
+            cut["copies"] = "exact"  # later commands have only the sketches of these samples
+        return splits, self._entry(record, cut)
 
     def for_resuming(self, stored: Stored) -> tuple[Splits, Stored]:
         if not self._is_unchanged(stored):
@@ -60,9 +68,9 @@ class Splitter:
             return as_indices(record.splits[: len(self._strata)].numpy()), self._entry(
                 record, stored["cut"]
             )
-        splits = self._cut_again(stored)
+        splits = self.cut_again(stored)
         return splits, self._entry(
-            self._record(as_places(splits, len(self._strata))), stored["cut"]
+            self.record_of(as_places(splits, len(self._strata))), stored["cut"]
         )
 
     def for_scoring(self, stored: Stored, asked: str | None, same_root: bool) -> tuple[str, Splits]:
@@ -125,42 +133,43 @@ class Splitter:
         digests, sketches = self._collection.digests, self._collection.sketches
         if digests is None or sketches is None or spec.copies == "none":
             return None
-        return find_copies(digests, sketches, self._strata, near=spec.copies != "exact")
+        if (near := spec.copies != "exact") not in self._found_copies:
+            self._found_copies[near] = find_copies(
+                digests, sketches, self._strata, near, self._read
+            )
+        return self._found_copies[near]
+
+    def _read(self, indices: np.ndarray) -> Tensor:
+        return to_unit(self._collection.read(indices)[0])
 
     def folds(self, indices: Tensor, count: int) -> Tensor:
         """Of these samples, for cross-validation. Copies and groups stay together."""
         copies, named = self._copies(self._spec), self._groups(self._spec)
-        groups = np.arange(len(self._strata)) if copies is None else copies[1]
+        groups = np.arange(len(self._strata)) if copies is None else copies.alike
         groups = groups if named is None else merged(named, groups)
         names = [self._collection.name(index) for index in indices.tolist()]
         return in_folds(names, self._strata[indices], groups[indices.numpy()], count)
 
-    def _cut_again(self, stored: Stored) -> Splits:
+    def cut_again(self, stored: Stored) -> Splits:
+        """The splits that an earlier run's settings give for the present samples."""
         return self._cut(self._spec.model_copy(update=stored["cut"]))
 
-    def _record(self, places: np.ndarray) -> Record | None:
+    def record_of(self, places: np.ndarray) -> Record | None:
         return Record.of(self._collection, self._strata, places)
 
     def _entry(self, record: Record | None, cut: Mapping[str, Any]) -> Stored:
-        entry = {"fingerprint": self._fingerprint, "cut": dict(cut), "samples": 0}
+        entry = {"fingerprint": self.fingerprint, "cut": dict(cut), "samples": 0}
         if record is None:
             return entry
         used = int((record.splits[: len(self._strata)] < NO_SPLIT).sum())
         return entry | {"record": record._asdict(), "samples": used}
 
-    @cached_property
-    def _stored_digests(self) -> np.ndarray:
-        return self._collection.stored_digests()
-
     def _is_unchanged(self, stored: Stored) -> bool:
-        if stored.get("fingerprint") != self._fingerprint:
+        if stored.get("fingerprint") != self.fingerprint:
             return False
         if "record" in stored:
             had = Record.parse(stored["record"]).digests[: len(self._strata)]
             return np.array_equal(had, self._collection.digests)  # type: ignore[arg-type]
-        if "stored_digests" in stored:
-            content = hashlib.sha256(self._stored_digests.tobytes()).hexdigest()[:16]
-            return content == stored["stored_digests"]["content"]
         return True
 
     def _earlier_places(self, stored: Stored) -> np.ndarray:
@@ -169,19 +178,9 @@ class Splitter:
         places, record = np.full(count, NO_SPLIT), stored.get("record")
         if record and unchanged:
             return Record.parse(record).splits[:count].numpy().astype(np.int64)
-        if (by_storage := stored.get("stored_digests")) and by_storage["digests"]:
-            known = (np.array(by_storage[key], np.int64) for key in ("digests", "splits"))
-            places = look_up(self._stored_digests, *known)
-        # With no record of names, the same names and labels give the same cut again.
-        same_names = self._collection.names and stored.get("fingerprint") == self._fingerprint
-        if (
-            not record
-            and (unchanged or same_names)
-            and not (unchanged and (places < NO_SPLIT).any())
-        ):
-            again = as_places(self._cut_again(stored), count)
-            places = np.where(places == NO_SPLIT, again, places)
-        if (rows := self._record(places)) is None:
+        if not record and unchanged:  # the same names and labels give the same cut again
+            places = as_places(self.cut_again(stored), count)
+        if (rows := self.record_of(places)) is None:
             return places
         if record:
             before = Record.parse(record)
@@ -190,6 +189,7 @@ class Splitter:
             )
         if self._spec.copies == "none":
             return rows.splits[-count:].numpy().astype(np.int64)
-        places = rows.spread_to_copies(near=self._spec.copies != "exact")[-count:].astype(np.int64)
+        near = "exact" not in (self._spec.copies, stored["cut"].get("copies"))
+        places = rows.spread_to_copies(near)[-count:].astype(np.int64)
         groups = self._groups(self._spec)
         return places if groups is None else lowest_in_group(places, merged(groups, groups))

@@ -3,6 +3,9 @@
 Exact copies have one digest. For near ones each sample has a sketch, and two samples are near if
 their sketches are far closer than those of their class usually are. So digits, signs or aligned
 scans that all look alike are not near, while the frames of a clip are.
+
+A sketch is too coarse to show a small defect, so images from a fixed camera can be near by it. A
+group of near samples is therefore confirmed by its labels and its pixels: see `fixed_scenes`.
 """
 
 import functools
@@ -13,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stn.data.splits.fixed_scenes import Read, in_fixed_scenes
 from stn.data.splits.groups import first_alike, linked, merged
 
 SKETCH_LENGTH = 64
@@ -30,6 +34,7 @@ class Copies(NamedTuple):
 
     near: np.ndarray
     alike: np.ndarray  # each holds whole groups of `near`
+    in_fixed_scenes: int = 0  # how many samples had close sketches, but proved to be different
 
 
 @functools.cache
@@ -44,8 +49,13 @@ def sketches_of(thumbnails: Tensor) -> Tensor:
     return (thumbnails - thumbnails.mean(1, keepdim=True)) @ _projection(thumbnails.shape[1])
 
 
-def find_copies(digests: np.ndarray, sketches: Tensor, strata: Tensor, near: bool) -> Copies:
-    """Without `near`, only exact copies count. Blank samples never do, as they show nothing."""
+def find_copies(
+    digests: np.ndarray, sketches: Tensor, strata: Tensor, near: bool, read: Read | None = None
+) -> Copies:
+    """Without `near`, only exact copies count. Blank samples never do, as they show nothing.
+
+    `read` gives the pixels of some samples, if they are at hand.
+    """
     count, contrast = len(digests), sketches.norm(dim=1)
     exact = np.where(contrast.numpy() > 1e-4, first_alike(digests), np.arange(count))
     if not near:
@@ -72,7 +82,10 @@ def find_copies(digests: np.ndarray, sketches: Tensor, strata: Tensor, near: boo
         strays = ((sketches - middles).norm(dim=1) > _TIGHT * usual).numpy()
         is_chain = (np.bincount(groups, strays) > 0) & (sizes > min(64, count // 25))
         alike = np.where(is_chain[groups], alike, groups)
-    return Copies(merged(exact, within(_NEAR, alike[first] == alike[second])), merged(exact, alike))
+    is_scene = in_fixed_scenes(alike, exact, strata.numpy(), read)
+    alike = np.where(is_scene, own, alike)
+    near_groups = within(_NEAR, alike[first] == alike[second])
+    return Copies(merged(exact, near_groups), merged(exact, alike), int(is_scene.sum()))
 
 
 def _usual_distances(sketches: Tensor, strata: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ def make_splits(
     if "train" not in given:
         raise InputError(f"{collection.source} has no train split, only {', '.join(given)}")
     own = np.arange(len(strata))
-    near, together = copies or (own, own)
+    near, together, _ = copies or Copies(own, own)
     if groups is not None:
         if len(given) < len(SPLITS) and len(
             loose := given["train"][groups[given["train"].numpy()] < 0]
@@ -73,11 +73,14 @@ def make_splits(
         if free.any() and (count := count - taken.sum()) > 0:
             choose = _choose_copies if groups is None else choose_groups
             taken[free] = choose(together[pool[free]], strata.numpy()[pool[free]], count, random)
+        if split == "test":
+            _add_rare_classes(taken, free, together[pool], strata.numpy()[pool], cut)
         if not taken.any():
             raise InputError(
                 f"no group can go to the {split} split without taking a class's last training "
-                "samples, or samples that the model has seen; choose smaller groups or "
-                f"data.copies=none, add samples, or set data.{split}_root"
+                "samples, or samples that the model has seen; choose smaller groups with "
+                "data.group or data.group_column (null for none), set data.copies=none, add "
+                f"samples, or set data.{split}_root"
             )
         splits[split], splits["train"] = (
             torch.from_numpy(pool[taken]),
@@ -96,6 +99,30 @@ def make_splits(
             order = _interleaved(strata[indices].numpy(), random)
             splits[split] = indices[order[-cut.limit :]].sort().values
     return splits | {LEFT_OUT: torch.cat(left_out)}
+
+
+def _add_rare_classes(
+    taken: np.ndarray, free: np.ndarray, groups: np.ndarray, strata: np.ndarray, cut: DataSpec
+) -> None:
+    """Add groups to the test split `taken` until each class has `min_test_per_class` samples there.
+
+    A cut in proportion gives a rare class none, and then the scores say nothing about that class.
+    A class gives up no more than a third of its samples this way, unless its groups are larger.
+    """
+    classes = np.unique(strata, return_inverse=True)[1]
+    totals = np.bincount(classes)
+    tested = np.bincount(classes[taken], minlength=len(totals))
+    wanted = np.minimum(cut.min_test_per_class, totals // 3)
+    group_sizes = np.bincount(groups)[groups]
+    order = np.random.RandomState(cut.split_seed).permutation(len(groups))
+    order = order[np.argsort(group_sizes[order], kind="stable")]  # small groups distort the least
+    for index in order[(free & (tested < wanted)[classes])[order]]:
+        if taken[index] or tested[classes[index]] >= wanted[classes[index]]:
+            continue
+        members = np.flatnonzero(groups == groups[index]) if group_sizes[index] > 1 else [index]
+        with_group = tested + np.bincount(classes[members], minlength=len(totals))
+        if (with_group < totals).all():  # each class keeps a training sample
+            taken[members], tested = True, with_group
 
 
 def lowest_in_group(values: np.ndarray, groups: np.ndarray) -> np.ndarray:

@@ -2,29 +2,30 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from stn._base.builtins import to_builtins
 from stn._base.errors import InputError
-from stn._base.files import own_files, require_own
-from stn._checkpoints.format import Checkpoint, to_builtins
+from stn._base.outputs import Outputs
+from stn._checkpoints.format import Checkpoint
 from stn._checkpoints.opening import open_checkpoint, permitted, restore_parts
 from stn.data.sources import source_named
 from stn.data.spec import CommonKeys, DataSpec
 from stn.data.splits.cut import LEFT_OUT
 from stn.nn import SpatialTransformer
 from stn.tasks import Task
-from stn.training._config.compose import merged
-from stn.training._config.schema import Config, Eval
+from stn.training._config.compose import with_changes
+from stn.training._config.schema import PATH_KEYS, Config, Eval
 from stn.training._loop.collector import Collector
-from stn.training._loop.datamodule import DataModule
+from stn.training._loop.datamodule import Loaders
 from stn.training._loop.learner import Learner
 from stn.training._loop.task_data import TaskData
 from stn.training._loop.trainer import make_trainer, plain_lightning
-from stn.training._run.folder import SUMMARY, report_folder
+from stn.training._run.folder import SUMMARY, holds_run, new_folder
 from stn.training._run.summary import (
-    about_confidence,
     format_metrics,
     prefixed,
     setting,
@@ -34,6 +35,8 @@ from stn.training.prepare import to_channels_last
 from stn.training.watch import save_warps
 
 log = logging.getLogger(__name__)
+
+_WARPS = "warps.png"
 
 
 def evaluate(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,48 +51,60 @@ def evaluate(config: Mapping[str, Any]) -> dict[str, Any]:
     torch.manual_seed(settings.seed)
     with plain_lightning():
         trainer = make_trainer(settings.trainer)
+        outputs = Outputs(settings.overwrite, _inputs(settings, section))
+        folder = Path(settings.output_dir).expanduser() if settings.output_dir else None
+        if folder is not None and trainer.is_global_zero:
+            if holds_run(folder):
+                raise InputError(
+                    f"{folder} holds a run, whose {SUMMARY} would be lost; use a subfolder"
+                )
+            outputs.check(folder / name for name in (SUMMARY, _WARPS, *task.report_files))
         if checkpoint["config"].get("channels_last"):
             to_channels_last(model, trainer.strategy.root_device)
         data = _read_data(checkpoint, section, settings, task)
-        folder = report_folder(settings.output_dir, "eval") if trainer.is_global_zero else None
-        if folder is not None:
-            require_own(folder, [SUMMARY])  # the other files' names are known only afterwards
         learner, collector = (
             Learner(model, {"data": section}, task=task),
             Collector(data, settings.mistakes),
         )
         trainer.callbacks.append(collector)  # type: ignore[attr-defined]
-        trainer.test(learner, datamodule=DataModule(data), verbose=False)
+        trainer.test(learner, datamodule=Loaders(data), verbose=False)
     if "test" not in learner.metrics:
         raise InputError("trainer.limit_test_batches leaves no batch to evaluate")
 
     metrics, split = learner.metrics["test"], data.test_split
+    prefix = "test" if split == "all" else split
     summary = {
-        **prefixed("test" if split == "all" else split, metrics),
+        **prefixed(prefix, metrics),
         "split": split,
         "checkpoint": settings.checkpoint,
         "data": data.collection.source,
         "left_out_samples": len(data.splits.get(LEFT_OUT, ())),
         **setting(task, trainer.strategy.root_device),
     }
-    if folder is not None:
+    if trainer.is_global_zero:
+        folder = folder or new_folder("eval")
         log.info("Data: %s, split '%s'", data.collection.source, split)
         log.info("%s samples: %s", f"{metrics['samples']:,}", format_metrics(metrics))
-        summary |= about_confidence("test" if split == "all" else split, metrics, collector)
-        with own_files(folder) as scratch:
+        of_task = task.summarize(collector.results, None) if task.has_summary else {}
+        summary |= {f"{prefix}_{name}": value for name, value in of_task.items()}
+        with outputs.writing(folder) as scratch:
             summary |= task.report(collector.results, scratch) or {}
             if any(isinstance(layer, SpatialTransformer) for layer in model.modules()):
-                save_warps(model, data.preview(16, split)[0], scratch / "warps.png")
+                save_warps(model, data.preview(16, split)[0], scratch / _WARPS)
             summary["output_dir"] = str(folder.resolve())
             write_summary(scratch, summary)
         log.info("The report is in %s", folder)
     return summary
 
 
+def _inputs(settings: Eval, section: Config) -> list[str]:
+    paths = (section.get(key.removeprefix("data.")) for key in PATH_KEYS)
+    return [settings.checkpoint, *(path for path in paths if isinstance(path, str))]
+
+
 def _read_data(checkpoint: Checkpoint, section: Config, settings: Eval, task: Task) -> TaskData:
     stored, same_root = checkpoint["data"], not settings.data.keys() & {"name", "root"}
     reading = dict(stored["reading"])
-    reading["strict"] |= not same_root
     reading["inferred_range"] &= settings.data.get("value_range") is None
     spec, stored = DataSpec.parse(section, "data."), {**stored, "reading": reading}
     data = TaskData.for_scoring(spec, task, stored, settings.split, same_root)
@@ -116,18 +131,21 @@ def _data_section(checkpoint: Checkpoint, changes: Config, allow: list[str]) -> 
     else:
         if "." in stored["name"] and "name" not in changes:
             permitted("data.name", stored["name"], allow)
-        if "root" in changes:  # the other places go with the old one
+        if "root" in changes:  # the other places, and any waived checks, go with the old one
             stored = {
                 key: None if key.endswith(("_root", "image_dir")) else v
                 for key, v in stored.items()
+                if key != "strict"
             }
         # Addresses in a file are not contacted on that file's word.
-        section = merged({**stored, "download": False} if "download" in stored else stored, changes)
+        section = with_changes(
+            {**stored, "download": False} if "download" in stored else stored, changes
+        )
     trained = checkpoint["preprocessing"]
     none = (None, "none", {"name": None}, {"name": "none"})
     if section.get("distortion") in none and stored.get("distortion") not in none:
         channels, *size = checkpoint["input_shape"]
         trained = {**trained, "channels": channels, "image_size": size}
     keys = set(source_named(section["name"]).keys)
-    keys -= {"value_range"} if changes.get("value_range") else set()
+    keys -= {key for key in ("value_range", "form") if changes.get(key)}
     return section | {key: value for key, value in trained.items() if key in keys}

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stn._base.builtins import to_builtins
 from stn._base.errors import InputError, first_line, some
-from stn._base.files import check_output, own_files, require_own
 from stn._base.logs import logging_at
-from stn._checkpoints.format import Checkpoint, to_builtins
+from stn._base.outputs import Outputs, output_file
+from stn._checkpoints.format import Checkpoint
 from stn._checkpoints.opening import about, deployed, open_checkpoint, restore_parts
-from stn.training._config.schema import Export
+from stn.training._config.command_keys import Export
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +32,9 @@ def export(config: Mapping[str, Any]) -> Path:
     `config` comes from `compose(overrides, command="export")`.
     """
     settings = Export.parse(to_builtins(config))
-    path = check_output("output", settings.output, (".onnx", ".pt2"))
-    require_own(path.parent, [path.name])
+    path = output_file("output", settings.output, (".onnx", ".pt2"))
+    outputs = Outputs(settings.overwrite, [settings.checkpoint])
+    outputs.check([path])
     is_onnx = path.suffix.lower() == ".onnx"
     if is_onnx and (absent := [p for p in _ONNX_PACKAGES if importlib.util.find_spec(p) is None]):
         raise InputError(f"ONNX export needs the onnx extra: pip install {' '.join(absent)}")
@@ -58,7 +60,7 @@ def export(config: Mapping[str, Any]) -> Path:
         probes += _of_other_sizes(model, shape)
     # torch would take a batch of 1 for a constant.
     program = {"args": (_probe(2, shape),), "dynamic_shapes": (axes,)}
-    with own_files(path.parent) as folder, _quiet_exporter():
+    with outputs.writing(path.parent) as folder, _quiet_exporter():
         scratch = folder / path.name
         try:
             if is_onnx:

@@ -16,14 +16,16 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 import stn.functional as SF
 import stn.nn
+from stn._base.builtins import to_builtins
 from stn._base.errors import InputError, first_line
-from stn._base.files import check_output, own_files, require_own, write_rows, write_table
+from stn._base.files import write_rows, write_table
 from stn._base.memory import require_memory
-from stn._checkpoints.format import Checkpoint, to_builtins
+from stn._base.outputs import Outputs, files_in, output_file
+from stn._checkpoints.format import Checkpoint
 from stn._checkpoints.header import reading_of
 from stn._checkpoints.opening import open_checkpoint, restore_parts
 from stn.data.collect import Scan, collect
@@ -32,9 +34,9 @@ from stn.data.preprocessing import Preprocessing, to_unit
 from stn.data.sources import list_unlabelled
 from stn.data.sources.files import Files
 from stn.geometry import MatrixMapping
-from stn.models._parts import Model
+from stn.models._wrappers import Upright
 from stn.tasks import Sample, Task
-from stn.training._config.schema import Predict
+from stn.training._config.command_keys import Predict
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +53,10 @@ def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
     source = Path(settings.input).expanduser()
     if not source.exists():
         raise InputError(f"input={settings.input} does not exist")
-    output = _checked_file("output", settings.output, (".csv", ".txt"))
-    transforms = _checked_file("transforms", settings.transforms, (".jsonl",))
+    output = settings.output and output_file("output", settings.output, (".csv", ".txt"))
+    transforms = settings.transforms and output_file("transforms", settings.transforms, (".jsonl",))
+    named_files = [path for path in (output, transforms) if path]
+    Outputs(settings.overwrite, [source, settings.checkpoint]).check(named_files)
     checkpoint = open_checkpoint(settings.checkpoint)
     model, task = restore_parts(checkpoint, settings.allow)
     try:
@@ -60,19 +64,22 @@ def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"device={settings.device}: {first_line(error)}") from error
 
-    columns = _columns(settings, model, task)
     large = _straightened_size(settings, len(checkpoint["input_shape"]) - 1)
     part = _read(source, checkpoint, settings)
-    samples, rows = _shown(part), []
+    samples, rows, store = _shown(part), [], part.samples.store
+    results = Outputs(settings.overwrite, store.paths if isinstance(store, Files) else [source])
     size, folder = 1 if large else settings.batch_size, Path(settings.output_dir).expanduser()
+    views_folder = Path(settings.straightened or "").expanduser()
     with ExitStack() as files, torch.no_grad():
         # Until all is done, files go to scratch folders.
-        for_task = files.enter_context(own_files(folder))
-        if settings.straightened:
-            for_views = files.enter_context(own_files(Path(settings.straightened).expanduser()))
+        if output:
+            for_table = files.enter_context(results.writing(output.parent))
         if transforms:
-            path = files.enter_context(own_files(transforms.parent)) / transforms.name
+            path = files.enter_context(results.writing(transforms.parent)) / transforms.name
             lines = files.enter_context(path.open("w", encoding="utf-8"))
+        if settings.straightened:
+            for_views = files.enter_context(results.writing(views_folder))
+        for_task = files.enter_context(results.writing(folder))
         for start in range(0, len(samples), size):
             batch = samples[start : start + size]
             inputs = to_unit(part.decode(range(start, start + len(batch)))[0]).to(settings.device)
@@ -80,8 +87,11 @@ def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
                 outputs = model(inputs)
             if not steps and (transforms or settings.straightened):
                 raise InputError("transforms= and straightened= need a model with a transformer")
-            answers = [list(row) for row in task.predict(inputs, outputs, batch, for_task)]
-            _add_to(answers, settings, task, outputs, steps[0] if "angle" in columns else None)
+            columns, answers = _answers(settings, task, inputs, outputs, batch, for_task)
+            if isinstance(model, Upright):
+                columns.append("angle")
+                for row, angle in zip(answers, _angles(steps[0]), strict=True):
+                    row.append(angle)
             for sample, row in zip(batch, answers, strict=True):
                 rows.append((sample.where, *(_moved(cell, for_task, folder) for cell in row)))
             if transforms:
@@ -91,11 +101,14 @@ def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
                     _resampled(s, part, start, inputs, large) if large else s.output for s in steps
                 ]
                 _save_straightened(batch, views, for_views)
-
-    table = [("path", *task.columns, *columns), *rows]
+            if start == 0:  # the first batch shows what the other files will be called
+                results.check(folder / name for name in files_in(for_task))
+                if settings.straightened:
+                    results.check(_view_paths(samples, views, views_folder))
+        table = [("path", *columns), *rows]
+        if output:
+            write_table(for_table / output.name, table)
     if output:
-        with own_files(output.parent) as scratch:
-            write_table(scratch / output.name, table)
         log.info("Wrote %s predictions to %s", f"{len(rows):,}", settings.output)
     else:
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -104,43 +117,36 @@ def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
     return rows
 
 
-def _columns(settings: Predict, model: nn.Module, task: Task) -> list[str]:
-    """Those after the task's own."""
-    if (settings.min_confidence or settings.top_k > 1) and not task._has_confidence:
-        raise InputError("top_k= and min_confidence= are for a classifier")
-    places = range(2, min(settings.top_k, len(task.class_names)) + 1)
-    ranked = [f"{name}_{place}" for place in places for name in task.columns]
-    return ranked + ["angle"] * (isinstance(model, Model) and model.upright is not None)
-
-
-def _add_to(
-    rows: list[list[Any]],
+def _answers(
     settings: Predict,
     task: Task,
+    inputs: Tensor,
     outputs: Tensor,
-    righting: stn.nn.Step | None,
-) -> None:
+    batch: list[Sample],
+    folder: Path,
+) -> tuple[list[str], list[list[Any]]]:
+    """The headings, and a row for each sample of a batch."""
+    columns = list(task.columns)
+    rows = [list(row) for row in task.predict(inputs, outputs, batch, folder)]
+    if settings.min_confidence:
+        if "confidence" not in columns:
+            raise InputError("min_confidence= is for a task that gives a confidence")
+        for row in rows:
+            if row[columns.index("confidence")] < settings.min_confidence:
+                row[0] = ""
     if settings.top_k > 1:
-        if outputs.ndim != 2:
-            raise InputError("top_k= is for a classifier with one label for each sample")
-        chances, labels = (
-            (outputs / task._temperature).softmax(1).sort(descending=True, stable=True)
-        )
-        for place in range(1, min(settings.top_k, outputs.shape[1])):
-            for row, label, chance in zip(rows, labels[:, place], chances[:, place], strict=True):
-                row += task.class_names[label], round(float(chance), 6)
-    for row in rows if settings.min_confidence else ():
-        row[0] = row[0] if row[1] >= settings.min_confidence else ""
-    if righting is not None:
-        radians = righting.layer.localizer(righting.guide)
-        for row, angle in zip(rows, radians.rad2deg().tolist(), strict=True):
-            row.append(round(angle, 1) + 0.0)  # and never -0.0
+        alternatives = task.alternatives(outputs, settings.top_k - 1)
+        places = range(2, 2 + len(alternatives[0]))
+        columns += [f"{name}_{place}" for place in places for name in task.columns]
+        for row, others in zip(rows, alternatives, strict=True):
+            row += [cell for other in others for cell in other]
+    return columns, rows
 
 
-def _checked_file(key: str, value: str | None, suffixes: tuple[str, ...]) -> Path | None:
-    if path := check_output(key, value, suffixes) if value else None:
-        require_own(path.parent, [path.name])
-    return path
+def _angles(step: stn.nn.Step) -> list[float]:
+    """How far each image of the step was rotated from upright, in degrees."""
+    degrees = step.layer.localizer(step.guide).rad2deg().tolist()
+    return [round(angle, 1) + 0.0 for angle in degrees]  # adding 0.0 turns -0.0 into 0.0
 
 
 def _read(source: Path, checkpoint: Checkpoint, settings: Predict) -> Part:
@@ -155,7 +161,8 @@ def _read(source: Path, checkpoint: Checkpoint, settings: Predict) -> Part:
         channels=channels,
         image_size=tuple(size),
         value_range=given or trained.value_range,
-        reading=trained.reading._replace(strict=True, inferred_range=inferred),
+        form=settings.form or trained.form,
+        reading=trained.reading._replace(inferred_range=inferred),
         # A model that saw 28x28 digits on a 42x42 canvas has never seen one stretched to fill it.
         unscaled_size=trained.image_size,
     )
@@ -221,19 +228,27 @@ def _resampled(
     )
 
 
-def _save_straightened(batch: list[Sample], views: list[Tensor], folder: Path) -> None:
+def _is_image(view: Tensor) -> bool:
+    return view.ndim == 4 and view.shape[1] in (1, 3)
+
+
+def _view_paths(samples: list[Sample], views: list[Tensor], folder: Path) -> Iterator[Path]:
+    """The files of the first transformer's output for each sample, then the second's, and so on."""
     for number, view in enumerate(views, start=1):
-        is_picture = view.ndim == 4 and view.shape[1] in (1, 3)
         # The source's own suffix stays, so that a.jpg and a.png don't share an output.
-        suffix = (f".{number}" if len(views) > 1 else "") + (".png" if is_picture else ".npy")
-        for sample, image in zip(batch, view.cpu(), strict=True):
-            path = _shortened(folder / (sample.name + suffix), suffix)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if is_picture:
-                pixels = (image.clamp(0, 1) * 255).round().byte().movedim(0, -1).squeeze(-1)
-                Image.fromarray(pixels.contiguous().numpy()).save(path)
-            else:
-                np.save(path, image.numpy())
+        suffix = (f".{number}" if len(views) > 1 else "") + (".png" if _is_image(view) else ".npy")
+        yield from (_shortened(folder / (sample.name + suffix), suffix) for sample in samples)
+
+
+def _save_straightened(batch: list[Sample], views: list[Tensor], folder: Path) -> None:
+    images = [image for view in views for image in view.cpu()]
+    for path, image in zip(_view_paths(batch, views, folder), images, strict=True):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.suffix == ".png":
+            pixels = (image.clamp(0, 1) * 255).round().byte().movedim(0, -1).squeeze(-1)
+            Image.fromarray(pixels.contiguous().numpy()).save(path)
+        else:
+            np.save(path, image.numpy())
 
 
 def _shortened(path: Path, suffix: str) -> Path:

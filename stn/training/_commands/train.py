@@ -1,38 +1,32 @@
-"""One training run, from its config to its folder."""
+"""One training run, from its settings to its folder."""
 
 import logging
 import os
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loggers.logger import DummyLogger
-from torch import Tensor
+from torch import nn
 
 from stn._base.errors import InputError
-from stn._base.files import own_files
-from stn._checkpoints.format import to_builtins
-from stn.backends._select import want_native_calls
 from stn.data.splits.cut import LEFT_OUT
-from stn.tasks._class_report import write_mistakes
-from stn.training._config.schema import PATH_KEYS, Config, Train
-from stn.training._config.stored import find_run
+from stn.training._config.schema import Train
+from stn.training._config.stored import find_run, inputs_of
 from stn.training._loop import cluster
 from stn.training._loop.collector import Collector
-from stn.training._loop.datamodule import DataModule
+from stn.training._loop.datamodule import Loaders
 from stn.training._loop.learner import DivergedError, Learner
 from stn.training._loop.optimizers import check_optimizer
-from stn.training._loop.plugins import check_target, make_callbacks
+from stn.training._loop.plugins import check_callbacks, check_target, make_callbacks
+from stn.training._loop.task_data import TaskData
 from stn.training._loop.trainer import (
     StopAt,
     make_trainer,
-    plain_lightning,
-    set_length,
     total_steps,
 )
 from stn.training._run import folder as folders
@@ -41,98 +35,103 @@ from stn.training._run.saving import Saver
 from stn.training._run.signals import Signals, Stopped
 from stn.training._run.summary import (
     Summary,
-    about_confidence,
     format_metrics,
     prefixed,
     read_summary,
     setting,
     write_summary,
 )
-from stn.training.prepare import prepare, with_head
-from stn.training.watch._probe import optional
+from stn.training.prepare import choose_task, make_model, read_data
 
 log = logging.getLogger(__name__)
 
 _MISTAKES_SHOWN = 32
 
 
-def train(config: Mapping[str, Any]) -> dict[str, Any]:
+# Prepares a model before its first step, and returns whether it can already answer well. Such a
+# model is validated first, so that training is kept only if it improves on that.
+Initialize = Callable[[nn.Module, TaskData, torch.device], bool]
+
+
+def check(settings: Train, is_first_process: bool) -> None:
+    """Refuse all that can be known to be wrong before the data is read."""
+    check_optimizer(settings.optimizer)
+    check_callbacks(settings.callbacks)
+    for section in outputs.logger_sections(settings):
+        check_target("logger", section, Logger)
+    if is_first_process and settings.output_dir and not settings.resume:
+        folders.place_for_run(settings.output_dir, settings.overwrite, inputs_of(settings))
+
+
+def train(
+    settings: Train, data: TaskData | None, initialize: Initialize, signals: Signals
+) -> Summary:
     """Train, test the best checkpoint once, and return what `summary.json` holds.
 
-    `config` comes from `compose`. A signal raises `SystemExit` once a checkpoint is written.
+    Args:
+        settings: they have passed `check`.
+        data: what `read_data` gave for them, or None to read it here.
+        signals: notes the signals that stop the run.
     """
-    return train_with(config)
-
-
-def train_with(config: Mapping[str, Any], features: Tensor | None = None) -> Summary:
-    """`features` are a frozen backbone's of the training samples, if they are at hand."""
-    settings, config = _read(config)
-    signals = Signals()
-    with plain_lightning(), ExitStack() as cleanup, signals.catching(*slurm.warning_signals()):
+    with ExitStack() as cleanup:
         trainer = make_trainer(settings.trainer)
-        want_native_calls(torch.device("cpu"))
-        first, folder, last = trainer.is_global_zero, None, None
+        device, is_first = trainer.strategy.root_device, trainer.is_global_zero
+        folder, last = None, None
         if settings.resume:
             folder = find_run(settings.resume)
-            if first:
+            if is_first:
                 cleanup.enter_context(folders.occupy(folder))
-            last = resuming.read_last(folder, config)
-        elif first and settings.output_dir:
-            paths = (config["data"].get(key.removeprefix("data.")) for key in PATH_KEYS)
-            folders.check_free(settings.output_dir, filter(None, paths))  # before reading them
+            last = resuming.read_last(folder, settings)
 
-        # All that can be wrong with the config shows here, before a folder is made.
-        device = trainer.strategy.root_device
-        parts = prepare(config, device, last)
-        parts = parts if last else with_head(parts, device, features)
-        config, prepared, model, description, metrics, has_head = parts
-        settings = Train.parse(config)
-        set_length(trainer, settings.trainer)
-        data = DataModule(prepared, seed=settings.seed)
-        learner = Learner(model, config, task=data.task)
-        learner.header = prepared.header(description, config)
-        learner.total_steps = total_steps(trainer, data, settings.trainer.max_steps)
-        if not (learner.total_steps or has_head or last):
-            raise InputError("trainer.max_epochs must be above 0, but for a pretrained backbone")
-        logged = [f"val_{name}" for name in metrics if trainer.limit_val_batches]
-        logged += ["step", "epoch", *(f"train_{name}" for name in metrics)]
-        callbacks = make_callbacks(settings.callbacks, data.task, logged)
+        # The data and the model. All that can be wrong with them shows before a folder is made.
+        data = data or read_data(settings, choose_task(settings, last), last)
+        model, description, metrics = make_model(settings, data, device)
+        is_trained = initialize(model, data, device)
+
+        # The parts that Lightning drives.
+        loaders = Loaders(data, seed=settings.seed)
+        learner = Learner(model, settings, task=data.task)
+        learner.header = data.header(description, settings.as_config())
+        learner.total_steps = total_steps(trainer, loaders, settings.trainer.max_steps)
+        if not (learner.total_steps or is_trained or last):
+            raise InputError(
+                "trainer.max_epochs must be above 0, unless the model has a pretrained backbone"
+            )
+        callbacks = make_callbacks(settings.callbacks, data.task, _logged(metrics, trainer))
         trainer.callbacks += [*callbacks.values(), StopAt(learner.total_steps)]  # type: ignore[attr-defined]
         if folder is not None and last is not None:
-            resuming.resume(last, trainer, learner, data, callbacks)
+            resuming.resume(last, trainer, learner, loaders, callbacks)
             if summary := _finished(folder, trainer, learner):
                 return summary
 
-        if not first:
+        # The run folder, in which only the first process writes.
+        if not is_first:
             folder, trainer.loggers = None, [DummyLogger()]
         elif folder is None:
-            folder = cleanup.enter_context(folders.claim(settings.output_dir, description["name"]))
+            claim = folders.claim(settings.output_dir, settings.overwrite, description["name"])
+            folder = cleanup.enter_context(claim)
         cleanup.enter_context(signals.catching(signal.SIGINT, signal.SIGTERM))
+        statistics = None
         if folder is not None:
-            outputs.announce(settings.model.name, trainer, learner, data, folder)
-            outputs.attach_outputs(settings, trainer, learner, data, folder, cleanup)
+            outputs.announce(settings, trainer, learner, data, folder)
+            statistics = outputs.attach_outputs(settings, trainer, learner, data, folder, cleanup)
         trainer.callbacks.append(Saver(learner, folder, settings.save, signals, callbacks))  # type: ignore[attr-defined]
-        collector = Collector(prepared, keep=_MISTAKES_SHOWN)
-        if data.task._has_confidence:
+        collector = Collector(data, keep=_MISTAKES_SHOWN)
+        if data.task.has_summary:
             trainer.callbacks.append(collector)  # type: ignore[attr-defined]
-        _fit_and_test(trainer, learner, data, folder, has_head)
-        return _summarise(settings, trainer, learner, collector, folder)
+
+        _fit_and_test(trainer, learner, loaders, folder, is_trained)
+        idle = trainer.strategy.broadcast(statistics.idle if statistics else {})
+        summary = _summarize(settings, trainer, learner, collector, idle, folder)
+    if folder is not None:
+        folders.finish(folder)
+    return summary
 
 
-def _read(config: Mapping[str, Any]) -> tuple[Train, Config]:
-    """The settings, and the same as the run stores them."""
-    plain = to_builtins(config)
-    Train.parse(plain)
-    for key in (key.removeprefix("data.") for key in PATH_KEYS):
-        # So that the run can be resumed and evaluated from anywhere.
-        if isinstance(path := plain["data"].get(key), str) and path:
-            plain["data"][key] = os.path.abspath(os.path.expanduser(path))
-    plain = slurm.placed(plain)
-    settings = Train.parse(plain)
-    check_optimizer(settings.optimizer)
-    for section in outputs.logger_sections(settings):
-        check_target("logger", section, Logger)
-    return settings, plain
+def _logged(metrics: list[str], trainer: Trainer) -> list[str]:
+    """The names that callbacks can monitor."""
+    validated = [f"val_{name}" for name in metrics if trainer.limit_val_batches]
+    return [*validated, "step", "epoch", *(f"train_{name}" for name in metrics)]
 
 
 def _finished(folder: Path, trainer: Trainer, learner: Learner) -> Summary | None:
@@ -151,17 +150,16 @@ def _finished(folder: Path, trainer: Trainer, learner: Learner) -> Summary | Non
 
 
 def _fit_and_test(
-    trainer: Trainer, learner: Learner, data: DataModule, folder: Path | None, has_head: bool
+    trainer: Trainer, learner: Learner, loaders: Loaders, folder: Path | None, is_trained: bool
 ) -> None:
     try:
-        if has_head and (trainer.limit_val_batches or not learner.total_steps):
-            # So that fine-tuning is kept only if it does better.
-            trainer.validate(learner, datamodule=data, verbose=False)
+        if is_trained and (trainer.limit_val_batches or not learner.total_steps):
+            trainer.validate(learner, datamodule=loaders, verbose=False)
         if trainer.global_step != learner.total_steps:
-            trainer.fit(learner, datamodule=data)
+            trainer.fit(learner, datamodule=loaders)
         if learner.progress.stopped:
             log.info("A callback stopped the run at step %d", trainer.global_step)
-        trainer.test(learner, datamodule=data, verbose=False)
+        trainer.test(learner, datamodule=loaders, verbose=False)
     except Stopped as stop:
         if folder is not None:
             log.warning(
@@ -179,21 +177,32 @@ def _fit_and_test(
         ) from None
 
 
-def _summarise(
-    settings: Train, trainer: Trainer, learner: Learner, collector: Collector, folder: Path | None
+def _summarize(
+    settings: Train,
+    trainer: Trainer,
+    learner: Learner,
+    collector: Collector,
+    idle: dict[str, str],
+    folder: Path | None,
 ) -> Summary:
+    """Return the summary. The first process also writes and prints it."""
     data = collector.data
     state, tested = learner.progress, learner.metrics.get("test", {})
     best = state.best or {"step": trainer.global_step, "val": {}}
+    of_task: Summary = {}
+    if tested and data.task.has_summary:
+        of_task = data.task.summarize(collector.results, folder if settings.pictures else None)
     summary = {
         **prefixed("test", tested),
-        **about_confidence("test", tested, collector),
+        **{f"test_{name}": value for name, value in of_task.items()},
         **prefixed("val", best["val"]),
         "best_step": best["step"],
         "train_steps": trainer.global_step,
         "train_samples_seen": state.samples,
         "train_seconds": round(state.seconds, 3),
         "stopped_early": state.stopped,
+        "suggested": settings.suggested,
+        "idle_transformers": idle,
         "model": settings.model.name,
         "parameters": outputs.parameter_count(learner),
         "data": data.collection.source,
@@ -202,14 +211,16 @@ def _summarise(
         "processes": trainer.world_size,
         "cuda_graph": learner._was_graphed,
         **setting(data.task, trainer.strategy.root_device),
-        "output_dir": trainer.strategy.broadcast(folder and str(folder.resolve())),
+        "output_dir": trainer.strategy.broadcast(
+            folder and str(folders.final_place(folder.resolve()))
+        ),
     }
     if folder is not None:
-        if settings.pictures and "test_confidence" in summary:
-            with optional("mistakes.png"), own_files(folder) as scratch:
-                write_mistakes(collector.results, data.task.class_names, scratch)
         write_summary(folder, summary)
+        for name, symptom in idle.items():
+            log.info("The spatial transformer %r has learned next to nothing: %s", name, symptom)
         if tested:
             log.info("Test, on the best checkpoint: %s", format_metrics(tested))
-        log.info("Trained for %.1f s. The run is in %s", summary["train_seconds"], folder)
+        place = folders.final_place(folder)
+        log.info("Trained for %.1f s. The run is in %s", summary["train_seconds"], place)
     return summary

@@ -2,10 +2,7 @@
 
 from pathlib import Path
 
-GROUPS = (
-    *("experiment", "model", "data", "task", "optimizer", "trainer", "callbacks", "logger"),
-    "recipe",
-)
+GROUPS = ("experiment", "model", "data", "task", "optimizer", "trainer", "callbacks", "logger")
 
 
 def config_files(folder: Path, group: str) -> dict[str, Path]:

@@ -5,12 +5,13 @@ from typing import Any
 
 from stn._base.errors import InputError, some
 from stn._base.redaction import without_secrets
-from stn.training._config.schema import PATH_KEYS, Config
+from stn.training._config.schema import PATH_KEYS, Config, Train
 
 # Settings that say where and how fast a run happens, and not what it learns.
 INCIDENTAL = (
-    "allow",
-    *("output_dir", "resume", "tensorboard", "logger", "pictures", "compile", "cuda_graph", "save"),
+    *("allow", "recipe", "suggested", "output_dir", "overwrite", "resume"),
+    *("tensorboard", "logger", "pictures", "compile", "cuda_graph"),
+    *("save.every_seconds", "save.every_steps"),
     *("data.num_workers", "data.eval_batch_size", "data.cache_mb", "data.skip_unreadable"),
     *("data.encoding", "data.download", "data.mirrors", "data.timeout"),
     *("trainer.accelerator", "trainer.strategy", "trainer.profiler"),
@@ -20,7 +21,7 @@ INCIDENTAL = (
 _RESUMABLE = (
     *INCIDENTAL,
     *PATH_KEYS,
-    "callbacks",
+    *("callbacks", "data.label_column"),
     *("trainer.max_epochs", "trainer.max_steps", "trainer.max_time"),
     *("trainer.devices", "trainer.num_nodes", "trainer.gradient_clip_val"),
     *("optimizer.lr", "optimizer.localizer_lr_scale", "optimizer.weight_decay"),
@@ -37,8 +38,11 @@ def settings_but(config: Mapping[str, Any], keys: Iterable[str], prefix: str = "
     return flat
 
 
-def check_resumable(saved: Config, config: Config) -> None:
-    old, new = (settings_but(without_secrets(each), _RESUMABLE) for each in (saved, config))
+def check_resumable(saved: Train, settings: Train) -> None:
+    old, new = (
+        settings_but(without_secrets(each.model_dump(warnings=False)), _RESUMABLE)
+        for each in (saved, settings)
+    )
     changes = [
         f"{key} from {old.get(key)} to {new.get(key)}"
         for key in sorted(old.keys() | new.keys())

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -9,10 +10,10 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from stn._base.errors import InputError
+from stn._base.keys import Keys
 from stn._checkpoints.fine_tuning import model_section
-from stn.training._config.auto import as_in_run
-from stn.training._config.changes import check_resumable
-from stn.training._config.hydra_setup import PathLike, hydra_for, plain_errors
+from stn.training._config.command_keys import COMMAND_KEYS
+from stn.training._config.hydra_setup import PathLike, hydra_for, parse_yaml, plain_errors
 from stn.training._config.overrides import (
     escaped,
     expand_own_classes,
@@ -20,13 +21,13 @@ from stn.training._config.overrides import (
     normalise,
     picks_group,
 )
+from stn.training._config.resolve import merge
 from stn.training._config.schema import Config
 from stn.training._config.stored import (
-    CONFIG,
     code_named_by,
+    config_to_resume,
     find_run,
-    read_own_config,
-    read_run_config,
+    require_trust,
 )
 
 
@@ -39,6 +40,9 @@ def compose(
 ) -> Config:
     """The config, as plain dicts and lists, that `stn COMMAND OVERRIDES...` would run.
 
+    For "train", the model's section holds only the options that were set, and a few other keys are
+    `auto` unless they were set. `train` fills these in. A value that you assign counts as set.
+
     Args:
         overrides: as on the command line, such as `["model=cnn", "seed=1"]`. With `resume=`, they
             apply to the config that the run saved.
@@ -46,6 +50,8 @@ def compose(
         config_dir: a folder of your own configs, laid out like the package's.
         config_name: a top-level config in that folder, in place of the command's.
     """
+    if command in COMMAND_KEYS:
+        return _without_groups(COMMAND_KEYS[command], overrides, config_dir, config_name)
     overrides = expand_own_classes(overrides)
     resume = _apply({}, [o for o in overrides if key_of(o) == "resume"]).get("resume")
     if command == "train" and resume:
@@ -64,7 +70,7 @@ def compose(
         config = to_plain(composed)
     if data:
         groups = [o for o in data if picks_group(o)]
-        base = {"data": compose(groups, config_dir=config_dir)["data"]} if groups else {}
+        base = {"data": merge(compose(groups, config_dir=config_dir))["data"]} if groups else {}
         if "data=mnist_sample" in groups:  # its distortion is the default run's, not this model's
             base["data"]["distortion"] = {"name": None}
         config |= _apply(base, [o for o in data if o not in groups])
@@ -89,7 +95,7 @@ def to_plain(config: DictConfig) -> Config:
     return plain
 
 
-def merged(config: Config, changes: Config) -> Config:
+def with_changes(config: Config, changes: Config) -> Config:
     with plain_errors():
         return to_plain(DictConfig(OmegaConf.merge(escaped(config), escaped(changes))))
 
@@ -107,25 +113,28 @@ def _apply(config: Config, overrides: Sequence[str]) -> Config:
 
 def _resumed(resume: str, overrides: list[str], config_dir: PathLike | None) -> Config:
     folder, groups = find_run(resume), [o for o in overrides if picks_group(o)]
-    own = read_own_config(folder)
-    saved = own or read_run_config(folder)
+    saved, is_own = config_to_resume(folder)
     if any(key_of(group) not in ("callbacks", "logger") for group in groups):
-        # The first command line again, with resume= added: it must still mean the same run.
-        kept, typed = (
-            {},
-            compose([o for o in overrides if key_of(o) != "resume"], config_dir=config_dir),
-        )
-    else:
-        chosen = compose(groups, config_dir=config_dir) if groups else {}
-        typed = {key: chosen[key] for key in map(key_of, groups)}
-        kept = {key: value for key, value in saved.items() if key not in typed}
-    config = _apply(kept | typed, [o for o in overrides if o not in groups])
-    config = as_in_run(config, saved)
-    check_resumable(saved, config)
-    vouched_for = {word for o in overrides for word in re.findall(r"[\w.]+", o.partition("=")[2])}
-    if not own and (code := sorted(code_named_by(kept) & code_named_by(config) - vouched_for)):
-        raise InputError(
-            f"{folder / CONFIG} names code that is not part of stn-toolkit; read that file, and "
-            f"if you trust it, add allow=[{','.join(code)}]"
-        )
+        # This is the first command line again, with resume= added. It must mean the same run.
+        first = compose([o for o in overrides if key_of(o) != "resume"], config_dir=config_dir)
+        return first | {"resume": resume}
+    chosen = compose(groups, config_dir=config_dir) if groups else {}
+    typed = {key: chosen[key] for key in map(key_of, groups)}
+    config = _apply(saved | typed, [o for o in overrides if o not in groups])
+    if not is_own:
+        words = {word for o in overrides for word in re.findall(r"[\w.]+", o.partition("=")[2])}
+        require_trust(folder, config, words | code_named_by(typed))
+    return config
+
+
+def _without_groups(
+    keys: type[Keys], overrides: Sequence[str], config_dir: PathLike | None, name: str | None
+) -> Config:
+    """The keys of a command that has no config groups. As with Hydra, a key's last value counts."""
+    latest = {key_of(override): override for override in overrides}
+    config = keys.read(list(latest.values()))
+    if name is not None:
+        path = Path(config_dir or ".", f"{name.removesuffix('.yaml')}.yaml").expanduser()
+        own = to_plain(parse_yaml(path)[1])
+        config |= {key: value for key, value in own.items() if key not in (*latest, "defaults")}
     return config

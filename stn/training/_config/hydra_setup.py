@@ -22,7 +22,6 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-import stn.models
 from stn._base.configs import builtin_configs
 from stn._base.errors import InputError, first_line, unknown
 from stn._base.files import read_text
@@ -51,21 +50,6 @@ def _nesting(event: yaml.Event) -> int:
     return isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
 
 
-class _OwnConfigs(FileConfigSource):
-    """A model's file only names it: its options and their defaults are those of its signature."""
-
-    @staticmethod
-    def scheme() -> str:
-        return "stn"
-
-    def load_config(self, config_path: str) -> ConfigResult:
-        result = super().load_config(config_path)
-        name = OmegaConf.select(result.config, "name") if config_path.startswith("model/") else None
-        if name in stn.models.names():
-            result.config = OmegaConf.merge(stn.models._config_of(name), result.config)
-        return result
-
-
 class _UserConfigs(FileConfigSource):
     """Reads configs as Windows editors save them: Hydra misses a header that follows a BOM."""
 
@@ -88,8 +72,7 @@ def hydra_for(config_dir: PathLike | None) -> Iterator[Hydra]:
     """Hydra with its plugins, without `@hydra.main`, whose parser fails on Python 3.14."""
     if version.getbase() is None or not version.base_at_least("1.3"):
         version.setbase("1.3")
-    SourcesRegistry.instance().register(_OwnConfigs)
-    search_path = create_config_search_path(f"stn://{builtin_configs()}")
+    search_path = create_config_search_path(f"file://{builtin_configs()}")
     if config_dir is not None:
         folder = Path(config_dir).expanduser().resolve()
         _check_own_configs(folder)

@@ -7,13 +7,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
-from omegaconf import OmegaConf
 
-import stn
+import stn.tasks
 from stn._base.configs import builtin_configs
 from stn._base.errors import InputError
 from stn.training._config.catalogue import GROUPS, config_files
-from stn.training._config.schema import COMMANDS, TEXT_KEYS
+from stn.training._config.schema import TEXT_KEYS
 
 _DEEPEST = 32  # the parsers recurse, and Python's stack ends at about a hundred levels of theirs
 
@@ -56,7 +55,8 @@ def normalise(override: str, sweep: bool = False) -> str:
         raise InputError(f"expected key=value, got '{override}'")
     if key in TEXT_KEYS or key in ("hydra.run.dir", "hydra.sweep.dir"):
         several = sweep and key != "output_dir" and not os.path.exists(value)
-        value = ",".join(map(_quoted, value.split(",") if several else [value]))
+        literal = escaped(value) if key in TEXT_KEYS else value  # Hydra's own keys may interpolate
+        value = ",".join(map(_quoted, literal.split(",") if several else [literal]))
     if key.startswith("hydra"):
         return f"{override.partition('=')[0]}={value}"
     if not picks_group(override):
@@ -91,22 +91,7 @@ def check_depth(what: str, steps: Iterable[int]) -> None:
         raise InputError(f"{what} is nested more than {_DEEPEST} deep")
 
 
-def _interpolates(path: str) -> bool:
-    """Only if no such file exists, and each `${...}` names a key or a resolver."""
-    keys = {key for command in COMMANDS.values() for key in command.model_fields} | {"hydra"}
-    heads = re.findall(r"(?<!\\)\$\{\s*([\w.]*)(.?)", path)
-    return not os.path.exists(os.path.expanduser(path)) and all(
-        OmegaConf.has_resolver(name) or name in ("now", "hydra")
-        if after == ":"
-        else name.lstrip(".").partition(".")[0] in keys
-        for name, after in heads
-    )
-
-
 def _quoted(value: str) -> str:
-    if value == "null":
+    if value == "null" or re.fullmatch(r"'.*'|\".*\"", value):
         return value
-    if re.fullmatch(r"'.*'|\".*\"", value):
-        return value if _interpolates(value[1:-1]) else escaped(value)
-    text = value if _interpolates(value) else escaped(value)
-    return QuotedString(text, Quote.single).with_quotes()
+    return QuotedString(value, Quote.single).with_quotes()

@@ -1,10 +1,9 @@
-"""Every key of every command, with its type and range.
+"""Every key of the commands that have config groups, with its type and range.
 
 Open sections pass their other keys on, to be checked against the signature of what takes them.
 """
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -12,11 +11,10 @@ from stn._base import settings as v
 from stn._base.configs import defaults_in
 from stn._base.settings import Section
 from stn.data.spec import DataSpec
-from stn.training._config.auto import with_usual_values
 
 Config = dict[str, Any]
 
-_TRAIN, _TRAINER, _PREDICT = map(defaults_in, ("train", "trainer/default", "predict"))
+_TRAIN, _TRAINER = map(defaults_in, ("train", "trainer/default"))
 
 
 class _Open(Section):
@@ -47,6 +45,7 @@ class Loss(Section):
 
 
 class Save(Section):
+    keep: Literal["best", "last"] = "best"
     every_seconds: v.Positive | None = _TRAIN["save"]["every_seconds"]
     every_steps: v.Count | None = None
 
@@ -71,13 +70,13 @@ class Trainer(_Open):
 
 
 class Learning(Section):
-    """What a `Learner` takes from a config."""
+    """What a `Learner` takes from a config. It keeps the other keys for its checkpoints."""
 
-    model_config = ConfigDict(extra="ignore")
+    model_config = ConfigDict(extra="allow")
 
-    @classmethod
-    def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
-        return super().parse(with_usual_values(values), prefix)
+    def as_config(self) -> Config:
+        """As plain dicts and lists, for storing. `parse` gives the same settings again."""
+        return self.model_dump(exclude_unset=True, warnings=False)
 
     task: Choice = Field(default_factory=Choice)
     data: DataSpec = Field(default_factory=DataSpec)
@@ -99,8 +98,11 @@ class Train(Learning):
     callbacks: dict[str, v.Options | None] = Field(default_factory=dict)
     logger: v.Options | None = None
     tensorboard: v.Flag = False
+    recipe: v.Flag = False  # train.yaml sets it, so `~recipe` turns it off
+    suggested: v.Names = Field(default_factory=list)  # the keys whose values the data suggested
     seed: v.Seed = _TRAIN["seed"]
     output_dir: v.Text | None = None
+    overwrite: v.Flag = False
     resume: v.Text | None = None
     allow: v.Names = Field(default_factory=list)
     init: v.Text | None = None
@@ -108,59 +110,27 @@ class Train(Learning):
     pictures: v.Flag = _TRAIN["pictures"]
 
 
-class _OpensCheckpoint(Section):
+class Eval(Section):
     checkpoint: v.Text
     allow: v.Names
-
-
-class Eval(_OpensCheckpoint):
     trainer: Trainer
     data: v.Options = Field(default_factory=dict)  # changes to the checkpoint's
     split: Literal["train", "val", "test", "all"] | None
     output_dir: v.Text | None
+    overwrite: v.Flag = False
     mistakes: v.Whole
     seed: v.Seed
-
-
-class Predict(_OpensCheckpoint):
-    input: v.Text
-    output: v.Text | None
-    output_dir: v.Text = "predictions"
-    transforms: v.Text | None
-    straightened: v.Text | None
-    straightened_size: Annotated[v.Count | list[v.Count] | None, v.expects("N or [H,W]")] = None
-    layout: v.Text | None
-    value_range: Any = None
-    skip_unreadable: v.Flag
-    top_k: v.Count = _PREDICT["top_k"]
-    min_confidence: v.Share = _PREDICT["min_confidence"]
-    batch_size: v.Count
-    device: v.Text
-
-
-class Export(_OpensCheckpoint):
-    output: v.Text
-    opset: v.Count | None
-    any_size: v.Flag = False
-    tolerance: v.Positive
 
 
 class Choose(Section):
     data: v.Options  # changes to image_folder's keys
     task: v.Options
-    minutes: v.Positive
+    minutes: v.Positive | None
+    overwrite: v.Flag = False
     backbones: v.Names
     output_dir: v.Text | None
     seed: v.Seed
 
-
-COMMANDS: dict[str, type[Section]] = {
-    "train": Train,
-    "choose": Choose,
-    "eval": Eval,
-    "predict": Predict,
-    "export": Export,
-}
 
 # Their values are taken literally on the command line.
 PATH_KEYS = (
@@ -171,7 +141,6 @@ TEXT_KEYS = frozenset(
     [
         *PATH_KEYS,
         *("data.path_column", "data.label_column", "output_dir", "resume", "checkpoint"),
-        *("data.group", "data.group_column", "task.pattern"),
-        *("init", "input", "output", "transforms", "straightened"),
+        *("data.group", "data.group_column", "task.pattern", "init"),
     ]
 )

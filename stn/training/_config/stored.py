@@ -18,11 +18,12 @@ from omegaconf import OmegaConf
 from stn._base.errors import InputError
 from stn._base.files import write_text
 from stn._base.redaction import without_secrets
-from stn._checkpoints.format import LAST
+from stn._checkpoints.format import BEST, LAST, Checkpoint, read_checkpoint
 from stn._checkpoints.migration import config_up_to_date
 from stn.training._config.hydra_setup import parse_yaml
 from stn.training._config.overrides import escaped, unescaped
-from stn.training._config.schema import Config
+from stn.training._config.resolve import merge
+from stn.training._config.schema import PATH_KEYS, Config, Train
 
 CONFIG = "config.yaml"
 
@@ -48,9 +49,17 @@ def find_run(resume: str) -> Path:
     return folder
 
 
+def inputs_of(settings: Train) -> list[str]:
+    """The files and folders that the settings name for reading."""
+    paths = [getattr(settings.data, key.removeprefix("data.")) for key in PATH_KEYS]
+    if settings.init:
+        paths += [settings.init, *(os.path.join(settings.init, name) for name in (BEST, LAST))]
+    return [path for path in paths if path]
+
+
 def write_run_config(folder: Path, config: Config) -> None:
     """Without the folder's own name, so that it can be moved."""
-    config = {**config, "output_dir": None, "resume": None, "allow": []}
+    config = {**config, "output_dir": None, "overwrite": False, "resume": None, "allow": []}
     public = without_secrets(config)
     write_text(folder / CONFIG, to_yaml(public))
     if public != config or code_named_by(config):
@@ -60,18 +69,39 @@ def write_run_config(folder: Path, config: Config) -> None:
             write_text(record, json.dumps(config))
 
 
-def read_run_config(folder: Path) -> Config:
+def read_run_config(folder: Path, last: Checkpoint | None = None) -> Config:
     """Nothing in it is interpolated, since `${oc.env:...}` would read the user's secrets."""
     stored = OmegaConf.to_container(parse_yaml(folder / CONFIG)[1], resolve=False)
-    return config_up_to_date(unescaped(stored))
+    return config_up_to_date(unescaped(stored), last)
 
 
-def read_own_config(folder: Path) -> Config | None:
-    """With its secrets, if this user wrote it and it has any, or names code."""
+def config_to_resume(folder: Path) -> tuple[Config, bool]:
+    """The run's config, and whether this user wrote it, in which case it has its secrets too."""
+    last = read_checkpoint(folder / LAST)
     try:
-        return config_up_to_date(json.loads(_private_record(folder).read_bytes()))
+        return config_up_to_date(json.loads(_private_record(folder).read_bytes()), last), True
     except (OSError, RuntimeError, ValueError):
-        return None
+        return read_run_config(folder, last), False
+
+
+def require_trust(folder: Path, config: Config, trusted: set[str]) -> None:
+    """Raise if `config`, which took values from someone else's run, names code beyond `trusted`."""
+    if code := sorted(code_named_by(config) - trusted):
+        raise InputError(
+            f"{folder / CONFIG} names code that is not part of stn-toolkit; read that file, and "
+            f"if you trust it, add allow=[{','.join(code)}]"
+        )
+
+
+def continued(given: Config) -> Config:
+    """`given` names a run in `resume`. Each key that it leaves open gets that run's value."""
+    folder = find_run(given["resume"])
+    saved, is_own = config_to_resume(folder)
+    if not is_own:
+        allowed = given.get("allow") or []
+        trusted = code_named_by(given) | ({allowed} if isinstance(allowed, str) else set(allowed))
+        require_trust(folder, merge(given, saved), trusted)
+    return merge(given, saved) | {"suggested": saved.get("suggested", [])}
 
 
 def _private_record(folder: Path) -> Path:

@@ -2,30 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
-from stn._checkpoints.format import to_builtins
-from stn.data.augmentation import make_distortion
 from stn.data.batches import Plan, balanced, batches_per_epoch, training_plans
 from stn.data.loading import Batch, BatchLoader
 from stn.data.preprocessing import batch_bytes
-from stn.data.spec import DataSpec
-from stn.tasks import Task, _declared_by, create
 from stn.training._loop.task_data import Prepared, TaskData
 
 _BURST_BYTES = 2**24
 _POWERS: dict[str | None, float] = {"sqrt": 0.5, "equal": 0.0}
-_OF_THE_DATA = frozenset(
-    {"task", "collection", "targets", "splits", "input_shape", "distortion", "augment"}
-    | {"fixed_plans", "preview", "prepare", "seeds", "distort"}
-)
 
 
 @dataclass
@@ -41,45 +32,26 @@ class _Loader:
         yield from self.batches()
 
 
-class DataModule(LightningDataModule):
-    """Loaders for the data that a config's `data` section describes.
+class Loaders(LightningDataModule):
+    """Loaders for data that has been read. `seed` is for the order and distortions of batches."""
 
-    Args:
-        config: That section.
-        seed: For the order and the distortions of training batches.
-        task: What reads the targets. Without it the data is read at its first use: for the
-            `Learner`'s task, or else for the one that the distortion is made for.
-    """
+    data: TaskData
 
-    def __init__(
-        self, config: Mapping[str, Any] | TaskData, *, seed: int = 0, task: Task | None = None
-    ) -> None:
+    def __init__(self, data: TaskData | None, *, seed: int = 0) -> None:
+        """A subclass that reads the data later passes None."""
         super().__init__()
-        self.seed, self.given_task = seed, task
+        if data is not None:
+            self.data = data
+        self.seed = seed
         self.batches_done = 0  # over all epochs; it alone decides which batch comes next
         self.prepares_batches = True  # or else a CUDA graph does, for those of training
         self._loaders: dict[str, BatchLoader] = {}
-        if isinstance(config, TaskData):
-            self.settings, self.data, self.given_task = config.spec, config, config.task
-        else:
-            self.settings = DataSpec.parse(to_builtins(config), "data.")
-            if task is not None:
-                self.read_for(task)
 
-    @cached_property
-    def data(self) -> TaskData:
-        distortion = make_distortion("data.distortion", self.settings.distortion)
-        return TaskData.for_training(self.settings, create(_declared_by(distortion)))
-
-    def read_for(self, task: Task) -> None:
-        if "data" not in vars(self) or self.data.task is not task:
-            self.data = TaskData.for_training(self.settings, task)
-            self.teardown()
-
-    def __getattr__(self, name: str) -> Any:
-        if name in _OF_THE_DATA:
-            return getattr(self.data, name)
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+    def setup(self, stage: str) -> None:
+        if self.trainer is not None and self.trainer.world_size > 1:
+            # Only the first process makes the trials that may have chosen the augmentation.
+            augment = self.trainer.strategy.broadcast(self.data.spec.augment)
+            self.data = self.data.with_augmentation(augment)
 
     def _place(self) -> dict[str, Any]:
         if self.trainer is None:
@@ -88,7 +60,7 @@ class DataModule(LightningDataModule):
 
     def _read(self, split: str, plans: Sequence[Plan]) -> Iterator[Batch]:
         if split not in self._loaders:
-            self._loaders[split] = self.data.loader(self.settings.num_workers)
+            self._loaders[split] = self.data.loader(self.data.spec.num_workers)
         return self._loaders[split].batches(plans)
 
     def teardown(self, stage: str = "") -> None:
@@ -100,7 +72,9 @@ class DataModule(LightningDataModule):
 
     def epoch_length(self, world_size: int, limit: float = 1.0) -> int:
         """Batches per epoch, with `limit` read like Lightning's `limit_train_batches`."""
-        count = batches_per_epoch(len(self.splits["train"]), self.settings.batch_size, world_size)
+        count = batches_per_epoch(
+            len(self.data.splits["train"]), self.data.spec.batch_size, world_size
+        )
         return min(count, limit) if isinstance(limit, int) else math.floor(count * limit)
 
     def train_dataloader(self) -> _Loader:
@@ -112,7 +86,7 @@ class DataModule(LightningDataModule):
             epoch, done = divmod(self.batches_done, length)
             plans = training_plans(
                 self._drawn(epoch),
-                batch_size=self.settings.batch_size,
+                batch_size=self.data.spec.batch_size,
                 seed=self.seed,
                 epoch=epoch,
                 **self.data.sources,
@@ -125,23 +99,26 @@ class DataModule(LightningDataModule):
         return _Loader(self.epoch_length(place["world_size"]), batches)
 
     def _drawn(self, epoch: int) -> Tensor:
-        train, power = self.splits["train"], _POWERS.get(self.settings.balance)
+        train, power = self.data.splits["train"], _POWERS.get(self.data.spec.balance)
         if power is None:
             return train
         return balanced(train, self.data.strata, power, self.seed, epoch)
 
     def _ahead(self, batches: Iterator[Batch]) -> Iterator[Batch | Prepared]:
         """On a CPU, small batches are prepared in bursts, as a step evicts that code."""
-        count = _BURST_BYTES // batch_bytes(self.settings.batch_size, self.input_shape)
+        count = _BURST_BYTES // batch_bytes(self.data.spec.batch_size, self.data.input_shape)
         on_cpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cpu"
-        held = self.data.collection.images is not None and type(self) is DataModule
+        # A user's subclass may change the hooks that batches would otherwise pass through.
+        held = self.data.collection.images is not None and type(self).__module__.startswith("stn.")
         if not (on_cpu and held and count > 1 and self.prepares_batches):
             yield from batches
-        while burst := [self.prepare(b, "cpu", True) for b in itertools.islice(batches, count)]:
+        while burst := [
+            self.data.prepare(b, "cpu", True) for b in itertools.islice(batches, count)
+        ]:
             yield from burst
 
     def _fixed_loader(self, split: str) -> _Loader:
-        plans = self.fixed_plans(split, **self._place())
+        plans = self.data.fixed_plans(split, **self._place())
         return _Loader(len(plans), lambda: self._read(split, plans))
 
     def val_dataloader(self) -> _Loader:
@@ -158,4 +135,4 @@ class DataModule(LightningDataModule):
         training = self.trainer is not None and self.trainer.training
         if training and not self.prepares_batches:
             return batch
-        return self.prepare(batch, device, training)
+        return self.data.prepare(batch, device, training)

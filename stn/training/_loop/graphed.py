@@ -19,7 +19,7 @@ from stn._base.errors import InputError, first_line
 from stn.data.distortions._tape import Tape
 from stn.data.loading import Batch
 from stn.training._loop import capture
-from stn.training._loop.datamodule import DataModule
+from stn.training._loop.datamodule import Loaders
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +45,13 @@ class Outcome(NamedTuple):
 def obstacle(learner: LightningModule, insist: bool) -> str | None:
     """Why this run can't be captured, as far as its settings tell."""
     trainer = learner.trainer
-    data, optimizer = trainer.datamodule, trainer.optimizers[0]  # type: ignore[attr-defined]
+    loaders, optimizer = trainer.datamodule, trainer.optimizers[0]  # type: ignore[attr-defined]
     attached = trainer.callbacks  # type: ignore[attr-defined]
     reasons = {
         "it doesn't train on an NVIDIA GPU": not capture.CudaGraph.serves(learner.device),
-        "its data is not a DataModule": not isinstance(data, DataModule),
-        "it has an augmentation of its own": isinstance(data, DataModule) and data.augment.has_own,
+        "its data is not a DataModule": not isinstance(loaders, Loaders),
+        "it has an augmentation of its own": isinstance(loaders, Loaders)
+        and loaders.data.augment.has_own,
         "it has several processes": trainer.world_size > 1,
         "it accumulates gradients": trainer.accumulate_grad_batches > 1,
         "16-mixed checks its gradients on the CPU": trainer.precision == "16-mixed",
@@ -100,7 +101,8 @@ class GraphedStep:
     ) -> None:
         self._learner, self._forward, self._seed_dropout = learner, forward, seed_dropout
         self._insist, self._device = insist, learner.device
-        self._data: DataModule = learner.trainer.datamodule  # type: ignore[attr-defined]
+        self._loaders: Loaders = learner.trainer.datamodule  # type: ignore[attr-defined]
+        self._data = self._loaders.data
         self._optimizer = learner.trainer.optimizers[0]
         self._graph = capture.CudaGraph(self._device)
         self._rates = torch.zeros(len(self._optimizer.param_groups), device=self._device)
@@ -108,21 +110,23 @@ class GraphedStep:
         self._tapes = [Tape(), Tape()]
         self._steps = 0
         self._outcome: Outcome | None = None  # which each replay writes anew
-        self._data.prepares_batches = False
+        self._loaders.prepares_batches = False
 
     @property
     def is_captured(self) -> bool:
-        return self._steps >= _COMPARED and not self._data.prepares_batches
+        return self._steps >= _COMPARED and not self._loaders.prepares_batches
 
     def __call__(self, batch: Batch) -> Outcome:
         """The outcome is good until the next call."""
         given = [batch.images, self._data.task.encode(batch.labels)]
         rates = [group["lr"] for group in self._optimizer.param_groups]
         self._rates.copy_(torch.tensor(rates), non_blocking=True)
-        if not self._buffers and len(batch.indices) == self._data.settings.batch_size:
+        if not self._buffers and len(batch.indices) == self._data.spec.batch_size:
             self._buffers = [torch.empty_like(t, device=self._device) for t in given]
         fits = [(t.shape, t.dtype) for t in given] == [(t.shape, t.dtype) for t in self._buffers]
-        if not fits or self._data.prepares_batches:  # an epoch's last batch, or one fetched ahead
+        if (
+            not fits or self._loaders.prepares_batches
+        ):  # an epoch's last batch, or one fetched ahead
             self._seed_dropout(batch.seed)
             generators = [torch.Generator().manual_seed(s) for s in self._data.seeds(batch, True)]
             return self._step([t.to(self._device) for t in given], generators)
@@ -212,7 +216,7 @@ class GraphedStep:
 
     def give_up(self, reason: str) -> None:
         """Free the graph's memory. The remaining steps are eager."""
-        self._data.prepares_batches = True
+        self._loaders.prepares_batches = True
         self._graph, self._outcome = capture.CudaGraph(self._device), None
         decline(reason, self._insist)
 

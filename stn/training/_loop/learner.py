@@ -8,16 +8,18 @@ import torch
 from torch import Tensor, nn
 
 import stn.nn
+from stn._base.builtins import to_builtins
 from stn._base.errors import InputError, unknown
-from stn._checkpoints.format import Checkpoint, to_builtins
+from stn._checkpoints.format import Checkpoint
 from stn._checkpoints.header import make_header
 from stn._checkpoints.models import description_of
 from stn.data.loading import Batch as RawBatch
 from stn.data.preprocessing import Preprocessing
 from stn.tasks import Task, _declared_by
+from stn.training._config.resolve import merge
 from stn.training._config.schema import Learning
 from stn.training._loop import capture
-from stn.training._loop.datamodule import DataModule
+from stn.training._loop.datamodule import Loaders
 from stn.training._loop.graphed import GraphedStep, Outcome, decline, obstacle
 from stn.training._loop.lightning_private import LeanModule, with_signature
 from stn.training._loop.optimizers import Schedule, load_moments, make_optimizer
@@ -44,30 +46,34 @@ class Learner(LeanModule):
         model: its spatial transformers get their penalties, and a rate of their own.
         config: one of `stn train`, or just its sections `optimizer`, `loss`, `task`, `compile`
             and `cuda_graph`.
-        task: by default the config's, or else the data module's, or else the model's.
+        task: by default the config's, or else the model's.
     """
 
     def __init__(
-        self, model: nn.Module, config: Mapping[str, Any] | None = None, *, task: Task | None = None
+        self,
+        model: nn.Module,
+        config: Mapping[str, Any] | Learning | None = None,
+        *,
+        task: Task | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.config = model, to_builtins(config or {})
-        self._settings = settings = Learning.parse(self.config)
-        self._task_is_chosen = bool(task or settings.task.name)
-        self.task = task or make_task(settings.task, settings.loss, _declared_by(model))
+        if not isinstance(config, Learning):
+            config = Learning.parse(merge(to_builtins(config or {})))
+        self.model, self.settings = model, config
+        self.task = task or make_task(config.task, config.loss, _declared_by(model))
         self.task.attach(model)
         self.progress = RunState()
         self.metrics: dict[str, dict[str, float]] = {}
         self.header: Checkpoint | None = None  # by default made from what fitting has shown
         self.total_steps: int | None = None  # by default, what the trainer estimates
         self.optimizer_state: dict[int, Any] | None = None  # of a run that is being resumed
-        self.temperature = 1.0  # that calibrates a classifier, by the latest validation
+        self.validation_means: dict[str, Tensor] = {}  # of the task's scores
         self._sums = {split: Sums() for split in ("train", "val", "test")}
         self._shapes: tuple[Sequence[int], int] | None = None  # of an input, and of the outputs
         self._rate = 0.0
         self._graphed: GraphedStep | None = None
         self._was_graphed = False
-        self._backend = _backend(settings.compile)
+        self._backend = _backend(config.compile)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {key: value for key, value in super().__getstate__().items() if key != "_forward"}
@@ -76,19 +82,11 @@ class Learner(LeanModule):
     def forward(self, inputs: Tensor) -> Tensor:
         return self.model(inputs)
 
-    def setup(self, stage: str) -> None:
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if isinstance(data, DataModule):
-            if data.given_task and not self._task_is_chosen:
-                self.task = data.given_task
-                self.task.attach(self.model)
-            data.read_for(self.task)
-
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Lightning refuses to clip the gradients of a fused optimiser in mixed precision.
         clips_mixed = self.trainer.gradient_clip_val and "mixed" in str(self.trainer.precision)
         fused = self.device.type in ("cpu", "cuda") and not clips_mixed
-        optimizer = make_optimizer(self.model, self._settings.optimizer, fused)
+        optimizer = make_optimizer(self.model, self.settings.optimizer, fused)
         if self.optimizer_state is not None:
             load_moments(optimizer, self.optimizer_state)
         return optimizer
@@ -96,7 +94,7 @@ class Learner(LeanModule):
     def on_train_start(self) -> None:
         steps = self.total_steps or self.trainer.estimated_stepping_batches
         self._steps = int(steps) if 0 < steps < math.inf else 2**62
-        self._schedule = Schedule(self.trainer.optimizers[0], self._settings.optimizer, self._steps)
+        self._schedule = Schedule(self.trainer.optimizers[0], self.settings.optimizer, self._steps)
         self._schedule.move_to(self.global_step)
         self._step_settings = StepSettings(self.model, self._steps, self._backend is None)
         # Not as an attribute, or the model would be registered a second time under another name.
@@ -104,8 +102,8 @@ class Learner(LeanModule):
         self._graphed = self._graphed_step()
 
     def _graphed_step(self) -> GraphedStep | None:
-        insist = self._settings.cuda_graph is True
-        if not self._settings.cuda_graph or not (insist or capture.CudaGraph.serves(self.device)):
+        insist = self.settings.cuda_graph is True
+        if not self.settings.cuda_graph or not (insist or capture.CudaGraph.serves(self.device)):
             return None
         if reason := "it is compiled" if self._backend else obstacle(self, insist):
             decline(reason, insist)
@@ -115,7 +113,7 @@ class Learner(LeanModule):
     def on_train_end(self) -> None:
         self._was_graphed = self._graphed is not None and self._graphed.is_captured
         self._graphed = None
-        if isinstance(data := self.trainer.datamodule, DataModule):  # type: ignore[attr-defined]
+        if isinstance(data := self.trainer.datamodule, Loaders):  # type: ignore[attr-defined]
             data.prepares_batches = True
 
     @with_signature
@@ -146,7 +144,7 @@ class Learner(LeanModule):
             outputs = vars(self)["_forward"](inputs)
         loss = self.task.loss(inputs, outputs, targets)
         if isinstance(penalty := stn.nn.penalty(steps), Tensor):
-            loss = loss.add(penalty, alpha=self._settings.loss.penalty_weight)
+            loss = loss.add(penalty, alpha=self.settings.loss.penalty_weight)
         if self._shapes is None:
             self._shapes = inputs.shape[1:], outputs.shape[-1] if torch.is_tensor(outputs) else 0
         with torch.no_grad():
@@ -194,19 +192,18 @@ class Learner(LeanModule):
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         """So that `stn.load` and the commands open what a Trainer saves."""
         data, description = self.trainer.datamodule, description_of(self.model)  # type: ignore[attr-defined]
+        config = self.settings.as_config()
         if self.header is not None:
-            checkpoint |= self.header | {"temperature": self.temperature}
-        elif isinstance(data, DataModule):
-            checkpoint |= data.data.header(
-                description, self.config | {"data": data.settings.model_dump(exclude_unset=True)}
-            )
+            checkpoint |= self.header
+            self.task.on_save_checkpoint(checkpoint)
+        elif isinstance(data, Loaders):
+            section = data.data.spec.model_dump(exclude_unset=True)
+            checkpoint |= data.data.header(description, config | {"data": section})
         elif self._shapes is not None:
             (channels, *size), outputs = self._shapes
             source = Preprocessing(channels, tuple(size))
             self.task.name_outputs(outputs)
-            checkpoint |= make_header(
-                description, self.task, [channels, *size], source, {}, self.config
-            )
+            checkpoint |= make_header(description, self.task, [channels, *size], source, {}, config)
 
     def _pair(self, batch: Batch) -> tuple[Tensor, Tensor]:
         if isinstance(batch, Prepared):
@@ -220,7 +217,7 @@ class Learner(LeanModule):
         all_inputs, all_targets = self._pair(batch)
         if not len(all_targets):
             return None
-        size, all_outputs = self._settings.data.eval_batch_size, []
+        size, all_outputs = self.settings.data.eval_batch_size, []
         # In full precision and uncompiled, as the model will be deployed.
         with torch.autocast(self.device.type, enabled=False):
             for inputs, targets in zip(
@@ -244,7 +241,7 @@ class Learner(LeanModule):
         """Turn the sums of all processes into metrics, log those, and return the sample count."""
         count, means = self._sums[split].take(self.trainer.world_size)
         if split == "val":
-            self.temperature = self.task._temperature_for(means, count)
+            self.validation_means = means
         found = Task.metrics(self.task, means) if split == "train" else self.task.metrics(means)
         values = {"loss": float(means["loss"].mean())} | {k: float(v) for k, v in found.items()}
         for name in ("loss", self.task.headline):

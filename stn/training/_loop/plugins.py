@@ -66,12 +66,21 @@ def instantiate(key: str, options: Options) -> Any:
         raise InputError(f"{key}: {first_line(error.__cause__ or error)}") from error
 
 
+def check_callbacks(sections: Mapping[str, Options | None]) -> dict[str, Any]:
+    """The class that each section names, once its keys are known to fit."""
+    return {
+        name: check_target(f"callbacks.{name}", options, Callback)
+        for name, options in sections.items()
+        if options is not None
+    }
+
+
 def make_callbacks(
     sections: Mapping[str, Options | None], task: Task, metrics: Collection[str]
 ) -> dict[str, Callback]:
     """`monitor: headline` means the task's. `metrics` are those that the run will log."""
     chosen = {name: dict(options) for name, options in sections.items() if options is not None}
-    kinds = [check_target(f"callbacks.{name}", each, Callback) for name, each in chosen.items()]
+    kinds = check_callbacks(sections).values()
     logs_more = not all(kind.__module__.startswith(("lightning.", "stn.")) for kind in kinds)
     for (name, options), kind in zip(chosen.items(), kinds, strict=True):
         headline = f"val_{task.headline}"

@@ -1,21 +1,18 @@
 """Data as a task sees it: samples, targets and splits, and the inputs that a batch becomes."""
 
-import math
+import copy
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-import stn.functional as SF
 from stn._base.errors import InputError, first_line
 from stn._base.memory import require_memory
 from stn._checkpoints.format import Checkpoint
 from stn._checkpoints.header import make_header, reading_of
+from stn._checkpoints.migration import record_up_to_date
 from stn._checkpoints.models import Description
-from stn.data import photographs
 from stn.data.augmentation import Augmentation, make_distortion
 from stn.data.batches import Plan, evaluation_plans
 from stn.data.collect import Scan, collect
@@ -23,12 +20,11 @@ from stn.data.collection import Collection
 from stn.data.distortions._base import Distortion, SampleForm
 from stn.data.distortions._pixels import InPlace
 from stn.data.loading import Batch, BatchLoader
-from stn.data.preprocessing import Size, batch_bytes, to_unit
+from stn.data.preprocessing import batch_bytes, to_unit
 from stn.data.seeding import seeded
-from stn.data.sources import list_samples
-from stn.data.spec import AUTO, DataSpec, Request
+from stn.data.sources import Listing, list_samples
+from stn.data.spec import DataSpec, Request
 from stn.data.splits import Splitter, Stored
-from stn.data.variation import LONGEST_SIDE, MOST_CLASSES, SAMPLES_WANTED, Variation, variation_of
 from stn.tasks import Task
 
 # Validation and test samples are distorted this many at a time. Changing it changes those sets.
@@ -43,42 +39,41 @@ class Prepared(NamedTuple):
     seed: int
 
 
-class TaskData:
-    """Reads the samples and their targets. `for_training` and its two siblings also split them.
+def list_for(spec: DataSpec, task: Task, needs_groups: bool = True) -> Listing:
+    """Find the samples and the values that `task` wants, without decoding them."""
+    request = Request(spec, spec.preprocessing, task.label_headings, task.all_columns, needs_groups)
+    return list_samples(request)
 
-    `stored` is the `data` entry of a checkpoint, whose run the data is then read like.
-    `spec` gets values for the keys that it leaves to the data. `size` is one for photographs.
+
+class TaskData:
+    """Reads the samples and their targets. `for_training` and `for_scoring` also split them.
+
+    Args:
+        stored: the `data` entry of a checkpoint, whose run the data is then read like.
+        listing: the result of `list_for`, if the caller has it already.
     """
 
     splits: dict[str, Tensor]
     test_split = "test"
 
     def __init__(
-        self, spec: DataSpec, task: Task, stored: Stored | None = None, size: Size | None = None
+        self,
+        spec: DataSpec,
+        task: Task,
+        stored: Stored | None = None,
+        listing: Listing | None = None,
     ) -> None:
         self.spec, self.task = spec, task
         self.distortion = make_distortion("data.distortion", spec.distortion)
-        self.augment = Augmentation(None if spec.augment == AUTO else spec.augment)
+        self.augment = Augmentation(spec.augment)
         target, is_new = spec.preprocessing, stored is None
         if stored is not None:
             target, task.source_classes = reading_of(stored, target), stored["class_names"]
-        request = Request(spec, target, task.label_headings, task.all_columns, needs_groups=is_new)
         scan = Scan(spec.cache_mb, spec.batch_size, bool(spec.skip_unreadable), learns=is_new)
         with seeded(0):  # so a data set with random transforms is the same set each time
-            main, others = list_samples(request)
-            classifies = is_new and task._learns_one_class and self.distortion is None
-            usual = photographs.usual_size(main) if classifies else None
-            self.are_photographs = usual is not None
-            if usual and spec.image_size == AUTO:
-                size = size or photographs.training_size(usual)
-                target = replace(target, image_size=size)
-                self._choose(image_size=list(size))
-            self.collection = collect(main, others, target, scan)
+            self.collection = collect(*(listing or list_for(spec, task, is_new)), target, scan)
             self.targets = _targets(task, self.collection)
-        self.distortion = self.distortion or task._pairing(self.collection.preprocessing)
-        # A test set that was cut from the training samples would be smaller, and more like them.
-        has_val_alone = self.collection.splits.keys() == {"train", "val"} and not others
-        self._choose(image_size=None, test_size="val" if has_val_alone else DataSpec().test_size)
+        self.distortion = self.distortion or task.default_distortion(self.collection.preprocessing)
         self.input_shape = self._input_shape()
         self.strata = task.strata(self.targets)
         fingerprint = self.collection.fingerprint(self.targets, task.source_classes)
@@ -92,21 +87,20 @@ class TaskData:
         task: Task,
         init: Stored | None = None,
         resumed: Stored | None = None,
-        size: Size | None = None,
+        listing: Listing | None = None,
     ) -> "TaskData":
-        data = cls(spec, task, resumed, size)
-        splitter = data._splitter
-        data.splits, data._split_entry = (
-            splitter.for_resuming(resumed) if resumed else splitter.for_training(init)
-        )
+        data = cls(spec, task, resumed, listing)
+        if resumed:
+            data.splits, data._split_entry = data._splitter.for_resuming(data._current(resumed))
+        else:
+            data.splits, data._split_entry = data._splitter.for_training(
+                init and data._current(init)
+            )
         task.fit(data.targets, data.splits["train"])
         if (classes := data._output_form.classes) != len(task.source_classes):
             task.name_outputs(classes)  # the distortion makes labels of its own, such as sums
         if spec.balance not in (None, "none") and len(data.strata.unique()) < 2:
             raise InputError("data.balance needs classes, and this task has none")
-        if spec.augment == AUTO:
-            data._choose(augment=data.variation.augmentation() if data.are_photographs else None)
-            data.augment = Augmentation(data.spec.augment)
         return data
 
     @classmethod
@@ -115,27 +109,24 @@ class TaskData:
     ) -> "TaskData":
         # Without augmentation, so that nothing that a checkpoint names is imported.
         data = cls(spec.model_copy(update={"augment": None}), task, stored)
-        data.test_split, data.splits = data._splitter.for_scoring(stored, split, same_root)
+        data.test_split, data.splits = data._splitter.for_scoring(
+            data._current(stored), split, same_root
+        )
         return data
 
-    def _choose(self, **values: Any) -> None:
-        left = {key: value for key, value in values.items() if getattr(self.spec, key) == AUTO}
-        self.spec = self.spec.model_copy(update=left)
+    def _current(self, stored: Stored) -> Stored:
+        return record_up_to_date(dict(stored), self.collection, self._splitter)
 
-    @cached_property
-    def variation(self) -> Variation:
-        """Among the training pictures. Each class is looked at alike, however rare it is."""
-        train = self.splits["train"]
-        classes = self.strata[train]
-        each = max(10, SAMPLES_WANTED // len(classes.unique()))
-        members = (train[classes == label] for label in classes.unique()[:MOST_CLASSES])
-        chosen = torch.cat([own[:: math.ceil(len(own) / each)] for own in members])
-        scale = min(1.0, LONGEST_SIDE / max(self.input_shape[1:]))
-        size = [max(1, round(side * scale)) for side in self.input_shape[1:]]
-        images = [SF.adaptive_avg_pool2d(batch.inputs, size) for batch in self.batches_of(chosen)]
-        return variation_of(torch.cat(images), self.strata[chosen], len(classes.unique()))
+    def with_augmentation(self, augment: Any) -> "TaskData":
+        """The same samples and splits with another `data.augment`. Nothing is read again."""
+        data = copy.copy(self)
+        data.spec = self.spec.model_copy(update={"augment": augment})
+        data.augment = Augmentation(augment)
+        data.input_shape = data._input_shape()
+        return data
 
     def folds(self, indices: Tensor) -> Tensor:
+        """The fold of each of these samples, for cross-validation."""
         return self._splitter.folds(indices, _FOLDS)
 
     def batches_of(self, indices: Tensor) -> Iterator[Prepared]:

@@ -21,7 +21,7 @@ from stn._base.logs import logging_at
 from stn._base.settings import check_arguments, check_keys
 from stn.training._config import schema
 from stn.training._loop import cluster, lightning_private
-from stn.training._loop.datamodule import DataModule
+from stn.training._loop.datamodule import Loaders
 
 # The run folder, the checkpoints and the sharding are ours.
 _FIXED = {
@@ -55,7 +55,10 @@ def make_trainer(settings: schema.Trainer) -> Trainer:
     check_arguments(Trainer, others, "trainer.")
     options = {"enable_model_summary": False, "num_sanity_val_steps": 0, **dict(settings), **_FIXED}
     # Given max_steps, Lightning counts the epoch that it resumes from twice.
-    options |= {"max_steps": -1, "max_epochs": settings.max_epochs or -1}
+    options |= {
+        "max_steps": -1,
+        "max_epochs": -1 if settings.max_epochs is None else settings.max_epochs,
+    }
     options |= {"enable_progress_bar": False, "profiler": others.get("profiler") or _NoProfiler()}
     if batches := int(options.pop("fast_dev_run")):
         options |= {f"limit_{split}_batches": batches for split in ("train", "val", "test")}
@@ -85,13 +88,6 @@ def make_trainer(settings: schema.Trainer) -> Trainer:
     return trainer
 
 
-def set_length(trainer: Trainer, settings: schema.Trainer) -> None:
-    """Once the data has settled it."""
-    if not settings.fast_dev_run:
-        trainer.fit_loop.max_epochs = -1 if settings.max_epochs is None else settings.max_epochs
-    trainer.check_val_every_n_epoch = settings.check_val_every_n_epoch
-
-
 def _has_bfloat16(options: dict[str, Any]) -> bool:
     """Where it must be emulated, training in it takes several times as long as in float32."""
     if options.get("accelerator") != "cpu" and torch.accelerator.is_available():
@@ -99,23 +95,23 @@ def _has_bfloat16(options: dict[str, Any]) -> bool:
     return torch_private.cpu_has_bfloat16()
 
 
-def epoch_length(trainer: Trainer, data: DataModule) -> int:
-    return data.epoch_length(trainer.world_size, trainer.limit_train_batches)
+def epoch_length(trainer: Trainer, loaders: Loaders) -> int:
+    return loaders.epoch_length(trainer.world_size, trainer.limit_train_batches)
 
 
-def total_steps(trainer: Trainer, data: DataModule, max_steps: int | None) -> int:
+def total_steps(trainer: Trainer, loaders: Loaders, max_steps: int | None) -> int:
     """The run's length. What Lightning would refuse only once it is fitting is refused here."""
     if trainer.max_epochs == 0:
         return 0
-    if len(data.splits["train"]) < 2 * trainer.world_size:
+    if len(loaders.data.splits["train"]) < 2 * trainer.world_size:
         raise InputError(
-            f"training needs two samples per process, but has {len(data.splits['train'])} "
+            f"training needs two samples per process, but has {len(loaders.data.splits['train'])} "
             f"for {trainer.world_size}"
         )
-    if not (batches := epoch_length(trainer, data)):
+    if not (batches := epoch_length(trainer, loaders)):
         raise InputError("trainer.limit_train_batches leaves no batch to train on")
     for split in ("val", "test"):
-        count = len(data.fixed_plans(split, world_size=trainer.world_size))
+        count = len(loaders.data.fixed_plans(split, world_size=trainer.world_size))
         if 0 < (limit := getattr(trainer, f"limit_{split}_batches")) * count < 1:
             raise InputError(f"trainer.limit_{split}_batches={limit} leaves none of the {count}")
     interval = trainer.val_check_interval

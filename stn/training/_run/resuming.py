@@ -9,10 +9,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from stn._base.errors import InputError, some
 from stn._checkpoints.format import BEST, LAST, Checkpoint, read_checkpoint
 from stn._checkpoints.opening import load_weights
-from stn.training._config.auto import as_in_run
 from stn.training._config.changes import check_resumable
-from stn.training._config.schema import Config
-from stn.training._loop.datamodule import DataModule
+from stn.training._config.schema import Train
+from stn.training._loop.datamodule import Loaders
 from stn.training._loop.learner import Learner
 from stn.training._loop.lightning_private import place_loop
 from stn.training._loop.state import RunState
@@ -22,12 +21,12 @@ from stn.training._run.callback_states import load_states
 log = logging.getLogger(__name__)
 
 
-def read_last(folder: Path, config: Config) -> Checkpoint:
+def read_last(folder: Path, settings: Train) -> Checkpoint:
     checkpoint = read_checkpoint(folder / LAST)
     if "training" not in checkpoint:
         raise InputError(f"{folder / LAST} holds weights only, and no training state")
-    check_resumable(checkpoint["config"], as_in_run(config, checkpoint["config"]))
-    chosen = config.get("output_dir")
+    check_resumable(Train.parse(checkpoint["config"]), settings)
+    chosen = settings.output_dir
     if chosen and Path(chosen).expanduser().resolve() != folder.resolve():
         raise InputError("resume= continues in the run's own folder; leave out output_dir=")
     training = checkpoint["training"]
@@ -47,7 +46,7 @@ def resume(
     checkpoint: Checkpoint,
     trainer: Trainer,
     learner: Learner,
-    data: DataModule,
+    loaders: Loaders,
     callbacks: Mapping[str, Callback],
 ) -> None:
     training, header = checkpoint["training"], learner.header or {}
@@ -58,11 +57,10 @@ def resume(
         )
     load_weights(learner.model, {"state_dict": training.get("weights", checkpoint["state_dict"])})
     learner.progress = state = RunState(**training["progress"], best=training["best"])
-    learner.temperature = checkpoint["temperature"]
     learner.optimizer_state = training["optimizer"]
     trainer.precision_plugin.load_state_dict(training["precision"])
-    data.batches_done = state.batches
-    epoch, batch = divmod(state.batches, epoch_length(trainer, data))
+    loaders.batches_done = state.batches
+    epoch, batch = divmod(state.batches, epoch_length(trainer, loaders))
     place_loop(trainer, epoch, batch, checkpoint["global_step"])
     if trainer.global_step > (learner.total_steps or 0):
         raise InputError(

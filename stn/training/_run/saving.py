@@ -69,10 +69,12 @@ class Saver(Checkpointing):
         def rank(found: Mapping[str, float]) -> list[float]:
             return [found[task.headline] * (1 if task.maximize else -1), -found.get("loss", 0)]
 
-        if state.best is None or rank(metrics) >= rank(state.best["val"]):
+        task.on_validation_end(self.learner.validation_means, int(metrics["samples"]))
+        keeps_last = self.settings.keep == "last"
+        if keeps_last or state.best is None or rank(metrics) >= rank(state.best["val"]):
             state.best = {"step": trainer.global_step, "val": metrics}
             self._write(trainer, BEST)
-        if trainer.state.fn == "validate":  # of a head that was fitted before any step
+        if trainer.state.fn == "validate":  # of a model that was trained before its first step
             self._save_last(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -82,7 +84,7 @@ class Saver(Checkpointing):
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # From the first process, so that other machines need not see the folder.
-        weights, temperature = {}, 1.0
+        best = {}
         if self.folder is not None:
             if not (self.folder / BEST).exists():
                 log.warning("There is no %s, so the last weights take its place", BEST)
@@ -90,10 +92,9 @@ class Saver(Checkpointing):
                 write_checkpoint(self.folder / BEST, {k: last[k] for k in last if k != "training"})
                 self.learner.progress.best = None
             best = read_checkpoint(self.folder / BEST)
-            weights, temperature = best["state_dict"], best["temperature"]
-        weights, temperature = trainer.strategy.broadcast((weights, temperature))
-        self.learner.model.load_state_dict(weights)
-        self.learner.task._temperature = temperature
+        best = trainer.strategy.broadcast(best)
+        self.learner.model.load_state_dict(best["state_dict"])
+        self.learner.task.on_load_checkpoint(best)
 
     def on_test_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         number, _ = self.signals.agree(trainer)
@@ -136,13 +137,13 @@ class Saver(Checkpointing):
             }
             content = {key: states[key] for key in ("epoch", "global_step")}
             content |= {**(self.learner.header or {}), "state_dict": weights}
-            content["temperature"] = self.learner.temperature
+            self.learner.task.on_save_checkpoint(content)
             if training is not None:
                 # `state_dict` may be an average, and training goes on from the model's own.
                 more = {"callbacks": states, "weights": model.state_dict()} if callbacks else {}
                 content["training"] = training | more
             write_checkpoint(self.folder / name, content)
             if not self._has_saved:
-                write_run_config(self.folder, self.learner.config)
+                write_run_config(self.folder, self.learner.settings.as_config())
                 self._has_saved = True
         trainer.strategy.barrier()

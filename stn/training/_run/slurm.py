@@ -12,7 +12,7 @@ from typing import Any
 
 from stn._base.errors import first_line
 from stn._checkpoints.format import LAST
-from stn.training._run.folder import holds_run
+from stn.training._run.folder import REPLACEMENT, holds_run
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,12 @@ def placed(config: Mapping[str, Any]) -> dict[str, Any]:
         folder = f"outputs/slurm_{_job()}_{command}"
         if holds_run(Path(folder)) and not requeued:  # the same command twice in one allocation
             return dict(config)
-    resumes = requeued and (Path(folder).expanduser() / LAST).exists()
+    place = Path(folder).expanduser()
+    if requeued and config.get("overwrite") and (place / REPLACEMENT).exists():
+        if not (place / REPLACEMENT / LAST).exists():  # the run in `place` is the one to replace
+            return dict(config)
+        folder = str(place := place / REPLACEMENT)
+    resumes = requeued and (place / LAST).exists()
     return {**config, "output_dir": folder, "resume": folder if resumes else None}
 
 

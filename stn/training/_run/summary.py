@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 import stn
+from stn._base.builtins import to_builtins
 from stn._base.errors import InputError
 from stn._base.files import write_text
-from stn._checkpoints.format import to_builtins
+from stn._base.statistics import wilson_interval
 from stn._checkpoints.header import versions
 from stn._checkpoints.migration import summary_up_to_date
 from stn.backends import call_path
 from stn.tasks import Task, _name_of
-from stn.training._loop.collector import Collector
 from stn.training._run.folder import SUMMARY
 
 Summary = dict[str, Any]
@@ -59,14 +59,6 @@ def is_share(metric: str) -> bool:
     return metric.endswith(("accuracy", "macro_f1")) and "/" not in metric
 
 
-def interval_of(share: float, count: int) -> tuple[float, float]:
-    """Wilson's, at 95%."""
-    z = 1.96
-    centre = (share + z * z / (2 * count)) / (1 + z * z / count)
-    half = z * math.sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2) / (1 + z * z / count)
-    return min(max(centre - half, 0.0), share), max(min(centre + half, 1.0), share)
-
-
 def format_share(share: float, count: int, *, with_interval: bool = False) -> str:
     """With no more digits than the count can tell, but never as 100% if something was wrong."""
     digits = (count > 300) + (count > 3000)
@@ -75,7 +67,7 @@ def format_share(share: float, count: int, *, with_interval: bool = False) -> st
     text = f"{share:.{digits}%}"
     if not with_interval:
         return text
-    low, high = interval_of(share, count)
+    low, high = wilson_interval(share, count)
     is_whole = abs(share * count - round(share * count)) < 1e-6  # a sequence may be partly right
     right = f"{round(share * count):,} " if is_whole else ""
     return f"{text} ({right}of {count:,}; 95% interval {100 * low:.{digits}f}-{high:.{digits}%})"
@@ -91,15 +83,3 @@ def format_metrics(metrics: Mapping[str, float], *, with_interval: bool = True) 
 
     named = ((name, value) for name, value in metrics.items() if name != "samples")
     return ", ".join(f"{name.replace('_', ' ')} {shown(name, value)}" for name, value in named)
-
-
-def about_confidence(split: str, metrics: Mapping[str, float], collector: Collector) -> Summary:
-    """Of a classifier: how sure its accuracy is, and how sure it was itself."""
-    if not collector.data.task._has_confidence or "accuracy" not in metrics:
-        return {}
-    entries: Summary = {
-        "accuracy_interval": list(interval_of(metrics["accuracy"], int(metrics["samples"])))
-    }
-    if (confidences := collector.results.details.get("confidence")) is not None:
-        entries["confidence"] = float(confidences.mean())
-    return {f"{split}_{name}": value for name, value in entries.items()}

@@ -45,7 +45,8 @@ def _read(path: Path) -> _Curves:
                     with contextlib.suppress(TypeError, ValueError):
                         step, value = float(row["step"]), float(cell)
                         curves[match[2]][match[1] or ""][step] = value
-    return curves
+    # One point is no curve.
+    return {name: own for name, own in curves.items() if max(map(len, own.values())) > 1} or curves
 
 
 def _draw(curves: _Curves, path: Path) -> None:

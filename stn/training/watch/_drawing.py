@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 import torch
 from PIL import Image, ImageDraw
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from stn.geometry import Mapping, MatrixMapping
 from stn.nn import Step
-from stn.tasks import _backdrop
+from stn.tasks import _TASKS, Task, _declared_by
 from stn.training.watch._probe import heatmap_of, observe
 
 _TILE = 84
@@ -27,7 +28,8 @@ def draw_warps(model: nn.Module, inputs: Tensor) -> Image.Image:
     Heat maps, each in its glimpse's colour, follow the input that they were found in.
     """
     steps = observe(model, inputs)[-_MAX_STEPS:]
-    backdrop = _backdrop(model, inputs)
+    task: Any = _TASKS.members.get(_declared_by(model), Task)
+    backdrop = task.backdrop(inputs)
     columns = [_tiles(inputs)] if not steps else []
     shown = mapped = None
     for step, colour in zip(steps, _COLOURS, strict=False):

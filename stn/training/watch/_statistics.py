@@ -109,14 +109,20 @@ class TransformerStatistics(L.Callback):
     - `transformer/variety`: how much the window differs between samples, over its first side.
     - `transformer/travel`: how far it is from where it started, likewise.
 
-    When training ends, it warns of each transformer that does nothing.
+    When training ends, it looks for transformers that have learned nothing.
 
     Args:
         model: the network itself, not a compiled or distributed wrapper.
         inputs: a fixed batch, or a function that gives one.
+        warn_if_idle: whether to give an `IdleWarning` for each such transformer.
+
+    Attributes:
+        idle: after training, what shows that a transformer has learned nothing, by its name.
     """
 
-    def __init__(self, model: nn.Module, inputs: Inputs) -> None:
+    def __init__(self, model: nn.Module, inputs: Inputs, *, warn_if_idle: bool = True) -> None:
+        self.idle: dict[str, str] = {}
+        self._warns_if_idle = warn_if_idle
         self._model = model
         self._inputs = inputs
         modules = model.named_modules()
@@ -149,7 +155,10 @@ class TransformerStatistics(L.Callback):
             found.setdefault(self._names[step.layer], []).append(_idleness(step, _measure(step)))
         for name, (first, *others) in found.items():
             # The last passes of a layer that refines its own result may well have little to do.
-            if first is not None and all(others):
+            if first is None or not all(others):
+                continue
+            self.idle[name] = first[0]
+            if self._warns_if_idle:
                 warnings.warn(
                     f"The spatial transformer {name!r} does next to nothing: {first[0]}. Unless "
                     f"the images are aligned already, try {first[1]}.",

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from stn.models._backbone import GlimpseBackbone
-from stn.tasks import _calibration
+from stn.tasks import Classification, _calibration
 from stn.training._loop.task_data import TaskData
 
 _DECAYS = (3e-1, 3e-2, 3e-3, 3e-4)  # for features of unit variance; each starts from the last
-_LEAST_VARIANCE = 1e-3  # over the mean, so that a feature that hardly stirs isn't blown up
+_LEAST_VARIANCE = 1e-3  # over the mean, so that a feature that hardly varies isn't magnified
 _MOST_ROWS = 20_000  # to choose the decay on, which more would not change
 
 
@@ -23,17 +23,31 @@ class Head(NamedTuple):
     held_out: Tensor  # each sample's logits from a head that was fitted without its fold
 
 
-def features_of(model: GlimpseBackbone, data: TaskData, indices: Tensor) -> Tensor:
-    """(N, views, F), on the CPU."""
-    device, was_training, rows = model.standardize.mean.device, model.training, []
+def fit_to(model: nn.Module, data: TaskData, indices: Tensor) -> Head:
+    """Fit a head for the `st_backbone` in `model` to these samples."""
+    features = _features_of(model, data, indices)
+    return fit_head(features, data.targets[indices], data.folds(indices), _class_weights(data))
+
+
+def _last_layer(model: nn.Module) -> nn.Module:
+    inner = next(module for module in model.modules() if isinstance(module, GlimpseBackbone))
+    return inner.classifier[-1]
+
+
+def _features_of(model: nn.Module, data: TaskData, indices: Tensor) -> Tensor:
+    """The inputs (N, views, F) of the last layer, on the CPU."""
+    layer, was_training = _last_layer(model), model.training
+    device = next(layer.parameters()).device
+    rows: list[Tensor] = []
+    views: list[Tensor] = []  # the layer is called once for each view of a batch
     bar = tqdm(total=len(indices), desc="Features", delay=2, leave=False, disable=None)
-    with torch.no_grad(), bar:
+    with torch.no_grad(), bar, layer.register_forward_pre_hook(lambda _, x: views.append(x[0])):
         model.eval()
         for batch in data.batches_of(indices):
-            images = model.righted(batch.inputs.to(device))[0]
-            views = [model.describe(model.view(images, i)) for i in range(model.views)]
+            model(batch.inputs.to(device))
             rows.append(torch.stack(views, 1).float().cpu())
-            bar.update(len(images))
+            views.clear()
+            bar.update(len(batch.inputs))
     model.train(was_training)
     return torch.cat(rows)
 
@@ -43,7 +57,7 @@ def fit_head(features: Tensor, labels: Tensor, folds: Tensor, weights: Tensor) -
 
     Args:
         features: (N, views, F). Each view is a sample, and the answer is their mean.
-        folds: each sample's.
+        folds: the fold of each sample.
         weights: of each class, in the loss.
     """
     centre = features.mean((0, 1))
@@ -92,16 +106,13 @@ def _solved(
     return layers
 
 
-def class_weights(data: TaskData) -> Tensor:
+def _class_weights(data: TaskData) -> Tensor:
     """What `data.balance` and `task.class_weights` would make of each class in training."""
     counts = data.targets[data.splits["train"]].bincount(minlength=data.task.output_size)
     power = {"sqrt": -0.5, "equal": -1.0}.get(str(data.spec.balance), 0.0)
-    return counts.clamp(min=1).float() ** power * torch.tensor(
-        getattr(data.task, "_weights", None) or 1.0
-    )
+    assert isinstance(data.task, Classification)
+    return counts.clamp(min=1).float() ** power * torch.tensor(data.task.loss_weights or 1.0)
 
 
-def install(model: GlimpseBackbone, head: Head) -> None:
-    layer = model.classifier[-1]
-    assert isinstance(layer, nn.Linear)
-    layer.load_state_dict({"weight": head.weight, "bias": head.bias})
+def install(model: nn.Module, head: Head) -> None:
+    _last_layer(model).load_state_dict({"weight": head.weight, "bias": head.bias})

@@ -1,28 +1,12 @@
-"""The keys of `stn register` and `stn apply`. They need no configs, so Hydra stays out."""
+"""The keys, defaults and help of `stn register`, `stn apply` and `stn compare`."""
 
-import re
-from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import Field
 
+from stn._base.keys import Files, Keys, Names, Place, Text
 
-def _listed(text: str) -> list[str]:
-    """`a,b`, `[a,b]` or `[a,1],b`, where `[a,1]` is how ANTs asks for an inverse."""
-    if Path(text).expanduser().exists():
-        return [text]
-    inverted = r"\[[^\[\]]*,\s*[01]\s*\]"
-    return [part.strip(" '\"") for part in re.findall(rf"{inverted}|[^,\[\] ][^,\[\]]*", text)]
-
-
-Place = Annotated[Path, AfterValidator(Path.expanduser)]
-Files = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
-
-
-class Keys(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    form: Literal["sform", "qform"] | None = None
+Form = Literal["sform", "qform"] | None
 
 
 class RegisterKeys(Keys):
@@ -38,8 +22,7 @@ class RegisterKeys(Keys):
       smoothness=         1 by default; more gives a stiffer field
       fixed_labels=       a label map of the fixed scan; with the next, Dice is reported
       moving_labels=      one of the moving scan, which is warped too
-      fixed_mask=         only where it is not zero does the fixed scan count
-      moving_mask=        the same for the moving scan
+      fixed_mask=, moving_mask=  only voxels where these are not zero count
       start=              an earlier output_dir, or ITK's files, to begin from
       checkpoint=         a run of task=registration, whose network gives the answer
       refine=true         with a checkpoint: improve on that answer
@@ -47,9 +30,12 @@ class RegisterKeys(Keys):
       form=               sform or qform, for headers in which the two differ
       device=             cpu (the default), cuda or mps
       progress=false      no progress bar
+      overwrite=true      replace results that exist
 
     The exit code is 1 if the registration has probably failed.
     """
+
+    command = "register"
 
     fixed: Place
     moving: Place
@@ -64,7 +50,8 @@ class RegisterKeys(Keys):
     start: Files | None = None
     checkpoint: str | None = None
     refine: bool = False
-    allow: Files = []
+    allow: Names = ()
+    form: Form = None
     device: str = "cpu"
     progress: bool = True
 
@@ -87,7 +74,10 @@ class ApplyKeys(Keys):
       lps=true            the points are in LPS millimetres, as ANTs' are
       form=               sform or qform, for headers in which the two differ
       encoding=           of a CSV file that is not in UTF-8
+      overwrite=true      replace an output that exists
     """
+
+    command = "apply"
 
     alignment: Files
     input: Place
@@ -98,4 +88,20 @@ class ApplyKeys(Keys):
     moving: Place | None = None
     fill: float = 0.0
     lps: bool = False
+    form: Form = None
     encoding: str = "utf-8"
+
+
+class CompareKeys(Keys):
+    """example: stn compare sweep other_run output_dir=report
+
+    Takes run folders and sweeps, groups the runs that differ only in their seed,
+    and prints the mean and deviation of their headline.
+
+      output_dir=  for compare.csv and compare.png; by default a new folder
+      overwrite=   true replaces those files if they exist
+    """
+
+    command = "compare"
+
+    output_dir: Text | None = None

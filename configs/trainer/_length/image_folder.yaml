@@ -1,2 +1,0 @@
-max_epochs: auto
-check_val_every_n_epoch: auto

@@ -1,0 +1,55 @@
+"""From what the user set to the settings of a run, and the data that they describe."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from stn._automation import backbones
+from stn._automation.suggestions import ImageFacts, suggested_before_reading, suggested_for_images
+from stn._automation.survey import survey
+from stn._checkpoints.opening import open_checkpoint
+from stn.data.preprocessing import Size
+from stn.training._config.resolve import resolve
+from stn.training._config.schema import Config, Train
+from stn.training._loop.task_data import TaskData
+from stn.training.prepare import choose_task, read_data
+
+
+class Findings(NamedTuple):
+    """What the data suggests, apart from the augmentation, which takes trials.
+
+    Attributes:
+        data: None if nothing had to be read for that.
+        has_image_classes: whether the task is to classify image files.
+    """
+
+    suggested: Config
+    data: TaskData | None = None
+    has_image_classes: bool = False
+
+
+def look_at_data(given: Mapping[str, Any], draft: Train) -> Findings:
+    """`draft` is `given` with defaults for all other keys."""
+    if draft.data.name != "files":
+        return Findings(suggested_before_reading(given))
+    task = choose_task(draft)
+    found = survey(given, draft.data, task, _size_of_trained_model(draft))
+    suggested = {"data": found.suggested}
+    data = read_data(resolve(given, suggested), task, listing=found.listing)
+    if found.has_image_classes:
+        facts = ImageFacts(
+            size=tuple(data.input_shape[1:]),
+            training_samples=len(data.splits["train"]),
+            validation_samples=len(data.splits["val"]),
+            batch_size=data.spec.batch_size,
+        )
+        suggested |= suggested_for_images(given, facts)
+    return Findings(suggested, data, found.has_image_classes)
+
+
+def _size_of_trained_model(settings: Train) -> Size | None:
+    if settings.init:
+        return tuple(open_checkpoint(settings.init)["input_shape"][1:])
+    model = dict(settings.model)
+    return (
+        (backbones.usual_side(model["backbone"]),) * 2 if backbones.is_pretrained(model) else None
+    )

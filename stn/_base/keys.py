@@ -1,0 +1,94 @@
+"""The `key=value` arguments of the commands that have no config groups, and so need no Hydra."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from stn._base.errors import InputError, unknown
+
+
+def _as_list(value: Any) -> Any:
+    """Split the text `a,b` or `[a,b]`."""
+    if not isinstance(value, str):
+        return value
+    return [part.strip(" '\"") for part in re.findall(r"[^,\[\] ][^,\[\]]*", value)]
+
+
+def _as_files(text: Any) -> Any:
+    """Like `_as_list`, but `[a,1]` stays whole, since that is how ANTs asks for an inverse."""
+    if not isinstance(text, str):
+        return text
+    if Path(text).expanduser().exists():
+        return [text]
+    inverted = r"\[[^\[\]]*,\s*[01]\s*\]"
+    return [part.strip(" '\"") for part in re.findall(rf"{inverted}|[^,\[\] ][^,\[\]]*", text)]
+
+
+Text = Annotated[str, Field(min_length=1)]
+Place = Annotated[Path, AfterValidator(Path.expanduser)]
+Files = Annotated[list[str], BeforeValidator(_as_files), Field(min_length=1)]
+Names = Annotated[Sequence[str], BeforeValidator(_as_list)]
+Numbers = Annotated[list[float], BeforeValidator(_as_list)]
+Counts = Annotated[list[pydantic.PositiveInt], BeforeValidator(_as_list)]
+
+
+class Keys(pydantic.BaseModel):
+    """A subclass holds one command's keys and their defaults, and its docstring is the help."""
+
+    model_config = pydantic.ConfigDict(frozen=True, defer_build=True)
+    command: ClassVar[str]
+
+    overwrite: bool = False
+
+    @classmethod
+    def read(cls, arguments: Sequence[str]) -> dict[str, Any]:
+        """Every key's value from `key=value` arguments, or else its default, or else None."""
+        given: dict[str, str] = {}
+        for argument in arguments:
+            key, equals, text = argument.lstrip("+").partition("=")
+            if not equals or key.startswith("-"):
+                raise InputError(
+                    f"stn {cls.command} does not take '{argument}'; settings are written "
+                    f"key=value, and `stn {cls.command} --help` lists them"
+                )
+            if not text or key in given:
+                raise InputError(f"{key}= is given twice" if text else f"{key}= has no value")
+            given[key] = text[1:-1] if re.fullmatch(r"'.*'|\".*\"", text) else text
+        cls._check_known(given)
+        values = {}
+        for key, field in cls.model_fields.items():
+            if given.get(key, "null") == "null":
+                values[key] = None if field.is_required() else field.get_default()
+                continue
+            adapter: Any = pydantic.TypeAdapter(field.rebuild_annotation())
+            try:
+                values[key] = adapter.validate_python(given[key])
+            except pydantic.ValidationError as error:
+                raise _wrong_value(key, given[key], error) from error
+        return values
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Check a value for each key. None stands for the key's default."""
+        cls._check_known(values)
+        try:
+            return cls.model_validate({k: v for k, v in values.items() if v is not None})
+        except pydantic.ValidationError as error:
+            if missing := [f"{e['loc'][0]}=" for e in error.errors() if e["type"] == "missing"]:
+                raise InputError(f"stn {cls.command} needs {' and '.join(missing)}") from error
+            key = str(error.errors()[0]["loc"][0])
+            raise _wrong_value(key, values[key], error) from error
+
+    @classmethod
+    def _check_known(cls, values: Mapping[str, Any]) -> None:
+        for key in values:
+            if key not in cls.model_fields:
+                raise unknown("key", key, cls.model_fields)
+
+
+def _wrong_value(key: str, value: object, error: pydantic.ValidationError) -> InputError:
+    return InputError(f"{key}={value}: {error.errors()[0]['msg'].replace('Input', 'it')}")

@@ -1,0 +1,80 @@
+"""Modules that wrap any 2D model, for objects that may appear at any rotation."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from stn.geometry import Mapping, turns
+from stn.models._parts import Model
+from stn.nn import AngleLocalizer, SpatialTransformer
+
+
+class _Wrapper(Model):
+    """In a state dict, the weights of `network` have the names that they have without the wrapper.
+
+    So weights that were trained without a wrapper load into a model with one, and the reverse.
+    """
+
+    def __init__(self, network: Model) -> None:
+        super().__init__(network.in_channels, network.image_size)
+        self.network, self.task = network, network.task
+        self.register_state_dict_post_hook(_drop_prefix)
+        self.register_load_state_dict_pre_hook(_add_prefix)
+
+    def outputs_for_input(self, outputs: Tensor, mapping: Mapping) -> Tensor:
+        return self.network.outputs_for_input(outputs, mapping)
+
+
+def _drop_prefix(_: nn.Module, state: dict[str, Any], prefix: str, __: Any) -> None:
+    inner = f"{prefix}network."
+    for key in [key for key in state if key.startswith(inner)]:
+        state[prefix + key.removeprefix(inner)] = state.pop(key)
+
+
+def _add_prefix(wrapper: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    own = tuple(f"{prefix}{name}." for name, _ in wrapper.named_children())
+    for key in [key for key in state if key.startswith(prefix) and not key.startswith(own)]:
+        state[f"{prefix}network.{key.removeprefix(prefix)}"] = state.pop(key)
+
+
+class Views(_Wrapper):
+    """Averages the network's outputs over `count` evenly spaced rotations of each image."""
+
+    def __init__(self, network: Model, count: int) -> None:
+        super().__init__(network)
+        self.count = count
+
+    def answer(self, images: Tensor) -> Tensor:
+        step = math.tau / self.count
+        if self.training:  # one view of each image; batches come in random order, so any will do
+            views = torch.arange(images.shape[0], device=images.device) % self.count
+            return self.network(turns.turn(images, views * step))
+        rotated = (
+            turns.turn(images, step * view) if view else images for view in range(self.count)
+        )
+        return torch.stack([self.network(each) for each in rotated]).mean(0)
+
+
+class Upright(_Wrapper):
+    """Rotates each image upright, by the angle that an `AngleLocalizer` finds."""
+
+    def __init__(self, network: Model) -> None:
+        super().__init__(network)
+        localizer = AngleLocalizer(network.in_channels)
+        self.upright = SpatialTransformer(localizer, "rigid", padding_mode="reflection")
+
+    def answer(self, images: Tensor) -> Tensor:
+        images, mapping = self.upright(images, return_mapping=True)
+        if self.image_size[0] == self.image_size[1]:  # a rotated image has lost its corners
+            images = images * turns.disc(images)
+        return self.outputs_for_input(self.network(images), mapping)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if not any(weight.requires_grad for weight in self.upright.parameters()):
+            self.upright.eval()  # the batch statistics of a frozen layer must not change either
+        return self

@@ -1,1 +1,0 @@
-"""What a run takes from its data before its first step."""
