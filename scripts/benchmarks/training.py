@@ -132,7 +132,6 @@ def step_and_work(overrides: list[str]) -> tuple[float, float]:
     from stn.models._parts import Classifier
     from stn.tasks import Classification
     from stn.training import compose, train
-    from stn.training._loop.adamw import AdamW
 
     work = 0.0
     marks: list[tuple[float, float]] = []
@@ -154,7 +153,7 @@ def step_and_work(overrides: list[str]) -> tuple[float, float]:
         (Classifier, "forward", 1),
         (Classification, "loss", 1),
         (stn.nn, "penalty", 1),
-        (AdamW, "zero_grad", 1),
+        (torch.optim.AdamW, "zero_grad", 1),
         (Tensor, "backward", 1),
         # The optimiser's step, less the closure in which Lightning runs all of the above.
         (Precision, "optimizer_step", 1),

@@ -45,7 +45,7 @@ CANDIDATES: dict[str, Any] = {
 }
 
 _FEWEST_RUN_STEPS = 200  # a shorter run can't tell the candidates apart, and gains little from them
-_FIRST_ROUND, _SECOND_ROUND = 0.07, 0.21  # their lengths, as fractions of the real run's
+_FIRST_ROUND, _SECOND_ROUND = 0.06, 0.18  # their lengths, as fractions of the real run's
 _SMALL_SET = 1000  # training samples that a trial uses in full
 _FITTED = 0.9  # with this accuracy on its own training samples, more steps change little
 
@@ -66,8 +66,8 @@ def choose_augmentation(settings: Train, data: TaskData) -> str:
     scores = {name: trial.score for name, trial in tried.items()}
     chosen = strongest_without_loss(scores)
     # If a trial has learned nothing, only the real run could show what its augmentation destroys.
-    may_learn_more = trials.is_partial or tried[NONE].training_accuracy() < _FITTED
-    if may_learn_more and not _beats_guessing(scores[chosen], data):
+    has_fitted = not trials.is_partial and tried[chosen].training_accuracy() >= _FITTED
+    if not (has_fitted or _beats_guessing(scores[chosen], data)):
         chosen = NONE
     results = ", ".join(f"{name} {score.accuracy:.0%}" for name, score in scores.items())
     log.info("      %s; the choice is: %s", results, chosen)

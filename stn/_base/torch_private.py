@@ -43,7 +43,6 @@ cuda_current_stream = _from_c("cuda_getCurrentRawStream")
 # If this is gone, `is_transformed` says yes, and so it is never entered.
 below_autograd: Any = getattr(torch._C, "_AutoDispatchBelowAutograd", None)
 without_subclasses: Any = getattr(torch._C, "DisableTorchFunction", contextlib.nullcontext)
-fused_adamw: Any = getattr(torch, "_fused_adamw_", None)  # if gone, torch's own step serves
 _KNOWS_LEVEL = below_autograd is not None and hasattr(forward_ad, "_current_level")
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 

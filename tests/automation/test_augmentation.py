@@ -12,7 +12,7 @@ from stn.training import compose, train
 from tests import inspection, runs
 from tests.automation.helpers import run, stored
 
-SHORT = ["model=cnn", "model.widths=[16,32]", "trainer.max_epochs=60"]
+SHORT = ["model=cnn", "model.widths=[16,16,32,32]", "trainer.max_epochs=60"]
 
 
 def chosen(folder):
@@ -36,6 +36,13 @@ def test_nor_is_it_when_some_labels_are_wrong(tmp_path):
         (root / f"train/0/{index}.png").rename(root / f"train/1/{index}b.png")
     run(tmp_path / "run", root, *SHORT)
     assert chosen(tmp_path / "run") in ("none", "mild")
+
+
+def test_trials_that_learn_nothing_choose_none(tmp_path):
+    """This network is too shallow to see where the spot is, so it can only memorize."""
+    root = inspection.write_set(tmp_path / "set", inspection.spot_left_or_right)
+    run(tmp_path / "run", root, *SHORT, "model.widths=[16,32]")
+    assert chosen(tmp_path / "run") == "none"
 
 
 def test_it_is_chosen_where_it_helps(tmp_path):
@@ -78,7 +85,8 @@ def test_trials_see_only_training_images_and_leave_the_run_as_it_would_be(
                 Collection, "read", lambda self, i: seen.update(i.tolist()) or read(self, i)
             )
             augmentation.choose_augmentation(settings, data)
-        assert seen == set(data.splits["train"].tolist())
+        # Two validation images check the shape of the model's output.
+        assert seen == {*data.splits["train"].tolist(), *data.splits["val"][:2].tolist()}
         return "mild"
 
     monkeypatch.setattr(sys.modules[train.__module__], "choose_augmentation", choose_noting)

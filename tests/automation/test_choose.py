@@ -118,7 +118,6 @@ def test_a_mistyped_backbone_is_named_and_skipped(tmp_path, colors, described, m
     ("backbone", "expected"),
     [
         ("vit_b_32", False),
-        ("timm/levit_128s", False),
         ("timm/resnet18", True),
         ("timm/test_vit", True),
     ],

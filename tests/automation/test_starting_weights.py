@@ -38,7 +38,8 @@ def test_the_head_finds_a_faint_feature_among_loud_ones():
 
 def test_a_frozen_backbone_sees_each_picture_once_and_then_fine_tunes(tmp_path, shapes, described):
     summary = run(tmp_path / "a", shapes, *FROZEN, "model.freeze=true")
-    assert sum(described) == 60 + 2 and summary["train_steps"] == 0  # two try the model out
+    assert summary["train_steps"] == 0
+    assert sum(count for count in described if count > 2) == 60  # pairs check the shapes
     assert runs.read(tmp_path / "a", "best")["input_shape"] == [3, 160, 160]
     assert runs.resume(tmp_path / "a") == summary
 

@@ -4,13 +4,11 @@ torch's own Muon takes matrices only, so no convolutions, and would need a secon
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from stn.training._loop.adamw import AdamW
 
 # A quintic whose iteration takes every singular value in (0, 1] to roughly 1.
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
@@ -18,7 +16,7 @@ _ITERATIONS = 4
 _THINNEST = 24  # below this a matrix is a first or last layer, which AdamW suits better
 
 
-class Muon(AdamW):
+class Muon(torch.optim.AdamW):
     """Steps along the momentum with its singular values evened out, scaled to AdamW's size."""
 
     def __init__(
@@ -35,7 +33,9 @@ class Muon(AdamW):
         self.momentum = momentum
         self._step_supports_amp_scaling = False  # the scaler must unscale, and skip bad steps
 
-    def _update(self) -> None:
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
         taken = []
         for group in self.param_groups:
             for weight in group["params"]:
@@ -43,10 +43,12 @@ class Muon(AdamW):
                     self._move(weight, weight.grad, group)
                     taken.append((weight, weight.grad))
                     weight.grad = None  # so that AdamW passes over it
-        super()._update()
+        super().step()
         for weight, grad in taken:
             weight.grad = grad
+        return loss
 
+    @torch.no_grad()
     def _move(self, weight: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
         state = self.state[weight]
         if not state:

@@ -15,12 +15,11 @@ from stn._base.errors import InputError, first_line
 from stn._base.registry import Registry
 from stn._base.settings import check_arguments, check_keys
 from stn.training._config.schema import Optimizer
-from stn.training._loop.adamw import AdamW
 from stn.training._loop.muon import Muon
 
 _OPTIMIZERS = Registry[torch.optim.Optimizer](
     "optimizer",
-    {"adamw": AdamW, "adam": torch.optim.Adam, "muon": Muon, "sgd": torch.optim.SGD},
+    {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "muon": Muon, "sgd": torch.optim.SGD},
 )
 
 

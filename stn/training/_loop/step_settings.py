@@ -7,7 +7,6 @@ from torch import nn
 
 from stn.nn import Step
 from stn.nn.inspection import _recording, _transformers_of
-from stn.training._loop import thin_conv
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -22,7 +21,6 @@ class StepSettings:
         # The first batch replaces the variance of 1 that a new layer starts with. Next to that of
         # faint pictures it is so large that an average would take a hundred steps to forget it.
         self._new_norms = {n: n.momentum for n in norms if eager and n.num_batches_tracked == 0}
-        self._thin = [layer for layer in model.modules() if eager and thin_conv.suits(layer)]
         self._transformers, self._eager = _transformers_of(model), eager
 
     @contextmanager
@@ -33,6 +31,4 @@ class StepSettings:
                 norm.momentum = 1.0 if norm in self._new_norms else self._momentum
                 undo.callback(setattr, norm, "momentum", usual)
             self._new_norms = {}
-            for layer in self._thin:
-                undo.enter_context(thin_conv.faster_gradient(layer))
             yield undo.enter_context(_recording(self._transformers, wants_penalties=self._eager))
