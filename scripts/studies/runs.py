@@ -86,7 +86,7 @@ class Run:
         """On the weights as they are shipped, so that those reproduce the figure exactly."""
         pretrained.write_weights(self.weights, open_checkpoint(self.folder))
         overrides = [f"checkpoint={self.weights}", f"output_dir={self.folder / 'test'}", *data]
-        report = evaluate(compose(overrides, command="eval"))
+        report = evaluate(compose([*overrides, "overwrite=true"], command="eval"))
         checkpoint, model = open_checkpoint(self.folder), stn.load(self.weights)
         result: Result = {
             "experiment": self.name,

@@ -8,7 +8,7 @@ usage: stn COMMAND [key=value ...]
   train     train a model, test it, and leave a run folder
   choose    try several models on your pictures, and leave the best as a run
   eval      report a checkpoint's results, with its worst mistakes
-  predict   answer for a picture, a folder of pictures or an array
+  predict   answer for an image, a folder of images or an array
   export    write a checkpoint as ONNX or as a torch.export program
   register  align one scan or picture to another
   apply     carry a scan, a label map or points across an alignment

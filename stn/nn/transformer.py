@@ -34,7 +34,7 @@ class Step(NamedTuple):
     Attributes:
         mapping: the whole mapping from `output` to `input`.
         update: the part that the layer predicted, without its `start` and earlier layers.
-        guide: what the localiser looked at.
+        guide: what the localizer looked at.
         glimpse: which of the layer's glimpses this is.
     """
 
@@ -63,7 +63,7 @@ class Recorder(NamedTuple):
     """Takes the steps of the thread for which `thread.is_recording` is set.
 
     With `wants_penalties`, the equivariance penalty's turned images go in the same batch, whose
-    statistics they then share. That saves a pass through the localiser.
+    statistics they then share. That saves a pass through the localizer.
     """
 
     steps: list[Step]
@@ -84,7 +84,7 @@ class SpatialTransformer(nn.Module):
         transform: one of `stn.geometry.names()`, or a `Transform`.
         size: the output's spatial size; by default the input's.
         ndim: 2 for images and feature maps, 3 for volumes. A `Transform` brings its own.
-        features: F. By default the localiser's `out_features`, or else found at the first call.
+        features: F. By default the localizer's `out_features`, or else found at the first call.
         glimpses: take this many views of the one input, and return (N, glimpses, C, *size).
         start: where to look before any training, if not at the whole input: the side of a
             central window as a share of the input's, an affine theta, or one theta per glimpse.
@@ -171,7 +171,7 @@ class SpatialTransformer(nn.Module):
         """Warp `input` (N, C, *spatial).
 
         Args:
-            guide: what the localiser looks at, if not `input`.
+            guide: what the localizer looks at, if not `input`.
             after: a mapping found earlier, which this layer refines. `input` is sampled once,
                 through both.
             return_mapping: return (output, mapping), with a tuple of mappings for glimpses.
@@ -332,7 +332,7 @@ def _start_thetas(start: Start | None, ndim: int, glimpses: int) -> list[list[li
 class TransformerChain(nn.Module):
     """Transformers in sequence, whose mappings are composed so that no border is lost.
 
-    Each localiser sees the input as warped so far, but every output is sampled from the
+    Each localizer sees the input as warped so far, but every output is sampled from the
     original, once. The last layer's size and sampling options are the chain's.
 
     Args:
@@ -356,7 +356,7 @@ class TransformerChain(nn.Module):
         """Warp `input`.
 
         Args:
-            context: channels that every localiser sees after the input's, and that stay
+            context: channels that every localizer sees after the input's, and that stay
                 unwarped, such as the image to align to.
             return_mapping: return (output, mapping).
         """

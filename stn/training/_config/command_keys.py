@@ -10,13 +10,13 @@ from stn._base.keys import Counts, Keys, Names, Numbers, Text
 class Predict(Keys):
     """example: stn predict checkpoint=run input=new_photos output=labels.csv
 
-    Answers for each picture, with a row of the task's columns.
+    Answers for each image, with a row of the task's columns.
 
       checkpoint=         a run folder, a .ckpt file or a pretrained model's name
-      input=              a picture, a folder of pictures, or a .npy or .npz array
+      input=              an image, a folder of images, or a .npy or .npz array
       output=             a CSV file; by default the rows are printed
       top_k=              of a classifier: this many labels, the likeliest first
-      min_confidence=     a picture with less gets an empty label
+      min_confidence=     an image with less gets an empty label
       straightened=       a folder for what each transformer made of its input
       straightened_size=  N or [H,W]: sample those from the files' full resolution
       transforms=         a JSON Lines file for what each transformer predicted
