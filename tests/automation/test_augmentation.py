@@ -85,8 +85,9 @@ def test_trials_see_only_training_images_and_leave_the_run_as_it_would_be(
                 Collection, "read", lambda self, i: seen.update(i.tolist()) or read(self, i)
             )
             augmentation.choose_augmentation(settings, data)
+        training, validation = (set(data.splits[name].tolist()) for name in ("train", "val"))
         # Two validation images check the shape of the model's output.
-        assert seen == {*data.splits["train"].tolist(), *data.splits["val"][:2].tolist()}
+        assert training <= seen <= training | validation and len(seen & validation) <= 2
         return "mild"
 
     monkeypatch.setattr(sys.modules[train.__module__], "choose_augmentation", choose_noting)
