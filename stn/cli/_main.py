@@ -21,9 +21,8 @@ from stn.cli._console import console
 from stn.cli._keys import ApplyKeys, CompareKeys, RegisterKeys
 from stn.training._config.command_keys import COMMAND_KEYS
 
-_KEYS: dict[str, type[Keys]] = {
-    keys.command: keys for keys in (*COMMAND_KEYS.values(), RegisterKeys, ApplyKeys, CompareKeys)
-}
+_CLASSES: list[type[Keys]] = [*COMMAND_KEYS.values(), RegisterKeys, ApplyKeys, CompareKeys]
+_KEYS = {keys.command: keys for keys in _CLASSES}
 _COMMANDS = (*_help.COMMANDS, *_KEYS)
 _FUNCTIONS = {
     "train": "train",
