@@ -9,7 +9,7 @@ from stn.data.sources.files import Entry, list_files
 from stn.data.spec import Request
 
 
-def recognises(path: Path) -> bool:
+def recognizes(path: Path) -> bool:
     return path.suffix == ".jsonl"
 
 

@@ -79,7 +79,7 @@ string(SUBSTRING ${fields_digest} 0 3 fields_digest)
 file(CONFIGURE OUTPUT entries.h
   CONTENT "${entries}constexpr int kInterfaceVersion = 0x${shared_digest}${fields_digest};\n")
 
-# The loops are vectorised by hand, so -O3 would add only size and build time.
+# The loops are vectorized by hand, so -O3 would add only size and build time.
 set(CMAKE_CXX_FLAGS_RELEASE -O2)
 file(GLOB sources CONFIGURE_DEPENDS cpu/*.cpp)
 foreach(target IN LISTS STN_TARGETS)

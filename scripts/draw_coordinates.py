@@ -13,7 +13,7 @@ IMAGE = torch.tensor([[(x + y) % 2 for x in range(4)] for y in range(4)]).float(
 
 def draw(axes: Axes, title: str, theta: list[list[float]], align_corners: bool) -> None:
     edge = 4 / 3 if align_corners else 1
-    axes.imshow(IMAGE, cmap="Greys", vmin=-0.3, vmax=4, extent=(-edge, edge, edge, -edge))
+    axes.imshow(IMAGE, cmap="Grays", vmin=-0.3, vmax=4, extent=(-edge, edge, edge, -edge))
     matrix = torch.tensor([theta])
     x, y = SF.affine_grid(matrix, (1, 1, 4, 4), align_corners)[0].flatten(0, 1).T
     corners = SF.affine_grid(matrix, (1, 1, 2, 2), True).view(4, 2)[[0, 1, 3, 2, 0]]

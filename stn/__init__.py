@@ -52,10 +52,10 @@ def load(
             called unless it is given here.
         device: where to put the model.
     """
-    from stn._checkpoints.opening import deployed, open_checkpoint, restore_parts
+    from stn._checkpoints.opening import deployed_model, open_checkpoint, restore_parts
 
     checkpoint = open_checkpoint(path_or_name)
-    return deployed(*restore_parts(checkpoint, allow), checkpoint).to(device)
+    return deployed_model(*restore_parts(checkpoint, allow), checkpoint).to(device)
 
 
 def __getattr__(name: str) -> Any:

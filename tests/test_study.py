@@ -11,8 +11,8 @@ import stn
 from stn._base.configs import builtin_configs
 from stn.data import distortions
 from stn.training import DataModule, compose
-from stn.training._config.catalogue import config_files
-from tests.pictures import idx_folder
+from stn.training._config.catalog import config_files
+from tests.images import idx_folder
 from tests.runs import QUIET, interrupt
 from tests.support.paths import REPOSITORY
 

@@ -23,7 +23,7 @@ value_range: null  # [black,white]; by default from the data
 form: null  # sform or qform, for scans in whose header the two differ
 skip_unreadable: false
 cache_mb: 256  # a set that is larger once resized streams from disk
-# For a CSV file: where its paths start, and its headings if they are not recognised.
+# For a CSV file: where its paths start, and its headings if they are not recognized.
 image_dir: null
 val_image_dir: null
 test_image_dir: null

@@ -7,7 +7,7 @@ defaults:
 data:
   batch_size: 128
 model:
-  # The digits are centred already, so a glance is enough to place the window.
+  # The digits are centered already, so a glance is enough to place the window.
   localizer_widths: [8]
   localizer_size: 8
   start: 0.8

@@ -1,9 +1,9 @@
 # Muon for the hidden weights and AdamW for the rest, with a warm-up and a cosine decay.
 name: muon
 lr: 1.0e-2
-localizer_lr_scale: 1.0  # the localiser's rate, as a multiple of lr
+localizer_lr_scale: 1.0  # the localizer's rate, as a multiple of lr
 backbone_lr_scale: null  # the same for a backbone
-weight_decay: 0.05  # not on biases and normalisation layers
+weight_decay: 0.05  # not on biases and normalization layers
 momentum: 0.9
 betas: [0.9, 0.99]
 schedule: one_cycle  # or cosine, step, constant

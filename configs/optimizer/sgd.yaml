@@ -1,7 +1,7 @@
 # SGD whose rate falls tenfold after each third of the run, as in Jaderberg et al.
 name: sgd
 lr: 0.01
-localizer_lr_scale: 0.1  # the localiser's rate, as a multiple of lr
+localizer_lr_scale: 0.1  # the localizer's rate, as a multiple of lr
 backbone_lr_scale: null  # the same for a backbone
 weight_decay: 0.0
 momentum: 0.9

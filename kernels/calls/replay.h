@@ -1,5 +1,5 @@
 // A plan is one operator's call. A replay is what a Python function does with operators: it is
-// learnt by watching the function once, and followed from then on in the function's place.
+// learned by watching the function once, and followed from then on in the function's place.
 #pragma once
 
 #include <c10/core/SafePyObject.h>

@@ -118,7 +118,7 @@ class Signature {
   bool tracking_;
 };
 
-// What has been learnt, by signature. Autograd's threads use it without the GIL. Dropping a value
+// What has been learned, by signature. Autograd's threads use it without the GIL. Dropping a value
 // may wait for the GIL, so that never happens under the lock.
 template <class Value>
 class Table {

@@ -83,8 +83,8 @@ struct PixelGrid {
     return grid_to_pixel(read<R>(entries + place.point * D + a), R(p.scale[a]), shift, axis);
   }
 
-  // The squared distance to a neighbour, and its gradient at `from`. A NaN point must not blur its
-  // neighbours, nor a far one overflow.
+  // The squared distance to a neighbor, and its gradient at `from`. A NaN point must not blur its
+  // neighbors, nor a far one overflow.
   STN_INLINE R edge(const Place& from, int a, int side, R (&slope)[D]) const {
     const Place to = beside(from, a, side);
     R length = 0;

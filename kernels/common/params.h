@@ -21,7 +21,7 @@ enum SourceKind { kGrid, kOffsets, kAffine, kProjective };
 //   kProjective  the same, with the product divided by the last row's
 //
 // M is theta times `factor`, element by element, and a position is counted in pixels from the
-// output's centre. The identity thus maps every pixel onto itself with no rounding.
+// output's center. The identity thus maps every pixel onto itself with no rounding.
 struct SourceParams {
   i64 ndim;  // 2 or 3
   i64 kind;  // SourceKind
@@ -34,7 +34,7 @@ struct SourceParams {
                     // component)
   double scale[3];
   double shift[3];
-  double unit[3];  // output pixels per normalised unit; never 0
+  double unit[3];  // output pixels per normalized unit; never 0
   double factor[4][4];
 };
 
@@ -53,7 +53,7 @@ struct SampleParams {
   i64 out_channel_stride;
   i64 out_point_stride;
   i64 taps;        // per axis: 1 nearest, 2 linear, 4 cubic
-  i64 padding[3];  // Padding; kReflect mirrors on the outer pixels' centres, kSymmetric on the edge
+  i64 padding[3];  // Padding; kReflect mirrors on the outer pixels' centers, kSymmetric on the edge
   double fill;
   double undefined;  // the result at a NaN coordinate: NaN, or the fill if the dtype has none
   i64 integer_fill;  // the fill of kInt16, kInt32 and kInt64 images, which a double can't hold
@@ -127,7 +127,7 @@ struct FormulaParams {
   double constants[9];
 };
 
-// A longer step between neighbouring points counts as this, so that its square is finite.
+// A longer step between neighboring points counts as this, so that its square is finite.
 constexpr double kWidestStep = 1e12;
 // Below this level, shrinking is just the rounding of a grid that keeps the scale.
 constexpr double kLevelNoise = 1e-3;

@@ -24,26 +24,26 @@ STN_INLINE V grid_to_pixel(V entry, R scale, V shift, const Axis<R>& axis) {
   return axis.repeats() ? pixel + (entry - entry) : pixel;
 }
 
-// torch adds 1 to a normalised entry before it scales it, and that rounding decides the ties of
+// torch adds 1 to a normalized entry before it scales it, and that rounding decides the ties of
 // nearest mode. Entries in pixels have no shift, and are left alone.
 template <class V, class R>
 STN_INLINE V rounded_like_torch(V entry, R shift) {
   return shift == R(0) ? entry : (entry + R(1)) - R(1);
 }
 
-// For affine_grid: a position in normalised units. The steps are torch's, a linspace that is then
+// For affine_grid: a position in normalized units. The steps are torch's, a linspace that is then
 // shrunk, so that nearest sampling finds the same ties on either grid.
 template <class R, class V>
-STN_INLINE V normalised_position(const SourceParams& p, int a, V position) {
+STN_INLINE V normalized_position(const SourceParams& p, int a, V position) {
   const R last = R(p.size[a] - 1), step = R(2) / larger(last, R(1));
   const V low = mul_add(splat<V>(step), last / 2 - magnitude(position), splat<V>(R(-1)));
   const V aligned = position < R(0) ? low : -low;
   return 2 * R(p.unit[a]) == last ? aligned : aligned * last / (last + 1);
 }
 
-// The index of the output's centre along axis a, from which positions are counted.
+// The index of the output's center along axis a, from which positions are counted.
 template <class R>
-STN_INLINE R output_centre(const SourceParams& p, int a) {
+STN_INLINE R output_center(const SourceParams& p, int a) {
   return R(p.size[a] - 1) / 2;
 }
 

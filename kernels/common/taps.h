@@ -135,7 +135,7 @@ STN_INLINE Taps<V, K> find_taps(V x, const Axis<R>& axis) {
   return taps;
 }
 
-// Linear taps that are always neighbours in the image, so that one load fetches both. At an edge
+// Linear taps that are always neighbors in the image, so that one load fetches both. At an edge
 // the pair slides inwards, and the pixel that it takes on gets no weight. The axis must have two
 // pixels or more, and must not be circular.
 template <class V, class R>

@@ -5,11 +5,11 @@
 namespace stn {
 namespace {
 
-// A tile whose positions are normalised.
+// A tile whose positions are normalized.
 template <class R, int D>
-class NormalisedTile {
+class NormalizedTile {
  public:
-  NormalisedTile(const SourceParams& p, const Tiling<R, D>& tiling) : p_(p), tiling_(tiling) {}
+  NormalizedTile(const SourceParams& p, const Tiling<R, D>& tiling) : p_(p), tiling_(tiling) {}
 
   Tile<R, D>& move_to(i64 t) {
     if (t == index_) return tile_;
@@ -18,7 +18,7 @@ class NormalisedTile {
     const SourceParams p = p_;  // a copy, which the stores below can't change
     for (int a = 0; a < D; ++a) {
       for (int r = 0, runs = tile_.runs; r < runs; ++r) {
-        tile_.position[r][a] = normalised_position<R>(p, a, tile_.position[r][a]);
+        tile_.position[r][a] = normalized_position<R>(p, a, tile_.position[r][a]);
       }
     }
     return tile_;
@@ -37,7 +37,7 @@ void forward(const SourceParams& p, In theta, Out grid) {
   const i64 tiles = tiling.tiles();
   parallel_for(p.batch * tiles, threads_for(0.5 * p.batch * tiling.points()),
                [&](i64 begin, i64 end) {
-                 NormalisedTile<R, D> positions(p, tiling);
+                 NormalizedTile<R, D> positions(p, tiling);
                  for (i64 task = begin; task < end; ++task) {
                    const i64 n = task / tiles;
                    const Matrix<R, D> matrix = load_matrix<R, D>(p, theta, n);
@@ -55,7 +55,7 @@ void backward(const SourceParams& p, In grad, Out theta_grad) {
   const Tiling<R, D> tiling(p, false);
   const int threads = threads_for(0.5 * p.batch * tiling.points());
   reduce_to_matrices<D>(p, tiling.tiles(), threads, theta_grad, [&] {
-    return [&, positions = NormalisedTile<R, D>(p, tiling)](i64 n, i64 t,
+    return [&, positions = NormalizedTile<R, D>(p, tiling)](i64 n, i64 t,
                                                             MatrixGradient<D>& sum) mutable {
       Tile<R, D>& tile = positions.move_to(t);
       load_grid(p, grad, n, tile, [](Vec<R> entry, int, int) STN_LAMBDA { return entry; });

@@ -30,10 +30,10 @@ struct ShiftUp {
   static constexpr int from(int i, int) { return i ? i - 1 : 0; }
 };
 
-// A vector of voxels and their neighbours along each axis. The edge is repeated.
+// A vector of voxels and their neighbors along each axis. The edge is repeated.
 template <int D>
 struct Cross {
-  Floats centre, behind[D], ahead[D];
+  Floats center, behind[D], ahead[D];
 };
 
 template <int D>
@@ -49,13 +49,13 @@ class CrossReader {
 
   STN_INLINE Cross<D> operator()(const float* row, i64 x, i64 count) const {
     Cross<D> c;
-    c.centre = load<float>(row + x, count);
-    c.behind[0] = x ? load<float>(row + x - 1, count) : shuffle<ShiftUp>(c.centre, c.centre);
+    c.center = load<float>(row + x, count);
+    c.behind[0] = x ? load<float>(row + x - 1, count) : shuffle<ShiftUp>(c.center, c.center);
     if (x + L < width_) {
       c.ahead[0] = load<float>(row + x + 1);
     } else {
       const Floats next = load<float>(row + x + 1, count - 1);
-      c.ahead[0] = lane_numbers<Floats>() < float(count - 1) ? next : c.centre;
+      c.ahead[0] = lane_numbers<Floats>() < float(count - 1) ? next : c.center;
     }
     STN_UNROLL
     for (int a = 1; a < D; ++a) {
@@ -150,7 +150,7 @@ void force_in(const FieldParams& p, const float* pull, const float* warped, cons
                 *targets = target + rows.start, *shares = weights + rows.start;
     for_each_vector<L>(p.size[0], [&](i64 x, i64 count) STN_LAMBDA {
       const Cross<D> c = read(values, x, count);
-      const Floats gap = load<float>(targets + x, count) - c.centre;
+      const Floats gap = load<float>(targets + x, count) - c.center;
       const Floats strength =
           (load<float>(pulls + x, count) + gap * difference) * load<float>(shares + x, count);
       STN_UNROLL
@@ -181,11 +181,11 @@ void advect_in(const FieldParams& p, const float* field, const float* force, flo
       STN_UNROLL
       for (int component = 0; component < D; ++component) {
         const Cross<D> c = read(fields + component * voxels, x, count);
-        Floats sum = c.centre + step[component];
+        Floats sum = c.center + step[component];
         STN_UNROLL
         for (int a = 0; a < D; ++a) {
-          const Floats neighbour = step[a] > 0 ? c.ahead[a] : c.behind[a];
-          sum = mul_add(neighbour - c.centre, magnitude(step[a]), sum);
+          const Floats neighbor = step[a] > 0 ? c.ahead[a] : c.behind[a];
+          sum = mul_add(neighbor - c.center, magnitude(step[a]), sum);
         }
         rows.set(component, x, sum);
       }
@@ -205,8 +205,8 @@ void least_jacobian_in(const FieldParams& p, const float* field, float* result) 
         const Cross<D> c = read(field + component * voxels + start, x, count);
         STN_UNROLL
         for (int a = 0; a < D; ++a) {
-          edge[a][0][component] = c.centre - c.behind[a] + float(a == component);
-          edge[a][1][component] = c.ahead[a] - c.centre + float(a == component);
+          edge[a][0][component] = c.center - c.behind[a] + float(a == component);
+          edge[a][1][component] = c.ahead[a] - c.center + float(a == component);
         }
       }
       Floats least = splat<Floats>(std::numeric_limits<float>::infinity());

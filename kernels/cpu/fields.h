@@ -27,7 +27,7 @@ void force(const FieldParams& p, In pull, In warped, In target, In weights, Out 
 
 // The field after a first step of v = gain * force / sqrt(|force|^2 + softness), where softness is
 // one number: v(x) + field(x + v(x)). The step is under a voxel, so the difference towards the
-// neighbour that it points at stands in for interpolation.
+// neighbor that it points at stands in for interpolation.
 void advect(const FieldParams& p, In field, In force, In softness, Out result);
 
 // The least Jacobian determinant of x + field(x) at each voxel, among the cells that meet there.

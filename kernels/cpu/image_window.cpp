@@ -142,7 +142,7 @@ bool ImageWindow<D>::place(Coordinates<float, D>& at, i64 n, i64 patch) {
         const auto end_of = [&](int lane) {
           return rises == bool(lane) ? box.end[j] - 1 : box.begin[j];
         };
-        corner[j] = make_lanes<V>(end_of) - output_centre<float>(p_.source, j);
+        corner[j] = make_lanes<V>(end_of) - output_center<float>(p_.source, j);
       }
       matrix.affine(corner, pixel);
       if (axis.repeats()) {

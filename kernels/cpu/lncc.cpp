@@ -1,4 +1,4 @@
-// Local normalised cross-correlation. One sweep sums a, b and their products over each window.
+// Local normalized cross-correlation. One sweep sums a, b and their products over each window.
 //
 // A window's score changes with a pixel j inside it by gain * (b[j] - mean b) - loss * (a[j] -
 // mean a). So the gradient is a second sweep, which sums the windows' gains, losses and constants.

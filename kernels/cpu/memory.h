@@ -127,7 +127,7 @@ STN_INLINE void convert_all(To* to, const From* from, i64 total) {
       total, [&](i64 i, i64 count) STN_LAMBDA { store(to + i, load<R>(from + i, count), count); });
 }
 
-// Working memory, aligned for vectors and not initialised.
+// Working memory, aligned for vectors and not initialized.
 template <class T>
 class Scratch {
  public:

@@ -84,7 +84,7 @@ __attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf
     }
   }
   if constexpr (S::kOneOffset) {
-    // Loading a pair that half overlaps one just stored stalls, and neighbouring points' pairs do
+    // Loading a pair that half overlaps one just stored stalls, and neighboring points' pairs do
     // overlap. So the same lane of every run goes first.
     for (; live % kBatch; ++live) memset(pairs + live, 0, sizeof(Pairs));
     for (int lane = 0; lane < S::L; ++lane) {

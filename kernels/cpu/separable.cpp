@@ -31,13 +31,13 @@ void weigh(const R* const* rows, const R* taps, i64 length, R* out) {
 
 // The same for `Count` vectors at x. Several sums at once hide the latency of each one's additions.
 template <class R, int Count>
-STN_INLINE void weigh_at(const R* const* centre, const R* taps, i64 radius, i64 x, R* out) {
+STN_INLINE void weigh_at(const R* const* center, const R* taps, i64 radius, i64 x, R* out) {
   using V = Vec<R>;
   V sum[Count];
   STN_UNROLL
-  for (int i = 0; i < Count; ++i) sum[i] = load_raw<V>(centre[0] + x + i * kLanes<R>) * taps[0];
+  for (int i = 0; i < Count; ++i) sum[i] = load_raw<V>(center[0] + x + i * kLanes<R>) * taps[0];
   for (i64 k = 1; k <= radius; ++k) {
-    const R *before = centre[-k] + x, *after = centre[k] + x;
+    const R *before = center[-k] + x, *after = center[k] + x;
     const V tap = splat<V>(taps[k]);
     STN_UNROLL
     for (int i = 0; i < Count; ++i) {

@@ -59,7 +59,7 @@ class Separable {
   void sweep(i64 planes, int channels, Callback supply, Callback receive) const;
 
   i64 size_[3], radius_[3], padding_;
-  Scratch<R> taps_[3];  // from the centre outwards
+  Scratch<R> taps_[3];  // from the center outwards
 };
 
 }  // namespace stn

@@ -197,7 +197,7 @@ class Coordinates {
     for (int a = 0; a < D; ++a) {
       axis[a] = image_axis<R>(p_, a);
       scale[a] = R(source.scale[a]);
-      origin[a] = offsets ? output_centre<R>(source, a) : R(source.shift[a]);
+      origin[a] = offsets ? output_center<R>(source, a) : R(source.shift[a]);
     }
     load_grid<false>(source, source_, n, tile, [&](Vec<R> entry, int r, int a) STN_LAMBDA {
       const Vec<R> shift = offsets ? tile.position[r][a] + origin[a] : splat<Vec<R>>(origin[a]);

@@ -5,7 +5,7 @@
 
 namespace stn {
 
-// The compile-time facts of a sampler. When Adjacent, each axis's taps are neighbours in the image
+// The compile-time facts of a sampler. When Adjacent, each axis's taps are neighbors in the image
 // and a row's lie together in memory, so a point needs one offset, and one load per row.
 template <class Real, int Rank, int TapsPerAxis, bool IsAdjacent>
 struct Sampler {
@@ -153,7 +153,7 @@ struct Stencil {
   }
 };
 
-// Moves cubic taps onto four neighbouring pixels of the image, each of which gets the weights of
+// Moves cubic taps onto four neighboring pixels of the image, each of which gets the weights of
 // the taps that read it. The axis is as for find_pair, with four pixels or more.
 template <class V, class R>
 STN_INLINE Taps<V, 4> slide_together(const Taps<V, 4>& taps, const Axis<R>& axis) {
@@ -297,7 +297,7 @@ struct Stencils {
   }
 };
 
-// How many channels to take through all of an image's tiles at a time. Neighbouring tiles read
+// How many channels to take through all of an image's tiles at a time. Neighboring tiles read
 // the same cache lines, so the channels in hand should fit the second-level cache together.
 inline i64 channels_per_pass(const SampleParams& p) {
   if (across_channels(p)) return p.channels;

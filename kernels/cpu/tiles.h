@@ -22,7 +22,7 @@ struct Tile {
   float progress;               // the share of the tiles that come before it
   i64 first[kTileRuns<R>];      // a run's first point, counting through the whole output
   int count[kTileRuns<R>];      // its number of points; the lanes past them hold anything
-  V position[kTileRuns<R>][D];  // from the output's centre
+  V position[kTileRuns<R>][D];  // from the output's center
   V point[kTileRuns<R>][D];     // pixel coordinates, where there is an image
 
   // Where a dense grid holds the next tile's entries. A later stage asks for them, because it has
@@ -70,7 +70,7 @@ class Tiling {
       per_patch_[a] = ceil_div(count, patches_[a]);
     }
     per_tile_ = 1 / float(tiles());
-    for (int a = 0; a < D; ++a) centre_[a] = output_centre<R>(p, a);
+    for (int a = 0; a < D; ++a) center_[a] = output_center<R>(p, a);
   }
 
   i64 points() const { return width_ * height_ * depth_; }
@@ -128,12 +128,12 @@ class Tiling {
   template <class F>
   STN_INLINE void walk_box(const Box box, Tile<R, D>& tile, F body) const {
     const i64 width = width_, columns = box.end[0] - box.begin[0];
-    const V first_x = lane_numbers<V>() + (R(box.begin[0]) - centre_[0]);
+    const V first_x = lane_numbers<V>() + (R(box.begin[0]) - center_[0]);
     int r = 0;
     for (i64 slice = box.begin[2]; slice < box.end[2]; ++slice) {
       V position[D];
-      position[D - 1] = splat<V>(R(slice) - centre_[D - 1]);
-      position[1] = splat<V>(R(box.begin[1]) - centre_[1]);
+      position[D - 1] = splat<V>(R(slice) - center_[D - 1]);
+      position[1] = splat<V>(R(box.begin[1]) - center_[1]);
       i64 start = (slice * height_ + box.begin[1]) * width + box.begin[0];
       for (i64 row = box.begin[1]; row < box.end[1]; ++row, start += width, position[1] += R(1)) {
         position[0] = first_x;
@@ -159,8 +159,8 @@ class Tiling {
     };
     const i64 row = begin / width_, slice = D == 3 ? row / height_ : 0;
     const R width = R(width_), height = R(height_), per_row = 1 / width, per_slice = 1 / height;
-    const R top = R(row - slice * height_), front = R(slice) - centre_[D - 1];
-    const R centre_x = centre_[0], centre_y = centre_[1];
+    const R top = R(row - slice * height_), front = R(slice) - center_[D - 1];
+    const R center_x = center_[0], center_y = center_[1];
     V along = lane_numbers<V>() + R(begin - row * width_);
     for (int r = 0; r < runs; ++r, along += R(L)) {
       tile.first[r] = begin + r * L;
@@ -170,8 +170,8 @@ class Tiling {
         y += top;
         position[2] = carry(y, height, per_slice) + front;
       }
-      position[0] = x - centre_x;
-      position[1] = y - (D == 3 ? centre_y : centre_y - top);
+      position[0] = x - center_x;
+      position[1] = y - (D == 3 ? center_y : center_y - top);
       body(r, position);
     }
     tile.count[runs - 1] = int(end - tile.first[runs - 1]);
@@ -183,7 +183,7 @@ class Tiling {
   bool boxes_;
   i64 patches_[3], per_patch_[3];  // counts of patches, and of the boxes in each
   float per_tile_;
-  R centre_[D];
+  R center_[D];
 };
 
 // Calls body(R{}, integral_constant<D>) for this precision and rank.

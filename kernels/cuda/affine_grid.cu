@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   for (I row = tile.top; row < tile.bottom; row += tile.step) {
     STN_UNROLL
     for (int i = 0; i < kPoints; ++i) {
-      const Point point = normalised(p, tile.point(row, i));
+      const Point point = normalized(p, tile.point(row, i));
       R entry[D];
       matrix.affine(point.position, entry);
       store_grid(p, grid, tile.item, point, entry);

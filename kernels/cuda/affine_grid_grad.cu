@@ -17,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     STN_UNROLL
     for (int i = 0; i < kPoints; ++i) g[i] = load_grid(p, item, tile.point(row, i));
     STN_UNROLL
-    for (int i = 0; i < kPoints; ++i) matrix_grad.add(normalised(p, tile.point(row, i)), g[i].at);
+    for (int i = 0; i < kPoints; ++i) matrix_grad.add(normalized(p, tile.point(row, i)), g[i].at);
   }
   matrix_grad.store_total(p, theta_grad, kResultDType);
 }

@@ -10,7 +10,7 @@ namespace stn {
 constexpr int kMostTaps = 128;
 
 struct Taps {
-  R at[kMostTaps];  // by distance from the centre
+  R at[kMostTaps];  // by distance from the center
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     const R value = read(input + line.element(inside));
     STN_UNROLL
     for (int v = 0; v < kVector; ++v) {
-      const I centre = line.first + v, distance = i < centre ? centre - i : i - centre;
+      const I center = line.first + v, distance = i < center ? center - i : i - center;
       if (distance > radius) continue;  // a weight of 0 would spread a NaN too far
       const double sigmas = double(distance) / p.sigma[kAxis];
       const R tap = kTabulated ? taps.at[distance] : taps.at[0] * R(exp(-0.5 * sigmas * sigmas));

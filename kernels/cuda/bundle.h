@@ -2,7 +2,7 @@
 // flight together.
 //
 //   kVector    how many
-//   kAdjacent  whether they are neighbouring channels, moved as one vector. If not, they are at the
+//   kAdjacent  whether they are neighboring channels, moved as one vector. If not, they are at the
 //              same place in successive planes, and it is the warp's accesses that are adjacent.
 #pragma once
 
@@ -37,7 +37,7 @@ struct Bundle {
     return values;
   }
 
-  // `run` neighbours in each plane, with one access a plane. values[r] is the r-th of them all.
+  // `run` neighbors in each plane, with one access a plane. values[r] is the r-th of them all.
   template <class T>
   STN_INLINE void load_runs(In tensor, int dtype, I at, int run, Values<T>* values) const {
     if (run == 1) return void(values[0] = load<T>(tensor, dtype, at));

@@ -1,5 +1,5 @@
 // One pass of a separable filter over dense (planes, z, y, x). A thread makes a run of outputs
-// along the pass's axis, so that each value that it reads serves all of them. Neighbouring threads
+// along the pass's axis, so that each value that it reads serves all of them. Neighboring threads
 // lie along x.
 //
 //   kAxis    0 for x

@@ -3,7 +3,7 @@
 //
 //   kDType, kRank           the dtype, and the axes that aren't trivial
 //   kPlanar                 whether p.channels is 1
-//   kRun                    neighbours in a row of the input that always share their windows, and
+//   kRun                    neighbors in a row of the input that always share their windows, and
 //                           move as one vector. Axis 0 counts the input in such runs.
 //   kKernel(a), kStride(a)  as in Window, or -1 to leave it to run time
 //   kDilated                whether any dilation is above 1

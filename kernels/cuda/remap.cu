@@ -1,7 +1,7 @@
 // pad and flip. A thread copies the same place from several slices of the outermost axis, so they
 // share the index arithmetic of the others.
 //
-//   kBytes     of an element, after Python has joined neighbours that move together
+//   kBytes     of an element, after Python has joined neighbors that move together
 //   kParts     how many it joined
 //   kReversed  whether they are flipped
 //   kVector    slices per thread

@@ -9,7 +9,7 @@
 
 namespace stn {
 
-// Neighbouring lanes hold neighbouring points, so a lane's right-hand taps are mostly the next
+// Neighboring lanes hold neighboring points, so a lane's right-hand taps are mostly the next
 // one's left-hand taps. It hands those terms over, and one atomic adds both.
 STN_INLINE bool hands_over() { return K == 2 && kPaired && kLanes == 1 && kVector == 1; }
 

@@ -26,9 +26,9 @@ STN_INLINE Matrix<R, D> load_matrix(const SourceParams& p, In theta) {
   return matrix;
 }
 
-STN_INLINE Point normalised(const SourceParams& p, Point point) {
+STN_INLINE Point normalized(const SourceParams& p, Point point) {
   STN_UNROLL
-  for (int a = 0; a < D; ++a) point.position[a] = normalised_position<R>(p, a, point.position[a]);
+  for (int a = 0; a < D; ++a) point.position[a] = normalized_position<R>(p, a, point.position[a]);
   return point;
 }
 

@@ -3,7 +3,7 @@
 //   kDType, kPadding(a)  as in SampleParams
 //   kFilled              whether the fill is other than 0
 //   kPaired              whether find_pair applies, which takes half the instructions of find_taps
-//   kUnitStride          whether the image's x stride is 1, so that neighbours share an address
+//   kUnitStride          whether the image's x stride is 1, so that neighbors share an address
 //   kVector              adjacent channels in one access
 //   kChannels            their number, if it is small enough to unroll, or else 0
 //   kBlocks              that a multiprocessor must hold at once, which limits the registers
@@ -88,7 +88,7 @@ struct Sampler : Tile {
   STN_INLINE R to_pixel(R entry, const Point& point, int a, const Axis<R>& axis) const {
     const SourceParams& source = p_.source;
     const R shift =
-        kKind == kOffsets ? point.position[a] + output_centre<R>(source, a) : R(source.shift[a]);
+        kKind == kOffsets ? point.position[a] + output_center<R>(source, a) : R(source.shift[a]);
     if (K == 1 && kKind != kOffsets) entry = rounded_like_torch(entry, shift);
     return grid_to_pixel(entry, R(source.scale[a]), shift, axis);
   }

@@ -4,7 +4,7 @@
 // because a rotated square reads far fewer cache lines than a rotated row. A volume's slices
 // count as further rows.
 //
-//   kLanes   neighbouring threads that share a point and divide its channels
+//   kLanes   neighboring threads that share a point and divide its channels
 //   kPoints  points of a row that a thread has in hand at once, to keep more loads in flight
 #pragma once
 
@@ -28,7 +28,7 @@ struct Tiling {
 // that, so neither needs a branch, and only sums must leave it out.
 struct Point {
   I number;       // in memory order
-  R position[D];  // in pixels from the output's centre
+  R position[D];  // in pixels from the output's center
   bool real;
 };
 
@@ -62,7 +62,7 @@ struct Tile {
       index[1] = take_digit(index[2], t_.height);
     }
     STN_UNROLL
-    for (int a = 0; a < D; ++a) point.position[a] = R(index[a]) - output_centre<R>(p_, a);
+    for (int a = 0; a < D; ++a) point.position[a] = R(index[a]) - output_center<R>(p_, a);
     return point;
   }
 

@@ -17,7 +17,7 @@ from torch import Tensor
 import stn
 from stn import geometry
 
-# (images, parameters) to warped images. A localiser would cost both sides the same.
+# (images, parameters) to warped images. A localizer would cost both sides the same.
 Warp = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -32,22 +32,22 @@ def _ours(transform: geometry.Transform) -> Warp:
 def tps_rivals(size: int, control: int = 4) -> tuple[Warp, Warp, tuple[int, ...]]:
     """Ours, torch's and the parameters' shape. Torch's has its basis computed beforehand."""
     transform = geometry.ThinPlateSpline(control=control)
-    centres = transform.control_points
+    centers = transform.control_points
 
     def features(points: Tensor) -> Tensor:
-        squared = torch.cdist(points.double(), centres.double()).square()
+        squared = torch.cdist(points.double(), centers.double()).square()
         return torch.cat([torch.xlogy(squared, squared), F.pad(points, (0, 1), value=1.0)], dim=1)
 
-    rows = features(centres)
+    rows = features(centers)
     inverse = torch.cat([rows, F.pad(rows[:, -3:].T, (0, 3))]).inverse()[:, :-3].float()
     basis = features(_pixels(size).view(-1, 2)).float()
 
     def theirs(images: Tensor, parameters: Tensor) -> Tensor:
-        weights = inverse @ (centres + parameters.unflatten(1, (-1, 2)))
+        weights = inverse @ (centers + parameters.unflatten(1, (-1, 2)))
         grid = (basis @ weights).view(-1, size, size, 2)
         return F.grid_sample(images, grid, align_corners=False)
 
-    return _ours(transform), theirs, (centres.numel(),)
+    return _ours(transform), theirs, (centers.numel(),)
 
 
 def bspline_rivals(size: int, cell: int = 32) -> tuple[Warp, Warp, tuple[int, ...]]:

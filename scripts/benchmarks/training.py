@@ -105,7 +105,7 @@ def stn_train(*overrides: str) -> dict[str, Any]:
 
 def epoch(options: argparse.Namespace) -> None:
     def ours(model: str) -> float:
-        # The same batch size and optimiser. Validation, checkpoints and pictures are included.
+        # The same batch size and optimizer. Validation, checkpoints and pictures are included.
         recipe = [f"model={model}", "optimizer=sgd", "optimizer.momentum=0", "trainer.max_epochs=1"]
         summary = stn_train("data=mnist", f"data.root={options.root}", *recipe)
         return summary["train_seconds"] / summary["train_samples_seen"]
@@ -155,7 +155,7 @@ def step_and_work(overrides: list[str]) -> tuple[float, float]:
         (stn.nn, "penalty", 1),
         (torch.optim.AdamW, "zero_grad", 1),
         (Tensor, "backward", 1),
-        # The optimiser's step, less the closure in which Lightning runs all of the above.
+        # The optimizer's step, less the closure in which Lightning runs all of the above.
         (Precision, "optimizer_step", 1),
         (Precision, "_wrap_closure", -1),
     ]

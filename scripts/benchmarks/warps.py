@@ -87,11 +87,11 @@ def _over_opencv(size: tuple[int, int], dtype: torch.dtype, projective: bool, ro
     image = smooth.to(dtype).contiguous(memory_format=torch.channels_last)
     cosine, sine = 0.92 * math.cos(0.35), 0.92 * math.sin(0.35)
     tilt = [0.15 * projective / width, -0.1 * projective / height, 1]
-    about_centre = torch.tensor([[cosine, -sine, 0.02 * width], [sine, cosine, 0], tilt]).double()
-    units, centre = torch.tensor([width / 2, height / 2, 1]).double().diag(), torch.eye(3).double()
-    centre[:2, 2] = torch.tensor([width - 1, height - 1]) / 2
-    theta = (units.inverse() @ about_centre @ units)[None, : 2 + projective].float()
-    matrix = (centre @ about_centre @ centre.inverse())[: 2 + projective].numpy()
+    about_center = torch.tensor([[cosine, -sine, 0.02 * width], [sine, cosine, 0], tilt]).double()
+    units, center = torch.tensor([width / 2, height / 2, 1]).double().diag(), torch.eye(3).double()
+    center[:2, 2] = torch.tensor([width - 1, height - 1]) / 2
+    theta = (units.inverse() @ about_center @ units)[None, : 2 + projective].float()
+    matrix = (center @ about_center @ center.inverse())[: 2 + projective].numpy()
     theirs = functools.partial(
         cv2.warpPerspective if projective else cv2.warpAffine,
         *(image[0].permute(1, 2, 0).numpy(), matrix, (width, height)),

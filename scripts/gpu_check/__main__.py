@@ -1,4 +1,4 @@
-"""Checks and times the CUDA kernels, within one time limit, and always says what it learnt.
+"""Checks and times the CUDA kernels, within one time limit, and always says what it learned.
 
 The exit status is 0 if everything passed, 1 if anything failed, and 3 if the rest was not run.
 Arguments after `--` go to pytest.

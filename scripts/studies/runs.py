@@ -18,7 +18,7 @@ from stn._checkpoints.format import LAST
 from stn._checkpoints.opening import open_checkpoint
 from stn.cli._console import console
 from stn.training import DataModule, compose, evaluate, train
-from stn.training._config.catalogue import config_files
+from stn.training._config.catalog import config_files
 from studies.windows import fit_of_windows, multiply_adds
 
 Result = dict[str, Any]

@@ -27,7 +27,7 @@ from stn.training._config.stored import inputs_of
 from stn.training._loop.task_data import TaskData
 from stn.training._loop.trainer import plain_lightning
 from stn.training._run import folder as folders
-from stn.training._run.summary import format_share
+from stn.training._run.summary import format_percentage
 
 log = logging.getLogger(__name__)
 
@@ -198,7 +198,9 @@ class _Search:
     def _show(self) -> None:
         rows = [("Model", "Accuracy on held-out training images", "Time")]
         for name, trial in self._trials.items():
-            score = format_share(trial.score.accuracy, len(trial.score.samples), with_interval=True)
+            score = format_percentage(
+                trial.score.accuracy, len(trial.score.samples), with_interval=True
+            )
             rows.append((name, score, f"{trial.seconds:.0f} s"))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:

@@ -60,10 +60,10 @@ def fit_head(features: Tensor, labels: Tensor, folds: Tensor, weights: Tensor) -
         folds: the fold of each sample.
         weights: of each class, in the loss.
     """
-    centre = features.mean((0, 1))
-    variance = (features - centre).square().mean((0, 1))
+    center = features.mean((0, 1))
+    variance = (features - center).square().mean((0, 1))
     scale = (variance + _LEAST_VARIANCE * variance.mean()).sqrt().clamp(min=1e-6)
-    rows, classes = (features - centre) / scale, len(weights)
+    rows, classes = (features - center) / scale, len(weights)
     logits = rows.new_zeros(len(_DECAYS), len(rows), classes)
     for fold in folds.unique() if len(folds.unique()) > 1 else ():
         rest = (folds != fold).nonzero()[:, 0]
@@ -78,7 +78,7 @@ def fit_head(features: Tensor, labels: Tensor, folds: Tensor, weights: Tensor) -
     weight, bias = _solved(rows, labels, weights, _DECAYS[: best + 1])[-1]
     weight = weight / scale
     return Head(
-        weight / temperature, (bias - weight @ centre) / temperature, logits[best] / temperature
+        weight / temperature, (bias - weight @ center) / temperature, logits[best] / temperature
     )
 
 

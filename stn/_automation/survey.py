@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from stn._base.errors import InputError
 from stn.data.augmentation import make_distortion
 from stn.data.preprocessing import Preprocessing, Size
-from stn.data.readers.picture import Picture
+from stn.data.readers.image import DecodedImage
 from stn.data.samples import Samples
 from stn.data.sources import Listing
 from stn.data.sources.files import Files
@@ -88,7 +88,7 @@ def _usual_size(samples: Samples) -> Size | None:
             decoded = samples.store.decode([index], Preprocessing(image_size=(_SIDE,)))
         except InputError:  # reading all of them will name the file
             continue
-        if not isinstance(decoded, Picture):
+        if not isinstance(decoded, DecodedImage):
             return None
         sizes.append(decoded.size)
     return tuple(map(statistics.median_low, zip(*sizes, strict=True))) or None

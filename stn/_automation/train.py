@@ -13,7 +13,7 @@ from stn._base.builtins import to_builtins
 from stn.backends._select import want_native_calls
 from stn.training._commands import train as trainer
 from stn.training._config.resolve import is_open, resolve
-from stn.training._config.stored import continued
+from stn.training._config.stored import resumed_config
 from stn.training._loop.trainer import make_trainer, plain_lightning
 from stn.training._run import slurm
 from stn.training._run.signals import Signals
@@ -24,10 +24,10 @@ def train(config: Mapping[str, Any]) -> dict[str, Any]:
 
     `config` comes from `compose`. A signal raises `SystemExit` once a checkpoint is written.
     """
-    given = slurm.placed(to_builtins(config))
+    given = slurm.with_job_folder(to_builtins(config))
     settings, data, signals = resolve(given), None, Signals()
     if settings.resume:
-        settings = resolve(continued(given))
+        settings = resolve(resumed_config(given))
     with plain_lightning(), signals.catching(*slurm.warning_signals()):
         is_first_process = make_trainer(settings.trainer).is_global_zero
         trainer.check(settings, is_first_process)

@@ -26,7 +26,7 @@ def unknown(kind: str, name: object, known: Iterable[str], prefix: str = "") -> 
     return InputError(f"unknown {kind} '{prefix}{name}'; expected one of: {', '.join(options)}")
 
 
-def some(items: Sequence[str], limit: int = 10, separator: str = ", ") -> str:
+def list_briefly(items: Sequence[str], limit: int = 10, separator: str = ", ") -> str:
     """The first few items, and how many were left out."""
     rest = [f"and {len(items) - limit:,} more"] if len(items) > limit else []
     return separator.join([*items[:limit], *rest])

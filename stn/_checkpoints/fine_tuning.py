@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from stn._base.errors import InputError, some
+from stn._base.errors import InputError, list_briefly
 from stn._checkpoints.format import Checkpoint
 from stn._checkpoints.models import FROM_DATA, without_download
 from stn._checkpoints.opening import open_checkpoint
@@ -34,7 +34,9 @@ def take_weights(model: nn.Module, checkpoint: Checkpoint, init: str) -> None:
     if 2 * len(taken) < min(len(own), len(trained)):
         raise InputError(
             f"init={init} doesn't fit the model: {len(unfit)} of {len(own)} tensors differ, such "
-            f"as {some(unfit, 3)}; leave out model= and experiment= to take its architecture too"
+            f"as {list_briefly(unfit, 3)}; leave out model= and experiment= to take its architecture too"
         )
     model.load_state_dict(taken, strict=False)
-    log.info("Weights: from %s%s", init, f", but for {some(sorted(fresh))}" if fresh else "")
+    log.info(
+        "Weights: from %s%s", init, f", but for {list_briefly(sorted(fresh))}" if fresh else ""
+    )

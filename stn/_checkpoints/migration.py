@@ -31,7 +31,7 @@ from stn.data.sources.files import Files
 from stn.data.spec import DataSpec
 from stn.data.splits import Splitter
 from stn.data.splits.cut import NO_SPLIT
-from stn.data.splits.record import as_places, look_up
+from stn.data.splits.record import look_up, split_numbers
 
 Stored = dict[str, Any]
 
@@ -105,7 +105,7 @@ def record_up_to_date(stored: Stored, collection: Collection, splitter: Splitter
         return stored  # the data is unchanged, so the run's settings give its splits again
     places = look_up(digests, *(np.array(old[key], np.int64) for key in ("digests", "splits")))
     if has_same_labels and collection.names:  # the files were only saved again or edited
-        again = as_places(splitter.cut_again(stored), len(places))
+        again = split_numbers(splitter.cut_again(stored), len(places))
         places = np.where(places == NO_SPLIT, again, places)
     record = splitter.record_of(places)
     return stored | {"fingerprint": None} | ({"record": record._asdict()} if record else {})
@@ -195,7 +195,7 @@ def _guessed_for_table(section: Stored) -> Stored:
     """The encoding and the label column that formats 1 and 2 took for the run's CSV file."""
     path = Path(section.get("root") or "")
     guessed: Stored = {}
-    if arrays.recognises(path) or not table.recognises(path):
+    if arrays.recognizes(path) or not table.recognizes(path):
         return guessed
     try:
         rows = table.read_rows(path, DataSpec(encoding=section.get("encoding"), strict=False))

@@ -37,7 +37,7 @@ def open_checkpoint(path_or_name: str | os.PathLike[str]) -> Checkpoint:
     return (pretrained.read_weights if path.suffix == pretrained.SUFFIX else read_checkpoint)(path)
 
 
-def permitted(key: str, name: str, allow: Allow) -> Callable[..., Any]:
+def allowed_factory(key: str, name: str, allow: Allow) -> Callable[..., Any]:
     """What makes the user's class that a checkpoint names, if the caller has vouched for it."""
     one = isinstance(allow, str | Task) or callable(allow)
     for trusted in [allow] if one else allow:  # type: ignore[union-attr]
@@ -60,7 +60,7 @@ def restore_parts(checkpoint: Checkpoint, allow: Allow = ()) -> tuple[nn.Module,
         raise InputError("the checkpoint is damaged: its model has no name or no options")
     if not (isinstance(allow, str | Task) or callable(allow)):
         allow = list(allow)
-    make = permitted("model.name", name, allow) if "." in name else None
+    make = allowed_factory("model.name", name, allow) if "." in name else None
     task = _restore_task(checkpoint, allow)
     with torch.random.fork_rng(devices=[]):
         options = options if make else without_download(options)
@@ -72,7 +72,7 @@ def restore_parts(checkpoint: Checkpoint, allow: Allow = ()) -> tuple[nn.Module,
 
 def _restore_task(checkpoint: Checkpoint, allow: Allow) -> Task:
     name = checkpoint["task"]
-    make = permitted("task", name, allow) if "." in name else _TASKS.find("task", name)
+    make = allowed_factory("task", name, allow) if "." in name else _TASKS.find("task", name)
     try:
         task = make(**checkpoint.get("task_options", {}))
     except (TypeError, ValueError) as error:
@@ -81,7 +81,7 @@ def _restore_task(checkpoint: Checkpoint, allow: Allow) -> Task:
     return task
 
 
-def deployed(network: nn.Module, task: Task, checkpoint: Checkpoint) -> nn.Module:
+def deployed_model(network: nn.Module, task: Task, checkpoint: Checkpoint) -> nn.Module:
     """The model as its users get it."""
     model = task.deploy(network)
     for name, value in about(checkpoint).items():

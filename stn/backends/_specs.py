@@ -65,7 +65,7 @@ class Sampling(NamedTuple):
         )
 
     def units(self) -> list[float]:
-        """Output pixels per normalised unit, x first. An axis of size 1 has only position 0."""
+        """Output pixels per normalized unit, x first. An axis of size 1 has only position 0."""
         sides = [largest(n, 2) if self.align_corners else n for n in reversed(self.size)]
         units = [pixels_per_unit(n, self.align_corners) for n in sides]
         return [unit or 1.0 if are_fixed(unit) else unit for unit in units]

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stn._base.errors import InputError, some
+from stn._base.errors import InputError, list_briefly
 from stn._base.files import save_figure, write_table
 from stn._base.outputs import Outputs
 from stn._checkpoints.format import CHECKPOINTS, LAST, read_checkpoint
 from stn.cli._keys import CompareKeys
-from stn.training._config.changes import INCIDENTAL, settings_but
+from stn.training._config.changes import INCIDENTAL, settings_except
 from stn.training._config.schema import Config
 from stn.training._config.stored import CONFIG, read_run_config
 from stn.training._run.folder import METRICS, SUMMARY, new_folder
 from stn.training._run.metrics import read_metrics
-from stn.training._run.summary import is_share, read_summary
+from stn.training._run.summary import is_fraction, read_summary
 
 log = logging.getLogger(__name__)
 
@@ -89,9 +89,9 @@ def _find_runs(folders: list[Path]) -> dict[Path, dict[str, Any]]:
                 except InputError as error:
                     log.warning("%s, so that run is left out", error)
     if unfinished := [str(run) for run, summary in summaries.items() if summary is None]:
-        log.warning("Not finished, so left out: %s", some(unfinished))
+        log.warning("Not finished, so left out: %s", list_briefly(unfinished))
     if len(unfinished) == len(summaries):
-        raise InputError(f"there are no finished runs in {some(list(map(str, folders)))}")
+        raise InputError(f"there are no finished runs in {list_briefly(list(map(str, folders)))}")
     return {run: summary for run, summary in summaries.items() if summary is not None}
 
 
@@ -106,7 +106,7 @@ def _final_summary(run: Path) -> dict[str, Any] | None:
 def _group(runs: dict[Path, dict[str, Any]]) -> list[_Group]:
     groups: list[_Group] = []
     for run, summary in runs.items():
-        settings = settings_but(read_run_config(run), [*INCIDENTAL, "seed"])
+        settings = settings_except(read_run_config(run), [*INCIDENTAL, "seed"])
         group = next((group for group in groups if group.settings == settings), None)
         if group is None:
             groups.append(group := _Group(settings))
@@ -137,7 +137,7 @@ def _differs(key: str, group: _Group, other: _Group) -> bool:
 def _cell(metric: str, mean: float | None, deviation: float | None) -> str:
     if mean is None:
         return "-"
-    scale, form, unit = (100, ".2f", " %") if is_share(metric) else (1, ".4g", "")
+    scale, form, unit = (100, ".2f", " %") if is_fraction(metric) else (1, ".4g", "")
     spread = "" if deviation is None else f" ± {deviation * scale:{form.replace('4', '2')}}"
     return f"{mean * scale:{form}}{spread}{unit}"
 
@@ -158,20 +158,20 @@ def _draw(groups: list[_Group], metrics: list[str], path: Path) -> None:
 def _draw_metric(groups: list[_Group], metric: str, results: Any, curves: Any) -> None:
     watched = metric.replace("test_", "val_", 1)
     for place, group in enumerate(groups):
-        colour, (mean, deviation) = f"C{place}", group.spread(metric)
+        color, (mean, deviation) = f"C{place}", group.spread(metric)
         values = group.values(metric)
-        results.plot(values, [place] * len(values), ".", color=colour, alpha=0.5)
+        results.plot(values, [place] * len(values), ".", color=color, alpha=0.5)
         if mean is not None:
-            results.errorbar(mean, place, xerr=deviation, fmt="D", color=colour, capsize=4)
+            results.errorbar(mean, place, xerr=deviation, fmt="D", color=color, capsize=4)
         by_step: dict[int, list[float]] = {}
         for run in group.runs:
             for row in read_metrics(run / METRICS):
                 if watched in row:
                     by_step.setdefault(int(row["step"]), []).append(row[watched])
         steps = sorted(by_step)
-        curves.plot(steps, [statistics.fmean(by_step[s]) for s in steps], ".-", color=colour)
+        curves.plot(steps, [statistics.fmean(by_step[s]) for s in steps], ".-", color=color)
         low, high = ([pick(by_step[s]) for s in steps] for pick in (min, max))
-        curves.fill_between(steps, low, high, color=colour, alpha=0.2)
+        curves.fill_between(steps, low, high, color=color, alpha=0.2)
     labels = [group.label.replace(" ", "\n", 3)[:120] for group in groups]
     results.set_yticks(range(len(groups)), labels, fontsize=8, parse_math=False)
     results.set(

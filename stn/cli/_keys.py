@@ -65,13 +65,13 @@ class ApplyKeys(Keys):
       alignment=          the output_dir of stn register, or ANTs' files in its order,
                           as in 1Warp.nii.gz,0GenericAffine.mat
       input=              a NIfTI file, a picture, a .npy array, or a CSV file of points
-                          with columns x, y[, z], in RAS millimetres or in pixels
+                          with columns x, y[, z], in RAS millimeters or in pixels
       output=             the file to write
       labels=true         the input is a label map, so its values are not blended
       inverse=true        go from the fixed scan's world to the moving one's
       fixed=, moving=     scans whose grids to use, which ANTs' files may lack
       fill=               the value beyond the input's edge; 0 by default
-      lps=true            the points are in LPS millimetres, as ANTs' are
+      lps=true            the points are in LPS millimeters, as ANTs' are
       form=               sform or qform, for headers in which the two differ
       encoding=           of a CSV file that is not in UTF-8
       overwrite=true      replace an output that exists

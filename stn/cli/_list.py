@@ -10,7 +10,7 @@ from stn._base.files import read_text
 from stn._checkpoints import pretrained
 from stn.data import distortions
 from stn.data.sources.datasets import TORCHVISION_SETS
-from stn.training._config.catalogue import GROUPS, config_files
+from stn.training._config.catalog import GROUPS, config_files
 
 
 def show(kind: str | None, config_dir: str | None) -> None:

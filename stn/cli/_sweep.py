@@ -19,7 +19,7 @@ from stn._base.redaction import without_secrets
 from stn.cli._console import console
 from stn.training._config.compose import to_plain, with_model_of_init
 from stn.training._config.hydra_setup import hydra_for
-from stn.training._config.overrides import escaped, expand_own_classes, key_of, normalise
+from stn.training._config.overrides import escaped, expand_own_classes, key_of, normalize
 from stn.training._config.resolve import resolve
 from stn.training._config.schema import Train
 from stn.training._config.stored import inputs_of
@@ -46,7 +46,7 @@ def sweep(overrides: Sequence[str], config_dir: str | None, config_name: str | N
         raise _one_process_only()
     name, ready = (
         config_name or "train",
-        [normalise(o, sweep=True) for o in expand_own_classes(overrides)],
+        [normalize(o, sweep=True) for o in expand_own_classes(overrides)],
     )
     with hydra_for(config_dir) as hydra:
         base = hydra.compose_config(name, ready, RunMode.MULTIRUN, with_log_configuration=False)
@@ -103,7 +103,7 @@ def _tunes(sweeper: DictConfig) -> bool:
 
 
 def _for_tuning(settings: Train, sweeper: DictConfig, overrides: Sequence[str]) -> list[str]:
-    """Optuna's sweeper would minimise anything, and give up at the first trial that fails."""
+    """Optuna's sweeper would minimize anything, and give up at the first trial that fails."""
     from stn.training.prepare import choose_task
 
     task, given = choose_task(settings), set(map(key_of, overrides))
@@ -118,7 +118,7 @@ def _for_tuning(settings: Train, sweeper: DictConfig, overrides: Sequence[str]) 
 
 
 def _job(config: DictConfig) -> float | None:
-    """Run one job, perhaps in another process. Sweepers that optimise get its validation result."""
+    """Run one job, perhaps in another process. Sweepers that optimize get its validation result."""
     from stn.training import train
     from stn.training._loop.trainer import make_trainer, plain_lightning
 

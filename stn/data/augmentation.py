@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from stn import geometry
-from stn._base.errors import InputError, first_line, some
+from stn._base.errors import InputError, first_line, list_briefly
 from stn._base.registry import Registry, import_callable
 from stn.data import distortions
 from stn.data.batches import derive_seed
@@ -45,7 +45,9 @@ def make_distortion(
     name = options.pop("name", None)
     if name in (None, "none"):
         if options and name is None:
-            raise InputError(f"{key} has the options {some(list(options))}; set {key}.name too")
+            raise InputError(
+                f"{key} has the options {list_briefly(list(options))}; set {key}.name too"
+            )
         return None
     try:
         if registry is AUGMENTATIONS and "." in str(name):
@@ -95,7 +97,7 @@ class _Composed(Warp):
         modes = {part.padding_mode for part in parts} - {"zeros"}
         if len(modes) > 1:
             raise InputError(
-                f"data.augment: warps in a row share one padding_mode, got {some(sorted(modes))}"
+                f"data.augment: warps in a row share one padding_mode, got {list_briefly(sorted(modes))}"
             )
         self.padding_mode = modes.pop() if modes else "zeros"
 

@@ -59,7 +59,7 @@ def balanced(indices: Tensor, strata: Tensor, power: float, seed: int, epoch: in
 def batches_per_epoch(samples: int, batch_size: int, world_size: int) -> int:
     """A last batch that would leave a process under two samples joins the one before it.
 
-    Batch normalisation cannot train on one sample, and every process must take every step.
+    Batch normalization cannot train on one sample, and every process must take every step.
     """
     full, rest = divmod(samples, batch_size * world_size)
     return max(1, full + (rest >= min(2, batch_size) * world_size))

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from stn._base.errors import InputError, some
+from stn._base.errors import InputError, list_briefly
 from stn._base.memory import require_memory
 from stn.data.collection import Collection, Part
 from stn.data.preprocessing import Extent, Preprocessing, Reading, batch_bytes
 from stn.data.readers.base import Decoded
-from stn.data.readers.picture import Picture
+from stn.data.readers.image import DecodedImage
 from stn.data.samples import Samples
 from stn.data.sources.files import Files
 from stn.data.splits.copies import sketches_of
@@ -27,7 +27,7 @@ from stn.data.splits.copies import sketches_of
 log = logging.getLogger(__name__)
 
 _LARGEST_UNASKED_SIDE = 512  # of files, which are held at their own size until all are scanned
-_FEWEST_LEVELS = 64  # in the top byte of 16-bit colour
+_FEWEST_LEVELS = 64  # in the top byte of 16-bit color
 
 
 class Scan(NamedTuple):
@@ -146,7 +146,7 @@ def _decoded_runs(
 
 
 class _Findings:
-    """What the scan has learnt of the samples so far."""
+    """What the scan has learned of the samples so far."""
 
     def __init__(self, samples: Samples, target: Preprocessing) -> None:
         self._samples, self._target = samples, target
@@ -154,13 +154,13 @@ class _Findings:
         self.sizes: list[tuple[int, ...]] = []
         self.orientations: list[int] = []
         self.storages: set[object] = set()
-        self.kind: type[Decoded] = Picture
+        self.kind: type[Decoded] = DecodedImage
         self.nbytes = 0
         self.incomplete = False
         self._split_of = {i: split for split, own in samples.splits.items() for i in own.tolist()}
         self._extents: dict[str | None, Extent] = {}
         self._channels: set[int] = set()
-        self._all_grey, self._top_byte = True, -1
+        self._all_gray, self._top_byte = True, -1
         self._digests: list[bytes] = []
         self._thumbnails: list[np.ndarray] = []  # until there are enough to sketch at once
         self._sketches: list[Tensor] = []
@@ -178,7 +178,7 @@ class _Findings:
         self.nbytes += decoded.nbytes
         self.incomplete |= decoded.missing is not None
         self._channels.add(decoded.channels)
-        self._all_grey = self._all_grey and not self._target.channels and decoded.shows_grey()
+        self._all_gray = self._all_gray and not self._target.channels and decoded.shows_gray()
         if decoded.top_byte is not None:
             self._top_byte = max(self._top_byte, decoded.top_byte)
         if decoded.extent:
@@ -196,18 +196,18 @@ class _Findings:
         target, source, key = self._target, self._samples.source, f"{scan.prefix}value_range"
         if 0 <= self._top_byte < _FEWEST_LEVELS and target.strict:
             raise InputError(
-                f"only the top 8 bits of 16-bit colour can be read, which leaves the pictures of "
+                f"only the top 8 bits of 16-bit color can be read, which leaves the pictures of "
                 f"{source} {self._top_byte + 1} levels; save them as a .npy array, or scaled up"
             )
         target = replace(
             target,
-            channels=target.channels or (min if self._all_grey else max)(self._channels),
+            channels=target.channels or (min if self._all_gray else max)(self._channels),
             image_size=target.size_for(len(self.sizes[0])) or self.sizes[0],
         )
         extents = self._extents.values()
         extent = reduce(Extent.including, extents) if extents else None
         if scan.learns:
-            reading = Reading(not target.value_range, self.kind is Picture)
+            reading = Reading(not target.value_range, self.kind is DecodedImage)
             span = target.value_range or (extent.usual_range() if extent else None)
             target = replace(target, value_range=span, reading=reading)
         if extent is None:
@@ -243,7 +243,7 @@ def _report_unreadable(problems: Sequence[str], total: int, scan: Scan) -> None:
         advice = f" (mend them, or leave them out with {scan.prefix}skip_unreadable=true)"
         raise InputError(
             f"{len(problems):,} of {total:,} files cannot be read"
-            f"{'' if scan.skip_unreadable else advice}:\n  " + some(problems, 100, "\n  ")
+            f"{'' if scan.skip_unreadable else advice}:\n  " + list_briefly(problems, 100, "\n  ")
         )
     for problem in problems:
         log.warning("Skipping %s", problem)

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from stn._base.errors import InputError, first_line, some
+from stn._base.errors import InputError, first_line, list_briefly
 from stn.data.names import composed, plain_heading
 
 Where = Callable[[int], str]  # a sample's place, for messages
@@ -112,8 +112,8 @@ class Column:
         numbered = all(re.fullmatch(r"value(_\d+)?|[xy]?\d+", name) for name in wanted)
         if wanted and len(self.headings) > 1 and not numbered:
             raise InputError(
-                f"the model was trained on the columns {some(wanted)}, but {source} has "
-                f"{some(self.headings)}; give them the same headings"
+                f"the model was trained on the columns {list_briefly(wanted)}, but {source} has "
+                f"{list_briefly(self.headings)}; give them the same headings"
             )
         return self
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stn._base.errors import InputError, some
+from stn._base.errors import InputError, list_briefly
 from stn.data.columns import Column
 from stn.data.samples import Samples
 
@@ -56,7 +56,9 @@ def read_points(
         numbers, count = named.numbers(samples.where), len(named[0])
     headings = list(expected) or headings or numbered_headings(count)
     if count != len(headings) or count % 2 or not count:
-        wanted = f"the {len(headings)} of {some(headings)}" if count % 2 == 0 else "x, y pairs"
+        wanted = (
+            f"the {len(headings)} of {list_briefly(headings)}" if count % 2 == 0 else "x, y pairs"
+        )
         raise InputError(
             f"{samples.source} has {count} numbers for each sample, but {wanted} are needed; "
             "name their columns with data.target_columns"
@@ -100,9 +102,9 @@ def _point_columns(column: Column, expected: Sequence[str]) -> list[int]:
     if others := [column.headings[i] for i in sorted(set(place.values()) - set(found))]:
         if not expected and (lone := [name for name in others if _COORDINATE.search(name)]):
             raise InputError(
-                f"these columns lack their x or y: {some(lone)}; see data.target_columns"
+                f"these columns lack their x or y: {list_briefly(lone)}; see data.target_columns"
             )
-        log.info("Not points, so left out: the columns %s", some(others))
+        log.info("Not points, so left out: the columns %s", list_briefly(others))
     return found
 
 

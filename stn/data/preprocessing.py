@@ -69,7 +69,7 @@ class Preprocessing:
     eight_bit: bool = False
     strict: bool = True
     reading: Reading = field(default_factory=Reading)
-    unscaled_size: Size | None = None  # samples of this size are centred instead of resized
+    unscaled_size: Size | None = None  # samples of this size are centered instead of resized
 
     @classmethod
     def parse(
@@ -162,7 +162,7 @@ def batch_bytes(batch: int, shape: Sequence[int]) -> int:
 
 
 @functools.lru_cache(256)
-def centred(size: Size, canvas: Size) -> MatrixMapping:
+def centered(size: Size, canvas: Size) -> MatrixMapping:
     """The mapping from a canvas to the image that lies in its middle."""
     theta = torch.zeros(1, len(size), len(size) + 1)
     for axis, (inner, outer) in enumerate(zip(size[::-1], canvas[::-1], strict=True)):

@@ -17,10 +17,10 @@ class CommonKeys(v.Section):
     name: v.Text | None = None
     batch_size: v.Count = _COMMON["batch_size"]
     eval_batch_size: v.Count = _COMMON["eval_batch_size"]
-    num_workers: v.Whole = _COMMON["num_workers"]
+    num_workers: v.NonNegativeInt = _COMMON["num_workers"]
     val_size: v.Size = _COMMON["val_size"]
     test_size: _TestSize = _COMMON["test_size"]
-    min_test_per_class: v.Whole = _COMMON["min_test_per_class"]
+    min_test_per_class: v.NonNegativeInt = _COMMON["min_test_per_class"]
     split_seed: v.Seed = _COMMON["split_seed"]
     limit: v.Count | None = None
     distortion: v.Named | None = None

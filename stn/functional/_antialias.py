@@ -1,7 +1,7 @@
 """Anti-aliased sampling, from a mipmap.
 
 Level l is the image halved l times. A point's footprint is the distance, in input pixels, to the
-farthest of its neighbours in the output; it reads the two levels on either side of log2 of that.
+farthest of its neighbors in the output; it reads the two levels on either side of log2 of that.
 Level 0 is the plain sampler's result, so a point that doesn't shrink the image keeps its bits.
 """
 

@@ -43,11 +43,11 @@ def grid_sample(
         grid: (N, H', W', 2) or (N, D', H', W', 3), holding (x, y[, z]). Either N may be 1.
         mode: On volumes, ``"bilinear"`` is trilinear and ``"bicubic"`` is tricubic.
         padding_mode: What lies outside the image. A sequence gives one per axis, x first.
-        align_corners: Whether -1 and 1 are the outer pixels' centres, not their outer edges.
+        align_corners: Whether -1 and 1 are the outer pixels' centers, not their outer edges.
         fill: Replaces the zeros of ``"zeros"`` padding.
-        coords: ``"pixel"`` puts (0, 0) at the first pixel's centre. ``"offset"`` is in pixels too,
+        coords: ``"pixel"`` puts (0, 0) at the first pixel's center. ``"offset"`` is in pixels too,
             and is added to each output point's own position. ``"normalized_offset"`` is the same
-            in the input's normalised units.
+            in the input's normalized units.
         antialias: Where the grid shrinks the image, read a mipmap. Linear mode only.
 
     Returns:
@@ -81,7 +81,7 @@ def warp(
 
     Args:
         input: (N, C, H, W) or (N, C, D, H, W).
-        theta: Maps output to input in normalised coordinates: (N, 2, 3) or (N, 3, 4) if affine,
+        theta: Maps output to input in normalized coordinates: (N, 2, 3) or (N, 3, 4) if affine,
             (N, 3, 3) or (N, 4, 4) if projective. Either N may be 1.
         size: The output's spatial size, by default the input's.
 
@@ -107,7 +107,7 @@ def warp(
 
 @replayed
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
-    """The grid ``theta @ (x, y[, z], 1)`` over the output's normalised coordinates, as torch's.
+    """The grid ``theta @ (x, y[, z], 1)`` over the output's normalized coordinates, as torch's.
 
     Args:
         theta: (N, 2, 3) or (N, 3, 4).

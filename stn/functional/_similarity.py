@@ -25,7 +25,7 @@ def lncc(
     eps: float = 1e-5,
     reduction: Reduction | str = "mean",
 ) -> Tensor:
-    """Local normalised cross-correlation, from 0 to 1. As a loss, take `1 - lncc(...)`.
+    """Local normalized cross-correlation, from 0 to 1. As a loss, take `1 - lncc(...)`.
 
     Each pixel scores `cov² / ((var(input) + eps) (var(target) + eps))` over the part of its window
     that lies inside the image. It is near 1 where one image is a linear function of the other, so

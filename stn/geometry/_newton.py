@@ -24,7 +24,7 @@ _EASY_STEPS = 4
 _PATIENCE = 10  # times as many steps go to the few points that still need them
 _IDLE_STEPS = 12  # with no progress, after which a point is given up
 _MOST_TRIES = 32
-# Lengths, in normalised units.
+# Lengths, in normalized units.
 _STUCK = 5e-5  # a miss that rounding doesn't explain
 _FIRST_REACH = 0.25
 _LEAST_REACH = 1e-3

@@ -1,4 +1,4 @@
-"""Normalised coordinates, and conversions to and from pixels.
+"""Normalized coordinates, and conversions to and from pixels.
 
 Sizes are in tensor order, (H, W) or (D, H, W). Points are (x, y) or (x, y, z).
 """
@@ -16,13 +16,13 @@ from stn.geometry._numerics import as_factor, constant, full_precision, widen
 
 
 def axis_positions(side: int, align_corners: bool) -> Tensor:
-    """The normalised positions of the pixel centres along one axis, in float64."""
+    """The normalized positions of the pixel centers along one axis, in float64."""
     doubled = 2 * torch.arange(side, dtype=torch.float64) - (side - 1)
     return doubled / extent(side, align_corners)
 
 
 def lattice(size: tuple[int, ...], align_corners: bool) -> Tensor:
-    """Every pixel centre, as (*size, ndim) in float64."""
+    """Every pixel center, as (*size, ndim) in float64."""
     axes = torch.meshgrid([axis_positions(side, align_corners) for side in size], indexing="ij")
     return torch.stack(axes[::-1], dim=-1)
 
@@ -64,27 +64,27 @@ def _pixel_scale(points: Tensor, size: SizeLike, align_corners: bool) -> tuple[T
 
 
 def to_pixels(points: Tensor, size: SizeLike, align_corners: bool = False) -> Tensor:
-    """Normalised points in pixels, where (0, 0) is the first pixel's centre.
+    """Normalized points in pixels, where (0, 0) is the first pixel's center.
 
     Args:
         points: (..., ndim), as (x, y[, z]).
         size: the image's, (H, W) or (D, H, W).
-        align_corners: whether -1 and 1 are the outer pixels' centres, and not their edges.
+        align_corners: whether -1 and 1 are the outer pixels' centers, and not their edges.
     """
-    scale, centre = _pixel_scale(points, size, align_corners)
-    return points * scale + centre
+    scale, center = _pixel_scale(points, size, align_corners)
+    return points * scale + center
 
 
 def to_normalized(points: Tensor, size: SizeLike, align_corners: bool = False) -> Tensor:
-    """Points in pixels as normalised ones, from -1 to 1: the inverse of `to_pixels`.
+    """Points in pixels as normalized ones, from -1 to 1: the inverse of `to_pixels`.
 
     Args:
         points: (..., ndim), as (x, y[, z]).
         size: the image's, (H, W) or (D, H, W).
-        align_corners: whether -1 and 1 are the outer pixels' centres, and not their edges.
+        align_corners: whether -1 and 1 are the outer pixels' centers, and not their edges.
     """
-    scale, centre = _pixel_scale(points, size, align_corners)
-    return (points - centre) / scale
+    scale, center = _pixel_scale(points, size, align_corners)
+    return (points - center) / scale
 
 
 def matrix_ndim(name: str, matrix: Tensor) -> int:

@@ -19,7 +19,7 @@ from stn.geometry.coordinates import homogeneous, invert, lattice, matrix_ndim
 
 
 class Mapping(ABC):
-    """One geometric transform per sample, from output to input, in normalised coordinates.
+    """One geometric transform per sample, from output to input, in normalized coordinates.
 
     A subclass passes its batch of coefficients to this constructor and writes `map_points`.
     Sampling, composition, inversion and boxes follow from that.
@@ -145,7 +145,7 @@ class Mapping(ABC):
         return False
 
     def _shifts(self, size: tuple[int, ...], earlier: Tensor | None) -> Tensor:
-        """How far pixel centres (N, ndim, *size) move in all, by `earlier` and then by this."""
+        """How far pixel centers (N, ndim, *size) move in all, by `earlier` and then by this."""
         raise NotImplementedError
 
     def _batched(self, name: str, values: Tensor, width: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Turning whole images about their centres."""
+"""Turning whole images about their centers."""
 
 from __future__ import annotations
 

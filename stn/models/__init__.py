@@ -8,7 +8,7 @@ says what it returns; one without that attribute is a classifier.
 - "registration": the moving image, aligned to the fixed one that follows it along the channels;
   or the field (N, ndim, *size) that aligns it.
 - "text": logits (N, steps, classes) for CTC, with the blank first.
-- "keypoints": normalised points (N, stages, points, 2); the last stage is the answer.
+- "keypoints": normalized points (N, stages, points, 2); the last stage is the answer.
 """
 
 from __future__ import annotations

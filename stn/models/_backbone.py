@@ -24,7 +24,7 @@ _UNSUITED = ("googlenet", "inception_v3", "squeezenet1_0", "squeezenet1_1")
 
 
 class _Headless(NamedTuple):
-    """A classifier without its last layer, and the normalisation that its weights expect."""
+    """A classifier without its last layer, and the normalization that its weights expect."""
 
     network: nn.Module
     features: int
@@ -68,7 +68,7 @@ class GlimpseBackbone(_parts.Model):
             self.transformer = _parts.transformer(
                 in_channels, view, finder, transform, glimpses=glimpses, **layer
             )
-        # Grey images broadcast to three channels when they are standardised.
+        # Gray images broadcast to three channels when they are standardized.
         self.to_rgb = nn.Identity() if in_channels in (1, 3) else nn.Conv2d(in_channels, 3, 1)
         switches = {"keep_statistics": keep_statistics, "earlier_maps": earlier_maps}
         for name, value in (switches | {"pretrained": pretrained}).items():

@@ -14,7 +14,7 @@ from stn.models._parts import Size
 from stn.nn import MaxPool2d, _blocks
 
 
-class _Recogniser(nn.Module):
+class _Recognizer(nn.Module):
     """Convolutions that leave a column for every 4 pixels, and an LSTM along those, both ways."""
 
     def __init__(
@@ -37,7 +37,7 @@ class _Recogniser(nn.Module):
         columns = self.columns(self.features(images).permute(0, 3, 2, 1).flatten(2))
         with full_precision(columns):  # many CPUs have no LSTM in bfloat16
             context = self.context(columns.to(self.context.weight_hh_l0.dtype))[0]  # type: ignore[arg-type]
-        # The short cut lets CTC find its alignments before the LSTM has learnt anything.
+        # The short cut lets CTC find its alignments before the LSTM has learned anything.
         return self.last(columns + context)
 
 
@@ -45,7 +45,7 @@ class _Recogniser(nn.Module):
 class RectifiedReader(_parts.Model):
     """Straightens a line of text, then returns logits (N, steps, classes) along it.
 
-    With `rectify=False` the recogniser reads the whole image, resized to `glimpse_size`.
+    With `rectify=False` the recognizer reads the whole image, resized to `glimpse_size`.
     """
 
     task = "text"
@@ -79,7 +79,7 @@ class RectifiedReader(_parts.Model):
             layer["transform_options"] = spline | dict(layer.get("transform_options") or {})
             self.transformer = _parts.transformer(in_channels, view, network, "tps", **layer)
         widths, hidden = check_counts("widths", widths), check_count("hidden", hidden)
-        self.classifier = _Recogniser(in_channels, view[0], widths, hidden, num_classes, dropout)
+        self.classifier = _Recognizer(in_channels, view[0], widths, hidden, num_classes, dropout)
 
     def answer(self, images: Tensor) -> Tensor:
         return self.classifier(self.transformer(images))

@@ -29,7 +29,7 @@ def ic_stn(
     if layer.get("start") is not None:
         raise ValueError("ic_stn would apply start at every iteration, so it must be None")
     if localizer.kind == "heatmap":
-        layer["start"] = 1.0  # each pass only centres; a smaller window would shrink at every one
+        layer["start"] = 1.0  # each pass only centers; a smaller window would shrink at every one
     # Each pass sees straighter images than the last, which one set of running batch statistics
     # could not describe.
     network = localizer.maker(in_channels, size, batch_norm=False)

@@ -1,4 +1,4 @@
-"""The networks of Jaderberg et al. 2015 (arXiv 1506.02025), with normalisation layers added."""
+"""The networks of Jaderberg et al. 2015 (arXiv 1506.02025), with normalization layers added."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def st_fcn(
     steps: int | None = None,
     **layer: Any,
 ) -> Classifier:
-    """A transformer with a fully connected localiser, in front of `fcn`."""
+    """A transformer with a fully connected localizer, in front of `fcn`."""
     view = _parts.glimpse(size, glimpse_size)
     localizer = functools.partial(
         MLPLocalizer,
@@ -99,10 +99,10 @@ def st_cnn(
     steps: int | None = None,
     **layer: Any,
 ) -> Classifier:
-    """A transformer with a convolutional localiser, in front of `cnn`.
+    """A transformer with a convolutional localizer, in front of `cnn`.
 
     `refine` names the transform of a second transformer, which looks at the first one's output.
-    The two are composed. Once an object is centred, its angle is much easier to read.
+    The two are composed. Once an object is centered, its angle is much easier to read.
 
     `inner` lists the stages of the classifier, from 1, whose feature maps get an affine
     transformer of their own.
@@ -153,7 +153,7 @@ def multi_st(
     dropout: float = 0.0,
     **layer: Any,
 ) -> Classifier:
-    """Parallel transformers on one localiser. A CNN reads their outputs, stacked as channels.
+    """Parallel transformers on one localizer. A CNN reads their outputs, stacked as channels.
 
     With `separate`, the input's channels are instead split into one group per glimpse. The
     groups share the transformer and the convolutions, and meet in the dense layers.

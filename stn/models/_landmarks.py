@@ -20,7 +20,7 @@ _REACH = 0.05  # of the glimpse's units, for an output of 1: aligned points have
 
 @_parts.traits(views=False)
 class AlignedPoints(_parts.Model):
-    """Returns normalised points (N, stages, points, 2), of which the last stage's are the answer.
+    """Returns normalized points (N, stages, points, 2), of which the last stage's are the answer.
 
     The earlier stages are the mean shape as each transformer places it, so that a loss on them
     teaches the transformers to align. `num_classes` is twice the number of points. `margin` is the
@@ -74,20 +74,20 @@ class AlignedPoints(_parts.Model):
         self.register_buffer("template", torch.zeros(1, num_classes // 2, 2))
 
     def set_mean_shape(self, points: Tensor) -> None:
-        """Start the window round these normalised points (points, 2). The task calls this.
+        """Start the window round these normalized points (points, 2). The task calls this.
 
         Four points under a projective transform are a page's corners, and become a rectangle.
         """
         low, high = points.aminmax(dim=0)
-        centre, half = (low + high) / 2, (high - low) / 2
+        center, half = (low + high) / 2, (high - low) / 2
         half = half.clamp(min=float(half.max()) / 4) if half.max() > 0.01 else half + 0.5
-        shape = (points - centre) / half
+        shape = (points - center) / half
         if self.is_page and len(shape.sign().unique(dim=0)) == 4 and shape.all():
             shape = shape.sign()
         room = 1 + 2 * self.margin
         self.template.copy_(shape / room)
         if not self.is_placed:
-            self.frame.copy_(torch.cat([torch.diag(half * room), centre[:, None]], dim=1))
+            self.frame.copy_(torch.cat([torch.diag(half * room), center[:, None]], dim=1))
 
     def answer(self, images: Tensor) -> Tensor:
         mapping: Mapping = MatrixMapping(self.frame)

@@ -1,7 +1,7 @@
-"""Normalisation inside a model, so that the model and its exported file take [0, 1].
+"""Normalization inside a model, so that the model and its exported file take [0, 1].
 
-It comes after the sampling, so a glimpse is normalised by its own pixels, and pictures of what the
-transformers do keep their colours.
+It comes after the sampling, so a glimpse is normalized by its own pixels, and pictures of what the
+transformers do keep their colors.
 """
 
 from __future__ import annotations
@@ -44,8 +44,8 @@ class PerImage(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if self.logarithm:
             images = (images.clamp(min=0) + _DARKEST).log()  # bicubic sampling may undershoot
-        centred = images - images.mean(self.dims, keepdim=True)
-        return centred * (centred.square().mean(self.dims, keepdim=True) + 1e-4).rsqrt()
+        centered = images - images.mean(self.dims, keepdim=True)
+        return centered * (centered.square().mean(self.dims, keepdim=True) + 1e-4).rsqrt()
 
 
 def normalizer(setting: Any, channels: int, ndim: int) -> nn.Module:

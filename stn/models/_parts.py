@@ -196,7 +196,7 @@ def glimpse(size: Size, chosen: SizeLike | None, localizer: str = "conv") -> Siz
 
 
 def localizer_view(size: Size, chosen: SizeLike | None, most: int = 32) -> Size:
-    """The size at which a localiser sees the image. By default it is halved until it fits."""
+    """The size at which a localizer sees the image. By default it is halved until it fits."""
     if chosen is not None:
         return as_size("localizer_size", chosen, len(size))
     while max(size) > most:
@@ -206,7 +206,7 @@ def localizer_view(size: Size, chosen: SizeLike | None, most: int = 32) -> Size:
 
 @dataclass(frozen=True)
 class Localizer:
-    """A model's localiser. In a signature, it stands for the four options that `KEYS` names."""
+    """A model's localizer. In a signature, it stands for the four options that `KEYS` names."""
 
     KEYS: ClassVar = {
         "localizer": "kind",

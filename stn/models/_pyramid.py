@@ -17,7 +17,7 @@ from stn.geometry.coordinates import lattice
 from stn.geometry.transforms.fields import _pixels_per_unit, resize
 from stn.models import _parts
 from stn.models._parts import Size
-from stn.models._registration import as_pair_penalties, check_pairs, levelled
+from stn.models._registration import as_pair_penalties, check_pairs, normalize_brightness
 from stn.nn import SpatialTransformer, _blocks
 
 # Without a penalty on each level, two of them may drift apart and undo each other.
@@ -65,7 +65,7 @@ class Pyramid(_parts.Model):
 
     def forward(self, pairs: Tensor) -> Tensor:
         self.check(pairs)
-        moving, fixed = map(levelled, pairs.chunk(2, dim=1))
+        moving, fixed = map(normalize_brightness, pairs.chunk(2, dim=1))
         aligned, mapping = moving, None
         for layer in self.layers:
             guide = torch.cat([aligned, fixed], dim=1)

@@ -28,14 +28,14 @@ class _Scanner(nn.Module):
         states = [torch.zeros_like(code)]
         for _ in range(self.steps):
             states.append(self.cell(code, states[-1]))
-        # Damped as a localiser's features are, or the glimpses leave the image at once.
+        # Damped as a localizer's features are, or the glimpses leave the image at once.
         return [state * 2 * self.features**-0.5 for state in states[1:]]
 
 
 class RecurrentTransformer(_parts.Model):
     """Takes one glimpse per step, and classifies each with the same CNN.
 
-    A heat-map localiser needs no GRU: what it carries from step to step is where it has looked.
+    A heat-map localizer needs no GRU: what it carries from step to step is where it has looked.
     """
 
     task = "sequence"

@@ -111,7 +111,7 @@ def as_pair_penalties(penalties: Mapping[str, float] | None) -> Penalties:
     return weights
 
 
-def levelled(images: Tensor) -> Tensor:
+def normalize_brightness(images: Tensor) -> Tensor:
     """Each image over the brightness of its foreground, as scanners have no common scale."""
     values = widen(images).flatten(1)
     level = values.square().mean(1) / values.mean(1).clamp(min=1e-12)

@@ -11,7 +11,7 @@ from stn.models import _parts
 from stn.models._parts import Size
 from stn.nn import MaxPool2d
 
-# The smallest side that the localiser's unpadded convolutions leave a pixel of.
+# The smallest side that the localizer's unpadded convolutions leave a pixel of.
 _MIN_SIDE = 18
 
 
@@ -54,5 +54,5 @@ class Tutorial(_parts.Model):
         )
 
     def answer(self, images: Tensor) -> Tensor:
-        # The tutorial standardises with MNIST's mean and deviation when it loads the data.
+        # The tutorial standardizes with MNIST's mean and deviation when it loads the data.
         return self.classifier(self.transformer((images - 0.1307) / 0.3081))

@@ -1,4 +1,4 @@
-"""Layers: spatial transformers, their localisers, and a module for every operator."""
+"""Layers: spatial transformers, their localizers, and a module for every operator."""
 
 from stn.nn._accelerate import accelerate
 from stn.nn._angle import AngleLocalizer

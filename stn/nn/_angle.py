@@ -1,4 +1,4 @@
-"""A localiser that finds turns of any size."""
+"""A localizer that finds turns of any size."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _BATCH, _RATE, _SHARPNESS, _JITTER = 32, 5e-3, 30.0, 0.03  # of `learn_upright`
 class AngleLocalizer(nn.Module):
     """Says how far images (N, C, H, W) are turned: angles (N,), anticlockwise, in radians.
 
-    It samples rays from the centre and convolves round the circle, so turning an image turns its
+    It samples rays from the center and convolves round the circle, so turning an image turns its
     answer alike, whatever its weights. Training only has to settle which way is up, which
     `learn_upright` does with no labels. A `SpatialTransformer` turns its input back by the angle,
     and then applies its own transform.
@@ -103,7 +103,7 @@ class AngleLocalizer(nn.Module):
 
         Returns:
             The median error on the held-out images, in degrees. Near 90, they have no upright.
-            The localiser is left in eval mode.
+            The localizer is left in eval mode.
         """
         if images.dim() != 4 or len(images) < 2:
             raise ValueError(f"images must be two or more of (C, H, W), got {tuple(images.shape)}")

@@ -1,4 +1,4 @@
-"""Small networks that the localisers and the zoo's classifiers are made of."""
+"""Small networks that the localizers and the zoo's classifiers are made of."""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ _COLUMNS = 2.0  # each glimpse's pull to a column of its own, so they take objec
 
 class Found(NamedTuple):
     heatmaps: Tensor  # (N, glimpses, *spatial), each adding up to 1
-    centres: Tensor  # (N, glimpses, ndim)
+    centers: Tensor  # (N, glimpses, ndim)
     features: Tensor  # (N, glimpses * F), each glimpse's under its own heat map
 
 
@@ -38,7 +38,7 @@ class Finder(nn.Module):
     where each tends to look, and each avoids the places of those before it.
 
     Args:
-        reaches: for each glimpse, half its window's sides, in normalised units.
+        reaches: for each glimpse, half its window's sides, in normalized units.
     """
 
     def __init__(self, features: int, reaches: Sequence[Sequence[float]]) -> None:

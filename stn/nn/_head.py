@@ -1,4 +1,4 @@
-"""The last layer between a localiser and its transform."""
+"""The last layer between a localizer and its transform."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from stn.geometry.transforms.fields import resize
 class Projection(nn.Module):
     """A linear map that starts at zero.
 
-    It is no `nn.Linear`, by class or by name, so that code which initialises every one of those in
+    It is no `nn.Linear`, by class or by name, so that code which initializes every one of those in
     a network leaves a transformer at the identity.
     """
 
@@ -77,7 +77,7 @@ class Head(nn.Module):
 
     `linear` reads the feature vector, or a map's mean. `pointwise` is a 1x1 convolution of the
     map, a vector being a map of one pixel. A transform that takes either gets the sum of both.
-    So the weights' shapes don't depend on which the localiser returns, and none goes unused.
+    So the weights' shapes don't depend on which the localizer returns, and none goes unused.
     """
 
     def __init__(

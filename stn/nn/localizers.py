@@ -1,4 +1,4 @@
-"""Ready localisers. Each takes any input size and states its `out_features`."""
+"""Ready localizers. Each takes any input size and states its `out_features`."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class ConvLocalizer(_Resizing):
         widths: channels of each convolution. Each halves the size.
         features: how many features to return.
         size: the input is averaged to this size first, so the cost doesn't grow with it.
-        batch_norm: turn it off if the localiser is called several times per forward pass.
+        batch_norm: turn it off if the localizer is called several times per forward pass.
     """
 
     def __init__(
@@ -92,7 +92,7 @@ class MLPLocalizer(_Resizing):
 class HeatmapLocalizer(_Resizing):
     """Finds an object wherever it is. It returns a map (N, `widths[-1]`, *spatial).
 
-    A `SpatialTransformer` scores each position of that map, centres its window on the
+    A `SpatialTransformer` scores each position of that map, centers its window on the
     scores' centroid, and reads the rest of its transform from the features there. The window
     starts at a third of the input's side, unless the layer has a `start`.
 
@@ -103,7 +103,7 @@ class HeatmapLocalizer(_Resizing):
             of the last width follow, to see the surroundings.
         size: the input is averaged to this size first; by default 64, or 32 for volumes. The
             object should still be a few pixels wide there.
-        batch_norm: turn it off if the localiser is called several times per forward pass.
+        batch_norm: turn it off if the localizer is called several times per forward pass.
 
     Examples:
         >>> from stn.nn import SpatialTransformer
@@ -139,10 +139,10 @@ class HeatmapLocalizer(_Resizing):
 
 
 class _Damp(nn.Module):
-    """Gives normalised features the length of 16 of them, however many there are.
+    """Gives normalized features the length of 16 of them, however many there are.
 
     Adam moves every weight of the head by the learning rate at each step. Undamped, a wide
-    localiser would throw the window off the image within the first steps.
+    localizer would throw the window off the image within the first steps.
     """
 
     def __init__(self, features: int) -> None:

@@ -27,10 +27,10 @@ class Penalties:
         scale: against zooming in or out, along any axis.
         bending: against anything that is not affine.
         folding: against mirroring the image or a part of it.
-        smoothness: against differences between neighbouring shifts.
+        smoothness: against differences between neighboring shifts.
         equivariance: against a window that fails to turn with the image. This teaches the
-            localiser angles, which a classifier's gradient is slow to do. It costs a second
-            pass of the localiser over half the batch.
+            localizer angles, which a classifier's gradient is slow to do. It costs a second
+            pass of the localizer over half the batch.
     """
 
     identity: float = 0.0

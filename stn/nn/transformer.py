@@ -243,7 +243,7 @@ class SpatialTransformer(nn.Module):
         return self._updates(input, *own), self._updates(input, *other)
 
     def _read(self, input: Tensor, guide: Tensor) -> tuple[Tensor, ...]:
-        """The transform's parameters, and any centres from a heat map, or angles."""
+        """The transform's parameters, and any centers from a heat map, or angles."""
         if input.dim() != self.ndim + 2:
             raise ValueError(
                 f"input must have shape {'(N, C, H, W)' if self.ndim == 2 else '(N, C, D, H, W)'} "
@@ -255,7 +255,7 @@ class SpatialTransformer(nn.Module):
         if self.finder is None:
             return (self.head(self.localizer(guide)),)
         found = self.finder(self.localizer(guide))
-        return self.head(found.features), found.centres
+        return self.head(found.features), found.centers
 
     def _updates(
         self, input: Tensor, parameters: Tensor, found: Tensor | None = None

@@ -96,8 +96,8 @@ class Alignment:
 
         `mapping.sample(moving.values[None, None], fixed.size)` is the aligned image.
         """
-        first = self._grid("fixed").normalised_to_world
-        last = self._grid("moving").normalised_to_world.inverse()
+        first = self._grid("fixed").normalized_to_world
+        last = self._grid("moving").normalized_to_world.inverse()
         return as_mapping([first, *self._steps, last], dtype=torch.float32)
 
     def apply(self, scan_or_path: ScanLike, labels: bool = False, *, fill: float = 0.0) -> Scan:
@@ -125,8 +125,8 @@ class Alignment:
     def to_moving(self, points: Any) -> Tensor:
         """Where points (P, ndim) of the fixed world lie in the moving one, in float64.
 
-        The world of a NIfTI file is RAS millimetres. That of a picture or a tensor is pixels,
-        (x, y[, z]), with (0, 0) at the first pixel's centre.
+        The world of a NIfTI file is RAS millimeters. That of a picture or a tensor is pixels,
+        (x, y[, z]), with (0, 0) at the first pixel's center.
         """
         given = torch.as_tensor(points, dtype=torch.float64).detach()
         if given.dim() == 0 or given.shape[-1] != self.ndim:

@@ -16,13 +16,13 @@ from stn._base.errors import InputError, first_line
 from stn._base.files import replacing
 from stn.data import readers
 from stn.data.preprocessing import Preprocessing
-from stn.data.readers.scan import MILLIMETRES, ScanFile, decode_scan, import_nibabel
+from stn.data.readers.scan import MILLIMETERS, ScanFile, decode_scan, import_nibabel
 from stn.registration._grid import Grid, checked_matrix
 
 NIFTI = (".nii", ".nii.gz")
 _LOSSLESS = {".png": "PNG", ".tif": "TIFF", ".tiff": "TIFF", ".bmp": "BMP"}
 _PICTURES = _LOSSLESS | {".jpg": "JPEG", ".jpeg": "JPEG"}
-_DEEP = {"PNG": ["uint16"], "TIFF": ["uint16", "int32", "float32"]}  # besides bytes, in grey
+_DEEP = {"PNG": ["uint16"], "TIFF": ["uint16", "int32", "float32"]}  # besides bytes, in gray
 _FOREIGN = (".dcm", ".ima", ".nrrd", ".nhdr", ".mha", ".mhd", ".mnc", ".hdr", ".img")
 _LABEL_INTENT = 1002
 # torch can do next to nothing with these.
@@ -98,7 +98,7 @@ def _read_scan(path: Path, form: str | None) -> tuple[Tensor, Grid, Storage]:
 def _read_picture(path: Path, labels: bool) -> tuple[Tensor, Grid, Storage]:
     picture: Any = readers.decode(str(path), Preprocessing())
     array, palette = np.array(picture.image), None
-    # `decode` has checked the file, but gives colours for a palette and floats for deep pixels.
+    # `decode` has checked the file, but gives colors for a palette and floats for deep pixels.
     with path.open("rb") as file, Image.open(file) as image:
         if image.mode.startswith("I") or (labels and image.mode == "P"):
             palette = tuple(image.getpalette() or ()) or None
@@ -109,11 +109,11 @@ def _read_picture(path: Path, labels: bool) -> tuple[Tensor, Grid, Storage]:
 
 def endings(values: Tensor, grid: Grid, storage: Storage) -> list[str]:
     """Of the formats that would lose neither these values nor their place."""
-    is_grey = values.dim() == grid.ndim
-    choices = [*(NIFTI if is_grey else ()), *([".npy"] if grid.world == "pixels" else [])]
-    if grid.world == "pixels" and grid.ndim == 2 and (is_grey or values.shape[-1] == 3):
+    is_gray = values.dim() == grid.ndim
+    choices = [*(NIFTI if is_gray else ()), *([".npy"] if grid.world == "pixels" else [])]
+    if grid.world == "pixels" and grid.ndim == 2 and (is_gray or values.shape[-1] == 3):
         for ending, kind in (_LOSSLESS if storage.labels else _PICTURES).items():
-            if storage.dtype == "uint8" or (is_grey and storage.dtype in _DEEP.get(kind, ())):
+            if storage.dtype == "uint8" or (is_gray and storage.dtype in _DEEP.get(kind, ())):
                 choices.append(ending)
     return choices
 
@@ -169,7 +169,7 @@ def write_nifti(path: Path, array: np.ndarray, grid: Grid, storage: Storage, int
     affine[np.ix_(kept, kept)] = grid.affine.numpy()
     if grid.world == "pixels":
         affine[:2] *= -1  # so that ITK, which negates x and y, finds the pixels' own world
-    affine[:3] /= MILLIMETRES.get(grid.unit, 1.0)
+    affine[:3] /= MILLIMETERS.get(grid.unit, 1.0)
     kind = nibabel.Nifti1Image if max(array.shape) < 2**15 else nibabel.Nifti2Image
     image: Any = kind(array, None, dtype=array.dtype)
     axes = affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0)

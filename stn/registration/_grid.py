@@ -1,7 +1,7 @@
 """Where the voxels of a scan lie.
 
 Three kinds of coordinates meet here. An index counts voxels, in the order of an array's axes.
-The world is what users see. Normalised coordinates are those of `stn.geometry`: from -1 to 1,
+The world is what users see. Normalized coordinates are those of `stn.geometry`: from -1 to 1,
 with the last axis first. Matrices between them are square, float64 and on the CPU.
 """
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from stn._base.errors import InputError
 
-# "unoriented" is a NIfTI file with neither qform nor sform: it has millimetres, but no left.
+# "unoriented" is a NIfTI file with neither qform nor sform: it has millimeters, but no left.
 World = Literal["ras", "unoriented", "pixels"]
 DESCRIPTIONS = {
     "ras": "a scan placed in the world",
@@ -77,7 +77,7 @@ class Grid:
         return self.size.index(1) if self.ndim == 3 and 1 in self.size else None
 
     @property
-    def normalised_to_index(self) -> Tensor:
+    def normalized_to_index(self) -> Tensor:
         sides = torch.tensor(self.size, dtype=torch.float64, device="cpu")
         matrix = identity(self.ndim)
         matrix[:-1, :-1] = torch.diag(sides / 2).flip(1)
@@ -85,8 +85,8 @@ class Grid:
         return matrix
 
     @property
-    def normalised_to_world(self) -> Tensor:
-        return self.affine @ self.normalised_to_index
+    def normalized_to_world(self) -> Tensor:
+        return self.affine @ self.normalized_to_index
 
     @property
     def world_to_itk(self) -> Tensor:

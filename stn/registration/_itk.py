@@ -1,6 +1,6 @@
 """ITK's transform files, which ANTs, SimpleITK and 3D Slicer share.
 
-They take a point from the fixed world to the moving one, in LPS millimetres. Everything here is
+They take a point from the fixed world to the moving one, in LPS millimeters. Everything here is
 in that world; `Grid.world_to_itk` leads there and back.
 """
 
@@ -55,7 +55,7 @@ def in_itk_world(grid: Grid) -> Grid:
 
 
 def write_matrix(path: Path, matrix: Tensor) -> None:
-    """As ANTs writes `0GenericAffine.mat`, with the centre at the origin."""
+    """As ANTs writes `0GenericAffine.mat`, with the center at the origin."""
     ndim = len(matrix) - 1
     numbers = torch.cat([matrix[:-1, :-1].flatten(), matrix[:-1, -1]]).tolist()
     variables = {f"AffineTransform_double_{ndim}_{ndim}": numbers, "fixed": [0.0] * ndim}
@@ -109,7 +109,7 @@ def _text_parts(text: str) -> list[Parameters]:
 
 
 def _matrix(name: str, free: np.ndarray, fixed: np.ndarray) -> np.ndarray:
-    """y = linear @ (x - centre) + centre + shift."""
+    """y = linear @ (x - center) + center + shift."""
     kind, ndim = name.partition("_")[0].removesuffix("Transform"), int(name[-1])
     if kind in ("Affine", "MatrixOffsetTransformBase"):
         linear, shift = free[: ndim**2].reshape(ndim, ndim), free[ndim**2 :]
@@ -127,8 +127,8 @@ def _matrix(name: str, free: np.ndarray, fixed: np.ndarray) -> np.ndarray:
         linear, shift = scale * (np.eye(3) + 2 * cosine * cross + 2 * cross @ cross), free[3:6]
     else:
         raise ValueError(f"it holds a {name}")
-    centre, matrix = fixed[:ndim].reshape(ndim), identity(ndim).numpy()
-    matrix[:-1] = np.column_stack([linear, shift.reshape(ndim) + centre - linear @ centre])
+    center, matrix = fixed[:ndim].reshape(ndim), identity(ndim).numpy()
+    matrix[:-1] = np.column_stack([linear, shift.reshape(ndim) + center - linear @ center])
     return matrix
 
 

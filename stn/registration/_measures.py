@@ -24,7 +24,7 @@ def jacobian_range(jacobian: Scan) -> dict[str, float]:
 
 
 def label_numbers(name: str, scan: Scan) -> Tensor:
-    """The label of each voxel. A colour counts as the number 0xRRGGBB."""
+    """The label of each voxel. A color counts as the number 0xRRGGBB."""
     values = scan.values
     if values.is_floating_point() and values.frac().any():  # which NaN and infinity fail too
         raise InputError(f"{name} must hold whole numbers; is it a scan, or was it interpolated?")

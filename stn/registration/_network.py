@@ -12,7 +12,7 @@ from torch import Tensor
 from stn._base.errors import InputError
 from stn._checkpoints.header import reading_of
 from stn._checkpoints.opening import Allow, open_checkpoint, restore_parts
-from stn.data.preprocessing import Preprocessing, centred, fit_values, to_unit
+from stn.data.preprocessing import Preprocessing, centered, fit_values, to_unit
 from stn.data.readers.scan import upright, upright_axes
 from stn.registration._grid import Grid, identity
 from stn.registration._scan import Scan, channels_first
@@ -47,14 +47,14 @@ class Network:
         pair = torch.cat([self._prepared(scan, grid, axes) for scan in (moving, fixed)], dim=1)
         device = fixed.values.device
         mapping = self._mapping_of(self._model.to(device), pair.to(device))
-        # From the network's normalised coordinates to the upright scan's, and on to its own.
+        # From the network's normalized coordinates to the upright scan's, and on to its own.
         size = tuple(grid.size[axis] for axis, _ in axes)
-        view = centred(self._target.scaled(size), self._size).matrix[0].double()
+        view = centered(self._target.scaled(size), self._size).matrix[0].double()
         turn = identity(grid.ndim)
         turn[:-1, :-1] = 0
         for place, (axis, is_reversed) in enumerate(axes):
             turn[grid.ndim - 1 - axis, grid.ndim - 1 - place] = -1 if is_reversed else 1
-        to_world = grid.normalised_to_world @ turn @ view
+        to_world = grid.normalized_to_world @ turn @ view
         return [to_world.inverse(), mapping, to_world]
 
     def _prepared(self, scan: Scan, grid: Grid, axes: list[tuple[int, bool]]) -> Tensor:

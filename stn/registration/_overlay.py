@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from stn._base.files import save_figure
 from stn.registration._grid import Grid
-from stn.registration._register import grey
+from stn.registration._register import gray
 from stn.registration._scan import Scan
 
 _TITLES = (
@@ -21,12 +21,12 @@ _TITLES = (
     "Jacobian: moving over fixed",
 )
 _PANEL_INCHES = 3.0
-_STRETCH = 4  # the colours run from a quarter to four times the volume
+_STRETCH = 4  # the colors run from a quarter to four times the volume
 
 
 def draw_overlay(path: Path, fixed: Scan, before: Scan, after: Scan, jacobian: Scan) -> None:
     """All four lie on one grid. A volume is shown by three planes through its middle."""
-    volumes = [grey(scan).cpu().numpy() for scan in (fixed, before, after, jacobian)]
+    volumes = [gray(scan).cpu().numpy() for scan in (fixed, before, after, jacobian)]
     views = _views(volumes, fixed._grid)
     heights = [np.clip(aspect * len(cut[0]) / len(cut[0].T), 0.3, 2) for cut, aspect in views]
     size = _PANEL_INCHES * len(_TITLES) + 0.8, _PANEL_INCHES * sum(heights) + 0.5

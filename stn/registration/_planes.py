@@ -15,7 +15,7 @@ _FLAT = [0, 1, 3]  # the rows and columns of a 3D matrix that don't concern the 
 
 
 class Planes:
-    """Two scans' grids as the optimiser sees them: 2D for slices, and else as they are."""
+    """Two scans' grids as the optimizer sees them: 2D for slices, and else as they are."""
 
     def __init__(self, fixed: Grid, moving: Grid) -> None:
         self.fixed, self.moving = fixed, moving
@@ -25,7 +25,7 @@ class Planes:
             self.fixed, self.moving = map(_flattened, (fixed, moving), self._frames)
 
     def to_scans(self, steps: Sequence[Step]) -> list[Step]:
-        """The optimiser's steps, between the scans' own worlds."""
+        """The optimizer's steps, between the scans' own worlds."""
         return in_plane(steps, *self._frames) if self._frames else list(steps)
 
     def matrix_from_scans(self, matrix: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ class Planes:
         return checked_matrix("start, within the slices' planes,", flat)
 
     def field_from_scans(self, steps: Sequence[Step], matrix: Tensor) -> Tensor:
-        """The shifts that, followed by the optimiser's `matrix`, do what `steps` do."""
+        """The shifts that, followed by the optimizer's `matrix`, do what `steps` do."""
         if not self._frames:
             return shifts_of([*steps, matrix.inverse()], self.fixed)
         fixed, moving = self._frames

@@ -1,4 +1,4 @@
-"""From two scans in any form to the optimiser, and from its answer to an `Alignment`."""
+"""From two scans in any form to the optimizer, and from its answer to an `Alignment`."""
 
 from __future__ import annotations
 
@@ -61,8 +61,8 @@ def register(
     """Align `moving` to `fixed`: find a start, fit a matrix, and then deform, coarse to fine.
 
     Args:
-        fixed: a path, a `Scan`, or a tensor or array as `Scan` takes it. Colours count as their
-            grey, and voxels that are NaN or infinite are left out.
+        fixed: a path, a `Scan`, or a tensor or array as `Scan` takes it. Colors count as their
+            gray, and voxels that are NaN or infinite are left out.
         moving: the same, of any size, spacing and orientation.
         transform: the most that may change. `"deformable"` starts with an affine step.
         metric: local correlation, mutual information (for two contrasts), or the squared
@@ -142,8 +142,8 @@ def _check_pair(fixed: Grid, moving: Grid, bytes_per_voxel: int) -> None:
     require_memory(needed, f"registering {moving} to {fixed}", "crop the scans or shrink them")
 
 
-def grey(scan: Scan) -> Tensor:
-    """The values as float32 (*size), with any colours mixed."""
+def gray(scan: Scan) -> Tensor:
+    """The values as float32 (*size), with any colors mixed."""
     channels = channels_first(scan)[0].float()
     if len(channels) == 1:
         return channels[0]
@@ -152,11 +152,11 @@ def grey(scan: Scan) -> Tensor:
 
 
 def _image(name: str, scan: Scan, mask: ScanLike | None, grid: Grid, device: torch.device) -> Image:
-    values, counts = grey(scan).to(device), None
+    values, counts = gray(scan).to(device), None
     if mask is not None:
         given = as_scan(f"{name}_mask", mask, labels=True)
         given = in_world_of(scan._grid, given, f"{name}_mask", name)
-        marked = Scan._of(grey(given).abs() > 0, given._grid, _BOOLEANS)
+        marked = Scan._of(gray(given).abs() > 0, given._grid, _BOOLEANS)
         counts = resampled(marked, [identity(scan.ndim)], scan._grid).values.to(device)
         if not counts.any():
             raise InputError(f"{name}_mask is empty, or lies outside the {name} scan")
@@ -187,7 +187,7 @@ def _start_steps(start: Any, fixed: Scan, moving: Scan) -> list[Step]:
 def _starting_point(
     steps: Sequence[Step], planes: Planes, transform: str, device: torch.device
 ) -> dict[str, Any]:
-    """A matrix, and any field before it, as the optimiser's arguments."""
+    """A matrix, and any field before it, as the optimizer's arguments."""
     if not steps:
         return {}
     matrix = planes.matrix_from_scans(linear_part(steps))

@@ -25,7 +25,7 @@ def _slabs(grid: Grid) -> Iterator[tuple[int, int]]:
 
 def _followed(grid: Grid, steps: Sequence[Step], device: torch.device | None = None) -> Tensor:
     """Where `steps` take each voxel of `grid`: (*size, ndim)."""
-    mapping = as_mapping([grid.normalised_to_world, *steps], device)
+    mapping = as_mapping([grid.normalized_to_world, *steps], device)
     corner = mapping.coefficients.new_empty(0)
     axes = [(2 * torch.arange(side).to(corner) + (1 - side)) / side for side in grid.size]
     points = torch.stack(torch.meshgrid(axes, indexing="ij")[::-1], dim=-1)
@@ -83,10 +83,10 @@ def shifts_of(steps: Sequence[Step], grid: Grid) -> Tensor:
     shifts = _room_for(grid, grid.ndim, like=torch.empty(0, dtype=torch.float32, device="cpu"))
     for start, stop in _slabs(grid):
         slab = grid.rows(start, stop)
-        # Both are measured from the slab's centre, which keeps the numbers small.
-        centred = torch.eye(grid.ndim + 1, dtype=torch.float64, device="cpu")
-        centred[:-1, -1] = -slab.normalised_to_world[:-1, -1]
-        shifts[start:stop] = _followed(slab, [*steps, centred]).cpu() - _followed(slab, [centred])
+        # Both are measured from the slab's center, which keeps the numbers small.
+        centered = torch.eye(grid.ndim + 1, dtype=torch.float64, device="cpu")
+        centered[:-1, -1] = -slab.normalized_to_world[:-1, -1]
+        shifts[start:stop] = _followed(slab, [*steps, centered]).cpu() - _followed(slab, [centered])
     return shifts
 
 

@@ -22,10 +22,10 @@ class Scan:
     """A volume, a slice or a picture, and where it lies.
 
     Args:
-        values: a tensor or an array of 2 or 3 axes. One more at the end holds colours, if
+        values: a tensor or an array of 2 or 3 axes. One more at the end holds colors, if
             `affine` has a row fewer for it. Without `affine`, (1, C, H, W) and (1, C, D, H, W)
             are taken too.
-        affine: (3, 3) or (4, 4). It takes an index of `values` to RAS millimetres, as nibabel's
+        affine: (3, 3) or (4, 4). It takes an index of `values` to RAS millimeters, as nibabel's
             does. Without it the world is in pixels, (x, y[, z]), with x along the last axis.
 
     Attributes:
@@ -49,7 +49,7 @@ class Scan:
             self._grid, fits = Grid.of_pixels(shape[2:]), shape[0] == 1 and len(shape) < 6
         elif len(shape) == 3 and {3, 4} & {shape[0], shape[-1]}:
             raise InputError(
-                f"values of shape {shape} may be a colour picture or a volume; "
+                f"values of shape {shape} may be a color picture or a volume; "
                 "give (1, C, H, W) or (1, 1, D, H, W)"
             )
         else:
@@ -77,7 +77,7 @@ class Scan:
 
     @property
     def size(self) -> tuple[int, ...]:
-        """The shape of `values`, without colours."""
+        """The shape of `values`, without colors."""
         return self._grid.size
 
     @property
@@ -102,7 +102,7 @@ def read_scan(
 ) -> Scan:
     """Read a NIfTI or MGH file, a picture, or a .npy array.
 
-    A scan's `values` and `affine` are nibabel's, in millimetres whatever the header's unit.
+    A scan's `values` and `affine` are nibabel's, in millimeters whatever the header's unit.
     A picture's are (H, W) or (H, W, 3), upright, and its world is in pixels.
 
     Args:

@@ -70,10 +70,10 @@ def mixed(matrix: Tensor, vectors: Tensor) -> Tensor:
 
 def field_steps(shifts: Tensor, grid: Grid, bounded: bool = False) -> list[Step]:
     """x + shifts(x), for `shifts` (*size, ndim) in the world's units and axes."""
-    to_world = grid.normalised_to_world
-    to_normalised = to_world.inverse()
-    field = FieldMapping(mixed(to_normalised[:-1, :-1], shifts)[None])
-    return [to_normalised, _Bounded(field) if bounded else field, to_world]
+    to_world = grid.normalized_to_world
+    to_normalized = to_world.inverse()
+    field = FieldMapping(mixed(to_normalized[:-1, :-1], shifts)[None])
+    return [to_normalized, _Bounded(field) if bounded else field, to_world]
 
 
 def in_plane(steps: Sequence[Step], fixed_frame: Tensor, moving_frame: Tensor) -> list[Step]:

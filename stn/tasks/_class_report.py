@@ -96,6 +96,6 @@ def _draw_confusion(matrix: np.ndarray, names: Sequence[str], path: Path) -> Non
         axes.set_xticks(range(len(names)), labels, rotation=turn, **style)
         axes.set_yticks(range(len(names)), labels, **style)
         for row, column in zip(*matrix.nonzero(), strict=True):
-            colour = "white" if shares[row, column] > 0.5 else "black"
-            axes.text(column, row, matrix[row, column], ha="center", va="center", c=colour, size=8)
+            color = "white" if shares[row, column] > 0.5 else "black"
+            axes.text(column, row, matrix[row, column], ha="center", va="center", c=color, size=8)
     save_figure(figure, path)

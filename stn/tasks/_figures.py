@@ -27,7 +27,7 @@ def _installed() -> list[tuple[str, frozenset[int]]]:
 
     manager = font_manager.fontManager
     for path in sorted(set(font_manager.findSystemFonts()) - {f.fname for f in manager.ttflist}):
-        with suppress(Exception):  # such as fonts of coloured bitmaps
+        with suppress(Exception):  # such as fonts of colored bitmaps
             manager.addfont(path)
     fonts = []
     # The last resort has a box for every character, and TeX's fonts reuse codes.

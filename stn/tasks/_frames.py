@@ -9,7 +9,7 @@ from stn._base.errors import InputError
 from stn.data.points import refuse_points
 from stn.data.samples import Sample, Samples
 
-# What each EXIF orientation does to normalised (x, y): whether it swaps them, then their signs.
+# What each EXIF orientation does to normalized (x, y): whether it swaps them, then their signs.
 _TURNS = {
     1: (False, 1, 1),
     2: (False, -1, 1),
@@ -70,7 +70,7 @@ def check_near(pixels: Tensor, headings: Sequence[str], samples: Samples) -> Non
 
 
 def file_frame(sample: Sample, frame: str | None) -> Tensor:
-    """The matrix (2, 3), in float64, from the model's normalised input to the file's pixels."""
+    """The matrix (2, 3), in float64, from the model's normalized input to the file's pixels."""
     swaps, *signs = _TURNS[1 if frame == "upright" else sample.orientation]
     rows = sample.view.theta[0].double() * torch.tensor(signs)[:, None]  # type: ignore[attr-defined]
     sides = torch.tensor(sample.size[::-1], dtype=torch.float64)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stn._base.errors import InputError, some
+from stn._base.errors import InputError, list_briefly
 from stn.data.samples import Samples
 
 
@@ -74,7 +74,7 @@ def _one_spelling(labels: Sequence[str], samples: Samples, spellings: str | None
     if twins and spellings is None:
         raise InputError(
             f"these labels of {samples.source} differ only in letter case or leading zeros: "
-            f"{some(twins)}; set task.spellings=merge if each is one class, or task.spellings=keep"
+            f"{list_briefly(twins)}; set task.spellings=merge if each is one class, or task.spellings=keep"
         )
     kept = {own for own in trained if spellings != "merge" or (len(own) == 1 and own.isalpha())}
     return {own: own if own in kept else alike.get(_loosely(own), [own])[0] for own in set(labels)}

@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from stn._base.errors import InputError, some
+from stn._base.errors import InputError, list_briefly
 from stn.data import readers
 from stn.data.columns import FolderNames
 from stn.data.distortions._base import Distortion, Draws, SampleForm
@@ -82,7 +82,7 @@ def check_one_kind(samples: Samples) -> None:
     repeated = [name for name, count in Counter(path.name for path in paths).items() if count > 1]
     if isinstance(samples.values, FolderNames) and samples.labelled and len(repeated) > 1:
         raise InputError(
-            f"{samples.source} has {some(repeated, 3)} in several folders, so not all are scans of "
+            f"{samples.source} has {list_briefly(repeated, 3)} in several folders, so not all are scans of "
             "one kind; list each subject's scan, and any label map, in a CSV file"
         )
 
@@ -99,7 +99,7 @@ def read_label_map(path: Path, size: Size, form: str | None) -> np.ndarray:
     decoded = readers.decode(str(path), Preprocessing(form=form))
     if isinstance(decoded, Arrays):
         labels = decoded.values[0]
-    else:  # the indices of a palette, which the reader would give as colours
+    else:  # the indices of a palette, which the reader would give as colors
         with Image.open(path) as image:
             labels = np.array(ImageOps.exif_transpose(image))[None]
     if labels.shape[1:] != size:

@@ -162,7 +162,7 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
-        """What training minimises: one number for the batch."""
+        """What training minimizes: one number for the batch."""
 
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Tensors (N, ...) with a row per sample. Without a "loss", that of the batch is added."""

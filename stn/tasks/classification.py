@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stn._base.checks import check_name
-from stn._base.errors import InputError, some
+from stn._base.errors import InputError, list_briefly
 from stn._base.statistics import wilson_interval
 from stn.data.columns import FOR_NUMBERS
 from stn.data.distortions._base import Distortion
@@ -103,13 +103,13 @@ class Classification(Task):
             )
         if not self.fractions and are_measurements(names, len(samples)):
             raise InputError(
-                f"the labels of {samples.source} are {some(names, 3)}, which look like "
+                f"the labels of {samples.source} are {list_briefly(names, 3)}, which look like "
                 f"measurements; {FOR_NUMBERS}, or if they are classes, task.fractions=true"
             )
         if len(names) < 2:
             raise InputError(
                 f"a classifier needs two classes or more, but {samples.source} has "
-                f"{some(names) or 'no labels'}; use a folder per class, a label column, or labels "
+                f"{list_briefly(names) or 'no labels'}; use a folder per class, a label column, or labels "
                 "beside the array"
             )
         self.source_classes = names
@@ -120,8 +120,8 @@ class Classification(Task):
             raise InputError(f"{source} has no labels; use stn predict for it")
         numbers = places_of(names, self.source_classes)
         if new := [name for name, i in zip(names, numbers, strict=True) if i is None]:
-            known = some(self.source_classes)
-            raise InputError(f"the model knows the classes {known}, not {some(new)}")
+            known = list_briefly(self.source_classes)
+            raise InputError(f"the model knows the classes {known}, not {list_briefly(new)}")
         return torch.tensor(numbers)
 
     def strata(self, targets: Tensor) -> Tensor:
@@ -132,11 +132,12 @@ class Classification(Task):
         self.output_size = len(names)
         self._counts = targets[train].bincount(minlength=len(names)).tolist()
         if unseen := [name for name, count in zip(names, self._counts, strict=True) if not count]:
-            raise InputError(f"no training samples are left for the classes {some(unseen)}")
+            raise InputError(f"no training samples are left for the classes {list_briefly(unseen)}")
         counts = zip(names, targets.bincount().tolist(), strict=True)
         if lone := [repr(name) for name, count in counts if count == 1]:
             log.warning(
-                "These classes have one sample each, so they may be misspelt: %s", some(lone)
+                "These classes have one sample each, so they may be misspelt: %s",
+                list_briefly(lone),
             )
 
     def check_distortion(self, key: str, distortion: Distortion | None) -> None:
@@ -267,7 +268,7 @@ class Classification(Task):
         present = set(targets.unique().tolist())
         if absent := [name for i, name in enumerate(self.class_names) if i not in present]:
             log.warning(
-                "The scores leave out these classes, which have no sample: %s", some(absent)
+                "The scores leave out these classes, which have no sample: %s", list_briefly(absent)
             )
         if folder is not None:
             try:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from stn._base.checks import check_name, check_number
-from stn._base.errors import InputError, some, unknown
+from stn._base.errors import InputError, list_briefly, unknown
 from stn._base.files import write_table
 from stn.data import readers
 from stn.data.distortions._augmenting_warps import Flip
@@ -25,12 +25,12 @@ from stn.tasks._figures import draw_examples
 from stn.tasks._frames import check_near, file_frame, frame_of, sides_of, units_of
 from stn.tasks.base import Results, Task, require_outputs
 
-_STEP = 0.1  # of the differences that give a mapping's slope at the centre
+_STEP = 0.1  # of the differences that give a mapping's slope at the center
 _EARLIER_STAGES = 0.5  # their weight in the loss
 
 
 class Keypoints(Task):
-    """Points (N, points, 2) as normalised x and y.
+    """Points (N, points, 2) as normalized x and y.
 
     A classifier's numbers (N, 2 * points) are shifts from the mean shape. A model may instead
     return the points itself, after each of its stages: (N, stages, points, 2). The last counts.
@@ -39,9 +39,9 @@ class Keypoints(Task):
 
     Args:
         pairs: the left and right points that a mirror swaps, by name or by number from 0.
-        reference: the two points whose distance normalises errors, such as the eyes. By default
+        reference: the two points whose distance normalizes errors, such as the eyes. By default
             it is the diagonal of the box round the true points.
-        threshold: the normalised error up to which a point counts as `within`.
+        threshold: the normalized error up to which a point counts as `within`.
         frame: whether the pixels are those "stored" in a file, or those of the "upright" picture
             that its EXIF tag makes of them. By default it is the one that the points fit.
         units: "pixels", or "shares" of the picture's sides. By default the points' size tells.
@@ -132,7 +132,9 @@ class Keypoints(Task):
         points = targets[train, :, :2].double()
         mean, names = points.nanmean(0), point_names(self.columns)
         if unseen := [name for name, x in zip(names, mean[:, 0], strict=True) if x.isnan()]:
-            raise InputError(f"no training sample has the points {some(unseen)}; see task.missing")
+            raise InputError(
+                f"no training sample has the points {list_briefly(unseen)}; see task.missing"
+            )
         self.mean_shape = mean.flatten().tolist()
         self.spread = max(float((points - mean).square().nanmean().sqrt()), 0.05)
 
@@ -187,7 +189,7 @@ class Keypoints(Task):
         return self._losses(outputs, points, known).sum() / known.sum().clamp(min=1)
 
     def _lengths(self, pixels: Tensor, known: Tensor, units: Tensor) -> Tensor:
-        """What errors are normalised by. The picture's diagonal serves where nothing else can."""
+        """What errors are normalized by. The picture's diagonal serves where nothing else can."""
         high = pixels.masked_fill(~known[..., None], -torch.inf).amax(1)
         low = pixels.masked_fill(~known[..., None], torch.inf).amin(1)
         lengths = (high - low).clamp(min=0).norm(dim=1)

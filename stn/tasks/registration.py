@@ -20,7 +20,7 @@ from stn.geometry import FieldMapping, Mapping
 from stn.geometry._numerics import constant, determinant, widen
 from stn.geometry.coordinates import vector
 from stn.geometry.transforms.fields import _pixels_per_unit
-from stn.models._registration import levelled
+from stn.models._registration import normalize_brightness
 from stn.nn import record
 from stn.tasks import _subjects
 from stn.tasks._labels import number_labels
@@ -179,7 +179,7 @@ class Registration(Task):
                 return self._judge.loss(inputs, outputs)
             return self._image_errors(inputs, outputs, targets)["error"].mean()
         require_outputs("a field", outputs, [inputs.dim() - 2, *inputs.shape[2:]])
-        field, (moving, fixed) = widen(outputs), map(levelled, inputs.chunk(2, dim=1))
+        field, (moving, fixed) = widen(outputs), map(normalize_brightness, inputs.chunk(2, dim=1))
         slopes = sum(field.diff(dim=dim).square().mean() for dim in range(2, field.dim()))
         error = self._unlikeness(_moved(moving, field), fixed, self._known(targets, field)).mean()
         loss = error + (_SMOOTHNESS if self.smoothness is None else self.smoothness) * slopes
@@ -194,7 +194,7 @@ class Registration(Task):
             if self.metric or self._has_missing:
                 scores |= self._image_errors(inputs, outputs, targets)
             return scores
-        moving, fixed = map(levelled, inputs.chunk(2, dim=1))
+        moving, fixed = map(normalize_brightness, inputs.chunk(2, dim=1))
         scores = {
             "error": self._unlikeness(
                 _moved(moving, outputs), fixed, self._known(targets, outputs)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stn._base.checks import check_name
-from stn._base.errors import InputError, some
+from stn._base.errors import InputError, list_briefly
 from stn._base.files import save_figure, write_table
 from stn.data.samples import Sample, Samples
 from stn.tasks._figures import families_for, legible
@@ -60,7 +60,7 @@ class Regression(Task):
         width, expected = numbers.shape[1], self.columns or samples.columns
         if expected and len(expected) != width:
             raise InputError(
-                f"expected {len(expected)} numbers for each sample ({some(expected)}), "
+                f"expected {len(expected)} numbers for each sample ({list_briefly(expected)}), "
                 f"but {samples.source} has {width}"
             )
         self.columns = list(expected or _numbered(width))
@@ -80,7 +80,9 @@ class Regression(Task):
         if not all(map(math.isfinite, self.scale)) or known.abs().max() > 1e38:
             raise InputError("the targets are beyond the range of float32; change their units")
         if fixed := [name for name, v in zip(self.columns, varies, strict=True) if not v]:
-            log.warning("These targets are the same for all training samples: %s", some(fixed))
+            log.warning(
+                "These targets are the same for all training samples: %s", list_briefly(fixed)
+            )
 
     def encode(self, targets: Tensor) -> Tensor:
         targets = targets.reshape(len(targets), -1)

@@ -9,7 +9,7 @@ from scipy import stats
 import stn
 from stn._base.statistics import wilson_interval
 from stn.training import compose, export, predict
-from stn.training._run.summary import format_metrics, format_share
+from stn.training._run.summary import format_metrics, format_percentage
 from tests import inspection, runs
 from tests.automation.helpers import run
 
@@ -93,4 +93,4 @@ def test_the_temperature_of_known_chances_is_found(truth):
     [(205, 206, "99.5%"), (206, 206, "100%"), (99_999, 10**5, "99.999%")],
 )
 def test_a_mistake_is_not_rounded_away(right, count, shown):
-    assert format_share(right / count, count) == shown
+    assert format_percentage(right / count, count) == shown

@@ -12,13 +12,13 @@ from tests.automation.helpers import FROZEN, run, stored, write_shapes
 
 def test_the_head_is_as_sure_as_it_is_right():
     torch.manual_seed(0)
-    labels, centres = torch.arange(1300) % 3, torch.randn(3, 40)
-    features = 7 + centres[labels, None] + 4 * torch.randn(1300, 1, 40)
+    labels, centers = torch.arange(1300) % 3, torch.randn(3, 40)
+    features = 7 + centers[labels, None] + 4 * torch.randn(1300, 1, 40)
     head = linear_head.fit_head(
         features[:300], labels[:300], torch.arange(300) // 75, torch.ones(3)
     )
     chances, answers = (features[300:, 0] @ head.weight.T + head.bias).softmax(1).max(1)
-    best = torch.cdist(features[300:, 0] - 7, centres).argmin(1)  # Bayes' rule
+    best = torch.cdist(features[300:, 0] - 7, centers).argmin(1)  # Bayes' rule
     accuracy = (answers == labels[300:]).float().mean()
     assert accuracy > (best == labels[300:]).float().mean() - 0.07
     assert abs(chances.mean() - accuracy) < 0.06

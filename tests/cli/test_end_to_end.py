@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from stn.cli import main
-from tests.pictures import CLASSES, clean_folder, drawing, messy_folder
+from tests.images import CLASSES, clean_folder, drawing, messy_folder
 from tests.runs import (
     QUIET,
     SMALL_MODEL,

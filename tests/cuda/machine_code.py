@@ -24,7 +24,7 @@ INPUTS = {
     "photos": ((16, 3, 256, 256), torch.contiguous_format),
     "channels_last": ((4, 64, 96, 96), torch.channels_last),
     "digits": ((256, 1, 28, 28), torch.contiguous_format),
-    "grey": ((16, 1, 256, 256), torch.contiguous_format),
+    "gray": ((16, 1, 256, 256), torch.contiguous_format),
     "features": ((4, 64, 96, 96), torch.contiguous_format),
     "volumes": ((2, 1, 96, 96, 96), torch.contiguous_format),
 }

@@ -259,7 +259,7 @@ def test_the_variants_of_huge_calls_are_checked_too(process):
         outputs = op.empty_outputs(args)
         with deterministic(op is sample_image_grad_op):
             _, launches = op.program(args, outputs, _select.choose("cpu").native)
-            assert first_use.ask(op, args, outputs, launches) is first_use.Leave.GIVEN
+            assert first_use.ask(op, args, outputs, launches) is first_use.Permission.GIVEN
         for variant in map(str, launches.variants):
             assert wide in variant and card.verdicts.of(variant).outcome == PASSED
 

@@ -9,7 +9,7 @@ from stn.backends import call_path
 from stn.data import distortions
 from stn.functional._report import report
 from tests.cuda.workloads import deterministic
-from tests.pictures import opened
+from tests.images import opened
 
 
 def losses(device, steps, **autocast):

@@ -8,7 +8,7 @@ import pytest
 
 from stn import InputError
 from stn.data.preprocessing import to_unit
-from tests.pictures import images_of, labels_of, opened
+from tests.images import images_of, labels_of, opened
 
 PIXELS = np.random.RandomState(0).randint(0, 256, (6, 3, 8, 10)).astype(np.uint8)
 PIXELS[0, 0, 0, :2] = 0, 255

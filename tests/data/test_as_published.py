@@ -11,7 +11,7 @@ import stn
 from stn import InputError
 from stn.training import compose, predict
 from tests import runs
-from tests.pictures import clean_folder, drawing, idx_files, images_of, labels_of, opened
+from tests.images import clean_folder, drawing, idx_files, images_of, labels_of, opened
 
 VALUES = np.arange(0, 4000, 125, dtype=np.uint16).reshape(4, 8)
 
@@ -30,15 +30,15 @@ def write_tiff(path, data, bits, photometric):
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("mode", ["L", "RGBA", "I;16"])
 def test_an_uncompressed_tiff_is_upright(tmp_path, orientation, mode):
-    grey, exif = drawing(0, 0, (12, 18))[..., 0], Image.Exif()
+    gray, exif = drawing(0, 0, (12, 18))[..., 0], Image.Exif()
     exif[0x0112] = orientation
     stored = (
-        Image.fromarray(grey.astype(np.uint16) * 257)
+        Image.fromarray(gray.astype(np.uint16) * 257)
         if mode == "I;16"
-        else Image.fromarray(grey).convert(mode)
+        else Image.fromarray(gray).convert(mode)
     )
     stored.save(tmp_path / "a.tif", exif=exif)
-    Image.fromarray(grey).save(tmp_path / ".twin.png", exif=exif)
+    Image.fromarray(gray).save(tmp_path / ".twin.png", exif=exif)
     upright = np.asarray(ImageOps.exif_transpose(Image.open(tmp_path / ".twin.png")))
     np.testing.assert_allclose(
         pixels(opened(tmp_path))[0, 0], upright / (255 if mode == "I;16" else 1), atol=1e-6
@@ -63,9 +63,9 @@ def test_12_bits_in_16_keep_every_level(tmp_path, cache_mb):
 
 @pytest.mark.parametrize("resize", ["stretch", "pad", "crop"])
 def test_deep_pictures_resize_like_others(tmp_path, resize):
-    grey = drawing(0, 0, (12, 18))[..., 0]
-    Image.fromarray(grey).save(tmp_path / "a.png")
-    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "b.png")
+    gray = drawing(0, 0, (12, 18))[..., 0]
+    Image.fromarray(gray).save(tmp_path / "a.png")
+    Image.fromarray(gray.astype(np.uint16) * 257).save(tmp_path / "b.png")
     first, second = pixels(opened(tmp_path, image_size=8, resize=resize))
     np.testing.assert_allclose(first, second, atol=1.01 / 255)
 

@@ -92,7 +92,7 @@ def test_blur_is_a_gaussian():
     np.testing.assert_allclose(blurred, exact, atol=1e-5)
 
 
-def test_colour_changes_keep_what_they_should():
+def test_color_changes_keep_what_they_should():
     images = 0.4 + 0.2 * copies(3, 8, 8)
     luma = torch.tensor([0.299, 0.587, 0.114])
     turned, _ = augment({"name": "color", **STILL, "saturation": 0.5, "hue": 0.5}, images)
@@ -148,7 +148,7 @@ def test_ones_own_is_seeded_and_leaves_the_generators_alone():
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        (["flip", {"name": "colour"}], r"data.augment\[1\].*color"),
+        (["flip", {"name": "color"}], r"data.augment\[1\].*color"),
         ([{"name": "blur", "p": 2}], "p must be from 0 to 1"),
         ([{"degrees": 3}], r"set data.augment\[0\].name"),
         ([f"{__name__}.halve"], "must keep the shape"),

@@ -11,7 +11,7 @@ from stn.data.batches import evaluation_plans, training_plans
 from stn.data.loading import BatchLoader
 from stn.data.spec import DataSpec
 from stn.data.splits.cut import make_splits
-from tests.pictures import clean_folder, opened
+from tests.images import clean_folder, opened
 
 
 def split(counts, seed=0, val_size=0.2, test_size=0.1, limit=None):

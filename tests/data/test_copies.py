@@ -7,7 +7,7 @@ import torch
 from stn.data.readers.array import Arrays
 from stn.data.splits.copies import find_copies, sketches_of
 from stn.data.splits.groups import linked
-from tests.pictures import labels_of, opened
+from tests.images import labels_of, opened
 
 
 def copies_among(images, strata=None):

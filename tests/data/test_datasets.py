@@ -8,7 +8,7 @@ import torchvision
 
 from stn import InputError
 from stn.data.sources.datasets import TORCHVISION_SETS
-from tests.pictures import clean_folder, idx_files, idx_folder, images_of, labels_of, opened
+from tests.images import clean_folder, idx_files, idx_folder, images_of, labels_of, opened
 
 
 def open_torchvision(name, root, **settings):

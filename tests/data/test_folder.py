@@ -3,7 +3,7 @@ import torch
 from PIL import Image
 
 from stn import InputError
-from tests.pictures import CLASSES, clean_folder, images_of, labels_of, messy_folder, opened
+from tests.images import CLASSES, clean_folder, images_of, labels_of, messy_folder, opened
 
 
 def test_a_messy_folder_gives_its_pictures_and_nothing_else(tmp_path):
@@ -34,8 +34,8 @@ def test_a_streamed_set_equals_one_in_memory(tmp_path):
     ],
 )
 def test_channels_come_from_the_data(tmp_path, pictures, channels):
-    for i, (mode, colour) in enumerate(pictures):
-        Image.new(mode, (4, 6), colour).save(tmp_path / f"{i}.png")
+    for i, (mode, color) in enumerate(pictures):
+        Image.new(mode, (4, 6), color).save(tmp_path / f"{i}.png")
     assert opened(tmp_path).images.shape[1:] == (channels, 6, 4)
 
 

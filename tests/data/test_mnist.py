@@ -12,7 +12,7 @@ from stn import InputError
 from stn.data.collect import Scan, collect
 from stn.data.sources.mnist import FASHION_MNIST, FILES, MNIST
 from stn.data.spec import DataSpec, Request
-from tests.pictures import idx_files, idx_folder, labels_of, opened
+from tests.images import idx_files, idx_folder, labels_of, opened
 
 CONTENT = idx_files()
 SMALL = dataclasses.replace(

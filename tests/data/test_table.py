@@ -6,7 +6,7 @@ from stn import InputError
 from stn.data.sources.table import list_samples
 from stn.data.spec import DataSpec, Request
 from stn.tasks._labels import number_labels
-from tests.pictures import opened
+from tests.images import opened
 
 EXPECTED = [("img/a b.png", "café"), ("img/é.jpg", "3")]
 

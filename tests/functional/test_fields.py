@@ -27,7 +27,7 @@ def read_at(image, points):
 
 
 def difference(values, dim, step):
-    """From each voxel to its neighbour, and 0 at the edge."""
+    """From each voxel to its neighbor, and 0 at the edge."""
     index = (torch.arange(values.shape[dim]) + step).clamp(0, values.shape[dim] - 1)
     return values.index_select(dim, index) - values
 

@@ -42,7 +42,7 @@ def test_closed_form_penalties_are_the_measured_ones(device, cases, size):
             assert_near(ours, getattr(measured, name)())
 
 
-def test_a_penalised_similarity_takes_few_more_calls_than_an_affine():
+def test_a_penalized_similarity_takes_few_more_calls_than_an_affine():
     def calls(*arguments, **options):
         layer = stn.nn.SpatialTransformer(stn.nn.MLPLocalizer(1), *arguments, **options)
         for counter in (Counter(), Counter()):  # the first pass makes the constants

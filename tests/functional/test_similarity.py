@@ -13,7 +13,7 @@ from tests.support.draw import FLOATS, assert_near, assert_same_gradients
 
 
 def exact_lncc(a, b, window, eps=1e-5):
-    """From each window's own pixels, centred before they are multiplied."""
+    """From each window's own pixels, centered before they are multiplied."""
 
     def windows(image):
         image = F.pad(image, [side // 2 for side in reversed(window) for _ in range(2)])

@@ -87,7 +87,7 @@ def test_affine_grid_corners_are_exact(device):
 def test_identity_and_whole_pixels_are_exact(device, shape):
     ndim = len(shape) - 2
     image = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device)
-    image[..., 1, 5], image[..., 0, 9] = math.inf, -math.inf  # must not reach their neighbours
+    image[..., 1, 5], image[..., 0, 9] = math.inf, -math.inf  # must not reach their neighbors
     own = torch.stack(torch.meshgrid(*map(torch.arange, shape[2:]), indexing="ij")[::-1], -1)
     own = own[None].float().to(device)
     for mode, padding, align in itertools.product(MODES, PADDINGS, [False, True]):

@@ -282,7 +282,7 @@ def test_autocast_gives_torchs_dtypes(device):
     # On a GPU, torch samples a pair of half tensors in half precision, a few roundings out.
     room = {"atol": 0.05, "rtol": 0} if device.type == "cuda" else {}
     for call in calls[:1] + calls[2:]:
-        call(SF)  # what is learnt outside autocast must not serve inside
+        call(SF)  # what is learned outside autocast must not serve inside
     with torch.autocast(device.type, torch.bfloat16):
         for call in calls * 2:
             torch.testing.assert_close(call(SF), call(F), **room)

@@ -32,7 +32,7 @@ def random_points(ndim, *shape, reach=0.7):
     return (2 * torch.rand(*shape, ndim, generator=generator, dtype=torch.float64) - 1) * reach
 
 
-def pixel_centres(size, align_corners=False):
+def pixel_centers(size, align_corners=False):
     """(1, *size, ndim), by torch."""
     identity = torch.eye(len(size), len(size) + 1, dtype=torch.float64)[None]
     return F.affine_grid(identity, [1, 1, *size], align_corners=align_corners)

@@ -3,18 +3,18 @@ import pytest
 import torch
 
 from stn import geometry
-from tests.geometry.helpers import pixel_centres, random_mapping, random_points
+from tests.geometry.helpers import pixel_centers, random_mapping, random_points
 
 close = torch.testing.assert_close
 both_conventions = pytest.mark.parametrize("align_corners", [False, True])
 
 
 @both_conventions
-def test_pixel_centres_are_whole_numbers(align_corners):
-    centres = pixel_centres((3, 4, 5), align_corners)[0]
-    pixels = geometry.to_pixels(centres, (3, 4, 5), align_corners)
+def test_pixel_centers_are_whole_numbers(align_corners):
+    centers = pixel_centers((3, 4, 5), align_corners)[0]
+    pixels = geometry.to_pixels(centers, (3, 4, 5), align_corners)
     close(pixels[2, 1, 3], torch.tensor([3.0, 1.0, 2.0]).double())
-    close(geometry.to_normalized(pixels, (3, 4, 5), align_corners), centres)
+    close(geometry.to_normalized(pixels, (3, 4, 5), align_corners), centers)
 
 
 @both_conventions

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 
 from stn import geometry
 from stn.geometry import FieldMapping, _newton
-from tests.geometry.helpers import pixel_centres, random_points
+from tests.geometry.helpers import pixel_centers, random_points
 from tests.support.backends import Counter
 
 
 def whirled(points, degrees):
-    """Turned about the z axis, most at the centre. The opposite angle undoes it."""
+    """Turned about the z axis, most at the center. The opposite angle undoes it."""
     angle = math.radians(degrees) * (-points.square().sum(-1) / 0.18).exp()
     x, y, *z = points.unbind(-1)
     return torch.stack(
@@ -22,8 +22,8 @@ def whirled(points, degrees):
 
 
 def whirl(size, degrees=225):
-    centres = pixel_centres(size)
-    return (whirled(centres, degrees) - centres).movedim(-1, 1).float()
+    centers = pixel_centers(size)
+    return (whirled(centers, degrees) - centers).movedim(-1, 1).float()
 
 
 def forward(field, points):
@@ -50,20 +50,20 @@ def worst_miss(field, points, targets):
 
 @pytest.mark.parametrize("size", [(128, 160), (32, 64, 64)], ids=str)
 def test_a_whirl_is_undone_for_grids_points_and_images(size):
-    field, centres = whirl(size), pixel_centres(size)
+    field, centers = whirl(size), pixel_centers(size)
     inverse, points = FieldMapping(field).inverse(), random_points(len(size), 1, 300, reach=1.2)
-    assert worst_miss(field, inverse.grid(size), centres) < 1e-3
+    assert worst_miss(field, inverse.grid(size), centers) < 1e-3
     assert worst_miss(field, inverse.to_input(points), points) < 1e-3
     # A picture of its own coordinates shows where each pixel was read.
-    read = inverse.sample(centres.movedim(-1, 1).float(), padding_mode="border").movedim(1, -1)
-    assert (read - whirled(centres, -225)).abs().max() < (0.01 if len(size) == 2 else 0.1)
+    read = inverse.sample(centers.movedim(-1, 1).float(), padding_mode="border").movedim(1, -1)
+    assert (read - whirled(centers, -225)).abs().max() < (0.01 if len(size) == 2 else 0.1)
 
 
 @pytest.mark.parametrize("size", [(96, 80), (30, 36, 32)], ids=str)
 def test_strong_flows_in_a_batch_and_in_pieces(monkeypatch, size):
     monkeypatch.setattr(_newton, "_PIECE", 2**13)
     field = registration_like(size, seed=0, strength=0.2 if len(size) == 2 else 0.12, count=2)
-    assert worst_miss(field, FieldMapping(field).inverse().grid(size), pixel_centres(size)) < 1e-3
+    assert worst_miss(field, FieldMapping(field).inverse().grid(size), pixel_centers(size)) < 1e-3
 
 
 def test_a_fixed_number_of_steps_undoes_it_too():

@@ -5,7 +5,7 @@ import torch
 
 from stn import geometry
 from stn.geometry import Deformation, MatrixMapping
-from tests.geometry.helpers import SIZES, every_transform, pixel_centres, random_mapping
+from tests.geometry.helpers import SIZES, every_transform, pixel_centers, random_mapping
 
 
 @every_transform
@@ -47,6 +47,6 @@ def test_shifts_and_mirrors():
 
 
 def test_bending_of_a_parabola():
-    x = pixel_centres((9, 11))[..., 0]
+    x = pixel_centers((9, 11))[..., 0]
     field = geometry.FieldMapping(torch.stack([torch.zeros_like(x), 0.3 * x**2], dim=1))
     assert Deformation(field).bending().item() == pytest.approx(0.6**2)

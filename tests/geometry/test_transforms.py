@@ -12,7 +12,7 @@ from stn import geometry
 from tests.geometry.helpers import (
     SIZES,
     every_transform,
-    pixel_centres,
+    pixel_centers,
     random_mapping,
     random_parameters,
     random_points,
@@ -33,7 +33,7 @@ def test_zero_parameters_give_the_identity(name, ndim):
 @pytest.mark.parametrize("resizes", [False, True])
 def test_grid_and_image_agree_with_mapped_points(name, ndim, align_corners, resizes):
     mapping, size = random_mapping(name, ndim), (5, 7, 6)[:ndim] if resizes else SIZES[ndim]
-    grid = mapping.to_input(pixel_centres(size, align_corners))
+    grid = mapping.to_input(pixel_centers(size, align_corners))
     close(mapping.grid(size, align_corners), grid)
     image = torch.rand(3, 2, *SIZES[ndim], dtype=torch.float64)
     expected = F.grid_sample(image, grid, align_corners=align_corners)
@@ -65,7 +65,7 @@ def test_composition(name, ndim, other):
     points, size = random_points(ndim, 3, 8, reach=0.5), (4, 5, 3)[:ndim]
     for a, b in ((first, second), (second, first)):
         close((a @ b).to_input(points), a.to_input(b.to_input(points)))
-        close((a @ b).grid(size), a.to_input(b.to_input(pixel_centres(size))))
+        close((a @ b).grid(size), a.to_input(b.to_input(pixel_centers(size))))
     close((first @ second).to_output((first @ second).to_input(points)), points)
 
 
@@ -74,9 +74,9 @@ def test_points_follow_the_image(name, ndim):
     size = (48, 64) if ndim == 2 else (24, 28, 32)
     mapping = random_mapping(name, ndim, count=1)
     point = torch.tensor([[[0.35, -0.2, 0.1][:ndim]]], dtype=torch.float64)
-    centres = pixel_centres(size)
-    blob = (-(centres - point[0, 0]).square().sum(-1) / 0.01).exp()[:, None]
-    brightest = centres.reshape(-1, ndim)[mapping.sample(blob).argmax()]
+    centers = pixel_centers(size)
+    blob = (-(centers - point[0, 0]).square().sum(-1) / 0.01).exp()[:, None]
+    brightest = centers.reshape(-1, ndim)[mapping.sample(blob).argmax()]
     predicted = mapping.to_output(point)[0, 0]
     assert (
         geometry.to_pixels(brightest, size) - geometry.to_pixels(predicted, size)
@@ -136,9 +136,9 @@ def test_thin_plate_spline_matches_scipy(ndim, kernel, layout):
         random_parameters(transform, count=1),
         random_points(ndim, 1, 30, reach=1.2),
     )
-    centres = transform.control_points.double()
+    centers = transform.control_points.double()
     oracle = interpolate.RBFInterpolator(
-        centres.numpy(), (centres + parameters.view(-1, ndim)).numpy(), kernel=kernel, degree=1
+        centers.numpy(), (centers + parameters.view(-1, ndim)).numpy(), kernel=kernel, degree=1
     )
     close(transform(parameters).to_input(points)[0], torch.from_numpy(oracle(points[0].numpy())))
 
@@ -165,7 +165,7 @@ def test_flow_of_a_linear_field_is_the_matrix_exponential(size):
     ndim = len(size)
     rates = torch.tensor([[0.1, -0.4, 0.1], [0.3, -0.1, 0.0], [0.0, 0.2, 0.1]]).double()
     rates = rates[:ndim, :ndim]
-    velocity = (pixel_centres(size) @ rates.T).movedim(-1, 1)
+    velocity = (pixel_centers(size) @ rates.T).movedim(-1, 1)
     points = random_points(ndim, 1, 30, reach=0.3)
     moved = geometry.Diffeomorphic(ndim, steps=10)(velocity).to_input(points)
     close(moved, points @ torch.from_numpy(linalg.expm(rates.numpy())).T, atol=1e-4, rtol=0)
@@ -184,7 +184,7 @@ def test_polar_turns_rotation_into_a_shift_of_rows():
     close(turned, mapping.sample(image, (16, 8)).roll(-4, 2), atol=1e-4, rtol=0)
 
 
-def test_polar_is_centred_on_the_peak_and_round_in_pixels():
+def test_polar_is_centered_on_the_peak_and_round_in_pixels():
     heat = torch.zeros(1, 1, 20, 40)
     heat[0, 0, 5, 30] = 50
     mapping = geometry.Polar(max_radius=0.5)(heat, aspect=(40, 20))

@@ -130,7 +130,7 @@ def test_dtensors_and_fsdp(mesh):
 
 @every_transform
 @pytest.mark.parametrize("lazy", [False, True])
-def test_initialising_every_linear_layer_keeps_the_start(name, lazy):
+def test_initializing_every_linear_layer_keeps_the_start(name, lazy):
     layer, images = layer_of(name), torch.rand(2, 1, 9, 12)
     layer = SpatialTransformer(nn.Sequential(layer.localizer), name).eval() if lazy else layer
     before = layer(images)

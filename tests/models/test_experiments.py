@@ -1,4 +1,4 @@
-"""Every model's experiment, and every distortion on a colour set, for a step through `train`."""
+"""Every model's experiment, and every distortion on a color set, for a step through `train`."""
 
 import math
 
@@ -10,7 +10,7 @@ import torchvision
 from stn import models
 from stn.data import distortions
 from stn.training import DataModule, compose, train
-from tests.pictures import idx_folder
+from tests.images import idx_folder
 from tests.runs import QUIET
 
 
@@ -30,7 +30,7 @@ def test_experiment_takes_a_step(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", distortions.names())
-def test_distortion_of_a_torchvision_colour_set(name, tmp_path, monkeypatch):
+def test_distortion_of_a_torchvision_color_set(name, tmp_path, monkeypatch):
     monkeypatch.setattr(torchvision.datasets.SVHN, "_check_integrity", lambda self: True)
     pixels = np.random.RandomState(0).randint(0, 256, (32, 32, 3, 12)).astype(np.uint8)
     for split in ("train", "test"):

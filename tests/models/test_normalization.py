@@ -13,7 +13,7 @@ NORMALIZED = [name for name in stn.models.names() if "normalize" in stn.models.o
 def build(name, image_size=24, **options):
     torch.manual_seed(0)
     model = stn.models.create(name, 3, image_size, 4, **options).eval()
-    for layer in model.modules():  # so that the localiser has a say
+    for layer in model.modules():  # so that the localizer has a say
         if isinstance(layer, stn.nn.SpatialTransformer):
             for weight in layer.head.parameters():
                 weight.data.normal_(0, 0.02)
@@ -21,7 +21,7 @@ def build(name, image_size=24, **options):
 
 
 @pytest.mark.parametrize("name", [name for name in NORMALIZED if name != "polar"])
-def test_fixed_numbers_are_those_of_normalising_beforehand(name):
+def test_fixed_numbers_are_those_of_normalizing_beforehand(name):
     options = {"padding_mode": "border"} if "padding_mode" in stn.models.options(name) else {}
     mean, std = [0.2, 0.4, 0.6], 0.25
     inside, images = build(name, normalize={"mean": mean, "std": std}, **options)
@@ -61,7 +61,7 @@ def test_it_travels_with_the_checkpoint_and_the_export(tmp_path, setting):
     assert (tmp_path / "m.onnx").exists()
 
 
-def test_a_backbone_gets_its_weights_own_normalisation_and_keeps_it(monkeypatch):
+def test_a_backbone_gets_its_weights_own_normalization_and_keeps_it(monkeypatch):
     from torchvision import models
 
     tiny = models.shufflenet_v2_x0_5

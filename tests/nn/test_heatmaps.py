@@ -20,25 +20,25 @@ def spotting(transform="attention", ndim=2, **options):
 
 
 def spots(*places, ndim=2):
-    """One image with a bright pixel at each (x, y[, z]), and those in normalised units."""
+    """One image with a bright pixel at each (x, y[, z]), and those in normalized units."""
     image = torch.zeros(1, 1, *[16] * ndim)
     for place in places:
         image[(0, 0, *place[::-1])] = 1
     return image, (2 * torch.tensor(places) + 1) / 16 - 1
 
 
-def centre_of(mapping):
+def center_of(mapping):
     return mapping.to_input(torch.zeros(1, 1, mapping.ndim))[0]
 
 
 @pytest.mark.parametrize("transform", MATRICES)
 @pytest.mark.parametrize("place", [(3, 12), (14, 2, 7)])
 @pytest.mark.parametrize("start", [None, 0.2])
-def test_the_window_centres_on_the_peak(transform, place, start):
+def test_the_window_centers_on_the_peak(transform, place, start):
     ndim = len(place)
     layer, (image, expected) = spotting(transform, ndim, start=start), spots(place, ndim=ndim)
     mapping = layer.locate(image)
-    close(centre_of(mapping), expected, atol=1e-3, rtol=0)
+    close(center_of(mapping), expected, atol=1e-3, rtol=0)
     close(mapping.theta[0, :ndim, :ndim], (start or 1 / 3) * torch.eye(ndim))
     close(layer.heatmaps(image), image, atol=1e-3, rtol=0)
 
@@ -47,13 +47,13 @@ def test_bounds_leave_the_window_free_to_travel_and_a_chain_refines_it():
     image, expected = spots((1, 14))
     second = SpatialTransformer(stn.nn.ConvLocalizer(1, [2]), "rigid", 4)
     _, mapping = TransformerChain(spotting(bounds=0.01), second)(image, return_mapping=True)
-    close(centre_of(mapping), expected, atol=1e-3, rtol=0)
+    close(center_of(mapping), expected, atol=1e-3, rtol=0)
 
 
 def test_glimpses_go_to_different_objects():
     image, expected = spots((2, 3), (13, 12))
     image[0, 0, 12, 13] = 0.7
-    found = torch.cat([centre_of(mapping) for mapping in spotting(glimpses=2).locate(image)])
+    found = torch.cat([center_of(mapping) for mapping in spotting(glimpses=2).locate(image)])
     close(found, expected, atol=0.02, rtol=0)
 
 

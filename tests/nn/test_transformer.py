@@ -22,7 +22,7 @@ from stn.nn import (
     penalty,
     record,
 )
-from tests.geometry.helpers import CASES, SIZES, every_transform, pixel_centres
+from tests.geometry.helpers import CASES, SIZES, every_transform, pixel_centers
 from tests.nn.helpers import assert_compiles, assert_every_parameter_learns, unsettle
 
 close = torch.testing.assert_close
@@ -201,7 +201,7 @@ def test_equivariance_is_zero_only_if_the_window_turns_with_the_image(ndim):
 
     count = ndim * (ndim + 1)
     layer = SpatialTransformer(Slope(), ndim=ndim, features=count, penalties={"equivariance": 1.0})
-    ramps = pixel_centres((10,) * ndim).float().movedim(-1, 1).expand(6, *[-1] * (ndim + 1))
+    ramps = pixel_centers((10,) * ndim).float().movedim(-1, 1).expand(6, *[-1] * (ndim + 1))
     values = []
     for weight in (torch.zeros(count, count), torch.eye(count)):
         layer.head.linear.weight.data = weight

@@ -6,13 +6,13 @@ import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
 
-def oblique(size, spacing, degrees, centre=0.0):
-    """An affine that turns the grid about its middle, and puts that at `centre`."""
+def oblique(size, spacing, degrees, center=0.0):
+    """An affine that turns the grid about its middle, and puts that at `center`."""
     ndim = len(size)
     turn = Rotation.from_euler("zyx", [*degrees, 0, 0][:3], degrees=True).as_matrix()
     affine = np.eye(ndim + 1)
     affine[:-1, :-1] = turn[:ndim, :ndim] * spacing
-    affine[:-1, -1] = centre - affine[:-1, :-1] @ (np.array(size) - 1) / 2
+    affine[:-1, -1] = center - affine[:-1, :-1] @ (np.array(size) - 1) / 2
     return affine
 
 
@@ -23,8 +23,8 @@ def world_points(size, affine):
 def blobs(points):
     """The height of each of a dozen lumps, which lie within 20 of the origin."""
     random = np.random.RandomState(3)
-    centres, widths = random.uniform(-13, 13, (12, points.shape[-1])), random.uniform(3, 6, 12)
-    return np.exp(-np.square(points[..., None, :] - centres).sum(-1) / (2 * widths**2))
+    centers, widths = random.uniform(-13, 13, (12, points.shape[-1])), random.uniform(3, 6, 12)
+    return np.exp(-np.square(points[..., None, :] - centers).sum(-1) / (2 * widths**2))
 
 
 def anatomy(points):

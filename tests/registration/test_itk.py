@@ -15,7 +15,7 @@ POINTS = np.random.RandomState(0).uniform(-12, 12, (30, 3))
 
 
 def ants_files(folder, fixed, prefix="1Warp"):
-    """A field on the fixed grid and an affine about a centre, and the two as ITK joins them."""
+    """A field on the fixed grid and an affine about a center, and the two as ITK joins them."""
     grid = sitk.ReadImage(fixed)
     ndim, random = grid.GetDimension(), np.random.RandomState(1)
     index = np.moveaxis(np.indices(grid.GetSize()[::-1]), 0, -1)

@@ -153,7 +153,7 @@ def test_volumes_and_pictures_in_a_folder_for_each_subject(tmp_path):
         assert (summary["headline"], summary["test_samples"]) == ("error", 3)
 
 
-def test_what_cannot_be_learnt_from(folder, tmp_path):
+def test_what_cannot_be_learned_from(folder, tmp_path):
     rows = (folder / "table.csv").read_text()
     Path(folder / "wrong.csv").write_text(rows.replace("maps/3.", "scans/3."))
     for name in ("scans", "maps"):

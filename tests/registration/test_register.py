@@ -69,7 +69,7 @@ def test_slices_in_other_planes_and_orders(tmp_path):
     assert np.allclose(alignment.jacobian().values, 1, atol=1e-4)
 
 
-def test_colour_pictures_and_tensors(tmp_path):
+def test_color_pictures_and_tensors(tmp_path):
     middle = np.array([30.0, 25.0])
     pixels = np.moveaxis(np.indices((50, 60)), 0, -1)[..., ::-1] - middle
     fixed, moving = (
@@ -90,7 +90,7 @@ def test_colour_pictures_and_tensors(tmp_path):
         assert np.abs(warped.numpy().astype(int) - fixed)[10:-10, 10:-10].mean() < 2
     with pytest.raises(InputError, match="the input is 50x60, but the moving scan is 48x60"):
         alignment.apply(tmp_path / "a.png")
-    for name in ("out", "again"):  # ITK reads a picture's pixels as millimetres
+    for name in ("out", "again"):  # ITK reads a picture's pixels as millimeters
         alignment.save(tmp_path / name)
         alignment = register(*pair, start=tmp_path / name) if name == "out" else alignment
         (written,) = (tmp_path / name).glob("forward.*")

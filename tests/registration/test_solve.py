@@ -1,4 +1,4 @@
-"""The optimiser, on scenes that are drawn from a formula, so that every true position is known."""
+"""The optimizer, on scenes that are drawn from a formula, so that every true position is known."""
 
 import numpy as np
 import pytest
@@ -36,7 +36,7 @@ def apply(matrix, points):
 
 
 def grid(size, spacing, placement=None):
-    """An affine, centred before it is placed, and its voxels' points."""
+    """An affine, centered before it is placed, and its voxels' points."""
     affine = np.diag([*np.broadcast_to(spacing, len(size)), 1.0])
     affine[:-1, -1] = -np.diag(affine)[:-1] * (np.array(size) - 1) / 2
     affine = affine if placement is None else placement @ affine

@@ -9,8 +9,8 @@ from PIL import Image
 import stn
 from stn.tasks import Keypoints, Sample
 from stn.training import DataModule, compose
+from tests.images import save_turned
 from tests.pages import CORNERS, page, run_walk_through
-from tests.pictures import save_turned
 from tests.runs import rows
 
 HEADING = "path,left_x,left_y,right_x,right_y"

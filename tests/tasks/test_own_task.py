@@ -13,7 +13,7 @@ from PIL import Image
 import stn
 from stn.cli import main
 from stn.training import DataModule, compose
-from tests.pictures import save_turned
+from tests.images import save_turned
 from tests.runs import QUIET, rows
 from tests.support.paths import REPOSITORY
 
@@ -32,7 +32,7 @@ def page(tmp_path, monkeypatch):
 
 
 def scene(seed, size=None):
-    """Blocks whose colour tells their class."""
+    """Blocks whose color tells their class."""
     random = np.random.RandomState(seed)
     height, width = size or random.randint(50, 90, 2)
     blocks = Image.fromarray(random.randint(0, 3, (3, 3)).astype(np.uint8))
@@ -129,8 +129,8 @@ def test_masks_follow_resizing_and_augmentation(
     module = DataModule(compose(overrides)["data"], task=page.Segmentation(3))
     for batch in module.train_dataloader():
         inputs, masks, *_ = module.data.prepare(batch, "cpu", training=True)
-        level, colour = inputs.max(1)
-        assert (masks == colour)[level > 0.7].float().mean() > 0.995
+        level, color = inputs.max(1)
+        assert (masks == color)[level > 0.7].float().mean() > 0.995
         assert ((masks == 255) == (level < 0.25)).float().mean() > 0.97
     module.teardown()
 

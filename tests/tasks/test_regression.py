@@ -15,11 +15,11 @@ BASE = [*SMALL_MODEL, *QUIET, "model.dropout=0", "data.batch_size=16", "optimize
 def squares(count=160):
     """Pictures of a square, and its place and its brightness in very different units."""
     random = np.random.RandomState(0)
-    left, grey = random.randint(0, 12, count), random.randint(60, 256, count)
+    left, gray = random.randint(0, 12, count), random.randint(60, 256, count)
     images = np.zeros((count, 16, 16), np.uint8)
-    for image, x, value in zip(images, left, grey, strict=True):
+    for image, x, value in zip(images, left, gray, strict=True):
         image[6:10, x : x + 4] = value
-    return images, np.stack([1e6 + 1000.0 * left, -grey / 1e5], 1)
+    return images, np.stack([1e6 + 1000.0 * left, -gray / 1e5], 1)
 
 
 def as_dataset():
@@ -29,15 +29,15 @@ def as_dataset():
 
 def write_table(folder, count=160):
     images, targets = squares(count)
-    lines = ["file,notes,x $^,=grey"]
-    for i, (image, (x, grey)) in enumerate(zip(images, targets.tolist(), strict=True)):
+    lines = ["file,notes,x $^,=gray"]
+    for i, (image, (x, gray)) in enumerate(zip(images, targets.tolist(), strict=True)):
         Image.fromarray(image).save(folder / f"{i:03}.png")
-        lines.append(f"{i:03}.png,none,{x},{grey}")
+        lines.append(f"{i:03}.png,none,{x},{gray}")
     (folder / "list.csv").write_text("\n".join(lines))
     return ["data=csv", f"data.root={folder}/list.csv"]
 
 
-COLUMNS = ["task=regression", "data.target_columns=['x $^','=grey']"]
+COLUMNS = ["task=regression", "data.target_columns=['x $^','=gray']"]
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ def test_it_learns_and_reports_in_the_users_units(trained, tmp_path):
     assert expected["r2"].min() > 0.8
     for kind, values in expected.items():
         assert summary[f"test_{kind}"] == pytest.approx(values.mean(), rel=1e-3)
-        assert summary[f"test_{kind}/=grey"] == pytest.approx(values[1], rel=1e-3)
+        assert summary[f"test_{kind}/=gray"] == pytest.approx(values[1], rel=1e-3)
         assert [row[kind] for row in report["per_column"]] == pytest.approx(values, rel=1e-3)
     assert np.asarray(Image.open(tmp_path / "predicted.png").convert("L")).std() > 0
 
@@ -74,7 +74,7 @@ def test_it_learns_and_reports_in_the_users_units(trained, tmp_path):
         )
     )
     table = rows(tmp_path / "p.csv")
-    written = [[float(table[i][column]) for column in ("x $^", "'=grey")] for i in tested]
+    written = [[float(table[i][column]) for column in ("x $^", "'=gray")] for i in tested]
     np.testing.assert_allclose(written, got, rtol=1e-5)
 
 
@@ -105,7 +105,7 @@ def test_new_data_may_order_its_columns_otherwise(trained, tmp_path):
     overrides = [f"checkpoint={folder}/run", f"output_dir={tmp_path}", "mistakes=0"]
     overrides.append("overwrite=true")
     for more in (
-        ["data.target_columns=['=grey','x $^']"],
+        ["data.target_columns=['=gray','x $^']"],
         ["data=csv", f"data.root={folder}/list.csv"],
     ):
         report = evaluate(compose([*overrides, *more], command="eval"))
@@ -169,10 +169,10 @@ def test_a_comma_that_may_mean_either_is_not_guessed():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (['data.label_column="=grey"'], "task=regression"),
+        (['data.label_column="=gray"'], "task=regression"),
         (COLUMNS[1:], "task=regression"),
         (["task=regression"], "data.target_columns"),
-        (["task=regression", "data.target_columns=[gray]"], "did you mean '=grey'"),
+        (["task=regression", "data.target_columns=[gray]"], "did you mean '=gray'"),
         (["task=regression", "data.target_columns=notes"], "line 2: 'none' is not a number"),
         ([*COLUMNS, "data.distortion=addition"], "can't follow"),
         ([*COLUMNS, "task.loss=l3"], "Unknown loss"),
@@ -188,7 +188,7 @@ def test_a_missing_number_is_named(tmp_path):
     with open(tmp_path / "list.csv", "a") as file:
         file.write("\ncopy.png,,3,")
     (tmp_path / "copy.png").write_bytes((tmp_path / "000.png").read_bytes())
-    with pytest.raises(stn.InputError, match="line 22: '=grey' is missing"):
+    with pytest.raises(stn.InputError, match="line 22: '=gray' is missing"):
         run(tmp_path / "run", *data, *COLUMNS, base=BASE)
 
 

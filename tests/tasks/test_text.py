@@ -107,7 +107,7 @@ def test_scores_count_unseen_characters_and_long_labels_as_errors():
         ("visual", "אבג", "אבג"),
     ],
 )
-def test_labels_are_learnt_as_drawn_and_predicted_in_reading_order(direction, label, drawn):
+def test_labels_are_learned_as_drawn_and_predicted_in_reading_order(direction, label, drawn):
     task = Text(alphabet=label, direction=direction)
     assert task.encode([label])[0].tolist() == list(map(ord, drawn))
     classes = torch.tensor([n for c in drawn for n in (1 + task.alphabet.index(c), 0)])

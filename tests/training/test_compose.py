@@ -9,7 +9,7 @@ from stn._automation.suggestions import suggested_before_reading
 from stn._base.configs import builtin_configs
 from stn._base.settings import keys_of
 from stn.training import compose
-from stn.training._config.catalogue import config_files
+from stn.training._config.catalog import config_files
 from stn.training._config.resolve import merge, resolve
 from stn.training._config.schema import Train
 from stn.training._loop.optimizers import check_optimizer

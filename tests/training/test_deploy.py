@@ -12,7 +12,7 @@ from PIL import Image
 import stn
 from stn import InputError
 from stn.training import compose, evaluate, predict
-from tests.pictures import CLASSES, clean_folder, drawing, save_turned
+from tests.images import CLASSES, clean_folder, drawing, save_turned
 from tests.runs import QUIET, SMALL_MODEL, own_files, rows, run
 
 GUARDED = ["'=bar", *CLASSES[1:]]
@@ -170,12 +170,12 @@ def test_a_report_is_refused_before_the_data_is_read(trained, tmp_path):
 
 
 def test_other_ways_to_store_a_picture_are_read_alike_or_refused(trained, tmp_path):
-    grey = drawing(1, 7)[..., 1]
-    Image.fromarray(grey).save(tmp_path / "bytes.png")
-    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "16.png")
-    Image.fromarray(grey.astype(np.uint16) * 16).save(tmp_path / "12.png")
-    np.save(tmp_path / "floats.npy", grey / 255)
-    np.save(tmp_path / "12.npy", grey.astype(np.uint16) * 16)
+    gray = drawing(1, 7)[..., 1]
+    Image.fromarray(gray).save(tmp_path / "bytes.png")
+    Image.fromarray(gray.astype(np.uint16) * 257).save(tmp_path / "16.png")
+    Image.fromarray(gray.astype(np.uint16) * 16).save(tmp_path / "12.png")
+    np.save(tmp_path / "floats.npy", gray / 255)
+    np.save(tmp_path / "12.npy", gray.astype(np.uint16) * 16)
     ((_, label, confidence),) = predicted(trained, tmp_path / "bytes.png")
     expected = label, pytest.approx(confidence, abs=0.01)
     for name in ("16.png", "floats.npy"):
@@ -191,7 +191,7 @@ def test_an_output_cannot_replace_a_checkpoint(trained):
         predicted(trained, trained, f"output={trained / 'checkpoints/best.ckpt'}")
 
 
-def test_a_digit_is_centred_on_the_canvas_that_the_model_was_trained_on(tmp_path):
+def test_a_digit_is_centered_on_the_canvas_that_the_model_was_trained_on(tmp_path):
     run(tmp_path / "run", "trainer.max_steps=1", "model.transform=tps")
     digit = drawing(1, 0, (28, 28))[..., 1]
     Image.fromarray(digit).save(tmp_path / "digit.png")

@@ -12,7 +12,7 @@ from PIL import Image
 from stn import InputError
 from stn._checkpoints.migration import checkpoint_up_to_date, config_up_to_date
 from tests import runs
-from tests.pictures import drawing
+from tests.images import drawing
 from tests.training.test_honest_splits import scored, splits_of, train
 from tests.training.test_loading import KEPT
 

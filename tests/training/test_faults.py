@@ -15,7 +15,7 @@ import torch
 import stn
 from stn import InputError
 from stn.training import compose, evaluate
-from tests.pictures import clean_folder
+from tests.images import clean_folder
 from tests.runs import (
     QUIET,
     SMALL_MODEL,
@@ -141,7 +141,7 @@ def test_resume_without_a_checkpoint_does_not_start_afresh(tmp_path):
         resume(tmp_path)
 
 
-def test_more_epochs_and_a_new_rate_are_honoured(tmp_path):
+def test_more_epochs_and_a_new_rate_are_honored(tmp_path):
     run(tmp_path, "optimizer.schedule=constant", "optimizer.lr=0.005", "trainer.max_epochs=1")
     summary = resume(tmp_path, "trainer.max_epochs=2", "optimizer.lr=0.02")
     logged = rows(tmp_path / "metrics.csv")

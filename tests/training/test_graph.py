@@ -179,7 +179,7 @@ def test_validation_takes_the_graphs_memory_if_it_must(tmp_path, monkeypatch, ca
     assert not assert_learns_as_eager(tmp_path)["cuda_graph"] and ReplayedGraph.replays == 1
 
 
-def test_the_optimiser_is_capturable_in_the_capture_alone(tmp_path):
+def test_the_optimizer_is_capturable_in_the_capture_alone(tmp_path):
     seen = []
 
     def note(optimizer, *_):

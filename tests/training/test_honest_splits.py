@@ -14,7 +14,7 @@ from scipy import ndimage
 from stn import InputError
 from stn.training import DataModule, compose, evaluate
 from tests import inspection, runs
-from tests.pictures import CLASSES, clean_folder, drawing, images_of
+from tests.images import CLASSES, clean_folder, drawing, images_of
 
 BASE = [*runs.SMALL_MODEL, *runs.QUIET, "trainer.max_epochs=1"]
 

@@ -10,7 +10,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 import stn
 from stn.cli import main
 from tests import runs
-from tests.pictures import clean_folder
+from tests.images import clean_folder
 
 
 @pytest.mark.parametrize("name", ["splits.csv", "warps.png", "augmented.png", "frames/a.png"])

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from stn.training._loop.muon import Muon, orthogonalise
+from stn.training._loop.muon import Muon, orthogonalize
 from tests.runs import interrupt, resume, run, same_weights
 
 
@@ -10,13 +10,13 @@ from tests.runs import interrupt, resume, run, same_weights
 def test_singular_vectors_stay_and_singular_values_even_out(shape, scale):
     matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * scale
     u, _, vh = torch.linalg.svd(matrix.double(), full_matrices=False)
-    core = u.T @ orthogonalise(matrix).double() @ vh.T
+    core = u.T @ orthogonalize(matrix).double() @ vh.T
     assert core.diagonal().min() > 0.6 and core.diagonal().max() < 1.25
     assert (core - core.diagonal().diag()).abs().max() < 1e-2
 
 
 def test_a_zero_gradient_moves_nothing():
-    assert not orthogonalise(torch.zeros(30, 40)).any()
+    assert not orthogonalize(torch.zeros(30, 40)).any()
 
 
 def test_thin_tensors_take_adamws_step_and_hidden_ones_a_step_of_its_size():

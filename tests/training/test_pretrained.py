@@ -13,7 +13,7 @@ from stn import InputError
 from stn._checkpoints import pretrained
 from stn._checkpoints.opening import open_checkpoint
 from stn.training import compose, evaluate, export, predict
-from tests.pictures import clean_folder, opened
+from tests.images import clean_folder, opened
 from tests.runs import QUIET, OwnNet, own_files, read, resume, run
 from tests.support.paths import REPOSITORY
 

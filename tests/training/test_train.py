@@ -17,7 +17,7 @@ from stn.training._config.schema import Optimizer, Trainer
 from stn.training._loop.optimizers import rate_factor
 from stn.training._loop.trainer import make_trainer
 from stn.training._run.folder import new_folder
-from tests.pictures import clean_folder, idx_folder
+from tests.images import clean_folder, idx_folder
 from tests.runs import (
     QUIET,
     SHORT,
@@ -83,7 +83,7 @@ def test_max_steps_outranks_min_epochs(tmp_path):
 
 
 def test_a_size_that_cannot_fit_is_refused_before_any_picture_is_resized(tmp_path, monkeypatch):
-    monkeypatch.setattr("stn.data.readers.picture.Picture.shrunk", None)
+    monkeypatch.setattr("stn.data.readers.image.DecodedImage.shrunk", None)
     huge = ["data.image_size=16000", "data.batch_size=1000"]
     with pytest.raises(InputError, match=r"data\.image_size=.* needs at least [\d,.]+ GB"):
         run(tmp_path / "run", *own_files(clean_folder(tmp_path / "set", 334)), *huge)
@@ -109,7 +109,7 @@ def test_runs_that_start_together_get_their_own_folders(tmp_path, monkeypatch):
         assert len(set(pool.map(new_folder, ["cnn"] * 8))) == 8
 
 
-def test_the_localiser_has_its_own_rate(tmp_path):
+def test_the_localizer_has_its_own_rate(tmp_path):
     before = {}
 
     def remember(learner, loss):
@@ -165,8 +165,8 @@ LEARNS = [
 
 
 @pytest.fixture(scope="module")
-def learnt(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("learnt"), base=LEARNS)
+def learned(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("learned"), base=LEARNS)
 
 
 @pytest.mark.parametrize(
@@ -179,11 +179,11 @@ def learnt(tmp_path_factory):
     ],
     ids=lambda switches: switches[0],
 )
-def test_speed_switches_leave_the_result_and_the_checkpoint_usable(tmp_path, switches, learnt):
+def test_speed_switches_leave_the_result_and_the_checkpoint_usable(tmp_path, switches, learned):
     switched = run(tmp_path, *switches, base=LEARNS)
     assert switched["test_accuracy"] > 0.7
     assert switched["test_loss"] == pytest.approx(
-        learnt["test_loss"], rel=0.3 if "bf16" in switches[0] else 0.05
+        learned["test_loss"], rel=0.3 if "bf16" in switches[0] else 0.05
     )
     model = stn.load(tmp_path)
     inputs, labels = DataModule(read(tmp_path)["config"]["data"]).data.preview(256, "test")

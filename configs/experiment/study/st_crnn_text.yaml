@@ -1,5 +1,5 @@
 # @package _global_
-# The rectifier and its recogniser, on curved and slanted strings of digits.
+# The rectifier and its recognizer, on curved and slanted strings of digits.
 defaults:
   - /experiment/st_crnn
   - _self_

@@ -10,8 +10,8 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-# From a T1 scan's grey levels, with white matter at 1, to those of a T2-like one: background and
-# white matter are dark, fluid is bright, and grey matter lies between.
+# From a T1 scan's gray levels, with white matter at 1, to those of a T2-like one: background and
+# white matter are dark, fluid is bright, and gray matter lies between.
 _T1_LEVELS, _T2_LEVELS = (0, 0.08, 0.3, 0.7, 1.0, 1.3), (0, 1.0, 0.95, 0.55, 0.3, 0.25)
 _TURNS = (15, 30, 45, 60)  # degrees
 

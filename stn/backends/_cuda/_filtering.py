@@ -42,7 +42,7 @@ def _pass(
     *constants: Any,
     **options: int,
 ) -> Run:
-    # Along x, neighbouring threads read the same cache lines anyway.
+    # Along x, neighboring threads read the same cache lines anyway.
     run, digits = _RUN if axis else 1, list(p.size)
     digits[axis] = ceil_div(digits[axis], run)
     layout = LineLayout(p.planes * math.prod(digits), tuple(map(Divisor, digits)))

@@ -109,12 +109,12 @@ def _run(p: PoolParams, row: _Axis, target: Target) -> int:
 
 def _team(target: Target, members: list[int], run: int, bundles: int, planar: bool) -> list[int]:
     """How many threads share a window along each axis."""
-    # In a plane, a long row of a window is read fastest by neighbouring threads. Beyond that, a
+    # In a plane, a long row of a window is read fastest by neighboring threads. Beyond that, a
     # window is shared only while the GPU would otherwise be idle.
     width = members[0] * run
     size = min(power_below(width // max(run, 4)), WARP) if planar and width >= 16 else 1
     size = max(size, power_below(min(target.busy // bundles, math.prod(members) * run // 16)))
-    if not planar:  # the rest of a block reads neighbouring channels, and should fill a cache line
+    if not planar:  # the rest of a block reads neighboring channels, and should fill a cache line
         size = min(size, THREADS // 2 if bundles * WARP * 4 < target.busy else WARP)
     size = min(size, THREADS)
     team = []

@@ -17,12 +17,12 @@ FAR = 1e24
 HORIZON = 1e-12
 
 
-def positions(size: Sequence[int], like: Tensor, *, centred: bool = True) -> list[Tensor]:
+def positions(size: Sequence[int], like: Tensor, *, centered: bool = True) -> list[Tensor]:
     """Each axis's pixel numbers, x first, shaped to broadcast over ``size``."""
     result = []
     for a, n in enumerate(reversed(size)):
         numbers = torch.arange(n, dtype=like.dtype, device=like.device)
-        result.append((numbers - (n - 1) / 2 if centred else numbers).view(-1, *[1] * a))
+        result.append((numbers - (n - 1) / 2 if centered else numbers).view(-1, *[1] * a))
     return result
 
 
@@ -46,7 +46,7 @@ def _moments(grads: Sequence[Tensor], points: Sequence[Tensor]) -> Tensor:
     return torch.stack([torch.stack(row, 1) for row in rows], 1)
 
 
-def _normalised_positions(spec: Sampling, like: Tensor) -> list[Tensor]:
+def _normalized_positions(spec: Sampling, like: Tensor) -> list[Tensor]:
     """By torch's own steps, whose rounding decides the ties of nearest mode."""
     result = []
     for a, n in enumerate(reversed(spec.size)):
@@ -58,12 +58,12 @@ def _normalised_positions(spec: Sampling, like: Tensor) -> list[Tensor]:
 
 def affine_grid(theta: Tensor, spec: Sampling) -> Tensor:
     matrix = theta.to(accumulator(theta.dtype))
-    return torch.stack(products(matrix, _normalised_positions(spec, matrix)), -1).to(theta.dtype)
+    return torch.stack(products(matrix, _normalized_positions(spec, matrix)), -1).to(theta.dtype)
 
 
 def affine_grid_grad(grad: Tensor, spec: Sampling) -> Tensor:
     wide = grad.to(accumulator(grad.dtype))
-    return _moments(wide.unbind(-1), _normalised_positions(spec, wide)).to(grad.dtype)
+    return _moments(wide.unbind(-1), _normalized_positions(spec, wide)).to(grad.dtype)
 
 
 def factors(theta: Tensor, spec: Sampling, image_size: Sequence[int]) -> Tensor:
@@ -93,7 +93,7 @@ def pixels(source: Tensor, spec: Sampling, image_size: Sequence[int]) -> list[Te
         far = [(top.detach() * 0 + 1 - 2 * (top < 0)) * FAR for top in rows[:ndim]]
         return [torch.where(horizon, far[a], rows[a] / depth + shift[a]) for a in range(ndim)]
 
-    origins = positions(spec.size, source, centred=False) if spec.is_relative else shift
+    origins = positions(spec.size, source, centered=False) if spec.is_relative else shift
     if spec.kind == "normalized" and spec.mode == "nearest":
         source = (source + 1) - 1  # as torch rounds it, which decides the ties
     result = []

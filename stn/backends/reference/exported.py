@@ -16,11 +16,11 @@ from stn.backends.reference import adaptive, pool
 from stn.backends.reference import sample as twin
 from stn.backends.reference.coordinates import HORIZON, positions, products
 
-_BEYOND = 1e4  # far outside in normalised units, yet a runtime can still round it to an integer
+_BEYOND = 1e4  # far outside in normalized units, yet a runtime can still round it to an integer
 
 
 def matrix_grid(theta: Tensor, spec: Sampling) -> Tensor:
-    """The normalised grid of an affine or projective matrix."""
+    """The normalized grid of an affine or projective matrix."""
     matrix = theta.to(accumulator(theta.dtype))
     ndim, size = len(spec.size), list(spec.size)
     columns = [p / unit for p, unit in zip(positions(size, matrix), spec.units(), strict=True)]
@@ -52,7 +52,7 @@ def sample(image: Tensor, source: Tensor, spec: Sampling) -> Tensor:
     grid = grid.to(planes.dtype)
     if in_pixels:
         axes = list(grid.unbind(-1))
-        origins = positions(spec.size, grid, centred=False)
+        origins = positions(spec.size, grid, centered=False)
         scale, _ = spec.scale_and_shift(size)
         for a, n in enumerate(reversed(size)):
             pixel = axes[a] * scale[a] + origins[a] if spec.is_relative else axes[a]

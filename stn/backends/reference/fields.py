@@ -16,7 +16,7 @@ from torch import Tensor
 from stn.backends.reference import filters, remap
 
 
-def neighbours(values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def neighbors(values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """What lies behind and ahead along x, y and z. The edge is repeated."""
     for dim in range(-1, 1 - values.dim(), -1):
         size = values.shape[dim]
@@ -48,7 +48,7 @@ def force(
     difference: float,
 ) -> Tensor:
     slopes = [
-        (ahead - behind) * gain[-1 - i] for i, (behind, ahead) in enumerate(neighbours(warped))
+        (ahead - behind) * gain[-1 - i] for i, (behind, ahead) in enumerate(neighbors(warped))
     ]
     strength = (pull + difference * (target - warped)) * weights
     return filters.blur(torch.cat(slopes, 1) * strength, sigma, radius, "symmetric")
@@ -65,7 +65,7 @@ def advect(
     unit = force * (force.square().sum(1, keepdim=True) + softness).rsqrt()
     steps = [part * gain[-1 - i] for i, part in enumerate(unit.split(1, 1))]
     moved = field + torch.cat(steps, 1)
-    for step, (behind, ahead) in zip(steps, neighbours(field), strict=True):
+    for step, (behind, ahead) in zip(steps, neighbors(field), strict=True):
         moved = moved + (torch.where(step > 0, ahead, behind) - field) * step.abs()
     return filters.blur(moved, sigma, radius, "symmetric")
 
@@ -75,7 +75,7 @@ def least_jacobian(field: Tensor) -> Tensor:
     units = torch.eye(ndim, dtype=field.dtype, device=field.device).view(ndim, 1, ndim, *[1] * ndim)
     edges = [
         (field - behind + unit, ahead - field + unit)
-        for unit, (behind, ahead) in zip(units, neighbours(field), strict=True)
+        for unit, (behind, ahead) in zip(units, neighbors(field), strict=True)
     ]
     return functools.reduce(torch.minimum, itertools.starmap(_volume, itertools.product(*edges)))
 

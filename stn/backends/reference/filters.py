@@ -15,7 +15,7 @@ from stn.backends.reference import remap
 
 
 def _along(input: Tensor, dim: int, taps: Sequence[float], padding: str) -> Tensor:
-    """A symmetric filter along a dimension counted from the end. Its taps start at the centre."""
+    """A symmetric filter along a dimension counted from the end. Its taps start at the center."""
     radius, size = len(taps) - 1, input.shape[dim]
     padded = remap.pad(input, [0, 0] * (-1 - dim) + [radius, radius], padding, 0)
     output = input * taps[0]

@@ -113,12 +113,12 @@ def _drift(before: Tensor, after: Tensor, ndim: int, _: Sequence[float]) -> Tens
 
 
 def bounded(steps: Tensor) -> Tensor:
-    """A NaN point must not blur its neighbours, nor a far one overflow."""
+    """A NaN point must not blur its neighbors, nor a far one overflow."""
     return steps.masked_fill(~steps.isfinite(), 0).clamp(-WIDEST_STEP, WIDEST_STEP)
 
 
 def _footprint(theta: Tensor, _: Tensor, ndim: int, factors: Sequence[float]) -> Tensor:
-    """The longest squared step between neighbouring points. The factors make pixels of entries."""
+    """The longest squared step between neighboring points. The factors make pixels of entries."""
     rows, axes = _rows(theta), range(ndim)
     steps = _stacked([[rows[i][j] * factors[i * ndim + j] for j in axes] for i in axes])
     return bounded(steps).square().sum(1).amax(1)

@@ -26,7 +26,7 @@ def mipmap(image: Tensor, avg_pool: Callable[..., Tensor]) -> Tensor:
 
 
 def footprint(grid: Tensor, image_size: Sequence[int], spec: Sampling) -> Tensor:
-    """Each point's squared distance, in the image's pixels, to its farthest neighbour."""
+    """Each point's squared distance, in the image's pixels, to its farthest neighbor."""
     points = torch.stack(pixels(grid, spec, image_size))
     widest = torch.zeros_like(points[0])
     for a in range(len(image_size)):
@@ -56,7 +56,7 @@ def blend(
         above = torch.where(lower == depth - 1, level - lower, 0)
         return torch.where(lower == depth, depth + 1 - level, above)
 
-    # Only normalised coordinates without `align_corners` mean the same on all levels.
+    # Only normalized coordinates without `align_corners` mean the same on all levels.
     axes = pixels(grid, spec, image_size)
     for a, (n, padding) in enumerate(zip(reversed(image_size), spec.padding(), strict=True)):
         if padding == Padding.REFLECT:  # its mirrors lie on pixels that only level 0 has

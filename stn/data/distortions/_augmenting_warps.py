@@ -38,15 +38,15 @@ class Affine(_Padded):
     ) -> None:
         super().__init__(padding_mode)
         self.degrees, self.scale = check_number("degrees", degrees), _base.check_scales(scale)
-        self.shift = _base.check_share("shift", shift)
-        self.stretch = _base.check_share("stretch", stretch)
-        self.shear = _base.check_share("shear", shear)
+        self.shift = _base.check_fraction("shift", shift)
+        self.stretch = _base.check_fraction("stretch", stretch)
+        self.shear = _base.check_fraction("shear", shear)
 
     def _mapping(self, images: Tensor, size: Size, draws: Draws) -> Mapping:
         ndim = len(size)
         angles, scales = draws.angles(self.degrees, 2 * ndim - 3), draws.uniform(*self.scale, 1)
-        centres = draws.uniform(-self.shift, self.shift, ndim) * _base.sides(size, scales)
-        placed = _base.placement(size, size, angles, scales, centres)
+        centers = draws.uniform(-self.shift, self.shift, ndim) * _base.sides(size, scales)
+        placed = _base.placement(size, size, angles, scales, centers)
         if not (self.stretch or self.shear):
             return placed
         reach = constant(_reach, size, self.stretch, self.shear, like=scales)
@@ -66,7 +66,7 @@ class Perspective(_Padded):
 
     def __init__(self, *, amount: float = 0.1, padding_mode: str = "zeros") -> None:
         super().__init__(padding_mode)
-        self.amount = _base.check_share("amount", amount, 0.24)  # from a quarter on it may fold
+        self.amount = _base.check_fraction("amount", amount, 0.24)  # from a quarter on it may fold
 
     def _mapping(self, images: Tensor, size: Size, draws: Draws) -> Mapping:
         moves = draws.uniform(-2 * self.amount, 2 * self.amount, 4, 2)
@@ -81,7 +81,7 @@ class Elastic(_Padded):
         self, *, amount: float = 0.03, control: SizeLike = 4, padding_mode: str = "zeros"
     ) -> None:
         super().__init__(padding_mode)
-        self.amount = _base.check_share("amount", amount)
+        self.amount = _base.check_fraction("amount", amount)
         self._spline = ThinPlateSpline(control=control)
 
     def _mapping(self, images: Tensor, size: Size, draws: Draws) -> Mapping:
@@ -97,7 +97,7 @@ class Flip(Warp):
         self, *, horizontal: float = 0.5, vertical: float = 0.0, depth: float = 0.0
     ) -> None:
         given = {"horizontal": horizontal, "vertical": vertical, "depth": depth}
-        self.chances = [_base.check_share(name, chance) for name, chance in given.items()]
+        self.chances = [_base.check_fraction(name, chance) for name, chance in given.items()]
 
     def _mapping(self, images: Tensor, size: Size, draws: Draws) -> Mapping:
         luck = draws.uniform(0, 1, len(size))

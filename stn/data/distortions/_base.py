@@ -156,7 +156,7 @@ def optional_size(size: SizeLike | None, ndim: int) -> Size | None:
     return None if size is None else as_size("size", size, ndim)
 
 
-def check_share(name: str, value: float, most: float = 1.0) -> float:
+def check_fraction(name: str, value: float, most: float = 1.0) -> float:
     if check_number(name, value) > most:
         raise ValueError(f"{name} must be from 0 to {most:g}, got {value!r}")
     return float(value)
@@ -172,16 +172,16 @@ def check_scales(scale: Sequence[float]) -> tuple[float, float]:
 
 
 def placement(
-    source: Sequence[int], size: Size, angles: Tensor, scales: Tensor, centres: Tensor
+    source: Sequence[int], size: Size, angles: Tensor, scales: Tensor, centers: Tensor
 ) -> MatrixMapping:
     """The mapping that shows a source turned, scaled and moved on a canvas of `size`.
 
     Args:
         angles: (N, 1), or rotation vectors (N, 3).
         scales: (N, 1).
-        centres: (N, ndim), in pixels from the canvas's centre.
+        centers: (N, ndim), in pixels from the canvas's center.
     """
-    return _placed(source, size, angles, [scales, centres], reach=1)
+    return _placed(source, size, angles, [scales, centers], reach=1)
 
 
 def _placed(

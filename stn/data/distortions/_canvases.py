@@ -50,16 +50,16 @@ class _Clutter(Distortion):
         donors = images[:: self.sources]
         for index in range(self.patches):
             corners = draws.corners(patch, source).float()
-            centres = (_base.sides(source, corners) - self.patch_size) / 2 - corners
-            unturned, unscaled = torch.zeros_like(centres[:, :1]), torch.ones_like(centres[:, :1])
-            crop = _base.placement(source, patch, unturned, unscaled, centres)
+            centers = (_base.sides(source, corners) - self.patch_size) / 2 - corners
+            unturned, unscaled = torch.zeros_like(centers[:, :1]), torch.ones_like(centers[:, :1])
+            crop = _base.placement(source, patch, unturned, unscaled, centers)
             # Never a whole turn, so that a sample's clutter comes from other samples.
             others = donors.roll(1 + index % max(draws.count - 1, 1), 0)
-            parts = self._colour(crop.sample(others, patch, mode="nearest"), draws)
+            parts = self._color(crop.sample(others, patch, mode="nearest"), draws)
             paste(canvases, parts, draws.corners(patch, size))
         return canvases
 
-    def _colour(self, parts: Tensor, draws: Draws) -> Tensor:
+    def _color(self, parts: Tensor, draws: Draws) -> Tensor:
         return parts
 
 
@@ -124,9 +124,9 @@ class Sequence(_Clutter):
 
 
 class Tinted(_Clutter):
-    """A colour canvas (96x96 for MNIST) with the image, turned and scaled, and clutter on it.
+    """A color canvas (96x96 for MNIST) with the image, turned and scaled, and clutter on it.
 
-    The image, each patch and the background get a random colour, which says nothing of the class.
+    The image, each patch and the background get a random color, which says nothing of the class.
     """
 
     _size_for_mnist = 96
@@ -152,9 +152,9 @@ class Tinted(_Clutter):
     def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
         canvases = self._clutter(images, size, draws, 3)
         item = _base.scatter(images, size, draws, self.degrees, self.scale).sample(images, size)
-        canvases += self._colour(item, draws)
+        canvases += self._color(item, draws)
         canvases += draws.uniform(0, 0.2, 3, 1, 1)
         return canvases.clamp_(max=1)
 
-    def _colour(self, parts: Tensor, draws: Draws) -> Tensor:
+    def _color(self, parts: Tensor, draws: Draws) -> Tensor:
         return parts * draws.uniform(0.3, 1, 3, 1, 1).to(parts.dtype)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import stn.functional as SF
 from stn._base.checks import check_number
-from stn.data.distortions._base import Distortion, Draws, Size, check_share
+from stn.data.distortions._base import Distortion, Draws, Size, check_fraction
 from stn.data.preprocessing import LUMA
 from stn.geometry._numerics import constant
 from stn.geometry.coordinates import vector
@@ -25,7 +25,7 @@ class InPlace(Distortion):
     _source_ndims = (2, 3)
 
     def __init__(self, p: float) -> None:
-        self.p = check_share("p", p)
+        self.p = check_fraction("p", p)
 
     def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
         changed = self._changed(images, draws).to(images.dtype)
@@ -44,7 +44,7 @@ def _each(images: Tensor, draws: Draws, low: float, high: float, channels: int =
 class Color(InPlace):
     """Multiplies each quantity by up to 1 + its setting, or divides it by as much.
 
-    `tint` is each channel's own brightness. `hue` is a share of the colour circle, either way.
+    `tint` is each channel's own brightness. `hue` is a share of the color circle, either way.
     Saturation and hue are for three channels.
     """
 
@@ -63,30 +63,30 @@ class Color(InPlace):
         given = {"brightness": brightness, "contrast": contrast, "saturation": saturation}
         given |= {"tint": tint, "gamma": gamma}
         self.reach = {name: math.log1p(check_number(name, value)) for name, value in given.items()}
-        self.hue = check_share("hue", hue, 0.5)
+        self.hue = check_fraction("hue", hue, 0.5)
 
     def _changed(self, images: Tensor, draws: Draws) -> Tensor:
         def factor(name: str, channels: int = 1) -> Tensor:
             return _each(images, draws, -self.reach[name], self.reach[name], channels).exp()
 
         if images.shape[1] == 3 and (self.reach["saturation"] or self.hue):
-            images = self._recoloured(images, factor("saturation"), draws)
+            images = self._recolored(images, factor("saturation"), draws)
         if self.reach["contrast"]:
             mean = images.mean(tuple(range(1, images.dim())), keepdim=True)
             images = mean + (images - mean) * factor("contrast")
         images = (images * (factor("brightness") * factor("tint", images.shape[1]))).clamp(0, 1)
         return images ** factor("gamma") if self.reach["gamma"] else images
 
-    def _recoloured(self, images: Tensor, saturation: Tensor, draws: Draws) -> Tensor:
+    def _recolored(self, images: Tensor, saturation: Tensor, draws: Draws) -> Tensor:
         luma = constant(vector, *LUMA, like=images).view(3, *[1] * (images.dim() - 2))
-        grey = (images * luma).sum(1, keepdim=True)
-        colour = images - grey
-        if self.hue:  # a turn about the axis of greys, which then keeps the luma
+        gray = (images * luma).sum(1, keepdim=True)
+        color = images - gray
+        if self.hue:  # a turn about the axis of grays, which then keeps the luma
             angle = _each(images, draws, -math.tau * self.hue, math.tau * self.hue)
-            across = (colour.roll(1, 1) - colour.roll(-1, 1)) / math.sqrt(3)
+            across = (color.roll(1, 1) - color.roll(-1, 1)) / math.sqrt(3)
             across = across - (across * luma).sum(1, keepdim=True)
-            colour = colour * angle.cos() + across * angle.sin()
-        return grey + colour * saturation
+            color = color * angle.cos() + across * angle.sin()
+        return gray + color * saturation
 
 
 class Blur(InPlace):
@@ -131,12 +131,12 @@ def _normal_table() -> Tensor:
 
 
 class Erase(InPlace):
-    """Paints a box, whose sides are up to `size` of the image's, in `value` or any one colour."""
+    """Paints a box, whose sides are up to `size` of the image's, in `value` or any one color."""
 
     def __init__(self, *, size: float = 0.4, value: float | None = None, p: float = 0.5) -> None:
         super().__init__(p)
-        self.size = check_share("size", size)
-        self.value = None if value is None else check_share("value", value)
+        self.size = check_fraction("size", size)
+        self.value = None if value is None else check_fraction("value", value)
 
     def _changed(self, images: Tensor, draws: Draws) -> Tensor:
         inside = torch.ones((), dtype=torch.bool, device=images.device)

@@ -40,9 +40,9 @@ class CurvedText(Distortion):
         if len(check_counts("length", length)) != 2 or length[0] > length[1]:
             raise ValueError(f"length must be [shortest, longest], got {list(length)}")
         self.shortest, self.sources = length
-        self.bend = _base.check_share("bend", bend, 180)
-        self.slant = _base.check_share("slant", slant, 60)
-        self.degrees = _base.check_share("degrees", degrees, 180)
+        self.bend = _base.check_fraction("bend", bend, 180)
+        self.slant = _base.check_fraction("slant", slant, 60)
+        self.degrees = _base.check_fraction("degrees", degrees, 180)
         self.scale = _base.check_scales(scale)
         self.size = _base.optional_size(size, 2)
 
@@ -76,13 +76,13 @@ class CurvedText(Distortion):
         return self._samples(images, images.new_zeros(len(images)), size, draws)[0]
 
     def _grid(self, size: Size, widths: Tensor, draws: Draws) -> Tensor:
-        """Where each pixel of the canvas lies on the straight strip, in pixels from its centre."""
+        """Where each pixel of the canvas lies on the straight strip, in pixels from its center."""
         turn, slant, bend = (draws.angles(a, 1, 1) for a in (self.degrees, self.slant, self.bend))
         scale, widths = draws.uniform(*self.scale, 1, 1), widths[:, None, None]
         x, y = (constant(lattice, size, False, like=turn) * _base.sides(size, turn) / 2).unbind(-1)
         cos, sin = turn.cos() / scale, turn.sin() / scale
         bend = bend.where(bend.abs() > 0.01, 0.01)
-        curvature, sag = bend / widths, widths * bend / 16  # half of it, which centres the arc
+        curvature, sag = bend / widths, widths * bend / 16  # half of it, which centers the arc
         across = curvature * (cos * x + sin * y)
         down = 1 - curvature * (cos * y - sin * x + sag)
         along, off = across.atan2(down) / curvature, (1 - across.hypot(down)) / curvature

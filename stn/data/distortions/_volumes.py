@@ -49,8 +49,8 @@ class Extruded(Distortion):
         angles, scales = draws.angles(self.degrees, 3), draws.uniform(*self.scale, 1)
         # A turned slab can be as deep as it is wide.
         room = (_base.sides(size, scales) - scales * max(images.shape[2:])).clamp(min=0) / 2
-        centres = draws.uniform(-1, 1, 3) * room
-        return _base.placement(slabs.shape[2:], size, angles, scales, centres).sample(slabs, size)
+        centers = draws.uniform(-1, 1, 3) * room
+        return _base.placement(slabs.shape[2:], size, angles, scales, centers).sample(slabs, size)
 
 
 class Pair(Distortion):

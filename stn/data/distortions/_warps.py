@@ -39,7 +39,7 @@ class Rotated(Warp):
 class RotatedTranslatedScaled(Warp):
     """RTS: turned, scaled and put anywhere on a canvas, by default 1.5 times the source's size.
 
-    With `shift`, the canvas is by default the source's size and the centre moves by at most that
+    With `shift`, the canvas is by default the source's size and the center moves by at most that
     many pixels along each axis, which suits augmentation.
     """
 
@@ -92,7 +92,7 @@ class Projected(Warp):
     ) -> None:
         self.scale = _base.check_scales(scale)
         self.sigma = check_number("sigma", sigma)
-        self.min_ink = _base.check_share("min_ink", min_ink)
+        self.min_ink = _base.check_fraction("min_ink", min_ink)
 
     def _mapping(self, images: Tensor, size: Size, draws: Draws) -> Mapping:
         scales = draws.uniform(*self.scale, 1, 1)

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from stn._base.errors import InputError
 from stn.data.preprocessing import Preprocessing
-from stn.data.readers import picture, scan
+from stn.data.readers import image, scan
 from stn.data.readers.base import Decoded
 
 
@@ -19,7 +19,7 @@ class Reader(Protocol):
     def decode(self, path: str, target: Preprocessing) -> Decoded: ...
 
 
-READERS: tuple[Reader, ...] = (picture, scan)
+READERS: tuple[Reader, ...] = (image, scan)
 
 
 def reader_for(name: str) -> Reader | None:
@@ -29,14 +29,14 @@ def reader_for(name: str) -> Reader | None:
 
 
 def is_sample(path: Path) -> bool:
-    return bool(reader_for(path.name)) or (path.is_file() and picture.recognises(path))
+    return bool(reader_for(path.name)) or (path.is_file() and image.recognizes(path))
 
 
 def decode(path: str, target: Preprocessing) -> Decoded:
-    """A file whose suffix doesn't tell is read as a picture."""
+    """A file whose suffix doesn't tell is read as a image."""
     try:
         if not os.path.isfile(path):
             raise InputError("not a regular file" if os.path.exists(path) else "no such file")
-        return (reader_for(path) or picture).decode(path, target)
+        return (reader_for(path) or image).decode(path, target)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error

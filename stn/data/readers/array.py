@@ -49,11 +49,11 @@ class Arrays(Decoded):
         return [digest_of(sample) for sample in np.moveaxis(self.values, 1, -1)]
 
     def thumbnails(self) -> np.ndarray:
-        grey = torch.from_numpy(self.values.mean(1, np.float32, keepdims=True))
+        gray = torch.from_numpy(self.values.mean(1, np.float32, keepdims=True))
         if len(self.size) == 2:
-            small = SF.adaptive_avg_pool2d(grey, THUMBNAIL_SIDE)
+            small = SF.adaptive_avg_pool2d(gray, THUMBNAIL_SIDE)
         else:
-            small = SF.adaptive_avg_pool3d(grey, (4, THUMBNAIL_SIDE // 2, THUMBNAIL_SIDE // 2))
+            small = SF.adaptive_avg_pool3d(gray, (4, THUMBNAIL_SIDE // 2, THUMBNAIL_SIDE // 2))
         return small.flatten(1).numpy() / (self.white or 1)
 
     def tensor(self, target: Preprocessing) -> Tensor:

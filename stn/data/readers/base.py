@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from stn.data.preprocessing import Extent, Preprocessing, Size, centred
+from stn.data.preprocessing import Extent, Preprocessing, Size, centered
 from stn.geometry import MatrixMapping
 
 THUMBNAIL_SIDE = 16
@@ -57,13 +57,13 @@ class Decoded(ABC):
 
     @abstractmethod
     def thumbnails(self) -> np.ndarray:
-        """(N, 256) of grey. White is 1 if there is no `extent`."""
+        """(N, 256) of gray. White is 1 if there is no `extent`."""
 
     @abstractmethod
     def tensor(self, target: Preprocessing) -> Tensor:
         """(N, C, *size) of bytes, or of floats in [0, 1]."""
 
-    def shows_grey(self) -> bool:
+    def shows_gray(self) -> bool:
         """Whether one channel would hold all of it."""
         return self.channels == 1
 
@@ -74,4 +74,4 @@ class Decoded(ABC):
     @classmethod
     def view(cls, target: Preprocessing, size: Size) -> MatrixMapping:
         """The mapping from positions in `tensor` to those in a sample of this size."""
-        return centred(target.scaled(size), target.size_for(len(size)) or size)
+        return centered(target.scaled(size), target.size_for(len(size)) or size)

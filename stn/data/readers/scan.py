@@ -16,7 +16,7 @@ from stn.data.preprocessing import Preprocessing
 from stn.data.readers.array import Arrays
 
 SUFFIXES = frozenset([".nii", ".nii.gz", ".mgz", ".mgh"])
-MILLIMETRES = {"meter": 1000.0, "micron": 0.001}  # in a header's unit; any other is millimetres
+MILLIMETERS = {"meter": 1000.0, "micron": 0.001}  # in a header's unit; any other is millimeters
 _DEFLATE = 1032  # gzip packs no tighter than this
 
 
@@ -26,7 +26,7 @@ class ScanFile(NamedTuple):
     values: np.ndarray
     slope: float
     offset: float
-    affine: np.ndarray  # (4, 4), from an index to RAS millimetres
+    affine: np.ndarray  # (4, 4), from an index to RAS millimeters
     code: int  # NIfTI's for the kind of world; 0 if the header gives no orientation
     unit: str
     intent: int
@@ -96,7 +96,7 @@ def decode_scan(path: Path, form: str | None = None, vectors: bool = False) -> S
             return ScanFile(values, *scaling, image.affine.astype(np.float64), 1, "mm", 0)
         unit = {1: "meter", 3: "micron"}.get(int(image.header["xyzt_units"]) % 8, "mm")
         affine, code = _placement(image.header, form)
-        affine[:3] *= MILLIMETRES.get(unit, 1.0)
+        affine[:3] *= MILLIMETERS.get(unit, 1.0)
         return ScanFile(values, *scaling, affine, code, unit, int(image.header["intent_code"]))
     except (InputError, MemoryError):
         raise

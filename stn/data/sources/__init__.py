@@ -16,12 +16,12 @@ from stn.data.spec import CommonKeys, DataSpec, Request
 class Layout(Protocol):
     """A module for one way to lay files out."""
 
-    def recognises(self, path: Path) -> bool: ...
+    def recognizes(self, path: Path) -> bool: ...
 
     def list_samples(self, path: Path, request: Request) -> Samples: ...
 
 
-# The first to recognise a path lists it.
+# The first to recognize a path lists it.
 LAYOUTS: tuple[Layout, ...] = (arrays, folder, deeplabcut, table)
 
 
@@ -34,7 +34,7 @@ def _list_root(request: Request, prefix: str = "") -> Samples:
     if image_dir and not Path(image_dir).expanduser().is_dir():
         raise InputError(f"data.{prefix}image_dir={image_dir} is not a folder")
     for layout in LAYOUTS:
-        if layout.recognises(path):
+        if layout.recognizes(path):
             if image_dir and layout in (arrays, folder):
                 raise InputError(f"data.{prefix}image_dir is for a CSV file, which {root} is not")
             return layout.list_samples(path, request)

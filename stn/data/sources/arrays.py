@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stn._base.errors import InputError, some
+from stn._base.errors import InputError, list_briefly
 from stn.data.columns import Column
 from stn.data.names import person_heading
 from stn.data.preprocessing import Preprocessing
@@ -75,7 +75,7 @@ class ArrayRows(Store):
         return Arrays(channels_first(batch, self.axes), self.white)
 
 
-def recognises(path: Path) -> bool:
+def recognizes(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES or (path / "images.npy").is_file()
 
 
@@ -182,7 +182,7 @@ def _find_arrays(
     if not stored:
         raise InputError(
             f"{path}: expected arrays named images and labels, x and y, or per split as in "
-            f"x_train or train_images; got {some(keys) or 'none'}"
+            f"x_train or train_images; got {list_briefly(keys) or 'none'}"
         )
     return stored
 

@@ -17,7 +17,7 @@ from stn.data.columns import Column
 from stn.data.preprocessing import Preprocessing
 from stn.data.readers.array import Arrays, axes_of, channels_first
 from stn.data.readers.base import Decoded
-from stn.data.readers.picture import from_pillow
+from stn.data.readers.image import from_pillow
 from stn.data.samples import SPLITS, Samples, Store, consecutive
 from stn.data.sources.mnist import cache_folder
 from stn.data.spec import Request

@@ -10,7 +10,7 @@ from stn.data.sources.table import read_rows
 from stn.data.spec import Request
 
 
-def recognises(path: Path) -> bool:
+def recognizes(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:

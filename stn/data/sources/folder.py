@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from stn._base.errors import InputError, some
+from stn._base.errors import InputError, list_briefly
 from stn._base.files import PARTIAL_SUFFIX
 from stn.data.columns import FolderNames
 from stn.data.names import composed
@@ -23,7 +23,7 @@ _SYSTEM_NAMES = frozenset(
 )
 
 
-def recognises(path: Path) -> bool:
+def recognizes(path: Path) -> bool:
     return path.is_dir()
 
 
@@ -59,11 +59,11 @@ def find_samples(root: Path) -> list[Path]:
     for path in _walk(root):
         (pictures if is_sample(path) else others).append(path)
     if not pictures:
-        found = f"; it holds {some([path.name for path in others], 3)}" if others else ""
+        found = f"; it holds {list_briefly([path.name for path in others], 3)}" if others else ""
         raise InputError(f"there are no pictures in {root}{found}")
     if others:
         names = [str(path.relative_to(root)) for path in others]
-        log.info("Not pictures, so left out: %s", some(names, 3))
+        log.info("Not pictures, so left out: %s", list_briefly(names, 3))
     return pictures
 
 
@@ -80,7 +80,7 @@ def list_samples(root: Path, request: Request) -> Samples:
     )
     if has_splits and strays:
         raise InputError(
-            f"{root} has split folders, and beside them {some(strays)}; "
+            f"{root} has split folders, and beside them {list_briefly(strays)}; "
             "expected only train, val and test"
         )
     depth = int(has_splits)
@@ -94,5 +94,5 @@ def list_samples(root: Path, request: Request) -> Samples:
         split = split_named(parts[0]) if has_splits else None
         entries.append(Entry(str(path), "/".join(parts), label, split))
     if loose:
-        log.warning("Not in a class folder, so left out: %s", some(loose, 3))
+        log.warning("Not in a class folder, so left out: %s", list_briefly(loose, 3))
     return list_files(root, entries, kind=FolderNames)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from stn._base.errors import InputError, some, unknown
+from stn._base.errors import InputError, list_briefly, unknown
 from stn._base.files import FORMULA_MARKS, read_text
 from stn.data.columns import cell_as_label
 from stn.data.csv_rows import TOP_ROWS, Row, split_rows
@@ -38,7 +38,7 @@ class _Columns:
     person: str | None = None  # the heading of a column that names a patient or subject
 
 
-def recognises(path: Path) -> bool:
+def recognizes(path: Path) -> bool:
     return path.is_file() and not is_sample(path)
 
 
@@ -177,7 +177,7 @@ def _target_columns(
     if len(others) > 1:
         raise InputError(
             "set data.label_column to the one with the labels, or data.target_columns to those "
-            f"with numbers to predict, or to all, among: {some([heading[i] for i in others], 20)}"
+            f"with numbers to predict, or to all, among: {list_briefly([heading[i] for i in others], 20)}"
         )
     return {heading[i]: i for i in others}
 

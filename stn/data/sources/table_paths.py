@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from stn._base.errors import InputError, some
+from stn._base.errors import InputError, list_briefly
 from stn.data.names import Listing, composed, listing, locate
 from stn.data.readers import reader_for
 
@@ -53,7 +53,7 @@ def finder(file: Path, image_dir: str | None, names: Sequence[str]) -> Callable[
         best = [folder for folder in best if folder.name.casefold() in words] or best
         if len(best) > 1:
             raise InputError(
-                f"the pictures that {file} names are in each of {some([f.name for f in best])}; "
+                f"the pictures that {file} names are in each of {list_briefly([f.name for f in best])}; "
                 "choose with data.image_dir, data.val_image_dir or data.test_image_dir"
             )
         if best:
@@ -62,7 +62,9 @@ def finder(file: Path, image_dir: str | None, names: Sequence[str]) -> Callable[
     def find(name: str, where: str) -> Path:
         found = candidates(start, name)
         if len(found) > 1:
-            raise InputError(f"{where}: {name} may be {some(sorted(p.name for p in found))}")
+            raise InputError(
+                f"{where}: {name} may be {list_briefly(sorted(p.name for p in found))}"
+            )
         return found[0] if found else locate(start, name, listed)
 
     return find

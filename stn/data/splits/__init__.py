@@ -19,7 +19,7 @@ from stn.data.splits.copies import Copies, find_copies
 from stn.data.splits.cut import LEFT_OUT, NO_SPLIT, PLACES, lowest_in_group, make_splits, unseen
 from stn.data.splits.folds import in_folds
 from stn.data.splits.groups import merged, named_groups
-from stn.data.splits.record import Record, as_indices, as_places
+from stn.data.splits.record import Record, as_indices, split_numbers
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Splitter:
         """Also what checkpoints keep of them. `init` is of the model that training starts from."""
         earlier = None if init is None else self._earlier_places(init)
         splits = self._cut(self._spec, earlier, needs_groups=True)
-        record = self.record_of(as_places(splits, len(self._strata)))
+        record = self.record_of(split_numbers(splits, len(self._strata)))
         if record and init and "record" in init:  # the model has seen those that are gone too
             before = Record.parse(init["record"])
             record = record.then(before.rows(~torch.isin(before.digests, record.digests)))
@@ -70,7 +70,7 @@ class Splitter:
             )
         splits = self.cut_again(stored)
         return splits, self._entry(
-            self.record_of(as_places(splits, len(self._strata))), stored["cut"]
+            self.record_of(split_numbers(splits, len(self._strata))), stored["cut"]
         )
 
     def for_scoring(self, stored: Stored, asked: str | None, same_root: bool) -> tuple[str, Splits]:
@@ -179,7 +179,7 @@ class Splitter:
         if record and unchanged:
             return Record.parse(record).splits[:count].numpy().astype(np.int64)
         if not record and unchanged:  # the same names and labels give the same cut again
-            places = as_places(self.cut_again(stored), count)
+            places = split_numbers(self.cut_again(stored), count)
         if (rows := self.record_of(places)) is None:
             return places
         if record:

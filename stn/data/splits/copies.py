@@ -95,8 +95,8 @@ def _usual_distances(sketches: Tensor, strata: Tensor) -> Tensor:
     classes, by_class = strata[order].sort(stable=True)
     for own in order[by_class].split(classes.unique_consecutive(return_counts=True)[1].tolist()):
         if len(own) > 1:
-            centred = sketches[own] - sketches[own[0]]
-            distances = torch.cdist(centred, centred[:_REFERENCES]).numpy()
+            centered = sketches[own] - sketches[own[0]]
+            distances = torch.cdist(centered, centered[:_REFERENCES]).numpy()
             middle = distances.shape[1] // 2
             usual[own] = torch.from_numpy(np.partition(distances, middle)[:, middle])
     return usual

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stn._base.errors import InputError, some
+from stn._base.errors import InputError, list_briefly
 from stn.data.collection import Collection
 from stn.data.samples import SPLITS
 from stn.data.spec import DataSpec
@@ -51,7 +51,7 @@ def make_splits(
         if len(given) < len(SPLITS) and len(
             loose := given["train"][groups[given["train"].numpy()] < 0]
         ):
-            names = some([collection.name(index) for index in loose[:4]], 3)
+            names = list_briefly([collection.name(index) for index in loose[:4]], 3)
             raise InputError(f"data.group doesn't match {len(loose):,} of the paths: {names}")
         near, together = merged(groups, near), merged(groups, together)
     fixed = np.full(len(own), NO_SPLIT)

@@ -10,7 +10,7 @@ from torch import Tensor
 def in_folds(names: list[str], classes: Tensor, groups: np.ndarray, count: int) -> Tensor:
     """Each sample's fold. A group stays whole, and each class is cut into runs of its names.
 
-    Pictures whose names are neighbours were often taken together, even where nobody has named
+    Pictures whose names are neighbors were often taken together, even where nobody has named
     groups. Folds that were drawn at random would score a model on its memory of the occasion.
     """
 

@@ -87,7 +87,7 @@ def look_up(keys: np.ndarray, known: np.ndarray, splits: np.ndarray) -> np.ndarr
     return found
 
 
-def as_places(splits: Mapping[str, Tensor], count: int) -> np.ndarray:
+def split_numbers(splits: Mapping[str, Tensor], count: int) -> np.ndarray:
     places = np.full(count, NO_SPLIT)
     for split, indices in splits.items():
         places[indices.numpy()] = PLACES.index(split)

@@ -57,7 +57,7 @@ def transform_function(op: OperatorLike) -> Callable[..., Any]:
     return _function(op, forward=forward, setup_context=setup_context, jvp=jvp, vmap=op.vmap_rule)
 
 
-def _twin_pullback(
+def _reference_pullback(
     op: OperatorLike, chosen: Sequence[int], args: Sequence[Any]
 ) -> tuple[Tensor, Any]:
     def twin(*tensors: Tensor) -> Tensor:
@@ -67,21 +67,21 @@ def _twin_pullback(
     return torch.func.vjp(twin, *[args[i] for i in chosen])[:2]
 
 
-def twin_gradients(
+def reference_gradients(
     op: OperatorLike, grad: Tensor, needed: Sequence[bool], args: Sequence[Any]
 ) -> list[Tensor | None]:
     chosen = [i for i in range(op.count) if needed[i]]
-    _, pullback = _twin_pullback(op, chosen, args)
+    _, pullback = _reference_pullback(op, chosen, args)
     grads = dict(zip(chosen, pullback(grad), strict=True))
     return [grads.get(i) for i in range(op.count)]
 
 
-def twin_tangent(
+def reference_tangent(
     op: OperatorLike, tangents: Sequence[Tensor | None], args: Sequence[Any]
 ) -> Tensor:
     # Forward mode is switched off inside a jvp rule, so transpose the pullback, which is linear.
     chosen = [i for i, t in enumerate(tangents) if t is not None and args[i].is_floating_point()]
-    output, pullback = _twin_pullback(op, chosen, args)
+    output, pullback = _reference_pullback(op, chosen, args)
     pushforward = torch.func.vjp(pullback, torch.zeros_like(output))[1]
     return pushforward(tuple(tangents[i] for i in chosen))[0]  # type: ignore[no-any-return]
 

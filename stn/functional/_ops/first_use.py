@@ -29,7 +29,7 @@ from stn.functional._ops.interface import OperatorLike
 _checking = threading.Lock()
 
 
-class Leave(enum.Enum):
+class Permission(enum.Enum):
     """Whether a call may launch its kernels."""
 
     GIVEN = enum.auto()
@@ -39,11 +39,11 @@ class Leave(enum.Enum):
 
 def ask(
     op: OperatorLike, args: Sequence[Any], outputs: Sequence[Tensor], launches: Launches
-) -> Leave:
+) -> Permission:
     """Check the call's variants that are new to this card, and warn of one that failed."""
     gpu, verdicts = launches.gpu, launches.gpu.verdicts
     if verdicts is None:
-        return Leave.GIVEN
+        return Permission.GIVEN
 
     def have(outcome: str) -> list[Verdict]:
         found = (verdicts.of(str(variant)) for variant in launches.variants)
@@ -59,11 +59,11 @@ def ask(
                 f"stn can't check its kernel for {op.name} during a graph capture, so the graph "
                 "gets slower plain torch; make the same calls once before you capture them",
             )
-            return Leave.AFTER_CAPTURE
+            return Permission.AFTER_CAPTURE
         with _checking:
             _check(op, args, outputs, launches, variant, verdicts)
     if not (failed := have(FAILED)):
-        return Leave.GIVEN
+        return Permission.GIVEN
     fault = (
         f"the CUDA kernel {failed[0].variant} gives wrong results on {verdicts.card}: "
         f"{failed[0].detail}"
@@ -75,7 +75,7 @@ def ask(
         f"stn is using slower plain torch for some calls of {op.name}, because {fault}. Please "
         "report this to stn-toolkit's maintainers, with all that `stn doctor` prints.",
     )
-    return Leave.REFUSED
+    return Permission.REFUSED
 
 
 def _has_passed(verdicts: Verdicts, variant: str) -> bool:

@@ -60,7 +60,7 @@ class JointHistogram(Operator):
     def backward(self, grad: Tensor, needed: Any, kept: Any, notes: Any) -> Sequence[Tensor | None]:
         a, b, weights = kept
         if needed[2]:
-            return derivatives.twin_gradients(self, grad, needed, (*kept, *notes))
+            return derivatives.reference_gradients(self, grad, needed, (*kept, *notes))
         return (
             joint_histogram_grad_op(grad, a, b, weights) if needed[0] else None,
             joint_histogram_grad_op(grad.mT, b, a, weights) if needed[1] else None,

@@ -122,11 +122,11 @@ class Operator(ABC):
         self, grad: Tensor, needed: Sequence[bool], kept: Sequence[Tensor], notes: Any
     ) -> Sequence[Tensor | None]:
         """The gradients of the input tensors."""
-        return derivatives.twin_gradients(self, grad, needed, (*kept, *notes))
+        return derivatives.reference_gradients(self, grad, needed, (*kept, *notes))
 
     def tangent(self, tangents: Sequence[Any], extras: Sequence[Tensor], *args: Any) -> Tensor:
         """The derivative of the first output in forward mode. `extras` are the other outputs."""
-        return derivatives.twin_tangent(self, tangents, args)
+        return derivatives.reference_tangent(self, tangents, args)
 
     def batched(self, size: int, dims: Sequence[int | None], *args: Any) -> Any:
         """The outputs under vmap, with its dimension first. By default it joins the batch."""
@@ -139,7 +139,7 @@ class Operator(ABC):
             outputs = self._natively(args)
             return self._plain_function(*args) if outputs is None else outputs
         if torch_private.forward_levels() > 1:
-            return self._checked_twin(*args)
+            return self._checked_reference(*args)
         return self._transform_function(*args)
 
     # The routes.
@@ -194,7 +194,7 @@ class Operator(ABC):
         first, *_ = args
         for name, tensor in zip(self.tensors, args, strict=False):
             if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-                refuse(name, "be dense", "a sparse, nested, quantised or MKL-DNN tensor")
+                refuse(name, "be dense", "a sparse, nested, quantized or MKL-DNN tensor")
             if tensor.device != first.device:
                 refuse(
                     name, f"be on the device of {self.tensors[0]}, {first.device}", tensor.device
@@ -207,7 +207,7 @@ class Operator(ABC):
                     return True
         return False
 
-    def _checked_twin(self, *args: Any) -> Any:
+    def _checked_reference(self, *args: Any) -> Any:
         self.check_call(*args)
         return self.twin(*args)
 
@@ -218,7 +218,7 @@ class Operator(ABC):
     def _registered_autograd(self, *args: Any) -> Any:
         # This deep in the dispatcher a Function can't take part in torch.func, but the twin can.
         if torch_private.is_transformed():
-            return self._checked_twin(*args)
+            return self._checked_reference(*args)
         if self._needs_gradient(args):
             return self.tracked(*args)
         with torch_private.below_autograd():
@@ -246,7 +246,7 @@ class Operator(ABC):
         run = _plans.get(key)
         if run is None:
             plan = self._plan(args)
-            run = plan.program.run if plan.program else _twin_runner(self, plan.outputs)
+            run = plan.program.run if plan.program else _reference_runner(self, plan.outputs)
             if plan.lasts_while:
                 run = functools.partial(self._run_while, plan.lasts_while, run)
             if len(_plans) >= _MOST_PLANS:
@@ -296,9 +296,9 @@ class Operator(ABC):
         except Unavailable as error:
             _select.fall_back(device.type, error)
             return _Plan(outputs)
-        if leave is first_use.Leave.REFUSED:
+        if leave is first_use.Permission.REFUSED:
             return _Plan(outputs)
-        if launches and leave is first_use.Leave.AFTER_CAPTURE:
+        if launches and leave is first_use.Permission.AFTER_CAPTURE:
             return _Plan(outputs, lasts_while=launches.gpu.is_capturing)
         return _Plan(outputs, program, _calls.choose(device, backend).name == "native")
 
@@ -328,10 +328,10 @@ class Gradients(Operator):
     """An operator that only backward passes call. Its own derivatives are those of its twin."""
 
     def tracked(self, *args: Any) -> Any:
-        return self._checked_twin(*args)
+        return self._checked_reference(*args)
 
 
-def _twin_runner(op: Operator, examples: Sequence[Tensor]) -> Callable[..., Any]:
+def _reference_runner(op: Operator, examples: Sequence[Tensor]) -> Callable[..., Any]:
     """Gives the twin's results, laid out as the kernel's would be."""
     layouts = [(t.shape, t.stride(), t.dtype) for t in examples]
     device, single = examples[0].device, len(examples) == 1

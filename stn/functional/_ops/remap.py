@@ -21,9 +21,9 @@ _MODES = {padding.name.lower(): padding for padding in Padding}
 
 
 def _describe(axes: list[PadAxis], dense: Tensor, **fields: Any) -> RemapParams:
-    """Order the axes as they lie in `dense`, and join neighbours that are copied as one."""
+    """Order the axes as they lie in `dense`, and join neighbors that are copied as one."""
     joined: list[PadAxis] = []
-    # An axis of size 1 ties with its neighbour, yet may be longer in a gradient of the same format.
+    # An axis of size 1 ties with its neighbor, yet may be longer in a gradient of the same format.
     innermost = 1 if is_channels_last(dense) else None
     for dim in sorted(range(dense.dim()), key=lambda d: (dense.stride(d), d != innermost, -d)):
         axis = axes[dim]

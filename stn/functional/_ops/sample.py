@@ -213,7 +213,7 @@ class Sample(Operator):
             parts.append(self(of_input, source, *Sampling(*options)._replace(fill=0)))
         if of_source is not None:
             parts.append(
-                derivatives.twin_tangent(self, (None, of_source), (input, source, *options))
+                derivatives.reference_tangent(self, (None, of_source), (input, source, *options))
             )
         return functools.reduce(torch.add, parts)
 

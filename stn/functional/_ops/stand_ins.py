@@ -81,7 +81,7 @@ def find(
         if best.distance == 0:
             break
     while best.distance > 0:
-        attempts = map(search.attempt, search.neighbours(best.sizes or next(search.guesses())))
+        attempts = map(search.attempt, search.neighbors(best.sizes or next(search.guesses())))
         nearer = next((attempt for attempt in attempts if attempt.distance < best.distance), None)
         if nearer is None:
             return None
@@ -145,7 +145,7 @@ class _Search:
                     sizes |= {count: 2, side: 2 * length + (rest > 0)}
         return sizes
 
-    def neighbours(self, sizes: Sizes) -> Iterator[Sizes]:
+    def neighbors(self, sizes: Sizes) -> Iterator[Sizes]:
         """With one number changed, or two that keep their ratio; the smallest first."""
         changes: list[Sizes] = []
         for number in self.numbers:

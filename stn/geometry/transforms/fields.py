@@ -16,10 +16,10 @@ from stn.geometry.transforms.base import Transform
 
 
 def resize(field: Tensor, size: tuple[int, ...], align_corners: bool = False) -> Tensor:
-    """A field (N, C, *spatial) interpolated linearly at the pixel centres of another size."""
+    """A field (N, C, *spatial) interpolated linearly at the pixel centers of another size."""
     ndim = len(size)
     if align_corners:
-        # The field's own values stay at pixel centres, so only the output's positions change.
+        # The field's own values stay at pixel centers, so only the output's positions change.
         grid = constant(lattice, size, True, like=field).expand(field.shape[0], *size, ndim)
         return SF.grid_sample(field, grid, padding_mode="border", align_corners=False)
     if surely_equal(field.shape[2:], size):
@@ -29,7 +29,7 @@ def resize(field: Tensor, size: tuple[int, ...], align_corners: bool = False) ->
 
 
 def _pixels_per_unit(size: tuple[int, ...], like: Tensor) -> Tensor:
-    """(ndim, 1, 1[, 1]): multiplies a field of normalised shifts into pixels."""
+    """(ndim, 1, 1[, 1]): multiplies a field of normalized shifts into pixels."""
     return constant(vector, *[side / 2 for side in size[::-1]], like=like).view(
         -1, *[1] * len(size)
     )
@@ -47,8 +47,8 @@ class FieldMapping(Mapping):
     """A displacement field, interpolated linearly and held constant beyond its edges.
 
     Args:
-        displacement: (N, ndim, *spatial), the shift along x, y[, z] at each pixel's centre, in
-            normalised units. Its size need not be the image's.
+        displacement: (N, ndim, *spatial), the shift along x, y[, z] at each pixel's center, in
+            normalized units. Its size need not be the image's.
     """
 
     def __init__(self, displacement: Tensor) -> None:

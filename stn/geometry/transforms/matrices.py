@@ -1,4 +1,4 @@
-"""Transforms that are matrices. Shifts are in normalised units and angles in radians."""
+"""Transforms that are matrices. Shifts are in normalized units and angles in radians."""
 
 from __future__ import annotations
 

@@ -91,9 +91,9 @@ class _Spline:
         return torch.cat(pieces, dim=1)
 
 
-def _features(points: Tensor, centres: Tensor) -> Tensor:
-    """(..., K + ndim + 1): the radial function about each centre, then the affine terms."""
-    offsets = [points[..., axis, None] - centres[:, axis] for axis in range(centres.shape[1])]
+def _features(points: Tensor, centers: Tensor) -> Tensor:
+    """(..., K + ndim + 1): the radial function about each center, then the affine terms."""
+    offsets = [points[..., axis, None] - centers[:, axis] for axis in range(centers.shape[1])]
     squared = sum((offset.square() for offset in offsets[1:]), offsets[0].square())
     squared = squared.clamp(min=1e-30)
     # The functions of least bending energy in each dimension.
@@ -111,11 +111,11 @@ class _ThinPlateMapping(Mapping):
         return tuple(4 * count for count in self._spline.counts)
 
     def map_points(self, points: Tensor) -> Tensor:
-        centres = constant(_Spline.control_points, self._spline, like=points)
+        centers = constant(_Spline.control_points, self._spline, like=points)
         # Splining only the shifts keeps rounding errors in proportion to them.
-        shifts = self.coefficients - centres
+        shifts = self.coefficients - centers
         weights = product(constant(_Spline.weights, self._spline, like=points), shifts)
-        return points + product(_features(points, centres), weights)
+        return points + product(_features(points, centers), weights)
 
     def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
         if not are_fixed(*size):

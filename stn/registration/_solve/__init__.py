@@ -1,9 +1,9 @@
-"""The optimiser behind `register`: from two images in the world to a matrix and a field.
+"""The optimizer behind `register`: from two images in the world to a matrix and a field.
 
 ==============  ===================================================================================
 `grids`         An image's place in the world, and its pyramid
 `intensities`   Values into [0, 1]; whether two images share a scale
-`measures`      What is maximised, and the evidence by which the result is judged
+`measures`      What is maximized, and the evidence by which the result is judged
 `search`        The start
 `linear`        The matrix
 `deform`        The field, and keeping it from folding

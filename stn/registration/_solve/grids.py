@@ -1,4 +1,4 @@
-"""Images as the optimiser holds them: from 0 to 1, placed in the world, and at several sizes.
+"""Images as the optimizer holds them: from 0 to 1, placed in the world, and at several sizes.
 
 Small matrices are numpy's, whose calls cost a fraction of torch's.
 """
@@ -20,7 +20,7 @@ _SHORTEST_SIDE = 4  # no level shrinks an axis below this
 
 
 def from_voxels(size: Sequence[int]) -> np.ndarray:
-    """The matrix from voxel coordinates to normalised ones. Both have x first."""
+    """The matrix from voxel coordinates to normalized ones. Both have x first."""
     sides = np.array(size[::-1], dtype=float)
     matrix = np.diag([*(2 / sides), 1.0])
     matrix[:-1, -1] = 1 / sides - 1
@@ -41,7 +41,7 @@ def resized(values: Tensor, size: Sequence[int]) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """One size of an image. Its sizes all share `to_world`, which takes normalised coordinates."""
+    """One size of an image. Its sizes all share `to_world`, which takes normalized coordinates."""
 
     values: Tensor  # (1, 1, *size)
     mask: Tensor | None  # the same shape, from 0 to 1

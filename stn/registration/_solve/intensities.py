@@ -13,7 +13,7 @@ from stn.registration._solve.grids import Grid, resized
 
 _SAMPLES = 20_000
 _OUTLIERS = 0.002  # the share at either end that is clamped, such as metal or hot pixels
-_GREY_LEVELS = 16
+_GRAY_LEVELS = 16
 _SHADING_SIDE = 16
 _DARK = 0.05  # is added before a ratio is taken, so that the background has one
 
@@ -103,6 +103,6 @@ def _shading(fixed: Grid, line: Rescaling, found: Tensor, weights: Tensor, round
 
 def _unexplained(values: np.ndarray, by: np.ndarray, shares: np.ndarray) -> float:
     """The variance that is left when `values` may be any function of `by`."""
-    level = (by.clip(0, 1) * (_GREY_LEVELS - 0.5)).astype(int)
+    level = (by.clip(0, 1) * (_GRAY_LEVELS - 0.5)).astype(int)
     means = np.bincount(level, shares * values) / (np.bincount(level, shares) + 1e-12)
     return float(shares @ (values - means[level]) ** 2)

@@ -37,10 +37,10 @@ def generators_of(transform: str, fixed: Grid) -> np.ndarray:
         generators += [units[i, j] - units[j, i] for i, j in itertools.combinations(range(ndim), 2)]
     if transform == "similarity":
         generators.append(sum(units[i, i] for i in range(ndim)))
-    # About the image's centre, so that the whitening stays well conditioned far from the origin.
-    centred = np.eye(ndim + 1)
-    centred[:-1, -1] = -fixed.to_world[:-1, -1]
-    stacked = np.array(generators) @ centred
+    # About the image's center, so that the whitening stays well conditioned far from the origin.
+    centered = np.eye(ndim + 1)
+    centered[:-1, -1] = -fixed.to_world[:-1, -1]
+    stacked = np.array(generators) @ centered
     # A thin slab is taken to be thicker, or steps would stretch it wildly.
     half_axes = fixed.to_world.copy()
     lengths = np.linalg.norm(half_axes[:-1, :-1], axis=0)

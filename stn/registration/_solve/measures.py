@@ -1,4 +1,4 @@
-"""What is maximised, and the evidence by which a result is judged.
+"""What is maximized, and the evidence by which a result is judged.
 
 A measure compares a warped image with a fixed one. Its `pull` is the slope of its score by each
 warped voxel. Scores are means, and pulls are those of the sum, so neither depends on the size.
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stn.backends.reference.fields import neighbours
+from stn.backends.reference.fields import neighbors
 from stn.functional._ops.filters import blur_op, lncc_grad_op, lncc_op
 from stn.functional._ops.histogram import joint_histogram_grad_op, joint_histogram_op
 from stn.registration._solve.grids import Grid, as_tensor
@@ -125,12 +125,12 @@ def information_of_each(warped: Tensor, fixed: Grid, weights: Tensor) -> np.ndar
 def edge_agreement(fixed: Grid, warped: Tensor, weights: Tensor) -> float:
     """How well the images' edges line up, whatever their contrast: 0 by chance, and 1 at best.
 
-    No optimiser climbs this, so it can judge what they found.
+    No optimizer climbs this, so it can judge what they found.
     """
     per_length = as_tensor(fixed.spacing.min() / fixed.spacing[::-1], warped)
     edges, strengths = [], []
     for values in (warped, fixed.values):
-        differences = [ahead - behind for behind, ahead in neighbours(values)]
+        differences = [ahead - behind for behind, ahead in neighbors(values)]
         slope = torch.cat(differences).flatten(1) * per_length[:, None]
         square = slope.square().sum(0)
         # Strong edges count alike, and those far below the mean hardly at all.

@@ -33,17 +33,17 @@ def _turns(ndim: int, largest: int, step: int) -> np.ndarray:
 
 
 def _mass(grid: Grid) -> tuple[np.ndarray, float]:
-    """The centre and radius of what stands out from the image's border, be it light or dark."""
+    """The center and radius of what stands out from the image's border, be it light or dark."""
     values, valid = (x[0, 0].cpu().numpy().T for x in (grid.values, grid.valid))
     border = np.concatenate([values.take([0, -1], axis).ravel() for axis in range(grid.ndim)])
     contrast = np.abs(values - np.median(border)) * valid
-    # Clipped, so that the tissue that is brightest in one contrast doesn't drag the centre.
+    # Clipped, so that the tissue that is brightest in one contrast doesn't drag the center.
     mass = np.minimum(contrast, contrast.mean()).ravel() + 1e-9
     to_world = grid.to_world @ from_voxels(grid.size)
     points = to_world[:-1, :-1] @ np.indices(values.shape).reshape(grid.ndim, -1)
-    centre = points @ mass / mass.sum()
-    radius = math.sqrt(((points.T - centre) ** 2).sum(1) @ mass / mass.sum())
-    return centre + to_world[:-1, -1], radius
+    center = points @ mass / mass.sum()
+    radius = math.sqrt(((points.T - center) ** 2).sum(1) @ mass / mass.sum())
+    return center + to_world[:-1, -1], radius
 
 
 def _poses(linear: np.ndarray, pivot: np.ndarray, places: np.ndarray) -> np.ndarray:
@@ -68,19 +68,19 @@ def _places(moving: Grid, most: float, closest: float) -> np.ndarray:
 def _candidates(fixed: Grid, moving: Grid, may_scale: bool, wide: bool) -> np.ndarray:
     """The first is the pose that the images have in the world."""
     ndim, voxel = fixed.ndim, fixed.spacing.min()
-    (pivot, fixed_radius), (centre, moving_radius) = _mass(fixed), _mass(moving)
+    (pivot, fixed_radius), (center, moving_radius) = _mass(fixed), _mass(moving)
     upright = np.eye(ndim)[None]
     turns = _turns(2, 180, 15) if ndim == 2 else _turns(3, 180 if wide else 90, 30)
-    poses = [np.eye(ndim + 1)[None], _poses(turns, pivot, centre[None])]
+    poses = [np.eye(ndim + 1)[None], _poses(turns, pivot, center[None])]
     middles = fixed.to_world[:-1, -1], moving.to_world[:-1, -1]
     poses.append(_poses(upright, middles[0], middles[1][None]))
-    poses.append(_poses(upright, pivot, centre + 2 * voxel * _lattice(ndim, 1)))
+    poses.append(_poses(upright, pivot, center + 2 * voxel * _lattice(ndim, 1)))
     if may_scale:
         # The same thing may fill both images, or both may show the same field of view.
-        scales = [(moving_radius / fixed_radius, pivot, centre)]
+        scales = [(moving_radius / fixed_radius, pivot, center)]
         scales.append(((moving.volume / fixed.volume) ** (1 / ndim), *middles))
         if wide and ndim == 2:
-            scales += [(scale, pivot, centre) for scale in (0.6, 0.8, 1.25, 1.6)]
+            scales += [(scale, pivot, center) for scale in (0.6, 0.8, 1.25, 1.6)]
         poses += [_poses(s * turns, a, b[None]) for s, a, b in scales if abs(math.log(s)) > 0.1]
     if wide:
         most = _WIDE_POINTS[ndim] / fixed.values.numel()

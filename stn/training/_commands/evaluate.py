@@ -11,7 +11,7 @@ from stn._base.builtins import to_builtins
 from stn._base.errors import InputError
 from stn._base.outputs import Outputs
 from stn._checkpoints.format import Checkpoint
-from stn._checkpoints.opening import open_checkpoint, permitted, restore_parts
+from stn._checkpoints.opening import allowed_factory, open_checkpoint, restore_parts
 from stn.data.sources import source_named
 from stn.data.spec import CommonKeys, DataSpec
 from stn.data.splits.cut import LEFT_OUT
@@ -130,7 +130,7 @@ def _data_section(checkpoint: Checkpoint, changes: Config, allow: list[str]) -> 
         raise InputError("the checkpoint names no data; choose it with data= and data.root=")
     else:
         if "." in stored["name"] and "name" not in changes:
-            permitted("data.name", stored["name"], allow)
+            allowed_factory("data.name", stored["name"], allow)
         if "root" in changes:  # the other places, and any waived checks, go with the old one
             stored = {
                 key: None if key.endswith(("_root", "image_dir")) else v

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from stn._base.builtins import to_builtins
-from stn._base.errors import InputError, first_line, some
+from stn._base.errors import InputError, first_line, list_briefly
 from stn._base.logs import logging_at
 from stn._base.outputs import Outputs, output_file
 from stn._checkpoints.format import Checkpoint
-from stn._checkpoints.opening import about, deployed, open_checkpoint, restore_parts
+from stn._checkpoints.opening import about, deployed_model, open_checkpoint, restore_parts
 from stn.training._config.command_keys import Export
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def export(config: Mapping[str, Any]) -> Path:
             f"the weights take {size / 1e9:.1f} GB, and an ONNX file holds at most 2.1 GB; "
             "export to .pt2 instead"
         )
-    model = deployed(network, task, checkpoint)
+    model = deployed_model(network, task, checkpoint)
     facts = about(checkpoint) | {"input": _about_input(checkpoint)}
     metadata = {key: json.dumps(value) for key, value in facts.items()}
     axes: dict[int, Any] = {0: torch.export.Dim("batch")}
@@ -86,14 +86,14 @@ def _about_input(checkpoint: Checkpoint) -> dict[str, Any]:
     (channels, *size), trained = checkpoint["input_shape"], checkpoint["preprocessing"]
     resizing = {
         "stretch": "stretch to the size",
-        "pad": "scale to fit within the size, then centre on black",
-        "crop": "scale to cover the size, then keep the centre",
+        "pad": "scale to fit within the size, then center on black",
+        "crop": "scale to cover the size, then keep the center",
     }
     black, white = trained.get("value_range") or (0, 255)
     return {
         "dtype": "float32",
         "layout": "NCHW" if len(size) == 2 else "NCDHW",
-        "channels": {1: "grey (0.299 R + 0.587 G + 0.114 B)", 3: "RGB"}.get(channels, "as stored"),
+        "channels": {1: "gray (0.299 R + 0.587 G + 0.114 B)", 3: "RGB"}.get(channels, "as stored"),
         "orientation": "upright, by the EXIF tag",
         "size": size,
         "resize": resizing[trained.get("resize") or "stretch"],
@@ -161,7 +161,7 @@ def _write_program(
 
 def _require_standard(foreign: list[str]) -> None:
     if foreign:
-        raise InputError(f"the model uses operators that are not standard: {some(foreign)}")
+        raise InputError(f"the model uses operators that are not standard: {list_briefly(foreign)}")
 
 
 def _probe(count: int, shape: list[int]) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from stn._base.errors import InputError, some
+from stn._base.errors import InputError, list_briefly
 from stn._base.redaction import without_secrets
 from stn.training._config.schema import PATH_KEYS, Config, Train
 
@@ -28,19 +28,21 @@ _RESUMABLE = (
 )
 
 
-def settings_but(config: Mapping[str, Any], keys: Iterable[str], prefix: str = "") -> Config:
+def settings_except(config: Mapping[str, Any], keys: Iterable[str], prefix: str = "") -> Config:
     """A config by dotted keys, less what is unset, and less the given keys and sections."""
     flat: Config = {}
     for name, value in config.items():
         if (key := prefix + name) in keys or value is None:
             continue
-        flat |= settings_but(value, keys, f"{key}.") if isinstance(value, Mapping) else {key: value}
+        flat |= (
+            settings_except(value, keys, f"{key}.") if isinstance(value, Mapping) else {key: value}
+        )
     return flat
 
 
 def check_resumable(saved: Train, settings: Train) -> None:
     old, new = (
-        settings_but(without_secrets(each.model_dump(warnings=False)), _RESUMABLE)
+        settings_except(without_secrets(each.model_dump(warnings=False)), _RESUMABLE)
         for each in (saved, settings)
     )
     changes = [
@@ -50,6 +52,6 @@ def check_resumable(saved: Train, settings: Train) -> None:
     ]
     if changes:
         raise InputError(
-            f"a resumed run cannot change {some(changes, 3)}; resume= alone continues with the "
+            f"a resumed run cannot change {list_briefly(changes, 3)}; resume= alone continues with the "
             "saved settings, of which the length and the learning rates may change"
         )

@@ -18,7 +18,7 @@ from stn.training._config.overrides import (
     escaped,
     expand_own_classes,
     key_of,
-    normalise,
+    normalize,
     picks_group,
 )
 from stn.training._config.resolve import merge
@@ -63,7 +63,7 @@ def compose(
     with hydra_for(config_dir) as hydra:
         composed = hydra.compose_config(
             config_name or command,
-            [normalise(o) for o in overrides if o not in data],
+            [normalize(o) for o in overrides if o not in data],
             RunMode.RUN,
             with_log_configuration=False,
         )
@@ -104,7 +104,7 @@ def _apply(config: Config, overrides: Sequence[str]) -> Config:
     """Apply overrides of single keys to a config that is already composed."""
     with plain_errors():
         node = OmegaConf.create(escaped(config))
-        for parsed in OverridesParser.create().parse_overrides([normalise(o) for o in overrides]):
+        for parsed in OverridesParser.create().parse_overrides([normalize(o) for o in overrides]):
             if parsed.is_sweep_override() or parsed.is_delete():
                 raise InputError(f"expected one value for {parsed.key_or_group}")
             OmegaConf.update(node, parsed.key_or_group, parsed.value(), force_add=True)

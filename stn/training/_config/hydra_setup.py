@@ -25,7 +25,7 @@ from omegaconf.errors import OmegaConfBaseException
 from stn._base.configs import builtin_configs
 from stn._base.errors import InputError, first_line, unknown
 from stn._base.files import read_text
-from stn.training._config.catalogue import GROUPS, config_files
+from stn.training._config.catalog import GROUPS, config_files
 from stn.training._config.overrides import check_depth
 
 PathLike = str | os.PathLike[str]

@@ -11,7 +11,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 import stn.tasks
 from stn._base.configs import builtin_configs
 from stn._base.errors import InputError
-from stn.training._config.catalogue import GROUPS, config_files
+from stn.training._config.catalog import GROUPS, config_files
 from stn.training._config.schema import TEXT_KEYS
 
 _DEEPEST = 32  # the parsers recurse, and Python's stack ends at about a hundred levels of theirs
@@ -44,7 +44,7 @@ def expand_own_classes(overrides: Sequence[str]) -> list[str]:
     return expanded
 
 
-def normalise(override: str, sweep: bool = False) -> str:
+def normalize(override: str, sweep: bool = False) -> str:
     """Quote paths, and let any key be set without `+`, since the schema catches unknown ones."""
     key, (_, equals, value) = key_of(override), override.partition("=")
     brackets = ((mark in "[{(") - (mark in "]})") for mark in value)

@@ -36,11 +36,11 @@ class Optimizer(_Open):
     backbone_lr_scale: v.NotNegative | None = None
     weight_decay: v.NotNegative = 0.05
     schedule: Literal["one_cycle", "cosine", "step", "constant"] = "cosine"
-    warmup: v.Share = 0.15
+    warmup: v.ProperFraction = 0.15
 
 
 class Loss(Section):
-    label_smoothing: v.Share = _TRAIN["loss"]["label_smoothing"]
+    label_smoothing: v.ProperFraction = _TRAIN["loss"]["label_smoothing"]
     penalty_weight: v.NotNegative = _TRAIN["loss"]["penalty_weight"]
 
 
@@ -51,10 +51,12 @@ class Save(Section):
 
 
 class Trainer(_Open):
-    max_epochs: Annotated[v.Limit | v.Whole, v.expects("a positive integer or -1")] | None = None
+    max_epochs: (
+        Annotated[v.Limit | v.NonNegativeInt, v.expects("a positive integer or -1")] | None
+    ) = None
     max_steps: v.Limit | None = None
-    min_epochs: v.Whole | None = None
-    min_steps: v.Whole | None = None
+    min_epochs: v.NonNegativeInt | None = None
+    min_steps: v.NonNegativeInt | None = None
     max_time: v.Duration | None = None
     num_nodes: v.Count = _TRAINER["num_nodes"]
     accumulate_grad_batches: v.Count = 1
@@ -66,7 +68,7 @@ class Trainer(_Open):
     limit_train_batches: v.Batches | None = None
     limit_val_batches: v.Batches | None = None
     limit_test_batches: v.Batches | None = None
-    fast_dev_run: Annotated[bool | v.Whole, v.expects("true, false or a count")] = False
+    fast_dev_run: Annotated[bool | v.NonNegativeInt, v.expects("true, false or a count")] = False
 
 
 class Learning(Section):
@@ -118,7 +120,7 @@ class Eval(Section):
     split: Literal["train", "val", "test", "all"] | None
     output_dir: v.Text | None
     overwrite: v.Flag = False
-    mistakes: v.Whole
+    mistakes: v.NonNegativeInt
     seed: v.Seed
 
 

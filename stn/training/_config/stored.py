@@ -93,7 +93,7 @@ def require_trust(folder: Path, config: Config, trusted: set[str]) -> None:
         )
 
 
-def continued(given: Config) -> Config:
+def resumed_config(given: Config) -> Config:
     """`given` names a run in `resume`. Each key that it leaves open gets that run's value."""
     folder = find_run(given["resume"])
     saved, is_own = config_to_resume(folder)

@@ -1,7 +1,7 @@
-"""The training step as one CUDA graph: distortion, forward, loss, backward and optimiser.
+"""The training step as one CUDA graph: distortion, forward, loss, backward and optimizer.
 
 Every step trains, whichever way it runs, so the result is that of eager steps. The first three
-are eager: one makes the optimiser's state, one is audited, and one is watched for waits. The fourth
+are eager: one makes the optimizer's state, one is audited, and one is watched for waits. The fourth
 is run both ways from the same state, and the graph is kept only if they agree.
 """
 
@@ -55,7 +55,7 @@ def obstacle(learner: LightningModule, insist: bool) -> str | None:
         "it has several processes": trainer.world_size > 1,
         "it accumulates gradients": trainer.accumulate_grad_batches > 1,
         "16-mixed checks its gradients on the CPU": trainer.precision == "16-mixed",
-        "its optimiser is not fused": not all(g.get("fused") for g in optimizer.param_groups),
+        "its optimizer is not fused": not all(g.get("fused") for g in optimizer.param_groups),
         "a callback looks at the gradients": any(
             getattr(type(callback), hook) is not getattr(Callback, hook)
             for callback in attached
@@ -85,7 +85,7 @@ def decline(reason: str, insist: bool) -> None:
 
 
 class GraphedStep:
-    """Takes whole steps, and leaves no gradients, so Lightning's own optimiser step does nothing.
+    """Takes whole steps, and leaves no gradients, so Lightning's own optimizer step does nothing.
 
     Args:
         forward: from inputs and targets to their outcome.

@@ -83,7 +83,7 @@ class Learner(LeanModule):
         return self.model(inputs)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        # Lightning refuses to clip the gradients of a fused optimiser in mixed precision.
+        # Lightning refuses to clip the gradients of a fused optimizer in mixed precision.
         clips_mixed = self.trainer.gradient_clip_val and "mixed" in str(self.trainer.precision)
         fused = self.device.type in ("cpu", "cuda") and not clips_mixed
         optimizer = make_optimizer(self.model, self.settings.optimizer, fused)

@@ -55,7 +55,7 @@ def set_root(trainer: Trainer, folder: Path) -> None:
 
 
 def place_loop(trainer: Trainer, epoch: int, batch: int, step: int) -> None:
-    """Make `fit` continue after `batch` batches of `epoch`, and `step` optimiser steps in all.
+    """Make `fit` continue after `batch` batches of `epoch`, and `step` optimizer steps in all.
 
     Lightning's own saved counters mean different things depending on the hook that saved them.
     """

@@ -1,6 +1,6 @@
-"""Muon (Jordan et al. 2024) for the hidden weights and AdamW for the rest, as one optimiser.
+"""Muon (Jordan et al. 2024) for the hidden weights and AdamW for the rest, as one optimizer.
 
-torch's own Muon takes matrices only, so no convolutions, and would need a second optimiser.
+torch's own Muon takes matrices only, so no convolutions, and would need a second optimizer.
 """
 
 import math
@@ -55,7 +55,7 @@ class Muon(torch.optim.AdamW):
             # AdamW expects a step count in every state that it loads.
             state.update(step=torch.zeros(()), average=torch.zeros_like(weight))
         ahead = grad.lerp(state["average"].lerp_(grad, 1 - self.momentum), self.momentum)
-        direction = orthogonalise(ahead.flatten(1))
+        direction = orthogonalize(ahead.flatten(1))
         weight.mul_(1 - group["lr"] * group["weight_decay"])
         size = 0.2 * math.sqrt(max(direction.shape))
         weight.sub_(direction.reshape(weight.shape) * (group["lr"] * size))  # lr may be a tensor
@@ -65,10 +65,10 @@ def _is_hidden(weight: Tensor) -> bool:
     return weight.ndim > 1 and min(len(weight), weight[0].numel()) >= _THINNEST
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
+def orthogonalize(matrix: Tensor) -> Tensor:
     """About U V^T for `matrix` = U S V^T, by Newton-Schulz iteration."""
     if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalise(matrix.T).T
+        return orthogonalize(matrix.T).T
     x = matrix / matrix.norm().clamp(min=1e-12)
     # Each iteration multiplies x by a polynomial of x x^T, so only the small square is iterated.
     gram, total = x @ x.T, None

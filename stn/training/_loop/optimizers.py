@@ -1,4 +1,4 @@
-"""Optimisers, and learning rates as a function of the step alone.
+"""Optimizers, and learning rates as a function of the step alone.
 
 A scheduler object would carry its length and rate into a resumed run, whatever the config says.
 """
@@ -35,7 +35,7 @@ def check_optimizer(settings: Optimizer) -> None:
 
 
 def make_optimizer(model: nn.Module, settings: Optimizer, fused: bool) -> torch.optim.Optimizer:
-    """Groups for the localiser, the backbone and the rest, with and without weight decay."""
+    """Groups for the localizer, the backbone and the rest, with and without weight decay."""
     scales = [1, settings.localizer_lr_scale, settings.backbone_lr_scale or 0]
     parts = dict.fromkeys(map(id, stn.nn.localizer_parameters(model)), 1)
     if settings.backbone_lr_scale is not None:

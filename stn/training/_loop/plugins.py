@@ -24,7 +24,7 @@ _UNSUITED = {
     callbacks.LearningRateFinder: "can't set the rate; sweep over optimizer.lr",
     callbacks.BatchSizeFinder: "can't set the batch size; set data.batch_size",
     callbacks.GradientAccumulationScheduler: "spoils the schedule; set a fixed accumulation",
-    callbacks.BaseFinetuning: "regroups the optimiser; set optimizer.backbone_lr_scale",
+    callbacks.BaseFinetuning: "regroups the optimizer; set optimizer.backbone_lr_scale",
     callbacks.ModelPruning: "renames the weights, so that the checkpoints would not open",
 }
 

@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass
 class RunState:
-    """With the weights and the states of the optimiser and the callbacks, this is the whole run."""
+    """With the weights and the states of the optimizer and the callbacks, this is the whole run."""
 
     batches: int = 0
     samples: int = 0  # over all processes

@@ -14,7 +14,7 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 class StepSettings:
     def __init__(self, model: nn.Module, steps: int, eager: bool) -> None:
         # A small set gives so few steps that batch norm's averages would end near where they began,
-        # and a model that has learnt would score as if by chance.
+        # and a model that has learned would score as if by chance.
         self._momentum = min(0.7, 10 / steps)
         norms = [layer for layer in model.modules() if isinstance(layer, _BATCH_NORMS)]
         self._slow_norms = {n: n.momentum for n in norms if (n.momentum or 1) < self._momentum}

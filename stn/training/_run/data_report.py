@@ -4,8 +4,8 @@ from pathlib import Path
 
 from stn._base.files import write_table
 from stn.training._loop.task_data import TaskData
-from stn.training.watch._pictures import save_inputs
 from stn.training.watch._probe import optional
+from stn.training.watch._warps import save_inputs
 
 
 def report_data(data: TaskData, folder: Path, pictures: bool) -> None:

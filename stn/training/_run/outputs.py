@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import ProgressBar as LightningBar
 from lightning.pytorch.loggers import Logger
 
 import stn
-from stn._base.errors import some
+from stn._base.errors import list_briefly
 from stn._base.redaction import without_secrets
 from stn.training._config.schema import Train
 from stn.training._config.stored import write_run_config
@@ -102,7 +102,9 @@ def announce(
         "      %s; inputs %s; %s",
         ", ".join(f"{len(data.splits[split]):,} {split}" for split in ("train", "val", "test")),
         "x".join(map(str, data.input_shape)),
-        f"classes {some(names)}" if (names := data.task.class_names) else some(data.task.columns),
+        f"classes {list_briefly(names)}"
+        if (names := data.task.class_names)
+        else list_briefly(data.task.columns),
     )
     if data.spec.test_size == "val":
         log.info("      the data's val split is the test set, and validation is cut from train")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from stn._base.errors import InputError, some
+from stn._base.errors import InputError, list_briefly
 from stn._checkpoints.format import BEST, LAST, Checkpoint, read_checkpoint
 from stn._checkpoints.opening import load_weights
 from stn.training._config.changes import check_resumable
@@ -71,7 +71,7 @@ def resume(
     before, now = (each["config"].get("callbacks", {}) for each in (checkpoint, header))
     kept = {name: callbacks[name] for name in callbacks if before.get(name) == now[name]}
     if fresh := [name for name in callbacks if name not in kept]:
-        log.warning("These callbacks are new or changed, and start afresh: %s", some(fresh))
+        log.warning("These callbacks are new or changed, and start afresh: %s", list_briefly(fresh))
     state.stopped &= before == now
     trainer.callbacks.append(_Restorer(kept, training.get("callbacks", {}), state.stopped))  # type: ignore[attr-defined]
 

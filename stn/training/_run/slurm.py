@@ -27,7 +27,7 @@ def warning_signals() -> list[int]:
     return [signal.SIGUSR1] if _job() else []
 
 
-def placed(config: Mapping[str, Any]) -> dict[str, Any]:
+def with_job_folder(config: Mapping[str, Any]) -> dict[str, Any]:
     """The config of a job whose command may run again: in the same folder, and going on there."""
     if not _job() or config.get("resume"):
         return dict(config)

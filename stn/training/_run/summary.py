@@ -55,11 +55,11 @@ def read_summary(folder: Path) -> Summary | None:
     return summary_up_to_date(summary)
 
 
-def is_share(metric: str) -> bool:
+def is_fraction(metric: str) -> bool:
     return metric.endswith(("accuracy", "macro_f1")) and "/" not in metric
 
 
-def format_share(share: float, count: int, *, with_interval: bool = False) -> str:
+def format_percentage(share: float, count: int, *, with_interval: bool = False) -> str:
     """With no more digits than the count can tell, but never as 100% if something was wrong."""
     digits = (count > 300) + (count > 3000)
     while share < 1 - 1e-7 and round(100 * share, digits) == 100:
@@ -77,9 +77,9 @@ def format_metrics(metrics: Mapping[str, float], *, with_interval: bool = True) 
     count = int(metrics.get("samples", 1))
 
     def shown(name: str, value: float) -> str:
-        if not (is_share(name) and 0 <= value <= 1):
+        if not (is_fraction(name) and 0 <= value <= 1):
             return f"{value:.4g}"
-        return format_share(value, count, with_interval=with_interval and name == "accuracy")
+        return format_percentage(value, count, with_interval=with_interval and name == "accuracy")
 
     named = ((name, value) for name, value in metrics.items() if name != "samples")
     return ", ".join(f"{name.replace('_', ' ')} {shown(name, value)}" for name, value in named)

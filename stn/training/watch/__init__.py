@@ -4,8 +4,8 @@ They act on rank 0 only, and leave weights, batch statistics and random streams 
 """
 
 from stn.training.watch._curves import LearningCurves
-from stn.training.watch._pictures import WarpPictures, save_warps
 from stn.training.watch._statistics import CollapseWarning, IdleWarning, TransformerStatistics
+from stn.training.watch._warps import WarpPictures, save_warps
 
 __all__ = [
     "CollapseWarning",

@@ -19,32 +19,32 @@ _GAP = 2
 _MARGIN = 10
 _WIDTH = 900
 _MAX_STEPS = 6
-_COLOURS = ("#ff9f1c", "#3fa7ff", "#ff5d8f", "#5be37d", "#c792ff", "#ffe14d")
+_COLORS = ("#ff9f1c", "#3fa7ff", "#ff5d8f", "#5be37d", "#c792ff", "#ffe14d")
 
 
 def draw_warps(model: nn.Module, inputs: Tensor) -> Image.Image:
-    """One strip of tiles per sample: the input, then each step's output in its outline's colour.
+    """One strip of tiles per sample: the input, then each step's output in its outline's color.
 
-    Heat maps, each in its glimpse's colour, follow the input that they were found in.
+    Heat maps, each in its glimpse's color, follow the input that they were found in.
     """
     steps = observe(model, inputs)[-_MAX_STEPS:]
     task: Any = _TASKS.members.get(_declared_by(model), Task)
     backdrop = task.backdrop(inputs)
     columns = [_tiles(inputs)] if not steps else []
     shown = mapped = None
-    for step, colour in zip(steps, _COLOURS, strict=False):
+    for step, color in zip(steps, _COLORS, strict=False):
         if step.input is not shown:
             shown, sources = step.input, _tiles(step.input, backdrop)
             columns.append(sources)
-        _outline(sources, step, colour)
+        _outline(sources, step, color)
         if (heatmap := heatmap_of(step)) is not None:
             if step.guide is not mapped:
                 mapped, heat = step.guide, [Image.new("RGB", tile.size) for tile in sources]
                 columns.append(heat)
-            _glow(heat, heatmap, colour)
+            _glow(heat, heatmap, color)
         columns.append(_tiles(step.output, backdrop, step.input))
         for tile in columns[-1]:
-            ImageDraw.Draw(tile).rectangle((0, 0, tile.width - 1, tile.height - 1), outline=colour)
+            ImageDraw.Draw(tile).rectangle((0, 0, tile.width - 1, tile.height - 1), outline=color)
     return _arrange(columns)
 
 
@@ -58,23 +58,23 @@ def draw_inputs(inputs: Tensor) -> Image.Image:
     return sheet
 
 
-def _glow(tiles: list[Image.Image], heatmaps: Tensor, colour: str) -> None:
+def _glow(tiles: list[Image.Image], heatmaps: Tensor, color: str) -> None:
     flat = (heatmaps.sum(1) if heatmaps.dim() == 4 else heatmaps).float().cpu().nan_to_num(0.0)
     shares = flat / flat.amax((1, 2), keepdim=True).clamp(min=1e-12)
     for tile, share in zip(tiles, (shares.sqrt() * 255).byte().numpy(), strict=True):
-        tile.paste(colour, mask=Image.fromarray(share).resize(tile.size, Image.Resampling.BILINEAR))
+        tile.paste(color, mask=Image.fromarray(share).resize(tile.size, Image.Resampling.BILINEAR))
 
 
-def _principal_colours(images: Tensor, reference: Tensor) -> Tensor:
+def _principal_colors(images: Tensor, reference: Tensor) -> Tensor:
     """Many channels as three: the directions in which those of `reference` vary most."""
     cells = reference.movedim(1, -1).flatten(0, -2).double()
     cells = cells[:: len(cells) // 20_000 + 1]
-    centred = cells - cells.mean(0)
-    axes = torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -3:].flip(1)
-    axes = axes * torch.where((centred @ axes).pow(3).sum(0) < 0, -1, 1)  # what is rare is bright
+    centered = cells - cells.mean(0)
+    axes = torch.linalg.eigh(centered.T @ centered).eigenvectors[:, -3:].flip(1)
+    axes = axes * torch.where((centered @ axes).pow(3).sum(0) < 0, -1, 1)  # what is rare is bright
     low, high = (cells @ axes).quantile(torch.tensor([0.01, 0.99]).double(), dim=0)
-    colours = (images.movedim(1, -1).double() @ axes - low) / (high - low).clamp(min=1e-12)
-    return colours.movedim(-1, 1).float().nan_to_num(0.0)
+    colors = (images.movedim(1, -1).double() @ axes - low) / (high - low).clamp(min=1e-12)
+    return colors.movedim(-1, 1).float().nan_to_num(0.0)
 
 
 def _tiles(
@@ -84,7 +84,7 @@ def _tiles(
     images = images.detach().float().cpu()
     reference = (images if like is None else like.float().cpu()).nan_to_num(0.0, 0.0, 0.0)
     if images.shape[1] > 3 and (backdrop is None or backdrop.shape != images.shape):
-        images = _principal_colours(images, reference)
+        images = _principal_colors(images, reference)
     else:
         low, high = min(float(reference.min()), 0.0), max(float(reference.max()), 1.0)
         images = (images.nan_to_num(low) - low) / (high - low)
@@ -115,14 +115,14 @@ def _lines(mapping: Mapping) -> Tensor:
     return torch.stack(lines)
 
 
-def _outline(tiles: list[Image.Image], step: Step, colour: str) -> None:
+def _outline(tiles: list[Image.Image], step: Step, color: str) -> None:
     points = step.mapping.to_input(_lines(step.mapping)[None])[..., :2].float().cpu()
     # Pillow walks a line pixel by pixel, also where it is far off the tile.
     points = (points.nan_to_num(20.0).clamp(-20, 20) + 1) / 2 * (torch.tensor(tiles[0].size) - 1)
     for tile, lines in zip(tiles, points.flatten(2).tolist(), strict=False):
         pen = ImageDraw.Draw(tile)
         for line in lines:
-            pen.line(line, fill=colour)
+            pen.line(line, fill=color)
 
 
 def _arrange(columns: list[list[Image.Image]]) -> Image.Image:

@@ -66,18 +66,18 @@ def test_sizes_on_mnist():
 
 
 def test_r_only_rotates():
-    mass, centres, angles = moments(apply("r", bars(1000))[0])
+    mass, centers, angles = moments(apply("r", bars(1000))[0])
     assert_uniform(angles, -90, 90)
     close(mass, torch.full_like(mass, 64), atol=1, rtol=0)
-    assert centres.abs().max() < 0.05
+    assert centers.abs().max() < 0.05
 
 
 def test_rts_keeps_the_scaled_box_on_the_canvas():
-    mass, centres, angles = moments(apply("rts", bars(1000))[0])
+    mass, centers, angles = moments(apply("rts", bars(1000))[0])
     scales = (mass / 64).sqrt()
     assert_uniform(angles, -45, 45)
     assert_uniform(scales, 0.7, 1.2)
-    assert_uniform(centres / (21 - 14 * scales[:, None]), -1, 1)
+    assert_uniform(centers / (21 - 14 * scales[:, None]), -1, 1)
 
 
 def test_rts_as_augmentation():
@@ -94,9 +94,9 @@ def test_p_and_e_scale_by_three_quarters_to_one(name):
 def test_p_moves_corners_by_sigma_pixels():
     images = torch.zeros(1000, 1, 60, 60)
     images[..., :2, :2] = 1
-    _, centres, _ = moments(apply("p", images, scale=[0.7, 0.7], sigma=2)[0])
-    close(centres.mean(0), torch.full((2,), -29 * 0.7), atol=0.3, rtol=0)
-    close(centres.std(0), torch.full((2,), 2.0), atol=0.2, rtol=0)
+    _, centers, _ = moments(apply("p", images, scale=[0.7, 0.7], sigma=2)[0])
+    close(centers.mean(0), torch.full((2,), -29 * 0.7), atol=0.3, rtol=0)
+    close(centers.std(0), torch.full((2,), 2.0), atol=0.2, rtol=0)
 
 
 def test_p_can_redraw_what_would_lose_the_digit():

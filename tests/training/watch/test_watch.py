@@ -202,7 +202,7 @@ def test_a_transformer_that_does_nothing_is_named(weight, bias, symptom):
     assert not symptom or re.search(symptom, str(caught[0].message))
 
 
-def test_feature_maps_are_drawn_in_colour_and_heat_maps_get_a_panel(tmp_path):
+def test_feature_maps_are_drawn_in_color_and_heat_maps_get_a_panel(tmp_path):
     def picture(localizer, images):
         save_warps(SpatialTransformer(localizer), images, tmp_path / "warps.png")
         return np.array(Image.open(tmp_path / "warps.png")).astype(int)

@@ -1,4 +1,4 @@
-"""Picture files, and pictures that a data set gives."""
+"""DecodedImage files, and pictures that a data set gives."""
 
 import io
 import os
@@ -32,13 +32,13 @@ SUFFIXES = frozenset(
 _PIXELS_PER_BYTE = {"PNG": 1032 * 8, "JPEG": 64 * 8}
 _BILINEAR = Image.Resampling.BILINEAR
 _BLACK = -1e30  # in any value range, for margins
-_GREY_TOLERANCE = 4  # lossy formats tint grey by a few levels
+_GRAY_TOLERANCE = 4  # lossy formats tint gray by a few levels
 _FAINT = 224  # a picture with nothing darker doesn't show on white
 
 
 @dataclass
-class Picture(Decoded):
-    """An upright, opaque picture: 8-bit grey ("L") or colour ("RGB"), or deeper grey ("F")."""
+class DecodedImage(Decoded):
+    """An upright, opaque picture: 8-bit gray ("L") or color ("RGB"), or deeper gray ("F")."""
 
     image: Image.Image
     size: Size
@@ -58,22 +58,22 @@ class Picture(Decoded):
     def storage(self) -> object:
         return self.extent is None
 
-    def shows_grey(self) -> bool:
+    def shows_gray(self) -> bool:
         if self.channels == 1:
             return True
         pixels = np.asarray(self.image).astype(np.int16)
-        return bool(np.abs(pixels - pixels[..., 1:2]).max() <= _GREY_TOLERANCE)
+        return bool(np.abs(pixels - pixels[..., 1:2]).max() <= _GRAY_TOLERANCE)
 
     def digests(self) -> list[bytes]:
         return [digest_of(self.image.tobytes())]
 
     def thumbnails(self) -> np.ndarray:
-        grey = self.image.convert("L") if self.channels == 3 else self.image
-        small = grey.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX)
+        gray = self.image.convert("L") if self.channels == 3 else self.image
+        small = gray.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX)
         values = np.frombuffer(small.tobytes(), np.float32 if self.extent else np.uint8)[None]
         return values if self.extent else values.astype(np.float32) / 255
 
-    def shrunk(self, target: Preprocessing) -> "Picture":
+    def shrunk(self, target: Preprocessing) -> "DecodedImage":
         image, (height, width) = self.image, target.size_for(2) or self.size
         if image.size == (width, height):
             return self
@@ -92,8 +92,8 @@ class Picture(Decoded):
             raise InputError(f"pictures have 1 or 3 channels, not {channels}; use a .npy array")
         image = self.shrunk(target).image
         if self.extent:
-            grey = in_unit_range(np.array(image), span or self.extent.usual_range())
-            return grey.expand(1, channels, -1, -1)
+            gray = in_unit_range(np.array(image), span or self.extent.usual_range())
+            return gray.expand(1, channels, -1, -1)
         pixels = np.array(image.convert("L" if channels == 1 else "RGB"))
         pixels = pixels.reshape(1, image.height, image.width, channels).transpose(0, 3, 1, 2)
         # Beside deeper pictures, whose range is wider, those of 8 bits keep their own.
@@ -122,14 +122,14 @@ def _open(path: str | Path) -> Iterator[ImageFile.ImageFile]:
         yield image
 
 
-def recognises(path: Path) -> bool:
+def recognizes(path: Path) -> bool:
     """Whether a file whose name doesn't tell begins like a picture."""
     with suppress(OSError, ValueError, Image.DecompressionBombError), _open(path):
         return True
     return False
 
 
-def decode(path: str, target: Preprocessing) -> Picture:
+def decode(path: str, target: Preprocessing) -> DecodedImage:
     """A JPEG much larger than the target is decoded at a reduced size, which is faster."""
     try:
         with _open(path) as image:
@@ -140,7 +140,7 @@ def decode(path: str, target: Preprocessing) -> Picture:
             if target.image_size:
                 image.draft(None, (4 * max(target.image_size),) * 2)
             reduced = image.size != stored_size
-            deep_colour = image.mode in ("RGB", "RGBA") and ";16" in str(image.tile)
+            deep_color = image.mode in ("RGB", "RGBA") and ";16" in str(image.tile)
             # Loading turns a TIFF upright and drops its tag, but is what finds a PNG's.
             orientation = _orientation(image) if image.format == "TIFF" else None
             image.load()
@@ -155,7 +155,7 @@ def decode(path: str, target: Preprocessing) -> Picture:
     picture.orientation = orientation
     if reduced:
         picture.size = stored_size if orientation >= 5 else stored_size[::-1]
-    if deep_colour:
+    if deep_color:
         picture.top_byte = int(np.asarray(image)[..., :3].max())
     return picture
 
@@ -192,13 +192,13 @@ def _check_one_page(image: Image.Image) -> None:
     image.seek(0)
 
 
-def from_pillow(image: Image.Image, target: Preprocessing) -> Picture:
+def from_pillow(image: Image.Image, target: Preprocessing) -> DecodedImage:
     """Apply the EXIF rotation, and put transparency on white, or on black if that hides all."""
     # Viewers show a picture whose metadata is damaged as it is stored.
     with suppress(Exception):
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):
-        return _deep_grey(image, target)
+        return _deep_gray(image, target)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         with suppress(OSError, ImageCms.PyCMSError):
             srgb = ImageCms.createProfile("sRGB")
@@ -212,10 +212,10 @@ def from_pillow(image: Image.Image, target: Preprocessing) -> Picture:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), strokes)
         if np.asarray(image).min() >= _FAINT and np.asarray(strokes)[..., 3].any():
             image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), strokes)
-    return Picture(image.convert(mode), image.size[::-1])
+    return DecodedImage(image.convert(mode), image.size[::-1])
 
 
-def _deep_grey(image: Image.Image, target: Preprocessing) -> Picture:
+def _deep_gray(image: Image.Image, target: Preprocessing) -> DecodedImage:
     values, tags = np.asarray(image).astype(np.float32), getattr(image, "tag_v2", {})
     if not np.isfinite(values).all():
         raise InputError("it holds NaN or infinity")
@@ -228,6 +228,6 @@ def _deep_grey(image: Image.Image, target: Preprocessing) -> Picture:
         values = white - values
     if target.eight_bit:
         levels = np.rint(values * (255 / white)).clip(0, 255)
-        return Picture(Image.fromarray(levels.astype(np.uint8)), values.shape)
+        return DecodedImage(Image.fromarray(levels.astype(np.uint8)), values.shape)
     extent = Extent(float(values.min()), float(values.max()), image.mode != "F")
-    return Picture(Image.fromarray(values), values.shape, extent)
+    return DecodedImage(Image.fromarray(values), values.shape, extent)

@@ -16,7 +16,7 @@ CLASSES = ("=bar", "café", "stripe")
 
 
 def drawing(label, seed, size=(24, 24)):
-    """An RGB array whose class shows in its colour and in where its block lies."""
+    """An RGB array whose class shows in its color and in where its block lies."""
     random = np.random.RandomState(seed)
     height, width = size
     pixels = random.randint(0, 40, (height, width, 3))

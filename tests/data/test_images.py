@@ -9,10 +9,10 @@ from PIL import Image
 from stn import InputError
 from stn.data.preprocessing import Preprocessing
 from stn.data.readers import decode
-from tests.pictures import drawing, opened, save_turned
+from tests.images import drawing, opened, save_turned
 
-COLOUR = drawing(0, 0, (12, 18))
-GREY = COLOUR[..., 0]
+COLOR = drawing(0, 0, (12, 18))
+GRAY = COLOR[..., 0]
 
 
 def read(path, channels=3, size=None, resize="stretch"):
@@ -25,17 +25,17 @@ def read(path, channels=3, size=None, resize="stretch"):
     [("a.png", "RGB"), ("a.BMP", "RGB"), ("a.tif", "CMYK"), ("a.png", "RGBA"), ("a.ppm", "RGB")],
 )
 def test_lossless_formats_give_the_same_pixels(tmp_path, name, mode):
-    Image.fromarray(COLOUR).convert(mode).save(tmp_path / name)
-    assert np.array_equal(read(tmp_path / name), COLOUR)
+    Image.fromarray(COLOR).convert(mode).save(tmp_path / name)
+    assert np.array_equal(read(tmp_path / name), COLOR)
 
 
 def test_cmyk_jpeg_is_not_inverted(tmp_path):
-    Image.fromarray(COLOUR).convert("CMYK").save(tmp_path / "a.jpg", quality=100)
-    assert np.abs(read(tmp_path / "a.jpg").astype(int) - COLOUR).max() <= 4
+    Image.fromarray(COLOR).convert("CMYK").save(tmp_path / "a.jpg", quality=100)
+    assert np.abs(read(tmp_path / "a.jpg").astype(int) - COLOR).max() <= 4
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.gif"])
-def test_a_palette_gives_its_colours_and_white_where_transparent(tmp_path, name):
+def test_a_palette_gives_its_colors_and_white_where_transparent(tmp_path, name):
     picture = Image.fromarray(np.array([[0, 1, 2]], np.uint8), "P")
     picture.putpalette([200, 0, 0, 0, 0, 90, 0, 0, 0])
     picture.save(tmp_path / name, transparency=2)
@@ -44,27 +44,27 @@ def test_a_palette_gives_its_colours_and_white_where_transparent(tmp_path, name)
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif"])
 def test_exif_rotation_is_applied_once(tmp_path, name):
-    save_turned(Image.fromarray(COLOUR), tmp_path / name)
-    assert np.array_equal(read(tmp_path / name), COLOUR)
+    save_turned(Image.fromarray(COLOR), tmp_path / name)
+    assert np.array_equal(read(tmp_path / name), COLOR)
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif", "a.pgm"])
 def test_16_bits_are_scaled_and_not_clipped(tmp_path, name):
-    Image.fromarray(GREY.astype(np.uint16) * 257).save(tmp_path / name)
-    np.testing.assert_allclose(read(tmp_path / name, 1)[..., 0], GREY / 255, atol=1e-6)
+    Image.fromarray(GRAY.astype(np.uint16) * 257).save(tmp_path / name)
+    np.testing.assert_allclose(read(tmp_path / name, 1)[..., 0], GRAY / 255, atol=1e-6)
 
 
 def test_float_tiff_is_scaled(tmp_path):
-    Image.fromarray(GREY.astype(np.float32) / 255).save(tmp_path / "a.tif")
-    np.testing.assert_allclose(read(tmp_path / "a.tif", 1)[..., 0], GREY / 255, atol=1e-6)
+    Image.fromarray(GRAY.astype(np.float32) / 255).save(tmp_path / "a.tif")
+    np.testing.assert_allclose(read(tmp_path / "a.tif", 1)[..., 0], GRAY / 255, atol=1e-6)
 
 
 @pytest.mark.parametrize("bands", [2, 4])
 def test_black_ink_on_transparency_lies_on_white(tmp_path, bands):
-    pixels = np.zeros((*GREY.shape, bands), np.uint8)
-    pixels[..., -1] = GREY
+    pixels = np.zeros((*GRAY.shape, bands), np.uint8)
+    pixels[..., -1] = GRAY
     Image.fromarray(pixels).save(tmp_path / "a.png")
-    assert np.array_equal(read(tmp_path / "a.png", 1)[..., 0], 255 - GREY)
+    assert np.array_equal(read(tmp_path / "a.png", 1)[..., 0], 255 - GRAY)
 
 
 @pytest.mark.parametrize(
@@ -115,20 +115,20 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, content, cause):
 
 
 def test_white_strokes_on_transparency_lie_on_black(tmp_path):
-    Image.fromarray(np.stack([np.full_like(GREY, 255), GREY], 2)).save(tmp_path / "a.png")
-    assert np.array_equal(read(tmp_path / "a.png", 1)[..., 0], GREY)
+    Image.fromarray(np.stack([np.full_like(GRAY, 255), GRAY], 2)).save(tmp_path / "a.png")
+    assert np.array_equal(read(tmp_path / "a.png", 1)[..., 0], GRAY)
 
 
 def test_a_tiff_of_several_pages_is_refused_but_a_preview_is_no_page(tmp_path):
-    page, path = Image.fromarray(COLOUR), tmp_path / "a.tif"
+    page, path = Image.fromarray(COLOR), tmp_path / "a.tif"
     page.save(path, save_all=True, append_images=[page.resize((6, 4))])
-    assert np.array_equal(read(path), COLOUR)
+    assert np.array_equal(read(path), COLOR)
     page.save(path, save_all=True, append_images=[page])
     with pytest.raises(InputError, match="several pages"):
         read(path)
 
 
-def write_colour_of_16_bits(path, values):
+def write_color_of_16_bits(path, values):
     def chunk(content):
         return (
             struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
@@ -139,9 +139,9 @@ def write_colour_of_16_bits(path, values):
     path.write_bytes(encoded("PNG")[:8] + b"".join(map(chunk, [header, b"IDAT" + rows, b"IEND"])))
 
 
-def test_colour_whose_top_bits_are_empty_is_refused(tmp_path):
-    write_colour_of_16_bits(tmp_path / "a.png", COLOUR.astype(int) * 257)
-    assert np.array_equal(opened(tmp_path).images[0].permute(1, 2, 0), COLOUR)
-    write_colour_of_16_bits(tmp_path / "a.png", COLOUR.astype(int) * 4)
+def test_color_whose_top_bits_are_empty_is_refused(tmp_path):
+    write_color_of_16_bits(tmp_path / "a.png", COLOR.astype(int) * 257)
+    assert np.array_equal(opened(tmp_path).images[0].permute(1, 2, 0), COLOR)
+    write_color_of_16_bits(tmp_path / "a.png", COLOR.astype(int) * 4)
     with pytest.raises(InputError, match="only the top 8 bits"):
         opened(tmp_path)
