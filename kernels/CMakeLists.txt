@@ -72,12 +72,10 @@ file(READ cpu/fields.h fields)
 string(REGEX MATCHALL "\nvoid [a-z0-9_]+" declared "${kernels}${fields}")
 list(TRANSFORM declared REPLACE "\nvoid (.*)" "STN_ENTRY(\\1)\n")
 list(JOIN declared "" entries)
-file(SHA256 ${CMAKE_CURRENT_SOURCE_DIR}/common/params.h shared_digest)
-file(SHA256 ${CMAKE_CURRENT_SOURCE_DIR}/cpu/fields.h fields_digest)
-string(SUBSTRING ${shared_digest} 0 4 shared_digest)
-string(SUBSTRING ${fields_digest} 0 3 fields_digest)
+file(SHA256 ${CMAKE_CURRENT_SOURCE_DIR}/common/params.h digest)
+string(SUBSTRING ${digest} 0 7 digest)
 file(CONFIGURE OUTPUT entries.h
-  CONTENT "${entries}constexpr int kInterfaceVersion = 0x${shared_digest}${fields_digest};\n")
+  CONTENT "${entries}constexpr int kInterfaceVersion = 0x${digest};\n")
 
 # The loops are vectorized by hand, so -O3 would add only size and build time.
 set(CMAKE_CXX_FLAGS_RELEASE -O2)

@@ -184,4 +184,29 @@ struct HistogramParams {
   i64 stride[3][2];  // (sample, point) of a, b and the weights
 };
 
+// The four operators of deformable registration. Every tensor is float32, dense, and holds one
+// sample. A displacement field has the shape (ndim, z, y, x), is measured in voxels, and lists the
+// x component first.
+//
+//   displace        Samples an image at matrix * (x + field(x), 1) with linear interpolation. The
+//                   matrix has the shape (ndim, ndim + 1).
+//   force           Multiplies the central differences of the warped image by
+//                   (gradient + difference * (target - warped)) * weights, and blurs the result.
+//   advect          Composes a field with the step v = gain * force / sqrt(|force|^2 + softness),
+//                   which gives v(x) + field(x + v(x)), and blurs the result. Softness is one
+//                   number. A step is shorter than a voxel, so the difference toward the neighbor
+//                   that it points at replaces interpolation.
+//   least_jacobian  Gives, at each voxel, the smallest Jacobian determinant of x + field(x) among
+//                   the cells that meet there.
+struct FieldParams {
+  i64 ndim;
+  i64 size[3];
+  i64 image_size[3];  // displace: each is at least 2, and their product is below 2^31
+  i64 zeros;          // displace: whether the image is 0 beyond its edge, instead of repeating it
+  i64 radius[3];      // force and advect: of the Gaussian blur, which mirrors at the edge
+  double sigma[3];
+  double gain[3];     // force and advect: the factor for each component
+  double difference;  // force: the weight of the squared difference
+};
+
 }  // namespace stn

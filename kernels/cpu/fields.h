@@ -8,17 +8,6 @@
 
 namespace stn {
 
-struct FieldParams {
-  i64 ndim;
-  i64 size[3];
-  i64 image_size[3];  // displace: each at least 2, and fewer than 2^31 voxels in all
-  i64 zeros;          // displace: whether 0 lies beyond the image's edge, and not the edge's value
-  i64 radius[3];      // force and advect end with a Gaussian blur, mirrored at the edge
-  double sigma[3];
-  double gain[3];     // force and advect: what each component is multiplied by
-  double difference;  // force: the weight of the squared difference
-};
-
 // The image at matrix * (x + field(x), 1), linearly interpolated. The matrix is (ndim, ndim + 1).
 void displace(const FieldParams& p, In image, In field, In matrix, Out warped);
 

@@ -28,6 +28,7 @@ def _options() -> argparse.Namespace:
     add("--output", type=Path, default=Path("build/gpu-check"), help="the folder for the results")
     add("--prepare", type=int, metavar="SM", help="only compile the variants, for an H100 with 90")
     add("--mnist", default="", metavar="FOLDER", help="with the full set, for the step `graph`")
+    add("--brains", default="", metavar="FOLDER", help="of OASIS volumes, to time registration")
     add("--rehearse", action="store_true", help="on the emulator, with no GPU")
     words = sys.argv[1:]
     cut = words.index("--") if "--" in words else len(words)
@@ -44,6 +45,9 @@ def _run(journal: Journal, name: str, deadline: float, options: argparse.Namespa
         processes.run_program(journal, name, ["-m", "gpu_check.doctor", device], deadline)
     elif name == "graph":
         program = ["-m", "gpu_check.graph", device, options.mnist]
+        processes.run_program(journal, name, program, deadline)
+    elif name == "registration":
+        program = ["-m", "gpu_check.registration", device, options.brains]
         processes.run_program(journal, name, program, deadline)
     elif name == "benchmark":
         rows = [r"\[64,1,28,28\]"] if options.rehearse else []

@@ -26,10 +26,12 @@ STEPS = {
         80,
         (
             *("tests/cuda/gpu/test_streams.py", "tests/cuda/test_training.py"),
-            *("tests/functional/test_transforms.py", "-m", ""),  # what is left of it: Inductor
+            "tests/cuda/test_registration.py",
+            *("tests/functional/test_transforms.py", "-m", ""),  # its slow tests use Inductor
         ),
     ),
     "graph": Step(50),
+    "registration": Step(40),
     "huge": Step(
         70,
         ("tests/cuda/test_limits.py", "tests/functional/test_huge.py", "-m", ""),

@@ -12,11 +12,9 @@ import torch
 
 from stn.backends import _folders
 
-_SHARED, _FIELDS = (
-    (_folders.sources() / name).read_bytes() for name in ("common/params.h", "cpu/fields.h")
-)
+_HEADER = (_folders.sources() / "common/params.h").read_bytes()
 # kernels/CMakeLists.txt builds the same number in, so that a stale library is refused.
-INTERFACE_VERSION = int(sha256(_SHARED).hexdigest()[:4] + sha256(_FIELDS).hexdigest()[:3], 16)
+INTERFACE_VERSION = int(sha256(_HEADER).hexdigest()[:7], 16)
 MAX_RANK = 32
 WIDEST_STEP = 1e12
 LEVEL_NOISE = 1e-3
@@ -63,7 +61,7 @@ class Formula(IntEnum):
 def _fill_from_headers() -> None:
     """Give each struct its fields: an i64, a double or an earlier struct, or an array of those."""
     kinds: dict[str, Any] = {"i64": c_int64, "double": c_double}
-    text = re.sub("//.*", "", (_SHARED + _FIELDS).decode())
+    text = re.sub("//.*", "", _HEADER.decode())
     for name, body in re.findall(r"struct (\w+) \{(.*?)\};", text, re.DOTALL):
         fields = []
         for element, field, extents in re.findall(r"(\w+) (\w+)(\S*);", body):

@@ -17,7 +17,14 @@ from stn.backends import _cpu, _select
 from stn.backends._base import Backend
 from stn.backends._cuda._backend import CudaBackend
 from stn.backends._cuda._launch import Gpu
-from tests.cuda.workloads import CALLS, deterministic, filtered, with_gradients, without_rival
+from tests.cuda.workloads import (
+    CALLS,
+    deterministic,
+    filtered,
+    registration_steps,
+    with_gradients,
+    without_rival,
+)
 
 ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)  # all that docs/cuda.md claims
 INPUTS = {
@@ -64,6 +71,7 @@ def variants(architecture, input, dtype=torch.float32, names=tuple(CALLS)):
             without_rival(x)
         if "warp" in names:
             filtered(x)
+            registration_steps(x)
 
     return variants_of(work, architecture)
 

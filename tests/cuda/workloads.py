@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import stn.functional as SF
+from stn.functional._ops.fields import advect_op, displace_op, force_op, least_jacobian_op
 
 # What the tests of streams and of determinism take on a GPU, where they can afford them.
 GPU_SHAPES = ((4, 8, 90, 110), (4, 8, 190, 210))
@@ -91,6 +92,16 @@ def filtered(x):
     return [*(output.detach() for output in outputs), *grads]
 
 
+def registration_steps(x):
+    """The four operators of deformable registration, on the first channel of the first image."""
+    image, ndim = x[:1, :1].float(), x.dim() - 2
+    blur = [0.5] * ndim, [1.2] * ndim, [3] * ndim
+    force = force_op(image, image, image, image, *blur, 1.0)
+    field = advect_op(force, force, image.new_ones(()), *blur)
+    matrix = torch.eye(ndim, ndim + 1, device=x.device)
+    return [force, field, displace_op(image, field, matrix, True), least_jacobian_op(field)]
+
+
 def assert_like_torch(name, x, results, theta=None):
     """Compares `with_gradients(name, x, theta)` with torch's in float64. None is passed over.
 
@@ -141,6 +152,6 @@ if __name__ == "__main__":
         assert_like_torch(name, x.cpu(), results)
     for shape in ((2, 3, 37, 41), (2, 2, 9, 12, 11)):
         inputs = [image(shape, device=device) for device in ("cuda", "cpu")]
-        results = [(*without_rival(x), *filtered(x)) for x in inputs]
+        results = [(*without_rival(x), *filtered(x), *registration_steps(x)) for x in inputs]
         for ours, theirs in zip(*results, strict=True):
             assert (ours.cpu() - theirs).norm() <= 0.05 * theirs.norm()

@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from stn.backends._base import Backend
-from stn.backends._cuda import _elementwise, _filtering, _histogram, _pooling, _remapping, _sampling
+from stn.backends._cuda import (
+    _elementwise,
+    _fields,
+    _filtering,
+    _histogram,
+    _pooling,
+    _remapping,
+    _sampling,
+)
 from stn.backends._cuda._launch import Gpu, Run, Target, Variant
 from stn.backends._params import SourceParams
 from stn.backends._program import Buffer, Program
@@ -42,6 +50,10 @@ PLANNERS: dict[str, Callable[[Any, Target], Run]] = {
     "lncc_grad": _filtering.lncc_grad,
     "joint_histogram": _histogram.joint_histogram,
     "joint_histogram_grad": _histogram.joint_histogram_grad,
+    "displace": _fields.displace,
+    "force": _fields.force,
+    "advect": _fields.advect,
+    "least_jacobian": _fields.least_jacobian,
 }
 
 

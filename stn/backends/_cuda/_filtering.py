@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import enum
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -56,27 +57,41 @@ def _pass(
     return target.kernel(name, types, options, blocks, THREADS, p, layout, *constants)
 
 
-def blur(p: BlurParams, target: Target) -> Run:
-    double, axes = p.dtype == DTYPES[torch.float64], _axes(p)
+def _blur_along(axis: int, p: BlurParams, target: Target) -> Run:
+    double = p.dtype == DTYPES[torch.float64]
+    distances = (k / p.sigma[axis] for k in range(1, p.radius[axis] + 1))
+    outer = [math.exp(-0.5 * distance * distance) for distance in distances]
+    total = 1 + 2 * sum(outer)
+    table = (ctypes.c_double if double else ctypes.c_float) * _MOST_TAPS
+    taps = table(*(tap / total for tap in (1, *outer)[:_MOST_TAPS]))
+    options = {"kPadding": p.padding, "kTabulated": len(outer) < _MOST_TAPS}
+    return _pass("blur", p, target, axis, double, taps, **options)
 
-    def along(axis: int) -> Run:
-        distances = (k / p.sigma[axis] for k in range(1, p.radius[axis] + 1))
-        outer = [math.exp(-0.5 * distance * distance) for distance in distances]
-        total = 1 + 2 * sum(outer)
-        table = (ctypes.c_double if double else ctypes.c_float) * _MOST_TAPS
-        taps = table(*(tap / total for tap in (1, *outer)[:_MOST_TAPS]))
-        options = {"kPadding": p.padding, "kTabulated": len(outer) < _MOST_TAPS}
-        return _pass("blur", p, target, axis, double, taps, **options)
 
-    def run(input: Buffer, output: Buffer) -> None:
-        spare = target.program.new(output.shape, output.strides, output.dtype) if axes[1:] else None
-        # The passes take turns with the two buffers, so that the last one writes the output.
-        for later, axis in zip(reversed(range(len(axes))), axes, strict=True):
-            written = spare if spare and later % 2 else output
-            along(axis)(input, written)
-            input = written
+def _chain(steps: Sequence[Run], target: Target) -> Run:
+    """Run the first step on all inputs, and each later step on the result of the one before."""
+
+    def run(*buffers: Buffer) -> None:
+        *inputs, output = buffers
+        spare = (
+            target.program.new(output.shape, output.strides, output.dtype) if steps[1:] else None
+        )
+        # The steps alternate between two buffers, in such a way that the last writes the output.
+        for remaining, step in zip(reversed(range(len(steps))), steps, strict=True):
+            written = spare if spare and remaining % 2 else output
+            step(*inputs, written)
+            inputs = [written]
 
     return run
+
+
+def blur(p: BlurParams, target: Target) -> Run:
+    return _chain([_blur_along(axis, p, target) for axis in _axes(p)], target)
+
+
+def blur_of(source: Run, p: BlurParams, target: Target) -> Run:
+    """Plan `source`, a kernel that writes its last buffer, followed by a blur of that result."""
+    return _chain([source, *(_blur_along(axis, p, target) for axis in _axes(p))], target)
 
 
 def _correlation(p: LnccParams, target: Target, *rounds: _Result) -> Run:

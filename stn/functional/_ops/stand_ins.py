@@ -272,6 +272,10 @@ def _values(name: str, args: dict[str, Any], generator: torch.Generator) -> Tens
     values = noise(*shape)
     if name == "footprints":
         return 4 ** (values + 1)
+    if name == "softness":  # it is added under a square root
+        return values.abs()
+    if name == "matrix":  # most displaced voxels should stay inside the image
+        return torch.eye(*shape) + 0.05 * values
     if "weights" in args and name in ("a", "b"):  # a histogram's bins lie between 0 and 1
         return 0.5 + 0.3 * values
     if name not in ("source", "grid"):

@@ -1,0 +1,23 @@
+// The force on each voxel in deformable registration, before blur.cu smooths it.
+#include "cuda/voxel.h"
+
+namespace stn {
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    stn_force(const __grid_constant__ FieldParams p, const __grid_constant__ VoxelLayout layout,
+              const float* gradient, const float* warped, const float* target, const float* weights,
+              float* force) {
+  const Voxel voxel(layout);
+  if (!voxel.exists) return;
+  const I at = voxel.element();
+  const Neighborhood image = voxel.neighborhood(warped);
+  const float residual = read(target + at) - image.center;
+  const float strength = (read(gradient + at) + residual * float(p.difference)) * read(weights + at);
+  STN_UNROLL
+  for (int a = 0; a < D; ++a) {
+    const float slope = (image.ahead[a] - image.behind[a]) * float(p.gain[a]);
+    write(force + voxel.element(a), slope * strength);
+  }
+}
+
+}  // namespace stn

@@ -1,0 +1,29 @@
+// At each voxel, the smallest Jacobian determinant of x + field(x) among the cells that meet there.
+#include "common/cell_volume.h"
+#include "cuda/voxel.h"
+
+namespace stn {
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    stn_least_jacobian(const __grid_constant__ FieldParams,
+                       const __grid_constant__ VoxelLayout layout, const float* field,
+                       float* result) {
+  const Voxel voxel(layout);
+  if (!voxel.exists) return;
+  float edge[D][2][D];  // the deformed cells' edges, by axis, side and component
+  STN_UNROLL
+  for (int component = 0; component < D; ++component) {
+    const Neighborhood shift = voxel.neighborhood(field, component);
+    STN_UNROLL
+    for (int a = 0; a < D; ++a) {
+      edge[a][0][component] = shift.center - shift.behind[a] + float(a == component);
+      edge[a][1][component] = shift.ahead[a] - shift.center + float(a == component);
+    }
+  }
+  float least = bit_cast<float>(0x7f800000);  // infinity
+  STN_UNROLL
+  for (int cell = 0; cell < 1 << D; ++cell) least = smaller(least, cell_volume<D>(edge, cell));
+  write(result + voxel.element(), least);
+}
+
+}  // namespace stn
