@@ -1,5 +1,6 @@
-// Whether this machine runs the build of that name. It is a library of its own, with no special
-// instructions, so that it can be asked before any build is loaded.
+// Checks whether this processor supports the kernel build with the given name, such as "avx2". The
+// check is a separate library that uses no special instructions, so Python can call it before it
+// loads any build.
 #include <cstring>
 
 using std::strcmp;

@@ -1,5 +1,6 @@
-// The autograd node of every operator. Python's rule gives the gradients the first time; where that
-// yields a replay, later backward passes need neither Python nor the GIL.
+// The autograd node that all operators use. The first backward pass calls the operator's gradient
+// function in Python. If that call can be recorded as a replay (replay.h), later backward passes
+// need neither Python nor the GIL.
 #pragma once
 
 #include <torch/csrc/autograd/functions/utils.h>
@@ -13,6 +14,8 @@ namespace autograd = torch::autograd;
 namespace compiled = torch::dynamo::autograd;
 using autograd::variable_list;
 
+// Returns the gradients of an operator's inputs. It uses a cached replay if there is one, and
+// otherwise calls the operator's gradient function in Python and tries to record it.
 inline variable_list gradients(const Plan& plan, const at::Tensor& grad,
                                const std::vector<bool>& needed, const variable_list& kept) {
   if (!grad.defined()) return variable_list(needed.size());
@@ -21,17 +24,17 @@ inline variable_list gradients(const Plan& plan, const at::Tensor& grad,
   bool plain = is_eager() && signature.add(grad);
   for (const at::Tensor& tensor : kept) plain = plain && signature.add(tensor);
   if (const auto replay = plain ? Table<Replay>::get().find(signature) : std::nullopt) {
-    const Tensors results = (*replay)->follow(signature.tensors);
+    const Tensors results = (*replay)->execute(signature.tensors);
     return {results.begin(), results.end()};
   }
 
   const py::gil_scoped_acquire gil;
-  Watch watch(signature);
+  ReplayRecorder recorder(signature);
   const py::tuple arguments = py::make_tuple(grad, needed, kept);
   const auto result = py::reinterpret_steal<py::object>(
       PyObject_CallObject(plan.rule.ptr(getPyInterpreter()), arguments.ptr()));
   if (!result) throw_python_error();
-  if (const auto replay = plain ? watch.learn(result, false) : nullptr) {
+  if (const auto replay = plain ? recorder.finish(result, false) : nullptr) {
     Table<Replay>::get().insert(signature, replay);
   }
   variable_list results;
@@ -62,7 +65,8 @@ class Backward final : public autograd::Node {
     for (size_t i = 0; i < saved_.size(); ++i) args.collect(saved_[i], is_output(plan_->kept[i]));
   }
 
-  // Compiled autograd traces `gradients` with fake tensors, which take Python's rule.
+  // Compiled autograd traces `gradients` with fake tensors. Fake tensors cannot be replayed, so the
+  // trace always goes through the gradient function in Python.
   variable_list apply_with_saved(const variable_list& grads,
                                  compiled::SwapSavedVariables& swap) override {
     swap.before(saved_);
@@ -90,7 +94,9 @@ class Backward final : public autograd::Node {
     return gradients(*plan_, grads[0], needed(), unpack());
   }
 
-  // Only the first output has a derivative, and so this node for its own.
+  // Returns whether a saved buffer is the operator's first output. Only that output is
+  // differentiable, so only that output has this node as its grad_fn. Its buffer follows the
+  // inputs, and num_outputs() is the number of those inputs.
   bool is_output(size_t buffer) const { return buffer == num_outputs(); }
 
   std::vector<bool> needed() const {
@@ -111,7 +117,8 @@ class Backward final : public autograd::Node {
   std::vector<autograd::SavedVariable> saved_;
 };
 
-// Older versions of torch hold nodes by shared_ptr, and need a deleter that doesn't recurse.
+// Creates an autograd node. Older versions of torch hold nodes in a shared_ptr instead of an
+// intrusive_ptr, and need a deleter that frees a long graph without recursion.
 template <class T, class... Arguments>
 auto make_node(Arguments&&... arguments) {
   if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, T>) {
@@ -122,11 +129,13 @@ auto make_node(Arguments&&... arguments) {
   }
 }
 
-inline void carry_out(const PlanPointer& plan, Tensors& buffers) {
+inline void run_plan(const PlanPointer& plan, Tensors& buffers) {
   const size_t inputs = buffers.size();
   plan->program.run(buffers);
   if (plan->node.empty()) return;
-  const Watch hidden;  // hooks may call operators of their own
+  // Hooks may call operators too. This inactive recorder keeps those calls out of any replay that
+  // is being recorded.
+  const ReplayRecorder inactive_recorder;
   const at::ArrayRef<at::Tensor> sources(buffers.data(), inputs);
   const auto node = make_node<Backward>(plan, autograd::collect_next_edges(sources));
   autograd::set_history(buffers[inputs], node);

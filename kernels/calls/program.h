@@ -1,4 +1,5 @@
-// The twin of Program in stn/backends/_program.py: allocates buffers, and runs steps on them.
+// The C++ version of Program in stn/backends/_program.py. A program allocates buffers, and then
+// runs a list of steps (kernels, copies and zero fills) on them.
 #pragma once
 
 #include <ATen/EmptyTensor.h>
@@ -15,7 +16,8 @@ namespace py = pybind11;
 using Buffers = c10::SmallVector<const at::Tensor*, 8>;
 using Action = std::function<void(const Buffers&)>;
 
-// Carries the pending Python exception, to another thread if need be. Needs the GIL.
+// Throws the pending Python exception as a C++ exception that another thread can also handle. The
+// caller must hold the GIL.
 [[noreturn]] inline void throw_python_error() {
   python_error error;
   error.persist();
@@ -33,7 +35,7 @@ inline c10::SmallVector<const void*, 8> addresses_of(const Buffers& buffers) {
   return addresses;
 }
 
-// An entry of kernels/cpu/api.cpp.
+// A step that calls a CPU kernel through its C entry point in kernels/cpu/api.cpp.
 struct HostCall {
   std::string name;
   int (*entry)(const void* params, const void* const* buffers);
@@ -46,15 +48,17 @@ struct HostCall {
 
   void operator()(const Buffers& buffers) const {
     auto addresses = addresses_of(buffers);
-    addresses.push_back(nullptr);  // for a buffer left out
+    addresses.push_back(nullptr);  // the kernel gets a null pointer if its last buffer is omitted
     if (entry(params.data(), addresses.data()) == 0) return;
     const py::gil_scoped_acquire gil;
-    PyErr_Format(PyExc_MemoryError, "%s: out of working memory", name.c_str());
+    PyErr_Format(PyExc_MemoryError,
+                 "%s: out of working memory. Use a smaller batch or smaller inputs.", name.c_str());
     throw_python_error();
   }
 };
 
-// A kernel on torch's current stream. Python finds the functions, so this needs nothing of CUDA's.
+// A step that launches a CUDA kernel on torch's current stream. Python supplies the addresses of
+// the driver functions, so this file needs no CUDA headers or libraries.
 struct GpuLaunch {
   using Handle = void*;
   using Size = unsigned;
@@ -92,15 +96,18 @@ struct GpuLaunch {
     for (const void* const& address : addresses) parameters.push_back(&address);
 
     Handle stream, current;
-    TORCH_CHECK(current_stream(device, &stream) == 0, "torch has no stream on GPU ", device);
-    if (!stream) stream = reinterpret_cast<Handle>(1);  // _LEGACY_STREAM in _driver.py
-    // The thread may have another GPU's context, or none yet if it is one of autograd's.
+    TORCH_CHECK(current_stream(device, &stream) == 0,
+                "could not get torch's current CUDA stream for GPU ", device);
+    // The handle 1 names CUDA's legacy default stream (_LEGACY_STREAM in _driver.py).
+    if (!stream) stream = reinterpret_cast<Handle>(1);
+    // This thread's current context may belong to another GPU. A thread that autograd started may
+    // have no context yet.
     check("cuCtxGetCurrent", current_context(&current));
-    const bool foreign = current != context;
-    if (foreign) check("cuCtxPushCurrent", push_context(context));
+    const bool switch_context = current != context;
+    if (switch_context) check("cuCtxPushCurrent", push_context(context));
     const int status =
         launch(function, grid[0], grid[1], 1, threads, 1, 1, 0, stream, parameters.data(), nullptr);
-    if (foreign) check("cuCtxPopCurrent", pop_context(&current));
+    if (switch_context) check("cuCtxPopCurrent", pop_context(&current));
     check("cuLaunchKernel", status);
   }
 
@@ -116,10 +123,11 @@ inline Action action_of(const py::dict& record) {
   const auto kind = record["kind"].cast<std::string>();
   if (kind == "host") return HostCall(record);
   if (kind == "gpu") return GpuLaunch(record);
-  TORCH_CHECK(kind == "zero" || kind == "copy", "unknown action ", kind);
-  return [copies = kind == "copy"](const Buffers& buffers) {
+  TORCH_CHECK(kind == "zero" || kind == "copy", "a program step has the unknown kind '", kind,
+              "'; expected host, gpu, zero or copy");
+  return [is_copy = kind == "copy"](const Buffers& buffers) {
     const at::AutoDispatchBelowADInplaceOrView untracked;
-    copies ? buffers[0]->copy_(*buffers[1]) : buffers[0]->zero_();
+    is_copy ? buffers[0]->copy_(*buffers[1]) : buffers[0]->zero_();
   };
 }
 
@@ -128,7 +136,8 @@ class Program {
   explicit Program(const py::dict& record) : outputs(record["outputs"].cast<size_t>()) {
     for (const py::handle entry : record["made"]) {
       const auto [sizes, strides, dtype] = entry.cast<std::tuple<Sizes, Sizes, py::object>>();
-      made_.push_back({sizes, strides, reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type});
+      allocations_.push_back(
+          {sizes, strides, reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type});
     }
     for (const py::handle entry : record["steps"]) {
       const auto [action, buffers] = entry.cast<std::pair<py::dict, std::vector<size_t>>>();
@@ -136,21 +145,22 @@ class Program {
     }
   }
 
-  // Takes the inputs, and leaves the outputs after them.
+  // Runs the program. On entry `buffers` holds the inputs, and the outputs are appended to it.
   void run(Tensors& buffers) const {
     const size_t inputs = buffers.size();
     const bool on_gpu = buffers[0].is_cuda();
     c10::OptionalDeviceGuard guard;
     if (on_gpu) guard.reset_device(buffers[0].device());
-    // What torch.empty_strided comes to, less the dispatcher and deterministic mode's fill.
+    // Allocate as torch.empty_strided does, but skip the dispatcher, and skip the filling of new
+    // memory that deterministic mode adds.
     c10::Allocator* allocator =
         on_gpu ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetCPUAllocator();
     const c10::DispatchKeySet keys(on_gpu ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
-    for (const Layout& layout : made_) {
+    for (const Layout& layout : allocations_) {
       buffers.emplace_back(at::detail::empty_strided_generic(layout.sizes, layout.strides,
                                                              allocator, keys, layout.dtype));
     }
-    for (const Step& step : steps_) {
+    for (const ProgramStep& step : steps_) {
       Buffers chosen;
       for (const size_t number : step.buffers) chosen.push_back(&buffers[number]);
       step.action(chosen);
@@ -166,13 +176,14 @@ class Program {
     Sizes sizes, strides;
     at::ScalarType dtype;
   };
-  struct Step {
+  struct ProgramStep {
     Action action;
     std::vector<size_t> buffers;
   };
 
-  std::vector<Layout> made_;  // the outputs, and then the scratch
-  std::vector<Step> steps_;
+  // The buffers to allocate: first the outputs, then the temporary buffers.
+  std::vector<Layout> allocations_;
+  std::vector<ProgramStep> steps_;
 };
 
 }  // namespace stn

@@ -1,5 +1,6 @@
-// A plan is one operator's call. A replay is what a Python function does with operators: it is
-// learned by watching the function once, and followed from then on in the function's place.
+// Plans and replays. A plan describes one call of one operator. A replay is the sequence of
+// operator calls that a Python function makes. It is recorded while the function runs once, and
+// afterward it runs instead of the function.
 #pragma once
 
 #include <c10/core/SafePyObject.h>
@@ -11,13 +12,14 @@
 
 namespace stn {
 
-// Made from Operator.record in stn/functional/_ops/operator.py.
+// Everything needed to run one operator call. It is built from the dict that Operator.record
+// returns (stn/functional/_ops/operator.py).
 struct Plan {
   Program program;
-  std::string node;          // the autograd node's name, or empty if the call isn't tracked
-  std::vector<size_t> kept;  // the inputs and outputs that backward needs
-  c10::SafePyObject rule;    // rule(grad, needed, kept) gives the inputs' gradients
-  uint64_t number;           // odd, so that it is no callee's address
+  std::string node;          // the autograd node's name; empty if no gradient is needed
+  std::vector<size_t> kept;  // indices of the inputs and outputs to save for backward
+  c10::SafePyObject rule;    // rule(grad, needed, kept) returns the inputs' gradients
+  uint64_t number;           // a unique ID; odd, so it never equals a Python object's address
 
   explicit Plan(const py::dict& record)
       : program(record),
@@ -31,10 +33,12 @@ struct Plan {
 
 using PlanPointer = std::shared_ptr<const Plan>;
 
-// Runs the program and records the node. Takes the inputs, and leaves the outputs after them.
-inline void carry_out(const PlanPointer& plan, Tensors& buffers);
+// Runs the plan's program, and adds an autograd node if gradients are needed. On entry `buffers`
+// holds the inputs, and the outputs are appended to it.
+inline void run_plan(const PlanPointer& plan, Tensors& buffers);
 
-// Tensors are numbered as they appear: the function's, and then each call's outputs.
+// The recorded operator calls of a Python function. Tensors are referred to by number: first the
+// function's arguments, then the outputs of each call in order.
 struct Replay {
   static constexpr int kNone = -1;
   struct Call {
@@ -44,13 +48,13 @@ struct Replay {
 
   std::vector<Call> calls;
   std::vector<int> results;
-  bool single;  // whether the result is a tensor, and not a sequence
+  bool single;  // true if the function returns one tensor, false if it returns a tuple
 
-  Tensors follow(Tensors& tensors) const {
+  Tensors execute(Tensors& tensors) const {
     for (const Call& call : calls) {
       Tensors buffers;
       for (const int number : call.inputs) buffers.push_back(tensors[number]);
-      carry_out(call.plan, buffers);
+      run_plan(call.plan, buffers);
       std::move(buffers.begin() + call.inputs.size(), buffers.end(), std::back_inserter(tensors));
     }
     Tensors chosen;
@@ -60,34 +64,37 @@ struct Replay {
   }
 };
 
-// Notes the operators that this thread calls while it lives. A tensor from anywhere else, such as
-// one of torch's own functions, shows that the function does more than a replay can.
-class Watch {
+// Records the operators that this thread calls during the recorder's lifetime. The recording is
+// abandoned if it meets a tensor that is neither an argument nor the output of a recorded operator,
+// such as the result of a torch function. A replay could not reproduce that tensor.
+class ReplayRecorder {
  public:
-  // Hides what is called from the watch outside, and learns nothing.
-  Watch() : outer_(std::exchange(current_, this)) {}
+  // Creates an inactive recorder. It records nothing, and hides calls from any enclosing recorder.
+  ReplayRecorder() : outer_(std::exchange(current_, this)) {}
 
-  explicit Watch(const Signature& signature) : Watch() {
-    // Were one tensor given twice, there would be no telling which a call took.
+  explicit ReplayRecorder(const Signature& signature) : ReplayRecorder() {
+    // Don't record if the same tensor is passed twice, because we could not tell which of the two
+    // arguments an operator received.
     for (const at::Tensor& tensor : signature.tensors) {
       if (number_of(tensor)) return;
       tensors_.push_back(tensor);
     }
-    given_ = int(tensors_.size());
+    argument_count_ = int(tensors_.size());
     replay_ = std::make_shared<Replay>();
   }
 
-  Watch(const Watch&) = delete;
-  ~Watch() { current_ = outer_; }
+  ReplayRecorder(const ReplayRecorder&) = delete;
+  ~ReplayRecorder() { current_ = outer_; }
 
-  static void note(const PlanPointer& plan, const Tensors& buffers) {
+  static void record_call(const PlanPointer& plan, const Tensors& buffers) {
     if (current_ && current_->replay_) current_->add(plan, buffers);
   }
 
-  // The replay that gives this result, or null. With `uses_all`, there is none if a tensor went to
-  // no operator: the function may have read its values, as it does those of a `pad` or a `fill`.
-  std::shared_ptr<const Replay> learn(py::handle result, bool uses_all) {
-    if (!replay_ || (uses_all && int(used_.size()) < given_)) return nullptr;
+  // Returns the recorded replay that produces `result`, or null if there is none. If `uses_all` is
+  // true, it also returns null when a tensor argument was not passed to any operator. The function
+  // may have read that tensor's values in Python, as it does for a `pad` or `fill` argument.
+  std::shared_ptr<const Replay> finish(py::handle result, bool uses_all) {
+    if (!replay_ || (uses_all && int(used_.size()) < argument_count_)) return nullptr;
     replay_->single = THPVariable_Check(result.ptr());
     if (!replay_->single && !PyTuple_CheckExact(result.ptr())) return nullptr;
     const py::tuple items =
@@ -120,17 +127,17 @@ class Watch {
         return tensors_.clear();
       }
       call.inputs.push_back(*number);
-      if (*number < given_) used_.insert(*number);
+      if (*number < argument_count_) used_.insert(*number);
     }
     replay_->calls.push_back(std::move(call));
     tensors_.append(outputs, buffers.end());
   }
 
-  static inline thread_local Watch* current_ = nullptr;
-  Watch* outer_;
+  static inline thread_local ReplayRecorder* current_ = nullptr;
+  ReplayRecorder* outer_;
   Tensors tensors_;
-  int given_ = 0;
-  std::set<int> used_;  // of the given ones
+  int argument_count_ = 0;
+  std::set<int> used_;  // the numbers of the arguments that were passed to an operator
   std::shared_ptr<Replay> replay_;
 };
 

@@ -1,4 +1,5 @@
-// All that a call's plan may depend on, as a row of words, and the tables that it is looked up in.
+// Call signatures, and the caches that use them as keys. A signature encodes everything that can
+// affect how a call runs (shapes, strides, dtypes, devices and options) as a list of 64-bit words.
 #pragma once
 
 #include <ATen/Context.h>
@@ -15,12 +16,13 @@ namespace stn {
 
 using Tensors = c10::SmallVector<at::Tensor, 8>;
 
-// Whether no mode, trace or transform of torch's wants to see this thread's calls.
+// Returns true if no torch dispatch mode, tracer or function transform is active on this thread.
 inline bool is_eager() {
   return c10::default_included_set.isSupersetOf(c10::impl::tls_local_dispatch_key_set().included_);
 }
 
-// Whether a tensor is just strided memory: no wrapper, no lazy negation, no tangent.
+// Returns true for an ordinary strided tensor: one that is not a wrapper, is not a lazily negated
+// view, and has no forward-mode tangent.
 inline bool is_plain(const at::Tensor& tensor) {
   using Key = c10::DispatchKey;
   static const c10::DispatchKeySet plain({Key::CPU, Key::CUDA, Key::ADInplaceOrView,
@@ -31,18 +33,21 @@ inline bool is_plain(const at::Tensor& tensor) {
          !tensor.unsafeGetTensorImpl()->_fw_grad(0, tensor).defined();
 }
 
-// The `add` functions return false for what has no signature. Python then serves the call.
+// The cache key of a call. The `add` methods return false for an argument that cannot be encoded,
+// and the call must then run in Python.
 class Signature {
  public:
   using Words = c10::SmallVector<uint64_t, 64>;
 
   Words words;
-  Tensors tensors;       // among the arguments, in order
+  Tensors tensors;       // the tensor arguments, in order
   bool tracked = false;  // whether autograd must record the call
 
-  // `callee` tells apart what is called. Tensors count as requiring no gradient unless `tracking`.
+  // `callee` identifies the function or operator. If `tracking` is false, every tensor is treated
+  // as if it did not require a gradient.
   Signature(uint64_t callee, bool tracking) : tracking_(tracking) {
-    const auto excluded = c10::impl::tls_local_dispatch_key_set().excluded_;  // shows autocast
+    // The excluded dispatch keys show whether autocast is enabled.
+    const auto excluded = c10::impl::tls_local_dispatch_key_set().excluded_;
     words = {callee, excluded.raw_repr(), at::globalContext().deterministicAlgorithms()};
   }
 
@@ -52,7 +57,8 @@ class Signature {
     const bool aligned = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kAlignment == 0;
     put(kTensor, tensor.dim());
     const uint64_t dtype = uint64_t(tensor.scalar_type()), device = uint16_t(tensor.get_device());
-    words.push_back(dtype << 32 | device << 16 | aligned << 1 | requires_grad);  // -1 is the CPU
+    // The device index is -1 for the CPU.
+    words.push_back(dtype << 32 | device << 16 | aligned << 1 | requires_grad);
     words.append(tensor.sizes().begin(), tensor.sizes().end());
     words.append(tensor.strides().begin(), tensor.strides().end());
     tensors.push_back(tensor);
@@ -60,7 +66,8 @@ class Signature {
     return true;
   }
 
-  // Only exact types, since a subclass may act otherwise. 1, 1.0 and True all differ.
+  // Adds one Python argument. Subclasses of the supported types are rejected, because they may
+  // behave differently. The values 1, 1.0 and True give three different signatures.
   bool add(PyObject* value) {
     if (THPVariable_CheckExact(value)) return add(THPVariable_Unpack(value));
     if (PyTuple_CheckExact(value) || PyList_CheckExact(value) || THPSize_Check(value)) {
@@ -73,7 +80,7 @@ class Signature {
     return add_scalar(value);
   }
 
-  // A tuple of arguments, and a dict of further ones or null.
+  // Adds a tuple of positional arguments and a dict of keyword arguments. `named` may be null.
   bool add_arguments(PyObject* positional, PyObject* named) {
     put(kSequence, PyTuple_GET_SIZE(positional));
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(positional); ++i) {
@@ -88,7 +95,7 @@ class Signature {
 
  private:
   enum Tag { kTensor, kSequence, kInteger, kFloat, kString, kDType, kNone, kBool };
-  static constexpr uintptr_t kAlignment = 16;  // ALIGNMENT in stn/backends/_program.py
+  static constexpr uintptr_t kAlignment = 16;  // must equal ALIGNMENT in stn/backends/_program.py
 
   void put(Tag tag, uint64_t detail) { words.push_back(detail << 8 | tag); }
 
@@ -118,14 +125,16 @@ class Signature {
   bool tracking_;
 };
 
-// What has been learned, by signature. Autograd's threads use it without the GIL. Dropping a value
-// may wait for the GIL, so that never happens under the lock.
+// A thread-safe cache of plans or replays, with signatures as keys. Autograd's threads use it
+// without holding the GIL. Destroying a value may wait for the GIL, so to avoid a deadlock, values
+// are destroyed only after the mutex is released.
 template <class Value>
 class Table {
  public:
   using Pointer = std::shared_ptr<const Value>;
 
-  // Never destroyed, since Python may be gone by then.
+  // Returns the one global table. The table is never destroyed, because its values hold Python
+  // objects and the interpreter may already have shut down at exit.
   static Table& get() {
     static Table* table = new Table;
     return *table;
@@ -140,7 +149,7 @@ class Table {
   void insert(const Signature& signature, const Pointer& value) {
     Entries dropped;
     const std::lock_guard lock(mutex_);
-    if (entries_.size() >= kMostEntries) dropped.swap(entries_);
+    if (entries_.size() >= kMaxEntries) dropped.swap(entries_);
     entries_.emplace(signature.words, value);
   }
 
@@ -165,9 +174,10 @@ class Table {
     }
   };
   using Entries = std::unordered_map<Signature::Words, Pointer, Hash>;
-  static constexpr size_t kMostEntries = 4096;
+  static constexpr size_t kMaxEntries = 4096;
 
-  // A forked child, such as a DataLoader's worker, must not inherit a held lock.
+  // Hold the mutex during fork(), so that a child process, such as a DataLoader worker, never
+  // inherits a mutex that another thread has locked.
   Table() {
     const auto unlock = [] { get().mutex_.unlock(); };
     pthread_atfork([] { get().mutex_.lock(); }, unlock, unlock);

@@ -1,11 +1,13 @@
-// A number with its derivative, so that one text gives a formula and its gradient.
+// Dual numbers for forward-mode differentiation. A dual number holds a value and its derivative
+// (`slope`), so the same code computes both a formula and its gradient.
 #pragma once
 
 #include "common/portable.h"
 
 namespace stn {
 
-// CUDA's sin and cos keep a table on the stack, for huge angles.
+// On CUDA, use sinpif and cospif, because sinf and cosf keep a table on the stack to handle very
+// large angles.
 #ifdef __CUDACC__
 STN_INLINE float sine(float x) { return sinpif(x * 0.318309886f); }
 STN_INLINE float cosine(float x) { return cospif(x * 0.318309886f); }
@@ -43,7 +45,7 @@ struct Dual {
   STN_INLINE Dual exp() const { return {R(::exp(value)), slope * R(::exp(value))}; }
   STN_INLINE Dual log() const { return {R(::log(value)), slope / value}; }
   STN_INLINE Dual root() const { return {R(::sqrt(value)), slope / (2 * R(::sqrt(value)))}; }
-  // Keeps NaN.
+  // Returns max(*this, low). A NaN stays NaN.
   STN_INLINE Dual at_least(double low) const { return value < R(low) ? Dual(low) : *this; }
 };
 

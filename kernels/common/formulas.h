@@ -1,7 +1,9 @@
-// Small functions of one sample's parameters or matrices, each of which would take torch dozens of
-// calls. stn/backends/reference/formulas.py has their twins, and says what each one means.
+// Small functions of one sample's transformation parameters or matrices. Each would need dozens of
+// torch calls. stn/backends/reference/formulas.py has their reference implementations, and explains
+// each function.
 //
-// A matrix is affine, D rows of D + 1. Include this after the device's `read` and `write`.
+// Every matrix is affine, with D rows and D + 1 columns. Include this file after the header that
+// defines `read` and `write` for the device.
 #pragma once
 
 #include "common/dual.h"
@@ -9,61 +11,65 @@
 
 namespace stn {
 
-constexpr int kMostNumbers = 12;  // of an input or of the output
+constexpr int kMaxFormulaValues = 12;  // the most values per sample in one input or in the output
 
 template <class T, int D>
 struct Formulas {
   static constexpr int W = D + 1, kAngles = D == 2 ? 1 : 3;
   const double* constants;
 
-  STN_INLINE static void rotation(const T* angles, T (&turn)[D][D]) {
+  STN_INLINE static void rotation(const T* angles, T (&rotation_matrix)[D][D]) {
     if constexpr (D == 2) {
-      turn[0][0] = turn[1][1] = angles[0].cos();
-      turn[1][0] = angles[0].sin();
-      turn[0][1] = T(0) - turn[1][0];
-    } else {  // Rodrigues' formula. The offset keeps the root's gradient finite at the identity.
+      rotation_matrix[0][0] = rotation_matrix[1][1] = angles[0].cos();
+      rotation_matrix[1][0] = angles[0].sin();
+      rotation_matrix[0][1] = T(0) - rotation_matrix[1][0];
+    } else {
+      // Rodrigues' formula. Adding 1e-12 keeps the square root's gradient finite at angle 0.
       const T square = angles[0].squared() + angles[1].squared() + angles[2].squared();
       const T angle = (square + 1e-12).root();
       const T first = angle.sin() / angle, second = T(2) * ((angle * 0.5).sin() / angle).squared();
       STN_UNROLL
       for (int i = 0; i < 3; ++i) {
         const int j = (i + 1) % 3, k = (i + 2) % 3;
-        turn[i][i] = T(1) - second * (angles[j].squared() + angles[k].squared());
-        turn[i][j] = second * angles[i] * angles[j] - first * angles[k];
-        turn[j][i] = second * angles[i] * angles[j] + first * angles[k];
+        rotation_matrix[i][i] = T(1) - second * (angles[j].squared() + angles[k].squared());
+        rotation_matrix[i][j] = second * angles[i] * angles[j] - first * angles[k];
+        rotation_matrix[j][i] = second * angles[i] * angles[j] + first * angles[k];
       }
     }
   }
 
-  template <bool Turns, bool Scales>
+  // Builds theta from a translation, then the angles (if Rotates), then a log scale (if Scales).
+  template <bool Rotates, bool Scales>
   STN_INLINE void motion(const T* parameters, T* theta) const {
     const double* aspect = constants;
-    T turn[D][D], scale = 1;
-    if constexpr (Turns) rotation(parameters + D, turn);
-    if constexpr (Scales) scale = parameters[D + Turns * kAngles].exp();
+    T rotation_matrix[D][D], scale = 1;
+    if constexpr (Rotates) rotation(parameters + D, rotation_matrix);
+    if constexpr (Scales) scale = parameters[D + Rotates * kAngles].exp();
     STN_UNROLL
     for (int i = 0; i < D; ++i) {
       STN_UNROLL
       for (int j = 0; j < D; ++j)
-        theta[i * W + j] = scale * (Turns ? turn[i][j] * (T(aspect[j]) / T(aspect[i])) : T(i == j));
+        theta[i * W + j] =
+            scale * (Rotates ? rotation_matrix[i][j] * (T(aspect[j]) / T(aspect[i])) : T(i == j));
       theta[i * W + D] = parameters[i];
     }
   }
 
-  STN_INLINE void placement(const T* angles, const T* rest, T* theta) const {
-    const double *source = constants, *canvas = constants + D, reach = constants[2 * D];
-    const T scale = rest[0];
-    T turn[D][D];
-    rotation(angles, turn);
+  STN_INLINE void placement(const T* angles, const T* scale_and_shift, T* theta) const {
+    const double *source = constants, *canvas = constants + D, max_shift = constants[2 * D];
+    const T scale = scale_and_shift[0];
+    T rotation_matrix[D][D];
+    rotation(angles, rotation_matrix);
     STN_UNROLL
     for (int i = 0; i < D; ++i) {
       T shift = 0;
       STN_UNROLL
       for (int j = 0; j < D; ++j) {
-        const T back = turn[j][i] / (scale * T(source[i]) * 0.5);
-        const T room = reach < 0 ? (T(canvas[j]) - scale * source[j]).at_least(0) * 0.5 : T(reach);
-        theta[i * W + j] = back * T(canvas[j]) * 0.5;
-        shift = shift - back * (rest[1 + j] * room);
+        const T inverse = rotation_matrix[j][i] / (scale * T(source[i]) * 0.5);
+        const T shift_range =
+            max_shift < 0 ? (T(canvas[j]) - scale * source[j]).at_least(0) * 0.5 : T(max_shift);
+        theta[i * W + j] = inverse * T(canvas[j]) * 0.5;
+        shift = shift - inverse * (scale_and_shift[1 + j] * shift_range);
       }
       theta[i * W + D] = shift;
     }
@@ -81,7 +87,7 @@ struct Formulas {
 
   STN_INLINE T penalty(const T* theta) const {
     const double *aspect = constants, *weights = constants + D;
-    T jacobian[D][D], moved = 0, rough = 0, stretch = 0;
+    T jacobian[D][D], displacement = 0, roughness = 0, stretch = 0;
     STN_UNROLL
     for (int j = 0; j < D; ++j) {
       T length = 0;
@@ -89,11 +95,11 @@ struct Formulas {
       for (int i = 0; i < D; ++i) {
         jacobian[i][j] = theta[i * W + j] * (T(aspect[i]) / T(aspect[j]));
         const T change = jacobian[i][j] - T(i == j);
-        moved = moved + (change * aspect[j]).squared() * (8.0 / 27);
-        rough = rough + change.squared();
+        displacement = displacement + (change * aspect[j]).squared() * (8.0 / 27);
+        roughness = roughness + change.squared();
         length = length + jacobian[i][j].squared();
       }
-      moved = moved + (theta[j * W + D] * aspect[j]).squared();
+      displacement = displacement + (theta[j * W + D] * aspect[j]).squared();
       stretch = stretch + length.at_least(1e-12).log().squared() * (0.25 / D);
     }
     T volume = jacobian[0][0] * jacobian[1][1] - jacobian[0][1] * jacobian[1][0];
@@ -103,7 +109,7 @@ struct Formulas {
           jacobian[2][0] * (jacobian[0][1] * jacobian[1][2] - jacobian[0][2] * jacobian[1][1]) +
           jacobian[2][1] * (jacobian[0][2] * jacobian[1][0] - jacobian[0][0] * jacobian[1][2]);
     }
-    const T terms[4] = {moved, stretch, volume.value >= 0 ? T(0) : T(0) - volume, rough};
+    const T terms[4] = {displacement, stretch, volume.value >= 0 ? T(0) : T(0) - volume, roughness};
     T total = 0;
     STN_UNROLL
     for (int k = 0; k < 4; ++k) total = weights[k] != 0 ? total + terms[k] * weights[k] : total;
@@ -121,7 +127,8 @@ struct Formulas {
     return distance / spread;
   }
 
-  // Equal columns share the gradient.
+  // Returns the largest squared distance, in input pixels, between neighboring output points. If
+  // several columns of theta tie for the maximum, the gradient is divided equally among them.
   STN_INLINE T footprint(const T* theta) const {
     T widest = 0;
     int ties = 0;
@@ -153,13 +160,14 @@ struct Formulas {
   }
 };
 
-// Sample n's outputs, with their derivatives along one input: a's come first, and -1 is none.
+// Computes the outputs of sample n and their derivatives with respect to input number `along`. The
+// values of `a` are numbered first, then those of `b`. Pass -1 if no derivative is needed.
 template <class R, int D>
 STN_INLINE void evaluate_sample(const FormulaParams& p, int formula, i64 n, int along, const R* a,
-                                const R* b, Dual<R> (&out)[kMostNumbers]) {
-  Dual<R> inputs[2][kMostNumbers];
+                                const R* b, Dual<R> (&out)[kMaxFormulaValues]) {
+  Dual<R> inputs[2][kMaxFormulaValues];
   STN_UNROLL
-  for (int k = 0; k < kMostNumbers; ++k) {
+  for (int k = 0; k < kMaxFormulaValues; ++k) {
     if (k < p.count[0]) inputs[0][k] = {read<R>(a + n * p.batch_stride[0] + k), R(along == k)};
     if (k < p.count[1])
       inputs[1][k] = {read<R>(b + n * p.batch_stride[1] + k), R(along == p.count[0] + k)};
@@ -170,23 +178,24 @@ STN_INLINE void evaluate_sample(const FormulaParams& p, int formula, i64 n, int 
 template <class R, int D>
 STN_INLINE void formula_at(const FormulaParams& p, int formula, i64 n, const R* a, const R* b,
                            R* result) {
-  Dual<R> out[kMostNumbers];
+  Dual<R> out[kMaxFormulaValues];
   evaluate_sample<R, D>(p, formula, n, -1, a, b, out);
   STN_UNROLL
-  for (int k = 0; k < kMostNumbers; ++k) {
+  for (int k = 0; k < kMaxFormulaValues; ++k) {
     if (k < p.outputs) write(result + n * p.outputs + k, out[k].value);
   }
 }
 
-// The gradient of sample n's input `along`.
+// Writes the gradient of sample n's input number `along`. The values of `a` are numbered first,
+// then those of `b`.
 template <class R, int D>
 STN_INLINE void formula_grad_at(const FormulaParams& p, int formula, i64 n, int along,
                                 const R* grad, const R* a, const R* b, R* a_grad, R* b_grad) {
-  Dual<R> out[kMostNumbers];
+  Dual<R> out[kMaxFormulaValues];
   evaluate_sample<R, D>(p, formula, n, along, a, b, out);
   R sum = 0;
   STN_UNROLL
-  for (int k = 0; k < kMostNumbers; ++k) {
+  for (int k = 0; k < kMaxFormulaValues; ++k) {
     if (k < p.outputs) sum += out[k].slope * read<R>(grad + n * p.outputs + k);
   }
   const i64 in_b = along - p.count[0];

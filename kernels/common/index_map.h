@@ -1,32 +1,35 @@
-// Which input a padded output reads, and which outputs read an input, along one axis.
-// I is an integer type that holds out + |before| + 4 * in.
+// Index arithmetic for padding along one axis: which input element an output element reads, and
+// which output elements read a given input element.
+//
+// I is an integer type that can hold out + |before| + 4 * in.
 #pragma once
 
 #include "common/params.h"
 
 namespace stn {
 
-// Never negative.
+// Returns a modulo b. Unlike a % b, the result is never negative.
 template <class I>
 STN_INLINE I modulo(I a, I b) {
   const I rest = a % b;
   return rest < 0 ? rest + b : rest;
 }
 
-// After how many outputs a mirrored or wrapped axis repeats.
+// Returns the number of outputs after which reflect, symmetric or circular padding repeats.
 template <class I>
 STN_INLINE I period_of(int padding, I in) {
   if (padding == kCircular) return in;
   return padding == kReflect ? larger<I>(2 * in - 2, 1) : 2 * in;
 }
 
-// Where in its period a mirrored axis shows input i for the second time, and the reverse.
+// With mirror padding, each period holds the input forward and then backward. Returns the position
+// of input i in the backward part. The same formula maps that position back to i.
 template <class I>
 STN_INLINE I mirror_of(int padding, I period, I i) {
   return period - i - (padding == kSymmetric ? 1 : 0);
 }
 
-// The input of output o, or -1 for the constant.
+// Returns the index of the input that output o reads, or -1 if the output is constant padding.
 template <class I>
 STN_INLINE I input_of(const MapAxis& axis, int padding, I o) {
   const I in = I(axis.in), i = o - I(axis.before);
@@ -37,7 +40,8 @@ STN_INLINE I input_of(const MapAxis& axis, int padding, I o) {
   return phase < in ? phase : mirror_of(padding, period, phase);
 }
 
-// The outputs that read one input: up to two arithmetic progressions with the same step.
+// The indices of all outputs that read one input. They form up to two arithmetic progressions with
+// the same step.
 template <class I>
 struct Readers {
   I first[2];
@@ -50,6 +54,7 @@ struct Readers {
   }
 };
 
+// Returns the indices of all outputs that read input i.
 template <class I>
 STN_INLINE Readers<I> readers_of(const MapAxis& axis, int padding, I i) {
   const I in = I(axis.in), out = I(axis.out), before = I(axis.before);

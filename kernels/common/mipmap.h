@@ -1,13 +1,20 @@
-// Anti-aliased sampling, one point at a time. stn/functional/_antialias.py explains the method.
+// Anti-aliased sampling of one output point. stn/functional/_antialias.py explains the method.
 //
-// Every tensor is contiguous. Include this after the device's `read` and `write`.
+// A mipmap is a series of levels, each with half the resolution of the one before. A point's
+// footprint is the squared distance, in input pixels, to the farthest of its neighbors in the
+// output. The footprint selects two levels, whose samples are blended. `plain` is the result of
+// sampling without anti-aliasing. A plane is one channel of one image.
+//
+// Every tensor is contiguous. Include this file after the header that defines `read` and `write`
+// for the device.
 #pragma once
 
 #include "common/source.h"
 
 namespace stn {
 
-// A level of the mipmap. Level 0 is the image, and a plane's other levels lie one after another.
+// The size and memory offset of one mipmap level. Level 0 is the image itself. For each channel,
+// levels 1 and higher are stored one after another in a separate buffer.
 template <int D>
 struct Level {
   i64 size[D], offset;
@@ -28,37 +35,40 @@ struct Level {
   STN_INLINE i64 pixels() const { return size[0] * size[1] * (D == 3 ? size[D - 1] : 1); }
 };
 
-// Consecutive pixels along one axis.
+// A range of consecutive pixels along one axis.
 struct Few {
   i64 first;
   int count;
 };
 
-// Those of n that pixel j of the next level averages, as in adaptive pooling.
+// Returns the pixels of an axis of length n that are averaged into pixel j of the next coarser
+// level. The windows are those of adaptive pooling.
 STN_INLINE Few children(i64 j, i64 n) {
   const i64 first = n % 2 ? larger<i64>(2 * j - 1, 0) : 2 * j;
   return {first, int(smaller(2 * j + 2, n) - first)};
 }
 
-// The pixels of the next level that average pixel i of n.
+// Returns the pixels of the next coarser level whose averages include pixel i of an axis of length
+// n.
 STN_INLINE Few parents(i64 i, i64 n) { return {i / 2, 1 + int(n % 2 && i % 2)}; }
 
 STN_INLINE i64 points_of(const MipParams& p) { return p.size[0] * p.size[1] * p.size[2]; }
 
-// One item's grid, read as pixel coordinates in the image.
+// The grid of one batch item, with its entries converted to pixel coordinates in the image.
 template <class R, int D>
 struct PixelGrid {
   const MipParams& p;
   const R* entries;
 
-  struct Place {
+  struct GridPoint {
     i64 point, at[D];
   };
 
-  // P is as narrow as the caller's indices, since GPUs are slow to divide in 64 bits.
+  // Converts a flat point index to an index along each axis. P is the caller's index type, which
+  // may have 32 bits, because 64-bit division is slow on GPUs.
   template <class P>
-  STN_INLINE Place place(P point) const {
-    Place found{point, {}};
+  STN_INLINE GridPoint place(P point) const {
+    GridPoint found{point, {}};
     STN_UNROLL
     for (int a = 0; a < D; ++a) {
       found.at[a] = a == D - 1 ? point : point % P(p.size[a]);
@@ -67,47 +77,49 @@ struct PixelGrid {
     return found;
   }
 
-  STN_INLINE Place beside(Place place, int a, int side) const {
+  STN_INLINE GridPoint neighbor(GridPoint place, int a, int side) const {
     place.point += side * (a == 0 ? 1 : a == 1 ? p.size[0] : p.size[0] * p.size[1]);
     place.at[a] += side;
     return place;
   }
 
-  STN_INLINE bool holds(const Place& place, int a) const {
+  STN_INLINE bool contains(const GridPoint& place, int a) const {
     return place.at[a] >= 0 && place.at[a] < p.size[a];
   }
 
-  STN_INLINE R pixel(const Place& place, int a) const {
+  STN_INLINE R pixel(const GridPoint& place, int a) const {
     const R shift = p.offsets ? R(place.at[a]) : R(p.shift[a]);
     const Axis<R> axis{R(p.image_size[a]), int(p.padding[a])};
     return grid_to_pixel(read<R>(entries + place.point * D + a), R(p.scale[a]), shift, axis);
   }
 
-  // The squared distance to a neighbor, and its gradient at `from`. A NaN point must not blur its
-  // neighbors, nor a far one overflow.
-  STN_INLINE R edge(const Place& from, int a, int side, R (&slope)[D]) const {
-    const Place to = beside(from, a, side);
+  // Returns the squared distance from a grid point to its neighbor along axis a, and sets `slope`
+  // to the gradient of that distance with respect to the point. A non-finite step counts as 0, so
+  // that a NaN point does not blur its neighbors. A huge step is clamped to avoid overflow.
+  STN_INLINE R edge(const GridPoint& from, int a, int side, R (&slope)[D]) const {
+    const GridPoint to = neighbor(from, a, side);
     R length = 0;
     STN_UNROLL
     for (int k = 0; k < D; ++k) {
-      const R step = holds(to, a) ? pixel(from, k) - pixel(to, k) : 0;
-      const bool tame = magnitude(step) <= R(kWidestStep);
-      const R bounded = tame ? step : step - step == 0 ? R(kWidestStep) : 0;
-      slope[k] = tame ? 2 * step : 0;
+      const R step = contains(to, a) ? pixel(from, k) - pixel(to, k) : 0;
+      const bool in_range = magnitude(step) <= R(kWidestStep);
+      const R bounded = in_range ? step : step - step == 0 ? R(kWidestStep) : 0;
+      slope[k] = in_range ? 2 * step : 0;
       length += bounded * bounded;
     }
     return length;
   }
 
-  // The longest of a point's edges, and the share of its gradient that goes to edge `which`.
-  STN_INLINE R footprint(const Place& place, int which, R& share) const {
+  // Returns the largest squared distance from a grid point to its 2 * D neighbors. Sets `fraction`
+  // to the fraction of the result's gradient that goes to neighbor number `which`.
+  STN_INLINE R footprint(const GridPoint& place, int which, R& fraction) const {
     R widest = 0, slope[D];
-    share = 0;
+    fraction = 0;
     STN_UNROLL
     for (int e = 0; e < 2 * D; ++e) {
       const R length = edge(place, e / 2, e % 2 * 2 - 1, slope);
       const R taken = length > widest ? 1 : length == widest ? R(0.5) : 0;
-      share = e == which ? taken : share * (1 - taken);
+      fraction = e == which ? taken : fraction * (1 - taken);
       widest = larger(length, widest);
     }
     return widest;
@@ -122,11 +134,12 @@ STN_INLINE PixelGrid<R, D> grid_of(const MipParams& p, const R* grid, i64 n) {
 template <class R, int D, class P>
 STN_INLINE void footprint_at(const MipParams& p, i64 n, P point, const R* grid, R* footprints) {
   const auto item = grid_of<R, D>(p, grid, n);
-  R share;
-  write(footprints + n * points_of(p) + point, item.footprint(item.place(point), -1, share));
+  R fraction;
+  write(footprints + n * points_of(p) + point, item.footprint(item.place(point), -1, fraction));
 }
 
-// An edge may be the longest of the points at both of its ends.
+// Writes the gradient of one grid point. The distance to a neighbor may determine this point's
+// footprint and also the neighbor's footprint, so both contributions are added.
 template <class R, int D, class P>
 STN_INLINE void footprint_grad_at(const MipParams& p, i64 n, P point, const R* grad, const R* grid,
                                   R* grid_grad) {
@@ -136,8 +149,8 @@ STN_INLINE void footprint_grad_at(const MipParams& p, i64 n, P point, const R* g
   R sum[D] = {};
   STN_UNROLL
   for (int e = 0; e < 2 * D; ++e) {
-    const auto there = item.beside(here, e / 2, e % 2 * 2 - 1);
-    if (!item.holds(there, e / 2)) continue;
+    const auto there = item.neighbor(here, e / 2, e % 2 * 2 - 1);
+    if (!item.contains(there, e / 2)) continue;
     R ours, theirs, slope[D];
     item.footprint(here, e, ours);
     item.footprint(there, e ^ 1, theirs);
@@ -152,33 +165,35 @@ STN_INLINE void footprint_grad_at(const MipParams& p, i64 n, P point, const R* g
     write(grid_grad + (n * points_of(p) + point) * D + k, sum[k] * R(p.scale[k]));
 }
 
-// The two levels that a footprint lies between.
+// The two mipmap levels that a footprint selects, and their weights in the blend.
 template <class R>
-struct Mix {
-  bool blurred;     // or else the plain result is all
-  int lower;        // at 0 it is the plain result
-  R share[2];       // of the lower level and the one above
-  R per_footprint;  // the derivative of share[1]
+struct LevelBlend {
+  bool blurred;     // false if the result without anti-aliasing is used unchanged
+  int lower;        // the finer level; level 0 is the result without anti-aliasing
+  R fraction[2];    // the weights of level `lower` and level `lower + 1`
+  R per_footprint;  // the derivative of fraction[1] with respect to the footprint
 
-  STN_INLINE Mix(const MipParams& p, R footprint) {
+  STN_INLINE LevelBlend(const MipParams& p, R footprint) {
     const R level = R(log2(larger(footprint, R(1)))) / 2, deepest = R(p.levels);
     blurred = level >= R(kLevelNoise);
     lower = blurred ? int(smaller(level, deepest - 1)) : 0;
-    share[1] = smaller(level, deepest) - R(lower);
-    share[0] = 1 - share[1];
+    fraction[1] = smaller(level, deepest) - R(lower);
+    fraction[0] = 1 - fraction[1];
     per_footprint = level <= deepest ? R(0.72134752044448170) / footprint : 0;  // 1 / (2 ln 2)
   }
 };
 
-// A point's taps on those levels.
+// The pixels and weights that one output point reads on each of its two mipmap levels.
 template <class R, int D>
-struct MipPoint : Mix<R> {
+struct MipPoint : LevelBlend<R> {
   static constexpr int kTaps = 1 << D;
 
   struct Stencil {
     i64 offset[kTaps];
-    R weight[D][2], slope[D][2];  // the slopes are along the grid's entries
-    R rest, rest_slope[D];        // the fill's share, and NaN at a NaN point
+    // `slope` is the derivative of `weight` with respect to the grid entry.
+    R weight[D][2], slope[D][2];
+    // `fill_term` is the fill value's contribution, or NaN if the coordinate is NaN.
+    R fill_term, fill_slope[D];
 
     STN_INLINE void fetch(const R* plane, R (&value)[kTaps]) const {
       STN_UNROLL
@@ -186,12 +201,13 @@ struct MipPoint : Mix<R> {
     }
   };
 
-  Stencil on[2];  // level 0 has none
+  // One stencil for each of the two levels. The stencil of level 0 is not used.
+  Stencil on[2];
 
   template <class P>
   STN_INLINE MipPoint(const MipParams& p, i64 n, P point, const R* grid, const R* footprints)
-      : Mix<R>(p,
-               read<R>(footprints + (p.grid_batch == 1 ? 0 : n) * (p.per_point ? points_of(p) : 1) +
+      : LevelBlend<R>(
+            p, read<R>(footprints + (p.grid_batch == 1 ? 0 : n) * (p.per_point ? points_of(p) : 1) +
                        (p.per_point ? point : 0))) {
     if (!this->blurred) return;
     const auto entries = grid_of<R, D>(p, grid, n);
@@ -204,7 +220,8 @@ struct MipPoint : Mix<R> {
       R pixel = entries.pixel(own, a);
       sign[a] = 1;
       const Axis<R> axis{R(p.image_size[a]), int(p.padding[a])};
-      // These mirrors lie on pixels that only level 0 has.
+      // Reflect padding mirrors about the centers of the image's outermost pixels. The coarser
+      // levels have no pixel centers there, so the coordinate is reflected at full resolution.
       if (axis.padding == kReflect) pixel = bring_inside(pixel, axis, sign[a]) + (pixel - pixel);
       unit[a] = (pixel + R(0.5)) / axis.size;
       sign[a] *= R(p.scale[a]) / axis.size;
@@ -233,11 +250,11 @@ struct MipPoint : Mix<R> {
             offset * level.size[a] + smaller(i64(taps[a].index[tap >> a & 1]), level.size[a] - 1);
       stencil.offset[tap] = level.offset + offset;
     }
-    stencil.rest = background(taps, R(p.fill), R(bit_cast<float>(0x7fc00000)));
+    stencil.fill_term = background(taps, R(p.fill), R(bit_cast<float>(0x7fc00000)));
     STN_UNROLL
     for (int a = 0; a < D; ++a) {
       const R chain = sign[a] * R(level.size[a]);
-      stencil.rest_slope[a] = background_slope(taps, a, R(p.fill)) * chain;
+      stencil.fill_slope[a] = background_slope(taps, a, R(p.fill)) * chain;
       STN_UNROLL
       for (int k = 0; k < 2; ++k) {
         stencil.weight[a][k] = taps[a].weight[k];
@@ -258,31 +275,34 @@ STN_INLINE void blend_at(const MipParams& p, i64 n, P point, const R* plain, con
   for (i64 c = 0; c < p.channels; ++c) {
     const i64 at = (n * p.channels + c) * points_of(p) + point;
     R sum = !m.blurred     ? read<R>(plain + at)
-            : m.lower == 0 ? weigh(m.share[0], read<R>(plain + at), R(0))
+            : m.lower == 0 ? weigh(m.fraction[0], read<R>(plain + at), R(0))
                            : 0;
     STN_UNROLL
     for (int k = 0; k < 2; ++k) {
       if (!m.blurred || m.lower + k == 0) continue;
       R value[1 << D];
       m.on[k].fetch(mipmap + plane_of(p, n, c), value);
-      sum = weigh(m.share[k],
-                  interpolate<kValue>(value, m.on[k].weight, m.on[k].slope, m.on[k].rest), sum);
+      sum =
+          weigh(m.fraction[k],
+                interpolate<kValue>(value, m.on[k].weight, m.on[k].slope, m.on[k].fill_term), sum);
     }
     write(output + at, sum);
   }
 }
 
-// The gradients of the grid and the footprint have the output's batch and points.
+// Computes the backward pass of the level blend for one output point. `grid_grad` and
+// `footprint_grad` have an entry for every batch item and point of the output, even if the grid or
+// the footprint is shared.
 template <class R, int D, class P>
 STN_INLINE void blend_grad_at(const MipParams& p, i64 n, P point, const R* grad, const R* plain,
                               const R* mipmap, const R* grid, const R* footprints, R* plain_grad,
                               R* grid_grad, R* footprint_grad) {
   const MipPoint<R, D> m(p, n, point, grid, footprints);
-  R along[D] = {}, deeper = 0;
+  R along[D] = {}, blend_grad = 0;
   for (i64 c = 0; c < p.channels; ++c) {
     const i64 at = (n * p.channels + c) * points_of(p) + point;
     const R g = read<R>(grad + at);
-    write(plain_grad + at, !m.blurred ? g : m.lower == 0 ? weigh(m.share[0], g, R(0)) : 0);
+    write(plain_grad + at, !m.blurred ? g : m.lower == 0 ? weigh(m.fraction[0], g, R(0)) : 0);
     STN_UNROLL
     for (int k = 0; k < 2; ++k) {
       if (!m.blurred) continue;
@@ -290,29 +310,30 @@ STN_INLINE void blend_grad_at(const MipParams& p, i64 n, P point, const R* grad,
       R value[1 << D], sampled = read<R>(plain + at);
       if (m.lower + k > 0) {
         on.fetch(mipmap + plane_of(p, n, c), value);
-        sampled = interpolate<kValue>(value, on.weight, on.slope, on.rest);
-        const R part = weigh(m.share[k], g, R(0));
+        sampled = interpolate<kValue>(value, on.weight, on.slope, on.fill_term);
+        const R part = weigh(m.fraction[k], g, R(0));
         along[0] = weigh(
-            m.share[k] != 0 ? interpolate<0>(value, on.weight, on.slope, on.rest_slope[0]) : 0,
+            m.fraction[k] != 0 ? interpolate<0>(value, on.weight, on.slope, on.fill_slope[0]) : 0,
             part, along[0]);
         along[1] = weigh(
-            m.share[k] != 0 ? interpolate<1>(value, on.weight, on.slope, on.rest_slope[1]) : 0,
+            m.fraction[k] != 0 ? interpolate<1>(value, on.weight, on.slope, on.fill_slope[1]) : 0,
             part, along[1]);
         if constexpr (D == 3)
           along[2] = weigh(
-              m.share[k] != 0 ? interpolate<2>(value, on.weight, on.slope, on.rest_slope[2]) : 0,
+              m.fraction[k] != 0 ? interpolate<2>(value, on.weight, on.slope, on.fill_slope[2]) : 0,
               part, along[2]);
       }
-      if (m.share[k] != 0 || sampled - sampled == 0) deeper += (k ? g : -g) * sampled;
+      if (m.fraction[k] != 0 || sampled - sampled == 0) blend_grad += (k ? g : -g) * sampled;
     }
   }
   const i64 at = n * points_of(p) + point;
   STN_UNROLL
   for (int a = 0; a < D; ++a) write(grid_grad + at * D + a, along[a]);
-  write(footprint_grad + at, m.blurred ? weigh(m.per_footprint, deeper, R(0)) : 0);
+  write(footprint_grad + at, m.blurred ? weigh(m.per_footprint, blend_grad, R(0)) : 0);
 }
 
-// Calls add(element, amount) with the shares of channels [first, end) in the mipmap's gradient.
+// Calls add(index, amount) for each contribution of one output point to the mipmap's gradient, for
+// channels [first, end).
 template <class R, int D, class P, class F>
 STN_INLINE void scatter_at(const MipParams& p, i64 n, P point, i64 first, i64 end, const R* grad,
                            const R* grid, const R* footprints, F add) {
@@ -322,7 +343,7 @@ STN_INLINE void scatter_at(const MipParams& p, i64 n, P point, i64 first, i64 en
     STN_UNROLL
     for (int i = 0; i < 2 << D; ++i) {
       const int k = i >> D, tap = i % (1 << D);
-      R weight = m.share[k];
+      R weight = m.fraction[k];
       STN_UNROLL
       for (int a = 0; a < D; ++a) weight *= m.on[k].weight[a][tap >> a & 1];
       if (m.lower + k > 0 && weight != 0) add(plane_of(p, n, c) + m.on[k].offset[tap], weight * g);

@@ -1,6 +1,7 @@
-// The little that lets kernels/common compile for the host and under NVRTC, which has no standard
-// library: integer names, function qualifiers, and arithmetic on plain numbers. The CPU's vectors
-// overload the same functions, so the shared maths is written once for both.
+// The definitions that let kernels/common compile both for the CPU and with NVRTC (CUDA's run-time
+// compiler), which has no standard library. They are integer type names, function qualifiers and
+// scalar arithmetic. The CPU's vector types overload the same functions, so the shared math is
+// written once for both devices.
 #pragma once
 
 #ifdef __CUDACC__
@@ -26,13 +27,14 @@ using u64 = unsigned long long;
 
 template <class To, class From>
 STN_INLINE To bit_cast(From from) {
-  static_assert(sizeof(To) == sizeof(From), "bit_cast keeps the size");
+  static_assert(sizeof(To) == sizeof(From), "bit_cast needs two types of the same size");
   To to;
   memcpy(&to, &from, sizeof to);
   return to;
 }
 
-// Both give `b` if either is NaN. Callers rely on that, to drop a NaN or to keep it.
+// `larger` and `smaller` return `b` if either argument is NaN. Callers choose the order of the
+// arguments to discard a NaN or to propagate it.
 template <class V>
 STN_INLINE V larger(V a, V b) {
   return a > b ? a : b;
@@ -42,7 +44,7 @@ STN_INLINE V smaller(V a, V b) {
   return a < b ? a : b;
 }
 
-// `value` in every lane of a V.
+// Returns a V with `value` in every lane (vector element). V may also be a scalar type.
 template <class V, class S>
 STN_INLINE V splat(S value) {
   return value - V{};
@@ -60,7 +62,8 @@ STN_INLINE double round_even(double x) { return rint(x); }
 STN_INLINE float magnitude(float x) { return fabsf(x); }
 STN_INLINE double magnitude(double x) { return fabs(x); }
 
-// a * b + c. Spelled out, so that forward and backward round a coordinate in the same way.
+// Returns a * b + c. Callers use this function instead of letting the compiler decide whether to
+// fuse the operations, so that the forward and backward passes round a coordinate identically.
 #ifdef __CUDACC__
 STN_INLINE float mul_add(float a, float b, float c) { return fmaf(a, b, c); }
 STN_INLINE double mul_add(double a, double b, double c) { return fma(a, b, c); }

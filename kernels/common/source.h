@@ -1,17 +1,21 @@
-// From a grid entry or a matrix to pixel coordinates, and back for the matrix's gradient.
-// SourceParams gives the formulas. V and R are as in taps.h.
+// Converts a grid entry or a matrix (the "source" of the coordinates) into pixel coordinates in the
+// input image, and computes the matrix's gradient. SourceParams gives the formulas.
+//
+// R is the scalar type. V is R on CUDA, and a vector of R on the CPU. A "position" is the location
+// of an output point, in pixels from the output's center.
 #pragma once
 
 #include "common/taps.h"
 
 namespace stn {
 
-// Farther than any image is wide, yet still finite in float32 once scaled by an image's width.
+// A coordinate that is outside any image, but is still finite in float32 after it is multiplied by
+// an image's width.
 constexpr double kFar = 1e24;
-// A projective denominator smaller than this counts as zero.
+// A projective denominator whose magnitude is below this value is treated as zero.
 constexpr double kHorizon = 1e-12;
 
-// Keeps NaN.
+// Clamps x to [-kFar, kFar]. A NaN stays NaN.
 template <class R, class V>
 STN_INLINE V limit_far(V x) {
   return smaller(splat<V>(R(kFar)), larger(splat<V>(R(-kFar)), x));
@@ -19,20 +23,23 @@ STN_INLINE V limit_far(V x) {
 
 template <class V, class R>
 STN_INLINE V grid_to_pixel(V entry, R scale, V shift, const Axis<R>& axis) {
-  // Scaling must turn neither a huge entry into an infinite one, nor infinity times 0 into NaN.
+  // Clamp the entry first, so that scaling cannot overflow to infinity or compute infinity * 0 =
+  // NaN.
   const V pixel = mul_add(limit_far<R>(entry), splat<V>(scale), shift);
   return axis.repeats() ? pixel + (entry - entry) : pixel;
 }
 
-// torch adds 1 to a normalized entry before it scales it, and that rounding decides the ties of
-// nearest mode. Entries in pixels have no shift, and are left alone.
+// Rounds a normalized grid entry as torch does. torch adds 1 to the entry before scaling it, and
+// the rounding error of that sum decides ties in nearest mode. An entry in pixel units has no
+// shift, and is returned unchanged.
 template <class V, class R>
 STN_INLINE V rounded_like_torch(V entry, R shift) {
   return shift == R(0) ? entry : (entry + R(1)) - R(1);
 }
 
-// For affine_grid: a position in normalized units. The steps are torch's, a linspace that is then
-// shrunk, so that nearest sampling finds the same ties on either grid.
+// Converts an output position from pixels to normalized units, for affine_grid. It repeats torch's
+// steps (a linspace that is then scaled down), so that nearest sampling breaks ties in the same way
+// on our grid and on torch's.
 template <class R, class V>
 STN_INLINE V normalized_position(const SourceParams& p, int a, V position) {
   const R last = R(p.size[a] - 1), step = R(2) / larger(last, R(1));
@@ -41,13 +48,14 @@ STN_INLINE V normalized_position(const SourceParams& p, int a, V position) {
   return 2 * R(p.unit[a]) == last ? aligned : aligned * last / (last + 1);
 }
 
-// The index of the output's center along axis a, from which positions are counted.
+// Returns the pixel index of the output's center along axis a. Positions are measured from it.
 template <class R>
 STN_INLINE R output_center(const SourceParams& p, int a) {
   return R(p.size[a] - 1) / 2;
 }
 
-// M[row][column], from that entry of theta.
+// Returns one entry of the matrix in pixel units (M in SourceParams), given the same entry of
+// theta.
 template <class R>
 STN_INLINE R matrix_entry(const SourceParams& p, int row, int column, double theta) {
   const double entry = theta * p.factor[row][column];
@@ -56,7 +64,7 @@ STN_INLINE R matrix_entry(const SourceParams& p, int row, int column, double the
 
 template <class R, int D>
 struct Matrix {
-  R entry[D + 1][D + 1];  // the last row is unused unless projective
+  R entry[D + 1][D + 1];  // only a projective matrix uses the last row
   R shift[D];
 
   template <class V>
@@ -73,24 +81,28 @@ struct Matrix {
     for (int a = 0; a < D; ++a) pixel[a] = row(a, position, shift[a]);
   }
 
-  // A point on the horizon goes far away, to the side that its numerator points to.
+  // Applies the projective matrix. Where the denominator is almost zero, the coordinate is set far
+  // outside the image, with the sign of the numerator.
   template <class V>
   STN_INLINE void projective(const V (&position)[D], V (&pixel)[D]) const {
-    const V depth = row(D, position, R(0));
+    const V denominator = row(D, position, R(0));
     STN_UNROLL
     for (int a = 0; a < D; ++a) {
-      const V top = row(a, position, R(0));
-      const V far = (top < R(0) ? splat<V>(R(-kFar)) : splat<V>(R(kFar))) + (top - top);
-      pixel[a] = magnitude(depth) < R(kHorizon) ? far : top / depth + shift[a];
+      const V numerator = row(a, position, R(0));
+      const V far =
+          (numerator < R(0) ? splat<V>(R(-kFar)) : splat<V>(R(kFar))) + (numerator - numerator);
+      pixel[a] = magnitude(denominator) < R(kHorizon) ? far : numerator / denominator + shift[a];
     }
   }
 
-  // Turns the gradient of the pixel coordinates, grad[0..D), into that of the D + 1 row products.
+  // Computes the backward pass of `projective` in place. On entry, grad[0..D) is the gradient of
+  // the pixel coordinates. On return, grad[i] is the gradient of the product of matrix row i and
+  // the position, for all D + 1 rows.
   template <class V>
   STN_INLINE void projective_backward(const V (&position)[D], const V (&pixel)[D],
                                       V (&grad)[D + 1]) const {
-    const V depth = row(D, position, R(0));
-    const V inverse = magnitude(depth) < R(kHorizon) ? V{} : R(1) / depth;
+    const V denominator = row(D, position, R(0));
+    const V inverse = magnitude(denominator) < R(kHorizon) ? V{} : R(1) / denominator;
     grad[D] = V{};
     STN_UNROLL
     for (int a = 0; a < D; ++a) {
@@ -100,7 +112,8 @@ struct Matrix {
   }
 };
 
-// Adds one point's share to the gradient of a row of M. Times `factor`, that is theta's gradient.
+// Adds one output point's contribution to `sum`, the gradient of one row of the pixel-unit matrix.
+// Multiplying that gradient by SourceParams::factor gives the gradient of theta.
 template <int D, class V>
 STN_INLINE void add_row_gradient(V grad, const V (&position)[D], V (&sum)[D + 1]) {
   STN_UNROLL

@@ -1,10 +1,13 @@
-// From a pixel coordinate to the pixels that it reads and their weights, one axis at a time.
+// Finds the taps of a pixel coordinate, one axis at a time. A tap is an input pixel that the
+// interpolation reads, together with its weight. Each axis has K taps: 1 in nearest mode, 2 in
+// linear mode and 4 in cubic mode.
 //
-// V is a number (CUDA) or a vector of numbers (CPU), and R is the number. Two rules hold for any
-// coordinate, NaN and infinity included:
-//   - every index is inside the image, so reading it is safe;
-//   - a tap that must not count has weight exactly 0, and `weigh` skips it rather than multiplying,
-//     so a NaN or an infinity in the image reaches only the points that really use it.
+// R is the scalar type. V is R on CUDA, and a vector of R on the CPU. Two rules hold for every
+// coordinate, including NaN and infinity:
+//
+//   - Every index is inside the image, so it is safe to read.
+//   - A tap that must not contribute has a weight of exactly 0, and `weigh` skips such a tap. A NaN
+//     or an infinity in the image therefore affects only the output points that really use it.
 #pragma once
 
 #include "common/params.h"
@@ -26,18 +29,18 @@ STN_INLINE Axis<R> image_axis(const SampleParams& p, int a) {
 
 template <class V, int K>
 struct Taps {
-  V index[K];      // whole numbers
-  V weight[K];     // 0 outside the image
+  V index[K];      // pixel indices, stored as floating-point numbers
+  V weight[K];     // 0 for a tap outside the image
   V slope[K];      // d weight / d coordinate
-  V inside;        // the weight that falls on the image; the rest goes to the fill
+  V inside;        // total weight of the taps inside the image; the fill value gets the rest
   V inside_slope;  // d inside / d coordinate
-  V poison;        // NaN if the coordinate has no place in the image, else 0
+  V poison;        // NaN if sampling at this coordinate is undefined, else 0
 };
 
-// A place whose taps all miss the image.
-constexpr int kNowhere = -8;
+// A coordinate that is so far before the first pixel that all its taps are outside the image.
+constexpr int kOutsideImage = -8;
 
-// NaN gives `low`.
+// Clamps x to [low, high]. Returns `low` if x is NaN.
 template <class V, class R>
 STN_INLINE V clamp(V x, R low, R high) {
   return smaller(larger(x, splat<V>(low)), splat<V>(high));
@@ -48,7 +51,8 @@ STN_INLINE V wrap(V x, R period) {
   return mul_add(round_down(x / period), splat<V>(-period), x);
 }
 
-// Applies a padding rule other than kConstant. `sign` is the derivative of the result.
+// Maps coordinate x into the image with the axis's padding mode, which must not be kConstant. Sets
+// `sign` to the derivative of the result with respect to x (1, -1 or 0).
 template <class V, class R>
 STN_INLINE V bring_inside(V x, const Axis<R>& axis, V& sign) {
   sign = splat<V>(R(1));
@@ -67,14 +71,17 @@ STN_INLINE V bring_inside(V x, const Axis<R>& axis, V& sign) {
   return clamp(x, R(0), axis.last());
 }
 
-// Infinity is far outside the image or on its border, but it has no place in a repeating pattern.
+// Returns NaN if sampling at coordinate x is undefined, and 0 otherwise. A NaN coordinate is always
+// undefined. An infinite one is undefined only with mirror or circular padding. With constant or
+// border padding it simply reads the fill value or the border.
 template <class V, class R>
 STN_INLINE V poison_of(V x, const Axis<R>& axis) {
   if (axis.repeats()) return x - x;
   return x != x ? x : V{};
 }
 
-// Keys' cubic with a = -0.75, as in torch and OpenCV, at a fraction t past the second tap.
+// Computes the four weights of Keys' cubic kernel and their derivatives. It uses a = -0.75, as
+// torch and OpenCV do. `t` in [0, 1) is the distance from the second of the four pixels.
 template <class R, class V>
 STN_INLINE void cubic_weights(V t, V (&weight)[4], V (&slope)[4]) {
   constexpr R a = R(-0.75);
@@ -89,16 +96,18 @@ STN_INLINE void cubic_weights(V t, V (&weight)[4], V (&slope)[4]) {
   slope[3] = a * t * (R(2) * s - t);
 }
 
+// Returns the K pixels that coordinate x reads along one axis, with their weights.
 template <int K, class V, class R>
 STN_INLINE Taps<V, K> find_taps(V x, const Axis<R>& axis) {
   Taps<V, K> taps;
   taps.poison = poison_of(x, axis);
 
-  // torch pads the coordinate for nearest and linear, and each tap for cubic. Wrapping is done
-  // per tap as well, because a point may lie between the last pixel and the first.
+  // Like torch, apply the padding mode to the coordinate in nearest and linear mode, and to each
+  // tap in cubic mode. Circular padding is always applied to each tap, because a point may lie
+  // between the last pixel and the first.
   const bool pad_taps = axis.padding == kCircular || (K == 4 && axis.padding != kConstant);
   V sign = splat<V>(R(1));
-  if (!axis.repeats()) x = clamp(x, R(kNowhere), axis.size - kNowhere);
+  if (!axis.repeats()) x = clamp(x, R(kOutsideImage), axis.size - kOutsideImage);
   if (axis.padding != kConstant && !pad_taps) x = bring_inside(x, axis, sign);
 
   V first = K == 1 ? round_even(x) : round_down(x);
@@ -115,7 +124,7 @@ STN_INLINE Taps<V, K> find_taps(V x, const Axis<R>& axis) {
     first = first - R(1);
   }
 
-  V strays = V{};
+  V any_outside = V{};
   taps.inside = taps.inside_slope = V{};
   STN_UNROLL
   for (int k = 0; k < K; ++k) {
@@ -125,19 +134,20 @@ STN_INLINE Taps<V, K> find_taps(V x, const Axis<R>& axis) {
     taps.index[k] = clamp(index, R(0), axis.last());
     taps.weight[k] = taps.index[k] == index ? taps.weight[k] : V{};
     taps.slope[k] = taps.index[k] == index ? taps.slope[k] : V{};
-    strays = taps.index[k] == index ? strays : splat<V>(R(1));
+    any_outside = taps.index[k] == index ? any_outside : splat<V>(R(1));
     taps.inside = taps.inside + taps.weight[k];
     taps.inside_slope = taps.inside_slope + taps.slope[k];
   }
-  // Rounding must not leave a trace of the fill in the interior: the fill may be NaN.
-  taps.inside = strays == R(0) ? splat<V>(R(1)) : taps.inside;
-  taps.inside_slope = strays == R(0) ? V{} : taps.inside_slope;
+  // If all taps are inside the image, set their total weight to exactly 1. Otherwise a rounding
+  // error would give a small weight to the fill value, which may be NaN.
+  taps.inside = any_outside == R(0) ? splat<V>(R(1)) : taps.inside;
+  taps.inside_slope = any_outside == R(0) ? V{} : taps.inside_slope;
   return taps;
 }
 
-// Linear taps that are always neighbors in the image, so that one load fetches both. At an edge
-// the pair slides inwards, and the pixel that it takes on gets no weight. The axis must have two
-// pixels or more, and must not be circular.
+// Returns the two taps of linear interpolation as adjacent pixels, so that one load can fetch both.
+// At the image's edge the pair is shifted inward, and the pixel that this adds gets weight 0. The
+// axis must have at least two pixels, and its padding must not be circular.
 template <class V, class R>
 STN_INLINE Taps<V, 2> find_pair(V x, const Axis<R>& axis) {
   Taps<V, 2> taps;
@@ -153,22 +163,24 @@ STN_INLINE Taps<V, 2> find_pair(V x, const Axis<R>& axis) {
   taps.weight[1] = larger(R(1) - magnitude(t - R(1)), V{});
   taps.inside = taps.weight[0] + taps.weight[1];
 
-  const V slid = left - taps.index[0];
-  taps.slope[0] = slid == R(0) ? -sign : (slid == R(-1) ? sign : V{});
-  taps.slope[1] = slid == R(0) ? sign : (slid == R(1) ? -sign : V{});
+  const V shifted_by = left - taps.index[0];
+  taps.slope[0] = shifted_by == R(0) ? -sign : (shifted_by == R(-1) ? sign : V{});
+  taps.slope[1] = shifted_by == R(0) ? sign : (shifted_by == R(1) ? -sign : V{});
   taps.inside_slope = taps.slope[0] + taps.slope[1];
   return taps;
 }
 
-// sum + weight * value, where a weight of 0 ignores the value altogether.
-// Without Care it is a plain product, which differs only by giving NaN.
-template <bool Care = true, class V>
+// Returns sum + weight * value. If the weight is 0, the value is ignored even if it is NaN or
+// infinite. With SkipZeroWeights = false that test is omitted, so such a value gives NaN.
+template <bool SkipZeroWeights = true, class V>
 STN_INLINE V weigh(V weight, V value, V sum) {
-  if constexpr (!Care) return mul_add(weight, value, sum);
+  if constexpr (!SkipZeroWeights) return mul_add(weight, value, sum);
   return weight != V{} ? mul_add(weight, value, sum) : sum;
 }
 
-// What a point gets besides its taps: its share of the fill, or `undefined` if it is poisoned.
+// Returns the part of a sampled value that does not come from the image: the fill value times the
+// weight of the taps outside the image. Returns `undefined` if a coordinate is invalid (`poison` is
+// NaN).
 template <int D, int K, class V, class R>
 STN_INLINE V background(const Taps<V, K> (&taps)[D], R fill, R undefined) {
   V inside = taps[0].inside, poison = taps[0].poison;
@@ -181,7 +193,8 @@ STN_INLINE V background(const Taps<V, K> (&taps)[D], R fill, R undefined) {
   return poison == R(0) ? filled : splat<V>(undefined);
 }
 
-// d background / d coordinate `along`. It is NaN at a poisoned point, so that divergence shows.
+// Returns the derivative of the fill value's contribution with respect to the coordinate on axis
+// `along`. An invalid coordinate gives NaN, so that diverged training shows in the gradient.
 template <int D, int K, class V, class R>
 STN_INLINE V background_slope(const Taps<V, K> (&taps)[D], int along, R fill) {
   V slope = splat<V>(R(-1)), poison = V{};
@@ -193,21 +206,24 @@ STN_INLINE V background_slope(const Taps<V, K> (&taps)[D], int along, R fill) {
   return fill == 0 ? poison : weigh(slope, splat<V>(fill), poison);
 }
 
-// sum + the weighted K^D values, which are ordered with x fastest. Along the axis `Along`, if it
-// names one, slopes stand in for weights: that gives the derivative.
-template <int Along, bool Care = true, int D, int K, int A = D - 1, class V>
+// Returns `sum` plus the weighted sum of K^D pixel values, which are ordered with x varying
+// fastest. If `Along` is an axis, that axis uses the weights' derivatives (`slope`) instead of the
+// weights, so the result is the derivative along that axis.
+template <int Along, bool SkipZeroWeights = true, int D, int K, int A = D - 1, class V>
 STN_INLINE V interpolate(const V* value, const V (&weight)[D][K], const V (&slope)[D][K], V sum) {
   constexpr int step = A == 0 ? 1 : (A == 1 ? K : K * K);
   STN_UNROLL
   for (int k = 0; k < K; ++k) {
     V inner = value[k * step];
     if constexpr (A > 0)
-      inner = interpolate<Along, Care, D, K, A - 1>(value + k * step, weight, slope, V{});
-    sum = weigh<Care>(A == Along ? slope[A][k] : weight[A][k], inner, sum);
+      inner =
+          interpolate<Along, SkipZeroWeights, D, K, A - 1>(value + k * step, weight, slope, V{});
+    sum = weigh<SkipZeroWeights>(A == Along ? slope[A][k] : weight[A][k], inner, sum);
   }
   return sum;
 }
 
-constexpr int kValue = -1;  // `Along` for the value itself
+// Pass this as `Along` to make `interpolate` return the value instead of a derivative.
+constexpr int kValue = -1;
 
 }  // namespace stn

@@ -1,5 +1,7 @@
-// Which inputs a pooling window covers, and which windows cover an input, along one axis.
-// I is an integer type that holds in * out, and in + 2 * padding + stride + the kernel's extent.
+// Index arithmetic for pooling along one axis: which inputs a window covers, and which windows
+// cover a given input.
+//
+// I is an integer type that can hold in * out, and in + 2 * padding + stride + the kernel's extent.
 #pragma once
 
 #include "common/params.h"
@@ -12,14 +14,16 @@ struct Span {
   I count;
 };
 
-// The members of a row of `from` that overlap part i of the same row cut into `into` parts.
+// Divides a row of `from` elements into `into` equal parts, and returns the range of the elements
+// that overlap part i.
 template <class I>
 STN_INLINE Span<I> proportional_span(I i, I from, I into) {
   const I first = i * from / into;
   return {first, ceil_div<I>((i + 1) * from, into) - first};
 }
 
-// The inputs first, first + dilation, ... of output o, without padding. There may be none.
+// Returns the inputs in the window of output o, excluding padding. Their indices are first, first +
+// dilation, and so on. The count may be 0.
 template <class I>
 STN_INLINE Span<I> window_of(const Window& w, I o) {
   if (w.kernel == 0) return proportional_span<I>(o, I(w.in), I(w.out));
@@ -34,7 +38,8 @@ STN_INLINE Span<I> window_of(const Window& w, I o) {
   return {first, smaller<I>(I(w.kernel) - skipped, ceil_div<I>(I(w.in) - first, dilation))};
 }
 
-// The outputs whose window reaches across input i. A dilated one may still step over it.
+// Returns the range of outputs whose windows extend over input i. A dilated window in this range
+// may still skip that input.
 template <class I>
 STN_INLINE Span<I> windows_over(const Window& w, I i) {
   if (w.kernel == 0) return proportional_span<I>(i, I(w.out), I(w.in));
@@ -44,7 +49,7 @@ STN_INLINE Span<I> windows_over(const Window& w, I i) {
   return {smaller<I>(first, end), larger<I>(end - first, 0)};
 }
 
-// Axis a's factor in the divisor of an average.
+// Returns the factor that axis a contributes to average pooling's divisor at output index o.
 template <class I>
 STN_INLINE I divisor_of(const PoolParams& p, int a, I o) {
   const Window& w = p.axis[a];
@@ -53,7 +58,8 @@ STN_INLINE I divisor_of(const PoolParams& p, int a, I o) {
   return smaller<I>(I(w.kernel), I(w.in + 2 * w.padding) - o * I(w.stride));
 }
 
-// Visiting a window in memory order, this keeps the first of tied maxima and the last NaN.
+// Returns whether `value` replaces the running maximum `best`. If a window is visited in memory
+// order, this rule selects the last NaN, or the first of the equal maxima if there is no NaN.
 template <class V>
 STN_INLINE auto replaces_maximum(V value, V best) {
   return (value > best) | (value != value);

@@ -1,11 +1,12 @@
-// affine_grid is the sampler's matrix source with no image behind it.
+// affine_grid and its gradient. They reuse the sampler's code for computing coordinates from a
+// matrix, but read no image.
 #include "cpu/kernels.h"
 #include "cpu/sources.h"
 
 namespace stn {
 namespace {
 
-// A tile whose positions are normalized.
+// A tile of output points whose positions are in normalized units instead of pixels.
 template <class R, int D>
 class NormalizedTile {
  public:
@@ -15,7 +16,8 @@ class NormalizedTile {
     if (t == index_) return tile_;
     index_ = t;
     tiling_.lay_out(t, tile_);
-    const SourceParams p = p_;  // a copy, which the stores below can't change
+    // The compiler can keep a local copy in registers, because the stores below cannot alias it.
+    const SourceParams p = p_;
     for (int a = 0; a < D; ++a) {
       for (int r = 0, runs = tile_.runs; r < runs; ++r) {
         tile_.position[r][a] = normalized_position<R>(p, a, tile_.position[r][a]);
@@ -49,7 +51,8 @@ void forward(const SourceParams& p, In theta, Out grid) {
                });
 }
 
-// Here p.stride describes the grid's gradient.
+// Computes the gradient of theta. In this kernel, p.stride holds the strides of `grad`, not those
+// of theta.
 template <class R, int D>
 void backward(const SourceParams& p, In grad, Out theta_grad) {
   const Tiling<R, D> tiling(p, false);

@@ -1,4 +1,5 @@
-// Building a mipmap and its gradient a row at a time, and running the points of common/mipmap.h.
+// The CPU kernels of anti-aliased sampling. The mipmap and its gradient are computed here, one row
+// at a time. The other kernels loop over the per-point functions in common/mipmap.h.
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
 #include "cpu/threads.h"
@@ -15,7 +16,8 @@ void with_types(const MipParams& p, F body) {
   with_precision_and_rank(p.dtype == kFloat64, p.ndim, body);
 }
 
-// Calls visit(n, point) for every point of the output.
+// Calls visit(n, point) in parallel, for every point of every batch item n of the output. `cycles`
+// is the estimated cost of one call.
 template <class F>
 void for_each_point(const MipParams& p, double cycles, F visit) {
   const i64 points = points_of(p);
@@ -27,7 +29,8 @@ void for_each_point(const MipParams& p, double cycles, F visit) {
   });
 }
 
-// Threads share the items, or if those are few, each item's sampling.
+// Calls visit(n) for every batch item. A large batch is divided among the threads. A small batch is
+// visited on one thread, so that the sampler inside `visit` can use all threads.
 template <class F>
 void for_each_item(const MipParams& p, F visit) {
   const int threads = threads_for(10.0 * p.batch * p.channels * points_of(p));
@@ -41,16 +44,18 @@ i64 depth_of(const Level<D>& level) {
   return D == 3 ? level.size[D - 1] : 1;
 }
 
-// An odd row's windows are three wide, but two at its ends.
+// Corrects the first and last averages of a downsampled row whose input width is odd. The caller
+// divided every sum by 3, but the windows at the two ends have only 2 pixels (or 1 if the width is
+// 1).
 template <class R>
-void mend_ends(R* row, i64 count, i64 fine_width) {
+void rescale_ends(R* row, i64 count, i64 fine_width) {
   if (fine_width % 2 == 0) return;
   row[0] *= count == 1 ? R(3) : R(1.5);
   if (count > 1) row[count - 1] *= R(1.5);
 }
 
-// Row `y` of slice `z` of the level after `fine`. `sums` has room for a row and two vectors, and a
-// zero before it.
+// Computes row y of slice z of the next coarser mipmap level, by averaging pixels of level `fine`.
+// The temporary buffer `sums` must have room for one row plus two vectors, and sums[-1] must be 0.
 template <class R, int D>
 void halve_row(const Level<D>& fine, const R* from, i64 y, i64 z, R* sums, R* to) {
   using V = Vec<R>;
@@ -62,28 +67,32 @@ void halve_row(const Level<D>& fine, const R* from, i64 y, i64 z, R* sums, R* to
     for (int k = 0; k < slices.count; ++k) {
       const R* at = from + ((slices.first + k) * fine.size[1] + rows.first) * width + x;
       for (int j = 0; j < rows.count; ++j) {
-        __builtin_prefetch(at + (j + 4) * width);  // the hardware doesn't follow rows read in turn
+        // Hardware prefetchers do not follow reads that alternate between rows.
+        __builtin_prefetch(at + (j + 4) * width);
         sum += load<R>(at + j * width, lanes);
       }
     }
     store(sums + x, sum);
   });
   store(sums + width, V{});
-  const R share = 1 / R(rows.count * slices.count * (2 + width % 2));
+  const R weight = 1 / R(rows.count * slices.count * (2 + width % 2));
   const auto evens = [](const R* at) STN_LAMBDA {
     return shuffle<EverySecond<0>>(load<R>(at), load<R>(at + L));
   };
   for_each_vector<L>(count, [&](i64 j, i64 lanes) STN_LAMBDA {
     V sum = evens(sums + 2 * j) + evens(sums + 2 * j + 1);
     if (width % 2) sum += evens(sums + 2 * j - 1);
-    store(to + j, sum * share, lanes);
+    store(to + j, sum * weight, lanes);
   });
-  mend_ends(to, count, width);
+  rescale_ends(to, count, width);
 }
 
-// The reverse: row `y` of slice `z` of `fine` is `own`, if there is one, plus its share of `from`.
+// The backward pass of halve_row. Computes the gradient of row y of slice z of level `fine` from
+// `from`, the gradient of the next coarser level. If `direct_grad` is not null, it is added to the
+// result.
 template <class R, int D>
-void spread_row(const Level<D>& fine, const R* from, const R* own, i64 y, i64 z, R* sums, R* to) {
+void halve_row_grad(const Level<D>& fine, const R* from, const R* direct_grad, i64 y, i64 z,
+                    R* sums, R* to) {
   using V = Vec<R>;
   constexpr int L = kLanes<R>;
   const i64 width = fine.size[0], count = (width + 1) / 2, height = (fine.size[1] + 1) / 2;
@@ -91,36 +100,37 @@ void spread_row(const Level<D>& fine, const R* from, const R* own, i64 y, i64 z,
   memset(sums, 0, (count + L + 1) * sizeof(R));
   for (i64 k = slices.first; k < slices.first + slices.count; ++k) {
     for (i64 j = rows.first; j < rows.first + rows.count; ++j) {
-      const R share = 1 / R(children(j, fine.size[1]).count * children(k, depth_of(fine)).count *
-                            (2 + width % 2));
+      const R weight = 1 / R(children(j, fine.size[1]).count * children(k, depth_of(fine)).count *
+                             (2 + width % 2));
       for_each_vector<L>(count, [&](i64 x, i64 lanes) STN_LAMBDA {
         store(sums + x,
-              load<R>(sums + x) + load<R>(from + (k * height + j) * count + x, lanes) * share);
+              load<R>(sums + x) + load<R>(from + (k * height + j) * count + x, lanes) * weight);
       });
     }
   }
-  mend_ends(sums, count, width);
+  rescale_ends(sums, count, width);
   for (i64 x = 0; x < width; x += 2 * L) {
     const V even = load<R>(sums + x / 2), odd = width % 2 ? even + load<R>(sums + x / 2 + 1) : even;
     for_each_constant<2>([&](auto half) STN_LAMBDA {
       const i64 at = x + half * L;
       if (at >= width) return;
-      const V before = own ? load<R>(own + at, width - at) : V{};
+      const V before = direct_grad ? load<R>(direct_grad + at, width - at) : V{};
       store(to + at, before + shuffle<Zip<half>>(even, odd), width - at);
     });
   }
 }
 
-// Calls row(plane, y, z, sums, index) for each row of a level of every plane.
+// Calls row(plane, y, z, sums, offset) in parallel, for each row of one mipmap level in every image
+// channel. `sums` is a temporary buffer, and `offset` is the row's start within the level.
 template <class R, int D, class F>
 void for_each_row(const MipParams& p, const Level<D>& level, F row) {
   const i64 height = level.size[1], rows = height * depth_of(level),
             planes = p.image_batch * p.channels;
   parallel_for(planes * rows, threads_for(planes * (level.pixels() + 40.0 * rows)),
                [&](i64 begin, i64 end) {
-                 const i64 room = 2 * level.size[0] + 4 * kLanes<R> + 2;
-                 const Scratch<R> sums(room);
-                 memset(sums.data(), 0, room * sizeof(R));
+                 const i64 buffer_size = 2 * level.size[0] + 4 * kLanes<R> + 2;
+                 const Scratch<R> sums(buffer_size);
+                 memset(sums.data(), 0, buffer_size * sizeof(R));
                  for (i64 task = begin; task < end; ++task) {
                    const i64 index = task % rows;
                    row(task / rows, index % height, index / height, sums.data() + kLanes<R>,
@@ -155,8 +165,8 @@ void mipmap_grad(const MipParams& p, In grad, Out image_grad) {
         const R* given = (const R*)grad + plane * p.mipmap_length;
         R* levels = totals.data() + plane * p.mipmap_length;
         R* to = depth ? levels + fine.offset : (R*)image_grad + plane * fine.pixels();
-        spread_row(fine, (depth + 1 == p.levels ? given : levels) + coarse.offset,
-                   depth ? given + fine.offset + at : nullptr, y, z, sums, to + at);
+        halve_row_grad(fine, (depth + 1 == p.levels ? given : levels) + coarse.offset,
+                       depth ? given + fine.offset + at : nullptr, y, z, sums, to + at);
       });
     }
   });
@@ -183,7 +193,7 @@ void footprint_grad(const MipParams& p, In grad, In grid, Out grid_grad) {
 void mip_blend(const MipParams& p, In plain, In mipmap, In grid, In footprints, Out output) {
   with_types(p, [&](auto real, auto d) {
     using R = decltype(real);
-    if (is_uniform(p)) {
+    if (has_uniform_footprint(p)) {
       return for_each_item(p, [&](i64 n) {
         UniformBlend<R, d>(p, n, plain, mipmap, grid, footprints).blend(output);
       });
@@ -199,7 +209,7 @@ void mip_blend_grads(const MipParams& p, In grad, In plain, In mipmap, In grid, 
                      Out plain_grad, Out grid_grad, Out footprint_grad) {
   with_types(p, [&](auto real, auto d) {
     using R = decltype(real);
-    if (is_uniform(p)) {
+    if (has_uniform_footprint(p)) {
       return for_each_item(p, [&](i64 n) {
         UniformBlend<R, d>(p, n, plain, mipmap, grid, footprints)
             .differentiate(grad, plain_grad, grid_grad, footprint_grad);
@@ -213,7 +223,8 @@ void mip_blend_grads(const MipParams& p, In grad, In plain, In mipmap, In grid, 
   });
 }
 
-// Threads take different images, or different channels if those are too few.
+// Computes the mipmap's gradient. To avoid conflicting writes, threads work on different images, or
+// on different channels if there are too few images.
 void mip_scatter(const MipParams& p, In grad, In grid, In footprints, Out mipmap_grad) {
   with_types(p, [&](auto real, auto d) {
     using R = decltype(real);

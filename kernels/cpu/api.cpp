@@ -1,5 +1,6 @@
-// The C interface. A kernel's entry is `int stn_<kernel>(params, buffers)`, with the buffers in the
-// order of kernels.h. It returns 0, or 1 if it ran out of memory.
+// The C interface. Each kernel has an entry point `int stn_<kernel>(params, buffers)`, whose
+// buffers are in the order of the arguments in kernels.h. It returns 0 on success, and 1 if it ran
+// out of memory.
 #include <new>
 #include <utility>
 
@@ -35,7 +36,8 @@ int run(void (*kernel)(const Params&, Buffers...), const void* params, void* con
     return run(stn::kernel, params, buffers);                             \
   }
 
-#include "entries.h"  // which CMakeLists.txt writes: an STN_ENTRY for each kernel, and the version
+// CMakeLists.txt generates this file. It has an STN_ENTRY for each kernel, and kInterfaceVersion.
+#include "entries.h"
 
 STN_EXPORT int stn_interface_version() { return kInterfaceVersion; }
 
@@ -43,7 +45,8 @@ STN_EXPORT void stn_use_threads(stn::ParallelFor parallel_for, stn::CountThreads
   stn::use_threads(parallel_for, count_threads);
 }
 
-// It is called as a kernel is, with the buffer's size for its parameters.
+// This function has the same signature as a kernel's entry point, so that it can be called in the
+// same way. In place of a parameter struct it takes the buffer's size in bytes.
 STN_EXPORT int stn_prefer_huge_pages(const stn::i64* bytes, void* const* buffers) {
   stn::prefer_huge_pages(buffers[0], *bytes);
   return 0;

@@ -1,4 +1,5 @@
-// The types that tensors store, and their conversion to and from the vectors that we compute in.
+// The element types of tensors, and their conversion to and from the vector types of the
+// computation.
 #pragma once
 
 #include "cpu/lanes.h"
@@ -17,11 +18,11 @@ struct BFloat {
 template <class T>
 constexpr bool kIsHalf = std::is_same_v<T, Half> || std::is_same_v<T, BFloat>;
 
-// T as a type that a vector can hold.
+// The type that represents T in a vector: u16 for the 16-bit float types, and T otherwise.
 template <class T>
 using Raw = std::conditional_t<kIsHalf<T>, u16, T>;
 
-// The narrowest type to compute in that holds every T.
+// The narrowest computation type that can represent every value of T.
 template <class T>
 using Compute = std::conditional_t<kIsHalf<T>, float, std::conditional_t<(sizeof(T) < 4), i32, T>>;
 
@@ -30,7 +31,7 @@ struct Tag {
   using type = T;
 };
 
-// Calls body(Tag<T>) for the T of a floating dtype.
+// Calls body(Tag<T>{}), where T is the C++ type of the floating-point `dtype`.
 template <class F>
 STN_INLINE void with_float(i64 dtype, F body) {
   switch (dtype) {
@@ -60,7 +61,8 @@ inline u16 float_to_half(float x) {
   return u16(sign | (rest - 0x38000000 + 0xfff + (rest >> 13 & 1)) >> 13);
 }
 
-// Lane by lane, as a cast would. GCC splits these into halves unless told the instruction.
+// Converts each lane to type To, as a cast would. The intrinsics are needed because GCC would
+// otherwise convert each half of the vector separately.
 template <class To, class V>
 STN_INLINE Vec<To, kWidth<V>> convert(V x) {
   using From = Lane<V>;
@@ -97,6 +99,7 @@ STN_INLINE Vec<To, kWidth<V>> convert(V x) {
   return __builtin_convertvector(x, Result);
 }
 
+// Converts a vector of stored elements of type T to the computation type R.
 template <class R, class T>
 STN_INLINE Vec<R> widen(Vec<Raw<T>, kLanes<R>> raw) {
   if constexpr (std::is_same_v<T, BFloat>) {
@@ -118,7 +121,8 @@ STN_INLINE Vec<R> widen(Vec<Raw<T>, kLanes<R>> raw) {
   }
 }
 
-// Rounds to nearest even. From floats, uint8 is clamped as well.
+// Converts a vector to the storage type T, rounding to the nearest value with ties to even. A
+// conversion from floating point to uint8 also clamps to [0, 255].
 template <class T, class V>
 STN_INLINE Vec<Raw<T>, kWidth<V>> narrow(V x) {
   using R = Lane<V>;
@@ -144,7 +148,7 @@ STN_INLINE Vec<Raw<T>, kWidth<V>> narrow(V x) {
   }
 }
 
-// One element at a time.
+// `read` and `write` load and store a single element, with type conversion.
 template <class R, class T>
 STN_INLINE R read(const T* from) {
   if constexpr (std::is_same_v<T, Half>)

@@ -23,23 +23,25 @@ STN_INLINE Floats square_root(Floats x) {
 #endif
 }
 
-// Blur after blur makes the tails of a field subnormal, which is slow on many processors.
-STN_INLINE Floats without_dust(Floats x) { return magnitude(x) < 1e-15f ? Floats{} : x; }
+// Sets values below 1e-15 in magnitude to zero. Repeated blurring would otherwise produce subnormal
+// numbers, which are slow on many processors.
+STN_INLINE Floats flush_tiny_values(Floats x) { return magnitude(x) < 1e-15f ? Floats{} : x; }
 
 struct ShiftUp {
   static constexpr int from(int i, int) { return i ? i - 1 : 0; }
 };
 
-// A vector of voxels and their neighbors along each axis. The edge is repeated.
+// One vector of voxels, with their previous and next neighbors along each axis. At the edge of the
+// volume, a voxel is its own neighbor.
 template <int D>
-struct Cross {
+struct Neighborhood {
   Floats center, behind[D], ahead[D];
 };
 
 template <int D>
-class CrossReader {
+class NeighborReader {
  public:
-  CrossReader(const FieldParams& p, i64 z, i64 y) : width_(p.size[0]) {
+  NeighborReader(const FieldParams& p, i64 z, i64 y) : width_(p.size[0]) {
     const i64 slice = width_ * p.size[1];
     behind_[1] = y > 0 ? -width_ : 0;
     ahead_[1] = y + 1 < p.size[1] ? width_ : 0;
@@ -47,8 +49,8 @@ class CrossReader {
     ahead_[2] = z + 1 < p.size[2] ? slice : 0;
   }
 
-  STN_INLINE Cross<D> operator()(const float* row, i64 x, i64 count) const {
-    Cross<D> c;
+  STN_INLINE Neighborhood<D> operator()(const float* row, i64 x, i64 count) const {
+    Neighborhood<D> c;
     c.center = load<float>(row + x, count);
     c.behind[0] = x ? load<float>(row + x - 1, count) : shuffle<ShiftUp>(c.center, c.center);
     if (x + L < width_) {
@@ -69,7 +71,7 @@ class CrossReader {
   i64 width_, behind_[3], ahead_[3];
 };
 
-// Calls body(z, y, start of the row) for every row.
+// Calls body(z, y, start) in parallel for every row, where `start` is the row's offset.
 template <class F>
 void for_each_row(const FieldParams& p, F body) {
   parallel_for(p.size[1] * p.size[2], threads_for(4.0 * voxels_of(p)), [&](i64 begin, i64 end) {
@@ -77,7 +79,7 @@ void for_each_row(const FieldParams& p, F body) {
   });
 }
 
-// Blurs the rows that `supply` computes into a field.
+// Applies a Gaussian blur to the rows that `supply` computes, and writes the result to `field`.
 template <class F>
 void blur_into_field(const FieldParams& p, Out field, F supply) {
   Separable<float>::gaussian(p.size, p.radius, p.sigma, kSymmetric)
@@ -85,7 +87,7 @@ void blur_into_field(const FieldParams& p, Out field, F supply) {
         for (int c = 0; c < p.ndim; ++c) {
           float* const to = static_cast<float*>(field) + c * voxels_of(p) + rows.start;
           for_each_vector<L>(p.size[0], [&](i64 x, i64 count) STN_LAMBDA {
-            store(to + x, without_dust(rows.get(c, x)), count);
+            store(to + x, flush_tiny_values(rows.get(c, x)), count);
           });
         }
       });
@@ -115,13 +117,14 @@ void displace_in(const FieldParams& p, const float* image, const float* field, c
       Vec<i32> offset{};
       STN_UNROLL
       for (int a = 0; a < D; ++a) {
-        Floats there = splat<Floats>(m[a][D]);
+        Floats coordinate = splat<Floats>(m[a][D]);
         STN_UNROLL
-        for (int b = 0; b < D; ++b) there = mul_add(point[b], splat<Floats>(m[a][b]), there);
-        // This also drops a NaN, so no offset leaves the image.
-        const Floats inside = smaller(larger(there, Floats{}), splat<Floats>(last[a]));
+        for (int b = 0; b < D; ++b)
+          coordinate = mul_add(point[b], splat<Floats>(m[a][b]), coordinate);
+        // The clamp also replaces NaN with 0, so the offset always stays inside the image.
+        const Floats inside = smaller(larger(coordinate, Floats{}), splat<Floats>(last[a]));
         const Floats cell = smaller(round_down(inside), splat<Floats>(last[a] - 1));
-        beyond = larger(beyond, magnitude(there - inside));
+        beyond = larger(beyond, magnitude(coordinate - inside));
         fraction[a] = inside - cell;
         offset += to_index(cell) * stride[a];
       }
@@ -140,19 +143,19 @@ void displace_in(const FieldParams& p, const float* image, const float* field, c
 }
 
 template <int D>
-void force_in(const FieldParams& p, const float* pull, const float* warped, const float* target,
-              const float* weights, Out result) {
+void force_in(const FieldParams& p, const float* score_grad, const float* warped,
+              const float* target, const float* weights, Out result) {
   blur_into_field(p, result, [&](const Rows<float> rows) {
-    const CrossReader<D> read(p, rows.z, rows.y);
+    const NeighborReader<D> read(p, rows.z, rows.y);
     const float difference = float(p.difference);
     const float gain[3] = {float(p.gain[0]), float(p.gain[1]), float(p.gain[2])};
-    const float *pulls = pull + rows.start, *values = warped + rows.start,
-                *targets = target + rows.start, *shares = weights + rows.start;
+    const float *score_grads = score_grad + rows.start, *values = warped + rows.start,
+                *targets = target + rows.start, *row_weights = weights + rows.start;
     for_each_vector<L>(p.size[0], [&](i64 x, i64 count) STN_LAMBDA {
-      const Cross<D> c = read(values, x, count);
-      const Floats gap = load<float>(targets + x, count) - c.center;
-      const Floats strength =
-          (load<float>(pulls + x, count) + gap * difference) * load<float>(shares + x, count);
+      const Neighborhood<D> c = read(values, x, count);
+      const Floats residual = load<float>(targets + x, count) - c.center;
+      const Floats strength = (load<float>(score_grads + x, count) + residual * difference) *
+                              load<float>(row_weights + x, count);
       STN_UNROLL
       for (int a = 0; a < D; ++a) rows.set(a, x, (c.ahead[a] - c.behind[a]) * gain[a] * strength);
     });
@@ -163,7 +166,7 @@ template <int D>
 void advect_in(const FieldParams& p, const float* field, const float* force, float softness,
                Out result) {
   blur_into_field(p, result, [&](const Rows<float> rows) {
-    const CrossReader<D> read(p, rows.z, rows.y);
+    const NeighborReader<D> read(p, rows.z, rows.y);
     const i64 voxels = voxels_of(p);
     const float gain[3] = {float(p.gain[0]), float(p.gain[1]), float(p.gain[2])};
     const float *forces = force + rows.start, *fields = field + rows.start;
@@ -180,7 +183,7 @@ void advect_in(const FieldParams& p, const float* field, const float* force, flo
       for (int a = 0; a < D; ++a) step[a] *= scale * gain[a];
       STN_UNROLL
       for (int component = 0; component < D; ++component) {
-        const Cross<D> c = read(fields + component * voxels, x, count);
+        const Neighborhood<D> c = read(fields + component * voxels, x, count);
         Floats sum = c.center + step[component];
         STN_UNROLL
         for (int a = 0; a < D; ++a) {
@@ -196,13 +199,14 @@ void advect_in(const FieldParams& p, const float* field, const float* force, flo
 template <int D>
 void least_jacobian_in(const FieldParams& p, const float* field, float* result) {
   for_each_row(p, [&](i64 z, i64 y, i64 start) {
-    const CrossReader<D> read(p, z, y);
+    const NeighborReader<D> read(p, z, y);
     const i64 voxels = voxels_of(p);
     for_each_vector<L>(p.size[0], [&](i64 x, i64 count) STN_LAMBDA {
-      Floats edge[D][2][D];  // by axis, side and component
+      // The one-sided differences of x + field(x), indexed as [axis][side][component].
+      Floats edge[D][2][D];
       STN_UNROLL
       for (int component = 0; component < D; ++component) {
-        const Cross<D> c = read(field + component * voxels + start, x, count);
+        const Neighborhood<D> c = read(field + component * voxels + start, x, count);
         STN_UNROLL
         for (int a = 0; a < D; ++a) {
           edge[a][0][component] = c.center - c.behind[a] + float(a == component);
@@ -233,8 +237,8 @@ void displace(const FieldParams& p, In image, In field, In matrix, Out warped) {
                                                   static_cast<float*>(warped));
 }
 
-void force(const FieldParams& p, In pull, In warped, In target, In weights, Out result) {
-  (p.ndim == 2 ? force_in<2> : force_in<3>)(p, floats(pull), floats(warped), floats(target),
+void force(const FieldParams& p, In score_grad, In warped, In target, In weights, Out result) {
+  (p.ndim == 2 ? force_in<2> : force_in<3>)(p, floats(score_grad), floats(warped), floats(target),
                                             floats(weights), result);
 }
 

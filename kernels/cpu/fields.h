@@ -1,7 +1,9 @@
-// The steps of deformable registration. They have no CUDA kernels: on a GPU their twins run.
+// The steps of deformable registration. They have no CUDA kernels, so on a GPU their reference
+// implementations run.
 //
-// Every tensor is float32, dense and of one sample. A field is (ndim, z, y, x), in voxels, x first.
-// The struct follows the rules of common/params.h.
+// Every tensor is float32 and contiguous, and holds one sample. A displacement field has the shape
+// (ndim, z, y, x). Its values are in voxels, and its first component is x. FieldParams follows the
+// rules in common/params.h.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -11,26 +13,34 @@ namespace stn {
 struct FieldParams {
   i64 ndim;
   i64 size[3];
-  i64 image_size[3];  // displace: each at least 2, and fewer than 2^31 voxels in all
-  i64 zeros;          // displace: whether 0 lies beyond the image's edge, and not the edge's value
-  i64 radius[3];      // force and advect end with a Gaussian blur, mirrored at the edge
+  // For displace: the image's size. Each entry is at least 2, and their product is below 2^31.
+  i64 image_size[3];
+  // For displace: nonzero to read 0 outside the image, or 0 to repeat the edge values.
+  i64 zeros;
+  // For force and advect: the Gaussian blur of the result, which uses symmetric padding.
+  i64 radius[3];
   double sigma[3];
-  double gain[3];     // force and advect: what each component is multiplied by
-  double difference;  // force: the weight of the squared difference
+  double gain[3];     // for force and advect: a factor for each component
+  double difference;  // for force: the weight of the squared difference
 };
 
-// The image at matrix * (x + field(x), 1), linearly interpolated. The matrix is (ndim, ndim + 1).
+// Samples the image at matrix * (x + field(x), 1) for every voxel x, with linear interpolation. The
+// matrix has the shape (ndim, ndim + 1).
 void displace(const FieldParams& p, In image, In field, In matrix, Out warped);
 
-// (pull + difference * (target - warped)) * weights, times the warped image's central differences.
-void force(const FieldParams& p, In pull, In warped, In target, In weights, Out result);
+// Computes the force field that drives the registration: the central differences of the warped
+// image, multiplied by (score_grad + p.difference * (target - warped)) * weights, and then blurred.
+// `score_grad` is the gradient of the similarity score with respect to each warped voxel.
+void force(const FieldParams& p, In score_grad, In warped, In target, In weights, Out result);
 
-// The field after a first step of v = gain * force / sqrt(|force|^2 + softness), where softness is
-// one number: v(x) + field(x + v(x)). The step is under a voxel, so the difference towards the
-// neighbor that it points at stands in for interpolation.
+// Composes the field with a small step v along the force. The result is v(x) + field(x + v(x)),
+// where v = gain * force / sqrt(|force|^2 + softness) and softness is a scalar. The step is shorter
+// than one voxel, so field(x + v) is estimated from the finite differences toward the neighbors in
+// the direction of v, instead of by interpolation.
 void advect(const FieldParams& p, In field, In force, In softness, Out result);
 
-// The least Jacobian determinant of x + field(x) at each voxel, among the cells that meet there.
+// Computes, for each voxel, the smallest Jacobian determinant of x + field(x) among the grid cells
+// that have this voxel as a corner.
 void least_jacobian(const FieldParams& p, In field, Out result);
 
 }  // namespace stn

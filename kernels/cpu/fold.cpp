@@ -1,11 +1,12 @@
-// The gradient of pad. A band of the input gathers the rectangles of the output that read it, so
-// no two threads write to one place.
+// The gradient of pad. Each task owns a band of input rows, and sums the gradients of all output
+// rectangles that read those rows. No two threads therefore write to the same element.
 #include "cpu/segments.h"
 
 namespace stn {
 namespace {
 
-// The part of a segment that reads inputs [begin, end). Its length may be 0 or less.
+// Returns the part of a segment that reads inputs [begin, end). If there is no such part, the
+// result's length is 0 or negative.
 Segment clip(Segment s, i64 begin, i64 end) {
   if (s.step == 0) return {s.out, s.in, 0, s.in >= begin && s.in < end ? s.length : 0};
   const i64 skip = larger<i64>(s.step > 0 ? begin - s.in : s.in - (end - 1), 0);
@@ -32,7 +33,8 @@ struct Rectangle {
     }
   }
 
-  // Adds `length` cells of each row to cells `step` apart.
+  // Adds `length` consecutive cells (groups of `cell` elements) of each source row to cells that
+  // are `step` elements apart in the destination row.
   void add(i64 length, i64 cell, i64 step) const {
     if (step == cell && length * cell > 4) return forward<true>(length * cell);
     const Rectangle r = *this;
@@ -58,12 +60,13 @@ void fold_planes(const RemapParams& p, const T* grad, T* input_grad) {
   const i64 cell = planes.cell, in_length = x.in * cell, out_length = x.out * cell;
   const i64 band = smaller(planes.band, y.in), bands = ceil_div(y.in, band);
 
-  std::vector<Segment> across, down;
-  list_segments(x, padding, 0, x.out, across);
-  list_segments(y, padding, 0, y.out, down);
-  // Usually the first rectangle is the whole input, and can be stored where the others are added.
-  const bool starts_whole = across[0].step == 1 && across[0].length == x.in && down[0].step == 1 &&
-                            down[0].length == y.in;
+  std::vector<Segment> x_segments, y_segments;
+  list_segments(x, padding, 0, x.out, x_segments);
+  list_segments(y, padding, 0, y.out, y_segments);
+  // Usually the first rectangle covers the whole input. It can then be stored instead of added, so
+  // the result does not have to be zeroed first.
+  const bool starts_whole = x_segments[0].step == 1 && x_segments[0].length == x.in &&
+                            y_segments[0].step == 1 && y_segments[0].length == y.in;
 
   const int threads = threads_for(double(planes.count) * y.out * (8 + 0.3 * out_length));
   parallel_for(planes.count * bands, threads, [&](i64 begin, i64 end) {
@@ -80,25 +83,26 @@ void fold_planes(const RemapParams& p, const T* grad, T* input_grad) {
 
       T* result = input_grad + (plane * y.in + top) * in_length;
       R* sum = kIsHalf<T> ? scratch.data() : reinterpret_cast<R*>(result);
-      bool fresh = more && starts_whole;
-      if (!fresh) memset(sum, 0, (bottom - top) * in_length * sizeof(R));
-      while (more) {  // over the output planes that read this one
+      bool overwrite = more && starts_whole;
+      if (!overwrite) memset(sum, 0, (bottom - top) * in_length * sizeof(R));
+      while (more) {
+        // Each iteration adds one of the output planes that read this input plane.
         i64 source = 0;
         for (int a = rank - 1; a >= 0; --a)
           source = source * planes.outer[a].out + readers[a][pick[a]];
-        for (const Segment& whole : down) {
+        for (const Segment& whole : y_segments) {
           const Segment rows = clip(whole, top, bottom);
           if (rows.length <= 0) continue;
-          for (const Segment& s : across) {
+          for (const Segment& s : x_segments) {
             const Rectangle<R, T> rectangle{
                 sum + (rows.in - top) * in_length + s.in * cell,
                 grad + (source * y.out + rows.out) * out_length + s.out * cell, rows.length,
                 rows.step * in_length, out_length};
-            if (fresh)
+            if (overwrite)
               rectangle.template forward<false>(in_length);
             else
               rectangle.add(s.length, cell, s.step * cell);
-            fresh = false;
+            overwrite = false;
           }
         }
         int a = 0;

@@ -1,4 +1,5 @@
-// Runs the formulas of common/formulas.h. A batch of them is too little work for threads.
+// Runs the formulas of common/formulas.h on one thread, because a batch of them is too little work
+// to benefit from more.
 #include "cpu/elements.h"
 #include "cpu/kernels.h"
 #include "cpu/tiles.h"

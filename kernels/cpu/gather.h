@@ -1,16 +1,17 @@
-// Loading a vector from scattered places.
+// Loads of a vector from scattered addresses.
 //
-// These use ordinary loads. Gather instructions fetch one pixel per load where we fetch two, and
-// are microcoded on AMD.
+// These functions use ordinary loads instead of the processor's gather instructions. A gather
+// instruction fetches one pixel per load, whereas we fetch two. On AMD processors it is also
+// microcoded, and therefore slow.
 #pragma once
 
 #include "cpu/memory.h"
 
 namespace stn {
 
-// The lanes of a vector that lives in memory. Reading them back one at a time is much cheaper
-// than the extractions that the compiler would use if it saw where they came from, or than the
-// spills that come of keeping them in registers for a second row.
+// Forces vector x into memory, and returns a pointer to its lanes. Loading single lanes from memory
+// is much faster than the extract instructions that the compiler would otherwise use. It is also
+// faster than keeping the lanes in registers for the next row, which causes spills.
 template <class V>
 STN_INLINE const Lane<V>* lanes_in_memory(const V& x) {
   const Lane<V>* lanes = reinterpret_cast<const Lane<V>*>(&x);
@@ -25,7 +26,8 @@ STN_INLINE Word word_at(const void* from) {
   return word;
 }
 
-// Lane i holds the word that starts at from[offset[i]].
+// Returns a vector whose lane i is loaded from the address `from + offset[i]`. A lane may be wider
+// than T.
 template <class V, class T, class I>
 STN_INLINE V gather_words(const T* from, const I* offset) {
   return make_lanes<V>([&](int i) STN_LAMBDA { return word_at<Lane<V>>(from + offset[i]); });
@@ -40,11 +42,11 @@ STN_INLINE Floats join_halves(__m256 whole, __m256) { return whole; }
 #endif
 
 #if defined(STN_AVX2) || defined(STN_AVX512)
-// Replaces one lane by the eight bytes at `from`.
+// Returns x with one lane replaced by the eight bytes at `from`.
 template <int Lane>
 STN_INLINE __m256d with_word(__m256d x, const void* from) {
 #if defined(STN_AVX512)
-  // One instruction, where compilers make two of the intrinsic.
+  // This is one instruction. Compilers emit two for the equivalent intrinsic.
   asm("vbroadcastsd %1, %0%{%2%}"
       : "+v"(x)
       : "m"(*static_cast<const char (*)[8]>(from)), "Yk"(__mmask8(1 << Lane)));
@@ -72,7 +74,8 @@ STN_INLINE Vec<R> gather(const T* from, const I* offset) {
   return widen<R, T>(gather_words<Vec<Raw<T>, kLanes<R>>>(from, offset));
 }
 
-// from[offset[i]] and from[offset[i] + 1], with one load for both. Floats go by gather_eight_bytes.
+// Sets lane i of `left` to from[offset[i]] and lane i of `right` to from[offset[i] + 1], with one
+// load for both where possible. For float32, the overload below uses gather_eight_bytes instead.
 template <class R, class T>
 STN_INLINE void gather_pairs(const T* from, const Index<R>* offset, Vec<R>& left, Vec<R>& right) {
   constexpr int L = kLanes<R>;
@@ -80,7 +83,7 @@ STN_INLINE void gather_pairs(const T* from, const Index<R>* offset, Vec<R>& left
     left = gather<R>(from, offset);
     right = gather<R>(from + 1, offset);
   } else if constexpr (sizeof(T) == 8) {
-    // Even lanes' pairs in one vector and odd lanes' in the other.
+    // Load the pairs of the even lanes into one vector, and those of the odd lanes into another.
     const auto pairs = [&](int first) STN_LAMBDA {
 #if defined(STN_AVX512)
       const auto two = [&](int i) STN_LAMBDA {
@@ -111,13 +114,13 @@ STN_INLINE void gather_pairs(const T* from, const Index<R>* offset, Vec<R>& left
   }
 }
 
-// Of the eight bytes at row[k] + offsets[i], lane i of value[2 * k] gets the first four and that of
-// value[2 * k + 1] the others.
+// For each row k and lane i, loads the eight bytes at row[k] + offsets[i]. The first four bytes go
+// to lane i of value[2 * k], and the last four go to lane i of value[2 * k + 1].
 template <class T, int Rows>
 STN_INLINE void gather_eight_bytes(const T* (&row)[Rows], const Vec<i32>& offsets, Floats* value) {
 #if defined(STN_AVX2) || defined(STN_AVX512)
-  // Broadcasts and blends leave the shuffle units free, and in this order no pair has to cross
-  // from one half of a vector to the other.
+  // Broadcasts and blends do not occupy the processor's shuffle units. The lanes are loaded in an
+  // order in which no pair has to move between the two 128-bit halves of a vector.
   constexpr int kParts = kLanes<float> / 4;
   __m256 four[Rows][kParts];
   STN_UNROLL
@@ -154,7 +157,8 @@ STN_INLINE void gather_eight_bytes(const T* (&row)[Rows], const Vec<i32>& offset
 #endif
 }
 
-// Pairs in several rows: value[2 * k] and value[2 * k + 1] come from row[k].
+// Loads a pair of adjacent elements at each offset, in several rows. For row[k], the left elements
+// go to value[2 * k] and the right elements go to value[2 * k + 1].
 template <class R, class T, int Rows>
 STN_INLINE void gather_pairs(const T* (&row)[Rows], const IndexVec<R>& offsets, Vec<R>* value) {
   if constexpr (sizeof(R) == 4 && sizeof(T) == 4) {

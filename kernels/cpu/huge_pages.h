@@ -1,5 +1,5 @@
-// Fresh memory faults on every page that is first written, which for a large buffer can take longer
-// than the kernel that fills it.
+// The first write to each page of newly allocated memory causes a page fault. For a large buffer,
+// these faults can take longer than the kernel that fills it. Huge pages need far fewer faults.
 #pragma once
 
 #include <sys/mman.h>
@@ -10,7 +10,8 @@
 
 namespace stn {
 
-// Asks for huge pages, as numpy does, on those that lie wholly inside the buffer.
+// Asks the operating system to use huge pages for the buffer, as NumPy does. The request covers
+// only the 2 MB pages that lie entirely inside the buffer.
 inline void prefer_huge_pages([[maybe_unused]] void* buffer, [[maybe_unused]] i64 bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr std::uintptr_t kPage = 2 << 20;

@@ -5,14 +5,16 @@
 namespace stn {
 namespace {
 
-constexpr i64 kCacheFloats = 128 << 10;  // a small second-level cache
-constexpr i64 kMostFloats = 1 << 22;     // also keeps offsets exact in float32
+constexpr i64 kCacheFloats = 128 << 10;    // the number of floats that fit in a small L2 cache
+constexpr i64 kMaxWindowFloats = 1 << 22;  // this limit also keeps offsets exact in float32
 
-// Copying this many pixels costs what one point gains.
+// Returns how many pixels can be copied into the window in the time that the window saves on one
+// output point. A window with more pixels per point is slower than the general sampler.
 double break_even(int ndim) { return ndim == 2 ? 4 : 6; }
 
-// The general sampler's arithmetic, so that the bits don't depend on which of the two serves.
-// `near` is the weight of each axis's first tap.
+// Interpolates linearly between 2^D pixel values. `near` holds the weight of the first pixel along
+// each axis. The arithmetic is the same as in the general sampler, so that both give bit-identical
+// results.
 template <int D>
 STN_INLINE Floats blend(const Floats* tap, const Floats (&near)[D]) {
   Floats weight[D][2];
@@ -21,7 +23,8 @@ STN_INLINE Floats blend(const Floats* tap, const Floats (&near)[D]) {
   return interpolate<kValue, false>(tap, weight, weight, Floats{});
 }
 
-// The derivative along an axis. Taps are ordered with x fastest.
+// Returns the derivative of linear interpolation along axis `Along`. The pixel values in `tap` are
+// ordered with x varying fastest.
 template <int Along, int A, int D>
 STN_INLINE Floats slope_along(const Floats* tap, const Floats (&near)[D]) {
   if constexpr (A < 0) {
@@ -33,20 +36,22 @@ STN_INLINE Floats slope_along(const Floats* tap, const Floats (&near)[D]) {
   }
 }
 
-// Whether this total has only finite terms. One that overflowed merely has its tile declined.
+// Returns whether a sum is finite, which proves that all its terms were finite. If finite terms
+// overflow, the result is false, and the only effect is that the general sampler redoes the tile.
 STN_INLINE bool is_finite(Floats total) { return !any_nan(total - total); }
 
-STN_INLINE const float* bytes_on(const float* from, u64 bytes) {
+STN_INLINE const float* add_bytes(const float* from, u64 bytes) {
   return reinterpret_cast<const float*>(reinterpret_cast<const char*>(from) + bytes);
 }
 
-// Where a run's taps lie in each plane of pairs.
+// Loads the pixels of one run (one vector of points) from a window in the "pairs" layout, where
+// each row is interleaved with the next. The same offsets are used for every channel.
 template <int D>
-struct Pairs {
+struct PairLoader {
   u64 offset[kLanes<float>];
   i64 slice;
 
-  STN_INLINE Pairs(const IndexVec<float>& offsets, i64 slice_stride) : slice(slice_stride) {
+  STN_INLINE PairLoader(const IndexVec<float>& offsets, i64 slice_stride) : slice(slice_stride) {
     const i32* lanes = lanes_in_memory(offsets);
     STN_UNROLL
     for (int l = 0; l < kLanes<float>; ++l) offset[l] = u32(lanes[l]);
@@ -56,15 +61,16 @@ struct Pairs {
     STN_UNROLL
     for (int z = 0; z < D - 1; ++z, cells += slice) {
       Floats four[4];
-      load_across([&](int l) STN_LAMBDA { return bytes_on(cells, offset[l]); }, four);
+      load_transposed([&](int l) STN_LAMBDA { return add_bytes(cells, offset[l]); }, four);
       STN_UNROLL
       for (int k = 0; k < 4; ++k) tap[4 * z + k] = four[k / 2 + k % 2 * 2];
     }
   }
 };
 
-// Reflection for coordinates within an image's length or so of it, with the bits of bring_inside
-// but no division. The window declines a tile that goes further.
+// Reflection padding for coordinates up to about one image length outside the image. It gives
+// exactly the same results as bring_inside, but needs no division. A tile with coordinates farther
+// outside goes to the general sampler.
 struct Mirror {
   float at, period;
 
@@ -80,11 +86,12 @@ struct Mirror {
     return smaller(distance, period - distance) + at;
   }
 
-  // Narrows [low, high] to the whole coordinates that those from `first` to `last` are folded to.
+  // Shrinks [low, high] to the range of pixel indices that the coordinates in [first, last] have
+  // after they are reflected into the image and rounded down.
   void narrow(float first, float last, float& low, float& high) const {
-    const float one = distance(first), other = distance(last), half = period / 2;
-    const float nearest = first < at && last > at ? 0 : smaller(one, other);
-    const float farthest = larger(one, other);
+    const float first_distance = distance(first), last_distance = distance(last), half = period / 2;
+    const float nearest = first < at && last > at ? 0 : smaller(first_distance, last_distance);
+    const float farthest = larger(first_distance, last_distance);
     if (!(farthest < period)) return;
     low = clamp(round_down(smaller(folded(nearest), folded(farthest))), low, high);
     if (nearest > half || farthest < half)
@@ -101,29 +108,32 @@ WindowPlan::WindowPlan(const SampleParams& p, bool wanted) {
            p.out_point_stride == 1;
   i64 cells = 1;
   for (int a = 0; usable && a < ndim; ++a)
-    cells = smaller(cells * smaller(p.image_size[a] + 4, kMostFloats), kMostFloats);
+    cells = smaller(cells * smaller(p.image_size[a] + 4, kMaxWindowFloats), kMaxWindowFloats);
   mirrors = p.padding[0] >= kReflect;
   for (int a = 0; a < ndim; ++a) usable &= mirrors == (p.padding[a] >= kReflect);
-  // Vectors of channels must be three quarters full.
-  across = p.dtype == kFloat32 && p.image_size[0] >= 4 &&
-           4 * p.channels >= 3 * ceil_div<i64>(p.channels, lanes) * lanes;
-  // A pass takes at least a vector of channels, or a photo's three, to share the cost of `locate`.
-  const i64 together = across ? lanes : 3,
-            per_cell = across ? lanes : 2 * smaller<i64>(p.channels, 3);
+  // Put channels in the vector lanes only if they fill at least three quarters of the lanes.
+  channel_layout = p.dtype == kFloat32 && p.image_size[0] >= 4 &&
+                   4 * p.channels >= 3 * ceil_div<i64>(p.channels, lanes) * lanes;
+  // Process at least one vector of channels, or the three channels of an RGB image, in each pass.
+  // The cost of `locate` is then spread over several channels.
+  const i64 together = channel_layout ? lanes : 3,
+            per_cell = channel_layout ? lanes : 2 * smaller<i64>(p.channels, 3);
   const bool fits = cells * per_cell <= kCacheFloats;
   if (source.kind != kAffine) {
     const double points = double(source.size[0] * source.size[1] * source.size[2]);
     usable &= fits && double(cells) <= break_even(ndim) * points;
   }
   patches = usable && !fits && has_boxes(source);
-  const i64 most = fits ? larger<i64>(kCacheFloats / 2 / (cells * per_cell), 1) : 1;
+  const i64 max_groups = fits ? larger<i64>(kCacheFloats / 2 / (cells * per_cell), 1) : 1;
   const i64 groups = ceil_div(p.channels, together);
-  channels = usable ? ceil_div(groups, ceil_div(groups, most)) * together : channels_per_pass(p);
+  channels =
+      usable ? ceil_div(groups, ceil_div(groups, max_groups)) * together : channels_per_pass(p);
 }
 
 #if defined(STN_AVX512) || defined(STN_AVX2) || defined(STN_NEON)
 
-// Finds the window's place and size, and says whether it is worth copying.
+// Computes the position and size of the image region that a patch of output tiles reads. Returns
+// false if the region is too large to be worth copying.
 template <int D>
 bool ImageWindow<D>::place(Coordinates<float, D>& at, i64 n, i64 patch) {
   const Box box = plan_.patches ? tiling_.patch_box(patch) : tiling_.whole_box();
@@ -136,7 +146,8 @@ bool ImageWindow<D>::place(Coordinates<float, D>& at, i64 n, i64 patch) {
     float low = reads_border ? -2 : 0, high = reads_border ? axis.size : axis.last();
     if (p_.source.kind == kAffine) {
       const Matrix<float, D>& matrix = at.matrix_of(n);
-      // A coordinate is monotonic along each axis, rounding included, so corners bound it.
+      // An affine coordinate is monotonic along each output axis, even after rounding. Its minimum
+      // and maximum are therefore at corners of the patch.
       for (int j = 0; j < D; ++j) {
         const bool rises = matrix.entry[a][j] > 0;
         const auto end_of = [&](int lane) {
@@ -154,19 +165,23 @@ bool ImageWindow<D>::place(Coordinates<float, D>& at, i64 n, i64 patch) {
     }
     low_[a] = i64(low);
     size_[a] = i64(high) - low_[a] + 2;
-    // Just short of the last cell, unless that is border, where the weight doesn't matter.
-    least_[a] = low, most_[a] = nextafterf(high + 1, -8);
-    if (!reads_border) most_[a] = smaller(most_[a], axis.last());
+    // Coordinates are clamped to just below the window's last pixel, so that both pixels that a
+    // point reads are in the window. If that last pixel is part of the zero border, the resulting
+    // tiny error in the weight has no effect.
+    min_coordinate_[a] = low, max_coordinate_[a] = nextafterf(high + 1, -8);
+    if (!reads_border) max_coordinate_[a] = smaller(max_coordinate_[a], axis.last());
     cells *= double(size_[a]);
   }
-  stride_[0] = plan_.across ? L : 2;
-  if (cells > break_even(D) * points || cells * double(stride_[0]) > kMostFloats) return false;
+  stride_[0] = plan_.channel_layout ? L : 2;
+  if (cells > break_even(D) * points || cells * double(stride_[0]) > kMaxWindowFloats) return false;
   stride_[1] = size_[0] * stride_[0];
   stride_[2] = size_[1] * stride_[1];
-  floats_ = (ceil_div<i64>(size_[2] * stride_[2], L) + 2) * L;  // a row's last store may overrun
+  // Add two spare vectors, because the last store of a row may write past the row's end.
+  floats_ = (ceil_div<i64>(size_[2] * stride_[2], L) + 2) * L;
   return true;
 }
 
+// Copies one channel into the window, interleaving each row with the row below it.
 template <int D>
 template <class T>
 void ImageWindow<D>::copy_pairs(const T* plane, float* cells) const {
@@ -210,7 +225,8 @@ void ImageWindow<D>::copy_pairs(const T* plane, float* cells) const {
   }
 }
 
-// Lanes past `count` repeat the last channel.
+// Copies up to one vector of channels into the window, so that each pixel becomes one vector. If
+// `count` is less than the number of lanes, the remaining lanes repeat the last channel.
 template <int D>
 void ImageWindow<D>::copy_channels(const float* planes, i64 count, float* cells) const {
   const i64 left = larger<i64>(low_[0], 0), right = smaller(low_[0] + size_[0], p_.image_size[0]);
@@ -227,7 +243,7 @@ void ImageWindow<D>::copy_channels(const float* planes, i64 count, float* cells)
         while (x < right) {
           const i64 start = smaller(x, p_.image_size[0] - 4), taken = smaller<i64>(4, right - x);
           V pixel[4];
-          load_across([&](int l) STN_LAMBDA { return row + channel[l] + start; }, pixel);
+          load_transposed([&](int l) STN_LAMBDA { return row + channel[l] + start; }, pixel);
           if (taken == 4) {
             for_each_constant<4>([&](auto i) STN_LAMBDA { to[i] = pixel[i]; });
           } else {
@@ -242,23 +258,25 @@ void ImageWindow<D>::copy_channels(const float* planes, i64 count, float* cells)
   }
 }
 
-// Each point's first tap in the window, and the weight of that tap.
+// Computes, for each point of tile t, the window offset and the weights of the first pixel that it
+// reads. Returns false if a coordinate is not finite, or is too far outside the image to reflect.
 template <int D>
 template <bool Mirrors>
 bool ImageWindow<D>::locate(Coordinates<float, D>& at, i64 n, i64 t, bool keep_points) {
   float low[D], high[D], stride[D];
   Mirror mirror[D];
   for (int a = 0; a < D; ++a) {
-    low[a] = least_[a], high[a] = most_[a], stride[a] = float(stride_[a] * sizeof(float));
+    low[a] = min_coordinate_[a], high[a] = max_coordinate_[a],
+    stride[a] = float(stride_[a] * sizeof(float));
     mirror[a] = Mirror(image_axis<float>(p_, a));
   }
   V total{}, beyond{};
-  at.pass_over(n, t, keep_points, [&](int r, const V(&point)[D]) STN_LAMBDA {
-    V offset, both;
+  at.for_each_run(n, t, keep_points, [&](int r, const V(&point)[D]) STN_LAMBDA {
+    V offset, coordinate_sum;
     STN_UNROLL
     for (int a = 0; a < D; ++a) {
       V x = point[a];
-      both = a == 0 ? x : both + x;
+      coordinate_sum = a == 0 ? x : coordinate_sum + x;
       if constexpr (Mirrors) {
         const V distance = mirror[a].distance(x);
         beyond = larger(beyond, distance - mirror[a].period * 0.999f);
@@ -270,7 +288,7 @@ bool ImageWindow<D>::locate(Coordinates<float, D>& at, i64 n, i64 t, bool keep_p
       offset = a == 0 ? cell * stride[a] : mul_add(cell, splat<V>(stride[a]), offset);
     }
     offset_[r] = to_index(offset);
-    total += both;
+    total += coordinate_sum;
   });
   return is_finite(total) && !any_nonzero(beyond);
 }
@@ -283,10 +301,10 @@ bool ImageWindow<D>::prepare(Coordinates<float, D>& at, i64 n, i64 t, i64 first,
   if (n != item_ || patch != patch_ || first != first_) {
     item_ = n, patch_ = patch, first_ = first;
     if (!(worthwhile_ = place(at, n, patch))) return false;
-    const i64 together = plan_.across ? L : 1;
+    const i64 together = plan_.channel_layout ? L : 1;
     float* cells = cells_.reserve(ceil_div(end - first, together) * floats_);
     for (i64 c = first; c < end; c += together, cells += floats_) {
-      if (plan_.across) {
+      if (plan_.channel_layout) {
         copy_channels(plane<float>(n, c), end - c, cells);
         continue;
       }
@@ -302,7 +320,7 @@ bool ImageWindow<D>::prepare(Coordinates<float, D>& at, i64 n, i64 t, i64 first,
 template <int D>
 void ImageWindow<D>::fetch_channels(const float* cells, int r, int lane, V (&tap)[1 << D],
                                     V (&near)[D]) const {
-  const float* corner = bytes_on(cells, reinterpret_cast<const u32*>(offset_ + r)[lane]);
+  const float* corner = add_bytes(cells, reinterpret_cast<const u32*>(offset_ + r)[lane]);
   STN_UNROLL
   for (int k = 0; k < 1 << D; ++k)
     tap[k] = load_raw<V>(corner + (k & 1) * L + (k >> 1 & 1) * stride_[1] + (k >> 2) * stride_[2]);
@@ -314,11 +332,12 @@ void ImageWindow<D>::fetch_channels(const float* cells, int r, int lane, V (&tap
 template <int D>
 template <class T>
 bool ImageWindow<D>::sample_pairs(const Tile<float, D>& tile, i64 count, T* out) const {
-  const i64 ahead = tile.ahead, apart = p_.out_channel_stride, floats = floats_, slice = stride_[2];
+  const i64 ahead = tile.ahead, out_channel_step = p_.out_channel_stride, floats = floats_,
+            slice = stride_[2];
   const float *first = cells_.data(), *end = first + count * floats;
   V total{};
   for (int r = 0, runs = tile.runs; r < runs; ++r) {
-    const Pairs<D> pairs(offset_[r], slice);
+    const PairLoader<D> pairs(offset_[r], slice);
     const int lanes = tile.count[r];
     T* to = out + tile.first[r];
     V near[D];
@@ -332,7 +351,7 @@ bool ImageWindow<D>::sample_pairs(const Tile<float, D>& tile, i64 count, T* out)
       const V value = blend(tap, near);
       total += value;
       store(to, value, lanes);
-      to += apart;
+      to += out_channel_step;
     } while ((cells += floats) != end);
   }
   return is_finite(total);
@@ -341,7 +360,7 @@ bool ImageWindow<D>::sample_pairs(const Tile<float, D>& tile, i64 count, T* out)
 template <int D>
 bool ImageWindow<D>::sample_channels(const Tile<float, D>& tile, const float* cells, i64 count,
                                      float* out) const {
-  const i64 apart = p_.out_channel_stride;
+  const i64 out_channel_step = p_.out_channel_stride;
   V total{};
   for (int r = 0, runs = tile.runs; r < runs; ++r) {
     for (int lane = 0, lanes = tile.count[r]; lane < lanes; lane += 4) {
@@ -354,11 +373,12 @@ bool ImageWindow<D>::sample_channels(const Tile<float, D>& tile, const float* ce
       total += (value[0] + value[1]) + (value[2] + value[3]);
       float* to = out + tile.first[r] + lane;
       if (count >= L && lane + 4 <= lanes) {
-        store_across(value, [&](int l, Quad four) STN_LAMBDA { store_raw(to + l * apart, four); });
+        store_transposed(value, [&](int l, Quad four)
+                                    STN_LAMBDA { store_raw(to + l * out_channel_step, four); });
         continue;
       }
-      store_across(value, [&](int l, Quad four) STN_LAMBDA {
-        if (l < count) store_raw(to + l * apart, four, lanes - lane);
+      store_transposed(value, [&](int l, Quad four) STN_LAMBDA {
+        if (l < count) store_raw(to + l * out_channel_step, four, lanes - lane);
       });
     }
   }
@@ -371,7 +391,7 @@ bool ImageWindow<D>::sample(Coordinates<float, D>& at, i64 n, i64 t, i64 first, 
   if (!prepare(at, n, t, first, end, false)) return false;
   const i64 start = n * p_.out_batch_stride + first * p_.out_channel_stride;
   bool finite = true;
-  if (plan_.across) {
+  if (plan_.channel_layout) {
     for (i64 c = 0; finite && first + c < end; c += L) {
       finite = sample_channels(at.tile, cells_.data() + c / L * floats_, end - first - c,
                                static_cast<float*>(output) + start + c * p_.out_channel_stride);
@@ -385,17 +405,20 @@ bool ImageWindow<D>::sample(Coordinates<float, D>& at, i64 n, i64 t, i64 first, 
   return finite;
 }
 
-// The derivative is linear in the taps, so those of all planes are weighted and added up first.
+// Computes the gradient of a tile's coordinates from `count` channels. The derivative is linear in
+// the pixel values. The channels' pixels are therefore first multiplied by their output gradients
+// and summed, and the derivative is computed only once.
 template <int D>
 template <class T>
 void ImageWindow<D>::differentiate_pairs(const Tile<float, D>& tile, i64 count, const T* grads) {
-  const i64 ahead = tile.ahead, apart = p_.out_channel_stride, floats = floats_, slice = stride_[2];
+  const i64 ahead = tile.ahead, out_channel_step = p_.out_channel_stride, floats = floats_,
+            slice = stride_[2];
   const float* cells = cells_.data();
   for (int r = 0, runs = tile.runs; r < runs; ++r) {
-    const Pairs<D> pairs(offset_[r], slice);
+    const PairLoader<D> pairs(offset_[r], slice);
     V sum[1 << D];
     const auto add_plane = [&](i64 c, auto is_first) STN_LAMBDA {
-      const T* from = grads + c * apart + tile.first[r];
+      const T* from = grads + c * out_channel_step + tile.first[r];
       __builtin_prefetch(from + ahead);
       const V g = load<float>(from, tile.count[r]);
       V tap[1 << D];
@@ -413,18 +436,18 @@ void ImageWindow<D>::differentiate_pairs(const Tile<float, D>& tile, i64 count, 
 template <int D>
 void ImageWindow<D>::differentiate_channels(const Tile<float, D>& tile, const float* cells,
                                             i64 count, const float* grads) {
-  const i64 apart = p_.out_channel_stride;
+  const i64 out_channel_step = p_.out_channel_stride;
   for (int r = 0, runs = tile.runs; r < runs; ++r) {
     for (int lane = 0, lanes = tile.count[r]; lane < lanes; lane += 4) {
       const float* from = grads + tile.first[r] + lane;
       V g[4], slope[D][4];
       if (count >= L && lane + 4 <= lanes) {
-        load_across([&](int l) STN_LAMBDA { return from + l * apart; }, g);
+        load_transposed([&](int l) STN_LAMBDA { return from + l * out_channel_step; }, g);
       } else {
-        Quad some[L] = {};
+        Quad partial[L] = {};
         for (int l = 0; l < smaller<i64>(count, L); ++l)
-          some[l] = load_raw<Quad>(from + l * apart, lanes - lane);
-        load_across([&](int l) STN_LAMBDA { return reinterpret_cast<float*>(some + l); }, g);
+          partial[l] = load_raw<Quad>(from + l * out_channel_step, lanes - lane);
+        load_transposed([&](int l) STN_LAMBDA { return reinterpret_cast<float*>(partial + l); }, g);
       }
       for_each_constant<4>([&](auto j) STN_LAMBDA {
         V tap[1 << D], near[D];
@@ -445,7 +468,7 @@ bool ImageWindow<D>::differentiate(Coordinates<float, D>& at, i64 n, i64 t, i64 
   if (!prepare(at, n, t, first, end, true)) return false;
   const int runs = at.tile.runs;
   const i64 start = n * p_.out_batch_stride + first * p_.out_channel_stride;
-  if (plan_.across) {
+  if (plan_.channel_layout) {
     memset(slope_, 0, runs * sizeof slope_[0]);
     for (i64 c = 0; first + c < end; c += L) {
       differentiate_channels(at.tile, cells_.data() + c / L * floats_, end - first - c,

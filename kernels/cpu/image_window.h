@@ -1,15 +1,15 @@
-// The sampler's fast path, for linear mode in float32.
+// The sampler's fast path for linear mode in float32.
 //
-// The part of the image that a patch of tiles reads is first copied into a window, with a border of
-// zeros round it. Clamping a coordinate to the window then replaces every mask. Border and
-// reflection padding bring the coordinate inside the image first. The copy is laid out so that few
-// loads fetch a point's taps:
+// The part of the image that a patch (a block of output tiles) reads is first copied into a buffer,
+// the window, with a border of zeros around it. Clamping a coordinate to the window then replaces
+// all bounds checks. Border and reflection padding first map the coordinate into the image. The
+// window has one of two layouts, so that few loads fetch a point's taps (the pixels that it reads):
 //
-//   pairs      each row is interleaved with the next, so one 16-byte load is four taps
-//   channels   a pixel's channels lie side by side, so one load is a tap of a vector of channels
+//   pairs      each row is interleaved with the next, so one 16-byte load fetches four taps
+//   channels   a pixel's channels are adjacent, so one load fetches a tap for a vector of channels
 //
-// It knows nothing of NaN and infinity. A tile that meets one is declined, as is one whose window
-// would cost more than it saves, and the general sampler takes those.
+// This path does not handle NaN or infinity. The general sampler takes over any tile that meets
+// such a value, and any tile whose window would cost more time to copy than it saves.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -18,18 +18,19 @@
 
 namespace stn {
 
-// What one call's threads agree on.
+// The decisions about the window fast path that are made once per call and used by all threads.
 struct WindowPlan {
   bool usable = false;
-  bool across = false;   // the layout is channels, and not pairs
-  bool patches = false;  // each patch of tiles has its own window, and not each image
-  bool mirrors = false;  // every axis has reflection padding, and not none
-  i64 channels = 0;      // to take through all of an image's tiles at a time
+  bool channel_layout = false;  // true for the "channels" layout, false for "pairs"
+  bool patches = false;         // true for one window per patch of tiles, false for one per image
+  bool mirrors = false;         // true if all axes use reflection padding, false if none does
+  i64 channels = 0;             // the number of channels in one pass over an image's tiles
 
   explicit WindowPlan(const SampleParams& p, bool wanted = true);
 };
 
-// One per thread.
+// Samples from a copy of an image region that has a border of zeros. Each thread has its own
+// instance.
 template <int D>
 class ImageWindow {
  public:
@@ -39,10 +40,12 @@ class ImageWindow {
               In images)
       : p_(p), plan_(plan), tiling_(tiling), images_(images) {}
 
-  // Samples channels [first, end) of item n at tile t, unless it declines.
+  // Samples channels [first, end) of batch item n at the points of tile t. Returns false if the
+  // general sampler must process this tile instead.
   bool sample(Coordinates<float, D>& at, i64 n, i64 t, i64 first, i64 end, Out output);
 
-  // The same for the gradient of the tile's coordinates, which goes to `sum`.
+  // Writes the gradient of tile t's coordinates to `sum`, using channels [first, end) of batch item
+  // n. Returns false if the general sampler must process this tile instead.
   bool differentiate(Coordinates<float, D>& at, i64 n, i64 t, i64 first, i64 end, In grads,
                      V (*sum)[D + 1]);
 
@@ -77,18 +80,24 @@ class ImageWindow {
   const Tiling<float, D>& tiling_;
   In images_;
 
-  i64 item_ = -1, patch_ = -1, first_ = -1;  // whose window this is
+  // The batch item, patch and first channel that the window currently holds.
+  i64 item_ = -1, patch_ = -1, first_ = -1;
   bool worthwhile_ = false;
-  i64 low_[3] = {}, size_[3] = {1, 1, 1};  // in pixels, of which two on each side may be border
-  i64 stride_[3] = {}, floats_ = 0;        // of one plane, or one vector of channels
+  // The window's origin and size in pixels. Up to two pixels on each side are the zero border.
+  i64 low_[3] = {}, size_[3] = {1, 1, 1};
+  // The window's strides, and its size in floats for one channel or for one vector of channels.
+  i64 stride_[3] = {}, floats_ = 0;
   Scratch<float> cells_;
 
-  float least_[D], most_[D];       // the coordinates that it serves
-  IndexVec<float> offset_[kRuns];  // in bytes
+  // The range to which coordinates are clamped.
+  float min_coordinate_[D], max_coordinate_[D];
+  // The offset in bytes of the first pixel that each point reads.
+  IndexVec<float> offset_[kRuns];
   V near_[kRuns][D], slope_[kRuns][D];
 };
 
-// Stands in for the samplers that have no window.
+// Replaces ImageWindow in samplers that have no window fast path. Its methods always return false,
+// so the general sampler processes every tile.
 struct NoWindow {
   template <class... Any>
   explicit NoWindow(const Any&...) {}

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int L = kLanes<float>;
 using Bytes = Vec<u8, 4 * L>;
-using Run = Stencil<Bilinear>;
+using RunStencil = Stencil<Bilinear>;
 
 template <class F>
 STN_INLINE void with_channels(i64 channels, F body) {
@@ -19,11 +19,11 @@ STN_INLINE void with_channels(i64 channels, F body) {
   body(std::integral_constant<int, 4>{});
 }
 
-// Byte B of each lane.
+// Extracts byte B from each 32-bit lane, and converts it to float.
 template <int B>
 STN_INLINE Floats byte_of(Floats words) {
 #if defined(STN_AVX512) || defined(STN_AVX2)
-  // An index with its top bit set gives zero.
+  // The byte shuffle writes zero wherever the index has its top bit set (0x80).
   const auto pick =
       make_lanes<Vec<u32>>([](int l) STN_LAMBDA { return 0x80808000 + l % 4 * 4 + B; });
   using Register = decltype(STN_X86(set1_epi32)(0));
@@ -33,11 +33,13 @@ STN_INLINE Floats byte_of(Floats words) {
 #endif
 }
 
-// tap[c] gets the four taps of channel c.
+// Loads the 2x2 pixels around each point of a run from a uint8 image. tap[c] receives the four
+// values of channel c.
 template <int C>
-STN_INLINE void fetch(const u8* image, i64 row_stride, const Run& run, Floats (&tap)[C][4]) {
-  // Eight bytes may be more than two pixels. The rest is taken from between the rows, since after
-  // the lower one the image may end.
+STN_INLINE void fetch(const u8* image, i64 row_stride, const RunStencil& run, Floats (&tap)[C][4]) {
+  // Each load reads eight bytes, which may be more than two pixels. In the upper row the extra
+  // bytes follow the pixels. In the lower row they precede the pixels, so that the load never
+  // passes the end of the image.
   constexpr int kSpare = 8 - 2 * C;
   const u8* row[2] = {image, image + row_stride - kSpare};
   Floats words[4];
@@ -49,15 +51,16 @@ STN_INLINE void fetch(const u8* image, i64 row_stride, const Run& run, Floats (&
 }
 
 template <int C>
-STN_INLINE void fetch(const float* image, i64 row_stride, const Run& run, Floats (&tap)[C][4]) {
+STN_INLINE void fetch(const float* image, i64 row_stride, const RunStencil& run,
+                      Floats (&tap)[C][4]) {
   const i32* offset = lanes_in_memory(run.offset[0][0]);
   for_each_constant<2>([&](auto y) STN_LAMBDA {
     const float* row = image + y * row_stride;
-    // The first four floats of the two pixels, and the last four.
+    // Two adjacent pixels have 2 * C floats. `head` gets the first four and `tail` the last four.
     Floats head[4], tail[4];
-    load_across([&](int l) STN_LAMBDA { return row + offset[l]; }, head);
+    load_transposed([&](int l) STN_LAMBDA { return row + offset[l]; }, head);
     if constexpr (C > 2)
-      load_across([&](int l) STN_LAMBDA { return row + offset[l] + 2 * C - 4; }, tail);
+      load_transposed([&](int l) STN_LAMBDA { return row + offset[l] + 2 * C - 4; }, tail);
     for_each_constant<2 * C>([&](auto i) STN_LAMBDA {
       if constexpr (i < 4)
         tap[i % C][2 * y + i / C] = head[i];
@@ -67,25 +70,27 @@ STN_INLINE void fetch(const float* image, i64 row_stride, const Run& run, Floats
   });
 }
 
-// Moves the first C bytes of each lane to the front of its quad, and then those of all quads.
+// Shuffle patterns that remove the unused bytes from pixels with C channels in 4-byte lanes.
+// CompactQuads packs the pixels at the start of each 16-byte group. CompactWords then packs those
+// groups at the start of the vector.
 template <int C>
-struct CloseUpQuads {
+struct CompactQuads {
   static constexpr int from(int i, int) { return i / 16 * 16 + i % 16 / C % 4 * 4 + i % 16 % C; }
 };
 template <int C>
-struct CloseUpWords {
+struct CompactWords {
   static constexpr int from(int i, int n) { return (i / C * 4 + i % C) % n; }
 };
 
 template <int C>
 STN_INLINE void store_pixels(u8* to, const Floats (&value)[C], int count) {
   Vec<i32> words{};
-  // Linear weights keep a value within a rounding of [0, 255], so it needs no clamp.
+  // No clamp is needed, because linear interpolation leaves [0, 255] by at most a rounding error.
   STN_UNROLL
   for (int c = 0; c < C; ++c) words |= to_index(round_even(value[c])) << 8 * c;
   if constexpr (C < 4) {
-    words = Vec<i32>(shuffle<CloseUpQuads<C>>(Bytes(words), Bytes(words)));
-    words = shuffle<CloseUpWords<C>>(words, words);
+    words = Vec<i32>(shuffle<CompactQuads<C>>(Bytes(words), Bytes(words)));
+    words = shuffle<CompactWords<C>>(words, words);
   }
   if (__builtin_expect(count == L, 1)) return store_raw(to, words, C * L / 4);
   memcpy(to, lanes_in_memory(words), C * count);
@@ -95,27 +100,29 @@ template <int C>
 STN_INLINE void store_pixels(float* to, const Floats (&value)[C], int count) {
   Floats four[4] = {value[0], value[1], value[2 % C], value[C - 1]};
   if (__builtin_expect(count == L, 1)) {
-    // A whole quad is one store, and the next point's overwrites the float too many.
-    return store_across(four, [&](int l, Quad pixel) STN_LAMBDA {
+    // With three channels, store four floats, which takes one instruction. The next point's store
+    // overwrites the extra float. The last point stores exactly three.
+    return store_transposed(four, [&](int l, Quad pixel) STN_LAMBDA {
       store_raw(to + l * C, pixel, C == 3 && l < L - 1 ? 4 : C);
     });
   }
-  store_across(four, [&](int l, Quad pixel) STN_LAMBDA {
+  store_transposed(four, [&](int l, Quad pixel) STN_LAMBDA {
     if (l < count) store_raw(to + l * C, pixel, C);
   });
 }
 
-// Asks for what the next tile will read where this run does.
+// Prefetches the pixels that the corresponding run of the next tile will probably read. `ahead` is
+// the image's address plus the estimated offset between the two tiles.
 template <class T>
-STN_INLINE void prefetch_lanes(const T* ahead, const Run& run) {
+STN_INLINE void prefetch_lanes(const T* ahead, const RunStencil& run) {
   STN_UNROLL
   for (int l = 1; l < L; l += sizeof(T) == 1 ? 4 : 2)
     __builtin_prefetch(ahead + lanes_in_memory(run.offset[0][0])[l]);
 }
 
 template <int C, class T>
-__attribute__((noinline, cold)) void sample_with_care(const T* image, i64 row_stride,
-                                                      const Run& run, T* to, int count) {
+__attribute__((noinline, cold)) void sample_nan_safe(const T* image, i64 row_stride,
+                                                     const RunStencil& run, T* to, int count) {
   Floats tap[C][4], value[C];
   fetch(image, row_stride, run, tap);
   for (int c = 0; c < C; ++c)
@@ -129,7 +136,7 @@ void sample_runs(const SampleParams& p, const Tile<float, 2>& tile,
   const i64 row_stride = p.image_stride[1], ahead = tile.ahead * C;
   const T* upcoming = image + row_stride + step_to_next_tile(p, tile);
   for (int r = 0, runs = tile.runs; r < runs; ++r) {
-    const Run& run = stencils.run[r];
+    const RunStencil& run = stencils.run[r];
     T* to = out + tile.first[r] * C;
     STN_UNROLL
     for (int i = 0; i < C * L; i += 64 / sizeof(T)) __builtin_prefetch(to + ahead + i, 1);
@@ -146,7 +153,7 @@ void sample_runs(const SampleParams& p, const Tile<float, 2>& tile,
         all = c == 0 ? value[c] : all + value[c];
       }
       if (std::is_same_v<T, float> && __builtin_expect(any_nan(all), 0)) {
-        sample_with_care<C>(image, row_stride, run, to, tile.count[r]);
+        sample_nan_safe<C>(image, row_stride, run, to, tile.count[r]);
         continue;
       }
     }
@@ -155,10 +162,11 @@ void sample_runs(const SampleParams& p, const Tile<float, 2>& tile,
 }
 
 template <int C>
-__attribute__((noinline, cold)) void differentiate_with_care(const SampleParams& p, const Run& run,
-                                                             const Slopes<Bilinear>& slopes,
-                                                             const float* image, const float* grads,
-                                                             int count, Floats* sum) {
+__attribute__((noinline, cold)) void differentiate_nan_safe(const SampleParams& p,
+                                                            const RunStencil& run,
+                                                            const Slopes<Bilinear>& slopes,
+                                                            const float* image, const float* grads,
+                                                            int count, Floats* sum) {
   Floats tap[C][4];
   fetch(image, p.image_stride[1], run, tap);
   for (int c = 0; c < C; ++c) {
@@ -168,25 +176,31 @@ __attribute__((noinline, cold)) void differentiate_with_care(const SampleParams&
   }
 }
 
-// The derivative is linear in the taps, so those of all channels are weighted and added up first.
+// Adds the gradient of a tile's coordinates to `sum`. The derivative is linear in the pixel values.
+// The channels' pixels are therefore first multiplied by their output gradients and summed, and the
+// derivative is computed only once.
 template <int C>
 void differentiate_runs(const SampleParams& p, const Tile<float, 2>& tile,
                         const Stencils<Bilinear>& stencils, const float* image, const float* grads,
                         Floats (*sum)[3]) {
-  const i64 step = p.out_point_stride, apart = p.out_channel_stride, ahead = tile.ahead * step;
-  // Loading a quad for each point reads into the next one, so the last run goes the slow way.
-  const i64 quads_end = step == C && apart == 1 ? p.source.size[0] * p.source.size[1] - L : 0;
+  const i64 step = p.out_point_stride, out_channel_step = p.out_channel_stride,
+            ahead = tile.ahead * step;
+  // The fast load reads four floats per point, which may extend into the next point. The last
+  // points of the output use strided loads instead, to stay inside the tensor.
+  const i64 quads_end =
+      step == C && out_channel_step == 1 ? p.source.size[0] * p.source.size[1] - L : 0;
   const float* upcoming = image + p.image_stride[1] + step_to_next_tile(p, tile);
   for (int r = 0, runs = tile.runs; r < runs; ++r) {
-    const Run& run = stencils.run[r];
+    const RunStencil& run = stencils.run[r];
     const float* from = grads + tile.first[r] * step;
     Floats g[4], tap[C][4], weighted[4], total, next[2];
     __builtin_prefetch(from + ahead), __builtin_prefetch(from + ahead + L * step / 2);
     if (tile.first[r] < quads_end) {
-      load_across([&](int l) STN_LAMBDA { return from + l * C; }, g);
+      load_transposed([&](int l) STN_LAMBDA { return from + l * C; }, g);
     } else {
       STN_UNROLL
-      for (int c = 0; c < C; ++c) g[c] = load_strided<float>(from + c * apart, step, tile.count[r]);
+      for (int c = 0; c < C; ++c)
+        g[c] = load_strided<float>(from + c * out_channel_step, step, tile.count[r]);
     }
     prefetch_lanes(upcoming, run);
     fetch(image, p.image_stride[1], run, tap);
@@ -203,7 +217,7 @@ void differentiate_runs(const SampleParams& p, const Tile<float, 2>& tile,
       next[a] = interpolate<a, false>(weighted, run.weight, slopes.tap, rest);
     });
     if (const Floats both = next[0] + next[1]; __builtin_expect(any_nan(both - both), 0))
-      differentiate_with_care<C>(p, run, slopes, image, from, tile.count[r], sum[r]);
+      differentiate_nan_safe<C>(p, run, slopes, image, from, tile.count[r], sum[r]);
     else
       sum[r][0] = next[0], sum[r][1] = next[1];
   }

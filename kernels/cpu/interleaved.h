@@ -1,14 +1,16 @@
-// Linear sampling of a picture whose two to four channels lie side by side, in bytes or floats.
+// Linear sampling of a uint8 or float32 image with two to four interleaved channels
+// (channels_last).
 //
-// Lanes hold points, as so few channels would leave most of a vector idle. A row's two taps are one
-// run of memory, so a load or two fetch them for all channels, and no part of the image is copied.
+// Each vector lane holds one output point, because so few channels would leave most lanes unused.
+// Two horizontally adjacent pixels are contiguous in memory, so one or two loads fetch all their
+// channels, and the image does not need to be copied.
 #pragma once
 
 #include "cpu/stencil.h"
 
 namespace stn {
 
-// Whether is_interleaved can hold for this sampler and dtype.
+// True if is_interleaved() can return true for sampler S and element type T.
 template <class S, class T>
 constexpr bool kMayInterleave = kLanes<float> >= 4 && std::is_same_v<S, Bilinear> &&
                                 (std::is_same_v<T, u8> || std::is_same_v<T, float>);
@@ -17,7 +19,7 @@ template <class T>
 void sample_interleaved(const SampleParams& p, const Tile<float, 2>& tile,
                         const Stencils<Bilinear>& stencils, const T* image, T* out);
 
-// Adds the gradient of each run's coordinates to `sum`.
+// Adds the gradient of the coordinates of each run r (one vector of points) to sum[r].
 void differentiate_interleaved(const SampleParams& p, const Tile<float, 2>& tile,
                                const Stencils<Bilinear>& stencils, const float* image,
                                const float* grads, Floats (*sum)[3]);

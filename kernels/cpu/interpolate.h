@@ -1,7 +1,8 @@
-// Reading the image through a stencil, and blending what was read.
+// Reads the pixels that a stencil (stencil.h) lists, and computes their weighted sum.
 //
-// A tap of weight 0 must not count, even if its pixel is NaN or infinite. Testing every weight
-// would double the arithmetic, so the plain sum is taken first: unless it is NaN, it is right.
+// A pixel with weight 0 must not affect the result, even if it is NaN or infinite. Testing every
+// weight would double the arithmetic. The sum is therefore first computed without tests, and is
+// recomputed by a slower "nan_safe" function only if it is NaN.
 #pragma once
 
 #include "cpu/gather.h"
@@ -10,7 +11,7 @@
 
 namespace stn {
 
-// Reads every tap of a run from one channel.
+// Loads, from one channel, all the pixels that one run (one vector of output points) reads.
 template <class S, class T>
 STN_INLINE void fetch_run(const T* plane, PlaneStrides strides, const Stencil<S>& stencil,
                           typename S::V (&value)[S::kTaps]) {
@@ -22,7 +23,7 @@ STN_INLINE void fetch_run(const T* plane, PlaneStrides strides, const Stencil<S>
       const T* row = plane + strides.of_row(k);
       Floats four[4];
       if constexpr (kQuads > 0 && std::is_same_v<T, float>) {
-        load_across([&](int l) STN_LAMBDA { return row + offset[l]; }, four);
+        load_transposed([&](int l) STN_LAMBDA { return row + offset[l]; }, four);
       } else {
         gather_pairs<R>(row, offset, four[0], four[1]);
         gather_pairs<R>(row + 2, offset, four[2], four[3]);
@@ -36,9 +37,10 @@ STN_INLINE void fetch_run(const T* plane, PlaneStrides strides, const Stencil<S>
     for (int k = 0; k < S::kTaps / 2; ++k) row[k] = plane + strides.of_row(k);
     gather_pairs<R>(row, stencil.offset[0][0], value);
   } else {
-    // All offsets are stored before any is read back, so that the loads wait for a store once.
+    // Store all the offsets before loading any of them, so that the loads wait for a store only
+    // once.
     IndexVec<R> offset[S::kTaps];
-    if (S::K == 4 && stencil.rows_are_whole()) {
+    if (S::K == 4 && stencil.has_contiguous_rows()) {
       const T* halves[2] = {plane, plane + 2};
       for (int tap = 0; tap < S::kTaps; tap += 4) offset[tap] = stencil.tap_offset(tap);
 #pragma GCC unroll 1
@@ -53,12 +55,13 @@ STN_INLINE void fetch_run(const T* plane, PlaneStrides strides, const Stencil<S>
 }
 
 template <int Along, int D, int K, class V>
-__attribute__((noinline, cold)) V interpolate_with_care(const V* value, const V (&weight)[D][K],
-                                                        const V (&slope)[D][K], V sum) {
+__attribute__((noinline, cold)) V interpolate_nan_safe(const V* value, const V (&weight)[D][K],
+                                                       const V (&slope)[D][K], V sum) {
   return interpolate<Along>(value, weight, slope, sum);
 }
 
-// A copy that only the rare path pays for, so that the original can stay in registers.
+// A copy of a value, for passing to the rare NaN-safe path. That path takes the copy's address, so
+// the compiler can keep the original in registers on the common path.
 template <class T>
 struct Spilled {
   T copy;
@@ -70,19 +73,21 @@ STN_INLINE V interpolate_value(const V (&value)[N], const V (&weight)[D][K], V b
   const V sum = interpolate<kValue, false>(value, weight, weight, background);
   if (__builtin_expect(!any_nan(sum), 1)) return sum;
   const Spilled weights(weight);
-  return interpolate_with_care<kValue>(Spilled(value).copy, weights.copy, weights.copy, background);
+  return interpolate_nan_safe<kValue>(Spilled(value).copy, weights.copy, weights.copy, background);
 }
 
 template <class S, class T>
-__attribute__((noinline, cold)) typename S::V sample_run_with_care(const T* plane,
-                                                                   PlaneStrides strides,
-                                                                   const Stencil<S>& stencil) {
+__attribute__((noinline, cold)) typename S::V sample_run_nan_safe(const T* plane,
+                                                                  PlaneStrides strides,
+                                                                  const Stencil<S>& stencil) {
   typename S::V value[S::kTaps];
   fetch_run(plane, strides, stencil, value);
   return interpolate<kValue>(value, stencil.weight, stencil.weight, stencil.background);
 }
 
-// The rare path reads the taps again, so that the usual one can drop each as soon as it is used.
+// Returns the interpolated values of one run (one vector of output points) in one channel. If a
+// result is NaN, the NaN-safe path loads the pixels again, so that the common path does not have to
+// keep them in registers.
 template <class S, class T>
 STN_INLINE typename S::V sample_run(const T* plane, PlaneStrides strides,
                                     const Stencil<S>& stencil) {
@@ -90,10 +95,11 @@ STN_INLINE typename S::V sample_run(const T* plane, PlaneStrides strides,
   fetch_run(plane, strides, stencil, value);
   const auto sum =
       interpolate<kValue, false>(value, stencil.weight, stencil.weight, stencil.background);
-  return __builtin_expect(any_nan(sum), 0) ? sample_run_with_care(plane, strides, stencil) : sum;
+  return __builtin_expect(any_nan(sum), 0) ? sample_run_nan_safe(plane, strides, stencil) : sum;
 }
 
-// Adds g times the value's derivative along each axis to `sum`.
+// For each axis a, adds to sum[a] the derivative of the interpolated value along that axis,
+// multiplied by the output gradient g.
 template <class S, class V>
 STN_INLINE void add_derivatives(const V (&value)[S::kTaps], const V (&weight)[S::D][S::K],
                                 const Slopes<S>& slopes, V g, V* sum) {
@@ -108,16 +114,17 @@ STN_INLINE void add_derivatives(const V (&value)[S::kTaps], const V (&weight)[S:
     const Spilled weights(weight);
     const Spilled taps(slopes.tap);
     for_each_constant<S::D>([&](auto a) STN_LAMBDA {
-      next[a] = weigh(
-          interpolate_with_care<a>(values.copy, weights.copy, taps.copy, slopes.background[a]), g,
-          sum[a]);
+      next[a] =
+          weigh(interpolate_nan_safe<a>(values.copy, weights.copy, taps.copy, slopes.background[a]),
+                g, sum[a]);
     });
   }
   STN_UNROLL
   for (int a = 0; a < S::D; ++a) sum[a] = next[a];
 }
 
-// One point of a run, with its weights in every lane, for work across channels.
+// The offsets and weights of a single output point. The weights are broadcast to all lanes, so that
+// one vector can process several channels of the point.
 template <class S>
 struct Point {
   using V = typename S::V;

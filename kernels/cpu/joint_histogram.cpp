@@ -1,5 +1,6 @@
-// A smooth joint histogram. The lanes of a vector hold the four bins that share one value, and sums
-// are in float64, as a bin may take millions of points.
+// A differentiable joint histogram. Each value is spread over four bins by a cubic B-spline, and
+// one vector holds those four bins. Sums are in float64, because a bin may receive millions of
+// points.
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
 #include "cpu/threads.h"
@@ -7,25 +8,26 @@
 namespace stn {
 namespace {
 
-using Four = Vec<double, 4>;
+using FourBins = Vec<double, 4>;
 constexpr double kCyclesPerPoint = 20;
 
-// A value's place among the bins. NaN has the first place, and gives NaN shares.
-struct Place {
-  STN_INLINE Place(double value, i64 bins) {
+// The position of a value among the bins: the first of its four bins, and its fractional offset t.
+// A NaN value gets the first bins, with NaN weights.
+struct BinPosition {
+  STN_INLINE BinPosition(double value, i64 bins) {
     const double span = double(bins - 3);
     const double position = smaller(span, larger(0.0, value * span));
     first = i64(smaller(larger(position, 0.0), span - 1));
     t = position - double(first);
   }
 
-  STN_INLINE Four shares() const {
-    constexpr Four c3{-1. / 6, .5, -.5, 1. / 6}, c2{.5, -1, .5, 0}, c1{-.5, 0, .5, 0},
+  STN_INLINE FourBins bin_weights() const {
+    constexpr FourBins c3{-1. / 6, .5, -.5, 1. / 6}, c2{.5, -1, .5, 0}, c1{-.5, 0, .5, 0},
         c0{1. / 6, 2. / 3, 1. / 6, 0};
     return (c3 * t + c2) * (t * t) + (c1 * t + c0);
   }
-  STN_INLINE Four slopes() const {
-    constexpr Four c2{-.5, 1.5, -1.5, .5}, c1{1, -2, 1, 0}, c0{-.5, 0, .5, 0};
+  STN_INLINE FourBins slopes() const {
+    constexpr FourBins c2{-.5, 1.5, -1.5, .5}, c1{1, -2, 1, 0}, c0{-.5, 0, .5, 0};
     return (c2 * t + c1) * t + c0;
   }
 
@@ -33,7 +35,7 @@ struct Place {
   double t;
 };
 
-// Calls body(i, a, b, weight) for the points [begin, end) of sample n.
+// Calls body(i, a, b, weight) for each point i in [begin, end) of sample n.
 template <class T, class F>
 STN_INLINE void for_each_point(const HistogramParams p, const In (&inputs)[3], i64 n, i64 begin,
                                i64 end, F body) {
@@ -51,20 +53,22 @@ void forward(const HistogramParams& p, const In (&inputs)[3], T* tables) {
   const i64 parts = parts_per_item(p.batch, threads, p.points / cells);
   const Scratch<double> partial(p.batch * parts * cells);
   parallel_for(p.batch * parts, threads, [&](i64 begin, i64 end) {
-    // Each cell has its own four sums, for itself and the next three. Adding to overlapping
-    // vectors instead would stall each load on the store before it.
+    // Each histogram cell has four partial sums: one for itself and one for each of the next three
+    // cells. Adding to overlapping vectors in a single table would make each load wait for the
+    // previous store.
     const Scratch<double> scratch(4 * cells);
     double* const sums = scratch.data();
     for (i64 task = begin; task < end; ++task) {
       memset(sums, 0, 4 * cells * sizeof(double));
       const auto add = [sums, bins](i64, T a, T b, T weight) STN_LAMBDA {
         if (weight == 0) return;
-        const Place row(a, bins), column(b, bins);
-        const Four down = row.shares(), across = column.shares() * double(weight);
+        const BinPosition row(a, bins), column(b, bins);
+        const FourBins row_factors = row.bin_weights(),
+                       column_factors = column.bin_weights() * double(weight);
         STN_UNROLL
         for (int k = 0; k < 4; ++k) {
           double* const cell = sums + 4 * ((row.first + k) * bins + column.first);
-          store_raw(cell, load_raw<Four>(cell) + across * down[k]);
+          store_raw(cell, load_raw<FourBins>(cell) + column_factors * row_factors[k]);
         }
       };
       for_each_point<T>(p, inputs, task / parts, part_start(p.points, parts, task % parts),
@@ -102,14 +106,14 @@ void backward(const HistogramParams& p, const T* grad, const In (&inputs)[3], T*
           out[i] = 0;
           return;
         }
-        const Place row(a, bins), column(b, bins);
-        const Four down = row.slopes();
-        Four sum{};
+        const BinPosition row(a, bins), column(b, bins);
+        const FourBins row_factors = row.slopes();
+        FourBins sum{};
         STN_UNROLL
         for (int k = 0; k < 4; ++k) {
-          sum += load_raw<Four>(table + (row.first + k) * bins + column.first) * down[k];
+          sum += load_raw<FourBins>(table + (row.first + k) * bins + column.first) * row_factors[k];
         }
-        sum *= column.shares();
+        sum *= column.bin_weights();
         out[i] = T((sum[0] + sum[1] + (sum[2] + sum[3])) * weight * double(bins - 3));
       };
       for_each_point<T>(p, inputs, n, part_start(p.points, parts, task % parts),

@@ -1,4 +1,22 @@
-// The CPU kernels. Each takes its parameters, the tensors that it reads and then those it writes.
+// The CPU kernels. Each takes its parameter struct, then the tensors that it reads, and then the
+// tensors that it writes.
+//
+// These terms are used throughout this folder:
+//
+//   lane     one element of a SIMD vector
+//   item     one element of the batch
+//   plane    one channel of one image or volume
+//   point    one output location of the sampler, with all its channels
+//   source   the grid or matrix that gives each point its coordinates in the input image
+//   tap      an input element that an interpolation or a filter reads, or the weight of that
+//   element slope    the derivative of a weight or a value with respect to a coordinate run
+//   consecutive points that fit in one vector, with one point in each lane tile     a group of runs
+//   that the sampler processes together (tiles.h) stencil  the taps and weights of one run
+//   (stencil.h)
+//
+// In templates, T is the tensor's element type, R is the scalar type of the computation, V is a
+// vector of R, L is its number of lanes, D is the number of spatial axes, and K is the number of
+// taps per axis.
 #pragma once
 
 #include "common/params.h"
@@ -11,7 +29,8 @@ using Out = void*;
 void sample(const SampleParams& p, In image, In source, Out output);
 void sample_image_grad(const SampleParams& p, In grad, In source, Out image_grad);
 void sample_source_grad(const SampleParams& p, In grad, In image, In source, Out source_grad);
-// Both of those, for a contiguous image and a grid that have the same batch.
+// Computes the gradients of both the image and the grid. The image must be contiguous, and must
+// have the same batch size as the grid.
 void sample_grads(const SampleParams& p, In grad, In image, In grid, Out image_grad, Out grid_grad);
 
 void affine_grid(const SourceParams& p, In theta, Out grid);
@@ -39,7 +58,8 @@ void mip_scatter(const MipParams& p, In grad, In grid, In footprints, Out mipmap
 
 void blur(const BlurParams& p, In input, Out output);
 void lncc(const LnccParams& p, In a, In b, Out correlation);
-// Both are symmetric in a and b, so b's gradient is the same call with the two exchanged.
+// LNCC and the joint histogram are symmetric in a and b. To get the gradient of b, call lncc_grad
+// or joint_histogram_grad with a and b exchanged. For the histogram, also transpose `grad`.
 void lncc_grad(const LnccParams& p, In grad, In a, In b, Out a_grad);
 void joint_histogram(const HistogramParams& p, In a, In b, In weights, Out table);
 void joint_histogram_grad(const HistogramParams& p, In grad, In a, In b, In weights, Out a_grad);

@@ -1,7 +1,8 @@
-// The vector type of this build, and the arithmetic that the compiler's vector extensions lack.
+// The SIMD vector type of this build, and the operations that the compiler's vector extensions
+// lack. A lane is one element of a vector.
 //
-// Comparisons, `mask ? a : b` and + - * / work on Vec as they do on numbers. Include this file
-// before kernels/common, whose templates must see these overloads.
+// Comparisons, `mask ? a : b` and + - * / work on a Vec as they do on scalars. Include this file
+// before the headers in kernels/common, because their templates must see these overloads.
 #pragma once
 
 #include <limits>
@@ -27,7 +28,7 @@ constexpr int kVectorBytes = 32;
 #elif defined(STN_NEON)
 constexpr int kVectorBytes = 16;
 #else
-constexpr int kVectorBytes = 0;  // one lane
+constexpr int kVectorBytes = 0;  // the scalar build, whose vectors have one lane
 #endif
 
 template <class R>
@@ -45,7 +46,7 @@ using Lane = std::decay_t<decltype(std::declval<V>()[0])>;
 template <class V>
 constexpr int kWidth = sizeof(V) / sizeof(Lane<V>);
 
-// The integer as wide as R.
+// The signed integer type with the same size as R.
 template <class R>
 using Index = std::conditional_t<sizeof(R) == 4, i32, i64>;
 template <class R>
@@ -58,7 +59,7 @@ template <class V, class F, int... I>
 STN_INLINE V make_lanes(F lane, std::integer_sequence<int, I...>) {
   return V{Lane<V>(lane(I))...};
 }
-// {lane(0), lane(1), ...}
+// Returns the vector {lane(0), lane(1), ...}.
 template <class V, class F>
 STN_INLINE V make_lanes(F lane) {
   return make_lanes<V>(lane, std::make_integer_sequence<int, kWidth<V>>{});
@@ -114,10 +115,11 @@ STN_INLINE Doubles mul_add(Doubles a, Doubles b, Doubles c) { return a * b + c; 
 STN_INLINE Floats magnitude(Floats x) { return Floats(Vec<i32>(x) & 0x7fffffff); }
 STN_INLINE Doubles magnitude(Doubles x) { return Doubles(Vec<i64>(x) & 0x7fffffffffffffff); }
 
-// Of whole numbers that are not negative and fit.
+// Converts each lane to an integer. The values must be non-negative whole numbers that fit in the
+// integer type.
 STN_INLINE Vec<i32> to_index(Floats x) { return __builtin_convertvector(x, Vec<i32>); }
 STN_INLINE Vec<i64> to_index(Doubles x) {
-  // AVX2 has no such conversion, but adding 2^52 leaves the number in the low bits.
+  // AVX2 cannot convert double to int64. Adding 2^52 puts the integer in the mantissa's low bits.
   return Vec<i64>(x + 0x1p52) & 0xfffffffffffff;
 }
 
@@ -137,7 +139,7 @@ STN_INLINE bool any_nan(V x) {
 #endif
 }
 
-// Whether any lane differs from zero. NaN does.
+// Returns whether any lane is nonzero. NaN counts as nonzero.
 template <class V>
 STN_INLINE bool any_nonzero(V x) {
 #if defined(STN_AVX512)
@@ -154,7 +156,7 @@ STN_INLINE bool any_nonzero(V x) {
 #endif
 }
 
-// Of a comparison's result.
+// Returns whether every lane of `mask`, the result of a vector comparison, is true.
 STN_INLINE bool all_lanes(Vec<i32> mask) {
 #if defined(STN_AVX2)
   return _mm256_movemask_ps(Floats(mask)) == 0xff;
@@ -173,6 +175,8 @@ STN_INLINE V shuffle(V a, V b, std::integer_sequence<int, I...>) {
 #endif
 }
 
+// The following structs are patterns for `shuffle`. Each `from(i, n)` returns the input lane that
+// goes to output lane i, for vectors of n lanes.
 template <int First>
 struct EverySecond {
   static constexpr int from(int i, int) { return 2 * i + First; }
@@ -193,11 +197,12 @@ struct Swap {
   static constexpr int from(int i, int) { return i ^ Distance; }
 };
 
-// Lane i of the result is lane Pick::from(i, width) of a followed by b.
+// Returns a vector whose lane i is lane Pick::from(i, width) of the concatenation of a and b.
 template <class Pick, class V>
 STN_INLINE V shuffle(V a, V b) {
 #if defined(STN_AVX2)
-  // GCC makes these of two full permutes and a blend, which is slow on AMD.
+  // To select the even or odd lanes, GCC would emit two full permutes and a blend, which is slow on
+  // AMD processors.
   constexpr bool evens = std::is_same_v<Pick, EverySecond<0>>,
                  odds = std::is_same_v<Pick, EverySecond<1>>;
   if constexpr (kWidth<V> == 8 && sizeof(V) == 32 && (evens || odds)) {
@@ -208,7 +213,8 @@ STN_INLINE V shuffle(V a, V b) {
   return shuffle<Pick>(a, b, std::make_integer_sequence<int, kWidth<V>>{});
 }
 
-// Lane i of the result is lane from[i] of a followed by b, for a `from` known only at run time.
+// Returns a vector whose lane i is lane from[i] of the concatenation of a and b. Unlike `shuffle`,
+// it accepts indices that are known only at run time.
 template <class V>
 STN_INLINE V permute(V a, V b, IndexVec<Lane<V>> from) {
 #if defined(STN_AVX512)
@@ -243,7 +249,8 @@ STN_INLINE Lane<V> sum_lanes(V x) {
     return sum_lanes<V, Distance / 2>(x + shuffle<Swap<Distance>>(x, x));
 }
 
-// Calls body(first, count) over `total` items. All but the last call have the constant count L.
+// Calls body(first, count) for each group of L elements in [0, total). Only the last group can be
+// shorter, so the compiler sees a constant count in all other calls.
 template <int L, class F>
 STN_INLINE void for_each_vector(i64 total, F body) {
   i64 first = 0;
@@ -251,7 +258,7 @@ STN_INLINE void for_each_vector(i64 total, F body) {
   if (first < total) body(first, total - first);
 }
 
-// body(0), ..., body(N - 1), with the argument as a constant.
+// Calls body(0), ..., body(N - 1), passing each number as a compile-time constant.
 template <int N, int I = 0, class F>
 STN_INLINE void for_each_constant(F body) {
   if constexpr (I < N) {

@@ -1,7 +1,9 @@
-// Local normalized cross-correlation. One sweep sums a, b and their products over each window.
+// Local normalized cross-correlation (LNCC). One pass of a box filter sums a, b and their products
+// over each window.
 //
-// A window's score changes with a pixel j inside it by gain * (b[j] - mean b) - loss * (a[j] -
-// mean a). So the gradient is a second sweep, which sums the windows' gains, losses and constants.
+// The derivative of a window's score with respect to a pixel a[j] in that window is b_factor *
+// (b[j] - mean_b) - a_factor * (a[j] - mean_a). The gradient is therefore a second box filter,
+// which sums b_factor, a_factor and the constant term over the windows that contain each pixel.
 #include "cpu/huge_pages.h"
 #include "cpu/kernels.h"
 #include "cpu/separable.h"
@@ -11,7 +13,7 @@ namespace {
 
 template <class R>
 struct Moments {
-  Vec<R> share;  // of one pixel in its window
+  Vec<R> inverse_count;  // 1 / the number of pixels in the window
   Vec<R> mean_a, mean_b, variance_a, variance_b, covariance;
 };
 
@@ -19,14 +21,15 @@ i64 pixels_in_window(const LnccParams& p, int axis, i64 i) {
   return smaller(i + p.radius[axis], p.size[axis] - 1) - larger<i64>(i - p.radius[axis], 0) + 1;
 }
 
-// Calls use(index, count, moments) on every vector of pixels. The variances include eps.
+// Computes the means, variances and covariance in the window around each pixel. Calls use(index,
+// count, moments) for each vector of `count` pixels. The variances include eps.
 template <class R, class T, class F>
 void for_each_window(const LnccParams& p, const T* a, const T* b, F use) {
   using V = Vec<R>;
   const i64 width = p.size[0], pixels = width * p.size[1] * p.size[2];
-  const Scratch<R> shares(width + kLanes<R>);
+  const Scratch<R> inverse_widths(width + kLanes<R>);
   for (i64 x = 0; x < width + kLanes<R>; ++x) {
-    shares.data()[x] = R(1) / pixels_in_window(p, 0, smaller(x, width - 1));
+    inverse_widths.data()[x] = R(1) / pixels_in_window(p, 0, smaller(x, width - 1));
   }
   const auto supply = [&](const Rows<R> rows) {
     const i64 start = rows.plane * pixels + rows.start;
@@ -43,16 +46,19 @@ void for_each_window(const LnccParams& p, const T* a, const T* b, F use) {
   const auto receive = [&](const Rows<R> rows) {
     const i64 start = rows.plane * pixels + rows.start;
     const R across = R(1) / (pixels_in_window(p, 1, rows.y) * pixels_in_window(p, 2, rows.z));
-    const R eps = R(p.eps), *along = shares.data();
-    const F use_here = use;  // a copy, which the stores can't change
+    const R eps = R(p.eps), *along = inverse_widths.data();
+    // The compiler can keep a local copy in registers, because the stores cannot alias it.
+    const F use_here = use;
     for_each_vector<kLanes<R>>(width, [&](i64 x, i64 count) STN_LAMBDA {
       Moments<R> m;
-      m.share = load_raw<V>(along + x) * across;
-      m.mean_a = rows.get(0, x) * m.share;
-      m.mean_b = rows.get(1, x) * m.share;
-      m.variance_a = larger(V{}, mul_add(rows.get(2, x), m.share, -m.mean_a * m.mean_a)) + eps;
-      m.variance_b = larger(V{}, mul_add(rows.get(3, x), m.share, -m.mean_b * m.mean_b)) + eps;
-      m.covariance = mul_add(rows.get(4, x), m.share, -m.mean_a * m.mean_b);
+      m.inverse_count = load_raw<V>(along + x) * across;
+      m.mean_a = rows.get(0, x) * m.inverse_count;
+      m.mean_b = rows.get(1, x) * m.inverse_count;
+      m.variance_a =
+          larger(V{}, mul_add(rows.get(2, x), m.inverse_count, -m.mean_a * m.mean_a)) + eps;
+      m.variance_b =
+          larger(V{}, mul_add(rows.get(3, x), m.inverse_count, -m.mean_b * m.mean_b)) + eps;
+      m.covariance = mul_add(rows.get(4, x), m.inverse_count, -m.mean_a * m.mean_b);
       use_here(start + x, count, m);
     });
   };
@@ -76,11 +82,11 @@ void backward(const LnccParams& p, const T* grad, const T* a, const T* b, T* a_g
   prefer_huge_pages(terms, 3 * total * sizeof(R));
   for_each_window<R>(p, a, b, [=](i64 i, i64 count, const Moments<R>& m) STN_LAMBDA {
     const V ratio = m.covariance / (m.variance_a * m.variance_b);
-    const V gain = R(2) * load<R>(grad + i, count) * m.share * ratio;
-    const V loss = gain * ratio * m.variance_b;
-    store(terms + i, gain, count);
-    store(terms + total + i, loss, count);
-    store(terms + 2 * total + i, mul_add(loss, m.mean_a, -gain * m.mean_b), count);
+    const V b_factor = R(2) * load<R>(grad + i, count) * m.inverse_count * ratio;
+    const V a_factor = b_factor * ratio * m.variance_b;
+    store(terms + i, b_factor, count);
+    store(terms + total + i, a_factor, count);
+    store(terms + 2 * total + i, mul_add(a_factor, m.mean_a, -b_factor * m.mean_b), count);
   });
   const auto supply = [&](const Rows<R> rows) {
     for (int c = 0; c < 3; ++c) {
@@ -100,7 +106,7 @@ void backward(const LnccParams& p, const T* grad, const T* a, const T* b, T* a_g
   Separable<R>::box(p.size, p.radius).run(p.planes, 3, supply, receive);
 }
 
-// Calls body(R, T): the type of the sums, and that of the tensors.
+// Calls body(R{}, T{}), where R is the type of the sums and T is the tensors' element type.
 template <class F>
 void with_types(const LnccParams& p, F body) {
   if (p.dtype == kFloat64) return body(double{}, double{});

@@ -1,4 +1,4 @@
-// Moving vectors to and from tensors. Nothing here touches a byte beyond what it is asked for.
+// Loads and stores of vectors. These functions never access memory beyond the requested elements.
 #pragma once
 
 #include <cstdlib>
@@ -9,9 +9,10 @@
 
 namespace stn {
 
-// Stores fewer than all lanes, a power of two at a time. Before AVX-512, masked stores are slow.
+// Stores the first `count` lanes of x, where `count` is less than the vector's width. It writes
+// pieces whose sizes are powers of two, because masked stores are slow without AVX-512.
 template <class V>
-STN_INLINE void store_some(char* to, V x, i64 count) {
+STN_INLINE void store_partial(char* to, V x, i64 count) {
   if constexpr (kWidth<V> > 1) {
     Vec<Lane<V>, kWidth<V> / 2> low, high;
     memcpy(&low, &x, sizeof low);
@@ -21,12 +22,12 @@ STN_INLINE void store_some(char* to, V x, i64 count) {
       to += sizeof low;
       low = high;
     }
-    store_some(to, low, count);
+    store_partial(to, low, count);
   }
 }
 
 template <class V>
-__attribute__((noinline)) V load_some(const char* from, i64 count) {
+__attribute__((noinline)) V load_partial(const char* from, i64 count) {
   return make_lanes<V>([&](int i) STN_LAMBDA {
     Lane<V> lane{};
     if (i < count) memcpy(&lane, from + i * sizeof lane, sizeof lane);
@@ -34,7 +35,8 @@ __attribute__((noinline)) V load_some(const char* from, i64 count) {
   });
 }
 
-// The first `count` lanes, and zeros after them. A count past either end means all or none.
+// Loads `count` elements into the first lanes, and sets the other lanes to zero. A count above the
+// vector's width loads all lanes, and a negative count loads none.
 template <class V>
 STN_INLINE V load_raw(const void* from, i64 count = kWidth<V>) {
   V x;
@@ -53,7 +55,7 @@ STN_INLINE V load_raw(const void* from, i64 count = kWidth<V>) {
     return V(_mm256_maskload_ps(static_cast<const float*>(from), __m256i(mask)));
   }
 #endif
-  return load_some<V>(static_cast<const char*>(from), count);
+  return load_partial<V>(static_cast<const char*>(from), count);
 }
 
 template <class V>
@@ -69,7 +71,7 @@ STN_INLINE void store_raw(void* to, V x, i64 count = kWidth<V>) {
   if constexpr (sizeof x == 32) return _mm256_mask_storeu_epi8(to, __mmask32(mask), __m256i(x));
   if constexpr (sizeof x == 16) return _mm_mask_storeu_epi8(to, __mmask16(mask), __m128i(x));
 #endif
-  store_some(static_cast<char*>(to), x, count);
+  store_partial(static_cast<char*>(to), x, count);
 }
 
 template <class R, class T>
@@ -83,7 +85,7 @@ STN_INLINE void store(T* to, V x, i64 count = kWidth<V>) {
 }
 
 template <class R, class T>
-__attribute__((noinline)) Vec<R> load_spread(const T* from, i64 stride, i64 count) {
+__attribute__((noinline)) Vec<R> load_noncontiguous(const T* from, i64 stride, i64 count) {
   using V = Vec<R>;
   using Lanes = Vec<Raw<T>, kLanes<R>>;
   if (stride == 0) return lane_numbers<V>() < R(count) ? splat<V>(read<R>(from)) : V{};
@@ -99,11 +101,11 @@ __attribute__((noinline)) Vec<R> load_spread(const T* from, i64 stride, i64 coun
 template <class R, class T>
 STN_INLINE Vec<R> load_strided(const T* from, i64 stride, i64 count) {
   return __builtin_expect(stride == 1, 1) ? load<R>(from, count)
-                                          : load_spread<R>(from, stride, count);
+                                          : load_noncontiguous<R>(from, stride, count);
 }
 
 template <class T, class V>
-__attribute__((noinline)) void store_spread(T* to, i64 stride, V x, i64 count) {
+__attribute__((noinline)) void store_noncontiguous(T* to, i64 stride, V x, i64 count) {
   Raw<T> lanes[kWidth<V>];
   store_raw(lanes, narrow<T>(x));
   if (count >= kWidth<V>) {
@@ -117,23 +119,23 @@ __attribute__((noinline)) void store_spread(T* to, i64 stride, V x, i64 count) {
 template <class T, class V>
 STN_INLINE void store_strided(T* to, i64 stride, V x, i64 count) {
   if (__builtin_expect(stride == 1, 1)) return store(to, x, count);
-  store_spread(to, stride, x, count);
+  store_noncontiguous(to, stride, x, count);
 }
 
-// Converts `total` consecutive elements, by way of R.
+// Copies `total` consecutive elements, converting them from type From to R and then to type To.
 template <class R, class To, class From>
 STN_INLINE void convert_all(To* to, const From* from, i64 total) {
   for_each_vector<kLanes<R>>(
       total, [&](i64 i, i64 count) STN_LAMBDA { store(to + i, load<R>(from + i, count), count); });
 }
 
-// Working memory, aligned for vectors and not initialized.
+// A temporary buffer. Its memory is aligned for vectors, and is not initialized.
 template <class T>
 class Scratch {
  public:
   explicit Scratch(i64 count = 0) { reserve(count); }
 
-  // Drops the contents if it has to grow.
+  // Makes room for `count` elements and returns the buffer. If it grows, its contents are lost.
   T* reserve(i64 count) {
     if (count > capacity_) {
       void* memory = nullptr;

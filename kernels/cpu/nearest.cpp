@@ -11,7 +11,8 @@ int element_bytes(i64 dtype) {
   return dtype == kFloat32 || dtype == kInt32 ? 4 : 8;
 }
 
-// The bits of a value in the image's dtype, in the low bytes.
+// Converts `value` to the image's floating-point dtype, and returns its bit pattern in the low
+// bytes. For an integer image, it returns p.integer_fill instead.
 i64 bits_of(const SampleParams& p, double value) {
   i64 bits = p.integer_fill;
   with_float(p.dtype, [&](auto tag) {
@@ -20,12 +21,15 @@ i64 bits_of(const SampleParams& p, double value) {
   return bits;
 }
 
-// The pixel that each point of a tile takes.
+// The input pixel that each output point of a tile copies.
 template <class R, int D>
-struct Picks {
-  IndexVec<R> offset[kTileRuns<R>];  // always of a pixel of the image
-  IndexVec<R> found[kTileRuns<R>];   // all bits set, unless the point takes the fill instead
-  bool may_be_lost;                  // a coordinate is not finite, and so may have no place at all
+struct NearestPixels {
+  // The pixel's offset, which is always inside the image.
+  IndexVec<R> offset[kTileRuns<R>];
+  // All bits are set if the point copies the pixel, and none if it gets the fill value.
+  IndexVec<R> found[kTileRuns<R>];
+  // True if some coordinate may be NaN or infinite, in which case its result may be undefined.
+  bool may_be_undefined;
 
   __attribute__((noinline)) void find(const SampleParams& p, Coordinates<R, D>& at, i64 n, i64 t) {
     using V = Vec<R>;
@@ -37,8 +41,9 @@ struct Picks {
       is_plain &= axis[a].padding <= kReplicate;
     }
     V total{};
-    // pick(x, a, index) returns where the index is of the pixel to take.
-    const auto with = [&](auto pick) STN_LAMBDA {
+    // pick(x, a, index) sets `index` to the nearest pixel along axis a. It returns a mask of the
+    // lanes that use this pixel instead of the fill value.
+    const auto run_with = [&](auto pick) STN_LAMBDA {
       return [&, pick](int r, const V(&point)[D]) STN_LAMBDA {
         IndexVec<R> place{}, inside = ~IndexVec<R>{};
         V sum = point[0], index;
@@ -52,25 +57,27 @@ struct Picks {
       };
     };
     if (is_plain) {
-      // Under border padding, the nearest pixel inside is as good as found.
+      // With border padding, a point outside the image uses the clamped pixel, never the fill
+      // value.
       IndexVec<R> is_border[D];
       for (int a = 0; a < D; ++a) is_border[a] = IndexVec<R>{} - (axis[a].padding == kReplicate);
-      at.pass_over(n, t, false, with([&](V x, int a, V& index) STN_LAMBDA {
-                     const V nearest = round_even(x);
-                     index = clamp(nearest, R(0), axis[a].last());
-                     return IndexVec<R>(index == nearest) | is_border[a];
-                   }));
+      at.for_each_run(n, t, false, run_with([&](V x, int a, V& index) STN_LAMBDA {
+                        const V nearest = round_even(x);
+                        index = clamp(nearest, R(0), axis[a].last());
+                        return IndexVec<R>(index == nearest) | is_border[a];
+                      }));
     } else {
-      at.pass_over(n, t, true, with([&](V x, int a, V& index) STN_LAMBDA {
-                     const Taps<V, 1> taps = find_taps<1>(x, axis[a]);
-                     index = taps.index[0];
-                     return taps.weight[0] != R(0);
-                   }));
+      at.for_each_run(n, t, true, run_with([&](V x, int a, V& index) STN_LAMBDA {
+                        const Taps<V, 1> taps = find_taps<1>(x, axis[a]);
+                        index = taps.index[0];
+                        return taps.weight[0] != R(0);
+                      }));
     }
-    may_be_lost = any_nan(total - total);
+    may_be_undefined = any_nan(total - total);
   }
 
-  // From the pixels of this tile to those of the next, if the mapping goes on as it does here.
+  // Estimates the offset from the input pixels of this tile to those of the next tile, assuming
+  // that the coordinates continue to change at the same rate.
   i64 step_to_next_tile(int runs) const {
     constexpr int kRunsInRow = Tiling<R, D>::kBox[0] / kLanes<R>;
     const int r = runs / 2 / kRunsInRow * kRunsInRow;
@@ -79,33 +86,35 @@ struct Picks {
   }
 };
 
-// Lanes hold points, and `count` planes share each run's offsets. `next` leads from a pixel that is
-// read to one that soon will be, and `ahead` does so in the output.
+// Copies the nearest pixels of a tile for `count` channels, with one output point in each vector
+// lane. `next` and `ahead` are the prefetch distances, in elements, in the input and the output.
 template <class R, int D, class Word>
 __attribute__((noinline)) void copy_planes(const SampleParams& p, const Tile<R, D>& tile,
-                                           const Picks<R, D>& picks, const Word* planes, i64 count,
-                                           i64 next, i64 ahead, Word fill, Word* out) {
+                                           const NearestPixels<R, D>& nearest_pixels,
+                                           const Word* planes, i64 count, i64 next, i64 ahead,
+                                           Word fill, Word* out) {
   constexpr int L = kLanes<R>;
   using Words = Vec<Word, L>;
-  const i64 stride = p.image_channel_stride, apart = p.out_channel_stride;
+  const i64 stride = p.image_channel_stride, out_channel_step = p.out_channel_stride;
   const i64 step = p.out_point_stride;
   for (int r = 0, runs = tile.runs; r < runs; ++r) {
-    const Index<R>* lanes = lanes_in_memory(picks.offset[r]);
-    const Words found = convert<Word>(picks.found[r]);
+    const Index<R>* lanes = lanes_in_memory(nearest_pixels.offset[r]);
+    const Words found = convert<Word>(nearest_pixels.found[r]);
     const Word* plane = planes;
     Word* to = out + tile.first[r] * step;
     if (__builtin_expect(step != 1 || tile.count[r] < L, 0)) {
-      for (i64 c = 0; c < count; ++c, plane += stride, to += apart) {
+      for (i64 c = 0; c < count; ++c, plane += stride, to += out_channel_step) {
         for (int l = 0; l < tile.count[r]; ++l)
-          to[l * step] = picks.found[r][l] ? plane[lanes[l]] : fill;
+          to[l * step] = nearest_pixels.found[r][l] ? plane[lanes[l]] : fill;
       }
       continue;
     }
     i64 offset[L];
     STN_UNROLL
     for (int l = 0; l < L; ++l) offset[l] = lanes[l];
-    for (i64 c = count; c > 0; --c, plane += stride, to += apart) {
-      asm("" : "+r"(plane));  // or the compiler keeps a pointer for each lane, and spills them
+    for (i64 c = count; c > 0; --c, plane += stride, to += out_channel_step) {
+      // Without this barrier, the compiler keeps one pointer per lane and runs out of registers.
+      asm("" : "+r"(plane));
       __builtin_prefetch(plane + offset[L / 2] + next);
       __builtin_prefetch(to + ahead, 1);
       Words value;
@@ -118,13 +127,17 @@ __attribute__((noinline)) void copy_planes(const SampleParams& p, const Tile<R, 
   }
 }
 
-// For channels_last: a whole pixel at a time, in pieces of Piece bytes, of which the last overlaps.
+// Copies the nearest pixels of a tile in a channels_last image, with all channels of a pixel at
+// once. Each pixel is copied in pieces of `Piece` bytes, and the last piece may overlap the one
+// before it.
 template <int Piece, class R, int D>
-void copy_pixels(const SampleParams& p, const Tile<R, D>& tile, const Picks<R, D>& picks,
-                 const char* image, const char* fill, char* out) {
+void copy_pixels(const SampleParams& p, const Tile<R, D>& tile,
+                 const NearestPixels<R, D>& nearest_pixels, const char* image, const char* fill,
+                 char* out) {
   const i64 element = element_bytes(p.dtype), bytes = element * p.channels;
   for (int r = 0, runs = tile.runs; r < runs; ++r) {
-    const auto *offset = lanes_in_memory(picks.offset[r]), *found = lanes_in_memory(picks.found[r]);
+    const auto *offset = lanes_in_memory(nearest_pixels.offset[r]),
+               *found = lanes_in_memory(nearest_pixels.found[r]);
     char* to = out + tile.first[r] * bytes;
     for (int l = 0, lanes = tile.count[r]; l < lanes; ++l, to += bytes) {
       const char* from = found[l] ? image + offset[l] * element : fill;
@@ -135,8 +148,9 @@ void copy_pixels(const SampleParams& p, const Tile<R, D>& tile, const Picks<R, D
 }
 
 template <class R, int D, class Word>
-__attribute__((noinline, cold)) void mark_lost_points(const SampleParams& p, const Tile<R, D>& tile,
-                                                      i64 count, Word* out) {
+__attribute__((noinline, cold)) void mark_undefined_points(const SampleParams& p,
+                                                           const Tile<R, D>& tile, i64 count,
+                                                           Word* out) {
   const Word undefined = Word(bits_of(p, p.undefined));
   for (int r = 0; r < tile.runs; ++r) {
     Vec<R> poison{};
@@ -155,10 +169,11 @@ void forward(const SampleParams& p, const Word* images, In source, Word* output)
   const bool whole_pixels = p.channels > 1 && p.image_channel_stride == 1 &&
                             p.out_channel_stride == 1 && p.out_point_stride == p.channels;
   const i64 tiles = tiling.tiles(), bytes = p.channels * sizeof(Word);
-  const i64 shared_out = ceil_div(p.channels, ceil_div<i64>(threads, p.batch * tiles));
-  const i64 block = whole_pixels ? p.channels : smaller(channels_per_pass(p), shared_out);
+  const i64 channels_per_thread = ceil_div(p.channels, ceil_div<i64>(threads, p.batch * tiles));
+  const i64 block = whole_pixels ? p.channels : smaller(channels_per_pass(p), channels_per_thread);
   const i64 blocks = ceil_div(p.channels, block);
-  constexpr i64 kTogether = 4;  // more planes would evict each other from the first-level cache
+  // The number of channels to copy together. More would evict each other from the L1 cache.
+  constexpr i64 kTogether = 4;
   const Word fill = Word(bits_of(p, p.fill));
   const std::vector<Word> fill_pixel(whole_pixels ? p.channels : 0, fill);
   const auto copy_whole = bytes >= 32  ? copy_pixels<32, R, D>
@@ -168,30 +183,32 @@ void forward(const SampleParams& p, const Word* images, In source, Word* output)
   parallel_for(p.batch * blocks * tiles, threads, [&](i64 begin, i64 end) {
     Coordinates<R, D> coordinates(p, tiling, source);
     const Tile<R, D>& tile = coordinates.tile;
-    Picks<R, D> picks;
+    NearestPixels<R, D> nearest_pixels;
     for (i64 task = begin; task < end; ++task) {
       const i64 n = task / tiles / blocks, first = task / tiles % blocks * block;
       const i64 last = smaller(first + block, p.channels);
       const Word* image = images + (p.image_batch == 1 ? 0 : n) * p.image_batch_stride;
       Word* out = output + n * p.out_batch_stride;
-      picks.find(p, coordinates, n, task % tiles);
+      nearest_pixels.find(p, coordinates, n, task % tiles);
       if (whole_pixels) {
-        copy_whole(p, tile, picks, reinterpret_cast<const char*>(image),
+        copy_whole(p, tile, nearest_pixels, reinterpret_cast<const char*>(image),
                    reinterpret_cast<const char*>(fill_pixel.data()), reinterpret_cast<char*>(out));
       } else {
-        const i64 stride = p.image_channel_stride, apart = p.out_channel_stride;
-        const i64 step = picks.step_to_next_tile(tile.runs);
+        const i64 stride = p.image_channel_stride, out_channel_step = p.out_channel_stride;
+        const i64 step = nearest_pixels.step_to_next_tile(tile.runs);
         for (i64 c = first; c < last; c += kTogether) {
-          // Ask for the next planes of small images, and else for the next tile.
+          // For a small image, prefetch the next channels. For a large image, prefetch the next
+          // tile.
           const i64 count = smaller(kTogether, last - c);
           const bool small = is_small_image(p);
-          copy_planes(p, tile, picks, image + c * stride, count, small ? count * stride : step,
-                      small ? count * apart : tile.ahead, fill, out + c * apart);
+          copy_planes(p, tile, nearest_pixels, image + c * stride, count,
+                      small ? count * stride : step, small ? count * out_channel_step : tile.ahead,
+                      fill, out + c * out_channel_step);
         }
       }
-      if (!picks.may_be_lost) continue;
+      if (!nearest_pixels.may_be_undefined) continue;
       coordinates.move_to(n, task % tiles);
-      mark_lost_points(p, tile, last - first, out + first * p.out_channel_stride);
+      mark_undefined_points(p, tile, last - first, out + first * p.out_channel_stride);
     }
   });
 }

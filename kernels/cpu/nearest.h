@@ -1,4 +1,5 @@
-// The sampler's forward pass in nearest mode. It only copies, so it knows a dtype by its width.
+// The sampler's forward pass in nearest mode. It only copies elements, so it treats all dtypes of
+// the same size alike.
 #pragma once
 
 #include "cpu/kernels.h"

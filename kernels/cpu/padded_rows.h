@@ -1,15 +1,18 @@
-// pad's usual case, a few pixels on each side of a short row, in one sweep with no scalar copies.
+// The fast path for the most common padding: a few pixels on each side of a short row. Each row is
+// written in one pass, with vector operations only.
 #pragma once
 
 #include "cpu/segments.h"
 
 namespace stn {
 
-// From this length on, a row's ends matter less than aligned stores in its middle.
+// Rows of at least this size use the general copy. For them, aligning the stores in the middle of
+// the row saves more time than handling the two ends quickly.
 constexpr i64 kLongRowBytes = 512;
 
-// A row's first and last output vectors are permutations of its first and last input vectors, and
-// all between them is a plain copy. U is the element, of 4 or 8 bytes.
+// Pads short rows. The first and last vectors of an output row are permutations of the first and
+// last vectors of the input row, and the part between them is a plain copy. The element type U has
+// 4 or 8 bytes.
 template <class U>
 class RowPadder {
  public:

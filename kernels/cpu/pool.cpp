@@ -1,4 +1,4 @@
-// Chooses among the pooling kernels that pool.h lists.
+// Selects one of the pooling kernels that pool.h describes.
 #include "cpu/pool.h"
 
 namespace stn {

@@ -1,9 +1,17 @@
-// What the pooling kernels share. Two take any window, and two are fast paths:
+// Code shared by the pooling kernels. The first two kernels handle any window, and the other two
+// are fast paths:
 //
-//   pool_rows.cpp      contiguous tensors, and channels_last with few channels: lanes along rows
-//   pool_channels.cpp  channels_last, with channels in the lanes; also int64 and huge planes
-//   pool_halve.cpp     windows of 2 or 2x2 and stride 2, by far the most common, in either layout
-//   pool_global.cpp    averages of whole planes, or of long stretches of a 1D one
+//   pool_rows.cpp      contiguous tensors, and channels_last tensors with few channels; a vector
+//                      holds consecutive elements of a row
+//   pool_channels.cpp  channels_last tensors, int64 tensors and very large planes; a vector holds
+//                      channels of one pixel
+//   pool_halve.cpp     windows of size 2 or 2x2 with stride 2 (by far the most common case), in
+//                      either layout
+//   pool_global.cpp    averages over a whole plane, or over long windows of a 1D input
+//
+// A plane is one channel of one image in a contiguous tensor, and one whole image in a
+// channels_last tensor. A position is a pixel's flat index within its plane. A span is a range of
+// indices along one axis.
 #pragma once
 
 #include <vector>
@@ -40,7 +48,7 @@ void avg_pool_grad(const PoolParams& p, In grad, Out input_grad);
 inline i64 in_plane(const PoolParams& p) { return p.axis[0].in * p.axis[1].in * p.axis[2].in; }
 inline i64 out_plane(const PoolParams& p) { return p.axis[0].out * p.axis[1].out * p.axis[2].out; }
 
-// Whether a position within a plane needs more than a 32-bit lane.
+// Returns whether one input image has too many pixels to index with 32-bit integers.
 inline bool has_huge_planes(const PoolParams& p) {
   return in_plane(p) >= std::numeric_limits<i32>::max();
 }
@@ -49,9 +57,9 @@ inline int pool_threads(const PoolParams& p) {
   return threads_for(double(p.planes * p.channels) * (0.3 * in_plane(p) + 0.5 * out_plane(p)));
 }
 
-// Calls body(Tag<T>) for any dtype.
+// Calls body(Tag<T>{}), where T is the C++ type of `dtype`, which may be integer or floating point.
 template <class F>
-STN_INLINE void with_number(i64 dtype, F body) {
+STN_INLINE void with_any_dtype(i64 dtype, F body) {
   switch (dtype) {
     case kUInt8:
       return body(Tag<u8>{});
@@ -68,16 +76,17 @@ STN_INLINE void with_number(i64 dtype, F body) {
   }
 }
 
-// The same for the dtypes that can be averaged.
+// Calls body(Tag<T>{}) for a dtype that average pooling supports: int64 or floating point.
 template <class F>
-STN_INLINE void with_averaged(i64 dtype, F body) {
+STN_INLINE void with_averageable(i64 dtype, F body) {
   if (dtype == kInt64)
     body(Tag<i64>{});
   else
     with_float(dtype, body);
 }
 
-// + and /, where integers wrap round instead of overflowing or trapping.
+// wrapping_add and quotient compute a + b and a / b. On overflow, integers wrap around instead of
+// causing undefined behavior or a hardware exception.
 template <class V>
 STN_INLINE V wrapping_add(V a, V b) {
   using Unsigned = Vec<std::make_unsigned_t<Index<Lane<V>>>>;
@@ -95,7 +104,8 @@ STN_INLINE V quotient(V a, V b) {
   }
 }
 
-// The maximum of an empty window.
+// Returns the lowest value of T (minus infinity for floats), which is the result of max pooling
+// over an empty window.
 template <class T, class R>
 constexpr R lowest() {
   if constexpr (std::is_integral_v<T>)
@@ -104,7 +114,8 @@ constexpr R lowest() {
     return -std::numeric_limits<R>::infinity();
 }
 
-// An argmax tensor, whose width is known only at run time.
+// Reads and writes the tensor of argmax indices, whose integer type (2, 4 or 8 bytes) is known only
+// at run time.
 struct Indices {
   char* data;
   i64 bytes;
@@ -143,11 +154,13 @@ struct Indices {
   }
 };
 
-// The spans of one axis and the divisors of its outputs. Working them out takes divisions, so the
-// first few thousand are kept in tables.
+// The index ranges (spans) of the pooling windows along one axis, and the divisors for average
+// pooling. Computing them needs slow integer divisions, so the first 4096 are cached in tables.
 class Spans {
  public:
-  enum Kind { kWindows, kCovers };  // an output's inputs, or an input's outputs
+  // kWindows gives the inputs that each output reads. kCoveringOutputs gives the outputs whose
+  // windows cover each input.
+  enum Kind { kWindows, kCoveringOutputs };
 
   Spans(const PoolParams& p, int a, Kind kind) : p_(p), a_(a), kind_(kind) {
     const Window& w = p.axis[a];
@@ -175,14 +188,15 @@ class Spans {
   std::vector<i64> divisors_;
 };
 
-// One direction through the windows: from the tensor that is read to the one that is written.
-struct Direction {
+// The geometry of a forward or backward pooling pass. A forward pass reads the input and writes the
+// output. A backward pass reads the output's gradient and writes the input's gradient.
+struct PoolDirection {
   Spans x, y, z;
-  i64 from[3], to[3];  // their sizes
-  i64 step[3];         // between a span's members
+  i64 from[3], to[3];  // the sizes of the tensor that is read and of the tensor that is written
+  i64 step[3];         // the distance between consecutive elements of a window
   i64 channels;
 
-  Direction(const PoolParams& p, Spans::Kind kind)
+  PoolDirection(const PoolParams& p, Spans::Kind kind)
       : x(p, 0, kind), y(p, 1, kind), z(p, 2, kind), channels(p.channels) {
     const bool forward = kind == Spans::kWindows;
     for (int a = 0; a < 3; ++a) {
@@ -195,14 +209,14 @@ struct Direction {
   i64 from_plane() const { return from[0] * from[1] * from[2]; }
 };
 
-// Counts through the written tensor's rows without dividing at each.
+// Iterates over the rows of the tensor that is written, without a division for each row.
 struct RowCursor {
   i64 plane, z, y;
 
-  RowCursor(const Direction& d, i64 row)
+  RowCursor(const PoolDirection& d, i64 row)
       : plane(row / d.to[1] / d.to[2]), z(row / d.to[1] % d.to[2]), y(row % d.to[1]) {}
 
-  STN_INLINE void advance(const Direction& d) {
+  STN_INLINE void advance(const PoolDirection& d) {
     if (++y < d.to[1]) return;
     y = 0;
     if (++z < d.to[2]) return;

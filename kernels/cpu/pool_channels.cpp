@@ -1,22 +1,27 @@
-// Pooling with channels in the lanes. Forward and backward both gather: a pixel of the written
-// tensor visits the pixels in its three spans, so nothing is written twice.
+// Pooling with one channel in each vector lane. Both the forward and the backward pass gather: each
+// pixel of the written tensor reads all the pixels that contribute to it, so no element is written
+// twice.
 #include "cpu/pool.h"
 
 namespace stn::channels {
 namespace {
 
-// A pixel of the written tensor.
+// One pixel of the tensor that is written, and the ranges (spans) of pixels that it reads.
 struct Pixel {
   i64 at[3];
-  i64 position;  // in its plane
+  // The pixel's flat index within its image.
+  i64 position;
   Span<i64> span[3];
-  i64 source, target;  // offsets of the plane that it reads, and of the pixel itself
-  i64 row;             // the position of the spans' first row
-  i64 step[3];         // between members, in positions
+  // The element offsets of the image that is read, and of this pixel in the written tensor.
+  i64 source, target;
+  // The flat pixel index of the start of the first row that is read.
+  i64 row;
+  // The distance in pixels between consecutive pixels that are read, along each axis.
+  i64 step[3];
 };
 
-// Calls visit(position, x, y, z) for each pixel in the spans, in memory order. x, y and z hold
-// only without dilation.
+// Calls visit(position, x, y, z) in memory order for each pixel that `pixel` reads. `position` is
+// the flat index within the image. x, y and z are correct only if there is no dilation.
 template <class F>
 STN_INLINE void for_each_member(const Pixel& pixel, F visit) {
   const Span<i64> xs = pixel.span[0], ys = pixel.span[1], zs = pixel.span[2];
@@ -30,13 +35,14 @@ STN_INLINE void for_each_member(const Pixel& pixel, F visit) {
   }
 }
 
-// Up to N vectors of consecutive channels. Several share the cost of the loops over a window.
+// Up to N vectors of consecutive channels. Processing several vectors together spreads the overhead
+// of the loops over a window.
 template <class R, int N>
 struct Group {
   static constexpr int kVectors = N;
   i64 first, total;
 
-  // Calls body(v, channel, count) for each vector.
+  // Calls body(v, channel, count) for each vector v, which has `count` channels from `channel` on.
   template <class F>
   STN_INLINE void each(F body) const {
     STN_UNROLL
@@ -44,9 +50,10 @@ struct Group {
   }
 };
 
-// Calls body(pixel, group) to cover the written tensor.
+// Calls body(pixel, group) in parallel, for every pixel and every group of channels in the tensor
+// that is written.
 template <class R, class F>
-void walk(const PoolParams& p, const Direction& d, F shared_body) {
+void walk(const PoolParams& p, const PoolDirection& d, F shared_body) {
   constexpr int L = kLanes<R>;
   const i64 plane = d.to[0] * d.to[1] * d.to[2];
   parallel_for(p.planes * plane, pool_threads(p), [&](i64 begin, i64 end) {
@@ -62,7 +69,8 @@ void walk(const PoolParams& p, const Direction& d, F shared_body) {
                   0,
                   {}};
       pixel.row = (pixel.span[2].first * d.from[1] + pixel.span[1].first) * d.from[0];
-      // A dilation far beyond the input is never stepped, and must not overflow here.
+      // Limit the dilation to the input's size, so that the product cannot overflow. A window with
+      // a larger dilation has at most one element along this axis, so its step is never used.
       for (i64 a = 0, size = 1; a < 3; size *= d.from[a++])
         pixel.step[a] = smaller(d.step[a], d.from[a]) * size;
       for (; x < d.to[0] && next < end; ++x, ++next, ++pixel.position) {
@@ -77,7 +85,8 @@ void walk(const PoolParams& p, const Direction& d, F shared_body) {
   });
 }
 
-// Calls body(Tag<T>, R{}), with an R whose lanes are wide enough for a position.
+// Calls body(Tag<T>{}, R{}), where R is the computation type. R has 64 bits if pixel indices need
+// them, because the index vectors must have as many lanes as the value vectors.
 template <class T, class F>
 STN_INLINE void with_lanes(const PoolParams& p, Tag<T> tag, F body) {
   using Wide = std::conditional_t<std::is_integral_v<T>, i64, double>;
@@ -90,7 +99,7 @@ STN_INLINE void with_lanes(const PoolParams& p, Tag<T> tag, F body) {
 template <class T, class R>
 void find_maxima(const PoolParams& p, const T* input, T* output, Indices argmax) {
   using I = Index<R>;
-  const Direction d(p, Spans::kWindows);
+  const PoolDirection d(p, Spans::kWindows);
   walk<R>(p, d, [=, C = p.channels](const Pixel& pixel, auto group) STN_LAMBDA {
     const auto& [xs, ys, zs] = pixel.span;
     const bool empty = xs.count == 0 || ys.count == 0 || zs.count == 0;
@@ -116,9 +125,10 @@ void find_maxima(const PoolParams& p, const T* input, T* output, Indices argmax)
   });
 }
 
-// Writes finish(pixel, sum of term(pixel, offset, count, x, y, z)) over the members.
+// For each written pixel, sums term(pixel, offset, count, x, y, z) over the pixels that it reads,
+// and stores finish(pixel, sum).
 template <class R, class T, class Term, class Finish>
-void sum_members(const PoolParams& p, const Direction& d, T* output, Term term, Finish finish) {
+void sum_members(const PoolParams& p, const PoolDirection& d, T* output, Term term, Finish finish) {
   walk<R>(p, d, [=, C = p.channels](const Pixel& pixel, auto group) STN_LAMBDA {
     Vec<R> sum[group.kVectors] = {};
     for_each_member(pixel, [&](i64 position, i64 x, i64 y, i64 z) STN_LAMBDA {
@@ -131,17 +141,17 @@ void sum_members(const PoolParams& p, const Direction& d, T* output, Term term, 
   });
 }
 
-constexpr auto kAsItIs = [](const Pixel&, auto sum) STN_LAMBDA { return sum; };
+constexpr auto kKeepSum = [](const Pixel&, auto sum) STN_LAMBDA { return sum; };
 
 template <class R>
-STN_INLINE R divisor_at(const Direction& d, i64 x, i64 y, i64 z) {
+STN_INLINE R divisor_at(const PoolDirection& d, i64 x, i64 y, i64 z) {
   return R(d.x.divisor(x) * d.y.divisor(y) * d.z.divisor(z));
 }
 
 }  // namespace
 
 void max_pool(const PoolParams& p, In input, Out output, Out indices) {
-  with_number(p.dtype, [&](auto type) {
+  with_any_dtype(p.dtype, [&](auto type) {
     with_lanes(p, type, [&](auto tag, auto real) {
       using T = typename decltype(tag)::type;
       find_maxima<T, decltype(real)>(p, static_cast<const T*>(input), static_cast<T*>(output),
@@ -151,7 +161,7 @@ void max_pool(const PoolParams& p, In input, Out output, Out indices) {
 }
 
 void max_pool_grad(const PoolParams& p, In grad, In indices, Out input_grad) {
-  const Direction d(p, Spans::kCovers);
+  const PoolDirection d(p, Spans::kCoveringOutputs);
   with_float(p.dtype, [&](auto type) {
     with_lanes(p, type, [&](auto tag, auto real) {
       using T = typename decltype(tag)::type;
@@ -161,14 +171,14 @@ void max_pool_grad(const PoolParams& p, In grad, In indices, Out input_grad) {
         const Vec<R> g = load<R>(static_cast<const T*>(grad) + at, count);
         return argmax.template get<Index<R>>(at, count) == Index<R>(pixel.position) ? g : Vec<R>{};
       };
-      sum_members<R>(p, d, static_cast<T*>(input_grad), term, kAsItIs);
+      sum_members<R>(p, d, static_cast<T*>(input_grad), term, kKeepSum);
     });
   });
 }
 
 void avg_pool(const PoolParams& p, In input, Out output) {
-  const Direction d(p, Spans::kWindows);
-  with_averaged(p.dtype, [&](auto tag) {
+  const PoolDirection d(p, Spans::kWindows);
+  with_averageable(p.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     using R = Compute<T>;
     const auto term = [=](const Pixel&, i64 at, i64 count, auto...)
@@ -181,14 +191,14 @@ void avg_pool(const PoolParams& p, In input, Out output) {
 }
 
 void avg_pool_grad(const PoolParams& p, In grad, Out input_grad) {
-  const Direction d(p, Spans::kCovers);
+  const PoolDirection d(p, Spans::kCoveringOutputs);
   with_float(p.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     using R = Compute<T>;
     const auto term = [=, &d](const Pixel&, i64 at, i64 count, i64 x, i64 y, i64 z) STN_LAMBDA {
       return load<R>(static_cast<const T*>(grad) + at, count) * (1 / divisor_at<R>(d, x, y, z));
     };
-    sum_members<R>(p, d, static_cast<T*>(input_grad), term, kAsItIs);
+    sum_members<R>(p, d, static_cast<T*>(input_grad), term, kKeepSum);
   });
 }
 

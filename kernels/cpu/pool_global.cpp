@@ -1,5 +1,5 @@
-// Adaptive averages whose windows are long stretches of memory. The gradient is for whole planes
-// only, in either layout.
+// Adaptive average pooling for windows that are long, contiguous ranges of memory. The backward
+// kernel handles only global pooling (one output per channel), in either memory layout.
 #include "cpu/pool.h"
 
 namespace stn::global {
@@ -18,7 +18,7 @@ STN_INLINE R sum_block(const T* from, i64 total) {
   return sum_lanes((sum[0] + sum[1]) + (sum[2] + sum[3]));
 }
 
-// Calls body(Tag<T>, plane) for every plane.
+// Calls body(Tag<T>{}, plane) in parallel for every plane index. T is the element type.
 template <class F>
 void for_each_plane(const PoolParams& p, F body) {
   with_float(p.dtype, [&](auto tag) {
@@ -35,19 +35,21 @@ void avg_pool(const PoolParams& p, In input, Out output) {
   PoolParams flat = p;
   flat.axis[0].in = in_plane(p);
   const Spans windows(flat, 0, Spans::kWindows);
-  for_each_plane(p, [=, &windows, size = in_plane(p), outputs = out_plane(p)](
-                        auto tag, i64 plane) STN_LAMBDA {
-    using T = typename decltype(tag)::type;
-    constexpr i64 kBlock = 4096;  // summed in double from there on, so a large plane loses nothing
-    for (i64 o = 0; o < outputs; ++o) {
-      const Span<i64> window = windows[o];
-      const T* from = static_cast<const T*>(input) + plane * size + window.first;
-      double sum = 0;
-      for (i64 i = 0; i < window.count; i += kBlock)
-        sum += sum_block<Compute<T>>(from + i, smaller(kBlock, window.count - i));
-      write(static_cast<T*>(output) + plane * outputs + o, sum / double(window.count));
-    }
-  });
+  for_each_plane(
+      p, [=, &windows, size = in_plane(p), outputs = out_plane(p)](auto tag, i64 plane) STN_LAMBDA {
+        using T = typename decltype(tag)::type;
+        // The sums of blocks of this size are added in double, so that a large window loses no
+        // precision.
+        constexpr i64 kBlock = 4096;
+        for (i64 o = 0; o < outputs; ++o) {
+          const Span<i64> window = windows[o];
+          const T* from = static_cast<const T*>(input) + plane * size + window.first;
+          double sum = 0;
+          for (i64 i = 0; i < window.count; i += kBlock)
+            sum += sum_block<Compute<T>>(from + i, smaller(kBlock, window.count - i));
+          write(static_cast<T*>(output) + plane * outputs + o, sum / double(window.count));
+        }
+      });
 }
 
 void avg_pool_grad(const PoolParams& p, In grad, Out input_grad) {
@@ -58,14 +60,15 @@ void avg_pool_grad(const PoolParams& p, In grad, Out input_grad) {
     const i64 size = pixels * C;
     T* to = static_cast<T*>(input_grad) + plane * size;
     if (C == 1) {
-      const auto share = narrow<T>(splat<Vec<R>>(read<R>(g) / R(pixels)));
+      const auto pixel_grad = narrow<T>(splat<Vec<R>>(read<R>(g) / R(pixels)));
       return for_each_vector<kLanes<R>>(
-          size, [&](i64 i, i64 count) STN_LAMBDA { store_raw(to + i, share, count); });
+          size, [&](i64 i, i64 count) STN_LAMBDA { store_raw(to + i, pixel_grad, count); });
     }
     for_each_vector<kLanes<R>>(C, [&](i64 c, i64 count) STN_LAMBDA {
       store(to + c, load<R>(g + c, count) / R(pixels), count);
     });
-    // The first pixel is copied onwards, in pieces that double while they fit the cache.
+    // All pixels have the same gradient, so copy the first pixel to the others. The copied block
+    // doubles in size as long as it fits in the cache.
     for (i64 done = C, piece = C; done < size; done += piece) {
       if (done <= 2048) piece = done;
       memcpy(to + done, to, smaller(piece, size - done) * sizeof(T));

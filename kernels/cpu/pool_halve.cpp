@@ -1,21 +1,22 @@
-// 2x2 windows of stride 2. Each input belongs to one window, so backward only writes. A 1D window
-// is one whose two rows coincide.
+// Pooling with 2x2 windows and stride 2. Each input belongs to only one window, so the backward
+// pass stores gradients without accumulating them. A 1D window is treated as a 2x2 window whose two
+// rows are the same row.
 #include "cpu/pool.h"
 
 namespace stn::halve {
 namespace {
 
-// One vector of outputs, and where its windows lie.
+// One vector of outputs, and the locations of their 2x2 input windows.
 template <class R, bool Planar>
 struct Block {
   using V = Vec<R>;
   static constexpr int L = kLanes<R>;
 
-  i64 in, out;        // offsets of the first window and the first output
-  i64 down, right;    // from a window's first element to the one below, and to its right
-  i64 count;          // outputs
-  IndexVec<R> first;  // each window's first position in its plane
-  Index<R> below;     // `down`, in positions
+  i64 in, out;        // element offsets of the first window and of the first output
+  i64 down, right;    // element offsets from a pixel to its lower and right neighbors
+  i64 count;          // the number of outputs
+  IndexVec<R> first;  // the flat pixel index of each window's top left corner
+  Index<R> below;     // the same distance as `down`, but in pixels
 
   STN_INLINE IndexVec<R> position(int k) const { return first + (k & 1) + (k >> 1) * below; }
 
@@ -51,15 +52,16 @@ struct Block {
   }
 };
 
-// Calls body(block) for all outputs. If `input_grad` is given, clears the odd row and column of it
-// that no window covers.
+// Calls body(block) in parallel for every vector of outputs. If `input_grad` is not null and the
+// input's height or width is odd, it also zeroes the gradient of the last row or column, which no
+// window covers.
 template <class T, bool Planar, class F>
 void walk(const PoolParams& p, T* input_grad, F shared_body) {
   using R = Compute<T>;
   using I = Index<R>;
   constexpr int L = kLanes<R>;
   parallel_for(p.planes * p.axis[1].out, pool_threads(p), [&](i64 begin, i64 end) {
-    const F body = shared_body;  // a private copy stays in registers
+    const F body = shared_body;  // the compiler can keep a local copy in registers
     const i64 C = Planar ? 1 : p.channels, width = p.axis[0].in, height = p.axis[1].in;
     const i64 columns = p.axis[0].out, rows = p.axis[1].out, length = width * C;
     const i64 below = height > 1 ? width : 0, down = below * C,
@@ -92,7 +94,7 @@ void walk(const PoolParams& p, T* input_grad, F shared_body) {
   });
 }
 
-// Calls body(Tag<T>, block) for all outputs.
+// Calls body(Tag<T>{}, block) for every vector of outputs. T is the element type.
 template <class F>
 void for_each_block(const PoolParams& p, Out input_grad, F body) {
   with_float(p.dtype, [&](auto tag) {
@@ -169,9 +171,10 @@ void avg_pool_grad(const PoolParams& p, In grad, Out input_grad) {
                  [=, scale = 1 / divisor(p)](auto tag, const auto& block) STN_LAMBDA {
                    using T = typename decltype(tag)::type;
                    using R = Compute<T>;
-                   const Vec<R> share =
+                   const Vec<R> corner_grad =
                        load<R>(static_cast<const T*>(grad) + block.out, block.count) * R(scale);
-                   block.write(static_cast<T*>(input_grad), {share, share, share, share});
+                   block.write(static_cast<T*>(input_grad),
+                               {corner_grad, corner_grad, corner_grad, corner_grad});
                  });
 }
 

@@ -1,21 +1,26 @@
-// Pooling along rows: the reducers for pool_strips.h, and the maximum's gradient.
+// Pooling with vectors along the rows. This file has the maximum and sum reducers that
+// pool_strips.h runs, and the gradient of max pooling.
 #include "cpu/pool_strips.h"
 
 namespace stn::rows {
 namespace {
 
-// Calls body(x, count) across a strip's row. Its last vector is loaded whole where the tensor has
-// that much left: masked loads are slow on some machines, and the next row overwrites the excess.
+// Calls body(x, count) for each vector in a row of `width` elements. `available` is the number of
+// elements left in the tensor. If there are enough, the last vector is processed in full, because
+// masked loads are slow on some processors. The next row overwrites the extra results.
 template <class R, class F>
 STN_INLINE void across_row(i64 width, i64 available, F body) {
   constexpr int L = kLanes<R>;
   for_each_vector<L>(available >= width + L ? ceil_div<i64>(width, L) * L : width, body);
 }
 
-// The strip keeps each column's maximum and where it was. The rows were visited in order, but the
-// columns' winners are not in memory order, so ties along x are settled by comparing positions. A
-// NaN's position is complemented: the smallest number is then the last NaN, or else the first
-// maximum.
+// The reducer for max pooling. The first stage stores each column's maximum and its position (flat
+// pixel index). The second stage combines the columns.
+//
+// A window's result must be its last NaN, or else its first maximum, in memory order. The first
+// stage visits rows in that order. The columns' maxima may come from different rows, so the second
+// stage breaks ties by the smaller position. The position of a NaN is stored as ~position, which
+// makes the last NaN the smallest.
 template <class T, bool Indexed>
 class Maximum {
  public:
@@ -24,7 +29,7 @@ class Maximum {
   using V = Vec<R>;
   static constexpr I kNone = std::numeric_limits<I>::max();
 
-  Maximum(const PoolParams& p, const Direction& d, In input, Out output, Out indices)
+  Maximum(const PoolParams& p, const PoolDirection& d, In input, Out output, Out indices)
       : d_(d),
         input_(static_cast<const T*>(input)),
         output_(static_cast<T*>(output)),
@@ -76,7 +81,8 @@ class Maximum {
     });
   }
 
-  STN_INLINE void reduce_run(const typename StripPlan<R>::Run& run, i64 target, i64 count) const {
+  STN_INLINE void reduce_run(const typename StripPlan<R>::OutputRun& run, i64 target,
+                             i64 count) const {
     V best = splat<V>(lowest<T, R>());
     Vec<I> where = splat<Vec<I>>(kNone);
     const auto consider = [&](V value, Vec<I> position, auto counts) STN_LAMBDA {
@@ -88,8 +94,8 @@ class Maximum {
     if (run.wide) {
       const auto all = Vec<I>{} == 0;
       for (i64 x = 0; x < run.taps; x += kLanes<R>) {
-        const i64 at =
-            run.base + smaller(x, run.taps - kLanes<R>);  // seeing some twice is harmless
+        // The last vector may overlap the previous one, which does not change the maximum.
+        const i64 at = run.base + smaller(x, run.taps - kLanes<R>);
         consider(load<R>(best_.at(at)), Indexed ? load<I>(where_.at(at)) : where, all);
       }
       for_each_constant<4>([&](auto level) STN_LAMBDA {
@@ -111,19 +117,20 @@ class Maximum {
   }
 
  private:
-  const Direction& d_;
+  const PoolDirection& d_;
   const T* input_;
   T* output_;
   Indices argmax_;
   i64 total_;
   Strip<R> best_;
   Strip<I> where_;
-  Strip<I> column_;  // of each element in a row
+  Strip<I> column_;  // the column index of each element in a row
   i64 numbered_ = 0;
 };
 
-// Forward divides each sum by its window's divisor. Backward is the same sum over the windows
-// that cover an input, with each term divided by its own.
+// The reducer for average pooling. The forward pass sums each window and divides the sum by the
+// window's divisor. The backward pass sums the gradients of all windows that cover an input, each
+// divided by that window's divisor.
 template <class T, bool Forward>
 class Sum {
  public:
@@ -131,7 +138,7 @@ class Sum {
   using V = Vec<R>;
   static constexpr int L = kLanes<R>;
 
-  Sum(const PoolParams& p, const Direction& d, In input, Out output)
+  Sum(const PoolParams& p, const PoolDirection& d, In input, Out output)
       : d_(d),
         input_(static_cast<const T*>(input)),
         output_(static_cast<T*>(output)),
@@ -153,7 +160,7 @@ class Sum {
     R* factor = factor_.at(Forward ? r * plan.outputs : 0);
     for_each_batch(d_, cursor, plan.first, [&](const RowBatch& batch) STN_LAMBDA {
       const int rows = batch.count;
-      R weight[RowBatch::kMost];
+      R weight[RowBatch::kMaxBatchRows];
       for (int k = 0; !Forward && k < rows; ++k) {
         weight[k] = 1 / R(d_.y.divisor(batch.y[k]) * d_.z.divisor(batch.z[k]));
       }
@@ -174,7 +181,8 @@ class Sum {
     }
   }
 
-  STN_INLINE void reduce_run(const typename StripPlan<R>::Run& run, i64 target, i64 count) const {
+  STN_INLINE void reduce_run(const typename StripPlan<R>::OutputRun& run, i64 target,
+                             i64 count) const {
     V sum{};
     if (run.wide) {
       for_each_vector<L>(
@@ -191,32 +199,36 @@ class Sum {
   }
 
  private:
-  const Direction& d_;
+  const PoolDirection& d_;
   const T* input_;
   T* output_;
   i64 total_;
   Strip<R> sum_;
-  Strip<R> factor_;  // forward: each output's divisor in y and z; backward: 1 / each column's in x
+  // In the forward pass, this holds the product of each output's divisors along y and z. In the
+  // backward pass, it holds the reciprocal of each column's divisor along x.
+  Strip<R> factor_;
   i64 left_ = -1;
 };
 
 template <bool Forward>
 void average(const PoolParams& p, In input, Out output) {
-  const Direction d(p, Forward ? Spans::kWindows : Spans::kCovers);
+  const PoolDirection d(p, Forward ? Spans::kWindows : Spans::kCoveringOutputs);
   with_float(p.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     pool_in_strips<Compute<T>>(p, d, Forward, [&] { return Sum<T, Forward>(p, d, input, output); });
   });
 }
 
-// Each task clears a band of one plane, small enough to stay in cache, and adds the gradients whose
-// argmax falls in it. Bands are cut along the outermost axis that has a size.
+// Computes the gradient of max pooling. The input's gradient is divided into bands that fit in the
+// cache, along the outermost axis whose size is greater than 1. Each task zeroes one band, and then
+// adds the output gradients whose argmax lies in that band.
 template <class T, class I>
 void scatter_maxima(const PoolParams& p, const T* grad, const I* indices, T* input_grad) {
   using R = Compute<T>;
   const Window& w = p.axis[p.axis[2].in > 1 ? 2 : p.axis[1].in > 1 ? 1 : 0];
   const i64 C = p.channels, inputs = in_plane(p), outputs = out_plane(p), layer = inputs / w.in;
-  // Outputs lie in layers along this axis only if no axis outside it has several.
+  // A band's outputs are contiguous only if every axis outside the band's axis has one output.
+  // Otherwise the whole image is a single band.
   const bool layered =
       &w == &p.axis[2] || (p.axis[2].out == 1 && (&w == &p.axis[1] || p.axis[1].out == 1));
   const i64 thickness = layered ? larger(8 * ceil_div(w.in, w.out), 16384 / (layer * C)) : w.in;
@@ -253,8 +265,8 @@ void scatter_maxima(const PoolParams& p, const T* grad, const I* indices, T* inp
 }  // namespace
 
 void max_pool(const PoolParams& p, In input, Out output, Out indices) {
-  const Direction d(p, Spans::kWindows);
-  with_number(p.dtype, [&](auto tag) {
+  const PoolDirection d(p, Spans::kWindows);
+  with_any_dtype(p.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     if constexpr (!std::is_same_v<T, i64>) {
       using R = Compute<T>;

@@ -1,16 +1,18 @@
-// Pooling along rows in two stages, for any window. A row may interleave a few channels.
+// Pooling with any window, in two stages. A row may have a few interleaved channels.
 //
-// First the rows of each window are reduced into one, which needs no shuffling. A few thousand
-// elements of such rows are laid end to end in a strip. Then the strip is reduced along x, a run of
-// outputs at a time: two loads and a permute bring each lane its tap, whatever the stride, and a
-// run may cross from one row to the next, so short rows waste no lanes.
+// The first stage reduces the input rows of each window to one row, which needs no shuffles. These
+// reduced rows are stored one after another in a buffer of a few thousand elements, called a strip.
+// The second stage reduces the strip along x, one run (one vector of outputs) at a time. For any
+// stride, two loads and one permute give each lane the next element of its window. A run may
+// continue from one row into the next, so short rows waste no lanes.
 #pragma once
 
 #include "cpu/pool.h"
 
 namespace stn {
 
-// How to reduce a strip along x, for outputs [left, right) of every row.
+// The plan for reducing a strip (a buffer of vertically reduced rows) along x. It covers output
+// columns [left, right) of every row.
 template <class R>
 class StripPlan {
  public:
@@ -18,28 +20,30 @@ class StripPlan {
   static constexpr int L = kLanes<R>;
   static constexpr i64 kElements = 1024;
 
-  struct Run {
-    Vec<I> start;  // of each lane's span, from `base`; below 2 L
+  struct OutputRun {
+    Vec<I> start;  // the start of each lane's window, relative to `base`; less than 2 * L
     Vec<I> count;
     Vec<R> divisor;
     i64 base, taps;
-    i64 output;  // counting through the strip's outputs
+    i64 output;  // the index of the run's first output among the strip's outputs
     int lanes;
-    bool wide;  // one window, of enough consecutive elements to fill vectors on its own
+    bool wide;  // true if the run is a single contiguous window of at least L elements
   };
 
-  // The most outputs of one row that a strip should take.
-  static i64 columns(const Direction& d) {
+  // Returns the largest number of output columns that one strip should cover.
+  static i64 columns(const PoolDirection& d) {
     return smaller(d.to[0],
                    larger<i64>(L, kElements / d.channels * d.to[0] / larger(d.from[0], d.to[0])));
   }
 
-  // `forward` tells whether the outputs of this direction have divisors.
-  void prepare(const Direction& d, const Window& w, i64 begin, i64 right, i64 all_rows,
+  // Builds the plan for output columns [begin, right), unless the current plan can be reused.
+  // `forward` is true for a forward pass, in which each output has a divisor for averaging.
+  void prepare(const PoolDirection& d, const Window& w, i64 begin, i64 right, i64 all_rows,
                bool forward) {
     if (begin == left) return;
     left = begin;
-    // Away from a row's ends, regular windows repeat from one piece of the row to the next.
+    // Fixed-size windows that do not touch the padding have the same pattern in every part of the
+    // row. The previous plan can then be reused with a new first column.
     const i64 start = left * w.stride - w.padding;
     const bool repeats = forward && w.kernel != 0 && start >= 0 &&
                          (right - 1) * w.stride - w.padding + (w.kernel - 1) * w.dilation < w.in;
@@ -71,18 +75,18 @@ class StripPlan {
 
   i64 left = -1;
   i64 first = 0;    // the first column that is read
-  i64 width = 0;    // elements read per row
-  i64 outputs = 0;  // per row
-  i64 rows = 0;     // per strip
-  i64 slack = 0;    // how far a run's loads may pass the strip's end
-  std::vector<Run> runs;
+  i64 width = 0;    // the number of elements read from each row
+  i64 outputs = 0;  // the number of outputs in each row
+  i64 rows = 0;     // the number of rows in a strip
+  i64 slack = 0;    // the number of elements that a load may read past the strip's end
+  std::vector<OutputRun> runs;
 
  private:
-  void form_runs(const Direction& d, bool forward) {
+  void form_runs(const PoolDirection& d, bool forward) {
     runs.clear();
     I start[L], count[L];
     R divisor[L];
-    Run run{};
+    OutputRun run{};
     const auto close = [&] {
       for (int i = run.lanes; i < L; ++i) start[i] = count[i] = 0, divisor[i] = 1;
       run.start = load<I>(start);
@@ -117,26 +121,27 @@ class StripPlan {
   bool repeats_ = false;
 };
 
-// The rows of the read tensor that meet in one row of a strip. They come a few at a time, so that
-// a tall window still reads memory in order.
+// A group of up to eight source rows that are reduced into the same strip row. A tall window is
+// processed in several such groups, so that memory is still read nearly in order.
 struct RowBatch {
-  static constexpr int kMost = 8;
+  static constexpr int kMaxBatchRows = 8;
   int count;
-  bool starts;          // whether it is the first batch
-  i64 position[kMost];  // in the plane
-  i64 y[kMost], z[kMost];
+  bool starts;                  // true for the first group of a window
+  i64 position[kMaxBatchRows];  // the flat pixel index at which each row starts in its image
+  i64 y[kMaxBatchRows], z[kMaxBatchRows];
 };
 
-// Calls reduce(batch) at least once.
+// Calls reduce(batch) for each group of source rows that contribute to the written row `row`. If no
+// rows contribute, it makes one call with an empty group.
 template <class F>
-STN_INLINE void for_each_batch(const Direction& d, const RowCursor& row, i64 first_column,
+STN_INLINE void for_each_batch(const PoolDirection& d, const RowCursor& row, i64 first_column,
                                F reduce) {
   const Span<i64> ys = d.y[row.y], zs = d.z[row.z];
   RowBatch batch;
   batch.starts = true;
   i64 j = 0, k = ys.count ? 0 : zs.count;
   do {
-    for (batch.count = 0; batch.count < RowBatch::kMost && k < zs.count; ++batch.count) {
+    for (batch.count = 0; batch.count < RowBatch::kMaxBatchRows && k < zs.count; ++batch.count) {
       const i64 y = ys.first + j * d.step[1], z = zs.first + k * d.step[2];
       batch.position[batch.count] = (z * d.from[1] + y) * d.from[0] + first_column;
       batch.y[batch.count] = y;
@@ -148,12 +153,14 @@ STN_INLINE void for_each_batch(const Direction& d, const RowCursor& row, i64 fir
   } while (k < zs.count);
 }
 
-// Runs both stages over the written tensor. A Reducer has:
-//   resize(plan)                         makes room for a strip
-//   reduce_rows(plan, cursor, r)         fills the strip's row r
-//   reduce_run(run, target, count)       writes `count` outputs at that offset
+// Pools the whole tensor: first across the rows of each window into a buffer (the strip), and then
+// along x. make_reducer() must return an object with these methods:
+//
+//   resize(plan)                     allocates memory for a strip
+//   reduce_rows(plan, cursor, r)     computes row r of the strip
+//   reduce_run(run, target, count)   writes `count` outputs, starting at offset `target`
 template <class R, class Make>
-void pool_in_strips(const PoolParams& p, const Direction& d, bool forward, Make make_reducer) {
+void pool_in_strips(const PoolParams& p, const PoolDirection& d, bool forward, Make make_reducer) {
   const i64 all_rows = p.planes * d.to[2] * d.to[1], columns = StripPlan<R>::columns(d);
   const i64 pieces = ceil_div(d.to[0], columns);
   parallel_for(pieces * all_rows, pool_threads(p), [&](i64 begin, i64 end) {
@@ -161,7 +168,8 @@ void pool_in_strips(const PoolParams& p, const Direction& d, bool forward, Make 
     StripPlan<R> plan;
     for (i64 task = begin; task < end;) {
       const i64 left = task / all_rows * columns, row = task % all_rows;
-      // A plan takes as long to make as to use several times.
+      // Building a plan takes as long as using it several times. Limiting a strip to about an
+      // eighth of this range's rows keeps the plan small, and lets it be reused.
       plan.prepare(d, p.axis[0], left, smaller(left + columns, d.to[0]), (end - begin) / 8 + 1,
                    forward);
       reducer.resize(plan);
@@ -178,7 +186,8 @@ void pool_in_strips(const PoolParams& p, const Direction& d, bool forward, Make 
   });
 }
 
-// The elements of a strip. What lies past the rows in use is loaded, but never counts.
+// The buffer that holds a strip of reduced rows. Elements beyond the rows in use may be loaded, but
+// they never affect a result.
 template <class R>
 class Strip {
  public:

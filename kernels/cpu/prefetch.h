@@ -1,5 +1,5 @@
-// Asking for the image's pixels before the sampler reads them. Hardware prefetchers don't follow a
-// rotated row, and without this a large image takes two to three times as long.
+// Prefetches input pixels before the sampler reads them. Hardware prefetchers cannot predict the
+// addresses along a rotated row, so without this a large image takes two to three times as long.
 #pragma once
 
 #include "cpu/gather.h"
@@ -7,7 +7,8 @@
 
 namespace stn {
 
-// Over a tile, a few lanes a run reach nearly every cache line that it reads.
+// Prefetches the pixels of every fourth point in a run (one vector of points). Over a whole tile,
+// these points touch nearly every cache line that the tile reads.
 template <class S, class T>
 STN_INLINE void prefetch_run(const Stencil<S>& stencil, const T* plane, PlaneStrides strides) {
   if constexpr (S::kOneOffset && S::L >= 4) {
@@ -18,7 +19,8 @@ STN_INLINE void prefetch_run(const Stencil<S>& stencil, const T* plane, PlaneStr
   }
 }
 
-// The same where a point has several offsets, as when a pixel holds all channels.
+// Prefetches the pixels of a run whose stencil has a separate offset for each tap, as it does for
+// channels_last images.
 template <class S, class T>
 STN_INLINE void prefetch_channels(const Stencil<S>& stencil, const T* image) {
   const auto first = stencil.tap_offset(0), last = stencil.tap_offset(S::kTaps - 1);
@@ -33,7 +35,8 @@ inline bool fits_cache(const SampleParams& p, i64 planes) {
   return image_pixels(p) * planes <= 1 << 19;
 }
 
-// For a tile's first plane. Each later one is asked for while the one before it is read.
+// Prefetches the pixels that a tile reads from its first channel. Each later channel is prefetched
+// while the previous channel is being read.
 template <class S, class T>
 STN_INLINE void prefetch_tile(const SampleParams& p, const Tile<typename S::R, S::D>& tile,
                               const Stencils<S>& stencils, const T* plane) {
@@ -47,8 +50,8 @@ STN_INLINE void prefetch_tile(const SampleParams& p, const Tile<typename S::R, S
   }
 }
 
-// From the pixels that a tile reads to those of the next tile, in elements, if the mapping goes on
-// as it does in this one. Zero where it is too wild to tell.
+// Estimates the offset, in elements, from the input pixels of this tile to those of the next tile,
+// by extrapolating the coordinates linearly. Returns 0 if the estimate is too large or not finite.
 template <class R, int D>
 i64 step_to_next_tile(const SampleParams& p, const Tile<R, D>& tile) {
   i64 step = 0;
@@ -61,19 +64,19 @@ i64 step_to_next_tile(const SampleParams& p, const Tile<R, D>& tile) {
   return step;
 }
 
-// What to ask for while a tile reads one plane.
+// The addresses to prefetch while a tile reads one plane (one channel of one image).
 template <class T>
-struct Upcoming {
-  const T* next_plane;  // of this tile, or null
-  const T* next_pass;   // this tile's share of a plane that the next pass will read
+struct PrefetchTargets {
+  const T* next_plane;  // the next plane that this tile reads, or null
+  const T* next_pass;   // the part of a plane of the next pass that this tile prefetches
   i64 step;
 
   template <class S>
-  STN_INLINE void follow(const Stencil<S>& stencil, PlaneStrides strides) const {
+  STN_INLINE void prefetch_next_plane(const Stencil<S>& stencil, PlaneStrides strides) const {
     if (next_plane) prefetch_run(stencil, next_plane, strides);
   }
 
-  STN_INLINE void stream(int r) const {
+  STN_INLINE void prefetch_next_pass(int r) const {
     constexpr i64 kLine = 64 / sizeof(T);
     __builtin_prefetch(next_pass + r * step, 0, 2);
     if (__builtin_expect(step <= 2 * kLine, 1)) return;
@@ -81,17 +84,19 @@ struct Upcoming {
   }
 };
 
-// A pass takes channels [first, end) of item n through all tiles, `together` at a time. Meanwhile
-// the next pass's planes are fetched in memory order, if they fit the caches and most of their
-// cache lines will be read.
-class Passes {
+// Chooses what to prefetch during a pass. A pass processes channels [first, end) of batch item n
+// over all tiles, `together` channels at a time. During a pass, the channels of the next pass are
+// prefetched in memory order, if they fit in the cache and most of their cache lines will be read.
+class PlanePrefetcher {
  public:
   template <class R, int D>
-  Passes(const SampleParams& p, const Tile<R, D>& tile, i64 n, i64 first, i64 end, i64 together = 1)
+  PlanePrefetcher(const SampleParams& p, const Tile<R, D>& tile, i64 n, i64 first, i64 end,
+                  i64 together = 1)
       : stride_(together * p.image_channel_stride), last_(end - together) {
     const i64 pixels = image_pixels(p),
               points = p.source.size[0] * p.source.size[1] * p.source.size[2];
-    // A reduced image still touches most of its lines, but then only main memory is slow enough.
+    // Strong downsampling still reads most cache lines of the image. Prefetching all of them then
+    // pays off only if the input is so large that it comes from main memory.
     const i64 reduction = D == 2 && p.image_batch * p.channels * pixels > 1 << 21 ? 12 : 2;
     const bool worthwhile =
         p.image_stride[0] == 1 && pixels <= reduction * points && fits_cache(p, end - first);
@@ -103,7 +108,7 @@ class Passes {
   }
 
   template <class T>
-  Upcoming<T> upcoming(const T* plane, i64 channel) const {
+  PrefetchTargets<T> upcoming(const T* plane, i64 channel) const {
     return {channel < last_ ? plane + stride_ : nullptr, plane + offset_, step_};
   }
 

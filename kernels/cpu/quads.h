@@ -1,4 +1,5 @@
-// A vector as a row of quads: groups of four floats, within which shuffles are cheapest.
+// Operations that treat a vector as a sequence of quads. A quad is a group of four floats. Shuffles
+// are fastest when they stay within each quad.
 #pragma once
 
 #include "cpu/memory.h"
@@ -6,9 +7,9 @@
 namespace stn {
 
 using Quad = Vec<float, 4>;
-constexpr int kQuads = kLanes<float> / 4;  // none in the scalar build
+constexpr int kQuads = kLanes<float> / 4;  // quads per vector; 0 in the scalar build
 
-// Quad i is the four floats at from(i).
+// Returns a vector whose i-th group of four floats is loaded from the address from(i).
 template <class F>
 STN_INLINE Floats join_quads(F from) {
 #if defined(STN_AVX512)
@@ -34,7 +35,9 @@ STN_INLINE Quad quad_of(V x) {
 #endif
 }
 
-// Within each quad, alternates groups of `Size` from the first or second halves of a and b.
+// A shuffle pattern that interleaves two vectors within each quad (group of four lanes). It takes
+// `Size` lanes from each vector in alternation, from the quad's first half (Half = 0) or second
+// half (Half = 1).
 template <int Size, int Half>
 struct ZipQuads {
   static constexpr int from(int i, int n) {
@@ -42,7 +45,8 @@ struct ZipQuads {
   }
 };
 
-// Transposes the 4x4 matrix that each quad of these vectors makes.
+// Transposes 4x4 matrices in place. Each matrix has one row in each of the four vectors, in the
+// same group of four lanes.
 template <class V>
 STN_INLINE void transpose_quads(V (&x)[4]) {
   const V low[2] = {shuffle<ZipQuads<1, 0>>(x[0], x[1]), shuffle<ZipQuads<1, 0>>(x[2], x[3])};
@@ -53,23 +57,25 @@ STN_INLINE void transpose_quads(V (&x)[4]) {
   x[3] = shuffle<ZipQuads<2, 1>>(high[0], high[1]);
 }
 
-// Lane l of x[j] is the j-th float at from(l).
+// Loads four consecutive floats from the address from(l) for each lane l. Float j goes to lane l of
+// x[j].
 template <class F>
-STN_INLINE void load_across(F from, Floats (&x)[4]) {
+STN_INLINE void load_transposed(F from, Floats (&x)[4]) {
   for_each_constant<4>([&](auto k) STN_LAMBDA {
     x[k] = join_quads([&](int i) STN_LAMBDA { return from(4 * i + k); });
   });
   transpose_quads(x);
 }
 
-// The reverse: calls to(l, quad) with lane l of each x[j].
+// Calls to(l, quad) for each lane l, where `quad` is {x[0][l], x[1][l], x[2][l], x[3][l]}. This is
+// the inverse of load_transposed. It overwrites x.
 template <class F>
-STN_INLINE void store_across(Floats (&x)[4], F to) {
+STN_INLINE void store_transposed(Floats (&x)[4], F to) {
   transpose_quads(x);
   for_each_constant<kLanes<float>>([&](auto l) STN_LAMBDA { to(l, quad_of<l / 4>(x[l % 4])); });
 }
 
-// Lane j is the sum of the lanes of x[j].
+// Returns four floats, of which float j is the sum of all lanes of x[j]. It overwrites x.
 template <class V>
 STN_INLINE Quad sum_each(V (&x)[4]) {
   transpose_quads(x);

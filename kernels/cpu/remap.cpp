@@ -1,4 +1,4 @@
-// pad and flip.
+// The kernel for pad and flip, which both copy input elements to new positions.
 #include <cstdint>
 
 #include "cpu/padded_rows.h"
@@ -6,7 +6,8 @@
 namespace stn {
 namespace {
 
-// Copies rectangles of words of type U. An element is `words` of them.
+// Copies or fills a rectangle of a tensor. It moves unsigned integers (words) of type U, and each
+// tensor element consists of `words` of them.
 template <class U, int words>
 struct Copier {
   using V = Vec<U>;
@@ -14,12 +15,13 @@ struct Copier {
 
   U* to;
   i64 rows, to_stride, from_stride;
-  // From the input to the same place in the next task. Hardware prefetchers lose track of a
-  // pattern that runs backwards in part.
+  // The prefetch distance: the offset from an input word to the corresponding word of the next
+  // task. Hardware prefetchers cannot follow an access pattern that partly runs backward.
   i64 ahead = 0;
 
-  // Calls move(to, from, i, count) to cover `total` words of every row. A last vector that
-  // overlaps the one before it is quicker than a partial one.
+  // Calls move(to, from, i, count) for each vector in the first `total` words of every row. The
+  // last vector of a row may overlap the previous one, because that is faster than a partial
+  // vector.
   template <bool Reversed = false, class F>
   STN_INLINE void cover(const U* from, i64 total, F move) const {
     const Copier c = *this;
@@ -30,22 +32,24 @@ struct Copier {
     }
     constexpr i64 kLine = 64 / sizeof(U);
     const bool aligns = words == 1 && total * i64(sizeof(U)) >= kLongRowBytes;
-    const auto each_row = [&](auto ask_ahead) STN_LAMBDA {
+    const auto each_row = [&](auto prefetch) STN_LAMBDA {
       for (i64 row = 0; row < c.rows; ++row) {
         U* out = c.to + row * c.to_stride;
         const U* in = from + row * c.from_stride;
         i64 i = 0;
-        if (aligns) {  // so that no further store straddles two cache lines
+        if (aligns) {
+          // Move one vector, and continue from an aligned address, so that no later store crosses a
+          // cache line boundary.
           move(out, in, i64(0), i64(L));
           i = L - i64(reinterpret_cast<std::uintptr_t>(out) / sizeof(U) % L);
         }
         for (; i + kLine <= total; i += kLine) {
-          ask_ahead(out + i, in + i);
+          prefetch(out + i, in + i);
           STN_UNROLL
           for (i64 k = 0; k < kLine; k += L) move(out, in, i + k, i64(L));
         }
         if (i == total) continue;
-        ask_ahead(out + i, in + i);
+        prefetch(out + i, in + i);
         for (; i + L < total; i += L) move(out, in, i, i64(L));
         move(out, in, total - L, i64(L));
       }
@@ -74,7 +78,7 @@ struct Copier {
     });
   }
 
-  // to[i] = last[-i], for at least L words.
+  // Copies each row in reverse order: to[i] = last[-i]. `total` must be at least the vector width.
   void reversed(const U* last, i64 total) const {
     cover<true>(last, total, [](U* out, const U* in, i64 i, i64) STN_LAMBDA {
       const V x = load_raw<V>(in - i - (L - 1));
@@ -82,8 +86,10 @@ struct Copier {
     });
   }
 
-  // The same for cells narrower than a vector, as many at a time as a permutation can reorder.
-  // Whole vectors are moved where their excess stays in the row, as the next move overwrites it.
+  // Copies each row with its cells in reverse order. A cell is a group of `cell` words that stay in
+  // order, and is narrower than a vector. One permutation reverses as many cells as fit in a
+  // vector. Away from the row's ends, whole vectors are stored, and the next store overwrites the
+  // extra words.
   void reversed_cells(const U* last, i64 length, i64 cell) const {
     const i64 group = sizeof(U) >= 4 ? L / cell : 1, margin = ceil_div<i64>(L, cell) + group;
     const V order = make_lanes<V>(
@@ -107,7 +113,8 @@ struct Copier {
     }
   }
 
-  // `length` cells of each row, `step` apart in the input. The longer side is the inner loop.
+  // Copies `length` cells (groups of `cell` words) in each row. The cells are `step` words apart in
+  // the input. The inner loop runs along the longer side of the rectangle.
   void cells(const U* from, i64 length, i64 cell, i64 step) const {
     const bool tall = rows > length;
     for (i64 k = 0; k < (tall ? length : rows); ++k) {
@@ -140,7 +147,7 @@ void remap_words(const RemapParams& p, const U* input, U* output) {
   const MapAxis x = planes.x, y = planes.y;
   const int padding = int(p.padding);
   const i64 cell = planes.cell * words, length = x.out * cell;
-  // Long rows are cut into pieces, so that threads can share them.
+  // Long rows are split into pieces, so that several threads can work on one row.
   const i64 piece = larger<i64>(1, 32768 / cell), pieces = ceil_div(x.out, piece);
   const i64 parts = pieces * ceil_div(y.out, planes.band);
   const i64 ahead = words * (parts > 1 || planes.outer_rank == 0 ? planes.band * y.stride
@@ -151,14 +158,14 @@ void remap_words(const RemapParams& p, const U* input, U* output) {
   const bool whole_rows = sizeof(U) >= 4 && words == 1 && pieces == 1 && padder.fits();
 
   parallel_for(planes.count * parts, threads, [&](i64 begin, i64 end) {
-    std::vector<Segment> across, down;
+    std::vector<Segment> x_segments, y_segments;
     i64 plane = begin / parts, part = begin % parts;
     for (i64 task = begin; task < end; ++task) {
       if (task == begin || parts > 1) {
         const i64 left = part % pieces * piece, top = part / pieces * planes.band;
         if (task == begin || pieces > 1)
-          list_segments(x, padding, left, smaller(left + piece, x.out), across);
-        list_segments(y, padding, top, smaller(top + planes.band, y.out), down);
+          list_segments(x, padding, left, smaller(left + piece, x.out), x_segments);
+        list_segments(y, padding, top, smaller(top + planes.band, y.out), y_segments);
       }
       i64 offset = p.offset;
       bool blank = false;
@@ -167,14 +174,14 @@ void remap_words(const RemapParams& p, const U* input, U* output) {
         blank |= in < 0;
         offset += in * planes.outer[a].stride;
       });
-      for (const Segment& rows : down) {
+      for (const Segment& rows : y_segments) {
         if (whole_rows && !blank && rows.in >= 0) {
           padder.pad(reinterpret_cast<Word*>(output) + (plane * y.out + rows.out) * length,
                      reinterpret_cast<const Word*>(input) + offset + rows.in * y.stride,
                      rows.length, rows.step * y.stride);
           continue;
         }
-        for (const Segment& s : across) {
+        for (const Segment& s : x_segments) {
           const Copier<U, words> copier{output + (plane * y.out + rows.out) * length + s.out * cell,
                                         rows.length, length, rows.step * y.stride * words, ahead};
           if (blank || rows.in < 0 || s.in < 0) {

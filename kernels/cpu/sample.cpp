@@ -1,4 +1,4 @@
-// The sampler's forward pass: grid_sample and warp.
+// The sampler's forward pass, which implements grid_sample and warp.
 #include "cpu/image_window.h"
 #include "cpu/interleaved.h"
 #include "cpu/interpolate.h"
@@ -13,28 +13,28 @@ namespace {
 template <class S>
 using TileOf = Tile<typename S::R, S::D>;
 
-// Lanes hold points.
+// Samples one channel at all points of a tile. Each vector lane holds one output point.
 template <class S, class T>
 __attribute__((noinline)) void sample_plane(const SampleParams& p, const TileOf<S>& tile,
                                             const Stencils<S>& stencils, const T* plane,
-                                            Upcoming<T> upcoming, T* out) {
+                                            PrefetchTargets<T> upcoming, T* out) {
   const PlaneStrides strides(p);
   const i64 step = p.out_point_stride, ahead = tile.ahead * step;
   for (int r = 0, runs = tile.runs; r < runs; ++r) {
     const Stencil<S>& stencil = stencils.run[r];
     T* to = out + tile.first[r] * step;
     __builtin_prefetch(to + ahead, 1);
-    upcoming.stream(r);
+    upcoming.prefetch_next_pass(r);
     typename S::V sum = stencil.background;
     if (stencils.touches_image[r]) {
-      upcoming.follow(stencil, strides);
+      upcoming.prefetch_next_plane(stencil, strides);
       sum = sample_run(plane, strides, stencil);
     }
     store_strided(to, step, sum, tile.count[r]);
   }
 }
 
-// Lanes hold channels.
+// Samples all channels at all points of a tile. Each vector lane holds one channel.
 template <class S, class T>
 void sample_channels(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils,
                      const T* image, T* out) {
@@ -56,7 +56,7 @@ void sample_channels(const SampleParams& p, const TileOf<S>& tile, const Stencil
   }
 }
 
-// Samples channels [first, end) of item n.
+// Samples channels [first, end) of batch item n at the points of one tile.
 template <class S>
 void sample_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils,
                  In images, Out output, i64 n, i64 first, i64 end) {
@@ -69,13 +69,13 @@ void sample_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>
       if (is_interleaved(p)) return sample_interleaved(p, tile, stencils, image, out);
     }
     if constexpr (!S::kAdjacent) {
-      if (across_channels(p)) return sample_channels(p, tile, stencils, image, out);
+      if (channels_in_lanes(p)) return sample_channels(p, tile, stencils, image, out);
     }
     prefetch_tile(p, tile, stencils, image + first * p.image_channel_stride);
-    const Passes passes(p, tile, n, first, end);
+    const PlanePrefetcher prefetcher(p, tile, n, first, end);
     for (i64 c = first; c < end; ++c) {
       const T* plane = image + c * p.image_channel_stride;
-      sample_plane(p, tile, stencils, plane, passes.upcoming(plane, c),
+      sample_plane(p, tile, stencils, plane, prefetcher.upcoming(plane, c),
                    out + c * p.out_channel_stride);
     }
   });
@@ -88,7 +88,7 @@ void forward(const SampleParams& p, In image, In source, Out output) {
   const int threads = threads_for(sampling_cycles(p));
   const i64 tiles = tiling.tiles();
   i64 block = plan.channels;
-  if (!across_channels(p) && !is_interleaved(p))
+  if (!channels_in_lanes(p) && !is_interleaved(p))
     block = smaller(block, ceil_div(p.channels, ceil_div<i64>(threads, p.batch * tiles)));
   const i64 blocks = ceil_div(p.channels, block);
 
@@ -110,7 +110,7 @@ void forward(const SampleParams& p, In image, In source, Out output) {
 }  // namespace
 
 void sample(const SampleParams& p, In image, In source, Out output) {
-  with_reading_sampler(p, [&](auto sampler) {
+  with_read_only_sampler(p, [&](auto sampler) {
     using S = decltype(sampler);
     if constexpr (S::K == 1)
       sample_nearest(p, image, source, output);

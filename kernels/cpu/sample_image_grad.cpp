@@ -1,8 +1,9 @@
-// The gradient of the sampler's image: every point adds its share to the pixels that it read.
+// The gradient of the sampler's input image. Every output point adds its gradient, multiplied by
+// the interpolation weights, to the pixels that it read.
 //
-// No two threads add to the same memory, so the result has the same bits on every run. They take
-// different images or channels, and when those are too few, private copies that are summed at the
-// end.
+// No two threads add to the same memory, so the result is deterministic. Threads work on different
+// images or channels. If there are too few of those, each thread adds to a private copy of the
+// gradient, and the copies are summed at the end.
 #include "cpu/kernels.h"
 #include "cpu/prefetch.h"
 #include "cpu/tile_gradient.h"
@@ -13,11 +14,12 @@ namespace {
 template <class S>
 using TileOf = Tile<typename S::R, S::D>;
 
-// Adds `Count` groups of `Width` consecutive numbers to a plane, in each of `Rows` rows. Two groups
-// may overlap, so they go one by one. All offsets are read first, as a load that follows these
-// stores may have to wait for them.
-template <int Count, int Rows, int Width, class R, class Offset, class Share>
-STN_INLINE void add_in_turn(R* plane, PlaneStrides strides, Offset offset_of, Share share_of) {
+// Adds `Count` groups of `Width` consecutive values to each of `Rows` rows of an image plane.
+// Groups may overlap, so they are added one after another. All offsets are loaded first, because a
+// load that comes after the stores might have to wait for them.
+template <int Count, int Rows, int Width, class R, class Offset, class Amount>
+STN_INLINE void add_sequentially(R* plane, PlaneStrides strides, Offset offset_of,
+                                 Amount amount_of) {
   using Group = Vec<R, Width>;
   i64 offset[Count];
   STN_UNROLL
@@ -28,12 +30,13 @@ STN_INLINE void add_in_turn(R* plane, PlaneStrides strides, Offset offset_of, Sh
     STN_UNROLL
     for (int i = 0; i < Count; ++i) {
       store_raw(origin + offset[i],
-                load_raw<Group>(origin + offset[i]) + load_raw<Group>(share_of(i, row)));
+                load_raw<Group>(origin + offset[i]) + load_raw<Group>(amount_of(i, row)));
     }
   }
 }
 
-// Lanes hold points. Idle lanes add zero to a pixel of the image.
+// Adds a tile's contribution to one channel of the image's gradient, with one output point in each
+// vector lane. Unused lanes add zero to a valid pixel, which is harmless.
 template <class S, class T>
 __attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf<S>& tile,
                                              const Stencils<S>& stencils, const T* grad,
@@ -44,11 +47,11 @@ __attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf
                 kLanesAtOnce = S::L < kBatch ? S::L : kBatch;
   const PlaneStrides strides(p);
   const i64 step = p.out_point_stride, ahead = tile.ahead * step;
-  struct Pairs {
+  struct RunUpdates {
     IndexVec<R> offset;
-    V share[kRows][S::kAdjacent ? 2 : 1];
-  } pairs[kTileRuns<R>];
-  int live = 0;
+    V amount[kRows][S::kAdjacent ? 2 : 1];
+  } updates[kTileRuns<R>];
+  int active_runs = 0;
   for (int r = 0, runs = tile.runs; r < runs; ++r) {
     const T* from = grad + tile.first[r] * step;
     __builtin_prefetch(from + ahead);
@@ -61,45 +64,48 @@ __attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf
       for (int row = 0; row < kRows; ++row) {
         const V left = weigh(stencil.tap_weight(2 * row), g, V{}),
                 right = weigh(stencil.tap_weight(2 * row + 1), g, V{});
-        pairs[live].share[row][0] = shuffle<Zip<0>>(left, right);
-        pairs[live].share[row][1] = shuffle<Zip<1>>(left, right);
+        updates[active_runs].amount[row][0] = shuffle<Zip<0>>(left, right);
+        updates[active_runs].amount[row][1] = shuffle<Zip<1>>(left, right);
       }
-      pairs[live++].offset = stencil.offset[0][0];
+      updates[active_runs++].offset = stencil.offset[0][0];
     } else if constexpr (S::K == 1) {
-      pairs[live].share[0][0] = weigh(stencil.tap_weight(0), g, V{});
-      pairs[live++].offset = stencil.offset[0][0];
+      updates[active_runs].amount[0][0] = weigh(stencil.tap_weight(0), g, V{});
+      updates[active_runs++].offset = stencil.offset[0][0];
     } else {
 #pragma GCC unroll 1
       for (int tap = 0; tap < S::kTaps; ++tap) {
-        const V share = weigh(stencil.tap_weight(tap), g, V{});
+        const V amount = weigh(stencil.tap_weight(tap), g, V{});
         const auto offset = stencil.tap_offset(tap);
         const auto* offsets = lanes_in_memory(offset);
-        const R* shares = lanes_in_memory(share);
+        const R* amounts = lanes_in_memory(amount);
         for (int lane = 0; lane < S::L; lane += kLanesAtOnce) {
-          add_in_turn<kLanesAtOnce, 1, 1>(
+          add_sequentially<kLanesAtOnce, 1, 1>(
               plane, strides, [&](int i) STN_LAMBDA { return offsets[lane + i]; },
-              [&](int i, int) STN_LAMBDA { return shares + lane + i; });
+              [&](int i, int) STN_LAMBDA { return amounts + lane + i; });
         }
       }
     }
   }
   if constexpr (S::kOneOffset) {
-    // Loading a pair that half overlaps one just stored stalls, and neighboring points' pairs do
-    // overlap. So the same lane of every run goes first.
-    for (; live % kBatch; ++live) memset(pairs + live, 0, sizeof(Pairs));
+    // The processor stalls when a load partly overlaps a recent store, and the pixel pairs of
+    // neighboring points do overlap. To keep neighbors apart, process lane 0 of every run, then
+    // lane 1 of every run, and so on.
+    for (; active_runs % kBatch; ++active_runs)
+      memset(updates + active_runs, 0, sizeof(RunUpdates));
     for (int lane = 0; lane < S::L; ++lane) {
-      for (const Pairs* batch = pairs; batch < pairs + live; batch += kBatch) {
-        add_in_turn<kBatch, kRows, S::K>(
+      for (const RunUpdates* batch = updates; batch < updates + active_runs; batch += kBatch) {
+        add_sequentially<kBatch, kRows, S::K>(
             plane, strides, [&](int i) STN_LAMBDA { return batch[i].offset[lane]; },
             [&](int i, int row) STN_LAMBDA {
-              return reinterpret_cast<const R*>(batch[i].share[row]) + S::K * lane;
+              return reinterpret_cast<const R*>(batch[i].amount[row]) + S::K * lane;
             });
       }
     }
   }
 }
 
-// Lanes hold channels.
+// Adds a tile's contribution to all channels of the image's gradient, with one channel in each
+// vector lane.
 template <class S, class T>
 void scatter_channels(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils,
                       const T* grad, typename S::R* image) {
@@ -129,7 +135,8 @@ void scatter_channels(const SampleParams& p, const TileOf<S>& tile, const Stenci
   }
 }
 
-// Adds channels [first, end) of item n's gradient to `image`.
+// Adds the contribution of one tile of batch item n to `image`, which accumulates the image's
+// gradient. Only channels [first, end) are processed.
 template <class S>
 void scatter_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils,
                   In grads, i64 n, i64 first, i64 end, typename S::R* image) {
@@ -138,7 +145,7 @@ void scatter_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S
     if constexpr (sizeof(T) <= sizeof(typename S::R)) {
       const T* grad = static_cast<const T*>(grads) + n * p.out_batch_stride;
       if constexpr (!S::kAdjacent) {
-        if (across_channels(p)) return scatter_channels(p, tile, stencils, grad, image);
+        if (channels_in_lanes(p)) return scatter_channels(p, tile, stencils, grad, image);
       }
       if constexpr (!S::kOneOffset)
         prefetch_tile(p, tile, stencils, image + first * p.image_channel_stride);
@@ -150,12 +157,12 @@ void scatter_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S
   });
 }
 
-// The copies of the gradient that threads add to. The first is the result itself, if that is of
-// type R.
+// The private copies of the image's gradient that the threads add to. If the result tensor has
+// element type R, it serves as the first copy.
 template <class R>
-class Copies {
+class GradientCopies {
  public:
-  Copies(i64 dtype, Out result, i64 size, i64 count)
+  GradientCopies(i64 dtype, Out result, i64 size, i64 count)
       : dtype_(dtype),
         result_(result),
         size_(size),
@@ -192,30 +199,32 @@ class Copies {
   Scratch<R> scratch_;
 };
 
-// A grid's gradient, if `grid_grad` isn't null, shares each tile's coordinates and taps when it
-// can.
+// Computes the image's gradient, and also the grid's gradient if `grid_grad` is not null. Where
+// possible, both are computed in one pass that finds each tile's coordinates and weights once.
 template <class S>
 void backward(const SampleParams& p, In grad, In values, In source, Out image_grad, Out grid_grad) {
   using R = typename S::R;
   const Tiling<R, S::D> tiling(p.source, true);
   const int threads = threads_for(3 * sampling_cycles(p));
   const i64 pixels = image_pixels(p), tiles = tiling.tiles();
-  const i64 readers = p.batch / p.image_batch;  // outputs per image
+  const i64 readers = p.batch / p.image_batch;  // the number of outputs that read each image
 
-  // A task owns a contiguous piece of one copy, so channels_last images are not split by channel.
+  // Each task must own a contiguous part of the gradient, so a channels_last image is not split by
+  // channel.
   const bool planar = p.image_stride[0] == 1 &&
-                      (p.channels == 1 || p.image_channel_stride == pixels) && !across_channels(p);
+                      (p.channels == 1 || p.image_channel_stride == pixels) &&
+                      !channels_in_lanes(p);
   i64 block = planar ? channels_per_pass(p) : p.channels;
   if (planar)
     block =
         smaller(block, ceil_div(p.channels, parts_per_item(p.image_batch, threads, p.channels)));
   const i64 blocks = ceil_div(p.channels, block);
-  // A further copy must save more than it costs to clear and to add.
-  const i64 affordable = smaller(readers * tiles, 1 + 4 * readers * tiling.points() / pixels);
+  // Limit the number of private copies, because each one takes time to clear and to sum.
+  const i64 max_copies = smaller(readers * tiles, 1 + 4 * readers * tiling.points() / pixels);
   const i64 parts =
-      smaller(ceil_div<i64>(threads, p.image_batch * blocks), smaller<i64>(affordable, 8));
-  const Copies<R> copies(p.dtype, image_grad, p.image_batch * p.channels * pixels, parts);
-  const bool both = S::kAdjacent && grid_grad && blocks == 1;
+      smaller(ceil_div<i64>(threads, p.image_batch * blocks), smaller<i64>(max_copies, 8));
+  const GradientCopies<R> copies(p.dtype, image_grad, p.image_batch * p.channels * pixels, parts);
+  const bool single_pass = S::kAdjacent && grid_grad && blocks == 1;
 
   parallel_for(p.image_batch * blocks * parts, threads, [&](i64 begin, i64 end) {
     TileGradient<S> worker(p, tiling, grad, values, source);
@@ -228,7 +237,7 @@ void backward(const SampleParams& p, In grad, In values, In source, Out image_gr
       const i64 stop = part_start(readers * tiles, parts, part + 1);
       for (i64 step = part_start(readers * tiles, parts, part); step < stop; ++step) {
         const i64 n = i + step / tiles;
-        if (!both) {
+        if (!single_pass) {
           worker.coordinates.move_to(n, step % tiles);
           worker.stencils.template find<false>(p, tile);
         } else if constexpr (S::kAdjacent) {
@@ -240,7 +249,7 @@ void backward(const SampleParams& p, In grad, In values, In source, Out image_gr
     }
   });
   copies.finish();
-  if (grid_grad && !both) sample_source_grad(p, grad, values, source, grid_grad);
+  if (grid_grad && !single_pass) sample_source_grad(p, grad, values, source, grid_grad);
 }
 
 }  // namespace

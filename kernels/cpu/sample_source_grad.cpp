@@ -1,4 +1,5 @@
-// The gradient of the sampler's grid or matrix. A matrix's is reduced tile by tile, with no grid.
+// The gradient of the sampler's grid or matrix. The gradient of a matrix is accumulated tile by
+// tile, without creating a grid.
 #include "cpu/image_window.h"
 #include "cpu/kernels.h"
 #include "cpu/tile_gradient.h"
@@ -6,14 +7,15 @@
 namespace stn {
 namespace {
 
-// By the window if it will, and else by the general sampler. One per thread.
+// Computes a tile's gradient with the fast path in image_window.h where possible, and with the
+// general sampler otherwise. Each thread has its own instance.
 template <class S>
-struct Worker : TileGradient<S> {
+struct SourceGradWorker : TileGradient<S> {
   WindowOf<S> window;
   In out_grad;
 
-  Worker(const SampleParams& p, const WindowPlan& plan, const Tiling<typename S::R, S::D>& tiling,
-         In grad, In image, In source)
+  SourceGradWorker(const SampleParams& p, const WindowPlan& plan,
+                   const Tiling<typename S::R, S::D>& tiling, In grad, In image, In source)
       : TileGradient<S>(p, tiling, grad, image, source),
         window(p, plan, tiling, image),
         out_grad(grad) {}
@@ -27,7 +29,8 @@ struct Worker : TileGradient<S> {
 template <class S>
 void backward(const SampleParams& p, In grad, In image, In source, Out source_grad) {
   constexpr int D = S::D;
-  // A window holds one image, and a grid's gradient needs all channels at once.
+  // The fast path holds one image at a time, so each image must have its own grid or matrix. For a
+  // grid's gradient, the fast path must also hold all channels at once.
   const bool is_matrix = p.source.kind >= kAffine;
   const WindowPlan plan(
       p, p.source.batch == p.batch && (is_matrix || WindowPlan(p).channels >= p.channels));
@@ -38,7 +41,7 @@ void backward(const SampleParams& p, In grad, In image, In source, Out source_gr
   if (is_matrix) {
     const i64 block = plan.channels, blocks = ceil_div(p.channels, block);
     return reduce_to_matrices<D>(p.source, blocks * tiles, threads, source_grad, [&] {
-      return [&, worker = Worker<S>(p, plan, tiling, grad, image, source)](
+      return [&, worker = SourceGradWorker<S>(p, plan, tiling, grad, image, source)](
                  i64 s, i64 t, MatrixGradient<D>& sum) mutable {
         const i64 first = t / tiles * block;
         worker.compute(s, t % tiles, first, smaller(first + block, p.channels));
@@ -48,7 +51,7 @@ void backward(const SampleParams& p, In grad, In image, In source, Out source_gr
   }
 
   parallel_for(p.source.batch * tiles, threads, [&](i64 begin, i64 end) {
-    Worker<S> worker(p, plan, tiling, grad, image, source);
+    SourceGradWorker<S> worker(p, plan, tiling, grad, image, source);
     for (i64 task = begin; task < end; ++task) {
       const i64 s = task / tiles;
       worker.compute(s, task % tiles, 0, p.channels);
@@ -60,7 +63,7 @@ void backward(const SampleParams& p, In grad, In image, In source, Out source_gr
 }  // namespace
 
 void sample_source_grad(const SampleParams& p, In grad, In image, In source, Out source_grad) {
-  with_reading_sampler(
+  with_read_only_sampler(
       p, [&](auto sampler) { backward<decltype(sampler)>(p, grad, image, source, source_grad); });
 }
 

@@ -1,4 +1,5 @@
-// A padded or flipped tensor as a stack of planes, each made of the same few rectangles.
+// Describes a padded or flipped tensor as a stack of 2D planes. Every plane consists of the same
+// few rectangles, each of which is copied from the input or filled with the constant.
 #pragma once
 
 #include <algorithm>
@@ -12,12 +13,14 @@
 
 namespace stn {
 
-// Consecutive outputs whose inputs are `step` (1, 0 or -1) apart. `in` is -1 for the constant.
+// A range of consecutive outputs along one axis. Output `out + i` reads input `in + i * step`,
+// where `step` is 1, 0 or -1. `in` is -1 if the outputs are constant padding.
 struct Segment {
   i64 out, in, step, length;
 };
 
-// Calls visit(segment) to cover outputs [begin, end) of an axis.
+// Divides outputs [begin, end) of an axis into segments, and calls visit(segment) for each. Within
+// a segment, the input index changes by a constant step.
 template <class F>
 void for_each_segment(const MapAxis& axis, int padding, i64 begin, i64 end, F visit) {
   for (i64 o = begin; o < end;) {
@@ -38,7 +41,8 @@ void for_each_segment(const MapAxis& axis, int padding, i64 begin, i64 end, F vi
   }
 }
 
-// The segments of outputs [begin, end), longest first: it brings in the cache lines for the rest.
+// Fills `list` with the segments of outputs [begin, end). The longest segment comes first, because
+// processing it loads the cache lines that the shorter ones need.
 inline void list_segments(const MapAxis& axis, int padding, i64 begin, i64 end,
                           std::vector<Segment>& list) {
   list.clear();
@@ -47,16 +51,17 @@ inline void list_segments(const MapAxis& axis, int padding, i64 begin, i64 end,
   std::iter_swap(list.begin(), std::max_element(list.begin(), list.end(), shorter));
 }
 
-// The tensor as planes of cells. An innermost axis that is copied whole makes up the cell, so that
-// channels_last pixels move in one piece. `side` chooses the input's sizes or the output's.
+// A view of the tensor as a stack of 2D planes of cells. A cell is normally one element. If the
+// innermost axis is copied unchanged, that whole axis is one cell, so that a channels_last pixel is
+// moved in one piece. `side` selects the input's sizes or the output's sizes.
 struct Planes {
-  i64 cell = 1;  // in elements
+  i64 cell = 1;  // the number of elements in a cell
   MapAxis x, y{1, 1, 0, 0};
   const MapAxis* outer;
   int outer_rank;
   i64 MapAxis::* side;
   i64 count = 1;
-  i64 band;  // rows that fit the first-level cache
+  i64 band;  // the number of rows that fit in the L1 cache
 
   Planes(const RemapParams& p, i64 MapAxis::* which) : side(which) {
     const MapAxis *axis = p.axis, *end = p.axis + p.rank;
@@ -72,7 +77,7 @@ struct Planes {
     band = larger<i64>(1, 16384 / (x.*side * cell * p.element_bytes));
   }
 
-  // Calls visit(a, index) for each outer axis of a plane.
+  // Converts a flat plane number to an index along each outer axis a, and calls visit(a, index).
   template <class F>
   STN_INLINE void locate(i64 plane, F visit) const {
     for (int a = 0; a < outer_rank; ++a) {

@@ -6,11 +6,12 @@
 namespace stn {
 namespace {
 
-constexpr i64 kRingBytes = 384 << 10;  // most of a core's second-level cache
+constexpr i64 kRingBytes = 384 << 10;  // most of one core's L2 cache
 
-// out = the sum over k of taps[|k|] * rows[radius + k]. The length is of whole vectors.
+// Applies a symmetric filter across 2 * Radius + 1 rows: out[x] is the sum of taps[|k|] *
+// rows[Radius + k][x] for k in [-Radius, Radius]. `length` must be a multiple of the vector width.
 template <class R, int Radius>
-void weigh(const R* const* rows, const R* taps, i64 length, R* out) {
+void filter_rows(const R* const* rows, const R* taps, i64 length, R* out) {
   using V = Vec<R>;
   const R* row[2 * Radius + 1];
   V tap[Radius + 1];
@@ -29,9 +30,11 @@ void weigh(const R* const* rows, const R* taps, i64 length, R* out) {
   }
 }
 
-// The same for `Count` vectors at x. Several sums at once hide the latency of each one's additions.
+// Applies a symmetric filter of any radius across rows, for `Count` vectors starting at column x.
+// `center` points to the middle row. Computing several independent sums at once hides the latency
+// of the additions.
 template <class R, int Count>
-STN_INLINE void weigh_at(const R* const* center, const R* taps, i64 radius, i64 x, R* out) {
+STN_INLINE void filter_vectors(const R* const* center, const R* taps, i64 radius, i64 x, R* out) {
   using V = Vec<R>;
   V sum[Count];
   STN_UNROLL
@@ -50,24 +53,25 @@ STN_INLINE void weigh_at(const R* const* center, const R* taps, i64 radius, i64 
 }
 
 template <class R>
-void weigh(const R* const* rows, const R* taps, i64 radius, i64 length, R* out) {
-  if (radius == 1) return weigh<R, 1>(rows, taps, length, out);
-  if (radius == 2) return weigh<R, 2>(rows, taps, length, out);
-  if (radius == 3) return weigh<R, 3>(rows, taps, length, out);
-  if (radius == 4) return weigh<R, 4>(rows, taps, length, out);
+void filter_rows(const R* const* rows, const R* taps, i64 radius, i64 length, R* out) {
+  if (radius == 1) return filter_rows<R, 1>(rows, taps, length, out);
+  if (radius == 2) return filter_rows<R, 2>(rows, taps, length, out);
+  if (radius == 3) return filter_rows<R, 3>(rows, taps, length, out);
+  if (radius == 4) return filter_rows<R, 4>(rows, taps, length, out);
   i64 x = 0;
   for (; x + 4 * kLanes<R> <= length; x += 4 * kLanes<R>) {
-    weigh_at<R, 4>(rows + radius, taps, radius, x, out);
+    filter_vectors<R, 4>(rows + radius, taps, radius, x, out);
   }
-  for (; x < length; x += kLanes<R>) weigh_at<R, 1>(rows + radius, taps, radius, x, out);
+  for (; x < length; x += kLanes<R>) filter_vectors<R, 1>(rows + radius, taps, radius, x, out);
 }
 
 template <class R>
-i64 whole_vectors(i64 count) {
+i64 round_up_to_vectors(i64 count) {
   return ceil_div<i64>(count, kLanes<R>) * kLanes<R>;
 }
 
-// The latest 2 * radius + 1 items. Its list names each twice, so that any window of it is in order.
+// A ring buffer of the latest 2 * radius + 1 rows or slices. The pointer array lists every item
+// twice, so items() can always return a contiguous list from the oldest item to the newest.
 template <class R>
 class Ring {
  public:
@@ -77,7 +81,7 @@ class Ring {
       items_.data()[i] = memory_.data() + i % count_ * item_length;
   }
 
-  // The place for a new item, which replaces the oldest.
+  // Discards the oldest item, and returns its memory for the new item.
   R* advance() {
     oldest_ = oldest_ + 1 == count_ ? 0 : oldest_ + 1;
     return items()[count_ - 1];
@@ -92,7 +96,7 @@ class Ring {
 
 }  // namespace
 
-// One thread's rings.
+// Filters blocks of the image with its own ring buffers. Each thread has its own instance.
 template <class R>
 class Separable<R>::Worker {
  public:
@@ -102,8 +106,8 @@ class Separable<R>::Worker {
         channels_(channels),
         supply_(supply),
         receive_(receive),
-        pitch_(whole_vectors<R>(filter.size_[0])),
-        margin_(whole_vectors<R>(radius_[0])),
+        pitch_(round_up_to_vectors<R>(filter.size_[0])),
+        margin_(round_up_to_vectors<R>(radius_[0])),
         length_(channels * pitch_),
         supplied_(channels * (pitch_ + 2 * margin_)),
         result_(length_),
@@ -129,13 +133,13 @@ class Separable<R>::Worker {
         const i64 offset = (y - ry - y_begin) * length_;
         R* const row = rz ? slice + offset : result_.data();
         if (source_z >= 0)
-          weigh<R>(rows_.items(), filter_.taps_[1].data(), ry, length_, row);
+          filter_rows<R>(rows_.items(), filter_.taps_[1].data(), ry, length_, row);
         else
           memset(row, 0, length_ * sizeof(R));
         if (z < z_begin + rz) continue;
         if (rz) {
           for (i64 k = 0; k <= 2 * rz; ++k) window_.data()[k] = slices_.items()[k] + offset;
-          weigh<R>(window_.data(), filter_.taps_[2].data(), rz, length_, result_.data());
+          filter_rows<R>(window_.data(), filter_.taps_[2].data(), rz, length_, result_.data());
         }
         receive_(rows_at(plane, z - rz, y - ry, result_.data(), pitch_));
       }
@@ -143,7 +147,7 @@ class Separable<R>::Worker {
   }
 
  private:
-  // The index that the padding reads in place of i, or -1 for zeros.
+  // Returns the index inside the image that padding maps index i to, or -1 for zero padding.
   i64 inside(int axis, i64 i) const {
     return input_of<i64>(MapAxis{filter_.size_[axis], 0, 0, 0}, int(filter_.padding_), i);
   }
@@ -170,7 +174,7 @@ class Separable<R>::Worker {
     const R** const window = window_.data();
     for (int c = 0; c < channels_; ++c) {
       for (i64 k = 0; k <= 2 * radius; ++k) window[k] = rows.data + c * rows.pitch + k - radius;
-      weigh<R>(window, filter_.taps_[0].data(), radius, pitch_, out + c * pitch_);
+      filter_rows<R>(window, filter_.taps_[0].data(), radius, pitch_, out + c * pitch_);
     }
   }
 
@@ -182,7 +186,8 @@ class Separable<R>::Worker {
   Scratch<R> supplied_, result_;
   Ring<R> rows_, slices_;
   Scratch<const R*> window_;
-  Scratch<i64> outside_;  // what the margins of a row copy, left and right in turn
+  // The source column of each padding element of a row. Left and right elements alternate.
+  Scratch<i64> outside_;
 };
 
 template <class R>
@@ -191,12 +196,13 @@ void Separable<R>::sweep(i64 planes, int channels, Callback supply, Callback rec
   const double taps = 3 + radius_[0] + radius_[1] + radius_[2];
   const int threads = threads_for(taps * channels * planes * width * height * depth / kLanes<R>);
 
-  // A block filters the rows just outside it too, so it must be several radii across.
-  const i64 most_strips = larger<i64>(height / (8 * radius_[1] + 1), 1),
-            most_slabs = larger<i64>(depth / (8 * radius_[2] + 1), 1);
+  // Each block also has to filter `radius` rows beyond its edges. Blocks must be several radii wide
+  // to keep that extra work small.
+  const i64 max_strips = larger<i64>(height / (8 * radius_[1] + 1), 1),
+            max_slabs = larger<i64>(depth / (8 * radius_[2] + 1), 1);
   const i64 ring_bytes = (2 * radius_[2] + 1) * height * width * channels * i64(sizeof(R));
-  i64 strips = radius_[2] ? smaller(ceil_div(ring_bytes, kRingBytes), most_strips) : 1;
-  const i64 slabs = parts_per_item(planes * strips, threads, most_slabs);
+  i64 strips = radius_[2] ? smaller(ceil_div(ring_bytes, kRingBytes), max_strips) : 1;
+  const i64 slabs = parts_per_item(planes * strips, threads, max_slabs);
   strips *= parts_per_item(planes * strips * slabs, threads, height / strips / (radius_[1] + 1));
 
   parallel_for(planes * slabs * strips, threads, [&](i64 begin, i64 end) {
@@ -216,7 +222,9 @@ Separable<R> Separable<R>::gaussian(const i64 (&size)[3], const i64 (&radius)[3]
   Separable filter;
   filter.padding_ = padding;
   for (int a = 0; a < 3; ++a) {
-    // Taps a period apart read the same pixel, and are merged. Those beyond zeros are dropped.
+    // With symmetric or circular padding, filter weights that are one period apart apply to the
+    // same pixel, so they are merged. With zero padding, weights that can only reach padding are
+    // dropped.
     const i64 period = period_of(int(padding), size[a]);
     const i64 kept = smaller(radius[a], padding == kConstant ? size[a] - 1 : period / 2);
     const Scratch<double> merged(kept + 1);
@@ -233,7 +241,8 @@ Separable<R> Separable<R>::gaussian(const i64 (&size)[3], const i64 (&radius)[3]
     filter.size_[a] = size[a];
     filter.radius_[a] = kept;
   }
-  if (filter.radius_[2] == 0) {  // there is no pass along z, so the one along x takes its tap
+  if (filter.radius_[2] == 0) {
+    // The pass along z is skipped, so multiply its single weight into the weights along x.
     for (i64 k = 0; k <= filter.radius_[0]; ++k)
       filter.taps_[0].data()[k] *= *filter.taps_[2].data();
   }

@@ -1,9 +1,11 @@
-// A symmetric filter along each axis in turn, with nothing written to memory between the passes.
+// Applies a symmetric filter along each axis in turn, without storing a full image between the
+// passes.
 //
-// A kernel supplies rows, which it may compute on the spot, and receives filtered rows, which it
-// may reduce on the spot. A row is filtered along x into a ring of rows, that ring along y into a
-// ring of slices, and that ring along z. The image is cut into strips along y so that both rings
-// stay in the cache. Each result is the same sum in the same order however the work is cut.
+// The calling kernel supplies input rows, which it may compute on demand, and receives filtered
+// rows, which it may reduce immediately. Each row is filtered along x into a ring buffer of rows.
+// Those rows are filtered along y into a ring buffer of slices, and the slices are filtered along
+// z. The image is divided into strips along y, so that both ring buffers stay in the cache. Each
+// result is summed in the same order however the work is divided.
 #pragma once
 
 #include "cpu/memory.h"
@@ -12,11 +14,12 @@
 
 namespace stn {
 
-// One row along x of every channel. Each may be read and written in whole vectors.
+// One image row (along x) for each channel. The rows are padded, so they can be read and written in
+// whole vectors.
 template <class R>
 struct Rows {
   i64 plane, z, y;
-  i64 start;  // of the row in a dense plane
+  i64 start;  // the offset of the row within one contiguous image channel
   R* data;
   i64 pitch;
 
@@ -31,20 +34,21 @@ struct Rows {
 template <class R>
 class Separable {
  public:
-  // The padding is kConstant, for zeros, kSymmetric or kCircular.
+  // Returns a Gaussian filter. `padding` must be kConstant (zeros), kSymmetric or kCircular.
   static Separable gaussian(const i64 (&size)[3], const i64 (&radius)[3], const double (&sigma)[3],
                             i64 padding);
-  // Sums over windows, with zeros outside.
+  // Returns a filter that sums over a box-shaped window, with zero padding.
   static Separable box(const i64 (&size)[3], const i64 (&radius)[3]);
 
-  // Calls supply(Rows) to have rows filled, some of them twice, and receive(Rows) once for each.
+  // Runs the filter. It calls supply(rows) to fill each input row, and may request a row more than
+  // once. It calls receive(rows) exactly once for each filtered row.
   template <class Supply, class Receive>
   void run(i64 planes, int channels, Supply supply, Receive receive) const {
     sweep(planes, channels, Callback(&supply), Callback(&receive));
   }
 
  private:
-  // Hides the kernel's type, so that the sweep is compiled once.
+  // A type-erased reference to a callback, so that `sweep` is compiled once for all callers.
   struct Callback {
     template <class F>
     explicit Callback(F* f)
@@ -59,7 +63,7 @@ class Separable {
   void sweep(i64 planes, int channels, Callback supply, Callback receive) const;
 
   i64 size_[3], radius_[3], padding_;
-  Scratch<R> taps_[3];  // from the center outwards
+  Scratch<R> taps_[3];  // the filter weights of each axis, from the center outward
 };
 
 }  // namespace stn

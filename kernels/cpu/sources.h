@@ -1,4 +1,5 @@
-// A tile's coordinates from a grid or a matrix, and the way back to their gradients.
+// Computes the input coordinates of a tile of output points from their source, which is a grid or a
+// matrix. Also computes the gradient of the source from the gradient of the coordinates.
 #pragma once
 
 #include <vector>
@@ -9,8 +10,8 @@
 
 namespace stn {
 
-// Shuffles between three vectors of (x, y, z) triples and one vector per component. Each result
-// takes two steps, because a shuffle has two sources.
+// Shuffle patterns that convert between three vectors of interleaved (x, y, z) triples and one
+// vector for each component. Each result needs two shuffles, because a shuffle has only two inputs.
 template <int A, bool Second>
 struct SplitTriples {
   static constexpr int from(int i, int n) {
@@ -28,9 +29,10 @@ struct JoinTriples {
   }
 };
 
-// Sets a tile's points to finish(entry, r, a) for the entries of a grid's item n. It is Alone if no
-// later stage calls prefetch_entries.
-template <bool Alone = true, class R, int D, class F>
+// Loads a tile's entries from batch item n of the grid, and sets tile.point[r][a] to finish(entry,
+// r, a) for each run r and axis a. Set `Prefetch` to false if a later stage calls
+// tile.prefetch_entries.
+template <bool Prefetch = true, class R, int D, class F>
 STN_INLINE void load_grid(const SourceParams& p, const void* grid, i64 n, Tile<R, D>& tile,
                           F finish) {
   using V = Vec<R>;
@@ -50,7 +52,7 @@ STN_INLINE void load_grid(const SourceParams& p, const void* grid, i64 n, Tile<R
         V part[D];
         STN_UNROLL
         for (int i = 0; i < D; ++i) {
-          if (Alone && i * L * sizeof(T) % 64 == 0) __builtin_prefetch(from + ahead + i * L);
+          if (Prefetch && i * L * sizeof(T) % 64 == 0) __builtin_prefetch(from + ahead + i * L);
           part[i] = load<R>(from + i * L);
         }
         for_each_constant<D>([&](auto a) STN_LAMBDA {
@@ -74,7 +76,8 @@ STN_INLINE void load_grid(const SourceParams& p, const void* grid, i64 n, Tile<R
   });
 }
 
-// Writes point_of(r, point) for each run r of a tile into item n of a dense grid.
+// Writes a tile's entries into batch item n of a contiguous grid. For each run r (one vector of
+// points), point_of(r, point) must fill `point` with the values to write.
 template <class R, int D, class F>
 STN_INLINE void store_grid(const SourceParams& p, void* grid, i64 n, const Tile<R, D>& tile,
                            F point_of) {
@@ -126,7 +129,8 @@ Matrix<R, D> load_matrix(const SourceParams& p, const void* theta, i64 n) {
   return matrix;
 }
 
-// Moves a tile over the output and fills in its pixel coordinates. One per thread.
+// Holds the current tile of output points, and computes their pixel coordinates in the input image.
+// Each thread has its own instance.
 template <class R, int D>
 class Coordinates {
  public:
@@ -135,7 +139,7 @@ class Coordinates {
   Coordinates(const SampleParams& p, const Tiling<R, D>& tiling, const void* source)
       : p_(p), tiling_(tiling), source_(source) {}
 
-  // To tile t of the output's item n.
+  // Makes tile t of batch item n the current tile, and computes its coordinates.
   __attribute__((noinline)) void move_to(i64 n, i64 t) {
     const SourceParams& source = p_.source;
     if (source.batch == 1) n = 0;
@@ -159,10 +163,11 @@ class Coordinates {
     item_ = n, index_ = t;
   }
 
-  // Gives each run's coordinates to body(r, point). An affine matrix's stay in registers, which
-  // halves their cost, so the tile may be left without them.
+  // Calls body(r, point) with the coordinates of each run r (one vector of points) in tile t of
+  // batch item n. For an affine matrix, the coordinates are not stored in `tile` unless
+  // `must_store` is true. Keeping them in registers halves their cost.
   template <class F>
-  STN_INLINE void pass_over(i64 n, i64 t, bool must_store, F body) {
+  STN_INLINE void for_each_run(i64 n, i64 t, bool must_store, F body) {
     if (p_.source.kind == kAffine && !must_store) {
       index_ = -1;
       tiling_.walk(t, tile, [&, m = matrix_of(n)](int r, const V(&position)[D]) STN_LAMBDA {
@@ -212,13 +217,14 @@ class Coordinates {
   i64 item_ = -1, index_ = -1, matrix_item_ = -1;
 };
 
-// The gradient of M. Tiles are summed in R and their totals in double, so large images lose
-// nothing.
+// Accumulates the gradient of the pixel-unit matrix (M in SourceParams). Each tile is summed in
+// type R, and the tiles' totals are summed in double, so that large images lose no precision.
 template <int D>
 struct MatrixGradient {
   double sum[D + 1][D + 1] = {};
 
-  // grad[r][i] is the gradient of row i's product at run r. Adds that of `Rows` rows from `first`.
+  // Adds one tile's contribution to the gradient of matrix rows [first, first + Rows). For the
+  // points of run r, grad[r][i] is the gradient of the product of row i and the position.
   template <int Rows, class R, int N>
   void add_rows(int first, const Tile<R, D>& tile, const Vec<R> (*grad)[N]) {
     using V = Vec<R>;
@@ -254,8 +260,10 @@ struct MatrixGradient {
   }
 };
 
-// Computes theta's gradient. make_worker() gives a thread its add_tile(n, t, gradient). A matrix's
-// tiles are shared out only when matrices are few, and the parts are summed in a fixed order.
+// Computes the gradient of theta. Each thread calls make_worker() to get a function add_tile(n, t,
+// gradient), which adds the contribution of tile t to the gradient of matrix n. The tiles of one
+// matrix are split among threads only if the batch is small. The partial sums are then added in a
+// fixed order, so the result is deterministic.
 template <int D, class F>
 void reduce_to_matrices(const SourceParams& p, i64 tiles, int threads, void* theta_grad,
                         F make_worker) {

@@ -1,12 +1,14 @@
-// A tile's taps and weights.
+// Computes the stencils of a tile. A stencil holds the taps (the input pixels to read) and their
+// weights for one run, which is one vector of output points.
 #pragma once
 
 #include "cpu/sources.h"
 
 namespace stn {
 
-// The compile-time facts of a sampler. When Adjacent, each axis's taps are neighbors in the image
-// and a row's lie together in memory, so a point needs one offset, and one load per row.
+// The compile-time properties of a sampler. IsAdjacent means that the taps (the pixels that a point
+// reads) are neighbors along each axis, and are contiguous in memory along x. A point then needs
+// only one offset, and one load for each row of taps.
 template <class Real, int Rank, int TapsPerAxis, bool IsAdjacent>
 struct Sampler {
   using R = Real;
@@ -16,7 +18,7 @@ struct Sampler {
   static constexpr bool kOneOffset = IsAdjacent || K == 1;
   static constexpr int kTaps = D == 2 ? K * K : K * K * K;
 
-  // Which of its K taps axis a contributes to `tap`.
+  // Converts the flat index `tap`, in [0, K^D), to its index along axis a, in [0, K).
   static constexpr int along(int tap, int a) {
     return (a == 0 ? tap : a == 1 ? tap / K : tap / K / K) % K;
   }
@@ -26,8 +28,9 @@ inline i64 image_pixels(const SampleParams& p) {
   return p.image_size[0] * p.image_size[1] * p.image_size[2];
 }
 
-// Whether to put channels in the lanes, rather than points.
-inline bool across_channels(const SampleParams& p) {
+// Returns whether each vector should hold several channels of one point, instead of one channel of
+// several points.
+inline bool channels_in_lanes(const SampleParams& p) {
   return p.image_channel_stride == 1 && p.channels >= 4;
 }
 
@@ -39,12 +42,14 @@ inline bool has_adjacent_taps(const SampleParams& p) {
 }
 
 inline bool has_planar_rows(const SampleParams& p) {
-  return p.image_stride[0] == 1 && !across_channels(p) && has_adjacent_taps(p);
+  return p.image_stride[0] == 1 && !channels_in_lanes(p) && has_adjacent_taps(p);
 }
 
+// Returns whether linear interpolation can fetch two horizontal neighbors with one load.
 inline bool can_pair(const SampleParams& p) { return p.taps == 2 && has_planar_rows(p); }
 
-// A picture as decoders leave it, with two to four channels side by side (interleaved.h).
+// Returns whether the fast path in interleaved.h applies. It handles 2D images with two to four
+// interleaved channels, which is the layout that image decoders produce.
 inline bool is_interleaved(const SampleParams& p) {
   return kLanes<float> >= 4 && p.source.ndim == 2 && !p.source.use_double && p.taps == 2 &&
          (p.dtype == kUInt8 || p.dtype == kFloat32) && p.channels >= 2 && p.channels <= 4 &&
@@ -55,7 +60,7 @@ inline bool is_interleaved(const SampleParams& p) {
 using Bilinear = Sampler<float, 2, 2, true>;
 using Bicubic = Sampler<float, 2, 4, true>;
 
-// Calls body(Sampler<...>) for these parameters.
+// Calls body(S{}) with the Sampler type S that matches the parameters.
 template <class F>
 STN_INLINE void with_sampler(const SampleParams& p, F body) {
   with_precision_and_rank(p.source, [&](auto real, auto d) {
@@ -71,16 +76,18 @@ STN_INLINE void with_sampler(const SampleParams& p, F body) {
   });
 }
 
-// The same for a pass that only reads the image, and so may load more than the taps at once.
+// Calls body(S{}) with the Sampler type S for a pass that reads the image but does not write its
+// gradient. Such a pass has more fast paths, because it may load pixels that it does not use.
 template <class F>
-STN_INLINE void with_reading_sampler(const SampleParams& p, F body) {
+STN_INLINE void with_read_only_sampler(const SampleParams& p, F body) {
   if (is_interleaved(p)) return body(Bilinear{});
   if (p.taps == 4 && p.source.ndim == 2 && !p.source.use_double && has_planar_rows(p))
     return body(Bicubic{});
   with_sampler(p, body);
 }
 
-// Calls body(Tag<T>) for the image's type. Python asks for double whenever the image is float64.
+// Calls body(Tag<T>{}), where T is the image's element type. T is never wider than R, because
+// Python selects float64 computation for every float64 image.
 template <class R, class F>
 STN_INLINE void with_pixel(i64 dtype, F body) {
   if (dtype == kUInt8) return body(Tag<u8>{});
@@ -89,6 +96,7 @@ STN_INLINE void with_pixel(i64 dtype, F body) {
   });
 }
 
+// Estimates the CPU cycles of a forward pass, for choosing the number of threads.
 inline double sampling_cycles(const SampleParams& p) {
   const double taps = double(p.taps * p.taps * (p.source.ndim == 3 ? p.taps : 1));
   const double points = double(p.source.size[0] * p.source.size[1] * p.source.size[2]);
@@ -97,21 +105,23 @@ inline double sampling_cycles(const SampleParams& p) {
 
 struct PlaneStrides {
   i64 row, slice;
-  // A bicubic point's four rows count as two slices of two.
+  // The four rows that a bicubic point reads are addressed as two slices of two rows, so that
+  // of_row works for both bicubic and trilinear sampling.
   explicit PlaneStrides(const SampleParams& p)
       : row(p.image_stride[1]), slice(p.taps == 4 ? 2 * row : p.image_stride[2]) {}
 
-  // From a point's first row of taps to its k-th.
+  // Returns the offset from the first row of pixels that a point reads to its k-th row.
   STN_INLINE i64 of_row(int k) const { return (k & 1) * row + (k >> 1) * slice; }
 };
 
-// The taps of one run. The slopes are apart, so that the passes without them touch less cache.
+// The derivatives of one run's interpolation weights with respect to the coordinates. They are
+// stored separately from Stencil, so that passes that do not need them use less cache.
 template <class S>
 struct Slopes {
   typename S::V tap[S::D][S::K];
   typename S::V background[S::D];
 
-  // One point's, in every lane.
+  // Returns the derivatives of the point in `lane`, broadcast to all lanes.
   STN_INLINE Slopes of_lane(int lane) const {
     Slopes point;
     STN_UNROLL
@@ -123,13 +133,15 @@ struct Slopes {
   }
 };
 
+// The pixel offsets and interpolation weights of one run (one vector of output points).
 template <class S>
 struct Stencil {
   using V = typename S::V;
   using R = typename S::R;
   static constexpr int D = S::D, K = S::K;
 
-  IndexVec<R> offset[S::kOneOffset ? 1 : D][S::kOneOffset ? 1 : K];  // in elements
+  // The offsets of the pixels within an image plane, in elements.
+  IndexVec<R> offset[S::kOneOffset ? 1 : D][S::kOneOffset ? 1 : K];
   V weight[D][K];
   V background;
 
@@ -139,8 +151,9 @@ struct Stencil {
     return sum;
   }
 
-  // Whether every point's taps along x are consecutive in memory, as they are away from the edges.
-  STN_INLINE bool rows_are_whole() const {
+  // Returns whether the pixels that each point reads along x are consecutive in memory. This is
+  // normally true away from the image's edges.
+  STN_INLINE bool has_contiguous_rows() const {
     IndexVec<R> gaps{};
     for (int k = 1; !S::kOneOffset && k < K; ++k) gaps |= offset[0][k] - offset[0][0] - k;
     return !any_nonzero(gaps == 0 ? V{} : splat<V>(R(1)));
@@ -153,27 +166,29 @@ struct Stencil {
   }
 };
 
-// Moves cubic taps onto four neighboring pixels of the image, each of which gets the weights of
-// the taps that read it. The axis is as for find_pair, with four pixels or more.
+// Rewrites four cubic taps so that they refer to four consecutive pixels inside the image. Each
+// pixel gets the total weight of the original taps that read it. The axis must have at least four
+// pixels, and its padding must not be circular.
 template <class V, class R>
-STN_INLINE Taps<V, 4> slide_together(const Taps<V, 4>& taps, const Axis<R>& axis) {
+STN_INLINE Taps<V, 4> make_taps_adjacent(const Taps<V, 4>& taps, const Axis<R>& axis) {
   const auto& at = taps.index;
   const V lowest = smaller(smaller(at[0], at[1]), smaller(at[2], at[3]));
-  // A coordinate too large to tell pixels apart scatters its taps, and only the second has weight.
+  // If a coordinate is too large for floating point to distinguish adjacent pixels, its taps may be
+  // far apart. Only tap 1 has a nonzero weight then, so the four pixels must include it.
   const V first = smaller(larger(lowest, at[1] - R(3)), splat<V>(axis.last() - 3));
-  Taps<V, 4> slid = taps;
+  Taps<V, 4> shifted = taps;
   STN_UNROLL
   for (int j = 0; j < 4; ++j) {
-    slid.index[j] = first + R(j);
+    shifted.index[j] = first + R(j);
     STN_UNROLL
     for (int k = 0; k < 4; ++k) {
-      const V weight = at[k] == slid.index[j] ? taps.weight[k] : V{};
-      const V slope = at[k] == slid.index[j] ? taps.slope[k] : V{};
-      slid.weight[j] = k == 0 ? weight : slid.weight[j] + weight;
-      slid.slope[j] = k == 0 ? slope : slid.slope[j] + slope;
+      const V weight = at[k] == shifted.index[j] ? taps.weight[k] : V{};
+      const V slope = at[k] == shifted.index[j] ? taps.slope[k] : V{};
+      shifted.weight[j] = k == 0 ? weight : shifted.weight[j] + weight;
+      shifted.slope[j] = k == 0 ? slope : shifted.slope[j] + slope;
     }
   }
-  return slid;
+  return shifted;
 }
 
 template <class S>
@@ -186,19 +201,22 @@ struct Stencils {
   Slopes<S> slopes[kTileRuns<R>];
   bool touches_image[kTileRuns<R>];
 
-  // The slopes are for the coordinates' gradient, and the background for everything else.
+  // Computes the offsets and weights of every run in the tile. With WithSlopes, it also computes
+  // the weights' derivatives, for the gradient of the coordinates. Otherwise it computes the fill
+  // value's contribution (`background`).
   template <bool WithSlopes>
   __attribute__((noinline)) void find(const SampleParams& p, const Tile<R, D>& tile) {
     Axis<R> axis[D];
     Index<R> stride[D];
-    bool plain = p.fill == 0;
+    bool zero_padding = p.fill == 0;
     for (int a = 0; a < D; ++a) {
       axis[a] = image_axis<R>(p, a);
       stride[a] = Index<R>(p.image_stride[a]);
-      plain &= p.padding[a] == kConstant;
+      zero_padding &= p.padding[a] == kConstant;
     }
-    // The usual case gets a copy of the loop from which the other options have dropped out.
-    if (S::kOneOffset && plain) {
+    // Zero padding is the most common case. Passing it as constants lets the compiler generate a
+    // copy of the loop without the code for the other padding modes.
+    if (S::kOneOffset && zero_padding) {
       for (int a = 0; a < D; ++a) axis[a].padding = kConstant;
       find_all<WithSlopes>(tile, axis, stride, R(0), R(p.undefined));
     } else {
@@ -207,8 +225,9 @@ struct Stencils {
   }
 
  private:
-  // Most runs of a large image have all their taps inside it, where no padding rule matters. This
-  // gives them the bits of the general way for a third of its work.
+  // The fast path for a run (one vector of points) that reads only pixels inside the image, so that
+  // padding does not matter. Most runs of a large image qualify. The results are bit-identical to
+  // those of the general path, for a third of the work. Returns false if the run does not qualify.
   template <bool WithSlopes>
   STN_INLINE bool find_interior(int r, const V (&point)[D], const Axis<R> (&axis)[D],
                                 const Index<R> (&stride)[D]) {
@@ -220,7 +239,8 @@ struct Stencils {
     STN_UNROLL
     for (int a = 0; a < D; ++a) {
       V x = point[a];
-      // Mirroring about the edge rounds a coordinate, which may take it to the last pixel.
+      // With symmetric padding, the general path adds and subtracts 0.5, which rounds the
+      // coordinate. Do the same here, and check that it was not rounded onto the last pixel.
       if (K == 2 && axis[a].padding == kSymmetric) {
         x = (x + R(0.5)) - R(0.5);
         if (!all_lanes((x > R(0)) & (x < axis[a].last()))) return false;
@@ -263,7 +283,7 @@ struct Stencils {
         if constexpr (S::kAdjacent && K == 2) {
           taps[a] = find_pair(tile.point[r][a], axis[a]);
         } else if constexpr (S::kAdjacent) {
-          taps[a] = slide_together(find_taps<K>(tile.point[r][a], axis[a]), axis[a]);
+          taps[a] = make_taps_adjacent(find_taps<K>(tile.point[r][a], axis[a]), axis[a]);
         } else {
           taps[a] = find_taps<K>(tile.point[r][a], axis[a]);
         }
@@ -277,7 +297,9 @@ struct Stencils {
         }
         V here = taps[a].inside;
         if constexpr (WithSlopes) here += magnitude(taps[a].inside_slope);
-        if constexpr (K == 4) {  // cubic weights have both signs, so their sum says nothing
+        if constexpr (K == 4) {
+          // Cubic weights can be negative, so a sum of 0 does not prove that the point misses the
+          // image. Test the coordinate instead.
           const V x = tile.point[r][a];
           here = splat<V>(R(1));
           if (axis[a].padding == kConstant)
@@ -297,12 +319,12 @@ struct Stencils {
   }
 };
 
-// How many channels to take through all of an image's tiles at a time. Neighboring tiles read
-// the same cache lines, so the channels in hand should fit the second-level cache together.
+// Returns the number of channels to process in one pass over all tiles of an image. Neighboring
+// tiles read the same cache lines, so the channels of one pass should fit in the L2 cache together.
 inline i64 channels_per_pass(const SampleParams& p) {
-  if (across_channels(p)) return p.channels;
-  const i64 most = larger<i64>(8, 65536 / image_pixels(p));
-  return ceil_div(p.channels, ceil_div(p.channels, most));
+  if (channels_in_lanes(p)) return p.channels;
+  const i64 limit = larger<i64>(8, 65536 / image_pixels(p));
+  return ceil_div(p.channels, ceil_div(p.channels, limit));
 }
 
 }  // namespace stn

@@ -10,29 +10,31 @@ namespace {
 ParallelFor pool_run = nullptr;
 CountThreads pool_size = nullptr;
 
-// A few microseconds: less than this per thread, and waking it costs more than it saves.
+// The least work per thread, which takes a few microseconds. With less work than this, waking a
+// thread costs more time than it saves.
 constexpr double kCyclesPerThread = 12000;
 constexpr i64 kRangesPerThread = 8;
 
-// Each thread works through its own share first, which keeps a tensor in the cache that last held
-// it, and then helps with the shares of slower threads.
+// One parallel loop, with a queue of index ranges for each thread. A thread empties its own queue
+// first, so that the same part of a tensor stays in the same core's cache between calls. It then
+// takes ranges from the queues of slower threads.
 struct Job {
-  struct alignas(64) Share {
+  struct alignas(64) Queue {
     std::atomic<i64> taken{0};
   };
 
-  i64 count, ranges_per_share;
+  i64 count, ranges_per_queue;
   RangeFunction body;
   void* context;
-  std::vector<Share> shares;
+  std::vector<Queue> queues;
   std::atomic<bool> out_of_memory{false};
 
   void work(i64 own) {
-    const i64 threads = i64(shares.size()), ranges = threads * ranges_per_share;
-    for (i64 turn = 0; turn < threads; ++turn) {
-      const i64 share = (own + turn) % threads;
-      for (i64 next; (next = shares[share].taken++) < ranges_per_share;) {
-        const i64 range = share * ranges_per_share + next;
+    const i64 threads = i64(queues.size()), ranges = threads * ranges_per_queue;
+    for (i64 visited = 0; visited < threads; ++visited) {
+      const i64 queue = (own + visited) % threads;
+      for (i64 next; (next = queues[queue].taken++) < ranges_per_queue;) {
+        const i64 range = queue * ranges_per_queue + next;
         const i64 begin = part_start(count, ranges, range),
                   end = part_start(count, ranges, range + 1);
         if (begin < end) body(begin, end, context);
@@ -58,9 +60,9 @@ void run_ranges(i64 count, int threads, RangeFunction body, void* context) {
   if (count <= 0) return;
   if (threads <= 1 || count == 1) return body(0, count, context);
 
-  const i64 shares = smaller<i64>(threads, count);
-  Job job{count, smaller(kRangesPerThread, ceil_div(count, shares)), body, context,
-          std::vector<Job::Share>(shares)};
+  const i64 queues = smaller<i64>(threads, count);
+  Job job{count, smaller(kRangesPerThread, ceil_div(count, queues)), body, context,
+          std::vector<Job::Queue>(queues)};
   const auto work = [](i64 begin, i64, void* pointer) {
     Job& job = *static_cast<Job*>(pointer);
     try {
@@ -69,8 +71,8 @@ void run_ranges(i64 count, int threads, RangeFunction body, void* context) {
       job.out_of_memory = true;
     }
   };
-  // If the pool fails, this thread does what is left.
-  if (pool_run(0, shares, 1, work, &job) != 0) work(0, 0, &job);
+  // If torch's thread pool reports an error, the calling thread does the remaining work.
+  if (pool_run(0, queues, 1, work, &job) != 0) work(0, 0, &job);
   if (job.out_of_memory) throw std::bad_alloc();
 }
 

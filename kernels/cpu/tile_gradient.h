@@ -1,4 +1,4 @@
-// The gradient of a tile's pixel coordinates.
+// The gradient of the loss with respect to the pixel coordinates of one tile of output points.
 #pragma once
 
 #include "cpu/interleaved.h"
@@ -8,7 +8,7 @@
 
 namespace stn {
 
-// One per thread.
+// Computes the gradient of the coordinates, one tile at a time. Each thread has its own instance.
 template <class S>
 class TileGradient {
  public:
@@ -19,12 +19,13 @@ class TileGradient {
   TileGradient(const SampleParams& p, const Tiling<R, D>& tiling, In grad, In image, In source)
       : coordinates(p, tiling, source), p_(p), out_grad_(grad), image_(image) {}
 
-  // For tile t of source s, from channels [first, end) of every image that it serves.
+  // Computes `grad` for tile t of grid or matrix number s. It sums over channels [first, end) of
+  // every image that is sampled with that grid or matrix.
   void compute(i64 s, i64 t, i64 first, i64 end) {
     coordinates.move_to(s, t);
     stencils.template find<true>(p_, coordinates.tile);
     for (int r = 0, runs = coordinates.tile.runs; r < runs; ++r) {
-      // In nearest mode nothing has a slope, and only a poisoned point's NaN remains.
+      // In nearest mode the gradient is 0, except at an invalid coordinate, where it is NaN.
       STN_UNROLL
       for (int a = 0; a < D; ++a) grad[r][a] = S::K == 1 ? stencils.slopes[r].background[a] : V{};
     }
@@ -63,7 +64,8 @@ class TileGradient {
 
   Coordinates<R, D> coordinates;
   Stencils<S> stencils;
-  V grad[kTileRuns<R>][D + 1];  // the last is for the denominator of a projective matrix
+  // The gradient of each run's coordinates. Entry D is for the denominator of a projective matrix.
+  V grad[kTileRuns<R>][D + 1];
 
  private:
   template <class T>
@@ -73,24 +75,26 @@ class TileGradient {
         return differentiate_interleaved(p_, coordinates.tile, stencils, image, out_grad, grad);
     }
     if constexpr (!S::kAdjacent) {
-      if (across_channels(p_)) return add_channels(image, out_grad);
+      if (channels_in_lanes(p_)) return add_channels(image, out_grad);
     }
-    // Planes that come from memory go one by one, so that each is fetched during the one before.
+    // If the channels do not fit in the cache, process them one at a time, so that each can be
+    // prefetched while the previous one is processed.
     const i64 together = fits_cache(p_, end - first) ? 4 : 1, stride = p_.image_channel_stride;
     for (i64 c = first; c < smaller(first + together, end); ++c)
       prefetch_tile(p_, coordinates.tile, stencils, image + c * stride);
-    const Passes passes(p_, coordinates.tile, n, first, end, together);
+    const PlanePrefetcher prefetcher(p_, coordinates.tile, n, first, end, together);
     for (i64 c = first; c < end; c += together) {
       add_planes(image + c * stride, out_grad + c * p_.out_channel_stride,
-                 smaller(together, end - c), passes, c);
+                 smaller(together, end - c), prefetcher, c);
     }
   }
 
-  // Lanes hold points. The derivative is linear in the taps, so those of `count` planes are
-  // weighted by their gradients and added up, and it is taken once.
+  // Adds the contribution of `count` channels to `grad`, with one output point in each vector lane.
+  // The derivative is linear in the pixel values. The channels' pixels are therefore first
+  // multiplied by their output gradients and summed, and the derivative is computed only once.
   template <class T>
   __attribute__((noinline)) void add_planes(const T* planes, const T* out_grad, i64 count,
-                                            const Passes passes, i64 channel) {
+                                            const PlanePrefetcher prefetcher, i64 channel) {
     const Tile<R, D>& tile = coordinates.tile;
     const PlaneStrides strides(p_);
     const i64 step = p_.out_point_stride, ahead = tile.ahead * step;
@@ -101,13 +105,13 @@ class TileGradient {
       const T* grads = out_grad + tile.first[r] * step;
       V total, sum[S::kTaps];
       const auto add_plane = [&](i64 c, auto is_first) STN_LAMBDA {
-        const Upcoming<T> upcoming = passes.upcoming(planes + c * stride, channel + c);
+        const PrefetchTargets<T> upcoming = prefetcher.upcoming(planes + c * stride, channel + c);
         __builtin_prefetch(grads + c * out_stride + ahead);
-        upcoming.stream(r);
+        upcoming.prefetch_next_pass(r);
         const V g = load_strided<R>(grads + c * out_stride, step, tile.count[r]);
         V value[S::kTaps] = {};
         if (stencils.touches_image[r]) {
-          upcoming.follow(stencil, strides);
+          upcoming.prefetch_next_plane(stencil, strides);
           fetch_run(planes + c * stride, strides, stencil, value);
         }
         total = is_first ? g : total + g;
@@ -125,7 +129,7 @@ class TileGradient {
         all = a == 0 ? next[a] : all + next[a];
       });
       if (__builtin_expect(any_nan(all - all), 0)) {
-        add_with_care(r, planes, grads, count);
+        add_planes_nan_safe(r, planes, grads, count);
         continue;
       }
       STN_UNROLL
@@ -133,10 +137,12 @@ class TileGradient {
     }
   }
 
-  // The same for a run that meets a NaN or an infinity, which must reach only the points using it.
+  // The slow version of add_planes, for a run (one vector of points) that meets a NaN or an
+  // infinity. It skips pixels of weight 0, so that such a value affects only the points that use
+  // it.
   template <class T>
-  __attribute__((noinline, cold)) void add_with_care(int r, const T* planes, const T* grads,
-                                                     i64 count) {
+  __attribute__((noinline, cold)) void add_planes_nan_safe(int r, const T* planes, const T* grads,
+                                                           i64 count) {
     for (i64 c = 0; c < count; ++c) {
       const V g = load_strided<R>(grads + c * p_.out_channel_stride, p_.out_point_stride,
                                   coordinates.tile.count[r]);
@@ -146,7 +152,7 @@ class TileGradient {
     }
   }
 
-  // Lanes hold channels.
+  // Adds the contribution of all channels to `grad`, with one channel in each vector lane.
   template <class T>
   __attribute__((noinline)) void add_channels(const T* image, const T* out_grad) {
     const Tile<R, D>& tile = coordinates.tile;

@@ -1,8 +1,10 @@
-// Cutting the output's points into tiles, and tiles into runs of one vector each.
+// Divides the sampler's output points into tiles, and each tile into runs. A run is a group of
+// consecutive points that fits in one SIMD vector. A tile has up to 512 points in float32.
 //
-// The sampler works a tile at a time, in stages that each fit the first-level cache: positions
-// (here), coordinates (sources.h), taps and weights (stencil.h), and then every channel. Variants
-// of one stage therefore don't multiply with those of another.
+// The sampler processes one tile at a time, in stages whose data fits in the L1 cache: output
+// positions (this file), input coordinates (sources.h), taps and weights (stencil.h), and then the
+// interpolation of each channel. Because the stages are separate, each variant of a stage is
+// compiled once, instead of once for every combination with the other stages.
 #pragma once
 
 #include "cpu/lanes.h"
@@ -17,16 +19,24 @@ constexpr int kTileRuns = 2048 / int(sizeof(R)) / kLanes<R>;
 template <class R, int D>
 struct Tile {
   using V = Vec<R>;
-  int runs;                     // none, where a patch overhangs the output
-  i64 ahead;                    // from its points to those of the next tile
-  float progress;               // the share of the tiles that come before it
-  i64 first[kTileRuns<R>];      // a run's first point, counting through the whole output
-  int count[kTileRuns<R>];      // its number of points; the lanes past them hold anything
-  V position[kTileRuns<R>][D];  // from the output's center
-  V point[kTileRuns<R>][D];     // pixel coordinates, where there is an image
+  // The number of runs (vectors of points). It is 0 for a tile that lies outside the output.
+  int runs;
+  // The distance, in points, from this tile to the next tile.
+  i64 ahead;
+  // The fraction of all tiles that come before this tile.
+  float progress;
+  // The flat index of each run's first point in the output.
+  i64 first[kTileRuns<R>];
+  // The number of points in each run. The remaining lanes hold arbitrary values.
+  int count[kTileRuns<R>];
+  // The output position of each point, measured from the output's center.
+  V position[kTileRuns<R>][D];
+  // The pixel coordinates of each point in the input image, if the operator has one.
+  V point[kTileRuns<R>][D];
 
-  // Where a dense grid holds the next tile's entries. A later stage asks for them, because it has
-  // arithmetic to hide the wait behind, and loading the grid has none.
+  // The address from which a contiguous grid's entries for the next tile are prefetched. A later
+  // stage does the prefetching, because its arithmetic can overlap with the memory latency. The
+  // stage that loads the grid has too little arithmetic for that.
   const char* next_entries = nullptr;
   i64 entry_bytes;
 
@@ -38,21 +48,26 @@ struct Tile {
   }
 };
 
-// A part of the output.
+// A rectangular region of the output.
 struct Box {
   i64 begin[3], end[3];
 };
 
-// Whether an output is cut into boxes. A volume gains more from them, so it may idle some lanes.
+// Returns whether the output should be divided into rectangular tiles, instead of flat ranges of
+// points. A volume gains more from rectangular tiles than an image does, so it uses them even if up
+// to a fifth of the vector lanes stay unused.
 inline bool has_boxes(const SourceParams& p) {
   if (p.ndim == 2) return p.size[0] > 64 && p.size[1] >= 8;
   const i64 lanes = ceil_div<i64>(p.size[0], kLanes<float>) * kLanes<float>;
   return 4 * lanes <= 5 * p.size[0] && p.size[1] >= 2 && p.size[2] >= 4;
 }
 
-// A narrow output is cut as one long row, so that no lane idles at a row's end. A wide one is cut
-// into boxes, so that a rotated tile still reads few cache lines. Those are numbered patch by
-// patch, if it is asked for: a patch is a block of tiles that share a window (image_window.h).
+// The division of the output into tiles.
+//
+// A narrow output is treated as one long row, so that no vector lanes are wasted at the end of each
+// row. A wide output is divided into rectangles (boxes), so that a tile reads few cache lines of
+// the input even under a rotation. If `patches` is true, the boxes are numbered patch by patch. A
+// patch is a block of tiles that share one copy of an input region (image_window.h).
 template <class R, int D>
 class Tiling {
  public:
@@ -89,7 +104,8 @@ class Tiling {
     return box;
   }
 
-  // A grid needs no positions.
+  // Fills `tile` with the runs of tile number `index`. Pass positions = false for a grid, whose
+  // coordinates do not depend on the output positions.
   void lay_out(i64 index, Tile<R, D>& tile, bool positions = true) const {
     if (!positions) return walk(index, tile, [](int, const V(&)[D]) STN_LAMBDA {});
     walk(index, tile, [&](int r, const V(&position)[D]) STN_LAMBDA {
@@ -98,7 +114,8 @@ class Tiling {
     });
   }
 
-  // The same, but each run's position goes to body(r, position), and is not stored.
+  // Fills `tile` with the runs of tile number `index`. The positions of run r are passed to body(r,
+  // position) instead of being stored.
   template <class F>
   STN_INLINE void walk(i64 index, Tile<R, D>& tile, F body) const {
     if (boxes_) return walk_box(place_box(index, tile), tile, body);
@@ -151,11 +168,12 @@ class Tiling {
   STN_INLINE void walk_strip(i64 begin, Tile<R, D>& tile, F body) const {
     const i64 end = smaller(begin + kPoints, points());
     const int runs = int(ceil_div<i64>(end - begin, L));
-    // Exact, because Python asks for double when a size passes 2^21.
-    const auto carry = [](V& digit, R base, R inverse) STN_LAMBDA {
-      const V over = round_down(mul_add(digit, splat<V>(inverse), splat<V>(inverse / 2)));
-      digit = mul_add(over, splat<V>(-base), digit);
-      return over;
+    // Returns value / base, rounded down, and replaces `value` with the remainder. This is exact in
+    // floating point, because Python selects float64 when a size exceeds 2^21.
+    const auto divmod = [](V& value, R base, R inverse) STN_LAMBDA {
+      const V quotient = round_down(mul_add(value, splat<V>(inverse), splat<V>(inverse / 2)));
+      value = mul_add(quotient, splat<V>(-base), value);
+      return quotient;
     };
     const i64 row = begin / width_, slice = D == 3 ? row / height_ : 0;
     const R width = R(width_), height = R(height_), per_row = 1 / width, per_slice = 1 / height;
@@ -165,10 +183,10 @@ class Tiling {
     for (int r = 0; r < runs; ++r, along += R(L)) {
       tile.first[r] = begin + r * L;
       tile.count[r] = L;
-      V x = along, y = carry(x, width, per_row), position[D];
+      V x = along, y = divmod(x, width, per_row), position[D];
       if constexpr (D == 3) {
         y += top;
-        position[2] = carry(y, height, per_slice) + front;
+        position[2] = divmod(y, height, per_slice) + front;
       }
       position[0] = x - center_x;
       position[1] = y - (D == 3 ? center_y : center_y - top);
@@ -181,12 +199,12 @@ class Tiling {
 
   i64 width_, height_, depth_;
   bool boxes_;
-  i64 patches_[3], per_patch_[3];  // counts of patches, and of the boxes in each
+  i64 patches_[3], per_patch_[3];  // per axis: the number of patches, and of boxes in each patch
   float per_tile_;
   R center_[D];
 };
 
-// Calls body(R{}, integral_constant<D>) for this precision and rank.
+// Calls body(R{}, integral_constant<int, D>{}), where R is float or double and D is `ndim`.
 template <class F>
 STN_INLINE void with_precision_and_rank(bool use_double, i64 ndim, F body) {
   const auto with_rank = [&](auto real) {

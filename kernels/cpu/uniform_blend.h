@@ -1,5 +1,6 @@
-// Anti-aliasing where each grid has one footprint, as under an affine matrix. All of an item's
-// points then read the same two levels, so the sampler can take each level as an image.
+// The fast path of anti-aliased sampling, for grids that shrink the image by the same factor
+// everywhere, as an affine matrix does. All points of a batch item then read the same two mipmap
+// levels, so the ordinary sampler can process each level as an image.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -9,14 +10,14 @@
 
 namespace stn {
 
-inline bool is_uniform(const MipParams& p) {
-  bool suits = !p.per_point && !p.offsets && p.mipmap_length < 1 << 30;
+inline bool has_uniform_footprint(const MipParams& p) {
+  bool eligible = !p.per_point && !p.offsets && p.mipmap_length < 1 << 30;
   for (int a = 0; a < p.ndim; ++a)
-    suits &= p.padding[a] != kReflect && larger(p.size[a], p.image_size[a]) < 1 << 21;
-  return suits;
+    eligible &= p.padding[a] != kReflect && larger(p.size[a], p.image_size[a]) < 1 << 21;
+  return eligible;
 }
 
-// Item n of the output.
+// Blends two mipmap levels for batch item n of the output, and computes the gradients of the blend.
 template <class R, int D>
 class UniformBlend {
  public:
@@ -28,54 +29,58 @@ class UniformBlend {
         plain_(static_cast<const R*>(plain) + n * values_),
         planes_(static_cast<const R*>(mipmap) + plane_of(p, n, 0)),
         grid_(grid_of<R, D>(p, static_cast<const R*>(grid), n).entries),
-        mix_(p, static_cast<const R*>(footprints)[p.grid_batch == 1 ? 0 : n]) {}
+        blend_(p, static_cast<const R*>(footprints)[p.grid_batch == 1 ? 0 : n]) {}
 
   void blend(Out output) {
     R* out = static_cast<R*>(output) + n_ * values_;
-    if (!mix_.blurred) return void(memcpy(out, plain_, values_ * sizeof(R)));
-    const R *lower = sampled(0), *upper = sampled(1), first = mix_.share[0], second = mix_.share[1];
+    if (!blend_.blurred) return void(memcpy(out, plain_, values_ * sizeof(R)));
+    const R *lower = sampled(0), *upper = sampled(1), first = blend_.fraction[0],
+            second = blend_.fraction[1];
     for (i64 i = 0; i < values_; ++i)
       out[i] = weigh(second, upper[i], weigh(first, lower[i], R(0)));
   }
 
   void differentiate(In grads, Out plain_grad, Out grid_grad, Out footprint_grad) {
     const R* grad = static_cast<const R*>(grads) + n_ * values_;
-    R* of_plain = static_cast<R*>(plain_grad) + n_ * values_;
-    R* of_grid = static_cast<R*>(grid_grad) + n_ * points_ * D;
-    R* of_footprint = static_cast<R*>(footprint_grad) + n_ * points_;
-    const R kept = !mix_.blurred ? 1 : mix_.lower == 0 ? mix_.share[0] : 0;
-    for (i64 i = 0; i < values_; ++i) of_plain[i] = weigh(kept, grad[i], R(0));
-    memset(of_grid, 0, points_ * D * sizeof(R));
-    memset(of_footprint, 0, points_ * sizeof(R));
+    R* item_plain_grad = static_cast<R*>(plain_grad) + n_ * values_;
+    R* item_grid_grad = static_cast<R*>(grid_grad) + n_ * points_ * D;
+    R* item_footprint_grad = static_cast<R*>(footprint_grad) + n_ * points_;
+    const R plain_weight = !blend_.blurred ? 1 : blend_.lower == 0 ? blend_.fraction[0] : 0;
+    for (i64 i = 0; i < values_; ++i) item_plain_grad[i] = weigh(plain_weight, grad[i], R(0));
+    memset(item_grid_grad, 0, points_ * D * sizeof(R));
+    memset(item_footprint_grad, 0, points_ * sizeof(R));
 
-    for (int k = 0; mix_.blurred && k < 2; ++k) {
-      const R *values = sampled(k), share = mix_.share[k];
-      const R slope = k ? mix_.per_footprint : -mix_.per_footprint;
+    for (int k = 0; blend_.blurred && k < 2; ++k) {
+      const R *values = sampled(k), fraction = blend_.fraction[k];
+      const R slope = k ? blend_.per_footprint : -blend_.per_footprint;
       for (i64 start = 0; slope != 0 && start < values_; start += points_) {
         for (i64 i = 0; i < points_; ++i) {
           const R value = values[start + i];
-          of_footprint[i] += share != 0 || value - value == 0 ? slope * grad[start + i] * value : 0;
+          item_footprint_grad[i] +=
+              fraction != 0 || value - value == 0 ? slope * grad[start + i] * value : 0;
         }
       }
-      if (mix_.lower + k == 0 || share == 0) continue;
-      const Level<D> level(p_, mix_.lower + k);
-      R* own = scratch_[k].reserve(points_ * D);
-      sample_source_grad(describe(level), grad, planes_ + level.offset, grid_, own);
-      for (i64 i = 0; i < points_ * D; ++i) of_grid[i] += share * own[i];
+      if (blend_.lower + k == 0 || fraction == 0) continue;
+      const Level<D> level(p_, blend_.lower + k);
+      R* level_grid_grad = scratch_[k].reserve(points_ * D);
+      sample_source_grad(sampler_params(level), grad, planes_ + level.offset, grid_,
+                         level_grid_grad);
+      for (i64 i = 0; i < points_ * D; ++i) item_grid_grad[i] += fraction * level_grid_grad[i];
     }
   }
 
  private:
-  // The lower level's values, or the upper one's.
+  // Returns the values sampled from the finer (k = 0) or coarser (k = 1) of the two mipmap levels.
   const R* sampled(int k) {
-    if (mix_.lower + k == 0) return plain_;
-    const Level<D> level(p_, mix_.lower + k);
+    if (blend_.lower + k == 0) return plain_;
+    const Level<D> level(p_, blend_.lower + k);
     R* values = scratch_[k].reserve(values_);
-    sample(describe(level), planes_ + level.offset, grid_, values);
+    sample(sampler_params(level), planes_ + level.offset, grid_, values);
     return values;
   }
 
-  SampleParams describe(const Level<D>& level) const {
+  // Returns the parameters with which the ordinary sampler reads one mipmap level.
+  SampleParams sampler_params(const Level<D>& level) const {
     SampleParams s{};
     SourceParams& source = s.source;
     source.ndim = D, source.kind = kGrid, source.use_double = sizeof(R) == 8;
@@ -100,7 +105,7 @@ class UniformBlend {
   const MipParams& p_;
   i64 points_, values_, n_;
   const R *plain_, *planes_, *grid_;
-  Mix<R> mix_;
+  LevelBlend<R> blend_;
   Scratch<R> scratch_[2];
 };
 
