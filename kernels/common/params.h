@@ -191,7 +191,8 @@ struct HistogramParams {
 //   displace        Samples an image at matrix * (x + field(x), 1) with linear interpolation. The
 //                   matrix has the shape (ndim, ndim + 1).
 //   force           Multiplies the central differences of the warped image by
-//                   (gradient + difference * (target - warped)) * weights, and blurs the result.
+//                   (score_grad + difference * (target - warped)) * weights, and blurs the result.
+//                   score_grad is the similarity score's gradient with respect to the warped image.
 //   advect          Composes a field with the step v = gain * force / sqrt(|force|^2 + softness),
 //                   which gives v(x) + field(x + v(x)), and blurs the result. Softness is one
 //                   number. A step is shorter than a voxel, so the difference toward the neighbor

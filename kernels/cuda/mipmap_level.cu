@@ -20,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   I plane = block_number() * I(blockDim.x) + I(threadIdx.x);
   if (plane >= count) return;
   i64 at[3], written = 0;
-  Few few[3];
+  PixelRange few[3];
   STN_UNROLL
   for (int a = 0; a < 3; ++a) {
     at[a] = take_digit(plane, target.size[a]);

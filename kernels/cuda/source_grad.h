@@ -18,7 +18,7 @@ template <int A = 0>
 STN_INLINE void add_channel(const Stencil& stencil, const R* value, R fill, R grad, R* sum) {
   R slope = background_slope(stencil.taps, A, fill);
   if (K > 1) slope = interpolate<A>(value, stencil.weight, stencil.slope, slope);
-  sum[A] = weigh(slope, grad, sum[A]);
+  sum[A] = add_weighted(slope, grad, sum[A]);
   if constexpr (A + 1 < D) add_channel<A + 1>(stencil, value, fill, grad, sum);
 }
 
