@@ -8,11 +8,11 @@
 //   plane    one channel of one image or volume
 //   point    one output location of the sampler, with all its channels
 //   source   the grid or matrix that gives each point its coordinates in the input image
-//   tap      an input element that an interpolation or a filter reads, or the weight of that
-//   element slope    the derivative of a weight or a value with respect to a coordinate run
-//   consecutive points that fit in one vector, with one point in each lane tile     a group of runs
-//   that the sampler processes together (tiles.h) stencil  the taps and weights of one run
-//   (stencil.h)
+//   tap      an input element that an interpolation or a filter reads, or that element's weight
+//   slope    the derivative of a weight or a value with respect to a coordinate
+//   run      consecutive points that fit in one vector, with one point in each lane
+//   tile     a group of runs that the sampler processes together (tiles.h)
+//   stencil  the taps and weights of one run (stencil.h)
 //
 // In templates, T is the tensor's element type, R is the scalar type of the computation, V is a
 // vector of R, L is its number of lanes, D is the number of spatial axes, and K is the number of
