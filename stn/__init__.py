@@ -40,17 +40,31 @@ __all__ = [
 def load(
     path_or_name: str | os.PathLike[str], *, allow: Allow = (), device: str | torch.device = "cpu"
 ) -> torch.nn.Module:
-    """Open a trained model, in eval mode. It takes float images (N, C, *spatial) in [0, 1].
-
-    The model also carries `class_names`, `input_shape`, `preprocessing`, and what its task stores.
+    """Load a trained model in eval mode.
 
     Args:
-        path_or_name: a checkpoint, a run folder for its best one, or a pretrained model's name,
-            such as "st_cnn_mnist_rts".
-        allow: your own model and task, if the checkpoint was trained with them: each as its class,
-            its dotted name, or an object to fill. Nothing that a checkpoint names is imported or
-            called unless it is given here.
-        device: where to put the model.
+        path_or_name: A checkpoint file, a run folder (its best checkpoint is loaded), or the name
+            of a pretrained model, such as "st_cnn_mnist_rts".
+        allow: Your own model and task, if the checkpoint was trained with them. Give each as its
+            class, its dotted name, or an instance to load the saved state into. Code that a
+            checkpoint names is never imported or called unless it is listed here.
+        device: The device to put the model on.
+
+    Returns:
+        The model. It takes float images of shape (N, C, *spatial) with values in [0, 1]. It has the
+        attributes `class_names`, `input_shape` and `preprocessing`, and any others that its task
+        stores.
+
+    Raises:
+        InputError: If the checkpoint cannot be found or read, or needs code that `allow` does not
+            list.
+
+    Example:
+        >>> import torch
+        >>> import stn
+        >>> model = stn.load("st_cnn_mnist_r")
+        >>> model(torch.zeros(2, *model.input_shape)).shape
+        torch.Size([2, 10])
     """
     from stn._checkpoints.opening import deployed_model, open_checkpoint, restore_parts
 
@@ -59,7 +73,8 @@ def load(
 
 
 def __getattr__(name: str) -> Any:
-    # Someone who wants only the operators shouldn't pay for the zoo's imports.
+    # Subpackages are imported on first use, so that `import stn` stays fast for users who need only
+    # the operators.
     if name in ("data", "geometry", "models", "nn", "registration", "tasks", "training"):
         return importlib.import_module(f"stn.{name}")
     if name == "accelerate":

@@ -1,4 +1,4 @@
-"""`python -m stn`, which is also what torchrun launches."""
+"""The entry point of `python -m stn`. torchrun launches this module too."""
 
 import sys
 

@@ -12,9 +12,11 @@ def pytest_addoption(parser):
         "`emulator` is the CUDA kernels on the host; see tests/support/backends.py; "
         "an entry with a slash is the command of a kernel server, see tests/support/remote.py",
     )
-    parser.addoption("--rounds", type=int, default=1, help="multiplies the random cases")
-    parser.addoption("--seed", type=int, default=0, help="of the random cases")
-    parser.addoption("--shards", type=int, default=1, help="parts of each test marked `sharded`")
+    parser.addoption("--rounds", type=int, default=1, help="multiplies the number of random cases")
+    parser.addoption("--seed", type=int, default=0, help="seed of the random cases")
+    parser.addoption(
+        "--shards", type=int, default=1, help="number of parts to split each `sharded` test into"
+    )
 
 
 def pytest_itemcollected(item):
@@ -70,7 +72,7 @@ def device(request):
 
 @pytest.fixture
 def gpu(request):
-    """The same on the emulator, and on a GPU if there is one."""
+    """Like `device`, but runs a test only on the CUDA emulator and on a GPU if there is one."""
     with backends.serving(request.param) as device:
         yield device
 

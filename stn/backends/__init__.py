@@ -1,4 +1,4 @@
-"""Where the operators run: native CPU builds, CUDA kernels, or their twins in plain torch."""
+"""The backends that run the operators: CPU kernels, CUDA kernels, or plain PyTorch."""
 
 from stn._base.errors import FallbackWarning
 from stn.backends._select import backend, call_path

@@ -1,4 +1,4 @@
-"""What a native backend offers to the operators."""
+"""The interface between the operators and a backend of compiled kernels."""
 
 from __future__ import annotations
 
@@ -13,26 +13,29 @@ _INPUTS = {"max_pool": 1, "sample_grads": 3, "formula_grad": 3, "mip_blend_grads
 
 
 class Unavailable(RuntimeError):
-    """A backend, or the native call path, can't be had. The message says why."""
+    """A backend or the C++ extension cannot be used. The message gives the reason."""
 
 
 def count_inputs(kernel: str, buffers: Sequence[object]) -> int:
-    """How many of a kernel's buffers it reads. It writes the rest."""
+    """Return the number of input buffers of a kernel. The remaining buffers are its outputs."""
     return _INPUTS.get(kernel, len(buffers) - 1)
 
 
 def address_of(function: object) -> int:
-    """Where one of ctypes' functions lies."""
+    """Return the memory address of a ctypes function."""
     return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
 class Backend(ABC):
-    """Runs the kernels that ``kernels/cpu/kernels.h`` lists."""
+    """A backend that runs the kernels listed in ``kernels/cpu/kernels.h``."""
 
     name: str
 
     def has(self, kernel: str) -> bool:
-        """Whether it has that kernel. If not, the operator's twin runs."""
+        """Return whether this backend implements the kernel.
+
+        If it does not, the operator runs its reference implementation.
+        """
         return True
 
     @abstractmethod
@@ -41,11 +44,16 @@ class Backend(ABC):
     ) -> Any:
         """Add the steps that run ``kernel`` to the program.
 
-        The CUDA backend returns the `Launches` that the steps make, and the CPU backend None.
+        Args:
+            program: The program to extend.
+            kernel: The kernel's name.
+            params: The kernel's parameter struct.
+            buffers: The kernel's buffers in order, inputs first. Every buffer has at least one
+                element. The buffer for the indices of ``max_pool`` is optional.
 
-        The buffers are the kernel's in order, inputs first; ``max_pool`` may come without its
-        indices. None is empty.
+        Returns:
+            The `Launches` of the new steps for the CUDA backend, and None for the CPU backend.
 
         Raises:
-            Unavailable: if the kernel can't be compiled or loaded.
+            Unavailable: If the kernel cannot be compiled or loaded.
         """

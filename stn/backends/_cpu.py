@@ -1,4 +1,4 @@
-"""Finds the compiled CPU libraries and calls into them."""
+"""The CPU backend, which finds the compiled kernel libraries and calls them through ctypes."""
 
 from __future__ import annotations
 
@@ -18,8 +18,10 @@ from stn.backends._base import Backend, Unavailable, address_of, count_inputs
 from stn.backends._params import INTERFACE_VERSION
 from stn.backends._program import Action, Buffer, Program
 
-BUILDS = ("avx512", "avx2", "neon", "scalar")  # best first
-_HUGE_PAGES_FROM = 16 << 20  # bytes; the allocator reuses smaller blocks, so their pages are there
+BUILDS = ("avx512", "avx2", "neon", "scalar")  # fastest first
+# Outputs of at least this many bytes ask for huge pages. Smaller outputs would not gain, because
+# the allocator reuses small blocks whose pages are already mapped.
+_HUGE_PAGES_MIN_BYTES = 16 << 20
 
 
 class CpuBackend(Backend):
@@ -27,25 +29,32 @@ class CpuBackend(Backend):
         self.name = name
         self.library = _open(path)
         if self.library.stn_interface_version() != INTERFACE_VERSION:
-            raise Unavailable(f"{path} was built from other sources; install the package again")
+            raise Unavailable(
+                f"{path} is outdated, as it was built from other sources; reinstall stn-toolkit"
+            )
         self.library.stn_use_threads(*_torch_thread_functions())
 
     def plan(
         self, program: Program, kernel: str, params: ctypes.Structure, buffers: Sequence[Buffer]
     ) -> None:
         for buffer in buffers[count_inputs(kernel, buffers) :]:
-            if (size := math.prod(buffer.shape) * buffer.dtype.itemsize) >= _HUGE_PAGES_FROM:
+            if (size := math.prod(buffer.shape) * buffer.dtype.itemsize) >= _HUGE_PAGES_MIN_BYTES:
                 program.add(self._entry("prefer_huge_pages", struct.pack("q", size), 1), buffer)
         program.add(self._entry(kernel, bytes(params), len(buffers)), *buffers)
 
     def _entry(self, name: str, params: bytes, buffers: int) -> Action:
         entry = getattr(self.library, f"stn_{name}")
-        pack_pointers = struct.Struct(f"{buffers}P8x").pack  # and a null for a buffer left out
+        # "8x" appends a null pointer, which the kernel reads if its optional last buffer is
+        # omitted.
+        pack_pointers = struct.Struct(f"{buffers}P8x").pack
         data_ptr = Tensor.data_ptr
 
         def run(*tensors: Tensor) -> None:
             if entry(params, pack_pointers(*map(data_ptr, tensors))):
-                raise MemoryError(f"{name}: out of working memory")
+                raise MemoryError(
+                    f"the CPU kernel {name} could not allocate its working memory; use a smaller "
+                    "input or free some memory"
+                )
 
         record = {"kind": "host", "name": name, "entry": address_of(entry), "params": params}
         return Action(run, record)
@@ -53,26 +62,36 @@ class CpuBackend(Backend):
 
 @functools.cache
 def load(name: str) -> CpuBackend:
-    """The build of that name, if it is installed and this processor can run it."""
+    """Load the CPU backend for an instruction set, such as "avx2".
+
+    Raises:
+        Unavailable: If that build is not installed or this processor cannot run it.
+    """
     if name not in runnable():
-        raise Unavailable(f"this machine has no {name} build that it can run, only {runnable()}")
+        raise Unavailable(
+            f"this machine has no {name} build that it can run; choose one of {runnable()}"
+        )
     return CpuBackend(name, _folder() / f"libstn_{name}.so")
 
 
 @functools.cache
 def runnable() -> tuple[str, ...]:
-    """The builds that can run here, best first."""
+    """Return the names of the installed builds that this processor can run, fastest first."""
     folder = _folder()
     probe = _open(folder / "libstn_probe.so")
     built = [name for name in BUILDS if (folder / f"libstn_{name}.so").exists()]
     if not (names := tuple(name for name in built if probe.stn_cpu_runs(name.encode()))):
-        raise Unavailable(f"this processor runs none of {built}; install the package again here")
+        raise Unavailable(
+            f"this processor can run none of the installed builds {built}; reinstall stn-toolkit "
+            "on this machine"
+        )
     return names
 
 
 def _folder() -> Path:
-    # This module may come from a checkout, through an editable install or because Python started
-    # in the repository's root. The libraries are then with the installed distribution.
+    # This module may be imported from a source checkout, through an editable install or because
+    # Python started in the repository's root. In that case the compiled libraries are in the
+    # installed distribution, not next to this file.
     folders = [Path(__file__).parent / "lib"]
     folders += [
         Path(str(installed.locate_file("stn/backends/lib")))
@@ -82,7 +101,7 @@ def _folder() -> Path:
         if (folder / "libstn_probe.so").exists():
             return folder
         if (note := folder / "not-built.txt").exists():
-            raise Unavailable(f"{note.read_text()}; install a compiler, then the package again")
+            raise Unavailable(f"{note.read_text()}; install a compiler, then reinstall stn-toolkit")
     if sys.platform == "win32":
         raise Unavailable("the kernels are built only on Linux and macOS")
     raise Unavailable("the kernels have not been compiled; run `pip install .` in the checkout")
@@ -100,5 +119,7 @@ def _torch_thread_functions() -> list[ctypes.c_void_p]:
         library = torch_private.libraries()
         functions = (library.torch_parallel_for, library.torch_get_num_threads)
     except (OSError, AttributeError) as error:
-        raise Unavailable(f"this build of torch doesn't share its threads: {error}") from error
+        raise Unavailable(
+            f"this build of torch does not export the thread pool that the kernels use: {error}"
+        ) from error
     return [ctypes.cast(function, ctypes.c_void_p) for function in functions]

@@ -1,4 +1,4 @@
-"""Where the sources lie that are compiled on the user's machine, and where the results are kept."""
+"""Paths of the kernel sources that are compiled on the user's machine, and of the build caches."""
 
 from __future__ import annotations
 
@@ -9,18 +9,22 @@ from stn.backends._base import Unavailable
 
 
 def sources() -> Path:
+    """Return the folder that holds the C++ and CUDA sources."""
     package = Path(__file__).parents[1]
-    for root in (package / "kernels", package.parent / "kernels"):  # installed, or a checkout
+    # The first path is that of an installed package, and the second that of a source checkout.
+    for root in (package / "kernels", package.parent / "kernels"):
         if (root / "common" / "params.h").exists():
             return root
-    raise Unavailable(f"the kernels' sources are missing from {package}; install the package again")
+    raise Unavailable(f"the kernels' sources are missing from {package}; reinstall stn-toolkit")
 
 
 def cache(name: str, variable: str) -> Path:
-    """The folder that the environment variable names, or else one in the user's cache.
+    """Return the folder that the environment variable `variable` names, or a default.
+
+    The default is the subfolder `stn/<name>` of the user's cache folder.
 
     Raises:
-        RuntimeError: if the user has no home.
+        RuntimeError: If the default is needed and the user has no home folder.
     """
     if chosen := os.environ.get(variable):
         return Path(chosen)

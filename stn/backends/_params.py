@@ -1,4 +1,7 @@
-"""The structs and enums of ``kernels/common/params.h``, which documents every field."""
+"""Python versions of the structs and enums in ``kernels/common/params.h``.
+
+That header documents every field.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,8 @@ from stn.backends import _folders
 _SHARED, _FIELDS = (
     (_folders.sources() / name).read_bytes() for name in ("common/params.h", "cpu/fields.h")
 )
-# kernels/CMakeLists.txt builds the same number in, so that a stale library is refused.
+# kernels/CMakeLists.txt compiles the same hash into each library, so that a library built from
+# other headers is detected and rejected.
 INTERFACE_VERSION = int(sha256(_SHARED).hexdigest()[:4] + sha256(_FIELDS).hexdigest()[:3], 16)
 MAX_RANK = 32
 WIDEST_STEP = 1e12
@@ -61,7 +65,10 @@ class Formula(IntEnum):
 
 
 def _fill_from_headers() -> None:
-    """Give each struct its fields: an i64, a double or an earlier struct, or an array of those."""
+    """Set the `_fields_` of each struct class in this module by parsing the C++ headers.
+
+    A field is an i64, a double, a struct that was declared earlier, or an array of one of these.
+    """
     kinds: dict[str, Any] = {"i64": c_int64, "double": c_double}
     text = re.sub("//.*", "", (_SHARED + _FIELDS).decode())
     for name, body in re.findall(r"struct (\w+) \{(.*?)\};", text, re.DOTALL):

@@ -1,4 +1,7 @@
-"""A planned call as data: buffers, and steps on them. Python or ``kernels/calls`` runs it."""
+"""An operator call described as data: the buffers to allocate and the steps to run on them.
+
+Either Python or the C++ extension in ``kernels/calls`` can run such a program.
+"""
 
 from __future__ import annotations
 
@@ -8,32 +11,37 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-ALIGNMENT = 16  # bytes; torch's allocators give at least this
+ALIGNMENT = 16  # in bytes; torch's allocators guarantee at least this alignment
 
 Record = dict[str, Any]
 
 
 class Buffer(NamedTuple):
-    """Stands for the tensor that each run has in this place."""
+    """A placeholder for a tensor of a `Program`. Each run supplies or allocates the real tensor."""
 
     number: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
-    aligned: bool  # whether it starts at a multiple of ALIGNMENT
+    aligned: bool  # whether the data's address is a multiple of ALIGNMENT
 
 
 class Action(NamedTuple):
-    run: Callable[..., object]  # takes a step's tensors
-    record: Record | None = None  # the same for `action_of` in kernels/calls/program.h
+    run: Callable[..., object]  # runs the step in Python, with the step's tensors as arguments
+    # Describes the same step for `action_of` in kernels/calls/program.h. None if only Python can
+    # run the step.
+    record: Record | None = None
 
 
 ZERO = Action(Tensor.zero_, {"kind": "zero"})
-COPY = Action(Tensor.copy_, {"kind": "copy"})  # into the first buffer
+COPY = Action(Tensor.copy_, {"kind": "copy"})  # copies the second buffer into the first
 
 
 class Program:
-    """It is kept and run many times, from any thread, so it holds on to no tensor."""
+    """The allocations and kernel launches of one operator call.
+
+    A program is cached and run many times, from any thread, so it must not store any tensor.
+    """
 
     def __init__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         self.device = inputs[0].device
@@ -41,14 +49,14 @@ class Program:
             Buffer(i, tuple(t.shape), t.stride(), t.dtype, t.data_ptr() % ALIGNMENT == 0)
             for i, t in enumerate(inputs)
         ]
-        self._made: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]] = []
+        self._allocations: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]] = []
         self._steps: list[tuple[Action, tuple[int, ...]]] = []
         self.outputs = [self.new(t.shape, t.stride(), t.dtype) for t in outputs]
 
     def new(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Buffer:
-        """A buffer that each run allocates, and leaves as it finds it."""
-        self._made.append((tuple(shape), tuple(strides), dtype))
-        return Buffer(len(self.inputs) + len(self._made) - 1, *self._made[-1], True)
+        """Add a buffer that each run allocates without initializing it."""
+        self._allocations.append((tuple(shape), tuple(strides), dtype))
+        return Buffer(len(self.inputs) + len(self._allocations) - 1, *self._allocations[-1], True)
 
     def zeros(self, length: int, dtype: torch.dtype) -> Buffer:
         buffer = self.new((length,), (1,), dtype)
@@ -59,10 +67,13 @@ class Program:
         self._steps.append((action, tuple(buffer.number for buffer in buffers)))
 
     def run(self, *args: Any) -> Any:
-        """The output, or a tuple of them. Arguments after the inputs are ignored."""
+        """Run the steps and return the output tensor, or a tuple if there are several outputs.
+
+        `args` starts with the input tensors. Any further arguments are ignored.
+        """
         tensors, first = list(args[: len(self.inputs)]), args[0]
-        for shape, strides, dtype in self._made:
-            if dtype is first.dtype:  # a third of a microsecond quicker
+        for shape, strides, dtype in self._allocations:
+            if dtype is first.dtype:  # omitting `dtype=` saves a third of a microsecond
                 tensors.append(first.new_empty_strided(shape, strides))
             else:
                 tensors.append(first.new_empty_strided(shape, strides, dtype=dtype))
@@ -73,8 +84,8 @@ class Program:
         return tuple(tensors[output.number] for output in self.outputs)
 
     def record(self) -> Record | None:
-        """The program for ``kernels/calls/program.h``, unless a step needs Python."""
+        """Describe the program for the C++ extension, or return None if a step needs Python."""
         steps = [(action.record, numbers) for action, numbers in self._steps]
         if any(record is None for record, _ in steps):
             return None
-        return {"outputs": len(self.outputs), "made": self._made, "steps": steps}
+        return {"outputs": len(self.outputs), "made": self._allocations, "steps": steps}

@@ -1,4 +1,7 @@
-"""Chooses each device's backend. ``None`` stands for the reference twins."""
+"""Selection of the backend for each device type.
+
+Throughout this module, a backend of ``None`` means the reference implementation in plain PyTorch.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,9 @@ from stn.backends._base import Backend, Unavailable
 NAMES = (*_cpu.BUILDS, "cuda", "reference")
 
 
-class Choice(NamedTuple):
+class BackendChoice(NamedTuple):
+    """The backend that was selected for a device type, and the reason to show to the user."""
+
     native: Backend | None
     reason: str
 
@@ -26,29 +31,45 @@ class Choice(NamedTuple):
         return "reference" if self.native is None else self.native.name
 
 
-_choices: dict[str, Choice] = {}
+_choices: dict[str, BackendChoice] = {}
 
-# The operators keep their prepared calls here, because those go stale when a choice changes.
+# The operators cache their planned calls here. The cache is in this module because it must be
+# cleared whenever a device's backend changes.
 plans: dict[Any, Any] = {}
 
 
 def backend(device: str | torch.device = "cpu") -> str:
-    """The name of the backend that serves ``device``.
+    """Return the name of the backend that runs the operators on a device.
 
-    It is ``"avx512"``, ``"avx2"``, ``"neon"``, ``"scalar"``, ``"cuda"`` or ``"reference"``. The
-    environment variable ``STN_BACKEND`` forces one, and is an error if that can't be had.
+    Set the environment variable ``STN_BACKEND`` to one of the names to force that backend.
+
+    Args:
+        device: The device, or a device type such as ``"cuda"``.
+
+    Returns:
+        ``"avx512"``, ``"avx2"``, ``"neon"`` or ``"scalar"`` for the CPU kernels, ``"cuda"`` for the
+        CUDA kernels, or ``"reference"`` for the slower implementation in plain PyTorch.
+
+    Raises:
+        RuntimeError: If the backend that ``STN_BACKEND`` names is not available.
+        ValueError: If ``STN_BACKEND`` is not the name of a backend.
+
+    Example:
+        >>> import stn
+        >>> stn.backend("meta")
+        'reference'
     """
     return choose(torch.device(device).type).name
 
 
 def call_path(device: str | torch.device = "cpu") -> _calls.CallPath:
-    """Whether calls on ``device`` reach their kernels natively or through Python, and why."""
+    """Return whether calls on ``device`` go through the C++ extension or Python, and why."""
     device = torch.device(device)
     return _calls.choose(device, choose(device.type).native)
 
 
 def want_native_calls(device: torch.device) -> None:
-    """Take the native call path if it is there, and otherwise have it built in the background."""
+    """Use the C++ extension if it is built; otherwise start building it in the background."""
     _calls.choose(device, choose(device.type).native, wanted=True)
 
 
@@ -57,7 +78,7 @@ def forget_plans() -> None:
     _calls.forget()
 
 
-def choose(device_type: str) -> Choice:
+def choose(device_type: str) -> BackendChoice:
     if device_type not in _choices:
         try:
             _choices[device_type] = _find(device_type, _forced())
@@ -67,9 +88,13 @@ def choose(device_type: str) -> Choice:
 
 
 def fall_back(device_type: str, error: Unavailable) -> None:
-    """Give up a device's native kernels and say so, unless the user insisted on them."""
-    insist(device_type, error)
-    _choices[device_type] = Choice(None, str(error))
+    """Switch a device type to the reference backend, with a warning that gives the error.
+
+    Raises:
+        RuntimeError: If STN_BACKEND forces the backend that has failed.
+    """
+    raise_if_forced(device_type, error)
+    _choices[device_type] = BackendChoice(None, str(error))
     forget_plans()
     warnings.warn(
         f"stn is using its slower reference backend on {device_type}: {error}",
@@ -80,9 +105,9 @@ def fall_back(device_type: str, error: Unavailable) -> None:
 
 @contextlib.contextmanager
 def using(native: Backend | None, device_type: str = "cpu") -> Iterator[None]:
-    """Serve a device with the given backend for a while. For tests and benchmarks."""
+    """Use the given backend for a device type inside a `with` block, for tests and benchmarks."""
     before = dict(_choices)
-    _choices[device_type] = Choice(native, "chosen by the program")
+    _choices[device_type] = BackendChoice(native, "selected by the calling code")
     forget_plans()
     try:
         yield
@@ -92,11 +117,14 @@ def using(native: Backend | None, device_type: str = "cpu") -> Iterator[None]:
         forget_plans()
 
 
-def insist(device_type: str, error: Unavailable) -> None:
-    """Raise if STN_BACKEND names a backend of this device."""
+def raise_if_forced(device_type: str, error: Unavailable) -> None:
+    """Raise `error` as a RuntimeError if STN_BACKEND forces a backend for this device type."""
     forced = _forced()
     if forced and device_type == ("cuda" if forced == "cuda" else "cpu"):
-        raise RuntimeError(f"STN_BACKEND={forced} can't be had: {error}") from error
+        raise RuntimeError(
+            f"STN_BACKEND={forced} is not available: {error}. Unset STN_BACKEND to let stn choose "
+            "a backend."
+        ) from error
 
 
 def _forced() -> str:
@@ -106,24 +134,25 @@ def _forced() -> str:
     return name
 
 
-def _find(device_type: str, forced: str) -> Choice:
+def _find(device_type: str, forced: str) -> BackendChoice:
     if forced == "reference":
-        return Choice(None, "STN_BACKEND asks for it")
+        return BackendChoice(None, "selected by STN_BACKEND")
     if forced == "cuda" or device_type == "cuda":
         if torch.version.hip is not None and forced != "cuda":
-            return Choice(None, "there are no native kernels for ROCm")
+            return BackendChoice(None, "there are no native kernels for ROCm")
         from stn.backends import _cuda
 
         try:
             gpu = _cuda.load()
         except Unavailable as error:
-            insist("cuda", error)
+            raise_if_forced("cuda", error)
             raise
         if device_type == "cuda":
-            return Choice(gpu, "compiled on first use by NVRTC")
+            return BackendChoice(gpu, "compiled on first use by NVRTC")
     if device_type != "cpu":
-        return Choice(None, f"there are no native kernels for {device_type}")
+        return BackendChoice(None, f"there are no native kernels for {device_type}")
     if forced in _cpu.BUILDS:
-        return Choice(_cpu.load(forced), "STN_BACKEND asks for it")
+        return BackendChoice(_cpu.load(forced), "selected by STN_BACKEND")
     builds = _cpu.runnable()
-    return Choice(_cpu.load(builds[0]), f"the best that this processor runs of {', '.join(builds)}")
+    reason = f"the fastest build that this processor can run, out of {', '.join(builds)}"
+    return BackendChoice(_cpu.load(builds[0]), reason)

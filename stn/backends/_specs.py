@@ -1,4 +1,4 @@
-"""The options of each family of operators, in the form that kernels and twins both work from.
+"""The options of each family of operators, shared by the kernels and the reference code.
 
 Sizes may be symbolic while a model is being compiled or exported.
 """
@@ -22,6 +22,7 @@ Number = int | float | complex
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype to compute in: float32 for half precision, otherwise `dtype` itself."""
     return torch.float32 if dtype in HALVES else dtype
 
 
@@ -30,22 +31,22 @@ def pixels_per_unit(size: int, align_corners: bool) -> float:
 
 
 class Sampling(NamedTuple):
-    """Everything about a call of the sampler but its tensors. Sizes are in tensor order."""
+    """The non-tensor arguments of a `grid_sample` or `warp` call."""
 
     kind: str  # one of COORDS, or "matrix"
-    size: Sequence[int]  # of the output
+    size: Sequence[int]  # the output's spatial size, in tensor order: (H, W) or (D, H, W)
     mode: str
-    padding_mode: str  # one name, or one per axis in (x, y, z) order, with commas between
+    padding_mode: str  # one name, or comma-separated names for the (x, y, z) axes
     align_corners: bool
     fill: Number
 
     @property
     def is_relative(self) -> bool:
-        """Whether a grid's entry is added to its point's own position."""
+        """Whether the grid holds offsets that are added to each output pixel's own position."""
         return self.kind in ("offset", "normalized_offset")
 
     def padding(self) -> list[Padding]:
-        """Each axis's rule, x first."""
+        """Return the padding rule of each axis, in (x, y, z) order."""
         rules = {
             "zeros": Padding.CONSTANT,
             "border": Padding.REPLICATE,
@@ -56,7 +57,7 @@ class Sampling(NamedTuple):
         return [rules[name] for name in (names * len(self.size) if len(names) == 1 else names)]
 
     def scale_and_shift(self, image_size: Sequence[int]) -> tuple[list[float], list[float]]:
-        """From the source's coordinates to pixels, x first."""
+        """Return the scale and shift that convert grid values to pixels, in (x, y, z) order."""
         if self.kind in ("pixel", "offset"):
             return [1.0] * len(image_size), [0.0] * len(image_size)
         return (
@@ -65,26 +66,34 @@ class Sampling(NamedTuple):
         )
 
     def units(self) -> list[float]:
-        """Output pixels per normalized unit, x first. An axis of size 1 has only position 0."""
+        """Return the number of output pixels per normalized unit, in (x, y, z) order.
+
+        An axis of size 1 has only the position 0. It gets a nonzero value, so that callers can
+        divide by the result.
+        """
         sides = [largest(n, 2) if self.align_corners else n for n in reversed(self.size)]
         units = [pixels_per_unit(n, self.align_corners) for n in sides]
         return [unit or 1.0 if are_fixed(unit) else unit for unit in units]
 
     def factors(self, image_size: Sequence[int]) -> list[list[float]]:
-        """What theta's entries are multiplied by to work in pixels."""
+        """Return the elementwise factors that convert theta from normalized units to pixels."""
         scale, _ = self.scale_and_shift(image_size)
         return [[row / column for column in (*self.units(), 1.0)] for row in (*scale, 1.0)]
 
     def use_double(self, image_size: Sequence[int], *dtypes: torch.dtype) -> bool:
-        """Whether float32 is too coarse: for the tensors, or to tell pixels apart."""
+        """Return whether to compute coordinates in float64.
+
+        Float64 is needed if a tensor is float64, or if an axis is so long that float32 cannot
+        resolve positions between its pixels.
+        """
         sizes = [n for n in (*self.size, *image_size) if isinstance(n, int)]
         return torch.float64 in dtypes or any(n > 2**21 for n in sizes)
 
 
 class Windows(NamedTuple):
-    """Pooling windows, with one entry per spatial axis in tensor order.
+    """The windows of a pooling operator. Each list has one entry per spatial axis, in tensor order.
 
-    They are adaptive if ``output_size`` is given, and the other lists are then empty.
+    For adaptive pooling, ``output_size`` is given and the other lists are empty.
     """
 
     kernel_size: Sequence[int]
@@ -99,25 +108,25 @@ class Windows(NamedTuple):
         return len(self.output_size) or len(self.kernel_size)
 
     def axes(self) -> list[tuple[int, int, int, int]]:
-        """(kernel size, stride, padding, dilation) of each axis of regular windows."""
+        """Return (kernel size, stride, padding, dilation) for each axis of a non-adaptive pool."""
         return list(zip(self.kernel_size, self.stride, self.padding, self.dilation, strict=True))
 
     def pooled(self, size: Sequence[int]) -> list[int]:
-        """The output's spatial size."""
+        """Return the output's spatial size for an input of the given spatial size."""
         if self.output_size:
             return list(self.output_size)
         result = []
         for n, (kernel, stride, padding, dilation) in zip(size, self.axes(), strict=True):
-            room = n + 2 * padding - dilation * (kernel - 1) - 1
-            count = (room + (stride - 1 if self.ceil_mode else 0)) // stride + 1
+            last_start = n + 2 * padding - dilation * (kernel - 1) - 1
+            count = (last_start + (stride - 1 if self.ceil_mode else 0)) // stride + 1
             if self.ceil_mode and (count - 1) * stride >= n + padding:
-                count -= 1  # no window starts in the far padding
+                count -= 1  # the last window must not start in the padding after the input
             result.append(count)
         return result
 
 
 class PadAxis(NamedTuple):
-    """A `MapAxis`."""
+    """One axis of a pad or flip, with the fields of `MapAxis` in ``kernels/common/params.h``."""
 
     size: int
     out: int
@@ -130,13 +139,16 @@ class PadAxis(NamedTuple):
 
 
 def pad_amounts(rank: int, pad: Sequence[int]) -> list[tuple[int, int]]:
-    """(before, after) for every dimension, from torch's list that starts at the last."""
+    """Convert the `pad` list of `F.pad` to a (before, after) pair for every dimension.
+
+    `pad` starts at the last dimension, and the result starts at the first.
+    """
     pairs = [(pad[i], pad[i + 1]) for i in range(len(pad) - 2, -1, -2)]
     return [(0, 0)] * (rank - len(pairs)) + pairs
 
 
 def mipmap_sizes(size: Sequence[int]) -> list[list[int]]:
-    """Each halving of an image, down to one pixel."""
+    """Return the size of each mipmap level, halving `size` repeatedly down to one pixel."""
     sizes = []
     while any(n > 1 for n in size):
         size = [(n + 1) // 2 for n in size]

@@ -1,4 +1,7 @@
-"""Drop-ins for torch's sampling, padding, flipping and pooling, and what registration needs."""
+"""Fast replacements for torch's sampling, padding, flipping and pooling functions.
+
+The package also has a Gaussian blur and the similarity measures that image registration needs.
+"""
 
 from stn.functional._blur import gaussian_blur
 from stn.functional._padding import flip, pad

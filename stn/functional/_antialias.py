@@ -1,8 +1,9 @@
-"""Anti-aliased sampling, from a mipmap.
+"""Anti-aliased sampling from a mipmap.
 
-Level l is the image halved l times. A point's footprint is the distance, in input pixels, to the
-farthest of its neighbors in the output; it reads the two levels on either side of log2 of that.
-Level 0 is the plain sampler's result, so a point that doesn't shrink the image keeps its bits.
+Level l of the mipmap is the image halved l times. The footprint of an output point is the distance,
+in input pixels, to the farthest of its neighboring output points. Each point blends the two levels
+on either side of log2(footprint). Level 0 is the result of ordinary sampling, so wherever the image
+is not shrunk, the output is bit-identical to that without anti-aliasing.
 """
 
 from __future__ import annotations
@@ -47,7 +48,10 @@ def sample_antialiased(input: Tensor, source: Tensor, spec: Sampling) -> Tensor:
 
 
 def _factors(spec: Sampling, size: list[int]) -> list[float]:
-    """From theta's entries to steps in pixels. With `align_corners`, one point takes no step."""
+    """Return the factors that convert theta's entries to input pixels per output pixel.
+
+    With `align_corners`, an output axis of size 1 has no neighboring points, so its factors are 0.
+    """
     steps = [not (spec.align_corners and n == 1) for n in reversed(spec.size)]
     rows = spec.factors(size)[: len(size)]
     return [f if step else 0.0 for row in rows for f, step in zip(row, steps, strict=False)]
@@ -58,8 +62,10 @@ def _grid_of(theta: Tensor, spec: Sampling) -> Tensor:
     if theta.shape[1] == ndim:
         return affine_grid_op(theta, spec.size, spec.align_corners)
     rows, last = theta.split(ndim, 1)
-    top, depth = (
+    numerator, denominator = (
         affine_grid_op(m, spec.size, spec.align_corners) for m in (rows, last.expand_as(rows))
     )
-    horizon = depth.abs() < HORIZON
-    return torch.where(horizon, top.detach() * FAR, top / depth.masked_fill(horizon, 1))
+    horizon = denominator.abs() < HORIZON
+    return torch.where(
+        horizon, numerator.detach() * FAR, numerator / denominator.masked_fill(horizon, 1)
+    )

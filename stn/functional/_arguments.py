@@ -1,4 +1,4 @@
-"""Turning what callers pass into plain values, and the errors for what can't be."""
+"""Validation of the functions' arguments, and their conversion to plain Python values."""
 
 from __future__ import annotations
 
@@ -19,16 +19,21 @@ _INTEGERS = (int, torch.SymInt)
 
 
 class ArgumentError(ValueError, RuntimeError):
-    """A bad value. It is a RuntimeError too, because code written for torch catches that."""
+    """An argument has an invalid value.
+
+    This is also a RuntimeError, because torch raises RuntimeError for such values and existing code
+    catches that.
+    """
 
 
 class DimensionError(ArgumentError, IndexError):
-    """For a dimension out of range, torch raises an IndexError."""
+    """A dimension is out of range. This is also an IndexError, to match torch."""
 
 
 def refuse(
     argument: str, expected: str, got: object, kind: type[ArgumentError] = ArgumentError
 ) -> NoReturn:
+    """Raise an error with the message "<argument> must <expected>, got <got>"."""
     raise kind(f"{argument} must {expected}, got {got}")
 
 
@@ -52,8 +57,8 @@ def require_shape(argument: str, tensor: Tensor, shape: Sequence[int]) -> None:
         refuse(argument, f"have shape {tuple(shape)}", tuple(tensor.shape))
 
 
-def require_room(argument: str, shape: Sequence[int]) -> None:
-    """Refuse an output whose bytes can't be counted in 64 bits."""
+def require_output_size(argument: str, shape: Sequence[int]) -> None:
+    """Raise an error if an output of this shape is too large for a 64-bit byte count."""
     if math.prod([max(n, 1) for n in shape if isinstance(n, int)]) >= 2**58:
         refuse(argument, "give an output of fewer than 2**58 elements", f"shape {tuple(shape)}")
 
@@ -73,14 +78,14 @@ def integers(argument: str, values: Any) -> list[int]:
 
 
 def per_axis(argument: str, value: Any, ndim: int) -> list[int]:
-    """One integer for all axes, or one for each."""
+    """Return a list of `ndim` integers, given either one integer for all axes or one per axis."""
     if type(value) is int:
         return [value] * ndim
     if not isinstance(value, (tuple, list)) and getattr(value, "ndim", 0) == 0:
         return [integer(argument, value)] * ndim
     values = integers(argument, value)
     if len(values) not in (1, ndim):
-        refuse(argument, f"be one integer or {ndim}", value)
+        refuse(argument, f"be one integer or {ndim} integers", value)
     return values * (ndim // len(values))
 
 
@@ -104,10 +109,13 @@ def real(argument: str, value: Any) -> float:
 
 
 def require_storable(argument: str, value: Number, dtype: torch.dtype) -> None:
-    """Refuse a constant that overflows the dtype. An integer's fraction is cut off, as in torch."""
+    """Raise an error if `value` is outside the range of `dtype`.
+
+    A fractional value is accepted for an integer dtype. It is truncated later, as in torch.
+    """
     if isinstance(value, complex):
         if value.imag != 0 and not dtype.is_complex:
-            refuse(argument, f"fit {dtype}", value)
+            refuse(argument, f"be representable in {dtype}", value)
         require_storable(argument, value.real, dtype)
         require_storable(argument, value.imag, dtype)
     elif isinstance(value, (int, float)) and value != 0 and dtype != torch.bool:
@@ -116,7 +124,7 @@ def require_storable(argument: str, value: Number, dtype: torch.dtype) -> None:
         else:
             fits = torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
         if not fits:
-            refuse(argument, f"fit {dtype}", value)
+            refuse(argument, f"be representable in {dtype}", value)
 
 
 def autocasting(tensor: Tensor) -> bool:
@@ -126,8 +134,11 @@ def autocasting(tensor: Tensor) -> bool:
     return kind != "meta" and torch.is_autocast_enabled(kind)
 
 
-def single_under_cpu_autocast(tensor: Tensor) -> Tensor:
-    """For the operators that torch's CPU autocast runs in float32."""
+def float32_under_cpu_autocast(tensor: Tensor) -> Tensor:
+    """Convert a half-precision CPU tensor to float32 if autocast is enabled.
+
+    Use this for the operators that torch's CPU autocast runs in float32.
+    """
     if autocasting(tensor) and tensor.is_cpu and tensor.dtype in (torch.float16, torch.bfloat16):
         return tensor.float()
     return tensor

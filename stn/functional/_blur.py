@@ -1,4 +1,4 @@
-"""gaussian_blur."""
+"""Gaussian blur of images and volumes."""
 
 from __future__ import annotations
 
@@ -27,18 +27,23 @@ def gaussian_blur(
     """Blur each channel with a Gaussian, as `scipy.ndimage.gaussian_filter` does.
 
     Args:
-        input: (N, C, H, W) or (N, C, D, H, W), floating.
-        sigma: The standard deviation in pixels, or one for each spatial axis in the tensor's
-            order. 0 leaves an axis alone.
-        padding_mode: What lies outside the image. `"reflection"` mirrors it on its edge, which
-            keeps its mean.
-        truncate: The filter ends after this many standard deviations, rounded to whole pixels.
+        input: Floating-point images of shape (N, C, H, W) or (N, C, D, H, W).
+        sigma: The standard deviation in pixels: one number, or one per spatial axis in tensor
+            order. An axis with a sigma of 0 is not blurred.
+        padding_mode: How to extend the image beyond its edges: `"reflection"`, `"zeros"` or
+            `"circular"`. `"reflection"` mirrors the image at its edges, which preserves its mean.
+        truncate: The filter's radius in standard deviations. The radius is rounded to whole pixels.
 
     Returns:
-        A tensor of the input's shape, dtype and memory format.
+        The blurred images, with the input's shape, dtype and memory format.
 
-    Examples:
+    Raises:
+        ValueError: If the input has an unsupported shape or dtype, `sigma` or `truncate` is out of
+            range, or `padding_mode` is unknown.
+
+    Example:
         >>> import torch
+        >>> from stn.functional import gaussian_blur
         >>> dot = torch.tensor([[[[0.0, 0.0, 1.0, 0.0, 0.0]]]])
         >>> [round(x, 2) for x in gaussian_blur(dot, 0.6).flatten().tolist()]
         [0.0, 0.17, 0.66, 0.17, 0.0]
@@ -50,13 +55,13 @@ def gaussian_blur(
     ndim = input.dim() - 2
     is_listed = isinstance(sigma, (tuple, list)) or getattr(sigma, "ndim", 0) == 1
     sigmas = [arguments.real("sigma", s) for s in (sigma if is_listed else [sigma] * ndim)]  # type: ignore[union-attr]
-    reach = arguments.real("truncate", truncate)
-    if not 0 < reach <= LARGEST_RADIUS:
+    radius_in_sigmas = arguments.real("truncate", truncate)
+    if not 0 < radius_in_sigmas <= LARGEST_RADIUS:
         arguments.refuse("truncate", f"be above 0 and at most {LARGEST_RADIUS}", truncate)
-    if len(sigmas) != ndim or not all(0 <= s * reach <= LARGEST_RADIUS for s in sigmas):
-        expected = f"be one number or {ndim}, from 0 to {LARGEST_RADIUS} / truncate"
+    if len(sigmas) != ndim or not all(0 <= s * radius_in_sigmas <= LARGEST_RADIUS for s in sigmas):
+        expected = f"be one number or {ndim} numbers, each from 0 to {LARGEST_RADIUS} / truncate"
         arguments.refuse("sigma", expected, sigma)
-    radius = [int(s * reach + 0.5) for s in sigmas]
+    radius = [int(s * radius_in_sigmas + 0.5) for s in sigmas]
     wide = input.to(accumulator(input.dtype))
     output = blur_op(wide, sigmas, radius, _PADDINGS[padding_mode]).to(input.dtype)
     return as_channels_last(output) if is_channels_last(input) else output

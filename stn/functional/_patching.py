@@ -1,7 +1,8 @@
-"""Our CPU kernels in place of torch's, inside its dispatcher.
+"""`patch_torch`, which replaces some of torch's CPU kernels with stn's in torch's dispatcher.
 
-No Python name changes, so it doesn't matter how or when a library has imported torch's functions,
-and autograd, subclasses, TorchScript and the compiler all meet torch's own operators.
+No Python function is replaced. The patch therefore works however and whenever a library imported
+torch's functions, and autograd, tensor subclasses, TorchScript and torch.compile still see torch's
+own operators.
 """
 
 from __future__ import annotations
@@ -21,20 +22,27 @@ from stn.functional import _padding, _pooling, _sampling
 from stn.functional._arguments import ArgumentError
 from stn.functional._ops.sample import PADDING_MODES, sample_op
 
-_MODES = ("bilinear", "nearest", "bicubic")  # by torch's numbers
-_FEWEST = 2**12  # elements; below that, the way through Python costs more than we save
-_FEWEST_PADDED = 2**17
+_MODES = ("bilinear", "nearest", "bicubic")  # indexed by torch's interpolation mode number
+# Tensors with fewer elements are left to torch, because calling Python would cost more time than
+# stn's kernel saves.
+_MIN_ELEMENTS = 2**12
+_MIN_ELEMENTS_TO_PAD = 2**17
 
-# Each takes its operator's arguments, and returns None to leave the call to torch.
+# A replacement kernel takes the arguments of the torch operator that it replaces. It returns None
+# if torch's own kernel should handle the call.
 Kernel = Callable[..., Any]
 
 
 def _sampling_options(
     input: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool
 ) -> tuple[str, str, bool] | None:
-    """None also where torch would refuse what we accept."""
+    """Convert torch's numeric sampling options to stn's, or return None to leave the call to torch.
+
+    Small grids are left to torch. So are calls that stn accepts but torch rejects, so that they
+    still raise torch's error.
+    """
     known = 0 <= mode < (3 if input.dim() == 4 else 2) and 0 <= padding < 3
-    if not known or input.shape[:1] != grid.shape[:1] or grid.numel() < _FEWEST:
+    if not known or input.shape[:1] != grid.shape[:1] or grid.numel() < _MIN_ELEMENTS:
         return None
     return _MODES[mode], PADDING_MODES[padding], align_corners
 
@@ -45,11 +53,11 @@ def _grid_sampler(rank: int, input: Tensor, grid: Tensor, *rest: Any) -> Tensor 
 
 
 def _grid_sampler_backward(grad: Tensor, input: Tensor, grid: Tensor, *rest: Any) -> Any:
-    *given, (of_input, _) = rest
+    *given, (needs_input_grad, _) = rest
     if (options := _sampling_options(input, grid, *given)) is None:
         return None
-    notes = ("normalized", list(grid.shape[1:-1]), *options, 0.0)
-    grads = sample_op.backward(grad, (of_input, True), (input, grid), notes)
+    saved_options = ("normalized", list(grid.shape[1:-1]), *options, 0.0)
+    grads = sample_op.backward(grad, (needs_input_grad, True), (input, grid), saved_options)
     return tuple(None if each is None else each.contiguous() for each in grads)
 
 
@@ -57,34 +65,39 @@ def _affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool) -> Ten
     return _sampling.affine_grid(theta, size, align_corners)
 
 
-def _is_large_batch(rank: int, input: Tensor, fewest: int) -> bool:
-    """In a layout for which torch's output has the strides of ours."""
-    if input.dim() != rank or input.numel() < fewest:
+def _is_large_batch(rank: int, input: Tensor, min_elements: int) -> bool:
+    """Return whether the input has `rank` dimensions, enough elements and a supported layout.
+
+    A layout is supported if stn's output then has the same strides as torch's.
+    """
+    if input.dim() != rank or input.numel() < min_elements:
         return False
     if input.is_contiguous():
-        return input.stride(1) > 1  # or else it is in both layouts at once
+        return input.stride(1) > 1  # with a channel stride of 1, it is also channels_last
     return rank == 4 and input.is_contiguous(memory_format=torch.channels_last)
 
 
 def _pool(rank: int, function: Kernel, input: Tensor, *options: Any) -> Any:
-    return function(input, *options) if _is_large_batch(rank, input, 4 * _FEWEST) else None
+    return function(input, *options) if _is_large_batch(rank, input, 4 * _MIN_ELEMENTS) else None
 
 
 def _max_pool(rank: int, function: Kernel, input: Tensor, *options: Any) -> Any:
-    if len(options) > 3 and set(options[3]) != {1}:  # a dilated window may hold only padding
+    # Leave dilated pooling to torch. A dilated window may hold only padding, and stn returns a
+    # different index for such a window.
+    if len(options) > 3 and set(options[3]) != {1}:
         return None
     return _pool(rank, functools.partial(function, return_indices=True), input, *options)
 
 
 def _pad(rank: int, mode: str, input: Tensor, pad: Sequence[int]) -> Tensor | None:
-    fits = len(pad) == 2 * rank - 4 and _is_large_batch(rank, input, _FEWEST_PADDED)
+    fits = len(pad) == 2 * rank - 4 and _is_large_batch(rank, input, _MIN_ELEMENTS_TO_PAD)
     if not (fits and all(0 <= n < input.shape[-1 - i // 2] for i, n in enumerate(pad))):
         return None
     return _padding.pad(input, pad, mode)
 
 
 def _constant_pad(input: Tensor, pad: Sequence[int], value: Any = 0) -> Tensor | None:
-    if input.dim() not in (4, 5) or not _is_large_batch(input.dim(), input, _FEWEST_PADDED):
+    if input.dim() not in (4, 5) or not _is_large_batch(input.dim(), input, _MIN_ELEMENTS_TO_PAD):
         return None
     return _padding.pad(input, pad, value=value) if min(pad, default=-1) >= 0 else None
 
@@ -111,18 +124,19 @@ def _kernels() -> dict[str, Kernel]:
     return kernels
 
 
-def _serve(ours: Kernel, theirs: Any, keys: Any, *args: Any) -> Any:
+def _dispatch(stn_kernel: Kernel, torch_kernel: Any, keys: Any, *args: Any) -> Any:
+    """Run stn's kernel if the patch is active and supports the call; otherwise run torch's."""
     if _patches:
         with torch_private.without_subclasses(), torch.no_grad():
             first = args[0]
             if first.dtype in (torch.float32, torch.float64) and first.numel() > 0:
                 plain = [arg.detach() if isinstance(arg, Tensor) else arg for arg in args]
                 try:
-                    if backend() != "reference" and (outputs := ours(*plain)) is not None:
+                    if backend() != "reference" and (outputs := stn_kernel(*plain)) is not None:
                         return outputs
                 except ArgumentError:
-                    pass  # torch words its own errors
-    return theirs.call_boxed(keys, *args)
+                    pass  # call torch's kernel, so that the user gets torch's error message
+    return torch_kernel.call_boxed(keys, *args)
 
 
 _lock = threading.Lock()
@@ -134,19 +148,29 @@ def _register() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name, ours in _kernels().items():
-            theirs = torch.library.get_kernel(f"aten::{name}", "CPU")
-            library.impl(name, functools.partial(_serve, ours, theirs), "CPU", with_keyset=True)
+        for name, stn_kernel in _kernels().items():
+            torch_kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
+            library.impl(
+                name,
+                functools.partial(_dispatch, stn_kernel, torch_kernel),
+                "CPU",
+                with_keyset=True,
+            )
     return library
 
 
 class Patch:
-    """What `stn.patch_torch` returns. Torch is itself again once every patch has been undone."""
+    """A handle that undoes `stn.patch_torch`, and can be used as a context manager.
+
+    Torch's own kernels are used again once every patch has been undone.
+    """
 
     def undo(self) -> None:
+        """Remove this patch. Calling this method again has no effect."""
         with _lock:
             _patches.discard(self)
-            # Another thread may be inside a kernel of ours, which must then stay and pass calls on.
+            # Unregister only if no other thread exists, because one might be running an stn kernel.
+            # Otherwise the kernels stay registered and forward every call to torch.
             if not _patches and _registered and threading.active_count() == 1:
                 torch_private.unregister(_registered.pop())
 
@@ -158,13 +182,18 @@ class Patch:
 
 
 def patch_torch() -> Patch:
-    """Send torch's `grid_sample`, `affine_grid`, pooling and padding to our CPU kernels.
+    """Make torch's `grid_sample`, `affine_grid`, pooling and padding use stn's CPU kernels.
 
-    It holds for the whole process until `undo()` is called on the result, or a `with` block ends.
-    Small tensors, other devices and dtypes, and whatever torch would refuse are left to torch.
+    The patch applies to the whole process. Torch still handles small tensors, devices other than
+    the CPU, dtypes other than float32 and float64, and any call that it would reject.
 
-    Examples:
-        >>> with patch_torch():
+    Returns:
+        A handle. Call its `undo()` method to remove the patch, or use it in a `with` statement.
+
+    Example:
+        >>> import torch
+        >>> import stn
+        >>> with stn.patch_torch():
         ...     torch.nn.functional.avg_pool2d(torch.ones(8, 3, 64, 64), 2).sum()
         tensor(24576.)
     """

@@ -1,4 +1,4 @@
-"""The backend and call path of each device, and a quick comparison of its results with torch's."""
+"""The checks of `stn doctor`: each device's backend and call path, and a comparison with torch."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ _CASES: dict[str, Callable[[ModuleType, Tensor, Tensor], Tensor]] = {
 
 
 def report() -> list[Check]:
-    """Check the CPU, and the GPU if there is one."""
+    """Run the checks on the CPU, and on the GPU if there is one."""
     checks = []
     for device in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
         try:
@@ -53,7 +53,8 @@ def report() -> list[Check]:
             checks.append(Check(f"{device} backend", False, str(error)))
             continue
         results = [_compare(name, device) for name in _CASES]
-        # Asked again, because a kernel that fails to compile changes the answer.
+        # Look up the backend after the comparisons, because a kernel that fails to compile during
+        # them switches the device to the reference backend.
         for name, choice in (("backend", choose(device)), ("call path", call_path(device))):
             checks.append(Check(f"{device} {name}", True, f"{choice.name}: {choice.reason}"))
         checks += results
@@ -63,7 +64,7 @@ def report() -> list[Check]:
 
 
 def _verdicts(device: str) -> list[Verdicts]:
-    """Those of each model of GPU in the machine."""
+    """Return the stored results of the CUDA kernel checks for each GPU model in the machine."""
     backend = choose(device).native
     if not isinstance(backend, CudaBackend):
         return []
@@ -73,21 +74,28 @@ def _verdicts(device: str) -> list[Verdicts]:
 
 
 def _first_uses(device: str, verdicts: Verdicts) -> list[Check]:
-    """Every variant that has been used on this card, by any process that shares the cache."""
+    """Summarize the checks of all kernel variants that have been used on this GPU model.
+
+    This includes variants used by other processes that share the cache. Each variant that did not
+    pass gets its own entry.
+    """
     listed = verdicts.listed()
     kernels = Counter(v.variant.partition("[")[0] for v in listed if v.outcome == PASSED)
     counts = ", ".join(f"{kernel} {count}" for kernel, count in kernels.items())
-    summary = f"{kernels.total()} agree with their twins on {verdicts.card} ({counts or 'none'})"
+    summary = (
+        f"{kernels.total()} agree with the reference implementation on {verdicts.card} "
+        f"({counts or 'none'})"
+    )
     checks = [Check(f"{device} variants", True, summary)]
     for variant, outcome, detail in listed:
         if outcome != PASSED:
-            fate = "wrong, and never used" if outcome == FAILED else "used unchecked"
-            checks.append(Check(f"{device} {variant}", outcome != FAILED, f"{fate}: {detail}"))
+            status = "disabled for wrong results" if outcome == FAILED else "used without a check"
+            checks.append(Check(f"{device} {variant}", outcome != FAILED, f"{status}: {detail}"))
     return checks
 
 
 def _compare(name: str, device: str) -> Check:
-    """Ours in float32 on the device against torch's in float64 on the CPU, with gradients."""
+    """Compare outputs and gradients: stn in float32 on `device`, torch in float64 on the CPU."""
 
     def evaluate(f: ModuleType, where: str, dtype: torch.dtype) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)

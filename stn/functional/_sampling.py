@@ -1,4 +1,4 @@
-"""grid_sample, affine_grid and warp."""
+"""Resampling of images with grids and matrices: `grid_sample`, `warp` and `affine_grid`."""
 
 from __future__ import annotations
 
@@ -32,28 +32,45 @@ def grid_sample(
     coords: Coords | str = "normalized",
     antialias: bool = False,
 ) -> Tensor:
-    """Read ``input`` at the points of ``grid``: ``output[n, c, p] = input[n, c](grid[n, p])``.
+    """Sample ``input`` at the points of ``grid``: ``output[n, c, p] = input[n, c](grid[n, p])``.
 
-    It is torch's function, with more options. Unlike torch's, a NaN coordinate gives NaN at that
-    point alone, a huge one gives the padding, and half precision is computed in float32.
+    This is `torch.nn.functional.grid_sample` with more options. It differs from torch in three
+    ways: a NaN coordinate gives NaN at that point only, a huge coordinate gives the padding value,
+    and half precision is computed in float32.
 
     Args:
-        input: (N, C, H, W) or (N, C, D, H, W). Floating, or uint8; in nearest mode, any integer
-            or bool.
-        grid: (N, H', W', 2) or (N, D', H', W', 3), holding (x, y[, z]). Either N may be 1.
-        mode: On volumes, ``"bilinear"`` is trilinear and ``"bicubic"`` is tricubic.
-        padding_mode: What lies outside the image. A sequence gives one per axis, x first.
-        align_corners: Whether -1 and 1 are the outer pixels' centers, not their outer edges.
-        fill: Replaces the zeros of ``"zeros"`` padding.
-        coords: ``"pixel"`` puts (0, 0) at the first pixel's center. ``"offset"`` is in pixels too,
-            and is added to each output point's own position. ``"normalized_offset"`` is the same
-            in the input's normalized units.
-        antialias: Where the grid shrinks the image, read a mipmap. Linear mode only.
+        input: Images of shape (N, C, H, W) or (N, C, D, H, W), floating-point or uint8. Nearest
+            mode also accepts bool and every integer dtype.
+        grid: The points to sample, of shape (N, H', W', 2) or (N, D', H', W', 3). The last
+            dimension holds (x, y[, z]) in the units of `coords`. If the input or the grid has a
+            batch size of 1, it is broadcast.
+        mode: The interpolation: ``"nearest"``, ``"bilinear"`` or ``"bicubic"``. On volumes,
+            ``"bilinear"`` is trilinear and ``"bicubic"`` is tricubic.
+        padding_mode: How to extend the image beyond its edges: ``"zeros"``, ``"border"``,
+            ``"reflection"`` or ``"circular"``. A sequence gives one mode per axis, in (x, y, z)
+            order.
+        align_corners: If true, -1 and 1 are the centers of the edge pixels. If false or None, they
+            are the outer edges of those pixels.
+        fill: The value outside the image with ``"zeros"`` padding.
+        coords: The units of the grid. ``"normalized"`` coordinates run from -1 to 1 across the
+            input. ``"pixel"`` coordinates have (0, 0) at the center of the first pixel.
+            ``"offset"`` values are displacements in pixels, which are added to each output point's
+            own position. ``"normalized_offset"`` values are such displacements in the input's
+            normalized units.
+        antialias: Whether to avoid aliasing where the grid shrinks the image, by sampling
+            downscaled versions of the image (a mipmap). This requires ``mode="bilinear"``.
 
     Returns:
-        (N, C, H', W') or (N, C, D', H', W'), in the input's dtype and memory format.
+        A tensor of shape (N, C, H', W') or (N, C, D', H', W'), with the input's dtype and memory
+        format.
 
-    Examples:
+    Raises:
+        ValueError: If the shapes, dtypes or devices of the tensors do not match, or an option is
+            invalid.
+
+    Example:
+        >>> import torch
+        >>> from stn.functional import grid_sample
         >>> row = torch.tensor([[[[0.0, 10.0]]]])
         >>> grid_sample(row, torch.tensor([[[[0.25, 0.0]]]]), coords="pixel").item()
         2.5
@@ -77,21 +94,37 @@ def warp(
     fill: float = 0.0,
     antialias: bool = False,
 ) -> Tensor:
-    """``grid_sample(input, affine_grid(theta, ...))`` in one pass, with no grid in memory.
+    """Resample images with affine or projective matrices.
+
+    This computes ``grid_sample(input, affine_grid(theta, ...))`` in one pass, without storing the
+    grid. Unlike those two functions in torch, it returns the input exactly if theta is the
+    identity.
 
     Args:
-        input: (N, C, H, W) or (N, C, D, H, W).
-        theta: Maps output to input in normalized coordinates: (N, 2, 3) or (N, 3, 4) if affine,
-            (N, 3, 3) or (N, 4, 4) if projective. Either N may be 1.
-        size: The output's spatial size, by default the input's.
-
-    ``mode``, ``padding_mode``, ``align_corners``, ``fill`` and ``antialias`` are as in
-    `grid_sample`. Unlike torch's two calls, it returns the input exactly under the identity.
+        input: Images of shape (N, C, H, W) or (N, C, D, H, W), with a dtype that `grid_sample`
+            accepts.
+        theta: Matrices that map output positions to input positions, in normalized coordinates from
+            -1 to 1. The shape is (N, 2, 3) or (N, 3, 4) for affine matrices, and (N, 3, 3) or (N,
+            4, 4) for projective ones. If the input or theta has a batch size of 1, it is broadcast.
+        size: The output's spatial size in pixels: one number, (H, W) or (D, H, W). The default is
+            the input's size.
+        mode: The interpolation: ``"nearest"``, ``"bilinear"`` or ``"bicubic"``.
+        padding_mode: How to extend the image beyond its edges, as in `grid_sample`.
+        align_corners: If true, -1 and 1 are the centers of the edge pixels. If false, they are the
+            outer edges of those pixels.
+        fill: The value outside the image with ``"zeros"`` padding.
+        antialias: Whether to avoid aliasing where the image is shrunk, as in `grid_sample`.
 
     Returns:
-        (N, C, *size), in the input's dtype and memory format.
+        A tensor of shape (N, C, *size), with the input's dtype and memory format.
 
-    Examples:
+    Raises:
+        ValueError: If the shapes, dtypes or devices of the tensors do not match, or an option is
+            invalid.
+
+    Example:
+        >>> import torch
+        >>> from stn.functional import warp
         >>> mirror = torch.tensor([[[-1.0, 0.0, 0.0], [0.0, 1.0, 0.0]]])
         >>> warp(torch.tensor([[[[1.0, 2.0, 3.0]]]]), mirror).flatten().tolist()
         [3.0, 2.0, 1.0]
@@ -107,17 +140,28 @@ def warp(
 
 @replayed
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
-    """The grid ``theta @ (x, y[, z], 1)`` over the output's normalized coordinates, as torch's.
+    """Return the sampling grid of affine matrices, as `torch.nn.functional.affine_grid` does.
+
+    Each grid point is ``theta @ (x, y[, z], 1)``, where (x, y[, z]) is the normalized position of
+    an output pixel.
 
     Args:
-        theta: (N, 2, 3) or (N, 3, 4).
-        size: The output image's shape, (N, C, H, W) or (N, C, D, H, W).
-        align_corners: As in `grid_sample`.
+        theta: Affine matrices of shape (N, 2, 3) or (N, 3, 4), which map output positions to input
+            positions in normalized coordinates from -1 to 1.
+        size: The shape of the output images, (N, C, H, W) or (N, C, D, H, W).
+        align_corners: If true, -1 and 1 are the centers of the edge pixels. If false or None, they
+            are the outer edges of those pixels.
 
     Returns:
-        (N, H, W, 2) or (N, D, H, W, 3), in theta's dtype. Under autocast, float32 at least.
+        A grid of shape (N, H, W, 2) or (N, D, H, W, 3), with theta's dtype. Under autocast, a
+        half-precision theta gives a float32 grid.
 
-    Examples:
+    Raises:
+        ValueError: If theta is not floating-point, or its shape does not match `size`.
+
+    Example:
+        >>> import torch
+        >>> from stn.functional import affine_grid
         >>> affine_grid(torch.eye(2, 3)[None], (1, 1, 1, 2)).tolist()
         [[[[-0.5, 0.0], [0.5, 0.0]]]]
     """
@@ -126,7 +170,7 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
     if len(shape) not in (4, 5) or shape[1] < 1:
         arguments.refuse("size", "be (N, C, H, W) or (N, C, D, H, W), with C above 0", size)
     if theta.dim() == 3 and shape[0] != theta.shape[0]:
-        arguments.refuse("size", f"start with theta's batch, {theta.shape[0]}", size)
+        arguments.refuse("size", f"start with theta's batch size, {theta.shape[0]}", size)
     if theta.dtype in HALVES and arguments.autocasting(theta):
         theta = theta.float()
     return affine_grid_op(theta, list(shape[2:]), _flag(align_corners))
@@ -156,9 +200,9 @@ def _sample(
             arguments.require_choice("padding_mode", name, PADDING_MODES)
         padding_mode = ",".join(padding_mode)
     if arguments.autocasting(input):
-        input = arguments.single_under_cpu_autocast(input)
+        input = arguments.float32_under_cpu_autocast(input)
         if input.dtype in HALVES and source.dtype == torch.float32:
-            input = input.float()  # as torch promotes on other devices
+            input = input.float()  # torch's autocast does the same on devices other than the CPU
         if source.dtype in HALVES:
             source = source.float()
     value = arguments.number("fill", fill)

@@ -1,4 +1,4 @@
-"""How alike two images are: lncc, mutual_information and dice. Higher is more alike."""
+"""Similarity measures between two images. A higher value means that the images are more alike."""
 
 from __future__ import annotations
 
@@ -25,26 +25,41 @@ def lncc(
     eps: float = 1e-5,
     reduction: Reduction | str = "mean",
 ) -> Tensor:
-    """Local normalized cross-correlation, from 0 to 1. As a loss, take `1 - lncc(...)`.
+    """Compute the local normalized cross-correlation (LNCC) of two images, from 0 to 1.
 
-    Each pixel scores `cov² / ((var(input) + eps) (var(target) + eps))` over the part of its window
-    that lies inside the image. It is near 1 where one image is a linear function of the other, so
-    it ignores uneven brightness, and 0 where either is flat.
+    Each pixel's score is `cov² / ((var(input) + eps) (var(target) + eps))`, computed over the part
+    of the pixel's window that lies inside the image. The score is near 1 where one image is a
+    linear function of the other, so uneven brightness does not affect it. It is 0 where either
+    image is constant. Use `1 - lncc(...)` as a loss.
 
     Args:
-        input: (N, C, H, W) or (N, C, D, H, W), floating. Channels are compared one by one.
-        target: Of the same shape. Either N may be 1.
-        window: The window's side, an odd number, or one for each spatial axis.
-        mask: The weight of each pixel's score, bool or floating. Its N and C may be 1.
-        eps: A variance well below this counts as flat. The default suits values from 0 to 1.
-        reduction: `"mean"` gives the weighted mean, and `"none"` each pixel's weighted score.
+        input: Floating-point images of shape (N, C, H, W) or (N, C, D, H, W). Each channel is
+            compared separately.
+        target: Images of the same shape. If `input` or `target` has a batch size of 1, it is
+            broadcast.
+        window: The window's side length in pixels: one odd number, or one per spatial axis.
+        mask: The weight of each pixel's score, bool or floating-point. It has the images' shape,
+            except that N and C may be 1.
+        eps: A window whose variance is well below this value counts as constant. The default suits
+            pixel values from 0 to 1.
+        reduction: `"mean"` or `"none"`.
 
-    Examples:
-        >>> image = torch.rand(1, 1, 16, 16)
+    Returns:
+        With `"mean"`, the weighted mean score as a scalar. With `"none"`, each pixel's score times
+        its weight, in a tensor of the images' shape.
+
+    Raises:
+        ValueError: If the shapes or devices do not match, an image is not floating-point, `window`
+            is even, or `eps` is not positive.
+
+    Example:
+        >>> import torch
+        >>> from stn.functional import lncc
+        >>> image = torch.rand(1, 1, 16, 16, generator=torch.Generator().manual_seed(0))
         >>> round(lncc(image, 5 - 3 * image).item(), 2)
         1.0
     """
-    input, target, mask = _matched(input, target, mask, reduction, FLOATS)
+    input, target, mask = _check_and_broadcast(input, target, mask, reduction, FLOATS)
     sides = arguments.per_axis("window", window, input.dim() - 2)
     if not all(side % 2 == 1 and 0 < side <= LARGEST_RADIUS for side in sides):
         arguments.refuse("window", f"be odd, and from 1 to {LARGEST_RADIUS}", window)
@@ -64,27 +79,42 @@ def mutual_information(
     value_range: tuple[float, float] | None = None,
     reduction: Reduction | str = "mean",
 ) -> Tensor:
-    """How much one image's values say of the other's, in nats. As a loss, take its negative.
+    """Compute the mutual information between the pixel values of two images, in nats.
 
-    It suits images of two contrasts. Each value is shared between four bins of a joint histogram
-    by a cubic B-spline, which makes the result smooth.
+    Mutual information suits images with different contrasts, such as scans from two modalities. A
+    cubic B-spline spreads each value over four bins per axis of a joint histogram, which makes the
+    result smooth. Use the negative of the result as a loss.
 
     Args:
-        input: (N, C, H, W) or (N, C, D, H, W), floating. Channels are compared one by one.
-        target: Of the same shape. Either N may be 1.
-        bins: The histogram's side, from 4 to 1024.
-        mask: The weight of each pixel, bool or floating. Its N and C may be 1.
-        value_range: The lowest and highest value, to which others are clamped. By default each
-            channel of each image has its own, taken inside the mask.
-        reduction: `"mean"` gives one number, and `"none"` has shape (N, C).
+        input: Floating-point images of shape (N, C, H, W) or (N, C, D, H, W). Each channel is
+            compared separately.
+        target: Images of the same shape. If `input` or `target` has a batch size of 1, it is
+            broadcast.
+        bins: The number of bins along each axis of the joint histogram, from 4 to 1024.
+        mask: The weight of each pixel, bool or floating-point. It has the images' shape, except
+            that N and C may be 1.
+        value_range: The lowest and highest pixel value of the histogram. Values outside this range
+            are clamped. By default, each channel of each image uses its own minimum and maximum
+            inside the mask.
+        reduction: `"mean"` or `"none"`.
 
-    Examples:
-        >>> image, noise = torch.rand(2, 1, 1, 64, 64)
+    Returns:
+        With `"mean"`, the mean over images and channels as a scalar. With `"none"`, a tensor of
+        shape (N, C).
+
+    Raises:
+        ValueError: If the shapes or devices do not match, an image is not floating-point, or `bins`
+            or `value_range` is invalid.
+
+    Example:
+        >>> import torch
+        >>> from stn.functional import mutual_information
+        >>> image, noise = torch.rand(2, 1, 1, 64, 64, generator=torch.Generator().manual_seed(0))
         >>> related = mutual_information(image, (6 * image).sin())
         >>> bool(related > 10 * mutual_information(image, noise))
         True
     """
-    input, target, mask = _matched(input, target, mask, reduction, FLOATS)
+    input, target, mask = _check_and_broadcast(input, target, mask, reduction, FLOATS)
     if value_range is not None:
         ends = [arguments.real("value_range", end) for end in value_range]
         if len(ends) != 2 or not 0 < ends[1] - ends[0] < float("inf"):
@@ -109,56 +139,72 @@ def dice(
     mask: Tensor | None = None,
     reduction: Reduction | str = "mean",
 ) -> Tensor:
-    """The overlap of two sets of regions, from 0 to 1. As a loss, take `1 - dice(...)`.
+    """Compute the Dice overlap of two segmentations, from 0 to 1.
 
-    Each channel is one region, and scores `2 sum(input * target) / (sum(input) + sum(target))`.
+    Each channel is one region, whose score is `2 sum(input * target) / (sum(input) + sum(target))`.
+    Use `1 - dice(...)` as a loss.
 
     Args:
-        input: (N, C, H, W) or (N, C, D, H, W): bool, or floating from 0 to 1. A map of label
-            numbers is refused: give each label a channel, as `labels == numbers.view(1, -1, 1, 1)`.
-        target: Of the same shape. Either N may be 1.
-        mask: The weight of each pixel, bool or floating. Its N and C may be 1.
-        reduction: `"mean"` is over the regions that either image has. `"none"` has shape (N, C),
-            with 0 for a region that neither has.
+        input: Masks of shape (N, C, H, W) or (N, C, D, H, W), either bool or floating-point from 0
+            to 1. Integer label maps are not accepted. Convert them to one channel per label with
+            `labels == numbers.view(1, -1, 1, 1)`, where `numbers` lists the labels.
+        target: Masks of the same shape. If `input` or `target` has a batch size of 1, it is
+            broadcast.
+        mask: The weight of each pixel, bool or floating-point. It has the input's shape, except
+            that N and C may be 1.
+        reduction: `"mean"` or `"none"`.
 
-    Examples:
+    Returns:
+        With `"mean"`, a scalar: the mean score of the regions that are present in at least one of
+        the two segmentations. With `"none"`, a tensor of shape (N, C), which is 0 for a region that
+        is absent from both.
+
+    Raises:
+        ValueError: If the shapes or devices do not match, or `input` or `target` has an integer
+            dtype.
+
+    Example:
+        >>> import torch
+        >>> from stn.functional import dice
         >>> left, wide = torch.tensor([[1, 0, 0, 0], [1, 1, 1, 0]]).bool().view(2, 1, 1, 2, 2)
         >>> dice(left, wide).item()
         0.5
     """
-    input, target, mask = _matched(input, target, mask, reduction, (*FLOATS, torch.bool))
-    both, each = input * target, input + target
+    input, target, mask = _check_and_broadcast(
+        input, target, mask, reduction, (*FLOATS, torch.bool)
+    )
+    intersection, total = input * target, input + target
     if mask is not None:
-        both, each = both * mask, each * mask
-    sizes = each.flatten(2).sum(2)
-    scores = _ratio(2 * both.flatten(2).sum(2), sizes)
+        intersection, total = intersection * mask, total * mask
+    sizes = total.flatten(2).sum(2)
+    scores = _ratio(2 * intersection.flatten(2).sum(2), sizes)
     return _ratio(scores.sum(), (sizes != 0).sum()) if reduction == "mean" else scores
 
 
-def _matched(
+def _check_and_broadcast(
     input: Tensor,
     target: Tensor,
     mask: Tensor | None,
     reduction: str,
     dtypes: Sequence[torch.dtype],
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The tensors, checked, with one shape and one dtype of at least 32 bits."""
+    """Validate the tensors, broadcast them to one shape, and convert them to float32 or float64."""
     arguments.require_choice("reduction", reduction, ("mean", "none"))
     for name, image in (("input", input), ("target", target)):
         arguments.require_tensor(name, image)
         check_image(name, image)
         arguments.require_dtype(name, image, dtypes)
     shape = (target.shape[0] if input.shape[0] == 1 else input.shape[0], *input.shape[1:])
-    _require_fit("target", target, input, shape, 1)
+    _require_broadcastable("target", target, input, shape, 1)
     dtype = torch.float64 if torch.float64 in (input.dtype, target.dtype) else torch.float32
     if mask is not None:
         arguments.require_tensor("mask", mask)
-        _require_fit("mask", mask, input, shape, 2)
+        _require_broadcastable("mask", mask, input, shape, 2)
         mask = mask.to(dtype).expand(shape)
     return input.to(dtype).expand(shape), target.to(dtype).expand(shape), mask
 
 
-def _require_fit(
+def _require_broadcastable(
     name: str, tensor: Tensor, input: Tensor, shape: Sequence[int], shared_dims: int
 ) -> None:
     if tensor.dim() != len(shape) or not all(
@@ -172,7 +218,7 @@ def _require_fit(
 
 
 def _ratio(part: Tensor, whole: Tensor) -> Tensor:
-    """0 of nothing is 0, with a finite gradient."""
+    """Return part / whole, where 0 / 0 gives 0 and has a finite gradient."""
     return part / torch.where(whole == 0, 1, whole)
 
 
@@ -182,11 +228,13 @@ def _from_0_to_1(
     if value_range is not None:
         return (values - value_range[0]) / (value_range[1] - value_range[0])
     counted = values
-    if weights is not None:  # pixels outside the mask take the value of one inside
+    # Give the pixels outside the mask the value of a pixel inside it, so that they do not affect
+    # the minimum and maximum.
+    if weights is not None:
         counted = torch.where(weights > 0, values, values.gather(1, weights.argmax(1, True)))
     low, high = counted.amin(1, True), counted.amax(1, True)
     return _ratio(counted - low, high - low)
 
 
-def _entropy(shares: Tensor) -> Tensor:
-    return -(shares * (shares + 1e-12).log()).sum(1)
+def _entropy(probabilities: Tensor) -> Tensor:
+    return -(probabilities * (probabilities + 1e-12).log()).sum(1)

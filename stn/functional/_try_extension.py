@@ -1,4 +1,7 @@
-"""Tries a build of the native call path before it is trusted. It takes the file to try."""
+"""The self-test that a new build of the C++ extension must pass before it is cached.
+
+Run this module as a script, with the path of the compiled extension as its argument.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +20,8 @@ def _results() -> list[Any]:
     generator = torch.Generator().manual_seed(0)
     image = torch.rand(2, 3, 9, 8, generator=generator, requires_grad=True)
     theta = torch.rand(2, 2, 3, generator=generator, requires_grad=True)
-    turned = f.pad(f.warp(image, theta), (1, 2), "reflect").transpose(2, 3)
-    output, indices = f.max_pool2d(turned, 2, return_indices=True)
+    transposed = f.pad(f.warp(image, theta), (1, 2), "reflect").transpose(2, 3)
+    output, indices = f.max_pool2d(transposed, 2, return_indices=True)
     first = torch.autograd.grad(output.square().sum(), (image, theta), create_graph=True)
     second = torch.autograd.grad(first[1].sum(), (image, theta))
     return [tensor.tolist() for tensor in (output, indices, *first, *second)]
@@ -29,10 +32,11 @@ def _main(path: Path) -> None:
         expected = _results()
     module = _build.open_file(path)
     with _calls.using(module):
+        # Run twice: the extension records the first calls and replays them the second time.
         if any(_results() != expected for _ in ("watched", "replayed")):
-            sys.exit("its results differ from Python's")
+            sys.exit("the extension's results differ from those of the Python call path")
         if _select.choose("cpu").native is not None and 0 in module.known():
-            sys.exit("it left every call to Python")
+            sys.exit("the extension handled no calls itself and passed them all to Python")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The native call path: what it repeats is right, and what it can't know is left to Python."""
+"""The C++ extension replays calls correctly, and leaves calls it cannot replay to Python."""
 
 import copy
 import gc
@@ -32,7 +32,7 @@ def native():
 
 
 def python_functions_run_by(work):
-    """The names of the package's functions, but for the wrapper that asks the extension."""
+    """Return the names of the stn functions that `work` runs, except the `replayed` wrapper."""
     names = []
 
     def note(frame, event, _):
@@ -55,7 +55,8 @@ def test_a_repeated_call_runs_no_python_and_gives_the_same_bits(native, name):
         expected = values_and_gradients(function, inputs)
     for _ in ("watched", "replayed"):
         assert all(map(torch.equal, values_and_gradients(function, inputs), expected))
-    # The second adds a batch, the third builds a transform, and the others use torch too.
+    # These calls still run Python: max_pool_indices adds a batch dimension, similarity builds a
+    # transform, and the others also call torch.
     composed = name in ("warp_antialias", "max_pool_indices", "similarity")
     composed |= name in ("lncc", "mutual_information")
     assert bool(python_functions_run_by(lambda: values_and_gradients(function, inputs))) == composed
@@ -110,7 +111,7 @@ def test_a_list_changed_after_the_call_changes_no_gradient(device):
         assert x.grad.tolist() == [[3, 4], [1, 2]]
 
 
-def test_one_tensor_in_two_places_teaches_nothing_wrong(device):
+def test_passing_one_tensor_twice_does_not_corrupt_the_replay(device):
     a, b, c = torch.rand(3, 1, 2, 2, 2, dtype=torch.float64, device=device) - 0.5
     for image, grid, grad in ((a, a, a), (a, a, c), (a, b, a), (a, b, c), (b, c, a)):
         results = []
@@ -127,7 +128,7 @@ def warp_inputs(device):
 
 @pytest.fixture
 def warmed(device):
-    """An image and a matrix, whose warp and gradients have been seen before."""
+    """An image and a matrix, for which the warp and its gradients are already cached."""
     for _ in range(2):
         SF.warp(*warp_inputs(device)).sum().backward()
     return warp_inputs(device)
@@ -291,7 +292,7 @@ def test_memory_is_bounded_when_shapes_vary_without_end(native):
         return sum(name.startswith("Operator.record.") for name in names)
 
     native.forget()
-    most, held = 0, rules()  # by the graphs of other tests
+    most, held = 0, rules()  # the graphs of other tests may still hold rules
     for n in range(1, 4500):
         x = torch.empty(n, requires_grad=True)
         torch.autograd.grad(SF.flip(x, [0]), x, x.clone(), create_graph=True)

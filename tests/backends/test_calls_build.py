@@ -1,4 +1,4 @@
-"""Whatever keeps the native call path from being built, Python serves and says why."""
+"""If the C++ extension cannot be built, calls go through Python and the reason is reported."""
 
 import contextlib
 import fcntl
@@ -31,9 +31,9 @@ GPU = torch.device("cuda")
 
 @pytest.fixture(autouse=True)
 def compiler(monkeypatch, tmp_path):
-    """An empty cache, a process that has chosen nothing, and a compiler that copies a real build.
+    """Start with an empty cache, no selected call path, and a compiler that copies a real build.
 
-    compiler(script) replaces that by a shell script, with its output in $output.
+    compiler(script) replaces that compiler with a shell script, with its output in $output.
     """
     script = tmp_path / "compiler"
 
@@ -69,8 +69,8 @@ def restart():
     _calls._has_started_a_build, _calls._calls_while_waiting = False, 0
 
 
-def use_in_earnest():
-    for _ in range(_calls._CALLS_BETWEEN_LOOKS + 1):
+def make_many_calls():
+    for _ in range(_calls._CALLS_BETWEEN_CACHE_CHECKS + 1):
         assert SF.flip(torch.arange(3), [0]).tolist() == [2, 1, 0]
 
 
@@ -80,7 +80,7 @@ def await_builder():
 
 
 def await_compiler(tmp_path):
-    """Its process, for a compiler that starts with HELD."""
+    """Wait for a compiler script that starts with HELD, and return its process."""
     while not (tmp_path / "compiler.pid").exists():
         time.sleep(0.02)
     return psutil.Process(int((tmp_path / "compiler.pid").read_text()))
@@ -91,12 +91,12 @@ HELD = 'echo $$ >"$0.new"; mv "$0.new" "$0.pid"; until [ -e "$0.go" ]; do sleep 
 
 @pytest.fixture
 def untested_builds(monkeypatch):
-    """Spares the seconds that the test of a build takes."""
+    """Skip the self-test of each build, which takes seconds."""
     job = _build._job
     monkeypatch.setattr(_build, "_job", lambda kind: job(kind)._replace(test=["true"]))
 
 
-def assert_served_by(name, reason=""):
+def assert_call_path(name, reason=""):
     for _ in range(2):
         x = torch.tensor([1.0, 2, 3], requires_grad=True)
         output = SF.pad(x, (2, 0), "reflect")
@@ -111,58 +111,58 @@ def assert_served_by(name, reason=""):
 
 def test_a_few_calls_start_no_build_and_take_one_that_is_there(compiler, capsys):
     with warnings.catch_warnings(action="error"):
-        assert_served_by("python", "not built yet")
+        assert_call_path("python", "not built yet")
     assert compiler.runs() == 0 and not Path(os.environ["STN_CALLS_CACHE"]).exists()
     _calls.build()
-    assert_served_by("native")
+    assert_call_path("native")
     restart()
-    assert_served_by("native")
+    assert_call_path("native")
     assert compiler.runs() == 1 and capsys.readouterr().err.count("\n") == 1
 
 
-def test_a_warm_loop_starts_the_build_and_takes_it_up(compiler, untested_builds, tmp_path):
+def test_a_warm_loop_starts_the_build_and_switches_to_it(compiler, untested_builds, tmp_path):
     compiler(f"{HELD}; {compiler.copy}")
-    use_in_earnest()
+    make_many_calls()
     process = await_compiler(tmp_path)
     assert process.nice() == 19 and os.getpgid(process.pid) != os.getpgid(0)
     assert process not in psutil.Process().children(recursive=True)
-    assert_served_by("python", "being built in the background")
+    assert_call_path("python", "being built in the background")
     (tmp_path / "compiler.go").touch()
     await_builder()
-    use_in_earnest()
+    make_many_calls()
     assert _calls.extension is not None and not _calls.waiting and compiler.runs() == 1
-    assert_served_by("native")
+    assert_call_path("native")
 
 
 def test_the_first_call_on_a_gpu_starts_the_build(compiler, untested_builds, first_gpu_call):
     with warnings.catch_warnings(action="error"):
-        assert first_gpu_call() == ("python", "the native one is being built in the background")
+        assert first_gpu_call() == ("python", "the C++ extension is being built in the background")
     await_builder()
     assert first_gpu_call().name == "native" and compiler.runs() == 1
-    assert_served_by("native")
+    assert_call_path("native")
 
 
 def test_a_killed_build_is_left_to_the_next_process(compiler, untested_builds, tmp_path):
     compiler(f'touch "$output"; {HELD}')
-    use_in_earnest()
+    make_many_calls()
     os.killpg(os.getpgid(await_compiler(tmp_path).pid), signal.SIGKILL)
     await_builder()
     compiler(compiler.copy)
-    use_in_earnest()
-    assert_served_by("python", "build was killed")
-    restart(), use_in_earnest(), await_builder()
-    assert_served_by("native")
+    make_many_calls()
+    assert_call_path("python", "build was killed")
+    restart(), make_many_calls(), await_builder()
+    assert_call_path("native")
     assert sorted(path.suffix for path in _build._entry().iterdir()) == [".lock", ".so"]
 
 
 def test_the_doctor_does_not_wait_for_a_starved_build(compiler, untested_builds, tmp_path):
     compiler(f"case $output in */background/*) {HELD};; esac; {compiler.copy}")
-    use_in_earnest(), await_compiler(tmp_path)
+    make_many_calls(), await_compiler(tmp_path)
     _calls.build()
-    assert_served_by("native")
+    assert_call_path("native")
     (tmp_path / "compiler.go").touch()
     await_builder(), restart()
-    assert_served_by("native")
+    assert_call_path("native")
 
 
 def test_a_build_ends_soon_after_its_program(compiler, tmp_path):
@@ -188,19 +188,19 @@ def test_a_build_ends_soon_after_its_program(compiler, tmp_path):
         (_build, "free_memory", lambda: 1e9, "under 3 GB of memory is free"),
         (shutil, "disk_usage", lambda _: types.SimpleNamespace(free=1e6), "too full"),
         (torch.utils.data, "get_worker_info", object, "not built yet"),
-        (sys, "frozen", True, "there is none"),
+        (sys, "frozen", True, "this application has none"),
         (shutil, "which", lambda _: None, "needs a C++ compiler"),
     ],
     ids=["memory", "disk", "loader_worker", "frozen", "compiler"],
 )
 def test_where_no_build_is_started(compiler, monkeypatch, owner, name, value, reason):
     monkeypatch.setattr(owner, name, value, raising=False)
-    use_in_earnest()
-    assert_served_by("python", reason)
+    make_many_calls()
+    assert_call_path("python", reason)
     assert compiler.runs() == 0
 
 
-def test_a_capture_puts_the_choice_off(compiler, first_gpu_call, monkeypatch):
+def test_a_graph_capture_postpones_the_choice(compiler, first_gpu_call, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     assert first_gpu_call().name == "python" and compiler.runs() == 0 and not _calls._chosen
 
@@ -208,19 +208,19 @@ def test_a_capture_puts_the_choice_off(compiler, first_gpu_call, monkeypatch):
 def test_no_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     _calls.build()
-    assert_served_by("python", "needs a C++ compiler, and no-such-compiler was not found")
+    assert_call_path("python", "needs a C++ compiler, and no-such-compiler was not found")
 
 
 def test_no_python_headers(monkeypatch, tmp_path):
     monkeypatch.setattr(sysconfig, "get_path", lambda _: str(tmp_path))
     _calls.build()
-    assert_served_by("python", "needs Python's headers")
+    assert_call_path("python", "needs Python's headers")
 
 
-def test_an_untried_torch(compiler, monkeypatch):
+def test_an_unsupported_torch(compiler, monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.110.0")
     _calls.build()
-    assert_served_by("python", "not 2.110.0")
+    assert_call_path("python", "not 2.110.0")
     assert compiler.runs() == 0
 
 
@@ -233,7 +233,7 @@ def test_a_failed_build_is_repeated_on_request_or_a_day_later(compiler, first_gp
         restart()
     assert compiler.runs() == 1
     _calls.build()
-    assert_served_by("python", "planted")
+    assert_call_path("python", "planted")
     assert compiler.runs() == 2
     os.utime(_build._entry() / _builder.FAILURE, (0, time.time() - 25 * 3600))
     restart(), first_gpu_call(), await_builder()
@@ -251,7 +251,7 @@ def test_a_failed_build_is_repeated_on_request_or_a_day_later(compiler, first_gp
 def test_a_build_that_fails_its_test_is_never_loaded(compiler, source, reason):
     compiler(f"echo '{source}' | c++ -shared -fPIC -x c++ - -o \"$output\"")
     _calls.build()
-    assert_served_by("python", reason)
+    assert_call_path("python", reason)
     assert not list(_build._entry().rglob("*.so"))
 
 
@@ -273,26 +273,26 @@ def test_a_damaged_build_is_not_loaded_and_is_replaced(monkeypatch, length):
     real = Path(extension().__spec__.origin)
     _build._entry().mkdir(parents=True)
     (_build._entry() / real.name).write_bytes(real.read_bytes()[:length])
-    assert_served_by("python", "is damaged")
-    monkeypatch.setattr(sys, "executable", "true")  # spares the test of the build
+    assert_call_path("python", "is damaged")
+    monkeypatch.setattr(sys, "executable", "true")  # skips the build's self-test
     _calls.build()
-    assert_served_by("native")
+    assert_call_path("native")
 
 
 def test_a_cache_that_cannot_be_written(compiler, tmp_path):
     (tmp_path / "cache").touch()  # permissions wouldn't stop root
-    use_in_earnest()
-    assert_served_by("python", "the cache can't be written; set STN_CALLS_CACHE")
+    make_many_calls()
+    assert_call_path("python", "the cache can't be written; set STN_CALLS_CACHE")
     _calls.build()
-    assert_served_by("python", "the cache can't be written; set STN_CALLS_CACHE")
+    assert_call_path("python", "the cache can't be written; set STN_CALLS_CACHE")
 
 
-def test_python_serves_while_another_process_builds(compiler, first_gpu_call):
+def test_calls_use_python_while_another_process_builds(compiler, first_gpu_call):
     real = Path(extension().__spec__.origin)
     _build._entry().mkdir(parents=True)
     with (_build._entry() / "background.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        assert first_gpu_call() == ("python", "the native one is being built in the background")
+        assert first_gpu_call() == ("python", "the C++ extension is being built in the background")
         (_build._entry() / real.name).write_bytes(real.read_bytes())
     assert first_gpu_call().name == "native" and compiler.runs() == 0
 
@@ -305,7 +305,7 @@ def test_processes_that_build_at_once_compile_once(compiler):
     said = "".join(racer.communicate()[1] for racer in racers)
     assert [racer.returncode for racer in racers] == [0] * 3 and "through Python" not in said
     assert compiler.runs() == 1
-    assert_served_by("native")
+    assert_call_path("native")
 
 
 @pytest.mark.slow
@@ -314,19 +314,21 @@ def test_programs_that_start_together_leave_one_build_for_the_next(compiler):
     racers = [subprocess.Popen([sys.executable, "-c", loop]) for _ in range(2)]
     assert [racer.wait() for racer in racers] == [0, 0]
     await_builder()
-    assert_served_by("native")
+    assert_call_path("native")
     assert compiler.runs() == 1
 
 
 def test_forcing_a_path(compiler, monkeypatch):
     monkeypatch.setenv("STN_CALL_PATH", "python")
-    use_in_earnest()
+    make_many_calls()
     _calls.build()
-    assert_served_by("python", "STN_CALL_PATH asks for it")
+    assert_call_path("python", "selected by STN_CALL_PATH")
     assert compiler.runs() == 0
     monkeypatch.setenv("STN_CALL_PATH", "native")
     compiler("exit 1")
-    with pytest.raises(RuntimeError, match=r"STN_CALL_PATH=native can't be had.*did not compile"):
+    with pytest.raises(
+        RuntimeError, match=r"STN_CALL_PATH=native is not available.*did not compile"
+    ):
         SF.flip(torch.ones(2), [0])
     monkeypatch.setenv("STN_CALL_PATH", "c++")
     with pytest.raises(ValueError, match=r"must be native or python, got 'c\+\+'"):

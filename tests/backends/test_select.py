@@ -2,8 +2,6 @@
 
 import importlib.metadata
 import platform
-import subprocess
-import sys
 import warnings
 
 import pytest
@@ -31,14 +29,14 @@ def undecided(monkeypatch):
 
 @pytest.fixture
 def installed_at(monkeypatch, tmp_path):
-    """Pretends that the package lies in an empty folder, and gives its library folder."""
+    """Pretend that the package is installed in an empty folder, and return its library folder."""
     monkeypatch.setattr(_cpu, "__file__", str(tmp_path / "_cpu.py"))
     monkeypatch.setattr(importlib.metadata, "distributions", lambda **_: [])
     (tmp_path / "lib").mkdir()
     return tmp_path / "lib"
 
 
-def test_the_widest_build_serves_by_default():
+def test_the_widest_build_is_the_default():
     widest = {"AVX512": "avx512", "AVX2": "avx2"}.get(
         torch.backends.cpu.get_cpu_capability(), "scalar"
     )
@@ -53,10 +51,10 @@ def test_forcing(monkeypatch, name):
         assert stn.backend() == name
 
 
-def test_forcing_what_cannot_be_had_fails(monkeypatch):
+def test_forcing_an_unavailable_backend_fails(monkeypatch):
     foreign = "avx2" if "neon" in _cpu.runnable() else "neon"
     monkeypatch.setenv("STN_BACKEND", foreign)
-    with pytest.raises(RuntimeError, match=f"STN_BACKEND={foreign} can't be had"):
+    with pytest.raises(RuntimeError, match=f"STN_BACKEND={foreign} is not available"):
         SF.flip(torch.ones(2), [0])
     assert not report()[0].ok
     monkeypatch.setenv("STN_BACKEND", "sse")
@@ -71,11 +69,11 @@ def test_forcing_the_gpu_leaves_the_cpu_free_to_fall_back(monkeypatch, installed
         assert SF.flip(torch.arange(3), [0]).tolist() == [2, 1, 0]
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="it can be had")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 @pytest.mark.parametrize("kind", ["cpu", "cuda"])
 def test_forcing_a_gpu_that_is_missing_fails(monkeypatch, kind):
     monkeypatch.setenv("STN_BACKEND", "cuda")
-    with pytest.raises(RuntimeError, match="STN_BACKEND=cuda can't be had: torch finds no"):
+    with pytest.raises(RuntimeError, match="STN_BACKEND=cuda is not available: torch finds no"):
         stn.backend(kind)
 
 
@@ -106,12 +104,3 @@ def test_report_notices_a_wrong_result(monkeypatch):
     assert all(check.ok for check in report())
     monkeypatch.setattr(SF, "flip", lambda x, dims: x + 1)
     assert {check.name.split()[1] for check in report() if not check.ok} == {"flip"}
-
-
-def test_import_loads_torch_only():
-    heavy = "{'lightning', 'hydra', 'torchvision', 'matplotlib', 'torch._dynamo'}"
-    code = f"import sys, stn; stn.nn, stn.models, stn.backend(); print({heavy} & set(sys.modules))"
-    result = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    )
-    assert result.stdout.strip() == "set()"

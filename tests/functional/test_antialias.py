@@ -54,7 +54,7 @@ def test_nothing_changes_without_shrinking(device, scale, align_corners):
     assert all(map(torch.equal, plain, smooth))
 
 
-def test_a_nan_point_stays_alone(device):
+def test_a_nan_point_does_not_affect_its_neighbors(device):
     grid = SF.affine_grid(torch.eye(2, 3, device=device)[None], (1, 1, 4, 4))
     grid[0, 1, 2, 0] = math.nan
     output = SF.grid_sample(torch.ones(1, 1, 12, 12, device=device), grid, antialias=True)
@@ -72,7 +72,7 @@ def test_gradients_include_the_level(rows):
     assert torch.autograd.gradcheck(lambda x, t: SF.warp(x, t, 3, antialias=True), inputs)
 
 
-def test_kernels_agree_with_the_plain_torch_twin(device, cases):
+def test_kernels_agree_with_the_reference(device, cases):
     for draw in cases(40):
         ndim, batch = draw.choice([2, 2, 3]), draw.randint(1, 5)
         sides = [draw.randint(1, 40 if ndim == 2 else 12) for _ in range(ndim)]

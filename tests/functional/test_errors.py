@@ -1,4 +1,4 @@
-"""Bad input is refused, with the argument, what was expected and what came."""
+"""Invalid input raises an error that names the argument, the expected value and the given one."""
 
 import contextlib
 import math
@@ -11,9 +11,12 @@ from tests.functional.test_transforms import CALLS, recorded
 
 x, grid, theta = torch.ones(2, 3, 4, 5), torch.zeros(2, 4, 5, 2), torch.zeros(2, 2, 3)
 
-REFUSALS = [
+INVALID_CALLS = [
     (lambda: SF.grid_sample(x[0], grid), r"input must have shape \(N, C, H, W\).*got \(3, 4, 5\)"),
-    (lambda: SF.grid_sample(x[..., :0], grid), r"input must .* with pixels, got \(2, 3, 4, 0\)"),
+    (
+        lambda: SF.grid_sample(x[..., :0], grid),
+        r"input must .* with no empty spatial axis, got \(2, 3, 4, 0\)",
+    ),
     (
         lambda: SF.grid_sample(x, grid[..., :1]),
         r"grid must have shape \(N, H, W, 2\).*got \(2, 4, 5, 1\)",
@@ -21,7 +24,7 @@ REFUSALS = [
     (lambda: SF.grid_sample(x[None], grid), r"grid must have shape \(N, D, H, W, 3\)"),
     (
         lambda: SF.grid_sample(x, grid.repeat(2, 1, 1, 1)),
-        "grid must have the input's batch, 2.*got 4",
+        "grid must have the input's batch size, 2.*got 4",
     ),
     (
         lambda: SF.grid_sample(x, grid.double()),
@@ -44,8 +47,14 @@ REFUSALS = [
     ),
     (lambda: SF.grid_sample(x, grid, align_corners="no"), "align_corners must be True.*got 'no'"),
     (lambda: SF.grid_sample(x, grid, coords="matrix"), "coords must be one of.*got 'matrix'"),
-    (lambda: SF.grid_sample(x.byte(), grid, fill=256), "fill must fit torch.uint8, got 256"),
-    (lambda: SF.grid_sample(x.byte(), grid, fill=math.nan), "fill must fit torch.uint8, got nan"),
+    (
+        lambda: SF.grid_sample(x.byte(), grid, fill=256),
+        "fill must be representable in torch.uint8, got 256",
+    ),
+    (
+        lambda: SF.grid_sample(x.byte(), grid, fill=math.nan),
+        "fill must be representable in torch.uint8, got nan",
+    ),
     (
         lambda: SF.grid_sample(x, grid, "nearest", antialias=True),
         "mode must be 'bilinear' with antialias",
@@ -54,10 +63,13 @@ REFUSALS = [
         lambda: SF.warp(x, theta[0]),
         r"theta must have shape \(N, 2, 3\) or \(N, 3, 3\).*got \(2, 3\)",
     ),
-    (lambda: SF.warp(x, theta, (2, 3, 4, 5)), r"size must be one integer or 2, got \(2, 3, 4, 5\)"),
+    (
+        lambda: SF.warp(x, theta, (2, 3, 4, 5)),
+        r"size must be one integer or 2 integers, got \(2, 3, 4, 5\)",
+    ),
     (lambda: SF.warp(x, theta, -1), "size must be 2 sizes, none negative"),
     (lambda: SF.warp(x, theta, 2**40), r"size must give an output of fewer than 2\*\*58"),
-    (lambda: SF.affine_grid(theta, (3, 1, 4, 4)), "size must start with theta's batch, 2"),
+    (lambda: SF.affine_grid(theta, (3, 1, 4, 4)), "size must start with theta's batch size, 2"),
     (lambda: SF.affine_grid(theta, (2, 1, 4, 4, 4)), r"theta must have shape \(N, 3, 4\)"),
     (
         lambda: SF.affine_grid(theta, (2, 1, 0, 4)),
@@ -65,14 +77,17 @@ REFUSALS = [
     ),
     (lambda: SF.affine_grid(theta, (2, 1, 2**70, 4)), "size must give an output of fewer"),
     (lambda: SF.affine_grid(theta.long(), x.shape), "theta must have a dtype.*got torch.int64"),
-    (lambda: SF.pad(x, (1, 2, 3)), r"pad must hold pairs.*got \[1, 2, 3\]"),
-    (lambda: SF.pad(x, (1,) * 10), "pad must hold pairs, for at most the input's 4 dimensions"),
-    (lambda: SF.pad(x, (-6, 3)), "pad must crop no more than there is"),
+    (lambda: SF.pad(x, (1, 2, 3)), r"pad must hold \(before, after\) pairs.*got \[1, 2, 3\]"),
+    (
+        lambda: SF.pad(x, (1,) * 10),
+        r"pad must hold \(before, after\) pairs for at most the input's 4 dimensions",
+    ),
+    (lambda: SF.pad(x, (-6, 3)), "pad must not crop more elements than"),
     (lambda: SF.pad(x, (2**63, -(2**63)), "reflect"), r"pad must hold amounts below 2\*\*58"),
-    (lambda: SF.pad(x[..., :0], (1, 1), "replicate"), "pad must leave something"),
+    (lambda: SF.pad(x[..., :0], (1, 1), "replicate"), "pad must leave at least one element"),
     (lambda: SF.pad(x, (1, 1), "edge"), "mode must be one of.*got 'edge'"),
     (lambda: SF.pad(x, (1, 1), "reflect", 2), "value must be left out in reflect mode, got 2"),
-    (lambda: SF.pad(x.half(), (1, 1), value=1e10), "value must fit torch.float16"),
+    (lambda: SF.pad(x.half(), (1, 1), value=1e10), "value must be representable in torch.float16"),
     (lambda: SF.flip(x, (1, -3)), "dims must name each dimension at most once"),
     (lambda: SF.flip(x, (4,)), r"dims must lie from -4 to 3, got \[4\]"),
     (lambda: SF.max_pool1d(x, 2), "input must have 3 dimensions, or 2 without a batch"),
@@ -80,8 +95,11 @@ REFUSALS = [
     (lambda: SF.max_pool2d(x, 2, 2**31), "stride must be 2 integers from 1"),
     (lambda: SF.max_pool2d(x, (2, 2, 2)), "kernel_size must be one integer or 2"),
     (lambda: SF.max_pool2d(x, 3, 1, 2), "padding must be at most half of kernel_size"),
-    (lambda: SF.max_pool2d(x, 3, dilation=2), r"input must hold a window.*got size \(4, 5\)"),
-    (lambda: SF.max_pool2d(x[:, :0], 2), "input must have no empty dimension but the batch"),
+    (
+        lambda: SF.max_pool2d(x, 3, dilation=2),
+        r"input must be large enough for a window.*got size \(4, 5\)",
+    ),
+    (lambda: SF.max_pool2d(x[:, :0], 2), "input must have no empty dimension except the batch"),
     (lambda: SF.max_pool2d(x.bool(), 2), "input must have a dtype.*got torch.bool"),
     (
         lambda: SF.avg_pool2d(x, 2, divisor_override=0),
@@ -94,7 +112,7 @@ REFUSALS = [
 
 @pytest.mark.both_paths
 @pytest.mark.parametrize(
-    ("call", "message"), REFUSALS, ids=[message[:40] for _, message in REFUSALS]
+    ("call", "message"), INVALID_CALLS, ids=[message[:40] for _, message in INVALID_CALLS]
 )
 def test_bad_values(device, call, message):
     with pytest.raises(ValueError, match=message) as caught:
@@ -120,7 +138,7 @@ def test_bad_types(call, message):
 @pytest.mark.both_paths
 @pytest.mark.parametrize("start", [0, 1])
 def test_a_tensor_whose_storage_was_freed(device, start):
-    """As FSDP leaves its parameters."""
+    """FSDP leaves its parameters in this state."""
     image = torch.ones(3, 2, 4, device=device)[start:]
     SF.flip(image, [0]), SF.flip(image, [0])
     image.untyped_storage().resize_(0)
@@ -154,9 +172,9 @@ def corrupt(draw, value):
 
 
 def test_direct_calls_are_checked_too(device, cases):
-    """Damaged arguments to the registered operators are refused or served, never a crash."""
+    """With corrupted arguments, a registered operator raises or works, but never crashes."""
     calls = [call for name in CALLS for call in recorded(name)]
-    served = 0
+    succeeded = 0
     for draw in cases(600):
         op, args = draw.choice(calls)
         args = [a.detach().to(device) if torch.is_tensor(a) else a for a in args]
@@ -170,5 +188,5 @@ def test_direct_calls_are_checked_too(device, cases):
                 first(meta).shape,
                 first(meta).dtype,
             )
-            served += 1
-    assert served > 50
+            succeeded += 1
+    assert succeeded > 50

@@ -24,15 +24,15 @@ def not_emulated(device):
 def edge_grid(draw, image_size, size):
     """Pixel coordinates in runs: well inside, in the first and last cells, and across the edges."""
     sides = torch.tensor(image_size[::-1]).double()
-    share = torch.rand(2, math.prod(size), 2, generator=draw.generator).double()
-    kinds = [share * (sides - 1), share, sides - 1 - share, share * (sides + 8) - 4]
+    fraction = torch.rand(2, math.prod(size), 2, generator=draw.generator).double()
+    kinds = [fraction * (sides - 1), fraction, sides - 1 - fraction, fraction * (sides + 8) - 4]
     kind = (torch.arange(math.prod(size)) // 32 % 4)[:, None]
     return sum(each * (kind == i) for i, each in enumerate(kinds)).unflatten(1, size).float()
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
 @pytest.mark.parametrize("channels", [2, 3, 4])
-def test_interleaved_pictures(device, cases, channels, dtype):
+def test_interleaved_images(device, cases, channels, dtype):
     for draw, padding in zip(cases(6), itertools.cycle(PADDINGS)):
         image_size = draw.choice([(2, 2), (2, 9), (7, 2), (23, 31)])
         size = draw.choice([(1, 128), (3, 43), (9, 65), (17, 79)])
@@ -59,19 +59,21 @@ def test_interleaved_pictures(device, cases, channels, dtype):
     ("mode", "layout"),
     [("bilinear", "channels_last"), ("bicubic", "contiguous"), ("nearest", "contiguous")],
 )
-def test_a_pixel_that_is_not_a_number_reaches_only_its_readers(device, cases, mode, layout):
+def test_a_nan_pixel_affects_only_the_points_that_read_it(device, cases, mode, layout):
     for draw, padding in zip(cases(3), itertools.cycle(PADDINGS)):
         image, marks = draw.normal(2, 3, 19, 23).float(), draw.normal(2, 3, 19, 23) > 2.5
         grid = edge_grid(draw, (19, 23), (9, 70)).to(device).requires_grad_()
-        clean, spoilt, touched = (
+        clean, corrupted, touched = (
             SF.grid_sample(draw.laid_out(x, device, layout), grid, mode, padding, coords="pixel")
             for x in (image, image.masked_fill(marks, math.nan), marks * (image.abs() + 1))
         )
         reads = touched != 0
-        assert torch.equal(spoilt.isnan(), reads) and torch.equal(spoilt[~reads], clean[~reads])
-        grads = [torch.autograd.grad(each.sum(), grid)[0] for each in (clean, spoilt)]
-        calm = ~reads.any(1) & oracle.clear_of_kinks(grid)[:, 0]
-        torch.testing.assert_close(grads[1][calm], grads[0][calm], atol=1e-4, rtol=0)
+        assert torch.equal(corrupted.isnan(), reads) and torch.equal(
+            corrupted[~reads], clean[~reads]
+        )
+        grads = [torch.autograd.grad(each.sum(), grid)[0] for each in (clean, corrupted)]
+        unaffected = ~reads.any(1) & oracle.clear_of_kinks(grid)[:, 0]
+        torch.testing.assert_close(grads[1][unaffected], grads[0][unaffected], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("image_size", [(4, 4), (3, 9), (4, 11), (5, 6), (21, 26)])
@@ -98,7 +100,7 @@ def test_nearest_moves_whole_pixels(device, cases, dtype, layout):
         assert torch.equal(ours.cpu(), F.pad(image, (-x, x, -y, y), value=7))
 
 
-def test_windows_of_patches_far_into_the_mirrored_copies(device, cases):
+def test_patchwise_warp_far_into_the_reflected_padding(device, cases):
     for draw in cases(8):
         image, align = draw.normal(1, 3, 150, 170).float(), draw.flag()
         theta = torch.eye(2, 3) + draw.normal(1, 2, 3).float() * torch.tensor([0.3, 0.3, 3])

@@ -17,7 +17,7 @@ def draw_size(draw):
 
 
 def positions(size):
-    """(*size, ndim), x first."""
+    """Return the voxel positions, of shape (*size, ndim), in (x, y, z) order."""
     return torch.tensor(np.indices(size, dtype=float)).flip(0).movedim(0, -1)
 
 
@@ -27,7 +27,7 @@ def read_at(image, points):
 
 
 def difference(values, dim, step):
-    """From each voxel to its neighbor, and 0 at the edge."""
+    """Return each voxel's neighbor minus the voxel, which is 0 at the edge."""
     index = (torch.arange(values.shape[dim]) + step).clamp(0, values.shape[dim] - 1)
     return values.index_select(dim, index) - values
 
@@ -57,13 +57,15 @@ def test_displace_stays_inside_the_image(device, value):
 def test_force(device, cases):
     for draw in cases(10):
         size = draw_size(draw)
-        pull, warped, target, weights = images = draw.normal(4, 1, 1, *size)
+        similarity_grad, warped, target, weights = images = draw.normal(4, 1, 1, *size)
         gain, sigma = ([draw.uniform(0.3, 1) for _ in size] for _ in range(2))
         slopes = [
             (difference(warped, dim, 1) - difference(warped, dim, -1)) * gain[dim]
             for dim in range(-1, -1 - len(size), -1)
         ]
-        exact = exact_blur(torch.cat(slopes, 1) * (pull + 3 * (target - warped)) * weights, sigma)
+        exact = exact_blur(
+            torch.cat(slopes, 1) * (similarity_grad + 3 * (target - warped)) * weights, sigma
+        )
         radius = [int(4 * s + 0.5) for s in sigma]
         assert_near(force_op(*images.float().to(device), gain, sigma, radius, 3.0), exact)
 

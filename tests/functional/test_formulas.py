@@ -1,4 +1,4 @@
-"""The kernels behind matrices, their penalties and the distortions' placement."""
+"""The kernels that build matrices, compute their penalties and place distorted images."""
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ from tests.support.draw import assert_near, assert_same_gradients
 
 @pytest.mark.parametrize("ndim", [2, 3])
 @pytest.mark.parametrize("name", SIGNATURES[2])
-def test_kernels_agree_with_autograd_of_the_twin(device, cases, name, ndim):
+def test_kernels_agree_with_autograd_of_the_reference(device, cases, name, ndim):
     signature = SIGNATURES[ndim][name]
     for draw in cases(4):
         batch, dtype = draw.choice([1, 3, 70]), draw.choice([torch.float32, torch.float64])

@@ -29,7 +29,7 @@ DTYPES = (
 
 
 def padded_numbers(shape, pad, mode):
-    """Which element each output is, counting from 1. The constant is 0."""
+    """Return the 1-based index of the input element that each output copies; 0 is the constant."""
     numbers = np.arange(1, np.prod(shape, dtype=int) + 1).reshape(shape)
     for dim, before, after in zip(range(-1, -9, -1), pad[::2], pad[1::2], strict=False):
         numbers = np.moveaxis(numbers, dim, 0)

@@ -11,7 +11,7 @@ from tests.support.draw import FLOATS, assert_near, assert_same_gradients
 
 
 def draw_windows(draw, ndim, dilated):
-    """Sizes that hold a window, and arguments under which no window is all padding."""
+    """Draw sizes that fit a window, and arguments for which no window holds only padding."""
     if draw.flag(0.25):
         return [n + 1 for n in draw.sizes(ndim, 8)], {"kernel_size": 2}
     kernel = [draw.choice([1, 2, 3, 3, 4, 5, 9, 40 if ndim < 3 else 2]) for _ in range(ndim)]
@@ -68,7 +68,7 @@ def compare_averages(draw, device, name, x, arguments, layout=None):
     assert_same_gradients(draw, ours, [ours_in], exact, [exact_in])
 
 
-def spoil(draw, x, values):
+def add_special_values(draw, x, values):
     """Sprinkle in special values, or round so that there are ties."""
     if draw.flag(0.4):
         x = x.round()
@@ -84,7 +84,9 @@ def test_max_pool(device, cases, adaptive):
     for draw in cases(90):
         ndim = draw.choice([1, 2, 2, 3])
         sizes, arguments = draw_adaptive(draw, ndim) if adaptive else draw_windows(draw, ndim, True)
-        x = spoil(draw, draw_input(draw, sizes, draw.choice(FLOATS)), [-math.inf, math.nan])
+        x = add_special_values(
+            draw, draw_input(draw, sizes, draw.choice(FLOATS)), [-math.inf, math.nan]
+        )
         compare_maxima(draw, device, f"{'adaptive_' * adaptive}max_pool{ndim}d", x, arguments)
 
 
@@ -100,7 +102,7 @@ def test_avg_pool(device, cases, adaptive):
             arguments["count_include_pad"] = draw.flag()
             if ndim > 1:
                 arguments["divisor_override"] = draw.choice([None, None, 3, -2])
-        x = spoil(draw, draw_input(draw, sizes, draw.choice(FLOATS)), [math.inf])
+        x = add_special_values(draw, draw_input(draw, sizes, draw.choice(FLOATS)), [math.inf])
         compare_averages(draw, device, f"{'adaptive_' * adaptive}avg_pool{ndim}d", x, arguments)
 
 
@@ -129,10 +131,10 @@ def test_integers(device, cases):
 @pytest.mark.parametrize(
     ("shape", "arguments"),
     [
-        ((1, 2, 21000), {"kernel_size": 5, "stride": 2, "padding": 2}),  # rows in pieces
+        ((1, 2, 21000), {"kernel_size": 5, "stride": 2, "padding": 2}),  # splits the rows
         ((1, 1, 9000), {"output_size": 5000}),
         ((2, 1, 9000), {"output_size": 2}),
-        ((1, 1, 301, 215), {"kernel_size": 3, "stride": 2, "padding": 1}),  # a plane in bands
+        ((1, 1, 301, 215), {"kernel_size": 3, "stride": 2, "padding": 1}),  # splits the plane
         ((1, 2, 301, 215), {"kernel_size": 2}),
         ((1, 1, 70, 30, 33), {"output_size": (9, 2, 4)}),
         ((1, 1100, 5, 6), {"kernel_size": 3, "stride": 1}),

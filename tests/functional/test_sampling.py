@@ -69,7 +69,7 @@ def compare(draw, device, call, image, source, to_pixels, options):
     ours, exact = call(*inputs), expected(exact_inputs[0], pixels, options)
     assert ours.dtype == image.dtype
 
-    # A float32 coordinate is as coarse as it is large.
+    # The rounding error of a float32 coordinate grows with its magnitude.
     noise = 2e-6 * (10 + max(pixels.abs().max().item(), *image.shape[2:]))
     mask = oracle.clear_of_kinks(pixels)
     compared = mask if options["mode"] == "nearest" else torch.ones_like(mask)
@@ -95,7 +95,7 @@ def test_grid_sample(device, cases):
 
 @pytest.mark.sharded
 def test_either_gradient_of_grid_sample_alone(device, cases):
-    """Asked for together, the two come from one kernel; alone, each has its own."""
+    """One kernel computes both gradients together, but each gradient alone has its own kernel."""
     for draw in cases(24):
         image, batch, size, options = draw_problem(draw, [torch.float32])
         grid = draw_grid(draw, batch, size, image, "normalized")
@@ -157,7 +157,7 @@ def test_warp(device, cases):
     ],
 )
 def test_warp_through_windows(device, cases, shape, size):
-    """Sizes at which the CPU copies the image patch by patch, or with its channels side by side."""
+    """At these sizes the CPU kernel copies the image in patches, or interleaves its channels."""
     if stn.backend(device) == "cuda" and device.type == "cpu":
         pytest.skip("too large to emulate")
     for draw, padding in zip(cases(4), itertools.cycle((*PADDINGS[:3], None))):
@@ -174,11 +174,13 @@ def test_warp_through_windows(device, cases, shape, size):
         call = functools.partial(SF.warp, size=size, **options)
         compare(draw, device, call, image.clone(), theta.clone(), to_pixels, options)
 
-        # A pixel that is not a number spoils the points that read it, and not a bit of any other.
+        # A NaN pixel gives NaN at the points that read it, and leaves all others bit-identical.
         clean, marks = call(image.to(device), theta.to(device)).cpu(), draw.normal(*shape) > 3.5
-        spoilt = call(image.masked_fill(marks, math.nan).to(device), theta.to(device)).cpu()
+        corrupted = call(image.masked_fill(marks, math.nan).to(device), theta.to(device)).cpu()
         reads = call(marks.float().to(device), theta.to(device)).cpu() > 0
-        assert torch.equal(spoilt.isnan(), reads) and torch.equal(spoilt[~reads], clean[~reads])
+        assert torch.equal(corrupted.isnan(), reads) and torch.equal(
+            corrupted[~reads], clean[~reads]
+        )
 
 
 @pytest.mark.sharded
@@ -283,16 +285,18 @@ def test_nearest_copies_integers_exactly(device, cases):
         assert all(value == values[i] for value, i, counts in pairs if counts)
 
 
-WILD = [math.nan, math.inf, -math.inf, 3e38, -3e38, 1e10, -(2.0**31), 2.0**31]
+EXTREME = [math.nan, math.inf, -math.inf, 3e38, -3e38, 1e10, -(2.0**31), 2.0**31]
 
 
-def test_wild_points_leave_the_others_alone(device, cases):
+def test_extreme_points_do_not_affect_other_points(device, cases):
     for draw in cases(50):
         image, batch, size, options = draw_problem(draw, [torch.float32, torch.float64])
         coords = draw.choice(["normalized", "pixel", "offset"])
-        tame = draw_grid(draw, batch, size, image, coords)
-        wild = draw.normal(*tame.shape) > 1
-        grid = tame.masked_scatter(wild, tame.new_tensor(draw.choices(WILD, k=tame.numel())))
+        ordinary = draw_grid(draw, batch, size, image, coords)
+        extreme = draw.normal(*ordinary.shape) > 1
+        grid = ordinary.masked_scatter(
+            extreme, ordinary.new_tensor(draw.choices(EXTREME, k=ordinary.numel()))
+        )
         inputs = [draw.laid_out(t, device).requires_grad_() for t in (image, grid)]
         output = SF.grid_sample(*inputs, coords=coords, **options)
         image_grad, grid_grad = torch.autograd.grad(output, inputs, torch.ones_like(output))
@@ -300,28 +304,28 @@ def test_wild_points_leave_the_others_alone(device, cases):
         padding = options["padding_mode"]
         names = [padding] * len(size) if isinstance(padding, str) else padding
         repeats = torch.tensor([name in PADDINGS[2:] for name in names])
-        poisoned = (grid.isnan() | (grid.isinf() & repeats)).any(-1)
-        assert torch.equal(output.isfinite().cpu(), ~poisoned.unsqueeze(1).expand_as(output))
-        assert torch.equal(grid_grad.isnan().cpu(), poisoned.unsqueeze(-1).expand_as(grid))
+        undefined = (grid.isnan() | (grid.isinf() & repeats)).any(-1)
+        assert torch.equal(output.isfinite().cpu(), ~undefined.unsqueeze(1).expand_as(output))
+        assert torch.equal(grid_grad.isnan().cpu(), undefined.unsqueeze(-1).expand_as(grid))
         assert image_grad.isfinite().all()
-        calm = SF.grid_sample(inputs[0], tame.to(device), coords=coords, **options)
-        untouched = ~wild.any(-1).unsqueeze(1).expand_as(output).to(device)
-        assert torch.equal(output[untouched], calm[untouched])
+        baseline = SF.grid_sample(inputs[0], ordinary.to(device), coords=coords, **options)
+        untouched = ~extreme.any(-1).unsqueeze(1).expand_as(output).to(device)
+        assert torch.equal(output[untouched], baseline[untouched])
 
 
-def test_wild_matrices_stay_in_their_own_image(device, cases):
+def test_extreme_matrices_do_not_affect_other_images(device, cases):
     for draw in cases(40):
         image, _, size, options = draw_problem(draw, [torch.float32, torch.float64])
-        tame = draw_theta(draw, 2, len(size)).to(image.dtype)
-        theta = tame.clone()
+        ordinary = draw_theta(draw, 2, len(size)).to(image.dtype)
+        theta = ordinary.clone()
         for _ in range(draw.randint(1, 4)):
             theta[0, draw.randrange(theta.shape[1]), draw.randrange(theta.shape[2])] = draw.choice(
-                [0, *WILD]
+                [0, *EXTREME]
             )
         inputs = [draw.laid_out(t, device).requires_grad_() for t in (image[:1], theta)]
         output = SF.warp(*inputs, size, **options)
         image_grad, theta_grad = torch.autograd.grad(output, inputs, torch.ones_like(output))
-        assert torch.equal(output[1], SF.warp(inputs[0], tame.to(device), size, **options)[1])
+        assert torch.equal(output[1], SF.warp(inputs[0], ordinary.to(device), size, **options)[1])
         assert image_grad.isfinite().all() and theta_grad[1].isfinite().all()
         if theta.isfinite().all():
             assert output.isfinite().all()

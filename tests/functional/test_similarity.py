@@ -13,7 +13,7 @@ from tests.support.draw import FLOATS, assert_near, assert_same_gradients
 
 
 def exact_lncc(a, b, window, eps=1e-5):
-    """From each window's own pixels, centered before they are multiplied."""
+    """Compute LNCC from each window's pixels, subtracting their mean before multiplying."""
 
     def windows(image):
         image = F.pad(image, [side // 2 for side in reversed(window) for _ in range(2)])
@@ -22,20 +22,20 @@ def exact_lncc(a, b, window, eps=1e-5):
         return image.flatten(2 + len(window))
 
     inside = windows(torch.ones_like(a))
-    share = inside / inside.sum(-1, True)
-    a, b = (windows(x) - (windows(x) * share).sum(-1, True) for x in (a, b))
-    aa, bb, ab = ((x * share).sum(-1) for x in (a * a, b * b, a * b))
+    weights = inside / inside.sum(-1, True)
+    a, b = (windows(x) - (windows(x) * weights).sum(-1, True) for x in (a, b))
+    aa, bb, ab = ((x * weights).sum(-1) for x in (a * a, b * b, a * b))
     return ab**2 / ((aa + eps) * (bb + eps))
 
 
 def exact_information(a, b, weights, bins):
-    """Of values from 0 to 1, with every value's share of every bin."""
+    """Compute mutual information of values in [0, 1] from every value's weight in every bin."""
 
-    def shares(values):
+    def bin_weights(values):
         gap = ((1 + values.flatten(2) * (bins - 3))[..., None] - torch.arange(bins)).abs()
         return ((2 - gap).clamp(min=0) ** 3 - 4 * (1 - gap).clamp(min=0) ** 3) / 6
 
-    joint = (shares(a) * weights.flatten(2)[..., None]).mT @ shares(b)
+    joint = (bin_weights(a) * weights.flatten(2)[..., None]).mT @ bin_weights(b)
     joint = joint / joint.sum((2, 3), True) + 1e-30
     return (joint * (joint / joint.sum(2, True) / joint.sum(3, True)).log()).sum((2, 3))
 

@@ -1,4 +1,4 @@
-"""Small inputs on which torch crashes, is silently wrong or refuses, each with the right result."""
+"""stn is correct on small inputs for which torch crashes, raises or gives wrong results."""
 
 import itertools
 import math
@@ -23,7 +23,7 @@ def identity(device, ndim=2, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("ndim", [2, 3])
-def test_nan_coordinate_shows_and_spares_the_image_gradient(device, ndim):
+def test_nan_coordinate_gives_nan_but_a_zero_image_gradient(device, ndim):
     for mode, padding, other in itertools.product(MODES, PADDINGS, [0.0, 50.0]):
         image = torch.ones(1, 1, *[3] * ndim, device=device, requires_grad=True)
         grid = at(device, math.nan, *[other] * (ndim - 1)).requires_grad_()
@@ -118,7 +118,7 @@ def test_negative_pads_keep_torchs_order(device):
     x = torch.tensor([1, 2, 3, 4], device=device)
     assert SF.pad(x, (-2, 3), "reflect").tolist() == [3, 4, 3, 2, 1]
     assert SF.pad(x, (-2, 3), "circular").tolist() == [3, 4, 3, 4, 3]
-    with pytest.raises(ValueError, match=r"leave something.*circular"):
+    with pytest.raises(ValueError, match=r"leave at least one element.*circular"):
         SF.pad(x, (-4, 1), "circular")
 
 

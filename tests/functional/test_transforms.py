@@ -74,7 +74,7 @@ def make(name, device, dtype=torch.float64, seed=0, lead=()):
 def test_first_and_second_derivatives_against_finite_differences(device, name):
     function, inputs = make(name, device)
     inputs = [t.requires_grad_() for t in inputs]
-    order = {"nondet_tol": 1e-12 if stn.backend(device) == "cuda" else 0}  # of its atomics
+    order = {"nondet_tol": 1e-12 if stn.backend(device) == "cuda" else 0}  # atomics vary in order
     assert gradcheck(function, inputs, check_forward_ad=True, check_batched_grad=True, **order)
     assert gradgradcheck(function, inputs, check_fwd_over_rev=True, fast_mode=True, **order)
 
@@ -279,13 +279,13 @@ def test_autocast_gives_torchs_dtypes(device):
         lambda f: f.max_pool2d(image, 2),
         lambda f: f.avg_pool3d(volume, 2),
     ]
-    # On a GPU, torch samples a pair of half tensors in half precision, a few roundings out.
-    room = {"atol": 0.05, "rtol": 0} if device.type == "cuda" else {}
+    # On a GPU, torch samples a pair of half tensors in half precision, which is less accurate.
+    tolerance = {"atol": 0.05, "rtol": 0} if device.type == "cuda" else {}
     for call in calls[:1] + calls[2:]:
-        call(SF)  # what is learned outside autocast must not serve inside
+        call(SF)  # a call that was cached outside autocast must not be replayed inside it
     with torch.autocast(device.type, torch.bfloat16):
         for call in calls * 2:
-            torch.testing.assert_close(call(SF), call(F), **room)
+            torch.testing.assert_close(call(SF), call(F), **tolerance)
 
 
 @every_call

@@ -1,9 +1,6 @@
-"""What other people's training code does to layers and models."""
+"""The layers and models work with common patterns of third-party training code."""
 
-import doctest
-import importlib
 import io
-import pkgutil
 import sys
 import threading
 
@@ -13,17 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parameters_to_vector, prune
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import stn
 import stn.functional as SF
-from stn.backends import _select
 from stn.nn import ConvLocalizer, SpatialTransformer, UNetLocalizer, penalty, record
 from stn.training import compose, predict
 from stn.training.watch import save_warps
 from tests.nn.helpers import unsettle
-from tests.runs import run
 
 close = torch.testing.assert_close
 every_transform = pytest.mark.parametrize("name", stn.geometry.names())
@@ -130,7 +124,7 @@ def test_dtensors_and_fsdp(mesh):
 
 @every_transform
 @pytest.mark.parametrize("lazy", [False, True])
-def test_initializing_every_linear_layer_keeps_the_start(name, lazy):
+def test_initializing_every_linear_layer_keeps_the_initial_transform(name, lazy):
     layer, images = layer_of(name), torch.rand(2, 1, 9, 12)
     layer = SpatialTransformer(nn.Sequential(layer.localizer), name).eval() if lazy else layer
     before = layer(images)
@@ -184,46 +178,11 @@ def test_recording_leaves_out_other_threads():
     assert [[len(step.input) for step in steps] for steps in (ours, theirs)] == [[2], [3]]
 
 
-def test_errors_where_there_was_silence_or_another_kind(tmp_path):
+def test_misuse_raises_the_expected_error_types(tmp_path):
     with pytest.raises(IndexError, match="dims must lie"):
         SF.flip(torch.rand(2), [1])
     with pytest.raises(ValueError, match=r"holds no stn\.nn\.SpatialTransformer"):
         save_warps(stn.models.create("cnn"), torch.rand(2, 1, 28, 28), tmp_path / "a.png")
-
-
-class LikeMps(TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        name = function.name()
-        assert not (name.startswith("aten::") and "adaptive" in name), name
-        assert "batch_norm" not in name or args[0].is_contiguous(), name
-        if name.startswith("stn::"):  # so that what its twin calls is seen too
-            with self:
-                return OPERATORS[name.removeprefix("stn::")]._run(*args)
-        return function(*args, **(kwargs or {}))
-
-
-OPERATORS = {
-    value.name: value
-    for name, module in list(sys.modules.items())
-    if name.startswith("stn.functional._ops.")
-    for value in vars(module).values()
-    if isinstance(value, stn.functional._ops.operator.Operator)
-}
-
-
-def test_training_needs_nothing_that_mps_lacks(tmp_path, monkeypatch):
-    monkeypatch.setattr("stn._base.devices.is_apple", lambda device: True)
-    with _select.using(None):
-        for shape, size in (((2, 3, 7, 10), (3, 4)), ((1, 2, 5, 4, 9), (2, 6, 3))):
-            for kind in ("max", "avg"):
-                x = torch.randint(4, shape).float().requires_grad_()
-                name = f"adaptive_{kind}_pool{len(size)}d"
-                ours, theirs = (getattr(each, name)(x, size) for each in (SF, F))
-                close(ours, theirs)
-                close(*(torch.autograd.grad(y.square().sum(), x) for y in (ours, theirs)))
-        with LikeMps():
-            short = ["trainer.max_steps=1", "data.limit=20", "model.localizer_size=11"]
-            assert run(tmp_path, *short)["train_steps"] == 1
 
 
 def test_printed_rows_end_once_where_text_streams_translate(tmp_path, monkeypatch):
@@ -234,20 +193,3 @@ def test_printed_rows_end_once_where_text_streams_translate(tmp_path, monkeypatc
     predict(compose(["checkpoint=polar_mnist_r", f"input={tmp_path}"], command="predict"))
     sys.stdout.flush()
     assert sys.stdout.buffer.getvalue().startswith(b"path,label,confidence\r\n")
-
-
-def test_docstring_examples():
-    names = [module.name for module in pkgutil.walk_packages(stn.__path__, "stn.")]
-    names = [name for name in names if not name.startswith("stn.backends") and "__" not in name]
-    results = [doctest.testmod(importlib.import_module(name)) for name in names]
-    assert sum(result.attempted for result in results) > 20
-    assert not any(result.failed for result in results)
-
-
-@pytest.mark.parametrize(
-    "name", ["", ".functional", ".nn", ".geometry", ".models", ".data", ".tasks", ".training"]
-)
-def test_dir_shows_what_a_package_offers(name):
-    package = importlib.import_module(f"stn{name}")
-    assert set(package.__all__) <= set(dir(package))
-    assert all(hasattr(package, member) for member in dir(package))

@@ -47,8 +47,8 @@ def test_it_is_opt_in_nests_and_is_undone():
 
 
 def test_results_strides_and_gradients_are_torchs(monkeypatch):
-    monkeypatch.setattr(_patching, "_FEWEST", 1)
-    monkeypatch.setattr(_patching, "_FEWEST_PADDED", 1)
+    monkeypatch.setattr(_patching, "_MIN_ELEMENTS", 1)
+    monkeypatch.setattr(_patching, "_MIN_ELEMENTS_TO_PAD", 1)
     torch.manual_seed(0)
     draw = random.Random(0)
     for _ in range(12):

@@ -1,4 +1,4 @@
-"""The names that pytest's --backends takes, and how each is put behind a test.
+"""The names that pytest's --backends takes, and how each backend is activated for a test.
 
 A CPU build or `cuda` takes the native call path, and with `-python` after its name the Python one.
 """
@@ -19,7 +19,7 @@ GPUS = ["cuda", "cuda-python"] if torch.version.cuda and torch.cuda.is_available
 
 
 def on_both_paths():
-    """The backends that users get. runnable() raises if nothing was compiled."""
+    """Return the default backends on both call paths. This raises if no kernels were compiled."""
     best = _cpu.runnable()[0]
     return [best, f"{best}-python", *GPUS]
 
@@ -30,7 +30,7 @@ def every_backend():
 
 @functools.cache
 def extension():
-    """The tests demand the native call path."""
+    """Return the C++ extension, building it if needed. The tests require it."""
     from stn.backends._calls import _build
 
     return _calls.extension or _build.load_or_build(lambda: None)
@@ -38,7 +38,7 @@ def extension():
 
 @contextlib.contextmanager
 def serving(name):
-    """Gives the device to put tensors on."""
+    """Activate the named backend, and yield the device to put tensors on."""
     python = name.endswith("-python") or name in ("reference", "emulator") or "/" in name
     name = name.removesuffix("-python")
     with contextlib.ExitStack() as stack:
@@ -47,7 +47,7 @@ def serving(name):
             assert stn.backend("cuda") == "cuda"
             yield torch.device("cuda")
             torch.cuda.synchronize()
-            assert stn.backend("cuda") == "cuda", "the kernels were given up during this test"
+            assert stn.backend("cuda") == "cuda", "stn fell back to the reference during this test"
             return
         if "/" in name:
             backend = stack.enter_context(RemoteBackend(name))

@@ -17,7 +17,7 @@ class Draw(random.Random):
         return self.random() < chance
 
     def sizes(self, ndim, most):
-        """Mostly small, with now and then one long axis to cross vector and tile boundaries."""
+        """Draw small sizes, sometimes with a long axis that crosses vector and tile boundaries."""
         sizes = [self.randint(1, most) for _ in range(ndim)]
         if self.flag(0.4):
             sizes[self.choice([-1, -1, 0])] = self.choice([16, 17, 31, 32, 33, 65, 130, 200])
@@ -39,7 +39,7 @@ class Draw(random.Random):
         return torch.randint(-(2**62), 2**62, tuple(shape), generator=self.generator).to(dtype)
 
     def laid_out(self, tensor, device, layout=None):
-        """The same values on the device, with other strides."""
+        """Return the same values on the device, with different strides."""
         layout = layout or self.choice(LAYOUTS)
         order = list(range(tensor.dim()))
         if layout == "channels_last" and tensor.dim() > 2:
@@ -58,7 +58,7 @@ class Draw(random.Random):
 
 
 def assert_near(ours, exact, *, noise=2e-5):
-    """`ours` is the float64 `exact`, up to one rounding to its dtype and float32's noise."""
+    """Check `ours` against the float64 `exact`, allowing one rounding and float32's errors."""
     assert ours.shape == exact.shape
     exact = exact.detach()
     finite = exact[exact.isfinite()].abs()

@@ -14,7 +14,7 @@ namespace {
 using Bytes = std::vector<char>;
 using Range = void (*)(int64_t, int64_t, void*);
 
-// An odd number, so that work is seldom shared out evenly.
+// Reports an odd number of threads, so that the work is rarely divided evenly.
 int count_threads(uint32_t* count) {
   *count = 3;
   return 0;

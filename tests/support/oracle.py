@@ -17,7 +17,7 @@ def _kernel(distance, mode):
 
 
 def _weights(x, size, mode, padding, align_corners):
-    """(N, points, size): how much of each pixel along one axis every point takes."""
+    """Return each point's weight for every pixel along one axis, of shape (N, points, size)."""
     places = x.detach().floor().unsqueeze(-1) + torch.arange(-2, 4)
     margin = int(places.abs().max()) + 1
     if padding == "zeros":
@@ -52,7 +52,7 @@ def matrix_grid(theta, size, align_corners):
 
 
 def sample(image, pixels, mode, padding_modes, align_corners, fill=0.0):
-    """Exact, apart from ties in nearest mode and gradients at a kink."""
+    """Sample the image exactly, except for ties in nearest mode and gradients at a kink."""
     batch = max(len(image), len(pixels))
     points = pixels.flatten(1, -2).expand(batch, -1, -1)
     weights = [
@@ -68,6 +68,6 @@ def sample(image, pixels, mode, padding_modes, align_corners, fill=0.0):
 
 
 def clear_of_kinks(pixels):
-    """(N, 1, *size): the points where rounding can't change which pixels are read."""
+    """Return an (N, 1, *size) mask of the points where rounding can't change the pixels read."""
     doubled = 2 * pixels.detach()
     return ((doubled - doubled.round()).abs() > 2e-3).all(-1).unsqueeze(1)

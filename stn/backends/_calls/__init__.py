@@ -1,7 +1,8 @@
-"""Chooses the path that calls take to the kernels: through ``kernels/calls``, or through Python.
+"""Selection of the call path: whether calls reach the kernels through C++ or through Python.
 
-The extension must match the user's torch, so it is built on the user's machine, and is optional.
-No call waits for it: Python serves while it is built in the background.
+The "native" call path is an optional C++ extension, whose sources are in ``kernels/calls``. It must
+match the user's version of torch, so it is built on the user's machine. Calls do not wait for the
+build: they take the "python" path while the extension is built in the background.
 """
 
 from __future__ import annotations
@@ -26,97 +27,113 @@ class CallPath(NamedTuple):
     reason: str
 
 
-# Set once it has been loaded. Calls look here first, and it asks `choose` before it plans anything.
+# The C++ extension, once it is loaded. Operators try it first. It plans each new kind of call
+# through `Operator.record`, which calls `choose` to check that the device may use the extension.
 extension: ModuleType | None = None
 
-# The device types that take Python only until the extension is there.
+# The device types that take the Python path temporarily, until the extension is ready.
 waiting: set[str] = set()
 
-# So many calls show that a program really uses the operators, and are worth a look at the cache.
-_CALLS_BETWEEN_LOOKS = 256
+# While the extension is missing, look for it in the cache once per this many calls. So many calls
+# also show that the program uses the operators enough to justify a build.
+_CALLS_BETWEEN_CACHE_CHECKS = 256
 
 _chosen: dict[str, CallPath] = {}
-_choosing = threading.RLock()
+_lock = threading.RLock()
 _calls_while_waiting = 0
 _has_started_a_build = False
 
 
 def choose(device: torch.device, backend: Backend | None, *, wanted: bool = False) -> CallPath:
-    """The path of calls on this device, which `backend` serves.
+    """Return the call path for a device whose kernels come from `backend`.
 
-    If the extension is missing, a GPU's first call starts its build, and on the CPU `wanted` does.
+    If the extension is not built yet, the first call for a GPU starts the build in the background.
+    For the CPU, the build starts only if `wanted` is true.
     """
     if backend is None:
         return CallPath("python", "the reference backend is written in Python")
     if device.type in _chosen:
         return _chosen[device.type]
     if _forced() == "python":
-        return CallPath("python", "STN_CALL_PATH asks for it")
+        return CallPath("python", "selected by STN_CALL_PATH")
     if device.type == "cuda" and not _may_wait_for_gpu():
         waiting.add("cuda")
         return CallPath(
-            "python", "the native one can't be tested while nothing may wait for the GPU"
+            "python",
+            "the C++ extension cannot be tested during a CUDA graph capture or in sync debug mode, "
+            "because the test waits for the GPU",
         )
     from stn.backends._calls import _build
 
-    with _choosing:
+    with _lock:
         if device.type not in _chosen:
             try:
-                _adopt(_open(device, backend, wanted or device.type == "cuda"))
+                _activate(_open(device, backend, wanted or device.type == "cuda"))
                 _chosen[device.type] = CallPath("native", f"built for torch {torch.__version__}")
             except Unavailable as error:
                 if _forced():
-                    raise RuntimeError(f"STN_CALL_PATH=native can't be had: {error}") from error
-                if isinstance(error, _build.NotYet):
+                    raise RuntimeError(
+                        f"STN_CALL_PATH=native is not available: {error}. Unset STN_CALL_PATH to "
+                        "let calls go through Python."
+                    ) from error
+                if isinstance(error, _build.NotBuiltYet):
                     waiting.add(device.type)
                     return CallPath("python", str(error))
                 _chosen[device.type] = CallPath("python", str(error))
                 if device.type == "cuda":
-                    message = f"stn's calls on the GPU take the slower path through Python: {error}"
+                    message = f"stn's GPU calls go through Python, which is slower: {error}"
                     warnings.warn(message, FallbackWarning, stacklevel=2)
             waiting.discard(device.type)
         return _chosen[device.type]
 
 
-def is_time_to_look(device: torch.device) -> bool:
-    """Counts a call while `waiting`. A warm loop makes no plans, so it would never choose again."""
+def should_check_cache(device: torch.device) -> bool:
+    """Count a call, and return whether it is time to look for the extension in the cache again.
+
+    Only calls on a device in `waiting` count. A loop whose calls are all cached never calls
+    `choose`, so without this counter it would never notice that the build has finished.
+    """
     global _calls_while_waiting
     if device.type not in waiting:
         return False
     _calls_while_waiting += 1
-    return _calls_while_waiting % _CALLS_BETWEEN_LOOKS == 0
+    return _calls_while_waiting % _CALLS_BETWEEN_CACHE_CHECKS == 0
 
 
 def build(before_test: Callable[[], object] = bool) -> None:
-    """Build the extension unless the cache has it, even if that has failed before.
+    """Build and load the extension unless it is cached, even if an earlier build failed.
 
-    If it can't be had, `choose` gives the reason from now on.
+    If the build fails, no error is raised. Later calls of `choose` return the Python path, with the
+    failure as the reason.
     """
     from stn.backends._calls import _build
 
     if _forced() == "python" or extension is not None:
         return
-    with _choosing:
+    with _lock:
         _chosen.clear()
         waiting.clear()
         try:
-            _adopt(_build.load_or_build(_announce, before_test))
+            _activate(_build.load_or_build(_announce, before_test))
         except Unavailable as error:
             _chosen.update(dict.fromkeys(("cpu", "cuda"), CallPath("python", str(error))))
 
 
 def forget() -> None:
-    """Drop the extension's plans, which go stale when a backend or a path changes."""
+    """Clear the extension's cached plans. Call this after a backend or call path changes."""
     if extension is not None:
         extension.forget()
 
 
 @contextlib.contextmanager
 def using(module: ModuleType | None) -> Iterator[None]:
-    """Take this extension, or Python, on every device for a while. For tests and benchmarks."""
+    """Use the given extension on every device inside a `with` block, for tests and benchmarks.
+
+    None selects the Python path.
+    """
     global extension
     before = extension, dict(_chosen)
-    path = CallPath("python" if module is None else "native", "chosen by the program")
+    path = CallPath("python" if module is None else "native", "selected by the calling code")
     _chosen.update(cpu=path, cuda=path)
     extension = module
     forget()
@@ -156,21 +173,25 @@ def _load(wanted: bool) -> ModuleType:
 
     try:
         return _build.load()
-    except _build.NotYet:
-        # Loader workers end with their epoch, and the build would end with them.
+    except _build.NotBuiltYet:
+        # Never start a build in a DataLoader worker. The worker exits at the end of its epoch, and
+        # the build would be stopped with it.
         if not (wanted or _has_started_a_build) or torch.utils.data.get_worker_info():
             raise
     _has_started_a_build |= _build.build_in_background(start=not _has_started_a_build)
-    raise _build.NotYet("the native one is being built in the background")
+    raise _build.NotBuiltYet("the C++ extension is being built in the background")
 
 
-def _adopt(module: ModuleType) -> None:
+def _activate(module: ModuleType) -> None:
     global extension
-    if extension is None:  # the CPU may have found the cache empty
+    # The CPU may have been given the Python path while there was no extension, so let it choose
+    # again.
+    if extension is None:
         _chosen.pop("cpu", None)
     extension = module
-    forget()  # what it was refused so far, it may now be given
+    # Clear the cached plans, so that calls that were left to Python can use the extension.
+    forget()
 
 
 def _announce() -> None:
-    print("stn: building the native call path, once; it takes under a minute", file=sys.stderr)
+    print("stn: building the C++ extension (needed once, takes under a minute)", file=sys.stderr)

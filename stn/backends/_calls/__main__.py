@@ -1,6 +1,7 @@
-"""For the set-up scripts: builds the extension, or says why not. Neither is a failure.
+"""Build the C++ extension, or print why it cannot be built. The setup scripts run this module.
 
-With `--after-input`, the kernels that its test needs are only there once standard input has ended.
+The exit status is 0 in both cases. The extension's self-test needs the CPU kernels. If those are
+still being compiled, pass `--after-input`: the self-test then waits until standard input is closed.
 """
 
 import sys

@@ -1,6 +1,7 @@
-"""Compiles the extension against this torch and Python, and keeps it in a cache.
+"""Building, caching and loading of the C++ extension for the running torch and Python.
 
-torch.utils.cpp_extension would need ninja, and waits for ever on the lock of a killed build.
+The compiler is called directly, because torch.utils.cpp_extension needs ninja and waits forever for
+the lock of a build that was killed.
 """
 
 from __future__ import annotations
@@ -26,41 +27,47 @@ from stn.backends import _folders
 from stn.backends._base import Unavailable
 from stn.backends._calls import _builder
 
-# It uses autograd's C++ classes, which change between versions in ways that may still compile.
-# The first and the last are tested. Those between rely on the self-test.
+# The supported versions of torch. The extension uses autograd's C++ classes, whose behavior can
+# change between versions without causing a compile error. The first and the last version are
+# tested. The versions between them rely on the extension's self-test.
 TRIED = ("2.11", "2.12", "2.13", "2.14")
 _FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden")
-# A build takes about 1 GB of memory. One that nobody asked for must leave the program room too.
+# The free bytes needed to start a background build. A build takes about 1 GB of memory, and one
+# that the user did not request must also leave enough memory for the user's program.
 _MEMORY_TO_START, _DISK_TO_START = 3e9, 100e6
-_RETRY_AFTER_SECONDS = 24 * 3600  # the cause of a failure, such as a full disk, may have gone
+_RETRY_AFTER_SECONDS = 24 * 3600  # the cause of a failure, such as a full disk, may be temporary
 
 
-class NotYet(Unavailable):
-    """The cache doesn't have it, but may get it."""
+class NotBuiltYet(Unavailable):
+    """The extension is not in the cache yet, but a build may still provide it."""
 
 
 def load() -> ModuleType:
-    """The extension in the cache."""
+    """Load the extension from the cache."""
     entry = _entry()
     builds = sorted(entry.glob("*.so"))
     for path in builds:
         try:
-            # The loader trusts a file's own lengths, and would crash on a damaged one.
+            # The file's name is its checksum. Verify it, because the dynamic loader trusts the
+            # lengths stored in a file and would crash on a damaged one.
             if path.stem == _builder.digest(path.read_bytes()):
                 return open_file(path)
         except (OSError, ImportError) as error:
             raise Unavailable(f"{path} can't be loaded: {error}") from error
-    state = f"the native one in {entry} is damaged" if builds else "the native one is not built yet"
-    raise NotYet(f"{state}; it is built once the operators are in use, or by `stn doctor`")
+    state = f"in {entry} is damaged" if builds else "is not built yet"
+    raise NotBuiltYet(
+        f"the C++ extension {state}; run `stn doctor` to build it, or it will be built in the "
+        "background once a program uses stn's operators"
+    )
 
 
 def load_or_build(
     announce: Callable[[], None], before_test: Callable[[], object] = bool
 ) -> ModuleType:
-    """Builds it now, also after a failure.
+    """Load the extension, building it first if needed, even if an earlier build failed.
 
-    It waits for another process that does the same. It doesn't wait for a background build, which
-    on a busy machine may never get its turn.
+    If another process is running this function, wait for its build. Do not wait for a background
+    build, which has a low priority and may never finish on a busy machine.
     """
     with contextlib.suppress(Unavailable):
         return load()
@@ -71,26 +78,28 @@ def load_or_build(
             return load()
         try:
             _builder.build(job, before_test)
-        except _builder.Failed as error:
+        except _builder.BuildFailed as error:
             raise Unavailable(str(error)) from error
     return load()
 
 
 def build_in_background(*, start: bool) -> bool:
-    """See that a build is under way or done, and say whether this call started it.
+    """Make sure that a build is running or finished, and return whether this call started it.
 
     Raises:
-        Unavailable: if none is, and none can be started, or may be without `start`.
+        Unavailable: If a new build is needed, but `start` is false or a build cannot be started.
     """
     job, entry = _job("background"), _entry()
     with contextlib.suppress(BlockingIOError), _locked(job, wait=False) as lock:
-        with contextlib.suppress(NotYet):  # it may have been finished since the caller looked
+        with contextlib.suppress(NotBuiltYet):  # a build may have finished since the caller checked
             load()
             return False
         _check_background_build(entry)
         if not start:
-            raise Unavailable("the native one's build was killed; the next run starts it again")
-        # The builder inherits the lock, which so lasts exactly as long as it lives.
+            raise Unavailable(
+                "the C++ extension's build was killed; the next run of your program restarts it"
+            )
+        # The builder process inherits the lock, so the lock is held until that process exits.
         subprocess.run(
             [sys.executable, "-I", "-S", _builder.__file__, json.dumps(job)],
             pass_fds=[lock],
@@ -108,17 +117,24 @@ def _check_background_build(entry: Path) -> None:
     if failure.exists() and time.time() - failure.stat().st_mtime < _RETRY_AFTER_SECONDS:
         cause = failure.read_text(encoding="utf-8", errors="replace")
     elif free_memory() < _MEMORY_TO_START:
-        cause = f"under {_MEMORY_TO_START / 1e9:.0f} GB of memory is free to build the native one"
+        cause = (
+            f"under {_MEMORY_TO_START / 1e9:.0f} GB of memory is free, which is too little to "
+            "build the C++ extension"
+        )
     elif shutil.disk_usage(entry).free < _DISK_TO_START:
-        cause = f"the disk of {entry} is too full to build the native one"
+        cause = f"the disk of {entry} is too full to build the C++ extension"
     else:
         return
-    raise Unavailable(f"{cause}; `stn doctor` tries again")
+    raise Unavailable(f"{cause}; run `stn doctor` to try again")
 
 
 @contextlib.contextmanager
 def _locked(job: _builder.Job, *, wait: bool) -> Iterator[int]:
-    """The file descriptor of the job's lock. Without `wait`, BlockingIOError if it is taken."""
+    """Lock the job and yield the lock's file descriptor.
+
+    Raises:
+        BlockingIOError: If another process holds the lock and `wait` is false.
+    """
     import fcntl
 
     try:
@@ -129,7 +145,9 @@ def _locked(job: _builder.Job, *, wait: bool) -> Iterator[int]:
     except BlockingIOError:
         raise
     except OSError as error:
-        raise Unavailable(f"the cache can't be written; set STN_CALLS_CACHE ({error})") from error
+        raise Unavailable(
+            f"the cache can't be written; set STN_CALLS_CACHE to a writable folder ({error})"
+        ) from error
 
 
 def open_file(path: Path) -> ModuleType:
@@ -139,12 +157,12 @@ def open_file(path: Path) -> ModuleType:
 
 
 def _entry() -> Path:
-    """The cache's folder for these sources, this torch and this Python."""
+    """Return the cache folder for the current sources and versions of torch and Python."""
     if ".".join(torch.__version__.split(".")[:2]) not in TRIED:
         tried = f"{TRIED[0]} to {TRIED[-1]}"
-        raise Unavailable(f"the native one was tried on torch {tried}, not {torch.__version__}")
+        raise Unavailable(f"the C++ extension supports torch {tried}, not {torch.__version__}")
     if os.name != "posix" or sysconfig.get_config_var("Py_GIL_DISABLED"):
-        raise Unavailable("the native one needs Linux or macOS, and a Python with the GIL")
+        raise Unavailable("the C++ extension needs Linux or macOS, and a Python with the GIL")
     key = repr(
         (
             [path.read_bytes() for path in sorted((_folders.sources() / "calls").iterdir())],
@@ -155,13 +173,18 @@ def _entry() -> Path:
     try:
         cache = _folders.cache("calls", "STN_CALLS_CACHE").absolute()
     except RuntimeError as error:
-        raise Unavailable(f"there is no cache; set STN_CALLS_CACHE ({error})") from error
+        raise Unavailable(
+            f"no cache folder was found; set STN_CALLS_CACHE to a writable folder ({error})"
+        ) from error
     return cache / _builder.digest(key.encode())
 
 
 def _job(kind: str) -> _builder.Job:
-    if not sys.executable or getattr(sys, "frozen", False):  # that would start the program again
-        raise Unavailable("the native one is tested by a Python interpreter, and there is none")
+    # In a frozen application, running sys.executable would start the application again.
+    if not sys.executable or getattr(sys, "frozen", False):
+        raise Unavailable(
+            "testing the C++ extension needs a Python interpreter, and this application has none"
+        )
     search = map(os.path.abspath, [str(Path(__file__).parents[3]), *map(str, sys.path)])
     return _builder.Job(
         folder=str(entry := _entry()),
@@ -177,13 +200,19 @@ def _job(kind: str) -> _builder.Job:
 
 
 def _command() -> list[str]:
-    """The compiler's arguments, but for its output's name."""
+    """Return the compiler command. The caller must append the path of the output file."""
     name, *options = shlex.split(os.environ.get("CXX", "")) or ["c++"]
     if (compiler := shutil.which(name)) is None:
-        raise Unavailable(f"the native one needs a C++ compiler, and {name} was not found")
+        raise Unavailable(
+            f"the C++ extension needs a C++ compiler, and {name} was not found; install one or "
+            "set CXX to its path"
+        )
     python = Path(sysconfig.get_path("include"))
     if not (python / "Python.h").exists():
-        raise Unavailable(f"the native one needs Python's headers (python3-dev) in {python}")
+        raise Unavailable(
+            f"the C++ extension needs Python's headers, which are not in {python}; install them "
+            "(the package python3-dev)"
+        )
     root, sources = Path(torch.__file__).parent, _folders.sources()
     headers = (root / "include", root / "include/torch/csrc/api/include", python)
     return [

@@ -1,6 +1,6 @@
-"""Compiles and tests the extension. As a program, it does so in the background.
+"""Compiling and testing of the C++ extension. Run as a script, this builds in the background.
 
-It uses the standard library alone, so that the background process needn't load torch.
+This module imports only the standard library, so that the background process does not load torch.
 """
 
 from __future__ import annotations
@@ -23,15 +23,17 @@ FAILURE = "failure.txt"
 
 
 class Job(NamedTuple):
-    folder: str  # in the cache
-    scratch: str  # whoever runs the job holds the lock on this
-    compile: list[str]  # both commands take the extension's file as their last argument
+    """The folders and commands for one build of the extension."""
+
+    folder: str  # the cache folder that receives the finished extension
+    scratch: str  # a temporary folder; the process that runs the job holds `<scratch>.lock`
+    compile: list[str]  # the extension's path is appended to this command and to `test`
     test: list[str]
     variables: dict[str, str]
-    grace_seconds: float = 180  # how long a background build goes on after its program has ended
+    grace_seconds: float = 180  # how long a background build continues after the program exits
 
 
-class Failed(Exception):
+class BuildFailed(Exception):
     pass
 
 
@@ -40,22 +42,28 @@ def digest(data: bytes) -> str:
 
 
 def build(job: Job, before_test: Callable[[], object] = bool) -> None:
-    """Only a build that has passed its test, in a process that may crash, gets into the cache."""
+    """Compile the extension, test it, and move it into the cache if the test passes.
+
+    The test runs in a separate process, because a faulty build may crash.
+    """
     folder, scratch = Path(job.folder), Path(job.scratch)
-    shutil.rmtree(scratch, ignore_errors=True)  # of a build that was killed
+    shutil.rmtree(scratch, ignore_errors=True)  # a build that was killed may have left files
     scratch.mkdir(exist_ok=True)
-    built = scratch / f"{os.getpid()}.so"  # a killed build's compiler may still be writing its own
+    # The name is unique, because the compiler of a killed build may still be writing to this
+    # folder.
+    built = scratch / f"{os.getpid()}.so"
     variables = os.environ | job.variables | {"TMPDIR": str(scratch)}
     try:
         _run("did not compile", [*job.compile, str(built)], variables)
         before_test()
         _run("failed its test", [*job.test, str(built)], variables)
         for earlier in folder.glob("*.so"):
-            if earlier.stem != digest(earlier.read_bytes()):  # it is damaged
+            # a wrong checksum means a damaged file
+            if earlier.stem != digest(earlier.read_bytes()):
                 earlier.unlink(missing_ok=True)
         built.replace(folder / f"{digest(built.read_bytes())}.so")
         (folder / FAILURE).unlink(missing_ok=True)
-    except Failed as error:
+    except BuildFailed as error:
         (folder / FAILURE).write_text(str(error), encoding="utf-8")
         raise
     finally:
@@ -73,15 +81,15 @@ def _run(failure: str, command: list[str], variables: dict[str, str]) -> None:
             errors="replace",
         )
     except OSError as error:
-        raise Failed(f"the native one {failure}: {error}") from error
+        raise BuildFailed(f"the C++ extension {failure}: {error}") from error
     if done.returncode != 0:
         lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
         cause = next((line for line in lines if "error:" in line), lines[-1])
-        raise Failed(f"the native one {failure}: {cause}")
+        raise BuildFailed(f"the C++ extension {failure}: {cause}")
 
 
-def _give_way() -> None:
-    """Take only idle processor time, and be the first to go if memory runs out."""
+def _lower_priority() -> None:
+    """Make this process use only idle CPU time, and be killed first if memory runs out."""
     with contextlib.suppress(OSError):
         os.nice(19)
     if sys.platform == "linux":
@@ -91,26 +99,27 @@ def _give_way() -> None:
             Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _end_after(program: int, job: Job) -> None:
+def _stop_after_exit(program: int, job: Job) -> None:
+    """Wait for the process `program` to exit and for the grace period, then stop the build."""
     with contextlib.suppress(OSError):
         while True:
-            os.kill(program, 0)  # raises once the program has ended
+            os.kill(program, 0)  # signal 0 does nothing, but raises if the process has exited
             time.sleep(1)
     time.sleep(job.grace_seconds)
     shutil.rmtree(job.scratch, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)  # this process and its compiler
+    os.killpg(0, signal.SIGKILL)  # kills this process and the compiler that it started
 
 
 def _main() -> None:
     job, program = Job(*json.loads(sys.argv[1])), os.getppid()
-    # A process group of its own, and not a session: Linux shares the processors equally between
-    # sessions, whatever their priorities.
+    # Start a new process group but not a new session. Linux divides CPU time equally between
+    # sessions regardless of their priorities, so a new session would slow down the user's program.
     os.setpgid(0, 0)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    if os.fork():  # so that the program has no child left to wait for
+    if os.fork():  # the parent exits, so the user's program has no child process to wait for
         return
-    _give_way()
-    threading.Thread(target=_end_after, args=(program, job), daemon=True).start()
+    _lower_priority()
+    threading.Thread(target=_stop_after_exit, args=(program, job), daemon=True).start()
     build(job)
 
 

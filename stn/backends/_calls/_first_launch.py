@@ -1,4 +1,4 @@
-"""Tries one launch through the extension on a GPU, before it is trusted there."""
+"""A test launch through the C++ extension, which must succeed before a GPU uses the extension."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from stn.backends._program import Program, Record
 
 
 class _Reversal:
-    """As much of an operator as the extension needs."""
+    """A minimal operator that reverses a 1D tensor, with only the methods that the test needs."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -27,13 +27,18 @@ class _Reversal:
         return program, self.backend.plan(program, "remap", params, buffers)
 
     def works_from_python(self, numbers: Tensor) -> bool:
-        """If not, the kernel is at fault, and no call will use it again."""
+        """Return whether the kernel is correct when Python launches it, without the extension.
+
+        If it is wrong, record the kernel as failed, so that no later call uses it.
+        """
         program, launches = self.plan(numbers)
         if _is_reversed(program.run(numbers)):
             return True
         if launches and launches.gpu.verdicts:
             for variant in launches.variants:
-                launches.gpu.verdicts.keep(Verdict(str(variant), FAILED, "it can't flip a row"))
+                launches.gpu.verdicts.keep(
+                    Verdict(str(variant), FAILED, "it can't flip a 1D tensor correctly")
+                )
         return False
 
     def record(self, args: tuple[Tensor], tracked: bool) -> Record | None:
@@ -46,19 +51,26 @@ def _is_reversed(numbers: Tensor) -> bool:
 
 
 def launch_once(module: ModuleType, backend: Backend, device: torch.device) -> None:
-    """A build is tested where there may be no GPU, so each process tries one launch on its own."""
+    """Launch one kernel through the extension, and raise Unavailable if the result is wrong.
+
+    Each process runs this test, because the extension's self-test after the build uses no GPU.
+    """
     reversal = _Reversal(backend)
     try:
-        # Each dtype has a variant of its own, and the test needs only one that works.
+        # Each dtype uses a different compiled variant of the kernel. One correct variant is enough
+        # to test the extension.
         rows = (torch.arange(1000, device=device, dtype=t) for t in (torch.int64, torch.int32))
         numbers = next(filter(reversal.works_from_python, rows), None)
         result = None if numbers is None else module.run_kernels(reversal, (numbers,))
-        right = result is not None and _is_reversed(result)
-    except torch.OutOfMemoryError:  # which says nothing about the extension
+        is_correct = result is not None and _is_reversed(result)
+    except torch.OutOfMemoryError:  # a full GPU does not mean that the extension is faulty
         raise
     except RuntimeError as error:
-        raise Unavailable(f"the native one failed its test on {device}: {error}") from error
+        raise Unavailable(f"the C++ extension failed its test on {device}: {error}") from error
     if numbers is None:
-        raise Unavailable("the native one can't be tested, as the kernels of flip are wrong")
-    if not right:
-        raise Unavailable(f"the native one failed its test on {device}")
+        raise Unavailable(
+            "the C++ extension cannot be tested, because the flip kernel that the test launches "
+            "gives wrong results"
+        )
+    if not is_correct:
+        raise Unavailable(f"the C++ extension failed its test on {device}")

@@ -1,6 +1,7 @@
-"""Every kernel's twin in plain torch. Private: use ``stn.functional``.
+"""A reference implementation of every kernel in plain PyTorch.
 
-The twins serve devices without native kernels and installs without a compiler. They also supply
-higher derivatives, and the standard operators that stand for ours in an exported model. Their
-arguments have been checked.
+This package is private; use ``stn.functional``. The reference implementations run on devices that
+have no compiled kernels, and in installations without a compiler. They also provide higher
+derivatives, and the standard operators that replace stn's operators in an exported model. They
+assume that the caller has validated their arguments.
 """

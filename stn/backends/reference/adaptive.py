@@ -1,4 +1,4 @@
-"""Adaptive pools, axis by axis, for ONNX and MPS, which have no windows that vary in length."""
+"""Adaptive pooling, one axis at a time, for ONNX and MPS, which need windows of equal length."""
 
 from __future__ import annotations
 
@@ -11,28 +11,37 @@ from stn._base.sizes import are_fixed
 
 
 def _windows(input: Tensor, dim: int, count: int) -> tuple[Tensor, Tensor | None]:
-    """The input with `dim` as (count, longest), and which of those only repeat a window's last."""
+    """Split the axis `dim` into `count` adaptive pooling windows of equal length.
+
+    Returns:
+        The input with `dim` replaced by two axes (count, longest window), and a mask. Shorter
+        windows are padded by repeating their last element, and the mask is true at those repeats.
+        The mask is None if no window needs padding.
+    """
     length, before, after = input.shape[dim], input.shape[:dim], input.shape[dim + 1 :]
     if are_fixed(length, count) and count and length % count == 0:
         return input.reshape(*before, count, length // count, *after), None
     longest = (length + count - 1) // (count or 1) + 1
-    if are_fixed(length, count):  # as constants, since Core ML divides integers as floats
+    # Compute the indices in Python and store them as constants, because Core ML performs integer
+    # division in floating point.
+    if are_fixed(length, count):
         edges = [[i * length // count, -(-(i + 1) * length // count)] for i in range(count)]
         rows = [[min(start + j, end - 1) for j in range(longest)] for start, end in edges]
-        places = torch.tensor(rows, dtype=torch.int64, device=input.device)
+        indices = torch.tensor(rows, dtype=torch.int64, device=input.device)
         beyond = [[start + j >= end for j in range(longest)] for start, end in edges]
         repeats = torch.tensor(beyond, dtype=torch.bool, device=input.device)
     else:
         numbers = torch.arange(count, device=input.device)[:, None]
         ends = ((numbers + 1) * length + count - 1) // count
-        places = numbers * length // count + torch.arange(longest, device=input.device)
-        places, repeats = torch.min(places, ends - 1), places >= ends
-    windows = input.index_select(dim, places.flatten())
+        indices = numbers * length // count + torch.arange(longest, device=input.device)
+        indices, repeats = torch.min(indices, ends - 1), indices >= ends
+    windows = input.index_select(dim, indices.flatten())
     repeats = repeats.reshape(count, longest, *[1] * len(after))
     return windows.reshape(*before, count, longest, *after), repeats
 
 
 def average(input: Tensor, size: Sequence[int]) -> Tensor:
+    """Average-pool the spatial dimensions to `size`."""
     for dim, count in enumerate(size, 2):
         windows, repeats = _windows(input, dim, count)
         if repeats is None:
@@ -43,17 +52,21 @@ def average(input: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def maximum(input: Tensor, size: Sequence[int]) -> Tensor:
+    """Max-pool the spatial dimensions to `size`."""
     for dim, count in enumerate(size, 2):
         input = _windows(input, dim, count)[0].amax(dim + 1)
     return input
 
 
 def argmax(input: Tensor, size: Sequence[int]) -> Tensor:
-    """Each maximum's place in its plane. The last axis goes first, so that ties are torch's."""
-    places = torch.arange(input.shape[2:].numel(), device=input.device)
-    places = places.view(input.shape[2:]).expand_as(input)
+    """Return the index of each window's maximum in the flattened spatial dimensions.
+
+    The last axis is reduced first, so that ties are resolved as in torch.
+    """
+    indices = torch.arange(input.shape[2:].numel(), device=input.device)
+    indices = indices.view(input.shape[2:]).expand_as(input)
     for dim, count in reversed(list(enumerate(size, 2))):
         input, which = _windows(input, dim, count)[0].max(dim + 1)
-        chosen = _windows(places, dim, count)[0].gather(dim + 1, which.unsqueeze(dim + 1))
-        places = chosen.squeeze(dim + 1)
-    return places
+        chosen = _windows(indices, dim, count)[0].gather(dim + 1, which.unsqueeze(dim + 1))
+        indices = chosen.squeeze(dim + 1)
+    return indices

@@ -1,6 +1,6 @@
-"""Coordinates from grids and matrices: the twin of ``kernels/common/source.h``.
+"""Sampling coordinates from grids and matrices: the reference for ``kernels/common/source.h``.
 
-Products are written out element by element, so neither autocast nor TF32 can coarsen them.
+Matrix products are written as explicit sums, because autocast and TF32 lower matmul's precision.
 """
 
 from __future__ import annotations
@@ -13,12 +13,17 @@ from torch import Tensor
 from stn.backends._params import Padding
 from stn.backends._specs import Sampling, accumulator
 
+# Coordinates are clamped to this magnitude, which is far outside any image but still finite.
 FAR = 1e24
+# A projective denominator of smaller magnitude than this is treated as zero.
 HORIZON = 1e-12
 
 
 def positions(size: Sequence[int], like: Tensor, *, centered: bool = True) -> list[Tensor]:
-    """Each axis's pixel numbers, x first, shaped to broadcast over ``size``."""
+    """Return the pixel indices of each axis in (x, y, z) order, shaped to broadcast to ``size``.
+
+    With `centered`, the indices are measured from the center of the axis.
+    """
     result = []
     for a, n in enumerate(reversed(size)):
         numbers = torch.arange(n, dtype=like.dtype, device=like.device)
@@ -27,7 +32,10 @@ def positions(size: Sequence[int], like: Tensor, *, centered: bool = True) -> li
 
 
 def products(matrix: Tensor, points: Sequence[Tensor]) -> list[Tensor]:
-    """Each row of (N, rows, D + 1) times (point, 1), as (N, *size)."""
+    """Multiply matrices of shape (N, rows, D + 1) by the homogeneous points (x, y[, z], 1).
+
+    The result has one tensor of shape (N, *size) for each matrix row.
+    """
     ndim = len(points)
     entries = matrix[(..., *[None] * ndim)]
     result = []
@@ -39,15 +47,18 @@ def products(matrix: Tensor, points: Sequence[Tensor]) -> list[Tensor]:
     return result
 
 
-def _moments(grads: Sequence[Tensor], points: Sequence[Tensor]) -> Tensor:
-    """The adjoint of `products`."""
+def _products_grad(grads: Sequence[Tensor], points: Sequence[Tensor]) -> Tensor:
+    """Return the gradient of the matrix in `products`, given the gradients of its results."""
     factors: list[Tensor | int] = [*points, 1]
     rows = [[(g * p).flatten(1).sum(1) for p in factors] for g in grads]
     return torch.stack([torch.stack(row, 1) for row in rows], 1)
 
 
 def _normalized_positions(spec: Sampling, like: Tensor) -> list[Tensor]:
-    """By torch's own steps, whose rounding decides the ties of nearest mode."""
+    """Return the normalized coordinates of each axis, computed as `F.affine_grid` does.
+
+    The rounding must match torch's, because it decides ties in nearest-neighbor sampling.
+    """
     result = []
     for a, n in enumerate(reversed(spec.size)):
         aligned = torch.linspace(-1, 1, n, dtype=like.dtype, device=like.device)
@@ -57,18 +68,23 @@ def _normalized_positions(spec: Sampling, like: Tensor) -> list[Tensor]:
 
 
 def affine_grid(theta: Tensor, spec: Sampling) -> Tensor:
+    """Return the normalized sampling grid of affine matrices, as `F.affine_grid` does."""
     matrix = theta.to(accumulator(theta.dtype))
     return torch.stack(products(matrix, _normalized_positions(spec, matrix)), -1).to(theta.dtype)
 
 
 def affine_grid_grad(grad: Tensor, spec: Sampling) -> Tensor:
+    """Return the gradient of theta, given the gradient of the grid from `affine_grid`."""
     wide = grad.to(accumulator(grad.dtype))
-    return _moments(wide.unbind(-1), _normalized_positions(spec, wide)).to(grad.dtype)
+    return _products_grad(wide.unbind(-1), _normalized_positions(spec, wide)).to(grad.dtype)
 
 
 def factors(theta: Tensor, spec: Sampling, image_size: Sequence[int]) -> Tensor:
+    """Return the elementwise factors that convert theta from normalized units to pixels."""
     rows = spec.factors(image_size)[: theta.shape[1]]
-    if theta.is_cuda:  # an upload waits for the GPU, and no graph can capture it
+    # Fill the entries on the GPU. A copy from the CPU would synchronize, and a CUDA graph could not
+    # capture it.
+    if theta.is_cuda:
         entries = [theta.new_full((), entry) for row in rows for entry in row]
         return torch.stack(entries).view(len(rows), -1)
     return theta.new_tensor(rows)
@@ -81,7 +97,11 @@ def _matrix_rows(theta: Tensor, spec: Sampling, image_size: Sequence[int]) -> li
 
 
 def pixels(source: Tensor, spec: Sampling, image_size: Sequence[int]) -> list[Tensor]:
-    """The pixel coordinates of every output point: (N, *size) for each axis, x first."""
+    """Return the position in the input image, in pixels, at which each output point is sampled.
+
+    `source` is a grid or a matrix. The result has one (N, *size) tensor per axis, in (x, y, z)
+    order.
+    """
     scale, shift = spec.scale_and_shift(image_size)
     ndim = len(image_size)
     if spec.kind == "matrix":
@@ -89,13 +109,15 @@ def pixels(source: Tensor, spec: Sampling, image_size: Sequence[int]) -> list[Te
         if len(rows) == ndim:
             return [row + offset for row, offset in zip(rows, shift, strict=True)]
         horizon = rows[ndim].abs() < HORIZON
-        depth = rows[ndim].masked_fill(horizon, 1)
-        far = [(top.detach() * 0 + 1 - 2 * (top < 0)) * FAR for top in rows[:ndim]]
-        return [torch.where(horizon, far[a], rows[a] / depth + shift[a]) for a in range(ndim)]
+        denominator = rows[ndim].masked_fill(horizon, 1)
+        far = [
+            (numerator.detach() * 0 + 1 - 2 * (numerator < 0)) * FAR for numerator in rows[:ndim]
+        ]
+        return [torch.where(horizon, far[a], rows[a] / denominator + shift[a]) for a in range(ndim)]
 
     origins = positions(spec.size, source, centered=False) if spec.is_relative else shift
     if spec.kind == "normalized" and spec.mode == "nearest":
-        source = (source + 1) - 1  # as torch rounds it, which decides the ties
+        source = (source + 1) - 1  # round as torch does, so that ties pick the same pixel
     result = []
     for a, (entry, padding) in enumerate(zip(source.unbind(-1), spec.padding(), strict=True)):
         pixel = entry.clamp(-FAR, FAR) * scale[a] + origins[a]
@@ -106,16 +128,19 @@ def pixels(source: Tensor, spec: Sampling, image_size: Sequence[int]) -> list[Te
 def pixels_grad(
     grads: list[Tensor], source: Tensor, spec: Sampling, image_size: Sequence[int]
 ) -> Tensor:
-    """From the gradient of `pixels` to that of the source."""
+    """Return the gradient of `source` (a grid or matrix), given the pixel positions' gradients."""
     ndim = len(image_size)
     if spec.kind != "matrix":
         scale, _ = spec.scale_and_shift(image_size)
         return torch.stack([grads[a] * scale[a] for a in range(ndim)], -1)
     if source.shape[1] > ndim:
-        *tops, depth = _matrix_rows(source, spec, image_size)
-        horizon = depth.abs() < HORIZON
-        inverse = depth.masked_fill(horizon, 1).reciprocal().masked_fill(horizon, 0)
+        *numerators, denominator = _matrix_rows(source, spec, image_size)
+        horizon = denominator.abs() < HORIZON
+        inverse = denominator.masked_fill(horizon, 1).reciprocal().masked_fill(horizon, 0)
         grads = [grad * inverse for grad in grads]
-        terms = [(top * inverse).clamp(-FAR, FAR) * grads[a] for a, top in enumerate(tops)]
+        terms = [
+            (numerator * inverse).clamp(-FAR, FAR) * grads[a]
+            for a, numerator in enumerate(numerators)
+        ]
         grads.append(-torch.stack(terms).sum(0))
-    return _moments(grads, positions(spec.size, source)) * factors(source, spec, image_size)
+    return _products_grad(grads, positions(spec.size, source)) * factors(source, spec, image_size)

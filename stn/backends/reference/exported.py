@@ -1,6 +1,7 @@
-"""Sampling and pooling in the operators that ONNX runtimes and TensorRT know.
+"""Sampling and pooling for export, using only operators that ONNX runtimes and TensorRT support.
 
-These follow torch where our kernels differ from it, at NaN and infinite coordinates.
+At NaN and infinite coordinates, where stn's kernels differ from torch, these functions follow
+torch.
 """
 
 from __future__ import annotations
@@ -13,27 +14,30 @@ from torch import Tensor
 
 from stn.backends._specs import Sampling, Windows, accumulator, pixels_per_unit
 from stn.backends.reference import adaptive, pool
-from stn.backends.reference import sample as twin
+from stn.backends.reference import sample as reference
 from stn.backends.reference.coordinates import HORIZON, positions, products
 
-_BEYOND = 1e4  # far outside in normalized units, yet a runtime can still round it to an integer
+# A normalized coordinate that is far outside the image, but small enough for a runtime to round it
+# to an integer.
+_FAR_OUTSIDE = 1e4
 
 
 def matrix_grid(theta: Tensor, spec: Sampling) -> Tensor:
-    """The normalized grid of an affine or projective matrix."""
+    """Return the normalized sampling grid of an affine or projective matrix."""
     matrix = theta.to(accumulator(theta.dtype))
     ndim, size = len(spec.size), list(spec.size)
     columns = [p / unit for p, unit in zip(positions(size, matrix), spec.units(), strict=True)]
-    # No matrix product, which ONNX Runtime and TensorRT take in TF32 on a GPU unless told not to.
+    # Avoid matmul, which ONNX Runtime and TensorRT compute in TF32 on a GPU by default.
     grid = torch.stack(products(matrix, columns), -1)
     if theta.shape[1] > ndim:
-        top, depth = grid[..., :ndim], grid[..., ndim:]
-        far = torch.full_like(top, _BEYOND).masked_fill(top < 0, -_BEYOND)
-        grid = torch.where(depth.abs() < HORIZON, far, top / depth)
+        numerator, denominator = grid[..., :ndim], grid[..., ndim:]
+        far = torch.full_like(numerator, _FAR_OUTSIDE).masked_fill(numerator < 0, -_FAR_OUTSIDE)
+        grid = torch.where(denominator.abs() < HORIZON, far, numerator / denominator)
     return grid
 
 
 def sample(image: Tensor, source: Tensor, spec: Sampling) -> Tensor:
+    """Sample the image with a grid or matrix, using `F.grid_sample` if it supports the options."""
     size = image.shape[2:]
     in_pixels = spec.kind == "pixel" or spec.is_relative
     names = set(spec.padding_mode.split(","))
@@ -44,8 +48,8 @@ def sample(image: Tensor, source: Tensor, spec: Sampling) -> Tensor:
         or (in_pixels and (spec.mode == "nearest" or (spec.align_corners and 1 in size)))
         or not (image.is_floating_point() and math.isfinite(spec.fill.real))
     ):
-        # GridSample has no such option, or rounds otherwise.
-        return twin.sample(image, source, spec)
+        # ONNX's GridSample does not support these cases, or rounds them differently.
+        return reference.sample(image, source, spec)
 
     planes = image.to(accumulator(image.dtype))
     grid = matrix_grid(source, spec) if spec.kind == "matrix" else source
@@ -71,12 +75,14 @@ def sample(image: Tensor, source: Tensor, spec: Sampling) -> Tensor:
 
 
 def max_pool(input: Tensor, windows: Windows) -> Tensor:
+    """Apply regular or adaptive max pooling with exportable operators."""
     if windows.output_size:
         return adaptive.maximum(input, windows.output_size)
     return getattr(F, f"max_pool{windows.ndim}d")(input, *windows[:5])
 
 
 def avg_pool(input: Tensor, windows: Windows, count_padding: bool, divisor: int | None) -> Tensor:
+    """Apply regular or adaptive average pooling with exportable operators."""
     if windows.output_size:
         wide = input.to(accumulator(input.dtype))
         return adaptive.average(wide, windows.output_size).to(input.dtype)

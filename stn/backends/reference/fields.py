@@ -1,6 +1,7 @@
-"""The twins of ``kernels/cpu/fields.h``. A field is (1, ndim, *size), in voxels, with x first.
+"""The reference for the deformable registration kernels in ``kernels/cpu/fields.h``.
 
-Options with an entry for each axis are in tensor order.
+A displacement field has shape (1, ndim, *size). Its values are in voxels, and its channels are in
+(x, y, z) order. Options that have one entry per axis are in tensor order.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from stn.backends.reference import filters, remap
 
 
 def neighbors(values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """What lies behind and ahead along x, y and z. The edge is repeated."""
+    """Yield each voxel's previous and next neighbor along x, y and z, repeating the edge values."""
     for dim in range(-1, 1 - values.dim(), -1):
         size = values.shape[dim]
         padded = remap.pad(values, [0, 0] * (-1 - dim) + [1, 1], "replicate", 0)
@@ -25,20 +26,24 @@ def neighbors(values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def displace(image: Tensor, field: Tensor, matrix: Tensor, zeros: bool) -> Tensor:
+    """Sample the image at ``matrix @ (x + field(x), 1)`` with linear interpolation.
+
+    Points outside the image give 0 if `zeros` is true, and otherwise the nearest edge value.
+    """
     axes = [torch.arange(n, device=field.device) for n in field.shape[2:]]
     points = [x + field[:, -1 - i] for i, x in enumerate(torch.meshgrid(*axes, indexing="ij"))]
     grid, sides = [], image.shape[:1:-1]
     for row, side in zip(matrix, sides, strict=True):
-        there = sum((row[i] * x for i, x in enumerate(reversed(points))), row[-1])
-        grid.append(there.nan_to_num() * (2 / (side - 1)) - 1)
+        coordinate = sum((row[i] * x for i, x in enumerate(reversed(points))), row[-1])
+        grid.append(coordinate.nan_to_num() * (2 / (side - 1)) - 1)
     warped = F.grid_sample(image, torch.stack(grid, -1), "bilinear", "border", True)
-    for there, side in zip(grid, sides, strict=True) if zeros else ():
-        warped = warped * (there.abs() <= side / (side - 1))
+    for coordinate, side in zip(grid, sides, strict=True) if zeros else ():
+        warped = warped * (coordinate.abs() <= side / (side - 1))
     return warped
 
 
 def force(
-    pull: Tensor,
+    similarity_grad: Tensor,
     warped: Tensor,
     target: Tensor,
     weights: Tensor,
@@ -47,10 +52,12 @@ def force(
     radius: Sequence[int],
     difference: float,
 ) -> Tensor:
+    """Return the blurred force field, which points in the direction that improves the match."""
     slopes = [
-        (ahead - behind) * gain[-1 - i] for i, (behind, ahead) in enumerate(neighbors(warped))
+        (following - previous) * gain[-1 - i]
+        for i, (previous, following) in enumerate(neighbors(warped))
     ]
-    strength = (pull + difference * (target - warped)) * weights
+    strength = (similarity_grad + difference * (target - warped)) * weights
     return filters.blur(torch.cat(slopes, 1) * strength, sigma, radius, "symmetric")
 
 
@@ -62,20 +69,22 @@ def advect(
     sigma: Sequence[float],
     radius: Sequence[int],
 ) -> Tensor:
+    """Compose the field with a step of less than one voxel along the force, and blur the result."""
     unit = force * (force.square().sum(1, keepdim=True) + softness).rsqrt()
     steps = [part * gain[-1 - i] for i, part in enumerate(unit.split(1, 1))]
     moved = field + torch.cat(steps, 1)
-    for step, (behind, ahead) in zip(steps, neighbors(field), strict=True):
-        moved = moved + (torch.where(step > 0, ahead, behind) - field) * step.abs()
+    for step, (previous, following) in zip(steps, neighbors(field), strict=True):
+        moved = moved + (torch.where(step > 0, following, previous) - field) * step.abs()
     return filters.blur(moved, sigma, radius, "symmetric")
 
 
 def least_jacobian(field: Tensor) -> Tensor:
+    """Return the smallest Jacobian determinant among the grid cells that meet at each voxel."""
     ndim = field.shape[1]
     units = torch.eye(ndim, dtype=field.dtype, device=field.device).view(ndim, 1, ndim, *[1] * ndim)
     edges = [
-        (field - behind + unit, ahead - field + unit)
-        for unit, (behind, ahead) in zip(units, neighbors(field), strict=True)
+        (field - previous + unit, following - field + unit)
+        for unit, (previous, following) in zip(units, neighbors(field), strict=True)
     ]
     return functools.reduce(torch.minimum, itertools.starmap(_volume, itertools.product(*edges)))
 

@@ -1,6 +1,7 @@
-"""The twins of the blur and of local correlation.
+"""The reference for Gaussian blur and local normalized cross-correlation.
 
-Filters are sums of shifted slices, because a GPU may run a convolution in lower precision.
+Filters are computed as sums of shifted slices, because a GPU may run a convolution in lower
+precision.
 """
 
 from __future__ import annotations
@@ -14,8 +15,11 @@ from torch import Tensor
 from stn.backends.reference import remap
 
 
-def _along(input: Tensor, dim: int, taps: Sequence[float], padding: str) -> Tensor:
-    """A symmetric filter along a dimension counted from the end. Its taps start at the center."""
+def _filter_along(input: Tensor, dim: int, taps: Sequence[float], padding: str) -> Tensor:
+    """Apply a symmetric 1D filter along `dim`, which must be negative.
+
+    `taps[k]` is the weight at distance k from the center.
+    """
     radius, size = len(taps) - 1, input.shape[dim]
     padded = remap.pad(input, [0, 0] * (-1 - dim) + [radius, radius], padding, 0)
     output = input * taps[0]
@@ -26,16 +30,17 @@ def _along(input: Tensor, dim: int, taps: Sequence[float], padding: str) -> Tens
 
 
 def blur(input: Tensor, sigma: Sequence[float], radius: Sequence[int], padding: str) -> Tensor:
+    """Apply a Gaussian blur along each spatial axis. `sigma` and `radius` are in pixels."""
     for dim in range(-len(sigma), 0):
         outer = [math.exp(-0.5 * (k / sigma[dim]) ** 2) for k in range(1, radius[dim] + 1)]
         total = 1 + 2 * sum(outer)
-        input = _along(input, dim, [tap / total for tap in (1, *outer)], padding)
+        input = _filter_along(input, dim, [tap / total for tap in (1, *outer)], padding)
     return input
 
 
 def _window_sums(input: Tensor, radius: Sequence[int]) -> Tensor:
     for dim in range(-len(radius), 0):
-        input = _along(input, dim, [1.0] * (radius[dim] + 1), "constant")
+        input = _filter_along(input, dim, [1.0] * (radius[dim] + 1), "constant")
     return input
 
 
@@ -44,7 +49,10 @@ def _widened(tensor: Tensor, use_double: bool) -> Tensor:
 
 
 def _moments(a: Tensor, b: Tensor, radius: Sequence[int], eps: float) -> tuple[Tensor, ...]:
-    """Each window's count of pixels, both means, both variances with eps, and the covariance."""
+    """Return each window's pixel count, the two means, the two variances and the covariance.
+
+    `eps` is added to both variances.
+    """
     count = _window_sums(torch.ones_like(a[:1, :1]), radius)
     mean_a, mean_b, aa, bb, ab = (
         _window_sums(x, radius) / count for x in (a, b, a * a, b * b, a * b)
@@ -55,6 +63,7 @@ def _moments(a: Tensor, b: Tensor, radius: Sequence[int], eps: float) -> tuple[T
 
 
 def lncc(a: Tensor, b: Tensor, radius: Sequence[int], eps: float, use_double: bool) -> Tensor:
+    """Return the squared correlation of `a` and `b` in the window around each pixel."""
     *_, variance_a, variance_b, covariance = _moments(
         _widened(a, use_double), _widened(b, use_double), radius, eps
     )
@@ -64,11 +73,12 @@ def lncc(a: Tensor, b: Tensor, radius: Sequence[int], eps: float, use_double: bo
 def lncc_grad(
     grad: Tensor, a: Tensor, b: Tensor, radius: Sequence[int], eps: float, use_double: bool
 ) -> Tensor:
+    """Return the gradient of `lncc` with respect to `a`."""
     a, b = _widened(a, use_double), _widened(b, use_double)
     count, mean_a, mean_b, variance_a, variance_b, covariance = _moments(a, b, radius, eps)
-    gain = 2 * grad / count * covariance / (variance_a * variance_b)
-    loss = gain * covariance / variance_a
-    gain, loss, rest = (
-        _window_sums(x, radius) for x in (gain, loss, loss * mean_a - gain * mean_b)
+    b_factor = 2 * grad / count * covariance / (variance_a * variance_b)
+    a_factor = b_factor * covariance / variance_a
+    b_factor, a_factor, offset = (
+        _window_sums(x, radius) for x in (b_factor, a_factor, a_factor * mean_a - b_factor * mean_b)
     )
-    return (gain * b - loss * a + rest).to(grad.dtype)
+    return (b_factor * b - a_factor * a + offset).to(grad.dtype)

@@ -1,6 +1,7 @@
-"""Small functions of each sample's parameters or matrices: the twin of ``common/formulas.h``.
+"""Small per-sample functions of transform parameters and matrices.
 
-Each takes two inputs, `ndim`, and constants. A matrix is affine, (N, ndim, ndim + 1).
+This is the reference for ``kernels/common/formulas.h``. Each formula takes two tensors, `ndim`, and
+a list of constants. All matrices are affine, with shape (N, ndim, ndim + 1).
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ def _total(terms: Sequence[Tensor]) -> Tensor:
 
 
 def _rotation(angles: Sequence[Tensor]) -> Rows:
-    """From an angle, or from a rotation vector by Rodrigues' formula."""
+    """Return the rotation matrix of one angle (2D) or of a rotation vector (3D, by Rodrigues)."""
     if len(angles) == 1:
         cos, sin = angles[0].cos(), angles[0].sin()
         return [[cos, -sin], [sin, cos]]
@@ -45,46 +46,61 @@ def _rotation(angles: Sequence[Tensor]) -> Rows:
 
 
 def _motion(
-    parameters: Tensor, ndim: int, aspect: Sequence[float], turns: bool, scales: bool
+    parameters: Tensor, ndim: int, aspect: Sequence[float], rotates: bool, scales: bool
 ) -> Tensor:
-    """The matrix of a shift, then any angles, then any logarithm of a scale. It turns pixels."""
+    """Build an affine matrix from a translation, optional angles and an optional log scale.
+
+    `parameters` holds them in that order. The rotation is corrected by `aspect`, so that it is
+    rigid in pixels even if the image is not square.
+    """
     values, axes = list(parameters.unbind(1)), range(ndim)
     scale = values.pop().exp() if scales else torch.ones_like(values[0])
-    if turns:
-        turn = _rotation(values[ndim:])
-        linear = [[scale * turn[i][j] * (aspect[j] / aspect[i]) for j in axes] for i in axes]
+    if rotates:
+        rotation = _rotation(values[ndim:])
+        linear = [[scale * rotation[i][j] * (aspect[j] / aspect[i]) for j in axes] for i in axes]
     else:
         linear = [[scale * float(i == j) for j in axes] for i in axes]
     return _stacked([[*linear[i], values[i]] for i in axes])
 
 
-def _placement(angles: Tensor, rest: Tensor, ndim: int, constants: Sequence[float]) -> Tensor:
-    """The matrix that shows a source turned, scaled and moved on a canvas.
+def _placement(
+    angles: Tensor, scale_and_shift: Tensor, ndim: int, constants: Sequence[float]
+) -> Tensor:
+    """Return the sampling matrix that rotates, scales and shifts a source image on a canvas.
 
-    `rest` is the scale, then the shift in units of `reach` pixels. A negative `reach` stands for
-    the room that the scaled source leaves. The constants are both sizes, x first, and that.
+    `scale_and_shift` holds the scale, then the shift along each axis in units of `max_shift`
+    pixels. If `max_shift` is negative, the unit is the margin that the scaled source leaves on the
+    canvas. `constants` holds the source's size, the canvas's size (both x first), and `max_shift`.
     """
-    source, canvas, reach = constants[:ndim], constants[ndim:-1], constants[-1]
-    (scale, *shift), turn, axes = rest.unbind(1), _rotation(angles.unbind(1)), range(ndim)
-    room = [(canvas[j] - scale * source[j]).clamp(min=0) / 2 if reach < 0 else reach for j in axes]
+    source, canvas, max_shift = constants[:ndim], constants[ndim:-1], constants[-1]
+    (scale, *shift), rotation, axes = (
+        scale_and_shift.unbind(1),
+        _rotation(angles.unbind(1)),
+        range(ndim),
+    )
+    shift_unit = [
+        (canvas[j] - scale * source[j]).clamp(min=0) / 2 if max_shift < 0 else max_shift
+        for j in axes
+    ]
     rows = []
     for i in axes:
-        back = [turn[j][i] / (scale * source[i] / 2) for j in axes]
-        moved = _total([back[j] * (shift[j] * room[j]) for j in axes])
-        rows.append([*(back[j] * canvas[j] / 2 for j in axes), -moved])
+        inverse = [rotation[j][i] / (scale * source[i] / 2) for j in axes]
+        moved = _total([inverse[j] * (shift[j] * shift_unit[j]) for j in axes])
+        rows.append([*(inverse[j] * canvas[j] / 2 for j in axes), -moved])
     return _stacked(rows)
 
 
 def _compose(first: Tensor, second: Tensor, ndim: int, _: Sequence[float]) -> Tensor:
-    """Their product, element by element so that neither autocast nor TF32 coarsens it."""
+    """Compose two affine matrices without matmul, whose precision autocast or TF32 would lower."""
     product = (first[:, :, :ndim, None] * second[:, None]).sum(2)
     return torch.cat([product[..., :ndim], product[..., ndim:] + first[..., ndim:]], 2)
 
 
 def _penalty(theta: Tensor, _: Tensor, ndim: int, constants: Sequence[float]) -> Tensor:
-    """A weighted sum of `Deformation`'s identity, stretch, folding and smoothness.
+    """Return a weighted sum of the identity, stretch, folding and smoothness penalties of theta.
 
-    The constants are the image's aspect, and those weights.
+    `stn.geometry.Deformation` defines the penalties. `constants` holds the relative lengths of the
+    image's axes, followed by the four weights.
     """
     aspect, weights, axes, rows = constants[:ndim], constants[ndim:], range(ndim), _rows(theta)
     jacobian = _stacked([[rows[i][j] * (aspect[i] / aspect[j]) for j in axes] for i in axes])
@@ -106,26 +122,42 @@ def _penalty(theta: Tensor, _: Tensor, ndim: int, constants: Sequence[float]) ->
 
 
 def _drift(before: Tensor, after: Tensor, ndim: int, _: Sequence[float]) -> Tensor:
-    """The mean squared distance between two windows' points, over the windows' own spread."""
-    apart = (before - after).square()
+    """Return how far the sampling window moves between two affine matrices, relative to its size.
+
+    The result is the mean squared distance between corresponding points of the two windows, divided
+    by the mean squared distance of the windows' points from their centers.
+    """
+    differences = (before - after).square()
     spread = (before[..., :ndim].square() + after[..., :ndim].square()).sum((1, 2)) / 4
-    return (apart[..., :ndim].sum((1, 2)) / 4 + apart[..., ndim].sum(1)) / (spread + 1e-6)
+    return (differences[..., :ndim].sum((1, 2)) / 4 + differences[..., ndim].sum(1)) / (
+        spread + 1e-6
+    )
 
 
 def bounded(steps: Tensor) -> Tensor:
-    """A NaN point must not blur its neighbors, nor a far one overflow."""
+    """Replace non-finite distances between neighboring points by 0, and clamp very large ones.
+
+    Otherwise a NaN point would make anti-aliasing blur its neighbors, and the squared distance to a
+    very distant point would overflow.
+    """
     return steps.masked_fill(~steps.isfinite(), 0).clamp(-WIDEST_STEP, WIDEST_STEP)
 
 
 def _footprint(theta: Tensor, _: Tensor, ndim: int, factors: Sequence[float]) -> Tensor:
-    """The longest squared step between neighboring points. The factors make pixels of entries."""
+    """Return the largest squared distance, in input pixels, between neighboring output points.
+
+    `factors` converts each entry of theta to pixels.
+    """
     rows, axes = _rows(theta), range(ndim)
     steps = _stacked([[rows[i][j] * factors[i * ndim + j] for j in axes] for i in axes])
     return bounded(steps).square().sum(1).amax(1)
 
 
 class Signature(NamedTuple):
-    """The shapes are one sample's, and `b` is None if it is not used."""
+    """A formula's function, the shapes of its tensors, and the number of its constants.
+
+    The shapes omit the batch dimension. `b` is None if the formula has only one input.
+    """
 
     function: Callable[[Tensor, Tensor, int, Sequence[float]], Tensor]
     a: tuple[int, ...]
@@ -135,13 +167,14 @@ class Signature(NamedTuple):
 
 
 def signatures(ndim: int) -> dict[str, Signature]:
+    """Return the signature of every formula for 2D or 3D images, keyed by the formula's name."""
     matrix, angles = (ndim, ndim + 1), 1 if ndim == 2 else 3
 
-    def motion(turns: bool, scales: bool) -> Signature:
+    def motion(rotates: bool, scales: bool) -> Signature:
         def function(a: Tensor, _: Tensor, ndim: int, aspect: Sequence[float]) -> Tensor:
-            return _motion(a, ndim, aspect, turns, scales)
+            return _motion(a, ndim, aspect, rotates, scales)
 
-        return Signature(function, (ndim + turns * angles + scales,), None, matrix, ndim)
+        return Signature(function, (ndim + rotates * angles + scales,), None, matrix, ndim)
 
     return {
         "attention": motion(False, True),

@@ -1,4 +1,4 @@
-"""The twin of ``kernels/cpu/joint_histogram.cpp``."""
+"""The reference for ``kernels/cpu/joint_histogram.cpp``."""
 
 from __future__ import annotations
 
@@ -6,14 +6,18 @@ import torch
 from torch import Tensor
 
 
-def _place(values: Tensor, weights: Tensor, bins: int) -> tuple[Tensor, Tensor]:
-    """The first of each value's four bins, and how far the value lies beyond the second."""
+def _bin_position(values: Tensor, weights: Tensor, bins: int) -> tuple[Tensor, Tensor]:
+    """Return the first of the four bins that each value contributes to, and a fraction.
+
+    The fraction, from 0 to 1, is the value's position between the second and the third bin.
+    """
     position = torch.where(weights == 0, values.nan_to_num(), values).clamp(0, 1) * (bins - 3)
     first = position.detach().nan_to_num().floor().clamp(max=bins - 4)
     return first.long(), position - first
 
 
-def _shares(t: Tensor) -> list[Tensor]:
+def _bin_weights(t: Tensor) -> list[Tensor]:
+    """Return the cubic B-spline weights of four adjacent bins at the fractional position `t`."""
     s = 1 - t
     return [s**3 / 6, (t / 2 - 1) * t * t + 2 / 3, (s / 2 - 1) * s * s + 2 / 3, t**3 / 6]
 
@@ -24,24 +28,38 @@ def _slopes(t: Tensor) -> list[Tensor]:
 
 
 def joint_histogram(a: Tensor, b: Tensor, weights: Tensor, bins: int) -> Tensor:
-    (row, down), (column, across) = _place(a, weights, bins), _place(b, weights, bins)
-    # A bin may take millions of points, which float32 can't add up.
+    """Return the smooth joint histogram (N, bins, bins) of two (N, points) tensors in [0, 1]."""
+    (row, row_fraction), (column, column_fraction) = (
+        _bin_position(a, weights, bins),
+        _bin_position(b, weights, bins),
+    )
+    # Sum in float64 where the device supports it. A bin may receive millions of points, and a
+    # float32 sum of so many is inaccurate.
     wide = a.dtype if a.device.type == "mps" else torch.float64
     table = a.new_zeros((a.shape[0], bins * bins), dtype=wide)
-    cell, columns = row * bins + column, [share * weights for share in _shares(across)]
-    for i, row_share in enumerate(_shares(down)):
-        for j, column_share in enumerate(columns):
-            table = table.scatter_add(1, cell + (i * bins + j), (row_share * column_share).to(wide))
+    cell, columns = (
+        row * bins + column,
+        [weight * weights for weight in _bin_weights(column_fraction)],
+    )
+    for i, row_weight in enumerate(_bin_weights(row_fraction)):
+        for j, column_weight in enumerate(columns):
+            table = table.scatter_add(
+                1, cell + (i * bins + j), (row_weight * column_weight).to(wide)
+            )
     return table.to(a.dtype).unflatten(1, (bins, bins))
 
 
 def joint_histogram_grad(grad: Tensor, a: Tensor, b: Tensor, weights: Tensor) -> Tensor:
+    """Return the gradient of `joint_histogram` with respect to `a`."""
     bins = grad.shape[-1]
-    (row, down), (column, across) = _place(a, weights, bins), _place(b, weights, bins)
-    cell, columns, table = row * bins + column, _shares(across), grad.flatten(1)
+    (row, row_fraction), (column, column_fraction) = (
+        _bin_position(a, weights, bins),
+        _bin_position(b, weights, bins),
+    )
+    cell, columns, table = row * bins + column, _bin_weights(column_fraction), grad.flatten(1)
     total = sum(
-        table.gather(1, cell + (i * bins + j)) * slope * share
-        for i, slope in enumerate(_slopes(down))
-        for j, share in enumerate(columns)
+        table.gather(1, cell + (i * bins + j)) * slope * weight
+        for i, slope in enumerate(_slopes(row_fraction))
+        for j, weight in enumerate(columns)
     )
     return torch.where((a < 0) | (a > 1), 0, total * weights * (bins - 3))

@@ -1,4 +1,4 @@
-"""Anti-aliased sampling: the twin of ``kernels/common/mipmap.h``."""
+"""Anti-aliased sampling: the reference for ``kernels/common/mipmap.h``."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from stn.backends.reference.taps import bring_inside, weigh
 
 
 def mipmap(image: Tensor, avg_pool: Callable[..., Tensor]) -> Tensor:
-    """Each plane's halvings one after another, (N, C, pixels)."""
+    """Halve the image repeatedly, and concatenate the flattened levels to (N, C, pixels)."""
     levels = []
     for size in mipmap_sizes(image.shape[2:]):
         image = avg_pool(image, Windows([], [], [], [], False, size), False, None)
@@ -26,7 +26,7 @@ def mipmap(image: Tensor, avg_pool: Callable[..., Tensor]) -> Tensor:
 
 
 def footprint(grid: Tensor, image_size: Sequence[int], spec: Sampling) -> Tensor:
-    """Each point's squared distance, in the image's pixels, to its farthest neighbor."""
+    """Return each grid point's squared distance to its farthest neighbor, in input pixels."""
     points = torch.stack(pixels(grid, spec, image_size))
     widest = torch.zeros_like(points[0])
     for a in range(len(image_size)):
@@ -45,27 +45,34 @@ def blend(
     spec: Sampling,
     sample: Callable[[Tensor, Tensor, Sampling], Tensor],
 ) -> Tensor:
-    """`plain` is level 0, sampled already. Each point has a footprint, or each grid."""
+    """Blend, at each point, the two mipmap levels that best match the point's footprint.
+
+    `plain` is the result of sampling level 0, the full-size image. `footprints` holds squared
+    distances between neighboring points, in input pixels: either one per point or one per grid.
+    """
     sizes = mipmap_sizes(image_size)
     level = (footprints.clamp(min=1).log2() / 2).clamp(max=len(sizes))
     level = level.masked_fill(level < LEVEL_NOISE, 0)
     level = level.unsqueeze(1) if level.dim() > 1 else level.view(-1, *[1] * (plain.dim() - 1))
     lower = level.detach().floor().clamp(max=len(sizes) - 1)
 
-    def share(depth: int) -> Tensor:
+    def level_weight(depth: int) -> Tensor:
         above = torch.where(lower == depth - 1, level - lower, 0)
         return torch.where(lower == depth, depth + 1 - level, above)
 
-    # Only normalized coordinates without `align_corners` mean the same on all levels.
+    # Convert to normalized coordinates with align_corners=False, the only convention in which a
+    # coordinate means the same position on every level.
     axes = pixels(grid, spec, image_size)
     for a, (n, padding) in enumerate(zip(reversed(image_size), spec.padding(), strict=True)):
-        if padding == Padding.REFLECT:  # its mirrors lie on pixels that only level 0 has
+        # This mode reflects about the centers of level 0's edge pixels, which the smaller levels do
+        # not have. So apply the reflection here.
+        if padding == Padding.REFLECT:
             axes[a] = bring_inside(axes[a], n, padding)[0]
         axes[a] = (2 * axes[a] + 1) / n - 1
     grid, spec = torch.stack(axes, -1), spec._replace(kind="normalized", align_corners=False)
 
-    output = weigh(share(0), plain)
+    output = weigh(level_weight(0), plain)
     parts = levels.split([math.prod(size[1:], start=size[0]) for size in sizes], 2)
     for depth, (part, size) in enumerate(zip(parts, sizes, strict=True), 1):
-        output = output + weigh(share(depth), sample(part.unflatten(2, size), grid, spec))
+        output = output + weigh(level_weight(depth), sample(part.unflatten(2, size), grid, spec))
     return output

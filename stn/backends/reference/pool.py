@@ -1,4 +1,4 @@
-"""Pooling and its gradients, from torch's own pools with their faults mended."""
+"""Pooling and its gradients, built on torch's pooling functions with fixes for their edge cases."""
 
 from __future__ import annotations
 
@@ -14,8 +14,11 @@ from stn.backends._specs import Windows, accumulator
 from stn.backends.reference import adaptive
 
 
-def _lifted(windows: Windows) -> Windows:
-    """1D windows as 2D ones of height 1, which torch offers for more dtypes and gradients."""
+def _as_2d(windows: Windows) -> Windows:
+    """Convert 1D windows to 2D windows of height 1.
+
+    torch's 2D pooling supports more dtypes and gradients than its 1D pooling.
+    """
     if windows.output_size:
         return windows._replace(output_size=[1, *windows.output_size])
     kernel, stride, padding, dilation = windows.axes()[0]
@@ -23,10 +26,11 @@ def _lifted(windows: Windows) -> Windows:
 
 
 def argmax(input: Tensor, windows: Windows) -> Tensor:
-    """Each maximum's place in its plane, or -1 where a window holds only padding."""
+    """Return the flat spatial index of each window's maximum, or -1 if it holds only padding."""
     if windows.ndim == 1:
-        return argmax(input.unsqueeze(2), _lifted(windows)).squeeze(2)
-    # torch counts places in an integer as narrow as the input's.
+        return argmax(input.unsqueeze(2), _as_2d(windows)).squeeze(2)
+    # Convert integers to int64, because torch computes the indices in an integer type as narrow as
+    # the input's, which could overflow.
     input = (input.detach() if input.is_floating_point() else input.long()).contiguous()
     if windows.output_size and devices.is_apple(input.device):
         return adaptive.argmax(input, windows.output_size)
@@ -43,7 +47,7 @@ def argmax(input: Tensor, windows: Windows) -> Tensor:
 
 
 def pick(input: Tensor, indices: Tensor, missing: float) -> Tensor:
-    """The elements of each plane at ``indices``, and ``missing`` at -1."""
+    """Gather the input at flat spatial ``indices``, and return ``missing`` where an index is -1."""
     flat = indices.flatten(2).long()
     wide = input.flatten(2).to(accumulator(input.dtype))
     found = wide.gather(2, flat.clamp(min=0)).masked_fill(flat < 0, missing)
@@ -51,22 +55,27 @@ def pick(input: Tensor, indices: Tensor, missing: float) -> Tensor:
 
 
 def max_pool_indexed(input: Tensor, windows: Windows) -> tuple[Tensor, Tensor]:
+    """Return the maximum of each window and its flat spatial index."""
     indices = argmax(input, windows)
     lowest = -math.inf if input.is_floating_point() else torch.iinfo(input.dtype).min
     return pick(input, indices, lowest), indices
 
 
 def max_pool_grad(grad: Tensor, indices: Tensor, size: Sequence[int]) -> Tensor:
+    """Return the gradient of max pooling for an input of spatial size `size`."""
     flat, plane = indices.flatten(2).long(), math.prod(size)
-    stray = (flat < 0) | (flat >= plane)
-    wide = grad.flatten(2).to(accumulator(grad.dtype)).masked_fill(stray, 0)
-    total = wide.new_zeros(*grad.shape[:2], plane).scatter_add(2, flat.masked_fill(stray, 0), wide)
+    invalid = (flat < 0) | (flat >= plane)
+    wide = grad.flatten(2).to(accumulator(grad.dtype)).masked_fill(invalid, 0)
+    total = wide.new_zeros(*grad.shape[:2], plane).scatter_add(
+        2, flat.masked_fill(invalid, 0), wide
+    )
     return total.to(grad.dtype).unflatten(2, list(size))
 
 
 def avg_pool(input: Tensor, windows: Windows, count_padding: bool, divisor: int | None) -> Tensor:
+    """Return the mean of each window. Half precision is summed in float32."""
     if windows.ndim == 1:
-        return avg_pool(input.unsqueeze(2), _lifted(windows), count_padding, divisor).squeeze(2)
+        return avg_pool(input.unsqueeze(2), _as_2d(windows), count_padding, divisor).squeeze(2)
     wide = input.to(accumulator(input.dtype))
     if windows.output_size and devices.is_apple(input.device):
         output = adaptive.average(wide, windows.output_size)
@@ -81,15 +90,17 @@ def avg_pool(input: Tensor, windows: Windows, count_padding: bool, divisor: int 
 def avg_pool_grad(
     grad: Tensor, size: Sequence[int], windows: Windows, count_padding: bool, divisor: int | None
 ) -> Tensor:
+    """Return the gradient of average pooling for an input of spatial size `size`."""
     if windows.ndim == 1:
-        lifted = grad.unsqueeze(2), [1, *size], _lifted(windows)
+        lifted = grad.unsqueeze(2), [1, *size], _as_2d(windows)
         return avg_pool_grad(*lifted, count_padding, divisor).squeeze(2)
     wide = grad.to(accumulator(grad.dtype)).contiguous()
     like = wide.new_zeros(*grad.shape[:2], *size)
     if grad.numel() == 0:
         return like.to(grad.dtype)
     if windows.output_size and devices.is_apple(grad.device):
-        # The pool is a matrix along each axis, which pooling the identity reveals.
+        # Along each axis, pooling multiplies by a matrix. Pooling the identity gives that matrix,
+        # and the gradient is multiplied by its transpose.
         output = wide
         for dim, (length, count) in enumerate(zip(size, windows.output_size, strict=True), 2):
             eye = torch.eye(length, dtype=wide.dtype, device=wide.device)

@@ -1,4 +1,7 @@
-"""Padding and its gradient, one dimension at a time: the twin of ``kernels/common/index_map.h``."""
+"""Padding and its gradient, one dimension at a time.
+
+This is the reference for ``kernels/common/index_map.h``.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from stn.backends._specs import Number, accumulator, pad_amounts
 def _maps(
     shape: Sequence[int], amounts: Sequence[int], mode: str, device: torch.device
 ) -> Iterator[tuple[int, Tensor]]:
-    """Each padded dimension, with the input of each of its outputs."""
+    """Yield each padded dimension, with the input index that each output position copies."""
     for dim, (before, after) in enumerate(pad_amounts(len(shape), amounts)):
         if before == 0 and after == 0:
             continue
@@ -32,15 +35,17 @@ def _maps(
 
 
 def pad(input: Tensor, amounts: Sequence[int], mode: str, value: Number) -> Tensor:
+    """Pad or crop the input by `amounts`, which are ordered as in `F.pad`."""
     if mode == "constant":
         return torch.constant_pad_nd(input, amounts, value)
-    output = input.to(accumulator(input.dtype))  # so that a gradient is summed in float32
+    output = input.to(accumulator(input.dtype))  # so that autograd sums half gradients in float32
     for dim, index in _maps(input.shape, amounts, mode, input.device):
         output = output.index_select(dim, index)
     return output.to(input.dtype, copy=output is input)
 
 
 def fold(grad: Tensor, shape: Sequence[int], amounts: Sequence[int], mode: str) -> Tensor:
+    """Return the gradient of non-constant padding for an input of the given shape."""
     total = grad.to(accumulator(grad.dtype))
     for dim, index in _maps(shape, amounts, mode, grad.device):
         folded = (*total.shape[:dim], shape[dim], *total.shape[dim + 1 :])

@@ -1,4 +1,8 @@
-"""The sampler and its gradients, by gathering and scattering one tap at a time."""
+"""The reference for sampling and its gradients.
+
+A tap is one of the input pixels that an output point interpolates between. The functions here
+gather or scatter one tap of every point at a time.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,10 @@ from stn.backends.reference.taps import Taps, find_taps, weigh
 
 
 class _Stencil:
-    """Every point's taps. Tensors are (batch, 1, points), to broadcast over channels."""
+    """The taps of every output point: the input pixels that it reads, and their weights.
+
+    Tensors have shape (batch, 1, points), so that they broadcast over the channels.
+    """
 
     def __init__(
         self, source: Tensor, spec: Sampling, image_size: Sequence[int], dtype: torch.dtype
@@ -30,24 +37,24 @@ class _Stencil:
                 pixels(self.source, spec, image_size), self.sizes, spec.padding(), strict=True
             )
         ]
-        self.poisoned = torch.stack([axis.poisoned for axis in self.axes]).any(0)
+        self.undefined = torch.stack([axis.undefined for axis in self.axes]).any(0)
 
     def taps(self, batch: int, channels: int) -> Iterator[tuple[Tensor, tuple[int, ...]]]:
-        """Each tap's place in a flattened plane, and which of every axis's taps it combines."""
+        """Yield each tap's flat spatial index in the image, and its tap number along each axis."""
         for choice in itertools.product(range(len(self.axes[0].index)), repeat=len(self.axes)):
-            place = self.axes[-1].index[choice[-1]]
+            index = self.axes[-1].index[choice[-1]]
             for a in reversed(range(len(choice) - 1)):
-                place = place * self.sizes[a] + self.axes[a].index[choice[a]]
-            yield place.expand(batch, channels, -1), choice
+                index = index * self.sizes[a] + self.axes[a].index[choice[a]]
+            yield index.expand(batch, channels, -1), choice
 
     def weight(self, choice: Sequence[int], along: int = -1) -> Tensor:
-        """A tap's weight, or its derivative along an axis."""
+        """Return a tap's interpolation weight, or its derivative along the axis `along`."""
         return _product(
             [(t.slope if a == along else t.weight)[choice[a]] for a, t in enumerate(self.axes)]
         )
 
     def inside(self, along: int = -1) -> Tensor:
-        """The weight that falls on the image, or its derivative along an axis."""
+        """Return the total weight of the taps inside the image, or its derivative along an axis."""
         return _product(
             [t.inside_slope if a == along else t.inside for a, t in enumerate(self.axes)]
         )
@@ -62,30 +69,31 @@ def _planes(image: Tensor, batch: int) -> Tensor:
 
 
 def sample(image: Tensor, source: Tensor, spec: Sampling) -> Tensor:
+    """Interpolate the image at the points that `source`, a grid or a matrix, defines."""
     stencil = _Stencil(source, spec, image.shape[2:], image.dtype)
     batch = source.shape[0] if image.shape[0] == 1 else image.shape[0]
     taps = stencil.taps(batch, image.shape[1])
     shape = (batch, image.shape[1], *spec.size)
 
     if spec.mode == "nearest" and not image.is_floating_point():
-        place, choice = next(taps)
+        index, choice = next(taps)
         fill = torch.tensor(spec.fill, dtype=image.dtype, device=image.device)
-        # torch can't gather wide unsigned integers, but it can their bits.
+        # torch cannot gather uint16, uint32 or uint64, so view their bits as signed integers.
         signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
         if image.dtype in signed:
             bits = signed[image.dtype]
             spec = spec._replace(fill=int(fill.view(bits)))
             return sample(image.view(bits), source, spec).view(image.dtype)
-        found = _planes(image, batch).gather(2, place)
+        found = _planes(image, batch).gather(2, index)
         return torch.where(stencil.weight(choice) != 0, found, fill).reshape(shape)
 
     planes = _planes(image.to(stencil.dtype), batch)
     fill = planes.new_full((), spec.fill)
     total = weigh(1 - stencil.inside(), fill)
-    for place, choice in taps:
-        total = total + weigh(stencil.weight(choice), planes.gather(2, place))
+    for index, choice in taps:
+        total = total + weigh(stencil.weight(choice), planes.gather(2, index))
     if image.is_floating_point():
-        total = total + torch.zeros_like(fill).masked_fill(stencil.poisoned, math.nan)
+        total = total + torch.zeros_like(fill).masked_fill(stencil.undefined, math.nan)
     else:
         total = total.round().clamp(0, 255)
     return total.to(image.dtype).reshape(shape)
@@ -94,18 +102,23 @@ def sample(image: Tensor, source: Tensor, spec: Sampling) -> Tensor:
 def image_grad(
     grad: Tensor, source: Tensor, image_size: Sequence[int], shared: bool, spec: Sampling
 ) -> Tensor:
+    """Return the gradient of `sample` with respect to the image.
+
+    `shared` means that one image was broadcast over the batch, so its gradient is summed.
+    """
     stencil = _Stencil(source, spec, image_size, grad.dtype)
     batch, channels = grad.shape[:2]
     g = grad.flatten(2).to(stencil.dtype)
     total = g.new_zeros(batch, channels, math.prod(image_size))
-    for place, choice in stencil.taps(batch, channels):
-        total = total.scatter_add(2, place, weigh(stencil.weight(choice), g))
+    for index, choice in stencil.taps(batch, channels):
+        total = total.scatter_add(2, index, weigh(stencil.weight(choice), g))
     if shared:
         total = total.sum(0, keepdim=True)
     return total.to(grad.dtype).unflatten(2, list(image_size))
 
 
 def source_grad(grad: Tensor, image: Tensor, source: Tensor, spec: Sampling) -> Tensor:
+    """Return the gradient of `sample` with respect to `source`, a grid or a matrix."""
     stencil = _Stencil(source, spec, image.shape[2:], image.dtype)
     batch, channels = grad.shape[:2]
     g = grad.flatten(2).to(stencil.dtype)
@@ -113,13 +126,13 @@ def source_grad(grad: Tensor, image: Tensor, source: Tensor, spec: Sampling) -> 
     axes = range(len(stencil.axes))
 
     slopes = [weigh(-stencil.inside(a), g.new_full((), spec.fill)) for a in axes]
-    for place, choice in stencil.taps(batch, channels):
-        value = planes.gather(2, place)
+    for index, choice in stencil.taps(batch, channels):
+        value = planes.gather(2, index)
         slopes = [slopes[a] + weigh(stencil.weight(choice, a), value) for a in axes]
 
     grads = []
     for slope in slopes:
-        total = weigh(slope.masked_fill(stencil.poisoned, math.nan), g).sum(1)
+        total = weigh(slope.masked_fill(stencil.undefined, math.nan), g).sum(1)
         total = total.sum(0, keepdim=True) if source.shape[0] == 1 else total
         grads.append(total.unflatten(1, list(spec.size)))
     return pixels_grad(grads, stencil.source, spec, image.shape[2:]).to(source.dtype)

@@ -1,4 +1,7 @@
-"""From pixel coordinates to indices and weights: the twin of ``kernels/common/taps.h``."""
+"""Conversion of pixel coordinates to taps: the indices and weights that interpolation uses.
+
+This is the reference for ``kernels/common/taps.h``.
+"""
 
 from __future__ import annotations
 
@@ -9,18 +12,21 @@ from torch import Tensor
 
 from stn.backends._params import Padding
 
-_NOWHERE = -8
+_OUTSIDE = -8
 
 
 class Taps(NamedTuple):
-    """One axis's taps. Each list has a tensor per tap."""
+    """The pixels that interpolation reads along one axis (the taps), and their weights.
+
+    Each list has one tensor per tap.
+    """
 
     index: list[Tensor]  # type: ignore[assignment]
-    weight: list[Tensor]  # 0 outside the image
-    slope: list[Tensor]
-    inside: Tensor  # the weight that falls on the image
+    weight: list[Tensor]  # 0 for a tap outside the image
+    slope: list[Tensor]  # the weight's derivative with respect to the coordinate
+    inside: Tensor  # the total weight of the taps that are inside the image
     inside_slope: Tensor
-    poisoned: Tensor
+    undefined: Tensor  # true where the coordinate is NaN, or is infinite under periodic padding
 
 
 def _wrap(x: Tensor, period: float) -> Tensor:
@@ -28,7 +34,11 @@ def _wrap(x: Tensor, period: float) -> Tensor:
 
 
 def bring_inside(x: Tensor, size: int, padding: Padding) -> tuple[Tensor, Tensor]:
-    """Apply a padding rule other than constant. Also returns the result's derivative."""
+    """Map coordinates into the image by a non-constant padding rule.
+
+    Returns:
+        The mapped coordinates, and their derivative with respect to `x`.
+    """
     sign = torch.ones_like(x)
     if padding == Padding.CIRCULAR:
         x = _wrap(x, size)
@@ -37,26 +47,31 @@ def bring_inside(x: Tensor, size: int, padding: Padding) -> tuple[Tensor, Tensor
         along = _wrap((x - mirror).abs(), 2 * span)
         sign = torch.where((x < mirror) ^ (along > span), -sign, sign)
         x = torch.where(along > span, 2 * span - along, along) + mirror
-    free = (x > 0) & (x < size - 1)
-    return torch.where(free, x, x.detach().clamp(0, size - 1)), sign * free
+    interior = (x > 0) & (x < size - 1)
+    return torch.where(interior, x, x.detach().clamp(0, size - 1)), sign * interior
 
 
 def _cubic(t: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     a, s = -0.75, 1 - t
     near = [((a + 2) * u - (a + 3)) * u * u + 1 for u in (t, s)]
-    steep = [(3 * (a + 2) * u - 2 * (a + 3)) * u for u in (t, s)]
+    near_slopes = [(3 * (a + 2) * u - 2 * (a + 3)) * u for u in (t, s)]
     return (
         [a * t * s * s, *near, a * s * t * t],
-        [a * s * (s - 2 * t), steep[0], -steep[1], a * t * (2 * s - t)],
+        [a * s * (s - 2 * t), near_slopes[0], -near_slopes[1], a * t * (2 * s - t)],
     )
 
 
 def find_taps(x: Tensor, size: int, padding: Padding, count: int) -> Taps:
+    """Return the indices and weights of the pixels that interpolation reads along one axis.
+
+    `x` holds pixel coordinates on an axis of length `size`. `count` is the number of pixels per
+    point: 1 for nearest, 2 for linear and 4 for cubic interpolation.
+    """
     repeats = padding >= Padding.REFLECT
-    poisoned = ~x.isfinite() if repeats else x.isnan()
-    x = x.masked_fill(poisoned, 0)
+    undefined = ~x.isfinite() if repeats else x.isnan()
+    x = x.masked_fill(undefined, 0)
     if not repeats:
-        x = x.clamp(_NOWHERE, size - _NOWHERE)
+        x = x.clamp(_OUTSIDE, size - _OUTSIDE)
     pad_taps = padding == Padding.CIRCULAR or (count == 4 and padding != Padding.CONSTANT)
     sign = torch.ones_like(x)
     if padding != Padding.CONSTANT and not pad_taps:
@@ -71,22 +86,23 @@ def find_taps(x: Tensor, size: int, padding: Padding, count: int) -> Taps:
     else:
         (weights, slopes), first = _cubic(t), first - 1
 
-    indices, strays = [], poisoned
+    indices, any_outside = [], undefined
     for k in range(count):
         index = bring_inside(first + k, size, padding)[0] if pad_taps else first + k
-        stray = (index < 0) | (index > size - 1) | poisoned
+        outside = (index < 0) | (index > size - 1) | undefined
         indices.append(index.clamp(0, size - 1).long())
-        weights[k] = weights[k].masked_fill(stray, 0)
-        slopes[k] = slopes[k].masked_fill(stray, 0)
-        strays = strays | stray
-    inside = sum(weights[1:], weights[0]).masked_fill(~strays, 1)
-    inside_slope = sum(slopes[1:], slopes[0]).masked_fill(~strays, 0)
-    return Taps(indices, weights, slopes, inside, inside_slope, poisoned)
+        weights[k] = weights[k].masked_fill(outside, 0)
+        slopes[k] = slopes[k].masked_fill(outside, 0)
+        any_outside = any_outside | outside
+    inside = sum(weights[1:], weights[0]).masked_fill(~any_outside, 1)
+    inside_slope = sum(slopes[1:], slopes[0]).masked_fill(~any_outside, 0)
+    return Taps(indices, weights, slopes, inside, inside_slope, undefined)
 
 
 def weigh(weight: Tensor, value: Tensor) -> Tensor:
-    """weight * value, where a weight of 0 ignores a NaN or an infinity.
+    """Return weight * value, but 0 where the weight is 0 and the value is NaN or infinite.
 
-    Finite values stay in the product, since they count for its derivative in the weight.
+    Finite values are multiplied even by a weight of 0, because the derivative with respect to the
+    weight depends on them.
     """
     return weight * torch.where((weight != 0) | value.isfinite(), value, 0)

@@ -1,1 +1,1 @@
-"""The registered operators, ``torch.ops.stn.*``: one class for each kernel."""
+"""The operators that are registered as ``torch.ops.stn.*``, with one class per kernel."""

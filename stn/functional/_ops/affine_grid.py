@@ -1,4 +1,4 @@
-"""The operators behind affine_grid."""
+"""The operators that implement `affine_grid` and its gradient."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from stn.backends._params import DTYPES, SourceKind, SourceParams
 from stn.backends._specs import FLOATS, Sampling
 from stn.backends.reference import coordinates, exported
-from stn.functional._arguments import refuse, require_dtype, require_room
+from stn.functional._arguments import refuse, require_dtype, require_output_size
 from stn.functional._ops.layout import flat_stride, xyz
 from stn.functional._ops.operator import Copies, Operator
 
@@ -48,7 +48,7 @@ class AffineGrid(Operator):
             expected = f"have shape (N, {ndim}, {ndim + 1}) for a {ndim}D grid"
             refuse("theta", expected, tuple(theta.shape))
         require_dtype("theta", theta, FLOATS)
-        require_room("size", (theta.shape[0], *size, ndim))
+        require_output_size("size", (theta.shape[0], *size, ndim))
 
     def allocate(self, theta: Tensor, size: Sequence[int], _: bool) -> Tensor:
         return theta.new_empty((theta.shape[0], *size, len(size)))
@@ -56,7 +56,7 @@ class AffineGrid(Operator):
     def describe(self, output: Tensor, theta: Tensor, *options: Any) -> SourceParams:
         return _describe(theta, theta.stride(), _spec(*options))
 
-    def twin(self, theta: Tensor, *options: Any) -> Tensor:
+    def reference(self, theta: Tensor, *options: Any) -> Tensor:
         return coordinates.affine_grid(theta, _spec(*options))
 
     def exported(self, theta: Tensor, *options: Any) -> Tensor:
@@ -67,8 +67,10 @@ class AffineGrid(Operator):
     ) -> tuple[Sequence[Tensor], bool]:
         return (), align_corners
 
-    def backward(self, grad: Tensor, needed: Any, kept: Any, notes: bool) -> Sequence[Tensor]:
-        return (affine_grid_grad_op(grad, notes),)
+    def backward(
+        self, grad: Tensor, needed: Any, kept: Any, saved_options: bool
+    ) -> Sequence[Tensor]:
+        return (affine_grid_grad_op(grad, saved_options),)
 
     def tangent(self, tangents: Sequence[Any], extras: Any, _: Tensor, *options: Any) -> Tensor:
         return self(*tangents, *options)
@@ -95,7 +97,7 @@ class AffineGridGrad(Operator):
         strides = (grad.stride(0), flat_stride(grad, slice(1, -1)), grad.stride(-1))
         return _describe(grad, strides, _spec(grad.shape[1:-1], align))
 
-    def twin(self, grad: Tensor, align: bool) -> Tensor:
+    def reference(self, grad: Tensor, align: bool) -> Tensor:
         return coordinates.affine_grid_grad(grad, _spec(grad.shape[1:-1], align))
 
 

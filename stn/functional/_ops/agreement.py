@@ -1,8 +1,9 @@
-"""Decides whether a kernel's results are its twin's, up to rounding.
+"""Comparison of a kernel's results with the reference implementation's, allowing for rounding.
 
-Rounding can change a result by any amount: at a tie between two pixels, or near a horizon. So where
-the two differ, the twin is run again on inputs moved by a few roundings, and each value may be
-off by about as much as that moves it.
+A rounding error can change a result by any amount, for example at a tie between two nearest pixels,
+or where the denominator of a projective matrix is near zero. So if the results differ, the
+reference is run again on inputs that are perturbed by a few rounding errors. Each value may then
+differ by about as much as the perturbation changes it.
 """
 
 from __future__ import annotations
@@ -15,22 +16,22 @@ from torch import Tensor
 
 from stn.backends._specs import FLOATS, accumulator
 
-Twin = Callable[..., Sequence[Tensor]]
+Reference = Callable[..., Sequence[Tensor]]
 
-_NUDGE = 16  # in roundings, as is the next
+_PERTURBATION = 16  # this and _TOLERANCE are multiples of the dtype's machine epsilon
 _TOLERANCE = 512
-_NUDGED_PAIRS = 3
+_PERTURBED_PAIRS = 3
 
 
-def disagreement(results: Sequence[Tensor], twin: Twin, inputs: Sequence[Tensor]) -> str:
-    """How the results differ from `twin(*inputs)`, or "" if they don't.
+def disagreement(results: Sequence[Tensor], reference: Reference, inputs: Sequence[Tensor]) -> str:
+    """Describe how the results differ from `reference(*inputs)`, or return "" if they agree.
 
-    All is on the CPU, and the inputs are about 1 in size.
+    All tensors must be on the CPU, and the input values must have a magnitude of about 1.
     """
     inputs = [tensor.to(accumulator(tensor.dtype)) for tensor in inputs]
 
     def evaluate(tensors: Sequence[Tensor]) -> Tensor:
-        pairs = zip(twin(*tensors), results, strict=True)
+        pairs = zip(reference(*tensors), results, strict=True)
         return torch.cat([_numbers(theirs.to(ours.dtype)) for theirs, ours in pairs])
 
     expected = evaluate(inputs)
@@ -38,8 +39,8 @@ def disagreement(results: Sequence[Tensor], twin: Twin, inputs: Sequence[Tensor]
     allowed = torch.cat([_tolerance(p, r.dtype) for p, r in zip(parts, results, strict=True)])
     errors = _distance(torch.cat([_numbers(result) for result in results]), expected)
     wrong = errors > allowed
-    nudged = _nudged(inputs)
-    while wrong.any() and (tensors := next(nudged, None)):
+    perturbed = _perturbed(inputs)
+    while wrong.any() and (tensors := next(perturbed, None)):
         wrong &= errors > allowed + 2 * _distance(evaluate(tensors), expected)
     if not wrong.any():
         return ""
@@ -49,13 +50,21 @@ def disagreement(results: Sequence[Tensor], twin: Twin, inputs: Sequence[Tensor]
 
 
 def _numbers(tensor: Tensor) -> Tensor:
-    """Flat, in float64. What the kernels only copy or pick is compared byte by byte."""
+    """Flatten a tensor to float64 values for comparison.
+
+    A tensor that is not real floating-point is converted byte by byte. The kernels only copy or
+    select such values, so they must match exactly.
+    """
     flat = tensor.clone(memory_format=torch.contiguous_format).view(-1)
     return (flat if tensor.dtype in FLOATS else flat.view(torch.uint8)).double()
 
 
 def _distance(a: Tensor, b: Tensor) -> Tensor:
-    """A NaN or an infinity, as a `fill` may give, is at 0 from its like and far from all else."""
+    """Return the absolute difference of each pair of elements, allowing for NaN and infinity.
+
+    Two NaNs or two equal infinities have a distance of 0. Any other pair with a non-finite value
+    has an infinite distance. Correct results can hold such values, for example from `fill=nan`.
+    """
     same = (a == b) | (a.isnan() & b.isnan())
     return (a - b).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
 
@@ -65,22 +74,27 @@ def _tolerance(expected: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.zeros_like(expected)
     sizes, stored = expected.abs().nan_to_num(0, 0), torch.finfo(dtype)
     precision = _TOLERANCE * torch.finfo(accumulator(dtype)).eps
-    # A sum that cancels keeps its terms' errors. Those are about as large as the usual result,
-    # unless nearly all cancel.
+    # A sum whose terms cancel is small, but still has the rounding errors of its terms. So add the
+    # typical size of a term to each value. The median result estimates that size, unless nearly all
+    # results cancel; then 1 is used.
     median = float(sizes.median())
     computing = precision * (sizes + (max(median, 0.01) if median > precision else 1))
     return computing + stored.eps * (sizes + stored.smallest_normal)
 
 
-def _nudged(inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """In pairs that move opposite ways, so that one of the two crosses each tie."""
+def _perturbed(inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Yield copies of the inputs with noise of a few rounding errors added.
+
+    The copies come in pairs with opposite noise, so that a value at a rounding tie is moved to both
+    sides of the tie.
+    """
     generator = torch.Generator().manual_seed(0)
 
     def step(tensor: Tensor) -> Tensor:
         noise = torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype)
-        return noise * (tensor.abs() + 1) * (_NUDGE * torch.finfo(tensor.dtype).eps)
+        return noise * (tensor.abs() + 1) * (_PERTURBATION * torch.finfo(tensor.dtype).eps)
 
-    for _ in range(_NUDGED_PAIRS):
+    for _ in range(_PERTURBED_PAIRS):
         steps = {i: step(tensor) for i, tensor in enumerate(inputs) if tensor.dtype in FLOATS}
         for sign in (1, -1):
             yield [t + sign * steps[i] if i in steps else t for i, t in enumerate(inputs)]

@@ -1,4 +1,4 @@
-"""An operator's autograd functions, and the rules that serve when it defines none of its own."""
+"""The autograd functions of the operators, and the default rules for derivatives and vmap."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from stn._base import torch_private
 from stn.functional._ops.interface import OperatorLike
 
 
-def _remember(op: OperatorLike, ctx: Any, args: Sequence[Any], outputs: Any) -> None:
-    kept, ctx.notes = op.keep(outputs, *args)
+def _save_for_backward(op: OperatorLike, ctx: Any, args: Sequence[Any], outputs: Any) -> None:
+    kept, ctx.saved_options = op.keep(outputs, *args)
     ctx.save_for_backward(*kept)
-    ctx.set_materialize_grads(False)  # or an argmax would be given a tensor of zeros
+    ctx.set_materialize_grads(False)  # otherwise autograd allocates zero gradients for the indices
     if type(outputs) is tuple:
         ctx.mark_non_differentiable(*outputs[1:])
 
@@ -23,7 +23,9 @@ def _remember(op: OperatorLike, ctx: Any, args: Sequence[Any], outputs: Any) -> 
 def _function(op: OperatorLike, **methods: Callable[..., Any]) -> Callable[..., Any]:
     def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad
-        grads = () if grad is None else op.backward(grad, needed, ctx.saved_tensors, ctx.notes)
+        grads = (
+            () if grad is None else op.backward(grad, needed, ctx.saved_tensors, ctx.saved_options)
+        )
         return (*grads, *[None] * (len(needed) - len(grads)))
 
     members = {name: staticmethod(f) for name, f in {**methods, "backward": backward}.items()}
@@ -32,20 +34,24 @@ def _function(op: OperatorLike, **methods: Callable[..., Any]) -> Callable[..., 
 
 
 def plain_function(op: OperatorLike) -> Callable[..., Any]:
+    """Return the `apply` of an autograd.Function that supports only the backward pass."""
+
     def forward(ctx: Any, *args: Any) -> Any:
         outputs = op.untracked(*args)
-        _remember(op, ctx, args, outputs)
+        _save_for_backward(op, ctx, args, outputs)
         return outputs
 
     return _function(op, forward=forward)
 
 
 def transform_function(op: OperatorLike) -> Callable[..., Any]:
+    """Return the `apply` of an autograd.Function that also supports torch.func and forward mode."""
+
     def forward(*args: Any) -> Any:
         return op.untracked(*args)
 
     def setup_context(ctx: Any, args: Sequence[Any], outputs: Any) -> None:
-        _remember(op, ctx, args, outputs)
+        _save_for_backward(op, ctx, args, outputs)
         extras = outputs[1:] if type(outputs) is tuple else ()
         ctx.options, ctx.for_tangent = args[op.count :], (*args[: op.count], *extras)
 
@@ -60,16 +66,17 @@ def transform_function(op: OperatorLike) -> Callable[..., Any]:
 def _reference_pullback(
     op: OperatorLike, chosen: Sequence[int], args: Sequence[Any]
 ) -> tuple[Tensor, Any]:
-    def twin(*tensors: Tensor) -> Tensor:
+    def reference(*tensors: Tensor) -> Tensor:
         replaced = dict(zip(chosen, tensors, strict=True))
-        return op.twin(*[replaced.get(i, arg) for i, arg in enumerate(args)])  # type: ignore[no-any-return]
+        return op.reference(*[replaced.get(i, arg) for i, arg in enumerate(args)])  # type: ignore[no-any-return]
 
-    return torch.func.vjp(twin, *[args[i] for i in chosen])[:2]
+    return torch.func.vjp(reference, *[args[i] for i in chosen])[:2]
 
 
 def reference_gradients(
     op: OperatorLike, grad: Tensor, needed: Sequence[bool], args: Sequence[Any]
 ) -> list[Tensor | None]:
+    """Compute the gradients of the operator's inputs by differentiating its reference code."""
     chosen = [i for i in range(op.count) if needed[i]]
     _, pullback = _reference_pullback(op, chosen, args)
     grads = dict(zip(chosen, pullback(grad), strict=True))
@@ -79,24 +86,31 @@ def reference_gradients(
 def reference_tangent(
     op: OperatorLike, tangents: Sequence[Tensor | None], args: Sequence[Any]
 ) -> Tensor:
-    # Forward mode is switched off inside a jvp rule, so transpose the pullback, which is linear.
+    # Forward-mode differentiation is disabled inside a jvp rule. The vjp function is linear, so
+    # differentiating it in reverse mode gives the jvp.
     chosen = [i for i, t in enumerate(tangents) if t is not None and args[i].is_floating_point()]
     output, pullback = _reference_pullback(op, chosen, args)
     pushforward = torch.func.vjp(pullback, torch.zeros_like(output))[1]
     return pushforward(tuple(tangents[i] for i in chosen))[0]  # type: ignore[no-any-return]
 
 
-def pulled_back(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> Any:
-    """The gradients of a twin's inputs, also where the dispatcher has left autograd behind."""
+def input_gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> Any:
+    """Return the gradients of `function` with respect to `inputs`, given its output's gradient.
+
+    This also works inside an operator's implementation, where the dispatcher has disabled autograd.
+    """
     with torch_private.autograd_again():
         _, pullback, *_ = torch.func.vjp(function, *inputs)
         return pullback(grad)
 
 
-def summed_to(
+def sum_broadcast_gradients(
     grads: Sequence[Tensor | None], inputs: Sequence[Tensor], needed: Sequence[bool]
 ) -> list[Tensor | None]:
-    """The gradients that are needed, added up where an input's batch of 1 was broadcast."""
+    """Sum each gradient over the batch if its input was broadcast from a batch size of 1.
+
+    Gradients that are not needed are replaced by None.
+    """
     return [
         None
         if grad is None or not wanted
@@ -110,9 +124,13 @@ def summed_to(
 def merge_batches(
     size: int, dims: Sequence[int | None], tensors: Sequence[Tensor], shareable: Sequence[bool] = ()
 ) -> tuple[list[Tensor], int]:
-    """Fold vmap's dimension into each tensor's batch. Also returns the size of that batch.
+    """Merge vmap's dimension into the batch dimension of each tensor.
 
-    A tensor that is `shareable` is left alone if it is a single item, the same for all.
+    If `shareable[i]` is true and tensor i holds a single sample, that tensor keeps a batch size of
+    1, for the operator to broadcast.
+
+    Returns:
+        The merged tensors, and the batch size before merging.
     """
     lifted = [
         t.unsqueeze(0) if d is None else t.movedim(d, 0) for t, d in zip(tensors, dims, strict=True)

@@ -1,6 +1,7 @@
-"""The steps of deformable registration, which ``kernels/cpu/fields.h`` describes.
+"""The operators of deformable registration, which ``kernels/cpu/fields.h`` describes.
 
-Nothing differentiates them, so they leave their derivatives to their twins.
+Registration never differentiates them, so they have no gradient kernels. If a derivative is
+requested, it comes from the reference implementation.
 """
 
 from __future__ import annotations
@@ -22,9 +23,9 @@ from stn.functional._ops.operator import Copies, Gradients
 _BLUR = "float[] gain, float[] sigma, int[] radius"
 
 
-class _Step(Gradients):
+class _FieldOperator(Gradients):
     by_batch = False
-    grid: ClassVar[int] = 0  # the tensor whose size the output has
+    grid: ClassVar[int] = 0  # the index of the input whose spatial size the output has
     gives_field: ClassVar[bool]
 
     def allocate(self, *args: Any) -> Tensor:
@@ -34,7 +35,7 @@ class _Step(Gradients):
     def rearrange(self, output: Tensor, *args: Any) -> Copies:
         return contiguous_copies(**dict(zip(self.tensors, args, strict=False)))
 
-    def twin(self, *args: Any) -> Tensor:
+    def reference(self, *args: Any) -> Tensor:
         return getattr(fields, self.name)(*args)  # type: ignore[no-any-return]
 
     def _check_shapes(self, args: Sequence[Tensor], *shapes: Sequence[int]) -> None:
@@ -60,7 +61,7 @@ def _check_blur(like: Tensor, gain: Sequence[float], sigma: Any, radius: Any) ->
 
 
 @final
-class Displace(_Step):
+class Displace(_FieldOperator):
     name = kernel = "displace"
     schema = "(Tensor image, Tensor field, Tensor matrix, bool zeros) -> Tensor"
     tensors = ("image", "field", "matrix")
@@ -71,7 +72,9 @@ class Displace(_Step):
         shapes = (1, 1, *size), _field_shape(field), (ndim, ndim + 1)
         self._check_shapes((image, field, matrix), *shapes)
         if len(size) != ndim or not all(2 <= n <= 2**24 for n in size) or math.prod(size) >= 2**31:
-            expected = f"have {ndim} axes of 2 to 2**24 voxels, and fewer than 2**31 in all"
+            expected = (
+                f"have {ndim} spatial axes of 2 to 2**24 voxels, and under 2**31 voxels in total"
+            )
             refuse("image", expected, tuple(size))
 
     def describe(self, output: Tensor, image: Tensor, *rest: Any) -> FieldParams:
@@ -79,13 +82,13 @@ class Displace(_Step):
 
 
 @final
-class Force(_Step):
+class Force(_FieldOperator):
     name = kernel = "force"
     schema = (
-        f"(Tensor pull, Tensor warped, Tensor target, Tensor weights, {_BLUR}, float difference)"
-        " -> Tensor"
+        f"(Tensor similarity_grad, Tensor warped, Tensor target, Tensor weights, "
+        f"{_BLUR}, float difference) -> Tensor"
     )
-    tensors = ("pull", "warped", "target", "weights")
+    tensors = ("similarity_grad", "warped", "target", "weights")
     gives_field = True
 
     def check(self, *args: Any) -> None:
@@ -97,7 +100,7 @@ class Force(_Step):
 
 
 @final
-class Advect(_Step):
+class Advect(_FieldOperator):
     name = kernel = "advect"
     schema = f"(Tensor field, Tensor force, Tensor softness, {_BLUR}) -> Tensor"
     tensors = ("field", "force", "softness")
@@ -112,7 +115,7 @@ class Advect(_Step):
 
 
 @final
-class LeastJacobian(_Step):
+class LeastJacobian(_FieldOperator):
     name = kernel = "least_jacobian"
     schema = "(Tensor field) -> Tensor"
     tensors = ("field",)

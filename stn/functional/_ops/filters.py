@@ -1,4 +1,4 @@
-"""The operators behind gaussian_blur and lncc. Sizes per axis are in tensor order."""
+"""The operators that implement `gaussian_blur` and `lncc`. Per-axis options are in tensor order."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _check_radius(radius: Sequence[int], ndim: int) -> None:
 def check_gaussian(sigma: Sequence[float], radius: Sequence[int], ndim: int) -> None:
     _check_radius(radius, ndim)
     if len(sigma) != ndim or not all(s > 0 or r == 0 for s, r in zip(sigma, radius, strict=True)):
-        refuse("sigma", "be above 0 for each axis that has a radius", sigma)
+        refuse("sigma", "be above 0 for each axis whose radius is above 0", sigma)
 
 
 @final
@@ -66,14 +66,16 @@ class Blur(Operator):
             sigma=xyz(sigma, 0),
         )
 
-    def twin(self, input: Tensor, *options: Any) -> Tensor:
+    def reference(self, input: Tensor, *options: Any) -> Tensor:
         return filters.blur(input, *options)
 
     def keep(self, outputs: Tensor, input: Tensor, *options: Any) -> tuple[Sequence[Tensor], Any]:
         return (), options
 
-    def backward(self, grad: Tensor, needed: Any, kept: Any, notes: Any) -> Sequence[Tensor]:
-        return (self(grad, *notes),)
+    def backward(
+        self, grad: Tensor, needed: Any, kept: Any, saved_options: Any
+    ) -> Sequence[Tensor]:
+        return (self(grad, *saved_options),)
 
     def tangent(self, tangents: Sequence[Any], extras: Any, _: Tensor, *options: Any) -> Tensor:
         return self(*tangents, *options)
@@ -121,20 +123,22 @@ class Lncc(Operator):
     def describe(self, output: Tensor, a: Tensor, b: Tensor, *options: Any) -> LnccParams:
         return _describe_lncc(a, *options)
 
-    def twin(self, *args: Any) -> Tensor:
+    def reference(self, *args: Any) -> Tensor:
         return filters.lncc(*args)
 
-    def backward(self, grad: Tensor, needed: Any, kept: Any, notes: Any) -> Sequence[Tensor | None]:
+    def backward(
+        self, grad: Tensor, needed: Any, kept: Any, saved_options: Any
+    ) -> Sequence[Tensor | None]:
         a, b = kept
         return (
-            lncc_grad_op(grad, a, b, *notes) if needed[0] else None,
-            lncc_grad_op(grad, b, a, *notes) if needed[1] else None,
+            lncc_grad_op(grad, a, b, *saved_options) if needed[0] else None,
+            lncc_grad_op(grad, b, a, *saved_options) if needed[1] else None,
         )
 
 
 @final
 class LnccGrad(Gradients):
-    """The gradient of `a`."""
+    """The gradient of `lncc` with respect to `a`. Swap `a` and `b` to get the gradient of `b`."""
 
     name = kernel = "lncc_grad"
     schema = f"(Tensor grad, Tensor a, Tensor b, {_LNCC_OPTIONS}) -> Tensor"
@@ -156,7 +160,7 @@ class LnccGrad(Gradients):
     ) -> LnccParams:
         return _describe_lncc(a, *options)
 
-    def twin(self, *args: Any) -> Tensor:
+    def reference(self, *args: Any) -> Tensor:
         return filters.lncc_grad(*args)
 
 

@@ -1,7 +1,8 @@
-"""Compares each CUDA variant with its twin before its first use on a card.
+"""A check of each CUDA kernel variant against the reference before its first use on a GPU model.
 
-NVIDIA's compiler makes other machine code for each architecture and in each release, and some of
-that has been wrong. Only the user's own card can show that its code is right.
+A variant is one compilation of a kernel for specific dtypes and options. NVIDIA's compiler
+generates different machine code for each architecture and in each release, and some of that code
+has been wrong. Only a test on the user's own GPU can show that the code for that GPU is correct.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from stn.functional._ops import stand_ins
 from stn.functional._ops.agreement import disagreement
 from stn.functional._ops.interface import OperatorLike
 
-_checking = threading.Lock()
+_check_lock = threading.Lock()
 
 
 class Permission(enum.Enum):
@@ -34,46 +35,52 @@ class Permission(enum.Enum):
 
     GIVEN = enum.auto()
     REFUSED = enum.auto()
-    AFTER_CAPTURE = enum.auto()  # a check waits for the GPU, which a capture forbids
+    # a check waits for the GPU, which is not allowed during a CUDA graph capture
+    AFTER_CAPTURE = enum.auto()
 
 
 def ask(
     op: OperatorLike, args: Sequence[Any], outputs: Sequence[Tensor], launches: Launches
 ) -> Permission:
-    """Check the call's variants that are new to this card, and warn of one that failed."""
+    """Return whether a call may launch its kernels, after checking any that are new to this GPU.
+
+    If a kernel variant has failed its check, warn the user once.
+    """
     gpu, verdicts = launches.gpu, launches.gpu.verdicts
     if verdicts is None:
         return Permission.GIVEN
 
-    def have(outcome: str) -> list[Verdict]:
+    def with_outcome(outcome: str) -> list[Verdict]:
         found = (verdicts.of(str(variant)) for variant in launches.variants)
         return [verdict for verdict in found if verdict and verdict.outcome == outcome]
 
     for variant in launches.variants:
-        if have(FAILED) or _has_passed(verdicts, str(variant)):
+        if with_outcome(FAILED) or _has_passed(verdicts, str(variant)):
             continue
         if gpu.is_capturing():
             _warn(
                 verdicts,
                 "capture",
-                f"stn can't check its kernel for {op.name} during a graph capture, so the graph "
-                "gets slower plain torch; make the same calls once before you capture them",
+                f"stn cannot check its kernel for {op.name} during a graph capture, so the CUDA "
+                "graph uses the slower reference implementation; make the same calls once before "
+                "you capture them",
             )
             return Permission.AFTER_CAPTURE
-        with _checking:
+        with _check_lock:
             _check(op, args, outputs, launches, variant, verdicts)
-    if not (failed := have(FAILED)):
+    if not (failed := with_outcome(FAILED)):
         return Permission.GIVEN
     fault = (
         f"the CUDA kernel {failed[0].variant} gives wrong results on {verdicts.card}: "
         f"{failed[0].detail}"
     )
-    _select.insist("cuda", Unavailable(fault))
+    _select.raise_if_forced("cuda", Unavailable(fault))
     _warn(
         verdicts,
         failed[0].variant,
-        f"stn is using slower plain torch for some calls of {op.name}, because {fault}. Please "
-        "report this to stn-toolkit's maintainers, with all that `stn doctor` prints.",
+        f"stn is using its slower reference implementation for some calls of {op.name}, because "
+        f"{fault}. Please report this to stn-toolkit's maintainers, with the full output of "
+        "`stn doctor`.",
     )
     return Permission.REFUSED
 
@@ -97,40 +104,47 @@ def _check(
     variant: Variant,
     verdicts: Verdicts,
 ) -> None:
+    """Test a kernel variant on a small call, and store the result in `verdicts`."""
     device, on_callers_stream = outputs[0].device, launches.gpu.waiting_allowed()
 
     def work() -> None:
         stand_in = stand_ins.find(op, args, outputs, launches, variant)
         if stand_in is None:
-            verdicts.keep(Verdict(str(variant), SKIPPED, "no small call launches it"))
+            reason = "no call that is small enough for a test uses this variant"
+            verdicts.keep(Verdict(str(variant), SKIPPED, reason))
             return
         with on_callers_stream:
             fault = _fault(op, stand_in, device)
-        # Of several kernels in one call, any that has not passed before may be the wrong one.
+        # A call may launch several kernels. If its result is wrong, any kernel that has not passed
+        # before may be the cause, so all of those get the same verdict.
         for name in map(str, stand_in.variants):
             known = verdicts.of(name)
             if known is None or known.outcome == SKIPPED:
                 verdicts.keep(Verdict(name, FAILED if fault else PASSED, fault))
 
-    # Autocast, torch.func, dispatch modes, saved-tensor hooks and the default device all belong to
-    # a thread, so in a new one none of the caller's modes sees the check or changes it.
+    # Autocast, torch.func, dispatch modes, saved-tensor hooks and the default device are all
+    # thread-local. Run the check in a new thread, so that the caller's settings neither record nor
+    # affect it.
     with ThreadPoolExecutor(1, "stn-first-use") as pool:
         pool.submit(work).result()
 
 
 def _fault(op: OperatorLike, stand_in: stand_ins.StandIn, device: torch.device) -> str:
-    """How the kernels' results differ from the twin's, or "" if they don't."""
+    """Describe how the kernels' results differ from the reference, or return "" if they agree."""
     options = list(stand_in.args.values())[op.count :]
 
     def attempt(seed: int) -> str:
-        here, there = stand_in.inputs(seed, device)
-        results = [result.cpu() for result in _several(stand_in.program.run(*there))]
-        # On the CPU, since torch's own CUDA code comes from the same compiler.
-        return disagreement(results, lambda *tensors: _several(op.twin(*tensors, *options)), here)
+        cpu_inputs, device_inputs = stand_in.inputs(seed, device)
+        results = [result.cpu() for result in _as_sequence(stand_in.program.run(*device_inputs))]
+        # Run the reference on the CPU, because torch's own CUDA kernels come from the same compiler
+        # and could have the same fault.
+        return disagreement(
+            results, lambda *tensors: _as_sequence(op.reference(*tensors, *options)), cpu_inputs
+        )
 
-    # A failure is for good, so other values must confirm it.
+    # A failure disables the kernel permanently, so confirm it with different random inputs.
     return attempt(0) and (attempt(1) or attempt(2))
 
 
-def _several(outputs: Any) -> Sequence[Tensor]:
+def _as_sequence(outputs: Any) -> Sequence[Tensor]:
     return [outputs] if isinstance(outputs, Tensor) else outputs

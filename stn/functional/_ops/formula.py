@@ -1,4 +1,4 @@
-"""The operators behind the small formulas of matrices, which each replace dozens of torch calls."""
+"""The operators for small formulas of affine matrices. Each replaces dozens of torch calls."""
 
 from __future__ import annotations
 
@@ -23,8 +23,13 @@ _OPTIONS = "str formula, int ndim, float[] constants"
 def evaluate(
     formula: str, ndim: int, a: Tensor, b: Tensor | None = None, constants: Sequence[float] = ()
 ) -> Tensor:
-    """One of ``reference/formulas.py``, on float32 or float64. A batch of 1 is broadcast."""
-    if not all(type(constant) in (int, float) for constant in constants):  # of a symbolic size
+    """Evaluate the named formula from ``stn/backends/reference/formulas.py`` for each sample.
+
+    The tensors must be float32 or float64. A batch size of 1 is broadcast.
+    """
+    # A constant that comes from a symbolic size cannot be passed to the kernel, so use the
+    # reference implementation.
+    if not all(type(constant) in (int, float) for constant in constants):
         return SIGNATURES[ndim][formula].function(a, a if b is None else b, ndim, constants)
     return formula_op(a, a if b is None else b, formula, ndim, list(map(float, constants)))
 
@@ -43,11 +48,11 @@ def _check(a: Tensor, b: Tensor, formula: str, ndim: int, constants: Sequence[fl
     require_shape("a", a, (*a.shape[:1], *signature.a))
     require_shape("b", b, a.shape if signature.b is None else (*b.shape[:1], *signature.b))
     if b.shape[0] != 1 and b.shape[0] != _batch(a, b):
-        refuse("b", f"have a batch of {a.shape[0]}, or of 1", b.shape[0])
+        refuse("b", f"have a batch size of {a.shape[0]} or 1", b.shape[0])
     if len(constants) != signature.constants:
         refuse("constants", f"be {signature.constants} numbers", constants)
     if formula != "footprint" and not all(length > 0 for length in constants[:ndim]):
-        refuse("constants", "start with the lengths of the axes", constants)
+        refuse("constants", "start with the lengths of the axes, all above 0", constants)
 
 
 def _copies(**tensors: Tensor) -> Copies:
@@ -89,18 +94,22 @@ class Evaluate(Operator):
     def describe(self, output: Tensor, *args: Any) -> FormulaParams:
         return _describe(*args)
 
-    def twin(self, a: Tensor, b: Tensor, formula: str, ndim: int, constants: Any) -> Tensor:
+    def reference(self, a: Tensor, b: Tensor, formula: str, ndim: int, constants: Any) -> Tensor:
         return SIGNATURES[ndim][formula].function(a, b, ndim, constants)
 
-    def backward(self, grad: Tensor, needed: Any, kept: Any, notes: Any) -> Sequence[Tensor | None]:
-        (formula, ndim, _), (of_a, of_b, *_) = notes, needed
-        wanted = of_a, of_b and SIGNATURES[ndim][formula].b is not None
-        return derivatives.summed_to(formula_grad_op(grad, *kept, *notes), kept, wanted)
+    def backward(
+        self, grad: Tensor, needed: Any, kept: Any, saved_options: Any
+    ) -> Sequence[Tensor | None]:
+        (formula, ndim, _), (needs_a, needs_b, *_) = saved_options, needed
+        wanted = needs_a, needs_b and SIGNATURES[ndim][formula].b is not None
+        return derivatives.sum_broadcast_gradients(
+            formula_grad_op(grad, *kept, *saved_options), kept, wanted
+        )
 
 
 @final
 class EvaluateGrad(Gradients):
-    """Both gradients, with the output's batch."""
+    """The gradients of a formula with respect to `a` and `b`, both with the output's batch size."""
 
     name = kernel = "formula_grad"
     schema = f"(Tensor grad, Tensor a, Tensor b, {_OPTIONS}) -> (Tensor, Tensor)"
@@ -124,10 +133,10 @@ class EvaluateGrad(Gradients):
     def describe(self, output: Tensor, grad: Tensor, *args: Any) -> FormulaParams:
         return _describe(*args)
 
-    def twin(self, grad: Tensor, a: Tensor, b: Tensor, *options: Any) -> tuple[Tensor, ...]:
-        whole = [t.expand(grad.shape[0], *t.shape[1:]) for t in (a, b)]
-        return derivatives.pulled_back(
-            lambda *inputs: formula_op.twin(*inputs, *options), whole, grad
+    def reference(self, grad: Tensor, a: Tensor, b: Tensor, *options: Any) -> tuple[Tensor, ...]:
+        expanded = [t.expand(grad.shape[0], *t.shape[1:]) for t in (a, b)]
+        return derivatives.input_gradients(
+            lambda *inputs: formula_op.reference(*inputs, *options), expanded, grad
         )
 
 

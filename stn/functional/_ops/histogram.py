@@ -1,4 +1,4 @@
-"""The operators behind mutual_information: a smooth joint histogram of values in [0, 1]."""
+"""The operators for the smooth joint histogram of `mutual_information`. Values lie in [0, 1]."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from stn.functional._ops.filters import WIDE_FLOATS
 from stn.functional._ops.layout import contiguous_copies
 from stn.functional._ops.operator import Copies, Gradients, Operator
 
-MOST_BINS = 1024
+MAX_BINS = 1024
 
 
 def _check(a: Tensor, b: Tensor, weights: Tensor, bins: int) -> None:
@@ -25,8 +25,8 @@ def _check(a: Tensor, b: Tensor, weights: Tensor, bins: int) -> None:
     for name, tensor in (("b", b), ("weights", weights)):
         require_dtype(name, tensor, (a.dtype,))
         require_shape(name, tensor, a.shape)
-    if not 4 <= bins <= MOST_BINS:
-        refuse("bins", f"be from 4 to {MOST_BINS}", bins)
+    if not 4 <= bins <= MAX_BINS:
+        refuse("bins", f"be from 4 to {MAX_BINS}", bins)
 
 
 def _describe(a: Tensor, b: Tensor, weights: Tensor, bins: int) -> HistogramParams:
@@ -54,13 +54,15 @@ class JointHistogram(Operator):
     def describe(self, output: Tensor, *args: Any) -> HistogramParams:
         return _describe(*args)
 
-    def twin(self, *args: Any) -> Tensor:
+    def reference(self, *args: Any) -> Tensor:
         return histogram.joint_histogram(*args)
 
-    def backward(self, grad: Tensor, needed: Any, kept: Any, notes: Any) -> Sequence[Tensor | None]:
+    def backward(
+        self, grad: Tensor, needed: Any, kept: Any, saved_options: Any
+    ) -> Sequence[Tensor | None]:
         a, b, weights = kept
         if needed[2]:
-            return derivatives.reference_gradients(self, grad, needed, (*kept, *notes))
+            return derivatives.reference_gradients(self, grad, needed, (*kept, *saved_options))
         return (
             joint_histogram_grad_op(grad, a, b, weights) if needed[0] else None,
             joint_histogram_grad_op(grad.mT, b, a, weights) if needed[1] else None,
@@ -70,7 +72,7 @@ class JointHistogram(Operator):
 
 @final
 class JointHistogramGrad(Gradients):
-    """The gradient of `a`."""
+    """The gradient of the joint histogram with respect to `a`."""
 
     name = kernel = "joint_histogram_grad"
     schema = "(Tensor grad, Tensor a, Tensor b, Tensor weights) -> Tensor"
@@ -94,7 +96,7 @@ class JointHistogramGrad(Gradients):
     ) -> HistogramParams:
         return _describe(a, b, weights, grad.shape[2])
 
-    def twin(self, *args: Any) -> Tensor:
+    def reference(self, *args: Any) -> Tensor:
         return histogram.joint_histogram_grad(*args)
 
 

@@ -1,6 +1,6 @@
 """The members of an operator that `derivatives`, `first_use` and `stand_ins` rely on.
 
-`Operator` calls those modules, so they refer to this protocol and don't import it in turn.
+`Operator` imports those modules, so they use this protocol to avoid a circular import.
 """
 
 from __future__ import annotations
@@ -22,14 +22,14 @@ class OperatorLike(Protocol):
     schema: ClassVar[str]
     count: int
 
-    def twin(self, *args: Any) -> Any: ...
+    def reference(self, *args: Any) -> Any: ...
 
     def untracked(self, *args: Any) -> Any: ...
 
     def keep(self, outputs: Any, *args: Any) -> tuple[Sequence[Tensor], Any]: ...
 
     def backward(
-        self, grad: Tensor, needed: Sequence[bool], kept: Sequence[Tensor], notes: Any
+        self, grad: Tensor, needed: Sequence[bool], kept: Sequence[Tensor], saved_options: Any
     ) -> Sequence[Tensor | None]: ...
 
     def tangent(self, tangents: Sequence[Any], extras: Sequence[Tensor], *args: Any) -> Tensor: ...

@@ -1,4 +1,4 @@
-"""How tensors lie in memory."""
+"""Helpers for the strides and memory formats of tensors."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from torch import Tensor
 def is_channels_last(tensor: Tensor) -> bool:
     if tensor.dim() not in (4, 5) or tensor.stride(1) != 1:
         return False
-    # A single pixel has adjacent channels in either format; then only its other strides tell.
+    # If the image is a single pixel, its channel stride is 1 in both memory formats. Only the last
+    # stride then shows whether it is channels_last.
     return tensor.stride(-1) > 1 or any(n > 1 for n in tensor.shape[2:])
 
 
@@ -32,18 +33,21 @@ def empty(
 def copies_into_format_of(
     output: Tensor, tensors: dict[str, Tensor]
 ) -> dict[str, torch.memory_format]:
-    """For `Operator.rearrange`: makes each tensor dense in the output's memory format."""
+    """Map the name of each tensor that is not dense in the output's memory format to that format.
+
+    The result is suitable as the return value of `Operator.rearrange`.
+    """
     form = memory_format(output.dim(), is_channels_last(output))
     return {name: form for name, t in tensors.items() if not t.is_contiguous(memory_format=form)}
 
 
 def contiguous_copies(**tensors: Tensor) -> dict[str, torch.memory_format]:
-    """For `Operator.rearrange`: makes each tensor contiguous."""
+    """Map the name of each non-contiguous tensor to contiguous_format, for `Operator.rearrange`."""
     return {name: torch.contiguous_format for name, t in tensors.items() if not t.is_contiguous()}
 
 
 def flat_stride(tensor: Tensor, dims: slice) -> int | None:
-    """The one stride that steps through these dimensions in order, if there is one."""
+    """Return the stride of `dims` flattened to one dimension, or None if that would need a copy."""
     axes = [(n, s) for n, s in zip(tensor.shape[dims], tensor.stride()[dims], strict=True) if n > 1]
     if any(outer[1] != inner[0] * inner[1] for outer, inner in itertools.pairwise(axes)):
         return None
@@ -51,10 +55,10 @@ def flat_stride(tensor: Tensor, dims: slice) -> int | None:
 
 
 def xyz(values: Sequence[float], absent: float) -> tuple[float, ...]:
-    """Per-axis values in tensor order, as the kernels' (x, y, z)."""
+    """Reorder per-axis values from tensor order to (x, y, z). Missing axes get `absent`."""
     return (*reversed(values), *[absent] * (3 - len(values)))
 
 
 def as_channels_last(tensor: Tensor) -> Tensor:
-    """In a form that vmap can take."""
+    """Convert to channels_last in a way that works under vmap, unlike `memory_format=`."""
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)

@@ -1,4 +1,4 @@
-"""The operators behind anti-aliased sampling. Their tensors share float32 or float64."""
+"""The operators for anti-aliased sampling. A call's tensors are all float32 or all float64."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from torch import Tensor
 from stn.backends._params import DTYPES, MipParams
 from stn.backends._specs import Sampling, mipmap_sizes
 from stn.backends.reference import exported, pool, sample
-from stn.backends.reference import mipmap as twin
-from stn.functional._arguments import refuse, require_dtype, require_room, require_shape
+from stn.backends.reference import mipmap as reference
+from stn.functional._arguments import refuse, require_dtype, require_output_size, require_shape
 from stn.functional._ops import derivatives
 from stn.functional._ops.layout import as_channels_last, is_channels_last, xyz
 from stn.functional._ops.operator import Copies, Gradients, Operator
@@ -28,8 +28,8 @@ def _length(image_size: Sequence[int]) -> int:
 
 def _check_image(like: Tensor, size: Sequence[int], *others: Tensor) -> None:
     if len(size) not in (2, 3) or any(n < 1 for n in size) or not any(n > 1 for n in size):
-        refuse("image_size", "be 2 or 3 sizes, of more than one pixel", size)
-    require_room("image_size", [*like.shape[:2], *size])
+        refuse("image_size", "be 2 or 3 positive sizes, with more than one pixel in total", size)
+    require_output_size("image_size", [*like.shape[:2], *size])
     require_dtype("input", like, (torch.float32, torch.float64))
     for tensor in others:
         require_dtype("each tensor", tensor, (like.dtype,))
@@ -39,9 +39,10 @@ def _check_grid(
     grid: Tensor, planes: Sequence[int], image_size: Sequence[int], spec: Sampling
 ) -> None:
     if spec.kind == "matrix" or len(planes) != 2:
-        refuse("grid", "be a grid, beside tensors with a batch and channels", spec.kind)
+        expected = "be a grid, not a matrix, and the images must have batch and channel dimensions"
+        refuse("grid", expected, spec.kind)
     if spec.mode != "bilinear":
-        refuse("mode", "be 'bilinear' in a mipmap", repr(spec.mode))
+        refuse("mode", "be 'bilinear' for sampling a mipmap", repr(spec.mode))
     check_sampling([*planes, *image_size], grid.dtype, grid, spec)
 
 
@@ -64,14 +65,14 @@ def _describe(
     return params
 
 
-class _Dense(Operator):
+class _ContiguousOperator(Operator):
     def rearrange(self, output: Tensor, *args: Any) -> Copies:
         tensors = zip(self.tensors, args, strict=False)
         return {name: torch.contiguous_format for name, t in tensors if not t.is_contiguous()}
 
 
 @final
-class Mipmap(_Dense):
+class Mipmap(_ContiguousOperator):
     name = kernel = "mipmap"
     schema = "(Tensor input) -> Tensor"
     tensors = ("input",)
@@ -86,17 +87,19 @@ class Mipmap(_Dense):
         batch, channels, *size = input.shape
         return _describe(input, size, image_batch=batch, channels=channels)
 
-    def twin(self, input: Tensor) -> Tensor:
-        return twin.mipmap(input, pool.avg_pool)
+    def reference(self, input: Tensor) -> Tensor:
+        return reference.mipmap(input, pool.avg_pool)
 
     def exported(self, input: Tensor) -> Tensor:
-        return twin.mipmap(input, exported.avg_pool)
+        return reference.mipmap(input, exported.avg_pool)
 
     def keep(self, outputs: Tensor, input: Tensor) -> tuple[Sequence[Tensor], Any]:
         return (), (list(input.shape[2:]), is_channels_last(input))
 
-    def backward(self, grad: Tensor, needed: Any, kept: Any, notes: Any) -> Sequence[Tensor]:
-        size, channels_last = notes
+    def backward(
+        self, grad: Tensor, needed: Any, kept: Any, saved_options: Any
+    ) -> Sequence[Tensor]:
+        size, channels_last = saved_options
         grad = mipmap_grad_op(grad, size)
         return (as_channels_last(grad) if channels_last else grad,)
 
@@ -105,7 +108,7 @@ class Mipmap(_Dense):
 
 
 @final
-class MipmapGrad(_Dense, Gradients):
+class MipmapGrad(_ContiguousOperator, Gradients):
     name = kernel = "mipmap_grad"
     schema = "(Tensor grad, SymInt[] image_size) -> Tensor"
     tensors = ("grad",)
@@ -120,15 +123,15 @@ class MipmapGrad(_Dense, Gradients):
     def describe(self, output: Tensor, *_: Any) -> MipParams:
         return mipmap_op.describe(output, output)
 
-    def twin(self, grad: Tensor, size: Sequence[int]) -> Tensor:
-        (of_image,) = derivatives.pulled_back(
-            mipmap_op.twin, [grad.new_zeros(*grad.shape[:2], *size)], grad
+    def reference(self, grad: Tensor, size: Sequence[int]) -> Tensor:
+        (grad_image,) = derivatives.input_gradients(
+            mipmap_op.reference, [grad.new_zeros(*grad.shape[:2], *size)], grad
         )
-        return of_image
+        return grad_image
 
 
 @final
-class Footprint(_Dense):
+class Footprint(_ContiguousOperator):
     name = kernel = "footprint"
     schema = f"(Tensor grid, {_SAMPLING}) -> Tensor"
     tensors = ("grid",)
@@ -145,15 +148,17 @@ class Footprint(_Dense):
     ) -> MipParams:
         return _describe(grid, size, Sampling(*options), batch=len(grid), grid_batch=len(grid))
 
-    def twin(self, grid: Tensor, size: Sequence[int], *options: Any) -> Tensor:
-        return twin.footprint(grid, size, Sampling(*options))
+    def reference(self, grid: Tensor, size: Sequence[int], *options: Any) -> Tensor:
+        return reference.footprint(grid, size, Sampling(*options))
 
-    def backward(self, grad: Tensor, needed: Any, kept: Any, notes: Any) -> Sequence[Tensor]:
-        return (footprint_grad_op(grad, *kept, *notes),)
+    def backward(
+        self, grad: Tensor, needed: Any, kept: Any, saved_options: Any
+    ) -> Sequence[Tensor]:
+        return (footprint_grad_op(grad, *kept, *saved_options),)
 
 
 @final
-class FootprintGrad(_Dense, Gradients):
+class FootprintGrad(_ContiguousOperator, Gradients):
     name = kernel = "footprint_grad"
     schema = f"(Tensor grad, Tensor grid, {_SAMPLING}) -> Tensor"
     tensors = ("grad", "grid")
@@ -169,15 +174,17 @@ class FootprintGrad(_Dense, Gradients):
     def describe(self, output: Tensor, grad: Tensor, *args: Any) -> MipParams:
         return footprint_op.describe(output, *args)
 
-    def twin(self, grad: Tensor, grid: Tensor, *options: Any) -> Tensor:
-        (of_grid,) = derivatives.pulled_back(lambda g: footprint_op.twin(g, *options), [grid], grad)
-        return of_grid
+    def reference(self, grad: Tensor, grid: Tensor, *options: Any) -> Tensor:
+        (grad_grid,) = derivatives.input_gradients(
+            lambda g: footprint_op.reference(g, *options), [grid], grad
+        )
+        return grad_grid
 
 
 def _check_blend(
     like: Tensor, images: int, grid: Tensor, footprints: Tensor, size: Sequence[int], spec: Sampling
 ) -> None:
-    """`like` has the output's shape."""
+    """Validate the arguments of a mipmap blend. `like` is a tensor with the output's shape."""
     _check_image(like, size, grid, footprints)
     _check_grid(grid, (images, *like.shape[1:2]), size, spec)
     batch = grid.shape[0] if images == 1 else images
@@ -197,7 +204,7 @@ def _describe_blend(
 
 
 @final
-class MipBlend(_Dense):
+class MipBlend(_ContiguousOperator):
     name = kernel = "mip_blend"
     schema = f"(Tensor plain, Tensor levels, Tensor grid, Tensor footprints, {_SAMPLING}) -> Tensor"
     tensors = ("plain", "levels", "grid", "footprints")
@@ -215,29 +222,39 @@ class MipBlend(_Dense):
         grid, footprints, size, *options = rest
         return _describe_blend(plain, len(levels), grid, footprints, size, Sampling(*options))
 
-    def twin(self, *args: Any, sampler: Any = sample.sample) -> Tensor:
+    def reference(self, *args: Any, sampler: Any = sample.sample) -> Tensor:
         plain, levels, grid, footprints, size, *options = args
-        return twin.blend(plain, levels, grid, footprints, size, Sampling(*options), sampler)
+        return reference.blend(plain, levels, grid, footprints, size, Sampling(*options), sampler)
 
     def exported(self, *args: Any) -> Tensor:
-        return self.twin(*args, sampler=exported.sample)
+        return self.reference(*args, sampler=exported.sample)
 
-    def backward(self, grad: Tensor, needed: Any, kept: Any, notes: Any) -> Sequence[Tensor | None]:
+    def backward(
+        self, grad: Tensor, needed: Any, kept: Any, saved_options: Any
+    ) -> Sequence[Tensor | None]:
         (_, levels, grid, footprints), (_, wants_levels, *_) = kept, needed
-        of_plain, of_grid, of_footprints = mip_blend_grads_op(grad, *kept, *notes)
+        grad_plain, grad_grid, grad_footprints = mip_blend_grads_op(grad, *kept, *saved_options)
         if footprints.dim() == 1:
-            of_footprints = of_footprints.sum(list(range(1, of_footprints.dim())))
-        # In deterministic mode a GPU's atomics won't do, and the twin's scatter is deterministic.
-        ordered = grad.is_cuda and torch.are_deterministic_algorithms_enabled()
-        scatter = mip_scatter_op.twin if ordered else mip_scatter_op
+            grad_footprints = grad_footprints.sum(list(range(1, grad_footprints.dim())))
+        # The CUDA kernel adds with atomics, whose order varies between runs. In deterministic mode,
+        # use the reference implementation, whose scatter is deterministic.
+        deterministic = grad.is_cuda and torch.are_deterministic_algorithms_enabled()
+        scatter = mip_scatter_op.reference if deterministic else mip_scatter_op
         shared = bool(levels.shape[0] == 1)
-        of_levels = scatter(grad, grid, footprints, shared, *notes) if wants_levels else None
-        return derivatives.summed_to((of_plain, of_levels, of_grid, of_footprints), kept, needed)
+        grad_levels = (
+            scatter(grad, grid, footprints, shared, *saved_options) if wants_levels else None
+        )
+        return derivatives.sum_broadcast_gradients(
+            (grad_plain, grad_levels, grad_grid, grad_footprints), kept, needed
+        )
 
 
 @final
-class MipBlendGrads(_Dense, Gradients):
-    """Those of `plain`, the grid and the footprints, each with the output's batch and points."""
+class MipBlendGrads(_ContiguousOperator, Gradients):
+    """The gradients of a mipmap blend with respect to `plain`, `grid` and `footprints`.
+
+    Each gradient has the output's batch size and spatial size, even if its input was broadcast.
+    """
 
     name = kernel = "mip_blend_grads"
     schema = (
@@ -258,20 +275,22 @@ class MipBlendGrads(_Dense, Gradients):
     def describe(self, output: Tensor, grad: Tensor, *args: Any) -> MipParams:
         return mip_blend_op.describe(output, *args)
 
-    def twin(self, grad: Tensor, plain: Tensor, levels: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    def reference(
+        self, grad: Tensor, plain: Tensor, levels: Tensor, *rest: Any
+    ) -> tuple[Tensor, ...]:
         (grid, footprints, *options), (batch, _, *size) = rest, grad.shape
         footprints = footprints if footprints.dim() > 1 else footprints.view(-1, *[1] * len(size))
-        whole = [plain, grid.expand(batch, *grid.shape[1:]), footprints.expand(batch, *size)]
+        expanded = [plain, grid.expand(batch, *grid.shape[1:]), footprints.expand(batch, *size)]
 
         def blend(plain: Tensor, grid: Tensor, footprints: Tensor) -> Tensor:
-            return mip_blend_op.twin(plain, levels, grid, footprints, *options)
+            return mip_blend_op.reference(plain, levels, grid, footprints, *options)
 
-        return derivatives.pulled_back(blend, whole, grad)
+        return derivatives.input_gradients(blend, expanded, grad)
 
 
 @final
-class MipScatter(_Dense, Gradients):
-    """The gradient of the levels."""
+class MipScatter(_ContiguousOperator, Gradients):
+    """The gradient of a mipmap blend with respect to the mipmap's levels."""
 
     name = kernel = "mip_scatter"
     schema = f"(Tensor grad, Tensor grid, Tensor footprints, bool shared, {_SAMPLING}) -> Tensor"
@@ -293,15 +312,15 @@ class MipScatter(_Dense, Gradients):
         grid, footprints, _shared, size, *options = rest
         return _describe_blend(grad, len(output), grid, footprints, size, Sampling(*options))
 
-    def twin(
+    def reference(
         self, grad: Tensor, grid: Tensor, footprints: Tensor, shared: bool, *rest: Any
     ) -> Tensor:
         def blend(levels: Tensor) -> Tensor:
-            return mip_blend_op.twin(torch.zeros_like(grad), levels, grid, footprints, *rest)
+            return mip_blend_op.reference(torch.zeros_like(grad), levels, grid, footprints, *rest)
 
         zeros = torch.zeros_like(self.allocate(grad, grid, footprints, shared, *rest))
-        (of_levels,) = derivatives.pulled_back(blend, [zeros], grad)
-        return of_levels
+        (grad_levels,) = derivatives.input_gradients(blend, [zeros], grad)
+        return grad_levels
 
 
 mipmap_op = Mipmap()

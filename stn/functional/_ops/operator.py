@@ -1,22 +1,23 @@
-"""An operator, and the route that a call takes to its kernel.
+"""The base class of the operators, which routes each call to an implementation.
 
 ======================================  ===========================================================
-The call is made                        It goes to
+When the call is made                   What runs
 ======================================  ===========================================================
-while exporting or tracing              standard operators (`exported`)
-while compiling                         the registered operator
-on DTensors                             their local parts, by the routes below
+while exporting or tracing              standard torch operators (`exported`)
+while compiling                         the operator that is registered in `torch.ops.stn`
+on DTensors                             the same call on the local shards, routed as below
 under torch.func or forward mode        an autograd.Function with vmap and jvp rules
-under two levels of forward mode        the twin: a Function's jvp rule isn't differentiated again
-on other subclasses, with a gradient    the registered operator
-on plain tensors, with no mode active   the native call path, if it is built: kernels and node
-with a gradient to track                a plain autograd.Function, which costs a third as much
+under two levels of forward mode        the reference, as torch cannot differentiate a jvp rule
+on other subclasses, with a gradient    the operator that is registered in `torch.ops.stn`
+on plain tensors, with no mode active   the C++ extension if it is built, with its autograd node
+with a gradient to track                an autograd.Function without those rules (1/3 of the cost)
 otherwise                               the kernel
 ======================================  ===========================================================
 
-A call's checks and parameters depend only on shapes, strides, dtypes and options, so they are
-worked out once and kept as a program, which either path can run. On a GPU, kernels that are new to
-the card must first agree with the twin (`first_use`).
+The validation of a call and the kernel's parameters depend only on shapes, strides, dtypes and
+options. They are computed once and cached as a `Program`, which either Python or the C++ extension
+can run. Before a kernel is first used on a GPU model, `first_use` compares it with the reference
+implementation.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ from stn.functional._ops import derivatives, first_use
 Copies = dict[str, torch.memory_format]
 
 _LIBRARY = torch.library.Library("stn", "DEF")
-_MOST_PLANS = 4096
+_MAX_PLANS = 4096
 _plans = _select.plans
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -54,29 +55,33 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def is_plain_eager(tensor: Tensor) -> bool:
-    """Whether the tensor's values may steer Python code."""
+    """Return whether this is a plain tensor in eager mode, so Python may branch on its values."""
     return not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and _is_plain(tensor)
 
 
 class _Plan(NamedTuple):
-    outputs: list[Tensor]  # examples
-    program: Program | None = None  # without one, the twin serves
-    native: bool = False  # whether the native call path may run the program
-    lasts_while: Callable[[], bool] | None = None  # unless it is for good
+    """The cached decision on how to run calls with the same layouts and options."""
+
+    outputs: list[Tensor]  # empty tensors with the outputs' shapes, strides and dtypes
+    program: Program | None = None  # None means that the reference implementation runs
+    native: bool = False  # whether the C++ extension may run the program
+    # if set, the plan expires when this returns False
+    valid_while: Callable[[], bool] | None = None
 
 
 class Operator(ABC):
-    """A kernel with all that torch needs round it.
+    """A kernel together with its validation, derivatives and registration in torch.
 
-    Methods take the arguments of `schema`, whose tensors come first. Those that return outputs
-    return one tensor, or a tuple whose further members have no derivative.
+    The methods take the arguments that `schema` declares, with the tensors first. An operator
+    returns one tensor or a tuple of tensors. In a tuple, only the first tensor is differentiable.
     """
 
     name: ClassVar[str]
     kernel: ClassVar[str]
     schema: ClassVar[str]
-    tensors: ClassVar[tuple[str, ...]]  # their names in messages
-    by_batch: ClassVar[bool] = True  # whether it treats each sample alone, whatever its options
+    tensors: ClassVar[tuple[str, ...]]  # the names of the tensor arguments in error messages
+    # True if the operator processes each sample of the batch independently, whatever its options.
+    by_batch: ClassVar[bool] = True
 
     def __init__(self) -> None:
         self.count = len(self.tensors)
@@ -89,52 +94,63 @@ class Operator(ABC):
         self._plain_function = derivatives.plain_function(self)
         self._transform_function = derivatives.transform_function(self)
 
-    # What each operator defines.
+    # Methods that subclasses define or override.
 
     @abstractmethod
     def check(self, *args: Any) -> None:
-        """Refuse bad arguments. Whatever passes must be safe for the kernel."""
+        """Raise an error for invalid arguments, including any that could crash the kernel."""
 
     @abstractmethod
     def allocate(self, *args: Any) -> Any:
-        """The empty outputs."""
+        """Return uninitialized output tensors."""
 
     @abstractmethod
     def describe(self, output: Tensor, *args: Any) -> ctypes.Structure:
-        """The kernel's parameters, for its first output and inputs that `rearrange` has seen to."""
+        """Return the kernel's parameter struct.
+
+        `output` is the first output. The inputs already have the layouts that `rearrange`
+        requested.
+        """
 
     @abstractmethod
-    def twin(self, *args: Any) -> Any:
-        """The outputs in plain, differentiable torch."""
+    def reference(self, *args: Any) -> Any:
+        """Compute the outputs with plain, differentiable torch operations."""
 
     def exported(self, *args: Any) -> Any:
-        return self.twin(*args)
+        """Compute the outputs with operators that an exported or traced graph can hold."""
+        return self.reference(*args)
 
     def rearrange(self, output: Tensor, *args: Any) -> Copies:
-        """The inputs, by name, that the kernel can't read as they lie, and what it can read."""
+        """Return the inputs that must be copied before the kernel can read them.
+
+        The result maps each such input's name to the memory format of its copy.
+        """
         return {}
 
     def keep(self, outputs: Any, *args: Any) -> tuple[Sequence[Tensor], Any]:
-        """What `backward` needs: tensors, and anything else."""
+        """Return the tensors and the non-tensor values to save for `backward`."""
         return args[: self.count], args[self.count :]
 
     def backward(
-        self, grad: Tensor, needed: Sequence[bool], kept: Sequence[Tensor], notes: Any
+        self, grad: Tensor, needed: Sequence[bool], kept: Sequence[Tensor], saved_options: Any
     ) -> Sequence[Tensor | None]:
-        """The gradients of the input tensors."""
-        return derivatives.reference_gradients(self, grad, needed, (*kept, *notes))
+        """Return the gradient of each input tensor, using the values that `keep` saved."""
+        return derivatives.reference_gradients(self, grad, needed, (*kept, *saved_options))
 
     def tangent(self, tangents: Sequence[Any], extras: Sequence[Tensor], *args: Any) -> Tensor:
-        """The derivative of the first output in forward mode. `extras` are the other outputs."""
+        """Return the first output's forward-mode derivative. `extras` are the other outputs."""
         return derivatives.reference_tangent(self, tangents, args)
 
     def batched(self, size: int, dims: Sequence[int | None], *args: Any) -> Any:
-        """The outputs under vmap, with its dimension first. By default it joins the batch."""
+        """Compute the outputs under vmap, with the mapped dimension first.
+
+        By default, the mapped dimension is merged into the batch dimension.
+        """
         merged, batch = derivatives.merge_batches(size, dims, args[: self.count])
         return derivatives.split_batch(self(*merged, *args[self.count :]), size, batch)
 
     def tracked(self, *args: Any) -> Any:
-        """The outputs, with derivatives."""
+        """Compute the outputs so that autograd and torch.func can differentiate them."""
         if not torch_private.is_transformed():
             outputs = self._natively(args)
             return self._plain_function(*args) if outputs is None else outputs
@@ -142,7 +158,7 @@ class Operator(ABC):
             return self._checked_reference(*args)
         return self._transform_function(*args)
 
-    # The routes.
+    # Methods that route a call to an implementation.
 
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -158,8 +174,8 @@ class Operator(ABC):
             if torch_private.is_transformed():
                 return self.tracked(*args)
             if self._needs_gradient(args):
-                # A subclass wraps the result in a view. Were that made inside the autograd
-                # function, nobody could change the result in place.
+                # A tensor subclass wraps the result in a view. If that view were created inside the
+                # autograd.Function, torch would forbid modifying the result in place.
                 return self.registered(*args) if has_subclass else self.tracked(*args)
             outputs = self._natively(args)
             return self.untracked(*args) if outputs is None else outputs
@@ -167,6 +183,7 @@ class Operator(ABC):
         return self.exported(*args)
 
     def untracked(self, *args: Any) -> Any:
+        """Compute the outputs without recording them for autograd."""
         if torch_private.len_torch_dispatch_stack():
             return self.registered(*args)
         for tensor in args[: self.count]:
@@ -187,6 +204,7 @@ class Operator(ABC):
         return on_local_parts(lambda *local: self(*local, *options), tensors, self.by_batch)
 
     def _natively(self, args: Sequence[Any]) -> Any:
+        """Run the call through the C++ extension, or return None if Python must handle it."""
         extension = _calls.extension
         return None if extension is None else extension.call_operator(self, args)
 
@@ -209,14 +227,15 @@ class Operator(ABC):
 
     def _checked_reference(self, *args: Any) -> Any:
         self.check_call(*args)
-        return self.twin(*args)
+        return self.reference(*args)
 
     def _fake(self, *args: Any) -> Any:
         self.check_call(*args)
         return self.allocate(*args)
 
     def _registered_autograd(self, *args: Any) -> Any:
-        # This deep in the dispatcher a Function can't take part in torch.func, but the twin can.
+        # At this level of the dispatcher, an autograd.Function does not work with torch.func, but
+        # the reference implementation does.
         if torch_private.is_transformed():
             return self._checked_reference(*args)
         if self._needs_gradient(args):
@@ -225,21 +244,22 @@ class Operator(ABC):
             return self.registered(*args)
 
     def _run(self, *args: Any) -> Any:
-        """The kernels alone, on plain tensors."""
+        """Run the operator on plain tensors without autograd, using a cached plan if possible."""
         extension = _calls.extension
         if extension is not None and (outputs := extension.run_kernels(self, args)) is not None:
             return outputs
-        if _calls.waiting and _calls.is_time_to_look(args[0].device):
+        if _calls.waiting and _calls.should_check_cache(args[0].device):
             _select.want_native_calls(args[0].device)
         count = self.count
-        # Both forms tell 0.0 from -0.0 and 1 from True, and find NaN equal to itself.
+        # Serialize the options for the cache key. Unlike `==`, marshal and repr distinguish 0.0
+        # from -0.0 and 1 from True, and treat NaN as equal to itself.
         try:
             options: object = marshal.dumps(args[count:], 2)
-        except ValueError:  # the quicker one takes only Python's own types
+        except ValueError:  # marshal is faster than repr, but supports only built-in types
             options = repr(args[count:])
         key: tuple[Any, ...] = (self, options, torch_private.get_deterministic_algorithms())
         for tensor in args[:count]:
-            address = tensor.data_ptr()  # a freed storage lies at 0
+            address = tensor.data_ptr()  # a storage that was freed has the address 0
             freed = address == tensor.storage_offset() * tensor.itemsize
             aligned = None if freed else address % ALIGNMENT == 0
             key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, aligned)
@@ -247,44 +267,49 @@ class Operator(ABC):
         if run is None:
             plan = self._plan(args)
             run = plan.program.run if plan.program else _reference_runner(self, plan.outputs)
-            if plan.lasts_while:
-                run = functools.partial(self._run_while, plan.lasts_while, run)
-            if len(_plans) >= _MOST_PLANS:
+            if plan.valid_while:
+                run = functools.partial(self._run_while, plan.valid_while, run)
+            if len(_plans) >= _MAX_PLANS:
                 _plans.clear()
             _plans[key] = run
         return run(*args)
 
-    def _run_while(self, lasts: Callable[[], bool], run: Callable[..., Any], *args: Any) -> Any:
-        if lasts():
+    def _run_while(self, is_valid: Callable[[], bool], run: Callable[..., Any], *args: Any) -> Any:
+        if is_valid():
             return run(*args)
-        _select.forget_plans()  # the native call path's too, which has left this call to Python
+        # The plan has expired. This also clears the C++ extension's plans, which say to leave this
+        # call to Python.
+        _select.forget_plans()
         return self._run(*args)
 
-    # Planning.
+    # Methods that plan a call.
 
     def record(self, args: Sequence[Any], tracked: bool) -> Record | None:
-        """The plan for ``kernels/calls/replay.h``, or None to leave such calls to Python."""
+        """Describe a call's plan for the C++ extension, or return None if it needs Python."""
         with torch.no_grad():
-            inputs = [tensor.detach() for tensor in args[: self.count]]  # now all different
+            # Detaching gives each input its own id(), even if one tensor was passed twice.
+            inputs = [tensor.detach() for tensor in args[: self.count]]
             args = (*inputs, *args[self.count :])
             outputs, program, native, _ = self._plan(args)
         record = program.record() if program and native else None
         tracked &= outputs[0].is_floating_point() or outputs[0].is_complex()
         if record is None or not tracked:
             return record and record | {"node": "", "kept": [], "rule": None}
-        kept, notes = self.keep(outputs[0] if len(outputs) == 1 else tuple(outputs), *args)
-        places = {id(tensor): i for i, tensor in enumerate((*inputs, *outputs))}
+        kept, saved_options = self.keep(outputs[0] if len(outputs) == 1 else tuple(outputs), *args)
+        positions = {id(tensor): i for i, tensor in enumerate((*inputs, *outputs))}
         return record | {
             "node": f"Stn{type(self).__name__}Backward",
-            "kept": [places[id(tensor)] for tensor in kept],
-            "rule": lambda grad, needed, kept: tuple(self.backward(grad, needed, kept, notes)),
+            "kept": [positions[id(tensor)] for tensor in kept],
+            "rule": lambda grad, needed, kept: tuple(
+                self.backward(grad, needed, kept, saved_options)
+            ),
         }
 
     def _plan(self, args: Sequence[Any]) -> _Plan:
         inputs, outputs = args[: self.count], self.empty_outputs(args)
         for name, tensor in zip(self.tensors, inputs, strict=True):
             if tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0:
-                refuse(name, "have memory", "a tensor whose storage was freed")
+                refuse(name, "have memory allocated", "a tensor whose storage was freed")
         device = outputs[0].device
         backend = _select.choose(device.type).native
         is_empty = any(t.numel() == 0 for t in (*inputs, *outputs))
@@ -292,25 +317,25 @@ class Operator(ABC):
             return _Plan(outputs)
         try:
             program, launches = self.program(args, outputs, backend)
-            leave = launches and first_use.ask(self, args, outputs, launches)
+            permission = launches and first_use.ask(self, args, outputs, launches)
         except Unavailable as error:
             _select.fall_back(device.type, error)
             return _Plan(outputs)
-        if leave is first_use.Permission.REFUSED:
+        if permission is first_use.Permission.REFUSED:
             return _Plan(outputs)
-        if launches and leave is first_use.Permission.AFTER_CAPTURE:
-            return _Plan(outputs, lasts_while=launches.gpu.is_capturing)
+        if launches and permission is first_use.Permission.AFTER_CAPTURE:
+            return _Plan(outputs, valid_while=launches.gpu.is_capturing)
         return _Plan(outputs, program, _calls.choose(device, backend).name == "native")
 
     def empty_outputs(self, args: Sequence[Any]) -> list[Tensor]:
-        """Also checks the arguments."""
+        """Validate the arguments, and return a list of uninitialized output tensors."""
         outputs = self._fake(*args)
         return [outputs] if isinstance(outputs, Tensor) else list(outputs)
 
     def program(
         self, args: Sequence[Any], outputs: Sequence[Tensor], backend: Backend
     ) -> tuple[Program, Launches | None]:
-        """The steps of a checked call, none of whose tensors is empty."""
+        """Build the program for a call. The arguments must be valid, and no tensor may be empty."""
         inputs = list(args[: self.count])
         program = Program(inputs, outputs)
         buffers = [*program.inputs, *program.outputs]
@@ -325,14 +350,17 @@ class Operator(ABC):
 
 
 class Gradients(Operator):
-    """An operator that only backward passes call. Its own derivatives are those of its twin."""
+    """An operator that only backward passes call.
+
+    Its own derivatives are computed by differentiating its reference implementation.
+    """
 
     def tracked(self, *args: Any) -> Any:
         return self._checked_reference(*args)
 
 
 def _reference_runner(op: Operator, examples: Sequence[Tensor]) -> Callable[..., Any]:
-    """Gives the twin's results, laid out as the kernel's would be."""
+    """Return a function that runs the reference implementation with the kernel's output layouts."""
     layouts = [(t.shape, t.stride(), t.dtype) for t in examples]
     device, single = examples[0].device, len(examples) == 1
 
@@ -340,7 +368,7 @@ def _reference_runner(op: Operator, examples: Sequence[Tensor]) -> Callable[...,
         outputs = [torch.empty_strided(s, t, dtype=dtype, device=device) for s, t, dtype in layouts]
         if outputs[0].numel() > 0:
             with torch.autocast(device.type, enabled=False):
-                results = op.twin(*args)
+                results = op.reference(*args)
             for output, result in zip(outputs, [results] if single else results, strict=True):
                 output.copy_(result)
         return outputs[0] if single else tuple(outputs)

@@ -1,4 +1,4 @@
-"""The operators behind the pooling functions. Their first options are the fields of `Windows`."""
+"""The pooling operators. Their non-tensor arguments start with the fields of `Windows`."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from torch import Tensor
 from stn.backends._params import DTYPES, PoolParams, Window
 from stn.backends._specs import FLOATS, Windows
 from stn.backends.reference import exported
-from stn.backends.reference import pool as twin
-from stn.functional._arguments import refuse, require_dtype, require_room, require_shape
+from stn.backends.reference import pool as reference
+from stn.functional._arguments import refuse, require_dtype, require_output_size, require_shape
 from stn.functional._ops.layout import copies_into_format_of, empty, is_channels_last
 from stn.functional._ops.operator import Copies, Operator
 
@@ -29,9 +29,10 @@ _INDEX_DTYPES = (torch.int16, torch.int32, torch.int64)
 def _check_windows(shape: Sequence[int], windows: Windows, *, average: bool) -> None:
     ndim, size = windows.ndim, shape[2:]
     if ndim not in (1, 2, 3) or len(shape) != ndim + 2:
-        refuse("input", f"have a batch, channels and {ndim} spatial sizes (1 to 3)", tuple(shape))
+        expected = f"have shape (N, C, ...) with {ndim} spatial dimensions (1 to 3 are supported)"
+        refuse("input", expected, tuple(shape))
     if any(n < 1 for n in (size if average and windows.output_size else shape[1:])):
-        refuse("input", "have no empty dimension but the batch", f"shape {tuple(shape)}")
+        refuse("input", "have no empty dimension except the batch", f"shape {tuple(shape)}")
     if windows.output_size:
         for n, count in zip(size, windows.output_size, strict=True):
             if count < 0 or (isinstance(n * count, int) and n * count >= 2**62):
@@ -43,9 +44,9 @@ def _check_windows(shape: Sequence[int], windows: Windows, *, average: bool) -> 
                 n < least or (isinstance(n, int) and n >= 2**31) for n in values
             ):
                 refuse(name, f"be {ndim} integers from {least} to 2**31 - 1", values)
-        require_room("kernel_size", windows.kernel_size)
+        require_output_size("kernel_size", windows.kernel_size)
         if average and any(n != 1 for n in windows.dilation):
-            refuse("dilation", "be 1 in an average", windows.dilation)
+            refuse("dilation", "be 1 in average pooling", windows.dilation)
         if any(padding > kernel // 2 for kernel, _, padding, _ in windows.axes()):
             refuse(
                 "padding", f"be at most half of kernel_size {windows.kernel_size}", windows.padding
@@ -54,15 +55,15 @@ def _check_windows(shape: Sequence[int], windows: Windows, *, average: bool) -> 
         if small or any(n < 1 for n in windows.pooled(size)):
             refuse(
                 "input",
-                f"hold a window of kernel_size {windows.kernel_size}",
+                f"be large enough for a window of kernel_size {windows.kernel_size}",
                 f"size {tuple(size)}",
             )
-    require_room("output_size", _pooled_shape(shape, windows))
+    require_output_size("output_size", _pooled_shape(shape, windows))
 
 
 def _check_divisor(divisor: int | None, windows: Windows) -> None:
     if divisor is not None and windows.output_size:
-        refuse("divisor_override", "be None in an adaptive pool", divisor)
+        refuse("divisor_override", "be None in adaptive pooling", divisor)
     if divisor is not None and not 0 < abs(divisor) < 2**63:
         refuse("divisor_override", "be a 64-bit integer other than 0", divisor)
 
@@ -70,7 +71,7 @@ def _check_divisor(divisor: int | None, windows: Windows) -> None:
 def _check_grad(grad: Tensor, size: Sequence[int], windows: Windows, *, average: bool) -> None:
     shape = (*grad.shape[:2], *size)
     _check_windows(shape, windows, average=average)
-    require_room("input_size", shape)
+    require_output_size("input_size", shape)
     require_shape("grad", grad, _pooled_shape(shape, windows))
     require_dtype("grad", grad, FLOATS)
 
@@ -79,16 +80,21 @@ def _check_index_dtype(dtype: torch.dtype, size: Sequence[int]) -> None:
     if dtype not in _INDEX_DTYPES or (
         dtype != torch.int64 and math.prod(size) > torch.iinfo(dtype).max
     ):
-        refuse("indices", f"be a signed integer that counts through size {tuple(size)}", dtype)
+        expected = f"have a signed integer dtype that can index an input of size {tuple(size)}"
+        refuse("indices", expected, dtype)
 
 
 def _pooled_shape(shape: Sequence[int], windows: Windows) -> list[int]:
     return [*shape[:2], *windows.pooled(shape[2:])]
 
 
-def _describe(large: Tensor, written: Tensor, windows: Windows, **fields: int) -> PoolParams:
-    """`large` is the input or its gradient. Every tensor has the layout of the `written` one."""
-    (batch, channels), size = large.shape[:2], large.shape[2:]
+def _describe(unpooled: Tensor, written: Tensor, windows: Windows, **fields: int) -> PoolParams:
+    """Build the parameters of a pooling kernel.
+
+    `unpooled` is the pool's input or the input's gradient. `written` is the tensor that the kernel
+    writes, and all other tensors must have its memory format.
+    """
+    (batch, channels), size = unpooled.shape[:2], unpooled.shape[2:]
     regular = [(0, 1, 0, 1)] * len(size) if windows.output_size else windows.axes()
     axes = [
         Window(*ends, *rest)
@@ -96,7 +102,7 @@ def _describe(large: Tensor, written: Tensor, windows: Windows, **fields: int) -
     ]
     last = is_channels_last(written)
     return PoolParams(
-        dtype=DTYPES[large.dtype],
+        dtype=DTYPES[unpooled.dtype],
         planes=batch if last else batch * channels,
         channels=channels if last else 1,
         axis=(*reversed(axes), *[Window(1, 1, 1, 1, 0, 1)] * (3 - len(axes))),
@@ -129,7 +135,7 @@ def _empty_output(input: Tensor, windows: Windows, dtype: torch.dtype | None = N
 
 
 class _Pool(Operator):
-    """The pooling kernels read and write dense tensors of one memory format."""
+    """The base of the pooling operators, whose kernels need dense tensors in one memory format."""
 
     tensors: ClassVar[tuple[str, ...]] = ("input",)
 
@@ -159,15 +165,16 @@ class MaxPool(_Pool):
     def describe(self, output: Tensor, input: Tensor, *options: Any) -> PoolParams:
         return _describe(input, output, Windows(*options))
 
-    def twin(self, input: Tensor, *options: Any) -> Tensor:
-        output, _ = twin.max_pool_indexed(input, Windows(*options))
+    def reference(self, input: Tensor, *options: Any) -> Tensor:
+        output, _ = reference.max_pool_indexed(input, Windows(*options))
         return output
 
     def exported(self, input: Tensor, *options: Any) -> Tensor:
         return exported.max_pool(input, Windows(*options))
 
     def tracked(self, input: Tensor, *options: Any) -> Tensor:
-        # Backward needs the argmax, and the narrower it is the less memory moves.
+        # The backward pass needs the indices of the maxima. Store them in the smallest integer type
+        # that fits, to reduce memory traffic.
         plane = math.prod(input.shape[2:])
         short = type(plane) is int and plane < 2**15
         dtype = torch.int16 if short else torch.int32 if plane < 2**31 else torch.int64
@@ -193,21 +200,23 @@ class MaxPoolIndexed(_Pool):
         windows, index_dtype = _indexed(*options)
         return _describe(input, output, windows, index_bytes=index_dtype.itemsize)
 
-    def twin(self, input: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    def reference(self, input: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
         windows, index_dtype = _indexed(*options)
-        output, indices = twin.max_pool_indexed(input, windows)
+        output, indices = reference.max_pool_indexed(input, windows)
         return output, indices.to(index_dtype)
 
     def keep(self, outputs: Any, input: Tensor, *options: Any) -> tuple[Sequence[Tensor], Any]:
         (_, indices), (windows, _) = outputs, _indexed(*options)
         return (indices,), (*_input_layout(input), *windows)
 
-    def backward(self, grad: Tensor, needed: Any, kept: Any, notes: Any) -> Sequence[Tensor]:
-        return (max_pool_grad_op(grad, *kept, *notes),)
+    def backward(
+        self, grad: Tensor, needed: Any, kept: Any, saved_options: Any
+    ) -> Sequence[Tensor]:
+        return (max_pool_grad_op(grad, *kept, *saved_options),)
 
     def tangent(self, tangents: Sequence[Any], extras: Sequence[Tensor], *args: Any) -> Tensor:
-        (of_input,), (indices,) = tangents, extras
-        return twin.pick(of_input, indices, 0)
+        (input_tangent,), (indices,) = tangents, extras
+        return reference.pick(input_tangent, indices, 0)
 
 
 @final
@@ -227,13 +236,13 @@ class MaxPoolGrad(_Backward):
         _size, _channels_last, *windows = rest
         return _describe(output, output, Windows(*windows), index_bytes=indices.itemsize)
 
-    def twin(self, grad: Tensor, indices: Tensor, size: Sequence[int], *_: Any) -> Tensor:
-        return twin.max_pool_grad(grad, indices, size)
+    def reference(self, grad: Tensor, indices: Tensor, size: Sequence[int], *_: Any) -> Tensor:
+        return reference.max_pool_grad(grad, indices, size)
 
 
-def _describe_average(large: Tensor, written: Tensor, average: _Average) -> PoolParams:
+def _describe_average(unpooled: Tensor, written: Tensor, average: _Average) -> PoolParams:
     windows, count_padding, divisor = average
-    return _describe(large, written, windows, count_padding=count_padding, divisor=divisor or 0)
+    return _describe(unpooled, written, windows, count_padding=count_padding, divisor=divisor or 0)
 
 
 @final
@@ -253,8 +262,8 @@ class AvgPool(_Pool):
     def describe(self, output: Tensor, input: Tensor, *options: Any) -> PoolParams:
         return _describe_average(input, output, _average(*options))
 
-    def twin(self, input: Tensor, *options: Any) -> Tensor:
-        return twin.avg_pool(input, *_average(*options))
+    def reference(self, input: Tensor, *options: Any) -> Tensor:
+        return reference.avg_pool(input, *_average(*options))
 
     def exported(self, input: Tensor, *options: Any) -> Tensor:
         return exported.avg_pool(input, *_average(*options))
@@ -262,8 +271,10 @@ class AvgPool(_Pool):
     def keep(self, outputs: Tensor, input: Tensor, *options: Any) -> tuple[Sequence[Tensor], Any]:
         return (), (*_input_layout(input), *options)
 
-    def backward(self, grad: Tensor, needed: Any, kept: Any, notes: Any) -> Sequence[Tensor]:
-        return (avg_pool_grad_op(grad, *notes),)
+    def backward(
+        self, grad: Tensor, needed: Any, kept: Any, saved_options: Any
+    ) -> Sequence[Tensor]:
+        return (avg_pool_grad_op(grad, *saved_options),)
 
     def tangent(self, tangents: Sequence[Any], extras: Any, _: Tensor, *options: Any) -> Tensor:
         return self(*tangents, *options)
@@ -285,8 +296,8 @@ class AvgPoolGrad(_Backward):
     ) -> PoolParams:
         return _describe_average(output, output, _average(*options))
 
-    def twin(self, grad: Tensor, size: Sequence[int], _: bool, *options: Any) -> Tensor:
-        return twin.avg_pool_grad(grad, size, *_average(*options))
+    def reference(self, grad: Tensor, size: Sequence[int], _: bool, *options: Any) -> Tensor:
+        return reference.avg_pool_grad(grad, size, *_average(*options))
 
 
 max_pool_op = MaxPool()

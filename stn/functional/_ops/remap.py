@@ -1,4 +1,4 @@
-"""The operators behind pad and flip."""
+"""The operators that implement `pad` and `flip`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stn.backends._params import DTYPES, MAX_RANK, Padding, RemapParams
 from stn.backends._specs import FLOATS, Number, PadAxis, pad_amounts
-from stn.backends.reference import remap as twin
+from stn.backends.reference import remap as reference
 from stn.functional import _arguments as arguments
 from stn.functional._arguments import refuse
 from stn.functional._ops.layout import copies_into_format_of, empty, is_channels_last
@@ -21,9 +21,13 @@ _MODES = {padding.name.lower(): padding for padding in Padding}
 
 
 def _describe(axes: list[PadAxis], dense: Tensor, **fields: Any) -> RemapParams:
-    """Order the axes as they lie in `dense`, and join neighbors that are copied as one."""
+    """Build the kernel's parameters, with the axes sorted by their strides in `dense`.
+
+    Adjacent axes that can be copied as one block are merged.
+    """
     joined: list[PadAxis] = []
-    # An axis of size 1 ties with its neighbor, yet may be longer in a gradient of the same format.
+    # An axis of size 1 has the same stride as its neighbor, but may be longer in a gradient with
+    # the same memory format. So break ties between strides by the memory format.
     innermost = 1 if is_channels_last(dense) else None
     for dim in sorted(range(dense.dim()), key=lambda d: (dense.stride(d), d != innermost, -d)):
         axis = axes[dim]
@@ -47,18 +51,21 @@ def _padded_shape(shape: Sequence[int], pad: Sequence[int]) -> list[int]:
 def _check_pad(shape: Sequence[int], pad: Sequence[int], mode: str) -> None:
     arguments.require_choice("mode", mode, _MODES)
     if len(pad) % 2 or len(pad) > 2 * len(shape):
-        refuse("pad", f"hold pairs, for at most the input's {len(shape)} dimensions", pad)
+        expected = f"hold (before, after) pairs for at most the input's {len(shape)} dimensions"
+        refuse("pad", expected, pad)
     if any(isinstance(amount, int) and abs(amount) >= 2**58 for amount in pad):
         refuse("pad", "hold amounts below 2**58", pad)
     for n, (before, after) in zip(shape, pad_amounts(len(shape), pad), strict=True):
         kept = n + min(before, 0) + min(after, 0) if mode in ("constant", "circular") else n
         if kept < 0 or n + before + after < 0:
-            refuse("pad", f"crop no more than there is of shape {tuple(shape)}", pad)
+            refuse("pad", f"not crop more elements than the input's shape {tuple(shape)} has", pad)
         if kept == 0 and n + before + after > 0 and mode != "constant":
-            refuse(
-                "pad", f"leave something of shape {tuple(shape)} for {mode} padding to repeat", pad
+            expected = (
+                f"leave at least one element along each axis of shape {tuple(shape)}, for {mode} "
+                "padding to repeat"
             )
-    arguments.require_room("pad", _padded_shape(shape, pad))
+            refuse("pad", expected, pad)
+    arguments.require_output_size("pad", _padded_shape(shape, pad))
 
 
 def _pad_axes(input: Tensor, pad: Sequence[int]) -> list[PadAxis]:
@@ -69,7 +76,7 @@ def _pad_axes(input: Tensor, pad: Sequence[int]) -> list[PadAxis]:
 
 
 def _crops(pad: Sequence[int]) -> tuple[list[int], list[int]]:
-    """A pad as its negative and its positive amounts."""
+    """Split pad amounts into a list that only crops and a list that only pads."""
     return [min(amount, 0) for amount in pad], [max(amount, 0) for amount in pad]
 
 
@@ -91,7 +98,7 @@ class Pad(Operator):
     def describe(self, output: Tensor, input: Tensor, *options: Any) -> RemapParams:
         pad, mode, value = options
         offset = 0
-        if mode == "circular":  # crops first, and wraps what is left
+        if mode == "circular":  # circular padding crops first, then wraps the remaining elements
             crop, pad = _crops(pad)
             start = input.storage_offset()
             for dim, (before, after) in enumerate(pad_amounts(input.dim(), crop)):
@@ -105,19 +112,24 @@ class Pad(Operator):
             value=struct.unpack("2q", bytes(_constant(value, input.dtype)).ljust(16, b"\0")),
         )
 
-    def twin(self, *args: Any) -> Tensor:
-        return twin.pad(*args)
+    def reference(self, *args: Any) -> Tensor:
+        return reference.pad(*args)
 
     def keep(self, outputs: Tensor, input: Tensor, *options: Any) -> tuple[Sequence[Tensor], Any]:
         pad, mode, _ = options
         return (), (pad, mode, is_channels_last(input))
 
-    def backward(self, grad: Tensor, needed: Any, kept: Any, notes: Any) -> Sequence[Tensor]:
-        pad, mode, channels_last = notes
+    def backward(
+        self, grad: Tensor, needed: Any, kept: Any, saved_options: Any
+    ) -> Sequence[Tensor]:
+        pad, mode, channels_last = saved_options
         if mode == "constant":
             return (self(grad, [-amount for amount in pad], mode, 0),)
         if grad.is_complex():
-            parts = [self.backward(part, needed, kept, notes)[0] for part in (grad.real, grad.imag)]
+            parts = [
+                self.backward(part, needed, kept, saved_options)[0]
+                for part in (grad.real, grad.imag)
+            ]
             return (torch.complex(*parts),)
         if mode == "circular" and any(amount < 0 for amount in pad):
             crop, wrap = _crops(pad)
@@ -136,7 +148,7 @@ class Pad(Operator):
 
 
 def _constant(value: Number, dtype: torch.dtype) -> list[int]:
-    """The bytes of one element."""
+    """Return the bytes that represent `value` in `dtype`."""
     if not dtype.is_complex:
         value = value.real if dtype.is_floating_point or dtype == torch.bool else int(value.real)
     return torch.tensor([value], dtype=dtype, device="cpu").view(torch.uint8).tolist()
@@ -144,7 +156,7 @@ def _constant(value: Number, dtype: torch.dtype) -> list[int]:
 
 @final
 class Fold(Operator):
-    """The gradient of a pad that is not constant."""
+    """The gradient of non-constant padding, which sums the gradients of each element's copies."""
 
     name = kernel = "fold"
     schema = "(Tensor grad, SymInt[] pad, str mode, bool channels_last) -> Tensor"
@@ -157,11 +169,13 @@ class Fold(Operator):
     def check(self, grad: Tensor, pad: Sequence[int], mode: str, _: bool) -> None:
         arguments.require_dtype("grad", grad, FLOATS)
         if len(pad) % 2 or len(pad) > 2 * grad.dim() or any(n < 0 for n in self._shape(grad, pad)):
-            refuse("pad", f"be pairs that can give shape {tuple(grad.shape)}", pad)
+            expected = f"hold (before, after) pairs that can give the shape {tuple(grad.shape)}"
+            refuse("pad", expected, pad)
         _check_pad(self._shape(grad, pad), pad, mode)
-        arguments.require_room("pad", self._shape(grad, pad))
+        arguments.require_output_size("pad", self._shape(grad, pad))
         if mode == "constant" or (mode == "circular" and any(amount < 0 for amount in pad)):
-            refuse("mode", "repeat the whole input", f"{mode!r} with pad {pad}")
+            expected = "be a non-constant mode, and circular padding must not crop"
+            refuse("mode", expected, f"{mode!r} with pad {pad}")
 
     def allocate(self, grad: Tensor, pad: Sequence[int], _: str, channels_last: bool) -> Tensor:
         return empty(grad, self._shape(grad, pad), channels_last)
@@ -174,8 +188,8 @@ class Fold(Operator):
         axes = _pad_axes(output, pad)
         return _describe(axes, output, dtype=DTYPES[grad.dtype], padding=_MODES[mode])
 
-    def twin(self, grad: Tensor, pad: Sequence[int], mode: str, _: bool) -> Tensor:
-        return twin.fold(grad, self._shape(grad, pad), pad, mode)
+    def reference(self, grad: Tensor, pad: Sequence[int], mode: str, _: bool) -> Tensor:
+        return reference.fold(grad, self._shape(grad, pad), pad, mode)
 
     def batched(self, size: int, dims: Sequence[Any], grad: Tensor, *options: Any) -> Tensor:
         (dim,), (pad, mode, _) = dims, options
@@ -211,14 +225,16 @@ class Flip(Operator):
             axes[dim] = axes[dim]._replace(stride=-axes[dim].stride)
         return _describe(axes, output, offset=offset)
 
-    def twin(self, input: Tensor, dims: Sequence[int]) -> Tensor:
+    def reference(self, input: Tensor, dims: Sequence[int]) -> Tensor:
         return input.flip(tuple(dims))
 
     def keep(self, outputs: Tensor, _: Tensor, dims: Any) -> tuple[Sequence[Tensor], Any]:
         return (), dims
 
-    def backward(self, grad: Tensor, needed: Any, kept: Any, notes: Any) -> Sequence[Tensor]:
-        return (self(grad, notes),)
+    def backward(
+        self, grad: Tensor, needed: Any, kept: Any, saved_options: Any
+    ) -> Sequence[Tensor]:
+        return (self(grad, saved_options),)
 
     def tangent(self, tangents: Sequence[Any], extras: Any, _: Tensor, dims: Any) -> Tensor:
         return self(*tangents, dims)

@@ -1,4 +1,4 @@
-"""Lets the native call path answer for a whole function, before any of its Python runs."""
+"""A decorator that lets the C++ extension run a function's kernels without running its Python."""
 
 from __future__ import annotations
 
@@ -14,11 +14,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def replayed(function: Function) -> Function:
-    """Skip the function when its arguments look as they did before, and repeat its operators.
+    """Let the C++ extension record a function's operator calls and replay them on later calls.
 
-    What it calls may thus depend only on the tensors' layouts, the other arguments and whether
-    autocast is on, and it may change no tensor in place. If it makes a tensor in any other way than
-    by an operator, it is run every time.
+    A call is replayed, without running the function, if its tensor layouts and other arguments
+    match those of an earlier call. The operators that the function calls must therefore depend only
+    on the tensors' layouts, the other arguments, and whether autocast is enabled. The function must
+    not modify a tensor in place. If it creates a tensor other than through an stn operator, it is
+    never replayed and runs every time.
     """
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -26,6 +28,6 @@ def replayed(function: Function) -> Function:
             return function(*args, **kwargs)
         return extension.call_function(function, args, kwargs)
 
-    # Dynamo limits the compilations of each code object, so the functions mustn't share one.
+    # Dynamo limits the number of recompilations per code object, so give each wrapper its own.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
     return cast(Function, functools.wraps(function)(call))

@@ -1,4 +1,4 @@
-"""The operators behind grid_sample and warp. Their options are the fields of `Sampling`."""
+"""The operators of `grid_sample` and `warp`. Their options are the fields of `Sampling`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from stn.backends._params import DTYPES, SampleParams, SourceKind, SourceParams
 from stn.backends._specs import COORDS, FLOATS, HALVES, TAPS, Sampling
 from stn.backends.reference import exported
-from stn.backends.reference import sample as twin
+from stn.backends.reference import sample as reference
 from stn.functional import _arguments as arguments
 from stn.functional._arguments import refuse
 from stn.functional._ops import derivatives
@@ -23,7 +23,8 @@ from stn.functional._ops.operator import Copies, Operator, is_plain_eager
 PADDING_MODES = ("zeros", "border", "reflection", "circular")
 OPTIONS = "str kind, SymInt[] size, str mode, str padding_mode, bool align_corners, Scalar fill"
 
-# Nearest mode only copies, so these travel as the kernel's integer of the same width.
+# Nearest mode only copies values, so the kernel can treat each of these dtypes as an integer type
+# of the same width.
 _COPIED_AS = {
     torch.bool: torch.uint8,
     torch.int8: torch.uint8,
@@ -39,12 +40,13 @@ _COPIED_AS = {
 def check_sampling(
     shape: Sequence[int], dtype: torch.dtype, source: Tensor, spec: Sampling
 ) -> None:
-    """Check a call on an image of this shape and dtype."""
+    """Validate a sampling call on an image of the given shape and dtype."""
     arguments.require_choice("kind", spec.kind, (*COORDS, "matrix"))
     arguments.require_choice("mode", spec.mode, TAPS)
     ndim, name = len(shape) - 2, "theta" if spec.kind == "matrix" else "grid"
     if ndim not in (2, 3) or any(n < 1 for n in shape[2:]):
-        refuse("input", "have shape (N, C, H, W) or (N, C, D, H, W) with pixels", tuple(shape))
+        expected = "have shape (N, C, H, W) or (N, C, D, H, W), with no empty spatial axis"
+        refuse("input", expected, tuple(shape))
     names = (
         spec.padding_mode.split(",") if isinstance(spec.padding_mode, str) else [spec.padding_mode]
     )
@@ -65,8 +67,8 @@ def check_sampling(
         shapes = "(N, H, W, 2)" if ndim == 2 else "(N, D, H, W, 3)"
         refuse(name, f"have shape {shapes} for a {ndim}D input", tuple(source.shape))
     if source.shape[0] != shape[0] and source.shape[0] != 1 and shape[0] != 1:
-        refuse(name, f"have the input's batch, {shape[0]}, or a batch of 1", source.shape[0])
-    arguments.require_room("size", _output_shape(shape, source, spec))
+        refuse(name, f"have the input's batch size, {shape[0]}, or 1", source.shape[0])
+    arguments.require_output_size("size", _output_shape(shape, source, spec))
 
     if dtype in FLOATS:
         arguments.require_dtype(
@@ -91,16 +93,20 @@ def _output_shape(shape: Sequence[int], source: Tensor, spec: Sampling) -> list[
 
 
 def _is_planar(source: Tensor, spec: Sampling) -> bool:
-    """Whether a grid keeps each component in one piece, as a permuted flow field does.
+    """Return whether a grid stores x, y and z in separate planes, like a permuted flow field.
 
-    A grid that `_copies` replaces does not, so the answer is the same before and after that.
+    A grid that must be copied for the kernel counts as not planar, so that the answer is the same
+    for the grid and for its contiguous copy.
     """
     permuted = spec.kind != "matrix" and source.stride(-1) > 1 and source.stride(-2) == 1
     return permuted and "source" not in _copies(source, spec)
 
 
 def _copies(source: Tensor, spec: Sampling, grad: Tensor | None = None) -> Copies:
-    """The kernels step through the points of a grid or a gradient with one stride."""
+    """Return the tensors that need a contiguous copy before the kernel can read them.
+
+    The kernels step through all points of a grid or a gradient with a single stride.
+    """
     copies: Copies = {}
     if grad is not None and flat_stride(grad, slice(2, None)) is None:
         copies["grad"] = torch.contiguous_format
@@ -187,33 +193,35 @@ class Sample(Operator):
     ) -> SampleParams:
         return _describe(input, source, output, Sampling(*options))
 
-    def twin(self, input: Tensor, source: Tensor, *options: Any) -> Tensor:
-        return twin.sample(input, source, Sampling(*options))
+    def reference(self, input: Tensor, source: Tensor, *options: Any) -> Tensor:
+        return reference.sample(input, source, Sampling(*options))
 
     def exported(self, input: Tensor, source: Tensor, *options: Any) -> Tensor:
         return exported.sample(input, source, Sampling(*options))
 
     def backward(
-        self, grad: Tensor, needed: Sequence[bool], kept: Sequence[Tensor], notes: Any
+        self, grad: Tensor, needed: Sequence[bool], kept: Sequence[Tensor], saved_options: Any
     ) -> Sequence[Tensor | None]:
-        (input, source), (of_input, of_source, *_) = kept, needed
-        both = of_input and of_source and is_plain_eager(grad) and input.is_contiguous()
-        if both and _has_own_grids(input, source, Sampling(*notes)):
-            return sample_grads_op(grad, input, source, *notes)  # type: ignore[no-any-return]
+        (input, source), (needs_input, needs_source, *_) = kept, needed
+        both = needs_input and needs_source and is_plain_eager(grad) and input.is_contiguous()
+        if both and _has_own_grids(input, source, Sampling(*saved_options)):
+            return sample_grads_op(grad, input, source, *saved_options)  # type: ignore[no-any-return]
         return (
-            _image_grad(grad, input, source, *notes) if of_input else None,
-            sample_source_grad_op(grad, input, source, *notes) if of_source else None,
+            _image_grad(grad, input, source, *saved_options) if needs_input else None,
+            sample_source_grad_op(grad, input, source, *saved_options) if needs_source else None,
         )
 
     def tangent(
         self, tangents: Sequence[Any], extras: Any, input: Tensor, source: Tensor, *options: Any
     ) -> Tensor:
-        (of_input, of_source), parts = tangents, []
-        if of_input is not None:
-            parts.append(self(of_input, source, *Sampling(*options)._replace(fill=0)))
-        if of_source is not None:
+        (input_tangent, source_tangent), parts = tangents, []
+        if input_tangent is not None:
+            parts.append(self(input_tangent, source, *Sampling(*options)._replace(fill=0)))
+        if source_tangent is not None:
             parts.append(
-                derivatives.reference_tangent(self, (None, of_source), (input, source, *options))
+                derivatives.reference_tangent(
+                    self, (None, source_tangent), (input, source, *options)
+                )
             )
         return functools.reduce(torch.add, parts)
 
@@ -228,7 +236,7 @@ class _ImageGradCall(NamedTuple):
     grad: Tensor
     source: Tensor
     image_size: Sequence[int]
-    shared: bool  # one image served the whole batch
+    shared: bool  # whether one image was broadcast over the whole batch
     channels_last: bool
     spec: Sampling
 
@@ -256,7 +264,7 @@ class SampleImageGrad(Operator):
     def check(self, *args: Any) -> None:
         call = _image_grad_call(*args)
         _check_grad(call.grad, call.shape, call.source, call.spec)
-        arguments.require_room("image_size", call.shape)
+        arguments.require_output_size("image_size", call.shape)
 
     def allocate(self, *args: Any) -> Tensor:
         call = _image_grad_call(*args)
@@ -270,9 +278,9 @@ class SampleImageGrad(Operator):
         call = _image_grad_call(*args)
         return _describe(output, call.source, call.grad, call.spec)
 
-    def twin(self, *args: Any) -> Tensor:
+    def reference(self, *args: Any) -> Tensor:
         call = _image_grad_call(*args)
-        return twin.image_grad(call.grad, call.source, call.image_size, call.shared, call.spec)
+        return reference.image_grad(call.grad, call.source, call.image_size, call.shared, call.spec)
 
     def batched(self, size: int, dims: Sequence[int | None], *args: Any) -> Tensor:
         grad, source, image_size, shared, channels_last, spec = _image_grad_call(*args)
@@ -306,8 +314,8 @@ class SampleSourceGrad(Operator):
         params.source.planar_grad = not output.is_contiguous()
         return params
 
-    def twin(self, grad: Tensor, input: Tensor, source: Tensor, *options: Any) -> Tensor:
-        return twin.source_grad(grad, input, source, Sampling(*options))
+    def reference(self, grad: Tensor, input: Tensor, source: Tensor, *options: Any) -> Tensor:
+        return reference.source_grad(grad, input, source, Sampling(*options))
 
     def batched(self, size: int, dims: Sequence[int | None], *args: Any) -> Tensor:
         (grad, input, source, *options), (*_, source_dim) = args, dims
@@ -321,7 +329,7 @@ class SampleSourceGrad(Operator):
 
 @final
 class SampleGrads(Operator):
-    """Both gradients of a grid's sampling in one pass, which finds each point's taps once."""
+    """The gradients of both the image and the grid, in one pass that locates each point once."""
 
     name = kernel = "sample_grads"
     schema = f"(Tensor grad, Tensor input, Tensor source, {OPTIONS}) -> (Tensor, Tensor)"
@@ -330,7 +338,8 @@ class SampleGrads(Operator):
     def check(self, grad: Tensor, input: Tensor, source: Tensor, *options: Any) -> None:
         sample_source_grad_op.check(grad, input, source, *options)
         if not _has_own_grids(input, source, Sampling(*options)):
-            refuse("source", "be a grid for each image", f"shape {tuple(source.shape)}")
+            expected = "be a grid with the same batch size as the input"
+            refuse("source", expected, f"shape {tuple(source.shape)}")
 
     def allocate(self, grad: Tensor, input: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
         return input.new_empty(input.shape), sample_source_grad_op.allocate(grad, input, *rest)
@@ -340,16 +349,16 @@ class SampleGrads(Operator):
         return copies if input.is_contiguous() else copies | {"input": torch.contiguous_format}
 
     def describe(self, output: Tensor, grad: Tensor, input: Tensor, *rest: Any) -> SampleParams:
-        of_source = sample_source_grad_op.allocate(grad, input, *rest)
-        return sample_source_grad_op.describe(of_source, grad, output, *rest)
+        grad_source = sample_source_grad_op.allocate(grad, input, *rest)
+        return sample_source_grad_op.describe(grad_source, grad, output, *rest)
 
-    def twin(self, grad: Tensor, input: Tensor, source: Tensor, *options: Any) -> Any:
+    def reference(self, grad: Tensor, input: Tensor, source: Tensor, *options: Any) -> Any:
         spec = Sampling(*options)
-        of_image = twin.image_grad(grad, source, input.shape[2:], input.shape[0] == 1, spec)
-        return of_image, twin.source_grad(grad, input, source, spec)
+        grad_image = reference.image_grad(grad, source, input.shape[2:], input.shape[0] == 1, spec)
+        return grad_image, reference.source_grad(grad, input, source, spec)
 
     def tracked(self, *args: Any) -> tuple[Tensor, Tensor]:
-        # An operator has derivatives for its first output only.
+        # Only the first output of an operator is differentiable, so use two separate operators.
         return _image_grad(*args), sample_source_grad_op(*args)
 
 

@@ -1,11 +1,14 @@
-"""Small calls with seeded values that launch the same CUDA variant as a real call.
+"""Small test calls ("stand-ins") that launch the same CUDA kernel variant as a real call.
 
-A call's own values won't do for a check: a transformer starts at the identity, and its first
-gradients are zero. Nor may its size, as a twin takes many times its output's memory. So the call's
-large numbers are replaced by small ones, and the planners are told that the GPU is as much smaller.
+A real call is unsuitable for checking a kernel. Its values may hide errors: a spatial transformer
+starts at the identity, and its first gradients are zero. It may also be too large, because the
+reference implementation needs many times the memory of its output. So a stand-in has seeded random
+values and smaller sizes. It is planned for a GPU that is smaller in the same proportion, so that
+the same variant is selected.
 
-An operator needs a rule here only if a tensor's shape follows from other sizes (`_shapes`), or
-normal noise doesn't suit it (`_values`). The rules go by the names in its schema.
+An operator needs a special case here only if a tensor's shape depends on other sizes (see
+`_shapes`), or if normally distributed values do not suit it (see `_values`). The special cases
+identify arguments by their names in the operator's schema.
 """
 
 from __future__ import annotations
@@ -24,46 +27,57 @@ from stn.backends._specs import Windows, mipmap_sizes
 from stn.backends.reference.pool import argmax
 from stn.functional._ops.interface import OperatorLike
 
-_USUAL_ELEMENTS = 2**14  # of a stand-in's largest tensor
-_MOST_ELEMENTS = 2**22
-_SMALL = 8  # numbers up to this are often constants of a variant, so they stay
+_PREFERRED_ELEMENTS = 2**14  # the preferred size of a stand-in's largest tensor
+_MAX_ELEMENTS = 2**22
+# Sizes up to this value are never changed, because they are often compile-time constants of a
+# variant.
+_SMALL = 8
 _CEILINGS = [factor * 2**power for power in range(2, 14) for factor in (2, 3)]
 
 
-class _Number(NamedTuple):
-    """Equal sizes must stay equal, but a cube's row may change without its other sides."""
+class _Extent(NamedTuple):
+    """A size that occurs in a call, together with the role of its dimension.
+
+    Sizes with the same value and role are shrunk together, so that they stay equal. The role lets
+    the batch size or the row length (the last spatial axis) change independently of other equal
+    sizes.
+    """
 
     role: str  # "batch", "row" or "other"
     value: int
 
 
-Sizes = dict[_Number, int]  # from the call's large numbers to what replaces them
+Sizes = dict[_Extent, int]  # maps each large size of the real call to its replacement
 
 
 class StandIn(NamedTuple):
-    args: dict[str, Any]  # by their names in the schema; the tensors are empty, and on the CPU
+    """A small test call that launches the same kernel variant as a real call."""
+
+    # Keyed by the names in the operator's schema. The tensors are uninitialized and on the CPU.
+    args: dict[str, Any]
     program: Program
     variants: Sequence[Variant]
-    elements: int  # of its largest tensor
+    elements: int  # the number of elements in the call's largest tensor
 
     def inputs(self, seed: int, device: torch.device) -> tuple[list[Tensor], list[Tensor]]:
-        """Its tensors with values, on the CPU and on the device."""
+        """Return the input tensors filled with seeded random values, on the CPU and on `device`."""
         generator = torch.Generator().manual_seed(seed)
-        here, there = [], []
+        on_cpu, on_device = [], []
         for name, like in self.args.items():
             if isinstance(like, Tensor):
                 layout = like.shape, like.stride(), like.storage_offset()
                 length = like.untyped_storage().nbytes() // like.itemsize
-                # By way of bytes and places, which suits any dtype, and elements that overlap.
+                # Write the values as raw bytes at their storage offsets. This works for every
+                # dtype, and for tensors whose elements overlap in memory.
                 memory = torch.zeros(length, like.itemsize, dtype=torch.uint8)
                 values = _values(name, self.args, generator).to(
                     like.dtype, copy=True, memory_format=torch.contiguous_format
                 )
-                places = torch.arange(length).as_strided(*layout).flatten()
-                memory[places] = values.view(-1).view(torch.uint8).view(-1, like.itemsize)
-                here.append(memory.view(like.dtype).as_strided(*layout))
-                there.append(memory.to(device, copy=True).view(like.dtype).as_strided(*layout))
-        return here, there
+                offsets = torch.arange(length).as_strided(*layout).flatten()
+                memory[offsets] = values.view(-1).view(torch.uint8).view(-1, like.itemsize)
+                on_cpu.append(memory.view(like.dtype).as_strided(*layout))
+                on_device.append(memory.to(device, copy=True).view(like.dtype).as_strided(*layout))
+        return on_cpu, on_device
 
 
 def find(
@@ -73,7 +87,7 @@ def find(
     real: Launches,
     wanted: Variant,
 ) -> StandIn | None:
-    """A stand-in that launches `wanted`, unless none is small enough."""
+    """Return a small test call that launches the variant `wanted`, or None if none is found."""
     search = _Search(op, args, outputs, real, wanted)
     best = _Attempt(math.inf, {})
     for sizes in search.guesses():
@@ -90,13 +104,16 @@ def find(
 
 
 class _Attempt(NamedTuple):
-    distance: float  # in how many settings it misses the wanted variant
+    distance: float  # the number of settings that differ from those of the wanted variant
     sizes: Sizes
     stand_in: StandIn | None = None
 
 
 class _Search:
-    """Planning is cheap and compiles nothing, so sizes are simply tried."""
+    """A search for small tensor sizes at which an operator launches the wanted kernel variant.
+
+    Planning a call is cheap and compiles nothing, so the search works by trial and error.
+    """
 
     def __init__(
         self,
@@ -116,17 +133,20 @@ class _Search:
         self.numbers = sorted(n for n in found if n.value > (2 if n.role == "batch" else _SMALL))
 
     def guesses(self) -> Iterator[Sizes]:
-        """All numbers under one ceiling, which rises from the usual until none is above it."""
+        """Yield candidate sizes, made by capping all sizes of the call at a common ceiling.
+
+        The ceiling starts at the preferred test size, and rises until no size exceeds it.
+        """
 
         def fits(ceiling: int) -> bool:
             counts = (math.prod(min(n, ceiling) for n in shape) for shape in self.shapes)
-            return max(counts) <= _USUAL_ELEMENTS
+            return max(counts) <= _PREFERRED_ELEMENTS
 
-        usual = max(filter(fits, _CEILINGS), default=_SMALL)
+        preferred = max(filter(fits, _CEILINGS), default=_SMALL)
         few_samples = {number: 2 for number in self.numbers if number.role == "batch"}
-        for ceiling in (*_CEILINGS[_CEILINGS.index(usual) :], _MOST_ELEMENTS):
+        for ceiling in (*_CEILINGS[_CEILINGS.index(preferred) :], _MAX_ELEMENTS):
             sizes = {number: _below(number.value, ceiling) for number in self.numbers}
-            if ceiling > usual:
+            if ceiling > preferred:
                 yield sizes | few_samples
             yield sizes
             if windows := self.two_windows():
@@ -135,7 +155,10 @@ class _Search:
                 return
 
     def two_windows(self) -> Sizes:
-        """An adaptive pool's variant follows its windows' lengths, so those must stay."""
+        """Return sizes that shrink an adaptive pool to two windows per axis.
+
+        The windows keep their lengths, because the lengths determine the kernel variant.
+        """
         sizes: Sizes = {}
         if counts := self.args.get("output_size"):
             sides = self.args.get("input_size") or self.args["input"].shape[2:]
@@ -146,7 +169,10 @@ class _Search:
         return sizes
 
     def neighbors(self, sizes: Sizes) -> Iterator[Sizes]:
-        """With one number changed, or two that keep their ratio; the smallest first."""
+        """Return candidates that differ slightly from `sizes`, those that grow it least first.
+
+        Each candidate changes one size, or changes two sizes while keeping their ratio.
+        """
         changes: list[Sizes] = []
         for number in self.numbers:
             n = number.value
@@ -160,9 +186,9 @@ class _Search:
         return (sizes | change for change in changes)
 
     def trimmed(self, best: _Attempt) -> _Attempt:
-        """If some numbers had to stay large, others may shrink to make up for it."""
+        """Shrink an oversized test call one size at a time, while it launches the same variant."""
         for number in self.numbers:
-            if best.stand_in and best.stand_in.elements > 4 * _USUAL_ELEMENTS:
+            if best.stand_in and best.stand_in.elements > 4 * _PREFERRED_ELEMENTS:
                 choices = {2, *(_below(number.value, ceiling) for ceiling in _CEILINGS)}
                 smaller = (m for m in sorted(choices) if m < best.sizes[number])
                 attempts = (self.attempt(best.sizes | {number: m}) for m in smaller)
@@ -170,21 +196,26 @@ class _Search:
         return best
 
     def attempt(self, sizes: Sizes) -> _Attempt:
-        """The stand-in of these sizes, on that share of the GPU which brings it nearest."""
+        """Plan a test call with these sizes, and return the plan closest to the wanted variant.
+
+        The call is planned for several fractions of the GPU's capacity, which can affect the
+        variant.
+        """
         best = _Attempt(math.inf, sizes)
         args: dict[str, Any] = self.args | {
             name: _resized(self.args[name], sizes, False) for name in self.lists
         }
         shapes = _shapes(args, sizes)
-        if any(not 0 < math.prod(shape) <= _MOST_ELEMENTS for shape in shapes.values()):
+        if any(not 0 < math.prod(shape) <= _MAX_ELEMENTS for shape in shapes.values()):
             return best
         try:
             args |= {name: _laid_out_like(args[name], shape) for name, shape in shapes.items()}
             outputs = self.op.empty_outputs(list(args.values()))
-        except (ValueError, RuntimeError):  # such as a window that no longer fits
+        # for example, the input is smaller than a pooling window
+        except (ValueError, RuntimeError):
             return best
         counts = [tensor.numel() for tensor in outputs]
-        if not all(0 < count <= _MOST_ELEMENTS for count in counts):
+        if not all(0 < count <= _MAX_ELEMENTS for count in counts):
             return best
 
         elements = max(*counts, *map(math.prod, shapes.values()))
@@ -199,21 +230,25 @@ class _Search:
                 stand_in = StandIn(args, program, launches.variants, elements)
                 best = _Attempt(distance, sizes, stand_in)
             planned.add(tuple(launches.variants))
-            if distance == 0 or (factor == 1 and len(planned) == 1):  # no share changes the plan
+            # Stop at an exact match, or if the GPU's capacity has no effect on the plan.
+            if distance == 0 or (factor == 1 and len(planned) == 1):
                 break
         return best
 
 
 def _below(n: int, ceiling: int) -> int:
-    """About the ceiling, if `n` is larger, but with the remainder that decides on vectors."""
+    """Reduce `n` to about `ceiling` if it is larger, keeping its remainder modulo 8.
+
+    The remainder determines whether a kernel can use vector loads.
+    """
     m = ceiling - (ceiling - n) % 8
     return min(n, m if m > 4 else m + 8)
 
 
-def _numbers(values: Sequence[int], of_tensor: bool) -> list[_Number]:
+def _numbers(values: Sequence[int], of_tensor: bool) -> list[_Extent]:
     is_grid = of_tensor and len(values) > 3 and values[-1] == len(values) - 2
     roles = {0: "batch" if of_tensor else "other", len(values) - 1 - is_grid: "row"}
-    return [_Number(roles.get(i, "other"), abs(n)) for i, n in enumerate(values)]
+    return [_Extent(roles.get(i, "other"), abs(n)) for i, n in enumerate(values)]
 
 
 def _resized(values: Sequence[int], sizes: Sizes, of_tensor: bool) -> list[int]:
@@ -226,20 +261,24 @@ def _windows(args: dict[str, Any]) -> Windows:
 
 
 def _shapes(args: dict[str, Any], sizes: Sizes) -> dict[str, list[int]]:
-    """Each tensor's shape, given options that have been resized."""
+    """Return the shape of each tensor of a test call. The options in `args` are already resized."""
     shapes = {
         name: _resized(t.shape, sizes, True) for name, t in args.items() if isinstance(t, Tensor)
     }
     for name, shape in shapes.items():
-        if "input_size" in args:  # the gradient of a pool
+        if "input_size" in args:  # the operator is the gradient of a pool
             shape[2:] = [max(n, 0) for n in _windows(args).pooled(args["input_size"])]
-        elif "image_size" in args and (name == "levels" or len(args) == 2):  # a mipmap
+        # this tensor holds the flattened levels of a mipmap
+        elif "image_size" in args and (name == "levels" or len(args) == 2):
             shape[2] = sum(map(math.prod, mipmap_sizes(args["image_size"])))
     return shapes
 
 
 def _laid_out_like(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """An empty tensor with the same order of dimensions, gaps, repeats and alignment."""
+    """Return an uninitialized tensor of the given shape whose memory layout imitates `tensor`.
+
+    It has the same order of dimensions, gaps, broadcast dimensions and alignment.
+    """
     strides, old_span, span = list(tensor.stride()), 1, 1
     for dim in sorted(range(tensor.dim()), key=lambda d: (strides[d], tensor.shape[d])):
         stride = strides[dim]
@@ -258,6 +297,7 @@ def _laid_out_like(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _values(name: str, args: dict[str, Any], generator: torch.Generator) -> Tensor:
+    """Return random values that are valid for the tensor argument called `name`."""
     shape, dtype = args[name].shape, args[name].dtype
 
     def noise(*shape: int) -> Tensor:
@@ -267,18 +307,20 @@ def _values(name: str, args: dict[str, Any], generator: torch.Generator) -> Tens
     if name == "indices":
         return argmax(noise(*shape[:2], *args["input_size"]), _windows(args))
     if not (dtype.is_floating_point or dtype.is_complex):
-        reach = 1 if dtype == torch.bool else 2**40  # a pool's sum of these fits into 64 bits
-        return torch.randint(-reach, reach, shape, generator=generator)
+        # small enough for a pool's sum to fit in 64 bits
+        limit = 1 if dtype == torch.bool else 2**40
+        return torch.randint(-limit, limit, shape, generator=generator)
     values = noise(*shape)
     if name == "footprints":
         return 4 ** (values + 1)
-    if "weights" in args and name in ("a", "b"):  # a histogram's bins lie between 0 and 1
+    # the joint histogram's bins cover the values from 0 to 1
+    if "weights" in args and name in ("a", "b"):
         return 0.5 + 0.3 * values
     if name not in ("source", "grid"):
         return values
-    # Most points should fall on the image, and some beside it.
+    # Choose coordinates so that most points fall inside the image and some fall outside.
     if args["kind"] == "matrix":
-        values[:, shape[2] - 1 :] /= 3  # keeps a projective matrix's horizon away
+        values[:, shape[2] - 1 :] /= 3  # keeps a projective matrix's denominator away from zero
         return torch.eye(*shape[1:]) + 0.25 * values
     if args["kind"] == "pixel":
         size = args["image_size"] if "image_size" in args else args["input"].shape[2:]
