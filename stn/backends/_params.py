@@ -1,4 +1,7 @@
-"""The structs and enums of ``kernels/common/params.h``, which documents every field."""
+"""Python versions of the structs and enums in ``kernels/common/params.h``.
+
+That header documents every field.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,8 @@ import torch
 from stn.backends import _folders
 
 _HEADER = (_folders.sources() / "common/params.h").read_bytes()
-# kernels/CMakeLists.txt builds the same number in, so that a stale library is refused.
+# kernels/CMakeLists.txt compiles the same hash into each library, so that a library built from
+# another version of the header is detected and rejected.
 INTERFACE_VERSION = int(sha256(_HEADER).hexdigest()[:7], 16)
 MAX_RANK = 32
 WIDEST_STEP = 1e12
@@ -59,7 +63,10 @@ class Formula(IntEnum):
 
 
 def _fill_from_headers() -> None:
-    """Give each struct its fields: an i64, a double or an earlier struct, or an array of those."""
+    """Set the `_fields_` of each struct class in this module by parsing the C++ headers.
+
+    A field is an i64, a double, a struct that was declared earlier, or an array of one of these.
+    """
     kinds: dict[str, Any] = {"i64": c_int64, "double": c_double}
     text = re.sub("//.*", "", _HEADER.decode())
     for name, body in re.findall(r"struct (\w+) \{(.*?)\};", text, re.DOTALL):
