@@ -1,7 +1,10 @@
-"""From what the user asked for to batches. Only `distortions` and `sample_digits` are public.
+"""The data pipeline, from the user's settings to batches.
 
-Data flows one way: `spec` → `sources` list samples → `collect` decodes them with `readers` and
-`preprocessing` → a task reads their `columns` → `splits` → `batches`.
+Only `distortions` and `sample_digits` are public.
+
+Data flows in one direction. `spec` holds the settings, `sources` lists the samples, and `collect`
+decodes them with `readers` and `preprocessing`. A task then reads the targets through `columns`,
+`splits` divides the samples, and `batches` plans the batches.
 """
 
 from stn.data import distortions

@@ -1,4 +1,4 @@
-"""`data.augment`: changes to training batches, one after another, from one generator."""
+"""The `data.augment` pipeline, which applies random augmentations to training batches in order."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from stn.data import distortions
 from stn.data.batches import derive_seed
 from stn.data.distortions import _augmenting_warps as warps
 from stn.data.distortions import _pixels as pixels
-from stn.data.distortions._base import Distortion, Draws, Follow, Size, Warp
+from stn.data.distortions._base import Distortion, Draws, Size, Warp, WarpTargets
 from stn.data.seeding import seeded
 
 Setting = str | Mapping[str, Any] | None
@@ -25,9 +25,9 @@ Setting = str | Mapping[str, Any] | None
 AUGMENTATIONS = Registry[Distortion](
     "augmentation",
     {
-        "affine": warps.Affine,
-        "perspective": warps.Perspective,
-        "elastic": warps.Elastic,
+        "affine": warps.RandomAffine,
+        "perspective": warps.RandomPerspective,
+        "elastic": warps.RandomElastic,
         "flip": warps.Flip,
         "color": pixels.Color,
         "blur": pixels.Blur,
@@ -41,17 +41,23 @@ AUGMENTATIONS = Registry[Distortion](
 def make_distortion(
     key: str, setting: Setting, registry: Registry[Distortion] = distortions._DISTORTIONS
 ) -> Distortion | None:
+    """Build the distortion or augmentation that a config entry describes, or None for "none".
+
+    `setting` is a name, or a mapping with `name` and options. `key` is the entry's config key,
+    which error messages show.
+    """
     options = dict(setting) if isinstance(setting, Mapping) else {"name": setting}
     name = options.pop("name", None)
     if name in (None, "none"):
         if options and name is None:
             raise InputError(
-                f"{key} has the options {list_briefly(list(options))}; set {key}.name too"
+                f"{key} has the options {list_briefly(list(options))} but no name; set {key}.name "
+                "too"
             )
         return None
     try:
         if registry is AUGMENTATIONS and "." in str(name):
-            return Own(key, name, options)
+            return UserAugmentation(key, name, options)
         return registry.create(name, **options)
     except InputError:
         raise
@@ -59,8 +65,11 @@ def make_distortion(
         raise InputError(f"{key}: {first_line(error)}") from error
 
 
-class Own(pixels.InPlace):
-    """A user's module or function, from a batch of images to one. It must move nothing."""
+class UserAugmentation(pixels.InPlace):
+    """An augmentation that calls the user's own module or function on a batch of images.
+
+    The user's code must not move the image content, because the targets are not transformed.
+    """
 
     def __init__(self, key: str, name: str, options: dict[str, Any]) -> None:
         super().__init__(1)
@@ -83,13 +92,17 @@ class Own(pixels.InPlace):
             raise InputError(f"{self.name} must return a tensor of floats, got {got}")
         if changed.shape != images.shape:
             raise InputError(
-                f"{self.name} must keep the shape {list(images.shape)}, got {list(changed.shape)}"
+                f"{self.name} must keep the shape {list(images.shape)} of its input batch, got "
+                f"{list(changed.shape)}"
             )
         return changed
 
 
-class _Composed(Warp):
-    """Warps in a row, sampled once, so that none blurs or crops for the next."""
+class _ComposedWarp(Warp):
+    """Consecutive warps, composed into one mapping.
+
+    The image is resampled only once, so that no warp blurs or crops the input of the next.
+    """
 
     def __init__(self, parts: Sequence[Warp]) -> None:
         self.parts = parts
@@ -97,7 +110,8 @@ class _Composed(Warp):
         modes = {part.padding_mode for part in parts} - {"zeros"}
         if len(modes) > 1:
             raise InputError(
-                f"data.augment: warps in a row share one padding_mode, got {list_briefly(sorted(modes))}"
+                "data.augment: consecutive warps must use the same padding_mode, because they "
+                f"are applied together; got {list_briefly(sorted(modes))}"
             )
         self.padding_mode = modes.pop() if modes else "zeros"
 
@@ -111,26 +125,36 @@ def _is_warp(step: Distortion) -> bool:
 
 
 class Augmentation:
-    """`steps` are those of the config, by their keys there."""
+    """The list of augmentations in `data.augment`, which share one random generator.
+
+    Attributes:
+        steps: The augmentations by config key, such as "data.augment[0]".
+    """
 
     def __init__(self, setting: Setting | Sequence[Setting]) -> None:
         listed = {"data.augment": setting}
         if isinstance(setting, Sequence) and not isinstance(setting, str):
-            listed = {f"data.augment[{i}]": each for i, each in enumerate(setting)}
-        made = {key: make_distortion(key, each, AUGMENTATIONS) for key, each in listed.items()}  # type: ignore[arg-type]
+            listed = {f"data.augment[{i}]": entry for i, entry in enumerate(setting)}
+        made = {key: make_distortion(key, entry, AUGMENTATIONS) for key, entry in listed.items()}  # type: ignore[arg-type]
         self.steps = {key: step for key, step in made.items() if step is not None}
         self._stages: list[Distortion] = []
         for are_warps, group in itertools.groupby(self.steps.values(), _is_warp):
-            run: list[Any] = list(group)
-            self._stages += [_Composed(run)] if are_warps else run
+            steps: list[Any] = list(group)
+            self._stages += [_ComposedWarp(steps)] if are_warps else steps
 
     @property
     def has_own(self) -> bool:
-        return any(isinstance(step, Own) for step in self.steps.values())
+        """Whether any step is the user's own module or function."""
+        return any(isinstance(step, UserAugmentation) for step in self.steps.values())
 
     def __call__(
-        self, images: Tensor, targets: Tensor, generator: torch.Generator, follow: Follow | None
+        self,
+        images: Tensor,
+        targets: Tensor,
+        generator: torch.Generator,
+        follow: WarpTargets | None,
     ) -> tuple[Tensor, Tensor]:
+        """Apply all steps to a batch. If given, `follow` applies each warp to the targets too."""
         for stage in self._stages:
             images, targets = stage(images, targets, generator, follow)
         return images, targets

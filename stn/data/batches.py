@@ -1,6 +1,7 @@
-"""Which samples make each batch, as a pure function of seed, position and rank.
+"""Batch planning: which samples go into each batch.
 
-Nothing here keeps state, so a resumed run sees exactly the batches that an unbroken one would.
+A plan depends only on the seed, the position in the run and the process rank. No state is kept, so
+a resumed run sees exactly the same batches as an uninterrupted run.
 """
 
 import hashlib
@@ -15,12 +16,17 @@ from stn._base.errors import InputError
 
 
 class Plan(NamedTuple):
-    indices: Tensor  # (samples, sources): the images that each sample is made from
-    seed: int  # for the batch's random distortions
+    """The image indices and the random seed of one batch."""
+
+    indices: Tensor  # Shape (samples, sources): the images that each sample is made from.
+    seed: int  # The seed for the batch's random distortions.
 
 
 def derive_seed(*parts: object) -> int:
-    """A 32-bit seed, since torch's CPU generator and numpy's RandomState use no more."""
+    """Hash `parts` into a seed.
+
+    The seed has 32 bits, because torch's CPU generator and numpy's RandomState use no more.
+    """
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
 
 
@@ -29,20 +35,25 @@ def _shuffled(indices: Tensor, *seed_parts: object) -> Tensor:
 
 
 def _order(indices: Tensor, sources: int, distinct: bool, *seed_parts: object) -> Tensor:
-    """(samples, sources). With `distinct`, no image comes twice in a row of it."""
+    """Return shuffled image indices of shape (samples, sources), with one row for each sample.
+
+    With `distinct`, the images within each row are all different.
+    """
     if not distinct:
         return torch.stack([_shuffled(indices, *seed_parts, k) for k in range(sources)], 1)
     if len(indices) < sources:
         raise InputError(
-            "each split needs two scans; add more, or raise its size, as in val_size=2"
+            "each split needs two scans to form a pair; add more scans, or make the split "
+            "larger, for example with data.val_size=2"
         )
     return torch.stack([_shuffled(indices, *seed_parts).roll(k) for k in range(sources)], 1)
 
 
 def balanced(indices: Tensor, strata: Tensor, power: float, seed: int, epoch: int) -> Tensor:
-    """As many samples, each class with a share that goes by its size to this power.
+    """Resample `indices` to balance the classes, keeping the total number of samples.
 
-    A class's samples are all taken before any is taken again.
+    `strata` holds each sample's class. The number of samples drawn from a class is proportional to
+    `class_size ** power`. All samples of a class are drawn once before any is repeated.
     """
     order = _shuffled(indices, "balance", seed, epoch)
     classes, by_class = strata[order].sort(stable=True)
@@ -52,14 +63,18 @@ def balanced(indices: Tensor, strata: Tensor, power: float, seed: int, epoch: in
     quotas = ends.diff(prepend=ends.new_zeros(1)).tolist()
     members = order[by_class].split(counts.tolist())
     return torch.cat(
-        [own[torch.arange(n) % len(own)] for own, n in zip(members, quotas, strict=True)]
+        [
+            class_indices[torch.arange(n) % len(class_indices)]
+            for class_indices, n in zip(members, quotas, strict=True)
+        ]
     )
 
 
 def batches_per_epoch(samples: int, batch_size: int, world_size: int) -> int:
-    """A last batch that would leave a process under two samples joins the one before it.
+    """Return the number of training batches that each process runs in an epoch.
 
-    Batch normalization cannot train on one sample, and every process must take every step.
+    If the last batch would give any process fewer than two samples, it is merged into the previous
+    batch. Batch normalization cannot train on one sample, and every process must take every step.
     """
     full, rest = divmod(samples, batch_size * world_size)
     return max(1, full + (rest >= min(2, batch_size) * world_size))
@@ -76,7 +91,7 @@ def training_plans(
     rank: int = 0,
     world_size: int = 1,
 ) -> list[Plan]:
-    """One process's batches for an epoch. All processes together see each sample once."""
+    """Plan one process's batches for an epoch. Together, the processes see each sample once."""
     order = _order(indices, sources, distinct, "order", seed, epoch)
     count = batches_per_epoch(len(indices), batch_size, world_size)
     shard = order[rank::world_size].contiguous()
@@ -96,11 +111,12 @@ def evaluation_plans(
     rank: int = 0,
     world_size: int = 1,
 ) -> list[Plan]:
-    """One process's share of fixed blocks, which don't depend on the seed or the processes.
+    """Plan one process's evaluation batches, each with at most `block` samples.
 
-    No sample is repeated to fill a share; a process that runs out gets an empty block instead.
+    The batches do not depend on the run's seed or on the number of processes. No sample is
+    repeated: a process that runs out of samples gets an empty batch instead.
     """
-    # Shuffled because distortions borrow from the block, and folders are sorted by class.
+    # Shuffle, because some distortions mix images of one batch, and folders are sorted by class.
     order = _order(indices, sources, distinct, split)
     rounds = math.ceil(len(indices) / (block * world_size))
     return [

@@ -1,4 +1,4 @@
-"""The one loop that decodes, checks and digests samples, whatever they are read for."""
+"""The pass that decodes, checks and hashes all samples, for training, evaluation and prediction."""
 
 import itertools
 import logging
@@ -22,21 +22,26 @@ from stn.data.readers.base import Decoded
 from stn.data.readers.image import DecodedImage
 from stn.data.samples import Samples
 from stn.data.sources.files import Files
-from stn.data.splits.copies import sketches_of
+from stn.data.splits.duplicates import sketches_of
 
 log = logging.getLogger(__name__)
 
-_LARGEST_UNASKED_SIDE = 512  # of files, which are held at their own size until all are scanned
-_FEWEST_LEVELS = 64  # in the top byte of 16-bit color
+# The limit on an image file's side when `data.image_size` is not set. Files are then kept in memory
+# at their original size until all have been read.
+_MAX_SIDE_WITHOUT_IMAGE_SIZE = 512
+_MIN_TOP_BYTE = 64  # The top byte of 16-bit color images must reach this value.
 
 
 class Scan(NamedTuple):
-    """How to go through the samples.
+    """Options for the pass that `collect` makes over the samples.
 
     Attributes:
-        learns: whether they are training samples, which set the value range if none is given.
-        traces: whether to take each one's digest and sketch.
-        prefix: of the keys that messages name.
+        cache_mb: The decoded samples are kept in memory if they fit in this many MiB.
+        batch_size: The batch size, used to check that a batch fits in memory.
+        skip_unreadable: Whether to skip unreadable files with a warning instead of failing.
+        learns: Whether these are training samples, which set the value range if none is given.
+        traces: Whether to compute each sample's pixel hash and sketch, to find duplicates.
+        prefix: The prefix of the config keys that error messages mention.
     """
 
     cache_mb: float = 256
@@ -47,109 +52,130 @@ class Scan(NamedTuple):
     prefix: str = "data."
 
 
-class _Run(NamedTuple):
-    """Samples that were decoded at once."""
+class _Chunk(NamedTuple):
+    """A group of samples that were decoded in one call."""
 
     indices: Sequence[int]
-    decoded: Decoded  # shrunk
+    decoded: Decoded  # The pixels, after `Decoded.shrunk` has resized them.
     digests: list[bytes]
     thumbnails: np.ndarray | None
 
 
 def collect(
-    main: Samples, others: Mapping[str, Samples], target: Preprocessing, scan: Scan
+    main: Samples, others: Mapping[str, Samples], preprocessing: Preprocessing, options: Scan
 ) -> Collection:
-    """`others` are splits that are kept elsewhere. They are preprocessed like `main`."""
-    first, target = _collect_part(main, target, scan)
-    later = scan._replace(learns=False)
-    rest = {split: _collect_part(own, target, later)[0] for split, own in others.items()}
-    return Collection(first, rest, target)
+    """Decode and check all samples, and return them as one collection.
+
+    `others` holds the splits from `data.val_root` and `data.test_root`. They get the same
+    preprocessing as `main`.
+    """
+    first, preprocessing = _collect_part(main, preprocessing, options)
+    later = options._replace(learns=False)
+    rest = {
+        split: _collect_part(samples, preprocessing, later)[0] for split, samples in others.items()
+    }
+    return Collection(first, rest, preprocessing)
 
 
 def _collect_part(
-    samples: Samples, target: Preprocessing, scan: Scan
+    samples: Samples, preprocessing: Preprocessing, options: Scan
 ) -> tuple[Part, Preprocessing]:
-    """Also the target, with all that it left to the data filled in."""
-    store, budget = samples.store, 0 if samples.store.is_random else scan.cache_mb * 2**20
-    traces = scan.traces and not (store.is_published or store.is_random)
-    findings, problems, kept = _Findings(samples, target), [], []
-    for run in _decoded_runs(samples, target, scan, traces):
-        if isinstance(run, InputError):
-            problems.append(str(run))
-            continue
-        findings.add(run)
-        # Projected to the whole set, so that a large one is never held in part.
-        if findings.nbytes / len(findings.indices) * len(samples) <= budget:
-            kept.append(run.decoded)
-    _report_unreadable(problems, len(samples), scan)
-    if problems and isinstance(store, Files):
-        store = Files([store.paths[i] for i in findings.indices])
-        values = [samples.values[i] for i in findings.indices]
-        samples = samples.take(findings.indices, values, store)
+    """Decode and check the samples of one data root.
 
-    target, own = findings.settle(scan)
-    samples = replace(samples, sizes=findings.sizes, orientations=findings.orientations)
-    samples.incomplete, samples.form = findings.incomplete, target.form
-    samples.input_size, samples.view = own.image_size or (), partial(findings.kind.view, own)
-    part = Part(samples, own, as_floats=len(findings.storages) > 1)
+    Return the samples, and the preprocessing with every unset field filled in from the data.
+    """
+    store, budget = samples.store, 0 if samples.store.is_random else options.cache_mb * 2**20
+    traces = options.traces and not (store.is_published or store.is_random)
+    statistics, problems, kept = _SampleStatistics(samples, preprocessing), [], []
+    for chunk in _decoded_chunks(samples, preprocessing, options, traces):
+        if isinstance(chunk, InputError):
+            problems.append(str(chunk))
+            continue
+        statistics.add(chunk)
+        # Estimate the size of the whole dataset, so that a dataset that is too large for the cache
+        # is not partly kept in memory.
+        if statistics.nbytes / len(statistics.indices) * len(samples) <= budget:
+            kept.append(chunk.decoded)
+    _report_unreadable(problems, len(samples), options)
+    if problems and isinstance(store, Files):
+        store = Files([store.paths[i] for i in statistics.indices])
+        values = [samples.values[i] for i in statistics.indices]
+        samples = samples.take(statistics.indices, values, store)
+
+    preprocessing, part_preprocessing = statistics.resolve(options)
+    samples = replace(samples, sizes=statistics.sizes, orientations=statistics.orientations)
+    samples.incomplete, samples.form = statistics.incomplete, preprocessing.form
+    samples.input_size, samples.view = (
+        part_preprocessing.image_size or (),
+        partial(statistics.kind.view, part_preprocessing),
+    )
+    part = Part(samples, part_preprocessing, as_floats=len(statistics.storages) > 1)
     if traces:
-        part.digests, part.sketches = findings.traces(own)
+        part.digests, part.sketches = statistics.digests_and_sketches(part_preprocessing)
     first = part.decode([0])[0]
     if len(samples) * first.nbytes <= budget:
-        runs = store.runs(range(len(samples)), target)
+        chunks = store.chunks(range(len(samples)), preprocessing)
         part.images = first.new_empty(len(samples), *first.shape[1:])
-        is_whole = len(kept) == len(runs)
-        for indices in reversed(runs):
-            decoded = kept.pop() if is_whole else store.decode(indices, own)
+        all_kept = len(kept) == len(chunks)
+        for indices in reversed(chunks):
+            decoded = kept.pop() if all_kept else store.decode(indices, part_preprocessing)
             part.images[indices[0] : indices[-1] + 1] = part.tensor(decoded)
-    return part, target
+    return part, preprocessing
 
 
-def _decoded_runs(
-    samples: Samples, target: Preprocessing, scan: Scan, traces: bool
-) -> Iterator[_Run | InputError]:
-    """In order, and in bounded memory. All is decoded, as nothing less finds a truncated file."""
+def _decoded_chunks(
+    samples: Samples, preprocessing: Preprocessing, options: Scan, traces: bool
+) -> Iterator[_Chunk | InputError]:
+    """Yield the decoded chunks in order, or an `InputError` for each unreadable file.
+
+    Memory use is bounded. Every file is decoded completely, because only that finds truncated
+    files.
+    """
     store, are_files = samples.store, isinstance(samples.store, Files)
 
-    def read(indices: Sequence[int]) -> _Run | InputError:
+    def read(indices: Sequence[int]) -> _Chunk | InputError:
         try:
-            decoded = store.decode(indices, target)
-            size = target.size_for(len(decoded.size))
+            decoded = store.decode(indices, preprocessing)
+            size = preprocessing.size_for(len(decoded.size))
         except InputError as error:
             if not are_files:
                 raise
-            return InputError(str(error))  # the traceback would keep its pixels
-        if are_files and not size and max(decoded.size) > _LARGEST_UNASKED_SIDE:
-            raise _needs_size(samples, indices[0])
-        if size and indices[0] < 32:  # before the first samples are made too large to hold
-            batch = min(scan.batch_size, len(samples))
+            # Make a new error, because the traceback of the original would keep the pixels in
+            # memory.
+            return InputError(str(error))
+        if are_files and not size and max(decoded.size) > _MAX_SIDE_WITHOUT_IMAGE_SIZE:
+            raise _image_size_error(samples, indices[0])
+        # Check the memory before the first samples are resized, as they may become too large.
+        if size and indices[0] < 32:
+            batch = min(options.batch_size, len(samples))
             what = f"data.image_size={list(size)}, with {batch} samples in a batch,"
             needed = batch_bytes(batch, [decoded.channels, *size])
-            require_memory(needed, what, "lower it, or data.batch_size")
-        shrunk = decoded.shrunk(target)
+            require_memory(needed, what, "lower data.image_size or data.batch_size")
+        shrunk = decoded.shrunk(preprocessing)
         if not traces:
-            return _Run(indices, shrunk, [], None)
-        thumbnails = (shrunk if target.resize == "stretch" else decoded).thumbnails()
-        return _Run(indices, shrunk, decoded.digests(), thumbnails)
+            return _Chunk(indices, shrunk, [], None)
+        thumbnails = (shrunk if preprocessing.resize == "stretch" else decoded).thumbnails()
+        return _Chunk(indices, shrunk, decoded.digests(), thumbnails)
 
-    runs = store.runs(range(len(samples)), target)
+    chunks = store.chunks(range(len(samples)), preprocessing)
     threads = min(torch.get_num_threads(), os.cpu_count() or 1, 8)
-    bar = tqdm(total=len(runs), desc="Reading", delay=1, leave=False, disable=None)
+    bar = tqdm(total=len(chunks), desc="Reading", delay=1, leave=False, disable=None)
     with ThreadPoolExecutor(threads) as pool, bar:
-        step = 32 * threads if are_files else 1  # a user's data set may not be safe in threads
-        for start in range(0, len(runs), step):
-            window = runs[start : start + step]
+        # Only files are read in parallel, because a user's dataset may not be thread-safe.
+        step = 32 * threads if are_files else 1
+        for start in range(0, len(chunks), step):
+            window = chunks[start : start + step]
             groups = [window[i : i + 16] for i in range(0, len(window), 16)]
-            each = (pool.map if are_files else map)(lambda group: list(map(read, group)), groups)
-            yield from itertools.chain.from_iterable(each)
+            results = (pool.map if are_files else map)(lambda group: list(map(read, group)), groups)
+            yield from itertools.chain.from_iterable(results)
             bar.update(len(window))
 
 
-class _Findings:
-    """What the scan has learned of the samples so far."""
+class _SampleStatistics:
+    """Accumulates the sizes, channels, value ranges and hashes of the samples decoded so far."""
 
-    def __init__(self, samples: Samples, target: Preprocessing) -> None:
-        self._samples, self._target = samples, target
+    def __init__(self, samples: Samples, preprocessing: Preprocessing) -> None:
+        self._samples, self._preprocessing = samples, preprocessing
         self.indices: list[int] = []
         self.sizes: list[tuple[int, ...]] = []
         self.orientations: list[int] = []
@@ -157,20 +183,23 @@ class _Findings:
         self.kind: type[Decoded] = DecodedImage
         self.nbytes = 0
         self.incomplete = False
-        self._split_of = {i: split for split, own in samples.splits.items() for i in own.tolist()}
+        self._split_of = {
+            i: split for split, indices in samples.splits.items() for i in indices.tolist()
+        }
         self._extents: dict[str | None, Extent] = {}
         self._channels: set[int] = set()
         self._all_gray, self._top_byte = True, -1
         self._digests: list[bytes] = []
-        self._thumbnails: list[np.ndarray] = []  # until there are enough to sketch at once
+        # Thumbnails are buffered here until there are enough to convert to sketches in one batch.
+        self._thumbnails: list[np.ndarray] = []
         self._sketches: list[Tensor] = []
-        self._is_unranged: list[bool] = []
+        self._needs_scaling: list[bool] = []
 
-    def add(self, run: _Run) -> None:
-        decoded, count = run.decoded, len(run.indices)
-        if not self._target.image_size and self.sizes and decoded.size != self.sizes[0]:
-            raise _needs_size(self._samples, run.indices[0])
-        self.indices += run.indices
+    def add(self, chunk: _Chunk) -> None:
+        decoded, count = chunk.decoded, len(chunk.indices)
+        if not self._preprocessing.image_size and self.sizes and decoded.size != self.sizes[0]:
+            raise _image_size_error(self._samples, chunk.indices[0])
+        self.indices += chunk.indices
         self.sizes += [decoded.size] * count
         self.orientations += [decoded.orientation] * count
         self.storages.add(decoded.storage)
@@ -178,72 +207,87 @@ class _Findings:
         self.nbytes += decoded.nbytes
         self.incomplete |= decoded.missing is not None
         self._channels.add(decoded.channels)
-        self._all_gray = self._all_gray and not self._target.channels and decoded.shows_gray()
+        self._all_gray = self._all_gray and not self._preprocessing.channels and decoded.is_gray()
         if decoded.top_byte is not None:
             self._top_byte = max(self._top_byte, decoded.top_byte)
         if decoded.extent:
-            split = self._split_of.get(run.indices[0])
+            split = self._split_of.get(chunk.indices[0])
             self._extents[split] = decoded.extent.including(self._extents.get(split))
-        if run.thumbnails is not None:
-            self._digests += run.digests
+        if chunk.thumbnails is not None:
+            self._digests += chunk.digests
             if len(self._thumbnails) >= 1024:
                 self._sketch()
-            self._thumbnails.append(run.thumbnails)
-            self._is_unranged += [decoded.extent is not None] * count
+            self._thumbnails.append(chunk.thumbnails)
+            self._needs_scaling += [decoded.extent is not None] * count
 
-    def settle(self, scan: Scan) -> tuple[Preprocessing, Preprocessing]:
-        """The model's preprocessing, and that of these samples, whose range may be another."""
-        target, source, key = self._target, self._samples.source, f"{scan.prefix}value_range"
-        if 0 <= self._top_byte < _FEWEST_LEVELS and target.strict:
+    def resolve(self, options: Scan) -> tuple[Preprocessing, Preprocessing]:
+        """Fill in the unset channels, image size and value range from the decoded samples.
+
+        Return the preprocessing to store with the model, and the preprocessing for these samples.
+        The two can differ in their value range.
+        """
+        preprocessing, source, key = (
+            self._preprocessing,
+            self._samples.source,
+            f"{options.prefix}value_range",
+        )
+        if 0 <= self._top_byte < _MIN_TOP_BYTE and preprocessing.strict:
             raise InputError(
-                f"only the top 8 bits of 16-bit color can be read, which leaves the pictures of "
-                f"{source} {self._top_byte + 1} levels; save them as a .npy array, or scaled up"
+                "only the top 8 bits of 16-bit color can be read, which leaves the images of "
+                f"{source} with only {self._top_byte + 1} intensity levels; save them as a .npy "
+                "array, or scale their values up to the full 16-bit range"
             )
-        target = replace(
-            target,
-            channels=target.channels or (min if self._all_gray else max)(self._channels),
-            image_size=target.size_for(len(self.sizes[0])) or self.sizes[0],
+        preprocessing = replace(
+            preprocessing,
+            channels=preprocessing.channels or (min if self._all_gray else max)(self._channels),
+            image_size=preprocessing.size_for(len(self.sizes[0])) or self.sizes[0],
         )
         extents = self._extents.values()
         extent = reduce(Extent.including, extents) if extents else None
-        if scan.learns:
-            reading = Reading(not target.value_range, self.kind is DecodedImage)
-            span = target.value_range or (extent.usual_range() if extent else None)
-            target = replace(target, value_range=span, reading=reading)
+        if options.learns:
+            reading = Reading(not preprocessing.value_range, self.kind is DecodedImage)
+            span = preprocessing.value_range or (extent.usual_range() if extent else None)
+            preprocessing = replace(preprocessing, value_range=span, reading=reading)
         if extent is None:
-            return target, target
-        fitted = target if scan.learns else target.ranged_for(extent, source, key)
-        for split, own in self._extents.items():
+            return preprocessing, preprocessing
+        fitted = (
+            preprocessing if options.learns else preprocessing.with_range_for(extent, source, key)
+        )
+        for split, split_extent in self._extents.items():
             exact = replace(fitted, reading=fitted.reading._replace(inferred_range=False))
-            exact.ranged_for(own, f"the {split} split of {source}" if split else source, key)
-        return target, fitted
+            exact.with_range_for(
+                split_extent, f"the {split} split of {source}" if split else source, key
+            )
+        return preprocessing, fitted
 
     def _sketch(self) -> None:
         self._sketches.append(sketches_of(torch.from_numpy(np.concatenate(self._thumbnails))))
         self._thumbnails = []
 
-    def traces(self, target: Preprocessing) -> tuple[np.ndarray, Tensor]:
-        black, white = target.value_range or (0, 1)
+    def digests_and_sketches(self, preprocessing: Preprocessing) -> tuple[np.ndarray, Tensor]:
+        """Return each sample's pixel hash, and its sketch for a value range of [0, 1]."""
+        black, white = preprocessing.value_range or (0, 1)
         self._sketch()
         sketches = torch.cat(self._sketches)
-        sketches[torch.tensor(self._is_unranged)] /= white - black
+        sketches[torch.tensor(self._needs_scaling)] /= white - black
         return np.frombuffer(b"".join(self._digests), "<i8"), sketches
 
 
-def _needs_size(samples: Samples, index: int) -> InputError:
+def _image_size_error(samples: Samples, index: int) -> InputError:
     return InputError(
-        f"set data.image_size, for example to 64: the samples differ in size or are over "
-        f"{_LARGEST_UNASKED_SIDE} pixels a side ({samples.where(index)})"
+        "set data.image_size, for example to 64: the samples differ in size, or have a side "
+        f"longer than {_MAX_SIDE_WITHOUT_IMAGE_SIZE} pixels ({samples.where(index)})"
     )
 
 
-def _report_unreadable(problems: Sequence[str], total: int, scan: Scan) -> None:
-    """Name the files that could not be read, and stop unless the user asked to go on."""
-    if problems and (not scan.skip_unreadable or len(problems) == total):
-        advice = f" (mend them, or leave them out with {scan.prefix}skip_unreadable=true)"
+def _report_unreadable(problems: Sequence[str], total: int, options: Scan) -> None:
+    """Raise an error that lists the unreadable files, or only warn if they may be skipped."""
+    if problems and (not options.skip_unreadable or len(problems) == total):
+        advice = f" (fix them, or leave them out with {options.prefix}skip_unreadable=true)"
         raise InputError(
             f"{len(problems):,} of {total:,} files cannot be read"
-            f"{'' if scan.skip_unreadable else advice}:\n  " + list_briefly(problems, 100, "\n  ")
+            f"{'' if options.skip_unreadable else advice}:\n  "
+            + list_briefly(problems, 100, "\n  ")
         )
     for problem in problems:
         log.warning("Skipping %s", problem)

@@ -1,4 +1,4 @@
-"""A data set once it has been scanned: its samples, their traces, and batches of their pixels."""
+"""A dataset after all samples have been checked: its samples, their hashes and their pixels."""
 
 import hashlib
 import itertools
@@ -18,43 +18,57 @@ from stn.data.samples import Samples
 
 @dataclass
 class Part:
-    """The samples of one root. `images` are all of them, if they are held in memory."""
+    """The samples of one data root, such as `data.root` or `data.test_root`.
+
+    `images` holds the preprocessed pixels of all samples, or None if they are read on demand.
+    """
 
     samples: Samples
     preprocessing: Preprocessing
-    as_floats: bool  # even those that could be bytes
+    as_floats: bool  # Whether to convert uint8 images to floats too.
     images: Tensor | None = None
-    digests: np.ndarray | None = None  # (N,) of int64
+    digests: np.ndarray | None = None  # The int64 hash of each sample's pixels, of shape (N,).
     sketches: Tensor | None = None
 
     def tensor(self, decoded: Decoded) -> Tensor:
-        images = decoded.tensor(self.preprocessing).contiguous()  # as held ones are
+        """Apply this part's preprocessing to decoded samples, and return images (N, C, *size)."""
+        # Make the images contiguous, so that they have the same layout as cached images.
+        images = decoded.tensor(self.preprocessing).contiguous()
         return to_unit(images) if self.as_floats else images
 
     def decode(self, indices: Sequence[int]) -> tuple[Tensor, Samples | None]:
-        """Images (N, C, *size), and the samples anew if their targets are read along with them."""
+        """Return the images (N, C, *size) at `indices`, and their samples or None.
+
+        The samples are returned only if the source reads each target together with its image, as a
+        torch dataset does. They then hold the targets that were just read.
+        """
         if self.images is not None:
             return self.images[indices], None
-        store, target = self.samples.store, self.preprocessing
+        store, preprocessing = self.samples.store, self.preprocessing
         images, values, sizes = [], [], []
-        for decoded in (store.decode(run, target) for run in store.runs(indices, target)):
+        for decoded in (
+            store.decode(chunk, preprocessing) for chunk in store.chunks(indices, preprocessing)
+        ):
             images.append(self.tensor(decoded))
             values.append(decoded.value)
             sizes.append(decoded.size)
         if values[0] is None:
             return torch.cat(images), None
-        anew = replace(self.samples, splits={}).take(indices, values, store)
-        return torch.cat(images), replace(anew, sizes=sizes, orientations=[1] * len(sizes))
+        reread = replace(self.samples, splits={}).take(indices, values, store)
+        return torch.cat(images), replace(reread, sizes=sizes, orientations=[1] * len(sizes))
 
 
 class Collection:
-    """The samples of `data.root`, and after them those of splits that are kept elsewhere.
+    """The samples of `data.root`, followed by those of `data.val_root` and `data.test_root`.
 
     Attributes:
-        names: each sample's, unless they only have numbers.
-        splits: the indices of those that came with the data.
-        images: all samples, if they are held in memory.
-        digests, sketches: see `splits.copies`. Published and random sets have none.
+        names: The name of each sample, or None if the samples are only numbered.
+        splits: The sample indices of each split that the data itself defines.
+        images: The pixels of all samples, or None if they are not cached in memory.
+        digests: The hash of each sample's pixels, for finding exact duplicates. It is None for the
+            published MNIST datasets and for datasets with random transforms.
+        sketches: A short vector for each sample, for finding near duplicates (see
+            `splits.duplicates`). It is None whenever `digests` is None.
     """
 
     def __init__(
@@ -72,24 +86,34 @@ class Collection:
         self.splits = self.splits or {"train": torch.arange(len(main))}
         self.names = names = [main.name(i) for i in range(len(main))]
         for (split, part), start in zip(others.items(), self._starts[1:], strict=False):
-            own = part.samples
+            samples = part.samples
             if split in self.splits:
-                raise InputError(f"data.{split}_root is set, but {main.source} has that split too")
-            if split not in own.splits and len(own.splits) > 1:
-                raise InputError(f"data.{split}_root has only the splits {', '.join(own.splits)}")
-            if own.labelled != main.labelled:
-                raise InputError(f"of {main.source} and {own.source}, only one has labels")
-            self.splits[split] = start + own.splits.get(split, torch.arange(len(own)))
-            names += [f"{split}:{own.name(i)}" for i in range(len(own))]
+                raise InputError(
+                    f"data.{split}_root is set, but {main.source} has that split too; unset "
+                    f"data.{split}_root, or remove that split from the data"
+                )
+            if split not in samples.splits and len(samples.splits) > 1:
+                raise InputError(
+                    f"data.{split}_root has only the splits {', '.join(samples.splits)}; point it "
+                    f"to data that has a {split} split, or no splits"
+                )
+            if samples.labelled != main.labelled:
+                raise InputError(
+                    f"of {main.source} and {samples.source}, only one has labels; give labels for "
+                    "both or for neither"
+                )
+            self.splits[split] = start + samples.splits.get(split, torch.arange(len(samples)))
+            names += [f"{split}:{samples.name(i)}" for i in range(len(samples))]
         if any(part.decode([0])[0].is_floating_point() for part in self.parts):
             for part in self.parts:
                 part.as_floats = True
                 part.images = None if part.images is None else to_unit(part.images)
-        held = [part.images for part in self.parts if part.images is not None]
-        self.images = torch.cat(held) if len(held) == len(self.parts) else None
-        if self.images is not None:  # so that they are not held twice
+        cached = [part.images for part in self.parts if part.images is not None]
+        self.images = torch.cat(cached) if len(cached) == len(self.parts) else None
+        # Make each part's images a view of the joined tensor, to avoid storing them twice.
+        if self.images is not None:
             for part, images in zip(
-                self.parts, self.images.split(list(map(len, held))), strict=True
+                self.parts, self.images.split(list(map(len, cached))), strict=True
             ):
                 part.images = images
         self.digests = np.concatenate([part.digests for part in self.parts])  # type: ignore[type-var]
@@ -99,12 +123,16 @@ class Collection:
         return self._starts[-1]
 
     def name(self, index: int) -> str:
+        """Return the name of a sample, or its number if the samples have no names."""
         return f"#{index}" if self.names is None else self.names[index]
 
     def read(self, indices: np.ndarray) -> tuple[Tensor, Samples | None]:
-        """As `Part.decode`."""
+        """Return the images (N, C, *size) at `indices`, and their samples or None.
+
+        The samples are returned only if their targets were read together with the images.
+        """
         if self.images is not None:
-            # numpy copies whole samples with no threads to wake, in a fraction of torch's time.
+            # numpy is much faster than torch here, because it does not wake a thread pool.
             return torch.from_numpy(self.images.numpy().take(indices, 0)), None
         if len(self.parts) == 1:
             return self.parts[0].decode(indices.tolist())
@@ -116,7 +144,11 @@ class Collection:
         return torch.cat(batches)[owners.argsort(kind="stable").argsort()], None
 
     def fingerprint(self, targets: Tensor, classes: Sequence[str]) -> str:
-        """Changes when samples are added, removed, renamed or relabelled, but not when moved."""
+        """Return a hash of the targets, the predefined splits, the classes and the sample names.
+
+        The hash changes when samples are added, removed, renamed or relabeled. It stays the same
+        when the whole dataset is moved.
+        """
         digest = hashlib.sha256(targets.contiguous().numpy().data)
         for split, indices in sorted(self.splits.items()):
             digest.update(split.encode() + indices.numpy().tobytes())

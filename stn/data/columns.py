@@ -1,4 +1,4 @@
-"""A source's values as labels, text or numbers, so that no task asks where they came from."""
+"""Parsing a source's targets as labels, text or numbers, independently of the file format."""
 
 import functools
 import re
@@ -11,31 +11,33 @@ import numpy as np
 from stn._base.errors import InputError, first_line, list_briefly
 from stn.data.names import composed, plain_heading
 
-Where = Callable[[int], str]  # a sample's place, for messages
+Where = Callable[[int], str]  # Maps a sample's index to its location, for error messages.
 
 FOR_NUMBERS = "to predict numbers, set task=regression"
 
-# What spreadsheets, numpy and databases write where a value is missing.
+# The texts that spreadsheets, numpy and databases write for a missing value.
 _NO_VALUE = re.compile(r"|#N/A|#[A-Z/0]+[!?]|NaN|nan|n/a|N/A|<NA>|NULL")
-# `float` does the reading. These say which marks it may be rid of, by the decimal mark.
+# For each decimal mark, the pattern of a valid number with optional thousands separators. The
+# separators are then removed, and `float` parses the rest.
 _NUMBER = {
     mark: re.compile(
         rf"[-+]?(?=\{mark}?\d)(\d*|[1-9]\d{{0,2}}([{group} ']\d{{3}})+)(\{mark}\d*)?([eE][-+]?\d+)?"
     )
     for mark, group in (".,", ",.")
 }
-_BARE = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ". '")}
+_TO_FLOAT_SYNTAX = {".": str.maketrans("", "", ", '"), ",": str.maketrans(",", ".", ". '")}
 _PLAIN_SIGNS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019": "'"})
 
 
 @dataclass
 class Column:
-    """Values that are numbers, arrays or text already, as those of arrays and data sets are.
+    """The target values of all samples, for sources such as arrays that need no text parsing.
 
     Attributes:
-        items: a value for each sample, or None for each.
-        headings: the names of the parts of a value, if they have any.
-        classes: the source's own names for its numbered labels, if it has any.
+        items: One value for each sample: a number, an array or a string. All values are None if the
+            data has no labels.
+        headings: The column names, if each value consists of named columns.
+        classes: The class names, if the source has its own names for its integer labels.
     """
 
     items: Any
@@ -54,16 +56,18 @@ class Column:
         return np.stack([np.asarray(self[i]) for i in range(len(self))])
 
     def text(self, index: int) -> str | None:
-        """None if the value is no text about the sample itself."""
+        """Return one sample's value as a string, or None if the sample has no text label."""
         if (value := self[index]) is None or isinstance(value, str):
             return value
         parts = np.asarray(value).ravel().tolist()
         if len(parts) != 1 or not isinstance(parts[0], str | bytes | int):
-            raise ValueError(f"expected one text as the label, got {parts[:4]}")
+            raise ValueError(
+                f"expected one text as the label (a single string or integer), got {parts[:4]}"
+            )
         return parts[0].decode() if isinstance(parts[0], bytes) else str(parts[0])
 
     def labels(self, where: Where) -> list[str]:
-        """The name of each sample's class."""
+        """Return the class name of each sample. `where` gives a sample's location for errors."""
         try:
             stored = np.asarray(self)
             rows: np.ndarray = stored.reshape(len(self), -1)
@@ -73,42 +77,51 @@ class Column:
                 rows = rows.argmax(1)
             if rows.dtype.kind not in "biufSU" or (rows != rows).any():
                 raise ValueError("labels must be whole numbers or text")
-            distinct, places = np.unique(rows.ravel(), return_inverse=True)
+            distinct, inverse = np.unique(rows.ravel(), return_inverse=True)
             names = [_label(value) for value in distinct.tolist()]
         except (TypeError, ValueError) as error:
             raise InputError(f"{where(0)}: {first_line(error)}; {FOR_NUMBERS}") from error
-        return [names[place] for place in places.tolist()]
+        return [names[position] for position in inverse.tolist()]
 
     def numbers(self, where: Where) -> np.ndarray:
-        """(samples, columns) in float64, with NaN where one is missing."""
+        """Return the values as float64 of shape (samples, columns), with NaN for missing values."""
         try:
             return np.asarray(self).astype(np.float64).reshape(len(self), -1)
         except (TypeError, ValueError) as error:
             raise InputError(
-                f"{where(0)}: expected equally many numbers for each sample ({first_line(error)})"
+                f"{where(0)}: expected equally many numbers for each sample, and no text "
+                f"({first_line(error)})"
             ) from error
 
-    def holds_numbers(self, place: int) -> bool:
+    def holds_numbers(self, position: int) -> bool:
+        """Return whether the column at this position is numeric, which is assumed for arrays."""
         return True
 
-    def only(self, places: Sequence[int]) -> Self:
-        """With these of its headed parts."""
-        items = np.asarray(self).reshape(len(self), -1)[:, places]
-        return replace(self, items=items, headings=[self.headings[i] for i in places])
+    def only(self, positions: Sequence[int]) -> Self:
+        """Return a copy that has only the columns at these positions."""
+        items = np.asarray(self).reshape(len(self), -1)[:, positions]
+        return replace(self, items=items, headings=[self.headings[i] for i in positions])
 
     def places_of(self, wanted: Sequence[str]) -> list[int] | None:
-        """Where the parts with these headings are, however they are spelt, if all are here."""
-        for spell in (str, plain_heading):
-            place = {spell(heading): i for i, heading in enumerate(self.headings)}
-            found = [place.get(spell(name), -1) for name in wanted]
+        """Return the positions of the columns with the `wanted` headings, or None if any is absent.
+
+        If there is no exact match, letter case, spaces and punctuation are ignored.
+        """
+        for normalize in (str, plain_heading):
+            position_of = {normalize(heading): i for i, heading in enumerate(self.headings)}
+            found = [position_of.get(normalize(name), -1) for name in wanted]
             if found and -1 not in found and len(set(found)) == len(found):
                 return found
         return None
 
     def named(self, wanted: Sequence[str], source: str) -> Self:
-        """With the parts that a model was trained on, in its order, if both have names."""
-        if places := self.places_of(wanted):
-            return self.only(places)
+        """Select and order the columns to match `wanted`, the headings that a model was trained on.
+
+        If some are absent, the values are returned unchanged when either side has no real headings.
+        Otherwise an `InputError` is raised.
+        """
+        if positions := self.places_of(wanted):
+            return self.only(positions)
         numbered = all(re.fullmatch(r"value(_\d+)?|[xy]?\d+", name) for name in wanted)
         if wanted and len(self.headings) > 1 and not numbered:
             raise InputError(
@@ -119,12 +132,13 @@ class Column:
 
 
 class Cells(Column):
-    """Text as spreadsheets spell it: a cell for each sample, or a tuple of cells."""
+    """Target values as text from a CSV file: one cell, or a tuple of cells, for each sample."""
 
     def __array__(self, *_: object, **__: object) -> np.ndarray:
         return np.array(self.items, object)
 
     def labels(self, where: Where) -> list[str]:
+        """Return each sample's cell as a class name, and reject empty or missing labels."""
         if isinstance(self[0], tuple):
             raise InputError(
                 "data.target_columns is for numbers, and data.label_column for classes; "
@@ -133,50 +147,69 @@ class Cells(Column):
         labels = list(map(cell_as_label, self.items))
         for index, label in enumerate(labels):
             if not label:
-                raise InputError(f"{where(index)}: the label is empty")
+                raise InputError(
+                    f"{where(index)}: the label is empty; fill it in, or remove the row"
+                )
             if _NO_VALUE.fullmatch(label):
                 raise InputError(
-                    f"{where(index)}: the label '{label}' marks a missing value; "
-                    "remove the row, or rename the class if it is one"
+                    f"{where(index)}: the label '{label}' marks a missing value; remove the row, "
+                    "or rename the class if this really is a class name"
                 )
         return labels
 
-    def holds_numbers(self, place: int) -> bool:
-        """Whether at least half of what is in that column is a number."""
-        cells = [row[place] for row in self.items[:200] if not _NO_VALUE.fullmatch(row[place])]
+    def holds_numbers(self, position: int) -> bool:
+        """Return whether at least half of a column's non-missing cells are numbers.
+
+        Only the first 200 rows are checked.
+        """
+        cells = [
+            row[position] for row in self.items[:200] if not _NO_VALUE.fullmatch(row[position])
+        ]
         count = sum(any(_number(cell, mark) is not None for mark in ".,") for cell in cells)
         return 2 * count >= len(cells)
 
     def numbers(self, where: Where) -> np.ndarray:
-        """A column has one decimal mark. Where either would do, the other columns may tell."""
+        """Parse the cells into an array of shape (samples, columns), with NaN for missing values.
+
+        Each column uses one decimal mark: a point or a comma. If a column is valid with both, the
+        mark of the other columns decides.
+        """
         columns = np.asarray(self).reshape(len(self), -1).T.tolist()
-        marks = [_marks_of(cells, where) for cells in columns]
-        required = {own for own in marks if len(own) == 1}
-        for at, cells in enumerate(columns):
+        marks = [_valid_decimal_marks(cells, where) for cells in columns]
+        required = {allowed for allowed in marks if len(allowed) == 1}
+        for position, cells in enumerate(columns):
             commas = [i for i, cell in enumerate(cells) if "," in cell]
-            if len(marks[at]) == 2 and commas and len(required) != 1:
+            if len(marks[position]) == 2 and commas and len(required) != 1:
                 raise InputError(
                     f"{where(commas[0])}: the comma in '{cells[commas[0]]}' may mark decimals or "
-                    "thousands; save the numbers with a decimal point and no other marks"
+                    "thousands; save the numbers with a decimal point and without thousands "
+                    "separators"
                 )
-            if len(marks[at]) == 2:
-                marks[at] = "," if "," in required else "."
-        each = zip(columns, marks, strict=True)
-        return np.array([[_number(cell, mark) for cell in cells] for cells, mark in each]).T
+            if len(marks[position]) == 2:
+                marks[position] = "," if "," in required else "."
+        columns_and_marks = zip(columns, marks, strict=True)
+        return np.array(
+            [[_number(cell, mark) for cell in cells] for cells, mark in columns_and_marks]
+        ).T
 
 
 class FolderNames(Cells):
-    """The class folder that each file lies in."""
+    """Labels that are the names of the class folders that contain the files."""
 
     def text(self, index: int) -> None:
+        """Return None, because a folder name is a class and not the text in an image."""
         return None
 
     def labels(self, where: Where) -> list[str]:
+        """Return the folder names unchanged."""
         return list(self.items)
 
 
 def cell_as_label(text: str) -> str:
-    """Spreadsheets, pandas and numpy write the label 3 as 3.0, 3,00 or 3.000e+00."""
+    """Normalize the whitespace, accents and number format of a label.
+
+    Spreadsheets, pandas and numpy may write the label 3 as 3.0, 3,00 or 3.000e+00. All become "3".
+    """
     label = " ".join(composed(text).split())
     if re.fullmatch(r"-?\d(\.\d+)?[eE]\+0\d", label) and float(label).is_integer():
         return str(int(float(label)))
@@ -191,17 +224,21 @@ def _label(value: str | bytes | float) -> str:
 
 @functools.lru_cache(2**16)
 def _number(cell: str, mark: str) -> float | None:
+    """Parse a cell with this decimal mark. Return NaN if it is missing, or None if invalid."""
     text = cell.translate(_PLAIN_SIGNS)
     if _NUMBER[mark].fullmatch(text):
-        return float(text.translate(_BARE[mark]))
+        return float(text.translate(_TO_FLOAT_SYNTAX[mark]))
     return np.nan if _NO_VALUE.fullmatch(cell) else None
 
 
-def _marks_of(cells: Sequence[str], where: Where) -> str:
-    """The decimal marks with which every cell is a number."""
+def _valid_decimal_marks(cells: Sequence[str], where: Where) -> str:
+    """Return the decimal marks ("." and/or ",") with which every cell parses as a number."""
     marks = "".join(m for m in ".," if all(_number(cell, m) is not None for cell in cells))
     if not marks:
         bad = ([i for i, cell in enumerate(cells) if _number(cell, m) is None] for m in ".,")
         at = min(bad, key=len)[0]
-        raise InputError(f"{where(at)}: '{cells[at]}' is not a number like the others")
+        raise InputError(
+            f"{where(at)}: '{cells[at]}' is not a number like the others in its column; correct "
+            "the cell"
+        )
     return marks

@@ -1,4 +1,4 @@
-"""Splitting the text of a CSV file into rows, whichever separator it was saved with."""
+"""Splitting the text of a CSV file into rows, with automatic detection of the separator."""
 
 import csv
 import io
@@ -7,9 +7,9 @@ from pathlib import Path
 
 from stn._base.errors import InputError
 
-TOP_ROWS = 50  # searched for the separator and for the heading
+TOP_ROWS = 50  # This many rows are searched for the separator and the header row.
 
-Row = tuple[int, list[str]]  # a line's number, and its cells
+Row = tuple[int, list[str]]  # A row's line number in the file, and its cells.
 
 
 def split_rows(
@@ -19,37 +19,40 @@ def split_rows(
     separators: str = ",;\t|",
     strict: bool = True,
 ) -> list[Row]:
-    """Return the rows that aren't blank.
+    """Split CSV text into rows, and return the non-blank rows with their line numbers.
 
     Args:
-        path: the file, for error messages.
-        text: its content.
-        is_expected: whether some cells look like a row of this kind of table. The separator is the
-            one that gives the most such rows, and among equals the most frequent one.
-        separators: those to try.
-        strict: whether a quote that is out of place is an error.
+        path: The file, for error messages.
+        text: The content of the file.
+        is_expected: Returns whether a list of cells looks like a row of this kind of table. The
+            separator that gives the most such rows is used. In a tie, the most frequent separator
+            wins.
+        separators: The separators to try.
+        strict: Whether a misplaced quote is an error.
     """
     top = "\n".join(text[: csv.field_size_limit()].splitlines()[:TOP_ROWS])
 
-    def merit(separator: str) -> tuple[int, int]:
+    def score(separator: str) -> tuple[int, int]:
         rows = csv.reader(io.StringIO(top), delimiter=separator, skipinitialspace=True)
-        # Spaces also pad the cells of other tables, so their number says nothing.
+        # Do not count spaces, because they also pad the cells of tables with other separators.
         return sum(map(is_expected, rows)), 0 if separator == " " else top.count(separator)
 
-    separator, lines = max(separators, key=merit), io.StringIO(text, newline="")
+    separator, lines = max(separators, key=score), io.StringIO(text, newline="")
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
     rows, start = [], 1
     try:
         for row in reader:
-            # A stray quote is valid CSV if a later cell happens to end in one.
+            # A stray quote is valid CSV if a later cell happens to end with a quote. Detect this by
+            # looking for whole rows inside a cell.
             inner = [line.split(separator) for cell in row for line in cell.splitlines()[1:]]
             if any(len(cells) >= len(row) and is_expected(cells) for cells in inner):
-                raise csv.Error("it takes in the next rows")
+                raise csv.Error("the quoted text includes the following rows")
             rows.append((start, [cell.strip().strip("\ufeff\u200b\0") for cell in row]))
             start = reader.line_num + 1
     except csv.Error as error:
         raise InputError(
             f"{path}, line {start}: a quote opens here and doesn't close at the end of its cell "
-            f'({error}); put the whole cell in quotes and double those within: """Yes,"" he said"'
+            f"({error}); put the whole cell in quotes, and double each quote inside it, as in "
+            '"""Yes,"" he said"'
         ) from error
     return [(line, row) for line, row in rows if any(row)]

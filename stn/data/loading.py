@@ -1,4 +1,4 @@
-"""Loading planned batches, from memory or through worker processes."""
+"""Loading planned batches, either from memory or through worker processes."""
 
 import contextlib
 import os
@@ -21,13 +21,15 @@ _Read = tuple[Tensor, Tensor | None] | InputError
 
 
 class Batch(NamedTuple):
-    images: Tensor  # (samples * sources, C, *spatial)
+    """A loaded batch, before any augmentation or distortion."""
+
+    images: Tensor  # Shape (samples * sources, C, *spatial), with `sources` images per sample.
     labels: Tensor
-    indices: Tensor  # the first image of each sample
+    indices: Tensor  # The index of the first image of each sample.
     seed: int
 
 
-class _Source(Dataset[_Read]):
+class _BatchDataset(Dataset[_Read]):
     def __init__(self, collection: Collection, read_targets: ReadTargets) -> None:
         self.collection, self.read_targets = collection, read_targets
 
@@ -38,23 +40,29 @@ class _Source(Dataset[_Read]):
             images, samples = self.collection.read(indices)
             return images, None if samples is None else self.read_targets(samples)
         except InputError as error:
-            return error  # raised in a worker, it would arrive wrapped in a traceback
+            # Return the error, because DataLoader would add a traceback to a raised error's
+            # message.
+            return error
         except OSError as error:
             return InputError(str(error))
 
 
 class BatchLoader:
-    """Serves one split. Its workers start with the first batch, and stay until `close`."""
+    """Loads the batches of one split.
+
+    Worker processes start with the first batch, and keep running until `close` is called.
+    """
 
     def __init__(
         self, collection: Collection, targets: Tensor, read_targets: ReadTargets, workers: int = 0
     ) -> None:
-        self._source, self._targets = _Source(collection, read_targets), targets
+        self._source, self._targets = _BatchDataset(collection, read_targets), targets
         self._workers = workers if collection.images is None else 0
         self._wanted: list[Any] = []
         self._loader: DataLoader[_Read] | None = None
 
     def batches(self, plans: Sequence[Plan]) -> Iterator[Batch]:
+        """Load and yield one batch for each plan, in order."""
         wanted = [plan.indices.numpy().ravel() for plan in plans]
         reads: Iterable[_Read] = map(self._source.__getitem__, wanted)
         if self._workers and len(plans) > 1:
@@ -68,6 +76,7 @@ class BatchLoader:
             yield Batch(images, targets, plan.indices[:, 0], plan.seed)
 
     def close(self) -> None:
+        """Release the DataLoader, which stops its worker processes."""
         self._loader = None
 
     def _through_workers(self, wanted: list[Any]) -> Iterator[_Read]:
@@ -78,7 +87,7 @@ class BatchLoader:
                 batch_size=None,
                 sampler=self._wanted,
                 num_workers=self._workers,
-                worker_init_fn=_outlive_signals,
+                worker_init_fn=_ignore_stop_signals,
                 persistent_workers=True,
             )
         with _signals_blocked():
@@ -93,7 +102,10 @@ def _stopping_signals() -> set[int]:
 
 @contextlib.contextmanager
 def _signals_blocked() -> Iterator[None]:
-    """Workers inherit this, so that no signal gets them while they start."""
+    """Block the signals that stop a run.
+
+    Workers that start inside this context inherit the mask, so no signal kills them during startup.
+    """
     numbers = _stopping_signals()
     before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers) if numbers else None
     try:
@@ -103,10 +115,11 @@ def _signals_blocked() -> Iterator[None]:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _outlive_signals(_worker: int) -> None:
-    """Ctrl-C, SLURM and systemd signal every process, but the step in progress needs its workers.
+def _ignore_stop_signals(_worker: int) -> None:
+    """Make a worker ignore stop signals, except those that its parent process sends.
 
-    Only the trainer's own SIGTERM ends them.
+    Ctrl-C, SLURM and systemd signal every process, but the trainer needs its workers to finish the
+    current step. Only the trainer's own SIGTERM ends them.
     """
     if numbers := _stopping_signals():
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers)

@@ -1,4 +1,4 @@
-"""Names and paths that were typed on another system."""
+"""Matching names and paths despite differences in letter case and Unicode normalization."""
 
 import functools
 import os
@@ -7,39 +7,51 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-Listing = dict[str, list[str]]
+FolderIndex = dict[str, list[str]]
 
 
 def composed(name: str) -> str:
-    """One spelling for the composed and decomposed accents of different systems."""
+    """Normalize a name to Unicode NFC, and strip the whitespace around it.
+
+    Operating systems differ in whether they store an accented letter as one code point or as two.
+    """
     return unicodedata.normalize("NFC", name).strip()
 
 
-def listing(folder: Path) -> Listing:
-    names: Listing = {}
+def index_folder(folder: Path) -> FolderIndex:
+    """Map each normalized, case-folded name in a folder to the actual names that match it."""
+    names: FolderIndex = {}
     for name in os.listdir(folder) if os.path.isdir(folder) else ():
         names.setdefault(composed(name).casefold(), []).append(name)
     return names
 
 
-def locate(folder: Path, name: str, listing: Callable[[Path], Listing] = listing) -> Path:
-    """Find a path that was typed on a system that ignores letter case and accent composition."""
+def locate(
+    folder: Path, name: str, index_folder: Callable[[Path], FolderIndex] = index_folder
+) -> Path:
+    """Return the path of `name` in `folder`, ignoring letter case and Unicode normalization.
+
+    An exact match is preferred. The returned path may not exist.
+    """
     if os.path.exists(folder / name):
         return folder / name
     found = folder
     for part in Path(name).parts:
-        matches = listing(found).get(composed(part).casefold(), [])
+        matches = index_folder(found).get(composed(part).casefold(), [])
         found /= matches[0] if len(matches) == 1 else part
     return found
 
 
 @functools.lru_cache(4096)
 def plain_heading(heading: str) -> str:
-    """Without letter case, spaces and punctuation."""
+    """Return a column heading in lower case, without spaces and punctuation."""
     return re.sub(r"[\W_]", "", composed(heading).casefold())
 
 
 def person_heading(headings: Iterable[str]) -> str | None:
-    """The first heading such as `patient`, `Subject ID` or `participant_id`, if there is one."""
+    """Return the first heading that identifies a person, such as `patient` or `Subject ID`.
+
+    `participant_id` also counts. Return None if there is no such heading.
+    """
     pattern = r"(patient|subject|participant)(id|no|nr|number|name|code)?"
-    return next((each for each in headings if re.fullmatch(pattern, plain_heading(each))), None)
+    return next((name for name in headings if re.fullmatch(pattern, plain_heading(name))), None)

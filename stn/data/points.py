@@ -1,4 +1,4 @@
-"""A source's values as points."""
+"""Parsing a source's target values as keypoints."""
 
 import logging
 import re
@@ -15,41 +15,50 @@ from stn.data.samples import Samples
 log = logging.getLogger(__name__)
 
 _COORDINATE = re.compile(r"(?i)[\W_\d][xy]$|^[xy]([\W_\d]|$)")
-_VISIBLE = ("v", "vis", "visible", "visibility")  # where a point's headings have x and y
+# In the heading of a point's visibility column, one of these words replaces the "x" or "y".
+_VISIBLE = ("v", "vis", "visible", "visibility")
 
 
 def numbered_headings(count: int) -> list[str]:
+    """Return the first `count` default headings for coordinates: x0, y0, x1, y1 and so on."""
     return [f"{'xy'[i % 2]}{i // 2}" for i in range(count)]
 
 
 def read_points(
     samples: Samples, expected: Sequence[str], missing: Sequence[float]
 ) -> tuple[Tensor, list[str]]:
-    """(samples, points, 2), NaN where one is missing, and the headings of x and y.
+    """Return the keypoints (samples, points, 2) and the headings of their x and y columns.
 
-    A point is missing if it is empty or its visibility is 0. Without a visibility, it also is if
-    x and y are both one of `missing`. If that lists nothing, only empty points are missing.
+    Missing points are NaN. A point is missing if its cells are empty or its visibility is 0. If the
+    data has no visibility columns, a point is also missing if x and y both equal one of the values
+    in `missing`. If `missing` is empty, only points with empty cells are missing.
+
+    `expected` holds the headings that the model was trained on, and is empty for a new model.
     """
     if not samples.labelled or not (samples.columns or np.ndim(samples.values[0])):
         raise InputError(
-            f"{samples.source} has no points; give a CSV file with their x and y in columns, or "
-            "labels of shape (N, points, 2) beside the array"
+            f"{samples.source} has no points; give a CSV file with a column for each x and y "
+            "coordinate, or an image array with labels of shape (N, points, 2)"
         )
     column, shape = samples.values, np.shape(samples.values[0])
     if len(shape) > 1 and shape[-1] not in (2, 3):
-        raise InputError(f"{samples.where(0)}: expected (points, 2) or (points, 3), got {shape}")
-    if places := len(column.headings) == np.prod(shape) and _point_columns(column, expected):
-        column = column.only(places)
+        raise InputError(
+            f"{samples.where(0)}: expected (points, 2) or (points, 3) as the shape of the label, "
+            f"got {shape}"
+        )
+    if positions := len(column.headings) == np.prod(shape) and _point_columns(column, expected):
+        column = column.only(positions)
     numbers, headings = column.numbers(samples.where), list(column.headings)
     if has_visibility := shape[1:] == (3,) or _are_triples(numbers, headings):
         numbers = numbers.reshape(len(numbers), -1, 3)
         if (numbers[..., 2] < 0).any() or (numbers[..., 2] > 2).any():
             raise InputError(
-                f"each point of {samples.source} has a third number that is no visibility"
+                f"each point of {samples.source} has a third number that is no visibility flag (0 "
+                "to 2); only 2D points are supported, so remove the third number"
             )
         hidden = (numbers[..., 2:] == 0) & bool(missing)
         numbers = np.where(hidden, np.nan, numbers[..., :2]).reshape(len(numbers), -1)
-        headings = [name for i, name in enumerate(headings) if i % 3 < 2 or not places]
+        headings = [name for i, name in enumerate(headings) if i % 3 < 2 or not positions]
     count = numbers.shape[1]
     if expected:
         named = Column(numbers, headings).named(expected, samples.source)
@@ -57,59 +66,81 @@ def read_points(
     headings = list(expected) or headings or numbered_headings(count)
     if count != len(headings) or count % 2 or not count:
         wanted = (
-            f"the {len(headings)} of {list_briefly(headings)}" if count % 2 == 0 else "x, y pairs"
+            f"the {len(headings)} coordinates {list_briefly(headings)}"
+            if count % 2 == 0
+            else "x, y pairs"
         )
         raise InputError(
             f"{samples.source} has {count} numbers for each sample, but {wanted} are needed; "
             "name their columns with data.target_columns"
         )
     points = torch.tensor(numbers).unflatten(1, (-1, 2))
-    for mark in () if has_visibility else missing:
-        if (marked := (points == mark).all(2)).any():
+    for placeholder in () if has_visibility else missing:
+        if (marked := (points == placeholder).all(2)).any():
             log.info(
-                "%d points at (%g, %g) are missing; see task.missing", marked.sum(), mark, mark
+                "%d points at (%g, %g) are treated as missing; set task.missing to change this",
+                marked.sum(),
+                placeholder,
+                placeholder,
             )
             points[marked] = torch.nan
     refuse_points(
         points.isnan().sum(2) == 1,
         headings,
         samples,
-        "has only one of x and y; fill both, or neither",
+        "has only one of x and y; fill in both, or neither",
     )
     return points, headings
 
 
 def refuse_points(faulty: Tensor, headings: Sequence[str], samples: Samples, fault: str) -> None:
+    """Raise an `InputError` for the first point where the mask `faulty` (samples, points) is true.
+
+    `fault` is the end of the message, and says what is wrong with the point.
+    """
     for row, point in faulty.nonzero()[:1].tolist():
         x, y = headings[2 * point : 2 * point + 2]
         raise InputError(f"{samples.where(row)}: the point ({x}, {y}) {fault}")
 
 
 def _point_columns(column: Column, expected: Sequence[str]) -> list[int]:
-    """Those whose headings differ by an x and a y, with any visibility; or all with numbers."""
-    place = {heading.casefold(): i for i, heading in enumerate(column.headings)}
+    """Return the positions of the columns that hold keypoints.
+
+    These are pairs such as `nose_x` and `nose_y`, each followed by its visibility column if every
+    point has one. If there are no such pairs, return all numeric columns.
+    """
+    column_of = {heading.casefold(): i for i, heading in enumerate(column.headings)}
     points: list[list[int]] = []
-    for heading, i in place.items():
+    for heading, i in column_of.items():
         for before, after in (
             (heading[:at], heading[at + 1 :]) for at, c in enumerate(heading) if c == "x"
         ):
-            if before + "y" + after in place:
-                shown = [place[own] for word in _VISIBLE if (own := before + word + after) in place]
-                points.append([i, place[before + "y" + after], *shown[:1]])
+            if before + "y" + after in column_of:
+                visibility = [
+                    column_of[candidate]
+                    for word in _VISIBLE
+                    if (candidate := before + word + after) in column_of
+                ]
+                points.append([i, column_of[before + "y" + after], *visibility[:1]])
                 break
     found = [i for point in points for i in point[: min(map(len, points))]]
     found = found or [i for i in range(len(column.headings)) if column.holds_numbers(i)]
-    if others := [column.headings[i] for i in sorted(set(place.values()) - set(found))]:
-        if not expected and (lone := [name for name in others if _COORDINATE.search(name)]):
+    if others := [column.headings[i] for i in sorted(set(column_of.values()) - set(found))]:
+        if not expected and (unpaired := [name for name in others if _COORDINATE.search(name)]):
             raise InputError(
-                f"these columns lack their x or y: {list_briefly(lone)}; see data.target_columns"
+                f"these columns lack their x or y: {list_briefly(unpaired)}; add the missing "
+                "columns, or list the columns to use in data.target_columns"
             )
-        log.info("Not points, so left out: the columns %s", list_briefly(others))
+        log.info("Ignoring these columns, which do not hold points: %s", list_briefly(others))
     return found
 
 
 def _are_triples(numbers: np.ndarray, headings: Sequence[str]) -> bool:
-    """Whether every third column is a visibility: by its heading, or as flags beside pixels."""
+    """Return whether the columns are (x, y, visibility) triples.
+
+    The headings decide if the first one contains an "x". Otherwise every third column must hold
+    only the flags 0, 1 and 2, while the x and y columns also hold other values.
+    """
     if numbers.shape[1] % 3 or not numbers.size:
         return False
     third = [name.casefold() for name in headings[:3]]
@@ -122,7 +153,10 @@ def _are_triples(numbers: np.ndarray, headings: Sequence[str]) -> bool:
 
 
 def point_names(headings: Sequence[str]) -> list[str]:
-    """What each pair's headings share, such as `nose` of `nose_x` and `nose_y`; or its number."""
+    """Return each point's name, such as `nose` for the headings `nose_x` and `nose_y`.
+
+    A point whose headings have no common name gets its number as its name.
+    """
     names = []
     for number, (x, y) in enumerate(zip(headings[::2], headings[1::2], strict=True)):
         differ = [at for at, (a, b) in enumerate(zip(x, y, strict=False)) if a != b]

@@ -1,4 +1,4 @@
-"""How raw pictures and arrays become a model's input."""
+"""Converting raw images and arrays to a model's channels, size and value range."""
 
 import functools
 import math
@@ -19,22 +19,27 @@ RESIZE_MODES = ("stretch", "pad", "crop")
 LUMA = (0.299, 0.587, 0.114)
 
 Size = tuple[int, ...]
-Span = tuple[float, float]  # the values of black and white
+Span = tuple[float, float]  # A value range: the values that represent black and white.
 
 
 class Extent(NamedTuple):
-    """The lowest and highest value of some samples, and whether all are whole numbers."""
+    """The minimum and maximum value of some samples, and whether they are stored as integers."""
 
     low: float
     high: float
     whole: bool
 
     def including(self, other: "Extent | None") -> "Extent":
+        """Return the extent that covers both this extent and `other`."""
         low, high, whole = other or self
         return Extent(min(self.low, low), max(self.high, high), self.whole and whole)
 
     def usual_range(self) -> Span:
-        """Scans and sensors seldom reach white, so whole numbers get the top of their bits."""
+        """Guess the (black, white) range of data with this minimum and maximum.
+
+        Scans and sensors seldom reach white, so for integers, white is the largest value of their
+        bit depth, such as 4095 for 12 bits.
+        """
         if self.low < 0:
             return self.low, max(self.high, self.low + 1)
         top = 2.0 ** math.ceil(math.log2(self.high + 1)) - 1 if self.whole else self.high
@@ -42,12 +47,13 @@ class Extent(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """What a run has learned about its value range. Its checkpoints keep this.
+    """Where a run's value range came from. Checkpoints store this information.
 
     Attributes:
-        inferred_range: whether the range came from the training data, not from the user.
-        range_of_images: whether it is that of image files. If it is that of arrays or scans, it
-            says nothing about 8-bit images, which then keep their range of 0 to 255.
+        inferred_range: Whether the range was inferred from the training data, and not set by the
+            user.
+        range_of_images: Whether the range applies to image files. A range for arrays or scans does
+            not apply to 8-bit images, which then keep their range of 0 to 255.
     """
 
     inferred_range: bool = False
@@ -56,9 +62,10 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """How samples are read, and what they are brought to. The fields are the keys of `data`.
+    """The settings for reading samples and converting them to a model's input.
 
-    Until the data has been scanned, None means that the value is taken from the data.
+    Most fields are the config keys of the same name under `data`. A field that is None before the
+    data has been read will be inferred from the data.
     """
 
     channels: int | None = None
@@ -69,7 +76,7 @@ class Preprocessing:
     eight_bit: bool = False
     strict: bool = True
     reading: Reading = field(default_factory=Reading)
-    unscaled_size: Size | None = None  # samples of this size are centered instead of resized
+    unscaled_size: Size | None = None  # Samples of this size are centered instead of resized.
 
     @classmethod
     def parse(
@@ -82,7 +89,11 @@ class Preprocessing:
         eight_bit: bool = False,
         strict: bool = True,
     ) -> "Preprocessing":
-        """From the config keys of the same names. A single size stays a tuple of one."""
+        """Validate the config keys of the same names, and build a `Preprocessing` from them.
+
+        A single integer `image_size` becomes a 1-tuple, because the number of axes is not known
+        yet.
+        """
         if channels is not None and not _is_count(channels):
             raise InputError(f"data.channels must be a positive integer, got {channels!r}")
         if resize is not None and resize not in RESIZE_MODES:
@@ -100,22 +111,24 @@ class Preprocessing:
                 case [int() | float() as low, int() | float() as high] if low < high:
                     value_range = (float(low), float(high))
                 case _:
-                    raise InputError(f"data.value_range must be [low,high], got {value_range!r}")
+                    raise InputError(
+                        f"data.value_range must be [low,high] with low < high, got {value_range!r}"
+                    )
         return cls(channels, size, resize or "stretch", value_range, form, eight_bit, strict)
 
     def size_for(self, ndim: int) -> Size | None:
-        """The size for data with `ndim` spatial axes."""
+        """Return the image size for data with `ndim` spatial axes, or None if no size is set."""
         if self.image_size is None or len(self.image_size) == ndim:
             return self.image_size
         if len(self.image_size) == 1:
             return self.image_size * ndim
         raise InputError(
-            f"the size {list(self.image_size)} is for {len(self.image_size)}D data, "
-            f"but this data is {ndim}D"
+            f"the size {list(self.image_size)} is for {len(self.image_size)}D data, but this data "
+            f"is {ndim}D; use {len(self.image_size)}D data, or an image size with {ndim} sides"
         )
 
     def scaled(self, size: Size) -> Size:
-        """What a sample of this size is scaled to, before it is padded or cropped."""
+        """Return the size to which a sample of `size` is scaled before it is padded or cropped."""
         wanted = self.size_for(len(size)) or size
         if size == self.unscaled_size:
             return size
@@ -125,11 +138,15 @@ class Preprocessing:
         ratio = min(ratios) if self.resize == "pad" else max(ratios)
         return tuple(max(1, round(old * ratio)) for old in size)
 
-    def ranged_for(self, extent: Extent, source: str, key: str) -> "Preprocessing":
-        """For more samples, once the range is set. It refuses those that would be black or white.
+    def with_range_for(self, extent: Extent, source: str, key: str) -> "Preprocessing":
+        """Return the preprocessing for new samples whose minimum and maximum are in `extent`.
 
-        Floats up to 1, bytes and full 16 bits are three ways to store the same picture, so a model
-        that was trained on one of the first two takes all three.
+        Floats in [0, 1], uint8 and full-range uint16 are three ways to store the same image. A
+        model that was trained on one of the first two therefore accepts all three, with an adjusted
+        range.
+
+        Raises:
+            InputError: If the samples would be almost all black or white in the model's range.
         """
         black, white = self.value_range or (0.0, 255.0)
         low, high = ((value - black) / (white - black) for value in extent[:2])
@@ -139,31 +156,34 @@ class Preprocessing:
             for top in () if fits else others:
                 if extent.low >= 0 and top / 4 < extent.high <= top:
                     return replace(self, value_range=(0.0, top))
-        else:  # the user has chosen a window, which may clip much
+        else:  # The user chose the range, so it may clip many values on purpose.
             fits = low < 1 and high > 0 and not 0 <= extent.low < extent.high <= 1 < white / 2
         if fits or extent.low == extent.high == black or not self.strict:
             return replace(self, value_range=(black, white))
         raise InputError(
             f"the values of {source} span {extent.low:g} to {extent.high:g}, but for this model "
-            f"black is {black:g} and white {white:g}; if that is right for them too, or to give "
-            f"their own range, set {key}=[black,white]"
+            f"black is {black:g} and white {white:g}; set {key}=[black,white] to the range of "
+            "these samples, or to the model's range if that is correct for them"
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """The keys that a checkpoint stores, and that `parse` takes."""
+        """Return the settings as a dict that a checkpoint can store and that `parse` accepts."""
         keys = {k: getattr(self, k) for k in ("channels", "image_size", "resize", "value_range")}
         keys |= {k: getattr(self, k) for k in ("form", "eight_bit") if getattr(self, k)}
         return {key: list(v) if isinstance(v, tuple) else v for key, v in keys.items()}
 
 
 def batch_bytes(batch: int, shape: Sequence[int]) -> int:
-    """The least that a training step takes: its inputs, what it makes of them, and a gradient."""
+    """Return a lower bound on the bytes that a training step needs for samples of `shape`.
+
+    It counts three float32 batches: the inputs, the transformed inputs and one gradient.
+    """
     return 3 * 4 * batch * math.prod(shape)
 
 
 @functools.lru_cache(256)
 def centered(size: Size, canvas: Size) -> MatrixMapping:
-    """The mapping from a canvas to the image that lies in its middle."""
+    """Return the mapping from a canvas to an image of `size` that is centered on the canvas."""
     theta = torch.zeros(1, len(size), len(size) + 1)
     for axis, (inner, outer) in enumerate(zip(size[::-1], canvas[::-1], strict=True)):
         theta[0, axis, axis], theta[0, axis, -1] = outer / inner, (outer - inner) % 2 / inner
@@ -175,26 +195,34 @@ def _is_count(value: object) -> bool:
 
 
 def to_unit(images: Tensor) -> Tensor:
-    """Floats in [0, 1]. Readers hand out those, or bytes, which are cheaper to keep and move."""
+    """Convert uint8 images to floats in [0, 1], and return float images unchanged.
+
+    Readers return uint8 where they can, because it is cheaper to store and transfer.
+    """
     return images.float().div_(255) if images.dtype == torch.uint8 else images
 
 
 def in_unit_range(values: np.ndarray, span: Span) -> Tensor:
+    """Map `values` linearly from the range `span` to float32 in [0, 1], clipping other values."""
     unit = (values.astype(np.float64, order="C") - span[0]) / (span[1] - span[0])
     return torch.from_numpy(unit.clip(0, 1).astype(np.float32))
 
 
-def fit_values(batch: np.ndarray, span: Span, target: Preprocessing) -> Tensor:
-    """Bring an array (N, C, *spatial) to [0, 1], and to the target's channels and size."""
+def fit_values(batch: np.ndarray, span: Span, preprocessing: Preprocessing) -> Tensor:
+    """Convert an array (N, C, *spatial) to the channels and size that `preprocessing` specifies.
+
+    Values are mapped from the range `span` to [0, 1]. A uint8 array that needs no change stays
+    uint8.
+    """
     if batch.dtype == np.uint8 and span == (0, 255):
         images = torch.from_numpy(np.array(batch, order="C"))
     else:
         images = in_unit_range(batch, span)
-    if target.channels not in (None, images.shape[1]):
-        images = _fit_channels(to_unit(images), target.channels)
-    size = target.size_for(images.ndim - 2)
+    if preprocessing.channels not in (None, images.shape[1]):
+        images = _fit_channels(to_unit(images), preprocessing.channels)
+    size = preprocessing.size_for(images.ndim - 2)
     if size is not None and size != images.shape[2:]:
-        images = _fit_size(to_unit(images), size, target.scaled(batch.shape[2:]))
+        images = _fit_size(to_unit(images), size, preprocessing.scaled(batch.shape[2:]))
     return images
 
 
@@ -203,14 +231,17 @@ def _fit_channels(images: Tensor, channels: int | None) -> Tensor:
         return images.repeat_interleave(3, dim=1)
     if (images.shape[1], channels) == (3, 1):
         return torch.einsum("nc...,c->n...", images, torch.tensor(LUMA)).unsqueeze(1)
-    raise InputError(f"expected samples with {channels} channels, got {images.shape[1]}")
+    raise InputError(
+        f"expected samples with {channels} channels, got {images.shape[1]}; only grayscale (1 "
+        "channel) and RGB (3 channels) can be converted to each other"
+    )
 
 
 def _fit_size(images: Tensor, size: Size, scaled: Size) -> Tensor:
     if len(size) == 2:
         images = F.interpolate(images, scaled, mode="bilinear", antialias=True)
     else:
-        # torch has no anti-aliased trilinear mode, so shrink by averaging.
+        # torch has no anti-aliased trilinear mode, so downsample volumes by averaging.
         shrinks = all(new <= old for new, old in zip(scaled, images.shape[2:], strict=True))
         images = F.interpolate(images, scaled, mode="area" if shrinks else "trilinear")
     margins: list[int] = []

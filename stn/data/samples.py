@@ -1,4 +1,4 @@
-"""What a source says of its samples, and where their pixels are."""
+"""The description of a source's samples, and the interface for reading their pixels."""
 
 from __future__ import annotations
 
@@ -26,47 +26,52 @@ _SPLIT_SPELLINGS = {split: split for split in SPLITS} | {
 
 
 def split_named(word: str) -> str | None:
+    """Return the split that a word such as "Training" or "dev" means, or None."""
     return _SPLIT_SPELLINGS.get(word.strip().lower())
 
 
 def consecutive(sizes: dict[str, int]) -> dict[str, Tensor]:
-    """The indices of splits that lie one after another."""
+    """Return the sample indices of splits with these sizes that are stored one after another."""
     return dict(zip(sizes, torch.arange(sum(sizes.values())).split([*sizes.values()]), strict=True))
 
 
 class Store(ABC):
-    """Where the pixels of a source's samples are.
+    """The interface for reading the pixels of a source's samples.
 
     Attributes:
-        is_published: they can't change, so they need no digests.
-        is_random: a sample may differ each time that it is read.
+        is_published: Whether this is a published dataset, such as MNIST. Its samples cannot change,
+            so they are not hashed.
+        is_random: Whether a sample may differ each time it is read, because of random transforms.
     """
 
     is_published = False
     is_random = False
 
     @abstractmethod
-    def decode(self, indices: Sequence[int], target: Preprocessing) -> Decoded:
-        """One of the `runs`."""
+    def decode(self, indices: Sequence[int], preprocessing: Preprocessing) -> Decoded:
+        """Decode the samples at `indices`, which must be one group from `chunks`."""
 
-    def runs(self, indices: Sequence[int], target: Preprocessing) -> Sequence[Sequence[int]]:
-        """The indices, cut into those that are decoded at once."""
+    def chunks(
+        self, indices: Sequence[int], preprocessing: Preprocessing
+    ) -> Sequence[Sequence[int]]:
+        """Split `indices` into groups that can each be decoded in one call."""
         return [[index] for index in indices]
 
 
 class Sample(NamedTuple):
-    """One sample, as a task sees it.
+    """One sample's target and metadata, as passed to a task.
 
     Attributes:
-        value: what the data holds for it: the name of its class folder, the text of its CSV cell
-            (a tuple of them with `data.target_columns`), its row of the label array, or the second
-            item of a data set's pair. None if there is nothing, and in prediction.
-        name: its path within the data, or its number.
-        where: the file and line, for error messages.
-        size: of the upright picture or the volume, before any resizing.
-        view: the mapping from the model's input to that picture.
-        folder: where relative paths start.
-        orientation: the EXIF tag, from 1 to 8, by which the file's pixels were turned upright.
+        value: The raw target: the name of the class folder, the text of the CSV cell (a tuple of
+            cells with `data.target_columns`), the row of the label array, or the second item of a
+            dataset's (image, target) pair. It is None for unlabeled data and in prediction.
+        name: The sample's path relative to the data root, or its number.
+        where: The sample's file and line, for error messages.
+        size: The (H, W) of the image or the (D, H, W) of the volume in pixels, after EXIF rotation
+            and before any resizing.
+        view: The mapping from positions in the model's input to positions in that image.
+        folder: The folder that relative paths are resolved against.
+        orientation: The EXIF orientation tag (1 to 8) that was applied to the file's pixels.
     """
 
     value: Any
@@ -79,23 +84,32 @@ class Sample(NamedTuple):
 
     @property
     def path(self) -> Path:
-        """The file that `value` names, such as a mask."""
+        """The path of the file that `value` names, such as a segmentation mask."""
         return locate(self.folder, str(self.value).replace("\\", "/"))
 
 
 @dataclass
 class Samples:
-    """All samples of a source, by column. Iterating gives each as a `Sample`.
+    """The targets and metadata of all samples of a source.
+
+    Iterating yields a `Sample` for each sample.
 
     Attributes:
-        source: the data, as messages call it.
-        values: each sample's `value`.
-        splits: the indices of those that came with the data.
-        groups: the name of each sample's group, if the data has any.
-        person_column: the heading of a column that names each sample's patient or subject.
-        input_size: what the samples are resized to.
-        incomplete: whether some are scans with voxels that are NaN or infinite.
-        form: the `data.form` with which scans were read.
+        source: The name of the data, for messages.
+        store: The object that reads the samples' pixels.
+        values: The raw target of each sample; see `Sample.value`.
+        names: The name of each sample, or None if the samples are only numbered.
+        lines: Each sample's line number in the file that lists it, if there is such a file.
+        folder: The folder that relative paths are resolved against.
+        splits: The sample indices of each split that the data itself defines.
+        groups: The name of each sample's group, such as a patient, if the data has groups.
+        person_column: The heading of a column that names each sample's patient or subject.
+        sizes: Each sample's size in pixels, before any resizing.
+        orientations: Each sample's EXIF orientation tag, from 1 to 8.
+        input_size: The size in pixels that the samples are resized to.
+        view: A function from a sample's size to its `Sample.view`.
+        incomplete: Whether any sample is a scan with NaN or infinite voxels.
+        form: The `data.form` ("sform" or "qform") with which scans were read.
     """
 
     source: str
@@ -107,7 +121,7 @@ class Samples:
     splits: dict[str, Tensor] = field(default_factory=dict)
     groups: Sequence[Any] | None = None
     person_column: str | None = None
-    # Known once they have been decoded.
+    # The following fields are set after the samples have been decoded.
     sizes: Sequence[Size] = ()
     orientations: Sequence[int] = ()
     input_size: Size = ()
@@ -120,41 +134,54 @@ class Samples:
 
     def __iter__(self) -> Iterator[Sample]:
         assert self.view is not None
-        for i, (size, turn) in enumerate(zip(self.sizes, self.orientations, strict=True)):
+        for i, (size, orientation) in enumerate(zip(self.sizes, self.orientations, strict=True)):
             where, view = self.where(i), self.view(size)
-            yield Sample(self.values[i], self.name(i), where, size, view, self.folder, turn)
+            yield Sample(self.values[i], self.name(i), where, size, view, self.folder, orientation)
 
     @property
     def columns(self) -> Sequence[str]:
-        """The names of the items of a value, if they have any."""
+        """The column headings of the target values, or an empty sequence if there are none."""
         return self.values.headings
 
     @property
     def labelled(self) -> bool:
+        """Whether the samples have targets."""
         return self.values[0] is not None
 
     def name(self, index: int) -> str:
+        """Return the name of the sample at `index`, or its number if the samples have no names."""
         return f"#{index}" if self.names is None else self.names[index]
 
     def where(self, index: int) -> str:
+        """Return the location of the sample at `index`, for error messages."""
         if self.lines is None:
             return f"{self.source}, sample {self.name(index)}"
         return f"{self.source}, line {self.lines[index]}"
 
     def take(self, indices: Sequence[int], values: Sequence[Any], store: Store) -> Samples:
-        """Some of them, with these values, and before they are decoded."""
+        """Return the subset of the samples at `indices`, with new target values and a new store.
+
+        The fields that decoding sets, such as `sizes`, are not updated.
+
+        Args:
+            indices: The indices of the samples to keep.
+            values: One raw target for each kept sample.
+            store: The object that reads the pixels of the subset.
+        """
 
         def taken(column: Any) -> Any:
             return column and [column[i] for i in indices]
 
         kept = torch.tensor(indices)
-        splits = {s: torch.isin(kept, own).nonzero()[:, 0] for s, own in self.splits.items()}
+        splits = {
+            s: torch.isin(kept, members).nonzero()[:, 0] for s, members in self.splits.items()
+        }
         return replace(
             self,
             store=store,
             values=replace(self.values, items=values),
             names=[self.name(i) for i in indices],
             lines=taken(self.lines),
-            splits={split: own for split, own in splits.items() if len(own)},
+            splits={split: members for split, members in splits.items() if len(members)},
             groups=taken(self.groups),
         )

@@ -1,4 +1,4 @@
-"""Makes other people's random code repeatable."""
+"""Seeding the global random generators, to make third-party code reproducible."""
 
 import random
 from collections.abc import Iterator
@@ -10,12 +10,12 @@ import torch
 
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seeds all the usual generators, and puts them back afterwards."""
+    """Seed the global generators of Python, numpy and torch, and restore their states on exit."""
     devices = [] if device is None or device.type == "cpu" else [device]
     python, numpy = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda"):
-        for start in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-            start(seed)
+        for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            set_seed(seed)
         if devices:
             torch.get_device_module(device).manual_seed(seed)
         try:

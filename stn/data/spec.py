@@ -1,4 +1,4 @@
-"""What the user asked for: the `data` section of a config, as one checked value."""
+"""The `data` section of a config, as a validated object."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
@@ -12,7 +12,7 @@ _TestSize = Annotated[v.Size | Literal["val"], v.expects("a fraction below 1, a 
 
 
 class CommonKeys(v.Section):
-    """The keys that go with every source."""
+    """The keys under `data` that every data source accepts."""
 
     name: v.Text | None = None
     batch_size: v.Count = _COMMON["batch_size"]
@@ -31,7 +31,7 @@ class CommonKeys(v.Section):
 
 
 class DataSpec(CommonKeys):
-    """All keys. Each source says which of these it takes."""
+    """All keys under `data`. Each data source declares which of these keys it accepts."""
 
     root: v.Text | None = None
     val_root: v.Text | None = None
@@ -65,17 +65,20 @@ class DataSpec(CommonKeys):
 
     @property
     def preprocessing(self) -> Preprocessing:
+        """The keys that control preprocessing, as a validated `Preprocessing` object."""
         keys = ("channels", "image_size", "resize", "value_range", "form", "eight_bit", "strict")
         return Preprocessing.parse(**{key: getattr(self, key) for key in keys})
 
 
 class Request(NamedTuple):
-    """All that a source is told.
+    """The settings that a data source needs to list its samples.
 
     Attributes:
-        label_headings: the task's own headings for a table's label column.
-        all_columns: whether the task wants all of a table's columns, where the spec names none.
-        needs_groups: false for data that is only scored, which may lack the group column.
+        spec: The `data` section of the config.
+        preprocessing: The settings for reading and converting samples.
+        label_headings: The headings that the task prefers for the label column of a CSV file.
+        all_columns: Whether the task uses all columns of a CSV file when `spec` names none.
+        needs_groups: False for data that is only evaluated, which may lack the group column.
     """
 
     spec: DataSpec

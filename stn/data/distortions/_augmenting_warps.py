@@ -1,4 +1,7 @@
-"""Geometric augmentations. Their sizes are shares of the image, so one setting suits any."""
+"""Geometric augmentations.
+
+Distances are fractions of the image's sides, so the same settings suit any image size.
+"""
 
 from __future__ import annotations
 
@@ -21,8 +24,11 @@ class _Padded(Warp):
         self.padding_mode = padding_mode
 
 
-class Affine(_Padded):
-    """Turns, scales and shifts, then stretches and shears by up to those shares."""
+class RandomAffine(_Padded):
+    """Randomly rotates, scales and shifts each image, and then stretches and shears it.
+
+    `shift`, `stretch` and `shear` are the largest changes, as fractions of the image's sides.
+    """
 
     _source_ndims = (2, 3)
 
@@ -49,24 +55,28 @@ class Affine(_Padded):
         placed = _base.placement(size, size, angles, scales, centers)
         if not (self.stretch or self.shear):
             return placed
-        reach = constant(_reach, size, self.stretch, self.shear, like=scales)
-        change = draws.uniform(-1, 1, ndim, ndim + 1) * reach
+        limits = constant(_matrix_change_limits, size, self.stretch, self.shear, like=scales)
+        change = draws.uniform(-1, 1, ndim, ndim + 1) * limits
         return placed.then(MatrixMapping(constant(identity_theta, ndim, like=scales) + change))
 
 
-def _reach(size: Size, stretch: float, shear: float) -> Tensor:
-    """How far each entry of a matrix may move. A shear is one of the pixels."""
+def _matrix_change_limits(size: Size, stretch: float, shear: float) -> Tensor:
+    """Return the largest random change of each entry of an (ndim, ndim + 1) affine matrix.
+
+    `shear` applies to pixel coordinates, so it is corrected for the image's aspect ratio.
+    """
     sides = vector(*size[::-1])
     linear = (shear * sides / sides[:, None]).fill_diagonal_(stretch)
     return torch.cat([linear, linear.new_zeros(len(size), 1)], 1)
 
 
-class Perspective(_Padded):
-    """Moves each corner by up to `amount` of the sides."""
+class RandomPerspective(_Padded):
+    """Moves each image corner randomly, by up to the fraction `amount` of the image's sides."""
 
     def __init__(self, *, amount: float = 0.1, padding_mode: str = "zeros") -> None:
         super().__init__(padding_mode)
-        self.amount = _base.check_fraction("amount", amount, 0.24)  # from a quarter on it may fold
+        # With an amount of 0.25 or more, the warp could fold the image over itself.
+        self.amount = _base.check_fraction("amount", amount, 0.24)
 
     def _mapping(self, images: Tensor, size: Size, draws: Draws) -> Mapping:
         moves = draws.uniform(-2 * self.amount, 2 * self.amount, 4, 2)
@@ -74,8 +84,11 @@ class Perspective(_Padded):
         return _warps.homography(corners, corners + moves)
 
 
-class Elastic(_Padded):
-    """A thin-plate spline whose control points get Gaussian noise, `amount` of the sides."""
+class RandomElastic(_Padded):
+    """Deforms each image with a thin-plate spline whose control points move by Gaussian noise.
+
+    `amount` is the standard deviation of the noise, as a fraction of the image's sides.
+    """
 
     def __init__(
         self, *, amount: float = 0.03, control: SizeLike = 4, padding_mode: str = "zeros"
@@ -89,7 +102,7 @@ class Elastic(_Padded):
 
 
 class Flip(Warp):
-    """Mirrors along each axis with its own chance. `depth` is for volumes."""
+    """Flips each image along each axis with the given probability. `depth` applies to volumes."""
 
     _source_ndims = (2, 3)
 
@@ -100,7 +113,7 @@ class Flip(Warp):
         self.chances = [_base.check_fraction(name, chance) for name, chance in given.items()]
 
     def _mapping(self, images: Tensor, size: Size, draws: Draws) -> Mapping:
-        luck = draws.uniform(0, 1, len(size))
-        mirrored = luck < constant(vector, *self.chances[: len(size)], like=luck)
-        signs = 1 - 2 * mirrored.to(luck.dtype)
-        return MatrixMapping(signs[:, :, None] * constant(identity_theta, len(size), like=luck))
+        chance = draws.uniform(0, 1, len(size))
+        mirrored = chance < constant(vector, *self.chances[: len(size)], like=chance)
+        signs = 1 - 2 * mirrored.to(chance.dtype)
+        return MatrixMapping(signs[:, :, None] * constant(identity_theta, len(size), like=chance))

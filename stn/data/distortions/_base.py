@@ -1,4 +1,4 @@
-"""The base class of distortions, and what they share: random draws and placing an image."""
+"""The base classes of distortions, and helpers for random numbers and for placing images."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from stn.geometry._numerics import constant, full_precision
 from stn.geometry.coordinates import vector
 
 Size = tuple[int, ...]
-Follow = Callable[[Tensor, Mapping, Size], Tensor]
+WarpTargets = Callable[[Tensor, Mapping, Size], Tensor]
 
 
 class SampleForm(NamedTuple):
-    """The channels and spatial size of a sample, and how many classes its targets have."""
+    """The channel count and spatial size of a sample, and the number of classes of its target."""
 
     channels: int
     size: Size
@@ -30,7 +30,10 @@ class SampleForm(NamedTuple):
 
 
 class Draws:
-    """Random numbers for a batch. They come from the generator's device and go to the images'."""
+    """Draws random tensors with one row for each of the `count` samples of a batch.
+
+    The numbers are generated on the generator's device, and then moved to `device`.
+    """
 
     def __init__(self, count: int, generator: torch.Generator, device: torch.device) -> None:
         self.count = count
@@ -47,7 +50,10 @@ class Draws:
         return self.uniform(-math.radians(degrees), math.radians(degrees), *shape)
 
     def corners(self, part: Sequence[int], whole: Sequence[int]) -> Tensor:
-        """(N, 2): whole-pixel (x, y) positions that keep a box of size `part` within `whole`."""
+        """Draw random (x, y) top-left corners that keep a box of size `part` inside `whole`.
+
+        The result has shape (N, 2), and is in whole pixels.
+        """
         unit = self.uniform(0, 1, 2)
         choices = sides(whole, unit) - sides(part, unit) + 1
         return torch.minimum(unit * choices, choices - 1).long()
@@ -62,12 +68,14 @@ class Draws:
 
 
 class Distortion(ABC):
-    """Makes samples from source images, with no state of its own.
+    """The base class of distortions, which make random samples from a batch of source images.
+
+    A distortion keeps no state between calls. Use `create` to build one.
 
     Attributes:
-        sources: how many consecutive source images go into one sample.
-        distinct: whether those must be different images.
-        task: the task of the models that the samples suit; see `stn.models`.
+        sources: The number of consecutive source images that are combined into one sample.
+        distinct: Whether the source images of one sample must all be different.
+        task: The task that the samples are made for, such as "classification"; see `stn.models`.
     """
 
     sources = 1
@@ -76,7 +84,20 @@ class Distortion(ABC):
     _source_ndims: tuple[int, ...] = (2,)
 
     def output(self, channels: int, size: SizeLike, classes: int) -> SampleForm:
-        """What samples look like when made from sources with this layout."""
+        """Describe the samples that this distortion makes from source images of a given shape.
+
+        Args:
+            channels: The number of channels of the source images.
+            size: The spatial size of the source images in pixels: (H, W), (D, H, W), or one integer
+                for a square image.
+            classes: The number of classes of the source labels.
+
+        Returns:
+            A named tuple with the `channels`, `size` and `classes` of the distorted samples.
+
+        Raises:
+            ValueError: If the distortion does not support this size or number of channels.
+        """
         size = as_size("size", size, None)
         if len(size) not in self._source_ndims:
             raise ValueError(f"this distortion takes 2D images, got a size of {size}")
@@ -87,12 +108,28 @@ class Distortion(ABC):
         images: Tensor,
         labels: Tensor,
         generator: torch.Generator,
-        follow: Follow | None = None,
+        follow: WarpTargets | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Inputs and targets from float images (B * sources, C, H, W) in [0, 1] and their labels.
+        """Distort a batch of images.
 
-        All randomness comes from `generator`, which may be on the CPU whatever the images' device.
-        If the images are only warped, `follow(labels, mapping, size)` may move their targets too.
+        Args:
+            images: Float images in [0, 1], of shape (N * sources, C, H, W). Some distortions also
+                accept volumes of shape (N * sources, C, D, H, W).
+            labels: The label or target of each image, of shape (N * sources, ...).
+            generator: The source of all randomness. It may be on the CPU even if the images are on
+                a GPU.
+            follow: An optional function `follow(labels, mapping, size)` that returns the warped
+                targets, such as masks or keypoints. It is called only if the distortion is a single
+                geometric warp of each image.
+
+        Returns:
+            The N distorted inputs, with the channels and size that `output` gives, and their N
+                targets.
+
+        Raises:
+            TypeError: If the images are not floating point.
+            ValueError: If the images have the wrong shape, or their number does not match the
+                labels or is not a multiple of `sources`.
         """
         if not images.is_floating_point():
             raise TypeError(f"images must be floats in [0, 1], got {images.dtype}")
@@ -100,8 +137,8 @@ class Distortion(ABC):
             raise ValueError(f"images must have shape (N, C, H, W), got {tuple(images.shape)}")
         if len(images) != len(labels) or len(images) % self.sources:
             raise ValueError(
-                f"images and labels must have one length, a multiple of {self.sources}, "
-                f"got {len(images)} and {len(labels)}"
+                "images and labels must have the same length, which must be a multiple of "
+                f"{self.sources}, got {len(images)} and {len(labels)}"
             )
         size = self.output(images.shape[1], tuple(images.shape[2:]), 1).size
         draws = Draws(len(images) // self.sources, generator, images.device)
@@ -121,14 +158,17 @@ class Distortion(ABC):
 
     @abstractmethod
     def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
-        """The samples, of spatial size `size`."""
+        """Return the distorted images, with the spatial size `size`."""
 
     def _targets(self, labels: Tensor) -> Tensor:
         return labels
 
 
 class Warp(Distortion):
-    """A distortion that is one mapping for each image, which targets can therefore follow."""
+    """A distortion that applies one geometric mapping to each image.
+
+    The same mapping can be applied to targets, such as masks or keypoints.
+    """
 
     padding_mode = "zeros"
 
@@ -143,12 +183,16 @@ class Warp(Distortion):
 
 
 def sides(size: Sequence[int], like: Tensor) -> Tensor:
-    """A spatial size as lengths along x, y[, z]."""
+    """Convert a spatial size ([D,] H, W) to a tensor of side lengths in (x, y[, z]) order."""
     return constant(vector, *tuple(size)[::-1], like=like)
 
 
 def canvas(size: Size | None, source: Size, for_mnist: int) -> Size:
-    """The chosen size, or else one that is to the source as `for_mnist` is to 28."""
+    """Return `size`, or a default canvas size if it is None.
+
+    The default is `for_mnist` pixels for a source side of 28, and grows in proportion to the
+    source.
+    """
     return size or tuple(round(side * for_mnist / 28) for side in source)
 
 
@@ -174,12 +218,14 @@ def check_scales(scale: Sequence[float]) -> tuple[float, float]:
 def placement(
     source: Sequence[int], size: Size, angles: Tensor, scales: Tensor, centers: Tensor
 ) -> MatrixMapping:
-    """The mapping that shows a source turned, scaled and moved on a canvas of `size`.
+    """Return the mapping that rotates, scales and shifts an image onto a canvas.
 
     Args:
-        angles: (N, 1), or rotation vectors (N, 3).
-        scales: (N, 1).
-        centers: (N, ndim), in pixels from the canvas's center.
+        source: The spatial size of the image.
+        size: The spatial size of the canvas.
+        angles: Angles (N, 1) in 2D, or rotation vectors (N, 3) in 3D, in radians.
+        scales: Scale factors of shape (N, 1).
+        centers: The position (N, ndim) of the image's center, in pixels from the canvas's center.
     """
     return _placed(source, size, angles, [scales, centers], reach=1)
 
@@ -199,7 +245,11 @@ def scatter(
     scale: tuple[float, float],
     shift: float | None = None,
 ) -> MatrixMapping:
-    """A random `placement`. With no `shift` the scaled, unturned box stays on the canvas."""
+    """Return a mapping that places each image on a canvas with a random angle, scale and position.
+
+    `shift` is the largest offset from the center, in pixels. If it is None, the image can be
+    anywhere where its scaled, unrotated bounding box stays on the canvas.
+    """
     angles = draws.angles(degrees, 1 if len(size) == 2 else 3)
     rest = [draws.uniform(*scale, 1), draws.uniform(-1, 1, len(size))]
     return _placed(images.shape[2:], size, angles, rest, reach=-1 if shift is None else shift)

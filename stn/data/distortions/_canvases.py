@@ -1,4 +1,4 @@
-"""Images on large canvases, among patches cut from the other images of the batch."""
+"""Distortions that put images on a large canvas, among patches cropped from other images."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from stn.data.distortions._base import Distortion, Draws, SampleForm, Size
 
 
 def paste(canvases: Tensor, parts: Tensor, corners: Tensor) -> None:
-    """Add one part to each canvas, at whole-pixel (x, y) corners.
+    """Add one small image to each canvas in place, with its top-left corner at integer (x, y).
 
-    This touches only the part's pixels, where a warp would write the whole canvas. No index
-    repeats within a call, so the sum is deterministic on a GPU too.
+    This writes only the pixels under the small image, whereas a warp would write the whole canvas.
+    No index repeats within a call, so the result is deterministic on a GPU too.
     """
     width = canvases.shape[3]
     rows, columns = (torch.arange(side, device=parts.device) for side in parts.shape[2:])
@@ -51,9 +51,10 @@ class _Clutter(Distortion):
         for index in range(self.patches):
             corners = draws.corners(patch, source).float()
             centers = (_base.sides(source, corners) - self.patch_size) / 2 - corners
-            unturned, unscaled = torch.zeros_like(centers[:, :1]), torch.ones_like(centers[:, :1])
-            crop = _base.placement(source, patch, unturned, unscaled, centers)
-            # Never a whole turn, so that a sample's clutter comes from other samples.
+            angles, scales = torch.zeros_like(centers[:, :1]), torch.ones_like(centers[:, :1])
+            crop = _base.placement(source, patch, angles, scales, centers)
+            # Never roll by the full batch size, so that a sample's clutter comes from other
+            # samples.
             others = donors.roll(1 + index % max(draws.count - 1, 1), 0)
             parts = self._color(crop.sample(others, patch, mode="nearest"), draws)
             paste(canvases, parts, draws.corners(patch, size))
@@ -64,7 +65,10 @@ class _Clutter(Distortion):
 
 
 class Cluttered(_Clutter):
-    """The image and `patches` small crops of others, anywhere on a canvas (60x60 for MNIST)."""
+    """Puts the image and `patches` small crops of other images at random positions on a canvas.
+
+    The canvas is 60x60 for MNIST.
+    """
 
     _size_for_mnist = 60
 
@@ -79,11 +83,11 @@ class Cluttered(_Clutter):
         return canvases.clamp_(max=1)
 
 
-class Sequence(_Clutter):
-    """`length` images from left to right, on a line that slopes by up to `degrees`, in clutter.
+class ImageSequence(_Clutter):
+    """Puts `length` images from left to right on a cluttered canvas, as in Sønderby et al. 2015.
 
-    This follows Sønderby et al. 2015. For three MNIST digits the canvas is 100x100. The targets
-    are (N, length).
+    The images lie on a line that slopes by up to `degrees`. For three MNIST digits, the canvas is
+    100x100. The targets have shape (N, length).
     """
 
     task = "sequence"
@@ -124,9 +128,10 @@ class Sequence(_Clutter):
 
 
 class Tinted(_Clutter):
-    """A color canvas (96x96 for MNIST) with the image, turned and scaled, and clutter on it.
+    """Puts the rotated and scaled image on a cluttered color canvas (96x96 for MNIST).
 
-    The image, each patch and the background get a random color, which says nothing of the class.
+    The image, each clutter patch and the background get random colors that are independent of the
+    class.
     """
 
     _size_for_mnist = 96

@@ -1,4 +1,7 @@
-"""Augmentations that move nothing, for images and volumes. Values stay in [0, 1]."""
+"""Augmentations that change the values of images or volumes, but not their geometry.
+
+The values stay in [0, 1].
+"""
 
 from __future__ import annotations
 
@@ -16,11 +19,15 @@ from stn.data.preprocessing import LUMA
 from stn.geometry._numerics import constant
 from stn.geometry.coordinates import vector
 
-_TABLE = 1_048_573  # a prime, so that every stride visits all of it
+# The length is prime, so that any stride visits every entry of the table.
+_NOISE_TABLE_LENGTH = 1_048_573
 
 
 class InPlace(Distortion):
-    """Changes each sample with a chance of `p`."""
+    """The base class of augmentations that change pixel values without moving any pixels.
+
+    Each sample is changed with probability `p`.
+    """
 
     _source_ndims = (2, 3)
 
@@ -31,21 +38,25 @@ class InPlace(Distortion):
         changed = self._changed(images, draws).to(images.dtype)
         if self.p == 1:
             return changed
-        return torch.where(_each(images, draws, 0, 1) < self.p, changed, images)
+        return torch.where(_uniform_per_sample(images, draws, 0, 1) < self.p, changed, images)
 
     @abstractmethod
     def _changed(self, images: Tensor, draws: Draws) -> Tensor: ...
 
 
-def _each(images: Tensor, draws: Draws, low: float, high: float, channels: int = 1) -> Tensor:
+def _uniform_per_sample(
+    images: Tensor, draws: Draws, low: float, high: float, channels: int = 1
+) -> Tensor:
     return draws.uniform(low, high, channels, *[1] * (images.dim() - 2))
 
 
 class Color(InPlace):
-    """Multiplies each quantity by up to 1 + its setting, or divides it by as much.
+    """Randomly changes brightness, contrast, saturation, hue, tint and gamma.
 
-    `tint` is each channel's own brightness. `hue` is a share of the color circle, either way.
-    Saturation and hue are for three channels.
+    For a setting `s`, the quantity is multiplied by a random factor between 1 / (1 + s) and 1 + s.
+    `tint` changes the brightness of each channel separately. `hue` is different: it is the largest
+    shift in either direction, as a fraction of the color circle. Saturation and hue apply only to
+    three-channel images.
     """
 
     def __init__(
@@ -62,27 +73,32 @@ class Color(InPlace):
         super().__init__(p)
         given = {"brightness": brightness, "contrast": contrast, "saturation": saturation}
         given |= {"tint": tint, "gamma": gamma}
-        self.reach = {name: math.log1p(check_number(name, value)) for name, value in given.items()}
+        self.log_limits = {
+            name: math.log1p(check_number(name, value)) for name, value in given.items()
+        }
         self.hue = check_fraction("hue", hue, 0.5)
 
     def _changed(self, images: Tensor, draws: Draws) -> Tensor:
         def factor(name: str, channels: int = 1) -> Tensor:
-            return _each(images, draws, -self.reach[name], self.reach[name], channels).exp()
+            return _uniform_per_sample(
+                images, draws, -self.log_limits[name], self.log_limits[name], channels
+            ).exp()
 
-        if images.shape[1] == 3 and (self.reach["saturation"] or self.hue):
+        if images.shape[1] == 3 and (self.log_limits["saturation"] or self.hue):
             images = self._recolored(images, factor("saturation"), draws)
-        if self.reach["contrast"]:
+        if self.log_limits["contrast"]:
             mean = images.mean(tuple(range(1, images.dim())), keepdim=True)
             images = mean + (images - mean) * factor("contrast")
         images = (images * (factor("brightness") * factor("tint", images.shape[1]))).clamp(0, 1)
-        return images ** factor("gamma") if self.reach["gamma"] else images
+        return images ** factor("gamma") if self.log_limits["gamma"] else images
 
     def _recolored(self, images: Tensor, saturation: Tensor, draws: Draws) -> Tensor:
         luma = constant(vector, *LUMA, like=images).view(3, *[1] * (images.dim() - 2))
         gray = (images * luma).sum(1, keepdim=True)
         color = images - gray
-        if self.hue:  # a turn about the axis of grays, which then keeps the luma
-            angle = _each(images, draws, -math.tau * self.hue, math.tau * self.hue)
+        # Rotate the color around the gray axis, with a correction that preserves the luma.
+        if self.hue:
+            angle = _uniform_per_sample(images, draws, -math.tau * self.hue, math.tau * self.hue)
             across = (color.roll(1, 1) - color.roll(-1, 1)) / math.sqrt(3)
             across = across - (across * luma).sum(1, keepdim=True)
             color = color * angle.cos() + across * angle.sin()
@@ -90,7 +106,7 @@ class Color(InPlace):
 
 
 class Blur(InPlace):
-    """A Gaussian of up to `sigma` pixels."""
+    """Applies a Gaussian blur with a random standard deviation of up to `sigma` pixels."""
 
     def __init__(self, *, sigma: float = 1.0, p: float = 0.5) -> None:
         super().__init__(p)
@@ -111,27 +127,37 @@ class Blur(InPlace):
 
 
 class Noise(InPlace):
-    """Gaussian noise, whose deviation is up to `sigma`."""
+    """Adds Gaussian noise with a random standard deviation of up to `sigma`."""
 
     def __init__(self, *, sigma: float = 0.05, p: float = 0.5) -> None:
         super().__init__(p)
         self.sigma = check_number("sigma", sigma)
 
     def _changed(self, images: Tensor, draws: Draws) -> Tensor:
-        # Each sample walks through one table from its own start with its own stride. So every
-        # device gives the same noise, and none waits for a number per pixel from the CPU.
-        start, stride = draws.uniform(1, _TABLE - 1, 2).long().split(1, 1)
-        places = start + stride * torch.arange(images[0].numel(), device=images.device)
-        noise = constant(_normal_table, like=images).take(places % _TABLE).view(images.shape)
-        return (images + noise * _each(images, draws, 0, self.sigma)).clamp(0, 1)
+        # Each sample reads a fixed table of noise, with a random start and stride. This gives the
+        # same noise on every device, and a GPU need not wait for the CPU to draw a number per
+        # pixel.
+        start, stride = draws.uniform(1, _NOISE_TABLE_LENGTH - 1, 2).long().split(1, 1)
+        positions = start + stride * torch.arange(images[0].numel(), device=images.device)
+        noise = (
+            constant(_normal_table, like=images)
+            .take(positions % _NOISE_TABLE_LENGTH)
+            .view(images.shape)
+        )
+        return (images + noise * _uniform_per_sample(images, draws, 0, self.sigma)).clamp(0, 1)
 
 
 def _normal_table() -> Tensor:
-    return torch.randn(_TABLE, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    return torch.randn(
+        _NOISE_TABLE_LENGTH, generator=torch.Generator().manual_seed(0), dtype=torch.float32
+    )
 
 
 class Erase(InPlace):
-    """Paints a box, whose sides are up to `size` of the image's, in `value` or any one color."""
+    """Fills a random box with the gray level `value`, or with a random color if `value` is None.
+
+    The box's sides are at most the fraction `size` of the image's sides.
+    """
 
     def __init__(self, *, size: float = 0.4, value: float | None = None, p: float = 0.5) -> None:
         super().__init__(p)
@@ -141,10 +167,12 @@ class Erase(InPlace):
     def _changed(self, images: Tensor, draws: Draws) -> Tensor:
         inside = torch.ones((), dtype=torch.bool, device=images.device)
         for axis, side in enumerate(images.shape[2:], 2):
-            length = _each(images, draws, self.size / 4, self.size) * side
-            start = _each(images, draws, 0, 1) * (side - length)
+            length = _uniform_per_sample(images, draws, self.size / 4, self.size) * side
+            start = _uniform_per_sample(images, draws, 0, 1) * (side - length)
             at = torch.arange(side, device=images.device).view(-1, *[1] * (images.dim() - 1 - axis))
             inside = inside & (at + 0.5 >= start) & (at + 0.5 < start + length)
         if self.value is not None:
             return images.masked_fill(inside, self.value)
-        return torch.where(inside, _each(images, draws, 0, 1, images.shape[1]), images)
+        return torch.where(
+            inside, _uniform_per_sample(images, draws, 0, 1, images.shape[1]), images
+        )

@@ -1,4 +1,4 @@
-"""Curved and slanted strings, whose characters are the images of any classification set."""
+"""Synthetic curved and slanted text, made by using the images of a dataset as characters."""
 
 from __future__ import annotations
 
@@ -15,14 +15,17 @@ from stn.data.distortions._canvases import paste
 from stn.geometry._numerics import constant
 from stn.geometry.coordinates import lattice
 
-_PITCH = 5 / 7  # of an image's width: MNIST's digits fill 20 of their 28 pixels
+# The distance between characters, as a fraction of the image width. MNIST's digits fill 20 of their
+# 28 pixels.
+_PITCH = 5 / 7
 
 
 class CurvedText(Distortion):
-    """`length` images in a row, slanted, bent into an arc, turned and scaled.
+    """Joins several images into a line of text, which is slanted, curved, rotated and scaled.
 
-    `bend` is the most that the line turns from end to end, in degrees. For six MNIST digits the
-    canvas is 64x144. The targets are the labels in reading order, then -1.
+    `length` is the smallest and largest number of characters. `bend` is the largest change in the
+    line's direction from one end to the other, in degrees. For six MNIST digits, the canvas is
+    64x144. The targets are the labels in reading order, padded with -1.
     """
 
     task = "text"
@@ -76,13 +79,19 @@ class CurvedText(Distortion):
         return self._samples(images, images.new_zeros(len(images)), size, draws)[0]
 
     def _grid(self, size: Size, widths: Tensor, draws: Draws) -> Tensor:
-        """Where each pixel of the canvas lies on the straight strip, in pixels from its center."""
-        turn, slant, bend = (draws.angles(a, 1, 1) for a in (self.degrees, self.slant, self.bend))
+        """Map each canvas pixel to its position on the straight line of text.
+
+        The positions are in pixels, measured from the center of that line.
+        """
+        angle, slant, bend = (draws.angles(a, 1, 1) for a in (self.degrees, self.slant, self.bend))
         scale, widths = draws.uniform(*self.scale, 1, 1), widths[:, None, None]
-        x, y = (constant(lattice, size, False, like=turn) * _base.sides(size, turn) / 2).unbind(-1)
-        cos, sin = turn.cos() / scale, turn.sin() / scale
+        x, y = (constant(lattice, size, False, like=angle) * _base.sides(size, angle) / 2).unbind(
+            -1
+        )
+        cos, sin = angle.cos() / scale, angle.sin() / scale
         bend = bend.where(bend.abs() > 0.01, 0.01)
-        curvature, sag = bend / widths, widths * bend / 16  # half of it, which centers the arc
+        # `sag` is half the height of the arc. Shifting by it centers the arc on the canvas.
+        curvature, sag = bend / widths, widths * bend / 16
         across = curvature * (cos * x + sin * y)
         down = 1 - curvature * (cos * y - sin * x + sag)
         along, off = across.atan2(down) / curvature, (1 - across.hypot(down)) / curvature

@@ -1,4 +1,4 @@
-"""Random numbers at fixed addresses, for a step that is captured as a CUDA graph."""
+"""Random tensors at fixed memory addresses, for a training step captured as a CUDA graph."""
 
 from collections.abc import Callable
 
@@ -9,9 +9,9 @@ Draw = Callable[[torch.Generator], Tensor]
 
 
 class Tape(torch.Generator):
-    """A generator that remembers the draws of one pass, and hands the same tensors to the next.
+    """A generator that records the random tensors of one step, and reuses them in later steps.
 
-    `refill` gives those tensors the numbers that a plain generator would have drawn.
+    `refill` overwrites those tensors with the numbers that an ordinary generator would have drawn.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Volumes made from images, and pairs of images or volumes to align."""
+"""Distortions that make volumes from images, or image pairs for registration."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ def _cube(size: Size | None, source: SampleForm, for_mnist: int) -> Size:
 
 
 class Extruded(Distortion):
-    """The image as a slab, turned and put anywhere in a volume (60 a side for MNIST).
+    """Extrudes the image into a slab, and puts the rotated slab at a random position in a volume.
 
-    Each component of the rotation vector is within `degrees`.
+    The volume is 60x60x60 for MNIST. Each component of the rotation vector is within ±`degrees`.
     """
 
     def __init__(
@@ -47,17 +47,18 @@ class Extruded(Distortion):
     def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
         slabs = _extrude(images, self.thickness)
         angles, scales = draws.angles(self.degrees, 3), draws.uniform(*self.scale, 1)
-        # A turned slab can be as deep as it is wide.
+        # A rotated slab can be as deep as it is wide, so use its longest side for every axis.
         room = (_base.sides(size, scales) - scales * max(images.shape[2:])).clamp(min=0) / 2
         centers = draws.uniform(-1, 1, 3) * room
         return _base.placement(slabs.shape[2:], size, angles, scales, centers).sample(slabs, size)
 
 
-class Pair(Distortion):
-    """A bent and moved copy of each image or volume, then the original, along the channels.
+class RegistrationPair(Distortion):
+    """Concatenates a randomly warped copy of each image or volume with the original.
 
-    The copy is turned, scaled, shifted by up to `shift` pixels and bent by a B-spline whose
-    control points get noise of `sigma` pixels.
+    The copy comes first along the channel axis. It is rotated, scaled, shifted by up to `shift`
+    pixels, and deformed by a B-spline whose control points move by Gaussian noise of `sigma`
+    pixels.
     """
 
     task = "registration"
@@ -82,13 +83,13 @@ class Pair(Distortion):
     def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
         spline = BSpline(len(size), control=7)
         noise = draws.normal(*spline.control, len(size))
-        bend = spline((noise * (2 * self.sigma / _base.sides(size, noise))).movedim(-1, 1))
-        move = _base.scatter(images, size, draws, self.degrees, self.scale, self.shift)
-        return torch.cat([(move @ bend).sample(images), images], dim=1)
+        deformation = spline((noise * (2 * self.sigma / _base.sides(size, noise))).movedim(-1, 1))
+        placement = _base.scatter(images, size, draws, self.degrees, self.scale, self.shift)
+        return torch.cat([(placement @ deformation).sample(images), images], dim=1)
 
 
-class VolumePair(Pair):
-    """A `pair` of volumes, made from the image as a slab in the middle of a cube."""
+class VolumePair(RegistrationPair):
+    """Makes a registration pair of volumes, from the image extruded to a slab inside a cube."""
 
     _source_ndims = (2,)
 

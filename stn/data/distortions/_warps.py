@@ -1,4 +1,4 @@
-"""The geometric distortions of Jaderberg et al. 2015. The defaults are the paper's."""
+"""The geometric distortions of Jaderberg et al. 2015, with the paper's settings as defaults."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _REDRAWS = 5
 
 
 class Unchanged(Distortion):
-    """Images or volumes as they are."""
+    """Returns images or volumes unchanged."""
 
     _source_ndims = (2, 3)
 
@@ -27,7 +27,7 @@ class Unchanged(Distortion):
 
 
 class Rotated(Warp):
-    """R: turned by up to `degrees` either way."""
+    """The "R" distortion: rotates each image by up to `degrees` in either direction."""
 
     def __init__(self, *, degrees: float = 90.0) -> None:
         self.degrees = check_number("degrees", degrees)
@@ -37,10 +37,11 @@ class Rotated(Warp):
 
 
 class RotatedTranslatedScaled(Warp):
-    """RTS: turned, scaled and put anywhere on a canvas, by default 1.5 times the source's size.
+    """The "RTS" distortion: rotates and scales each image, and puts it anywhere on a canvas.
 
-    With `shift`, the canvas is by default the source's size and the center moves by at most that
-    many pixels along each axis, which suits augmentation.
+    By default, the canvas is 1.5 times the size of the image. If `shift` is given, the default
+    canvas has the size of the image, and the center moves by at most `shift` pixels along each
+    axis. That form is useful for augmentation.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class RotatedTranslatedScaled(Warp):
 
 
 class Addition(RotatedTranslatedScaled):
-    """Two RTS images, one after the other along the channels. The target is their labels' sum."""
+    """Stacks two RTS-distorted images along the channels. The target is the sum of their labels."""
 
     sources = 2
 
@@ -73,18 +74,21 @@ class Addition(RotatedTranslatedScaled):
         return SampleForm(2 * source.channels, super()._output(source).size, 2 * source.classes - 1)
 
     def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
-        each = Draws(len(images), draws.generator, draws.device)
-        return super()._inputs(images, size, each).unflatten(0, (draws.count, 2)).flatten(1, 2)
+        image_draws = Draws(len(images), draws.generator, draws.device)
+        return (
+            super()._inputs(images, size, image_draws).unflatten(0, (draws.count, 2)).flatten(1, 2)
+        )
 
     def _targets(self, labels: Tensor) -> Tensor:
         return labels[0::2] + labels[1::2]
 
 
 class Projected(Warp):
-    """P: scaled, then each corner moved by Gaussian noise of `sigma` pixels.
+    """The "P" distortion: scales each image, and moves its corners by Gaussian noise.
 
-    With `min_ink`, the noise is drawn again, up to five times, while the result has less than
-    that share of the ink that scaling alone would leave. Ink is the sum of the pixels.
+    `sigma` is the standard deviation of the noise in pixels. An image's "ink" is the sum of its
+    pixel values. If the result has less than the fraction `min_ink` of the ink that scaling alone
+    would leave, the noise is drawn again, up to five times.
     """
 
     def __init__(
@@ -97,7 +101,8 @@ class Projected(Warp):
     def _mapping(self, images: Tensor, size: Size, draws: Draws) -> Mapping:
         scales = draws.uniform(*self.scale, 1, 1)
         mapping = self._draw(scales, size, draws)
-        # A fixed number of rounds, so that a GPU never waits for the answer.
+        # Always run the same number of rounds, because stopping early would need a GPU
+        # synchronization.
         for _ in range(_REDRAWS if self.min_ink else 0):
             ink = mapping.sample(images, size).sum((1, 2, 3))
             lost = ink < self.min_ink * scales.flatten() ** 2 * images.sum((1, 2, 3))
@@ -113,24 +118,33 @@ class Projected(Warp):
 
 
 def homography(corners: Tensor, moved: Tensor) -> MatrixMapping:
-    """The mappings that show four points (4, 2) of a source at `moved` (N, 4, 2)."""
+    """Return the projective mappings that move four source points (4, 2) to `moved` (N, 4, 2)."""
     theta = product(_from_basis(corners[None]), _adjugate(_from_basis(moved)))
     return MatrixMapping(theta / theta.abs().amax((1, 2), keepdim=True))
 
 
 def _adjugate(matrix: Tensor) -> Tensor:
-    """The inverse up to scale, which is all that a homography needs, and which always exists."""
+    """Return the adjugates of 3x3 matrices, which equal their inverses up to a scale factor.
+
+    The scale does not matter for a homography, and the adjugate exists even for a singular matrix.
+    """
     return torch.cross(matrix.roll(-1, 2), matrix.roll(-2, 2), dim=1).mT
 
 
 def _from_basis(points: Tensor) -> Tensor:
-    """The homographies that send the three axes and (1, 1, 1) to four points (N, 4, 2)."""
+    """Return the homographies that map the three basis vectors and (1, 1, 1) to four points.
+
+    `points` has shape (N, 4, 2).
+    """
     columns = torch.cat([points, torch.ones_like(points[..., :1])], dim=2).mT
     return columns[..., :3] * product(_adjugate(columns[..., :3]), columns[..., 3:]).mT
 
 
-class Elastic(Warp):
-    """E: scaled, then bent by a thin-plate spline whose points get noise of `sigma` pixels."""
+class ElasticallyDeformed(Warp):
+    """The "E" distortion: scales each image, and deforms it with a random thin-plate spline.
+
+    The control points move by Gaussian noise with a standard deviation of `sigma` pixels.
+    """
 
     def __init__(
         self, *, scale: Sequence[float] = (0.75, 1.0), sigma: float = 1.5, control: SizeLike = 4
@@ -142,6 +156,6 @@ class Elastic(Warp):
     def _mapping(self, images: Tensor, size: Size, draws: Draws) -> Mapping:
         scales = draws.uniform(*self.scale, 1)
         noise = draws.normal(len(self._spline.control_points), 2)
-        bend = self._spline((noise * (2 * self.sigma / _base.sides(size, noise))).flatten(1))
-        still = scales.new_zeros(draws.count, 2)
-        return _base.placement(size, size, still[:, :1], scales, still) @ bend
+        deformation = self._spline((noise * (2 * self.sigma / _base.sides(size, noise))).flatten(1))
+        zeros = scales.new_zeros(draws.count, 2)
+        return _base.placement(size, size, zeros[:, :1], scales, zeros) @ deformation

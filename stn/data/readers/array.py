@@ -1,4 +1,4 @@
-"""Images and volumes that come as numbers."""
+"""Images and volumes that are given as numpy arrays."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +17,12 @@ AXES = ("NHW", "NCHW", "NHWC", "NDHW", "NCDHW", "NDHWC")
 
 @dataclass
 class Arrays(Decoded):
-    """`values` are (N, C, *size), and finite. `white` is set if their format defines it."""
+    """A batch of images or volumes in a numpy array.
+
+    Attributes:
+        values: The finite pixel values, of shape (N, C, *size).
+        white: The value that represents white, if the data format defines one.
+    """
 
     values: np.ndarray
     white: float | None = None
@@ -27,6 +32,7 @@ class Arrays(Decoded):
 
     @cached_property
     def extent(self) -> Extent | None:  # type: ignore[override]
+        """The minimum and maximum of the values, or None if the format defines white."""
         if self.white:
             return None
         low, high = float(self.values.min()), float(self.values.max())
@@ -34,21 +40,25 @@ class Arrays(Decoded):
 
     @property
     def channels(self) -> int:
+        """The number of channels."""
         return self.values.shape[1]
 
     @property
     def nbytes(self) -> int:
+        """The size of the pixel data in bytes."""
         return self.values.nbytes
 
     @property
     def storage(self) -> object:
+        """The dtype and shape of a sample, which determine the dtype of the preprocessed tensor."""
         return self.values.dtype, self.values.shape[1:]
 
     def digests(self) -> list[bytes]:
-        """With the channels last, as in a picture, whose copy it may be."""
+        """Hash each sample's pixels in channels-last order, to match an identical image file."""
         return [digest_of(sample) for sample in np.moveaxis(self.values, 1, -1)]
 
     def thumbnails(self) -> np.ndarray:
+        """Return a flattened grayscale thumbnail of each sample, as an array of shape (N, 256)."""
         gray = torch.from_numpy(self.values.mean(1, np.float32, keepdims=True))
         if len(self.size) == 2:
             small = SF.adaptive_avg_pool2d(gray, THUMBNAIL_SIDE)
@@ -56,31 +66,41 @@ class Arrays(Decoded):
             small = SF.adaptive_avg_pool3d(gray, (4, THUMBNAIL_SIDE // 2, THUMBNAIL_SIDE // 2))
         return small.flatten(1).numpy() / (self.white or 1)
 
-    def tensor(self, target: Preprocessing) -> Tensor:
+    def tensor(self, preprocessing: Preprocessing) -> Tensor:
+        """Return the preprocessed samples (N, C, *size), as uint8 or as floats in [0, 1]."""
         if self.white:
-            return fit_values(self.values, (0.0, self.white), target)
-        return fit_values(self.values, target.value_range or (0.0, 1.0), target)
+            return fit_values(self.values, (0.0, self.white), preprocessing)
+        return fit_values(self.values, preprocessing.value_range or (0.0, 1.0), preprocessing)
 
 
 def axes_of(shape: Size, given: str | None) -> str:
-    """Which of `AXES` a batch has. An axis of at most 4 is taken for the channels."""
+    """Return the axis order of a batch of this shape, such as "NCHW".
+
+    If no order is `given`, an axis of length 4 or less is assumed to be the channel axis.
+    """
     if given is not None:
         if given.upper() not in AXES:
             raise unknown("layout", given.upper(), AXES)
         if len(given) != len(shape):
-            raise InputError(f"layout {given.upper()} does not fit an array of shape {shape}")
+            raise InputError(
+                f"layout {given.upper()} does not fit an array of shape {shape}; give a layout "
+                "with one letter for each axis"
+            )
         return given.upper()
     if len(shape) == 3:
         return "NHW"
     if len(shape) not in (4, 5):
-        raise InputError(f"expected one of {', '.join(AXES)}, got shape {shape}")
+        raise InputError(
+            f"expected one of {', '.join(AXES)} as the array's layout, got shape {shape}"
+        )
     first, last = ("NCHW", "NHWC") if len(shape) == 4 else ("NCDHW", "NDHWC")
     if (shape[1] <= 4) != (shape[-1] <= 4):
         return first if shape[1] <= 4 else last
     if len(shape) == 4 and shape[1] > 4:
         return "NDHW"
-    raise InputError(f"shape {shape} may be {first} or {last}; set the layout")
+    raise InputError(f"shape {shape} may be {first} or {last}; set the layout to the correct one")
 
 
 def channels_first(batch: np.ndarray, axes: str) -> np.ndarray:
+    """Convert a batch with the axis order `axes` to (N, C, *size), adding C if it is absent."""
     return np.moveaxis(batch, axes.index("C"), 1) if "C" in axes else batch[:, None]

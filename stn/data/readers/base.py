@@ -1,4 +1,4 @@
-"""What a reader makes of a file."""
+"""The base class of decoded samples, which all readers return."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -14,22 +14,22 @@ THUMBNAIL_SIDE = 16
 
 
 def digest_of(content: bytes | np.ndarray) -> bytes:
+    """Return an 8-byte hash of bytes, or of an array's contents."""
     return hashlib.sha256(
         content.tobytes() if isinstance(content, np.ndarray) else content
     ).digest()[:8]
 
 
 class Decoded(ABC):
-    """One sample, or several of one size, as they are stored.
+    """One decoded sample, or several of the same size, before preprocessing.
 
     Attributes:
-        size: of the upright sample, before any resizing.
-        extent: of its values, unless its format says what black and white are.
-        storage: samples for which this is equal give tensors of one dtype.
-        orientation: the EXIF tag by which it was turned upright.
-        top_byte: its highest level, if all but the top 8 bits of its values were lost.
-        missing: (N, 1, *size), true where a scan had no finite value. None if it has no such voxel.
-        value: its target, if that is read along with it.
+        size: The spatial size after EXIF rotation, and before any resizing.
+        extent: The minimum and maximum value, or None if the format defines black and white.
+        orientation: The EXIF orientation tag that was applied.
+        top_byte: The highest pixel value, if only the top 8 bits of a 16-bit image could be read.
+        missing: A mask (N, 1, *size) of a scan's NaN or infinite voxels, or None if it has none.
+        value: The sample's target, if the source reads it together with the image.
     """
 
     size: Size
@@ -41,37 +41,46 @@ class Decoded(ABC):
 
     @property
     @abstractmethod
-    def channels(self) -> int: ...
+    def channels(self) -> int:
+        """The number of channels."""
 
     @property
     @abstractmethod
-    def nbytes(self) -> int: ...
+    def nbytes(self) -> int:
+        """The size of the pixel data in bytes."""
 
     @property
     @abstractmethod
-    def storage(self) -> object: ...
+    def storage(self) -> object:
+        """A key for the storage format. Samples with equal keys give tensors of the same dtype."""
 
     @abstractmethod
     def digests(self) -> list[bytes]:
-        """Of each sample's pixels."""
+        """Return a hash of each sample's pixels."""
 
     @abstractmethod
     def thumbnails(self) -> np.ndarray:
-        """(N, 256) of gray. White is 1 if there is no `extent`."""
+        """Return a flattened grayscale thumbnail of each sample, as an array of shape (N, 256).
+
+        If `extent` is None, the values are scaled so that white is 1.
+        """
 
     @abstractmethod
-    def tensor(self, target: Preprocessing) -> Tensor:
-        """(N, C, *size) of bytes, or of floats in [0, 1]."""
+    def tensor(self, preprocessing: Preprocessing) -> Tensor:
+        """Return the preprocessed samples (N, C, *size), as uint8 or as floats in [0, 1]."""
 
-    def shows_gray(self) -> bool:
-        """Whether one channel would hold all of it."""
+    def is_gray(self) -> bool:
+        """Return whether the samples are grayscale, so that one channel can represent them."""
         return self.channels == 1
 
-    def shrunk(self, target: Preprocessing) -> "Decoded":
-        """As small as it can be made before the target's channels and range are known."""
+    def shrunk(self, preprocessing: Preprocessing) -> "Decoded":
+        """Return the samples resized to save memory, or unchanged if they cannot be resized yet.
+
+        This is called before the final channel count and value range are known.
+        """
         return self
 
     @classmethod
-    def view(cls, target: Preprocessing, size: Size) -> MatrixMapping:
-        """The mapping from positions in `tensor` to those in a sample of this size."""
-        return centered(target.scaled(size), target.size_for(len(size)) or size)
+    def view(cls, preprocessing: Preprocessing, size: Size) -> MatrixMapping:
+        """Return the mapping from the preprocessed tensor to the original sample of this size."""
+        return centered(preprocessing.scaled(size), preprocessing.size_for(len(size)) or size)

@@ -1,4 +1,4 @@
-"""DecodedImage files, and pictures that a data set gives."""
+"""Decoding image files, and converting the PIL images that a dataset returns."""
 
 import io
 import os
@@ -19,26 +19,29 @@ from stn.geometry import MatrixMapping
 
 MAX_PIXELS = 150_000_000
 
-# Pillow knows more formats, but some of them start other programs (EPS runs Ghostscript).
+# Pillow supports more formats, but some of them start other programs (EPS runs Ghostscript).
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
-# HEIC is here although it cannot be read, so that such photos are named and not passed over.
+# HEIC cannot be read. It is listed so that HEIC photos are reported, and not silently skipped.
 SUFFIXES = frozenset(
     [".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"]
     + [f".{name}" for name in ("ppm", "pgm", "pbm", "pnm", "avif", "jp2", "heic", "heif")]
 )
-# No file of these formats can hold more pixels per byte: deflate packs at most 1032:1, of one
-# bit per pixel, and JPEG spends at least a bit on each 8x8 block. Their decoders would make up
-# the missing pixels without complaint.
+# The most pixels that one byte of a valid file can hold. Deflate compresses at most 1032:1, and a
+# PNG pixel has at least one bit. JPEG needs at least one bit for each 8x8 block. This is checked
+# because the decoders would silently invent the missing pixels.
 _PIXELS_PER_BYTE = {"PNG": 1032 * 8, "JPEG": 64 * 8}
 _BILINEAR = Image.Resampling.BILINEAR
-_BLACK = -1e30  # in any value range, for margins
-_GRAY_TOLERANCE = 4  # lossy formats tint gray by a few levels
-_FAINT = 224  # a picture with nothing darker doesn't show on white
+_BLACK = -1e30  # The padding value for float images, which is black in any value range.
+_GRAY_TOLERANCE = 4  # Lossy formats can shift the channels of a gray pixel by a few levels.
+_FAINT = 224  # An image with no value below this level is nearly invisible on a white background.
 
 
 @dataclass
 class DecodedImage(Decoded):
-    """An upright, opaque picture: 8-bit gray ("L") or color ("RGB"), or deeper gray ("F")."""
+    """An image after EXIF rotation and without transparency.
+
+    Its PIL mode is "L" (8-bit gray), "RGB" (8-bit color) or "F" (gray with more than 8 bits).
+    """
 
     image: Image.Image
     size: Size
@@ -48,66 +51,81 @@ class DecodedImage(Decoded):
 
     @property
     def channels(self) -> int:
+        """The number of channels, 1 or 3."""
         return len(self.image.mode)
 
     @property
     def nbytes(self) -> int:
+        """The size of the pixel data in bytes."""
         return self.image.width * self.image.height * (4 if self.extent else self.channels)
 
     @property
     def storage(self) -> object:
+        """Whether the image has 8 bits per channel, which determines the dtype of its tensor."""
         return self.extent is None
 
-    def shows_gray(self) -> bool:
+    def is_gray(self) -> bool:
+        """Return whether all channels are equal, apart from small compression errors."""
         if self.channels == 1:
             return True
         pixels = np.asarray(self.image).astype(np.int16)
         return bool(np.abs(pixels - pixels[..., 1:2]).max() <= _GRAY_TOLERANCE)
 
     def digests(self) -> list[bytes]:
+        """Return a list with the hash of the image's pixels."""
         return [digest_of(self.image.tobytes())]
 
     def thumbnails(self) -> np.ndarray:
+        """Return a flattened grayscale thumbnail, as an array of shape (1, 256)."""
         gray = self.image.convert("L") if self.channels == 3 else self.image
         small = gray.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX)
         values = np.frombuffer(small.tobytes(), np.float32 if self.extent else np.uint8)[None]
         return values if self.extent else values.astype(np.float32) / 255
 
-    def shrunk(self, target: Preprocessing) -> "DecodedImage":
-        image, (height, width) = self.image, target.size_for(2) or self.size
+    def shrunk(self, preprocessing: Preprocessing) -> "DecodedImage":
+        """Return the image stretched, padded or cropped to the size in `preprocessing`."""
+        image, (height, width) = self.image, preprocessing.size_for(2) or self.size
         if image.size == (width, height):
             return self
-        if target.resize == "crop" and self.size != target.unscaled_size:
+        if preprocessing.resize == "crop" and self.size != preprocessing.unscaled_size:
             return replace(self, image=ImageOps.fit(image, (width, height), _BILINEAR))
-        inner = image.resize(target.scaled(self.size)[::-1], _BILINEAR)  # type: ignore[arg-type]
+        inner = image.resize(preprocessing.scaled(self.size)[::-1], _BILINEAR)  # type: ignore[arg-type]
         if inner.size == (width, height):
             return replace(self, image=inner)
         canvas = Image.new(image.mode, (width, height), _BLACK if self.extent else 0)
         canvas.paste(inner, ((width - inner.width) // 2, (height - inner.height) // 2))
         return replace(self, image=canvas)
 
-    def tensor(self, target: Preprocessing) -> Tensor:
-        channels, span = target.channels or self.channels, target.value_range
+    def tensor(self, preprocessing: Preprocessing) -> Tensor:
+        """Return the preprocessed image (1, C, H, W), as uint8 or as floats in [0, 1]."""
+        channels, span = preprocessing.channels or self.channels, preprocessing.value_range
         if channels not in (1, 3):
-            raise InputError(f"pictures have 1 or 3 channels, not {channels}; use a .npy array")
-        image = self.shrunk(target).image
+            raise InputError(
+                f"image files have 1 or 3 channels, not {channels}; use a .npy array for other "
+                "channel counts"
+            )
+        image = self.shrunk(preprocessing).image
         if self.extent:
             gray = in_unit_range(np.array(image), span or self.extent.usual_range())
             return gray.expand(1, channels, -1, -1)
         pixels = np.array(image.convert("L" if channels == 1 else "RGB"))
         pixels = pixels.reshape(1, image.height, image.width, channels).transpose(0, 3, 1, 2)
-        # Beside deeper pictures, whose range is wider, those of 8 bits keep their own.
+        # Apply the value range only if it lies within 0 to 255. A wider range belongs to images
+        # with more bits in the same dataset, so 8-bit images ignore it.
         narrow = span and span[0] >= 0 and 1 < span[1] <= 255 and span != (0, 255)
-        if span and narrow and target.reading.range_of_images:
+        if span and narrow and preprocessing.reading.range_of_images:
             return in_unit_range(pixels, span)
         return torch.from_numpy(pixels)
 
     @classmethod
-    def view(cls, target: Preprocessing, size: Size) -> MatrixMapping:
-        """Pillow's crop is not rounded to whole pixels."""
-        if target.resize != "crop" or size == target.unscaled_size:
-            return super().view(target, size)
-        wanted = target.size_for(2) or size
+    def view(cls, preprocessing: Preprocessing, size: Size) -> MatrixMapping:
+        """Return the mapping from the preprocessed tensor to the original image of this size.
+
+        This differs from the base class because Pillow does not round the crop box to whole pixels.
+        """
+        if preprocessing.resize != "crop" or size == preprocessing.unscaled_size:
+            return super().view(preprocessing, size)
+        wanted = preprocessing.size_for(2) or size
         height, width = (new / old for new, old in zip(wanted, size, strict=True))
         ratio = max(height, width)
         return MatrixMapping(torch.tensor([[[width / ratio, 0, 0], [0, height / ratio, 0]]]))
@@ -117,51 +135,57 @@ class DecodedImage(Decoded):
 def _open(path: str | Path) -> Iterator[ImageFile.ImageFile]:
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
-    # Given a path, Pillow maps an uncompressed TIFF file, and scrambles one that lies on its side.
+    # Pass a file object. Given a path, Pillow memory-maps an uncompressed TIFF file, and scrambles
+    # its pixels if its orientation tag rotates it by 90 degrees.
     with open(path, "rb") as file, Image.open(file, formats=formats) as image:
         yield image
 
 
 def recognizes(path: Path) -> bool:
-    """Whether a file whose name doesn't tell begins like a picture."""
+    """Return whether a file's content starts like a supported image format."""
     with suppress(OSError, ValueError, Image.DecompressionBombError), _open(path):
         return True
     return False
 
 
-def decode(path: str, target: Preprocessing) -> DecodedImage:
-    """A JPEG much larger than the target is decoded at a reduced size, which is faster."""
+def decode(path: str, preprocessing: Preprocessing) -> DecodedImage:
+    """Decode an image file. For speed, a very large JPEG is decoded at a reduced resolution."""
     try:
         with _open(path) as image:
             _check_size(image, os.path.getsize(path))
-            if image.format == "TIFF" and target.strict:
+            if image.format == "TIFF" and preprocessing.strict:
                 _check_one_page(image)
             stored_size = image.size
-            if target.image_size:
-                image.draft(None, (4 * max(target.image_size),) * 2)
+            if preprocessing.image_size:
+                image.draft(None, (4 * max(preprocessing.image_size),) * 2)
             reduced = image.size != stored_size
-            deep_color = image.mode in ("RGB", "RGBA") and ";16" in str(image.tile)
-            # Loading turns a TIFF upright and drops its tag, but is what finds a PNG's.
+            is_16_bit_color = image.mode in ("RGB", "RGBA") and ";16" in str(image.tile)
+            # Read a TIFF's orientation tag before `load`, which applies and removes the tag. A
+            # PNG's tag is available only after `load`.
             orientation = _orientation(image) if image.format == "TIFF" else None
             image.load()
             orientation = orientation or _orientation(image)
-            picture = from_pillow(image, target)
+            decoded = from_pillow(image, preprocessing)
     except UnidentifiedImageError as error:
-        raise InputError("not a picture in a supported format") from error
+        raise InputError(
+            "not an image in a supported format; convert it to PNG or JPEG, for example"
+        ) from error
     except Image.DecompressionBombError as error:
-        raise InputError(f"larger than the limit of {MAX_PIXELS:,} pixels") from error
-    except Exception as error:  # Pillow's decoders raise many kinds on damaged files.
+        raise InputError(
+            f"the image is larger than the limit of {MAX_PIXELS:,} pixels; downscale or crop it"
+        ) from error
+    except Exception as error:  # Pillow raises many exception types for damaged files.
         raise InputError(first_line(error)) from error
-    picture.orientation = orientation
+    decoded.orientation = orientation
     if reduced:
-        picture.size = stored_size if orientation >= 5 else stored_size[::-1]
-    if deep_color:
-        picture.top_byte = int(np.asarray(image)[..., :3].max())
-    return picture
+        decoded.size = stored_size if orientation >= 5 else stored_size[::-1]
+    if is_16_bit_color:
+        decoded.top_byte = int(np.asarray(image)[..., :3].max())
+    return decoded
 
 
 def _orientation(image: Image.Image) -> int:
-    with suppress(Exception):  # as in `from_pillow`
+    with suppress(Exception):  # Treat damaged EXIF data as no rotation, as image viewers do.
         if (tag := image.getexif().get(ExifTags.Base.Orientation, 1)) in range(1, 9):
             return int(tag)
     return 1
@@ -171,34 +195,39 @@ def _check_size(image: Image.Image, file_bytes: int) -> None:
     pixels = image.width * image.height
     if pixels > MAX_PIXELS:
         raise InputError(
-            f"{image.width}x{image.height} is larger than the limit of {MAX_PIXELS:,} pixels"
+            f"the {image.width}x{image.height} image is larger than the limit of {MAX_PIXELS:,} "
+            "pixels; downscale or crop it"
         )
     if pixels > file_bytes * _PIXELS_PER_BYTE.get(image.format or "", pixels):
         raise InputError(
-            f"its header claims {image.width}x{image.height} pixels, "
-            f"which {file_bytes:,} bytes cannot hold"
+            f"the file is damaged: its header claims {image.width}x{image.height} pixels, which "
+            f"{file_bytes:,} bytes cannot hold"
         )
 
 
 def _check_one_page(image: Image.Image) -> None:
-    """A smaller second page is only a preview."""
+    """Reject a multi-page TIFF. A second page of another size is only a preview, and is allowed."""
     size = image.size
     with suppress(EOFError):
         image.seek(1)
         if image.size == size:
             raise InputError(
-                "it has several pages; save a volume as a .npy array, or each page as a file"
+                "the TIFF file has several pages; save a volume as a .npy array, or save each "
+                "page as a separate file"
             )
     image.seek(0)
 
 
-def from_pillow(image: Image.Image, target: Preprocessing) -> DecodedImage:
-    """Apply the EXIF rotation, and put transparency on white, or on black if that hides all."""
-    # Viewers show a picture whose metadata is damaged as it is stored.
+def from_pillow(image: Image.Image, preprocessing: Preprocessing) -> DecodedImage:
+    """Convert a PIL image: apply its EXIF rotation, and remove any transparency.
+
+    A transparent image gets a white background, or a black one if it would be invisible on white.
+    """
+    # If the EXIF data is damaged, leave the image unrotated, as image viewers do.
     with suppress(Exception):
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):
-        return _deep_gray(image, target)
+        return _from_high_bit_depth_gray(image, preprocessing)
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         with suppress(OSError, ImageCms.PyCMSError):
             srgb = ImageCms.createProfile("sRGB")
@@ -208,25 +237,28 @@ def from_pillow(image: Image.Image, target: Preprocessing) -> DecodedImage:
             image = converted or image
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
-        strokes = image.convert("RGBA")
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), strokes)
-        if np.asarray(image).min() >= _FAINT and np.asarray(strokes)[..., 3].any():
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), strokes)
+        foreground = image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), foreground)
+        if np.asarray(image).min() >= _FAINT and np.asarray(foreground)[..., 3].any():
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), foreground)
     return DecodedImage(image.convert(mode), image.size[::-1])
 
 
-def _deep_gray(image: Image.Image, target: Preprocessing) -> DecodedImage:
+def _from_high_bit_depth_gray(image: Image.Image, preprocessing: Preprocessing) -> DecodedImage:
     values, tags = np.asarray(image).astype(np.float32), getattr(image, "tag_v2", {})
     if not np.isfinite(values).all():
-        raise InputError("it holds NaN or infinity")
+        raise InputError(
+            "the image holds NaN or infinity; replace those values with finite numbers"
+        )
     white = 4095 if tags.get(ExifTags.Base.BitsPerSample) == (12,) else 65535
     if image.mode == "F":
         white = 1 if values.max() <= 1 else 255
     if "transparency" in image.info:
         values[values == image.info["transparency"]] = white
-    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # WhiteIsZero
+    # The TIFF value 0 means WhiteIsZero.
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:
         values = white - values
-    if target.eight_bit:
+    if preprocessing.eight_bit:
         levels = np.rint(values * (255 / white)).clip(0, 255)
         return DecodedImage(Image.fromarray(levels.astype(np.uint8)), values.shape)
     extent = Extent(float(values.min()), float(values.max()), image.mode != "F")

@@ -1,4 +1,4 @@
-"""Opening .npy and .npz files without trusting their headers or holding them in memory."""
+"""Opening .npy and .npz files, with validated headers and without loading them into memory."""
 
 import itertools
 import math
@@ -18,15 +18,16 @@ import numpy as np
 from stn._base.errors import InputError, first_line
 
 MAX_ARRAY_BYTES = 2**40
-_DEFLATE_RATIO = 1032  # the most that deflate can pack
+_DEFLATE_RATIO = 1032  # The highest compression ratio that deflate can reach.
 _READ_ERRORS = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, struct.error)
 
 
 @dataclass(frozen=True)
 class StoredArray:
-    """An array in a file, whose rows are read when they are asked for.
+    """An array in a file, whose rows are read on demand.
 
-    They are read and not mapped, because touching a mapped file that has shrunk kills the process.
+    The file is read and not memory-mapped, because accessing a mapped file that has been truncated
+    kills the process.
     """
 
     path: str
@@ -34,9 +35,11 @@ class StoredArray:
     shape: tuple[int, ...]
     dtype: np.dtype
     fortran_order: bool
-    owner: object = None  # the array whose temporary file this one reads
+    # Keeps the original array alive, so that its temporary file is not deleted.
+    owner: object = None
 
     def reshaped(self, shape: tuple[int, ...]) -> "StoredArray":
+        """Return a view of the same file with another shape."""
         return replace(self, shape=shape, owner=self)
 
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
@@ -44,17 +47,21 @@ class StoredArray:
         found = np.empty((len(wanted), *self.shape[1:]), self.dtype)
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         with open(self.path, "rb") as file:
-            whole = os.fstat(file.fileno()).st_size >= self.offset + self.shape[0] * row_bytes
-            if whole and self.fortran_order:  # a row lies all over the file
+            is_complete = os.fstat(file.fileno()).st_size >= self.offset + self.shape[0] * row_bytes
+            # In Fortran order, a row is scattered across the whole file.
+            if is_complete and self.fortran_order:
                 found[:] = np.memmap(file, self.dtype, "r", self.offset, self.shape, "F")[wanted]
-            elif whole and len(wanted):
+            elif is_complete and len(wanted):
                 starts = [0, *np.flatnonzero(np.diff(wanted) != 1) + 1, len(wanted)]
                 for start, stop in itertools.pairwise(starts):
                     file.seek(self.offset + int(wanted[start]) * row_bytes)
-                    run = found[start:stop].reshape(-1).view(np.uint8)
-                    whole &= file.readinto(run.data) == len(run)
-        if not whole:
-            raise InputError(f"{self.path} has been cut short since it was opened")
+                    buffer = found[start:stop].reshape(-1).view(np.uint8)
+                    is_complete &= file.readinto(buffer.data) == len(buffer)
+        if not is_complete:
+            raise InputError(
+                f"{self.path} has been cut short since it was opened; restore the file, and do "
+                "not modify it during a run"
+            )
         return found
 
 
@@ -65,21 +72,25 @@ def _header(file: IO[bytes], size: int) -> tuple[tuple[int, ...], np.dtype, bool
     else:
         shape, fortran_order, dtype = np.lib.format.read_array_header_2_0(file)
     if dtype.hasobject:
-        raise InputError("it holds Python objects, and reading those could run code")
+        raise InputError(
+            "the array holds Python objects, and reading those could run code; save it with a "
+            "numeric or string dtype"
+        )
     if not shape or min(shape) <= 0 or not dtype.itemsize:
-        raise InputError(f"it holds no samples (shape {shape})")
+        raise InputError(f"the array holds no samples (shape {shape})")
     claimed = math.prod(shape) * dtype.itemsize
     if claimed > MAX_ARRAY_BYTES:
         raise InputError(f"shape {shape} is larger than the limit of {MAX_ARRAY_BYTES:,} bytes")
     if claimed > size - file.tell():
         raise InputError(
-            f"its header claims {claimed:,} bytes (shape {shape}), "
-            f"but it holds {size - file.tell():,}"
+            f"the file's header claims {claimed:,} bytes (shape {shape}), but only "
+            f"{size - file.tell():,} bytes follow it"
         )
     return shape, dtype, fortran_order
 
 
 def open_npy(path: Path) -> StoredArray:
+    """Validate the header of a .npy file, and return an array that reads rows on demand."""
     try:
         with path.open("rb") as file:
             header = _header(file, path.stat().st_size)
@@ -89,6 +100,7 @@ def open_npy(path: Path) -> StoredArray:
 
 
 def npz_keys(path: Path) -> list[str]:
+    """Return the names of the arrays in a .npz archive."""
     try:
         with zipfile.ZipFile(path) as archive:
             return [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
@@ -97,12 +109,19 @@ def npz_keys(path: Path) -> list[str]:
 
 
 def open_npz(path: Path, key: str) -> StoredArray:
-    """One array of an archive: in place if it is stored plainly, else unpacked to a temp file."""
+    """Open one array of a .npz archive.
+
+    An uncompressed array is read in place. A compressed array is first extracted to a temporary
+    file.
+    """
     try:
         with zipfile.ZipFile(path) as archive, archive.open(f"{key}.npy") as file:
             member = archive.getinfo(f"{key}.npy")
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                raise InputError("it was not packed by numpy.savez or numpy.savez_compressed")
+                raise InputError(
+                    "its compression method is not supported; save it with numpy.savez or "
+                    "numpy.savez_compressed"
+                )
             if member.compress_type == zipfile.ZIP_STORED:
                 start = _data_offset(path, member)
                 header = _header(file, min(member.file_size, path.stat().st_size - start))
@@ -114,7 +133,8 @@ def open_npz(path: Path, key: str) -> StoredArray:
 
 
 def _data_offset(path: Path, member: zipfile.ZipInfo) -> int:
-    # A member's local header is 30 bytes, ending in the lengths of the two fields that follow it.
+    # A zip member's local header has 30 bytes. Its last 4 bytes give the lengths of the two
+    # variable fields that come before the data.
     with path.open("rb") as file:
         file.seek(member.header_offset + 26)
         return member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
@@ -126,26 +146,29 @@ def _unpack(
     size = math.prod(shape) * dtype.itemsize
     if size > shutil.disk_usage(tempfile.gettempdir()).free:
         raise InputError(
-            f"its {size:,} bytes don't fit in {tempfile.gettempdir()}; "
-            "set TMPDIR, or save it with numpy.savez, which needs no unpacking"
+            f"the array's {size:,} uncompressed bytes don't fit in {tempfile.gettempdir()}; set "
+            "TMPDIR to a folder with more space, or save the array uncompressed with numpy.savez"
         )
     descriptor, name = tempfile.mkstemp(prefix="stn-", suffix=".array")
-    # Linux lets workers reach a file that has no name, and not even a kill leaves that behind.
-    nameless = f"/proc/{os.getpid()}/fd/{descriptor}"
+    # On Linux, workers can open a deleted file through /proc. Deleting the file at once means that
+    # it is not left behind even if the process is killed.
+    proc_path = f"/proc/{os.getpid()}/fd/{descriptor}"
     array = StoredArray(
-        nameless if os.path.exists(nameless) else name, 0, shape, dtype, fortran_order
+        proc_path if os.path.exists(proc_path) else name, 0, shape, dtype, fortran_order
     )
     weakref.finalize(array, _remove, descriptor, name, os.getpid())
-    if array.path == nameless:
+    if array.path == proc_path:
         os.unlink(name)
     with open(descriptor, "wb", closefd=False) as unpacked:
         shutil.copyfileobj(file, unpacked)
         if unpacked.tell() < size:
-            raise InputError(f"its header claims {size:,} bytes, but it holds {unpacked.tell():,}")
+            raise InputError(
+                f"the array's header claims {size:,} bytes, but it holds only {unpacked.tell():,}"
+            )
     return array
 
 
 def _remove(descriptor: int, path: str, owner: int) -> None:
-    if os.getpid() == owner:  # not in a forked worker
+    if os.getpid() == owner:  # A forked worker must not delete its parent's file.
         os.close(descriptor)
         Path(path).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""NIfTI and MGH files, through nibabel: their values, and where they lie in the world."""
+"""Reading the voxels and the world coordinates of NIfTI and MGH files, with nibabel."""
 
 import itertools
 import logging
@@ -16,25 +16,33 @@ from stn.data.preprocessing import Preprocessing
 from stn.data.readers.array import Arrays
 
 SUFFIXES = frozenset([".nii", ".nii.gz", ".mgz", ".mgh"])
-MILLIMETERS = {"meter": 1000.0, "micron": 0.001}  # in a header's unit; any other is millimeters
-_DEFLATE = 1032  # gzip packs no tighter than this
+# Millimeters per unit of a NIfTI header. Any other unit is treated as millimeters.
+MILLIMETERS = {"meter": 1000.0, "micron": 0.001}
+_DEFLATE_RATIO = 1032  # The highest compression ratio that gzip can reach.
 
 
 class ScanFile(NamedTuple):
-    """`values` (X, Y[, Z][, components]) are as stored, and mean `values * slope + offset`."""
+    """The voxels and header fields of a NIfTI or MGH file.
+
+    `values` has shape (X, Y[, Z][, components]) and is unscaled. The real intensities are `values *
+    slope + offset`.
+    """
 
     values: np.ndarray
     slope: float
     offset: float
-    affine: np.ndarray  # (4, 4), from an index to RAS millimeters
-    code: int  # NIfTI's for the kind of world; 0 if the header gives no orientation
+    affine: np.ndarray  # The 4x4 matrix from a voxel index to RAS coordinates in millimeters.
+    code: int  # The NIfTI sform or qform code, or 0 if the header gives no orientation.
     unit: str
     intent: int
 
 
-def decode(path: str, target: Preprocessing) -> Arrays:
-    """For a network: upright, so that the order in which voxels are stored makes no difference."""
-    file = decode_scan(Path(path), target.form)
+def decode(path: str, preprocessing: Preprocessing) -> Arrays:
+    """Decode a scan as a network input.
+
+    The scan is reoriented to a standard axis order, so that the file's voxel order does not matter.
+    """
+    file = decode_scan(Path(path), preprocessing.form)
     values = upright(file.values[None, None], upright_axes(file.affine, file.values.shape))
     if (file.slope, file.offset) != (1, 0):
         values = values * np.float32(file.slope) + np.float32(file.offset)
@@ -45,51 +53,64 @@ def decode(path: str, target: Preprocessing) -> Arrays:
 
 
 def upright_axes(affine: np.ndarray, size: Sequence[int]) -> list[tuple[int, bool]]:
-    """A scan's axes from top to bottom, front to back and left to right, less a slice's thin one.
+    """Return how to reorient a scan, as an (axis, needs_flip) pair for each output axis.
 
-    Each comes with whether it runs the other way.
+    The output axes run from top to bottom, front to back and left to right. For a single slice, the
+    axis of length 1 is left out.
     """
     thin = list(size).index(1) if len(size) == 3 and 1 in size else None
     kept = [axis for axis in range(len(size)) if axis != thin]
-    # For each of the scan's axes: the nearest axis of the world, and whether they run alike.
+    # For each axis of the scan, find the nearest world axis and whether both point the same way.
     along, signs = import_nibabel().io_orientation(affine[:, [*kept, -1]]).T
     if np.isnan(along).any():
-        raise InputError("its header gives two of its axes the same direction, or one no length")
+        raise InputError(
+            "the scan's header gives two of its axes the same direction, or gives one a voxel "
+            "size of zero; correct the affine matrix in the header"
+        )
     return [(int(axis), bool(signs[axis] > 0) == bool(along[axis])) for axis in np.argsort(-along)]
 
 
 def upright(batch: np.ndarray, axes: Sequence[tuple[int, bool]]) -> np.ndarray:
-    """(N, C, *size) in the order of `upright_axes`."""
+    """Transpose and flip a batch (N, C, *size) with the `axes` that `upright_axes` returned."""
     if batch.ndim - 2 > len(axes):
         batch = batch.squeeze(batch.shape.index(1, 2))
-    turned = batch.transpose(0, 1, *(2 + axis for axis, _ in axes))
-    return np.flip(turned, tuple(2 + place for place, (_, flipped) in enumerate(axes) if flipped))
+    transposed = batch.transpose(0, 1, *(2 + axis for axis, _ in axes))
+    return np.flip(
+        transposed, tuple(2 + position for position, (_, flipped) in enumerate(axes) if flipped)
+    )
 
 
 def import_nibabel() -> Any:
+    """Import the optional nibabel package, or raise an `InputError` if it is not installed."""
     try:
         import nibabel
     except ImportError as error:
-        raise InputError("scans need the scans extra: pip install nibabel") from error
+        raise InputError("reading scans needs the scans extra: pip install nibabel") from error
     return nibabel
 
 
 def decode_scan(path: Path, form: str | None = None, vectors: bool = False) -> ScanFile:
-    """`form` settles a qform and an sform that differ. `vectors` reads a field, (X, Y, Z, C)."""
+    """Read a NIfTI or MGH file.
+
+    `form` ("sform" or "qform") selects the header matrix to use if the two differ. With `vectors`,
+    the file must hold a vector field, whose values get the shape (X, Y, Z, C).
+    """
     nibabel = import_nibabel()
     try:
         quiet = logging_at(logging.CRITICAL, "nibabel.global")
         with quiet, nibabel.openers.ImageOpener(str(path)) as file:
-            is_second = nibabel.Nifti2Header.may_contain_header(file.read(540))
-            kind = nibabel.Nifti2Image if is_second else nibabel.Nifti1Image
+            is_nifti2 = nibabel.Nifti2Header.may_contain_header(file.read(540))
+            kind = nibabel.Nifti2Image if is_nifti2 else nibabel.Nifti1Image
             kind = nibabel.MGHImage if path.suffix.lower().startswith(".mg") else kind
             file.seek(0)
             image = kind.from_stream(file.fobj)
             shape = _checked_shape(image, path, vectors)
             values = np.asarray(image.dataobj.get_unscaled()).reshape(shape, order="F")
-            while file.read(2**20):  # only at its end does gzip compare the checksum
+            # Read to the end, because gzip verifies its checksum only there.
+            while file.read(2**20):
                 pass
-        # A copy, since nibabel maps a plain file, and one that shrinks then kills the process.
+        # Copy the values: nibabel memory-maps an uncompressed file, and accessing a mapped file
+        # that has been truncated kills the process.
         values = values.astype(values.dtype.newbyteorder("="), order="F")
         scaling = float(image.dataobj.slope), float(image.dataobj.inter)
         if not isinstance(image.header, nibabel.Nifti1Header):
@@ -100,8 +121,9 @@ def decode_scan(path: Path, form: str | None = None, vectors: bool = False) -> S
         return ScanFile(values, *scaling, affine, code, unit, int(image.header["intent_code"]))
     except (InputError, MemoryError):
         raise
-    except Exception as error:  # nibabel, gzip and zlib raise many kinds on damaged files
-        raise InputError(f"damaged, or not a scan ({first_line(error)})") from error
+    # nibabel, gzip and zlib raise many exception types for damaged files.
+    except Exception as error:
+        raise InputError(f"the file is damaged, or not a scan ({first_line(error)})") from error
 
 
 def _checked_shape(image: Any, path: Path, vectors: bool) -> tuple[int, ...]:
@@ -111,35 +133,44 @@ def _checked_shape(image: Any, path: Path, vectors: bool) -> tuple[int, ...]:
         raise InputError(f"its voxels are {dtype}; expected one real number each")
     if vectors and (len(shape) != 5 or shape[3] != 1 or shape[4] not in (2, 3)):
         raise InputError(
-            f"it is {shown}, but a field in ITK's convention is XxYxZx1x3 or XxYx1x1x2"
+            f"the file's shape is {shown}, but a field in ITK's convention is XxYxZx1x3 or "
+            "XxYx1x1x2"
         )
     if not vectors and math.prod(shape[3:]) > 1:
-        raise InputError(f"it is a series of {shown}; save one volume of it, or its mean")
+        raise InputError(
+            f"the file holds a series of {shown} voxels, and not a single volume; save one volume "
+            "of the series, or its mean"
+        )
     if len(shape) < 2 or min(shape) < 1:
-        raise InputError(f"it is {shown}; expected 2 or 3 axes")
-    packing = _DEFLATE if path.name.lower().endswith("z") else 1
+        raise InputError(f"the scan's shape is {shown}; expected 2 or 3 axes")
+    packing = _DEFLATE_RATIO if path.name.lower().endswith("z") else 1
     if count * dtype.itemsize > packing * path.stat().st_size:
-        raise InputError(f"damaged: the file is too short for the {shown} voxels of its header")
-    require_memory(2 * count * dtype.itemsize, f"a scan of {shown}", "crop it or shrink it")
+        raise InputError(
+            f"the file is damaged: it is too short for the {shown} voxels that its header claims"
+        )
+    require_memory(2 * count * dtype.itemsize, f"a scan of {shown}", "crop or downsample the scan")
     return (*shape[:3], shape[4]) if vectors else shape[:3]
 
 
 def _placement(header: Any, form: str | None) -> tuple[np.ndarray, int]:
+    """Return the voxel-to-world matrix of a NIfTI header, and its sform or qform code."""
     forms = {"sform": header.get_sform(coded=True), "qform": header.get_qform(coded=True)}
     given = {name: (affine, int(code)) for name, (affine, code) in forms.items() if code}
-    if not given:  # as ITK reads it, so that our transforms mean the same there
+    # Use ITK's default orientation, so that saved transforms have the same meaning in ITK.
+    if not given:
         return np.diag([*header["pixdim"][1:4].astype(np.float64) * (-1, -1, 1), 1]), 0
-    # All tools prefer an sform of code 1. With another code, ITK takes the qform and nibabel not.
+    # All tools prefer an sform with code 1. With any other code, ITK uses the qform and nibabel
+    # uses the sform, so the two matrices must agree.
     if len(given) == 2 and form is None and given["sform"][1] != 1:
         sform, qform = given["sform"][0][:3], given["qform"][0][:3]
         sides = (*header.get_data_shape(), 1, 1)[:3]
         corners = np.array(list(itertools.product(*[(0, side - 1) for side in sides], [1]))).T
         gap = np.linalg.norm((sform - qform) @ corners, axis=0).max()
-        # A quaternion in float32 is itself out by a thousandth, near half a turn.
+        # The qform's float32 quaternion has an error of about 0.001 for rotations near 180 degrees.
         if not gap <= 2e-3 * np.linalg.norm(sform[:, :3] @ sides):
             raise InputError(
-                f"its qform and sform place it {gap:.3g} apart, and tools differ on which counts; "
-                "read it with form=sform, as nibabel does, or form=qform, as ITK and ANTs do "
-                "(in stn train and stn eval, the key is data.form)"
+                f"the header's qform and sform place the scan {gap:.3g} apart, and tools differ "
+                "on which one they use; read it with form=sform, as nibabel does, or form=qform, "
+                "as ITK and ANTs do (in stn train and stn eval, the key is data.form)"
             )
     return given.get(form or "sform") or next(iter(given.values()))

@@ -1,4 +1,4 @@
-"""Listing samples: the sources that `data.name` names, and the layouts of a user's own files."""
+"""Listing samples: the data sources that `data.name` selects, and the supported file layouts."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,21 +14,26 @@ from stn.data.spec import CommonKeys, DataSpec, Request
 
 
 class Layout(Protocol):
-    """A module for one way to lay files out."""
+    """The interface of a module that supports one file layout, such as a folder per class."""
 
-    def recognizes(self, path: Path) -> bool: ...
+    def recognizes(self, path: Path) -> bool:
+        """Return whether the file or folder at `path` has this layout."""
 
-    def list_samples(self, path: Path, request: Request) -> Samples: ...
+    def list_samples(self, path: Path, request: Request) -> Samples:
+        """List the samples at `path` and their targets, without decoding them."""
 
 
-# The first to recognize a path lists it.
+# The layouts are tried in this order, and the first one that recognizes a path is used.
 LAYOUTS: tuple[Layout, ...] = (arrays, folder, deeplabcut, table)
 
 
 def _list_root(request: Request, prefix: str = "") -> Samples:
     root, image_dir = request.spec.root, request.spec.image_dir
     if not root:
-        raise InputError("set data.root to a folder of pictures, a CSV file, or a .npy/.npz file")
+        raise InputError(
+            "data.root is not set; set data.root to a folder of images, a CSV file, or a "
+            ".npy/.npz file"
+        )
     if not (path := Path(root).expanduser()).exists():
         raise InputError(f"data.{prefix}root={root} does not exist")
     if image_dir and not Path(image_dir).expanduser().is_dir():
@@ -36,50 +41,59 @@ def _list_root(request: Request, prefix: str = "") -> Samples:
     for layout in LAYOUTS:
         if layout.recognizes(path):
             if image_dir and layout in (arrays, folder):
-                raise InputError(f"data.{prefix}image_dir is for a CSV file, which {root} is not")
+                raise InputError(
+                    f"data.{prefix}image_dir is for a CSV file, but {root} is not a CSV file; "
+                    f"unset data.{prefix}image_dir"
+                )
             return layout.list_samples(path, request)
-    what = "one picture" if is_sample(path) else "not a file"
+    what = "a single image" if is_sample(path) else "not a file"
     raise InputError(f"data.{prefix}root={root} is {what}; expected a folder, CSV file or array")
 
 
 class Source(NamedTuple):
+    """A data source: the function that lists its samples, and the config keys that it accepts."""
+
     list_samples: Callable[[Request], Samples]
-    keys: Sequence[str] = ()  # beside the `CommonKeys`
+    keys: Sequence[str] = ()  # The keys that the source accepts in addition to `CommonKeys`.
 
 
-_DOWNLOADED = ("root", "download", "mirrors", "timeout", "copies")
-_DATASET = (
+_DOWNLOAD_KEYS = ("root", "download", "mirrors", "timeout", "copies")
+_DATASET_KEYS = (
     *("root", "options", "image_size", "channels", "resize"),
     *("eight_bit", "strict", "cache_mb", "copies"),
 )
-_NOT_OF_FILES = {"dataset", "options", "download", "mirrors", "timeout"}
-_OWN_CLASS = Source(datasets.list_own, (*_DATASET, "target_columns", "layout"))
+_KEYS_NOT_FOR_FILES = {"dataset", "options", "download", "mirrors", "timeout"}
+_USER_DATASET = Source(datasets.list_user_dataset, (*_DATASET_KEYS, "target_columns", "layout"))
 SOURCES = {
     "mnist_sample": Source(mnist.list_packaged),
-    "mnist": Source(mnist.MNIST.list_samples, _DOWNLOADED),
-    "fashion_mnist": Source(mnist.FASHION_MNIST.list_samples, _DOWNLOADED),
-    "torchvision": Source(datasets.list_torchvision, (*_DATASET, "dataset", "download")),
-    "files": Source(_list_root, sorted(DataSpec.model_fields.keys() - _NOT_OF_FILES)),
+    "mnist": Source(mnist.MNIST.list_samples, _DOWNLOAD_KEYS),
+    "fashion_mnist": Source(mnist.FASHION_MNIST.list_samples, _DOWNLOAD_KEYS),
+    "torchvision": Source(datasets.list_torchvision, (*_DATASET_KEYS, "dataset", "download")),
+    "files": Source(_list_root, sorted(DataSpec.model_fields.keys() - _KEYS_NOT_FOR_FILES)),
 }
 
 
 def source_named(name: str | None) -> Source:
+    """Return the built-in source with this name. A dotted name means the user's own dataset."""
     if name is None:
         raise InputError("set data.name to your class or function, such as my_package.MyDataset")
     if "." not in name and name not in SOURCES:
         raise unknown("data.name", name, SOURCES)
-    return SOURCES.get(name, _OWN_CLASS)
+    return SOURCES.get(name, _USER_DATASET)
 
 
 class Listing(NamedTuple):
-    """The samples of `data.root`, and by their names the splits that are kept elsewhere."""
+    """The samples of `data.root`, and the samples of `data.val_root` and `data.test_root`.
+
+    `others` is keyed by split name.
+    """
 
     main: Samples
     others: dict[str, Samples]
 
 
 def list_samples(request: Request) -> Listing:
-    """Find the samples and their labels, without decoding any."""
+    """List the samples and their labels, without decoding any image."""
     spec, source, others = request.spec, source_named(request.spec.name), {}
     check_keys(sorted(spec.model_fields_set), [*CommonKeys.model_fields, *source.keys], "data.")
     if spec.group and spec.group_column:
@@ -88,15 +102,22 @@ def list_samples(request: Request) -> Listing:
     for split in ("val", "test"):
         root, image_dir = getattr(spec, f"{split}_root"), getattr(spec, f"{split}_image_dir")
         if root:
-            own = spec.model_copy(update={"root": root, "image_dir": image_dir, "labels": None})
-            others[split] = _list_root(request._replace(spec=own, needs_groups=False), f"{split}_")
+            split_spec = spec.model_copy(
+                update={"root": root, "image_dir": image_dir, "labels": None}
+            )
+            others[split] = _list_root(
+                request._replace(spec=split_spec, needs_groups=False), f"{split}_"
+            )
         elif image_dir:
-            raise InputError(f"data.{split}_image_dir goes with data.{split}_root")
+            raise InputError(
+                f"data.{split}_image_dir is set, but it only applies to data.{split}_root; set "
+                f"that too, or unset data.{split}_image_dir"
+            )
     return Listing(main, others)
 
 
 def list_unlabelled(path: Path, axes: str | None, input_shape: Sequence[int]) -> Samples:
-    """What a model is asked about: a file, all files under a folder, or the rows of an array."""
+    """List the inputs for prediction: one file, all files under a folder, or an array's rows."""
     if path.suffix.lower() in arrays.SUFFIXES:
         return arrays.list_unlabelled(path, axes, input_shape)
     if not path.is_dir():

@@ -1,4 +1,4 @@
-"""Images and volumes in .npy and .npz files."""
+"""The layout of images or volumes that are stored in .npy and .npz files."""
 
 import itertools
 import math
@@ -22,12 +22,12 @@ SUFFIXES = (".npy", ".npz")
 MAX_SAMPLE_VALUES = 2**30
 _IMAGE_KEYS = ("images", "image", "volumes", "x", "data", "arr_0")
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target", "arr_1")
-_RUN_VALUES = 2**22  # decoded at once
+_CHUNK_ELEMENTS = 2**22  # The most array elements that are decoded in one call.
 
 
 @dataclass
 class Rows:
-    """The rows of arrays one after another, read when they are asked for."""
+    """Several arrays that act as one array, concatenated along axis 0 and read on demand."""
 
     parts: Sequence[StoredArray | np.ndarray]
 
@@ -44,10 +44,11 @@ class Rows:
         return np.concatenate([part[:] for part in self.parts])
 
     def owners(self, indices: Sequence[int]) -> np.ndarray:
+        """Return, for each row index, which array in `parts` contains that row."""
         return np.searchsorted(self.starts, indices, "right") - 1
 
     def take(self, indices: Sequence[int]) -> np.ndarray:
-        """Rows of one part."""
+        """Read the rows at `indices`, which must all belong to the same array in `parts`."""
         owner = self.owners(indices[:1])[0]
         rows = self.parts[owner][np.asarray(indices) - self.starts[owner]]
         return rows.astype(np.result_type(*(part.dtype for part in self.parts)), copy=False)
@@ -55,31 +56,42 @@ class Rows:
 
 @dataclass
 class ArrayRows(Store):
+    """Reads samples from the rows of arrays. `axes` is their axis order, such as "NCHW"."""
+
     source: str
     rows: Rows
     axes: str
     white: float | None = None
     is_published: bool = False
 
-    def runs(self, indices: Sequence[int], target: Preprocessing) -> list[Sequence[int]]:
-        values = max(math.prod(self.rows.parts[0].shape[1:]), math.prod(target.image_size or ()))
+    def chunks(self, indices: Sequence[int], preprocessing: Preprocessing) -> list[Sequence[int]]:
+        """Split `indices` into groups that are of limited size and lie within one array each."""
+        values = max(
+            math.prod(self.rows.parts[0].shape[1:]), math.prod(preprocessing.image_size or ())
+        )
         changes = np.flatnonzero(np.diff(self.rows.owners(indices))) + 1
-        cuts = {*range(0, len(indices), max(1, _RUN_VALUES // values)), *changes, len(indices)}
+        cuts = {*range(0, len(indices), max(1, _CHUNK_ELEMENTS // values)), *changes, len(indices)}
         return [indices[start:stop] for start, stop in itertools.pairwise(sorted(cuts))]
 
-    def decode(self, indices: Sequence[int], target: Preprocessing) -> Arrays:
+    def decode(self, indices: Sequence[int], preprocessing: Preprocessing) -> Arrays:
+        """Read the samples at `indices` in channels-first order, and reject NaN or infinity."""
         batch = self.rows.take(indices)
         if batch.dtype.kind == "f" and not (finite := np.isfinite(batch)).all():
             at = indices[finite.reshape(len(batch), -1).all(1).argmin()]
-            raise InputError(f"{self.source}: sample {at} holds NaN or infinity")
+            raise InputError(
+                f"{self.source}: sample {at} holds NaN or infinity; replace those values, or "
+                "remove the sample"
+            )
         return Arrays(channels_first(batch, self.axes), self.white)
 
 
 def recognizes(path: Path) -> bool:
+    """Return whether `path` is a .npy or .npz file, or a folder with an `images.npy`."""
     return path.suffix.lower() in SUFFIXES or (path / "images.npy").is_file()
 
 
 def list_samples(path: Path, request: Request) -> Samples:
+    """List the samples of an array file, with their labels, splits and groups."""
     spec, stored = request.spec, _find_arrays(path, request.spec.labels)
     store = _store(path, [images for images, _ in stored.values()], spec.layout)
     return Samples(
@@ -93,7 +105,10 @@ def list_samples(path: Path, request: Request) -> Samples:
 
 
 def list_unlabelled(path: Path, axes: str | None, input_shape: Sequence[int]) -> Samples:
-    """For a model with this input. A single sample may lack its batch axis."""
+    """List the samples of an array file for prediction by a model with this input shape.
+
+    An array that holds a single sample does not need a batch axis.
+    """
     is_archive = path.suffix.lower() == ".npz"
     parts = (
         [part for part, _ in _find_arrays(path, None).values()] if is_archive else [open_npy(path)]
@@ -115,7 +130,10 @@ def _store(path: Path, parts: list[StoredArray], axes: str | None) -> ArrayRows:
             if part.dtype.kind not in "buif":
                 raise InputError(f"expected real numbers, got {part.dtype}")
             if part.shape[1:] != shape[1:]:
-                raise InputError(f"the splits differ in shape: {shape} and {part.shape}")
+                raise InputError(
+                    f"the splits differ in shape: {shape} and {part.shape}; all axes except the "
+                    "first must match"
+                )
         if math.prod(shape[1:]) > MAX_SAMPLE_VALUES:
             raise InputError(
                 f"a sample of shape {shape[1:]} is over the limit of {MAX_SAMPLE_VALUES:,} values"
@@ -126,35 +144,44 @@ def _store(path: Path, parts: list[StoredArray], axes: str | None) -> ArrayRows:
 
 
 def _array_names(path: Path) -> list[str]:
-    """The arrays in the archive, or those beside the images."""
+    """Return the names of the arrays in a .npz archive, or of the .npy files in the same folder."""
     if path.suffix.lower() == ".npz":
         return npz_keys(path)
     return sorted(file.stem for file in (path if path.is_dir() else path.parent).glob("*.npy"))
 
 
 def _groups(path: Path, request: Request, count: int) -> list[Any] | None:
-    """An array in the archive, or a file beside the images."""
+    """Read each sample's group from the array that `data.group_column` names.
+
+    That array is in the same .npz archive, or in a .npy file next to the images.
+    """
     name = request.spec.group_column
-    beside = (path if path.is_dir() else path.parent) / f"{name}.npy"
+    groups_file = (path if path.is_dir() else path.parent) / f"{name}.npy"
     if path.suffix.lower() == ".npz" and name in npz_keys(path):
         stored = open_npz(path, str(name))
     elif not request.needs_groups:
         return None
-    elif beside.is_file():
-        stored = open_npy(beside)
+    elif groups_file.is_file():
+        stored = open_npy(groups_file)
     else:
         raise InputError(
-            f"data.group_column={name}: {path} has no such array, and there is no {beside}"
+            f"data.group_column={name}: {path} has no such array, and there is no {groups_file}"
         )
     if math.prod(stored.shape) != count or stored.shape[0] != count:
-        raise InputError(f"data.group_column={name}: expected {count} values, got {stored.shape}")
+        raise InputError(
+            f"data.group_column={name}: expected {count} values, one for each sample, got shape "
+            f"{stored.shape}"
+        )
     return [str(group) for group in stored[:].ravel().tolist()]
 
 
 def _find_arrays(
     path: Path, labels_file: str | None
 ) -> dict[str | None, tuple[StoredArray, StoredArray | None]]:
-    """Images and labels by split, training first, or under None if there are no splits."""
+    """Return the (images, labels) arrays of each split, starting with the training split.
+
+    If the data has no splits, the only key is None.
+    """
     if path.is_dir():
         path = path / "images.npy"
     if path.suffix.lower() == ".npy":
@@ -196,7 +223,10 @@ def _labels(path: Path, stored: list[tuple[StoredArray, StoredArray | None]]) ->
         if labels is None or labels.shape[0] != count:
             got = "none" if labels is None else f"shape {labels.shape}"
             raise InputError(f"{path}: expected {count} labels, one for each sample, got {got}")
-    # One split may have (N, 1) where another has (N,).
+    # Compare only the number of values per label, because (N, 1) and (N,) are equivalent.
     if len({math.prod(part.shape[1:]) for part in parts}) > 1:
-        raise InputError(f"{path}: the splits' labels differ in shape: {[p.shape for p in parts]}")
+        raise InputError(
+            f"{path}: the splits' labels differ in shape: {[p.shape for p in parts]}; use the "
+            "same label format in every split"
+        )
     return Rows([part.reshaped((part.shape[0], *parts[0].shape[1:])) for part in parts])

@@ -1,4 +1,4 @@
-"""Map-style torch data sets of (image, target): torchvision's, and a user's own."""
+"""Map-style torch datasets of (image, target) pairs, from torchvision or from the user."""
 
 import inspect
 import pickle
@@ -27,10 +27,10 @@ _TWO_NAMED = {split: {"split": split} for split in ("train", "test")}
 _THREE_NAMED = {split: {"split": split} for split in SPLITS}
 _VAL_IS_TEST = {"train": {"split": "train"}, "test": {"split": "val"}}
 _UNSPLIT: dict[str, dict[str, Any]] = {"train": {}}
-_SMALL_VALUE = 4096  # bytes
-_PROBES = 12  # samples that are read twice, to find random transforms
+_MAX_CACHED_TARGET_BYTES = 4096  # Targets smaller than this many bytes are cached.
+_PROBES = 12  # This many samples are read twice, to detect random transforms.
 
-# The arguments that select each split.
+# For each torchvision dataset, the constructor arguments that select each split.
 TORCHVISION_SETS: dict[str, Mapping[str, Mapping[str, Any]]] = {
     **dict.fromkeys(
         ["CIFAR10", "CIFAR100", "EMNIST", "FashionMNIST", "KMNIST", "MNIST", "QMNIST", "USPS"],
@@ -50,6 +50,7 @@ TORCHVISION_SETS: dict[str, Mapping[str, Mapping[str, Any]]] = {
 
 
 def list_torchvision(request: Request) -> Samples:
+    """Build the torchvision dataset that `data.dataset` names, and list its samples."""
     import torchvision.datasets
 
     spec, names = request.spec, {name.lower(): name for name in TORCHVISION_SETS}
@@ -61,13 +62,17 @@ def list_torchvision(request: Request) -> Samples:
     if spec.download and name not in ("FER2013", "ImageNet"):
         arguments["download"] = True
     if name == "EMNIST":
-        arguments.setdefault("transform", _transposed)  # its files hold columns first
+        # EMNIST's files store the images transposed.
+        arguments.setdefault("transform", _transposed)
     try:
-        sets = {split: make(**arguments, **own) for split, own in TORCHVISION_SETS[name].items()}
+        sets = {
+            split: make(**arguments, **split_arguments)
+            for split, split_arguments in TORCHVISION_SETS[name].items()
+        }
     except TypeError as error:
         raise InputError(f"data.options for {name}{inspect.signature(make)}: {error}") from error
     except (RuntimeError, ValueError, OSError) as error:
-        advice = "" if spec.download else " (here that is data.download=true)"
+        advice = "" if spec.download else " (to download the dataset, set data.download=true)"
         raise InputError(f"{name} in {folder}: {first_line(error)}{advice}") from error
     return list_datasets(name, sets, request)
 
@@ -76,7 +81,8 @@ def _transposed(image: Image.Image) -> Image.Image:
     return image.transpose(Image.Transpose.TRANSPOSE)
 
 
-def list_own(request: Request) -> Samples:
+def list_user_dataset(request: Request) -> Samples:
+    """Call the user's class or function that `data.name` names, and list the dataset's samples."""
     spec, name = request.spec, str(request.spec.name)
     make = import_callable("data.name", name)
     arguments = {**({"root": spec.root} if spec.root else {}), **(spec.options or {})}
@@ -88,42 +94,55 @@ def list_own(request: Request) -> Samples:
 
 
 def list_datasets(source: str, sets: Any, request: Request) -> Samples:
-    """From one data set, or a mapping from "train", "val" and "test" to data sets."""
+    """List the samples of one dataset, or of a mapping from split names to datasets."""
     sets = dict(sets) if isinstance(sets, Mapping) else {"train": sets}
     for split, dataset in sets.items():
         if split not in SPLITS:
             raise unknown(f"split of {source}", split, SPLITS)
         if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
             raise InputError(
-                f"{source}: expected a data set with __getitem__ and a length above 0 for "
-                f"{split}, got {type(dataset).__name__}"
+                f"{source}: expected a dataset with __getitem__ and a length above 0 for the "
+                f"{split} split, got {type(dataset).__name__}"
             )
-    items, target = _Items(ConcatDataset(sets.values()), request.spec.layout), request.preprocessing
+    items, preprocessing = (
+        _DatasetStore(ConcatDataset(sets.values()), request.spec.layout),
+        request.preprocessing,
+    )
     splits = consecutive({split: len(dataset) for split, dataset in sets.items()})
-    random = {split for split, own in splits.items() if items.vary(own, target)}
-    reached = [s for s in ("val", "test") if s in random or (s not in sets and "train" in random)]
-    if reached and target.strict:
+    random_splits = {
+        split
+        for split, indices in splits.items()
+        if items.changes_between_reads(indices, preprocessing)
+    }
+    affected = [
+        s
+        for s in ("val", "test")
+        if s in random_splits or (s not in sets and "train" in random_splits)
+    ]
+    if affected and preprocessing.strict:
         raise InputError(
-            f"{source} gives other pixels each time, so its random transforms would change the "
-            f"{' and '.join(reached)} samples, and their scores. Move them to data.augment, or "
-            "return a dict of train, val and test sets in which only the first has them"
+            f"{source} returns different pixels each time a sample is read, so its random "
+            f"transforms would change the {' and '.join(affected)} samples and their scores. Move "
+            "the transforms to data.augment, or return a dict of train, val and test datasets in "
+            "which only train has them"
         )
-    items.is_random = bool(random)
+    items.is_random = bool(random_splits)
     classes = getattr(next(iter(sets.values())), "classes", None)
     values = Column(items, request.spec.target_columns or (), classes)
     return Samples(source, items, values, splits=splits)
 
 
-class _Items(Store):
-    """Decodes the images, and as a sequence gives the targets."""
+class _DatasetStore(Store):
+    """Wraps a torch dataset: `decode` reads the images, and indexing returns the targets."""
 
     def __init__(self, dataset: Any, axes: str | None) -> None:
         self._dataset, self._axes = dataset, axes
-        # Small targets are kept as they pass, which saves reading every sample a second time.
+        # Small targets are cached during decoding, to avoid reading every sample a second time.
         self._targets: dict[int, Any] = {}
         first = self._item(0)[1]
-        first = first.detach().numpy() if isinstance(first, Tensor) else first  # not its storage
-        self._keeps_targets = len(pickle.dumps(first)) < _SMALL_VALUE
+        # Convert to numpy, because pickling a tensor would count its whole underlying storage.
+        first = first.detach().numpy() if isinstance(first, Tensor) else first
+        self._keeps_targets = len(pickle.dumps(first)) < _MAX_CACHED_TARGET_BYTES
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -131,20 +150,24 @@ class _Items(Store):
     def __getitem__(self, index: int) -> Any:
         return self._targets[index] if index in self._targets else self._item(index)[1]
 
-    def decode(self, indices: Sequence[int], target: Preprocessing) -> Decoded:
+    def decode(self, indices: Sequence[int], preprocessing: Preprocessing) -> Decoded:
         image, value = self._item(indices[0])
         if isinstance(image, Image.Image):
-            decoded: Decoded = from_pillow(image, target)
+            decoded: Decoded = from_pillow(image, preprocessing)
         else:
-            decoded = self._array(np.asarray(image).copy())  # the set may use its buffer again
+            # Copy the image, because the dataset may reuse its buffer.
+            decoded = self._array(np.asarray(image).copy())
         decoded.value = value
         if self._keeps_targets:
             self._targets[indices[0]] = value
         return decoded
 
-    def vary(self, indices: Tensor, target: Preprocessing) -> bool:
+    def changes_between_reads(self, indices: Tensor, preprocessing: Preprocessing) -> bool:
+        """Return whether reading some of these samples twice gives different pixels."""
         probes = indices[np.linspace(0, len(indices) - 1, _PROBES).astype(int)].tolist()
-        first, again = ([self.decode([i], target).digests() for i in probes] for _ in range(2))
+        first, again = (
+            [self.decode([i], preprocessing).digests() for i in probes] for _ in range(2)
+        )
         return first != again
 
     def _item(self, index: int) -> Sequence[Any]:
@@ -161,10 +184,11 @@ class _Items(Store):
         white = 255.0 if values.dtype == np.uint8 else 1.0
         if values.ndim not in (2, 3, 4) or not 0 <= values.min() <= values.max() <= white + 1e-3:
             raise InputError(
-                "expected a PIL image, or an image or volume of bytes or of floats in [0, 1]; "
+                "expected a PIL image, or an image or volume of uint8 or of floats in [0, 1]; "
                 f"got shape {values.shape} with values {values.min()} to {values.max()}"
             )
         batch, axes = values[None], self._axes
         if not axes and values.ndim > 2 and not values.shape[-1] <= 4 < len(values):
-            axes = "NCHW" if values.ndim == 3 else "NCDHW"  # torch's order, unless it can't be
+            # Assume torch's channels-first order, unless only the last axis can be the channels.
+            axes = "NCHW" if values.ndim == 3 else "NCDHW"
         return Arrays(channels_first(batch, axes_of(batch.shape, axes)), white)

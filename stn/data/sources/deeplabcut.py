@@ -1,4 +1,7 @@
-"""DeepLabCut's table of points, with heading rows for scorer, individual, body part and axis."""
+"""DeepLabCut's CSV file of keypoints.
+
+It has a header row each for the scorer, the individual, the body part and the axis.
+"""
 
 import re
 from pathlib import Path
@@ -11,6 +14,7 @@ from stn.data.spec import Request
 
 
 def recognizes(path: Path) -> bool:
+    """Return whether a file starts with DeepLabCut's header rows."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -20,20 +24,25 @@ def recognizes(path: Path) -> bool:
 
 
 def list_samples(path: Path, request: Request) -> Samples:
+    """List the images of a DeepLabCut CSV file, with their keypoint coordinates as targets."""
     rows = read_rows(path, request.spec)
     headings = {row[0]: row for _, row in rows[:4]}
     if not {"bodyparts", "coords"} <= headings.keys():
-        raise InputError(f"{path}: expected heading rows that begin with bodyparts and coords")
+        raise InputError(
+            f"{path}: expected heading rows that begin with 'bodyparts' and 'coords', as "
+            "DeepLabCut writes them"
+        )
     levels = [headings[key] for key in ("individuals", "bodyparts", "coords") if key in headings]
     names = ["_".join(parts) for parts in zip(*levels, strict=False)]
-    places = [i for i, axis in enumerate(headings["coords"]) if axis in ("x", "y")]
+    positions = [i for i, axis in enumerate(headings["coords"]) if axis in ("x", "y")]
     entries = []
     for line, row in rows[1 + len(levels) :]:
-        # The path is one cell or three, and starts at the project, two folders above the table.
-        name = "/".join(row[: min(places, default=1)]).replace("\\", "/")
-        beside = Path(request.spec.image_dir or path.parent).expanduser() / Path(name).name
-        tried = [path.parent / name, path.resolve().parent.parent.parent / name, beside]
-        file = next(filter(Path.exists, tried), beside)
-        cells = tuple(row[i] if i < len(row) else "" for i in places)
+        # The image path is in one cell or split over three. It is relative to the project folder,
+        # which is two levels above the folder of the CSV file.
+        name = "/".join(row[: min(positions, default=1)]).replace("\\", "/")
+        fallback = Path(request.spec.image_dir or path.parent).expanduser() / Path(name).name
+        tried = [path.parent / name, path.resolve().parent.parent.parent / name, fallback]
+        file = next(filter(Path.exists, tried), fallback)
+        cells = tuple(row[i] if i < len(row) else "" for i in positions)
         entries.append(Entry(str(file), name, cells, line=line))
-    return list_files(path, sorted(entries), [names[i] for i in places])
+    return list_files(path, sorted(entries), [names[i] for i in positions])

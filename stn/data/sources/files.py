@@ -1,4 +1,7 @@
-"""Samples that are a file each. A layout makes an `Entry` for each, and calls `list_files`."""
+"""Datasets with one file per sample.
+
+A layout module creates an `Entry` for each file, and passes the entries to `list_files`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,30 +19,35 @@ from stn.data.samples import SPLITS, Samples, Store
 
 
 class Entry(NamedTuple):
+    """One sample's file, with its target and metadata."""
+
     path: str
-    name: str  # relative to the data's root, so that it survives a move
-    value: Any = None  # text, or a tuple of text with a part for each heading
+    name: str  # The path relative to the data root, which stays valid if the dataset is moved.
+    value: Any = None  # The target: a string, or a tuple with one string for each column.
     split: str | None = None
-    line: int = 0  # in the file that lists it
+    line: int = 0  # The line number in the file that lists this sample.
     group: str | None = None
 
 
 @dataclass
 class Files(Store):
+    """Reads each sample from its own file."""
+
     paths: Sequence[str]
 
-    def decode(self, indices: Sequence[int], target: Preprocessing) -> Decoded:
-        return readers.decode(self.paths[indices[0]], target)
+    def decode(self, indices: Sequence[int], preprocessing: Preprocessing) -> Decoded:
+        """Decode one file. `indices` must hold exactly one index."""
+        return readers.decode(self.paths[indices[0]], preprocessing)
 
 
 def list_files(
     root: Path, entries: Sequence[Entry], headings: Sequence[str] = (), kind: type[Column] = Cells
 ) -> Samples:
-    """`root` is the folder, or the file, that the entries come from."""
+    """Build `Samples` from file entries. `root` is the folder or file that they came from."""
     if not entries:
-        raise InputError(f"{root} lists no pictures")
+        raise InputError(f"{root} lists no images; add at least one")
     paths, names, values, splits, lines, groups = zip(*entries, strict=True)
-    members = {s: [i for i, own in enumerate(splits) if own == s] for s in SPLITS}
+    members = {s: [i for i, split in enumerate(splits) if split == s] for s in SPLITS}
     return Samples(
         str(root),
         Files(paths),
@@ -47,6 +55,6 @@ def list_files(
         names,
         lines if lines[0] else None,
         root if root.is_dir() else root.parent,
-        {split: torch.tensor(own) for split, own in members.items() if own},
+        {split: torch.tensor(indices) for split, indices in members.items() if indices},
         groups if groups[0] else None,
     )

@@ -1,4 +1,4 @@
-"""Pictures in a folder per class, with or without split folders above."""
+"""The layout with one folder of images per class, optionally inside train, val and test folders."""
 
 import logging
 import os
@@ -24,6 +24,7 @@ _SYSTEM_NAMES = frozenset(
 
 
 def recognizes(path: Path) -> bool:
+    """Return whether `path` is a folder."""
     return path.is_dir()
 
 
@@ -33,7 +34,7 @@ def _children(folder: Path) -> list[os.DirEntry[str]]:
             entry
             for entry in entries
             if not entry.name.startswith((".", "~$"))
-            and not entry.name.endswith(PARTIAL_SUFFIX)  # the unfinished work of a command
+            and not entry.name.endswith(PARTIAL_SUFFIX)  # These are a command's unfinished outputs.
             and entry.name.lower() not in _SYSTEM_NAMES
         ]
     return sorted(visible, key=lambda entry: (composed(entry.name).casefold(), entry.name))
@@ -41,7 +42,8 @@ def _children(folder: Path) -> list[os.DirEntry[str]]:
 
 def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     real = folder.resolve()
-    if real in above:  # a link back to a parent
+    # A symbolic link points back to a parent folder, so following it would never end.
+    if real in above:
         return
     if len(above) > MAX_DEPTH:
         raise InputError(f"{min(above)} has folders deeper than the limit of {MAX_DEPTH}")
@@ -53,35 +55,43 @@ def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
 
 
 def find_samples(root: Path) -> list[Path]:
-    """Every picture under `root`, in an order that is the same on every system."""
-    pictures: list[Path] = []
+    """Return all image and scan files under `root`, in the same order on every operating system."""
+    images: list[Path] = []
     others: list[Path] = []
     for path in _walk(root):
-        (pictures if is_sample(path) else others).append(path)
-    if not pictures:
+        (images if is_sample(path) else others).append(path)
+    if not images:
         found = f"; it holds {list_briefly([path.name for path in others], 3)}" if others else ""
-        raise InputError(f"there are no pictures in {root}{found}")
+        raise InputError(f"there are no images in {root}{found}")
     if others:
         names = [str(path.relative_to(root)) for path in others]
-        log.info("Not pictures, so left out: %s", list_briefly(names, 3))
-    return pictures
+        log.info("Ignoring these files, which are not images: %s", list_briefly(names, 3))
+    return images
 
 
 def list_samples(root: Path, request: Request) -> Samples:
-    """The pictures under `root`. Those in a folder without class folders have no label."""
+    """List the images under `root`, labeled by class folder.
+
+    If there are no class folders, the images have no labels.
+    """
     if request.spec.target_columns:
-        raise InputError(f"data.target_columns are those of a CSV file, but {root} is a folder")
-    paths = [(path, path.parts[len(root.parts) :]) for path in find_samples(root)]
-    tops = {parts[0] for _, parts in paths if len(parts) > 1}
-    strays = sorted(top for top in tops if not split_named(top))
-    # A class may be called "test"; only a training folder or nothing but split names means splits.
-    has_splits = bool(tops) and (
-        not strays or any(split_named(parts[0]) == "train" and len(parts) > 2 for _, parts in paths)
-    )
-    if has_splits and strays:
         raise InputError(
-            f"{root} has split folders, and beside them {list_briefly(strays)}; "
-            "expected only train, val and test"
+            f"data.target_columns applies to a CSV file, but {root} is a folder; unset "
+            "data.target_columns, or set data.root to a CSV file"
+        )
+    paths = [(path, path.parts[len(root.parts) :]) for path in find_samples(root)]
+    top_folders = {parts[0] for _, parts in paths if len(parts) > 1}
+    other_folders = sorted(top for top in top_folders if not split_named(top))
+    # A class may be named "test". So the top-level folders are splits only if they all have split
+    # names, or if there is a training folder with subfolders.
+    has_splits = bool(top_folders) and (
+        not other_folders
+        or any(split_named(parts[0]) == "train" and len(parts) > 2 for _, parts in paths)
+    )
+    if has_splits and other_folders:
+        raise InputError(
+            f"{root} has split folders, but also the folders {list_briefly(other_folders)}; "
+            "expected only train, val and test, so move the other folders"
         )
     depth = int(has_splits)
     labelled = any(len(parts) > depth + 1 for _, parts in paths)
@@ -94,5 +104,7 @@ def list_samples(root: Path, request: Request) -> Samples:
         split = split_named(parts[0]) if has_splits else None
         entries.append(Entry(str(path), "/".join(parts), label, split))
     if loose:
-        log.warning("Not in a class folder, so left out: %s", list_briefly(loose, 3))
+        log.warning(
+            "Ignoring these images, which are not in a class folder: %s", list_briefly(loose, 3)
+        )
     return list_files(root, entries, kind=FolderNames)

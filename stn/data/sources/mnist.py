@@ -1,4 +1,4 @@
-"""MNIST and Fashion-MNIST: IDX files on disk, their download, and the sample in the package."""
+"""Reading and downloading MNIST and Fashion-MNIST, and reading the bundled MNIST sample."""
 
 import gzip
 import hashlib
@@ -37,14 +37,18 @@ MAX_DOWNLOAD_BYTES = 2**27
 
 @dataclass(frozen=True)
 class IdxSet:
-    """A published set. Its checksums are of the unpacked bytes, since mirrors pack differently."""
+    """A published dataset in MNIST's IDX format.
+
+    The checksums are of the uncompressed files, because mirrors compress them differently.
+    """
 
     title: str
     torchvision_folder: str
     class_names: tuple[str, ...]
-    sha256: tuple[str, ...]  # in the order of FILES
+    sha256: tuple[str, ...]  # One checksum for each name in FILES.
 
     def list_samples(self, request: Request) -> Samples:
+        """List the dataset's samples, and download any missing file if downloading is enabled."""
         spec, root = request.spec, request.spec.root
         folder = Path(root).expanduser() if root else cache_folder() / self.torchvision_folder
         contents = [self._find(folder, name) for name in FILES]
@@ -53,28 +57,28 @@ class IdxSet:
             for content, checksum in zip(contents, self.sha256, strict=True)
             if isinstance(content, bytes)
         )
-        whole = []
+        complete_contents = []
         for name, checksum, content in zip(FILES, self.sha256, contents, strict=True):
             if isinstance(content, str):
                 try:
                     if not (spec.download and spec.mirrors):
                         raise InputError("downloading is off")
                     if not published:
-                        raise InputError("the files beside it are not the published ones")
+                        raise InputError("the other files in its folder are not the published ones")
                     path = folder / f"{name}.gz"
                     content = _download(path, spec.mirrors, checksum, spec.timeout or 20)
                 except InputError as error:
                     raise InputError(
-                        f"{self.title}: {content!s}, and {error}. Put "
-                        f"{', '.join(FILES)} (packed as .gz or not) in {folder}, "
-                        "or set data.root to the folder that holds them"
+                        f"{self.title}: {content!s}, and {error}. Put {', '.join(FILES)} "
+                        f"(uncompressed or as .gz) in {folder}, or set data.root to the folder "
+                        "that holds them"
                     ) from error
-            whole.append(content)
+            complete_contents.append(content)
         title = self.title if published else f"IDX files in {folder} (not the full {self.title})"
-        return _listed(title, whole, self.class_names, published)
+        return _samples_from_idx(title, complete_contents, self.class_names, published)
 
     def _find(self, root: Path, name: str) -> bytes | str:
-        """The content of the first whole copy of a file, or else what is wrong."""
+        """Return the bytes of the first undamaged copy of a file, or else an error text."""
         problem = f"{name} is missing"
         for folder in (root, root / self.torchvision_folder / "raw", root / "raw"):
             for stem in (name, name.replace("-idx", ".idx")):
@@ -122,17 +126,19 @@ def _packaged() -> list[bytes]:
 
 
 def packaged_arrays(split: str) -> list[np.ndarray]:
-    """The images and the labels of "train" or "test"."""
+    """Return the images and labels of the bundled sample's "train" or "test" split."""
     contents = _packaged()
     return [_parse(content) for content in (contents[:2] if split == "train" else contents[2:])]
 
 
 def list_packaged(request: Request) -> Samples:
+    """List the samples of the MNIST sample that is bundled with the package."""
     title = "the MNIST sample in the package (experiment=mnist uses the full set)"
-    return _listed(title, _packaged(), MNIST.class_names, published=True)
+    return _samples_from_idx(title, _packaged(), MNIST.class_names, published=True)
 
 
 def cache_folder() -> Path:
+    """Return the default folder for downloaded datasets."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stn" / "data"
 
 
@@ -141,7 +147,7 @@ def _sha256(content: bytes) -> str:
 
 
 def _unpack(file: io.BufferedIOBase, name: str) -> bytes:
-    """The bytes of an IDX file, packed or not, checked against its header."""
+    """Read an IDX file, decompress it if needed, and check its size against its header."""
     packed = file.read(2) == b"\x1f\x8b"
     file.seek(0)
     stream = gzip.GzipFile(fileobj=file) if packed else file
@@ -149,7 +155,7 @@ def _unpack(file: io.BufferedIOBase, name: str) -> bytes:
     try:
         header = stream.read(4 + 4 * ndim)
         if len(header) < 4 + 4 * ndim or header[:4] != bytes([0, 0, 8, ndim]):
-            raise InputError(f"not an IDX file of bytes with {ndim} axes")
+            raise InputError(f"not an IDX file of uint8 values with {ndim} axes")
         size = math.prod(struct.unpack(f">{ndim}I", header[4:]))
         if not 0 < size <= MAX_BYTES:
             raise InputError(f"its header claims {size:,} bytes; the limit is {MAX_BYTES:,}")
@@ -157,7 +163,7 @@ def _unpack(file: io.BufferedIOBase, name: str) -> bytes:
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(first_line(error)) from error
     if len(body) != size:
-        raise InputError(f"it does not hold the {size:,} bytes that its header claims")
+        raise InputError(f"the file does not hold the {size:,} bytes that its header claims")
     return header + body
 
 
@@ -175,7 +181,7 @@ def _download(path: Path, mirrors: Sequence[str], checksum: str, timeout: float)
         except (OSError, ValueError, http.client.HTTPException) as error:
             failures.append(f"{url}: {first_line(error)}")
             continue
-        # Runs that download at once each rename a whole file into place.
+        # Write atomically, so that runs that download at the same time never see a partial file.
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as scratch:
             scratch.write_bytes(packed)
@@ -189,15 +195,16 @@ def _parse(content: bytes) -> np.ndarray:
     return np.frombuffer(content, np.uint8, offset=4 + 4 * ndim).reshape(shape)
 
 
-def _listed(
+def _samples_from_idx(
     title: str, contents: Sequence[bytes], class_names: Sequence[str], published: bool
 ) -> Samples:
     train, train_labels, test, test_labels = map(_parse, contents)
     counts_fit = len(train) == len(train_labels) and len(test) == len(test_labels)
     if not counts_fit or train.shape[1:] != test.shape[1:]:
         raise InputError(
-            f"{title}: the files don't belong together: images {train.shape} and {test.shape}, "
-            f"labels {train_labels.shape} and {test_labels.shape}"
+            f"{title}: the files don't belong together: the train and test images have shapes "
+            f"{train.shape} and {test.shape}, and their labels {train_labels.shape} and "
+            f"{test_labels.shape}"
         )
     labels = np.concatenate([train_labels, test_labels]).astype(np.int64)
     if labels.max() >= len(class_names):

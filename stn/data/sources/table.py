@@ -1,4 +1,4 @@
-"""A CSV file of pictures and their targets, as spreadsheets save it."""
+"""The layout of a CSV file that lists images and their targets, as saved by a spreadsheet."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,37 +12,42 @@ from stn.data.names import person_heading, plain_heading
 from stn.data.readers import is_sample, reader_for
 from stn.data.samples import SPLITS, Samples, split_named
 from stn.data.sources.files import Entry, list_files
-from stn.data.sources.table_paths import finder
+from stn.data.sources.table_paths import make_path_finder
 from stn.data.spec import DataSpec, Request
 
-# Headings without case, spaces or punctuation, most telling first.
+# Known column headings, in order of preference, and without case, spaces or punctuation.
 _PATH = ("path", "filepath", "imagepath", "filename", "file", "imagename", "image", "img")
-LABEL_HEADINGS = (  # those in one group are equally telling
+LABEL_HEADINGS = (  # The headings within one tuple are equally preferred.
     ("label", "labels"),
     ("class", "classname", "category", "target"),
     ("classid", "labelid"),
     ("text", "transcription"),
 )
-_ID = ("imageid", "id", "name")  # only where no cell ends in a picture's suffix
+# These headings identify the path column only if no cell ends with an image file suffix.
+_ID = ("imageid", "id", "name")
 _SPLIT = ("split", "subset", "set", "partition")
 
 
 @dataclass(frozen=True)
 class _Columns:
+    """The positions of the relevant columns of a CSV file, and of its first data row."""
+
     path: int
-    targets: dict[str, int]  # by their headings
+    targets: dict[str, int]  # Maps each target's heading to its column.
     split: int | None
     first_row: int
     width: int
     group: int | None = None
-    person: str | None = None  # the heading of a column that names a patient or subject
+    person: str | None = None  # The heading of a column that names a patient or subject.
 
 
 def recognizes(path: Path) -> bool:
+    """Return whether `path` is a file that is not an image or scan, and so may be a CSV file."""
     return path.is_file() and not is_sample(path)
 
 
 def list_samples(file: Path, request: Request) -> Samples:
+    """List the files in a CSV file, with their targets, splits and groups."""
     spec = request.spec
     if request.all_columns and not spec.target_columns and spec.label_column is None:
         spec = spec.model_copy(update={"target_columns": ["all"]})
@@ -52,21 +57,23 @@ def list_samples(file: Path, request: Request) -> Samples:
     except InputError as error:
         raise InputError(f"{file}: {error}") from error
     cells_of_paths = (row[columns.path : columns.path + 1] for _, row in rows[columns.first_row :])
-    find = finder(file, spec.image_dir, [name for cell in cells_of_paths for name in cell])
+    find = make_path_finder(
+        file, spec.image_dir, [name for cell in cells_of_paths for name in cell]
+    )
     entries: dict[str, Entry] = {}
     for line, row in rows[columns.first_row :]:
         where = f"{file}, line {line}"
         if any(row[columns.width :]):
             raise InputError(
-                f"{where}: more cells than the {columns.width} columns; "
-                "put quotes round a path or label that holds the separator"
+                f"{where}: more cells than the {columns.width} columns; put quotes around any "
+                "path or label that contains the separator"
             )
         row = row + [""] * (columns.width - len(row))
         name = row[columns.path].replace("\\", "/")
         if row[0].startswith("#") and not reader_for(name):
             continue
         if not name:
-            raise InputError(f"{where}: the path is empty in {row}")
+            raise InputError(f"{where}: the path is empty in {row}; fill it in, or remove the row")
         cells = tuple(row[column] for column in columns.targets.values())
         value = cells if spec.target_columns else next(iter(cells), None)
         split = None if columns.split is None else split_named(row[columns.split])
@@ -79,53 +86,61 @@ def list_samples(file: Path, request: Request) -> Samples:
             )
         entry = Entry(str(find(name, where)), name, value, split, line, group=group)
         earlier = entries.setdefault(entry.path, entry)
-        if earlier is not entry and _meaning(earlier) != _meaning(entry):
-            raise InputError(f"{where}: {name} has another label or split on line {earlier.line}")
-    # Sorted, so that reordering the rows in a spreadsheet doesn't change the splits.
+        if earlier is not entry and _split_and_labels(earlier) != _split_and_labels(entry):
+            raise InputError(
+                f"{where}: {name} has another label or split on line {earlier.line}; remove one "
+                "of the two rows"
+            )
+    # Sort by path, so that reordering the rows in a spreadsheet does not change the splits.
     samples = list_files(file, [entries[path] for path in sorted(entries)], list(columns.targets))
     samples.person_column = columns.person
     return samples
 
 
-def _meaning(entry: Entry) -> list[str | None]:
+def _split_and_labels(entry: Entry) -> list[str | None]:
     cells = entry.value if isinstance(entry.value, tuple) else [entry.value or ""]
     return [entry.split, *map(cell_as_label, cells)]
 
 
 def read_rows(file: Path, spec: DataSpec) -> list[Row]:
-    """The rows that aren't blank, with their line numbers."""
+    """Return the non-blank rows of a CSV file, with their line numbers."""
     text = read_text(file, spec.encoding or "utf-8", "data.encoding")
     rows = split_rows(file, text, _has_path_cell, strict=spec.strict)
-    return [(line, list(map(_unguarded, row))) for line, row in rows]
+    return [(line, list(map(_without_formula_guard, row))) for line, row in rows]
 
 
 def _has_path_cell(row: list[str]) -> bool:
     return len(row) > 1 and any(map(reader_for, row))
 
 
-def _under(heading: list[str], path: int, first_row: int, request: Request) -> _Columns:
+def _columns_under_header(
+    heading: list[str], path: int, first_row: int, request: Request
+) -> _Columns:
+    """Find the split, group and target columns in a header row whose path column is known."""
     split, group = _column(heading, _SPLIT), None
     if (name := request.spec.group_column) is not None:
         group = _column(heading, [name])
         if group is None and request.needs_groups:
             raise unknown("data.group_column", name, filter(None, heading))
     targets = _target_columns(heading, request, taken=(path, split, group))
-    # A column that was chosen as a target is what the model predicts, and so is no group.
+    # A column that the user chose as a target must not also be used to group the samples.
     chosen = () if request.spec.target_columns == ["all"] else targets.values()
     person = person_heading(cell for i, cell in enumerate(heading) if i not in (path, *chosen))
     return _Columns(path, targets, split, first_row, len(heading), group, person)
 
 
 def _find_columns(rows: list[list[str]], request: Request) -> _Columns:
+    """Find the header row, if there is one, and the columns of the paths and targets."""
     spec = request.spec
     path_column, label_column = spec.path_column, spec.label_column
     first = next((i for i, row in enumerate(rows) if any(map(reader_for, row))), len(rows))
     path_names = _PATH if path_column is None else [str(path_column)]
-    # The heading is the last candidate above the data, since titles may say "File" too.
+    # Use the last matching row above the data as the header, because a title may contain "File"
+    # too.
     for index in reversed(range(first)):
         heading = rows[index]
         if (path := _column(heading, path_names)) is not None:
-            return _under(heading, path, index + 1, request)
+            return _columns_under_header(heading, path, index + 1, request)
     named = label_column or spec.target_columns or (spec.group_column and request.needs_groups)
     if not (path_column or named) and first < len(rows):
         filled = [i for i, cell in enumerate(rows[first]) if cell]
@@ -133,23 +148,25 @@ def _find_columns(rows: list[list[str]], request: Request) -> _Columns:
         if len(paths) == 1 and len(filled) <= 2:
             targets = dict(zip(["label"], (i for i in filled if i not in paths), strict=False))
             return _Columns(paths[0], targets, None, first, len(rows[first]))
-    if not path_column and 0 < first < len(rows):  # any heading, even none, over the only paths
+    # If only one column holds paths, accept it whatever its heading is, even an empty one.
+    if not path_column and 0 < first < len(rows):
         paths = [i for i, cell in enumerate(rows[first]) if reader_for(cell)]
         if len(paths) == 1 and len(rows[first - 1]) >= len(rows[first]):
-            return _under(rows[first - 1], paths[0], first, request)
+            return _columns_under_header(rows[first - 1], paths[0], first, request)
     for index, heading in enumerate(rows if not path_column and first == len(rows) else ()):
         if (path := _column(heading, _ID)) is not None:
-            return _under(heading, path, index + 1, request)
+            return _columns_under_header(heading, path, index + 1, request)
     raise InputError(
         f"expected columns headed '{path_column or 'path'}' and '{label_column or 'label'}', got "
-        f"{rows[max(first - 1, 0)] if rows else 'an empty file'}; "
-        "data.path_column and data.label_column set other headings"
+        f"{rows[max(first - 1, 0)] if rows else 'an empty file'}; to use other headings, set "
+        "data.path_column and data.label_column"
     )
 
 
 def _target_columns(
     heading: list[str], request: Request, taken: Sequence[int | None]
 ) -> dict[str, int]:
+    """Map each target column's heading to its position. `taken` lists columns with other uses."""
     named, label = request.spec.target_columns, request.spec.label_column
     if named and label is not None:
         raise InputError("set data.target_columns or data.label_column, not both")
@@ -157,14 +174,17 @@ def _target_columns(
     others = [i for i, cell in enumerate(heading) if cell and i not in taken]
     if named == ["all"] and _column(heading, ["all"]) is None:
         if len({heading[i] for i in others}) < max(len(others), 1):
-            raise InputError("data.target_columns=all needs columns with headings that all differ")
+            raise InputError(
+                "data.target_columns=all needs columns with headings that all differ; give each "
+                "target column a unique heading"
+            )
         return {heading[i]: i for i in others}
     found: dict[str, int] = {}
     for name in named or {label} - {None}:
         if (column := _column(heading, [str(name)])) is None:
             raise unknown(key, name, filter(None, heading))
         if column in found.values():
-            raise InputError(f"{key} names '{heading[column]}' twice")
+            raise InputError(f"{key} names '{heading[column]}' twice; list each column once")
         found[str(name)] = column
     if found:
         return found
@@ -172,28 +192,34 @@ def _target_columns(
         if tied := [i for name in names for i in others if plain_heading(heading[i]) == name]:
             others = tied
             break
-    if len(others) > 1:  # a patient or subject is the label only if no other column is left
+    # Use a patient or subject column as the label only if no other column is left.
+    if len(others) > 1:
         others = [i for i in others if not person_heading([heading[i]])] or others
     if len(others) > 1:
         raise InputError(
-            "set data.label_column to the one with the labels, or data.target_columns to those "
-            f"with numbers to predict, or to all, among: {list_briefly([heading[i] for i in others], 20)}"
+            "set data.label_column to the column with the labels, or set data.target_columns to "
+            "the columns with numbers to predict (or to 'all'); the candidates are: "
+            f"{list_briefly([heading[i] for i in others], 20)}"
         )
     return {heading[i]: i for i in others}
 
 
 def _column(heading: list[str], names: Sequence[str]) -> int | None:
-    if len(names) == 1 and heading.count(names[0]) == 1:  # "x+" is not "x-"
+    """Return the position of the first of `names` that is in the header row, or None."""
+    # Try an exact match first, because "x+" and "x-" are equal once punctuation is removed.
+    if len(names) == 1 and heading.count(names[0]) == 1:
         return heading.index(names[0])
     cells = list(map(plain_heading, heading))
     for name in map(plain_heading, names):
         if cells.count(name) > 1:
-            raise InputError(f"more than one column is headed '{name}'")
+            raise InputError(
+                f"more than one column is headed '{name}'; rename or remove the others"
+            )
         if name in cells:
             return cells.index(name)
     return None
 
 
-def _unguarded(text: str) -> str:
-    # `stn predict` and spreadsheets guard what looks like a formula with an apostrophe.
+def _without_formula_guard(text: str) -> str:
+    # `stn predict` and spreadsheets put an apostrophe before text that looks like a formula.
     return text[1:] if text[:1] == "'" and text[1:2] in FORMULA_MARKS else text

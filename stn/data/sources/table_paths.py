@@ -1,4 +1,4 @@
-"""Finding the pictures that a table names, also by bare ids and in a folder of their own."""
+"""Finding the images that a CSV file names, even if a name lacks its suffix or its folder."""
 
 import functools
 import logging
@@ -8,21 +8,27 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from stn._base.errors import InputError, list_briefly
-from stn.data.names import Listing, composed, listing, locate
+from stn.data.names import FolderIndex, composed, index_folder, locate
 from stn.data.readers import reader_for
 
 log = logging.getLogger(__name__)
 
-_TRIED = 40  # names, to choose the folder by
+_NAMES_TO_TRY = 40  # About this many names are looked up to decide which folder holds the images.
 
 
-def finder(file: Path, image_dir: str | None, names: Sequence[str]) -> Callable[[str, str], Path]:
-    """A function from a name, and where it stands, to its file. That may not exist."""
-    listed = functools.cache(listing)
+def make_path_finder(
+    file: Path, image_dir: str | None, names: Sequence[str]
+) -> Callable[[str, str], Path]:
+    """Return a function `find(name, where)` that resolves a name in the CSV `file` to a path.
+
+    `where` is the name's file and line, for error messages. The resolved path may not exist. If
+    `image_dir` is None, `names` is used to detect the folder that holds the images.
+    """
+    listed = functools.cache(index_folder)
 
     @functools.cache
-    def by_stem(folder: Path) -> Listing:
-        stems: Listing = {}
+    def by_stem(folder: Path) -> FolderIndex:
+        stems: FolderIndex = {}
         for key, spellings in listed(folder).items():
             if reader_for(key):
                 stems.setdefault(os.path.splitext(key.removesuffix(".gz"))[0], []).extend(spellings)
@@ -33,12 +39,12 @@ def finder(file: Path, image_dir: str | None, names: Sequence[str]) -> Callable[
         if os.path.isfile(path):
             return [path]
         return [
-            path.parent / own
-            for own in by_stem(path.parent).get(composed(path.name).casefold(), ())
+            path.parent / file_name
+            for file_name in by_stem(path.parent).get(composed(path.name).casefold(), ())
         ]
 
     def holds(folder: Path) -> int:
-        tried = names[:: max(1, len(names) // _TRIED)]
+        tried = names[:: max(1, len(names) // _NAMES_TO_TRY)]
         return sum(bool(name and candidates(folder, name.replace("\\", "/"))) for name in tried)
 
     start = Path(image_dir).expanduser() if image_dir else file.parent
@@ -53,17 +59,19 @@ def finder(file: Path, image_dir: str | None, names: Sequence[str]) -> Callable[
         best = [folder for folder in best if folder.name.casefold() in words] or best
         if len(best) > 1:
             raise InputError(
-                f"the pictures that {file} names are in each of {list_briefly([f.name for f in best])}; "
-                "choose with data.image_dir, data.val_image_dir or data.test_image_dir"
+                f"the images that {file} names are in each of "
+                f"{list_briefly([f.name for f in best])}; choose with data.image_dir, "
+                "data.val_image_dir or data.test_image_dir"
             )
         if best:
-            log.info("The pictures of %s are in %s", file.name, start := best[0])
+            log.info("The images that %s lists were found in %s", file.name, start := best[0])
 
     def find(name: str, where: str) -> Path:
         found = candidates(start, name)
         if len(found) > 1:
             raise InputError(
-                f"{where}: {name} may be {list_briefly(sorted(p.name for p in found))}"
+                f"{where}: {name} may be {list_briefly(sorted(p.name for p in found))}; write the "
+                "full file name with its suffix"
             )
         return found[0] if found else locate(start, name, listed)
 

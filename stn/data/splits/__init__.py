@@ -1,6 +1,6 @@
-"""Which split each sample is in, so that no score is computed on what the model has seen.
+"""Assigning samples to splits, so that no score is computed on samples that the model trained on.
 
-`stored` is always the `data` entry of a checkpoint.
+In this module, `stored` is always the `data` entry of a checkpoint.
 """
 
 import logging
@@ -15,8 +15,15 @@ from stn._base.errors import InputError
 from stn.data.collection import Collection
 from stn.data.preprocessing import to_unit
 from stn.data.spec import DataSpec
-from stn.data.splits.copies import Copies, find_copies
-from stn.data.splits.cut import LEFT_OUT, NO_SPLIT, PLACES, lowest_in_group, make_splits, unseen
+from stn.data.splits.cut import (
+    LEFT_OUT,
+    NO_SPLIT,
+    SPLIT_NAMES_BY_ID,
+    lowest_in_group,
+    make_splits,
+    unseen,
+)
+from stn.data.splits.duplicates import Duplicates, find_duplicates
 from stn.data.splits.folds import in_folds
 from stn.data.splits.groups import merged, named_groups
 from stn.data.splits.record import Record, as_indices, split_numbers
@@ -26,42 +33,60 @@ log = logging.getLogger(__name__)
 Splits = dict[str, Tensor]
 Stored = Mapping[str, Any]
 
-CUT_KEYS = (
+SPLIT_KEYS = (
     *("val_size", "test_size", "min_test_per_class", "split_seed", "limit"),
     *("group", "group_column", "copies"),
 )
-# If sketches mistake a larger fraction of the samples for duplicates, they don't suit the data.
-_MOST_MISTAKEN = 0.05
+# If more than this fraction of the samples are wrongly matched as near duplicates, the search for
+# near duplicates is unreliable on this data.
+_MAX_FALSE_MATCH_FRACTION = 0.05
 
 
 class Splitter:
-    """`fingerprint` is the collection's, with the targets that gave these `strata`."""
+    """Chooses the train, val and test splits for a new run, a resumed run or an evaluation.
+
+    `strata` holds each sample's class, for stratified splitting. `fingerprint` is the result of
+    `Collection.fingerprint` for the targets from which `strata` was computed.
+    """
 
     def __init__(
         self, collection: Collection, strata: Tensor, fingerprint: str, spec: DataSpec
     ) -> None:
         self._collection, self._strata, self._spec = collection, strata, spec
         self.fingerprint = fingerprint
-        self._found_copies: dict[bool, Copies] = {}
+        self._found_duplicates: dict[bool, Duplicates] = {}
 
     def for_training(self, init: Stored | None) -> tuple[Splits, Stored]:
-        """Also what checkpoints keep of them. `init` is of the model that training starts from."""
-        earlier = None if init is None else self._earlier_places(init)
-        splits = self._cut(self._spec, earlier, needs_groups=True)
+        """Return the splits for a new run, and the `data` entry to store in its checkpoints.
+
+        `init` is the `data` entry of the checkpoint that training starts from, if there is one.
+        """
+        earlier = None if init is None else self._earlier_split_ids(init)
+        splits = self._make_splits(self._spec, earlier, needs_groups=True)
         record = self.record_of(split_numbers(splits, len(self._strata)))
-        if record and init and "record" in init:  # the model has seen those that are gone too
+        # Keep the earlier run's samples that are no longer in the data, because the model has seen
+        # them.
+        if record and init and "record" in init:
             before = Record.parse(init["record"])
             record = record.then(before.rows(~torch.isin(before.digests, record.digests)))
-        cut, copies = {key: getattr(self._spec, key) for key in CUT_KEYS}, self._copies(self._spec)
-        if copies and copies.in_fixed_scenes > _MOST_MISTAKEN * len(self._strata):
-            cut["copies"] = "exact"  # later commands have only the sketches of these samples
-        return splits, self._entry(record, cut)
+        settings, duplicates = (
+            {key: getattr(self._spec, key) for key in SPLIT_KEYS},
+            self._duplicates(self._spec),
+        )
+        if duplicates and duplicates.in_fixed_scenes > _MAX_FALSE_MATCH_FRACTION * len(
+            self._strata
+        ):
+            # Later commands have only the sketches of these samples, and cannot check their pixels
+            # to reject the wrong matches.
+            settings["copies"] = "exact"
+        return splits, self._entry(record, settings)
 
     def for_resuming(self, stored: Stored) -> tuple[Splits, Stored]:
+        """Return an interrupted run's splits and checkpoint entry. The data must be unchanged."""
         if not self._is_unchanged(stored):
             raise InputError(
-                f"the samples in {self._collection.source} have changed since the run began, "
-                "so its splits would too; restore them or start a new run"
+                f"the samples in {self._collection.source} have changed since the run began, so "
+                "its splits would change too; restore the samples or start a new run"
             )
         if "record" in stored:
             record = Record.parse(stored["record"])
@@ -74,91 +99,102 @@ class Splitter:
         )
 
     def for_scoring(self, stored: Stored, asked: str | None, same_root: bool) -> tuple[str, Splits]:
-        """The split to score, which by default is "test", or "all" of new data that has none."""
+        """Return the name of the split to evaluate, and the sample indices of the splits.
+
+        The split is `asked` if that is given. Otherwise it is "test", or "all" for new data that
+        has no test split.
+        """
         given, everything = self._collection.splits, torch.arange(len(self._strata))
         if stored["cut"].get("test_size") == "val" and given.keys() == {"train", "val"}:
             given = {"train": given["train"], "test": given["val"]}
-        places, split = self._earlier_places(stored), asked or "test"
+        split_ids, split = self._earlier_split_ids(stored), asked or "test"
         if split == "all":
-            if count := int((places == 0).sum()):
+            if count := int((split_ids == 0).sum()):
                 log.warning(
-                    "The run trained on %s of these samples, which make the scores too good",
+                    "The run trained on %s of these samples, so the scores are too optimistic",
                     f"{count:,}",
                 )
             return split, {split: everything}
-        # A root that is set for the split says which samples are meant, whatever the run had.
+        # If the user set a separate root for this split, use its samples instead of the run's
+        # split.
         is_elsewhere = getattr(self._spec, f"{split}_root", None) and not self._is_unchanged(stored)
-        if not is_elsewhere and 2 * (places < NO_SPLIT).sum() > stored.get("samples", 0):
-            splits, declared = as_indices(places), given.get(split, everything[:0])
+        if not is_elsewhere and 2 * (split_ids < NO_SPLIT).sum() > stored.get("samples", 0):
+            splits, declared = as_indices(split_ids), given.get(split, everything[:0])
             if not self._is_unchanged(stored):
-                log.warning("The data has changed, so the %s split goes by the run's record", split)
-                new = declared[places[declared.numpy()] == NO_SPLIT]
+                log.warning(
+                    "The data has changed since training, so the %s split is taken from the "
+                    "checkpoint's record of the samples",
+                    split,
+                )
+                new = declared[split_ids[declared.numpy()] == NO_SPLIT]
                 splits[split] = torch.cat([splits[split], new]).sort().values
             if split != "train":
-                seen = (places == 0) | (places == PLACES.index(LEFT_OUT))
+                seen = (split_ids == 0) | (split_ids == SPLIT_NAMES_BY_ID.index(LEFT_OUT))
                 splits[LEFT_OUT] = declared[seen[declared.numpy()]]
             if not len(splits[split]):
                 raise InputError(
-                    f"none of the run's {split} samples is in this data, or all are copies of "
+                    f"none of the run's {split} samples is in this data, or all are duplicates of "
                     f"training samples; set data.{split}_root, or split=all"
                 )
             return split, splits
         if same_root and split not in given and not stored.get("samples", 0):
             raise InputError(
-                "the data has changed since training, and this checkpoint has no record of what it "
-                "trained on; give new samples as data.root, or score all of these with split=all"
+                "the data has changed since training, and this checkpoint has no record of its "
+                "training samples; give new samples as data.root, or evaluate all samples with "
+                "split=all"
             )
         if split in given:
             indices = given[split]
         elif asked:
-            indices = self._cut(self._spec)[split]
+            indices = self._make_splits(self._spec)[split]
         else:
             split, indices = "all", everything
-        kept, left_out = unseen(split, indices, (places == 0) & (split != "train"))
+        kept, left_out = unseen(split, indices, (split_ids == 0) & (split != "train"))
         return split, {split: kept, LEFT_OUT: left_out}
 
     def _groups(self, spec: DataSpec, needed: bool = False) -> np.ndarray | None:
         parts = [part.samples for part in self._collection.parts]
         return named_groups(parts, spec.group, needed) if spec.group or spec.group_column else None
 
-    def _cut(
+    def _make_splits(
         self, spec: DataSpec, earlier: np.ndarray | None = None, needs_groups: bool = False
     ) -> Splits:
         groups = self._groups(spec, needs_groups)
         return make_splits(
-            self._collection, self._strata, spec, groups, self._copies(spec), earlier
+            self._collection, self._strata, spec, groups, self._duplicates(spec), earlier
         )
 
-    def _copies(self, spec: DataSpec) -> Copies | None:
+    def _duplicates(self, spec: DataSpec) -> Duplicates | None:
         digests, sketches = self._collection.digests, self._collection.sketches
         if digests is None or sketches is None or spec.copies == "none":
             return None
-        if (near := spec.copies != "exact") not in self._found_copies:
-            self._found_copies[near] = find_copies(
+        if (near := spec.copies != "exact") not in self._found_duplicates:
+            self._found_duplicates[near] = find_duplicates(
                 digests, sketches, self._strata, near, self._read
             )
-        return self._found_copies[near]
+        return self._found_duplicates[near]
 
     def _read(self, indices: np.ndarray) -> Tensor:
         return to_unit(self._collection.read(indices)[0])
 
     def folds(self, indices: Tensor, count: int) -> Tensor:
-        """Of these samples, for cross-validation. Copies and groups stay together."""
-        copies, named = self._copies(self._spec), self._groups(self._spec)
-        groups = np.arange(len(self._strata)) if copies is None else copies.alike
+        """Assign the samples at `indices` to folds, keeping duplicates and groups together."""
+        duplicates, named = self._duplicates(self._spec), self._groups(self._spec)
+        groups = np.arange(len(self._strata)) if duplicates is None else duplicates.alike
         groups = groups if named is None else merged(named, groups)
         names = [self._collection.name(index) for index in indices.tolist()]
         return in_folds(names, self._strata[indices], groups[indices.numpy()], count)
 
     def cut_again(self, stored: Stored) -> Splits:
-        """The splits that an earlier run's settings give for the present samples."""
-        return self._cut(self._spec.model_copy(update=stored["cut"]))
+        """Split the current samples with the split settings of an earlier run."""
+        return self._make_splits(self._spec.model_copy(update=stored["cut"]))
 
-    def record_of(self, places: np.ndarray) -> Record | None:
-        return Record.of(self._collection, self._strata, places)
+    def record_of(self, split_ids: np.ndarray) -> Record | None:
+        """Build the checkpoint's record of the samples, given each sample's split number."""
+        return Record.of(self._collection, self._strata, split_ids)
 
-    def _entry(self, record: Record | None, cut: Mapping[str, Any]) -> Stored:
-        entry = {"fingerprint": self.fingerprint, "cut": dict(cut), "samples": 0}
+    def _entry(self, record: Record | None, settings: Mapping[str, Any]) -> Stored:
+        entry = {"fingerprint": self.fingerprint, "cut": dict(settings), "samples": 0}
         if record is None:
             return entry
         used = int((record.splits[: len(self._strata)] < NO_SPLIT).sum())
@@ -172,16 +208,17 @@ class Splitter:
             return np.array_equal(had, self._collection.digests)  # type: ignore[arg-type]
         return True
 
-    def _earlier_places(self, stored: Stored) -> np.ndarray:
-        """The split that each sample, or a copy of it, had in an earlier run."""
+    def _earlier_split_ids(self, stored: Stored) -> np.ndarray:
+        """Return the split number that each sample, or a duplicate, had in an earlier run."""
         count, unchanged = len(self._strata), self._is_unchanged(stored)
-        places, record = np.full(count, NO_SPLIT), stored.get("record")
+        split_ids, record = np.full(count, NO_SPLIT), stored.get("record")
         if record and unchanged:
             return Record.parse(record).splits[:count].numpy().astype(np.int64)
-        if not record and unchanged:  # the same names and labels give the same cut again
-            places = split_numbers(self.cut_again(stored), count)
-        if (rows := self.record_of(places)) is None:
-            return places
+        # Without a record, split again: the same names and labels give the same splits.
+        if not record and unchanged:
+            split_ids = split_numbers(self.cut_again(stored), count)
+        if (rows := self.record_of(split_ids)) is None:
+            return split_ids
         if record:
             before = Record.parse(record)
             rows = before.then(
@@ -190,6 +227,6 @@ class Splitter:
         if self._spec.copies == "none":
             return rows.splits[-count:].numpy().astype(np.int64)
         near = "exact" not in (self._spec.copies, stored["cut"].get("copies"))
-        places = rows.spread_to_copies(near)[-count:].astype(np.int64)
+        split_ids = rows.spread_to_duplicates(near)[-count:].astype(np.int64)
         groups = self._groups(self._spec)
-        return places if groups is None else lowest_in_group(places, merged(groups, groups))
+        return split_ids if groups is None else lowest_in_group(split_ids, merged(groups, groups))

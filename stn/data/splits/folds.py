@@ -1,4 +1,4 @@
-"""Folds for cross-validation."""
+"""Assigning samples to folds for cross-validation."""
 
 import re
 
@@ -8,10 +8,11 @@ from torch import Tensor
 
 
 def in_folds(names: list[str], classes: Tensor, groups: np.ndarray, count: int) -> Tensor:
-    """Each sample's fold. A group stays whole, and each class is cut into runs of its names.
+    """Return each sample's fold number, from 0 to `count` - 1.
 
-    Pictures whose names are neighbors were often taken together, even where nobody has named
-    groups. Folds that were drawn at random would score a model on its memory of the occasion.
+    Each class is sorted by sample name and divided into consecutive blocks, and each group stays in
+    one fold. Images with neighboring names were often taken in the same session, even if no groups
+    are defined. Random folds would reward a model for memorizing those sessions.
     """
 
     def natural(index: int) -> list[str]:
@@ -20,7 +21,7 @@ def in_folds(names: list[str], classes: Tensor, groups: np.ndarray, count: int) 
     order = torch.tensor(sorted(range(len(names)), key=natural))
     folds = torch.zeros(len(names), dtype=torch.int64)
     for label in classes.unique():
-        own = order[classes[order] == label]
-        folds[own] = torch.arange(len(own)) * count // len(own)
-    _, firsts, places = np.unique(groups, return_index=True, return_inverse=True)
-    return folds[firsts[places]]
+        members = order[classes[order] == label]
+        folds[members] = torch.arange(len(members)) * count // len(members)
+    _, firsts, inverse = np.unique(groups, return_index=True, return_inverse=True)
+    return folds[firsts[inverse]]

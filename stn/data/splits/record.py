@@ -1,4 +1,4 @@
-"""What a checkpoint keeps of its samples, so that they are known again whatever became of them."""
+"""A checkpoint's record of its samples, which identifies them even after edits or renames."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,22 +12,23 @@ from stn.data.collection import Collection
 from stn.data.names import composed
 from stn.data.readers.base import digest_of
 from stn.data.samples import SPLITS
-from stn.data.splits.copies import SKETCH_LENGTH, find_copies
-from stn.data.splits.cut import NO_SPLIT, PLACES, lowest_in_group
+from stn.data.splits.cut import NO_SPLIT, SPLIT_NAMES_BY_ID, lowest_in_group
+from stn.data.splits.duplicates import SKETCH_LENGTH, find_duplicates
 
 
 class Record(NamedTuple):
-    """A row for each of a run's samples, and then those of the runs that it started from."""
+    """A table with a row for each sample of a run, and of the runs that it was initialized from."""
 
-    splits: Tensor  # see `PLACES`
+    splits: Tensor  # Each sample's split, as an index into `SPLIT_NAMES_BY_ID`.
     digests: Tensor
-    names: Tensor  # their digests, or 0
+    names: Tensor  # The hash of each sample's name, or 0 if the samples have no names.
     strata: Tensor
-    sketches: Tensor  # in int8
-    steps: Tensor  # what 1 stands for in each sketch
+    sketches: Tensor  # Each sample's sketch (a short summary of its thumbnail), quantized to int8.
+    steps: Tensor  # The quantization step of each sketch.
 
     @classmethod
     def of(cls, collection: Collection, strata: Tensor, splits: np.ndarray) -> "Record | None":
+        """Build the record of a collection, or return None if its samples were not hashed."""
         if collection.digests is None or collection.sketches is None:
             return None
         names = [
@@ -45,6 +46,7 @@ class Record(NamedTuple):
 
     @classmethod
     def parse(cls, stored: Mapping[str, Any]) -> "Record":
+        """Build a record from a checkpoint's entry, and validate the shapes of its columns."""
         try:
             record = cls(**stored)
             shapes = [tuple(column.shape) for column in record]
@@ -56,43 +58,60 @@ class Record(NamedTuple):
         return record
 
     def rows(self, which: Any) -> "Record":
+        """Return a record with only the rows that an index or a mask selects."""
         return Record(*(column[which] for column in self))
 
     def then(self, other: "Record") -> "Record":
+        """Return a record with the rows of `other` appended."""
         return Record(*map(torch.cat, zip(self, other, strict=True)))
 
-    def splits_of(self, present: "Record") -> np.ndarray:
-        """The split that each present sample had, known by its pixels or else by its name."""
+    def splits_of(self, current: "Record") -> np.ndarray:
+        """Return the recorded split of each sample in `current`, matched by pixels, else name."""
         splits = self.splits.numpy()
-        by_pixels = look_up(present.digests.numpy(), self.digests.numpy(), splits)
+        by_pixels = look_up(current.digests.numpy(), self.digests.numpy(), splits)
         named = self.names.numpy() != 0
-        # Names such as 0001.png come back in other sets, so most of them must be here to count.
-        if 2 * np.isin(self.names.numpy()[named], present.names.numpy()).sum() <= named.sum():
+        # Names such as 0001.png also occur in unrelated datasets. So match by name only if most of
+        # the recorded names are still present.
+        if 2 * np.isin(self.names.numpy()[named], current.names.numpy()).sum() <= named.sum():
             return by_pixels
-        by_name = look_up(present.names.numpy(), self.names.numpy()[named], splits[named])
-        return np.where(np.isin(present.digests, self.digests), by_pixels, by_name)
+        by_name = look_up(current.names.numpy(), self.names.numpy()[named], splits[named])
+        return np.where(np.isin(current.digests, self.digests), by_pixels, by_name)
 
-    def spread_to_copies(self, near: bool) -> np.ndarray:
-        """Each row's split, or that of a copy of it, with train first."""
+    def spread_to_duplicates(self, near: bool) -> np.ndarray:
+        """Return, for each row, the lowest split number among the row and its duplicates.
+
+        Train has the lowest number, so a duplicate of a training sample counts as a training
+        sample.
+        """
         sketches = self.sketches * self.steps[:, None]
-        copies = find_copies(self.digests.numpy(), sketches, self.strata, near)
-        return lowest_in_group(self.splits.numpy(), copies.near)
+        duplicates = find_duplicates(self.digests.numpy(), sketches, self.strata, near)
+        return lowest_in_group(self.splits.numpy(), duplicates.near)
 
 
 def look_up(keys: np.ndarray, known: np.ndarray, splits: np.ndarray) -> np.ndarray:
-    """The split of each key among those that are known. Of several, train comes first."""
+    """Return the split number of each key, given `known` keys and their `splits`.
+
+    An unknown key gets `NO_SPLIT`. For a key in several splits, train wins over val, and val over
+    test.
+    """
     found = np.full(len(keys), NO_SPLIT)
-    for place in reversed(range(len(SPLITS))):
-        found[np.isin(keys, known[splits == place])] = place
+    for split_id in reversed(range(len(SPLITS))):
+        found[np.isin(keys, known[splits == split_id])] = split_id
     return found
 
 
 def split_numbers(splits: Mapping[str, Tensor], count: int) -> np.ndarray:
-    places = np.full(count, NO_SPLIT)
+    """Convert the sample indices of each split to an array of `count` split numbers."""
+    split_ids = np.full(count, NO_SPLIT)
     for split, indices in splits.items():
-        places[indices.numpy()] = PLACES.index(split)
-    return places
+        split_ids[indices.numpy()] = SPLIT_NAMES_BY_ID.index(split)
+    return split_ids
 
 
-def as_indices(places: np.ndarray) -> dict[str, Tensor]:
-    return {s: torch.from_numpy(np.flatnonzero(places == i)) for i, s in enumerate(PLACES) if s}
+def as_indices(split_ids: np.ndarray) -> dict[str, Tensor]:
+    """Convert an array of split numbers to the sample indices of each split."""
+    return {
+        s: torch.from_numpy(np.flatnonzero(split_ids == i))
+        for i, s in enumerate(SPLIT_NAMES_BY_ID)
+        if s
+    }
