@@ -1,4 +1,4 @@
-"""Small sets of pictures for tests, clean and as people really have them."""
+"""Small image datasets for tests, both clean and realistically messy."""
 
 import gzip
 import struct
@@ -16,7 +16,7 @@ CLASSES = ("=bar", "café", "stripe")
 
 
 def drawing(label, seed, size=(24, 24)):
-    """An RGB array whose class shows in its color and in where its block lies."""
+    """Return an RGB array with a block whose color and position depend on the class."""
     random = np.random.RandomState(seed)
     height, width = size
     pixels = random.randint(0, 40, (height, width, 3))
@@ -29,28 +29,28 @@ def clean_folder(root, per_class=10, size=(24, 24), classes=CLASSES):
     for label, name in enumerate(classes):
         (root / name).mkdir(parents=True)
         for i in range(per_class):
-            picture = Image.fromarray(drawing(label, 1000 * label + i, size))
-            picture.save(root / name / f"{i:05d}.png", compress_level=1)
+            image = Image.fromarray(drawing(label, 1000 * label + i, size))
+            image.save(root / name / f"{i:05d}.png", compress_level=1)
     return root
 
 
-def save_turned(picture, path):
-    """Stored on its side, with the EXIF tag that turns it upright."""
+def save_turned(image, path):
+    """Save the image rotated by 90 degrees, with the EXIF tag that rotates it back."""
     exif = Image.Exif()
     exif[0x0112] = 6
-    picture.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif)
+    image.transpose(Image.Transpose.ROTATE_90).save(path, exif=exif)
 
 
 def messy_folder(root, per_class=16):
     savers = [
-        ("a.png", lambda picture, path: picture.save(path)),
-        ("B.JPG", lambda picture, path: picture.save(path)),
+        ("a.png", lambda image, path: image.save(path)),
+        ("B.JPG", lambda image, path: image.save(path)),
         ("turned.jpeg", save_turned),
-        ("palette.gif", lambda picture, path: picture.quantize().save(path)),
-        ("cmyk.tif", lambda picture, path: picture.convert("CMYK").save(path)),
-        ("alpha.WebP", lambda picture, path: picture.convert("RGBA").save(path)),
-        ("写真, it's [1].bmp", lambda picture, path: picture.save(path)),
-        ("no suffix", lambda picture, path: picture.save(path, "PNG")),
+        ("palette.gif", lambda image, path: image.quantize().save(path)),
+        ("cmyk.tif", lambda image, path: image.convert("CMYK").save(path)),
+        ("alpha.WebP", lambda image, path: image.convert("RGBA").save(path)),
+        ("写真, it's [1].bmp", lambda image, path: image.save(path)),
+        ("no suffix", lambda image, path: image.save(path, "PNG")),
     ]
     for label, name in enumerate(CLASSES):
         folder = root / unicodedata.normalize("NFD", name)
@@ -60,7 +60,7 @@ def messy_folder(root, per_class=16):
             pixels = drawing(label, 1000 * label + i, (20 + i, 40 - i))
             save(Image.fromarray(pixels), folder / f"{i}{file}")
         for junk in ("._0a.png", ".DS_Store", "Thumbs.db", "notes.txt"):
-            (folder / junk).write_bytes(b"\0\5\26\7 not a picture")
+            (folder / junk).write_bytes(b"\0\5\26\7 not an image")
     for hidden in (".ipynb_checkpoints", "__MACOSX"):
         (root / hidden).mkdir()
         Image.fromarray(drawing(0, 0)).save(root / hidden / "copy.png")
@@ -68,7 +68,7 @@ def messy_folder(root, per_class=16):
 
 
 def idx_files(train=30, test=10):
-    """The four files of a small set in MNIST's format, unpacked, by name."""
+    """Return the four uncompressed files of a small dataset in MNIST's format, by name."""
     random = np.random.RandomState(0)
     files = {}
     for part, count in (("train", train), ("t10k", test)):
@@ -92,12 +92,12 @@ def idx_folder(root, packed=False, **counts):
 
 
 def labels_of(collection):
-    """Class indices and names, as a classifier reads them."""
+    """Return the class indices and class names, as a classifier reads them."""
     return number_labels(collection.parts[0].samples, None)
 
 
 def opened(root=None, **settings):
-    """The collection that these keys under `data` describe, by default of the user's own files."""
+    """Return the collection that these `data` keys describe. The default source is `files`."""
     keys = {"name": "files", **({"root": str(root)} if root else {}), **settings}
     spec = DataSpec.parse(keys)
     target = spec.preprocessing

@@ -99,7 +99,7 @@ def test_bad_arrays_are_refused(tmp_path, arrays, message):
 
 @pytest.mark.parametrize("container", [None, zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
 @pytest.mark.parametrize(("count", "message"), [(10**6, "header claims"), (10**13, "the limit")])
-def test_a_header_that_lies_is_refused(tmp_path, container, count, message):
+def test_a_header_with_a_false_size_is_refused(tmp_path, container, count, message):
     buffer = io.BytesIO()
     header = {"descr": "|u1", "fortran_order": False, "shape": (count, 28, 28)}
     np.lib.format.write_array_header_1_0(buffer, header)

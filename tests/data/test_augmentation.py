@@ -12,14 +12,14 @@ from stn.data.distortions._tape import Tape
 from stn.training._loop.capture import Audit
 
 NAMES = ["affine", "perspective", "elastic", "flip", "color", "blur", "noise", "erase"]
-STILL = {"brightness": 0, "contrast": 0, "saturation": 0}
+NO_COLOR_CHANGE = {"brightness": 0, "contrast": 0, "saturation": 0}
 
 
 def augment(setting, images, seed=0, follow=None):
     return Augmentation(setting)(images, images, torch.Generator().manual_seed(seed), follow)
 
 
-def copies(*shape, count=32):
+def repeated_image(*shape, count=32):
     return torch.rand(shape, generator=torch.Generator().manual_seed(0)).repeat(
         count, *[1] * len(shape)
     )
@@ -28,13 +28,13 @@ def copies(*shape, count=32):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("shape", [(3, 12, 17), (1, 6, 7, 8)])
 def test_each_differs_by_sample_and_is_a_function_of_the_seed(name, shape):
-    images = copies(*shape)
+    images = repeated_image(*shape)
     if len(shape) == 4 and name in ("perspective", "elastic"):
         with pytest.raises(ValueError):
             augment(name, images)
         return
     first, again, other = (augment(name, images, seed)[0] for seed in (0, 0, 1))
-    assert torch.equal(images, copies(*shape)) and first.shape == images.shape
+    assert torch.equal(images, repeated_image(*shape)) and first.shape == images.shape
     assert torch.equal(first, again) and not torch.equal(first, other)
     assert len(first.flatten(1).unique(dim=0)) > (1 if name == "flip" else 8)
     assert 0 <= first.min() <= first.max() <= 1 + 1e-6
@@ -42,7 +42,7 @@ def test_each_differs_by_sample_and_is_a_function_of_the_seed(name, shape):
 
 def test_all_can_be_captured_in_a_graph():
     assert set(NAMES) < set(AUGMENTATIONS.names())
-    everything, tape, images = Augmentation(NAMES), Tape(), copies(3, 9, 9)
+    everything, tape, images = Augmentation(NAMES), Tape(), repeated_image(3, 9, 9)
     everything(images, images, tape, None)
     tape.refill(5)
     with Audit(torch.device("cpu")) as audit:
@@ -50,8 +50,8 @@ def test_all_can_be_captured_in_a_graph():
     assert audit.fault is None and torch.equal(taped, augment(NAMES, images, 5)[0])
 
 
-def test_warps_in_a_row_sample_once_and_targets_follow():
-    images, mappings = copies(1, 20, 20), []
+def test_consecutive_warps_resample_once_and_warp_the_targets():
+    images, mappings = repeated_image(1, 20, 20), []
 
     def follow(targets, mapping, size):
         mappings.append(mapping)
@@ -60,7 +60,7 @@ def test_warps_in_a_row_sample_once_and_targets_follow():
     warps = ["affine", "flip", "perspective", "elastic", {"name": "r", "degrees": 5}]
     moved, targets = augment([*warps, {"name": "noise", "sigma": 0}], images, follow=follow)
     assert len(mappings) == 1 and torch.equal(moved, targets)
-    # Sampled twice, the picture would lose its corners to the zoom.
+    # If the image were resampled twice, the first zoom would crop its corners.
     there_and_back = [
         {"name": "affine", "degrees": 0, "shift": 0, "scale": [s, s]} for s in (2, 0.5)
     ]
@@ -78,28 +78,30 @@ def test_warps_apply_in_their_order():
 
 
 def test_flips_are_exact():
-    images = copies(2, 5, 8)
+    images = repeated_image(2, 5, 8)
     assert torch.equal(
         augment({"name": "flip", "horizontal": 1, "vertical": 1}, images)[0], images.flip(2, 3)
     )
 
 
 def test_blur_is_a_gaussian():
-    image = copies(2, 15, 18, count=1)
+    image = repeated_image(2, 15, 18, count=1)
     sigma = torch.empty(1, 1).uniform_(0, 2, generator=torch.Generator().manual_seed(0)).item()
     exact = ndimage.gaussian_filter(image.numpy(), sigma, mode="nearest", radius=5, axes=(2, 3))
     blurred, _ = augment({"name": "blur", "sigma": 2, "p": 1}, image)
     np.testing.assert_allclose(blurred, exact, atol=1e-5)
 
 
-def test_color_changes_keep_what_they_should():
-    images = 0.4 + 0.2 * copies(3, 8, 8)
+def test_hue_keeps_the_luma_and_brightness_scales_uniformly():
+    images = 0.4 + 0.2 * repeated_image(3, 8, 8)
     luma = torch.tensor([0.299, 0.587, 0.114])
-    turned, _ = augment({"name": "color", **STILL, "saturation": 0.5, "hue": 0.5}, images)
-    torch.testing.assert_close(turned.movedim(1, -1) @ luma, images.movedim(1, -1) @ luma)
-    factors = (augment({"name": "color", **STILL, "brightness": 0.5}, images)[0] / images).flatten(
-        1
+    recolored, _ = augment(
+        {"name": "color", **NO_COLOR_CHANGE, "saturation": 0.5, "hue": 0.5}, images
     )
+    torch.testing.assert_close(recolored.movedim(1, -1) @ luma, images.movedim(1, -1) @ luma)
+    factors = (
+        augment({"name": "color", **NO_COLOR_CHANGE, "brightness": 0.5}, images)[0] / images
+    ).flatten(1)
     assert (
         factors.std(1).max() < 1e-5 and 1 / 1.5 <= factors.min() < 0.8 < 1.3 < factors.max() <= 1.5
     )
@@ -137,8 +139,8 @@ def halve(images):
     return images[..., ::2]
 
 
-def test_ones_own_is_seeded_and_leaves_the_generators_alone():
-    setting, images = [{"name": f"{__name__}.Jitter", "amount": 0.1}], copies(1, 4, 4)
+def test_user_augmentation_is_seeded_and_restores_the_global_generators():
+    setting, images = [{"name": f"{__name__}.Jitter", "amount": 0.1}], repeated_image(1, 4, 4)
     before = torch.get_rng_state(), random.getstate()
     first, again, other = (augment(setting, images, seed)[0] for seed in (0, 0, 1))
     assert torch.equal(first, again) and not torch.equal(first, other)
@@ -148,13 +150,13 @@ def test_ones_own_is_seeded_and_leaves_the_generators_alone():
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        (["flip", {"name": "color"}], r"data.augment\[1\].*color"),
+        (["flip", {"name": "colr"}], r"data.augment\[1\].*color"),
         ([{"name": "blur", "p": 2}], "p must be from 0 to 1"),
         ([{"degrees": 3}], r"set data.augment\[0\].name"),
         ([f"{__name__}.halve"], "must keep the shape"),
         ([f"{__name__}.Jitter"], "amount"),
     ],
 )
-def test_mistakes_are_named(setting, message):
+def test_invalid_settings_get_a_clear_error(setting, message):
     with pytest.raises(InputError, match=message):
-        augment(setting, copies(1, 4, 4))
+        augment(setting, repeated_image(1, 4, 4))

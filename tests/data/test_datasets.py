@@ -81,3 +81,20 @@ def test_an_unsuitable_data_set_is_refused(dataset, message):
 def test_channels_may_come_first_or_last(order):
     pixels = np.random.RandomState(0).randint(0, 256, (2, 3, 8, 10), np.uint8)
     assert np.array_equal(images_of(open_own([(x, 0) for x in pixels.transpose(order)])), pixels)
+
+
+def test_emnist_is_upright_except_for_the_first_releases_runs(tmp_path):
+    (raw := tmp_path / "EMNIST/raw").mkdir(parents=True)
+    files = idx_files()
+    for file, content in files.items():
+        (raw / f"emnist-digits-{file.replace('t10k', 'test')}").write_bytes(content)
+    stored = np.frombuffer(files["train-images-idx3-ubyte"][16:], np.uint8).reshape(-1, 28, 28)
+    config = {
+        "name": "torchvision",
+        "dataset": "EMNIST",
+        "root": tmp_path,
+        "options": {"split": "digits"},
+    }
+    assert np.array_equal(images_of(opened(**config)).numpy()[0, 0], stored[0].T)
+    config["options"]["transform"] = None
+    assert np.array_equal(images_of(opened(**config)).numpy()[0, 0], stored[0])

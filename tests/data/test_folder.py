@@ -6,7 +6,7 @@ from stn import InputError
 from tests.images import CLASSES, clean_folder, images_of, labels_of, messy_folder, opened
 
 
-def test_a_messy_folder_gives_its_pictures_and_nothing_else(tmp_path):
+def test_a_messy_folder_gives_its_images_and_nothing_else(tmp_path):
     collection = opened(messy_folder(tmp_path), image_size=12)
     assert labels_of(collection)[1] == list(CLASSES)
     assert labels_of(collection)[0].bincount().tolist() == [16, 16, 16]
@@ -25,7 +25,7 @@ def test_a_streamed_set_equals_one_in_memory(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("pictures", "channels"),
+    ("images", "channels"),
     [
         ([("L", 9), ("L", 9)], 1),
         ([("L", 9), ("RGB", (9, 9, 9))], 1),
@@ -33,8 +33,8 @@ def test_a_streamed_set_equals_one_in_memory(tmp_path):
         ([("RGB", (9, 9, 9))], 3),
     ],
 )
-def test_channels_come_from_the_data(tmp_path, pictures, channels):
-    for i, (mode, color) in enumerate(pictures):
+def test_channels_come_from_the_data(tmp_path, images, channels):
+    for i, (mode, color) in enumerate(images):
         Image.new(mode, (4, 6), color).save(tmp_path / f"{i}.png")
     assert opened(tmp_path).images.shape[1:] == (channels, 6, 4)
 
@@ -81,7 +81,7 @@ def test_mixed_sizes_need_an_image_size(tmp_path):
 
 
 def test_an_empty_folder_is_refused(tmp_path):
-    with pytest.raises(InputError, match="no pictures"):
+    with pytest.raises(InputError, match="no images"):
         opened(tmp_path)
 
 
@@ -89,3 +89,9 @@ def test_folders_may_be_only_so_deep(tmp_path):
     tmp_path.joinpath(*"a" * 102).mkdir(parents=True)
     with pytest.raises(InputError, match="deeper than the limit of 100"):
         opened(tmp_path)
+
+
+def test_numbered_classes_match_without_their_zeros(tmp_path):
+    clean_folder(tmp_path / "train", 3, classes=("00001", "00010"))
+    clean_folder(tmp_path / "test", 1, classes=("1", "10"))
+    assert labels_of(opened(tmp_path))[1] == ["00001", "00010"]

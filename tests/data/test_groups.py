@@ -2,9 +2,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 
-from stn.data.batches import balanced
 from stn.data.splits.groups import choose_groups, named_groups
 
 
@@ -14,7 +12,7 @@ def test_groups_stay_whole_and_classes_in_proportion(seed):
     sizes = random.randint(1, 20, 300)
     groups = np.repeat(np.arange(300), sizes)
     classes = np.repeat(random.choice(4, 300, p=[0.6, 0.2, 0.15, 0.05]), sizes)
-    if seed % 2:  # a patient may have pictures of several classes
+    if seed % 2:  # a patient may have images of several classes
         classes = np.where(random.rand(len(groups)) < 0.3, random.choice(4, len(groups)), classes)
     taken = choose_groups(groups, classes, len(groups) // 5, random)
     assert not set(groups[taken]) & set(groups[~taken])
@@ -33,14 +31,3 @@ def test_brackets_name_the_group():
     names = ["cat/p1_left.png", "dog/p1_right.png", "dog/p2_left.png", "dog/other.png"]
     samples = SimpleNamespace(names=names, groups=None)
     assert named_groups([samples], r"/(p\d)_", needed=True).tolist() == [0, 0, 1, -1]
-
-
-@pytest.mark.parametrize("power", [0.0, 0.5])
-def test_balance_draws_classes_by_a_power_of_their_size(power):
-    classes = torch.tensor([0] * 108 + [1] * 17 + [2])
-    drawn = balanced(torch.arange(126), classes, power, seed=0, epoch=0)
-    weights = np.bincount(classes) ** power
-    assert np.abs(np.bincount(classes[drawn]) - 126 * weights / weights.sum()).max() < 1
-    repeats = drawn.bincount(minlength=126)
-    assert all(repeats[classes == c].max() - repeats[classes == c].min() <= 1 for c in range(3))
-    assert not torch.equal(drawn, balanced(torch.arange(126), classes, power, seed=0, epoch=1))

@@ -36,9 +36,9 @@ def test_cmyk_jpeg_is_not_inverted(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.png", "a.gif"])
 def test_a_palette_gives_its_colors_and_white_where_transparent(tmp_path, name):
-    picture = Image.fromarray(np.array([[0, 1, 2]], np.uint8), "P")
-    picture.putpalette([200, 0, 0, 0, 0, 90, 0, 0, 0])
-    picture.save(tmp_path / name, transparency=2)
+    image = Image.fromarray(np.array([[0, 1, 2]], np.uint8), "P")
+    image.putpalette([200, 0, 0, 0, 0, 90, 0, 0, 0])
+    image.save(tmp_path / name, transparency=2)
     assert read(tmp_path / name).tolist() == [[[200, 0, 0], [0, 0, 90], [255, 255, 255]]]
 
 
@@ -60,7 +60,7 @@ def test_float_tiff_is_scaled(tmp_path):
 
 
 @pytest.mark.parametrize("bands", [2, 4])
-def test_black_ink_on_transparency_lies_on_white(tmp_path, bands):
+def test_black_strokes_on_transparency_get_a_white_background(tmp_path, bands):
     pixels = np.zeros((*GRAY.shape, bands), np.uint8)
     pixels[..., -1] = GRAY
     Image.fromarray(pixels).save(tmp_path / "a.png")
@@ -97,8 +97,8 @@ def jpeg_claiming(width, height):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "not a picture"),
-        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not a picture"),
+        (b"", "not an image"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image"),
         (encoded("PNG")[:2000], "truncated"),
         (encoded("JPEG")[:900], "truncated"),
         (png_claiming(100_000, 100_000), "limit of 150,000,000"),
@@ -114,12 +114,12 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, content, cause):
         read(tmp_path / "bad.png")
 
 
-def test_white_strokes_on_transparency_lie_on_black(tmp_path):
+def test_white_strokes_on_transparency_get_a_black_background(tmp_path):
     Image.fromarray(np.stack([np.full_like(GRAY, 255), GRAY], 2)).save(tmp_path / "a.png")
     assert np.array_equal(read(tmp_path / "a.png", 1)[..., 0], GRAY)
 
 
-def test_a_tiff_of_several_pages_is_refused_but_a_preview_is_no_page(tmp_path):
+def test_a_multi_page_tiff_is_refused_unless_the_second_page_is_a_preview(tmp_path):
     page, path = Image.fromarray(COLOR), tmp_path / "a.tif"
     page.save(path, save_all=True, append_images=[page.resize((6, 4))])
     assert np.array_equal(read(path), COLOR)

@@ -38,26 +38,26 @@ def mirror(monkeypatch):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            _, manner, name = self.path.split("/")
+            _, behavior, name = self.path.split("/")
             content = CONTENT[name.removesuffix(".gz")]
-            if manner == "silent":
+            if behavior == "silent":
                 released.wait(60)
                 return
-            if manner == "missing":
+            if behavior == "missing":
                 self.send_error(404)
                 return
-            body = gzip.compress(content[:-1] + b"\7" if manner == "wrong" else content)
+            body = gzip.compress(content[:-1] + b"\7" if behavior == "wrong" else content)
             self.send_response(200)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(body[: len(body) // 2] if manner == "cut" else body)
+            self.wfile.write(body[: len(body) // 2] if behavior == "cut" else body)
 
         def log_message(self, *args):
             pass
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield lambda manner: f"http://127.0.0.1:{server.server_port}/{manner}"
+        yield lambda behavior: f"http://127.0.0.1:{server.server_port}/{behavior}"
         released.set()
         server.shutdown()
 
@@ -70,10 +70,10 @@ def test_the_sample_is_the_start_of_mnist_and_says_so():
     assert "sample" in sample.source
 
 
-@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("compressed", [False, True])
 @pytest.mark.parametrize("place", [".", "MNIST/raw"])
-def test_reads_files_packed_or_not_in_either_layout(tmp_path, packed, place):
-    idx_folder(tmp_path / place, packed)
+def test_reads_compressed_or_plain_files_in_either_layout(tmp_path, compressed, place):
+    idx_folder(tmp_path / place, compressed)
     collection = read(SMALL, str(tmp_path))
     assert holds_content(collection)
     assert [len(collection.splits[split]) for split in ("train", "test")] == [30, 10]
@@ -89,21 +89,21 @@ def test_fashion_mnist_has_its_class_names(tmp_path):
 
 
 def test_downloads_once_from_the_first_mirror_that_works(tmp_path, mirror):
-    mirrors = [mirror(manner) for manner in ("missing", "cut", "wrong", "good")]
+    mirrors = [mirror(behavior) for behavior in ("missing", "cut", "wrong", "good")]
     assert holds_content(read(SMALL, str(tmp_path), mirrors=mirrors))
     assert holds_content(read(SMALL, str(tmp_path), download=False))
 
 
 @pytest.mark.parametrize(
-    ("manner", "cause"), [("missing", "404"), ("wrong", "checksum"), ("silent", "timed out")]
+    ("behavior", "cause"), [("missing", "404"), ("wrong", "checksum"), ("silent", "timed out")]
 )
-def test_a_failed_download_says_what_to_put_where(tmp_path, mirror, manner, cause):
+def test_a_failed_download_says_what_to_put_where(tmp_path, mirror, behavior, cause):
     with pytest.raises(InputError, match=cause) as error:
         read(
             SMALL,
             str(tmp_path),
-            mirrors=[mirror(manner)],
-            timeout=0.2 if manner == "silent" else 20,
+            mirrors=[mirror(behavior)],
+            timeout=0.2 if behavior == "silent" else 20,
         )
     assert all(str(part) in str(error.value) for part in (*FILES, tmp_path))
     assert not list(tmp_path.iterdir())
@@ -116,7 +116,7 @@ def test_downloads_at_the_same_time_do_not_collide(tmp_path, mirror):
     assert sorted(path.name for path in tmp_path.iterdir()) == sorted(f"{n}.gz" for n in FILES)
 
 
-def test_a_truncated_file_gives_way_to_a_whole_copy(tmp_path, mirror):
+def test_a_truncated_file_is_replaced_by_a_complete_copy(tmp_path, mirror):
     idx_folder(tmp_path)
     (tmp_path / FILES[0]).write_bytes(CONTENT[FILES[0]][:1000])
     with pytest.raises(InputError, match="is damaged"):
@@ -132,7 +132,7 @@ def test_a_download_is_never_mixed_with_other_data(tmp_path, mirror):
         read(SMALL, str(tmp_path), mirrors=[mirror("good")])
 
 
-def test_a_header_that_lies_is_refused(tmp_path):
+def test_a_header_with_a_false_size_is_refused(tmp_path):
     idx_folder(tmp_path)
     (tmp_path / FILES[0]).write_bytes(struct.pack(">4I", 0x803, 2**31, 28, 28))
     with pytest.raises(InputError, match="the limit is"):

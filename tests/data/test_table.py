@@ -17,9 +17,9 @@ def listed(tmp_path):
     for name, _ in EXPECTED:
         (tmp_path / name).touch()
 
-    def listed(text, encoding="utf-8", path=None, label=None, told=None):
+    def listed(text, encoding="utf-8", path=None, label=None, declared=None):
         (tmp_path / "list.csv").write_bytes(text.encode(encoding))
-        spec = DataSpec(path_column=path, label_column=label, encoding=told)
+        spec = DataSpec(path_column=path, label_column=label, encoding=declared)
         samples = list_samples(tmp_path / "list.csv", Request(spec))
         labels, names = number_labels(samples, None)
         paths = [path.removeprefix(f"{tmp_path}/") for path in samples.store.paths]
@@ -33,8 +33,8 @@ def listed(tmp_path):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_encodings_separators_and_line_ends(listed, encoding, separator, newline):
     text = newline.join(separator.join(row) for row in [("path", "label"), *EXPECTED])
-    told = encoding if encoding in ("utf-16-le", "cp1252") else None
-    assert listed(text, encoding, told=told) == EXPECTED
+    declared = encoding if encoding in ("utf-16-le", "cp1252") else None
+    assert listed(text, encoding, declared=declared) == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_encodings_separators_and_line_ends(listed, encoding, separator, newline
     ],
     ids=["no heading", "title", "other columns", "typed by hand", "decomposed", "exported"],
 )
-def test_forms_that_people_save(listed, text):
+def test_common_spreadsheet_variations_are_read(listed, text):
     assert listed(text) == EXPECTED
 
 
@@ -65,14 +65,14 @@ def test_the_apostrophe_that_guards_a_formula_is_dropped(listed):
 def test_a_split_column_is_used(tmp_path):
     (tmp_path / "list.csv").write_text("path,label,Split\na.png,x,Training\nb.png,x,valid\n")
     splits = list_samples(tmp_path / "list.csv", Request(DataSpec())).splits
-    assert {split: own.tolist() for split, own in splits.items()} == {"train": [0], "val": [1]}
+    assert {split: rows.tolist() for split, rows in splits.items()} == {"train": [0], "val": [1]}
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("", "an empty file"),
-        ("path,label\n", "lists no pictures"),
+        ("path,label\n", "lists no images"),
         ("path,label\na.png,x\nb.png,\n", "line 3: the label is empty"),
         ("path,label\na.png,x\nb.png,#N/A\n", "line 3: the label '#N/A' marks a missing value"),
         ("path,label\na.png,1\nb.png,NaN\n", "line 3: the label 'NaN' marks a missing value"),
@@ -84,7 +84,7 @@ def test_a_split_column_is_used(tmp_path):
         ("PK\x03\x04", "workbook"),
     ],
 )
-def test_what_is_unclear_is_refused(listed, text, message):
+def test_ambiguous_or_invalid_tables_are_refused(listed, text, message):
     with pytest.raises(InputError, match=message):
         listed(text)
 
@@ -103,11 +103,11 @@ def test_a_code_page_is_never_guessed(listed, encoding, label):
     text = f"path,label\na.png,x\nb.png,{label}\n"
     with pytest.raises(InputError, match=r"line 3 is not utf-8.* data\.encoding"):
         listed(text, encoding)
-    assert listed(text, encoding, told=encoding)[1][1] == label
-    assert listed(text, "utf-16", told=encoding)[1][1] == label
+    assert listed(text, encoding, declared=encoding)[1][1] == label
+    assert listed(text, "utf-16", declared=encoding)[1][1] == label
 
 
-def test_a_quotation_is_kept_or_named(listed):
+def test_quotes_in_a_cell_are_kept_or_reported(listed):
     with pytest.raises(InputError, match="line 2: a quote opens"):
         listed('path\tlabel\na.png\t"Yes," he said\n')
     assert listed('path\tlabel\na.png\t"""Yes,"" he said"\n') == [("a.png", '"Yes," he said')]
@@ -115,7 +115,7 @@ def test_a_quotation_is_kept_or_named(listed):
 
 
 @pytest.mark.parametrize(
-    ("heading", "own", "chosen"),
+    ("heading", "preferred", "chosen"),
     [
         ("text,category", ["text"], "text"),
         ("label,text", ["text"], "text"),
@@ -125,9 +125,9 @@ def test_a_quotation_is_kept_or_named(listed):
         ("text,transcription", ["text", "transcription"], None),
     ],
 )
-def test_the_tasks_own_heading_wins_and_a_tie_is_refused(tmp_path, heading, own, chosen):
+def test_the_tasks_own_heading_wins_and_a_tie_is_refused(tmp_path, heading, preferred, chosen):
     (file := tmp_path / "list.csv").write_text(f"path,{heading}\na.png,x,y")
-    request = Request(DataSpec(), label_headings=own)
+    request = Request(DataSpec(), label_headings=preferred)
     if chosen:
         assert list_samples(file, request).columns == [chosen]
     else:
@@ -135,12 +135,12 @@ def test_the_tasks_own_heading_wins_and_a_tie_is_refused(tmp_path, heading, own,
             list_samples(file, request)
 
 
-@pytest.mark.parametrize(("twin", "other"), [("Robin", "robin"), ("07", "7")])
-def test_labels_that_differ_only_in_spelling_are_not_guessed(tmp_path, twin, other):
-    rows = [f"{i}.png,{label}" for i, label in enumerate([twin, other, other, "a", "A"])]
+@pytest.mark.parametrize(("variant", "other"), [("Robin", "robin"), ("07", "7")])
+def test_labels_that_differ_only_in_spelling_are_not_guessed(tmp_path, variant, other):
+    rows = [f"{i}.png,{label}" for i, label in enumerate([variant, other, other, "a", "A"])]
     (file := tmp_path / "list.csv").write_text("\n".join(rows))
     samples = list_samples(file, Request(DataSpec()))
-    with pytest.raises(InputError, match=rf": {other}/{twin}; set task\.spellings"):
+    with pytest.raises(InputError, match=rf": {other}/{variant}; set task\.spellings"):
         number_labels(samples, None)
     assert len(number_labels(samples, "keep")[1]) == 4
     labels, names = number_labels(samples, "merge")

@@ -1,4 +1,4 @@
-"""Scores that can be trusted: copies, groups, the record of the splits, and other roots."""
+"""Splits without leakage: duplicates, groups, the checkpoint's record, and separate roots."""
 
 import itertools
 import logging
@@ -39,7 +39,7 @@ def data(root, *options):
 
 @pytest.fixture
 def tracks(tmp_path):
-    """Each class has eight things, in five frames that hardly differ."""
+    """Each class has eight objects, and each object has five nearly identical frames."""
     random = np.random.RandomState(0)
     for label in range(3):
         (folder := tmp_path / "tracks" / f"{label:05d}").mkdir(parents=True)
@@ -54,7 +54,7 @@ def tracks(tmp_path):
 @pytest.mark.parametrize("options", [[], [r"data.group=\d+/\d+"]], ids=["unnamed", "named"])
 def test_frames_stay_together(tracks, options):
     found = data(tracks, *options)
-    rows = [(i, split) for split, own in found.splits.items() for i in own.tolist()]
+    rows = [(i, split) for split, indices in found.splits.items() for i in indices.tolist()]
     pairs = {(found.collection.name(i).split("_")[0], split) for i, split in rows}
     assert len(rows) == 120 and len(pairs) == 24
     assert {split for _, split in pairs} == {"train", "val", "test"}
@@ -66,15 +66,15 @@ def test_identical_files_share_a_split(tmp_path):
         shutil.copy(path, path.with_name(f"{path.stem} - Copy.png"))
     found = data(root)
     names = [
-        {found.collection.name(i).replace(" - Copy", "") for i in own}
-        for own in found.splits.values()
+        {found.collection.name(i).replace(" - Copy", "") for i in indices}
+        for indices in found.splits.values()
     ]
     assert sum(map(len, names)) == 120 and 16 <= len(found.splits["test"]) <= 17
 
 
 def test_test_samples_that_were_trained_on_are_left_out_and_counted(tmp_path):
     clean_folder(tmp_path / "set/train", 10)
-    clean_folder(tmp_path / "set/test", 14)  # of which the first ten are the same
+    clean_folder(tmp_path / "set/test", 14)  # The first ten are also in the training folder.
     options = ["data.val_size=3"]
     summary, splits = (
         train(tmp_path / "run", tmp_path / "set", *options),
@@ -98,7 +98,7 @@ def test_given_splits_lose_the_samples_that_share_a_named_group(tmp_path):
 
 @pytest.fixture(scope="module")
 def first_run(tmp_path_factory):
-    """Pictures that are told apart by their coarse shapes, as photographs are."""
+    """A run on images that differ in their coarse shapes, as photographs do."""
     root, random = tmp_path_factory.mktemp("first"), np.random.RandomState(0)
     for i in range(72):
         (folder := root / ("photos" if i < 60 else "more") / "abc"[i % 3]).mkdir(
@@ -113,13 +113,15 @@ def first_run(tmp_path_factory):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda picture, path: picture.save(path.with_name(f"x{path.name}"), dpi=(300, 300)),
-        lambda picture, path: picture.transpose(Image.Transpose.ROTATE_90).save(path),
-        lambda picture, path: picture.resize((40, 40)).save(path.with_suffix(".jpg"), quality=85),
+        lambda image, path: image.save(path.with_name(f"x{path.name}"), dpi=(300, 300)),
+        lambda image, path: image.transpose(Image.Transpose.ROTATE_90).save(path),
+        lambda image, path: image.resize((40, 40)).save(path.with_suffix(".jpg"), quality=85),
     ],
     ids=["same pixels", "same names", "neither"],
 )
-def test_samples_are_known_whatever_became_of_their_files(first_run, tmp_path, change):
+def test_samples_are_recognized_after_their_files_are_edited_or_renamed(
+    first_run, tmp_path, change
+):
     for path in (first_run / "photos").rglob("*.png"):
         (folder := tmp_path / path.parent.name).mkdir(exist_ok=True)
         change(Image.open(path), folder / path.name)
@@ -170,12 +172,12 @@ def test_groups_from_a_column_and_from_an_array(tmp_path, tracks):
         ("data.test_root=nowhere", "data.test_root=.*nowhere does not exist"),
     ],
 )
-def test_mistakes_are_named(tracks, option, message):
+def test_invalid_settings_get_a_clear_error(tracks, option, message):
     with pytest.raises(InputError, match=message):
         data(tracks, option)
 
 
-def test_eval_goes_by_the_record_after_files_change(tmp_path, caplog):
+def test_eval_uses_the_record_after_files_change(tmp_path, caplog):
     root, run = clean_folder(tmp_path / "photos", 20), tmp_path / "run"
     summary, splits = train(run, root), splits_of(run)
     assert scored(run, "data.split_seed=1")["test_loss"] == pytest.approx(summary["test_loss"])
@@ -187,17 +189,17 @@ def test_eval_goes_by_the_record_after_files_change(tmp_path, caplog):
     Image.fromarray(drawing(1, 77777)).save(root / CLASSES[1] / "new.png")
     after = scored(run)
     assert after["test_samples"] == 6 and after["test_loss"] == pytest.approx(summary["test_loss"])
-    assert "goes by the run's record" in caplog.text
+    assert "is taken from the checkpoint's record" in caplog.text
 
     (root / tested[-1]).rename(root / CLASSES[0] / "relabelled.png")
     assert [row["samples"] for row in scored(run)["per_class"]] == [3, 2, 1]
     assert scored(run, "split=all")["test_samples"] == 61
-    assert "trained on 48 of these samples, which make the scores too good" in caplog.text
+    assert "trained on 48 of these samples, so the scores are too optimistic" in caplog.text
     with pytest.raises(InputError, match="have changed"):
         runs.resume(run, "trainer.max_epochs=2")
 
 
-def test_new_data_loses_the_pictures_that_were_trained_on(tmp_path, caplog):
+def test_new_data_loses_the_images_that_were_trained_on(tmp_path, caplog):
     root, run = clean_folder(tmp_path / "photos", 20), tmp_path / "run"
     train(run, root)
     other = clean_folder(tmp_path / "other", 2, size=(25, 25))
@@ -227,8 +229,8 @@ def test_other_arrays_with_the_same_labels_are_other_data(tmp_path):
 def test_splits_kept_elsewhere_in_other_layouts(tmp_path, tracks, cache_mb):
     (tmp_path / "images").mkdir()
     pixels = np.stack([drawing(i % 3, i, (16, 16)) for i in range(6)])
-    for i, picture in enumerate(pixels):
-        Image.fromarray(picture).save(tmp_path / "images" / f"{i}.ppm")
+    for i, image in enumerate(pixels):
+        Image.fromarray(image).save(tmp_path / "images" / f"{i}.ppm")
     rows = [f"{i}.ppm;16;{i % 3}" for i in range(6)]
     (tmp_path / "test.csv").write_text("\n".join(["Filename;Width;ClassId", *rows]))
     np.savez(tmp_path / "val.npz", x=pixels[:4] / 255, y=[2, 2, 1, 0])
@@ -251,7 +253,7 @@ def test_splits_kept_elsewhere_in_other_layouts(tmp_path, tracks, cache_mb):
     assert scored(tmp_path / "run", f"data.root={tmp_path}/test.csv")["test_samples"] == 6
 
 
-class Shaky(torch.utils.data.TensorDataset):
+class RandomlyScaled(torch.utils.data.TensorDataset):
     def __init__(self):
         super().__init__(*runs.own_dataset().tensors)
 
@@ -260,20 +262,20 @@ class Shaky(torch.utils.data.TensorDataset):
         return image * torch.rand(()), label
 
 
-def only_training_shakes():
-    return {"train": Shaky(), "val": runs.own_dataset(), "test": runs.own_dataset()}
+def only_training_is_random():
+    return {"train": RandomlyScaled(), "val": runs.own_dataset(), "test": runs.own_dataset()}
 
 
 def test_random_transforms_must_not_reach_the_scores():
     with pytest.raises(InputError, match=r"val and test samples.* data\.augment, or return a dict"):
-        DataModule(compose([f"data={__name__}.Shaky"])["data"]).data.preview(1)
-    config = compose([f"data={__name__}.only_training_shakes", "data.cache_mb=99"])["data"]
+        DataModule(compose([f"data={__name__}.RandomlyScaled"])["data"]).data.preview(1)
+    config = compose([f"data={__name__}.only_training_is_random", "data.cache_mb=99"])["data"]
     collection = DataModule(config).data.collection
     assert not torch.equal(images_of(collection, [0]), images_of(collection, [0]))
 
 
 def test_the_traffic_sign_walk_through(tmp_path, tracks):
-    """The experiment, on a set with GTSRB's layout."""
+    """Run the GTSRB experiment on a small dataset with GTSRB's layout."""
     root = tmp_path / "GTSRB/Final_Training/Images"
     shutil.copytree(tracks, root)
     shutil.copytree(
@@ -308,7 +310,7 @@ def test_evaluation_imports_no_augmentation(tmp_path):
 
 
 def inspection_photos(root, products, lighting, splits):
-    """From a fixed camera. Each bad part has one small defect, at a place of its own."""
+    """Save photos from a fixed camera. Each bad part has one small defect at a random position."""
     random = np.random.default_rng(0)
     scenes = [ndimage.gaussian_filter(random.standard_normal((64, 64)), 3) for _ in range(products)]
     for split, count in splits.items():
@@ -370,7 +372,7 @@ def test_a_column_of_people_names_the_groups(tmp_path, caplog, heading):
     assert f"the same group: {heading}" in caplog.text
 
 
-def test_people_are_no_groups_when_they_are_the_labels(tmp_path):
+def test_people_are_not_groups_when_they_are_the_labels(tmp_path):
     root = clean_folder(tmp_path, classes=["a", "b"])
     lines = [f"{path},{path.parent.name}" for path in root.rglob("*.png")]
     (root / "list.csv").write_text("\n".join(["path,subject", *lines]))

@@ -14,7 +14,7 @@ from stn.training import compose, evaluate
 from tests.runs import QUIET, OwnNet, resume, run
 from tests.support.paths import REPOSITORY
 
-# One interrupted run per format version, which must stay as it was written.
+# This folder holds one interrupted run for each format version. Never modify these files.
 KEPT = Path(__file__).with_name("checkpoints")
 CURRENT = KEPT / f"v{FORMAT_VERSION}/checkpoints/last.ckpt"
 RAMP = torch.linspace(0, 1, 42 * 42).view(1, 1, 42, 42)

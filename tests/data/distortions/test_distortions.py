@@ -1,4 +1,4 @@
-"""Every distortion, then each one's published protocol as measured on what it makes."""
+"""Properties that all distortions share, and each distortion's published protocol."""
 
 import math
 
