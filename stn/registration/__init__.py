@@ -1,7 +1,7 @@
-"""Aligning one scan or picture to another, in world coordinates.
+"""Image registration: aligning one scan or image to another, in world coordinates.
 
->>> alignment = register("fixed.nii.gz", "moving.nii.gz")  # doctest: +SKIP
->>> alignment.apply("moving_labels.nii.gz", labels=True).save("labels.nii.gz")  # doctest: +SKIP
+`register` aligns a moving scan to a fixed scan and returns an `Alignment`, which resamples scans
+and transforms points. A `Scan` is a 2D or 3D image together with its position in the world.
 """
 
 from stn.registration._alignment import Alignment, RegistrationWarning, Report

@@ -1,8 +1,9 @@
-"""Where the voxels of a scan lie.
+"""The position of a scan's voxels in the world.
 
-Three kinds of coordinates meet here. An index counts voxels, in the order of an array's axes.
-The world is what users see. Normalized coordinates are those of `stn.geometry`: from -1 to 1,
-with the last axis first. Matrices between them are square, float64 and on the CPU.
+There are three coordinate systems. An index counts voxels, in the order of the array's axes.
+World coordinates are the ones that users see: millimeters or pixels. Normalized coordinates are
+those of `stn.geometry`, which run from -1 to 1 and list the last axis first. The matrices that
+convert between these systems are homogeneous, float64 and on the CPU.
 """
 
 from __future__ import annotations
@@ -15,12 +16,13 @@ from torch import Tensor
 
 from stn._base.errors import InputError
 
-# "unoriented" is a NIfTI file with neither qform nor sform: it has millimeters, but no left.
+# "unoriented" describes a NIfTI file with neither a qform nor an sform. Its voxel size is known,
+# but its orientation, such as which side is left, is not.
 World = Literal["ras", "unoriented", "pixels"]
-DESCRIPTIONS = {
-    "ras": "a scan placed in the world",
+WORLD_DESCRIPTIONS = {
+    "ras": "a scan with world coordinates",
     "unoriented": "a scan whose header gives no orientation",
-    "pixels": "a picture or array with no place in the world",
+    "pixels": "an image or array with only pixel coordinates",
 }
 
 
@@ -28,13 +30,13 @@ def identity(ndim: int) -> Tensor:
     return torch.eye(ndim + 1, dtype=torch.float64, device="cpu")
 
 
-def transformed(matrix: Tensor, points: Tensor) -> Tensor:
-    """Points (..., ndim) under a square matrix, in float64 on the CPU."""
+def apply_matrix(matrix: Tensor, points: Tensor) -> Tensor:
+    """Apply a homogeneous matrix to points (..., ndim). The result is float64 and on the CPU."""
     return points.to("cpu", torch.float64) @ matrix[:-1, :-1].T + matrix[:-1, -1]
 
 
 def checked_matrix(name: str, matrix: Any, ndim: int | None = None) -> Tensor:
-    """`matrix` as a tensor, if it is an affine matrix that has an inverse."""
+    """Return `matrix` as a float64 tensor, after checking that it is affine and invertible."""
     matrix = torch.as_tensor(matrix, dtype=torch.float64).detach().cpu().clone()
     shapes = [(n + 1, n + 1) for n in ([ndim] if ndim else [2, 3])]
     if tuple(matrix.shape) not in shapes:
@@ -48,8 +50,11 @@ def checked_matrix(name: str, matrix: Any, ndim: int | None = None) -> Tensor:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Grid:
-    """`affine` takes an index to the world. `code` and `unit` are kept for NIfTI headers."""
+class VoxelGrid:
+    """The size of a scan, and the `affine` matrix from a voxel index to world coordinates.
+
+    `code` (the qform or sform code) and `unit` are kept for writing NIfTI headers.
+    """
 
     size: tuple[int, ...]
     affine: Tensor
@@ -58,10 +63,10 @@ class Grid:
     unit: str = "mm"
 
     @staticmethod
-    def of_pixels(size: tuple[int, ...]) -> Grid:
-        """The world of a picture or a tensor is (x, y[, z]) in pixels, x along the last axis."""
+    def of_pixels(size: tuple[int, ...]) -> VoxelGrid:
+        """Return a grid whose world coordinates are pixels, with x along the last axis."""
         ndim = len(size)
-        return Grid(size, identity(ndim)[[*reversed(range(ndim)), ndim]], "pixels")
+        return VoxelGrid(size, identity(ndim)[[*reversed(range(ndim)), ndim]], "pixels")
 
     @property
     def ndim(self) -> int:
@@ -72,8 +77,8 @@ class Grid:
         return self.affine[:-1, :-1].norm(dim=0)
 
     @property
-    def thin_axis(self) -> int | None:
-        """Of a slice: the axis that is one voxel long."""
+    def slice_axis(self) -> int | None:
+        """The axis of length 1 if the grid is a single slice in 3D, otherwise None."""
         return self.size.index(1) if self.ndim == 3 and 1 in self.size else None
 
     @property
@@ -90,14 +95,17 @@ class Grid:
 
     @property
     def world_to_itk(self) -> Tensor:
-        """ITK takes NIfTI's RAS to LPS, and pixels as they are. This is its own inverse."""
+        """The matrix from this grid's world coordinates to ITK's, which is its own inverse.
+
+        It converts NIfTI's RAS to ITK's LPS, and leaves pixel coordinates unchanged.
+        """
         matrix = identity(self.ndim)
         if self.world != "pixels":
             matrix[0, 0] = matrix[1, 1] = -1
         return matrix
 
-    def rows(self, start: int, stop: int) -> Grid:
-        """A part of the grid, cut along its first axis. It may reach beyond the ends."""
+    def rows(self, start: int, stop: int) -> VoxelGrid:
+        """Return the slab from `start` to `stop` along the first axis. It may exceed the grid."""
         affine = self.affine.clone()
         affine[:, -1] += start * affine[:, 0]
         return dataclasses.replace(self, size=(stop - start, *self.size[1:]), affine=affine)
@@ -106,12 +114,12 @@ class Grid:
         return vars(self) | {"affine": self.affine.tolist()}
 
     @staticmethod
-    def from_dict(stored: dict[str, Any]) -> Grid:
+    def from_dict(stored: dict[str, Any]) -> VoxelGrid:
         size = tuple(int(side) for side in stored["size"])
-        if stored["world"] not in DESCRIPTIONS or min(size) < 1:
-            raise ValueError(f"a grid of {size} in the world {stored['world']!r}")
+        if stored["world"] not in WORLD_DESCRIPTIONS or min(size) < 1:
+            raise ValueError(f"invalid grid with size {size} and world {stored['world']!r}")
         affine = checked_matrix("affine", stored["affine"], len(size))
-        return Grid(size, affine, stored["world"], int(stored["code"]), str(stored["unit"]))
+        return VoxelGrid(size, affine, stored["world"], int(stored["code"]), str(stored["unit"]))
 
     def __str__(self) -> str:
         return "x".join(map(str, self.size))

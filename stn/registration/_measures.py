@@ -1,4 +1,4 @@
-"""The figures by which a registration is judged."""
+"""Measures of a registration's quality: Jacobian statistics and Dice scores."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stn._base.errors import InputError
 from stn.registration._grid import identity
-from stn.registration._sampling import resampled
+from stn.registration._sampling import resample
 from stn.registration._scan import Scan
 
 
@@ -24,37 +24,45 @@ def jacobian_range(jacobian: Scan) -> dict[str, float]:
 
 
 def label_numbers(name: str, scan: Scan) -> Tensor:
-    """The label of each voxel. A color counts as the number 0xRRGGBB."""
+    """Return the flattened integer label of each voxel. An RGB color becomes 0xRRGGBB."""
     values = scan.values
-    if values.is_floating_point() and values.frac().any():  # which NaN and infinity fail too
-        raise InputError(f"{name} must hold whole numbers; is it a scan, or was it interpolated?")
+    if values.is_floating_point() and values.frac().any():  # This also rejects NaN and infinity.
+        raise InputError(
+            f"{name} must hold whole numbers; check that it is a label map and not an intensity "
+            "image, and that it was not interpolated"
+        )
     if values.dim() > scan.ndim:
         return (values.long() * 256 ** torch.arange(values.shape[-1]).flip(0)).sum(-1).flatten()
     return values.flatten() if values.dtype == torch.uint8 else values.flatten().long()
 
 
 def dice_table(fixed: Scan, moving: Scan, before: Scan, after: Scan) -> dict[str, Any]:
-    """Dice of each label but 0 that both `fixed` and `moving` have, and its mean.
+    """Compute the Dice score of each label, and the mean, before and after registration.
 
-    A label that the warp has lost counts as 0. `before` and `after` share one grid.
+    Only nonzero labels that occur in both `fixed` and `moving` are scored. `before` and `after`
+    are the moving labels resampled onto one grid, without and with the alignment. A label that
+    disappears in the resampling scores 0.
     """
-    sizes, others = (_counts(label_numbers("a label map", scan)) for scan in (fixed, moving))
-    shared = sorted((sizes.keys() & others.keys()) - {0})
-    target = label_numbers("fixed_labels", resampled(fixed, [identity(fixed.ndim)], after._grid))
-    sizes = _counts(target)
+    fixed_sizes, moving_sizes = (
+        _counts(label_numbers("a label map", scan)) for scan in (fixed, moving)
+    )
+    shared = sorted((fixed_sizes.keys() & moving_sizes.keys()) - {0})
+    target = label_numbers("fixed_labels", resample(fixed, [identity(fixed.ndim)], after._grid))
+    fixed_sizes = _counts(target)
     table: dict[str, Any] = {"labels": {label: {} for label in shared}}
     for when, scan in (("before", before), ("after", after)):
         found = label_numbers("moving_labels", scan)
-        hits, others = _counts(found[found == target]), _counts(found)
+        intersections, moving_sizes = _counts(found[found == target]), _counts(found)
         for label, scores in table["labels"].items():
-            both = sizes.get(label, 0) + others.get(label, 0)
-            scores[when] = 2 * hits.get(label, 0) / max(both, 1)
-        each = [scores[when] for scores in table["labels"].values()]
-        table[when] = sum(each) / len(each) if each else None
+            size_sum = fixed_sizes.get(label, 0) + moving_sizes.get(label, 0)
+            scores[when] = 2 * intersections.get(label, 0) / max(size_sum, 1)
+        per_label = [scores[when] for scores in table["labels"].values()]
+        table[when] = sum(per_label) / len(per_label) if per_label else None
     return table
 
 
 def _counts(labels: Tensor) -> dict[int, int]:
-    if len(labels) and 0 <= int(labels.min()) <= int(labels.max()) < 2**16:  # no sorting needed
+    # For small labels, use `bincount`, which avoids the sort that `unique` needs.
+    if len(labels) and 0 <= int(labels.min()) <= int(labels.max()) < 2**16:
         return {label: count for label, count in enumerate(labels.bincount().tolist()) if count}
     return dict(zip(*(part.tolist() for part in labels.unique(return_counts=True)), strict=True))

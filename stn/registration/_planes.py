@@ -1,4 +1,4 @@
-"""Slices lie in a world of three axes, but are registered in their own planes."""
+"""Converting single slices, which have 3D world coordinates, to 2D for registration and back."""
 
 from __future__ import annotations
 
@@ -7,78 +7,88 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from stn.registration._grid import Grid, checked_matrix, identity
-from stn.registration._sampling import shifts_of
-from stn.registration._steps import Step, in_plane, raised
+from stn.registration._grid import VoxelGrid, checked_matrix, identity
+from stn.registration._sampling import displacements_of
+from stn.registration._steps import TransformStep, embed_in_3d, steps_in_3d
 
-_FLAT = [0, 1, 3]  # the rows and columns of a 3D matrix that don't concern the height
+_IN_PLANE = [0, 1, 3]  # These rows and columns of a 4x4 matrix don't involve z, the slice normal.
 
 
-class Planes:
-    """Two scans' grids as the optimizer sees them: 2D for slices, and else as they are."""
+class SlicePlanes:
+    """The grids that the optimizer uses for two scans.
 
-    def __init__(self, fixed: Grid, moving: Grid) -> None:
+    Single slices in 3D get 2D grids in their own planes. All other grids are used unchanged.
+    """
+
+    def __init__(self, fixed: VoxelGrid, moving: VoxelGrid) -> None:
         self.fixed, self.moving = fixed, moving
         self._frames: tuple[Tensor, Tensor] | None = None
-        if fixed.thin_axis is not None:
+        if fixed.slice_axis is not None:
             self._frames = _frames(fixed, moving)
-            self.fixed, self.moving = map(_flattened, (fixed, moving), self._frames)
+            self.fixed, self.moving = map(_to_2d_grid, (fixed, moving), self._frames)
 
-    def to_scans(self, steps: Sequence[Step]) -> list[Step]:
-        """The optimizer's steps, between the scans' own worlds."""
-        return in_plane(steps, *self._frames) if self._frames else list(steps)
+    def to_scans(self, steps: Sequence[TransformStep]) -> list[TransformStep]:
+        """Convert steps from the optimizer's coordinates to the scans' world coordinates."""
+        return steps_in_3d(steps, *self._frames) if self._frames else list(steps)
 
     def matrix_from_scans(self, matrix: Tensor) -> Tensor:
+        """Convert a matrix from the scans' world coordinates to the optimizer's coordinates."""
         if not self._frames:
             return matrix
         fixed, moving = self._frames
-        flat = (moving.inverse() @ matrix @ fixed)[_FLAT][:, _FLAT]
-        return checked_matrix("start, within the slices' planes,", flat)
+        flat = (moving.inverse() @ matrix @ fixed)[_IN_PLANE][:, _IN_PLANE]
+        return checked_matrix("the in-plane part of start", flat)
 
-    def field_from_scans(self, steps: Sequence[Step], matrix: Tensor) -> Tensor:
-        """The shifts that, followed by the optimizer's `matrix`, do what `steps` do."""
+    def field_from_scans(self, steps: Sequence[TransformStep], matrix: Tensor) -> Tensor:
+        """Return the displacement field that equals `steps` when `matrix` is applied after it.
+
+        `steps` is in the scans' world coordinates. `matrix` and the result are in the optimizer's.
+        """
         if not self._frames:
-            return shifts_of([*steps, matrix.inverse()], self.fixed)
+            return displacements_of([*steps, matrix.inverse()], self.fixed)
         fixed, moving = self._frames
-        grid = Grid((*self.fixed.size, 1), raised(self.fixed.affine))
-        return shifts_of([fixed, *steps, (moving @ raised(matrix)).inverse()], grid)[:, :, 0, :2]
+        grid = VoxelGrid((*self.fixed.size, 1), embed_in_3d(self.fixed.affine))
+        return displacements_of([fixed, *steps, (moving @ embed_in_3d(matrix)).inverse()], grid)[
+            :, :, 0, :2
+        ]
 
 
-def as_they_lie(fixed: Grid, moving: Grid) -> list[Step]:
-    """The steps that move nothing, except to lay one slice on the other."""
-    planes = Planes(fixed, moving)
+def identity_steps(fixed: VoxelGrid, moving: VoxelGrid) -> list[TransformStep]:
+    """Return the steps of an identity alignment. For two slices, they also match up the planes."""
+    planes = SlicePlanes(fixed, moving)
     return planes.to_scans([identity(planes.fixed.ndim)])
 
 
-def _frames(fixed: Grid, moving: Grid) -> tuple[Tensor, Tensor]:
-    """Rigid matrices from (x, y, height) to each world, which lay one slice on the other.
+def _frames(fixed: VoxelGrid, moving: VoxelGrid) -> tuple[Tensor, Tensor]:
+    """Return a rigid matrix for each slice, from its in-plane coordinates to its world.
 
-    The moving slice's axes are the fixed one's, tilted as little as they can be. So neither is
-    mirrored or turned because of the order in which its voxels are stored.
+    In-plane coordinates are (x, y, distance along the normal). The moving slice gets the fixed
+    slice's axes, tilted by the smallest rotation into its own plane. The order in which voxels are
+    stored therefore never mirrors or rotates either slice.
     """
     axes, other = _axes(fixed), _axes(moving)[:, 2]
     normal = axes[:, 2]
     other = -other if other @ normal < 0 else other
     skew = torch.outer(other, normal) - torch.outer(normal, other)
-    tilt = identity(2) + skew + skew @ skew / (1 + other @ normal)  # Rodrigues' formula
+    tilt = identity(2) + skew + skew @ skew / (1 + other @ normal)  # Rodrigues' rotation formula
     return _frame(axes, fixed), _frame(tilt @ axes, moving)
 
 
-def _axes(grid: Grid) -> Tensor:
-    """Orthonormal columns: two within the slice, and its normal."""
-    first, second = (grid.affine[:3, axis] for axis in range(3) if axis != grid.thin_axis)
+def _axes(grid: VoxelGrid) -> Tensor:
+    """Return a matrix of orthonormal columns: two directions in the slice, and its normal."""
+    first, second = (grid.affine[:3, axis] for axis in range(3) if axis != grid.slice_axis)
     normal = torch.linalg.cross(first, second)
     axes = torch.stack([first, torch.linalg.cross(normal, first), normal], dim=1)
     return axes / axes.norm(dim=0)
 
 
-def _frame(axes: Tensor, grid: Grid) -> Tensor:
+def _frame(axes: Tensor, grid: VoxelGrid) -> Tensor:
     frame, normal = identity(3), axes[:, 2]
     frame[:3, :3], frame[:3, 3] = axes, normal * (normal @ grid.affine[:3, 3])
     return frame
 
 
-def _flattened(grid: Grid, frame: Tensor) -> Grid:
-    kept = [axis for axis in range(3) if axis != grid.thin_axis]
-    affine = (frame.inverse() @ grid.affine)[_FLAT][:, [*kept, 3]]
-    return Grid(tuple(grid.size[axis] for axis in kept), affine)
+def _to_2d_grid(grid: VoxelGrid, frame: Tensor) -> VoxelGrid:
+    kept = [axis for axis in range(3) if axis != grid.slice_axis]
+    affine = (frame.inverse() @ grid.affine)[_IN_PLANE][:, [*kept, 3]]
+    return VoxelGrid(tuple(grid.size[axis] for axis in kept), affine)

@@ -1,4 +1,4 @@
-"""From two scans in any form to the optimizer, and from its answer to an `Alignment`."""
+"""The `register` function, which prepares two scans for the optimizer and wraps its result."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from stn._base.memory import require_memory
 from stn.data.preprocessing import LUMA
 from stn.registration._alignment import Alignment, RegistrationWarning, Report
 from stn.registration._files import Storage
-from stn.registration._grid import Grid, checked_matrix, identity
+from stn.registration._grid import VoxelGrid, checked_matrix, identity
 from stn.registration._loading import load_alignment
-from stn.registration._planes import Planes
-from stn.registration._sampling import resampled, shifts_of
+from stn.registration._planes import SlicePlanes
+from stn.registration._sampling import displacements_of, resample
 from stn.registration._scan import (
     Scan,
     ScanLike,
@@ -31,16 +31,16 @@ from stn.registration._scan import (
     check_same_world,
     in_world_of,
 )
-from stn.registration._solve import Image, solve
-from stn.registration._steps import Step, field_steps, linear_part
+from stn.registration._solve import InputImage, solve
+from stn.registration._steps import TransformStep, field_steps, linear_part
 
 if TYPE_CHECKING:
     from stn._checkpoints.opening import Allow
 
 Progress = Callable[[str, float], None]
-# Lower bounds, for each voxel of the fixed scan.
+# Registration needs at least this many bytes of memory per voxel of the fixed scan.
 _LINEAR_BYTES, _DEFORMABLE_BYTES = 12, 64
-_BOOLEANS = Storage("uint8", labels=True)
+_MASK_STORAGE = Storage("uint8", labels=True)
 
 
 def register(
@@ -58,80 +58,109 @@ def register(
     allow: Allow = (),
     progress: bool | Progress = False,
 ) -> Alignment:
-    """Align `moving` to `fixed`: find a start, fit a matrix, and then deform, coarse to fine.
+    """Align the `moving` scan to the `fixed` scan.
+
+    The function searches for an initial pose, fits a matrix, and then fits a displacement field,
+    each from coarse to fine resolution. It computes on the device of the fixed scan's values.
 
     Args:
-        fixed: a path, a `Scan`, or a tensor or array as `Scan` takes it. Colors count as their
-            gray, and voxels that are NaN or infinite are left out.
-        moving: the same, of any size, spacing and orientation.
-        transform: the most that may change. `"deformable"` starts with an affine step.
-        metric: local correlation, mutual information (for two contrasts), or the squared
-            difference. `"auto"` chooses by the images.
-        fixed_mask: where it is not zero, the fixed scan counts. A scan may be on any grid.
-        moving_mask: the same for the moving scan.
-        start: where to begin, in place of the search: an `Alignment`, what `load_alignment`
-            takes, or a matrix from the fixed world to the moving one.
-        smoothness: above 1 gives a stiffer field, and below 1 a freer one.
-        checkpoint: a run of `task=registration`. After the affine step, its network gives the
-            field. It should have been trained on scans like these.
-        refine: improve on the network's answer, as on a `start`.
-        allow: your own model's class, if the checkpoint has one; see `stn.load`.
-        progress: True for a bar, or a function of the stage's name and the share that is done.
+        fixed: The reference scan: a path, a `Scan`, or a tensor or array of shape (H, W),
+            (D, H, W), (1, C, H, W) or (1, C, D, H, W). Color is converted to grayscale, and voxels
+            that are NaN or infinite are ignored.
+        moving: The scan to align, in any of the same forms. It may differ from `fixed` in size,
+            spacing and orientation.
+        transform: `"rigid"`, `"similarity"`, `"affine"`, or `"deformable"`, which fits an affine
+            matrix and then a displacement field.
+        metric: The similarity metric: `"lncc"` (local normalized cross-correlation), `"mi"`
+            (mutual information, for scans of different contrast), `"mse"` (mean squared error),
+            or `"auto"`, which chooses from the images.
+        fixed_mask: A mask in any of the same forms. The fixed scan is used only where the mask is
+            nonzero. A mask with world coordinates may have any grid, and a plain image or tensor
+            must have the scan's size.
+        moving_mask: A mask for the moving scan, like `fixed_mask`.
+        start: An initial alignment, which replaces the search: an `Alignment`, a source for
+            `load_alignment`, or a (ndim + 1, ndim + 1) matrix from the fixed to the moving world.
+        smoothness: A factor on the smoothing of the displacement field, above 0 and at most 100.
+            Larger values give a smoother field.
+        checkpoint: A run folder or checkpoint trained with `task=registration`, on scans similar
+            to these. Its network predicts the displacement field after the affine stage.
+        refine: Whether to optimize the network's prediction further. It requires `checkpoint`.
+        allow: Your own model classes that the checkpoint may import; see `stn.load`.
+        progress: True to show a progress bar, or a function that is called with the name of the
+            current stage and the fraction of the work that is done.
 
     Returns:
-        The alignment. If it has probably failed, `alignment.report.failure` says why, and so does
-        a `RegistrationWarning`.
+        The alignment. If the registration has probably failed, a `RegistrationWarning` is issued
+        and `alignment.report.failure` gives the reason.
 
     Raises:
-        stn.InputError: if a scan can't be read, is blank, or is too large for memory.
+        stn.InputError: If a scan can't be read, is constant or is too large for memory, if the two
+            scans have incompatible coordinates, or if an option is invalid.
+
+    Example:
+        >>> import torch
+        >>> from stn.registration import register
+        >>> x, y = torch.meshgrid([torch.arange(64.0)] * 2, indexing="xy")
+        >>> centers = [(22, 24), (36, 40)]
+        >>> fixed = sum((-((x - a) ** 2 + (y - b) ** 2) / 40).exp() for a, b in centers)
+        >>> moving = fixed.roll(4, 1)  # Shift the two blobs by 4 pixels along x.
+        >>> alignment = register(fixed, moving)
+        >>> alignment.to_moving([[22.0, 24.0]]).round().tolist()
+        [[26.0, 24.0]]
+        >>> alignment.apply(moving).values.shape
+        torch.Size([64, 64])
     """
     fixed, moving = as_scan("fixed", fixed), as_scan("moving", moving)
     if moving._grid.world == "pixels" and moving.size == fixed.size:
         moving = in_world_of(fixed._grid, moving, "moving", "fixed")
     grids = fixed._grid, moving._grid
     _check_pair(*grids, _DEFORMABLE_BYTES if transform == "deformable" else _LINEAR_BYTES)
-    planes = Planes(*grids)
+    planes = SlicePlanes(*grids)
     device = fixed.values.device
     images = (
-        _image("fixed", fixed, fixed_mask, planes.fixed, device),
-        _image("moving", moving, moving_mask, planes.moving, device),
+        _solver_input("fixed", fixed, fixed_mask, planes.fixed, device),
+        _solver_input("moving", moving, moving_mask, planes.moving, device),
     )
     steps = _start_steps(start, fixed, moving)
     if checkpoint is None and refine:
-        raise InputError("refine is for a network's answer, so it needs a checkpoint")
+        raise InputError("refine improves a network's prediction, so it needs a checkpoint")
     if checkpoint is not None and transform != "deformable":
         raise InputError(
-            f"a network deforms, so transform can't be {transform!r} with a checkpoint"
+            f"transform must be 'deformable' when a checkpoint is given, got {transform!r}"
         )
-    with _reporting(progress) as report:
+    with _progress_callback(progress) as report:
         fit = functools.partial(solve, *images, metric=metric, smoothness=smoothness)
         if checkpoint is None:
-            starts = _starting_point(steps, planes, transform, device)
+            starts = _start_arguments(steps, planes, transform, device)
             solution = fit(transform=transform, progress=report, **starts)
         else:
-            # Imported here, as it brings in the models and the tasks.
-            from stn.registration._network import Network
+            # This import is deferred because it loads all the models and tasks.
+            from stn.registration._network import RegistrationNetwork
 
-            network = Network(checkpoint, allow, planes.fixed)
-            starts = _starting_point(steps, planes, "affine", device)
-            matrix = fit(transform="affine", progress=_part(report, 0, 0.3), **starts).matrix
-            moved = resampled(moving, planes.to_scans([matrix]), fixed._grid)
-            field = shifts_of(network.steps(fixed, moved, planes.fixed), planes.fixed).to(device)
-            rest = _part(report, 0.5, 1)
-            solution = fit(start=matrix, start_field=field, refine=refine, progress=rest)
-    bent = [] if solution.field is None else field_steps(solution.field, planes.fixed)
+            network = RegistrationNetwork(checkpoint, allow, planes.fixed)
+            starts = _start_arguments(steps, planes, "affine", device)
+            matrix = fit(
+                transform="affine", progress=_scaled_progress(report, 0, 0.3), **starts
+            ).matrix
+            moved = resample(moving, planes.to_scans([matrix]), fixed._grid)
+            field = displacements_of(network.steps(fixed, moved, planes.fixed), planes.fixed).to(
+                device
+            )
+            later_progress = _scaled_progress(report, 0.5, 1)
+            solution = fit(start=matrix, start_field=field, refine=refine, progress=later_progress)
+    deformation = [] if solution.field is None else field_steps(solution.field, planes.fixed)
     scores = float(solution.before), float(solution.after), float(solution.overlap)
-    if solution.doubt:
-        message = f"the registration has probably failed: {solution.doubt}"
+    if solution.failure:
+        message = f"the registration has probably failed: {solution.failure}"
         warnings.warn(message, RegistrationWarning, stacklevel=2)
     used = solution.metric if checkpoint is None or refine else "network"
-    outcome = Report(transform, used, *scores, solution.doubt)
-    return Alignment(planes.to_scans([*bent, solution.matrix]), *grids, outcome)
+    outcome = Report(transform, used, *scores, solution.failure)
+    return Alignment(planes.to_scans([*deformation, solution.matrix]), *grids, outcome)
 
 
-def _check_pair(fixed: Grid, moving: Grid, bytes_per_voxel: int) -> None:
+def _check_pair(fixed: VoxelGrid, moving: VoxelGrid, bytes_per_voxel: int) -> None:
     check_same_world(fixed, moving, "fixed", "moving")
-    if (fixed.thin_axis is None) != (moving.thin_axis is None):
+    if (fixed.slice_axis is None) != (moving.slice_axis is None):
         raise InputError(
             f"fixed is {fixed} and moving is {moving}, but a slice can't be aligned with a volume"
         )
@@ -139,11 +168,13 @@ def _check_pair(fixed: Grid, moving: Grid, bytes_per_voxel: int) -> None:
         if sum(side > 1 for side in grid.size) < 2:
             raise InputError(f"{name} is {grid}; an image needs two axes of more than one voxel")
     needed = bytes_per_voxel * math.prod(fixed.size) + 8 * math.prod(moving.size)
-    require_memory(needed, f"registering {moving} to {fixed}", "crop the scans or shrink them")
+    require_memory(
+        needed, f"registering a {moving} scan to a {fixed} scan", "crop or downsample the scans"
+    )
 
 
-def gray(scan: Scan) -> Tensor:
-    """The values as float32 (*size), with any colors mixed."""
+def to_grayscale(scan: Scan) -> Tensor:
+    """Return the scan's values as a float32 grayscale tensor of shape `scan.size`."""
     channels = channels_first(scan)[0].float()
     if len(channels) == 1:
         return channels[0]
@@ -151,29 +182,31 @@ def gray(scan: Scan) -> Tensor:
     return torch.stack([w * channel for w, channel in zip(weights, channels, strict=True)]).sum(0)
 
 
-def _image(name: str, scan: Scan, mask: ScanLike | None, grid: Grid, device: torch.device) -> Image:
-    values, counts = gray(scan).to(device), None
+def _solver_input(
+    name: str, scan: Scan, mask: ScanLike | None, grid: VoxelGrid, device: torch.device
+) -> InputImage:
+    values, valid = to_grayscale(scan).to(device), None
     if mask is not None:
         given = as_scan(f"{name}_mask", mask, labels=True)
         given = in_world_of(scan._grid, given, f"{name}_mask", name)
-        marked = Scan._of(gray(given).abs() > 0, given._grid, _BOOLEANS)
-        counts = resampled(marked, [identity(scan.ndim)], scan._grid).values.to(device)
-        if not counts.any():
+        binary_mask = Scan._from_parts(to_grayscale(given).abs() > 0, given._grid, _MASK_STORAGE)
+        valid = resample(binary_mask, [identity(scan.ndim)], scan._grid).values.to(device)
+        if not valid.any():
             raise InputError(f"{name}_mask is empty, or lies outside the {name} scan")
-    if not values.sum().isfinite():  # far quicker than asking each voxel
+    if not values.sum().isfinite():  # Checking the sum is much faster than checking every voxel.
         finite = values.isfinite()
-        counts = finite if counts is None else counts & finite
-        if not counts.any():
+        valid = finite if valid is None else valid & finite
+        if not valid.any():
             raise InputError(f"{name} holds only NaN or infinity")
         values = values.where(finite, values[finite].min())
-    return Image(
+    return InputImage(
         values.reshape(grid.size),
         grid.affine,
-        None if counts is None else counts.reshape(grid.size),
+        None if valid is None else valid.reshape(grid.size),
     )
 
 
-def _start_steps(start: Any, fixed: Scan, moving: Scan) -> list[Step]:
+def _start_steps(start: Any, fixed: Scan, moving: Scan) -> list[TransformStep]:
     files = start if isinstance(start, (list, tuple)) and start else [start]
     if all(isinstance(file, (str, os.PathLike)) for file in files):
         start = load_alignment(files, fixed=fixed, moving=moving)
@@ -184,35 +217,38 @@ def _start_steps(start: Any, fixed: Scan, moving: Scan) -> list[Step]:
     return start._steps
 
 
-def _starting_point(
-    steps: Sequence[Step], planes: Planes, transform: str, device: torch.device
+def _start_arguments(
+    steps: Sequence[TransformStep], planes: SlicePlanes, transform: str, device: torch.device
 ) -> dict[str, Any]:
-    """A matrix, and any field before it, as the optimizer's arguments."""
+    """Convert the initial alignment to the `start` and `start_field` arguments of `solve`."""
     if not steps:
         return {}
     matrix = planes.matrix_from_scans(linear_part(steps))
     if all(isinstance(step, Tensor) for step in steps):
         return {"start": matrix}
     if transform != "deformable":
-        raise InputError("start has a field, so it needs transform=deformable and no checkpoint")
+        raise InputError(
+            "start contains a displacement field, so it needs transform=deformable and can't be "
+            "combined with a checkpoint"
+        )
     return {"start": matrix, "start_field": planes.field_from_scans(steps, matrix).to(device)}
 
 
-def _part(report: Progress | None, low: float, high: float) -> Progress | None:
+def _scaled_progress(report: Progress | None, low: float, high: float) -> Progress | None:
     return report and (lambda stage, done: report(stage, low + done * (high - low)))
 
 
 @contextmanager
-def _reporting(progress: bool | Progress) -> Iterator[Progress | None]:
+def _progress_callback(progress: bool | Progress) -> Iterator[Progress | None]:
     if progress is not True:
         yield progress or None
         return
     from tqdm import tqdm
 
     layout = "{desc:12}{percentage:3.0f}%|{bar}| {elapsed}"
-    pause = 0.1 if sys.stderr.isatty() else 5
+    interval = 0.1 if sys.stderr.isatty() else 5
     with tqdm(
-        total=1.0, bar_format=layout, leave=False, mininterval=pause, miniters=0, delay=0.5
+        total=1.0, bar_format=layout, leave=False, mininterval=interval, miniters=0, delay=0.5
     ) as bar:
 
         def show(stage: str, done: float) -> None:

@@ -1,4 +1,4 @@
-"""Values with their place in the world."""
+"""The `Scan` class, which holds image values together with their position in the world."""
 
 from __future__ import annotations
 
@@ -13,26 +13,33 @@ from torch import Tensor
 from stn._base.errors import InputError
 from stn.registration import _files
 from stn.registration._files import Storage
-from stn.registration._grid import DESCRIPTIONS, Grid, checked_matrix
+from stn.registration._grid import WORLD_DESCRIPTIONS, VoxelGrid, checked_matrix
 
 Form = Literal["sform", "qform"]
 
 
 class Scan:
-    """A volume, a slice or a picture, and where it lies.
+    """A volume, a slice or an ordinary image, together with its position in the world.
 
     Args:
-        values: a tensor or an array of 2 or 3 axes. One more at the end holds colors, if
-            `affine` has a row fewer for it. Without `affine`, (1, C, H, W) and (1, C, D, H, W)
-            are taken too.
-        affine: (3, 3) or (4, 4). It takes an index of `values` to RAS millimeters, as nibabel's
-            does. Without it the world is in pixels, (x, y[, z]), with x along the last axis.
+        values: A tensor or array with 2 or 3 spatial axes. With `affine`, it may have one more
+            axis at the end for color channels. Without `affine`, its shape must be (H, W),
+            (D, H, W), (1, C, H, W) or (1, C, D, H, W).
+        affine: A (3, 3) matrix in 2D or a (4, 4) matrix in 3D. As in nibabel, it maps an index of
+            `values` to RAS millimeters. Without it, world coordinates are pixels, (x, y[, z]),
+            with x along the last axis.
 
     Attributes:
-        values: a tensor, with any scaling of the file applied.
+        values: The values as a tensor, with any color channels last. If they were read from a
+            file, the file's scaling has been applied.
 
-    Examples:
+    Raises:
+        stn.InputError: If `affine` is not an invertible affine matrix, or if the shape of `values`
+            is invalid or ambiguous. For example, (3, H, W) could be a color image or a volume.
+
+    Example:
         >>> import torch
+        >>> from stn.registration import Scan
         >>> Scan(torch.zeros(4, 5, 6), torch.diag(torch.tensor([1.0, 1.0, 3.0, 1.0])))
         Scan(4x5x6, spacing 1x1x3, torch.float32)
     """
@@ -42,51 +49,59 @@ class Scan:
         shape = tuple(self.values.shape)
         if affine is not None:
             affine = checked_matrix("affine", affine)
-            self._grid = Grid(shape[: len(affine) - 1], affine)
+            self._grid = VoxelGrid(shape[: len(affine) - 1], affine)
             fits = len(shape) in (len(affine) - 1, len(affine))
         elif len(shape) > 3:
             self.values = self.values[:1].squeeze(0).movedim(0, -1).squeeze(-1)
-            self._grid, fits = Grid.of_pixels(shape[2:]), shape[0] == 1 and len(shape) < 6
+            self._grid, fits = VoxelGrid.of_pixels(shape[2:]), shape[0] == 1 and len(shape) < 6
         elif len(shape) == 3 and {3, 4} & {shape[0], shape[-1]}:
             raise InputError(
-                f"values of shape {shape} may be a color picture or a volume; "
-                "give (1, C, H, W) or (1, 1, D, H, W)"
+                f"values of shape {shape} could be a color image or a volume; "
+                "reshape them to (1, C, H, W) or (1, 1, D, H, W)"
             )
         else:
-            self._grid, fits = Grid.of_pixels(shape), len(shape) > 1
+            self._grid, fits = VoxelGrid.of_pixels(shape), len(shape) > 1
         if not fits or 0 in shape:
             expected = "(H, W), (D, H, W), (1, C, H, W) or (1, C, D, H, W)"
-            expected = expected if affine is None else f"{len(affine) - 1} axes, as affine has"
+            expected = expected if affine is None else f"{len(affine) - 1} axes to match affine"
             raise InputError(f"values must have {expected}, got shape {shape}")
 
     @classmethod
-    def _of(cls, values: Tensor, grid: Grid, storage: Storage) -> Scan:
+    def _from_parts(cls, values: Tensor, grid: VoxelGrid, storage: Storage) -> Scan:
         scan = cls.__new__(cls)
         scan.values, scan._grid, scan._storage = values, grid, storage
         return scan
 
     @property
     def affine(self) -> Tensor:
-        """(ndim + 1, ndim + 1) in float64, from an index of `values` to the world."""
+        """The (ndim + 1, ndim + 1) float64 matrix from an index of `values` to the world."""
         return self._grid.affine.clone()
 
     @property
     def ndim(self) -> int:
-        """The axes of the world. A slice stored as (X, Y, 1) has 3."""
+        """The number of spatial axes, 2 or 3. It is 3 for a slice stored as (X, Y, 1)."""
         return self._grid.ndim
 
     @property
     def size(self) -> tuple[int, ...]:
-        """The shape of `values`, without colors."""
+        """The spatial shape of `values`, without the color axis."""
         return self._grid.size
 
     @property
     def spacing(self) -> tuple[float, ...]:
-        """The distance between voxels along each axis of `values`."""
+        """The distance between voxels along each spatial axis, in millimeters or pixels."""
         return tuple(self._grid.spacing.tolist())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write .nii, .nii.gz, .npy or a picture, in the type and scaling that were read."""
+        """Save the scan, with the dtype and scaling of the file that it was read from.
+
+        Args:
+            path: The output file. Its suffix selects the format: .nii, .nii.gz, .npy, .png, .tif,
+                .bmp or .jpg.
+
+        Raises:
+            stn.InputError: If the format can't store the values or their position in the world.
+        """
         _files.write(Path(path).expanduser(), self.values, self._grid, self._storage)
 
     def __repr__(self) -> str:
@@ -100,20 +115,31 @@ ScanLike: TypeAlias = Scan | Tensor | np.ndarray | str | os.PathLike[str]
 def read_scan(
     path: str | os.PathLike[str], *, labels: bool = False, form: Form | None = None
 ) -> Scan:
-    """Read a NIfTI or MGH file, a picture, or a .npy array.
-
-    A scan's `values` and `affine` are nibabel's, in millimeters whatever the header's unit.
-    A picture's are (H, W) or (H, W, 3), upright, and its world is in pixels.
+    """Read a NIfTI or MGH file, an ordinary image, or a .npy array.
 
     Args:
-        path: the file.
-        labels: the values name regions, so they are never blended, and a picture with a palette
-            gives its indices.
-        form: which to believe, if a NIfTI header's qform and sform differ.
+        path: The file to read.
+        labels: Whether the file is a label map. Labels are never blended when they are resampled,
+            and an image with a palette is read as palette indices instead of colors.
+        form: `"sform"` or `"qform"`: the matrix to use if a NIfTI header has two that disagree.
+
+    Returns:
+        The scan. For a NIfTI or MGH file, `values` and `affine` are as in nibabel, except that
+        `affine` is always converted to millimeters. For an ordinary image, `values` has the shape
+        (H, W) or (H, W, 3), the EXIF orientation is applied, and world coordinates are pixels.
 
     Raises:
-        stn.InputError: for a damaged file, a series of volumes, a scan too large for memory, or
-            a header that places the scan in two ways when `form` is not given.
+        stn.InputError: If the file is damaged, holds a series of volumes or is too large for
+            memory, or if its qform and sform conflict and `form` is not given.
+
+    Example:
+        >>> import tempfile
+        >>> import numpy as np
+        >>> from stn.registration import read_scan
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     np.save(f"{folder}/image.npy", np.zeros((5, 6), np.float32))
+        ...     read_scan(f"{folder}/image.npy")
+        Scan(5x6, spacing 1x1, torch.float32)
     """
     if form not in (None, "sform", "qform"):
         raise InputError(f"form must be 'sform' or 'qform', got {form!r}")
@@ -121,7 +147,7 @@ def read_scan(
     if path.suffix.lower() == ".npy":
         scan = Scan(_files.read_array(path))
     else:
-        scan = Scan._of(*_files.read(path, labels, form))
+        scan = Scan._from_parts(*_files.read(path, labels, form))
     return as_scan("path", scan, labels)
 
 
@@ -133,32 +159,45 @@ def as_scan(name: str, source: ScanLike, labels: bool = False) -> Scan:
     if not isinstance(source, Scan):
         raise TypeError(f"{name} must be a path, a Scan or a tensor, got {type(source).__name__}")
     if tuple(source.values.shape[: source.ndim]) != source.size:
-        raise InputError(f"the values of {name} no longer have the size of its grid, {source.size}")
+        raise InputError(
+            f"the values of {name} have shape {tuple(source.values.shape)}, but its grid has size "
+            f"{source.size}; create a new Scan for values of another size"
+        )
     storage = dataclasses.replace(source._storage, labels=labels or source._storage.labels)
-    return Scan._of(source.values, source._grid, storage)
+    return Scan._from_parts(source.values, source._grid, storage)
 
 
-def in_world_of(grid: Grid, scan: Scan, name: str, owner: str) -> Scan:
-    """`scan`, if it shares the world of `grid`. One with no place of its own takes that grid."""
+def in_world_of(grid: VoxelGrid, scan: Scan, name: str, owner: str) -> Scan:
+    """Return `scan` in the coordinate system of `grid`, or raise if the two are incompatible.
+
+    A scan that has only pixel coordinates and the size of `grid` is placed on `grid`. Error
+    messages call the scan `name` and the grid `owner`.
+    """
     own, values = scan._grid, scan.values
     if own.world == "pixels" and own.size == grid.size:
-        return Scan._of(values, grid, scan._storage)
+        return Scan._from_parts(values, grid, scan._storage)
     if own.world == grid.world == "pixels":
-        raise InputError(f"{name} is {own}, but {owner} is {grid}, and pixels have no other scale")
-    if grid.world == "pixels":  # as `save` has placed it, if it is a result of ours
+        raise InputError(
+            f"{name} is {own}, but {owner} is {grid}; images that have only pixel coordinates "
+            "must have the same size"
+        )
+    # `Scan.save` writes a pixel grid to NIfTI with x and y negated. Accept such a file too.
+    if grid.world == "pixels":
         own = dataclasses.replace(own, affine=own.world_to_itk @ own.affine, world="pixels")
         if own.size == grid.size and own.affine.allclose(grid.affine):
-            return Scan._of(values, grid, scan._storage)
+            return Scan._from_parts(values, grid, scan._storage)
     check_same_world(grid, scan._grid, owner, name)
     return scan
 
 
-def check_same_world(first: Grid, second: Grid, first_name: str, second_name: str) -> None:
+def check_same_world(
+    first: VoxelGrid, second: VoxelGrid, first_name: str, second_name: str
+) -> None:
     if first.world != second.world:
         raise InputError(
-            f"{first_name} ({first}) is {DESCRIPTIONS[first.world]}, but {second_name} ({second}) "
-            f"is {DESCRIPTIONS[second.world]}; give both a place, in the header or with "
-            "Scan(values, affine)"
+            f"{first_name} ({first}) is {WORLD_DESCRIPTIONS[first.world]}, but {second_name} "
+            f"({second}) is {WORLD_DESCRIPTIONS[second.world]}; give both scans world coordinates, "
+            "in their headers or with Scan(values, affine)"
         )
     if first.ndim != second.ndim:
         raise InputError(
@@ -168,6 +207,6 @@ def check_same_world(first: Grid, second: Grid, first_name: str, second_name: st
 
 
 def channels_first(scan: Scan) -> Tensor:
-    """The values as the operators take them: (1, C, *size)."""
+    """Return the scan's values with shape (1, C, *size)."""
     values = scan.values
     return (values[None] if values.dim() == scan.ndim else values.movedim(-1, 0))[None]

@@ -1,7 +1,7 @@
-"""An alignment as the steps that a point takes, from the fixed world to the moving one.
+"""An alignment as a list of steps, which map a point from the fixed world to the moving world.
 
-A step is a square float64 matrix, or a `Mapping` that bends. Matrices that follow one another are
-multiplied in float64 before any point meets them, so an origin far away costs no precision.
+A step is either a homogeneous float64 matrix or a nonlinear `Mapping`. Consecutive matrices are
+multiplied in float64 before they are applied to points, so a distant origin costs no precision.
 """
 
 from __future__ import annotations
@@ -14,16 +14,22 @@ import torch
 from torch import Tensor
 
 from stn.geometry import FieldMapping, Mapping, MatrixMapping
-from stn.registration._grid import Grid, identity
+from stn.registration._grid import VoxelGrid, identity
 
-Step: TypeAlias = Tensor | Mapping
+TransformStep: TypeAlias = Tensor | Mapping
 
 
 def as_mapping(
-    steps: Sequence[Step], device: torch.device | None = None, dtype: torch.dtype = torch.float64
+    steps: Sequence[TransformStep],
+    device: torch.device | None = None,
+    dtype: torch.dtype = torch.float64,
 ) -> Mapping:
-    """One mapping for all of `steps`. It computes where its fields are, or else on `device`."""
-    merged: list[Step] = []
+    """Compose `steps` into one mapping.
+
+    The mapping is on the device of the displacement fields in `steps`, or on `device` if there
+    are no fields.
+    """
+    merged: list[TransformStep] = []
     for step in steps:
         if isinstance(step, Tensor) and merged and isinstance(last := merged[-1], Tensor):
             merged[-1] = step @ last
@@ -37,28 +43,29 @@ def as_mapping(
         for step in merged
         if not (fields and _is_identity(step))
     ]
-    # `then` goes in the order of images, which is the reverse of the order of points.
+    # `then` lists mappings in the order in which they warp an image. Points pass through them in
+    # the opposite order.
     return functools.reduce(lambda earlier, later: later.then(earlier), mappings)
 
 
-def _is_identity(step: Step) -> bool:
+def _is_identity(step: TransformStep) -> bool:
     return isinstance(step, Tensor) and step.allclose(identity(len(step) - 1), 0, 1e-9)
 
 
-def inverted(steps: Sequence[Step]) -> list[Step]:
+def inverted(steps: Sequence[TransformStep]) -> list[TransformStep]:
     return [step.inverse() for step in reversed(steps)]
 
 
-def linear_part(steps: Sequence[Step]) -> Tensor:
-    """What remains when no field moves anything."""
+def linear_part(steps: Sequence[TransformStep]) -> Tensor:
+    """Return the product of the matrices in `steps`, ignoring the displacement fields."""
     matrices = [step for step in steps if isinstance(step, Tensor)]
     return functools.reduce(lambda earlier, later: later @ earlier, matrices)
 
 
-def mixed(matrix: Tensor, vectors: Tensor) -> Tensor:
-    """Vectors (..., ndim) under a matrix (ndim, ndim), as planes (ndim, ...).
+def transform_vectors(matrix: Tensor, vectors: Tensor) -> Tensor:
+    """Multiply vectors (..., ndim) by a matrix (ndim, ndim), and return shape (ndim, ...).
 
-    By sums, since a GPU may round a product of float32 matrices to 10 bits.
+    This uses weighted sums because a GPU may run a float32 matmul in TF32, with a 10-bit mantissa.
     """
     planes = vectors.new_zeros(len(matrix), *vectors.shape[:-1])
     for plane, row in zip(planes, matrix.tolist(), strict=True):
@@ -68,25 +75,33 @@ def mixed(matrix: Tensor, vectors: Tensor) -> Tensor:
     return planes
 
 
-def field_steps(shifts: Tensor, grid: Grid, bounded: bool = False) -> list[Step]:
-    """x + shifts(x), for `shifts` (*size, ndim) in the world's units and axes."""
+def field_steps(shifts: Tensor, grid: VoxelGrid, bounded: bool = False) -> list[TransformStep]:
+    """Return the steps that map x to x + shifts(x), for `shifts` (*size, ndim) in world units.
+
+    If `bounded` is true, points outside the grid don't move, as in ITK.
+    """
     to_world = grid.normalized_to_world
     to_normalized = to_world.inverse()
-    field = FieldMapping(mixed(to_normalized[:-1, :-1], shifts)[None])
+    field = FieldMapping(transform_vectors(to_normalized[:-1, :-1], shifts)[None])
     return [to_normalized, _Bounded(field) if bounded else field, to_world]
 
 
-def in_plane(steps: Sequence[Step], fixed_frame: Tensor, moving_frame: Tensor) -> list[Step]:
-    """2D steps between two slices, as 3D ones. A frame takes (x, y, height) to a slice's world."""
-    lifted = [_InPlane(step) if isinstance(step, Mapping) else raised(step) for step in steps]
+def steps_in_3d(
+    steps: Sequence[TransformStep], fixed_frame: Tensor, moving_frame: Tensor
+) -> list[TransformStep]:
+    """Convert 2D steps between two slices to 3D steps between their worlds.
+
+    Each frame is the matrix from a slice's (x, y, distance along the normal) to its world.
+    """
+    lifted = [_InPlane(step) if isinstance(step, Mapping) else embed_in_3d(step) for step in steps]
     return [fixed_frame.inverse(), *lifted, moving_frame]
 
 
-def raised(matrix: Tensor) -> Tensor:
-    """A 2D matrix as the 3D one that leaves the height alone."""
-    whole, kept = identity(3), torch.tensor([0, 1, 3], device="cpu")
-    whole[kept[:, None], kept] = matrix
-    return whole
+def embed_in_3d(matrix: Tensor) -> Tensor:
+    """Embed a 2D homogeneous matrix in a 3D one that leaves z unchanged."""
+    result, kept = identity(3), torch.tensor([0, 1, 3], device="cpu")
+    result[kept[:, None], kept] = matrix
+    return result
 
 
 @final
@@ -108,7 +123,7 @@ class _InPlane(Mapping):
 
 @final
 class _Bounded(Mapping):
-    """A field as ITK reads it: beyond its grid it moves nothing."""
+    """A displacement field that leaves points outside its grid unchanged, as ITK does."""
 
     def __init__(self, field: FieldMapping) -> None:
         super().__init__(field.coefficients, field.ndim)

@@ -7,11 +7,11 @@ from scipy.spatial.transform import Rotation
 
 
 def oblique(size, spacing, degrees, center=0.0):
-    """An affine that turns the grid about its middle, and puts that at `center`."""
+    """Return an affine that rotates the grid about its center, and puts it at `center`."""
     ndim = len(size)
-    turn = Rotation.from_euler("zyx", [*degrees, 0, 0][:3], degrees=True).as_matrix()
+    rotation = Rotation.from_euler("zyx", [*degrees, 0, 0][:3], degrees=True).as_matrix()
     affine = np.eye(ndim + 1)
-    affine[:-1, :-1] = turn[:ndim, :ndim] * spacing
+    affine[:-1, :-1] = rotation[:ndim, :ndim] * spacing
     affine[:-1, -1] = center - affine[:-1, :-1] @ (np.array(size) - 1) / 2
     return affine
 
@@ -21,7 +21,7 @@ def world_points(size, affine):
 
 
 def blobs(points):
-    """The height of each of a dozen lumps, which lie within 20 of the origin."""
+    """Return the value of each of 12 Gaussian blobs, which lie within 20 mm of the origin."""
     random = np.random.RandomState(3)
     centers, widths = random.uniform(-13, 13, (12, points.shape[-1])), random.uniform(3, 6, 12)
     return np.exp(-np.square(points[..., None, :] - centers).sum(-1) / (2 * widths**2))
@@ -36,18 +36,18 @@ def regions(points):
     return np.where(heights.max(-1) > 0.3, 1 + 20 * heights.argmax(-1), 0).astype(np.uint8)
 
 
-def bend(points):
-    """A smooth mapping that doesn't fold."""
+def deform(points):
+    """Apply a smooth deformation that doesn't fold."""
     return points + 2 * np.sin(np.roll(points, 1, -1) / 9) + 1.5
 
 
 def save(path, values, affine, **fields):
-    """A NIfTI file, by nibabel alone, with both forms set."""
-    whole, kept = np.eye(4), [*range(len(affine) - 1), 3]
-    whole[np.ix_(kept, kept)] = affine
+    """Write a NIfTI file using only nibabel, with both the qform and the sform set."""
+    affine_4x4, kept = np.eye(4), [*range(len(affine) - 1), 3]
+    affine_4x4[np.ix_(kept, kept)] = affine
     image = nibabel.Nifti1Image(values, None, dtype=values.dtype)
-    image.header.set_qform(whole, 1)
-    image.header.set_sform(whole, 1)
+    image.header.set_qform(affine_4x4, 1)
+    image.header.set_sform(affine_4x4, 1)
     for name, value in fields.items():
         image.header[name] = value
     nibabel.save(image, path)
@@ -78,8 +78,8 @@ def _as_slice(size, flat, height):
 GRIDS["slice"] = [_as_slice(*grid, 7 * at) for at, grid in enumerate(GRIDS["flat"])]
 
 
-def pair(folder, kind, move=bend):
-    """Files in which the fixed scan at x shows what the moving one does at move(x)."""
+def pair(folder, kind, move=deform):
+    """Write scans and label maps such that the fixed scan at x equals the moving one at move(x)."""
     files = {}
     for at, side in enumerate(("fixed", "moving")):
         size, affine = GRIDS[kind][at]
@@ -97,20 +97,20 @@ def itk_transform(path):
 
 
 def itk_resampled(moving, fixed, transform, labels=False):
-    """In the order of nibabel's axes."""
+    """Resample with SimpleITK, and return the array in nibabel's axis order."""
     how = sitk.sitkNearestNeighbor if labels else sitk.sitkLinear
     image = sitk.Resample(sitk.ReadImage(moving), sitk.ReadImage(fixed), transform, how)
     return sitk.GetArrayFromImage(image).T
 
 
 def itk_points(transform, points):
-    """RAS points through a transform in LPS."""
+    """Apply an ITK transform, which works in LPS, to RAS points."""
     signs = np.array([-1, -1, 1][: points.shape[-1]])
     return np.array([transform.TransformPoint(point) for point in points * signs]) * signs
 
 
 def assert_alike(ours, theirs, tolerance=0.02):
-    """Rounding may put a voxel in a thousand on the other side of an edge."""
+    """Compare two images, allowing 0.1% of voxels to differ because of rounding at edges."""
     ours = np.asarray(ours)
     assert ours.shape == theirs.shape
     assert (theirs != 0).mean() > 0.05

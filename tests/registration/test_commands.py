@@ -1,4 +1,4 @@
-"""`stn register` and `stn apply`."""
+"""Tests of the commands `stn register` and `stn apply`."""
 
 import csv
 import json
@@ -36,7 +36,7 @@ def registered(tmp_path_factory):
 
 
 @pytest.fixture
-def here(registered, tmp_path, monkeypatch):
+def in_results_folder(registered, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(registered, tmp_path / "copy"))
 
 
@@ -49,12 +49,12 @@ def rows(path):
         return list(csv.reader(file))
 
 
-def refused(capsys, *arguments):
+def error_of(capsys, *arguments):
     assert main(arguments) == 1
     return capsys.readouterr().err
 
 
-def test_the_results_and_their_summary(here):
+def test_the_results_and_their_summary(in_results_folder):
     summary = json.loads(Path("out/summary.json").read_text())
     theirs = itk_transform("out/forward.nii.gz")
     assert_alike(
@@ -71,23 +71,23 @@ def test_the_results_and_their_summary(here):
     assert summary["dice"]["after"] > summary["dice"]["before"] + 0.1
     assert (summary["status"], summary["jacobian"]["folded"]) == ("aligned", 0)
     assert 0.2 < summary["jacobian"]["min"] < 1 < summary["jacobian"]["max"] < 5
-    with Image.open("out/before_after.png") as picture:
-        assert picture.width > 1000
+    with Image.open("out/before_after.png") as figure:
+        assert figure.width > 1000
 
 
-def test_a_missing_nibabel_is_named_before_any_work(here, capsys, monkeypatch):
+def test_a_missing_nibabel_is_named_before_any_work(in_results_folder, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "nibabel", None)
     assert main(["register", "fixed=a.png", "moving=b.png", "output_dir=new"]) == 1
     assert "pip install nibabel" in capsys.readouterr().err
 
 
-def test_the_how_to(here):
+def test_the_walkthrough_in_the_manual_runs(in_results_folder):
     shutil.rmtree("out")
     run_walk_through("registration.md")
     assert (values("labels_on_fixed.nii.gz") == values("fixed_labels.nii.gz")).mean() > 0.9
 
 
-def test_apply_goes_either_way(here, capsys):
+def test_apply_works_in_both_directions(in_results_folder, capsys):
     back = ["input=fixed_labels.nii.gz", "output=back.nii", "inverse=true"]
     assert main(["apply", "alignment=out", *back]) == 0
     assert "add labels=true" in capsys.readouterr().err
@@ -111,7 +111,7 @@ def test_apply_goes_either_way(here, capsys):
     ],
     ids=["plain", "bare", "spreadsheet", "tabs", "slicer"],
 )
-def test_points_however_they_were_saved(here, text, signs):
+def test_apply_reads_points_in_various_csv_dialects(in_results_folder, text, signs):
     Path("a.csv").write_bytes(text.encode())
     assert main(["apply", "alignment=out", "input=a.csv", "output=b.csv", "inverse=true"]) == 0
     assert main(["apply", "alignment=out", "input=b.csv", "output=c.csv"]) == 0
@@ -119,14 +119,14 @@ def test_points_however_they_were_saved(here, text, signs):
     for name, expected in (("b.csv", moved), ("c.csv", POINTS)):
         heading, *body = rows(name)
         letters = [cell[0].lower() if cell != "label" else "" for cell in heading]
-        places = [next(at for at, c in enumerate(letters) if c and c in axis) for axis in AXES]
-        assert np.allclose(np.array(body)[:, places].astype(float) * signs, expected, atol=0.01)
+        columns = [next(at for at, c in enumerate(letters) if c and c in axis) for axis in AXES]
+        assert np.allclose(np.array(body)[:, columns].astype(float) * signs, expected, atol=0.01)
 
 
 AXES = ("xrl", "yap", "zs")
 
 
-def test_points_keep_their_other_columns_and_bad_ones_are_named(here, capsys):
+def test_points_keep_their_other_columns_and_bad_ones_are_named(in_results_folder, capsys):
     command = ["apply", "alignment=out", "input=a.csv", "output=b.csv", "overwrite=true"]
     Path("a.csv").write_text("name,x,y,z,t\n=1+1,1,2,3,-0.50\n007,,2,3,\n")
     assert main([*command, "lps=true"]) == 0
@@ -135,7 +135,7 @@ def test_points_keep_their_other_columns_and_bad_ones_are_named(here, capsys):
     moved = itk_transform("out/forward.nii.gz").TransformPoint(list(map(float, first[1:4])))
     assert np.allclose(moved, (1, 2, 3), atol=0.01)
     for text, message in [
-        ("x,y\n1,2\n", "headed x, y, z"),
+        ("x,y\n1,2\n", "named x, y, z"),
         ("x,y,z\n1,2,three\n", "line 2: 'three'"),
         ("x,y,z\n1,5,2,5,3,5\n", "line 2: 6 cells"),
         ("x;y;z\n1,234;2;3\n", "decimals or thousands"),
@@ -144,19 +144,19 @@ def test_points_keep_their_other_columns_and_bad_ones_are_named(here, capsys):
         ("# CoordinateSystem = LPS\n# columns = id,x,y,z\na,1,2,3\n", "add lps=true"),
     ]:
         Path("a.csv").write_text(text)
-        assert message in refused(capsys, *command)
+        assert message in error_of(capsys, *command)
 
 
 RIGID = ["register", PAIR[0], "transform=rigid"]
 
 
-def test_an_output_that_exists_is_refused_before_any_work(here, capsys):
+def test_an_output_that_exists_is_refused_before_any_work(in_results_folder, capsys):
     apply = ["apply", "alignment=out", "input=absent.nii.gz", "output=fixed.nii.gz"]
-    assert "fixed.nii.gz exists; add overwrite=true" in refused(capsys, *apply)
-    assert "add overwrite=true" in refused(capsys, *RIGID, "moving=absent.nii", "output_dir=out")
+    assert "fixed.nii.gz exists; add overwrite=true" in error_of(capsys, *apply)
+    assert "add overwrite=true" in error_of(capsys, *RIGID, "moving=absent.nii", "output_dir=out")
 
 
-def test_an_input_is_never_replaced(here, capsys):
+def test_an_input_is_never_replaced(in_results_folder, capsys):
     apply = ["apply", "alignment=out", "input=moving.nii.gz", "overwrite=true"]
     again = [*RIGID, "output_dir=out", "overwrite=true"]
     for arguments in (
@@ -165,10 +165,10 @@ def test_an_input_is_never_replaced(here, capsys):
         [*again, "moving=out/warped.nii.gz"],
         [*again, PAIR[1], "start=out"],
     ):
-        assert "is an input" in refused(capsys, *arguments)
+        assert "is an input" in error_of(capsys, *arguments)
 
 
-def test_registering_again_replaces_its_results_and_keeps_other_files(here):
+def test_registering_again_replaces_its_results_and_keeps_other_files(in_results_folder):
     Path("out/warped_labels.nii.gz").unlink()
     labels = ["input=moving_labels.nii.gz", "output=out/warped_labels.nii.gz", "labels=true"]
     assert main(["apply", "alignment=out", *labels]) == 0
@@ -181,21 +181,23 @@ def test_registering_again_replaces_its_results_and_keeps_other_files(here):
     ]
 
 
-def test_a_second_user_can_write_in_a_shared_folder(here):
-    """That user can change the folder, but none of the files in it."""
+def test_a_second_user_can_write_in_a_shared_folder(in_results_folder):
+    """The second user may write to the folder, but not to the files in it."""
     for path in Path("out").iterdir():
         path.chmod(0o444)
     before = {path: path.stat() for path in Path("out").iterdir()}
     assert main(["apply", "alignment=out", "input=moving.nii.gz", "output=out/new.nii"]) == 0
     assert all(path.stat().st_mtime_ns == old.st_mtime_ns for path, old in before.items())
     assert set(Path("out").iterdir()) == {*before, Path("out/new.nii")}
-    with open("out/summary.json") as old:  # it must be replaced, and not written into
+    with open("out/summary.json") as old:  # The file must be replaced, not modified in place.
         assert main([*RIGID, PAIR[1], "output_dir=out", "overwrite=true"]) == 0
         assert json.load(old)["transform"] == "deformable"
     assert json.loads(Path("out/summary.json").read_text())["transform"] == "rigid"
 
 
-def test_sigterm_while_writing_leaves_the_old_results_and_nothing_else(here, monkeypatch):
+def test_sigterm_while_writing_leaves_the_old_results_and_nothing_else(
+    in_results_folder, monkeypatch
+):
     before = {path: path.read_bytes() for path in Path("out").iterdir()}
     monkeypatch.setattr(
         "stn.cli._register.draw_overlay", lambda *_: signal.raise_signal(signal.SIGTERM)
@@ -205,31 +207,31 @@ def test_sigterm_while_writing_leaves_the_old_results_and_nothing_else(here, mon
     assert {path: path.read_bytes() for path in Path("out").iterdir()} == before
 
 
-def test_a_failure_is_an_exit_code_and_leaves_its_picture(here, capsys):
+def test_a_failed_registration_exits_with_1_and_still_writes_its_figure(in_results_folder, capsys):
     for name, noise in zip("ab", np.random.RandomState(0).rand(2, 48, 48, 3), strict=True):
         Image.fromarray((255 * noise).astype("u1")).save(f"{name}.png")
     pair = "fixed=a.png", "moving=b.png", "output_dir=noise", "transform=rigid"
-    assert "probably failed" in refused(capsys, "register", *pair)
+    assert "probably failed" in error_of(capsys, "register", *pair)
     assert json.loads(Path("noise/summary.json").read_text())["status"] == "failed"
     assert {"before_after.png", "warped.png"} < {path.name for path in Path("noise").iterdir()}
 
 
-def test_keys_are_checked_and_listed(here, capsys):
+def test_keys_are_checked_and_listed(in_results_folder, capsys):
     from stn.cli._keys import ApplyKeys, RegisterKeys
 
-    whole = ["register", *PAIR, "output_dir=new"]
+    command_line = ["register", *PAIR, "output_dir=new"]
     for arguments, message in [
-        (whole[:2], "needs moving= and output_dir="),
-        ([*whole, "smothness=2"], "did you mean 'smoothness'"),
-        ([*whole, "smoothness=0"], "greater than 0"),
-        ([*whole, "transform=syn"], "'deformable'"),
-        ([*whole, "--rigid"], "key=value"),
-        ([*whole, "device=abacus"], "device=abacus"),
-        ([*whole, LABELS[0]], "needs moving_labels"),
-        ([*whole, "moving_labels=moving.nii.gz"], "whole numbers"),
+        (command_line[:2], "needs moving= and output_dir="),
+        ([*command_line, "smothness=2"], "did you mean 'smoothness'"),
+        ([*command_line, "smoothness=0"], "greater than 0"),
+        ([*command_line, "transform=syn"], "'deformable'"),
+        ([*command_line, "--rigid"], "key=value"),
+        ([*command_line, "device=abacus"], "device=abacus"),
+        ([*command_line, LABELS[0]], "needs moving_labels"),
+        ([*command_line, "moving_labels=moving.nii.gz"], "whole numbers"),
         (["apply", "alignment=out", "input=moving.nii.gz", "output=a.png"], "use .nii"),
     ]:
-        assert message in refused(capsys, *arguments)
+        assert message in error_of(capsys, *arguments)
     for command, keys in (("register", RegisterKeys), ("apply", ApplyKeys)):
         assert main([command, "--help"]) == 0
         text = capsys.readouterr().out
@@ -239,7 +241,7 @@ def test_keys_are_checked_and_listed(here, capsys):
 
 
 @pytest.mark.slow
-def test_they_load_neither_lightning_nor_hydra(here):
+def test_the_commands_import_neither_lightning_nor_hydra(in_results_folder):
     code = (
         "import sys; from stn.cli import main, _register;"
         "assert main('apply alignment=out input=moving.nii.gz output=a.nii'.split()) == 0;"

@@ -1,4 +1,4 @@
-"""We apply ITK's files, and ITK applies ours, on oblique grids."""
+"""Exchanging transform files with ITK in both directions, on oblique grids."""
 
 import nibabel
 import numpy as np
@@ -15,7 +15,7 @@ POINTS = np.random.RandomState(0).uniform(-12, 12, (30, 3))
 
 
 def ants_files(folder, fixed, prefix="1Warp"):
-    """A field on the fixed grid and an affine about a center, and the two as ITK joins them."""
+    """Write a field and an affine as ANTs does. Return their paths and ITK's composite of them."""
     grid = sitk.ReadImage(fixed)
     ndim, random = grid.GetDimension(), np.random.RandomState(1)
     index = np.moveaxis(np.indices(grid.GetSize()[::-1]), 0, -1)
@@ -36,19 +36,19 @@ def case(request, tmp_path):
     return scans, files, whole, POINTS[:, : whole.GetDimension()]
 
 
-def test_we_apply_their_field_and_affine(case):
+def test_an_itk_field_and_affine_are_applied_as_itk_does(case):
     scans, files, whole, points = case
     alignment = load_alignment(files)
     for name, labels in (("moving", False), ("moving_labels", True)):
         theirs = itk_resampled(scans[name], scans["fixed"], whole, labels)
         assert_alike(alignment.apply(scans[name], labels).values, theirs)
-    points = np.concatenate([points, 9 * points])  # beyond its grid, a field moves nothing
+    points = np.concatenate([points, 9 * points])  # Points outside the field's grid don't move.
     assert np.allclose(alignment.to_moving(points), itk_points(whole, points), atol=1e-3)
     inner = points[:30]
     assert np.allclose(alignment.to_fixed(itk_points(whole, inner)), inner, atol=0.02)
 
 
-def test_we_apply_their_inverse_list(case, tmp_path):
+def test_an_ants_inverse_list_is_applied_as_itk_does(case, tmp_path):
     scans, _, whole, _ = case
     (field, affine), _ = ants_files(tmp_path, scans["fixed"], "1InverseWarp")
     back = sitk.CompositeTransform([itk_transform(field), whole.GetNthTransform(0).GetInverse()])
@@ -62,7 +62,7 @@ def test_we_apply_their_inverse_list(case, tmp_path):
 
 
 @pytest.mark.parametrize("first", [0, 1], ids=["deformable", "linear"])
-def test_they_apply_our_files_both_ways(case, tmp_path, first):
+def test_itk_applies_our_files_in_both_directions(case, tmp_path, first):
     scans, files, _, points = case
     forward = load_alignment(files[first:], fixed=scans["fixed"], moving=scans["moving"])
     sides = scans["moving"], scans["fixed"]
@@ -85,8 +85,8 @@ def test_the_jacobian_and_the_mapping(case, monkeypatch):
     fixed, moving = read_scan(scans["fixed"]), read_scan(scans["moving"])
     points = scenes.world_points(fixed.size, fixed.affine.numpy())
     moved = itk_points(whole, points.reshape(-1, fixed.ndim)).reshape(points.shape)
-    slopes = np.stack(np.gradient(moved, axis=range(fixed.ndim)), axis=-1)
-    expected = np.linalg.det(slopes) / np.linalg.det(fixed.affine)
+    jacobians = np.stack(np.gradient(moved, axis=range(fixed.ndim)), axis=-1)
+    expected = np.linalg.det(jacobians) / np.linalg.det(fixed.affine)
     assert np.allclose(alignment.jacobian().values, expected, atol=1e-3)
     sampled = alignment.mapping.sample(moving.values[None, None], fixed.size, padding_mode="border")
     applied = alignment.apply(moving, fill=np.nan).values
@@ -117,7 +117,7 @@ def test_linear_transforms_of_every_kind(tmp_path, transform):
         assert np.allclose(ours, itk_points(transform, points), atol=1e-9)
 
 
-def test_their_2d_files_between_slices(tmp_path):
+def test_ants_2d_files_apply_between_slices(tmp_path):
     """`antsRegistration -d 2` reads a slice with its origin and spacing, but no direction."""
     scans, flat = scenes.pair(tmp_path, "slice"), {}
     for side in ("fixed", "moving"):
@@ -163,7 +163,7 @@ def test_types_and_labels_survive(tmp_path):
     lowest = -32768 * 0.5 - 1024
     theirs = sitk.Resample(sitk.ReadImage(ct), sitk.ReadImage(scans["fixed"]), whole, 2, lowest)
     assert_alike(out.get_fdata(), sitk.GetArrayFromImage(theirs).T, 0.3)
-    # Too large for float32, and labels by the header's word alone.
+    # These values are too large for float32, and only the header marks them as labels.
     large = scenes.save(tmp_path / "a.nii", (stored + 2**31).astype("u4"), affine, intent_code=1002)
     alignment.apply(large).save(tmp_path / "out.nii")
     out = nibabel.load(tmp_path / "out.nii")
@@ -173,7 +173,7 @@ def test_types_and_labels_survive(tmp_path):
 
 def test_points_with_no_match_are_reported(tmp_path):
     shifts = np.zeros((20, 20, 1, 1, 2), "f4")
-    shifts[..., 0] = -8  # ITK's field tears at its edge
+    shifts[..., 0] = -8  # In ITK, the field is discontinuous at the edge of its grid.
     path = scenes.save(tmp_path / "torn.nii.gz", shifts, np.eye(4), intent_code=1007)
     with pytest.warns(RegistrationWarning, match="1 of 2 points have no exact match"):
         found = load_alignment(path).to_fixed([[2.0, 5.0], [12.0, 5.0], [np.nan, 1.0]])

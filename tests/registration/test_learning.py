@@ -23,7 +23,7 @@ SIZE = (40, 32, 1)
 # A coronal slice, stored from right to left and from the top down.
 AFFINE = np.array([[-1.3, 0, 0, 25], [0, 0, 1, 3], [0, -1.6, 0, 25], [0, 0, 0, 1]])
 SMALL = ["model.widths=[8,8]", "model.depth=2", "data.val_size=2", "data.test_size=3"]
-SMALL += ["data.copies=none"]  # these subjects differ by little
+SMALL += ["data.copies=none"]  # These subjects are similar enough to count as duplicates.
 
 
 def subject(seed):
@@ -54,7 +54,7 @@ def trained(folder):
     return train(config(folder / "table.csv", *short))
 
 
-def test_it_learns_and_reports_dice_and_folds(trained, folder):
+def test_training_improves_dice_and_reports_folds(trained, folder):
     assert trained["headline"] == "dice"
     assert trained["test_dice"] > trained["test_dice_before"] + 0.05
     assert trained["test_folded"] < 0.002
@@ -74,11 +74,11 @@ def test_register_uses_the_network_however_the_scans_are_stored(trained, folder,
 
     fixed = read_scan(paths[0])
     flip = np.array([[0, 0, -1, SIZE[0] - 1], [1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 0, 1]])
-    turned = Scan(fixed.values.flip(0).permute(1, 2, 0), AFFINE @ flip)
+    reoriented = Scan(fixed.values.flip(0).permute(1, 2, 0), AFFINE @ flip)
     points = scenes.world_points(SIZE, AFFINE)[8:-8, 8:-8].reshape(-1, 3)
     first, second = (
         register(scan, paths[1], checkpoint=folder / "run").to_moving(points)
-        for scan in (fixed, turned)
+        for scan in (fixed, reoriented)
     )
     assert (first - second).norm(dim=-1).mean() < 0.15
     with pytest.raises(InputError, match="trained in 2D"):
@@ -88,9 +88,9 @@ def test_register_uses_the_network_however_the_scans_are_stored(trained, folder,
 
 
 def test_a_network_sees_scans_upright(tmp_path):
-    values = np.arange(24, dtype="i2").reshape(2, 3, 4)  # towards the right, front and top
-    turn = np.array([[0, 0, -1, 1], [1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 0, 1]])
-    for stored, affine in ((values, np.eye(4)), (values[::-1].transpose(1, 2, 0), turn)):
+    values = np.arange(24, dtype="i2").reshape(2, 3, 4)  # The axes are in RAS order.
+    reorientation = np.array([[0, 0, -1, 1], [1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 0, 1]])
+    for stored, affine in ((values, np.eye(4)), (values[::-1].transpose(1, 2, 0), reorientation)):
         path = scenes.save(tmp_path / "a.nii", stored, affine, scl_slope=2, scl_inter=1)
         decoded = readers.decode(path, Preprocessing())
         assert decoded.values[0, 0].tolist() == (2 * values.T[::-1, ::-1] + 1).tolist()
@@ -119,14 +119,14 @@ def test_pairs_are_of_two_subjects_from_one_split(folder):
 def test_scores_against_a_known_field():
     task, maps = stn.tasks.create("registration"), torch.zeros(1, 2, 6, 8, dtype=torch.int32)
     task._regions = (3, 7, 9)
-    maps[0, 0, :, 4:6], maps[0, 1, :, 2:5], maps[0, 0, 0, 0] = 7, 7, 3  # only one has 3
+    maps[0, 0, :, 4:6], maps[0, 1, :, 2:5], maps[0, 0, 0, 0] = 7, 7, 3  # Only one map has 3.
     field = torch.zeros(1, 2, 6, 8)
     field[0, 0] = 2
     scores = task.scores(maps.float(), field, maps)
     assert [float(scores[name]) for name in ("dice", "dice_before", "folded")] == pytest.approx(
         [2 * 2 / 5, 2 * 1 / 5, 0]
     )
-    field[0, 1, 3:] = -2 * torch.arange(1.0, 4)[:, None]  # mirrors three rows, and flattens one
+    field[0, 1, 3:] = -2 * torch.arange(1.0, 4)[:, None]  # This mirrors 3 rows and collapses 1.
     assert float(task.scores(maps.float(), field, maps)["folded"]) == pytest.approx(4 / 6)
 
 
@@ -140,8 +140,8 @@ def test_an_atlas_is_every_pairs_fixed_image(folder):
 
 
 @pytest.mark.slow
-def test_volumes_and_pictures_in_a_folder_for_each_subject(tmp_path):
-    for kind in ("volumes", "pictures"):
+def test_volumes_and_images_in_a_folder_for_each_subject(tmp_path):
+    for kind in ("volumes", "images"):
         for seed, values in enumerate(np.random.RandomState(0).rand(8, 9, 10, 12)):
             (place := tmp_path / kind / f"subject{seed}").mkdir(parents=True)
             if kind == "volumes":
@@ -153,7 +153,7 @@ def test_volumes_and_pictures_in_a_folder_for_each_subject(tmp_path):
         assert (summary["headline"], summary["test_samples"]) == ("error", 3)
 
 
-def test_what_cannot_be_learned_from(folder, tmp_path):
+def test_unusable_training_data_is_rejected(folder, tmp_path):
     rows = (folder / "table.csv").read_text()
     Path(folder / "wrong.csv").write_text(rows.replace("maps/3.", "scans/3."))
     for name in ("scans", "maps"):
@@ -170,13 +170,13 @@ def test_what_cannot_be_learned_from(folder, tmp_path):
             train(config(folder / root, *overrides, f"output_dir={tmp_path}/run"))
 
 
-def test_the_task_brings_its_model_and_the_old_one_still_serves():
+def test_the_task_defaults_to_pyramid_and_accepts_the_registration_model():
     assert compose(["task=registration"])["model"]["name"] == "pyramid"
     assert compose(["task=registration", "model=registration"])["model"]["name"] == "registration"
 
 
-def first_scores(root, folder, *overrides):
-    """Those of a network that has all but not moved from its start."""
+def initial_scores(root, folder, *overrides):
+    """Return the scores of a network whose weights are practically at their initial values."""
     short = ["trainer.max_steps=1", "optimizer.lr=1e-12", f"output_dir={folder}"]
     return train(config(root, *short, *overrides))
 
@@ -193,14 +193,14 @@ def test_nan_voxels_are_left_out_of_the_loss(tmp_path, metric):
         values[:, 2 * index : 2 * index + 6] = np.nan
         scenes.save(tmp_path / f"holes/{index}.nii", values, AFFINE)
     chosen = f"task.metric={metric}"
-    whole = first_scores(tmp_path / "whole", tmp_path / "a", chosen)
-    holes = first_scores(tmp_path / "holes", tmp_path / "b", chosen)
-    as_zeros = first_scores(tmp_path / "holes", tmp_path / "c", chosen, "task.mask_missing=false")
+    whole = initial_scores(tmp_path / "whole", tmp_path / "a", chosen)
+    holes = initial_scores(tmp_path / "holes", tmp_path / "b", chosen)
+    as_zeros = initial_scores(tmp_path / "holes", tmp_path / "c", chosen, "task.mask_missing=false")
     assert holes["test_loss"] == pytest.approx(whole["test_loss"], abs=0.02)
     assert as_zeros["test_loss"] > whole["test_loss"] + 0.2
 
 
-def test_the_key_for_a_disputed_header_works(tmp_path):
+def test_data_form_selects_between_a_conflicting_qform_and_sform(tmp_path):
     import nibabel
 
     (root := tmp_path / "scans").mkdir()
@@ -210,12 +210,12 @@ def test_the_key_for_a_disputed_header_works(tmp_path):
         image.set_sform(np.diag([-1, 1, 1, 1]) @ AFFINE, 2)
         image.to_filename(root / f"{seed}.nii")
     with pytest.raises(InputError, match=r"the key is data\.form"):
-        first_scores(root, tmp_path / "run")
+        initial_scores(root, tmp_path / "run")
     by_sform, by_qform = (
         pairs_of(config(root, f"data.form={form}"), "test")[1] for form in ("sform", "qform")
     )
     assert torch.equal(by_sform, by_qform.flip(3))
-    first_scores(root, tmp_path / "run", "data.form=sform")
+    initial_scores(root, tmp_path / "run", "data.form=sform")
     assert main(["eval", f"checkpoint={tmp_path}/run", f"output_dir={tmp_path}/report"]) == 0
 
 

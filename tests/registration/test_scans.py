@@ -29,7 +29,7 @@ def itk_affine(path):
 
 @pytest.mark.parametrize("dtype", ["uint8", "int16", "uint16", "uint32", "int64", ">f4", "float64"])
 @pytest.mark.parametrize("scaling", [(1, 0), (0.25, -1024)])
-def test_a_scan_keeps_its_type_scaling_and_place(tmp_path, dtype, scaling):
+def test_a_scan_keeps_its_dtype_scaling_and_affine(tmp_path, dtype, scaling):
     header = nibabel.Nifti1Header(endianness=">" if dtype[0] == ">" else "<")
     image = nibabel.Nifti1Image(VALUES.astype(dtype), AFFINE, header, dtype=dtype)
     image.header.set_slope_inter(*scaling)
@@ -70,7 +70,7 @@ def test_a_scan_lies_where_itk_puts_it_and_is_saved_there(tmp_path, fields):
     assert np.allclose(before, after, atol=1e-4)
 
 
-def test_two_forms_that_differ_need_a_choice(tmp_path):
+def test_a_conflicting_qform_and_sform_need_the_form_argument(tmp_path):
     other = oblique(SIZE, (2, -3, 4), (25, 0, 0))
     for code in (1, 2):
         image = nibabel.Nifti1Image(VALUES.astype("f4"), None)
@@ -81,9 +81,9 @@ def test_two_forms_that_differ_need_a_choice(tmp_path):
     with pytest.raises(InputError, match=r"2\.nii: its qform and sform .* form=sform"):
         read_scan(tmp_path / "2.nii")
     for form, affine in (("sform", AFFINE), ("qform", other)):
-        read_scan(tmp_path / "2.nii", form=form).save(tmp_path / "settled.nii")
-        assert np.allclose(itk_affine(tmp_path / "settled.nii"), affine, atol=1e-4)
-        assert np.allclose(read_scan(tmp_path / "settled.nii").affine, affine, atol=1e-4)
+        read_scan(tmp_path / "2.nii", form=form).save(tmp_path / "resolved.nii")
+        assert np.allclose(itk_affine(tmp_path / "resolved.nii"), affine, atol=1e-4)
+        assert np.allclose(read_scan(tmp_path / "resolved.nii").affine, affine, atol=1e-4)
 
 
 def test_other_shapes_and_formats(tmp_path):
@@ -104,15 +104,15 @@ def test_bad_files_are_named_with_their_fault(tmp_path):
     noise = np.random.RandomState(0).rand(20, 20, 20).astype("f4")
     save(tmp_path / "good.nii", noise, AFFINE)
     plain = (tmp_path / "good.nii").read_bytes()
-    packed = bytearray(gzip.compress(plain, 0))
-    flipped = packed.copy()
+    compressed = bytearray(gzip.compress(plain, 0))
+    flipped = compressed.copy()
     flipped[5000] ^= 1
     huge = plain[:42] + np.full(3, 30000, "<i2").tobytes() + plain[48:]
     nowhere = plain[:280] + bytes(48) + plain[328:]
     for name, content, message in [
         ("empty.nii", b"", "damaged"),
         ("short.nii", plain[:-9], "damaged"),
-        ("short.nii.gz", packed[:-999], "damaged"),
+        ("short.nii.gz", compressed[:-999], "damaged"),
         ("flipped.nii.gz", flipped, "damaged.*CRC"),
         ("huge.nii.gz", gzip.compress(huge), "too short for the 30000x30000x30000"),
         ("nowhere.nii", nowhere, "matrix in its header"),
@@ -134,7 +134,7 @@ def test_bad_files_are_named_with_their_fault(tmp_path):
         read_scan(tmp_path / "stack.tif")
 
 
-def test_what_the_machine_lacks_is_named(tmp_path, monkeypatch):
+def test_too_little_memory_and_missing_nibabel_are_reported(tmp_path, monkeypatch):
     path = save(tmp_path / "a.nii", VALUES.astype("f4"), AFFINE)
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"total": 100}))
     with pytest.raises(InputError, match="5x6x7 needs at least"):
@@ -154,7 +154,7 @@ def test_what_the_machine_lacks_is_named(tmp_path, monkeypatch):
         ("a.tif", (5, 6), "i4"),
     ],
 )
-def test_pictures_come_back_as_they_were(tmp_path, name, shape, dtype):
+def test_images_survive_a_round_trip(tmp_path, name, shape, dtype):
     pixels = (np.random.RandomState(0).rand(*shape) * 200 ** int(dtype[1])).astype(dtype)
     Image.fromarray(pixels).save(tmp_path / name)
     scan = read_scan(tmp_path / name)

@@ -1,8 +1,11 @@
-"""Deformable alignment by many small steps, each composed with the field so far.
+"""Deformable registration by many small updates, each composed with the current field.
 
-A step follows the measure's force, blurred as in a viscous fluid, and moves nothing by more than
-half a voxel. The whole field is then blurred a little, as in an elastic solid. A field is
-(1, ndim, *size), in voxels of its own grid with x first, and applies before the matrix.
+An update follows the force, which is the gradient of the similarity metric with respect to the
+displacements. The force is blurred (fluid regularization), and no point moves by more than half a
+voxel. The whole field is then blurred slightly (elastic regularization).
+
+A field has the shape (1, ndim, *size) and is in voxels of its own grid, with the x component
+first. It is applied to a point before the matrix is.
 """
 
 from __future__ import annotations
@@ -16,36 +19,41 @@ from torch import Tensor
 
 import stn.functional as SF
 from stn.functional._ops.fields import advect_op, displace_op, force_op, least_jacobian_op
-from stn.registration._solve.grids import Grid, as_tensor, resized
-from stn.registration._solve.intensities import Rescaling
-from stn.registration._solve.measures import Measure
+from stn.registration._solve.grids import PyramidLevel, as_tensor, resized
+from stn.registration._solve.intensities import IntensityMap
+from stn.registration._solve.measures import SimilarityMetric
 
-# Lengths are in voxels of a level's finest axis.
-_LONGEST_STEP = 0.5
+# These lengths are in voxels, measured along the axis with the smallest spacing.
+_MAX_STEP = 0.5
 _FORCE_SIGMA = 1.2
 _FIELD_SIGMA = 0.7
-_SOFTNESS = 3.0  # a force this many times the typical one makes most of the longest step
-_DIFFERENCE_WEIGHT = 50.0  # beside local correlation
-_LEAST_JACOBIAN = 0.02
+# Updates saturate at `_MAX_STEP`. A force of this many times the root mean square force gives
+# about 70% of that step.
+_SOFTNESS = 3.0
+_MSE_WEIGHT = 50.0  # The weight of the squared error, when local correlation has weight 1.
+_MIN_JACOBIAN = 0.02
 
 
-def field_on(field: Tensor, size: Sequence[int]) -> Tensor:
-    """The same displacements on another size of the grid."""
+def resize_field(field: Tensor, size: Sequence[int]) -> Tensor:
+    """Resize a displacement field to `size`, and convert its values to the new voxel size."""
     if tuple(field.shape[2:]) == tuple(size):
         return field
     ratios = as_tensor(np.divide(size, field.shape[2:])[::-1], field)
     return resized(field, size).mul_(ratios.view(-1, *[1] * len(size)))
 
 
-def _voxel_matrix(fixed: Grid, moving: Grid, matrix: np.ndarray) -> Tensor:
+def _voxel_matrix(fixed: PyramidLevel, moving: PyramidLevel, matrix: np.ndarray) -> Tensor:
     in_voxels = np.linalg.solve(moving.voxels_to_world, matrix @ fixed.voxels_to_world)
     return as_tensor(in_voxels[:-1], fixed.values)
 
 
-def displaced(
-    fixed: Grid, moving: Grid, matrix: np.ndarray, field: Tensor
+def warp_moving(
+    fixed: PyramidLevel, moving: PyramidLevel, matrix: np.ndarray, field: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The moving image on the fixed grid, and how far each voxel is inside both images' masks."""
+    """Warp the moving image onto the fixed grid, and return it with a weight for each voxel.
+
+    The weight is 1 where the voxel is inside both images and their masks, and falls to 0 outside.
+    """
     in_voxels = _voxel_matrix(fixed, moving, matrix)
     weights = displace_op(moving.valid, field, in_voxels, True)
     if fixed.mask is not None:
@@ -58,57 +66,70 @@ def _gaussian(sigma: np.ndarray) -> tuple[list[float], list[int]]:
 
 
 def deform(
-    fixed: Grid,
-    moving: Grid,
+    fixed: PyramidLevel,
+    moving: PyramidLevel,
     matrix: np.ndarray,
     field: Tensor,
     *,
-    measure: type[Measure],
-    rescaling: Rescaling | None,
+    measure: type[SimilarityMetric],
+    rescaling: IntensityMap | None,
     smoothness: float,
     steps: int,
-    stepped: Callable[[], None],
+    on_step: Callable[[], None],
 ) -> Tensor:
-    """The field after some steps on one level. A rescaling adds the squared difference."""
+    """Run `steps` updates of the displacement field on one pyramid level, and return the field.
+
+    If `rescaling` is given, it maps the fixed image's intensities to the moving image's, and a
+    squared error term is added to the metric.
+    """
     in_voxels = _voxel_matrix(fixed, moving, matrix)
-    warped, weights = displaced(fixed, moving, matrix, field)
-    target, difference = fixed.values, 0.0
+    warped, weights = warp_moving(fixed, moving, matrix, field)
+    target, mse_weight = fixed.values, 0.0
     if rescaling:
-        target, difference = rescaling(fixed.values), _DIFFERENCE_WEIGHT
-    pull = measure(replace(fixed, values=target), weights).pull
-    # Of each axis in one of the finest, so that thick slices change nothing in the world.
-    voxels = fixed.spacing.min() / fixed.spacing
-    forcing = ((voxels / 2).tolist(), *_gaussian(_FORCE_SIGMA * smoothness * voxels), difference)
-    stepping = ((_LONGEST_STEP * voxels).tolist(), *_gaussian(_FIELD_SIGMA * smoothness * voxels))
+        target, mse_weight = rescaling(fixed.values), _MSE_WEIGHT
+    gradient = measure(replace(fixed, values=target), weights).gradient
+    # Scale lengths along each axis by its spacing, so that steps and blurs are isotropic in the
+    # world even if the slices are thick.
+    axis_scales = fixed.spacing.min() / fixed.spacing
+    force_options = (
+        (axis_scales / 2).tolist(),
+        *_gaussian(_FORCE_SIGMA * smoothness * axis_scales),
+        mse_weight,
+    )
+    step_options = (
+        (_MAX_STEP * axis_scales).tolist(),
+        *_gaussian(_FIELD_SIGMA * smoothness * axis_scales),
+    )
     for step in range(steps):
         if step > 0:
             warped = displace_op(moving.values, field, in_voxels, False)
-        force = force_op(pull(warped), warped, target, weights, *forcing)
+        force = force_op(gradient(warped), warped, target, weights, *force_options)
         if step == 0:
-            softness = _SOFTNESS**2 * _typical_square(force, weights) + 1e-12
-        field = advect_op(field, force, softness, *stepping)
-        stepped()
+            softness = _SOFTNESS**2 * _mean_square(force, weights) + 1e-12
+        field = advect_op(field, force, softness, *step_options)
+        on_step()
     return field
 
 
-def _typical_square(force: Tensor, weights: Tensor) -> Tensor:
+def _mean_square(force: Tensor, weights: Tensor) -> Tensor:
     flat = force.flatten()
     return flat.dot(flat) / weights.sum().clamp(min=1)
 
 
-def unfolded(field: Tensor) -> Tensor:
-    """The field, smoothed wherever a cell is turned inside out or nearly flat."""
+def remove_folds(field: Tensor) -> Tensor:
+    """Smooth the field wherever its Jacobian determinant is negative or nearly zero."""
     for attempt in range(60):
-        least = least_jacobian_op(field)
-        if least.min() >= _LEAST_JACOBIAN:
+        determinants = least_jacobian_op(field)
+        if determinants.min() >= _MIN_JACOBIAN:
             break
-        if attempt >= 20:  # smoothing hasn't helped, but a small enough field never folds
+        if attempt >= 20:  # Smoothing has failed, so shrink the field: a small field never folds.
             field = field * 0.8
             continue
-        # With a margin, or the voxels around would each need an attempt of their own.
-        folded = (least < 2 * _LEAST_JACOBIAN).float()
+        # Include voxels that are close to the limit. Otherwise the neighbors of a fold would each
+        # need another iteration.
+        folded = (determinants < 2 * _MIN_JACOBIAN).float()
         sigma = 1 + attempt / 4
-        share = SF.gaussian_blur(folded, sigma, truncate=3).mul_(2 * (2 * sigma) ** field.shape[1])
+        blend = SF.gaussian_blur(folded, sigma, truncate=3).mul_(2 * (2 * sigma) ** field.shape[1])
         smooth = SF.gaussian_blur(field, sigma, truncate=2)
-        field = torch.lerp(field, smooth, share.clamp_(max=1), out=smooth)
+        field = torch.lerp(field, smooth, blend.clamp_(max=1), out=smooth)
     return field

@@ -1,6 +1,6 @@
-"""Images as the optimizer holds them: from 0 to 1, placed in the world, and at several sizes.
+"""Images for the optimizer: scaled to [0, 1], placed in the world, and in resolution pyramids.
 
-Small matrices are numpy's, whose calls cost a fraction of torch's.
+Small matrices are NumPy arrays, because a NumPy call has much less overhead than a torch call.
 """
 
 from __future__ import annotations
@@ -16,11 +16,11 @@ from torch import Tensor
 
 import stn.functional as SF
 
-_SHORTEST_SIDE = 4  # no level shrinks an axis below this
+_MIN_SIDE = 4  # Downsampling never makes an axis shorter than this many voxels.
 
 
 def from_voxels(size: Sequence[int]) -> np.ndarray:
-    """The matrix from voxel coordinates to normalized ones. Both have x first."""
+    """Return the matrix from voxel coordinates to normalized coordinates, both with x first."""
     sides = np.array(size[::-1], dtype=float)
     matrix = np.diag([*(2 / sides), 1.0])
     matrix[:-1, -1] = 1 / sides - 1
@@ -32,7 +32,7 @@ def as_tensor(array: np.ndarray, like: Tensor) -> Tensor:
 
 
 def resized(values: Tensor, size: Sequence[int]) -> Tensor:
-    """The same field of view with another number of voxels."""
+    """Resample `values` to `size` voxels, keeping the same field of view."""
     if tuple(values.shape[2:]) == tuple(size):
         return values
     identity = torch.eye(len(size), len(size) + 1, dtype=values.dtype, device=values.device)
@@ -40,11 +40,17 @@ def resized(values: Tensor, size: Sequence[int]) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
-    """One size of an image. Its sizes all share `to_world`, which takes normalized coordinates."""
+class PyramidLevel:
+    """An image at one resolution of its pyramid.
 
-    values: Tensor  # (1, 1, *size)
-    mask: Tensor | None  # the same shape, from 0 to 1
+    Attributes:
+        values: The image, of shape (1, 1, *size).
+        mask: Optional weights from 0 to 1, with the same shape.
+        to_world: The matrix from normalized to world coordinates, which is the same at all levels.
+    """
+
+    values: Tensor
+    mask: Tensor | None
     to_world: np.ndarray
 
     @property
@@ -65,51 +71,56 @@ class Grid:
 
     @functools.cached_property
     def spacing(self) -> np.ndarray:
-        """In tensor order."""
+        """The voxel spacing in world units, in the order of the tensor's axes."""
         return np.linalg.norm(self.voxels_to_world[:-1, :-1], axis=0)[::-1]
 
     @functools.cached_property
     def volume(self) -> float:
-        """Of the field of view, or of the mask."""
-        whole = abs(np.linalg.det(self.to_world)) * 2**self.ndim
-        return float(whole if self.mask is None else whole * self.mask.mean().item())
+        """The volume of the mask in world units, or of the whole image if it has no mask."""
+        field_of_view = abs(np.linalg.det(self.to_world)) * 2**self.ndim
+        return float(
+            field_of_view if self.mask is None else field_of_view * self.mask.mean().item()
+        )
 
     @functools.cached_property
     def valid(self) -> Tensor:
         return torch.ones_like(self.values) if self.mask is None else self.mask
 
-    def theta(self, matrices: np.ndarray, onto: Grid) -> Tensor:
-        """For `warp`, of one matrix or several from the world of `onto` to this one's."""
+    def theta(self, matrices: np.ndarray, onto: PyramidLevel) -> Tensor:
+        """Convert world matrices to the normalized `theta` that warps this image onto `onto`.
+
+        `matrices` is one matrix or a batch, and maps the world of `onto` to this image's world.
+        """
         thetas = (self.from_world @ matrices @ onto.to_world)[..., :-1, :]
         return as_tensor(thetas.reshape(-1, self.ndim, self.ndim + 1), self.values)
 
-    def warped(self, theta: Tensor, onto: Grid) -> Tensor:
+    def warped(self, theta: Tensor, onto: PyramidLevel) -> Tensor:
         return SF.warp(self.values, theta, onto.size, padding_mode="border")
 
-    def shared(self, theta: Tensor, onto: Grid) -> Tensor:
-        """How far each voxel of `onto` lies inside both images and their masks, from 0 to 1."""
+    def overlap_weights(self, theta: Tensor, onto: PyramidLevel) -> Tensor:
+        """Return a weight for each voxel of `onto`: 1 inside both images and masks, 0 outside."""
         inside = SF.warp(self.valid, theta, onto.size)
         return inside if onto.mask is None else inside.mul_(onto.mask)
 
-    def shrunk(self, spacing: float) -> Grid:
-        """With voxels of about that spacing, along the axes where they are now finer."""
+    def downsampled(self, spacing: float) -> PyramidLevel:
+        """Downsample to about `spacing`. Axes that are already coarser keep their size."""
         size = [
-            min(n, max(round(n * step / spacing), _SHORTEST_SIDE))
+            min(n, max(round(n * step / spacing), _MIN_SIDE))
             for n, step in zip(self.size, self.spacing, strict=True)
         ]
         sigma = [0.35 * math.sqrt((n / m) ** 2 - 1) for n, m in zip(self.size, size, strict=True)]
 
-        def shrink(values: Tensor) -> Tensor:
+        def downsample(values: Tensor) -> Tensor:
             return resized(SF.gaussian_blur(values, sigma, truncate=2.5), size)
 
         if self.mask is None:
-            return Grid(shrink(self.values), None, self.to_world)
-        # What the mask hides must not seep into what it shows.
-        mask = shrink(self.mask)
+            return PyramidLevel(downsample(self.values), None, self.to_world)
+        # Weight the blur by the mask, so that masked-out values don't leak into valid voxels.
+        mask = downsample(self.mask)
         weights = self.mask + 1e-4
-        return Grid(shrink(self.values * weights) / (mask + 1e-4), mask, self.to_world)
+        return PyramidLevel(downsample(self.values * weights) / (mask + 1e-4), mask, self.to_world)
 
-    def cropped_to_mask(self) -> Grid:
+    def cropped_to_mask(self) -> PyramidLevel:
         if self.mask is None:
             return self
         inside, box = self.mask[0, 0] > 0, []
@@ -122,21 +133,25 @@ class Grid:
         corner = np.eye(self.ndim + 1)
         corner[:-1, -1] = [side.start for side in reversed(box)]
         to_voxels = np.linalg.inv(from_voxels(values.shape[2:]))
-        return Grid(values, mask, self.voxels_to_world @ corner @ to_voxels)
+        return PyramidLevel(values, mask, self.voxels_to_world @ corner @ to_voxels)
 
 
-class Pyramid:
-    """An image at its own spacing, at twice that, and so on. Thick slices shrink last."""
+class ImagePyramid:
+    """A lazily built resolution pyramid, in which each level doubles the voxel spacing.
 
-    def __init__(self, finest: Grid) -> None:
+    Level 0 is the original image. An axis with thick slices is downsampled only after the other
+    axes have reached its spacing.
+    """
+
+    def __init__(self, finest: PyramidLevel) -> None:
         self.finest = finest
         steps = [step for step, n in zip(finest.spacing, finest.size, strict=True) if n > 1]
         self.spacing = float(min(steps))
         self._levels = [finest]
 
-    def __getitem__(self, level: int) -> Grid:
+    def __getitem__(self, level: int) -> PyramidLevel:
         while len(self._levels) <= level:
-            self._levels.append(self._levels[-1].shrunk(self.spacing_at(len(self._levels))))
+            self._levels.append(self._levels[-1].downsampled(self.spacing_at(len(self._levels))))
         return self._levels[level]
 
     def spacing_at(self, level: int) -> float:
@@ -146,15 +161,20 @@ class Pyramid:
         return max(round(math.log2(spacing / self.spacing)), 0)
 
     def coarsest_with(self, side: float) -> int:
-        """The last level that has as many voxels, inside its mask, as a cube of that side."""
+        """Return the coarsest level that has at least `side ** ndim` voxels inside its mask."""
         level, grid = 0, self.finest
-        wanted = side**grid.ndim * abs(np.linalg.det(grid.to_world)) * 2**grid.ndim / grid.volume
-        while wanted <= self[level + 1].values.numel() < self[level].values.numel():
+        min_voxels = (
+            side**grid.ndim * abs(np.linalg.det(grid.to_world)) * 2**grid.ndim / grid.volume
+        )
+        while min_voxels <= self[level + 1].values.numel() < self[level].values.numel():
             level += 1
         return level
 
-    def seen_from(self, other: Pyramid, level: int, matrix: np.ndarray) -> Grid:
-        """The level that matches one of `other`, given the matrix from its world to this one's."""
+    def matching_level(self, other: ImagePyramid, level: int, matrix: np.ndarray) -> PyramidLevel:
+        """Return the level of this pyramid whose resolution best matches `other[level]`.
+
+        `matrix` maps the world of `other` to this image's world, and may change the scale.
+        """
         return self[self.level_nearest(other.spacing_at(level) * scale_of(matrix))]
 
 

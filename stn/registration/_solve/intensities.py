@@ -1,4 +1,4 @@
-"""Bringing values into [0, 1], and finding out whether two images share an intensity scale."""
+"""Scaling intensities to [0, 1], and testing whether two images have the same contrast."""
 
 from __future__ import annotations
 
@@ -9,91 +9,122 @@ import torch
 from torch import Tensor
 
 import stn.functional as SF
-from stn.registration._solve.grids import Grid, resized
+from stn.registration._solve.grids import PyramidLevel, resized
 
 _SAMPLES = 20_000
-_OUTLIERS = 0.002  # the share at either end that is clamped, such as metal or hot pixels
+# This fraction of the values is clamped at each end of the range, to ignore metal or hot pixels.
+_OUTLIER_FRACTION = 0.002
 _GRAY_LEVELS = 16
 _SHADING_SIDE = 16
-_DARK = 0.05  # is added before a ratio is taken, so that the background has one
+_DARK_OFFSET = 0.05  # Added to intensities before dividing them, so that black has a finite ratio.
 
 
 def value_range(values: Tensor, mask: Tensor | None) -> tuple[float, float]:
-    """The lowest and highest value that count, apart from a few outliers."""
-    counted = values.flatten() if mask is None else values[mask]
-    # A stride that shares no factor with usual sizes visits every column.
-    stride = next(s for s in (1, 7, 31, 127, 509, 2039) if len(counted) < s * _SAMPLES or s == 2039)
-    some = np.sort(counted[::stride].cpu().numpy())
-    low, high = (float(some[round(q * (len(some) - 1))]) for q in (_OUTLIERS, 1 - _OUTLIERS))
-    # In a sparse image the outliers are all that there is to see.
-    if np.count_nonzero(abs(some - np.median(some)) > 0.1 * (high - low)) < 0.02 * len(some):
-        low, high = (end.item() for end in counted.aminmax())
+    """Return the lowest and highest value inside the mask, ignoring a few outliers."""
+    valid = values.flatten() if mask is None else values[mask]
+    # Subsample with a prime stride. It doesn't divide common widths, so every column is sampled.
+    stride = next(s for s in (1, 7, 31, 127, 509, 2039) if len(valid) < s * _SAMPLES or s == 2039)
+    sample = np.sort(valid[::stride].cpu().numpy())
+    low, high = (
+        float(sample[round(q * (len(sample) - 1))])
+        for q in (_OUTLIER_FRACTION, 1 - _OUTLIER_FRACTION)
+    )
+    # If the image is nearly all background, the outliers are its content, so keep the full range.
+    if np.count_nonzero(abs(sample - np.median(sample)) > 0.1 * (high - low)) < 0.02 * len(sample):
+        low, high = (end.item() for end in valid.aminmax())
     return low, high
 
 
 @dataclass(frozen=True)
-class Rescaling:
-    """From the fixed image's values to the moving one's: a straight line, and uneven light."""
+class IntensityMap:
+    """A map from the fixed image's intensities to the moving image's.
+
+    It is a linear function, optionally multiplied by `shading`: a smooth gain on a low-resolution
+    version of the fixed grid, which models uneven illumination.
+    """
 
     slope: float
     offset: float
-    shading: Tensor | None = None  # a smooth factor, on a tiny copy of the fixed grid
+    shading: Tensor | None = None
 
     def __call__(self, fixed: Tensor) -> Tensor:
         values = (fixed * self.slope).add_(self.offset)
         if self.shading is None:
             return values
-        return values.add_(_DARK).mul_(resized(self.shading, fixed.shape[2:])).sub_(_DARK)
+        return (
+            values.add_(_DARK_OFFSET)
+            .mul_(resized(self.shading, fixed.shape[2:]))
+            .sub_(_DARK_OFFSET)
+        )
 
 
-def rescaling_between(fixed: Grid, warped: Tensor, weights: Tensor) -> Rescaling | None:
-    """For images that are roughly aligned. None if they are of two contrasts."""
-    a, b, shares = _flat(fixed.values), _flat(warped), _flat(weights)
-    shares = shares / (shares.sum() + 1e-9)
-    spread_b = _variance(b, shares)
-    if min(_variance(a, shares), spread_b) < 1e-8:
+def fit_intensity_map(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> IntensityMap | None:
+    """Fit a map from the fixed image's intensities to those of the roughly aligned `warped` image.
+
+    Return None if a linear map with shading fits poorly, which means that the contrasts differ.
+    """
+    a, b, probabilities = _flat(fixed.values), _flat(warped), _flat(weights)
+    probabilities = probabilities / (probabilities.sum() + 1e-9)
+    variance_b = _variance(b, probabilities)
+    if min(_variance(a, probabilities), variance_b) < 1e-8:
         return None
-    even = _line(a, b, shares)
-    shading = _shading(fixed, even, warped, weights, rounds=1)
-    straight, shaded = (_flat(x(fixed.values)) for x in (even, replace(even, shading=shading)))
-    even_error, shaded_error = shares @ (b - straight) ** 2, shares @ (b - shaded) ** 2
+    uniform = _fit_line(a, b, probabilities)
+    shading = _estimate_shading(fixed, uniform, warped, weights, rounds=1)
+    linear, shaded = (_flat(x(fixed.values)) for x in (uniform, replace(uniform, shading=shading)))
+    uniform_error, shaded_error = (
+        probabilities @ (b - linear) ** 2,
+        probabilities @ (b - shaded) ** 2,
+    )
 
-    # Misalignment leaves an error under any model, so each is judged against a freer one.
-    curved_error = min(_unexplained(b, shaded, shares), _unexplained(shaded, b, shares))
-    if shaded_error > min(2 * curved_error + 0.03 * spread_b, spread_b):
+    # Misalignment leaves some error under any intensity model, so there is no absolute threshold.
+    # Instead, compare the error of each model with that of a more flexible model.
+    nonlinear_error = min(
+        _residual_variance(b, shaded, probabilities), _residual_variance(shaded, b, probabilities)
+    )
+    if shaded_error > min(2 * nonlinear_error + 0.03 * variance_b, variance_b):
         return None
-    if even_error < 1.3 * shaded_error + 0.005 * spread_b:
-        return even
-    # Uneven light widens the spread, so the line is fitted once more without it.
-    light = resized(_shading(fixed, even, warped, weights, rounds=6), fixed.size)
-    line = _line(a, _flat((warped + _DARK) / light) - _DARK, shares)
-    return replace(line, shading=_shading(fixed, line, warped, weights, rounds=6))
+    if uniform_error < 1.3 * shaded_error + 0.005 * variance_b:
+        return uniform
+    # Shading inflates the variance and biases the slope, so fit the line again with it removed.
+    light = resized(_estimate_shading(fixed, uniform, warped, weights, rounds=6), fixed.size)
+    line = _fit_line(a, _flat((warped + _DARK_OFFSET) / light) - _DARK_OFFSET, probabilities)
+    return replace(line, shading=_estimate_shading(fixed, line, warped, weights, rounds=6))
 
 
 def _flat(values: Tensor) -> np.ndarray:
     return values.cpu().numpy().ravel()
 
 
-def _variance(values: np.ndarray, shares: np.ndarray) -> float:
-    return float(shares @ (values - shares @ values) ** 2)
+def _variance(values: np.ndarray, probabilities: np.ndarray) -> float:
+    return float(probabilities @ (values - probabilities @ values) ** 2)
 
 
-def _line(a: np.ndarray, b: np.ndarray, shares: np.ndarray) -> Rescaling:
-    """By moments, since a regression's slope would shrink with what is still misaligned."""
-    slope = (_variance(b, shares) / _variance(a, shares)) ** 0.5
-    return Rescaling(slope, float(shares @ b - slope * (shares @ a)))
+def _fit_line(a: np.ndarray, b: np.ndarray, probabilities: np.ndarray) -> IntensityMap:
+    """Fit a linear map from `a` to `b` by matching their weighted means and variances.
+
+    A least-squares fit would underestimate the slope while the images are still misaligned.
+    """
+    slope = (_variance(b, probabilities) / _variance(a, probabilities)) ** 0.5
+    return IntensityMap(slope, float(probabilities @ b - slope * (probabilities @ a)))
 
 
-def _shading(fixed: Grid, line: Rescaling, found: Tensor, weights: Tensor, rounds: int) -> Tensor:
-    """The ratio of two images' local means, over a sixth of the field of view."""
+def _estimate_shading(
+    fixed: PyramidLevel, line: IntensityMap, warped: Tensor, weights: Tensor, rounds: int
+) -> Tensor:
+    """Estimate a smooth gain, as the ratio of the local means of `warped` and `line(fixed)`.
+
+    The means are Gaussian averages whose sigma is a sixth of the field of view.
+    """
     size = [min(n, _SHADING_SIDE) for n in fixed.size]
     pool = SF.adaptive_avg_pool2d if fixed.ndim == 2 else SF.adaptive_avg_pool3d
     means = pool(
-        torch.cat([found, line(fixed.values)], 1).add_(_DARK).clamp_(min=0).mul_(weights), size
+        torch.cat([warped, line(fixed.values)], 1).add_(_DARK_OFFSET).clamp_(min=0).mul_(weights),
+        size,
     )
     extent = fixed.spacing * fixed.size
     sigma, shading = (extent.max() / 6 / extent * size).tolist(), torch.ones_like(means[:, :1])
-    for _ in range(rounds):  # a blur flattens a ramp near the edge, which the later rounds restore
+    # Blurring underestimates a gradual change of the gain near the edge. Later rounds correct this.
+    for _ in range(rounds):
         blurred = SF.gaussian_blur(means, sigma, truncate=3) + 1e-4
         ratio = blurred[:, :1] / blurred[:, 1:]
         shading *= ratio
@@ -101,8 +132,8 @@ def _shading(fixed: Grid, line: Rescaling, found: Tensor, weights: Tensor, round
     return shading
 
 
-def _unexplained(values: np.ndarray, by: np.ndarray, shares: np.ndarray) -> float:
-    """The variance that is left when `values` may be any function of `by`."""
+def _residual_variance(values: np.ndarray, by: np.ndarray, probabilities: np.ndarray) -> float:
+    """Return the variance of `values` that remains after predicting them from binned `by`."""
     level = (by.clip(0, 1) * (_GRAY_LEVELS - 0.5)).astype(int)
-    means = np.bincount(level, shares * values) / (np.bincount(level, shares) + 1e-12)
-    return float(shares @ (values - means[level]) ** 2)
+    means = np.bincount(level, probabilities * values) / (np.bincount(level, probabilities) + 1e-12)
+    return float(probabilities @ (values - means[level]) ** 2)

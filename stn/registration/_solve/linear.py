@@ -1,8 +1,8 @@
-"""Rigid, similarity and affine alignment, by BFGS on the group of such matrices.
+"""Rigid, similarity and affine registration, by BFGS on the Lie group of such matrices.
 
-Each step multiplies the matrix by the exponential of a sum of generators, so a rigid motion stays
-rigid and no matrix mirrors. The generators are scaled so that a step's length is the distance by
-which it moves the image's points, as a root mean square.
+Each step multiplies the matrix by the exponential of a weighted sum of generators, so a rigid
+transform stays rigid and no step introduces a reflection. The generators are scaled so that the
+length of a step equals the root mean square distance by which it moves the image's points.
 """
 
 from __future__ import annotations
@@ -12,24 +12,28 @@ import itertools
 import numpy as np
 
 from stn.functional._ops.sample import sample_source_grad_op
-from stn.registration._solve.grids import Grid
-from stn.registration._solve.measures import Measure
+from stn.registration._solve.grids import PyramidLevel
+from stn.registration._solve.measures import SimilarityMetric
 
-_LONGEST_STEP = 1.5  # voxels
+_MAX_STEP_VOXELS = 1.5
 
 
 def exponential(generators: np.ndarray) -> np.ndarray:
-    """Of modest matrices, in a fraction of the time that torch's takes."""
+    """Return the matrix exponential, for matrices of moderate norm. It is faster than torch's."""
     identity, small = np.eye(generators.shape[-1]), generators / 64
-    # Padé's approximant, which keeps a rotation exact.
+    # Use a Padé approximant, because it keeps rotation matrices exactly orthogonal.
     even = identity + small @ small / 12
     return np.linalg.matrix_power(np.linalg.solve(even - small / 2, even + small / 2), 64)
 
 
-def generators_of(transform: str, fixed: Grid) -> np.ndarray:
-    """(parameters, ndim + 1, ndim + 1), in the fixed image's world."""
+def generators_of(transform: str, fixed: PyramidLevel) -> np.ndarray:
+    """Return the Lie algebra generators for a kind of transform, in the fixed image's world.
+
+    The result has the shape (number of parameters, ndim + 1, ndim + 1).
+    """
     ndim = fixed.ndim
-    units = np.eye((ndim + 1) ** 2).reshape((ndim + 1,) * 4)  # [i, j] has its 1 at (i, j)
+    # `units[i, j]` is the matrix with a 1 at (i, j) and zeros elsewhere.
+    units = np.eye((ndim + 1) ** 2).reshape((ndim + 1,) * 4)
     generators = [units[i, ndim] for i in range(ndim)]
     if transform == "affine":
         generators += [units[i, j] for i in range(ndim) for j in range(ndim)]
@@ -37,11 +41,13 @@ def generators_of(transform: str, fixed: Grid) -> np.ndarray:
         generators += [units[i, j] - units[j, i] for i, j in itertools.combinations(range(ndim), 2)]
     if transform == "similarity":
         generators.append(sum(units[i, i] for i in range(ndim)))
-    # About the image's center, so that the whitening stays well conditioned far from the origin.
+    # Transform about the image's center, so that the whitening below is well conditioned even if
+    # the image is far from the origin.
     centered = np.eye(ndim + 1)
     centered[:-1, -1] = -fixed.to_world[:-1, -1]
     stacked = np.array(generators) @ centered
-    # A thin slab is taken to be thicker, or steps would stretch it wildly.
+    # Treat each axis as at least a quarter of the longest one. Otherwise a small step could
+    # stretch a thin slab by a large factor.
     half_axes = fixed.to_world.copy()
     lengths = np.linalg.norm(half_axes[:-1, :-1], axis=0)
     half_axes[:-1, :-1] *= np.maximum(lengths.max() / 4 / lengths, 1) / 3**0.5
@@ -50,19 +56,29 @@ def generators_of(transform: str, fixed: Grid) -> np.ndarray:
     return np.tensordot(whitening, stacked, 1)
 
 
-class Climb:
-    """One matrix on its way up, through one level after another."""
+class BFGS:
+    """A BFGS optimizer that maximizes a similarity metric over `matrix`.
 
-    def __init__(self, matrix: np.ndarray, generators: np.ndarray, measure: type[Measure]) -> None:
+    It keeps its Hessian estimate between calls of `run`, which may use different pyramid levels.
+    """
+
+    def __init__(
+        self, matrix: np.ndarray, generators: np.ndarray, measure: type[SimilarityMetric]
+    ) -> None:
         self.matrix = matrix
         self._generators = generators.reshape(len(generators), -1)
         self._measure = measure
-        self._inverse_curvature: np.ndarray | None = None
+        self._inverse_hessian: np.ndarray | None = None
 
-    def run(self, fixed: Grid, moving: Grid, evaluations: int, tolerance: float) -> float:
-        """Climb until a step is below `tolerance` voxels. Returns the voxels moved in all."""
-        # The overlap is held still, so that the score can't gain by changing it.
-        weights = moving.shared(moving.theta(self.matrix, fixed), fixed)
+    def run(
+        self, fixed: PyramidLevel, moving: PyramidLevel, evaluations: int, tolerance: float
+    ) -> float:
+        """Optimize `self.matrix`, and return the distance that it moved the image, in voxels.
+
+        Stop after `evaluations` trial steps, or when a step is shorter than `tolerance` voxels.
+        """
+        # Keep the overlap weights constant, so that the score can't rise by changing the overlap.
+        weights = moving.overlap_weights(moving.theta(self.matrix, fixed), fixed)
         weights = weights.mul_(2).sub_(1).clamp_(min=0)
         total = weights.sum().item()
         if total < 1:
@@ -72,43 +88,48 @@ class Climb:
 
         def evaluate(matrix: np.ndarray) -> tuple[float, np.ndarray]:
             theta = moving.theta(matrix, fixed)
-            score, pull = measure.score_and_pull(moving.warped(theta, fixed))
-            by_theta = sample_source_grad_op(pull, moving.values, theta, *options)[0].cpu().numpy()
-            by_step = (moving.from_world @ matrix)[:-1].T @ by_theta @ fixed.to_world.T
-            return score, self._generators @ by_step.ravel() / total
+            score, warped_grad = measure.score_and_gradient(moving.warped(theta, fixed))
+            theta_grad = (
+                sample_source_grad_op(warped_grad, moving.values, theta, *options)[0].cpu().numpy()
+            )
+            step_grad = (moving.from_world @ matrix)[:-1].T @ theta_grad @ fixed.to_world.T
+            return score, self._generators @ step_grad.ravel() / total
 
-        score, slope = evaluate(self.matrix)
-        step, moved = self._step(slope, voxel), np.zeros_like(slope)
+        score, gradient = evaluate(self.matrix)
+        step, moved = self._step(gradient, voxel), np.zeros_like(gradient)
         for _ in range(evaluations):
             if not np.linalg.norm(step) > tolerance * voxel:
                 break
             matrix = self.matrix @ exponential((step @ self._generators).reshape(self.matrix.shape))
-            new_score, new_slope = evaluate(matrix)
-            self._learn(step, slope - new_slope)
+            new_score, new_gradient = evaluate(matrix)
+            self._update_hessian(step, gradient - new_gradient)
             if new_score > score:
-                self.matrix, score, slope, moved = matrix, new_score, new_slope, moved + step
-                step = self._step(slope, voxel)
-            else:  # to the top of the parabola through both scores
-                rise = slope @ step
-                step = step * max(0.5 * rise / (rise + score - new_score + 1e-30), 0.1)
+                self.matrix, score, gradient, moved = matrix, new_score, new_gradient, moved + step
+                step = self._step(gradient, voxel)
+            else:  # Backtrack to the maximum of a parabola fitted to the two scores.
+                predicted_gain = gradient @ step
+                step = step * max(
+                    0.5 * predicted_gain / (predicted_gain + score - new_score + 1e-30), 0.1
+                )
         return float(np.linalg.norm(moved) / voxel)
 
-    def _step(self, slope: np.ndarray, voxel: float) -> np.ndarray:
-        if self._inverse_curvature is None:
-            return slope * (0.5 * voxel / (np.linalg.norm(slope) + 1e-30))
-        step = self._inverse_curvature @ slope
-        return step * min(_LONGEST_STEP * voxel / (np.linalg.norm(step) + 1e-30), 1)
+    def _step(self, gradient: np.ndarray, voxel: float) -> np.ndarray:
+        if self._inverse_hessian is None:
+            return gradient * (0.5 * voxel / (np.linalg.norm(gradient) + 1e-30))
+        step = self._inverse_hessian @ gradient
+        return step * min(_MAX_STEP_VOXELS * voxel / (np.linalg.norm(step) + 1e-30), 1)
 
-    def _learn(self, step: np.ndarray, fall: np.ndarray) -> None:
-        """BFGS's update, from how far the slope fell along a step."""
-        bend = step @ fall
-        if not bend > 1e-30:
-            if self._inverse_curvature is not None:
-                self._inverse_curvature *= 2  # still on the peak's flank: be bolder
+    def _update_hessian(self, step: np.ndarray, gradient_decrease: np.ndarray) -> None:
+        """Apply the BFGS update, given a step and the decrease of the gradient over that step."""
+        curvature = step @ gradient_decrease
+        if not curvature > 1e-30:
+            if self._inverse_hessian is not None:
+                # The score is not concave here, so the maximum is still far: take longer steps.
+                self._inverse_hessian *= 2
             return
         identity = np.eye(len(step))
-        if self._inverse_curvature is None:
-            self._inverse_curvature = identity * (step @ step / bend)
-        across = identity - np.outer(step, fall / bend)
-        self._inverse_curvature = across @ self._inverse_curvature @ across.T
-        self._inverse_curvature += np.outer(step, step / bend)
+        if self._inverse_hessian is None:
+            self._inverse_hessian = identity * (step @ step / curvature)
+        projection = identity - np.outer(step, gradient_decrease / curvature)
+        self._inverse_hessian = projection @ self._inverse_hessian @ projection.T
+        self._inverse_hessian += np.outer(step, step / curvature)
