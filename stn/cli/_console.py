@@ -1,4 +1,4 @@
-"""What the commands print."""
+"""Printing the log messages and warnings of the commands."""
 
 import logging
 import os
@@ -12,14 +12,14 @@ from tqdm import tqdm
 
 
 class _Handler(logging.Handler):
-    """Prints above the progress bar: news to stdout, warnings to stderr."""
+    """A log handler that prints above the progress bar: info to stdout and warnings to stderr."""
 
-    def __init__(self, news_to_stderr: bool) -> None:
+    def __init__(self, info_to_stderr: bool) -> None:
         super().__init__()
-        self.news_to_stderr = news_to_stderr
+        self.info_to_stderr = info_to_stderr
 
     def emit(self, record: logging.LogRecord) -> None:
-        to_stderr = self.news_to_stderr or record.levelno >= logging.WARNING
+        to_stderr = self.info_to_stderr or record.levelno >= logging.WARNING
         stream = sys.stderr if to_stderr else sys.stdout
         encoding = stream.encoding or "utf-8"
         tqdm.write(record.getMessage().encode(encoding, "replace").decode(encoding), file=stream)
@@ -31,18 +31,22 @@ def _show_warning(message: Warning | str, *details: Any) -> None:
 
 
 @contextmanager
-def console(news_to_stderr: bool = False) -> Iterator[None]:
-    """Print the package's messages, once however many processes train, and warnings plainly."""
+def console(info_to_stderr: bool = False) -> Iterator[None]:
+    """Print the package's log messages, and print Python warnings without their source lines.
+
+    In distributed training, only the first process prints messages below the error level.
+    """
     logger = logging.getLogger("stn")
-    before = logger.handlers, logger.level
-    is_first = os.environ.get("RANK", "0") == os.environ.get("LOCAL_RANK", "0") == "0"
-    logger.handlers = [_Handler(news_to_stderr)]
-    logger.setLevel(logging.INFO if is_first else logging.ERROR)
+    previous = logger.handlers, logger.level
+    is_rank_zero = os.environ.get("RANK", "0") == os.environ.get("LOCAL_RANK", "0") == "0"
+    logger.handlers = [_Handler(info_to_stderr)]
+    logger.setLevel(logging.INFO if is_rank_zero else logging.ERROR)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning  # type: ignore[assignment]
-            warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # we have our own
+            # Hide Pillow's warning about large images, since the package has its own size limit.
+            warnings.filterwarnings("ignore", "Image size .* exceeds limit")
             yield
     finally:
-        logger.handlers = before[0]
-        logger.setLevel(before[1])
+        logger.handlers = previous[0]
+        logger.setLevel(previous[1])

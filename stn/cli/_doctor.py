@@ -1,4 +1,4 @@
-"""`stn doctor`."""
+"""The `stn doctor` command, which prints versions and checks the installed kernels."""
 
 import platform
 

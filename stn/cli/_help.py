@@ -1,84 +1,91 @@
-"""What `--help` prints. Each text starts with an example and fits a screen of 24 lines."""
+"""The `--help` texts. Each starts with an example and fits a terminal of 80 by 24 characters."""
 
 OVERVIEW = """\
 example: stn train data=image_folder data.root=photos output_dir=run
 
 usage: stn COMMAND [key=value ...]
 
-  train     train a model, test it, and leave a run folder
-  choose    try several models on your pictures, and leave the best as a run
-  eval      report a checkpoint's results, with its worst mistakes
-  predict   answer for an image, a folder of images or an array
-  export    write a checkpoint as ONNX or as a torch.export program
-  register  align one scan or picture to another
-  apply     carry a scan, a label map or points across an alignment
-  compare   table and plot runs, with mean and spread over seeds
-  list      show the experiments, models, data sets and more that there are
-  doctor    show what is in use, and check it against torch
+  train     train and test a model, and save it in a run folder
+  choose    try several models on your images, and train the best one
+  eval      evaluate a checkpoint, and show its worst mistakes
+  predict   run a model on an image, a folder of images or an array
+  export    export a checkpoint to ONNX or as a torch.export program
+  register  align one scan or image to another
+  apply     apply a saved alignment to a scan, a label map or points
+  compare   compare the results of several runs in a table and a plot
+  list      list the available experiments, models, data sets and more
+  doctor    show the installed versions, and check the kernels against torch
 
-`stn COMMAND --help` shows a command's keys, and `stn --version` the version."""
+`stn COMMAND --help` lists a command's keys. `stn --version` prints the version."""
 
-# The help of the other commands is the docstring of the class that holds their keys.
+# For the commands not listed here, the help is the docstring of their `Keys` subclass.
 COMMANDS = {
     "train": """\
 example: stn train data=image_folder data.root=photos output_dir=run
 
-Trains a model, tests its best checkpoint once, and leaves a run folder. With no
-keys it trains st_cnn on the bundled digits. These are the commonest keys:
+Trains a model, tests its best checkpoint once, and saves a run folder. Without
+keys, it trains st_cnn on the bundled MNIST sample. The most common keys are:
 
-  data=, data.root=    the kind of data, and where it is
-  model=, task=        see `stn list`; their options are model.* and task.*
-  experiment=          a whole recipe, such as mnist
-  output_dir=          the run folder; by default a new one under outputs/
-  overwrite=true       replace a run in that folder, once the new one is done
-  resume=              a run folder to continue
+  data=                the kind of data set; `stn list data` shows the choices
+  data.root=           the folder or file that holds the data
+  model=, task=        see `stn list`; set their options with model.* and task.*
+  experiment=          a ready-made set of settings, such as mnist
+  output_dir=          the run folder (default: a new folder under outputs/)
+  overwrite=true       replace a run in that folder when the new one finishes
+  resume=              the folder of a run to continue
   init=                a pretrained model or a checkpoint to fine-tune
-  data.image_size=     N or [H,W]
-  data.batch_size=     samples in a step
-  trainer.max_epochs=  the length; trainer.* are Lightning's arguments
-  optimizer.lr=        the highest learning rate
-  seed=                0 by default
+  data.image_size=     the input size in pixels, as N or [H,W]
+  data.batch_size=     the number of samples in a batch
+  trainer.max_epochs=  the number of epochs; trainer.* go to Lightning's Trainer
+  optimizer.lr=        the peak learning rate
+  seed=                the random seed (default: 0)
 
-  --cfg                print every key with its value, and stop
-  --multirun           sweep over values, as in seed=0,1,2
-  --config-dir DIR     a folder of your own configs
-  --config-name NAME   your own top-level config in that folder""",
+  --cfg                print every key with its value, without training
+  --multirun           train once for each listed value, as in seed=0,1,2
+  --config-dir DIR     also look for config files in this folder
+  --config-name NAME   use this top-level config file from that folder""",
     "choose": """\
 example: stn choose data.root=photos output_dir=run
 
-Tries several models on a folder of classes, without the test set, and trains
-the best into an ordinary run. The same command again goes on where it stopped.
+Compares several classifiers on your images, without using the test set. It then
+trains the best one and saves a run folder, as `stn train` does. If the command
+is interrupted, run it again to continue.
 
-  data.root=   the pictures; data.* takes any key of data=image_folder
-  task.*=      options of the classification, such as class_weights
-  output_dir=  the run folder; by default a new one under outputs/
-  overwrite=   true replaces a run in that folder, once the new one is done
-  minutes=     start no further trial after this time; by default no limit
-  backbones=   pretrained networks to download and try; [] downloads nothing
-  seed=        0 by default""",
+  data.root=      a folder with one subfolder of images for each class
+  data.*=         any other key of data=image_folder
+  task.*=         options of the classification task, such as task.class_weights
+  output_dir=     the run folder (default: a new folder under outputs/)
+  overwrite=true  replace a run in that folder when the new one finishes
+  minutes=        start no new trial after this many minutes (default: no limit)
+  backbones=      the pretrained networks to download and try; [] downloads none
+  seed=           the random seed (default: 0)""",
     "eval": """\
 example: stn eval checkpoint=run output_dir=report
 
-Scores a model, and writes a report with its worst mistakes.
+Evaluates a model, and writes a report with its metrics and its worst mistakes.
 
-  checkpoint=  a run folder, a .ckpt file or a pretrained model's name
-  data.root=   other data, in place of the run's own; data= picks its kind
-  split=       train, val, test or all; by default test, or all of new data
-  output_dir=  for the report; by default a new folder under outputs/
-  overwrite=   true replaces a report in that folder
-  mistakes=    how many to draw, 32 by default
-  allow=       your own classes that the checkpoint may import
-  trainer.*=   the device and the number of processes
-  seed=        matters only if a model or data set of your own is random""",
+  checkpoint=     a run folder, a .ckpt file or the name of a pretrained model
+  data.root=      other data to evaluate on (default: the data of the run)
+  data=           the kind of that data set; `stn list data` shows the choices
+  split=          train, val, test or all (default: test, or all for other data
+                  that has no test split)
+  output_dir=     the report folder (default: a new folder under outputs/)
+  overwrite=true  replace an existing report in that folder
+  mistakes=       the number of mistakes to show as images (default: 32)
+  allow=          your own classes that the checkpoint may import
+  trainer.*=      Lightning's settings for the device and number of processes
+  seed=           the random seed; it affects only your own models and data sets""",
     "list": """\
 example: stn list model
 
-Shows the experiments, models, tasks, data sets and more, or one kind of them.
+Lists the available experiments, models, tasks, data sets and other choices.
+Name one kind, as in the example, to list only that kind.
 
-  --config-dir DIR  also those in a folder of your own configs""",
+  --config-dir DIR  also list your own config files in this folder""",
     "doctor": """\
 example: stn doctor
 
-Builds the native call path, shows the versions and the kernels that are in use,
-and checks those against torch. The exit code is 1 if a check fails.""",
+Builds the C++ extension that reduces the overhead of operator calls, shows the
+library versions and kernels in use, and checks the kernels against torch.
+The exit code is 1 if a check fails.""",
 }

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from stn._base.keys import Files, Keys, Names, Place, Text
+from stn._base.keys import Files, Keys, Names, Text, UserPath
 
 Form = Literal["sform", "qform"] | None
 
@@ -12,41 +12,42 @@ Form = Literal["sform", "qform"] | None
 class RegisterKeys(Keys):
     """example: stn register fixed=a.nii.gz moving=b.nii.gz output_dir=out
 
-    Aligns the moving scan or picture to the fixed one. Writes the warped scan, the
-    mapping as ITK and ANTs read it, summary.json and before_after.png.
-
-      fixed=, moving=     NIfTI files, pictures or .npy arrays
-      output_dir=         the folder for the results
-      transform=          rigid, similarity, affine or deformable (the default)
-      metric=             auto (the default), lncc, mi or mse
-      smoothness=         1 by default; more gives a stiffer field
-      fixed_labels=       a label map of the fixed scan; with the next, Dice is reported
-      moving_labels=      one of the moving scan, which is warped too
-      fixed_mask=, moving_mask=  only voxels where these are not zero count
-      start=              an earlier output_dir, or ITK's files, to begin from
-      checkpoint=         a run of task=registration, whose network gives the answer
-      refine=true         with a checkpoint: improve on that answer
-      allow=              your own model's class, if the checkpoint names one
-      form=               sform or qform, for headers in which the two differ
-      device=             cpu (the default), cuda or mps
-      progress=false      no progress bar
-      overwrite=true      replace results that exist
-
+    Aligns the moving scan or image to the fixed one. Writes the warped scan, the
+    transform in the format of ITK and ANTs, summary.json and before_after.png.
     The exit code is 1 if the registration has probably failed.
-    """
+
+      fixed=          the reference: a NIfTI file, an image or a .npy array
+      moving=         the scan or image to align to the reference
+      output_dir=     the folder for the results
+      transform=      rigid, similarity, affine or deformable (default: deformable)
+      metric=         the similarity metric: auto, lncc, mi or mse (default: auto)
+      smoothness=     larger values give a smoother deformation (default: 1)
+      moving_labels=  a label map of the moving scan, which is warped too
+      fixed_labels=   a label map of the fixed scan; with both, Dice is reported
+      fixed_mask=     use the fixed scan only where this mask is nonzero
+      moving_mask=    use the moving scan only where this mask is nonzero
+      start=          an initial alignment: an earlier output_dir, or ITK files
+      checkpoint=     predict the deformation with this run of task=registration
+      refine=true     optimize the checkpoint's prediction further
+      allow=          your own model classes that the checkpoint may import
+      form=           sform or qform: which to use if a NIfTI header's two disagree
+      device=         cpu, cuda or mps (default: cpu)
+      progress=false  hide the progress bar
+      overwrite=true  replace existing results
+    """  # noqa: D415
 
     command = "register"
 
-    fixed: Place
-    moving: Place
-    output_dir: Place
+    fixed: UserPath
+    moving: UserPath
+    output_dir: UserPath
     transform: Literal["rigid", "similarity", "affine", "deformable"] = "deformable"
     metric: Literal["auto", "lncc", "mi", "mse"] = "auto"
     smoothness: float = Field(1.0, gt=0, allow_inf_nan=False)
-    fixed_labels: Place | None = None
-    moving_labels: Place | None = None
-    fixed_mask: Place | None = None
-    moving_mask: Place | None = None
+    fixed_labels: UserPath | None = None
+    moving_labels: UserPath | None = None
+    fixed_mask: UserPath | None = None
+    moving_mask: UserPath | None = None
     start: Files | None = None
     checkpoint: str | None = None
     refine: bool = False
@@ -57,35 +58,37 @@ class RegisterKeys(Keys):
 
 
 class ApplyKeys(Keys):
-    """example: stn apply alignment=out input=labels.nii.gz output=warped.nii.gz labels=true
+    """example: stn apply alignment=out input=scan.nii.gz output=warped.nii.gz
 
-    Carries a scan, a picture, a label map or points from the moving scan's world to the
-    fixed one's. A scan keeps its type and scaling.
+    Applies a saved alignment to a scan, an image, a label map or points. The input
+    is transformed from the moving scan's coordinates to the fixed scan's. A scan
+    keeps its data type and intensity scaling.
 
-      alignment=          the output_dir of stn register, or ANTs' files in its order,
-                          as in 1Warp.nii.gz,0GenericAffine.mat
-      input=              a NIfTI file, a picture, a .npy array, or a CSV file of points
-                          with columns x, y[, z], in RAS millimeters or in pixels
-      output=             the file to write
-      labels=true         the input is a label map, so its values are not blended
-      inverse=true        go from the fixed scan's world to the moving one's
-      fixed=, moving=     scans whose grids to use, which ANTs' files may lack
-      fill=               the value beyond the input's edge; 0 by default
-      lps=true            the points are in LPS millimeters, as ANTs' are
-      form=               sform or qform, for headers in which the two differ
-      encoding=           of a CSV file that is not in UTF-8
-      overwrite=true      replace an output that exists
-    """
+      alignment=      the output_dir of `stn register`, or ANTs transform files in
+                      the order that ANTs uses: 1Warp.nii.gz,0GenericAffine.mat
+      input=          a NIfTI file, an image, a .npy array, or a CSV file of points
+                      with columns x, y[, z] in RAS millimeters or in pixels
+      output=         the file to write
+      labels=true     the input is a label map: use nearest-neighbor interpolation
+      inverse=true    transform from the fixed scan to the moving scan instead
+      fixed=          the scan that defines the output grid; ANTs files may need it
+      moving=         the scan that defines the output grid when inverse=true
+      fill=           the value for positions outside the input (default: 0)
+      lps=true        the points are in LPS millimeters, as in ANTs, instead of RAS
+      form=           sform or qform: which to use if a NIfTI header's two disagree
+      encoding=       the text encoding of the CSV file (default: utf-8)
+      overwrite=true  replace an existing output file
+    """  # noqa: D415
 
     command = "apply"
 
     alignment: Files
-    input: Place
-    output: Place
+    input: UserPath
+    output: UserPath
     labels: bool = False
     inverse: bool = False
-    fixed: Place | None = None
-    moving: Place | None = None
+    fixed: UserPath | None = None
+    moving: UserPath | None = None
     fill: float = 0.0
     lps: bool = False
     form: Form = None
@@ -95,12 +98,14 @@ class ApplyKeys(Keys):
 class CompareKeys(Keys):
     """example: stn compare sweep other_run output_dir=report
 
-    Takes run folders and sweeps, groups the runs that differ only in their seed,
-    and prints the mean and deviation of their headline.
+    Compares the runs in the given run folders and sweep folders. Runs that differ
+    only in their seed form a group. For each group, it prints and plots the mean
+    and standard deviation of the task's primary metric, such as accuracy.
 
-      output_dir=  for compare.csv and compare.png; by default a new folder
-      overwrite=   true replaces those files if they exist
-    """
+      output_dir=     the folder for compare.csv and compare.png (default: a new
+                      folder under outputs/)
+      overwrite=true  replace those files if they exist
+    """  # noqa: D415
 
     command = "compare"
 

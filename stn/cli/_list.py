@@ -1,4 +1,4 @@
-"""`stn list`."""
+"""The `stn list` command, which prints the available configs and other named choices."""
 
 import textwrap
 from pathlib import Path
@@ -32,13 +32,13 @@ def show(kind: str | None, config_dir: str | None) -> None:
 
 
 def _describe(group: str, folders: list[Path]) -> str:
-    """Each config with its first comment."""
+    """Return one line for each config in `group`, with its name and its file's first comment."""
     lines = []
     for folder in folders:
         for name, path in config_files(folder, group).items():
             comments = [line for line in read_text(path).splitlines() if line.startswith("#")]
-            about = next((line for line in comments if "@package" not in line), "")
-            lines.append(f"  {name:22} {about.lstrip('# ')}".rstrip())
+            description = next((line for line in comments if "@package" not in line), "")
+            lines.append(f"  {name:22} {description.lstrip('# ')}".rstrip())
     return "\n".join(lines)
 
 

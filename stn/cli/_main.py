@@ -1,4 +1,4 @@
-"""Parsing the command line, and turning errors into one line and an exit code."""
+"""The entry point, which parses the command line and reports each error as a single line."""
 
 import argparse
 import inspect
@@ -21,10 +21,10 @@ from stn.cli._console import console
 from stn.cli._keys import ApplyKeys, CompareKeys, RegisterKeys
 from stn.training._config.command_keys import COMMAND_KEYS
 
-_CLASSES: list[type[Keys]] = [*COMMAND_KEYS.values(), RegisterKeys, ApplyKeys, CompareKeys]
-_KEYS = {keys.command: keys for keys in _CLASSES}
-_COMMANDS = (*_help.COMMANDS, *_KEYS)
-_FUNCTIONS = {
+_KEY_CLASSES: list[type[Keys]] = [*COMMAND_KEYS.values(), RegisterKeys, ApplyKeys, CompareKeys]
+_KEYS_BY_COMMAND = {keys.command: keys for keys in _KEY_CLASSES}
+_COMMANDS = (*_help.COMMANDS, *_KEYS_BY_COMMAND)
+_TRAINING_FUNCTIONS = {
     "train": "train",
     "choose": "choose",
     "eval": "evaluate",
@@ -41,33 +41,34 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit code.
 
-    `sys.argv` is left alone, because Lightning starts its other processes with it.
+    `sys.argv` is never modified, because Lightning uses it to launch its worker processes.
     """
     arguments = list(sys.argv[1:] if argv is None else argv)
     try:
-        with console(news_to_stderr=arguments[:1] == ["predict"]), _exiting_on_sigterm():
+        with console(info_to_stderr=arguments[:1] == ["predict"]), _exiting_on_sigterm():
             return _dispatch(arguments)
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as in `stn list | head`
+    except BrokenPipeError:  # The reader has closed the pipe, as in `stn list | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except MemoryError:
-        on_scans = arguments[0] in ("register", "apply")
-        advice = "crop the scans" if on_scans else "lower data.batch_size or data.image_size"
-        print(f"error: memory ran out; {advice}", file=sys.stderr)
+        is_scan_command = arguments[0] in ("register", "apply")
+        advice = "crop the scans" if is_scan_command else "lower data.batch_size or data.image_size"
+        print(f"error: out of memory; {advice}", file=sys.stderr)
         return 1
     except (InputError, OSError) as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
-        is_ours = isinstance(error, OSError) and error.strerror and not error.filename
-        print(f"error: {error.strerror if is_ours else error}", file=sys.stderr)  # type: ignore[union-attr]
+        # An OSError without a filename has its whole message in `strerror`, so omit "[Errno N]".
+        omit_errno = isinstance(error, OSError) and error.strerror and not error.filename
+        print(f"error: {error.strerror if omit_errno else error}", file=sys.stderr)  # type: ignore[union-attr]
         return 1
 
 
 @contextmanager
 def _exiting_on_sigterm() -> Iterator[None]:
-    """Turn SIGTERM into an exception, so that unfinished outputs are removed on the way out."""
+    """Raise SystemExit on SIGTERM, so that cleanup code runs and removes unfinished outputs."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -88,20 +89,26 @@ def _dispatch(arguments: list[str]) -> int:
     command = arguments[0]
     if command not in _COMMANDS:
         raise unknown("command", command, _COMMANDS)
-    is_on_scans = command in ("register", "apply")
-    if {"-h", "--help"} & set(arguments) or (is_on_scans and len(arguments) == 1):
-        print(inspect.getdoc(_KEYS[command]) if command in _KEYS else _help.COMMANDS[command])
-        return 0
-    if is_on_scans:
-        return _run_on_scans(_KEYS[command].parse(_KEYS[command].read(arguments[1:])))
-    parser = _parser(command)
-    options, strays = parser.parse_known_intermixed_args(arguments[1:])
-    if strays:
-        raise InputError(
-            f"stn {command} does not take '{strays[0]}'; settings are written key=value, "
-            f"and `stn {command} --help` lists them"
+    is_scan_command = command in ("register", "apply")
+    if {"-h", "--help"} & set(arguments) or (is_scan_command and len(arguments) == 1):
+        print(
+            inspect.getdoc(_KEYS_BY_COMMAND[command])
+            if command in _KEYS_BY_COMMAND
+            else _help.COMMANDS[command]
         )
-    # Imported here so that each command waits only for what it uses.
+        return 0
+    if is_scan_command:
+        return _run_scan_command(
+            _KEYS_BY_COMMAND[command].parse(_KEYS_BY_COMMAND[command].read(arguments[1:]))
+        )
+    parser = _parser(command)
+    options, unrecognized = parser.parse_known_intermixed_args(arguments[1:])
+    if unrecognized:
+        raise InputError(
+            f"stn {command} does not take '{unrecognized[0]}'; write settings as key=value, "
+            f"and see `stn {command} --help` for the keys"
+        )
+    # These imports are deferred so that each command loads only the modules that it uses.
     if command == "doctor":
         from stn.cli._doctor import doctor
 
@@ -121,7 +128,7 @@ def _dispatch(arguments: list[str]) -> int:
 
         sweep(options.overrides, options.config_dir, options.config_name)
     else:
-        _run_configured(command, options)
+        _run_hydra_command(command, options)
     return 0
 
 
@@ -131,9 +138,9 @@ def _parser(command: str) -> _Parser:
         parser.add_argument("words", nargs="+")
     if command == "list":
         parser.add_argument("kind", nargs="?")
-    if command in (*_FUNCTIONS, "list"):
+    if command in (*_TRAINING_FUNCTIONS, "list"):
         parser.add_argument("--config-dir", "-cd")
-    if command in _FUNCTIONS:
+    if command in _TRAINING_FUNCTIONS:
         parser.add_argument("overrides", nargs="*")
         parser.add_argument("--config-name", "-cn")
         parser.add_argument("--cfg", "-c", nargs="?", const="job", choices=["job"])
@@ -142,7 +149,7 @@ def _parser(command: str) -> _Parser:
     return parser
 
 
-def _run_on_scans(keys: Keys) -> int:
+def _run_scan_command(keys: Keys) -> int:
     from stn.cli._apply import apply
     from stn.cli._register import register
 
@@ -154,7 +161,7 @@ def _run_on_scans(keys: Keys) -> int:
         raise
 
 
-def _run_configured(command: str, options: argparse.Namespace) -> None:
+def _run_hydra_command(command: str, options: argparse.Namespace) -> None:
     from stn import training
     from stn._automation.suggestions import suggested_before_reading
     from stn.training._config.resolve import preview, resolve
@@ -171,6 +178,7 @@ def _run_configured(command: str, options: argparse.Namespace) -> None:
         print(to_yaml(shown), end="")
         return
     if command == "train":
-        resolve(config)  # a misspelt key shouldn't wait for Lightning to be imported
-        want_native_calls(torch.device("cpu"))  # the other cores are idle during that import
-    getattr(training, _FUNCTIONS[command])(config)
+        resolve(config)  # Report a misspelled key before the slow import of Lightning.
+        # Start building the C++ extension now, while that import leaves the other cores idle.
+        want_native_calls(torch.device("cpu"))
+    getattr(training, _TRAINING_FUNCTIONS[command])(config)

@@ -1,4 +1,4 @@
-"""`stn register`."""
+"""The `stn register` command, which aligns two scans and writes the results to a folder."""
 
 import dataclasses
 import importlib.util
@@ -21,28 +21,30 @@ from stn.cli._keys import RegisterKeys
 from stn.registration import Alignment, Scan, _alignment, _files, _measures
 from stn.registration._loading import files_of
 from stn.registration._overlay import draw_overlay
-from stn.registration._planes import as_they_lie
+from stn.registration._planes import identity_steps
 from stn.registration._scan import in_world_of
 
 log = logging.getLogger(__name__)
 
-_SUMMARY, _PICTURE = "summary.json", "before_after.png"
-_ENDINGS = (".nii.gz", ".png", ".tif", ".npy")
+_SUMMARY, _FIGURE = "summary.json", "before_after.png"
+_SUFFIXES = (".nii.gz", ".png", ".tif", ".npy")
 _INPUTS = ("fixed", "moving", "fixed_labels", "moving_labels", "fixed_mask", "moving_mask")
 
 
 def register(keys: RegisterKeys) -> int:
     paths = {name: path for name in _INPUTS if (path := getattr(keys, name))}
     if keys.fixed_labels and not keys.moving_labels:
-        raise InputError("fixed_labels is for Dice, which needs moving_labels too")
+        raise InputError("fixed_labels is only used to compute Dice, which needs moving_labels too")
     if keys.transform == "deformable" and importlib.util.find_spec("nibabel") is None:
-        raise InputError("a deformation is saved as NIfTI, which needs: pip install nibabel")
+        raise InputError(
+            "a deformation is saved as a NIfTI file, which needs nibabel; run: pip install nibabel"
+        )
     outputs = Outputs(keys.overwrite, _inputs(keys, paths.values()))
     stems = ["warped", "warped_labels"] if keys.moving_labels else ["warped"]
-    warped = [stem + ending for stem in stems for ending in _ENDINGS]
-    names = [_SUMMARY, _PICTURE, *_alignment.FILES, *warped]
+    warped = [stem + suffix for stem in stems for suffix in _SUFFIXES]
+    names = [_SUMMARY, _FIGURE, *_alignment.FILES, *warped]
     outputs.check(keys.output_dir / name for name in names)
-    # An old mapping in the other format would be taken for the new one, so it is removed.
+    # Remove an old transform file of the other format, which could be mistaken for the new result.
     with outputs.writing(keys.output_dir, outdated=_alignment.FILES) as scratch:
         scans = {
             name: registration.read_scan(path, labels="_" in name, form=keys.form)
@@ -51,9 +53,10 @@ def register(keys: RegisterKeys) -> int:
         for side in ("fixed", "moving"):
             if (name := f"{side}_labels") in scans:
                 scans[name] = in_world_of(scans[side]._grid, scans[name], name, side)
-                _measures.label_numbers(name, scans[name])  # a wrong file shouldn't cost the wait
+                # Validate the label map now, so that a wrong file fails before the slow fit.
+                _measures.label_numbers(name, scans[name])
         started = time.perf_counter()
-        alignment = _aligned(keys, scans)
+        alignment = _run_registration(keys, scans)
         seconds = time.perf_counter() - started
         log.info("Fitted in %.1f s; writing the results", seconds)
         summary = {
@@ -66,29 +69,32 @@ def register(keys: RegisterKeys) -> int:
         }
         write_text(scratch / _SUMMARY, json.dumps(summary, indent=2) + "\n")
         written = files_in(scratch)
-    for name in (stem + ending for stem in ("warped", "warped_labels") for ending in _ENDINGS):
+    for name in (stem + suffix for stem in ("warped", "warped_labels") for suffix in _SUFFIXES):
         if name not in written and (keys.output_dir / name).exists():
-            log.info("%s was there before, and is not a result of this registration", name)
-    _tell(summary, keys.output_dir)
+            log.info("%s already existed, and is not a result of this registration", name)
+    _log_summary(summary, keys.output_dir)
     return 1 if summary["failure"] else 0
 
 
 def _inputs(keys: RegisterKeys, scans: Iterable[Path]) -> list[Path]:
-    """All files that the command reads."""
+    """Return all the files that the command reads, so that none of them is overwritten."""
     inputs = [*scans, *(files_of(keys.start) if keys.start else ())]
-    if keys.checkpoint:  # a run folder has a summary.json too, which must not be replaced
+    if keys.checkpoint:  # A run folder has its own summary.json, which must not be replaced.
         inputs += [Path(keys.checkpoint), Path(keys.checkpoint, _SUMMARY)]
     return inputs
 
 
-def _aligned(keys: RegisterKeys, scans: dict[str, Scan]) -> Alignment:
+def _run_registration(keys: RegisterKeys, scans: dict[str, Scan]) -> Alignment:
     fixed = scans["fixed"]
     try:
-        fixed = Scan._of(fixed.values.to(torch.device(keys.device)), fixed._grid, fixed._storage)
-    except (RuntimeError, AssertionError) as error:  # torch asserts that it was built for CUDA
+        fixed = Scan._from_parts(
+            fixed.values.to(torch.device(keys.device)), fixed._grid, fixed._storage
+        )
+    except (RuntimeError, AssertionError) as error:  # A CPU-only torch raises AssertionError.
         raise InputError(f"device={keys.device} can't be used: {first_line(error)}") from error
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "the registration has probably failed")  # `_tell` does
+        # `_log_summary` reports the failure, so the warning would repeat it.
+        warnings.filterwarnings("ignore", "the registration has probably failed")
         return registration.register(
             fixed,
             scans["moving"],
@@ -106,14 +112,14 @@ def _aligned(keys: RegisterKeys, scans: dict[str, Scan]) -> Alignment:
 
 
 def _write_results(folder: Path, alignment: Alignment, scans: dict[str, Scan]) -> dict[str, Any]:
-    """Write all but the summary, and return what goes into that."""
+    """Write every result file except the summary, and return the entries for the summary."""
     assert alignment.report
     fixed, moving = scans["fixed"], scans["moving"]
-    unaligned = Alignment(as_they_lie(fixed._grid, moving._grid), fixed._grid, moving._grid)
+    unaligned = Alignment(identity_steps(fixed._grid, moving._grid), fixed._grid, moving._grid)
     warped, jacobian = alignment.apply(moving), alignment.jacobian()
     _save(warped, folder, "warped")
     alignment._write(folder)
-    draw_overlay(folder / _PICTURE, fixed, unaligned.apply(moving), warped, jacobian)
+    draw_overlay(folder / _FIGURE, fixed, unaligned.apply(moving), warped, jacobian)
     report = dataclasses.asdict(alignment.report)
     summary = {
         "status": "failed" if report["failure"] else "aligned",
@@ -123,21 +129,23 @@ def _write_results(folder: Path, alignment: Alignment, scans: dict[str, Scan]) -
         "jacobian": _measures.jacobian_range(jacobian),
     }
     if labels := scans.get("moving_labels"):
-        carried = alignment.apply(labels)
-        _save(carried, folder, "warped_labels")
+        warped_labels = alignment.apply(labels)
+        _save(warped_labels, folder, "warped_labels")
         if target := scans.get("fixed_labels"):
-            summary["dice"] = _measures.dice_table(target, labels, unaligned.apply(labels), carried)
+            summary["dice"] = _measures.dice_table(
+                target, labels, unaligned.apply(labels), warped_labels
+            )
     return summary
 
 
 def _save(scan: Scan, folder: Path, stem: str) -> None:
-    possible = _files.endings(scan.values, scan._grid, scan._storage)
-    preferred = _ENDINGS[1:] if scan._grid.world == "pixels" else _ENDINGS
-    scan.save(folder / (stem + next(ending for ending in preferred if ending in possible)))
+    possible = _files.supported_suffixes(scan.values, scan._grid, scan._storage)
+    preferred = _SUFFIXES[1:] if scan._grid.world == "pixels" else _SUFFIXES
+    scan.save(folder / (stem + next(suffix for suffix in preferred if suffix in possible)))
 
 
-def _tell(summary: dict[str, Any], folder: Path) -> None:
-    log.info("Transform   %(transform)s, by %(metric)s", summary)
+def _log_summary(summary: dict[str, Any], folder: Path) -> None:
+    log.info("Transform   %(transform)s (metric: %(metric)s)", summary)
     log.info("Similarity  %(before).3f before, %(after).3f after", summary["similarity"])
     jacobian = summary["jacobian"]
     folds = f"{jacobian['folded']:.3%} of the voxels fold" if jacobian["folded"] else "no folds"
@@ -146,7 +154,7 @@ def _tell(summary: dict[str, Any], folder: Path) -> None:
         scores = dice["before"], dice["after"], len(dice["labels"])
         log.info("Dice        %.3f before, %.3f after, over %d labels", *scores)
     elif dice:
-        log.warning("Warning: the two label maps have no label in common, so there is no Dice")
-    log.info("The results are in %s; look at %s", folder, _PICTURE)
+        log.warning("Warning: the two label maps have no label in common, so Dice is not reported")
+    log.info("The results are in %s; check the alignment in %s", folder, _FIGURE)
     if summary["failure"]:
         log.error("error: the registration has probably failed: %s", summary["failure"])

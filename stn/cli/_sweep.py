@@ -1,4 +1,4 @@
-"""`stn train --multirun`, through Hydra's sweepers and launchers."""
+"""The `stn train --multirun` command, which uses Hydra's sweepers and launchers."""
 
 import logging
 import math
@@ -37,39 +37,43 @@ _ALL_FAILED = "every trial of the sweep has failed"
 
 
 def sweep(overrides: Sequence[str], config_dir: str | None, config_name: str | None) -> None:
-    """Each job gets a numbered run folder inside `output_dir`."""
+    """Run a sweep, in which each job gets a numbered run folder inside `output_dir`."""
     if any(override.lstrip("+").startswith("resume=") for override in overrides):
         raise InputError(
             "resume= continues one run; use it without --multirun on each job's folder"
         )
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise _one_process_only()
-    name, ready = (
+        raise _multiple_processes_error()
+    name, arguments = (
         config_name or "train",
         [normalize(o, sweep=True) for o in expand_own_classes(overrides)],
     )
     with hydra_for(config_dir) as hydra:
-        base = hydra.compose_config(name, ready, RunMode.MULTIRUN, with_log_configuration=False)
+        base = hydra.compose_config(name, arguments, RunMode.MULTIRUN, with_log_configuration=False)
         settings = resolve(to_plain(base))
-        own_dir = "hydra.sweep.dir" in map(key_of, ready)
-        ready = [override for override in ready if key_of(override) != "hydra.sweep.dir"]
-        tunes = _tunes(base.hydra.sweeper)
-        ready += _for_tuning(settings, base.hydra.sweeper, ready) if tunes else []
-        output_dir = base.hydra.sweep.dir if own_dir else base.output_dir
+        has_sweep_dir = "hydra.sweep.dir" in map(key_of, arguments)
+        arguments = [override for override in arguments if key_of(override) != "hydra.sweep.dir"]
+        is_tuning = _uses_optuna(base.hydra.sweeper)
+        arguments += _optuna_overrides(settings, base.hydra.sweeper, arguments) if is_tuning else []
+        output_dir = base.hydra.sweep.dir if has_sweep_dir else base.output_dir
         if output_dir:
             place_for_run(output_dir, settings.overwrite, inputs_of(settings))
         folder = claim_for_sweep(output_dir, settings.overwrite)
-        place = QuotedString(escaped(str(folder.resolve())), Quote.single).with_quotes()
+        quoted_folder = QuotedString(escaped(str(folder.resolve())), Quote.single).with_quotes()
         try:
-            hydra.multirun(name, _job, [*ready, f"hydra.sweep.dir={place}", "hydra.mode=MULTIRUN"])
+            hydra.multirun(
+                name,
+                _run_job,
+                [*arguments, f"hydra.sweep.dir={quoted_folder}", "hydra.mode=MULTIRUN"],
+            )
         except ValueError as error:
-            if tunes and "No trials are completed" in str(error):
+            if is_tuning and "No trials are completed" in str(error):
                 raise InputError(_ALL_FAILED) from error
             raise
         finally:
             _redact(folder)
             release_if_empty(folder)
-    if tunes:
+    if is_tuning:
         found: Any = OmegaConf.load(folder / "optimization_results.yaml")
         if math.isinf(found["best_value"]):
             raise InputError(_ALL_FAILED)
@@ -84,41 +88,53 @@ def sweep(overrides: Sequence[str], config_dir: str | None, config_name: str | N
 
 
 def _redact(folder: Path) -> None:
-    """Hydra writes the sweep's config and overrides as they came."""
+    """Remove secrets from the sweep's config file, which Hydra writes without redacting it."""
     if (path := folder / SWEEP).is_file():
         written = yaml.safe_load(path.read_bytes())
         if (public := without_secrets(written)) != written:
             write_text(path, yaml.safe_dump(public, sort_keys=False))
 
 
-def _one_process_only() -> InputError:
+def _multiple_processes_error() -> InputError:
     return InputError(
-        "--multirun takes one process per job, since every process would run the whole sweep; "
-        "set trainer.devices=1, or start each run of several processes by itself"
+        "--multirun supports only one process per job, because each process would run the whole "
+        "sweep; set trainer.devices=1, or start each multi-process run separately"
     )
 
 
-def _tunes(sweeper: DictConfig) -> bool:
+def _uses_optuna(sweeper: DictConfig) -> bool:
     return "optuna" in sweeper._target_
 
 
-def _for_tuning(settings: Train, sweeper: DictConfig, overrides: Sequence[str]) -> list[str]:
-    """Optuna's sweeper would minimize anything, and give up at the first trial that fails."""
+def _optuna_overrides(settings: Train, sweeper: DictConfig, overrides: Sequence[str]) -> list[str]:
+    """Return the overrides that make Optuna follow the task's metric and survive failed trials.
+
+    By default, its sweeper minimizes every metric and stops at the first trial that fails.
+    """
     from stn.training.prepare import choose_task
 
     task, given = choose_task(settings), set(map(key_of, overrides))
     direction = "maximize" if task.maximize else "minimize"
     if "hydra.sweeper.direction" in given and direction not in str(sweeper.direction):
-        raise InputError(f"hydra.sweeper.direction must be {direction}, for val_{task.headline}")
+        raise InputError(
+            f"hydra.sweeper.direction must be {direction} for the metric val_{task.headline}, "
+            f"got {sweeper.direction}"
+        )
     if settings.trainer.limit_val_batches == 0:
-        raise InputError("tuning goes by validation, which trainer.limit_val_batches=0 turns off")
+        raise InputError(
+            "tuning needs validation results, but trainer.limit_val_batches=0 turns validation "
+            "off; remove that setting"
+        )
     wanted = {"direction": direction, "max_failure_rate": sweeper.max_failure_rate or 1.0}
     keys = {f"hydra.sweeper.{key}": value for key, value in wanted.items()}
     return [f"{key}={value}" for key, value in keys.items() if key not in given]
 
 
-def _job(config: DictConfig) -> float | None:
-    """Run one job, perhaps in another process. Sweepers that optimize get its validation result."""
+def _run_job(config: DictConfig) -> float | None:
+    """Train one job, and return its primary validation metric for sweepers that optimize it.
+
+    The launcher may call this function in another process.
+    """
     from stn.training import train
     from stn.training._loop.trainer import make_trainer, plain_lightning
 
@@ -132,14 +148,15 @@ def _job(config: DictConfig) -> float | None:
             plain["output_dir"] = os.path.join(hydra.sweep.dir, str(hydra.sweep.subdir))
             with plain_lightning():
                 if make_trainer(resolve(plain).trainer).world_size > 1:
-                    raise _one_process_only()
+                    raise _multiple_processes_error()
             summary = train(plain)
         except Exception as error:
-            if _tunes(hydra.sweeper):
+            if _uses_optuna(hydra.sweeper):
                 log.warning("Job %s has failed: %s", hydra.job.num, first_line(error))
                 sweeper = hydra.sweeper
                 if "Grid" in sweeper.sampler._target_ and sweeper.max_failure_rate == 1:
-                    # The sweeper crashes if a grid's last trial fails. Give that the worst score.
+                    # The sweeper crashes if the last trial of a grid raises an exception, so return
+                    # the worst possible score instead.
                     return -math.inf if "maximize" in str(sweeper.direction) else math.inf
             raise
     return summary.get(f"val_{summary['headline']}")

@@ -50,15 +50,15 @@ def test_from_a_messy_folder_through_a_kill_to_onnxruntime(tmp_path, monkeypatch
 
 
 @pytest.mark.slow
-def test_memory_stays_bounded_at_ten_times_the_pictures(tmp_path):
+def test_memory_stays_bounded_with_ten_times_as_many_images(tmp_path):
     # At 64x64 the larger set would take 586 MB in memory.
-    pictures = sorted(clean_folder(tmp_path / "source", 10).glob("*/*.png"))
+    images = sorted(clean_folder(tmp_path / "source", 10).glob("*/*.png"))
     peaks = []
     for count in (5_000, 50_000):
         for i in range(count):
-            picture = pictures[i % len(pictures)]
-            (tmp_path / f"{count}/{picture.parent.name}").mkdir(parents=True, exist_ok=True)
-            os.link(picture, tmp_path / f"{count}/{picture.parent.name}/{i}.png")
+            image = images[i % len(images)]
+            (tmp_path / f"{count}/{image.parent.name}").mkdir(parents=True, exist_ok=True)
+            os.link(image, tmp_path / f"{count}/{image.parent.name}/{i}.png")
         data = [*own_files(count), "data.image_size=64", "data.batch_size=64"]
         arguments = ["train", *SMALL_MODEL, *QUIET, *data, "trainer.max_epochs=1"]
         with started(*arguments, log=tmp_path / "log") as process:
