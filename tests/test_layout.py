@@ -1,4 +1,4 @@
-"""Imports run one way, also those inside functions and those for type annotations."""
+"""Imports follow the order of the layers, even inside functions and for type annotations."""
 
 import ast
 import graphlib
@@ -65,15 +65,15 @@ def test_a_package_imports_only_those_before_it(imports, package):
     assert pairs and [(a, b) for a, b in pairs if order.index(a) < order.index(b)] == []
 
 
-def test_the_parts_of_no_package_form_a_circle(imports):
+def test_no_package_has_an_import_cycle_between_its_parts(imports):
     for package in imports:
         sorter = graphlib.TopologicalSorter()
         for user, used in between_parts(imports, package):
             sorter.add(user, used)
-        sorter.prepare()  # raises, with the circle
+        sorter.prepare()  # This raises an error that lists the cycle, if there is one.
 
 
-def test_no_modules_form_a_circle(imports):
+def test_modules_have_no_import_cycle(imports):
     graphlib.TopologicalSorter(imports).prepare()
     users = [user for user, modules in imports.items() if "stn.training" in modules]
     assert all(user.startswith("stn.cli.") for user in users)

@@ -1,4 +1,4 @@
-"""The rule for what commands write, in the cases that a command's test can't bring about."""
+"""Tests of `Outputs` in situations that are hard to produce by running a command."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ from stn._base.files import scratch_path
 from stn._base.outputs import Outputs
 
 
-def test_what_a_killed_process_left_is_removed_but_not_the_work_of_a_live_one(tmp_path):
+def test_temporary_files_of_dead_processes_are_removed_but_not_those_of_live_ones(tmp_path):
     (finished := subprocess.Popen([sys.executable, "-c", ""])).wait()
     live = scratch_path(tmp_path)
     dead = live.with_name(live.name.replace(f"-{os.getpid()}-", f"-{finished.pid}-"))
@@ -51,7 +51,7 @@ def test_another_users_file_in_a_sticky_folder_is_refused_first(tmp_path, monkey
         Outputs(overwrite=True).check([tmp_path / "a"])
 
 
-def test_a_link_to_an_input_is_that_input(tmp_path):
+def test_a_link_to_an_input_counts_as_that_input(tmp_path):
     (tmp_path / "input").touch()
     (tmp_path / "link").symlink_to("input")
     with pytest.raises(InputError, match="is an input"):

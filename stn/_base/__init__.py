@@ -1,1 +1,1 @@
-"""What every other package may use. It imports none of them."""
+"""Utilities for all other packages of `stn`. This package imports none of them."""

@@ -11,7 +11,7 @@ from stn._base.errors import InputError
 
 
 def to_builtins(value: Any) -> Any:
-    """Only these types survive `torch.load(weights_only=True)`."""
+    """Convert `value` to the built-in types that `torch.load(weights_only=True)` can load."""
     if isinstance(value, Mapping):
         return {str(key): to_builtins(item) for key, item in value.items()}
     if isinstance(value, os.PathLike):
@@ -22,4 +22,4 @@ def to_builtins(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return [to_builtins(item) for item in value]
-    raise InputError(f"a config holds numbers, text, lists and sections, not {value!r}")
+    raise InputError(f"a config can hold only numbers, text, lists and dicts, got {value!r}")

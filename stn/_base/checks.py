@@ -17,7 +17,7 @@ SizeLike = int | Sequence[int]
 
 
 def check_name(kind: str, name: object, known: Collection[str]) -> None:
-    """Refuse a name that is not among `known`, and suggest the nearest one."""
+    """Raise a ValueError that suggests the closest name if `name` is not in `known`."""
     if isinstance(name, str) and name in known:
         return
     nearest = difflib.get_close_matches(str(name), known, n=1)
@@ -26,7 +26,7 @@ def check_name(kind: str, name: object, known: Collection[str]) -> None:
 
 
 def keyword_defaults(factory: Callable[..., Any]) -> dict[str, Any]:
-    """The keyword-only arguments of `factory`, which are its options, with their defaults."""
+    """Return the keyword-only parameters of `factory`, mapped to their default values."""
     parameters = inspect.signature(factory).parameters.values()
     return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
 
@@ -53,7 +53,7 @@ def check_counts(name: str, values: Sequence[int]) -> tuple[int, ...]:
 
 
 def check_number(name: str, value: float, *, positive: bool = False) -> float:
-    """Refuse anything but a finite number that is at least zero, or above it if `positive`."""
+    """Return `value` as a float, if it is finite and at least 0, or above 0 with `positive`."""
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not real or not math.isfinite(value) or value < 0 or (positive and value == 0):
         raise ValueError(
@@ -70,7 +70,10 @@ def check_ndim(ndim: int) -> int:
 
 
 def as_size(name: str, size: SizeLike, ndim: int | None, minimum: int = 1) -> tuple[int, ...]:
-    """`size` as (H, W) or (D, H, W). With `ndim=None` either is taken, and one number is 2D."""
+    """Validate `size` and return it as (H, W) or (D, H, W).
+
+    With `ndim=None`, both lengths are accepted, and a single number means a 2D size.
+    """
     sides = tuple(size) if isinstance(size, Sequence) else (size,) * (ndim or 2)
     ranks = (ndim,) if ndim else (2, 3)
     if len(sides) not in ranks or not all(

@@ -1,4 +1,4 @@
-"""The package's config files, which are the one place where their keys' defaults stand."""
+"""Access to the package's YAML config files, the only place that defines their keys' defaults."""
 
 import functools
 from pathlib import Path
@@ -8,7 +8,7 @@ import yaml
 
 
 def builtin_configs() -> Path:
-    """Inside the package when it is installed, and beside it in a source tree."""
+    """Return the configs folder: inside an installed package, or beside it in a source tree."""
     package = Path(__file__).resolve().parents[1]
     installed = package / "configs"
     return installed if (installed / "train.yaml").is_file() else package.parent / "configs"

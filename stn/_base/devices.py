@@ -1,4 +1,4 @@
-"""What some devices, and tensors that are spread over several, need done otherwise."""
+"""Support for Apple GPUs and for distributed tensors (DTensor), which need special handling."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -9,12 +9,16 @@ from torch import Tensor
 
 
 def is_apple(device: torch.device) -> bool:
-    """MPS has no uneven or 3D adaptive pools, and its batch norm fails in channels_last."""
+    """Return whether `device` is an Apple GPU (MPS), which needs workarounds.
+
+    MPS has no adaptive pooling in 3D or for sizes that don't divide evenly, and its batch norm
+    fails in the channels_last layout.
+    """
     return device.type == "mps"
 
 
 def mesh_of(tensor: Tensor) -> Any:
-    """The device mesh of a DTensor, or None."""
+    """Return the device mesh of a DTensor, or None for any other tensor."""
     module = sys.modules.get("torch.distributed.tensor")
     return tensor.device_mesh if module and isinstance(tensor, module.DTensor) else None
 
@@ -26,21 +30,29 @@ def replicated(tensor: Tensor, mesh: Any) -> Tensor:
 
 
 def on_local_parts(function: Callable[..., Any], tensors: Sequence[Tensor], by_batch: bool) -> Any:
-    """Call a function of plain tensors on DTensors.
+    """Call `function` on the local parts of DTensors, and return its outputs as DTensors.
 
-    If it treats each sample alone, batches that are split evenly stay so. All else is gathered.
+    `by_batch` says that the function processes each sample independently. In that case, inputs
+    that are evenly sharded along the batch axis stay sharded. All other inputs are replicated.
     """
     from torch.distributed.tensor import DTensor, Replicate
 
     mesh = next(filter(None, map(mesh_of, tensors)))
-    # Each once: DTensor's backward fails on a copy that gets no gradient.
+    # Redistribute each distinct tensor only once. DTensor's backward pass fails on a second copy
+    # that receives no gradient.
     by_id: dict[int, Any] = {id(tensor): replicated(tensor, mesh) for tensor in tensors}
-    spread = list(by_id.values())
-    batch = spread[0].shape[:1]
-    even = by_batch and all(t.shape[:1] == batch for t in spread) and batch[0] % mesh.size() == 0
-    places = [p if even and p.is_shard(0) else Replicate() for p in spread[0].placements]
-    local = {key: tensor.redistribute(mesh, places).to_local() for key, tensor in by_id.items()}
+    distributed = list(by_id.values())
+    batch = distributed[0].shape[:1]
+    stays_sharded = (
+        by_batch and all(t.shape[:1] == batch for t in distributed) and batch[0] % mesh.size() == 0
+    )
+    placements = [
+        p if stays_sharded and p.is_shard(0) else Replicate() for p in distributed[0].placements
+    ]
+    local = {key: tensor.redistribute(mesh, placements).to_local() for key, tensor in by_id.items()}
     outputs = function(*(local[id(tensor)] for tensor in tensors))
     if isinstance(outputs, Tensor):
-        return DTensor.from_local(outputs, mesh, places, run_check=False)
-    return tuple(DTensor.from_local(output, mesh, places, run_check=False) for output in outputs)
+        return DTensor.from_local(outputs, mesh, placements, run_check=False)
+    return tuple(
+        DTensor.from_local(output, mesh, placements, run_check=False) for output in outputs
+    )

@@ -1,33 +1,36 @@
-"""The error and the warning that users may catch, and helpers that word them."""
+"""The package's public exception and warning classes, and helpers for error messages."""
 
 import difflib
 from collections.abc import Iterable, Sequence
 
 
 class InputError(ValueError):
-    """A file, name or setting is wrong. Commands print the message without a traceback."""
+    """Raised when a file, a name or a setting that the user provided is invalid.
+
+    The `stn` commands print its message without a traceback.
+    """
 
 
 class FallbackWarning(UserWarning):
-    """Native code should have served a device, but something slower has to."""
+    """Warns that native code is unavailable for a device, so a slower implementation is used."""
 
 
 def unknown(kind: str, name: object, known: Iterable[str], prefix: str = "") -> InputError:
-    """The error for a name that is not among `known`, with the nearest one that is."""
+    """Return an error for a name that is not in `known`, suggesting the closest known name."""
     options, typed = sorted(known), str(name).lower()
 
-    def likeness(option: str) -> tuple[float, int]:
+    def similarity(option: str) -> tuple[float, int]:
         ratio = difflib.SequenceMatcher(None, option.lower(), typed).ratio()
         return ratio, sum(a == b for a, b in zip(option.lower(), typed, strict=False))
 
-    nearest = max(options, key=likeness, default="")
-    if likeness(nearest)[0] >= 0.55:
+    nearest = max(options, key=similarity, default="")
+    if similarity(nearest)[0] >= 0.55:
         return InputError(f"unknown {kind} '{prefix}{name}'; did you mean '{prefix}{nearest}'?")
     return InputError(f"unknown {kind} '{prefix}{name}'; expected one of: {', '.join(options)}")
 
 
 def list_briefly(items: Sequence[str], limit: int = 10, separator: str = ", ") -> str:
-    """The first few items, and how many were left out."""
+    """Join the first `limit` items into a string that also says how many were omitted."""
     rest = [f"and {len(items) - limit:,} more"] if len(items) > limit else []
     return separator.join([*items[:limit], *rest])
 

@@ -1,4 +1,4 @@
-"""Reading text, and writing so that a crash or a full disk leaves the old file whole."""
+"""Reading text files, and writing files atomically so that a failure leaves the old file intact."""
 
 import codecs
 import csv
@@ -21,42 +21,45 @@ if TYPE_CHECKING:
 
 PARTIAL_SUFFIX = ".partial"
 MAX_TEXT_BYTES = 2**30
-_MARKS = {
+_BYTE_ORDER_MARKS = {
     **dict.fromkeys([codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE], "utf-32"),
     **dict.fromkeys([codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE], "utf-16"),
     codecs.BOM_UTF8: "utf-8-sig",
 }
 
-# What makes a spreadsheet read a cell as a formula.
+# A spreadsheet may read a cell as a formula if it starts with one of these characters.
 FORMULA_MARKS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def scratch_path(folder: Path) -> Path:
-    """A new name in `folder` for unfinished work. It says which machine and process owns it."""
-    return folder / f"stn-{_machine()}-{os.getpid()}-{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
+    """Return a unique temporary path in `folder`, whose name identifies this host and process."""
+    return folder / f"stn-{_machine_id()}-{os.getpid()}-{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
 
 
-def _machine() -> str:
+def _machine_id() -> str:
     return f"{zlib.crc32(platform.node().encode()):08x}"
 
 
 def remove_leftovers(folder: Path, *, of_any_process: bool = False) -> None:
-    """Remove the unfinished work that killed processes of this machine have left in `folder`."""
+    """Remove the temporary files that dead processes of this machine have left in `folder`.
+
+    With `of_any_process`, also remove those of running processes and of other machines.
+    """
     import psutil
 
     for path in folder.glob(f"stn-*{PARTIAL_SUFFIX}"):
         if not (owner := re.fullmatch(r"stn-([0-9a-f]{8})-(\d{1,9})-[0-9a-f]{8}", path.stem)):
             continue
-        if of_any_process or (owner[1] == _machine() and not psutil.pid_exists(int(owner[2]))):
-            with suppress(OSError):  # it may belong to another user
+        if of_any_process or (owner[1] == _machine_id() and not psutil.pid_exists(int(owner[2]))):
+            with suppress(OSError):  # The path may belong to another user.
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, which takes the place of `path` if the block ends well.
+    """Yield a temporary path, which atomically replaces `path` if the block raises no exception.
 
-    The scratch file is in the same folder because a rename is only atomic within a filesystem.
+    The temporary file is in the same folder because a rename is only atomic within a filesystem.
     """
     scratch = scratch_path(path.parent)
     try:
@@ -66,12 +69,12 @@ def replacing(path: Path) -> Iterator[Path]:
         os.replace(scratch, path)
     except OSError as error:
         if error.filename not in (None, str(scratch)):
-            raise  # about some other file that the block uses
+            raise  # The error is about another file that the block uses, so keep its message.
         raise OSError(error.errno, f"cannot write {path}: {error.strerror or error}") from error
     finally:
         with suppress(OSError):
             scratch.unlink()
-    # Makes the rename survive a power cut. Some systems cannot open or sync a folder.
+    # Sync the folder so that the rename survives a power failure. Some systems don't support this.
     with suppress(OSError):
         folder = os.open(path.parent, os.O_RDONLY)
         try:
@@ -81,10 +84,15 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def read_text(path: Path, encoding: str = "utf-8", key: str | None = None) -> str:
-    """A byte-order mark overrules `encoding`, which the config key `key` may set."""
+    """Read a text file in `encoding`, unless a byte-order mark specifies another encoding.
+
+    `key` is the name of the setting that selects the encoding, and is used in error messages.
+    """
     with path.open("rb") as file:
         head = file.read(4096)
-    encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding)
+    encoding = next(
+        (name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), encoding
+    )
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook or an archive; save it as CSV")
     if b"\0" * 8 in head.rstrip(b"\0") or path.stat().st_size > MAX_TEXT_BYTES:
@@ -92,7 +100,9 @@ def read_text(path: Path, encoding: str = "utf-8", key: str | None = None) -> st
     try:
         return path.read_bytes().decode(encoding).rstrip("\x1a\0")
     except LookupError as error:
-        raise InputError(f"{key}={encoding} names no encoding of text") from error
+        raise InputError(
+            f"{key}={encoding} names no known text encoding; use one such as utf-8 or cp1252"
+        ) from error
     except UnicodeDecodeError as error:
         line = len((error.object[: error.start].decode(encoding, "ignore") + ".").splitlines())
         remedy = f", or set {key}, for example to cp1252, gbk or shift_jis" if key else ""
@@ -106,15 +116,15 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
-def _as_text(cell: object) -> object:
+def _escape_formula(cell: object) -> object:
     if isinstance(cell, str) and (cell[:1] in FORMULA_MARKS or cell.lstrip()[:1] in FORMULA_MARKS):
         return "'" + cell
     return cell
 
 
 def write_rows(file: TextIO, rows: Iterable[Sequence[object]]) -> None:
-    """Write CSV in which a spreadsheet takes no string for a formula."""
-    csv.writer(file).writerows([_as_text(cell) for cell in row] for row in rows)
+    """Write CSV rows, escaping any string that a spreadsheet would run as a formula."""
+    csv.writer(file).writerows([_escape_formula(cell) for cell in row] for row in rows)
 
 
 def write_table(path: Path, rows: Iterable[Sequence[object]]) -> None:
@@ -127,5 +137,6 @@ def write_table(path: Path, rows: Iterable[Sequence[object]]) -> None:
 
 def save_figure(figure: "Figure", path: Path) -> None:
     with replacing(path) as scratch, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the CSV files have the names
+        # The font may lack characters of a label. That is harmless: the CSV files have the names.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(scratch, format="png", dpi=100)

@@ -1,4 +1,4 @@
-"""The `key=value` arguments of the commands that have no config groups, and so need no Hydra."""
+"""Parsing `key=value` arguments without Hydra, for the commands that have no config groups."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -12,14 +12,14 @@ from stn._base.errors import InputError, unknown
 
 
 def _as_list(value: Any) -> Any:
-    """Split the text `a,b` or `[a,b]`."""
+    """Split a string such as `a,b` or `[a,b]` into a list, and return other values unchanged."""
     if not isinstance(value, str):
         return value
     return [part.strip(" '\"") for part in re.findall(r"[^,\[\] ][^,\[\]]*", value)]
 
 
 def _as_files(text: Any) -> Any:
-    """Like `_as_list`, but `[a,1]` stays whole, since that is how ANTs asks for an inverse."""
+    """Split a comma-separated list of files, keeping `[file,1]`, ANTs' inverse notation, whole."""
     if not isinstance(text, str):
         return text
     if Path(text).expanduser().exists():
@@ -29,7 +29,7 @@ def _as_files(text: Any) -> Any:
 
 
 Text = Annotated[str, Field(min_length=1)]
-Place = Annotated[Path, AfterValidator(Path.expanduser)]
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 Files = Annotated[list[str], BeforeValidator(_as_files), Field(min_length=1)]
 Names = Annotated[Sequence[str], BeforeValidator(_as_list)]
 Numbers = Annotated[list[float], BeforeValidator(_as_list)]
@@ -37,7 +37,10 @@ Counts = Annotated[list[pydantic.PositiveInt], BeforeValidator(_as_list)]
 
 
 class Keys(pydantic.BaseModel):
-    """A subclass holds one command's keys and their defaults, and its docstring is the help."""
+    """The base class for a command's keys and their defaults.
+
+    The docstring of a subclass is printed as that command's `--help` text.
+    """
 
     model_config = pydantic.ConfigDict(frozen=True, defer_build=True)
     command: ClassVar[str]
@@ -46,14 +49,17 @@ class Keys(pydantic.BaseModel):
 
     @classmethod
     def read(cls, arguments: Sequence[str]) -> dict[str, Any]:
-        """Every key's value from `key=value` arguments, or else its default, or else None."""
+        """Parse `key=value` arguments into a dict with an entry for every key of the command.
+
+        A key that is not given gets its default, or None if it has no default.
+        """
         given: dict[str, str] = {}
         for argument in arguments:
             key, equals, text = argument.lstrip("+").partition("=")
             if not equals or key.startswith("-"):
                 raise InputError(
-                    f"stn {cls.command} does not take '{argument}'; settings are written "
-                    f"key=value, and `stn {cls.command} --help` lists them"
+                    f"stn {cls.command} does not take '{argument}'; write settings as "
+                    f"key=value, and see `stn {cls.command} --help` for the keys"
                 )
             if not text or key in given:
                 raise InputError(f"{key}= is given twice" if text else f"{key}= has no value")
@@ -73,7 +79,7 @@ class Keys(pydantic.BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Check a value for each key. None stands for the key's default."""
+        """Validate `values` and return them as an instance. None selects a key's default."""
         cls._check_known(values)
         try:
             return cls.model_validate({k: v for k, v in values.items() if v is not None})

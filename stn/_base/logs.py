@@ -1,4 +1,4 @@
-"""Turning other libraries' chatter down for a while."""
+"""Temporarily changing the log level of other libraries."""
 
 import logging
 from collections.abc import Iterator
@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 @contextmanager
 def logging_at(level: int, *names: str) -> Iterator[None]:
-    before = {logger: logger.level for logger in map(logging.getLogger, names)}
+    previous_levels = {logger: logger.level for logger in map(logging.getLogger, names)}
     try:
-        for logger in before:
+        for logger in previous_levels:
             logger.setLevel(level)
         yield
     finally:
-        for logger, own in before.items():
-            logger.setLevel(own)
+        for logger, previous in previous_levels.items():
+            logger.setLevel(previous)

@@ -1,4 +1,4 @@
-"""Refusing work that can't fit, before the system kills the process for it."""
+"""Memory checks that reject oversized work before the operating system kills the process."""
 
 import contextlib
 from pathlib import Path
@@ -9,7 +9,10 @@ from stn._base.errors import InputError
 
 
 def require_memory(needed: float, what: str, advice: str) -> None:
-    """`needed` must be a lower bound, in bytes, so that nothing that could run is refused."""
+    """Raise an InputError if `needed` bytes exceed the machine's total memory.
+
+    `needed` must be a lower bound, so that work that could fit is never rejected.
+    """
     total = psutil.virtual_memory().total
     if needed > total:
         raise InputError(
@@ -19,13 +22,17 @@ def require_memory(needed: float, what: str, advice: str) -> None:
 
 
 def free_memory() -> int:
-    """In bytes. psutil reports the whole machine's, also to a container or a job with a limit."""
+    """Return the available memory in bytes, respecting the limit of a container or cluster job.
+
+    psutil reports the memory of the whole machine, so the cgroup limits are read as well.
+    """
     free = psutil.virtual_memory().available
     with contextlib.suppress(OSError):
         group = Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip().lstrip("/")
         for folder in ("/sys/fs/cgroup" / part for part in (Path(group), *Path(group).parents)):
-            with contextlib.suppress(OSError, ValueError):  # it has no limit
+            with contextlib.suppress(OSError, ValueError):  # Skip a cgroup that has no limit.
                 limit = int((folder / "memory.max").read_text())
                 usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                free = min(free, limit - int(usage["anon"]))  # cached files give way
+                # Count only anonymous memory as used, because the file cache can be reclaimed.
+                free = min(free, limit - int(usage["anon"]))
     return free

@@ -1,8 +1,8 @@
-"""The rule for all that a command writes.
+"""Safe writing of every command's outputs.
 
-An output that exists is refused before any work, unless the user has set `overwrite=true`. An input
-is never replaced. Results are written to a scratch folder, and take the place of the old ones only
-once they are complete.
+If an output already exists, the command stops before it does any work, unless the user has set
+`overwrite=true`. An input is never replaced. Results are written to a temporary folder, and they
+replace the old results only when they are complete.
 """
 
 import os
@@ -21,7 +21,10 @@ PathLike = str | os.PathLike[str]
 
 
 def output_file(key: str, value: str, suffixes: tuple[str, ...]) -> Path:
-    """The path that `key` names. Requiring a suffix keeps a slip from replacing a checkpoint."""
+    """Return the output path that the setting `key` gives, after checking its suffix.
+
+    Requiring a suffix prevents a mistyped path from overwriting a checkpoint.
+    """
     path = Path(value).expanduser()
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise InputError(f"{key} must be a file that ends in {' or '.join(suffixes)}, got {value}")
@@ -32,73 +35,87 @@ class Outputs:
     """Checks and writes the outputs of one command.
 
     Args:
-        overwrite: whether outputs that exist may be replaced.
-        inputs: the files that the command reads.
+        overwrite: Whether existing outputs may be replaced.
+        inputs: The files that the command reads, which are never replaced.
     """
 
     def __init__(self, overwrite: bool, inputs: Iterable[PathLike] = ()) -> None:
         self._overwrite, self._inputs = overwrite, list(inputs)
 
     def check(self, paths: Iterable[Path]) -> None:
-        """Raise unless each of these files or folders may be written."""
+        """Raise an InputError if any of these files or folders may not be written."""
         paths = list(paths)
         existing = [path for path in paths if os.path.lexists(path)]
         for path in existing:
-            if any(_identity(each) in self._input_identities for each in (path, *_within(path))):
-                raise InputError(f"{path} is an input or holds one; choose another place to write")
+            if any(_file_id(each) in self._input_ids for each in (path, *_descendants(path))):
+                raise InputError(f"{path} is an input or contains one; choose another output path")
         if existing and not self._overwrite:
             raise InputError(
-                f"{existing[0]} exists; add overwrite=true to replace it, or choose another place"
+                f"{existing[0]} exists; add overwrite=true to replace it, or choose another path"
             )
         for path in filter(_is_protected, existing):
-            raise InputError(f"{path} belongs to another user, who alone can replace it")
+            raise InputError(
+                f"{path} belongs to another user and can't be replaced; choose another output path"
+            )
         for folder in {_nearest_existing(parent) for parent in {path.parent for path in paths}}:
             if not folder.is_dir():
-                raise InputError(f"{folder} is a file, but the results need a folder")
+                raise InputError(
+                    f"{folder} is a file, but the results need a folder; choose another output path"
+                )
             if not os.access(folder, os.W_OK):
-                raise InputError(f"you have no permission to write in {folder}")
+                raise InputError(
+                    f"you have no permission to write in {folder}; choose another output path"
+                )
 
     @cached_property
-    def _input_identities(self) -> set[tuple[int, int] | None]:
-        return {_identity(Path(path).expanduser()) for path in self._inputs} - {None}
+    def _input_ids(self) -> set[tuple[int, int] | None]:
+        return {_file_id(Path(path).expanduser()) for path in self._inputs} - {None}
 
     @contextmanager
     def writing(self, folder: Path, outdated: Iterable[str] = ()) -> Iterator[Path]:
-        """Yield a scratch folder, whose files move into `folder` if the block ends without error.
+        """Yield a temporary folder, whose files move into `folder` if the block succeeds.
 
-        Files named in `outdated` belong to the old result, and are removed along with it.
+        `outdated` names files of an earlier result, which are removed when the new files move in.
         """
-        # Renaming is atomic only within a file system, so stay as near to `folder` as possible.
-        place = _nearest_existing(folder)
-        if not (place.is_dir() and os.access(place, os.W_OK)):
-            place = Path(tempfile.gettempdir())  # the block may turn out to write nothing
-        for each in {place, folder.parent}:
+        # A rename is atomic only within a filesystem, so work as close to `folder` as possible.
+        scratch_parent = _nearest_existing(folder)
+        if not (scratch_parent.is_dir() and os.access(scratch_parent, os.W_OK)):
+            # Don't fail yet, because the block may not write any files.
+            scratch_parent = Path(tempfile.gettempdir())
+        for each in {scratch_parent, folder.parent}:
             remove_leftovers(each)
-        scratch = scratch_path(place)
+        scratch = scratch_path(scratch_parent)
         try:
             scratch.mkdir()
             yield scratch
             written = files_in(scratch)
             self.check(folder / name for name in (*written, *outdated))
             for name in filter(lambda name: (folder / name).is_dir(), written):
-                raise InputError(f"{folder / name} is a folder, but the result is a file")
+                raise InputError(
+                    f"{folder / name} is a folder, but the result is a file; move the folder, or "
+                    "choose another output path"
+                )
             replace_entries(scratch, folder, written, outdated)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
 def files_in(folder: Path) -> list[str]:
-    """The relative paths of all files under `folder`."""
-    return sorted(str(path.relative_to(folder)) for path in _within(folder) if path.is_file())
+    """Return the sorted relative paths of all files under `folder`."""
+    return sorted(str(path.relative_to(folder)) for path in _descendants(folder) if path.is_file())
 
 
 def replace_entries(
     source: Path, folder: Path, names: Iterable[str], outdated: Iterable[str] = ()
 ) -> None:
-    """Move `names` from `source` into `folder`, and remove `outdated` there: all of it, or none."""
+    """Move `names` from `source` into `folder`, and remove `outdated` from `folder`.
+
+    If any move fails, the earlier moves are undone.
+    """
     names, old = list(names), scratch_path(source)
     replaced = [name for name in {*names, *outdated} if os.path.lexists(folder / name)]
-    # The old entries all leave first, so that even a kill can't mix the files of two results.
+    # Move all old entries out first, so that even a killed process can't leave a mix of old and
+    # new results.
     moves = [(folder / name, old / str(number)) for number, name in enumerate(replaced)]
     moves += [(source / name, folder / name) for name in names]
     done = []
@@ -115,12 +132,12 @@ def replace_entries(
     shutil.rmtree(old, ignore_errors=True)
 
 
-def _within(path: Path) -> Iterable[Path]:
+def _descendants(path: Path) -> Iterable[Path]:
     return path.rglob("*") if path.is_dir() else ()
 
 
-def _identity(path: Path) -> tuple[int, int] | None:
-    """The same for all names and links of one file, and None if there is no such file."""
+def _file_id(path: Path) -> tuple[int, int] | None:
+    """Return the file's device and inode, which all its links share, or None if it is missing."""
     try:
         status = path.stat()
     except OSError:
@@ -133,7 +150,10 @@ def _nearest_existing(path: Path) -> Path:
 
 
 def _is_protected(path: Path) -> bool:
-    """In a folder with the sticky bit, such as /tmp, only a file's owner may replace it."""
+    """Return whether `path` is another user's file in a folder with the sticky bit, such as /tmp.
+
+    In such a folder, only the owner of a file may replace it.
+    """
     folder = path.parent.stat()
     is_sticky = bool(folder.st_mode & stat.S_ISVTX)
     return is_sticky and os.geteuid() not in (0, folder.st_uid, path.lstat().st_uid)

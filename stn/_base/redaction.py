@@ -1,4 +1,4 @@
-"""Keeping passwords and tokens out of the files that people share."""
+"""Removing passwords and tokens from configs before they are written to shareable files."""
 
 import re
 from typing import Any
@@ -10,7 +10,8 @@ _SECRET = (
 _KEY = re.compile(_SECRET, re.IGNORECASE)
 _OVERRIDE = re.compile(rf"((?:\A|,)[+\w.]*\.(?:{_SECRET})=).*", re.IGNORECASE | re.DOTALL)
 _IN_SECTION = re.compile(rf"([{{,]\s*(?:{_SECRET})\s*:)[^,}}]*", re.IGNORECASE)
-# Up to the last @, since people leave those in passwords unescaped. A token may stand as the user.
+# Match a URL's login up to the last @, because passwords often contain an unescaped @. A login
+# without a password is matched too, because the user name may be a token.
 _LOGIN = re.compile(r"(?<=://)(?:[^/\s:@]*:\S*|[^/\s]*)@")
 _IN_QUERY = re.compile(
     rf"([?&;](?:{_SECRET}|key|pwd|[\w-]*(?:sig|signature|token))=)[^&;\s]*", re.I
@@ -18,7 +19,7 @@ _IN_QUERY = re.compile(
 
 
 def without_secrets(value: Any) -> Any:
-    """A config, or an override's text, with secrets unset and logins cut from URLs."""
+    """Return a config or override string with its secrets set to null and URL logins removed."""
     if isinstance(value, dict):
         return {
             key: None

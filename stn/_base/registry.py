@@ -1,4 +1,4 @@
-"""Finding things by name: the package's own in a registry, and a user's by their dotted path."""
+"""Lookup by name: built-in components in a registry, and a user's own by their import path."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ T = TypeVar("T")
 
 
 class Registry(Generic[T]):
-    """The members of one kind. A member's keyword-only arguments are its options."""
+    """The named classes or factory functions of one kind, such as all the models.
+
+    The keyword-only parameters of a member are its options.
+    """
 
     def __init__(self, kind: str, members: Mapping[str, Callable[..., T]]) -> None:
         self.kind, self.members = kind, members
@@ -33,7 +36,10 @@ class Registry(Generic[T]):
         return self[name](*arguments, **options)
 
     def find(self, key: str, name: object) -> Callable[..., T]:
-        """What the config key `key` names: a member, or the user's own as `package.Name`."""
+        """Return the member called `name`, or import `name` if it is a path like `package.Name`.
+
+        `key` is the config key that holds the name, and is used in error messages.
+        """
         if "." in str(name):
             return import_callable(key, str(name))
         if str(name) not in self.members:
@@ -42,7 +48,7 @@ class Registry(Generic[T]):
 
 
 def import_callable(key: str, name: str) -> Callable[..., Any]:
-    """The class or function that the config key `key` names as `package.module.Name`."""
+    """Import the class or function `package.module.Name`. Errors mention the config key `key`."""
     module, _, attribute = name.rpartition(".")
     if not all(part.isidentifier() for part in name.split(".")):
         raise InputError(f"{key}={name} must be a name such as my_package.my_module.Name")
@@ -60,5 +66,5 @@ def import_callable(key: str, name: str) -> Callable[..., Any]:
     return found
 
 
-def dotted_name(thing: type) -> str:
-    return f"{thing.__module__}.{thing.__name__}"
+def dotted_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__name__}"

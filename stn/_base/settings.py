@@ -1,4 +1,4 @@
-"""The kinds of value that keys hold, and pydantic's complaints as one line that names the key."""
+"""Types for config values, and conversion of pydantic's errors to one line that names the key."""
 
 import contextlib
 import inspect
@@ -14,6 +14,8 @@ from stn._base.errors import InputError, unknown
 
 
 def expects(description: str) -> pydantic.WrapValidator:
+    """Return a validator whose errors describe the expected value as `description`."""
+
     def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
         try:
             return handler(value)
@@ -30,22 +32,24 @@ _Fraction = Annotated[float, Field(ge=0, le=1)]
 _Time = Annotated[str, Field(pattern=r"^\d+:\d+:\d+:\d+$")] | dict[str, float]
 
 Flag = Annotated[bool, expects("true or false")]
-Text = Annotated[str, Field(min_length=1), expects("text (quote it in a file)")]
+Text = Annotated[str, Field(min_length=1), expects("text (put it in quotes in a YAML file)")]
 Count = Annotated[_Count, expects("a positive integer")]
-NonNegativeInt = Annotated[_Whole, expects("an integer from 0")]
+NonNegativeInt = Annotated[_Whole, expects("an integer of at least 0")]
 Seed = Annotated[_Whole, Field(lt=2**32), expects("an integer from 0 to 2**32 - 1")]
 Limit = Annotated[_Count | Literal[-1], expects("a positive integer or -1")]
 Positive = Annotated[_Number, Field(gt=0), expects("a positive number")]
-NotNegative = Annotated[_Number, Field(ge=0), expects("a number from 0")]
-ProperFraction = Annotated[_Number, Field(ge=0, lt=1), expects("a number from 0 to below 1")]
-Size = Annotated[
-    _Count | Annotated[float, Field(gt=0, lt=1)], expects("a share below 1 or a count")
+NotNegative = Annotated[_Number, Field(ge=0), expects("a number of at least 0")]
+ProperFraction = Annotated[
+    _Number, Field(ge=0, lt=1), expects("a number of at least 0 and below 1")
 ]
-Batches = Annotated[_Whole | _Fraction, expects("a count, or a share from 0.0 to 1.0")]
-Duration = Annotated[_Time, expects("DD:HH:MM:SS (quote it in a file), or {minutes: 30}")]
+Size = Annotated[
+    _Count | Annotated[float, Field(gt=0, lt=1)], expects("a fraction below 1 or a count")
+]
+Batches = Annotated[_Whole | _Fraction, expects("a count, or a fraction from 0.0 to 1.0")]
+Duration = Annotated[_Time, expects("DD:HH:MM:SS (in quotes in a YAML file), or {minutes: 30}")]
 Interval = Annotated[
     _Count | Annotated[_Fraction, Field(gt=0)] | _Time,
-    expects("a count of batches, a share of an epoch, or DD:HH:MM:SS"),
+    expects("a number of batches, a fraction of an epoch, or DD:HH:MM:SS"),
 ]
 Options = Annotated[dict[str, Any], expects("a section of keys")]
 Named = Annotated[str | dict[str, Any], expects("a name, or a section with a name")]
@@ -55,16 +59,16 @@ Names = Annotated[
     expects("a name or a list of names"),
 ]
 _as_heading = pydantic.BeforeValidator(lambda value: str(value) if type(value) is int else value)
-Heading = Annotated[str, _as_heading, expects("a column's heading")]
+Heading = Annotated[str, _as_heading, expects("a column name")]
 Headings = Annotated[
     list[Heading],
     pydantic.BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
-    expects("a list of columns' headings"),
+    expects("a list of column names"),
 ]
 
 
 class Section(pydantic.BaseModel):
-    """Checked settings. Text is never taken for a number or a flag."""
+    """A validated section of a config. Strings are never converted to numbers or booleans."""
 
     model_config = pydantic.ConfigDict(strict=True, extra="forbid", frozen=True, defer_build=True)
 
@@ -73,34 +77,36 @@ class Section(pydantic.BaseModel):
         try:
             return cls.model_validate(values)
         except pydantic.ValidationError as error:
-            faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-            raise _worded(cls, faults[0], prefix) from None
+            problems = sorted(
+                error.errors(), key=lambda problem: problem["type"] != "extra_forbidden"
+            )
+            raise _to_input_error(cls, problems[0], prefix) from None
 
     @property
     def others(self) -> dict[str, Any]:
-        """The keys that an open section passes on."""
+        """The undeclared keys and their values, in a section that allows extra keys."""
         return dict(self.model_extra or {})
 
 
-def _worded(section: Any, fault: Any, prefix: str) -> InputError:
-    *path, name = map(str, fault["loc"])
-    key, got = prefix + ".".join([*path, name]), fault["input"]
-    if fault["type"] == "extra_forbidden":
+def _to_input_error(section: Any, problem: Any, prefix: str) -> InputError:
+    *path, name = map(str, problem["loc"])
+    key, got = prefix + ".".join([*path, name]), problem["input"]
+    if problem["type"] == "extra_forbidden":
         for part in path:
             section = section.model_fields[part].annotation
-        return _stray(name, section, key.removesuffix(name))
-    if fault["type"] == "missing" or (got is None and fault["type"] == "value_error"):
+        return _unknown_key_error(name, section, key.removesuffix(name))
+    if problem["type"] == "missing" or (got is None and problem["type"] == "value_error"):
         return InputError(f"{key}= is required")
-    if fault["type"] in ("model_type", "dict_type"):
+    if problem["type"] in ("model_type", "dict_type"):
         return InputError(f"{key} must be a section of keys, got {got!r}")
-    expected = fault["msg"].removeprefix("Value error, ").removeprefix("Input should be ")
+    expected = problem["msg"].removeprefix("Value error, ").removeprefix("Input should be ")
     return InputError(f"{key} must be {expected}, got {got!r}")
 
 
-def _stray(name: str, section: type[Section], prefix: str) -> InputError:
+def _unknown_key_error(name: str, section: type[Section], prefix: str) -> InputError:
     if name == "experiment":
         return InputError("an experiment file must start with the line: # @package _global_")
-    # `lr=` and `epochs=` are right in all but their section.
+    # Suggest the full key if the user left out its section, as in `lr=` or `epochs=`.
     for key in keys_of(section, prefix):
         if key.rpartition(".")[2] in (name, f"max_{name}"):
             return InputError(f"unknown key '{prefix}{name}'; did you mean '{key}'?")
@@ -108,7 +114,7 @@ def _stray(name: str, section: type[Section], prefix: str) -> InputError:
 
 
 def keys_of(section: type[Section], prefix: str = "") -> list[str]:
-    """Every dotted key."""
+    """Return the dotted name of every key in `section` and its nested sections."""
     keys = []
     for name, field in section.model_fields.items():
         inner = field.annotation
@@ -124,7 +130,7 @@ def check_keys(given: Iterable[str], known: Iterable[str], prefix: str) -> None:
             raise unknown("key", key, known, prefix)
 
 
-_PLAIN = {
+_TYPE_DESCRIPTIONS = {
     bool: "true or false",
     int: "an integer",
     float: "a number",
@@ -139,9 +145,10 @@ def check_arguments(
     prefix: str,
     defaults: Mapping[str, Any] | None = None,
 ) -> None:
-    """Check options by the annotations and defaults of what takes them, where those are plain.
+    """Check the types of `options` against the annotations and defaults of `factory`.
 
-    Code from elsewhere may be looser than it says, so of that only the flags are checked.
+    Only bool, int, float, str, None and their unions are checked. For code outside stn and
+    Lightning, only booleans are checked, because it may accept more than its annotations say.
     """
     parameters = inspect.signature(factory).parameters
     defaults = defaults or {name: each.default for name, each in parameters.items()}
@@ -151,11 +158,13 @@ def check_arguments(
     strict = factory.__module__.partition(".")[0] in ("stn", "lightning")
     for key, value in options.items():
         hint = hints.get(key, bool if isinstance(defaults.get(key), bool) else Any)
-        either = typing.get_origin(hint) in (typing.Union, types.UnionType)
-        kinds = set(typing.get_args(hint) if either else [hint])
-        if not kinds <= _PLAIN.keys() or not (strict or kinds <= {bool, type(None)}):
+        is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+        kinds = set(typing.get_args(hint) if is_union else [hint])
+        if not kinds <= _TYPE_DESCRIPTIONS.keys() or not (strict or kinds <= {bool, type(None)}):
             continue
         as_number = type(value) is int and (float in kinds or (bool in kinds and value in (0, 1)))
         if type(value) not in kinds and not as_number and not (value is None and bool in kinds):
-            expected = " or ".join(words for kind, words in _PLAIN.items() if kind in kinds)
+            expected = " or ".join(
+                words for kind, words in _TYPE_DESCRIPTIONS.items() if kind in kinds
+            )
             raise InputError(f"{prefix}{key} must be {expected}, got {value!r}")

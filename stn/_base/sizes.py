@@ -1,6 +1,6 @@
-"""Sizes that may be symbolic while exporting, or tensors while tracing.
+"""Helpers for sizes that may be symbolic during export, or tensors during tracing.
 
-An exported file keeps no guard on them, so Python must not branch on their values.
+An exported graph has no guards on such sizes, so Python code must not branch on their values.
 """
 
 import functools
@@ -19,7 +19,10 @@ def is_traced(value: object) -> bool:
 
 
 def surely_equal(first: Sequence[int], second: Sequence[int]) -> bool:
-    """For short cuts: no, if they might differ when the graph is run."""
+    """Return whether two sizes are equal and constant, so that a shortcut is safe to take.
+
+    Symbolic or traced sizes give False, because they might differ when the graph runs.
+    """
     return are_fixed(*first, *second) and tuple(first) == tuple(second)
 
 

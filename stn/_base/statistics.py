@@ -4,7 +4,7 @@ import math
 
 
 def wilson_interval(accuracy: float, count: int) -> tuple[float, float]:
-    """Wilson's 95% confidence interval for an accuracy that was measured on `count` samples."""
+    """Return the 95% Wilson confidence interval of an accuracy measured on `count` samples."""
     z = 1.96
     center = (accuracy + z * z / (2 * count)) / (1 + z * z / count)
     spread = z * math.sqrt(accuracy * (1 - accuracy) / count + (z / (2 * count)) ** 2)

@@ -1,6 +1,6 @@
-"""Every private part of torch that the Python code uses, each with what stands in if it goes.
+"""All uses of torch's private API, each with a fallback in case a torch version removes it.
 
-A stand-in errs on the side of a slower route, never of a wrong result.
+A fallback may choose a slower code path, but never one that gives a wrong result.
 """
 
 from __future__ import annotations
@@ -21,9 +21,10 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "is_any_autocast_enabled": lambda: True,
     "get_deterministic_algorithms": torch.are_deterministic_algorithms_enabled,
     "get_tracing_state": torch.jit.is_tracing,
-    "len_torch_dispatch_stack": lambda: 1,  # every call goes through the dispatcher
-    "are_functorch_transforms_active": lambda: True,  # every call is served by its twin
-    "is_fwd_grad_enabled": lambda: True,  # a reentrant checkpoint goes unnoticed
+    "len_torch_dispatch_stack": lambda: 1,  # This sends every call through the dispatcher.
+    # This makes every call use the reference implementation.
+    "are_functorch_transforms_active": lambda: True,
+    "is_fwd_grad_enabled": lambda: True,  # Reentrant gradient checkpointing is then not detected.
     "cuda_getCurrentRawStream": lambda index: torch.cuda.current_stream(index).cuda_stream,
 }
 
@@ -40,7 +41,7 @@ are_functorch_transforms_active = _from_c("are_functorch_transforms_active")
 is_fwd_grad_enabled = _from_c("is_fwd_grad_enabled")
 cuda_current_stream = _from_c("cuda_getCurrentRawStream")
 
-# If this is gone, `is_transformed` says yes, and so it is never entered.
+# If torch lacks this context manager, `is_transformed` always returns True, so it is never used.
 below_autograd: Any = getattr(torch._C, "_AutoDispatchBelowAutograd", None)
 without_subclasses: Any = getattr(torch._C, "DisableTorchFunction", contextlib.nullcontext)
 _KNOWS_LEVEL = below_autograd is not None and hasattr(forward_ad, "_current_level")
@@ -48,17 +49,23 @@ _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
 
 def is_transformed() -> bool:
-    """Whether torch.func or forward mode may be at work."""
+    """Return whether a torch.func transform or forward-mode autodiff may be active."""
     return not _KNOWS_LEVEL or are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def inside_function() -> bool:
-    """Whether an autograd.Function's forward is running, which switches forward mode off too."""
+    """Return whether the forward method of an `autograd.Function` is running.
+
+    Unlike `torch.no_grad`, that method also disables forward-mode autodiff, which is tested here.
+    """
     return not (is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def autograd_again() -> contextlib.AbstractContextManager[Any]:
-    """Undoes `below_autograd`, and what a dispatch mode excludes. Without it, nothing does that."""
+    """Return a context that re-enables autograd inside `below_autograd` or a dispatch mode.
+
+    If torch lacks the private guard for this, the context does nothing.
+    """
     guard = getattr(torch._C, "_ForceDispatchKeyGuard", None)
     if guard is None or torch.compiler.is_compiling() or is_transformed():
         return contextlib.nullcontext()
@@ -69,7 +76,7 @@ def autograd_again() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def outside_export() -> Iterator[None]:
-    """Compute real tensors. Without this they are traced, which gives a larger graph."""
+    """Compute real tensors during export. Tracing their computation would enlarge the graph."""
     from torch.utils import _python_dispatch
 
     without_modes = getattr(_python_dispatch, "_disable_current_modes", contextlib.nullcontext)
@@ -78,23 +85,27 @@ def outside_export() -> Iterator[None]:
 
 
 def constant_while_compiling(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without importing Dynamo. If gone, graphs break."""
+    """Mark `function` as `torch.compiler.assume_constant_result` does, without importing Dynamo.
+
+    If a torch version ignores this attribute, calls to the function cause graph breaks.
+    """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 def unregister(library: torch.library.Library) -> None:
-    """Without this, a library's kernels go when it is collected."""
+    """Unregister a library's kernels now. If torch can't, garbage collection does it later."""
     getattr(library, "_destroy", bool)()
 
 
 def is_exporting() -> bool:
-    # Some versions of Dynamo take the public function to be true whenever they trace.
+    # In some torch versions, the public function returns True whenever Dynamo traces, even if
+    # nothing is being exported.
     return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
 
 
 def forward_levels() -> int:
-    """How many of torch.func's forward-mode transforms are in force; 2 if there is no telling."""
+    """Return the number of active torch.func forward-mode transforms, or 2 if it is unknown."""
     try:
         functorch = torch._C._functorch
         stack = functorch.get_interpreter_stack() or ()
@@ -104,7 +115,7 @@ def forward_levels() -> int:
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    """Whether a pass through the module runs hooks. Yes, if there is no telling."""
+    """Return whether the module or its own parameters have hooks, or True if that is unknown."""
     kinds = ("forward", "forward_pre", "backward", "backward_pre")
     on_weights = ("backward", "post_accumulate_grad")
     return any(getattr(module, f"_{kind}_hooks", True) for kind in kinds) or any(
@@ -115,15 +126,15 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def cpu_has_bfloat16() -> bool:
-    """No, if there is no telling, so that training stays in float32."""
-    asks = (
+    """Return whether the CPU has bfloat16 instructions. If unknown, return False to use float32."""
+    checks = (
         getattr(torch.cpu, f"_is_{unit}_supported", bool) for unit in ("avx512_bf16", "amx_tile")
     )
-    return any(ask() for ask in asks)
+    return any(check() for check in checks)
 
 
 def _plain_key_sets() -> frozenset[int]:
-    """The dispatch keys of tensors that are just strided memory, in and out of inference mode."""
+    """Return the dispatch key sets of ordinary strided tensors, in and out of inference mode."""
     found = []
     with contextlib.suppress(AttributeError):
         key, key_set, _ = torch._C.DispatchKey, torch._C.DispatchKeySet, torch._C._dispatch_keys
@@ -138,11 +149,17 @@ _PLAIN_KEYS = _plain_key_sets()
 
 
 def has_plain_keys(tensor: Tensor) -> bool:
-    """No, if there is no telling, so that the call goes through the dispatcher."""
+    """Return whether `tensor` has only the dispatch keys of an ordinary strided tensor.
+
+    If that is unknown, return False, so that the call goes through the dispatcher.
+    """
     return bool(_PLAIN_KEYS) and torch._C._dispatch_keys(tensor).raw_repr() in _PLAIN_KEYS
 
 
 @functools.cache
 def libraries() -> ctypes.CDLL:
-    """The C functions of torch's libraries. Whoever misses one falls back, and says so."""
+    """Load torch's shared libraries, to look up C functions in them.
+
+    If a function is missing, the caller must use a fallback and report that it does.
+    """
     return ctypes.CDLL(torch._C.__file__)
