@@ -1,4 +1,7 @@
-"""Tasks: all that differs between one kind of problem and another. See `Task`."""
+"""Tasks, which define the targets, loss, metrics and predictions of each kind of problem.
+
+See `Task` for the methods that a task can override.
+"""
 
 from __future__ import annotations
 
@@ -44,23 +47,43 @@ _TASKS = Registry[Task](
 
 
 def names() -> list[str]:
-    """The names that `create` and `task=` take."""
+    """Return the names of the built-in tasks, which `create` and the `task=` setting accept."""
     return _TASKS.names()
 
 
 def create(name: str, **options: Any) -> Task:
-    """Build a task from its name and the keyword arguments of its class."""
+    """Build a built-in task from its name.
+
+    Args:
+        name: One of the names that `names` returns, such as "regression".
+        **options: Keyword arguments for the task's class.
+
+    Returns:
+        The new task.
+
+    Raises:
+        ValueError: If the name is unknown, or an option has an invalid value.
+
+    Example:
+        >>> import stn
+        >>> stn.tasks.create("regression", headline="mae").headline
+        'mae'
+    """
     return _TASKS.create(name, **options)
 
 
 def _name_of(task: Task) -> str:
-    own = (name for name, kind in _TASKS.members.items() if kind is type(task))
-    return next(own, dotted_name(type(task)))
+    """Return the task's registered name, or the import path of its class if it has none."""
+    registered = (name for name, kind in _TASKS.members.items() if kind is type(task))
+    return next(registered, dotted_name(type(task)))
 
 
-def _declared_by(maker: object) -> str:
-    """The task that a model, a model's class or a distortion names."""
-    return name if isinstance(name := getattr(maker, "task", None), str) else "classification"
+def _declared_by(component: object) -> str:
+    """Return the `task` attribute of a model, model class or distortion.
+
+    An object that names no task is assumed to be for classification.
+    """
+    return name if isinstance(name := getattr(component, "task", None), str) else "classification"
 
 
 def __dir__() -> list[str]:

@@ -1,25 +1,33 @@
-"""One temperature for a classifier's logits, so that its confidence is how often it is right."""
+"""Temperature scaling, which makes a classifier's confidence match its accuracy."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-SCORE = "_tempered"  # the name of `losses` among a task's scores
+SCORE = "_tempered"  # `Classification.scores` returns the result of `losses` under this key.
 _TEMPERATURES = [2 ** (step / 8) for step in range(-24, 25)]
-# Of the logarithm. A few held-out samples, all of them right, must not make a model certain.
+# The standard deviation of a Gaussian prior on the log of the temperature. Without the prior, a few
+# held-out samples that are all classified correctly would make the model overconfident.
 _PRIOR_DEVIATION = 0.4
 
 
 def losses(logits: Tensor, labels: Tensor) -> Tensor:
-    """(N, temperatures), from logits (N, ..., classes). Sums of these can be added up."""
-    each = [
+    """Return each sample's cross-entropy at each candidate temperature, as (N, temperatures).
+
+    `logits` has shape (N, ..., classes). The losses can be summed over samples and batches, and
+    then passed to `best_temperature`.
+    """
+    per_temperature = [
         F.cross_entropy(logits.float().movedim(-1, 1) / t, labels, reduction="none")
         for t in _TEMPERATURES
     ]
-    return torch.stack(each, -1).reshape(len(logits), -1, len(each)).sum(1)
+    return torch.stack(per_temperature, -1).reshape(len(logits), -1, len(per_temperature)).sum(1)
 
 
 def best_temperature(total: Tensor) -> float:
-    """From the sum of `losses` over held-out samples."""
+    """Return the candidate temperature that minimizes the loss plus a prior that favors 1.
+
+    `total` has the loss at each candidate temperature, summed over held-out samples.
+    """
     prior = (torch.tensor(_TEMPERATURES).log() / _PRIOR_DEVIATION).square() / 2
     return _TEMPERATURES[int((total.cpu() + prior).argmin())]

@@ -1,4 +1,8 @@
-"""What a file's points are measured in, and converting between that and a model's input."""
+"""The units and coordinate frame of the keypoints in a file.
+
+The frame is "stored" if the points refer to the pixels as the image file stores them, and "upright"
+if they refer to the image after its EXIF rotation.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -9,8 +13,8 @@ from stn._base.errors import InputError
 from stn.data.points import refuse_points
 from stn.data.samples import Sample, Samples
 
-# What each EXIF orientation does to normalized (x, y): whether it swaps them, then their signs.
-_TURNS = {
+# Each EXIF orientation as an operation on normalized (x, y): (swaps x and y, sign of x, sign of y).
+_EXIF_ORIENTATIONS = {
     1: (False, 1, 1),
     2: (False, -1, 1),
     3: (False, -1, -1),
@@ -22,14 +26,21 @@ _TURNS = {
 }
 
 
-def sides_of(samples: Iterable[Sample], frame: str | None) -> Tensor:
-    """(N, 1, 2): each picture's width and height in that frame."""
+def image_sizes(samples: Iterable[Sample], frame: str | None) -> Tensor:
+    """Return each image's width and height in pixels, as (N, 1, 2).
+
+    The size is taken after the EXIF rotation if `frame` is "upright", and otherwise before it.
+    """
     sides = [s.size if frame != "upright" and s.orientation >= 5 else s.size[::-1] for s in samples]
     return torch.tensor(sides, dtype=torch.float64)[:, None]
 
 
-def units_of(points: Tensor, samples: Samples) -> str:
-    """Detectors give shares a little beyond 0 and 1 for points outside the picture."""
+def infer_units(points: Tensor, samples: Samples) -> str:
+    """Guess whether the points are in "pixels" or in "shares" (fractions of the image size).
+
+    Fractions may be slightly below 0 or above 1, because detectors also report points outside the
+    image.
+    """
     known = points[~points.isnan()]
     if (
         len(known) <= 8
@@ -40,38 +51,46 @@ def units_of(points: Tensor, samples: Samples) -> str:
     if ((known < 0) | (known > 1)).double().mean() > 0.2:
         raise InputError(
             f"the points of {samples.source} span {known.min():g} to {known.max():g}, which fits "
-            "neither pixels nor shares of the sides; convert them, or set task.units"
+            "neither pixels nor fractions of the image size; convert the points, or set "
+            "task.units=pixels or task.units=shares"
         )
     return "shares"
 
 
-def frame_of(points: Tensor, samples: Samples, units: str) -> str | None:
-    """The frame that the points fit, or None if no picture is turned, so that it can't matter."""
-    turned = torch.tensor(samples.orientations) != 1
-    if not turned.any():
+def infer_frame(points: Tensor, samples: Samples, units: str) -> str | None:
+    """Guess whether the points were marked before ("stored") or after ("upright") EXIF rotation.
+
+    The guess is the frame in which far fewer points fall outside their image. Return None if no
+    image has an EXIF rotation, because both frames are then the same.
+    """
+    rotated = torch.tensor(samples.orientations) != 1
+    if not rotated.any():
         return None
     stored, upright = (
-        int((points > sides_of(samples, frame))[turned].sum()) for frame in ("stored", "upright")
+        int((points > image_sizes(samples, frame))[rotated].sum())
+        for frame in ("stored", "upright")
     )
     if units == "pixels" and max(stored, upright) > 4 * min(stored, upright) + 1:
         return "stored" if stored < upright else "upright"
     raise InputError(
-        f"{int(turned.sum()):,} pictures of {samples.source} have an EXIF rotation, and their "
-        "points don't tell whether they were marked before it or after; set task.frame=upright if "
-        "the labelling tool showed them as a viewer does, and otherwise task.frame=stored"
+        f"{int(rotated.sum()):,} images of {samples.source} have an EXIF rotation, and it is "
+        "unclear whether their points were marked before or after that rotation; set "
+        "task.frame=upright if the labeling tool showed the images upright, as an image viewer "
+        "does, and otherwise set task.frame=stored"
     )
 
 
-def check_near(pixels: Tensor, headings: Sequence[str], samples: Samples) -> None:
+def check_points_near_image(pixels: Tensor, headings: Sequence[str], samples: Samples) -> None:
+    """Raise `InputError` if a point lies far outside its image."""
     longest = torch.tensor([max(size) for size in samples.sizes]).view(-1, 1, 1)
     far = ((pixels - longest / 2).abs() > 1.5 * longest).any(2)
-    fault = "lies far outside the picture; points are in its pixels, and empty where missing"
-    refuse_points(far, headings, samples, fault)
+    problem = "lies far outside the image; give points in pixels, and leave missing points empty"
+    refuse_points(far, headings, samples, problem)
 
 
-def file_frame(sample: Sample, frame: str | None) -> Tensor:
-    """The matrix (2, 3), in float64, from the model's normalized input to the file's pixels."""
-    swaps, *signs = _TURNS[1 if frame == "upright" else sample.orientation]
+def input_to_file_matrix(sample: Sample, frame: str | None) -> Tensor:
+    """Return the float64 matrix (2, 3) from normalized input coordinates to the file's pixels."""
+    swaps, *signs = _EXIF_ORIENTATIONS[1 if frame == "upright" else sample.orientation]
     rows = sample.view.theta[0].double() * torch.tensor(signs)[:, None]  # type: ignore[attr-defined]
     sides = torch.tensor(sample.size[::-1], dtype=torch.float64)
     rows = rows * sides[:, None] / 2

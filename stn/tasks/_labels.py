@@ -1,4 +1,4 @@
-"""Reading samples' values as the names of classes."""
+"""Converting the samples' labels to class indices and class names."""
 
 import re
 from collections import Counter
@@ -13,48 +13,59 @@ from stn.data.samples import Samples
 
 
 def number_labels(samples: Samples, spellings: str | None) -> tuple[Tensor, list[str]]:
-    """Class indices, and class names, which are sorted as numbers if all are whole numbers."""
+    """Return each sample's class index, and the sorted class names.
+
+    The names are sorted numerically if all of them are integers.
+    """
     if not samples.labelled:
         return torch.zeros(len(samples), dtype=torch.int64), []
     labels = samples.values.labels(samples.where)
-    meant = _one_spelling(labels, samples, spellings)
-    names = sorted(set(meant.values()))
+    class_of = _merge_spellings(labels, samples, spellings)
+    names = sorted(set(class_of.values()))
     if all(re.fullmatch(r"-?\d{1,18}", name) for name in names):
         names.sort(key=int)
     index = {name: i for i, name in enumerate(names)}
-    numbers = torch.tensor([index[meant[label]] for label in labels])
-    return numbers, _titles(names, samples.values.classes)
+    numbers = torch.tensor([index[class_of[label]] for label in labels])
+    return numbers, _dataset_class_names(names, samples.values.classes)
 
 
-def _loosely(name: str) -> str:
-    """Without what spreadsheets and file systems change: letter case, and zeros before a number."""
+def _normalized(name: str) -> str:
+    """Remove the differences that spreadsheets and file systems cause: case and leading zeros."""
     return re.sub(r"^0+(?=\d+$)", "", name.casefold())
 
 
-def places_of(names: Sequence[str], classes: Sequence[str]) -> list[int | None]:
-    """Which of `classes` each name means, if any."""
-    index = {_loosely(name): i for i, name in enumerate(classes)}
+def class_indices_of(names: Sequence[str], classes: Sequence[str]) -> list[int | None]:
+    """Return the index of each name in `classes`, or None for a name that matches no class.
+
+    An exact match is preferred. Otherwise letter case is ignored, and then leading zeros too.
+    """
+    index = {_normalized(name): i for i, name in enumerate(classes)}
     index |= {name.casefold(): i for i, name in enumerate(classes)}
     index |= {name: i for i, name in enumerate(classes)}
-    spellings = ((name, name.casefold(), _loosely(name)) for name in names)
+    spellings = ((name, name.casefold(), _normalized(name)) for name in names)
     return [next((index[each] for each in tried if each in index), None) for tried in spellings]
 
 
 def are_measurements(names: Sequence[str], count: int) -> bool:
-    """Whether these are fractions, with too few samples each to be classes."""
+    """Return whether the labels look like measured values rather than classes.
+
+    That is the case if all distinct labels (`names`) are numbers, some have decimals, and each has
+    only a few of the `count` samples.
+    """
     numbers = all(re.fullmatch(r"[-+−]?[\d.,]*\d([eE][-+]?\d+)?", name) for name in names)  # noqa: RUF001
-    fractions = numbers and any(re.search(r"[.,]|[eE]-", name) for name in names)
-    return fractions and count / len(names) < max(2, len(names) / 2)
+    has_decimals = numbers and any(re.search(r"[.,]|[eE]-", name) for name in names)
+    return has_decimals and count / len(names) < max(2, len(names) / 2)
 
 
 def reordered_lists(names: Sequence[str]) -> tuple[str, str] | None:
-    """Two names that list the same labels in different orders, such as `rust scab`, `scab rust`.
+    """Find two names that list the same labels in different orders, or return None.
 
-    At least one of their items must be a name by itself.
+    An example is `rust scab` and `scab rust`. Such a pair counts only if one of its items, such as
+    `rust`, also occurs as a name by itself.
     """
     first_with_items: dict[tuple[str, ...], str] = {}
     for name in names:
-        # Items may hold spaces if something else separates them.
+        # Split at spaces only if the name has no other separator, since a label may contain spaces.
         parts = re.split(r"[,;|/+&]", name) if re.search(r"[,;|/+&]", name) else name.split()
         items = tuple(sorted(part.strip(" []'\"") for part in parts))
         first = first_with_items.setdefault(items, name)
@@ -63,25 +74,44 @@ def reordered_lists(names: Sequence[str]) -> tuple[str, str] | None:
     return None
 
 
-def _one_spelling(labels: Sequence[str], samples: Samples, spellings: str | None) -> dict[str, str]:
-    """The class that each label means. test/Cat is train/cat, and the letters a and A are two."""
+def _merge_spellings(
+    labels: Sequence[str], samples: Samples, spellings: str | None
+) -> dict[str, str]:
+    """Map each label to its class name, merging labels that differ in case or leading zeros.
+
+    For example, the test label `Cat` maps to the training label `cat`. Variants within the training
+    split are merged only if `spellings` is "merge". Single letters such as `a` and `A` remain
+    different classes.
+    """
     rows = samples.splits.get("train", torch.arange(0 if samples.splits else len(labels)))
-    trained = Counter(labels[row] for row in rows.tolist())
-    alike: dict[str, list[str]] = {}
-    for label in sorted(trained, key=lambda label: (-trained[label], label)):
-        alike.setdefault(_loosely(label), []).append(label)
-    twins = ["/".join(own) for own in alike.values() if len(own) > 1 and max(map(len, own)) > 1]
-    if twins and spellings is None:
+    train_counts = Counter(labels[row] for row in rows.tolist())
+    by_normalized: dict[str, list[str]] = {}
+    for label in sorted(train_counts, key=lambda label: (-train_counts[label], label)):
+        by_normalized.setdefault(_normalized(label), []).append(label)
+    variants = [
+        "/".join(group)
+        for group in by_normalized.values()
+        if len(group) > 1 and max(map(len, group)) > 1
+    ]
+    if variants and spellings is None:
         raise InputError(
             f"these labels of {samples.source} differ only in letter case or leading zeros: "
-            f"{list_briefly(twins)}; set task.spellings=merge if each is one class, or task.spellings=keep"
+            f"{list_briefly(variants)}; set task.spellings=merge to treat them as one class, or "
+            "task.spellings=keep to treat them as different classes"
         )
-    kept = {own for own in trained if spellings != "merge" or (len(own) == 1 and own.isalpha())}
-    return {own: own if own in kept else alike.get(_loosely(own), [own])[0] for own in set(labels)}
+    kept = {
+        label
+        for label in train_counts
+        if spellings != "merge" or (len(label) == 1 and label.isalpha())
+    }
+    return {
+        label: label if label in kept else by_normalized.get(_normalized(label), [label])[0]
+        for label in set(labels)
+    }
 
 
-def _titles(labels: list[str], classes: Any) -> list[str]:
-    """The data set's own names for its numbered classes, if it has a distinct one for each."""
+def _dataset_class_names(labels: list[str], classes: Any) -> list[str]:
+    """Replace numeric labels with the data set's class names, if each has a distinct name."""
     if classes is None or not all(
         label.isdigit() and int(label) < len(classes) for label in labels
     ):

@@ -1,4 +1,4 @@
-"""Making pairs of subjects' scans, and reading their label maps."""
+"""Pairing scans for registration, and reading their label maps."""
 
 from __future__ import annotations
 
@@ -19,11 +19,15 @@ from stn.data.preprocessing import Preprocessing, Size, to_unit
 from stn.data.readers.array import Arrays
 from stn.data.samples import Sample, Samples
 
-MISSING = -(2**24)  # in a map of labels, a voxel whose scan has no finite value there
+MISSING = -(2**24)  # This label marks the voxels at which the scan is NaN or infinite.
 
 
 class Pairing(Distortion):
-    """Inputs are the moving image's channels, then the fixed one's. Label maps are paired alike."""
+    """The base class of distortions that combine a moving and a fixed image into one input.
+
+    The input has the moving image's channels followed by the fixed image's channels. Label maps are
+    combined in the same order.
+    """
 
     task = "registration"
     _source_ndims = (2, 3)
@@ -32,7 +36,9 @@ class Pairing(Distortion):
         return source._replace(channels=2 * source.channels)
 
 
-class WithEachOther(Pairing):
+class SubjectPairing(Pairing):
+    """Pairs each sample with a different sample."""
+
     sources, distinct = 2, True
 
     def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
@@ -42,11 +48,18 @@ class WithEachOther(Pairing):
         return labels.reshape(-1, 2, *labels.shape[2:]) if labels.dim() > 1 else labels[::2]
 
 
-class WithAtlas(Pairing):
+class AtlasPairing(Pairing):
+    """Pairs each sample with an atlas, which is the fixed image of every pair."""
+
     def __init__(self, path: str, labels: str | None, fitted: Preprocessing, masks: bool) -> None:
-        """With `masks`, targets are maps even without `labels`, and mark the missing voxels."""
+        """Read the atlas from `path`, and its label map from `labels` if that is given.
+
+        If `masks` is true, the label map also marks the atlas's NaN and infinite voxels as
+        `MISSING`. An otherwise empty map is created for this if `labels` is None.
+        """
         atlas = readers.decode(str(Path(path).expanduser()), fitted)
-        if atlas.extent and fitted.reading.inferred_range:  # an average has a scale of its own
+        # An atlas is often an average of scans, so its value range may differ from the subjects'.
+        if atlas.extent and fitted.reading.inferred_range:
             fitted = dataclasses.replace(fitted, value_range=atlas.extent.usual_range())
         self.image, self.map = to_unit(atlas.tensor(fitted)), None
         if labels or masks:
@@ -55,9 +68,9 @@ class WithAtlas(Pairing):
                 values = read_label_map(Path(labels).expanduser(), atlas.size, fitted.form)
             if masks and atlas.missing is not None:
                 values[atlas.missing[0]] = MISSING
-            whole = torch.from_numpy(values)[None]
+            full_size = torch.from_numpy(values)[None]
             view = atlas.view(fitted, atlas.size)
-            self.map = view.sample(whole, fitted.image_size, mode="nearest")
+            self.map = view.sample(full_size, fitted.image_size, mode="nearest")
 
     def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
         return torch.cat([images, self.image.to(images).expand_as(images)], dim=1)
@@ -68,8 +81,11 @@ class WithAtlas(Pairing):
         return torch.cat([labels, self.map.to(labels).expand_as(labels)], dim=1)
 
 
-def names_files(samples: Samples) -> bool:
-    """Whether the samples' values are paths. One is enough, so that a missing one is an error."""
+def values_are_paths(samples: Samples) -> bool:
+    """Return whether the samples' values are paths of files, such as label maps.
+
+    One path is enough, so that a sample without a path causes an error when the files are read.
+    """
     items = samples.values.items
     return isinstance(items, (list, tuple)) and any(
         isinstance(item, str) and readers.reader_for(item) for item in items
@@ -77,40 +93,51 @@ def names_files(samples: Samples) -> bool:
 
 
 def check_one_kind(samples: Samples) -> None:
-    """Folders that repeat each other's file names hold label maps or second contrasts too."""
+    """Raise `InputError` if several scan file names occur in more than one folder.
+
+    Such folders probably hold label maps or a second contrast, not only more subjects.
+    """
     paths = [Path(name) for name in samples.names or () if readers.reader_for(name) is readers.scan]
     repeated = [name for name, count in Counter(path.name for path in paths).items() if count > 1]
     if isinstance(samples.values, FolderNames) and samples.labelled and len(repeated) > 1:
         raise InputError(
-            f"{samples.source} has {list_briefly(repeated, 3)} in several folders, so not all are scans of "
-            "one kind; list each subject's scan, and any label map, in a CSV file"
+            f"{samples.source} has {list_briefly(repeated, 3)} in several folders, so the files "
+            "are probably not all scans of one kind; list each subject's scan, and any label map, "
+            "in a CSV file"
         )
 
 
-def map_of(sample: Sample, of_scan: str, of_map: str) -> Path:
-    start, found, end = str((sample.folder / sample.name).absolute()).rpartition(of_scan)
+def label_map_path(sample: Sample, scan_part: str, map_part: str) -> Path:
+    """Return the path of a scan's label map, by replacing the last `scan_part` with `map_part`."""
+    start, found, end = str((sample.folder / sample.name).absolute()).rpartition(scan_part)
     if not found:
-        raise InputError(f"its path has no '{of_scan}', which task.labels would replace")
-    return Path(start + of_map + end)
+        raise InputError(
+            f"its path has no '{scan_part}', which task.labels would replace to find the label "
+            "map; set the first item of task.labels to a part of the scan's path"
+        )
+    return Path(start + map_part + end)
 
 
 def read_label_map(path: Path, size: Size, form: str | None) -> np.ndarray:
-    """(1, *size) of int32, turned as its scan is."""
+    """Read a label map as int32 of shape (1, *size), in the same orientation as its scan."""
     decoded = readers.decode(str(path), Preprocessing(form=form))
     if isinstance(decoded, Arrays):
         labels = decoded.values[0]
-    else:  # the indices of a palette, which the reader would give as colors
+    else:  # Read the palette indices with Pillow, because our reader would convert them to colors.
         with Image.open(path) as image:
             labels = np.array(ImageOps.exif_transpose(image))[None]
     if labels.shape[1:] != size:
-        raise InputError(f"{path} is {list(labels.shape[1:])}, but its scan is {list(size)}")
-    if ((whole := labels.astype(np.int32)) != labels).any():
-        raise InputError(f"{path} is no label map: it must hold whole numbers below 2**31")
-    return whole
+        raise InputError(
+            f"the label map {path} is {list(labels.shape[1:])}, but its scan is {list(size)}; "
+            "resample the label map to the size of the scan"
+        )
+    if ((integers := labels.astype(np.int32)) != labels).any():
+        raise InputError(f"{path} is not a label map: it must hold whole numbers below 2**31")
+    return integers
 
 
-def is_incomplete(path: str | None, form: str | None) -> bool:
-    """Whether there is a scan, and it has voxels that are NaN or infinite."""
+def has_missing_voxels(path: str | None, form: str | None) -> bool:
+    """Return whether the scan at `path` has NaN or infinite voxels, or False if `path` is None."""
     if path is None:
         return False
     return (
@@ -119,7 +146,10 @@ def is_incomplete(path: str | None, form: str | None) -> bool:
 
 
 def mark_missing(maps: Tensor, samples: Samples) -> None:
-    """Set the resized `maps` to `MISSING` wherever a missing voxel goes into the resized scan."""
+    """Set the resized label `maps` to `MISSING` wherever a NaN or infinite voxel has an effect.
+
+    A voxel of a map is marked if such a voxel contributes to the resized scan at that position.
+    """
     for index, sample in enumerate(samples):
         decoded = samples.store.decode([index], Preprocessing(form=samples.form))
         if decoded.missing is not None:

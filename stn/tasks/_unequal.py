@@ -1,4 +1,4 @@
-"""Classes of unequal size: weights for the loss, and metrics in which each class counts alike."""
+"""Support for imbalanced classes: loss weights, and metrics that weight all classes equally."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stn._base.checks import check_number
 from stn._base.errors import InputError, unknown
-from stn.tasks._labels import places_of
+from stn.tasks._labels import class_indices_of
 
 ClassWeights = str | Sequence[float] | Mapping[str, float] | None
 
@@ -15,53 +15,63 @@ _KEY = "task.class_weights"
 _POWERS = {"equal": 1.0, "sqrt": 0.5}
 
 
-def weights_of(
+def resolve_class_weights(
     given: ClassWeights, names: Sequence[str], counts: Sequence[int]
 ) -> tuple[float, ...]:
-    """`counts` are those of the training samples, if they are known."""
+    """Return the loss weight of each class, from the `task.class_weights` setting `given`.
+
+    `counts` has the number of training samples in each class, or is empty if that is unknown.
+    """
     if isinstance(given, str):
         if given not in _POWERS:
             raise unknown(_KEY, given, _POWERS)
         if not counts:
-            raise InputError(f"{_KEY}={given} needs the classes' sizes, unknown here; give numbers")
+            raise InputError(
+                f"{_KEY}={given} needs the number of samples in each class, which is unknown for "
+                "this data; give a numeric weight for each class instead"
+            )
         return tuple((max(counts) / max(count, 1)) ** _POWERS[given] for count in counts)
     weights = given
     if isinstance(given, Mapping):
         weights = [1.0] * len(names)
-        for name, place in zip(given, places_of(list(map(str, given)), names), strict=True):
-            if place is None:
+        for name, index in zip(given, class_indices_of(list(map(str, given)), names), strict=True):
+            if index is None:
                 raise unknown(f"class in {_KEY}", name, names)
-            weights[place] = given[name]
+            weights[index] = given[name]
     if not isinstance(weights, Sequence) or len(weights) != len(names):
         raise InputError(f"{_KEY} needs a number for each of the {len(names)} classes, got {given}")
     try:
-        # A batch of weightless samples alone would have no mean.
+        # Zero is not allowed: the weighted mean of a batch with only zero weights is undefined.
         return tuple(check_number(f"each of {_KEY}", weight, positive=True) for weight in weights)
     except (TypeError, ValueError) as error:
         raise InputError(str(error)) from error
 
 
-def tally(targets: Tensor, predicted: Tensor, classes: int) -> Tensor:
-    """(N, 3, classes): how often each class is true, predicted, and both.
+def count_per_class(targets: Tensor, predicted: Tensor, classes: int) -> Tensor:
+    """Count how often each class is the target, the prediction, and both.
 
-    Every sample gets the batch's mean, which takes no memory and adds up to the same.
+    The result has shape (N, 3, classes). Every row holds the batch's counts divided by N. The rows
+    then sum to the correct counts, and can share one piece of memory.
     """
     true, got = targets.flatten().cpu(), predicted.flatten().cpu()
-    known = true >= 0  # cross-entropy passes over the label -100
+    known = true >= 0  # Skip the label -100, which cross-entropy ignores too.
     labels = true[known], got[known], true[true == got]
     counts = torch.stack([each.bincount(minlength=classes) for each in labels])
     return (counts.cpu().double() / len(targets)).expand(len(targets), -1, -1)
 
 
-def over_classes(tallies: Tensor) -> dict[str, Tensor]:
-    """As in scikit-learn: recall of the classes that occur, and F1 also of those predicted.
+def balanced_metrics(tallies: Tensor) -> dict[str, Tensor]:
+    """Compute the balanced accuracy and the macro F1 score as scikit-learn does.
 
-    If some classes don't occur, their number is a metric too, so that it is shown with the others.
+    `tallies` has shape (3, classes), and says how often each class is the target, the prediction,
+    and both. Recall is averaged over the classes that occur as targets, and F1 over those that
+    occur as targets or predictions. If some classes never occur as targets, their number is
+    returned as a metric too, so that the user sees it.
     """
-    true, got, right = tallies
+    true, predicted, correct = tallies
     absent = (true == 0).sum()
     return {
-        "balanced_accuracy": (right / true)[true > 0].mean(),
-        "macro_f1": (2 * right / (true + got))[true + got > 0].mean(),
+        "balanced_accuracy": (correct / true)[true > 0].mean(),
+        "macro_f1": (2 * correct / (true + predicted))[true + predicted > 0].mean(),
         **({"classes_left_out": absent} if absent else {}),
     }

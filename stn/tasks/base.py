@@ -1,4 +1,4 @@
-"""The base class of tasks."""
+"""The base class of all tasks."""
 
 from __future__ import annotations
 
@@ -22,11 +22,18 @@ from stn.data.preprocessing import Preprocessing, Size
 from stn.data.samples import Sample, Samples
 from stn.geometry import Mapping
 
-_MOST_HELD = 2**28  # bytes of targets; more go to a temporary file
+_MAX_TARGET_BYTES = 2**28  # If the targets need more memory, they are kept in a temporary file.
 
 
 class Example(NamedTuple):
-    """One evaluated sample, on the CPU. `position` is its row in `Results`."""
+    """One evaluated sample. Its tensors are on the CPU and have no batch dimension.
+
+    Attributes:
+        position: The sample's index in `Results.names` and in the tensors of `Results.details`.
+        input: The model's input, (C, H, W) or (C, D, H, W).
+        output: The model's output.
+        target: The encoded target.
+    """
 
     position: int
     input: Tensor
@@ -35,7 +42,13 @@ class Example(NamedTuple):
 
 
 class Results(NamedTuple):
-    """A whole split: each sample's name and `Task.details`, and the worst ones, worst first."""
+    """The results of evaluating a model on a whole split.
+
+    Attributes:
+        names: The name of each sample.
+        details: The tensors that `Task.details` returned, each with one row per sample.
+        worst: The samples with the highest "fault" in `details`, starting with the worst.
+    """
 
     names: list[str]
     details: dict[str, Tensor]
@@ -43,26 +56,42 @@ class Results(NamedTuple):
 
 
 class Task(ABC):
-    """A kind of problem. Only `loss` must be written; the constructor takes `task.*`.
+    """The base class of tasks, which define the targets, loss and metrics of a problem.
 
-    Targets pass through `read`, `follow` (for the resizing), `encode` and `follow` (for any
-    augmentation), and then meet the model's outputs.
+    A subclass must implement only `loss`. The config keys under `task` are passed to its
+    constructor.
+
+    A target passes through four methods before it is compared with the model's output: `read`,
+    `follow` (for the resizing), `encode`, and `follow` again (for any augmentation).
 
     Attributes:
-        headline: the validation metric that picks the best checkpoint, and that sweeps tune.
-        maximize: whether more of it is better.
-        output_size: what the model gets as `num_classes`.
-        output_name: of an exported model's output.
-        columns: the headings of what `predict` gives.
-        class_names: what the outputs stand for, if they are classes.
-        source_classes: the classes of the data, before any distortion.
-        all_columns: whether a CSV file gives all its columns when the config names none.
-        label_headings: the headings by which a CSV file's label column is found first.
-        stored: the other attributes that checkpoints keep, and that a loaded or exported model
-            carries. They hold numbers, text, lists and dicts.
-        distortion_task: the `task` attribute of the distortions that make this task's targets.
-        report_files: the files that `report` writes, so that they can be checked beforehand.
-        has_summary: whether `stn train` collects `details` on the test split for `summarize`.
+        headline: The name of the primary metric. Its validation value selects the best checkpoint,
+            and sweeps optimize it.
+        maximize: Whether a higher value of the primary metric is better.
+        output_size: The value that the model's constructor receives as `num_classes`.
+        output_name: The name of an exported model's output.
+        columns: The column headings for the rows that `predict` returns.
+        class_names: The class name of each output, if the outputs are classes.
+        source_classes: The class names of the data, before any distortion changes the labels.
+        all_columns: Whether to read all columns of a CSV file as targets when the config names
+            none.
+        label_headings: The headings to look for first when finding a CSV file's label column.
+        stored: The names of further attributes to save in checkpoints and to attach to a loaded or
+            exported model. Their values may be numbers, strings, lists and dicts.
+        distortion_task: The kind of distortion that can generate this task's targets. It is
+            compared with the distortion's `task` attribute.
+        report_files: The names of the files that `report` writes. `stn eval` checks these paths
+            before it starts.
+        has_summary: Whether `stn train` collects `details` on the test split and calls `summarize`.
+
+    Example:
+        >>> import torch
+        >>> import stn
+        >>> class AbsoluteError(stn.tasks.Task):
+        ...     def loss(self, inputs, outputs, targets):
+        ...         return (outputs - targets).abs().mean()
+        >>> AbsoluteError().loss(torch.zeros(2, 1, 8, 8), torch.ones(2, 1), torch.zeros(2, 1))
+        tensor(1.)
     """
 
     headline = "loss"
@@ -82,18 +111,40 @@ class Task(ABC):
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """Create the task, and record its constructor's arguments."""
         task = super().__new__(cls)
-        task._arguments = args, kwargs  # so that a checkpoint can say how to build it again
+        # Checkpoints save the constructor's arguments, so that the task can be built again.
+        task._arguments = args, kwargs
         return task
 
-    # Targets.
+    # Methods that read and prepare the targets.
 
     def read(self, sample: Sample) -> Any:
-        """One sample's target, as anything that `torch.as_tensor` takes, before any resizing."""
+        """Read the target of one sample, before any resizing.
+
+        Args:
+            sample: The sample. By default, its `value` is the target.
+
+        Returns:
+            The target, in any form that `torch.as_tensor` accepts.
+        """
         return sample.value
 
     def read_all(self, samples: Samples) -> Tensor:
-        """The targets of many samples, resized. What is `stored` has been restored by now."""
+        """Read the targets of all samples, and adjust them to the resized images.
+
+        If the task comes from a checkpoint, the attributes in `stored` are restored before this
+        call.
+
+        Args:
+            samples: The N samples of one data source.
+
+        Returns:
+            The targets, (N, ...).
+
+        Raises:
+            InputError: If a target can't be read, or if the targets differ in shape or dtype.
+        """
         targets = None
         for index, sample in enumerate(samples):
             try:
@@ -103,145 +154,346 @@ class Task(ABC):
             except (OSError, TypeError, ValueError) as error:
                 raise InputError(f"{sample.where}: {first_line(error)}") from error
             if targets is None:
-                targets = _room_for(len(samples), target)
+                targets = _allocate_targets(len(samples), target)
             if (target.shape, target.dtype) != (targets.shape[1:], targets.dtype):
                 raise InputError(
                     f"{sample.where}: its target is {target.dtype} {list(target.shape)}, but the "
-                    f"first is {targets.dtype} {list(targets.shape[1:])}"
+                    f"first target is {targets.dtype} {list(targets.shape[1:])}; all targets must "
+                    "have the same dtype and shape"
                 )
             targets[index] = target
         assert targets is not None
         return targets
 
     def align(self, parts: list[Tensor]) -> list[Tensor]:
-        """The targets of splits that were read apart, brought to one shape if they may differ."""
+        """Bring the targets of separately read splits to one shape, for example by padding.
+
+        Args:
+            parts: The result of `read_all` for each data source.
+
+        Returns:
+            The tensors in the same order, with equal sizes in all dimensions except the first.
+        """
         return parts
 
     def follow(self, targets: Tensor, mapping: Mapping, size: Size) -> Tensor:
-        """A batch of targets, once their images have become `mapping.sample(images, size)`."""
+        """Transform a batch of targets so that they still match their warped images.
+
+        By default, the targets don't change, which is correct for class labels.
+
+        Args:
+            targets: The targets before the warp, (N, ...).
+            mapping: The warp. The new images are `mapping.sample(images, size)`.
+            size: The size of the new images in pixels, (H, W) or (D, H, W).
+
+        Returns:
+            The targets for the new images, (N, ...).
+        """
         return targets
 
     def strata(self, targets: Tensor) -> Tensor:
-        """A whole number for each sample. Splits hold those of each number in proportion."""
+        """Assign each sample to a stratum, such as its class, for stratified splitting.
+
+        Args:
+            targets: The targets of all samples, (N, ...).
+
+        Returns:
+            Integers of shape (N,). Each value gets about the same proportion in every split.
+        """
         return torch.zeros(len(targets), dtype=torch.int64)
 
     def fit(self, targets: Tensor, train: Tensor) -> None:  # noqa: B027
-        """Learn what is `stored`, such as a scaling, from `targets[train]` and no others."""
+        """Compute the attributes in `stored`, such as a scaling, from the training targets.
+
+        Use only `targets[train]`, so that nothing is learned from validation or test samples.
+
+        Args:
+            targets: The targets of all splits, (N, ...).
+            train: The indices of the training samples.
+        """
 
     def encode(self, targets: Tensor) -> Tensor:
-        """A batch of targets in the form that `loss` takes, on its way to the device."""
+        """Convert a batch of targets to the form that `loss` expects.
+
+        Args:
+            targets: The targets, (N, ...), before they are moved to the device.
+
+        Returns:
+            The encoded targets, (N, ...).
+        """
         return targets
 
     def default_distortion(self, fitted: Preprocessing) -> Distortion | None:
-        """The distortion that makes inputs of the samples, if the config names none."""
+        """Return the distortion to use when the config sets no `data.distortion`.
+
+        For example, registration returns a distortion that combines single images into pairs.
+
+        Args:
+            fitted: The preprocessing, with the image size and channels determined from the data.
+
+        Returns:
+            The distortion, or None to pass the samples to the model as they are.
+        """
         return None
 
     def check_distortion(self, key: str, distortion: Distortion | None) -> None:
-        """Raise unless the targets stay right under the distortion that `key` names."""
+        """Check that the targets remain correct under a distortion or augmentation.
+
+        Args:
+            key: The config key that set the distortion, such as "data.distortion".
+            distortion: The distortion, or None if the key is not set.
+
+        Raises:
+            InputError: If the distortion would make the targets wrong.
+        """
         if distortion is None or (key, distortion.task) == (
             "data.distortion",
             self.distortion_task,
         ):
             return
         if distortion.task != "classification":
-            raise unsuited_data(self, key, distortion.task)
-        moves = type(self).follow is not Task.follow
-        if distortion.sources > 1 or (moves and not isinstance(distortion, Warp)):
+            raise wrong_task_error(self, key, distortion.task)
+        targets_move = type(self).follow is not Task.follow
+        if distortion.sources > 1 or (targets_move and not isinstance(distortion, Warp)):
             raise InputError(
-                f"{key} puts samples together from parts, which the targets of "
-                f"{type(self).__name__} can't follow; choose r, rts, p or e"
+                f"{key} assembles each input from several parts, and the targets of "
+                f"{type(self).__name__} can't follow such a change; choose one of the distortions "
+                "r, rts, p or e"
             )
 
-    # Learning.
+    # Methods for training and validation.
 
     def attach(self, model: nn.Module) -> None:  # noqa: B027
-        """Meet the model, if the loss or the scores need more of it than its outputs."""
+        """Give the task access to the model, for a loss or score that needs more than its outputs.
+
+        Args:
+            model: The model that will be trained or evaluated.
+        """
 
     def check(self, outputs: Any, targets: Tensor) -> None:  # noqa: B027
-        """Raise `stn.InputError` unless the data and the model suit the task, before training."""
+        """Check, before training, that the model and the data suit the task.
+
+        Args:
+            outputs: The model's outputs for one batch.
+            targets: The encoded targets of that batch, (N, ...).
+
+        Raises:
+            InputError: If the model or the data is unsuitable. The default accepts everything.
+        """
 
     @abstractmethod
     def loss(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
-        """What training minimizes: one number for the batch."""
+        """Compute the loss that training minimizes.
+
+        Args:
+            inputs: The model's inputs, (N, C, H, W) or (N, C, D, H, W).
+            outputs: The model's outputs, (N, ...).
+            targets: The encoded targets, (N, ...).
+
+        Returns:
+            The loss of the batch, as a scalar tensor.
+        """
 
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Tensors (N, ...) with a row per sample. Without a "loss", that of the batch is added."""
+        """Compute per-sample scores for validation and testing.
+
+        The trainer averages each score over the split, and passes the means to `metrics`.
+
+        Args:
+            inputs: The model's inputs, (N, C, H, W) or (N, C, D, H, W).
+            outputs: The model's outputs, (N, ...).
+            targets: The encoded targets, (N, ...).
+
+        Returns:
+            Tensors of shape (N, ...) by name. If none is named "loss", the trainer adds the batch's
+            loss.
+        """
         return {}
 
     def training_scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """A number per sample for the training log. This runs at every step."""
+        """Compute per-sample scores for the training log. This runs at every step.
+
+        Args:
+            outputs: The model's outputs, (N, ...).
+            targets: The encoded targets, (N, ...).
+
+        Returns:
+            Tensors with one number per sample, by name.
+        """
         return {}
 
     def metrics(self, means: dict[str, Tensor]) -> dict[str, Any]:
-        """Numbers from the scores' means over a whole split, on all processes, in float64."""
+        """Compute the metrics of a split from the means of its scores.
+
+        Args:
+            means: Each tensor of `scores` in float64, averaged over the samples of all processes.
+
+        Returns:
+            One number for each metric, by name.
+        """
         return {name: mean.mean() for name, mean in means.items()}
 
     def on_validation_end(self, means: dict[str, Tensor], count: int) -> None:  # noqa: B027
-        """Learn from the mean `scores` of `count` validation samples, before a checkpoint."""
+        """Update the task after a validation, before a checkpoint is saved.
 
-    # Checkpoints.
+        For example, a classifier fits its softmax temperature here.
+
+        Args:
+            means: Each tensor of `scores`, averaged over the validation samples.
+            count: The number of validation samples.
+        """
+
+    # Methods that save and restore the task.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Add the entries from which the task can be built again."""
+        """Add the entries that are needed to rebuild the task to a checkpoint.
+
+        Args:
+            checkpoint: The checkpoint, which is changed in place.
+        """
         args, kwargs = self._arguments
         names = inspect.signature(self.__init__).parameters  # type: ignore[misc]
         checkpoint["task_options"] = {}
-        with contextlib.suppress(InputError):  # then it opens only with the task itself in `allow`
+        # If an argument can't be saved as plain data, no arguments are saved. To open that
+        # checkpoint, the user must pass a task object in `allow`.
+        with contextlib.suppress(InputError):
             checkpoint["task_options"] = to_builtins(dict(zip(names, args, strict=False)) | kwargs)
         checkpoint["task_state"] = to_builtins({name: getattr(self, name) for name in self.stored})
         checkpoint["class_names"] = to_builtins(self.class_names)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Restore what `on_save_checkpoint` has added, apart from the constructor's arguments."""
+        """Restore what `on_save_checkpoint` saved, except the constructor's arguments.
+
+        Args:
+            checkpoint: The loaded checkpoint.
+
+        Raises:
+            InputError: If the checkpoint lacks an attribute that `stored` lists.
+        """
         self.class_names = checkpoint["class_names"]
         self.source_classes = checkpoint["data"].get("class_names", ())
         for name in self.stored:
             if name not in checkpoint["task_state"]:
-                raise InputError(f"the checkpoint lacks the '{name}' that its task stores")
+                raise InputError(
+                    f"the checkpoint lacks the attribute '{name}', which its task lists in "
+                    "`stored`; use the version of the task that wrote the checkpoint"
+                )
             setattr(self, name, checkpoint["task_state"][name])
 
-    # Using the model.
+    # Methods for prediction, export and reports.
 
     def name_outputs(self, count: int) -> None:  # noqa: B027
-        """Number the outputs, where plain loaders or a distortion leave them without names."""
+        """Give the outputs numbers as names, if the data does not name them.
+
+        Names are missing with plain PyTorch data loaders, and when a distortion creates new labels.
+
+        Args:
+            count: The number of outputs.
+        """
 
     def finish(self, outputs: Tensor) -> Tensor:
-        """What a loaded or exported model returns in place of the network's outputs."""
+        """Postprocess the network's outputs, for example to undo a scaling of the targets.
+
+        Args:
+            outputs: The network's raw outputs, (N, ...).
+
+        Returns:
+            The tensor that a loaded or exported model returns.
+        """
         return outputs
 
     def deploy(self, network: nn.Module) -> nn.Module:
-        """The model that `stn.load` and `stn export` give. By default it applies `finish`."""
+        """Build the model that `stn.load` returns and `stn export` writes.
+
+        Args:
+            network: The trained network.
+
+        Returns:
+            The model. By default, it runs the network and then `finish`.
+        """
         return network if type(self).finish is Task.finish else Finished(network, self).eval()
 
     def predict(
         self, inputs: Tensor, outputs: Tensor, samples: Sequence[Sample], folder: Path
     ) -> Sequence[Sequence[Any]]:
-        """A row of `columns` for each sample. Files go to `folder`, which may not exist yet."""
+        """Convert a batch of outputs to the rows that `stn predict` writes.
+
+        Args:
+            inputs: The model's inputs, (N, C, H, W) or (N, C, D, H, W).
+            outputs: The model's outputs, (N, ...).
+            samples: The N samples of the batch.
+            folder: The folder for any files that this method writes. It may not exist yet.
+
+        Returns:
+            One row per sample, with a value for each heading in `columns`.
+        """
         return [[" ".join(f"{x:.7g}" for x in row.flatten())] for row in self.finish(outputs)]
 
     def alternatives(self, outputs: Tensor, count: int) -> list[list[Sequence[Any]]]:
-        """For `top_k`: up to `count` further rows of `columns` for each sample, likeliest first."""
-        raise InputError("top_k= is for a classifier with one label for each sample")
+        """Return the next most likely predictions, for the `top_k` option of `stn predict`.
+
+        Args:
+            outputs: The model's outputs, (N, ...).
+            count: The maximum number of alternatives per sample.
+
+        Returns:
+            For each sample, rows like those of `predict`, starting with the most likely.
+
+        Raises:
+            InputError: If the task has no alternative predictions, which is the default.
+        """
+        raise InputError("top_k= is for a classifier with one label for each sample; remove top_k=")
 
     @staticmethod
     def backdrop(inputs: Tensor) -> Tensor | None:
-        """What figures of a model's warps show behind its inputs, if anything."""
+        """Return the images to draw behind the inputs in figures of a model's warps.
+
+        Args:
+            inputs: The model's inputs, (N, C, H, W) or (N, C, D, H, W).
+
+        Returns:
+            One background image per input, or None for no background.
+        """
         return None
 
     def details(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """What `report` needs of each sample. The worst have the highest "fault", above -inf."""
+        """Compute the per-sample values that `report` and `summarize` need.
+
+        Args:
+            inputs: The model's inputs, (N, C, H, W) or (N, C, D, H, W).
+            outputs: The model's outputs, (N, ...).
+            targets: The encoded targets, (N, ...).
+
+        Returns:
+            Tensors of shape (N, ...) by name. The entry "fault", of shape (N,), ranks the mistakes:
+            higher is worse, and -inf means no mistake. By default, it is each sample's loss.
+        """
         singles = zip(inputs.split(1), outputs.split(1), targets.split(1), strict=True)
         return {"fault": torch.stack([self.loss(*single) for single in singles])}
 
     def summarize(self, results: Results, folder: Path | None) -> dict[str, Any]:
-        """More entries for `summary.json`, which get the split's name in front.
+        """Compute additional entries for `summary.json`.
 
-        `stn train` passes its folder if figures are wanted. `stn eval` calls `report` for those.
+        Args:
+            results: The results on the tested split.
+            folder: The folder for figures, or None to draw none. `stn train` passes the run folder
+                if figures are enabled. `stn eval` passes None, and calls `report` for figures.
+
+        Returns:
+            The entries by name. Each name gets the split's name as a prefix, such as `test_`.
         """
         return {}
 
     def report(self, results: Results, folder: Path) -> dict[str, Any]:
-        """Write the files of `stn eval`, and return more entries for its summary."""
+        """Write the report files of `stn eval`.
+
+        Args:
+            results: The results on the evaluated split.
+            folder: The folder to write the files to.
+
+        Returns:
+            Additional entries for the report's summary.
+        """
         faults = results.details["fault"]
         rows = [[results.names[at], float(faults[at])] for at, *_ in results.worst]
         write_table(folder / "mistakes.csv", [["sample", "loss"], *rows])
@@ -249,30 +501,46 @@ class Task(ABC):
 
 
 class Finished(nn.Module):
-    """A trained `network`, and the last step that its task adds, such as undoing a scaling."""
+    """A trained network followed by its task's postprocessing, such as undoing a scaling.
+
+    Args:
+        network: The trained network.
+        task: The task whose `finish` method is applied to the network's outputs.
+    """
 
     def __init__(self, network: nn.Module, task: Task) -> None:
         super().__init__()
         self.network, self.finish = network, task.finish
 
     def forward(self, images: Tensor) -> Tensor:
+        """Run the network, and postprocess its outputs."""
         return self.finish(self.network(images))
 
 
-def unsuited_data(task: Task, key: str, made_for: str) -> InputError:
+def wrong_task_error(task: Task, key: str, made_for: str) -> InputError:
+    """Return the error for a distortion, set by `key`, that is made for another task."""
     name = type(task).__name__.lower()
-    return InputError(f"the task is {name}, but the data is made for {made_for}; see {key}")
+    return InputError(
+        f"the task is {name}, but the data is made for {made_for}; change the task or {key}"
+    )
 
 
-def _room_for(count: int, like: Tensor) -> Tensor:
-    if count * like.nbytes <= _MOST_HELD:
+def _allocate_targets(count: int, like: Tensor) -> Tensor:
+    """Allocate `count` targets shaped like `like`, in a temporary file if they are large."""
+    if count * like.nbytes <= _MAX_TARGET_BYTES:
         return like.new_empty(count, *like.shape)
     with tempfile.TemporaryFile() as file:
         return torch.from_numpy(np.memmap(file, like.numpy().dtype, "w+", 0, (count, *like.shape)))
 
 
 def require_outputs(what: str, outputs: Any, shape: Sequence[int]) -> None:
-    """Raise unless the model gives a tensor (N, *shape)."""
-    got = ["N", *outputs.shape[1:]] if isinstance(outputs, Tensor) else type(outputs).__name__
-    if got != ["N", *shape]:
-        raise InputError(f"the data needs {what} of shape {['N', *shape]}; the model gives {got}")
+    """Raise `InputError` unless `outputs` is a tensor of shape (N, *shape).
+
+    `what` names the expected outputs in the message, such as "logits".
+    """
+    actual = ["N", *outputs.shape[1:]] if isinstance(outputs, Tensor) else type(outputs).__name__
+    if actual != ["N", *shape]:
+        raise InputError(
+            f"the data needs {what} of shape {['N', *shape]}; the model gives {actual}. Choose "
+            "a model that suits the task and the data"
+        )

@@ -1,4 +1,4 @@
-"""One label for each sample."""
+"""The classification task, in which each sample has one label."""
 
 from __future__ import annotations
 
@@ -22,29 +22,52 @@ from stn.data.samples import Sample, Samples
 from stn.geometry._numerics import constant, widen
 from stn.geometry.coordinates import vector
 from stn.tasks import _calibration, _class_report
-from stn.tasks._labels import are_measurements, number_labels, places_of, reordered_lists
-from stn.tasks._unequal import ClassWeights, over_classes, tally, weights_of
-from stn.tasks.base import Results, Task, require_outputs, unsuited_data
+from stn.tasks._labels import are_measurements, class_indices_of, number_labels, reordered_lists
+from stn.tasks._unequal import (
+    ClassWeights,
+    balanced_metrics,
+    count_per_class,
+    resolve_class_weights,
+)
+from stn.tasks.base import Results, Task, require_outputs, wrong_task_error
 
 log = logging.getLogger(__name__)
 
 
 class Classification(Task):
-    """Logits (N, classes), trained with cross-entropy.
+    """Classification with one label per sample, trained with cross-entropy.
+
+    The model returns logits of shape (N, classes). The targets are class indices of shape (N,).
 
     Args:
-        label_smoothing: in training only. `stn train` takes it from `loss.label_smoothing`.
-        fractions: take labels such as 0.013 for classes, however few samples each has.
-        spellings: whether labels such as "Robin" and "robin" are one class ("merge") or two
-            ("keep"). By default they are refused, unless they are single letters.
-        class_weights: of the training loss: "equal" or "sqrt", to make up for the classes' sizes
-            or their roots; a number for each class; or numbers by name, with 1 for the others.
-        headline: "accuracy", "balanced_accuracy" (the mean recall) or "macro_f1".
+        label_smoothing: The label smoothing of the training loss, from 0 to 1. `stn train` sets it
+            from `loss.label_smoothing`.
+        fractions: Whether to accept decimal labels such as 0.013 as classes even if each has few
+            samples. By default, such labels are an error, because they look like regression
+            targets.
+        spellings: Whether labels such as "Robin" and "robin" are one class ("merge") or two
+            ("keep"). By default, such labels are an error, unless they are single letters.
+        class_weights: The class weights in the training loss. "equal" weights each class by the
+            inverse of its size, and "sqrt" by the square root of that. You can also pass a list
+            with one number per class, or a dict by class name, in which omitted classes get 1.
+        headline: The primary metric: "accuracy" (the default), "balanced_accuracy" (the mean
+            recall) or "macro_f1".
 
     Attributes:
-        temperature: what a deployed model's logits are divided by, so that its confidence is how
-            often it is right. It is fitted at each validation.
-        loss_weights: the weight that `class_weights` gives each class, once the classes are known.
+        temperature: The number that a loaded or exported model divides its logits by, so that its
+            confidence matches its accuracy. It is fitted at each validation.
+        loss_weights: The weight of each class, computed from `class_weights` once the classes are
+            known.
+
+    Raises:
+        ValueError: If `spellings` or `headline` has an unknown value.
+
+    Example:
+        >>> import torch
+        >>> import stn
+        >>> logits, labels = torch.tensor([[2.0, 0.0], [1.0, 0.0]]), torch.tensor([0, 1])
+        >>> stn.tasks.Classification().scores(torch.zeros(2, 1, 8, 8), logits, labels)["accuracy"]
+        tensor([ True, False])
     """
 
     headline = "accuracy"
@@ -57,15 +80,15 @@ class Classification(Task):
         *("mistakes.csv", "mistakes.png"),
     )
 
-    # Defaults, for a subclass whose constructor doesn't call this one.
+    # These defaults apply to a subclass whose constructor doesn't call `super().__init__`.
     label_smoothing = 0.0
     fractions = False
     spellings: str | None = None
     class_weights: ClassWeights = None
     temperature = 1.0
     loss_weights: tuple[float, ...] | None = None
-    _counts: Sequence[int] = ()  # of the training samples
-    _held_out_losses: Tensor | float = 0.0  # at each temperature; see `calibrate_with`
+    _train_counts: Sequence[int] = ()  # The number of training samples in each class.
+    _held_out_losses: Tensor | float = 0.0  # `calibrate_with` stores a loss per temperature here.
 
     def __init__(
         self,
@@ -86,10 +109,12 @@ class Classification(Task):
 
     @property
     def has_summary(self) -> bool:  # type: ignore[override]
-        # A subclass with other columns may have targets that `details` can't read.
+        """Whether `stn train` calls `summarize`. It does unless a subclass changes `columns`."""
+        # `details` may be unable to read the targets of a subclass that changes `columns`.
         return self.columns == Classification.columns
 
     def read_all(self, samples: Samples) -> Tensor:
+        """Return each sample's class index, and record the class names if none are known yet."""
         labels, names = number_labels(
             samples, self.spellings or ("keep" if self.source_classes else None)
         )
@@ -104,79 +129,101 @@ class Classification(Task):
         if not self.fractions and are_measurements(names, len(samples)):
             raise InputError(
                 f"the labels of {samples.source} are {list_briefly(names, 3)}, which look like "
-                f"measurements; {FOR_NUMBERS}, or if they are classes, task.fractions=true"
+                f"measurements; {FOR_NUMBERS}. If the labels are classes, set task.fractions=true"
             )
         if len(names) < 2:
             raise InputError(
                 f"a classifier needs two classes or more, but {samples.source} has "
-                f"{list_briefly(names) or 'no labels'}; use a folder per class, a label column, or labels "
-                "beside the array"
+                f"{list_briefly(names) or 'no labels'}; use a folder per class, a label column in "
+                "a CSV file, or an array of labels"
             )
         self.source_classes = names
         return labels
 
     def _renumbered(self, names: Sequence[str], source: str) -> Tensor:
+        """Return the index of each name among the classes that the model already knows."""
         if not names:
-            raise InputError(f"{source} has no labels; use stn predict for it")
-        numbers = places_of(names, self.source_classes)
+            raise InputError(f"{source} has no labels; use stn predict for unlabeled data")
+        numbers = class_indices_of(names, self.source_classes)
         if new := [name for name, i in zip(names, numbers, strict=True) if i is None]:
             known = list_briefly(self.source_classes)
-            raise InputError(f"the model knows the classes {known}, not {list_briefly(new)}")
+            raise InputError(
+                f"the model knows the classes {known}, not {list_briefly(new)}; rename or remove "
+                "the samples of the unknown classes"
+            )
         return torch.tensor(numbers)
 
     def strata(self, targets: Tensor) -> Tensor:
+        """Return the class indices, so that every split has the same class proportions."""
         return targets
 
     def fit(self, targets: Tensor, train: Tensor) -> None:
+        """Set the class names and the output size, and count each class's training samples."""
         self.class_names = names = self.source_classes
         self.output_size = len(names)
-        self._counts = targets[train].bincount(minlength=len(names)).tolist()
-        if unseen := [name for name, count in zip(names, self._counts, strict=True) if not count]:
-            raise InputError(f"no training samples are left for the classes {list_briefly(unseen)}")
+        self._train_counts = targets[train].bincount(minlength=len(names)).tolist()
+        if unseen := [
+            name for name, count in zip(names, self._train_counts, strict=True) if not count
+        ]:
+            raise InputError(
+                f"no training samples are left for the classes {list_briefly(unseen)}; add "
+                "training samples of these classes, or remove the classes"
+            )
         counts = zip(names, targets.bincount().tolist(), strict=True)
-        if lone := [repr(name) for name, count in counts if count == 1]:
+        if singletons := [repr(name) for name, count in counts if count == 1]:
             log.warning(
-                "These classes have one sample each, so they may be misspelt: %s",
-                list_briefly(lone),
+                "These classes have one sample each, so check whether they are misspelled: %s",
+                list_briefly(singletons),
             )
 
     def check_distortion(self, key: str, distortion: Distortion | None) -> None:
+        """Raise `InputError` unless the distortion gives the kind of labels this task needs."""
         made_for = "classification" if distortion is None else distortion.task
         if key == "data.distortion" and made_for != self.distortion_task:
-            raise unsuited_data(self, key, made_for)
+            raise wrong_task_error(self, key, made_for)
         super().check_distortion(key, distortion)
 
     def check(self, outputs: Any, targets: Tensor) -> None:
+        """Compute the class weights, and check that the model returns one logit per class."""
         if self.class_weights is not None:
-            self.loss_weights = weights_of(self.class_weights, self.class_names, self._counts)
+            self.loss_weights = resolve_class_weights(
+                self.class_weights, self.class_names, self._train_counts
+            )
         require_outputs("logits", outputs, [*targets.shape[1:], self.output_size])
 
     def loss(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return the mean cross-entropy, with label smoothing and class weights if they are set."""
         logits = outputs.flatten(0, -2)
-        if self.class_weights is not None and self.loss_weights is None:  # on plain loaders
+        # With plain PyTorch data loaders, the weights have not been computed by `check`.
+        if self.class_weights is not None and self.loss_weights is None:
             self.name_outputs(logits.shape[1])
-            self.loss_weights = weights_of(self.class_weights, self.class_names, self._counts)
+            self.loss_weights = resolve_class_weights(
+                self.class_weights, self.class_names, self._train_counts
+            )
         labels, smoothing = targets.flatten(), self.label_smoothing
         if not self.loss_weights:
             return F.cross_entropy(logits, labels, label_smoothing=smoothing)
-        # Not torch's weighted mean, which with smoothing calls masked_select and waits for the GPU.
+        # Divide by the total weight here. With label smoothing, torch's own weighted mean calls
+        # masked_select, which makes the CPU wait for the GPU.
         weights = constant(vector, *self.loss_weights, like=widen(logits))
         total = F.cross_entropy(logits, labels, weights, reduction="sum", label_smoothing=smoothing)
         return total / (weights[labels.clamp(min=0)] * (labels >= 0)).sum()
 
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """Return each sample's loss and correctness, and data for class metrics and calibration."""
         losses = F.cross_entropy(outputs.movedim(-1, 1), targets, reduction="none")
         predicted = outputs.argmax(-1)
-        tallies = tally(targets, predicted, outputs.shape[-1])
-        tempered = _calibration.losses(outputs, targets)
+        tallies = count_per_class(targets, predicted, outputs.shape[-1])
+        calibration_losses = _calibration.losses(outputs, targets)
         return {
             "loss": losses,
             "accuracy": predicted == targets,
             "tallies": tallies,
-            _calibration.SCORE: tempered,
+            _calibration.SCORE: calibration_losses,
         }
 
     def metrics(self, means: dict[str, Tensor]) -> dict[str, Any]:
+        """Return the loss, the accuracy, the balanced accuracy and the macro F1 score."""
         plain = super().metrics(
             {
                 name: mean
@@ -184,41 +231,55 @@ class Classification(Task):
                 if name not in ("tallies", _calibration.SCORE)
             }
         )
-        return plain | (over_classes(means["tallies"]) if "tallies" in means else {})
+        return plain | (balanced_metrics(means["tallies"]) if "tallies" in means else {})
 
     def training_scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """Return whether each prediction is correct, under the name "accuracy"."""
         return {"accuracy": outputs.argmax(-1) == targets}
 
     def calibrate_with(self, logits: Tensor, labels: Tensor) -> None:
-        """Fit the temperature to these held-out predictions too, beside the validation split."""
+        """Add held-out predictions to the validation results that the temperature is fitted to.
+
+        Args:
+            logits: Logits (N, classes) from a model that was not trained on these samples.
+            labels: The true class indices, (N,).
+        """
         self._held_out_losses = _calibration.losses(logits, labels).sum(0)
 
     def on_validation_end(self, means: dict[str, Tensor], count: int) -> None:
-        if _calibration.SCORE in means:  # a subclass may give other scores
+        """Fit the softmax temperature to the validation results."""
+        if _calibration.SCORE in means:  # A subclass's `scores` may not return this entry.
             losses = means[_calibration.SCORE] * count + self._held_out_losses
             self.temperature = _calibration.best_temperature(losses)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Save the task in the checkpoint, including its temperature."""
         super().on_save_checkpoint(checkpoint)
         checkpoint["temperature"] = self.temperature
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Restore the task from the checkpoint, including its temperature."""
         super().on_load_checkpoint(checkpoint)
         self.temperature = checkpoint.get("temperature", 1.0)
         if not (isinstance(self.temperature, float) and 0 < self.temperature < math.inf):
             raise InputError(
-                "the checkpoint is damaged: its 'temperature' is not a positive number"
+                "the checkpoint is damaged: its 'temperature' is not a positive number "
+                f"({self.temperature!r}); use another copy of the checkpoint"
             )
 
     def deploy(self, network: nn.Module) -> nn.Module:
+        """Return the model for inference, which divides its logits by the temperature."""
         if self.temperature != 1:
-            # A hook and not a wrapper, so that the model keeps its attributes and its state dict.
-            network.register_forward_hook(functools.partial(_calibrated, self.temperature))
+            # A forward hook keeps the model's attributes and state dict keys. A wrapper would not.
+            network.register_forward_hook(
+                functools.partial(_divide_by_temperature, self.temperature)
+            )
         return super().deploy(network)
 
     def name_outputs(self, count: int) -> None:
-        if not self.class_names or (self._counts and len(self._counts) != count):
-            self.class_names, self.output_size, self._counts = (
+        """Name the classes "0", "1" and so on, unless the data already names `count` classes."""
+        if not self.class_names or (self._train_counts and len(self._train_counts) != count):
+            self.class_names, self.output_size, self._train_counts = (
                 list(map(str, range(count))),
                 count,
                 (),
@@ -228,32 +289,42 @@ class Classification(Task):
     def predict(
         self, inputs: Tensor, outputs: Tensor, samples: Sequence[Sample], folder: Path
     ) -> Sequence[Sequence[Any]]:
-        tempered = outputs / self.temperature
-        # A sequence's labels are joined by spaces, and its confidence is that of all being right.
-        chances, labels = tempered.softmax(-1).view(len(outputs), -1, outputs.shape[-1]).max(-1)
+        """Return each sample's most likely class name and its calibrated probability."""
+        calibrated = outputs / self.temperature
+        # For a sequence, join the labels with spaces and multiply their probabilities.
+        probabilities, labels = (
+            calibrated.softmax(-1).view(len(outputs), -1, outputs.shape[-1]).max(-1)
+        )
         return [
             (" ".join(self.class_names[label] for label in sequence), round(confidence, 6))
-            for sequence, confidence in zip(labels.tolist(), chances.prod(1).tolist(), strict=True)
+            for sequence, confidence in zip(
+                labels.tolist(), probabilities.prod(1).tolist(), strict=True
+            )
         ]
 
     def alternatives(self, outputs: Tensor, count: int) -> list[list[Sequence[Any]]]:
+        """Return up to `count` classes after the most likely one, each with its probability."""
         if outputs.ndim != 2 or not self.has_summary:
             return super().alternatives(outputs, count)
         ranked = (outputs / self.temperature).softmax(1).sort(descending=True, stable=True)
-        chances, labels = (each[:, 1 : 1 + count].tolist() for each in ranked)
+        probabilities, labels = (each[:, 1 : 1 + count].tolist() for each in ranked)
         return [
             [
-                (self.class_names[label], round(chance, 6))
-                for label, chance in zip(*row, strict=True)
+                (self.class_names[label], round(probability, 6))
+                for label, probability in zip(*row, strict=True)
             ]
-            for row in zip(labels, chances, strict=True)
+            for row in zip(labels, probabilities, strict=True)
         ]
 
     def details(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        targets = targets.view(len(outputs), -1)  # a plain label is a sequence of one
-        log_odds = (outputs / self.temperature).log_softmax(-1).view(*targets.shape, -1)
-        best, predicted = log_odds.max(-1)
-        losses = -log_odds.gather(-1, targets[..., None]).sum((1, 2))
+        """Return each sample's target, prediction and confidence.
+
+        The entry "fault" is the loss of a misclassified sample, and -inf for a correct one.
+        """
+        targets = targets.view(len(outputs), -1)  # Treat a single label as a sequence of length 1.
+        log_probs = (outputs / self.temperature).log_softmax(-1).view(*targets.shape, -1)
+        best, predicted = log_probs.max(-1)
+        losses = -log_probs.gather(-1, targets[..., None]).sum((1, 2))
         return {
             "fault": losses.where((predicted != targets).any(1), -torch.inf),
             "target": targets,
@@ -262,8 +333,12 @@ class Classification(Task):
         }
 
     def summarize(self, results: Results, folder: Path | None) -> dict[str, Any]:
+        """Return the accuracy's 95% confidence interval and the model's mean confidence.
+
+        If `folder` is given, also write the worst mistakes there.
+        """
         if not results.details.keys() >= {"target", "predicted", "confidence"}:
-            return {}  # a subclass gives other details
+            return {}  # A subclass has overridden `details` and returns other entries.
         targets, predicted = results.details["target"], results.details["predicted"]
         present = set(targets.unique().tolist())
         if absent := [name for i, name in enumerate(self.class_names) if i not in present]:
@@ -273,8 +348,8 @@ class Classification(Task):
         if folder is not None:
             try:
                 _class_report.write_mistakes(results, self.class_names, folder)
-            except OSError as error:  # a figure is no reason to lose a run
-                log.warning("Could not write the mistakes: %s", error)
+            except OSError as error:  # A figure that can't be written must not fail the run.
+                log.warning("Could not write mistakes.csv and mistakes.png: %s", error)
         accuracy = float((targets == predicted).double().mean())
         return {
             "accuracy_interval": list(wilson_interval(accuracy, len(targets))),
@@ -282,8 +357,9 @@ class Classification(Task):
         }
 
     def report(self, results: Results, folder: Path) -> dict[str, Any]:
+        """Write the results per class, the confusion matrix and the worst mistakes."""
         return {"per_class": _class_report.write(results, self.class_names, folder)}
 
 
-def _calibrated(temperature: float, _: nn.Module, __: Any, logits: Tensor) -> Tensor:
+def _divide_by_temperature(temperature: float, _: nn.Module, __: Any, logits: Tensor) -> Tensor:
     return logits / temperature

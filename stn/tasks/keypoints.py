@@ -1,4 +1,4 @@
-"""A fixed set of points in each picture, such as a face's landmarks or a page's corners."""
+"""The keypoint task, for a fixed set of points such as facial landmarks or page corners."""
 
 from __future__ import annotations
 
@@ -22,30 +22,55 @@ from stn.geometry import Mapping, to_normalized, to_pixels
 from stn.geometry._numerics import constant, widen
 from stn.geometry.coordinates import vector
 from stn.tasks._figures import draw_examples
-from stn.tasks._frames import check_near, file_frame, frame_of, sides_of, units_of
+from stn.tasks._frames import (
+    check_points_near_image,
+    image_sizes,
+    infer_frame,
+    infer_units,
+    input_to_file_matrix,
+)
 from stn.tasks.base import Results, Task, require_outputs
 
-_STEP = 0.1  # of the differences that give a mapping's slope at the center
-_EARLIER_STAGES = 0.5  # their weight in the loss
+_DIFFERENCE_STEP = 0.1  # The finite-difference step for a mapping's Jacobian at the image center.
+_EARLIER_STAGE_WEIGHT = 0.5  # The loss weight of each stage of a model except the last.
 
 
 class Keypoints(Task):
-    """Points (N, points, 2) as normalized x and y.
+    """Prediction of a fixed set of points in each image.
 
-    A classifier's numbers (N, 2 * points) are shifts from the mean shape. A model may instead
-    return the points itself, after each of its stages: (N, stages, points, 2). The last counts.
-    Targets are (N, points, 4): x and y, and the file's pixels per unit along each. On plain
-    loaders they are (N, points, 2), in the pixels of the images.
+    A loaded model returns points of shape (N, points, 2), as x and y normalized to [-1, 1]. The
+    network can produce them in two ways. An ordinary classifier returns (N, 2 * points) numbers,
+    which are taken as offsets from the mean training points. A multi-stage model returns the points
+    after each stage, as (N, stages, points, 2), and its last stage is the prediction.
+
+    Targets have shape (N, points, 4): the normalized x and y, and the number of the file's pixels
+    per normalized unit along x and y. With plain PyTorch data loaders, targets have shape (N,
+    points, 2), in the pixels of the input images.
 
     Args:
-        pairs: the left and right points that a mirror swaps, by name or by number from 0.
-        reference: the two points whose distance normalizes errors, such as the eyes. By default
-            it is the diagonal of the box round the true points.
-        threshold: the normalized error up to which a point counts as `within`.
-        frame: whether the pixels are those "stored" in a file, or those of the "upright" picture
-            that its EXIF tag makes of them. By default it is the one that the points fit.
-        units: "pixels", or "shares" of the picture's sides. By default the points' size tells.
-        missing: a point whose x and y are both one of these is missing; by default 0 and -1.
+        pairs: The pairs of left and right points that a flip swaps. Each point is given by its name
+            or its zero-based index.
+        reference: The two points, such as the eyes, whose distance the errors are divided by. By
+            default, errors are divided by the diagonal of the true points' bounding box.
+        threshold: The largest normalized error at which a point counts for the `within` metric.
+        frame: "stored" if the coordinates refer to the pixels as the file stores them, or "upright"
+            if they refer to the image after its EXIF rotation. By default, this is inferred from
+            the points.
+        units: "pixels", or "shares" for fractions of the image's width and height. By default, this
+            is inferred from the magnitude of the coordinates.
+        missing: A point is treated as missing if its x and y both equal one of these values. The
+            default values are 0 and -1.
+
+    Raises:
+        ValueError: If `frame` or `units` is unknown, a pair does not have two points, or
+            `threshold` is not positive.
+
+    Example:
+        >>> import torch
+        >>> import stn
+        >>> task = stn.tasks.Keypoints()
+        >>> task.finish(torch.zeros(8, 10)).shape  # Ten outputs are five points.
+        torch.Size([8, 5, 2])
     """
 
     headline = "normalized_error"
@@ -54,7 +79,7 @@ class Keypoints(Task):
     report_files = ("per_point.csv", "mistakes.csv", "mistakes.png")
     stored = ("columns", "mean_shape", "spread", "frame", "units", "missing")
     columns: Sequence[str] = ()
-    mean_shape: Sequence[float] = ()  # x, y, x, y...
+    mean_shape: Sequence[float] = ()  # The mean training points, flattened as x0, y0, x1, y1, ...
     spread = 0.25
 
     def __init__(
@@ -78,84 +103,97 @@ class Keypoints(Task):
         self._threshold = check_number("threshold", threshold, positive=True)
 
     def read_all(self, samples: Samples) -> Tensor:
-        # A slice of a scan is turned upright as it is read, and its points would not be.
+        """Return the targets (N, points, 4): normalized x and y, and each axis's pixel scale."""
+        # Scans are rejected even in 2D: the reader rotates a slice upright, but not its points.
         if len(samples.input_size) != 2 or readers.scan in map(
             readers.reader_for, samples.names or ()
         ):
             raise InputError(
-                f"task=keypoints takes pictures, but {samples.source} holds volumes or scans"
+                f"task=keypoints takes 2D images, but {samples.source} holds volumes or scans; "
+                "convert the data to image files such as PNG"
             )
         given, self.columns = read_points(samples, self.columns, self.missing)
         self.output_size = len(self.columns)
-        self._twins()
-        self.units = self.units or units_of(given, samples)
-        self.frame = self.frame or frame_of(given, samples, self.units)
-        pixels = given * sides_of(samples, self.frame) - 0.5 if self.units == "shares" else given
-        check_near(pixels, self.columns, samples)
-        frames = torch.stack([file_frame(sample, self.frame) for sample in samples])
+        self._flip_partners()
+        self.units = self.units or infer_units(given, samples)
+        self.frame = self.frame or infer_frame(given, samples, self.units)
+        pixels = given * image_sizes(samples, self.frame) - 0.5 if self.units == "shares" else given
+        check_points_near_image(pixels, self.columns, samples)
+        frames = torch.stack([input_to_file_matrix(sample, self.frame) for sample in samples])
         linear, shift = frames[..., :2], frames[:, None, :, 2]
         points = (pixels - shift).nan_to_num() @ linear.inverse().mT
         units = linear.norm(dim=1)[:, None].expand_as(points)
         return torch.cat([points.masked_fill(pixels.isnan(), torch.nan), units], 2).float()
 
-    def _number(self, key: str, point: int | str) -> int:
+    def _point_index(self, key: str, point: int | str) -> int:
+        """Return the index of a point that the setting `task.<key>` gives by name or by index."""
         names = point_names(self.columns)
         known = {str(i): i for i in range(len(names))} | {name: i for i, name in enumerate(names)}
         if str(point) not in known:
             raise unknown(f"point in task.{key}", point, names)
         return known[str(point)]
 
-    def _twins(self) -> list[int]:
-        """Which point each one is in a mirror."""
-        twins = list(range(len(self.columns) // 2))
+    def _flip_partners(self) -> list[int]:
+        """Return, for each point, the index of the point that it swaps with in a flipped image."""
+        partners = list(range(len(self.columns) // 2))
         for pair in self._pairs or ():
-            left, right = (self._number("pairs", point) for point in pair)
-            if (twins[left], twins[right]) != (left, right):
-                raise InputError(f"task.pairs names a point of {list(pair)} twice")
-            twins[left], twins[right] = right, left
-        return twins
+            left, right = (self._point_index("pairs", point) for point in pair)
+            if (partners[left], partners[right]) != (left, right):
+                raise InputError(
+                    f"task.pairs names a point of {list(pair)} twice; put each point in at most "
+                    "one pair"
+                )
+            partners[left], partners[right] = right, left
+        return partners
 
     def follow(self, targets: Tensor, mapping: Mapping, size: Size) -> Tensor:
+        """Move the points with their images, and swap left and right points after a flip."""
         points, units = targets.split(2, dim=2)
         moved = mapping.to_output(points.nan_to_num()).masked_fill(points.isnan(), torch.nan)
-        steps = constant(torch.eye, 2, like=points)[None] * _STEP
-        slopes = (mapping.to_input(steps) - mapping.to_input(-steps)) / (2 * _STEP)
-        scaled = (slopes[:, None] * units[:, :, None]).norm(dim=3)
-        followed = torch.cat([moved, scaled], 2)
+        steps = constant(torch.eye, 2, like=points)[None] * _DIFFERENCE_STEP
+        jacobian = (mapping.to_input(steps) - mapping.to_input(-steps)) / (2 * _DIFFERENCE_STEP)
+        scaled = (jacobian[:, None] * units[:, :, None]).norm(dim=3)
+        transformed = torch.cat([moved, scaled], 2)
         if not self._pairs:
-            return followed
-        mirrored = slopes[:, 0, 0] * slopes[:, 1, 1] < slopes[:, 0, 1] * slopes[:, 1, 0]
-        twins = constant(vector, *self._twins(), like=points).long()
-        return torch.where(mirrored[:, None, None], followed[:, twins], followed)
+            return transformed
+        mirrored = jacobian[:, 0, 0] * jacobian[:, 1, 1] < jacobian[:, 0, 1] * jacobian[:, 1, 0]
+        partners = constant(vector, *self._flip_partners(), like=points).long()
+        return torch.where(mirrored[:, None, None], transformed[:, partners], transformed)
 
     def fit(self, targets: Tensor, train: Tensor) -> None:
+        """Compute the mean of the training points, and their standard deviation around it."""
         points = targets[train, :, :2].double()
         mean, names = points.nanmean(0), point_names(self.columns)
         if unseen := [name for name, x in zip(names, mean[:, 0], strict=True) if x.isnan()]:
             raise InputError(
-                f"no training sample has the points {list_briefly(unseen)}; see task.missing"
+                f"no training sample has the points {list_briefly(unseen)}; remove their columns, "
+                "or check whether task.missing marks valid coordinates as missing"
             )
         self.mean_shape = mean.flatten().tolist()
         self.spread = max(float((points - mean).square().nanmean().sqrt()), 0.05)
 
     def check_distortion(self, key: str, distortion: Distortion | None) -> None:
+        """Raise `InputError` if the distortion is unsuitable, such as a flip without `pairs`."""
         super().check_distortion(key, distortion)
         if isinstance(distortion, Flip) and self._pairs is None and len(self.columns) > 2:
             raise InputError(
-                "a flip turns left points into right ones; list them, as in "
-                "task.pairs=[[left_eye,right_eye]], or set task.pairs=[] if none has a twin"
+                "a flip swaps left and right points; list such pairs, as in "
+                "task.pairs=[[left_eye,right_eye]], or set task.pairs=[] if there are none"
             )
 
     def attach(self, model: nn.Module) -> None:
+        """Pass the mean training points to each module that has a `set_mean_shape` method."""
         for module in model.modules() if self.mean_shape else ():
-            if take := getattr(module, "set_mean_shape", None):
-                take(torch.tensor(self.mean_shape).view(-1, 2))
+            if set_mean_shape := getattr(module, "set_mean_shape", None):
+                set_mean_shape(torch.tensor(self.mean_shape).view(-1, 2))
 
     def check(self, outputs: Any, targets: Tensor) -> None:
+        """Check that the outputs have shape (N, 2 * points) or (N, stages, points, 2)."""
         count, staged = targets.shape[1], isinstance(outputs, Tensor) and outputs.dim() == 4
         require_outputs("outputs", outputs, [outputs.shape[1], count, 2] if staged else [2 * count])
 
     def _stages(self, outputs: Tensor) -> Tensor:
+        """Convert the model's outputs to normalized points of shape (N, stages, points, 2)."""
         outputs = widen(outputs)
         if outputs.dim() == 4:
             return outputs
@@ -163,13 +201,18 @@ class Keypoints(Task):
         return (outputs * self.spread + mean).unflatten(1, (1, -1, 2))
 
     def finish(self, outputs: Tensor) -> Tensor:
+        """Return the normalized points (N, points, 2) of the model's last stage."""
         return self._stages(outputs)[:, -1]
 
     def name_outputs(self, count: int) -> None:
+        """Name the columns x0, y0, x1, y1 and so on, unless the data names them."""
         self.columns = self.columns or numbered_headings(self.output_size)
 
-    def _parts(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The points, with 0 for those that are missing; the pixels per unit; which are known."""
+    def _unpack_targets(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the normalized points, the pixels per normalized unit, and a mask of known points.
+
+        The coordinates of missing points are set to 0.
+        """
         points, units = widen(targets[..., :2]), targets[..., 2:]
         if not units.numel():
             self.output_size = 2 * points.shape[1]
@@ -179,53 +222,63 @@ class Keypoints(Task):
         return points.nan_to_num(), units, ~points[..., 0].isnan()
 
     def _losses(self, outputs: Tensor, points: Tensor, known: Tensor) -> Tensor:
-        """Each sample's sum of distances, which unlike their squares forgives a wrong label."""
+        """Return each sample's sum of distances between its predicted and true points.
+
+        The distances are not squared, so that a wrongly labeled point has less influence.
+        """
         squares = (self._stages(outputs) - points[:, None]).square().sum(3)
         sums = ((squares + 1e-6).sqrt() * known[:, None]).sum(2) / self.spread
-        return sums[:, -1] + _EARLIER_STAGES * sums[:, :-1].sum(1)
+        return sums[:, -1] + _EARLIER_STAGE_WEIGHT * sums[:, :-1].sum(1)
 
     def loss(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
-        points, _, known = self._parts(inputs, targets)
+        """Return the mean distance to the true points, ignoring the missing ones."""
+        points, _, known = self._unpack_targets(inputs, targets)
         return self._losses(outputs, points, known).sum() / known.sum().clamp(min=1)
 
-    def _lengths(self, pixels: Tensor, known: Tensor, units: Tensor) -> Tensor:
-        """What errors are normalized by. The picture's diagonal serves where nothing else can."""
+    def _reference_lengths(self, pixels: Tensor, known: Tensor, units: Tensor) -> Tensor:
+        """Return the length in pixels that each sample's errors are divided by.
+
+        This is the distance between the two reference points, or else the diagonal of the points'
+        bounding box. If neither is at least one pixel, the image's diagonal is used.
+        """
         high = pixels.masked_fill(~known[..., None], -torch.inf).amax(1)
         low = pixels.masked_fill(~known[..., None], torch.inf).amin(1)
         lengths = (high - low).clamp(min=0).norm(dim=1)
         if self._reference is not None:
-            a, b = (self._number("reference", point) for point in self._reference)
+            a, b = (self._point_index("reference", point) for point in self._reference)
             between = (pixels[:, a] - pixels[:, b]).norm(dim=1)
             lengths = between.where(known[:, a] & known[:, b] & (between >= 1), lengths)
         return lengths.where(lengths >= 1, 2 * units[:, 0].norm(dim=1))[:, None]
 
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Sums over each sample's known points, or the points' own values."""
-        points, units, known = self._parts(inputs, targets)
-        lengths = self._lengths(points * units, known, units)
+        """Return each point's errors, and each sample's loss summed over its known points."""
+        points, units, known = self._unpack_targets(inputs, targets)
+        lengths = self._reference_lengths(points * units, known, units)
         errors = ((self.finish(outputs) - points) * units).norm(dim=2) * known
-        usual = self.finish(points.new_zeros(1, 2 * points.shape[1]))
+        mean_points = self.finish(points.new_zeros(1, 2 * points.shape[1]))
         return {
             "loss": self._losses(outputs, points, known),
             "known": known,
             "error": errors,
             "normalized_error": errors / lengths,
             "within": (errors / lengths <= self._threshold) & known,
-            "mean_shape_error": ((usual - points) * units).norm(dim=2) * known,
+            "mean_shape_error": ((mean_points - points) * units).norm(dim=2) * known,
         }
 
     def metrics(self, means: dict[str, Tensor]) -> dict[str, Any]:
+        """Return the mean of each score over the points that are not missing."""
         count = means["known"].sum().clamp(min=1e-12)
         return {name: mean.sum() / count for name, mean in means.items() if name != "known"}
 
     def predict(
         self, inputs: Tensor, outputs: Tensor, samples: Sequence[Sample], folder: Path
     ) -> Sequence[Sequence[Any]]:
-        frames = torch.stack([file_frame(sample, self.frame) for sample in samples])
+        """Return each sample's points as x0, y0, x1, y1 and so on, in the training data's units."""
+        frames = torch.stack([input_to_file_matrix(sample, self.frame) for sample in samples])
         pixels = self.finish(outputs).cpu().double() @ frames[..., :2].mT + frames[:, None, :, 2]
         if self.units == "shares":
             return (
-                ((pixels + 0.5) / sides_of(samples, self.frame))
+                ((pixels + 0.5) / image_sizes(samples, self.frame))
                 .flatten(1)
                 .round(decimals=6)
                 .tolist()
@@ -233,12 +286,14 @@ class Keypoints(Task):
         return pixels.flatten(1).round(decimals=3).tolist()
 
     def details(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """Return the scores, and each sample's mean normalized error as its "fault"."""
         scores = self.scores(inputs, outputs, targets)
         counts = scores["known"].sum(1)
         faults = (scores["normalized_error"].sum(1) / counts).where(counts > 0, -torch.inf)
         return scores | {"fault": faults}
 
     def report(self, results: Results, folder: Path) -> dict[str, Any]:
+        """Write the errors per point, and list and draw the samples with the largest errors."""
         details, kinds = results.details, ["error", "normalized_error", "within"]
 
         def means(axis: int) -> list[list[float]]:

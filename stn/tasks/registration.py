@@ -1,4 +1,4 @@
-"""Aligning one image to another."""
+"""The registration task, which aligns one image to another."""
 
 from __future__ import annotations
 
@@ -24,31 +24,50 @@ from stn.models._registration import normalize_brightness
 from stn.nn import record
 from stn.tasks import _subjects
 from stn.tasks._labels import number_labels
-from stn.tasks.base import Task, require_outputs, unsuited_data
+from stn.tasks.base import Task, require_outputs, wrong_task_error
 
-_SQUARES = 10  # the weight of the squared difference beside that of local correlation
-_WINDOW = 5
-_METRIC, _SMOOTHNESS = "lncc+mse", 0.04  # the defaults for a model that returns a field
+_MSE_WEIGHT = 10  # The weight of the squared difference, relative to the local correlation.
+_LNCC_WINDOW = 5
+# These defaults apply to a model that returns a displacement field.
+_DEFAULT_METRIC, _DEFAULT_SMOOTHNESS = "lncc+mse", 0.04
 
 
 class Registration(Task):
-    """A model takes the moving image's channels and the fixed one's, and returns a field.
+    """Image registration: training a model to align a moving image to a fixed image.
 
-    That is (N, ndim, *size): the shifts along x, y[, z], in pixels, from the fixed image to the
-    moving one. A model that has the methods `loss` and `scores` returns the aligned image instead,
-    and judges it itself. Samples that are not pairs already are paired with each other.
+    The model's input has the moving image's channels followed by the fixed image's channels.
+    Samples that are single images are paired with each other.
+
+    The model returns a displacement field of shape (N, ndim, *size). The field holds the offsets
+    along x, y and, in 3D, z, in pixels, from each position in the fixed image to the matching
+    position in the moving image. A model that has the methods `loss` and `scores` returns the
+    aligned image instead, and these methods evaluate it.
 
     Args:
-        metric: lncc, mi, mse, or lncc+mse. Only mi suits scans of two contrasts. The default is
-            lncc+mse for a field, and the model's own loss for an aligned image.
-        smoothness: the weight of the field's squared slope, by default 0.04.
-        atlas: a scan that is the fixed image of every pair.
-        atlas_labels: its label map.
-        labels: a part of each scan's path, and what stands for it in that of its label map, as
-            in ["images", "labels"]. A table may name the maps in its label column instead.
-        label_weight: of Dice in the loss. With 0, the label maps only give scores.
-        mask_missing: leave voxels that are NaN or infinite out of the loss and the scores.
-            Otherwise they count as 0.
+        metric: The similarity measure: "lncc" (local normalized cross-correlation), "mi" (mutual
+            information), "mse" or "lncc+mse". Only "mi" suits scans of different contrasts. The
+            default is "lncc+mse" for a field, and the model's own loss for an aligned image.
+        smoothness: The loss weight of the field's squared spatial gradient. The default is 0.04.
+        atlas: The path of a scan to use as the fixed image of every pair.
+        atlas_labels: The path of the atlas's label map.
+        labels: Two strings, such as ["images", "labels"]. Replacing the first with the second in a
+            scan's path gives the path of its label map. Alternatively, a CSV file can name the
+            label maps in its label column.
+        label_weight: The weight of the Dice loss. With 0, label maps are used only for scores.
+        mask_missing: Whether to exclude NaN and infinite voxels from the loss and the scores.
+            Otherwise, they count as 0.
+
+    Raises:
+        ValueError: If `metric` is unknown, or `labels` is not two different strings.
+
+    Example:
+        >>> import torch
+        >>> import stn
+        >>> image = torch.linspace(0, 1, 256).view(1, 1, 16, 16)
+        >>> pair, field = torch.cat([image, image], dim=1), torch.zeros(1, 2, 16, 16)
+        >>> loss = stn.tasks.Registration(metric="mse").loss(pair, field, torch.zeros(1))
+        >>> round(loss.item(), 6)
+        0.0
     """
 
     headline = "error"
@@ -67,43 +86,52 @@ class Registration(Task):
         label_weight: float = 2.0,
         mask_missing: bool = True,
     ) -> None:
-        check_name("metric", metric or _METRIC, ("lncc+mse", "lncc", "mse", "mi"))
+        check_name("metric", metric or _DEFAULT_METRIC, ("lncc+mse", "lncc", "mse", "mi"))
         if labels is not None and (isinstance(labels, str) or len(set(labels)) != 2):
-            raise ValueError(f"labels must be two parts of paths, as [images,labels], got {labels}")
+            raise ValueError(
+                "labels must be two parts of paths, one for the scans and one for the label maps, "
+                f"as in [images,labels]; got {labels}"
+            )
         self.metric, self.mask_missing = metric, mask_missing
         self.smoothness = None if smoothness is None else check_number("smoothness", smoothness)
         self.label_weight = check_number("label_weight", label_weight)
         self.atlas, self.atlas_labels, self.labels = atlas, atlas_labels, labels
-        self._regions: tuple[int, ...] = ()  # the labels but 0, if there are label maps
-        self._pairs: Distortion | None = None
-        self._form: str | None = None  # with which the scans are read
+        self._regions: tuple[int, ...] = ()  # The nonzero labels that occur in the label maps.
+        self._pairing: Distortion | None = None
+        self._form: str | None = None  # The `data.form` (sform or qform) used to read the scans.
         self._reads_labels = self._has_missing = False
-        self._judge: Any = None  # the model, if it has a loss of its own
+        self._model_with_loss: Any = (
+            None  # `attach` stores the model here if it computes its own loss.
+        )
 
     @property
     def _has_maps(self) -> bool:
-        """Whether a target is a map (1, *size) of labels, in which `MISSING` marks a NaN voxel."""
+        """Whether each target is a label map (1, *size), which may also mark NaN voxels."""
         return bool(self._regions) or self._has_missing
 
     def read(self, sample: Sample) -> Any:
+        """Return the sample's label map (1, *size), or zeros if the data has no label maps."""
         if not self._reads_labels:
             return np.zeros((1, *sample.size), np.int32)
-        path = _subjects.map_of(sample, *self.labels) if self.labels else sample.path
+        path = _subjects.label_map_path(sample, *self.labels) if self.labels else sample.path
         return _subjects.read_label_map(path, sample.size, self._form)
 
     def read_all(self, samples: Samples) -> Tensor:
-        """Maps of labels and missing voxels; or else classes, which keep splits in proportion."""
+        """Return a label map for each sample if the data has label maps or missing voxels.
+
+        Otherwise, return each sample's class index, which is used only to stratify the splits.
+        """
         _subjects.check_one_kind(samples)
         self._form = samples.form
-        self._reads_labels = bool(self.labels) or _subjects.names_files(samples)
+        self._reads_labels = bool(self.labels) or _subjects.values_are_paths(samples)
         if self.mask_missing and not self._has_missing:
-            self._has_missing = samples.incomplete or _subjects.is_incomplete(
+            self._has_missing = samples.incomplete or _subjects.has_missing_voxels(
                 self.atlas, self._form
             )
         if self._reads_labels or self._has_missing:
             maps = super().read_all(samples)
             if self._reads_labels:
-                self._note_regions(maps, samples.source)
+                self._record_regions(maps, samples.source)
             if self._has_missing and samples.incomplete:
                 _subjects.mark_missing(maps, samples)
             return maps
@@ -114,174 +142,229 @@ class Registration(Task):
         self.class_names = self.source_classes = self.source_classes or names
         return labels
 
-    def _note_regions(self, maps: Tensor, source: str) -> None:
+    def _record_regions(self, maps: Tensor, source: str) -> None:
+        """Record the nonzero labels in `maps`, and make Dice the primary metric."""
         found = {label for one in maps for label in one.unique().tolist()}
         self._regions = tuple(sorted(found.union(self._regions) - {0}))
         self.headline, self.maximize = "dice", True
         if not self._regions:
-            raise InputError(f"the label maps of {source} hold nothing but 0")
+            raise InputError(
+                f"the label maps of {source} contain only 0; mark each region with a nonzero label"
+            )
 
     def align(self, parts: list[Tensor]) -> list[Tensor]:
-        """If only a later split has missing voxels, the earlier ones get empty maps."""
+        """Give all splits label maps if one split needs them to mark its missing voxels.
+
+        The splits that were read without label maps get maps of zeros.
+        """
         maps = next((part for part in parts if part.dim() > 1), None)
         if maps is None or self._regions:
             return parts
         return [p if p.dim() > 1 else maps.new_zeros(len(p), *maps.shape[1:]) for p in parts]
 
     def follow(self, targets: Tensor, mapping: Mapping, size: Size) -> Tensor:
+        """Resample label maps with nearest-neighbor interpolation. Class indices don't change."""
         return mapping.sample(targets, size, mode="nearest") if targets.dim() > 1 else targets
 
     def strata(self, targets: Tensor) -> Tensor:
-        return (
-            super().strata(targets) if self._pairs or self._has_maps else targets
-        )  # a folder may be a subject
+        """Stratify by class, unless the task pairs the scans or has label maps."""
+        # When scans are paired, a folder may be a subject and not a class, so don't stratify.
+        return super().strata(targets) if self._pairing or self._has_maps else targets
 
     def default_distortion(self, fitted: Preprocessing) -> Distortion | None:
+        """Return a distortion that pairs each scan with the atlas or with another scan.
+
+        Without an atlas, return None for samples with an even number of channels, because these are
+        taken to be pairs already.
+        """
         if bool(self.atlas_labels) != bool(self.atlas and self._regions):
-            raise InputError("task.atlas_labels, task.atlas and the scans' label maps go together")
+            raise InputError(
+                "task.atlas_labels, task.atlas and the scans' label maps go together: set "
+                "task.atlas_labels if, and only if, task.atlas is set and the scans have label maps"
+            )
         if self.atlas:
-            self._pairs = _subjects.WithAtlas(
+            self._pairing = _subjects.AtlasPairing(
                 self.atlas, self.atlas_labels, fitted, self._has_missing
             )
         elif (fitted.channels or 1) % 2:
-            self._pairs = _subjects.WithEachOther()
-        return self._pairs
+            self._pairing = _subjects.SubjectPairing()
+        return self._pairing
 
     def check_distortion(self, key: str, distortion: Distortion | None) -> None:
+        """Raise `InputError` if the distortion doesn't suit registration or its label maps."""
         if key != "data.distortion":
             return super().check_distortion(key, distortion) if self._has_maps else None
         if distortion and distortion.task != "registration":
-            raise unsuited_data(self, key, distortion.task)
-        if (self._has_maps or self.atlas) and not self._pairs:
+            raise wrong_task_error(self, key, distortion.task)
+        if (self._has_maps or self.atlas) and not self._pairing:
             raise InputError(
-                f"label maps, an atlas and task.mask_missing need single scans, and no {key}"
+                "label maps, an atlas and task.mask_missing need single scans, not ready-made "
+                f"pairs; give one scan per sample, and don't set {key}"
             )
 
     def attach(self, model: nn.Module) -> None:
-        self._judge = model if hasattr(model, "loss") and hasattr(model, "scores") else None
-        self.output_name = "warped" if self._judge else "field"
+        """Keep the model if it has `loss` and `scores` methods, to call them during training."""
+        self._model_with_loss = (
+            model if hasattr(model, "loss") and hasattr(model, "scores") else None
+        )
+        self.output_name = "warped" if self._model_with_loss else "field"
 
     def check(self, outputs: Any, targets: Tensor) -> None:
-        if self._judge and self._regions:
+        """Raise `InputError` unless the kind of the model's output suits the task's settings."""
+        if self._model_with_loss and self._regions:
             raise InputError("label maps need a model that returns a field; try model=pyramid")
-        if self._judge and self.smoothness is not None:
+        if self._model_with_loss and self.smoothness is not None:
             raise InputError(
                 "task.smoothness is for a model that returns a field; for this one, set "
                 "model.penalties.smoothness"
             )
         shape = outputs.shape[2:] if isinstance(outputs, Tensor) else ()
-        if not self._judge and (len(shape) < 2 or outputs.shape[1] != len(shape)):
-            raise InputError("a registration model returns a field; try model=pyramid")
+        if not self._model_with_loss and (len(shape) < 2 or outputs.shape[1] != len(shape)):
+            raise InputError(
+                "a registration model returns a field of shape (N, ndim, *size), but this model "
+                "does not; try model=pyramid"
+            )
 
     def loss(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
-        if self._judge:
+        """Return the image dissimilarity after alignment, plus any smoothness and Dice terms."""
+        if self._model_with_loss:
             if not (self.metric or self._has_missing):
-                return self._judge.loss(inputs, outputs)
+                return self._model_with_loss.loss(inputs, outputs)
             return self._image_errors(inputs, outputs, targets)["error"].mean()
         require_outputs("a field", outputs, [inputs.dim() - 2, *inputs.shape[2:]])
         field, (moving, fixed) = widen(outputs), map(normalize_brightness, inputs.chunk(2, dim=1))
-        slopes = sum(field.diff(dim=dim).square().mean() for dim in range(2, field.dim()))
-        error = self._unlikeness(_moved(moving, field), fixed, self._known(targets, field)).mean()
-        loss = error + (_SMOOTHNESS if self.smoothness is None else self.smoothness) * slopes
+        roughness = sum(field.diff(dim=dim).square().mean() for dim in range(2, field.dim()))
+        error = self._dissimilarity(
+            _warp(moving, field), fixed, self._valid_mask(targets, field)
+        ).mean()
+        loss = (
+            error
+            + (_DEFAULT_SMOOTHNESS if self.smoothness is None else self.smoothness) * roughness
+        )
         if self._regions and self.label_weight:
             source, target = self._masks(targets).to(field.dtype).unbind(1)
-            loss = loss + self.label_weight * (1 - SF.dice(_moved(source, field), target))
+            loss = loss + self.label_weight * (1 - SF.dice(_warp(source, field), target))
         return loss
 
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        if self._judge:
-            scores = self._judge.scores(inputs, outputs)
+        """Return each pair's image error before and after alignment.
+
+        For a model that returns a field, also return the fraction of folded pixels. If there are
+        label maps, also return the Dice overlap before and after alignment.
+        """
+        if self._model_with_loss:
+            scores = self._model_with_loss.scores(inputs, outputs)
             if self.metric or self._has_missing:
                 scores |= self._image_errors(inputs, outputs, targets)
             return scores
         moving, fixed = map(normalize_brightness, inputs.chunk(2, dim=1))
         scores = {
-            "error": self._unlikeness(
-                _moved(moving, outputs), fixed, self._known(targets, outputs)
+            "error": self._dissimilarity(
+                _warp(moving, outputs), fixed, self._valid_mask(targets, outputs)
             ),
-            "error_before": self._unlikeness(moving, fixed, self._known(targets)),
-            "folded": _folded(outputs),
+            "error_before": self._dissimilarity(moving, fixed, self._valid_mask(targets)),
+            "folded": _folded_fraction(outputs),
         }
         if self._regions and targets.dim() > 1:
             source, target = self._masks(targets).unbind(1)
-            shared = source.flatten(2).any(2) & target.flatten(2).any(2)
+            in_both = source.flatten(2).any(2) & target.flatten(2).any(2)
             for name, masks in (
-                ("dice", _moved(source, outputs, "nearest")),
+                ("dice", _warp(source, outputs, "nearest")),
                 ("dice_before", source),
             ):
-                overlaps = SF.dice(masks, target, reduction="none") * shared
-                scores[name] = overlaps.sum(1) / shared.sum(1).clamp(min=1)
+                overlaps = SF.dice(masks, target, reduction="none") * in_both
+                scores[name] = overlaps.sum(1) / in_both.sum(1).clamp(min=1)
         return scores
 
     def predict(
         self, inputs: Tensor, outputs: Tensor, samples: Sequence[Sample], folder: Path
     ) -> Sequence[Sequence[Any]]:
+        """Return each pair's image error after alignment."""
         errors = self.scores(inputs, outputs, torch.empty(0))["error"]
         return [(round(error, 6),) for error in errors.tolist()]
 
     def mapping_of(self, model: nn.Module, pairs: Tensor) -> Mapping:
-        """What `model` finds: from each pair's fixed image to its moving one."""
-        if not self._judge:
+        """Run the model, and return its mapping from each fixed image to the moving image.
+
+        Args:
+            model: The registration model that was passed to `attach`.
+            pairs: The moving and fixed images, concatenated as (N, 2 * C, *size).
+
+        Returns:
+            The mapping, in normalized coordinates.
+
+        Raises:
+            InputError: If the model returns an aligned image but has no `SpatialTransformer`.
+        """
+        if not self._model_with_loss:
             field = model(pairs)
             return FieldMapping(field / _pixels_per_unit(tuple(field.shape[2:]), field))
         with record(model) as steps:
             model(pairs)
         if not steps:
-            raise InputError("the model has no SpatialTransformer, so its mapping is unknown")
+            raise InputError(
+                "the model has no SpatialTransformer, so its mapping is unknown; use a model that "
+                "has one, or a model that returns a field"
+            )
         return steps[-1].mapping
 
     @staticmethod
     def backdrop(inputs: Tensor) -> Tensor:
-        """The fixed image, against which any misalignment stands out."""
+        """Return the fixed images, because a misalignment is easy to see against them."""
         return inputs[:, inputs.shape[1] // 2 :]
 
     def _masks(self, maps: Tensor) -> Tensor:
-        """(N, 2, *size) of labels as (N, 2, regions, *size) of booleans."""
+        """Convert pairs of label maps (N, 2, *size) to boolean masks (N, 2, regions, *size)."""
         regions = constant(vector, *self._regions, like=maps)
         return maps[:, :, None] == regions.view(-1, *[1] * (maps.dim() - 2))
 
     def _image_errors(self, inputs: Tensor, aligned: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """The errors of a model that returns the aligned image, after and before."""
+        """Return each pair's error after and before alignment, given the aligned image."""
         moving, fixed = inputs.chunk(2, dim=1)
-        # The model's mapping is not at hand, so missing voxels are left out where they started.
-        known = self._known(targets)
+        # The model's mapping is not available here, so the mask of missing voxels is not warped.
+        known = self._valid_mask(targets)
         return {
-            "error": self._unlikeness(widen(aligned), fixed, known),
-            "error_before": self._unlikeness(moving, fixed, known),
+            "error": self._dissimilarity(widen(aligned), fixed, known),
+            "error_before": self._dissimilarity(moving, fixed, known),
         }
 
-    def _known(self, maps: Tensor, field: Tensor | None = None) -> Tensor | None:
-        """(N, 1, *size): 1 where both images have a value once `field` has aligned them, else 0."""
+    def _valid_mask(self, maps: Tensor, field: Tensor | None = None) -> Tensor | None:
+        """Return a mask (N, 1, *size) that is 1 where neither image has a missing voxel nearby.
+
+        If `field` is given, it first warps the moving image's missing voxels. Return None if the
+        data has no missing voxels.
+        """
         if not self._has_missing or maps.dim() == 1:
             return None
         moving, fixed = (maps == _subjects.MISSING).float().chunk(2, dim=1)
-        missing = (moving if field is None else _moved(moving, field.detach().float())) + fixed
-        # Local correlation also sees the missing voxels within its window.
+        missing = (moving if field is None else _warp(moving, field.detach().float())) + fixed
+        # Grow the mask, because a missing voxel affects the local correlation in a whole window.
         pool = SF.max_pool2d if maps.dim() == 4 else SF.max_pool3d
-        return (pool(missing, _WINDOW, stride=1, padding=_WINDOW // 2) == 0).float()
+        return (pool(missing, _LNCC_WINDOW, stride=1, padding=_LNCC_WINDOW // 2) == 0).float()
 
-    def _unlikeness(self, aligned: Tensor, fixed: Tensor, known: Tensor | None) -> Tensor:
-        """Each pair's error by the metric, over the voxels that are `known`."""
-        metric = self.metric or ("mse" if self._judge else _METRIC)
+    def _dissimilarity(self, aligned: Tensor, fixed: Tensor, known: Tensor | None) -> Tensor:
+        """Return each pair's error under the task's metric, over the voxels where `known` is 1."""
+        metric = self.metric or ("mse" if self._model_with_loss else _DEFAULT_METRIC)
         if metric == "mi":
             return -SF.mutual_information(aligned, fixed, mask=known, reduction="none").mean(1)
-        # A model that returns an image has penalties that are scaled for the plain squared error.
-        weight = 1 if self._judge and metric == "mse" else _SQUARES
-        each = weight * (aligned - fixed).square() if "mse" in metric else 0
+        # A model that returns an image has penalties tuned for an MSE weight of 1.
+        weight = 1 if self._model_with_loss and metric == "mse" else _MSE_WEIGHT
+        per_voxel = weight * (aligned - fixed).square() if "mse" in metric else 0
         if "lncc" in metric:
-            each = each + 1 - SF.lncc(aligned, fixed, _WINDOW, reduction="none")
-        errors = torch.as_tensor(each)
+            per_voxel = per_voxel + 1 - SF.lncc(aligned, fixed, _LNCC_WINDOW, reduction="none")
+        errors = torch.as_tensor(per_voxel)
         if known is None:
             return errors.flatten(1).mean(1)
         return (errors * known).flatten(1).mean(1) / known.flatten(1).mean(1).clamp(min=1e-6)
 
 
-def _moved(images: Tensor, field: Tensor, mode: str = "bilinear") -> Tensor:
+def _warp(images: Tensor, field: Tensor, mode: str = "bilinear") -> Tensor:
+    """Warp the images with a displacement field (N, ndim, *size) that is given in pixels."""
     return SF.grid_sample(images, field.movedim(1, -1), mode, "border", coords="offset")
 
 
-def _folded(field: Tensor) -> Tensor:
-    """The share of each field's pixels where the Jacobian's determinant is not positive."""
-    slopes = torch.gradient(field.movedim(1, -1), dim=list(range(field.dim() - 2, 0, -1)))
-    jacobian = torch.stack(slopes, dim=-1) + torch.eye(len(slopes), device=field.device)
+def _folded_fraction(field: Tensor) -> Tensor:
+    """Return the fraction of each field's pixels whose Jacobian determinant is not positive."""
+    gradients = torch.gradient(field.movedim(1, -1), dim=list(range(field.dim() - 2, 0, -1)))
+    jacobian = torch.stack(gradients, dim=-1) + torch.eye(len(gradients), device=field.device)
     return (determinant(jacobian) <= 0).flatten(1).float().mean(1)

@@ -1,4 +1,4 @@
-"""A string for each picture, of any length and alphabet."""
+"""The text recognition task, in which each image has a string of any length and alphabet."""
 
 from __future__ import annotations
 
@@ -24,23 +24,38 @@ from stn.tasks.base import Results, Task, require_outputs
 
 log = logging.getLogger(__name__)
 
-_KINDS = {"R": "R", "AL": "R", "L": "L", "EN": "N", "AN": "N", "CS": "S", "ES": "S"}
+# Unicode's bidirectional classes, reduced to right-to-left, left-to-right, number and separator.
+_BIDI_CLASSES = {"R": "R", "AL": "R", "L": "L", "EN": "N", "AN": "N", "CS": "S", "ES": "S"}
 _STEM = r"([^/]*?)(?:\.[^./]*)?$"
 
 
 class Text(Task):
-    """Logits (N, steps, 1 + characters), trained with CTC. Class 0 is the blank.
+    """Text recognition, trained with the connectionist temporal classification (CTC) loss.
 
-    Targets are code points, then -1. On plain loaders they are strings.
+    The model returns logits of shape (N, steps, 1 + characters), where class 0 is the CTC blank.
+    Targets are rows of Unicode code points, padded with -1. With plain PyTorch data loaders,
+    targets are strings.
 
     Args:
-        pattern: a regular expression. Its match in a file's relative path, or what its first
-            brackets capture, is the label. By default that is a CSV file's cell, or else the
-            file's name without its suffix.
-        alphabet: the characters, for plain loaders. By default those of the training labels.
-        direction: "ltr" or "rtl", the way that lines are read; by default that of most characters.
-            Labels and predictions are in reading order, and the model's steps run left to right.
-            With "visual", labels are taken to run left to right too.
+        pattern: A regular expression that is searched for in each file's relative path. The label
+            is its first group, or the whole match if it has no group. By default, the label is the
+            cell in the CSV file, or else the file's name without its suffix.
+        alphabet: All characters that can occur, which plain PyTorch data loaders require. By
+            default, these are the characters of the training labels.
+        direction: The reading direction, "ltr" (left to right) or "rtl" (right to left). The
+            default is the direction of most characters. Labels and predictions are in reading
+            order, while the model's steps always run from left to right. Use "visual" if the labels
+            already list the characters from left to right, as they appear in the image.
+
+    Raises:
+        ValueError: If `pattern` is not a valid regular expression, or `direction` is unknown.
+
+    Example:
+        >>> import torch
+        >>> import stn
+        >>> logits = torch.eye(3)[torch.tensor([[1, 1, 0, 1, 2]])]  # a, a, blank, a, b
+        >>> stn.tasks.Text(alphabet="ab").decode(logits)
+        ['aab']
     """
 
     headline = "word_accuracy"
@@ -65,18 +80,22 @@ class Text(Task):
         try:
             self._pattern = None if pattern is None else re.compile(pattern)
         except re.error as error:
-            raise ValueError(f"pattern is not a regular expression: {error}") from error
+            raise ValueError(
+                f"pattern is not a regular expression: {pattern!r} ({error})"
+            ) from error
         self.alphabet = sorted(set(composed(alphabet or "")))
         self.output_size = 1 + len(self.alphabet)
-        self._longest = 0, ""  # the steps that it needs, and which label that is
+        # The most CTC steps that any label needs, and a description of that label for errors.
+        self._longest = 0, ""
 
     def read_all(self, samples: Samples) -> Tensor:
+        """Return each sample's label as a row of Unicode code points, padded with -1."""
         labels = [self._label(samples, index) for index in range(len(samples))]
         self.direction = self.direction or _direction_of("".join(labels))
         targets = self.encode(labels)
-        need, index = _steps_needed(targets).max(0)
-        which = f"{samples.where(int(index))}: the label {labels[index]!r}"
-        self._longest = max(self._longest, (int(need), which))
+        needed, index = _steps_needed(targets).max(0)
+        description = f"{samples.where(int(index))}: the label {labels[index]!r}"
+        self._longest = max(self._longest, (int(needed), description))
         return targets
 
     def _label(self, samples: Samples, index: int) -> str:
@@ -87,74 +106,104 @@ class Text(Task):
             raise InputError(f"{where}: {error}") from error
         if value is None:
             if samples.names is None:
-                raise InputError(f"{samples.source} has no labels, and no file names to read")
+                raise InputError(
+                    f"{samples.source} has no labels, and no file names to read them from; give "
+                    "a label for each sample"
+                )
             if not (match := re.search(self._pattern or _STEM, composed(samples.name(index)))):
-                raise InputError(f"{where}: task.pattern doesn't match {samples.name(index)}")
+                raise InputError(
+                    f"{where}: task.pattern doesn't match {samples.name(index)}; change the "
+                    "pattern, or rename the file"
+                )
             value = match[min(match.re.groups, 1)] or ""
-        if not (label := _plain(value)):
-            raise InputError(f"{where}: the label is empty")
+        if not (label := _normalized(value)):
+            raise InputError(f"{where}: the label is empty; fill it in, or remove the sample")
         return label
 
     def align(self, parts: list[Tensor]) -> list[Tensor]:
+        """Pad the targets of all splits with -1 to the length of the longest label."""
         width = max(part.shape[1] for part in parts)
         return [F.pad(part, (0, width - part.shape[1]), value=-1) for part in parts]
 
     def fit(self, targets: Tensor, train: Tensor) -> None:
+        """Add the characters of the training labels to the alphabet, and set the output size."""
         seen = {chr(code) for code in targets[train].unique().tolist() if code >= 0}
         self.alphabet = sorted(seen.union(self.alphabet))
         self.output_size = 1 + len(self.alphabet)
 
     def encode(self, targets: Tensor | Sequence[str]) -> Tensor:
+        """Convert strings to padded code points in left-to-right order. Leave tensors unchanged."""
         if isinstance(targets, Tensor):
             return targets
-        return _codes([_reordered(_plain(label), self.direction) for label in targets])
+        return _code_points([_reordered(_normalized(label), self.direction) for label in targets])
 
     def _text(self, codes: Tensor) -> str:
-        drawn = "".join(chr(code) for code in codes.tolist() if code >= 0)
-        return _reordered(drawn, self.direction)
+        visual = "".join(chr(code) for code in codes.tolist() if code >= 0)
+        return _reordered(visual, self.direction)
 
     def check(self, outputs: Any, targets: Tensor) -> None:
+        """Check the shape of the logits, and that they have enough steps for the longest label."""
         if not (isinstance(outputs, Tensor) and outputs.dim() == 3):
             raise InputError("task=text needs logits (N, steps, classes); try model=st_crnn")
         require_outputs("logits", outputs, [outputs.shape[1], self.output_size])
         _require_steps(*self._longest, outputs.shape[1])
 
     def _losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Each label's negative log probability. CUDA's CTC is not deterministic, so on the CPU."""
+        """Return the CTC loss of each label, which is its negative log probability.
+
+        The loss is computed on the CPU, because CUDA's CTC is not deterministic.
+        """
         targets = targets.cpu().long()
-        codes = _codes(["".join(self.alphabet)])[0].long()
+        codes = _code_points(["".join(self.alphabet)])[0].long()
         classes = 1 + torch.searchsorted(codes, targets).clamp(max=len(codes) - 1)
         steps = torch.full((len(outputs),), outputs.shape[1])
-        log_odds = outputs.float().log_softmax(2).transpose(0, 1).cpu()
-        return F.ctc_loss(log_odds, classes, steps, (targets >= 0).sum(1), reduction="none")
+        log_probs = outputs.float().log_softmax(2).transpose(0, 1).cpu()
+        return F.ctc_loss(log_probs, classes, steps, (targets >= 0).sum(1), reduction="none")
 
-    def _unseen(self, targets: Tensor) -> Tensor:
-        known = _codes(["".join(self.alphabet)])
+    def _has_unknown_character(self, targets: Tensor) -> Tensor:
+        """Return whether each label has a character that is not in the alphabet."""
+        known = _code_points(["".join(self.alphabet)])
         return ((targets >= 0) & ~torch.isin(targets, known)).any(1)
 
     def loss(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return the CTC loss of the batch, divided by the number of characters in its labels."""
         targets = targets.cpu()
-        if outputs.shape[2] != 1 + len(self.alphabet) or self._unseen(targets).any():
+        if outputs.shape[2] != 1 + len(self.alphabet) or self._has_unknown_character(targets).any():
             raise InputError(
-                "give Text an alphabet with every character of the labels, and the model one class "
-                f"more; it has {len(self.alphabet)}, and the model {outputs.shape[2]}"
+                "give Text an alphabet with every character of the labels, and give the model one "
+                "more class than that for the CTC blank; the alphabet has "
+                f"{len(self.alphabet)} characters, and the model has {outputs.shape[2]} classes"
             )
-        need, index = _steps_needed(targets).max(0)
-        _require_steps(int(need), f"the label {self._text(targets[index])!r}", outputs.shape[1])
+        needed, index = _steps_needed(targets).max(0)
+        _require_steps(int(needed), f"the label {self._text(targets[index])!r}", outputs.shape[1])
         return (self._losses(outputs, targets).sum() / (targets >= 0).sum()).to(outputs.device)
 
     def decode(self, outputs: Tensor) -> list[str]:
-        """The likeliest class at each step, less repeats and then blanks."""
+        """Convert logits to strings by greedy CTC decoding.
+
+        This takes the most likely class at each step, merges repeated classes, and then removes the
+        blanks.
+
+        Args:
+            outputs: Logits of shape (N, steps, 1 + characters).
+
+        Returns:
+            One string per sample, in reading order.
+        """
         rows = (row.unique_consecutive().tolist() for row in outputs.argmax(2).cpu())
-        drawn = ("".join(self.alphabet[i - 1] for i in row if i) for row in rows)
-        return [_reordered(text, self.direction) for text in drawn]
+        visual = ("".join(self.alphabet[i - 1] for i in row if i) for row in rows)
+        return [_reordered(text, self.direction) for text in visual]
 
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """Return each sample's loss, edit distance and label length, and whether it is correct."""
         targets = targets.cpu()
         pairs = zip(map(self._text, targets), self.decode(outputs), strict=True)
         edits = torch.tensor([_edit_distance(*pair) for pair in pairs])
-        # A label that the model can't write is an error, but has no finite loss.
-        writable = ~self._unseen(targets) & (_steps_needed(targets) <= outputs.shape[1])
+        # A label that is too long or has an unknown character counts as an error. It is excluded
+        # from the loss, which would be infinite.
+        writable = ~self._has_unknown_character(targets) & (
+            _steps_needed(targets) <= outputs.shape[1]
+        )
         lengths = (targets >= 0).sum(1)
         return {
             "loss": self._losses(outputs, targets).nan_to_num(torch.nan, 0) * writable,
@@ -165,6 +214,7 @@ class Text(Task):
         }
 
     def metrics(self, means: dict[str, Tensor]) -> dict[str, Any]:
+        """Return the loss per character, the word accuracy and the character error rate."""
         return {
             "loss": means["loss"] / means["writable"].clamp(min=1e-12),
             "word_accuracy": means["word_accuracy"],
@@ -174,16 +224,20 @@ class Text(Task):
     def predict(
         self, inputs: Tensor, outputs: Tensor, samples: Sequence[Sample], folder: Path
     ) -> Sequence[Sequence[Any]]:
-        """The confidence is the string's probability, over all the ways to align it."""
+        """Return each sample's text and its probability, summed over all CTC alignments."""
         texts = self.decode(outputs)
-        chances = (
-            (-self._losses(outputs, _codes([_reordered(t, self.direction) for t in texts])))
+        probabilities = (
+            (-self._losses(outputs, _code_points([_reordered(t, self.direction) for t in texts])))
             .exp()
             .tolist()
         )
-        return [(text, round(chance, 6)) for text, chance in zip(texts, chances, strict=True)]
+        return [
+            (text, round(probability, 6))
+            for text, probability in zip(texts, probabilities, strict=True)
+        ]
 
     def details(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """Rank mistakes by edit distance, then by loss, and flag labels the model can't output."""
         scores = self.scores(inputs, outputs, targets)
         faults = (scores["edits"] + scores["loss"].tanh() / 2).where(
             scores["edits"] > 0, -torch.inf
@@ -191,51 +245,65 @@ class Text(Task):
         return {"fault": faults, "unwritable": scores["writable"] == 0}
 
     def report(self, results: Results, folder: Path) -> dict[str, Any]:
+        """List and draw the worst mistakes, and count the labels that the model can't output."""
         rows = [
             [
-                results.names[at],
+                results.names[position],
                 self._text(target),
                 *self.predict(input, output[None], (), folder)[0],
             ]
-            for at, input, output, target in results.worst
+            for position, input, output, target in results.worst
         ]
         write_table(folder / "mistakes.csv", [["sample", "true", *self.columns], *rows])
-        titles = [f"{true[:24]} as {got[:24]}" for _, true, got, _ in rows]
+        titles = [f"{true[:24]} as {predicted[:24]}" for _, true, predicted, _ in rows]
         titles = [t if families_for(t) else f"row {i + 1}" for i, t in enumerate(titles)]
         draw_examples([e.input for e in results.worst], titles, folder / "mistakes.png")
         if count := int(results.details["unwritable"].sum()):
-            log.warning("%d labels have unseen characters or are too long: all are errors", count)
+            log.warning(
+                "%d labels count as errors, because they have characters that were not in the "
+                "training data or are too long for the model",
+                count,
+            )
         return {"unwritable_labels": count}
 
 
-def _plain(label: str) -> str:
-    """Without differences that no picture shows, such as between kinds of space."""
+def _normalized(label: str) -> str:
+    """Remove differences that an image can't show, by normalizing Unicode and whitespace."""
     return re.sub(r"\s", " ", composed(label))
 
 
-def _codes(labels: Sequence[str]) -> Tensor:
+def _code_points(labels: Sequence[str]) -> Tensor:
     rows = [torch.tensor([*map(ord, label)] or [-1], dtype=torch.int32) for label in labels]
     return pad_sequence(rows, batch_first=True, padding_value=-1)
 
 
-def _kinds(text: str) -> str:
-    """For each character R or L, the way that it runs; N for a digit; S for what joins digits."""
-    return "".join(_KINDS.get(unicodedata.bidirectional(character), " ") for character in text)
+def _bidi_classes(text: str) -> str:
+    """Return one letter per character of `text`, which gives its bidirectional class.
+
+    The letters are R (right to left), L (left to right), N (a digit), and S (a separator within
+    numbers). Any other character gives a space.
+    """
+    return "".join(
+        _BIDI_CLASSES.get(unicodedata.bidirectional(character), " ") for character in text
+    )
 
 
 def _direction_of(text: str) -> str:
-    kinds = _kinds(text)
+    kinds = _bidi_classes(text)
     return "rtl" if kinds.count("R") > kinds.count("L") else "ltr"
 
 
 def _reordered(text: str, direction: str | None) -> str:
-    """From reading order to left to right, or back. Numbers and Latin words keep their order."""
-    if direction not in ("ltr", "rtl") or (direction == "ltr" and "R" not in _kinds(text)):
+    """Convert text from reading order to left-to-right display order, or back.
+
+    Numbers and Latin words inside right-to-left text keep the order of their characters.
+    """
+    if direction not in ("ltr", "rtl") or (direction == "ltr" and "R" not in _bidi_classes(text)):
         return text
     if direction == "rtl":
-        parts = re.finditer(r"[LN](S?[LN]|(?<=L)[S ]+L)*|.", _kinds(text))
+        parts = re.finditer(r"[LN](S?[LN]|(?<=L)[S ]+L)*|.", _bidi_classes(text))
         return "".join(reversed([text[part.start() : part.end()] for part in parts]))
-    for run in re.finditer(r"R([RNS ]*R)?", _kinds(text)):
+    for run in re.finditer(r"R([RNS ]*R)?", _bidi_classes(text)):
         text = (
             text[: run.start()]
             + _reordered(text[run.start() : run.end()], "rtl")
@@ -245,16 +313,19 @@ def _reordered(text: str, direction: str | None) -> str:
 
 
 def _steps_needed(targets: Tensor) -> Tensor:
-    """One for each character, and a blank between any two that are the same."""
+    """Return the number of CTC steps that each label needs.
+
+    Each character takes one step, and two equal neighbors need a blank step between them.
+    """
     repeats = (targets[:, 1:] == targets[:, :-1]) & (targets[:, 1:] >= 0)
     return (targets >= 0).sum(1) + repeats.sum(1)
 
 
-def _require_steps(need: int, which: str, steps: int) -> None:
-    if need > steps:
+def _require_steps(needed: int, description: str, steps: int) -> None:
+    if needed > steps:
         raise InputError(
-            f"{which} needs {need} steps, but the model has {steps}. st_crnn has one for every "
-            "4 pixels of its width, so widen model.glimpse_size"
+            f"{description} needs {needed} steps, but the model has {steps}. st_crnn has one step "
+            "for every 4 pixels of width, so increase the width in model.glimpse_size"
         )
 
 

@@ -27,7 +27,7 @@ def test_a_layout_and_a_task_are_a_file_and_a_line_each(tmp_path, monkeypatch):
         run(tmp_path / "run", *data, *options, base=QUIET),
         f"checkpoint={tmp_path}/run",
     )
-    assert summary["task"] == "counting" and summary["test_miss"] < 1.5  # the mean misses by 2
+    assert summary["task"] == "counting" and summary["test_miss"] < 1.5  # A constant guess gives 2.
     report = evaluate(compose([checkpoint, f"output_dir={tmp_path}/eval"], command="eval"))
     assert report["test_miss"] == summary["test_miss"]
     few, many = (

@@ -42,7 +42,7 @@ def module(root, *overrides, **options):
 
 
 def dots_of(inputs):
-    """(N, 2, 2): the centroids of the first two channels, in pixels."""
+    """Return the centroids of the first two channels in pixels, as (N, 2, 2)."""
     y, x = torch.meshgrid([torch.arange(side) for side in inputs.shape[2:]], indexing="ij")
     mass = inputs[:, :2] / inputs[:, :2].sum((2, 3), keepdim=True)
     return torch.stack([(mass * x).sum((2, 3)), (mass * y).sum((2, 3))], dim=2)
@@ -74,7 +74,7 @@ def test_a_mirror_swaps_the_paired_points(tmp_path):
 
 
 @pytest.mark.parametrize("resize", ["stretch", "pad", "crop"])
-def test_answers_and_errors_are_in_each_files_own_pixels(tmp_path, resize):
+def test_predictions_and_errors_are_in_each_files_own_pixels(tmp_path, resize):
     truths = write_dots(tmp_path)
     data = module(tmp_path, f"data.resize={resize}", reference=["left", "right"], threshold=0.1)
     task, targets, samples = (
@@ -96,7 +96,7 @@ def test_answers_and_errors_are_in_each_files_own_pixels(tmp_path, resize):
     assert metrics["within"] == pytest.approx((errors <= 0.1 * eyes).mean())
 
 
-def test_upright_points_are_not_turned():
+def test_upright_points_are_not_rotated():
     view = stn.geometry.MatrixMapping(torch.eye(2, 3)[None])
     sample = Sample(None, "a", "a", (20, 10), view, orientation=6)
     top_left = torch.tensor([[[[-0.9, -0.95]]]])
@@ -148,12 +148,12 @@ def test_a_bad_point_is_named_with_its_line(tmp_path, cells, message):
 
 
 def rewrite(root, heading, row):
-    """`row` makes each line's cells of the file's name, its picture, and the points."""
+    """Rewrite dots.csv with `row(name, image, points)` per line. Return the original targets."""
     lines, truths = [heading], write_dots(root)
     for line, points in zip((root / "dots.csv").read_text().splitlines()[1:], truths, strict=True):
         name = line.split(",")[0]
-        with Image.open(root / name) as picture:
-            lines.append(",".join(map(str, row(name, picture, points))))
+        with Image.open(root / name) as image:
+            lines.append(",".join(map(str, row(name, image, points))))
     clean = module(root).data.targets
     (root / "dots.csv").write_text("\n".join(lines))
     return clean
@@ -189,17 +189,17 @@ def test_deeplabcuts_table(tmp_path, individuals):
     assert torch.equal(data.data.targets, clean) and data.data.task.columns[2].endswith("right_x")
 
 
-def test_shares_of_the_sides_are_known_though_one_is_beyond(tmp_path):
-    shares = np.random.RandomState(0).rand(9, 3, 2)
-    shares[0, 0, 0] = 1.02
-    np.savez(tmp_path / "a.npz", x=np.zeros((9, 8, 16), np.uint8), y=shares)
+def test_fractional_coordinates_are_recognized_even_if_one_exceeds_1(tmp_path):
+    fractions = np.random.RandomState(0).rand(9, 3, 2)
+    fractions[0, 0, 0] = 1.02
+    np.savez(tmp_path / "a.npz", x=np.zeros((9, 8, 16), np.uint8), y=fractions)
     data = DataModule(
         compose(["data=arrays", f"data.root={tmp_path}/a.npz"])["data"], task=Keypoints()
     )
-    np.testing.assert_allclose(data.data.targets[..., :2], 2 * shares - 1, atol=1e-6)
+    np.testing.assert_allclose(data.data.targets[..., :2], 2 * fractions - 1, atol=1e-6)
     samples = list(data.data.collection.parts[0].samples)
     answers = data.data.task.predict(None, data.data.targets[:, None, :, :2], samples, None)
-    np.testing.assert_allclose(answers, shares.reshape(9, 6), atol=1e-5)
+    np.testing.assert_allclose(answers, fractions.reshape(9, 6), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -209,8 +209,8 @@ def test_shares_of_the_sides_are_known_though_one_is_beyond(tmp_path):
 def test_the_frame_is_the_one_that_the_points_fit(tmp_path, point, frame, expected):
     lines = ["path,x,y"]
     for i in range(6):
-        picture = Image.fromarray(np.random.RandomState(i).randint(0, 256, (40, 20), np.uint8))
-        save_turned(picture, tmp_path / f"{i}.png")
+        image = Image.fromarray(np.random.RandomState(i).randint(0, 256, (40, 20), np.uint8))
+        save_turned(image, tmp_path / f"{i}.png")
         lines.append(f"{i}.png,{point[0]},{point[1]}")
     (tmp_path / "dots.csv").write_text("\n".join(lines))
     if frame is None:
@@ -224,7 +224,7 @@ def test_the_frame_is_the_one_that_the_points_fit(tmp_path, point, frame, expect
         )
 
 
-def test_a_column_without_its_twin_is_named(tmp_path):
+def test_a_column_without_its_x_or_y_partner_is_named(tmp_path):
     write_dots(tmp_path, heading="path,left_x,left_y,right_x,rihgt_y")
     with pytest.raises(stn.InputError, match="lack their x or y: right_x, rihgt_y"):
         module(tmp_path)
@@ -248,12 +248,12 @@ def test_the_walk_through_flattens_pages(tmp_path, monkeypatch):
     for folder in ("pages", "new_photos"):
         (tmp_path / folder).mkdir()
     for i in range(200):
-        picture, corners = page(i)
-        picture.save(f"pages/{i}.png")
+        image, corners = page(i)
+        image.save(f"pages/{i}.png")
         lines.append(",".join([f"{i}.png", *map(str, corners.ravel())]))
     (tmp_path / "pages/corners.csv").write_text("\n".join(lines))
-    picture, corners = page(1000, (240, 200))
-    picture.save("new_photos/new.png")
+    image, corners = page(1000, (240, 200))
+    image.save("new_photos/new.png")
     small = ["model.widths=[4]", "model.localizer_widths=[8,16]", "model.glimpse_size=8"]
     small += ["data.image_size=24", "trainer.max_epochs=10", "data.batch_size=16"]
     run_walk_through("keypoints.md", *small, "trainer.check_val_every_n_epoch=10")
@@ -266,6 +266,6 @@ def test_the_walk_through_flattens_pages(tmp_path, monkeypatch):
     flat = np.array(Image.open("flat/new.png.2.png"))
     assert flat.shape == (594, 420) and flat.mean() > 200
 
-    images = np.float32(picture.resize((24, 24), Image.Resampling.BILINEAR))[None, None] / 255
+    images = np.float32(image.resize((24, 24), Image.Resampling.BILINEAR))[None, None] / 255
     (points,) = onnxruntime.InferenceSession("scanner.onnx").run(["points"], {"images": images})
     np.testing.assert_allclose((((points + 1) * [240, 200] - 1) / 2).ravel(), answer, atol=0.05)

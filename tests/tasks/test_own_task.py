@@ -1,4 +1,4 @@
-"""The segmentation example, run as it stands, and how targets follow their pictures."""
+"""The segmentation example, and how targets are transformed together with their images."""
 
 import json
 import re
@@ -32,7 +32,7 @@ def page(tmp_path, monkeypatch):
 
 
 def scene(seed, size=None):
-    """Blocks whose color tells their class."""
+    """Return an image of colored blocks, and a mask in which each color is one class."""
     random = np.random.RandomState(seed)
     height, width = size or random.randint(50, 90, 2)
     blocks = Image.fromarray(random.randint(0, 3, (3, 3)).astype(np.uint8))
@@ -45,8 +45,8 @@ def write_streets(root, count=24, size=None):
     for i in range(count):
         split = ("val", "test", "train", "train")[i % 4]
         (root / split).mkdir(parents=True, exist_ok=True)
-        picture, mask = scene(i, size)
-        save_turned(Image.fromarray(picture), root / f"{split}/{i}.jpg")
+        image, mask = scene(i, size)
+        save_turned(Image.fromarray(image), root / f"{split}/{i}.jpg")
         Image.fromarray(mask).save(root / f"mask{i}.png")
         lines.append(f"{split}/{i}.jpg;MASK{i}.png;{split}")
     (root / "list.csv").write_text("\n".join(lines))
@@ -76,10 +76,10 @@ def test_the_page_runs(page, tmp_path):
         ["logits"], {"images": inputs.numpy()}
     )
     np.testing.assert_allclose(logits, model(inputs).detach(), atol=1e-3)
-    got, masks = logits.argmax(1), masks.numpy()
+    predicted, masks = logits.argmax(1), masks.numpy()
     overlaps = [
-        ((got == c) & (masks == c)).sum() / ((got == c) | (masks == c)).sum()
-        for c in np.union1d(got, masks)
+        ((predicted == c) & (masks == c)).sum() / ((predicted == c) | (masks == c)).sum()
+        for c in np.union1d(predicted, masks)
     ]
     for summary in ("run/summary.json", "run/report/summary.json"):
         assert json.loads((tmp_path / summary).read_text())["test_mean_iou"] == pytest.approx(
@@ -96,9 +96,9 @@ def random_crops():
             return 24
 
         def __getitem__(self, index):
-            picture, mask = scene(index, (90, 90))
+            image, mask = scene(index, (90, 90))
             top = int(torch.randint(self.reach, ()))
-            return Image.fromarray(picture[top : top + 70]), Image.fromarray(mask[top : top + 70])
+            return Image.fromarray(image[top : top + 70]), Image.fromarray(mask[top : top + 70])
 
     return {"train": Crops(20), "val": Crops(1), "test": Crops(1)}
 
@@ -112,9 +112,9 @@ def test_masks_follow_resizing_and_augmentation(
     page, tmp_path, monkeypatch, resize, source, augment
 ):
     if source == "array":
-        monkeypatch.setattr("stn.tasks.base._MOST_HELD", 0)
-        pictures, masks = zip(*(scene(i, (51, 80)) for i in range(12)), strict=True)
-        np.savez("set.npz", x=np.stack(pictures), y=np.stack(masks))
+        monkeypatch.setattr("stn.tasks.base._MAX_TARGET_BYTES", 0)
+        images, masks = zip(*(scene(i, (51, 80)) for i in range(12)), strict=True)
+        np.savez("set.npz", x=np.stack(images), y=np.stack(masks))
         data = ["data=arrays", "data.root=set.npz"]
     elif source == "dataset":
         data = [f"data={__name__}.random_crops", "data.num_workers=1", "data.batch_size=8"]
@@ -148,13 +148,13 @@ def test_a_wrong_mask_is_named_with_its_line(page, tmp_path):
 
 
 class Inverted(stn.tasks.Classification):
-    """Stands for a loss of the user's."""
+    """A custom loss that trains the model to predict the wrong digit."""
 
     def loss(self, inputs, outputs, targets):
         return super().loss(inputs, outputs, (targets + 1) % 10)
 
 
-def test_a_loss_of_ones_own(tmp_path):
+def test_a_custom_loss(tmp_path):
     overrides = ["model=fcn", "data.distortion=null", "data.limit=300", "trainer.max_epochs=3"]
     summary = stn.training.train(
         compose([*QUIET, *overrides, f"task={__name__}.Inverted", f"output_dir={tmp_path}"])

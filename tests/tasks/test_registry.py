@@ -109,10 +109,10 @@ def test_no_other_file_asks_which_task_it_is():
     asks = re.compile(
         rf"(==|!=|\bin|case|startswith)[ (\[{{]*[\"']({names})[\"']|isinstance\(\S*task,"
     )
-    exempt = ("tasks", "_automation")  # the second has suggestions for a classifier alone
+    exempt = ("tasks", "_automation")  # _automation has suggestions only for classification.
     sources = [p for p in (REPOSITORY / "stn").rglob("*.py") if p.parent.name not in exempt]
-    sources.remove(REPOSITORY / "stn/registration/_network.py")  # it takes only that task's runs
-    sources.remove(REPOSITORY / "stn/_checkpoints/migration.py")  # it knows what each stored
+    sources.remove(REPOSITORY / "stn/registration/_network.py")  # It accepts only one task.
+    sources.remove(REPOSITORY / "stn/_checkpoints/migration.py")  # It converts each task's state.
     assert [path.name for path in sources if asks.search(path.read_text())] == []
 
 

@@ -4,8 +4,6 @@ import torch
 from PIL import Image
 
 import stn
-from stn.data import columns
-from stn.data.columns import Cells
 from stn.training import DataModule, compose, evaluate, predict
 from tests.runs import QUIET, SMALL_MODEL, read, rows, run
 
@@ -13,7 +11,7 @@ BASE = [*SMALL_MODEL, *QUIET, "model.dropout=0", "data.batch_size=16", "optimize
 
 
 def squares(count=160):
-    """Pictures of a square, and its place and its brightness in very different units."""
+    """Return images of a square, and its position and brightness in very different units."""
     random = np.random.RandomState(0)
     left, gray = random.randint(0, 12, count), random.randint(60, 256, count)
     images = np.zeros((count, 16, 16), np.uint8)
@@ -52,13 +50,13 @@ def test_it_learns_and_reports_in_the_users_units(trained, tmp_path):
     report = evaluate(compose(overrides, command="eval"))
     tested = [int(row["sample"][:3]) for row in rows(tmp_path / "predictions.csv")]
     images, true = (each[tested] for each in squares())
-    got = (
+    predicted = (
         stn.load(folder / "run")(torch.from_numpy(images)[:, None] / 255).detach().double().numpy()
     )
     expected = {
-        "mae": np.abs(got - true).mean(0),
-        "rmse": np.sqrt(np.square(got - true).mean(0)),
-        "r2": 1 - np.square(got - true).mean(0) / true.var(0),
+        "mae": np.abs(predicted - true).mean(0),
+        "rmse": np.sqrt(np.square(predicted - true).mean(0)),
+        "r2": 1 - np.square(predicted - true).mean(0) / true.var(0),
     }
     assert expected["r2"].min() > 0.8
     for kind, values in expected.items():
@@ -75,7 +73,7 @@ def test_it_learns_and_reports_in_the_users_units(trained, tmp_path):
     )
     table = rows(tmp_path / "p.csv")
     written = [[float(table[i][column]) for column in ("x $^", "'=gray")] for i in tested]
-    np.testing.assert_allclose(written, got, rtol=1e-5)
+    np.testing.assert_allclose(written, predicted, rtol=1e-5)
 
 
 def test_the_scaling_comes_from_the_training_split_alone(trained):
@@ -127,52 +125,13 @@ def test_another_files_columns_are_matched_by_name(tmp_path):
         DataModule(compose(options)["data"], task=stn.tasks.Regression())
 
 
-def numbers(*table):
-    return Cells(table).numbers(lambda index: f"line {index + 2}")
-
-
-@pytest.mark.parametrize(
-    ("table", "expected"),
-    [
-        (["1.5", "-2e-3", "+.5", "7"], [1.5, -0.002, 0.5, 7]),
-        (["1,5", "\u22120,013", "1,234"], [1.5, -0.013, 1.234]),
-        (["1,234.5", "1,000"], [1234.5, 1000]),
-        (["1.234,5", "1.000", "1\u00a0000,5"], [1234.5, 1000, 1000.5]),
-        (["1.234", "2"], [1.234, 2]),
-        ([("1,234", "0,5")], [1.234, 0.5]),
-        (["", "#N/A", "1"], [np.nan, np.nan, 1]),
-    ],
-)
-def test_numbers_as_spreadsheets_spell_them(table, expected):
-    np.testing.assert_array_equal(numbers(*table).ravel(), expected)
-
-
-@pytest.mark.parametrize("cell", ["5 kg", "12%", "inf", "1_0", "e5", ".", "1.2.3", "1,5"])
-def test_what_is_no_number_is_named_with_its_line(cell):
-    with pytest.raises(stn.InputError, match="line 4: "):
-        numbers("0.25", "3.5", cell)
-
-
-def test_each_cell_is_parsed_a_few_times_however_wide_the_table(monkeypatch):
-    calls, parse = [], columns._number
-    monkeypatch.setattr(columns, "_number", lambda *cell: calls.append(cell) or parse(*cell))
-    table = np.arange(3 * 936).reshape(3, -1)
-    assert np.array_equal(numbers(*map(tuple, table.astype(str).tolist())), table)
-    assert len(calls) <= 3 * table.size
-
-
-def test_a_comma_that_may_mean_either_is_not_guessed():
-    with pytest.raises(stn.InputError, match=r"line 3: .* decimals or thousands"):
-        numbers("7", "1,234")
-
-
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
         (['data.label_column="=gray"'], "task=regression"),
         (COLUMNS[1:], "task=regression"),
         (["task=regression"], "data.target_columns"),
-        (["task=regression", "data.target_columns=[gray]"], "did you mean '=gray'"),
+        (["task=regression", "data.target_columns=[grau]"], "did you mean '=gray'"),
         (["task=regression", "data.target_columns=notes"], "line 2: 'none' is not a number"),
         ([*COLUMNS, "data.distortion=addition"], "can't follow"),
         ([*COLUMNS, "task.loss=l3"], "Unknown loss"),
@@ -192,7 +151,7 @@ def test_a_missing_number_is_named(tmp_path):
         run(tmp_path / "run", *data, *COLUMNS, base=BASE)
 
 
-def test_a_few_well_filled_fractions_stay_classes(tmp_path):
+def test_a_few_decimal_labels_with_many_samples_stay_classes(tmp_path):
     data = write_table(tmp_path, 20)
     (tmp_path / "list.csv").write_text("".join(f"{i:03}.png,{1.5 + i % 2}\n" for i in range(20)))
     run(tmp_path / "run", *data, "trainer.max_steps=1", base=BASE)

@@ -126,15 +126,15 @@ def test_loss_and_confidence_sum_over_every_alignment():
     for logits, (text, confidence) in zip(
         outputs, task.predict(None, outputs, (), None), strict=True
     ):
-        chance = sum(
+        probability = sum(
             float(logits.softmax(1)[range(4), path].prod())
             for path in itertools.product(range(3), repeat=4)
             if "".join(" ab"[k] for k, _ in itertools.groupby(path) if k) == text
         )
-        assert confidence == pytest.approx(chance, abs=1e-5)
+        assert confidence == pytest.approx(probability, abs=1e-5)
         if text:
             loss = task.loss(None, logits[None], task.encode([text]))
-            assert loss == pytest.approx(-math.log(chance) / len(text), rel=1e-4)
+            assert loss == pytest.approx(-math.log(probability) / len(text), rel=1e-4)
 
 
 def test_curved_strings_hold_their_labels_in_order():

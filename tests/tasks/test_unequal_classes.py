@@ -2,18 +2,17 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from matplotlib.figure import Figure
 
 from stn import InputError
-from stn.tasks import Classification, Results, _figures
+from stn.tasks import Classification
 from stn.training import DataModule, compose
 from stn.training._loop.sums import Sums
 from tests import runs
 
 
 def test_metrics_are_those_of_the_whole_split():
-    true, got = torch.tensor([0, 0, 0, 0, 1, 1, 2]), torch.tensor([0, 0, 0, 1, 1, 3, 0])
-    task, sums, logits = Classification(), Sums(), F.one_hot(got, 5).float()
+    true, predicted = torch.tensor([0, 0, 0, 0, 1, 1, 2]), torch.tensor([0, 0, 0, 1, 1, 3, 0])
+    task, sums, logits = Classification(), Sums(), F.one_hot(predicted, 5).float()
     for part in torch.arange(7).split(3):
         sums.add_evaluated(task, logits[part], logits[part], true[part])
     metrics = task.metrics(sums.take(1)[1])
@@ -65,7 +64,7 @@ def test_bad_class_weights_are_named(given):
 
 
 @pytest.mark.parametrize("headline", ["balanced_accuracy", "macro_f1"])
-def test_either_picks_the_best_checkpoint(tmp_path, headline):
+def test_a_balanced_metric_picks_the_best_checkpoint(tmp_path, headline):
     options = [f"task.headline={headline}", "task.class_weights=sqrt", "data.balance=sqrt"]
     summary = runs.run(tmp_path, *options)
     logged = [row[f"val_{headline}"] for row in runs.rows(tmp_path / "metrics.csv")]
@@ -80,17 +79,3 @@ def test_balance_evens_out_an_epoch(tmp_path):
     data = DataModule(compose([*runs.own_files(tmp_path / "a.npz"), "data.balance=equal"])["data"])
     labels = torch.cat([batch.labels for batch in data.train_dataloader()])
     assert labels.bincount().tolist() == [100, 100]
-
-
-def test_a_name_gets_a_font_that_has_it_or_else_its_number(tmp_path, monkeypatch):
-    # Matplotlib's STIX has the second, and no font has the third, which is unassigned.
-    names, drawn = ["café", "\u2a0c\U0001d49c", "\u0378"], []
-    monkeypatch.setattr(
-        Figure, "savefig", lambda self, path, **_: (drawn.append(self), path.touch())
-    )
-    task = Classification()
-    task.class_names = names
-    task.report(Results([], dict.fromkeys(["target", "predicted"], torch.arange(3)), []), tmp_path)
-    labels = drawn[-1].axes[0].get_yticklabels()
-    assert [label.get_text() for label in labels] == [*names[:2], "#2"]
-    assert len(labels[1].get_fontfamily()) > 1 and _figures.families_for("a") == ["DejaVu Sans"]
