@@ -1,5 +1,5 @@
-"""All that decides for the user: suggested settings, trials, starting weights and `stn choose`.
+"""Automatic choices: suggested settings, trial runs, starting weights and `stn choose`.
 
-It looks at the data, writes ordinary settings, and calls the trainer in `stn.training`. The trainer
-and all below it take their settings as given.
+This package inspects the data, produces ordinary settings, and calls the trainer in `stn.training`.
+The trainer and the packages that it imports use their settings as given.
 """

@@ -1,10 +1,12 @@
-"""Choosing the augmentation by short trials on held-out training images.
+"""Choosing the augmentation with short training runs (trials), scored on held-out images.
 
-An augmentation helps if it leaves the labels true, and does great harm if it doesn't: a flip ruins
-a label that says left or right. No look at the images can tell which, but training can.
+An augmentation helps if the labels remain correct, and does great harm if they don't. For example,
+a flip invalidates a label that means left or right. The images alone don't show which case applies,
+but training does.
 
-A short trial favors weak augmentation, under which a network learns sooner. So the better of the
-two strong candidates is trained further, and is then chosen unless it is clearly behind.
+A short trial favors weak augmentation, because the network then learns faster. The better of the
+two strong candidates is therefore trained further, and is chosen unless it is clearly less
+accurate.
 """
 
 import logging
@@ -44,29 +46,34 @@ CANDIDATES: dict[str, Any] = {
     ],
 }
 
-_FEWEST_RUN_STEPS = 200  # a shorter run can't tell the candidates apart, and gains little from them
-_FIRST_ROUND, _SECOND_ROUND = 0.06, 0.18  # their lengths, as fractions of the real run's
-_SMALL_SET = 1000  # training samples that a trial uses in full
-_FITTED = 0.9  # with this accuracy on its own training samples, more steps change little
+# In a run with fewer steps, trials can't tell the candidates apart, and augmentation gains little.
+_MIN_RUN_STEPS = 200
+# The lengths of the two rounds of trials, as fractions of the steps of the real run.
+_FIRST_ROUND, _SECOND_ROUND = 0.06, 0.18
+_MIN_TRIAL_SAMPLES = 1000  # Trials never reduce their training set below this many samples.
+_FITTED_ACCURACY = 0.9  # Once a trial reaches this training accuracy, more steps change little.
 
 
 def choose_augmentation(settings: Train, data: TaskData) -> str:
-    """Return the name of the candidate that suits this data and this model."""
+    """Run short trials, and return the name of the best augmentation in `CANDIDATES`."""
     steps = steps_of_run(settings, data)
-    if steps < _FEWEST_RUN_STEPS:
+    if steps < _MIN_RUN_STEPS:
         return NONE
-    # On a large set, both rounds together have as many epochs as the real run, on fewer samples.
-    count = max(_SMALL_SET, round((_FIRST_ROUND + _SECOND_ROUND) * len(data.splits["train"])))
+    # On a large data set, the trials use only a subset, so that their two rounds together have as
+    # many epochs as the real run.
+    count = max(
+        _MIN_TRIAL_SAMPLES, round((_FIRST_ROUND + _SECOND_ROUND) * len(data.splits["train"]))
+    )
     try:
-        trials = Trials(settings, data, most_samples=count)
+        trials = Trials(settings, data, max_samples=count)
     except TooFewSamples:
         return NONE
     log.info("Trying augmentations on %d held-out training images", len(trials.held_out))
     tried = _run_trials(trials, round(_FIRST_ROUND * steps), round(_SECOND_ROUND * steps))
     scores = {name: trial.score for name, trial in tried.items()}
-    chosen = strongest_without_loss(scores)
-    # If a trial has learned nothing, only the real run could show what its augmentation destroys.
-    has_fitted = not trials.is_partial and tried[chosen].training_accuracy() >= _FITTED
+    chosen = strongest_harmless(scores)
+    # A trial that has learned nothing can't show that its augmentation is safe, so use none.
+    has_fitted = not trials.is_partial and tried[chosen].training_accuracy() >= _FITTED_ACCURACY
     if not (has_fitted or _beats_guessing(scores[chosen], data)):
         chosen = NONE
     results = ", ".join(f"{name} {score.accuracy:.0%}" for name, score in scores.items())
@@ -75,28 +82,39 @@ def choose_augmentation(settings: Train, data: TaskData) -> str:
 
 
 def _run_trials(trials: Trials, first_steps: int, more_steps: int) -> dict[str, Trial]:
-    """Return the finalists, from the weakest augmentation to the strongest."""
-    plain = trials.start(CANDIDATES[NONE]).train(first_steps)
-    if plain.score.accuracy == 1:  # no gain could be measured
-        return {NONE: plain}
+    """Train a model with each candidate augmentation, and return the trials to choose from.
+
+    The result is ordered from the weakest augmentation to the strongest. It has only the better of
+    the two strong candidates (crops and rotation).
+    """
+    baseline = trials.start(CANDIDATES[NONE]).train(first_steps)
+    if baseline.score.accuracy == 1:  # No augmentation can improve on a perfect score.
+        return {NONE: baseline}
     mild, crops, rotation = (
         trials.start(CANDIDATES[name]).train(first_steps) for name in (MILD, CROPS, ROTATION)
     )
-    # Where both are harmless, a whole run gains more from crops.
+    # Prefer crops unless rotation is clearly better: if both are harmless, crops gain more in a
+    # full-length run.
     rotates = crops.score.is_behind(rotation.score, standard_errors=2)
     name, strong = (ROTATION, rotation) if rotates else (CROPS, crops)
-    if plain.training_accuracy() < _FITTED:  # or the longer trial would win by its length alone
-        plain.train(more_steps)
-    return {NONE: plain, MILD: mild, name: strong.train(more_steps)}
+    # Train the baseline further too, or the strong candidate could win just by having more steps.
+    if baseline.training_accuracy() < _FITTED_ACCURACY:
+        baseline.train(more_steps)
+    return {NONE: baseline, MILD: mild, name: strong.train(more_steps)}
 
 
-def strongest_without_loss(scores: dict[str, Score]) -> str:
-    """The last candidate that is within one standard error of the most accurate one."""
+def strongest_harmless(scores: dict[str, Score]) -> str:
+    """Return the strongest augmentation whose accuracy is within one standard error of the best.
+
+    `scores` must be ordered from the weakest augmentation to the strongest.
+    """
     best = max(scores.values(), key=lambda score: score.accuracy)
     return [name for name, score in scores.items() if not score.is_behind(best)][-1]
 
 
 def _beats_guessing(score: Score, data: TaskData) -> bool:
-    """Whether it is clearly more accurate than always answering with the most common class."""
-    commonest = max(Counter(data.targets[score.samples].tolist()).values())
-    return wilson_interval(score.accuracy, len(score.samples))[0] > commonest / len(score.samples)
+    """Return whether the accuracy is clearly higher than always predicting the largest class."""
+    largest_class = max(Counter(data.targets[score.samples].tolist()).values())
+    return wilson_interval(score.accuracy, len(score.samples))[0] > largest_class / len(
+        score.samples
+    )

@@ -1,4 +1,4 @@
-"""What is known about a pretrained backbone without its weights, and whether those can be had."""
+"""Facts about pretrained backbones that need no weights, and checks before downloading weights."""
 
 import importlib.util
 import logging
@@ -16,7 +16,7 @@ from stn.models._backbone import GlimpseBackbone
 
 log = logging.getLogger(__name__)
 
-_LARGEST_SIDE = 224  # a larger one gains little, at a multiple of the time
+_MAX_SIDE = 224  # In pixels. Larger images gain little accuracy and take several times as long.
 _PROBE_SECONDS = 5
 
 
@@ -28,44 +28,52 @@ def has_timm() -> bool:
     return importlib.util.find_spec("timm") is not None
 
 
-def own_side(backbone: str) -> int:
-    """The side of the images that a backbone's weights were trained on."""
+def pretraining_side(backbone: str) -> int:
+    """Return the side, in pixels, of the images that the backbone was pretrained on."""
     if backbone.startswith("timm/"):
         if not has_timm():
-            return _LARGEST_SIDE  # building the model will name the missing package
+            return _MAX_SIDE  # The missing package is reported later, when the model is built.
         import timm
 
         name = backbone.removeprefix("timm/")
         try:
             return timm.get_pretrained_cfg(name, allow_unregistered=False).input_size[-1]  # type: ignore[union-attr]
-        except RuntimeError:  # building the model will name the mistake
-            return _LARGEST_SIDE
+        except RuntimeError:  # The invalid name is reported later, when the model is built.
+            return _MAX_SIDE
     from torchvision import models
 
     if backbone not in models.list_models(models):
-        return _LARGEST_SIDE
+        return _MAX_SIDE
     return models.get_model_weights(backbone).DEFAULT.transforms().crop_size[0]
 
 
-def usual_side(backbone: str) -> int:
-    """Its own side, up to 224 pixels. torchvision's vision transformers take only their own."""
-    side = own_side(backbone)
-    return side if backbone.startswith("vit_") else min(side, _LARGEST_SIDE)
+def default_side(backbone: str) -> int:
+    """Return the default image side for a backbone: its pretraining size, up to 224 pixels.
+
+    The limit doesn't apply to torchvision's vision transformers, which accept only their
+    pretraining size.
+    """
+    side = pretraining_side(backbone)
+    return side if backbone.startswith("vit_") else min(side, _MAX_SIDE)
 
 
-def runs_at(backbone: str, side: int) -> bool:
-    """Whether the pretrained backbone takes images of this size."""
+def accepts_side(backbone: str, side: int) -> bool:
+    """Return whether the pretrained backbone accepts square images with `side` pixels per side."""
     if backbone.startswith("vit_"):
-        return side == own_side(backbone)
-    return _works(backbone, (side, side), earlier_maps=False)
+        return side == pretraining_side(backbone)
+    return _forward_succeeds(backbone, (side, side), earlier_maps=False)
 
 
-def gives_maps(backbone: str, size: tuple[int, ...]) -> bool:
-    """Whether it supports `earlier_maps`. Most of timm's do, and none of torchvision's."""
-    return _works(backbone, size, earlier_maps=True)
+def supports_earlier_maps(backbone: str, size: tuple[int, ...]) -> bool:
+    """Return whether the backbone supports the `earlier_maps` option of `st_backbone`.
+
+    Most of timm's backbones support it, and none of torchvision's do.
+    """
+    return _forward_succeeds(backbone, size, earlier_maps=True)
 
 
-def _works(backbone: str, size: tuple[int, ...], earlier_maps: bool) -> bool:
+def _forward_succeeds(backbone: str, size: tuple[int, ...], earlier_maps: bool) -> bool:
+    """Return whether a forward pass succeeds. It runs on the meta device and needs no weights."""
     try:
         with torch.device("meta"), torch.no_grad():
             options: dict[str, Any] = {"backbone": backbone, "earlier_maps": earlier_maps}
@@ -76,17 +84,17 @@ def _works(backbone: str, size: tuple[int, ...], earlier_maps: bool) -> bool:
 
 
 class Downloads:
-    """Asks each host of weights once, briefly, whether it can be reached.
+    """Checks whether the servers of pretrained weights are reachable, with one short request each.
 
-    Behind a firewall that drops packets, the libraries' own attempts take many minutes.
+    Behind a firewall that drops packets, timm and torchvision would take many minutes to give up.
     """
 
     def __init__(self) -> None:
-        self._answers: dict[str, bool] = {}
+        self._reachable: dict[str, bool] = {}
 
     @contextmanager
     def for_model(self, model: Mapping[str, Any]) -> Iterator[None]:
-        """Within the block, the model's weights come from the cache if their host is silent."""
+        """In this context, use only cached weights for `model` if their server is unreachable."""
         is_timm = str(model.get("backbone")).startswith("timm/")
         if not is_pretrained(model) or (is_timm and not has_timm()):
             yield
@@ -110,20 +118,24 @@ class Downloads:
             host, _, file = models.get_model_weights(backbone).DEFAULT.url.rpartition("/")
             is_cached = os.path.exists(os.path.join(torch.hub.get_dir(), "checkpoints", file))
             if not (is_cached or self._can_reach(host)):
-                raise OSError(f"its weights are not cached, and {host} can't be reached")
+                raise OSError(
+                    f"the weights of {backbone} are not cached, and {host} can't be reached; check "
+                    "the network connection"
+                )
 
     def _can_reach(self, url: str) -> bool:
-        if url not in self._answers:
-            self._answers[url] = _answers(url)
-        return self._answers[url]
+        if url not in self._reachable:
+            self._reachable[url] = _is_reachable(url)
+        return self._reachable[url]
 
 
-def _answers(url: str) -> bool:
+def _is_reachable(url: str) -> bool:
+    """Return whether the server at `url` responds within a few seconds, and log the result."""
     try:
         request = urllib.request.Request(url, method="HEAD")
         urllib.request.urlopen(request, timeout=_PROBE_SECONDS).close()
     except urllib.error.HTTPError:
-        pass  # a refusal of this address is an answer too
+        pass  # An HTTP error status still shows that the server is reachable.
     except OSError as error:
         log.info(
             "%s can't be reached (%s), so only cached weights are used", url, first_line(error)

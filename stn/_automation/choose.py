@@ -1,4 +1,4 @@
-"""`stn choose`: the best of a fixed list of models for a user's images, as an ordinary run."""
+"""`stn choose`, which tries a fixed list of models on the user's images and trains the best one."""
 
 import json
 import logging
@@ -12,7 +12,7 @@ from typing import Any
 
 from stn._automation import backbones, trials
 from stn._automation.augmentation import CANDIDATES, ROTATION, choose_augmentation
-from stn._automation.findings import look_at_data
+from stn._automation.findings import inspect_data
 from stn._automation.train import train
 from stn._automation.trials import Score
 from stn._base.builtins import to_builtins
@@ -31,96 +31,120 @@ from stn.training._run.summary import format_percentage
 
 log = logging.getLogger(__name__)
 
-CHOICE = "choice.json"
+CHOICE_FILE = "choice.json"
 _SMALL_SIDE = 112
 _VIEWS = 8
-_WITHOUT_TIMM = "resnet18"
-_NEAR = 0.03  # if `cnn` is further behind the best in accuracy, its variants are not tried
+_BACKBONE_WITHOUT_TIMM = "resnet18"
+# The variants of `cnn` are tried only if its accuracy is at most this far below the best model's.
+_MAX_ACCURACY_GAP = 0.03
 
 
 def choose(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Try several models, train the best into `output_dir`, and return that run's summary.
+    """Try several models, and train the best one as an ordinary run in `output_dir`.
 
-    `config` comes from `compose(overrides, command="choose")`. The trials use the training split
-    alone, and each is kept as it ends, so the same call again goes on from there.
+    The trials use only the training split. Each result is saved when its trial ends, so repeating
+    an interrupted call continues the search.
+
+    Args:
+        config: The config that `compose(overrides, command="choose")` returns.
+
+    Returns:
+        The content of the final run's `summary.json`.
+
+    Raises:
+        InputError: If the task is not the classification of image files, if every trial fails, or
+            if `output_dir` holds trials for other data or settings.
+
+    Example:
+        >>> from stn.training import choose, compose
+        >>> config = compose(["data.root=photos", "output_dir=run"], command="choose")
+        >>> summary = choose(config)  # doctest: +SKIP
     """
     with plain_lightning(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning")
-        search = _Search(Choose.parse(to_builtins(config)))
+        search = _ModelSearch(Choose.parse(to_builtins(config)))
         if (search.folder / LAST).exists():
             winner = compose([f"resume={search.folder}"])
         else:
             winner = search.run() | {"output_dir": str(search.folder)}
     with search.downloads.for_model(winner["model"]):
         summary = train(winner)
-    place = folders.final_place(search.folder)
-    log.info("To repeat the run: stn train --config-dir %s --config-name config", place)
+    final_folder = folders.final_place(search.folder)
+    log.info("To repeat the run: stn train --config-dir %s --config-name config", final_folder)
     return summary
 
 
 @dataclass
-class _Trial:
+class _TrialResult:
     config: Config
     score: Score
     seconds: float
 
 
-class _Search:
+class _ModelSearch:
     def __init__(self, settings: Choose) -> None:
         self._settings, self._started = settings, time.monotonic()
-        self._trials: dict[str, _Trial] = {}
+        self._trials: dict[str, _TrialResult] = {}
         self._problems: dict[str, str] = {}
         self.downloads = backbones.Downloads()
         given = Path(settings.output_dir).expanduser() if settings.output_dir else None
-        goes_on = given is not None and (given / CHOICE).exists() and not settings.overwrite
+        resumes = given is not None and (given / CHOICE_FILE).exists() and not settings.overwrite
         network = self._config({"name": "cnn"})
-        if given is not None and not goes_on:
+        if given is not None and not resumes:
             folders.place_for_run(given, settings.overwrite, inputs_of(resolve(network)))
         self._cnn, self._data = _settings_and_data(network)
-        # The file's content: the request, and the results so far. It names no code and no config.
-        self._kept: dict[str, Any] = {"request": self._request(), "scores": {}}
-        if given is not None and goes_on:
-            self.folder, self._kept = given, self._read(given / CHOICE)
+        # This is the content of choice.json: the request and the scores so far. The file holds no
+        # configs and no names of code to import.
+        self._state: dict[str, Any] = {"request": self._request(), "scores": {}}
+        if given is not None and resumes:
+            self.folder, self._state = given, self._read(given / CHOICE_FILE)
         else:
             self.folder = folders.make_folder(settings.output_dir, settings.overwrite, "choose")
 
     def run(self) -> Config:
-        """Make the trials, and return the config of the winner."""
+        """Run the trials, and return the config of the best model."""
         log.info("Trying models on %s images", f"{len(self._data.splits['train']):,}")
         best_backbone = self._try_backbones()
         augment = self._augmentation()
-        has_no_upright = augment == CANDIDATES[ROTATION]
-        if best_backbone and has_no_upright:
+        has_any_rotation = augment == CANDIDATES[ROTATION]
+        if best_backbone and has_any_rotation:
             self._try_backbone(best_backbone, _SMALL_SIDE, _VIEWS)
-        self._try_network("cnn", {"name": "cnn"}, augment)
-        if "cnn" in self._trials and self._deficit("cnn") <= _NEAR:
-            self._try_network("st_cnn", {"name": "st_cnn"}, augment)
-            key, value = ("views", _VIEWS) if has_no_upright else ("localizer", "angle")
-            self._try_network(f"cnn, {key}={value}", {"name": "cnn", key: value}, augment)
+        self._try_from_scratch("cnn", {"name": "cnn"}, augment)
+        if "cnn" in self._trials and self._accuracy_gap("cnn") <= _MAX_ACCURACY_GAP:
+            self._try_from_scratch("st_cnn", {"name": "st_cnn"}, augment)
+            key, value = ("views", _VIEWS) if has_any_rotation else ("localizer", "angle")
+            self._try_from_scratch(f"cnn, {key}={value}", {"name": "cnn", key: value}, augment)
         if not self._trials:
             problems = "; ".join(f"{name}: {problem}" for name, problem in self._problems.items())
-            raise InputError(f"no model could be tried ({problems})")
-        self._kept["best"] = self._best()
+            raise InputError(f"no model could be tried, because every trial failed ({problems})")
+        self._state["best"] = self._best()
         self._save()
-        self._show()
+        self._log_results()
         return self._trials[self._best()].config
 
     def _try_backbones(self) -> str | None:
-        """Try each at a small size, and the best at its usual size too. Returns that one."""
+        """Try each backbone on small images, and the best one at its default image size too.
+
+        Return the name of the best backbone, or None if no backbone could be tried.
+        """
         tried = {self._try_backbone(name, _SMALL_SIDE): name for name in self._settings.backbones}
         if self._settings.backbones and not backbones.has_timm() and not self._trials:
-            tried[self._try_backbone(_WITHOUT_TIMM, _SMALL_SIDE)] = _WITHOUT_TIMM
+            tried[self._try_backbone(_BACKBONE_WITHOUT_TIMM, _SMALL_SIDE)] = _BACKBONE_WITHOUT_TIMM
         if not self._trials:
             return None
         best = tried[self._best()]
-        self._try_backbone(best, backbones.usual_side(best))
+        self._try_backbone(best, backbones.default_side(best))
         return best
 
     def _try_backbone(self, backbone: str, side: int, views: int = 1) -> str:
-        """Returns the trial's name."""
+        """Score a frozen pretrained backbone with a linear head, and return the trial's name."""
         size = self._settings.data.get("image_size", AUTO)
         if size == AUTO:
-            size = side if backbones.runs_at(backbone, side) else backbones.own_side(backbone)
+            size = (
+                side
+                if backbones.accepts_side(backbone, side)
+                else backbones.pretraining_side(backbone)
+            )
         model = {"name": "st_backbone", "backbone": backbone, "pretrained": True, "freeze": True}
         config = self._config(model | {"views": views}, image_size=size)
 
@@ -133,53 +157,64 @@ class _Search:
         return name
 
     def _augmentation(self) -> Any:
-        """The user's, or else the one that suits `cnn`. All small networks are trained with it."""
+        """Return the augmentation for all networks that are trained from scratch.
+
+        This is the user's `data.augment` if it is set. Otherwise, it is chosen by trials with the
+        `cnn` model.
+        """
         if (given := self._settings.data.get("augment", AUTO)) != AUTO:
             return given
-        if self._kept.get("augmentation") not in CANDIDATES:
-            self._kept["augmentation"] = choose_augmentation(self._cnn, self._data)
+        if self._state.get("augmentation") not in CANDIDATES:
+            self._state["augmentation"] = choose_augmentation(self._cnn, self._data)
             self._save()
-        return CANDIDATES[self._kept["augmentation"]]
+        return CANDIDATES[self._state["augmentation"]]
 
-    def _try_network(self, name: str, model: Config, augment: Any) -> None:
+    def _try_from_scratch(self, name: str, model: Config, augment: Any) -> None:
         config = self._config(model, augment=augment)
 
         def score() -> Score:
             settings, data = _settings_and_data(config)
-            # As many epochs as the real run will have, on three quarters of its samples.
+            # A trial trains on 75% of the samples, so 75% of the steps give the real run's epochs.
             steps = math.ceil(0.75 * trials.steps_of_run(settings, data))
             return trials.Trials(settings, data).start(augment).train(steps).score
 
         self._attempt(name, config, score)
 
     def _attempt(self, name: str, config: Config, score: Callable[[], Score]) -> None:
+        """Run one trial and save its score, or reuse the score that an earlier search saved."""
         if name in self._trials:
             return
-        if kept := self._kept["scores"].get(name):
-            self._trials[name] = _Trial(config, Score(**kept["score"]), kept["seconds"])
+        if saved := self._state["scores"].get(name):
+            self._trials[name] = _TrialResult(config, Score(**saved["score"]), saved["seconds"])
             return
         start, minutes = time.monotonic(), self._settings.minutes
         try:
             if minutes and self._trials and start - self._started > 60 * minutes:
-                raise TimeoutError("the time ran out")
+                raise TimeoutError(f"the time ran out (minutes={minutes})")
             log.info("Trying %s", name)
             with logging_at(logging.ERROR, "stn.data", "stn.tasks"):
-                self._trials[name] = trial = _Trial(config, score(), time.monotonic() - start)
-        except (OSError, ValueError) as error:  # no download, no extra, no time or no memory
+                self._trials[name] = trial = _TrialResult(config, score(), time.monotonic() - start)
+        # Skip the model if a download fails, an optional package is missing, or time or memory
+        # runs out.
+        except (OSError, ValueError) as error:
             self._problems[name] = first_line(error)
-            log.info("Going on without %s: %s", name, first_line(error))
+            log.info("Skipping %s: %s", name, first_line(error))
             return
-        self._kept["scores"][name] = {"score": asdict(trial.score), "seconds": trial.seconds}
+        self._state["scores"][name] = {"score": asdict(trial.score), "seconds": trial.seconds}
         self._save()
 
     def _config(self, model: Config, **data: Any) -> Config:
-        """An ordinary config of `stn train`, with the user's keys."""
+        """Return a `stn train` config for `model`, with the user's data and task settings."""
         config = compose(["data=image_folder", f"seed={self._settings.seed}"])
         config["data"] |= self._settings.data | data
         return config | {"model": model, "task": config["task"] | self._settings.task}
 
     def _best(self) -> str:
-        """Each candidate in turn meets the best so far, on the samples that both were scored on."""
+        """Return the name of the best trial.
+
+        Trials may be scored on different samples. Each trial is therefore compared with the best
+        one so far, on only the samples that both were scored on.
+        """
         best, *others = self._trials
         for name in others:
             own, theirs = self._paired(name, best)
@@ -187,15 +222,17 @@ class _Search:
                 best = name
         return best
 
-    def _deficit(self, name: str) -> float:
+    def _accuracy_gap(self, name: str) -> float:
+        """Return how far the accuracy of the trial `name` is below that of the best trial."""
         own, best = self._paired(name, self._best())
         return best.accuracy - own.accuracy if own.samples else 0.0
 
     def _paired(self, first: str, second: str) -> tuple[Score, Score]:
+        """Return the scores of two trials on the samples that both were scored on."""
         scores = self._trials[first].score, self._trials[second].score
         return scores[0].shared_with(scores[1]), scores[1].shared_with(scores[0])
 
-    def _show(self) -> None:
+    def _log_results(self) -> None:
         rows = [("Model", "Accuracy on held-out training images", "Time")]
         for name, trial in self._trials.items():
             score = format_percentage(
@@ -205,14 +242,17 @@ class _Search:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
             log.info("%s", "  ".join(map(str.ljust, row, widths)).rstrip())
-        log.info("Compared on the images that they share, the best is %s", self._best())
+        log.info("The best model is %s (compared on the same held-out images)", self._best())
 
     def _request(self) -> Config:
-        """All that the results depend on. The data counts by its content, and not by its path."""
-        places = {key.removeprefix("data.") for key in PATH_KEYS}
+        """Return everything that the trials depend on, to decide whether saved scores still apply.
+
+        The data is identified by its content and not by its path.
+        """
+        path_keys = {key.removeprefix("data.") for key in PATH_KEYS}
         collection = self._data.collection
         return {
-            "data": {key: v for key, v in self._settings.data.items() if key not in places},
+            "data": {key: v for key, v in self._settings.data.items() if key not in path_keys},
             "task": self._settings.task,
             "seed": self._settings.seed,
             "samples": collection.fingerprint(self._data.targets, self._data.task.class_names),
@@ -220,10 +260,10 @@ class _Search:
 
     def _read(self, path: Path) -> dict[str, Any]:
         try:
-            kept = json.loads(path.read_bytes())
-            is_same = kept["request"] == self._request()
-            for entry in kept["scores"].values() if is_same else ():
-                _Trial({}, Score(**entry["score"]), float(entry["seconds"]))
+            saved = json.loads(path.read_bytes())
+            is_same = saved["request"] == self._request()
+            for entry in saved["scores"].values() if is_same else ():
+                _TrialResult({}, Score(**entry["score"]), float(entry["seconds"]))
         except (ValueError, KeyError, TypeError, AttributeError):
             is_same = False
         if not is_same:
@@ -231,14 +271,14 @@ class _Search:
                 f"{path} holds no trials on this data with these settings; choose another "
                 "output_dir, or start again with overwrite=true"
             )
-        return kept
+        return saved
 
     def _save(self) -> None:
-        write_text(self.folder / CHOICE, json.dumps(self._kept))
+        write_text(self.folder / CHOICE_FILE, json.dumps(self._state))
 
 
 def _settings_and_data(config: Config) -> tuple[Train, TaskData]:
-    suggested, data, has_image_classes = look_at_data(config, resolve(config))
+    suggested, data, has_image_classes = inspect_data(config, resolve(config))
     if data is None or not has_image_classes:
-        raise InputError("stn choose is for classes of images in files; use stn train")
+        raise InputError("stn choose is only for classifying image files; use stn train instead")
     return resolve(config, suggested), data

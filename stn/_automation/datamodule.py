@@ -1,4 +1,4 @@
-"""The data of `stn train`, for a Trainer of the user's own."""
+"""A Lightning data module that provides the data of `stn train` to the user's own Trainer."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -16,17 +16,26 @@ from stn.training._loop.task_data import TaskData
 
 
 class DataModule(Loaders):
-    """Loaders for the data that a config's `data` section describes.
+    """A Lightning data module for the data that a config's `data` section describes.
 
-    The image size, the groups and the test split are those that `stn train` would take. There are
-    no trials, so `augment: auto` means no augmentation.
+    It chooses the image size, the groups and the test split as `stn train` does. It runs no
+    augmentation trials, so `augment: auto` means no augmentation.
 
     Args:
-        config: That section.
-        seed: For the order and the distortions of training batches.
-        task: What reads the targets; give the same object to the `Learner`. Without it, the data is
-            read at its first use: for the `Learner`'s task, or else for the one that the
-            distortion is made for.
+        config: The `data` section of a config, such as `compose(overrides)["data"]`.
+        seed: The seed for the order and the distortions of the training batches.
+        task: The task that reads the targets. Pass the same object to the `Learner`. If it is None,
+            the data is read when it is first used. The targets are then read by the `Learner`'s
+            task or, without a `Learner`, by the task that the distortion is made for.
+
+    Raises:
+        InputError: If the config is invalid, or the data can't be read.
+
+    Example:
+        >>> from stn.training import DataModule, compose
+        >>> module = DataModule(compose(["data=mnist_sample", "data.limit=64"])["data"])
+        >>> len(module.data.splits["train"])
+        64
     """
 
     def __init__(
@@ -37,7 +46,7 @@ class DataModule(Loaders):
         self._draft, self._task = self._spec({}), task
         self._given_task = task
         if task is not None:
-            _ = self.data  # so that a mistake in the data is reported here
+            _ = self.data  # Read the data now, so that the constructor reports any error in it.
 
     def _spec(self, suggested: Mapping[str, Any]) -> DataSpec:
         return DataSpec.parse(merge(self._given, {"data": suggested})["data"], "data.")
@@ -53,6 +62,14 @@ class DataModule(Loaders):
         return TaskData.for_training(self._spec(found.suggested), task, listing=found.listing)
 
     def setup(self, stage: str) -> None:
+        """Adopt the `Learner`'s task, and prepare the loaders. Lightning calls this method.
+
+        Args:
+            stage: Lightning's stage, such as "fit" or "test".
+
+        Raises:
+            InputError: If this module and the `Learner` were given different task objects.
+        """
         task = getattr(self.trainer and self.trainer.lightning_module, "task", None)
         if isinstance(task, Task) and task is not self._task:
             if self._given_task is not None:
@@ -61,6 +78,6 @@ class DataModule(Loaders):
                     "Learner, as in Learner(model, task=task)"
                 )
             self._task = task
-            vars(self).pop("data", None)  # if it has been read, that was for another task
+            vars(self).pop("data", None)  # Discard any data that was read for another task.
             self.teardown()
         super().setup(stage)

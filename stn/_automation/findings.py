@@ -1,4 +1,4 @@
-"""From what the user set to the settings of a run, and the data that they describe."""
+"""Reading the data to suggest values for the settings that the user has not set."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -15,11 +15,13 @@ from stn.training.prepare import choose_task, read_data
 
 
 class Findings(NamedTuple):
-    """What the data suggests, apart from the augmentation, which takes trials.
+    """The result of inspecting the data before training.
 
     Attributes:
-        data: None if nothing had to be read for that.
-        has_image_classes: whether the task is to classify image files.
+        suggested: The suggested settings, as a partial config. It has no augmentation, because
+            choosing one needs trial runs.
+        data: The loaded data, or None if the suggestions did not require reading it.
+        has_image_classes: Whether the task is to classify image files.
     """
 
     suggested: Config
@@ -27,8 +29,12 @@ class Findings(NamedTuple):
     has_image_classes: bool = False
 
 
-def look_at_data(given: Mapping[str, Any], draft: Train) -> Findings:
-    """`draft` is `given` with defaults for all other keys."""
+def inspect_data(given: Mapping[str, Any], draft: Train) -> Findings:
+    """Inspect the data, and return the settings that it suggests.
+
+    `given` holds only the settings that the user set. `draft` holds the same settings, with
+    defaults for all other keys.
+    """
     if draft.data.name != "files":
         return Findings(suggested_before_reading(given))
     task = choose_task(draft)
@@ -47,9 +53,10 @@ def look_at_data(given: Mapping[str, Any], draft: Train) -> Findings:
 
 
 def _size_of_trained_model(settings: Train) -> Size | None:
+    """Return the input size of the `init=` checkpoint or pretrained backbone, if there is one."""
     if settings.init:
         return tuple(open_checkpoint(settings.init)["input_shape"][1:])
     model = dict(settings.model)
     return (
-        (backbones.usual_side(model["backbone"]),) * 2 if backbones.is_pretrained(model) else None
+        (backbones.default_side(model["backbone"]),) * 2 if backbones.is_pretrained(model) else None
     )

@@ -1,4 +1,4 @@
-"""The last layer on a pretrained backbone, solved for on features that are computed once."""
+"""Fitting a pretrained backbone's last linear layer (its head) to features computed once."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,19 +12,34 @@ from stn.models._backbone import GlimpseBackbone
 from stn.tasks import Classification, _calibration
 from stn.training._loop.task_data import TaskData
 
-_DECAYS = (3e-1, 3e-2, 3e-3, 3e-4)  # for features of unit variance; each starts from the last
-_LEAST_VARIANCE = 1e-3  # over the mean, so that a feature that hardly varies isn't magnified
-_MOST_ROWS = 20_000  # to choose the decay on, which more would not change
+# The weight decays to try, for features of unit variance. Each fit starts from the previous one.
+_DECAYS = (3e-1, 3e-2, 3e-3, 3e-4)
+# This fraction of the mean variance is added to each feature's variance, so that standardizing
+# doesn't magnify a feature that is almost constant.
+_VARIANCE_FLOOR = 1e-3
+# Cross-validation fits at most this many feature vectors. More would not change the chosen decay.
+_MAX_ROWS = 20_000
 
 
-class Head(NamedTuple):
+class FittedHead(NamedTuple):
+    """A fitted linear layer, with its cross-validated predictions.
+
+    Attributes:
+        weight: The layer's weight, (classes, features).
+        bias: The layer's bias, (classes,).
+        held_out: Each sample's logits from a layer that was fitted without that sample's fold.
+    """
+
     weight: Tensor
     bias: Tensor
-    held_out: Tensor  # each sample's logits from a head that was fitted without its fold
+    held_out: Tensor
 
 
-def fit_to(model: nn.Module, data: TaskData, indices: Tensor) -> Head:
-    """Fit a head for the `st_backbone` in `model` to these samples."""
+def fit_to(model: nn.Module, data: TaskData, indices: Tensor) -> FittedHead:
+    """Fit the last linear layer of an `st_backbone` model to the samples at `indices`.
+
+    The layer is returned, and the model is not changed.
+    """
     features = _features_of(model, data, indices)
     return fit_head(features, data.targets[indices], data.folds(indices), _class_weights(data))
 
@@ -35,11 +50,11 @@ def _last_layer(model: nn.Module) -> nn.Module:
 
 
 def _features_of(model: nn.Module, data: TaskData, indices: Tensor) -> Tensor:
-    """The inputs (N, views, F) of the last layer, on the CPU."""
+    """Run the model, and return its last layer's inputs as (N, views, features) on the CPU."""
     layer, was_training = _last_layer(model), model.training
     device = next(layer.parameters()).device
     rows: list[Tensor] = []
-    views: list[Tensor] = []  # the layer is called once for each view of a batch
+    views: list[Tensor] = []  # The hook adds one tensor for each view (rotated copy) of a batch.
     bar = tqdm(total=len(indices), desc="Features", delay=2, leave=False, disable=None)
     with torch.no_grad(), bar, layer.register_forward_pre_hook(lambda _, x: views.append(x[0])):
         model.eval()
@@ -52,39 +67,42 @@ def _features_of(model: nn.Module, data: TaskData, indices: Tensor) -> Tensor:
     return torch.cat(rows)
 
 
-def fit_head(features: Tensor, labels: Tensor, folds: Tensor, weights: Tensor) -> Head:
-    """Logistic regression, with its decay and its scale chosen by cross-validation.
+def fit_head(features: Tensor, labels: Tensor, folds: Tensor, weights: Tensor) -> FittedHead:
+    """Fit a logistic regression, choosing its weight decay and temperature by cross-validation.
 
     Args:
-        features: (N, views, F). Each view is a sample, and the answer is their mean.
-        folds: the fold of each sample.
-        weights: of each class, in the loss.
+        features: The features of each view (rotated copy) of each image, (N, views, features). Each
+            view is a separate training sample, and a prediction averages over the views.
+        labels: The class index of each image, (N,).
+        folds: The cross-validation fold of each image, (N,).
+        weights: The loss weight of each class, (classes,).
     """
     center = features.mean((0, 1))
     variance = (features - center).square().mean((0, 1))
-    scale = (variance + _LEAST_VARIANCE * variance.mean()).sqrt().clamp(min=1e-6)
+    scale = (variance + _VARIANCE_FLOOR * variance.mean()).sqrt().clamp(min=1e-6)
     rows, classes = (features - center) / scale, len(weights)
     logits = rows.new_zeros(len(_DECAYS), len(rows), classes)
     for fold in folds.unique() if len(folds.unique()) > 1 else ():
         rest = (folds != fold).nonzero()[:, 0]
-        rest = rest[:: 1 + len(rest) * rows.shape[1] // _MOST_ROWS]
-        for found, layer in zip(
-            logits, _solved(rows[rest], labels[rest], weights, _DECAYS), strict=True
+        rest = rest[:: 1 + len(rest) * rows.shape[1] // _MAX_ROWS]
+        for decay_logits, layer in zip(
+            logits, _fit_per_decay(rows[rest], labels[rest], weights, _DECAYS), strict=True
         ):
-            found[folds == fold] = F.linear(rows[folds == fold].mean(1), *layer)
+            decay_logits[folds == fold] = F.linear(rows[folds == fold].mean(1), *layer)
     losses = torch.stack([_calibration.losses(each, labels).mean(0) for each in logits])
     best = int(losses.amin(1).argmin())
     temperature = _calibration.best_temperature(losses[best] * len(labels))
-    weight, bias = _solved(rows, labels, weights, _DECAYS[: best + 1])[-1]
+    weight, bias = _fit_per_decay(rows, labels, weights, _DECAYS[: best + 1])[-1]
     weight = weight / scale
-    return Head(
+    return FittedHead(
         weight / temperature, (bias - weight @ center) / temperature, logits[best] / temperature
     )
 
 
-def _solved(
+def _fit_per_decay(
     rows: Tensor, labels: Tensor, weights: Tensor, decays: Sequence[float]
 ) -> list[tuple[Tensor, Tensor]]:
+    """Fit a logistic regression with L-BFGS, and return its weight and bias for each decay."""
     inputs, targets = rows.flatten(0, 1), labels.repeat_interleave(rows.shape[1])
     weight = rows.new_zeros(len(weights), rows.shape[2], requires_grad=True)
     bias = rows.new_zeros(len(weights), requires_grad=True)
@@ -107,12 +125,13 @@ def _solved(
 
 
 def _class_weights(data: TaskData) -> Tensor:
-    """What `data.balance` and `task.class_weights` would make of each class in training."""
+    """Return each class's loss weight, combining `data.balance` and `task.class_weights`."""
     counts = data.targets[data.splits["train"]].bincount(minlength=data.task.output_size)
     power = {"sqrt": -0.5, "equal": -1.0}.get(str(data.spec.balance), 0.0)
     assert isinstance(data.task, Classification)
     return counts.clamp(min=1).float() ** power * torch.tensor(data.task.loss_weights or 1.0)
 
 
-def install(model: nn.Module, head: Head) -> None:
+def install(model: nn.Module, head: FittedHead) -> None:
+    """Copy the fitted weight and bias into the model's last layer."""
     _last_layer(model).load_state_dict({"weight": head.weight, "bias": head.bias})

@@ -1,4 +1,4 @@
-"""What is learned before the first step: which way is up, and a pretrained backbone's head."""
+"""Fitting two parts of a model before training: the angle localizer and a backbone's head."""
 
 import logging
 
@@ -16,16 +16,22 @@ from stn.training._loop.task_data import TaskData
 
 log = logging.getLogger(__name__)
 
-_IMAGES, _SHORT_SIDE = 2000, 64  # plenty for the localizer, which halves the size again
-_WORST_ERROR = 20  # in degrees. With a larger error, rotating images does more harm than good
+# The angle localizer learns from at most this many images, reduced to this short side in pixels.
+# That is enough, because the localizer halves their size again.
+_MAX_IMAGES, _SHORT_SIDE = 2000, 64
+# If the localizer's median error is larger than this, rotating the images does more harm than good.
+_MAX_ERROR_DEGREES = 20
 
 
 def initialize(settings: Train, model: nn.Module, data: TaskData, device: torch.device) -> bool:
-    """Prepare a model for training, and return whether it has a fitted head."""
+    """Fit the model's angle localizer and linear head before training, where that applies.
+
+    Return whether a linear head was fitted.
+    """
     if isinstance(model, Upright):
         localizer = model.upright.localizer
         assert isinstance(localizer, AngleLocalizer)
-        if not (settings.resume or _starts_with_upright(settings)):
+        if not (settings.resume or _init_has_angle_localizer(settings)):
             _learn_upright(localizer, data, settings.seed)
         model.upright.requires_grad_(False).eval()
     if settings.resume or not _can_fit_head(settings, data):
@@ -37,13 +43,18 @@ def initialize(settings: Train, model: nn.Module, data: TaskData, device: torch.
     return True
 
 
-def _starts_with_upright(settings: Train) -> bool:
+def _init_has_angle_localizer(settings: Train) -> bool:
+    """Return whether the `init=` checkpoint already has a trained angle localizer."""
     options = open_checkpoint(settings.init)["model"]["options"] if settings.init else {}
     return options.get("localizer") == "angle"
 
 
 def _can_fit_head(settings: Train, data: TaskData) -> bool:
-    """Whether the model is a trained backbone with one linear layer, under plain cross-entropy."""
+    """Return whether the model's last layer can be fitted directly by logistic regression.
+
+    That needs a trained backbone followed by a single linear layer, the standard classification
+    task, and no distortion.
+    """
     model = dict(settings.model)
     is_frozen_init = model["name"] == "st_backbone" and settings.init and model["freeze"]
     if not (backbones.is_pretrained(model) or is_frozen_init) or model["hidden"] is not None:
@@ -52,17 +63,19 @@ def _can_fit_head(settings: Train, data: TaskData) -> bool:
 
 
 def _learn_upright(localizer: AngleLocalizer, data: TaskData, seed: int) -> None:
+    """Train the localizer to rotate images upright, and disable it if its error is too large."""
     train, size = data.splits["train"], data.input_shape[1:]
     small = [round(side * min(1, _SHORT_SIDE / min(size))) for side in size]
-    batches = data.batches_of(train[:: 1 + len(train) // _IMAGES])
+    batches = data.batches_of(train[:: 1 + len(train) // _MAX_IMAGES])
     images = torch.cat([SF.adaptive_avg_pool2d(batch.inputs, small) for batch in batches])
     error = localizer.learn_upright(images, seed=seed)
-    if error <= _WORST_ERROR:
-        log.info("Upright: learned from the training images, with a median error of %.1f°", error)
+    if error <= _MAX_ERROR_DEGREES:
+        log.info("Upright: learned to rotate images upright, with a median error of %.1f°", error)
         return
-    nn.init.zeros_(localizer.score.weight)  # so that it finds an angle of 0 in any image
+    nn.init.zeros_(localizer.score.weight)  # The localizer then predicts 0° for every image.
     log.warning(
-        "The training images have no upright that can be found (the error is %.0f degrees), so "
-        "none will be rotated. For objects that have no upright, try model.views=8",
+        "The upright orientation could not be learned from the training images (the median error "
+        "is %.0f degrees), so no image will be rotated. If the objects have no upright "
+        "orientation, try model.views=8",
         error,
     )

@@ -1,6 +1,6 @@
-"""The settings that the data suggests. Each function is pure, and returns a partial config.
+"""Pure functions that suggest settings for the data. Each returns a partial config.
 
-`given` is always what the user set. A suggestion for a key that is set there has no effect.
+The argument `given` holds the settings that the user set. These take priority over suggestions.
 """
 
 import math
@@ -15,13 +15,15 @@ from stn.training._config.schema import Config
 
 Given = Mapping[str, Any]
 
-_SAMPLES_TO_SEE = 50_000  # about a minute on two cores
-_FEWEST_EPOCHS, _MOST_EPOCHS = 12, 240
-_FEWEST_STEPS = 200
+_SAMPLES_PER_RUN = 50_000  # Training on this many samples takes about a minute on two cores.
+_MIN_EPOCHS, _MAX_EPOCHS = 12, 240
+_MIN_STEPS = 200
 _VALIDATIONS = 10
-_FEWEST_TO_PICK_BY = 100  # validation images; an epoch picked by 25 was worse than the last epoch
+# The best epoch is kept only with at least this many validation images. With 25 images, the epoch
+# that scored best was worse than the last epoch.
+_MIN_VALIDATION_SAMPLES = 100
 _FINE_TUNING_EPOCHS = 4
-# The options of `st_backbone` that don't describe its transformer.
+# These options of `st_backbone` are unrelated to its spatial transformer.
 _BACKBONE_OPTIONS = (
     *("name", "backbone", "pretrained", "freeze", "keep_statistics", "earlier_maps"),
     *("glimpses", "hidden", "dropout", "views"),
@@ -29,7 +31,7 @@ _BACKBONE_OPTIONS = (
 
 
 class ImageFacts(NamedTuple):
-    """What is known about classes of image files once they have been read and split."""
+    """The sizes of an image classification data set, after it has been read and split."""
 
     size: tuple[int, ...]
     training_samples: int
@@ -38,7 +40,10 @@ class ImageFacts(NamedTuple):
 
 
 def suggested_before_reading(given: Given) -> Config:
-    """For the bundled digits: a small network that is quick to straighten them."""
+    """Suggest a small network that quickly learns to straighten the bundled MNIST digits.
+
+    For any other data, suggest nothing.
+    """
     data, model = (given.get(section) for section in ("data", "model"))
     if not (given.get("recipe") and isinstance(data, dict) and data.get("name") == "mnist_sample"):
         return {}
@@ -49,13 +54,17 @@ def suggested_before_reading(given: Given) -> Config:
     if name == "st_cnn":
         options |= {"transform": "similarity", "start": 0.7, "glimpse_size": 20}
         options["localizer_widths"] = [16, 32, 64]
-        # The first teaches the angle. The second keeps the angle that all digits share upright.
+        # The equivariance penalty teaches the localizer each digit's angle. The identity penalty
+        # stops it from rotating all digits by the same extra angle.
         options["penalties"] = {"equivariance": 3.0, "identity": 0.05}
     return {"model": options, "trainer": {"max_epochs": 7}}
 
 
 def suggested_for_images(given: Given, facts: ImageFacts) -> Config:
-    """The model, the optimizer and the length. They were compared on held-out training images."""
+    """Suggest the model options, optimizer and number of epochs for classifying image files.
+
+    The suggested values were chosen by comparing alternatives on held-out training images.
+    """
     model = given["model"]
     if not given.get("recipe"):
         return {}
@@ -65,9 +74,10 @@ def suggested_for_images(given: Given, facts: ImageFacts) -> Config:
 
 
 def _for_new_network(given: Given, facts: ImageFacts) -> Config:
+    """Suggest the settings for a network that is trained from scratch."""
     model, optimizer = given["model"], given["optimizer"]
-    suggested: Config = {"model": {}, "optimizer": {}, **_length(given, facts)}
-    # A learning rate that the user set, or another of AdamW's arguments, is meant for AdamW.
+    suggested: Config = {"model": {}, "optimizer": {}, **_training_length(given, facts)}
+    # If the user set a learning rate or another AdamW argument, keep AdamW and don't suggest Muon.
     has_adamw_options = optimizer.keys() - defaults_in("optimizer/adamw").keys()
     is_unset = is_open(given, "optimizer.name") and is_open(given, "optimizer.lr")
     if is_unset and not has_adamw_options and model["name"] in stn.models.names():
@@ -76,37 +86,44 @@ def _for_new_network(given: Given, facts: ImageFacts) -> Config:
         suggested["model"] |= {"normalize": "data", "widths": [16, 32, 64, 96], "average": True}
     places_window = model.get("localizer") == "heatmap" or model.get("start")
     if model["name"] == "st_cnn" and is_open(given, "model.transform") and not places_window:
-        # Without bounds, it learns one crop for all images, and loses what lies outside that.
+        # Without bounds, the transformer learns one crop for all images and discards the rest.
         suggested["model"] |= {"transform": "attention", "bounds": 0.1}
         suggested["model"] |= {"padding_mode": "reflection", "glimpse_size": list(facts.size)}
         suggested["optimizer"]["localizer_lr_scale"] = 0.1
     return suggested
 
 
-def _length(given: Given, facts: ImageFacts) -> Config:
+def _training_length(given: Given, facts: ImageFacts) -> Config:
+    """Suggest the number of epochs, how often to validate, and which weights to keep."""
     if not is_open(given, "trainer.max_epochs"):
         return {}
-    epochs = round(_SAMPLES_TO_SEE / facts.training_samples)
-    epochs = min(max(epochs, _FEWEST_EPOCHS), _MOST_EPOCHS)
+    epochs = round(_SAMPLES_PER_RUN / facts.training_samples)
+    epochs = min(max(epochs, _MIN_EPOCHS), _MAX_EPOCHS)
     steps_per_epoch = math.ceil(facts.training_samples / facts.batch_size)
-    epochs = max(epochs, math.ceil(_FEWEST_STEPS / steps_per_epoch))
+    epochs = max(epochs, math.ceil(_MIN_STEPS / steps_per_epoch))
     suggested: Config = {"trainer": {"max_epochs": epochs}}
-    # Callbacks such as early stopping count on a validation after every epoch, and on its choice.
+    # Callbacks such as early stopping expect a validation after every epoch, and expect the best
+    # epoch to be kept. So leave both unchanged if the user has set callbacks or an interval.
     if not (given.get("callbacks") or given["trainer"].get("val_check_interval")):
         suggested["trainer"]["check_val_every_n_epoch"] = math.ceil(epochs / _VALIDATIONS)
-        if facts.validation_samples < _FEWEST_TO_PICK_BY:
+        if facts.validation_samples < _MIN_VALIDATION_SAMPLES:
             suggested["save"] = {"keep": "last"}
     return suggested
 
 
 def _for_trained_backbone(given: Given, facts: ImageFacts) -> Config:
-    """The head is fitted before any step, and then a frozen backbone has nothing left to learn."""
-    own = {key: value for key, value in given["model"].items() if value != AUTO}
-    transformer_options = own.keys() - {*_BACKBONE_OPTIONS}
-    if own.get("localizer") == "angle":  # which wraps the model, and is no part of its transformer
+    """Suggest the settings for a model with a trained backbone.
+
+    The linear head is fitted before training starts. If the backbone is frozen and nothing else
+    needs training, the suggestion is therefore zero epochs.
+    """
+    user_options = {key: value for key, value in given["model"].items() if value != AUTO}
+    transformer_options = user_options.keys() - {*_BACKBONE_OPTIONS}
+    # The angle localizer wraps the whole model, so it doesn't ask for a glimpse transformer.
+    if user_options.get("localizer") == "angle":
         transformer_options -= {"localizer"}
     options: Config = {} if transformer_options else {"glimpses": 0}
-    model = stn.models.options("st_backbone") | options | own
+    model = stn.models.options("st_backbone") | options | user_options
     suggested: Config = {"model": options}
     asks_for_steps = (
         not is_open(given, "optimizer.lr")
@@ -117,10 +134,10 @@ def _for_trained_backbone(given: Given, facts: ImageFacts) -> Config:
         suggested["trainer"] = {"max_epochs": _FINE_TUNING_EPOCHS}
     elif not (model["glimpses"] or model["hidden"] or asks_for_steps):
         suggested["trainer"] = {"max_epochs": 0}
-        options["earlier_maps"] = backbones.gives_maps(model["backbone"], facts.size)
+        options["earlier_maps"] = backbones.supports_earlier_maps(model["backbone"], facts.size)
     if is_open(given, "optimizer.lr") and model["hidden"] is None:
         suggested["optimizer"] = {"lr": 5e-4, "backbone_lr_scale": 0.05}
-        # The head was fitted to the backbone's own batch statistics. Those of the new images
-        # would give it other features, and so low a learning rate doesn't make up for that.
+        # Freeze the batch normalization statistics, because the head was fitted with them. Updating
+        # them would change the head's inputs, and this learning rate is too low to compensate.
         options["keep_statistics"] = True
     return suggested

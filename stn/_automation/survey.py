@@ -1,4 +1,4 @@
-"""A first look at a user's files, for the settings that must be known before they are read."""
+"""A quick inspection of the user's files, for settings that are needed before reading them all."""
 
 import math
 import re
@@ -18,19 +18,22 @@ from stn.tasks import Classification, Task
 from stn.training._config.resolve import is_open
 from stn.training._loop.task_data import list_for
 
-_IMAGES_LOOKED_AT = 24
-_SIDE = 64  # of a square with as many pixels as a small network learns from in a minute
-# It captures the subject of a BIDS name such as sub-01_ses-2_T1w.nii, or else the whole path.
+_IMAGES_TO_MEASURE = 24
+# Images are reduced to about as many pixels as a square with this side. At that size, a small
+# network trains in about a minute.
+_SIDE = 64
+# This captures the subject in a BIDS file name, such as sub-01 in sub-01_ses-2_T1w.nii. For any
+# other name, it captures the whole path.
 _BIDS_SUBJECT = r"^(?:(?:.*/)?(sub-[A-Za-z0-9]+)[_./].*|(.*))$"
 
 
 class Survey(NamedTuple):
-    """What a look at the files has shown.
+    """The result of a quick inspection of the user's files.
 
     Attributes:
-        suggested: values for keys of `data`.
-        has_image_classes: whether the task is to classify image files, as they are.
-        listing: the samples, unless the suggested values change how they are listed.
+        suggested: The suggested values for keys of the `data` section.
+        has_image_classes: Whether the task is to classify image files without a distortion.
+        listing: The list of samples, or None if the suggestions require listing them again.
     """
 
     suggested: dict[str, Any]
@@ -41,24 +44,26 @@ class Survey(NamedTuple):
 def survey(
     given: Mapping[str, Any], spec: DataSpec, task: Task, size: Size | None = None
 ) -> Survey:
-    """Look at `data.root`.
+    """List the files in `data.root`, and suggest the image size, the test split and the groups.
 
     Args:
-        given: what the user set.
-        spec: its `data` section, with defaults for the other keys.
-        size: the input size of a trained model, which then is the one to suggest for images.
+        given: The settings that the user set.
+        spec: The `data` section of those settings, with defaults for the other keys.
+        task: The task that will read the targets.
+        size: The input size of a trained model. If given, it is suggested as the image size.
     """
     listing = list_for(spec, task)
     samples = listing.main
     suggested: dict[str, Any] = {}
-    # A subclass of the task may have another loss or other targets.
+    # Subclasses of Classification are excluded, because they may have another loss or targets.
     classifies = type(task) is Classification and not make_distortion(
         "data.distortion", spec.distortion
     )
-    usual = _usual_size(samples) if classifies else None
-    if usual:
-        suggested["image_size"] = list(size or _training_size(usual))
-    # A test set that was cut from the training samples would be smaller, and more like them.
+    median = _median_size(samples) if classifies else None
+    if median:
+        suggested["image_size"] = list(size or _training_size(median))
+    # If the data has only train and val splits, use val as the test split. A test split taken from
+    # the training samples would be smaller, and more similar to the training data.
     if samples.splits.keys() == {"train", "val"} and not listing.others:
         suggested["test_size"] = "val"
     if is_open(given, "data.group") and is_open(given, "data.group_column"):
@@ -66,27 +71,29 @@ def survey(
             suggested["group_column"] = samples.person_column
         elif _repeats_bids_subjects(samples):
             suggested["group"] = _BIDS_SUBJECT
-    return Survey(suggested, usual is not None, None if "group_column" in suggested else listing)
+    return Survey(suggested, median is not None, None if "group_column" in suggested else listing)
 
 
 def _repeats_bids_subjects(samples: Samples) -> bool:
+    """Return whether several files have the same BIDS subject, such as sub-01, in their names."""
     subjects = []
     for index, name in enumerate(samples.names or ()):
         match = re.search(_BIDS_SUBJECT, name)
-        if match and match[1] and match[1] != samples.values[index]:  # or the subject is the class
+        # Skip a subject that is also the sample's class, because each class must be in all splits.
+        if match and match[1] and match[1] != samples.values[index]:
             subjects.append(match[1])
     return len(set(subjects)) < len(subjects)
 
 
-def _usual_size(samples: Samples) -> Size | None:
-    """The median height and width of some of the images. None for samples of another kind."""
+def _median_size(samples: Samples) -> Size | None:
+    """Return the median height and width of a few of the images, or None for other data."""
     if not isinstance(samples.store, Files):
         return None
     sizes = []
-    for index in range(0, len(samples), math.ceil(len(samples) / _IMAGES_LOOKED_AT)):
+    for index in range(0, len(samples), math.ceil(len(samples) / _IMAGES_TO_MEASURE)):
         try:
             decoded = samples.store.decode([index], Preprocessing(image_size=(_SIDE,)))
-        except InputError:  # reading all of them will name the file
+        except InputError:  # The unreadable file is reported later, when all files are read.
             continue
         if not isinstance(decoded, DecodedImage):
             return None
@@ -94,11 +101,15 @@ def _usual_size(samples: Samples) -> Size | None:
     return tuple(map(statistics.median_low, zip(*sizes, strict=True))) or None
 
 
-def _training_size(usual: Size) -> Size:
-    """About 64x64 pixels, in the usual shape unless that is nearly square. Small images stay."""
-    height, width = usual
+def _training_size(median: Size) -> Size:
+    """Return a training size of about 64x64 pixels for images of size `median`.
+
+    The aspect ratio is kept, except that nearly square images become square. Smaller images keep
+    their size.
+    """
+    height, width = median
     if (scale := _SIDE / math.sqrt(height * width)) >= 1:
-        return usual
+        return median
     if 2 / 3 < height / width < 3 / 2:
         return _SIDE, _SIDE
-    return tuple(max(8, 8 * round(side * scale / 8)) for side in usual)
+    return tuple(max(8, 8 * round(side * scale / 8)) for side in median)

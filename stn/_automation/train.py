@@ -1,4 +1,4 @@
-"""`stn train`: fill in the settings that the user has left open, and run the trainer."""
+"""`stn train`, which fills in the settings that the user has not set and runs the trainer."""
 
 import functools
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from stn._automation.augmentation import CANDIDATES, choose_augmentation
-from stn._automation.findings import look_at_data
+from stn._automation.findings import inspect_data
 from stn._automation.starting_weights import initialize
 from stn._base.builtins import to_builtins
 from stn.backends._select import want_native_calls
@@ -20,9 +20,22 @@ from stn.training._run.signals import Signals
 
 
 def train(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Train, test the best checkpoint once, and return what `summary.json` holds.
+    """Train a model, and test its best checkpoint once, as the `stn train` command does.
 
-    `config` comes from `compose`. A signal raises `SystemExit` once a checkpoint is written.
+    Args:
+        config: The config that `compose` returns.
+
+    Returns:
+        The content of the run's `summary.json`, such as the validation and test metrics.
+
+    Raises:
+        InputError: If the config or the data is invalid.
+        SystemExit: If a signal such as SIGTERM stops the run. A checkpoint is written first.
+
+    Example:
+        >>> from stn.training import compose, train
+        >>> config = compose(["model=cnn", "trainer.max_epochs=1", "output_dir=run"])
+        >>> summary = train(config)  # doctest: +SKIP
     """
     given = slurm.with_job_folder(to_builtins(config))
     settings, data, signals = resolve(given), None, Signals()
@@ -33,7 +46,7 @@ def train(config: Mapping[str, Any]) -> dict[str, Any]:
         trainer.check(settings, is_first_process)
         want_native_calls(torch.device("cpu"))
         if not settings.resume:
-            suggested, data, has_image_classes = look_at_data(given, settings)
+            suggested, data, has_image_classes = inspect_data(given, settings)
             wants_trials = has_image_classes and settings.recipe and is_open(given, "data.augment")
             if data is not None and wants_trials and is_first_process:
                 augment = CANDIDATES[choose_augmentation(resolve(given, suggested), data)]

@@ -1,4 +1,4 @@
-"""Trials: training a candidate on a part of the training split, and scoring it on the rest."""
+"""Trial runs, which train a candidate on part of the training split and score it on the rest."""
 
 import copy
 import logging
@@ -22,17 +22,17 @@ from stn.training._loop.task_data import TaskData
 from stn.training._loop.trainer import StopAt, make_trainer, total_steps
 from stn.training.prepare import make_model
 
-_MOST_SCORED = 4000  # the standard error is then under one point
-_MOST_BACKBONE_SAMPLES = 1200  # more would hardly change which backbone wins
+_MAX_SCORED_SAMPLES = 4000  # With this many, an accuracy's standard error is below 0.01.
+_MAX_BACKBONE_SAMPLES = 1200  # More samples would rarely change which backbone scores best.
 
 
 @dataclass
 class Score:
-    """A candidate's results on held-out samples, as lists with an entry for each of them."""
+    """A candidate's results on held-out samples. Each list has one entry per sample."""
 
     samples: list[int]
     is_right: list[bool]
-    losses: list[float]  # of the calibrated logits
+    losses: list[float]  # The cross-entropy after temperature scaling.
 
     @classmethod
     def of(cls, logits: Tensor, data: TaskData, indices: Tensor) -> Self:
@@ -50,63 +50,71 @@ class Score:
         return sum(self.losses) / len(self.samples)
 
     def is_behind(self, other: "Score", standard_errors: float = 1) -> bool:
-        """Whether it is less accurate on the same samples, by at least so many standard errors.
+        """Return whether this accuracy is lower than `other`'s by at least `standard_errors`.
 
-        Only the samples on which the two differ count, as in McNemar's test.
+        Both scores must be for the same samples. As in McNemar's test, only the samples that
+        exactly one of the two classified correctly are counted.
         """
         pairs = list(zip(self.is_right, other.is_right, strict=True))
         lost, won = pairs.count((False, True)), pairs.count((True, False))
         return lost > won and lost - won >= standard_errors * math.sqrt(lost + won)
 
     def shared_with(self, other: "Score") -> "Score":
-        """The results on those samples that `other` has too, in the order of their indices."""
-        place = {sample: i for i, sample in enumerate(self.samples)}
-        shared = [place[sample] for sample in sorted(place.keys() & set(other.samples))]
-        return Score(*([own[i] for i in shared] for own in vars(self).values()))
+        """Return this score for only the samples that `other` also has, sorted by sample index."""
+        position = {sample: i for i, sample in enumerate(self.samples)}
+        shared = [position[sample] for sample in sorted(position.keys() & set(other.samples))]
+        return Score(*([values[i] for i in shared] for values in vars(self).values()))
 
 
 class TooFewSamples(InputError):
-    """No samples can be held out of the training split."""
+    """The training split has too few samples or groups to hold some out."""
 
     def __init__(self) -> None:
-        super().__init__("the samples form too few groups to hold some out")
+        super().__init__(
+            "the training samples form too few groups to hold some out for a trial; add data, or "
+            "check data.group and data.group_column"
+        )
 
 
 class Trials:
-    """Holds out a quarter of the training split, and starts trials on the rest from one model.
+    """Starts trial runs that share their initial weights and their held-out samples.
+
+    About a quarter of the training split is held out for scoring, and the trials train on the rest.
 
     Args:
-        most_samples: a trial trains on at most about this many.
+        settings: The settings of the real run.
+        data: The data of the real run.
+        max_samples: The maximum number of samples that a trial trains on, or None for no limit.
 
     Attributes:
-        is_partial: whether that limit leaves some samples out.
+        is_partial: Whether `max_samples` excludes some of the training samples.
     """
 
-    def __init__(self, settings: Train, data: TaskData, most_samples: int | None = None) -> None:
+    def __init__(self, settings: Train, data: TaskData, max_samples: int | None = None) -> None:
         train, folds = data.splits["train"], data.folds(data.splits["train"])
-        # Groups can make the folds unequal.
+        # Grouped samples can make the folds unequal, so hold out the fold closest to a quarter.
         is_held = folds == (folds.bincount() - len(train) / 4).abs().argmin()
         if not 0 < is_held.sum() < len(train) - 1:
             raise TooFewSamples
-        self.held_out = _evenly(train[is_held], _MOST_SCORED)
-        used = _evenly(train[~is_held], most_samples or len(train))
+        self.held_out = _evenly_spaced(train[is_held], _MAX_SCORED_SAMPLES)
+        used = _evenly_spaced(train[~is_held], max_samples or len(train))
         self.is_partial = len(used) < int((~is_held).sum())
-        # The task is copied too, as fitting a head leaves its calibration there.
+        # Copy the task too, because fitting a linear head stores calibration data in the task.
         self._settings, self._data = settings, copy.copy(data)
         self._data.splits, self._data.task = data.splits | {"train": used}, copy.copy(data.task)
         device = one_process_trainer(settings).strategy.root_device
-        with logging_at(logging.ERROR, "stn"):  # the real run will say all that there is to say
+        with logging_at(logging.ERROR, "stn"):  # The real run will log the same messages.
             self._model = make_model(settings, self._data, device).model
             initialize(settings, self._model, self._data, device)
 
     def start(self, augment: object) -> "Trial":
-        """A trial with this `data.augment`, which has yet to be trained."""
+        """Return a new, untrained trial that uses `augment` as its `data.augment` setting."""
         data = self._data.with_augmentation(augment)
         return Trial(self._settings, copy.deepcopy(self._model), data, self.held_out)
 
 
 class Trial:
-    """One candidate's model. `score` is its result on the held-out samples, once it is trained."""
+    """One trial run. After `train`, `score` has the model's results on the held-out samples."""
 
     score: Score
 
@@ -115,7 +123,7 @@ class Trial:
         self._rounds = 0
 
     def train(self, steps: int) -> Self:
-        """Train for this many more steps, with a learning rate schedule of that length."""
+        """Train for `steps` more steps with a new learning rate schedule, and update `score`."""
         trainer = one_process_trainer(self._settings)
         self._device = trainer.strategy.root_device
         learner = Learner(self._model.train(), self._settings, task=self._data.task)
@@ -128,8 +136,8 @@ class Trial:
         return self
 
     def training_accuracy(self) -> float:
-        """On some of its own training samples, without augmentation."""
-        return self._score_on(_evenly(self._data.splits["train"], 256)).accuracy
+        """Return the accuracy on up to 256 training samples, without augmentation."""
+        return self._score_on(_evenly_spaced(self._data.splits["train"], 256)).accuracy
 
     def _score_on(self, indices: Tensor) -> Score:
         model = self._model.to(self._device).eval()
@@ -139,17 +147,20 @@ class Trial:
         return Score.of(logits.float().cpu(), self._data, indices)
 
 
-def _evenly(indices: Tensor, most: int) -> Tensor:
-    """At most this many, evenly spaced, which keeps the classes of a folder in proportion."""
-    if len(indices) <= most:
+def _evenly_spaced(indices: Tensor, limit: int) -> Tensor:
+    """Return at most `limit` evenly spaced indices.
+
+    Even spacing keeps the class proportions when the samples are sorted by class folder.
+    """
+    if len(indices) <= limit:
         return indices
-    return indices[torch.arange(most) * len(indices) // most]
+    return indices[torch.arange(limit) * len(indices) // limit]
 
 
 def one_process_trainer(settings: Train) -> Trainer:
-    """A trainer for the same kind of device, without validation and without a length."""
-    kept = ("accelerator", "precision", "gradient_clip_val", "accumulate_grad_batches")
-    options = {key: value for key, value in settings.trainer if key in kept}
+    """Return a one-device trainer on the run's kind of device, with no validation or step limit."""
+    copied_keys = ("accelerator", "precision", "gradient_clip_val", "accumulate_grad_batches")
+    options = {key: value for key, value in settings.trainer if key in copied_keys}
     options |= {"devices": 1, "limit_val_batches": 0}
     if isinstance(devices := settings.trainer.others.get("devices"), list):
         options["devices"] = devices[:1]
@@ -158,14 +169,17 @@ def one_process_trainer(settings: Train) -> Trainer:
 
 
 def steps_of_run(settings: Train, data: TaskData) -> int:
-    """How many steps the real run will take."""
+    """Return the number of training steps that the real run, not a trial, will take."""
     return total_steps(make_trainer(settings.trainer), Loaders(data), settings.trainer.max_steps)
 
 
 def score_frozen_backbone(settings: Train, data: TaskData) -> Score:
-    """Its features are computed once, so all training samples are held out in turn."""
+    """Score a frozen backbone with a linear head by cross-validation on training samples.
+
+    The features are computed only once, so it is cheap to hold out each fold in turn.
+    """
     device, train = one_process_trainer(settings).strategy.root_device, data.splits["train"]
-    indices = _evenly(train, _MOST_BACKBONE_SAMPLES)
+    indices = _evenly_spaced(train, _MAX_BACKBONE_SAMPLES)
     if len(data.folds(indices).unique()) < 2:
         raise TooFewSamples
     model = make_model(settings, data, device).model.to(device)

@@ -12,8 +12,8 @@ def shapes(tmp_path_factory):
 
 
 @pytest.fixture
-def described(monkeypatch):
-    """Seeded weights in place of a download. Gives the sizes of the batches that they saw."""
+def backbone_batches(monkeypatch):
+    """Replace downloads with seeded weights, and record the size of each batch of the backbone."""
     import timm
 
     create, describe, seen = timm.create_model, GlimpseBackbone.describe, []
@@ -29,5 +29,5 @@ def described(monkeypatch):
     monkeypatch.setattr(
         GlimpseBackbone, "describe", lambda self, x: seen.append(len(x)) or describe(self, x)
     )
-    monkeypatch.setattr(backbones, "_answers", lambda url: True)
+    monkeypatch.setattr(backbones, "_is_reachable", lambda url: True)
     return seen

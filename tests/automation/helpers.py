@@ -15,12 +15,12 @@ def write_shapes(root, count=12, size=(40, 40), seed=0):
     for name, corners in (("square", 4), ("triangle", 3)):
         (root / name).mkdir(parents=True)
         for index in range(count):
-            picture = Image.fromarray(random.integers(0, 90, (*size, 3), dtype=np.uint8))
+            image = Image.fromarray(random.integers(0, 90, (*size, 3), dtype=np.uint8))
             center = np.array(size[::-1]) * random.uniform(0.4, 0.6, 2)
             circle = (*center, min(size) * random.uniform(0.22, 0.36))
             color = tuple(random.integers(150, 255, 3).tolist())
-            ImageDraw.Draw(picture).regular_polygon(circle, corners, fill=color)
-            picture.save(root / name / f"{index}.png")
+            ImageDraw.Draw(image).regular_polygon(circle, corners, fill=color)
+            image.save(root / name / f"{index}.png")
     return root
 
 

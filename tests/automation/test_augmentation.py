@@ -30,7 +30,7 @@ def test_no_label_is_destroyed(tmp_path, draw, options):
     assert summary["test_samples"] == 200 and summary["test_accuracy"] >= 0.965
 
 
-def test_nor_is_it_when_some_labels_are_wrong(tmp_path):
+def test_no_label_is_destroyed_when_some_labels_are_wrong(tmp_path):
     root = inspection.write_set(tmp_path / "set", inspection.red_left_of_green)
     for index in range(0, 100, 10):
         (root / f"train/0/{index}.png").rename(root / f"train/1/{index}b.png")
@@ -45,7 +45,7 @@ def test_trials_that_learn_nothing_choose_none(tmp_path):
     assert chosen(tmp_path / "run") == "none"
 
 
-def test_it_is_chosen_where_it_helps(tmp_path):
+def test_augmentation_is_chosen_where_it_helps(tmp_path):
     """The label is the angle between two lines, which a few images show at few rotations."""
 
     def two_lines(label, random):
@@ -67,8 +67,8 @@ def test_it_is_chosen_where_it_helps(tmp_path):
 
 
 @pytest.mark.parametrize("option", ["data.augment=null", "data.augment=flip", "recipe=false"])
-def test_a_user_who_sets_it_gets_no_trials(tmp_path, shapes, monkeypatch, option):
-    monkeypatch.setattr(augmentation, "_FEWEST_RUN_STEPS", 1)
+def test_an_explicit_augmentation_skips_the_trials(tmp_path, shapes, monkeypatch, option):
+    monkeypatch.setattr(augmentation, "_MIN_RUN_STEPS", 1)
     monkeypatch.setattr(augmentation, "Trials", None)
     assert "data.augment" not in run(tmp_path, shapes, option, "trainer.max_steps=2")["suggested"]
 
@@ -76,7 +76,7 @@ def test_a_user_who_sets_it_gets_no_trials(tmp_path, shapes, monkeypatch, option
 def test_trials_see_only_training_images_and_leave_the_run_as_it_would_be(
     tmp_path, shapes, monkeypatch
 ):
-    monkeypatch.setattr(augmentation, "_FEWEST_RUN_STEPS", 1)
+    monkeypatch.setattr(augmentation, "_MIN_RUN_STEPS", 1)
     read, seen = Collection.read, set()
 
     def choose_noting(settings, data):
@@ -114,4 +114,4 @@ def score(*wrong):
 )
 def test_the_strongest_candidate_that_is_not_clearly_behind_wins(mild, strong, expected):
     scores = {"none": score(1, 2), "mild": mild, "strong": strong}
-    assert augmentation.strongest_without_loss(scores) == expected
+    assert augmentation.strongest_harmless(scores) == expected

@@ -19,13 +19,13 @@ from tests.support.paths import REPOSITORY
 
 @pytest.fixture(autouse=True)
 def short_networks(monkeypatch):
-    monkeypatch.setattr(suggestions, "_MOST_EPOCHS", 1)
-    monkeypatch.setattr(suggestions, "_FEWEST_STEPS", 1)
+    monkeypatch.setattr(suggestions, "_MAX_EPOCHS", 1)
+    monkeypatch.setattr(suggestions, "_MIN_STEPS", 1)
 
 
 @pytest.fixture(scope="module")
 def colors(tmp_path_factory):
-    """A backbone with random weights tells these apart, but one step of training does not."""
+    """Classes that a backbone with random weights separates, but a CNN after one step does not."""
     root, random = tmp_path_factory.mktemp("colors"), np.random.default_rng(0)
     for label in range(6):
         color = 0.3 + 0.4 * np.unpackbits(np.uint8(label + 1))[-3:]
@@ -41,48 +41,50 @@ def chosen(root, folder, *options):
     return choose(compose(given, command="choose"))
 
 
-def kept(folder):
+def saved_state(folder):
     return json.loads((folder / "choice.json").read_text())
 
 
 SMALL = [f"backbones=[{TINY_BACKBONE}]", "data.image_size=24"]
 
 
-def test_a_backbone_wins_where_it_is_better(tmp_path, colors, described, monkeypatch):
+def test_a_backbone_wins_where_it_is_better(tmp_path, colors, backbone_batches, monkeypatch):
     monkeypatch.setattr(trials, "steps_of_run", lambda *_: 1)
     summary = chosen(colors, tmp_path, *SMALL)
     assert (summary["model"], summary["test_accuracy"]) == ("st_backbone", 1)
-    assert list(kept(tmp_path)["scores"])[:2] == [f"{TINY_BACKBONE} at 24 px", "cnn"]
+    assert list(saved_state(tmp_path)["scores"])[:2] == [f"{TINY_BACKBONE} at 24 px", "cnn"]
     names = [path.relative_to(colors).as_posix() for path in sorted(colors.glob("*/*.png"))]
     trained = {
         row["sample"] for row in runs.rows(tmp_path / "splits.csv") if row["split"] == "train"
     }
     scored = {
-        names[i] for each in kept(tmp_path)["scores"].values() for i in each["score"]["samples"]
+        names[i]
+        for each in saved_state(tmp_path)["scores"].values()
+        for i in each["score"]["samples"]
     }
     assert scored == trained
     again = compose([f"output_dir={tmp_path}/again"], config_dir=tmp_path, config_name="config")
     assert train(again)["test_loss"] == pytest.approx(summary["test_loss"], rel=1e-3)
 
 
-def test_a_network_wins_where_the_backbone_is_blind(tmp_path, described, monkeypatch):
+def test_a_network_wins_where_the_backbone_is_blind(tmp_path, backbone_batches, monkeypatch):
     describe = GlimpseBackbone.describe
     monkeypatch.setattr(
         GlimpseBackbone, "describe", lambda self, images: describe(self, 0 * images)
     )
-    monkeypatch.setattr(suggestions, "_MOST_EPOCHS", 20)
-    monkeypatch.setattr(sys.modules[choose.__module__], "_NEAR", -1)
+    monkeypatch.setattr(suggestions, "_MAX_EPOCHS", 20)
+    monkeypatch.setattr(sys.modules[choose.__module__], "_MAX_ACCURACY_GAP", -1)
     root = inspection.write_set(tmp_path / "set", inspection.red_left_of_green, per_class=40)
     summary = chosen(root, tmp_path / "run", *SMALL)
-    assert summary["model"] == kept(tmp_path / "run")["best"] == "cnn"
+    assert summary["model"] == saved_state(tmp_path / "run")["best"] == "cnn"
     assert summary["test_accuracy"] > 0.9
 
 
-def test_it_goes_on_after_an_interruption_however_the_path_is_spelled(
-    tmp_path, colors, described, monkeypatch, caplog
+def test_the_search_resumes_however_the_path_is_spelled(
+    tmp_path, colors, backbone_batches, monkeypatch, caplog
 ):
     caplog.set_level(logging.INFO, "stn")
-    monkeypatch.setattr(sys.modules[choose.__module__], "_NEAR", -1)
+    monkeypatch.setattr(sys.modules[choose.__module__], "_MAX_ACCURACY_GAP", -1)
 
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -98,17 +100,19 @@ def test_it_goes_on_after_an_interruption_however_the_path_is_spelled(
     with pytest.raises(stn.InputError, match="overwrite=true"):
         chosen(colors, tmp_path, *SMALL, "seed=1")
     assert chosen(colors, tmp_path, *SMALL, "seed=1", "overwrite=true")["seed"] == 1
-    assert kept(tmp_path)["request"]["seed"] == 1
+    assert saved_state(tmp_path)["request"]["seed"] == 1
 
 
-def test_a_mistyped_backbone_is_named_and_skipped(tmp_path, colors, described, monkeypatch, caplog):
+def test_a_mistyped_backbone_is_named_and_skipped(
+    tmp_path, colors, backbone_batches, monkeypatch, caplog
+):
     caplog.set_level(logging.INFO, "stn")
-    monkeypatch.setattr(sys.modules[choose.__module__], "_NEAR", -1)
+    monkeypatch.setattr(sys.modules[choose.__module__], "_MAX_ACCURACY_GAP", -1)
     wrong = ["timm/resnet18.a1_in1", "timm/resnot18", "resnot18"]
     chosen(colors, tmp_path, f"backbones=[{','.join(wrong)},{TINY_BACKBONE}]")
-    assert all(f"Going on without {name} at" in caplog.text for name in wrong)
+    assert all(f"Skipping {name} at" in caplog.text for name in wrong)
     assert "resnet18.a1_in1k" in caplog.text
-    assert list(kept(tmp_path)["scores"]) == [
+    assert list(saved_state(tmp_path)["scores"]) == [
         *(f"{TINY_BACKBONE} at {side} px" for side in (112, 160)),
         "cnn",
     ]
@@ -123,11 +127,11 @@ def test_a_mistyped_backbone_is_named_and_skipped(tmp_path, colors, described, m
     ],
 )
 def test_a_backbone_that_needs_its_own_size_is_known(backbone, expected):
-    assert backbones.runs_at(backbone, backbones.own_side(backbone))
-    assert backbones.runs_at(backbone, 112) == expected
+    assert backbones.accepts_side(backbone, backbones.pretraining_side(backbone))
+    assert backbones.accepts_side(backbone, 112) == expected
 
 
-def test_a_silent_host_is_asked_once_and_cached_weights_still_serve(
+def test_an_unreachable_host_is_probed_once_and_cached_weights_are_used(
     tmp_path, colors, monkeypatch, caplog
 ):
     import timm
@@ -144,14 +148,14 @@ def test_a_silent_host_is_asked_once_and_cached_weights_still_serve(
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(backbones, "_PROBE_SECONDS", 0.1)
-    monkeypatch.setattr(sys.modules[choose.__module__], "_NEAR", -1)
+    monkeypatch.setattr(sys.modules[choose.__module__], "_MAX_ACCURACY_GAP", -1)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with socket.create_server(("127.0.0.1", 0)) as silent:  # it listens, and never answers
+    with socket.create_server(("127.0.0.1", 0)) as silent:  # This server never responds.
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
         options = [f"backbones=[timm/test_vit,{TINY_BACKBONE}]", "data.image_size=32"]
         summary = chosen(colors, tmp_path / "run", *options)
     assert caplog.text.count("can't be reached") == 1 and summary["model"] == "st_backbone"
-    assert "Going on without timm/test_vit" in caplog.text and "Trying cnn" in caplog.text
+    assert "Skipping timm/test_vit" in caplog.text and "Trying cnn" in caplog.text
 
 
 def test_the_manual_names_the_terms_of_each_default_backbone():

@@ -1,4 +1,4 @@
-"""How sure a classifier is, and how sure its score is."""
+"""A classifier's calibrated confidence, and the confidence interval of its accuracy."""
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ def trained(shapes, tmp_path_factory):
     return folder, run(folder, shapes, "trainer.max_epochs=8", "pictures=true")
 
 
-def test_a_run_shows_its_mistakes_and_how_sure_its_score_is(tmp_path):
+def test_a_run_reports_its_mistakes_and_a_confidence_interval(tmp_path):
     """Four test images have the other class's label, so a good model gets just those wrong."""
     root = inspection.write_set(tmp_path / "set", inspection.red_left_of_green, per_class=40)
     for index in range(4):
@@ -76,7 +76,7 @@ def test_predict_load_and_export_give_one_calibrated_confidence(trained, shapes,
 
 
 @pytest.mark.parametrize("truth", [0.5, 1, 3])
-def test_the_temperature_of_known_chances_is_found(truth):
+def test_a_known_temperature_is_recovered(truth):
     torch.manual_seed(0)
     logits = 3 * torch.randn(3000, 5)
     labels = torch.multinomial((logits / truth).softmax(1), 1)[:, 0]

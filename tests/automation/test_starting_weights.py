@@ -1,4 +1,4 @@
-"""What is learned before the first step: a backbone's head, and which way is up."""
+"""Fitting a backbone's linear head and the angle localizer before training."""
 
 import pytest
 import torch
@@ -10,21 +10,21 @@ from tests import runs
 from tests.automation.helpers import FROZEN, run, stored, write_shapes
 
 
-def test_the_head_is_as_sure_as_it_is_right():
+def test_the_heads_confidence_matches_its_accuracy():
     torch.manual_seed(0)
     labels, centers = torch.arange(1300) % 3, torch.randn(3, 40)
     features = 7 + centers[labels, None] + 4 * torch.randn(1300, 1, 40)
     head = linear_head.fit_head(
         features[:300], labels[:300], torch.arange(300) // 75, torch.ones(3)
     )
-    chances, answers = (features[300:, 0] @ head.weight.T + head.bias).softmax(1).max(1)
+    probabilities, answers = (features[300:, 0] @ head.weight.T + head.bias).softmax(1).max(1)
     best = torch.cdist(features[300:, 0] - 7, centers).argmin(1)  # Bayes' rule
     accuracy = (answers == labels[300:]).float().mean()
     assert accuracy > (best == labels[300:]).float().mean() - 0.07
-    assert abs(chances.mean() - accuracy) < 0.06
+    assert abs(probabilities.mean() - accuracy) < 0.06
 
 
-def test_the_head_finds_a_faint_feature_among_loud_ones():
+def test_the_head_finds_a_small_feature_among_large_noisy_ones():
     torch.manual_seed(0)
     labels, features = torch.arange(400) % 2, torch.randn(400, 1, 20)
     features[:, 0, 0] = 0.05 * labels + 0.005 * torch.randn(400)
@@ -36,10 +36,12 @@ def test_the_head_finds_a_faint_feature_among_loud_ones():
     assert (answers == labels[200:]).float().mean() > 0.97
 
 
-def test_a_frozen_backbone_sees_each_picture_once_and_then_fine_tunes(tmp_path, shapes, described):
+def test_a_frozen_backbone_sees_each_image_once_and_then_fine_tunes(
+    tmp_path, shapes, backbone_batches
+):
     summary = run(tmp_path / "a", shapes, *FROZEN, "model.freeze=true")
     assert summary["train_steps"] == 0
-    assert sum(count for count in described if count > 2) == 60  # pairs check the shapes
+    assert sum(count for count in backbone_batches if count > 2) == 60  # Batches of 2 check shapes.
     assert runs.read(tmp_path / "a", "best")["input_shape"] == [3, 160, 160]
     assert runs.resume(tmp_path / "a") == summary
 
@@ -66,13 +68,13 @@ def test_a_frozen_backbone_sees_each_picture_once_and_then_fine_tunes(tmp_path, 
 @pytest.mark.slow
 def test_rotated_images_are_set_upright_by_a_model_that_saw_upright_ones(tmp_path):
     root = write_shapes(tmp_path / "a", count=40, size=(32, 32))
-    for path in root.glob("*/*.png"):  # a mark at the top, which gives each an upright
-        ImageDraw.Draw(picture := Image.open(path)).ellipse((13, 1, 19, 7), "red")
-        picture.save(path)
+    for path in root.glob("*/*.png"):  # A mark at the top defines the upright orientation.
+        ImageDraw.Draw(image := Image.open(path)).ellipse((13, 1, 19, 7), "red")
+        image.save(path)
     run(tmp_path / "run", root, "model=cnn", "model.localizer=angle", "trainer.max_epochs=2")
     (tmp_path / "new").mkdir()
     for angle in (-150, -40, 90):
-        picture.rotate(angle, Image.Resampling.BILINEAR).save(tmp_path / f"new/{angle}.png")
+        image.rotate(angle, Image.Resampling.BILINEAR).save(tmp_path / f"new/{angle}.png")
     asked = [f"checkpoint={tmp_path}/run", f"input={tmp_path}/new", f"straightened={tmp_path}/out"]
     rows = predict(compose([*asked, f"output={tmp_path}/a.csv"], command="predict"))
     assert [row[-1] for row in rows] == pytest.approx([-150, -40, 90], abs=10)

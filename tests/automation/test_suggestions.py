@@ -1,4 +1,4 @@
-"""A folder of images with no options set: what the data suggests, and that a run learns by it."""
+"""The settings suggested for a folder of images, and that a run with those settings learns."""
 
 import logging
 import warnings
@@ -17,7 +17,7 @@ from tests import inspection, runs
 from tests.automation.helpers import run, stored, write_shapes
 
 
-def test_the_suggestions_are_said_and_stored(tmp_path, caplog):
+def test_the_suggestions_are_logged_and_stored(tmp_path, caplog):
     caplog.set_level(logging.INFO, "stn")
     root = write_shapes(tmp_path / "a", size=(300, 700))
     Image.new("RGB", (900, 90), "red").save(root / "square/odd.png")
@@ -32,7 +32,7 @@ def test_the_suggestions_are_said_and_stored(tmp_path, caplog):
 
 
 def test_a_default_run_learns_and_ends_without_a_warning(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(suggestions, "_MOST_EPOCHS", 40)
+    monkeypatch.setattr(suggestions, "_MAX_EPOCHS", 40)
     monkeypatch.setattr(_curves, "_draw", lambda found, _: drawn.update(found))
     drawn = {}
     caplog.set_level(logging.INFO, "stn")
