@@ -1,1 +1,1 @@
-"""Stored models: their format, and opening them. This needs neither Lightning nor Hydra."""
+"""The checkpoint format, and loading models from it. This needs neither Lightning nor Hydra."""

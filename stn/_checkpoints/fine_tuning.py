@@ -1,4 +1,4 @@
-"""`init=`: starting a new run from a trained model."""
+"""Starting a new run from a trained model, which the `init=` setting requests."""
 
 import logging
 from typing import Any
@@ -14,7 +14,10 @@ log = logging.getLogger(__name__)
 
 
 def model_section(init: str) -> dict[str, Any]:
-    """The config's `model` section that builds the trained model's like, for any data."""
+    """Return a config's `model` section for the architecture of the checkpoint `init`.
+
+    Options that depend on the data, such as the number of classes, are omitted.
+    """
     model = open_checkpoint(init)["model"]
     if "." in str(model.get("name")):
         raise InputError(
@@ -26,17 +29,27 @@ def model_section(init: str) -> dict[str, Any]:
 
 
 def take_weights(model: nn.Module, checkpoint: Checkpoint, init: str) -> None:
-    """Copy the tensors that fit. Other classes or channels leave the last or first layer fresh."""
-    trained, own = checkpoint["state_dict"], model.state_dict()
-    unfit = [key for key in own if key not in trained or trained[key].shape != own[key].shape]
-    fresh = {key.rpartition(".")[0] for key in unfit}  # a bias goes with its weight
-    taken = {key: trained[key] for key in own if key.rpartition(".")[0] not in fresh}
-    if 2 * len(taken) < min(len(own), len(trained)):
+    """Copy the checkpoint's weights into each layer of `model` whose shapes match.
+
+    The other layers keep their initial weights. For example, the last layer does if the number of
+    classes differs, and the first layer does if the number of channels differs.
+    """
+    trained, current = checkpoint["state_dict"], model.state_dict()
+    mismatched = [
+        key for key in current if key not in trained or trained[key].shape != current[key].shape
+    ]
+    # If one tensor of a layer doesn't match, skip the whole layer, including its bias.
+    skipped_layers = {key.rpartition(".")[0] for key in mismatched}
+    copied = {key: trained[key] for key in current if key.rpartition(".")[0] not in skipped_layers}
+    if 2 * len(copied) < min(len(current), len(trained)):
         raise InputError(
-            f"init={init} doesn't fit the model: {len(unfit)} of {len(own)} tensors differ, such "
-            f"as {list_briefly(unfit, 3)}; leave out model= and experiment= to take its architecture too"
+            f"init={init} doesn't fit the model: {len(mismatched)} of {len(current)} tensors "
+            f"differ, such as {list_briefly(mismatched, 3)}; remove model= and experiment= to use "
+            "the checkpoint's architecture"
         )
-    model.load_state_dict(taken, strict=False)
+    model.load_state_dict(copied, strict=False)
     log.info(
-        "Weights: from %s%s", init, f", but for {list_briefly(sorted(fresh))}" if fresh else ""
+        "Weights: from %s%s",
+        init,
+        f", except for {list_briefly(sorted(skipped_layers))}" if skipped_layers else "",
     )

@@ -1,4 +1,7 @@
-"""The checkpoint format: tensors and plain containers, written atomically, read without trust."""
+"""The checkpoint format, which holds only tensors and plain containers.
+
+Checkpoints are written atomically. Reading one runs no code from the file.
+"""
 
 import io
 import pickle
@@ -36,7 +39,7 @@ _FIELDS = {
 
 
 def write_checkpoint(path: Path, content: Checkpoint) -> None:
-    # Through memory, because torch reports a full disk as an obscure RuntimeError.
+    # Serialize to memory first: on a full disk, torch.save raises a confusing RuntimeError.
     buffer = io.BytesIO()
     torch.save({**content, **STAMP}, buffer)
     with replacing(path) as scratch:
@@ -44,14 +47,15 @@ def write_checkpoint(path: Path, content: Checkpoint) -> None:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    """Read and validate a checkpoint file, and convert it to the current format."""
     with path.open("rb") as file:
         if file.read(2) != b"PK" and path.stat().st_size >= 2:
             raise InputError(f"{path} is not an stn checkpoint")
         try:
-            # torch doesn't verify the archive's checksums, so it would load flipped bits.
+            # Verify the zip checksums here, because torch.load would silently load corrupted data.
             with zipfile.ZipFile(file) as archive:
                 if sum(entry.file_size for entry in archive.infolist()) > 100 * path.stat().st_size:
-                    raise zipfile.BadZipFile("it claims far more than it can hold")
+                    raise zipfile.BadZipFile("it would unpack to over 100 times its size")
                 if (damaged := archive.testzip()) is not None:
                     raise zipfile.BadZipFile(f"wrong checksum of {damaged}")
         except Exception as error:
@@ -69,6 +73,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def check_content(path: Path, content: Any) -> Checkpoint:
+    """Validate the data loaded from `path`, and return it in the current checkpoint format."""
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise InputError(f"{path} is a torch file, but not an stn checkpoint")
     version = content.get("format_version")
@@ -83,11 +88,12 @@ def check_content(path: Path, content: Any) -> Checkpoint:
             raise InputError(
                 f"{path} is damaged: its '{field}' is missing or not a {kind.__name__}"
             )
-    if "pytorch-lightning_version" in content:  # a Trainer has saved a whole Learner
+    # A checkpoint that Lightning's Trainer saved has the state dict of the whole Learner.
+    if "pytorch-lightning_version" in content:
         content["state_dict"] = of_model(content["state_dict"])
     return content
 
 
 def of_model(state: dict[str, Any]) -> dict[str, Any]:
-    """The model's part of a Learner's state dict."""
+    """Return the model's entries of a `Learner`'s state dict, without their "model." prefix."""
     return {k.removeprefix("model."): value for k, value in state.items() if k.startswith("model.")}

@@ -1,4 +1,4 @@
-"""The part of a checkpoint that stays the same throughout a run."""
+"""The checkpoint header, which holds the entries that don't change during a run."""
 
 import platform
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,11 @@ def make_header(
     splits: Mapping[str, Any],
     config: Mapping[str, Any],
 ) -> Checkpoint:
-    """`splits` is what `Splitter` keeps of them, and is empty for plain loaders."""
+    """Return the checkpoint entries that describe the model, task, data and config of a run.
+
+    `splits` is the `Splitter`'s record of how the data was split. It is empty when the user trains
+    with plain PyTorch data loaders.
+    """
     header = {
         **STAMP,
         "model": without_secrets(model),
@@ -46,14 +50,20 @@ def make_header(
 
 
 def reading_of(data: Mapping[str, Any], target: Preprocessing) -> Preprocessing:
-    """`target`, for samples that are read as those of a checkpoint's `data` were."""
+    """Return `target` with the value-range information saved in a checkpoint's `data` entry.
+
+    New samples are then read in the same way as the training samples were.
+    """
     try:
         return replace(target, reading=Reading(**data["reading"]))
     except (KeyError, TypeError) as error:
-        raise InputError(f"the checkpoint is damaged: {error}") from error
+        raise InputError(
+            f"the checkpoint is damaged: its 'reading' is invalid ({error})"
+        ) from error
 
 
 def versions(packages: tuple[str, ...] = _PACKAGES) -> dict[str, str | None]:
+    """Return the versions of stn, Python and `packages`, with None for a missing package."""
     found: dict[str, str | None] = {"stn": __version__, "python": platform.python_version()}
     for package in packages:
         try:

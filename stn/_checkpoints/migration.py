@@ -1,14 +1,14 @@
-"""Brings what an earlier release stored up to date, as it is opened. Nothing else knows of that.
+"""Converts the checkpoints, configs and summaries of earlier releases when they are opened.
 
-| Format | Differs from the next in |
-|---|---|
-| 1 | Tasks had no options and no state, and the summary didn't name its primary metric. Deep gray |
-|   | images were reduced to 8 bits, and EMNIST was not transposed |
-| 2 | Splits ignored duplicates, and were recorded by each file's digest. Fewer inputs were |
-|   | refused, and a CSV file's encoding and label column were guessed |
-| 3 | Those ways of reading were flags in the checkpoint, and not settings. A rare class could be |
-|   | missing from the test split. Registration counted NaN voxels as 0, and a model that returns |
-|   | an image ignored `task.metric` and `task.smoothness` |
+No other module knows about the earlier formats. Each format differs from the next one as follows:
+
+- Format 1: Tasks had no options and no state, and the summary didn't name its primary metric.
+  Grayscale images with more than 8 bits were reduced to 8 bits, and EMNIST was not transposed.
+- Format 2: Splitting ignored duplicates, and the splits were recorded as a hash of each file.
+  Fewer inputs were rejected, and a CSV file's encoding and label column were guessed.
+- Format 3: The reading behavior of formats 1 and 2 was stored as flags in the checkpoint, not as
+  settings. A rare class could be missing from the test split. Registration counted NaN voxels as
+  0, and a model that returns an image ignored `task.metric` and `task.smoothness`.
 """
 
 import base64
@@ -36,7 +36,7 @@ from stn.data.splits.record import look_up, split_numbers
 Stored = dict[str, Any]
 
 _CUT_KEYS = ("val_size", "test_size", "split_seed", "limit", "group", "group_column")
-# The settings that stand for the behavior of earlier releases.
+# Migration sets these config keys to reproduce the behavior of earlier releases.
 _MIGRATED_KEYS = {
     "data": ("strict", "eight_bit", "encoding", "label_column"),
     "task": ("metric", "smoothness", "mask_missing"),
@@ -44,7 +44,10 @@ _MIGRATED_KEYS = {
 
 
 def checkpoint_up_to_date(content: Stored) -> Stored:
-    """`content` may be damaged: its fields are checked afterwards."""
+    """Convert a loaded checkpoint to the current format.
+
+    `content` has not been validated and may be damaged. The caller checks its fields afterward.
+    """
     version = content["format_version"]
     if version < 2:
         content = {**content, "task_options": {}, "task_state": {}}
@@ -63,18 +66,20 @@ def checkpoint_up_to_date(content: Stored) -> Stored:
 
 
 def config_up_to_date(config: Stored, checkpoint: Stored | None = None) -> Stored:
-    """A run's config. To continue the run, pass its last checkpoint, which is up to date already.
+    """Convert the config of an earlier run to the current format.
 
-    A config has no format version, so what depends on that is taken from the checkpoint.
+    To resume the run, also pass its last checkpoint, already converted. A config has no format
+    version, so the settings that depend on the version are copied from that checkpoint.
     """
-    if "suggested" in config:  # every run since format 4 has this key
+    if "suggested" in config:  # Only the configs of format 4 and later have this key.
         return config
     model, task, save = (config.get(key) for key in ("model", "task", "save"))
     if isinstance(task, dict) and task.get("name") == "keypoints" and "units" not in task:
-        frame = task.get("frame")  # "stored" was the default, which the task's state now holds
+        # "stored" was the default frame. Unset it, because the task's saved state holds the frame.
+        frame = task.get("frame")
         config = {**config, "task": {**task, "frame": None if frame == "stored" else frame}}
     if isinstance(model, dict) and model.get("name") in stn.models.names():
-        # An option that is younger than the run had its default.
+        # Fill in the defaults of model options that were added after the run was made.
         config = {**config, "model": stn.models._config_of(model["name"]) | model}
     if isinstance(save, dict):
         config = {**config, "save": {"keep": "best", **save}}
@@ -87,14 +92,15 @@ def config_up_to_date(config: Stored, checkpoint: Stored | None = None) -> Store
 
 
 def summary_up_to_date(summary: Stored) -> Stored:
-    only_other_headline = {"val_error", "test_error"} & summary.keys()
-    return {"headline": "error" if only_other_headline else "accuracy"} | summary
+    """Add the primary metric's name ("headline") to a run's summary if it is missing."""
+    error_keys = {"val_error", "test_error"} & summary.keys()
+    return {"headline": "error" if error_keys else "accuracy"} | summary
 
 
 def record_up_to_date(stored: Stored, collection: Collection, splitter: Splitter) -> Stored:
-    """A checkpoint's `data` entry, with format 2's digests of files turned into a record.
+    """Return a checkpoint's `data` entry with format 2's file hashes converted to a split record.
 
-    That takes the files themselves, so it can't be done when the checkpoint is opened.
+    The conversion reads the data files, so it can't be done when the checkpoint is opened.
     """
     if (old := stored.get("stored_digests")) is None:
         return stored
@@ -102,17 +108,19 @@ def record_up_to_date(stored: Stored, collection: Collection, splitter: Splitter
     digests = _digests_of_files(collection)
     has_same_labels = stored["fingerprint"] == splitter.fingerprint
     if has_same_labels and hashlib.sha256(digests.tobytes()).hexdigest()[:16] == old["content"]:
-        return stored  # the data is unchanged, so the run's settings give its splits again
-    places = look_up(digests, *(np.array(old[key], np.int64) for key in ("digests", "splits")))
-    if has_same_labels and collection.names:  # the files were only saved again or edited
-        again = split_numbers(splitter.cut_again(stored), len(places))
-        places = np.where(places == NO_SPLIT, again, places)
-    record = splitter.record_of(places)
+        return stored  # The data is unchanged, so the run's settings reproduce its splits.
+    split_ids = look_up(digests, *(np.array(old[key], np.int64) for key in ("digests", "splits")))
+    # If the labels are unchanged, files with new hashes were only saved again or edited. Find their
+    # splits by repeating the original split.
+    if has_same_labels and collection.names:
+        repeated = split_numbers(splitter.cut_again(stored), len(split_ids))
+        split_ids = np.where(split_ids == NO_SPLIT, repeated, split_ids)
+    record = splitter.record_of(split_ids)
     return stored | {"fingerprint": None} | ({"record": record._asdict()} if record else {})
 
 
 def _digests_of_files(collection: Collection) -> np.ndarray:
-    """Of each sample as its source holds it."""
+    """Return a 64-bit hash of each sample: of its file, its array row or its decoded tensor."""
     digests = []
     for part in collection.parts:
         store, target = part.samples.store, part.preprocessing
@@ -127,9 +135,12 @@ def _digests_of_files(collection: Collection) -> np.ndarray:
 
 
 def _with_format_3_data(content: Stored) -> Stored:
-    """It goes on with the splits, and the way of reading, that it began with."""
+    """Convert a checkpoint's `data` and `task_state` entries from format 2 to format 3.
+
+    The converted run keeps its original splits, and reads its data as it did before.
+    """
     data, section = content["data"], content["config"].get("data") or {}
-    way = data.get("reading", "plain")
+    reading_mode = data.get("reading", "plain")
     new = {
         "fingerprint": data.get("fingerprint"),
         "class_names": data.get("class_names", []),
@@ -137,19 +148,31 @@ def _with_format_3_data(content: Stored) -> Stored:
         "cut": {key: section[key] for key in _CUT_KEYS if key in section},
         "reading": {
             "inferred_range": section.get("value_range") is None,
-            "pictures": {"format 1": "bytes", "plain": "own", "ranged": "ranged"}[way],
+            "pictures": {"format 1": "bytes", "plain": "own", "ranged": "ranged"}[reading_mode],
             "strict": False,
-            "upright_emnist": way != "format 1",
+            "upright_emnist": reading_mode != "format 1",
         },
     }
     new["cut"] = {"group": None, "group_column": None, **new["cut"], "copies": "none"}
-    if way == "plain" and section.get("name") != "files":  # data sets gave 8 bits
+    if (
+        reading_mode == "plain" and section.get("name") != "files"
+    ):  # Data set classes gave 8-bit images.
         new["reading"]["pictures"] = "bytes"
-    if "content" in data:  # shipped weights have this without the splits
-        had = [base64.b64decode(data.get("splits", {}).get(split, "")) for split in SPLITS]
-        digests = np.frombuffer(b"".join(had), "<i8").tolist()
-        places = [place for place, own in enumerate(had) for _ in range(len(own) // 8)]
-        new["stored_digests"] = {"content": data["content"], "digests": digests, "splits": places}
+    if "content" in data:  # The bundled pretrained models have "content" but no "splits".
+        split_digests = [
+            base64.b64decode(data.get("splits", {}).get(split, "")) for split in SPLITS
+        ]
+        digests = np.frombuffer(b"".join(split_digests), "<i8").tolist()
+        split_ids = [
+            split_id
+            for split_id, packed in enumerate(split_digests)
+            for _ in range(len(packed) // 8)
+        ]
+        new["stored_digests"] = {
+            "content": data["content"],
+            "digests": digests,
+            "splits": split_ids,
+        }
         new["samples"] = len(digests)
     state = dict(content["task_state"])
     if "mean_shape" in state:
@@ -161,6 +184,7 @@ def _with_format_3_data(content: Stored) -> Stored:
 
 
 def _with_reading_as_settings(content: Stored) -> Stored:
+    """Convert format 3's flags for reading the data to the equivalent `data` settings."""
     data, section = content["data"], dict(content["config"].get("data") or {})
     flags, preprocessing = data["reading"], content["preprocessing"]
     name = str(section.get("name"))
@@ -171,7 +195,7 @@ def _with_reading_as_settings(content: Stored) -> Stored:
     if not flags["strict"] and reads_images:
         section["strict"] = False
     if not flags["strict"] and name == "files":
-        # If the file has moved, the reader will ask for these keys.
+        # If the CSV file has moved, guess nothing. Reading it later asks the user for the settings.
         with contextlib.suppress(OSError, InputError):
             section |= _guessed_for_table(section)
     if not flags["upright_emnist"] and _is_emnist(section):
@@ -192,18 +216,19 @@ def _is_emnist(section: Stored) -> bool:
 
 
 def _guessed_for_table(section: Stored) -> Stored:
-    """The encoding and the label column that formats 1 and 2 took for the run's CSV file."""
+    """Return the encoding and label column that formats 1 and 2 guessed for the run's CSV file."""
     path = Path(section.get("root") or "")
     guessed: Stored = {}
     if arrays.recognizes(path) or not table.recognizes(path):
         return guessed
     try:
         rows = table.read_rows(path, DataSpec(encoding=section.get("encoding"), strict=False))
-    except InputError:  # what was not UTF-8 was taken for Windows-1252
+    except InputError:  # Formats 1 and 2 read any file that was not UTF-8 as Windows-1252.
         guessed["encoding"] = "cp1252"
         rows = table.read_rows(path, DataSpec(encoding="cp1252", strict=False))
     if section.get("label_column") is None and not section.get("target_columns"):
-        # The first heading in this order won, whatever the task, and a tie was no error.
+        # If several headings could be the label column, formats 1 and 2 took the first in this
+        # order for every task, and raised no error.
         order = [name for names in table.LABEL_HEADINGS for name in names]
         for _, row in rows[:TOP_ROWS]:
             headings = [cell for cell in row if plain_heading(cell) in order]
@@ -214,6 +239,7 @@ def _guessed_for_table(section: Stored) -> Stored:
 
 
 def _with_registration_options(content: Stored) -> Stored:
+    """Set a registration task's options so that it behaves as it did in format 3."""
     if content["task"] != "registration":
         return content
     given, config = content.get("task_options", {}), content["config"]

@@ -13,12 +13,13 @@ from stn._base.builtins import to_builtins
 from stn._base.errors import InputError, first_line, unknown
 from stn._base.registry import dotted_name
 
-Description = dict[str, Any]  # a name, and options
+Description = dict[str, Any]  # A model's "name", and its constructor's arguments as "options".
 
 FROM_DATA = ("in_channels", "image_size", "num_classes")
 
 
 def factory_of(name: object) -> Callable[..., nn.Module]:
+    """Return the class or function that builds the model that `model.name` names."""
     if not isinstance(name, str):
         raise InputError(f"model.name must be a zoo model or package.module.Class, got {name!r}")
     return stn.models._MODELS.find("model.name", name)
@@ -27,7 +28,11 @@ def factory_of(name: object) -> Callable[..., nn.Module]:
 def describe_model(
     section: Mapping[str, Any], input_shape: Sequence[int], outputs: int
 ) -> Description:
-    """A name and every argument, so that a checkpoint doesn't depend on later defaults."""
+    """Return the model's name and constructor arguments, from the config's `model` section.
+
+    A built-in model's defaults are included, so that its checkpoint still loads correctly if a
+    later release changes them.
+    """
     options = dict(section)
     name = options.pop("name", None)
     factory = factory_of(name)
@@ -50,7 +55,10 @@ def describe_model(
 
 
 def description_of(model: nn.Module) -> Description:
-    """Of a model that is built already. Only the zoo's remember their arguments."""
+    """Return the name and constructor arguments of a model that is already built.
+
+    Only built-in models record their arguments. For other models, the options are empty.
+    """
     if (known := vars(model).get("_description")) is not None:
         options = dict(known["options"])
         if dataclasses.is_dataclass(penalties := options.get("penalties")):
@@ -61,12 +69,19 @@ def description_of(model: nn.Module) -> Description:
 
 
 def without_download(options: dict[str, Any]) -> dict[str, Any]:
-    """A zoo model's options for when its weights are at hand, so that it fetches no others."""
+    """Return a built-in model's options with `pretrained` off, so that it downloads no weights.
+
+    Use this when the weights will be loaded from a checkpoint.
+    """
     return {**options, "pretrained": False} if options.get("pretrained") else options
 
 
 def build_model(description: Description, make: Callable[..., Any] | None = None) -> nn.Module:
-    """`make` stands in for a class of the user's, which is otherwise imported by its name."""
+    """Build the model from the name and options in `description`.
+
+    If `make` is given, it is called to build the model. Otherwise, a user's own class is imported
+    by its name.
+    """
     name, options = description["name"], dict(description["options"])
     if "image_size" in options:
         options["image_size"] = tuple(options["image_size"])

@@ -1,4 +1,7 @@
-"""From what a user calls a model to its network and its task, running no code unasked."""
+"""Opening a checkpoint, and rebuilding its network and task.
+
+Code that a checkpoint names is imported only if the user allows it.
+"""
 
 import difflib
 import os
@@ -21,8 +24,9 @@ Allow = _Trusted | Iterable[_Trusted]
 
 
 def open_checkpoint(path_or_name: str | os.PathLike[str]) -> Checkpoint:
+    """Read a checkpoint, given a file, a run folder or the name of a pretrained model."""
     path = Path(path_or_name).expanduser()
-    # A string that names a model means that model, whatever lies in the working directory.
+    # The name of a pretrained model takes priority over a file or folder with the same name.
     if path_or_name in pretrained.names():
         path = pretrained.path_of(str(path_or_name))
     if path.is_dir():
@@ -38,15 +42,21 @@ def open_checkpoint(path_or_name: str | os.PathLike[str]) -> Checkpoint:
 
 
 def allowed_factory(key: str, name: str, allow: Allow) -> Callable[..., Any]:
-    """What makes the user's class that a checkpoint names, if the caller has vouched for it."""
-    one = isinstance(allow, str | Task) or callable(allow)
-    for trusted in [allow] if one else allow:  # type: ignore[union-attr]
+    """Return a callable that builds the user's class `name`, which a checkpoint refers to.
+
+    Raise `InputError` unless `allow` contains that name, the class itself, or an instance of it.
+    """
+    is_single = isinstance(allow, str | Task) or callable(allow)
+    for trusted in [allow] if is_single else allow:  # type: ignore[union-attr]
         if trusted == name:
             return import_callable(key, name)
-        # By its own name only, since a class may have moved to another module.
-        built = isinstance(trusted, nn.Module | Task)
-        if getattr(type(trusted) if built else trusted, "__name__", "") == name.rpartition(".")[2]:
-            return (lambda **_: trusted) if built else trusted  # type: ignore[return-value]  # noqa: B023
+        # Compare the class name without its module, because the class may have been moved.
+        is_instance = isinstance(trusted, nn.Module | Task)
+        if (
+            getattr(type(trusted) if is_instance else trusted, "__name__", "")
+            == name.rpartition(".")[2]
+        ):
+            return (lambda **_: trusted) if is_instance else trusted  # type: ignore[return-value]  # noqa: B023
     raise InputError(
         f"the checkpoint's {key} is {name!r}, which is not part of stn-toolkit; "
         f"if you trust that code, pass allow={name!r}"
@@ -54,7 +64,7 @@ def allowed_factory(key: str, name: str, allow: Allow) -> Callable[..., Any]:
 
 
 def restore_parts(checkpoint: Checkpoint, allow: Allow = ()) -> tuple[nn.Module, Task]:
-    """The network as it was trained, in eval mode, and its task."""
+    """Return the checkpoint's trained network, in eval mode, and its task."""
     name, options = checkpoint["model"].get("name"), checkpoint["model"].get("options")
     if not isinstance(name, str) or not isinstance(options, dict):
         raise InputError("the checkpoint is damaged: its model has no name or no options")
@@ -82,7 +92,7 @@ def _restore_task(checkpoint: Checkpoint, allow: Allow) -> Task:
 
 
 def deployed_model(network: nn.Module, task: Task, checkpoint: Checkpoint) -> nn.Module:
-    """The model as its users get it."""
+    """Return the model for inference, with metadata such as `class_names` set as attributes."""
     model = task.deploy(network)
     for name, value in about(checkpoint).items():
         if name != "task" and not hasattr(model, name):
@@ -91,7 +101,7 @@ def deployed_model(network: nn.Module, task: Task, checkpoint: Checkpoint) -> nn
 
 
 def about(checkpoint: Checkpoint) -> dict[str, Any]:
-    """What users of a model must know."""
+    """Return the metadata needed to use a model, such as its input shape and class names."""
     keys = ("task", "input_shape", "class_names", "preprocessing")
     return checkpoint["task_state"] | {key: checkpoint[key] for key in keys}
 

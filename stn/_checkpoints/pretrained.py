@@ -1,4 +1,7 @@
-"""The models that come with the package: safetensors files whose metadata is a checkpoint's."""
+"""The pretrained models that come with the package.
+
+Each is a safetensors file. Its metadata holds the checkpoint's other entries as JSON.
+"""
 
 import json
 from pathlib import Path
@@ -25,6 +28,7 @@ def path_of(name: str) -> Path:
 
 
 def read_weights(path: Path) -> Checkpoint:
+    """Read a safetensors file that `write_weights` wrote, and return it as a checkpoint."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = (file.metadata() or {}).get(_KEY)
@@ -38,7 +42,11 @@ def read_weights(path: Path) -> Checkpoint:
 
 
 def write_weights(path: Path, checkpoint: Checkpoint) -> None:
-    """Without the training state and local paths, and with the large tensors in float16."""
+    """Save a checkpoint as a safetensors file for distribution.
+
+    The training state and local paths are removed. Tensors with two or more dimensions are stored
+    in float16.
+    """
     state = {
         key: tensor.to(torch.float16).contiguous() if tensor.ndim > 1 else tensor
         for key, tensor in checkpoint["state_dict"].items()

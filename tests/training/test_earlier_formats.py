@@ -1,4 +1,4 @@
-"""What the migration makes of the runs of earlier releases."""
+"""Migrating the runs of earlier releases."""
 
 import base64
 import hashlib
@@ -18,7 +18,7 @@ from tests.training.test_loading import KEPT
 
 
 def as_format_2(run, root):
-    """With the `data` entry as that format's documentation describes it."""
+    """Rewrite the run's checkpoints with the `data` entry that format 2 documented."""
     splits = splits_of(run)
     digests = {
         name: hashlib.sha256((root / name).read_bytes()).digest()[:8] for name in sorted(splits)
@@ -42,8 +42,8 @@ def as_format_2(run, root):
 
 
 def config_of_format_2(config):
-    younger = ("copies", "encoding", "form", "min_test_per_class")
-    config["data"] = {key: value for key, value in config["data"].items() if key not in younger}
+    added_later = ("copies", "encoding", "form", "min_test_per_class")
+    config["data"] = {key: value for key, value in config["data"].items() if key not in added_later}
     config["data"]["label_column"] = None
     del config["recipe"], config["suggested"], config["overwrite"], config["save"]["keep"]
     return config
@@ -51,9 +51,9 @@ def config_of_format_2(config):
 
 @pytest.fixture
 def run(tmp_path):
-    """On a table in Windows-1252, of which the last 20 pictures are copies of the first.
+    """A format 2 run on a Windows-1252 CSV file whose last 20 images duplicate the first 20.
 
-    Two of its headings could be that of the labels.
+    Two of the file's columns could be the label column.
     """
     for i in range(60):
         Image.fromarray(drawing(i % 2, i % 40)).save(tmp_path / f"{i:02}.png")
@@ -71,7 +71,7 @@ def run(tmp_path):
     return tmp_path / "run"
 
 
-def test_it_resumes_with_its_splits_and_is_scored_without_copies(run):
+def test_format_2_resumes_with_its_splits_and_is_scored_without_duplicates(run):
     before = splits_of(run)
     seen = {int(name[:2]) % 40 for name, split in before.items() if split != "test"}
     unseen = [name for name in before if int(name[:2]) % 40 not in seen]
@@ -80,7 +80,7 @@ def test_it_resumes_with_its_splits_and_is_scored_without_copies(run):
     assert splits_of(run) == before
 
 
-def test_its_samples_are_known_after_they_were_saved_again(run):
+def test_format_2_recognizes_samples_that_were_saved_again(run):
     expected = scored(run)["test_loss"]
     for path in run.parent.glob("*.png"):
         Image.fromarray(np.asarray(Image.open(path))).save(path, dpi=(300, 300))
@@ -89,7 +89,7 @@ def test_its_samples_are_known_after_they_were_saved_again(run):
         runs.resume(run, "trainer.max_epochs=2")
 
 
-def test_its_renamed_samples_are_known_by_their_files(run):
+def test_format_2_recognizes_renamed_samples_by_their_content(run):
     expected = scored(run)["test_loss"]
     table = run.parent / "list.csv"
     table.write_bytes(table.read_bytes().replace(b".png", b"x.png"))

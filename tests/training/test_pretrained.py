@@ -29,16 +29,19 @@ def published(name):
 
 
 @pytest.mark.parametrize("name", [name for name in pretrained.names() if "_mnist_" in name])
-def test_each_is_near_its_published_error_on_the_bundled_digits(name, tmp_path):
+def test_each_model_is_near_its_published_error_on_the_bundled_digits(name, tmp_path):
     overrides = [f"checkpoint={name}", "data=mnist_sample", f"output_dir={tmp_path}", "mistakes=0"]
     report = evaluate(compose([*overrides, "trainer.accelerator=cpu"], command="eval"))
     expected = published(name)
     assert report["test_samples"] == 2000
     if "test_error" in report:
         assert report["test_error"] == pytest.approx(expected, rel=0.2)
-    else:  # three standard errors, and MNIST's first test digits are its harder ones
-        share, right = expected / 100, report.get("test_word_accuracy", report.get("test_accuracy"))
-        assert 1 - right < 1.3 * share + 3 * math.sqrt(share / 2000)
+    else:  # Allow three standard errors, and 30% more because MNIST's first test digits are harder.
+        fraction, right = (
+            expected / 100,
+            report.get("test_word_accuracy", report.get("test_accuracy")),
+        )
+        assert 1 - right < 1.3 * fraction + 3 * math.sqrt(fraction / 2000)
 
 
 def test_the_traffic_sign_model_knows_drawn_signs(tmp_path):
@@ -54,7 +57,7 @@ def test_the_traffic_sign_model_knows_drawn_signs(tmp_path):
     assert [int(row[1]) for row in rows] == [13, 15, 17]
 
 
-def test_they_are_small_and_name_no_local_path():
+def test_the_models_are_small_and_contain_no_local_path():
     paths = [pretrained.path_of(name) for name in pretrained.names()]
     assert 0 < sum(path.stat().st_size for path in paths) <= 10**7
     for path in paths:
@@ -66,7 +69,7 @@ def test_they_are_small_and_name_no_local_path():
         assert '"/' not in json.dumps(checkpoint)
 
 
-def test_one_labels_pictures_and_exports(tmp_path):
+def test_a_pretrained_model_predicts_and_exports(tmp_path):
     digits = opened(name="mnist_sample")
     chosen = digits.splits["test"][:5].tolist()
     for index in chosen:
@@ -83,7 +86,7 @@ def test_one_labels_pictures_and_exports(tmp_path):
     )
 
 
-def test_a_misspelt_name_and_bad_files(tmp_path):
+def test_a_misspelled_name_and_bad_files(tmp_path):
     with pytest.raises(InputError, match=f"did you mean the pretrained '{NAME}'"):
         stn.load("st_cnn_mnst_r")
     path = tmp_path / "model.safetensors"
@@ -103,7 +106,7 @@ def test_fine_tuning_starts_from_the_trained_model(tmp_path):
     assert resume(tmp_path, "trainer.max_epochs=2")["train_steps"] == 2
 
 
-def test_other_classes_and_channels_leave_only_the_outer_layers_fresh(tmp_path):
+def test_other_classes_and_channels_reinitialize_only_the_outer_layers(tmp_path):
     clean_folder(tmp_path / "data")
     frozen = [f"init={NAME}", "optimizer.lr=1e-12", *own_files(tmp_path / "data")]
     run(tmp_path / "run", *frozen, base=BRIEF)
