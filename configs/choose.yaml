@@ -1,8 +1,11 @@
-# `stn choose data.root=photos output_dir=run`. The same command again goes on where it stopped.
-data: {}  # root, and any other key of data=image_folder
-task: {}  # options of the classification, such as class_weights
-output_dir: null  # by default a new folder under outputs/
-overwrite: false  # replace a run in that folder, once the new one is done
-minutes: null  # start no further trial after this time; the result then depends on the machine
-backbones: [timm/vit_small_patch14_dinov2.lvd142m, timm/resnet18.a1_in1k]  # [] downloads nothing
+# Example: `stn choose data.root=photos output_dir=run`. Repeat the command to resume it.
+data: {}  # Set data.root. Any other key of data=image_folder is accepted too.
+task: {}  # Options of the classification task, such as class_weights.
+output_dir: null  # By default, a new folder is created under outputs/.
+overwrite: false  # If true, an existing run in output_dir is replaced once the new run ends.
+# No new trial starts after this many minutes. With a limit, the result depends on the speed of the
+# machine.
+minutes: null
+# The pretrained backbones to download and try. With [], nothing is downloaded.
+backbones: [timm/vit_small_patch14_dinov2.lvd142m, timm/resnet18.a1_in1k]
 seed: 0

@@ -1,13 +1,15 @@
-# `stn eval`. The data is the checkpoint's own, unless data= or data.* overrides change it.
+# Settings of `stn eval`. It uses the checkpoint's data, unless you set data= or data.* keys.
 defaults:
   - trainer: default
   - _self_
 
-trainer: {max_epochs: null, check_val_every_n_epoch: 1}  # nothing is trained
+trainer: {max_epochs: null, check_val_every_n_epoch: 1}  # Evaluation trains nothing.
 checkpoint: null
-allow: []  # your own model, task and data classes that the checkpoint may import
-split: null  # train, val, test or all; by default test, or all of new data without a test split
-output_dir: null  # by default a new folder under outputs/
-overwrite: false  # replace a report in that folder
-mistakes: 32  # how many to draw
-seed: 0  # matters only if a model or data set of your own is random
+allow: []  # Your own model, task and data classes that the checkpoint is allowed to import.
+# Set train, val, test or all. The default is the test split, or all samples for new data that has
+# no test split.
+split: null
+output_dir: null  # By default, a new folder is created under outputs/.
+overwrite: false  # If true, an existing report in output_dir is replaced.
+mistakes: 32  # The report shows this many of the worst mistakes.
+seed: 0  # The seed matters only if your own model or data set is random.

@@ -1,4 +1,4 @@
-"""A task that any classifier can train on. See CONTRIBUTING.md."""
+"""An example of a new task, which works with any classification model. See CONTRIBUTING.md."""
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,7 @@ from stn.tasks.base import Task
 
 
 class Counting(Task):
-    """How many things a picture shows."""
+    """Predicts the number of objects in an image. The model outputs the log of the count."""
 
     headline, columns, output_size = "miss", ("count",), 1
 

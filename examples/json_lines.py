@@ -1,4 +1,7 @@
-"""A data layout, for lines such as {"image": "a.png", "label": "cat"}. See CONTRIBUTING.md."""
+"""An example of a new data layout, for JSON Lines files. See CONTRIBUTING.md.
+
+Each line describes one sample, such as {"image": "a.png", "label": "cat"}.
+"""
 
 import json
 from pathlib import Path
@@ -14,7 +17,11 @@ def recognizes(path: Path) -> bool:
 
 
 def list_samples(path: Path, request: Request) -> Samples:
-    """`request.spec` has the keys under `data`. An entry may also have a `split` and a `group`."""
+    """Return one sample for each line of the JSON Lines file.
+
+    This example doesn't use two further features: `request.spec` holds the `data` settings, and an
+    `Entry` can also have a `split` and a `group`.
+    """
     entries = []
     for line, text in enumerate(read_text(path).splitlines(), start=1):
         row = json.loads(text)

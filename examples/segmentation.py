@@ -1,4 +1,4 @@
-"""Segmentation as a task of one's own, with a small network. docs/own-task.md explains it."""
+"""An example of a custom task: semantic segmentation with a small U-Net. See docs/own-task.md."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +13,7 @@ import stn
 from stn.geometry import Mapping
 from stn.tasks import Sample
 
-IGNORED = 255  # also what lies outside the picture after padding or a rotation
+IGNORED = 255  # The loss ignores this label. It also fills the areas added by padding or rotation.
 
 
 class Segmentation(stn.tasks.Task):
@@ -21,12 +21,12 @@ class Segmentation(stn.tasks.Task):
     output_name, columns = "logits", ("mask",)
 
     def __init__(self, classes: int) -> None:
-        self.output_size = classes  # higher numbers in a mask are ignored
+        self.output_size = classes  # Mask values of `classes` or more are ignored.
 
     def read(self, sample: Sample) -> np.ndarray:
         mask = np.array(Image.open(sample.path) if isinstance(sample.value, str) else sample.value)
         if mask.shape != sample.size:
-            raise ValueError(f"the mask has shape {mask.shape}, and its picture {sample.size}")
+            raise ValueError(f"the mask has shape {mask.shape}, but its image has {sample.size}")
         return np.where((mask >= 0) & (mask < self.output_size), mask, IGNORED).astype(np.uint8)
 
     def follow(self, targets: Tensor, mapping: Mapping, size: tuple[int, ...]) -> Tensor:
@@ -39,8 +39,8 @@ class Segmentation(stn.tasks.Task):
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         classes = torch.arange(self.output_size, device=targets.device)[:, None, None]
         true = targets[:, None] == classes
-        chosen = (outputs.argmax(1, keepdim=True) == classes) & (targets != IGNORED)[:, None]
-        return {"both": (true & chosen).sum((2, 3)), "either": (true | chosen).sum((2, 3))}
+        predicted = (outputs.argmax(1, keepdim=True) == classes) & (targets != IGNORED)[:, None]
+        return {"both": (true & predicted).sum((2, 3)), "either": (true | predicted).sum((2, 3))}
 
     def metrics(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         return {"mean_iou": (means["both"] / means["either"]).nanmean()}
@@ -50,8 +50,8 @@ class Segmentation(stn.tasks.Task):
     ) -> list[list[str]]:
         paths = [folder / f"{sample.name}.png" for sample in samples]
         for logits, sample, path in zip(outputs.cpu(), samples, paths, strict=True):
-            back = sample.view.inverse()  # to the picture's own pixels
-            mask = back.sample(logits[None], sample.size, padding_mode="border").argmax(1)[0]
+            to_file = sample.view.inverse()  # This resamples the logits to the original image size.
+            mask = to_file.sample(logits[None], sample.size, padding_mode="border").argmax(1)[0]
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(mask.byte().numpy()).save(path)
         return [[str(path)] for path in paths]

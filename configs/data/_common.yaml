@@ -1,14 +1,18 @@
-# The keys that every data source has.
-batch_size: 64  # per process
+# The settings that all data sources share.
+batch_size: 64  # This is the batch size of each process.
 eval_batch_size: 256
-num_workers: 2  # only for sets that are not held in memory
-# Splits that the data lacks are cut from its training samples: a share below 1, or a count.
+num_workers: 2  # Workers are used only for data that is not held in memory.
+# If the data has no validation or test split, that split is taken from the training samples. Each
+# size is a fraction (if below 1) or a number of samples.
 val_size: 0.1
 test_size: 0.1
-min_test_per_class: 1  # in a test split that is cut, for classes of three samples or more
+# A test split taken from the training samples gets at least this many samples of each class that
+# has three or more.
+min_test_per_class: 1
 split_seed: 0
-limit: null  # at most this many samples in each split
-distortion:  # for all splits
+limit: null  # Use at most this many samples of each split.
+distortion:  # The distortion is applied to all splits.
   name: null
-augment: null  # for training only, before the distortion: one, or a list
-balance: null  # sqrt or equal: rare classes are drawn more often
+# One augmentation or a list of them. They are applied only in training, before the distortion.
+augment: null
+balance: null  # Set sqrt or equal to sample rare classes more often.

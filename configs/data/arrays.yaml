@@ -1,3 +1,3 @@
-# Images or volumes in a .npy or .npz file. The keys are those of image_folder.
+# Images or volumes in a .npy or .npz file, with image_folder's settings.
 defaults:
   - image_folder

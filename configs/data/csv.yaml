@@ -1,3 +1,3 @@
-# A CSV file of paths and labels. The keys are those of image_folder.
+# A CSV file of image paths and labels, with image_folder's settings.
 defaults:
   - image_folder

@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 name: fashion_mnist
-root: null  # by default ~/.cache/stn/data/FashionMNIST
+root: null  # The default is ~/.cache/stn/data/FashionMNIST.
 download: true
 mirrors:
   - http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/

@@ -6,31 +6,35 @@ defaults:
 
 name: files
 root: null
-val_root: null  # a split that is kept elsewhere, in any layout
+val_root: null  # The path of a separately stored validation split, in any supported layout.
 test_root: null
-copies: null  # which samples count as copies: near (the default), exact or none
+copies: null  # How to detect duplicate samples: near (the default), exact or none.
 batch_size: 32
 eval_batch_size: 64
-# For each `auto`, the data suggests a value: see docs/photographs.md.
-group: auto  # a regular expression: files whose paths give the same match stay in one split
-group_column: auto  # or a CSV column, or an array, that names each sample's group
+# Each `auto` is replaced by a value chosen for the data. See docs/photographs.md.
+group: auto  # A regular expression. Files whose paths give the same match stay in one split.
+group_column: auto  # Alternatively, the CSV column or array that names each sample's group.
 augment: auto
 test_size: auto
-image_size: auto  # or N, [H,W] or [D,H,W]; null is the size that all samples share
-channels: null  # by default from the data
-resize: stretch  # or pad, crop
-value_range: null  # [black,white]; by default from the data
-form: null  # sform or qform, for scans in whose header the two differ
+# Set N, [H,W] or [D,H,W] in pixels. With null, all samples must have one size, which is kept.
+image_size: auto
+channels: null  # By default, the number of channels is taken from the data.
+resize: stretch  # The choices are stretch, pad and crop.
+value_range: null  # The pixel values for [black,white]. By default, they come from the data.
+form: null  # Set sform or qform for scans whose header has two different matrices.
 skip_unreadable: false
-cache_mb: 256  # a set that is larger once resized streams from disk
-# For a CSV file: where its paths start, and its headings if they are not recognized.
+cache_mb: 256  # Data that is larger than this after resizing is streamed from disk.
+# For a CSV file: the folders that its paths are relative to, its encoding, and its column headings.
+# The headings are needed only if they are not recognized automatically.
 image_dir: null
 val_image_dir: null
 test_image_dir: null
-encoding: null  # if it has no byte-order mark; by default UTF-8
+encoding: null  # This applies to a file without a byte-order mark. The default is UTF-8.
 path_column: null
 label_column: null
-target_columns: null  # those with numbers to predict, as [a,b] or all; for arrays, their names
-# For arrays.
-labels: null  # the labels of a .npy file; by default labels.npy beside it
-layout: null  # such as NHWC, where the shape doesn't tell
+# The CSV columns with numbers to predict, as [a,b] or all. For arrays, this gives names to the
+# target columns.
+target_columns: null
+# The remaining settings are for .npy and .npz files.
+labels: null  # The labels file for a .npy file. The default is labels.npy in the same folder.
+layout: null  # The order of the axes, such as NHWC. Set it if the array's shape is ambiguous.

@@ -4,7 +4,7 @@ defaults:
   - _self_
 
 name: mnist
-root: null  # by default ~/.cache/stn/data/MNIST
+root: null  # The default is ~/.cache/stn/data/MNIST.
 download: true
 mirrors:
   - https://ossci-datasets.s3.amazonaws.com/mnist/

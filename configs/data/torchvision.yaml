@@ -5,9 +5,9 @@ defaults:
 
 name: torchvision
 dataset: null
-root: null  # by default ~/.cache/stn/data
+root: null  # The default is ~/.cache/stn/data.
 download: false
-options: {}  # for the data set's class, such as {split: letters} for EMNIST
+options: {}  # Arguments for the data set's class, such as {split: letters} for EMNIST.
 image_size: null
 channels: null
 resize: stretch

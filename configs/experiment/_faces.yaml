@@ -1,5 +1,5 @@
 # @package _global_
-# Faces with 68 landmarks: what faces and faces_cnn share. See docs/keypoints.md.
+# The shared settings of faces and faces_cnn, for 68 facial landmarks. See docs/keypoints.md.
 defaults:
   - _self_
   - override /data: csv
@@ -7,8 +7,9 @@ defaults:
   - override /optimizer: muon
 
 data:
-  # The test split is cut too, since all of the set's own test pictures are also in this file.
-  group: (.*)_\d+\.  # the person
+  # The test split is taken from this CSV file too, because the file also contains all images of the
+  # data set's official test split.
+  group: (.*)_\d+\.  # This matches the person's name, so each person stays in one split.
   image_size: 96
   resize: pad
   channels: 1
@@ -17,7 +18,7 @@ data:
     - {name: affine, degrees: 20, scale: [0.8, 1.25], shift: 0.08}
     - {name: color}
 task:
-  reference: [36, 45]  # the outer corners of the eyes
+  reference: [36, 45]  # These points are the outer corners of the eyes.
   threshold: 0.1
   pairs: [[0, 16], [1, 15], [2, 14], [3, 13], [4, 12], [5, 11], [6, 10], [7, 9], [17, 26], [18, 25],
     [19, 24], [20, 23], [21, 22], [31, 35], [32, 34], [36, 45], [37, 44], [38, 43], [39, 42], [40, 47],

@@ -1,5 +1,5 @@
 # @package _global_
-# German traffic signs: what gtsrb and gtsrb_cnn share. See docs/traffic-signs.md.
+# The shared settings of gtsrb and gtsrb_cnn (German traffic signs). See docs/traffic-signs.md.
 defaults:
   - _self_
   - override /data: image_folder
@@ -8,7 +8,8 @@ defaults:
 recipe: false
 data:
   test_root: ${data.root}/../../Final_Test/GT-final_test.csv
-  group: \d+/\d+  # a class, and a track of 30 frames
+  # This matches a class and a track (30 frames of one sign), so each track stays in one split.
+  group: \d+/\d+
   image_size: 32
   batch_size: 128
   balance: sqrt
@@ -30,4 +31,5 @@ trainer:
   precision: auto
   check_val_every_n_epoch: 2
 save:
-  keep: last  # an early high score is only luck
+  # Keep the last weights, because a high validation score early in the run is only luck.
+  keep: last

@@ -1,5 +1,5 @@
 # @package _global_
-# The quickest way to 99% on the full MNIST set: an epoch and a half of a small st_cnn.
+# The quickest way to 99% accuracy on MNIST: a small st_cnn for 1.5 epochs.
 defaults:
   - override /data: mnist
   - override /model: st_cnn
@@ -7,7 +7,7 @@ defaults:
 data:
   batch_size: 128
 model:
-  # The digits are centered already, so a glance is enough to place the window.
+  # The digits are already centered, so a tiny localizer is enough to place the window.
   localizer_widths: [8]
   localizer_size: 8
   start: 0.8

@@ -1,9 +1,9 @@
 # @package _global_
-# Adding two digits, with a transformer for each.
+# Predicting the sum of two digits, with one transformer for each digit.
 defaults:
   - override /data: mnist
   - override /model: multi_st
-  - override /optimizer: muon  # AdamW needs several epochs to begin on the sums
+  - override /optimizer: muon  # AdamW needs several epochs before it starts to learn the sums.
 
 data:
   distortion: {name: addition}

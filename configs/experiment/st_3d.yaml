@@ -1,5 +1,5 @@
 # @package _global_
-# Extruded digits, turned and shifted in a volume.
+# Classifying 3D (extruded) digits that are rotated and shifted in a volume.
 defaults:
   - override /data: mnist
   - override /model: st_3d

@@ -1,5 +1,5 @@
 # @package _global_
-# A glimpse into a ResNet, on tinted clothes among clutter. Try model.pretrained=true.
+# A transformer and a ResNet on cluttered clothes. Try model.pretrained=true.
 defaults:
   - override /data: fashion_mnist
   - override /model: st_backbone

@@ -11,7 +11,8 @@ model:
   glimpse_size: 24
   localizer_widths: [16, 32, 64]
   start: 0.7
-  # The first teaches the angle. The second keeps the angle that all digits share upright.
+  # The equivariance penalty teaches the localizer each digit's angle. The identity penalty stops it
+  # from rotating all digits by the same extra angle.
   penalties: {equivariance: 3.0, identity: 0.05}
 trainer:
   max_epochs: 1

@@ -1,5 +1,5 @@
 # @package _global_
-# Reading curved and slanted strings of digits. model.rectify=false is its baseline.
+# Reading curved, slanted digit strings. For a baseline, set model.rectify=false.
 defaults:
   - override /data: mnist
   - override /model: st_crnn

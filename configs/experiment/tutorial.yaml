@@ -1,5 +1,5 @@
 # @package _global_
-# The tutorial's network on rotated digits.
+# The network of PyTorch's spatial transformer tutorial, on rotated digits.
 defaults:
   - override /data: mnist
   - override /model: tutorial

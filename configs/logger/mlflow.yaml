@@ -1,5 +1,5 @@
-# MLflow, at MLFLOW_TRACKING_URI or in its local store.
+# Logs to MLflow, at MLFLOW_TRACKING_URI or else in MLflow's local store.
 _target_: lightning.pytorch.loggers.MLFlowLogger
 experiment_name: stn
 tracking_uri: null
-run_name: null  # by default the run folder's
+run_name: null  # The default is the name of the run folder.

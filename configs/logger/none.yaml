@@ -1,2 +1,2 @@
-# metrics.csv alone.
+# Writes only metrics.csv.
 {}

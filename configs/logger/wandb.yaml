@@ -1,5 +1,5 @@
-# Weights & Biases.
+# Logs to Weights & Biases.
 _target_: lightning.pytorch.loggers.WandbLogger
 project: stn
-name: null  # by default the run folder's
+name: null  # The default is the name of the run folder.
 offline: false

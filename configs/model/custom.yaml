@@ -1,2 +1,2 @@
-# A network of your own, as model=my_package.my_module.MyNet. Other keys are its arguments.
+# Your own network, as in model=my_package.my_module.MyNet. Other keys are its arguments.
 name: null

@@ -1,2 +1,2 @@
-# One transformer that refines its own result. docs/zoo.md explains the options.
+# One transformer, applied repeatedly to refine its warp. docs/zoo.md explains the options.
 name: ic_stn

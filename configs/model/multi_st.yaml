@@ -1,2 +1,2 @@
-# Parallel transformers, whose outputs one CNN reads. docs/zoo.md explains the options.
+# Several parallel transformers in front of one CNN. docs/zoo.md explains the options.
 name: multi_st

@@ -1,2 +1,2 @@
-# A GRU that takes one glimpse per step. docs/zoo.md explains the options.
+# A GRU that reads one image region per step. docs/zoo.md explains the options.
 name: recurrent_st

@@ -1,2 +1,2 @@
-# Glimpses into a torchvision classifier. docs/zoo.md explains the options.
+# Transformers that crop regions for a torchvision classifier. docs/zoo.md explains the options.
 name: st_backbone

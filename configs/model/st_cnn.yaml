@@ -1,2 +1,2 @@
-# A spatial transformer in front of cnn. docs/zoo.md explains the options.
+# A spatial transformer in front of a CNN. docs/zoo.md explains the options.
 name: st_cnn

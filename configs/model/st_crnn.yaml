@@ -1,2 +1,2 @@
-# A thin-plate rectifier in front of a text recognizer. docs/text.md explains the options.
+# Straightens text with a thin-plate spline, then reads it. docs/text.md explains the options.
 name: st_crnn

@@ -1,2 +1,2 @@
-# A spatial transformer in front of fcn. docs/zoo.md explains the options.
+# A spatial transformer in front of a fully connected network. docs/zoo.md explains the options.
 name: st_fcn

@@ -1,2 +1,2 @@
-# Aligns to the mean shape, then places the points. docs/keypoints.md explains the options.
+# Aligns the image, then predicts keypoints. docs/keypoints.md explains the options.
 name: st_keypoints

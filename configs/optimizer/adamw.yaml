@@ -1,9 +1,9 @@
 # AdamW with a warm-up and a cosine decay.
 name: adamw
 lr: 5.0e-3
-localizer_lr_scale: 1.0  # the localizer's rate, as a multiple of lr
-backbone_lr_scale: null  # the same for a backbone
-weight_decay: 0.05  # not on biases and normalization layers
+localizer_lr_scale: 1.0  # The localizer's learning rate, as a multiple of lr.
+backbone_lr_scale: null  # The backbone's learning rate, as a multiple of lr.
+weight_decay: 0.05  # Biases and normalization layers get no weight decay.
 betas: [0.9, 0.99]
-schedule: one_cycle  # or cosine, step, constant
-warmup: 0.15  # one_cycle's share of the steps for rising to lr
+schedule: one_cycle  # The choices are one_cycle, cosine, step and constant.
+warmup: 0.15  # With one_cycle, the learning rate rises to lr during this fraction of the steps.

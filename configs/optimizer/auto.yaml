@@ -1,4 +1,4 @@
-# What the data suggests: Muon for a new network on image files, and otherwise AdamW.
+# Uses Muon to train a network from scratch on image files, and otherwise AdamW.
 defaults:
   - adamw
   - _self_

@@ -1,2 +1,2 @@
-# One label for each sample.
+# Predicts one label for each sample.
 name: classification

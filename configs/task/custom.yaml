@@ -1,2 +1,2 @@
-# A task of your own, as task=my_package.my_module.MyTask. Other keys are its arguments.
+# Your own task, as in task=my_package.my_module.MyTask. Other keys are its arguments.
 name: null

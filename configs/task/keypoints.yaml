@@ -1,9 +1,10 @@
-# A fixed set of points in each picture.
+# Predicts a fixed set of points in each image.
 name: keypoints
-pairs: null  # the left and right points that a flip swaps, as [[a,b],[c,d]]
-reference: null  # the two points whose distance normalizes errors
+pairs: null  # The pairs of left and right points that a flip swaps, as [[a,b],[c,d]].
+reference: null  # Errors are divided by the distance between these two points.
 threshold: 0.05
-# By default these are found from the points.
-frame: null  # stored, or upright if they were marked after the EXIF rotation
-units: null  # pixels, or shares of the sides
-missing: null  # the values that mark a missing point when x and y both have them: [0,-1]
+# By default, frame and units are inferred from the points.
+frame: null  # Set upright if the points were marked after the EXIF rotation, or else stored.
+units: null  # Set pixels, or shares for fractions of the image's width and height.
+# A point is missing if its x and y both equal one of these values. The default is [0,-1].
+missing: null

@@ -1,13 +1,17 @@
 # @package _global_
-# Aligning one image to another. docs/registration.md explains the options.
+# Aligns one image to another. docs/registration.md explains the options.
 defaults:
   - override /model: pyramid
 
 task:
   name: registration
-  metric: null  # lncc+mse for a field; or lncc, mse; mi for two contrasts
-  smoothness: null  # of a field; by default 0.04
-  atlas: null  # the fixed scan of every pair; by default subjects are paired with each other
+  # The choices are lncc+mse (the default for a displacement field), lncc, mse and mi. Use mi for
+  # scans of different contrasts.
+  metric: null
+  smoothness: null  # The weight of the displacement field's smoothness. The default is 0.04.
+  # A scan to use as the fixed image of every pair. By default, subjects are paired with each other.
+  atlas: null
   atlas_labels: null
-  labels: null  # [images,labels] finds a scan's label map by that change to its path
-  label_weight: 2.0  # of Dice in the loss
+  # With [images,labels], a label map's path is its scan's path with `images` replaced by `labels`.
+  labels: null
+  label_weight: 2.0  # The weight of the Dice loss.

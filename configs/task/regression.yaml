@@ -1,4 +1,4 @@
-# One or several numbers for each sample.
+# Predicts one or more numbers for each sample.
 name: regression
-loss: mse  # or mae, huber
-headline: r2  # or mae, rmse
+loss: mse  # The choices are mse, mae and huber.
+headline: r2  # The primary metric: r2, mae or rmse.

@@ -1,2 +1,2 @@
-# A fixed number of labels for each sample.
+# Predicts a fixed number of labels for each sample.
 name: sequence

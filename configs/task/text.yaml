@@ -1,4 +1,6 @@
-# A string for each picture.
+# Reads the text in each image.
 name: text
-pattern: null  # a regular expression that finds the label in a file's relative path
-direction: null  # ltr or rtl, by default from the labels; visual if they run left to right as drawn
+pattern: null  # A regular expression that finds the label in a file's relative path.
+# The reading direction, ltr or rtl. By default, it is inferred from the labels. Set visual if the
+# labels list the characters from left to right, as they appear in the image.
+direction: null

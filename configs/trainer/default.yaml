@@ -1,11 +1,11 @@
-# Arguments of Lightning's Trainer. Those that are not listed here can be set too.
-max_epochs: auto  # 12, unless the data suggests another length
-check_val_every_n_epoch: auto  # likewise 1
+# Arguments of Lightning's Trainer. You can also set arguments that are not listed here.
+max_epochs: auto  # `auto` means 12, unless another number is suggested for the data.
+check_val_every_n_epoch: auto  # `auto` means 1, unless another interval is suggested for the data.
 max_steps: -1
 accelerator: auto
 devices: 1
 num_nodes: 1
 strategy: auto
-precision: 32-true  # or bf16-mixed, 16-mixed, auto
+precision: 32-true  # The other choices are bf16-mixed, 16-mixed and auto.
 log_every_n_steps: 50
 enable_progress_bar: true

@@ -8,7 +8,8 @@ defaults:
 model:
   widths: [384, 192]
 data:
-  batch_size: 1024  # Muon's cost per step is large beside a dense network's
+  # Muon's step is costly compared with a fully connected network, so use large batches.
+  batch_size: 1024
 optimizer:
   lr: 2.5e-2
 trainer:

@@ -12,7 +12,8 @@ model:
   glimpse_size: 20
   widths: [384, 256]
 data:
-  batch_size: 1024  # Muon's cost per step is large beside a dense network's
+  # Muon's step is costly compared with a fully connected network, so use large batches.
+  batch_size: 1024
 optimizer:
   lr: 2.5e-2
 trainer:

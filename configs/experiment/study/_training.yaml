@@ -1,5 +1,5 @@
 # @package _global_
-# What all of the study's runs share. docs/results.md gives the reasons.
+# The training settings that all runs of the study share. docs/results.md gives the reasons.
 defaults:
   - _self_
   - override /data: mnist
@@ -12,4 +12,4 @@ optimizer:
   localizer_lr_scale: 0.3
 trainer:
   precision: auto
-  check_val_every_n_epoch: 100  # only the last weights are validated, and kept
+  check_val_every_n_epoch: 100  # Only the final weights are validated and kept.

@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline of polar_r: cnn_r, with that model's augmentation and samples.
+# The baseline of polar_r: cnn_r with the augmentation and training length of polar_r.
 defaults:
   - /experiment/study/cnn_r
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# Four passes of one transformer on P.
+# Four passes of one transformer on projectively distorted digits (P).
 defaults:
   - /experiment/study/_training
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# Adding two digits, with a transformer for each.
+# Predicting the sum of two digits, with one transformer for each digit.
 defaults:
   - /experiment/study/_training
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# The polar transformer on R, with a classifier that knows each row's angle.
+# The polar transformer on rotated digits (R). Its classifier gets each polar row's angle.
 defaults:
   - /experiment/study/_training
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# Aligning a bent and moved digit to its original.
+# Aligning a deformed and moved digit to its original.
 defaults:
   - /experiment/study/_training
   - _self_

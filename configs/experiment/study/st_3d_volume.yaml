@@ -1,5 +1,5 @@
 # @package _global_
-# Extruded digits in a volume, turned and then summed over depth.
+# st_3d on 3D (extruded) digits. It rotates each volume and sums it over depth.
 defaults:
   - /experiment/study/_training
   - _self_

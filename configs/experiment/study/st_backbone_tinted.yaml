@@ -1,5 +1,5 @@
 # @package _global_
-# A glimpse into timm's smallest ResNet, on tinted clothes among clutter.
+# A transformer and timm's smallest ResNet, on tinted clothes among clutter.
 defaults:
   - /experiment/study/_training
   - _self_

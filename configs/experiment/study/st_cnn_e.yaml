@@ -1,5 +1,5 @@
 # @package _global_
-# st_cnn on E, elastically distorted digits.
+# st_cnn on elastically distorted digits (E).
 defaults:
   - /experiment/study/_st_cnn
   - _self_

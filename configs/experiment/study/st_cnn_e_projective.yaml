@@ -1,5 +1,5 @@
 # @package _global_
-# st_cnn_e with another transform.
+# st_cnn_e with a projective transform.
 defaults:
   - /experiment/study/st_cnn_e
   - _self_

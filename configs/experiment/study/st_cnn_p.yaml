@@ -1,5 +1,5 @@
 # @package _global_
-# st_cnn on P, projectively distorted digits.
+# st_cnn on projectively distorted digits (P).
 defaults:
   - /experiment/study/_st_cnn
   - _self_

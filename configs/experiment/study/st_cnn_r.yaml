@@ -1,5 +1,5 @@
 # @package _global_
-# st_cnn on R, rotated digits.
+# st_cnn on rotated digits (R).
 defaults:
   - /experiment/study/_st_cnn
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# st_cnn on RTS, rotated, translated and scaled digits.
+# st_cnn on rotated, translated and scaled digits (RTS).
 defaults:
   - /experiment/study/_st_cnn
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# The rectifier and its recognizer, on curved and slanted strings of digits.
+# st_crnn, which straightens text and then reads it, on curved and slanted digit strings.
 defaults:
   - /experiment/st_crnn
   - _self_

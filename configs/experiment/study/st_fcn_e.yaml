@@ -1,5 +1,5 @@
 # @package _global_
-# st_fcn on E, elastically distorted digits.
+# st_fcn on elastically distorted digits (E).
 defaults:
   - /experiment/study/_st_fcn
   - _self_

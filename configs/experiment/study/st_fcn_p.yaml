@@ -1,5 +1,5 @@
 # @package _global_
-# st_fcn on P, projectively distorted digits.
+# st_fcn on projectively distorted digits (P).
 defaults:
   - /experiment/study/_st_fcn
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# st_fcn_p, with a distortion drawn again if it would lose half of the digit.
+# st_fcn_p, but a random distortion is sampled again if it would cut off half of the digit.
 defaults:
   - /experiment/study/st_fcn_p
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# st_fcn on R, rotated digits.
+# st_fcn on rotated digits (R).
 defaults:
   - /experiment/study/_st_fcn
   - _self_
