@@ -1,7 +1,7 @@
-# Sourced by the other scripts: puts a .venv that holds the current package on the PATH.
+# The other scripts source this file. It installs the package into .venv and puts .venv on the PATH.
 #
-# PYTHON chooses the interpreter of a new .venv. A script that sets `needs=training` gets no more
-# than that takes: no extras, and the kernels for this processor alone.
+# PYTHON chooses the interpreter of a new .venv. If a script sets `needs=training`, only what
+# training needs is installed: no extras, and only the kernels for this processor.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 
@@ -14,24 +14,27 @@ if [[ ! -x $venv/bin/pip ]]; then
   "$python" -m venv "$venv"
 fi
 export PATH=$venv/bin:$PATH
-# The install compiles no bytecode. If imports kept none either, each of torch's would take seconds.
+# pip runs with --no-compile, so imports must cache bytecode. Otherwise, every `import torch` would
+# take seconds.
 unset PYTHONDONTWRITEBYTECODE
 
 pip_install() {
   python -m pip install --quiet --no-compile --disable-pip-version-check "$@"
 }
 
-# Prints the package's dependencies, and those of the extras that are named.
+# Prints the package's dependencies, including those of the extras given as arguments.
 requirements() {
   python "$root/scripts/requirements.py" "$@"
 }
 
-# The arguments are the kernels' targets, and then the extras.
+# Installs the package. The first argument lists the CPU targets to build; the others name extras.
 install_package() {
-  # In an isolated build these would empty the build folder. A dependency of Hydra needs setuptools.
+  # The build tools go into .venv, because an isolated build would empty the build folder.
+  # One of Hydra's dependencies needs setuptools.
   pip_install "scikit-build-core>=1.2,<2" cmake ninja "setuptools>=70.1"
   requirements "${@:2}" >"$venv/requirements.txt"
-  # The kernels are compiled while pip unpacks torch and the native call path is built against it.
+  # To save time, the two sides of this pipe run in parallel. The left side compiles the kernels.
+  # The right side installs torch and then builds the C++ extension for native calls against it.
   nice python -m pip install --quiet --disable-pip-version-check --no-deps --no-build-isolation \
     --config-settings=build-dir="$venv/kernels" --config-settings=cmake.define.STN_TARGETS="$1" \
     --editable "$root" | {
@@ -58,7 +61,8 @@ if [[ $installed != "$sources everything" && $installed != "$sources ${needs:=ev
   echo "$sources $needs" >"$venv/installed.cksum"
 fi
 
-# If the native call path has left its cache, training builds it again in the background.
+# Rebuild the C++ extension for native calls if it is missing from its cache. Training skips this
+# step, because it builds the extension in the background.
 if [[ ${needs:-} != training ]]; then
   (cd "$root" && python -m stn.backends._calls)
 fi

@@ -1,6 +1,6 @@
-"""Checks our operators against torch's, then times both in turn and prints the speed-ups.
+"""Check that our operators match torch's, then time both and print the speed-ups.
 
-Run it on an idle machine: any other busy process makes timings on several threads jump.
+Run this on an idle machine, because any other busy process makes multithreaded timings unstable.
 """
 
 from __future__ import annotations
@@ -20,24 +20,38 @@ from benchmarks.timing import GPU_TRAFFIC, Mismatch, Result, compile_kernels, me
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("filter", nargs="?", default="", help="a regular expression that picks rows")
-    add("--device", type=torch.device, default=torch.device("cpu"))
-    add("--threads", type=int, default=2, help="of the CPU (default: 2)")
-    add("--quick", action="store_true", help="fewer repeats")
-    add("--rivals", action="store_true", help="also torch.compile, on every fourth main row")
-    add("--warps", action="store_true", help="instead warp in every mode, and against OpenCV")
-    add("--seed", type=int, default=1, help="of the shapes that --warps draws")
-    add("--scaling", action="store_true", help="also tiny calls, memory, batch size and threads")
-    add("--libraries", action="store_true", help="instead kornia and MONAI under patch_torch")
-    add("--docs", type=Path, metavar="FOLDER", help="writes the tables into the docs")
-    add("--registration", type=Path, metavar="DATA", help="instead register these brain scans")
-    add("--ants", metavar="PYTHON", help="with --registration: a Python that has antspyx")
-    add("--work", type=Path, default=Path("outputs/registration"), help="for that table's files")
+    add("filter", nargs="?", default="", help="run only the cases that match this regex")
+    add("--device", type=torch.device, default=torch.device("cpu"), help="cpu (default) or cuda")
+    add("--threads", type=int, default=2, help="the number of CPU threads (default: 2)")
+    add("--quick", action="store_true", help="repeat each measurement fewer times")
+    add("--rivals", action="store_true", help="also time torch.compile on every fourth main case")
+    add("--warps", action="store_true", help="only time warp: in every mode, and against OpenCV")
+    add("--seed", type=int, default=1, help="the seed for the random shapes of --warps")
+    add(
+        "--scaling",
+        action="store_true",
+        help="also measure call overhead, peak memory, and scaling with batch size and threads",
+    )
+    add("--libraries", action="store_true", help="only time kornia and MONAI with stn.patch_torch")
+    add("--docs", type=Path, metavar="FOLDER", help="write the tables into this docs folder")
+    add(
+        "--registration",
+        type=Path,
+        metavar="DATA",
+        help="only benchmark registration, on the OASIS brain scans in this folder",
+    )
+    add("--ants", metavar="PYTHON", help="for --registration: a Python interpreter with antspyx")
+    add(
+        "--work",
+        type=Path,
+        default=Path("outputs/registration"),
+        help="for --registration: the folder for the image pairs and results",
+    )
     options = parser.parse_args()
     if options.registration:
-        return _register(options)
+        return _benchmark_registration(options)
     if options.docs and (options.filter or options.device.type != "cpu"):
-        parser.error("--docs measures every row, on the CPU")
+        parser.error("--docs needs the CPU results of all cases. Remove the filter and --device.")
     cases = [c for c in all_cases() if re.search(options.filter, f"{c.group} {c.label}")]
 
     torch.set_num_threads(options.threads)
@@ -47,38 +61,38 @@ def main() -> None:
     if options.libraries:
         print("", libraries.measure(), sep="\n")
     elif options.warps:
-        tables, results = _warps(options)
+        tables, results = _benchmark_warps(options)
         print(*map(report.line, results), "", "\n\n".join(tables.values()), sep="\n")
         if options.docs:
             report.fill_page(options.docs / "performance.md", tables)
     elif options.device.type == "cuda":
         print("", calls.measure(options.device, 9), sep="\n", flush=True)
-        for main_rows in (True, False):  # what matters most comes first, in case time runs out
+        for main_rows in (True, False):  # The main cases run first, in case time runs out.
             chosen = [case for case in cases if (case.group != OTHER) == main_rows]
             for name, traffic in GPU_TRAFFIC.items():
                 print(f"\nSizes: {name}", flush=True)
                 compile_kernels(chosen, options.device, traffic)
-                _run(chosen, options, failed, traffic)
+                _benchmark_cases(chosen, options, failed, traffic)
     else:
         options.rivals |= bool(options.docs)
-        results = _run(cases, options, failed)
+        results = _benchmark_cases(cases, options, failed)
         if options.scaling:
             print("", calls.measure(options.device), scaling.measure(), sep="\n\n")
         if options.docs and not failed:
             report.write_docs(options.docs, machine, results, calls=calls.measure(options.device))
     if failed:
-        raise SystemExit(f"These rows failed: {'; '.join(failed)}")
+        raise SystemExit(f"These benchmark cases failed: {'; '.join(failed)}")
 
 
-def _warps(options: argparse.Namespace) -> tuple[dict[str, str], list[Result]]:
+def _benchmark_warps(options: argparse.Namespace) -> tuple[dict[str, str], list[Result]]:
     rounds = 3 if options.quick else 9
     modes, results = warps.modes(options.seed, rounds)
     tables = {"photographs": warps.photographs(rounds), "fields": warps.fields(rounds)}
     return {"modes": modes, **tables}, results
 
 
-def _register(options: argparse.Namespace) -> None:
-    from benchmarks import registration  # it needs nibabel and scipy
+def _benchmark_registration(options: argparse.Namespace) -> None:
+    from benchmarks import registration  # Imported here because it needs nibabel and scipy.
 
     rows = [row for row in registration.ROWS if re.search(options.filter, row.title)]
     table = registration.measure(options.registration, options.work, options.ants, rows)
@@ -87,14 +101,14 @@ def _register(options: argparse.Namespace) -> None:
         report.fill_page(options.docs / "registration-results.md", {"results": table})
 
 
-def _run(
+def _benchmark_cases(
     cases: list[Case], options: argparse.Namespace, failed: list[str], traffic: int = 0
 ) -> list[Result]:
     results, rounds = [], 3 if options.quick else 9
-    places = {case.group: itertools.count() for case in cases}
+    positions = {case.group: itertools.count() for case in cases}
     for case in cases:
-        # Compiling a row takes far longer than timing it.
-        compiles = options.rivals and case.group != OTHER and next(places[case.group]) % 4 == 0
+        # torch.compile takes far longer than the timing, so only every fourth case uses it.
+        compiles = options.rivals and case.group != OTHER and next(positions[case.group]) % 4 == 0
         try:
             results.append(measure(case, options.device, rounds, compiles, traffic))
         except (Mismatch, RuntimeError) as error:

@@ -1,4 +1,4 @@
-"""Draws the figure of docs/coordinates.md, from the operators' own results."""
+"""Draw the figure in docs/coordinates.md, using the results of `affine_grid`."""
 
 from pathlib import Path
 
@@ -27,11 +27,11 @@ def draw(axes: Axes, title: str, theta: list[list[float]], align_corners: bool) 
 
 def main() -> None:
     figure = Figure(figsize=(9, 3.5), layout="constrained")
-    plain, aligned, turned = figure.subplots(1, 3)
-    identity, turn = [[1.0, 0, 0], [0, 1.0, 0]], [[0.5, -0.3, 0.3], [0.3, 0.5, 0]]
+    plain, aligned, rotated = figure.subplots(1, 3)
+    identity, rotation = [[1.0, 0, 0], [0, 1.0, 0]], [[0.5, -0.3, 0.3], [0.3, 0.5, 0]]
     draw(plain, "identity, align_corners=False", identity, False)
     draw(aligned, "identity, align_corners=True", identity, True)
-    draw(turned, f"theta = {turn}", turn, False)
+    draw(rotated, f"theta = {rotation}", rotation, False)
     figure.legend(*plain.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(Path(__file__).parents[1] / "docs/images/coordinates.png", dpi=100)
 

@@ -1,4 +1,4 @@
-"""Label pictures with a checkpoint: the same as `stn predict`."""
+"""Predict labels for images with a checkpoint: the same as `stn predict`."""
 
 import sys
 

@@ -1,6 +1,7 @@
-"""Trains and tests the models of docs/results.md, and writes its tables.
+"""Train and test the models in docs/results.md, and write the tables of that page.
 
-Stop it whenever you like: the same command goes on where it was. Several copies share the work.
+You can stop this script at any time, and the same command resumes the work. If you start it several
+times in parallel, the processes divide the runs among themselves.
 """
 
 from __future__ import annotations
@@ -17,12 +18,16 @@ from studies import runs, tables
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("filter", nargs="?", default="", help="a regular expression that picks experiments")
-    add("--mnist", type=os.path.abspath, help="the folder of MNIST; by default it is downloaded")
-    add("--fashion-mnist", type=os.path.abspath, help="likewise")
-    add("--out", type=Path, default=Path("outputs/study"), help="holds a run folder per model")
-    add("--no-test", action="store_true", help="stop at validation, while choosing a recipe")
-    add("--publish", action="store_true", help="update the checkout's docs and shipped weights")
+    add("filter", nargs="?", default="", help="run only the experiments that match this regex")
+    add("--mnist", type=os.path.abspath, help="the MNIST folder (default: download the data)")
+    add(
+        "--fashion-mnist",
+        type=os.path.abspath,
+        help="the Fashion-MNIST folder (default: download the data)",
+    )
+    add("--out", type=Path, default=Path("outputs/study"), help="the parent of the run folders")
+    add("--no-test", action="store_true", help="skip the test set, for tuning hyperparameters")
+    add("--publish", action="store_true", help="update the repository's docs and pretrained models")
     options = parser.parse_args()
     roots = {"mnist": options.mnist, "fashion_mnist": options.fashion_mnist}
 

@@ -1,8 +1,8 @@
-"""Runs the Python examples of the README and of every page under docs/.
+"""Run the Python examples in the README and in every page under docs/.
 
-A page's examples run in order, in one namespace and an empty folder. One that can't run here,
-because it needs a GPU or a finished run, follows a line `<!-- not run: the reason -->` and is
-only compiled.
+The examples of a page run in order, in one namespace and in an empty folder. If an example can't
+run in a test (because it needs a GPU or a finished run), put `<!-- not run: the reason -->` on the
+line before it. Such an example is compiled but not run.
 """
 
 import re
@@ -31,7 +31,7 @@ def pages(pattern):
 @pages(EXAMPLE)
 def test_examples_run(page, tmp_path, monkeypatch):
     text = page.read_text(encoding="utf-8")
-    # A real module, so that an example's classes can be pickled and traced.
+    # The examples run in a real module, so that their classes can be pickled and traced.
     module = types.ModuleType("example")
     monkeypatch.setitem(sys.modules, "example", module)
     monkeypatch.chdir(tmp_path)
@@ -50,7 +50,7 @@ def test_links_lead_to_files(page):
     assert [link for link in LINK.findall(prose) if not (page.parent / link).exists()] == []
 
 
-def test_the_sample_digits_are_mnists_first():
-    (images, labels), (_, others) = sample_digits(), sample_digits("test")
+def test_the_sample_digits_are_the_first_digits_of_mnist():
+    (images, labels), (_, test_labels) = sample_digits(), sample_digits("test")
     assert images.shape == (10_000, 1, 28, 28) and images.aminmax() == (0, 1)
-    assert labels[:5].tolist() == [5, 0, 4, 1, 9] and others[:5].tolist() == [7, 2, 1, 0, 4]
+    assert labels[:5].tolist() == [5, 0, 4, 1, 9] and test_labels[:5].tolist() == [7, 2, 1, 0, 4]

@@ -1,4 +1,4 @@
-"""The study's experiments keep to its limits, and its script resumes and reports."""
+"""Test the size and training budget of the study's experiments, and the script that runs them."""
 
 import json
 import math
@@ -40,7 +40,7 @@ def test_size_and_budget(name):
         assert {**baseline, "model": None} == {**config, "model": None}
 
 
-def test_an_interrupted_run_goes_on_and_is_tested_once(studies, tmp_path, monkeypatch):
+def test_an_interrupted_run_resumes_and_is_tested_once(studies, tmp_path, monkeypatch):
     small = [*QUIET, "data.val_size=10", "data.batch_size=10", "trainer.max_epochs=3"]
     small += ["trainer.precision=32-true"]
     monkeypatch.setattr(
@@ -59,7 +59,7 @@ def test_an_interrupted_run_goes_on_and_is_tested_once(studies, tmp_path, monkey
     run.advance({"mnist": root}, test=True)
 
 
-def test_a_table_gives_the_mean_its_standard_error_and_marks_a_miss(studies):
+def test_a_table_gives_mean_and_standard_error_and_marks_results_worse_than_the_paper(studies):
     common = {"parameters": 1000, "train_samples": 10, "val_error": 1, "test_samples": 2500}
     results = [
         {"experiment": name, "seed": seed, "test_error": error, **common}
@@ -70,11 +70,11 @@ def test_a_table_gives_the_mean_its_standard_error_and_marks_a_miss(studies):
     assert "| 1.00 ± 0.20 (1.1) |" in row and row.count("not run") == 4
 
 
-def test_arithmetic_and_the_fit_of_windows(studies):
+def test_multiply_adds_and_window_metrics(studies):
     model = stn.models.create("fcn", 1, 4, 3, widths=[5])
     assert studies.windows.multiply_adds(model, [1, 4, 4]) == 16 * 5 + 5 * 3
     assert studies.windows.multiply_adds(torch.nn.LSTM(3, 5), [1, 3]) == 4 * 5 * (3 + 5)
     data = DataModule(compose(["data.distortion={name:cluttered}", "data.limit=32"])["data"])
-    whole = studies.windows.fit_of_windows(stn.models.create("st_cnn", 1, 60), data)
-    # A window on the whole canvas holds all of a digit, whose box is at most 20x20.
+    whole = studies.windows.window_metrics(stn.models.create("st_cnn", 1, 60), data)
+    # A window that covers the whole canvas contains the whole digit, which is at most 20x20 pixels.
     assert whole["window_ink"] == 1 and 0.05 < whole["window_overlap"] < 21**2 / 60**2

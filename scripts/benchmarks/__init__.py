@@ -1,1 +1,1 @@
-"""The parts of scripts/benchmark.py, and the benchmarks of layers and of whole trainings."""
+"""The implementation of scripts/benchmark.py, and standalone benchmarks of layers and training."""

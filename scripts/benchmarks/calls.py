@@ -1,4 +1,4 @@
-"""The fixed cost of a call: each operator on a 4x4 image, whose kernel takes next to no time."""
+"""Measure each operator's call overhead on a 4x4 image, where the kernel time is negligible."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from torch import Tensor
 import stn.functional as SF
 from benchmarks.cases import thetas
 from benchmarks.report import table
-from benchmarks.timing import Call, alternate
+from benchmarks.timing import Call, time_alternately
 from stn.backends import call_path
 
 
 def _calls(f: ModuleType, image: Tensor, theta: Tensor, grid: Tensor) -> dict[str, Call]:
-    """The same text for both sides, with `f` as ours or as torch's."""
+    """Return a test call for each operator in `f`, which is stn's or torch's functional module."""
     size, flip = (1, 1, 4, 4), getattr(f, "flip", torch.flip)
 
     def two_calls() -> Tensor:
@@ -46,15 +46,15 @@ def measure(device: torch.device, rounds: int = 31) -> str:
     theta = thetas(1, 2)
     plain = [torch.rand(1, 1, 4, 4), theta, F.affine_grid(theta, [1, 1, 4, 4], False)]
     plain = [tensor.to(device) for tensor in plain]
-    tracked = [tensor.clone().requires_grad_() for tensor in plain]
-    head = f"Call, on the {call_path(device).name} path"
-    rows = [[head, "Forward, µs", "Of torch's time", "With backward, µs", "Of torch's time"]]
+    with_grad = [tensor.clone().requires_grad_() for tensor in plain]
+    heading = f"Call, on the {call_path(device).name} path"
+    rows = [[heading, "Forward, µs", "Of torch's time", "With backward, µs", "Of torch's time"]]
     for name in _calls(SF, *plain):
         rows.append([f"`{name}`"])
-        for inputs in (plain, tracked):
+        for inputs in (plain, with_grad):
             calls = {side: _calls(f, *inputs)[name] for side, f in (("ours", SF), ("torch", F))}
-            if inputs is tracked:
+            if inputs is with_grad:
                 calls = {side: _with_backward(call, inputs) for side, call in calls.items()}  # type: ignore[arg-type]
-            times = alternate(calls, device, rounds)
+            times = time_alternately(calls, device, rounds)
             rows[-1] += [f"{times['ours'] * 1e6:.1f}", f"{times['ours'] / times['torch']:.2f}"]
     return table(rows)

@@ -1,4 +1,4 @@
-"""What is measured: each row is one call of ours and the same call in torch."""
+"""The benchmark cases. Each case pairs a call of our operator with the equivalent torch call."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ IMAGES: Sequence[Shape] = (
     (8, 3, 127, 191),
 )
 VOLUMES: Sequence[Shape] = ((1, 1, 128, 128, 128), (16, 1, 32, 32, 32), (4, 8, 24, 30, 27))
-# For the samplers alone: an input, and the output's size if that differs.
+# Extra cases for `warp` and `grid_sample`: (input shape, output size or None for the input's size).
 MORE_IMAGES: Sequence[tuple[Shape, Shape | None]] = (
     ((64, 3, 64, 64), None),
     ((8, 3, 300, 500), None),
@@ -59,22 +59,26 @@ PHOTOS, FEATURES = (8, 3, 244, 244), (16, 64, 28, 28)
 class Case:
     group: str
     label: str
-    make: Callable[[], list[Tensor]]  # those that require a gradient get one in the backward rows
+    # Creates the inputs. The backward benchmark differentiates the inputs that have requires_grad.
+    make: Callable[[], list[Tensor]]
     ours: Callable[..., Tensor]
     torch: Callable[..., Tensor]
     same_gradients: bool = True
 
 
 def thetas(batch: int, ndim: int) -> Tensor:
-    """Rotations by up to 45 degrees in each plane, scales from 0.7 to 1.2, and small shifts."""
+    """Return random affine matrices of shape [batch, ndim, ndim + 1].
+
+    They rotate by up to 45 degrees in each plane, scale by 0.7 to 1.2, and shift by up to 0.1.
+    """
     linear = torch.eye(ndim) * torch.empty(batch, 1, 1).uniform_(0.7, 1.2)
     for i, j in ((0, 1), (0, 2), (1, 2))[: 1 if ndim == 2 else 3]:
         angle = torch.empty(batch).uniform_(-math.pi / 4, math.pi / 4)
-        angle[0] = math.pi / 6  # so that a batch of one is never nearly upright
-        turn = torch.eye(ndim).repeat(batch, 1, 1)
-        turn[:, i, i] = turn[:, j, j] = angle.cos()
-        turn[:, i, j], turn[:, j, i] = -angle.sin(), angle.sin()
-        linear = linear @ turn
+        angle[0] = math.pi / 6  # This ensures a clear rotation even if the batch size is 1.
+        rotation = torch.eye(ndim).repeat(batch, 1, 1)
+        rotation[:, i, i] = rotation[:, j, j] = angle.cos()
+        rotation[:, i, j], rotation[:, j, i] = -angle.sin(), angle.sin()
+        linear = linear @ rotation
     return torch.cat([linear, torch.empty(batch, ndim, 1).uniform_(-0.1, 0.1)], 2)
 
 
@@ -83,35 +87,35 @@ def _image(shape: Shape, dtype: torch.dtype, channels_last: bool) -> Tensor:
     return image.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else image
 
 
-def _label(name: str, shape: Shape, dtype: torch.dtype, last: bool, options: Any) -> str:
+def _label(name: str, shape: Shape, dtype: torch.dtype, channels_last: bool, options: Any) -> str:
     words = [name, str(list(shape)).replace(" ", ""), *map(str, options)]
     words += [str(dtype).removeprefix("torch.")] * (dtype != torch.float32)
-    return " ".join(words + ["channels_last"] * last)
+    return " ".join(words + ["channels_last"] * channels_last)
 
 
-def _words(options: dict[str, Any], size: Shape | None) -> list[str]:
+def _option_labels(options: dict[str, Any], size: Shape | None) -> list[str]:
     words = [name if value is True else value for name, value in options.items()]
     return words if size is None else [f"to {'x'.join(map(str, size))}", *words]
 
 
 def warp(
-    group: str, shape: Shape, size: Shape | None = None, last: bool = False, **options: Any
+    group: str, shape: Shape, size: Shape | None = None, channels_last: bool = False, **options: Any
 ) -> Case:
     corners = options.get("align_corners", False)
 
-    def rival(image: Tensor, theta: Tensor) -> Tensor:
+    def baseline(image: Tensor, theta: Tensor) -> Tensor:
         grid = F.affine_grid(theta, [*image.shape[:2], *(size or shape[2:])], corners)
         return F.grid_sample(image, grid, **{**options, "align_corners": corners})
 
     return Case(
         group,
-        _label("warp", shape, torch.float32, last, _words(options, size)),
+        _label("warp", shape, torch.float32, channels_last, _option_labels(options, size)),
         lambda: [
-            _image(shape, torch.float32, last),
+            _image(shape, torch.float32, channels_last),
             thetas(shape[0], len(shape) - 2).requires_grad_(),
         ],
         lambda image, theta: SF.warp(image, theta, size, **options),
-        rival,
+        baseline,
     )
 
 
@@ -120,27 +124,37 @@ def grid_sample(
     shape: Shape,
     size: Shape | None = None,
     dtype: torch.dtype = torch.float32,
-    last: bool = False,
+    channels_last: bool = False,
     **options: Any,
 ) -> Case:
     def make() -> list[Tensor]:
         grid = F.affine_grid(
             thetas(shape[0], len(shape) - 2), [*shape[:2], *(size or shape[2:])], False
         )
-        return [_image(shape, dtype, last).requires_grad_(), grid.to(dtype).requires_grad_()]
+        return [
+            _image(shape, dtype, channels_last).requires_grad_(),
+            grid.to(dtype).requires_grad_(),
+        ]
 
-    def rival(image: Tensor, grid: Tensor) -> Tensor:
-        # torch's own half-precision sampler reads outside the tensor on the CPU.
-        wide = torch.promote_types(image.dtype, torch.float32) if image.is_cpu else image.dtype
+    def baseline(image: Tensor, grid: Tensor) -> Tensor:
+        # Use at least float32 on the CPU, where torch's half-precision sampler reads out of bounds.
+        compute_dtype = (
+            torch.promote_types(image.dtype, torch.float32) if image.is_cpu else image.dtype
+        )
         settings = {"align_corners": False, **options}
-        return F.grid_sample(image.to(wide), grid.to(wide), **settings).to(image.dtype)
+        return F.grid_sample(image.to(compute_dtype), grid.to(compute_dtype), **settings).to(
+            image.dtype
+        )
 
-    label = _label("grid_sample", shape, dtype, last, _words(options, size))
-    return Case(group, label, make, lambda *tensors: SF.grid_sample(*tensors, **options), rival)
+    label = _label("grid_sample", shape, dtype, channels_last, _option_labels(options, size))
+    return Case(group, label, make, lambda *tensors: SF.grid_sample(*tensors, **options), baseline)
 
 
 def antialiased(shape: Shape, side: int) -> Case:
-    """Against torch's anti-aliased resizing. Their filters differ, so the image is a smooth one."""
+    """Return a case that compares anti-aliased `warp` with torch's anti-aliased `interpolate`.
+
+    The two use different filters, so the input is a smooth image on which their results agree.
+    """
 
     def make() -> list[Tensor]:
         smooth = F.interpolate(torch.rand(*shape[:2], 2, 2), shape[2:], mode="bilinear")
@@ -148,7 +162,9 @@ def antialiased(shape: Shape, side: int) -> Case:
 
     return Case(
         OTHER,
-        _label("warp", shape, torch.float32, False, _words({"antialias": True}, (side, side))),
+        _label(
+            "warp", shape, torch.float32, False, _option_labels({"antialias": True}, (side, side))
+        ),
         make,
         lambda image, theta: SF.warp(image, theta, side, padding_mode="border", antialias=True),
         lambda image, _: F.interpolate(image, side, mode="bilinear", antialias=True),
@@ -172,20 +188,20 @@ def same_name(
     shape: Shape,
     *options: Any,
     dtype: torch.dtype = torch.float32,
-    last: bool = False,
+    channels_last: bool = False,
 ) -> Case:
-    ours, rival = getattr(SF, name), getattr(torch if name == "flip" else F, name)
+    ours, baseline = getattr(SF, name), getattr(torch if name == "flip" else F, name)
     return Case(
         group,
-        _label(name, shape, dtype, last, options),
-        lambda: [_image(shape, dtype, last).requires_grad_()],
+        _label(name, shape, dtype, channels_last, options),
+        lambda: [_image(shape, dtype, channels_last).requires_grad_()],
         lambda x: ours(x, *options),
-        lambda x: rival(x, *options),
+        lambda x: baseline(x, *options),
     )
 
 
 def _filtered(image: Tensor, taps: Tensor) -> Tensor:
-    """One convolution for each axis and channel, with zeros outside."""
+    """Apply the 1D filter `taps` along each spatial axis of each channel, with zero padding."""
     ndim, channels = image.dim() - 2, image.shape[1]
     for axis in range(ndim):
         shape = [len(taps) if i == axis else 1 for i in range(ndim)]
@@ -207,7 +223,7 @@ def gaussian_blur(shape: Shape, sigma: int) -> Case:
 
 
 def lncc(shape: Shape, window: int) -> Case:
-    def rival(a: Tensor, b: Tensor) -> Tensor:
+    def baseline(a: Tensor, b: Tensor) -> Tensor:
         box = torch.ones(window)
         sums = _filtered(torch.cat([a, b, a * a, b * b, a * b], 1), box)
         mean_a, mean_b, aa, bb, ab = (sums / _filtered(torch.ones_like(a[:1]), box)).split(1, 1)
@@ -218,11 +234,11 @@ def lncc(shape: Shape, window: int) -> Case:
         _label("lncc", shape, torch.float32, False, (window,)),
         lambda: [torch.rand(shape).requires_grad_(), torch.rand(shape)],
         lambda a, b: SF.lncc(a, b, window, reduction="none"),
-        rival,
+        baseline,
     )
 
 
-def _targeted() -> Iterator[Case]:
+def _main_cases() -> Iterator[Case]:
     for ndim, shapes, more in ((2, IMAGES, MORE_IMAGES), (3, VOLUMES, MORE_VOLUMES)):
         rows = [*((shape, None) for shape in shapes), *more]
         yield from (warp(f"warp {ndim}D", *row) for row in rows)
@@ -244,31 +260,33 @@ def _targeted() -> Iterator[Case]:
         yield from (lncc(shape, window) for window in (5, 9))
 
 
-def _others() -> Iterator[Case]:
+def _other_cases() -> Iterator[Case]:
     for shape in (PHOTOS, FEATURES):
         for mode in ("nearest", "bicubic"):
             yield grid_sample(OTHER, shape, mode=mode)
         # On a GPU, torch hands only these to cuDNN.
         yield warp(OTHER, shape, align_corners=True)
         yield grid_sample(OTHER, shape, align_corners=True)
-        yield warp(OTHER, shape, last=True)
-        yield grid_sample(OTHER, shape, last=True)
+        yield warp(OTHER, shape, channels_last=True)
+        yield grid_sample(OTHER, shape, channels_last=True)
         for name in ("max_pool2d", "avg_pool2d"):
-            yield same_name(OTHER, name, shape, 2, last=True)
-            yield same_name(OTHER, name, shape, 3, 2, 1, last=True)
+            yield same_name(OTHER, name, shape, 2, channels_last=True)
+            yield same_name(OTHER, name, shape, 3, 2, 1, channels_last=True)
             yield same_name(OTHER, name, shape, 3, 1, 1)
         for size in (1, 7):
-            for last in (False, True):
-                yield same_name(OTHER, "adaptive_avg_pool2d", shape, size, last=last)
+            for channels_last in (False, True):
+                yield same_name(
+                    OTHER, "adaptive_avg_pool2d", shape, size, channels_last=channels_last
+                )
         yield same_name(OTHER, "adaptive_max_pool2d", shape, 7)
         for mode in ("constant", "reflect"):
-            yield same_name(OTHER, "pad", shape, (2, 2, 2, 2), mode, last=True)
-        yield same_name(OTHER, "flip", shape, (3,), last=True)
+            yield same_name(OTHER, "pad", shape, (2, 2, 2, 2), mode, channels_last=True)
+        yield same_name(OTHER, "flip", shape, (3,), channels_last=True)
     yield antialiased((16, 3, 300, 300), 64)
     for padding in ("border", "reflection"):
         yield grid_sample(OTHER, PHOTOS, padding_mode=padding)
     yield grid_sample(OTHER, VOLUMES[1], mode="nearest")
-    yield grid_sample(OTHER, VOLUMES[2], last=True)
+    yield grid_sample(OTHER, VOLUMES[2], channels_last=True)
     for dtype in (torch.float64, torch.float16, torch.bfloat16):
         yield grid_sample(OTHER, PHOTOS, dtype=dtype)
         yield same_name(OTHER, "max_pool2d", FEATURES, 2, dtype=dtype)
@@ -283,4 +301,4 @@ def _others() -> Iterator[Case]:
 
 
 def all_cases() -> list[Case]:
-    return [*_targeted(), *_others()]
+    return [*_main_cases(), *_other_cases()]

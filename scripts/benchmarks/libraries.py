@@ -1,4 +1,4 @@
-"""What `stn.patch_torch` does for other libraries' unchanged code."""
+"""Measure how much `stn.patch_torch` speeds up unmodified kornia and MONAI code."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 import stn
 from benchmarks.report import table
-from benchmarks.timing import alternate
+from benchmarks.timing import time_alternately
 
 Call = Callable[[Tensor, Tensor], Tensor]
 
@@ -42,7 +42,7 @@ def _run(call: Call, images: Tensor, parameters: Tensor, backward: bool) -> Tens
 
 
 def _seconds(run: Callable[[], Tensor]) -> float:
-    return alternate({"run": run}, torch.device("cpu"), 1)["run"]
+    return time_alternately({"run": run}, torch.device("cpu"), 1)["run"]
 
 
 def measure(rounds: int = 5) -> str:
@@ -56,9 +56,9 @@ def measure(rounds: int = 5) -> str:
             run = functools.partial(_run, call, images, parameters, backward)
             ratios = []
             for _ in range(rounds):
-                theirs = _seconds(run)
+                unpatched = _seconds(run)
                 with stn.patch_torch():
-                    ratios.append(theirs / _seconds(run))
+                    ratios.append(unpatched / _seconds(run))
             cells.append(f"{statistics.median(ratios):.1f}x")
         rows.append([name, str(list(images.shape)), *cells])
     return table(rows)

@@ -1,7 +1,7 @@
-"""Repeats the table of docs/photographs.md, on four public sets of photographs.
+"""Reproduce the table in docs/photographs.md on four public data sets of photographs.
 
-ROOT holds `bees`, `flowers`, `coins` and `hands`, each as `data.root` takes it. Runs that are in
-the output folder already are not made again.
+The root folder must contain `bees`, `flowers`, `coins` and `hands`, each in a layout that
+`data.root` accepts. Runs that already have results in the output folder are skipped.
 """
 
 import argparse
@@ -33,31 +33,34 @@ _ROWS = {
 
 def _run(row: str, root: Path, folder: Path, seed: int) -> dict[str, Any]:
     if not (result := folder.with_suffix(".json")).exists():
-        given = [f"data.root={root}", f"output_dir={folder}", f"seed={seed}"]
+        common = [f"data.root={root}", f"output_dir={folder}", f"seed={seed}"]
         wall, cpu = time.monotonic(), time.process_time()
         if row == "choose":
-            summary = choose(compose(given, command="choose"))
+            summary = choose(compose(common, command="choose"))
         else:
             quiet = ["pictures=false", "trainer.enable_progress_bar=false"]
-            summary = train(compose(["data=image_folder", *_ROWS[row][0], *given, *quiet]))
+            summary = train(compose(["data=image_folder", *_ROWS[row][0], *common, *quiet]))
         summary |= {"seconds": time.monotonic() - wall, "cpu_seconds": time.process_time() - cpu}
         if root.name == "hands":
-            summary["turned_accuracy"] = _at_any_angle(root, folder)
+            summary["turned_accuracy"] = _accuracy_on_rotated_images(root, folder)
         result.write_text(json.dumps(summary))
     return json.loads(result.read_text())
 
 
-def _at_any_angle(root: Path, run: Path) -> float:
-    """On the run's test pictures, each turned at random by Pillow, which leaves black corners."""
-    draw, turned = random.Random(0), run / "turned"
+def _accuracy_on_rotated_images(root: Path, run: Path) -> float:
+    """Return the run's accuracy on its test images after rotating each by a random angle.
+
+    Pillow does the rotation, and fills the corners with black.
+    """
+    rng, rotated = random.Random(0), run / "turned"
     with (run / "splits.csv").open(newline="") as file:
         names = [row["sample"] for row in csv.DictReader(file) if row["split"] == "test"]
     for name in names:
-        (turned / name).parent.mkdir(parents=True, exist_ok=True)
-        picture = Image.open(root / name).rotate(draw.uniform(0, 360), Image.Resampling.BILINEAR)
-        picture.save((turned / name).with_suffix(".png"))
-    asked = [f"checkpoint={run}", f"input={turned}", f"output={run}/turned.csv"]
-    rows = predict(compose(asked, command="predict"))
+        (rotated / name).parent.mkdir(parents=True, exist_ok=True)
+        image = Image.open(root / name).rotate(rng.uniform(0, 360), Image.Resampling.BILINEAR)
+        image.save((rotated / name).with_suffix(".png"))
+    overrides = [f"checkpoint={run}", f"input={rotated}", f"output={run}/turned.csv"]
+    rows = predict(compose(overrides, command="predict"))
     return statistics.fmean(Path(path).parent.name == label for path, label, *_ in rows)
 
 
@@ -67,7 +70,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/photographs"))
     parser.add_argument("--rows", nargs="+", choices=_ROWS, default=_ROWS)
     parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
-    parser.add_argument("--seeds", type=int, help="at most this many for each row")
+    parser.add_argument("--seeds", type=int, help="the maximum number of seeds per table row")
     options = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("stn").setLevel(logging.INFO)

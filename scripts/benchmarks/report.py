@@ -1,4 +1,4 @@
-"""Results as text, as Markdown tables and as a chart."""
+"""Format benchmark results as text, as Markdown tables and as a chart."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from benchmarks.cases import GROUPS, OTHER
 from benchmarks.timing import Result
 from stn.backends import call_path
 
-_RIVALS = {"compiled": "torch.compile", "copy": "Copy"}
+_EXTRA_BASELINES = {"compiled": "torch.compile", "copy": "Copy"}
 
 
 def machine(device: torch.device) -> str:
@@ -31,29 +31,35 @@ def machine(device: torch.device) -> str:
 
 
 def table(rows: Iterable[Sequence[str]]) -> str:
-    """The first row is the heading."""
+    """Format `rows` as a Markdown table, with the first row as the header."""
     head, *body = rows
     rule = ["---", *["---:"] * (len(head) - 1)]
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *body))
 
 
-def _over(seconds: dict[str, float], rival: str) -> float:
-    return seconds[rival] / seconds["ours"]
+def _speed_up(seconds: dict[str, float], baseline: str) -> float:
+    return seconds[baseline] / seconds["ours"]
 
 
-def times(ratio: float) -> str:
+def format_ratio(ratio: float) -> str:
     return f"{ratio:.2f}x" if ratio < 2 else f"{ratio:.1f}x"
 
 
 def line(result: Result) -> str:
     words = [f"{result.case.label:62}"]
     for name, each in (("forward", result.forward), ("with backward", result.backward)):
-        words.append(f"{name} {each['ours'] * 1e3:7.3f} ms {times(_over(each, 'torch')):>6}")
-    words += [f"{k} {times(_over(result.forward, k))}" for k in _RIVALS if k in result.forward]
+        words.append(
+            f"{name} {each['ours'] * 1e3:7.3f} ms {format_ratio(_speed_up(each, 'torch')):>6}"
+        )
+    words += [
+        f"{k} {format_ratio(_speed_up(result.forward, k))}"
+        for k in _EXTRA_BASELINES
+        if k in result.forward
+    ]
     if result.on_gpu:
         words.append("kernels {:.3f} and {:.3f} ms".format(*(t * 1e3 for t in result.on_gpu)))
     if result.determinism:
-        words.append(f"determinism {times(result.determinism)}")
+        words.append(f"determinism {format_ratio(result.determinism)}")
     return "  ".join(words)
 
 
@@ -62,43 +68,52 @@ def _groups(results: Sequence[Result]) -> dict[str, list[Result]]:
     return {name: members for name, members in groups.items() if members}
 
 
-def _mean(timings: Iterable[dict[str, float]], rival: str) -> str:
-    ratios = [_over(each, rival) for each in timings if rival in each]
-    return times(statistics.geometric_mean(ratios)) if ratios else ""
+def _mean_speed_up(timings: Iterable[dict[str, float]], baseline: str) -> str:
+    ratios = [_speed_up(each, baseline) for each in timings if baseline in each]
+    return format_ratio(statistics.geometric_mean(ratios)) if ratios else ""
 
 
-def _filled(rows: Sequence[Sequence[str]]) -> str:
-    """The table of those columns that have something in them."""
+def _table_without_empty_columns(rows: Sequence[Sequence[str]]) -> str:
+    """Format `rows` as a Markdown table, without the columns that are empty below the header."""
     return table(zip(*(c for c in zip(*rows, strict=True) if any(c[1:])), strict=True))
 
 
 def _determinism(results: Sequence[Result]) -> str:
     costs = [result.determinism for result in results if result.determinism]
-    return times(max(costs)) if costs else ""
+    return format_ratio(max(costs)) if costs else ""
 
 
 def summary(results: Sequence[Result]) -> str:
-    """Geometric means of the rivals' times over ours, and the highest cost of determinism."""
+    """Return a table of our speed-ups over each baseline, as geometric means per operator.
+
+    For GPU results, the table also has the largest slowdown caused by deterministic mode.
+    """
     head = ["Operator", "Forward", "With backward", "Worst row"]
-    rows = [[*head, *_RIVALS.values(), "Determinism"]]
+    rows = [[*head, *_EXTRA_BASELINES.values(), "Determinism"]]
     for name, members in _groups(results).items():
         forward, backward = [r.forward for r in members], [r.backward for r in members]
-        worst = times(min(_over(each, "torch") for each in (*forward, *backward)))
-        against_torch = [_mean(forward, "torch"), _mean(backward, "torch")]
-        rows.append([name, *against_torch, worst, *(_mean(forward, k) for k in _RIVALS)])
+        worst = format_ratio(min(_speed_up(each, "torch") for each in (*forward, *backward)))
+        against_torch = [_mean_speed_up(forward, "torch"), _mean_speed_up(backward, "torch")]
+        rows.append(
+            [name, *against_torch, worst, *(_mean_speed_up(forward, k) for k in _EXTRA_BASELINES)]
+        )
         rows[-1].append(_determinism(members))
-    return _filled(rows)
+    return _table_without_empty_columns(rows)
 
 
 def _write_rows(results: Sequence[Result], path: Path) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
         rows = csv.writer(file, lineterminator="\n")
-        rows.writerow(["call", "forward_ms", "torch", "with_backward_ms", "torch", *_RIVALS])
+        rows.writerow(
+            ["call", "forward_ms", "torch", "with_backward_ms", "torch", *_EXTRA_BASELINES]
+        )
         for result in results:
             cells = [result.case.label]
             for each in (result.forward, result.backward):
-                cells += [f"{each['ours'] * 1e3:.3f}", _mean([each], "torch")]
-            rows.writerow([*cells, *(_mean([result.forward], k) for k in _RIVALS)])
+                cells += [f"{each['ours'] * 1e3:.3f}", _mean_speed_up([each], "torch")]
+            rows.writerow(
+                [*cells, *(_mean_speed_up([result.forward], k) for k in _EXTRA_BASELINES)]
+            )
 
 
 def _chart(results: Sequence[Result], machine: str, path: Path) -> None:
@@ -108,7 +123,7 @@ def _chart(results: Sequence[Result], machine: str, path: Path) -> None:
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
     for shift, name, label in ((-0.2, "forward", "forward"), (0.2, "backward", "with backward")):
-        ratios = [[_over(getattr(r, name), "torch") for r in rows] for rows in groups.values()]
+        ratios = [[_speed_up(getattr(r, name), "torch") for r in rows] for rows in groups.values()]
         means = [statistics.geometric_mean(group) for group in ratios]
         heights = [i + shift for i in range(len(groups))]
         axes.barh(heights, [mean - 1 for mean in means], 0.38, left=1, label=label, alpha=0.8)
@@ -120,14 +135,14 @@ def _chart(results: Sequence[Result], machine: str, path: Path) -> None:
     axes.set_yticks(range(len(groups)), list(groups))
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("Speed-up over torch. Bars are geometric means, and dots are rows.")
+    axes.set_xlabel("Speed-up over torch. Bars are geometric means, and dots are single cases.")
     axes.set_title(machine, fontsize=10)
     axes.legend(loc="lower right")
     figure.savefig(path, dpi=100)
 
 
 def fill_page(page: Path, parts: dict[str, str]) -> None:
-    """Replace what stands between each `<!-- name -->` and `<!-- /name -->`."""
+    """Replace the text between `<!-- name -->` and `<!-- /name -->` in `page` with parts[name]."""
     text = re.sub(
         rf"(<!-- ({'|'.join(parts)}) -->).*?(<!-- /\2 -->)",
         lambda found: f"{found[1]}\n\n{parts[found[2]]}\n\n{found[3]}",

@@ -1,4 +1,4 @@
-"""How the fused warp's memory and time grow. On the CPU."""
+"""Measure the peak memory of `warp` on the CPU, and how it scales with batch size and threads."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 import stn.functional as SF
 from benchmarks.cases import Shape, thetas
 from benchmarks.report import table
-from benchmarks.timing import Call, alternate
+from benchmarks.timing import Call, time_alternately
 
 _CPU = torch.device("cpu")
 _LARGE: tuple[Shape, ...] = ((1, 3, 1080, 1920), (1, 1, 128, 128, 128))
@@ -29,7 +29,11 @@ def _resident(field: str) -> int:
 
 
 def _memory() -> Iterator[Row]:
-    """Outputs this large get fresh pages, so the process's peak counts them whole."""
+    """Yield table rows with the peak memory that `warp` uses in addition to its output.
+
+    The outputs are so large that they always get new memory pages. So the process's peak memory
+    includes the whole output, and its size can be subtracted.
+    """
     reset = Path("/proc/self/clear_refs")
     if not reset.exists():
         return
@@ -41,16 +45,16 @@ def _memory() -> Iterator[Row]:
         before = _resident("VmRSS")
         output = SF.warp(image, theta)
         torch.autograd.grad(output, theta, grad)
-        beyond = (_resident("VmHWM") - before - output.nbytes) / 1e6
+        extra_megabytes = (_resident("VmHWM") - before - output.nbytes) / 1e6
         del output
         label = f"Peak memory of `warp` {list(shape)} and theta's gradient, beyond the output"
-        yield label, f"{max(beyond, 0):.2f} MB"
+        yield label, f"{max(extra_megabytes, 0):.2f} MB"
 
 
 def _batch() -> Iterator[Row]:
     for shape in ((1024, 1, 28, 28), (32, 3, 244, 244)):
         calls = {"one": _warp(shape), "ten": _warp((10 * shape[0], *shape[1:]))}
-        times = alternate(calls, _CPU, 15)
+        times = time_alternately(calls, _CPU, 15)
         label = f"Time per point of `warp` at ten times the batch of {list(shape)}"
         yield label, f"{times['ten'] / times['one'] / 10:.2f}x"
 
@@ -58,14 +62,16 @@ def _batch() -> Iterator[Row]:
 def _threads() -> Iterator[Row]:
     threads = torch.get_num_threads()
 
-    def on(count: int, call: Call) -> None:
+    def run_with_threads(count: int, call: Call) -> None:
         torch.set_num_threads(count)
         call()
 
     for shape in _LARGE:
         call = _warp(shape)
-        calls = {str(count): functools.partial(on, count, call) for count in (1, threads)}
-        times = alternate(calls, _CPU, 31)
+        calls = {
+            str(count): functools.partial(run_with_threads, count, call) for count in (1, threads)
+        }
+        times = time_alternately(calls, _CPU, 31)
         label = f"Speed-up of `warp` {list(shape)} on {threads} threads over one"
         yield label, f"{times['1'] / times[str(threads)]:.2f}x"
 

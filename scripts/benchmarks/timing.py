@@ -1,4 +1,4 @@
-"""Checking a case's results, then timing the rivals in turn."""
+"""Check that our result for a benchmark case matches torch's, and time both implementations."""
 
 from __future__ import annotations
 
@@ -17,23 +17,24 @@ from torch import Tensor
 from benchmarks.cases import Case
 
 Call = Callable[[], object]
-_TURN_SECONDS = 0.003
-# A GPU runs each row twice: with its batch repeated until a forward pass moves this many bytes, far
-# more than any cache holds, and as listed, where launching often takes longer than the kernel.
+_SAMPLE_SECONDS = 0.003
+# On a GPU, each case runs at two sizes. For "large", the batch is repeated until a forward pass
+# reads and writes this many bytes, which is far more than any cache holds. For "listed", the case
+# keeps its own shape, at which launching a kernel often takes longer than running it.
 GPU_TRAFFIC = {"large": 2**29, "listed": 0}
 
 
 class Mismatch(Exception):
-    """A result differs from the rival's, so timing it would mean nothing."""
+    """Our result differs from the baseline's, so comparing their times would be meaningless."""
 
 
-def alternate(
+def time_alternately(
     calls: Mapping[str, Call], device: torch.device, rounds: int, *, own_threads: bool = False
 ) -> dict[str, float]:
-    """Each call's median seconds. They take turns, so a change in the machine's load hits all.
+    """Return each call's median seconds. The calls alternate, so load affects them all equally.
 
-    Idle threads spin for a while. So if the calls have `own_threads`, each turn waits until the
-    other's sleep, and wakes its own, before it is timed.
+    Set `own_threads` if the calls use separate thread pools. Idle threads busy-wait for a while,
+    so each measurement then waits for the other pool to sleep and makes one untimed warm-up call.
     """
 
     def timed(call: Call, repeats: int) -> float:
@@ -52,20 +53,24 @@ def alternate(
     repeats = {}
     for name, call in calls.items():
         call()
-        repeats[name] = max(1, round(_TURN_SECONDS * (5 if own_threads else 1) / timed(call, 1)))
-    turns = [
+        repeats[name] = max(1, round(_SAMPLE_SECONDS * (5 if own_threads else 1) / timed(call, 1)))
+    samples = [
         {name: timed(call, repeats[name]) for name, call in calls.items()} for _ in range(rounds)
     ]
-    return {name: statistics.median(turn[name] for turn in turns) for name in calls}
+    return {name: statistics.median(sample[name] for sample in samples) for name in calls}
 
 
 @dataclass(frozen=True)
 class Result:
     case: Case
-    forward: dict[str, float]  # seconds of "ours", "torch", "copy" and perhaps "compiled"
-    backward: dict[str, float]  # of forward plus backward
-    determinism: float | None = None  # our backward alone, in deterministic mode over the usual
-    on_gpu: tuple[float, float] | None = None  # our kernels' seconds alone, and with backward
+    # The seconds per forward pass for "ours", "torch", "copy" and optionally "compiled".
+    forward: dict[str, float]
+    # The seconds for a forward and a backward pass together.
+    backward: dict[str, float]
+    # The time of our backward pass in deterministic mode, divided by its time in normal mode.
+    determinism: float | None = None
+    # The GPU time of our kernels in seconds: (forward, forward and backward).
+    on_gpu: tuple[float, float] | None = None
 
 
 def _with_backward(
@@ -76,54 +81,62 @@ def _with_backward(
 
 
 def _check(case: Case, inputs: Sequence[Tensor], grad: Tensor) -> None:
-    """Compare in norm: a rounded coordinate may pick another pixel at a few points."""
-    # Contiguous, since torch 2.11's CUDA gradient of a padded average is wrong in channels_last.
-    wide = [t.detach().to(torch.promote_types(t.dtype, torch.float32)).contiguous() for t in inputs]
-    wide = [w.requires_grad_(t.requires_grad) for w, t in zip(wide, inputs, strict=True)]
+    """Raise Mismatch if our output or gradients differ from torch's.
+
+    The comparison uses the norm of the difference, because rounding a coordinate differently can
+    select a different pixel at a few points.
+    """
+    # torch gets contiguous inputs, because in torch 2.11 the CUDA gradient of average pooling with
+    # padding is wrong for channels_last.
+    promoted = [
+        t.detach().to(torch.promote_types(t.dtype, torch.float32)).contiguous() for t in inputs
+    ]
+    promoted = [w.requires_grad_(t.requires_grad) for w, t in zip(promoted, inputs, strict=True)]
     ours = _with_backward(case.ours, inputs, grad)
-    theirs = _with_backward(case.torch, wide, grad.to(wide[0].dtype).contiguous())
+    expected = _with_backward(case.torch, promoted, grad.to(promoted[0].dtype).contiguous())
     for i, (a, b) in enumerate(
-        zip(ours if case.same_gradients else ours[:1], theirs, strict=False)
+        zip(ours if case.same_gradients else ours[:1], expected, strict=False)
     ):
         error = ((a.detach() - b.detach()).norm() / b.detach().norm().clamp(min=1e-6)).item()
-        jumps = i > 0 or not case.same_gradients or "nearest" in case.label
-        if not error < (0.05 if jumps else 1e-3 + torch.finfo(a.dtype).eps):
-            raise Mismatch(f"result {i} differs from torch's by {error:.1e}")
+        discontinuous = i > 0 or not case.same_gradients or "nearest" in case.label
+        if not error < (0.05 if discontinuous else 1e-3 + torch.finfo(a.dtype).eps):
+            raise Mismatch(f"result {i} differs from torch's by a relative error of {error:.1e}")
 
 
 def _inputs(case: Case, device: torch.device, traffic: int) -> tuple[list[Tensor], Tensor]:
-    """The inputs and an output, the batch repeated until they have `traffic` bytes in all."""
+    """Return the inputs and our output, with the batch repeated to at least `traffic` bytes."""
     inputs = case.make()
     moved = [t.detach().to(device) for t in inputs]
-    copies = math.ceil(traffic / sum(t.nbytes for t in (*moved, case.ours(*moved))))
-    if copies > 1:
-        moved = [torch.cat([t] * copies) for t in moved]
+    repeats = math.ceil(traffic / sum(t.nbytes for t in (*moved, case.ours(*moved))))
+    if repeats > 1:
+        moved = [torch.cat([t] * repeats) for t in moved]
     output = case.ours(*moved)
     return [t.requires_grad_(a.requires_grad) for t, a in zip(moved, inputs, strict=True)], output
 
 
-def reach_kernels(case: Case, device: torch.device, traffic: int) -> None:
+def run_once(case: Case, device: torch.device, traffic: int) -> None:
     inputs, output = _inputs(case, device, traffic)
-    with torch.autograd.set_multithreading_enabled(False):  # or one thread does all backwards
+    # Otherwise, autograd would run the backward passes of all calling threads on a single thread.
+    with torch.autograd.set_multithreading_enabled(False):
         _with_backward(case.ours, inputs, output)
 
 
 def compile_kernels(cases: Sequence[Case], device: torch.device, traffic: int) -> None:
-    """Run our side of every case once, several at a time, so that all cores compile."""
+    """Compile the kernels in parallel, by running our operator for each case in a thread pool."""
 
     def run(case: Case) -> None:
-        with contextlib.suppress(RuntimeError):  # the row reports it when its turn comes
-            reach_kernels(case, device, traffic)
+        with contextlib.suppress(RuntimeError):  # The error is reported when the case is timed.
+            run_once(case, device, traffic)
 
-    room = torch.cuda.mem_get_info(device)[0] // (8 * traffic + 2**30)
-    with ThreadPoolExecutor(max(min(os.cpu_count() or 1, room), 1)) as pool:
+    max_workers = torch.cuda.mem_get_info(device)[0] // (8 * traffic + 2**30)
+    with ThreadPoolExecutor(max(min(os.cpu_count() or 1, max_workers), 1)) as pool:
         list(pool.map(run, cases))
         with _deterministic():
             list(pool.map(run, cases))
 
 
 def measure(
-    case: Case, device: torch.device, rounds: int, rivals: bool, traffic: int = 0
+    case: Case, device: torch.device, rounds: int, with_compile: bool, traffic: int = 0
 ) -> Result:
     torch.manual_seed(0)
     inputs, output = _inputs(case, device, traffic)
@@ -131,12 +144,12 @@ def measure(
     grad = torch.randn_like(output)
     _check(case, inputs, grad)
 
-    # A copy that reads and writes as many bytes in all as the forward pass must.
+    # The "copy" baseline clones this block, which moves as many bytes as the forward pass must.
     block = torch.rand(sum(t.nbytes for t in (*plain, output)) // 8, device=device)
     functions = {"ours": case.ours, "torch": case.torch}
     forward: dict[str, Call] = {name: lambda f=f: f(*plain) for name, f in functions.items()}  # type: ignore[misc]
     forward["copy"] = block.clone
-    if rivals:
+    if with_compile:
         torch.compiler.reset()
         compiled = torch.compile(case.torch, dynamic=False)
         forward["compiled"] = lambda: compiled(*plain)
@@ -145,15 +158,18 @@ def measure(
         name: lambda f=f: _with_backward(f, inputs, grad)  # type: ignore[misc]
         for name, f in functions.items()
     }
-    times = alternate(forward, device, rounds), alternate(backward, device, rounds)
-    if device.type == "cpu":  # where every backward is deterministic
+    times = time_alternately(forward, device, rounds), time_alternately(backward, device, rounds)
+    if device.type == "cpu":  # On the CPU, every backward pass is already deterministic.
         return Result(case, *times)
     on_gpu = _kernel_seconds(forward["ours"]), _kernel_seconds(backward["ours"])
     return Result(case, *times, _cost_of_determinism(case, inputs, grad, rounds), on_gpu)
 
 
 def _kernel_seconds(call: Call, repeats: int = 10) -> float:
-    """Without the host's share: the GPU is held up for some 10 ms, until all calls are queued."""
+    """Return the GPU time per call in seconds, without the time that the CPU needs to launch it.
+
+    The GPU first sleeps for about 10 ms, so that all calls are queued before the first one starts.
+    """
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda._sleep(2 * 10**7)
     start.record()
@@ -165,12 +181,14 @@ def _kernel_seconds(call: Call, repeats: int = 10) -> float:
 
 
 def _cost_of_determinism(case: Case, inputs: Sequence[Tensor], grad: Tensor, rounds: int) -> float:
-    output, wanted = case.ours(*inputs), [t for t in inputs if t.requires_grad]
+    output, with_grad = case.ours(*inputs), [t for t in inputs if t.requires_grad]
 
     def usual() -> None:
-        torch.autograd.grad(output, wanted, grad, retain_graph=True)
+        torch.autograd.grad(output, with_grad, grad, retain_graph=True)
 
-    times = alternate({"usual": usual, "fixed": _deterministic()(usual)}, grad.device, rounds)
+    times = time_alternately(
+        {"usual": usual, "fixed": _deterministic()(usual)}, grad.device, rounds
+    )
     return times["fixed"] / times["usual"]
 
 

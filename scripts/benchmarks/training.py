@@ -1,8 +1,9 @@
-"""Time whole training on MNIST: an epoch against plain torch, overheads, and the way to 99%.
+"""Benchmark MNIST training: epoch time against plain torch, overhead, and time to 99% accuracy.
 
     python scripts/benchmarks/training.py --root FOLDER_WITH_MNIST [epoch] [overhead] [accuracy]
 
-Run it on an idle machine. Rivals alternate, and each figure is the median of the repeats.
+Run this on an idle machine. The compared implementations run alternately. Epoch times and overheads
+are medians over the repeats.
 """
 
 import argparse
@@ -34,7 +35,7 @@ HERE = Path(__file__).resolve()
 
 
 class PlainNetwork(nn.Module):
-    """The layers of `model=tutorial`, on torch's own operators."""
+    """The network of `model=tutorial`, built only from torch's own operators."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -72,7 +73,7 @@ def write_torchvision_layout(root: str, folder: Path) -> None:
 
 
 def plain_epoch(folder: Path, workers: int) -> float:
-    """Seconds per sample of an epoch as PyTorch's tutorial trains it."""
+    """Train for one epoch as PyTorch's STN tutorial does, and return the seconds per sample."""
     from torchvision import datasets, transforms
 
     steps = [transforms.ToTensor(), transforms.Normalize((0.1307,), (0.3081,))]
@@ -89,11 +90,11 @@ def plain_epoch(folder: Path, workers: int) -> float:
 
 
 def stn_train(*overrides: str) -> dict[str, Any]:
-    """The summary of `stn train` in a process of its own, with the command's whole time."""
+    """Run `stn train` in a subprocess, and return its summary with the total wall time added."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "stn", "train", "trainer.accelerator=cpu", *overrides]
         start = time.perf_counter()
-        # Started here, the command can import PlainNetwork.
+        # The command runs in this file's folder, so that it can import PlainNetwork.
         done = subprocess.run(
             [*command, f"output_dir={folder}"], cwd=HERE.parent, capture_output=True, text=True
         )
@@ -105,46 +106,53 @@ def stn_train(*overrides: str) -> dict[str, Any]:
 
 def epoch(options: argparse.Namespace) -> None:
     def ours(model: str) -> float:
-        # The same batch size and optimizer. Validation, checkpoints and pictures are included.
+        # Use the batch size and optimizer of the plain torch script. Our time also includes
+        # validation, checkpoints and logged images.
         recipe = [f"model={model}", "optimizer=sgd", "optimizer.momentum=0", "trainer.max_epochs=1"]
         summary = stn_train("data=mnist", f"data.root={options.root}", *recipe)
         return summary["train_seconds"] / summary["train_samples_seen"]
 
     with tempfile.TemporaryDirectory() as folder:
         write_torchvision_layout(options.root, Path(folder))
-        rivals = {
+        implementations = {
             "plain torch": partial(plain_epoch, Path(folder), options.workers),
             "stn train, torch's operators": partial(ours, f"{HERE.stem}.PlainNetwork"),
             "stn train": partial(ours, "tutorial"),
         }
-        rounds = [[measure() for measure in rivals.values()] for _ in range(options.repeats)]
+        rounds = [
+            [measure() for measure in implementations.values()] for _ in range(options.repeats)
+        ]
     times = [statistics.median(column) for column in zip(*rounds, strict=True)]
-    print("An epoch of the tutorial network, per 60,000 digits:")
-    for name, seconds in zip(rivals, times, strict=True):
+    print("Time per epoch of the tutorial network (60,000 images):")
+    for name, seconds in zip(implementations, times, strict=True):
         print(f"  {name:30}{60_000 * seconds:6.1f} s  {times[0] / seconds:5.2f}x")
-    print(f"  The kernels give {times[1] / times[2]:.2f}x of that.")
+    print(f"  Our kernels alone give a speed-up of {times[1] / times[2]:.2f}x.")
 
 
-def step_and_work(overrides: list[str]) -> tuple[float, float]:
-    """Seconds per step over a whole run, and those of them that a bare loop would spend too."""
+def step_and_compute_seconds(overrides: list[str]) -> tuple[float, float]:
+    """Train a model, and return the mean seconds per step in total and for computation alone.
+
+    Computation is what a minimal training loop also does: forward, loss, backward and optimizer.
+    """
     from lightning.pytorch.plugins import Precision
 
     from stn.models._parts import Classifier
     from stn.tasks import Classification
     from stn.training import compose, train
 
-    work = 0.0
-    marks: list[tuple[float, float]] = []
+    compute_seconds = 0.0
+    timestamps: list[tuple[float, float]] = []
 
     def timed(function: Callable[..., Any], sign: int) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            nonlocal work
+            nonlocal compute_seconds
             start = time.perf_counter()
             result = function(*args, **kwargs)
-            if getattr(args[0], "training", True):  # a forward pass for a picture is logging
-                work += sign * (time.perf_counter() - start)
+            # A forward pass in eval mode only makes images for the log, so it counts as overhead.
+            if getattr(args[0], "training", True):
+                compute_seconds += sign * (time.perf_counter() - start)
             if function.__name__ == "optimizer_step":
-                marks.append((time.perf_counter(), work))
+                timestamps.append((time.perf_counter(), compute_seconds))
             return result
 
         return call
@@ -155,7 +163,8 @@ def step_and_work(overrides: list[str]) -> tuple[float, float]:
         (stn.nn, "penalty", 1),
         (torch.optim.AdamW, "zero_grad", 1),
         (Tensor, "backward", 1),
-        # The optimizer's step, less the closure in which Lightning runs all of the above.
+        # Lightning calls the functions above in a closure inside the optimizer step. Subtract the
+        # closure's time, so that they are not counted twice.
         (Precision, "optimizer_step", 1),
         (Precision, "_wrap_closure", -1),
     ]
@@ -163,45 +172,53 @@ def step_and_work(overrides: list[str]) -> tuple[float, float]:
         for owner, name, sign in parts:
             stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name), sign)))
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        untested = ["trainer.limit_val_batches=0", "trainer.limit_test_batches=0"]
-        train(compose([*overrides, *untested, "trainer.accelerator=cpu", f"output_dir={folder}"]))
-    step, worked = (
-        (last - first) / (len(marks) - 1) for first, last in zip(marks[0], marks[-1], strict=True)
+        no_evaluation = ["trainer.limit_val_batches=0", "trainer.limit_test_batches=0"]
+        train(
+            compose([*overrides, *no_evaluation, "trainer.accelerator=cpu", f"output_dir={folder}"])
+        )
+    step, compute = (
+        (last - first) / (len(timestamps) - 1)
+        for first, last in zip(timestamps[0], timestamps[-1], strict=True)
     )
-    return step, worked
+    return step, compute
 
 
 def overhead(options: argparse.Namespace) -> None:
-    print("Data, Lightning and logging in a step of st_cnn:")
+    print("Overhead of data loading, Lightning and logging per training step of st_cnn:")
     for name in ("default run", "experiment=mnist"):
         overrides = [name, f"data.root={options.root}"] if "=" in name else []
-        runs = [step_and_work(overrides) for _ in range(options.repeats)]
-        step, work = map(statistics.median, zip(*runs, strict=True))
-        print(f"  {name:23}{(step - work) * 1e3:.1f} of {step * 1e3:.1f} ms: {1 - work / step:.1%}")
+        runs = [step_and_compute_seconds(overrides) for _ in range(options.repeats)]
+        step, compute_seconds = map(statistics.median, zip(*runs, strict=True))
+        print(
+            f"  {name:23}{(step - compute_seconds) * 1e3:.1f} of {step * 1e3:.1f} ms: "
+            f"{1 - compute_seconds / step:.1%}"
+        )
 
 
 def accuracy(options: argparse.Namespace) -> None:
-    print("Test accuracy, a run per seed:")
+    print("Test accuracy for each seed:")
     for name in ("experiment=mnist", "experiment=mnist_fast"):
         for seed in range(options.repeats):
             summary = stn_train(name, f"data.root={options.root}", f"seed={seed}")
             print(
                 f"  {name:23}seed {seed}: {summary['test_accuracy']:.2%} after "
                 f"{summary['train_seconds']:.1f} s of training, "
-                f"{summary['command_seconds']:.1f} s in all",
+                f"{summary['command_seconds']:.1f} s in total",
                 flush=True,
             )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
-    parser.add_argument("--root", required=True, type=os.path.abspath, help="holds MNIST's files")
-    parser.add_argument("--workers", type=int, default=0, help="of the plain script's loader")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--root", required=True, type=os.path.abspath, help="the MNIST folder")
+    parser.add_argument(
+        "--workers", type=int, default=0, help="the number of DataLoader workers for plain torch"
+    )
+    parser.add_argument("--repeats", type=int, default=3, help="the number of runs per measurement")
     options = parser.parse_args()
-    if strays := set(options.parts) - set(PARTS):
-        parser.error(f"unknown parts {sorted(strays)}; expected any of {', '.join(PARTS)}")
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"unknown parts {sorted(unknown)}; expected any of {', '.join(PARTS)}")
     print(f"{stn.backend()} backend, {torch.get_num_threads()} threads, torch {torch.__version__}")
     for part in (epoch, overhead, accuracy):
         if part.__name__ in (options.parts or PARTS):

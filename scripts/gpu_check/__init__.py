@@ -1,1 +1,1 @@
-"""The parts of scripts/check_gpu."""
+"""The implementation of scripts/check_gpu."""

@@ -1,7 +1,7 @@
-"""Checks and times the CUDA kernels, within one time limit, and always says what it learned.
+"""Test and time the CUDA kernels within a time limit. A summary is printed even if time runs out.
 
-The exit status is 0 if everything passed, 1 if anything failed, and 3 if the rest was not run.
-Arguments after `--` go to pytest.
+The exit status is 0 if every check passed, 1 if any check failed, and 3 if none failed but some
+were not run. Arguments after `--` go to pytest.
 """
 
 from __future__ import annotations
@@ -22,24 +22,31 @@ from gpu_check.steps import STEPS
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/check_gpu", description=__doc__)
     add = parser.add_argument
-    add("steps", nargs="*", metavar="STEP", help=f"of: {' '.join(STEPS)} (default: all)")
-    add("--seconds", type=float, default=560, help="for all steps together (default: 560)")
-    add("--patience", type=float, default=60, help="seconds until a test has hung (default: 60)")
+    add("steps", nargs="*", metavar="STEP", help=f"any of: {' '.join(STEPS)} (default: all)")
+    add("--seconds", type=float, default=560, help="the total time limit (default: 560)")
+    add("--patience", type=float, default=60, help="the timeout per test in seconds (default: 60)")
     add("--output", type=Path, default=Path("build/gpu-check"), help="the folder for the results")
-    add("--prepare", type=int, metavar="SM", help="only compile the variants, for an H100 with 90")
-    add("--mnist", default="", metavar="FOLDER", help="with the full set, for the step `graph`")
-    add("--brains", default="", metavar="FOLDER", help="of OASIS volumes, to time registration")
-    add("--rehearse", action="store_true", help="on the emulator, with no GPU")
-    words = sys.argv[1:]
-    cut = words.index("--") if "--" in words else len(words)
-    options = parser.parse_args(words[:cut], argparse.Namespace(extra=words[cut + 1 :]))
+    add(
+        "--prepare",
+        type=int,
+        metavar="SM",
+        help="only compile the kernels, for this GPU architecture (90 for an H100)",
+    )
+    add("--mnist", default="", metavar="FOLDER", help="the full MNIST data, for the `graph` step")
+    add("--brains", default="", metavar="FOLDER", help="OASIS volumes, for the `registration` step")
+    add("--rehearse", action="store_true", help="run on the CUDA emulator, which needs no GPU")
+    arguments = sys.argv[1:]
+    separator = arguments.index("--") if "--" in arguments else len(arguments)
+    options = parser.parse_args(
+        arguments[:separator], argparse.Namespace(extra=arguments[separator + 1 :])
+    )
     if unknown := set(options.steps) - set(STEPS):
         parser.error(f"unknown step {', '.join(unknown)}; choose from {', '.join(STEPS)}")
     options.steps = [name for name in STEPS if name in (options.steps or STEPS)]
     return options
 
 
-def _run(journal: Journal, name: str, deadline: float, options: argparse.Namespace) -> None:
+def _run_step(journal: Journal, name: str, deadline: float, options: argparse.Namespace) -> None:
     step, device = STEPS[name], "cpu" if options.rehearse else "cuda"
     if name == "doctor":
         processes.run_program(journal, name, ["-m", "gpu_check.doctor", device], deadline)
@@ -62,25 +69,27 @@ def _run(journal: Journal, name: str, deadline: float, options: argparse.Namespa
         )
 
 
-def _check(options: argparse.Namespace) -> int:
+def _run_steps(options: argparse.Namespace) -> int:
     journal, start = Journal(options.output.resolve()), time.time()
     shutil.rmtree(journal.folder / "claims", ignore_errors=True)
     (journal.folder / "claims").mkdir(parents=True)
     for name in ("results.jsonl", *(f"{step}.log" for step in options.steps)):
         (journal.folder / name).write_bytes(b"")
 
-    shares = [STEPS[name].share for name in options.steps]
+    weights = [STEPS[name].time_weight for name in options.steps]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     why = processes.OUT_OF_TIME
     try:
         for done, name in enumerate(options.steps, 1):
             print(f"== {name}, at {time.time() - start:.0f} s")
-            _run(journal, name, start + options.seconds * sum(shares[:done]) / sum(shares), options)
-            _close(journal, name, why)
+            _run_step(
+                journal, name, start + options.seconds * sum(weights[:done]) / sum(weights), options
+            )
+            _mark_unfinished(journal, name, why)
     except KeyboardInterrupt:
         why = "interrupted"
     for name in options.steps:
-        _close(journal, name, why)
+        _mark_unfinished(journal, name, why)
     shutil.rmtree(journal.folder / "claims")
 
     summary = "\n".join(journal.summary(name) for name in options.steps)
@@ -90,12 +99,12 @@ def _check(options: argparse.Namespace) -> int:
     return 1 if FAILED in states else NOT_RUN_STATUS if NOT_RUN in states else 0
 
 
-def _close(journal: Journal, step: str, why: str) -> None:
-    """Whatever has no result by now was not run."""
-    journal.catch_up()
-    left = [entry["check"] for entry in journal.of(step, PLANNED, STARTED)]
-    journal.write(step, NOT_RUN, *(left if journal.knows(step) else [step]), why=why)
-    journal.catch_up()
+def _mark_unfinished(journal: Journal, step: str, why: str) -> None:
+    """Record every check of `step` that has no result yet as not run, with `why` as the reason."""
+    journal.read_new_entries()
+    unfinished = [entry["check"] for entry in journal.entries(step, PLANNED, STARTED)]
+    journal.write(step, NOT_RUN, *(unfinished if journal.has_entries(step) else [step]), why=why)
+    journal.read_new_entries()
 
 
 def main() -> int:
@@ -107,9 +116,10 @@ def main() -> int:
 
         return prepare(options.prepare, options.extra)
     if not options.rehearse:
-        os.environ["STN_BACKEND"] = "cuda"  # a kernel that fails to compile is then an error
-        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # torch asks for it in deterministic mode
-    return _check(options)
+        # With this setting, a kernel that fails to compile raises an error instead of falling back.
+        os.environ["STN_BACKEND"] = "cuda"
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # torch's deterministic mode needs this.
+    return _run_steps(options)
 
 
 sys.exit(main())

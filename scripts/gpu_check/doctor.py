@@ -1,4 +1,4 @@
-"""What `stn doctor` checks on one device, without the packages that training needs."""
+"""Run the checks of `stn doctor` on one device, without importing the training dependencies."""
 
 import sys
 
@@ -15,6 +15,6 @@ checks = [check for check in report() if check.name.startswith(device)]
 for check in checks:
     print(f"{check.name}: {check.detail}")
 if failed := [check.name for check in checks if not check.ok]:
-    sys.exit(f"wrong: {', '.join(failed)}")
+    sys.exit(f"these checks failed: {', '.join(failed)}. See doctor.log for the details.")
 if (path := call_path(device)).name != "native":
-    sys.exit(f"calls go through Python: {path.reason}")
+    sys.exit(f"operators use the slower Python call path, not the native one: {path.reason}")

@@ -1,4 +1,7 @@
-"""Times `stn train` with its step as one CUDA graph: against eager steps, and on the way to 99%."""
+"""Time `stn train` with its training step captured as a CUDA graph.
+
+The script compares the step time with eager mode, and measures the time to 99% accuracy on MNIST.
+"""
 
 import importlib.util
 import sys
@@ -24,7 +27,10 @@ def run(*overrides: str) -> dict[str, Any]:
 
 
 def seconds_per_step(graph: str) -> float:
-    """The difference of two runs, which leaves out warming up and capturing."""
+    """Return the seconds per training step, for the given value of the `cuda_graph` setting.
+
+    Subtracting a short run from a long run removes the time for warm-up and graph capture.
+    """
     options = ["trainer.limit_val_batches=0", "trainer.limit_test_batches=0", f"cuda_graph={graph}"]
     lengths = (10, 10, 610) if device == "cuda" else (1, 1, 4)
     _, short, long = (run(*options, f"trainer.max_steps={steps}") for steps in lengths)
@@ -33,19 +39,25 @@ def seconds_per_step(graph: str) -> float:
 
 device, mnist = sys.argv[1:]
 if not all(map(importlib.util.find_spec, ("hydra", "lightning", "pydantic"))):
-    not_run("it needs the packages that `stn train` does")
-wanted = "true" if device == "cuda" else "auto"
-eager, graphed = seconds_per_step("false"), seconds_per_step(wanted)
+    not_run("this step needs hydra, lightning and pydantic. Install them to run it.")
+graph_setting = "true" if device == "cuda" else "auto"
+eager, graphed = seconds_per_step("false"), seconds_per_step(graph_setting)
 print(f"The default step: {eager * 1e3:.2f} ms eager, and {graphed * 1e3:.2f} ms as a graph")
-misses = [f"under {SPEED_UP} times the eager step"] * (eager < SPEED_UP * graphed)
+missed_targets = [f"the graph's speed-up over eager mode is below {SPEED_UP}x"] * (
+    eager < SPEED_UP * graphed
+)
 if mnist:
     options = ["experiment=mnist_fast", f"data.root={mnist}", "data.download=false"]
-    run(*options, f"cuda_graph={wanted}", "trainer.max_steps=10")  # compiles the kernels
-    summary = run(*options, f"cuda_graph={wanted}")
+    run(
+        *options, f"cuda_graph={graph_setting}", "trainer.max_steps=10"
+    )  # This run compiles the kernels.
+    summary = run(*options, f"cuda_graph={graph_setting}")
     accuracy, seconds = summary["test_accuracy"], summary["train_seconds"]
     print(f"experiment=mnist_fast: {accuracy:.2%} after {seconds:.2f} s of training")
-    misses += [f"not {ACCURACY:.0%} in {SECONDS} s"] * (accuracy < ACCURACY or seconds > SECONDS)
-if misses and device == "cuda":
-    sys.exit("; ".join(misses))
+    missed_targets += [f"training did not reach {ACCURACY:.0%} accuracy in {SECONDS} s"] * (
+        accuracy < ACCURACY or seconds > SECONDS
+    )
+if missed_targets and device == "cuda":
+    sys.exit("; ".join(missed_targets))
 if not mnist:
-    not_run("the step was timed, but the way to 99% needs --mnist")
+    not_run("only the training step was timed. Pass --mnist to measure the time to 99% accuracy.")

@@ -1,4 +1,7 @@
-"""The file of results. Every process adds lines as it learns something, so a kill loses nothing."""
+"""The results file, which all processes of a GPU check share.
+
+Each process appends a result as soon as it has one, so no results are lost if a process is killed.
+"""
 
 from __future__ import annotations
 
@@ -12,28 +15,28 @@ PLANNED, STARTED = "planned", "started"
 PASSED, FAILED, NOT_RUN = "passed", "FAILED", "not run"
 
 Entry = dict[str, Any]
-NOT_RUN_STATUS = 3  # of a program, and of the whole check
+NOT_RUN_STATUS = 3  # The exit status for "not run", used by each step's script and by check_gpu.
 
 
 class Journal:
-    """A check's last entry gives its state."""
+    """A reader and writer of results.jsonl. The latest entry for a check gives its state."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.path = folder, folder / "results.jsonl"
         self.latest: dict[str, Entry] = {}
-        self.workers: set[int] = set()  # the processes that have started a test
+        self.workers: set[int] = set()  # The IDs of the processes that have started a test.
         self._read = 0
 
     def write(self, step: str, state: str, *checks: str, **details: object) -> None:
         entries = ({"step": step, "check": check, "state": state, **details} for check in checks)
         file = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
-        try:  # one call, so that the lines of several processes don't mingle
+        try:  # A single write call keeps the lines of different processes from being interleaved.
             os.write(file, "".join(json.dumps(entry) + "\n" for entry in entries).encode())
         finally:
             os.close(file)
 
-    def catch_up(self) -> None:
-        """Read the new entries, and show their failures."""
+    def read_new_entries(self) -> None:
+        """Read the entries that were added since the last call, and print any failures."""
         with self.path.open("rb") as file:
             file.seek(self._read)
             data = file.read()
@@ -47,15 +50,17 @@ class Journal:
             if entry["state"] == FAILED:
                 print(_line(entry))
 
-    def knows(self, step: str) -> bool:
+    def has_entries(self, step: str) -> bool:
         return any(entry["step"] == step for entry in self.latest.values())
 
-    def of(self, step: str, *states: str) -> list[Entry]:
+    def entries(self, step: str, *states: str) -> list[Entry]:
         return [e for e in self.latest.values() if e["step"] == step and e["state"] in states]
 
     def summary(self, step: str) -> str:
-        failed, missed = self.of(step, FAILED), self.of(step, NOT_RUN)
-        counts = f"{len(self.of(step, PASSED))} passed, {len(failed)} failed, {len(missed)} not run"
+        failed, missed = self.entries(step, FAILED), self.entries(step, NOT_RUN)
+        counts = (
+            f"{len(self.entries(step, PASSED))} passed, {len(failed)} failed, {len(missed)} not run"
+        )
         reasons = Counter(entry["why"] for entry in missed)
         lines = [*map(_line, failed), *(f"{n} {NOT_RUN}: {why}" for why, n in reasons.items())]
         return "\n  ".join([f"{step}: {counts}", *lines])

@@ -1,4 +1,7 @@
-"""Makes a pytest process one of several workers, which take tests in turn and journal each."""
+"""A pytest plugin that lets several worker processes divide the tests among themselves.
+
+Each worker claims the next unclaimed test, runs it, and writes the result to the results file.
+"""
 
 from __future__ import annotations
 
@@ -23,17 +26,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(_Worker(Journal(config.option.journal), config.option.step))
-    faulthandler.register(signal.SIGUSR1, os.dup(2))  # shows where a test hangs
+    # On SIGUSR1, print the stack, which shows where a test hangs.
+    faulthandler.register(signal.SIGUSR1, os.dup(2))
 
 
 class _Worker:
     def __init__(self, journal: Journal, step: str) -> None:
         self.journal, self.step = journal, step
-        self.verdict: tuple[str, dict[str, str]] = PASSED, {}  # of the test in hand
+        self.outcome: tuple[str, dict[str, str]] = PASSED, {}  # The result of the current test.
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
-            state, details = _judge(report)
+            state, details = _outcome_of(report)
             self.journal.write(self.step, state, report.nodeid, **details)
 
     @pytest.hookimpl(wrapper=True)
@@ -43,24 +47,26 @@ class _Worker:
         report = yield
         if call.excinfo and call.excinfo.errisinstance(torch.OutOfMemoryError):
             report.outcome, report.longrepr = "skipped", ("", 0, "the GPU has too little memory")
-        if not report.passed and self.verdict[0] == PASSED:
-            self.verdict = _judge(report)
+        if not report.passed and self.outcome[0] == PASSED:
+            self.outcome = _outcome_of(report)
         return report
 
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         items = [
             i for i in session.items if {"device", "gpu"} & set(getattr(i, "fixturenames", ()))
         ]
-        items.sort(key=lambda item: "-python" in item.name)  # the path that most users take first
+        # Test the native call path before the Python one, because most users run the native path.
+        items.sort(key=lambda item: "-python" in item.name)
         self.journal.write(self.step, PLANNED, *(item.nodeid for item in items))
         for item in filter(self._claim, items):
-            self.verdict, start = (PASSED, {}), time.time()
+            self.outcome, start = (PASSED, {}), time.time()
             self.journal.write(self.step, STARTED, item.nodeid, pid=os.getpid(), time=start)
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-            (state, details), seconds = self.verdict, round(time.time() - start, 2)
+            (state, details), seconds = self.outcome, round(time.time() - start, 2)
             self.journal.write(self.step, state, item.nodeid, seconds=seconds, **details)
             if torch.cuda.is_initialized():
-                # After a kernel's fault these raise for good, and a fresh worker takes over.
+                # After a kernel fault, CUDA is unusable in this process and these calls raise an
+                # error. That ends this worker, and a new worker runs the remaining tests.
                 torch.cuda.synchronize()
                 torch.cuda.empty_cache()
         return True
@@ -74,7 +80,7 @@ class _Worker:
         return True
 
 
-def _judge(report: pytest.CollectReport | pytest.TestReport) -> tuple[str, dict[str, str]]:
+def _outcome_of(report: pytest.CollectReport | pytest.TestReport) -> tuple[str, dict[str, str]]:
     if isinstance(report.longrepr, tuple):
         return NOT_RUN, {"why": report.longrepr[2].removeprefix("Skipped: ")}
     crash = getattr(report.longrepr, "reprcrash", None)

@@ -1,4 +1,4 @@
-"""Compiles the variants that the check will use, on a machine that needs no GPU."""
+"""Compile the kernel variants that the GPU check will use. No GPU is needed for this."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.cases import all_cases
-from benchmarks.timing import GPU_TRAFFIC, reach_kernels
+from benchmarks.timing import GPU_TRAFFIC, run_once
 from gpu_check.steps import STEPS
 from stn.backends._cuda import _compiler
 from stn.backends._cuda._launch import Variant
@@ -21,10 +21,13 @@ from tests.cuda import machine_code, workloads
 
 
 def prepare(architecture: int, extra: list[str]) -> int:
-    """Also scans each for the fault that ptxas is known to put in. Returns the exit status."""
-    variants = _of_tests(architecture, extra)
+    """Compile the kernel variants, and check each for a known ptxas bug that drops a negation.
+
+    Return the exit status: 1 if any variant was miscompiled, else 0.
+    """
+    variants = _variants_used_by_tests(architecture, extra)
     if not extra:
-        variants |= set(machine_code.variants_of(_other_work, architecture))
+        variants |= set(machine_code.variants_of(_run_gpu_workloads, architecture))
     print(f"Compiling {len(variants):,} variants into {os.environ['STN_CUDA_CACHE']}")
 
     def is_miscompiled(variant: Variant) -> bool:
@@ -32,14 +35,18 @@ def prepare(architecture: int, extra: list[str]) -> int:
         return image.startswith(b"\x7fELF") and bool(machine_code.lost_negations(image))
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        verdicts = dict(zip(variants, pool.map(is_miscompiled, variants), strict=True))
-    for variant in filter(verdicts.get, variants):
-        print("ptxas has lost a negation in", variant)
-    return int(any(verdicts.values()))
+        miscompiled = dict(zip(variants, pool.map(is_miscompiled, variants), strict=True))
+    for variant in filter(miscompiled.get, variants):
+        print("ptxas miscompiled this kernel variant by dropping a negation:", variant)
+    return int(any(miscompiled.values()))
 
 
-def _of_tests(architecture: int, extra: list[str]) -> set[Variant]:
-    """The tests run on the CPU's kernels, while CUDA's planners note what they would launch."""
+def _variants_used_by_tests(architecture: int, extra: list[str]) -> set[Variant]:
+    """Return the CUDA kernel variants that the tests would launch on a GPU.
+
+    The tests run on the `noting` backend, which computes with the CPU kernels and records the
+    variants that the CUDA backend would choose.
+    """
     with tempfile.TemporaryDirectory() as folder:
         notes = Path(folder, "variants")
         notes.touch()
@@ -54,17 +61,19 @@ def _of_tests(architecture: int, extra: list[str]) -> set[Variant]:
     return found
 
 
-def _other_work() -> None:
-    """What runs only on a GPU, or at other sizes there."""
+def _run_gpu_workloads() -> None:
+    """Run the workloads that the CPU tests don't cover: GPU-only calls, and GPU-sized inputs."""
     for shape in workloads.GPU_SHAPES:
-        for form in (torch.contiguous_format, torch.channels_last):
+        for memory_format in (torch.contiguous_format, torch.channels_last):
             for name in workloads.CALLS:
-                for fixed_order in (False, True):
-                    with workloads.deterministic(fixed_order):
-                        workloads.with_gradients(name, torch.empty(shape, memory_format=form))
+                for deterministic_mode in (False, True):
+                    with workloads.deterministic(deterministic_mode):
+                        workloads.with_gradients(
+                            name, torch.empty(shape, memory_format=memory_format)
+                        )
     list(workloads.run_all("cpu"))
     for case in all_cases():
         for traffic in GPU_TRAFFIC.values():
-            for fixed_order in (False, True):
-                with workloads.deterministic(fixed_order):
-                    reach_kernels(case, torch.device("cpu"), traffic)
+            for deterministic_mode in (False, True):
+                with workloads.deterministic(deterministic_mode):
+                    run_once(case, torch.device("cpu"), traffic)

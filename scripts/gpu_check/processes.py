@@ -1,4 +1,4 @@
-"""Runs a step's processes until they end or its time does, and journals what became of them."""
+"""Run the processes of a GPU check step until they finish or time out, and record the results."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Process = subprocess.Popen[bytes]
 
 
 def run_program(journal: Journal, step: str, arguments: Sequence[str], deadline: float) -> None:
-    """A Python program as one check. Its output is shown as it comes."""
+    """Run a Python program as a single check, and print its output while it runs."""
     path = journal.folder / f"{step}.log"
     with path.open("ab") as log, path.open(errors="replace") as shown:
         process, last = _start(arguments, log), ""
@@ -37,7 +37,8 @@ def run_program(journal: Journal, step: str, arguments: Sequence[str], deadline:
         finally:
             _kill(process)
     if status is None:
-        journal.write(step, NOT_RUN, step, why=f"{OUT_OF_TIME}; {path.name} has what it reached")
+        why = f"{OUT_OF_TIME}; the partial output is in {path.name}"
+        journal.write(step, NOT_RUN, step, why=why)
     elif status != 0:
         state = NOT_RUN if status == NOT_RUN_STATUS else FAILED
         journal.write(step, state, step, why=last.strip().rpartition("\n")[2] or f"exit {status}")
@@ -53,7 +54,11 @@ def run_tests(
     workers: int,
     patience: float,
 ) -> None:
-    """A test that crashes, or takes over `patience` seconds, costs only itself and its worker."""
+    """Run pytest in `workers` parallel processes until the tests finish or `deadline` passes.
+
+    A test fails if it crashes or takes more than `patience` seconds. Its worker is then replaced,
+    so the other tests still run.
+    """
     command = ["-m", "pytest", "-q", "-p", "gpu_check.plugin", "-p", "no:cacheprovider"]
     command += [f"--journal={journal.folder}", f"--step={step}", *arguments]
     with (journal.folder / f"{step}.log").open("ab") as log:
@@ -64,26 +69,26 @@ def run_tests(
                 for process in [p for p in running if _has_ended(journal, step, p, patience)]:
                     running.remove(process)
                     _kill(process)
-                    # One that started no test would fail in the same way again.
-                    if journal.of(step, PLANNED) and process.pid in journal.workers:
+                    # Don't replace a worker that never started a test: a new one would fail too.
+                    if journal.entries(step, PLANNED) and process.pid in journal.workers:
                         running.append(_start(command, log))
         finally:
             for process in running:
                 _kill(process)
-    journal.catch_up()
-    if running and not journal.knows(step):
+    journal.read_new_entries()
+    if running and not journal.has_entries(step):
         journal.write(step, NOT_RUN, step, why=OUT_OF_TIME)
-    elif not running and (journal.of(step, PLANNED) or not journal.knows(step)):
+    elif not running and (journal.entries(step, PLANNED) or not journal.has_entries(step)):
         if process.returncode in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
-            journal.write(step, NOT_RUN, step, why="it has no test for these backends")
+            journal.write(step, NOT_RUN, step, why="this step has no tests for these backends")
         else:
             journal.write(step, FAILED, step, why=f"pytest stopped early; see {step}.log")
 
 
 def _has_ended(journal: Journal, step: str, process: Process, patience: float) -> bool:
     status = process.poll()
-    journal.catch_up()
-    for entry in journal.of(step, STARTED):
+    journal.read_new_entries()
+    for entry in journal.entries(step, STARTED):
         if entry["pid"] != process.pid:
             continue
         if status is not None:
@@ -108,7 +113,10 @@ def _start(arguments: Sequence[str], log: IO[bytes]) -> Process:
 
 
 def _kill(process: Process) -> None:
-    """With its children. One stuck in the driver may never die, so it is not waited for long."""
+    """Kill a process and its children.
+
+    The wait is short, because a process that is stuck in the GPU driver may never exit.
+    """
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     with contextlib.suppress(subprocess.TimeoutExpired):

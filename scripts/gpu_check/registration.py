@@ -1,6 +1,6 @@
-"""Measures deformable registration on a GPU: its time on brain scans, and its memory on a large CT.
+"""Measure deformable registration on a GPU: the time for brain scans, and the memory for a CT.
 
-The arguments are the device, and a folder of OASIS volumes that may be left empty.
+The arguments are the device and a folder of OASIS volumes. An empty string means no folder.
 """
 
 import statistics
@@ -34,24 +34,27 @@ def synthetic_pair(size: tuple[int, ...], device: str) -> tuple[Tensor, Tensor]:
 
 
 def gigabytes_for_ct(device: str) -> float:
-    """Return the peak of allocated GPU memory, both scans included. A CPU only rehearses."""
+    """Return the peak GPU memory in GB for registering two CT-sized volumes, including the inputs.
+
+    On the CPU, register two small volumes to test this script, and return 0.
+    """
     fixed, moving = synthetic_pair(CT_SIZE if device == "cuda" else (20, 24, 24), device)
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
     report = register(fixed, moving).report
     if report is None or report.failure or report.after < report.before:
-        sys.exit(f"the synthetic pair was not aligned: {report}")
+        sys.exit(f"registration failed to align the synthetic volumes: {report}")
     return torch.cuda.max_memory_allocated() / 1e9 if device == "cuda" else 0.0
 
 
 def dice(first: Tensor, second: Tensor) -> float:
-    """Return the mean Dice coefficient over the labels of the first map."""
+    """Return the mean Dice coefficient over the foreground labels of the first label map."""
     masks = ((first == label, second == label) for label in first.unique()[1:])
     return statistics.mean(float(2 * (a & b).sum() / (a.sum() + b.sum())) for a, b in masks)
 
 
 def seconds_for_brains(subjects: list[Path], device: str) -> float:
-    """Return the median time to register two subjects and warp one, with the scans on the GPU."""
+    """Return the median seconds to register two scans that are on `device`, and warp one."""
 
     def read(name: str) -> list[Scan]:
         scans = (read_scan(subject / f"{name}.nii.gz") for subject in subjects)
@@ -60,10 +63,10 @@ def seconds_for_brains(subjects: list[Path], device: str) -> float:
     fixed, moving = read("aligned_norm")
     fixed_labels, moving_labels = read("aligned_seg35")
     times = []
-    for _ in range(6):  # the first run compiles the kernels, so it is not counted
+    for _ in range(6):  # The first run compiles the kernels, so it is not counted.
         start = time.perf_counter()
         alignment = register(fixed, moving)
-        alignment.apply(moving).values.sum().item()  # reading a value waits for the GPU
+        alignment.apply(moving).values.sum().item()  # Reading a value waits for the GPU to finish.
         times.append(time.perf_counter() - start)
     seconds = statistics.median(times[1:])
     overlap = dice(fixed_labels.values, alignment.apply(moving_labels, labels=True).values)
@@ -73,17 +76,21 @@ def seconds_for_brains(subjects: list[Path], device: str) -> float:
 
 def main(device: str, folder: str) -> None:
     gigabytes = gigabytes_for_ct(device)
-    print(f"A CT of {'x'.join(map(str, CT_SIZE))} takes {gigabytes:.2f} GB")
+    print(f"Registering a CT of {'x'.join(map(str, CT_SIZE))} voxels takes {gigabytes:.2f} GB")
     subjects = sorted(Path(folder).glob("OASIS_*"))[:4] if folder else []
     times = [
         seconds_for_brains(subjects[i : i + 2], device) for i in range(0, len(subjects) - 1, 2)
     ]
-    misses = [f"the CT takes over {MAX_GIGABYTES} GB"] * (gigabytes > MAX_GIGABYTES)
-    misses += [f"two brains take over {MAX_SECONDS} s"] * any(t > MAX_SECONDS for t in times)
-    if misses and device == "cuda":
-        sys.exit("; ".join(misses))
+    missed_targets = [f"registering the CT takes over {MAX_GIGABYTES} GB"] * (
+        gigabytes > MAX_GIGABYTES
+    )
+    missed_targets += [f"registering two brain scans takes over {MAX_SECONDS} s"] * any(
+        t > MAX_SECONDS for t in times
+    )
+    if missed_targets and device == "cuda":
+        sys.exit("; ".join(missed_targets))
     if not times:
-        print("the memory was measured, but timing needs brain scans: give --brains")
+        print("only the memory was measured. Pass --brains to time registration on brain scans.")
         sys.exit(NOT_RUN_STATUS)
 
 

@@ -1,20 +1,20 @@
-"""What is checked, in order of importance."""
+"""The steps of the GPU check, in order of importance."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 
-class Step(NamedTuple):
-    share: int  # of the time; what a step leaves goes to the next
-    tests: tuple[str, ...] = ()  # pytest's arguments; without any, the step is a program
+class CheckStep(NamedTuple):
+    time_weight: int  # The step's relative part of the time limit. Unused time goes to later steps.
+    tests: tuple[str, ...] = ()  # The pytest arguments. If empty, the step runs a script instead.
     workers: int = 16
-    both_paths: bool = True
+    both_paths: bool = True  # Whether to test the Python call path as well as the native one.
 
 
 STEPS = {
-    "doctor": Step(60),
-    "operators": Step(
+    "doctor": CheckStep(60),
+    "operators": CheckStep(
         170,
         (
             *("tests/functional", "tests/backends/test_calls.py", "tests/cuda/test_vectors.py"),
@@ -22,22 +22,23 @@ STEPS = {
             *("-m", "not slow", "--shards=12"),
         ),
     ),
-    "use": Step(
+    "use": CheckStep(
         80,
         (
             *("tests/cuda/gpu/test_streams.py", "tests/cuda/test_training.py"),
             "tests/cuda/test_registration.py",
-            *("tests/functional/test_transforms.py", "-m", ""),  # its slow tests use Inductor
+            # The empty marker filter includes the slow tests, which use Inductor.
+            *("tests/functional/test_transforms.py", "-m", ""),
         ),
     ),
-    "graph": Step(50),
-    "registration": Step(40),
-    "huge": Step(
+    "graph": CheckStep(50),
+    "registration": CheckStep(40),
+    "huge": CheckStep(
         70,
         ("tests/cuda/test_limits.py", "tests/functional/test_huge.py", "-m", ""),
         workers=1,
         both_paths=False,
     ),
-    "sanitizer": Step(50, ("tests/cuda/gpu/test_sanitizer.py",), workers=3, both_paths=False),
-    "benchmark": Step(130),
+    "sanitizer": CheckStep(50, ("tests/cuda/gpu/test_sanitizer.py",), workers=3, both_paths=False),
+    "benchmark": CheckStep(130),
 }

@@ -1,1 +1,1 @@
-"""The parts of scripts/study.py."""
+"""The implementation of scripts/study.py."""

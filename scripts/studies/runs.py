@@ -1,4 +1,4 @@
-"""The study's runs, and taking each from wherever it stands to its test result."""
+"""The training runs behind docs/results.md, and the code to start, resume and test each run."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from stn._checkpoints.opening import open_checkpoint
 from stn.cli._console import console
 from stn.training import DataModule, compose, evaluate, train
 from stn.training._config.catalog import config_files
-from studies.windows import fit_of_windows, multiply_adds
+from studies.windows import multiply_adds, window_metrics
 
 Result = dict[str, Any]
 
@@ -47,7 +47,10 @@ class Run:
 
     @property
     def shipped_as(self) -> str | None:
-        """Always the first seed, so that no test result has a say."""
+        """The name under which this run's weights are published, or None if they are not.
+
+        Only seed 0 is published, so that test results don't influence the choice of weights.
+        """
         return SHIPPED.get(self.name) if self.seed == 0 else None
 
     @property
@@ -59,7 +62,10 @@ class Run:
         return json.loads(path.read_text()) if path.exists() else None
 
     def advance(self, roots: Mapping[str, str | None], test: bool) -> None:
-        """Train and test, unless that is done or another process is at it."""
+        """Train the model, and test it if `test` is true.
+
+        Do nothing if the run already has a test result, or if another process is working on it.
+        """
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         with self.folder.with_suffix(".lock").open("w") as lock, console():
             try:
@@ -79,11 +85,16 @@ class Run:
     def _train(self, overrides: list[str]) -> Result:
         if (self.folder / LAST).exists():
             return train(compose([*overrides, f"resume={self.folder}"]))
-        shutil.rmtree(self.folder, ignore_errors=True)  # of a run killed before its first step
+        # A run that was killed before its first step leaves a folder without a checkpoint.
+        shutil.rmtree(self.folder, ignore_errors=True)
         return train(compose([*overrides, f"output_dir={self.folder}"]))
 
     def _test(self, summary: Result, data: list[str]) -> None:
-        """On the weights as they are shipped, so that those reproduce the figure exactly."""
+        """Evaluate the model on the test set, and write result.json.
+
+        The test uses the weights file in its published format, so that users who load that file
+        get exactly the same result.
+        """
         pretrained.write_weights(self.weights, open_checkpoint(self.folder))
         overrides = [f"checkpoint={self.weights}", f"output_dir={self.folder / 'test'}", *data]
         report = evaluate(compose([*overrides, "overwrite=true"], command="eval"))
@@ -97,7 +108,7 @@ class Run:
             "test_error": _error(report, "test"),
             "test_samples": report["test_samples"],
             "multiply_adds": multiply_adds(model, checkpoint["input_shape"]),
-            **fit_of_windows(model, DataModule(checkpoint["config"]["data"])),
+            **window_metrics(model, DataModule(checkpoint["config"]["data"])),
             **{
                 k: round(report[k], 5) for k in ("test_error_before", "test_overlap") if k in report
             },
@@ -106,7 +117,7 @@ class Run:
 
 
 def _error(summary: Result, split: str) -> float:
-    """In per cent of the labels or words, or registration's mean squared difference."""
+    """Return the label or word error rate in percent, or the mean squared registration error."""
     if f"{split}_error" in summary:
         return round(summary[f"{split}_error"], 6)
     name = "word_accuracy" if f"{split}_word_accuracy" in summary else "accuracy"

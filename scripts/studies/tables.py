@@ -1,4 +1,4 @@
-"""The study's results as Markdown tables, beside the published ones."""
+"""Markdown tables that compare the study's results with baselines and with published results."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ SETS = {
     "e": "E",
     "cluttered": "Cluttered",
 }
-# Jaderberg et al. 2015, the best of their transforms on each set.
+# Test errors in percent from Jaderberg et al. 2015, for their best transform on each data set.
 PAPER = {
     "fcn": (2.1, 5.2, 3.1, 3.1, 3.2, 13.2),
     "st_fcn": (1.1, 0.8, 1.4, 1.4, 2.4, 2.0),
     "cnn": (1.2, 0.8, 1.5, 1.5, 1.4, 3.5),
     "st_cnn": (0.7, 0.5, 0.8, 0.8, 1.1, 1.7),
 }
-# The experiment and the paper's figure, on P and on E.
+# For each transform: our experiment's name and the paper's test error, on the data sets P and E.
 TRANSFORMS = {
     "affine": (("st_cnn_p_affine", 0.8), ("st_cnn_e_affine", 1.2)),
     "projective": (("st_cnn_p", 0.8), ("st_cnn_e_projective", 1.3)),
@@ -55,7 +55,7 @@ Rows = list[list[str]]
 
 
 class _Cells:
-    """An experiment's figures as text, each the mean over its seeds."""
+    """A formatter for table cells. Each value is the mean over the seeds of one experiment."""
 
     def __init__(self, results: Sequence[Result]) -> None:
         self.results = results
@@ -63,38 +63,41 @@ class _Cells:
     def runs(self, name: str) -> list[Result]:
         return [result for result in self.results if result["experiment"] == name]
 
-    def figure(self, name: str, key: str, form: str, unit: float = 1) -> str:
+    def mean(self, name: str, key: str, form: str, unit: float = 1) -> str:
         values = [float(row[key]) for row in self.runs(name) if row.get(key, "") != ""]
         return form.format(statistics.mean(values) / unit) if values else ""
 
     def error(self, name: str, published: float | None = None) -> str:
-        """With the standard error that comes of the test set's size."""
+        """Format the mean test error with its binomial standard error for the test set's size.
+
+        The `published` error follows in parentheses. The cell is in italics if our error is higher.
+        """
         if not (rows := self.runs(name)):
             return "not run"
         error = statistics.mean(float(row["test_error"]) for row in rows)
-        spread = math.sqrt(error * (100 - error) / int(rows[0]["test_samples"]))
-        text = f"{error:.2f} ± {spread:.2f}"
+        standard_error = math.sqrt(error * (100 - error) / int(rows[0]["test_samples"]))
+        text = f"{error:.2f} ± {standard_error:.2f}"
         if published is None:
             return text
         return f"{text} ({published})" if error <= published else f"*{text} ({published})*"
 
     def size(self, name: str) -> str:
-        return self.figure(name, "parameters", "{:,.0f}k", 1e3)
+        return self.mean(name, "parameters", "{:,.0f}k", 1e3)
 
     def samples(self, name: str) -> str:
-        return self.figure(name, "train_samples", "{:.2f}M", 1e6)
+        return self.mean(name, "train_samples", "{:.2f}M", 1e6)
 
     def cost(self, name: str) -> str:
-        return self.figure(name, "multiply_adds", "{:.1f}M", 1e6)
+        return self.mean(name, "multiply_adds", "{:.1f}M", 1e6)
 
     def window(self, name: str) -> list[str]:
-        return [self.figure(name, f"window_{key}", "{:.2f}") for key in ("overlap", "ink")]
+        return [self.mean(name, f"window_{key}", "{:.2f}") for key in ("overlap", "ink")]
 
 
 def _main(cells: _Cells) -> Rows:
     rows = [["Model", *SETS.values()]]
-    for model, figures in PAPER.items():
-        pairs = zip(SETS, figures, strict=True)
+    for model, published_errors in PAPER.items():
+        pairs = zip(SETS, published_errors, strict=True)
         rows.append([f"`{model}`", *(cells.error(f"{model}_{name}", x) for name, x in pairs)])
     return rows
 
@@ -128,7 +131,7 @@ def render(results: Sequence[Result]) -> dict[str, str]:
 
 
 def publish(results: Sequence[Result], docs: Path) -> list[Result]:
-    """Put these results among those of results.csv, rewrite the page, and return them all."""
+    """Merge `results` into results.csv, update results.md, and return all the merged results."""
     path, earlier = docs / "results.csv", []
     if path.exists():
         earlier = list(csv.DictReader(path.read_text().splitlines()))

@@ -1,4 +1,4 @@
-"""Registration of real brain scans, beside ANTs: see docs/registration-results.md."""
+"""Compare our registration with ANTs on real brain scans, for docs/registration-results.md."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks import report
-from benchmarks.registration.pairs import Pair, between_subjects, turned
+from benchmarks.registration.pairs import ScanPair, between_subjects, rotated_pairs
 
 SMOOTH = {"smoothness": 2}
 
@@ -21,8 +21,8 @@ SMOOTH = {"smoothness": 2}
 class Row(NamedTuple):
     title: str
     pairs: str
-    ants: str  # its type of transform
-    ours: Sequence[dict[str, Any]]  # the options of each run
+    ants: str  # The `type_of_transform` argument for ANTs.
+    ours: Sequence[dict[str, Any]]  # The options of our `register`, one dict per table row.
 
 
 ROWS = (
@@ -35,23 +35,26 @@ ROWS = (
 )
 
 
-def _pairs(name: str, data: Path, work: Path) -> list[Pair]:
+def _pairs(name: str, data: Path, work: Path) -> list[ScanPair]:
     if written := sorted((work / name).glob("*/truth.npz")):
-        return [Pair(path.parent) for path in written]
+        return [ScanPair(path.parent) for path in written]
     folder, count = (data / "2D", 20) if name.startswith("slices") else (data / "3D", 4)
     subjects = sorted(folder.glob("OASIS_*"))
     if len(subjects) < count:
         raise SystemExit(f"{folder} must hold at least {count} folders named OASIS_*")
     subjects = subjects[-count:] if name.startswith("slices") else subjects[:count]
     if name == "turned":
-        return turned(subjects, work / name)
+        return rotated_pairs(subjects, work / name)
     contrasts, half_size = 1 + name.endswith("contrasts"), name == "volumes-contrasts"
     return between_subjects(subjects, work / name, contrasts=contrasts, half_size=half_size)
 
 
-def _dice(fixed: np.ndarray, moving: np.ndarray, landing: np.ndarray) -> float:
-    """The mean over the labels that both subjects have."""
-    nearest = np.rint(landing).astype(np.int32)
+def _dice(fixed: np.ndarray, moving: np.ndarray, moving_indices: np.ndarray) -> float:
+    """Return the mean Dice coefficient over the labels that are present in both label maps.
+
+    `moving_indices` gives the matching position in `moving` for each voxel of `fixed`.
+    """
+    nearest = np.rint(moving_indices).astype(np.int32)
     inside = ((nearest >= 0) & (nearest < moving.shape)).all(-1)
     warped = np.zeros_like(moving, shape=fixed.shape)
     warped[inside] = moving[tuple(nearest[inside].T)]
@@ -61,38 +64,41 @@ def _dice(fixed: np.ndarray, moving: np.ndarray, landing: np.ndarray) -> float:
     return float(np.mean(2 * in_both[shared] / (in_fixed + in_warped)[shared]))
 
 
-def _jacobian(landing: np.ndarray) -> np.ndarray:
-    u, v, *w = (np.gradient(component) for component in np.moveaxis(landing, -1, 0))
+def _jacobian(moving_indices: np.ndarray) -> np.ndarray:
+    u, v, *w = (np.gradient(component) for component in np.moveaxis(moving_indices, -1, 0))
     if not w:
         return u[0] * v[1] - u[1] * v[0]
     terms = [u[i] * (v[i - 2] * w[0][i - 1] - v[i - 1] * w[0][i - 2]) for i in range(3)]
     return terms[0] + terms[1] + terms[2]
 
 
-def _scores(pair: Pair, name: str) -> dict[str, float]:
-    truth, landing = np.load(pair.folder / "truth.npz"), np.load(pair.folder / f"{name}.npy")
+def _scores(pair: ScanPair, name: str) -> dict[str, float]:
+    truth, moving_indices = np.load(pair.folder / "truth.npz"), np.load(pair.folder / f"{name}.npy")
     scores = json.loads((pair.folder / f"{name}.json").read_text())
     if "turn" in truth:
         voxels = np.argwhere(truth["brain"])
-        misses = landing[tuple(voxels.T)] - (voxels @ truth["turn"].T + truth["shift"])
-        return scores | {"error": np.linalg.norm(misses, axis=1).mean()}
-    labels, jacobian = truth["fixed_labels"], _jacobian(landing)
+        errors = moving_indices[tuple(voxels.T)] - (voxels @ truth["turn"].T + truth["shift"])
+        return scores | {"error": np.linalg.norm(errors, axis=1).mean()}
+    labels, jacobian = truth["fixed_labels"], _jacobian(moving_indices)
     return scores | {
-        "dice": _dice(labels, truth["moving_labels"], landing),
+        "dice": _dice(labels, truth["moving_labels"], moving_indices),
         "roughness": np.log(jacobian[labels > 0].clip(1e-9)).std(),
         "folded": (jacobian <= 0).mean(),
     }
 
 
 def _run(
-    python: str, tool: str, options: dict[str, Any], name: str, pairs: Sequence[Pair]
+    python: str, tool: str, options: dict[str, Any], name: str, pairs: Sequence[ScanPair]
 ) -> dict[str, float]:
-    """The mean scores, on one thread. ANTs' results are kept, as they take minutes."""
+    """Register the pairs on one thread, and return the mean scores and the peak memory.
+
+    Saved results of ANTs are reused, because its runs take minutes.
+    """
     threads = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS")
     environment = os.environ | dict.fromkeys(threads, "1") | {"ANTS_RANDOM_SEED": "1"}
-    due = [p.folder for p in pairs if tool == "stn" or not (p.folder / f"{name}.json").exists()]
-    # Slices share a process. A volume has its own, so that the peak of memory is its alone.
-    for folders in [due] if len(pairs) > 4 and due else [[folder] for folder in due]:
+    pending = [p.folder for p in pairs if tool == "stn" or not (p.folder / f"{name}.json").exists()]
+    # All 2D pairs run in one process. Each 3D pair gets its own, to measure its own peak memory.
+    for folders in [pending] if len(pairs) > 4 and pending else [[folder] for folder in pending]:
         command = [python, Path(__file__).with_name("run.py"), tool, json.dumps(options), name]
         subprocess.run([*map(str, command), *folders], env=environment, check=True)
     scores = [_scores(pair, name) for pair in pairs]
@@ -100,28 +106,32 @@ def _run(
     return means | {"megabytes": max(each["megabytes"] for each in scores)}
 
 
-def _cells(scores: dict[str, float], peer: dict[str, float] | None) -> list[str]:
+def _cells(scores: dict[str, float], ants_scores: dict[str, float] | None) -> list[str]:
     if "error" in scores:
         quality = [f"{scores['error']:.3f} mm", "", ""]
     else:
         quality = [f"{scores['dice']:.3f}", f"{scores['roughness']:.2f}", f"{scores['folded']:.3%}"]
-    speed = f"{peer['cpu'] / scores['cpu']:.1f}x" if peer else ""
+    speed = f"{ants_scores['cpu'] / scores['cpu']:.1f}x" if ants_scores else ""
     return [*quality, f"{scores['cpu']:.3g}", speed, f"{scores['megabytes'] / 1000:.2f}"]
 
 
-def _lines(row: Row, pairs: Sequence[Pair], ants: str | None) -> Iterator[list[str]]:
-    peer = None
+def _lines(row: Row, pairs: Sequence[ScanPair], ants: str | None) -> Iterator[list[str]]:
+    ants_scores = None
     if ants:
-        peer = _run(ants, "ants", {"type_of_transform": row.ants}, f"ants-{row.ants}", pairs)
-        yield [row.title, f"ANTs `{row.ants}`", *_cells(peer, None)]
+        ants_scores = _run(ants, "ants", {"type_of_transform": row.ants}, f"ants-{row.ants}", pairs)
+        yield [row.title, f"ANTs `{row.ants}`", *_cells(ants_scores, None)]
     for options in row.ours:
         label = ", ".join(f"`{key}={value}`" for key, value in options.items()) or "defaults"
         scores = _run(sys.executable, "stn", options, "stn", pairs)
-        yield [row.title, f"Ours, {label}", *_cells(scores, peer)]
+        yield [row.title, f"Ours, {label}", *_cells(scores, ants_scores)]
 
 
 def measure(data: Path, work: Path, ants: str | None, rows: Sequence[Row] = ROWS) -> str:
-    """The table. `ants` is a Python that has antspyx; `work` takes the pairs and the results."""
+    """Run the registration benchmark, and return the results as a Markdown table.
+
+    `data` is the folder of OASIS scans, and `ants` is a Python interpreter with antspyx installed.
+    The image pairs and the results are written to `work`.
+    """
     heading = ["Dice or error", "Roughness", "Folded", "CPU seconds", "Speed-up", "Peak GB"]
     lines = [["Pairs", "Method", *heading]]
     for row in rows:

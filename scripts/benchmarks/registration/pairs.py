@@ -1,4 +1,4 @@
-"""The pairs of brain scans that are registered, written as files that every tool reads alike."""
+"""Write the benchmark's pairs of brain scans as NIfTI files, so all tools get the same input."""
 
 from __future__ import annotations
 
@@ -10,19 +10,21 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-# From a T1 scan's gray levels, with white matter at 1, to those of a T2-like one: background and
-# white matter are dark, fluid is bright, and gray matter lies between.
+# A lookup table from T1 intensities (white matter is 1) to simulated T2 intensities. In T2, the
+# background and white matter are dark, fluid is bright, and gray matter lies between them.
 _T1_LEVELS, _T2_LEVELS = (0, 0.08, 0.3, 0.7, 1.0, 1.3), (0, 1.0, 0.95, 0.55, 0.3, 0.25)
-_TURNS = (15, 30, 45, 60)  # degrees
+_ROTATION_ANGLES = (15, 30, 45, 60)  # degrees
 
 
 @dataclass(frozen=True)
-class Pair:
-    """A folder with fixed.nii, moving.nii, and truth.npz with what they are scored against."""
+class ScanPair:
+    """A folder with two scans (fixed.nii, moving.nii) and their ground truth (truth.npz)."""
 
     folder: Path
 
-    def write(self, fixed: np.ndarray, moving: np.ndarray, spacing: float, **truth: object) -> Pair:
+    def write(
+        self, fixed: np.ndarray, moving: np.ndarray, spacing: float, **truth: object
+    ) -> ScanPair:
         self.folder.mkdir(parents=True, exist_ok=True)
         for name, values in (("fixed", fixed), ("moving", moving)):
             affine = np.diag([spacing, spacing, spacing, 1.0])
@@ -39,12 +41,12 @@ def _read(path: Path) -> np.ndarray:
 
 
 def other_contrast(values: np.ndarray, seed: int) -> np.ndarray:
-    """A simulated second contrast, with uneven brightness and noise."""
+    """Simulate a T2-like scan from a T1 scan, with a smooth bias field and noise."""
     random = np.random.default_rng(seed)
     remapped = np.interp(values / np.percentile(values[values > 0], 85), _T1_LEVELS, _T2_LEVELS)
     coarse = random.uniform(0.85, 1.15, (3,) * values.ndim)
-    shading = ndimage.zoom(coarse, np.array(values.shape) / 3, order=1)
-    return np.abs(remapped * shading + random.normal(0, 0.02, values.shape))
+    bias_field = ndimage.zoom(coarse, np.array(values.shape) / 3, order=1)
+    return np.abs(remapped * bias_field + random.normal(0, 0.02, values.shape))
 
 
 def _halved(values: np.ndarray) -> np.ndarray:
@@ -53,8 +55,8 @@ def _halved(values: np.ndarray) -> np.ndarray:
 
 def between_subjects(
     subjects: list[Path], folder: Path, *, contrasts: int = 1, half_size: bool = False
-) -> list[Pair]:
-    """The subjects paired in order, with the first of a pair fixed."""
+) -> list[ScanPair]:
+    """Write a pair for each two consecutive subjects. The first subject is the fixed scan."""
     is_volume = (subjects[0] / "aligned_norm.nii.gz").exists()
     names = ("aligned_norm", "aligned_seg35") if is_volume else ("slice_norm", "slice_seg24")
     pairs = []
@@ -65,21 +67,31 @@ def between_subjects(
         if half_size:
             images, labels = [_halved(x) for x in images], [x[::2, ::2, ::2] for x in labels]
         truth = {"fixed_labels": labels[0], "moving_labels": labels[1]}
-        pairs.append(Pair(folder / str(i)).write(images[0], images[1], 1 + half_size, **truth))
+        pairs.append(ScanPair(folder / str(i)).write(images[0], images[1], 1 + half_size, **truth))
     return pairs
 
 
-def turned(subjects: list[Path], folder: Path) -> list[Pair]:
-    """Each volume, and its other contrast after a known turn and a shift of up to 10 mm an axis."""
+def rotated_pairs(subjects: list[Path], folder: Path) -> list[ScanPair]:
+    """Write pairs whose true alignment is a known rigid transform.
+
+    The fixed scan is a subject's volume. The moving scan is the same volume with a simulated T2
+    contrast, rotated and then shifted by up to 10 mm along each axis.
+    """
     pairs = []
-    for i, (subject, degrees) in enumerate(zip(subjects, _TURNS, strict=False)):
+    for i, (subject, degrees) in enumerate(zip(subjects, _ROTATION_ANGLES, strict=False)):
         random = np.random.default_rng(i)
         fixed, size = _read(subject / "aligned_norm.nii.gz"), np.full(3, 224)
         axis = random.normal(size=3)
-        turn = Rotation.from_rotvec(np.radians(degrees) * axis / np.linalg.norm(axis)).as_matrix()
-        shift = (size - 1) / 2 + random.uniform(-10, 10, 3) - turn @ (np.array(fixed.shape) - 1) / 2
+        rotation = Rotation.from_rotvec(
+            np.radians(degrees) * axis / np.linalg.norm(axis)
+        ).as_matrix()
+        shift = (
+            (size - 1) / 2 + random.uniform(-10, 10, 3) - rotation @ (np.array(fixed.shape) - 1) / 2
+        )
         other = other_contrast(fixed, i)
-        moving = ndimage.affine_transform(other, turn.T, -turn.T @ shift, tuple(size), order=1)
-        truth = {"turn": turn, "shift": shift, "brain": fixed > 0}
-        pairs.append(Pair(folder / str(i)).write(fixed, moving, 1, **truth))
+        moving = ndimage.affine_transform(
+            other, rotation.T, -rotation.T @ shift, tuple(size), order=1
+        )
+        truth = {"turn": rotation, "shift": shift, "brain": fixed > 0}
+        pairs.append(ScanPair(folder / str(i)).write(fixed, moving, 1, **truth))
     return pairs
