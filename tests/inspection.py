@@ -1,4 +1,7 @@
-"""Easy inspection data sets, in each of which one usual augmentation destroys the label."""
+"""Easy synthetic data sets for visual inspection tasks.
+
+In each data set, one common augmentation destroys the information that determines the label.
+"""
 
 import numpy as np
 from PIL import Image
@@ -13,31 +16,31 @@ def texture(random, grain=1.0):
     return values / values.std()
 
 
-def disc(x, y, radius):
+def disk(x, y, radius):
     return (radius + 0.5 - np.hypot(COLUMNS - x, ROWS - y)).clip(0, 1)
 
 
 def spot_left_or_right(label, random):
     x, y = random.uniform(3, 11) * (-1, 1)[label], random.uniform(-10, 10)
-    return 0.4 + 0.1 * texture(random) + 0.5 * disc(x, y, 3)
+    return 0.4 + 0.1 * texture(random) + 0.5 * disk(x, y, 3)
 
 
 def red_left_of_green(label, random):
     x, y = random.uniform(-5, 5, 2)
     image = 0.2 + 0.05 * random.standard_normal((SIDE, SIDE, 3))
-    image[..., label] += 0.6 * disc(x - 5, y, 4)
-    image[..., 1 - label] += 0.6 * disc(x + 5, y, 4)
+    image[..., label] += 0.6 * disk(x - 5, y, 4)
+    image[..., 1 - label] += 0.6 * disk(x + 5, y, 4)
     return image
 
 
 def part_off_center(label, random):
     angle, distance = random.uniform(0, 2 * np.pi), label * SIDE * random.uniform(0.04, 0.07)
-    part = disc(distance * np.cos(angle), distance * np.sin(angle), 8)
+    part = disk(distance * np.cos(angle), distance * np.sin(angle), 8)
     return 0.2 + 0.05 * texture(random) + 0.5 * part
 
 
 def chip_at_the_edge(label, random):
-    chip = disc(random.uniform(-13, 13), 15, 2.5)
+    chip = disk(random.uniform(-13, 13), 15, 2.5)
     return 0.55 + 0.08 * texture(random) - 0.5 * label * np.rot90(chip, random.integers(4))
 
 

@@ -1,7 +1,11 @@
 """Geometric transforms, and the mappings that they produce.
 
-A `Transform` is a family, such as the rigid motions. Called with parameters, it gives a
-`Mapping`: one member of the family per sample, from output to input.
+A `Transform` is a family of geometric transformations, such as the rigid motions. Calling a
+transform with a batch of parameters returns a `Mapping`, which holds one transformation per sample.
+A mapping takes positions in the output image to positions in the input image.
+
+Points are ordered (x, y) or (x, y, z), and are in normalized coordinates: each axis of an image
+runs from -1 to 1. Sizes are in tensor order, (H, W) or (D, H, W).
 """
 
 from stn.geometry.coordinates import from_pixel_matrix, to_normalized, to_pixel_matrix, to_pixels

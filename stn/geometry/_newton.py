@@ -1,6 +1,7 @@
-"""Solves f(x) = y for many 2D or 3D points at once, by Newton's method.
+"""Newton's method for solving f(x) = y at many 2D or 3D points at once.
 
-Points are kept as (N, ndim, P) here, since torch is several times faster on whole planes.
+This module stores points as (N, ndim, P), because torch is several times faster when the values of
+each coordinate are contiguous.
 """
 
 from __future__ import annotations
@@ -18,222 +19,283 @@ from stn.geometry._numerics import constant, is_being_captured
 
 PointMap = Callable[[Tensor], Tensor]
 
-_PIECE = 2**17  # points at a time, whose planes stay in the processor's cache
-_WORTH_WAITING = 2**20  # with fewer points, a GPU does every step sooner than it says which to do
-_EASY_STEPS = 4
-_PATIENCE = 10  # times as many steps go to the few points that still need them
-_IDLE_STEPS = 12  # with no progress, after which a point is given up
-_MOST_TRIES = 32
-# Lengths, in normalized units.
-_STUCK = 5e-5  # a miss that rounding doesn't explain
-_FIRST_REACH = 0.25
-_LEAST_REACH = 1e-3
+# The number of points to process at a time, chosen so that they stay in the CPU cache.
+_CHUNK_POINTS = 2**17
+# With fewer points, a GPU runs all steps in less time than it takes to check for convergence.
+_MIN_POINTS_FOR_GPU_SYNC = 2**20
+_FIRST_PASS_STEPS = 4
+# The few points that the first pass leaves unsolved get this many times `iterations` steps.
+_EXTRA_STEPS_FACTOR = 10
+# The solver gives up on a point after this many steps without progress.
+_MAX_STALLED_STEPS = 12
+_MAX_RESTARTS = 32
+# A point is restarted if its residual, in normalized units, is longer than this value. Rounding
+# errors alone do not cause such a residual.
+_RESTART_RESIDUAL = 5e-5
+# The trust radius is the maximum length of a step, in normalized units.
+_INITIAL_TRUST_RADIUS = 0.25
+_MIN_TRUST_RADIUS = 1e-3
 
 
 def solve(function: PointMap, targets: Tensor, start: PointMap, iterations: int) -> Tensor:
-    """The points (N, P, ndim) that `function` sends to `targets`, sought from `start(targets)`."""
+    """Find the points that `function` maps to `targets`. The result is differentiable.
 
-    def on_planes(points: Tensor) -> Tensor:
+    Args:
+        function: The function to invert. It takes and returns points of shape (N, P, ndim).
+        targets: The values that `function` should take, of shape (N, P, ndim).
+        start: A function that returns an initial guess for given targets.
+        iterations: The number of Newton steps, where the solver cannot stop on convergence.
+            Otherwise a difficult point may take `_EXTRA_STEPS_FACTOR` times as many steps.
+
+    Returns:
+        The solutions, of shape (N, P, ndim).
+    """
+
+    def channels_first(points: Tensor) -> Tensor:
         return function(points.transpose(1, 2)).transpose(1, 2)
 
-    def begin(wanted: Tensor) -> _Search:
-        return _Search.begin(on_planes, wanted, start(wanted.transpose(1, 2)).transpose(1, 2))
+    def begin(wanted: Tensor) -> _NewtonState:
+        return _NewtonState.begin(
+            channels_first, wanted, start(wanted.transpose(1, 2)).transpose(1, 2)
+        )
 
     wanted = targets.transpose(1, 2)
-    looks = _may_look_at(targets, probe := on_planes(wanted[..., :1]))
+    adaptive = _can_branch_on_values(targets, probe := channels_first(wanted[..., :1]))
     with torch.no_grad():
-        if looks:
-            points = _solve_in_pieces(on_planes, wanted.detach(), begin, iterations)
+        if adaptive:
+            points = _solve_in_chunks(channels_first, wanted.detach(), begin, iterations)
         else:
             search = begin(wanted.detach().contiguous())
             for _ in range(iterations):
-                search = search.stepped(on_planes)
-            points = search.answer()
+                search = search.step(channels_first)
+            points = search.solution()
         points = points.detach()
-        if looks and not (probe.requires_grad or torch_private.is_transformed()):
+        if adaptive and not (probe.requires_grad or torch_private.is_transformed()):
             return points.transpose(1, 2).contiguous()
-        pieces = points.split(_piece_length(points), 2) if looks else [points]
-        inverse = torch.cat([_inverse_jacobian(on_planes, piece) for piece in pieces], 3).detach()
-    # One more step, of length zero, carries the gradient of the implicit function, so autograd
-    # keeps nothing of the search.
-    residual = (on_planes(points) - wanted).unbind(1)
-    step = _weighted(inverse.unbind(2), [part.unsqueeze(1) for part in residual])
+        chunks = points.split(_chunk_length(points), 2) if adaptive else [points]
+        inverse = torch.cat(
+            [_inverse_jacobian(channels_first, chunk) for chunk in chunks], 3
+        ).detach()
+    # The search ran without autograd. One more Newton step, whose value is canceled by subtracting
+    # its detached copy, gives the result the gradient of the implicit function theorem.
+    residual = (channels_first(points) - wanted).unbind(1)
+    step = _weighted_sum(inverse.unbind(2), [part.unsqueeze(1) for part in residual])
     return (points - (step - step.detach())).transpose(1, 2).contiguous()
 
 
-def _may_look_at(targets: Tensor, mapped: Tensor) -> bool:
-    """Whether the points' values may decide how long to go on. No graph could repeat that."""
+def _can_branch_on_values(targets: Tensor, mapped: Tensor) -> bool:
+    """Return whether the solver may read tensor values to decide when to stop iterating.
+
+    A compiled, traced or captured graph cannot replay such a decision. On a GPU, reading the values
+    requires a synchronization, which only pays off for many points.
+    """
     if not (is_plain_eager(targets) and is_plain_eager(mapped)) or targets.numel() == 0:
         return False
     if torch_private.len_torch_dispatch_stack() or is_being_captured(targets):
         return False
-    return targets.is_cpu or targets.shape[0] * targets.shape[1] >= _WORTH_WAITING
+    return targets.is_cpu or targets.shape[0] * targets.shape[1] >= _MIN_POINTS_FOR_GPU_SYNC
 
 
-def _piece_length(points: Tensor) -> int:
-    return max((_PIECE if points.is_cpu else 32 * _PIECE) // points.shape[0], 1)
+def _chunk_length(points: Tensor) -> int:
+    return max((_CHUNK_POINTS if points.is_cpu else 32 * _CHUNK_POINTS) // points.shape[0], 1)
 
 
-def _solve_in_pieces(
-    function: PointMap, wanted: Tensor, begin: Callable[[Tensor], _Search], iterations: int
+def _solve_in_chunks(
+    function: PointMap, wanted: Tensor, begin: Callable[[Tensor], _NewtonState], iterations: int
 ) -> Tensor:
-    """Most points need a few steps. The rest are gathered from all pieces, and get many."""
-    length, steps = _piece_length(wanted), _PATIENCE * iterations
+    """Solve for the targets `wanted` (N, ndim, P), spending steps only where they are needed.
+
+    A first pass runs a few steps on each chunk of points, which solves most of them. The unsolved
+    points of all chunks are then gathered and get many more steps.
+    """
+    length, steps = _chunk_length(wanted), _EXTRA_STEPS_FACTOR * iterations
     points, errors = wanted.new_empty(wanted.shape), wanted.new_empty(wanted[:, :1].shape)
     for first in range(0, wanted.shape[2], length):
-        piece = ..., slice(first, first + length)
-        search = begin(wanted[piece].contiguous())
-        points[piece], errors[piece] = _pursue(function, search, _EASY_STEPS)
+        chunk = ..., slice(first, first + length)
+        search = begin(wanted[chunk].contiguous())
+        points[chunk], errors[chunk] = _iterate(function, search, _FIRST_PASS_STEPS)
 
-    if len(hard := _columns(errors > _tolerance(errors) ** 2)):
-        for places in hard.split(length):
-            search = _Search.begin(function, wanted[..., places], points[..., places])
-            points[..., places], errors[..., places] = _pursue(function, search, steps)
+    if len(unsolved := _selected_indices(errors > _tolerance(errors) ** 2)):
+        for indices in unsolved.split(length):
+            search = _NewtonState.begin(function, wanted[..., indices], points[..., indices])
+            points[..., indices], errors[..., indices] = _iterate(function, search, steps)
 
-    # Next to a fold, the way to a point's answer can lead uphill. Such points start again from
-    # several places, as many as are cheap beside the whole.
-    stuck = _columns(errors > _STUCK**2)
-    tries = min(max(wanted.shape[2] // 4, length) // max(len(stuck), 1), _MOST_TRIES)
-    if len(stuck) and tries:
-        offsets = constant(_scatter, wanted.shape[1], like=wanted)[:, None, :tries]
-        for places in stuck.split(max(length // tries, 1)):
-            goals, near = wanted[..., places, None], points[..., places, None]
+    # Near a fold of the mapping, the error may have to rise before it can fall, so the search gets
+    # stuck. Restart each stuck point from several positions. The number of restarts is limited so
+    # that they cost little compared with the whole solve.
+    stuck = _selected_indices(errors > _RESTART_RESIDUAL**2)
+    restarts = min(max(wanted.shape[2] // 4, length) // max(len(stuck), 1), _MAX_RESTARTS)
+    if len(stuck) and restarts:
+        offsets = constant(_restart_offsets, wanted.shape[1], like=wanted)[:, None, :restarts]
+        for indices in stuck.split(max(length // restarts, 1)):
+            goals, near = wanted[..., indices, None], points[..., indices, None]
             starts = torch.where(offsets[:1] == 0, goals, near + offsets)
-            search = _Search.begin(function, goals.expand_as(starts).flatten(2), starts.flatten(2))
-            found, misses = (t.unflatten(2, (-1, tries)) for t in _pursue(function, search, steps))
-            least, which = misses.nan_to_num(math.inf).min(3)
+            search = _NewtonState.begin(
+                function, goals.expand_as(starts).flatten(2), starts.flatten(2)
+            )
+            found, found_errors = (
+                t.unflatten(2, (-1, restarts)) for t in _iterate(function, search, steps)
+            )
+            least, which = found_errors.nan_to_num(math.inf).min(3)
             chosen = found.take_along_dim(which[..., None], 3)[..., 0]
-            improves = (least < errors[..., places]) & (errors[..., places] > _STUCK**2)
-            points[..., places] = torch.where(improves, chosen, near[..., 0])
+            improves = (least < errors[..., indices]) & (
+                errors[..., indices] > _RESTART_RESIDUAL**2
+            )
+            points[..., indices] = torch.where(improves, chosen, near[..., 0])
     return points
 
 
-def _scatter(ndim: int) -> Tensor:
-    """(ndim, tries): offsets of all lengths. The first is 0, and stands for the target itself."""
+def _restart_offsets(ndim: int) -> Tensor:
+    """Return random offsets (ndim, restarts) of widely varying lengths, for restarting a search.
+
+    The first offset is 0, which tells the caller to restart from the target itself.
+    """
     generator = torch.Generator().manual_seed(0)
-    lengths = 0.3 * 0.02 ** torch.rand(_MOST_TRIES, generator=generator)
+    lengths = 0.3 * 0.02 ** torch.rand(_MAX_RESTARTS, generator=generator)
     lengths[0] = 0
-    return lengths * torch.randn(ndim, _MOST_TRIES, generator=generator)
+    return lengths * torch.randn(ndim, _MAX_RESTARTS, generator=generator)
 
 
-def _pursue(function: PointMap, search: _Search, steps: int) -> tuple[Tensor, Tensor]:
-    """The best points and their errors. Those that are finished drop out on the way."""
-    for left in range(steps - 1, -1, -1):
-        going = _columns(search.is_unfinished())
-        if not len(going):
+def _iterate(function: PointMap, search: _NewtonState, steps: int) -> tuple[Tensor, Tensor]:
+    """Run up to `steps` Newton steps, and return the best points and their squared errors.
+
+    Finished points are removed from the batch along the way, to save work.
+    """
+    for remaining in range(steps - 1, -1, -1):
+        active = _selected_indices(search.is_unfinished())
+        if not len(active):
             break
-        if len(going) < 0.7 * search.error.shape[2]:
-            points, errors = search.answer(), search.best_error.clone()
-            rest = _Search(*(part.index_select(2, going) for part in search))
-            points[..., going], errors[..., going] = _pursue(function, rest, left + 1)
+        if len(active) < 0.7 * search.error.shape[2]:
+            points, errors = search.solution(), search.best_error.clone()
+            rest = _NewtonState(*(part.index_select(2, active) for part in search))
+            points[..., active], errors[..., active] = _iterate(function, rest, remaining + 1)
             return points, errors
-        search = search.stepped(function)
-    return search.answer(), search.best_error
+        search = search.step(function)
+    return search.solution(), search.best_error
 
 
-def _columns(chosen: Tensor) -> Tensor:
-    """The places along P at which any sample's point is chosen."""
-    return (chosen[0, 0] if len(chosen) == 1 else chosen.any(0)[0]).nonzero()[:, 0]
+def _selected_indices(mask: Tensor) -> Tensor:
+    """Return the indices along P at which `mask` (N, 1, P) is true for at least one sample."""
+    return (mask[0, 0] if len(mask) == 1 else mask.any(0)[0]).nonzero()[:, 0]
 
 
 def _tolerance(like: Tensor) -> float:
     return float(torch.finfo(like.dtype).eps ** 0.8)
 
 
-class _Search(NamedTuple):
-    """Each is (N, ndim, P) or (N, 1, P). An error is a residual's squared length."""
+class _NewtonState(NamedTuple):
+    """The state of a trust-region Newton search, for each point.
+
+    Every field has shape (N, ndim, P) or (N, 1, P). An error is the squared length of the residual
+    `mapped - wanted`.
+    """
 
     wanted: Tensor
     points: Tensor
     mapped: Tensor
     error: Tensor
-    reach: Tensor  # the longest step that is trusted
+    trust_radius: Tensor  # The maximum length of the next step.
     best: Tensor
     best_error: Tensor
-    idle: Tensor  # steps since the best error last fell by a hundredth
+    stalled_steps: Tensor  # The number of steps since the best error last fell by 1% or more.
 
     @classmethod
-    def begin(cls, function: PointMap, wanted: Tensor, points: Tensor) -> _Search:
+    def begin(cls, function: PointMap, wanted: Tensor, points: Tensor) -> _NewtonState:
         mapped = function(points)
-        error = _squared(mapped - wanted)
-        reach, idle = torch.full_like(error, _FIRST_REACH), torch.zeros_like(error)
-        return cls(wanted, points, mapped, error, reach, points, error, idle)
+        error = _squared_norm(mapped - wanted)
+        trust_radius, stalled_steps = (
+            torch.full_like(error, _INITIAL_TRUST_RADIUS),
+            torch.zeros_like(error),
+        )
+        return cls(wanted, points, mapped, error, trust_radius, points, error, stalled_steps)
 
     def is_unfinished(self) -> Tensor:
-        return (self.best_error > _tolerance(self.error) ** 2) & (self.idle < _IDLE_STEPS)
+        return (self.best_error > _tolerance(self.error) ** 2) & (
+            self.stalled_steps < _MAX_STALLED_STEPS
+        )
 
-    def answer(self) -> Tensor:
-        return self.best + 0 * self.best_error  # lets a NaN in the mapping show
+    def solution(self) -> Tensor:
+        # Adding 0 times the error makes the result NaN wherever the mapping returned NaN.
+        return self.best + 0 * self.best_error
 
-    def stepped(self, function: PointMap) -> _Search:
-        # Differences work for any mapping, and in inference mode too.
+    def step(self, function: PointMap) -> _NewtonState:
+        # The Jacobian comes from finite differences, because unlike autograd they work for any
+        # mapping and in inference mode.
         spacing = 1e-7 if self.points.dtype == torch.float64 else 1e-4
-        nudged = (self.points + nudge for nudge in _nudges(self.points, spacing))
-        rows, volume = _adjugate([function(points) - self.mapped for points in nudged])
+        perturbed = (self.points + delta for delta in _axis_deltas(self.points, spacing))
+        rows, determinant = _adjugate([function(points) - self.mapped for points in perturbed])
         residual = (self.mapped - self.wanted).unbind(1)
-        step = torch.stack([_weighted(row, residual) for row in rows], 1)
-        step = step * (spacing / volume).nan_to_num(0.0, 0.0, 0.0).unsqueeze(1)
+        step = torch.stack([_weighted_sum(row, residual) for row in rows], 1)
+        step = step * (spacing / determinant).nan_to_num(0.0, 0.0, 0.0).unsqueeze(1)
 
-        whole = _squared(step).sqrt()
-        length = torch.minimum(whole, self.reach)
-        trial = self.points - step * (length / whole.clamp(min=1e-30))
+        full_length = _squared_norm(step).sqrt()
+        length = torch.minimum(full_length, self.trust_radius)
+        trial = self.points - step * (length / full_length.clamp(min=1e-30))
         mapped = function(trial)
-        error = _squared(mapped - self.wanted)
-        # A short step is taken even uphill, or a point would stick at a kink between two pixels.
+        error = _squared_norm(mapped - self.wanted)
+        # Accept a very short step even if it raises the error. Otherwise a point could get stuck at
+        # a pixel boundary, where the slope of an interpolated field changes abruptly.
         better = error < self.error
-        taken = better | (length <= _LEAST_REACH)
-        reach = torch.where(better, torch.maximum(self.reach, 2 * length), length / 4)
-        record = error < self.best_error
-        return _Search(
+        taken = better | (length <= _MIN_TRUST_RADIUS)
+        trust_radius = torch.where(better, torch.maximum(self.trust_radius, 2 * length), length / 4)
+        is_best = error < self.best_error
+        return _NewtonState(
             self.wanted,
             torch.where(taken, trial, self.points),
             torch.where(taken, mapped, self.mapped),
             torch.where(taken, error, self.error),
-            reach.clamp(min=_LEAST_REACH),
-            torch.where(record, trial, self.best),
-            torch.where(record, error, self.best_error),
-            (self.idle + 1).masked_fill(error < 0.99 * self.best_error, 0),
+            trust_radius.clamp(min=_MIN_TRUST_RADIUS),
+            torch.where(is_best, trial, self.best),
+            torch.where(is_best, error, self.best_error),
+            (self.stalled_steps + 1).masked_fill(error < 0.99 * self.best_error, 0),
         )
 
 
-def _nudges(points: Tensor, spacing: float) -> Sequence[Tensor]:
+def _axis_deltas(points: Tensor, spacing: float) -> Sequence[Tensor]:
     return (spacing * constant(torch.eye, points.shape[1], like=points))[..., None].unbind()
 
 
-def _weighted(values: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+def _weighted_sum(values: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
     total = values[0] * weights[0]
     for value, weight in zip(values[1:], weights[1:], strict=True):
         total = torch.addcmul(total, value, weight)
     return total
 
 
-def _squared(vectors: Tensor) -> Tensor:
+def _squared_norm(vectors: Tensor) -> Tensor:
     parts = vectors.unbind(1)
-    return _weighted(parts, parts).unsqueeze(1)
+    return _weighted_sum(parts, parts).unsqueeze(1)
 
 
 def _adjugate(columns: Sequence[Tensor]) -> tuple[list[list[Tensor]], Tensor]:
-    """Its rows, and the determinant. Unlike `linalg.inv` it doesn't raise on a singular point."""
+    """Return the rows of the adjugate, and the determinant, of 2x2 or 3x3 matrices.
+
+    Each item of `columns` is one column of the matrices, of shape (N, ndim, P). Unlike
+    `torch.linalg.inv`, this function does not raise an error for a singular matrix.
+    """
     entries = [column.unbind(1) for column in columns]
     if len(entries) == 2:
         (a, c), (b, d) = entries
         rows = [[d, -b], [-c, a]]
     else:
-        turns = (1, 2), (2, 0), (0, 1)
+        cyclic_pairs = (1, 2), (2, 0), (0, 1)
         rows = [
             [
                 torch.addcmul(entries[i][k] * entries[j][m], entries[i][m], entries[j][k], value=-1)
-                for k, m in turns
+                for k, m in cyclic_pairs
             ]
-            for i, j in turns
+            for i, j in cyclic_pairs
         ]
-    return rows, _weighted(rows[0], entries[0])
+    return rows, _weighted_sum(rows[0], entries[0])
 
 
 def _inverse_jacobian(function: PointMap, points: Tensor) -> Tensor:
-    """(N, ndim, ndim, P), by central differences, and 0 where there is none."""
+    """Return the inverse Jacobian (N, ndim, ndim, P) of `function`, by central differences.
+
+    The result is 0 at points where the Jacobian is singular.
+    """
     spacing = 1e-6 if points.dtype == torch.float64 else 1e-3
-    nudges = _nudges(points, spacing)
-    rows, volume = _adjugate([function(points + n) - function(points - n) for n in nudges])
-    scale = (2 * spacing / volume).nan_to_num(0.0, 0.0, 0.0)
+    deltas = _axis_deltas(points, spacing)
+    rows, determinant = _adjugate([function(points + n) - function(points - n) for n in deltas])
+    scale = (2 * spacing / determinant).nan_to_num(0.0, 0.0, 0.0)
     return torch.stack([torch.stack(row, 1) for row in rows], 1) * scale[:, None, None]

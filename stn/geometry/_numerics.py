@@ -1,4 +1,4 @@
-"""Keeps coordinates precise, constants cheap, and exported shapes right."""
+"""Helpers that keep coordinates precise, cache constant tensors, and export shapes correctly."""
 
 from __future__ import annotations
 
@@ -20,21 +20,26 @@ from stn._base.torch_private import (
 _CACHE_ENTRIES = 256
 _CACHE_BYTES = 512 << 20
 _cache: dict[Hashable, Tensor] = {}
-# A CUDA graph keeps a constant's address, not the tensor, and nothing tells when the graph is gone.
+# Constants that a CUDA graph reads are kept here forever. A graph stores only a tensor's address,
+# and there is no way to learn when the graph has been destroyed.
 _read_by_graphs: dict[Hashable, Tensor] = {}
 
 
 def full_precision(like: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Switch autocast off: bfloat16 coordinates are a pixel out on an image 512 wide."""
+    """Return a context manager that disables autocast on the device of `like`.
+
+    Coordinates in bfloat16 can be wrong by a whole pixel on an image that is 512 pixels wide.
+    """
     device = like.device.type
-    # Entering only when needed keeps autocast regions out of exported graphs.
+    # Enter an autocast context only if autocast is on, so that exported graphs contain no needless
+    # autocast regions.
     if device != "meta" and torch.is_autocast_enabled(device):
         return torch.autocast(device, enabled=False)
     return contextlib.nullcontext()
 
 
 @constant_while_compiling
-def _rounds_factors(device: str) -> bool:
+def _matmul_is_low_precision(device: str) -> bool:
     if device not in ("cuda", "cpu"):
         return False
     library = torch.backends.cuda if device == "cuda" else torch.backends.mkldnn
@@ -42,57 +47,70 @@ def _rounds_factors(device: str) -> bool:
 
 
 def as_factor(tensor: Tensor) -> Tensor:
-    """`tensor` in float64, if `set_float32_matmul_precision` would round it in a matrix product.
+    """Convert `tensor` to float64 if a float32 matrix product would run at reduced precision.
 
-    TF32 has 11 bits, which puts a coordinate half a pixel out on an image 1024 wide. That setting
-    is shared by all threads, so it can't be switched off for one product.
+    `torch.set_float32_matmul_precision` can enable TF32, whose 11 significant bits put a coordinate
+    off by half a pixel on an image that is 1024 pixels wide. All threads share that setting, so it
+    cannot be switched off for a single product.
     """
-    if tensor.dtype != torch.float32 or not _rounds_factors(tensor.device.type):
+    if tensor.dtype != torch.float32 or not _matmul_is_low_precision(tensor.device.type):
         return tensor
     return tensor if is_exporting() or torch.jit.is_tracing() else tensor.double()
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, for every product that makes coordinates."""
+    """Return `left @ right` without TF32 rounding. Use this function to compute coordinates."""
     return (as_factor(left) @ as_factor(right)).to(left.dtype)
 
 
 def is_being_captured(tensor: Tensor) -> bool:
-    """Whether work on this tensor is going into a CUDA graph."""
+    """Return whether operations on `tensor` are being captured into a CUDA graph."""
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def widen(tensor: Tensor) -> Tensor:
-    """`tensor` in float32, or in float64 if it is that already."""
+    """Convert `tensor` to float32, unless it is already float32 or float64."""
     return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
 def channels_to_end(tensor: Tensor) -> Tensor:
-    """The tracing ONNX exporter mistranslates a negative dimension here."""
+    """Move dimension 1 (the channels) to the end.
+
+    The destination is not written as -1, because the tracing ONNX exporter translates `movedim`
+    with a negative dimension incorrectly.
+    """
     return tensor.movedim(1, tensor.dim() - 1)
 
 
 def unflatten(tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-    """That exporter also takes the batch for fixed after torch's own."""
+    """Return `tensor.unflatten(dim, sizes)` in a form that the tracing ONNX exporter handles.
+
+    After torch's own `unflatten`, that exporter treats the batch size as a constant.
+    """
     if torch.jit.is_tracing():
         return tensor.reshape(*tensor.shape[:dim], *sizes, *tensor.shape[dim + 1 :])
     return tensor.unflatten(dim, sizes)
 
 
 def constant(build: Callable[..., Tensor], *arguments: Hashable, like: Tensor) -> Tensor:
-    """`build(*arguments)` in the dtype and on the device of `like`. Never write to the result.
+    """Return the tensor `build(*arguments)`, cached, with the dtype and device of `like`.
 
-    Constants live in a cache, not in buffers, so `model.half()` cannot round them and state
-    dicts don't depend on the image size.
+    Callers share the result, so never modify it in place. Constants are kept in a cache instead of
+    in module buffers, so that `model.half()` cannot round them and state dicts do not depend on the
+    image size.
     """
     if torch.compiler.is_compiling():
-        # As a value, so that a runtime needn't have the float64 operators that make it.
-        real = not torch.compiler.is_dynamo_compiling() and is_exporting() and _fixed(arguments)
+        # When exporting, compute the tensor here and store it in the graph as a value. The runtime
+        # then does not need the float64 operators that `build` uses.
+        precompute = (
+            not torch.compiler.is_dynamo_compiling() and is_exporting() and _is_static(arguments)
+        )
         device, dtype = like.device, like.dtype
-        with outside_export() if real else contextlib.nullcontext():
+        with outside_export() if precompute else contextlib.nullcontext():
             return build(*arguments).to(device, dtype)
     if type(like) not in (Tensor, torch.nn.Parameter) or torch.jit.is_tracing():
-        # A tracer's stand-in tensors must not outlive the trace, nor its graph depend on the cache.
+        # Bypass the cache: a tracer's fake tensors must not outlive the trace, and the traced graph
+        # must not depend on what the cache holds.
         fresh, mesh = build(*arguments).to(like.device, like.dtype), mesh_of(like)
         return replicated(fresh, mesh) if mesh else fresh
     key = (build, arguments, like.dtype, like.device)
@@ -100,26 +118,34 @@ def constant(build: Callable[..., Tensor], *arguments: Hashable, like: Tensor) -
     if value is None:
         value = _read_by_graphs.get(key)
     if value is None:
-        # A tensor first made during validation must still be usable by autograd afterwards.
+        # Leave inference mode, so that autograd can later use a constant that was first built
+        # during validation.
         with torch.inference_mode(False), torch.device("cpu"):
             value = build(*arguments).to(like.device, like.dtype)
-        if are_functorch_transforms_active():  # it is then a wrapper, which dies with its level
+        # Under a `torch.func` transform the tensor is a wrapper that becomes invalid when the
+        # transform ends, so it must not be cached.
+        if are_functorch_transforms_active():
             return value
-        _make_room()
+        _evict_constants()
     _cache[key] = value
     if is_being_captured(like):
         _read_by_graphs[key] = value
     return value
 
 
-def _fixed(value: object) -> bool:
+def _is_static(value: object) -> bool:
+    """Return whether `value`, which may be a nested tuple, contains no symbolic number."""
     if isinstance(value, tuple):
-        return all(map(_fixed, value))
+        return all(map(_is_static, value))
     return not isinstance(value, (torch.SymInt, torch.SymFloat))
 
 
-def _make_room() -> None:
-    """Drop the least recently used constants. They range from two numbers to a volume's basis."""
+def _evict_constants() -> None:
+    """Remove the least recently used constants until the cache is within its limits.
+
+    Bytes are limited as well as entries, because a constant can be as small as two numbers or as
+    large as the spline basis of a whole volume.
+    """
     kept = 0
     for age, (key, value) in enumerate(reversed(list(_cache.items()))):
         if age >= _CACHE_ENTRIES or kept + value.nbytes > _CACHE_BYTES:
@@ -129,7 +155,10 @@ def _make_room() -> None:
 
 
 def determinant(matrix: Tensor) -> Tensor:
-    """Determinants of (..., 2, 2) or (..., 3, 3), with a gradient at singular matrices too."""
+    """Return the determinants of matrices (..., 2, 2) or (..., 3, 3).
+
+    The explicit formula has a gradient at singular matrices too.
+    """
     if matrix.shape[-1] == 2:
         return matrix[..., 0, 0] * matrix[..., 1, 1] - matrix[..., 0, 1] * matrix[..., 1, 0]
     first, second, third = matrix.unbind(-1)

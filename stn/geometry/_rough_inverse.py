@@ -1,6 +1,7 @@
-"""A first guess at a mapping's inverse, near enough for Newton's method however strong it is.
+"""An approximate inverse of a mapping, used as the initial guess for Newton's method.
 
-Every node of a grid is mapped forward, and leaves the way back to itself where it lands.
+The guess is close enough even for strong deformations. Each node of a regular grid is mapped
+forward, and the shift that leads back to the node is stored at the position where it lands.
 """
 
 from __future__ import annotations
@@ -18,30 +19,46 @@ from stn.functional._ops.sample import sample_image_grad_op
 from stn.geometry._numerics import channels_to_end, constant
 from stn.geometry.coordinates import identity_theta, lattice
 
-_LEAST_NODES = 2**10
-_ALWAYS_AFFORDABLE = 2**16  # nodes
-_FAINT = 0.01  # the weight of a coarser guess, against that of one node
+_MIN_NODES = 2**10
+# A grid with this many nodes is allowed even when there are only a few points to invert.
+_MIN_NODE_BUDGET = 2**16
+# The weight of the estimate from a coarser grid. One node has a weight of 1.
+_COARSE_WEIGHT = 0.01
 
 
 def node_counts(resolution: tuple[int, ...], points: int) -> tuple[int, ...]:
-    """A grid that shows all that the mapping does, unless that costs more than the points do."""
+    """Return the size of the grid on which to approximate the inverse of a mapping.
+
+    The grid has at least the mapping's `resolution`, unless computing such a grid would cost more
+    than inverting the given number of `points`.
+    """
     ndim = len(resolution)
     if not are_fixed(points, *resolution):
         return (32,) * ndim
-    affordable = max(points / 2**ndim, _ALWAYS_AFFORDABLE)
-    needed = max(math.prod(resolution), points / 2**ndim, _LEAST_NODES)
-    scale = (min(affordable, needed) / math.prod(resolution)) ** (1 / ndim)
+    budget = max(points / 2**ndim, _MIN_NODE_BUDGET)
+    needed = max(math.prod(resolution), points / 2**ndim, _MIN_NODES)
+    scale = (min(budget, needed) / math.prod(resolution)) ** (1 / ndim)
     return tuple(max(round(side * scale), 2) for side in resolution)
 
 
 def rough_inverse(grid: Tensor) -> Callable[[Tensor], Tensor]:
-    """From a mapping's grid (N, *size, ndim), a function of points (N, P, ndim)."""
+    """Return a function that approximately inverts a mapping at points (N, P, ndim).
+
+    `grid` is the mapping's sampling grid, of shape (N, *size, ndim).
+    """
     size = [int(side) for side in grid.shape[1:-1]]
-    back = (constant(lattice, tuple(size), False, like=grid) - grid).nan_to_num(0.0, 0.0, 0.0)
-    left = torch.cat([back, torch.ones_like(back[..., :1])], -1).movedim(grid.dim() - 1, 1)
-    # The sampler's gradient spreads each value over the pixels round its point.
-    landing = Sampling("normalized", size, "bilinear", "zeros", False, 0.0)
-    shifts = _means(sample_image_grad_op(left, grid, size, False, False, *landing), size)
+    inverse_shifts = (constant(lattice, tuple(size), False, like=grid) - grid).nan_to_num(
+        0.0, 0.0, 0.0
+    )
+    weighted_shifts = torch.cat(
+        [inverse_shifts, torch.ones_like(inverse_shifts[..., :1])], -1
+    ).movedim(grid.dim() - 1, 1)
+    # The gradient of grid sampling with respect to the image acts as a scatter: it distributes each
+    # node's value over the pixels around the position where the node lands.
+    sampling = Sampling("normalized", size, "bilinear", "zeros", False, 0.0)
+    shifts = _weighted_means(
+        sample_image_grad_op(weighted_shifts, grid, size, False, False, *sampling), size
+    )
 
     def guess(points: Tensor) -> Tensor:
         row = points[:, None] if len(size) == 2 else points[:, None, None]
@@ -51,14 +68,17 @@ def rough_inverse(grid: Tensor) -> Callable[[Tensor], Tensor]:
     return guess
 
 
-def _means(sums: Tensor, size: list[int]) -> Tensor:
-    """The last channel holds the weights. Where no node landed, a coarser grid's mean stands in."""
+def _weighted_means(sums: Tensor, size: list[int]) -> Tensor:
+    """Divide the weighted sums in `sums` by their weights, which are its last channel.
+
+    A pixel with no weight takes its value from a grid of half the size, recursively.
+    """
     totals, weights = sums[:, :-1], sums[:, -1:]
     if any(side > 2 for side in size):
         halved = [(side + 1) // 2 for side in size]
         pool = SF.avg_pool2d if len(size) == 2 else SF.avg_pool3d
         windows = [min(side, 2) for side in size]
-        coarse = _means(pool(sums, windows, ceil_mode=True), halved)
+        coarse = _weighted_means(pool(sums, windows, ceil_mode=True), halved)
         theta = constant(identity_theta, len(size), like=sums)[None]
-        totals = totals + _FAINT * SF.warp(coarse, theta, size, padding_mode="border")
-    return totals / (weights + _FAINT)
+        totals = totals + _COARSE_WEIGHT * SF.warp(coarse, theta, size, padding_mode="border")
+    return totals / (weights + _COARSE_WEIGHT)

@@ -1,6 +1,6 @@
-"""Normalized coordinates, and conversions to and from pixels.
+"""Normalized coordinates, and conversions to and from pixel coordinates.
 
-Sizes are in tensor order, (H, W) or (D, H, W). Points are (x, y) or (x, y, z).
+Sizes are in tensor order, (H, W) or (D, H, W). Points are ordered (x, y) or (x, y, z).
 """
 
 from __future__ import annotations
@@ -16,34 +16,36 @@ from stn.geometry._numerics import as_factor, constant, full_precision, widen
 
 
 def axis_positions(side: int, align_corners: bool) -> Tensor:
-    """The normalized positions of the pixel centers along one axis, in float64."""
+    """Return the normalized positions of the `side` pixel centers along one axis, in float64."""
     doubled = 2 * torch.arange(side, dtype=torch.float64) - (side - 1)
     return doubled / extent(side, align_corners)
 
 
 def lattice(size: tuple[int, ...], align_corners: bool) -> Tensor:
-    """Every pixel center, as (*size, ndim) in float64."""
+    """Return the normalized position of every pixel center, as (*size, ndim) in float64."""
     axes = torch.meshgrid([axis_positions(side, align_corners) for side in size], indexing="ij")
     return torch.stack(axes[::-1], dim=-1)
 
 
 def extent(side: int, align_corners: bool) -> int:
-    """How many pixels lie between -1 and 1."""
+    """Return the distance in pixels from coordinate -1 to 1, on an axis with `side` pixels."""
     return largest(side - 1, 1) if align_corners else side
 
 
 def aspect_of(size: Sequence[int], align_corners: bool = False) -> tuple[float, ...]:
-    """The lengths of an image's x, y[, z] axes, as shares of the longest."""
+    """Return the lengths of an image's x, y[, z] axes, as fractions of the longest axis."""
     lengths = [extent(side, align_corners) for side in size[::-1]]
     longest = largest(*lengths)
     return tuple(length / longest for length in lengths)
 
 
 def identity_theta(ndim: int) -> Tensor:
+    """Return the affine matrix (ndim, ndim + 1) of the identity, in float64."""
     return torch.eye(ndim, ndim + 1, dtype=torch.float64)
 
 
 def vector(*values: float) -> Tensor:
+    """Return `values` as a 1D float64 tensor. The values may be symbolic during export."""
     if are_fixed(*values):
         return torch.tensor(values, dtype=torch.float64)
     return torch.stack([torch.ones((), dtype=torch.float64) * value for value in values])
@@ -64,31 +66,60 @@ def _pixel_scale(points: Tensor, size: SizeLike, align_corners: bool) -> tuple[T
 
 
 def to_pixels(points: Tensor, size: SizeLike, align_corners: bool = False) -> Tensor:
-    """Normalized points in pixels, where (0, 0) is the first pixel's center.
+    """Convert points from normalized coordinates to pixel coordinates.
 
     Args:
-        points: (..., ndim), as (x, y[, z]).
-        size: the image's, (H, W) or (D, H, W).
-        align_corners: whether -1 and 1 are the outer pixels' centers, and not their edges.
+        points: Points of shape (..., ndim), ordered (x, y[, z]). The image spans -1 to 1.
+        size: The size of the image in pixels, (H, W) or (D, H, W). One number means equal sides.
+        align_corners: If true, -1 and 1 are the centers of the outermost pixels. If false, they are
+            the outer edges of those pixels.
+
+    Returns:
+        The points in pixels, with the same shape. (0, 0) is the center of the first pixel.
+
+    Raises:
+        ValueError: If the last dimension of `points` is not 2 or 3, or `size` does not match it.
+
+    Example:
+        >>> import torch
+        >>> from stn.geometry import to_pixels
+        >>> to_pixels(torch.tensor([0.0, 0.0]), (48, 64)).tolist()  # The center of the image.
+        [31.5, 23.5]
     """
     scale, center = _pixel_scale(points, size, align_corners)
     return points * scale + center
 
 
 def to_normalized(points: Tensor, size: SizeLike, align_corners: bool = False) -> Tensor:
-    """Points in pixels as normalized ones, from -1 to 1: the inverse of `to_pixels`.
+    """Convert points from pixel coordinates to normalized coordinates.
+
+    This function is the inverse of `to_pixels`.
 
     Args:
-        points: (..., ndim), as (x, y[, z]).
-        size: the image's, (H, W) or (D, H, W).
-        align_corners: whether -1 and 1 are the outer pixels' centers, and not their edges.
+        points: Points of shape (..., ndim) in pixels, ordered (x, y[, z]). (0, 0) is the center of
+            the first pixel.
+        size: The size of the image in pixels, (H, W) or (D, H, W). One number means equal sides.
+        align_corners: If true, -1 and 1 are the centers of the outermost pixels. If false, they are
+            the outer edges of those pixels.
+
+    Returns:
+        The points with the same shape, in coordinates in which the image spans -1 to 1.
+
+    Raises:
+        ValueError: If the last dimension of `points` is not 2 or 3, or `size` does not match it.
+
+    Example:
+        >>> import torch
+        >>> from stn.geometry import to_normalized
+        >>> to_normalized(torch.tensor([0.0, 0.0]), (2, 4)).tolist()  # The first pixel's center.
+        [-0.75, -0.5]
     """
     scale, center = _pixel_scale(points, size, align_corners)
     return (points - center) / scale
 
 
 def matrix_ndim(name: str, matrix: Tensor) -> int:
-    """Whether a batch of affine or projective matrices is 2D or 3D."""
+    """Check a batch of affine or projective matrices, and return 2 for 2D or 3 for 3D."""
     if not isinstance(matrix, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(matrix).__name__}")
     if matrix.dim() != 3 or tuple(matrix.shape[1:]) not in ((2, 3), (3, 3), (3, 4), (4, 4)):
@@ -100,7 +131,7 @@ def matrix_ndim(name: str, matrix: Tensor) -> int:
 
 
 def homogeneous(matrix: Tensor) -> Tensor:
-    """Affine matrices with their constant last row added; square ones as they are."""
+    """Append the row (0, ..., 0, 1) to affine matrices. Return square matrices unchanged."""
     count, rows, columns = matrix.shape
     if rows == columns:
         return matrix
@@ -109,20 +140,21 @@ def homogeneous(matrix: Tensor) -> Tensor:
 
 
 def invert(name: str, matrix: Tensor) -> Tensor:
-    """The inverses of a batch of affine or projective matrices, in the same shape."""
+    """Invert a batch of affine or projective matrices. The result has the same shape."""
     inverse, failed = torch.linalg.inv_ex(as_factor(homogeneous(matrix)))
     if not torch.compiler.is_compiling() and failed.any():
         raise ValueError(f"{name}[{int(failed.nonzero()[0])}] is singular, so it has no inverse")
     return inverse[:, : matrix.shape[1]].to(matrix.dtype)
 
 
-def _pixel_frames(
+def _to_pixel_matrices(
     name: str,
     matrix: Tensor,
     input_size: SizeLike,
     output_size: SizeLike | None,
     align_corners: bool,
 ) -> tuple[Tensor, Tensor]:
+    """Return the matrices from normalized to pixel coordinates, for the input and the output."""
     ndim = matrix_ndim(name, matrix)
     source = as_size("input_size", input_size, ndim)
     target = source if output_size is None else as_size("output_size", output_size, ndim)
@@ -139,17 +171,32 @@ def to_pixel_matrix(
     output_size: SizeLike | None = None,
     align_corners: bool = False,
 ) -> Tensor:
-    """`theta` in the convention of OpenCV and kornia: input pixels to output pixels.
+    """Convert `theta` to the matrix convention of OpenCV and kornia.
 
-    `cv2.warpAffine` and `cv2.warpPerspective` then give the image that `warp` gives with `theta`.
+    With the result, `cv2.warpAffine` or `cv2.warpPerspective` produces the same image as
+    `stn.functional.warp` does with `theta`.
 
     Args:
-        theta: (N, 2, 3) or (N, 3, 4) if affine, (N, 3, 3) or (N, 4, 4) if projective.
-        input_size: the input's (H, W) or (D, H, W).
-        output_size: the output's, by default the same.
-        align_corners: as in the `warp` that takes the theta.
+        theta: Matrices that map output to input positions in normalized coordinates. The shape is
+            (N, 2, 3) or (N, 3, 4) if affine, and (N, 3, 3) or (N, 4, 4) if projective.
+        input_size: The size of the input image in pixels, (H, W) or (D, H, W).
+        output_size: The size of the output image in pixels. The default is `input_size`.
+        align_corners: The value of `align_corners` that you pass to `warp` with `theta`.
+
+    Returns:
+        Matrices with the shape of `theta` that map input pixels to output pixels.
+
+    Raises:
+        ValueError: If `theta` has another shape, or one of its matrices is singular.
+
+    Example:
+        >>> import torch
+        >>> from stn.geometry import to_pixel_matrix
+        >>> theta = torch.tensor([[[1.0, 0.0, 0.5], [0.0, 1.0, 0.0]]])
+        >>> to_pixel_matrix(theta, (32, 32))[0, 0, 2].item()  # The image moves 8 pixels left.
+        -8.0
     """
-    source, target = _pixel_frames("theta", theta, input_size, output_size, align_corners)
+    source, target = _to_pixel_matrices("theta", theta, input_size, output_size, align_corners)
     with full_precision(theta):
         matrix = target @ invert("theta", homogeneous(theta.to(target.dtype))) @ source.inverse()
     return matrix[:, : theta.shape[1]].to(widen(theta).dtype)
@@ -161,15 +208,32 @@ def from_pixel_matrix(
     output_size: SizeLike | None = None,
     align_corners: bool = False,
 ) -> Tensor:
-    """The `theta` of an OpenCV or kornia matrix; the inverse of `to_pixel_matrix`.
+    """Convert an OpenCV or kornia matrix to a `theta` for `stn.functional.warp`.
+
+    This function is the inverse of `to_pixel_matrix`.
 
     Args:
-        matrix: (N, 2, 3) or (N, 3, 4) if affine, (N, 3, 3) or (N, 4, 4) if projective.
-        input_size: the input's (H, W) or (D, H, W).
-        output_size: the output's, by default the same.
-        align_corners: as in the `warp` that takes the theta.
+        matrix: Matrices that map input pixels to output pixels. The shape is (N, 2, 3) or (N, 3, 4)
+            if affine, and (N, 3, 3) or (N, 4, 4) if projective.
+        input_size: The size of the input image in pixels, (H, W) or (D, H, W).
+        output_size: The size of the output image in pixels. The default is `input_size`.
+        align_corners: The value of `align_corners` that you will pass to `warp` with the result.
+
+    Returns:
+        Matrices with the shape of `matrix` that map output to input positions in normalized
+        coordinates.
+
+    Raises:
+        ValueError: If `matrix` has another shape, or one of its matrices is singular.
+
+    Example:
+        >>> import torch
+        >>> from stn.geometry import from_pixel_matrix
+        >>> shift_left = torch.tensor([[[1.0, 0.0, -8.0], [0.0, 1.0, 0.0]]])
+        >>> from_pixel_matrix(shift_left, (32, 32))[0, 0, 2].item()
+        0.5
     """
-    source, target = _pixel_frames("matrix", matrix, input_size, output_size, align_corners)
+    source, target = _to_pixel_matrices("matrix", matrix, input_size, output_size, align_corners)
     with full_precision(matrix):
         theta = source.inverse() @ invert("matrix", homogeneous(matrix.to(target.dtype))) @ target
     return theta[:, : matrix.shape[1]].to(widen(matrix).dtype)

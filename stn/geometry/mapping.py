@@ -19,14 +19,30 @@ from stn.geometry.coordinates import homogeneous, invert, lattice, matrix_ndim
 
 
 class Mapping(ABC):
-    """One geometric transform per sample, from output to input, in normalized coordinates.
+    """A batch of geometric transformations, one per sample, from output to input positions.
 
-    A subclass passes its batch of coefficients to this constructor and writes `map_points`.
-    Sampling, composition, inversion and boxes follow from that.
+    All positions are in normalized coordinates, in which each axis of an image runs from -1 to 1.
+
+    To define your own mapping, subclass this class, pass a batch of coefficients to this
+    constructor, and implement `map_points`. The base class derives image sampling, composition,
+    inversion and the mapping of boxes from that method.
 
     Args:
-        coefficients: (N, ...). It sets the batch size, dtype and device.
+        coefficients: The numbers that define the transformations, of shape (N, ...). This tensor
+            sets the batch size, dtype and device. Half precision is converted to float32.
         ndim: 2 for images, 3 for volumes.
+
+    Example:
+        >>> import torch
+        >>> from stn.geometry import Mapping
+        >>> class Shift(Mapping):
+        ...     def map_points(self, points):
+        ...         return points + self.coefficients[:, None]
+        >>> mapping = Shift(torch.tensor([[0.5, 0.0]]), ndim=2)
+        >>> mapping.to_input(torch.zeros(1, 1, 2)).tolist()
+        [[[0.5, 0.0]]]
+        >>> mapping.sample(torch.tensor([[[[1.0, 2.0, 3.0, 4.0]]]])).flatten().tolist()
+        [2.0, 3.0, 4.0, 0.0]
     """
 
     def __init__(self, coefficients: Tensor, ndim: int) -> None:
@@ -35,49 +51,108 @@ class Mapping(ABC):
 
     @abstractmethod
     def map_points(self, points: Tensor) -> Tensor:
-        """Output points (N, P, ndim) to input points. Callers use `to_input`, which checks."""
+        """Map output points to input points. Subclasses implement this method.
+
+        To use a mapping, call `to_input` instead, which also checks and broadcasts its argument.
+
+        Args:
+            points: Normalized output positions of shape (N, P, ndim).
+
+        Returns:
+            Normalized input positions of shape (N, P, ndim).
+        """
 
     @property
     def batch_size(self) -> int:
+        """The number of transformations, N."""
         return self.coefficients.shape[0]
 
     @property
     def resolution(self) -> tuple[int, ...]:
-        """The size of a grid fine enough to show all that the mapping does."""
+        """A grid size, (H, W) or (D, H, W), that is fine enough to resolve the mapping's detail."""
         return (16,) * self.ndim
 
     def motion(self) -> Mapping:
-        """What penalties and statistics measure: the mapping less any fixed change of axes."""
+        """Return the part of the mapping that penalties and statistics measure.
+
+        Returns:
+            The mapping without any fixed change of coordinate system. For a polar mapping, the
+            result is only the shift of its origin. Most other mappings return themselves.
+        """
         return self
 
     def to_input(self, points: Tensor) -> Tensor:
-        """Where output points (N, ..., ndim) read from. A batch of 1 serves every sample."""
+        """Map points in the output image to the input positions that they are sampled from.
+
+        Args:
+            points: Normalized points of shape (N, ..., ndim), ordered (x, y[, z]). If the points or
+                the mapping have a batch size of 1, that batch is broadcast.
+
+        Returns:
+            Normalized input positions of shape (N, ..., ndim).
+
+        Raises:
+            ValueError: If the batch size or the last dimension of `points` does not match.
+        """
         points = self._batched("points", points, self.ndim)
         with full_precision(points):
             flat = points.unsqueeze(1).flatten(1, -2)
             return self.map_points(flat).reshape(points.shape)
 
     def to_output(self, points: Tensor) -> Tensor:
-        """Where input points (N, ..., ndim), such as keypoints, appear in the output."""
+        """Map points in the input image, such as keypoints, to their positions in the output.
+
+        Args:
+            points: Normalized points of shape (N, ..., ndim), ordered (x, y[, z]). If the points or
+                the mapping have a batch size of 1, that batch is broadcast.
+
+        Returns:
+            Normalized output positions of shape (N, ..., ndim).
+
+        Raises:
+            ValueError: If the shape of `points` does not match, or a matrix is singular.
+        """
         return self.inverse().to_input(points)
 
     def boxes_to_input(self, boxes: Tensor) -> Tensor:
-        """The upright boxes round the input regions that output boxes read from.
+        """Return the bounding boxes of the input regions that output boxes are sampled from.
 
-        Boxes are (N, ..., 2 * ndim): the low corner, then the high one.
+        Args:
+            boxes: Normalized boxes in the output, of shape (N, ..., 2 * ndim). Each box is its
+                minimum corner followed by its maximum corner: (x0, y0, x1, y1) in 2D.
+
+        Returns:
+            Axis-aligned boxes in the input, in the same format.
         """
         low, high = self._batched("boxes", boxes, 2 * self.ndim).unsqueeze(-2).chunk(2, dim=-1)
-        # Edges can bend, so the corners alone won't do.
+        # A mapping can curve the edges of a box, so map a grid of points and not only the corners.
         probes = constant(lattice, (17,) * self.ndim, True, like=low).flatten(0, -2)
         points = self.to_input(torch.lerp(low, high, (probes + 1) / 2))
         return torch.cat([points.amin(-2), points.amax(-2)], dim=-1)
 
     def boxes_to_output(self, boxes: Tensor) -> Tensor:
-        """The upright boxes round what input boxes become in the output."""
+        """Return the bounding boxes of the output regions in which input boxes appear.
+
+        Args:
+            boxes: Normalized boxes in the input, of shape (N, ..., 2 * ndim). Each box is its
+                minimum corner followed by its maximum corner: (x0, y0, x1, y1) in 2D.
+
+        Returns:
+            Axis-aligned boxes in the output, in the same format.
+        """
         return self.inverse().boxes_to_input(boxes)
 
     def grid(self, size: SizeLike, align_corners: bool = False) -> Tensor:
-        """The sampling grid (N, *size, ndim) for an output of spatial size `size`."""
+        """Return the sampling grid of the mapping, for use with `grid_sample`.
+
+        Args:
+            size: The output size in pixels, (H, W) or (D, H, W). One number means equal sides.
+            align_corners: Whether -1 and 1 are the centers of the outermost pixels instead of their
+                outer edges.
+
+        Returns:
+            The normalized input position of each output pixel, of shape (N, *size, ndim).
+        """
         with full_precision(self.coefficients):
             return self._grid(as_size("size", size, self.ndim), align_corners)
 
@@ -89,7 +164,21 @@ class Mapping(ABC):
         align_corners: bool = False,
         **options: Any,
     ) -> Tensor:
-        """Warp `input` (N, C, *spatial). The options are those of `stn.functional.warp`."""
+        """Warp a batch of images or volumes with the mapping.
+
+        Args:
+            input: A tensor of shape (N, C, H, W) or (N, C, D, H, W).
+            size: The output size in pixels. The default is the spatial size of `input`.
+            align_corners: Whether -1 and 1 are the centers of the outermost pixels instead of their
+                outer edges.
+            **options: `mode`, `padding_mode`, `fill` and `antialias`, as in `stn.functional.warp`.
+
+        Returns:
+            The warped tensor, of shape (N, C, *size).
+
+        Raises:
+            ValueError: If `input` does not have `ndim + 2` dimensions.
+        """
         if input.dim() != self.ndim + 2:
             raise ValueError(
                 f"input must have {self.ndim + 2} dimensions for a {self.ndim}D mapping, "
@@ -99,16 +188,34 @@ class Mapping(ABC):
         return self._sample(input, sides, align_corners, options)
 
     def inverse(self) -> Mapping:
-        """The mapping from input to output: exact where a formula exists, else by iteration."""
+        """Return the inverse mapping, which takes input positions to output positions.
+
+        Returns:
+            The exact inverse where a formula exists, as for matrices. Otherwise, a mapping that
+            inverts each point numerically with Newton's method.
+        """
         return IterativeInverse(self)
 
     def __matmul__(self, other: Mapping) -> Mapping:
         return self.then(other) if isinstance(other, Mapping) else NotImplemented
 
     def then(self, other: Mapping) -> Mapping:
-        """`a.then(b).sample(x)` is `b.sample(a.sample(x))`, but samples once and keeps borders.
+        """Compose two mappings: warp an image with this mapping first, and then with `other`.
 
-        `a @ b` is the same, except that `torch.compile` in torch 2.11 can't trace it.
+        `a.then(b).sample(x)` corresponds to `b.sample(a.sample(x))`. However, it interpolates only
+        once, and keeps the content that the first warp would move outside the image.
+
+        `a @ b` is the same as `a.then(b)`, except that `torch.compile` in torch 2.11 cannot trace
+        the operator.
+
+        Args:
+            other: The mapping to apply second.
+
+        Returns:
+            The composed mapping.
+
+        Raises:
+            ValueError: If the mappings differ in `ndim`, or in batch size with neither being 1.
         """
         if not isinstance(other, Mapping):
             raise TypeError(f"other must be a Mapping, got {type(other).__name__}")
@@ -116,7 +223,10 @@ class Mapping(ABC):
             raise ValueError(f"cannot compose a {self.ndim}D mapping with a {other.ndim}D one")
         sizes = self.batch_size, other.batch_size
         if sizes[0] != sizes[1] and sizes[0] != 1 and sizes[1] != 1:
-            raise ValueError(f"composed mappings need equal batches, or one of 1, got {sizes}")
+            raise ValueError(
+                "mappings can be composed only if they have equal batch sizes or one has a batch "
+                f"size of 1, got {sizes}"
+            )
         return self._compose(other)
 
     def __repr__(self) -> str:
@@ -132,23 +242,32 @@ class Mapping(ABC):
         self, input: Tensor, size: tuple[int, ...], align_corners: bool, options: dict[str, Any]
     ) -> Tensor:
         keeps_size = not align_corners and surely_equal(size, input.shape[2:])
-        if keeps_size and self._has_shifts(size, moved=False):
-            # The sampler adds each pixel's own position, so no grid is made.
+        if keeps_size and self._has_shifts(size, after_shifts=False):
+            # With offset coordinates the sampler adds each pixel's own position to its shift, so no
+            # grid has to be built.
             with full_precision(self.coefficients):
                 offsets = channels_to_end(self._shifts(size, None))
             return SF.grid_sample(input, offsets, coords="normalized_offset", **options)
         grid = self.grid(size, align_corners)
         return SF.grid_sample(input, grid, align_corners=align_corners, **options)
 
-    def _has_shifts(self, size: tuple[int, ...], *, moved: bool) -> bool:
-        """Whether `_shifts` works at this size, with or without earlier shifts."""
+    def _has_shifts(self, size: tuple[int, ...], *, after_shifts: bool) -> bool:
+        """Return whether this mapping supports `_shifts` for an output of the given size.
+
+        `after_shifts` says whether the `earlier` argument of `_shifts` will be a tensor.
+        """
         return False
 
     def _shifts(self, size: tuple[int, ...], earlier: Tensor | None) -> Tensor:
-        """How far pixel centers (N, ndim, *size) move in all, by `earlier` and then by this."""
+        """Return the total displacement (N, ndim, *size) of each output pixel, in normalized units.
+
+        Each pixel center is moved first by the displacement `earlier`, if there is one, and then by
+        this mapping.
+        """
         raise NotImplementedError
 
     def _batched(self, name: str, values: Tensor, width: int) -> Tensor:
+        """Check that `values` has shape (N or 1, ..., width), and broadcast it to the batch."""
         if not isinstance(values, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(values).__name__}")
         count = self.batch_size
@@ -163,10 +282,25 @@ class Mapping(ABC):
 
 @final
 class MatrixMapping(Mapping):
-    """Affine or projective matrices. They sample through the fused warp, with no grid.
+    """A mapping defined by affine or projective matrices.
+
+    Its `sample` method calls the fused `stn.functional.warp`, so no sampling grid is stored.
 
     Args:
-        theta: (N, 2, 3) or (N, 3, 4) if affine, (N, 3, 3) or (N, 4, 4) if projective.
+        theta: Matrices that map output to input positions in normalized coordinates. The shape is
+            (N, 2, 3) or (N, 3, 4) if affine, and (N, 3, 3) or (N, 4, 4) if projective.
+
+    Raises:
+        ValueError: If `theta` has another shape.
+
+    Example:
+        >>> import torch
+        >>> from stn.geometry import MatrixMapping
+        >>> zoom_in = MatrixMapping(torch.tensor([[[0.5, 0.0, 0.0], [0.0, 0.5, 0.0]]]))
+        >>> zoom_in.to_input(torch.tensor([[1.0, 1.0]])).tolist()
+        [[0.5, 0.5]]
+        >>> zoom_in.sample(torch.rand(1, 3, 32, 32), size=16).shape
+        torch.Size([1, 3, 16, 16])
     """
 
     def __init__(self, theta: Tensor) -> None:
@@ -174,30 +308,40 @@ class MatrixMapping(Mapping):
 
     @property
     def theta(self) -> Tensor:
+        """The matrices, in the shape that was passed to the constructor."""
         return self.coefficients
 
     @property
     def matrix(self) -> Tensor:
-        """`theta` as square matrices (N, ndim + 1, ndim + 1)."""
+        """The matrices in square (homogeneous) form, of shape (N, ndim + 1, ndim + 1)."""
         return homogeneous(self.theta)
 
     @property
     def is_affine(self) -> bool:
+        """Whether `theta` has the shape of an affine matrix, (N, ndim, ndim + 1)."""
         return self.theta.shape[1] == self.ndim
 
     @property
     def resolution(self) -> tuple[int, ...]:
+        """A small grid size, which is enough because a matrix has no local detail."""
         return (3 if self.is_affine else 8,) * self.ndim
 
     def map_points(self, points: Tensor) -> Tensor:
+        """Apply the matrices to normalized output points (N, P, ndim)."""
         mapped = product(points, self.theta[:, :, :-1].transpose(1, 2)) + self.theta[:, None, :, -1]
         if self.is_affine:
             return mapped
-        # A point on the horizon goes far outside the image rather than to NaN.
+        # Avoid dividing by a homogeneous coordinate of 0. Such a point then lands far outside the
+        # image instead of becoming NaN.
         depth = mapped[..., -1:]
         return mapped[..., :-1] / depth.masked_fill(depth == 0, 1e-12)
 
     def inverse(self) -> MatrixMapping:
+        """Return the mapping of the inverse matrices.
+
+        Raises:
+            ValueError: If one of the matrices is singular.
+        """
         return MatrixMapping(invert("theta", self.theta))
 
     def _compose(self, other: Mapping) -> Mapping:
@@ -218,9 +362,9 @@ class MatrixMapping(Mapping):
 
 @final
 class Chain(Mapping):
-    """`first @ second`: an image is warped by `first`, then by `second`.
+    """The composition `first @ second`: an image is warped by `first`, and then by `second`.
 
-    Points travel from output to input, so they meet `second` first.
+    Points are mapped from output to input, so `second` is applied to a point before `first` is.
     """
 
     def __init__(self, first: Mapping, second: Mapping) -> None:
@@ -230,24 +374,28 @@ class Chain(Mapping):
 
     @property
     def resolution(self) -> tuple[int, ...]:
+        """The finer of the two mappings' resolutions, along each axis."""
         pairs = zip(self.first.resolution, self.second.resolution, strict=True)
         return tuple(max(pair) for pair in pairs)
 
     def map_points(self, points: Tensor) -> Tensor:
+        """Apply `second` and then `first` to normalized output points (N, P, ndim)."""
         return self.first.to_input(self.second.to_input(points))
 
     def motion(self) -> Mapping:
+        """Return the composition of `first.motion()` and `second.motion()`."""
         return self.first.motion().then(self.second.motion())
 
     def inverse(self) -> Mapping:
+        """Return the composition of the two inverses, in reverse order."""
         return self.second.inverse().then(self.first.inverse())
 
     def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
         return self.first.to_input(self.second.grid(size, align_corners))
 
-    def _has_shifts(self, size: tuple[int, ...], *, moved: bool) -> bool:
-        return self.second._has_shifts(size, moved=moved) and self.first._has_shifts(
-            size, moved=True
+    def _has_shifts(self, size: tuple[int, ...], *, after_shifts: bool) -> bool:
+        return self.second._has_shifts(size, after_shifts=after_shifts) and self.first._has_shifts(
+            size, after_shifts=True
         )
 
     def _shifts(self, size: tuple[int, ...], earlier: Tensor | None) -> Tensor:
@@ -256,15 +404,18 @@ class Chain(Mapping):
 
 @final
 class IterativeInverse(Mapping):
-    """The inverse of any mapping, by Newton's method at each point. It is differentiable.
+    """The differentiable inverse of any mapping, computed with Newton's method at each point.
 
-    Where the mapping folds, a point has several answers and gets one of them, or a near miss.
-    Where it has none, it gets the nearest miss. Map the result forward to check.
+    Where the mapping folds over itself, a point has several solutions, and the result is one of
+    them or an approximation. Where a point has no solution, the result is the best approximation
+    found. To check a result, apply the original mapping to it.
 
     Args:
-        iterations: the steps that every point takes where values can't steer the work: in a
-            compiled, exported or captured graph, under `vmap`, and for few points on a GPU.
-            Elsewhere a point stops when it is solved, and may take ten times as many.
+        mapping: The mapping to invert.
+        iterations: The number of Newton steps for every point when the solver cannot stop on
+            convergence: in a compiled, exported or captured graph, under `vmap`, and for few points
+            on a GPU. Otherwise each point stops as soon as it is solved, and may take up to ten
+            times this number of steps.
     """
 
     def __init__(self, mapping: Mapping, iterations: int = 20) -> None:
@@ -274,12 +425,15 @@ class IterativeInverse(Mapping):
 
     @property
     def resolution(self) -> tuple[int, ...]:
+        """The resolution of the original mapping."""
         return self.mapping.resolution
 
     def map_points(self, points: Tensor) -> Tensor:
+        """Find the points that the original mapping takes to `points` (N, P, ndim)."""
         count, length = points.shape[:2]
-        shared = surely_equal([self.batch_size], [1])  # then the samples' points are one set
-        targets = points.flatten(0, 1)[None] if shared else points
+        # If one mapping applies to the whole batch, solve the points of all samples as one set.
+        single_mapping = surely_equal([self.batch_size], [1])
+        targets = points.flatten(0, 1)[None] if single_mapping else points
         with torch.no_grad():
             nodes = self.mapping.grid(node_counts(self.resolution, targets.shape[1]))
             start = rough_inverse(nodes.detach())
@@ -287,4 +441,5 @@ class IterativeInverse(Mapping):
         return found.reshape(count, length, self.ndim)
 
     def inverse(self) -> Mapping:
+        """Return the original mapping."""
         return self.mapping

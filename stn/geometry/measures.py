@@ -1,4 +1,4 @@
-"""What a mapping does, in numbers: for penalties while training, and for logs."""
+"""Numerical measures of how a mapping deforms an image, for training penalties and logs."""
 
 from __future__ import annotations
 
@@ -12,14 +12,23 @@ from stn.geometry.mapping import Mapping
 
 
 class Deformation:
-    """Measures of a mapping, by finite differences on a grid. Each gives one value per sample.
+    """Measures of how a mapping deforms an image, computed by finite differences on a grid.
 
-    Lengths are in units of half the image's longest side, so a rigid motion of a non-square
-    image has a scale of 1.
+    Each method returns one value per sample, as a tensor of shape (N,). The unit of length is half
+    of the image's longest side on every axis, so a rigid motion has a scale of 1 even on a
+    non-square image.
 
     Args:
-        mapping: what to measure.
-        image_size: the spatial size of the image that it warps; square if not given.
+        mapping: The mapping to measure.
+        image_size: The size of the image that the mapping warps, (H, W) or (D, H, W). Only the
+            aspect ratio matters. The default is a square or a cube.
+
+    Example:
+        >>> import torch
+        >>> from stn.geometry import Deformation, MatrixMapping
+        >>> zoom_in = MatrixMapping(torch.tensor([[[0.5, 0.0, 0.0], [0.0, 0.5, 0.0]]]))
+        >>> round(Deformation(zoom_in).scale().item(), 3)
+        0.5
     """
 
     def __init__(self, mapping: Mapping, image_size: SizeLike = 1) -> None:
@@ -28,57 +37,71 @@ class Deformation:
         size = tuple(max(side, 3) for side in motion.resolution)
         aspect = aspect_of(as_size("image_size", image_size, mapping.ndim))
         grid = motion.grid(size)
-        rest = constant(lattice, size, False, like=grid)
-        self._displacement = (grid - rest) * constant(vector, *aspect, like=grid)
+        identity_grid = constant(lattice, size, False, like=grid)
+        self._displacement = (grid - identity_grid) * constant(vector, *aspect, like=grid)
         self._spacings = [2 * a / side for a, side in zip(aspect, size[::-1], strict=True)]
 
     def identity(self) -> Tensor:
-        """The mean squared distance that points move."""
+        """Return the mean squared distance that points move, which is 0 for the identity."""
         return _mean(self._displacement.square().sum(-1))
 
     def smoothness(self) -> Tensor:
-        """The mean squared gradient of the displacement. Shifts cost nothing."""
+        """Return the mean squared gradient of the displacement, which is 0 for a translation."""
         return _mean(self._gradient(self._displacement).square().sum((-1, -2)))
 
     def bending(self) -> Tensor:
-        """The mean squared second derivative. Affine mappings cost nothing."""
+        """Return the bending energy: the mean squared second derivative of the mapping.
+
+        The bending energy of an affine mapping is 0.
+        """
         hessian = self._gradient(self._gradient(self._displacement))
         return _mean(hessian.square().sum((-1, -2, -3)))
 
     def folding(self) -> Tensor:
-        """The mean of the Jacobian determinant's negative part."""
+        """Return the mean of `max(0, -det(J))`, where J is the Jacobian of the mapping.
+
+        The result is 0 unless the mapping mirrors some part of the image.
+        """
         return _mean(torch.relu(-determinant(self._jacobian())))
 
     def stretch(self) -> Tensor:
-        """The mean squared logarithm of the scale along each output axis."""
+        """Return the mean squared logarithm of the scale factor along each output axis."""
         squared_scales = self._jacobian().square().sum(-2)
         return _mean((squared_scales.clamp(min=1e-12).log() / 2).square())
 
     def scale(self) -> Tensor:
-        """The side of the sampled region over the image's: below 1 zooms in, above 1 out."""
+        """Return the side length of the sampled region, relative to the side of the image.
+
+        A value below 1 means that the mapping zooms in, and a value above 1 that it zooms out.
+        """
         return _mean(determinant(self._jacobian()).abs()) ** (1 / self._mapping.ndim)
 
     def rotation(self) -> Tensor:
-        """The angle, in radians, of the rotation nearest to the mean Jacobian.
+        """Return the angle, in radians, of the rotation that is closest to the mean Jacobian.
 
-        In 2D it is positive where the x axis turns towards y. In 3D it has no sign.
+        In 2D the angle is positive if the x axis rotates toward the y axis. In 3D the angle is
+        never negative.
         """
         linear = self._jacobian().flatten(1, -3).mean(1)
         skew, trace = linear - linear.mT, linear.diagonal(dim1=1, dim2=2).sum(-1)
         if self._mapping.ndim == 2:
             return torch.atan2(skew[:, 1, 0], trace)
-        # The SVD refuses NaN, which the trace then puts back.
+        # The SVD raises an error on NaN, so NaNs are replaced here. Adding `0 * trace` below makes
+        # the result NaN again for those samples.
         left, _, right = torch.linalg.svd(linear.nan_to_num(0.0, 0.0, 0.0))
         cosine = ((left * right.mT).sum((1, 2)) - 1) / 2
         return cosine.clamp(-1, 1).acos() + 0 * trace
 
     def outside(self) -> Tensor:
-        """The share of sampled points that lie outside the image, or are NaN."""
+        """Return the fraction of sampling positions that lie outside the input image or are NaN."""
         inside = (self._mapping.grid(16).abs() <= 1).all(-1)
         return _mean((~inside).to(self._displacement.dtype))
 
     def folded(self) -> Tensor:
-        """The share of points where the mapping mirrors or flattens the image."""
+        """Return the fraction of points at which the Jacobian determinant is 0 or negative.
+
+        At those points the mapping collapses or mirrors the image.
+        """
         return _mean((determinant(self._jacobian()) <= 0).to(self._displacement.dtype))
 
     def _jacobian(self) -> Tensor:
@@ -86,7 +109,10 @@ class Deformation:
         return gradient + constant(torch.eye, self._mapping.ndim, like=gradient)
 
     def _gradient(self, values: Tensor) -> Tensor:
-        """Forward differences of (N, *size, ...) along x, y[, z], on a new last axis."""
+        """Return the forward differences of `values` (N, *size, ...) along each spatial axis.
+
+        The differences are stacked on a new last dimension, in the order x, y[, z].
+        """
         ndim = self._mapping.ndim
         here = (slice(None), *[slice(None, -1)] * ndim)
         columns = []

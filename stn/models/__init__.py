@@ -1,14 +1,16 @@
-"""The model zoo.
+"""The model zoo: ready-made networks that are created by name.
 
-Models take float images (N, C, H, W) or volumes (N, C, D, H, W) in [0, 1]. A model's `task`
-says what it returns; one without that attribute is a classifier.
+Models take float images (N, C, H, W) or volumes (N, C, D, H, W) with values in [0, 1]. A model's
+`task` attribute says what the model returns. A model without that attribute is a classifier.
 
-- "classification": logits (N, classes).
-- "sequence": logits (N, steps, classes).
-- "registration": the moving image, aligned to the fixed one that follows it along the channels;
-  or the field (N, ndim, *size) that aligns it.
-- "text": logits (N, steps, classes) for CTC, with the blank first.
-- "keypoints": normalized points (N, stages, points, 2); the last stage is the answer.
+- "classification": logits of shape (N, classes).
+- "sequence": logits of shape (N, steps, classes), for a fixed number of labels per image.
+- "registration": the moving image aligned to the fixed image, or the displacement field
+  (N, ndim, *size) that aligns it. The input holds the channels of the moving image, followed by
+  those of the fixed image.
+- "text": logits of shape (N, steps, classes) for a CTC loss. Class 0 is the blank.
+- "keypoints": points of shape (N, stages, points, 2) in normalized coordinates. The last stage is
+  the final prediction.
 """
 
 from __future__ import annotations
@@ -40,7 +42,8 @@ from stn.nn import Penalties
 
 __all__ = ["create", "names", "options"]
 
-# Each takes (in_channels, image_size, num_classes), then its options by keyword.
+# Each model is called with (in_channels, image_size, num_classes), followed by its options as
+# keyword arguments.
 _MODELS = Registry[nn.Module](
     "model",
     {
@@ -55,8 +58,8 @@ _MODELS = Registry[nn.Module](
         "recurrent_st": _recurrent.RecurrentTransformer,
         "st_backbone": _backbone.GlimpseBackbone,
         "st_3d": _volume.st_3d,
-        "registration": _registration.Registration,
-        "pyramid": _pyramid.Pyramid,
+        "registration": _registration.AffineDeformableNet,
+        "pyramid": _pyramid.CoarseToFineNet,
         "st_crnn": _crnn.RectifiedReader,
         "st_keypoints": _landmarks.AlignedPoints,
     },
@@ -64,23 +67,46 @@ _MODELS = Registry[nn.Module](
 
 
 def names() -> list[str]:
-    """The names that `create` takes."""
+    """Return the model names that `create` accepts.
+
+    Example:
+        >>> import stn.models
+        >>> "st_cnn" in stn.models.names()
+        True
+    """
     return _MODELS.names()
 
 
 def options(name: str) -> dict[str, Any]:
-    """A model's options, with their defaults."""
+    """Return the options that `create` accepts for a model.
+
+    Args:
+        name: One of the names that `names()` returns.
+
+    Returns:
+        A dict from the name of each option to its default value.
+
+    Raises:
+        ValueError: If `name` is unknown.
+
+    Example:
+        >>> import stn.models
+        >>> stn.models.options("st_cnn")["transform"]
+        'affine'
+    """
     has_layer = "layer" in inspect.signature(_MODELS[name]).parameters
     traits = _traits_of(name)
     common: dict[str, Any] = {"normalize": None} if traits.normalize else {}
     common |= {"views": 1} if traits.views else {}
-    own: dict[str, Any] = {"localizer": None} if traits.angle else {}
+    model_options: dict[str, Any] = {"localizer": None} if traits.angle else {}
     for key, default in _MODELS.options(name).items():
         if isinstance(default, Localizer):
-            own |= {option: getattr(default, field) for option, field in Localizer.KEYS.items()}
+            model_options |= {
+                option: getattr(default, field) for option, field in Localizer.KEYS.items()
+            }
         else:
-            own[key] = default
-    return {**own, **(LAYER_OPTIONS if has_layer else {}), **common}
+            model_options[key] = default
+    return {**model_options, **(LAYER_OPTIONS if has_layer else {}), **common}
 
 
 def _traits_of(name: str) -> Traits:
@@ -88,7 +114,11 @@ def _traits_of(name: str) -> Traits:
 
 
 def _config_of(name: str) -> dict[str, Any]:
-    """The same as a config's section, in which single penalties and options can be set."""
+    """Return the model's name and default options as the `model` section of a config.
+
+    `penalties` and `transform_options` are always dicts, so that an override can set a single
+    entry.
+    """
     sections = {"transform_options": {}, "penalties": dataclasses.asdict(Penalties())}
     config: dict[str, Any] = {"name": name}
     for key, value in options(name).items():
@@ -110,39 +140,65 @@ def create(
     num_classes: int = 10,
     **settings: Any,
 ) -> nn.Module:
-    """Build an untrained model.
+    """Create an untrained model.
 
     Args:
-        name: one of `names`.
-        in_channels: of the input. For `registration`, those of both images together.
-        image_size: one number for a square (a cube for `st_3d`), or (H, W), or (D, H, W).
-        num_classes: how many logits, or numbers, to return.
-        settings: plain values for any of `options(name)`.
+        name: One of the names that `names()` returns, such as "st_cnn".
+        in_channels: The number of channels of the input. For a registration model, count the
+            channels of both images.
+        image_size: The size of the input in pixels, (H, W) or (D, H, W). One number means a square,
+            or a cube for "st_3d".
+        num_classes: The number of outputs: the classes for classification, or the values to predict
+            for regression.
+        **settings: Values for any of the options that `options(name)` lists. Use plain numbers,
+            strings, lists and dicts.
+
+    Returns:
+        The model, in training mode. It takes floats in [0, 1], of shape (N, in_channels,
+        *image_size).
+
+    Raises:
+        ValueError: If the name or an option is unknown, or a value is invalid.
+        OSError: If the weights of a pretrained backbone cannot be downloaded.
+
+    Example:
+        >>> import torch
+        >>> import stn.models
+        >>> model = stn.models.create("st_cnn", 3, (48, 64), num_classes=5, transform="tps")
+        >>> model(torch.rand(2, 3, 48, 64)).shape
+        torch.Size([2, 5])
     """
     check_options(name, settings, options(name))
     size = as_size("image_size", image_size, _traits_of(name).ndim)
     check_count("in_channels", in_channels)
     check_count("num_classes", num_classes)
-    own = {key: value for key, value in settings.items() if key not in ("normalize", "views")}
-    finds_angle = own.get("localizer") == "angle"
+    model_options = {
+        key: value for key, value in settings.items() if key not in ("normalize", "views")
+    }
+    rotates_upright = model_options.get("localizer") == "angle"
     views = check_count("views", settings.get("views", 1))
-    if (finds_angle or views > 1) and len(size) != 2:
+    if (rotates_upright or views > 1) and len(size) != 2:
         raise ValueError(
-            f"localizer='angle' and views rotate 2D images, got an image_size of {size}"
+            f"localizer='angle' and views above 1 work only on 2D images, got image_size={size}"
         )
-    if finds_angle or "localizer" not in _MODELS.options(name):
-        check_name("localizer", own.pop("localizer", None) or "angle", ["angle"])
+    if rotates_upright or "localizer" not in _MODELS.options(name):
+        check_name("localizer", model_options.pop("localizer", None) or "angle", ["angle"])
     if isinstance(localizer := _MODELS.options(name).get("localizer"), Localizer):
-        chosen = {field: own.pop(key) for key, field in Localizer.KEYS.items() if key in own}
-        own["localizer"] = dataclasses.replace(localizer, **chosen)
-    model: Any = _MODELS[name](in_channels, size, num_classes, **own)
+        chosen = {
+            field: model_options.pop(key)
+            for key, field in Localizer.KEYS.items()
+            if key in model_options
+        }
+        model_options["localizer"] = dataclasses.replace(localizer, **chosen)
+    model: Any = _MODELS[name](in_channels, size, num_classes, **model_options)
     if (setting := settings.get("normalize")) is not None:
         model.normalize_with(setting)
     if views > 1:
         model = Views(model, views)
-    if finds_angle:
+    if rotates_upright:
         model = Upright(model)
-    # So that a checkpoint can say how to build it again, whoever trains it.
+    # Store the arguments on the model, so that any training code can write a checkpoint from which
+    # the model can be rebuilt.
     given = {"in_channels": in_channels, "image_size": size, "num_classes": num_classes}
     description = {"name": name, "options": {**options(name), **settings, **given}}
     vars(model)["_description"] = description

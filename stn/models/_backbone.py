@@ -1,4 +1,7 @@
-"""Glimpses into a torchvision or timm classifier, as in Jaderberg et al.'s work on birds."""
+"""A spatial transformer in front of a torchvision or timm backbone.
+
+The design follows the bird classification experiment of Jaderberg et al.
+"""
 
 from __future__ import annotations
 
@@ -19,12 +22,13 @@ from stn.models._normalization import IMAGENET, Standardize
 from stn.models._parts import Localizer, Size
 from stn.nn import accelerate
 
-# These have extra outputs while training, or don't end in a linear layer.
-_UNSUITED = ("googlenet", "inception_v3", "squeezenet1_0", "squeezenet1_1")
+# These torchvision networks return auxiliary outputs during training, or do not end in a linear
+# layer.
+_UNSUPPORTED = ("googlenet", "inception_v3", "squeezenet1_0", "squeezenet1_1")
 
 
-class _Headless(NamedTuple):
-    """A classifier without its last layer, and the normalization that its weights expect."""
+class _HeadlessNetwork(NamedTuple):
+    """A classifier without its last layer, and the input normalization that its weights expect."""
 
     network: nn.Module
     features: int
@@ -34,10 +38,11 @@ class _Headless(NamedTuple):
 
 @_parts.traits(normalize=False)
 class GlimpseBackbone(_parts.Model):
-    """One backbone describes each glimpse, and a linear layer reads the descriptions.
+    """A model that extracts features from each glimpse with one backbone, and classifies them.
 
-    With `glimpses=0` the backbone sees the whole image, which gives a baseline. With
-    `earlier_maps`, a description also has the means of feature maps from before the backbone's end.
+    With `glimpses=0` there is no transformer and the backbone sees the whole image, which gives a
+    baseline. With `earlier_maps`, the features also include the spatial means of intermediate
+    feature maps of the backbone.
     """
 
     def __init__(
@@ -61,28 +66,29 @@ class GlimpseBackbone(_parts.Model):
     ) -> None:
         super().__init__(in_channels, size)
         _parts.require_images("st_backbone", size)
-        self.transformer, view = None, size
+        self.transformer, crop_size = None, size
         if check_count("glimpses", glimpses, minimum=0):
-            finder = localizer.maker(in_channels, size)
-            view = _parts.glimpse(size, glimpse_size, localizer.kind)
+            make_localizer = localizer.factory(in_channels, size)
+            crop_size = _parts.glimpse_size(size, glimpse_size, localizer.kind)
             self.transformer = _parts.transformer(
-                in_channels, view, finder, transform, glimpses=glimpses, **layer
+                in_channels, crop_size, make_localizer, transform, glimpses=glimpses, **layer
             )
-        # Gray images broadcast to three channels when they are standardized.
+        # A grayscale image needs no conversion, because `Standardize` broadcasts it to three
+        # channels.
         self.to_rgb = nn.Identity() if in_channels in (1, 3) else nn.Conv2d(in_channels, 3, 1)
         switches = {"keep_statistics": keep_statistics, "earlier_maps": earlier_maps}
         for name, value in (switches | {"pretrained": pretrained}).items():
             if not isinstance(value, bool):
                 raise ValueError(f"{name} must be true or false, got {value!r}")
         if str(backbone).startswith("timm/"):
-            network, features, mean, std = _of_timm(
-                backbone.removeprefix("timm/"), pretrained, view
+            network, features, mean, std = _timm_backbone(
+                backbone.removeprefix("timm/"), pretrained, crop_size
             )
         else:
-            network, features, mean, std = _of_torchvision(backbone, pretrained, view)
+            network, features, mean, std = _torchvision_backbone(backbone, pretrained, crop_size)
         self.earlier_maps = earlier_maps
         if earlier_maps:
-            features = _width_with_maps(backbone, network, view)
+            features = _count_features_with_maps(backbone, network, crop_size)
         self.standardize = Standardize(mean, std)
         self.register_load_state_dict_pre_hook(add_missing_normalization)
         self._stays_in_eval = bool(freeze) or keep_statistics
@@ -96,57 +102,71 @@ class GlimpseBackbone(_parts.Model):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        if self._stays_in_eval:  # its batch statistics are weights too
+        # Eval mode keeps the backbone's batch norm statistics from changing.
+        if self._stays_in_eval:
             self.backbone.eval()
         return self
 
     def describe(self, images: Tensor) -> Tensor:
-        """What the backbone makes of the glimpses: the input (N, F) of `classifier`."""
+        """Return the backbone's features (N, F) of all glimpses: the input of `classifier`."""
         views = images[:, None] if self.transformer is None else self.transformer(images)
-        standard = self.standardize(self.to_rgb(views.flatten(0, 1)))
+        standardized = self.standardize(self.to_rgb(views.flatten(0, 1)))
         network = self.backbone
-        found = _with_maps(network, standard) if self.earlier_maps else network(standard)
-        return unflatten(found, 0, views.shape[:2]).flatten(1)
+        features = (
+            _features_with_maps(network, standardized)
+            if self.earlier_maps
+            else network(standardized)
+        )
+        return unflatten(features, 0, views.shape[:2]).flatten(1)
 
-    def answer(self, images: Tensor) -> Tensor:
+    def compute_outputs(self, images: Tensor) -> Tensor:
         return self.classifier(self.describe(images))
 
 
-def _with_maps(network: Any, images: Tensor) -> Tensor:
-    """A backbone's end knows what it was trained to name. Textures and sizes show before it."""
+def _features_with_maps(network: Any, images: Tensor) -> Tensor:
+    """Return a timm network's final features, followed by the means of intermediate feature maps.
+
+    The final features specialize in the classes of the pretraining data. Earlier feature maps keep
+    more information about texture and size.
+    """
     last, maps = network.forward_intermediates(images, indices=3, norm=True)
-    # A ViT's maps have one size, and its last holds the patches, which its class token leaves out.
+    # In a ViT all maps have the same size. Use its last map, which holds the patch tokens that the
+    # class token leaves out. In a CNN, use the two maps before the last one.
     maps = maps[-1:] if maps[0].shape[1:] == maps[-1].shape[1:] else maps[:-1]
     return torch.cat([network.forward_head(last), *(each.mean((2, 3)) for each in maps)], 1)
 
 
-def _width_with_maps(name: str, network: nn.Module, size: Size) -> int:
+def _count_features_with_maps(name: str, network: nn.Module, size: Size) -> int:
     try:
         with torch.no_grad():
-            return _with_maps(network.eval(), torch.zeros(1, 3, *size)).shape[1]
+            return _features_with_maps(network.eval(), torch.zeros(1, 3, *size)).shape[1]
     except (AttributeError, AssertionError, TypeError, IndexError, RuntimeError) as error:
-        raise ValueError(f"{name} doesn't give its maps, so set earlier_maps=false") from error
+        raise ValueError(
+            f"the backbone {name} does not provide intermediate feature maps; "
+            "set earlier_maps=false"
+        ) from error
 
 
-def _of_timm(name: str, pretrained: bool, size: Size) -> _Headless:
+def _timm_backbone(name: str, pretrained: bool, size: Size) -> _HeadlessNetwork:
     if importlib.util.find_spec("timm") is None:
-        raise ValueError(f"backbone=timm/{name} needs that extra: pip install timm")
+        raise ValueError(f"backbone=timm/{name} needs the timm package: pip install timm")
     import timm
 
-    # Its own names only, so that a checkpoint can't send it to a hub or a folder.
+    # Accept only names that timm itself lists, so that a name stored in a checkpoint cannot make
+    # timm load from an arbitrary hub repository or local folder.
     if ":" in name or not timm.is_model(name):
         check_name("backbone", f"timm/{name}", [f"timm/{known}" for known in timm.list_models()])
     try:
         config = timm.get_pretrained_cfg(name)
-    except RuntimeError as error:  # the part after the dot names no weights of that architecture
+    except RuntimeError as error:  # The architecture has no weights with the tag after the dot.
         tags = ", ".join(timm.list_pretrained(f"{name.partition('.')[0]}.*")) or "none"
         raise ValueError(
-            f"timm has no weights {name}; those of that network are: {tags}"
+            f"timm has no weights named {name}; the weights for this architecture are: {tags}"
         ) from error
     options: dict[str, Any] = {"img_size": size} if config and config.fixed_input_size else {}
     try:
         network: Any = timm.create_model(name, pretrained, num_classes=0, **options)
-    except Exception as error:  # a download fails with errors of many libraries
+    except Exception as error:  # A failed download can raise the errors of many libraries.
         if not pretrained:
             raise
         raise OSError(
@@ -155,21 +175,22 @@ def _of_timm(name: str, pretrained: bool, size: Size) -> _Headless:
         ) from error
     scaling = network.pretrained_cfg if pretrained else IMAGENET
     features = getattr(network, "head_hidden_size", network.num_features)
-    return _Headless(network, features, scaling["mean"], scaling["std"])
+    return _HeadlessNetwork(network, features, scaling["mean"], scaling["std"])
 
 
-def _of_torchvision(name: str, pretrained: bool, size: Size) -> _Headless:
+def _torchvision_backbone(name: str, pretrained: bool, size: Size) -> _HeadlessNetwork:
     from torchvision import models
 
-    check_name("backbone", name, [n for n in models.list_models(models) if n not in _UNSUITED])
+    check_name("backbone", name, [n for n in models.list_models(models) if n not in _UNSUPPORTED])
     weights = models.get_model_weights(name).DEFAULT if pretrained else None
-    # A ViT is built for one size: that of its weights, and the same when a checkpoint has them.
+    # A ViT is built for one input size. That size must match the ViT's weights, whether they are
+    # downloaded here or loaded later from a checkpoint.
     options = {"image_size": size[0]} if name.startswith("vit_") else {}
     if options and weights is not None and size != (needed := tuple(weights.meta["min_size"])):
         raise ValueError(f"the pretrained {name} takes glimpses of size {needed}, got {size}")
     try:
         network = models.get_model(name, weights=weights, **options)
-    except Exception as error:  # a download fails with errors of many libraries
+    except Exception as error:  # A failed download can raise the errors of many libraries.
         if weights is None:
             raise
         folder = os.path.join(torch.hub.get_dir(), "checkpoints")
@@ -180,4 +201,4 @@ def _of_torchvision(name: str, pretrained: bool, size: Size) -> _Headless:
     path, last = [item for item in network.named_modules() if isinstance(item[1], nn.Linear)][-1]
     network.set_submodule(path, nn.Identity())
     scaling = IMAGENET if weights is None else vars(weights.transforms())
-    return _Headless(network, last.in_features, scaling["mean"], scaling["std"])
+    return _HeadlessNetwork(network, last.in_features, scaling["mean"], scaling["std"])

@@ -1,4 +1,7 @@
-"""A thin-plate rectifier in front of a CRNN, after RARE (Shi et al. 2016, arXiv 1603.03915)."""
+"""A text recognizer: a thin-plate spline rectifier in front of a CRNN.
+
+The design follows RARE (Shi et al. 2016, arXiv 1603.03915).
+"""
 
 from __future__ import annotations
 
@@ -15,37 +18,45 @@ from stn.nn import MaxPool2d, _blocks
 
 
 class _Recognizer(nn.Module):
-    """Convolutions that leave a column for every 4 pixels, and an LSTM along those, both ways."""
+    """A CRNN: a CNN that outputs one column of features per 4 pixels, then a bidirectional LSTM."""
 
     def __init__(
-        self, channels: int, height: int, widths: Sequence[int], hidden: int, outputs: int, p: float
+        self,
+        channels: int,
+        height: int,
+        widths: Sequence[int],
+        hidden: int,
+        outputs: int,
+        dropout: float,
     ) -> None:
         super().__init__()
-        layers: list[nn.Module] = [_blocks.Fold()]
+        layers: list[nn.Module] = [_blocks.SpaceToDepth()]
         channels, height = 4 * channels, -(-height // 2)
         for stage, width in enumerate(widths):
             halve = MaxPool2d((2, 1 if stage else 2), ceil_mode=True)
             layers += [_blocks.convolution(2, channels, width), halve]
-            layers += _blocks.activation(2, width)
+            layers += _blocks.batch_norm_relu(2, width)
             channels, height = width, -(-height // 2)
         self.features = nn.Sequential(*layers)
         self.columns = nn.Sequential(*_blocks.dense_layers(channels * height, [2 * hidden]))
         self.context = nn.LSTM(2 * hidden, hidden, batch_first=True, bidirectional=True)
-        self.last = nn.Sequential(nn.Dropout(p), nn.Linear(2 * hidden, outputs))
+        self.last = nn.Sequential(nn.Dropout(dropout), nn.Linear(2 * hidden, outputs))
 
     def forward(self, images: Tensor) -> Tensor:
         columns = self.columns(self.features(images).permute(0, 3, 2, 1).flatten(2))
-        with full_precision(columns):  # many CPUs have no LSTM in bfloat16
+        # Disable autocast, because many CPUs have no bfloat16 implementation of the LSTM.
+        with full_precision(columns):
             context = self.context(columns.to(self.context.weight_hh_l0.dtype))[0]  # type: ignore[arg-type]
-        # The short cut lets CTC find its alignments before the LSTM has learned anything.
+        # The skip connection lets CTC find its alignments before the LSTM has learned anything.
         return self.last(columns + context)
 
 
 @_parts.traits(views=False)
 class RectifiedReader(_parts.Model):
-    """Straightens a line of text, then returns logits (N, steps, classes) along it.
+    """A model that straightens a line of text, and returns logits (N, steps, classes) along it.
 
-    With `rectify=False` the recognizer reads the whole image, resized to `glimpse_size`.
+    With `rectify=False` there is no transformer, and the recognizer reads the whole image resized
+    to `glimpse_size`.
     """
 
     task = "text"
@@ -69,17 +80,23 @@ class RectifiedReader(_parts.Model):
     ) -> None:
         super().__init__(in_channels, size)
         _parts.require_images("st_crnn", size)
-        view = as_size("glimpse_size", glimpse_size, 2)
-        self.transformer: nn.Module = _blocks.average_to(view)
+        crop_size = as_size("glimpse_size", glimpse_size, 2)
+        self.transformer: nn.Module = _blocks.adaptive_average_pool(crop_size)
         if rectify:
-            seen = _parts.localizer_view(size, localizer_size, 72)
-            localizer = _parts.Localizer("conv", localizer_widths, localizer_features, seen)
-            network = localizer.maker(in_channels, size)
+            localizer_input_size = _parts.localizer_size(size, localizer_size, 72)
+            localizer = _parts.Localizer(
+                "conv", localizer_widths, localizer_features, localizer_input_size
+            )
+            make_localizer = localizer.factory(in_channels, size)
             spline = {"layout": "edges", "control": control}
             layer["transform_options"] = spline | dict(layer.get("transform_options") or {})
-            self.transformer = _parts.transformer(in_channels, view, network, "tps", **layer)
+            self.transformer = _parts.transformer(
+                in_channels, crop_size, make_localizer, "tps", **layer
+            )
         widths, hidden = check_counts("widths", widths), check_count("hidden", hidden)
-        self.classifier = _Recognizer(in_channels, view[0], widths, hidden, num_classes, dropout)
+        self.classifier = _Recognizer(
+            in_channels, crop_size[0], widths, hidden, num_classes, dropout
+        )
 
-    def answer(self, images: Tensor) -> Tensor:
+    def compute_outputs(self, images: Tensor) -> Tensor:
         return self.classifier(self.transformer(images))

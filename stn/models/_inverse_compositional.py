@@ -25,15 +25,23 @@ def ic_stn(
     dropout: float = 0.0,
     **layer: Any,
 ) -> Classifier:
-    """One transformer refines its own result. Each pass samples the original image."""
+    """Build a classifier whose transformer refines its own mapping `iterations` times.
+
+    Each iteration samples from the original image.
+    """
     if layer.get("start") is not None:
-        raise ValueError("ic_stn would apply start at every iteration, so it must be None")
+        raise ValueError(
+            "ic_stn does not support start, because it would be applied again at every "
+            f"iteration; set start to None, got {layer['start']!r}"
+        )
     if localizer.kind == "heatmap":
-        layer["start"] = 1.0  # each pass only centers; a smaller window would shrink at every one
-    # Each pass sees straighter images than the last, which one set of running batch statistics
-    # could not describe.
-    network = localizer.maker(in_channels, size, batch_norm=False)
-    transformer = _parts.transformer(in_channels, size, network, transform, **layer)
+        # Each iteration should only center the object. A start below 1 would shrink the window
+        # again at every iteration.
+        layer["start"] = 1.0
+    # The localizer has no batch norm. Each iteration sees better aligned images than the previous
+    # one, so one set of running statistics could not describe them all.
+    make_localizer = localizer.factory(in_channels, size, batch_norm=False)
+    transformer = _parts.transformer(in_channels, size, make_localizer, transform, **layer)
     chain = TransformerChain(transformer, repeats=check_count("iterations", iterations))
     classifier = _parts.cnn_classifier(
         in_channels, size, num_classes, widths, depth, hidden, dropout

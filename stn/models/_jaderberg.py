@@ -26,7 +26,7 @@ def fcn(
     dropout: float = 0.0,
     steps: int | None = None,
 ) -> Classifier:
-    """A fully connected baseline."""
+    """Build the fully connected baseline classifier, which has no transformer."""
     outputs = _parts.logit_count(num_classes, steps)
     classifier = _parts.fcn_classifier(in_channels, size, outputs, widths, dropout)
     return Classifier(in_channels, size, None, classifier, steps)
@@ -44,7 +44,7 @@ def cnn(
     dropout: float = 0.0,
     steps: int | None = None,
 ) -> Classifier:
-    """A convolutional baseline: the classifier of `st_cnn`, on the whole image."""
+    """Build the convolutional baseline: the classifier of `st_cnn` without a transformer."""
     outputs = _parts.logit_count(num_classes, steps)
     classifier = _parts.cnn_classifier(
         in_channels, size, outputs, widths, depth, hidden, dropout, average=average
@@ -66,18 +66,18 @@ def st_fcn(
     steps: int | None = None,
     **layer: Any,
 ) -> Classifier:
-    """A transformer with a fully connected localizer, in front of `fcn`."""
-    view = _parts.glimpse(size, glimpse_size)
+    """Build a transformer with a fully connected localizer, followed by the classifier of `fcn`."""
+    crop_size = _parts.glimpse_size(size, glimpse_size)
     localizer = functools.partial(
         MLPLocalizer,
         in_channels,
         check_counts("localizer_widths", localizer_widths),
-        size=_parts.localizer_view(size, localizer_size),
+        size=_parts.localizer_size(size, localizer_size),
         ndim=len(size),
     )
-    transformer = _parts.transformer(in_channels, view, localizer, transform, **layer)
+    transformer = _parts.transformer(in_channels, crop_size, localizer, transform, **layer)
     outputs = _parts.logit_count(num_classes, steps)
-    classifier = _parts.fcn_classifier(in_channels, view, outputs, widths, dropout)
+    classifier = _parts.fcn_classifier(in_channels, crop_size, outputs, widths, dropout)
     return Classifier(in_channels, size, transformer, classifier, steps)
 
 
@@ -99,22 +99,23 @@ def st_cnn(
     steps: int | None = None,
     **layer: Any,
 ) -> Classifier:
-    """A transformer with a convolutional localizer, in front of `cnn`.
+    """Build a transformer with a convolutional localizer, followed by the classifier of `cnn`.
 
-    `refine` names the transform of a second transformer, which looks at the first one's output.
-    The two are composed. Once an object is centered, its angle is much easier to read.
+    `refine` names the transform of an optional second transformer, whose localizer sees the output
+    of the first. The two mappings are composed. This helps because the angle of an object is much
+    easier to estimate once the object is centered.
 
-    `inner` lists the stages of the classifier, from 1, whose feature maps get an affine
-    transformer of their own.
+    `inner` lists stages of the classifier, counted from 1. An affine transformer is inserted after
+    each of these stages to warp its feature map.
     """
-    view = _parts.glimpse(size, glimpse_size, localizer.kind)
-    network = localizer.maker(in_channels, size)
-    first = _parts.transformer(in_channels, view, network, transform, **layer)
+    crop_size = _parts.glimpse_size(size, glimpse_size, localizer.kind)
+    make_localizer = localizer.factory(in_channels, size)
+    first = _parts.transformer(in_channels, crop_size, make_localizer, transform, **layer)
     transformer: nn.Module = first
-    layer = _parts.later_layer(layer)
+    layer = _parts.refinement_options(layer)
     if refine is not None:
-        network = replace(localizer, kind="conv").maker(in_channels, view)
-        second = _parts.transformer(in_channels, view, network, refine, **layer)
+        make_localizer = replace(localizer, kind="conv").factory(in_channels, crop_size)
+        second = _parts.transformer(in_channels, crop_size, make_localizer, refine, **layer)
         transformer = TransformerChain(first, second)
     stages = check_counts("inner", inner) if inner not in (None, [], ()) else ()
     if max(stages, default=0) > len(check_counts("widths", widths)):
@@ -123,7 +124,7 @@ def st_cnn(
     def after(stage: int, channels: int, sides: Size) -> list[nn.Module]:
         if stage not in stages:
             return []
-        small = _parts.localizer_view(sides, None, 8)
+        small = _parts.localizer_size(sides, None, 8)
         network = ConvLocalizer(channels, localizer.widths[:1], 32, size=small, ndim=len(size))
         penalties = replace(as_penalties(layer.get("penalties")), equivariance=0.0)
         return [
@@ -132,7 +133,7 @@ def st_cnn(
 
     outputs = _parts.logit_count(num_classes, steps)
     classifier = _parts.cnn_classifier(
-        in_channels, view, outputs, widths, depth, hidden, dropout, after, average
+        in_channels, crop_size, outputs, widths, depth, hidden, dropout, after, average
     )
     return Classifier(in_channels, size, transformer, classifier, steps)
 
@@ -153,27 +154,37 @@ def multi_st(
     dropout: float = 0.0,
     **layer: Any,
 ) -> Classifier:
-    """Parallel transformers on one localizer. A CNN reads their outputs, stacked as channels.
+    """Build a classifier that takes several glimpses in parallel, using one shared localizer.
 
-    With `separate`, the input's channels are instead split into one group per glimpse. The
-    groups share the transformer and the convolutions, and meet in the dense layers.
+    By default the glimpses are concatenated along the channels, and one CNN classifies them.
+
+    With `separate`, the input's channels are instead split into one group per glimpse. The same
+    transformer and CNN process each group separately, and dense layers then combine the results.
     """
-    view = _parts.glimpse(size, glimpse_size, localizer.kind)
+    crop_size = _parts.glimpse_size(size, glimpse_size, localizer.kind)
     check_count("glimpses", glimpses)
     if separate and in_channels % glimpses:
         raise ValueError(
-            f"separate needs in_channels to be a multiple of glimpses={glimpses}, got {in_channels}"
+            f"with separate=true, in_channels must be a multiple of glimpses={glimpses}, "
+            f"got {in_channels}"
         )
     channels = in_channels // glimpses if separate else in_channels
-    network = localizer.maker(channels, size)
+    make_localizer = localizer.factory(channels, size)
     transformer = _parts.transformer(
-        channels, view, network, transform, glimpses=None if separate else glimpses, **layer
+        channels,
+        crop_size,
+        make_localizer,
+        transform,
+        glimpses=None if separate else glimpses,
+        **layer,
     )
     if not separate:
         stacked = glimpses * channels
-        body = _parts.cnn_classifier(stacked, view, num_classes, widths, depth, hidden, dropout)
+        body = _parts.cnn_classifier(
+            stacked, crop_size, num_classes, widths, depth, hidden, dropout
+        )
         return Classifier(in_channels, size, transformer, nn.Sequential(nn.Flatten(1, 2), *body))
-    body = _parts.cnn_classifier(channels, view, hidden, widths, depth, hidden, dropout)
+    body = _parts.cnn_classifier(channels, crop_size, hidden, widths, depth, hidden, dropout)
     head = _parts.dense_classifier(glimpses * hidden, [hidden], dropout, num_classes)
     classifier = nn.Sequential(_parts.EachGlimpse(body), nn.Flatten(), *head)
     model = Classifier(in_channels, size, _EachGroup(transformer, glimpses), classifier)
@@ -182,7 +193,10 @@ def multi_st(
 
 
 class _EachGroup(nn.Module):
-    """Warps each group of channels on its own: (N, groups * C, ...) to (N, groups, C, ...)."""
+    """A module that warps each group of channels separately, with one shared layer.
+
+    It maps (N, groups * C, ...) to (N, groups, C, ...).
+    """
 
     def __init__(self, layer: nn.Module, groups: int) -> None:
         super().__init__()

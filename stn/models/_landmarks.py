@@ -1,4 +1,4 @@
-"""Aligning an object to its mean shape, and placing its points in the aligned view."""
+"""A keypoint model that aligns an object to its mean shape, and then locates the points."""
 
 from __future__ import annotations
 
@@ -15,16 +15,21 @@ from stn.geometry._numerics import unflatten
 from stn.models import _parts
 from stn.models._parts import Localizer, Size
 
-_REACH = 0.05  # of the glimpse's units, for an output of 1: aligned points have little way to go
+# An output of 1 from the last network moves a point by this many normalized units of the glimpse.
+# The factor is small because the points are already close to their targets after the alignment.
+_OFFSET_SCALE = 0.05
 
 
 @_parts.traits(views=False)
 class AlignedPoints(_parts.Model):
-    """Returns normalized points (N, stages, points, 2), of which the last stage's are the answer.
+    """A model that predicts keypoints in stages, as normalized points (N, stages, points, 2).
 
-    The earlier stages are the mean shape as each transformer places it, so that a loss on them
-    teaches the transformers to align. `num_classes` is twice the number of points. `margin` is the
-    glimpse's border round the mean shape, as a share of that shape's sides.
+    The last stage is the final prediction. Each earlier stage is the mean shape of the points,
+    placed in the image by one transformer. A loss on those stages teaches the transformers to align
+    the object.
+
+    `num_classes` is twice the number of points. `margin` is the border that the glimpse leaves
+    around the mean shape, as a fraction of the width and height of that shape.
     """
 
     task = "keypoints"
@@ -54,29 +59,34 @@ class AlignedPoints(_parts.Model):
             raise ValueError(f"num_classes must be twice the number of points, got {num_classes}")
         self.margin = check_number("margin", margin)
         self.is_page = num_classes == 8 and "projective" in (transform, refine)
-        view = _parts.glimpse(size, glimpse_size, localizer.kind)
-        seen = localizer.view or _parts.localizer_view(size, None, 64)
-        network = replace(localizer, view=seen).maker(in_channels, size)
+        crop_size = _parts.glimpse_size(size, glimpse_size, localizer.kind)
+        input_size = localizer.input_size or _parts.localizer_size(size, None, 64)
+        make_localizer = replace(localizer, input_size=input_size).factory(in_channels, size)
         self.layers = nn.ModuleList(
-            [_parts.transformer(in_channels, view, network, transform, **layer)]
+            [_parts.transformer(in_channels, crop_size, make_localizer, transform, **layer)]
         )
         if refine is not None:
-            seen = _parts.localizer_view(view, None, 64)
-            network = replace(localizer, kind="conv", view=seen).maker(in_channels, view)
-            layer = _parts.later_layer(layer)
-            self.layers.append(_parts.transformer(in_channels, view, network, refine, **layer))
-        # A window that is placed anyway needs no start from the mean shape.
-        self.is_placed = localizer.kind == "heatmap" or bool(self.layers[0]._windows)
+            input_size = _parts.localizer_size(crop_size, None, 64)
+            second = replace(localizer, kind="conv", input_size=input_size)
+            make_localizer = second.factory(in_channels, crop_size)
+            layer = _parts.refinement_options(layer)
+            self.layers.append(
+                _parts.transformer(in_channels, crop_size, make_localizer, refine, **layer)
+            )
+        # If a heat map or the `start` option places the window, `set_mean_shape` must not place it
+        # too.
+        self.has_own_start = localizer.kind == "heatmap" or bool(self.layers[0]._windows)
         self.classifier = _parts.cnn_classifier(
-            in_channels, view, num_classes, widths, depth, hidden, dropout
+            in_channels, crop_size, num_classes, widths, depth, hidden, dropout
         )
         self.register_buffer("frame", torch.eye(2, 3)[None])
         self.register_buffer("template", torch.zeros(1, num_classes // 2, 2))
 
     def set_mean_shape(self, points: Tensor) -> None:
-        """Start the window round these normalized points (points, 2). The task calls this.
+        """Set the mean shape to `points` (points, 2), and put the initial window around it.
 
-        Four points under a projective transform are a page's corners, and become a rectangle.
+        The keypoints task calls this method with normalized points. With a projective transform,
+        four points are treated as the corners of a page, and their mean shape becomes a rectangle.
         """
         low, high = points.aminmax(dim=0)
         center, half = (low + high) / 2, (high - low) / 2
@@ -84,19 +94,23 @@ class AlignedPoints(_parts.Model):
         shape = (points - center) / half
         if self.is_page and len(shape.sign().unique(dim=0)) == 4 and shape.all():
             shape = shape.sign()
-        room = 1 + 2 * self.margin
-        self.template.copy_(shape / room)
-        if not self.is_placed:
-            self.frame.copy_(torch.cat([torch.diag(half * room), center[:, None]], dim=1))
+        scale_with_margin = 1 + 2 * self.margin
+        self.template.copy_(shape / scale_with_margin)
+        if not self.has_own_start:
+            self.frame.copy_(
+                torch.cat([torch.diag(half * scale_with_margin), center[:, None]], dim=1)
+            )
 
-    def answer(self, images: Tensor) -> Tensor:
+    def compute_outputs(self, images: Tensor) -> Tensor:
         mapping: Mapping = MatrixMapping(self.frame)
         glimpse, stages = images, []
         for layer in self.layers:
             glimpse, mapping = layer(images, glimpse, after=mapping, return_mapping=True)
             stages.append(mapping.to_input(self.template))
         shifts = unflatten(self.classifier(glimpse), 1, (-1, 2))
-        return torch.stack([*stages, mapping.to_input(self.template + _REACH * shifts)], dim=1)
+        return torch.stack(
+            [*stages, mapping.to_input(self.template + _OFFSET_SCALE * shifts)], dim=1
+        )
 
     def outputs_for_input(self, outputs: Tensor, mapping: Mapping) -> Tensor:
         return unflatten(mapping.to_input(outputs.flatten(1, 2)), 1, outputs.shape[1:3])

@@ -1,6 +1,7 @@
-"""Brings a bare state dict of an earlier release up to date.
+"""Migration of plain state dicts that an earlier release saved.
 
-Users load those with `load_state_dict`, so `stn._checkpoints.migration` never sees them.
+Users load such state dicts directly with `load_state_dict`, so `stn._checkpoints.migration` never
+sees them.
 """
 
 from typing import Any
@@ -14,7 +15,10 @@ from stn.models._normalization import IMAGENET
 def add_missing_normalization(
     _: nn.Module, state: dict[str, Tensor], prefix: str, *__: Any
 ) -> None:
-    """The first release's `st_backbone` stored no normalization, and always used ImageNet's."""
+    """Add ImageNet's mean and standard deviation to a backbone's state dict that has none.
+
+    The `st_backbone` model of the first release always used these values, and did not store them.
+    """
     if any(key.startswith(prefix + "backbone.") for key in state):
         for name, values in IMAGENET.items():
             state.setdefault(f"{prefix}standardize.{name}", torch.tensor(values))

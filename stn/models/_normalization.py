@@ -1,7 +1,7 @@
-"""Normalization inside a model, so that the model and its exported file take [0, 1].
+"""Input normalization inside a model, so that the model and its exports take values in [0, 1].
 
-It comes after the sampling, so a glimpse is normalized by its own pixels, and pictures of what the
-transformers do keep their colors.
+The normalization comes after the sampling. Each glimpse is therefore normalized by its own pixels,
+and visualizations of the transformers' outputs keep their true colors.
 """
 
 from __future__ import annotations
@@ -15,11 +15,13 @@ from torch import Tensor, nn
 from stn._base.checks import check_name
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-_DARKEST = 4 / 255  # added before the logarithm, which would magnify the noise below it
+# This offset is added before taking the logarithm, which would otherwise amplify the noise in very
+# dark pixels.
+_LOG_OFFSET = 4 / 255
 
 
 class Standardize(nn.Module):
-    """(images - mean) / std, by channel. The numbers are saved with the weights."""
+    """A layer that computes `(images - mean) / std` per channel, with both in its state dict."""
 
     mean: Tensor
     std: Tensor
@@ -35,7 +37,11 @@ class Standardize(nn.Module):
 
 
 class PerImage(nn.Module):
-    """Gives each image, or its logarithm, a mean of 0 and a deviation of 1 over all channels."""
+    """A layer that standardizes each image to a mean of 0 and a standard deviation of 1.
+
+    The statistics are computed over all channels together. With `logarithm`, the layer standardizes
+    the logarithm of the image instead.
+    """
 
     def __init__(self, ndim: int, logarithm: bool) -> None:
         super().__init__()
@@ -43,30 +49,38 @@ class PerImage(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         if self.logarithm:
-            images = (images.clamp(min=0) + _DARKEST).log()  # bicubic sampling may undershoot
+            # Clamp first, because bicubic sampling can produce negative values.
+            images = (images.clamp(min=0) + _LOG_OFFSET).log()
         centered = images - images.mean(self.dims, keepdim=True)
         return centered * (centered.square().mean(self.dims, keepdim=True) + 1e-4).rsqrt()
 
 
 def normalizer(setting: Any, channels: int, ndim: int) -> nn.Module:
+    """Return the layer for a value of the `normalize` option: "image", "log", or a mean and std."""
     if not isinstance(setting, Mapping):
         if setting == "data":
-            raise ValueError("normalize='data' is for stn train; give {'mean': ..., 'std': ...}")
+            raise ValueError(
+                "normalize='data' works only in stn train, which measures the training data; "
+                "pass normalize={'mean': ..., 'std': ...} instead"
+            )
         check_name("normalize", setting, ("image", "log", "data"))
         return PerImage(ndim, setting == "log")
     if setting.keys() != {"mean", "std"}:
         raise ValueError(f"normalize must have the keys mean and std, got {list(setting)}")
-    mean, std = (_numbers(f"normalize.{key}", setting[key], channels) for key in ("mean", "std"))
+    mean, std = (
+        _check_channel_values(f"normalize.{key}", setting[key], channels) for key in ("mean", "std")
+    )
     if min(std) <= 0:
         raise ValueError(f"normalize.std must be above 0, got {setting['std']}")
     return Standardize(mean, std, ndim)
 
 
-def _numbers(name: str, given: Any, channels: int) -> list[float]:
+def _check_channel_values(name: str, given: Any, channels: int) -> list[float]:
     values = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]
     finite = all(type(value) in (int, float) and abs(value) < 1e30 for value in values)
     if not finite or len(values) not in (1, channels):
         raise ValueError(
-            f"{name} must be a number, or one for each of {channels} channels, got {given!r}"
+            f"{name} must be one number, or a list with a number for each of the {channels} "
+            f"channels, got {given!r}"
         )
     return values

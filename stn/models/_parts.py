@@ -1,4 +1,4 @@
-"""What the zoo's models have in common."""
+"""Base classes and building blocks that the models of the zoo share."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from stn.nn import ConvLocalizer, HeatmapLocalizer, SpatialTransformer, UNetLoca
 
 Size = tuple[int, ...]
 
-# A model whose signature ends in `**layer` takes these too, and passes them to `transformer`.
+# The options and defaults that a model accepts if its signature ends in `**layer`. The model passes
+# them on to the function `transformer` below.
 LAYER_OPTIONS: dict[str, Any] = {
     "transform_options": None,
     "start": None,
@@ -33,16 +34,20 @@ Factory = TypeVar("Factory", bound=Callable[..., nn.Module])
 
 
 class Traits(NamedTuple):
-    """Which of the options that `create` adds to any model suit this one."""
+    """Which of the general options of `create` a model supports, and its input dimensionality."""
 
-    normalize: bool = True  # false if it scales its inputs itself, or returns images
-    angle: bool = True  # whether its input may be rotated upright
-    views: bool = True  # false if its outputs would rotate with the image
-    ndim: int | None = None  # of its inputs, if one number as `image_size` doesn't mean 2D
+    # False if the model normalizes its inputs itself, or returns images.
+    normalize: bool = True
+    # Whether the model supports `localizer="angle"`, which rotates the input upright.
+    angle: bool = True
+    # False if the outputs rotate with the image, so they cannot be averaged over rotated views.
+    views: bool = True
+    # The number of spatial dimensions, if a single number as `image_size` should not mean 2D.
+    ndim: int | None = None
 
 
 def traits(**values: Any) -> Callable[[Factory], Factory]:
-    """Decorate a model's class or function whose `Traits` are not the usual ones."""
+    """Return a decorator that sets non-default `Traits` on a model's class or factory function."""
 
     def decorate(factory: Factory) -> Factory:
         factory.traits = Traits(**values)  # type: ignore[attr-defined]
@@ -52,10 +57,11 @@ def traits(**values: Any) -> Callable[[Factory], Factory]:
 
 
 class Model(nn.Module):
-    """A zoo model, which knows the input that it was built for."""
+    """The base class of the zoo's models. It checks the shape and dtype of the input."""
 
     task = "classification"
-    channel_groups = 1  # the readers see this many equal parts of the input's channels, one by one
+    # The input's channels form this many equal groups, which the networks process one at a time.
+    channel_groups = 1
 
     def __init__(self, in_channels: int, size: Size) -> None:
         super().__init__()
@@ -64,18 +70,24 @@ class Model(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         self.check(images)
-        return self.answer(images)
+        return self.compute_outputs(images)
 
-    def answer(self, images: Tensor) -> Tensor:
-        """The outputs for images that have been checked."""
+    def compute_outputs(self, images: Tensor) -> Tensor:
+        """Compute the model's outputs for `images`, which `forward` has already checked."""
         raise NotImplementedError
 
     def outputs_for_input(self, outputs: Tensor, mapping: geometry.Mapping) -> Tensor:
-        """The outputs for an input, given those for `mapping.sample(input)`."""
+        """Convert the outputs for a warped image `mapping.sample(input)` to outputs for `input`.
+
+        Logits stay the same. A model that returns positions overrides this method.
+        """
         return outputs
 
     def check(self, images: Tensor, *, any_size: bool = False) -> None:
-        """Name the cause here, rather than leave it to a matrix product deep inside."""
+        """Raise a clear error if `images` has the wrong shape or dtype.
+
+        Without this check, the user would see an obscure error from a layer deep inside the model.
+        """
         fits = images.dim() == len(self.image_size) + 2 and images.shape[1] == self.in_channels
         if not fits or not (any_size or tuple(images.shape[2:]) == self.image_size):
             expected = ", ".join(map(str, (self.in_channels, *self.image_size)))
@@ -83,25 +95,28 @@ class Model(nn.Module):
         if not images.is_floating_point():
             raise TypeError(f"images must be floats in [0, 1], got {images.dtype}")
 
-    def readers(self) -> list[str]:
-        """The submodules that look at pixels, before each of which `normalize` goes."""
+    def normalized_submodules(self) -> list[str]:
+        """Return the paths of the submodules that read pixels, and so need normalized inputs."""
         layers = [name for name, m in self.named_modules() if isinstance(m, SpatialTransformer)]
         outer = [f"{name}.localizer" for name in layers if not name.startswith("classifier.")]
         return [*outer, "classifier"]
 
     def normalize_with(self, setting: Any) -> None:
-        """Put the normalization that the option `normalize` describes in front of each reader."""
+        """Insert a normalization layer before each submodule that reads pixels.
+
+        `setting` is the value of the model's `normalize` option.
+        """
         channels = self.in_channels // self.channel_groups
-        for path in self.readers():
+        for path in self.normalized_submodules():
             layers = normalizer(setting, channels, len(self.image_size)), self.get_submodule(path)
             self.set_submodule(path, nn.Sequential(*layers))
 
 
 class Classifier(Model):
-    """An optional transformer, then a network that reads its output.
+    """A model that applies an optional transformer, and then a classifier network.
 
-    Args:
-        steps: read a sequence of this many labels, all at once.
+    If `steps` is set, the model predicts a sequence of that many labels in one pass, and returns
+    logits of shape (N, steps, classes).
     """
 
     def __init__(
@@ -119,13 +134,13 @@ class Classifier(Model):
         if steps is not None:
             self.task = "sequence"
 
-    def answer(self, images: Tensor) -> Tensor:
+    def compute_outputs(self, images: Tensor) -> Tensor:
         logits = self.classifier(images if self.transformer is None else self.transformer(images))
         return logits if self.steps is None else unflatten(logits, 1, (self.steps, -1))
 
 
 class EachGlimpse(nn.Module):
-    """Runs one network on every glimpse of (N, glimpses, C, ...), as a single batch."""
+    """A module that runs one network on all glimpses of (N, glimpses, C, ...) as a single batch."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
@@ -182,10 +197,12 @@ def cnn_classifier(
     return nn.Sequential(*layers, *head)
 
 
-def glimpse(size: Size, chosen: SizeLike | None, localizer: str = "conv") -> Size:
-    """The transformer's output size. By default a side over 32 shrinks by a third.
+def glimpse_size(size: Size, chosen: SizeLike | None, localizer: str = "conv") -> Size:
+    """Return the transformer's output size: `chosen` if it is given, or else a default.
 
-    A heat map's window is a third of the image, and gets about its pixels, from 20 to 64 a side.
+    By default, each side of the image that is longer than 32 pixels is reduced to two thirds. A
+    heat map localizer's window covers a third of the image's side, so its default output has about
+    that many pixels, with the longest side kept between 20 and 64.
     """
     if chosen is not None:
         return as_size("glimpse_size", chosen, len(size))
@@ -195,46 +212,61 @@ def glimpse(size: Size, chosen: SizeLike | None, localizer: str = "conv") -> Siz
     return tuple(side if side <= 32 else round(side * 2 / 3) for side in size)
 
 
-def localizer_view(size: Size, chosen: SizeLike | None, most: int = 32) -> Size:
-    """The size at which a localizer sees the image. By default it is halved until it fits."""
+def localizer_size(size: Size, chosen: SizeLike | None, max_side: int = 32) -> Size:
+    """Return the size to which a localizer resizes its input: `chosen`, or else a default.
+
+    The default is the image size, halved repeatedly until no side is longer than `max_side`.
+    """
     if chosen is not None:
         return as_size("localizer_size", chosen, len(size))
-    while max(size) > most:
+    while max(size) > max_side:
         size = tuple((side + 1) // 2 for side in size)
     return size
 
 
 @dataclass(frozen=True)
 class Localizer:
-    """A model's localizer. In a signature, it stands for the four options that `KEYS` names."""
+    """The settings of a model's localizer.
+
+    In a model's signature, a parameter of this type stands for the four options that are the keys
+    of `KEYS`. `create` collects those options into one instance.
+    """
 
     KEYS: ClassVar = {
         "localizer": "kind",
         "localizer_widths": "widths",
         "localizer_features": "features",
-        "localizer_size": "view",
+        "localizer_size": "input_size",
     }
 
     kind: str = "conv"
     widths: Sequence[int] = (16, 32)
     features: int = 64
-    view: SizeLike | None = None
+    input_size: SizeLike | None = None
 
-    def maker(self, channels: int, size: Size, batch_norm: bool = True) -> Callable[[], nn.Module]:
-        """What builds it, for inputs with these channels and this size."""
-        check_name("localizer", self.kind, ("conv", "heatmap", "angle"))  # `create` takes the last
+    def factory(
+        self, channels: int, size: Size, batch_norm: bool = True
+    ) -> Callable[[], nn.Module]:
+        """Return a function that builds the localizer for inputs of these channels and size."""
+        # `create` handles "angle" itself. It is listed here so that an error message names it.
+        check_name("localizer", self.kind, ("conv", "heatmap", "angle"))
         check_counts("localizer_widths", self.widths)
         check_count("localizer_features", self.features)
-        finds = self.kind == "heatmap"
-        view = localizer_view(size, self.view, 64 if finds and len(size) == 2 else 32)
-        options: dict[str, Any] = {"size": view, "ndim": len(size), "batch_norm": batch_norm}
-        if finds:
+        uses_heatmap = self.kind == "heatmap"
+        input_size = localizer_size(
+            size, self.input_size, 64 if uses_heatmap and len(size) == 2 else 32
+        )
+        options: dict[str, Any] = {"size": input_size, "ndim": len(size), "batch_norm": batch_norm}
+        if uses_heatmap:
             return lambda: HeatmapLocalizer(channels, self.widths, **options)
         return lambda: ConvLocalizer(channels, self.widths, self.features, **options)
 
 
-def later_layer(layer: Mapping[str, Any]) -> dict[str, Any]:
-    """The layer options for a transformer that refines the first, less those particular to that."""
+def refinement_options(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the layer options for a second transformer that refines the first one's mapping.
+
+    The options that apply only to the first transformer are reset to None.
+    """
     return {**layer, "start": None, "bounds": None, "transform_options": None}
 
 
@@ -247,7 +279,11 @@ def transformer(
     transform_options: Mapping[str, Any] | None = None,
     **layer: Any,
 ) -> SpatialTransformer:
-    """A layer with output `size`, on `localizer()` unless the transform needs a map instead."""
-    family = geometry.create(transform, len(size), **(transform_options or {}))
-    network = localizer() if family.shape else UNetLocalizer(channels, ndim=len(size))
-    return SpatialTransformer(network, family, size, **layer)
+    """Build a `SpatialTransformer` whose output has the given size.
+
+    The function `localizer` builds its localizer. If the transform needs a feature map, a U-Net is
+    used instead.
+    """
+    transform_module = geometry.create(transform, len(size), **(transform_options or {}))
+    network = localizer() if transform_module.shape else UNetLocalizer(channels, ndim=len(size))
+    return SpatialTransformer(network, transform_module, size, **layer)

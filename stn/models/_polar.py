@@ -17,14 +17,14 @@ from stn.models._parts import Classifier, Size
 from stn.nn import AdaptiveAvgPool2d, CircularPad2d, SpatialTransformer, UNetLocalizer, _blocks
 
 
-class _WithAngle(nn.Module):
+class _AppendAngleChannels(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         count, _, rows, columns = images.shape
-        angles = constant(_directions, rows, like=images).expand(count, 2, rows, columns)
+        angles = constant(_angle_channels, rows, like=images).expand(count, 2, rows, columns)
         return torch.cat([images, angles], dim=1)
 
 
-def _directions(rows: int) -> Tensor:
+def _angle_channels(rows: int) -> Tensor:
     angles = math.pi * axis_positions(rows, False)[:, None]
     return torch.stack([angles.cos(), angles.sin()]) / 4
 
@@ -45,9 +45,11 @@ def polar(
     bounds: float | None = None,
     penalties: Mapping[str, float] | None = None,
 ) -> Classifier:
-    """Rotating the image shifts the log-polar rows, which the classifier averages over.
+    """Build a classifier that resamples the image in log-polar coordinates to ignore rotation.
 
-    That makes a 6 the same as a 9. With `oriented`, the classifier is also told each row's angle.
+    Rotating the image only shifts the rows of the log-polar image, and the classifier averages over
+    the rows. The model therefore cannot tell a 6 from a 9. With `oriented`, it can, because the
+    classifier also receives the angle of each row.
     """
     _parts.require_images("polar", size)
     transformer = SpatialTransformer(
@@ -57,16 +59,17 @@ def polar(
         bounds=bounds,
         penalties=penalties,
     )
-    layers: list[nn.Module] = [_WithAngle()] if oriented else []
+    layers: list[nn.Module] = [_AppendAngleChannels()] if oriented else []
     channels = in_channels + 2 * bool(oriented)
     for stage, width in enumerate(check_counts("widths", widths)):
         if stage:
-            layers.append(_blocks.halve(2))
+            layers.append(_blocks.halving_pool(2))
         for _ in range(check_count("depth", depth)):
-            # The angle wraps round; the radius doesn't.
+            # Pad the rows circularly, because the angle is periodic. The columns (radii) get zero
+            # padding.
             layers.append(CircularPad2d((0, 0, 1, 1)))
             layers.append(_blocks.convolution(2, channels, width, padding=(0, 1)))
-            layers += _blocks.activation(2, width)
+            layers += _blocks.batch_norm_relu(2, width)
             channels = width
     layers += [AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(dropout)]
     classifier = nn.Sequential(*layers, nn.Linear(channels, num_classes))

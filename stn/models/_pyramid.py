@@ -1,4 +1,4 @@
-"""Registration of scans, coarse to fine: each small network corrects what the last one left."""
+"""Coarse-to-fine registration, in which each level corrects the error of the previous level."""
 
 from __future__ import annotations
 
@@ -20,22 +20,29 @@ from stn.models._parts import Size
 from stn.models._registration import as_pair_penalties, check_pairs, normalize_brightness
 from stn.nn import SpatialTransformer, _blocks
 
-# Without a penalty on each level, two of them may drift apart and undo each other.
+# Each level has its own penalty. Otherwise two levels could learn large deformations that cancel
+# each other.
 _PENALTIES = {"smoothness": 0.03}
-_LEAK = 0.1
-_GAIN = 4  # brings differences and forces to the size of the images' own values
-_FLAT = 1e-3  # a squared slope and difference well below this is noise
+_NEGATIVE_SLOPE = 0.1
+# This factor scales image differences and demons forces to the magnitude of the pixel values.
+_GAIN = 4
+# Where the squared gradient plus the squared difference is far below this value, both are treated
+# as noise, and the demons force is suppressed.
+_NOISE_FLOOR = 1e-3
 
 
 @_parts.traits(normalize=False, angle=False, views=False)
-class Pyramid(_parts.Model):
-    """Takes the moving image's channels, then the fixed one's, and returns a field.
+class CoarseToFineNet(_parts.Model):
+    """A registration model that predicts a displacement field from coarse to fine.
 
-    The field (N, ndim, *size) holds the shift along x, y[, z] in pixels, from each fixed pixel to
-    its match in the moving image, as `grid_sample` takes with `coords="offset"`. `widths` has the
-    channels of each level, coarsest first. The last level's field is `stride` times smaller than
-    the image, and each before it is half the next. `bounds` limits a level's velocity, in its
-    own cells. `num_classes` is not used.
+    The input holds the channels of the moving image, followed by those of the fixed image. The
+    output (N, ndim, *size) is the shift along x, y[, z], in pixels, from each pixel of the fixed
+    image to its match in the moving image. `grid_sample` takes such shifts with `coords="offset"`.
+
+    `widths` gives the number of channels of each level, starting with the coarsest. The field of
+    the last level is `stride` times smaller than the image, and each earlier level has half the
+    size of the next. `bounds` limits the velocity of each level, in cells of that level's field.
+    `num_classes` is not used.
     """
 
     task = "registration"
@@ -56,11 +63,13 @@ class Pyramid(_parts.Model):
         weights = as_pair_penalties(penalties)
         self.layers = nn.ModuleList()
         for level, width in enumerate(check_counts("widths", widths)):
-            step = check_count("stride", stride) * 2 ** (len(widths) - 1 - level)
-            cells = tuple(max(-(-side // step), 2) for side in size)
-            matcher = _Matcher(in_channels // 2, width, check_count("depth", depth), cells)
+            downsampling = check_count("stride", stride) * 2 ** (len(widths) - 1 - level)
+            cells = tuple(max(-(-side // downsampling), 2) for side in size)
+            encoder = _PairEncoder(in_channels // 2, width, check_count("depth", depth), cells)
             self.layers.append(
-                SpatialTransformer(matcher, _Flow(len(size)), bounds=bounds, penalties=weights)
+                SpatialTransformer(
+                    encoder, _CellUnitFlow(len(size)), bounds=bounds, penalties=weights
+                )
             )
 
     def forward(self, pairs: Tensor) -> Tensor:
@@ -69,23 +78,29 @@ class Pyramid(_parts.Model):
         aligned, mapping = moving, None
         for layer in self.layers:
             guide = torch.cat([aligned, fixed], dim=1)
-            aligned, both = layer(moving, guide, after=mapping, return_mapping=True)
-            mapping = _as_one_field(both)
+            aligned, composed = layer(moving, guide, after=mapping, return_mapping=True)
+            mapping = _as_one_field(composed)
         assert mapping is not None
         shifts = mapping.displacement
         return resize(shifts * _pixels_per_unit(self.image_size, shifts), self.image_size)
 
 
 def _as_one_field(mapping: Mapping) -> FieldMapping:
-    """So that a level's cost doesn't grow with the number of levels before it."""
+    """Collapse a composition of mappings into a single displacement field.
+
+    This keeps the cost of a level from growing with the number of levels before it.
+    """
     grid = mapping.grid(mapping.resolution)
     shifts = grid - constant(lattice, mapping.resolution, False, like=grid)
     return FieldMapping(shifts.movedim(grid.dim() - 1, 1))
 
 
 @final
-class _Flow(Transform):
-    """Velocities in cells of their own map, so that one learning rate suits every level."""
+class _CellUnitFlow(Transform):
+    """A diffeomorphic transform whose velocities are measured in cells of the velocity field.
+
+    With this unit, one learning rate suits the levels of all resolutions.
+    """
 
     def __init__(self, ndim: int) -> None:
         super().__init__(ndim, channels=ndim)
@@ -96,44 +111,55 @@ class _Flow(Transform):
         return self.flow.mapping(parameters / cells, aspect)
 
 
-class _Matcher(nn.Module):
-    """Features (N, width, *cells) of a pair, which it sees at twice that size.
+class _PairEncoder(nn.Module):
+    """A CNN that computes features (N, width, *cells) from a moving and a fixed image.
 
-    Beside the images it gets the step that Thirion's demons would take. Convolutions are slow to
-    learn that product of a difference and a slope.
+    The images are first average-pooled to twice the size `cells`. The CNN also receives their
+    difference, and the update that Thirion's demons algorithm would make. That update is a product
+    of the difference and the image gradient, which convolutions would learn only slowly.
     """
 
     def __init__(self, channels: int, width: int, depth: int, cells: Size) -> None:
         super().__init__()
         ndim, self.out_features = len(cells), width
-        self.pool = _blocks.average_to(tuple(2 * side for side in cells))
+        self.pool = _blocks.adaptive_average_pool(tuple(2 * side for side in cells))
         first = {"stride": 2, "padding": 1, "bias": True}
         convolutions = [_blocks.convolution(ndim, 3 * channels + ndim, width, 4, **first)]
         for index in range(1, depth):
-            gap = 2 - index % 2
-            options = {"dilation": gap, "padding": gap, "bias": True}
+            dilation = 2 - index % 2
+            options = {"dilation": dilation, "padding": dilation, "bias": True}
             convolutions.append(_blocks.convolution(ndim, width, width, **options))
         self.layers = nn.Sequential()
         for convolution in convolutions:
-            nn.init.kaiming_normal_(convolution.weight, _LEAK)
-            self.layers.extend([convolution, nn.LeakyReLU(_LEAK, inplace=True)])
+            nn.init.kaiming_normal_(convolution.weight, _NEGATIVE_SLOPE)
+            self.layers.extend([convolution, nn.LeakyReLU(_NEGATIVE_SLOPE, inplace=True)])
 
     def forward(self, pairs: Tensor) -> Tensor:
         moving, fixed = widen(self.pool(pairs)).chunk(2, dim=1)
         difference = fixed - moving
-        gap, slopes = difference.mean(1, keepdim=True), _slopes((moving + fixed).mean(1, True) / 2)
-        push = _GAIN * gap / (slopes.square().sum(1, keepdim=True) + gap.square() + _FLAT)
-        features = torch.cat([moving, fixed, _GAIN * difference, push * slopes], dim=1)
+        mean_difference, gradients = (
+            difference.mean(1, keepdim=True),
+            _image_gradients((moving + fixed).mean(1, True) / 2),
+        )
+        step_size = (
+            _GAIN
+            * mean_difference
+            / (gradients.square().sum(1, keepdim=True) + mean_difference.square() + _NOISE_FLOOR)
+        )
+        features = torch.cat([moving, fixed, _GAIN * difference, step_size * gradients], dim=1)
         return self.layers(features.to(pairs.dtype))
 
 
-def _slopes(image: Tensor) -> Tensor:
-    """Of (N, 1, *size) along each axis, per two pixels: (N, ndim, *size)."""
-    ndim, slopes = image.dim() - 2, []
+def _image_gradients(image: Tensor) -> Tensor:
+    """Return the central differences (N, ndim, *size) of `image` (N, 1, *size) along x, y[, z].
+
+    The differences span two pixels, and are not divided by 2.
+    """
+    ndim, gradients = image.dim() - 2, []
     for axis in range(ndim):
         padded = SF.pad(image, [int(side // 2 == axis) for side in range(2 * ndim)], "replicate")
         dim = image.dim() - 1 - axis
-        slopes.append(
+        gradients.append(
             padded.narrow(dim, 2, image.shape[dim]) - padded.narrow(dim, 0, image.shape[dim])
         )
-    return torch.cat(slopes, dim=1)
+    return torch.cat(gradients, dim=1)

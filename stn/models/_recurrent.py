@@ -13,8 +13,8 @@ from stn.models import _parts
 from stn.models._parts import Localizer, Size
 
 
-class _Scanner(nn.Module):
-    """Encodes the image once, then runs a GRU on the code to give one state per step."""
+class _RecurrentLocalizer(nn.Module):
+    """A localizer that encodes the image once, and runs a GRU to get one state for each glimpse."""
 
     def __init__(self, encoder: nn.Module, features: int, steps: int) -> None:
         super().__init__()
@@ -24,18 +24,20 @@ class _Scanner(nn.Module):
         self.steps = steps
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        code = self.encoder(images)
-        states = [torch.zeros_like(code)]
+        encoding = self.encoder(images)
+        states = [torch.zeros_like(encoding)]
         for _ in range(self.steps):
-            states.append(self.cell(code, states[-1]))
-        # Damped as a localizer's features are, or the glimpses leave the image at once.
+            states.append(self.cell(encoding, states[-1]))
+        # Scale the states down, as the other localizers do with their features. Otherwise the first
+        # training steps would move the glimpses off the image.
         return [state * 2 * self.features**-0.5 for state in states[1:]]
 
 
 class RecurrentTransformer(_parts.Model):
-    """Takes one glimpse per step, and classifies each with the same CNN.
+    """A model that takes one glimpse per step, and classifies each glimpse with the same CNN.
 
-    A heat-map localizer needs no GRU: what it carries from step to step is where it has looked.
+    With a heat map localizer the model has no GRU, because each glimpse then only needs to avoid
+    the positions of the earlier glimpses.
     """
 
     task = "sequence"
@@ -57,26 +59,35 @@ class RecurrentTransformer(_parts.Model):
         **layer: Any,
     ) -> None:
         super().__init__(in_channels, size)
-        view = as_size("glimpse_size", glimpse_size, len(size))
-        encoder = localizer.maker(in_channels, size)
+        crop_size = as_size("glimpse_size", glimpse_size, len(size))
+        encoder = localizer.factory(in_channels, size)
         check_count("steps", steps)
         self.localizer = None
         if localizer.kind == "heatmap":
             layer["glimpses"] = steps
         else:
-            self.localizer = _Scanner(encoder(), localizer.features, steps)
+            self.localizer = _RecurrentLocalizer(encoder(), localizer.features, steps)
             encoder, layer["features"] = nn.Identity, localizer.features
-        self.transformer = _parts.transformer(in_channels, view, encoder, transform, **layer)
+        self.transformer = _parts.transformer(in_channels, crop_size, encoder, transform, **layer)
         if self.transformer.transform.shape is None:
-            raise ValueError(f"recurrent_st has no map to give to transform={transform!r}")
+            raise ValueError(
+                f"transform={transform!r} needs a feature map, which recurrent_st does not "
+                "provide; choose another transform, such as 'affine'"
+            )
         self.classifier = _parts.EachGlimpse(
-            _parts.cnn_classifier(in_channels, view, num_classes, widths, depth, hidden, dropout)
+            _parts.cnn_classifier(
+                in_channels, crop_size, num_classes, widths, depth, hidden, dropout
+            )
         )
 
-    def readers(self) -> list[str]:
-        return super().readers() if self.localizer is None else ["localizer", "classifier"]
+    def normalized_submodules(self) -> list[str]:
+        return (
+            super().normalized_submodules()
+            if self.localizer is None
+            else ["localizer", "classifier"]
+        )
 
-    def answer(self, images: Tensor) -> Tensor:
+    def compute_outputs(self, images: Tensor) -> Tensor:
         if self.localizer is None:
             return self.classifier(self.transformer(images))
         glimpses = [self.transformer(images, state) for state in self.localizer(images)]

@@ -1,4 +1,4 @@
-"""Registration without labels: affine, then a flow as in VoxelMorph (arXiv 1809.05231)."""
+"""Unsupervised registration: an affine step, then a flow as in VoxelMorph (arXiv 1809.05231)."""
 
 from __future__ import annotations
 
@@ -21,11 +21,12 @@ _PENALTIES = {"smoothness": 0.01}
 
 
 @_parts.traits(normalize=False, angle=False, views=False)
-class Registration(_parts.Model):
-    """Takes the moving image's channels, then the fixed one's, and aligns the first to the second.
+class AffineDeformableNet(_parts.Model):
+    """A registration model that returns the moving image aligned to the fixed image.
 
-    `model.transformer(moving, fixed, return_mapping=True)` gives the mapping too, with which
-    to carry labels or landmarks across. `num_classes` is not used.
+    The input holds the channels of the moving image, followed by those of the fixed image.
+    `model.transformer(moving, fixed, return_mapping=True)` also returns the mapping, with which you
+    can transform labels or landmarks. `num_classes` is not used.
     """
 
     task = "registration"
@@ -50,14 +51,17 @@ class Registration(_parts.Model):
         super().__init__(check_pairs(in_channels), size)
         ndim = len(size)
         localizer = _parts.Localizer("conv", localizer_widths, localizer_features, localizer_size)
-        coarse = localizer.maker(in_channels, size)
+        make_localizer = localizer.factory(in_channels, size)
         weights = as_pair_penalties(_PENALTIES if penalties is None else penalties)
         layer = functools.partial(
             SpatialTransformer, ndim=ndim, bounds=bounds, padding_mode=padding_mode
         )
         self.transformer = TransformerChain(
-            # Smoothness would hold back the turns and scalings that this step is there for.
-            layer(coarse(), "affine", penalties=dataclasses.replace(weights, smoothness=0.0)),
+            # The affine step has no smoothness penalty, because that penalty would suppress the
+            # rotation and scaling that this step should find.
+            layer(
+                make_localizer(), "affine", penalties=dataclasses.replace(weights, smoothness=0.0)
+            ),
             layer(
                 UNetLocalizer(in_channels, widths, stride=stride, ndim=ndim),
                 geometry.create(transform, ndim, **(transform_options or {})),
@@ -70,18 +74,25 @@ class Registration(_parts.Model):
         return self.transformer(*self._split(pairs))
 
     def loss(self, pairs: Tensor, aligned: Tensor) -> Tensor:
-        """The mean squared difference from the fixed image. Add `stn.nn.penalty` to it."""
-        return _error(aligned, self._split(pairs)[1]).mean()
+        """Return the mean squared error between `aligned` and the fixed image in `pairs`.
+
+        For training, add `stn.nn.penalty` to this loss.
+        """
+        return _mean_squared_error(aligned, self._split(pairs)[1]).mean()
 
     def scores(self, pairs: Tensor, aligned: Tensor) -> dict[str, Tensor]:
-        """Per sample: the squared error after and before, and the Dice overlap above 0.5."""
+        """Return the registration metrics of each sample, as tensors of shape (N,).
+
+        "error" and "error_before" are the mean squared errors after and before the alignment.
+        "overlap" is the Dice overlap of the aligned and fixed images, thresholded at 0.5.
+        """
         moving, fixed = self._split(pairs)
-        ours, theirs = aligned.flatten(1) > 0.5, fixed.flatten(1) > 0.5
-        total = ours.sum(1) + theirs.sum(1)
+        aligned_mask, fixed_mask = aligned.flatten(1) > 0.5, fixed.flatten(1) > 0.5
+        total = aligned_mask.sum(1) + fixed_mask.sum(1)
         return {
-            "error": _error(aligned, fixed),
-            "error_before": _error(moving, fixed),
-            "overlap": 1 - (ours ^ theirs).sum(1) / total.clamp(min=1),
+            "error": _mean_squared_error(aligned, fixed),
+            "error_before": _mean_squared_error(moving, fixed),
+            "overlap": 1 - (aligned_mask ^ fixed_mask).sum(1) / total.clamp(min=1),
         }
 
     def _split(self, pairs: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,7 +100,7 @@ class Registration(_parts.Model):
         return pairs[:, :half], pairs[:, half:]
 
 
-def _error(first: Tensor, second: Tensor) -> Tensor:
+def _mean_squared_error(first: Tensor, second: Tensor) -> Tensor:
     return (widen(first) - second).square().flatten(1).mean(1)
 
 
@@ -106,13 +117,17 @@ def as_pair_penalties(penalties: Mapping[str, float] | None) -> Penalties:
     weights = as_penalties(penalties)
     if weights.equivariance:
         raise ValueError(
-            "registration can't take the equivariance penalty: it turns both images together"
+            "registration does not support the equivariance penalty, which rotates both images "
+            f"together; set penalties.equivariance to 0, got {weights.equivariance}"
         )
     return weights
 
 
 def normalize_brightness(images: Tensor) -> Tensor:
-    """Each image over the brightness of its foreground, as scanners have no common scale."""
+    """Divide each image by the brightness of its foreground, as scanners have no common scale.
+
+    The brightness is estimated as mean(x^2) / mean(x), which a background of zeros does not affect.
+    """
     values = widen(images).flatten(1)
     level = values.square().mean(1) / values.mean(1).clamp(min=1e-12)
     return images / level.clamp(min=1e-6).to(images.dtype).view(-1, *[1] * (images.dim() - 1))

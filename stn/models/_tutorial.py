@@ -1,4 +1,4 @@
-"""The network of PyTorch's spatial transformer tutorial, layer for layer."""
+"""An exact copy of the network in PyTorch's spatial transformer tutorial."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from stn.models import _parts
 from stn.models._parts import Size
 from stn.nn import MaxPool2d
 
-# The smallest side that the localizer's unpadded convolutions leave a pixel of.
+# On a smaller image, the localizer's unpadded convolutions would leave no pixels.
 _MIN_SIDE = 18
 
 
 @_parts.traits(normalize=False)
 class Tutorial(_parts.Model):
-    """On MNIST it has the tutorial's 27,360 parameters. It returns logits."""
+    """The classifier of PyTorch's tutorial. For MNIST it has the same 27,360 parameters."""
 
     def __init__(
         self,
@@ -33,14 +33,14 @@ class Tutorial(_parts.Model):
         if min(size) < _MIN_SIDE:
             raise ValueError(f"tutorial needs an image_size of at least {_MIN_SIDE}, got {size}")
 
-        def flat(first_kernel: int) -> int:
+        def feature_map_pixels(first_kernel: int) -> int:
             return math.prod(((side - first_kernel + 1) // 2 - 4) // 2 for side in size)
 
         def localizer() -> nn.Module:
             network = nn.Sequential(
                 *(nn.Conv2d(in_channels, 8, 7), MaxPool2d(2), nn.ReLU()),
                 *(nn.Conv2d(8, 10, 5), MaxPool2d(2), nn.ReLU()),
-                *(nn.Flatten(), nn.Linear(10 * flat(7), 32), nn.ReLU()),
+                *(nn.Flatten(), nn.Linear(10 * feature_map_pixels(7), 32), nn.ReLU()),
             )
             network.out_features = 32  # type: ignore[assignment]
             return network
@@ -49,10 +49,11 @@ class Tutorial(_parts.Model):
         self.classifier = nn.Sequential(
             *(nn.Conv2d(in_channels, 10, 5), MaxPool2d(2), nn.ReLU()),
             *(nn.Conv2d(10, 20, 5), nn.Dropout2d(), MaxPool2d(2), nn.ReLU()),
-            *(nn.Flatten(), nn.Linear(20 * flat(5), 50), nn.ReLU()),
+            *(nn.Flatten(), nn.Linear(20 * feature_map_pixels(5), 50), nn.ReLU()),
             *(nn.Dropout(), nn.Linear(50, num_classes)),
         )
 
-    def answer(self, images: Tensor) -> Tensor:
-        # The tutorial standardizes with MNIST's mean and deviation when it loads the data.
+    def compute_outputs(self, images: Tensor) -> Tensor:
+        # PyTorch's tutorial standardizes the images with MNIST's mean and standard deviation in its
+        # data loader. This model takes values in [0, 1], so it standardizes them here.
         return self.classifier(self.transformer((images - 0.1307) / 0.3081))

@@ -12,7 +12,7 @@ from stn.models import _parts
 from stn.models._parts import Classifier, Localizer, Size
 
 
-class _Project(nn.Module):
+class _SumOverDepth(nn.Module):
     def forward(self, volumes: Tensor) -> Tensor:
         return volumes.sum(2)
 
@@ -25,18 +25,21 @@ def st_3d(
     *,
     transform: str = "affine",
     glimpse_size: SizeLike | None = None,
-    localizer: Localizer = Localizer(widths=(8, 16), view=15),
+    localizer: Localizer = Localizer(widths=(8, 16), input_size=15),
     widths: Sequence[int] = (16, 32, 64),
     depth: int = 1,
     hidden: int = 128,
     dropout: float = 0.0,
     **layer: Any,
 ) -> Classifier:
-    """The transformer turns the volume so that its sum over depth is easy to read."""
-    view = _parts.glimpse(size, glimpse_size, localizer.kind)
-    network = localizer.maker(in_channels, size)
-    transformer = _parts.transformer(in_channels, view, network, transform, **layer)
+    """Build a 3D transformer, followed by a sum over depth and a 2D CNN.
+
+    The transformer learns to rotate the volume so that its 2D projection is easy to classify.
+    """
+    crop_size = _parts.glimpse_size(size, glimpse_size, localizer.kind)
+    make_localizer = localizer.factory(in_channels, size)
+    transformer = _parts.transformer(in_channels, crop_size, make_localizer, transform, **layer)
     classifier = _parts.cnn_classifier(
-        in_channels, view[1:], num_classes, widths, depth, hidden, dropout
+        in_channels, crop_size[1:], num_classes, widths, depth, hidden, dropout
     )
-    return Classifier(in_channels, size, transformer, nn.Sequential(_Project(), *classifier))
+    return Classifier(in_channels, size, transformer, nn.Sequential(_SumOverDepth(), *classifier))

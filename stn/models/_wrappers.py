@@ -8,15 +8,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from stn.geometry import Mapping, turns
+from stn.geometry import Mapping, rotation
 from stn.models._parts import Model
 from stn.nn import AngleLocalizer, SpatialTransformer
 
 
 class _Wrapper(Model):
-    """In a state dict, the weights of `network` have the names that they have without the wrapper.
+    """A base class for wrappers that do not change the state dict keys of the wrapped `network`.
 
-    So weights that were trained without a wrapper load into a model with one, and the reverse.
+    Weights that were trained without a wrapper can therefore be loaded into a model with one, and
+    vice versa.
     """
 
     def __init__(self, network: Model) -> None:
@@ -42,39 +43,43 @@ def _add_prefix(wrapper: nn.Module, state: dict[str, Any], prefix: str, *_: Any)
 
 
 class Views(_Wrapper):
-    """Averages the network's outputs over `count` evenly spaced rotations of each image."""
+    """A wrapper that averages the network's outputs over `count` evenly spaced image rotations."""
 
     def __init__(self, network: Model, count: int) -> None:
         super().__init__(network)
         self.count = count
 
-    def answer(self, images: Tensor) -> Tensor:
+    def compute_outputs(self, images: Tensor) -> Tensor:
         step = math.tau / self.count
-        if self.training:  # one view of each image; batches come in random order, so any will do
+        # In training, each image gets only one rotation, chosen by its index in the batch. That is
+        # as good as a random choice, because the samples are shuffled.
+        if self.training:
             views = torch.arange(images.shape[0], device=images.device) % self.count
-            return self.network(turns.turn(images, views * step))
+            return self.network(rotation.rotate(images, views * step))
         rotated = (
-            turns.turn(images, step * view) if view else images for view in range(self.count)
+            rotation.rotate(images, step * view) if view else images for view in range(self.count)
         )
         return torch.stack([self.network(each) for each in rotated]).mean(0)
 
 
 class Upright(_Wrapper):
-    """Rotates each image upright, by the angle that an `AngleLocalizer` finds."""
+    """A wrapper that first rotates each image upright, by the angle from an `AngleLocalizer`."""
 
     def __init__(self, network: Model) -> None:
         super().__init__(network)
         localizer = AngleLocalizer(network.in_channels)
         self.upright = SpatialTransformer(localizer, "rigid", padding_mode="reflection")
 
-    def answer(self, images: Tensor) -> Tensor:
+    def compute_outputs(self, images: Tensor) -> Tensor:
         images, mapping = self.upright(images, return_mapping=True)
-        if self.image_size[0] == self.image_size[1]:  # a rotated image has lost its corners
-            images = images * turns.disc(images)
+        # A rotation loses the corners of a square image, so always mask them out.
+        if self.image_size[0] == self.image_size[1]:
+            images = images * rotation.inscribed_disk(images)
         return self.outputs_for_input(self.network(images), mapping)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         if not any(weight.requires_grad for weight in self.upright.parameters()):
-            self.upright.eval()  # the batch statistics of a frozen layer must not change either
+            # If the layer is frozen, its batch norm statistics must not change either.
+            self.upright.eval()
         return self

@@ -1,4 +1,8 @@
-"""Layers: spatial transformers, their localizers, and a module for every operator."""
+"""Spatial transformer layers, their localizers, and a module for every operator.
+
+A localizer is the network that looks at the input and provides the features from which a
+`SpatialTransformer` predicts its transform.
+"""
 
 from stn.nn._accelerate import accelerate
 from stn.nn._angle import AngleLocalizer

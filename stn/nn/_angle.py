@@ -1,4 +1,4 @@
-"""A localizer that finds turns of any size."""
+"""A localizer that estimates rotations of any angle."""
 
 from __future__ import annotations
 
@@ -14,34 +14,42 @@ import stn.functional as SF
 from stn._base.checks import check_count, check_counts
 from stn.geometry._numerics import constant, full_precision, widen
 from stn.geometry.coordinates import aspect_of
-from stn.geometry.turns import turning
+from stn.geometry.rotation import rotation_mapping
 from stn.nn import _blocks
 from stn.nn.operators import CircularPad2d
 
-_POINTS = 16  # along each ray
-_NEAR_PEAK = 0.85  # a cosine: the angle is a mean round one peak, and never between two
-_BATCH, _RATE, _SHARPNESS, _JITTER = 32, 5e-3, 30.0, 0.03  # of `learn_upright`
+_POINTS_PER_RAY = 16
+# The angle is averaged only over rays whose cosine with the best ray exceeds this value. A mean
+# over all rays could fall between two peaks of the scores.
+_MIN_COSINE_TO_PEAK = 0.85
+# The training settings of `AngleLocalizer.learn_upright`.
+_BATCH_SIZE, _LEARNING_RATE, _TARGET_SHARPNESS, _SHIFT_STD = 32, 5e-3, 30.0, 0.03
 
 
 class AngleLocalizer(nn.Module):
-    """Says how far images (N, C, H, W) are turned: angles (N,), anticlockwise, in radians.
+    """A localizer that estimates by how much each 2D image is rotated.
 
-    It samples rays from the center and convolves round the circle, so turning an image turns its
-    answer alike, whatever its weights. Training only has to settle which way is up, which
-    `learn_upright` does with no labels. A `SpatialTransformer` turns its input back by the angle,
+    The network samples the image along rays from its center, and applies circular convolutions
+    across the rays. It is therefore rotation equivariant for any weights: rotating the image
+    changes the estimate by the same angle. Training only has to decide which orientation is
+    upright, and `learn_upright` does that without labels.
+
+    A `SpatialTransformer` with this localizer first rotates its input back by the estimated angle,
     and then applies its own transform.
 
     Args:
-        in_channels: of the input.
-        widths: channels of each convolution. Each sees twice as far round the circle as the last.
-        rays: how many. The angle is read between them.
+        in_channels: The number of channels of the input.
+        widths: The number of output channels of each convolution. Each convolution reaches twice as
+            far around the circle as the previous one.
+        rays: The number of rays, at least 8. The angle is interpolated between the rays.
 
-    Examples:
-        >>> from stn.nn import SpatialTransformer
-        >>> upright_pictures = torch.rand(8, 3, 32, 32)
+    Example:
+        >>> import torch
+        >>> from stn.nn import AngleLocalizer, SpatialTransformer
+        >>> upright_images = torch.rand(8, 3, 32, 32)
         >>> localizer = AngleLocalizer(3)
-        >>> error = localizer.learn_upright(upright_pictures, steps=2)
-        >>> SpatialTransformer(localizer, "rigid")(upright_pictures).shape
+        >>> error = localizer.learn_upright(upright_images, steps=2)
+        >>> SpatialTransformer(localizer, "rigid")(upright_images).shape
         torch.Size([8, 3, 32, 32])
     """
 
@@ -50,99 +58,134 @@ class AngleLocalizer(nn.Module):
     ) -> None:
         super().__init__()
         self.rays = check_count("rays", rays, minimum=8)
-        channels, points = check_count("in_channels", in_channels), _POINTS
+        channels, points = check_count("in_channels", in_channels), _POINTS_PER_RAY
         layers: list[nn.Module] = []
         for index, width in enumerate(check_counts("widths", widths)):
-            gap, stride = min(2**index, rays // 4), 2 if index else 1
+            dilation, stride = min(2**index, rays // 4), 2 if index else 1
             options: dict[str, Any] = {
                 "stride": (1, stride),
                 "padding": (0, 1),
-                "dilation": (gap, 1),
+                "dilation": (dilation, 1),
             }
-            layers += [CircularPad2d((0, 0, gap, gap))]
+            layers += [CircularPad2d((0, 0, dilation, dilation))]
             layers += [_blocks.convolution(2, channels, width, **options)]
-            layers += _blocks.activation(2, width)
+            layers += _blocks.batch_norm_relu(2, width)
             channels, points = width, -(-points // stride)
         self.layers = nn.Sequential(*layers)
         self.out_features = channels * points
         self.score = nn.Linear(self.out_features, 1, bias=False)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Estimate the rotation of each image.
+
+        Args:
+            images: A tensor of shape (N, C, H, W).
+
+        Returns:
+            The counterclockwise angles in radians, of shape (N,).
+        """
         return self.find(images)[0]
 
     def find(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The angles, and features (N, `out_features`) that don't depend on them."""
-        features, scores = self._along_rays(images)
+        """Estimate the rotation of each image, and compute rotation-invariant features.
+
+        Args:
+            images: A tensor of shape (N, C, H, W).
+
+        Returns:
+            The counterclockwise angles (N,) in radians, and the features (N, `out_features`).
+        """
+        features, scores = self._score_rays(images)
         with full_precision(scores):
-            directions = constant(_directions, self.rays, like=scores)
+            directions = constant(_ray_angles, self.rays, like=scores)
             peak = directions[scores.argmax(1)]
-            near = torch.cos(directions - peak[:, None]) > _NEAR_PEAK
+            near = torch.cos(directions - peak[:, None]) > _MIN_COSINE_TO_PEAK
             weights = scores.masked_fill(~near, -1e30).softmax(1)
             sin, cos = ((weights * part).sum(1) for part in (directions.sin(), directions.cos()))
             return torch.atan2(sin, cos), (weights[..., None] * features).sum(1) / 4
 
-    def _along_rays(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Features (N, rays, F), and how much each ray looks like the one that points right."""
+    def _score_rays(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the features (N, rays, F) and the scores (N, rays) of the rays.
+
+        A high score means that the ray looks like the ray that points right in an upright image.
+        """
         if images.dim() != 4:
             raise ValueError(f"images must have shape (N, C, H, W), got {tuple(images.shape)}")
         size = tuple(images.shape[2:])
-        shrink = max(1, min(size) // (2 * _POINTS))
+        shrink = max(1, min(size) // (2 * _POINTS_PER_RAY))
         small = SF.adaptive_avg_pool2d(images, [side // shrink for side in size])
-        grid = constant(_rays, self.rays, *size, like=widen(images[:0]))
+        grid = constant(_ray_grid, self.rays, *size, like=widen(images[:0]))
         rays = SF.grid_sample(small, grid.expand(images.shape[0], -1, -1, -1))
         features = self.layers(rays).transpose(1, 2).flatten(2)
         return widen(features), widen(self.score(features)[..., 0])
 
     def learn_upright(self, images: Tensor, *, steps: int = 600, seed: int = 0) -> float:
-        """Train it to take these images for upright, by turning them by known angles.
+        """Train the localizer to treat the given images as upright. No labels are needed.
+
+        The method rotates the images by random angles, and trains the localizer to recover those
+        angles. It leaves the localizer in eval mode.
 
         Args:
-            images: (N, C, H, W), as floats in [0, 1] or as bytes. A tenth is held out.
-            steps: of 32 images each.
-            seed: for the choice of images and angles.
+            images: At least two upright images, of shape (N, C, H, W), as floats in [0, 1] or as
+                uint8. One tenth of them is held out to measure the error.
+            steps: The number of training steps. Each step uses 32 images.
+            seed: The random seed for choosing images and angles.
 
         Returns:
-            The median error on the held-out images, in degrees. Near 90, they have no upright.
-            The localizer is left in eval mode.
+            The median angle error on the held-out images, in degrees. An error near 90 means that
+            the images have no recognizable upright orientation.
+
+        Raises:
+            ValueError: If `images` has another shape, or holds fewer than two images.
         """
         if images.dim() != 4 or len(images) < 2:
-            raise ValueError(f"images must be two or more of (C, H, W), got {tuple(images.shape)}")
+            raise ValueError(
+                f"images must have shape (N, C, H, W) with N >= 2, got {tuple(images.shape)}"
+            )
         generator = torch.Generator().manual_seed(seed)
         order = torch.randperm(len(images), generator=generator)
-        held, used = order.tensor_split([max(1, len(images) // 10)])
+        held_out, training = order.tensor_split([max(1, len(images) // 10)])
         optimizer = torch.optim.AdamW(self.train().parameters())
         with torch.enable_grad():
             for step in range(check_count("steps", steps)):
-                optimizer.param_groups[0]["lr"] = _RATE * min((step + 1) / 20, 1 - step / steps)
-                turned, angles = self._turned_at_random(images, used, generator)
-                apart = constant(_directions, self.rays, like=angles) - angles[:, None]
-                wanted = (_SHARPNESS * apart.cos()).softmax(1)
-                F.cross_entropy(self._along_rays(turned)[1], wanted).backward()
+                optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(
+                    (step + 1) / 20, 1 - step / steps
+                )
+                rotated, angles = self._random_rotations(images, training, generator)
+                differences = constant(_ray_angles, self.rays, like=angles) - angles[:, None]
+                targets = (_TARGET_SHARPNESS * differences.cos()).softmax(1)
+                F.cross_entropy(self._score_rays(rotated)[1], targets).backward()
                 optimizer.step()
                 optimizer.zero_grad()
         self.eval()
         with torch.no_grad():
-            trials = [self._turned_at_random(images, held, generator) for _ in range(8)]
-            errors = torch.cat([(self(turned) - angles).cos().acos() for turned, angles in trials])
+            trials = [self._random_rotations(images, held_out, generator) for _ in range(8)]
+            errors = torch.cat(
+                [(self(rotated) - angles).cos().acos() for rotated, angles in trials]
+            )
         return math.degrees(errors.median())
 
-    def _turned_at_random(
-        self, images: Tensor, among: Tensor, generator: torch.Generator
+    def _random_rotations(
+        self, images: Tensor, indices: Tensor, generator: torch.Generator
     ) -> tuple[Tensor, Tensor]:
-        chosen = images[among[torch.randint(len(among), (_BATCH,), generator=generator)]]
+        """Draw a batch from `images[indices]`, and return it randomly rotated, with the angles."""
+        chosen = images[indices[torch.randint(len(indices), (_BATCH_SIZE,), generator=generator)]]
         chosen = chosen.to(self.score.weight) / (255 if images.dtype == torch.uint8 else 1)
-        angles = (math.tau * torch.rand(_BATCH, generator=generator)).to(chosen.device)
-        theta = turning(angles, aspect_of(chosen.shape[2:])).theta
-        theta[..., 2] = _JITTER * torch.randn(_BATCH, 2, generator=generator).to(theta)
+        angles = (math.tau * torch.rand(_BATCH_SIZE, generator=generator)).to(chosen.device)
+        theta = rotation_mapping(angles, aspect_of(chosen.shape[2:])).theta
+        theta[..., 2] = _SHIFT_STD * torch.randn(_BATCH_SIZE, 2, generator=generator).to(theta)
         return SF.warp(chosen, theta, padding_mode="reflection"), angles
 
 
-def _directions(rays: int) -> Tensor:
+def _ray_angles(rays: int) -> Tensor:
     return torch.arange(rays, dtype=torch.float64) * math.tau / rays
 
 
-def _rays(rays: int, height: int, width: int) -> Tensor:
-    """A grid (1, rays, points, 2) within the circle that no turn takes out of the image."""
-    radii = torch.linspace(0.08, 0.92, _POINTS, dtype=torch.float64) * min(height, width)
-    angles = _directions(rays)[:, None]
+def _ray_grid(rays: int, height: int, width: int) -> Tensor:
+    """Return a sampling grid (1, rays, points, 2) of rays that start near the image's center.
+
+    The rays stay within the inscribed circle, which remains inside the image under any rotation.
+    """
+    radii = torch.linspace(0.08, 0.92, _POINTS_PER_RAY, dtype=torch.float64) * min(height, width)
+    angles = _ray_angles(rays)[:, None]
     return torch.stack([angles.cos() * radii / width, -angles.sin() * radii / height], -1)[None]

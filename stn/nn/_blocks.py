@@ -1,4 +1,4 @@
-"""Small networks that the localizers and the zoo's classifiers are made of."""
+"""Building blocks for the localizers and for the classifiers of the model zoo."""
 
 from __future__ import annotations
 
@@ -14,15 +14,19 @@ from stn._base import devices
 from stn.geometry._numerics import channels_to_end, unflatten
 from stn.nn import operators
 
-# Layers to put after a stage, given its number from 1, and its output's channels and size.
+# A callback that returns extra layers to insert after a stage of a CNN. Its arguments are the stage
+# number (counted from 1), and the channel count and spatial size of the stage's output.
 AfterStage = Callable[[int, int, tuple[int, ...]], list[nn.Module]]
 
 
-class Fold(nn.Module):
-    """Halves each side by moving every 2x2 block into the channels. Odd sides gain a zero.
+class SpaceToDepth(nn.Module):
+    """A layer that halves each side by moving every 2x2 block of pixels into the channels.
 
-    As a first stage this is far cheaper than a convolution at full size and a pooling: CPUs are
-    slow at the input gradient of a one-channel convolution, which a transformer in front needs.
+    Sides of odd length are first padded with zeros.
+
+    As the first stage of a network, this layer is much cheaper than a full-size convolution
+    followed by pooling. A spatial transformer in front of the network needs the gradient of the
+    network's input, and CPUs compute that gradient slowly for a convolution with one input channel.
     """
 
     def forward(self, input: Tensor) -> Tensor:
@@ -32,12 +36,12 @@ class Fold(nn.Module):
         for axis in range(ndim):
             blocks = unflatten(blocks, 2 + 2 * axis, (blocks.shape[2 + 2 * axis] // 2, 2))
         outer, inner = range(2, blocks.dim(), 2), range(3, blocks.dim(), 2)
-        folded = blocks.permute(0, *outer, *inner, 1).flatten(1 + ndim).movedim(1 + ndim, 1)
-        return folded.contiguous() if devices.is_apple(input.device) else folded
+        stacked = blocks.permute(0, *outer, *inner, 1).flatten(1 + ndim).movedim(1 + ndim, 1)
+        return stacked.contiguous() if devices.is_apple(input.device) else stacked
 
 
 class FlattenChannelsLast(nn.Module):
-    """Flattens in the order in which the convolutions left the values, which needs no copy."""
+    """A layer that flattens in channels-last order, so channels-last inputs need no copy."""
 
     def forward(self, input: Tensor) -> Tensor:
         return channels_to_end(input).flatten(1)
@@ -46,21 +50,24 @@ class FlattenChannelsLast(nn.Module):
 def convolution(
     ndim: int, inputs: int, outputs: int, kernel: int = 3, **options: Any
 ) -> nn.Conv2d | nn.Conv3d:
-    """By default it keeps the size, and leaves the bias to the batch norm that follows."""
+    """Return a 2D or 3D convolution that by default keeps the spatial size and has no bias.
+
+    The bias is left out because a batch norm usually follows.
+    """
     options = {"padding": kernel // 2, "bias": False, **options}
     return (nn.Conv2d if ndim == 2 else nn.Conv3d)(inputs, outputs, kernel, **options)
 
 
-def activation(ndim: int, channels: int) -> list[nn.Module]:
+def batch_norm_relu(ndim: int, channels: int) -> list[nn.Module]:
     return [(nn.BatchNorm2d if ndim == 2 else nn.BatchNorm3d)(channels), nn.ReLU(inplace=True)]
 
 
-def halve(ndim: int) -> nn.Module:
-    """Max pooling by 2 that rounds up, so it never runs out of pixels."""
+def halving_pool(ndim: int) -> nn.Module:
+    """Return a max pooling by 2 that rounds the size up, so that no side shrinks to 0."""
     return (operators.MaxPool2d if ndim == 2 else operators.MaxPool3d)(2, ceil_mode=True)
 
 
-def average_to(size: tuple[int, ...]) -> nn.Module:
+def adaptive_average_pool(size: tuple[int, ...]) -> nn.Module:
     return (operators.AdaptiveAvgPool2d if len(size) == 2 else operators.AdaptiveAvgPool3d)(size)
 
 
@@ -70,20 +77,32 @@ def conv_features(
     widths: Sequence[int],
     depth: int = 1,
     *,
-    limit: int = 4,
+    max_side: int = 4,
     batch_norm: bool = True,
     strided: bool = False,
     after: AfterStage | None = None,
     average: bool = False,
 ) -> tuple[list[nn.Module], int]:
-    """Stages of `depth` convolutions that each halve the size, and how many features result.
+    """Build the convolutional stages of a CNN. Each stage halves the spatial size.
 
-    A large last map is pooled to `limit` a side, which bounds the next layer's weights. With
-    `average`, it is reduced to its mean.
-    `strided` halves by the convolution's stride instead of by pooling, for a quarter of the work.
+    Args:
+        channels: The number of input channels.
+        size: The spatial size of the input.
+        widths: The number of channels of each stage.
+        depth: The number of convolutions in each stage.
+        max_side: A larger final feature map is max-pooled to this side length, which limits the
+            number of weights in the next layer.
+        batch_norm: Whether a batch norm follows each convolution.
+        strided: Whether to halve the size with a strided convolution instead of pooling. In 2D the
+            convolution then does a quarter of the work.
+        after: A callback that returns extra layers to insert after a stage.
+        average: Whether to reduce the final feature map to its spatial mean.
+
+    Returns:
+        The layers, of which the last one flattens, and the number of features that they output.
     """
     ndim = len(size)
-    layers: list[nn.Module] = [Fold()]
+    layers: list[nn.Module] = [SpaceToDepth()]
     channels *= 2**ndim
     for stage, width in enumerate(widths):
         for index in range(depth):
@@ -91,24 +110,27 @@ def conv_features(
             stride = 2 if halves and strided else 1
             layers.append(convolution(ndim, channels, width, bias=not batch_norm, stride=stride))
             if halves and not strided:
-                # Pooling first leaves batch norm and ReLU a quarter of the work.
-                layers.append(halve(ndim))
-            layers += activation(ndim, width) if batch_norm else [nn.ReLU()]
+                # Pool before batch norm and ReLU, so that they process a quarter as many values.
+                layers.append(halving_pool(ndim))
+            layers += batch_norm_relu(ndim, width) if batch_norm else [nn.ReLU()]
             channels = width
         size = tuple((side + 1) // 2 for side in size)
         layers += after(stage + 1, channels, size) if after else []
     if average:
         size = (1,) * ndim
-        layers.append(average_to(size))
-    elif max(size) > limit + 1:  # pooling one row away would blur all the others
-        size = tuple(min(side, limit) for side in size)
+        layers.append(adaptive_average_pool(size))
+    elif max(size) > max_side + 1:  # Pooling to remove just one row would blur all other rows.
+        size = tuple(min(side, max_side) for side in size)
         pool = operators.AdaptiveMaxPool2d if ndim == 2 else operators.AdaptiveMaxPool3d
         layers.append(pool(size))
     return [*layers, FlattenChannelsLast()], channels * math.prod(size)
 
 
 def dense_layers(features: int, widths: Sequence[int]) -> list[nn.Module]:
-    """Linear layers with ReLU. Layer norm, unlike batch norm here, trains on a batch of one."""
+    """Return a linear layer, a layer norm and a ReLU for each width in `widths`.
+
+    Layer norm is used because batch norm cannot train on a batch with a single feature vector.
+    """
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise((features, *widths)):
         layers += [nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU()]

@@ -1,4 +1,4 @@
-"""Turns a map of features into the places where a layer's windows go."""
+"""Placing a layer's windows on the peaks of heat maps that are computed from a feature map."""
 
 from __future__ import annotations
 
@@ -19,72 +19,94 @@ from stn.geometry._numerics import (
 from stn.geometry.coordinates import lattice, vector
 from stn.nn._head import Projection
 
-_SHARPNESS = 4.0  # a map must grow a peak within the first few hundred steps
-_AVOIDANCE = 30.0  # what a place loses, in logits, once a glimpse has been there
-_COLUMNS = 2.0  # each glimpse's pull to a column of its own, so they take objects in reading order
+# The logits are multiplied by this factor, so that a heat map develops a peak within the first few
+# hundred training steps.
+_SHARPNESS = 4.0
+# This amount is subtracted from the logit of a position that an earlier glimpse is centered on.
+_REVISIT_PENALTY = 30.0
+# The strength of a prior that attracts each glimpse to its own column of the image, so that the
+# glimpses pick objects from left to right.
+_COLUMN_PRIOR = 2.0
 
 
-class Found(NamedTuple):
-    heatmaps: Tensor  # (N, glimpses, *spatial), each adding up to 1
-    centers: Tensor  # (N, glimpses, ndim)
-    features: Tensor  # (N, glimpses * F), each glimpse's under its own heat map
+class Peaks(NamedTuple):
+    heatmaps: Tensor  # (N, glimpses, *spatial). Each heat map sums to 1.
+    centers: Tensor  # (N, glimpses, ndim). The heat maps' centroids, in normalized coordinates.
+    features: Tensor  # (N, glimpses * F). The feature map, averaged with each heat map as weights.
 
 
-class Finder(nn.Module):
-    """Scores every position, and takes a softmax over them.
+class PeakFinder(nn.Module):
+    """A module that makes one heat map per glimpse, by a softmax over the scores of all positions.
 
-    Scores add to how much a position stands out, since a window that starts on nothing gets no
-    gradient. One glimpse knows nothing of position, so it follows its object exactly. Several learn
-    where each tends to look, and each avoids the places of those before it.
+    A position's score is a learned term plus its saliency, which measures how unusual its features
+    are. The saliency puts an untrained window on an object; a window on empty background would get
+    no gradient.
+
+    With one glimpse the scores do not depend on position, so the window follows its object exactly.
+    With several, each glimpse also learns a prior over positions, and avoids the positions that
+    earlier glimpses chose.
 
     Args:
-        reaches: for each glimpse, half its window's sides, in normalized units.
+        features: The number of channels of the feature map.
+        half_sizes: For each glimpse, half the side lengths of its window, in normalized units.
     """
 
-    def __init__(self, features: int, reaches: Sequence[Sequence[float]]) -> None:
+    def __init__(self, features: int, half_sizes: Sequence[Sequence[float]]) -> None:
         super().__init__()
-        self.reaches = [tuple(min(side, 1 / 3) for side in reach) for reach in reaches]
-        glimpses, self.ndim = len(reaches), len(reaches[0])
-        self.score = Projection(features, glimpses + (glimpses > 1))  # one more for all
+        self.half_sizes = [
+            tuple(min(side, 1 / 3) for side in half_size) for half_size in half_sizes
+        ]
+        glimpses, self.ndim = len(half_sizes), len(half_sizes[0])
+        # With several glimpses, one extra output is a score that all glimpses share.
+        self.score = Projection(features, glimpses + (glimpses > 1))
         self.prior = Projection(2 * self.ndim, glimpses) if glimpses > 1 else None
 
-    def forward(self, features: Tensor) -> Found:
+    def forward(self, features: Tensor) -> Peaks:
         expected = self.score.in_features
         if features.dim() != self.ndim + 2 or features.shape[1] != expected:
             raise ValueError(
-                f"a heat-map localizer must return a {self.ndim}D map of {expected} features, "
-                f"got shape {tuple(features.shape)}"
+                f"a HeatmapLocalizer must return a {self.ndim}D feature map with {expected} "
+                f"channels, got shape {tuple(features.shape)}"
             )
         size, weight = tuple(features.shape[2:]), self.score.weight
         with full_precision(features):
             cells = channels_to_end(features).flatten(1, -2).to(weight.dtype)
             logits = widen(self.score(cells)).transpose(1, 2)
-            places = constant(lattice, size, False, like=logits).flatten(0, -2)
-            odd = _oddness(widen(cells).detach())
+            positions = constant(lattice, size, False, like=logits).flatten(0, -2)
+            saliency = _saliency(widen(cells).detach())
             if self.prior is None:
-                weights = (logits * _SHARPNESS + odd).softmax(2)
+                weights = (logits * _SHARPNESS + saliency).softmax(2)
             else:
-                prior = widen(self.prior(torch.cat([places, places * places], 1).to(weight.dtype)))
+                prior = widen(
+                    self.prior(torch.cat([positions, positions * positions], 1).to(weight.dtype))
+                )
                 logits = logits[:, :-1] + logits[:, -1:] + prior.transpose(0, 1)
-                weights = self._in_turn(logits * _SHARPNESS + odd, places)
+                weights = self._sequential_heatmaps(logits * _SHARPNESS + saliency, positions)
             pooled = (weights @ widen(cells)).flatten(1) * (
-                4 / (expected * len(self.reaches))
+                4 / (expected * len(self.half_sizes))
             ) ** 0.5
-            return Found(unflatten(weights, 2, size), product(weights, places), pooled)
+            return Peaks(unflatten(weights, 2, size), product(weights, positions), pooled)
 
-    def _in_turn(self, logits: Tensor, places: Tensor) -> Tensor:
-        maps, bias = [], torch.zeros_like(places[:, 0])
-        for index, reach in enumerate(self.reaches):
-            aside = len(self.reaches) * (places[:, 0] + 1) - (2 * index + 1)
-            maps.append((logits[:, index] + bias - _COLUMNS * aside * aside).softmax(1))
-            offsets = places - product(maps[-1].detach(), places)[:, None]
-            distances = (offsets / constant(vector, *reach, like=places)).square().sum(2)
-            bias = bias - _AVOIDANCE * (-2 * distances).exp()
+    def _sequential_heatmaps(self, logits: Tensor, positions: Tensor) -> Tensor:
+        """Compute the glimpses' heat maps in order, each avoiding the centroids of earlier ones."""
+        maps, bias = [], torch.zeros_like(positions[:, 0])
+        for index, half_size in enumerate(self.half_sizes):
+            column_offset = len(self.half_sizes) * (positions[:, 0] + 1) - (2 * index + 1)
+            maps.append(
+                (logits[:, index] + bias - _COLUMN_PRIOR * column_offset * column_offset).softmax(1)
+            )
+            offsets = positions - product(maps[-1].detach(), positions)[:, None]
+            distances = (offsets / constant(vector, *half_size, like=positions)).square().sum(2)
+            bias = bias - _REVISIT_PENALTY * (-2 * distances).exp()
         return torch.stack(maps, dim=1)
 
 
-def _oddness(cells: Tensor) -> Tensor:
-    """(N, 1, cells): each one's distance from the image's mean features, as a standard score."""
-    apart = (cells - cells.mean(1, keepdim=True)).square().sum(2).sqrt()[:, None]
-    apart = apart - apart.mean(2, keepdim=True)
-    return apart * (apart.square().mean(2, keepdim=True) + 1e-6).rsqrt()
+def _saliency(cells: Tensor) -> Tensor:
+    """Return how far each position's features are from the mean features of its image.
+
+    `cells` has shape (N, positions, F). The distances (N, 1, positions) are standardized to a mean
+    of 0 and a standard deviation of 1 within each image.
+    """
+    distances = (cells - cells.mean(1, keepdim=True)).square().sum(2).sqrt()[:, None]
+    distances = distances - distances.mean(2, keepdim=True)
+    return distances * (distances.square().mean(2, keepdim=True) + 1e-6).rsqrt()

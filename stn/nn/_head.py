@@ -1,4 +1,4 @@
-"""The last layer between a localizer and its transform."""
+"""The output layer that converts a localizer's features to a transform's parameters."""
 
 from __future__ import annotations
 
@@ -24,10 +24,11 @@ from stn.geometry.transforms.fields import resize
 
 
 class Projection(nn.Module):
-    """A linear map that starts at zero.
+    """A linear layer whose weight and bias are initialized to zero.
 
-    It is no `nn.Linear`, by class or by name, so that code which initializes every one of those in
-    a network leaves a transformer at the identity.
+    This class is deliberately not an `nn.Linear`, and has no "Linear" in its name. User code that
+    reinitializes all linear layers of a network therefore skips it, and the spatial transformer
+    still starts as the identity.
     """
 
     def __init__(self, features: int, outputs: int) -> None:
@@ -41,7 +42,9 @@ class Projection(nn.Module):
         nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.dim() > 2:  # a map's shifts are small, and so is what TF32 rounds off them
+        # A feature map needs no protection from TF32: the shifts that are predicted from it are
+        # small, so their rounding errors are small too.
+        if input.dim() > 2:
             return nn.functional.linear(input, self.weight, self.bias)
         factors = as_factor(input), as_factor(self.weight), as_factor(self.bias)
         return nn.functional.linear(*factors).to(input.dtype)
@@ -62,7 +65,8 @@ class _LazyProjection(LazyModuleMixin, Projection):
             super().reset_parameters()
 
     def initialize_parameters(self, input: Tensor) -> None:  # type: ignore[override]
-        if isinstance(self.weight, nn.UninitializedParameter):  # unless it has been loaded
+        # The weight is already initialized if a state dict was loaded before the first call.
+        if isinstance(self.weight, nn.UninitializedParameter):
             self.weight.materialize((self.out_features, input.shape[-1]))
             self.reset_parameters()
         self.in_features = self.weight.shape[1]
@@ -72,12 +76,13 @@ def _projection(features: int | None, outputs: int) -> Projection:
     return _LazyProjection(outputs) if features is None else Projection(features, outputs)
 
 
-class Head(nn.Module):
-    """Turns features into a transform's parameters, which are zero until it has been trained.
+class ParameterHead(nn.Module):
+    """A module that predicts a transform's parameters from features. Untrained, it predicts zeros.
 
-    `linear` reads the feature vector, or a map's mean. `pointwise` is a 1x1 convolution of the
-    map, a vector being a map of one pixel. A transform that takes either gets the sum of both.
-    So the weights' shapes don't depend on which the localizer returns, and none goes unused.
+    The `linear` branch reads a feature vector, or the spatial mean of a feature map. The
+    `pointwise` branch is a 1x1 convolution, which treats a feature vector as a map of one pixel. A
+    transform that accepts both vectors and maps gets the sum of the two branches. As a result, the
+    shapes of the weights do not depend on what the localizer returns, and every weight is used.
     """
 
     def __init__(
@@ -96,13 +101,14 @@ class Head(nn.Module):
         self.bounds = _check_bounds(bounds, channels or shape[0])
 
     def forward(self, features: Tensor) -> Tensor:
-        """(N, F) or (N, F, *spatial) to (N, glimpses, *parameters)."""
+        """Convert features (N, F) or (N, F, *spatial) to parameters (N, glimpses, ...)."""
         self._check(features)
         with full_precision(features):
             parameters = self._predict(features)
         if self.bounds is None:
             return parameters
-        # The slope at zero is 1 whatever the bound, and a bound of 0 pins its parameter.
+        # Limit each parameter p to bound * tanh(p / bound). This function has a slope of 1 at zero
+        # for any bound, and a bound of 0 fixes the parameter at 0.
         inverses, rank = tuple(1 / max(bound, 1e-12) for bound in self.bounds), parameters.dim() - 2
         squashed = torch.tanh(parameters * constant(_column, inverses, rank, like=parameters))
         return squashed * constant(_column, self.bounds, rank, like=parameters)
@@ -136,8 +142,8 @@ class Head(nn.Module):
         first = self.pointwise if self.linear is None else self.linear
         if type(first) is Projection and features.shape[1] != first.weight.shape[1]:
             raise ValueError(
-                f"the layer was sized for features={first.weight.shape[1]}, but the localizer "
-                f"returned shape {tuple(features.shape)}"
+                f"the layer was built for features={first.weight.shape[1]}, but the localizer "
+                f"returned shape {tuple(features.shape)}; set features={features.shape[1]}"
             )
 
 

@@ -1,4 +1,4 @@
-"""Computing the penalties of the steps that transformers have recorded."""
+"""The penalty terms of a loss, computed from the steps that spatial transformers record."""
 
 from __future__ import annotations
 
@@ -11,24 +11,40 @@ from torch import Tensor
 from stn.functional._ops.formula import evaluate
 from stn.geometry import Deformation, Mapping, MatrixMapping
 from stn.geometry.coordinates import aspect_of
-from stn.nn.penalties import Penalties, rotation_for, turned_half
+from stn.nn.penalties import Penalties, equivariance_rotations, rotated_half_batch
 from stn.nn.transformer import Step
 
 
 def penalty(steps: Iterable[Step]) -> Tensor | float:
-    """The sum of each layer's penalties on what it predicted, to add to a loss.
+    """Return the weighted sum of the layers' penalties, to add to the training loss.
+
+    Each `SpatialTransformer` holds the weights of its own penalties. They apply to the part of the
+    mapping that the layer predicted, and have no effect until you add this sum to the loss.
 
     Args:
-        steps: what `record(model)` collected during the forward pass.
+        steps: The steps that `record(model)` collected during the forward pass.
 
     Returns:
-        One number, averaged over the batch; a plain 0.0 if no layer has penalties.
+        A scalar tensor, averaged over the batch, or the float 0.0 if no layer has penalties.
+
+    Raises:
+        RuntimeError: If a layer with penalties ran inside a reentrant `torch.utils.checkpoint`,
+            where the penalties would have no gradient.
+
+    Example:
+        >>> import torch
+        >>> from stn.nn import ConvLocalizer, SpatialTransformer, penalty, record
+        >>> layer = SpatialTransformer(ConvLocalizer(1), penalties={"identity": 0.1})
+        >>> with record(layer) as steps:
+        ...     output = layer(torch.rand(2, 1, 28, 28))
+        >>> penalty(steps).item()  # An untrained layer is the identity.
+        0.0
     """
     terms = []
     for step in steps:
         weights = step.layer.penalties
         if not torch.compiler.is_compiling():
-            step.layer._collection.is_in_doubt = False
+            step.layer._penalty_check.is_active = False
         if hasattr(step, "is_untracked") and torch.is_grad_enabled() and weights != Penalties():
             raise RuntimeError(
                 "a transformer ran inside a reentrant checkpoint, so its penalties would have no "
@@ -41,18 +57,20 @@ def penalty(steps: Iterable[Step]) -> Tensor | float:
             or weights.folding
             or weights.smoothness
         ):
-            terms.append(_of_shape(step.update, step.input.shape[2:], weights).mean())
+            terms.append(_deformation_penalty(step.update, step.input.shape[2:], weights).mean())
         if weights.equivariance:
-            terms.append(weights.equivariance * _equivariance(step).mean())
+            terms.append(weights.equivariance * _equivariance_penalty(step).mean())
     return functools.reduce(torch.add, terms) if terms else 0.0
 
 
-def _affine(mapping: Mapping) -> Tensor | None:
+def _affine_theta(mapping: Mapping) -> Tensor | None:
     return mapping.theta if isinstance(mapping, MatrixMapping) and mapping.is_affine else None
 
 
-def _of_shape(update: Mapping, size: Sequence[int], weights: Penalties) -> Tensor:
-    if (theta := _affine(update)) is not None:  # in closed form; it has no bending
+def _deformation_penalty(update: Mapping, size: Sequence[int], weights: Penalties) -> Tensor:
+    """Return the weighted sum of all penalties except equivariance, for each sample."""
+    # An affine mapping has closed formulas for these penalties, and its bending energy is 0.
+    if (theta := _affine_theta(update)) is not None:
         chosen = weights.identity, weights.scale, weights.folding, weights.smoothness
         return evaluate("penalty", update.ndim, theta, None, (*aspect_of(size), *chosen))
     terms = [
@@ -66,24 +84,31 @@ def _of_shape(update: Mapping, size: Sequence[int], weights: Penalties) -> Tenso
     return functools.reduce(torch.add, [w * measure(deformation) for w, measure in terms if w])
 
 
-def _equivariance(step: Step) -> Tensor:
-    """How far the window moves on the object when the image is turned, over the window's size."""
+def _equivariance_penalty(step: Step) -> Tensor:
+    """Measure how well the layer's window follows the object when the image is rotated.
+
+    The result is the mean squared distance between the windows found with and without the rotation,
+    in the coordinates of the original image, divided by the squared size of the windows.
+    """
     layer, guide = step.layer, step.guide
     if guide.dim() != step.input.dim():
         raise ValueError(
             "the equivariance penalty needs a localizer that looks at images or volumes, "
             f"got a guide of shape {tuple(guide.shape)}"
         )
-    turn = rotation_for(guide)
-    if (turned := getattr(step, "turned", None)) is not None:
-        found = layer._from_start(turned, step.glimpse)
+    rotation = equivariance_rotations(guide)
+    if (rotated_update := getattr(step, "rotated_update", None)) is not None:
+        found = layer._from_start(rotated_update, step.glimpse)
     else:
-        found = layer.locate(step.input, turned_half(guide))
+        found = layer.locate(step.input, rotated_half_batch(guide))
         found = found if layer.glimpses is None else found[step.glimpse]
-    own, moved = layer._from_start(step.update, step.glimpse).motion(), turn.then(found.motion())
-    if (first := _affine(own)) is not None and (second := _affine(moved)) is not None:
-        return evaluate("drift", layer.ndim, first[: turn.batch_size].to(second.dtype), second)
-    before, after = own.grid(2)[: turn.batch_size].flatten(1, -2), moved.grid(2).flatten(1, -2)
-    # Without the division, shrinking the window would lower the penalty.
+    original = layer._from_start(step.update, step.glimpse).motion()
+    rotated = rotation.then(found.motion())
+    first, second = _affine_theta(original), _affine_theta(rotated)
+    if first is not None and second is not None:
+        return evaluate("drift", layer.ndim, first[: rotation.batch_size].to(second.dtype), second)
+    before = original.grid(2)[: rotation.batch_size].flatten(1, -2)
+    after = rotated.grid(2).flatten(1, -2)
+    # Divide by the size of the windows, or the layer could lower the penalty by shrinking them.
     spread = (before.var(1, correction=0) + after.var(1, correction=0)).sum(1)
     return (before - after).square().sum(2).mean(1) / (spread + 1e-6)

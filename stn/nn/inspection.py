@@ -1,4 +1,4 @@
-"""Reaches the transformers inside any model."""
+"""Access to the spatial transformers inside any model."""
 
 from __future__ import annotations
 
@@ -10,20 +10,28 @@ from torch import nn
 
 from stn.nn.transformer import Recorder, SpatialTransformer, Step
 
-_changing = threading.Lock()
+_recorders_lock = threading.Lock()
 
 
 @contextlib.contextmanager
 def record(model: nn.Module) -> Iterator[list[Step]]:
-    """Collect a `Step` for each glimpse that `model` takes inside the block, in order.
+    """Record what the spatial transformers in `model` do inside a `with` block.
 
-    The tensors keep their gradients. Layers hold nothing once the block has ended. Calls from other
-    threads are left out.
+    The recorded tensors stay attached to the autograd graph. The layers keep no reference to them
+    after the block ends. Forward passes in other threads are not recorded.
 
-    Examples:
-        >>> import torch, stn
+    Args:
+        model: A `SpatialTransformer`, or any module that contains some.
+
+    Yields:
+        A list that receives one `Step` for each glimpse (warped view) that a layer produces, in the
+        order of the calls.
+
+    Example:
+        >>> import torch
+        >>> import stn
         >>> model = stn.models.create("st_cnn", penalties={"scale": 0.1})
-        >>> with record(model) as steps:
+        >>> with stn.nn.record(model) as steps:
         ...     logits = model(torch.rand(2, 1, 28, 28))
         >>> loss = logits.logsumexp(1).mean() + stn.nn.penalty(steps)
         >>> len(steps)
@@ -43,22 +51,38 @@ def _recording(
 ) -> Iterator[list[Step]]:
     recorder = Recorder([], threading.local(), wants_penalties)
     recorder.thread.is_recording = True
-    with _changing:
+    with _recorders_lock:
         for layer in layers:
             layer._recorders = (*layer._recorders, recorder)
     try:
         yield recorder.steps
     finally:
-        with _changing:
+        with _recorders_lock:
             for layer in layers:
                 layer._recorders = tuple(each for each in layer._recorders if each is not recorder)
 
 
 def localizer_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """The parameters that decide where `model` looks, to give them a learning rate of their own.
+    """Return the parameters that determine the transforms which `model` predicts.
 
-    Those are the parameters of every `SpatialTransformer`, and of any other submodule that is
-    called `localizer`.
+    Use them to give the localizers their own learning rate.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        The parameters of every `SpatialTransformer` in `model`, and of every other submodule that
+        is named `localizer`. Each parameter is listed once.
+
+    Example:
+        >>> import torch
+        >>> import stn
+        >>> model = stn.models.create("st_cnn")
+        >>> groups = [
+        ...     {"params": stn.nn.localizer_parameters(model), "lr": 0.001},
+        ...     {"params": model.classifier.parameters()},
+        ... ]
+        >>> optimizer = torch.optim.SGD(groups, lr=0.01)
     """
     owners = [
         module

@@ -1,4 +1,4 @@
-"""Ready localizers. Each takes any input size and states its `out_features`."""
+"""Ready-made localizers. Each accepts any input size and has an `out_features` attribute."""
 
 from __future__ import annotations
 
@@ -15,30 +15,40 @@ from stn.geometry.transforms.fields import resize
 from stn.nn import _blocks
 
 
-class _Resizing(nn.Module):
-    """Averages the input to a fixed size, then runs `layers` on it."""
+class _FixedSizeLocalizer(nn.Module):
+    """A base class that average-pools its input to a fixed size and then applies `layers`."""
 
     def __init__(self, size: tuple[int, ...], layers: list[nn.Module], out_features: int) -> None:
         super().__init__()
         self.size = size
         self.out_features = out_features
-        self.pool = _blocks.average_to(size)
+        self.pool = _blocks.adaptive_average_pool(size)
         self.layers = nn.Sequential(*layers)
 
     def forward(self, input: Tensor) -> Tensor:
         return self.layers(input if surely_equal(input.shape[2:], self.size) else self.pool(input))
 
 
-class ConvLocalizer(_Resizing):
-    """A small convolutional network that returns features (N, `features`).
+class ConvLocalizer(_FixedSizeLocalizer):
+    """A small convolutional localizer that returns a feature vector for each image.
+
+    It maps an input (N, C, *spatial) of any size to features (N, `features`).
 
     Args:
-        in_channels: of the input.
+        in_channels: The number of channels of the input.
+        widths: The number of channels of each convolutional stage. Each stage halves the size.
+        features: The length of the feature vector.
+        size: The size in pixels to which the input is average-pooled first, so that the cost of the
+            network does not grow with the input size.
         ndim: 2 for images, 3 for volumes.
-        widths: channels of each convolution. Each halves the size.
-        features: how many features to return.
-        size: the input is averaged to this size first, so the cost doesn't grow with it.
-        batch_norm: turn it off if the localizer is called several times per forward pass.
+        batch_norm: Whether to use batch norm. Disable it if the localizer runs several times in one
+            forward pass, because one set of running statistics cannot describe all of those inputs.
+
+    Example:
+        >>> import torch
+        >>> from stn.nn import ConvLocalizer
+        >>> ConvLocalizer(3)(torch.rand(2, 3, 48, 64)).shape
+        torch.Size([2, 64])
     """
 
     def __init__(
@@ -56,22 +66,30 @@ class ConvLocalizer(_Resizing):
             check_count("in_channels", in_channels),
             sides,
             check_counts("widths", widths),
-            limit=8,
+            max_side=8,
             batch_norm=batch_norm,
             strided=True,
         )
         layers += _blocks.dense_layers(flat, [check_count("features", features)])
-        super().__init__(sides, [*layers, _Damp(features)], features)
+        super().__init__(sides, [*layers, _ScaleFeatures(features)], features)
 
 
-class MLPLocalizer(_Resizing):
-    """A fully connected network that returns features (N, `widths[-1]`).
+class MLPLocalizer(_FixedSizeLocalizer):
+    """A fully connected localizer that returns a feature vector for each image.
+
+    It maps an input (N, C, *spatial) of any size to features (N, `widths[-1]`).
 
     Args:
-        in_channels: of the input.
+        in_channels: The number of channels of the input.
+        widths: The number of units in each hidden layer.
+        size: The size in pixels to which the input is average-pooled first.
         ndim: 2 for images, 3 for volumes.
-        widths: units of each hidden layer.
-        size: the input is averaged to this size first.
+
+    Example:
+        >>> import torch
+        >>> from stn.nn import MLPLocalizer
+        >>> MLPLocalizer(1)(torch.rand(2, 1, 28, 28)).shape
+        torch.Size([2, 32])
     """
 
     def __init__(
@@ -85,28 +103,33 @@ class MLPLocalizer(_Resizing):
         sides = as_size("size", size, check_ndim(ndim))
         widths = check_counts("widths", widths)
         flat = check_count("in_channels", in_channels) * math.prod(sides)
-        layers = [nn.Flatten(), *_blocks.dense_layers(flat, widths), _Damp(widths[-1])]
+        layers = [nn.Flatten(), *_blocks.dense_layers(flat, widths), _ScaleFeatures(widths[-1])]
         super().__init__(sides, layers, widths[-1])
 
 
-class HeatmapLocalizer(_Resizing):
-    """Finds an object wherever it is. It returns a map (N, `widths[-1]`, *spatial).
+class HeatmapLocalizer(_FixedSizeLocalizer):
+    """A fully convolutional localizer, for an object that may be anywhere in the image.
 
-    A `SpatialTransformer` scores each position of that map, centers its window on the
-    scores' centroid, and reads the rest of its transform from the features there. The window
-    starts at a third of the input's side, unless the layer has a `start`.
+    It maps an input (N, C, *spatial) of any size to a small feature map with `widths[-1]` channels.
+    A `SpatialTransformer` scores each position of that map to get a heat map, and centers its
+    window on the heat map's centroid. The layer predicts the rest of its transform from the
+    features at that position. The side of the window starts at one third of the input's side,
+    unless the layer has a `start`.
 
     Args:
-        in_channels: of the input.
+        in_channels: The number of channels of the input.
+        widths: The number of channels of each convolution. Each of these convolutions halves the
+            size as long as the longest side is above 16. Two more convolutions of the last width
+            follow, to enlarge the receptive field.
+        size: The size in pixels to which the input is average-pooled first. The default is 64 for
+            images and 32 for volumes. The object should still be a few pixels wide at this size.
         ndim: 2 for images, 3 for volumes.
-        widths: channels of each convolution. The size is halved while it is over 16. Two more
-            of the last width follow, to see the surroundings.
-        size: the input is averaged to this size first; by default 64, or 32 for volumes. The
-            object should still be a few pixels wide there.
-        batch_norm: turn it off if the localizer is called several times per forward pass.
+        batch_norm: Whether to use batch norm. Disable it if the localizer runs several times in one
+            forward pass, because one set of running statistics cannot describe all of those inputs.
 
-    Examples:
-        >>> from stn.nn import SpatialTransformer
+    Example:
+        >>> import torch
+        >>> from stn.nn import HeatmapLocalizer, SpatialTransformer
         >>> layer = SpatialTransformer(HeatmapLocalizer(3), "attention", size=32)
         >>> layer(torch.rand(2, 3, 480, 640)).shape
         torch.Size([2, 3, 32, 32])
@@ -126,23 +149,29 @@ class HeatmapLocalizer(_Resizing):
         channels, longest = check_count("in_channels", in_channels), max(sides)
         layers: list[nn.Module] = []
         if longest > 16:
-            layers.append(_blocks.Fold())
+            layers.append(_blocks.SpaceToDepth())
             channels, longest = channels * 2**ndim, -(-longest // 2)
         for index, width in enumerate((*widths, widths[-1], widths[-1])):
             stride = 2 if index < len(widths) and longest > 16 else 1
-            gap = 2 if index > len(widths) else 1
-            options = {"stride": stride, "dilation": gap, "padding": gap, "bias": not batch_norm}
+            dilation = 2 if index > len(widths) else 1
+            options = {
+                "stride": stride,
+                "dilation": dilation,
+                "padding": dilation,
+                "bias": not batch_norm,
+            }
             layers.append(_blocks.convolution(ndim, channels, width, **options))
-            layers += _blocks.activation(ndim, width) if batch_norm else [nn.ReLU()]
+            layers += _blocks.batch_norm_relu(ndim, width) if batch_norm else [nn.ReLU()]
             channels, longest = width, -(-longest // stride)
         super().__init__(sides, layers, channels)
 
 
-class _Damp(nn.Module):
-    """Gives normalized features the length of 16 of them, however many there are.
+class _ScaleFeatures(nn.Module):
+    """A layer that scales a vector of normalized features to the norm that 16 of them would have.
 
-    Adam moves every weight of the head by the learning rate at each step. Undamped, a wide
-    localizer would throw the window off the image within the first steps.
+    At each step, Adam changes every weight of the following linear layer by about the learning
+    rate. Without this scaling, a localizer with many features would move the window off the image
+    within the first few steps.
     """
 
     def __init__(self, features: int) -> None:
@@ -154,13 +183,20 @@ class _Damp(nn.Module):
 
 
 class UNetLocalizer(nn.Module):
-    """A U-Net that returns a map (N, `widths[0]`, *spatial), for fields and polar origins.
+    """A U-Net localizer that returns a feature map, for dense transforms and for `Polar`.
 
     Args:
-        in_channels: of the input.
+        in_channels: The number of channels of the input.
+        widths: The number of channels at each level. Each level has half the size of the previous
+            one.
+        stride: The downsampling factor from the input to the feature map. Sizes are rounded up.
         ndim: 2 for images, 3 for volumes.
-        widths: channels at each level; each level has half the size of the one before.
-        stride: the map's size is the input's over this, rounded up.
+
+    Example:
+        >>> import torch
+        >>> from stn.nn import UNetLocalizer
+        >>> UNetLocalizer(1)(torch.rand(2, 1, 48, 64)).shape
+        torch.Size([2, 16, 24, 32])
     """
 
     def __init__(
@@ -179,7 +215,7 @@ class UNetLocalizer(nn.Module):
         def block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
             kernel = max(3, stride | 1)
             layer = _blocks.convolution(ndim, inputs, outputs, kernel, stride=stride)
-            return nn.Sequential(layer, *_blocks.activation(ndim, outputs))
+            return nn.Sequential(layer, *_blocks.batch_norm_relu(ndim, outputs))
 
         levels = list(itertools.pairwise(widths))
         self.first = block(
@@ -189,6 +225,14 @@ class UNetLocalizer(nn.Module):
         self.up = nn.ModuleList(block(fine + coarse, fine) for fine, coarse in reversed(levels))
 
     def forward(self, input: Tensor) -> Tensor:
+        """Compute the feature map.
+
+        Args:
+            input: A tensor of shape (N, C, H, W) or (N, C, D, H, W), of any spatial size.
+
+        Returns:
+            A map with `widths[0]` channels, whose sides are those of `input` divided by `stride`.
+        """
         features = self.first(input)
         skips = []
         for down in self.down:

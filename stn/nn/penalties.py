@@ -1,4 +1,4 @@
-"""The weights of a transformer's penalties, and what the layer itself does for them."""
+"""The penalty weights of a spatial transformer, and the layer's helpers for its penalties."""
 
 from __future__ import annotations
 
@@ -14,23 +14,36 @@ from stn.geometry import MatrixMapping, Rigid
 from stn.geometry._numerics import constant
 from stn.geometry.coordinates import aspect_of
 
-_MAX_TURN = 0.6  # radians
-_PASSES_BEFORE_WARNING = 20  # more than a look at a model takes, and fewer than any training
+_MAX_ROTATION = 0.6  # The largest rotation that the equivariance penalty applies, in radians.
+# Inspecting a model takes fewer forward passes than this, and any training takes more.
+_PASSES_BEFORE_WARNING = 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Penalties:
-    """Weights of the terms that `penalty` adds up.
+    """The weights of the regularization terms that `stn.nn.penalty` adds up for one layer.
 
-    Attributes:
-        identity: against any movement.
-        scale: against zooming in or out, along any axis.
-        bending: against anything that is not affine.
-        folding: against mirroring the image or a part of it.
-        smoothness: against differences between neighboring shifts.
-        equivariance: against a window that fails to turn with the image. This teaches the
-            localizer angles, which a classifier's gradient is slow to do. It costs a second
-            pass of the localizer over half the batch.
+    Every weight is a number of at least 0. A weight of 0, the default, disables its term.
+
+    Args:
+        identity: Penalizes any movement, by the squared distance that points move.
+        scale: Penalizes zooming in or out, by the squared logarithm of the scale along each axis.
+        bending: Penalizes any deformation that is not affine, by the squared second derivative.
+        folding: Penalizes mirroring the image or a part of it, by the negative part of the Jacobian
+            determinant.
+        smoothness: Penalizes differences between the shifts of neighboring points.
+        equivariance: Penalizes a window that does not rotate together with the image. This term
+            teaches the localizer to predict angles, which it learns only slowly from a classifier's
+            gradient. It costs a second pass of the localizer over half of the batch.
+
+    Raises:
+        ValueError: If a weight is negative or not finite.
+
+    Example:
+        >>> from stn.nn import ConvLocalizer, Penalties, SpatialTransformer
+        >>> layer = SpatialTransformer(ConvLocalizer(1), "tps", penalties=Penalties(bending=0.01))
+        >>> layer.penalties.bending
+        0.01
     """
 
     identity: float = 0.0
@@ -46,6 +59,7 @@ class Penalties:
 
 
 def as_penalties(weights: Penalties | Table[str, float] | None) -> Penalties:
+    """Convert a dict of weights, or None, to `Penalties`, and check the names."""
     if isinstance(weights, Penalties):
         return weights
     if weights is not None and not isinstance(weights, Table):
@@ -54,39 +68,50 @@ def as_penalties(weights: Penalties | Table[str, float] | None) -> Penalties:
     return Penalties(**(weights or {}))
 
 
-def _turns(count: int, aspect: tuple[float, ...]) -> Tensor:
-    """Batches come in random order, so fixed angles do as well as drawn ones."""
-    ndim, angles = len(aspect), torch.linspace(-_MAX_TURN, _MAX_TURN, count, dtype=torch.float64)
+def _rotation_thetas(count: int, aspect: tuple[float, ...]) -> Tensor:
+    """Return `count` affine matrices that rotate by evenly spaced angles.
+
+    The angles do not have to be random, because the samples of a batch are in random order.
+    """
+    ndim, angles = (
+        len(aspect),
+        torch.linspace(-_MAX_ROTATION, _MAX_ROTATION, count, dtype=torch.float64),
+    )
     axes = 1 if ndim == 2 else 3
     vectors = torch.stack([angles.roll(axis * count // axes) for axis in range(axes)], dim=1)
     return Rigid(ndim)(torch.cat([vectors.new_zeros(count, ndim), vectors], dim=1), aspect).theta
 
 
-def rotation_for(guide: Tensor) -> MatrixMapping:
+def equivariance_rotations(guide: Tensor) -> MatrixMapping:
+    """Return the equivariance penalty's rotations for the first half of the batch `guide`."""
     count = (len(guide) + 1) // 2
     like = guide if guide.dtype in (torch.float32, torch.float64) else guide.new_empty(0).float()
-    return MatrixMapping(constant(_turns, count, aspect_of(guide.shape[2:]), like=like))
+    return MatrixMapping(constant(_rotation_thetas, count, aspect_of(guide.shape[2:]), like=like))
 
 
-def turned_half(guide: Tensor) -> Tensor:
-    """The first half of a batch, as the equivariance penalty turns it."""
-    turn = rotation_for(guide)
-    return turn.sample(guide.detach()[: turn.batch_size], padding_mode="border")
+def rotated_half_batch(guide: Tensor) -> Tensor:
+    """Return the first half of the batch `guide`, rotated for the equivariance penalty."""
+    rotation = equivariance_rotations(guide)
+    return rotation.sample(guide.detach()[: rotation.batch_size], padding_mode="border")
 
 
-class Collection:
-    """Notices a layer that is trained while nobody collects its penalties."""
+class UnusedPenaltyCheck:
+    """A check that warns once if a layer with penalties is trained without `stn.nn.penalty`.
+
+    `is_active` becomes false after the warning, or as soon as `stn.nn.penalty` sees the layer.
+    """
 
     def __init__(self) -> None:
-        self.is_in_doubt, self._passes = True, 0
+        self.is_active, self._passes = True, 0
 
     def count_pass(self, has_penalties: bool) -> None:
+        """Count a forward pass in training mode, and warn when the count reaches the limit."""
         self._passes += has_penalties and torch.is_grad_enabled()
         if self._passes == _PASSES_BEFORE_WARNING:
-            self.is_in_doubt = False
+            self.is_active = False
             warnings.warn(
-                "a SpatialTransformer has penalties, but they have no effect, as nothing collects "
-                "them: run the model inside `with stn.nn.record(model) as steps:` and add "
-                "`stn.nn.penalty(steps)` to the loss",
+                "a SpatialTransformer has penalties, but they have no effect because nothing "
+                "collects them: run the model inside `with stn.nn.record(model) as steps:` and "
+                "add `stn.nn.penalty(steps)` to the loss",
                 stacklevel=5,
             )

@@ -11,7 +11,7 @@ import stn.functional as SF
 
 
 class _Configured(nn.Module):
-    """Holds an operator's keyword arguments; the operator checks them."""
+    """A base class that stores an operator's keyword arguments. The operator checks them."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__()
@@ -22,7 +22,30 @@ class _Configured(nn.Module):
 
 
 class GridSample(_Configured):
-    """`stn.functional.grid_sample`, called as `module(input, grid)`."""
+    """A module that samples its input at the positions in a grid.
+
+    It calls `stn.functional.grid_sample`.
+
+    Args:
+        mode: The interpolation: "bilinear", "nearest" or "bicubic".
+        padding_mode: How to fill positions outside the input: "zeros", "border", "reflection" or
+            "circular". A tuple gives one mode per axis, starting with x.
+        align_corners: Whether -1 and 1 are the centers of the outermost pixels instead of their
+            outer edges. None means false.
+        fill: The value that "zeros" padding uses instead of 0.
+        coords: The units of the grid. "normalized" positions run from -1 to 1, and "pixel"
+            positions start at 0 at the first pixel's center. With "offset" (in pixels) or
+            "normalized_offset", the grid holds displacements from each output pixel's own position.
+        antialias: Whether to read from a mipmap where the grid shrinks the image. This option
+            requires the "bilinear" mode.
+
+    Example:
+        >>> import torch
+        >>> from stn.nn import GridSample
+        >>> row, grid = torch.tensor([[[[0.0, 10.0]]]]), torch.tensor([[[[0.25, 0.0]]]])
+        >>> GridSample(coords="pixel")(row, grid).item()
+        2.5
+    """
 
     def __init__(
         self,
@@ -44,11 +67,40 @@ class GridSample(_Configured):
         )
 
     def forward(self, input: Tensor, grid: Tensor) -> Tensor:
+        """Sample `input` at the positions in `grid`.
+
+        Args:
+            input: A tensor of shape (N, C, H, W) or (N, C, D, H, W).
+            grid: Positions (x, y[, z]) in the units that `coords` selects, of shape
+                (N, *size, ndim).
+
+        Returns:
+            A tensor of shape (N, C, *size).
+        """
         return SF.grid_sample(input, grid, **self.options)
 
 
 class Warp(_Configured):
-    """`stn.functional.warp`, called as `module(input, theta)`."""
+    """A module that warps its input with affine or projective matrices, with `stn.functional.warp`.
+
+    Args:
+        size: The output size in pixels, (H, W) or (D, H, W). The default is the input's size.
+        mode: The interpolation: "bilinear", "nearest" or "bicubic".
+        padding_mode: How to fill positions outside the input: "zeros", "border", "reflection" or
+            "circular". A tuple gives one mode per axis, starting with x.
+        align_corners: Whether -1 and 1 are the centers of the outermost pixels instead of their
+            outer edges.
+        fill: The value that "zeros" padding uses instead of 0.
+        antialias: Whether to read from a mipmap where the warp shrinks the image. This option
+            requires the "bilinear" mode.
+
+    Example:
+        >>> import torch
+        >>> from stn.nn import Warp
+        >>> mirror = torch.tensor([[[-1.0, 0.0, 0.0], [0.0, 1.0, 0.0]]])
+        >>> Warp()(torch.tensor([[[[1.0, 2.0, 3.0]]]]), mirror).flatten().tolist()
+        [3.0, 2.0, 1.0]
+    """
 
     def __init__(
         self,
@@ -70,13 +122,36 @@ class Warp(_Configured):
         )
 
     def forward(self, input: Tensor, theta: Tensor) -> Tensor:
+        """Warp `input` with the matrices `theta`.
+
+        Args:
+            input: A tensor of shape (N, C, H, W) or (N, C, D, H, W).
+            theta: Matrices that map output to input positions in normalized coordinates. The shape
+                is (N, 2, 3) or (N, 3, 4) if affine, and (N, 3, 3) or (N, 4, 4) if projective.
+
+        Returns:
+            A tensor of shape (N, C, *size).
+        """
         return SF.warp(input, theta, **self.options)
 
 
 class AffineGrid(_Configured):
-    """`stn.functional.affine_grid`, called as `module(theta)`.
+    """A module that builds sampling grids from affine matrices, with `stn.functional.affine_grid`.
 
-    `size` is the spatial size, (H, W) or (D, H, W); the batch size is theta's.
+    Args:
+        size: The spatial size of the grid, (H, W) or (D, H, W). Unlike the function's `size`, it
+            has no batch or channel dimension.
+        align_corners: Whether -1 and 1 are the centers of the outermost pixels instead of their
+            outer edges. None means false.
+
+    Raises:
+        ValueError: If `size` is not a sequence of two or three numbers.
+
+    Example:
+        >>> import torch
+        >>> from stn.nn import AffineGrid
+        >>> AffineGrid((1, 2))(torch.eye(2, 3)[None]).tolist()
+        [[[[-0.5, 0.0], [0.5, 0.0]]]]
     """
 
     def __init__(self, size: Sequence[int], align_corners: bool | None = None) -> None:
@@ -85,22 +160,57 @@ class AffineGrid(_Configured):
         super().__init__(size=tuple(size), align_corners=align_corners)
 
     def forward(self, theta: Tensor) -> Tensor:
+        """Build the sampling grid of each matrix in `theta`.
+
+        Args:
+            theta: Affine matrices of shape (N, 2, 3) or (N, 3, 4), which map output to input
+                positions in normalized coordinates.
+
+        Returns:
+            Normalized input positions, of shape (N, H, W, 2) or (N, D, H, W, 3).
+        """
         size = (theta.shape[0], 1, *self.options["size"])
         return SF.affine_grid(theta, size, self.options["align_corners"])
 
 
 class Flip(_Configured):
-    """`stn.functional.flip` along `dims`."""
+    """A module that reverses its input along some dimensions, with `stn.functional.flip`.
+
+    Args:
+        dims: The dimension or dimensions to reverse. Negative numbers count from the end.
+
+    Example:
+        >>> import torch
+        >>> from stn.nn import Flip
+        >>> Flip(-1)(torch.tensor([[1, 2, 3]])).tolist()
+        [[3, 2, 1]]
+    """
 
     def __init__(self, dims: int | Sequence[int]) -> None:
         super().__init__(dims=(dims,) if isinstance(dims, int) else tuple(dims))
 
     def forward(self, input: Tensor) -> Tensor:
+        """Return a copy of `input`, which may have any shape, reversed along `dims`."""
         return SF.flip(input, **self.options)
 
 
 class GaussianBlur(_Configured):
-    """`stn.functional.gaussian_blur`."""
+    """A module that blurs each channel with a Gaussian, with `stn.functional.gaussian_blur`.
+
+    Args:
+        sigma: The standard deviation in pixels: one number, or one per spatial axis in tensor
+            order. An axis whose sigma is 0 is not blurred.
+        padding_mode: How to extend the image beyond its edges. "reflection" mirrors the image,
+            which preserves its mean.
+        truncate: The radius of the filter in standard deviations. It is rounded to whole pixels.
+
+    Example:
+        >>> import torch
+        >>> from stn.nn import GaussianBlur
+        >>> dot = torch.tensor([[[[0.0, 0.0, 1.0, 0.0, 0.0]]]])
+        >>> [round(value, 2) for value in GaussianBlur(0.6)(dot).flatten().tolist()]
+        [0.0, 0.17, 0.66, 0.17, 0.0]
+    """
 
     def __init__(
         self,
@@ -112,4 +222,5 @@ class GaussianBlur(_Configured):
         super().__init__(sigma=sigma, padding_mode=padding_mode, truncate=truncate)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Blur `input`, of shape (N, C, H, W) or (N, C, D, H, W). The result has the same shape."""
         return SF.gaussian_blur(input, **self.options)

@@ -1,4 +1,4 @@
-"""The spatial transformer layer, and chains of them."""
+"""The spatial transformer layer, and chains of such layers."""
 
 from __future__ import annotations
 
@@ -17,25 +17,31 @@ from stn._base.torch_private import inside_function
 from stn.geometry import Mapping, MatrixMapping, Transform
 from stn.geometry._numerics import constant, full_precision, product
 from stn.geometry.coordinates import aspect_of, identity_theta, vector
-from stn.geometry.transforms.matrices import shifted
-from stn.geometry.turns import turning
+from stn.geometry.rotation import rotation_mapping
+from stn.geometry.transforms.matrices import translation_mapping
 from stn.nn._angle import AngleLocalizer
-from stn.nn._finder import Finder
-from stn.nn._head import Head
+from stn.nn._finder import PeakFinder
+from stn.nn._head import ParameterHead
 from stn.nn.localizers import HeatmapLocalizer
-from stn.nn.penalties import Collection, Penalties, as_penalties, turned_half
+from stn.nn.penalties import Penalties, UnusedPenaltyCheck, as_penalties, rotated_half_batch
 
 Start = float | Tensor | Sequence[Any]
 
 
 class Step(NamedTuple):
-    """One glimpse taken by one transformer.
+    """The record of one glimpse (one warped view) that a `SpatialTransformer` produced.
+
+    `stn.nn.record` collects these records.
 
     Attributes:
-        mapping: the whole mapping from `output` to `input`.
-        update: the part that the layer predicted, without its `start` and earlier layers.
-        guide: what the localizer looked at.
-        glimpse: which of the layer's glimpses this is.
+        layer: The layer that produced the glimpse.
+        input: The tensor that the layer warped, of shape (N, C, *spatial).
+        mapping: The complete mapping from positions in `output` to positions in `input`.
+        update: The part of `mapping` that this layer predicted. It excludes the layer's `start` and
+            the mappings of earlier layers.
+        output: The warped tensor, of shape (N, C, *size).
+        guide: The tensor that the localizer received.
+        glimpse: The index of the glimpse within the layer, counted from 0.
     """
 
     layer: SpatialTransformer
@@ -47,23 +53,30 @@ class Step(NamedTuple):
     glimpse: int
 
 
-class TurnedStep(Step):
-    """A step that also has the update for the equivariance penalty's turned images."""
+class EquivarianceStep(Step):
+    """A `Step` that also holds the mapping predicted for rotated copies of the images.
 
-    turned: Mapping
+    The equivariance penalty compares that mapping with `update`.
+    """
+
+    rotated_update: Mapping
 
 
 class UntrackedStep(Step):
-    """A step taken inside an autograd function, such as a reentrant checkpoint, with no graph."""
+    """A `Step` that has no autograd graph, because it was recorded inside an autograd function.
+
+    A reentrant `torch.utils.checkpoint` is one such function.
+    """
 
     is_untracked = True
 
 
 class Recorder(NamedTuple):
-    """Takes the steps of the thread for which `thread.is_recording` is set.
+    """A collector for the steps of one thread: the thread that has set `thread.is_recording`.
 
-    With `wants_penalties`, the equivariance penalty's turned images go in the same batch, whose
-    statistics they then share. That saves a pass through the localizer.
+    If `wants_penalties` is true, a layer appends the rotated images of the equivariance penalty to
+    the localizer's batch. This saves a second pass through the localizer, but the rotated images
+    then contribute to the same batch norm statistics.
     """
 
     steps: list[Step]
@@ -72,33 +85,60 @@ class Recorder(NamedTuple):
 
 
 class SpatialTransformer(nn.Module):
-    """Predicts a transform from its input, and warps the input with it.
+    """A layer that predicts a geometric transform from its input, and warps the input with it.
 
-    The layer owns the last linear map, which starts at zero, so it begins as the identity.
+    The localizer computes features from the input, and the layer's own linear head converts them to
+    the parameters of the transform. The head is initialized to zero, so an untrained layer applies
+    the identity. The region of the input that the layer samples is called its window, and the
+    warped result is called a glimpse.
 
     Args:
-        localizer: maps the input to features (N, F) or to a map (N, F, *spatial).
-            `displacement` and `polar` need a map; matrices and `tps` take a map's mean.
-            With a `HeatmapLocalizer`, the window also moves to what that finds. With an
-            `AngleLocalizer`, it is first turned back by the angle.
-        transform: one of `stn.geometry.names()`, or a `Transform`.
-        size: the output's spatial size; by default the input's.
-        ndim: 2 for images and feature maps, 3 for volumes. A `Transform` brings its own.
-        features: F. By default the localizer's `out_features`, or else found at the first call.
-        glimpses: take this many views of the one input, and return (N, glimpses, C, *size).
-        start: where to look before any training, if not at the whole input: the side of a
-            central window as a share of the input's, an affine theta, or one theta per glimpse.
-            The transform, its bounds and its penalties then work within that window.
-        bounds: keep the parameters within plus or minus this, smoothly. One number, or one per
-            parameter (per channel, for maps).
-        penalties: weights by name, see `Penalties`; `penalty` adds them up.
-        mode, padding_mode, align_corners, fill, antialias: as in `stn.functional.warp`.
+        localizer: A module that maps the input to a feature vector (N, F) or a feature map
+            (N, F, *spatial). The "displacement" and "polar" transforms need a map. The matrix
+            transforms and "tps" use the spatial mean of a map. With a `HeatmapLocalizer`, the
+            window also moves to the object that the localizer finds. With an `AngleLocalizer`, the
+            input is first rotated back by the estimated angle.
+        transform: One of the names in `stn.geometry.names()`, or a `stn.geometry.Transform`.
+        size: The output size in pixels, (H, W) or (D, H, W). One number means equal sides. The
+            default is the size of the input.
+        ndim: 2 for images and 2D feature maps, 3 for volumes. If `transform` is a `Transform`
+            object, its own `ndim` is used.
+        features: The number of features F that the localizer returns. The default is
+            `localizer.out_features`. If that attribute is missing, F is inferred at the first call.
+        glimpses: The number of glimpses to take from each input. If it is set, the output has shape
+            (N, glimpses, C, *size).
+        start: The window of the untrained layer. A number selects a central window, and gives its
+            side as a fraction of the input's side. An affine matrix (ndim, ndim + 1) in normalized
+            coordinates, or one matrix per glimpse, selects any window. The transform, its bounds
+            and its penalties are relative to this window. The default is the whole input, or one
+            third of its side with a `HeatmapLocalizer`.
+        bounds: A limit on the absolute value of the transform's parameters, applied smoothly with
+            tanh. Give one number, or one per parameter (one per channel, if the parameters are a
+            map).
+        penalties: The weights of the regularization terms, as `Penalties` or as a dict such as
+            `{"scale": 0.1}`. They take effect only if you add `stn.nn.penalty` to the loss.
+        mode: The interpolation: "bilinear", "nearest" or "bicubic".
+        padding_mode: How to fill positions outside the input: "zeros", "border", "reflection" or
+            "circular". A sequence gives one mode per axis, starting with x.
+        align_corners: Whether -1 and 1 are the centers of the outermost pixels instead of their
+            outer edges.
+        fill: The value that "zeros" padding uses instead of 0.
+        antialias: Whether to read from a mipmap where the transform shrinks the image. This option
+            requires the "bilinear" mode.
 
-    Examples:
-        >>> from stn.nn import ConvLocalizer
+    Raises:
+        TypeError: If `localizer` is not an `nn.Module`.
+        ValueError: If a name is unknown, or an argument has an invalid value or shape.
+
+    Example:
+        >>> import torch
+        >>> from stn.nn import ConvLocalizer, SpatialTransformer
         >>> layer = SpatialTransformer(ConvLocalizer(3), "similarity", size=32)
-        >>> layer(torch.rand(8, 3, 48, 64)).shape
+        >>> output, mapping = layer(torch.rand(8, 3, 48, 64), return_mapping=True)
+        >>> output.shape
         torch.Size([8, 3, 32, 32])
+        >>> mapping.theta.shape
+        torch.Size([8, 2, 3])
     """
 
     def __init__(
@@ -136,18 +176,22 @@ class SpatialTransformer(nn.Module):
         self.size = None if size is None else as_size("size", size, self.ndim)
         self.glimpses = None if glimpses is None else check_count("glimpses", glimpses)
         self.localizer = localizer
-        self._turns = isinstance(localizer, AngleLocalizer)
-        if self._turns and self.ndim != 2:
-            raise ValueError("an AngleLocalizer takes 2D images, so ndim must be 2")
-        finds = isinstance(localizer, HeatmapLocalizer) and transform.shape is not None
-        start = 1 / 3 if finds and start is None else start
+        self._estimates_angle = isinstance(localizer, AngleLocalizer)
+        if self._estimates_angle and self.ndim != 2:
+            raise ValueError(
+                f"an AngleLocalizer takes 2D images, so ndim must be 2, got {self.ndim}"
+            )
+        uses_heatmap = isinstance(localizer, HeatmapLocalizer) and transform.shape is not None
+        start = 1 / 3 if uses_heatmap and start is None else start
         self._windows = [_Window(theta) for theta in _start_thetas(start, self.ndim, glimpses or 1)]
         features = None if features is None else check_count("features", features)
         self.finder = None
-        if finds and features is not None:
-            self.finder = Finder(features, [w.aspect((1.0,) * self.ndim) for w in self._windows])
+        if uses_heatmap and features is not None:
+            self.finder = PeakFinder(
+                features, [w.aspect((1.0,) * self.ndim) for w in self._windows]
+            )
             features *= glimpses or 1
-        self.head = Head(transform, features, glimpses or 1, bounds)
+        self.head = ParameterHead(transform, features, glimpses or 1, bounds)
         self.transform = transform
         self.penalties = as_penalties(penalties)
         self.align_corners = align_corners
@@ -158,70 +202,113 @@ class SpatialTransformer(nn.Module):
             "antialias": antialias,
         }
         self._recorders: tuple[Recorder, ...] = ()
-        self._collection = Collection()
+        self._penalty_check = UnusedPenaltyCheck()
 
     def forward(
         self,
         input: Tensor,
         guide: Tensor | None = None,
-        # Not keyword-only, as the tracing ONNX exporter passes every default by position.
+        # The next arguments cannot be keyword-only, because the tracing ONNX exporter passes all
+        # default values by position.
         after: Mapping | None = None,
         return_mapping: bool = False,
     ) -> Any:
-        """Warp `input` (N, C, *spatial).
+        """Predict a transform, and warp `input` with it.
 
         Args:
-            guide: what the localizer looks at, if not `input`.
-            after: a mapping found earlier, which this layer refines. `input` is sampled once,
-                through both.
-            return_mapping: return (output, mapping), with a tuple of mappings for glimpses.
+            input: The tensor to warp, of shape (N, C, H, W) or (N, C, D, H, W).
+            guide: The tensor to pass to the localizer. The default is `input`.
+            after: An earlier mapping for this layer to refine. The two mappings are composed, so
+                `input` is interpolated only once.
+            return_mapping: Whether to return the mapping as well as the output.
+
+        Returns:
+            The warped tensor (N, C, *size), or (N, glimpses, C, *size) if `glimpses` is set. With
+            `return_mapping`, the result is the pair (output, mapping). If `glimpses` is set,
+            `mapping` is a tuple with one `Mapping` per glimpse.
+
+        Raises:
+            ValueError: If `input` or the output of the localizer has the wrong shape.
         """
         outputs, mappings = [], []
         guide = input if guide is None else guide
-        updates, turned = self._predict_both(input, guide)
+        updates, rotated_updates = self._predict_updates(input, guide)
         for glimpse, update in enumerate(updates):
             mapping = self._from_start(update, glimpse)
             mapping = mapping if after is None else after.then(mapping)
             output = self.sample(input, mapping)
             if self._recorders:
-                self._record((self, input, mapping, update, output, guide, glimpse), turned)
+                self._record(
+                    (self, input, mapping, update, output, guide, glimpse), rotated_updates
+                )
             outputs.append(output)
             mappings.append(mapping)
-        if self.training and not torch.compiler.is_compiling() and self._collection.is_in_doubt:
-            self._collection.count_pass(self.penalties != Penalties())
+        if self.training and not torch.compiler.is_compiling() and self._penalty_check.is_active:
+            self._penalty_check.count_pass(self.penalties != Penalties())
         output = outputs[0] if self.glimpses is None else torch.stack(outputs, dim=1)
         return (output, self._one_or_all(mappings)) if return_mapping else output
 
     def locate(self, input: Tensor, guide: Tensor | None = None) -> Any:
-        """The mapping that `forward` would use, or a tuple of them for glimpses. No sampling."""
-        updates = self._updates(input, *self._read(input, input if guide is None else guide))
+        """Predict the mapping that `forward` would use, without warping the input.
+
+        Args:
+            input: A tensor of shape (N, C, H, W) or (N, C, D, H, W).
+            guide: The tensor to pass to the localizer. The default is `input`.
+
+        Returns:
+            A `Mapping`, or a tuple with one `Mapping` per glimpse if `glimpses` is set.
+        """
+        updates = self._build_updates(
+            input, *self._localize(input, input if guide is None else guide)
+        )
         return self._one_or_all([self._from_start(u, index) for index, u in enumerate(updates)])
 
     def heatmaps(self, guide: Tensor) -> Tensor:
-        """Where a `HeatmapLocalizer` sees the object: (N, glimpses or 1, *spatial).
+        """Return the heat maps that show where a `HeatmapLocalizer` finds the object.
 
-        Each map covers the whole input, and adds up to 1.
+        Args:
+            guide: The tensor to pass to the localizer, of shape (N, C, H, W) or (N, C, D, H, W).
+
+        Returns:
+            A tensor of shape (N, glimpses or 1, *spatial), with the spatial size of the localizer's
+            feature map. Each heat map covers the whole input, and sums to 1.
+
+        Raises:
+            ValueError: If the layer does not place its window with a `HeatmapLocalizer`.
         """
         if self.finder is None:
-            raise ValueError("only a layer whose window a HeatmapLocalizer moves has heat maps")
+            raise ValueError(
+                "this layer has no heat maps; they require a HeatmapLocalizer and a transform "
+                "other than displacement or polar"
+            )
         return self.finder(self.localizer(guide)).heatmaps
 
     def sample(self, input: Tensor, mapping: Mapping) -> Tensor:
-        """Warp any tensor, such as a mask, with this layer's size and sampling options."""
+        """Warp another tensor, such as a mask, with this layer's output size and sampling options.
+
+        Args:
+            input: The tensor to warp, of shape (N, C, H, W) or (N, C, D, H, W).
+            mapping: The mapping to apply, usually one that `forward` or `locate` returned.
+
+        Returns:
+            The warped tensor, of shape (N, C, *size).
+        """
         return mapping.sample(input, self.size, align_corners=self.align_corners, **self.sampling)
 
     def extra_repr(self) -> str:
+        """Return the settings that `repr` shows."""
         return f"size={self.size}, glimpses={self.glimpses}"
 
-    def _record(self, fields: tuple[Any, ...], turned: list[Mapping] | None) -> None:
+    def _record(self, fields: tuple[Any, ...], rotated_updates: list[Mapping] | None) -> None:
         step = Step(*fields)
         if not (torch.is_grad_enabled() or torch.compiler.is_compiling()) and inside_function():
             step = UntrackedStep(*fields)
-        elif turned:
-            step = TurnedStep(*fields)
-            step.turned = turned[step.glimpse]
+        elif rotated_updates:
+            step = EquivarianceStep(*fields)
+            step.rotated_update = rotated_updates[step.glimpse]
         for recorder in self._recorders:
-            # DataParallel runs its replicas on threads of its own.
+            # `DataParallel` runs its replicas in separate threads, so always record a replica's
+            # steps.
             if getattr(recorder.thread, "is_recording", False) or getattr(
                 self, "_is_replica", False
             ):
@@ -230,46 +317,62 @@ class SpatialTransformer(nn.Module):
     def _one_or_all(self, mappings: list[Mapping]) -> Mapping | tuple[Mapping, ...]:
         return mappings[0] if self.glimpses is None else tuple(mappings)
 
-    def _predict_both(
+    def _predict_updates(
         self, input: Tensor, guide: Tensor
     ) -> tuple[list[Mapping], list[Mapping] | None]:
-        """The updates for the guide, and for its turned half if those are sure to be wanted."""
+        """Return the predicted mapping of each glimpse, for `guide` and for rotated copies of it.
+
+        The rotated copies serve the equivariance penalty. The second result is None unless a
+        recorder has said that the penalties will be computed.
+        """
         wanted = self.penalties.equivariance and any(r.wants_penalties for r in self._recorders)
         if not (wanted and guide.dim() == self.ndim + 2):
-            return self._updates(input, *self._read(input, guide)), None
-        turned = turned_half(guide)
-        both = self._read(input, torch.cat([guide, turned]))
-        own, other = zip(*(part.split([len(guide), len(turned)]) for part in both), strict=True)
-        return self._updates(input, *own), self._updates(input, *other)
+            return self._build_updates(input, *self._localize(input, guide)), None
+        rotated = rotated_half_batch(guide)
+        both = self._localize(input, torch.cat([guide, rotated]))
+        original_outputs, rotated_outputs = zip(
+            *(part.split([len(guide), len(rotated)]) for part in both), strict=True
+        )
+        return self._build_updates(input, *original_outputs), self._build_updates(
+            input, *rotated_outputs
+        )
 
-    def _read(self, input: Tensor, guide: Tensor) -> tuple[Tensor, ...]:
-        """The transform's parameters, and any centers from a heat map, or angles."""
+    def _localize(self, input: Tensor, guide: Tensor) -> tuple[Tensor, ...]:
+        """Run the localizer and the head on `guide`, and return a tuple of their outputs.
+
+        The first item is the transform's parameters. A `HeatmapLocalizer` adds the centers of the
+        windows as a second item, and an `AngleLocalizer` adds the angles.
+        """
         if input.dim() != self.ndim + 2:
             raise ValueError(
                 f"input must have shape {'(N, C, H, W)' if self.ndim == 2 else '(N, C, D, H, W)'} "
                 f"for a layer with ndim={self.ndim}, got {tuple(input.shape)}"
             )
-        if self._turns:
+        if self._estimates_angle:
             angles, features = self.localizer.find(guide)  # type: ignore[operator]
             return self.head(features), angles
         if self.finder is None:
             return (self.head(self.localizer(guide)),)
-        found = self.finder(self.localizer(guide))
-        return self.head(found.features), found.centers
+        peaks = self.finder(self.localizer(guide))
+        return self.head(peaks.features), peaks.centers
 
-    def _updates(
-        self, input: Tensor, parameters: Tensor, found: Tensor | None = None
+    def _build_updates(
+        self, input: Tensor, parameters: Tensor, placement: Tensor | None = None
     ) -> list[Mapping]:
+        """Convert the outputs of `_localize` to one mapping per glimpse, relative to its start."""
         aspect = aspect_of(tuple(input.shape[2:]), self.align_corners)
         aspects = [window.aspect(aspect) for window in self._windows] or [aspect] * (
             self.glimpses or 1
         )
         updates = [self.transform(parameters[:, index], a) for index, a in enumerate(aspects)]
-        if found is None:
+        if placement is None:
             return updates
-        if self._turns:
-            return [turning(-found, a).then(u) for a, u in zip(aspects, updates, strict=True)]
-        return [w.move(found[:, i]).then(updates[i]) for i, w in enumerate(self._windows)]
+        if self._estimates_angle:
+            return [
+                rotation_mapping(-placement, a).then(u)
+                for a, u in zip(aspects, updates, strict=True)
+            ]
+        return [w.move(placement[:, i]).then(updates[i]) for i, w in enumerate(self._windows)]
 
     def _from_start(self, update: Mapping, glimpse: int) -> Mapping:
         if not self._windows:
@@ -278,7 +381,10 @@ class SpatialTransformer(nn.Module):
 
 
 class _Window:
-    """A glimpse's starting theta, in plain numbers so that `layer.half()` can't round it."""
+    """The initial window of one glimpse, given as the rows of an affine matrix.
+
+    The matrix is stored as Python floats, so that `layer.half()` cannot round it.
+    """
 
     def __init__(self, rows: list[list[float]]) -> None:
         self.rows = rows
@@ -286,7 +392,9 @@ class _Window:
         self.inverse_columns = inverse.T.tolist()
 
     def aspect(self, image: tuple[float, ...]) -> tuple[float, ...]:
-        if not are_fixed(*image):  # torch can't export the root of a symbolic number
+        """Return the lengths of the window's axes, given the lengths of the image's axes."""
+        # torch cannot export the square root of a symbolic number, so use tensors in that case.
+        if not are_fixed(*image):
             image = vector(*image).unbind()  # type: ignore[assignment]
         return tuple(
             sum((row[axis] * image[i]) ** 2 for i, row in enumerate(self.rows)) ** 0.5
@@ -297,10 +405,13 @@ class _Window:
         return MatrixMapping(constant(_theta, *map(tuple, self.rows), like=like))
 
     def move(self, shift: Tensor) -> Mapping:
-        """The mapping, within the window, that moves it by `shift` of the input's units."""
+        """Return the mapping, in window coordinates, that moves the window by `shift`.
+
+        `shift` has shape (N, ndim), and is in the normalized coordinates of the whole input.
+        """
         inverse = constant(_theta, *map(tuple, self.inverse_columns), like=shift)[0]
         with full_precision(shift):
-            return shifted(product(shift, inverse), len(self.rows))
+            return translation_mapping(product(shift, inverse), len(self.rows))
 
 
 def _theta(*rows: tuple[float, ...]) -> Tensor:
@@ -308,9 +419,11 @@ def _theta(*rows: tuple[float, ...]) -> Tensor:
 
 
 def _start_thetas(start: Start | None, ndim: int, glimpses: int) -> list[list[list[float]]]:
+    """Check the `start` argument, and return one affine matrix per glimpse as nested lists."""
     if start is None:
         return []
-    with torch.device("cpu"):  # also while a model is built on the meta device
+    # These tensors need real values, even while a model is being built on the meta device.
+    with torch.device("cpu"):
         if isinstance(start, (int, float)):
             thetas = check_number("start", start, positive=True) * identity_theta(ndim)
         else:
@@ -318,26 +431,47 @@ def _start_thetas(start: Start | None, ndim: int, glimpses: int) -> list[list[li
                 thetas = torch.as_tensor(start, dtype=torch.float64)
             except (TypeError, ValueError):
                 thetas = torch.empty(0)
-    one = (ndim, ndim + 1)
-    if thetas.shape not in (one, (1, *one), (glimpses, *one)) or not thetas.isfinite().all():
+    theta_shape = (ndim, ndim + 1)
+    if (
+        thetas.shape not in (theta_shape, (1, *theta_shape), (glimpses, *theta_shape))
+        or not thetas.isfinite().all()
+    ):
         raise ValueError(
-            f"start must be a number, a finite theta of shape {one}, or {glimpses} of those, "
-            f"got {start!r}"
+            f"start must be a number, a finite affine matrix of shape {theta_shape}, or one such "
+            f"matrix for each of the {glimpses} glimpses, got {start!r}"
         )
     if (torch.linalg.det(thetas[..., :ndim]) == 0).any():
         raise ValueError(f"start must not be singular, got {start!r}")
-    return thetas.expand(glimpses, *one).tolist()
+    return thetas.expand(glimpses, *theta_shape).tolist()
 
 
 class TransformerChain(nn.Module):
-    """Transformers in sequence, whose mappings are composed so that no border is lost.
+    """A sequence of spatial transformers whose mappings are composed.
 
-    Each localizer sees the input as warped so far, but every output is sampled from the
-    original, once. The last layer's size and sampling options are the chain's.
+    Each localizer sees the input as the earlier layers have warped it. However, each output is
+    sampled directly from the original input. The image is therefore interpolated only once, and a
+    later layer can recover content that an earlier layer moved out of view. The last layer
+    determines the chain's output size and sampling options.
 
     Args:
-        layers: spatial transformers. Only the last may take several glimpses.
-        repeats: how often to go through them; above 1 this is an inverse compositional STN.
+        *layers: One or more spatial transformers. Only the last one may set `glimpses`, and only if
+            `repeats` is 1.
+        repeats: How many times to apply the whole sequence. A value above 1 gives an inverse
+            compositional spatial transformer network.
+
+    Raises:
+        TypeError: If there is no layer, or a layer is not a `SpatialTransformer`.
+        ValueError: If a layer that sets `glimpses` would run before the end of the chain.
+
+    Example:
+        >>> import torch
+        >>> from stn.nn import ConvLocalizer, SpatialTransformer, TransformerChain
+        >>> chain = TransformerChain(
+        ...     SpatialTransformer(ConvLocalizer(3), "affine"),
+        ...     SpatialTransformer(ConvLocalizer(3), "tps", size=32),
+        ... )
+        >>> chain(torch.rand(2, 3, 48, 64)).shape
+        torch.Size([2, 3, 32, 32])
     """
 
     def __init__(self, *layers: SpatialTransformer, repeats: int = 1) -> None:
@@ -347,18 +481,26 @@ class TransformerChain(nn.Module):
             raise TypeError(f"layers must be one or more SpatialTransformers, got {kinds}")
         self.repeats = check_count("repeats", repeats)
         if any(layer.glimpses is not None for layer in (layers * repeats)[:-1]):
-            raise ValueError("only the last step of a chain may take glimpses")
+            raise ValueError(
+                "only the last step of a chain may set glimpses, got "
+                f"glimpses={[layer.glimpses for layer in layers]} with repeats={repeats}"
+            )
         self.layers = nn.ModuleList(layers)
 
     def forward(
         self, input: Tensor, context: Tensor | None = None, return_mapping: bool = False
     ) -> Any:
-        """Warp `input`.
+        """Warp `input` with each layer in turn.
 
         Args:
-            context: channels that every localizer sees after the input's, and that stay
-                unwarped, such as the image to align to.
-            return_mapping: return (output, mapping).
+            input: The tensor to warp, of shape (N, C, H, W) or (N, C, D, H, W).
+            context: Extra channels (N, C2, *spatial) that are not warped, such as the fixed image
+                in registration. Each localizer receives them after the channels of the warped
+                input.
+            return_mapping: Whether to return the composed mapping as well as the output.
+
+        Returns:
+            The output of the last layer, or the pair (output, mapping) with `return_mapping`.
         """
         output, mapping = input, None
         for _ in range(self.repeats):

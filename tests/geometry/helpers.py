@@ -1,4 +1,4 @@
-"""Cases and oracles for tests that run over every transform."""
+"""Test cases and helpers for tests that run over every transform."""
 
 import pytest
 import torch
@@ -15,7 +15,7 @@ SIZES = {2: (24, 36), 3: (10, 12, 14)}
 
 
 def random_parameters(transform, count=3, strength=1.0, seed=0):
-    """Parameters that move points by a few pixels and fold nothing."""
+    """Return parameters that move points by a few pixels, without folding the image."""
     generator = torch.Generator().manual_seed(seed)
     shape = transform.shape or (transform.channels, *[4] * transform.ndim)
     noise = torch.randn(count, *shape, generator=generator, dtype=torch.float64)
@@ -27,12 +27,12 @@ def random_mapping(name, ndim, **options):
     return transform(random_parameters(transform, **options), SIZES[ndim][::-1])
 
 
-def random_points(ndim, *shape, reach=0.7):
+def random_points(ndim, *shape, limit=0.7):
     generator = torch.Generator().manual_seed(1)
-    return (2 * torch.rand(*shape, ndim, generator=generator, dtype=torch.float64) - 1) * reach
+    return (2 * torch.rand(*shape, ndim, generator=generator, dtype=torch.float64) - 1) * limit
 
 
 def pixel_centers(size, align_corners=False):
-    """(1, *size, ndim), by torch."""
+    """Return the normalized pixel centers (1, *size, ndim), as torch computes them."""
     identity = torch.eye(len(size), len(size) + 1, dtype=torch.float64)[None]
     return F.affine_grid(identity, [1, 1, *size], align_corners=align_corners)

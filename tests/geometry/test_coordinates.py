@@ -19,22 +19,22 @@ def test_pixel_centers_are_whole_numbers(align_corners):
 
 @both_conventions
 @pytest.mark.parametrize("name", ["affine", "projective"])
-def test_opencv_warps_alike_with_the_pixel_matrix(name, align_corners):
+def test_opencv_gives_the_same_image_with_the_pixel_matrix(name, align_corners):
     mapping = random_mapping(name, 2, count=1, strength=4)
     image = torch.rand(1, 1, 20, 30, dtype=torch.float64)
     matrix = geometry.to_pixel_matrix(mapping.theta, (20, 30), (16, 12), align_corners)
     warp = cv2.warpAffine if name == "affine" else cv2.warpPerspective
-    theirs = warp(image[0, 0].float().numpy(), matrix[0].numpy(), (12, 16))
-    ours = mapping.sample(image, (16, 12), align_corners=align_corners)
+    expected = warp(image[0, 0].float().numpy(), matrix[0].numpy(), (12, 16))
+    actual = mapping.sample(image, (16, 12), align_corners=align_corners)
     # OpenCV 4 rounds positions to 1/32 of a pixel.
-    close(ours[0, 0].float(), torch.from_numpy(theirs), atol=0.04, rtol=0)
+    close(actual[0, 0].float(), torch.from_numpy(expected), atol=0.04, rtol=0)
 
 
 def test_an_opencv_rotation_becomes_theta():
     matrix = torch.from_numpy(cv2.getRotationMatrix2D((3.5, 3.5), 90, 1))[None]
     image = torch.rand(1, 1, 8, 8, dtype=torch.float64)
-    turned = geometry.MatrixMapping(geometry.from_pixel_matrix(matrix, 8)).sample(image)
-    close(turned, image.rot90(1, (2, 3)))
+    rotated = geometry.MatrixMapping(geometry.from_pixel_matrix(matrix, 8)).sample(image)
+    close(rotated, image.rot90(1, (2, 3)))
 
 
 @both_conventions

@@ -1,4 +1,4 @@
-"""Inverting strong fields. The oracle is torch's own sampler in float64, or a formula."""
+"""Inversion of strong deformations, checked against torch's float64 sampler or a formula."""
 
 import math
 
@@ -12,8 +12,11 @@ from tests.geometry.helpers import pixel_centers, random_points
 from tests.support.backends import Counter
 
 
-def whirled(points, degrees):
-    """Turned about the z axis, most at the center. The opposite angle undoes it."""
+def swirled(points, degrees):
+    """Rotate points about the z axis, most strongly at the center.
+
+    The opposite angle gives the inverse.
+    """
     angle = math.radians(degrees) * (-points.square().sum(-1) / 0.18).exp()
     x, y, *z = points.unbind(-1)
     return torch.stack(
@@ -21,9 +24,9 @@ def whirled(points, degrees):
     )
 
 
-def whirl(size, degrees=225):
+def swirl(size, degrees=225):
     centers = pixel_centers(size)
-    return (whirled(centers, degrees) - centers).movedim(-1, 1).float()
+    return (swirled(centers, degrees) - centers).movedim(-1, 1).float()
 
 
 def forward(field, points):
@@ -33,69 +36,69 @@ def forward(field, points):
 
 
 def registration_like(size, seed, strength=0.2, count=1):
-    """The flow of velocities at two scales, so strong that it folds at a few pixels."""
+    """Return the flow of a two-scale velocity field, so strong that it folds at a few pixels."""
     generator, ndim = torch.Generator().manual_seed(seed), len(size)
     velocity = 0
-    for side, share in ((6, 1), (14, 0.25)):
+    for side, weight in ((6, 1), (14, 0.25)):
         noise = torch.randn(count, ndim, *[side] * ndim, generator=generator)
         mode = "bilinear" if ndim == 2 else "trilinear"
-        velocity = velocity + share * strength * F.interpolate(noise, size, mode=mode)
+        velocity = velocity + weight * strength * F.interpolate(noise, size, mode=mode)
     return geometry.Diffeomorphic(ndim)(velocity).displacement
 
 
-def worst_miss(field, points, targets):
-    """In pixels."""
+def max_residual(field, points, targets):
+    """Return the largest distance in pixels between the mapped `points` and `targets`."""
     return (forward(field, points) - targets).abs().max() * max(field.shape[2:]) / 2
 
 
 @pytest.mark.parametrize("size", [(128, 160), (32, 64, 64)], ids=str)
-def test_a_whirl_is_undone_for_grids_points_and_images(size):
-    field, centers = whirl(size), pixel_centers(size)
-    inverse, points = FieldMapping(field).inverse(), random_points(len(size), 1, 300, reach=1.2)
-    assert worst_miss(field, inverse.grid(size), centers) < 1e-3
-    assert worst_miss(field, inverse.to_input(points), points) < 1e-3
-    # A picture of its own coordinates shows where each pixel was read.
+def test_a_swirl_is_inverted_for_grids_points_and_images(size):
+    field, centers = swirl(size), pixel_centers(size)
+    inverse, points = FieldMapping(field).inverse(), random_points(len(size), 1, 300, limit=1.2)
+    assert max_residual(field, inverse.grid(size), centers) < 1e-3
+    assert max_residual(field, inverse.to_input(points), points) < 1e-3
+    # Warping an image that holds its own coordinates shows where each pixel was sampled.
     read = inverse.sample(centers.movedim(-1, 1).float(), padding_mode="border").movedim(1, -1)
-    assert (read - whirled(centers, -225)).abs().max() < (0.01 if len(size) == 2 else 0.1)
+    assert (read - swirled(centers, -225)).abs().max() < (0.01 if len(size) == 2 else 0.1)
 
 
 @pytest.mark.parametrize("size", [(96, 80), (30, 36, 32)], ids=str)
-def test_strong_flows_in_a_batch_and_in_pieces(monkeypatch, size):
-    monkeypatch.setattr(_newton, "_PIECE", 2**13)
+def test_strong_flows_are_inverted_in_a_batch_and_in_chunks(monkeypatch, size):
+    monkeypatch.setattr(_newton, "_CHUNK_POINTS", 2**13)
     field = registration_like(size, seed=0, strength=0.2 if len(size) == 2 else 0.12, count=2)
-    assert worst_miss(field, FieldMapping(field).inverse().grid(size), pixel_centers(size)) < 1e-3
+    assert max_residual(field, FieldMapping(field).inverse().grid(size), pixel_centers(size)) < 1e-3
 
 
-def test_a_fixed_number_of_steps_undoes_it_too():
-    field, points = whirl((128, 160)), random_points(2, 1, 2000).float()
+def test_a_fixed_number_of_steps_also_inverts_a_swirl():
+    field, points = swirl((128, 160)), random_points(2, 1, 2000).float()
 
-    def undo(field):
+    def invert(field):
         return FieldMapping(field).to_output(points)
 
     with Counter():
-        assert worst_miss(field, undo(field), points) < 1e-3
-    assert worst_miss(field, torch.vmap(undo)(field[None])[0], points) < 1e-3
+        assert max_residual(field, invert(field), points) < 1e-3
+    assert max_residual(field, torch.vmap(invert)(field[None])[0], points) < 1e-3
 
 
-def test_derivatives_through_a_whirl():
-    class Whirl(geometry.Mapping):
+def test_derivatives_of_an_inverted_swirl():
+    class Swirl(geometry.Mapping):
         def map_points(self, points):
-            return whirled(points * self.coefficients[:, None], 225)
+            return swirled(points * self.coefficients[:, None], 225)
 
-    def undo(scales, points):
-        return Whirl(scales, 2).to_output(points)
+    def invert(scales, points):
+        return Swirl(scales, 2).to_output(points)
 
     scales = torch.tensor([[1.0, 0.9]], dtype=torch.float64, requires_grad=True)
-    points = random_points(2, 2, 2, reach=0.4).requires_grad_()
-    torch.testing.assert_close(undo(scales, points), whirled(points, -225) / scales)
-    assert torch.autograd.gradcheck(undo, (scales, points), check_forward_ad=True, fast_mode=True)
-    assert torch.autograd.gradcheck(lambda p: undo(scales.detach(), p), points, fast_mode=True)
+    points = random_points(2, 2, 2, limit=0.4).requires_grad_()
+    torch.testing.assert_close(invert(scales, points), swirled(points, -225) / scales)
+    assert torch.autograd.gradcheck(invert, (scales, points), check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradcheck(lambda p: invert(scales.detach(), p), points, fast_mode=True)
 
 
-def test_a_nan_shows_where_it_is_and_nowhere_else():
-    field = torch.cat([whirl((32, 32), 90), torch.full((1, 2, 32, 32), math.nan)])
+def test_a_nan_affects_only_its_own_point_or_sample():
+    field = torch.cat([swirl((32, 32), 90), torch.full((1, 2, 32, 32), math.nan)])
     points = random_points(2, 2, 5).float()
     points[0, 0, 0] = math.nan
     found = FieldMapping(field).to_output(points)
     assert found[1].isnan().all() and found[0, 0].isnan().all()
-    assert worst_miss(field[:1], found[:1, 1:], points[:1, 1:]) < 1e-3
+    assert max_residual(field[:1], found[:1, 1:], points[:1, 1:]) < 1e-3

@@ -13,9 +13,9 @@ def shift(x):
 
 
 def test_composition_is_in_the_order_that_the_image_is_warped():
-    turn = MatrixMapping(torch.tensor([[[0.0, -1, 0], [1, 0, 0]]]))
+    rotation = MatrixMapping(torch.tensor([[[0.0, -1, 0], [1, 0, 0]]]))
     image = torch.rand(2, 1, 8, 8)
-    close((shift(0.5) @ turn).sample(image), turn.sample(shift(0.5).sample(image)))
+    close((shift(0.5) @ rotation).sample(image), rotation.sample(shift(0.5).sample(image)))
 
 
 @pytest.mark.parametrize("ndim", [2, 3])
@@ -30,9 +30,9 @@ def test_fields_warp_with_no_grid_as_they_do_with_one(ndim, sides):
     for field in fields[1:]:
         mapping = mapping @ geometry.FieldMapping(field / 4)
     plain = torch.nn.functional.grid_sample(image, mapping.grid(6), align_corners=False)
-    close(ours := mapping.sample(image), plain)
+    close(actual := mapping.sample(image), plain)
     grads = [
-        torch.autograd.grad(x.square().sum(), fields, retain_graph=True) for x in (ours, plain)
+        torch.autograd.grad(x.square().sum(), fields, retain_graph=True) for x in (actual, plain)
     ]
     torch.testing.assert_close(*grads)
 
@@ -50,7 +50,7 @@ def test_matrices_compose_to_a_matrix_that_is_affine_if_both_are():
 
 
 @pytest.mark.parametrize("name", ["affine", "tps", "displacement"])
-def test_a_batch_of_one_serves_every_sample(name):
+def test_a_batch_of_one_is_broadcast(name):
     one, points = random_mapping(name, 2, count=1), random_points(2, 3, 4, 5)
     close(one.to_input(points), torch.cat([one.to_input(p[None]) for p in points]))
     close(one.to_output(one.to_input(points)), points)
@@ -65,7 +65,7 @@ def test_boxes_in_both_directions():
 
 
 @pytest.mark.parametrize("ndim", [2, 3])
-def test_boxes_hold_edges_that_bend(ndim):
+def test_boxes_enclose_curved_edges(ndim):
     mapping = random_mapping("bspline", ndim, strength=3)
     box = mapping.boxes_to_input(torch.tensor([[[-0.7] * ndim + [0.7] * ndim]]))
     points = mapping.to_input(random_points(ndim, 1, 5000))
@@ -74,10 +74,10 @@ def test_boxes_hold_edges_that_bend(ndim):
     assert (points < box[..., ndim:] + 2e-3).all()
 
 
-def test_iteration_inverts_a_half_turn():
-    turn = geometry.Rigid()(torch.tensor([[0.1, 0.2, 3.0]]))
+def test_iteration_inverts_a_rotation_of_nearly_180_degrees():
+    rotation = geometry.Rigid()(torch.tensor([[0.1, 0.2, 3.0]]))
     points = random_points(2, 1, 20).float()
-    close(geometry.IterativeInverse(turn).to_input(points), turn.to_output(points))
+    close(geometry.IterativeInverse(rotation).to_input(points), rotation.to_output(points))
 
 
 def test_a_point_on_the_horizon_goes_far_outside():
@@ -98,7 +98,7 @@ def test_a_point_on_the_horizon_goes_far_outside():
         (lambda: shift(0).boxes_to_output(torch.zeros(1, 3)), "boxes must have shape"),
         (lambda: shift(0).sample(torch.zeros(1, 4, 4)), "input must have 4 dimensions"),
         (lambda: shift(0) @ random_mapping("affine", 3), "2D mapping with a 3D"),
-        (lambda: random_mapping("tps", 2) @ random_mapping("tps", 2, count=2), "equal batches"),
+        (lambda: random_mapping("tps", 2) @ random_mapping("tps", 2, count=2), "equal batch sizes"),
     ],
 )
 def test_bad_arguments(call, message):

@@ -9,8 +9,8 @@ from tests.geometry.helpers import SIZES, every_transform, pixel_centers, random
 
 
 @every_transform
-def test_nothing_is_measured_at_the_start(name, ndim):
-    still = Deformation(random_mapping(name, ndim, strength=0.0), SIZES[ndim])
+def test_zero_parameters_measure_no_deformation(name, ndim):
+    identity = Deformation(random_mapping(name, ndim, strength=0.0), SIZES[ndim])
     for measure in (
         "identity",
         "smoothness",
@@ -20,8 +20,8 @@ def test_nothing_is_measured_at_the_start(name, ndim):
         "folded",
         "rotation",
     ):
-        assert getattr(still, measure)().abs().max() < 1e-6, measure
-    assert still.scale().tolist() == pytest.approx([1.0] * 3)
+        assert getattr(identity, measure)().abs().max() < 1e-6, measure
+    assert identity.scale().tolist() == pytest.approx([1.0] * 3)
 
 
 @pytest.mark.parametrize("angles", [[-0.6], [0.0, 0.36, 0.48]])

@@ -36,8 +36,11 @@ def test_a_constant_that_a_graph_reads_is_never_dropped(monkeypatch):
     assert other() is None and _numerics.constant(torch.ones, 3, like=like) is read()
 
 
-def assert_right_under_tf32(function, *inputs):
-    """To a hundredth of a pixel at 1024. The gradient of the first input is compared too."""
+def assert_accurate_under_tf32(function, *inputs):
+    """Compare the outputs, and the gradient of the first input, with float64 results.
+
+    The tolerance is a hundredth of a pixel on an image that is 1024 pixels wide.
+    """
     results = []
     for dtype, mode in ((torch.float32, Tf32()), (torch.float64, contextlib.nullcontext())):
         given = [tensor.to(dtype).requires_grad_() for tensor in inputs]
@@ -49,13 +52,13 @@ def assert_right_under_tf32(function, *inputs):
     torch.testing.assert_close(*results, atol=2e-5, rtol=2e-6)
 
 
-def test_the_imitation_of_tf32_is_seen():
+def test_the_check_detects_simulated_tf32_rounding():
     with pytest.raises(AssertionError, match="not close"):
-        assert_right_under_tf32(lambda x: [x @ x.mT], random_points(3, 4))
+        assert_accurate_under_tf32(lambda x: [x @ x.mT], random_points(3, 4))
 
 
 @every_transform
-def test_coordinates_are_right_under_tf32(name, ndim):
+def test_coordinates_are_accurate_under_tf32(name, ndim):
     transform, other = geometry.create(name, ndim), geometry.Projective(ndim)
 
     def coordinates(parameters, more, points):
@@ -64,21 +67,22 @@ def test_coordinates_are_right_under_tf32(name, ndim):
         return mapping.grid(5), moved, mapping.to_output(moved), (mapping @ other(more)).grid(3)
 
     inputs = random_parameters(transform), random_parameters(other), random_points(ndim, 3, 7)
-    assert_right_under_tf32(coordinates, *inputs)
+    assert_accurate_under_tf32(coordinates, *inputs)
 
 
-def test_pixel_matrices_are_right_under_tf32():
-    def there_and_back(theta):
+def test_pixel_matrices_are_accurate_under_tf32():
+    def round_trip(theta):
         matrix = geometry.to_pixel_matrix(theta, 1000, 700)
         return geometry.from_pixel_matrix(matrix, 1000, 700), matrix / 1000
 
-    assert_right_under_tf32(there_and_back, random_mapping("affine", 2).theta)
+    assert_accurate_under_tf32(round_trip, random_mapping("affine", 2).theta)
 
 
 @pytest.mark.parametrize("glimpses", [1, 2])
-def test_a_heat_map_places_its_window_right_under_tf32(glimpses):
+def test_a_heat_map_places_its_window_accurately_under_tf32(glimpses):
     localizer = HeatmapLocalizer(1, [1], size=15)
-    localizer.layers = torch.nn.Identity()  # a network's features may be rounded
+    # Remove the network, because TF32 is allowed to round a network's features.
+    localizer.layers = torch.nn.Identity()
     layer = SpatialTransformer(localizer, "affine", 4, glimpses=glimpses, start=0.3)
     torch.nn.init.constant_(layer.finder.score.weight, 0.5)
     image = torch.zeros(1, 1, 15, 15)
@@ -91,14 +95,14 @@ def test_a_heat_map_places_its_window_right_under_tf32(glimpses):
     torch.testing.assert_close(*thetas, atol=2e-5, rtol=0)
 
 
-def test_a_compiled_product_is_one_graph_and_right_under_tf32():
+def test_a_compiled_product_is_one_graph_and_accurate_under_tf32():
     seen = []
 
-    def note(graph, inputs):
+    def recording_backend(graph, inputs):
         seen.append(graph.code)
         return graph
 
-    compiled = torch.compile(_numerics.product, fullgraph=True, backend=note)
+    compiled = torch.compile(_numerics.product, fullgraph=True, backend=recording_backend)
     torch.set_float32_matmul_precision("high")
     try:
         assert compiled(torch.eye(2), torch.eye(2)).dtype == torch.float32

@@ -1,4 +1,4 @@
-"""Properties of every registered transform, then each family against an independent oracle."""
+"""Properties of every registered transform, and comparisons with independent implementations."""
 
 import math
 
@@ -62,7 +62,7 @@ def test_inverse_is_precise_in_float32_and_in_inference_mode(name, ndim):
 @pytest.mark.parametrize("other", ["affine", "projective", "bspline"])
 def test_composition(name, ndim, other):
     first, second = random_mapping(name, ndim), random_mapping(other, ndim, seed=5)
-    points, size = random_points(ndim, 3, 8, reach=0.5), (4, 5, 3)[:ndim]
+    points, size = random_points(ndim, 3, 8, limit=0.5), (4, 5, 3)[:ndim]
     for a, b in ((first, second), (second, first)):
         close((a @ b).to_input(points), a.to_input(b.to_input(points)))
         close((a @ b).grid(size), a.to_input(b.to_input(pixel_centers(size))))
@@ -103,7 +103,7 @@ def test_gradients_of_points_grids_and_inverses(name, ndim):
 
 
 @every_transform
-def test_nan_parameters_show_and_empty_batches_work(name, ndim):
+def test_nan_parameters_propagate_and_empty_batches_work(name, ndim):
     transform = geometry.create(name, ndim)
     assert transform(random_parameters(transform) * math.nan).grid(3).isnan().all()
     empty = transform(random_parameters(transform, count=0))
@@ -134,7 +134,7 @@ def test_thin_plate_spline_matches_scipy(ndim, kernel, layout):
     transform = geometry.ThinPlateSpline(ndim, layout=layout, control=5)
     parameters, points = (
         random_parameters(transform, count=1),
-        random_points(ndim, 1, 30, reach=1.2),
+        random_points(ndim, 1, 30, limit=1.2),
     )
     centers = transform.control_points.double()
     oracle = interpolate.RBFInterpolator(
@@ -153,7 +153,7 @@ def test_text_layout_has_twenty_points_on_two_edges():
 def test_bspline_matches_scipy(control):
     ndim = len(control)
     transform = geometry.BSpline(ndim, control=control)
-    parameters, points = random_parameters(transform, count=1), random_points(ndim, 1, 30, reach=1)
+    parameters, points = random_parameters(transform, count=1), random_points(ndim, 1, 30, limit=1)
     knots = tuple(-1 + 2 * (np.arange(count + 4) - 3) / (count - 3) for count in control)
     oracle = interpolate.NdBSpline(knots, parameters[0].movedim(0, -1).numpy(), 3)
     shifts = torch.from_numpy(oracle(points[0].flip(-1).numpy()))
@@ -163,12 +163,14 @@ def test_bspline_matches_scipy(control):
 @pytest.mark.parametrize("size", [(40, 56), (16, 20, 24)])
 def test_flow_of_a_linear_field_is_the_matrix_exponential(size):
     ndim = len(size)
-    rates = torch.tensor([[0.1, -0.4, 0.1], [0.3, -0.1, 0.0], [0.0, 0.2, 0.1]]).double()
-    rates = rates[:ndim, :ndim]
-    velocity = (pixel_centers(size) @ rates.T).movedim(-1, 1)
-    points = random_points(ndim, 1, 30, reach=0.3)
+    velocity_matrix = torch.tensor([[0.1, -0.4, 0.1], [0.3, -0.1, 0.0], [0.0, 0.2, 0.1]]).double()
+    velocity_matrix = velocity_matrix[:ndim, :ndim]
+    velocity = (pixel_centers(size) @ velocity_matrix.T).movedim(-1, 1)
+    points = random_points(ndim, 1, 30, limit=0.3)
     moved = geometry.Diffeomorphic(ndim, steps=10)(velocity).to_input(points)
-    close(moved, points @ torch.from_numpy(linalg.expm(rates.numpy())).T, atol=1e-4, rtol=0)
+    close(
+        moved, points @ torch.from_numpy(linalg.expm(velocity_matrix.numpy())).T, atol=1e-4, rtol=0
+    )
 
 
 def test_a_flow_does_not_fold_where_the_same_displacement_does():
@@ -177,11 +179,11 @@ def test_a_flow_does_not_fold_where_the_same_displacement_does():
     assert geometry.Deformation(geometry.Diffeomorphic()(field)).folded().max() == 0
 
 
-def test_polar_turns_rotation_into_a_shift_of_rows():
+def test_polar_converts_rotation_to_a_shift_of_rows():
     image = torch.rand(1, 1, 20, 20)
     mapping = geometry.Polar()(torch.zeros(1, 1, 5, 5))
-    turned = mapping.sample(image.rot90(1, (2, 3)), (16, 8))
-    close(turned, mapping.sample(image, (16, 8)).roll(-4, 2), atol=1e-4, rtol=0)
+    rotated = mapping.sample(image.rot90(1, (2, 3)), (16, 8))
+    close(rotated, mapping.sample(image, (16, 8)).roll(-4, 2), atol=1e-4, rtol=0)
 
 
 def test_polar_is_centered_on_the_peak_and_round_in_pixels():

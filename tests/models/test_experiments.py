@@ -1,4 +1,4 @@
-"""Every model's experiment, and every distortion on a color set, for a step through `train`."""
+"""One training step of each model's experiment, and each distortion on a color data set."""
 
 import math
 
@@ -14,7 +14,8 @@ from tests.images import idx_folder
 from tests.runs import QUIET
 
 
-# Digits have no points and are no scans, so two models have `faces` and `scans` instead.
+# Two models have no experiment on digits, because they need keypoints or medical scans. Their
+# experiments are named `faces` and `scans`.
 @pytest.mark.parametrize(
     "name",
     [*sorted({*models.names()} - {"st_keypoints", "pyramid"}), "st_cnn_tps", "registration_3d"],

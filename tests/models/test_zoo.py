@@ -1,4 +1,4 @@
-"""Every registered model, then what is particular to some."""
+"""Tests that run on every registered model, followed by tests of individual models."""
 
 from pathlib import Path
 
@@ -22,7 +22,7 @@ def seed():
 
 
 def build(name, channels=2, size=(20, 26), count=3, **options):
-    """A narrow model, and a batch for it."""
+    """Return a small model and an input batch for it."""
     defaults = models.options(name)
     small = {key: value for key, value in SMALL.items() if defaults.get(key) is not None}
     if name == "st_3d" and len(size) == 2:
@@ -47,7 +47,7 @@ def test_starts_at_the_identity_and_every_parameter_learns(name):
     for step in steps:
         points = torch.rand(3, 5, step.mapping.ndim)
         close(step.mapping.motion().to_input(points), points)
-    # A heat map's softmax ignores its bias.
+    # The softmax of a heat map cancels the bias, so the bias gets no gradient.
     ignore = ["transformer.head.pointwise.bias"] * (name == "polar")
     assert_every_parameter_learns(model, x, ignore)
 
@@ -68,7 +68,7 @@ def test_state_dict_round_trip(name):
 def test_compiles(name):
     model, x = build(name)
     if name == "st_backbone":
-        # Tracing torchvision's part would be most of this file's time.
+        # Replace the torchvision backbone, because tracing it would take most of this file's time.
         model.backbone = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 20 * 26, 512))
     assert_compiles(unsettle(model).eval(), x)
 
@@ -99,7 +99,7 @@ def test_config_holds_the_defaults(name, capsys):
     assert set(config) == set(models.options(name))
     for key, default in models.options(name).items():
         value = tuple(config[key]) if isinstance(config[key], list) else config[key]
-        if isinstance(value, dict):  # which names every penalty
+        if isinstance(value, dict):  # The config lists every penalty, including zero weights.
             value = {name: weight for name, weight in value.items() if weight} or None
         assert value == default, key
 
@@ -168,7 +168,7 @@ def test_parameter_counts():
     assert count("multi_st", 2, 42, 19) < 400_000
 
 
-def test_the_polar_classifier_ignores_quarter_turns():
+def test_the_polar_classifier_ignores_rotations_by_90_degrees():
     model, x = build("polar", size=(24, 24))
     close(model.eval()(x.rot90(1, (2, 3))), model(x))
 
@@ -225,7 +225,7 @@ def test_pretrained_weights_come_from_torchs_cache(tmp_path, monkeypatch):
         (lambda: models.create("st_3d", image_size=(8, 8)), "or 3 of them"),
         (lambda: models.create("registration", 3), "in_channels must be even"),
         (lambda: models.create("registration", 2, penalties={"equivariance": 1}), "both images"),
-        (lambda: models.create("recurrent_st", transform="polar"), "no map"),
+        (lambda: models.create("recurrent_st", transform="polar"), "needs a feature map"),
         (lambda: models.create("st_backbone", backbone="resnet19"), "Did you mean 'resnet18'"),
         (lambda: models.create("cnn")(torch.rand(2, 3, 28, 28)), r"shape \(N, 1, 28, 28\)"),
     ],
@@ -236,28 +236,18 @@ def test_bad_arguments(call, message):
 
 
 @pytest.mark.parametrize("oriented", [False, True])
-def test_only_an_oriented_polar_model_tells_an_image_from_its_half_turn(oriented):
+def test_only_an_oriented_polar_model_detects_a_rotation_by_180_degrees(oriented):
     model, x = build("polar", size=(21, 21), oriented=oriented)
-    logits, turned = model.eval()(x), model(x.rot90(2, (2, 3)))
-    assert torch.allclose(logits, turned, atol=1e-6) != oriented
+    logits, rotated = model.eval()(x), model(x.rot90(2, (2, 3)))
+    assert torch.allclose(logits, rotated, atol=1e-6) != oriented
 
 
-def test_a_vit_is_rebuilt_for_the_size_of_its_weights():
-    with torch.device("meta"):
-        model = models.create("st_backbone", 3, 518, backbone="vit_h_14", glimpses=0)
-        with pytest.raises(ValueError, match=r"takes glimpses of size \(518, 518\)"):
-            models.create("st_backbone", 3, 224, backbone="vit_h_14", glimpses=0, pretrained=True)
-    assert model.backbone.encoder.pos_embedding.shape[1] == (518 // 14) ** 2 + 1
-
-
-@pytest.mark.parametrize(
-    ("backbone", "builder"),
-    [("timm/resnet18", "timm.create_model"), ("resnet18", "torchvision.models.get_model")],
-)
-def test_a_download_that_fails_in_any_way_names_the_cause(monkeypatch, backbone, builder):
-    def fail(*args, **kwargs):
-        raise type("ProxyError", (Exception,), {})("403 Forbidden")
-
-    monkeypatch.setattr(builder, fail)
-    with pytest.raises(OSError, match=r"pretrained weights of .*403 Forbidden"):
-        models.create("st_backbone", backbone=backbone, pretrained=True)
+def test_transformers_on_feature_maps_start_as_the_identity():
+    plain, inner = (models.create("st_cnn", inner=stages).eval() for stages in (None, [1, 2]))
+    kept = [layer for layer in inner.classifier if not isinstance(layer, SpatialTransformer)]
+    plain.classifier, images = torch.nn.Sequential(*kept), torch.rand(2, 1, 28, 28)
+    with record(inner) as steps:
+        close(inner(images), plain(images))
+    assert [step.input.shape[1] for step in steps] == [1, 16, 32]
+    with pytest.raises(ValueError, match="stages from 1 to 3"):
+        models.create("st_cnn", inner=[4])

@@ -1,4 +1,4 @@
-"""Checks that the layers' and the zoo's tests share."""
+"""Checks that the tests of the layers and of the model zoo share."""
 
 import torch
 
@@ -6,7 +6,7 @@ from stn.nn import SpatialTransformer
 
 
 def unsettle(model, strength=0.03):
-    """Move every transformer off the identity, as training would."""
+    """Randomize the head of every transformer, so that it is no longer the identity."""
     for layer in model.modules():
         if isinstance(layer, SpatialTransformer):
             for parameter in layer.head.parameters():
@@ -15,7 +15,10 @@ def unsettle(model, strength=0.03):
 
 
 def assert_every_parameter_learns(model, inputs, ignore=()):
-    """A zero head stops the first step's gradient, so it is the second that must arrive."""
+    """Check that every parameter has a nonzero gradient at the second training step.
+
+    At the first step the heads are still zero, so no gradient reaches the localizers.
+    """
     weights = torch.randn_like(model(inputs))
     optimizer = torch.optim.Adam(model.parameters(), 1e-3, foreach=True)
     for step in range(2):
@@ -29,7 +32,7 @@ def assert_every_parameter_learns(model, inputs, ignore=()):
 
 
 def assert_compiles(model, inputs, backend="aot_eager"):
-    """One graph, with the values and gradients of eager mode."""
+    """Check that the model compiles to one graph, with the values and gradients of eager mode."""
     torch.compiler.reset()
     results, parameters = [], list(model.parameters())
     for variant in (model, torch.compile(model, backend=backend, fullgraph=True)):
@@ -37,3 +40,8 @@ def assert_compiles(model, inputs, backend="aot_eager"):
             output = variant(inputs)
         results.append((output, torch.autograd.grad(output.square().mean(), parameters)))
     torch.testing.assert_close(*results, atol=2e-4, rtol=1e-3)
+
+
+def blobs(count, size=32):
+    coarse = torch.rand(count, 3, 5, 5, generator=torch.manual_seed(0))
+    return torch.nn.functional.interpolate(coarse, size, mode="bicubic")

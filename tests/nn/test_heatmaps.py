@@ -1,4 +1,4 @@
-"""Windows that a heat map places."""
+"""Layers whose window is placed by a heat map."""
 
 import pytest
 import torch
@@ -10,8 +10,8 @@ close = torch.testing.assert_close
 MATRICES = ["translation", "attention", "rigid", "similarity", "affine", "projective"]
 
 
-def spotting(transform="attention", ndim=2, **options):
-    """A layer whose map is the image itself, and which scores brightness."""
+def brightness_layer(transform="attention", ndim=2, **options):
+    """Return a layer that uses the image as its feature map, and scores pixels by brightness."""
     localizer = HeatmapLocalizer(1, [1], size=16, ndim=ndim)
     localizer.layers = torch.nn.Identity()
     layer = SpatialTransformer(localizer, transform, 4, ndim=ndim, **options)
@@ -19,12 +19,12 @@ def spotting(transform="attention", ndim=2, **options):
     return layer
 
 
-def spots(*places, ndim=2):
-    """One image with a bright pixel at each (x, y[, z]), and those in normalized units."""
+def spots(*positions, ndim=2):
+    """Return an image with a bright pixel at each (x, y[, z]), and their normalized positions."""
     image = torch.zeros(1, 1, *[16] * ndim)
-    for place in places:
-        image[(0, 0, *place[::-1])] = 1
-    return image, (2 * torch.tensor(places) + 1) / 16 - 1
+    for position in positions:
+        image[(0, 0, *position[::-1])] = 1
+    return image, (2 * torch.tensor(positions) + 1) / 16 - 1
 
 
 def center_of(mapping):
@@ -32,35 +32,40 @@ def center_of(mapping):
 
 
 @pytest.mark.parametrize("transform", MATRICES)
-@pytest.mark.parametrize("place", [(3, 12), (14, 2, 7)])
+@pytest.mark.parametrize("position", [(3, 12), (14, 2, 7)])
 @pytest.mark.parametrize("start", [None, 0.2])
-def test_the_window_centers_on_the_peak(transform, place, start):
-    ndim = len(place)
-    layer, (image, expected) = spotting(transform, ndim, start=start), spots(place, ndim=ndim)
+def test_the_window_centers_on_the_peak(transform, position, start):
+    ndim = len(position)
+    layer, (image, expected) = (
+        brightness_layer(transform, ndim, start=start),
+        spots(position, ndim=ndim),
+    )
     mapping = layer.locate(image)
     close(center_of(mapping), expected, atol=1e-3, rtol=0)
     close(mapping.theta[0, :ndim, :ndim], (start or 1 / 3) * torch.eye(ndim))
     close(layer.heatmaps(image), image, atol=1e-3, rtol=0)
 
 
-def test_bounds_leave_the_window_free_to_travel_and_a_chain_refines_it():
+def test_bounds_do_not_limit_the_move_to_the_peak_in_a_chain():
     image, expected = spots((1, 14))
     second = SpatialTransformer(stn.nn.ConvLocalizer(1, [2]), "rigid", 4)
-    _, mapping = TransformerChain(spotting(bounds=0.01), second)(image, return_mapping=True)
+    _, mapping = TransformerChain(brightness_layer(bounds=0.01), second)(image, return_mapping=True)
     close(center_of(mapping), expected, atol=1e-3, rtol=0)
 
 
 def test_glimpses_go_to_different_objects():
     image, expected = spots((2, 3), (13, 12))
     image[0, 0, 12, 13] = 0.7
-    found = torch.cat([center_of(mapping) for mapping in spotting(glimpses=2).locate(image)])
+    found = torch.cat(
+        [center_of(mapping) for mapping in brightness_layer(glimpses=2).locate(image)]
+    )
     close(found, expected, atol=0.02, rtol=0)
 
 
 def test_the_glimpse_is_cut_from_the_full_resolution():
     image = torch.zeros(1, 1, 320, 320)
-    image[..., 60:80, 200:220:2] = 2  # stripes that the reduced copy averages away
-    layer = spotting(start=1 / 80)
+    image[..., 60:80, 200:220:2] = 2  # These stripes vanish in the localizer's downsampled image.
+    layer = brightness_layer(start=1 / 80)
     close(layer(image)[0, 0], torch.tensor([2.0, 0, 2, 0]).expand(4, 4), atol=0.05, rtol=0)
 
 
@@ -90,20 +95,9 @@ def test_it_learns_to_find_an_object_from_labels_alone():
 @pytest.mark.parametrize(
     "name", [name for name in stn.models.names() if stn.models.options(name).get("localizer")]
 )
-def test_the_zoo_takes_it(name):
+def test_zoo_models_accept_a_heat_map_localizer(name):
     options = {"backbone": "shufflenet_v2_x0_5"} if name == "st_backbone" else {}
     model = stn.models.create(name, 1, 24, 4, localizer="heatmap", **options)
     with record(model) as steps:
         model(torch.rand(2, 1, *model.image_size)).square().sum().backward()
     assert steps[0].layer.finder.score.weight.grad.abs().max() > 0
-
-
-def test_transformers_on_feature_maps_start_as_the_identity():
-    plain, inner = (stn.models.create("st_cnn", inner=stages).eval() for stages in (None, [1, 2]))
-    kept = [layer for layer in inner.classifier if not isinstance(layer, SpatialTransformer)]
-    plain.classifier, images = torch.nn.Sequential(*kept), torch.rand(2, 1, 28, 28)
-    with record(inner) as steps:
-        close(inner(images), plain(images))
-    assert [step.input.shape[1] for step in steps] == [1, 16, 32]
-    with pytest.raises(ValueError, match="stages from 1 to 3"):
-        stn.models.create("st_cnn", inner=[4])

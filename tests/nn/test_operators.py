@@ -11,7 +11,7 @@ from torch import nn
 import stn
 
 close = torch.testing.assert_close
-TWINS = [name for name in stn.nn.__all__ if hasattr(nn, name)]
+DROP_IN_NAMES = [name for name in stn.nn.__all__ if hasattr(nn, name)]
 ARGUMENTS = {
     "kernel_size": 3,
     "stride": 2,
@@ -26,14 +26,14 @@ ARGUMENTS = {
 }
 
 
-def test_every_pooling_and_padding_module_has_a_twin():
+def test_every_pooling_and_padding_module_has_a_replacement():
     kinds = ("MaxPool", "AvgPool", "AdaptiveMaxPool", "AdaptiveAvgPool")
     expected = [n for n in dir(nn) if n.startswith(kinds) or n[:-2].endswith("Pad")]
-    assert sorted(TWINS) == sorted(expected)
+    assert sorted(DROP_IN_NAMES) == sorted(expected)
 
 
-@pytest.mark.parametrize("name", TWINS)
-def test_twins_take_torchs_arguments_and_give_its_results(name, monkeypatch):
+@pytest.mark.parametrize("name", DROP_IN_NAMES)
+def test_replacements_take_torchs_arguments_and_give_its_results(name, monkeypatch):
     ours, theirs = getattr(stn.nn, name), getattr(nn, name)
     assert inspect.signature(ours.__init__) == inspect.signature(theirs.__init__)
     arguments = [ARGUMENTS[p] for p in inspect.signature(theirs).parameters]

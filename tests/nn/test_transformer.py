@@ -187,9 +187,9 @@ def test_descending_a_penalty_lowers_it(kind):
 
 
 @pytest.mark.parametrize("ndim", [2, 3])
-def test_equivariance_is_zero_only_if_the_window_turns_with_the_image(ndim):
+def test_equivariance_is_zero_only_if_the_window_rotates_with_the_image(ndim):
     class Slope(nn.Module):
-        """Reads the linear part of the warp that was applied to a pair of ramps."""
+        """A localizer that recovers the linear part of a warp from warped coordinate ramps."""
 
         def forward(self, ramps):
             middle = ramps[(..., *[slice(4, 6)] * ndim)]
@@ -259,7 +259,7 @@ def test_a_chain_samples_the_original_once():
     close(mapping.theta[:, 0, 2], torch.full((3,), 1.5))
 
 
-def test_a_transform_of_ones_own():
+def test_a_custom_transform():
     class Shear(geometry.Transform):
         def __init__(self):
             super().__init__(shape=(1,))
@@ -315,9 +315,9 @@ def test_bad_arguments(call, message):
 
 
 @pytest.mark.parametrize(
-    ("weight", "collected", "said"), [(1, False, 1), (1, True, 0), (0, False, 0)]
+    ("weight", "collected", "warning_count"), [(1, False, 1), (1, True, 0), (0, False, 0)]
 )
-def test_penalties_that_nobody_collects_are_named_once(weight, collected, said):
+def test_uncollected_penalties_warn_once(weight, collected, warning_count):
     layer = stn.nn.SpatialTransformer(stn.nn.ConvLocalizer(1), penalties={"scale": weight})
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(45):
@@ -325,4 +325,4 @@ def test_penalties_that_nobody_collects_are_named_once(weight, collected, said):
                 layer(torch.rand(2, 1, 8, 8))
             if collected:
                 stn.nn.penalty(steps)
-    assert sum("nothing collects them" in str(each.message) for each in caught) == said
+    assert sum("nothing collects them" in str(each.message) for each in caught) == warning_count

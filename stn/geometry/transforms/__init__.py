@@ -1,4 +1,4 @@
-"""The transforms by name."""
+"""The registry of transforms, which creates a transform from its name."""
 
 from __future__ import annotations
 
@@ -27,16 +27,33 @@ _TRANSFORMS = Registry[Transform](
 
 
 def names() -> list[str]:
-    """The names that `create` and `SpatialTransformer` take."""
+    """Return the transform names that `create` and `stn.nn.SpatialTransformer` accept.
+
+    Example:
+        >>> from stn import geometry
+        >>> "affine" in geometry.names()
+        True
+    """
     return _TRANSFORMS.names()
 
 
 def create(name: str, ndim: int = 2, **options: Any) -> Transform:
-    """Build a transform.
+    """Create a transform from its name.
 
     Args:
-        name: one of `names()`.
+        name: One of the names that `names()` returns, such as "affine" or "tps".
         ndim: 2 for images, 3 for volumes.
-        options: the keyword arguments of its class, such as `control` for "tps".
+        **options: Keyword arguments of the transform's class, such as `control` for "tps".
+
+    Returns:
+        The transform. Call it with a batch of parameters to get a `Mapping`.
+
+    Raises:
+        ValueError: If the name or an option is unknown, or an option has an invalid value.
+
+    Example:
+        >>> from stn import geometry
+        >>> geometry.create("tps", control=3).shape  # An (x, y) shift for 3 x 3 control points.
+        (18,)
     """
     return _TRANSFORMS.create(name, ndim, **options)

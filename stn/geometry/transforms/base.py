@@ -13,15 +13,33 @@ from stn.geometry.mapping import Mapping
 
 
 class Transform(nn.Module, ABC):
-    """A family of mappings. A subclass states its parameters' shape and writes `mapping`.
+    """The base class of transforms. A transform converts a batch of parameters to a `Mapping`.
 
-    Parameters of zero should give the identity, because that is where a layer starts.
+    A subclass passes the shape of its parameters to this constructor, and implements `mapping`.
+    Parameters that are all zero should give the identity, because an untrained
+    `stn.nn.SpatialTransformer` predicts zeros.
 
     Args:
         ndim: 2 for images, 3 for volumes.
-        shape: one sample's parameters, when they are predicted from a feature vector.
-        channels: set if the parameters may be a map (N, channels, *spatial) of any size. With
-            no `shape` they must be one; with both, `shape` is that of a coarse map.
+        shape: The shape of one sample's parameters, when they are predicted from a feature vector.
+        channels: The number of channels, if the parameters may be a spatial map
+            (N, channels, *spatial) of any size. If `shape` is None, the parameters must be such a
+            map. If both are given, `shape` is the shape of a coarse map.
+
+    Raises:
+        ValueError: If neither `shape` nor `channels` is given, or `ndim` is not 2 or 3.
+
+    Example:
+        >>> import torch
+        >>> from stn.geometry import MatrixMapping, Transform
+        >>> class Zoom(Transform):
+        ...     def __init__(self):
+        ...         super().__init__(ndim=2, shape=(1,))
+        ...
+        ...     def mapping(self, parameters, aspect):
+        ...         return MatrixMapping(parameters.exp()[:, :, None] * torch.eye(2, 3))
+        >>> Zoom()(torch.zeros(4, 1))
+        MatrixMapping(batch_size=4, ndim=2)
     """
 
     def __init__(
@@ -29,21 +47,40 @@ class Transform(nn.Module, ABC):
     ) -> None:
         super().__init__()
         if shape is None and channels is None:
-            raise ValueError(f"{type(self).__name__} must give Transform a shape or channels")
+            raise ValueError(
+                f"{type(self).__name__} must pass shape or channels to Transform.__init__, "
+                "but both are None"
+            )
         self.ndim = check_ndim(ndim)
         self.shape = None if shape is None else tuple(shape)
         self.channels = channels
 
     @abstractmethod
     def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> Mapping:
-        """The mappings for a batch of parameters, which are float32 or float64."""
-
-    def forward(self, parameters: Tensor, aspect: tuple[float, ...] | None = None) -> Mapping:
-        """Check the parameters and build their mappings.
+        """Build the mapping for a batch of parameters. Subclasses implement this method.
 
         Args:
-            parameters: (N, *shape), or (N, channels, *spatial).
-            aspect: the image's lengths along x, y[, z], in any unit; equal if not given.
+            parameters: A float32 or float64 tensor whose shape `forward` has checked.
+            aspect: The lengths of the image along x, y[, z], in any unit.
+
+        Returns:
+            A mapping with one transformation per sample.
+        """
+
+    def forward(self, parameters: Tensor, aspect: tuple[float, ...] | None = None) -> Mapping:
+        """Check a batch of parameters, and build their mapping.
+
+        Args:
+            parameters: A tensor of shape (N, *shape), or a map of shape (N, channels, *spatial).
+            aspect: The lengths of the image along x, y[, z], in any unit, such as (width, height)
+                in pixels. By default all lengths are equal.
+
+        Returns:
+            A mapping with one transformation per sample.
+
+        Raises:
+            ValueError: If `parameters` has the wrong shape, or `aspect` is not `ndim` positive
+                numbers.
         """
         self._check(parameters)
         aspect = (1.0,) * self.ndim if aspect is None else tuple(aspect)
@@ -53,6 +90,7 @@ class Transform(nn.Module, ABC):
             return self.mapping(widen(parameters), aspect)
 
     def extra_repr(self) -> str:
+        """Return the settings that `repr` shows."""
         return f"ndim={self.ndim}, shape={self.shape}"
 
     def _check(self, parameters: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Free-form deformation by cubic B-splines: smooth, and each control point acts locally."""
+"""Free-form deformation with cubic B-splines."""
 
 from __future__ import annotations
 
@@ -19,10 +19,22 @@ from stn.geometry.transforms.base import Transform
 
 @final
 class BSpline(Transform):
-    """Parameters: the control points' shifts, (ndim, *control). A larger map is averaged down.
+    """A smooth free-form deformation, in which each control point affects only its neighborhood.
+
+    The parameters, of shape (N, ndim, *control), are the shifts of the control points of a cubic
+    B-spline along x, y[, z], in normalized units. A larger map is average-pooled to that size.
 
     Args:
-        control: control points per axis, of which the first and last lie outside the image.
+        ndim: 2 for images, 3 for volumes.
+        control: The number of control points along each axis, at least 4. Give one number, or one
+            per axis in tensor order. The first and last point of each axis lie outside the image.
+
+    Example:
+        >>> import torch
+        >>> from stn.geometry import BSpline
+        >>> mapping = BSpline(control=5)(torch.full((1, 2, 5, 5), 0.1))
+        >>> mapping.sample(torch.rand(1, 3, 32, 32)).shape
+        torch.Size([1, 3, 32, 32])
     """
 
     def __init__(self, ndim: int = 2, *, control: SizeLike = 6) -> None:
@@ -31,6 +43,7 @@ class BSpline(Transform):
         self.control = counts
 
     def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> Mapping:
+        """Return the deformation for a batch of control point shifts."""
         if not surely_equal(parameters.shape[2:], self.control):
             pool = SF.adaptive_avg_pool2d if self.ndim == 2 else SF.adaptive_avg_pool3d
             parameters = pool(parameters, self.control)
@@ -38,7 +51,7 @@ class BSpline(Transform):
 
 
 def _weights(positions: Tensor, count: int) -> Tensor:
-    """(..., count): each control point's weight at positions in [-1, 1]."""
+    """Return the weights (..., count) of `count` control points at `positions` in [-1, 1]."""
     knots = torch.arange(count, dtype=positions.dtype, device=positions.device)
     distance = ((positions[..., None] + 1) * ((count - 3) / 2) + 1 - knots).abs()
     return (torch.relu(2 - distance) ** 3 - 4 * torch.relu(1 - distance) ** 3) / 6
@@ -48,10 +61,13 @@ def _axis_weights(side: int, count: int, align_corners: bool) -> Tensor:
     return _weights(axis_positions(side, align_corners), count)
 
 
-def _rest(counts: tuple[int, ...]) -> Tensor:
-    """(*counts, ndim): the control points' positions, whose spline is the identity."""
-    reach = torch.tensor([(n - 1) / (n - 3) for n in counts[::-1]], dtype=torch.float64)
-    return lattice(counts, True) * reach
+def _control_positions(counts: tuple[int, ...]) -> Tensor:
+    """Return the unshifted positions (*counts, ndim) of the control points.
+
+    The spline of these positions is the identity mapping.
+    """
+    outermost = torch.tensor([(n - 1) / (n - 3) for n in counts[::-1]], dtype=torch.float64)
+    return lattice(counts, True) * outermost
 
 
 class _BSplineMapping(Mapping):
@@ -64,7 +80,7 @@ class _BSplineMapping(Mapping):
         return tuple(4 * (count - 2) for count in self._counts)
 
     def map_points(self, points: Tensor) -> Tensor:
-        # Beyond the image the shift stays as it is at the edge.
+        # A point outside the image gets the same shift as the nearest point on the image's edge.
         positions = points.clamp(-1, 1).unbind(-1)[::-1]
         weights = [_weights(p, n) for p, n in zip(positions, self._counts, strict=True)]
         shifts = product(weights[0], channels_to_end(self.coefficients).flatten(2))
@@ -73,14 +89,17 @@ class _BSplineMapping(Mapping):
         return points + shifts
 
     def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
-        # One small product per axis, from the last to the first, so that only the final one is
-        # the size of the output. It writes the grid in order, identity included.
+        # The spline is separable, so apply one matrix product per axis, from the last axis to the
+        # first. Only the final product is as large as the output, and it writes the grid
+        # contiguously. Adding the control points' positions first saves adding an identity grid.
         counts = self._counts
         shifts = as_factor(channels_to_end(self.coefficients))
-        values = shifts + constant(_rest, counts, like=shifts)
+        values = shifts + constant(_control_positions, counts, like=shifts)
         for axis in range(self.ndim - 1, -1, -1):
             weights = constant(_axis_weights, size[axis], counts[axis], align_corners, like=values)
-            done = self.ndim * math.prod(size[axis + 1 :])
-            values = values.reshape(self.batch_size * math.prod(counts[:axis]), counts[axis], done)
+            trailing = self.ndim * math.prod(size[axis + 1 :])
+            values = values.reshape(
+                self.batch_size * math.prod(counts[:axis]), counts[axis], trailing
+            )
             values = torch.bmm(weights.expand(values.shape[0], -1, -1), values)
         return values.view(self.batch_size, *size, self.ndim).to(self.coefficients.dtype)

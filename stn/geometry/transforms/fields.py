@@ -1,4 +1,4 @@
-"""Dense transforms, with a shift at every point of a map."""
+"""Dense transforms, which have a separate displacement at every pixel of a field."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ from stn.geometry.transforms.base import Transform
 
 
 def resize(field: Tensor, size: tuple[int, ...], align_corners: bool = False) -> Tensor:
-    """A field (N, C, *spatial) interpolated linearly at the pixel centers of another size."""
+    """Resize a field (N, C, *spatial) to the spatial size `size` by linear interpolation."""
     ndim = len(size)
     if align_corners:
-        # The field's own values stay at pixel centers, so only the output's positions change.
+        # `align_corners` applies only to the output positions. The values of the field always lie
+        # at its pixel centers, so the field is sampled with `align_corners=False`.
         grid = constant(lattice, size, True, like=field).expand(field.shape[0], *size, ndim)
         return SF.grid_sample(field, grid, padding_mode="border", align_corners=False)
     if surely_equal(field.shape[2:], size):
@@ -29,14 +30,17 @@ def resize(field: Tensor, size: tuple[int, ...], align_corners: bool = False) ->
 
 
 def _pixels_per_unit(size: tuple[int, ...], like: Tensor) -> Tensor:
-    """(ndim, 1, 1[, 1]): multiplies a field of normalized shifts into pixels."""
+    """Return the factors (ndim, 1, 1[, 1]) that convert normalized displacements to pixels."""
     return constant(vector, *[side / 2 for side in size[::-1]], like=like).view(
         -1, *[1] * len(size)
     )
 
 
 def compose(field: Tensor, earlier: Tensor) -> Tensor:
-    """The shifts of moving by `earlier`, and then by `field` from there. Both have one size."""
+    """Compose two displacement fields of the same size, in normalized units.
+
+    The result at position x is `earlier(x) + field(x + earlier(x))`.
+    """
     offsets = channels_to_end(earlier)
     found = SF.grid_sample(field, offsets, padding_mode="border", coords="normalized_offset")
     return found.add_(earlier)
@@ -44,11 +48,25 @@ def compose(field: Tensor, earlier: Tensor) -> Tensor:
 
 @final
 class FieldMapping(Mapping):
-    """A displacement field, interpolated linearly and held constant beyond its edges.
+    """A mapping defined by a dense displacement field.
+
+    The output position x is sampled from the input position `x + displacement(x)`. The field is
+    interpolated linearly, and its edge values are repeated outside it.
 
     Args:
-        displacement: (N, ndim, *spatial), the shift along x, y[, z] at each pixel's center, in
-            normalized units. Its size need not be the image's.
+        displacement: The shift along x, y[, z] at the center of each pixel of the field, in
+            normalized units. The shape is (N, 2, H, W) or (N, 3, D, H, W). The field does not need
+            to have the size of the image.
+
+    Raises:
+        ValueError: If `displacement` has another shape.
+
+    Example:
+        >>> import torch
+        >>> from stn.geometry import FieldMapping
+        >>> mapping = FieldMapping(torch.full((1, 2, 8, 8), 0.25))
+        >>> mapping.to_input(torch.tensor([[0.0, 0.5]])).tolist()
+        [[0.25, 0.75]]
     """
 
     def __init__(self, displacement: Tensor) -> None:
@@ -62,13 +80,16 @@ class FieldMapping(Mapping):
 
     @property
     def displacement(self) -> Tensor:
+        """The displacement field (N, ndim, *spatial), in normalized units."""
         return self.coefficients
 
     @property
     def resolution(self) -> tuple[int, ...]:
+        """The spatial size of the displacement field."""
         return tuple(self.displacement.shape[2:])
 
     def map_points(self, points: Tensor) -> Tensor:
+        """Add the interpolated displacement to normalized output points (N, P, ndim)."""
         grid = points[:, None] if self.ndim == 2 else points[:, None, None]
         shifts = SF.grid_sample(self.displacement, grid, padding_mode="border", align_corners=False)
         return points + shifts.flatten(2).transpose(1, 2)
@@ -77,8 +98,8 @@ class FieldMapping(Mapping):
         shifts = resize(self.displacement, size, align_corners)
         return constant(lattice, size, align_corners, like=shifts) + channels_to_end(shifts)
 
-    def _has_shifts(self, size: tuple[int, ...], *, moved: bool) -> bool:
-        return not moved or surely_equal(size, self.resolution)
+    def _has_shifts(self, size: tuple[int, ...], *, after_shifts: bool) -> bool:
+        return not after_shifts or surely_equal(size, self.resolution)
 
     def _shifts(self, size: tuple[int, ...], earlier: Tensor | None) -> Tensor:
         if earlier is None:
@@ -88,26 +109,52 @@ class FieldMapping(Mapping):
 
 @final
 class Displacement(Transform):
-    """Parameters: a map (ndim, *spatial) of shifts. Nothing keeps it smooth or invertible."""
+    """A dense transform whose parameters are the displacement field itself.
+
+    The parameters, of shape (N, ndim, *spatial), are the shifts along x, y[, z] in normalized
+    units. The field may have any size, and is not constrained to be smooth or invertible.
+
+    Args:
+        ndim: 2 for images, 3 for volumes.
+
+    Example:
+        >>> import torch
+        >>> from stn.geometry import Displacement
+        >>> Displacement()(torch.zeros(4, 2, 16, 16))
+        FieldMapping(batch_size=4, ndim=2)
+    """
 
     def __init__(self, ndim: int = 2) -> None:
         super().__init__(ndim, channels=ndim)
 
     def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> FieldMapping:
+        """Return the mapping whose displacement field is `parameters`."""
         return FieldMapping(parameters)
 
 
 @final
 class Diffeomorphic(Transform):
-    """Parameters: a map (ndim, *spatial) of velocities, followed for unit time.
+    """A dense transform that integrates a stationary velocity field over one unit of time.
 
-    The flow of a smooth field never folds. It is integrated by scaling and squaring.
+    The parameters, of shape (N, ndim, *spatial), are the velocities along x, y[, z] in normalized
+    units. They are integrated by scaling and squaring. If the velocity field is smooth, the
+    resulting mapping does not fold over itself.
 
     Args:
-        control: the size of the velocity map when it is predicted from a feature vector.
-        steps: squarings; the flow is made of 2 ** steps small moves.
-        resolution: the size at which to integrate. By default the map's own, but at least 32
-            a side in 2D and 16 in 3D, since a coarser field can't hold its own flow.
+        ndim: 2 for images, 3 for volumes.
+        control: The spatial size of the velocity field when a layer predicts it from a feature
+            vector. Give one number, or one per axis in tensor order.
+        steps: The number of squaring steps. The result is composed of `2 ** steps` small moves.
+        resolution: The spatial size at which to integrate. The default is the size of the velocity
+            field, raised to at least 32 per side in 2D and 16 in 3D, because a coarser grid cannot
+            represent the integrated displacement.
+
+    Example:
+        >>> import torch
+        >>> from stn.geometry import Diffeomorphic
+        >>> velocity = torch.full((1, 2, 6, 6), 0.1)
+        >>> Diffeomorphic()(velocity).displacement.shape
+        torch.Size([1, 2, 32, 32])
     """
 
     def __init__(
@@ -124,8 +171,9 @@ class Diffeomorphic(Transform):
         self.resolution = None if resolution is None else as_size("resolution", resolution, ndim)
 
     def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> FieldMapping:
-        least = 32 if self.ndim == 2 else 16
-        size = self.resolution or tuple(largest(side, least) for side in parameters.shape[2:])
+        """Integrate the velocity field `parameters`, and return the resulting mapping."""
+        min_side = 32 if self.ndim == 2 else 16
+        size = self.resolution or tuple(largest(side, min_side) for side in parameters.shape[2:])
         flow = resize(parameters / 2**self.steps, size)
         for _ in range(self.steps):
             flow = compose(flow, flow)

@@ -1,4 +1,4 @@
-"""Log-polar resampling, which turns rotation and scaling about its origin into shifts."""
+"""Log-polar resampling, which converts rotation and scaling about an origin into shifts."""
 
 from __future__ import annotations
 
@@ -14,19 +14,35 @@ from stn.geometry._numerics import constant, product
 from stn.geometry.coordinates import lattice, vector
 from stn.geometry.mapping import Mapping
 from stn.geometry.transforms.base import Transform
-from stn.geometry.transforms.matrices import shifted
+from stn.geometry.transforms.matrices import translation_mapping
 
 
 @final
 class Polar(Transform):
-    """Parameters: a heat map (1, H, W) of logits, whose centroid is the origin.
+    """A transform that resamples a 2D image in log-polar coordinates about a predicted origin.
 
-    The output's rows go once round the origin, starting and ending at its left. Its columns go
-    outwards, evenly in the logarithm of the radius.
+    The parameters are a heat map of logits, of shape (N, 1, H, W). The origin is the centroid of
+    the heat map after a softmax.
+
+    Each row of the output is one angle. The rows cover a full circle, which starts and ends to the
+    left of the origin. Each column is one radius. The radii grow from left to right, and are evenly
+    spaced on a logarithmic scale.
 
     Args:
-        min_radius, max_radius: the radii at the output's left and right edges, in units of half
-            the image's longer side.
+        ndim: The number of spatial dimensions, which must be 2.
+        min_radius: The radius at the left edge of the output, in units of half the image's longer
+            side.
+        max_radius: The radius at the right edge of the output, in the same units.
+
+    Raises:
+        ValueError: If `ndim` is not 2, or the radii do not satisfy `0 < min_radius < max_radius`.
+
+    Example:
+        >>> import torch
+        >>> from stn.geometry import Polar
+        >>> mapping = Polar()(torch.zeros(1, 1, 8, 8))  # A flat heat map selects the center.
+        >>> mapping.sample(torch.rand(1, 3, 64, 64), size=(32, 16)).shape  # 32 angles, 16 radii.
+        torch.Size([1, 3, 32, 16])
     """
 
     def __init__(self, ndim: int = 2, *, min_radius: float = 0.05, max_radius: float = 1.0) -> None:
@@ -39,6 +55,7 @@ class Polar(Transform):
             raise ValueError(f"min_radius must be below max_radius={max_radius}, got {min_radius}")
 
     def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> Mapping:
+        """Return the log-polar mapping about the centroid of each heat map."""
         positions = constant(lattice, tuple(parameters.shape[2:]), False, like=parameters)
         origin = product(parameters.flatten(1).softmax(1), positions.flatten(0, 1))
         stretch = constant(vector, *[largest(*aspect) / length for length in aspect], like=origin)
@@ -47,7 +64,11 @@ class Polar(Transform):
 
 
 class _PolarMapping(Mapping):
-    """The radius at column x is exp(middle + slope * x), and the angle at row y is pi * y."""
+    """A log-polar mapping about `origin`.
+
+    The normalized output position (x, y) is sampled at the radius `exp(middle + slope * x)` and the
+    angle `pi * y`. `stretch` corrects each axis for the aspect ratio of the image.
+    """
 
     def __init__(self, origin: Tensor, stretch: Tensor, middle: float, slope: float) -> None:
         super().__init__(origin, 2)
@@ -60,19 +81,20 @@ class _PolarMapping(Mapping):
         return self.coefficients[:, None] + offsets
 
     def motion(self) -> Mapping:
-        return shifted(self.coefficients, 2)
+        return translation_mapping(self.coefficients, 2)
 
     def inverse(self) -> Mapping:
         return _CartesianMapping(self)
 
     def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
-        # Samples differ only by their origin, so the trigonometry is done for one.
+        # The samples differ only in their origin, so compute the sines and cosines for a batch of
+        # one, and let `map_points` broadcast them.
         pixels = constant(lattice, size, align_corners, like=self.coefficients)
         return self.map_points(pixels.view(1, -1, 2)).reshape(self.batch_size, *size, 2)
 
 
 class _CartesianMapping(Mapping):
-    """Undoes a polar mapping."""
+    """The exact inverse of a log-polar mapping."""
 
     def __init__(self, polar: _PolarMapping) -> None:
         super().__init__(polar.coefficients, 2)
