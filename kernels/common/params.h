@@ -1,8 +1,9 @@
-// What Python tells a kernel: one struct per operator. stn/backends/_params.py reads this file.
+// The parameters that Python passes to the kernels, with one struct per operator.
+// stn/backends/_params.py parses this file.
 //
-// Python has checked every value and launches no kernel whose output is empty. Spatial axes are
-// listed innermost first, (x, y, z), and absent ones have size 1. Strides count elements. Every
-// field is eight bytes wide, so there is no padding for two compilers to disagree on.
+// Python has checked every value, and never launches a kernel whose output is empty. Spatial axes
+// are listed innermost first, as (x, y, z), and an absent axis has size 1. Strides count elements.
+// Every field is eight bytes wide, so that the structs have the same layout under every compiler.
 #pragma once
 
 #include "common/portable.h"
@@ -13,49 +14,54 @@ enum DType { kFloat32, kFloat64, kFloat16, kBFloat16, kUInt8, kInt8, kInt16, kIn
 enum Padding { kConstant, kReplicate, kReflect, kSymmetric, kCircular };
 enum SourceKind { kGrid, kOffsets, kAffine, kProjective };
 
-// Where the coordinates of the output's points come from. Also the parameters of affine_grid.
+// Describes the source, which is the grid or matrix that gives each output point its coordinates in
+// the input image. This struct also holds the parameters of affine_grid.
 //
 //   kGrid        pixel[a] = grid[a] * scale[a] + shift[a]
 //   kOffsets     pixel[a] = grid[a] * scale[a] + the point's own index along a
 //   kAffine      pixel[a] = row a of M (position, 1) + shift[a]
-//   kProjective  the same, with the product divided by the last row's
+//   kProjective  like kAffine, but the product is first divided by the product of M's last row
 //
-// M is theta times `factor`, element by element, and a position is counted in pixels from the
-// output's center. The identity thus maps every pixel onto itself with no rounding.
+// M is the elementwise product of theta and `factor`. A position is measured in pixels from the
+// center of the output. The identity therefore maps every pixel onto itself without rounding.
 struct SourceParams {
   i64 ndim;  // 2 or 3
   i64 kind;  // SourceKind
   i64 dtype;
   i64 batch;        // 1 when every image shares one grid or matrix
   i64 stride[3];    // a grid's (batch, point, component), or a matrix's (batch, row, column)
-  i64 size[3];      // of the output
+  i64 size[3];      // the size of the output
   i64 use_double;   // compute in float64 with 64-bit offsets, not in float32 with 32-bit ones
-  i64 planar_grad;  // write a grid's gradient as (batch, component, point), not (batch, point,
-                    // component)
+  i64 planar_grad;  // lay out a grid's gradient as (batch, component, point), not components last
   double scale[3];
   double shift[3];
   double unit[3];  // output pixels per normalized unit; never 0
   double factor[4][4];
 };
 
-// The sampler and its two gradients. Outputs and gradients that a kernel writes are dense.
+// The parameters of the sampler and of its two gradients. Outputs and gradients that a kernel
+// writes are dense.
 struct SampleParams {
   SourceParams source;
-  i64 dtype;  // of the image, the output and their gradients
-  i64 batch;  // of the output
+  i64 dtype;  // the dtype of the image, the output and their gradients
+  i64 batch;  // the batch size of the output
   i64 channels;
   i64 image_batch;  // 1 when every grid reads the same image
   i64 image_size[3];
-  i64 image_batch_stride;  // the strides of the image, or of its gradient where that is written
+  // The image_* strides describe the image, or its gradient in a kernel that writes that gradient.
+  i64 image_batch_stride;
   i64 image_channel_stride;
   i64 image_stride[3];
-  i64 out_batch_stride;  // the strides of the output, or of its gradient where that is read
+  // The out_* strides describe the output, or its gradient in a kernel that reads that gradient.
+  i64 out_batch_stride;
   i64 out_channel_stride;
   i64 out_point_stride;
-  i64 taps;        // per axis: 1 nearest, 2 linear, 4 cubic
-  i64 padding[3];  // Padding; kReflect mirrors on the outer pixels' centers, kSymmetric on the edge
+  i64 taps;  // input pixels read per axis: 1 for nearest, 2 for linear, 4 for cubic
+  // One Padding per axis. kReflect mirrors about the centers of the outer pixels, and kSymmetric
+  // mirrors about the edge of the image.
+  i64 padding[3];
   double fill;
-  double undefined;  // the result at a NaN coordinate: NaN, or the fill if the dtype has none
+  double undefined;  // the result at a NaN coordinate: NaN, or `fill` if the dtype has no NaN
   i64 integer_fill;  // the fill of kInt16, kInt32 and kInt64 images, which a double can't hold
 };
 
@@ -69,39 +75,43 @@ struct Window {
   i64 dilation;
 };
 
-// Every tensor is dense, (planes, z, y, x, channels). A contiguous (N, C, ...) tensor is N * C
-// planes of one channel, and a channels_last one is N planes of C.
+// The parameters of pooling. Every tensor is dense, with the shape (planes, z, y, x, channels). A
+// contiguous (N, C, ...) tensor has N * C planes of one channel, and a channels_last tensor has N
+// planes of C channels.
 struct PoolParams {
   i64 dtype;
   i64 planes;
   i64 channels;
   Window axis[3];
-  i64 index_bytes;    // max: width of the argmax (2, 4 or 8), or 0 for none; -1 marks no element
-  i64 count_padding;  // average: whether padding counts towards the divisor
-  i64 divisor;        // average: replaces the window's size unless 0
+  // Max pooling: the size of an argmax index in bytes (2, 4 or 8), or 0 if no indices are stored.
+  // The index -1 marks a window that has no element.
+  i64 index_bytes;
+  i64 count_padding;  // average pooling: whether padding counts toward the divisor
+  i64 divisor;        // average pooling: if not 0, the divisor to use instead of the window's size
 };
 
-// Along this axis, output o is input (o - before), brought inside by the padding rule.
+// One axis of pad or flip. Output index o reads input index (o - before). The padding rule handles
+// an index that lies outside the input.
 struct MapAxis {
   i64 in;
   i64 out;
   i64 before;
-  i64 stride;  // of the input; negative to flip
+  i64 stride;  // the input's stride, which is negative to flip the axis
 };
 
 constexpr int kMaxRank = 32;
 
-// pad and flip, whose output is dense in the order of `axis`, innermost first. In the gradient
-// (`fold`) both sides are dense in that order, `stride` says so, and `offset` is 0. Constant
-// padding never comes to `fold`, because its gradient is a `remap`.
+// The parameters of pad and flip. The output is dense in the order of `axis`, innermost first. In
+// the gradient kernel (`fold`), both tensors are dense in that order, `stride` holds the dense
+// strides, and `offset` is 0. `fold` never handles constant padding, whose gradient is a `remap`.
 struct RemapParams {
-  i64 dtype;  // fold only
+  i64 dtype;  // used only by `fold`
   i64 element_bytes;
   i64 padding;  // Padding
-  i64 offset;   // of the input element whose indices are all 0
+  i64 offset;   // the offset of the input element whose indices are all 0
   i64 rank;     // at least 1
   MapAxis axis[kMaxRank];
-  i64 value[2];  // the bytes of the constant
+  i64 value[2];  // the bytes of the fill value for constant padding
 };
 
 enum Formula {
@@ -115,35 +125,38 @@ enum Formula {
   kFootprint
 };
 
-// A function of two inputs, a and b, of a few numbers per sample. Each sample's are contiguous.
+// The parameters of a formula, which is a function of two inputs, a and b. Each input has a few
+// numbers per sample, and the numbers of one sample are contiguous.
 struct FormulaParams {
   i64 formula;
   i64 ndim;
   i64 dtype;  // float32 or float64
   i64 batch;
-  i64 count[2];         // numbers per sample; 0 if b is not used
-  i64 batch_stride[2];  // 0 if all samples share them
+  i64 count[2];         // the numbers per sample in a and in b; count[1] is 0 if b is not used
+  i64 batch_stride[2];  // 0 for an input that all samples share
   i64 outputs;
   double constants[9];
 };
 
-// A longer step between neighboring points counts as this, so that its square is finite.
+// The distance between neighboring points is clamped to this value, so that its square is finite.
 constexpr double kWidestStep = 1e12;
-// Below this level, shrinking is just the rounding of a grid that keeps the scale.
+// A mipmap level below this value is only the rounding error of a grid that doesn't change the
+// scale.
 constexpr double kLevelNoise = 1e-3;
 
-// Anti-aliased sampling. The fields that the sampler has too mean the same.
+// The parameters of anti-aliased sampling. Fields that the sampler's structs also have mean the
+// same here. A footprint measures how far apart neighboring output points lie in the input image.
 struct MipParams {
   i64 ndim;
-  i64 dtype;  // of every tensor; float32 or float64
+  i64 dtype;  // the dtype of every tensor: float32 or float64
   i64 batch;
   i64 channels;
   i64 image_batch;
-  i64 grid_batch;     // also of the footprints
-  i64 per_point;      // whether each point has a footprint, and not each grid
+  i64 grid_batch;     // the batch size of the grid and of the footprints
+  i64 per_point;      // whether there is one footprint per point, instead of one per grid
   i64 offsets;        // whether the grid is kOffsets
-  i64 levels;         // after the image; at least 1
-  i64 mipmap_length;  // the pixels of all those
+  i64 levels;         // the number of mipmap levels, not counting the image; at least 1
+  i64 mipmap_length;  // the total number of pixels in those levels
   i64 size[3];
   i64 image_size[3];
   i64 padding[3];
@@ -152,8 +165,9 @@ struct MipParams {
   double fill;
 };
 
-// Along each axis, the tap at distance k <= radius is exp(-k^2 / (2 sigma^2)) over the sum of all.
-// Tensors are dense, (planes, z, y, x). Under each of these paddings a blur is its own gradient.
+// The parameters of a Gaussian blur. Along each axis, the weight at distance k <= radius is
+// exp(-k^2 / (2 sigma^2)), normalized so that the weights sum to 1. Tensors are dense, with the
+// shape (planes, z, y, x). With each supported padding, the backward pass is the same blur.
 struct BlurParams {
   i64 dtype;  // float32 or float64
   i64 planes;
@@ -163,8 +177,9 @@ struct BlurParams {
   double sigma[3];
 };
 
-// At each pixel, cov(a, b)^2 / ((var(a) + eps) (var(b) + eps)), over those pixels of its window
-// that lie inside the image. Tensors are dense, (planes, z, y, x).
+// The parameters of local normalized cross-correlation (LNCC). The result at each pixel is
+// cov(a, b)^2 / ((var(a) + eps) (var(b) + eps)), computed over the part of the pixel's window that
+// lies inside the image. Tensors are dense, with the shape (planes, z, y, x).
 struct LnccParams {
   i64 dtype;  // float32 or float64
   i64 planes;
@@ -174,14 +189,15 @@ struct LnccParams {
   double eps;
 };
 
-// For each sample, a dense (bins, bins) table, with a's bins as rows. A value is clamped to [0, 1],
-// lies at 1 + value * (bins - 3), and is shared between four bins by the cubic B-spline.
+// The parameters of the joint histogram of a and b. Each sample gives a dense (bins, bins) table
+// whose rows are the bins of a. A value is clamped to [0, 1] and placed at 1 + value * (bins - 3).
+// A cubic B-spline then spreads its weight over four bins.
 struct HistogramParams {
   i64 dtype;  // float32 or float64
   i64 batch;
   i64 points;
   i64 bins;          // at least 4
-  i64 stride[3][2];  // (sample, point) of a, b and the weights
+  i64 stride[3][2];  // the (sample, point) strides of a, b and the weights
 };
 
 // The four operators of deformable registration. Every tensor is float32, dense, and holds one
@@ -202,9 +218,9 @@ struct HistogramParams {
 struct FieldParams {
   i64 ndim;
   i64 size[3];
-  i64 image_size[3];  // displace: each is at least 2, and their product is below 2^31
+  i64 image_size[3];  // displace: each side is at least 2, and their product is below 2^31
   i64 zeros;          // displace: whether the image is 0 beyond its edge, instead of repeating it
-  i64 radius[3];      // force and advect: of the Gaussian blur, which mirrors at the edge
+  i64 radius[3];  // force and advect: the radius of the Gaussian blur, which mirrors at the edge
   double sigma[3];
   double gain[3];     // force and advect: the factor for each component
   double difference;  // force: the weight of the squared difference

@@ -1,4 +1,5 @@
-// affine_grid is the sampler's matrix source with no image behind it.
+// Computes affine_grid. It finds each point's coordinates as the sampler does for a matrix, and
+// stores them instead of reading an image.
 #include "cuda/sources.h"
 
 namespace stn {

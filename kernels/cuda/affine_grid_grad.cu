@@ -1,6 +1,7 @@
-// The gradient of affine_grid. Here p.stride describes the grid's gradient.
+// The gradient of affine_grid with respect to theta. Here p.stride holds the strides of the grid's
+// gradient.
 //
-//   kResultDType  see MatrixGradient::store_total
+//   kResultDType  the dtype of theta_grad (see MatrixGradient::store_total)
 #include "cuda/sources.h"
 
 namespace stn {

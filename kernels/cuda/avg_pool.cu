@@ -5,13 +5,13 @@ namespace stn {
 
 STN_INLINE void average(const Pixel<true>& pixel, In input, Out output) {
   Values<R> sum = {};
-  pixel.for_each_member([&](I x, I y, I z, bool counts) {
+  pixel.for_each_member([&](I x, I y, I z, bool is_valid) {
     Values<R> values[kMostValues];
     pixel.load_run(input, pixel.position_of(x, y, z), values);
     STN_UNROLL
     for (int r = 0; r < kRun; ++r) {
       STN_UNROLL
-      for (int v = 0; v < kVector; ++v) sum.at[v] += counts ? values[r].at[v] : R(0);
+      for (int v = 0; v < kVector; ++v) sum.at[v] += is_valid ? values[r].at[v] : R(0);
     }
   });
 
@@ -19,7 +19,7 @@ STN_INLINE void average(const Pixel<true>& pixel, In input, Out output) {
   STN_UNROLL
   for (int v = 0; v < kVector; ++v) {
     const R total = sum_across(sum.at[v], team_size(), kTeamApart);
-    // The lowest integer over -1 has no quotient; negating wraps round, as on the CPU.
+    // Dividing the lowest integer by -1 overflows. Negation wraps around instead, as on the CPU.
     sum.at[v] = kIsInteger<R> && divisor == R(-1) ? -total : total / divisor;
   }
   if (pixel.writes) pixel.target.store(output, kDType, sum);

@@ -1,7 +1,8 @@
-// One axis of a Gaussian blur, which is also its gradient.
+// Applies a Gaussian blur along one axis. The backward pass is the same blur.
 //
-//   kPadding    as in BlurParams
-//   kTabulated  whether the table holds every tap; if not, each is worked out where it is needed
+//   kPadding    the padding rule, as in BlurParams
+//   kTabulated  whether `taps` holds all the filter's weights. If not, each weight is computed
+//               where it is needed.
 #include "common/index_map.h"
 #include "cuda/line.h"
 
@@ -10,7 +11,7 @@ namespace stn {
 constexpr int kMostTaps = 128;
 
 struct Taps {
-  R at[kMostTaps];  // by distance from the center
+  R at[kMostTaps];  // the filter's weights, indexed by the distance from its center
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -33,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     STN_UNROLL
     for (int v = 0; v < kVector; ++v) {
       const I center = line.first + v, distance = i < center ? center - i : i - center;
-      if (distance > radius) continue;  // a weight of 0 would spread a NaN too far
+      if (distance > radius) continue;  // skip the value, because 0 * NaN would spread a NaN
       const double sigmas = double(distance) / p.sigma[kAxis];
       const R tap = kTabulated ? taps.at[distance] : taps.at[0] * R(exp(-0.5 * sigmas * sigmas));
       sums.at[v] += tap * value;

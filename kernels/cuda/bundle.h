@@ -1,22 +1,23 @@
-// The elements that a thread treats alike. They share its index arithmetic, and their loads are in
-// flight together.
+// A bundle is a group of elements that one thread processes in the same way. The elements share the
+// thread's index arithmetic, and their loads overlap in time.
 //
-//   kVector    how many
-//   kAdjacent  whether they are neighboring channels, moved as one vector. If not, they are at the
-//              same place in successive planes, and it is the warp's accesses that are adjacent.
+//   kVector    the number of elements in a bundle
+//   kAdjacent  whether the elements are neighboring channels, which one vector access moves. If
+//              not, they lie at the same position in successive planes, and neighboring threads
+//              access neighboring addresses.
 #pragma once
 
 #include "cuda/elements.h"
 
 namespace stn {
 
-// The planes that one step of a thread's outermost index stands for.
+// Returns the number of planes that one bundle spans.
 STN_INLINE int planes_per_bundle() { return kAdjacent ? 1 : kVector; }
 
 struct Bundle {
-  I first;
-  I step;   // from plane to plane
-  I count;  // of the planes that are left, which may be fewer than kVector
+  I first;  // the offset of the bundle's first element
+  I step;   // the stride between planes
+  I count;  // the number of remaining planes, which may be less than kVector
 
   STN_INLINE void skip(I planes) {
     first += planes * step;
@@ -37,7 +38,8 @@ struct Bundle {
     return values;
   }
 
-  // `run` neighbors in each plane, with one access a plane. values[r] is the r-th of them all.
+  // Loads `run` consecutive elements from each plane, with one access per plane. values[r].at[v]
+  // receives element r of plane v.
   template <class T>
   STN_INLINE void load_runs(In tensor, int dtype, I at, int run, Values<T>* values) const {
     if (run == 1) return void(values[0] = load<T>(tensor, dtype, at));

@@ -1,12 +1,13 @@
-// Global memory and the instructions that have no portable spelling. The emulator in tests/cuda
-// replaces this one file, with versions that check every address.
+// Access to global memory, and the GPU instructions that portable C++ can't express. The emulator
+// in tests/cuda replaces only this file, with functions that check every address.
 #pragma once
 
 #include "common/portable.h"
 
 namespace stn {
 
-// For memory that no thread writes during the launch, so loads may move ahead of stores.
+// Loads from memory that no thread writes during the launch. The compiler may therefore move the
+// load ahead of stores.
 template <class T>
 STN_INLINE T read(const T* from) {
   return __ldg(from);
@@ -17,8 +18,9 @@ STN_INLINE void write(T* to, T value) {
   *to = value;
 }
 
-// The same pointer, but the compiler no longer knows its terms. Otherwise it merges them with each
-// offset that is added later, in 64 bits, and an address takes five instructions instead of one.
+// Returns the same pointer, but hides from the compiler how it was computed. Otherwise the compiler
+// merges that computation with each offset that is added later, in 64 bits, and an address takes
+// five instructions instead of one.
 template <class T>
 STN_INLINE T* opaque(T* pointer) {
   asm("" : "+l"(pointer));
@@ -26,7 +28,8 @@ STN_INLINE T* opaque(T* pointer) {
   return pointer;
 }
 
-// 1 / x for a whole x. A division has a branch for extreme values, and no load moves across that.
+// Returns 1 / x, where x is a whole number. An ordinary division has a branch for extreme values,
+// and the compiler can't move loads across that branch.
 STN_INLINE float reciprocal(float x) {
   float guess;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(x));

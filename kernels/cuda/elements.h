@@ -1,4 +1,4 @@
-// Loading and storing elements of any dtype, singly or as vectors of up to 16 bytes an access.
+// Loads and stores elements of any dtype, one at a time or as vectors of up to 16 bytes per access.
 #pragma once
 
 #include "cuda/threads.h"
@@ -29,7 +29,8 @@ STN_INLINE Pointer advance(Pointer tensor, int dtype, i64 elements) {
   return tensor + elements * size_of(dtype);
 }
 
-// 1, 2, 4, 8 or 16 bytes, from or for an address that is a multiple of their number.
+// The data of one memory access: 1, 2, 4, 8 or 16 bytes. The address must be a multiple of that
+// size.
 struct Chunk {
   u32 word[4];
 };
@@ -55,7 +56,7 @@ STN_INLINE void write_chunk(Out to, int bytes, const Chunk& chunk) {
   write(reinterpret_cast<uint4*>(to), uint4{word[0], word[1], word[2], word[3]});
 }
 
-// Element i of a chunk.
+// Returns element i of a chunk that holds elements of `dtype`, converted to T.
 template <class T>
 STN_INLINE T decode(const Chunk& chunk, int dtype, int i) {
   const int byte = i * size_of(dtype);
@@ -71,8 +72,8 @@ STN_INLINE T decode(const Chunk& chunk, int dtype, int i) {
   return dtype == kFloat64 ? T(bit_cast<double>(bits)) : T(i64(bits));
 }
 
-// The bits of x in that dtype, rounded to nearest even. The only integer that a float may become
-// is uint8, which is clamped.
+// Returns the bits of x in `dtype`, rounded to nearest even. The only integer dtype that a float
+// may be converted to is uint8, for which the value is clamped to [0, 255].
 template <class T>
 STN_INLINE u64 encode(T x, int dtype) {
   if constexpr (kIsInteger<T>) {
@@ -87,33 +88,34 @@ STN_INLINE u64 encode(T x, int dtype) {
   }
 }
 
-// `count` adjacent elements, where count is a power of two and they are aligned as one.
+// Loads `count` consecutive elements. `count` must be a power of two, and the elements must be
+// aligned as one vector.
 template <class T>
 STN_INLINE Values<T> load(In tensor, int dtype, i64 at, int count) {
-  const int together = smaller(count, 16 / size_of(dtype));
+  const int per_access = smaller(count, 16 / size_of(dtype));
   Values<T> values;
   STN_UNROLL
-  for (int first = 0; first < count; first += together) {
-    const Chunk chunk = read_chunk(advance(tensor, dtype, at + first), together * size_of(dtype));
+  for (int first = 0; first < count; first += per_access) {
+    const Chunk chunk = read_chunk(advance(tensor, dtype, at + first), per_access * size_of(dtype));
     STN_UNROLL
-    for (int i = 0; i < together; ++i) values.at[first + i] = decode<T>(chunk, dtype, i);
+    for (int i = 0; i < per_access; ++i) values.at[first + i] = decode<T>(chunk, dtype, i);
   }
   return values;
 }
 
 template <class T>
 STN_INLINE void store(Out tensor, int dtype, i64 at, int count, const T* values) {
-  const int size = size_of(dtype), together = smaller(count, 16 / size);
+  const int size = size_of(dtype), per_access = smaller(count, 16 / size);
   STN_UNROLL
-  for (int first = 0; first < count; first += together) {
+  for (int first = 0; first < count; first += per_access) {
     Chunk chunk = {};
     STN_UNROLL
-    for (int i = 0; i < together; ++i) {
+    for (int i = 0; i < per_access; ++i) {
       const u64 bits = encode(values[first + i], dtype);
       chunk.word[i * size / 4] |= u32(bits) << (i * size % 4 * 8);
       if (size == 8) chunk.word[2 * i + 1] = u32(bits >> 32);
     }
-    write_chunk(advance(tensor, dtype, at + first), together * size, chunk);
+    write_chunk(advance(tensor, dtype, at + first), per_access * size, chunk);
   }
 }
 

@@ -1,5 +1,5 @@
-// The exponent of the largest finite gradient in each channel of each image, which sets the scale
-// of its fixed-point sums. `peaks` starts at zero.
+// Finds the peak of each channel of each image, which is the exponent of its largest finite output
+// gradient. The peak sets the scale of the channel's fixed-point sums. `peaks` must start at zero.
 #include "cuda/fixed_point.h"
 #include "cuda/stencil.h"
 
@@ -13,7 +13,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const I first = tile.group * I(t.channels);
   const I end = first + smaller(I(t.channels), I(p.channels) - first);
   for (I next = first; next < end; next += kLanes) {
-    const I c = smaller(next + tile.lane, end - 1);  // spare lanes stay for the exchanges
+    // Threads past the last channel repeat it, because exchange() needs every thread of the warp.
+    const I c = smaller(next + tile.lane, end - 1);
     const In channel = out_channel(p, grad, tile.item, c);
     u32 peak = 0;
 #pragma unroll 2

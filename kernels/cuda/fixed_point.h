@@ -1,11 +1,13 @@
-// Sums that come out the same in any order, because their terms are integers.
+// Fixed-point sums. Their terms are integers, so the result doesn't depend on the order of
+// addition.
 //
 // The gradients of each channel of each image are scaled by a power of two that puts the largest
-// finite one just below 2^bits, and Python chooses `bits` so that no sum can overflow. Terms go in
-// above a word's two lowest bits. Those record +infinity and -infinity, and a NaN sets both, as
-// their sum would be one.
+// finite gradient just below 2^bits. Python chooses `bits` so that no sum can overflow. The two
+// lowest bits of a sum's first word are flags for +infinity and -infinity, and the terms are added
+// above them. A NaN sets both flags, because the sum of both infinities is NaN.
 //
-//   kWords  per sum; a second word takes what rounding to the first left over
+//   kWords  the number of 64-bit words per sum. A second word holds the first word's rounding
+//           error.
 #pragma once
 
 #include "cuda/elements.h"
@@ -16,7 +18,7 @@ constexpr int kFractionBits = sizeof(R) == 4 ? 23 : 52;
 constexpr int kExponentBias = sizeof(R) == 4 ? 127 : 1023;
 constexpr u64 kPlusInfinity = 1, kMinusInfinity = 2;
 
-// The biased exponent, or 0 if x isn't finite.
+// Returns the biased exponent of x, or 0 if x isn't finite.
 STN_INLINE u32 exponent_of(float x) { return x - x == 0 ? bit_cast<u32>(x) << 1 >> 24 : 0; }
 STN_INLINE u32 exponent_of(double x) { return x - x == 0 ? u32(bit_cast<u64>(x) << 1 >> 53) : 0; }
 
@@ -25,20 +27,21 @@ STN_INLINE R power_of_two(int exponent) {
   return sizeof(R) == 4 ? R(bit_cast<float>(u32(bits))) : R(bit_cast<double>(bits));
 }
 
-// In two steps, because the whole factor may be out of R's range.
+// Returns x * 2^exponent. It multiplies twice, because 2^exponent itself may not fit in R.
 STN_INLINE R times_power_of_two(R x, int exponent) {
   return x * power_of_two(exponent / 2) * power_of_two(exponent - exponent / 2);
 }
 
 class FixedPoint {
  public:
-  // `peak` is the largest exponent_of among the gradients.
+  // `peak` is the largest value of exponent_of() among the channel's gradients.
   STN_INLINE FixedPoint(u32 peak, i64 bits)
       : exponent_(int(bits) - (int(peak) - kExponentBias + 1)), second_bits_(int(bits) - 2) {}
 
   STN_INLINE R scaled(R grad) const { return times_power_of_two(grad, exponent_); }
 
-  // `term` is made of weights times scaled gradients.
+  // Atomically adds `term` to `sum`. The term is a sum of interpolation weights times gradients
+  // that scaled() has returned.
   STN_INLINE void add(u64* sum, R term) const {
     if (term - term != 0) {
       atomicOr(sum, (term < 0 ? 0 : kPlusInfinity) | (term > 0 ? 0 : kMinusInfinity));

@@ -1,21 +1,24 @@
-// The gradient of pad: each input gathers the outputs that read it, in a fixed order.
+// The gradient of pad. Each input element sums the gradients of its readers, which are the output
+// elements that were copied from it. The order of the sum is fixed.
 //
-//   kDType  of both gradients
+//   kDType  the dtype of both gradients
 //
-// A bundle is adjacent along the innermost axis, or else runs along the outermost. That axis is
-// whole unless kVector is 1.
+// A thread's elements (see bundle.h) are either adjacent along the innermost axis or spread along
+// the outermost axis. Unless kVector is 1, that axis is neither padded nor cropped.
 #include "cuda/bundle.h"
 #include "cuda/remap.h"
 
 namespace stn {
 
-// The most that each axis is padded or cropped by at either end. The host works it out: from sm_90
-// on, ptxas can drop the sign from a maximum of x and -x, however it is spelt (pytorch#190973).
+// For each axis, the larger of the amounts by which its two ends are padded or cropped. Python
+// computes these values, because on sm_90 and newer, ptxas can compile max(x, -x) without the minus
+// sign, however the expression is written (pytorch#190973).
 struct Margins {
   i64 of[kMaxRank];
 };
 
-// Inputs farther from both ends than the margin need none of readers_of's divisions.
+// Returns the output indices that read input index i. An input that is farther than `margin` from
+// both ends has exactly one such index, so it can skip the divisions in readers_of().
 STN_INLINE Readers<I> readers_along(const MapAxis& axis, I margin, I i) {
   if (i > margin && I(axis.in) - 1 - i > margin) return {{i + I(axis.before), 0}, {1, 0}, 1};
   return readers_of(axis, kPadding, i);
@@ -30,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const int last = kRank - 1;
   Bundle source = {}, target = {};
   Readers<I> readers[kMaxRank];
-  I stride[kMaxRank], pick[kMaxRank];
+  I stride[kMaxRank], reader_index[kMaxRank];
   bool more = true;
   STN_UNROLL
   for (int a = 0; a < kRank; ++a) {
@@ -47,23 +50,24 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       source.first += i * stride[a];
     } else {
       readers[a] = readers_along(p.axis[a], I(margins.of[a]), i);
-      pick[a] = 0;
+      reader_index[a] = 0;
       more &= readers[a].size() > 0;
     }
   }
 
   Values<R> sum = {};
   while (more) {
-    // `pick` counts through the readers of all axes, as an odometer does.
+    // `reader_index` steps through every combination of the axes' output indices, like the digits
+    // of a counter.
     I at = 0;
     bool carry = true;
     STN_UNROLL
     for (int a = 0; a < kRank; ++a) {
       if (kWhole(a)) continue;
-      at += readers[a][pick[a]] * stride[a];
-      pick[a] += carry;
-      carry = pick[a] == readers[a].size();
-      if (carry) pick[a] = 0;
+      at += readers[a][reader_index[a]] * stride[a];
+      reader_index[a] += carry;
+      carry = reader_index[a] == readers[a].size();
+      if (carry) reader_index[a] = 0;
     }
     more = !carry;
     const Values<R> g = source.load<R>(grad, kDType, at);

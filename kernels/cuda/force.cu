@@ -1,4 +1,4 @@
-// The force on each voxel in deformable registration, before blur.cu smooths it.
+// Computes the force on each voxel in deformable registration, before blur.cu smooths it.
 #include "cuda/voxel.h"
 
 namespace stn {

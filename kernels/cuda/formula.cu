@@ -1,7 +1,8 @@
-// The formulas of common/formulas.h: a thread for each sample, or for each input of their gradient.
+// Evaluates a formula of common/formulas.h. The forward pass has one thread per sample, and the
+// backward pass has one thread per input number.
 //
-//   kFormula   which one
-//   kBackward  whether `results` and `more` are the gradients of a and b
+//   kFormula   the Formula to evaluate
+//   kBackward  whether to write the gradient of a to `results`, and the gradient of b to `b_grad`
 #include "cuda/threads.h"
 
 #include "common/formulas.h"
@@ -10,12 +11,12 @@ namespace stn {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     stn_formula(const __grid_constant__ FormulaParams p, i64 count, Divisor inputs, const R* grad,
-                const R* a, const R* b, R* results, R* more) {
+                const R* a, const R* b, R* results, R* b_grad) {
   I n = block_number() * I(blockDim.x) + I(threadIdx.x);
   if (n >= count) return;
   if (!kBackward) return formula_at<R, D>(p, kFormula, n, a, b, results);
-  const int along = int(take_digit(n, inputs));
-  formula_grad_at<R, D>(p, kFormula, n, along, grad, a, b, results, more);
+  const int input_index = int(take_digit(n, inputs));
+  formula_grad_at<R, D>(p, kFormula, n, input_index, grad, a, b, results, b_grad);
 }
 
 }  // namespace stn

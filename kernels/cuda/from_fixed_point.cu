@@ -1,16 +1,17 @@
-// Turns fixed-point sums into the image's gradient.
+// Converts fixed-point sums (see fixed_point.h) to the image's gradient.
 //
-//   kDType   of the gradient
-//   kVector  elements per thread
+//   kDType   the dtype of the gradient
+//   kVector  the number of elements per thread
 #include "cuda/fixed_point.h"
 
 namespace stn {
 
-// The gradient is dense: (images, channels, pixels) or (images, pixels, channels).
+// The layout of the image's gradient, which is dense with the shape (images, channels, pixels) or
+// (images, pixels, channels).
 struct SumsLayout {
   i64 images;
-  i64 size;        // of an image
-  Divisor blocks;  // of an image
+  i64 size;        // the number of elements per image
+  Divisor blocks;  // the number of thread blocks per image
   Divisor channels;
   Divisor channel_stride;
 };

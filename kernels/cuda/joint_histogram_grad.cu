@@ -13,14 +13,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   const R value = value_at(p, 0, a, n, point), weight = value_at(p, 2, weights, n, point);
   if (weight == 0 || value < 0 || value > 1) return write(a_grad + number, R(0));
-  const Place row(value, p.bins), column(value_at(p, 1, b, n, point), p.bins);
+  const BinPosition row(value, p.bins), column(value_at(p, 1, b, n, point), p.bins);
   const R* const corner = grad + (n * p.bins + row.first) * p.bins + column.first;
   R sum = 0;
   STN_UNROLL
   for (int j = 0; j < 4; ++j) {
     STN_UNROLL
     for (int k = 0; k < 4; ++k) {
-      sum += read(corner + j * p.bins + k) * row.slope(j) * column.share(k);
+      sum += read(corner + j * p.bins + k) * row.slope(j) * column.weight(k);
     }
   }
   write(a_grad + number, sum * weight * R(p.bins - 3));

@@ -1,9 +1,9 @@
-// One pass of a separable filter over dense (planes, z, y, x). A thread makes a run of outputs
-// along the pass's axis, so that each value that it reads serves all of them. Neighboring threads
-// lie along x.
+// The indexing for one pass of a separable filter over a dense (planes, z, y, x) tensor. Each
+// thread computes a run of consecutive outputs along the filtered axis, so that each value it reads
+// serves all of them. Neighboring threads are neighbors along x.
 //
-//   kAxis    0 for x
-//   kVector  the length of a run
+//   kAxis    the filtered axis, where 0 is x
+//   kVector  the number of outputs in a run
 #pragma once
 
 #include "cuda/elements.h"
@@ -12,16 +12,19 @@ namespace stn {
 
 struct LineLayout {
   i64 threads;
-  Divisor digits[3];  // of a thread's number: the sizes, but runs along the axis
+  // The sizes that split a thread's number into (x, y, z). Along the filtered axis, the size counts
+  // runs of kVector outputs.
+  Divisor digits[3];
 };
 
+// The line of elements along the filtered axis in which this thread computes its outputs.
 struct Line {
-  I at[3];      // of the run's first output
-  I first;      // the same, along the axis
-  I size;       // along the axis
-  I start;      // the element at which the whole line starts
-  I step;       // between its elements
-  bool exists;  // the last block has threads to spare
+  I at[3];      // the (x, y, z) index of the thread's first output
+  I first;      // the index of that output along the filtered axis
+  I size;       // the length of the line
+  I start;      // the offset of the line's first element
+  I step;       // the stride between the line's elements
+  bool exists;  // false for the spare threads of the last block
 
   STN_INLINE Line(const LineLayout& layout, const i64* sizes) {
     I rest = block_number() * kThreads + I(threadIdx.x), stride = 1;

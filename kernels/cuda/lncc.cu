@@ -1,13 +1,15 @@
-// One axis of the sums over windows that local correlation and its gradient are made of.
+// One pass of local normalized cross-correlation (LNCC) or of its gradient. A pass sums over the
+// windows along one axis.
 //
-// The score takes the five moments of a and b through a pass along each axis. The gradient does the
-// same, makes three factors of each window's moments, and takes those through the axes again.
-// Between passes they lie in R, one whole volume after another.
+// The score sums five terms (a, b, a^2, b^2 and ab), with one pass per axis. The gradient does the
+// same, computes three factors from each window's sums, and then sums those factors with another
+// pass per axis. Between passes, the sums are stored as R, one whole volume after another.
 //
-//   kDType       of the images and the gradient
-//   kFromImages  whether this pass makes the moments, instead of reading sums
-//   kFields      how many sums there are: 5 or 3
-//   kResult      what it makes of them, a Result
+//   kDType       the dtype of the images and the gradient
+//   kFromImages  whether this pass computes the five terms from the images, instead of reading the
+//                previous pass's sums
+//   kFields      the number of sums per pixel: 5 or 3
+//   kResult      the Result that this pass computes from the sums
 #include "cuda/line.h"
 
 namespace stn {
@@ -18,7 +20,7 @@ struct Fields {
   R at[5];
 };
 
-// Of the window round one pixel. The variances include eps.
+// The statistics of the window around one pixel. The variances include eps.
 struct Moments {
   R count, mean_a, mean_b, variance_a, variance_b, covariance;
 
@@ -37,21 +39,21 @@ struct Moments {
     covariance = sums.at[4] / count - mean_a * mean_b;
   }
 
-  // Rounding can leave a flat window's variance below zero. A NaN stays.
+  // Rounding can make the variance of a constant window negative. A NaN is returned unchanged.
   static STN_INLINE R at_least_zero(R x) { return x < 0 ? 0 : x; }
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     stn_lncc(const __grid_constant__ LnccParams p, const __grid_constant__ LineLayout layout,
-             In grad, In a, In b, const R* earlier, Out result) {
+             In grad, In a, In b, const R* previous_sums, Out result) {
   const Line line(layout, p.size);
   if (!line.exists) return;
   const i64 volume = p.planes * p.size[2] * p.size[1] * p.size[0];
   const I radius = I(p.radius[kAxis]);
   const I to = smaller<I>(line.first + kVector - 1 + radius, line.size - 1);
 
-  // Each window is summed afresh. A running sum would carry a NaN, or a bright pixel's rounding
-  // error, along the whole line.
+  // Each window is summed separately. A running sum would spread a NaN, or a bright pixel's
+  // rounding error, along the whole line.
   Fields sums[kMostValues] = {};
   for (I i = larger<I>(line.first - radius, 0); i <= to; ++i) {
     const I element = line.element(i);
@@ -61,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       terms = {{x, y, x * x, y * y, x * y}};
     } else {
       STN_UNROLL
-      for (int f = 0; f < kFields; ++f) terms.at[f] = read(earlier + f * volume + element);
+      for (int f = 0; f < kFields; ++f) terms.at[f] = read(previous_sums + f * volume + element);
     }
     STN_UNROLL
     for (int v = 0; v < kVector; ++v) {
@@ -87,12 +89,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       const R score = m.covariance * m.covariance / (m.variance_a * m.variance_b);
       store_one(result, kDType, element, score > 1 ? 1 : score);
     } else {
-      const R share = 2 * load_one<R>(grad, kDType, element) / m.count;
-      const R gain = share * m.covariance / (m.variance_a * m.variance_b);
-      const R loss = gain * m.covariance / m.variance_a;
-      write(fields + element, gain);
-      write(fields + volume + element, loss);
-      write(fields + 2 * volume + element, loss * m.mean_a - gain * m.mean_b);
+      const R scaled_grad = 2 * load_one<R>(grad, kDType, element) / m.count;
+      const R b_factor = scaled_grad * m.covariance / (m.variance_a * m.variance_b);
+      const R a_factor = b_factor * m.covariance / m.variance_a;
+      write(fields + element, b_factor);
+      write(fields + volume + element, a_factor);
+      write(fields + 2 * volume + element, a_factor * m.mean_a - b_factor * m.mean_b);
     }
   }
 }

@@ -1,11 +1,11 @@
 // Max pooling, regular and adaptive.
 //
-//   kIndexDType  of the argmax, or -1 for none
+//   kIndexDType  the dtype of the argmax indices, or -1 if they are not stored
 #include "cuda/pool.h"
 
 namespace stn {
 
-// The maximum of an empty window.
+// Returns the lowest value of the dtype, which is the result for an empty window.
 STN_INLINE R lowest() {
   if (!kIsInteger<R>) return R(bit_cast<float>(0xff800000));
   return kDType == kUInt8 ? R(0) : R(i64(~u64(0) << (8 * size_of(kDType) - 1)));
@@ -15,14 +15,14 @@ STN_INLINE void find_maximum(const Pixel<true>& pixel, In input, Out output, Out
   const Span<I>* span = pixel.span;
   const bool empty = span[0].count == 0 || span[1].count == 0 || span[2].count == 0;
   Values<R> best;
-  Values<I> where;
+  Values<I> argmax;
   STN_UNROLL
   for (int v = 0; v < kVector; ++v) {
     best.at[v] = lowest();
-    where.at[v] = empty ? -1 : pixel.position_of(span[0].first, span[1].first, span[2].first);
+    argmax.at[v] = empty ? -1 : pixel.position_of(span[0].first, span[1].first, span[2].first);
   }
 
-  pixel.for_each_member([&](I x, I y, I z, bool counts) {
+  pixel.for_each_member([&](I x, I y, I z, bool is_valid) {
     const I place = pixel.position_of(x, y, z);
     Values<R> values[kMostValues];
     pixel.load_run(input, place, values);
@@ -30,30 +30,31 @@ STN_INLINE void find_maximum(const Pixel<true>& pixel, In input, Out output, Out
     for (int r = 0; r < kRun; ++r) {
       STN_UNROLL
       for (int v = 0; v < kVector; ++v) {
-        const bool take = counts & replaces_maximum(values[r].at[v], best.at[v]);
+        const bool take = is_valid & replaces_maximum(values[r].at[v], best.at[v]);
         best.at[v] = take ? values[r].at[v] : best.at[v];
-        where.at[v] = take ? place + r : where.at[v];
+        argmax.at[v] = take ? place + r : argmax.at[v];
       }
     }
   });
 
-  // Of two candidates, the later in memory challenges the earlier, as it would for one thread.
+  // Combine the maxima of the threads that share this window. Two candidates are compared in memory
+  // order, so that ties and NaNs give the same result as with a single thread.
   STN_UNROLL
   for (int distance = kTeamApart; distance < kTeamApart * team_size(); distance *= 2) {
     STN_UNROLL
     for (int v = 0; v < kVector; ++v) {
-      const R rival = exchange(best.at[v], distance);
-      const I place = exchange(where.at[v], distance);
-      const bool take = place >= where.at[v] ? replaces_maximum(rival, best.at[v])
-                                             : !replaces_maximum(best.at[v], rival);
-      best.at[v] = take ? rival : best.at[v];
-      where.at[v] = take ? place : where.at[v];
+      const R other = exchange(best.at[v], distance);
+      const I place = exchange(argmax.at[v], distance);
+      const bool take = place >= argmax.at[v] ? replaces_maximum(other, best.at[v])
+                                              : !replaces_maximum(best.at[v], other);
+      best.at[v] = take ? other : best.at[v];
+      argmax.at[v] = take ? place : argmax.at[v];
     }
   }
 
   if (!pixel.writes) return;
   pixel.target.store(output, kDType, best);
-  if (kIndexDType >= 0) pixel.target.store(indices, kIndexDType, where);
+  if (kIndexDType >= 0) pixel.target.store(indices, kIndexDType, argmax);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)

@@ -1,6 +1,7 @@
-// The gradient of max pooling: an input takes that of every window whose argmax it is.
+// The gradient of max pooling. Each input pixel sums the gradients of the windows in which it is
+// the maximum.
 //
-//   kIndexDType  of the argmax
+//   kIndexDType  the dtype of the argmax indices
 #include "cuda/pool.h"
 
 namespace stn {
@@ -8,15 +9,15 @@ namespace stn {
 STN_INLINE void gather_where_maximal(const Pixel<false>& pixel, In grad, In indices,
                                      Out input_grad) {
   Values<R> sums[kMostValues] = {};
-  pixel.for_each_member([&](I x, I y, I z, bool counts) {
+  pixel.for_each_member([&](I x, I y, I z, bool is_valid) {
     const I place = pixel.position_of(x, y, z);
-    const Values<I> where = pixel.load<I>(indices, kIndexDType, place);
+    const Values<I> argmax = pixel.load<I>(indices, kIndexDType, place);
     const Values<R> g = pixel.load<R>(grad, kDType, place);
     STN_UNROLL
     for (int r = 0; r < kRun; ++r) {
       STN_UNROLL
       for (int v = 0; v < kVector; ++v) {
-        sums[r].at[v] += counts && where.at[v] == pixel.position + r ? g.at[v] : R(0);
+        sums[r].at[v] += is_valid && argmax.at[v] == pixel.position + r ? g.at[v] : R(0);
       }
     }
   });

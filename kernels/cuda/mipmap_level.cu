@@ -1,13 +1,14 @@
-// One level of a mipmap from the one before it, with a thread for each pixel that is written.
+// Computes one level of a mipmap from the next finer level, with one thread per written pixel.
 //
-//   kBackward  instead that level's gradient: its `own` part, plus its share of the next one's
+//   kBackward  whether to compute a level's gradient instead. That is the sum of its direct
+//              gradient (`own`) and the gradient that flows back from the next coarser level.
 #include "cuda/threads.h"
 
 #include "common/mipmap.h"
 
 namespace stn {
 
-// Where a level lies in its tensor.
+// The position and size of one mipmap level within its tensor.
 struct LevelLayout {
   i64 offset, plane_stride;
   Divisor size[3];
@@ -20,11 +21,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   I plane = block_number() * I(blockDim.x) + I(threadIdx.x);
   if (plane >= count) return;
   i64 at[3], written = 0;
-  PixelRange few[3];
+  PixelRange range[3];
   STN_UNROLL
   for (int a = 0; a < 3; ++a) {
     at[a] = take_digit(plane, target.size[a]);
-    few[a] =
+    range[a] =
         kBackward ? parents(at[a], target.size[a].value) : children(at[a], source.size[a].value);
   }
   STN_UNROLL
@@ -33,9 +34,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   from += plane * source.plane_stride + source.offset;
 
   R sum = 0;
-  for (i64 z = few[2].first; z < few[2].first + few[2].count; ++z) {
-    for (i64 y = few[1].first; y < few[1].first + few[1].count; ++y) {
-      for (i64 x = few[0].first; x < few[0].first + few[0].count; ++x) {
+  for (i64 z = range[2].first; z < range[2].first + range[2].count; ++z) {
+    for (i64 y = range[1].first; y < range[1].first + range[1].count; ++y) {
+      for (i64 x = range[0].first; x < range[0].first + range[0].count; ++x) {
         const R value = read(from + (z * source.size[1].value + y) * source.size[0].value + x);
         const int members = children(x, target.size[0].value).count *
                             children(y, target.size[1].value).count *
@@ -44,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       }
     }
   }
-  if (!kBackward) sum *= reciprocal(R(few[0].count * few[1].count * few[2].count));
+  if (!kBackward) sum *= reciprocal(R(range[0].count * range[1].count * range[2].count));
   write(to + written, has_own ? sum + read(own + written) : sum);
 }
 

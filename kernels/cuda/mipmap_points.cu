@@ -1,6 +1,6 @@
-// The functions of common/mipmap.h, with a thread for each point.
+// Runs a function of common/mipmap.h, with one thread per output point.
 //
-//   kStage  which one; it ignores the tensors that it has no use for
+//   kStage  the Stage to run. Each stage ignores the tensors that it doesn't need.
 #include "cuda/threads.h"
 
 #include "common/mipmap.h"

@@ -1,16 +1,22 @@
-// What the pooling kernels share. Forward and backward both gather: a pixel of the written tensor
-// visits the pixels in its three spans, so there are no atomics and the order never varies.
+// Code that the pooling kernels share. Both the forward and the backward pass gather: each pixel of
+// the written tensor loops over the pixels that it depends on. They therefore need no atomics, and
+// the order of each sum is fixed.
 //
-//   kDType, kRank           the dtype, and the axes that aren't trivial
+// A span is the range of pixels that one written pixel reads along one axis, and those pixels are
+// its members. A team is a group of threads that divide one large window among themselves.
+//
+//   kDType, kRank           the dtype, and the number of axes that aren't trivial
 //   kPlanar                 whether p.channels is 1
-//   kRun                    neighbors in a row of the input that always share their windows, and
-//                           move as one vector. Axis 0 counts the input in such runs.
-//   kKernel(a), kStride(a)  as in Window, or -1 to leave it to run time
+//   kRun                    the number of consecutive pixels in an input row that always lie in the
+//                           same windows, and are accessed as one vector. Axis 0 measures the input
+//                           in such runs.
+//   kKernel(a), kStride(a)  as in Window, or -1 to read the value at run time
 //   kDilated                whether any dilation is above 1
-//   kBound(a)               the most members of a span, if they are few enough to unroll, or else 0
-//   kFull                   whether every span has the same size, and every window is whole
-//   kTeam(a)                threads that share a large window along each axis
-//   kTeamApart              how far apart in the block they are
+//   kBound(a)               the largest span size if it is small enough to unroll, and otherwise 0
+//   kFull                   whether all spans have the same size, and all windows lie inside the
+//                           input
+//   kTeam(a)                the number of threads in a team along each axis
+//   kTeamApart              the distance in threadIdx.x between the threads of a team
 #pragma once
 
 #include "common/window.h"
@@ -19,9 +25,9 @@
 namespace stn {
 
 struct PoolLayout {
-  i64 bundles;      // of the written tensor's first `planes` planes
-  i64 planes;       // that the grid covers at once; all of them if there are teams
-  Divisor vectors;  // of a pixel's channels
+  i64 bundles;  // the number of bundles (bundle.h) in the first `planes` written planes
+  i64 planes;   // the planes that the launch covers at once; all planes if threads share windows
+  Divisor vectors;  // the number of vectors that a pixel's channels are divided into
   Divisor size[3];
 };
 
@@ -35,25 +41,25 @@ STN_INLINE Window with_constants(Window w, int a) {
 
 STN_INLINE int team_size() { return kTeam(0) * kTeam(1) * kTeam(2); }
 
-// A thread's pixel of the written tensor. Forward, it reads its window; backward, the windows that
-// it lies in.
+// The pixel that this thread writes. In the forward pass, it is an output pixel, which reads its
+// window. In the backward pass, it is an input pixel, which reads the windows that contain it.
 template <bool Forward>
 struct Pixel {
   PoolParams p;
   I at[3];
-  I position;  // in its plane; backward, of the first in its run
+  I position;  // the offset in the plane; in the backward pass, that of the first of kRun pixels
   Span<I> span[3];
-  Bundle source, target;  // at the start of the plane that it reads, and at the pixel itself
+  Bundle source, target;  // the start of the plane that is read, and the pixel that is written
   bool writes;
 
   STN_INLINE Pixel(const PoolParams& params, const PoolLayout& layout) : p(params) {
     const int thread = threadIdx.x;
-    member_ = thread / kTeamApart % team_size();
+    index_in_team_ = thread / kTeamApart % team_size();
     const I number = block_number() * (kThreads / team_size()) +
                      thread / (kTeamApart * team_size()) * kTeamApart + thread % kTeamApart;
-    writes = member_ == 0 && number < I(layout.bundles);
+    writes = index_in_team_ == 0 && number < I(layout.bundles);
 
-    // Spare threads repeat the last pixel, because a team's exchanges need the whole block.
+    // Spare threads repeat the last pixel, because exchange() needs every thread of the block.
     I rest = smaller(number, I(layout.bundles) - 1);
     const I channel = kPlanar ? 0 : take_digit(rest, layout.vectors) * (kAdjacent ? kVector : 1);
     I from_plane = Forward ? kRun : 1, to_plane = Forward ? 1 : kRun;
@@ -72,8 +78,8 @@ struct Pixel {
     target = {(plane * to_plane + position) * channels() + channel, to_plane * channels(), left};
   }
 
-  // Moves to the same place in later planes, if there are any. What the thread has worked out for
-  // this place, which is most of its work, the compiler keeps.
+  // Moves to the same position in later planes, and returns false if none remain. The index
+  // arithmetic for the position, which is most of a thread's work, is reused.
   STN_INLINE bool next(const PoolLayout& layout) {
     if (team_size() > 1 || target.count <= I(layout.planes)) return false;
     source.skip(I(layout.planes));
@@ -95,8 +101,9 @@ struct Pixel {
     source.load_runs(input, kDType, place * channels(), kRun, values);
   }
 
-  // Calls visit(x, y, z, counts) for this thread's members of the spans, in memory order. Unrolled
-  // loops also make calls that don't count, at a safe place, so that their loads need no branch.
+  // Calls visit(x, y, z, is_valid) for each pixel that this thread must read, in memory order.
+  // Unrolled loops also make extra calls with is_valid = false and a safe position, so that their
+  // loads need no branch.
   template <class F>
   STN_INLINE void for_each_member(F visit) const {
     along<2>([&](I z, bool in_z) {
@@ -131,19 +138,19 @@ struct Pixel {
     if (kBound(A) > 0) {
       STN_UNROLL
       for (int k = 0; k < kBound(A); ++k) {
-        const bool counts = kFull || k < span[A].count;
-        visit(counts ? span[A].first + k * step : 0, counts);
+        const bool is_valid = kFull || k < span[A].count;
+        visit(is_valid ? span[A].first + k * step : 0, is_valid);
       }
       return;
     }
     const int inner = A == 0 ? 1 : A == 1 ? kTeam(0) : kTeam(0) * kTeam(1);
 #pragma unroll(A > 0 ? 1 : (kVector > 1 ? 4 : 8) / (kRun > 2 ? 4 : kRun))
-    for (I k = member_ / inner % kTeam(A); k < span[A].count; k += kTeam(A)) {
+    for (I k = index_in_team_ / inner % kTeam(A); k < span[A].count; k += kTeam(A)) {
       visit(span[A].first + k * step, true);
     }
   }
 
-  int member_;
+  int index_in_team_;
 };
 
 }  // namespace stn

@@ -1,17 +1,20 @@
-// pad and flip. A thread copies the same place from several slices of the outermost axis, so they
-// share the index arithmetic of the others.
+// Computes pad and flip. A thread copies the same position from several slices of the outermost
+// axis, so that the slices share the index arithmetic of the other axes.
 //
-//   kBytes     of an element, after Python has joined neighbors that move together
-//   kParts     how many it joined
-//   kReversed  whether they are flipped
-//   kVector    slices per thread
+// Python joins neighboring tensor elements that can be copied together into one wider element. The
+// original elements are called its parts.
+//
+//   kBytes     the size of a joined element
+//   kParts     the number of parts in a joined element, or 1 if they are never separated
+//   kReversed  whether the order of the parts is reversed
+//   kVector    the number of slices per thread
 #include "cuda/remap.h"
 
 namespace stn {
 
 STN_INLINE int part_bytes() { return kBytes / kParts; }
 
-// Puts part `from` of one chunk into part `to` of another, which is still zero there.
+// Copies part `from` of `source` to part `to` of `target`. That part of `target` must be zero.
 STN_INLINE void move_part(const Chunk& source, int from, Chunk& target, int to) {
   const int bytes = smaller(part_bytes(), 4);
   STN_UNROLL
@@ -29,7 +32,8 @@ STN_INLINE Chunk reversed(const Chunk& chunk) {
   return result;
 }
 
-// Where a row is mirrored or its edge repeated, an element's parts have separate sources.
+// Returns whether output element o must be read one part at a time. Where padding mirrors a row or
+// repeats its edge, the parts of a joined element come from separate input positions.
 STN_INLINE bool comes_in_parts(const MapAxis& row, I o) {
   if (kParts == 1 || kWhole(0) || kPadding == kConstant || kPadding == kCircular) return false;
   return o < I(row.before) || o >= I(row.before + row.in);
@@ -55,8 +59,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const I number = thread_number(), threads = I(layout.threads);
   if (number >= threads) return;
 
-  // Moves `from` to the input of output o along axis a, and tells whether there is one.
-  const auto follow = [&](int a, I o, I& from) {
+  // Adds to `from` the input offset that output index o reads along axis a. Returns false if o lies
+  // in constant padding, and so reads no input.
+  const auto add_input_offset = [&](int a, I o, I& from) {
     const I i = kWhole(a) ? o : input_of(p.axis[a], kPadding, o);
     const bool inside = kWhole(a) || kPadding != kConstant || i >= 0;
     from += inside ? i * I(p.axis[a].stride) : 0;
@@ -67,10 +72,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   I slice = number, inner = I(p.offset);
   const I column = last > 0 ? take_digit(slice, layout.size[0]) : 0;
   const bool in_parts = last > 0 && comes_in_parts(p.axis[0], column);
-  bool inner_inside = last == 0 || in_parts || follow(0, column, inner);
+  bool inner_inside = last == 0 || in_parts || add_input_offset(0, column, inner);
   STN_UNROLL
   for (int a = 1; a < last; ++a)
-    inner_inside &= follow(a, take_digit(slice, layout.size[a]), inner);
+    inner_inside &= add_input_offset(a, take_digit(slice, layout.size[a]), inner);
 
   const I slices = I(p.axis[last].out), apart = I(layout.size[last].value);
   I from[kMostValues];
@@ -78,7 +83,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   STN_UNROLL
   for (int v = 0; v < kVector; ++v) {
     from[v] = inner;
-    inside[v] = follow(last, smaller(slice + v * apart, slices - 1), from[v]) && inner_inside;
+    inside[v] =
+        add_input_offset(last, smaller(slice + v * apart, slices - 1), from[v]) && inner_inside;
   }
 
   Chunk chunk[kMostValues];

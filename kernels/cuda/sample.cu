@@ -3,7 +3,8 @@
 
 namespace stn {
 
-// Nearest mode for integers that a float can't hold.
+// Samples in nearest mode without converting to floating point, for integer dtypes whose values a
+// float can't hold exactly.
 STN_INLINE void copy_nearest(const SampleParams& p, const Stencil& stencil, In from, Out to) {
   Values<i64> values = load<i64>(from, kDType, stencil.tap_offset(0), kVector);
   STN_UNROLL

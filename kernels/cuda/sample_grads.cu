@@ -1,5 +1,5 @@
-// The gradients of a grid and of its image in one pass, which reads the grid and the output's
-// gradient once, and finds each point's taps once.
+// Computes the gradients of both the grid and the image in one kernel. It reads the grid and the
+// output's gradient only once, and finds each point's input pixels only once.
 #include "cuda/scatter.h"
 #include "cuda/source_grad.h"
 

@@ -1,4 +1,4 @@
-// The gradient of the sampler's image.
+// The sampler's gradient with respect to the image.
 #include "cuda/scatter.h"
 
 namespace stn {

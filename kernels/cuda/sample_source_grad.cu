@@ -1,4 +1,4 @@
-// The gradient of the sampler's grid or matrix alone.
+// The sampler's gradient with respect to the grid or matrix, without the image's gradient.
 #include "cuda/source_grad.h"
 
 namespace stn {

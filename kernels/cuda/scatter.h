@@ -1,7 +1,8 @@
-// Adding each point's share of a gradient to the pixels that it read, with few atomics.
+// Adds each output point's gradient to the input pixels that the point read, with few atomics.
 //
-// `sums` starts at zero and is laid out as the image's gradient. It holds R if kWords is 0, and
-// otherwise fixed-point numbers, for which find_peaks.cu runs before and from_fixed_point.cu after.
+// `sums` must start at zero, and has the layout of the image's gradient. If kWords is 0, it holds
+// values of type R. Otherwise it holds fixed-point numbers, which need find_peaks.cu to run before
+// this kernel and from_fixed_point.cu after it.
 #pragma once
 
 #include "cuda/fixed_point.h"
@@ -9,33 +10,36 @@
 
 namespace stn {
 
-// Neighboring lanes hold neighboring points, so a lane's right-hand taps are mostly the next
-// one's left-hand taps. It hands those terms over, and one atomic adds both.
-STN_INLINE bool hands_over() { return K == 2 && kPaired && kLanes == 1 && kVector == 1; }
+// Returns whether neighboring threads merge their atomic additions. They process neighboring
+// points, so the right-hand pixels of one thread are usually the left-hand pixels of the next. A
+// thread passes those terms to the next thread, which adds both with one atomic.
+STN_INLINE bool merges_neighbors() { return K == 2 && kPaired && kLanes == 1 && kVector == 1; }
 
 class Scatter {
  public:
   STN_INLINE Scatter(const SampleParams& p, i64 bits, const u32* peaks, Out sums)
       : p_(p), bits_(bits), peaks_(peaks), sums_(sums) {}
 
-  // Before each step's channels. The whole warp must call this and `add`.
+  // Finds which input pixels this thread has in common with the next thread of the warp. Call it
+  // for each new set of stencils, before add(). Every thread of the warp must call both functions.
   STN_INLINE void prepare(const Stencil (&stencils)[kMostPoints]) {
-    if (!hands_over()) return;
+    if (!merges_neighbors()) return;
     const int lane = threadIdx.x % kWarp;
     STN_UNROLL
     for (int i = 0; i < kPoints; ++i) {
       const Stencil& stencil = stencils[i];
       const I next = __shfl_sync(kAllLanes, stencil.tap_offset(0), (lane + 1) % kWarp);
       const I gap = next - stencil.tap_offset(1), row = I(p_.image_stride[1]);
-      drop_[i] = lane == kWarp - 1 ? kApart
-                 : gap == 0        ? 0
-                 : gap == row      ? 1
-                 : gap == -row     ? -1
-                                   : kApart;
+      row_shift_[i] = lane == kWarp - 1 ? kNotAdjacent
+                      : gap == 0        ? 0
+                      : gap == row      ? 1
+                      : gap == -row     ? -1
+                                        : kNotAdjacent;
     }
   }
 
-  // `g` is the gradient of point i in the kVector channels from c on.
+  // Adds the gradient of this thread's point i to image n. `g` holds the output's gradient in the
+  // kVector channels that start at channel c.
   STN_INLINE void add(const Stencil& stencil, int i, I n, I c, const R* g) const {
     const i64 channel = image_offset(p_, n, c);
     if (kVector == 4)
@@ -46,10 +50,10 @@ class Scatter {
     R term[kTaps];
     STN_UNROLL
     for (int tap = 0; tap < kTaps; ++tap) {
-      term[tap] = counts(stencil, tap) ? stencil.tap_weight(tap) * scaled : R(0);
+      term[tap] = contributes(stencil, tap) ? stencil.tap_weight(tap) * scaled : R(0);
     }
     if constexpr (K == 2) {
-      if (hands_over()) hand_over(term, drop_[i]);
+      if (merges_neighbors()) pass_to_next_lane(term, row_shift_[i]);
     }
 
     R* const floats = opaque(reinterpret_cast<R*>(sums_) + channel);
@@ -66,32 +70,34 @@ class Scatter {
   }
 
  private:
-  static constexpr int kApart = 2;
+  static constexpr int kNotAdjacent = 2;
 
-  static STN_INLINE bool counts(const Stencil& stencil, int tap) {
+  static STN_INLINE bool contributes(const Stencil& stencil, int tap) {
     return stencil.tap_weight(tap) != 0 && stencil.point.real;
   }
 
-  // Four adjacent channels in one atomic, which only float32 has.
+  // Adds four adjacent channels with one atomic instruction, which exists only for float32.
   static STN_INLINE void add_fours(const Stencil& stencil, float* sums, const R* g) {
     STN_UNROLL
     for (int tap = 0; tap < kTaps; ++tap) {
       const R w = stencil.tap_weight(tap);
-      if (!counts(stencil, tap)) continue;
+      if (!contributes(stencil, tap)) continue;
       atomic_add_four(sums + stencil.tap_offset(tap), w * g[0], w * g[1], w * g[2], w * g[3]);
     }
   }
 
-  // Each slice's taps are upper left, upper right, lower left and lower right.
-  static STN_INLINE void hand_over(R* term, int drop) {
+  // Moves the terms of the pixels that the next thread also writes to that thread, and receives the
+  // previous thread's terms. In each z slice, the four terms are ordered upper left, upper right,
+  // lower left, lower right.
+  static STN_INLINE void pass_to_next_lane(R* term, int row_shift) {
     const int previous = (threadIdx.x + kWarp - 1) % kWarp;
     STN_UNROLL
     for (int slice = 0; slice < kTaps; slice += 4) {
       R &upper = term[slice + 1], &lower = term[slice + 3];
-      const R for_upper = drop == 0 ? upper : drop == 1 ? lower : R(0);
-      const R for_lower = drop == 0 ? lower : drop == -1 ? upper : R(0);
-      upper = drop == 0 || drop == -1 ? R(0) : upper;
-      lower = drop == 0 || drop == 1 ? R(0) : lower;
+      const R for_upper = row_shift == 0 ? upper : row_shift == 1 ? lower : R(0);
+      const R for_lower = row_shift == 0 ? lower : row_shift == -1 ? upper : R(0);
+      upper = row_shift == 0 || row_shift == -1 ? R(0) : upper;
+      lower = row_shift == 0 || row_shift == 1 ? R(0) : lower;
       term[slice] += __shfl_sync(kAllLanes, for_upper, previous);
       term[slice + 2] += __shfl_sync(kAllLanes, for_lower, previous);
     }
@@ -101,7 +107,9 @@ class Scatter {
   i64 bits_;
   const u32* peaks_;
   Out sums_;
-  int drop_[kMostPoints];  // how many rows lower the next lane's taps lie, or kApart
+  // For each point, how many rows lower the next thread's input pixels lie (-1, 0 or 1), or
+  // kNotAdjacent if the two threads don't merge their terms.
+  int row_shift_[kMostPoints];
 };
 
 }  // namespace stn

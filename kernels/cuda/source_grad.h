@@ -1,19 +1,22 @@
-// The gradient of the sampler's grid or matrix. A matrix's is reduced block by block, with no grid.
+// The sampler's gradient with respect to its source, which is a grid or a matrix. Each block sums
+// its own part of a matrix's gradient, so no grid is stored.
 //
-//   kResultDType  see MatrixGradient::store_total
+//   kResultDType  the dtype of a matrix's gradient (see MatrixGradient::store_total)
 #pragma once
 
 #include "cuda/stencil.h"
 
 namespace stn {
 
-// A gradient's launch bound. With one or two channels, the points of a thread are all in flight at
-// once, and would spill under the forward pass's bound.
+// Returns the minimum number of blocks per multiprocessor for a gradient kernel's launch bounds.
+// With one or two channels, a thread loads all its points at once, and would spill registers under
+// the forward pass's bound, kBlocks.
 STN_INLINE constexpr int resident_blocks(int fewer) {
   return kBlocks == 1 ? 1 : kBlocks - fewer - (kChannels < 3 ? kPoints / 2 : 0);
 }
 
-// Adds one channel's share to the gradient of the pixel coordinates from axis A on.
+// Adds one channel's contribution to `sum`, the gradient of the point's pixel coordinates, for axis
+// A and all later axes.
 template <int A = 0>
 STN_INLINE void add_channel(const Stencil& stencil, const R* value, R fill, R grad, R* sum) {
   R slope = background_slope(stencil.taps, A, fill);
@@ -22,12 +25,13 @@ STN_INLINE void add_channel(const Stencil& stencil, const R* value, R fill, R gr
   if constexpr (A + 1 < D) add_channel<A + 1>(stencil, value, fill, grad, sum);
 }
 
-// A block's work. `scatter` gets each gradient that is read: see Scatter.
+// Computes one block's part of the gradient of the grid or matrix. Each output gradient that is
+// read also goes to `scatter`, which can add it to the image's gradient (see scatter.h).
 template <class S>
 STN_INLINE void differentiate(const SampleParams& p, const Tiling& t, In grad, In image, In source,
                               Out source_grad, S scatter) {
   const Sampler tile(p, t, source);
-  // A grid that all images share has one item, whose threads go through them in order.
+  // If all images share one grid, each thread loops over the whole batch in order.
   const I end = kKind < kAffine && p.source.batch == 1 ? I(p.batch) : tile.item + 1;
   MatrixGradient matrix_grad;
 

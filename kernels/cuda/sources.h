@@ -1,4 +1,4 @@
-// Reading grids and matrices, and writing their gradients.
+// Reads the sampler's source, which is a grid or a matrix, and writes its gradient.
 //
 //   kKind, kSourceDType  as in SourceParams
 //   kGridPairs           whether a 2D grid's (x, y) can be read as one vector
@@ -10,16 +10,17 @@ namespace stn {
 
 STN_INLINE int matrix_rows() { return kKind == kProjective ? D + 1 : D; }
 
-// Each lane works out one entry, because that takes float64, which most GPUs are slow at.
+// Loads theta and scales it to pixel units. Each thread of a warp computes one entry and shares it
+// with the others, because the computation needs float64, which is slow on most GPUs.
 STN_INLINE Matrix<R, D> load_matrix(const SourceParams& p, In theta) {
   const int entry = smaller<int>(threadIdx.x % kWarp, matrix_rows() * (D + 1) - 1);
   const int row = entry / (D + 1), column = entry % (D + 1);
   const i64 at = row * p.stride[1] + column * p.stride[2];
-  const R mine = matrix_entry<R>(p, row, column, load_one<double>(theta, kSourceDType, at));
+  const R own_entry = matrix_entry<R>(p, row, column, load_one<double>(theta, kSourceDType, at));
   Matrix<R, D> matrix = {};
   STN_UNROLL
   for (int e = 0; e < matrix_rows() * (D + 1); ++e) {
-    matrix.entry[e / (D + 1)][e % (D + 1)] = __shfl_sync(kAllLanes, mine, e);
+    matrix.entry[e / (D + 1)][e % (D + 1)] = __shfl_sync(kAllLanes, own_entry, e);
   }
   STN_UNROLL
   for (int a = 0; a < D; ++a) matrix.shift[a] = R(p.shift[a]);
@@ -46,7 +47,7 @@ STN_INLINE Values<R> load_grid(const SourceParams& p, In item, const Point& poin
   return entry;
 }
 
-// Writes a point of item n of a dense grid.
+// Writes the D components of one point to batch item n of a dense grid.
 STN_INLINE void store_grid(const SourceParams& p, Out grid, I n, const Point& point,
                            const R* entry) {
   const i64 points = p.size[0] * p.size[1] * p.size[2];
@@ -59,7 +60,7 @@ STN_INLINE void store_grid(const SourceParams& p, Out grid, I n, const Point& po
   }
 }
 
-// A thread's share of the gradient of M.
+// One thread's partial sum of the gradient of the matrix M (see SourceParams).
 struct MatrixGradient {
   R sum[D + 1][D + 1] = {};
 
@@ -70,20 +71,21 @@ struct MatrixGradient {
     }
   }
 
-  // Writes the block's share of theta's gradient as matrix number block_number(). Unless that is
-  // the whole, it is in float64 and sum_parts.cu goes on. No atomics: the order never varies.
+  // Sums theta's gradient over the block's threads, and writes it to matrices[block_number()]. If
+  // several blocks contribute to one theta, `dtype` is float64 and sum_parts.cu adds up their
+  // results. No atomics are used, so the order of the sum is fixed.
   STN_INLINE void store_total(const SourceParams& p, Out matrices, int dtype) const {
-    __shared__ R of_warp[kThreads / kWarp][(D + 1) * (D + 1)];
+    __shared__ R warp_sums[kThreads / kWarp][(D + 1) * (D + 1)];
     const int entries = matrix_rows() * (D + 1), thread = threadIdx.x;
     STN_UNROLL
     for (int e = 0; e < entries; ++e) {
       const R total = sum_across(sum[e / (D + 1)][e % (D + 1)], kWarp);
-      if (thread % kWarp == 0) of_warp[thread / kWarp][e] = total;
+      if (thread % kWarp == 0) warp_sums[thread / kWarp][e] = total;
     }
     __syncthreads();
     if (thread >= entries) return;
     double total = 0;
-    for (u32 warp = 0; warp < blockDim.x / kWarp; ++warp) total += of_warp[warp][thread];
+    for (u32 warp = 0; warp < blockDim.x / kWarp; ++warp) total += warp_sums[warp][thread];
     store_one(matrices, dtype, i64(block_number()) * entries + thread,
               total * p.factor[thread / (D + 1)][thread % (D + 1)]);
   }

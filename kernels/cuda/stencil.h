@@ -1,12 +1,15 @@
-// What the sampler's kernels share: a point's taps, and the loop over its channels.
+// Code that the sampler's kernels share. A tap is an input pixel that the interpolation reads, and
+// a stencil holds the offsets and weights of all the taps of one output point.
 //
 //   kDType, kPadding(a)  as in SampleParams
-//   kFilled              whether the fill is other than 0
-//   kPaired              whether find_pair applies, which takes half the instructions of find_taps
-//   kUnitStride          whether the image's x stride is 1, so that neighbors share an address
-//   kVector              adjacent channels in one access
-//   kChannels            their number, if it is small enough to unroll, or else 0
-//   kBlocks              that a multiprocessor must hold at once, which limits the registers
+//   kFilled              whether the fill value is other than 0
+//   kPaired              whether to use find_pair, which takes half the instructions of find_taps
+//   kUnitStride          whether the image's x stride is 1, so that neighboring taps share their
+//                        address computation
+//   kVector              the number of adjacent channels in one access
+//   kChannels            the number of channels if it is small enough to unroll, and otherwise 0
+//   kBlocks              the number of blocks that a multiprocessor must hold at once, which limits
+//                        the registers per thread
 #pragma once
 
 #include "cuda/sources.h"
@@ -16,8 +19,11 @@ namespace stn {
 constexpr int kTaps = D == 2 ? K * K : K * K * K;
 constexpr int kChannelsInFlight = kTaps <= 4 ? 4 : kTaps <= 8 ? 2 : 1;
 
-// Which of its K taps axis a contributes to `tap`.
-STN_INLINE int along(int tap, int a) { return (a == 0 ? tap : a == 1 ? tap / K : tap / K / K) % K; }
+// A point reads K^D input pixels, numbered with x varying fastest. Returns the index along axis a,
+// from 0 to K - 1, of pixel number `tap`.
+STN_INLINE int axis_tap(int tap, int a) {
+  return (a == 0 ? tap : a == 1 ? tap / K : tap / K / K) % K;
+}
 
 STN_INLINE R fill_of(const SampleParams& p) { return kFilled ? R(p.fill) : R(0); }
 
@@ -31,18 +37,18 @@ struct Stencil {
   STN_INLINE I tap_offset(int tap) const {
     I sum = 0;
     STN_UNROLL
-    for (int a = D - 1; a >= 0; --a) sum += offset[a][along(tap, a)];
+    for (int a = D - 1; a >= 0; --a) sum += offset[a][axis_tap(tap, a)];
     return sum;
   }
 
   STN_INLINE R tap_weight(int tap) const {
-    R product = weight[0][along(tap, 0)];
+    R product = weight[0][axis_tap(tap, 0)];
     STN_UNROLL
-    for (int a = 1; a < D; ++a) product *= weight[a][along(tap, a)];
+    for (int a = 1; a < D; ++a) product *= weight[a][axis_tap(tap, a)];
     return product;
   }
 
-  // Every tap of kVector channels.
+  // Loads all the input pixels that this point reads, in kVector adjacent channels.
   STN_INLINE void fetch(In channel, R (&value)[kMostValues][kTaps]) const {
     STN_UNROLL
     for (int tap = 0; tap < kTaps; ++tap) {
@@ -53,7 +59,8 @@ struct Stencil {
   }
 };
 
-// A tile with its source of coordinates. The whole block must construct it.
+// A tile of output points, with the grid or matrix that gives their input coordinates. Every thread
+// of the block must call the constructor.
 struct Sampler : Tile {
   Matrix<R, D> matrix;
 
@@ -62,7 +69,8 @@ struct Sampler : Tile {
     if (kKind >= kAffine) matrix = load_matrix(p.source, source_);
   }
 
-  // The stencils of this thread's points in the step that starts at `row`.
+  // Finds the input pixels and weights for each of this thread's points, in the group of rows that
+  // starts at `row`.
   STN_INLINE void find(I row, Stencil (&stencils)[kMostPoints]) const {
     Values<R> entry[kMostPoints];
     STN_UNROLL
@@ -123,7 +131,7 @@ STN_INLINE i64 image_offset(const SampleParams& p, I n, I c) {
   return image_of(p, n) * p.image_batch_stride + c * p.image_channel_stride;
 }
 
-// Where find_peaks.cu keeps a channel's peak.
+// Returns the index in `peaks` (see find_peaks.cu) of channel c of batch item n.
 STN_INLINE i64 peak_of(const SampleParams& p, I n, I c) { return image_of(p, n) * p.channels + c; }
 
 STN_INLINE In image_channel(const SampleParams& p, In image, I n, I c) {
@@ -139,7 +147,8 @@ STN_INLINE I out_offset(const SampleParams& p, const Point& point) {
   return point.number * I(p.out_point_stride);
 }
 
-// Calls visit(c) with the first of each vector of channels that is this thread's.
+// Calls visit(c) for each group of kVector channels that this thread processes, where c is the
+// group's first channel.
 template <class F>
 STN_INLINE void for_each_channel(const SampleParams& p, const Tiling& t, const Tile& tile,
                                  F visit) {

@@ -1,11 +1,12 @@
-// Adds up the blocks' shares of a matrix's gradient or of a histogram, with a block for each entry.
+// Adds up the blocks' partial sums of a matrix's gradient or of a histogram. One block computes
+// each entry of the result.
 //
-//   kDType  of the sums
+//   kDType  the dtype of the result
 #include "cuda/elements.h"
 
 namespace stn {
 
-// `parts` is (matrices, count, entries).
+// `parts` has the shape (matrices, count, entries), and is summed over its middle axis.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     stn_sum_parts(i64 matrices, i64 count, Divisor entries, const double* parts, Out sums) {
   I n = block_number();

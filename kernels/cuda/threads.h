@@ -1,12 +1,29 @@
-// How a thread finds its work, and how the threads of a block combine results.
+// How a thread finds its work, and how the threads of a block combine their results.
 //
-// Python puts a prelude before each .cu file (see Variant in stn/backends/_cuda/_launch.py):
+// These terms are used throughout this folder:
 //
-//   I, R, D, K   the index type, the type to compute in, the rank, and the taps per axis
-//   options      ints named kLikeThis, or functions of an axis; each file lists those that it adds
+//   lane     one thread of a warp
+//   item     one element of the batch
+//   plane    one channel of one image or volume (for pooling, see PoolParams)
+//   point    one output location of the sampler, with all its channels
+//   source   the grid or matrix that gives each point its coordinates in the input image
+//   tap      an input element that an interpolation or a filter reads, or that element's weight
+//   slope    the derivative of a weight or a value with respect to a coordinate
+//   tile     the rectangle of points that one block processes (tiles.h)
+//   stencil  the taps and weights of one point (stencil.h)
+//   bundle   a group of elements that one thread processes in the same way (bundle.h)
+//   variant  one .cu file, compiled with particular types and options
 //
-// On a GPU an option is a constant, so the branches on it and the loops up to it compile away. In
-// the emulator it is a variable, so it must never size an array or be a template argument.
+// Python defines a variant by putting these declarations before the .cu file (see Variant in
+// stn/backends/_cuda/_launch.py):
+//
+//   I, R, D, K  the index type, the type of the computation, the number of spatial axes, and the
+//               number of taps per axis
+//   options     ints named kLikeThis, or functions of an axis. Each file lists the options that it
+//               introduces.
+//
+// On a GPU, an option is a constant, so the compiler removes branches on it and unrolls loops over
+// it. In the emulator it is a variable, so it must never be an array size or a template argument.
 #pragma once
 
 #include "common/params.h"
@@ -15,16 +32,17 @@
 namespace stn {
 
 constexpr int kWarp = 32;
-// Of a block, at most; always a power of two and whole warps. Most kernels' launch bounds ask for
-// only one block at a time: the compiler then spends registers on loads in flight, and doesn't
-// spill.
+// The maximum number of threads per block. A block's size is always a power of two and a multiple
+// of the warp size. The launch bounds of most kernels ask for only one block per multiprocessor, so
+// that the compiler can use many registers to overlap loads, without spilling.
 constexpr int kThreads = 256;
 constexpr u32 kAllLanes = 0xffffffff;
 
-// The grid has a second dimension only when one can't hold the blocks, and may then have too many.
+// Returns this block's index in the launch. The launch grid has a second dimension only if the
+// blocks don't fit in the first. It may then have extra blocks, so callers must check the index.
 STN_INLINE I block_number() { return I(blockIdx.y) * I(gridDim.x) + I(blockIdx.x); }
 
-// A divisor with the constants that divide a 31-bit number by a multiplication.
+// A divisor, with the constants that replace the division of a 31-bit number by a multiplication.
 struct Divisor {
   i64 value;
   u32 magic;
@@ -39,7 +57,8 @@ STN_INLINE I take_digit(I& n, const Divisor& divisor) {
   return whole - n * I(divisor.value);
 }
 
-// The value of the thread whose number differs in the bit `distance`. The whole block must call.
+// Returns the `value` of thread number (threadIdx.x ^ distance). Every thread of the block must
+// call this function.
 template <class T>
 STN_INLINE T exchange(T value, int distance) {
   if (distance < kWarp) return __shfl_xor_sync(kAllLanes, value, distance);
@@ -50,7 +69,8 @@ STN_INLINE T exchange(T value, int distance) {
   return posted[threadIdx.x ^ distance];
 }
 
-// The sum over each group of `count` threads that are `apart` apart, in a fixed order.
+// Returns the sum of `value` over a group of `count` threads whose indices are `apart` apart. The
+// order of the sum is fixed.
 template <class T>
 STN_INLINE T sum_across(T value, int count, int apart = 1) {
   STN_UNROLL

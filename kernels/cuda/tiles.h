@@ -1,11 +1,11 @@
-// How the sampler and affine_grid share out their points.
+// How the sampler and affine_grid divide their output points among blocks and threads.
 //
-// A block takes one tile of one item, and a group of its channels. Tiles are two-dimensional
-// because a rotated square reads far fewer cache lines than a rotated row. A volume's slices
-// count as further rows.
+// A block processes one tile, which is a rectangle of points, for one batch item and one group of
+// channels. Tiles are two-dimensional because a rotated square reads far fewer cache lines than a
+// rotated row. The slices of a volume are treated as additional rows.
 //
-//   kLanes   neighboring threads that share a point and divide its channels
-//   kPoints  points of a row that a thread has in hand at once, to keep more loads in flight
+//   kLanes   the number of neighboring threads that process one point and divide its channels
+//   kPoints  the number of points of a row that a thread processes at once, to overlap more loads
 #pragma once
 
 #include "common/source.h"
@@ -17,26 +17,28 @@ constexpr int kMostPoints = 4;
 
 struct Tiling {
   i64 blocks;
-  Divisor across, down, groups;  // the digits of a block's number; what is left is its item
-  Divisor height;                // of a slice
-  i64 width_bits;                // log2 of the points that a block's threads cover along a row
-  i64 rows;                      // of a tile
-  i64 channels;                  // of a group
+  // The numbers of tiles across and down the output, and of channel groups. Dividing a block's
+  // number by all three leaves its batch item.
+  Divisor across, down, groups;
+  Divisor height;  // the number of rows in one slice of a volume
+  i64 width_bits;  // log2 of the number of points that a block's threads cover along a row
+  i64 rows;        // the number of rows per tile
+  i64 channels;    // the number of channels per group
 };
 
-// A point past the edge stands in for the nearest real one. It loads and stores the same values as
-// that, so neither needs a branch, and only sums must leave it out.
+// One output point. A point past the edge of the output duplicates the nearest real point. It loads
+// and stores the same values, so those accesses need no branch, but sums must skip it.
 struct Point {
-  I number;       // in memory order
+  I number;       // the point's index in memory order
   R position[D];  // in pixels from the output's center
-  bool real;
+  bool real;      // false for a duplicate past the edge
 };
 
 struct Tile {
   I item, group;
-  I top, bottom, step;  // the block moves down its rows together, `step` at a time
+  I top, bottom, step;  // the block processes rows `top` to `bottom` - 1, `step` rows at a time
   I x, y;               // this thread's first column, and its row within a step
-  int lane;
+  int lane;             // this thread's index among the kLanes threads that process one point
 
   STN_INLINE Tile(const SourceParams& p, const Tiling& t) : p_(p), t_(t) {
     const int bits = int(t.width_bits), slot = threadIdx.x / kLanes;
@@ -50,7 +52,7 @@ struct Tile {
     lane = threadIdx.x % kLanes;
   }
 
-  // This thread's i-th point in the step that starts at `row`.
+  // Returns this thread's point number i in the group of rows that starts at `row`.
   STN_INLINE Point point(I row, int i) const {
     const I width = I(p_.size[0]), column = x + (I(i) << int(t_.width_bits));
     I index[3] = {smaller(column, width - 1), smaller(row + y, bottom - 1)};

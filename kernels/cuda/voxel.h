@@ -1,5 +1,5 @@
-// What the kernels of deformable registration share. Each thread computes one voxel.
-// common/params.h describes the operators, beside FieldParams.
+// Code that the kernels of deformable registration share. Each thread computes one voxel.
+// FieldParams in common/params.h describes the operators.
 #pragma once
 
 #include "cuda/elements.h"
@@ -11,16 +11,17 @@ struct VoxelLayout {
   Divisor size[3];
 };
 
-// A value with its two neighbors along each axis. At the edge, the value stands in for a neighbor.
+// A voxel's value and its two neighbors along each axis. At the edge of the image, the voxel's own
+// value replaces the missing neighbor.
 struct Neighborhood {
   float center, behind[D], ahead[D];
 };
 
 // The voxel that this thread computes.
 struct Voxel {
-  I number;     // its position in memory order
+  I number;     // the voxel's index in memory order
   I count;      // the number of voxels, which is also the stride between a field's components
-  I index[D];   // x first
+  I index[D];   // the voxel's index along each axis, x first
   bool exists;  // false for the spare threads of the last block
 
   STN_INLINE explicit Voxel(const VoxelLayout& layout) : layout_(layout) {
@@ -32,7 +33,8 @@ struct Voxel {
     for (int a = 0; a < D; ++a) index[a] = take_digit(rest, layout.size[a]);
   }
 
-  // The element of this voxel in one component of a field, or in an image for component 0.
+  // Returns this voxel's offset in one component of a field. Component 0 gives its offset in an
+  // image.
   STN_INLINE I element(int component = 0) const { return component * count + number; }
 
   STN_INLINE Neighborhood neighborhood(const float* values, int component = 0) const {

@@ -9,7 +9,7 @@ from tests.cuda.emulator import EmulatedGpu
 
 @pytest.fixture
 def emulate():
-    """emulate(...) puts one EmulatedGpu(...) behind CPU tensors for the rest of the test."""
+    """Return a function that makes an EmulatedGpu serve CPU tensors for the rest of the test."""
     with contextlib.ExitStack() as stack:
 
         def start(*arguments, **options):

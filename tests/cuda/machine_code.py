@@ -1,4 +1,4 @@
-"""The variants that calls use, and what NVRTC and ptxas make of them. It needs no GPU."""
+"""Finds the kernel variants that calls use, and inspects their compiled code without a GPU."""
 
 import copy
 import ctypes
@@ -19,14 +19,14 @@ from stn.backends._cuda._backend import CudaBackend
 from stn.backends._cuda._launch import Gpu
 from tests.cuda.workloads import (
     CALLS,
+    calls_without_torch_equivalent,
     deterministic,
     filtered,
     registration_steps,
     with_gradients,
-    without_rival,
 )
 
-ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)  # all that docs/cuda.md claims
+ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)  # every architecture that docs/cuda.md lists
 INPUTS = {
     "photos": ((16, 3, 256, 256), torch.contiguous_format),
     "channels_last": ((4, 64, 96, 96), torch.channels_last),
@@ -50,7 +50,7 @@ class Recorder(Gpu):
 
 
 def variants_of(work, architecture=90):
-    """The variants that work() launches, each with the sizes of the parameters that it is given."""
+    """Return the kernel variants that work() launches, each with its parameters' sizes."""
     recorder = Recorder(architecture)
     with _select.using(CudaBackend(lambda device: recorder)):
         work()
@@ -68,7 +68,7 @@ def variants(architecture, input, dtype=torch.float32, names=tuple(CALLS)):
         with deterministic():
             with_gradients("warp", x)
         if names == tuple(CALLS):
-            without_rival(x)
+            calls_without_torch_equivalent(x)
         if "warp" in names:
             filtered(x)
             registration_steps(x)
@@ -82,14 +82,14 @@ def compiled(variant, target):
 
     flags = [*_compiler.FLAGS, f"--gpu-architecture={target}", "--ptxas-options=-v"]
     if _compiler.version() >= (12, 9):
-        flags.append("--no-cache")  # NVRTC's own, from which no report comes
+        flags.append("--no-cache")  # a hit in NVRTC's own cache would give no ptxas report
     result = _compiler.compile_source(variant.source(), flags)
     assert "warning" not in result.log, f"{variant}\n{result.log}"
     return result
 
 
 def instructions(image):
-    """Each instruction of a cubin, as its name and its operands. nvdisasm comes with triton."""
+    """Return the name and operands of each instruction in a cubin, using triton's nvdisasm."""
     tools = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin"
     with tempfile.NamedTemporaryFile() as file:
         file.write(image)
@@ -101,9 +101,10 @@ def instructions(image):
 
 
 def lost_negations(image):
-    """Minima and maxima of integers that name a source twice.
+    """Return the integer min and max instructions that have the same source operand twice.
 
-    That is what ptxas leaves of max(max(x, -x), y), having dropped the sign (pytorch#190973).
+    ptxas emits such an instruction when it drops the minus sign from max(max(x, -x), y)
+    (pytorch#190973).
     """
     found = []
     for name, operands in instructions(image):
@@ -115,7 +116,7 @@ def lost_negations(image):
 
 
 class NotingBackend(Backend):
-    """Computes on the CPU, and adds the variants that CUDA would use to the file STN_NOTES."""
+    """Computes on the CPU, and logs the CUDA variants it would use to the file $STN_NOTES."""
 
     name = "cuda"
     has = CudaBackend.has

@@ -23,7 +23,7 @@ def folder(monkeypatch, tmp_path):
 
 @pytest.fixture
 def compilations(monkeypatch):
-    _compiler.build()  # which compiles once itself
+    _compiler.build()  # this call compiles once, so make it before counting
     seen, compile_source = [], _compiler.compile_source
     monkeypatch.setattr(
         _compiler, "compile_source", lambda *a: seen.append(a) or compile_source(*a)
@@ -98,7 +98,7 @@ def test_a_home_that_cannot_be_written(monkeypatch, tmp_path, home):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     if home == "a file":
         (tmp_path / "home").touch()
-    else:  # permissions wouldn't stop root
+    else:  # patch the call, because file permissions wouldn't stop root
         monkeypatch.setattr(Path, "home" if home == "unknown" else "mkdir", refuse)
     assert fetch() and not (tmp_path / "home").is_dir()
 
@@ -123,7 +123,7 @@ def _race(start, image):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_processes_that_race_never_see_half_an_entry(folder, compilations):
-    context = multiprocessing.get_context("fork")  # spares each the import of torch
+    context = multiprocessing.get_context("fork")  # so that the workers needn't import torch
     arguments = (context.Barrier(4), bytes(range(256)) * 400)
     racers = [context.Process(target=_race, args=arguments) for _ in range(4)]
     for racer in racers:

@@ -1,4 +1,4 @@
-"""A rehearsal of scripts/check_gpu on the emulator."""
+"""Runs scripts/check_gpu on the emulator."""
 
 import json
 import os
@@ -66,7 +66,7 @@ def test_every_step_reports_in_spite_of_a_failure_a_hang_and_a_crash(tmp_path):
     assert "ms as a graph" in output
 
 
-def test_what_the_time_cuts_off_has_not_failed(tmp_path):
+def test_steps_cut_off_by_the_time_limit_are_not_failures(tmp_path):
     check = start(tmp_path, "--seconds=0.2")
     output = check.communicate()[0]
     assert check.returncode == 3 and output.count("0 passed, 0 failed, 1 not run") == 7, output

@@ -1,4 +1,4 @@
-"""What NVRTC makes of the kernels, for inputs of a realistic size. It needs no GPU."""
+"""Checks the code that NVRTC generates for inputs of a realistic size. No GPU is needed."""
 
 import re
 
@@ -23,7 +23,8 @@ from tests.support.paths import REPOSITORY
 pytestmark = pytest.mark.cuda_host
 _compiler = pytest.importorskip("stn.backends._cuda._compiler", reason="needs torch's CUDA wheel")
 
-# The oldest, and the two whose three-way maximum ptxas has got wrong. The others' tests are slow.
+# The oldest architecture, and the two for which ptxas has miscompiled a three-way maximum. Tests of
+# the other architectures are marked as slow.
 MAIN = (75, 90, 100)
 KERNELS = sorted(path.stem for path in REPOSITORY.glob("kernels/cuda/*.cu"))
 
@@ -56,7 +57,7 @@ def test_every_kernel_compiles_without_spills(architecture):
     [slow_unless((a, input) == (90, "photos"), a, input) for a in MAIN for input in INPUTS],
 )
 def test_float32_paths_do_not_spill(architecture, input):
-    # A tricubic stencil has 64 taps, which is no hot path.
+    # Tricubic interpolation reads 64 voxels per point. It is not a hot path, so it may spill.
     names = tuple(name for name in CALLS if (name, input) != ("warp_bicubic", "volumes"))
     for variant in variants(architecture, input, names=names):
         assert_in_registers(variant, architecture)
@@ -92,7 +93,7 @@ def test_the_ptx_takes_pythons_parameters_and_uses_wide_global_accesses():
     [("flip", 128, 128), ("pad_even", 64, 64), ("max_pool", 64, 64), ("avg_pool_global", 128, 128)],
 )
 def test_rows_of_planes_move_as_vectors(name, loads, stores):
-    """For pooling, the loads are the input's and the stores its gradient's."""
+    """For pooling, `loads` is the access width for the input, and `stores` for its gradient."""
     found = variants(90, "features", names=(name,))
     used = {
         instruction

@@ -1,4 +1,4 @@
-"""In deterministic mode: the same bits in any order of threads, and right ones."""
+"""Checks that deterministic mode gives correct, bit-identical results in any order of threads."""
 
 import math
 
@@ -12,8 +12,8 @@ from tests.cuda.workloads import (
     GPU_SHAPES,
     deterministic,
     image,
+    mild_affine,
     same_bits,
-    turn,
     with_gradients,
 )
 from tests.functional import test_sampling
@@ -21,7 +21,7 @@ from tests.support import backends
 
 
 def image_gradients(gpu, grad, grid, size=(5, 6), images=None, **options):
-    """Ours in deterministic mode, and torch's in float64."""
+    """Return stn's image gradient in deterministic mode, and torch's in float64."""
     results = []
     for f, device, dtype in ((SF, gpu, grad.dtype), (F, "cpu", torch.float64)):
         x = torch.zeros(images or len(grad), grad.shape[1], *size, dtype=dtype, device=device)
@@ -46,29 +46,29 @@ def test_same_bits_in_any_order(gpu, name, channels_last):
     x = image((2, 8, 19, 21) if gpu.type == "cpu" else GPU_SHAPES[1], device=gpu)
     x = x.contiguous(memory_format=torch.channels_last) if channels_last else x
     with deterministic():
-        first, *others = (with_gradients(name, x, 0.25 * turn(x)) for _ in range(3))
+        first, *others = (with_gradients(name, x, 0.25 * mild_affine(x)) for _ in range(3))
     assert all(same_bits(first, other) for other in others)
 
 
 @pytest.mark.cuda_host
 def test_only_the_usual_image_gradient_depends_on_the_order(emulate):
-    """Which also shows that the emulator's shuffling would catch a sum in no fixed order."""
+    """This also shows that the emulator's random thread order detects an order-dependent sum."""
     emulate()
     x = image((2, 2, 30, 31))
     for name in CALLS:
-        first, second = (with_gradients(name, x, 0.25 * turn(x)) for _ in range(2))
+        first, second = (with_gradients(name, x, 0.25 * mild_affine(x)) for _ in range(2))
         varies = [i for i in range(len(first)) if not same_bits([first[i]], [second[i]])]
         scatters = name in ("warp", "warp_bicubic", "grid_sample")
-        assert varies == [1] * scatters, name  # nearest adds equal numbers here
+        assert varies == [1] * scatters, name  # nearest mode sums equal numbers, in any order
 
 
 @pytest.mark.cuda_host
 def test_the_native_path_follows_the_switch():
     x = image((2, 2, 30, 31))
     with backends.serving("emulator-native"):
-        runs = [with_gradients("warp", x, 0.25 * turn(x)) for _ in range(2)]
+        runs = [with_gradients("warp", x, 0.25 * mild_affine(x)) for _ in range(2)]
         with deterministic():
-            runs += [with_gradients("warp", x, 0.25 * turn(x)) for _ in range(2)]
+            runs += [with_gradients("warp", x, 0.25 * mild_affine(x)) for _ in range(2)]
     assert not same_bits(*runs[:2]) and same_bits(*runs[2:])
 
 
@@ -139,7 +139,7 @@ def test_non_finite_gradients_reach_only_their_own_pixels(gpu, mode, dtype):
 
 def test_so_many_points_that_a_sum_takes_two_words(gpu, emulate):
     if gpu.type == "cpu":
-        emulate(last_blocks=16)  # the gradient is zero in the others
+        emulate(last_blocks=16)  # the gradient is zero in the other blocks
     grad, grid = torch.zeros(2**14 + 1, 1, 32, 32), torch.full((1, 32, 32, 2), 0.5)
     grid[0, 0, 0], grad[-1], grad[-1, 0, 0, 0] = -0.5, 1e-12, 1
     x = torch.zeros(1, 1, 2, 2, device=gpu, requires_grad=True)

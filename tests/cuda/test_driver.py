@@ -1,4 +1,4 @@
-"""The calls into the CUDA driver, against a stand-in that keeps its rules, and falling back."""
+"""Tests the CUDA driver calls and the fallbacks, with a fake driver that enforces CUDA's rules."""
 
 import contextlib
 import ctypes
@@ -31,7 +31,7 @@ LOADING = ["cuThreadExchangeStreamCaptureMode", "cuModuleLoadData", "cuModuleGet
 
 
 class Native(NativeDriver):
-    """The same driver, as the native call path sees it."""
+    """The fake driver's C interface, which the C++ extension calls."""
 
     def __init__(self, driver):
         super().__init__()
@@ -47,7 +47,7 @@ class Native(NativeDriver):
 
 
 class Driver:
-    """Contexts and the capture mode belong to a thread, and handles to a context."""
+    """A fake driver. Contexts and the capture mode are per thread, and handles per context."""
 
     def __init__(self):
         self.emulated, self.variants = EmulatedGpu(), {}
@@ -116,7 +116,7 @@ def cache(tmp_path_factory):
 
 @pytest.fixture(params=["native", "python"])
 def driver(request, monkeypatch, cache):
-    """Serves CPU tensors by the real backend, as the second of two GPUs."""
+    """Make the real CUDA backend serve CPU tensors, as if they were on the second of two GPUs."""
     fake = Driver()
     fake.path, fake.checks = request.param, False
     monkeypatch.setattr(_driver, "_entry_points", lambda: fake.native.entry_points)
@@ -216,7 +216,7 @@ def test_each_launch_takes_the_current_stream_on_any_thread(driver):
 @pytest.mark.parametrize("driver", ["python"], indirect=True)
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a real driver would use the handles")
 def test_nvidias_bindings_take_these_arguments(driver):
-    """They convert their arguments first, and only then find that there is no driver."""
+    """The bindings convert their arguments before they discover that there is no driver."""
     assert flips()
     for name, arguments in dict(driver.calls).items():
         with pytest.raises(RuntimeError, match=r"libcuda|NVIDIA driver"):
@@ -239,12 +239,12 @@ def test_a_lack_of_memory_fails_one_call_only(driver, monkeypatch, name):
     driver.failing, driver.error = name, Status.CUDA_ERROR_OUT_OF_MEMORY
     with pytest.raises(torch.OutOfMemoryError, match=name):
         flips()
-    # Memory that torch's allocator holds and doesn't use is given back first.
+    # torch's allocator must release its unused memory before the call gives up.
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: setattr(driver, "failing", None))
     assert flips() and stn.backend() == "cuda" and driver.streams
 
 
-def test_a_failure_to_compile_gives_the_compilers_words(driver, monkeypatch):
+def test_a_failure_to_compile_shows_the_compilers_message(driver, monkeypatch):
     monkeypatch.setattr(_driver.Variant, "source", lambda self: "#error planted")
     with pytest.warns(FallbackWarning, match="planted"):
         assert flips()

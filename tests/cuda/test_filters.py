@@ -1,4 +1,4 @@
-"""The courses that only the CUDA kernels of the blur and the measures take."""
+"""Tests the code paths that only the CUDA kernels of the blur and the similarity measures have."""
 
 import math
 
@@ -25,7 +25,7 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(gpu):
         assert torch.equal(result.isnan().cpu(), reached)
 
 
-def test_they_give_the_same_bits_on_every_run(gpu):
+def test_filters_give_the_same_bits_on_every_run(gpu):
     x = image((1, 2, 9, 10, 11), device=gpu)
     assert same_bits(filtered(x), filtered(x))
 

@@ -1,4 +1,4 @@
-"""The check of each variant on its first use, with kernels that are broken on purpose."""
+"""Tests the check of each kernel variant on its first use, with deliberately broken kernels."""
 
 import contextlib
 import math
@@ -21,17 +21,17 @@ from tests.cuda.emulator import NativelyLaunched, build
 from tests.cuda.workloads import (
     CALLS,
     assert_like_torch,
+    calls_without_torch_equivalent,
     deterministic,
     filtered,
     image,
     with_gradients,
-    without_rival,
 )
 from tests.support.backends import extension
 
 pytestmark = [pytest.mark.cuda_host, pytest.mark.filterwarnings("error::stn.FallbackWarning")]
 
-# Compiled ahead of a kernel, this makes every tenth thread flip a bit in what it stores.
+# When this code precedes a kernel, every tenth thread flips a bit in the values that it stores.
 FAULT = """
 #include "cuda/device.h"
 namespace stn {
@@ -70,7 +70,10 @@ class Card(NativelyLaunched):
 
 @pytest.fixture(params=["native", "python"])
 def process(request, monkeypatch, tmp_path):
-    """process(broken) starts afresh, on a card that miscompiles the variants with that text."""
+    """Return a function that simulates a new process.
+
+    In process(broken), the GPU miscompiles every variant whose description contains `broken`.
+    """
     monkeypatch.setenv("STN_CUDA_CACHE", str(tmp_path / "cache"))
     with contextlib.ExitStack() as stack:
         stack.enter_context(_calls.using(extension() if request.param == "native" else None))
@@ -138,7 +141,7 @@ def test_a_cache_that_cannot_be_written_costs_one_check_a_process(process, tmp_p
 
 
 @one_path
-def test_a_damaged_pass_is_none_and_a_failure_outweighs_a_pass(process, tmp_path):
+def test_a_damaged_pass_is_ignored_and_a_failure_overrides_a_pass(process, tmp_path):
     process().launches_of(flip)
     (entry,) = (tmp_path / "cache").glob("checked/*/*")
     entry.write_bytes(entry.read_bytes()[:-1])
@@ -177,7 +180,7 @@ def test_the_calls_own_values_and_modes_play_no_part(process):
         with pytest.warns(FallbackWarning, match="avg_pool"):
             assert not SF.avg_pool2d(X * 0, 2).any()
     with hooks:
-        without_rival(X)
+        calls_without_torch_equivalent(X)
     assert torch.equal(torch.get_rng_state(), state)
     assert [v.outcome for v in card.verdicts.listed()].count(PASSED) > 10
 
@@ -241,7 +244,7 @@ def test_large_calls_have_stand_ins(monkeypatch, input):
 @one_path
 def test_the_variants_of_huge_calls_are_checked_too(process):
     card, theta = process(), torch.empty(1, 2, 3)
-    huge = torch.empty(1, 1, 47001, 47001, dtype=torch.uint8)  # never touched
+    huge = torch.empty(1, 1, 47001, 47001, dtype=torch.uint8)  # this memory is never accessed
     many_points = torch.empty(()).expand(1, 1, 3000, 3000)
 
     def sampling(size):

@@ -1,4 +1,4 @@
-"""No shape is too large for a launch."""
+"""Checks that no tensor shape is too large for a kernel launch."""
 
 import math
 import random
@@ -9,10 +9,10 @@ import torch
 import stn.functional as SF
 from stn.backends._cuda._launch import Divisor
 from tests.cuda import workloads
-from tests.cuda.workloads import CALLS, assert_like_torch, image, turn, with_gradients
+from tests.cuda.workloads import CALLS, assert_like_torch, image, mild_affine, with_gradients
 from tests.support import backends
 
-# Other sampling modes find their images and channels in the same way.
+# The other sampling modes are skipped, because they index images and channels in the same way.
 MAIN = [name for name in CALLS if not name.startswith("warp_")]
 
 
@@ -26,7 +26,7 @@ MAIN = [name for name in CALLS if not name.startswith("warp_")]
     ],
 )
 def test_the_last_of_very_many_images(gpu, emulate, name, shape, channels_last):
-    """The emulator runs only the end of each launch, so most of the memory is never touched."""
+    """The emulator runs only the last blocks of a launch, so most of the memory is untouched."""
     emulated = gpu.type == "cpu"
     if emulated:
         emulate(last_blocks=48)
@@ -34,8 +34,8 @@ def test_the_last_of_very_many_images(gpu, emulate, name, shape, channels_last):
     last = image((1, *shape[1:]), torch.float16, device=gpu)
     x = torch.empty(shape, dtype=torch.float16, device=gpu, memory_format=form)
     x[-1:] = last
-    theta = turn(last).repeat(len(x), 1, 1).requires_grad_()
-    # An image's gradient is zeroed first, which the host may not have the memory for.
+    theta = mild_affine(last).repeat(len(x), 1, 1).requires_grad_()
+    # Skip a huge image's gradient, because zeroing it may need more memory than the host has.
     skips_image = emulated and name in ("warp", "grid_sample") and x.numel() > 2**31
     inputs = [theta] if skips_image else [x.requires_grad_(), theta]
 
@@ -90,7 +90,7 @@ def test_dividing_by_multiplying_is_exact_below_two_to_the_31():
 def test_the_native_path_replans_for_misaligned_tensors(name):
     x = image((2, 8, 10, 12), channels_last=name.startswith("warp"))
     shifted = torch.empty(x.numel() + 1)[1:].as_strided(x.shape, x.stride()).copy_(x)
-    with backends.serving("emulator-native"):  # which refuses a misaligned access
+    with backends.serving("emulator-native"):  # this backend rejects misaligned accesses
         for tensor in (x, x, shifted, shifted):
             assert_like_torch(name, x, with_gradients(name, tensor))
         assert all(backends.extension().known())

@@ -1,4 +1,4 @@
-"""Registration of scans that lie on a GPU, against the mapping that the scans were drawn with."""
+"""Registers synthetic scans on a GPU, and compares the result with the true transform."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ pytestmark = pytest.mark.default_backend
 
 
 def voxel_centers(size):
-    """(*size, ndim), with x first."""
+    """Return the voxel coordinates, with the shape (*size, ndim) and x first."""
     return torch.stack(torch.meshgrid([torch.arange(n) for n in size], indexing="ij")[::-1], -1)
 
 

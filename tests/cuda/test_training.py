@@ -1,4 +1,4 @@
-"""Short trainings: in plain torch, and by `stn train` where Lightning and Hydra are there."""
+"""Short training runs, in plain torch and, if Lightning and Hydra are installed, `stn train`."""
 
 import pytest
 import torch
@@ -31,11 +31,11 @@ def losses(device, steps, **autocast):
         yield loss.item()
 
 
-@pytest.mark.slow  # under the emulator
+@pytest.mark.slow  # slow on the emulator
 @pytest.mark.parametrize("mixed", [False, True])
 def test_a_transformer_network_learns(gpu, mixed):
     history = list(losses(gpu, 150, dtype=torch.bfloat16, enabled=mixed))
-    assert sum(history[-20:]) / 20 < 1.2  # chance is 2.3
+    assert sum(history[-20:]) / 20 < 1.2  # random guessing gives a loss of 2.3
 
 
 @pytest.mark.slow
@@ -44,7 +44,7 @@ def test_a_deterministic_run_repeats(gpu):
         assert list(losses(gpu, 10, enabled=False)) == list(losses(gpu, 10, enabled=False))
 
 
-def test_the_doctor_is_content(gpu):
+def test_the_doctor_reports_no_problem(gpu):
     assert [check for check in report() if not check.ok] == []
 
 
@@ -54,7 +54,7 @@ def runs():
     from tests import runs
 
     yield runs
-    torch.use_deterministic_algorithms(False)  # Lightning leaves it as the run had it
+    torch.use_deterministic_algorithms(False)  # Lightning doesn't restore this setting
 
 
 @pytest.mark.default_backend

@@ -1,4 +1,4 @@
-"""The kernels' paths for rows that move as vectors, and for atomics that lanes share."""
+"""Tests the kernels' vectorized row accesses, and the atomics that neighboring threads merge."""
 
 import math
 
@@ -57,7 +57,7 @@ def test_pooling_in_whole_vectors(gpu, cases):
             down + draw.randrange(4),
             unit * (across + draw.randrange(5)),
         )
-        x = draw.values(shape, draw.choice(FLOATS)).round(decimals=1)  # with ties
+        x = draw.values(shape, draw.choice(FLOATS)).round(decimals=1)  # rounding creates ties
         test_pooling.compare_maxima(draw, gpu, "max_pool2d", x, arguments, "contiguous")
         arguments |= {
             "count_include_pad": draw.flag(),

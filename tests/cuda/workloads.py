@@ -1,4 +1,4 @@
-"""Calls that between them reach every CUDA kernel, by each of its main paths."""
+"""Calls that together cover the main code paths of every CUDA kernel."""
 
 import contextlib
 
@@ -8,12 +8,16 @@ import torch.nn.functional as F
 import stn.functional as SF
 from stn.functional._ops.fields import advect_op, displace_op, force_op, least_jacobian_op
 
-# What the tests of streams and of determinism take on a GPU, where they can afford them.
+# The input shapes for the stream and determinism tests on a real GPU, which is fast enough for
+# them.
 GPU_SHAPES = ((4, 8, 90, 110), (4, 8, 190, 210))
 
 
-def turn(x):
-    """A mild matrix per image. Round entries would put points on the gradient's jumps."""
+def mild_affine(x):
+    """Return a mild affine matrix for each image.
+
+    The entries aren't round numbers, which would put points on discontinuities of the gradient.
+    """
     batch, ndim = x.shape[0], x.dim() - 2
     entries = torch.arange(batch * ndim * (ndim + 1), device=x.device).view(batch, ndim, -1)
     theta = 0.87 * torch.eye(ndim, ndim + 1, device=x.device) + (entries * 12 % 29 - 14) / 63.7
@@ -38,7 +42,7 @@ def _pad(*arguments):
     return lambda f, x, _: f.pad(x, (1, 2, 3, 1, 0, 2)[: 2 * x.dim() - 4], *arguments)
 
 
-# Each takes SF or F, an image and a matrix.
+# Each function takes a module (SF or F), an image and a matrix.
 CALLS = {
     "warp": _warp(),
     "warp_nearest": _warp(mode="nearest", padding_mode="border"),
@@ -63,16 +67,16 @@ def image(shape, dtype=torch.float32, channels_last=False, device="cpu", seed=0)
 
 
 def with_gradients(name, x, theta=None, f=SF):
-    """The output and every gradient. Nothing waits for the GPU, so a graph can capture this."""
-    inputs = [t.detach().requires_grad_() for t in (x, turn(x) if theta is None else theta)]
+    """Return a call's output and gradients. It never synchronizes, so a graph can capture it."""
+    inputs = [t.detach().requires_grad_() for t in (x, mild_affine(x) if theta is None else theta)]
     output = CALLS[name](f, *inputs)
     grads = torch.autograd.grad(output, inputs, output.detach(), allow_unused=True)
     return [output.detach(), *(grad for grad in grads if grad is not None)]
 
 
-def without_rival(x):
-    """The gradients of the calls that torch has no counterpart of."""
-    x, theta = (t.detach().requires_grad_() for t in (x, turn(x)))
+def calls_without_torch_equivalent(x):
+    """Return the gradients of the calls that have no equivalent in torch."""
+    x, theta = (t.detach().requires_grad_() for t in (x, mild_affine(x)))
     size = [side // 3 for side in x.shape[2:]]
     grid = SF.affine_grid(theta, [*x.shape[:2], *size])
     outputs = SF.warp(x, theta, size, antialias=True), SF.grid_sample(x, grid, antialias=True)
@@ -80,7 +84,7 @@ def without_rival(x):
 
 
 def filtered(x):
-    """A blur, two measures of how like the image it is, and their gradient."""
+    """Return a blurred image, two measures of its similarity to `x`, and their gradient."""
     x = x.detach().requires_grad_()
     blurred = SF.gaussian_blur(x, 1.2)
     outputs = (
@@ -93,7 +97,7 @@ def filtered(x):
 
 
 def registration_steps(x):
-    """The four operators of deformable registration, on the first channel of the first image."""
+    """Run the four operators of deformable registration on the first image's first channel."""
     image, ndim = x[:1, :1].float(), x.dim() - 2
     blur = [0.5] * ndim, [1.2] * ndim, [3] * ndim
     force = force_op(image, image, image, image, *blur, 1.0)
@@ -103,9 +107,10 @@ def registration_steps(x):
 
 
 def assert_like_torch(name, x, results, theta=None):
-    """Compares `with_gradients(name, x, theta)` with torch's in float64. None is passed over.
+    """Compare `with_gradients(name, x, theta)` with torch's float64 results, skipping any None.
 
-    In norm, because where a coordinate falls between two pixels, rounding may pick either.
+    The error is measured as a norm, because rounding may send a coordinate that lies between two
+    pixels to either of them.
     """
     # Contiguous, since torch 2.11's CUDA gradient of a padded average is wrong in channels_last.
     wide = x.double().contiguous()
@@ -136,7 +141,7 @@ def deterministic(enabled=True):
 
 
 def run_all(device):
-    """Every call in both layouts and both modes, with nothing else, for compute-sanitizer."""
+    """Run every call in both layouts and both modes, and nothing else, for compute-sanitizer."""
     for channels_last, width in ((False, 41), (False, 40), (True, 41)):
         x = image((2, 8, 37, width), channels_last=channels_last, device=device)
         for name in CALLS:
@@ -152,6 +157,9 @@ if __name__ == "__main__":
         assert_like_torch(name, x.cpu(), results)
     for shape in ((2, 3, 37, 41), (2, 2, 9, 12, 11)):
         inputs = [image(shape, device=device) for device in ("cuda", "cpu")]
-        results = [(*without_rival(x), *filtered(x), *registration_steps(x)) for x in inputs]
+        results = [
+            (*calls_without_torch_equivalent(x), *filtered(x), *registration_steps(x))
+            for x in inputs
+        ]
         for ours, theirs in zip(*results, strict=True):
             assert (ours.cpu() - theirs).norm() <= 0.05 * theirs.norm()

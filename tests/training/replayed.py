@@ -1,4 +1,4 @@
-"""A stand-in for a CUDA graph, on the CPU. Like a real one, it replays kernels and no Python."""
+"""A CPU stand-in for a CUDA graph. Like a real graph, it replays operators but no Python code."""
 
 import contextlib
 
@@ -22,18 +22,18 @@ class ReplayedGraph(TorchDispatchMode):
     def serves(device):
         return True
 
-    def aside(self):
+    def on_side_stream(self):
         return contextlib.nullcontext()
 
-    def share_of_memory(self):
+    def memory_fraction(self):
         return 0.01
 
-    def noting_waits(self):
+    def recording_syncs(self):
         return contextlib.nullcontext([])
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        # Aliases, which keep the addresses even if a tensor's `data` is replaced later.
+        # Store aliases, which keep the original memory even if a tensor's `data` is replaced later.
         fixed = torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, (args, kwargs))
         self.before += [(t, t.clone()) for t in tensors(fixed) if t.layout == torch.strided]
         result = op(*args, **kwargs)
@@ -44,7 +44,7 @@ class ReplayedGraph(TorchDispatchMode):
     def capture(self, step):
         with self:
             outcome = step()
-        for tensor, value in reversed(self.before):  # a capture runs nothing
+        for tensor, value in reversed(self.before):  # undo the step, as a real capture runs nothing
             if 0 not in tensor.stride():
                 tensor.data.copy_(value)
         return outcome

@@ -1,4 +1,4 @@
-"""What capture demands, without a GPU. tests/cuda/test_training.py has the real graph."""
+"""Tests CUDA graph capture with a CPU stand-in. tests/cuda/test_training.py uses a real graph."""
 
 import contextlib
 import gc
@@ -76,7 +76,7 @@ def test_distortions_replay_from_a_tape(name):
     count, audit = 2 * distortion.sources, capture.Audit(torch.device("cpu"))
     images, labels = torch.rand(count, 1, 28, 28), torch.arange(count)
     graph = ReplayedGraph(None)
-    for watching in (graph.aside(), audit):
+    for watching in (graph.on_side_stream(), audit):
         tape.refill(0)
         with watching:
             distortion(images, labels, tape)
@@ -95,7 +95,7 @@ def test_no_model_waits_or_uploads(name):
     size = (16, 16, 16) if "3d" in name or "volume" in name else (32, 32)
     model, images = stn.models.create(name, channels, size, 4), torch.rand(2, channels, *size)
     audit = capture.Audit(torch.device("cpu"))
-    for watching in (ReplayedGraph(None).aside(), audit):
+    for watching in (ReplayedGraph(None).on_side_stream(), audit):
         with watching, stn.nn.record(model) as steps:
             (model(images).sum() + stn.nn.penalty(steps)).backward()
     assert audit.fault is None
@@ -120,7 +120,7 @@ class Varies(runs.OwnNet):
     ("model", "reason"),
     [("Waits", "waits for the GPU"), ("Uploads", "copies between"), ("Varies", "replay differed")],
 )
-def test_what_a_replay_would_get_wrong_is_named(tmp_path, model, reason):
+def test_the_error_names_what_a_replay_would_get_wrong(tmp_path, model, reason):
     random.seed(0)
     with pytest.raises(stn.InputError, match=reason):
         runs.run(tmp_path, f"model={__name__}.{model}", "cuda_graph=true", base=runs.SHORT)
@@ -155,8 +155,8 @@ def test_a_replay_that_spoils_any_state_is_dropped(tmp_path, monkeypatch, caplog
 @pytest.mark.parametrize(
     ("method", "result", "reason"),
     [
-        ("share_of_memory", 0.3, "so much of the GPU's memory"),
-        ("noting_waits", contextlib.nullcontext(["a.py, line 1, waits"]), "a.py, line 1, waits"),
+        ("memory_fraction", 0.3, "so much of the GPU's memory"),
+        ("recording_syncs", contextlib.nullcontext(["a.py, line 1, waits"]), "a.py, line 1, waits"),
     ],
 )
 def test_a_large_or_waiting_step_is_not_captured(
@@ -202,12 +202,12 @@ def test_a_callback_that_freezes_a_layer_takes_effect(tmp_path):
 
 @pytest.fixture
 def real_graph(monkeypatch):
-    """Our CudaGraph, over as much of torch.cuda as it uses."""
+    """Return stn's CudaGraph, with stubs for the parts of torch.cuda that it uses."""
     monkeypatch.undo()
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: types.SimpleNamespace(device=device))
     monkeypatch.setattr(torch.cuda, "CUDAGraph", object)
     monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: contextlib.nullcontext())
-    monkeypatch.setattr(capture.CudaGraph, "aside", ReplayedGraph.aside)
+    monkeypatch.setattr(capture.CudaGraph, "on_side_stream", ReplayedGraph.on_side_stream)
     generator = types.SimpleNamespace(state="sound")
     generator.clone_state = lambda: generator.state
     generator.graphsafe_set_state = lambda state: setattr(generator, "state", state)
@@ -230,14 +230,14 @@ def test_torchs_own_report_of_a_wait_is_noted(real_graph, monkeypatch):
     modes = [0]
     monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: modes[-1])
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", modes.append)
-    with real_graph.noting_waits() as waits:
+    with real_graph.recording_syncs() as waits:
         warnings.warn("Synchronization debug mode is a prototype feature", stacklevel=1)
         warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
     assert modes == [0, "warn", 0] and len(waits) == 1 and __file__ in waits[0]
 
 
 def Hooks():
-    """One of Lightning's harmless callbacks, which has put a hook on the model."""
+    """Return a Lightning callback that is normally safe, but here adds a hook to the model."""
     callback = Timer()
     callback.on_fit_start = lambda _, learner: learner.model.register_forward_hook(lambda *_: None)
     return callback
@@ -257,12 +257,12 @@ class Looks(Callback):
         (f"callbacks.own._target_={__name__}.Hooks", "a replay runs no Python"),
     ],
 )
-def test_auto_says_why_not(tmp_path, caplog, option, reason):
+def test_auto_logs_why_the_step_is_not_captured(tmp_path, caplog, option, reason):
     summary = runs.run(tmp_path, option, "trainer.max_steps=5", base=runs.SHORT)
     assert not summary["cuda_graph"] and reason in caplog.text
 
 
-def test_insisting_on_a_cpu_is_refused(tmp_path, monkeypatch):
+def test_requiring_a_graph_on_a_cpu_is_an_error(tmp_path, monkeypatch):
     monkeypatch.undo()
     with pytest.raises(stn.InputError, match="NVIDIA GPU"):
         runs.run(tmp_path, "cuda_graph=true")

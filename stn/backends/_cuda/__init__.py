@@ -1,7 +1,9 @@
-"""The CUDA backend. ``docs/cuda.md`` describes it.
+"""The CUDA backend, which ``docs/cuda.md`` describes.
 
-``_sampling``, ``_pooling`` and ``_remapping`` choose a call's kernels and launch shapes,
-``_compiler`` turns the sources into machine code, and only ``_driver`` talks to a GPU.
+A planner is a function that chooses the kernels and launch shapes for one operator call. The
+planners are in ``_sampling``, ``_pooling`` and the other modules named after operators. A variant
+is one kernel compiled with particular types and options. ``_compiler`` compiles the variants, and
+only ``_driver`` talks to a GPU.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ from stn.backends._cuda._backend import CudaBackend
 
 @functools.cache
 def load() -> Backend:
-    """The backend of every NVIDIA GPU in this process."""
+    """Return the backend that serves all NVIDIA GPUs in this process."""
     if torch.version.cuda is None or not torch.cuda.is_available():
         raise Unavailable("torch finds no NVIDIA GPU")
     try:
@@ -26,5 +28,6 @@ def load() -> Backend:
             f"NVIDIA's Python bindings can't be imported ({error}); "
             f"run `pip install 'cuda-bindings=={torch.version.cuda.split('.')[0]}.*'`"
         ) from error
-    _compiler.version()  # fails now if NVRTC is missing, so that stn.backend("cuda") is right
+    # Raise here if NVRTC is missing, so that stn.backend("cuda") doesn't report working kernels.
+    _compiler.version()
     return CudaBackend(functools.cache(lambda device: _driver.DriverGpu(device.index)))

@@ -1,4 +1,4 @@
-"""Joins the planners to a GPU."""
+"""The CUDA backend, which passes each operator call to the function that plans its launches."""
 
 from __future__ import annotations
 
@@ -58,13 +58,15 @@ PLANNERS: dict[str, Callable[[Any, Target], Run]] = {
 
 
 class Launches(NamedTuple):
-    """What a planned call will run, and where."""
+    """The GPU that a planned call will run on, and the kernel variants that it will launch."""
 
     gpu: Gpu
     variants: Sequence[Variant]
 
 
 class CudaBackend(Backend):
+    """The backend that runs stn's own CUDA kernels."""
+
     name = "cuda"
 
     def __init__(self, gpu_of: Callable[[torch.device], Gpu]) -> None:
@@ -84,28 +86,30 @@ class CudaBackend(Backend):
 
 
 class SmallerGpu(Gpu):
-    """A GPU that poses as a smaller one, so that a small call is planned as a large one was.
+    """A wrapper that makes a GPU look smaller, so that a small call is planned like a large one.
 
     Args:
-        share: How much of the real one the planners are to fill.
-        like: A variant of the large call. If its size made it take wider numbers, so does this.
+        gpu: The real GPU, which runs the kernels.
+        fraction: The fraction of the real GPU's threads that a launch should try to fill.
+        like: A kernel variant of the large call. If the call's size made that variant use wider
+            indices, floats or sums, the small call uses them too.
     """
 
-    def __init__(self, gpu: Gpu, share: float, like: Variant) -> None:
+    def __init__(self, gpu: Gpu, fraction: float, like: Variant) -> None:
         self._gpu, self.architecture = gpu, gpu.architecture
         self._settings = settings = dict((*like.types, *like.options))
         self.limits = gpu.limits._replace(
-            busy=max(round(gpu.limits.busy * share), 1),
+            busy=max(round(gpu.limits.busy * fraction), 1),
             narrow=0 if settings["I"] == "i64" else 2**30,
             terms=0 if settings.get("kWords") == 2 else 2**23,
         )
 
     def backend(self) -> CudaBackend:
-        kind = _InDoubles if self._settings.get("R") == "double" else CudaBackend
+        kind = _Float64Backend if self._settings.get("R") == "double" else CudaBackend
         return kind(lambda device: self)
 
     def load(self, variant: Variant) -> Variant:
-        return variant  # most plans are never run, so nothing is compiled until one is
+        return variant  # most plans are never run, so compilation waits for a launch
 
     def launch(
         self,
@@ -118,8 +122,8 @@ class SmallerGpu(Gpu):
         self._gpu.launch(self._gpu.load(function), grid, threads, constants, tensors)
 
 
-class _InDoubles(CudaBackend):
-    """Works out coordinates in float64, as for an image of gigabytes."""
+class _Float64Backend(CudaBackend):
+    """A backend that always computes coordinates in float64, as a multi-gigabyte image needs."""
 
     def plan(
         self, program: Program, kernel: str, params: ctypes.Structure, buffers: Sequence[Buffer]

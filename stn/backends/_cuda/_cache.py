@@ -1,4 +1,7 @@
-"""Compiled kernels and their verdicts on disk. This only saves time, so no failure is an error."""
+"""The disk cache of compiled kernels and of the results of their correctness checks.
+
+The cache only saves time, so a failure to read or write it is never an error.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +21,10 @@ def folder() -> Path:
 
 
 def read(key: str) -> bytes | None:
-    """The entry, unless it is missing or damaged."""
+    """Return the cache entry for `key`, or None if the entry is missing or damaged."""
     try:
         data = (folder() / key).read_bytes()
-    except (OSError, RuntimeError):  # the second, if there is no home at all
+    except (OSError, RuntimeError):  # RuntimeError means that there is no home directory
         return None
     digest, image = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
     return zlib.decompress(image) if digest == _digest(key, image) else None
@@ -38,7 +41,7 @@ def write(key: str, image: bytes) -> None:
     with contextlib.suppress(OSError, RuntimeError):
         path, image = folder() / key, zlib.compress(image)
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Renamed into place, so that another process sees all of an entry or none.
+        # Write a temporary file and rename it, so that other processes never see half an entry.
         partial = path.with_name(f"{uuid.uuid4().hex}.partial")
         try:
             partial.write_bytes(_digest(key, image) + image)
@@ -48,5 +51,6 @@ def write(key: str, image: bytes) -> None:
 
 
 def _digest(key: str, image: bytes) -> bytes:
-    # The driver trusts an image's own lengths and offsets, so a damaged one must never reach it.
+    # The CUDA driver trusts the lengths and offsets inside a compiled kernel, so this checksum must
+    # keep damaged entries from reaching the driver.
     return hashlib.sha256(key.encode() + image).digest()

@@ -1,4 +1,4 @@
-"""Compiles the CUDA sources with NVRTC. This needs no GPU, and no header but the project's own."""
+"""Compiles the CUDA sources with NVRTC, which needs no GPU and only this project's headers."""
 
 from __future__ import annotations
 
@@ -15,18 +15,20 @@ from stn.backends._cuda import _cache
 
 FLAGS = (
     "--std=c++17",
-    "--fmad=false",  # as on the CPU: forward and backward must round a coordinate alike
-    "--diag-suppress=111,128,177",  # the options leave code unreachable or unused, as they should
+    # As on the CPU, don't fuse multiplications and additions: the forward and backward passes must
+    # round a coordinate in the same way.
+    "--fmad=false",
+    "--diag-suppress=111,128,177",  # a kernel's options are meant to leave some code unused
 )
 
 
 class Compiled(NamedTuple):
-    image: bytes  # a cubin, or PTX
+    image: bytes  # the compiled code, as a cubin or as PTX
     log: str
 
 
 def cached_image(source: str, architecture: int) -> bytes:
-    """What the driver of a GPU of this architecture can load."""
+    """Return the compiled code for this GPU architecture, from the disk cache if it is there."""
     key = key_of(source, architecture)
     image = _cache.read(key)
     if image is None:
@@ -36,9 +38,9 @@ def cached_image(source: str, architecture: int) -> bytes:
 
 
 def key_of(source: str, architecture: int) -> str:
-    """A digest of all that shapes the source's machine code."""
-    shaping = source, headers(), _flags(architecture), build()
-    return hashlib.sha256(repr(shaping).encode()).hexdigest()
+    """Return the cache key, which is a hash of everything that affects the compiled code."""
+    inputs = source, headers(), _flags(architecture), build()
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 
 def _flags(architecture: int) -> tuple[str, ...]:
@@ -64,11 +66,15 @@ def compile_source(source: str, flags: Sequence[str]) -> Compiled:
 
 
 def target_for(architecture: int) -> str:
-    """The GPU's own machine code, or PTX for its driver to finish if NVRTC is older than it."""
+    """Return NVRTC's target name for a GPU architecture.
+
+    The target is the GPU's own machine code if NVRTC supports it. For a GPU that is newer than
+    NVRTC, the target is PTX, which the driver compiles.
+    """
     (known,) = _call(nvrtc.nvrtcGetSupportedArchs)
     if architecture in known:
         return f"sm_{architecture}"
-    # Parameters are read in place (__grid_constant__), which starts with sm_70.
+    # The kernels' parameters are __grid_constant__, which needs sm_70 or newer.
     if older := [n for n in known if 70 <= n < architecture]:
         return f"compute_{max(older)}"
     raise Unavailable(
@@ -84,14 +90,14 @@ def version() -> tuple[int, ...]:
 
 @functools.cache
 def build() -> str:
-    """NVRTC's full version. Only the heading of its PTX tells a patch release from another."""
+    """Return NVRTC's full version, from a PTX header, which alone shows the patch release."""
     ptx = compile_source("", ["--gpu-architecture=compute_90"]).image.decode()
     return "\n".join(line for line in ptx.splitlines() if line.startswith("//"))
 
 
 @functools.cache
 def headers() -> tuple[tuple[bytes, bytes], ...]:
-    """The name and text of every file that a kernel may include."""
+    """Return the name and contents of every file that a kernel may include."""
     root, patterns = _folders.sources(), ("common/*.h", "cuda/*.h", "cuda/*.cu")
     paths = sorted(path for pattern in patterns for path in root.glob(pattern))
     return tuple((p.relative_to(root).as_posix().encode(), p.read_bytes()) for p in paths)
@@ -100,7 +106,7 @@ def headers() -> tuple[tuple[bytes, bytes], ...]:
 def _call(function: Callable[..., Any], *args: Any) -> list[Any]:
     try:
         status, *results = function(*args)
-    except (RuntimeError, OSError) as error:  # the bindings look for the library at the first call
+    except (RuntimeError, OSError) as error:  # the bindings load the library at the first call
         raise Unavailable(f"NVRTC can't be loaded: {error}") from error
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise Unavailable(f"{function.__name__} failed with {status.name}")

@@ -1,4 +1,4 @@
-"""The calls into the CUDA driver: all of the backend that only a GPU can run."""
+"""The calls into the CUDA driver. This is the only part of the backend that needs a GPU."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ from stn.backends._cuda._launch import Arguments, Gpu, Variant
 from stn.backends._cuda._verdicts import Verdicts
 from stn.backends._program import Record
 
-# What torch means by stream 0. Spelled out, since the bindings can be set to read 0 otherwise.
+# The handle of CUDA's legacy default stream, which torch calls stream 0. It is passed explicitly,
+# because NVIDIA's bindings can be configured to treat 0 as a different stream.
 _LEGACY_STREAM = 1
 _KERNEL_MODULE_VERSION = Path("/sys/module/nvidia/version")
 _NATIVE_CALLS = (
@@ -37,21 +38,25 @@ _NATIVE_CALLS = (
 def _call(function: Callable[..., Any], *args: Any) -> Any:
     status, *results = function(*args)
     if status != driver.CUresult.CUDA_SUCCESS:
-        short = status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
-        kind = torch.OutOfMemoryError if short else RuntimeError
+        out_of_memory = status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+        kind = torch.OutOfMemoryError if out_of_memory else RuntimeError
         raise kind(f"{function.__name__} failed with {status.name}")
     return results[0] if results else None
 
 
 def _set_up(failure: str, work: Callable[[], Any]) -> Any:
-    """A lack of memory may pass, so it fails this call only. Anything else is `Unavailable`."""
+    """Run a setup step, and turn its RuntimeError into `Unavailable`.
+
+    Running out of memory may be temporary. The step is then retried once, except during a graph
+    capture, and the OutOfMemoryError fails only the current call.
+    """
     try:
         try:
             return work()
         except torch.OutOfMemoryError:
             if torch.cuda.is_current_stream_capturing():
                 raise
-            torch.cuda.empty_cache()  # the driver can't take what torch's allocator holds
+            torch.cuda.empty_cache()  # the driver can't use memory that torch has cached
             return work()
     except torch.OutOfMemoryError:
         raise
@@ -61,7 +66,7 @@ def _set_up(failure: str, work: Callable[[], Any]) -> Any:
 
 @functools.cache
 def _entry_points() -> Record | None:
-    """The C functions that the native call path launches with."""
+    """Return the addresses of the C functions that the C++ extension needs to launch kernels."""
     try:
         library = ctypes.CDLL("libcuda.so.1")
         found = {name: getattr(library, name) for name in _NATIVE_CALLS}
@@ -72,7 +77,11 @@ def _entry_points() -> Record | None:
 
 
 def _driver_version() -> str:
-    """The driver's own API tells only which CUDA it offers, and that is all there is under WSL."""
+    """Return the driver's version number and the CUDA version that it supports.
+
+    The driver API reports only the CUDA version. The driver's number comes from the Linux kernel
+    module, and is unavailable under WSL.
+    """
     offered = _call(driver.cuDriverGetVersion)
     version = f"for CUDA {offered // 1000}.{offered % 1000 // 10}"
     with contextlib.suppress(OSError):
@@ -82,16 +91,17 @@ def _driver_version() -> str:
 
 @contextlib.contextmanager
 def _waiting_on(stream: torch.cuda.Stream) -> Iterator[None]:
-    # Someone who hunts for waits in a training loop isn't after this one, which comes only once.
-    hunting = torch.cuda.get_sync_debug_mode()
+    # Suspend torch's sync debug mode. Users turn it on to find synchronizations in a training loop,
+    # and the synchronizations in this context happen only once.
+    debug_mode = torch.cuda.get_sync_debug_mode()
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         try:
-            if hunting:
+            if debug_mode:
                 torch.cuda.set_sync_debug_mode(0)
             yield
         finally:
-            if hunting:
-                torch.cuda.set_sync_debug_mode(hunting)
+            if debug_mode:
+                torch.cuda.set_sync_debug_mode(debug_mode)
 
 
 class DriverGpu(Gpu):
@@ -111,7 +121,8 @@ class DriverGpu(Gpu):
     def load(self, variant: Variant) -> Any:
         if variant in self._functions:
             return self._functions[variant]
-        image = _compiler.cached_image(variant.source(), self.architecture)  # threads may overlap
+        # Compile outside the lock, so that several threads can compile at the same time.
+        image = _compiler.cached_image(variant.source(), self.architecture)
         with self._loading:
             if variant not in self._functions:
                 self._functions[variant] = _set_up(
@@ -155,12 +166,13 @@ class DriverGpu(Gpu):
 
     def _retain_context(self) -> Any:
         _call(driver.cuInit, 0)
-        # torch works in the primary context. It is kept for good, and so are the modules.
+        # torch uses the primary context. Neither the context nor the loaded modules are ever
+        # released.
         return _call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, self._index))
 
     def _load(self, image: bytes, name: str) -> Any:
-        # Loading allocates, which a graph capture in progress forbids unless the thread says that
-        # it is no part of the graph.
+        # Loading a module allocates memory. During a graph capture, CUDA allows that only if the
+        # thread is in the relaxed capture mode.
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         before = self._in_context(driver.cuThreadExchangeStreamCaptureMode, relaxed)
         try:
@@ -170,7 +182,7 @@ class DriverGpu(Gpu):
             self._in_context(driver.cuThreadExchangeStreamCaptureMode, before)
 
     def _in_context(self, function: Callable[..., Any], *args: Any) -> Any:
-        # The thread may have another GPU's context, or none yet if it is one of autograd's.
+        # The current thread may have another GPU's context. An autograd thread may have no context.
         _call(driver.cuCtxPushCurrent, self._context)
         try:
             return _call(function, *args)

@@ -1,4 +1,4 @@
-"""Plans the kernels whose threads work alone: the formulas, and anti-aliased sampling."""
+"""Plans the formula and anti-aliasing kernels, whose threads work independently of each other."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def formula_grad(p: FormulaParams, target: Target) -> Run:
 
 
 def _levels(p: MipParams) -> list[LevelLayout]:
-    """The image, and then the levels of its mipmap."""
+    """Return the layout of the image, followed by the layout of each mipmap level."""
     layouts, offset = [], 0
     for size in mipmap_sizes(p.image_size):
         layouts.append(LevelLayout(offset, p.mipmap_length, tuple(map(Divisor, size))))

@@ -1,4 +1,4 @@
-"""Plans the blur and local correlation, as one pass for each axis: see ``kernels/cuda/line.h``."""
+"""Plans the blur and local correlation, with one pass per axis (see ``kernels/cuda/line.h``)."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from stn.backends._cuda._launch import THREADS, Divisor, Run, Target, ceil_div
 from stn.backends._params import DTYPES, BlurParams, LnccParams
 from stn.backends._program import Buffer
 
-_MOST_TAPS = 128  # kMostTaps
-_RUN = 4
+_MOST_TAPS = 128  # must equal kMostTaps in blur.cu
+_RUN = 4  # the number of consecutive outputs that one thread computes along y or z
 
 
 class LineLayout(ctypes.Structure):
@@ -30,7 +30,7 @@ class _Result(enum.IntEnum):
 
 
 def _axes(p: BlurParams | LnccParams) -> list[int]:
-    """Those that need a pass. The result must be written even if none does."""
+    """Return the axes to filter. If there are none, return [0], so that a result is written."""
     return [axis for axis in range(3) if p.radius[axis]] or [0]
 
 
@@ -43,7 +43,8 @@ def _pass(
     *constants: Any,
     **options: int,
 ) -> Run:
-    # Along x, neighboring threads read the same cache lines anyway.
+    # Along x, each thread computes only one output, because neighboring threads already read the
+    # same cache lines.
     run, digits = _RUN if axis else 1, list(p.size)
     digits[axis] = ceil_div(digits[axis], run)
     layout = LineLayout(p.planes * math.prod(digits), tuple(map(Divisor, digits)))
@@ -69,14 +70,15 @@ def _blur_along(axis: int, p: BlurParams, target: Target) -> Run:
 
 
 def _chain(steps: Sequence[Run], target: Target) -> Run:
-    """Run the first step on all inputs, and each later step on the result of the one before."""
+    """Chain kernels: the first reads all inputs, and each later one reads the previous result."""
 
     def run(*buffers: Buffer) -> None:
         *inputs, output = buffers
         spare = (
             target.program.new(output.shape, output.strides, output.dtype) if steps[1:] else None
         )
-        # The steps alternate between two buffers, in such a way that the last writes the output.
+        # The steps alternate between two buffers, in the order that makes the last one write
+        # `output`.
         for remaining, step in zip(reversed(range(len(steps))), steps, strict=True):
             written = spare if spare and remaining % 2 else output
             step(*inputs, written)
@@ -95,7 +97,11 @@ def blur_of(source: Run, p: BlurParams, target: Target) -> Run:
 
 
 def _correlation(p: LnccParams, target: Target, *rounds: _Result) -> Run:
-    """Each round sums along every axis, and makes that result of the sums."""
+    """Plan the passes of local correlation or of its gradient.
+
+    Each entry of `rounds` takes one pass per axis to sum over the windows. It names the result that
+    the last of those passes computes from the sums.
+    """
     axes, elements = _axes(p), p.planes * math.prod(p.size)
     passes = [
         (axis, 3 if result == _Result.GRADIENT else 5, result if axis == axes[-1] else _Result.SUMS)
@@ -105,10 +111,11 @@ def _correlation(p: LnccParams, target: Target, *rounds: _Result) -> Run:
 
     def run(grad: Buffer, a: Buffer, b: Buffer, output: Buffer) -> None:
         dtype = torch.float64 if p.use_double else torch.float32
-        # Two buffers take turns, and each holds the most that a pass leaves in it.
+        # The passes alternate between two temporary buffers. Each buffer is sized for the first
+        # pass that writes it, because no later pass writes more.
         left = [3 if result == _Result.FACTORS else fields for _, fields, result in passes[:-1]]
         spares = [target.program.new((n * elements,), (1,), dtype) for n in left[:2]]
-        earlier = a  # the first pass reads no sums
+        earlier = a  # a placeholder, because the first pass reads no sums
         for number, (axis, fields, result) in enumerate(passes):
             written = spares[number % 2] if number < len(left) else output
             options = {"kFromImages": number == 0, "kFields": fields, "kResult": int(result)}
@@ -121,7 +128,7 @@ def _correlation(p: LnccParams, target: Target, *rounds: _Result) -> Run:
 
 def lncc(p: LnccParams, target: Target) -> Run:
     run = _correlation(p, target, _Result.SCORE)
-    return lambda a, b, score: run(a, a, b, score)  # it reads no gradient
+    return lambda a, b, score: run(a, a, b, score)  # the first `a` fills the unused `grad` slot
 
 
 def lncc_grad(p: LnccParams, target: Target) -> Run:

@@ -21,12 +21,12 @@ def joint_histogram(p: HistogramParams, target: Target) -> Run:
     parts = min(ceil_div(target.busy, p.batch * groups * THREADS), ceil_div(p.points, THREADS))
     blocks = p.batch * parts * groups
     shape = blocks, THREADS, p, Divisor(parts), Divisor(groups)
-    share = target.kernel("joint_histogram", _types(p, target, blocks), {}, *shape)
+    partial_sums = target.kernel("joint_histogram", _types(p, target, blocks), {}, *shape)
     add = sum_parts(target, p.batch, parts, cells, p.dtype)
 
     def run(a: Buffer, b: Buffer, weights: Buffer, table: Buffer) -> None:
         tables = target.program.new((p.batch * parts * cells,), (1,), torch.float64)
-        share(a, b, weights, tables)
+        partial_sums(a, b, weights, tables)
         add(tables, table)
 
     return run

@@ -1,4 +1,4 @@
-"""What the planners work with: variants of a kernel, their arguments, and a GPU to run them on."""
+"""The types for planning a launch: kernel variants, their arguments, and the GPU interface."""
 
 from __future__ import annotations
 
@@ -18,27 +18,31 @@ from stn.backends._params import DTYPES
 from stn.backends._program import ALIGNMENT, Action, Program, Record
 
 WARP = 32
-THREADS = 256  # kThreads
-MOST_VALUES = 8  # kMostValues
+THREADS = 256  # must equal kThreads in threads.h
+MOST_VALUES = 8  # must equal kMostValues in elements.h
 VECTOR_BYTES = ALIGNMENT
 MOST_ROUNDS = 8
 
 ITEMSIZE = {code: dtype.itemsize for dtype, code in DTYPES.items()}
 
-Run = Callable[..., None]  # takes buffers, and adds steps on them to the program
-Option = int | tuple[int, ...]  # one value, or one per axis
+# A planned operation. Calling it with buffers adds its launches to the program.
+Run = Callable[..., None]
+Option = int | tuple[int, ...]  # a compile-time option has one value, or one value per axis
 
 
 class Variant(NamedTuple):
-    """One compilation of ``kernels/cuda/<kernel>.cu``. ``threads.h`` explains the prelude."""
+    """The kernel ``kernels/cuda/<kernel>.cu``, compiled with particular types and options.
+
+    ``kernels/cuda/threads.h`` explains how the types and options are declared.
+    """
 
     kernel: str
-    types: tuple[tuple[str, str | int], ...]  # and the constants that templates take
+    types: tuple[tuple[str, str | int], ...]  # type aliases, and integer template arguments
     options: tuple[tuple[str, Option], ...]
 
     @property
     def symbol(self) -> str:
-        """The function's name, which profilers show."""
+        """The kernel function's name, as profilers show it."""
         return f"stn_{self.kernel}"
 
     def __str__(self) -> str:
@@ -46,7 +50,11 @@ class Variant(NamedTuple):
         return f"{self.kernel}[{settings}]"
 
     def distance_to(self, other: Variant) -> float:
-        """In how many settings they differ, counting each axis's apart."""
+        """Return how much two variants differ, or infinity if they are different kernels.
+
+        The distance grows with each differing type or option. Each axis of an option counts
+        separately.
+        """
         if other.kernel != self.kernel:
             return math.inf
         ours, theirs = (
@@ -60,7 +68,10 @@ class Variant(NamedTuple):
         return len(ours ^ theirs)
 
     def source(self, declare: Callable[[str, Option], str] | None = None) -> str:
-        """The text to compile. ``declare`` replaces the declaration of options as constants."""
+        """Return the source code to compile.
+
+        Options are declared as constants, unless `declare` returns other declarations for them.
+        """
         prelude = [
             f"using {name} = {value};" if isinstance(value, str) else _constant(name, value)
             for name, value in self.types
@@ -78,23 +89,30 @@ def _constant(name: str, value: Option) -> str:
 
 
 class Limits(NamedTuple):
-    """The sizes at which the planners change course. Checks lower them, to get there cheaply."""
+    """The sizes at which launch planning switches to another strategy.
 
-    # Threads that fill a large GPU. Asking the GPU would make sums differ by model.
+    Checks lower these limits, so that small inputs reach the code paths for large inputs.
+    """
+
+    # The number of threads that fills a large GPU. It is a constant, because the actual GPU's
+    # number would make the order of sums, and so their rounding, depend on the GPU model.
     busy: int = 2**18
-    blocks: int = 2**31 - 1  # along a grid's first dimension
-    narrow: int = 2**31 - 2**16  # 32-bit indices serve below this, with room for spare threads
-    terms: int = 2**23  # with no more in a sum, one word keeps 36 bits below the largest
+    blocks: int = 2**31 - 1  # the most blocks along the launch grid's first dimension
+    # 32-bit indices are used for sizes below this limit, which leaves room for spare threads.
+    narrow: int = 2**31 - 2**16
+    # The most terms in a fixed-point sum of one 64-bit word. Up to this count, the word keeps 36
+    # bits of precision relative to the largest gradient.
+    terms: int = 2**23
 
 
 class Gpu(ABC):
     architecture: int  # 90 for sm_90
     limits = Limits()
-    verdicts: Verdicts | None = None  # without them, variants are used unchecked
+    verdicts: Verdicts | None = None  # if None, kernels are used without a correctness check
 
     @abstractmethod
     def load(self, variant: Variant) -> Any:
-        """The function to launch. Raises `Unavailable` if it can't be compiled or loaded."""
+        """Return the function to launch, or raise `Unavailable` if compiling or loading fails."""
 
     @abstractmethod
     def launch(
@@ -105,25 +123,32 @@ class Gpu(ABC):
         constants: Sequence[Any],
         tensors: Sequence[Tensor],
     ) -> None:
-        """Queue a kernel whose parameters are these ctypes values and then the tensors' data."""
+        """Queue a kernel launch. Its arguments are `constants`, then the tensors' data pointers."""
 
     def record(
         self, function: Any, grid: tuple[int, int], threads: int, constants: Sequence[Any]
     ) -> Record | None:
-        """That launch for ``GpuLaunch`` in ``kernels/calls/program.h``, if it needs no Python."""
+        """Describe a launch for ``GpuLaunch`` in ``kernels/calls/program.h``.
+
+        The C++ extension can then repeat the launch without Python. Return None if this GPU doesn't
+        support that.
+        """
         return None
 
     def is_capturing(self) -> bool:
-        """Whether this thread's launches are going into a graph."""
+        """Return whether this thread's launches are being captured in a CUDA graph."""
         return False
 
     def waiting_allowed(self) -> contextlib.AbstractContextManager[object]:
-        """For another thread to enter: it then works on this one's stream, and may wait for it."""
+        """Return a context in which another thread can use and synchronize this thread's stream."""
         return contextlib.nullcontext()
 
 
 class Arguments:
-    """CUDA's ``kernelParams``: while this object lives, `address` holds a pointer to each value."""
+    """CUDA's ``kernelParams``, which is an array of pointers to a kernel's arguments.
+
+    `address` points to the array, and is valid only while this object exists.
+    """
 
     __slots__ = ("_pointers", "_table", "address")
 
@@ -137,13 +162,13 @@ class Arguments:
 
 
 class Target(NamedTuple):
-    """What a planner must know besides an operator's parameters."""
+    """The context for planning one call: the GPU, the program to add launches to, and the modes."""
 
     gpu: Gpu
     program: Program
     aligned: bool  # whether every tensor starts at a multiple of VECTOR_BYTES
     deterministic: bool
-    variants: list[Variant]  # those planned so far
+    variants: list[Variant]  # the kernel variants planned so far
 
     @property
     def busy(self) -> int:
@@ -166,29 +191,39 @@ class Target(NamedTuple):
         return functools.partial(self.program.add, action)
 
     def vector(self, itemsize: int, *multiples: int, most: int = MOST_VALUES) -> int:
-        """How many adjacent elements can move as one, given the sizes and strides round them."""
+        """Return how many adjacent elements one vector access can move.
+
+        The count is at most `most`, and divides all `multiples`, which are sizes and strides.
+        """
         count = max(min(VECTOR_BYTES // itemsize, most), 1) if self.aligned else 1
         while any(n % count for n in multiples):
             count //= 2
         return count
 
     def index_type(self, *reaches: int) -> str:
-        """The narrowest ``I`` that holds these numbers."""
+        """Return the narrowest index type, "i32" or "i64", that can hold all these numbers."""
         return "i32" if max(reaches) < self.gpu.limits.narrow else "i64"
 
     def planes_per_thread(self, planes: int, elements: int, itemsize: int) -> int:
-        """How many planes a thread should take, for about a vector's worth of bytes in flight."""
+        """Return how many planes (channels) a thread should process, to load about 16 bytes."""
         if elements < 2 * self.busy:
             return 1
         return min(max(VECTOR_BYTES // itemsize, 2), MOST_VALUES, planes)
 
     def rounds(self, threads: int) -> int:
-        """How many threads' work one should do, to share its setup and still fill the GPU twice."""
+        """Return how many pieces of work each thread should process, one after another.
+
+        More pieces per thread spread its setup cost, but enough threads must remain to fill the GPU
+        twice.
+        """
         return min(max(threads // (2 * self.busy), 1), MOST_ROUNDS)
 
 
 class Divisor(ctypes.Structure):
-    """Granlund and Montgomery's constants for dividing by a multiplication; see ``take_digit``."""
+    """A divisor, with Granlund and Montgomery's constants for dividing by a multiplication.
+
+    ``take_digit`` in ``kernels/cuda/threads.h`` uses the constants.
+    """
 
     _fields_ = (("value", ctypes.c_int64), ("magic", ctypes.c_uint32), ("shift", ctypes.c_uint32))
 
@@ -201,11 +236,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def power_above(n: int) -> int:
-    """The least power of two that is n or more."""
+def ceil_power_of_two(n: int) -> int:
+    """Return the smallest power of two that is at least n."""
     return 1 << (n - 1).bit_length()
 
 
-def power_below(n: int) -> int:
-    """The greatest power of two that is n or less, and at least 1."""
+def floor_power_of_two(n: int) -> int:
+    """Return the largest power of two that is at most n, or 1 if n is 0."""
     return 1 << max(n.bit_length() - 1, 0)

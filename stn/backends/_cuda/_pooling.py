@@ -16,8 +16,8 @@ from stn.backends._cuda._launch import (
     Run,
     Target,
     ceil_div,
-    power_above,
-    power_below,
+    ceil_power_of_two,
+    floor_power_of_two,
 )
 from stn.backends._params import DTYPES, PoolParams
 from stn.backends._program import Buffer
@@ -27,7 +27,8 @@ _COMPUTED_AS = {DTYPES[t]: "float" for t in (torch.float32, torch.float16, torch
     DTYPES[torch.float64]: "double",
     DTYPES[torch.int64]: "i64",
 }
-# Larger windows tend to follow the input's size, and each new constant costs a compilation.
+# Window sizes and strides up to this value are compiled in as constants. Larger ones tend to vary
+# with the input's size, and each new constant needs another compilation.
 _LARGEST_CONSTANT = 8
 _MOST_UNROLLED = 27
 
@@ -42,7 +43,7 @@ class PoolLayout(ctypes.Structure):
 
 
 class _Axis(NamedTuple):
-    """A `Window`."""
+    """The pooling windows along one axis, with the same fields as `Window` in ``params.h``."""
 
     size: int
     out: int
@@ -68,14 +69,14 @@ class _Axis(NamedTuple):
         return _Axis(size // run, out, kernel // run, stride // run, padding // run, dilation)
 
     def members(self, forward: bool) -> int:
-        """The most that a span can have."""
+        """Return the most pixels that one written pixel reads along this axis."""
         if self.kernel:
             return self.kernel if forward else ceil_div(self.extent, self.stride)
         read, written = (self.size, self.out) if forward else (self.out, self.size)
         return min(ceil_div(read, written) + 1, read)
 
     def is_full(self, forward: bool) -> bool:
-        """Whether every span has that many, and every window is whole."""
+        """Return whether all written pixels read equally many pixels, with no window cut off."""
         end = (self.out - 1) * self.stride + self.extent
         if self.kernel == 0 or self.padding:
             return False
@@ -89,7 +90,7 @@ class _Axis(NamedTuple):
 
 
 def _simplified(p: PoolParams) -> list[_Axis]:
-    """The same windows in the form that takes the least arithmetic."""
+    """Return equivalent pooling windows in the form that needs the least index arithmetic."""
     axes = [
         _Axis(getattr(w, "in"), w.out, w.kernel, w.stride, w.padding, w.dilation) for w in p.axis
     ]
@@ -101,25 +102,29 @@ def _simplified(p: PoolParams) -> list[_Axis]:
     return axes
 
 
-def _run(p: PoolParams, row: _Axis, target: Target) -> int:
+def _vector_run(p: PoolParams, row: _Axis, target: Target) -> int:
     if p.channels > 1 or row.kernel == 0 or row.dilation > 1:
         return 1
     return target.vector(ITEMSIZE[p.dtype], row.size, row.kernel, row.stride, row.padding)
 
 
 def _team(target: Target, members: list[int], run: int, bundles: int, planar: bool) -> list[int]:
-    """How many threads share a window along each axis."""
-    # In a plane, a long row of a window is read fastest by neighboring threads. Beyond that, a
-    # window is shared only while the GPU would otherwise be idle.
+    """Return how many threads work together on one window, along each axis."""
+    # With one channel per plane, a long window row is read fastest by neighboring threads. Apart
+    # from that case, threads share a window only if the GPU would otherwise be partly idle.
     width = members[0] * run
-    size = min(power_below(width // max(run, 4)), WARP) if planar and width >= 16 else 1
-    size = max(size, power_below(min(target.busy // bundles, math.prod(members) * run // 16)))
-    if not planar:  # the rest of a block reads neighboring channels, and should fill a cache line
+    size = min(floor_power_of_two(width // max(run, 4)), WARP) if planar and width >= 16 else 1
+    size = max(
+        size, floor_power_of_two(min(target.busy // bundles, math.prod(members) * run // 16))
+    )
+    # The block's other threads read neighboring channels, and enough of them should remain to fill
+    # a cache line.
+    if not planar:
         size = min(size, THREADS // 2 if bundles * WARP * 4 < target.busy else WARP)
     size = min(size, THREADS)
     team = []
     for count in members:
-        team.append(min(size, power_above(count)))
+        team.append(min(size, ceil_power_of_two(count)))
         size //= team[-1]
     return team
 
@@ -135,7 +140,7 @@ def _plan(name: str, given: PoolParams, target: Target, *, forward: bool) -> Run
     p = PoolParams.from_buffer_copy(given)
     largest = p.planes * p.channels * math.prod(max(w.size, w.out) for w in axes)
     reach = max(largest, abs(p.divisor), *(w.reach for w in axes))
-    run = _run(p, axes[0], target)
+    run = _vector_run(p, axes[0], target)
     axes[0] = axes[0].in_runs(run)
     p.axis = tuple(axes)
 
@@ -147,7 +152,7 @@ def _plan(name: str, given: PoolParams, target: Target, *, forward: bool) -> Run
     else:
         vector = target.planes_per_thread(p.planes, largest, ITEMSIZE[p.dtype])
         if p.planes * p.channels * math.prod(written) * WARP < target.busy * vector:
-            vector = 1  # a few large windows, for which threads are scarce
+            vector = 1  # there are only a few large windows, so use as many threads as possible
         planes, vectors = ceil_div(p.planes, vector), p.channels
     bundles = planes * vectors * math.prod(written)
 
@@ -189,7 +194,7 @@ def max_pool(p: PoolParams, target: Target) -> Run:
     kernel = _plan("max_pool", p, target, forward=True)
 
     def without_indices(input: Buffer, output: Buffer) -> None:
-        kernel(input, output, output)  # the last is never written
+        kernel(input, output, output)  # the third argument fills the unused `indices` slot
 
     return kernel if p.index_bytes else without_indices
 

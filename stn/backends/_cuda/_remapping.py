@@ -30,11 +30,11 @@ def _axes(p: RemapParams) -> list[PadAxis]:
 
 
 def _joinable(p: RemapParams, target: Target, axes: list[PadAxis], most: int) -> int:
-    """How many elements of the innermost axis can move as one."""
+    """Return how many elements of the innermost axis one vector access can move."""
     row = axes[0]
     if abs(row.stride) != 1:
         return 1
-    start = p.offset + (row.stride < 0)  # a flipped row is found by its last element
+    start = p.offset + (row.stride < 0)  # a flipped row's offset points to its last element
     multiples = (row.size, row.out, row.before, start, *(axis.stride for axis in axes[1:]))
     return target.vector(p.element_bytes, *multiples, most=most)
 
@@ -65,7 +65,7 @@ def remap(given: RemapParams, target: Target) -> Run:
     axes, size = _axes(given), given.element_bytes
     row, most = axes[0], VECTOR_BYTES
     if not row.whole and given.padding not in (Padding.CONSTANT, Padding.CIRCULAR):
-        most = 4 if len(axes) > 1 else 1  # the row's ends are read in parts
+        most = 4 if len(axes) > 1 else 1  # the padded ends are read one element at a time
     joined = _joinable(given, target, axes, most)
     axes = [axis._replace(stride=axis.stride // joined) for axis in axes]
     axes[0] = PadAxis(row.size // joined, row.out // joined, row.before // joined, row.stride)
@@ -82,7 +82,8 @@ def remap(given: RemapParams, target: Target) -> Run:
     vector = target.planes_per_thread(digits[-1], math.prod(digits), p.element_bytes)
     digits[-1] = ceil_div(digits[-1], vector)
     flipped = joined > 1 and row.stride < 0
-    parts = joined if flipped or most < VECTOR_BYTES else 1  # otherwise they never come apart
+    # The kernel splits a joined element only to flip it, or to read the padded ends of a row.
+    parts = joined if flipped or most < VECTOR_BYTES else 1
     options = {"kBytes": p.element_bytes, "kParts": parts, "kReversed": flipped, "kVector": vector}
     return _launch("remap", p, target, digits, {}, options)
 

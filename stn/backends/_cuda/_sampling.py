@@ -17,14 +17,14 @@ from stn.backends._cuda._launch import (
     Run,
     Target,
     ceil_div,
-    power_above,
-    power_below,
+    ceil_power_of_two,
+    floor_power_of_two,
 )
-from stn.backends._cuda._tiling import MOST_POINTS, Tiles, cut
+from stn.backends._cuda._tiling import MOST_POINTS, Tiles, choose_tiles
 from stn.backends._params import DTYPES, Padding, SampleParams, SourceKind, SourceParams
 from stn.backends._program import COPY, ZERO, Buffer
 
-_FEW_CHANNELS = 4  # are unrolled
+_FEW_CHANNELS = 4  # the loop over channels is unrolled up to this count
 _CACHE_LINE = 128
 
 
@@ -35,8 +35,8 @@ class SumsLayout(Structure):
     )
 
 
-class _Tiled:
-    """The kernels that run over one set of tiles."""
+class _TiledKernels:
+    """Plans kernels that all divide the output into the same tiles (rectangles of points)."""
 
     def __init__(
         self,
@@ -65,37 +65,40 @@ class _Tiled:
         return self.target.kernel(name, self.types, self.options | options, *shape, *constants)
 
     def reduction(self, name: str) -> Run:
-        """A kernel whose last tensor is theta's gradient, and what sums its blocks' shares."""
+        """Plan a kernel whose last tensor is theta's gradient.
+
+        If several blocks contribute to one matrix, a second kernel adds up their partial sums.
+        """
         matrices, dtype, ndim = self.source.batch, self.source.dtype, self.source.ndim
         count = self.tiles.tiling.blocks // matrices
         if count == 1:
             return self.kernel(name, kResultDType=dtype)
         entries = (ndim + (self.source.kind == SourceKind.PROJECTIVE)) * (ndim + 1)
-        share = self.kernel(name, kResultDType=DTYPES[torch.float64])
+        partial_sums = self.kernel(name, kResultDType=DTYPES[torch.float64])
         add = sum_parts(self.target, matrices, count, entries, dtype)
 
         def run(*buffers: Buffer) -> None:
             parts = self.target.program.new((matrices * count * entries,), (1,), torch.float64)
-            share(*buffers[:-1], parts)
+            partial_sums(*buffers[:-1], parts)
             add(parts, buffers[-1])
 
         return run
 
 
 def sum_parts(target: Target, matrices: int, count: int, entries: int, dtype: int) -> Run:
-    """From float64 (matrices, count, entries) to (matrices, entries), in a fixed order."""
+    """Plan the sum of a float64 (matrices, count, entries) tensor over axis 1, in a fixed order."""
     return target.kernel(
         "sum_parts",
         {"I": target.index_type(matrices * entries)},
         {"kDType": dtype},
         matrices * entries,
-        min(max(power_above(count), WARP), THREADS),
+        min(max(ceil_power_of_two(count), WARP), THREADS),
         *(c_int64(matrices), c_int64(count), Divisor(entries)),
     )
 
 
 def _has_pairs(grid: SourceParams, target: Target) -> bool:
-    """Whether each point's (x, y) is an aligned vector."""
+    """Return whether each grid point's (x, y) can be read as one aligned vector."""
     dense = grid.ndim == 2 and grid.stride[1:] == [2, 1] and not grid.planar_grad
     return dense and target.aligned and (grid.batch == 1 or grid.stride[0] % 2 == 0)
 
@@ -109,29 +112,36 @@ def _channel_vector(p: SampleParams, target: Target, itemsize: int, most: int) -
 
 
 def _gathered_vector(p: SampleParams, target: Target) -> int:
-    # Every tap of a vector is in registers at once.
+    # Limit the vector's length, because all the input pixels that a point reads are in registers at
+    # once, for every channel of the vector.
     most = min(64 // p.taps**p.source.ndim, MOST_VALUES)
     return _channel_vector(p, target, ITEMSIZE[p.dtype], most)
 
 
-def _sampler(p: SampleParams, target: Target, vector: int, *, per_point: bool = False) -> _Tiled:
-    """`per_point` is for a grid's gradient, where one warp must see all that a point serves."""
+def _sampler(
+    p: SampleParams, target: Target, vector: int, *, per_point: bool = False
+) -> _TiledKernels:
+    """Choose the tiles and options of a sampler kernel.
+
+    Set `per_point` for a grid's gradient. One warp must then process all the channels and images
+    that use a grid point, so that it can sum their gradients.
+    """
     source = p.source
     items, points = source.batch if per_point else p.batch, math.prod(source.size)
     few = p.channels <= _FEW_CHANNELS
     lanes = 1
     if p.image_channel_stride == 1 and not few:
         line = _CACHE_LINE // (vector * ITEMSIZE[p.dtype])
-        lanes = min(power_below(p.channels // vector), line, WARP)
+        lanes = min(floor_power_of_two(p.channels // vector), line, WARP)
     elif per_point:
-        lanes = min(power_below(min(target.busy // (items * points), p.channels // 4)), 8)
+        lanes = min(floor_power_of_two(min(target.busy // (items * points), p.channels // 4)), 8)
     loads = p.taps**source.ndim * p.channels * (2 if source.use_double else 1)
-    tiles = cut(
+    tiles = choose_tiles(
         target,
         source,
         items,
         run=16 if lanes == 1 else 8,
-        points=min(power_below(24 // loads), MOST_POINTS) if few else 1,
+        points=min(floor_power_of_two(24 // loads), MOST_POINTS) if few else 1,
         channels=p.channels,
         lanes=lanes,
         vector=vector,
@@ -140,12 +150,13 @@ def _sampler(p: SampleParams, target: Target, vector: int, *, per_point: bool = 
     return _over_image(p, target, tiles, vector)
 
 
-def _over_image(p: SampleParams, target: Target, tiles: Tiles, vector: int) -> _Tiled:
-    """With the options of ``stencil.h``."""
+def _over_image(p: SampleParams, target: Target, tiles: Tiles, vector: int) -> _TiledKernels:
+    """Combine the tiles with the options that ``kernels/cuda/stencil.h`` describes."""
     source, axes = p.source, range(p.source.ndim)
     is_grid = source.kind < SourceKind.AFFINE
     pairs = all(p.image_size[a] > 1 and p.padding[a] != Padding.CIRCULAR for a in axes)
-    # From sm_90 on, these stencils fit into 64 registers. The others would spill.
+    # On sm_90 and newer, these interpolations fit in 64 registers, which allows 4 blocks per
+    # multiprocessor. The others would spill registers under that limit.
     light = p.taps**source.ndim <= 4 and pairs and vector <= 4 and not source.use_double
     light &= target.gpu.architecture >= 90
     options = {
@@ -160,7 +171,7 @@ def _over_image(p: SampleParams, target: Target, tiles: Tiles, vector: int) -> _
         "kChannels": p.channels if p.channels <= _FEW_CHANNELS else 0,
     }
     step = max(p.out_point_stride, source.stride[1] if is_grid else 0)
-    return _Tiled(
+    return _TiledKernels(
         target, p, tiles, max(math.prod(source.size) * step, p.channels, p.batch), options
     )
 
@@ -178,7 +189,8 @@ def sample_source_grad(p: SampleParams, target: Target) -> Run:
 
 
 def sample_image_grad(p: SampleParams, target: Target) -> Run:
-    # Four floats can be added at once from sm_90 on. Otherwise a warp's lanes should be adjacent.
+    # On sm_90 and newer, one atomic can add four floats. Otherwise each thread takes one channel at
+    # a time, so that the threads of a warp write adjacent addresses.
     fours = not (target.deterministic or p.source.use_double) and target.gpu.architecture >= 90
     vector = 4 if fours and _channel_vector(p, target, 4, most=4) == 4 else 1
     return _scattering(p, _sampler(p, target, vector), "sample_image_grad")
@@ -196,8 +208,11 @@ def sample_grads(p: SampleParams, target: Target) -> Run:
     return run
 
 
-def _scattering(p: SampleParams, sampler: _Tiled, name: str, **options: int) -> Run:
-    """A kernel of ``scatter.h``, from the output's gradient first to the image's last."""
+def _scattering(p: SampleParams, sampler: _TiledKernels, name: str, **options: int) -> Run:
+    """Plan a kernel that adds up the image's gradient (see ``kernels/cuda/scatter.h``).
+
+    The returned function takes the output's gradient first and the image's gradient last.
+    """
     program = sampler.target.program
     if sampler.target.deterministic:
         return _fixed_point_scattering(p, sampler, name, **options)
@@ -209,18 +224,20 @@ def _scattering(p: SampleParams, sampler: _Tiled, name: str, **options: int) -> 
         if image_grad.dtype != dtype:
             sums = program.new(image_grad.shape, image_grad.strides, dtype)
         program.add(ZERO, sums)
-        scatter(*buffers[:-1], sums, sums)  # reads no peaks
+        scatter(*buffers[:-1], sums, sums)  # the first `sums` fills the unused `peaks` slot
         if sums is not image_grad:
             program.add(COPY, image_grad, sums)
 
     return run
 
 
-def _fixed_point_scattering(p: SampleParams, sampler: _Tiled, name: str, **options: int) -> Run:
-    """See ``kernels/cuda/fixed_point.h``."""
+def _fixed_point_scattering(
+    p: SampleParams, sampler: _TiledKernels, name: str, **options: int
+) -> Run:
+    """Plan the image's gradient with deterministic sums (see ``kernels/cuda/fixed_point.h``)."""
     target, images, size = sampler.target, p.image_batch, p.channels * math.prod(p.image_size)
-    # All points may land on one pixel. A word also needs a sign, two flags, and two bits for cubic
-    # weights, whose magnitudes can add up to 2.6.
+    # In the worst case, all points add to one pixel. Of a word's 64 bits, one is the sign, two are
+    # flags, and two allow for cubic weights, whose magnitudes can add up to 2.6. That leaves 59.
     terms = math.prod(p.source.size) * (p.batch // images)
     bits = c_int64(59 - (terms - 1).bit_length())
     words = 2 if p.source.use_double or terms > target.gpu.limits.terms else 1
@@ -251,8 +268,8 @@ def _fixed_point_scattering(p: SampleParams, sampler: _Tiled, name: str, **optio
 
 def _peak_finder(p: SampleParams, target: Target, words: int) -> Run:
     adjacent = p.out_channel_stride == 1 and p.channels > _FEW_CHANNELS
-    lanes = min(power_below(p.channels), WARP) if adjacent else 1
-    tiles = cut(
+    lanes = min(floor_power_of_two(p.channels), WARP) if adjacent else 1
+    tiles = choose_tiles(
         target,
         p.source,
         p.batch,
@@ -266,12 +283,12 @@ def _peak_finder(p: SampleParams, target: Target, words: int) -> Run:
 
 
 def affine_grid(p: SourceParams, target: Target) -> Run:
-    tiles = cut(target, p, p.batch, run=WARP, points=2)
+    tiles = choose_tiles(target, p, p.batch, run=WARP, points=2)
     options = {"kGridPairs": p.ndim == 2 and target.aligned}
-    return _Tiled(target, p, tiles, 0, options).kernel("affine_grid")
+    return _TiledKernels(target, p, tiles, 0, options).kernel("affine_grid")
 
 
 def affine_grid_grad(p: SourceParams, target: Target) -> Run:
-    tiles = cut(target, p, p.batch, run=WARP, points=MOST_POINTS)
+    tiles = choose_tiles(target, p, p.batch, run=WARP, points=MOST_POINTS)
     reach, options = math.prod(p.size) * p.stride[1], {"kGridPairs": _has_pairs(p, target)}
-    return _Tiled(target, p, tiles, reach, options).reduction("affine_grid_grad")
+    return _TiledKernels(target, p, tiles, reach, options).reduction("affine_grid_grad")

@@ -1,4 +1,4 @@
-"""Cuts the sampler's output into the tiles of ``kernels/cuda/tiles.h``."""
+"""Divides the sampler's output into tiles, one per thread block (see ``kernels/cuda/tiles.h``)."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from stn.backends._cuda._launch import (
     Divisor,
     Target,
     ceil_div,
-    power_above,
+    ceil_power_of_two,
 )
 from stn.backends._params import SourceParams
 
-MOST_POINTS = 4  # kMostPoints
+MOST_POINTS = 4  # must equal kMostPoints in tiles.h
 
 
 class Tiling(ctypes.Structure):
@@ -33,7 +33,7 @@ class Tiles(NamedTuple):
     options: dict[str, int]
 
 
-def cut(
+def choose_tiles(
     target: Target,
     source: SourceParams,
     items: int,
@@ -45,19 +45,25 @@ def cut(
     vector: int = 1,
     split_channels: bool = False,
 ) -> Tiles:
-    """Choose the tiles.
+    """Choose how the output points are divided into rectangular tiles, one per thread block.
 
     Args:
+        target: The GPU and program that the launch is planned for.
+        source: The grid or matrix parameters, which include the output's size.
+        items: The batch size.
         run: How many points of a row a block's threads should cover side by side.
-        points: The most that a thread should have in hand.
-        split_channels: Whether blocks may divide an item's channels when there are few points.
+        points: The most points that a thread should process at once.
+        channels: The number of channels.
+        lanes: How many threads process one point and divide its channels.
+        vector: How many adjacent channels a thread loads with one access.
+        split_channels: Whether several blocks may divide an image's channels if points are few.
     """
     width, rows = source.size[0], source.size[1] * source.size[2]
     slots = THREADS // lanes
-    run = min(max(run, slots // power_above(rows)), power_above(width), slots)
+    run = min(max(run, slots // ceil_power_of_two(rows)), ceil_power_of_two(width), slots)
     while points > 1 and points * ceil_div(width, run * points) > 1.15 * ceil_div(width, run):
-        points //= 2  # too many would lie past the edge
-    threads = min(max(lanes * run * power_above(rows), WARP), THREADS)
+        points //= 2  # too many of a tile's points would lie past the end of the row
+    threads = min(max(lanes * run * ceil_power_of_two(rows), WARP), THREADS)
     across, step = ceil_div(width, run * points), threads // (lanes * run)
     steps = ceil_div(rows, step)
     blocks = items * across * steps
@@ -68,8 +74,8 @@ def cut(
     group = ceil_div(passes, groups) * lanes * vector
     groups = ceil_div(channels, group)
 
-    # Longer tiles spread the cost of reading a matrix and of reducing its gradient. A small image
-    # is one tile, so that the reduction needs no second kernel.
+    # Taller tiles spread the cost of reading a matrix and of summing its gradient. A small image
+    # becomes a single tile, so that the sum needs no second kernel.
     if across == groups == 1 and steps * passes <= MOST_ROUNDS:
         down = 1
     else:

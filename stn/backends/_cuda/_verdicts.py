@@ -1,4 +1,4 @@
-"""What became of each variant's comparison with its twin on one card, kept with the kernels."""
+"""Stores whether each compiled kernel matched the reference implementation on a given GPU."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import NamedTuple
 from stn.backends._cuda import _cache
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
-# Each outcome has a file of its own, so no process can write a pass over another's failure.
-_BY_WEIGHT = (FAILED, PASSED, SKIPPED)
+# Each outcome is stored in its own file, so that one process can't overwrite another's failure with
+# a pass. If several files exist, the first outcome in this order counts.
+_BY_PRIORITY = (FAILED, PASSED, SKIPPED)
 
 
 class Verdict(NamedTuple):
@@ -19,16 +20,18 @@ class Verdict(NamedTuple):
 
 
 class Verdicts:
-    """If the cache can't be written they last as long as the process.
+    """The results of the kernels' correctness checks on one GPU model, kept in the disk cache.
+
+    If the cache can't be written, the results last until the process ends.
 
     Args:
-        card: The GPU's model and its driver, as users read them.
-        build: All else that shapes the machine code.
+        card: The GPU's model and driver version, as shown to users.
+        build: A string that identifies everything else that affects the compiled code.
     """
 
     def __init__(self, card: str, build: str) -> None:
         self.card = card
-        self.warned: set[str] = set()  # of what this process has warned
+        self.warned: set[str] = set()  # the warnings that this process has already given
         self._folder = f"checked/{_digest(card + build)}"
         self._known: dict[str, Verdict] = {}
 
@@ -45,7 +48,7 @@ class Verdicts:
         return sorted(filter(None, map(self._look_up, names)))
 
     def _look_up(self, name: str) -> Verdict | None:
-        for outcome in _BY_WEIGHT:
+        for outcome in _BY_PRIORITY:
             if name not in self._known and (
                 data := _cache.read(f"{self._folder}/{name}.{outcome}")
             ):

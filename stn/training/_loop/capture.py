@@ -1,4 +1,4 @@
-"""What a CUDA graph demands of the code that it captures, and torch's graph itself."""
+"""Checks whether a training step can be captured as a CUDA graph, and wraps torch's graph."""
 
 import gc
 import warnings
@@ -13,12 +13,12 @@ from torch.utils._pytree import tree_leaves
 
 T = TypeVar("T")
 
-_WAITS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_SYNC_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _NEW_DATA = torch.ops.aten.lift_fresh.default
 
 
 class Audit(TorchDispatchMode):
-    """Watches a step, and keeps in `fault` the first thing in it that a replay would get wrong."""
+    """Watches a step's operators, and stores in `fault` the first one that a graph can't replay."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -29,29 +29,29 @@ class Audit(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if self.fault is None:
             tensors = [t for t in tree_leaves((args, kwargs, result)) if isinstance(t, Tensor)]
-            self.fault = self._judge(op, tensors)
+            self.fault = self._find_fault(op, tensors)
         return result
 
-    def _judge(self, op: Any, tensors: list[Tensor]) -> str | None:
-        away = [t for t in tensors if t.device.type != self.device.type]
-        if away and torch.Tag.nondeterministic_seeded in op.tags:
+    def _find_fault(self, op: Any, tensors: list[Tensor]) -> str | None:
+        off_device = [t for t in tensors if t.device.type != self.device.type]
+        if off_device and torch.Tag.nondeterministic_seeded in op.tags:
             return f"{op.name()} draws random numbers on the CPU"
-        if len(away) == len(tensors):
+        if len(off_device) == len(tensors):
             return None
-        if op is torch.ops.aten.index.Tensor:  # of unknown size only under a mask
+        if op is torch.ops.aten.index.Tensor:  # only a boolean mask makes the result's size unknown
             waits = any(t.dtype == torch.bool for t in tensors[1:-1])
         else:
-            waits = not _WAITS.isdisjoint(op.tags)
+            waits = not _SYNC_TAGS.isdisjoint(op.tags)
         if waits:
             return f"{op.name()} waits for the GPU"
-        copies = "copy" in op.name()  # elsewhere, a single number is passed by value
-        if op is _NEW_DATA or any(copies or t.dim() for t in away):
+        copies = "copy" in op.name()  # other operators take a CPU scalar by value
+        if op is _NEW_DATA or any(copies or t.dim() for t in off_device):
             return f"{op.name()} copies between the CPU and the GPU"
         return None
 
 
 class CudaGraph:
-    """One graph, and the stream that both its rehearsals and its capture run on."""
+    """A CUDA graph, with the stream on which its warm-up steps and its capture run."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
@@ -62,7 +62,7 @@ class CudaGraph:
         return device.type == "cuda"
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
+    def on_side_stream(self) -> Iterator[None]:
         main = torch.cuda.current_stream(self._stream.device)
         self._stream.wait_stream(main)
         try:
@@ -71,14 +71,18 @@ class CudaGraph:
         finally:
             main.wait_stream(self._stream)
 
-    def share_of_memory(self) -> float:
-        """What this process holds after some steps, of all that it could have."""
+    def memory_fraction(self) -> float:
+        """Return the fraction of the available GPU memory that this process has reserved."""
         held = torch.cuda.memory_reserved(self._stream.device)
         return held / (held + torch.cuda.mem_get_info(self._stream.device)[0])
 
     @contextmanager
-    def noting_waits(self) -> Iterator[list[str]]:
-        """Finds the waits that `Audit` can't: some operators avoid theirs under a dispatch mode."""
+    def recording_syncs(self) -> Iterator[list[str]]:
+        """Yield a list that, on exit, names each line of code that synchronized with the GPU.
+
+        `Audit` misses some synchronizations, because some operators avoid them under a dispatch
+        mode.
+        """
         waits: list[str] = []
         mode = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(record=True, action="always") as caught:
@@ -91,18 +95,19 @@ class CudaGraph:
         waits += [f"{w.filename}, line {w.lineno}, waits for the GPU" for w in found]
 
     def capture(self, step: Callable[[], T]) -> T:
-        # Other threads, such as a logger's, may go on using CUDA meanwhile.
+        # The thread-local mode lets other threads, such as a logger's, use CUDA during the capture.
         graph = torch.cuda.graph(
             self._graph, stream=self._stream, capture_error_mode="thread_local"
         )
         generator = torch.cuda.default_generators[self._stream.device.index]
-        spare = generator.clone_state()
+        saved_state = generator.clone_state()
         try:
-            with _without_collection(), self.aside(), graph:
+            with _without_garbage_collection(), self.on_side_stream(), graph:
                 return step()
         except BaseException:
-            # A failed capture leaves the generator's state capturing, and the next dropout raises.
-            generator.graphsafe_set_state(spare)
+            # A failed capture leaves the random generator in capture mode, which would make the
+            # next dropout call raise an error. Restore the saved state.
+            generator.graphsafe_set_state(saved_state)
             raise
 
     def replay(self) -> None:
@@ -110,8 +115,8 @@ class CudaGraph:
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
-    """An earlier graph that the garbage collector freed during a capture would break it."""
+def _without_garbage_collection() -> Iterator[None]:
+    """Pause garbage collection, because freeing an older graph during a capture breaks it."""
     gc.collect()
     was_enabled = gc.isenabled()
     gc.disable()

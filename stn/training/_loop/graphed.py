@@ -1,8 +1,10 @@
-"""The training step as one CUDA graph: distortion, forward, loss, backward and optimizer.
+"""Runs the training step as one CUDA graph: distortion, forward, loss, backward and optimizer.
 
-Every step trains, whichever way it runs, so the result is that of eager steps. The first three
-are eager: one makes the optimizer's state, one is audited, and one is watched for waits. The fourth
-is run both ways from the same state, and the graph is kept only if they agree.
+Every step updates the model, whether it runs eagerly or as a graph, so the result matches eager
+training. The first three steps are eager warm-up steps. The first creates the optimizer's state,
+the second is checked for operators that a graph can't replay, and the third is checked for
+synchronizations with the GPU. The fourth step runs both ways from the same state, and the graph is
+kept only if the results agree.
 """
 
 import logging
@@ -23,18 +25,19 @@ from stn.training._loop.datamodule import Loaders
 
 log = logging.getLogger(__name__)
 
-_AUDITED, _LAST_REHEARSAL, _COMPARED = 2, 3, 4
+_AUDITED_STEP, _LAST_WARMUP_STEP, _COMPARED_STEP = 2, 3, 4
 _INNER_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
-# Lightning's callbacks that change nothing which a step's Python reads.
+# These Lightning callbacks are safe with a graph, because they change nothing that the step's
+# Python code reads.
 _HARMLESS_CALLBACKS = (
     *(callbacks.EarlyStopping, callbacks.ModelCheckpoint, callbacks.Timer),
     *(callbacks.LearningRateMonitor, callbacks.DeviceStatsMonitor, callbacks.EMAWeightAveraging),
     *(callbacks.TQDMProgressBar, callbacks.RichProgressBar),
     *(callbacks.ModelSummary, callbacks.RichModelSummary),
 )
-# A graph keeps a step's memory to itself, and eager steps need as much again. A step that is
-# larger than this keeps the GPU busy without a graph.
-_LARGEST_SHARE_OF_MEMORY = 1 / 8
+# A graph reserves one step's memory, and eager steps need the same amount again. A step that uses
+# more than this fraction of the GPU's memory keeps the GPU busy even without a graph.
+_MAX_MEMORY_FRACTION = 1 / 8
 
 
 class Outcome(NamedTuple):
@@ -43,19 +46,19 @@ class Outcome(NamedTuple):
 
 
 def obstacle(learner: LightningModule, insist: bool) -> str | None:
-    """Why this run can't be captured, as far as its settings tell."""
+    """Return why the run's settings rule out a CUDA graph, or None if they allow one."""
     trainer = learner.trainer
     loaders, optimizer = trainer.datamodule, trainer.optimizers[0]  # type: ignore[attr-defined]
     attached = trainer.callbacks  # type: ignore[attr-defined]
     reasons = {
-        "it doesn't train on an NVIDIA GPU": not capture.CudaGraph.serves(learner.device),
-        "its data is not a DataModule": not isinstance(loaders, Loaders),
-        "it has an augmentation of its own": isinstance(loaders, Loaders)
+        "the run doesn't train on an NVIDIA GPU": not capture.CudaGraph.serves(learner.device),
+        "the data is not a DataModule": not isinstance(loaders, Loaders),
+        "the run uses a custom augmentation": isinstance(loaders, Loaders)
         and loaders.data.augment.has_own,
-        "it has several processes": trainer.world_size > 1,
-        "it accumulates gradients": trainer.accumulate_grad_batches > 1,
-        "16-mixed checks its gradients on the CPU": trainer.precision == "16-mixed",
-        "its optimizer is not fused": not all(g.get("fused") for g in optimizer.param_groups),
+        "the run uses several processes": trainer.world_size > 1,
+        "the run accumulates gradients": trainer.accumulate_grad_batches > 1,
+        "precision 16-mixed checks the gradients on the CPU": trainer.precision == "16-mixed",
+        "the optimizer is not fused": not all(g.get("fused") for g in optimizer.param_groups),
         "a callback looks at the gradients": any(
             getattr(type(callback), hook) is not getattr(Callback, hook)
             for callback in attached
@@ -80,16 +83,23 @@ def _is_known(part: object) -> bool:
 
 def decline(reason: str, insist: bool) -> None:
     if insist:
-        raise InputError(f"cuda_graph=true, but the step can't be captured: {reason}")
+        raise InputError(
+            f"cuda_graph=true, but the step can't be captured: {reason}. "
+            "Set cuda_graph=auto or cuda_graph=false to train without a CUDA graph."
+        )
     log.info("The step is not captured as a CUDA graph: %s", reason)
 
 
 class GraphedStep:
-    """Takes whole steps, and leaves no gradients, so Lightning's own optimizer step does nothing.
+    """Runs complete training steps, including the optimizer's update, as a CUDA graph.
+
+    A step leaves no gradients behind, so Lightning's own optimizer step does nothing.
 
     Args:
-        forward: from inputs and targets to their outcome.
-        seed_dropout: called before each step, with the batch's seed.
+        learner: The Lightning module that is being trained.
+        forward: Computes the loss and scores from the inputs and targets.
+        seed_dropout: Called with the batch's seed before each step.
+        insist: Whether a failure to capture raises an error, instead of continuing eagerly.
     """
 
     def __init__(
@@ -105,28 +115,28 @@ class GraphedStep:
         self._data = self._loaders.data
         self._optimizer = learner.trainer.optimizers[0]
         self._graph = capture.CudaGraph(self._device)
-        self._rates = torch.zeros(len(self._optimizer.param_groups), device=self._device)
+        self._learning_rates = torch.zeros(len(self._optimizer.param_groups), device=self._device)
         self._buffers: list[Tensor] = []
         self._tapes = [Tape(), Tape()]
         self._steps = 0
-        self._outcome: Outcome | None = None  # which each replay writes anew
+        self._outcome: Outcome | None = None  # each replay overwrites these tensors
         self._loaders.prepares_batches = False
 
     @property
     def is_captured(self) -> bool:
-        return self._steps >= _COMPARED and not self._loaders.prepares_batches
+        return self._steps >= _COMPARED_STEP and not self._loaders.prepares_batches
 
     def __call__(self, batch: Batch) -> Outcome:
-        """The outcome is good until the next call."""
+        """Train on one batch. The next call may overwrite the returned tensors."""
         given = [batch.images, self._data.task.encode(batch.labels)]
-        rates = [group["lr"] for group in self._optimizer.param_groups]
-        self._rates.copy_(torch.tensor(rates), non_blocking=True)
+        learning_rates = [group["lr"] for group in self._optimizer.param_groups]
+        self._learning_rates.copy_(torch.tensor(learning_rates), non_blocking=True)
         if not self._buffers and len(batch.indices) == self._data.spec.batch_size:
             self._buffers = [torch.empty_like(t, device=self._device) for t in given]
         fits = [(t.shape, t.dtype) for t in given] == [(t.shape, t.dtype) for t in self._buffers]
-        if (
-            not fits or self._loaders.prepares_batches
-        ):  # an epoch's last batch, or one fetched ahead
+        # Run eagerly for a batch of another shape, such as an epoch's last, or for a batch that was
+        # fetched in advance, before the graph was dropped.
+        if not fits or self._loaders.prepares_batches:
             self._seed_dropout(batch.seed)
             generators = [torch.Generator().manual_seed(s) for s in self._data.seeds(batch, True)]
             return self._step([t.to(self._device) for t in given], generators)
@@ -134,28 +144,28 @@ class GraphedStep:
         for buffer, tensor in zip(self._buffers, given, strict=True):
             buffer.copy_(tensor, non_blocking=True)
         self._steps += 1
-        if self._steps < _COMPARED:
-            return self._rehearse(batch)
-        return self._compare(batch) if self._steps == _COMPARED else self._replay(batch)
+        if self._steps < _COMPARED_STEP:
+            return self._run_eagerly(batch)
+        return self._compare(batch) if self._steps == _COMPARED_STEP else self._replay(batch)
 
-    def _rewind(self, batch: Batch) -> None:
+    def _reseed(self, batch: Batch) -> None:
         self._seed_dropout(batch.seed)
         for tape, seed in zip(self._tapes, self._data.seeds(batch, True), strict=True):
             tape.refill(seed)
 
     def _replay(self, batch: Batch) -> Outcome:
         assert self._outcome is not None
-        self._rewind(batch)
+        self._reseed(batch)
         self._graph.replay()
         return self._outcome
 
-    def _rehearse(self, batch: Batch) -> Outcome:
-        self._rewind(batch)
-        audit, is_last = capture.Audit(self._device), self._steps == _LAST_REHEARSAL
-        with self._graph.aside(), ExitStack() as watching:
-            if self._steps == _AUDITED:
+    def _run_eagerly(self, batch: Batch) -> Outcome:
+        self._reseed(batch)
+        audit, is_last = capture.Audit(self._device), self._steps == _LAST_WARMUP_STEP
+        with self._graph.on_side_stream(), ExitStack() as watching:
+            if self._steps == _AUDITED_STEP:
                 watching.enter_context(audit)
-            waits = watching.enter_context(self._graph.noting_waits()) if is_last else []
+            waits = watching.enter_context(self._graph.recording_syncs()) if is_last else []
             outcome = self._step(self._buffers, self._tapes)
         if fault := audit.fault or next(iter(waits), None):
             self.give_up(fault)
@@ -164,9 +174,9 @@ class GraphedStep:
         return outcome
 
     def _capture(self, batch: Batch) -> None:
-        if not self._insist and self._graph.share_of_memory() > _LARGEST_SHARE_OF_MEMORY:
+        if not self._insist and self._graph.memory_fraction() > _MAX_MEMORY_FRACTION:
             return self.give_up("a step takes so much of the GPU's memory that a graph may not fit")
-        self._rewind(batch)
+        self._reseed(batch)
         try:
             self._outcome = self._graph.capture(
                 lambda: self._step(self._buffers, self._tapes, capturing=True)
@@ -176,7 +186,11 @@ class GraphedStep:
             self.give_up(first_line(error))
 
     def _compare(self, batch: Batch) -> Outcome:
-        """On another batch than the captured one, which shows up any value that was baked in."""
+        """Run one step both as a graph and eagerly, and drop the graph if the results differ.
+
+        The batch is not the one that was captured, which reveals any value that the capture wrongly
+        recorded as a constant.
+        """
         state = self._state()
         with torch.no_grad():
             before = {kind: [t.clone() for t in tensors] for kind, tensors in state.items()}
@@ -185,10 +199,10 @@ class GraphedStep:
             for kind, tensors in state.items():
                 for tensor, old in zip(tensors, before[kind], strict=True):
                     tensor.copy_(old)
-        outcome = self._rehearse(batch)
+        outcome = self._run_eagerly(batch)
         with torch.no_grad():
-            # Loosely, since atomics add in any order, and Adam magnifies the smallest gradients.
-            # Written so that a NaN is no agreement.
+            # The tolerance is loose, because atomics add in any order and Adam magnifies the
+            # smallest gradients. `not a <= b` makes a NaN count as a difference.
             differing = [
                 kind
                 for kind, eager in state.items()
@@ -196,13 +210,18 @@ class GraphedStep:
             ]
             differing += [] if torch.allclose(loss, outcome.loss, rtol=1e-2) else ["loss"]
         if differing:
-            self.give_up(f"its replay differed from an eager step in: {', '.join(differing)}")
+            self.give_up(
+                f"the graph's replay differed from an eager step in: {', '.join(differing)}"
+            )
         else:
             log.info("The step is captured as a CUDA graph")
         return outcome
 
     def _state(self) -> dict[str, list[Tensor]]:
-        """All that a step changes, by kind, so that a large kind can't hide a small one's error."""
+        """Return all the tensors that a step changes, grouped by kind (weights, running_var, ...).
+
+        Kinds are compared separately, so that large values can't hide an error in small ones.
+        """
         named: list[tuple[str, Any]] = [
             ("weights", weight) for weight in self._learner.parameters()
         ]
@@ -215,7 +234,7 @@ class GraphedStep:
         return state
 
     def give_up(self, reason: str) -> None:
-        """Free the graph's memory. The remaining steps are eager."""
+        """Free the graph's memory and continue eagerly. With cuda_graph=true, raise an error."""
         self._loaders.prepares_batches = True
         self._graph, self._outcome = capture.CudaGraph(self._device), None
         decline(reason, self._insist)
@@ -231,27 +250,30 @@ class GraphedStep:
         with torch.autocast(kind, enabled=False):
             images, targets = batch
             pair = self._data.distort(images, targets, generators)
-            # Autocast's cache would keep this step's weights for all later ones.
+            # Disable autocast's cache, which would reuse this step's weights in all later steps.
             with torch.autocast(kind, torch.bfloat16, mixed, cache_enabled=False):
                 loss, scores = self._forward(*pair)
             loss.backward()
             clipping = trainer.gradient_clip_val, trainer.gradient_clip_algorithm
             learner.configure_gradient_clipping(self._optimizer, *clipping)
-            with self._rates_on_device(capturing):
+            with self._learning_rates_on_device(capturing):
                 self._optimizer.step()
             self._optimizer.zero_grad()
         return Outcome(loss.detach(), scores)
 
     @contextmanager
-    def _rates_on_device(self, capturing: bool) -> Iterator[None]:
-        """Only for the step, so that checkpoints and callbacks see the usual numbers."""
+    def _learning_rates_on_device(self, capturing: bool) -> Iterator[None]:
+        """Give the optimizer its learning rates as GPU tensors, only while the context is active.
+
+        Checkpoints and callbacks therefore still see ordinary numbers.
+        """
         groups = self._optimizer.param_groups
         usual: list[dict[str, Any]] = [
             {k: group[k] for k in ("lr", "capturable") if k in group} for group in groups
         ]
-        for group, rate in zip(groups, self._rates, strict=True):
-            group["lr"] = rate
-            if capturing and "capturable" in group:  # outside a capture, torch warns of it
+        for group, learning_rate in zip(groups, self._learning_rates, strict=True):
+            group["lr"] = learning_rate
+            if capturing and "capturable" in group:  # torch warns about it outside a capture
                 group["capturable"] = True
         try:
             yield
@@ -261,6 +283,6 @@ class GraphedStep:
 
 
 def _distance(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
-    # A buffer may be a mask of flags, or hold infinities.
+    # A buffer may be boolean or contain infinities, so convert to float64 and skip equal elements.
     pairs = ((a.double(), b.double()) for a, b in zip(first, second, strict=True))
     return sum(float((a - b).where(a != b, 0).square().sum()) for a, b in pairs) ** 0.5

@@ -1,4 +1,4 @@
-"""Runs the CUDA kernels on the host, on CPU tensors, behind the real planners and launch code."""
+"""Emulates the CUDA kernels on CPU tensors, using the real planning and launch code."""
 
 import ctypes
 import random
@@ -18,14 +18,15 @@ from tests.cuda.machine_code import lost_negations
 from tests.support.remote import _span, bytes_spanned
 
 GUARD = b"\xa5" * 256
-# Tests of 64-bit indices pass huge, mostly untouched tensors. Their accesses are still checked.
+# Tensors above this size get no guard bytes, because tests of 64-bit indices pass huge tensors that
+# are mostly untouched. Accesses to them are still checked.
 MOST_GUARDED_BYTES = 2**27
 
 _running = threading.Lock()  # the runtime's state is global
 
 
 class _Guarded:
-    """A copy of some memory between guard bytes, at the same offset from a multiple of 16."""
+    """A copy of a memory range with guard bytes on both sides, and the same alignment modulo 16."""
 
     def __init__(self, address, size):
         self.home = self.address = address
@@ -47,11 +48,11 @@ class _Guarded:
 
 
 class EmulatedGpu(Gpu):
-    """`last_blocks` runs only so many of a launch, which is how huge ones become affordable."""
+    """A GPU emulated on the CPU. To make huge launches fast, it can run only the `last_blocks`."""
 
     def __init__(self, architecture=90, *, seed=0, last_blocks=2**63, **limits):
         self.architecture, self.limits = architecture, Limits(**limits)
-        self.orders = random.Random(seed)  # every launch has its own order of threads
+        self.orders = random.Random(seed)  # gives each launch a different order of threads
         self.last_blocks = last_blocks
         self.launched = []
 
@@ -71,7 +72,7 @@ class EmulatedGpu(Gpu):
                 copy.restore()
 
     def run(self, function, grid, threads, kernel_params, ends):
-        """`ends` holds the first and the end address of all memory that the kernel may touch."""
+        """Run a kernel. `ends` lists the start and end of each memory range that it may access."""
         variant, library = function
         self.launched.append(variant)
         for name, value in variant.options:
@@ -84,9 +85,9 @@ class EmulatedGpu(Gpu):
 
 
 class EmulatedBackend(Backend):
-    """Gives each call to one of the GPUs, by its parameters.
+    """Sends each call to one of several emulated GPUs, chosen from the call's parameters.
 
-    By default two of them are so small that test inputs take the paths meant for large ones.
+    By default, two of the GPUs are so small that test inputs take the code paths for large inputs.
     """
 
     name = "cuda"
@@ -105,7 +106,7 @@ class EmulatedBackend(Backend):
 
 
 def _poison(size):
-    """NaN, wherever a kernel fails to write."""
+    """Return an action that fills a buffer with NaN, to reveal elements that no kernel writes."""
     record = {"kind": "host", "name": "poison", "entry": _POISON, "params": struct.pack("q", size)}
     return Action(lambda tensor: ctypes.memset(tensor.data_ptr(), 0xFF, size), record)
 
@@ -118,7 +119,7 @@ _POISON = c_function(_fill, ctypes.POINTER(ctypes.c_int64), ctypes.POINTER(ctype
 
 
 class NativelyLaunched(EmulatedGpu, NativeDriver):
-    """Takes launches from the native call path too. Those are not held to their tensors' bounds."""
+    """An emulated GPU that also accepts launches from the C++ extension, without bounds checks."""
 
     def __init__(self, *arguments, **options):
         EmulatedGpu.__init__(self, *arguments, **options)
@@ -143,7 +144,10 @@ class NativelyLaunched(EmulatedGpu, NativeDriver):
 
 
 class _AlsoCompiled(EmulatedGpu):
-    """NVRTC sees options as constants, so each variant is another program. It gets a sample."""
+    """An emulated GPU that also compiles a sample of the kernel variants with NVRTC.
+
+    NVRTC treats options as constants, so for NVRTC each variant is a different program.
+    """
 
     def load(self, variant):
         from stn.backends._cuda import _compiler
@@ -156,7 +160,7 @@ class _AlsoCompiled(EmulatedGpu):
 
 
 class _Forgetful(Verdicts):
-    """Keeps only the latest pass, so nearly every new call is checked."""
+    """Remembers only the latest passed check, so that nearly every new call is checked again."""
 
     def keep(self, verdict):
         assert verdict.outcome == PASSED, verdict
@@ -167,14 +171,14 @@ class _Forgetful(Verdicts):
 
 
 class _AlwaysChecked(EmulatedGpu):
-    """The kernels are right, so whatever the check of first use finds is a false alarm."""
+    """An emulated GPU that checks its correct kernels on first use, to detect false alarms."""
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
         self.verdicts = _Forgetful("the emulator", "")
 
 
-# The names that pytest's --backends takes.
+# The backend names that pytest's --backends option accepts.
 EMULATORS = {
     "emulator": EmulatedBackend,
     "emulator-native": lambda: EmulatedBackend(kind=NativelyLaunched),

@@ -23,7 +23,7 @@ if platform.system() == "Darwin":
 
 @functools.cache
 def _folder():
-    """Set STN_EMULATOR_CACHE to keep the builds between runs."""
+    """Return the build folder. Set STN_EMULATOR_CACHE to keep the builds between runs."""
     if kept := os.environ.get("STN_EMULATOR_CACHE"):
         sources = [*KERNELS.glob("c[ou]*/*"), *HERE.rglob("*.h"), *HERE.glob("*.cpp")]
         digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources)))
@@ -57,7 +57,7 @@ def _runtime_library():
 
 
 def atomics():
-    """How many the kernels of this process have made."""
+    """Return the number of atomic operations that emulated kernels have run in this process."""
     return ctypes.c_uint64.in_dll(_runtime_library(), "emulator_atomics").value
 
 
@@ -96,7 +96,7 @@ def build_kernel(name, source):
 
 
 def as_variable(name, value):
-    """Declares an option so that one build serves all the variants with the same types."""
+    """Declare an option as a variable, so that one build serves all values of the option."""
     exported = f'extern "C" {{ __attribute__((visibility("default"))) int {name}_[{MAX_RANK}]; }}'
     if isinstance(value, int):
         return f"{exported} const int& {name} = {name}_[0];"

@@ -1,5 +1,5 @@
-// What nvcc and NVRTC provide without being asked, for a host compiler. It includes nothing, which
-// keeps the many compilations short. runtime.cpp is the other half.
+// CUDA's built-in types and functions, for a host compiler. This file includes no headers, which
+// keeps the many compilations fast. runtime.cpp implements the functions that it declares.
 #pragma once
 
 #define __CUDACC__
@@ -18,13 +18,14 @@ extern Dim threadIdx, blockIdx, blockDim, gridDim;
 
 // Returns once every thread of the block has called it.
 void emulator_barrier();
-// Returns what `lane` passes, once every lane of the warp has called it.
+// Waits until every thread of the warp has called it, and returns the value passed by thread
+// `lane`.
 unsigned long long emulator_shuffle(unsigned mask, unsigned long long value, int lane);
-// Whether an access is aligned and inside a tensor. If not, the launch fails.
+// Returns whether an access is aligned and inside a tensor. If it is not, the launch fails.
 bool emulator_allows(const void* address, unsigned long bytes, bool writes);
-// Lets other threads run first, as they may before any atomic.
+// Lets other threads run first, as can happen on a GPU before any atomic operation.
 void emulator_yield();
-// How many of those there have been.
+// The number of atomic operations so far.
 extern unsigned long long emulator_atomics;
 }
 
@@ -103,7 +104,7 @@ void call_kernel(Kernel kernel, void** arguments, void (*)(Next, Rest...), Done&
   }
 }
 
-// The sizes of a kernel's parameters and then 0, to compare with what Python passes.
+// Returns the sizes of a kernel's parameters, followed by 0, to compare with what Python passes.
 template <class... Parameters>
 const unsigned long* sizes_of(void (*)(Parameters...)) {
   static const unsigned long sizes[] = {sizeof(Parameters)..., 0};

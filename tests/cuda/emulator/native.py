@@ -1,4 +1,4 @@
-"""Python objects behind the C functions that the native call path launches with."""
+"""Python implementations of the CUDA driver functions that the C++ extension calls."""
 
 import ctypes
 import functools
@@ -19,11 +19,11 @@ SIGNATURES = {
     "cuGetErrorName": (c_int, POINTER(c_char_p)),
 }
 
-_alive = []  # a graph may outlive the test that made its callbacks
+_alive = []  # keeps callbacks alive, because a graph may outlive the test that created them
 
 
 def c_function(function, *types):
-    """The address of a function that returns a status. An exception is shown, and is an error."""
+    """Wrap `function` for C and return its address. An exception prints and returns an error."""
 
     def call(*arguments):
         try:
@@ -37,7 +37,7 @@ def c_function(function, *types):
 
 
 class NativeDriver:
-    """Keeps each thread's stack of contexts. Subclasses add cuLaunchKernel."""
+    """A fake driver that tracks each thread's context stack. Subclasses add cuLaunchKernel."""
 
     def __init__(self):
         self.stacks, self.stream = {}, 0

@@ -1,9 +1,9 @@
 // Runs a kernel's blocks one after another, and a block's threads as coroutines.
 //
-// Blocks come in a random order. Within one, a random thread runs until it ends, waits at a barrier
-// or a shuffle, or yields before an atomic. So the lanes of a warp are never in step, and a result
-// that depends on the order of threads changes with the seed.
-#undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
+// Blocks run in a random order. Within a block, a random thread runs until it ends, waits at a
+// barrier or a shuffle, or yields before an atomic. The threads of a warp are therefore never in
+// lockstep, and a result that depends on the order of threads changes with the seed.
+#undef _FORTIFY_SOURCE  // the fortified longjmp refuses to switch stacks
 #define _XOPEN_SOURCE 700
 #define EMULATOR_RUNTIME
 
@@ -36,7 +36,9 @@ struct Thread {
   jmp_buf state;
   bool exists;
   unsigned shuffles;
-  unsigned long long posted[2];  // in turn, since a lane may post again before another has read
+  // The two slots alternate, because a thread may post a new value before the old one has been
+  // read.
+  unsigned long long posted[2];
 };
 
 Thread threads[kMostThreads];
@@ -82,7 +84,8 @@ void meet(Meeting& meeting, unsigned size) {
   suspend();
 }
 
-// ucontext only makes the stacks: its switches cost a system call each, and _longjmp's don't.
+// ucontext is used only to create the stacks. Its switches each cost a system call, so later
+// switches use _longjmp.
 void thread_main() {
   for (suspend();; suspend()) {
     kernel(arguments);
@@ -94,7 +97,7 @@ void create_thread(unsigned number) {
   static ucontext_t context;
   getcontext(&context);
   context.uc_stack.ss_sp = malloc(kStackBytes);
-  context.uc_stack.ss_size = kStackBytes - number % 64 * 64;  // spreads them over the cache
+  context.uc_stack.ss_size = kStackBytes - number % 64 * 64;  // avoids cache conflicts
   makecontext(&context, thread_main, 0);
   threadIdx.x = number;
   threads[number].exists = true;
@@ -149,7 +152,8 @@ bool emulator_allows(const void* pointer, unsigned long bytes, bool writes) {
   return false;
 }
 
-// Returns the first thing that went wrong, or "". Only the last `most_blocks` blocks run.
+// Runs the last `most_blocks` blocks of a launch. Returns the first error message, or "" on
+// success.
 extern "C" const char* emulator_launch(void (*entry)(void**), void** kernel_params, unsigned grid_x,
                                        unsigned grid_y, unsigned block_x, const Range* tensors,
                                        unsigned tensor_count, uint64_t seed, uint64_t most_blocks) {
@@ -165,7 +169,7 @@ extern "C" const char* emulator_launch(void (*entry)(void**), void** kernel_para
   blockDim = {block_x, 1};
   problem[0] = 0;
 
-  // Steps of a large prime, from a random start, reach every block once.
+  // Stepping by a large prime from a random start visits every block exactly once.
   const uint64_t all = 1ull * grid_x * grid_y, blocks = all < most_blocks ? all : most_blocks;
   uint64_t next = random_below(blocks);
   for (uint64_t done = 0; done < blocks && !problem[0]; ++done) {

@@ -1,4 +1,4 @@
-"""The workloads under compute-sanitizer."""
+"""Runs the calls of workloads.py under NVIDIA's compute-sanitizer."""
 
 import os
 import shutil
@@ -17,7 +17,8 @@ if not GPUS:
 @pytest.mark.parametrize("gpu", GPUS[:1], indirect=True)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_the_sanitizer_finds_no_fault(gpu, tool):
-    # NVIDIA's bindings ask the driver for functions that it may lack, which are errors of the API.
+    # NVIDIA's bindings ask the driver for functions that it may lack. The sanitizer would report
+    # those requests as API errors.
     options = ["--tool", tool, "--report-api-errors", "no", "--kernel-name", "kns=stn_"]
     done = subprocess.run(
         [
@@ -29,7 +30,7 @@ def test_the_sanitizer_finds_no_fault(gpu, tool):
             "-m",
             "tests.cuda.workloads",
         ],
-        # Without torch's allocator, each tensor has bounds of its own.
+        # Without torch's caching allocator, each tensor is a separate allocation to check.
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
         capture_output=True,
         text=True,

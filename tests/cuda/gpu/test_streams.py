@@ -14,8 +14,8 @@ from tests.cuda.workloads import (
     assert_like_torch,
     deterministic,
     image,
+    mild_affine,
     same_bits,
-    turn,
     with_gradients,
 )
 from tests.support.backends import GPUS
@@ -29,8 +29,8 @@ SHAPE = GPU_SHAPES[0]
 @pytest.mark.parametrize("name", CALLS)
 def test_a_side_stream(gpu, name):
     wanted = image(SHAPE, device=gpu)
-    x, theta, side = torch.zeros_like(wanted), turn(wanted), torch.cuda.Stream()
-    with_gradients(name, x, theta)  # compiles
+    x, theta, side = torch.zeros_like(wanted), mild_affine(wanted), torch.cuda.Stream()
+    with_gradients(name, x, theta)  # compiles the kernels
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         torch.cuda._sleep(10**8)  # a kernel on any other stream would read zeros meanwhile
@@ -42,11 +42,11 @@ def test_a_side_stream(gpu, name):
 @pytest.mark.parametrize("fixed_order", [False, True])
 @pytest.mark.parametrize("name", CALLS)
 def test_a_graph_replays_on_new_values(gpu, name, fixed_order):
-    """Capture fails if the host waits for the GPU."""
+    """The capture would fail if a call synchronized with the GPU."""
     x = image(SHAPE, device=gpu)
-    theta, graph = turn(x), torch.cuda.CUDAGraph()
+    theta, graph = mild_affine(x), torch.cuda.CUDAGraph()
     with deterministic(fixed_order):
-        with_gradients(name, x, theta)  # a capture takes only kernels that have been checked
+        with_gradients(name, x, theta)  # only kernels that are already checked can be captured
         with torch.cuda.graph(graph):
             results = with_gradients(name, x, theta)
     for seed in (1, 2):
@@ -57,7 +57,7 @@ def test_a_graph_replays_on_new_values(gpu, name, fixed_order):
 
 def test_a_first_use_inside_a_capture_is_right(gpu, monkeypatch, tmp_path):
     x = image(SHAPE, device=gpu)
-    theta, graph = turn(x), torch.cuda.CUDAGraph()
+    theta, graph = mild_affine(x), torch.cuda.CUDAGraph()
     monkeypatch.setenv("STN_CUDA_CACHE", str(tmp_path))
     card = _select.choose("cuda").native.gpu_of(x.device)
     monkeypatch.setattr(card, "verdicts", Verdicts("a new card", ""))

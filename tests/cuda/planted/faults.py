@@ -1,4 +1,4 @@
-"""For the rehearsal of scripts/check_gpu. pytest collects this file only when it is named."""
+"""Deliberate failures for testing scripts/check_gpu. pytest collects this file only by name."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-// Stands in for kernels/cuda/device.h.
+// The emulator's replacement for kernels/cuda/device.h.
 #pragma once
 
 #include "common/portable.h"
@@ -36,7 +36,7 @@ inline float half_to_float(u16 half) {
 
 inline u16 float_to_half(float x) {
   if (x != x) return 0x7fff;
-  // Counts steps of the spacing at x, so that a carry moves on into the exponent.
+  // Count in units of the float16 spacing at x, so that rounding up can carry into the exponent.
   const float size = smaller(magnitude(x), 65536.0f);
   const int exponent = larger(int(bit_cast<u32>(size) >> 23) - 113, 0);
   const int steps = int(round_even(size * 0x1p24f / float(1 << exponent)));
