@@ -52,7 +52,8 @@ struct HostCall {
     if (entry(params.data(), addresses.data()) == 0) return;
     const py::gil_scoped_acquire gil;
     PyErr_Format(PyExc_MemoryError,
-                 "%s: out of working memory. Use a smaller batch or smaller inputs.", name.c_str());
+                 "the CPU kernel %s could not allocate its working memory; use a smaller input or "
+"free some memory", name.c_str());
     throw_python_error();
   }
 };

@@ -46,7 +46,11 @@ struct SampleParams {
   i64 dtype;  // the dtype of the image, the output and their gradients
   i64 batch;  // the batch size of the output
   i64 channels;
-  i64 image_batch;  // 1 when every grid reads the same image
+  // The number of images. Without an index, it is `batch`, or 1 if every item reads the same image.
+  i64 image_batch;
+  // The address of the index, which gives the image that each output item reads, or 0 if there is
+  // none. Python leaves it at 0: the CPU's kernels set it, and CUDA's take the index separately.
+  i64 index;
   i64 image_size[3];
   // The image_* strides describe the image, or its gradient in a kernel that writes that gradient.
   i64 image_batch_stride;
@@ -64,6 +68,12 @@ struct SampleParams {
   double undefined;  // the result at a NaN coordinate: NaN, or `fill` if the dtype has no NaN
   i64 integer_fill;  // the fill of kInt16, kInt32 and kInt64 images, which a double can't hold
 };
+
+// Returns a valid image number for any entry of an index. Python has refused invalid entries, but
+// the index could change afterward, and must never cause a read outside the images.
+STN_INLINE i64 clamped_image(const SampleParams& p, i64 entry) {
+  return smaller(larger<i64>(entry, 0), p.image_batch - 1);
+}
 
 // The pooling windows along one axis.
 struct Window {

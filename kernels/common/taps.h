@@ -7,8 +7,7 @@
 //
 //   - Every index is inside the image, so it is safe to read.
 //   - A tap that must not contribute has a weight of exactly 0, and `add_weighted` skips such a
-//   tap. A NaN
-//     or an infinity in the image therefore affects only the output points that really use it.
+//     tap. A NaN or an infinity in the image therefore affects only the output points that use it.
 #pragma once
 
 #include "common/params.h"

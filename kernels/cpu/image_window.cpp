@@ -101,7 +101,7 @@ struct Mirror {
 
 }  // namespace
 
-WindowPlan::WindowPlan(const SampleParams& p, bool wanted) {
+WindowPlan::WindowPlan(const SampleParams& p, bool wanted, bool may_share) {
   const SourceParams& source = p.source;
   const int ndim = int(source.ndim), lanes = kLanes<float>;
   usable = wanted && kQuads > 0 && can_pair(p) && !source.use_double && p.fill == 0 &&
@@ -119,11 +119,14 @@ WindowPlan::WindowPlan(const SampleParams& p, bool wanted) {
   const i64 together = channel_layout ? lanes : 3,
             per_cell = channel_layout ? lanes : 2 * smaller<i64>(p.channels, 3);
   const bool fits = cells * per_cell <= kCacheFloats;
-  if (source.kind != kAffine) {
-    const double points = double(source.size[0] * source.size[1] * source.size[2]);
-    usable &= fits && double(cells) <= break_even(ndim) * points;
-  }
-  patches = usable && !fits && has_boxes(source);
+  const double points = double(source.size[0] * source.size[1] * source.size[2]);
+  // Many small regions of one image pay for its copy together. In the channel layout, that is
+  // worthwhile even if the window is larger than the L2 cache.
+  shared = usable && may_share && p.batch > p.image_batch &&
+           (fits || (channel_layout && cells * per_cell < kMaxWindowFloats)) &&
+           double(cells * p.image_batch) <= break_even(ndim) * points * double(p.batch);
+  if (source.kind != kAffine && !shared) usable &= fits && double(cells) <= break_even(ndim) * points;
+  patches = usable && !fits && !shared && has_boxes(source);
   const i64 max_groups = fits ? larger<i64>(kCacheFloats / 2 / (cells * per_cell), 1) : 1;
   const i64 groups = ceil_div(p.channels, together);
   channels =
@@ -144,7 +147,7 @@ bool ImageWindow<D>::place(Coordinates<float, D>& at, i64 n, i64 patch) {
     const Axis<float> axis = image_axis<float>(p_, a);
     const bool reads_border = axis.padding == kConstant;
     float low = reads_border ? -2 : 0, high = reads_border ? axis.size : axis.last();
-    if (p_.source.kind == kAffine) {
+    if (p_.source.kind == kAffine && !plan_.shared) {
       const Matrix<float, D>& matrix = at.matrix_of(n);
       // An affine coordinate is monotonic along each output axis, even after rounding. Its minimum
       // and maximum are therefore at corners of the patch.
@@ -173,7 +176,8 @@ bool ImageWindow<D>::place(Coordinates<float, D>& at, i64 n, i64 patch) {
     cells *= double(size_[a]);
   }
   stride_[0] = plan_.channel_layout ? L : 2;
-  if (cells > break_even(D) * points || cells * double(stride_[0]) > kMaxWindowFloats) return false;
+  if (cells > break_even(D) * points && !plan_.shared) return false;
+  if (cells * double(stride_[0]) > kMaxWindowFloats) return false;
   stride_[1] = size_[0] * stride_[0];
   stride_[2] = size_[1] * stride_[1];
   // Add two spare vectors, because the last store of a row may write past the row's end.
@@ -298,8 +302,9 @@ bool ImageWindow<D>::prepare(Coordinates<float, D>& at, i64 n, i64 t, i64 first,
                              bool keep_points) {
   if (!plan_.usable) return false;
   const i64 patch = plan_.patches ? tiling_.patch_of(t) : 0;
-  if (n != item_ || patch != patch_ || first != first_) {
-    item_ = n, patch_ = patch, first_ = first;
+  const i64 item = plan_.shared ? image_of(p_, n) : n;
+  if (item != item_ || patch != patch_ || first != first_) {
+    item_ = item, patch_ = patch, first_ = first;
     if (!(worthwhile_ = place(at, n, patch))) return false;
     const i64 together = plan_.channel_layout ? L : 1;
     float* cells = cells_.reserve(ceil_div(end - first, together) * floats_);

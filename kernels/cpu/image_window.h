@@ -24,9 +24,12 @@ struct WindowPlan {
   bool channel_layout = false;  // true for the "channels" layout, false for "pairs"
   bool patches = false;         // true for one window per patch of tiles, false for one per image
   bool mirrors = false;         // true if all axes use reflection padding, false if none does
+  bool shared = false;          // true if a whole image's window serves every item that reads it
   i64 channels = 0;             // the number of channels in one pass over an image's tiles
 
-  explicit WindowPlan(const SampleParams& p, bool wanted = true);
+  // Set `may_share` if the caller visits all items that read one image in a row, for each block of
+  // channels, whenever `shared` is true.
+  explicit WindowPlan(const SampleParams& p, bool wanted = true, bool may_share = false);
 };
 
 // Samples from a copy of an image region that has a border of zeros. Each thread has its own
@@ -54,7 +57,7 @@ class ImageWindow {
 
   template <class T>
   const T* plane(i64 n, i64 channel) const {
-    return static_cast<const T*>(images_) + (p_.image_batch == 1 ? 0 : n) * p_.image_batch_stride +
+    return static_cast<const T*>(images_) + image_of(p_, n) * p_.image_batch_stride +
            channel * p_.image_channel_stride;
   }
 
@@ -80,7 +83,8 @@ class ImageWindow {
   const Tiling<float, D>& tiling_;
   In images_;
 
-  // The batch item, patch and first channel that the window currently holds.
+  // What the window currently holds: the batch item (or the image, if items share the window), the
+  // patch and the first channel.
   i64 item_ = -1, patch_ = -1, first_ = -1;
   bool worthwhile_ = false;
   // The window's origin and size in pixels. Up to two pixels on each side are the zero border.

@@ -33,6 +33,12 @@ void sample_source_grad(const SampleParams& p, In grad, In image, In source, Out
 // have the same batch size as the grid.
 void sample_grads(const SampleParams& p, In grad, In image, In grid, Out image_grad, Out grid_grad);
 
+// The sampler and its gradients with an int64 index: output item n reads image index[n].
+void sample_regions(const SampleParams& p, In image, In source, In index, Out output);
+void sample_regions_image_grad(const SampleParams& p, In grad, In source, In index, Out image_grad);
+void sample_regions_source_grad(const SampleParams& p, In grad, In image, In source, In index,
+                                Out source_grad);
+
 void affine_grid(const SourceParams& p, In theta, Out grid);
 void affine_grid_grad(const SourceParams& p, In grad, Out theta_grad);
 

@@ -187,7 +187,7 @@ void forward(const SampleParams& p, const Word* images, In source, Word* output)
     for (i64 task = begin; task < end; ++task) {
       const i64 n = task / tiles / blocks, first = task / tiles % blocks * block;
       const i64 last = smaller(first + block, p.channels);
-      const Word* image = images + (p.image_batch == 1 ? 0 : n) * p.image_batch_stride;
+      const Word* image = images + image_of(p, n) * p.image_batch_stride;
       Word* out = output + n * p.out_batch_stride;
       nearest_pixels.find(p, coordinates, n, task % tiles);
       if (whole_pixels) {

@@ -100,7 +100,7 @@ class PlanePrefetcher {
     const i64 reduction = D == 2 && p.image_batch * p.channels * pixels > 1 << 21 ? 12 : 2;
     const bool worthwhile =
         p.image_stride[0] == 1 && pixels <= reduction * points && fits_cache(p, end - first);
-    if (!worthwhile || (end == p.channels && n + 1 >= p.image_batch)) return;
+    if (!worthwhile || (end == p.channels && (p.index || n + 1 >= p.image_batch))) return;
     const i64 stride = p.image_channel_stride;
     offset_ = i64(tile.progress * float(pixels)) +
               (end < p.channels ? (end - first) * stride : p.image_batch_stride - first * stride);

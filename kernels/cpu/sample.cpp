@@ -63,7 +63,7 @@ void sample_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>
   with_pixel<typename S::R>(p.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
     const T* image =
-        static_cast<const T*>(images) + (p.image_batch == 1 ? 0 : n) * p.image_batch_stride;
+        static_cast<const T*>(images) + image_of(p, n) * p.image_batch_stride;
     T* out = static_cast<T*>(output) + n * p.out_batch_stride;
     if constexpr (kMayInterleave<S, T>) {
       if (is_interleaved(p)) return sample_interleaved(p, tile, stencils, image, out);
@@ -83,7 +83,7 @@ void sample_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>
 
 template <class S>
 void forward(const SampleParams& p, In image, In source, Out output) {
-  const WindowPlan plan(p);
+  const WindowPlan plan(p, true, /*may_share=*/true);
   const Tiling<typename S::R, S::D> tiling(p.source, true, plan.patches);
   const int threads = threads_for(sampling_cycles(p));
   const i64 tiles = tiling.tiles();
@@ -91,14 +91,23 @@ void forward(const SampleParams& p, In image, In source, Out output) {
   if (!channels_in_lanes(p) && !is_interleaved(p))
     block = smaller(block, ceil_div(p.channels, ceil_div<i64>(threads, p.batch * tiles)));
   const i64 blocks = ceil_div(p.channels, block);
+  const ItemsByImage items(p);
 
   parallel_for(p.batch * blocks * tiles, threads, [&](i64 begin, i64 end) {
     Coordinates<typename S::R, S::D> coordinates(p, tiling, source);
     Stencils<S> stencils;
     WindowOf<S> window(p, plan, tiling, image);
     for (i64 task = begin; task < end; ++task) {
-      const i64 n = task / tiles / blocks, first = task / tiles % blocks * block;
-      const i64 last = smaller(first + block, p.channels);
+      // A pass is one block of channels of one item. Items that read the same image are processed
+      // one after another, while that image is in the cache.
+      const i64 pass = task / tiles;
+      i64 position = pass / blocks, first = pass % blocks * block;
+      if (plan.shared) {  // finish a block of channels in all those items before the next block
+        const i64 i = items.image_at(position), start = items.start(i), count = items.count(i);
+        position = start + (pass - start * blocks) % count;
+        first = (pass - start * blocks) / count * block;
+      }
+      const i64 n = items.item_at(position), last = smaller(first + block, p.channels);
       if (window.sample(coordinates, n, task % tiles, first, last, output)) continue;
       coordinates.move_to(n, task % tiles);
       stencils.template find<false>(p, coordinates.tile);
@@ -117,6 +126,10 @@ void sample(const SampleParams& p, In image, In source, Out output) {
     else
       forward<S>(p, image, source, output);
   });
+}
+
+void sample_regions(const SampleParams& p, In image, In source, In index, Out output) {
+  sample(with_index(p, index), image, source, output);
 }
 
 }  // namespace stn

@@ -207,7 +207,8 @@ void backward(const SampleParams& p, In grad, In values, In source, Out image_gr
   const Tiling<R, S::D> tiling(p.source, true);
   const int threads = threads_for(3 * sampling_cycles(p));
   const i64 pixels = image_pixels(p), tiles = tiling.tiles();
-  const i64 readers = p.batch / p.image_batch;  // the number of outputs that read each image
+  const ItemsByImage items(p);
+  const i64 readers = ceil_div(p.batch, p.image_batch);  // the mean number of items per image
 
   // Each task must own a contiguous part of the gradient, so a channels_last image is not split by
   // channel.
@@ -234,9 +235,9 @@ void backward(const SampleParams& p, In grad, In values, In source, Out image_gr
       const i64 first = task / parts % blocks * block, last = smaller(first + block, p.channels);
       R* image = copies[part] + i * p.channels * pixels;
       memset(image + first * pixels, 0, (last - first) * pixels * sizeof(R));
-      const i64 stop = part_start(readers * tiles, parts, part + 1);
-      for (i64 step = part_start(readers * tiles, parts, part); step < stop; ++step) {
-        const i64 n = i + step / tiles;
+      const i64 steps = items.count(i) * tiles, stop = part_start(steps, parts, part + 1);
+      for (i64 step = part_start(steps, parts, part); step < stop; ++step) {
+        const i64 n = items.item_at(items.start(i) + step / tiles);
         if (!single_pass) {
           worker.coordinates.move_to(n, step % tiles);
           worker.stencils.template find<false>(p, tile);
@@ -256,6 +257,11 @@ void backward(const SampleParams& p, In grad, In values, In source, Out image_gr
 
 void sample_image_grad(const SampleParams& p, In grad, In source, Out image_grad) {
   sample_grads(p, grad, nullptr, source, image_grad, nullptr);
+}
+
+void sample_regions_image_grad(const SampleParams& p, In grad, In source, In index,
+                               Out image_grad) {
+  sample_image_grad(with_index(p, index), grad, source, image_grad);
 }
 
 void sample_grads(const SampleParams& p, In grad, In image, In grid, Out image_grad,

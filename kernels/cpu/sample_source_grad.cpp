@@ -67,4 +67,9 @@ void sample_source_grad(const SampleParams& p, In grad, In image, In source, Out
       p, [&](auto sampler) { backward<decltype(sampler)>(p, grad, image, source, source_grad); });
 }
 
+void sample_regions_source_grad(const SampleParams& p, In grad, In image, In source, In index,
+                                Out source_grad) {
+  sample_source_grad(with_index(p, index), grad, image, source, source_grad);
+}
+
 }  // namespace stn

@@ -2,6 +2,7 @@
 // weights for one run, which is one vector of output points.
 #pragma once
 
+#include "cpu/image_index.h"
 #include "cpu/sources.h"
 
 namespace stn {

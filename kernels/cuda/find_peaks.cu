@@ -7,9 +7,10 @@ namespace stn {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     stn_find_peaks(const __grid_constant__ SampleParams p, const __grid_constant__ Tiling t,
-                   In grad, u32* peaks) {
+                   const i64* index, In grad, u32* peaks) {
   if (block_number() >= t.blocks) return;
   const Tile tile(p.source, t);
+  const I m = image_of(p, index, tile.item);
   const I first = tile.group * I(t.channels);
   const I end = first + smaller(I(t.channels), I(p.channels) - first);
   for (I next = first; next < end; next += kLanes) {
@@ -29,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     for (int distance = kLanes; distance < kWarp; distance *= 2) {
       peak = larger(peak, exchange(peak, distance));
     }
-    if (threadIdx.x % kWarp < kLanes) atomicMax(peaks + peak_of(p, tile.item, c), peak);
+    if (threadIdx.x % kWarp < kLanes) atomicMax(peaks + peak_of(p, m, c), peak);
   }
 }
 

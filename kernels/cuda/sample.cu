@@ -15,16 +15,17 @@ STN_INLINE void copy_nearest(const SampleParams& p, const Stencil& stencil, In f
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
-    stn_sample(const __grid_constant__ SampleParams p, const __grid_constant__ Tiling t, In image,
+    stn_sample(const __grid_constant__ SampleParams p, const __grid_constant__ Tiling t, const i64* index, In image,
                In source, Out output) {
   if (block_number() >= t.blocks) return;
   const Sampler tile(p, t, source);
+  const I m = image_of(p, index, tile.item);
   const R undefined = kDType < kUInt8 ? R(bit_cast<float>(0x7fc00000)) : R(p.undefined);
   for (I row = tile.top; row < tile.bottom; row += tile.step) {
     Stencil stencils[kMostPoints];
     tile.find(row, stencils);
     for_each_channel(p, t, tile, [&](I c) {
-      const In from = image_channel(p, image, tile.item, c);
+      const In from = image_channel(p, image, m, c);
       const Out to = out_channel(p, output, tile.item, c);
       if (K == 1 && kDType > kUInt8) {
         STN_UNROLL

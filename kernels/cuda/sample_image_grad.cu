@@ -5,9 +5,10 @@ namespace stn {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     stn_sample_image_grad(const __grid_constant__ SampleParams p, const __grid_constant__ Tiling t,
-                          i64 bits, In grad, In source, const u32* peaks, Out sums) {
+                          i64 bits, const i64* index, In grad, In source, const u32* peaks, Out sums) {
   if (block_number() >= t.blocks) return;
   const Sampler tile(p, t, source);
+  const I m = image_of(p, index, tile.item);
   Scatter scatter(p, bits, peaks, sums);
   for (I row = tile.top; row < tile.bottom; row += tile.step) {
     Stencil stencils[kMostPoints];
@@ -21,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
         g[i] = load<R>(out_channel(p, grad, tile.item, c), kDType, at, kVector);
       }
       STN_UNROLL
-      for (int i = 0; i < kPoints; ++i) scatter.add(stencils[i], i, tile.item, c, g[i].at);
+      for (int i = 0; i < kPoints; ++i) scatter.add(stencils[i], i, m, c, g[i].at);
     });
   }
 }

@@ -38,14 +38,14 @@ class Scatter {
     }
   }
 
-  // Adds the gradient of this thread's point i to image n. `g` holds the output's gradient in the
+  // Adds the gradient of this thread's point i to image m. `g` holds the output's gradient in the
   // kVector channels that start at channel c.
-  STN_INLINE void add(const Stencil& stencil, int i, I n, I c, const R* g) const {
-    const i64 channel = image_offset(p_, n, c);
+  STN_INLINE void add(const Stencil& stencil, int i, I m, I c, const R* g) const {
+    const i64 channel = image_offset(p_, m, c);
     if (kVector == 4)
       return add_fours(stencil, opaque(reinterpret_cast<float*>(sums_) + channel), g);
 
-    const FixedPoint fixed(kWords ? read(peaks_ + peak_of(p_, n, c)) : 0, bits_);
+    const FixedPoint fixed(kWords ? read(peaks_ + peak_of(p_, m, c)) : 0, bits_);
     const R scaled = kWords ? fixed.scaled(g[0]) : g[0];
     R term[kTaps];
     STN_UNROLL

@@ -28,7 +28,7 @@ STN_INLINE void add_channel(const Stencil& stencil, const R* value, R fill, R gr
 // Computes one block's part of the gradient of the grid or matrix. Each output gradient that is
 // read also goes to `scatter`, which can add it to the image's gradient (see scatter.h).
 template <class S>
-STN_INLINE void differentiate(const SampleParams& p, const Tiling& t, In grad, In image, In source,
+STN_INLINE void differentiate(const SampleParams& p, const Tiling& t, const i64* index, In grad, In image, In source,
                               Out source_grad, S scatter) {
   const Sampler tile(p, t, source);
   // If all images share one grid, each thread loops over the whole batch in order.
@@ -42,6 +42,7 @@ STN_INLINE void differentiate(const SampleParams& p, const Tiling& t, In grad, I
     R sum[kMostPoints][D + 1] = {};
 #pragma unroll 1
     for (I n = tile.item; n < end; ++n) {
+      const I m = image_of(p, index, n);
       for_each_channel(p, t, tile, [&](I c) {
         Values<R> g[kMostPoints];
         R value[kMostPoints][kMostValues][kTaps];
@@ -49,7 +50,7 @@ STN_INLINE void differentiate(const SampleParams& p, const Tiling& t, In grad, I
         for (int i = 0; i < kPoints; ++i) {
           const I at = out_offset(p, stencils[i].point);
           g[i] = load<R>(out_channel(p, grad, n, c), kDType, at, kVector);
-          if (K > 1) stencils[i].fetch(image_channel(p, image, n, c), value[i]);
+          if (K > 1) stencils[i].fetch(image_channel(p, image, m, c), value[i]);
         }
         STN_UNROLL
         for (int i = 0; i < kPoints; ++i) {
@@ -57,7 +58,7 @@ STN_INLINE void differentiate(const SampleParams& p, const Tiling& t, In grad, I
           for (int v = 0; v < kVector; ++v) {
             add_channel(stencils[i], value[i][v], fill_of(p), g[i].at[v], sum[i]);
           }
-          scatter.add(stencils[i], i, n, c, g[i].at);
+          scatter.add(stencils[i], i, m, c, g[i].at);
         }
       });
     }

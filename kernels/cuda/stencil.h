@@ -2,6 +2,7 @@
 // a stencil holds the offsets and weights of all the taps of one output point.
 //
 //   kDType, kPadding(a)  as in SampleParams
+//   kIndexed             whether an index gives the image that each output item reads
 //   kFilled              whether the fill value is other than 0
 //   kPaired              whether to use find_pair, which takes half the instructions of find_taps
 //   kUnitStride          whether the image's x stride is 1, so that neighboring taps share their
@@ -125,17 +126,22 @@ struct Sampler : Tile {
   In source_;
 };
 
-STN_INLINE I image_of(const SampleParams& p, I n) { return p.image_batch == 1 ? 0 : n; }
-
-STN_INLINE i64 image_offset(const SampleParams& p, I n, I c) {
-  return image_of(p, n) * p.image_batch_stride + c * p.image_channel_stride;
+// Returns the number of the image that output item n reads. `index` is read only if kIndexed is set.
+STN_INLINE I image_of(const SampleParams& p, const i64* index, I n) {
+  if (kIndexed) return I(clamped_image(p, read(index + n)));
+  return p.image_batch == 1 ? 0 : n;
 }
 
-// Returns the index in `peaks` (see find_peaks.cu) of channel c of batch item n.
-STN_INLINE i64 peak_of(const SampleParams& p, I n, I c) { return image_of(p, n) * p.channels + c; }
+// Returns the offset of channel c of image m.
+STN_INLINE i64 image_offset(const SampleParams& p, I m, I c) {
+  return m * p.image_batch_stride + c * p.image_channel_stride;
+}
 
-STN_INLINE In image_channel(const SampleParams& p, In image, I n, I c) {
-  return opaque(advance(image, kDType, image_offset(p, n, c)));
+// Returns the index in `peaks` (see find_peaks.cu) of channel c of image m.
+STN_INLINE i64 peak_of(const SampleParams& p, I m, I c) { return m * p.channels + c; }
+
+STN_INLINE In image_channel(const SampleParams& p, In image, I m, I c) {
+  return opaque(advance(image, kDType, image_offset(p, m, c)));
 }
 
 template <class Pointer>

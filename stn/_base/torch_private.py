@@ -98,6 +98,11 @@ def unregister(library: torch.library.Library) -> None:
     getattr(library, "_destroy", bool)()
 
 
+def assert_on_device(condition: Tensor) -> None:
+    """Make the tensor's device fail if the condition is false, without waiting for the result."""
+    torch._assert_async(condition)
+
+
 def is_exporting() -> bool:
     # In some torch versions, the public function returns True whenever Dynamo traces, even if
     # nothing is being exported.

@@ -19,18 +19,22 @@ from stn.functional._ops.affine_grid import affine_grid_op
 from stn.functional._ops.formula import evaluate
 from stn.functional._ops.layout import as_channels_last, is_channels_last
 from stn.functional._ops.mipmap import footprint_op, mip_blend_op, mipmap_op
+from stn.functional._ops.regions import sample_regions_op
 from stn.functional._ops.sample import sample_op
 
 
-def sample_antialiased(input: Tensor, source: Tensor, spec: Sampling) -> Tensor:
-    sample_op.check_call(input, source, *spec)
+def sample_antialiased(
+    input: Tensor, source: Tensor, spec: Sampling, index: Tensor | None = None
+) -> Tensor:
+    op, indices = (sample_op, ()) if index is None else (sample_regions_op, (index,))
+    op.check_call(input, source, *indices, *spec)
     if spec.mode != "bilinear":
         refuse("mode", "be 'bilinear' with antialias=True", repr(spec.mode))
     if torch.compiler.is_compiling() and not are_fixed(*input.shape[2:]):
         refuse("input", "have a fixed size to be exported with antialias=True", input.shape)
     dtype = torch.float64 if source.dtype == torch.float64 else torch.float32
     image, source = (t if t.dtype == dtype else t.to(dtype) for t in (input, source))
-    output, size = sample_op(image, source, *spec), list(image.shape[2:])
+    output, size = op(image, source, *indices, *spec), list(image.shape[2:])
 
     if output.numel() > 0 and any(n > 1 for n in size):
         on_grid = spec._replace(kind="normalized") if spec.kind == "matrix" else spec
@@ -39,7 +43,8 @@ def sample_antialiased(input: Tensor, source: Tensor, spec: Sampling) -> Tensor:
             footprints = evaluate("footprint", len(size), source, None, _factors(spec, size))
         else:
             footprints = footprint_op(grid, size, *on_grid)
-        output = mip_blend_op(output, mipmap_op(image), grid, footprints, size, *on_grid)
+        levels = mipmap_op(image) if index is None else mipmap_op(image).index_select(0, index)
+        output = mip_blend_op(output, levels, grid, footprints, size, *on_grid)
         if is_channels_last(input):
             output = as_channels_last(output)
     if not input.is_floating_point():

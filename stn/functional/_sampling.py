@@ -12,6 +12,8 @@ from stn.backends._specs import COORDS, HALVES, Sampling
 from stn.functional import _arguments as arguments
 from stn.functional._antialias import sample_antialiased
 from stn.functional._ops.affine_grid import affine_grid_op
+from stn.functional._ops.index import checked_index
+from stn.functional._ops.regions import sample_regions_op
 from stn.functional._ops.replay import replayed
 from stn.functional._ops.sample import PADDING_MODES, sample_op
 
@@ -31,6 +33,7 @@ def grid_sample(
     fill: float = 0.0,
     coords: Coords | str = "normalized",
     antialias: bool = False,
+    index: Tensor | None = None,
 ) -> Tensor:
     """Sample ``input`` at the points of ``grid``: ``output[n, c, p] = input[n, c](grid[n, p])``.
 
@@ -59,6 +62,8 @@ def grid_sample(
             normalized units.
         antialias: Whether to avoid aliasing where the grid shrinks the image, by sampling
             downscaled versions of the image (a mipmap). This requires ``mode="bilinear"``.
+        index: For each of R grids, the number of the image that it reads, as in `warp`. The output
+            then has a batch size of R.
 
     Returns:
         A tensor of shape (N, C, H', W') or (N, C, D', H', W'), with the input's dtype and memory
@@ -67,6 +72,7 @@ def grid_sample(
     Raises:
         ValueError: If the shapes, dtypes or devices of the tensors do not match, or an option is
             invalid.
+        IndexError: If an entry of `index` is negative, or not less than the number of images.
 
     Example:
         >>> import torch
@@ -79,7 +85,8 @@ def grid_sample(
     arguments.require_tensor("grid", grid)
     arguments.require_choice("coords", coords, COORDS)
     size = list(grid.shape)[1:-1]
-    return _sample(input, grid, coords, size, mode, padding_mode, align_corners, fill, antialias)
+    options = mode, padding_mode, align_corners, fill, antialias
+    return _sample(input, grid, index, coords, size, *options)
 
 
 @replayed
@@ -93,6 +100,7 @@ def warp(
     align_corners: bool = False,
     fill: float = 0.0,
     antialias: bool = False,
+    index: Tensor | None = None,
 ) -> Tensor:
     """Resample images with affine or projective matrices.
 
@@ -114,6 +122,10 @@ def warp(
             outer edges of those pixels.
         fill: The value outside the image with ``"zeros"`` padding.
         antialias: Whether to avoid aliasing where the image is shrunk, as in `grid_sample`.
+        index: For each of R matrices, the number of the image that it reads, as an integer tensor
+            of shape (R,). Many regions can then read one image without copying it, and the output
+            has a batch size of R. An index on a GPU is checked by waiting for that GPU, while an
+            index on the CPU is checked there and then uploaded.
 
     Returns:
         A tensor of shape (N, C, *size), with the input's dtype and memory format.
@@ -121,6 +133,7 @@ def warp(
     Raises:
         ValueError: If the shapes, dtypes or devices of the tensors do not match, or an option is
             invalid.
+        IndexError: If an entry of `index` is negative, or not less than the number of images.
 
     Example:
         >>> import torch
@@ -128,6 +141,12 @@ def warp(
         >>> mirror = torch.tensor([[[-1.0, 0.0, 0.0], [0.0, 1.0, 0.0]]])
         >>> warp(torch.tensor([[[[1.0, 2.0, 3.0]]]]), mirror).flatten().tolist()
         [3.0, 2.0, 1.0]
+
+        Five regions of 7x7 pixels from two feature maps:
+
+        >>> maps, theta = torch.rand(2, 64, 40, 40), 0.3 * torch.eye(2, 3).repeat(5, 1, 1)
+        >>> warp(maps, theta, 7, index=torch.tensor([0, 0, 1, 0, 1])).shape
+        torch.Size([5, 64, 7, 7])
     """
     arguments.require_tensor("input", input)
     arguments.require_tensor("theta", theta)
@@ -135,7 +154,8 @@ def warp(
         size = list(input.shape)[2:]
     else:
         size = arguments.per_axis("size", size, input.dim() - 2)
-    return _sample(input, theta, "matrix", size, mode, padding_mode, align_corners, fill, antialias)
+    options = mode, padding_mode, align_corners, fill, antialias
+    return _sample(input, theta, index, "matrix", size, *options)
 
 
 @replayed
@@ -185,6 +205,7 @@ def _flag(align_corners: bool | None) -> bool:
 def _sample(
     input: Tensor,
     source: Tensor,
+    index: Tensor | None,
     kind: str,
     size: list[int],
     mode: str,
@@ -207,6 +228,10 @@ def _sample(
             source = source.float()
     value = arguments.number("fill", fill)
     options = (kind, size, mode, padding_mode, _flag(align_corners), value)
+    if index is not None:
+        index = checked_index(index, input)
     if antialias:
-        return sample_antialiased(input, source, Sampling(*options))  # type: ignore[arg-type]
+        return sample_antialiased(input, source, Sampling(*options), index)  # type: ignore[arg-type]
+    if index is not None:
+        return sample_regions_op(input, source, index, *options)
     return sample_op(input, source, *options)

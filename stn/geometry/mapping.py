@@ -162,6 +162,7 @@ class Mapping(ABC):
         size: SizeLike | None = None,
         *,
         align_corners: bool = False,
+        index: Tensor | None = None,
         **options: Any,
     ) -> Tensor:
         """Warp a batch of images or volumes with the mapping.
@@ -171,6 +172,8 @@ class Mapping(ABC):
             size: The output size in pixels. The default is the spatial size of `input`.
             align_corners: Whether -1 and 1 are the centers of the outermost pixels instead of their
                 outer edges.
+            index: For each of the mapping's transformations, the number of the image that it reads,
+                as in `stn.functional.warp`. The result then has the mapping's batch size.
             **options: `mode`, `padding_mode`, `fill` and `antialias`, as in `stn.functional.warp`.
 
         Returns:
@@ -185,7 +188,7 @@ class Mapping(ABC):
                 f"got shape {tuple(input.shape)}"
             )
         sides = tuple(input.shape[2:]) if size is None else as_size("size", size, self.ndim)
-        return self._sample(input, sides, align_corners, options)
+        return self._sample(input, sides, align_corners, options | {"index": index})
 
     def inverse(self) -> Mapping:
         """Return the inverse mapping, which takes input positions to output positions.

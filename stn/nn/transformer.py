@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+import stn.functional as SF
 from stn import geometry
+from stn.functional._ops.index import ValidIndex
 from stn._base.checks import SizeLike, as_size, check_count, check_name, check_number
 from stn._base.sizes import are_fixed
 from stn._base.torch_private import inside_function
@@ -230,22 +232,23 @@ class SpatialTransformer(nn.Module):
         Raises:
             ValueError: If `input` or the output of the localizer has the wrong shape.
         """
-        outputs, mappings = [], []
         guide = input if guide is None else guide
         updates, rotated_updates = self._predict_updates(input, guide)
-        for glimpse, update in enumerate(updates):
-            mapping = self._from_start(update, glimpse)
-            mapping = mapping if after is None else after.then(mapping)
-            output = self.sample(input, mapping)
-            if self._recorders:
+        mappings = [self._from_start(update, glimpse) for glimpse, update in enumerate(updates)]
+        if after is not None:
+            mappings = [after.then(mapping) for mapping in mappings]
+        if self.glimpses is None:
+            output = self.sample(input, mappings[0])
+        else:
+            output = self._sample_glimpses(input, mappings)
+        if self._recorders:
+            for glimpse, (mapping, update) in enumerate(zip(mappings, updates, strict=True)):
+                warped = output if self.glimpses is None else output[:, glimpse]
                 self._record(
-                    (self, input, mapping, update, output, guide, glimpse), rotated_updates
+                    (self, input, mapping, update, warped, guide, glimpse), rotated_updates
                 )
-            outputs.append(output)
-            mappings.append(mapping)
         if self.training and not torch.compiler.is_compiling() and self._penalty_check.is_active:
             self._penalty_check.count_pass(self.penalties != Penalties())
-        output = outputs[0] if self.glimpses is None else torch.stack(outputs, dim=1)
         return (output, self._one_or_all(mappings)) if return_mapping else output
 
     def locate(self, input: Tensor, guide: Tensor | None = None) -> Any:
@@ -298,6 +301,20 @@ class SpatialTransformer(nn.Module):
     def extra_repr(self) -> str:
         """Return the settings that `repr` shows."""
         return f"size={self.size}, glimpses={self.glimpses}"
+
+    def _sample_glimpses(self, input: Tensor, mappings: list[Mapping]) -> Tensor:
+        """Sample all glimpses in one call, and return them with the shape (N, glimpses, C, *size)."""
+        size = self.size or tuple(input.shape[2:])
+        thetas = [m.theta for m in mappings if isinstance(m, MatrixMapping)]
+        sources = torch.stack(thetas or [m.grid(size, self.align_corners) for m in mappings], dim=1)
+        images = torch.arange(input.shape[0], device=input.device)
+        index = ValidIndex(images[:, None].expand(sources.shape[:2]).flatten())
+        options = self.sampling | {"align_corners": self.align_corners, "index": index}
+        if thetas:
+            output = SF.warp(input, sources.flatten(0, 1), size, **options)
+        else:
+            output = SF.grid_sample(input, sources.flatten(0, 1), **options)
+        return unflatten(output, 0, sources.shape[:2])
 
     def _record(self, fields: tuple[Any, ...], rotated_updates: list[Mapping] | None) -> None:
         step = Step(*fields)

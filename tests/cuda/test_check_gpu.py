@@ -58,6 +58,7 @@ def test_every_step_reports_in_spite_of_a_failure_a_hang_and_a_crash(tmp_path):
         "operators: 1 passed, 3 failed, 2 not run",
         "use: 1 passed, 0 failed, 1 not run",
         "graph: 0 passed, 0 failed, 1 not run",
+        "registration: 0 passed, 0 failed, 1 not run",
         "huge: 2 passed, 0 failed, 0 not run",
         "sanitizer: 0 passed, 0 failed, 1 not run",
         "benchmark: 1 passed, 0 failed, 0 not run",
@@ -69,7 +70,7 @@ def test_every_step_reports_in_spite_of_a_failure_a_hang_and_a_crash(tmp_path):
 def test_steps_cut_off_by_the_time_limit_are_not_failures(tmp_path):
     check = start(tmp_path, "--seconds=0.2")
     output = check.communicate()[0]
-    assert check.returncode == 3 and output.count("0 passed, 0 failed, 1 not run") == 7, output
+    assert check.returncode == 3 and output.count("0 passed, 0 failed, 1 not run") == 8, output
 
 
 def test_an_interrupted_check_still_reports(tmp_path):

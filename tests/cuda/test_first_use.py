@@ -194,7 +194,7 @@ def test_the_doctor_lists_what_was_checked(process):
     with pytest.warns(FallbackWarning):
         checks = {check.name: check for check in _report.report()}
     assert checks["cpu variants"].ok
-    assert " agree with their twins on a test card (affine_grid 1," in checks["cpu variants"].detail
+    assert " agree with the reference implementation on a test card (affine_grid 1," in checks["cpu variants"].detail
     (failed,) = (check for check in checks.values() if not check.ok)
     assert failed.name.startswith("cpu fold[") and "values are off" in failed.detail
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import stn.functional as SF
+from stn.functional._ops.index import ValidIndex
 from stn.functional._ops.fields import advect_op, displace_op, force_op, least_jacobian_op
 
 # The input shapes for the stream and determinism tests on a real GPU, which is fast enough for
@@ -34,6 +35,16 @@ def _warp(**options):
     )
 
 
+def _regions(f, x, theta):
+    """Two regions of each image, in mixed order."""
+    index = torch.arange(2 * len(x), device=x.device).flip(0) % len(x)
+    theta, size = torch.cat([theta, 0.6 * theta]), [side // 2 + 1 for side in x.shape[2:]]
+    if f is SF:
+        return SF.warp(x, theta, size, index=ValidIndex(index))
+    grid = f.affine_grid(theta, [len(theta), x.shape[1], *size], False)
+    return f.grid_sample(x[index], grid, align_corners=False)
+
+
 def _pool(name, *arguments):
     return lambda f, x, _: getattr(f, f"{name}{x.dim() - 2}d")(x, *arguments)
 
@@ -48,6 +59,7 @@ CALLS = {
     "warp_nearest": _warp(mode="nearest", padding_mode="border"),
     "warp_bicubic": _warp(mode="bicubic"),
     "grid_sample": lambda f, x, theta: _grid_sample(f, x, theta, padding_mode="reflection"),
+    "regions": _regions,
     "max_pool": _pool("max_pool", 2),
     "max_pool_overlapping": _pool("max_pool", 3, 2, 1),
     "max_pool_global": _pool("adaptive_max_pool", 1),
@@ -146,7 +158,7 @@ def run_all(device):
         x = image((2, 8, 37, width), channels_last=channels_last, device=device)
         for name in CALLS:
             yield name, x, with_gradients(name, x)
-        for name in ("warp", "grid_sample"):
+        for name in ("warp", "grid_sample", "regions"):
             with deterministic():
                 results = with_gradients(name, x)
             yield name, x, results

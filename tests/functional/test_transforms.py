@@ -35,6 +35,10 @@ CALLS = {
         lambda x, t: SF.warp(x, t + torch.eye(3, dtype=t.dtype, device=t.device) * 2, 2),
         [IMAGE, (1, 3, 3)],
     ),
+    "warp_regions": (
+        lambda x, t: SF.warp(x, t, 2, index=torch.tensor([1, 0, 1], device=x.device)),
+        [IMAGE, (3, 2, 3)],
+    ),
     "warp_antialias": (lambda x, t: SF.warp(x, t, 2, antialias=True), [IMAGE, (2, 2, 3)]),
     "grid_sample_antialias": (
         lambda x, g: SF.grid_sample(x, g, antialias=True),

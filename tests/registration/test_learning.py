@@ -159,7 +159,7 @@ def test_unusable_training_data_is_rejected(folder, tmp_path):
     for name in ("scans", "maps"):
         shutil.copytree(folder / name, tmp_path / "both" / name)
     for root, overrides, message in [
-        ("wrong.csv", [], "line 5: .* no label map"),
+        ("wrong.csv", [], "line 5: .* not a label map"),
         ("table.csv", [f"task.atlas={folder}/scans/0.nii.gz"], "go together"),
         ("table.csv", ["data.distortion=pair"], "single scans"),
         ("table.csv", ["data.val_size=1"], "two scans"),

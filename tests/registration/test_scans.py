@@ -78,7 +78,7 @@ def test_a_conflicting_qform_and_sform_need_the_form_argument(tmp_path):
         image.set_sform(AFFINE, code)
         nibabel.save(image, tmp_path / f"{code}.nii")
     assert np.allclose(read_scan(tmp_path / "1.nii").affine, itk_affine(tmp_path / "1.nii"), 1e-4)
-    with pytest.raises(InputError, match=r"2\.nii: its qform and sform .* form=sform"):
+    with pytest.raises(InputError, match=r"2\.nii: the header's qform and sform .* form=sform"):
         read_scan(tmp_path / "2.nii")
     for form, affine in (("sform", AFFINE), ("qform", other)):
         read_scan(tmp_path / "2.nii", form=form).save(tmp_path / "resolved.nii")

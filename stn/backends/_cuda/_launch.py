@@ -15,7 +15,7 @@ from torch import Tensor
 
 from stn.backends._cuda._verdicts import Verdicts
 from stn.backends._params import DTYPES
-from stn.backends._program import ALIGNMENT, Action, Program, Record
+from stn.backends._program import ALIGNMENT, Action, Buffer, Program, Record
 
 WARP = 32
 THREADS = 256  # must equal kThreads in threads.h
@@ -169,6 +169,7 @@ class Target(NamedTuple):
     aligned: bool  # whether every tensor starts at a multiple of VECTOR_BYTES
     deterministic: bool
     variants: list[Variant]  # the kernel variants planned so far
+    index: Buffer | None = None  # for the sampler: the image that each output item reads
 
     @property
     def busy(self) -> int:

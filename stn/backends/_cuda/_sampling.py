@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from ctypes import Structure, c_int64
 from typing import Any
 
@@ -26,6 +27,8 @@ from stn.backends._program import COPY, ZERO, Buffer
 
 _FEW_CHANNELS = 4  # the loop over channels is unrolled up to this count
 _CACHE_LINE = 128
+
+Planner = Callable[[SampleParams, Target], Run]
 
 
 class SumsLayout(Structure):
@@ -62,7 +65,11 @@ class _TiledKernels:
     def kernel(self, name: str, *constants: Any, **options: int) -> Run:
         tiling, threads, _ = self.tiles
         shape = (tiling.blocks, threads, self.params, tiling)
-        return self.target.kernel(name, self.types, self.options | options, *shape, *constants)
+        launch = self.target.kernel(name, self.types, self.options | options, *shape, *constants)
+        if not isinstance(self.params, SampleParams):
+            return launch
+        # A sampler kernel's first tensor is the index. Without one, any buffer fills its place.
+        return lambda *buffers: launch(self.target.index or buffers[0], *buffers)
 
     def reduction(self, name: str) -> Run:
         """Plan a kernel whose last tensor is theta's gradient.
@@ -164,6 +171,7 @@ def _over_image(p: SampleParams, target: Target, tiles: Tiles, vector: int) -> _
         "kGridPairs": is_grid and _has_pairs(source, target),
         "kDType": p.dtype,
         "kPadding": tuple(p.padding[a] for a in axes),
+        "kIndexed": target.index is not None,
         "kFilled": p.fill != 0,
         "kPaired": p.taps == 2 and pairs,
         "kUnitStride": p.image_stride[0] == 1,
@@ -171,9 +179,8 @@ def _over_image(p: SampleParams, target: Target, tiles: Tiles, vector: int) -> _
         "kChannels": p.channels if p.channels <= _FEW_CHANNELS else 0,
     }
     step = max(p.out_point_stride, source.stride[1] if is_grid else 0)
-    return _TiledKernels(
-        target, p, tiles, max(math.prod(source.size) * step, p.channels, p.batch), options
-    )
+    reach = max(math.prod(source.size) * step, p.channels, p.batch, p.image_batch)
+    return _TiledKernels(target, p, tiles, reach, options)
 
 
 def sample(p: SampleParams, target: Target) -> Run:
@@ -208,6 +215,19 @@ def sample_grads(p: SampleParams, target: Target) -> Run:
     return run
 
 
+def with_index(planner: Planner) -> Planner:
+    """Adapt a sampler's planner to an operator whose last input is an index of images."""
+
+    def plan(p: SampleParams, target: Target) -> Run:
+        def run(*buffers: Buffer) -> None:
+            *inputs, index, output = buffers
+            planner(p, target._replace(index=index))(*inputs, output)
+
+        return run
+
+    return plan
+
+
 def _scattering(p: SampleParams, sampler: _TiledKernels, name: str, **options: int) -> Run:
     """Plan a kernel that adds up the image's gradient (see ``kernels/cuda/scatter.h``).
 
@@ -238,7 +258,7 @@ def _fixed_point_scattering(
     target, images, size = sampler.target, p.image_batch, p.channels * math.prod(p.image_size)
     # In the worst case, all points add to one pixel. Of a word's 64 bits, one is the sign, two are
     # flags, and two allow for cubic weights, whose magnitudes can add up to 2.6. That leaves 59.
-    terms = math.prod(p.source.size) * (p.batch // images)
+    terms = math.prod(p.source.size) * (p.batch if target.index else p.batch // images)
     bits = c_int64(59 - (terms - 1).bit_length())
     words = 2 if p.source.use_double or terms > target.gpu.limits.terms else 1
 

@@ -1,4 +1,4 @@
-"""The reference for the deformable registration kernels in ``kernels/cpu/fields.h``.
+"""The reference for the deformable registration kernels in ``kernels/common/params.h``.
 
 A displacement field has shape (1, ndim, *size). Its values are in voxels, and its channels are in
 (x, y, z) order. Options that have one entry per axis are in tensor order.

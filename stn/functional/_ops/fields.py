@@ -1,4 +1,4 @@
-"""The operators of deformable registration, which ``kernels/cpu/fields.h`` describes.
+"""The operators of deformable registration, which ``kernels/common/params.h`` describes.
 
 Registration never differentiates them, so they have no gradient kernels. If a derivative is
 requested, it comes from the reference implementation.

@@ -99,10 +99,10 @@ def _is_planar(source: Tensor, spec: Sampling) -> bool:
     for the grid and for its contiguous copy.
     """
     permuted = spec.kind != "matrix" and source.stride(-1) > 1 and source.stride(-2) == 1
-    return permuted and "source" not in _copies(source, spec)
+    return permuted and "source" not in required_copies(source, spec)
 
 
-def _copies(source: Tensor, spec: Sampling, grad: Tensor | None = None) -> Copies:
+def required_copies(source: Tensor, spec: Sampling, grad: Tensor | None = None) -> Copies:
     """Return the tensors that need a contiguous copy before the kernel can read them.
 
     The kernels step through all points of a grid or a gradient with a single stride.
@@ -115,7 +115,7 @@ def _copies(source: Tensor, spec: Sampling, grad: Tensor | None = None) -> Copie
     return copies
 
 
-def _describe(image: Tensor, source: Tensor, output: Tensor, spec: Sampling) -> SampleParams:
+def describe_sampling(image: Tensor, source: Tensor, output: Tensor, spec: Sampling) -> SampleParams:
     size, ndim = image.shape[2:], image.dim() - 2
     steps = [stride if n > 1 else 1 for n, stride in zip(size, image.stride()[2:], strict=True)]
     span = sum((n - 1) * step for n, step in zip(size, steps, strict=True))
@@ -186,12 +186,12 @@ class Sample(Operator):
         return empty(input, shape, is_channels_last(input))
 
     def rearrange(self, output: Tensor, _: Tensor, source: Tensor, *options: Any) -> Copies:
-        return _copies(source, Sampling(*options))
+        return required_copies(source, Sampling(*options))
 
     def describe(
         self, output: Tensor, input: Tensor, source: Tensor, *options: Any
     ) -> SampleParams:
-        return _describe(input, source, output, Sampling(*options))
+        return describe_sampling(input, source, output, Sampling(*options))
 
     def reference(self, input: Tensor, source: Tensor, *options: Any) -> Tensor:
         return reference.sample(input, source, Sampling(*options))
@@ -272,11 +272,11 @@ class SampleImageGrad(Operator):
 
     def rearrange(self, output: Tensor, *args: Any) -> Copies:
         call = _image_grad_call(*args)
-        return _copies(call.source, call.spec, call.grad)
+        return required_copies(call.source, call.spec, call.grad)
 
     def describe(self, output: Tensor, *args: Any) -> SampleParams:
         call = _image_grad_call(*args)
-        return _describe(output, call.source, call.grad, call.spec)
+        return describe_sampling(output, call.source, call.grad, call.spec)
 
     def reference(self, *args: Any) -> Tensor:
         call = _image_grad_call(*args)
@@ -306,11 +306,11 @@ class SampleSourceGrad(Operator):
 
     def rearrange(self, output: Tensor, *args: Any) -> Copies:
         grad, _, source, *options = args
-        return _copies(source, Sampling(*options), grad)
+        return required_copies(source, Sampling(*options), grad)
 
     def describe(self, output: Tensor, *args: Any) -> SampleParams:
         grad, input, source, *options = args
-        params = _describe(input, source, grad, Sampling(*options))
+        params = describe_sampling(input, source, grad, Sampling(*options))
         params.source.planar_grad = not output.is_contiguous()
         return params
 

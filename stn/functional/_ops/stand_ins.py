@@ -265,6 +265,8 @@ def _shapes(args: dict[str, Any], sizes: Sizes) -> dict[str, list[int]]:
     shapes = {
         name: _resized(t.shape, sizes, True) for name, t in args.items() if isinstance(t, Tensor)
     }
+    if "index" in shapes:  # it has one entry for each grid or matrix
+        shapes["index"] = shapes["source"][:1]
     for name, shape in shapes.items():
         if "input_size" in args:  # the operator is the gradient of a pool
             shape[2:] = [max(n, 0) for n in _windows(args).pooled(args["input_size"])]
@@ -306,6 +308,9 @@ def _values(name: str, args: dict[str, Any], generator: torch.Generator) -> Tens
 
     if name == "indices":
         return argmax(noise(*shape[:2], *args["input_size"]), _windows(args))
+    if name == "index":
+        images = args["images"] if "images" in args else args["input"].shape[0]
+        return torch.randint(images, shape, generator=generator)
     if not (dtype.is_floating_point or dtype.is_complex):
         # small enough for a pool's sum to fit in 64 bits
         limit = 1 if dtype == torch.bool else 2**40

@@ -1,0 +1,63 @@
+"""Validation of the sampler's `index`, whose values can be checked only when the call runs."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stn._base import torch_private
+from stn.functional import _arguments as arguments
+
+
+class ValidIndex(NamedTuple):
+    """An int64 index that this package built itself, so its values need no check.
+
+    The check waits for the GPU, which would keep a training step from being captured as a graph.
+    """
+
+    values: Tensor
+
+
+@torch.library.custom_op("stn::check_index", mutates_args=())
+def _check_index(index: Tensor, images: int) -> Tensor:
+    """Return an int64 copy of the index if all its entries are valid.
+
+    As a registered operator, this check also runs in a compiled graph.
+    """
+    if index.is_cuda and torch.cuda.is_current_stream_capturing():
+        # A CUDA graph can't send a value to the host, so the GPU checks it at every replay.
+        torch_private.assert_on_device(((index >= 0) & (index < images)).all())
+    elif index.numel() > 0:
+        low, high = torch.stack(index.aminmax()).tolist()
+        if low < 0 or high >= images:
+            raise IndexError(
+                f"index must be at least 0 and less than the number of images, {images}, "
+                f"got {low if low < 0 else high}"
+            )
+    return index.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
+
+
+@_check_index.register_fake
+def _fake(index: Tensor, images: int) -> Tensor:
+    return index.new_empty(index.shape, dtype=torch.int64)
+
+
+def _batched(info: Any, dims: tuple[int, None], index: Tensor, images: int) -> tuple[Tensor, int]:
+    return _check_index(index, images), dims[0]
+
+
+_check_index.register_vmap(_batched)
+
+
+def checked_index(index: Tensor | ValidIndex, input: Tensor) -> Tensor:
+    """Return the index as int64 on the input's device, and raise if an entry names no image."""
+    if isinstance(index, ValidIndex):
+        return index.values
+    arguments.require_tensor("index", index)
+    arguments.require_dtype("index", index, (torch.int64, torch.int32))
+    if input.dim() == 0 or torch_private.is_exporting() or torch_private.get_tracing_state():
+        # An exported graph holds only torch's operators, and index_select checks the entries there.
+        return index.long()
+    return _check_index(index, input.shape[0]).to(input.device)  # type: ignore[no-any-return]
