@@ -1,4 +1,4 @@
-"""Tiny training runs for tests, in this process or another."""
+"""Helpers that run tiny trainings for tests, in this process or in a subprocess."""
 
 import contextlib
 import csv
@@ -16,7 +16,7 @@ from torch import nn
 from stn.training import Learner, compose, train
 from tests.support.paths import REPOSITORY
 
-# With dropout and a distortion, so that every source of randomness is in play.
+# Includes dropout, and the default data has a distortion, so every source of randomness is tested.
 SMALL_MODEL = [
     "model.widths=[4,4]",
     "model.hidden=16",
@@ -25,7 +25,7 @@ SMALL_MODEL = [
     "model.dropout=0.2",
 ]
 QUIET = ["pictures=false", "trainer.enable_progress_bar=false", "trainer.accelerator=cpu"]
-# Five steps an epoch, and without the default run's recipe, so that tuning it changes no test.
+# Five steps per epoch. The default run's recipe is off, so that tuning it doesn't affect tests.
 SHORT = [*QUIET, "~recipe", "data.limit=70", "data.batch_size=16", "trainer.max_epochs=3"]
 TINY = [*SMALL_MODEL, *SHORT]
 
@@ -59,7 +59,10 @@ def rows(path):
 
 @contextlib.contextmanager
 def at_batch(number, action):
-    """Call `action(learner, loss)` in the batch of that number. It may return another loss."""
+    """Call `action(learner, loss)` in batch `number`, counted from 1.
+
+    If the action returns a value, that value replaces the loss.
+    """
     step = Learner.training_step
 
     def training_step(self, batch, batch_idx):
@@ -73,7 +76,7 @@ def at_batch(number, action):
 
 
 def interrupt(folder, batch, *overrides, number=signal.SIGTERM, base=TINY):
-    """Start a run, signal it during a batch, and return its exit code."""
+    """Start a run, send it a signal during the given batch, and return its exit code."""
     with (
         at_batch(batch, lambda *_: os.kill(os.getpid(), number)),
         pytest.raises(SystemExit) as stop,
@@ -84,7 +87,7 @@ def interrupt(folder, batch, *overrides, number=signal.SIGTERM, base=TINY):
 
 @contextlib.contextmanager
 def started(*arguments, log, program=("-m", "stn"), threads=None):
-    """Another process, in a group of its own that ends with the block."""
+    """Start a subprocess in its own process group, and kill that group when the block ends."""
     threads = str(threads or torch.get_num_threads())
     path = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": path}
@@ -124,7 +127,7 @@ def saved_step(folder):
 
 
 class OwnNet(nn.Module):
-    """Stands for a user's own model."""
+    """An example of a user-defined model."""
 
     def __init__(self, in_channels, num_classes, width=4):
         super().__init__()
@@ -136,7 +139,7 @@ class OwnNet(nn.Module):
 
 
 def own_dataset(count=24):
-    """Stands for a user's own data set."""
+    """Return an example of a user-defined data set."""
     labels = torch.arange(count) % 2
     noise = torch.rand(count, 2, 8, 8, generator=torch.Generator().manual_seed(0))
     return torch.utils.data.TensorDataset((noise + labels.view(-1, 1, 1, 1)) / 2, labels)

@@ -1,4 +1,6 @@
-"""Training, evaluating and deploying models. Each function does what its command does.
+"""Training, evaluation and deployment of models.
+
+Each function does the same as the `stn` command that it is named after.
 
 >>> from stn.training import compose, train
 >>> summary = train(compose(["model=cnn", "trainer.max_epochs=1"]))  # doctest: +SKIP
@@ -19,7 +21,8 @@ if TYPE_CHECKING:
 
 __all__ = ["DataModule", "Learner", "choose", "compose", "evaluate", "export", "predict", "train"]
 
-# This file only lists the public names. Three are in the package above, which builds on this one.
+# The module that defines each public name. Three of the names come from `stn._automation`, which is
+# built on top of this package.
 _MODULES = {
     "DataModule": "stn._automation.datamodule",
     "Learner": "stn.training._loop.learner",
@@ -33,7 +36,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    # Lazy, so that `stn.load` and `stn predict` don't wait for Lightning.
+    # Import on first use, so that `stn.load` and `stn predict` don't have to import Lightning.
     if name in __all__:
         return getattr(importlib.import_module(_MODULES[name]), name)
     if name == "watch":

@@ -1,4 +1,4 @@
-"""The callbacks that configs name, where Lightning's own would not do."""
+"""Callbacks for use in configs, for cases where Lightning's own callbacks are not suitable."""
 
 import functools
 from typing import Any
@@ -10,26 +10,32 @@ __all__ = ["MovingAverage"]
 
 
 class MovingAverage(WeightAveraging):
-    """Validates and keeps an exponential moving average of the weights.
+    """An exponential moving average of the weights, which is used for validation and is saved.
 
-    It looks back over at most about a tenth of the steps so far. With a fixed decay, the average of
-    a short run would still hold much of the untrained weights.
+    The decay is lowered early in a run, so that the average covers at most about the last tenth of
+    the steps so far. With a fixed decay, the average of a short run would still be close to the
+    untrained weights.
 
     Args:
-        decay: the most that the average keeps of itself at each step.
-        options: those of Lightning's `WeightAveraging`, such as `device`.
+        decay: The largest fraction of the previous average that is kept at each step, from 0 to 1.
+        **options: Arguments for Lightning's `WeightAveraging`, such as `device`.
+
+    Raises:
+        ValueError: If `decay` is not between 0 and 1.
     """
 
     def __init__(self, decay: float = 0.99, **options: Any) -> None:
         if not 0 <= decay <= 1:
             raise ValueError(f"decay must be from 0 to 1, got {decay}")
-        super().__init__(multi_avg_fn=functools.partial(_update, decay), **options)
+        super().__init__(multi_avg_fn=functools.partial(_update_averages, decay), **options)
 
 
-def _update(decay: float, averages: list[Tensor], weights: list[Tensor], count: Tensor) -> None:
-    share = max(1 - decay, 9 / (9 + int(count)))
+def _update_averages(
+    decay: float, averages: list[Tensor], weights: list[Tensor], count: Tensor
+) -> None:
+    new_fraction = max(1 - decay, 9 / (9 + int(count)))
     for average, weight in zip(averages, weights, strict=True):
         if average.is_floating_point():
-            average.lerp_(weight, share)
+            average.lerp_(weight, new_fraction)
         else:
             average.copy_(weight)

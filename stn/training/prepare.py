@@ -1,4 +1,4 @@
-"""From the settings to a run's task, data and model, and the checks that they fit each other."""
+"""Builds a run's task, data and model from the settings, and checks that they are compatible."""
 
 from typing import Any, NamedTuple
 
@@ -28,41 +28,50 @@ from stn.training._loop.task_choice import make_task
 from stn.training._loop.task_data import TaskData
 
 
-class Built(NamedTuple):
+class BuiltModel(NamedTuple):
+    """A new model, with the description from which a checkpoint can rebuild it."""
+
     model: nn.Module
     description: Description
-    metrics: list[str]  # of a validation
+    metrics: list[str]  # the names of the metrics that each validation reports
 
 
 def read_data(
     settings: Train, task: Task, resumed: Checkpoint | None = None, listing: Listing | None = None
 ) -> TaskData:
-    """Read and split the data, as the run that is resumed or fine-tuned did, if there is one."""
+    """Read the data and split it.
+
+    When a run is resumed or fine-tuned, the splits follow those stored in that run's checkpoint.
+    """
     spec = settings.data
     if resumed is None:
         init = open_checkpoint(settings.init)["data"] if settings.init else None
         return TaskData.for_training(spec, task, init=init, listing=listing)
-    if "value_range" in spec.model_fields_set:  # it may have come from the data
+    # Use the saved range, because it may have been inferred from the data.
+    if "value_range" in spec.model_fields_set:
         spec = spec.model_copy(update={"value_range": resumed["preprocessing"]["value_range"]})
     return TaskData.for_training(spec, task, resumed=resumed["data"])
 
 
-def make_model(settings: Train, data: TaskData, device: torch.device) -> Built:
-    """Build the model for this data, check that it suits the task, and give it any `init`."""
+def make_model(settings: Train, data: TaskData, device: torch.device) -> BuiltModel:
+    """Build the model for this data and check that it suits the task.
+
+    If the settings name a checkpoint in `init`, the model starts from that checkpoint's weights.
+    """
     model, description = _build_model(settings, data, data.task.output_size)
     data.task.attach(model)
-    metrics = _try_out(model, data, device.type == "cpu")
+    metrics = _dry_run(model, data, device.type == "cpu")
     if settings.channels_last:
         to_channels_last(model, device)
     if settings.init and not settings.resume:
         take_weights(model, open_checkpoint(settings.init), settings.init)
-    return Built(model, description, metrics)
+    return BuiltModel(model, description, metrics)
 
 
 def choose_task(settings: Train, resumed: Checkpoint | None = None) -> Task:
-    """The config's, or else the one that the model is registered for."""
+    """Return the task that the config names, or else the task that the model is registered for."""
     name, factory = str(settings.model.name), factory_of(settings.model.name)
-    if resumed:  # what a run began with, it may finish with
+    if resumed:  # a resumed run keeps the task that it started with
         default = _declared_by(factory) if "." in resumed["task"] else resumed["task"]
         task = make_task(settings.task, settings.loss, default)
         task.on_load_checkpoint(resumed)
@@ -74,7 +83,10 @@ def choose_task(settings: Train, resumed: Checkpoint | None = None) -> Task:
 
 
 def to_channels_last(model: nn.Module, device: torch.device) -> None:
-    """Such weights make the activations so too, which oneDNN and cuDNN run fastest."""
+    """Convert the weights of 2D convolutions to channels-last layout, except on Apple GPUs.
+
+    The activations then get the same layout, which is the fastest one for oneDNN and cuDNN.
+    """
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d) and not devices.is_apple(device):
             layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -88,32 +100,40 @@ def _build_model(settings: Train, data: TaskData, outputs: int) -> tuple[nn.Modu
     name, options = description["name"], description["options"]
     if "." not in name:
         with torch.device("meta"):
-            sketch = build_model({"name": name, "options": without_download(options)})
-        count = sum(parameter.numel() for parameter in sketch.parameters())
+            meta_model = build_model({"name": name, "options": without_download(options)})
+        count = sum(parameter.numel() for parameter in meta_model.parameters())
         advice = "lower model.hidden, model.widths or data.image_size"
         require_memory(3 * 4 * count, f"model {name}, with {count:,} parameters,", advice)
     torch.manual_seed(settings.seed)
     model, task = build_model(description), _name_of(data.task)
     if settings.task.name is None and _declared_by(model) not in (task, "classification"):
-        raise InputError(f"the model is made for {_declared_by(model)}; say so with task=")
+        raise InputError(
+            f"the model is made for {_declared_by(model)}, but the task is {task}; choose the "
+            "task explicitly with task="
+        )
     return model, description
 
 
-def _try_out(model: nn.Module, data: TaskData, on_cpu: bool) -> list[str]:
-    """Run two samples through the model and the task, which also sizes lazy layers."""
+def _dry_run(model: nn.Module, data: TaskData, on_cpu: bool) -> list[str]:
+    """Run two samples through the model and the task, and return the names of the metrics.
+
+    This finds incompatible settings before training starts, and it also initializes lazy layers.
+    """
     task, (inputs, targets) = data.task, data.preview(2)
     if data.augment.steps:
         data.preview(2, "train", augmented=True)
     modes = [(module, module.training) for module in model.modules()]
-    kept: dict[int, int] = {}  # for backward, in bytes by address
+    saved_bytes: dict[int, int] = {}  # size in bytes of each tensor saved for backward, by address
 
-    def weigh(tensor: Tensor) -> Any:
+    def record_size(tensor: Tensor) -> Any:
         if tensor.layout == torch.strided and not isinstance(tensor._base, nn.Parameter):
-            kept[tensor.data_ptr()] = 0 if isinstance(tensor, nn.Parameter) else tensor.nbytes
+            saved_bytes[tensor.data_ptr()] = (
+                0 if isinstance(tensor, nn.Parameter) else tensor.nbytes
+            )
         return tensor.detach()
 
     try:
-        with torch.autograd.graph.saved_tensors_hooks(weigh, lambda tensor: tensor):
+        with torch.autograd.graph.saved_tensors_hooks(record_size, lambda tensor: tensor):
             outputs = model.eval()(inputs)
     except (RuntimeError, ValueError) as error:
         raise InputError(
@@ -123,7 +143,8 @@ def _try_out(model: nn.Module, data: TaskData, on_cpu: bool) -> list[str]:
         module.training = training
     if on_cpu:
         batch = min(data.spec.batch_size, len(data.splits["train"]))
-        needed = sum(kept.values()) * batch / len(inputs) / 2  # in mixed precision
+        # Divide by 2 to get a lower bound that also holds in mixed precision.
+        needed = sum(saved_bytes.values()) * batch / len(inputs) / 2
         require_memory(
             needed, f"a step on {batch} samples", "lower data.batch_size or data.image_size"
         )
@@ -133,5 +154,5 @@ def _try_out(model: nn.Module, data: TaskData, on_cpu: bool) -> list[str]:
         sums.add_evaluated(task, inputs, outputs, targets)
         metrics = list(dict.fromkeys(["loss", *task.metrics(sums.take(1)[1])]))
     if task.headline not in metrics:
-        raise unknown("headline of the task", task.headline, metrics)
+        raise unknown("primary metric (headline) of the task", task.headline, metrics)
     return metrics

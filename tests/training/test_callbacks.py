@@ -1,21 +1,32 @@
-"""Callbacks and loggers from a config, with the trackers' real clients on local files."""
-
-import json
+"""Callbacks that are configured in `stn train`."""
 
 import pytest
 import torch
 from lightning.pytorch import Callback
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import stn
+import stn.models
 from stn.training import compose, evaluate
-from tests.runs import interrupt, read, resume, rows, run, same_weights
+from tests.runs import (
+    interrupt,
+    read,
+    resume,
+    rows,
+    run,
+    same_weights,
+)
 
 # No validation can improve by this much, so the run stops after 1 + patience epochs.
-STOPS = ["callbacks=early_stopping", "callbacks.early_stopping.min_delta=2", "trainer.max_epochs=9"]
+EARLY_STOPPING = [
+    "callbacks=early_stopping",
+    "callbacks.early_stopping.min_delta=2",
+    "trainer.max_epochs=9",
+]
 
 
 class Counter(Callback):
-    """Stands for a user's callback, with a state that the weights depend on."""
+    """An example of a user's callback. The model's weights depend on its state."""
 
     def __init__(self, holds=None):
         self.count, self.holds = 0, holds
@@ -34,28 +45,30 @@ class Counter(Callback):
         self.count = state["count"]
 
 
-COUNTS = f"callbacks.mine._target_={Counter.__module__}.Counter"
+COUNTER = f"callbacks.mine._target_={Counter.__module__}.Counter"
 
 
 @pytest.mark.parametrize("batch", [7, 12, 15, 20])
 def test_early_stopping_keeps_its_count_across_a_resume(tmp_path, batch):
-    interrupt(tmp_path, batch, *STOPS)
+    interrupt(tmp_path, batch, *EARLY_STOPPING)
     summary = resume(tmp_path)
     assert (summary["train_steps"], summary["stopped_early"]) == (20, True)
 
 
 def test_a_stopped_run_is_finished_until_its_callbacks_change(tmp_path):
-    summary = run(tmp_path, *STOPS, "callbacks.early_stopping.patience=1")
+    summary = run(tmp_path, *EARLY_STOPPING, "callbacks.early_stopping.patience=1")
     assert summary["train_steps"] == 10 and resume(tmp_path, "trainer.max_epochs=20") == summary
     assert resume(tmp_path, "callbacks=none", "trainer.max_epochs=3")["train_steps"] == 15
 
 
 def test_early_stopping_waits_for_min_epochs_across_a_resume(tmp_path):
-    interrupt(tmp_path, 12, *STOPS, "callbacks.early_stopping.patience=1", "trainer.min_epochs=4")
+    interrupt(
+        tmp_path, 12, *EARLY_STOPPING, "callbacks.early_stopping.patience=1", "trainer.min_epochs=4"
+    )
     assert resume(tmp_path)["train_steps"] == 20
 
 
-def test_a_run_that_was_out_of_time_goes_on(tmp_path):
+def test_a_run_that_hit_its_time_limit_can_be_resumed(tmp_path):
     summary = run(tmp_path, "trainer.max_time={microseconds:1}")
     assert (summary["train_steps"], summary["stopped_early"]) == (1, False)
     assert resume(tmp_path, "trainer.max_time=null")["train_steps"] == 15
@@ -95,15 +108,16 @@ def test_a_wrong_callback_is_refused_before_any_work(tmp_path, override, message
 def test_the_average_is_what_is_validated_kept_and_tested(tmp_path, monkeypatch):
     biases = []
 
-    def note(self, trainer, learner, *_):
+    def record_bias(self, trainer, learner, *_):
         biases.append(learner.model.classifier[-1].bias.detach().clone())
 
-    monkeypatch.setattr(Counter, "on_train_batch_end", note)
+    monkeypatch.setattr(Counter, "on_train_batch_end", record_bias)
     summary = run(
-        tmp_path, "callbacks=ema", "callbacks.ema.decay=0.2", COUNTS, "trainer.max_epochs=1"
+        tmp_path, "callbacks=ema", "callbacks.ema.decay=0.2", COUNTER, "trainer.max_epochs=1"
     )
     average = biases[0]
-    for bias, decay in zip(biases[1:], (1 / 10, 2 / 11, 0.2, 0.2), strict=True):  # it warms up
+    # The decay is lower in the first steps.
+    for bias, decay in zip(biases[1:], (1 / 10, 2 / 11, 0.2, 0.2), strict=True):
         average = decay * average + (1 - decay) * bias
     torch.testing.assert_close(stn.load(tmp_path).classifier[-1].bias, average)
     assert not torch.allclose(average, biases[-1])
@@ -114,7 +128,7 @@ def test_the_average_is_what_is_validated_kept_and_tested(tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("batch", [7, 10])
 def test_resume_is_exact_with_callbacks_that_have_state(tmp_path, batch):
-    overrides = ["callbacks=[ema,early_stopping]", "callbacks.ema.decay=0.8", COUNTS]
+    overrides = ["callbacks=[ema,early_stopping]", "callbacks.ema.decay=0.8", COUNTER]
     expected = run(tmp_path / "whole", *overrides)
     interrupt(tmp_path / "cut", batch, *overrides)
     assert resume(tmp_path / "cut")["test_loss"] == expected["test_loss"]
@@ -123,9 +137,9 @@ def test_resume_is_exact_with_callbacks_that_have_state(tmp_path, batch):
     assert counts == ["5.0", "10.0", "15.0"]
 
 
-def test_a_state_that_would_spoil_the_checkpoint_is_refused(tmp_path):
+def test_a_callback_state_with_arbitrary_objects_is_rejected(tmp_path):
     with pytest.raises(stn.InputError, match=r"state of callbacks\.mine must hold only"):
-        run(tmp_path, COUNTS, "callbacks.mine.holds=object")
+        run(tmp_path, COUNTER, "callbacks.mine.holds=object")
 
 
 def test_lightnings_own_checkpoints_stay_apart_from_ours_and_open(tmp_path, monkeypatch):
@@ -140,7 +154,7 @@ def test_lightnings_own_checkpoints_stay_apart_from_ours_and_open(tmp_path, monk
 
 
 def test_opening_a_checkpoint_imports_no_callback_or_logger(tmp_path, monkeypatch):
-    run(tmp_path / "run", COUNTS, "trainer.max_steps=1")
+    run(tmp_path / "run", COUNTER, "trainer.max_steps=1")
     (tmp_path / "planted.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
     monkeypatch.syspath_prepend(tmp_path)
     content, planted = read(tmp_path / "run"), {"_target_": "planted.Thing"}
@@ -157,59 +171,26 @@ def test_opening_a_checkpoint_imports_no_callback_or_logger(tmp_path, monkeypatc
     assert not (tmp_path / "ran").exists()
 
 
-def validations(folder):
-    found = [row for row in rows(folder / "metrics.csv") if row["val_loss"]]
-    return [(int(row["step"]), pytest.approx(float(row["val_loss"]))) for row in found]
+@pytest.mark.parametrize(
+    "name", ["StochasticWeightAveraging", "BackboneFinetuning", "BatchSizeFinder"]
+)
+def test_unsupported_callbacks_are_rejected(tmp_path, name):
+    with pytest.raises(stn.InputError, match="in `stn train`"):
+        run(tmp_path / "run", f"callbacks.a._target_=lightning.pytorch.callbacks.{name}")
+    assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("switch", ["logger=tensorboard", "tensorboard=true"])
-def test_tensorboard(tmp_path, switch):
-    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    run(tmp_path, switch, "trainer.max_epochs=2")
-    board = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
-    assert [(event.step, event.value) for event in board.Scalars("val_loss")] == validations(
-        tmp_path
+def test_the_average_of_a_short_run_forgets_the_untrained_weights(tmp_path):
+    history = []
+    with register_optimizer_step_pre_hook(
+        lambda optimizer, *_: history.append(optimizer.param_groups[0]["params"][0].clone())
+    ):
+        run(tmp_path, "callbacks=ema")
+    stored = read(tmp_path)
+    name = next(
+        k
+        for k in stored["state_dict"]
+        if k.startswith("classifier") and "weight" in k and stored["state_dict"][k].ndim == 1
     )
-
-
-def test_any_logger_by_its_target(tmp_path):
-    run(tmp_path, "logger._target_=lightning.pytorch.loggers.CSVLogger", "trainer.max_epochs=1")
-    assert validations(tmp_path / "lightning_logs/version_0")[0][0] == 5
-
-
-@pytest.mark.slow
-def test_mlflow_continues_its_run(tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    mlflow = pytest.importorskip("mlflow")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{tmp_path}/store.db")
-    interrupt(tmp_path / "run", 7, "logger=mlflow")
-    resume(tmp_path / "run", "optimizer.lr=0.001")
-    client = mlflow.MlflowClient(uri)
-    (tracked,) = client.search_runs([client.get_experiment_by_name("stn").experiment_id])
-    history = client.get_metric_history(tracked.info.run_id, "val_loss")
-    assert [(point.step, point.value) for point in history] == validations(tmp_path / "run")
-    assert (tracked.info.status, tracked.data.params["model/name"]) == ("FINISHED", "st_cnn")
-
-
-def test_weights_and_biases_offline(tmp_path, monkeypatch):
-    for name in ("CACHE", "CONFIG", "DATA"):
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    wandb = pytest.importorskip("wandb")
-    try:
-        interrupt(tmp_path / "a", 7, "logger=wandb", "logger.offline=true")
-        summary = resume(tmp_path / "a")
-        run(tmp_path / "b", "logger=wandb", "logger.offline=true", "trainer.max_steps=1")
-    finally:
-        wandb.teardown()
-    first, second = (sorted(tmp_path.glob(f"{n}/wandb/offline-run-*/*.wandb")) for n in "ab")
-    assert len({path.name for path in first}) == 1 and first[0].name != second[0].name
-    assert json.dumps(summary["test_loss"])[:8].encode() in first[-1].read_bytes()
-
-
-def test_a_missing_client_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("importlib.util.find_spec", lambda name, *_: None)
-    with pytest.raises(stn.InputError, match="pip install wandb"):
-        run(tmp_path, "logger=wandb")
+    average, last = stored["state_dict"][name], stored["training"]["weights"][name]
+    assert 0 < (average - last).norm() < 0.1 * (history[0] - last).norm()

@@ -1,9 +1,13 @@
+"""Composing configs from overrides and files, and the errors for wrong settings."""
+
 import argparse
 import re
 
 import pytest
 import yaml
 
+import stn
+import stn.models
 from stn import InputError
 from stn._automation.suggestions import suggested_before_reading
 from stn._base.configs import builtin_configs
@@ -13,21 +17,24 @@ from stn.training._config.catalog import config_files
 from stn.training._config.resolve import merge, resolve
 from stn.training._config.schema import Train
 from stn.training._loop.optimizers import check_optimizer
-from tests.runs import SHORT, run
+from tests.runs import (
+    SHORT,
+    run,
+)
 from tests.support.paths import REPOSITORY
 
 EXPERIMENT = "# @package _global_\n# Grüße\ndefaults:\n  - override /model: cnn\nseed: 5\n"
 
 
 @pytest.fixture
-def own(tmp_path):
-    def own(name, text, encoding="utf-8"):
+def write_config(tmp_path):
+    def write_config(name, text, encoding="utf-8"):
         path = tmp_path / "configs" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(text.encode(encoding))
         return tmp_path / "configs"
 
-    return own
+    return write_config
 
 
 @pytest.mark.parametrize("name", config_files(builtin_configs(), "experiment"))
@@ -39,7 +46,7 @@ def test_every_experiment_composes_from_any_folder(name, tmp_path, monkeypatch):
 
 
 def test_hydras_own_argument_parser_is_never_built(monkeypatch):
-    # Python 3.14 rejects it.
+    # Hydra's argument parser fails on Python 3.14.
     monkeypatch.setattr(argparse.ArgumentParser, "add_argument", None)
     assert compose(["seed=3"])["seed"] == 3
 
@@ -142,8 +149,8 @@ def test_a_wrong_setting_gets_one_line_and_leaves_no_folder(tmp_path, override, 
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_an_experiment_of_ones_own(own, encoding):
-    folder = own("experiment/mine.yaml", EXPERIMENT.replace("\n", "\r\n"), encoding)
+def test_a_user_experiment_is_read_in_any_encoding(write_config, encoding):
+    folder = write_config("experiment/mine.yaml", EXPERIMENT.replace("\n", "\r\n"), encoding)
     config = compose(["experiment=mine"], config_dir=folder)
     assert (config["model"]["name"], config["seed"]) == ("cnn", 5)
 
@@ -158,36 +165,36 @@ def test_an_experiment_of_ones_own(own, encoding):
         ("mnist", EXPERIMENT, "name of a built-in config"),
     ],
 )
-def test_mistakes_in_an_experiment_do_not_pass(own, name, text, message):
-    folder = own(f"experiment/{name}.yaml", text)
+def test_mistakes_in_an_experiment_are_reported(write_config, name, text, message):
+    folder = write_config(f"experiment/{name}.yaml", text)
     with pytest.raises(InputError, match=message):
         resolve(compose([f"experiment={name}"], config_dir=folder))
 
 
-def test_a_config_that_hydra_would_not_see_is_named(own):
+def test_a_config_that_hydra_would_not_see_is_named(write_config):
     with pytest.raises(InputError, match=r"mine\.yml would be ignored"):
-        compose(["experiment=mine"], config_dir=own("experiment/mine.yml", EXPERIMENT))
+        compose(["experiment=mine"], config_dir=write_config("experiment/mine.yml", EXPERIMENT))
 
 
-def test_a_typed_path_is_never_interpolated_but_one_in_a_file_is(own):
+def test_paths_are_interpolated_in_files_but_not_on_the_command_line(write_config):
     for path in ("a${seed}", "${oc.env:HOME}/a", "'a${seed}'"):
         assert compose([f"output_dir={path}"])["output_dir"] == path.strip("'")
-    folder = own("experiment/mine.yaml", EXPERIMENT + "output_dir: run${seed}\n")
+    folder = write_config("experiment/mine.yaml", EXPERIMENT + "output_dir: run${seed}\n")
     assert compose(["experiment=mine"], config_dir=folder)["output_dir"] == "run5"
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon", "sgd"])
 @pytest.mark.parametrize("data", ["mnist_sample", "mnist"])
-def test_the_model_changes_neither_the_rate_nor_the_length_nor_the_widths(optimizer, data):
+def test_the_model_choice_keeps_the_learning_rate_length_and_widths(optimizer, data):
     configs = [
         compose([f"model={model}", f"optimizer={optimizer}", f"data={data}"])
         for model in ("cnn", "st_cnn")
     ]
     configs = [merge(config, suggested_before_reading(config)) for config in configs]
     assert configs[0]["model"]["widths"] == configs[1]["model"]["widths"]
-    own = yaml.safe_load((builtin_configs() / f"optimizer/{optimizer}.yaml").read_text())
+    expected = yaml.safe_load((builtin_configs() / f"optimizer/{optimizer}.yaml").read_text())
     assert configs[0]["trainer"] == configs[1]["trainer"]
-    assert configs[0]["optimizer"] == configs[1]["optimizer"] == own
+    assert configs[0]["optimizer"] == configs[1]["optimizer"] == expected
 
 
 def test_the_docs_list_the_keys_of_the_schema_and_no_others():
@@ -198,3 +205,19 @@ def test_the_docs_list_the_keys_of_the_schema_and_no_others():
     assert {key for key in ours if not re.search(rf"[` ]{key}[`=.]", text)} == set()
     named = set(re.findall(r"[` ]((?:data|loss|save|optimizer)\.\w+)", text))
     assert named - keys == set()
+
+
+@pytest.mark.parametrize(
+    "override",
+    ["model.widths=" + "[" * 2000 + "]" * 2000, "a." * 2000 + "b=1", "input=" + "${" * 2000],
+    ids=["list", "key", "interpolation"],
+)
+def test_an_override_that_is_nested_too_deep_is_refused(override):
+    with pytest.raises(stn.InputError, match="nested more than 32 levels deep"):
+        compose([override])
+
+
+def test_a_config_file_that_is_nested_too_deep_is_refused(tmp_path):
+    (tmp_path / "deep.yaml").write_text("a: " + "[" * 2000 + "]" * 2000)
+    with pytest.raises(stn.InputError, match="nested more than 32 levels deep"):
+        compose(config_dir=tmp_path, config_name="deep")

@@ -1,4 +1,4 @@
-"""Evaluation reports and predictions, against the model called by hand."""
+"""Evaluation reports and predictions, compared with direct calls of the model."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ from stn.training import compose, evaluate, predict
 from tests.images import CLASSES, clean_folder, drawing, save_turned
 from tests.runs import QUIET, SMALL_MODEL, own_files, rows, run
 
-GUARDED = ["'=bar", *CLASSES[1:]]
+CSV_ESCAPED_CLASSES = ["'=bar", *CLASSES[1:]]
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def as_input(pixels):
 
 
 def test_the_report_on_new_data_with_known_mistakes(trained, tmp_path):
-    # The folder lacks a class, so its own numbering is not the model's.
+    # The folder lacks one class, so its class indices differ from the model's.
     for name, drawn in (("café", [1, 1, 1, 2]), ("stripe", [2, 2])):
         (tmp_path / "new" / name).mkdir(parents=True)
         for i, label in enumerate(drawn):
@@ -59,12 +59,12 @@ def test_the_report_on_new_data_with_known_mistakes(trained, tmp_path):
         ["café", "0", "3", "1"],
         ["stripe", "0", "0", "2"],
     ]
-    shares = [(row["recall"], row["precision"]) for row in summary["per_class"]]
-    assert shares == [(None, None), (0.75, 1), (1, pytest.approx(2 / 3))]
+    fractions = [(row["recall"], row["precision"]) for row in summary["per_class"]]
+    assert fractions == [(None, None), (0.75, 1), (1, pytest.approx(2 / 3))]
     (mistake,) = rows(tmp_path / "mistakes.csv")
     assert (mistake["sample"], mistake["predicted"]) == ("café/3.png", "stripe")
-    for picture in ("confusion.png", "mistakes.png"):
-        assert np.asarray(Image.open(tmp_path / picture).convert("L")).std() > 0
+    for name in ("confusion.png", "mistakes.png"):
+        assert np.asarray(Image.open(tmp_path / name).convert("L")).std() > 0
 
 
 def test_the_training_data_keeps_its_splits(trained, tmp_path):
@@ -94,7 +94,7 @@ def test_predictions_transforms_and_straightened_images(trained, tmp_path, monke
     confidences = stn.load(trained)(inputs).softmax(1).amax(1)
     table = rows("out/p.csv")
     assert [(row["path"], row["label"]) for row in table] == [
-        (f"'@new/{i}.png", GUARDED[i]) for i in range(3)
+        (f"'@new/{i}.png", CSV_ESCAPED_CLASSES[i]) for i in range(3)
     ]
     assert [float(row["confidence"]) for row in table] == pytest.approx(
         confidences.tolist(), abs=1e-5
@@ -169,7 +169,7 @@ def test_a_report_is_refused_before_the_data_is_read(trained, tmp_path):
     assert (tmp_path / "confusion.csv").read_text() != "mine"
 
 
-def test_other_ways_to_store_a_picture_are_read_alike_or_refused(trained, tmp_path):
+def test_other_bit_depths_give_the_same_prediction_or_an_error(trained, tmp_path):
     gray = drawing(1, 7)[..., 1]
     Image.fromarray(gray).save(tmp_path / "bytes.png")
     Image.fromarray(gray.astype(np.uint16) * 257).save(tmp_path / "16.png")

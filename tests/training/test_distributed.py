@@ -18,7 +18,8 @@ from tests.runs import (
 )
 from tests.support.paths import REPOSITORY
 
-# 301 samples make three blocks, so the processes' shares differ and one ends on an empty block.
+# 301 samples make three blocks, so the two processes get different numbers of samples, and the last
+# block of one process is empty.
 UNEVEN = [*TINY, "data.limit=301", "trainer.max_epochs=2"]
 
 

@@ -21,8 +21,8 @@ SHAPES = {"st_3d": [1, 12, 12, 12], "registration": [2, 16, 16], "st_backbone": 
 SHAPES["pyramid"] = SHAPES["registration"]
 
 
-def disturb(model):
-    """Move transformers off the identity, where a wrong export would look right."""
+def perturb(model):
+    """Perturb the localizers, because a wrong export could look right at the identity transform."""
     with torch.no_grad():
         for parameter in stn.nn.localizer_parameters(model):
             parameter += 0.03 * torch.randn_like(parameter)
@@ -46,7 +46,7 @@ def checkpoint_of(folder, name, shape=None, **options):
         content["task_state"] = {"columns": list("abcd"), "mean_shape": [], "spread": 1.0}
         content["task_state"] |= {"frame": None, "units": "pixels", "missing": []}
     content |= {"class_names": ["a", "b", "c"], "preprocessing": {}, "data": {}, "config": {}}
-    write_checkpoint(folder / "model.ckpt", content | {"state_dict": disturb(model).state_dict()})
+    write_checkpoint(folder / "model.ckpt", content | {"state_dict": perturb(model).state_dict()})
     return stn.load(folder / "model.ckpt"), torch.rand(3, *shape)
 
 
@@ -128,7 +128,7 @@ def test_torch_exports_a_users_network_that_holds_our_layers(tmp_path):
     network = nn.Sequential(stn.nn.SpatialTransformer(localizer, features=5), stn.nn.AvgPool2d(2))
     images, path = torch.rand(3, 1, 12, 12), tmp_path / "own.onnx"
     batch = ({0: torch.export.Dim("batch")},)
-    torch.onnx.export(disturb(network), (images[:2],), path, dynamic_shapes=batch, verbose=False)
+    torch.onnx.export(perturb(network), (images[:2],), path, dynamic_shapes=batch, verbose=False)
     assert_onnx_matches(path, network, images)
 
 

@@ -1,4 +1,4 @@
-"""The Learner in a Trainer of the user's own."""
+"""The Learner, used with the user's own Lightning Trainer."""
 
 import copy
 
@@ -63,7 +63,7 @@ def test_only_the_weights_of_the_model_change(tmp_path):
     assert not torch.equal(model.classifier[-1].weight, before.classifier[-1].weight)
 
 
-def test_a_model_of_ones_own_opens_into_an_object(tmp_path):
+def test_a_custom_model_is_loaded_into_a_given_instance(tmp_path):
     images = own_dataset().tensors[0]
     loader, model = DataLoader(TensorDataset(images, images.mean((1, 2, 3))), 8), OwnNet(2, 1, 3)
     trainer = trainer_in(tmp_path, max_epochs=1)

@@ -7,7 +7,7 @@ from tests.runs import interrupt, resume, run, same_weights
 
 @pytest.mark.parametrize("shape", [(30, 70), (70, 30), (24, 300)])
 @pytest.mark.parametrize("scale", [1e-8, 1.0, 1e8])
-def test_singular_vectors_stay_and_singular_values_even_out(shape, scale):
+def test_orthogonalize_keeps_singular_vectors_and_equalizes_singular_values(shape, scale):
     matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * scale
     u, _, vh = torch.linalg.svd(matrix.double(), full_matrices=False)
     core = u.T @ orthogonalize(matrix).double() @ vh.T
@@ -19,7 +19,7 @@ def test_a_zero_gradient_moves_nothing():
     assert not orthogonalize(torch.zeros(30, 40)).any()
 
 
-def test_thin_tensors_take_adamws_step_and_hidden_ones_a_step_of_its_size():
+def test_thin_tensors_use_adamw_and_hidden_weights_get_a_step_of_similar_size():
     torch.manual_seed(0)
     grads = [torch.randn(shape) for shape in ((10, 50), (50,), (32, 16, 3, 3))]
     results = []

@@ -1,4 +1,4 @@
-"""Opening someone else's run runs no code of theirs, and sharing one's own leaks no secret."""
+"""Opening someone else's run executes none of their code, and sharing a run leaks no secrets."""
 
 import random
 import zipfile
@@ -56,14 +56,15 @@ def test_a_stored_file_cannot_read_the_environment(finished, monkeypatch):
     assert compose([f"resume={edited(finished, {'logger': logger})}"])["logger"] == logger
 
 
-def test_ones_own_code_resumes_and_anothers_needs_allow(tmp_path, monkeypatch):
+def test_resuming_custom_code_needs_allow_only_for_another_user(tmp_path, monkeypatch):
     runs.run(tmp_path / "run", *OWN_MODEL, base=runs.SHORT)
     moved = (tmp_path / "run").rename(tmp_path / "moved")
     assert runs.resume(moved, "trainer.max_epochs=2")["train_steps"] == 10
     become_someone_else(monkeypatch, tmp_path)
     with pytest.raises(stn.InputError, match=r"allow=\[tests.runs.OwnNet\]"):
         runs.resume(moved)
-    assert compose([*runs.SHORT, *OWN_MODEL, f"resume={moved}"])["resume"]  # the command again
+    # Repeating the original command also allows the code.
+    assert compose([*runs.SHORT, *OWN_MODEL, f"resume={moved}"])["resume"]
     assert (
         runs.resume(moved, "allow=tests.runs.OwnNet", "trainer.max_epochs=3")["train_steps"] == 15
     )
@@ -90,7 +91,7 @@ SECRETS = [
 def assert_no_secret_in(folder):
     for path in filter(lambda path: path.is_file(), folder.rglob("*")):
         assert b"hunter2" not in path.read_bytes(), path
-        if zipfile.is_zipfile(path):  # so that the line above saw its text
+        if zipfile.is_zipfile(path):  # the check above is valid only for uncompressed archives
             assert all(entry.compress_type == 0 for entry in zipfile.ZipFile(path).infolist())
 
 
@@ -103,7 +104,7 @@ def test_no_file_holds_a_secret_and_the_run_resumes_with_them(tmp_path):
     assert_no_secret_in(tmp_path)
 
 
-def test_nor_does_a_sweep(tmp_path, capsys):
+def test_no_file_or_output_of_a_sweep_holds_a_secret(tmp_path, capsys):
     options = [*runs.TINY, *SECRETS, "trainer.max_steps=1", f"output_dir={tmp_path}"]
     assert main(["train", "--multirun", "seed=0", *options]) == 0
     assert "hunter2" not in "".join(capsys.readouterr())
@@ -130,7 +131,7 @@ def test_what_counts_as_a_secret(given, public):
     assert without_secrets(given) == public
 
 
-def test_any_text_comes_back_from_its_escaped_form():
+def test_unescaping_reverses_escaping():
     draw = random.Random(0)
     texts = ["".join(draw.choices(["\\", "${", "$", "{", "a"], k=6)) for _ in range(500)]
     assert unescaped(escaped({"a": texts})) == {"a": texts}

@@ -1,4 +1,4 @@
-"""SLURM's variables and signals, with a stand-in for scontrol."""
+"""Training under SLURM's environment variables and signals, with a fake scontrol."""
 
 import json
 import os
@@ -40,7 +40,7 @@ def test_a_requeued_job_continues_its_run(tmp_path, slurm, place):
         summary = train(command)
     run(tmp_path / "whole")
     assert same_weights(summary["output_dir"], tmp_path / "whole")
-    assert train(command) == summary  # as when a later line of the script was cut off
+    assert train(command) == summary  # the job may be requeued after this run has finished
 
 
 def test_without_a_requeue_a_command_never_joins_an_earlier_run(slurm):

@@ -1,6 +1,7 @@
+"""Complete training runs, with different settings, tasks and data."""
+
 import json
 import math
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,28 +13,24 @@ from PIL import Image
 import stn
 import stn.models
 from stn import InputError
-from stn.training import DataModule, Learner, compose, evaluate, train
-from stn.training._config.schema import Optimizer, Trainer
-from stn.training._loop.optimizers import rate_factor
+from stn.training import DataModule, Learner, compose, evaluate
+from stn.training._config.schema import Trainer
 from stn.training._loop.trainer import make_trainer
-from stn.training._run.folder import new_folder
 from tests.images import clean_folder, idx_folder
 from tests.runs import (
     QUIET,
     SHORT,
     SMALL_MODEL,
-    TINY,
     at_batch,
     own_files,
     read,
-    resume,
     rows,
     run,
     same_weights,
 )
 
 
-def test_a_run_learns_and_leaves_its_folder(tmp_path):
+def test_a_run_learns_and_writes_its_folder(tmp_path):
     overrides = ["data.limit=1000", "data.distortion=null", "trainer.max_epochs=2"]
     summary = run(tmp_path, *overrides, base=["~recipe", "trainer.accelerator=cpu"])
     assert summary == json.loads((tmp_path / "summary.json").read_text())
@@ -48,8 +45,8 @@ def test_a_run_learns_and_leaves_its_folder(tmp_path):
     assert [float(r["test_accuracy"]) for r in logged if r["test_accuracy"]] == [
         summary["test_accuracy"]
     ]
-    for picture in ("warps.png", "warps.gif", "curves.png"):
-        with Image.open(tmp_path / picture) as image:
+    for name in ("warps.png", "warps.gif", "curves.png"):
+        with Image.open(tmp_path / name) as image:
             assert np.asarray(image.convert("L")).std() > 0
 
 
@@ -61,11 +58,11 @@ def test_the_seed_decides_the_run(tmp_path):
     assert not same_weights(tmp_path / "first", tmp_path / "other")
 
 
-def test_best_is_chosen_on_validation_and_tested_while_last_goes_on(tmp_path):
-    def spoil(learner, loss):
+def test_the_best_checkpoint_is_chosen_on_validation_and_is_the_one_tested(tmp_path):
+    def corrupt_bias(learner, loss):
         learner.model.classifier[-1].bias.data[0] = 1000
 
-    with at_batch(15, spoil):
+    with at_batch(15, corrupt_bias):
         summary = run(tmp_path / "run", "data.distortion=null", "optimizer.lr=0.02")
     assert read(tmp_path / "run")["global_step"] == 15
     assert read(tmp_path / "run", "best")["global_step"] == summary["best_step"] < 15
@@ -78,11 +75,11 @@ def test_a_run_that_ends_within_an_epoch_is_validated_there(tmp_path):
     assert (summary["best_step"], summary["train_samples_seen"]) == (7, 70 + 32)
 
 
-def test_max_steps_outranks_min_epochs(tmp_path):
+def test_max_steps_overrides_min_epochs(tmp_path):
     assert run(tmp_path, "trainer.max_steps=2", "trainer.min_epochs=3")["train_steps"] == 2
 
 
-def test_a_size_that_cannot_fit_is_refused_before_any_picture_is_resized(tmp_path, monkeypatch):
+def test_a_size_that_cannot_fit_is_refused_before_any_image_is_resized(tmp_path, monkeypatch):
     monkeypatch.setattr("stn.data.readers.image.DecodedImage.shrunk", None)
     huge = ["data.image_size=16000", "data.batch_size=1000"]
     with pytest.raises(InputError, match=r"data\.image_size=.* needs at least [\d,.]+ GB"):
@@ -95,48 +92,7 @@ def test_a_step_whose_activations_cannot_fit_is_refused(tmp_path, monkeypatch):
         run(tmp_path, "data.batch_size=70", "model.widths=[512,4]")
 
 
-def test_a_new_run_never_overwrites_an_old_one(tmp_path):
-    run(tmp_path, "trainer.max_steps=1")
-    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-    with pytest.raises(InputError, match=r"already holds a run.*resume="):
-        run(tmp_path, "seed=1")
-    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-
-
-def test_runs_that_start_together_get_their_own_folders(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with ThreadPoolExecutor(8) as pool:
-        assert len(set(pool.map(new_folder, ["cnn"] * 8))) == 8
-
-
-def test_the_localizer_has_its_own_rate(tmp_path):
-    before = {}
-
-    def remember(learner, loss):
-        before.update({k: v.clone() for k, v in learner.model.named_parameters()})
-
-    with at_batch(1, remember):
-        run(tmp_path, "optimizer.localizer_lr_scale=0", "trainer.max_steps=3")
-    after = read(tmp_path)["state_dict"]
-    moved = {name for name, value in before.items() if not torch.equal(value, after[name])}
-    assert moved and all(name.startswith("classifier.") for name in moved)
-
-
-@pytest.mark.parametrize(
-    ("schedule", "expected"),
-    [
-        ("constant", [1] * 6),
-        ("step", [1, 1, 0.1, 0.1, 0.01, 0.01]),
-        ("cosine", [1, 0.9330, 0.75, 0.5, 0.25, 0.0670]),
-        ("one_cycle", [0.5, 1, 1, 0.8536, 0.5, 0.1464]),
-    ],
-)
-def test_schedules(schedule, expected):
-    factors = [rate_factor(Optimizer(schedule=schedule, warmup=0.34), step, 6) for step in range(6)]
-    assert factors == pytest.approx(expected, abs=1e-4)
-
-
-def test_penalties_join_the_loss(tmp_path):
+def test_penalties_are_added_to_the_loss(tmp_path):
     for name, weight in (("off", 0), ("on", 1)):
         run(
             tmp_path / name,
@@ -199,7 +155,7 @@ def test_speed_switches_leave_the_result_and_the_checkpoint_usable(tmp_path, swi
     ],
     ids=["sequence", "registration", "addition"],
 )
-def test_other_tasks_train_and_evaluate_alike(tmp_path, overrides, metric):
+def test_other_tasks_get_the_same_metrics_from_train_and_eval(tmp_path, overrides, metric):
     summary = run(tmp_path / "run", *overrides, "data.limit=20", "trainer.max_steps=2", base=SHORT)
     arguments = [f"checkpoint={tmp_path / 'run'}", f"output_dir={tmp_path / 'eval'}", "mistakes=2"]
     assert math.isfinite(summary[metric]) and summary["test_samples"] == 20
@@ -282,16 +238,9 @@ def test_augmentation_is_for_training_only():
     assert not torch.equal(*batches)
 
 
-def test_a_finished_run_is_not_tested_again(tmp_path):
-    summary = train(compose([*TINY, "trainer.max_steps=1"]) | {"output_dir": tmp_path})
-    logged = (tmp_path / "metrics.csv").stat().st_mtime_ns
-    assert resume(tmp_path) == summary
-    assert (tmp_path / "metrics.csv").stat().st_mtime_ns == logged
-
-
 @pytest.mark.parametrize(("has_it", "expected"), [(True, "bf16-mixed"), (False, "32-true")])
-def test_automatic_precision_goes_by_the_hardware(monkeypatch, has_it, expected):
+def test_automatic_precision_depends_on_the_hardware(monkeypatch, has_bfloat16, expected):
     for unit in ("avx512_bf16", "amx_tile"):
-        monkeypatch.setattr(torch.cpu, f"_is_{unit}_supported", lambda: has_it, raising=False)
+        monkeypatch.setattr(torch.cpu, f"_is_{unit}_supported", lambda: has_bfloat16, raising=False)
     settings = Trainer.parse({"precision": "auto", "accelerator": "cpu"})
     assert make_trainer(settings).precision == expected

@@ -1,1 +1,1 @@
-"""What `stn train`, `eval`, `predict` and `export` do."""
+"""The implementations of `stn train`, `stn eval`, `stn predict` and `stn export`."""

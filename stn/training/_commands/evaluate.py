@@ -1,4 +1,4 @@
-"""`stn eval`: a checkpoint's results, and its task's report."""
+"""`stn eval`, which computes a checkpoint's metrics and writes its task's report."""
 
 import logging
 from collections.abc import Mapping
@@ -26,9 +26,9 @@ from stn.training._loop.task_data import TaskData
 from stn.training._loop.trainer import make_trainer, plain_lightning
 from stn.training._run.folder import SUMMARY, holds_run, new_folder
 from stn.training._run.summary import (
+    describe_setup,
     format_metrics,
     prefixed,
-    setting,
     write_summary,
 )
 from stn.training.prepare import to_channels_last
@@ -40,9 +40,22 @@ _WARPS = "warps.png"
 
 
 def evaluate(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Evaluate a checkpoint, write a report, and return what its `summary.json` holds.
+    """Evaluate a checkpoint on one split of a data set, and write a report.
 
-    `config` comes from `compose(overrides, command="eval")`.
+    Args:
+        config: The result of `compose(overrides, command="eval")`.
+
+    Returns:
+        The contents of the report's `summary.json`.
+
+    Raises:
+        InputError: If a setting, the checkpoint or the data is invalid, or if an output file exists
+            and `overwrite` is not set.
+
+    Example:
+        >>> from stn.training import compose, evaluate
+        >>> config = compose(["checkpoint=my_run", "split=val"], command="eval")
+        >>> summary = evaluate(config)  # doctest: +SKIP
     """
     settings = Eval.parse(to_builtins(config))
     checkpoint = open_checkpoint(settings.checkpoint)
@@ -51,12 +64,13 @@ def evaluate(config: Mapping[str, Any]) -> dict[str, Any]:
     torch.manual_seed(settings.seed)
     with plain_lightning():
         trainer = make_trainer(settings.trainer)
-        outputs = Outputs(settings.overwrite, _inputs(settings, section))
+        outputs = Outputs(settings.overwrite, _input_paths(settings, section))
         folder = Path(settings.output_dir).expanduser() if settings.output_dir else None
         if folder is not None and trainer.is_global_zero:
             if holds_run(folder):
                 raise InputError(
-                    f"{folder} holds a run, whose {SUMMARY} would be lost; use a subfolder"
+                    f"{folder} holds a run, and the report would replace that run's {SUMMARY}; "
+                    "set output_dir to a subfolder"
                 )
             outputs.check(folder / name for name in (SUMMARY, _WARPS, *task.report_files))
         if checkpoint["config"].get("channels_last"):
@@ -69,7 +83,7 @@ def evaluate(config: Mapping[str, Any]) -> dict[str, Any]:
         trainer.callbacks.append(collector)  # type: ignore[attr-defined]
         trainer.test(learner, datamodule=Loaders(data), verbose=False)
     if "test" not in learner.metrics:
-        raise InputError("trainer.limit_test_batches leaves no batch to evaluate")
+        raise InputError("trainer.limit_test_batches leaves no batch to evaluate; raise that limit")
 
     metrics, split = learner.metrics["test"], data.test_split
     prefix = "test" if split == "all" else split
@@ -79,14 +93,14 @@ def evaluate(config: Mapping[str, Any]) -> dict[str, Any]:
         "checkpoint": settings.checkpoint,
         "data": data.collection.source,
         "left_out_samples": len(data.splits.get(LEFT_OUT, ())),
-        **setting(task, trainer.strategy.root_device),
+        **describe_setup(task, trainer.strategy.root_device),
     }
     if trainer.is_global_zero:
         folder = folder or new_folder("eval")
         log.info("Data: %s, split '%s'", data.collection.source, split)
         log.info("%s samples: %s", f"{metrics['samples']:,}", format_metrics(metrics))
-        of_task = task.summarize(collector.results, None) if task.has_summary else {}
-        summary |= {f"{prefix}_{name}": value for name, value in of_task.items()}
+        task_summary = task.summarize(collector.results, None) if task.has_summary else {}
+        summary |= {f"{prefix}_{name}": value for name, value in task_summary.items()}
         with outputs.writing(folder) as scratch:
             summary |= task.report(collector.results, scratch) or {}
             if any(isinstance(layer, SpatialTransformer) for layer in model.modules()):
@@ -97,7 +111,7 @@ def evaluate(config: Mapping[str, Any]) -> dict[str, Any]:
     return summary
 
 
-def _inputs(settings: Eval, section: Config) -> list[str]:
+def _input_paths(settings: Eval, section: Config) -> list[str]:
     paths = (section.get(key.removeprefix("data.")) for key in PATH_KEYS)
     return [settings.checkpoint, *(path for path in paths if isinstance(path, str))]
 
@@ -111,17 +125,21 @@ def _read_data(checkpoint: Checkpoint, section: Config, settings: Eval, task: Ta
     if data.input_shape != checkpoint["input_shape"]:
         raise InputError(
             f"the model takes samples of shape {checkpoint['input_shape']}, but the data gives "
-            f"{data.input_shape}; see data.distortion"
+            f"{data.input_shape}; check data.distortion, which can change the shape"
         )
     return data
 
 
 def _data_section(checkpoint: Checkpoint, changes: Config, allow: list[str]) -> Config:
-    """The checkpoint's data with the user's changes, preprocessed as in training."""
+    """Return the checkpoint's data settings with the user's changes applied.
+
+    The preprocessing settings stay as they were in training.
+    """
     stored = checkpoint["config"].get("data", {})
-    if changes.keys() >= CommonKeys.model_fields.keys():  # data=NAME chose a whole source
+    if changes.keys() >= CommonKeys.model_fields.keys():  # the user chose a data set with data=NAME
         section = dict(changes)
-        # A set that cannot be resized to the model's canvas gets there as it did in training.
+        # A data set without an `image_size` key cannot be resized to the model's input size. The
+        # distortion that was used in training brings it to that size.
         if "image_size" not in section and section["distortion"] == {"name": None}:
             section["distortion"] = stored.get("distortion")
         if section.get("target_columns", ()) is None and not section.get("label_column"):
@@ -131,19 +149,19 @@ def _data_section(checkpoint: Checkpoint, changes: Config, allow: list[str]) -> 
     else:
         if "." in stored["name"] and "name" not in changes:
             allowed_factory("data.name", stored["name"], allow)
-        if "root" in changes:  # the other places, and any waived checks, go with the old one
+        if "root" in changes:  # the saved paths and `strict` apply only to the old root
             stored = {
                 key: None if key.endswith(("_root", "image_dir")) else v
                 for key, v in stored.items()
                 if key != "strict"
             }
-        # Addresses in a file are not contacted on that file's word.
+        # A checkpoint may be untrusted, so don't download from its URLs unless the user asks.
         section = with_changes(
             {**stored, "download": False} if "download" in stored else stored, changes
         )
     trained = checkpoint["preprocessing"]
-    none = (None, "none", {"name": None}, {"name": "none"})
-    if section.get("distortion") in none and stored.get("distortion") not in none:
+    no_distortion = (None, "none", {"name": None}, {"name": "none"})
+    if section.get("distortion") in no_distortion and stored.get("distortion") not in no_distortion:
         channels, *size = checkpoint["input_shape"]
         trained = {**trained, "channels": channels, "image_size": size}
     keys = set(source_named(section["name"]).keys)

@@ -1,4 +1,4 @@
-"""`stn export`: a model as a file that runs without this package."""
+"""`stn export`, which writes a model to a file that runs without this package."""
 
 import importlib.util
 import json
@@ -23,13 +23,28 @@ from stn.training._config.command_keys import Export
 log = logging.getLogger(__name__)
 
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
-_ONNX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
+_ONNX_BYTES = 2**31 - 2**24  # protobuf's size limit, minus room for the graph
 
 
 def export(config: Mapping[str, Any]) -> Path:
-    """Write ONNX or a torch.export program, if it agrees with the model, and return its path.
+    """Export a checkpoint's model as an ONNX file or as a `torch.export` program.
 
-    `config` comes from `compose(overrides, command="export")`.
+    The file is kept only if its outputs match those of the original model.
+
+    Args:
+        config: The result of `compose(overrides, command="export")`.
+
+    Returns:
+        The path of the exported file.
+
+    Raises:
+        InputError: If a setting or the checkpoint is invalid, if the model cannot be exported, or
+            if the outputs differ by more than `tolerance`.
+
+    Example:
+        >>> from stn.training import compose, export
+        >>> config = compose(["checkpoint=my_run", "output=model.onnx"], command="export")
+        >>> path = export(config)  # doctest: +SKIP
     """
     settings = Export.parse(to_builtins(config))
     path = output_file("output", settings.output, (".onnx", ".pt2"))
@@ -51,15 +66,15 @@ def export(config: Mapping[str, Any]) -> Path:
             "export to .pt2 instead"
         )
     model = deployed_model(network, task, checkpoint)
-    facts = about(checkpoint) | {"input": _about_input(checkpoint)}
-    metadata = {key: json.dumps(value) for key, value in facts.items()}
+    description = about(checkpoint) | {"input": _describe_input(checkpoint)}
+    metadata = {key: json.dumps(value) for key, value in description.items()}
     axes: dict[int, Any] = {0: torch.export.Dim("batch")}
-    probes = [_probe(1, shape), _probe(5, shape)]
+    test_inputs = [_smooth_images(1, shape), _smooth_images(5, shape)]
     if settings.any_size:
         axes |= dict.fromkeys(range(2, len(shape) + 1), torch.export.Dim.AUTO)
-        probes += _of_other_sizes(model, shape)
-    # torch would take a batch of 1 for a constant.
-    program = {"args": (_probe(2, shape),), "dynamic_shapes": (axes,)}
+        test_inputs += _inputs_of_other_sizes(model, shape)
+    # Trace with a batch of 2, because torch would treat a batch size of 1 as a constant.
+    program = {"args": (_smooth_images(2, shape),), "dynamic_shapes": (axes,)}
     with outputs.writing(path.parent) as folder, _quiet_exporter():
         scratch = folder / path.name
         try:
@@ -70,19 +85,19 @@ def export(config: Mapping[str, Any]) -> Path:
         except RuntimeError as error:
             cause = first_line(error.__cause__ or error)
             raise InputError(f"the model cannot be exported: {cause}") from error
-        difference = _difference(model, run, probes)
+        difference = _largest_difference(model, run, test_inputs)
         if not difference <= settings.tolerance:
             raise InputError(
                 f"the exported model differs from the checkpoint's by {difference:.2g}, more than "
                 f"tolerance={settings.tolerance}, so {path} was not written"
             )
-    log.info("Wrote %s, which matches the model to %.1g", path, difference)
-    log.info("It takes float32 (batch, %s) in [0, 1]", ", ".join(map(str, shape)))
+    log.info("Wrote %s, which differs from the model by at most %.1g", path, difference)
+    log.info("The input is float32, of shape (batch, %s), in [0, 1]", ", ".join(map(str, shape)))
     return path
 
 
-def _about_input(checkpoint: Checkpoint) -> dict[str, Any]:
-    """All that another program needs to turn a file into the model's input."""
+def _describe_input(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Describe the preprocessing that another program needs to make model inputs from files."""
     (channels, *size), trained = checkpoint["input_shape"], checkpoint["preprocessing"]
     resizing = {
         "stretch": "stretch to the size",
@@ -130,10 +145,14 @@ def _write_onnx(
     exported.model.metadata_props.update(metadata)
     proto = exported.model_proto
     if (written := exported.model.opset_imports[""]) != opset:
-        raise InputError(f"the exporter can't write opset={opset}, and fell back to {written}")
+        raise InputError(
+            f"the exporter can't write opset={opset}, and fell back to opset {written}; choose "
+            "another opset"
+        )
     for node in proto.graph.node:
-        del node.metadata_props[:]  # stack traces, with the paths of the exporting machine
-    _require_standard(
+        # Remove stack traces, which reveal paths on the exporting machine.
+        del node.metadata_props[:]
+    _require_standard_operators(
         [node.op_type for node in proto.graph.node if node.domain not in ("", "ai.onnx")]
     )
     path.write_bytes(proto.SerializeToString())
@@ -141,8 +160,8 @@ def _write_onnx(
         session = onnxruntime.InferenceSession(
             path.read_bytes(), providers=["CPUExecutionProvider"]
         )
-    except Exception as error:  # its errors share no other base
-        raise InputError(f"ONNX Runtime refuses the file: {first_line(error)}") from error
+    except Exception as error:  # ONNX Runtime's errors have no more specific base class
+        raise InputError(f"ONNX Runtime cannot load the export: {first_line(error)}") from error
     return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
 
 
@@ -152,48 +171,65 @@ def _write_program(
     exported = torch.export.export(model, **program)
     targets = [node.target for node in exported.graph.nodes]
     standard = ("aten", "prims", "higher_order")
-    _require_standard([str(t) for t in targets if getattr(t, "namespace", "aten") not in standard])
+    _require_standard_operators(
+        [str(t) for t in targets if getattr(t, "namespace", "aten") not in standard]
+    )
     with path.open("wb") as file:
         torch.export.save(exported, file, extra_files=metadata)
     with path.open("rb") as file:
         return torch.export.load(file).module()
 
 
-def _require_standard(foreign: list[str]) -> None:
-    if foreign:
-        raise InputError(f"the model uses operators that are not standard: {list_briefly(foreign)}")
+def _require_standard_operators(nonstandard: list[str]) -> None:
+    if nonstandard:
+        raise InputError(
+            "the model cannot be exported, because it uses operators that are not standard: "
+            f"{list_briefly(nonstandard)}"
+        )
 
 
-def _probe(count: int, shape: list[int]) -> Tensor:
-    """Smooth random images: on noise, rounding in a coordinate would pass for a wrong export."""
+def _smooth_images(count: int, shape: list[int]) -> Tensor:
+    """Return smooth random images for comparing the exported model with the original.
+
+    On pixel noise, a rounding error in a sampling coordinate would change the output so much that a
+    correct export would look wrong.
+    """
     generator = torch.Generator().manual_seed(count)
     coarse = torch.rand(count, shape[0], *(max(2, n // 4) for n in shape[1:]), generator=generator)
     mode = "bilinear" if len(shape) == 3 else "trilinear"
     return torch.nn.functional.interpolate(coarse, shape[1:], mode=mode)
 
 
-def _of_other_sizes(model: nn.Module, shape: list[int]) -> list[Tensor]:
+def _inputs_of_other_sizes(model: nn.Module, shape: list[int]) -> list[Tensor]:
     channels, first, *others = shape
     sizes = [first + 3, *(2 * n + 1 for n in others)], [2 * first, *(n + 2 for n in others)]
-    probes = [_probe(2, [channels, *size]) for size in sizes]
+    test_inputs = [_smooth_images(2, [channels, *size]) for size in sizes]
     try:
-        model(probes[0])
+        model(test_inputs[0])
     except (RuntimeError, ValueError) as error:
         raise InputError(
-            f"any_size=true, but the model takes no other: {first_line(error)}"
+            f"any_size=true, but the model takes no other size than {shape[1:]} "
+            f"({first_line(error)}); leave out any_size"
         ) from error
-    return probes
+    return test_inputs
 
 
-def _difference(model: nn.Module, run: Callable[[Tensor], Tensor], probes: list[Tensor]) -> float:
-    """The largest error on shapes other than the traced one, relative to the outputs."""
+def _largest_difference(
+    model: nn.Module, run: Callable[[Tensor], Tensor], test_inputs: list[Tensor]
+) -> float:
+    """Return the largest difference between the outputs of `run` and `model` on the test inputs.
+
+    The difference is divided by the largest absolute output, if that is above 1. The test inputs
+    have other shapes than the input that was traced.
+    """
     errors = []
     with torch.no_grad():
-        for images in probes:
+        for images in test_inputs:
             expected = model(images)
             try:
                 actual = run(images)
-            except Exception as error:  # of a runtime, or of a program's guards
+            # Raised by ONNX Runtime, or by an exported program's shape guards.
+            except Exception as error:
                 cause = f"fails on the shape {list(images.shape)}: {first_line(error)}"
                 raise InputError(f"the exported model {cause}") from error
             if actual.shape != expected.shape:
@@ -204,7 +240,10 @@ def _difference(model: nn.Module, run: Callable[[Tensor], Tensor], probes: list[
 
 @contextmanager
 def _quiet_exporter() -> Iterator[None]:
-    """The exporter's remarks are about its own insides; the file is checked anyway."""
+    """Hide the exporter's warnings and log messages.
+
+    They concern only the exporter's internals, and the exported file is verified afterward.
+    """
     with (
         warnings.catch_warnings(),
         logging_at(logging.ERROR, "torch.onnx", "onnxscript", "onnx_ir"),

@@ -1,4 +1,4 @@
-"""`stn predict`: answers for new pictures, with the training's own preprocessing."""
+"""`stn predict`, which runs a model on new images, preprocessed as in training."""
 
 import hashlib
 import io
@@ -40,14 +40,31 @@ from stn.training._config.command_keys import Predict
 
 log = logging.getLogger(__name__)
 
-_LONGEST_NAME = 255  # bytes, on nearly every file system
-_CACHE_MB = 512  # more is decoded a second time, after all has been checked
+_LONGEST_NAME = 255  # the longest file name on nearly every file system, in bytes
+# All images are decoded and checked first. Those that don't fit in this cache are decoded again.
+_CACHE_MB = 512
 
 
 def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
-    """Write and return a row per sample: its path, then the task's columns.
+    """Run a checkpoint's model on new images, and write the predictions as CSV.
 
-    `config` comes from `compose(overrides, command="predict")`.
+    The rows go to the file named by `output`, or are printed if `output` is not set.
+
+    Args:
+        config: The result of `compose(overrides, command="predict")`.
+
+    Returns:
+        One tuple per sample, with the sample's path and then the task's columns, such as the label
+        and the confidence.
+
+    Raises:
+        InputError: If a setting, the checkpoint or an image is invalid, or if an output file exists
+            and `overwrite` is not set.
+
+    Example:
+        >>> from stn.training import compose, predict
+        >>> config = compose(["checkpoint=my_run", "input=new_photos"], command="predict")
+        >>> rows = predict(config)  # doctest: +SKIP
     """
     settings = Predict.parse(to_builtins(config))
     source = Path(settings.input).expanduser()
@@ -64,60 +81,73 @@ def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"device={settings.device}: {first_line(error)}") from error
 
-    large = _straightened_size(settings, len(checkpoint["input_shape"]) - 1)
-    part = _read(source, checkpoint, settings)
-    samples, rows, store = _shown(part), [], part.samples.store
+    straightened_size = _straightened_size(settings, len(checkpoint["input_shape"]) - 1)
+    part = _read_inputs(source, checkpoint, settings)
+    samples, rows, store = _samples_with_paths(part), [], part.samples.store
     results = Outputs(settings.overwrite, store.paths if isinstance(store, Files) else [source])
-    size, folder = 1 if large else settings.batch_size, Path(settings.output_dir).expanduser()
+    size, folder = (
+        1 if straightened_size else settings.batch_size,
+        Path(settings.output_dir).expanduser(),
+    )
     views_folder = Path(settings.straightened or "").expanduser()
     with ExitStack() as files, torch.no_grad():
-        # Until all is done, files go to scratch folders.
+        # Write into temporary folders. The files are moved into place once all are complete.
         if output:
-            for_table = files.enter_context(results.writing(output.parent))
+            table_scratch = files.enter_context(results.writing(output.parent))
         if transforms:
             path = files.enter_context(results.writing(transforms.parent)) / transforms.name
             lines = files.enter_context(path.open("w", encoding="utf-8"))
         if settings.straightened:
-            for_views = files.enter_context(results.writing(views_folder))
-        for_task = files.enter_context(results.writing(folder))
+            views_scratch = files.enter_context(results.writing(views_folder))
+        task_scratch = files.enter_context(results.writing(folder))
         for start in range(0, len(samples), size):
             batch = samples[start : start + size]
             inputs = to_unit(part.decode(range(start, start + len(batch)))[0]).to(settings.device)
             with stn.nn.record(model) as steps:
                 outputs = model(inputs)
             if not steps and (transforms or settings.straightened):
-                raise InputError("transforms= and straightened= need a model with a transformer")
-            columns, answers = _answers(settings, task, inputs, outputs, batch, for_task)
+                raise InputError(
+                    "transforms= and straightened= need a model with a transformer "
+                    "(stn.nn.SpatialTransformer), and this model has none; leave them out"
+                )
+            columns, predictions = _prediction_rows(
+                settings, task, inputs, outputs, batch, task_scratch
+            )
             if isinstance(model, Upright):
                 columns.append("angle")
-                for row, angle in zip(answers, _angles(steps[0]), strict=True):
+                for row, angle in zip(predictions, _angles(steps[0]), strict=True):
                     row.append(angle)
-            for sample, row in zip(batch, answers, strict=True):
-                rows.append((sample.where, *(_moved(cell, for_task, folder) for cell in row)))
+            for sample, row in zip(batch, predictions, strict=True):
+                rows.append(
+                    (sample.where, *(_with_final_path(cell, task_scratch, folder) for cell in row))
+                )
             if transforms:
                 lines.writelines(_transform_lines(batch, steps))
             if settings.straightened:
                 views = [
-                    _resampled(s, part, start, inputs, large) if large else s.output for s in steps
+                    _resample_glimpse(s, part, start, inputs, straightened_size)
+                    if straightened_size
+                    else s.output
+                    for s in steps
                 ]
-                _save_straightened(batch, views, for_views)
-            if start == 0:  # the first batch shows what the other files will be called
-                results.check(folder / name for name in files_in(for_task))
+                _save_straightened(batch, views, views_scratch)
+            if start == 0:  # the names of the output files are known after the first batch
+                results.check(folder / name for name in files_in(task_scratch))
                 if settings.straightened:
                     results.check(_view_paths(samples, views, views_folder))
         table = [("path", *columns), *rows]
         if output:
-            write_table(for_table / output.name, table)
+            write_table(table_scratch / output.name, table)
     if output:
         log.info("Wrote %s predictions to %s", f"{len(rows):,}", settings.output)
     else:
         if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(newline="")  # or Windows would double the line ends
+            sys.stdout.reconfigure(newline="")  # otherwise Windows would double the line endings
         write_rows(sys.stdout, table)
     return rows
 
 
-def _answers(
+def _prediction_rows(
     settings: Predict,
     task: Task,
     inputs: Tensor,
@@ -125,31 +155,34 @@ def _answers(
     batch: list[Sample],
     folder: Path,
 ) -> tuple[list[str], list[list[Any]]]:
-    """The headings, and a row for each sample of a batch."""
+    """Return the column names, and one row of predictions for each sample of the batch."""
     columns = list(task.columns)
     rows = [list(row) for row in task.predict(inputs, outputs, batch, folder)]
     if settings.min_confidence:
         if "confidence" not in columns:
-            raise InputError("min_confidence= is for a task that gives a confidence")
+            raise InputError(
+                "min_confidence= needs a task that gives a confidence, and this task gives only "
+                f"{columns}; leave it out"
+            )
         for row in rows:
             if row[columns.index("confidence")] < settings.min_confidence:
                 row[0] = ""
     if settings.top_k > 1:
         alternatives = task.alternatives(outputs, settings.top_k - 1)
-        places = range(2, 2 + len(alternatives[0]))
-        columns += [f"{name}_{place}" for place in places for name in task.columns]
+        ranks = range(2, 2 + len(alternatives[0]))
+        columns += [f"{name}_{rank}" for rank in ranks for name in task.columns]
         for row, others in zip(rows, alternatives, strict=True):
             row += [cell for other in others for cell in other]
     return columns, rows
 
 
 def _angles(step: stn.nn.Step) -> list[float]:
-    """How far each image of the step was rotated from upright, in degrees."""
+    """Return the angle by which each input image was rotated away from upright, in degrees."""
     degrees = step.layer.localizer(step.guide).rad2deg().tolist()
     return [round(angle, 1) + 0.0 for angle in degrees]  # adding 0.0 turns -0.0 into 0.0
 
 
-def _read(source: Path, checkpoint: Checkpoint, settings: Predict) -> Part:
+def _read_inputs(source: Path, checkpoint: Checkpoint, settings: Predict) -> Part:
     trained = reading_of(checkpoint["data"], Preprocessing.parse(**checkpoint["preprocessing"]))
     (channels, *size), given = (
         checkpoint["input_shape"],
@@ -163,18 +196,21 @@ def _read(source: Path, checkpoint: Checkpoint, settings: Predict) -> Part:
         value_range=given or trained.value_range,
         form=settings.form or trained.form,
         reading=trained.reading._replace(inferred_range=inferred),
-        # A model that saw 28x28 digits on a 42x42 canvas has never seen one stretched to fill it.
+        # Don't stretch images that have the size of the training images. For example, a model
+        # trained on 28x28 digits placed on a 42x42 canvas never saw a digit that fills the canvas.
         unscaled_size=trained.image_size,
     )
     axes = settings.layout or checkpoint["config"].get("data", {}).get("layout")
-    scan = Scan(_CACHE_MB, 1, settings.skip_unreadable, learns=False, traces=False, prefix="")
+    scan_options = Scan(
+        _CACHE_MB, 1, settings.skip_unreadable, learns=False, traces=False, prefix=""
+    )
     return collect(
-        list_unlabelled(source, axes, checkpoint["input_shape"]), {}, target, scan
+        list_unlabelled(source, axes, checkpoint["input_shape"]), {}, target, scan_options
     ).parts[0]
 
 
-def _shown(part: Part) -> list[Sample]:
-    """The samples, each with the path that the CSV file shows as its `where`."""
+def _samples_with_paths(part: Part) -> list[Sample]:
+    """Return the samples, with `where` set to the path that the CSV file shows for each."""
     store, source = part.samples.store, part.samples.source
     return [
         sample._replace(where=store.paths[i] if isinstance(store, Files) else f"{source}[{i}]")
@@ -182,8 +218,8 @@ def _shown(part: Part) -> list[Sample]:
     ]
 
 
-def _moved(cell: Any, scratch: Path, folder: Path) -> Any:
-    """A cell that names one of the task's files must name it where it ends up."""
+def _with_final_path(cell: Any, scratch: Path, folder: Path) -> Any:
+    """If a table cell is a path under `scratch`, return the file's final path under `folder`."""
     is_path = isinstance(cell, str | Path) and Path(cell).is_relative_to(scratch)
     return str(folder / Path(cell).relative_to(scratch)) if is_path else cell
 
@@ -208,15 +244,22 @@ def _straightened_size(settings: Predict, ndim: int) -> tuple[int, ...] | None:
         return None
     size = tuple(given) if isinstance(given, list) else (given,) * ndim
     if not settings.straightened or len(size) != ndim:
-        raise InputError(f"straightened_size goes with straightened=, and has 1 or {ndim} sides")
-    require_memory(64 * math.prod(size), f"straightened_size={given}", "lower it")
+        raise InputError(
+            f"straightened_size={given} needs straightened= to be set too, and must be one number "
+            f"or a list of {ndim}"
+        )
+    require_memory(64 * math.prod(size), f"straightened_size={given}", "choose a smaller size")
     return size
 
 
-def _resampled(
+def _resample_glimpse(
     step: stn.nn.Step, part: Part, index: int, inputs: Tensor, size: tuple[int, ...]
 ) -> Tensor:
-    """One sample's glimpse at another size, from its file if the step looked at all of that."""
+    """Return the spatial transformer's output for one sample, resampled at `size`.
+
+    If the transformer's input was the whole image, sample from the original file at its full
+    resolution. Otherwise, sample from the transformer's input.
+    """
     samples = part.samples
     if not isinstance(samples.store, Files) or step.input is not inputs or samples.view is None:
         return step.mapping.sample(step.input, size)
@@ -233,11 +276,11 @@ def _is_image(view: Tensor) -> bool:
 
 
 def _view_paths(samples: list[Sample], views: list[Tensor], folder: Path) -> Iterator[Path]:
-    """The files of the first transformer's output for each sample, then the second's, and so on."""
+    """Yield the output paths: all samples of the first transformer, then of the next, and so on."""
     for number, view in enumerate(views, start=1):
-        # The source's own suffix stays, so that a.jpg and a.png don't share an output.
+        # Keep the input file's suffix in the name, so that a.jpg and a.png get different outputs.
         suffix = (f".{number}" if len(views) > 1 else "") + (".png" if _is_image(view) else ".npy")
-        yield from (_shortened(folder / (sample.name + suffix), suffix) for sample in samples)
+        yield from (_shorten_name(folder / (sample.name + suffix), suffix) for sample in samples)
 
 
 def _save_straightened(batch: list[Sample], views: list[Tensor], folder: Path) -> None:
@@ -251,8 +294,8 @@ def _save_straightened(batch: list[Sample], views: list[Tensor], folder: Path) -
             np.save(path, image.numpy())
 
 
-def _shortened(path: Path, suffix: str) -> Path:
-    """A name that is too long ends in a digest of itself instead, so that it stays its own."""
+def _shorten_name(path: Path, suffix: str) -> Path:
+    """Shorten a file name that is too long, and end it with a hash so that it stays unique."""
     name = os.fsencode(path.name)
     if len(name) <= _LONGEST_NAME:
         return path

@@ -1,4 +1,4 @@
-"""One training run, from its settings to its folder."""
+"""Runs one training, from the resolved settings to the finished run folder."""
 
 import logging
 import os
@@ -35,10 +35,10 @@ from stn.training._run.saving import Saver
 from stn.training._run.signals import Signals, Stopped
 from stn.training._run.summary import (
     Summary,
+    describe_setup,
     format_metrics,
     prefixed,
     read_summary,
-    setting,
     write_summary,
 )
 from stn.training.prepare import choose_task, make_model, read_data
@@ -48,13 +48,14 @@ log = logging.getLogger(__name__)
 _MISTAKES_SHOWN = 32
 
 
-# Prepares a model before its first step, and returns whether it can already answer well. Such a
-# model is validated first, so that training is kept only if it improves on that.
+# A function that sets a model's starting weights, and returns whether the model can already make
+# good predictions. If so, the model is validated before training, and the trained weights replace
+# the starting weights only if they do at least as well.
 Initialize = Callable[[nn.Module, TaskData, torch.device], bool]
 
 
 def check(settings: Train, is_first_process: bool) -> None:
-    """Refuse all that can be known to be wrong before the data is read."""
+    """Raise an `InputError` for any wrong setting that can be detected without reading the data."""
     check_optimizer(settings.optimizer)
     check_callbacks(settings.callbacks)
     for section in outputs.logger_sections(settings):
@@ -66,12 +67,13 @@ def check(settings: Train, is_first_process: bool) -> None:
 def train(
     settings: Train, data: TaskData | None, initialize: Initialize, signals: Signals
 ) -> Summary:
-    """Train, test the best checkpoint once, and return what `summary.json` holds.
+    """Train a model, test its best checkpoint once, and return the contents of `summary.json`.
 
     Args:
-        settings: they have passed `check`.
-        data: what `read_data` gave for them, or None to read it here.
-        signals: notes the signals that stop the run.
+        settings: The run's settings, which must have passed `check`.
+        data: The result of `read_data` for these settings, or None to read the data here.
+        initialize: Sets the starting weights, and returns whether they already predict well.
+        signals: Records the operating system's signals that ask the run to stop.
     """
     with ExitStack() as cleanup:
         trainer = make_trainer(settings.trainer)
@@ -83,12 +85,12 @@ def train(
                 cleanup.enter_context(folders.occupy(folder))
             last = resuming.read_last(folder, settings)
 
-        # The data and the model. All that can be wrong with them shows before a folder is made.
+        # Read the data and build the model first, so that an error in either leaves no run folder.
         data = data or read_data(settings, choose_task(settings, last), last)
         model, description, metrics = make_model(settings, data, device)
         is_trained = initialize(model, data, device)
 
-        # The parts that Lightning drives.
+        # Set up the data module, the LightningModule and the callbacks.
         loaders = Loaders(data, seed=settings.seed)
         learner = Learner(model, settings, task=data.task)
         learner.header = data.header(description, settings.as_config())
@@ -97,14 +99,16 @@ def train(
             raise InputError(
                 "trainer.max_epochs must be above 0, unless the model has a pretrained backbone"
             )
-        callbacks = make_callbacks(settings.callbacks, data.task, _logged(metrics, trainer))
+        callbacks = make_callbacks(
+            settings.callbacks, data.task, _monitorable_names(metrics, trainer)
+        )
         trainer.callbacks += [*callbacks.values(), StopAt(learner.total_steps)]  # type: ignore[attr-defined]
         if folder is not None and last is not None:
             resuming.resume(last, trainer, learner, loaders, callbacks)
-            if summary := _finished(folder, trainer, learner):
+            if summary := _summary_if_finished(folder, trainer, learner):
                 return summary
 
-        # The run folder, in which only the first process writes.
+        # Set up the run folder. Only the first process (rank 0) writes to it.
         if not is_first:
             folder, trainer.loggers = None, [DummyLogger()]
         elif folder is None:
@@ -113,7 +117,7 @@ def train(
         cleanup.enter_context(signals.catching(signal.SIGINT, signal.SIGTERM))
         statistics = None
         if folder is not None:
-            outputs.announce(settings, trainer, learner, data, folder)
+            outputs.log_overview(settings, trainer, learner, data, folder)
             statistics = outputs.attach_outputs(settings, trainer, learner, data, folder, cleanup)
         trainer.callbacks.append(Saver(learner, folder, settings.save, signals, callbacks))  # type: ignore[attr-defined]
         collector = Collector(data, keep=_MISTAKES_SHOWN)
@@ -128,19 +132,20 @@ def train(
     return summary
 
 
-def _logged(metrics: list[str], trainer: Trainer) -> list[str]:
-    """The names that callbacks can monitor."""
+def _monitorable_names(metrics: list[str], trainer: Trainer) -> list[str]:
+    """Return the names of the logged values that callbacks can monitor."""
     validated = [f"val_{name}" for name in metrics if trainer.limit_val_batches]
     return [*validated, "step", "epoch", *(f"train_{name}" for name in metrics)]
 
 
-def _finished(folder: Path, trainer: Trainer, learner: Learner) -> Summary | None:
+def _summary_if_finished(folder: Path, trainer: Trainer, learner: Learner) -> Summary | None:
+    """Return the saved summary if the resumed run is already finished, and otherwise None."""
     if trainer.global_step != learner.total_steps and not learner.progress.stopped:
         return None
     try:
         summary = read_summary(folder)
     except InputError as error:
-        log.warning("%s, so it is made again", error)
+        log.warning("%s; the summary will be written again", error)
         return None
     if summary is None or summary["train_steps"] != trainer.global_step:
         return None
@@ -168,7 +173,8 @@ def _fit_and_test(
             if stop.signal in slurm.warning_signals():
                 slurm.requeue()
         elif not (cluster.started_by_srun() or "TORCHELASTIC_RUN_ID" in os.environ):
-            stop.code = 0 if trainer.local_rank else stop.code  # or Lightning would kill the first
+            # The other processes exit with 0. Otherwise Lightning would kill the first process.
+            stop.code = 0 if trainer.local_rank else stop.code
         raise
     except DivergedError as error:
         raise DivergedError(
@@ -185,16 +191,16 @@ def _summarize(
     idle: dict[str, str],
     folder: Path | None,
 ) -> Summary:
-    """Return the summary. The first process also writes and prints it."""
+    """Return the run's summary. The first process (rank 0) also saves and logs it."""
     data = collector.data
     state, tested = learner.progress, learner.metrics.get("test", {})
     best = state.best or {"step": trainer.global_step, "val": {}}
-    of_task: Summary = {}
+    task_summary: Summary = {}
     if tested and data.task.has_summary:
-        of_task = data.task.summarize(collector.results, folder if settings.pictures else None)
+        task_summary = data.task.summarize(collector.results, folder if settings.pictures else None)
     summary = {
         **prefixed("test", tested),
-        **{f"test_{name}": value for name, value in of_task.items()},
+        **{f"test_{name}": value for name, value in task_summary.items()},
         **prefixed("val", best["val"]),
         "best_step": best["step"],
         "train_steps": trainer.global_step,
@@ -210,7 +216,7 @@ def _summarize(
         "seed": settings.seed,
         "processes": trainer.world_size,
         "cuda_graph": learner._was_graphed,
-        **setting(data.task, trainer.strategy.root_device),
+        **describe_setup(data.task, trainer.strategy.root_device),
         "output_dir": trainer.strategy.broadcast(
             folder and str(folders.final_place(folder.resolve()))
         ),

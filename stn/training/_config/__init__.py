@@ -1,1 +1,1 @@
-"""From a command line to checked settings."""
+"""Converts a command line and config files into validated settings."""

@@ -1,4 +1,4 @@
-"""Where the config files are."""
+"""Lists the config groups and their files."""
 
 from pathlib import Path
 
@@ -6,7 +6,11 @@ GROUPS = ("experiment", "model", "data", "task", "optimizer", "trainer", "callba
 
 
 def config_files(folder: Path, group: str) -> dict[str, Path]:
-    """A group's choices by name. Files that start with an underscore are only parts of others."""
+    """Return the YAML files of a config group, by option name.
+
+    Files whose names start with an underscore are left out, because they are only meant to be
+    included by other configs.
+    """
     paths = sorted((folder / group).glob("*.yaml"))
     if group:
         paths += sorted((folder / group).glob("[!._]*/*.yaml"))

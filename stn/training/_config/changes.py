@@ -1,4 +1,4 @@
-"""Comparing configs: which differences matter, and which a resumed run may make."""
+"""Compares configs, and defines which settings a resumed run may change."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from stn._base.errors import InputError, list_briefly
 from stn._base.redaction import without_secrets
 from stn.training._config.schema import PATH_KEYS, Config, Train
 
-# Settings that say where and how fast a run happens, and not what it learns.
+# Settings that affect only where and how fast a run happens, and not what the model learns.
 INCIDENTAL = (
     *("allow", "recipe", "suggested", "output_dir", "overwrite", "resume"),
     *("tensorboard", "logger", "pictures", "compile", "cuda_graph"),
@@ -17,7 +17,8 @@ INCIDENTAL = (
     *("trainer.accelerator", "trainer.strategy", "trainer.profiler"),
     *("trainer.log_every_n_steps", "trainer.enable_progress_bar"),
 )
-# The data and the number of processes are compared with the checkpoint instead.
+# Settings that a resumed run may change. The data paths and the device counts are included, because
+# the data itself and the number of processes are checked against the checkpoint later.
 _RESUMABLE = (
     *INCIDENTAL,
     *PATH_KEYS,
@@ -29,7 +30,7 @@ _RESUMABLE = (
 
 
 def settings_except(config: Mapping[str, Any], keys: Iterable[str], prefix: str = "") -> Config:
-    """A config by dotted keys, less what is unset, and less the given keys and sections."""
+    """Flatten a config to dotted keys, without None values or the keys and sections in `keys`."""
     flat: Config = {}
     for name, value in config.items():
         if (key := prefix + name) in keys or value is None:
@@ -52,6 +53,7 @@ def check_resumable(saved: Train, settings: Train) -> None:
     ]
     if changes:
         raise InputError(
-            f"a resumed run cannot change {list_briefly(changes, 3)}; resume= alone continues with the "
-            "saved settings, of which the length and the learning rates may change"
+            f"a resumed run cannot change {list_briefly(changes, 3)}; pass only resume= to "
+            "continue with the saved settings. The run's length and its learning rates may be "
+            "changed"
         )

@@ -1,4 +1,4 @@
-"""The keys of `stn predict` and `stn export`, which have no config groups."""
+"""The settings of `stn predict` and `stn export`. Each class's docstring is the command's help."""
 
 from typing import Literal
 
@@ -10,26 +10,26 @@ from stn._base.keys import Counts, Keys, Names, Numbers, Text
 class Predict(Keys):
     """example: stn predict checkpoint=run input=new_photos output=labels.csv
 
-    Answers for each image, with a row of the task's columns.
+    Runs a trained model on images, and writes one CSV row per image.
 
       checkpoint=         a run folder, a .ckpt file or a pretrained model's name
       input=              an image, a folder of images, or a .npy or .npz array
-      output=             a CSV file; by default the rows are printed
-      top_k=              of a classifier: this many labels, the likeliest first
-      min_confidence=     an image with less gets an empty label
-      straightened=       a folder for what each transformer made of its input
-      straightened_size=  N or [H,W]: sample those from the files' full resolution
-      transforms=         a JSON Lines file for what each transformer predicted
-      output_dir=         for a task that writes files, such as masks
-      skip_unreadable=    true goes on past files that can't be read
-      value_range=        [black,white], if not stored like the training data
-      layout=             of an array, such as NHWC, where its shape doesn't tell
-      form=               sform or qform, for scans in which the two differ
+      output=             the CSV file to write; by default the rows are printed
+      top_k=              how many labels a classifier gives, the most likely first
+      min_confidence=     images below this confidence get an empty label
+      straightened=       a folder for the output images of each transformer
+      straightened_size=  their size, N or [H,W]; sampled from the full-size files
+      transforms=         a JSON Lines file for the predicted matrices or grids
+      output_dir=         a folder for the files that a task writes, such as masks
+      skip_unreadable=    true skips files that can't be read
+      value_range=        [black,white] values, if unlike those of the training data
+      layout=             an array's axis order, such as NHWC, if it is ambiguous
+      form=               sform or qform: the NIfTI matrix to use if they differ
       allow=              your own classes that the checkpoint may import
-      batch_size=         64 by default
-      device=             cpu by default
-      overwrite=true      replace outputs that exist
-    """
+      batch_size=         images per batch; 64 by default
+      device=             the torch device to run on; cpu by default
+      overwrite=true      replace existing output files
+    """  # noqa: D415
 
     command = "predict"
 
@@ -54,16 +54,18 @@ class Predict(Keys):
 class Export(Keys):
     """example: stn export checkpoint=run output=model.onnx
 
-    Writes a file that runs without this package, if it agrees with the model.
+    Writes the model to a file that runs without this package. The file is kept
+    only if its outputs match those of the original model.
 
       checkpoint=  a run folder, a .ckpt file or a pretrained model's name
-      output=      ends in .onnx, which needs the onnx extra, or in .pt2
-      opset=       18 for images, which TensorRT needs, and 20 for volumes
+      output=      a .onnx file, which needs the onnx extra, or a .pt2 file
+      opset=       the ONNX opset; by default 18 for images, which TensorRT needs,
+                   and 20 for volumes
       any_size=    true makes the spatial axes dynamic, if the model takes any size
-      tolerance=   the largest difference, as a share of the outputs: 0.001
+      tolerance=   the largest relative difference in the outputs; 0.001 by default
       allow=       your own classes that the checkpoint may import
-      overwrite=   true replaces an output that exists
-    """
+      overwrite=   true replaces an existing output file
+    """  # noqa: D415
 
     command = "export"
 

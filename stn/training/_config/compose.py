@@ -1,4 +1,4 @@
-"""Turning overrides into a config."""
+"""Builds a config from command-line overrides."""
 
 import re
 from collections.abc import Sequence
@@ -38,25 +38,41 @@ def compose(
     config_dir: PathLike | None = None,
     config_name: str | None = None,
 ) -> Config:
-    """The config, as plain dicts and lists, that `stn COMMAND OVERRIDES...` would run.
+    """Return the config that the command `stn COMMAND OVERRIDES...` would run with.
 
-    For "train", the model's section holds only the options that were set, and a few other keys are
-    `auto` unless they were set. `train` fills these in. A value that you assign counts as set.
+    For "train", the `model` section holds only the options that were set, and a few other keys have
+    the value `auto` unless they were set. The function `train` fills in these values. If you assign
+    a value in the returned config, `train` treats it as set by you and keeps it.
 
     Args:
-        overrides: as on the command line, such as `["model=cnn", "seed=1"]`. With `resume=`, they
-            apply to the config that the run saved.
+        overrides: Settings as on the command line, such as `["model=cnn", "seed=1"]`. With
+            `resume=`, they are applied to the config that the resumed run saved.
         command: "train", "choose", "eval", "predict" or "export".
-        config_dir: a folder of your own configs, laid out like the package's.
-        config_name: a top-level config in that folder, in place of the command's.
+        config_dir: A folder of your own configs, with the same layout as the package's `configs`.
+        config_name: The name of a top-level config in `config_dir`, to use instead of the command's
+            default config.
+
+    Returns:
+        The config, as plain dicts and lists.
+
+    Raises:
+        InputError: If an override or a config file cannot be parsed, or names an unknown option of
+            a config group.
+
+    Example:
+        >>> from stn.training import compose
+        >>> config = compose(["model=cnn", "seed=1"])
+        >>> config["model"]["name"], config["seed"]
+        ('cnn', 1)
     """
     if command in COMMAND_KEYS:
-        return _without_groups(COMMAND_KEYS[command], overrides, config_dir, config_name)
+        return _compose_without_groups(COMMAND_KEYS[command], overrides, config_dir, config_name)
     overrides = expand_own_classes(overrides)
     resume = _apply({}, [o for o in overrides if key_of(o) == "resume"]).get("resume")
     if command == "train" and resume:
-        return _resumed(resume, overrides, config_dir)
-    # These commands change a data section that Hydra cannot know: a checkpoint's or a candidate's.
+        return _compose_resumed(resume, overrides, config_dir)
+    # For `eval` and `choose`, the data overrides apply to a section that Hydra does not have: that
+    # of a checkpoint, or of a candidate model. So they are handled separately.
     data = [
         o for o in overrides if command in ("eval", "choose") and key_of(o).split(".")[0] == "data"
     ]
@@ -71,14 +87,19 @@ def compose(
     if data:
         groups = [o for o in data if picks_group(o)]
         base = {"data": merge(compose(groups, config_dir=config_dir))["data"]} if groups else {}
-        if "data=mnist_sample" in groups:  # its distortion is the default run's, not this model's
+        # Drop its distortion, which is meant for the default training run.
+        if "data=mnist_sample" in groups:
             base["data"]["distortion"] = {"name": None}
         config |= _apply(base, [o for o in data if o not in groups])
     return with_model_of_init(config, overrides) if command == "train" else config
 
 
 def with_model_of_init(config: Config, overrides: Sequence[str]) -> Config:
-    """With `init=` and no choice of model, the model is the trained one, with any changes."""
+    """Return `config` with the `init=` checkpoint's model section, plus any `model.` overrides.
+
+    The config is returned unchanged if there is no `init=`, or if the overrides choose a model or
+    an experiment.
+    """
     keys = {key_of(override) for override in overrides}
     if "init" not in keys or not isinstance(config["init"], str) or keys & {"model", "experiment"}:
         return config
@@ -88,7 +109,7 @@ def with_model_of_init(config: Config, overrides: Sequence[str]) -> Config:
 
 def to_plain(config: DictConfig) -> Config:
     keys = [str(key) for key in config if key != "hydra"]
-    # Hydra's own section holds values that only exist inside a job.
+    # Leave out the `hydra` section, because some of its values can be resolved only inside a job.
     plain: Any = OmegaConf.to_container(
         OmegaConf.masked_copy(config, keys), resolve=True, throw_on_missing=True
     )
@@ -101,40 +122,49 @@ def with_changes(config: Config, changes: Config) -> Config:
 
 
 def _apply(config: Config, overrides: Sequence[str]) -> Config:
-    """Apply overrides of single keys to a config that is already composed."""
+    """Apply `key=value` overrides to a config that is already composed."""
     with plain_errors():
         node = OmegaConf.create(escaped(config))
         for parsed in OverridesParser.create().parse_overrides([normalize(o) for o in overrides]):
             if parsed.is_sweep_override() or parsed.is_delete():
-                raise InputError(f"expected one value for {parsed.key_or_group}")
+                raise InputError(
+                    f"expected one value for {parsed.key_or_group}; this key cannot be swept over "
+                    "or deleted here"
+                )
             OmegaConf.update(node, parsed.key_or_group, parsed.value(), force_add=True)
         return to_plain(node)
 
 
-def _resumed(resume: str, overrides: list[str], config_dir: PathLike | None) -> Config:
+def _compose_resumed(resume: str, overrides: list[str], config_dir: PathLike | None) -> Config:
     folder, groups = find_run(resume), [o for o in overrides if picks_group(o)]
     saved, is_own = config_to_resume(folder)
     if any(key_of(group) not in ("callbacks", "logger") for group in groups):
-        # This is the first command line again, with resume= added. It must mean the same run.
+        # The user repeated the original command line and added resume=. Compose it as a new config.
+        # Training checks later that it matches the saved run.
         first = compose([o for o in overrides if key_of(o) != "resume"], config_dir=config_dir)
         return first | {"resume": resume}
     chosen = compose(groups, config_dir=config_dir) if groups else {}
-    typed = {key: chosen[key] for key in map(key_of, groups)}
-    config = _apply(saved | typed, [o for o in overrides if o not in groups])
+    chosen_groups = {key: chosen[key] for key in map(key_of, groups)}
+    config = _apply(saved | chosen_groups, [o for o in overrides if o not in groups])
     if not is_own:
         words = {word for o in overrides for word in re.findall(r"[\w.]+", o.partition("=")[2])}
-        require_trust(folder, config, words | code_named_by(typed))
+        require_trust(folder, config, words | code_named_by(chosen_groups))
     return config
 
 
-def _without_groups(
+def _compose_without_groups(
     keys: type[Keys], overrides: Sequence[str], config_dir: PathLike | None, name: str | None
 ) -> Config:
-    """The keys of a command that has no config groups. As with Hydra, a key's last value counts."""
+    """Return the config of a command that has no config groups.
+
+    As with Hydra, the last value is used if a key is given more than once.
+    """
     latest = {key_of(override): override for override in overrides}
     config = keys.read(list(latest.values()))
     if name is not None:
         path = Path(config_dir or ".", f"{name.removesuffix('.yaml')}.yaml").expanduser()
-        own = to_plain(parse_yaml(path)[1])
-        config |= {key: value for key, value in own.items() if key not in (*latest, "defaults")}
+        from_file = to_plain(parse_yaml(path)[1])
+        config |= {
+            key: value for key, value in from_file.items() if key not in (*latest, "defaults")
+        }
     return config

@@ -1,6 +1,6 @@
-"""Hydra with the package's configs and the user's, and its errors as one line each.
+"""Sets up Hydra with the built-in and the user's configs, and shortens its errors to one line.
 
-All that we use of Hydra's private modules is here.
+This is the only module that uses Hydra's private modules.
 """
 
 import os
@@ -34,7 +34,7 @@ PathLike = str | os.PathLike[str]
 def parse_yaml(path: Path) -> tuple[str, DictConfig]:
     text = "\n".join(read_text(path).splitlines())
     try:
-        check_depth(str(path), map(_nesting, yaml.parse(text, yaml.SafeLoader)))
+        check_depth(str(path), map(_depth_change, yaml.parse(text, yaml.SafeLoader)))
         config = OmegaConf.create(text)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -46,12 +46,15 @@ def parse_yaml(path: Path) -> tuple[str, DictConfig]:
     return text, config
 
 
-def _nesting(event: yaml.Event) -> int:
+def _depth_change(event: yaml.Event) -> int:
     return isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
 
 
 class _UserConfigs(FileConfigSource):
-    """Reads configs as Windows editors save them: Hydra misses a header that follows a BOM."""
+    """A config source that also reads files saved by Windows editors.
+
+    Hydra's own source misses the `# @package` header if the file starts with a byte order mark.
+    """
 
     @staticmethod
     def scheme() -> str:
@@ -69,16 +72,19 @@ class _UserConfigs(FileConfigSource):
 
 @contextmanager
 def hydra_for(config_dir: PathLike | None) -> Iterator[Hydra]:
-    """Hydra with its plugins, without `@hydra.main`, whose parser fails on Python 3.14."""
+    """Yield a Hydra instance with its plugins loaded.
+
+    This avoids `@hydra.main`, because its argument parser fails on Python 3.14.
+    """
     if version.getbase() is None or not version.base_at_least("1.3"):
         version.setbase("1.3")
     search_path = create_config_search_path(f"file://{builtin_configs()}")
     if config_dir is not None:
         folder = Path(config_dir).expanduser().resolve()
-        _check_own_configs(folder)
+        _check_user_configs(folder)
         SourcesRegistry.instance().register(_UserConfigs)
         search_path.prepend("user", f"user://{folder}", anchor=SearchPathQuery(provider="schema"))
-    # The caller may be a Hydra application itself.
+    # The caller may itself be a Hydra application, so restore its global Hydra instance afterward.
     state = GlobalHydra.instance()
     outer, state.hydra = state.hydra, None
     try:
@@ -88,7 +94,7 @@ def hydra_for(config_dir: PathLike | None) -> Iterator[Hydra]:
         GlobalHydra.instance().hydra = outer
 
 
-def _check_own_configs(folder: Path) -> None:
+def _check_user_configs(folder: Path) -> None:
     if not folder.is_dir():
         raise InputError(f"--config-dir {folder} is not a folder")
     if folder == builtin_configs():
@@ -105,6 +111,7 @@ def _check_own_configs(folder: Path) -> None:
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
+    """Convert the errors of Hydra and OmegaConf into one-line `InputError`s."""
     try:
         yield
     except MissingConfigException as error:
@@ -112,7 +119,7 @@ def plain_errors() -> Iterator[None]:
         options = [option for option in error.options or () if not option.startswith("_")]
         if (group, name) == ("hydra/sweeper", "optuna"):
             raise InputError(
-                "that sweeper is the optuna extra: pip install hydra-optuna-sweeper"
+                "the Optuna sweeper needs the optuna extra: pip install hydra-optuna-sweeper"
             ) from error
         if not options:
             raise InputError(first_line(error)) from error
@@ -120,7 +127,7 @@ def plain_errors() -> Iterator[None]:
     except OverrideParseException as error:
         raise InputError(
             f"cannot parse '{error.override.lstrip('+')}' ({first_line(error)}); "
-            "put the value in quotes that reach the program, as in \"key='value'\""
+            "quote the value twice, so that the shell keeps one pair: \"key='value'\""
         ) from error
     except (HydraException, OmegaConfBaseException) as error:
         if isinstance(error.__cause__, InputError):

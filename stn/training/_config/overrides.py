@@ -1,4 +1,4 @@
-"""Spelling what users type as Hydra wants it."""
+"""Rewrites command-line overrides into the syntax that Hydra expects."""
 
 import itertools
 import os
@@ -14,7 +14,8 @@ from stn._base.errors import InputError
 from stn.training._config.catalog import GROUPS, config_files
 from stn.training._config.schema import TEXT_KEYS
 
-_DEEPEST = 32  # the parsers recurse, and Python's stack ends at about a hundred levels of theirs
+# The parsers are recursive, and overflow Python's stack at about 100 levels of nesting.
+_MAX_DEPTH = 32
 
 
 def key_of(override: str) -> str:
@@ -31,7 +32,10 @@ def _tasks_without_config() -> set[str]:
 
 
 def expand_own_classes(overrides: Sequence[str]) -> list[str]:
-    """Spell out `model=package.Class`, and so for data and tasks, which need no config file."""
+    """Expand `model=package.Class` to `model=custom model.name=package.Class`.
+
+    The same is done for `data=` and `task=`, and for registered tasks that have no config file.
+    """
     expanded = []
     for override in overrides:
         key, value = key_of(override), override.partition("=")[2]
@@ -45,7 +49,11 @@ def expand_own_classes(overrides: Sequence[str]) -> list[str]:
 
 
 def normalize(override: str, sweep: bool = False) -> str:
-    """Quote paths, and let any key be set without `+`, since the schema catches unknown ones."""
+    """Rewrite one override for Hydra: quote text values such as paths, and prefix keys with `++`.
+
+    The prefix lets users set any key without typing `+`. This is safe, because the schema rejects
+    unknown keys later.
+    """
     key, (_, equals, value) = key_of(override), override.partition("=")
     brackets = ((mark in "[{(") - (mark in "]})") for mark in value)
     check_depth(f"the override of {key[:40]}", [*[1] * key.count("."), *brackets])
@@ -55,7 +63,8 @@ def normalize(override: str, sweep: bool = False) -> str:
         raise InputError(f"expected key=value, got '{override}'")
     if key in TEXT_KEYS or key in ("hydra.run.dir", "hydra.sweep.dir"):
         several = sweep and key != "output_dir" and not os.path.exists(value)
-        literal = escaped(value) if key in TEXT_KEYS else value  # Hydra's own keys may interpolate
+        # Hydra's own keys may use ${...} interpolation.
+        literal = escaped(value) if key in TEXT_KEYS else value
         value = ",".join(map(_quoted, literal.split(",") if several else [literal]))
     if key.startswith("hydra"):
         return f"{override.partition('=')[0]}={value}"
@@ -69,7 +78,7 @@ def normalize(override: str, sweep: bool = False) -> str:
 
 
 def escaped(value: Any) -> Any:
-    """Text, and all text within lists and sections, so that OmegaConf gives it back as it is."""
+    """Escape `${` in a string, or in all strings of a list or dict, to prevent interpolation."""
     return _substitute(r"(\\*)\$\{", r"\1\1\\${", value)
 
 
@@ -86,9 +95,12 @@ def _substitute(pattern: str, replacement: str, value: Any) -> Any:
 
 
 def check_depth(what: str, steps: Iterable[int]) -> None:
-    """`steps` are 1 on the way into a list or section, and -1 on the way out."""
-    if any(depth > _DEEPEST for depth in itertools.accumulate(steps)):
-        raise InputError(f"{what} is nested more than {_DEEPEST} deep")
+    """Raise an `InputError` if a value is nested too deeply.
+
+    `steps` holds 1 for each list or section that opens, and -1 for each that closes.
+    """
+    if any(depth > _MAX_DEPTH for depth in itertools.accumulate(steps)):
+        raise InputError(f"{what} is nested more than {_MAX_DEPTH} levels deep")
 
 
 def _quoted(value: str) -> str:

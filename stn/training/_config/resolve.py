@@ -1,6 +1,7 @@
-"""The one rule for settings: what the user set, else what the data suggests, else the default.
+"""Resolves each setting: the user's value, else the data's suggestion, else the default.
 
-A key is not set if its value is `auto`. A zoo model's option is also not set if it is absent.
+A key counts as unset if its value is `auto`. An option of a built-in model also counts as unset if
+it is absent.
 """
 
 import copy
@@ -14,7 +15,7 @@ from stn.training._config.schema import PATH_KEYS, Config, Train
 
 AUTO = "auto"
 
-# The keys that may be `auto`, with their defaults. Those of a model are in its signature.
+# The keys that may be `auto`, with their defaults. A model's defaults are in its signature.
 _DEFAULTS: dict[str, Config] = {
     "data": {
         "test_size": defaults_in("data/_common")["test_size"],
@@ -30,43 +31,50 @@ _DEFAULTS: dict[str, Config] = {
 
 
 def resolve(given: Mapping[str, Any], suggested: Mapping[str, Any] | None = None) -> Train:
-    """Return the checked settings of a run.
+    """Return the validated settings of a run.
 
     Args:
-        given: what the user set, as `compose` returns it.
-        suggested: values for some keys, in the layout of a config.
+        given: The user's config, as `compose` returns it.
+        suggested: A partial config with suggested values, which are used for unset keys only.
     """
     config, defaults = merge(given, suggested), merge(given)
-    if not given.get("resume"):  # a resumed run keeps the list that it began with
+    if not given.get("resume"):  # a resumed run keeps its saved list of suggested keys
         config["suggested"] = [
             f"{section}.{key}"
-            for section, key in _open_keys(given)
+            for section, key in _unset_keys(given)
             if config[section][key] != defaults[section][key]
         ]
     config.setdefault("suggested", [])
     data = config.get("data")
     for key in (key.removeprefix("data.") for key in PATH_KEYS) if isinstance(data, dict) else ():
-        # So that the run can be resumed and evaluated from any folder.
+        # Make the paths absolute, so that the run can be resumed and evaluated from any folder.
         if isinstance(path := config["data"].get(key), str) and path:
             config["data"][key] = os.path.abspath(os.path.expanduser(path))
     return Train.parse(config)
 
 
 def merge(given: Mapping[str, Any], suggested: Mapping[str, Any] | None = None) -> Config:
-    """Return `given`, which may lack whole sections, with a value for each key that is not set."""
+    """Return a copy of `given` in which each unset key has its suggested or its default value.
+
+    Sections that are absent from `given` stay absent.
+    """
     config = copy.deepcopy(dict(given))
-    for section, key in _open_keys(given):
+    for section, key in _unset_keys(given):
         default = _defaults_of(given, section)[key]
         value = (suggested or {}).get(section, {}).get(key, default)
         if isinstance(default, dict) and isinstance(value, dict):
-            own = config[section].get(key)
-            value = default | value | (own if isinstance(own, dict) else {})
+            user_value = config[section].get(key)
+            value = default | value | (user_value if isinstance(user_value, dict) else {})
         config[section][key] = copy.deepcopy(value)
     return config
 
 
 def preview(given: Mapping[str, Any], suggested: Mapping[str, Any]) -> Config:
-    """The config for `--cfg`. For a user's files, `auto` stays, as they would have to be read."""
+    """Return the config that `--cfg` prints.
+
+    If the data is the user's own files, `auto` values are left as they are, because resolving them
+    would require reading the files.
+    """
     config = merge(given, suggested)
     if isinstance(given.get("data"), dict) and given["data"].get("name") == "files":
         return {**given, "model": config["model"]}
@@ -74,17 +82,21 @@ def preview(given: Mapping[str, Any], suggested: Mapping[str, Any]) -> Config:
 
 
 def is_open(given: Mapping[str, Any], key: str) -> bool:
-    """Whether the user has left this dotted key to a suggestion or to its default."""
+    """Return whether the user left this dotted key unset, so a suggestion or default applies."""
     section, _, name = key.partition(".")
     return given.get(section, {}).get(name, AUTO if section == "model" else None) == AUTO
 
 
-def _open_keys(given: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Each as its section and its name. A model's section of penalties may be partly set."""
+def _unset_keys(given: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield the section and the name of each key that the user left unset.
+
+    A key whose value is a dict, such as `model.penalties`, is always yielded, because the user may
+    have set only some of its entries.
+    """
     for section in (*_DEFAULTS, "model"):
-        if isinstance(own := given.get(section), dict):
+        if isinstance(user_value := given.get(section), dict):
             for key, default in _defaults_of(given, section).items():
-                is_partly_set = isinstance(default, dict) and isinstance(own.get(key), dict)
+                is_partly_set = isinstance(default, dict) and isinstance(user_value.get(key), dict)
                 if is_partly_set or is_open(given, f"{section}.{key}"):
                     yield section, key
 

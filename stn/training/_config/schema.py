@@ -1,6 +1,7 @@
-"""Every key of the commands that have config groups, with its type and range.
+"""The type and the range of every setting of the commands that have config groups.
 
-Open sections pass their other keys on, to be checked against the signature of what takes them.
+Some sections accept extra keys. Those keys are checked later, against the signature of the class or
+function that receives them.
 """
 
 from typing import Annotated, Any, ClassVar, Literal
@@ -17,18 +18,21 @@ Config = dict[str, Any]
 _TRAIN, _TRAINER = map(defaults_in, ("train", "trainer/default"))
 
 
-class _Open(Section):
+class _SectionWithExtras(Section):
     model_config = ConfigDict(extra="allow")
 
 
-class Choice(_Open):
-    """A model or a task: its name, and its options."""
+class NamedSection(_SectionWithExtras):
+    """The `model` or `task` section: a name, and any options as extra keys."""
 
     name: v.Text | None = None
 
 
-class Optimizer(_Open):
-    """The defaults are those of a `Learner` without a config, which can't know a run's length."""
+class Optimizer(_SectionWithExtras):
+    """The `optimizer` section.
+
+    The defaults here apply to a `Learner` without a config, which may not know the run's length.
+    """
 
     name: v.Text = "adamw"
     lr: v.Positive = 2e-3
@@ -50,7 +54,7 @@ class Save(Section):
     every_steps: v.Count | None = None
 
 
-class Trainer(_Open):
+class Trainer(_SectionWithExtras):
     max_epochs: (
         Annotated[v.Limit | v.NonNegativeInt, v.expects("a positive integer or -1")] | None
     ) = None
@@ -72,15 +76,15 @@ class Trainer(_Open):
 
 
 class Learning(Section):
-    """What a `Learner` takes from a config. It keeps the other keys for its checkpoints."""
+    """The settings that a `Learner` uses. Other keys are only stored in its checkpoints."""
 
     model_config = ConfigDict(extra="allow")
 
     def as_config(self) -> Config:
-        """As plain dicts and lists, for storing. `parse` gives the same settings again."""
+        """Return the settings as plain dicts and lists, from which `parse` can restore them."""
         return self.model_dump(exclude_unset=True, warnings=False)
 
-    task: Choice = Field(default_factory=Choice)
+    task: NamedSection = Field(default_factory=NamedSection)
     data: DataSpec = Field(default_factory=DataSpec)
     optimizer: Optimizer = Field(default_factory=Optimizer)
     loss: Loss = Field(default_factory=Loss)
@@ -92,15 +96,15 @@ class Learning(Section):
 
 class Train(Learning):
     model_config = ConfigDict(extra="forbid")
-    groups: ClassVar = ("experiment",)  # chosen, but leaves no key of that name
+    groups: ClassVar = ("experiment",)  # a config group that adds no key of its own name
 
-    model: Choice
+    model: NamedSection
     trainer: Trainer
     save: Save = Field(default_factory=Save)
     callbacks: dict[str, v.Options | None] = Field(default_factory=dict)
     logger: v.Options | None = None
     tensorboard: v.Flag = False
-    recipe: v.Flag = False  # train.yaml sets it, so `~recipe` turns it off
+    recipe: v.Flag = False  # true in train.yaml, so the override `~recipe` turns it off
     suggested: v.Names = Field(default_factory=list)  # the keys whose values the data suggested
     seed: v.Seed = _TRAIN["seed"]
     output_dir: v.Text | None = None
@@ -116,7 +120,7 @@ class Eval(Section):
     checkpoint: v.Text
     allow: v.Names
     trainer: Trainer
-    data: v.Options = Field(default_factory=dict)  # changes to the checkpoint's
+    data: v.Options = Field(default_factory=dict)  # overrides of the checkpoint's data settings
     split: Literal["train", "val", "test", "all"] | None
     output_dir: v.Text | None
     overwrite: v.Flag = False
@@ -125,7 +129,7 @@ class Eval(Section):
 
 
 class Choose(Section):
-    data: v.Options  # changes to image_folder's keys
+    data: v.Options  # overrides of the settings of data=image_folder
     task: v.Options
     minutes: v.Positive | None
     overwrite: v.Flag = False
@@ -134,7 +138,7 @@ class Choose(Section):
     seed: v.Seed
 
 
-# Their values are taken literally on the command line.
+# On the command line, the values of PATH_KEYS and TEXT_KEYS are plain text, not Hydra syntax.
 PATH_KEYS = (
     *("data.root", "data.val_root", "data.test_root", "data.labels"),
     *("data.image_dir", "data.val_image_dir", "data.test_image_dir"),

@@ -1,7 +1,8 @@
-"""A run's config.yaml, which may have come from someone else, or be given to someone.
+"""Reads and writes a run's config.yaml, in a way that makes it safe to share runs.
 
-The file holds no secrets, and the code that it names is not run unasked. So that one's own runs
-resume all the same, their whole config is also kept privately, under the digest of that file.
+Secrets are removed from the file, and code that the file names is run only if the user allows it.
+So that users can still resume their own runs directly, the complete config is also saved in the
+user's private state folder, under the hash of config.yaml.
 """
 
 import contextlib
@@ -27,7 +28,7 @@ from stn.training._config.schema import PATH_KEYS, Config, Train
 
 CONFIG = "config.yaml"
 
-_PACKAGED = re.compile(
+_TRUSTED_TARGET = re.compile(
     r"(lightning\.pytorch\.(callbacks|loggers)|stn\.training\.callbacks)\.[A-Z]\w*"
 )
 
@@ -37,7 +38,7 @@ def to_yaml(config: Config) -> str:
 
 
 def find_run(resume: str) -> Path:
-    """The folder that `resume=` names, itself or by its last checkpoint."""
+    """Return the run folder for `resume=`, which may name the folder or its last checkpoint."""
     folder = Path(resume).expanduser()
     if folder.is_file() and folder.resolve().match(LAST):
         folder = folder.resolve().parents[1]
@@ -50,7 +51,7 @@ def find_run(resume: str) -> Path:
 
 
 def inputs_of(settings: Train) -> list[str]:
-    """The files and folders that the settings name for reading."""
+    """Return the files and folders that a run with these settings reads."""
     paths = [getattr(settings.data, key.removeprefix("data.")) for key in PATH_KEYS]
     if settings.init:
         paths += [settings.init, *(os.path.join(settings.init, name) for name in (BEST, LAST))]
@@ -58,34 +59,45 @@ def inputs_of(settings: Train) -> list[str]:
 
 
 def write_run_config(folder: Path, config: Config) -> None:
-    """Without the folder's own name, so that it can be moved."""
+    """Write config.yaml, without secrets and without the folder's path, so the run can be moved."""
     config = {**config, "output_dir": None, "overwrite": False, "resume": None, "allow": []}
     public = without_secrets(config)
     write_text(folder / CONFIG, to_yaml(public))
     if public != config or code_named_by(config):
-        with contextlib.suppress(OSError, RuntimeError):  # no home: resume= then asks for allow=
-            record = _private_record(folder)
-            record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_text(record, json.dumps(config))
+        # If the private copy can't be written, resuming asks the user for allow= instead.
+        with contextlib.suppress(OSError, RuntimeError):
+            private_copy = _private_copy_path(folder)
+            private_copy.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_text(private_copy, json.dumps(config))
 
 
 def read_run_config(folder: Path, last: Checkpoint | None = None) -> Config:
-    """Nothing in it is interpolated, since `${oc.env:...}` would read the user's secrets."""
+    """Read a run's config.yaml.
+
+    Interpolations are not resolved, because `${oc.env:...}` in someone else's file could read
+    secrets from the user's environment.
+    """
     stored = OmegaConf.to_container(parse_yaml(folder / CONFIG)[1], resolve=False)
     return config_up_to_date(unescaped(stored), last)
 
 
 def config_to_resume(folder: Path) -> tuple[Config, bool]:
-    """The run's config, and whether this user wrote it, in which case it has its secrets too."""
+    """Return the run's config, and whether the current user created the run.
+
+    For the user's own run, the config comes from the private copy, which includes any secrets.
+    """
     last = read_checkpoint(folder / LAST)
     try:
-        return config_up_to_date(json.loads(_private_record(folder).read_bytes()), last), True
+        return config_up_to_date(json.loads(_private_copy_path(folder).read_bytes()), last), True
     except (OSError, RuntimeError, ValueError):
         return read_run_config(folder, last), False
 
 
 def require_trust(folder: Path, config: Config, trusted: set[str]) -> None:
-    """Raise if `config`, which took values from someone else's run, names code beyond `trusted`."""
+    """Raise an `InputError` if `config` names a class or function that is not in `trusted`.
+
+    Call this when `config` contains values from a run that someone else created.
+    """
     if code := sorted(code_named_by(config) - trusted):
         raise InputError(
             f"{folder / CONFIG} names code that is not part of stn-toolkit; read that file, and "
@@ -94,7 +106,7 @@ def require_trust(folder: Path, config: Config, trusted: set[str]) -> None:
 
 
 def resumed_config(given: Config) -> Config:
-    """`given` names a run in `resume`. Each key that it leaves open gets that run's value."""
+    """Return `given`, with its unset keys filled in from the run that `given["resume"]` names."""
     folder = find_run(given["resume"])
     saved, is_own = config_to_resume(folder)
     if not is_own:
@@ -104,15 +116,19 @@ def resumed_config(given: Config) -> Config:
     return merge(given, saved) | {"suggested": saved.get("suggested", [])}
 
 
-def _private_record(folder: Path) -> Path:
+def _private_copy_path(folder: Path) -> Path:
     state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
     digest = hashlib.sha256((folder / CONFIG).read_bytes()).hexdigest()
     return Path(state, "stn", "configs", f"{digest}.json")
 
 
 def code_named_by(config: Config) -> set[str]:
-    """What training would import and call, but for our and Lightning's callbacks and loggers."""
-    names = {name for name in _values_of("_target_", config) if not _PACKAGED.fullmatch(name)}
+    """Return the import paths of the classes and functions that training would call for `config`.
+
+    The callbacks and loggers of Lightning and of this package are left out, because they are
+    trusted.
+    """
+    names = {name for name in _values_of("_target_", config) if not _TRUSTED_TARGET.fullmatch(name)}
     data = config.get("data")
     parts = [config.get(key) for key in ("model", "task", "optimizer", "data")]
     for key in ("augment", "distortion") if isinstance(data, dict) else ():

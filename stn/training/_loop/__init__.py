@@ -1,1 +1,1 @@
-"""The parts that Lightning drives."""
+"""The parts of the training loop: the LightningModule, data loaders, optimizers and callbacks."""

@@ -1,4 +1,4 @@
-"""Under SLURM, whether srun or Lightning starts a run's processes."""
+"""Decides whether `srun` or Lightning starts a run's processes under SLURM."""
 
 import logging
 import os
@@ -17,30 +17,33 @@ log = logging.getLogger(__name__)
 
 
 def started_by_srun() -> bool:
-    """As one of several tasks. A batch script has the same variables, but belongs to no step."""
+    """Return whether `srun` started this process as one of several SLURM tasks.
+
+    A batch script has the same environment variables as such a task, except for `SLURM_STEP_ID`.
+    """
     in_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
     several = os.environ.get("SLURM_NTASKS", "1") != "1"
     return several and "SLURM_PROCID" in os.environ and not in_script
 
 
 def environment(one_process: bool) -> ClusterEnvironment | None:
-    """None leaves the choice to Lightning."""
+    """Return the cluster environment for the Trainer, or None to let Lightning choose one."""
     if "SLURM_NTASKS" not in os.environ or TorchElasticEnvironment.detect():
         return None
     if started_by_srun() and one_process:
         log.warning(
-            "srun has started several tasks, and each makes a run of its own; "
-            "to join them, set trainer.devices to the tasks per node, and trainer.num_nodes"
+            "srun has started several tasks, and each will train separately; to train one model "
+            "together, set trainer.devices to the tasks per node, and set trainer.num_nodes"
         )
-    joined = started_by_srun() and not one_process
-    return Srun(auto_requeue=False) if joined else LightningEnvironment()
+    is_one_run = started_by_srun() and not one_process
+    return Srun(auto_requeue=False) if is_one_run else LightningEnvironment()
 
 
 def check_size(trainer: Trainer) -> None:
     wanted = trainer.num_devices * trainer.num_nodes
-    joined = isinstance(getattr(trainer.strategy, "cluster_environment", None), Srun)
-    if joined and trainer.world_size != wanted:
+    is_one_run = isinstance(getattr(trainer.strategy, "cluster_environment", None), Srun)
+    if is_one_run and trainer.world_size != wanted:
         raise InputError(
             f"srun has started {trainer.world_size} tasks, but trainer.devices times "
-            f"trainer.num_nodes is {wanted}"
+            f"trainer.num_nodes is {wanted}; make the two numbers equal"
         )

@@ -1,4 +1,4 @@
-"""Gathers what a task's report needs while a split is tested."""
+"""Collects the per-sample results that a task's report needs, while a split is tested."""
 
 from typing import Any
 
@@ -12,12 +12,16 @@ from stn.training._loop.task_data import Prepared, TaskData
 
 
 class Collector(Callback):
-    """Keeps the task's details of every sample, and all of the worst samples."""
+    """A callback that collects the task's details for every test sample.
+
+    It also keeps the input, output and target of the `keep` worst samples, which are those with the
+    highest "fault" detail.
+    """
 
     def __init__(self, data: TaskData, keep: int) -> None:
         self.data, self.keep = data, keep
         self._batches: list[tuple[Tensor, dict[str, Tensor]]] = []
-        self._worst: list[tuple[float, Example]] = []  # whose position is an index into the data
+        self._worst: list[tuple[float, Example]] = []  # `position` is a data set index here
 
     def on_test_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Prepared, *_: Any
@@ -32,16 +36,18 @@ class Collector(Callback):
             if faults[i] > -torch.inf:
                 parts = (each[i].cpu().clone() for each in (batch.inputs, outputs, batch.targets))
                 self._worst.append((float(faults[i]), Example(int(batch.indices[i]), *parts)))
-        self._worst = self._first(self._worst)
+        self._worst = self._keep_worst(self._worst)
 
-    def _first(self, faults: list[tuple[float, Example]]) -> list[tuple[float, Example]]:
+    def _keep_worst(self, faults: list[tuple[float, Example]]) -> list[tuple[float, Example]]:
         return sorted(faults, key=lambda pair: (-pair[0], pair[1].position))[: self.keep]
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        shares = gather((self._batches, self._worst), trainer.world_size)
-        indices, details = zip(*(batch for batches, _ in shares for batch in batches), strict=True)
+        per_process = gather((self._batches, self._worst), trainer.world_size)
+        indices, details = zip(
+            *(batch for batches, _ in per_process for batch in batches), strict=True
+        )
         ordered, order = torch.cat(indices).sort()
-        worst = self._first([pair for _, pairs in shares for pair in pairs])
+        worst = self._keep_worst([pair for _, pairs in per_process for pair in pairs])
         self.results = Results(
             [self.data.collection.name(index) for index in ordered.tolist()],
             {name: torch.cat([each[name] for each in details])[order] for name in details[0]},

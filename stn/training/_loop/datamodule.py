@@ -1,4 +1,4 @@
-"""The LightningDataModule, which makes loaders."""
+"""The LightningDataModule that creates the data loaders."""
 
 import itertools
 import math
@@ -15,8 +15,8 @@ from stn.data.loading import Batch, BatchLoader
 from stn.data.preprocessing import batch_bytes
 from stn.training._loop.task_data import Prepared, TaskData
 
-_BURST_BYTES = 2**24
-_POWERS: dict[str | None, float] = {"sqrt": 0.5, "equal": 0.0}
+_PREPARE_AHEAD_BYTES = 2**24
+_BALANCE_EXPONENTS: dict[str | None, float] = {"sqrt": 0.5, "equal": 0.0}
 
 
 @dataclass
@@ -28,32 +28,38 @@ class _Loader:
         return self.length
 
     def __iter__(self) -> Iterator[Any]:
-        # Lightning makes iterators ahead of time, so find the position only at the first batch.
+        # Lightning creates iterators early. As a generator, this method calls `batches`, which
+        # looks up the position in the epoch, only when the first batch is requested.
         yield from self.batches()
 
 
 class Loaders(LightningDataModule):
-    """Loaders for data that has been read. `seed` is for the order and distortions of batches."""
+    """The training, validation and test loaders for data that is already read and split.
+
+    Args:
+        data: The data. A subclass that reads its data later passes None.
+        seed: The seed for the order and the distortions of the training batches.
+    """
 
     data: TaskData
 
     def __init__(self, data: TaskData | None, *, seed: int = 0) -> None:
-        """A subclass that reads the data later passes None."""
         super().__init__()
         if data is not None:
             self.data = data
         self.seed = seed
-        self.batches_done = 0  # over all epochs; it alone decides which batch comes next
-        self.prepares_batches = True  # or else a CUDA graph does, for those of training
+        self.batches_done = 0  # counted over all epochs; determines which batch comes next
+        self.prepares_batches = True  # False while a CUDA graph prepares the training batches
         self._loaders: dict[str, BatchLoader] = {}
 
     def setup(self, stage: str) -> None:
+        """Give all processes the same augmentation as the first process (rank 0)."""
         if self.trainer is not None and self.trainer.world_size > 1:
-            # Only the first process makes the trials that may have chosen the augmentation.
+            # The augmentation may have been chosen by trial runs, which only rank 0 performs.
             augment = self.trainer.strategy.broadcast(self.data.spec.augment)
             self.data = self.data.with_augmentation(augment)
 
-    def _place(self) -> dict[str, Any]:
+    def _rank_and_world_size(self) -> dict[str, Any]:
         if self.trainer is None:
             return {"rank": 0, "world_size": 1}
         return {"rank": self.trainer.global_rank, "world_size": self.trainer.world_size}
@@ -64,72 +70,92 @@ class Loaders(LightningDataModule):
         return self._loaders[split].batches(plans)
 
     def teardown(self, stage: str = "") -> None:
+        """Close the loaders and stop their worker processes."""
         while self._loaders:
             self._loaders.popitem()[1].close()
 
     def on_exception(self, exception: BaseException) -> None:
+        """Close the loaders when an exception ends the run."""
         self.teardown()
 
     def epoch_length(self, world_size: int, limit: float = 1.0) -> int:
-        """Batches per epoch, with `limit` read like Lightning's `limit_train_batches`."""
+        """Return the number of training batches per epoch.
+
+        Args:
+            world_size: The number of processes.
+            limit: A number of batches (int) or a fraction of them (float), as for Lightning's
+                `limit_train_batches`.
+        """
         count = batches_per_epoch(
             len(self.data.splits["train"]), self.data.spec.batch_size, world_size
         )
         return min(count, limit) if isinstance(limit, int) else math.floor(count * limit)
 
     def train_dataloader(self) -> _Loader:
-        place = self._place()
+        """Return a loader of training batches, which continues after `batches_done` batches."""
+        process = self._rank_and_world_size()
         limit = 1.0 if self.trainer is None else self.trainer.limit_train_batches
-        length = self.epoch_length(place["world_size"], limit)
+        length = self.epoch_length(process["world_size"], limit)
 
         def batches() -> Iterator[Batch | Prepared]:
             epoch, done = divmod(self.batches_done, length)
             plans = training_plans(
-                self._drawn(epoch),
+                self._epoch_indices(epoch),
                 batch_size=self.data.spec.batch_size,
                 seed=self.seed,
                 epoch=epoch,
                 **self.data.sources,
-                **place,
+                **process,
             )
-            for batch in self._ahead(self._read("fit", plans[done:length])):
+            for batch in self._prepare_ahead(self._read("fit", plans[done:length])):
                 self.batches_done += 1
                 yield batch
 
-        return _Loader(self.epoch_length(place["world_size"]), batches)
+        return _Loader(self.epoch_length(process["world_size"]), batches)
 
-    def _drawn(self, epoch: int) -> Tensor:
-        train, power = self.data.splits["train"], _POWERS.get(self.data.spec.balance)
+    def _epoch_indices(self, epoch: int) -> Tensor:
+        """Return this epoch's training indices, resampled if `data.balance` is set."""
+        train, power = self.data.splits["train"], _BALANCE_EXPONENTS.get(self.data.spec.balance)
         if power is None:
             return train
         return balanced(train, self.data.strata, power, self.seed, epoch)
 
-    def _ahead(self, batches: Iterator[Batch]) -> Iterator[Batch | Prepared]:
-        """On a CPU, small batches are prepared in bursts, as a step evicts that code."""
-        count = _BURST_BYTES // batch_bytes(self.data.spec.batch_size, self.data.input_shape)
+    def _prepare_ahead(self, batches: Iterator[Batch]) -> Iterator[Batch | Prepared]:
+        """Yield the batches. On a CPU, distort several small batches in a row before yielding them.
+
+        This is faster, because each training step evicts the distortion code from the CPU's caches.
+        """
+        count = _PREPARE_AHEAD_BYTES // batch_bytes(
+            self.data.spec.batch_size, self.data.input_shape
+        )
         on_cpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cpu"
-        # A user's subclass may change the hooks that batches would otherwise pass through.
-        held = self.data.collection.images is not None and type(self).__module__.startswith("stn.")
-        if not (on_cpu and held and count > 1 and self.prepares_batches):
+        # Don't prepare batches early for a user's subclass, because that would skip its hooks.
+        can_prepare_ahead = self.data.collection.images is not None and type(
+            self
+        ).__module__.startswith("stn.")
+        if not (on_cpu and can_prepare_ahead and count > 1 and self.prepares_batches):
             yield from batches
-        while burst := [
+        while prepared := [
             self.data.prepare(b, "cpu", True) for b in itertools.islice(batches, count)
         ]:
-            yield from burst
+            yield from prepared
 
     def _fixed_loader(self, split: str) -> _Loader:
-        plans = self.data.fixed_plans(split, **self._place())
+        plans = self.data.fixed_plans(split, **self._rank_and_world_size())
         return _Loader(len(plans), lambda: self._read(split, plans))
 
     def val_dataloader(self) -> _Loader:
+        """Return a loader of the validation split, whose batches are the same every time."""
         return self._fixed_loader("val")
 
     def test_dataloader(self) -> _Loader:
+        """Return a loader of the test split, whose batches are the same every time."""
         return self._fixed_loader(self.data.test_split)
 
     def transfer_batch_to_device(
         self, batch: Batch | Prepared, device: torch.device, dataloader_idx: int
     ) -> Prepared | Batch:
+        """Move a batch to the device, and apply the augmentation and the distortion there."""
         if isinstance(batch, Prepared):
             return batch
         training = self.trainer is not None and self.trainer.training

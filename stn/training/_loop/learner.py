@@ -1,4 +1,4 @@
-"""The LightningModule."""
+"""The LightningModule that trains and evaluates a model."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -33,20 +33,38 @@ Batch = Prepared | Sequence[Tensor]
 
 
 class DivergedError(InputError):
-    """The loss or the weights are no longer finite."""
+    """The loss or the weights have become NaN or infinite."""
 
 
 class Learner(LeanModule):
-    """Trains and evaluates `model`, on batches of `(images, targets)` or on a `DataModule`.
+    """A LightningModule that trains and evaluates a model.
 
+    It takes batches of `(images, targets)` from any data loader, or the data of a `DataModule`.
     Callbacks can monitor `train_loss`, `val_loss` and the task's metrics, such as `val_accuracy`.
-    The latest are also in `metrics`, as in `{"val": {"loss": ..., "accuracy": ...}}`.
 
     Args:
-        model: its spatial transformers get their penalties, and a rate of their own.
-        config: one of `stn train`, or just its sections `optimizer`, `loss`, `task`, `compile`
-            and `cuda_graph`.
-        task: by default the config's, or else the model's.
+        model: The network. The penalties of its spatial transformers are added to the loss, and
+            their localizers get a separate learning rate.
+        config: A config for `stn train`, or a dict with only some of its sections `optimizer`,
+            `loss`, `task`, `compile` and `cuda_graph`.
+        task: Defines the loss and the metrics. The default is the task that the config names, or
+            else the task that the model is made for.
+
+    Attributes:
+        metrics: The latest metrics of each split, as in `{"val": {"loss": ..., "accuracy": ...}}`.
+
+    Raises:
+        InputError: If a setting in `config` is invalid.
+
+    Example:
+        >>> import torch
+        >>> import stn.models
+        >>> from stn.training import Learner
+        >>> learner = Learner(stn.models.create("cnn"), {"optimizer": {"lr": 1e-3}})
+        >>> learner(torch.zeros(2, 1, 28, 28)).shape
+        torch.Size([2, 10])
+        >>> from lightning import Trainer
+        >>> Trainer(max_epochs=1).fit(learner, train_loader, val_loader)  # doctest: +SKIP
     """
 
     def __init__(
@@ -64,13 +82,14 @@ class Learner(LeanModule):
         self.task.attach(model)
         self.progress = RunState()
         self.metrics: dict[str, dict[str, float]] = {}
-        self.header: Checkpoint | None = None  # by default made from what fitting has shown
-        self.total_steps: int | None = None  # by default, what the trainer estimates
-        self.optimizer_state: dict[int, Any] | None = None  # of a run that is being resumed
-        self.validation_means: dict[str, Tensor] = {}  # of the task's scores
+        # Checkpoint metadata; if None, it is derived from the model and the data when saving.
+        self.header: Checkpoint | None = None
+        self.total_steps: int | None = None  # if None, the trainer's estimate is used
+        self.optimizer_state: dict[int, Any] | None = None  # set when a run is resumed
+        self.validation_means: dict[str, Tensor] = {}  # the mean of each of the task's scores
         self._sums = {split: Sums() for split in ("train", "val", "test")}
-        self._shapes: tuple[Sequence[int], int] | None = None  # of an input, and of the outputs
-        self._rate = 0.0
+        self._shapes: tuple[Sequence[int], int] | None = None  # input shape and output size
+        self._learning_rate = 0.0
         self._graphed: GraphedStep | None = None
         self._was_graphed = False
         self._backend = _backend(config.compile)
@@ -80,9 +99,11 @@ class Learner(LeanModule):
         return state | {"_graphed": None}
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Return the model's outputs for images `(N, C, H, W)` or volumes `(N, C, D, H, W)`."""
         return self.model(inputs)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        """Return the optimizer that the config describes, with its saved state when resuming."""
         # Lightning refuses to clip the gradients of a fused optimizer in mixed precision.
         clips_mixed = self.trainer.gradient_clip_val and "mixed" in str(self.trainer.precision)
         fused = self.device.type in ("cpu", "cuda") and not clips_mixed
@@ -92,25 +113,28 @@ class Learner(LeanModule):
         return optimizer
 
     def on_train_start(self) -> None:
+        """Set up the learning rate schedule, and compilation or a CUDA graph if enabled."""
         steps = self.total_steps or self.trainer.estimated_stepping_batches
         self._steps = int(steps) if 0 < steps < math.inf else 2**62
         self._schedule = Schedule(self.trainer.optimizers[0], self.settings.optimizer, self._steps)
         self._schedule.move_to(self.global_step)
         self._step_settings = StepSettings(self.model, self._steps, self._backend is None)
-        # Not as an attribute, or the model would be registered a second time under another name.
+        # Bypass nn.Module's attribute setter, which would register the compiled model as a second
+        # submodule.
         vars(self)["_forward"] = _compiled(self.model, self._backend)
         self._graphed = self._graphed_step()
 
     def _graphed_step(self) -> GraphedStep | None:
-        insist = self.settings.cuda_graph is True
-        if not self.settings.cuda_graph or not (insist or capture.CudaGraph.serves(self.device)):
+        required = self.settings.cuda_graph is True
+        if not self.settings.cuda_graph or not (required or capture.CudaGraph.serves(self.device)):
             return None
-        if reason := "it is compiled" if self._backend else obstacle(self, insist):
-            decline(reason, insist)
+        if reason := "the model is compiled" if self._backend else obstacle(self, required):
+            decline(reason, required)
             return None
-        return GraphedStep(self, self._outcome, self._seed_dropout, insist)
+        return GraphedStep(self, self._loss_and_scores, self._seed_dropout, required)
 
     def on_train_end(self) -> None:
+        """Release the CUDA graph, if one was used."""
         self._was_graphed = self._graphed is not None and self._graphed.is_captured
         self._graphed = None
         if isinstance(data := self.trainer.datamodule, Loaders):  # type: ignore[attr-defined]
@@ -118,28 +142,31 @@ class Learner(LeanModule):
 
     @with_signature
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        self._rate = self._schedule.rate_in_use()
+        """Return the loss of one batch, including the penalties, and record its scores."""
+        self._learning_rate = self._schedule.current_lr()
         if isinstance(batch, RawBatch) and self._graphed is not None:
             loss, scores = self._graphed(batch)
             self._sums["train"].add(len(batch.indices), scores, loss)
             return loss
-        inputs, targets = self._pair(batch)
+        inputs, targets = self._inputs_and_targets(batch)
         if isinstance(batch, Prepared):
             self._seed_dropout(batch.seed)
-        loss, scores = self._outcome(inputs, targets)
+        loss, scores = self._loss_and_scores(inputs, targets)
         self._sums["train"].add_later(len(inputs), scores, loss)
         return loss
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        if loss.requires_grad or self._graphed is None:  # or else the whole step has been taken
+        """Compute the gradients, unless the CUDA graph step has already updated the weights."""
+        if loss.requires_grad or self._graphed is None:
             super().backward(loss, *args, **kwargs)
 
     def configure_gradient_clipping(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        # A graphed step has clipped its own and left none, which torch can't clip by value.
+        """Clip the gradients, unless the CUDA graph step has already done so."""
+        # That step leaves no gradients, and torch's clipping by value fails if there are none.
         if self._graphed is None or any(weight.grad is not None for weight in self.parameters()):
             super().configure_gradient_clipping(optimizer, *args, **kwargs)
 
-    def _outcome(self, inputs: Tensor, targets: Tensor) -> Outcome:
+    def _loss_and_scores(self, inputs: Tensor, targets: Tensor) -> Outcome:
         with self._step_settings.applied() as steps:
             outputs = vars(self)["_forward"](inputs)
         loss = self.task.loss(inputs, outputs, targets)
@@ -151,46 +178,57 @@ class Learner(LeanModule):
             return Outcome(loss, self.task.training_scores(outputs, targets))
 
     def _seed_dropout(self, batch_seed: int) -> None:
-        # torch.manual_seed visits every kind of device, which is too slow for each step.
+        # Seed only the generators in use. torch.manual_seed seeds every type of device, which is
+        # too slow to do at each step.
         torch.default_generator.manual_seed(batch_seed + 2)
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(batch_seed + 2)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        """Set the next learning rate, and log the training metrics when they are due."""
         self.progress.batches += 1
-        self._schedule.move_to(self.global_step)  # before callbacks look at the next batch
+        # Before callbacks read the next batch's learning rate.
+        self._schedule.move_to(self.global_step)
         trainer = self.trainer
         ends = trainer.should_stop or trainer.is_last_batch
         if ends or self.progress.batches % max(trainer.log_every_n_steps, 1) == 0:  # type: ignore[attr-defined]
             self.flush()
 
     def flush(self) -> None:
-        """Log the training batches since the last call, and stop if their loss is not finite.
+        """Log the metrics of the training batches since the last call.
 
-        All processes must call this together.
+        In distributed training, all processes must call this method together.
+
+        Raises:
+            InputError: If the loss of those batches is NaN or infinite.
         """
         if self._sums["train"].count:
-            self.progress.samples += self._publish("train", lr=self._rate)
+            self.progress.samples += self._log_metrics("train", lr=self._learning_rate)
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """Add one batch's scores to the validation metrics."""
         if not self.trainer.sanity_checking:
             self._evaluate("val", batch)
 
     def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor | None:
+        """Add one batch's scores to the test metrics, and return the model's outputs."""
         return self._evaluate("test", batch)
 
     def predict_step(self, batch: Batch | Tensor, *_: int, **__: int) -> Tensor:
+        """Return the model's outputs for one batch, after the task's `finish` method."""
         return self.task.finish(self.model(batch if isinstance(batch, Tensor) else batch[0]))
 
     def on_validation_epoch_end(self) -> None:
+        """Compute and log the validation metrics."""
         if not self.trainer.sanity_checking:
-            self._publish("val")
+            self._log_metrics("val")
 
     def on_test_epoch_end(self) -> None:
-        self._publish("test")
+        """Compute and log the test metrics."""
+        self._log_metrics("test")
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """So that `stn.load` and the commands open what a Trainer saves."""
+        """Add the metadata that `stn.load` and the `stn` commands need to open the checkpoint."""
         data, description = self.trainer.datamodule, description_of(self.model)  # type: ignore[attr-defined]
         config = self.settings.as_config()
         if self.header is not None:
@@ -205,7 +243,7 @@ class Learner(LeanModule):
             self.task.name_outputs(outputs)
             checkpoint |= make_header(description, self.task, [channels, *size], source, {}, config)
 
-    def _pair(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _inputs_and_targets(self, batch: Batch) -> tuple[Tensor, Tensor]:
         if isinstance(batch, Prepared):
             return batch.inputs, batch.targets
         if not isinstance(batch, Sequence) or len(batch) != 2:
@@ -214,21 +252,21 @@ class Learner(LeanModule):
         return inputs, self.task.encode(targets)
 
     def _evaluate(self, split: str, batch: Batch) -> Tensor | None:
-        all_inputs, all_targets = self._pair(batch)
+        all_inputs, all_targets = self._inputs_and_targets(batch)
         if not len(all_targets):
             return None
         size, all_outputs = self.settings.data.eval_batch_size, []
-        # In full precision and uncompiled, as the model will be deployed.
+        # Evaluate in full precision and without compilation, as the model will be deployed.
         with torch.autocast(self.device.type, enabled=False):
             for inputs, targets in zip(
                 all_inputs.split(size), all_targets.split(size), strict=True
             ):
-                all_outputs.append(self._with_room(inputs))
+                all_outputs.append(self._forward_freeing_memory(inputs))
                 self._sums[split].add_evaluated(self.task, inputs, all_outputs[-1], targets)
         return torch.cat(all_outputs)
 
-    def _with_room(self, inputs: Tensor) -> Tensor:
-        """The model's outputs, at the price of the graph if they need its memory."""
+    def _forward_freeing_memory(self, inputs: Tensor) -> Tensor:
+        """Return the model's outputs. If GPU memory runs out, free the CUDA graph and try again."""
         try:
             return self.model(inputs)
         except torch.OutOfMemoryError:
@@ -237,13 +275,17 @@ class Learner(LeanModule):
         self._graphed.give_up("validation needs its memory")
         return self.model(inputs)
 
-    def _publish(self, split: str, **extra: float) -> int:
-        """Turn the sums of all processes into metrics, log those, and return the sample count."""
+    def _log_metrics(self, split: str, **extra: float) -> int:
+        """Compute and log a split's metrics over all processes, and return the sample count."""
         count, means = self._sums[split].take(self.trainer.world_size)
         if split == "val":
             self.validation_means = means
-        found = Task.metrics(self.task, means) if split == "train" else self.task.metrics(means)
-        values = {"loss": float(means["loss"].mean())} | {k: float(v) for k, v in found.items()}
+        task_metrics = (
+            Task.metrics(self.task, means) if split == "train" else self.task.metrics(means)
+        )
+        values = {"loss": float(means["loss"].mean())} | {
+            k: float(v) for k, v in task_metrics.items()
+        }
         for name in ("loss", self.task.headline):
             if not math.isfinite(value := values.get(name, 0.0)):
                 raise DivergedError(f"the {split} {name} is {value} by step {self.global_step}")
@@ -252,8 +294,8 @@ class Learner(LeanModule):
         if split != "train" and self.header is None:
             self.log_dict(named, prog_bar=True, sync_dist=True)
             return count
-        # Once `log` has been called in training every step pays for it, and it would round the
-        # figures of a run folder to float32.
+        # Write the metrics directly instead of calling `self.log`. After one call of `self.log` in
+        # training, every later step is slower. It would also round the saved metrics to float32.
         self.trainer.callback_metrics.update({k: torch.tensor(v) for k, v in named.items()})
         self.trainer.progress_bar_metrics.update(named)
         row = {"epoch": self.current_epoch} if self.trainer.state.fn == "fit" else {}

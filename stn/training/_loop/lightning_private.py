@@ -1,4 +1,7 @@
-"""All that we use of Lightning's insides, for want of a public hook. Hence its pinned version."""
+"""All uses of Lightning's private API, for things that have no public hook.
+
+These uses are the reason why Lightning's version is pinned.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -14,7 +17,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 class LeanModule(LightningModule):
     def __setattr__(self, name: str, value: Any) -> None:
-        # Lightning sets this twice per hook, and nn.Module's way of setting is slow.
+        # Lightning sets this attribute twice per hook, and `nn.Module.__setattr__` is slow.
         if name == "_current_fx_name":
             self.__dict__[name] = value
         else:
@@ -22,7 +25,10 @@ class LeanModule(LightningModule):
 
 
 def with_signature(method: Method) -> Method:
-    """Lightning works out the signature of `training_step` at every step, unless it is kept."""
+    """Cache the signature of `method`.
+
+    Without the cache, Lightning computes the signature of `training_step` again at every step.
+    """
     method.__signature__ = inspect.signature(method)  # type: ignore[attr-defined]
     return method
 
@@ -30,34 +36,44 @@ def with_signature(method: Method) -> Method:
 class Srun(SLURMEnvironment):
     @staticmethod
     def _validate_srun_variables() -> None:
-        """Lightning would refuse --ntasks. `cluster.check_size` checks what matters."""
+        """Skip Lightning's check, which rejects `srun --ntasks`.
+
+        `cluster.check_size` checks the number of tasks instead.
+        """
 
 
 def reruns_the_command(strategy: Strategy) -> bool:
-    """Whether it is plain DDP, and not one that spawns or forks."""
+    """Return whether the strategy is DDP that starts its processes by rerunning the command.
+
+    The other kinds of DDP start their processes with spawn or fork.
+    """
     return type(strategy) is DDPStrategy and strategy._start_method == "popen"
 
 
-def leave_signals_alone(trainer: Trainer) -> None:
-    """Lightning's SIGTERM handler exits with 0, saves nothing, and can hang several processes."""
+def disable_signal_handlers(trainer: Trainer) -> None:
+    """Prevent Lightning from installing its signal handlers.
+
+    Its SIGTERM handler exits with code 0, saves no checkpoint, and can hang a distributed run.
+    """
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
 
 
 def stop_now(trainer: Trainer) -> None:
-    """Whatever `min_epochs` and `min_steps` say."""
+    """Stop training, even if `min_epochs` or `min_steps` has not been reached."""
     trainer.should_stop = True
     trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
 
 
 def set_root(trainer: Trainer, folder: Path) -> None:
-    """Where callbacks put their files unless they are told otherwise."""
+    """Set the folder in which callbacks write their files by default."""
     trainer._default_root_dir = str(folder)  # type: ignore[attr-defined]
 
 
-def place_loop(trainer: Trainer, epoch: int, batch: int, step: int) -> None:
-    """Make `fit` continue after `batch` batches of `epoch`, and `step` optimizer steps in all.
+def set_loop_position(trainer: Trainer, epoch: int, batch: int, step: int) -> None:
+    """Make `fit` continue after `batch` batches of `epoch`, with `step` optimizer steps done.
 
-    Lightning's own saved counters mean different things depending on the hook that saved them.
+    The counters are set here instead of loaded from a checkpoint, because the meaning of
+    Lightning's saved counters depends on which hook saved them.
     """
     state = trainer.fit_loop.state_dict()
     begun = epoch + (batch > 0)

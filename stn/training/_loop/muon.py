@@ -1,6 +1,7 @@
-"""Muon (Jordan et al. 2024) for the hidden weights and AdamW for the rest, as one optimizer.
+"""One optimizer that uses Muon (Jordan et al. 2024) for hidden weights and AdamW for the rest.
 
-torch's own Muon takes matrices only, so no convolutions, and would need a second optimizer.
+torch's own Muon accepts only matrices, so it can't train convolutions. It would also need a second
+optimizer for the remaining parameters.
 """
 
 import math
@@ -10,14 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# A quintic whose iteration takes every singular value in (0, 1] to roughly 1.
+# Coefficients of a quintic polynomial. Applying it repeatedly moves every singular value in (0, 1]
+# to roughly 1.
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
 _ITERATIONS = 4
-_THINNEST = 24  # below this a matrix is a first or last layer, which AdamW suits better
+# A matrix with a side shorter than this is treated as a first or last layer, where AdamW is better.
+_MIN_HIDDEN_SIDE = 24
 
 
 class Muon(torch.optim.AdamW):
-    """Steps along the momentum with its singular values evened out, scaled to AdamW's size."""
+    """AdamW, except that hidden weight matrices are updated with their orthogonalized momentum.
+
+    Orthogonalizing makes all singular values about equal. The update is then scaled to the typical
+    size of an AdamW update.
+    """
 
     def __init__(
         self,
@@ -31,46 +38,48 @@ class Muon(torch.optim.AdamW):
             raise ValueError(f"momentum must be in [0, 1), got {momentum}")
         super().__init__(params, lr, betas, fused=fused)
         self.momentum = momentum
-        self._step_supports_amp_scaling = False  # the scaler must unscale, and skip bad steps
+        # Make GradScaler unscale the gradients, and skip steps where they are not finite.
+        self._step_supports_amp_scaling = False
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        taken = []
+        hidden_grads = []
         for group in self.param_groups:
             for weight in group["params"]:
                 if weight.grad is not None and _is_hidden(weight):
-                    self._move(weight, weight.grad, group)
-                    taken.append((weight, weight.grad))
-                    weight.grad = None  # so that AdamW passes over it
+                    self._muon_step(weight, weight.grad, group)
+                    hidden_grads.append((weight, weight.grad))
+                    weight.grad = None  # hide the gradient, so that AdamW's step skips this weight
         super().step()
-        for weight, grad in taken:
+        for weight, grad in hidden_grads:
             weight.grad = grad
         return loss
 
     @torch.no_grad()
-    def _move(self, weight: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
+    def _muon_step(self, weight: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
         state = self.state[weight]
         if not state:
             # AdamW expects a step count in every state that it loads.
             state.update(step=torch.zeros(()), average=torch.zeros_like(weight))
-        ahead = grad.lerp(state["average"].lerp_(grad, 1 - self.momentum), self.momentum)
-        direction = orthogonalize(ahead.flatten(1))
+        nesterov = grad.lerp(state["average"].lerp_(grad, 1 - self.momentum), self.momentum)
+        direction = orthogonalize(nesterov.flatten(1))
         weight.mul_(1 - group["lr"] * group["weight_decay"])
         size = 0.2 * math.sqrt(max(direction.shape))
         weight.sub_(direction.reshape(weight.shape) * (group["lr"] * size))  # lr may be a tensor
 
 
 def _is_hidden(weight: Tensor) -> bool:
-    return weight.ndim > 1 and min(len(weight), weight[0].numel()) >= _THINNEST
+    return weight.ndim > 1 and min(len(weight), weight[0].numel()) >= _MIN_HIDDEN_SIDE
 
 
 def orthogonalize(matrix: Tensor) -> Tensor:
-    """About U V^T for `matrix` = U S V^T, by Newton-Schulz iteration."""
+    """Approximate U V^T by Newton-Schulz iteration, where U S V^T is the SVD of `matrix`."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalize(matrix.T).T
     x = matrix / matrix.norm().clamp(min=1e-12)
-    # Each iteration multiplies x by a polynomial of x x^T, so only the small square is iterated.
+    # Each iteration multiplies x by a polynomial of x x^T. So the loop can work on that smaller
+    # square matrix alone, and x is multiplied only once, at the end.
     gram, total = x @ x.T, None
     for iteration in range(_ITERATIONS):
         factor = torch.addmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)

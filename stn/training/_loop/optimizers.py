@@ -1,6 +1,7 @@
-"""Optimizers, and learning rates as a function of the step alone.
+"""Builds optimizers, and computes the learning rate from the step number alone.
 
-A scheduler object would carry its length and rate into a resumed run, whatever the config says.
+torch's schedulers are not used, because their saved state would restore the old run length and
+learning rate in a resumed run, even if the config changes them.
 """
 
 import inspect
@@ -35,13 +36,20 @@ def check_optimizer(settings: Optimizer) -> None:
 
 
 def make_optimizer(model: nn.Module, settings: Optimizer, fused: bool) -> torch.optim.Optimizer:
-    """Groups for the localizer, the backbone and the rest, with and without weight decay."""
+    """Return an optimizer with parameter groups for the localizers, the backbone and the rest.
+
+    Each of these parts has its own learning rate. Weight decay applies only to parameters with more
+    than one dimension.
+    """
     scales = [1, settings.localizer_lr_scale, settings.backbone_lr_scale or 0]
     parts = dict.fromkeys(map(id, stn.nn.localizer_parameters(model)), 1)
     if settings.backbone_lr_scale is not None:
         backbones = [m for name, m in model.named_modules() if name.split(".")[-1] == "backbone"]
         if not backbones:
-            raise InputError("optimizer.backbone_lr_scale needs a submodule called backbone")
+            raise InputError(
+                "optimizer.backbone_lr_scale is set, but the model has no submodule called "
+                "backbone; set it to null"
+            )
         parts |= dict.fromkeys(map(id, nn.ModuleList(backbones).parameters()), 2)
     members: dict[tuple[int, bool], list[nn.Parameter]] = {}
     for weight in model.parameters():
@@ -62,9 +70,10 @@ def make_optimizer(model: nn.Module, settings: Optimizer, fused: bool) -> torch.
 
 
 def load_moments(optimizer: torch.optim.Optimizer, state: dict[int, Any]) -> None:
-    """Only those, so that the rates are the config's."""
+    """Load the optimizer's per-parameter state, but keep the learning rates from the config."""
     optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
-    # Fused kernels pair a weight with its moments in memory order, which another device may change.
+    # Give each moment the memory layout of its weight. Fused kernels match their elements in memory
+    # order, and the state may have been saved on a device that used another layout.
     for weight, moments in optimizer.state.items():
         for name, moment in moments.items():
             if torch.is_tensor(moment) and moment.ndim and moment.shape == weight.shape:
@@ -72,40 +81,43 @@ def load_moments(optimizer: torch.optim.Optimizer, state: dict[int, Any]) -> Non
 
 
 class Schedule:
-    """Sets the rates. A constant one sets them once, and so leaves them to any callback."""
+    """Sets the optimizer's learning rates at each step.
+
+    A constant schedule sets them only once, so that a callback is free to change them later.
+    """
 
     def __init__(self, optimizer: torch.optim.Optimizer, settings: Optimizer, steps: int) -> None:
         self._optimizer, self._settings, self._steps = optimizer, settings, steps
         self._factor = 1.0
-        self._rates: list[float] | None = None
+        self._learning_rates: list[float] | None = None
 
     def move_to(self, step: int) -> None:
-        if self._rates is not None and self._settings.schedule == "constant":
+        if self._learning_rates is not None and self._settings.schedule == "constant":
             return
-        self._check()
-        self._factor = rate_factor(self._settings, min(step, self._steps - 1), self._steps)
+        self._check_unchanged()
+        self._factor = lr_factor(self._settings, min(step, self._steps - 1), self._steps)
         for group in self._optimizer.param_groups:
             group["lr"] = group.setdefault("base_lr", group["lr"]) * self._factor
-        self._rates = [group["lr"] for group in self._optimizer.param_groups]
+        self._learning_rates = [group["lr"] for group in self._optimizer.param_groups]
 
-    def rate_in_use(self) -> float:
-        """Of weights whose rate has no scale."""
-        self._check()
+    def current_lr(self) -> float:
+        """Return the current learning rate, before the localizer or backbone scale is applied."""
+        self._check_unchanged()
         first = self._optimizer.param_groups[0]
-        share = first["lr"] / first["base_lr"] if first["base_lr"] else self._factor
-        return self._settings.lr * share
+        fraction = first["lr"] / first["base_lr"] if first["base_lr"] else self._factor
+        return self._settings.lr * fraction
 
-    def _check(self) -> None:
-        groups = zip(self._optimizer.param_groups, self._rates or (), strict=False)
-        if self._settings.schedule != "constant" and any(g["lr"] != rate for g, rate in groups):
+    def _check_unchanged(self) -> None:
+        groups = zip(self._optimizer.param_groups, self._learning_rates or (), strict=False)
+        if self._settings.schedule != "constant" and any(g["lr"] != lr for g, lr in groups):
             raise InputError(
-                "a callback changes the learning rate, which the schedule would undo; "
-                "optimizer.schedule=constant leaves the rate to it"
+                "a callback changes the learning rate, which the schedule would undo; set "
+                "optimizer.schedule=constant to let the callback control the learning rate"
             )
 
 
-def rate_factor(settings: Optimizer, step: int, steps: int) -> float:
-    """The share of the full learning rate at `step`, counted from 0, of `steps`."""
+def lr_factor(settings: Optimizer, step: int, steps: int) -> float:
+    """Return the fraction of the full learning rate to use at `step` (from 0) out of `steps`."""
     if settings.schedule == "constant":
         return 1.0
     if settings.schedule == "step":

@@ -1,4 +1,4 @@
-"""The callbacks and the logger that a config names by `_target_`."""
+"""Checks and creates the callbacks and the logger that a config names with `_target_`."""
 
 import importlib.util
 import inspect
@@ -17,20 +17,30 @@ from stn.training._config.overrides import escaped
 
 Options = Mapping[str, Any]
 
-_CLIENTS = {TensorBoardLogger: "tensorboard", MLFlowLogger: "mlflow", WandbLogger: "wandb"}
-# They would be accepted, and then change nothing or spoil the run's checkpoints.
-_UNSUITED = {
-    callbacks.StochasticWeightAveraging: "acts after the best weights are kept; use callbacks=ema",
-    callbacks.LearningRateFinder: "can't set the rate; sweep over optimizer.lr",
+_LOGGER_PACKAGES = {TensorBoardLogger: "tensorboard", MLFlowLogger: "mlflow", WandbLogger: "wandb"}
+# Lightning would accept these callbacks, but they would have no effect or would break the run's
+# checkpoints. Each text completes an error message that starts with the callback's name.
+_UNSUPPORTED_CALLBACKS = {
+    callbacks.StochasticWeightAveraging: (
+        "would average the weights only after the best checkpoint is saved; use callbacks=ema"
+    ),
+    callbacks.LearningRateFinder: "can't set the learning rate; sweep over optimizer.lr",
     callbacks.BatchSizeFinder: "can't set the batch size; set data.batch_size",
-    callbacks.GradientAccumulationScheduler: "spoils the schedule; set a fixed accumulation",
-    callbacks.BaseFinetuning: "regroups the optimizer; set optimizer.backbone_lr_scale",
-    callbacks.ModelPruning: "renames the weights, so that the checkpoints would not open",
+    callbacks.GradientAccumulationScheduler: (
+        "would break the learning rate schedule; set trainer.accumulate_grad_batches"
+    ),
+    callbacks.BaseFinetuning: (
+        "would change the optimizer's parameter groups; set optimizer.backbone_lr_scale"
+    ),
+    callbacks.ModelPruning: "would rename the weights, so the checkpoints could not be loaded",
 }
 
 
 def check_target(key: str, options: Options, kind: type) -> Any:
-    """What the section names, once its keys are known to fit."""
+    """Return the class that `options["_target_"]` names, after checking the other options.
+
+    `key` is the name of the config section, for error messages. `kind` is the required base class.
+    """
     if not isinstance(name := options.get("_target_"), str):
         raise InputError(
             f"{key} has no _target_; pick one with {key.partition('.')[0]}=NAME, "
@@ -46,16 +56,18 @@ def check_target(key: str, options: Options, kind: type) -> Any:
     if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         check_keys(given, parameters, f"{key}.")
     check_arguments(make, given, f"{key}.")
-    for unsuited, reason in _UNSUITED.items():
-        if _is(make, unsuited):
-            raise InputError(f"{key}: in `stn train`, {unsuited.__name__} {reason}")
-    for logger, client in _CLIENTS.items():
-        if _is(make, logger) and importlib.util.find_spec(client) is None:
-            raise InputError(f"logging to {client} needs that extra: pip install {client}")
+    for unsupported, reason in _UNSUPPORTED_CALLBACKS.items():
+        if _is_subclass(make, unsupported):
+            raise InputError(f"{key}: in `stn train`, {unsupported.__name__} {reason}")
+    for logger, package in _LOGGER_PACKAGES.items():
+        if _is_subclass(make, logger) and importlib.util.find_spec(package) is None:
+            raise InputError(
+                f"logging to {package} needs an optional package: pip install {package}"
+            )
     return make
 
 
-def _is(make: Any, kind: type) -> bool:
+def _is_subclass(make: Any, kind: type) -> bool:
     return isinstance(make, type) and issubclass(make, kind)
 
 
@@ -67,7 +79,7 @@ def instantiate(key: str, options: Options) -> Any:
 
 
 def check_callbacks(sections: Mapping[str, Options | None]) -> dict[str, Any]:
-    """The class that each section names, once its keys are known to fit."""
+    """Check the options of each callback, and return the callbacks' classes by section name."""
     return {
         name: check_target(f"callbacks.{name}", options, Callback)
         for name, options in sections.items()
@@ -78,21 +90,27 @@ def check_callbacks(sections: Mapping[str, Options | None]) -> dict[str, Any]:
 def make_callbacks(
     sections: Mapping[str, Options | None], task: Task, metrics: Collection[str]
 ) -> dict[str, Callback]:
-    """`monitor: headline` means the task's. `metrics` are those that the run will log."""
+    """Create the callbacks that the config describes, by section name.
+
+    The option `monitor: headline` stands for the task's primary metric on the validation split.
+    `metrics` lists the names that the run will log, and which a callback can therefore monitor.
+    """
     chosen = {name: dict(options) for name, options in sections.items() if options is not None}
     kinds = check_callbacks(sections).values()
-    logs_more = not all(kind.__module__.startswith(("lightning.", "stn.")) for kind in kinds)
+    has_custom_callback = not all(
+        kind.__module__.startswith(("lightning.", "stn.")) for kind in kinds
+    )
     for (name, options), kind in zip(chosen.items(), kinds, strict=True):
-        headline = f"val_{task.headline}"
+        primary_metric = f"val_{task.headline}"
         if options.get("monitor") == "headline":
-            options["monitor"] = headline
+            options["monitor"] = primary_metric
         if (monitor := options.get("monitor")) is None:
             continue
-        if monitor not in metrics and not logs_more:
+        if monitor not in metrics and not has_custom_callback:
             raise unknown(f"callbacks.{name}.monitor", monitor, metrics)
         if options.get("mode") is None and "mode" in inspect.signature(kind).parameters:
-            if monitor == headline or monitor.endswith("loss"):
-                options["mode"] = "max" if monitor == headline and task.maximize else "min"
+            if monitor == primary_metric or monitor.endswith("loss"):
+                options["mode"] = "max" if monitor == primary_metric and task.maximize else "min"
             elif "mode" in options:
                 raise InputError(f"set callbacks.{name}.mode to min or max for {monitor}")
     return {name: instantiate(f"callbacks.{name}", options) for name, options in chosen.items()}

@@ -1,4 +1,4 @@
-"""How far a run has come."""
+"""The progress of a training run."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,11 +6,14 @@ from typing import Any
 
 @dataclass
 class RunState:
-    """With the weights and the states of the optimizer and the callbacks, this is the whole run."""
+    """The counters and results that a run needs to resume.
+
+    The only other state of a run is in the weights, the optimizer and the callbacks.
+    """
 
     batches: int = 0
-    samples: int = 0  # over all processes
+    samples: int = 0  # summed over all processes
     seconds: float = 0.0
-    best: dict[str, Any] | None = None  # its `step`, and its `val` metrics
-    stopped: bool = False  # by a callback, before its last step
-    run_ids: dict[str, str] = field(default_factory=dict)  # at the trackers
+    best: dict[str, Any] | None = None  # the best validation: {"step": ..., "val": metrics}
+    stopped: bool = False  # whether a callback stopped the run before its last step
+    run_ids: dict[str, str] = field(default_factory=dict)  # the run's ID in each experiment tracker

@@ -1,15 +1,15 @@
-"""The task that a config asks for."""
+"""Creates the task that a config describes."""
 
 import inspect
 
 from stn._base.errors import InputError, first_line
 from stn._base.settings import check_arguments, check_keys
 from stn.tasks import _TASKS, Task
-from stn.training._config.schema import Choice, Loss
+from stn.training._config.schema import Loss, NamedSection
 
 
-def make_task(choice: Choice, loss: Loss, default: str) -> Task:
-    name, options = choice.name or default, choice.others
+def make_task(section: NamedSection, loss: Loss, default: str) -> Task:
+    name, options = section.name or default, section.others
     make = _TASKS.find("task", name)
     if not (isinstance(make, type) and issubclass(make, Task)):
         raise InputError(f"task={name} must name a subclass of stn.tasks.Task")

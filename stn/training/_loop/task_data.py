@@ -1,4 +1,4 @@
-"""Data as a task sees it: samples, targets and splits, and the inputs that a batch becomes."""
+"""Reads and splits the samples and targets for a task, and converts batches to model inputs."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,8 +27,9 @@ from stn.data.spec import DataSpec, Request
 from stn.data.splits import Splitter, Stored
 from stn.tasks import Task
 
-# Validation and test samples are distorted this many at a time. Changing it changes those sets.
-_BLOCK = 128
+# Validation and test samples are distorted in blocks of this size. Changing the size changes the
+# random distortions, and therefore the validation and test sets.
+_DISTORTION_BLOCK = 128
 _FOLDS = 4
 
 
@@ -40,17 +41,22 @@ class Prepared(NamedTuple):
 
 
 def list_for(spec: DataSpec, task: Task, needs_groups: bool = True) -> Listing:
-    """Find the samples and the values that `task` wants, without decoding them."""
+    """List the samples and the label columns that `task` needs, without decoding any image."""
     request = Request(spec, spec.preprocessing, task.label_headings, task.all_columns, needs_groups)
     return list_samples(request)
 
 
 class TaskData:
-    """Reads the samples and their targets. `for_training` and `for_scoring` also split them.
+    """The samples and the targets of a data set, as read for one task.
+
+    The constructor only reads the data. `for_training` and `for_scoring` also split it.
 
     Args:
-        stored: the `data` entry of a checkpoint, whose run the data is then read like.
-        listing: the result of `list_for`, if the caller has it already.
+        spec: The `data` section of the settings.
+        task: The task, which converts labels to targets.
+        stored: The `data` entry of a checkpoint. If given, the data is read in the same way as in
+            that checkpoint's run.
+        listing: The result of `list_for`, if the caller already has it.
     """
 
     splits: dict[str, Tensor]
@@ -69,9 +75,13 @@ class TaskData:
         target, is_new = spec.preprocessing, stored is None
         if stored is not None:
             target, task.source_classes = reading_of(stored, target), stored["class_names"]
-        scan = Scan(spec.cache_mb, spec.batch_size, bool(spec.skip_unreadable), learns=is_new)
-        with seeded(0):  # so a data set with random transforms is the same set each time
-            self.collection = collect(*(listing or list_for(spec, task, is_new)), target, scan)
+        scan_options = Scan(
+            spec.cache_mb, spec.batch_size, bool(spec.skip_unreadable), learns=is_new
+        )
+        with seeded(0):  # a data set with random transforms must give the same samples every time
+            self.collection = collect(
+                *(listing or list_for(spec, task, is_new)), target, scan_options
+            )
             self.targets = _targets(task, self.collection)
         self.distortion = self.distortion or task.default_distortion(self.collection.preprocessing)
         self.input_shape = self._input_shape()
@@ -91,34 +101,39 @@ class TaskData:
     ) -> "TaskData":
         data = cls(spec, task, resumed, listing)
         if resumed:
-            data.splits, data._split_entry = data._splitter.for_resuming(data._current(resumed))
+            data.splits, data._split_entry = data._splitter.for_resuming(
+                data._migrate_record(resumed)
+            )
         else:
             data.splits, data._split_entry = data._splitter.for_training(
-                init and data._current(init)
+                init and data._migrate_record(init)
             )
         task.fit(data.targets, data.splits["train"])
         if (classes := data._output_form.classes) != len(task.source_classes):
-            task.name_outputs(classes)  # the distortion makes labels of its own, such as sums
+            task.name_outputs(classes)  # the distortion creates new labels, such as sums of digits
         if spec.balance not in (None, "none") and len(data.strata.unique()) < 2:
-            raise InputError("data.balance needs classes, and this task has none")
+            raise InputError(
+                f"data.balance={spec.balance} needs classes, and this task has none; leave "
+                "data.balance out"
+            )
         return data
 
     @classmethod
     def for_scoring(
         cls, spec: DataSpec, task: Task, stored: Stored, split: str | None, same_root: bool = False
     ) -> "TaskData":
-        # Without augmentation, so that nothing that a checkpoint names is imported.
+        # Drop the augmentation, so that no class that the checkpoint names there is imported.
         data = cls(spec.model_copy(update={"augment": None}), task, stored)
         data.test_split, data.splits = data._splitter.for_scoring(
-            data._current(stored), split, same_root
+            data._migrate_record(stored), split, same_root
         )
         return data
 
-    def _current(self, stored: Stored) -> Stored:
+    def _migrate_record(self, stored: Stored) -> Stored:
         return record_up_to_date(dict(stored), self.collection, self._splitter)
 
     def with_augmentation(self, augment: Any) -> "TaskData":
-        """The same samples and splits with another `data.augment`. Nothing is read again."""
+        """Return a copy with another `data.augment`, which shares the samples and the splits."""
         data = copy.copy(self)
         data.spec = self.spec.model_copy(update={"augment": augment})
         data.augment = Augmentation(augment)
@@ -126,13 +141,16 @@ class TaskData:
         return data
 
     def folds(self, indices: Tensor) -> Tensor:
-        """The fold of each of these samples, for cross-validation."""
+        """Return the cross-validation fold number of each sample in `indices`."""
         return self._splitter.folds(indices, _FOLDS)
 
     def batches_of(self, indices: Tensor) -> Iterator[Prepared]:
-        """These samples, on the CPU, without augmentation. In order, unless they are distorted."""
+        """Yield batches of the samples in `indices`, on the CPU and without augmentation.
+
+        The samples keep their order, unless the data has a distortion.
+        """
         plans = [Plan(block[:, None], 0) for block in indices.split(32)]
-        if self.distortion is not None:  # it may put a sample together from several
+        if self.distortion is not None:  # a distortion may combine several images into one sample
             plans = evaluation_plans(indices, split="train", block=32, **self.sources)
         return self._fixed_batches(plans, augmented=False)
 
@@ -141,14 +159,14 @@ class TaskData:
         assert fitted.channels is not None and fitted.image_size is not None
         given = SampleForm(fitted.channels, fitted.image_size, len(self.task.source_classes))
         for key, step in self.augment.steps.items():
-            if _output(key, step, given) != given or step.sources > 1:
+            if _form_after(key, step, given) != given or step.sources > 1:
                 raise InputError(
                     f"{key} must keep the channels, size and labels of samples; "
                     "use data.distortion for one that changes them"
                 )
             if not isinstance(step, InPlace):
                 self.task.check_distortion("data.augment", step)
-        self._output_form = _output("data.distortion", self.distortion, given)
+        self._output_form = _form_after("data.distortion", self.distortion, given)
         self.task.check_distortion("data.distortion", self.distortion)
         shape = [self._output_form.channels, *self._output_form.size]
         batch = min(self.spec.batch_size, len(self.targets))
@@ -160,43 +178,47 @@ class TaskData:
         return shape
 
     def header(self, model: Description, config: Mapping[str, Any]) -> Checkpoint:
-        """For the checkpoints of a model that is trained on this data."""
+        """Return the checkpoint metadata for a model that is trained on this data."""
         source = self.collection.preprocessing
         return make_header(model, self.task, self.input_shape, source, self._split_entry, config)
 
     @property
     def sources(self) -> dict[str, Any]:
-        """How many images make a sample, and whether they must differ, as the plans take it."""
+        """How many source images form one sample, and whether those images must be distinct."""
         if self.distortion is None:
             return {"sources": 1}
         return {"sources": self.distortion.sources, "distinct": self.distortion.distinct}
 
-    def fixed_plans(self, split: str, **place: Any) -> list[Plan]:
-        block = self.spec.eval_batch_size if self.distortion is None else _BLOCK
+    def fixed_plans(self, split: str, **process: Any) -> list[Plan]:
+        block = self.spec.eval_batch_size if self.distortion is None else _DISTORTION_BLOCK
         indices = self.splits[split]
-        return evaluation_plans(indices, split=split, block=block, **self.sources, **place)
+        return evaluation_plans(indices, split=split, block=block, **self.sources, **process)
 
     def loader(self, workers: int = 0) -> BatchLoader:
         return BatchLoader(self.collection, self.targets, self.task.read_all, workers)
 
     def prepare(self, batch: Batch, device: torch.device | str, training: bool) -> Prepared:
-        """Move a batch as bytes, then make inputs and targets of it on the device."""
+        """Move a raw batch to `device`, and convert it to model inputs and targets there."""
         if not len(batch.labels):
             return Prepared(*batch)
-        # On the CPU, so that every kind of device sees the same samples.
+        # Draw the random numbers on the CPU, so that every type of device gets the same samples.
         generators = [torch.Generator().manual_seed(s) for s in self.seeds(batch, training)]
         targets = self.task.encode(batch.labels).to(device)
         pair = self.distort(batch.images.to(device), targets, generators)
         return Prepared(*pair, batch.indices, batch.seed)
 
     def seeds(self, batch: Batch, training: bool) -> list[int]:
-        """For the generators of `distort`."""
+        """Return the seeds of the generators that `distort` takes: two in training, else one."""
         return [batch.seed, batch.seed + 1] if training else [batch.seed]
 
     def distort(
         self, images: Tensor, targets: Tensor, generators: Sequence[torch.Generator]
     ) -> tuple[Tensor, Tensor]:
-        """The first generator is the distortion's. A second one asks for augmentation too."""
+        """Scale the images to [0, 1], augment and distort them, and return inputs and targets.
+
+        `generators[0]` is used for the distortion. The images are augmented only if there is a
+        second generator, which is then used for the augmentation.
+        """
         inputs = to_unit(images)
         if len(generators) > 1:
             inputs, targets = self.augment(inputs, targets, generators[1], self.task.follow)
@@ -210,7 +232,7 @@ class TaskData:
     def preview(
         self, count: int, split: str = "val", augmented: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Up to `count` fixed inputs and their targets, on the CPU."""
+        """Return up to `count` inputs and their targets, on the CPU and the same at every call."""
         plan = self.fixed_plans(split)[0]
         if self.distortion is None or augmented:
             plan = Plan(plan.indices[:count], plan.seed)
@@ -218,7 +240,7 @@ class TaskData:
         return prepared.inputs[:count], prepared.targets[:count]
 
     def statistics(self) -> dict[str, list[float]]:
-        """The mean and deviation of each channel, over some thousand training inputs."""
+        """Return each channel's mean and standard deviation, over about 2,000 training inputs."""
         moments, count = torch.zeros(2, self.input_shape[0], dtype=torch.float64), 0
         for batch in self._fixed_batches(self.fixed_plans("train"), augmented=False):
             inputs = batch.inputs.flatten(2)
@@ -231,17 +253,23 @@ class TaskData:
 
 
 def _targets(task: Task, collection: Collection) -> Tensor:
-    """The first part decides what the classes or columns are."""
+    """Return the targets of all parts of the collection, such as its train and test folders.
+
+    The first part determines the classes or the target columns.
+    """
     parts = [part.samples for part in collection.parts]
     first, *others = task.align([task.read_all(part) for part in parts])
     for targets, part in zip(others, parts[1:], strict=True):
         if targets.shape[1:] != first.shape[1:]:
             shapes = list(targets.shape[1:]), list(first.shape[1:])
-            raise InputError(f"the targets of {part.source} are {shapes[0]}, not {shapes[1]}")
+            raise InputError(
+                f"the targets of {part.source} have shape {shapes[0]}, but those of "
+                f"{parts[0].source} have shape {shapes[1]}; the shapes must be equal"
+            )
     return torch.cat([first, *others]) if others else first
 
 
-def _output(key: str, distortion: Distortion | None, source: SampleForm) -> SampleForm:
+def _form_after(key: str, distortion: Distortion | None, source: SampleForm) -> SampleForm:
     try:
         return source if distortion is None else distortion.output(*source)
     except ValueError as error:

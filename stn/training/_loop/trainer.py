@@ -1,4 +1,4 @@
-"""Lightning's Trainer, set up from a config's `trainer` section."""
+"""Creates Lightning's Trainer from the `trainer` section of a config."""
 
 import inspect
 import logging
@@ -23,13 +23,15 @@ from stn.training._config import schema
 from stn.training._loop import cluster, lightning_private
 from stn.training._loop.datamodule import Loaders
 
-# The run folder, the checkpoints and the sharding are ours.
-_FIXED = {
+# Trainer arguments that users can't set, because this package manages the run folder, the
+# checkpoints and the division of batches among processes.
+_MANAGED_OPTIONS = {
     "logger": False,
     "callbacks": None,
     "plugins": None,
     "enable_checkpointing": False,
-    "default_root_dir": os.devnull,  # under SLURM, Lightning resumes any hpc_ckpt file in there
+    # Under SLURM, Lightning would resume from any hpc_ckpt file in a real folder.
+    "default_root_dir": os.devnull,
     "use_distributed_sampler": False,
     "overfit_batches": 0.0,
     "barebones": False,
@@ -37,24 +39,36 @@ _FIXED = {
 
 
 class _NoProfiler(PassThroughProfiler):
-    """Lightning enters this some fifty times a step, and its own makes a generator each time."""
+    """A profiler that does nothing, at less cost than Lightning's default.
 
-    _nothing = nullcontext()
+    Lightning calls `profile` about 50 times per step, and its default creates a generator each
+    time.
+    """
+
+    _null_context = nullcontext()
 
     def profile(self, action_name: str) -> Any:
-        return self._nothing
+        return self._null_context
 
 
 def make_trainer(settings: schema.Trainer) -> Trainer:
-    """A trainer without callbacks and loggers. `max_steps` is left to `StopAt`."""
+    """Return a Trainer without callbacks or loggers.
+
+    The Trainer ignores `settings.max_steps`. Add a `StopAt` callback to apply that limit.
+    """
     others = settings.others
     check_keys(others, inspect.signature(Trainer.__init__).parameters, "trainer.")
-    for key in others.keys() & _FIXED.keys():
+    for key in others.keys() & _MANAGED_OPTIONS.keys():
         advice = f"; use {key}=" if key in ("logger", "callbacks") else ""
         raise InputError(f"trainer.{key} is managed by stn-toolkit and cannot be set{advice}")
     check_arguments(Trainer, others, "trainer.")
-    options = {"enable_model_summary": False, "num_sanity_val_steps": 0, **dict(settings), **_FIXED}
-    # Given max_steps, Lightning counts the epoch that it resumes from twice.
+    options = {
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+        **dict(settings),
+        **_MANAGED_OPTIONS,
+    }
+    # Don't pass max_steps: with it, Lightning counts the epoch that it resumes from twice.
     options |= {
         "max_steps": -1,
         "max_epochs": -1 if settings.max_epochs is None else settings.max_epochs,
@@ -84,12 +98,15 @@ def make_trainer(settings: schema.Trainer) -> Trainer:
             f"got {others.get('strategy')}"
         )
     cluster.check_size(trainer)
-    lightning_private.leave_signals_alone(trainer)
+    lightning_private.disable_signal_handlers(trainer)
     return trainer
 
 
 def _has_bfloat16(options: dict[str, Any]) -> bool:
-    """Where it must be emulated, training in it takes several times as long as in float32."""
+    """Return whether the training device supports bfloat16 in hardware.
+
+    Training in emulated bfloat16 takes several times as long as training in float32.
+    """
     if options.get("accelerator") != "cpu" and torch.accelerator.is_available():
         return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch_private.cpu_has_bfloat16()
@@ -100,20 +117,28 @@ def epoch_length(trainer: Trainer, loaders: Loaders) -> int:
 
 
 def total_steps(trainer: Trainer, loaders: Loaders, max_steps: int | None) -> int:
-    """The run's length. What Lightning would refuse only once it is fitting is refused here."""
+    """Return the number of optimizer steps in the whole run.
+
+    This also rejects batch limits and intervals that Lightning would reject only during `fit`.
+    """
     if trainer.max_epochs == 0:
         return 0
     if len(loaders.data.splits["train"]) < 2 * trainer.world_size:
         raise InputError(
             f"training needs two samples per process, but has {len(loaders.data.splits['train'])} "
-            f"for {trainer.world_size}"
+            f"samples for {trainer.world_size} processes; add data or use fewer processes"
         )
     if not (batches := epoch_length(trainer, loaders)):
-        raise InputError("trainer.limit_train_batches leaves no batch to train on")
+        raise InputError(
+            "trainer.limit_train_batches leaves no batch to train on; raise that limit"
+        )
     for split in ("val", "test"):
         count = len(loaders.data.fixed_plans(split, world_size=trainer.world_size))
         if 0 < (limit := getattr(trainer, f"limit_{split}_batches")) * count < 1:
-            raise InputError(f"trainer.limit_{split}_batches={limit} leaves none of the {count}")
+            raise InputError(
+                f"trainer.limit_{split}_batches={limit} leaves none of the {count} batches; raise "
+                "that limit"
+            )
     interval = trainer.val_check_interval
     by_epoch = trainer.check_val_every_n_epoch and trainer.limit_val_batches
     if isinstance(interval, int) and interval > batches and by_epoch:
@@ -124,12 +149,17 @@ def total_steps(trainer: Trainer, loaders: Loaders, max_steps: int | None) -> in
     per_epoch = math.ceil(batches / trainer.accumulate_grad_batches)
     limits = [(trainer.max_epochs or -1) * per_epoch, max_steps or -1]
     if max(limits) < 0:
-        raise InputError("set trainer.max_epochs or trainer.max_steps: the schedule needs a length")
+        raise InputError(
+            "the learning rate schedule needs a length; set trainer.max_epochs or trainer.max_steps"
+        )
     return min(limit for limit in limits if limit > 0)
 
 
 class StopAt(Callback):
-    """Ends fitting at a step, whatever `min_epochs` says, and has the final weights validated."""
+    """A callback that stops training at `step`, even before `min_epochs` is reached.
+
+    It also makes sure that the final weights are validated.
+    """
 
     def __init__(self, step: int) -> None:
         self.step = step
@@ -143,7 +173,7 @@ class StopAt(Callback):
 
 @contextmanager
 def plain_lightning() -> Iterator[None]:
-    """Hide Lightning's tips and its warnings about what is handled here, and word its failures."""
+    """Hide Lightning's tips and irrelevant warnings, and raise common failures as `InputError`."""
     with (
         warnings.catch_warnings(),
         logging_at(logging.WARNING, "lightning.pytorch", "lightning.fabric"),
@@ -164,7 +194,7 @@ def plain_lightning() -> Iterator[None]:
             if cause.startswith("DataLoader worker"):
                 raise InputError(
                     f"a process that reads the data has died ({cause.strip()}); if memory ran out, "
-                    "lower data.num_workers. A run can go on with resume="
+                    "lower data.num_workers. You can continue the run with resume="
                 ) from error
             if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in cause:
                 raise InputError(

@@ -1,1 +1,1 @@
-"""A run's folder and state, and what stops and continues it."""
+"""A run's folder, logs and checkpoints, and the code that stops and resumes a run."""

@@ -1,4 +1,4 @@
-"""Keeping callbacks' states in a checkpoint, through the hooks that Lightning would call."""
+"""Saves and restores the states of callbacks, by calling the same hooks that Lightning calls."""
 
 import io
 import logging
@@ -17,7 +17,10 @@ log = logging.getLogger(__name__)
 
 
 def save_states(trainer: Trainer, callbacks: Mapping[str, Callback]) -> Checkpoint:
-    """A checkpoint as Lightning's callbacks know it. Weight averaging replaces its `state_dict`."""
+    """Return a checkpoint in Lightning's format, after each callback has added its state.
+
+    A weight averaging callback replaces the checkpoint's `state_dict` with the averaged weights.
+    """
     states = {name: callback.state_dict() for name, callback in callbacks.items()}
     content = {
         "epoch": trainer.current_epoch,
@@ -30,11 +33,13 @@ def save_states(trainer: Trainer, callbacks: Mapping[str, Callback]) -> Checkpoi
         before = set(content)
         callback.on_save_checkpoint(trainer, trainer.lightning_module, content)
         if not type(callback).__module__.startswith("lightning."):
-            _require_plain(name, [states[name], *(content[key] for key in content.keys() - before)])
+            _require_safe_to_load(
+                name, [states[name], *(content[key] for key in content.keys() - before)]
+            )
     return content
 
 
-def _require_plain(name: str, state: Any) -> None:
+def _require_safe_to_load(name: str, state: Any) -> None:
     buffer = io.BytesIO()
     try:
         torch.save(state, buffer)

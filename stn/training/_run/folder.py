@@ -1,7 +1,8 @@
-"""Run folders. Each belongs to one run, which writes its files there as it goes.
+"""Creates, locks and replaces run folders.
 
-With `overwrite=true`, a new run trains in a subfolder of the old one, and takes its place only once
-it has finished.
+Each folder belongs to one run, which writes its files there during training. With `overwrite=true`,
+the new run trains in a subfolder of the old run, and replaces the old run only after it has
+finished.
 """
 
 import errno
@@ -26,17 +27,21 @@ SUMMARY = "summary.json"
 SWEEP = "multirun.yaml"
 REPLACEMENT = f"replacement{PARTIAL_SUFFIX}"
 _LOCK = f"{CHECKPOINTS}/run.lock"
-# All that a run may write beside the files that show it to be one.
+# The other files that a run may write. Unlike those above, they don't identify a run folder.
 _OTHER_FILES = (
     *("splits.csv", "augmented.png", "warps.png", "warps.gif", "frames", "curves.png"),
     *("callbacks", "mistakes.png", "mistakes.csv", "optimization_results.yaml"),
 )
-# These stop no new run, but describe the old one, and so go when that is replaced.
-_COMPANIONS = ("choice.json", "tensorboard")
+# These entries don't block a new run. They describe the old run, so they are deleted when that run
+# is replaced.
+_RELATED_ENTRIES = ("choice.json", "tensorboard")
 
 
 def new_folder(kind: str) -> Path:
-    """A folder under outputs/ that no other process has, even one started in the same second."""
+    """Create and return a new folder under outputs/, named by the current time and `kind`.
+
+    The folder is unique even if another process starts in the same second.
+    """
     stem = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{kind}"
     Path("outputs").mkdir(exist_ok=True)
     for attempt in itertools.count(1):
@@ -53,8 +58,8 @@ def holds_run(folder: Path) -> bool:
     return any((folder / name).exists() for name in (CHECKPOINTS, CONFIG, METRICS, SWEEP))
 
 
-def _came_to_nothing(folder: Path) -> bool:
-    """Whether the folder's run has kept no step, so that nothing is lost if another takes it."""
+def _holds_unstarted_run(folder: Path) -> bool:
+    """Return whether the folder holds a run that saved no training step, and so can be reused."""
     if not (folder / _LOCK).exists() or (folder / SUMMARY).exists() or (folder / SWEEP).exists():
         return False
     saved = [path for path in folder.rglob("*.ckpt*") if path != folder / LAST]
@@ -65,7 +70,7 @@ def _came_to_nothing(folder: Path) -> bool:
     return not (saved or stepped)
 
 
-def _taken(folder: Path) -> InputError:
+def _folder_taken_error(folder: Path) -> InputError:
     advice = f", continue it with resume={folder}" if (folder / LAST).exists() else ""
     return InputError(
         f"{folder} already holds a run; choose another output_dir{advice}, or replace it with "
@@ -73,8 +78,8 @@ def _taken(folder: Path) -> InputError:
     )
 
 
-def _entries(folder: Path) -> list[str]:
-    """The files and folders in `folder` that have the names of a run's or of a sweep's."""
+def _run_entries(folder: Path) -> list[str]:
+    """Return the names of the entries in `folder` that a run or a sweep would write."""
     names = [CHECKPOINTS, CONFIG, METRICS, SUMMARY, SWEEP, *_OTHER_FILES]
     if (folder / SWEEP).exists():
         jobs = (path.parent.name for path in folder.glob(f"*/{CHECKPOINTS}"))
@@ -83,22 +88,28 @@ def _entries(folder: Path) -> list[str]:
 
 
 def place_for_run(output_dir: PathLike, overwrite: bool, inputs: Iterable[PathLike] = ()) -> Path:
-    """Return the folder in which a new run may work. This only checks, and changes nothing."""
+    """Return the folder that a new run should write to, without creating or changing anything.
+
+    This is `output_dir`, or a temporary subfolder of it if existing results are to be overwritten.
+    """
     folder = Path(output_dir).expanduser()
-    is_reused = _came_to_nothing(folder)
+    is_reused = _holds_unstarted_run(folder)
     if not (overwrite or is_reused) and (holds_run(folder) or (folder / SUMMARY).exists()):
-        raise _taken(folder)
-    entries = _entries(folder)
+        raise _folder_taken_error(folder)
+    entries = _run_entries(folder)
     Outputs(overwrite or is_reused, inputs).check(folder / name for name in {SUMMARY, *entries})
     if is_reused or not entries:
         return folder
     for place in (folder, folder / REPLACEMENT):
-        _require_idle(place)
+        _require_unlocked(place)
     return folder / REPLACEMENT
 
 
 def make_folder(output_dir: str | None, overwrite: bool, kind: str) -> Path:
-    """Create the folder of `place_for_run`, without what an unfinished replacement left there."""
+    """Create and return the folder for a new run.
+
+    If an earlier run with `overwrite=true` left its temporary subfolder behind, that is deleted.
+    """
     if not output_dir:
         return new_folder(kind)
     folder = place_for_run(output_dir, overwrite)
@@ -110,17 +121,20 @@ def make_folder(output_dir: str | None, overwrite: bool, kind: str) -> Path:
 
 @contextmanager
 def claim(output_dir: str | None, overwrite: bool, kind: str) -> Iterator[Path]:
-    """A folder for a new run, which is its alone."""
+    """Create the folder for a new run, and lock it for the duration of the block."""
     folder = make_folder(output_dir, overwrite, kind)
-    is_reused = _came_to_nothing(folder)
+    is_reused = _holds_unstarted_run(folder)
     try:
-        # Where files can't be locked, this decides a race.
+        # On file systems without locks, this mkdir ensures that only one of two runs that start
+        # together gets the folder.
         (folder / CHECKPOINTS).mkdir(exist_ok=is_reused)
     except FileExistsError:
-        raise _taken(folder) from None
-    with occupy(folder):
-        if is_reused and not _came_to_nothing(folder):  # another run has taken it meanwhile
-            raise _taken(folder)
+        raise _folder_taken_error(folder) from None
+    with lock_folder(folder):
+        if is_reused and not _holds_unstarted_run(
+            folder
+        ):  # another run has used it since the check
+            raise _folder_taken_error(folder)
         yield folder
 
 
@@ -129,34 +143,37 @@ def claim_for_sweep(output_dir: str | None, overwrite: bool) -> Path:
     try:
         (folder / SWEEP).touch(exist_ok=False)
     except FileExistsError:
-        raise _taken(folder) from None
+        raise _folder_taken_error(folder) from None
     return folder
 
 
 def final_place(folder: Path) -> Path:
-    """Where a run folder, or a job of a sweep, will be once `finish` has been called."""
+    """Return the path that a run folder, or a sweep's job folder, will have after `finish`."""
     return Path(*(part for part in folder.parts if part != REPLACEMENT))
 
 
 def finish(folder: Path) -> None:
-    """If this finished run or sweep is a replacement, move it into the place of the old one."""
+    """If a finished run or sweep is in a temporary subfolder, move it over the old results."""
     if (folder := folder.absolute()).name != REPLACEMENT:
         return
-    _require_idle(folder.parent)
-    outdated = [*_entries(folder.parent), *_COMPANIONS]
+    _require_unlocked(folder.parent)
+    outdated = [*_run_entries(folder.parent), *_RELATED_ENTRIES]
     replace_entries(folder, folder.parent, sorted(os.listdir(folder)), outdated)
     shutil.rmtree(folder, ignore_errors=True)
 
 
 def release_if_empty(sweep: Path) -> None:
-    """A sweep that has trained nothing must not block the corrected command."""
-    if all(_came_to_nothing(job.parent) for job in sweep.glob(f"*/{CHECKPOINTS}")):
+    """Remove a sweep's marker file if none of its jobs saved a training step.
+
+    The user can then run a corrected command with the same output folder.
+    """
+    if all(_holds_unstarted_run(job.parent) for job in sweep.glob(f"*/{CHECKPOINTS}")):
         (sweep / SWEEP).unlink(missing_ok=True)
 
 
 @contextmanager
-def occupy(folder: Path) -> Iterator[None]:
-    """Keep other processes out of a run folder, and clear away what a killed one was writing."""
+def lock_folder(folder: Path) -> Iterator[None]:
+    """Lock a run folder within the block, and delete partial files that a killed run left there."""
     with (folder / _LOCK).open("a") as lock:
         _lock(lock, folder, exclusive=True)
         for place in (folder, folder / CHECKPOINTS, folder / "frames"):
@@ -164,7 +181,7 @@ def occupy(folder: Path) -> Iterator[None]:
         yield
 
 
-def _require_idle(folder: Path) -> None:
+def _require_unlocked(folder: Path) -> None:
     if (folder / _LOCK).exists():
         with (folder / _LOCK).open() as lock:
             _lock(lock, folder, exclusive=False)
@@ -176,9 +193,14 @@ def _lock(file: TextIO, folder: Path, exclusive: bool) -> None:
     import fcntl
 
     try:
-        # Unlike flock, this lock isn't inherited by workers that outlive a killed run.
+        # Use lockf and not flock. Loader workers would inherit an flock, and would keep holding it
+        # if they outlived a killed run.
         fcntl.lockf(file, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EAGAIN):
-            raise InputError(f"{folder} is in use by a run that is still going") from None
-        # Some network file systems have no locks, and that must not prevent training.
+            raise InputError(
+                f"{folder} is in use by a run that is still going; wait for that run to end, or "
+                "stop it"
+            ) from None
+        # Ignore other errors: some network file systems have no locks, and training must still
+        # work.

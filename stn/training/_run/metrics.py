@@ -1,4 +1,7 @@
-"""metrics.csv, which a resumed run continues. Lightning's CSVLogger would erase it."""
+"""Reads and writes metrics.csv.
+
+A resumed run appends to the file, whereas Lightning's CSVLogger would erase the earlier rows.
+"""
 
 import csv
 import io
@@ -13,20 +16,23 @@ Row = dict[str, float]
 
 
 def read_metrics(path: Path) -> list[Row]:
-    """The filled cells of each row, less a last row that a kill or a full disk cut short."""
+    """Return the rows of a metrics file, each as a dict of its non-empty cells.
+
+    An incomplete last row, as left by a killed process or a full disk, is ignored.
+    """
     data = path.read_bytes() if path.exists() else b""
     text = data[: data.rfind(b"\n") + 1].decode("utf-8-sig", errors="replace")
     reader, rows = csv.DictReader(io.StringIO(text, newline="")), []
     try:
         if text and "step" not in (reader.fieldnames or ()):
-            raise ValueError("no column is headed 'step'")
+            raise ValueError("there is no column named 'step'")
         for cells in reader:
             if row := {key: _number(cell) for key, cell in cells.items() if key and cell}:
                 rows.append(row | {"step": int(cells["step"])})
     except (csv.Error, ValueError, TypeError) as error:
         raise InputError(
-            f"{path} is damaged at line {reader.line_num} ({first_line(error)[:80]}); mend it, or "
-            "move it away, which loses only the curves so far"
+            f"{path} is damaged at line {reader.line_num} ({first_line(error)[:80]}); fix that "
+            "line, or move the file away, which loses only the learning curves so far"
         ) from error
     return rows
 
@@ -36,7 +42,11 @@ def _number(cell: str) -> float:
 
 
 class MetricsFile:
-    """Appends a row per call. `resumed_at` drops the rows of steps that will be taken again."""
+    """A metrics.csv file, to which each call of `append` adds one row.
+
+    `resumed_at` is the step at which a run resumes. Rows after that step are deleted, because those
+    steps will be repeated. If it is None, the file starts empty.
+    """
 
     def __init__(self, path: Path, resumed_at: int | None = None) -> None:
         self.path, self._columns = path, ["step", "epoch"]
@@ -48,7 +58,7 @@ class MetricsFile:
         for key, value in metrics.items():
             if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
                 row[key] = value if type(value) is int else float(value)  # type: ignore[arg-type]
-        if "test_loss" in row:  # it succeeds that of a run which was then trained further
+        if "test_loss" in row:  # replace any test result from before the run was extended
             self._rewrite([*(r for r in read_metrics(self.path) if "test_loss" not in r), row])
             return
         if row.keys() - set(self._columns):

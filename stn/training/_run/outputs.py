@@ -1,4 +1,4 @@
-"""All that the first process writes while a run goes on, but for checkpoints."""
+"""The logs, metrics and images that the first process (rank 0) writes during a run."""
 
 import itertools
 import json
@@ -30,11 +30,16 @@ from stn.training.watch import LearningCurves, TransformerStatistics, WarpPictur
 
 log = logging.getLogger(__name__)
 
-_WATCHED_VALUES = 2**22  # bounds the batch that pictures and statistics are made from
+# The most input values (samples x channels x pixels) in the batch for warp images and statistics.
+_MAX_PREVIEW_VALUES = 2**22
 
 
 class _MetricsLogger(Logger):
-    """Being the first logger, it also keeps callbacks' own checkpoints away from ours."""
+    """The logger that writes metrics.csv.
+
+    It must be the Trainer's first logger. Lightning's checkpoint callbacks take their folder from
+    the first logger, and this one keeps their files apart from the run's own checkpoints.
+    """
 
     name, version = "", ""
 
@@ -43,7 +48,7 @@ class _MetricsLogger(Logger):
         self.file = file
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
-        """They are in config.yaml."""
+        """Do nothing, because the hyperparameters are saved in config.yaml."""
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         self.file.append(metrics, step or 0)
@@ -65,7 +70,10 @@ def attach_outputs(
     folder: Path,
     cleanup: ExitStack,
 ) -> TransformerStatistics:
-    """Add the loggers and callbacks that write, and return the one that measures transformers."""
+    """Add the loggers and the callbacks that write the run's outputs to the trainer.
+
+    Return the callback that measures the spatial transformers.
+    """
     file = MetricsFile(folder / METRICS, trainer.global_step if settings.resume else None)
     trainer.loggers = [_MetricsLogger(file)]
     run_ids = learner.progress.run_ids
@@ -75,15 +83,18 @@ def attach_outputs(
         trainer.loggers.append(cleanup.enter_context(opened))
         if is_new:  # MLflow refuses to change a run's parameters
             trainer.loggers[-1].log_hyperparams(without_secrets(settings.as_config()))
-    if not settings.resume:  # which keeps its config until it has saved a step with the new one
+    # A resumed run updates its config file only when it next saves a checkpoint.
+    if not settings.resume:
         write_run_config(folder, settings.as_config())
     set_root(trainer, folder / "callbacks")
     report_data(data, folder, settings.pictures)
 
-    inputs, _ = data.preview(max(2, min(64, _WATCHED_VALUES // math.prod(data.input_shape))))
+    inputs, _ = data.preview(max(2, min(64, _MAX_PREVIEW_VALUES // math.prod(data.input_shape))))
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    own_bar = any(isinstance(callback, LightningBar) for callback in callbacks)
-    callbacks.append(ProgressBar(learner, settings.trainer.enable_progress_bar and not own_bar))
+    has_user_bar = any(isinstance(callback, LightningBar) for callback in callbacks)
+    callbacks.append(
+        ProgressBar(learner, settings.trainer.enable_progress_bar and not has_user_bar)
+    )
     callbacks.append(statistics := TransformerStatistics(learner.model, inputs, warn_if_idle=False))
     if settings.pictures:
         callbacks += [WarpPictures(learner.model, inputs, folder), LearningCurves(folder)]
@@ -94,7 +105,7 @@ def parameter_count(learner: Learner) -> int:
     return sum(parameter.numel() for parameter in learner.model.parameters())
 
 
-def announce(
+def log_overview(
     settings: Train, trainer: Trainer, learner: Learner, data: TaskData, folder: Path
 ) -> None:
     log.info("Data: %s", data.collection.source)
@@ -107,12 +118,12 @@ def announce(
         else list_briefly(data.task.columns),
     )
     if data.spec.test_size == "val":
-        log.info("      the data's val split is the test set, and validation is cut from train")
+        log.info("      the data's val split is the test set, and validation is taken from train")
     if groups := data.spec.group_column or data.spec.group:
         log.info("      samples stay in one split if they have the same group: %s", groups)
     for section, keys in itertools.groupby(settings.suggested, lambda key: key.partition(".")[0]):
         values = settings.as_config().get(section, {})
-        shown = (f"{key}={_as_typed(values.get(key.partition('.')[2]))}" for key in keys)
+        shown = (f"{key}={_format_override(values.get(key.partition('.')[2]))}" for key in keys)
         log.info("Suggested by the data: %s", " ".join(shown))
     device = trainer.strategy.root_device
     count, backend = parameter_count(learner), stn.backend(device.type)
@@ -127,6 +138,6 @@ def announce(
     log.info("Run folder: %s%s", folder, resuming)
 
 
-def _as_typed(value: Any) -> str:
-    """A value as it is written on the command line."""
+def _format_override(value: Any) -> str:
+    """Format a value as it would be typed on the command line."""
     return json.dumps(value, separators=(",", ":")).replace('"', "")

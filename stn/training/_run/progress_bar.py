@@ -1,4 +1,4 @@
-"""A progress bar that costs a step next to nothing, and a line per validation."""
+"""A progress bar that adds almost no time to a step, and logs one line per validation."""
 
 import logging
 import sys

@@ -1,4 +1,4 @@
-"""Putting a run back where its last checkpoint left it."""
+"""Restores a run from its last checkpoint."""
 
 import logging
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from stn.training._config.changes import check_resumable
 from stn.training._config.schema import Train
 from stn.training._loop.datamodule import Loaders
 from stn.training._loop.learner import Learner
-from stn.training._loop.lightning_private import place_loop
+from stn.training._loop.lightning_private import set_loop_position
 from stn.training._loop.state import RunState
 from stn.training._loop.trainer import epoch_length
 from stn.training._run.callback_states import load_states
@@ -24,7 +24,10 @@ log = logging.getLogger(__name__)
 def read_last(folder: Path, settings: Train) -> Checkpoint:
     checkpoint = read_checkpoint(folder / LAST)
     if "training" not in checkpoint:
-        raise InputError(f"{folder / LAST} holds weights only, and no training state")
+        raise InputError(
+            f"{folder / LAST} holds weights only, and no training state; use init= to start a new "
+            "run from these weights"
+        )
     check_resumable(Train.parse(checkpoint["config"]), settings)
     chosen = settings.output_dir
     if chosen and Path(chosen).expanduser().resolve() != folder.resolve():
@@ -34,8 +37,8 @@ def read_last(folder: Path, settings: Train) -> Checkpoint:
         try:
             read_checkpoint(folder / BEST)
         except (InputError, FileNotFoundError) as error:
-            cause = error if isinstance(error, InputError) else f"{folder / BEST} is gone"
-            log.warning("%s, so the best weights are chosen from those that are left", cause)
+            cause = error if isinstance(error, InputError) else f"{folder / BEST} is missing"
+            log.warning("%s, so the best weights are chosen from this step onward", cause)
             if (folder / BEST).exists():
                 (folder / BEST).replace(folder / f"{BEST}.damaged")
             training["best"] = None
@@ -52,8 +55,9 @@ def resume(
     training, header = checkpoint["training"], learner.header or {}
     if training["world_size"] != trainer.world_size:
         raise InputError(
-            f"the run had {training['world_size']} processes and cannot go on with "
-            f"{trainer.world_size}, since its batches would change"
+            f"the run had {training['world_size']} processes and cannot continue with "
+            f"{trainer.world_size}, because its batches would change; use the same number of "
+            "processes"
         )
     load_weights(learner.model, {"state_dict": training.get("weights", checkpoint["state_dict"])})
     learner.progress = state = RunState(**training["progress"], best=training["best"])
@@ -61,23 +65,28 @@ def resume(
     trainer.precision_plugin.load_state_dict(training["precision"])
     loaders.batches_done = state.batches
     epoch, batch = divmod(state.batches, epoch_length(trainer, loaders))
-    place_loop(trainer, epoch, batch, checkpoint["global_step"])
+    set_loop_position(trainer, epoch, batch, checkpoint["global_step"])
     if trainer.global_step > (learner.total_steps or 0):
         raise InputError(
-            f"the run has taken {trainer.global_step} steps and cannot be cut to "
+            f"the run has already taken {trainer.global_step} steps and cannot be shortened to "
             f"{learner.total_steps}; raise trainer.max_epochs or trainer.max_steps"
         )
 
     before, now = (each["config"].get("callbacks", {}) for each in (checkpoint, header))
     kept = {name: callbacks[name] for name in callbacks if before.get(name) == now[name]}
     if fresh := [name for name in callbacks if name not in kept]:
-        log.warning("These callbacks are new or changed, and start afresh: %s", list_briefly(fresh))
+        log.warning(
+            "New or changed callbacks start without their saved state: %s", list_briefly(fresh)
+        )
     state.stopped &= before == now
     trainer.callbacks.append(_Restorer(kept, training.get("callbacks", {}), state.stopped))  # type: ignore[attr-defined]
 
 
 class _Restorer(Callback):
-    """Callbacks take their states only once they are set up."""
+    """A callback that restores the saved states of the other callbacks.
+
+    It does so in the `setup` hook, because callbacks can load a state only after their own setup.
+    """
 
     def __init__(self, callbacks: Mapping[str, Callback], states: Checkpoint, stop: bool) -> None:
         self.callbacks, self.states, self.stop = callbacks, states, stop

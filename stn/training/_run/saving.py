@@ -1,4 +1,4 @@
-"""Writing last.ckpt and best.ckpt."""
+"""Writes a run's checkpoints, last.ckpt and best.ckpt."""
 
 import logging
 import time
@@ -23,10 +23,11 @@ log = logging.getLogger(__name__)
 
 
 class Saver(Checkpointing):
-    """Keeps the two checkpoints, and hands the best weights to the test.
+    """A callback that saves last.ckpt and best.ckpt, and loads the best weights before testing.
 
-    Lightning runs it after the other callbacks. Mid-epoch saves happen just before a batch, when
-    any validation that was due is over. All processes run these hooks; the first has a folder.
+    Lightning runs it after the other callbacks. Within an epoch it saves just before a batch, so
+    that any validation of the previous step has finished. All processes run its hooks, but only the
+    first process (rank 0) has a `folder` and writes files.
     """
 
     def __init__(
@@ -51,30 +52,31 @@ class Saver(Checkpointing):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if batch_idx % trainer.accumulate_grad_batches:
-            return  # half-summed gradients are in no checkpoint
+            return  # a checkpoint can't store partly accumulated gradients
         seconds, steps = self.settings.every_seconds, self.settings.every_steps
         overdue = seconds is not None and time.monotonic() - self._saved_at >= seconds
-        number, due = self.signals.agree(trainer, overdue)
-        wanted = number or due or (steps and trainer.global_step % steps == 0)
+        signal_number, due = self.signals.synchronize(trainer, overdue)
+        wanted = signal_number or due or (steps and trainer.global_step % steps == 0)
         if wanted and self.learner.progress.batches != self._saved_batches:
             self._save_last(trainer)
-        if number:
-            raise Stopped(number)
+        if signal_number:
+            raise Stopped(signal_number)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.sanity_checking:
             return
         metrics, state, task = self.learner.metrics["val"], self.learner.progress, self.learner.task
 
-        def rank(found: Mapping[str, float]) -> list[float]:
+        def sort_key(found: Mapping[str, float]) -> list[float]:
             return [found[task.headline] * (1 if task.maximize else -1), -found.get("loss", 0)]
 
         task.on_validation_end(self.learner.validation_means, int(metrics["samples"]))
         keeps_last = self.settings.keep == "last"
-        if keeps_last or state.best is None or rank(metrics) >= rank(state.best["val"]):
+        if keeps_last or state.best is None or sort_key(metrics) >= sort_key(state.best["val"]):
             state.best = {"step": trainer.global_step, "val": metrics}
             self._write(trainer, BEST)
-        if trainer.state.fn == "validate":  # of a model that was trained before its first step
+        # This is the validation of a pretrained model, before any training.
+        if trainer.state.fn == "validate":
             self._save_last(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -83,11 +85,12 @@ class Saver(Checkpointing):
         self._save_last(trainer)
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # From the first process, so that other machines need not see the folder.
+        # The first process reads and broadcasts the weights, so other machines don't need the
+        # folder.
         best = {}
         if self.folder is not None:
             if not (self.folder / BEST).exists():
-                log.warning("There is no %s, so the last weights take its place", BEST)
+                log.warning("%s is missing, so the last checkpoint is used instead", BEST)
                 last = read_checkpoint(self.folder / LAST)
                 write_checkpoint(self.folder / BEST, {k: last[k] for k in last if k != "training"})
                 self.learner.progress.best = None
@@ -97,9 +100,9 @@ class Saver(Checkpointing):
         self.learner.task.on_load_checkpoint(best)
 
     def on_test_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        number, _ = self.signals.agree(trainer)
-        if number:
-            raise Stopped(number)
+        signal_number, _ = self.signals.synchronize(trainer)
+        if signal_number:
+            raise Stopped(signal_number)
 
     def _save_last(self, trainer: Trainer) -> None:
         self.learner.flush()
@@ -122,11 +125,11 @@ class Saver(Checkpointing):
     def _write(self, trainer: Trainer, name: str, training: dict[str, Any] | None = None) -> None:
         self.learner.flush()
         model = self.learner.model
-        # A finite loss says nothing of the update that followed it.
-        sound = all(parameter.isfinite().all() for parameter in model.parameters()) and not any(
+        # Check the weights themselves: the update after a finite loss can still make them NaN.
+        is_finite = all(parameter.isfinite().all() for parameter in model.parameters()) and not any(
             buffer.isnan().any() for buffer in model.buffers()
         )
-        if not all(gather(sound, trainer.world_size)):
+        if not all(gather(is_finite, trainer.world_size)):
             raise DivergedError(f"the weights are not finite after step {trainer.global_step}")
         callbacks = self.callbacks if trainer.state.fn == "fit" else {}
         states = save_states(trainer, callbacks)
@@ -139,9 +142,9 @@ class Saver(Checkpointing):
             content |= {**(self.learner.header or {}), "state_dict": weights}
             self.learner.task.on_save_checkpoint(content)
             if training is not None:
-                # `state_dict` may be an average, and training goes on from the model's own.
-                more = {"callbacks": states, "weights": model.state_dict()} if callbacks else {}
-                content["training"] = training | more
+                # `state_dict` may hold averaged weights. Resuming needs the actual weights too.
+                extra = {"callbacks": states, "weights": model.state_dict()} if callbacks else {}
+                content["training"] = training | extra
             write_checkpoint(self.folder / name, content)
             if not self._has_saved:
                 write_run_config(self.folder, self.learner.settings.as_config())

@@ -1,4 +1,4 @@
-"""Noting a signal, so that all processes can stop together after a checkpoint."""
+"""Records stop signals, so that all processes can save a checkpoint and then stop together."""
 
 import signal
 import threading
@@ -12,7 +12,10 @@ from lightning.pytorch import Trainer
 
 
 class Stopped(SystemExit):
-    """A signal ended the run, after a checkpoint. The exit code is the shell's for that signal."""
+    """Raised when a signal stops the run, normally after a checkpoint has been saved.
+
+    The exit code is 128 plus the signal's number, as in a shell.
+    """
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
@@ -26,22 +29,23 @@ class Signals:
     @contextmanager
     def catching(self, *numbers: int) -> Iterator[None]:
         is_main = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, self._note) for number in numbers if is_main}
+        previous = {number: signal.signal(number, self._record) for number in numbers if is_main}
         try:
             yield
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _record(self, number: int, frame: FrameType | None) -> None:
         if not self.number:
             self.number, self._time = number, time.monotonic()
-        # A second Ctrl-C doesn't wait. Some tools deliver the first one twice in an instant.
+        # A second Ctrl-C stops the run at once, without saving. A repeat within one second is
+        # ignored, because some tools deliver a single Ctrl-C twice.
         elif number == signal.SIGINT and time.monotonic() - self._time > 1:
             raise Stopped(number)
 
-    def agree(self, trainer: Trainer, flag: bool = False) -> tuple[int, int]:
-        """The signal that any process has had, and whether any has raised the flag."""
+    def synchronize(self, trainer: Trainer, flag: bool = False) -> tuple[int, int]:
+        """Return the signal received by any process (or 0), and whether any process set `flag`."""
         if trainer.world_size == 1:
             return self.number, flag
         flags = torch.tensor([self.number, flag], device=trainer.strategy.root_device)

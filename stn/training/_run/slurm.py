@@ -1,4 +1,4 @@
-"""Going on with a run after SLURM has requeued its job."""
+"""Continues a run after SLURM has requeued its job."""
 
 import hashlib
 import json
@@ -17,30 +17,38 @@ from stn.training._run.folder import REPLACEMENT, holds_run
 log = logging.getLogger(__name__)
 
 
-def _job() -> str | None:
+def _job_id() -> str | None:
     array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
     return f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID")
 
 
 def warning_signals() -> list[int]:
-    """What `sbatch --signal=USR1@90` sends before the time is up."""
-    return [signal.SIGUSR1] if _job() else []
+    """Return the signals that warn of a SLURM job's time limit, or none outside a job.
+
+    For example, `sbatch --signal=USR1@90` sends SIGUSR1 90 seconds before the limit.
+    """
+    return [signal.SIGUSR1] if _job_id() else []
 
 
 def with_job_folder(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The config of a job whose command may run again: in the same folder, and going on there."""
-    if not _job() or config.get("resume"):
+    """Return the config with `output_dir` and `resume` set, so a requeued job continues its run.
+
+    Under SLURM, the same command in the same job always gets the same folder. Outside SLURM, the
+    config is returned unchanged.
+    """
+    if not _job_id() or config.get("resume"):
         return dict(config)
     requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
     folder = config.get("output_dir")
     if not folder:
         command = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:8]
-        folder = f"outputs/slurm_{_job()}_{command}"
-        if holds_run(Path(folder)) and not requeued:  # the same command twice in one allocation
+        folder = f"outputs/slurm_{_job_id()}_{command}"
+        if holds_run(Path(folder)) and not requeued:  # the job runs the same command a second time
             return dict(config)
     place = Path(folder).expanduser()
     if requeued and config.get("overwrite") and (place / REPLACEMENT).exists():
-        if not (place / REPLACEMENT / LAST).exists():  # the run in `place` is the one to replace
+        # The new run has saved nothing, so start it again.
+        if not (place / REPLACEMENT / LAST).exists():
             return dict(config)
         folder = str(place := place / REPLACEMENT)
     resumes = requeued and (place / LAST).exists()
@@ -49,8 +57,8 @@ def with_job_folder(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def requeue() -> None:
     try:
-        subprocess.run(["scontrol", "requeue", str(_job())], check=True, timeout=60)
+        subprocess.run(["scontrol", "requeue", str(_job_id())], check=True, timeout=60)
     except (OSError, subprocess.SubprocessError) as error:
-        log.warning("Job %s could not be requeued: %s", _job(), first_line(error))
+        log.warning("Job %s could not be requeued: %s", _job_id(), first_line(error))
     else:
-        log.warning("Job %s is requeued, and will go on from there", _job())
+        log.warning("Job %s is requeued, and will resume from its last checkpoint", _job_id())

@@ -1,4 +1,4 @@
-"""summary.json, and metrics as people read them."""
+"""Reads and writes summary.json, and formats metrics for display."""
 
 import json
 import math
@@ -23,11 +23,11 @@ Summary = dict[str, Any]
 
 
 def prefixed(split: str, metrics: Mapping[str, float]) -> Summary:
-    """JSON has no NaN."""
+    """Prefix each metric's name with the split. Values that JSON lacks (NaN, inf) become None."""
     return {f"{split}_{k}": value if math.isfinite(value) else None for k, value in metrics.items()}
 
 
-def setting(task: Task, device: torch.device) -> Summary:
+def describe_setup(task: Task, device: torch.device) -> Summary:
     return {
         "task": _name_of(task),
         "headline": task.headline,
@@ -42,7 +42,7 @@ def write_summary(folder: Path, summary: Summary) -> None:
 
 
 def read_summary(folder: Path) -> Summary | None:
-    """Of a finished training run."""
+    """Return the summary of a finished training run, or None if the folder has no summary."""
     if not (folder / SUMMARY).is_file():
         return None
     try:
@@ -59,18 +59,22 @@ def is_fraction(metric: str) -> bool:
     return metric.endswith(("accuracy", "macro_f1")) and "/" not in metric
 
 
-def format_percentage(share: float, count: int, *, with_interval: bool = False) -> str:
-    """With no more digits than the count can tell, but never as 100% if something was wrong."""
+def format_percentage(fraction: float, count: int, *, with_interval: bool = False) -> str:
+    """Format a fraction of `count` samples as a percentage, optionally with a 95% interval.
+
+    Larger counts get more decimals. A fraction below 1 is never rounded to 100%.
+    """
     digits = (count > 300) + (count > 3000)
-    while share < 1 - 1e-7 and round(100 * share, digits) == 100:
+    while fraction < 1 - 1e-7 and round(100 * fraction, digits) == 100:
         digits += 1
-    text = f"{share:.{digits}%}"
+    text = f"{fraction:.{digits}%}"
     if not with_interval:
         return text
-    low, high = wilson_interval(share, count)
-    is_whole = abs(share * count - round(share * count)) < 1e-6  # a sequence may be partly right
-    right = f"{round(share * count):,} " if is_whole else ""
-    return f"{text} ({right}of {count:,}; 95% interval {100 * low:.{digits}f}-{high:.{digits}%})"
+    low, high = wilson_interval(fraction, count)
+    # False if samples such as sequences can be partly correct.
+    is_whole = abs(fraction * count - round(fraction * count)) < 1e-6
+    correct = f"{round(fraction * count):,} " if is_whole else ""
+    return f"{text} ({correct}of {count:,}; 95% interval {100 * low:.{digits}f}-{high:.{digits}%})"
 
 
 def format_metrics(metrics: Mapping[str, float], *, with_interval: bool = True) -> str:

@@ -1,4 +1,4 @@
-"""Loggers for experiment trackers. A run never depends on one once it has begun."""
+"""Opens the loggers of experiment trackers. If one fails later, training continues without it."""
 
 import functools
 import hashlib
@@ -25,7 +25,7 @@ TENSORBOARD = {
     "_target_": "lightning.pytorch.loggers.TensorBoardLogger",
     "default_hp_metric": False,
 }
-_WRITING = (
+_WRITE_METHODS = (
     "log_metrics",
     "log_hyperparams",
     "log_graph",
@@ -39,20 +39,26 @@ _WRITING = (
 def open_logger(
     section: Options, folder: Path, run_ids: dict[str, str], *, required: bool
 ) -> Iterator[Logger]:
-    """A logger that writes into `folder`, or that continues the tracker's run in `run_ids`."""
+    """Yield the logger that a config section describes, set up to write into `folder`.
+
+    If `run_ids` has an ID for this logger, the tracker's run with that ID is continued. If the
+    logger can't start, an `InputError` is raised when `required` is true, and otherwise a dummy
+    logger is yielded.
+    """
     name, logger = section["_target_"], DummyLogger()
     options = _defaults(check_target("logger", section, Logger), section, folder, run_ids.get(name))
     options |= {key: value for key, value in section.items() if value is not None}
     try:
         with logging_at(logging.WARNING, "mlflow", "alembic"):
             opened = instantiate("logger", options)
-            experiment = getattr(opened, "experiment", None)  # this is what connects
-        logger = _outlived(opened)
+            # Reading this property opens the connection.
+            experiment = getattr(opened, "experiment", None)
+        logger = _tolerate_failures(opened)
     except Exception as error:
         if required:
             cause = without_secrets(first_line(error))
             raise InputError(f"logger {name} cannot start: {cause}") from error
-        _go_on_without(name, error)
+        _warn_of_failure(name, error)
     if isinstance(logger, MLFlowLogger | WandbLogger):
         run_ids[name] = str(logger.version)
     exit_code = 1
@@ -60,7 +66,8 @@ def open_logger(
         yield logger
         exit_code = 0
     finally:
-        if isinstance(logger, WandbLogger):  # or a sweep's next job would join this run
+        # Finish, or the next job of a sweep would log to this run.
+        if isinstance(logger, WandbLogger):
             with suppress(Exception):
                 experiment.finish(exit_code=exit_code)  # type: ignore[union-attr]
 
@@ -80,29 +87,33 @@ def _defaults(make: Any, section: Options, folder: Path, run_id: str | None) -> 
     return defaults
 
 
-def _outlived(logger: Any) -> Any:
-    """The logger, switched off by its first failure. Not a proxy, as callbacks go by its class."""
+def _tolerate_failures(logger: Any) -> Any:
+    """Patch the logger so that its first failure gives a warning and turns the logger off.
+
+    The methods are replaced in place, without a wrapper object, because callbacks check the
+    logger's class.
+    """
     failures: list[Exception] = []
 
     def guarded(method: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         try:
             if not failures:
                 method(*args, **kwargs)
-        except Exception as error:  # each client has errors of its own
+        except Exception as error:  # each tracker's client raises different exception types
             failures.append(error)
-            _go_on_without(type(logger).__name__, error)
+            _warn_of_failure(type(logger).__name__, error)
 
     if isinstance(logger, MLFlowLogger):
         logger.log_metrics = functools.partial(_log_to_mlflow, logger.log_metrics)  # type: ignore[method-assign]
-    for name in _WRITING:
+    for name in _WRITE_METHODS:
         setattr(logger, name, functools.partial(guarded, getattr(logger, name)))
     return logger
 
 
-def _go_on_without(name: str, error: Exception) -> None:
+def _warn_of_failure(name: str, error: Exception) -> None:
     cause = without_secrets(first_line(error))
     log.warning(
-        "%s has failed (%s). Training goes on without it; metrics.csv is whole", name, cause
+        "%s has failed (%s). Training goes on without it; metrics.csv is still written", name, cause
     )
 
 
@@ -113,9 +124,12 @@ def _log_to_mlflow(
 
 
 def _mlflow_name(name: str) -> str:
-    """Lightning would drop what isn't ASCII, and MLflow refuses what isn't a plain path."""
-    odd = r"[^A-Za-z0-9_/. -]|(?<![^/])[./]|/$"
-    plain = re.sub(odd, lambda found: f"u{ord(found[0]):04X}", name)
+    """Return a metric name that MLflow accepts, with unsupported characters encoded as `uXXXX`.
+
+    Lightning would drop non-ASCII characters, and MLflow rejects names that are not plain paths.
+    """
+    unsupported = r"[^A-Za-z0-9_/. -]|(?<![^/])[./]|/$"
+    plain = re.sub(unsupported, lambda found: f"u{ord(found[0]):04X}", name)
     return (
         plain if len(plain) <= 250 else plain[:240] + hashlib.sha256(plain.encode()).hexdigest()[:8]
     )

@@ -1,6 +1,7 @@
-"""Lightning callbacks that show what a run and its transformers are doing.
+"""Lightning callbacks that visualize a run and monitor its spatial transformers.
 
-They act on rank 0 only, and leave weights, batch statistics and random streams as they were.
+The callbacks act on rank 0 only. They don't change the weights, the batch norm statistics or the
+state of the random number generators.
 """
 
 from stn.training.watch._curves import LearningCurves

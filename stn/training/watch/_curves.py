@@ -13,23 +13,33 @@ from pathlib import Path
 import lightning as L
 
 from stn._base.files import save_figure
-from stn.training.watch._probe import optional
+from stn.training.watch._probe import warn_if_write_fails
 
-# Panel, then split, then step, so a row that a resumed run wrote again counts once.
+# Values by metric name, then split, then step. If a resumed run logged a step again, the later
+# value replaces the earlier one.
 _Curves = dict[str, dict[str, dict[float, float]]]
 _COLUMN = re.compile(r"(?:(train|val|test)[_/])?(.*)")
 
 
 class LearningCurves(L.Callback):
-    """Draws `curves.png` from `metrics.csv` in `folder` when fitting ends, a panel per metric."""
+    """A callback that plots `metrics.csv` as `curves.png` when fitting ends, one panel per metric.
+
+    Args:
+        folder: The folder that holds `metrics.csv`. The plot is written to the same folder.
+
+    Example:
+        >>> from stn.training.watch import LearningCurves
+        >>> callbacks = [LearningCurves("my_run")]  # for lightning.Trainer(callbacks=...)
+    """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder = Path(folder)
 
     def on_fit_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        """Draw the curves, if the metrics file exists."""
         source = self._folder / "metrics.csv"
         if trainer.is_global_zero and source.exists():
-            with optional("curves.png"):
+            with warn_if_write_fails("curves.png"):
                 if curves := _read(source):
                     _draw(curves, self._folder / "curves.png")
 
@@ -41,26 +51,29 @@ def _read(path: Path) -> _Curves:
             for column, cell in row.items():
                 match = _COLUMN.fullmatch(column or "")
                 if match and cell and column not in ("step", "epoch") and match[1] != "test":
-                    # A killed run can leave half a row.
+                    # Skip incomplete rows, which a killed run can leave.
                     with contextlib.suppress(TypeError, ValueError):
                         step, value = float(row["step"]), float(cell)
                         curves[match[2]][match[1] or ""][step] = value
-    # One point is no curve.
-    return {name: own for name, own in curves.items() if max(map(len, own.values())) > 1} or curves
+    # Leave out metrics that have only a single point, unless that applies to all of them.
+    return {
+        name: splits for name, splits in curves.items() if max(map(len, splits.values())) > 1
+    } or curves
 
 
 def _draw(curves: _Curves, path: Path) -> None:
-    # Imported late, as it takes a while. A bare Figure leaves pyplot's global state alone.
+    # Import matplotlib here, because the import is slow. Using `Figure` directly avoids changing
+    # pyplot's global state.
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    across = min(len(curves), 4)
-    down = math.ceil(len(curves) / across)
-    figure = Figure(figsize=(3.2 * across, 2.6 * down))
-    figure.subplots_adjust(0.2 / across, 0.2 / down, 0.98, 1 - 0.12 / down, 0.3, 0.5)
+    n_columns = min(len(curves), 4)
+    n_rows = math.ceil(len(curves) / n_columns)
+    figure = Figure(figsize=(3.2 * n_columns, 2.6 * n_rows))
+    figure.subplots_adjust(0.2 / n_columns, 0.2 / n_rows, 0.98, 1 - 0.12 / n_rows, 0.3, 0.5)
     ordered = sorted(curves, key=lambda name: "" in curves[name])
     for index, name in enumerate(ordered, start=1):
-        axes = figure.add_subplot(down, across, index, xlabel="step")
+        axes = figure.add_subplot(n_rows, n_columns, index, xlabel="step")
         axes.set_title(name, parse_math=False)
         for split, points in sorted(curves[name].items()):
             steps = sorted(points)

@@ -1,4 +1,4 @@
-"""Draws inputs with the sampled region outlined, beside what the transformers made of them."""
+"""Draws input images with the sampled region outlined, next to the transformers' outputs."""
 
 from __future__ import annotations
 
@@ -23,9 +23,10 @@ _COLORS = ("#ff9f1c", "#3fa7ff", "#ff5d8f", "#5be37d", "#c792ff", "#ffe14d")
 
 
 def draw_warps(model: nn.Module, inputs: Tensor) -> Image.Image:
-    """One strip of tiles per sample: the input, then each step's output in its outline's color.
+    """Draw a strip of tiles for each sample: the input, then each spatial transformer's output.
 
-    Heat maps, each in its glimpse's color, follow the input that they were found in.
+    Each sampled region is outlined on the input, and the matching output has a border of the same
+    color. Any heat maps are drawn after their input, in the color of their glimpse.
     """
     steps = observe(model, inputs)[-_MAX_STEPS:]
     task: Any = _TASKS.members.get(_declared_by(model), Task)
@@ -41,7 +42,7 @@ def draw_warps(model: nn.Module, inputs: Tensor) -> Image.Image:
             if step.guide is not mapped:
                 mapped, heat = step.guide, [Image.new("RGB", tile.size) for tile in sources]
                 columns.append(heat)
-            _glow(heat, heatmap, color)
+            _draw_heatmaps(heat, heatmap, color)
         columns.append(_tiles(step.output, backdrop, step.input))
         for tile in columns[-1]:
             ImageDraw.Draw(tile).rectangle((0, 0, tile.width - 1, tile.height - 1), outline=color)
@@ -58,20 +59,23 @@ def draw_inputs(inputs: Tensor) -> Image.Image:
     return sheet
 
 
-def _glow(tiles: list[Image.Image], heatmaps: Tensor, color: str) -> None:
+def _draw_heatmaps(tiles: list[Image.Image], heatmaps: Tensor, color: str) -> None:
     flat = (heatmaps.sum(1) if heatmaps.dim() == 4 else heatmaps).float().cpu().nan_to_num(0.0)
-    shares = flat / flat.amax((1, 2), keepdim=True).clamp(min=1e-12)
-    for tile, share in zip(tiles, (shares.sqrt() * 255).byte().numpy(), strict=True):
-        tile.paste(color, mask=Image.fromarray(share).resize(tile.size, Image.Resampling.BILINEAR))
+    intensities = flat / flat.amax((1, 2), keepdim=True).clamp(min=1e-12)
+    for tile, intensity in zip(tiles, (intensities.sqrt() * 255).byte().numpy(), strict=True):
+        tile.paste(
+            color, mask=Image.fromarray(intensity).resize(tile.size, Image.Resampling.BILINEAR)
+        )
 
 
 def _principal_colors(images: Tensor, reference: Tensor) -> Tensor:
-    """Many channels as three: the directions in which those of `reference` vary most."""
+    """Reduce many channels to RGB, using the top three principal components of `reference`."""
     cells = reference.movedim(1, -1).flatten(0, -2).double()
     cells = cells[:: len(cells) // 20_000 + 1]
     centered = cells - cells.mean(0)
     axes = torch.linalg.eigh(centered.T @ centered).eigenvectors[:, -3:].flip(1)
-    axes = axes * torch.where((centered @ axes).pow(3).sum(0) < 0, -1, 1)  # what is rare is bright
+    # Choose the sign of each component so that rare, extreme values are drawn bright.
+    axes = axes * torch.where((centered @ axes).pow(3).sum(0) < 0, -1, 1)
     low, high = (cells @ axes).quantile(torch.tensor([0.01, 0.99]).double(), dim=0)
     colors = (images.movedim(1, -1).double() @ axes - low) / (high - low).clamp(min=1e-12)
     return colors.movedim(-1, 1).float().nan_to_num(0.0)
@@ -80,7 +84,11 @@ def _principal_colors(images: Tensor, reference: Tensor) -> Tensor:
 def _tiles(
     images: Tensor, backdrop: Tensor | None = None, like: Tensor | None = None
 ) -> list[Image.Image]:
-    """Pictures of a batch. Values outside [0, 1] are scaled by its range, or that of `like`."""
+    """Convert a batch to small RGB images for display.
+
+    Values outside [0, 1] are rescaled using the range of the batch, or the range of `like` if
+    given.
+    """
     images = images.detach().float().cpu()
     reference = (images if like is None else like.float().cpu()).nan_to_num(0.0, 0.0, 0.0)
     if images.shape[1] > 3 and (backdrop is None or backdrop.shape != images.shape):
@@ -92,18 +100,22 @@ def _tiles(
         images = torch.stack([images.mean(1), backdrop.float().cpu().mean(1)], dim=1)
     if images.dim() == 5:
         images = images.amax(2)
-    # Two channels show as magenta and green, which add up to white.
+    # Two channels are drawn as magenta and green, so areas where both are bright look white.
     images = images[:, {1: [0, 0, 0], 2: [0, 1, 0], 3: [0, 1, 2]}[images.shape[1]]]
     pixels = (images.clamp(0, 1) * 255).round().byte().movedim(1, -1).contiguous().numpy()
     height, width = pixels.shape[1:3]
-    zoom = _TILE / max(height, width if width < 2 * height else width / 2)  # lines of text
+    # Wide images, such as lines of text, may be twice as wide as a normal tile.
+    zoom = _TILE / max(height, width if width < 2 * height else width / 2)
     size = max(round(width * zoom), 1), max(round(height * zoom), 1)
     resample = Image.Resampling.NEAREST if zoom >= 2 else Image.Resampling.BILINEAR
     return [Image.fromarray(array).resize(size, resample) for array in pixels]
 
 
-def _lines(mapping: Mapping) -> Tensor:
-    """(lines, points, ndim): the output's edges, with a mesh inside where lines can bend."""
+def _outline_lines(mapping: Mapping) -> Tensor:
+    """Return lines along the edges of the output, with shape (lines, points, ndim).
+
+    For a 2D mapping that can curve straight lines, interior grid lines are included too.
+    """
     straight = isinstance(mapping, MatrixMapping)
     along = torch.linspace(-1, 1, 2 if straight else 25)
     levels = (-1.0, 1.0) if straight or mapping.ndim == 3 else (-1.0, -0.5, 0.0, 0.5, 1.0)
@@ -116,8 +128,8 @@ def _lines(mapping: Mapping) -> Tensor:
 
 
 def _outline(tiles: list[Image.Image], step: Step, color: str) -> None:
-    points = step.mapping.to_input(_lines(step.mapping)[None])[..., :2].float().cpu()
-    # Pillow walks a line pixel by pixel, also where it is far off the tile.
+    points = step.mapping.to_input(_outline_lines(step.mapping)[None])[..., :2].float().cpu()
+    # Clamp the points, because Pillow visits every pixel of a line, even far outside the tile.
     points = (points.nan_to_num(20.0).clamp(-20, 20) + 1) / 2 * (torch.tensor(tiles[0].size) - 1)
     for tile, lines in zip(tiles, points.flatten(2).tolist(), strict=False):
         pen = ImageDraw.Draw(tile)
@@ -129,11 +141,11 @@ def _arrange(columns: list[list[Image.Image]]) -> Image.Image:
     strips = list(zip(*columns, strict=False))
     width = sum(tile.width + _GAP for tile in strips[0]) - _GAP + _MARGIN
     height = max(tile.height for tile in strips[0]) + _MARGIN
-    across = max(min(_WIDTH // width, 4, len(strips)), 1)
-    down = min(len(strips) // across, 4)
-    sheet = Image.new("RGB", (across * width + _MARGIN, down * height + _MARGIN), "white")
-    for index, strip in enumerate(strips[: across * down]):
-        left, top = _MARGIN + index % across * width, _MARGIN + index // across * height
+    n_columns = max(min(_WIDTH // width, 4, len(strips)), 1)
+    n_rows = min(len(strips) // n_columns, 4)
+    sheet = Image.new("RGB", (n_columns * width + _MARGIN, n_rows * height + _MARGIN), "white")
+    for index, strip in enumerate(strips[: n_columns * n_rows]):
+        left, top = _MARGIN + index % n_columns * width, _MARGIN + index // n_columns * height
         for tile in strip:
             sheet.paste(tile, (left, top))
             left += tile.width + _GAP

@@ -1,4 +1,4 @@
-"""Looks at a model without disturbing the run."""
+"""Helpers that inspect a model without affecting its training."""
 
 from __future__ import annotations
 
@@ -15,22 +15,22 @@ Inputs = Tensor | Callable[[], Tensor]
 
 
 def observe(model: nn.Module, inputs: Tensor) -> list[Step]:
-    """What the transformers of `model` do to `inputs` in eval mode."""
-    with _undisturbed(model, inputs) as weight, record(model) as steps:
+    """Run `model` in eval mode, and return a record of each spatial transformer call."""
+    with _without_side_effects(model, inputs) as weight, record(model) as steps:
         model(inputs.to(weight.device, weight.dtype))
     return steps
 
 
 def heatmap_of(step: Step) -> Tensor | None:
-    """(N, *spatial), if a heat map placed this glimpse."""
+    """Return the heat map (N, *spatial) that located this glimpse, or None if there is none."""
     if step.layer.finder is None:
         return None
-    with _undisturbed(step.layer, step.guide):
+    with _without_side_effects(step.layer, step.guide):
         return step.layer.heatmaps(step.guide)[:, step.glimpse]
 
 
 @contextlib.contextmanager
-def _undisturbed(model: nn.Module, inputs: Tensor) -> Iterator[Tensor]:
+def _without_side_effects(model: nn.Module, inputs: Tensor) -> Iterator[Tensor]:
     modes = [(module, module.training) for module in model.modules()]
     weight = next((p for p in model.parameters() if p.is_floating_point()), inputs)
     devices = [weight.device] if weight.is_cuda else []
@@ -46,14 +46,14 @@ def _undisturbed(model: nn.Module, inputs: Tensor) -> Iterator[Tensor]:
 def fetch(inputs: Inputs) -> Tensor:
     if isinstance(inputs, Tensor):
         return inputs
-    # A data loader draws its seed from the global stream.
+    # Protect the global random state, from which a data loader would draw its seed.
     with torch.random.fork_rng([]):
         return inputs()
 
 
 @contextlib.contextmanager
-def optional(what: str) -> Iterator[None]:
-    """A picture that can't be written is no reason to lose a run."""
+def warn_if_write_fails(what: str) -> Iterator[None]:
+    """Convert an `OSError` into a warning, so that an unwritable image doesn't end the run."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Logs what the transformers do, and warns when one has collapsed or does nothing."""
+"""Logs statistics of the spatial transformers, and warns if one has collapsed or is idle."""
 
 from __future__ import annotations
 
@@ -15,17 +15,18 @@ from stn.geometry.coordinates import lattice
 from stn.nn import AngleLocalizer, SpatialTransformer, Step
 from stn.training.watch._probe import Inputs, fetch, observe
 
-_SLOWER = "a lower optimizer.localizer_lr_scale"
-_LEAST_MOVEMENT = 0.03  # of a window's side
-_FEWEST_STEPS = 10  # a shorter run is only a trial of the set-up
+_LOWER_LR_ADVICE = "a lower optimizer.localizer_lr_scale"
+_MIN_MOVEMENT = 0.03  # as a fraction of the sampling window's side length
+# Shorter runs only test the setup, so they are not checked for idle transformers.
+_MIN_STEPS = 10
 
 
 class CollapseWarning(UserWarning):
-    """A transformer no longer shows its input to the rest of the network."""
+    """A spatial transformer's output has lost the image's content, as by zooming far out."""
 
 
 class IdleWarning(UserWarning):
-    """A transformer ends its run with about the same window for every sample."""
+    """After training, a spatial transformer samples almost the same region of every image."""
 
 
 class _Statistics(NamedTuple):
@@ -39,85 +40,107 @@ class _Statistics(NamedTuple):
 
 def _measure(step: Step) -> _Statistics:
     deformation = Deformation(step.mapping, step.input.shape[2:])
-    # In the units of the window that the layer started with, whose side is 2.
+    # The movement is measured relative to the layer's initial sampling window, whose side is 2.
     motion = step.update.motion()
     points = motion.grid(8, align_corners=True).flatten(1, -2)
-    rest = lattice((8,) * motion.ndim, True).flatten(0, -2).to(points)
+    initial = lattice((8,) * motion.ndim, True).flatten(0, -2).to(points)
     return _Statistics(
         scale=float(deformation.scale().mean()),
         rotation=math.degrees(deformation.rotation().abs().mean()),
         outside=float(deformation.outside().mean()),
         folded=float(deformation.folded().mean()),
         variety=float((points - points.mean(0)).square().sum(2).mean().sqrt() / 2),
-        travel=float((points - rest).square().sum(2).mean().sqrt() / 2),
+        travel=float((points - initial).square().sum(2).mean().sqrt() / 2),
     )
 
 
-def _diagnose(step: Step, seen: _Statistics) -> tuple[str, str, str] | None:
-    """A kind of collapse, its symptom and its remedy."""
-    if not math.isfinite(seen.scale):
-        return "diverged", "its parameters are not finite", f"{_SLOWER}, or model.bounds=1"
-    if seen.scale > 2.5:
-        symptom = f"it has zoomed out to {seen.scale:.1f} times the image"
-        return "zoomed out", symptom, f"model.penalties.scale=0.1, or {_SLOWER}"
-    if seen.outside > 0.8:
-        symptom = f"{seen.outside:.0%} of its samples fall outside the image"
-        return "outside", symptom, f"{_SLOWER}, or model.bounds=1"
-    # A window that starts small has not collapsed.
-    if seen.scale < 0.08 and Deformation(step.update).scale().mean() < 0.7:
-        symptom = f"it has shrunk to {seen.scale:.3f} of the image"
-        return "shrunk", symptom, f"model.penalties.scale=0.1, or {_SLOWER}"
-    if _blank_share(step.output) - _blank_share(step.input) > 0.5:
+def _diagnose_collapse(step: Step, statistics: _Statistics) -> tuple[str, str, str] | None:
+    """Return the kind, symptom and remedy of a transformer's collapse, or None if it has none."""
+    if not math.isfinite(statistics.scale):
+        return "diverged", "its parameters are not finite", f"{_LOWER_LR_ADVICE}, or model.bounds=1"
+    if statistics.scale > 2.5:
+        symptom = f"it has zoomed out to {statistics.scale:.1f} times the image's size"
+        return "zoomed out", symptom, f"model.penalties.scale=0.1, or {_LOWER_LR_ADVICE}"
+    if statistics.outside > 0.8:
+        symptom = f"{statistics.outside:.0%} of its sampling points fall outside the image"
+        return "outside", symptom, f"{_LOWER_LR_ADVICE}, or model.bounds=1"
+    # A window that was small from the start has not collapsed, so also require that it shrank.
+    if statistics.scale < 0.08 and Deformation(step.update).scale().mean() < 0.7:
+        symptom = f"it has shrunk to {statistics.scale:.3f} of the image's size"
+        return "shrunk", symptom, f"model.penalties.scale=0.1, or {_LOWER_LR_ADVICE}"
+    if _blank_fraction(step.output) - _blank_fraction(step.input) > 0.5:
         return (
             "blank",
             "most of its outputs are blank",
-            f"{_SLOWER}, or model.penalties.identity=0.1",
+            f"{_LOWER_LR_ADVICE}, or model.penalties.identity=0.1",
         )
-    # A matrix can only mirror the whole image, which loses nothing.
-    if seen.folded > 0.25 and not isinstance(step.mapping, MatrixMapping):
-        symptom = f"it folds {seen.folded:.0%} of the image over"
+    # A matrix can't fold part of an image. It can only mirror all of it, which loses nothing.
+    if statistics.folded > 0.25 and not isinstance(step.mapping, MatrixMapping):
+        symptom = f"it folds {statistics.folded:.0%} of the image over"
         return "folded", symptom, "model.penalties.folding=1, or model.transform=diffeomorphic"
     return None
 
 
-def _idleness(step: Step, seen: _Statistics) -> tuple[str, str] | None:
-    """A symptom and its remedy. Splines and fields are useful with far smaller movements."""
-    least = _LEAST_MOVEMENT if isinstance(step.update.motion(), MatrixMapping) else 0.002
-    faster = "a higher optimizer.localizer_lr_scale, weaker model.penalties or a longer run"
-    if seen.travel < least:
-        return f"its window has moved by only {seen.travel:.1%} of its side since the start", faster
-    if seen.variety < least and len(step.input) > 1:
-        finding = "model.start near the object's share of the image"
-        finding = finding if step.layer.finder else f"model.localizer=heatmap, {finding}"
-        symptom = f"its window differs between samples by only {seen.variety:.1%} of its side"
-        return symptom, f"{finding}, {faster}"
+def _diagnose_idle(step: Step, statistics: _Statistics) -> tuple[str, str] | None:
+    """Return a symptom and a remedy if the transformer barely moves its window, and else None."""
+    # Splines and displacement fields get a lower threshold, because much smaller movements are
+    # useful for them than for a matrix.
+    threshold = _MIN_MOVEMENT if isinstance(step.update.motion(), MatrixMapping) else 0.002
+    advice = "a higher optimizer.localizer_lr_scale, weaker model.penalties or a longer run"
+    if statistics.travel < threshold:
+        return (
+            f"its window has moved by only {statistics.travel:.1%} of its side since the start",
+            advice,
+        )
+    if statistics.variety < threshold and len(step.input) > 1:
+        localizer_advice = "model.start near the object's size as a fraction of the image"
+        localizer_advice = (
+            localizer_advice
+            if step.layer.finder
+            else f"model.localizer=heatmap, {localizer_advice}"
+        )
+        symptom = f"its window differs between samples by only {statistics.variety:.1%} of its side"
+        return symptom, f"{localizer_advice}, {advice}"
     return None
 
 
-def _blank_share(images: torch.Tensor) -> float:
+def _blank_fraction(images: torch.Tensor) -> float:
     low, high = images.flatten(2).float().aminmax(dim=2)
     return float(((high - low).amax(1) < 1e-4).float().mean())
 
 
 class TransformerStatistics(L.Callback):
-    """After each validation, logs means over all glimpses, and warns once of each collapse.
+    """A callback that logs what the spatial transformers do, and warns about their failures.
 
-    - `transformer/scale`: the side of the sampled region over the image's.
-    - `transformer/rotation`: the absolute angle in degrees.
-    - `transformer/outside`: the share of samples taken outside the image.
-    - `transformer/folded`: the share of the output that is mirrored.
-    - `transformer/variety`: how much the window differs between samples, over its first side.
-    - `transformer/travel`: how far it is from where it started, likewise.
+    After each validation it logs these values, averaged over all glimpses. The "window" is the
+    region of the input that a transformer samples.
 
-    When training ends, it looks for transformers that have learned nothing.
+    - `transformer/scale`: the window's side length divided by the image's side length.
+    - `transformer/rotation`: the absolute rotation angle, in degrees.
+    - `transformer/outside`: the fraction of sampling points that are outside the image.
+    - `transformer/folded`: the fraction of the output that is mirrored.
+    - `transformer/variety`: how much the window differs between images, as a fraction of its
+      initial side length.
+    - `transformer/travel`: how far the window is from its initial position, in the same unit.
+
+    It gives a `CollapseWarning` once for each transformer and each kind of collapse. When training
+    ends, it looks for idle transformers, which are those that have learned almost nothing.
 
     Args:
-        model: the network itself, not a compiled or distributed wrapper.
-        inputs: a fixed batch, or a function that gives one.
-        warn_if_idle: whether to give an `IdleWarning` for each such transformer.
+        model: The network itself, not a compiled or distributed wrapper of it.
+        inputs: A fixed batch of images `(N, C, H, W)` or volumes `(N, C, D, H, W)`, or a function
+            that returns such a batch.
+        warn_if_idle: Whether to give an `IdleWarning` for each idle transformer.
 
     Attributes:
-        idle: after training, what shows that a transformer has learned nothing, by its name.
+        idle: After training, a dict from the name of each idle transformer to its symptom.
+
+    Example:
+        >>> import torch
+        >>> import stn.models
+        >>> from stn.training.watch import TransformerStatistics
+        >>> model, images = stn.models.create("st_cnn"), torch.zeros(8, 1, 28, 28)
+        >>> callbacks = [TransformerStatistics(model, images)]  # for lightning.Trainer
     """
 
     def __init__(self, model: nn.Module, inputs: Inputs, *, warn_if_idle: bool = True) -> None:
@@ -130,6 +153,7 @@ class TransformerStatistics(L.Callback):
         self._warned: set[tuple[str, str]] = set()
 
     def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        """Log the statistics, and warn about any new collapse."""
         if trainer.sanity_checking or not trainer.is_global_zero or not self._names:
             return
         self._inputs = fetch(self._inputs)
@@ -141,20 +165,25 @@ class TransformerStatistics(L.Callback):
         metrics = {f"transformer/{n}": v for n, v in zip(_Statistics._fields, means, strict=True)}
         for logger in trainer.loggers:
             logger.log_metrics(metrics, step=trainer.global_step)
-        for step, seen in zip(steps, measured, strict=True):
-            self._warn(step, seen, trainer.global_step)
+        for step, statistics in zip(steps, measured, strict=True):
+            self._warn(step, statistics, trainer.global_step)
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if trainer.global_step < _FEWEST_STEPS or not trainer.is_global_zero or not self._names:
+        """Find the idle transformers, record them in `idle`, and warn about them if enabled."""
+        if trainer.global_step < _MIN_STEPS or not trainer.is_global_zero or not self._names:
             return
         self._inputs = fetch(self._inputs)
         found: dict[str, list[tuple[str, str] | None]] = {}
         for step in observe(self._model, self._inputs):
             if isinstance(step.layer.localizer, AngleLocalizer):
-                continue  # it has nothing to do on upright pictures
-            found.setdefault(self._names[step.layer], []).append(_idleness(step, _measure(step)))
+                # This layer only corrects rotation, so it is rightly idle on upright images.
+                continue
+            found.setdefault(self._names[step.layer], []).append(
+                _diagnose_idle(step, _measure(step))
+            )
         for name, (first, *others) in found.items():
-            # The last passes of a layer that refines its own result may well have little to do.
+            # A layer that runs several passes counts as idle only if all of them are, because its
+            # last passes may have little left to correct.
             if first is None or not all(others):
                 continue
             self.idle[name] = first[0]
@@ -166,8 +195,8 @@ class TransformerStatistics(L.Callback):
                     stacklevel=2,
                 )
 
-    def _warn(self, step: Step, seen: _Statistics, global_step: int) -> None:
-        diagnosis = _diagnose(step, seen)
+    def _warn(self, step: Step, statistics: _Statistics, global_step: int) -> None:
+        diagnosis = _diagnose_collapse(step, statistics)
         name = self._names[step.layer]
         if diagnosis is None or (name, diagnosis[0]) in self._warned:
             return

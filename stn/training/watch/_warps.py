@@ -1,4 +1,4 @@
-"""warps.png, and an animation of it over training."""
+"""Writes warps.png, which shows what the transformers sample, and its animation, warps.gif."""
 
 from __future__ import annotations
 
@@ -14,21 +14,36 @@ from torch import Tensor, nn
 from stn._base.files import replacing
 from stn.nn import SpatialTransformer
 from stn.training.watch._drawing import draw_inputs, draw_warps
-from stn.training.watch._probe import Inputs, fetch, optional
+from stn.training.watch._probe import Inputs, fetch, warn_if_write_fails
 
 _SAMPLES = 16
-# Frames thin out as change slows. Their steps don't depend on the run's length, so a resumed or
-# extended run continues the same series.
+# The steps at which animation frames are saved. They get further apart, because the model changes
+# more slowly later on. They don't depend on the run's length, so a resumed or extended run
+# continues the same series.
 _FRAME_STEPS = frozenset(round(10 * 1.6**index) for index in range(45))
 
 
 def save_warps(model: nn.Module, inputs: Tensor, path: str | os.PathLike[str]) -> None:
-    """Draw up to 16 inputs with the sampled regions outlined, beside the transformers' outputs.
+    """Draw up to 16 inputs with the sampled regions outlined, next to the transformers' outputs.
 
     Args:
-        model: any module that holds a `SpatialTransformer`.
-        inputs: a batch that it takes, (N, C, H, W). Volumes are shown from the front.
-        path: the picture to write, such as "warps.png".
+        model: Any module that contains a `SpatialTransformer`.
+        inputs: A batch for the model: images `(N, C, H, W)`, or volumes `(N, C, D, H, W)`. Volumes
+            are shown as a maximum projection along D.
+        path: The image file to write, such as "warps.png".
+
+    Raises:
+        ValueError: If `inputs` is not such a batch, if the model has no spatial transformer, or if
+            `path` doesn't have the suffix of an image format.
+
+    Example:
+        >>> import tempfile
+        >>> import torch
+        >>> import stn.models
+        >>> from stn.training.watch import save_warps
+        >>> model, images = stn.models.create("st_cnn"), torch.zeros(4, 1, 28, 28)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     save_warps(model, images, f"{folder}/warps.png")
     """
     if inputs.dim() not in (4, 5) or not len(inputs):
         raise ValueError(f"inputs must be a batch of images or volumes, got {tuple(inputs.shape)}")
@@ -41,22 +56,33 @@ def save_inputs(inputs: Tensor, path: Path) -> None:
     _save(draw_inputs(inputs), path)
 
 
-def _save(picture: Image.Image, path: Path, **options: Any) -> None:
+def _save(image: Image.Image, path: Path, **options: Any) -> None:
     kind = Image.registered_extensions().get(path.suffix.lower())
     if kind is None:
-        raise ValueError(f"path must end in a picture's suffix, such as .png, got {str(path)!r}")
+        raise ValueError(f"path must end in an image suffix, such as .png, got {str(path)!r}")
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as temporary:
-        picture.save(temporary, kind, **options)
+        image.save(temporary, kind, **options)
 
 
 class WarpPictures(L.Callback):
-    """Keeps `warps.png` up to date, and makes `warps.gif` from the pictures in `frames/`.
+    """A callback that draws what the spatial transformers sample as training progresses.
+
+    It keeps `warps.png` up to date, saves the earlier versions in `frames/`, and combines them into
+    the animation `warps.gif` when training ends.
 
     Args:
-        model: the network itself, not a compiled or distributed wrapper.
-        inputs: a fixed batch, or a function that gives one.
-        folder: where to write.
+        model: The network itself, not a compiled or distributed wrapper of it.
+        inputs: A fixed batch of images `(N, C, H, W)` or volumes `(N, C, D, H, W)`, or a function
+            that returns such a batch.
+        folder: The folder to write the files to.
+
+    Example:
+        >>> import torch
+        >>> import stn.models
+        >>> from stn.training.watch import WarpPictures
+        >>> model, images = stn.models.create("st_cnn"), torch.zeros(8, 1, 28, 28)
+        >>> callbacks = [WarpPictures(model, images, "my_run")]  # for lightning.Trainer
     """
 
     def __init__(self, model: nn.Module, inputs: Inputs, folder: str | os.PathLike[str]) -> None:
@@ -67,38 +93,41 @@ class WarpPictures(L.Callback):
         self._drawn_at: int | None = None
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        """Draw the first frame, unless the run is being resumed."""
         if trainer.global_step == 0:
-            self._frame(trainer)
+            self._save_frame(trainer)
 
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        """Draw a frame, if one is due at this step."""
         if self._animate and trainer.global_step in _FRAME_STEPS:
-            self._frame(trainer)
+            self._save_frame(trainer)
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        self._frame(trainer)
+        """Draw the last frame, and write the animation."""
+        self._save_frame(trainer)
         if trainer.is_global_zero and self._animate:
-            with optional("warps.gif"):
+            with warn_if_write_fails("warps.gif"):
                 self._write_animation(trainer.global_step)
 
     def on_test_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        # The weights that were tested are the ones that people will use.
+        """Draw `warps.png` again with the tested weights, which are the ones that will be used."""
         if trainer.is_global_zero:
-            with optional("warps.png"):
+            with warn_if_write_fails("warps.png"):
                 _save(self._draw(), self._folder / "warps.png")
 
     def _draw(self) -> Image.Image:
         self._inputs = fetch(self._inputs)
         return draw_warps(self._model, self._inputs[:_SAMPLES])
 
-    def _frame(self, trainer: L.Trainer) -> None:
+    def _save_frame(self, trainer: L.Trainer) -> None:
         step = trainer.global_step
-        # With gradient accumulation several batches end at one step.
+        # With gradient accumulation, several batches have the same step number. Draw it only once.
         if not trainer.is_global_zero or step == self._drawn_at:
             return
         self._drawn_at = step
         encoded = io.BytesIO()
         self._draw().save(encoded, "PNG", compress_level=1)
-        with optional("warps.png"):
+        with warn_if_write_fails("warps.png"):
             for name in ["warps.png", f"frames/{step:09d}.png"][: 1 + self._animate]:
                 (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
                 with replacing(self._folder / name) as temporary:
@@ -108,8 +137,8 @@ class WarpPictures(L.Callback):
         frames = []
         for path in sorted((self._folder / "frames").glob(f"{'[0-9]' * 9}.png")):
             if int(path.stem) <= last_step:
-                with Image.open(path) as picture:
-                    frame = ImageOps.expand(picture, (0, 10, 0, 0), "white")
+                with Image.open(path) as image:
+                    frame = ImageOps.expand(image, (0, 10, 0, 0), "white")
                 ImageDraw.Draw(frame).text((10, 4), f"step {int(path.stem):,}", fill="black")
                 frames.append(frame.quantize(method=Image.Quantize.FASTOCTREE))
         if frames:

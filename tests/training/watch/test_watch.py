@@ -92,16 +92,16 @@ def test_a_watched_run_leaves_its_files_and_the_same_weights(tmp_path):
     with Image.open(folder / "warps.gif") as animation:
         assert animation.n_frames == 3
     for name in ("warps.png", "curves.png"):
-        with Image.open(folder / name) as picture:
-            assert np.asarray(picture).std() > 10
+        with Image.open(folder / name) as image:
+            assert np.asarray(image).std() > 10
     assert "transformer/outside" in (folder / "metrics.csv").read_text()
 
 
 def test_the_outline_is_where_the_transformer_looks(tmp_path):
     top_right = fixed("attention", [0.5, -0.5, math.log(0.5)])
     save_warps(top_right, torch.zeros(1, 1, 28, 28), tmp_path / "warps.png")
-    with Image.open(tmp_path / "warps.png") as picture:
-        tile = np.asarray(picture)[10:94, 10:94]
+    with Image.open(tmp_path / "warps.png") as image:
+        tile = np.asarray(image)[10:94, 10:94]
     rows, columns = np.nonzero((tile == ORANGE).all(-1))
     assert (rows.min(), rows.max(), columns.min(), columns.max()) == (0, 41, 41, 83)
 
@@ -135,7 +135,7 @@ def test_statistics():
     ("transform", "parameters", "message"),
     [
         ("attention", [math.nan] * 3, "not finite.*localizer_lr_scale"),
-        ("attention", [30.0, 0, 0], "100% of its samples fall outside.*model.bounds"),
+        ("attention", [30.0, 0, 0], "100% of its sampling points fall outside.*model.bounds"),
         ("attention", [0, 0, 1.4], "zoomed out to 4.1.*model.penalties.scale"),
         ("attention", [0, 0, -4.0], "shrunk.*model.penalties.scale"),
         ("attention", [0.7, 0.7, -1.5], "blank.*model.penalties.identity"),
@@ -156,8 +156,8 @@ def test_each_collapse_is_drawn_and_reported_once(transform, parameters, message
 
 def test_other_ranks_do_nothing(tmp_path):
     model, inputs, trainer = fixed("rigid", [0.0] * 3), torch.rand(2, 1, 8, 8), fake_trainer(0, 1)
-    pictures = WarpPictures(model, inputs, tmp_path)
-    for hook in (pictures.on_train_start, pictures.on_train_end, pictures.on_test_end):
+    callback = WarpPictures(model, inputs, tmp_path)
+    for hook in (callback.on_train_start, callback.on_train_end, callback.on_test_end):
         hook(trainer, None)
     TransformerStatistics(model, inputs).on_validation_end(trainer, None)
     assert not trainer.rows
@@ -172,11 +172,11 @@ def test_a_resumed_run_continues_the_animation(tmp_path):
         assert animation.n_frames == 2
 
 
-def test_a_picture_that_cannot_be_written_only_warns(tmp_path):
+def test_an_image_that_cannot_be_written_only_warns(tmp_path):
     (tmp_path / "file").touch()
-    pictures = WarpPictures(fixed("rigid", [0.0] * 3), torch.rand(2, 1, 8, 8), tmp_path / "file")
+    callback = WarpPictures(fixed("rigid", [0.0] * 3), torch.rand(2, 1, 8, 8), tmp_path / "file")
     with pytest.warns(UserWarning, match="Could not write warps.png"):
-        pictures.on_test_end(fake_trainer(), None)
+        callback.on_test_end(fake_trainer(), None)
 
 
 def test_curves_from_a_file_that_ends_in_half_a_row(tmp_path):
@@ -203,14 +203,14 @@ def test_a_transformer_that_does_nothing_is_named(weight, bias, symptom):
 
 
 def test_feature_maps_are_drawn_in_color_and_heat_maps_get_a_panel(tmp_path):
-    def picture(localizer, images):
+    def draw(localizer, images):
         save_warps(SpatialTransformer(localizer), images, tmp_path / "warps.png")
         return np.array(Image.open(tmp_path / "warps.png")).astype(int)
 
     maps = torch.zeros(1, 16, 12, 12)
     maps[0, 5, :6], maps[0, 9, :, :4] = 30, 20  # the first channels are empty
-    tile = picture(MLPLocalizer(16), maps)[14:90, 14:90]
+    tile = draw(MLPLocalizer(16), maps)[14:90, 14:90]
     assert len(np.unique(tile.reshape(-1, 3), axis=0)) == 4 and tile.max() == 255
-    dense, heat = (picture(kind(16), maps) for kind in (MLPLocalizer, HeatmapLocalizer))
+    dense, heat = (draw(kind(16), maps) for kind in (MLPLocalizer, HeatmapLocalizer))
     assert heat.shape[1] - dense.shape[1] == 86
     assert np.abs(heat[10:94, 96:180] - ORANGE).sum(2).min() < 40
