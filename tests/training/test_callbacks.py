@@ -6,7 +6,6 @@ from lightning.pytorch import Callback
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import stn
-import stn.models
 from stn.training import compose, evaluate
 from tests.runs import (
     interrupt,

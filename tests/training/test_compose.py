@@ -7,7 +7,6 @@ import pytest
 import yaml
 
 import stn
-import stn.models
 from stn import InputError
 from stn._automation.suggestions import suggested_before_reading
 from stn._base.configs import builtin_configs

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import stn
-import stn.models
 from stn import InputError
 from tests.images import clean_folder
 from tests.runs import (

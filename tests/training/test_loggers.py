@@ -7,7 +7,6 @@ import pytest
 from lightning.pytorch.loggers.logger import DummyLogger
 
 import stn
-import stn.models
 from stn.training._run.trackers import _mlflow_name
 from tests.runs import (
     interrupt,

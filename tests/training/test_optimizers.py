@@ -7,7 +7,6 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import stn
-import stn.models
 from stn.training._config.schema import Optimizer
 from stn.training._loop.optimizers import load_moments, lr_factor, make_optimizer
 from tests.runs import (

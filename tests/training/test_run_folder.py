@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import stn
-import stn.models
 from stn import InputError
 from stn.cli import main
 from stn.training._run.folder import new_folder

@@ -238,7 +238,7 @@ def test_augmentation_is_for_training_only():
     assert not torch.equal(*batches)
 
 
-@pytest.mark.parametrize(("has_it", "expected"), [(True, "bf16-mixed"), (False, "32-true")])
+@pytest.mark.parametrize(("has_bfloat16", "expected"), [(True, "bf16-mixed"), (False, "32-true")])
 def test_automatic_precision_depends_on_the_hardware(monkeypatch, has_bfloat16, expected):
     for unit in ("avx512_bf16", "amx_tile"):
         monkeypatch.setattr(torch.cpu, f"_is_{unit}_supported", lambda: has_bfloat16, raising=False)

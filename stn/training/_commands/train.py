@@ -82,7 +82,7 @@ def train(
         if settings.resume:
             folder = find_run(settings.resume)
             if is_first:
-                cleanup.enter_context(folders.occupy(folder))
+                cleanup.enter_context(folders.lock_folder(folder))
             last = resuming.read_last(folder, settings)
 
         # Read the data and build the model first, so that an error in either leaves no run folder.
