@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import calls, libraries, report, scaling, warps
+from benchmarks import calls, libraries, regions, report, scaling, warps
 from benchmarks.cases import OTHER, Case, all_cases
 from benchmarks.timing import GPU_TRAFFIC, Mismatch, Result, compile_kernels, measure
 
@@ -33,6 +33,7 @@ def main() -> None:
         help="also measure call overhead, peak memory, and scaling with batch size and threads",
     )
     add("--libraries", action="store_true", help="only time kornia and MONAI with stn.patch_torch")
+    add("--regions", action="store_true", help="only time warp with an index, against roi_align")
     add("--docs", type=Path, metavar="FOLDER", help="write the tables into this docs folder")
     add(
         "--registration",
@@ -60,6 +61,11 @@ def main() -> None:
     failed: list[str] = []
     if options.libraries:
         print("", libraries.measure(), sep="\n")
+    elif options.regions:
+        speed_ups = regions.measure(options.device, 3 if options.quick else 9)
+        print("", speed_ups, sep="\n")
+        if options.docs:
+            report.fill_page(options.docs / "performance.md", {"regions": speed_ups})
     elif options.warps:
         tables, results = _benchmark_warps(options)
         print(*map(report.line, results), "", "\n\n".join(tables.values()), sep="\n")
@@ -67,6 +73,7 @@ def main() -> None:
             report.fill_page(options.docs / "performance.md", tables)
     elif options.device.type == "cuda":
         print("", calls.measure(options.device, 9), sep="\n", flush=True)
+        print("", regions.measure(options.device, 9), sep="\n", flush=True)
         for main_rows in (True, False):  # The main cases run first, in case time runs out.
             chosen = [case for case in cases if (case.group != OTHER) == main_rows]
             for name, traffic in GPU_TRAFFIC.items():

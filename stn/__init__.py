@@ -59,17 +59,17 @@ def load(
         InputError: If the checkpoint cannot be found or read, or needs code that `allow` does not
             list.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import stn
         >>> model = stn.load("st_cnn_mnist_r")
         >>> model(torch.zeros(2, *model.input_shape)).shape
         torch.Size([2, 10])
     """
-    from stn._checkpoints.opening import deployed_model, open_checkpoint, restore_parts
+    from stn._checkpoints.opening import deployed_model, open_checkpoint, restore_network_and_task
 
     checkpoint = open_checkpoint(path_or_name)
-    return deployed_model(*restore_parts(checkpoint, allow), checkpoint).to(device)
+    return deployed_model(*restore_network_and_task(checkpoint, allow), checkpoint).to(device)
 
 
 def __getattr__(name: str) -> Any:

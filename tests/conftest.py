@@ -66,14 +66,14 @@ def private_state(tmp_path_factory):
 @pytest.fixture
 def device(request):
     """Runs a test once on each backend, and gives the device to put its tensors on."""
-    with backends.serving(request.param) as device:
+    with backends.using_backend(request.param) as device:
         yield device
 
 
 @pytest.fixture
 def gpu(request):
     """Like `device`, but runs a test only on the CUDA emulator and on a GPU if there is one."""
-    with backends.serving(request.param) as device:
+    with backends.using_backend(request.param) as device:
         yield device
 
 

@@ -7,10 +7,10 @@ import unicodedata
 import numpy as np
 from PIL import Image
 
-from stn.data.collect import Scan, collect
+from stn.data.collect import CollectOptions, collect
 from stn.data.sources import list_samples
 from stn.data.spec import DataSpec, Request
-from stn.tasks._labels import number_labels
+from stn.tasks._labels import labels_to_indices
 
 CLASSES = ("=bar", "café", "stripe")
 
@@ -34,7 +34,7 @@ def clean_folder(root, per_class=10, size=(24, 24), classes=CLASSES):
     return root
 
 
-def save_turned(image, path):
+def save_with_exif_rotation(image, path):
     """Save the image rotated by 90 degrees, with the EXIF tag that rotates it back."""
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -45,7 +45,7 @@ def messy_folder(root, per_class=16):
     savers = [
         ("a.png", lambda image, path: image.save(path)),
         ("B.JPG", lambda image, path: image.save(path)),
-        ("turned.jpeg", save_turned),
+        ("turned.jpeg", save_with_exif_rotation),
         ("palette.gif", lambda image, path: image.quantize().save(path)),
         ("cmyk.tif", lambda image, path: image.convert("CMYK").save(path)),
         ("alpha.WebP", lambda image, path: image.convert("RGBA").save(path)),
@@ -93,7 +93,7 @@ def idx_folder(root, packed=False, **counts):
 
 def labels_of(collection):
     """Return the class indices and class names, as a classifier reads them."""
-    return number_labels(collection.parts[0].samples, None)
+    return labels_to_indices(collection.parts[0].samples, None)
 
 
 def opened(root=None, **settings):
@@ -101,7 +101,7 @@ def opened(root=None, **settings):
     keys = {"name": "files", **({"root": str(root)} if root else {}), **settings}
     spec = DataSpec.parse(keys)
     target = spec.preprocessing
-    scan = Scan(spec.cache_mb, skip_unreadable=bool(spec.skip_unreadable))
+    scan = CollectOptions(spec.cache_mb, skip_unreadable=bool(spec.skip_unreadable))
     return collect(*list_samples(Request(spec, target)), target, scan)
 
 

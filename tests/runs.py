@@ -38,7 +38,7 @@ def resume(folder, *overrides):
     return train(compose([f"resume={folder}", *overrides]))
 
 
-def own_files(root):
+def image_folder_overrides(root):
     small = ["data.image_size=16", "data.batch_size=8", "data.augment=null"]
     return ["data=image_folder", f"data.root={root}", *small, "optimizer=adamw"]
 

@@ -53,7 +53,8 @@ struct HostCall {
     const py::gil_scoped_acquire gil;
     PyErr_Format(PyExc_MemoryError,
                  "the CPU kernel %s could not allocate its working memory; use a smaller input or "
-"free some memory", name.c_str());
+                 "free some memory",
+                 name.c_str());
     throw_python_error();
   }
 };

@@ -125,7 +125,8 @@ WindowPlan::WindowPlan(const SampleParams& p, bool wanted, bool may_share) {
   shared = usable && may_share && p.batch > p.image_batch &&
            (fits || (channel_layout && cells * per_cell < kMaxWindowFloats)) &&
            double(cells * p.image_batch) <= break_even(ndim) * points * double(p.batch);
-  if (source.kind != kAffine && !shared) usable &= fits && double(cells) <= break_even(ndim) * points;
+  if (source.kind != kAffine && !shared)
+    usable &= fits && double(cells) <= break_even(ndim) * points;
   patches = usable && !fits && !shared && has_boxes(source);
   const i64 max_groups = fits ? larger<i64>(kCacheFloats / 2 / (cells * per_cell), 1) : 1;
   const i64 groups = ceil_div(p.channels, together);

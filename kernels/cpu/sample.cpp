@@ -62,8 +62,7 @@ void sample_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>
                  In images, Out output, i64 n, i64 first, i64 end) {
   with_pixel<typename S::R>(p.dtype, [&](auto tag) {
     using T = typename decltype(tag)::type;
-    const T* image =
-        static_cast<const T*>(images) + image_of(p, n) * p.image_batch_stride;
+    const T* image = static_cast<const T*>(images) + image_of(p, n) * p.image_batch_stride;
     T* out = static_cast<T*>(output) + n * p.out_batch_stride;
     if constexpr (kMayInterleave<S, T>) {
       if (is_interleaved(p)) return sample_interleaved(p, tile, stencils, image, out);

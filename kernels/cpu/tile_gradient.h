@@ -34,9 +34,8 @@ class TileGradient {
       using T = typename decltype(tag)::type;
       if constexpr (S::K > 1 && sizeof(T) <= sizeof(R)) {
         for (i64 n = s; n < (shared ? p_.batch : s + 1); ++n) {
-          add_image(
-              static_cast<const T*>(image_) + image_of(p_, n) * p_.image_batch_stride,
-              static_cast<const T*>(out_grad_) + n * p_.out_batch_stride, n, first, end);
+          add_image(static_cast<const T*>(image_) + image_of(p_, n) * p_.image_batch_stride,
+                    static_cast<const T*>(out_grad_) + n * p_.out_batch_stride, n, first, end);
         }
       }
     });

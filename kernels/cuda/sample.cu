@@ -15,8 +15,8 @@ STN_INLINE void copy_nearest(const SampleParams& p, const Stencil& stencil, In f
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
-    stn_sample(const __grid_constant__ SampleParams p, const __grid_constant__ Tiling t, const i64* index, In image,
-               In source, Out output) {
+    stn_sample(const __grid_constant__ SampleParams p, const __grid_constant__ Tiling t,
+               const i64* index, In image, In source, Out output) {
   if (block_number() >= t.blocks) return;
   const Sampler tile(p, t, source);
   const I m = image_of(p, index, tile.item);

@@ -5,7 +5,8 @@ namespace stn {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     stn_sample_image_grad(const __grid_constant__ SampleParams p, const __grid_constant__ Tiling t,
-                          i64 bits, const i64* index, In grad, In source, const u32* peaks, Out sums) {
+                          i64 bits, const i64* index, In grad, In source, const u32* peaks,
+                          Out sums) {
   if (block_number() >= t.blocks) return;
   const Sampler tile(p, t, source);
   const I m = image_of(p, index, tile.item);

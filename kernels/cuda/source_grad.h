@@ -28,8 +28,8 @@ STN_INLINE void add_channel(const Stencil& stencil, const R* value, R fill, R gr
 // Computes one block's part of the gradient of the grid or matrix. Each output gradient that is
 // read also goes to `scatter`, which can add it to the image's gradient (see scatter.h).
 template <class S>
-STN_INLINE void differentiate(const SampleParams& p, const Tiling& t, const i64* index, In grad, In image, In source,
-                              Out source_grad, S scatter) {
+STN_INLINE void differentiate(const SampleParams& p, const Tiling& t, const i64* index, In grad,
+                              In image, In source, Out source_grad, S scatter) {
   const Sampler tile(p, t, source);
   // If all images share one grid, each thread loops over the whole batch in order.
   const I end = kKind < kAffine && p.source.batch == 1 ? I(p.batch) : tile.item + 1;

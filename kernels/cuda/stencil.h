@@ -126,7 +126,8 @@ struct Sampler : Tile {
   In source_;
 };
 
-// Returns the number of the image that output item n reads. `index` is read only if kIndexed is set.
+// Returns the number of the image that output item n reads. `index` is read only if kIndexed is
+// set.
 STN_INLINE I image_of(const SampleParams& p, const i64* index, I n) {
   if (kIndexed) return I(clamped_image(p, read(index + n)));
   return p.image_batch == 1 ? 0 : n;

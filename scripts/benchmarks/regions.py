@@ -36,7 +36,7 @@ def _speed_ups(maps: Tensor, count: int, side: int, rounds: int) -> list[float]:
         "ours": lambda x: SF.warp(x, theta, side, index=index),
         "torchvision": lambda x: torchvision.ops.roi_align(x, boxes, side, 1.0, 1, aligned=True),
     }
-    if not torch.allclose(*(function(maps) for function in functions.values()), atol=1e-3):
+    if not torch.allclose(functions["ours"](maps), functions["torchvision"](maps), atol=1e-3):
         raise Mismatch("the regions differ from those of roi_align")
     tracked = maps.detach().requires_grad_()
 

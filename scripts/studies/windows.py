@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from stn.data.distortions import Distortion, _canvases
 from stn.data.preprocessing import to_unit
-from stn.geometry.coordinates import lattice
+from stn.geometry.coordinates import pixel_centers
 from stn.training import DataModule
 from stn.training.watch._probe import observe
 
@@ -42,7 +42,7 @@ def window_metrics(model: nn.Module, data: DataModule) -> dict[str, float]:
         # Use the last N transforms for N objects. A model either has one transform per object, or
         # refines one window in several steps, of which only the last matters.
         for step, ink in zip(observe(model, inputs)[-len(objects) :], objects, strict=False):
-            pixels = lattice(tuple(ink.shape[1:]), False).float()[None]
+            pixels = pixel_centers(tuple(ink.shape[1:]), False).float()[None]
             window = (step.mapping.to_output(pixels).abs() <= 1).all(-1)
             box, visible = _bounding_box(ink > 0.1), ink.flatten(1).amax(1) > 0.1
             intersection, union = (window & box).flatten(1).sum(1), (window | box).flatten(1).sum(1)

@@ -25,7 +25,7 @@ from stn.training._config.resolve import AUTO, resolve
 from stn.training._config.schema import PATH_KEYS, Choose, Config, Train
 from stn.training._config.stored import inputs_of
 from stn.training._loop.task_data import TaskData
-from stn.training._loop.trainer import plain_lightning
+from stn.training._loop.trainer import quiet_lightning
 from stn.training._run import folder as folders
 from stn.training._run.summary import format_percentage
 
@@ -55,12 +55,12 @@ def choose(config: Mapping[str, Any]) -> dict[str, Any]:
         InputError: If the task is not the classification of image files, if every trial fails, or
             if `output_dir` holds trials for other data or settings.
 
-    Example:
+    Examples:
         >>> from stn.training import choose, compose
         >>> config = compose(["data.root=photos", "output_dir=run"], command="choose")
         >>> summary = choose(config)  # doctest: +SKIP
     """
-    with plain_lightning(), warnings.catch_warnings():
+    with quiet_lightning(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning")
         search = _ModelSearch(Choose.parse(to_builtins(config)))
         if (search.folder / LAST).exists():
@@ -69,7 +69,7 @@ def choose(config: Mapping[str, Any]) -> dict[str, Any]:
             winner = search.run() | {"output_dir": str(search.folder)}
     with search.downloads.for_model(winner["model"]):
         summary = train(winner)
-    final_folder = folders.final_place(search.folder)
+    final_folder = folders.final_path(search.folder)
     log.info("To repeat the run: stn train --config-dir %s --config-name config", final_folder)
     return summary
 
@@ -91,7 +91,7 @@ class _ModelSearch:
         resumes = given is not None and (given / CHOICE_FILE).exists() and not settings.overwrite
         network = self._config({"name": "cnn"})
         if given is not None and not resumes:
-            folders.place_for_run(given, settings.overwrite, inputs_of(resolve(network)))
+            folders.check_run_folder(given, settings.overwrite, inputs_of(resolve(network)))
         self._cnn, self._data = _settings_and_data(network)
         # This is the content of choice.json: the request and the scores so far. The file holds no
         # configs and no names of code to import.

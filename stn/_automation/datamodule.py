@@ -9,7 +9,7 @@ from stn._base.builtins import to_builtins
 from stn._base.errors import InputError
 from stn.data.augmentation import make_distortion
 from stn.data.spec import DataSpec
-from stn.tasks import Task, _declared_by, create
+from stn.tasks import Task, _task_name_of, create
 from stn.training._config.resolve import merge
 from stn.training._loop.datamodule import Loaders
 from stn.training._loop.task_data import TaskData
@@ -31,7 +31,7 @@ class DataModule(Loaders):
     Raises:
         InputError: If the config is invalid, or the data can't be read.
 
-    Example:
+    Examples:
         >>> from stn.training import DataModule, compose
         >>> module = DataModule(compose(["data=mnist_sample", "data.limit=64"])["data"])
         >>> len(module.data.splits["train"])
@@ -55,7 +55,7 @@ class DataModule(Loaders):
     def data(self) -> TaskData:  # type: ignore[override]
         """The samples, their targets and their splits."""
         distortion = make_distortion("data.distortion", self._draft.distortion)
-        task = self._task or create(_declared_by(distortion))
+        task = self._task or create(_task_name_of(distortion))
         if self._draft.name != "files":
             return TaskData.for_training(self._draft, task)
         found = survey(self._given, self._draft, task)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import stn.models
 from stn._automation import backbones
 from stn._base.configs import defaults_in
-from stn.training._config.resolve import AUTO, is_open
+from stn.training._config.resolve import AUTO, is_unset
 from stn.training._config.schema import Config
 
 Given = Mapping[str, Any]
@@ -79,13 +79,13 @@ def _for_new_network(given: Given, facts: ImageFacts) -> Config:
     suggested: Config = {"model": {}, "optimizer": {}, **_training_length(given, facts)}
     # If the user set a learning rate or another AdamW argument, keep AdamW and don't suggest Muon.
     has_adamw_options = optimizer.keys() - defaults_in("optimizer/adamw").keys()
-    is_unset = is_open(given, "optimizer.name") and is_open(given, "optimizer.lr")
-    if is_unset and not has_adamw_options and model["name"] in stn.models.names():
+    is_default = is_unset(given, "optimizer.name") and is_unset(given, "optimizer.lr")
+    if is_default and not has_adamw_options and model["name"] in stn.models.names():
         suggested["optimizer"] |= {"name": "muon", "lr": 1e-2}
     if model["name"] in ("cnn", "st_cnn"):
         suggested["model"] |= {"normalize": "data", "widths": [16, 32, 64, 96], "average": True}
     places_window = model.get("localizer") == "heatmap" or model.get("start")
-    if model["name"] == "st_cnn" and is_open(given, "model.transform") and not places_window:
+    if model["name"] == "st_cnn" and is_unset(given, "model.transform") and not places_window:
         # Without bounds, the transformer learns one crop for all images and discards the rest.
         suggested["model"] |= {"transform": "attention", "bounds": 0.1}
         suggested["model"] |= {"padding_mode": "reflection", "glimpse_size": list(facts.size)}
@@ -95,7 +95,7 @@ def _for_new_network(given: Given, facts: ImageFacts) -> Config:
 
 def _training_length(given: Given, facts: ImageFacts) -> Config:
     """Suggest the number of epochs, how often to validate, and which weights to keep."""
-    if not is_open(given, "trainer.max_epochs"):
+    if not is_unset(given, "trainer.max_epochs"):
         return {}
     epochs = round(_SAMPLES_PER_RUN / facts.training_samples)
     epochs = min(max(epochs, _MIN_EPOCHS), _MAX_EPOCHS)
@@ -126,7 +126,7 @@ def _for_trained_backbone(given: Given, facts: ImageFacts) -> Config:
     model = stn.models.options("st_backbone") | options | user_options
     suggested: Config = {"model": options}
     asks_for_steps = (
-        not is_open(given, "optimizer.lr")
+        not is_unset(given, "optimizer.lr")
         or given["data"].get("augment") not in (AUTO, None)
         or given["trainer"].get("max_steps") not in (None, -1)
     )
@@ -135,7 +135,7 @@ def _for_trained_backbone(given: Given, facts: ImageFacts) -> Config:
     elif not (model["glimpses"] or model["hidden"] or asks_for_steps):
         suggested["trainer"] = {"max_epochs": 0}
         options["earlier_maps"] = backbones.supports_earlier_maps(model["backbone"], facts.size)
-    if is_open(given, "optimizer.lr") and model["hidden"] is None:
+    if is_unset(given, "optimizer.lr") and model["hidden"] is None:
         suggested["optimizer"] = {"lr": 5e-4, "backbone_lr_scale": 0.05}
         # Freeze the batch normalization statistics, because the head was fitted with them. Updating
         # them would change the head's inputs, and this learning rate is too low to compensate.

@@ -11,12 +11,12 @@ from stn.data.augmentation import make_distortion
 from stn.data.preprocessing import Preprocessing, Size
 from stn.data.readers.image import DecodedImage
 from stn.data.samples import Samples
-from stn.data.sources import Listing
+from stn.data.sources import ListedSamples
 from stn.data.sources.files import Files
 from stn.data.spec import DataSpec
 from stn.tasks import Classification, Task
-from stn.training._config.resolve import is_open
-from stn.training._loop.task_data import list_for
+from stn.training._config.resolve import is_unset
+from stn.training._loop.task_data import list_task_samples
 
 _IMAGES_TO_MEASURE = 24
 # Images are reduced to about as many pixels as a square with this side. At that size, a small
@@ -38,7 +38,7 @@ class Survey(NamedTuple):
 
     suggested: dict[str, Any]
     has_image_classes: bool
-    listing: Listing | None
+    listing: ListedSamples | None
 
 
 def survey(
@@ -52,7 +52,7 @@ def survey(
         task: The task that will read the targets.
         size: The input size of a trained model. If given, it is suggested as the image size.
     """
-    listing = list_for(spec, task)
+    listing = list_task_samples(spec, task)
     samples = listing.main
     suggested: dict[str, Any] = {}
     # Subclasses of Classification are excluded, because they may have another loss or targets.
@@ -66,7 +66,7 @@ def survey(
     # the training samples would be smaller, and more similar to the training data.
     if samples.splits.keys() == {"train", "val"} and not listing.others:
         suggested["test_size"] = "val"
-    if is_open(given, "data.group") and is_open(given, "data.group_column"):
+    if is_unset(given, "data.group") and is_unset(given, "data.group_column"):
         if samples.person_column:
             suggested["group_column"] = samples.person_column
         elif _repeats_bids_subjects(samples):

@@ -28,7 +28,7 @@ _BYTE_ORDER_MARKS = {
 }
 
 # A spreadsheet may read a cell as a formula if it starts with one of these characters.
-FORMULA_MARKS = ("=", "+", "-", "@", "\t", "\r", "\n")
+FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def scratch_path(folder: Path) -> Path:
@@ -56,7 +56,7 @@ def remove_leftovers(folder: Path, *, of_any_process: bool = False) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which atomically replaces `path` if the block raises no exception.
 
     The temporary file is in the same folder because a rename is only atomic within a filesystem.
@@ -112,12 +112,14 @@ def read_text(path: Path, encoding: str = "utf-8", key: str | None = None) -> st
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
 def _escape_formula(cell: object) -> object:
-    if isinstance(cell, str) and (cell[:1] in FORMULA_MARKS or cell.lstrip()[:1] in FORMULA_MARKS):
+    if isinstance(cell, str) and (
+        cell[:1] in FORMULA_PREFIXES or cell.lstrip()[:1] in FORMULA_PREFIXES
+    ):
         return "'" + cell
     return cell
 
@@ -129,14 +131,14 @@ def write_rows(file: TextIO, rows: Iterable[Sequence[object]]) -> None:
 
 def write_table(path: Path, rows: Iterable[Sequence[object]]) -> None:
     with (
-        replacing(path) as scratch,
+        atomic_write(path) as scratch,
         scratch.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
     ):
         write_rows(file, rows)
 
 
 def save_figure(figure: "Figure", path: Path) -> None:
-    with replacing(path) as scratch, warnings.catch_warnings():
+    with atomic_write(path) as scratch, warnings.catch_warnings():
         # The font may lack characters of a label. That is harmless: the CSV files have the names.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(scratch, format="png", dpi=100)

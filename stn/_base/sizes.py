@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 
-def are_fixed(*values: object) -> bool:
+def are_constant(*values: object) -> bool:
     return all(type(value) in (int, float) for value in values)
 
 
@@ -23,11 +23,11 @@ def surely_equal(first: Sequence[int], second: Sequence[int]) -> bool:
 
     Symbolic or traced sizes give False, because they might differ when the graph runs.
     """
-    return are_fixed(*first, *second) and tuple(first) == tuple(second)
+    return are_constant(*first, *second) and tuple(first) == tuple(second)
 
 
 def largest(*values: Any) -> Any:
-    if are_fixed(*values):
+    if are_constant(*values):
         return max(values)
     if any(isinstance(value, torch.Tensor) for value in values):
         return functools.reduce(torch.max, map(torch.as_tensor, values))

@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-STAND_INS: dict[str, Callable[..., Any]] = {
+FALLBACKS: dict[str, Callable[..., Any]] = {
     "is_any_autocast_enabled": lambda: True,
     "get_deterministic_algorithms": torch.are_deterministic_algorithms_enabled,
     "get_tracing_state": torch.jit.is_tracing,
@@ -30,7 +30,7 @@ STAND_INS: dict[str, Callable[..., Any]] = {
 
 
 def _from_c(name: str) -> Callable[..., Any]:
-    return getattr(torch._C, f"_{name}", STAND_INS[name])
+    return getattr(torch._C, f"_{name}", FALLBACKS[name])
 
 
 is_any_autocast_enabled = _from_c("is_any_autocast_enabled")
@@ -53,7 +53,7 @@ def is_transformed() -> bool:
     return not _KNOWS_LEVEL or are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def inside_function() -> bool:
+def inside_autograd_function() -> bool:
     """Return whether the forward method of an `autograd.Function` is running.
 
     Unlike `torch.no_grad`, that method also disables forward-mode autodiff, which is tested here.
@@ -61,7 +61,7 @@ def inside_function() -> bool:
     return not (is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def autograd_again() -> contextlib.AbstractContextManager[Any]:
+def reenable_autograd() -> contextlib.AbstractContextManager[Any]:
     """Return a context that re-enables autograd inside `below_autograd` or a dispatch mode.
 
     If torch lacks the private guard for this, the context does nothing.

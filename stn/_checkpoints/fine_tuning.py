@@ -7,7 +7,7 @@ from torch import nn
 
 from stn._base.errors import InputError, list_briefly
 from stn._checkpoints.format import Checkpoint
-from stn._checkpoints.models import FROM_DATA, without_download
+from stn._checkpoints.models import DATA_ARGUMENTS, without_download
 from stn._checkpoints.opening import open_checkpoint
 
 log = logging.getLogger(__name__)
@@ -24,11 +24,11 @@ def model_section(init: str) -> dict[str, Any]:
             f"init={init} holds the model {model['name']!r}, which is not part of stn-toolkit; "
             f"if you trust that code, add model={model['name']} and its options"
         )
-    options = {key: value for key, value in model["options"].items() if key not in FROM_DATA}
+    options = {key: value for key, value in model["options"].items() if key not in DATA_ARGUMENTS}
     return {"name": model["name"], **without_download(options)}
 
 
-def take_weights(model: nn.Module, checkpoint: Checkpoint, init: str) -> None:
+def copy_matching_weights(model: nn.Module, checkpoint: Checkpoint, init: str) -> None:
     """Copy the checkpoint's weights into each layer of `model` whose shapes match.
 
     The other layers keep their initial weights. For example, the last layer does if the number of

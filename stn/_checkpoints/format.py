@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from stn._base.errors import InputError, first_line
-from stn._base.files import replacing
-from stn._checkpoints.migration import checkpoint_up_to_date
+from stn._base.files import atomic_write
+from stn._checkpoints.migration import migrate_checkpoint
 
 FORMAT = "stn-checkpoint"
 FORMAT_VERSION = 4
@@ -23,7 +23,7 @@ LAST = f"{CHECKPOINTS}/last.ckpt"
 BEST = f"{CHECKPOINTS}/best.ckpt"
 
 Checkpoint = dict[str, Any]
-STAMP = {"format": FORMAT, "format_version": FORMAT_VERSION}
+FORMAT_FIELDS = {"format": FORMAT, "format_version": FORMAT_VERSION}
 
 _FIELDS = {
     "model": dict,
@@ -41,8 +41,8 @@ _FIELDS = {
 def write_checkpoint(path: Path, content: Checkpoint) -> None:
     # Serialize to memory first: on a full disk, torch.save raises a confusing RuntimeError.
     buffer = io.BytesIO()
-    torch.save({**content, **STAMP}, buffer)
-    with replacing(path) as scratch:
+    torch.save({**content, **FORMAT_FIELDS}, buffer)
+    with atomic_write(path) as scratch:
         scratch.write_bytes(buffer.getbuffer())
 
 
@@ -82,7 +82,7 @@ def check_content(path: Path, content: Any) -> Checkpoint:
             f"{path} has checkpoint format {version!r}, newer than this stn-toolkit reads "
             f"({FORMAT_VERSION}); upgrade stn-toolkit"
         )
-    content = checkpoint_up_to_date(content) | STAMP
+    content = migrate_checkpoint(content) | FORMAT_FIELDS
     for field, kind in _FIELDS.items():
         if not isinstance(content.get(field), kind):
             raise InputError(
@@ -90,10 +90,10 @@ def check_content(path: Path, content: Any) -> Checkpoint:
             )
     # A checkpoint that Lightning's Trainer saved has the state dict of the whole Learner.
     if "pytorch-lightning_version" in content:
-        content["state_dict"] = of_model(content["state_dict"])
+        content["state_dict"] = model_state_dict(content["state_dict"])
     return content
 
 
-def of_model(state: dict[str, Any]) -> dict[str, Any]:
+def model_state_dict(state: dict[str, Any]) -> dict[str, Any]:
     """Return the model's entries of a `Learner`'s state dict, without their "model." prefix."""
     return {k.removeprefix("model."): value for k, value in state.items() if k.startswith("model.")}

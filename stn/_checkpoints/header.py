@@ -10,10 +10,10 @@ from stn._base.builtins import to_builtins
 from stn._base.errors import InputError
 from stn._base.redaction import without_secrets
 from stn._base.version import __version__
-from stn._checkpoints.format import STAMP, Checkpoint
+from stn._checkpoints.format import FORMAT_FIELDS, Checkpoint
 from stn._checkpoints.models import Description
-from stn.data.preprocessing import Preprocessing, Reading
-from stn.tasks import Task, _name_of
+from stn.data.preprocessing import Preprocessing, RangeOrigin
+from stn.tasks import Task, _registered_name
 
 _PACKAGES = ("torch", "torchvision", "lightning", "hydra-core", "numpy", "pillow")
 
@@ -32,9 +32,9 @@ def make_header(
     with plain PyTorch data loaders.
     """
     header = {
-        **STAMP,
+        **FORMAT_FIELDS,
         "model": without_secrets(model),
-        "task": _name_of(task),
+        "task": _registered_name(task),
         "input_shape": list(input_shape),
         "preprocessing": preprocessing.to_dict(),
         "data": {
@@ -49,13 +49,13 @@ def make_header(
     return header
 
 
-def reading_of(data: Mapping[str, Any], target: Preprocessing) -> Preprocessing:
+def with_saved_range(data: Mapping[str, Any], target: Preprocessing) -> Preprocessing:
     """Return `target` with the value-range information saved in a checkpoint's `data` entry.
 
     New samples are then read in the same way as the training samples were.
     """
     try:
-        return replace(target, reading=Reading(**data["reading"]))
+        return replace(target, reading=RangeOrigin(**data["reading"]))
     except (KeyError, TypeError) as error:
         raise InputError(
             f"the checkpoint is damaged: its 'reading' is invalid ({error})"

@@ -21,7 +21,7 @@ import numpy as np
 
 import stn.models
 from stn._base.errors import InputError
-from stn.data.collection import Collection
+from stn.data.collection import SampleCollection
 from stn.data.csv_rows import TOP_ROWS
 from stn.data.names import plain_heading
 from stn.data.readers.base import digest_of
@@ -43,7 +43,7 @@ _MIGRATED_KEYS = {
 }
 
 
-def checkpoint_up_to_date(content: Stored) -> Stored:
+def migrate_checkpoint(content: Stored) -> Stored:
     """Convert a loaded checkpoint to the current format.
 
     `content` has not been validated and may be damaged. The caller checks its fields afterward.
@@ -62,10 +62,10 @@ def checkpoint_up_to_date(content: Stored) -> Stored:
             content = _with_registration_options(_with_reading_as_settings(content))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError("the checkpoint is damaged: its 'data' is unreadable") from error
-    return {**content, "config": config_up_to_date(content["config"])}
+    return {**content, "config": migrate_config(content["config"])}
 
 
-def config_up_to_date(config: Stored, checkpoint: Stored | None = None) -> Stored:
+def migrate_config(config: Stored, checkpoint: Stored | None = None) -> Stored:
     """Convert the config of an earlier run to the current format.
 
     To resume the run, also pass its last checkpoint, already converted. A config has no format
@@ -91,13 +91,15 @@ def config_up_to_date(config: Stored, checkpoint: Stored | None = None) -> Store
     return config
 
 
-def summary_up_to_date(summary: Stored) -> Stored:
+def migrate_summary(summary: Stored) -> Stored:
     """Add the primary metric's name ("headline") to a run's summary if it is missing."""
     error_keys = {"val_error", "test_error"} & summary.keys()
     return {"headline": "error" if error_keys else "accuracy"} | summary
 
 
-def record_up_to_date(stored: Stored, collection: Collection, splitter: Splitter) -> Stored:
+def migrate_split_record(
+    stored: Stored, collection: SampleCollection, splitter: Splitter
+) -> Stored:
     """Return a checkpoint's `data` entry with format 2's file hashes converted to a split record.
 
     The conversion reads the data files, so it can't be done when the checkpoint is opened.
@@ -113,13 +115,13 @@ def record_up_to_date(stored: Stored, collection: Collection, splitter: Splitter
     # If the labels are unchanged, files with new hashes were only saved again or edited. Find their
     # splits by repeating the original split.
     if has_same_labels and collection.names:
-        repeated = split_numbers(splitter.cut_again(stored), len(split_ids))
+        repeated = split_numbers(splitter.split_again(stored), len(split_ids))
         split_ids = np.where(split_ids == NO_SPLIT, repeated, split_ids)
     record = splitter.record_of(split_ids)
     return stored | {"fingerprint": None} | ({"record": record._asdict()} if record else {})
 
 
-def _digests_of_files(collection: Collection) -> np.ndarray:
+def _digests_of_files(collection: SampleCollection) -> np.ndarray:
     """Return a 64-bit hash of each sample: of its file, its array row or its decoded tensor."""
     digests = []
     for part in collection.parts:

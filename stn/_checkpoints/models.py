@@ -15,7 +15,7 @@ from stn._base.registry import dotted_name
 
 Description = dict[str, Any]  # A model's "name", and its constructor's arguments as "options".
 
-FROM_DATA = ("in_channels", "image_size", "num_classes")
+DATA_ARGUMENTS = ("in_channels", "image_size", "num_classes")
 
 
 def factory_of(name: object) -> Callable[..., nn.Module]:
@@ -36,7 +36,9 @@ def describe_model(
     options = dict(section)
     name = options.pop("name", None)
     factory = factory_of(name)
-    from_data = dict(zip(FROM_DATA, (input_shape[0], list(input_shape[1:]), outputs), strict=True))
+    from_data = dict(
+        zip(DATA_ARGUMENTS, (input_shape[0], list(input_shape[1:]), outputs), strict=True)
+    )
     for key in options.keys() & from_data.keys():
         raise InputError(f"model.{key} comes from the data ({from_data[key]}) and cannot be set")
     defaults: Mapping[str, Any] = {}

@@ -63,7 +63,7 @@ def allowed_factory(key: str, name: str, allow: Allow) -> Callable[..., Any]:
     )
 
 
-def restore_parts(checkpoint: Checkpoint, allow: Allow = ()) -> tuple[nn.Module, Task]:
+def restore_network_and_task(checkpoint: Checkpoint, allow: Allow = ()) -> tuple[nn.Module, Task]:
     """Return the checkpoint's trained network, in eval mode, and its task."""
     name, options = checkpoint["model"].get("name"), checkpoint["model"].get("options")
     if not isinstance(name, str) or not isinstance(options, dict):
@@ -94,13 +94,13 @@ def _restore_task(checkpoint: Checkpoint, allow: Allow) -> Task:
 def deployed_model(network: nn.Module, task: Task, checkpoint: Checkpoint) -> nn.Module:
     """Return the model for inference, with metadata such as `class_names` set as attributes."""
     model = task.deploy(network)
-    for name, value in about(checkpoint).items():
+    for name, value in model_metadata(checkpoint).items():
         if name != "task" and not hasattr(model, name):
             setattr(model, name, value)
     return model
 
 
-def about(checkpoint: Checkpoint) -> dict[str, Any]:
+def model_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
     """Return the metadata needed to use a model, such as its input shape and class names."""
     keys = ("task", "input_shape", "class_names", "preprocessing")
     return checkpoint["task_state"] | {key: checkpoint[key] for key in keys}

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from stn._base.errors import InputError, first_line
-from stn._base.files import replacing
+from stn._base.files import atomic_write
 from stn._checkpoints.format import Checkpoint, check_content
 
 FOLDER = Path(__file__).parents[1] / "weights"
@@ -62,5 +62,5 @@ def write_weights(path: Path, checkpoint: Checkpoint) -> None:
     }
     header["data"] = {key: value for key, value in header["data"].items() if key != "record"}
     header["data"]["samples"] = 0
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_bytes(safetensors.torch.save(state, {_KEY: json.dumps(header)}))

@@ -54,7 +54,7 @@ def backend(device: str | torch.device = "cpu") -> str:
         RuntimeError: If the backend that ``STN_BACKEND`` names is not available.
         ValueError: If ``STN_BACKEND`` is not the name of a backend.
 
-    Example:
+    Examples:
         >>> import stn
         >>> stn.backend("meta")
         'reference'

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from stn._base.sizes import are_fixed, largest
+from stn._base.sizes import are_constant, largest
 from stn.backends._params import Padding
 
 TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}
@@ -73,7 +73,7 @@ class Sampling(NamedTuple):
         """
         sides = [largest(n, 2) if self.align_corners else n for n in reversed(self.size)]
         units = [pixels_per_unit(n, self.align_corners) for n in sides]
-        return [unit or 1.0 if are_fixed(unit) else unit for unit in units]
+        return [unit or 1.0 if are_constant(unit) else unit for unit in units]
 
     def factors(self, image_size: Sequence[int]) -> list[list[float]]:
         """Return the elementwise factors that convert theta from normalized units to pixels."""

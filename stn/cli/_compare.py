@@ -11,7 +11,7 @@ from stn._base.files import save_figure, write_table
 from stn._base.outputs import Outputs
 from stn._checkpoints.format import CHECKPOINTS, LAST, read_checkpoint
 from stn.cli._keys import CompareKeys
-from stn.training._config.changes import INCIDENTAL, settings_except
+from stn.training._config.changes import NON_LEARNING_KEYS, settings_except
 from stn.training._config.schema import Config
 from stn.training._config.stored import CONFIG, read_run_config
 from stn.training._run.folder import METRICS, SUMMARY, new_folder
@@ -111,7 +111,7 @@ def _final_summary(run: Path) -> dict[str, Any] | None:
 def _group_runs(runs: dict[Path, dict[str, Any]]) -> list[_SeedGroup]:
     groups: list[_SeedGroup] = []
     for run, summary in runs.items():
-        settings = settings_except(read_run_config(run), [*INCIDENTAL, "seed"])
+        settings = settings_except(read_run_config(run), [*NON_LEARNING_KEYS, "seed"])
         group = next((group for group in groups if group.settings == settings), None)
         if group is None:
             groups.append(group := _SeedGroup(settings))

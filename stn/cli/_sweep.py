@@ -25,10 +25,10 @@ from stn.training._config.schema import Train
 from stn.training._config.stored import inputs_of
 from stn.training._run.folder import (
     SWEEP,
+    check_run_folder,
     claim_for_sweep,
-    final_place,
+    final_path,
     finish,
-    place_for_run,
     release_if_empty,
 )
 
@@ -57,7 +57,7 @@ def sweep(overrides: Sequence[str], config_dir: str | None, config_name: str | N
         arguments += _optuna_overrides(settings, base.hydra.sweeper, arguments) if is_tuning else []
         output_dir = base.hydra.sweep.dir if has_sweep_dir else base.output_dir
         if output_dir:
-            place_for_run(output_dir, settings.overwrite, inputs_of(settings))
+            check_run_folder(output_dir, settings.overwrite, inputs_of(settings))
         folder = claim_for_sweep(output_dir, settings.overwrite)
         quoted_folder = QuotedString(escaped(str(folder.resolve())), Quote.single).with_quotes()
         try:
@@ -84,7 +84,7 @@ def sweep(overrides: Sequence[str], config_dir: str | None, config_name: str | N
             "The best trial had %s, and reached %.4g on validation", chosen, found["best_value"]
         )
     finish(folder)
-    log.info("The sweep is done. See its results with: stn compare %s", final_place(folder))
+    log.info("The sweep is done. See its results with: stn compare %s", final_path(folder))
 
 
 def _redact(folder: Path) -> None:
@@ -136,7 +136,7 @@ def _run_job(config: DictConfig) -> float | None:
     The launcher may call this function in another process.
     """
     from stn.training import train
-    from stn.training._loop.trainer import make_trainer, plain_lightning
+    from stn.training._loop.trainer import make_trainer, quiet_lightning
 
     hydra = HydraConfig.get()
     with console():
@@ -146,7 +146,7 @@ def _run_job(config: DictConfig) -> float | None:
         try:
             plain = with_model_of_init(to_plain(config), hydra.overrides.task)
             plain["output_dir"] = os.path.join(hydra.sweep.dir, str(hydra.sweep.subdir))
-            with plain_lightning():
+            with quiet_lightning():
                 if make_trainer(resolve(plain).trainer).world_size > 1:
                     raise _multiple_processes_error()
             summary = train(plain)

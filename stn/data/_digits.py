@@ -22,7 +22,7 @@ def sample_digits(split: Literal["train", "test"] = "train") -> tuple[Tensor, Te
     Raises:
         ValueError: If `split` is neither "train" nor "test".
 
-    Example:
+    Examples:
         >>> from stn.data import sample_digits
         >>> images, labels = sample_digits("test")
         >>> images.shape

@@ -28,9 +28,9 @@ AUGMENTATIONS = Registry[Distortion](
         "affine": warps.RandomAffine,
         "perspective": warps.RandomPerspective,
         "elastic": warps.RandomElastic,
-        "flip": warps.Flip,
+        "flip": warps.RandomFlip,
         "color": pixels.Color,
-        "blur": pixels.Blur,
+        "blur": pixels.RandomBlur,
         "noise": pixels.Noise,
         "erase": pixels.Erase,
         **distortions._DISTORTIONS.members,
@@ -65,7 +65,7 @@ def make_distortion(
         raise InputError(f"{key}: {first_line(error)}") from error
 
 
-class UserAugmentation(pixels.InPlace):
+class UserAugmentation(pixels.PixelAugmentation):
     """An augmentation that calls the user's own module or function on a batch of images.
 
     The user's code must not move the image content, because the targets are not transformed.
@@ -143,7 +143,7 @@ class Augmentation:
             self._stages += [_ComposedWarp(steps)] if are_warps else steps
 
     @property
-    def has_own(self) -> bool:
+    def has_user_step(self) -> bool:
         """Whether any step is the user's own module or function."""
         return any(isinstance(step, UserAugmentation) for step in self.steps.values())
 

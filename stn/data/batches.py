@@ -15,7 +15,7 @@ from torch import Tensor
 from stn._base.errors import InputError
 
 
-class Plan(NamedTuple):
+class BatchPlan(NamedTuple):
     """The image indices and the random seed of one batch."""
 
     indices: Tensor  # Shape (samples, sources): the images that each sample is made from.
@@ -90,14 +90,15 @@ def training_plans(
     distinct: bool = False,
     rank: int = 0,
     world_size: int = 1,
-) -> list[Plan]:
+) -> list[BatchPlan]:
     """Plan one process's batches for an epoch. Together, the processes see each sample once."""
     order = _order(indices, sources, distinct, "order", seed, epoch)
     count = batches_per_epoch(len(indices), batch_size, world_size)
     shard = order[rank::world_size].contiguous()
     batches = shard.tensor_split([batch_size * i for i in range(1, count)])
     return [
-        Plan(batch, derive_seed("batch", seed, epoch, i, rank)) for i, batch in enumerate(batches)
+        BatchPlan(batch, derive_seed("batch", seed, epoch, i, rank))
+        for i, batch in enumerate(batches)
     ]
 
 
@@ -110,7 +111,7 @@ def evaluation_plans(
     distinct: bool = False,
     rank: int = 0,
     world_size: int = 1,
-) -> list[Plan]:
+) -> list[BatchPlan]:
     """Plan one process's evaluation batches, each with at most `block` samples.
 
     The batches do not depend on the run's seed or on the number of processes. No sample is
@@ -120,6 +121,6 @@ def evaluation_plans(
     order = _order(indices, sources, distinct, split)
     rounds = math.ceil(len(indices) / (block * world_size))
     return [
-        Plan(order[i * block : (i + 1) * block], derive_seed(split, "block", i))
+        BatchPlan(order[i * block : (i + 1) * block], derive_seed(split, "block", i))
         for i in range(rank, rounds * world_size, world_size)
     ]

@@ -16,8 +16,8 @@ from tqdm import tqdm
 
 from stn._base.errors import InputError, list_briefly
 from stn._base.memory import require_memory
-from stn.data.collection import Collection, Part
-from stn.data.preprocessing import Extent, Preprocessing, Reading, batch_bytes
+from stn.data.collection import RootSamples, SampleCollection
+from stn.data.preprocessing import Extent, Preprocessing, RangeOrigin, batch_bytes
 from stn.data.readers.base import Decoded
 from stn.data.readers.image import DecodedImage
 from stn.data.samples import Samples
@@ -32,23 +32,23 @@ _MAX_SIDE_WITHOUT_IMAGE_SIZE = 512
 _MIN_TOP_BYTE = 64  # The top byte of 16-bit color images must reach this value.
 
 
-class Scan(NamedTuple):
+class CollectOptions(NamedTuple):
     """Options for the pass that `collect` makes over the samples.
 
     Attributes:
         cache_mb: The decoded samples are kept in memory if they fit in this many MiB.
         batch_size: The batch size, used to check that a batch fits in memory.
         skip_unreadable: Whether to skip unreadable files with a warning instead of failing.
-        learns: Whether these are training samples, which set the value range if none is given.
-        traces: Whether to compute each sample's pixel hash and sketch, to find duplicates.
+        is_training: Whether these are training samples, which set the value range if none is given.
+        find_duplicates: Whether to compute each sample's pixel hash and sketch, to find duplicates.
         prefix: The prefix of the config keys that error messages mention.
     """
 
     cache_mb: float = 256
     batch_size: int = 1
     skip_unreadable: bool = False
-    learns: bool = True
-    traces: bool = True
+    is_training: bool = True
+    find_duplicates: bool = True
     prefix: str = "data."
 
 
@@ -56,38 +56,41 @@ class _Chunk(NamedTuple):
     """A group of samples that were decoded in one call."""
 
     indices: Sequence[int]
-    decoded: Decoded  # The pixels, after `Decoded.shrunk` has resized them.
+    decoded: Decoded  # The pixels, after `Decoded.resized` has resized them.
     digests: list[bytes]
     thumbnails: np.ndarray | None
 
 
 def collect(
-    main: Samples, others: Mapping[str, Samples], preprocessing: Preprocessing, options: Scan
-) -> Collection:
+    main: Samples,
+    others: Mapping[str, Samples],
+    preprocessing: Preprocessing,
+    options: CollectOptions,
+) -> SampleCollection:
     """Decode and check all samples, and return them as one collection.
 
     `others` holds the splits from `data.val_root` and `data.test_root`. They get the same
     preprocessing as `main`.
     """
     first, preprocessing = _collect_part(main, preprocessing, options)
-    later = options._replace(learns=False)
+    later = options._replace(is_training=False)
     rest = {
         split: _collect_part(samples, preprocessing, later)[0] for split, samples in others.items()
     }
-    return Collection(first, rest, preprocessing)
+    return SampleCollection(first, rest, preprocessing)
 
 
 def _collect_part(
-    samples: Samples, preprocessing: Preprocessing, options: Scan
-) -> tuple[Part, Preprocessing]:
+    samples: Samples, preprocessing: Preprocessing, options: CollectOptions
+) -> tuple[RootSamples, Preprocessing]:
     """Decode and check the samples of one data root.
 
     Return the samples, and the preprocessing with every unset field filled in from the data.
     """
     store, budget = samples.store, 0 if samples.store.is_random else options.cache_mb * 2**20
-    traces = options.traces and not (store.is_published or store.is_random)
+    with_fingerprints = options.find_duplicates and not (store.is_published or store.is_random)
     statistics, problems, kept = _SampleStatistics(samples, preprocessing), [], []
-    for chunk in _decoded_chunks(samples, preprocessing, options, traces):
+    for chunk in _decoded_chunks(samples, preprocessing, options, with_fingerprints):
         if isinstance(chunk, InputError):
             problems.append(str(chunk))
             continue
@@ -109,8 +112,8 @@ def _collect_part(
         part_preprocessing.image_size or (),
         partial(statistics.kind.view, part_preprocessing),
     )
-    part = Part(samples, part_preprocessing, as_floats=len(statistics.storages) > 1)
-    if traces:
+    part = RootSamples(samples, part_preprocessing, as_floats=len(statistics.storages) > 1)
+    if with_fingerprints:
         part.digests, part.sketches = statistics.digests_and_sketches(part_preprocessing)
     first = part.decode([0])[0]
     if len(samples) * first.nbytes <= budget:
@@ -124,7 +127,7 @@ def _collect_part(
 
 
 def _decoded_chunks(
-    samples: Samples, preprocessing: Preprocessing, options: Scan, traces: bool
+    samples: Samples, preprocessing: Preprocessing, options: CollectOptions, with_fingerprints: bool
 ) -> Iterator[_Chunk | InputError]:
     """Yield the decoded chunks in order, or an `InputError` for each unreadable file.
 
@@ -151,11 +154,11 @@ def _decoded_chunks(
             what = f"data.image_size={list(size)}, with {batch} samples in a batch,"
             needed = batch_bytes(batch, [decoded.channels, *size])
             require_memory(needed, what, "lower data.image_size or data.batch_size")
-        shrunk = decoded.shrunk(preprocessing)
-        if not traces:
-            return _Chunk(indices, shrunk, [], None)
-        thumbnails = (shrunk if preprocessing.resize == "stretch" else decoded).thumbnails()
-        return _Chunk(indices, shrunk, decoded.digests(), thumbnails)
+        resized = decoded.resized(preprocessing)
+        if not with_fingerprints:
+            return _Chunk(indices, resized, [], None)
+        thumbnails = (resized if preprocessing.resize == "stretch" else decoded).thumbnails()
+        return _Chunk(indices, resized, decoded.digests(), thumbnails)
 
     chunks = store.chunks(range(len(samples)), preprocessing)
     threads = min(torch.get_num_threads(), os.cpu_count() or 1, 8)
@@ -220,7 +223,7 @@ class _SampleStatistics:
             self._thumbnails.append(chunk.thumbnails)
             self._needs_scaling += [decoded.extent is not None] * count
 
-    def resolve(self, options: Scan) -> tuple[Preprocessing, Preprocessing]:
+    def resolve(self, options: CollectOptions) -> tuple[Preprocessing, Preprocessing]:
         """Fill in the unset channels, image size and value range from the decoded samples.
 
         Return the preprocessing to store with the model, and the preprocessing for these samples.
@@ -244,14 +247,16 @@ class _SampleStatistics:
         )
         extents = self._extents.values()
         extent = reduce(Extent.including, extents) if extents else None
-        if options.learns:
-            reading = Reading(not preprocessing.value_range, self.kind is DecodedImage)
+        if options.is_training:
+            reading = RangeOrigin(not preprocessing.value_range, self.kind is DecodedImage)
             span = preprocessing.value_range or (extent.usual_range() if extent else None)
             preprocessing = replace(preprocessing, value_range=span, reading=reading)
         if extent is None:
             return preprocessing, preprocessing
         fitted = (
-            preprocessing if options.learns else preprocessing.with_range_for(extent, source, key)
+            preprocessing
+            if options.is_training
+            else preprocessing.with_range_for(extent, source, key)
         )
         for split, split_extent in self._extents.items():
             exact = replace(fitted, reading=fitted.reading._replace(inferred_range=False))
@@ -280,7 +285,7 @@ def _image_size_error(samples: Samples, index: int) -> InputError:
     )
 
 
-def _report_unreadable(problems: Sequence[str], total: int, options: Scan) -> None:
+def _report_unreadable(problems: Sequence[str], total: int, options: CollectOptions) -> None:
     """Raise an error that lists the unreadable files, or only warn if they may be skipped."""
     if problems and (not options.skip_unreadable or len(problems) == total):
         advice = f" (fix them, or leave them out with {options.prefix}skip_unreadable=true)"

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from stn._base.errors import InputError
-from stn.data.names import composed
+from stn.data.names import normalized_name
 from stn.data.preprocessing import Preprocessing, to_unit
 from stn.data.readers.base import Decoded
 from stn.data.samples import Samples
 
 
 @dataclass
-class Part:
+class RootSamples:
     """The samples of one data root, such as `data.root` or `data.test_root`.
 
     `images` holds the preprocessed pixels of all samples, or None if they are read on demand.
@@ -58,7 +58,7 @@ class Part:
         return torch.cat(images), replace(reread, sizes=sizes, orientations=[1] * len(sizes))
 
 
-class Collection:
+class SampleCollection:
     """The samples of `data.root`, followed by those of `data.val_root` and `data.test_root`.
 
     Attributes:
@@ -72,7 +72,7 @@ class Collection:
     """
 
     def __init__(
-        self, main: Part, others: Mapping[str, Part], preprocessing: Preprocessing
+        self, main: RootSamples, others: Mapping[str, RootSamples], preprocessing: Preprocessing
     ) -> None:
         self.parts, self.preprocessing = [main, *others.values()], preprocessing
         self.source, self.names = main.samples.source, main.samples.names
@@ -82,7 +82,7 @@ class Collection:
         if others:
             self._join(main.samples, others)
 
-    def _join(self, main: Samples, others: Mapping[str, Part]) -> None:
+    def _join(self, main: Samples, others: Mapping[str, RootSamples]) -> None:
         self.splits = self.splits or {"train": torch.arange(len(main))}
         self.names = names = [main.name(i) for i in range(len(main))]
         for (split, part), start in zip(others.items(), self._starts[1:], strict=False):
@@ -153,5 +153,5 @@ class Collection:
         for split, indices in sorted(self.splits.items()):
             digest.update(split.encode() + indices.numpy().tobytes())
         for name in (*classes, *(self.names or ())):
-            digest.update(composed(name).encode(errors="replace") + b"\0")
+            digest.update(normalized_name(name).encode(errors="replace") + b"\0")
         return digest.hexdigest()[:16]

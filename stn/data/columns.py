@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from stn._base.errors import InputError, first_line, list_briefly
-from stn.data.names import composed, plain_heading
+from stn.data.names import normalized_name, plain_heading
 
 Where = Callable[[int], str]  # Maps a sample's index to its location, for error messages.
 
@@ -102,7 +102,7 @@ class Column:
         items = np.asarray(self).reshape(len(self), -1)[:, positions]
         return replace(self, items=items, headings=[self.headings[i] for i in positions])
 
-    def places_of(self, wanted: Sequence[str]) -> list[int] | None:
+    def positions_of(self, wanted: Sequence[str]) -> list[int] | None:
         """Return the positions of the columns with the `wanted` headings, or None if any is absent.
 
         If there is no exact match, letter case, spaces and punctuation are ignored.
@@ -120,7 +120,7 @@ class Column:
         If some are absent, the values are returned unchanged when either side has no real headings.
         Otherwise an `InputError` is raised.
         """
-        if positions := self.places_of(wanted):
+        if positions := self.positions_of(wanted):
             return self.only(positions)
         numbered = all(re.fullmatch(r"value(_\d+)?|[xy]?\d+", name) for name in wanted)
         if wanted and len(self.headings) > 1 and not numbered:
@@ -210,7 +210,7 @@ def cell_as_label(text: str) -> str:
 
     Spreadsheets, pandas and numpy may write the label 3 as 3.0, 3,00 or 3.000e+00. All become "3".
     """
-    label = " ".join(composed(text).split())
+    label = " ".join(normalized_name(text).split())
     if re.fullmatch(r"-?\d(\.\d+)?[eE]\+0\d", label) and float(label).is_integer():
         return str(int(float(label)))
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", label)
@@ -219,7 +219,7 @@ def cell_as_label(text: str) -> str:
 def _label(value: str | bytes | float) -> str:
     if isinstance(value, float):
         return str(int(value)) if value.is_integer() else f"{value:.7g}"
-    return composed(value.decode() if isinstance(value, bytes) else str(value))
+    return normalized_name(value.decode() if isinstance(value, bytes) else str(value))
 
 
 @functools.lru_cache(2**16)

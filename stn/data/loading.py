@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from stn._base.errors import InputError
-from stn.data.batches import Plan
-from stn.data.collection import Collection
+from stn.data.batches import BatchPlan
+from stn.data.collection import SampleCollection
 from stn.data.samples import Samples
 
 ReadTargets = Callable[[Samples], Tensor]
@@ -30,7 +30,7 @@ class Batch(NamedTuple):
 
 
 class _BatchDataset(Dataset[_Read]):
-    def __init__(self, collection: Collection, read_targets: ReadTargets) -> None:
+    def __init__(self, collection: SampleCollection, read_targets: ReadTargets) -> None:
         self.collection, self.read_targets = collection, read_targets
 
     def __getitem__(self, indices: Any) -> _Read:
@@ -54,14 +54,18 @@ class BatchLoader:
     """
 
     def __init__(
-        self, collection: Collection, targets: Tensor, read_targets: ReadTargets, workers: int = 0
+        self,
+        collection: SampleCollection,
+        targets: Tensor,
+        read_targets: ReadTargets,
+        workers: int = 0,
     ) -> None:
         self._source, self._targets = _BatchDataset(collection, read_targets), targets
         self._workers = workers if collection.images is None else 0
         self._wanted: list[Any] = []
         self._loader: DataLoader[_Read] | None = None
 
-    def batches(self, plans: Sequence[Plan]) -> Iterator[Batch]:
+    def batches(self, plans: Sequence[BatchPlan]) -> Iterator[Batch]:
         """Load and yield one batch for each plan, in order."""
         wanted = [plan.indices.numpy().ravel() for plan in plans]
         reads: Iterable[_Read] = map(self._source.__getitem__, wanted)

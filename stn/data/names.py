@@ -10,7 +10,7 @@ from pathlib import Path
 FolderIndex = dict[str, list[str]]
 
 
-def composed(name: str) -> str:
+def normalized_name(name: str) -> str:
     """Normalize a name to Unicode NFC, and strip the whitespace around it.
 
     Operating systems differ in whether they store an accented letter as one code point or as two.
@@ -22,7 +22,7 @@ def index_folder(folder: Path) -> FolderIndex:
     """Map each normalized, case-folded name in a folder to the actual names that match it."""
     names: FolderIndex = {}
     for name in os.listdir(folder) if os.path.isdir(folder) else ():
-        names.setdefault(composed(name).casefold(), []).append(name)
+        names.setdefault(normalized_name(name).casefold(), []).append(name)
     return names
 
 
@@ -37,7 +37,7 @@ def locate(
         return folder / name
     found = folder
     for part in Path(name).parts:
-        matches = index_folder(found).get(composed(part).casefold(), [])
+        matches = index_folder(found).get(normalized_name(part).casefold(), [])
         found /= matches[0] if len(matches) == 1 else part
     return found
 
@@ -45,7 +45,7 @@ def locate(
 @functools.lru_cache(4096)
 def plain_heading(heading: str) -> str:
     """Return a column heading in lower case, without spaces and punctuation."""
-    return re.sub(r"[\W_]", "", composed(heading).casefold())
+    return re.sub(r"[\W_]", "", normalized_name(heading).casefold())
 
 
 def person_heading(headings: Iterable[str]) -> str | None:

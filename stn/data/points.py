@@ -84,7 +84,7 @@ def read_points(
                 placeholder,
             )
             points[marked] = torch.nan
-    refuse_points(
+    check_points(
         points.isnan().sum(2) == 1,
         headings,
         samples,
@@ -93,7 +93,7 @@ def read_points(
     return points, headings
 
 
-def refuse_points(faulty: Tensor, headings: Sequence[str], samples: Samples, fault: str) -> None:
+def check_points(faulty: Tensor, headings: Sequence[str], samples: Samples, fault: str) -> None:
     """Raise an `InputError` for the first point where the mask `faulty` (samples, points) is true.
 
     `fault` is the end of the message, and says what is wrong with the point.

@@ -46,7 +46,7 @@ class Extent(NamedTuple):
         return 0.0, next(white for white in (1.0, 255.0, top) if self.high <= white)
 
 
-class Reading(NamedTuple):
+class RangeOrigin(NamedTuple):
     """Where a run's value range came from. Checkpoints store this information.
 
     Attributes:
@@ -75,7 +75,7 @@ class Preprocessing:
     form: str | None = None
     eight_bit: bool = False
     strict: bool = True
-    reading: Reading = field(default_factory=Reading)
+    reading: RangeOrigin = field(default_factory=RangeOrigin)
     unscaled_size: Size | None = None  # Samples of this size are centered instead of resized.
 
     @classmethod

@@ -11,7 +11,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from stn._base.sizes import are_fixed
+from stn._base.sizes import are_constant
 from stn.backends._specs import Sampling
 from stn.backends.reference.coordinates import FAR, HORIZON
 from stn.functional._arguments import refuse
@@ -30,7 +30,7 @@ def sample_antialiased(
     op.check_call(input, source, *indices, *spec)
     if spec.mode != "bilinear":
         refuse("mode", "be 'bilinear' with antialias=True", repr(spec.mode))
-    if torch.compiler.is_compiling() and not are_fixed(*input.shape[2:]):
+    if torch.compiler.is_compiling() and not are_constant(*input.shape[2:]):
         refuse("input", "have a fixed size to be exported with antialias=True", input.shape)
     dtype = torch.float64 if source.dtype == torch.float64 else torch.float32
     image, source = (t if t.dtype == dtype else t.to(dtype) for t in (input, source))

@@ -41,7 +41,7 @@ def gaussian_blur(
         ValueError: If the input has an unsupported shape or dtype, `sigma` or `truncate` is out of
             range, or `padding_mode` is unknown.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import gaussian_blur
         >>> dot = torch.tensor([[[[0.0, 0.0, 1.0, 0.0, 0.0]]]])

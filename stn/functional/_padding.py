@@ -39,7 +39,7 @@ def pad(
         ValueError: If `pad` has an odd length or crops more than the input's size, `mode` is
             unknown, or `value` is outside the range of the input's dtype.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import pad
         >>> pad(torch.tensor([1, 2, 3]), (0, 3), "reflect").tolist()
@@ -67,7 +67,7 @@ def flip(input: Tensor, dims: Sequence[int]) -> Tensor:
         IndexError: If a dimension is out of range.
         ValueError: If a dimension is listed twice.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import flip
         >>> flip(torch.tensor([[1, 2], [3, 4]]), (0, -1)).tolist()

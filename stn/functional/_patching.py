@@ -190,7 +190,7 @@ def patch_torch() -> Patch:
     Returns:
         A handle. Call its `undo()` method to remove the patch, or use it in a `with` statement.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import stn
         >>> with stn.patch_torch():

@@ -51,7 +51,7 @@ def max_pool1d(
         ValueError: If the input has an unsupported shape or dtype, or the window options are
             invalid or no window fits the input.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import max_pool1d
         >>> x = torch.arange(4.0).view(1, 1, 4)
@@ -97,7 +97,7 @@ def max_pool2d(
         ValueError: If the input has an unsupported shape or dtype, or the window options are
             invalid or no window fits the input.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import max_pool2d
         >>> x = torch.arange(8.0).view(1, 1, 2, 4)
@@ -143,7 +143,7 @@ def max_pool3d(
         ValueError: If the input has an unsupported shape or dtype, or the window options are
             invalid or no window fits the input.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import max_pool3d
         >>> x = torch.arange(16.0).view(1, 1, 2, 2, 4)
@@ -184,7 +184,7 @@ def avg_pool1d(
         ValueError: If the input has an unsupported shape or dtype, or the window options are
             invalid or no window fits the input.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import avg_pool1d
         >>> x = torch.arange(4.0).view(1, 1, 4)
@@ -227,7 +227,7 @@ def avg_pool2d(
         ValueError: If the input has an unsupported shape or dtype, or the window options are
             invalid or no window fits the input.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import avg_pool2d
         >>> x = torch.arange(8.0).view(1, 1, 2, 4)
@@ -270,7 +270,7 @@ def avg_pool3d(
         ValueError: If the input has an unsupported shape or dtype, or the window options are
             invalid or no window fits the input.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import avg_pool3d
         >>> x = torch.arange(16.0).view(1, 1, 2, 2, 4)
@@ -304,7 +304,7 @@ def adaptive_max_pool1d(
     Raises:
         ValueError: If the input has an unsupported shape or dtype, or `output_size` is negative.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import adaptive_max_pool1d
         >>> x = torch.arange(4.0).view(1, 1, 4)
@@ -337,7 +337,7 @@ def adaptive_max_pool2d(
     Raises:
         ValueError: If the input has an unsupported shape or dtype, or `output_size` is negative.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import adaptive_max_pool2d
         >>> x = torch.arange(8.0).view(1, 1, 2, 4)
@@ -370,7 +370,7 @@ def adaptive_max_pool3d(
     Raises:
         ValueError: If the input has an unsupported shape or dtype, or `output_size` is negative.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import adaptive_max_pool3d
         >>> x = torch.arange(16.0).view(1, 1, 2, 2, 4)
@@ -398,7 +398,7 @@ def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
     Raises:
         ValueError: If the input has an unsupported shape or dtype, or `output_size` is negative.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import adaptive_avg_pool1d
         >>> x = torch.arange(4.0).view(1, 1, 4)
@@ -426,7 +426,7 @@ def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
     Raises:
         ValueError: If the input has an unsupported shape or dtype, or `output_size` is negative.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import adaptive_avg_pool2d
         >>> x = torch.arange(8.0).view(1, 1, 2, 4)
@@ -454,7 +454,7 @@ def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
     Raises:
         ValueError: If the input has an unsupported shape or dtype, or `output_size` is negative.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import adaptive_avg_pool3d
         >>> x = torch.arange(16.0).view(1, 1, 2, 2, 4)

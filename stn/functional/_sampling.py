@@ -74,7 +74,7 @@ def grid_sample(
             invalid.
         IndexError: If an entry of `index` is negative, or not less than the number of images.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import grid_sample
         >>> row = torch.tensor([[[[0.0, 10.0]]]])
@@ -135,7 +135,7 @@ def warp(
             invalid.
         IndexError: If an entry of `index` is negative, or not less than the number of images.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import warp
         >>> mirror = torch.tensor([[[-1.0, 0.0, 0.0], [0.0, 1.0, 0.0]]])
@@ -179,7 +179,7 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
     Raises:
         ValueError: If theta is not floating-point, or its shape does not match `size`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import affine_grid
         >>> affine_grid(torch.eye(2, 3)[None], (1, 1, 1, 2)).tolist()

@@ -52,7 +52,7 @@ def lncc(
         ValueError: If the shapes or devices do not match, an image is not floating-point, `window`
             is even, or `eps` is not positive.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import lncc
         >>> image = torch.rand(1, 1, 16, 16, generator=torch.Generator().manual_seed(0))
@@ -106,7 +106,7 @@ def mutual_information(
         ValueError: If the shapes or devices do not match, an image is not floating-point, or `bins`
             or `value_range` is invalid.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import mutual_information
         >>> image, noise = torch.rand(2, 1, 1, 64, 64, generator=torch.Generator().manual_seed(0))
@@ -163,7 +163,7 @@ def dice(
         ValueError: If the shapes or devices do not match, or `input` or `target` has an integer
             dtype.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.functional import dice
         >>> left, wide = torch.tensor([[1, 0, 0, 0], [1, 1, 1, 0]]).bool().view(2, 1, 1, 2, 2)

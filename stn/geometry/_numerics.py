@@ -58,7 +58,7 @@ def as_factor(tensor: Tensor) -> Tensor:
     return tensor if is_exporting() or torch.jit.is_tracing() else tensor.double()
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
+def precise_matmul(left: Tensor, right: Tensor) -> Tensor:
     """Return `left @ right` without TF32 rounding. Use this function to compute coordinates."""
     return (as_factor(left) @ as_factor(right)).to(left.dtype)
 
@@ -68,7 +68,7 @@ def is_being_captured(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def widen(tensor: Tensor) -> Tensor:
+def at_least_float32(tensor: Tensor) -> Tensor:
     """Convert `tensor` to float32, unless it is already float32 or float64."""
     return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 

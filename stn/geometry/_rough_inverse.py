@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 import stn.functional as SF
-from stn._base.sizes import are_fixed
+from stn._base.sizes import are_constant
 from stn.backends._specs import Sampling
 from stn.functional._ops.sample import sample_image_grad_op
 from stn.geometry._numerics import channels_to_end, constant
-from stn.geometry.coordinates import identity_theta, lattice
+from stn.geometry.coordinates import identity_theta, pixel_centers
 
 _MIN_NODES = 2**10
 # A grid with this many nodes is allowed even when there are only a few points to invert.
@@ -33,7 +33,7 @@ def node_counts(resolution: tuple[int, ...], points: int) -> tuple[int, ...]:
     than inverting the given number of `points`.
     """
     ndim = len(resolution)
-    if not are_fixed(points, *resolution):
+    if not are_constant(points, *resolution):
         return (32,) * ndim
     budget = max(points / 2**ndim, _MIN_NODE_BUDGET)
     needed = max(math.prod(resolution), points / 2**ndim, _MIN_NODES)
@@ -47,7 +47,7 @@ def rough_inverse(grid: Tensor) -> Callable[[Tensor], Tensor]:
     `grid` is the mapping's sampling grid, of shape (N, *size, ndim).
     """
     size = [int(side) for side in grid.shape[1:-1]]
-    inverse_shifts = (constant(lattice, tuple(size), False, like=grid) - grid).nan_to_num(
+    inverse_shifts = (constant(pixel_centers, tuple(size), False, like=grid) - grid).nan_to_num(
         0.0, 0.0, 0.0
     )
     weighted_shifts = torch.cat(

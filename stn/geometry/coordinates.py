@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from stn._base.checks import SizeLike, as_size
-from stn._base.sizes import are_fixed, largest
-from stn.geometry._numerics import as_factor, constant, full_precision, widen
+from stn._base.sizes import are_constant, largest
+from stn.geometry._numerics import as_factor, at_least_float32, constant, full_precision
 
 
 def axis_positions(side: int, align_corners: bool) -> Tensor:
@@ -21,7 +21,7 @@ def axis_positions(side: int, align_corners: bool) -> Tensor:
     return doubled / extent(side, align_corners)
 
 
-def lattice(size: tuple[int, ...], align_corners: bool) -> Tensor:
+def pixel_centers(size: tuple[int, ...], align_corners: bool) -> Tensor:
     """Return the normalized position of every pixel center, as (*size, ndim) in float64."""
     axes = torch.meshgrid([axis_positions(side, align_corners) for side in size], indexing="ij")
     return torch.stack(axes[::-1], dim=-1)
@@ -46,7 +46,7 @@ def identity_theta(ndim: int) -> Tensor:
 
 def vector(*values: float) -> Tensor:
     """Return `values` as a 1D float64 tensor. The values may be symbolic during export."""
-    if are_fixed(*values):
+    if are_constant(*values):
         return torch.tensor(values, dtype=torch.float64)
     return torch.stack([torch.ones((), dtype=torch.float64) * value for value in values])
 
@@ -61,7 +61,7 @@ def _pixel_scale(points: Tensor, size: SizeLike, align_corners: bool) -> tuple[T
     if points.dim() == 0 or points.shape[-1] not in (2, 3):
         raise ValueError(f"points must have shape (..., 2) or (..., 3), got {tuple(points.shape)}")
     sides = as_size("size", size, points.shape[-1])
-    matrix = constant(_normalized_to_pixels, sides, align_corners, like=widen(points))
+    matrix = constant(_normalized_to_pixels, sides, align_corners, like=at_least_float32(points))
     return matrix.diagonal()[:-1], matrix[:-1, -1]
 
 
@@ -80,7 +80,7 @@ def to_pixels(points: Tensor, size: SizeLike, align_corners: bool = False) -> Te
     Raises:
         ValueError: If the last dimension of `points` is not 2 or 3, or `size` does not match it.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.geometry import to_pixels
         >>> to_pixels(torch.tensor([0.0, 0.0]), (48, 64)).tolist()  # The center of the image.
@@ -108,7 +108,7 @@ def to_normalized(points: Tensor, size: SizeLike, align_corners: bool = False) -
     Raises:
         ValueError: If the last dimension of `points` is not 2 or 3, or `size` does not match it.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.geometry import to_normalized
         >>> to_normalized(torch.tensor([0.0, 0.0]), (2, 4)).tolist()  # The first pixel's center.
@@ -158,7 +158,7 @@ def _to_pixel_matrices(
     ndim = matrix_ndim(name, matrix)
     source = as_size("input_size", input_size, ndim)
     target = source if output_size is None else as_size("output_size", output_size, ndim)
-    like = as_factor(widen(matrix))
+    like = as_factor(at_least_float32(matrix))
     return (
         constant(_normalized_to_pixels, source, align_corners, like=like),
         constant(_normalized_to_pixels, target, align_corners, like=like),
@@ -189,7 +189,7 @@ def to_pixel_matrix(
     Raises:
         ValueError: If `theta` has another shape, or one of its matrices is singular.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.geometry import to_pixel_matrix
         >>> theta = torch.tensor([[[1.0, 0.0, 0.5], [0.0, 1.0, 0.0]]])
@@ -199,7 +199,7 @@ def to_pixel_matrix(
     source, target = _to_pixel_matrices("theta", theta, input_size, output_size, align_corners)
     with full_precision(theta):
         matrix = target @ invert("theta", homogeneous(theta.to(target.dtype))) @ source.inverse()
-    return matrix[:, : theta.shape[1]].to(widen(theta).dtype)
+    return matrix[:, : theta.shape[1]].to(at_least_float32(theta).dtype)
 
 
 def from_pixel_matrix(
@@ -226,7 +226,7 @@ def from_pixel_matrix(
     Raises:
         ValueError: If `matrix` has another shape, or one of its matrices is singular.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.geometry import from_pixel_matrix
         >>> shift_left = torch.tensor([[[1.0, 0.0, -8.0], [0.0, 1.0, 0.0]]])
@@ -236,4 +236,4 @@ def from_pixel_matrix(
     source, target = _to_pixel_matrices("matrix", matrix, input_size, output_size, align_corners)
     with full_precision(matrix):
         theta = source.inverse() @ invert("matrix", homogeneous(matrix.to(target.dtype))) @ target
-    return theta[:, : matrix.shape[1]].to(widen(matrix).dtype)
+    return theta[:, : matrix.shape[1]].to(at_least_float32(matrix).dtype)

@@ -13,9 +13,15 @@ from stn._base.checks import SizeLike, as_size, check_count
 from stn._base.sizes import surely_equal
 from stn.functional._ops.formula import evaluate
 from stn.geometry._newton import solve
-from stn.geometry._numerics import channels_to_end, constant, full_precision, product, widen
+from stn.geometry._numerics import (
+    at_least_float32,
+    channels_to_end,
+    constant,
+    full_precision,
+    precise_matmul,
+)
 from stn.geometry._rough_inverse import node_counts, rough_inverse
-from stn.geometry.coordinates import homogeneous, invert, lattice, matrix_ndim
+from stn.geometry.coordinates import homogeneous, invert, matrix_ndim, pixel_centers
 
 
 class Mapping(ABC):
@@ -32,7 +38,7 @@ class Mapping(ABC):
             sets the batch size, dtype and device. Half precision is converted to float32.
         ndim: 2 for images, 3 for volumes.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.geometry import Mapping
         >>> class Shift(Mapping):
@@ -46,7 +52,7 @@ class Mapping(ABC):
     """
 
     def __init__(self, coefficients: Tensor, ndim: int) -> None:
-        self.coefficients = widen(coefficients)
+        self.coefficients = at_least_float32(coefficients)
         self.ndim = ndim
 
     @abstractmethod
@@ -126,7 +132,7 @@ class Mapping(ABC):
         """
         low, high = self._batched("boxes", boxes, 2 * self.ndim).unsqueeze(-2).chunk(2, dim=-1)
         # A mapping can curve the edges of a box, so map a grid of points and not only the corners.
-        probes = constant(lattice, (17,) * self.ndim, True, like=low).flatten(0, -2)
+        probes = constant(pixel_centers, (17,) * self.ndim, True, like=low).flatten(0, -2)
         points = self.to_input(torch.lerp(low, high, (probes + 1) / 2))
         return torch.cat([points.amin(-2), points.amax(-2)], dim=-1)
 
@@ -239,7 +245,9 @@ class Mapping(ABC):
         return Chain(self, other)
 
     def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
-        return self.to_input(constant(lattice, size, align_corners, like=self.coefficients)[None])
+        return self.to_input(
+            constant(pixel_centers, size, align_corners, like=self.coefficients)[None]
+        )
 
     def _sample(
         self, input: Tensor, size: tuple[int, ...], align_corners: bool, options: dict[str, Any]
@@ -296,7 +304,7 @@ class MatrixMapping(Mapping):
     Raises:
         ValueError: If `theta` has another shape.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.geometry import MatrixMapping
         >>> zoom_in = MatrixMapping(torch.tensor([[[0.5, 0.0, 0.0], [0.0, 0.5, 0.0]]]))
@@ -331,7 +339,10 @@ class MatrixMapping(Mapping):
 
     def map_points(self, points: Tensor) -> Tensor:
         """Apply the matrices to normalized output points (N, P, ndim)."""
-        mapped = product(points, self.theta[:, :, :-1].transpose(1, 2)) + self.theta[:, None, :, -1]
+        mapped = (
+            precise_matmul(points, self.theta[:, :, :-1].transpose(1, 2))
+            + self.theta[:, None, :, -1]
+        )
         if self.is_affine:
             return mapped
         # Avoid dividing by a homogeneous coordinate of 0. Such a point then lands far outside the
@@ -355,7 +366,7 @@ class MatrixMapping(Mapping):
         left = self.theta if other.is_affine else self.matrix
         dtype = torch.promote_types(left.dtype, other.theta.dtype)
         with full_precision(left):
-            return MatrixMapping(product(left.to(dtype), other.matrix.to(dtype)))
+            return MatrixMapping(precise_matmul(left.to(dtype), other.matrix.to(dtype)))
 
     def _sample(
         self, input: Tensor, size: tuple[int, ...], align_corners: bool, options: dict[str, Any]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stn._base.checks import SizeLike, as_size
 from stn.geometry._numerics import constant, determinant
-from stn.geometry.coordinates import aspect_of, lattice, vector
+from stn.geometry.coordinates import aspect_of, pixel_centers, vector
 from stn.geometry.mapping import Mapping
 
 
@@ -23,7 +23,7 @@ class Deformation:
         image_size: The size of the image that the mapping warps, (H, W) or (D, H, W). Only the
             aspect ratio matters. The default is a square or a cube.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.geometry import Deformation, MatrixMapping
         >>> zoom_in = MatrixMapping(torch.tensor([[[0.5, 0.0, 0.0], [0.0, 0.5, 0.0]]]))
@@ -37,7 +37,7 @@ class Deformation:
         size = tuple(max(side, 3) for side in motion.resolution)
         aspect = aspect_of(as_size("image_size", image_size, mapping.ndim))
         grid = motion.grid(size)
-        identity_grid = constant(lattice, size, False, like=grid)
+        identity_grid = constant(pixel_centers, size, False, like=grid)
         self._displacement = (grid - identity_grid) * constant(vector, *aspect, like=grid)
         self._spacings = [2 * a / side for a, side in zip(aspect, size[::-1], strict=True)]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from stn.geometry._numerics import constant, widen
-from stn.geometry.coordinates import aspect_of, lattice, vector
+from stn.geometry._numerics import at_least_float32, constant
+from stn.geometry.coordinates import aspect_of, pixel_centers, vector
 from stn.geometry.mapping import MatrixMapping
 
 
@@ -30,7 +30,7 @@ def rotate(images: Tensor, angles: Tensor | float) -> Tensor:
     The corners that the rotation exposes are filled by reflection.
     """
     if not isinstance(angles, Tensor):
-        angles = constant(vector, angles, like=widen(images[:0]))
+        angles = constant(vector, angles, like=at_least_float32(images[:0]))
     return rotation_mapping(angles, aspect_of(images.shape[2:])).sample(
         images, padding_mode="reflection"
     )
@@ -45,5 +45,5 @@ def inscribed_disk(images: Tensor) -> Tensor:
 
 
 def _disk_mask(height: int, width: int) -> Tensor:
-    pixels = lattice((height, width), False) * vector(width, height) / 2
+    pixels = pixel_centers((height, width), False) * vector(width, height) / 2
     return (min(height, width) / 2 - pixels.norm(dim=-1)).clamp(0, 1)

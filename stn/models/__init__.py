@@ -69,7 +69,7 @@ _MODELS = Registry[nn.Module](
 def names() -> list[str]:
     """Return the model names that `create` accepts.
 
-    Example:
+    Examples:
         >>> import stn.models
         >>> "st_cnn" in stn.models.names()
         True
@@ -89,7 +89,7 @@ def options(name: str) -> dict[str, Any]:
     Raises:
         ValueError: If `name` is unknown.
 
-    Example:
+    Examples:
         >>> import stn.models
         >>> stn.models.options("st_cnn")["transform"]
         'affine'
@@ -161,7 +161,7 @@ def create(
         ValueError: If the name or an option is unknown, or a value is invalid.
         OSError: If the weights of a pretrained backbone cannot be downloaded.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import stn.models
         >>> model = stn.models.create("st_cnn", 3, (48, 64), num_classes=5, transform="tps")

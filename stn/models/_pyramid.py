@@ -12,8 +12,8 @@ from torch import Tensor, nn
 import stn.functional as SF
 from stn._base.checks import check_count, check_counts
 from stn.geometry import Diffeomorphic, FieldMapping, Mapping, Transform
-from stn.geometry._numerics import constant, widen
-from stn.geometry.coordinates import lattice
+from stn.geometry._numerics import at_least_float32, constant
+from stn.geometry.coordinates import pixel_centers
 from stn.geometry.transforms.fields import _pixels_per_unit, resize
 from stn.models import _parts
 from stn.models._parts import Size
@@ -91,7 +91,7 @@ def _as_one_field(mapping: Mapping) -> FieldMapping:
     This keeps the cost of a level from growing with the number of levels before it.
     """
     grid = mapping.grid(mapping.resolution)
-    shifts = grid - constant(lattice, mapping.resolution, False, like=grid)
+    shifts = grid - constant(pixel_centers, mapping.resolution, False, like=grid)
     return FieldMapping(shifts.movedim(grid.dim() - 1, 1))
 
 
@@ -135,7 +135,7 @@ class _PairEncoder(nn.Module):
             self.layers.extend([convolution, nn.LeakyReLU(_NEGATIVE_SLOPE, inplace=True)])
 
     def forward(self, pairs: Tensor) -> Tensor:
-        moving, fixed = widen(self.pool(pairs)).chunk(2, dim=1)
+        moving, fixed = at_least_float32(self.pool(pairs)).chunk(2, dim=1)
         difference = fixed - moving
         mean_difference, gradients = (
             difference.mean(1, keepdim=True),

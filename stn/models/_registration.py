@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stn import geometry
 from stn._base.checks import SizeLike
-from stn.geometry._numerics import widen
+from stn.geometry._numerics import at_least_float32
 from stn.models import _parts
 from stn.models._parts import Size
 from stn.nn import Penalties, SpatialTransformer, TransformerChain, UNetLocalizer
@@ -101,7 +101,7 @@ class AffineDeformableNet(_parts.Model):
 
 
 def _mean_squared_error(first: Tensor, second: Tensor) -> Tensor:
-    return (widen(first) - second).square().flatten(1).mean(1)
+    return (at_least_float32(first) - second).square().flatten(1).mean(1)
 
 
 def check_pairs(in_channels: int) -> int:
@@ -128,6 +128,6 @@ def normalize_brightness(images: Tensor) -> Tensor:
 
     The brightness is estimated as mean(x^2) / mean(x), which a background of zeros does not affect.
     """
-    values = widen(images).flatten(1)
+    values = at_least_float32(images).flatten(1)
     level = values.square().mean(1) / values.mean(1).clamp(min=1e-12)
     return images / level.clamp(min=1e-6).to(images.dtype).view(-1, *[1] * (images.dim() - 1))

@@ -35,7 +35,7 @@ def accelerate(model: Model) -> Model:
     Raises:
         TypeError: If `model` is not an `nn.Module`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import stn.nn
         >>> model = stn.nn.accelerate(torch.nn.Sequential(torch.nn.MaxPool2d(2)))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import stn.functional as SF
 from stn._base.checks import check_count, check_counts
-from stn.geometry._numerics import constant, full_precision, widen
+from stn.geometry._numerics import at_least_float32, constant, full_precision
 from stn.geometry.coordinates import aspect_of
 from stn.geometry.rotation import rotation_mapping
 from stn.nn import _blocks
@@ -43,7 +43,7 @@ class AngleLocalizer(nn.Module):
             far around the circle as the previous one.
         rays: The number of rays, at least 8. The angle is interpolated between the rays.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.nn import AngleLocalizer, SpatialTransformer
         >>> upright_images = torch.rand(8, 3, 32, 32)
@@ -114,10 +114,10 @@ class AngleLocalizer(nn.Module):
         size = tuple(images.shape[2:])
         shrink = max(1, min(size) // (2 * _POINTS_PER_RAY))
         small = SF.adaptive_avg_pool2d(images, [side // shrink for side in size])
-        grid = constant(_ray_grid, self.rays, *size, like=widen(images[:0]))
+        grid = constant(_ray_grid, self.rays, *size, like=at_least_float32(images[:0]))
         rays = SF.grid_sample(small, grid.expand(images.shape[0], -1, -1, -1))
         features = self.layers(rays).transpose(1, 2).flatten(2)
-        return widen(features), widen(self.score(features)[..., 0])
+        return at_least_float32(features), at_least_float32(self.score(features)[..., 0])
 
     def learn_upright(self, images: Tensor, *, steps: int = 600, seed: int = 0) -> float:
         """Train the localizer to treat the given images as upright. No labels are needed.

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from stn.geometry._numerics import (
+    at_least_float32,
     channels_to_end,
     constant,
     full_precision,
-    product,
+    precise_matmul,
     unflatten,
-    widen,
 )
-from stn.geometry.coordinates import lattice, vector
+from stn.geometry.coordinates import pixel_centers, vector
 from stn.nn._head import Projection
 
 # The logits are multiplied by this factor, so that a heat map develops a peak within the first few
@@ -71,21 +71,21 @@ class PeakFinder(nn.Module):
         size, weight = tuple(features.shape[2:]), self.score.weight
         with full_precision(features):
             cells = channels_to_end(features).flatten(1, -2).to(weight.dtype)
-            logits = widen(self.score(cells)).transpose(1, 2)
-            positions = constant(lattice, size, False, like=logits).flatten(0, -2)
-            saliency = _saliency(widen(cells).detach())
+            logits = at_least_float32(self.score(cells)).transpose(1, 2)
+            positions = constant(pixel_centers, size, False, like=logits).flatten(0, -2)
+            saliency = _saliency(at_least_float32(cells).detach())
             if self.prior is None:
                 weights = (logits * _SHARPNESS + saliency).softmax(2)
             else:
-                prior = widen(
+                prior = at_least_float32(
                     self.prior(torch.cat([positions, positions * positions], 1).to(weight.dtype))
                 )
                 logits = logits[:, :-1] + logits[:, -1:] + prior.transpose(0, 1)
                 weights = self._sequential_heatmaps(logits * _SHARPNESS + saliency, positions)
-            pooled = (weights @ widen(cells)).flatten(1) * (
+            pooled = (weights @ at_least_float32(cells)).flatten(1) * (
                 4 / (expected * len(self.half_sizes))
             ) ** 0.5
-            return Peaks(unflatten(weights, 2, size), product(weights, positions), pooled)
+            return Peaks(unflatten(weights, 2, size), precise_matmul(weights, positions), pooled)
 
     def _sequential_heatmaps(self, logits: Tensor, positions: Tensor) -> Tensor:
         """Compute the glimpses' heat maps in order, each avoiding the centroids of earlier ones."""
@@ -95,7 +95,7 @@ class PeakFinder(nn.Module):
             maps.append(
                 (logits[:, index] + bias - _COLUMN_PRIOR * column_offset * column_offset).softmax(1)
             )
-            offsets = positions - product(maps[-1].detach(), positions)[:, None]
+            offsets = positions - precise_matmul(maps[-1].detach(), positions)[:, None]
             distances = (offsets / constant(vector, *half_size, like=positions)).square().sum(2)
             bias = bias - _REVISIT_PENALTY * (-2 * distances).exp()
         return torch.stack(maps, dim=1)

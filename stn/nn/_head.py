@@ -12,11 +12,11 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from stn._base.checks import check_number
 from stn.geometry._numerics import (
     as_factor,
+    at_least_float32,
     channels_to_end,
     constant,
     full_precision,
     unflatten,
-    widen,
 )
 from stn.geometry.coordinates import vector
 from stn.geometry.transforms.base import Transform
@@ -152,7 +152,7 @@ def _column(values: tuple[float, ...], rank: int) -> Tensor:
 
 
 def _apply(linear: Projection, features: Tensor) -> Tensor:
-    return widen(linear(features.to(linear.weight.dtype)))
+    return at_least_float32(linear(features.to(linear.weight.dtype)))
 
 
 def _check_bounds(bounds: float | Sequence[float] | None, count: int) -> tuple[float, ...] | None:

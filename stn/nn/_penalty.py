@@ -31,7 +31,7 @@ def penalty(steps: Iterable[Step]) -> Tensor | float:
         RuntimeError: If a layer with penalties ran inside a reentrant `torch.utils.checkpoint`,
             where the penalties would have no gradient.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.nn import ConvLocalizer, SpatialTransformer, penalty, record
         >>> layer = SpatialTransformer(ConvLocalizer(1), penalties={"identity": 0.1})

@@ -27,7 +27,7 @@ def record(model: nn.Module) -> Iterator[list[Step]]:
         A list that receives one `Step` for each glimpse (warped view) that a layer produces, in the
         order of the calls.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import stn
         >>> model = stn.models.create("st_cnn", penalties={"scale": 0.1})
@@ -37,11 +37,11 @@ def record(model: nn.Module) -> Iterator[list[Step]]:
         >>> len(steps)
         1
     """
-    with _recording(_transformers_of(model)) as steps:
+    with _recording(_find_transformers(model)) as steps:
         yield steps
 
 
-def _transformers_of(model: nn.Module) -> list[SpatialTransformer]:
+def _find_transformers(model: nn.Module) -> list[SpatialTransformer]:
     return [module for module in model.modules() if isinstance(module, SpatialTransformer)]
 
 
@@ -74,7 +74,7 @@ def localizer_parameters(model: nn.Module) -> list[nn.Parameter]:
         The parameters of every `SpatialTransformer` in `model`, and of every other submodule that
         is named `localizer`. Each parameter is listed once.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import stn
         >>> model = stn.models.create("st_cnn")

@@ -44,7 +44,7 @@ class ConvLocalizer(_FixedSizeLocalizer):
         batch_norm: Whether to use batch norm. Disable it if the localizer runs several times in one
             forward pass, because one set of running statistics cannot describe all of those inputs.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.nn import ConvLocalizer
         >>> ConvLocalizer(3)(torch.rand(2, 3, 48, 64)).shape
@@ -85,7 +85,7 @@ class MLPLocalizer(_FixedSizeLocalizer):
         size: The size in pixels to which the input is average-pooled first.
         ndim: 2 for images, 3 for volumes.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.nn import MLPLocalizer
         >>> MLPLocalizer(1)(torch.rand(2, 1, 28, 28)).shape
@@ -127,7 +127,7 @@ class HeatmapLocalizer(_FixedSizeLocalizer):
         batch_norm: Whether to use batch norm. Disable it if the localizer runs several times in one
             forward pass, because one set of running statistics cannot describe all of those inputs.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.nn import HeatmapLocalizer, SpatialTransformer
         >>> layer = SpatialTransformer(HeatmapLocalizer(3), "attention", size=32)
@@ -192,7 +192,7 @@ class UNetLocalizer(nn.Module):
         stride: The downsampling factor from the input to the feature map. Sizes are rounded up.
         ndim: 2 for images, 3 for volumes.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.nn import UNetLocalizer
         >>> UNetLocalizer(1)(torch.rand(2, 1, 48, 64)).shape

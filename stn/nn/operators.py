@@ -253,7 +253,7 @@ class SymmetricPad1d(_SymmetricPad):
     Args:
         padding: The number of values to add: one integer for both sides, or (left, right).
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.nn import SymmetricPad1d
         >>> SymmetricPad1d(2)(torch.tensor([[[1.0, 2.0, 3.0]]])).tolist()
@@ -272,7 +272,7 @@ class SymmetricPad2d(_SymmetricPad):
         padding: The number of pixels to add: one integer for all sides, or
             (left, right, top, bottom).
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.nn import SymmetricPad2d
         >>> SymmetricPad2d((1, 1, 2, 0))(torch.rand(1, 3, 8, 8)).shape
@@ -291,7 +291,7 @@ class SymmetricPad3d(_SymmetricPad):
         padding: The number of voxels to add: one integer for all sides, or (left, right, top,
             bottom, front, back).
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.nn import SymmetricPad3d
         >>> SymmetricPad3d(1)(torch.rand(1, 1, 4, 4, 4)).shape

@@ -39,7 +39,7 @@ class Penalties:
     Raises:
         ValueError: If a weight is negative or not finite.
 
-    Example:
+    Examples:
         >>> from stn.nn import ConvLocalizer, Penalties, SpatialTransformer
         >>> layer = SpatialTransformer(ConvLocalizer(1), "tps", penalties=Penalties(bending=0.01))
         >>> layer.penalties.bending

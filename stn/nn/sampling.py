@@ -39,7 +39,7 @@ class GridSample(_Configured):
         antialias: Whether to read from a mipmap where the grid shrinks the image. This option
             requires the "bilinear" mode.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.nn import GridSample
         >>> row, grid = torch.tensor([[[[0.0, 10.0]]]]), torch.tensor([[[[0.25, 0.0]]]])
@@ -94,7 +94,7 @@ class Warp(_Configured):
         antialias: Whether to read from a mipmap where the warp shrinks the image. This option
             requires the "bilinear" mode.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.nn import Warp
         >>> mirror = torch.tensor([[[-1.0, 0.0, 0.0], [0.0, 1.0, 0.0]]])
@@ -147,7 +147,7 @@ class AffineGrid(_Configured):
     Raises:
         ValueError: If `size` is not a sequence of two or three numbers.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.nn import AffineGrid
         >>> AffineGrid((1, 2))(torch.eye(2, 3)[None]).tolist()
@@ -179,7 +179,7 @@ class Flip(_Configured):
     Args:
         dims: The dimension or dimensions to reverse. Negative numbers count from the end.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.nn import Flip
         >>> Flip(-1)(torch.tensor([[1, 2, 3]])).tolist()
@@ -204,7 +204,7 @@ class GaussianBlur(_Configured):
             which preserves its mean.
         truncate: The radius of the filter in standard deviations. It is rounded to whole pixels.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.nn import GaussianBlur
         >>> dot = torch.tensor([[[[0.0, 0.0, 1.0, 0.0, 0.0]]]])

@@ -21,7 +21,7 @@ class LNCC(_Configured):
             as flat, and scores 0. The default suits values from 0 to 1.
         reduction: "mean" returns the weighted mean score, and "none" each pixel's weighted score.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.nn import LNCC
         >>> image = torch.linspace(0, 1, 256).view(1, 1, 16, 16)
@@ -59,7 +59,7 @@ class MutualInformation(_Configured):
             By default each channel of each image uses its own range within the mask.
         reduction: "mean" returns the mean score, and "none" one score per sample and channel.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.nn import MutualInformation
         >>> ramp = torch.linspace(0, 1, 32).expand(1, 1, 32, 32)
@@ -100,7 +100,7 @@ class Dice(_Configured):
         reduction: "mean" averages over the regions that occur in at least one of the two
             segmentations. "none" returns one score per sample and region.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.nn import Dice
         >>> small = torch.tensor([[[[1.0, 0.0], [0.0, 0.0]]]])

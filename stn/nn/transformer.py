@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 import stn.functional as SF
 from stn import geometry
-from stn.functional._ops.index import ValidIndex
 from stn._base.checks import SizeLike, as_size, check_count, check_name, check_number
-from stn._base.sizes import are_fixed
-from stn._base.torch_private import inside_function
+from stn._base.sizes import are_constant
+from stn._base.torch_private import inside_autograd_function
+from stn.functional._ops.index import ValidIndex
 from stn.geometry import Mapping, MatrixMapping, Transform
-from stn.geometry._numerics import constant, full_precision, product
+from stn.geometry._numerics import constant, full_precision, precise_matmul, unflatten
 from stn.geometry.coordinates import aspect_of, identity_theta, vector
 from stn.geometry.rotation import rotation_mapping
 from stn.geometry.transforms.matrices import translation_mapping
@@ -132,7 +132,7 @@ class SpatialTransformer(nn.Module):
         TypeError: If `localizer` is not an `nn.Module`.
         ValueError: If a name is unknown, or an argument has an invalid value or shape.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.nn import ConvLocalizer, SpatialTransformer
         >>> layer = SpatialTransformer(ConvLocalizer(3), "similarity", size=32)
@@ -303,13 +303,13 @@ class SpatialTransformer(nn.Module):
         return f"size={self.size}, glimpses={self.glimpses}"
 
     def _sample_glimpses(self, input: Tensor, mappings: list[Mapping]) -> Tensor:
-        """Sample all glimpses in one call, and return them with the shape (N, glimpses, C, *size)."""
+        """Sample all glimpses in one call. The result has shape (N, glimpses, C, *size)."""
         size = self.size or tuple(input.shape[2:])
         thetas = [m.theta for m in mappings if isinstance(m, MatrixMapping)]
         sources = torch.stack(thetas or [m.grid(size, self.align_corners) for m in mappings], dim=1)
         images = torch.arange(input.shape[0], device=input.device)
         index = ValidIndex(images[:, None].expand(sources.shape[:2]).flatten())
-        options = self.sampling | {"align_corners": self.align_corners, "index": index}
+        options: dict[str, Any] = dict(self.sampling, align_corners=self.align_corners, index=index)
         if thetas:
             output = SF.warp(input, sources.flatten(0, 1), size, **options)
         else:
@@ -318,7 +318,10 @@ class SpatialTransformer(nn.Module):
 
     def _record(self, fields: tuple[Any, ...], rotated_updates: list[Mapping] | None) -> None:
         step = Step(*fields)
-        if not (torch.is_grad_enabled() or torch.compiler.is_compiling()) and inside_function():
+        if (
+            not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+            and inside_autograd_function()
+        ):
             step = UntrackedStep(*fields)
         elif rotated_updates:
             step = EquivarianceStep(*fields)
@@ -411,7 +414,7 @@ class _Window:
     def aspect(self, image: tuple[float, ...]) -> tuple[float, ...]:
         """Return the lengths of the window's axes, given the lengths of the image's axes."""
         # torch cannot export the square root of a symbolic number, so use tensors in that case.
-        if not are_fixed(*image):
+        if not are_constant(*image):
             image = vector(*image).unbind()  # type: ignore[assignment]
         return tuple(
             sum((row[axis] * image[i]) ** 2 for i, row in enumerate(self.rows)) ** 0.5
@@ -428,7 +431,7 @@ class _Window:
         """
         inverse = constant(_theta, *map(tuple, self.inverse_columns), like=shift)[0]
         with full_precision(shift):
-            return translation_mapping(product(shift, inverse), len(self.rows))
+            return translation_mapping(precise_matmul(shift, inverse), len(self.rows))
 
 
 def _theta(*rows: tuple[float, ...]) -> Tensor:
@@ -480,7 +483,7 @@ class TransformerChain(nn.Module):
         TypeError: If there is no layer, or a layer is not a `SpatialTransformer`.
         ValueError: If a layer that sets `glimpses` would run before the end of the chain.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.nn import ConvLocalizer, SpatialTransformer, TransformerChain
         >>> chain = TransformerChain(

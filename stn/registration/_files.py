@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from stn._base.errors import InputError, first_line
-from stn._base.files import replacing
+from stn._base.files import atomic_write
 from stn.data import readers
 from stn.data.preprocessing import Preprocessing
 from stn.data.readers.scan import MILLIMETERS, ScanFile, decode_scan, import_nibabel
@@ -147,7 +147,7 @@ def write(path: Path, values: Tensor, grid: VoxelGrid, storage: Storage) -> None
     if is_nifti:
         write_nifti(path, array, grid, storage, _LABEL_INTENT if storage.labels else 0)
         return
-    with replacing(path) as scratch, scratch.open("wb") as file:
+    with atomic_write(path) as scratch, scratch.open("wb") as file:
         if path.suffix.lower() == ".npy":
             np.save(file, array)
         else:
@@ -196,7 +196,7 @@ def write_nifti(
     image.header.set_xyzt_units(grid.unit)
     image.header.set_slope_inter(storage.slope, storage.offset)
     image.header.set_intent(intent)
-    with replacing(path) as scratch, scratch.open("wb") as file:
+    with atomic_write(path) as scratch, scratch.open("wb") as file:
         if not path.name.lower().endswith(".gz"):
             image.to_stream(file)
             return

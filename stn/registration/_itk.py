@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from stn._base.errors import InputError, first_line
-from stn._base.files import replacing
+from stn._base.files import atomic_write
 from stn.registration._files import Storage, decode_file, grid_of, write_nifti
 from stn.registration._grid import VoxelGrid, checked_matrix, identity
 
@@ -72,7 +72,7 @@ def write_matrix(path: Path, matrix: Tensor) -> None:
     ndim = len(matrix) - 1
     numbers = torch.cat([matrix[:-1, :-1].flatten(), matrix[:-1, -1]]).tolist()
     variables = {f"AffineTransform_double_{ndim}_{ndim}": numbers, "fixed": [0.0] * ndim}
-    with replacing(path) as scratch, scratch.open("wb") as file:
+    with atomic_write(path) as scratch, scratch.open("wb") as file:
         for name, values in variables.items():
             file.write(
                 _MATLAB_HEADER.pack(0, len(values), 1, 0, len(name) + 1) + name.encode() + b"\0"

@@ -53,7 +53,7 @@ def load_alignment(
     Raises:
         stn.InputError: If a file is missing, damaged, or of an unsupported kind.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> from pathlib import Path
         >>> from stn.registration import load_alignment

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from stn._base.errors import InputError
-from stn._checkpoints.header import reading_of
-from stn._checkpoints.opening import Allow, open_checkpoint, restore_parts
+from stn._checkpoints.header import with_saved_range
+from stn._checkpoints.opening import Allow, open_checkpoint, restore_network_and_task
 from stn.data.preprocessing import Preprocessing, centered, fit_values, to_unit
 from stn.data.readers.scan import upright, upright_axes
 from stn.registration._grid import VoxelGrid, identity
@@ -25,14 +25,14 @@ class RegistrationNetwork:
 
     def __init__(self, checkpoint: str | os.PathLike[str], allow: Allow, grid: VoxelGrid) -> None:
         stored = open_checkpoint(checkpoint)
-        self._model, task = restore_parts(stored, allow)
+        self._model, task = restore_network_and_task(stored, allow)
         if not isinstance(task, Registration):
             raise InputError(f"{checkpoint} was trained for {stored['task']}, not for registration")
         self._mapping_of = task.mapping_of
         channels, *size = stored["input_shape"]
         if len(size) != grid.ndim:
             raise InputError(f"{checkpoint} was trained in {len(size)}D, but fixed is {grid}")
-        trained = reading_of(stored["data"], Preprocessing.parse(**stored["preprocessing"]))
+        trained = with_saved_range(stored["data"], Preprocessing.parse(**stored["preprocessing"]))
         self._size = tuple(size)
         self._target = replace(
             trained, channels=channels // 2, image_size=self._size, unscaled_size=trained.image_size

@@ -97,7 +97,7 @@ def register(
         stn.InputError: If a scan can't be read, is constant or is too large for memory, if the two
             scans have incompatible coordinates, or if an option is invalid.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.registration import register
         >>> x, y = torch.meshgrid([torch.arange(64.0)] * 2, indexing="xy")

@@ -37,7 +37,7 @@ class Scan:
         stn.InputError: If `affine` is not an invertible affine matrix, or if the shape of `values`
             is invalid or ambiguous. For example, (3, H, W) could be a color image or a volume.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.registration import Scan
         >>> Scan(torch.zeros(4, 5, 6), torch.diag(torch.tensor([1.0, 1.0, 3.0, 1.0])))
@@ -132,7 +132,7 @@ def read_scan(
         stn.InputError: If the file is damaged, holds a series of volumes or is too large for
             memory, or if its qform and sform conflict and `form` is not given.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> import numpy as np
         >>> from stn.registration import read_scan

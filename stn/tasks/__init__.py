@@ -64,7 +64,7 @@ def create(name: str, **options: Any) -> Task:
     Raises:
         ValueError: If the name is unknown, or an option has an invalid value.
 
-    Example:
+    Examples:
         >>> import stn
         >>> stn.tasks.create("regression", headline="mae").headline
         'mae'
@@ -72,13 +72,13 @@ def create(name: str, **options: Any) -> Task:
     return _TASKS.create(name, **options)
 
 
-def _name_of(task: Task) -> str:
+def _registered_name(task: Task) -> str:
     """Return the task's registered name, or the import path of its class if it has none."""
     registered = (name for name, kind in _TASKS.members.items() if kind is type(task))
     return next(registered, dotted_name(type(task)))
 
 
-def _declared_by(component: object) -> str:
+def _task_name_of(component: object) -> str:
     """Return the `task` attribute of a model, model class or distortion.
 
     An object that names no task is assumed to be for classification.

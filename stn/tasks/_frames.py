@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stn._base.errors import InputError
-from stn.data.points import refuse_points
+from stn.data.points import check_points
 from stn.data.samples import Sample, Samples
 
 # Each EXIF orientation as an operation on normalized (x, y): (swaps x and y, sign of x, sign of y).
@@ -85,7 +85,7 @@ def check_points_near_image(pixels: Tensor, headings: Sequence[str], samples: Sa
     longest = torch.tensor([max(size) for size in samples.sizes]).view(-1, 1, 1)
     far = ((pixels - longest / 2).abs() > 1.5 * longest).any(2)
     problem = "lies far outside the image; give points in pixels, and leave missing points empty"
-    refuse_points(far, headings, samples, problem)
+    check_points(far, headings, samples, problem)
 
 
 def input_to_file_matrix(sample: Sample, frame: str | None) -> Tensor:

@@ -12,7 +12,7 @@ from stn._base.errors import InputError, list_briefly
 from stn.data.samples import Samples
 
 
-def number_labels(samples: Samples, spellings: str | None) -> tuple[Tensor, list[str]]:
+def labels_to_indices(samples: Samples, spellings: str | None) -> tuple[Tensor, list[str]]:
     """Return each sample's class index, and the sorted class names.
 
     The names are sorted numerically if all of them are integers.

@@ -84,7 +84,7 @@ class Task(ABC):
             before it starts.
         has_summary: Whether `stn train` collects `details` on the test split and calls `summarize`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import stn
         >>> class AbsoluteError(stn.tasks.Task):

@@ -19,10 +19,10 @@ from stn._base.statistics import wilson_interval
 from stn.data.columns import FOR_NUMBERS
 from stn.data.distortions._base import Distortion
 from stn.data.samples import Sample, Samples
-from stn.geometry._numerics import constant, widen
+from stn.geometry._numerics import at_least_float32, constant
 from stn.geometry.coordinates import vector
 from stn.tasks import _calibration, _class_report
-from stn.tasks._labels import are_measurements, class_indices_of, number_labels, reordered_lists
+from stn.tasks._labels import are_measurements, class_indices_of, labels_to_indices, reordered_lists
 from stn.tasks._unequal import (
     ClassWeights,
     balanced_metrics,
@@ -62,7 +62,7 @@ class Classification(Task):
     Raises:
         ValueError: If `spellings` or `headline` has an unknown value.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import stn
         >>> logits, labels = torch.tensor([[2.0, 0.0], [1.0, 0.0]]), torch.tensor([0, 1])
@@ -115,7 +115,7 @@ class Classification(Task):
 
     def read_all(self, samples: Samples) -> Tensor:
         """Return each sample's class index, and record the class names if none are known yet."""
-        labels, names = number_labels(
+        labels, names = labels_to_indices(
             samples, self.spellings or ("keep" if self.source_classes else None)
         )
         if self.source_classes:
@@ -205,7 +205,7 @@ class Classification(Task):
             return F.cross_entropy(logits, labels, label_smoothing=smoothing)
         # Divide by the total weight here. With label smoothing, torch's own weighted mean calls
         # masked_select, which makes the CPU wait for the GPU.
-        weights = constant(vector, *self.loss_weights, like=widen(logits))
+        weights = constant(vector, *self.loss_weights, like=at_least_float32(logits))
         total = F.cross_entropy(logits, labels, weights, reduction="sum", label_smoothing=smoothing)
         return total / (weights[labels.clamp(min=0)] * (labels >= 0)).sum()
 

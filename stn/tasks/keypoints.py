@@ -13,13 +13,13 @@ from stn._base.checks import check_name, check_number
 from stn._base.errors import InputError, list_briefly, unknown
 from stn._base.files import write_table
 from stn.data import readers
-from stn.data.distortions._augmenting_warps import Flip
+from stn.data.distortions._augmenting_warps import RandomFlip
 from stn.data.distortions._base import Distortion, sides
 from stn.data.points import numbered_headings, point_names, read_points
 from stn.data.preprocessing import Size
 from stn.data.samples import Sample, Samples
 from stn.geometry import Mapping, to_normalized, to_pixels
-from stn.geometry._numerics import constant, widen
+from stn.geometry._numerics import at_least_float32, constant
 from stn.geometry.coordinates import vector
 from stn.tasks._figures import draw_examples
 from stn.tasks._frames import (
@@ -65,7 +65,7 @@ class Keypoints(Task):
         ValueError: If `frame` or `units` is unknown, a pair does not have two points, or
             `threshold` is not positive.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import stn
         >>> task = stn.tasks.Keypoints()
@@ -175,7 +175,7 @@ class Keypoints(Task):
     def check_distortion(self, key: str, distortion: Distortion | None) -> None:
         """Raise `InputError` if the distortion is unsuitable, such as a flip without `pairs`."""
         super().check_distortion(key, distortion)
-        if isinstance(distortion, Flip) and self._pairs is None and len(self.columns) > 2:
+        if isinstance(distortion, RandomFlip) and self._pairs is None and len(self.columns) > 2:
             raise InputError(
                 "a flip swaps left and right points; list such pairs, as in "
                 "task.pairs=[[left_eye,right_eye]], or set task.pairs=[] if there are none"
@@ -194,7 +194,7 @@ class Keypoints(Task):
 
     def _stages(self, outputs: Tensor) -> Tensor:
         """Convert the model's outputs to normalized points of shape (N, stages, points, 2)."""
-        outputs = widen(outputs)
+        outputs = at_least_float32(outputs)
         if outputs.dim() == 4:
             return outputs
         mean = constant(vector, *(self.mean_shape or [0.0]), like=outputs)
@@ -213,7 +213,7 @@ class Keypoints(Task):
 
         The coordinates of missing points are set to 0.
         """
-        points, units = widen(targets[..., :2]), targets[..., 2:]
+        points, units = at_least_float32(targets[..., :2]), targets[..., 2:]
         if not units.numel():
             self.output_size = 2 * points.shape[1]
             self.name_outputs(self.output_size)

@@ -17,13 +17,13 @@ from stn.data.distortions._base import Distortion
 from stn.data.preprocessing import Preprocessing, Size
 from stn.data.samples import Sample, Samples
 from stn.geometry import FieldMapping, Mapping
-from stn.geometry._numerics import constant, determinant, widen
+from stn.geometry._numerics import at_least_float32, constant, determinant
 from stn.geometry.coordinates import vector
 from stn.geometry.transforms.fields import _pixels_per_unit
 from stn.models._registration import normalize_brightness
 from stn.nn import record
 from stn.tasks import _subjects
-from stn.tasks._labels import number_labels
+from stn.tasks._labels import labels_to_indices
 from stn.tasks.base import Task, require_outputs, wrong_task_error
 
 _MSE_WEIGHT = 10  # The weight of the squared difference, relative to the local correlation.
@@ -60,7 +60,7 @@ class Registration(Task):
     Raises:
         ValueError: If `metric` is unknown, or `labels` is not two different strings.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import stn
         >>> image = torch.linspace(0, 1, 256).view(1, 1, 16, 16)
@@ -136,7 +136,7 @@ class Registration(Task):
                 _subjects.mark_missing(maps, samples)
             return maps
         try:
-            labels, names = number_labels(samples, "keep")
+            labels, names = labels_to_indices(samples, "keep")
         except InputError:
             labels, names = torch.zeros(len(samples), dtype=torch.int64), []
         self.class_names = self.source_classes = self.source_classes or names
@@ -232,7 +232,10 @@ class Registration(Task):
                 return self._model_with_loss.loss(inputs, outputs)
             return self._image_errors(inputs, outputs, targets)["error"].mean()
         require_outputs("a field", outputs, [inputs.dim() - 2, *inputs.shape[2:]])
-        field, (moving, fixed) = widen(outputs), map(normalize_brightness, inputs.chunk(2, dim=1))
+        field, (moving, fixed) = (
+            at_least_float32(outputs),
+            map(normalize_brightness, inputs.chunk(2, dim=1)),
+        )
         roughness = sum(field.diff(dim=dim).square().mean() for dim in range(2, field.dim()))
         error = self._dissimilarity(
             _warp(moving, field), fixed, self._valid_mask(targets, field)
@@ -324,7 +327,7 @@ class Registration(Task):
         # The model's mapping is not available here, so the mask of missing voxels is not warped.
         known = self._valid_mask(targets)
         return {
-            "error": self._dissimilarity(widen(aligned), fixed, known),
+            "error": self._dissimilarity(at_least_float32(aligned), fixed, known),
             "error_before": self._dissimilarity(moving, fixed, known),
         }
 

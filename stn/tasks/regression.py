@@ -41,7 +41,7 @@ class Regression(Task):
     Raises:
         ValueError: If `loss` or `headline` has an unknown value.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import stn
         >>> task = stn.tasks.Regression(loss="mae")

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from stn._base.checks import check_name
 from stn._base.errors import InputError
 from stn._base.files import write_table
-from stn.data.names import composed
+from stn.data.names import normalized_name
 from stn.data.samples import Sample, Samples
 from stn.tasks._figures import draw_examples, families_for
 from stn.tasks.base import Results, Task, require_outputs
@@ -50,7 +50,7 @@ class Text(Task):
     Raises:
         ValueError: If `pattern` is not a valid regular expression, or `direction` is unknown.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import stn
         >>> logits = torch.eye(3)[torch.tensor([[1, 1, 0, 1, 2]])]  # a, a, blank, a, b
@@ -83,7 +83,7 @@ class Text(Task):
             raise ValueError(
                 f"pattern is not a regular expression: {pattern!r} ({error})"
             ) from error
-        self.alphabet = sorted(set(composed(alphabet or "")))
+        self.alphabet = sorted(set(normalized_name(alphabet or "")))
         self.output_size = 1 + len(self.alphabet)
         # The most CTC steps that any label needs, and a description of that label for errors.
         self._longest = 0, ""
@@ -110,7 +110,9 @@ class Text(Task):
                     f"{samples.source} has no labels, and no file names to read them from; give "
                     "a label for each sample"
                 )
-            if not (match := re.search(self._pattern or _STEM, composed(samples.name(index)))):
+            if not (
+                match := re.search(self._pattern or _STEM, normalized_name(samples.name(index)))
+            ):
                 raise InputError(
                     f"{where}: task.pattern doesn't match {samples.name(index)}; change the "
                     "pattern, or rename the file"
@@ -269,7 +271,7 @@ class Text(Task):
 
 def _normalized(label: str) -> str:
     """Remove differences that an image can't show, by normalizing Unicode and whitespace."""
-    return re.sub(r"\s", " ", composed(label))
+    return re.sub(r"\s", " ", normalized_name(label))
 
 
 def _code_points(labels: Sequence[str]) -> Tensor:

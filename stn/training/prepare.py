@@ -10,7 +10,7 @@ from stn._base import devices
 from stn._base.errors import InputError, first_line, unknown
 from stn._base.memory import require_memory
 from stn._base.settings import check_arguments
-from stn._checkpoints.fine_tuning import take_weights
+from stn._checkpoints.fine_tuning import copy_matching_weights
 from stn._checkpoints.format import Checkpoint
 from stn._checkpoints.models import (
     Description,
@@ -20,8 +20,8 @@ from stn._checkpoints.models import (
     without_download,
 )
 from stn._checkpoints.opening import open_checkpoint
-from stn.data.sources import Listing
-from stn.tasks import Task, _declared_by, _name_of
+from stn.data.sources import ListedSamples
+from stn.tasks import Task, _registered_name, _task_name_of
 from stn.training._config.schema import Train
 from stn.training._loop.sums import Sums
 from stn.training._loop.task_choice import make_task
@@ -37,7 +37,10 @@ class BuiltModel(NamedTuple):
 
 
 def read_data(
-    settings: Train, task: Task, resumed: Checkpoint | None = None, listing: Listing | None = None
+    settings: Train,
+    task: Task,
+    resumed: Checkpoint | None = None,
+    listing: ListedSamples | None = None,
 ) -> TaskData:
     """Read the data and split it.
 
@@ -64,7 +67,7 @@ def make_model(settings: Train, data: TaskData, device: torch.device) -> BuiltMo
     if settings.channels_last:
         to_channels_last(model, device)
     if settings.init and not settings.resume:
-        take_weights(model, open_checkpoint(settings.init), settings.init)
+        copy_matching_weights(model, open_checkpoint(settings.init), settings.init)
     return BuiltModel(model, description, metrics)
 
 
@@ -72,13 +75,13 @@ def choose_task(settings: Train, resumed: Checkpoint | None = None) -> Task:
     """Return the task that the config names, or else the task that the model is registered for."""
     name, factory = str(settings.model.name), factory_of(settings.model.name)
     if resumed:  # a resumed run keeps the task that it started with
-        default = _declared_by(factory) if "." in resumed["task"] else resumed["task"]
+        default = _task_name_of(factory) if "." in resumed["task"] else resumed["task"]
         task = make_task(settings.task, settings.loss, default)
         task.on_load_checkpoint(resumed)
         return task
     in_zoo, options = name in stn.models.names(), settings.model.others
     check_arguments(factory, options, "model.", stn.models.options(name) if in_zoo else None)
-    default = stn.models._task_of(name, options) if in_zoo else _declared_by(factory)
+    default = stn.models._task_of(name, options) if in_zoo else _task_name_of(factory)
     return make_task(settings.task, settings.loss, default)
 
 
@@ -105,10 +108,10 @@ def _build_model(settings: Train, data: TaskData, outputs: int) -> tuple[nn.Modu
         advice = "lower model.hidden, model.widths or data.image_size"
         require_memory(3 * 4 * count, f"model {name}, with {count:,} parameters,", advice)
     torch.manual_seed(settings.seed)
-    model, task = build_model(description), _name_of(data.task)
-    if settings.task.name is None and _declared_by(model) not in (task, "classification"):
+    model, task = build_model(description), _registered_name(data.task)
+    if settings.task.name is None and _task_name_of(model) not in (task, "classification"):
         raise InputError(
-            f"the model is made for {_declared_by(model)}, but the task is {task}; choose the "
+            f"the model is made for {_task_name_of(model)}, but the task is {task}; choose the "
             "task explicitly with task="
         )
     return model, description

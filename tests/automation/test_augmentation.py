@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from stn._automation import augmentation, trials
-from stn.data.collection import Collection
+from stn.data.collection import SampleCollection
 from stn.training import compose, train
 from tests import inspection, runs
 from tests.automation.helpers import run, stored
@@ -77,12 +77,12 @@ def test_trials_see_only_training_images_and_leave_the_run_as_it_would_be(
     tmp_path, shapes, monkeypatch
 ):
     monkeypatch.setattr(augmentation, "_MIN_RUN_STEPS", 1)
-    read, seen = Collection.read, set()
+    read, seen = SampleCollection.read, set()
 
     def choose_noting(settings, data):
         with monkeypatch.context() as patch:
             patch.setattr(
-                Collection, "read", lambda self, i: seen.update(i.tolist()) or read(self, i)
+                SampleCollection, "read", lambda self, i: seen.update(i.tolist()) or read(self, i)
             )
             augmentation.choose_augmentation(settings, data)
         training, validation = (set(data.splits[name].tolist()) for name in ("train", "val"))

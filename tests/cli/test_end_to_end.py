@@ -12,7 +12,7 @@ from tests.images import CLASSES, clean_folder, drawing, messy_folder
 from tests.runs import (
     QUIET,
     SMALL_MODEL,
-    own_files,
+    image_folder_overrides,
     rows,
     same_weights,
     saved_step,
@@ -25,7 +25,13 @@ def test_from_a_messy_folder_through_a_kill_to_onnxruntime(tmp_path, monkeypatch
     onnxruntime = pytest.importorskip("onnxruntime")
     monkeypatch.chdir(tmp_path)
     messy_folder(tmp_path / "my photos, 2024")
-    train = ["train", *SMALL_MODEL, *QUIET, *own_files("my photos, 2024"), "trainer.max_epochs=25"]
+    train = [
+        "train",
+        *SMALL_MODEL,
+        *QUIET,
+        *image_folder_overrides("my photos, 2024"),
+        "trainer.max_epochs=25",
+    ]
     with started(*train, "output_dir=run", log=tmp_path / "log") as process:
         wait_until(lambda: saved_step("run") > 0, process, tmp_path / "log")
         process.send_signal(signal.SIGSTOP)
@@ -59,7 +65,7 @@ def test_memory_stays_bounded_with_ten_times_as_many_images(tmp_path):
             image = images[i % len(images)]
             (tmp_path / f"{count}/{image.parent.name}").mkdir(parents=True, exist_ok=True)
             os.link(image, tmp_path / f"{count}/{image.parent.name}/{i}.png")
-        data = [*own_files(count), "data.image_size=64", "data.batch_size=64"]
+        data = [*image_folder_overrides(count), "data.image_size=64", "data.batch_size=64"]
         arguments = ["train", *SMALL_MODEL, *QUIET, *data, "trainer.max_epochs=1"]
         with started(*arguments, log=tmp_path / "log") as process:
             _, status, usage = os.wait4(process.pid, 0)

@@ -115,7 +115,7 @@ def lost_negations(image):
     return found
 
 
-class NotingBackend(Backend):
+class VariantLoggingBackend(Backend):
     """Computes on the CPU, and logs the CUDA variants it would use to the file $STN_NOTES."""
 
     name = "cuda"

@@ -65,7 +65,7 @@ def test_only_the_usual_image_gradient_depends_on_the_order(emulate):
 @pytest.mark.cuda_host
 def test_the_native_path_follows_the_switch():
     x = image((2, 2, 30, 31))
-    with backends.serving("emulator-native"):
+    with backends.using_backend("emulator-native"):
         runs = [with_gradients("warp", x, 0.25 * mild_affine(x)) for _ in range(2)]
         with deterministic():
             runs += [with_gradients("warp", x, 0.25 * mild_affine(x)) for _ in range(2)]

@@ -194,7 +194,10 @@ def test_the_doctor_lists_what_was_checked(process):
     with pytest.warns(FallbackWarning):
         checks = {check.name: check for check in _report.report()}
     assert checks["cpu variants"].ok
-    assert " agree with the reference implementation on a test card (affine_grid 1," in checks["cpu variants"].detail
+    assert (
+        " agree with the reference implementation on a test card (affine_grid 1,"
+        in checks["cpu variants"].detail
+    )
     (failed,) = (check for check in checks.values() if not check.ok)
     assert failed.name.startswith("cpu fold[") and "values are off" in failed.detail
 
@@ -236,7 +239,7 @@ def test_large_calls_have_stand_ins(monkeypatch, input):
             assert stand_in and variant in stand_in.variants, variant
             sizes[variant] = stand_in.elements
 
-    monkeypatch.setattr(first_use, "ask", ask)
+    monkeypatch.setattr(first_use, "check_before_launch", ask)
     found = machine_code.variants.__wrapped__(90, input, names=tuple(CALLS))
     assert set(sizes) == set(found) and sorted(sizes.values())[len(sizes) // 2] <= 2**15
 
@@ -262,7 +265,10 @@ def test_the_variants_of_huge_calls_are_checked_too(process):
         outputs = op.empty_outputs(args)
         with deterministic(op is sample_image_grad_op):
             _, launches = op.program(args, outputs, _select.choose("cpu").native)
-            assert first_use.ask(op, args, outputs, launches) is first_use.Permission.GIVEN
+            assert (
+                first_use.check_before_launch(op, args, outputs, launches)
+                is first_use.Permission.GIVEN
+            )
         for variant in map(str, launches.variants):
             assert wide in variant and card.verdicts.of(variant).outcome == PASSED
 

@@ -90,7 +90,7 @@ def test_dividing_by_multiplying_is_exact_below_two_to_the_31():
 def test_the_native_path_replans_for_misaligned_tensors(name):
     x = image((2, 8, 10, 12), channels_last=name.startswith("warp"))
     shifted = torch.empty(x.numel() + 1)[1:].as_strided(x.shape, x.stride()).copy_(x)
-    with backends.serving("emulator-native"):  # this backend rejects misaligned accesses
+    with backends.using_backend("emulator-native"):  # this backend rejects misaligned accesses
         for tensor in (x, x, shifted, shifted):
             assert_like_torch(name, x, with_gradients(name, tensor))
         assert all(backends.extension().known())

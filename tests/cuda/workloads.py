@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import stn.functional as SF
-from stn.functional._ops.index import ValidIndex
 from stn.functional._ops.fields import advect_op, displace_op, force_op, least_jacobian_op
+from stn.functional._ops.index import ValidIndex
 
 # The input shapes for the stream and determinism tests on a real GPU, which is fast enough for
 # them.

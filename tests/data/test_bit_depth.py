@@ -81,7 +81,7 @@ def test_prediction_reads_16_bit_images_as_training_did(tmp_path):
     for i in range(12):
         (folder := tmp_path / "scans" / "ab"[i % 2]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(drawing(i % 2, i)[..., 0].astype(np.uint16) * 4).save(folder / f"{i}.png")
-    options = [*runs.own_files(tmp_path / "scans"), "trainer.max_epochs=1"]
+    options = [*runs.image_folder_overrides(tmp_path / "scans"), "trainer.max_epochs=1"]
     runs.run(tmp_path / "run", *options)
     rows = predict(
         compose([f"checkpoint={tmp_path}/run", f"input={tmp_path}/scans"], command="predict")

@@ -2,13 +2,13 @@ import csv
 
 import pytest
 
-from stn._base.files import replacing, write_table
+from stn._base.files import atomic_write, write_table
 
 
 def test_the_old_file_stays_until_the_new_one_is_whole(tmp_path):
     path = tmp_path / "file"
     path.write_text("old")
-    with pytest.raises(KeyError), replacing(path) as scratch:
+    with pytest.raises(KeyError), atomic_write(path) as scratch:
         assert scratch.parent == tmp_path
         scratch.write_text("half")
         raise KeyError

@@ -9,7 +9,7 @@ from PIL import Image
 from stn import InputError
 from stn.data.preprocessing import Preprocessing
 from stn.data.readers import decode
-from tests.images import drawing, opened, save_turned
+from tests.images import drawing, opened, save_with_exif_rotation
 
 COLOR = drawing(0, 0, (12, 18))
 GRAY = COLOR[..., 0]
@@ -44,7 +44,7 @@ def test_a_palette_gives_its_colors_and_white_where_transparent(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif"])
 def test_exif_rotation_is_applied_once(tmp_path, name):
-    save_turned(Image.fromarray(COLOR), tmp_path / name)
+    save_with_exif_rotation(Image.fromarray(COLOR), tmp_path / name)
     assert np.array_equal(read(tmp_path / name), COLOR)
 
 

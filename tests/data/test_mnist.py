@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from stn import InputError
-from stn.data.collect import Scan, collect
+from stn.data.collect import CollectOptions, collect
 from stn.data.sources.mnist import FASHION_MNIST, FILES, MNIST
 from stn.data.spec import DataSpec, Request
 from tests.images import idx_files, idx_folder, labels_of, opened
@@ -22,7 +22,7 @@ SMALL = dataclasses.replace(
 
 def read(idx_set, root, download=True, **settings):
     spec = DataSpec(root=root, download=download, **settings)
-    return collect(idx_set.list_samples(Request(spec)), {}, spec.preprocessing, Scan())
+    return collect(idx_set.list_samples(Request(spec)), {}, spec.preprocessing, CollectOptions())
 
 
 def holds_content(collection):

@@ -5,7 +5,7 @@ import pytest
 from stn import InputError
 from stn.data.sources.table import list_samples
 from stn.data.spec import DataSpec, Request
-from stn.tasks._labels import number_labels
+from stn.tasks._labels import labels_to_indices
 from tests.images import opened
 
 EXPECTED = [("img/a b.png", "café"), ("img/é.jpg", "3")]
@@ -21,7 +21,7 @@ def listed(tmp_path):
         (tmp_path / "list.csv").write_bytes(text.encode(encoding))
         spec = DataSpec(path_column=path, label_column=label, encoding=declared)
         samples = list_samples(tmp_path / "list.csv", Request(spec))
-        labels, names = number_labels(samples, None)
+        labels, names = labels_to_indices(samples, None)
         paths = [path.removeprefix(f"{tmp_path}/") for path in samples.store.paths]
         return [(path, names[label]) for path, label in zip(paths, labels, strict=True)]
 
@@ -141,9 +141,9 @@ def test_labels_that_differ_only_in_spelling_are_not_guessed(tmp_path, variant, 
     (file := tmp_path / "list.csv").write_text("\n".join(rows))
     samples = list_samples(file, Request(DataSpec()))
     with pytest.raises(InputError, match=rf": {other}/{variant}; set task\.spellings"):
-        number_labels(samples, None)
-    assert len(number_labels(samples, "keep")[1]) == 4
-    labels, names = number_labels(samples, "merge")
+        labels_to_indices(samples, None)
+    assert len(labels_to_indices(samples, "keep")[1]) == 4
+    labels, names = labels_to_indices(samples, "merge")
     assert [names[label] for label in labels] == [other] * 3 + ["a", "A"]
 
 

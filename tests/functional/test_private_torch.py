@@ -9,7 +9,7 @@ from stn._base import torch_private
 from stn.backends import _calls
 
 GONE = {
-    **{name: value for name, value in torch_private.STAND_INS.items() if "cuda" not in name},
+    **{name: value for name, value in torch_private.FALLBACKS.items() if "cuda" not in name},
     "_KNOWS_LEVEL": False,
     "_HAS_EXPORT_FLAG": False,
     "_PLAIN_KEYS": frozenset(),

@@ -17,6 +17,8 @@ from tests.functional.test_sampling import (
 from tests.support import oracle
 from tests.support.draw import assert_near, assert_same_gradients
 
+pytestmark = pytest.mark.filterwarnings("ignore:Since version 1.3.0")
+
 
 @pytest.mark.sharded
 def test_values_and_gradients_match_those_of_copied_images(device, cases):
@@ -38,7 +40,10 @@ def test_values_and_gradients_match_those_of_copied_images(device, cases):
         exact_inputs = [t.double().requires_grad_() for t in (image, source)]
         grid = oracle.matrix_grid(exact_inputs[1], size, corners) if is_matrix else exact_inputs[1]
         pixels = oracle.to_pixels(grid, image.shape[2:], corners)
-        exact, mask = expected(exact_inputs[0][index], pixels, options), oracle.clear_of_kinks(pixels)
+        exact, mask = (
+            expected(exact_inputs[0][index], pixels, options),
+            oracle.clear_of_kinks(pixels),
+        )
         assert_near(ours * mask.to(device), exact * mask, noise=2e-4)
         assert_same_gradients(draw, ours, inputs, exact, exact_inputs, mask=mask, noise=1e-3)
 
@@ -59,7 +64,9 @@ def test_boxes_match_roi_align_with_one_sample_per_bin(device, threads, layout, 
     maps = maps.to(device, memory_format=layout).requires_grad_()
     ours = MatrixMapping(theta.to(device)).sample(maps, 7, index=index)
     assert_near(ours, exact)
-    grads = [torch.autograd.grad(y, x, y.detach())[0] for x, y in ((maps, ours), (exact_maps, exact))]
+    grads = [
+        torch.autograd.grad(y, x, y.detach())[0] for x, y in ((maps, ours), (exact_maps, exact))
+    ]
     assert_near(*grads)
 
 

@@ -102,7 +102,7 @@ def test_a_compiled_product_is_one_graph_and_accurate_under_tf32():
         seen.append(graph.code)
         return graph
 
-    compiled = torch.compile(_numerics.product, fullgraph=True, backend=recording_backend)
+    compiled = torch.compile(_numerics.precise_matmul, fullgraph=True, backend=recording_backend)
     torch.set_float32_matmul_precision("high")
     try:
         assert compiled(torch.eye(2), torch.eye(2)).dtype == torch.float32

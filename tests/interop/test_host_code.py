@@ -17,7 +17,7 @@ import stn.functional as SF
 from stn.nn import ConvLocalizer, SpatialTransformer, UNetLocalizer, penalty, record
 from stn.training import compose, predict
 from stn.training.watch import save_warps
-from tests.nn.helpers import unsettle
+from tests.nn.helpers import randomize_heads
 
 close = torch.testing.assert_close
 every_transform = pytest.mark.parametrize("name", stn.geometry.names())
@@ -39,7 +39,7 @@ def model_of(name):
 @every_transform
 def test_monai_tensors(name):
     MetaTensor = pytest.importorskip("monai.data").MetaTensor
-    layer, images = unsettle(layer_of(name)), torch.rand(2, 1, 9, 12)
+    layer, images = randomize_heads(layer_of(name)), torch.rand(2, 1, 9, 12)
     output = layer(MetaTensor(images, meta={"patient": 7}))
     assert output.meta["patient"] == 7
     close(output.as_tensor(), layer(images))
@@ -82,7 +82,7 @@ def test_lbfgs_lowers_a_loss(name):
 
 @every_transform
 def test_built_on_the_meta_device_then_loaded(name):
-    trained, images = unsettle(layer_of(name)), torch.rand(2, 1, 9, 12)
+    trained, images = randomize_heads(layer_of(name)), torch.rand(2, 1, 9, 12)
     with torch.device("meta"):
         layer = layer_of(name)
         assert layer(images.to("meta")).is_meta
@@ -110,7 +110,7 @@ def test_dtensors_and_fsdp(mesh):
     close(SF.flip(spread, [0, 2]).full_tensor(), images.flip(0, 2))
     for name in ("affine", "similarity", "tps"):
         localizer = stn.nn.MLPLocalizer(1, [4], size=4)
-        layer = unsettle(SpatialTransformer(localizer, name))
+        layer = randomize_heads(SpatialTransformer(localizer, name))
         expected = layer(images)
         (grad,) = torch.autograd.grad(expected.sum(), layer.head.linear.weight)
         output = distribute_module(layer, mesh)(spread)
@@ -147,7 +147,7 @@ def test_hessians_twice(name):
 
 
 def test_penalties_under_checkpoints():
-    layer = unsettle(layer_of("affine", penalties={"scale": 1}))
+    layer = randomize_heads(layer_of("affine", penalties={"scale": 1}))
     images, grads = torch.rand(2, 1, 9, 12, requires_grad=True), []
     for call in (layer, lambda x: checkpoint(layer, x, use_reentrant=False)):
         with record(layer) as steps:

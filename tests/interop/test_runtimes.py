@@ -7,7 +7,7 @@ import torch
 
 import stn
 from stn.nn import ConvLocalizer, HeatmapLocalizer, SpatialTransformer, UNetLocalizer
-from tests.nn.helpers import unsettle
+from tests.nn.helpers import randomize_heads
 
 onnxruntime = pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -26,10 +26,10 @@ def layer_of(name, size=None):
     torch.manual_seed(0)
     if name == "heatmap":
         localizer = HeatmapLocalizer(2, [4], size=8)
-        return unsettle(SpatialTransformer(localizer, "similarity", size), 0.1).eval()
+        return randomize_heads(SpatialTransformer(localizer, "similarity", size), 0.1).eval()
     is_dense = stn.geometry.create(name).shape is None
     localizer = UNetLocalizer(2, [4]) if is_dense else ConvLocalizer(2, [4], 4, size=8)
-    return unsettle(SpatialTransformer(localizer, name, size), 0.05).eval()
+    return randomize_heads(SpatialTransformer(localizer, name, size), 0.05).eval()
 
 
 def smooth(shape):
@@ -83,7 +83,7 @@ def test_the_tracing_exporter_at_any_size(name):
 )
 def test_the_tracing_exporter_on_the_zoo(name):
     shape = (2, 2, 9, 10, 12) if name == "st_3d" else (2, 2, 24, 94)
-    model, images = unsettle(stn.models.create(name, 2, shape[2:])).eval(), torch.rand(shape)
+    model, images = randomize_heads(stn.models.create(name, 2, shape[2:])).eval(), torch.rand(shape)
     file = io.BytesIO()
     torch.onnx.export(model, (images,), file, dynamo=False, opset_version=20)
     torch.testing.assert_close(runner(file.getvalue())(images), model(images), atol=1e-3, rtol=1e-3)

@@ -9,7 +9,7 @@ import yaml
 from stn import geometry, models
 from stn.cli import main
 from stn.nn import SpatialTransformer, localizer_parameters, penalty, record
-from tests.nn.helpers import assert_compiles, assert_every_parameter_learns, unsettle
+from tests.nn.helpers import assert_compiles, assert_every_parameter_learns, randomize_heads
 
 close = torch.testing.assert_close
 every_model = pytest.mark.parametrize("name", models.names())
@@ -55,7 +55,7 @@ def test_starts_at_the_identity_and_every_parameter_learns(name):
 @every_model
 def test_state_dict_round_trip(name):
     (trained, x), (fresh, _) = build(name), build(name)
-    unsettle(trained)(x)
+    randomize_heads(trained)(x)
     fresh.load_state_dict(trained.state_dict())
     assert torch.equal(fresh.eval()(x), trained.eval()(x))
     close(fresh(x[:1]), trained(x)[:1], atol=1e-4, rtol=1e-4)
@@ -70,20 +70,20 @@ def test_compiles(name):
     if name == "st_backbone":
         # Replace the torchvision backbone, because tracing it would take most of this file's time.
         model.backbone = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 20 * 26, 512))
-    assert_compiles(unsettle(model).eval(), x)
+    assert_compiles(randomize_heads(model).eval(), x)
 
 
 @pytest.mark.slow
 @every_model
 def test_compiles_with_inductor(name):
     model, x = build(name)
-    assert_compiles(unsettle(model).eval(), x, backend="inductor")
+    assert_compiles(randomize_heads(model).eval(), x, backend="inductor")
 
 
 @every_model
 def test_bfloat16_autocast(name):
     model, x = build(name)
-    expected = unsettle(model).eval()(x)
+    expected = randomize_heads(model).eval()(x)
     with torch.autocast("cpu", torch.bfloat16):
         output = model(x)
     close(output.float(), expected, atol=0.1, rtol=0.05)
@@ -115,7 +115,7 @@ def test_the_remedies_that_a_collapse_warning_names_exist(name):
         assert not localizer_parameters(build(name)[0])
         return
     model, x = build(name, bounds=0.01, penalties={"scale": 0.1, "identity": 0.1, "folding": 1})
-    with record(unsettle(model, strength=10)) as steps:
+    with record(randomize_heads(model, strength=10)) as steps:
         model(x)
     assert 0 < penalty(steps) < 0.01
 
@@ -144,7 +144,7 @@ def test_baselines_read_sequences(name):
 
 def test_refinement_composes_two_transformers():
     model, x = build("st_cnn", transform="attention", refine="rigid", start=0.8, bounds=[1, 1, 1])
-    with record(unsettle(model)) as steps:
+    with record(randomize_heads(model)) as steps:
         model(x)
     first, second = steps
     assert second.input is x

@@ -5,7 +5,7 @@ import torch
 from stn.nn import SpatialTransformer
 
 
-def unsettle(model, strength=0.03):
+def randomize_heads(model, strength=0.03):
     """Randomize the head of every transformer, so that it is no longer the identity."""
     for layer in model.modules():
         if isinstance(layer, SpatialTransformer):

@@ -23,7 +23,7 @@ from stn.nn import (
     record,
 )
 from tests.geometry.helpers import CASES, SIZES, every_transform, pixel_centers
-from tests.nn.helpers import assert_compiles, assert_every_parameter_learns, unsettle
+from tests.nn.helpers import assert_compiles, assert_every_parameter_learns, randomize_heads
 
 close = torch.testing.assert_close
 
@@ -66,7 +66,7 @@ def test_starts_at_the_identity_and_learns(name, ndim, features, returns):
 
 @every_transform
 def test_state_dict_round_trip_into_a_lazy_layer(name, ndim):
-    trained, fresh, x = unsettle(build(name, ndim)), build(name, ndim, None), images(ndim)
+    trained, fresh, x = randomize_heads(build(name, ndim)), build(name, ndim, None), images(ndim)
     file = io.BytesIO()
     torch.save(trained.state_dict(), file)
     file.seek(0)
@@ -80,12 +80,12 @@ def test_state_dict_round_trip_into_a_lazy_layer(name, ndim):
     [pytest.param(*case, marks=[pytest.mark.slow] * (case[1] == 3)) for case in CASES],
 )
 def test_compiles(name, ndim):
-    assert_compiles(unsettle(build(name, ndim, start=0.9, bounds=1.0)), images(ndim))
+    assert_compiles(randomize_heads(build(name, ndim, start=0.9, bounds=1.0)), images(ndim))
 
 
 @every_transform
 def test_coordinates_stay_float32_under_autocast(name, ndim):
-    layer, x = unsettle(build(name, ndim)), images(ndim)
+    layer, x = randomize_heads(build(name, ndim)), images(ndim)
     with torch.autocast("cpu", torch.bfloat16):
         output, mapping = layer(x, return_mapping=True)
         grid = mapping.grid(5)
@@ -105,7 +105,7 @@ def test_a_layer_in_another_dtype_is_still_the_identity(name, dtype):
 
 @every_transform
 def test_glimpses_are_separate_views_of_one_input(name, ndim):
-    layer, x = unsettle(build(name, ndim, size=6, glimpses=2)), images(ndim)
+    layer, x = randomize_heads(build(name, ndim, size=6, glimpses=2)), images(ndim)
     with record(layer) as steps:
         output, mappings = layer(x, return_mapping=True)
     assert output.shape == (3, 2, 2, *[6] * ndim)
@@ -139,7 +139,7 @@ def test_matrices_go_through_the_fused_warp(name, monkeypatch):
     ],
 )
 def test_sampling_options_are_passed_on(name, size, start, options):
-    layer, x = unsettle(build(name, size=size, start=start, **options), 0.3), images()
+    layer, x = randomize_heads(build(name, size=size, start=start, **options), 0.3), images()
     options = {"align_corners": False, **options}
     grid = layer.locate(x).grid(size, options["align_corners"])
     close(layer(x), SF.grid_sample(x, grid, **options), atol=1e-4, rtol=0)
@@ -174,7 +174,7 @@ def test_bounds_hold_however_large_the_weights():
 
 @pytest.mark.parametrize("kind", ["identity", "scale", "bending", "folding", "smoothness"])
 def test_descending_a_penalty_lowers_it(kind):
-    layer, x = unsettle(build("tps", penalties={kind: 2.0}), 0.3), images()
+    layer, x = randomize_heads(build("tps", penalties={kind: 2.0}), 0.3), images()
     optimizer, values = torch.optim.Adam(layer.head.parameters(), 0.02), []
     for _ in range(25):
         with record(layer) as steps:
@@ -215,7 +215,7 @@ def test_equivariance_is_zero_only_if_the_window_rotates_with_the_image(ndim):
 @every_transform
 def test_every_penalty_has_a_gradient_with_every_transform(name, ndim):
     weights = {field.name: 1.0 for field in dataclasses.fields(Penalties)}
-    layer = unsettle(build(name, ndim, penalties=weights, glimpses=2, start=0.8))
+    layer = randomize_heads(build(name, ndim, penalties=weights, glimpses=2, start=0.8))
     with record(layer) as steps:
         layer(images(ndim))
     penalty(steps).backward()
@@ -235,7 +235,7 @@ def test_penalties_add_up_over_layers_and_ignore_the_start():
 
 
 def test_recording_nests_ends_and_survives_compilation():
-    layer, x = unsettle(build(penalties={"scale": 1.0})), images()
+    layer, x = randomize_heads(build(penalties={"scale": 1.0})), images()
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     with record(layer) as outer:
         layer(x)

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import stn
 from stn.backends import _calls, _cpu, _select
 from tests.cuda.emulator import EMULATORS
-from tests.cuda.machine_code import NotingBackend
+from tests.cuda.machine_code import VariantLoggingBackend
 from tests.support.remote import RemoteBackend
 
 GPUS = ["cuda", "cuda-python"] if torch.version.cuda and torch.cuda.is_available() else []
@@ -37,7 +37,7 @@ def extension():
 
 
 @contextlib.contextmanager
-def serving(name):
+def using_backend(name):
     """Activate the named backend, and yield the device to put tensors on."""
     python = name.endswith("-python") or name in ("reference", "emulator") or "/" in name
     name = name.removesuffix("-python")
@@ -52,7 +52,7 @@ def serving(name):
         if "/" in name:
             backend = stack.enter_context(RemoteBackend(name))
         elif name == "noting":  # for `scripts/check_gpu --prepare`
-            backend = NotingBackend()
+            backend = VariantLoggingBackend()
         elif name in EMULATORS:
             backend = EMULATORS[name]()
         else:

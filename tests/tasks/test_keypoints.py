@@ -9,7 +9,7 @@ from PIL import Image
 import stn
 from stn.tasks import Keypoints, Sample
 from stn.training import DataModule, compose
-from tests.images import save_turned
+from tests.images import save_with_exif_rotation
 from tests.pages import CORNERS, page, run_walk_through
 from tests.runs import rows
 
@@ -210,7 +210,7 @@ def test_the_frame_is_the_one_that_the_points_fit(tmp_path, point, frame, expect
     lines = ["path,x,y"]
     for i in range(6):
         image = Image.fromarray(np.random.RandomState(i).randint(0, 256, (40, 20), np.uint8))
-        save_turned(image, tmp_path / f"{i}.png")
+        save_with_exif_rotation(image, tmp_path / f"{i}.png")
         lines.append(f"{i}.png,{point[0]},{point[1]}")
     (tmp_path / "dots.csv").write_text("\n".join(lines))
     if frame is None:

@@ -13,7 +13,7 @@ from PIL import Image
 import stn
 from stn.cli import main
 from stn.training import DataModule, compose
-from tests.images import save_turned
+from tests.images import save_with_exif_rotation
 from tests.runs import QUIET, rows
 from tests.support.paths import REPOSITORY
 
@@ -46,7 +46,7 @@ def write_streets(root, count=24, size=None):
         split = ("val", "test", "train", "train")[i % 4]
         (root / split).mkdir(parents=True, exist_ok=True)
         image, mask = scene(i, size)
-        save_turned(Image.fromarray(image), root / f"{split}/{i}.jpg")
+        save_with_exif_rotation(Image.fromarray(image), root / f"{split}/{i}.jpg")
         Image.fromarray(mask).save(root / f"mask{i}.png")
         lines.append(f"{split}/{i}.jpg;MASK{i}.png;{split}")
     (root / "list.csv").write_text("\n".join(lines))

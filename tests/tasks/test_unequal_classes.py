@@ -76,6 +76,8 @@ def test_a_balanced_metric_picks_the_best_checkpoint(tmp_path, headline):
 
 def test_balance_evens_out_an_epoch(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.zeros((250, 4, 4)), y=np.arange(250) < 25)
-    data = DataModule(compose([*runs.own_files(tmp_path / "a.npz"), "data.balance=equal"])["data"])
+    data = DataModule(
+        compose([*runs.image_folder_overrides(tmp_path / "a.npz"), "data.balance=equal"])["data"]
+    )
     labels = torch.cat([batch.labels for batch in data.train_dataloader()])
     assert labels.bincount().tolist() == [100, 100]

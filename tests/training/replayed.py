@@ -19,7 +19,7 @@ class ReplayedGraph(TorchDispatchMode):
         self.calls, self.before = [], []
 
     @staticmethod
-    def serves(device):
+    def supports(device):
         return True
 
     def on_side_stream(self):

@@ -19,7 +19,7 @@ from tests.runs import (
     TINY,
     at_batch,
     finish,
-    own_files,
+    image_folder_overrides,
     read,
     resume,
     rows,
@@ -85,7 +85,12 @@ def test_divergence_stops_the_run_and_keeps_a_good_checkpoint(tmp_path, poison, 
 
 
 def streamed(root):
-    return [*SMALL_MODEL, *QUIET, *own_files(clean_folder(root, 30)), "data.cache_mb=0"]
+    return [
+        *SMALL_MODEL,
+        *QUIET,
+        *image_folder_overrides(clean_folder(root, 30)),
+        "data.cache_mb=0",
+    ]
 
 
 def test_sigterm_to_the_trainer_and_its_workers_at_once(tmp_path):

@@ -12,8 +12,8 @@ from PIL import Image
 import stn
 from stn import InputError
 from stn.training import compose, evaluate, predict
-from tests.images import CLASSES, clean_folder, drawing, save_turned
-from tests.runs import QUIET, SMALL_MODEL, own_files, rows, run
+from tests.images import CLASSES, clean_folder, drawing, save_with_exif_rotation
+from tests.runs import QUIET, SMALL_MODEL, image_folder_overrides, rows, run
 
 CSV_ESCAPED_CLASSES = ["'=bar", *CLASSES[1:]]
 
@@ -21,7 +21,7 @@ CSV_ESCAPED_CLASSES = ["'=bar", *CLASSES[1:]]
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     root = tmp_path_factory.mktemp("trained")
-    data = own_files(clean_folder(root / "set", 20))
+    data = image_folder_overrides(clean_folder(root / "set", 20))
     summary = run(
         root / "run", *data, "trainer.max_epochs=6", base=[*SMALL_MODEL, *QUIET, "~recipe"]
     )
@@ -85,7 +85,7 @@ def test_predictions_transforms_and_straightened_images(trained, tmp_path, monke
     (tmp_path / "@new").mkdir()
     drawings = [drawing(label, 7, (30, 40)) for label in range(3)]
     for i, pixels in enumerate(drawings):
-        save_turned(Image.fromarray(pixels), tmp_path / f"@new/{i}.png")
+        save_with_exif_rotation(Image.fromarray(pixels), tmp_path / f"@new/{i}.png")
     predicted(
         trained, "@new", "output=out/p.csv", "transforms=t.jsonl", "straightened=s", "batch_size=2"
     )

@@ -10,7 +10,7 @@ import yaml
 from PIL import Image
 
 from stn import InputError
-from stn._checkpoints.migration import checkpoint_up_to_date, config_up_to_date
+from stn._checkpoints.migration import migrate_checkpoint, migrate_config
 from tests import runs
 from tests.images import drawing
 from tests.training.test_honest_splits import scored, splits_of, train
@@ -101,8 +101,8 @@ def test_format_2_recognizes_renamed_samples_by_their_content(run):
 def test_format_1_keeps_its_way_of_reading():
     content = torch.load(KEPT / "v1/checkpoints/last.ckpt", weights_only=True)
     content["config"]["data"] |= {"name": "torchvision", "dataset": "EMNIST"}
-    migrated = checkpoint_up_to_date(content)
-    config = config_up_to_date(content["config"], migrated)["data"]
+    migrated = migrate_checkpoint(content)
+    config = migrate_config(content["config"], migrated)["data"]
     assert migrated["preprocessing"]["eight_bit"] and config["eight_bit"] and not config["strict"]
     assert config["options"] == {"transform": None}
 

@@ -20,7 +20,7 @@ BASE = [*runs.SMALL_MODEL, *runs.QUIET, "trainer.max_epochs=1"]
 
 
 def train(folder, root, *options):
-    return runs.run(folder, *runs.own_files(root), *options, base=BASE)
+    return runs.run(folder, *runs.image_folder_overrides(root), *options, base=BASE)
 
 
 def scored(run, *options):
@@ -34,7 +34,7 @@ def splits_of(run):
 
 
 def data(root, *options):
-    return DataModule(compose([*runs.own_files(root), *options])["data"]).data
+    return DataModule(compose([*runs.image_folder_overrides(root), *options])["data"]).data
 
 
 @pytest.fixture

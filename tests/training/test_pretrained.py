@@ -14,7 +14,7 @@ from stn._checkpoints import pretrained
 from stn._checkpoints.opening import open_checkpoint
 from stn.training import compose, evaluate, export, predict
 from tests.images import clean_folder, opened
-from tests.runs import QUIET, OwnNet, own_files, read, resume, run
+from tests.runs import QUIET, OwnNet, image_folder_overrides, read, resume, run
 from tests.support.paths import REPOSITORY
 
 NAME = "st_cnn_mnist_r"
@@ -108,7 +108,7 @@ def test_fine_tuning_starts_from_the_trained_model(tmp_path):
 
 def test_other_classes_and_channels_reinitialize_only_the_outer_layers(tmp_path):
     clean_folder(tmp_path / "data")
-    frozen = [f"init={NAME}", "optimizer.lr=1e-12", *own_files(tmp_path / "data")]
+    frozen = [f"init={NAME}", "optimizer.lr=1e-12", *image_folder_overrides(tmp_path / "data")]
     run(tmp_path / "run", *frozen, base=BRIEF)
     before, after = dict(stn.load(NAME).named_parameters()), read(tmp_path / "run")["state_dict"]
     kept = [key for key in before if before[key].shape == after[key].shape]

@@ -11,8 +11,8 @@ from tests.images import clean_folder
 from tests.runs import (
     TINY,
     at_batch,
+    image_folder_overrides,
     interrupt,
-    own_files,
     resume,
     rows,
     run,
@@ -96,7 +96,7 @@ def test_resume_rejects_changes_to_other_settings(uninterrupted, change, message
 
 
 def test_the_first_command_may_be_repeated_with_resume(tmp_path):
-    overrides = [*TINY, *own_files(clean_folder(tmp_path / "set"))]
+    overrides = [*TINY, *image_folder_overrides(clean_folder(tmp_path / "set"))]
     interrupt(tmp_path / "run", 2, base=overrides)
     assert (
         resume(tmp_path / "run", *overrides, f"output_dir={tmp_path / 'run'}")["train_steps"] == 9
@@ -104,7 +104,7 @@ def test_the_first_command_may_be_repeated_with_resume(tmp_path):
 
 
 def test_data_may_move_but_not_change(tmp_path):
-    interrupt(tmp_path / "run", 2, *own_files(clean_folder(tmp_path / "set")))
+    interrupt(tmp_path / "run", 2, *image_folder_overrides(clean_folder(tmp_path / "set")))
     moved = (tmp_path / "set").rename(tmp_path / "moved")
     (moved / "stripe/00000.png").rename(tmp_path / "away.png")
     with pytest.raises(InputError, match="have changed"):
@@ -114,7 +114,7 @@ def test_data_may_move_but_not_change(tmp_path):
 
 
 def test_a_path_like_an_interpolation_stays_literal(tmp_path):
-    interrupt(tmp_path / "r${un}", 2, *own_files(clean_folder(tmp_path / "a${b}")))
+    interrupt(tmp_path / "r${un}", 2, *image_folder_overrides(clean_folder(tmp_path / "a${b}")))
     summary = resume(tmp_path / "r${un}")
     arguments = [f"checkpoint={tmp_path}/r${{un}}", f"output_dir={tmp_path / 'eval'}", "mistakes=0"]
     assert evaluate(compose(arguments, command="eval"))["test_loss"] == summary["test_loss"]

@@ -14,8 +14,8 @@ from tests.images import clean_folder
 from tests.runs import (
     TINY,
     at_batch,
+    image_folder_overrides,
     interrupt,
-    own_files,
     read,
     resume,
     rows,
@@ -107,7 +107,7 @@ def test_a_run_never_replaces_its_own_inputs(tmp_path):
     run(tmp_path, "trainer.max_steps=1")
     with pytest.raises(stn.InputError, match="is an input"):
         run(tmp_path, f"init={tmp_path}", "overwrite=true")
-    data = own_files(clean_folder(tmp_path / "frames/photos"))
+    data = image_folder_overrides(clean_folder(tmp_path / "frames/photos"))
     with pytest.raises(stn.InputError, match="is an input"):
         run(tmp_path, *data, "overwrite=true")
 

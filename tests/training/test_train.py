@@ -22,7 +22,7 @@ from tests.runs import (
     SHORT,
     SMALL_MODEL,
     at_batch,
-    own_files,
+    image_folder_overrides,
     read,
     rows,
     run,
@@ -80,10 +80,10 @@ def test_max_steps_overrides_min_epochs(tmp_path):
 
 
 def test_a_size_that_cannot_fit_is_refused_before_any_image_is_resized(tmp_path, monkeypatch):
-    monkeypatch.setattr("stn.data.readers.image.DecodedImage.shrunk", None)
+    monkeypatch.setattr("stn.data.readers.image.DecodedImage.resized", None)
     huge = ["data.image_size=16000", "data.batch_size=1000"]
     with pytest.raises(InputError, match=r"data\.image_size=.* needs at least [\d,.]+ GB"):
-        run(tmp_path / "run", *own_files(clean_folder(tmp_path / "set", 334)), *huge)
+        run(tmp_path / "run", *image_folder_overrides(clean_folder(tmp_path / "set", 334)), *huge)
 
 
 def test_a_step_whose_activations_cannot_fit_is_refused(tmp_path, monkeypatch):
@@ -193,7 +193,7 @@ def test_streaming_through_workers_changes_nothing(tmp_path):
     base = [
         *SMALL_MODEL,
         *QUIET,
-        *own_files(clean_folder(tmp_path / "set")),
+        *image_folder_overrides(clean_folder(tmp_path / "set")),
         "trainer.max_epochs=2",
     ]
     run(tmp_path / "held", base=base)
@@ -205,8 +205,8 @@ def test_a_class_of_one_sample_is_pointed_out(tmp_path, caplog):
     root = clean_folder(tmp_path / "set")
     (root / "strpie").mkdir()
     (root / "stripe/00000.png").rename(root / "strpie/00000.png")
-    run(tmp_path / "run", *own_files(root), "trainer.max_steps=1")
-    assert "may be misspelt: 'strpie'" in caplog.text
+    run(tmp_path / "run", *image_folder_overrides(root), "trainer.max_steps=1")
+    assert "they are misspelled: 'strpie'" in caplog.text
 
 
 def inputs_of(loader, data, training=False):

@@ -30,7 +30,7 @@ from stn.backends._calls import _builder
 # The supported versions of torch. The extension uses autograd's C++ classes, whose behavior can
 # change between versions without causing a compile error. The first and the last version are
 # tested. The versions between them rely on the extension's self-test.
-TRIED = ("2.11", "2.12", "2.13", "2.14")
+SUPPORTED_TORCH_VERSIONS = ("2.11", "2.12", "2.13", "2.14")
 _FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden")
 # The free bytes needed to start a background build. A build takes about 1 GB of memory, and one
 # that the user did not request must also leave enough memory for the user's program.
@@ -158,8 +158,8 @@ def open_file(path: Path) -> ModuleType:
 
 def _entry() -> Path:
     """Return the cache folder for the current sources and versions of torch and Python."""
-    if ".".join(torch.__version__.split(".")[:2]) not in TRIED:
-        tried = f"{TRIED[0]} to {TRIED[-1]}"
+    if ".".join(torch.__version__.split(".")[:2]) not in SUPPORTED_TORCH_VERSIONS:
+        tried = f"{SUPPORTED_TORCH_VERSIONS[0]} to {SUPPORTED_TORCH_VERSIONS[-1]}"
         raise Unavailable(f"the C++ extension supports torch {tried}, not {torch.__version__}")
     if os.name != "posix" or sysconfig.get_config_var("Py_GIL_DISABLED"):
         raise Unavailable("the C++ extension needs Linux or macOS, and a Python with the GIL")

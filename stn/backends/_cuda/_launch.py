@@ -169,7 +169,7 @@ class Target(NamedTuple):
     aligned: bool  # whether every tensor starts at a multiple of VECTOR_BYTES
     deterministic: bool
     variants: list[Variant]  # the kernel variants planned so far
-    index: Buffer | None = None  # for the sampler: the image that each output item reads
+    image_index: Buffer | None = None  # for the sampler: the image that each output item reads
 
     @property
     def busy(self) -> int:

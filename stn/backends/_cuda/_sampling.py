@@ -69,7 +69,7 @@ class _TiledKernels:
         if not isinstance(self.params, SampleParams):
             return launch
         # A sampler kernel's first tensor is the index. Without one, any buffer fills its place.
-        return lambda *buffers: launch(self.target.index or buffers[0], *buffers)
+        return lambda *buffers: launch(self.target.image_index or buffers[0], *buffers)
 
     def reduction(self, name: str) -> Run:
         """Plan a kernel whose last tensor is theta's gradient.
@@ -171,7 +171,7 @@ def _over_image(p: SampleParams, target: Target, tiles: Tiles, vector: int) -> _
         "kGridPairs": is_grid and _has_pairs(source, target),
         "kDType": p.dtype,
         "kPadding": tuple(p.padding[a] for a in axes),
-        "kIndexed": target.index is not None,
+        "kIndexed": target.image_index is not None,
         "kFilled": p.fill != 0,
         "kPaired": p.taps == 2 and pairs,
         "kUnitStride": p.image_stride[0] == 1,
@@ -221,7 +221,7 @@ def with_index(planner: Planner) -> Planner:
     def plan(p: SampleParams, target: Target) -> Run:
         def run(*buffers: Buffer) -> None:
             *inputs, index, output = buffers
-            planner(p, target._replace(index=index))(*inputs, output)
+            planner(p, target._replace(image_index=index))(*inputs, output)
 
         return run
 
@@ -258,7 +258,7 @@ def _fixed_point_scattering(
     target, images, size = sampler.target, p.image_batch, p.channels * math.prod(p.image_size)
     # In the worst case, all points add to one pixel. Of a word's 64 bits, one is the sign, two are
     # flags, and two allow for cubic weights, whose magnitudes can add up to 2.6. That leaves 59.
-    terms = math.prod(p.source.size) * (p.batch if target.index else p.batch // images)
+    terms = math.prod(p.source.size) * (p.batch if target.image_index else p.batch // images)
     bits = c_int64(59 - (terms - 1).bit_length())
     words = 2 if p.source.use_double or terms > target.gpu.limits.terms else 1
 

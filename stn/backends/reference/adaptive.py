@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from stn._base.sizes import are_fixed
+from stn._base.sizes import are_constant
 
 
 def _windows(input: Tensor, dim: int, count: int) -> tuple[Tensor, Tensor | None]:
@@ -19,12 +19,12 @@ def _windows(input: Tensor, dim: int, count: int) -> tuple[Tensor, Tensor | None
         The mask is None if no window needs padding.
     """
     length, before, after = input.shape[dim], input.shape[:dim], input.shape[dim + 1 :]
-    if are_fixed(length, count) and count and length % count == 0:
+    if are_constant(length, count) and count and length % count == 0:
         return input.reshape(*before, count, length // count, *after), None
     longest = (length + count - 1) // (count or 1) + 1
     # Compute the indices in Python and store them as constants, because Core ML performs integer
     # division in floating point.
-    if are_fixed(length, count):
+    if are_constant(length, count):
         edges = [[i * length // count, -(-(i + 1) * length // count)] for i in range(count)]
         rows = [[min(start + j, end - 1) for j in range(longest)] for start, end in edges]
         indices = torch.tensor(rows, dtype=torch.int64, device=input.device)

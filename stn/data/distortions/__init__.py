@@ -1,6 +1,6 @@
 """Random distortions that make a distorted dataset from any images, one batch at a time.
 
-Example:
+Examples:
     >>> import torch
     >>> from stn.data import distortions
     >>> images, labels = torch.rand(4, 1, 28, 28), torch.arange(4)
@@ -61,7 +61,7 @@ def options(name: str) -> dict[str, Any]:
     Raises:
         ValueError: If the name is unknown.
 
-    Example:
+    Examples:
         >>> from stn.data import distortions
         >>> distortions.options("r")
         {'degrees': 90.0}
@@ -83,7 +83,7 @@ def create(name: str, **settings: Any) -> Distortion:
     Raises:
         ValueError: If the name or an option is unknown, or an option's value is out of range.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.data import distortions
         >>> rotate = distortions.create("r", degrees=30)

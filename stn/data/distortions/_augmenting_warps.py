@@ -15,7 +15,7 @@ from stn.data.distortions import _base, _warps
 from stn.data.distortions._base import Draws, Size, Warp
 from stn.geometry import Mapping, MatrixMapping, ThinPlateSpline
 from stn.geometry._numerics import constant
-from stn.geometry.coordinates import identity_theta, lattice, vector
+from stn.geometry.coordinates import identity_theta, pixel_centers, vector
 
 
 class _Padded(Warp):
@@ -80,7 +80,7 @@ class RandomPerspective(_Padded):
 
     def _mapping(self, images: Tensor, size: Size, draws: Draws) -> Mapping:
         moves = draws.uniform(-2 * self.amount, 2 * self.amount, 4, 2)
-        corners = constant(lattice, (2, 2), True, like=moves).flatten(0, 1)
+        corners = constant(pixel_centers, (2, 2), True, like=moves).flatten(0, 1)
         return _warps.homography(corners, corners + moves)
 
 
@@ -101,7 +101,7 @@ class RandomElastic(_Padded):
         return self._spline(draws.normal(2 * len(self._spline.control_points)) * 2 * self.amount)
 
 
-class Flip(Warp):
+class RandomFlip(Warp):
     """Flips each image along each axis with the given probability. `depth` applies to volumes."""
 
     _source_ndims = (2, 3)

@@ -23,7 +23,7 @@ from stn.geometry.coordinates import vector
 _NOISE_TABLE_LENGTH = 1_048_573
 
 
-class InPlace(Distortion):
+class PixelAugmentation(Distortion):
     """The base class of augmentations that change pixel values without moving any pixels.
 
     Each sample is changed with probability `p`.
@@ -50,7 +50,7 @@ def _uniform_per_sample(
     return draws.uniform(low, high, channels, *[1] * (images.dim() - 2))
 
 
-class Color(InPlace):
+class Color(PixelAugmentation):
     """Randomly changes brightness, contrast, saturation, hue, tint and gamma.
 
     For a setting `s`, the quantity is multiplied by a random factor between 1 / (1 + s) and 1 + s.
@@ -105,7 +105,7 @@ class Color(InPlace):
         return gray + color * saturation
 
 
-class Blur(InPlace):
+class RandomBlur(PixelAugmentation):
     """Applies a Gaussian blur with a random standard deviation of up to `sigma` pixels."""
 
     def __init__(self, *, sigma: float = 1.0, p: float = 0.5) -> None:
@@ -126,7 +126,7 @@ class Blur(InPlace):
         return planes.reshape(images.shape).clamp(0, 1)
 
 
-class Noise(InPlace):
+class Noise(PixelAugmentation):
     """Adds Gaussian noise with a random standard deviation of up to `sigma`."""
 
     def __init__(self, *, sigma: float = 0.05, p: float = 0.5) -> None:
@@ -153,7 +153,7 @@ def _normal_table() -> Tensor:
     )
 
 
-class Erase(InPlace):
+class Erase(PixelAugmentation):
     """Fills a random box with the gray level `value`, or with a random color if `value` is None.
 
     The box's sides are at most the fraction `size` of the image's sides.

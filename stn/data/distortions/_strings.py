@@ -13,7 +13,7 @@ from stn.data.distortions import _base
 from stn.data.distortions._base import Distortion, Draws, SampleForm, Size
 from stn.data.distortions._canvases import paste
 from stn.geometry._numerics import constant
-from stn.geometry.coordinates import lattice
+from stn.geometry.coordinates import pixel_centers
 
 # The distance between characters, as a fraction of the image width. MNIST's digits fill 20 of their
 # 28 pixels.
@@ -85,9 +85,9 @@ class CurvedText(Distortion):
         """
         angle, slant, bend = (draws.angles(a, 1, 1) for a in (self.degrees, self.slant, self.bend))
         scale, widths = draws.uniform(*self.scale, 1, 1), widths[:, None, None]
-        x, y = (constant(lattice, size, False, like=angle) * _base.sides(size, angle) / 2).unbind(
-            -1
-        )
+        x, y = (
+            constant(pixel_centers, size, False, like=angle) * _base.sides(size, angle) / 2
+        ).unbind(-1)
         cos, sin = angle.cos() / scale, angle.sin() / scale
         bend = bend.where(bend.abs() > 0.01, 0.01)
         # `sag` is half the height of the arc. Shifting by it centers the arc on the canvas.

@@ -11,8 +11,8 @@ from stn._base.checks import SizeLike, check_number
 from stn.data.distortions import _base
 from stn.data.distortions._base import Distortion, Draws, SampleForm, Size, Warp
 from stn.geometry import Mapping, MatrixMapping, ThinPlateSpline
-from stn.geometry._numerics import constant, product
-from stn.geometry.coordinates import lattice
+from stn.geometry._numerics import constant, precise_matmul
+from stn.geometry.coordinates import pixel_centers
 
 _REDRAWS = 5
 
@@ -112,14 +112,14 @@ class Projected(Warp):
 
     def _draw(self, scales: Tensor, size: Size, draws: Draws) -> MatrixMapping:
         noise = draws.normal(4, 2)
-        corners = constant(lattice, (2, 2), True, like=noise).flatten(0, 1)
+        corners = constant(pixel_centers, (2, 2), True, like=noise).flatten(0, 1)
         moved = scales * corners + noise * (2 * self.sigma / _base.sides(size, noise))
         return homography(corners, moved)
 
 
 def homography(corners: Tensor, moved: Tensor) -> MatrixMapping:
     """Return the projective mappings that move four source points (4, 2) to `moved` (N, 4, 2)."""
-    theta = product(_from_basis(corners[None]), _adjugate(_from_basis(moved)))
+    theta = precise_matmul(_from_basis(corners[None]), _adjugate(_from_basis(moved)))
     return MatrixMapping(theta / theta.abs().amax((1, 2), keepdim=True))
 
 
@@ -137,7 +137,7 @@ def _from_basis(points: Tensor) -> Tensor:
     `points` has shape (N, 4, 2).
     """
     columns = torch.cat([points, torch.ones_like(points[..., :1])], dim=2).mT
-    return columns[..., :3] * product(_adjugate(columns[..., :3]), columns[..., 3:]).mT
+    return columns[..., :3] * precise_matmul(_adjugate(columns[..., :3]), columns[..., 3:]).mT
 
 
 class ElasticallyDeformed(Warp):

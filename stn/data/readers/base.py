@@ -73,7 +73,7 @@ class Decoded(ABC):
         """Return whether the samples are grayscale, so that one channel can represent them."""
         return self.channels == 1
 
-    def shrunk(self, preprocessing: Preprocessing) -> "Decoded":
+    def resized(self, preprocessing: Preprocessing) -> "Decoded":
         """Return the samples resized to save memory, or unchanged if they cannot be resized yet.
 
         This is called before the final channel count and value range are known.

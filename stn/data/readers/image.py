@@ -82,7 +82,7 @@ class DecodedImage(Decoded):
         values = np.frombuffer(small.tobytes(), np.float32 if self.extent else np.uint8)[None]
         return values if self.extent else values.astype(np.float32) / 255
 
-    def shrunk(self, preprocessing: Preprocessing) -> "DecodedImage":
+    def resized(self, preprocessing: Preprocessing) -> "DecodedImage":
         """Return the image stretched, padded or cropped to the size in `preprocessing`."""
         image, (height, width) = self.image, preprocessing.size_for(2) or self.size
         if image.size == (width, height):
@@ -104,7 +104,7 @@ class DecodedImage(Decoded):
                 f"image files have 1 or 3 channels, not {channels}; use a .npy array for other "
                 "channel counts"
             )
-        image = self.shrunk(preprocessing).image
+        image = self.resized(preprocessing).image
         if self.extent:
             gray = in_unit_range(np.array(image), span or self.extent.usual_range())
             return gray.expand(1, channels, -1, -1)

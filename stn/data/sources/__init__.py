@@ -82,7 +82,7 @@ def source_named(name: str | None) -> Source:
     return SOURCES.get(name, _USER_DATASET)
 
 
-class Listing(NamedTuple):
+class ListedSamples(NamedTuple):
     """The samples of `data.root`, and the samples of `data.val_root` and `data.test_root`.
 
     `others` is keyed by split name.
@@ -92,7 +92,7 @@ class Listing(NamedTuple):
     others: dict[str, Samples]
 
 
-def list_samples(request: Request) -> Listing:
+def list_samples(request: Request) -> ListedSamples:
     """List the samples and their labels, without decoding any image."""
     spec, source, others = request.spec, source_named(request.spec.name), {}
     check_keys(sorted(spec.model_fields_set), [*CommonKeys.model_fields, *source.keys], "data.")
@@ -113,13 +113,13 @@ def list_samples(request: Request) -> Listing:
                 f"data.{split}_image_dir is set, but it only applies to data.{split}_root; set "
                 f"that too, or unset data.{split}_image_dir"
             )
-    return Listing(main, others)
+    return ListedSamples(main, others)
 
 
-def list_unlabelled(path: Path, axes: str | None, input_shape: Sequence[int]) -> Samples:
+def list_unlabeled(path: Path, axes: str | None, input_shape: Sequence[int]) -> Samples:
     """List the inputs for prediction: one file, all files under a folder, or an array's rows."""
     if path.suffix.lower() in arrays.SUFFIXES:
-        return arrays.list_unlabelled(path, axes, input_shape)
+        return arrays.list_unlabeled(path, axes, input_shape)
     if not path.is_dir():
         return list_files(path, [Entry(str(path), path.name)])
     found = folder.find_samples(path)

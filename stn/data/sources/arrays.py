@@ -104,7 +104,7 @@ def list_samples(path: Path, request: Request) -> Samples:
     )
 
 
-def list_unlabelled(path: Path, axes: str | None, input_shape: Sequence[int]) -> Samples:
+def list_unlabeled(path: Path, axes: str | None, input_shape: Sequence[int]) -> Samples:
     """List the samples of an array file for prediction by a model with this input shape.
 
     An array that holds a single sample does not need a batch axis.

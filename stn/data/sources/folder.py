@@ -8,7 +8,7 @@ from pathlib import Path
 from stn._base.errors import InputError, list_briefly
 from stn._base.files import PARTIAL_SUFFIX
 from stn.data.columns import FolderNames
-from stn.data.names import composed
+from stn.data.names import normalized_name
 from stn.data.readers import is_sample
 from stn.data.samples import Samples, split_named
 from stn.data.sources.files import Entry, list_files
@@ -37,7 +37,7 @@ def _children(folder: Path) -> list[os.DirEntry[str]]:
             and not entry.name.endswith(PARTIAL_SUFFIX)  # These are a command's unfinished outputs.
             and entry.name.lower() not in _SYSTEM_NAMES
         ]
-    return sorted(visible, key=lambda entry: (composed(entry.name).casefold(), entry.name))
+    return sorted(visible, key=lambda entry: (normalized_name(entry.name).casefold(), entry.name))
 
 
 def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -100,7 +100,7 @@ def list_samples(root: Path, request: Request) -> Samples:
         if len(parts) <= depth + labelled:
             loose.append("/".join(parts))
             continue
-        label = composed(parts[depth]) if labelled else None
+        label = normalized_name(parts[depth]) if labelled else None
         split = split_named(parts[0]) if has_splits else None
         entries.append(Entry(str(path), "/".join(parts), label, split))
     if loose:

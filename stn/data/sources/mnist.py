@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from stn._base.errors import InputError, first_line
-from stn._base.files import replacing
+from stn._base.files import atomic_write
 from stn.data.columns import Column
 from stn.data.samples import Samples, consecutive
 from stn.data.sources.arrays import ArrayRows, Rows
@@ -183,7 +183,7 @@ def _download(path: Path, mirrors: Sequence[str], checksum: str, timeout: float)
             continue
         # Write atomically, so that runs that download at the same time never see a partial file.
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as scratch:
+        with atomic_write(path) as scratch:
             scratch.write_bytes(packed)
         return content
     raise InputError(f"the download failed ({'; '.join(failures)})")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stn._base.errors import InputError, list_briefly, unknown
-from stn._base.files import FORMULA_MARKS, read_text
+from stn._base.files import FORMULA_PREFIXES, read_text
 from stn.data.columns import cell_as_label
 from stn.data.csv_rows import TOP_ROWS, Row, split_rows
 from stn.data.names import person_heading, plain_heading
@@ -222,4 +222,4 @@ def _column(heading: list[str], names: Sequence[str]) -> int | None:
 
 def _without_formula_guard(text: str) -> str:
     # `stn predict` and spreadsheets put an apostrophe before text that looks like a formula.
-    return text[1:] if text[:1] == "'" and text[1:2] in FORMULA_MARKS else text
+    return text[1:] if text[:1] == "'" and text[1:2] in FORMULA_PREFIXES else text

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from stn._base.errors import InputError, list_briefly
-from stn.data.names import FolderIndex, composed, index_folder, locate
+from stn.data.names import FolderIndex, index_folder, locate, normalized_name
 from stn.data.readers import reader_for
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def make_path_finder(
             return [path]
         return [
             path.parent / file_name
-            for file_name in by_stem(path.parent).get(composed(path.name).casefold(), ())
+            for file_name in by_stem(path.parent).get(normalized_name(path.name).casefold(), ())
         ]
 
     def holds(folder: Path) -> int:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from stn._base.errors import InputError
-from stn.data.collection import Collection
+from stn.data.collection import SampleCollection
 from stn.data.preprocessing import to_unit
 from stn.data.spec import DataSpec
 from stn.data.splits.cut import (
@@ -50,7 +50,7 @@ class Splitter:
     """
 
     def __init__(
-        self, collection: Collection, strata: Tensor, fingerprint: str, spec: DataSpec
+        self, collection: SampleCollection, strata: Tensor, fingerprint: str, spec: DataSpec
     ) -> None:
         self._collection, self._strata, self._spec = collection, strata, spec
         self.fingerprint = fingerprint
@@ -93,7 +93,7 @@ class Splitter:
             return as_indices(record.splits[: len(self._strata)].numpy()), self._entry(
                 record, stored["cut"]
             )
-        splits = self.cut_again(stored)
+        splits = self.split_again(stored)
         return splits, self._entry(
             self.record_of(split_numbers(splits, len(self._strata))), stored["cut"]
         )
@@ -185,7 +185,7 @@ class Splitter:
         names = [self._collection.name(index) for index in indices.tolist()]
         return in_folds(names, self._strata[indices], groups[indices.numpy()], count)
 
-    def cut_again(self, stored: Stored) -> Splits:
+    def split_again(self, stored: Stored) -> Splits:
         """Split the current samples with the split settings of an earlier run."""
         return self._make_splits(self._spec.model_copy(update=stored["cut"]))
 
@@ -216,7 +216,7 @@ class Splitter:
             return Record.parse(record).splits[:count].numpy().astype(np.int64)
         # Without a record, split again: the same names and labels give the same splits.
         if not record and unchanged:
-            split_ids = split_numbers(self.cut_again(stored), count)
+            split_ids = split_numbers(self.split_again(stored), count)
         if (rows := self.record_of(split_ids)) is None:
             return split_ids
         if record:

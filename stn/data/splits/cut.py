@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stn._base.errors import InputError, list_briefly
-from stn.data.collection import Collection
+from stn.data.collection import SampleCollection
 from stn.data.samples import SPLITS
 from stn.data.spec import DataSpec
 from stn.data.splits.duplicates import Duplicates
@@ -22,7 +22,7 @@ NO_SPLIT = SPLIT_NAMES_BY_ID.index(None)
 
 
 def make_splits(
-    collection: Collection,
+    collection: SampleCollection,
     strata: Tensor,
     spec: DataSpec,
     groups: np.ndarray | None = None,

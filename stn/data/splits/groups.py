@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from stn._base.errors import InputError
-from stn.data.names import composed
+from stn.data.names import normalized_name
 from stn.data.samples import Samples
 
 _PASSES = 6
@@ -21,14 +21,14 @@ def named_groups(parts: Sequence[Samples], pattern: str | None, needed: bool) ->
     names, or else from the group column. If `needed`, the first part must have groups.
     """
     try:
-        search = re.compile(composed(pattern or "")).search
+        search = re.compile(normalized_name(pattern or "")).search
     except re.error as error:
         raise InputError(f"data.group={pattern} is not a regular expression: {error}") from error
     names: list[Hashable] = []
     for part in parts:
         part_groups = part.groups
         if pattern and part.names:
-            matches = (search(composed(name)) for name in part.names)
+            matches = (search(normalized_name(name)) for name in part.names)
             part_groups = [match and (match.groups() or match[0] or None) for match in matches]
         if part_groups is None and needed and part is parts[0]:
             remedy = "data.group_column" if pattern else "data.group"

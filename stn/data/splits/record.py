@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from stn._base.errors import InputError
-from stn.data.collection import Collection
-from stn.data.names import composed
+from stn.data.collection import SampleCollection
+from stn.data.names import normalized_name
 from stn.data.readers.base import digest_of
 from stn.data.samples import SPLITS
 from stn.data.splits.cut import NO_SPLIT, SPLIT_NAMES_BY_ID, lowest_in_group
@@ -27,12 +27,15 @@ class Record(NamedTuple):
     steps: Tensor  # The quantization step of each sketch.
 
     @classmethod
-    def of(cls, collection: Collection, strata: Tensor, splits: np.ndarray) -> "Record | None":
+    def of(
+        cls, collection: SampleCollection, strata: Tensor, splits: np.ndarray
+    ) -> "Record | None":
         """Build the record of a collection, or return None if its samples were not hashed."""
         if collection.digests is None or collection.sketches is None:
             return None
         names = [
-            digest_of(composed(name).encode(errors="replace")) for name in collection.names or ()
+            digest_of(normalized_name(name).encode(errors="replace"))
+            for name in collection.names or ()
         ]
         steps = collection.sketches.abs().amax(1).clamp(min=1e-20) / 127
         return cls(

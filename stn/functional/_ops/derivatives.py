@@ -99,7 +99,7 @@ def input_gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor], g
 
     This also works inside an operator's implementation, where the dispatcher has disabled autograd.
     """
-    with torch_private.autograd_again():
+    with torch_private.reenable_autograd():
         _, pullback, *_ = torch.func.vjp(function, *inputs)
         return pullback(grad)
 

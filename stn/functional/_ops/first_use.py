@@ -39,7 +39,7 @@ class Permission(enum.Enum):
     AFTER_CAPTURE = enum.auto()
 
 
-def ask(
+def check_before_launch(
     op: OperatorLike, args: Sequence[Any], outputs: Sequence[Tensor], launches: Launches
 ) -> Permission:
     """Return whether a call may launch its kernels, after checking any that are new to this GPU.

@@ -317,7 +317,7 @@ class Operator(ABC):
             return _Plan(outputs)
         try:
             program, launches = self.program(args, outputs, backend)
-            permission = launches and first_use.ask(self, args, outputs, launches)
+            permission = launches and first_use.check_before_launch(self, args, outputs, launches)
         except Unavailable as error:
             _select.fall_back(device.type, error)
             return _Plan(outputs)

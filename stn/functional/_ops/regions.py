@@ -59,9 +59,7 @@ def _gathered(input: Tensor, index: Tensor) -> Tensor:
     return input.index_select(0, index)
 
 
-def _merge_mapped(
-    size: int, dims: Sequence[int | None], tensors: Sequence[Tensor]
-) -> list[Tensor]:
+def _merge_mapped(size: int, dims: Sequence[int | None], tensors: Sequence[Tensor]) -> list[Tensor]:
     """Merge vmap's dimension into the first dimension of each tensor."""
     return [
         derivatives.merge_batches(size, [dim], [tensor])[0][0]
@@ -145,7 +143,7 @@ class RegionsImageGrad(Operator):
         _check_grad(grad, shape, source, index, Sampling(*options))
         if images < 0:
             refuse("images", "not be negative", images)
-        arguments.require_room("image_size", shape)
+        arguments.require_output_size("image_size", shape)
 
     def allocate(self, *args: Any) -> Tensor:
         grad, _, _, images, image_size, channels_last, *_ = args

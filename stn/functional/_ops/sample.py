@@ -115,7 +115,9 @@ def required_copies(source: Tensor, spec: Sampling, grad: Tensor | None = None) 
     return copies
 
 
-def describe_sampling(image: Tensor, source: Tensor, output: Tensor, spec: Sampling) -> SampleParams:
+def describe_sampling(
+    image: Tensor, source: Tensor, output: Tensor, spec: Sampling
+) -> SampleParams:
     size, ndim = image.shape[2:], image.dim() - 2
     steps = [stride if n > 1 else 1 for n, stride in zip(size, image.stride()[2:], strict=True)]
     span = sum((n - 1) * step for n, step in zip(size, steps, strict=True))

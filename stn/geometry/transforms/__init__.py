@@ -29,7 +29,7 @@ _TRANSFORMS = Registry[Transform](
 def names() -> list[str]:
     """Return the transform names that `create` and `stn.nn.SpatialTransformer` accept.
 
-    Example:
+    Examples:
         >>> from stn import geometry
         >>> "affine" in geometry.names()
         True
@@ -51,7 +51,7 @@ def create(name: str, ndim: int = 2, **options: Any) -> Transform:
     Raises:
         ValueError: If the name or an option is unknown, or an option has an invalid value.
 
-    Example:
+    Examples:
         >>> from stn import geometry
         >>> geometry.create("tps", control=3).shape  # An (x, y) shift for 3 x 3 control points.
         (18,)

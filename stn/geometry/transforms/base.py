@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from torch import Tensor, nn
 
 from stn._base.checks import check_ndim
-from stn._base.sizes import are_fixed
-from stn.geometry._numerics import full_precision, widen
+from stn._base.sizes import are_constant
+from stn.geometry._numerics import at_least_float32, full_precision
 from stn.geometry.mapping import Mapping
 
 
@@ -29,7 +29,7 @@ class Transform(nn.Module, ABC):
     Raises:
         ValueError: If neither `shape` nor `channels` is given, or `ndim` is not 2 or 3.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.geometry import MatrixMapping, Transform
         >>> class Zoom(Transform):
@@ -84,10 +84,10 @@ class Transform(nn.Module, ABC):
         """
         self._check(parameters)
         aspect = (1.0,) * self.ndim if aspect is None else tuple(aspect)
-        if len(aspect) != self.ndim or (are_fixed(*aspect) and not all(n > 0 for n in aspect)):
+        if len(aspect) != self.ndim or (are_constant(*aspect) and not all(n > 0 for n in aspect)):
             raise ValueError(f"aspect must be {self.ndim} positive lengths, got {aspect}")
         with full_precision(parameters):
-            return self.mapping(widen(parameters), aspect)
+            return self.mapping(at_least_float32(parameters), aspect)
 
     def extra_repr(self) -> str:
         """Return the settings that `repr` shows."""

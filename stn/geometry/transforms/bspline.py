@@ -11,8 +11,8 @@ from torch import Tensor
 import stn.functional as SF
 from stn._base.checks import SizeLike, as_size, check_ndim
 from stn._base.sizes import surely_equal
-from stn.geometry._numerics import as_factor, channels_to_end, constant, product, unflatten
-from stn.geometry.coordinates import axis_positions, lattice
+from stn.geometry._numerics import as_factor, channels_to_end, constant, precise_matmul, unflatten
+from stn.geometry.coordinates import axis_positions, pixel_centers
 from stn.geometry.mapping import Mapping
 from stn.geometry.transforms.base import Transform
 
@@ -29,7 +29,7 @@ class BSpline(Transform):
         control: The number of control points along each axis, at least 4. Give one number, or one
             per axis in tensor order. The first and last point of each axis lie outside the image.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.geometry import BSpline
         >>> mapping = BSpline(control=5)(torch.full((1, 2, 5, 5), 0.1))
@@ -67,7 +67,7 @@ def _control_positions(counts: tuple[int, ...]) -> Tensor:
     The spline of these positions is the identity mapping.
     """
     outermost = torch.tensor([(n - 1) / (n - 3) for n in counts[::-1]], dtype=torch.float64)
-    return lattice(counts, True) * outermost
+    return pixel_centers(counts, True) * outermost
 
 
 class _BSplineMapping(Mapping):
@@ -83,7 +83,7 @@ class _BSplineMapping(Mapping):
         # A point outside the image gets the same shift as the nearest point on the image's edge.
         positions = points.clamp(-1, 1).unbind(-1)[::-1]
         weights = [_weights(p, n) for p, n in zip(positions, self._counts, strict=True)]
-        shifts = product(weights[0], channels_to_end(self.coefficients).flatten(2))
+        shifts = precise_matmul(weights[0], channels_to_end(self.coefficients).flatten(2))
         for weight, count in zip(weights[1:], self._counts[1:], strict=True):
             shifts = (weight[..., None] * unflatten(shifts, 2, (count, -1))).sum(2)
         return points + shifts

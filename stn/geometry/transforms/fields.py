@@ -9,8 +9,8 @@ from torch import Tensor
 import stn.functional as SF
 from stn._base.checks import SizeLike, as_size, check_count, check_ndim
 from stn._base.sizes import largest, surely_equal
-from stn.geometry._numerics import channels_to_end, constant, widen
-from stn.geometry.coordinates import identity_theta, lattice, vector
+from stn.geometry._numerics import at_least_float32, channels_to_end, constant
+from stn.geometry.coordinates import identity_theta, pixel_centers, vector
 from stn.geometry.mapping import Mapping
 from stn.geometry.transforms.base import Transform
 
@@ -21,11 +21,13 @@ def resize(field: Tensor, size: tuple[int, ...], align_corners: bool = False) ->
     if align_corners:
         # `align_corners` applies only to the output positions. The values of the field always lie
         # at its pixel centers, so the field is sampled with `align_corners=False`.
-        grid = constant(lattice, size, True, like=field).expand(field.shape[0], *size, ndim)
+        grid = constant(pixel_centers, size, True, like=field).expand(field.shape[0], *size, ndim)
         return SF.grid_sample(field, grid, padding_mode="border", align_corners=False)
     if surely_equal(field.shape[2:], size):
         return field
-    theta = constant(identity_theta, ndim, like=widen(field[:0])).expand(field.shape[0], -1, -1)
+    theta = constant(identity_theta, ndim, like=at_least_float32(field[:0])).expand(
+        field.shape[0], -1, -1
+    )
     return SF.warp(field, theta, size, padding_mode="border")
 
 
@@ -61,7 +63,7 @@ class FieldMapping(Mapping):
     Raises:
         ValueError: If `displacement` has another shape.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.geometry import FieldMapping
         >>> mapping = FieldMapping(torch.full((1, 2, 8, 8), 0.25))
@@ -96,7 +98,7 @@ class FieldMapping(Mapping):
 
     def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
         shifts = resize(self.displacement, size, align_corners)
-        return constant(lattice, size, align_corners, like=shifts) + channels_to_end(shifts)
+        return constant(pixel_centers, size, align_corners, like=shifts) + channels_to_end(shifts)
 
     def _has_shifts(self, size: tuple[int, ...], *, after_shifts: bool) -> bool:
         return not after_shifts or surely_equal(size, self.resolution)
@@ -117,7 +119,7 @@ class Displacement(Transform):
     Args:
         ndim: 2 for images, 3 for volumes.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.geometry import Displacement
         >>> Displacement()(torch.zeros(4, 2, 16, 16))
@@ -149,7 +151,7 @@ class Diffeomorphic(Transform):
             field, raised to at least 32 per side in 2D and 16 in 3D, because a coarser grid cannot
             represent the integrated displacement.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.geometry import Diffeomorphic
         >>> velocity = torch.full((1, 2, 6, 6), 0.1)

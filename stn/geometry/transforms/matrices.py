@@ -45,7 +45,7 @@ class Translation(Transform):
     Args:
         ndim: 2 for images, 3 for volumes.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.geometry import Translation
         >>> Translation()(torch.tensor([[0.5, 0.25]])).theta.tolist()
@@ -70,7 +70,7 @@ class Attention(Transform):
     Args:
         ndim: 2 for images, 3 for volumes.
 
-    Example:
+    Examples:
         >>> import math
         >>> import torch
         >>> from stn.geometry import Attention
@@ -98,7 +98,7 @@ class Rigid(Transform):
     Args:
         ndim: 2 for images, 3 for volumes.
 
-    Example:
+    Examples:
         >>> import math
         >>> import torch
         >>> from stn.geometry import Rigid
@@ -127,7 +127,7 @@ class Similarity(Transform):
     Args:
         ndim: 2 for images, 3 for volumes.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.geometry import Similarity
         >>> Similarity()(torch.tensor([[0.1, 0.0, 0.3, -0.5]])).theta.shape
@@ -152,7 +152,7 @@ class Affine(Transform):
     Args:
         ndim: 2 for images, 3 for volumes.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.geometry import Affine
         >>> Affine()(torch.zeros(1, 6)).theta.tolist()
@@ -179,7 +179,7 @@ class Projective(Transform):
     Args:
         ndim: 2 for images, 3 for volumes.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.geometry import Projective
         >>> Projective()(torch.zeros(1, 8)).theta.tolist()

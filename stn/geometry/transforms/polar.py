@@ -10,8 +10,8 @@ from torch import Tensor
 
 from stn._base.checks import check_number
 from stn._base.sizes import largest
-from stn.geometry._numerics import constant, product
-from stn.geometry.coordinates import lattice, vector
+from stn.geometry._numerics import constant, precise_matmul
+from stn.geometry.coordinates import pixel_centers, vector
 from stn.geometry.mapping import Mapping
 from stn.geometry.transforms.base import Transform
 from stn.geometry.transforms.matrices import translation_mapping
@@ -37,7 +37,7 @@ class Polar(Transform):
     Raises:
         ValueError: If `ndim` is not 2, or the radii do not satisfy `0 < min_radius < max_radius`.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.geometry import Polar
         >>> mapping = Polar()(torch.zeros(1, 1, 8, 8))  # A flat heat map selects the center.
@@ -56,8 +56,8 @@ class Polar(Transform):
 
     def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> Mapping:
         """Return the log-polar mapping about the centroid of each heat map."""
-        positions = constant(lattice, tuple(parameters.shape[2:]), False, like=parameters)
-        origin = product(parameters.flatten(1).softmax(1), positions.flatten(0, 1))
+        positions = constant(pixel_centers, tuple(parameters.shape[2:]), False, like=parameters)
+        origin = precise_matmul(parameters.flatten(1).softmax(1), positions.flatten(0, 1))
         stretch = constant(vector, *[largest(*aspect) / length for length in aspect], like=origin)
         low, high = math.log(self.min_radius), math.log(self.max_radius)
         return _PolarMapping(origin, stretch, (high + low) / 2, (high - low) / 2)
@@ -89,7 +89,7 @@ class _PolarMapping(Mapping):
     def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
         # The samples differ only in their origin, so compute the sines and cosines for a batch of
         # one, and let `map_points` broadcast them.
-        pixels = constant(lattice, size, align_corners, like=self.coefficients)
+        pixels = constant(pixel_centers, size, align_corners, like=self.coefficients)
         return self.map_points(pixels.view(1, -1, 2)).reshape(self.batch_size, *size, 2)
 
 

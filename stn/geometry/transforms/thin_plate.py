@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from stn._base.checks import SizeLike, as_size, check_count, check_name, check_ndim
-from stn._base.sizes import are_fixed
-from stn.geometry._numerics import as_factor, channels_to_end, constant, product, unflatten
-from stn.geometry.coordinates import lattice
+from stn._base.sizes import are_constant
+from stn.geometry._numerics import as_factor, channels_to_end, constant, precise_matmul, unflatten
+from stn.geometry.coordinates import pixel_centers
 from stn.geometry.mapping import Mapping
 from stn.geometry.transforms.base import Transform
 
@@ -33,7 +33,7 @@ class ThinPlateSpline(Transform):
     Raises:
         ValueError: If `layout` is unknown, or `control` is below 2 or does not suit the layout.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from stn.geometry import ThinPlateSpline
         >>> spline = ThinPlateSpline(control=3)
@@ -83,7 +83,7 @@ class _Spline:
 
     def __init__(self, counts: tuple[int, ...]) -> None:
         self.counts = counts
-        self.points = lattice(counts, True).flatten(0, -2)
+        self.points = pixel_centers(counts, True).flatten(0, -2)
         count, ndim = self.points.shape
         rows = _features(self.points, self.points)
         side_conditions = torch.cat([rows[:, count:].T, rows.new_zeros(ndim + 1, ndim + 1)], dim=1)
@@ -111,7 +111,7 @@ class _Spline:
 
     def basis(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
         """Return the weight (K, pixels) of each control point in each pixel's sampling position."""
-        pixels = lattice(size, align_corners).flatten(0, -2)
+        pixels = pixel_centers(size, align_corners).flatten(0, -2)
         # Process the pixels in chunks, because `_features` needs several times as much memory as
         # the result.
         chunks = [
@@ -147,11 +147,11 @@ class _ThinPlateMapping(Mapping):
         # Interpolate the shifts instead of the absolute positions, so that rounding errors are
         # small when the shifts are small.
         shifts = self.coefficients - centers
-        weights = product(constant(_Spline.weights, self._spline, like=points), shifts)
-        return points + product(_features(points, centers), weights)
+        weights = precise_matmul(constant(_Spline.weights, self._spline, like=points), shifts)
+        return points + precise_matmul(_features(points, centers), weights)
 
     def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
-        if not are_fixed(*size):
+        if not are_constant(*size):
             return super()._grid(size, align_corners)
         # A single matrix product handles the whole batch, so the basis is read only once. A spline
         # reproduces the identity exactly, so no identity grid has to be added. The result is a

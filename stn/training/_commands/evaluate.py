@@ -11,7 +11,7 @@ from stn._base.builtins import to_builtins
 from stn._base.errors import InputError
 from stn._base.outputs import Outputs
 from stn._checkpoints.format import Checkpoint
-from stn._checkpoints.opening import allowed_factory, open_checkpoint, restore_parts
+from stn._checkpoints.opening import allowed_factory, open_checkpoint, restore_network_and_task
 from stn.data.sources import source_named
 from stn.data.spec import CommonKeys, DataSpec
 from stn.data.splits.cut import LEFT_OUT
@@ -23,7 +23,7 @@ from stn.training._loop.collector import Collector
 from stn.training._loop.datamodule import Loaders
 from stn.training._loop.learner import Learner
 from stn.training._loop.task_data import TaskData
-from stn.training._loop.trainer import make_trainer, plain_lightning
+from stn.training._loop.trainer import make_trainer, quiet_lightning
 from stn.training._run.folder import SUMMARY, holds_run, new_folder
 from stn.training._run.summary import (
     describe_setup,
@@ -52,17 +52,17 @@ def evaluate(config: Mapping[str, Any]) -> dict[str, Any]:
         InputError: If a setting, the checkpoint or the data is invalid, or if an output file exists
             and `overwrite` is not set.
 
-    Example:
+    Examples:
         >>> from stn.training import compose, evaluate
         >>> config = compose(["checkpoint=my_run", "split=val"], command="eval")
         >>> summary = evaluate(config)  # doctest: +SKIP
     """
     settings = Eval.parse(to_builtins(config))
     checkpoint = open_checkpoint(settings.checkpoint)
-    model, task = restore_parts(checkpoint, settings.allow)
+    model, task = restore_network_and_task(checkpoint, settings.allow)
     section = _data_section(checkpoint, settings.data, settings.allow)
     torch.manual_seed(settings.seed)
-    with plain_lightning():
+    with quiet_lightning():
         trainer = make_trainer(settings.trainer)
         outputs = Outputs(settings.overwrite, _input_paths(settings, section))
         folder = Path(settings.output_dir).expanduser() if settings.output_dir else None

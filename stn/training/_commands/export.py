@@ -17,7 +17,12 @@ from stn._base.errors import InputError, first_line, list_briefly
 from stn._base.logs import logging_at
 from stn._base.outputs import Outputs, output_file
 from stn._checkpoints.format import Checkpoint
-from stn._checkpoints.opening import about, deployed_model, open_checkpoint, restore_parts
+from stn._checkpoints.opening import (
+    deployed_model,
+    model_metadata,
+    open_checkpoint,
+    restore_network_and_task,
+)
 from stn.training._config.command_keys import Export
 
 log = logging.getLogger(__name__)
@@ -41,7 +46,7 @@ def export(config: Mapping[str, Any]) -> Path:
         InputError: If a setting or the checkpoint is invalid, if the model cannot be exported, or
             if the outputs differ by more than `tolerance`.
 
-    Example:
+    Examples:
         >>> from stn.training import compose, export
         >>> config = compose(["checkpoint=my_run", "output=model.onnx"], command="export")
         >>> path = export(config)  # doctest: +SKIP
@@ -59,14 +64,14 @@ def export(config: Mapping[str, Any]) -> Path:
     opset = settings.opset or lowest
     if is_onnx and opset < lowest:
         raise InputError(f"opset must be {lowest} or more for this model, got {opset}")
-    network, task = restore_parts(checkpoint, settings.allow)
+    network, task = restore_network_and_task(checkpoint, settings.allow)
     if is_onnx and (size := sum(t.nbytes for t in network.state_dict().values())) >= _ONNX_BYTES:
         raise InputError(
             f"the weights take {size / 1e9:.1f} GB, and an ONNX file holds at most 2.1 GB; "
             "export to .pt2 instead"
         )
     model = deployed_model(network, task, checkpoint)
-    description = about(checkpoint) | {"input": _describe_input(checkpoint)}
+    description = model_metadata(checkpoint) | {"input": _describe_input(checkpoint)}
     metadata = {key: json.dumps(value) for key, value in description.items()}
     axes: dict[int, Any] = {0: torch.export.Dim("batch")}
     test_inputs = [_smooth_images(1, shape), _smooth_images(5, shape)]

@@ -26,12 +26,12 @@ from stn._base.files import write_rows, write_table
 from stn._base.memory import require_memory
 from stn._base.outputs import Outputs, files_in, output_file
 from stn._checkpoints.format import Checkpoint
-from stn._checkpoints.header import reading_of
-from stn._checkpoints.opening import open_checkpoint, restore_parts
-from stn.data.collect import Scan, collect
-from stn.data.collection import Part
+from stn._checkpoints.header import with_saved_range
+from stn._checkpoints.opening import open_checkpoint, restore_network_and_task
+from stn.data.collect import CollectOptions, collect
+from stn.data.collection import RootSamples
 from stn.data.preprocessing import Preprocessing, to_unit
-from stn.data.sources import list_unlabelled
+from stn.data.sources import list_unlabeled
 from stn.data.sources.files import Files
 from stn.geometry import MatrixMapping
 from stn.models._wrappers import Upright
@@ -61,7 +61,7 @@ def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
         InputError: If a setting, the checkpoint or an image is invalid, or if an output file exists
             and `overwrite` is not set.
 
-    Example:
+    Examples:
         >>> from stn.training import compose, predict
         >>> config = compose(["checkpoint=my_run", "input=new_photos"], command="predict")
         >>> rows = predict(config)  # doctest: +SKIP
@@ -75,7 +75,7 @@ def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
     named_files = [path for path in (output, transforms) if path]
     Outputs(settings.overwrite, [source, settings.checkpoint]).check(named_files)
     checkpoint = open_checkpoint(settings.checkpoint)
-    model, task = restore_parts(checkpoint, settings.allow)
+    model, task = restore_network_and_task(checkpoint, settings.allow)
     try:
         model.to(settings.device)
     except (RuntimeError, AssertionError) as error:
@@ -182,8 +182,10 @@ def _angles(step: stn.nn.Step) -> list[float]:
     return [round(angle, 1) + 0.0 for angle in degrees]  # adding 0.0 turns -0.0 into 0.0
 
 
-def _read_inputs(source: Path, checkpoint: Checkpoint, settings: Predict) -> Part:
-    trained = reading_of(checkpoint["data"], Preprocessing.parse(**checkpoint["preprocessing"]))
+def _read_inputs(source: Path, checkpoint: Checkpoint, settings: Predict) -> RootSamples:
+    trained = with_saved_range(
+        checkpoint["data"], Preprocessing.parse(**checkpoint["preprocessing"])
+    )
     (channels, *size), given = (
         checkpoint["input_shape"],
         Preprocessing.parse(value_range=settings.value_range).value_range,
@@ -201,15 +203,15 @@ def _read_inputs(source: Path, checkpoint: Checkpoint, settings: Predict) -> Par
         unscaled_size=trained.image_size,
     )
     axes = settings.layout or checkpoint["config"].get("data", {}).get("layout")
-    scan_options = Scan(
-        _CACHE_MB, 1, settings.skip_unreadable, learns=False, traces=False, prefix=""
+    scan_options = CollectOptions(
+        _CACHE_MB, 1, settings.skip_unreadable, is_training=False, find_duplicates=False, prefix=""
     )
     return collect(
-        list_unlabelled(source, axes, checkpoint["input_shape"]), {}, target, scan_options
+        list_unlabeled(source, axes, checkpoint["input_shape"]), {}, target, scan_options
     ).parts[0]
 
 
-def _samples_with_paths(part: Part) -> list[Sample]:
+def _samples_with_paths(part: RootSamples) -> list[Sample]:
     """Return the samples, with `where` set to the path that the CSV file shows for each."""
     store, source = part.samples.store, part.samples.source
     return [
@@ -253,7 +255,7 @@ def _straightened_size(settings: Predict, ndim: int) -> tuple[int, ...] | None:
 
 
 def _resample_glimpse(
-    step: stn.nn.Step, part: Part, index: int, inputs: Tensor, size: tuple[int, ...]
+    step: stn.nn.Step, part: RootSamples, index: int, inputs: Tensor, size: tuple[int, ...]
 ) -> Tensor:
     """Return the spatial transformer's output for one sample, resampled at `size`.
 

@@ -61,7 +61,7 @@ def check(settings: Train, is_first_process: bool) -> None:
     for section in outputs.logger_sections(settings):
         check_target("logger", section, Logger)
     if is_first_process and settings.output_dir and not settings.resume:
-        folders.place_for_run(settings.output_dir, settings.overwrite, inputs_of(settings))
+        folders.check_run_folder(settings.output_dir, settings.overwrite, inputs_of(settings))
 
 
 def train(
@@ -218,7 +218,7 @@ def _summarize(
         "cuda_graph": learner._was_graphed,
         **describe_setup(data.task, trainer.strategy.root_device),
         "output_dir": trainer.strategy.broadcast(
-            folder and str(folders.final_place(folder.resolve()))
+            folder and str(folders.final_path(folder.resolve()))
         ),
     }
     if folder is not None:
@@ -227,6 +227,6 @@ def _summarize(
             log.info("The spatial transformer %r has learned next to nothing: %s", name, symptom)
         if tested:
             log.info("Test, on the best checkpoint: %s", format_metrics(tested))
-        place = folders.final_place(folder)
+        place = folders.final_path(folder)
         log.info("Trained for %.1f s. The run is in %s", summary["train_seconds"], place)
     return summary

@@ -8,7 +8,7 @@ from stn._base.redaction import without_secrets
 from stn.training._config.schema import PATH_KEYS, Config, Train
 
 # Settings that affect only where and how fast a run happens, and not what the model learns.
-INCIDENTAL = (
+NON_LEARNING_KEYS = (
     *("allow", "recipe", "suggested", "output_dir", "overwrite", "resume"),
     *("tensorboard", "logger", "pictures", "compile", "cuda_graph"),
     *("save.every_seconds", "save.every_steps"),
@@ -20,7 +20,7 @@ INCIDENTAL = (
 # Settings that a resumed run may change. The data paths and the device counts are included, because
 # the data itself and the number of processes are checked against the checkpoint later.
 _RESUMABLE = (
-    *INCIDENTAL,
+    *NON_LEARNING_KEYS,
     *PATH_KEYS,
     *("callbacks", "data.label_column"),
     *("trainer.max_epochs", "trainer.max_steps", "trainer.max_time"),

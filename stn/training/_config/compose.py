@@ -59,7 +59,7 @@ def compose(
         InputError: If an override or a config file cannot be parsed, or names an unknown option of
             a config group.
 
-    Example:
+    Examples:
         >>> from stn.training import compose
         >>> config = compose(["model=cnn", "seed=1"])
         >>> config["model"]["name"], config["seed"]

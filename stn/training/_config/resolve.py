@@ -81,7 +81,7 @@ def preview(given: Mapping[str, Any], suggested: Mapping[str, Any]) -> Config:
     return config
 
 
-def is_open(given: Mapping[str, Any], key: str) -> bool:
+def is_unset(given: Mapping[str, Any], key: str) -> bool:
     """Return whether the user left this dotted key unset, so a suggestion or default applies."""
     section, _, name = key.partition(".")
     return given.get(section, {}).get(name, AUTO if section == "model" else None) == AUTO
@@ -97,7 +97,7 @@ def _unset_keys(given: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         if isinstance(user_value := given.get(section), dict):
             for key, default in _defaults_of(given, section).items():
                 is_partly_set = isinstance(default, dict) and isinstance(user_value.get(key), dict)
-                if is_partly_set or is_open(given, f"{section}.{key}"):
+                if is_partly_set or is_unset(given, f"{section}.{key}"):
                     yield section, key
 
 

@@ -20,7 +20,7 @@ from stn._base.errors import InputError
 from stn._base.files import write_text
 from stn._base.redaction import without_secrets
 from stn._checkpoints.format import BEST, LAST, Checkpoint, read_checkpoint
-from stn._checkpoints.migration import config_up_to_date
+from stn._checkpoints.migration import migrate_config
 from stn.training._config.hydra_setup import parse_yaml
 from stn.training._config.overrides import escaped, unescaped
 from stn.training._config.resolve import merge
@@ -78,7 +78,7 @@ def read_run_config(folder: Path, last: Checkpoint | None = None) -> Config:
     secrets from the user's environment.
     """
     stored = OmegaConf.to_container(parse_yaml(folder / CONFIG)[1], resolve=False)
-    return config_up_to_date(unescaped(stored), last)
+    return migrate_config(unescaped(stored), last)
 
 
 def config_to_resume(folder: Path) -> tuple[Config, bool]:
@@ -88,7 +88,7 @@ def config_to_resume(folder: Path) -> tuple[Config, bool]:
     """
     last = read_checkpoint(folder / LAST)
     try:
-        return config_up_to_date(json.loads(_private_copy_path(folder).read_bytes()), last), True
+        return migrate_config(json.loads(_private_copy_path(folder).read_bytes()), last), True
     except (OSError, RuntimeError, ValueError):
         return read_run_config(folder, last), False
 

@@ -58,7 +58,7 @@ class CudaGraph:
         self._graph = torch.cuda.CUDAGraph()
 
     @staticmethod
-    def serves(device: torch.device) -> bool:
+    def supports(device: torch.device) -> bool:
         return device.type == "cuda"
 
     @contextmanager

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
-from stn.data.batches import Plan, balanced, batches_per_epoch, training_plans
+from stn.data.batches import BatchPlan, balanced, batches_per_epoch, training_plans
 from stn.data.loading import Batch, BatchLoader
 from stn.data.preprocessing import batch_bytes
 from stn.training._loop.task_data import Prepared, TaskData
@@ -64,7 +64,7 @@ class Loaders(LightningDataModule):
             return {"rank": 0, "world_size": 1}
         return {"rank": self.trainer.global_rank, "world_size": self.trainer.world_size}
 
-    def _read(self, split: str, plans: Sequence[Plan]) -> Iterator[Batch]:
+    def _read(self, split: str, plans: Sequence[BatchPlan]) -> Iterator[Batch]:
         if split not in self._loaders:
             self._loaders[split] = self.data.loader(self.data.spec.num_workers)
         return self._loaders[split].batches(plans)

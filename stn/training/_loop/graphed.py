@@ -40,21 +40,21 @@ _HARMLESS_CALLBACKS = (
 _MAX_MEMORY_FRACTION = 1 / 8
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     loss: Tensor
     scores: dict[str, Tensor]
 
 
-def obstacle(learner: LightningModule, insist: bool) -> str | None:
+def reason_not_to_capture(learner: LightningModule, required: bool) -> str | None:
     """Return why the run's settings rule out a CUDA graph, or None if they allow one."""
     trainer = learner.trainer
     loaders, optimizer = trainer.datamodule, trainer.optimizers[0]  # type: ignore[attr-defined]
     attached = trainer.callbacks  # type: ignore[attr-defined]
     reasons = {
-        "the run doesn't train on an NVIDIA GPU": not capture.CudaGraph.serves(learner.device),
+        "the run doesn't train on an NVIDIA GPU": not capture.CudaGraph.supports(learner.device),
         "the data is not a DataModule": not isinstance(loaders, Loaders),
         "the run uses a custom augmentation": isinstance(loaders, Loaders)
-        and loaders.data.augment.has_own,
+        and loaders.data.augment.has_user_step,
         "the run uses several processes": trainer.world_size > 1,
         "the run accumulates gradients": trainer.accumulate_grad_batches > 1,
         "precision 16-mixed checks the gradients on the CPU": trainer.precision == "16-mixed",
@@ -66,7 +66,7 @@ def obstacle(learner: LightningModule, insist: bool) -> str | None:
         ),
     }
     parts = [*learner.model.modules(), learner.task, learner, optimizer, *attached]  # type: ignore[union-attr]
-    if not insist and (foreign := [part for part in parts if not _is_known(part)]):
+    if not required and (foreign := [part for part in parts if not _is_known(part)]):
         reasons[
             f"a replay runs no Python, so it may miss what {type(foreign[0]).__name__} does; "
             "if every step is the same, set cuda_graph=true"
@@ -81,8 +81,8 @@ def _is_known(part: object) -> bool:
     return package in ("stn", "torch", "torchvision") or type(part) in _HARMLESS_CALLBACKS
 
 
-def decline(reason: str, insist: bool) -> None:
-    if insist:
+def report_not_captured(reason: str, required: bool) -> None:
+    if required:
         raise InputError(
             f"cuda_graph=true, but the step can't be captured: {reason}. "
             "Set cuda_graph=auto or cuda_graph=false to train without a CUDA graph."
@@ -99,18 +99,18 @@ class GraphedStep:
         learner: The Lightning module that is being trained.
         forward: Computes the loss and scores from the inputs and targets.
         seed_dropout: Called with the batch's seed before each step.
-        insist: Whether a failure to capture raises an error, instead of continuing eagerly.
+        required: Whether a failure to capture raises an error, instead of continuing eagerly.
     """
 
     def __init__(
         self,
         learner: LightningModule,
-        forward: Callable[[Tensor, Tensor], Outcome],
+        forward: Callable[[Tensor, Tensor], StepResult],
         seed_dropout: Callable[[int], None],
-        insist: bool,
+        required: bool,
     ) -> None:
         self._learner, self._forward, self._seed_dropout = learner, forward, seed_dropout
-        self._insist, self._device = insist, learner.device
+        self._required, self._device = required, learner.device
         self._loaders: Loaders = learner.trainer.datamodule  # type: ignore[attr-defined]
         self._data = self._loaders.data
         self._optimizer = learner.trainer.optimizers[0]
@@ -119,14 +119,14 @@ class GraphedStep:
         self._buffers: list[Tensor] = []
         self._tapes = [Tape(), Tape()]
         self._steps = 0
-        self._outcome: Outcome | None = None  # each replay overwrites these tensors
+        self._outcome: StepResult | None = None  # each replay overwrites these tensors
         self._loaders.prepares_batches = False
 
     @property
     def is_captured(self) -> bool:
         return self._steps >= _COMPARED_STEP and not self._loaders.prepares_batches
 
-    def __call__(self, batch: Batch) -> Outcome:
+    def __call__(self, batch: Batch) -> StepResult:
         """Train on one batch. The next call may overwrite the returned tensors."""
         given = [batch.images, self._data.task.encode(batch.labels)]
         learning_rates = [group["lr"] for group in self._optimizer.param_groups]
@@ -153,13 +153,13 @@ class GraphedStep:
         for tape, seed in zip(self._tapes, self._data.seeds(batch, True), strict=True):
             tape.refill(seed)
 
-    def _replay(self, batch: Batch) -> Outcome:
+    def _replay(self, batch: Batch) -> StepResult:
         assert self._outcome is not None
         self._reseed(batch)
         self._graph.replay()
         return self._outcome
 
-    def _run_eagerly(self, batch: Batch) -> Outcome:
+    def _run_eagerly(self, batch: Batch) -> StepResult:
         self._reseed(batch)
         audit, is_last = capture.Audit(self._device), self._steps == _LAST_WARMUP_STEP
         with self._graph.on_side_stream(), ExitStack() as watching:
@@ -168,14 +168,16 @@ class GraphedStep:
             waits = watching.enter_context(self._graph.recording_syncs()) if is_last else []
             outcome = self._step(self._buffers, self._tapes)
         if fault := audit.fault or next(iter(waits), None):
-            self.give_up(fault)
+            self.fall_back_to_eager(fault)
         elif is_last:
             self._capture(batch)
         return outcome
 
     def _capture(self, batch: Batch) -> None:
-        if not self._insist and self._graph.memory_fraction() > _MAX_MEMORY_FRACTION:
-            return self.give_up("a step takes so much of the GPU's memory that a graph may not fit")
+        if not self._required and self._graph.memory_fraction() > _MAX_MEMORY_FRACTION:
+            return self.fall_back_to_eager(
+                "a step takes so much of the GPU's memory that a graph may not fit"
+            )
         self._reseed(batch)
         try:
             self._outcome = self._graph.capture(
@@ -183,9 +185,9 @@ class GraphedStep:
             )
         except RuntimeError as error:
             self._optimizer.zero_grad()
-            self.give_up(first_line(error))
+            self.fall_back_to_eager(first_line(error))
 
-    def _compare(self, batch: Batch) -> Outcome:
+    def _compare(self, batch: Batch) -> StepResult:
         """Run one step both as a graph and eagerly, and drop the graph if the results differ.
 
         The batch is not the one that was captured, which reveals any value that the capture wrongly
@@ -210,7 +212,7 @@ class GraphedStep:
             ]
             differing += [] if torch.allclose(loss, outcome.loss, rtol=1e-2) else ["loss"]
         if differing:
-            self.give_up(
+            self.fall_back_to_eager(
                 f"the graph's replay differed from an eager step in: {', '.join(differing)}"
             )
         else:
@@ -233,18 +235,18 @@ class GraphedStep:
                 state.setdefault(kind, []).append(value)
         return state
 
-    def give_up(self, reason: str) -> None:
+    def fall_back_to_eager(self, reason: str) -> None:
         """Free the graph's memory and continue eagerly. With cuda_graph=true, raise an error."""
         self._loaders.prepares_batches = True
         self._graph, self._outcome = capture.CudaGraph(self._device), None
-        decline(reason, self._insist)
+        report_not_captured(reason, self._required)
 
     def _step(
         self,
         batch: Sequence[Tensor],
         generators: Sequence[torch.Generator],
         capturing: bool = False,
-    ) -> Outcome:
+    ) -> StepResult:
         learner, kind, trainer = self._learner, self._device.type, self._learner.trainer
         mixed = torch.is_autocast_enabled(kind)
         with torch.autocast(kind, enabled=False):
@@ -259,7 +261,7 @@ class GraphedStep:
             with self._learning_rates_on_device(capturing):
                 self._optimizer.step()
             self._optimizer.zero_grad()
-        return Outcome(loss.detach(), scores)
+        return StepResult(loss.detach(), scores)
 
     @contextmanager
     def _learning_rates_on_device(self, capturing: bool) -> Iterator[None]:

@@ -15,12 +15,17 @@ from stn._checkpoints.header import make_header
 from stn._checkpoints.models import description_of
 from stn.data.loading import Batch as RawBatch
 from stn.data.preprocessing import Preprocessing
-from stn.tasks import Task, _declared_by
+from stn.tasks import Task, _task_name_of
 from stn.training._config.resolve import merge
 from stn.training._config.schema import Learning
 from stn.training._loop import capture
 from stn.training._loop.datamodule import Loaders
-from stn.training._loop.graphed import GraphedStep, Outcome, decline, obstacle
+from stn.training._loop.graphed import (
+    GraphedStep,
+    StepResult,
+    reason_not_to_capture,
+    report_not_captured,
+)
 from stn.training._loop.lightning_private import LeanModule, with_signature
 from stn.training._loop.optimizers import Schedule, load_moments, make_optimizer
 from stn.training._loop.state import RunState
@@ -56,7 +61,7 @@ class Learner(LeanModule):
     Raises:
         InputError: If a setting in `config` is invalid.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import stn.models
         >>> from stn.training import Learner
@@ -78,7 +83,7 @@ class Learner(LeanModule):
         if not isinstance(config, Learning):
             config = Learning.parse(merge(to_builtins(config or {})))
         self.model, self.settings = model, config
-        self.task = task or make_task(config.task, config.loss, _declared_by(model))
+        self.task = task or make_task(config.task, config.loss, _task_name_of(model))
         self.task.attach(model)
         self.progress = RunState()
         self.metrics: dict[str, dict[str, float]] = {}
@@ -126,10 +131,16 @@ class Learner(LeanModule):
 
     def _graphed_step(self) -> GraphedStep | None:
         required = self.settings.cuda_graph is True
-        if not self.settings.cuda_graph or not (required or capture.CudaGraph.serves(self.device)):
+        if not self.settings.cuda_graph or not (
+            required or capture.CudaGraph.supports(self.device)
+        ):
             return None
-        if reason := "the model is compiled" if self._backend else obstacle(self, required):
-            decline(reason, required)
+        if (
+            reason := "the model is compiled"
+            if self._backend
+            else reason_not_to_capture(self, required)
+        ):
+            report_not_captured(reason, required)
             return None
         return GraphedStep(self, self._loss_and_scores, self._seed_dropout, required)
 
@@ -166,7 +177,7 @@ class Learner(LeanModule):
         if self._graphed is None or any(weight.grad is not None for weight in self.parameters()):
             super().configure_gradient_clipping(optimizer, *args, **kwargs)
 
-    def _loss_and_scores(self, inputs: Tensor, targets: Tensor) -> Outcome:
+    def _loss_and_scores(self, inputs: Tensor, targets: Tensor) -> StepResult:
         with self._step_settings.applied() as steps:
             outputs = vars(self)["_forward"](inputs)
         loss = self.task.loss(inputs, outputs, targets)
@@ -175,7 +186,7 @@ class Learner(LeanModule):
         if self._shapes is None:
             self._shapes = inputs.shape[1:], outputs.shape[-1] if torch.is_tensor(outputs) else 0
         with torch.no_grad():
-            return Outcome(loss, self.task.training_scores(outputs, targets))
+            return StepResult(loss, self.task.training_scores(outputs, targets))
 
     def _seed_dropout(self, batch_seed: int) -> None:
         # Seed only the generators in use. torch.manual_seed seeds every type of device, which is
@@ -272,7 +283,7 @@ class Learner(LeanModule):
         except torch.OutOfMemoryError:
             if self._graphed is None or not self._graphed.is_captured:
                 raise
-        self._graphed.give_up("validation needs its memory")
+        self._graphed.fall_back_to_eager("validation needs its memory")
         return self.model(inputs)
 
     def _log_metrics(self, split: str, **extra: float) -> int:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 
 from stn.nn import Step
-from stn.nn.inspection import _recording, _transformers_of
+from stn.nn.inspection import _find_transformers, _recording
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -23,7 +23,7 @@ class StepSettings:
         # variance of 1. That is so much larger than the variance of low-contrast images that a
         # running average would need about a hundred steps to forget it.
         self._new_norms = {n: n.momentum for n in norms if eager and n.num_batches_tracked == 0}
-        self._transformers, self._eager = _transformers_of(model), eager
+        self._transformers, self._eager = _find_transformers(model), eager
 
     @contextmanager
     def applied(self) -> Iterator[list[Step]]:

@@ -10,19 +10,19 @@ from torch import Tensor
 from stn._base.errors import InputError, first_line
 from stn._base.memory import require_memory
 from stn._checkpoints.format import Checkpoint
-from stn._checkpoints.header import make_header, reading_of
-from stn._checkpoints.migration import record_up_to_date
+from stn._checkpoints.header import make_header, with_saved_range
+from stn._checkpoints.migration import migrate_split_record
 from stn._checkpoints.models import Description
 from stn.data.augmentation import Augmentation, make_distortion
-from stn.data.batches import Plan, evaluation_plans
-from stn.data.collect import Scan, collect
-from stn.data.collection import Collection
+from stn.data.batches import BatchPlan, evaluation_plans
+from stn.data.collect import CollectOptions, collect
+from stn.data.collection import SampleCollection
 from stn.data.distortions._base import Distortion, SampleForm
-from stn.data.distortions._pixels import InPlace
+from stn.data.distortions._pixels import PixelAugmentation
 from stn.data.loading import Batch, BatchLoader
 from stn.data.preprocessing import batch_bytes, to_unit
 from stn.data.seeding import seeded
-from stn.data.sources import Listing, list_samples
+from stn.data.sources import ListedSamples, list_samples
 from stn.data.spec import DataSpec, Request
 from stn.data.splits import Splitter, Stored
 from stn.tasks import Task
@@ -40,7 +40,7 @@ class Prepared(NamedTuple):
     seed: int
 
 
-def list_for(spec: DataSpec, task: Task, needs_groups: bool = True) -> Listing:
+def list_task_samples(spec: DataSpec, task: Task, needs_groups: bool = True) -> ListedSamples:
     """List the samples and the label columns that `task` needs, without decoding any image."""
     request = Request(spec, spec.preprocessing, task.label_headings, task.all_columns, needs_groups)
     return list_samples(request)
@@ -56,7 +56,7 @@ class TaskData:
         task: The task, which converts labels to targets.
         stored: The `data` entry of a checkpoint. If given, the data is read in the same way as in
             that checkpoint's run.
-        listing: The result of `list_for`, if the caller already has it.
+        listing: The result of `list_task_samples`, if the caller already has it.
     """
 
     splits: dict[str, Tensor]
@@ -67,20 +67,20 @@ class TaskData:
         spec: DataSpec,
         task: Task,
         stored: Stored | None = None,
-        listing: Listing | None = None,
+        listing: ListedSamples | None = None,
     ) -> None:
         self.spec, self.task = spec, task
         self.distortion = make_distortion("data.distortion", spec.distortion)
         self.augment = Augmentation(spec.augment)
         target, is_new = spec.preprocessing, stored is None
         if stored is not None:
-            target, task.source_classes = reading_of(stored, target), stored["class_names"]
-        scan_options = Scan(
-            spec.cache_mb, spec.batch_size, bool(spec.skip_unreadable), learns=is_new
+            target, task.source_classes = with_saved_range(stored, target), stored["class_names"]
+        scan_options = CollectOptions(
+            spec.cache_mb, spec.batch_size, bool(spec.skip_unreadable), is_training=is_new
         )
         with seeded(0):  # a data set with random transforms must give the same samples every time
             self.collection = collect(
-                *(listing or list_for(spec, task, is_new)), target, scan_options
+                *(listing or list_task_samples(spec, task, is_new)), target, scan_options
             )
             self.targets = _targets(task, self.collection)
         self.distortion = self.distortion or task.default_distortion(self.collection.preprocessing)
@@ -97,7 +97,7 @@ class TaskData:
         task: Task,
         init: Stored | None = None,
         resumed: Stored | None = None,
-        listing: Listing | None = None,
+        listing: ListedSamples | None = None,
     ) -> "TaskData":
         data = cls(spec, task, resumed, listing)
         if resumed:
@@ -130,7 +130,7 @@ class TaskData:
         return data
 
     def _migrate_record(self, stored: Stored) -> Stored:
-        return record_up_to_date(dict(stored), self.collection, self._splitter)
+        return migrate_split_record(dict(stored), self.collection, self._splitter)
 
     def with_augmentation(self, augment: Any) -> "TaskData":
         """Return a copy with another `data.augment`, which shares the samples and the splits."""
@@ -149,7 +149,7 @@ class TaskData:
 
         The samples keep their order, unless the data has a distortion.
         """
-        plans = [Plan(block[:, None], 0) for block in indices.split(32)]
+        plans = [BatchPlan(block[:, None], 0) for block in indices.split(32)]
         if self.distortion is not None:  # a distortion may combine several images into one sample
             plans = evaluation_plans(indices, split="train", block=32, **self.sources)
         return self._fixed_batches(plans, augmented=False)
@@ -164,7 +164,7 @@ class TaskData:
                     f"{key} must keep the channels, size and labels of samples; "
                     "use data.distortion for one that changes them"
                 )
-            if not isinstance(step, InPlace):
+            if not isinstance(step, PixelAugmentation):
                 self.task.check_distortion("data.augment", step)
         self._output_form = _form_after("data.distortion", self.distortion, given)
         self.task.check_distortion("data.distortion", self.distortion)
@@ -189,7 +189,7 @@ class TaskData:
             return {"sources": 1}
         return {"sources": self.distortion.sources, "distinct": self.distortion.distinct}
 
-    def fixed_plans(self, split: str, **process: Any) -> list[Plan]:
+    def fixed_plans(self, split: str, **process: Any) -> list[BatchPlan]:
         block = self.spec.eval_batch_size if self.distortion is None else _DISTORTION_BLOCK
         indices = self.splits[split]
         return evaluation_plans(indices, split=split, block=block, **self.sources, **process)
@@ -226,7 +226,7 @@ class TaskData:
             inputs, targets = self.distortion(inputs, targets, generators[0], self.task.follow)
         return inputs, targets
 
-    def _fixed_batches(self, plans: Sequence[Plan], augmented: bool) -> Iterator[Prepared]:
+    def _fixed_batches(self, plans: Sequence[BatchPlan], augmented: bool) -> Iterator[Prepared]:
         return (self.prepare(batch, "cpu", augmented) for batch in self.loader().batches(plans))
 
     def preview(
@@ -235,7 +235,7 @@ class TaskData:
         """Return up to `count` inputs and their targets, on the CPU and the same at every call."""
         plan = self.fixed_plans(split)[0]
         if self.distortion is None or augmented:
-            plan = Plan(plan.indices[:count], plan.seed)
+            plan = BatchPlan(plan.indices[:count], plan.seed)
         prepared = next(self._fixed_batches([plan], augmented))
         return prepared.inputs[:count], prepared.targets[:count]
 
@@ -252,7 +252,7 @@ class TaskData:
         return {"mean": mean.round(decimals=4).tolist(), "std": std.round(decimals=4).tolist()}
 
 
-def _targets(task: Task, collection: Collection) -> Tensor:
+def _targets(task: Task, collection: SampleCollection) -> Tensor:
     """Return the targets of all parts of the collection, such as its train and test folders.
 
     The first part determines the classes or the target columns.

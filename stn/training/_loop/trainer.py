@@ -172,7 +172,7 @@ class StopAt(Callback):
 
 
 @contextmanager
-def plain_lightning() -> Iterator[None]:
+def quiet_lightning() -> Iterator[None]:
     """Hide Lightning's tips and irrelevant warnings, and raise common failures as `InputError`."""
     with (
         warnings.catch_warnings(),

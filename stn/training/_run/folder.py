@@ -87,7 +87,9 @@ def _run_entries(folder: Path) -> list[str]:
     return [name for name in names if os.path.lexists(folder / name)]
 
 
-def place_for_run(output_dir: PathLike, overwrite: bool, inputs: Iterable[PathLike] = ()) -> Path:
+def check_run_folder(
+    output_dir: PathLike, overwrite: bool, inputs: Iterable[PathLike] = ()
+) -> Path:
     """Return the folder that a new run should write to, without creating or changing anything.
 
     This is `output_dir`, or a temporary subfolder of it if existing results are to be overwritten.
@@ -112,7 +114,7 @@ def make_folder(output_dir: str | None, overwrite: bool, kind: str) -> Path:
     """
     if not output_dir:
         return new_folder(kind)
-    folder = place_for_run(output_dir, overwrite)
+    folder = check_run_folder(output_dir, overwrite)
     if folder != Path(output_dir).expanduser():
         shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
@@ -147,7 +149,7 @@ def claim_for_sweep(output_dir: str | None, overwrite: bool) -> Path:
     return folder
 
 
-def final_place(folder: Path) -> Path:
+def final_path(folder: Path) -> Path:
     """Return the path that a run folder, or a sweep's job folder, will have after `finish`."""
     return Path(*(part for part in folder.parts if part != REPLACEMENT))
 

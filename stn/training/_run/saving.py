@@ -11,7 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint as Checkpointing
 from lightning.pytorch.callbacks import Timer
 
-from stn._checkpoints.format import BEST, LAST, of_model, read_checkpoint, write_checkpoint
+from stn._checkpoints.format import BEST, LAST, model_state_dict, read_checkpoint, write_checkpoint
 from stn.training._config.schema import Save
 from stn.training._config.stored import write_run_config
 from stn.training._loop.learner import DivergedError, Learner
@@ -136,7 +136,7 @@ class Saver(Checkpointing):
         if self.folder is not None:
             weights = {
                 key: value.cpu().contiguous() if isinstance(value, torch.Tensor) else value
-                for key, value in of_model(states["state_dict"]).items()
+                for key, value in model_state_dict(states["state_dict"]).items()
             }
             content = {key: states[key] for key in ("epoch", "global_step")}
             content |= {**(self.learner.header or {}), "state_dict": weights}

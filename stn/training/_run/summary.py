@@ -14,9 +14,9 @@ from stn._base.errors import InputError
 from stn._base.files import write_text
 from stn._base.statistics import wilson_interval
 from stn._checkpoints.header import versions
-from stn._checkpoints.migration import summary_up_to_date
+from stn._checkpoints.migration import migrate_summary
 from stn.backends import call_path
-from stn.tasks import Task, _name_of
+from stn.tasks import Task, _registered_name
 from stn.training._run.folder import SUMMARY
 
 Summary = dict[str, Any]
@@ -29,7 +29,7 @@ def prefixed(split: str, metrics: Mapping[str, float]) -> Summary:
 
 def describe_setup(task: Task, device: torch.device) -> Summary:
     return {
-        "task": _name_of(task),
+        "task": _registered_name(task),
         "headline": task.headline,
         "backend": stn.backend(device.type),
         "call_path": call_path(device).name,
@@ -52,7 +52,7 @@ def read_summary(folder: Path) -> Summary | None:
     for key in ("train_steps", "seed"):
         if not isinstance(summary, dict) or not isinstance(summary.get(key), int):
             raise InputError(f"{folder / SUMMARY} is damaged: it lacks '{key}'")
-    return summary_up_to_date(summary)
+    return migrate_summary(summary)
 
 
 def is_fraction(metric: str) -> bool:

@@ -27,7 +27,7 @@ class LearningCurves(L.Callback):
     Args:
         folder: The folder that holds `metrics.csv`. The plot is written to the same folder.
 
-    Example:
+    Examples:
         >>> from stn.training.watch import LearningCurves
         >>> callbacks = [LearningCurves("my_run")]  # for lightning.Trainer(callbacks=...)
     """
@@ -41,7 +41,7 @@ class LearningCurves(L.Callback):
         if trainer.is_global_zero and source.exists():
             with warn_if_write_fails("curves.png"):
                 if curves := _read(source):
-                    _draw(curves, self._folder / "curves.png")
+                    _plot_curves(curves, self._folder / "curves.png")
 
 
 def _read(path: Path) -> _Curves:
@@ -61,7 +61,7 @@ def _read(path: Path) -> _Curves:
     } or curves
 
 
-def _draw(curves: _Curves, path: Path) -> None:
+def _plot_curves(curves: _Curves, path: Path) -> None:
     # Import matplotlib here, because the import is slow. Using `Figure` directly avoids changing
     # pyplot's global state.
     from matplotlib.figure import Figure

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from stn.geometry import Mapping, MatrixMapping
 from stn.nn import Step
-from stn.tasks import _TASKS, Task, _declared_by
+from stn.tasks import _TASKS, Task, _task_name_of
 from stn.training.watch._probe import heatmap_of, observe
 
 _TILE = 84
@@ -29,7 +29,7 @@ def draw_warps(model: nn.Module, inputs: Tensor) -> Image.Image:
     color. Any heat maps are drawn after their input, in the color of their glimpse.
     """
     steps = observe(model, inputs)[-_MAX_STEPS:]
-    task: Any = _TASKS.members.get(_declared_by(model), Task)
+    task: Any = _TASKS.members.get(_task_name_of(model), Task)
     backdrop = task.backdrop(inputs)
     columns = [_tiles(inputs)] if not steps else []
     shown = mapped = None

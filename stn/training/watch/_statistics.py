@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from stn.geometry import Deformation, MatrixMapping
-from stn.geometry.coordinates import lattice
+from stn.geometry.coordinates import pixel_centers
 from stn.nn import AngleLocalizer, SpatialTransformer, Step
 from stn.training.watch._probe import Inputs, fetch, observe
 
@@ -43,7 +43,7 @@ def _measure(step: Step) -> _Statistics:
     # The movement is measured relative to the layer's initial sampling window, whose side is 2.
     motion = step.update.motion()
     points = motion.grid(8, align_corners=True).flatten(1, -2)
-    initial = lattice((8,) * motion.ndim, True).flatten(0, -2).to(points)
+    initial = pixel_centers((8,) * motion.ndim, True).flatten(0, -2).to(points)
     return _Statistics(
         scale=float(deformation.scale().mean()),
         rotation=math.degrees(deformation.rotation().abs().mean()),
@@ -135,7 +135,7 @@ class TransformerStatistics(L.Callback):
     Attributes:
         idle: After training, a dict from the name of each idle transformer to its symptom.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import stn.models
         >>> from stn.training.watch import TransformerStatistics

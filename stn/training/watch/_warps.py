@@ -11,7 +11,7 @@ import lightning as L
 from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor, nn
 
-from stn._base.files import replacing
+from stn._base.files import atomic_write
 from stn.nn import SpatialTransformer
 from stn.training.watch._drawing import draw_inputs, draw_warps
 from stn.training.watch._probe import Inputs, fetch, warn_if_write_fails
@@ -36,7 +36,7 @@ def save_warps(model: nn.Module, inputs: Tensor, path: str | os.PathLike[str]) -
         ValueError: If `inputs` is not such a batch, if the model has no spatial transformer, or if
             `path` doesn't have the suffix of an image format.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> import torch
         >>> import stn.models
@@ -61,7 +61,7 @@ def _save(image: Image.Image, path: Path, **options: Any) -> None:
     if kind is None:
         raise ValueError(f"path must end in an image suffix, such as .png, got {str(path)!r}")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         image.save(temporary, kind, **options)
 
 
@@ -77,7 +77,7 @@ class WarpPictures(L.Callback):
             that returns such a batch.
         folder: The folder to write the files to.
 
-    Example:
+    Examples:
         >>> import torch
         >>> import stn.models
         >>> from stn.training.watch import WarpPictures
@@ -130,7 +130,7 @@ class WarpPictures(L.Callback):
         with warn_if_write_fails("warps.png"):
             for name in ["warps.png", f"frames/{step:09d}.png"][: 1 + self._animate]:
                 (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
-                with replacing(self._folder / name) as temporary:
+                with atomic_write(self._folder / name) as temporary:
                     temporary.write_bytes(encoded.getbuffer())
 
     def _write_animation(self, last_step: int) -> None:
