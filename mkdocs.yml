@@ -10,12 +10,12 @@ nav:
       - tutorial.md
       - coming-from.md
   - How to:
+      - training.md
       - photographs.md
       - keypoints.md
       - text.md
       - traffic-signs.md
       - registration.md
-      - training.md
       - callbacks.md
       - deployment.md
       - own-task.md
