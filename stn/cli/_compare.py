@@ -10,7 +10,7 @@ from stn._base.errors import InputError, list_briefly
 from stn._base.files import save_figure, write_table
 from stn._base.outputs import Outputs
 from stn._checkpoints.format import CHECKPOINTS, LAST, read_checkpoint
-from stn.cli._keys import CompareKeys
+from stn.cli._compare_keys import CompareKeys
 from stn.training._config.changes import NON_LEARNING_KEYS, settings_except
 from stn.training._config.schema import Config
 from stn.training._config.stored import CONFIG, read_run_config

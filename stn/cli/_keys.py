@@ -1,10 +1,10 @@
-"""The keys, defaults and help of `stn register`, `stn apply` and `stn compare`."""
+"""The keys, defaults and help of `stn register` and `stn apply`."""
 
 from typing import Literal
 
 from pydantic import Field
 
-from stn._base.keys import Files, Keys, Names, Text, UserPath
+from stn._base.keys import Files, Keys, Names, UserPath
 
 Form = Literal["sform", "qform"] | None
 
@@ -93,20 +93,3 @@ class ApplyKeys(Keys):
     lps: bool = False
     form: Form = None
     encoding: str = "utf-8"
-
-
-class CompareKeys(Keys):
-    """example: stn compare sweep other_run output_dir=report
-
-    Compares the runs in the given run folders and sweep folders. Runs that differ
-    only in their seed form a group. For each group, it prints and plots the mean
-    and standard deviation of the task's primary metric, such as accuracy.
-
-      output_dir=     the folder for compare.csv and compare.png (default: a new
-                      folder under outputs/)
-      overwrite=true  replace those files if they exist
-    """  # noqa: D415
-
-    command = "compare"
-
-    output_dir: Text | None = None

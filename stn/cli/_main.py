@@ -17,8 +17,9 @@ from stn._base.errors import InputError, unknown
 from stn._base.keys import Keys
 from stn.backends._select import want_native_calls
 from stn.cli import _help
+from stn.cli._compare_keys import CompareKeys
 from stn.cli._console import console
-from stn.cli._keys import ApplyKeys, CompareKeys, RegisterKeys
+from stn.cli._keys import ApplyKeys, RegisterKeys
 from stn.training._config.command_keys import COMMAND_KEYS
 
 _KEY_CLASSES: list[type[Keys]] = [*COMMAND_KEYS.values(), RegisterKeys, ApplyKeys, CompareKeys]
