@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
@@ -14,6 +16,9 @@ from stn import functional
 from stn.backends._cuda._backend import CudaBackend
 from stn.backends._cuda._verdicts import FAILED, PASSED, Verdicts
 from stn.backends._select import call_path, choose
+
+_NVIDIA_DEVICE = Path("/dev/nvidiactl")
+_NVIDIA_DRIVER = Path("/sys/module/nvidia/version")
 
 
 class Check(NamedTuple):
@@ -60,7 +65,27 @@ def report() -> list[Check]:
         checks += results
         for verdicts in _verdicts(device):
             checks += _first_uses(device, verdicts)
-    return checks
+    return checks + _unusable_gpu()
+
+
+def _unusable_gpu() -> list[Check]:
+    """Return a failed check if the NVIDIA driver is loaded, but torch can't use any GPU.
+
+    The usual cause is a driver that is older than the CUDA version of pip's default torch.
+    """
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") is not None
+    # A container without a GPU sees the host's driver, but not its device file.
+    has_gpu = _NVIDIA_DRIVER.exists() and _NVIDIA_DEVICE.exists()
+    if torch.cuda.is_available() or is_hidden or not has_gpu:
+        return []
+    driver = _NVIDIA_DRIVER.read_text(encoding="ascii").strip()
+    build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
+    detail = (
+        f"NVIDIA's driver {driver} is loaded, but torch (built for {build}) finds no GPU, so "
+        "training will use the CPU. Install a torch for the CUDA version that `nvidia-smi` shows, "
+        "or update the driver. CUDA 13 needs driver 580 or newer"
+    )
+    return [Check("cuda", False, detail)]
 
 
 def _verdicts(device: str) -> list[Verdicts]:

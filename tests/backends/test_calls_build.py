@@ -333,3 +333,25 @@ def test_forcing_a_path(compiler, monkeypatch):
     monkeypatch.setenv("STN_CALL_PATH", "c++")
     with pytest.raises(ValueError, match=r"must be native or python, got 'c\+\+'"):
         call_path()
+
+
+def test_a_build_that_cannot_be_loaded_does_not_hide_a_good_one(monkeypatch, tmp_path):
+    monkeypatch.setenv("STN_CALLS_CACHE", str(tmp_path))
+    (entry := _build._entry()).mkdir()
+    bad, good = sorted([b"one build", b"another build"], key=_builder.digest)
+    for content in (bad, good):
+        (entry / f"{_builder.digest(content)}.so").write_bytes(content)
+
+    def open_file(path):
+        if path.read_bytes() == bad:
+            raise ImportError("GLIBC_2.99 not found")
+        return path.read_bytes()
+
+    monkeypatch.setattr(_build, "open_file", open_file)
+    assert _build.load() == good
+
+
+def test_each_c_library_has_its_own_builds(monkeypatch):
+    before = _build._entry()
+    monkeypatch.setattr("platform.libc_ver", lambda: ("glibc", "2.17"))
+    assert _build._entry() != before

@@ -104,3 +104,13 @@ def test_report_notices_a_wrong_result(monkeypatch):
     assert all(check.ok for check in report())
     monkeypatch.setattr(SF, "flip", lambda x, dims: x + 1)
     assert {check.name.split()[1] for check in report() if not check.ok} == {"flip"}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use this machine's GPU")
+def test_the_doctor_reports_a_gpu_that_torch_cannot_use(monkeypatch, tmp_path):
+    (tmp_path / "version").write_text("550.54.15\n")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("stn.functional._report._NVIDIA_DRIVER", tmp_path / "version")
+    monkeypatch.setattr("stn.functional._report._NVIDIA_DEVICE", tmp_path)
+    (failed,) = [check for check in report() if not check.ok]
+    assert "driver 550.54.15 is loaded" in failed.detail and "update the driver" in failed.detail

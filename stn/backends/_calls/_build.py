@@ -10,6 +10,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -45,15 +46,17 @@ class NotBuiltYet(Unavailable):
 def load() -> ModuleType:
     """Load the extension from the cache."""
     entry = _entry()
-    builds = sorted(entry.glob("*.so"))
+    builds, failures = sorted(entry.glob("*.so")), []
     for path in builds:
         try:
             # The file's name is its checksum. Verify it, because the dynamic loader trusts the
             # lengths stored in a file and would crash on a damaged one.
             if path.stem == _builder.digest(path.read_bytes()):
                 return open_file(path)
-        except (OSError, ImportError) as error:
-            raise Unavailable(f"{path} can't be loaded: {error}") from error
+        except (OSError, ImportError) as error:  # another build in the folder may still load
+            failures.append(f"{path} can't be loaded: {error}")
+    if failures:
+        raise Unavailable(failures[0])
     state = f"in {entry} is damaged" if builds else "is not built yet"
     raise NotBuiltYet(
         f"the C++ extension {state}; run `stn doctor` to build it, or it will be built in the "
@@ -168,6 +171,7 @@ def _entry() -> Path:
             [path.read_bytes() for path in sorted((_folders.sources() / "calls").iterdir())],
             (torch.__version__, torch.version.git_version, torch.compiled_with_cxx11_abi()),
             (sysconfig.get_config_var("EXT_SUFFIX"), sysconfig.get_platform(), _FLAGS),
+            platform.libc_ver(),  # machines with different C libraries may share a home folder
         )
     )
     try:
