@@ -7,9 +7,11 @@ from stn._base.errors import InputError, list_briefly
 from stn._base.redaction import without_secrets
 from stn.training._config.schema import PATH_KEYS, Config, Train
 
+# Settings that only record how a run was started.
+BOOKKEEPING_KEYS = ("allow", "recipe", "suggested", "output_dir", "overwrite", "resume")
 # Settings that affect only where and how fast a run happens, and not what the model learns.
 NON_LEARNING_KEYS = (
-    *("allow", "recipe", "suggested", "output_dir", "overwrite", "resume"),
+    *BOOKKEEPING_KEYS,
     *("tensorboard", "logger", "pictures", "compile", "cuda_graph"),
     *("save.every_seconds", "save.every_steps"),
     *("data.num_workers", "data.eval_batch_size", "data.cache_mb", "data.skip_unreadable"),
