@@ -25,7 +25,7 @@ seed: 0
 output_dir: null  # The run folder. By default, a new folder is created under outputs/.
 overwrite: false  # If true, an existing run in output_dir is replaced once the new run ends.
 resume: null  # The folder of a run to continue.
-allow: []  # With resume=, the classes that someone else's run is allowed to import.
+allow: []  # The classes that init=, or someone else's run in resume=, is allowed to import.
 init: null  # A pretrained model or a checkpoint to fine-tune.
 
 loss:

@@ -45,9 +45,10 @@ def load(
     Args:
         path_or_name: A checkpoint file, a run folder (its best checkpoint is loaded), or the name
             of a pretrained model, such as "st_cnn_mnist_rts".
-        allow: Your own model and task, if the checkpoint was trained with them. Give each as its
-            class, its dotted name, or an instance to load the saved state into. Code that a
-            checkpoint names is never imported or called unless it is listed here.
+        allow: Your own model, task, transform and localizer, if the checkpoint was trained with
+            them. Give each as its class or its dotted name. A model or task can also be an
+            instance to load the saved state into. Code that a checkpoint names is never imported
+            or called unless it is listed here.
         device: The device to put the model on.
 
     Returns:

@@ -47,6 +47,11 @@ class Registry(Generic[T]):
         return self.members[str(name)]
 
 
+def is_dotted_name(value: object) -> bool:
+    """Return whether `value` has the form of an import path, such as `package.module.Name`."""
+    return isinstance(value, str) and "." in value and all(map(str.isidentifier, value.split(".")))
+
+
 def import_callable(key: str, name: str) -> Callable[..., Any]:
     """Import the class or function `package.module.Name`. Errors mention the config key `key`."""
     module, _, attribute = name.rpartition(".")
@@ -66,5 +71,5 @@ def import_callable(key: str, name: str) -> Callable[..., Any]:
     return found
 
 
-def dotted_name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__name__}"
+def dotted_name(factory: Callable[..., Any]) -> str:
+    return f"{factory.__module__}.{factory.__name__}"

@@ -17,6 +17,7 @@ from stn._base.registry import import_callable
 from stn._checkpoints import pretrained
 from stn._checkpoints.format import BEST, CHECKPOINTS, LAST, Checkpoint, read_checkpoint
 from stn._checkpoints.models import build_model, without_download
+from stn.models._own_parts import name_of, own_parts
 from stn.tasks import _TASKS, Task
 
 _Trusted = str | Callable[..., Any] | Task
@@ -46,21 +47,39 @@ def allowed_factory(key: str, name: str, allow: Allow) -> Callable[..., Any]:
 
     Raise `InputError` unless `allow` contains that name, the class itself, or an instance of it.
     """
-    is_single = isinstance(allow, str | Task) or callable(allow)
-    for trusted in [allow] if is_single else allow:  # type: ignore[union-attr]
-        if trusted == name:
-            return import_callable(key, name)
-        # Compare the class name without its module, because the class may have been moved.
-        is_instance = isinstance(trusted, nn.Module | Task)
-        if (
-            getattr(type(trusted) if is_instance else trusted, "__name__", "")
-            == name.rpartition(".")[2]
-        ):
-            return (lambda **_: trusted) if is_instance else trusted  # type: ignore[return-value]  # noqa: B023
-    raise InputError(
-        f"the checkpoint's {key} is {name!r}, which is not part of stn-toolkit; "
-        f"if you trust that code, pass allow={name!r}"
-    )
+    trusted = _require_allowed({key: name}, allow)[key]
+    if isinstance(trusted, str):
+        return import_callable(key, name)
+    return (lambda **_: trusted) if isinstance(trusted, nn.Module | Task) else trusted
+
+
+def _as_list(allow: Allow) -> list[_Trusted]:
+    return [allow] if isinstance(allow, str | Task) or callable(allow) else list(allow)
+
+
+def _class_of(trusted: Any) -> Any:
+    return type(trusted) if isinstance(trusted, nn.Module | Task) else trusted
+
+
+def _require_allowed(names: dict[str, str], allow: Allow) -> dict[str, _Trusted]:
+    """Return the entry of `allow` for each key of `names`, whose values are dotted names.
+
+    Nothing is imported. If entries are missing, the error lists all the names to allow.
+    """
+    entries = {name_of(_class_of(entry)): entry for entry in _as_list(allow)}
+    # A class may have been moved to another module, so its own name is enough to match it.
+    classes = {getattr(_class_of(entry), "__name__", None): entry for entry in entries.values()}
+    found = {
+        key: entries.get(name, classes.get(name.rpartition(".")[2])) for key, name in names.items()
+    }
+    if missing := [key for key, entry in found.items() if entry is None]:
+        needed = list(dict.fromkeys(names.values()))
+        shown = repr(needed[0] if len(needed) == 1 else needed).replace(" ", "")
+        raise InputError(
+            f"the checkpoint's {missing[0]} is {names[missing[0]]!r}, which is not part of "
+            f"stn-toolkit; if you trust that code, pass allow={shown}"
+        )
+    return found  # type: ignore[return-value]
 
 
 def restore_network_and_task(checkpoint: Checkpoint, allow: Allow = ()) -> tuple[nn.Module, Task]:
@@ -68,12 +87,20 @@ def restore_network_and_task(checkpoint: Checkpoint, allow: Allow = ()) -> tuple
     name, options = checkpoint["model"].get("name"), checkpoint["model"].get("options")
     if not isinstance(name, str) or not isinstance(options, dict):
         raise InputError("the checkpoint is damaged: its model has no name or no options")
-    if not (isinstance(allow, str | Task) or callable(allow)):
-        allow = list(allow)
-    make = allowed_factory("model.name", name, allow) if "." in name else None
+    allow, parts = _as_list(allow), own_parts(options)
+    code = {"model.name": name, "task": checkpoint["task"]}
+    code |= {f"model.{key}": part for key, part in parts.items()}
+    # The parts of the user's own model are checked too, because it may pass them to a zoo model.
+    trusted = _require_allowed({key: each for key, each in code.items() if "." in each}, allow)
+    # Use what the user allowed, because a class may have matched a name in another module.
+    allowed = {key: _class_of(trusted[f"model.{key}"]) for key in parts}
+    if "." in name:
+        make = allowed_factory("model.name", name, allow)
+        options = options | {key: name_of(part) for key, part in allowed.items()}
+    else:
+        make, options = None, without_download(options) | allowed
     task = _restore_task(checkpoint, allow)
     with torch.random.fork_rng(devices=[]):
-        options = options if make else without_download(options)
         network = build_model({"name": name, "options": options}, make)
     load_weights(network, checkpoint)
     task.attach(network)

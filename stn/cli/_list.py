@@ -12,6 +12,8 @@ from stn.data import distortions
 from stn.data.sources.datasets import TORCHVISION_SETS
 from stn.training._config.catalog import GROUPS, config_files
 
+_OWN = "or your own, as my_module.Class"
+
 
 def show(kind: str | None, config_dir: str | None) -> None:
     folders = [builtin_configs()]
@@ -20,7 +22,8 @@ def show(kind: str | None, config_dir: str | None) -> None:
         if not folders[-1].is_dir():
             raise InputError(f"--config-dir {config_dir} is not a folder")
     sections = {group: (f"{group}=", _describe(group, folders)) for group in GROUPS} | {
-        "transform": ("model.transform=", _wrap(stn.geometry.names())),
+        "transform": ("model.transform=", _wrap([*stn.geometry.names(), _OWN])),
+        "localizer": ("model.localizer=", _wrap(["conv", "heatmap", "angle", _OWN])),
         "distortion": ("data.distortion=", _wrap(distortions.names())),
         "pretrained": ("checkpoint= or init=", _wrap(pretrained.names())),
         "dataset": ("data=torchvision data.dataset=", _wrap(sorted(TORCHVISION_SETS))),

@@ -16,7 +16,9 @@ from omegaconf import DictConfig, OmegaConf
 from stn._base.errors import InputError, first_line
 from stn._base.files import write_text
 from stn._base.redaction import without_secrets
+from stn._base.registry import import_callable, is_dotted_name
 from stn.cli._console import console
+from stn.models._own_parts import PART_KEYS
 from stn.training._config.compose import to_plain, with_model_of_init
 from stn.training._config.hydra_setup import hydra_for
 from stn.training._config.overrides import escaped, expand_own_classes, key_of, normalize
@@ -48,6 +50,7 @@ def sweep(overrides: Sequence[str], config_dir: str | None, config_name: str | N
         config_name or "train",
         [normalize(o, sweep=True) for o in expand_own_classes(overrides)],
     )
+    _check_own_parts(overrides)
     with hydra_for(config_dir) as hydra:
         base = hydra.compose_config(name, arguments, RunMode.MULTIRUN, with_log_configuration=False)
         settings = resolve(to_plain(base))
@@ -85,6 +88,14 @@ def sweep(overrides: Sequence[str], config_dir: str | None, config_name: str | N
         )
     finish(folder)
     log.info("The sweep is done. See its results with: stn compare %s", final_path(folder))
+
+
+def _check_own_parts(overrides: Sequence[str]) -> None:
+    """Import the user's transforms and localizers, so that a wrong name fails before any job."""
+    for override in overrides:
+        if (key := key_of(override)) in (f"model.{part}" for part in PART_KEYS):
+            for name in filter(is_dotted_name, override.partition("=")[2].split(",")):
+                import_callable(key, name)
 
 
 def _redact(folder: Path) -> None:

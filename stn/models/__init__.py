@@ -36,6 +36,7 @@ from stn.models import (
     _tutorial,
     _volume,
 )
+from stn.models._own_parts import PART_KEYS, name_of
 from stn.models._parts import LAYER_OPTIONS, Localizer, Traits
 from stn.models._wrappers import Upright, Views
 from stn.nn import Penalties
@@ -116,10 +117,11 @@ def _traits_of(name: str) -> Traits:
 def _config_of(name: str) -> dict[str, Any]:
     """Return the model's name and default options as the `model` section of a config.
 
-    `penalties` and `transform_options` are always dicts, so that an override can set a single
-    entry.
+    `penalties`, `transform_options` and `localizer_options` are always dicts, so that an override
+    can set a single entry.
     """
-    sections = {"transform_options": {}, "penalties": dataclasses.asdict(Penalties())}
+    sections: dict[str, dict[str, Any]] = {"transform_options": {}, "localizer_options": {}}
+    sections["penalties"] = dataclasses.asdict(Penalties())
     config: dict[str, Any] = {"name": name}
     for key, value in options(name).items():
         if key in sections:
@@ -151,7 +153,10 @@ def create(
         num_classes: The number of outputs: the classes for classification, or the values to predict
             for regression.
         **settings: Values for any of the options that `options(name)` lists. Use plain numbers,
-            strings, lists and dicts.
+            strings, lists and dicts. `transform`, `refine` and `localizer` also accept your own
+            class or its dotted name, which is imported. The class is called with
+            `transform_options` or `localizer_options`, and with `ndim` and `in_channels` if it has
+            parameters of those names.
 
     Returns:
         The model, in training mode. It takes floats in [0, 1], of shape (N, in_channels,
@@ -200,6 +205,7 @@ def create(
     # Store the arguments on the model, so that any training code can write a checkpoint from which
     # the model can be rebuilt.
     given = {"in_channels": in_channels, "image_size": size, "num_classes": num_classes}
+    given |= {key: name_of(settings[key]) for key in PART_KEYS if key in settings}
     description = {"name": name, "options": {**options(name), **settings, **given}}
     vars(model)["_description"] = description
     return model

@@ -19,6 +19,7 @@ from stn.geometry._numerics import unflatten
 from stn.models import _parts
 from stn.models._migration import add_missing_normalization
 from stn.models._normalization import IMAGENET, Standardize
+from stn.models._own_parts import Part
 from stn.models._parts import Localizer, Size
 from stn.nn import accelerate
 
@@ -57,7 +58,7 @@ class GlimpseBackbone(_parts.Model):
         keep_statistics: bool = False,
         earlier_maps: bool = False,
         glimpses: int = 1,
-        transform: str = "attention",
+        transform: Part = "attention",
         glimpse_size: SizeLike | None = None,
         localizer: Localizer = Localizer(),
         hidden: int | None = None,

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from stn._base.checks import SizeLike, as_size, check_count, check_counts
 from stn.geometry._numerics import full_precision
 from stn.models import _parts
+from stn.models._own_parts import Options, Part, own_localizer
 from stn.models._parts import Size
 from stn.nn import MaxPool2d, _blocks
 
@@ -70,6 +71,8 @@ class RectifiedReader(_parts.Model):
         rectify: bool = True,
         control: int = 5,
         glimpse_size: SizeLike = (32, 96),
+        localizer: Part | None = None,
+        localizer_options: Options = None,
         localizer_widths: Sequence[int] = (16, 32, 32),
         localizer_features: int = 64,
         localizer_size: SizeLike | None = None,
@@ -82,12 +85,13 @@ class RectifiedReader(_parts.Model):
         _parts.require_images("st_crnn", size)
         crop_size = as_size("glimpse_size", glimpse_size, 2)
         self.transformer: nn.Module = _blocks.adaptive_average_pool(crop_size)
+        own = own_localizer(localizer, localizer_options, in_channels, size)
         if rectify:
             localizer_input_size = _parts.localizer_size(size, localizer_size, 72)
-            localizer = _parts.Localizer(
+            built_in = _parts.Localizer(
                 "conv", localizer_widths, localizer_features, localizer_input_size
             )
-            make_localizer = localizer.factory(in_channels, size)
+            make_localizer = own or built_in.factory(in_channels, size)
             spline = {"layout": "edges", "control": control}
             layer["transform_options"] = spline | dict(layer.get("transform_options") or {})
             self.transformer = _parts.transformer(

@@ -7,6 +7,7 @@ from typing import Any
 
 from stn._base.checks import check_count
 from stn.models import _parts
+from stn.models._own_parts import Part
 from stn.models._parts import Classifier, Localizer, Size
 from stn.nn import TransformerChain
 
@@ -17,7 +18,7 @@ def ic_stn(
     num_classes: int,
     *,
     iterations: int = 4,
-    transform: str = "projective",
+    transform: Part = "projective",
     localizer: Localizer = Localizer(widths=(16, 16), features=48),
     widths: Sequence[int] = (16, 32, 64),
     depth: int = 1,

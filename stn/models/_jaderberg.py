@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from stn._base.checks import SizeLike, check_count, check_counts
 from stn.models import _parts
+from stn.models._own_parts import Options, Part, own_localizer
 from stn.models._parts import Classifier, Localizer, Size
 from stn.nn import ConvLocalizer, MLPLocalizer, SpatialTransformer, TransformerChain
 from stn.nn.penalties import as_penalties
@@ -57,8 +58,10 @@ def st_fcn(
     size: Size,
     num_classes: int,
     *,
-    transform: str = "affine",
+    transform: Part = "affine",
     glimpse_size: SizeLike | None = None,
+    localizer: Part | None = None,
+    localizer_options: Options = None,
     localizer_widths: Sequence[int] = (32, 32, 32),
     localizer_size: SizeLike | None = None,
     widths: Sequence[int] = (192, 192),
@@ -68,14 +71,15 @@ def st_fcn(
 ) -> Classifier:
     """Build a transformer with a fully connected localizer, followed by the classifier of `fcn`."""
     crop_size = _parts.glimpse_size(size, glimpse_size)
-    localizer = functools.partial(
+    own = own_localizer(localizer, localizer_options, in_channels, size)
+    built_in = functools.partial(
         MLPLocalizer,
         in_channels,
         check_counts("localizer_widths", localizer_widths),
         size=_parts.localizer_size(size, localizer_size),
         ndim=len(size),
     )
-    transformer = _parts.transformer(in_channels, crop_size, localizer, transform, **layer)
+    transformer = _parts.transformer(in_channels, crop_size, own or built_in, transform, **layer)
     outputs = _parts.logit_count(num_classes, steps)
     classifier = _parts.fcn_classifier(in_channels, crop_size, outputs, widths, dropout)
     return Classifier(in_channels, size, transformer, classifier, steps)
@@ -86,10 +90,10 @@ def st_cnn(
     size: Size,
     num_classes: int,
     *,
-    transform: str = "affine",
+    transform: Part = "affine",
     glimpse_size: SizeLike | None = None,
     localizer: Localizer = Localizer(),
-    refine: str | None = None,
+    refine: Part | None = None,
     inner: Sequence[int] | None = None,
     widths: Sequence[int] = (16, 32, 64),
     depth: int = 1,
@@ -114,7 +118,7 @@ def st_cnn(
     transformer: nn.Module = first
     layer = _parts.refinement_options(layer)
     if refine is not None:
-        make_localizer = replace(localizer, kind="conv").factory(in_channels, crop_size)
+        make_localizer = localizer.for_refinement().factory(in_channels, crop_size)
         second = _parts.transformer(in_channels, crop_size, make_localizer, refine, **layer)
         transformer = TransformerChain(first, second)
     stages = check_counts("inner", inner) if inner not in (None, [], ()) else ()
@@ -145,7 +149,7 @@ def multi_st(
     *,
     glimpses: int = 2,
     separate: bool = False,
-    transform: str = "affine",
+    transform: Part = "affine",
     glimpse_size: SizeLike | None = None,
     localizer: Localizer = Localizer(widths=(32, 32), features=96),
     widths: Sequence[int] = (32, 48, 64),

@@ -13,6 +13,7 @@ from stn._base.checks import SizeLike, check_number
 from stn.geometry import Mapping, MatrixMapping
 from stn.geometry._numerics import unflatten
 from stn.models import _parts
+from stn.models._own_parts import Part
 from stn.models._parts import Localizer, Size
 
 # An output of 1 from the last network moves a point by this many normalized units of the glimpse.
@@ -42,8 +43,8 @@ class AlignedPoints(_parts.Model):
         size: Size,
         num_classes: int,
         *,
-        transform: str = "affine",
-        refine: str | None = None,
+        transform: Part = "affine",
+        refine: Part | None = None,
         margin: float = 0.15,
         glimpse_size: SizeLike | None = None,
         localizer: Localizer = Localizer(widths=(16, 32, 64)),
@@ -67,7 +68,7 @@ class AlignedPoints(_parts.Model):
         )
         if refine is not None:
             input_size = _parts.localizer_size(crop_size, None, 64)
-            second = replace(localizer, kind="conv", input_size=input_size)
+            second = replace(localizer.for_refinement(), input_size=input_size)
             make_localizer = second.factory(in_channels, crop_size)
             layer = _parts.refinement_options(layer)
             self.layers.append(

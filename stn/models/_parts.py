@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
 from stn import geometry
-from stn._base.checks import SizeLike, as_size, check_count, check_counts, check_name
+from stn._base.checks import SizeLike, as_size, check_count, check_counts
 from stn.geometry._numerics import unflatten
 from stn.models._normalization import normalizer
+from stn.models._own_parts import Options, OwnLocalizer, Part, make_transform, own_localizer
 from stn.nn import ConvLocalizer, HeatmapLocalizer, SpatialTransformer, UNetLocalizer, _blocks
 
 Size = tuple[int, ...]
@@ -197,7 +198,7 @@ def cnn_classifier(
     return nn.Sequential(*layers, *head)
 
 
-def glimpse_size(size: Size, chosen: SizeLike | None, localizer: str = "conv") -> Size:
+def glimpse_size(size: Size, chosen: SizeLike | None, localizer: Part = "conv") -> Size:
     """Return the transformer's output size: `chosen` if it is given, or else a default.
 
     By default, each side of the image that is longer than 32 pixels is reduced to two thirds. A
@@ -228,28 +229,34 @@ def localizer_size(size: Size, chosen: SizeLike | None, max_side: int = 32) -> S
 class Localizer:
     """The settings of a model's localizer.
 
-    In a model's signature, a parameter of this type stands for the four options that are the keys
+    In a model's signature, a parameter of this type stands for the five options that are the keys
     of `KEYS`. `create` collects those options into one instance.
     """
 
     KEYS: ClassVar = {
         "localizer": "kind",
+        "localizer_options": "options",
         "localizer_widths": "widths",
         "localizer_features": "features",
         "localizer_size": "input_size",
     }
 
-    kind: str = "conv"
+    kind: Part = "conv"
     widths: Sequence[int] = (16, 32)
     features: int = 64
     input_size: SizeLike | None = None
+    options: Options = None
+
+    def for_refinement(self) -> Localizer:
+        """Return the settings of a second transformer's localizer, which is always `conv`."""
+        return replace(self, kind="conv", options=None)
 
     def factory(
         self, channels: int, size: Size, batch_norm: bool = True
     ) -> Callable[[], nn.Module]:
         """Return a function that builds the localizer for inputs of these channels and size."""
-        # `create` handles "angle" itself. It is listed here so that an error message names it.
-        check_name("localizer", self.kind, ("conv", "heatmap", "angle"))
+        if own := own_localizer(self.kind, self.options, channels, size, ("conv", "heatmap")):
+            return own
         check_counts("localizer_widths", self.widths)
         check_count("localizer_features", self.features)
         uses_heatmap = self.kind == "heatmap"
@@ -274,16 +281,17 @@ def transformer(
     channels: int,
     size: Size,
     localizer: Callable[[], nn.Module],
-    transform: str,
+    transform: Part,
     *,
-    transform_options: Mapping[str, Any] | None = None,
+    transform_options: Options = None,
     **layer: Any,
 ) -> SpatialTransformer:
     """Build a `SpatialTransformer` whose output has the given size.
 
-    The function `localizer` builds its localizer. If the transform needs a feature map, a U-Net is
-    used instead.
+    The function `localizer` builds its localizer. If the transform needs a feature map, a U-Net
+    replaces a built-in localizer.
     """
-    transform_module = geometry.create(transform, len(size), **(transform_options or {}))
-    network = localizer() if transform_module.shape else UNetLocalizer(channels, ndim=len(size))
+    transform_module = make_transform(transform, transform_options, channels, len(size))
+    fits = transform_module.shape or isinstance(localizer, OwnLocalizer)
+    network = localizer() if fits else UNetLocalizer(channels, ndim=len(size))
     return SpatialTransformer(network, transform_module, size, **layer)

@@ -13,6 +13,7 @@ from stn.geometry import Polar
 from stn.geometry._numerics import constant
 from stn.geometry.coordinates import axis_positions
 from stn.models import _parts
+from stn.models._own_parts import Options, Part, own_localizer
 from stn.models._parts import Classifier, Size
 from stn.nn import AdaptiveAvgPool2d, CircularPad2d, SpatialTransformer, UNetLocalizer, _blocks
 
@@ -38,6 +39,8 @@ def polar(
     min_radius: float = 0.1,
     max_radius: float = 1.0,
     oriented: bool = False,
+    localizer: Part | None = None,
+    localizer_options: Options = None,
     localizer_widths: Sequence[int] = (8, 16),
     widths: Sequence[int] = (16, 32, 64),
     depth: int = 2,
@@ -52,8 +55,10 @@ def polar(
     classifier also receives the angle of each row.
     """
     _parts.require_images("polar", size)
+    own = own_localizer(localizer, localizer_options, in_channels, size)
+    unet_widths = check_counts("localizer_widths", localizer_widths)
     transformer = SpatialTransformer(
-        UNetLocalizer(in_channels, check_counts("localizer_widths", localizer_widths)),
+        own() if own else UNetLocalizer(in_channels, unet_widths),
         Polar(min_radius=min_radius, max_radius=max_radius),
         as_size("glimpse_size", glimpse_size, 2),
         bounds=bounds,

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from stn._base.checks import SizeLike, as_size, check_count
 from stn.models import _parts
+from stn.models._own_parts import Part
 from stn.models._parts import Localizer, Size
 
 
@@ -25,6 +26,8 @@ class _RecurrentLocalizer(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         encoding = self.encoder(images)
+        if encoding.dim() > 2:  # The user's own localizer may return a feature map.
+            encoding = encoding.flatten(2).mean(2)
         states = [torch.zeros_like(encoding)]
         for _ in range(self.steps):
             states.append(self.cell(encoding, states[-1]))
@@ -49,7 +52,7 @@ class RecurrentTransformer(_parts.Model):
         num_classes: int,
         *,
         steps: int = 3,
-        transform: str = "affine",
+        transform: Part = "affine",
         glimpse_size: SizeLike = 24,
         localizer: Localizer = Localizer(features=128),
         widths: Sequence[int] = (16, 32, 64),
@@ -66,8 +69,9 @@ class RecurrentTransformer(_parts.Model):
         if localizer.kind == "heatmap":
             layer["glimpses"] = steps
         else:
-            self.localizer = _RecurrentLocalizer(encoder(), localizer.features, steps)
-            encoder, layer["features"] = nn.Identity, localizer.features
+            network: Any = encoder()
+            self.localizer = _RecurrentLocalizer(network, network.out_features, steps)
+            encoder, layer["features"] = nn.Identity, network.out_features
         self.transformer = _parts.transformer(in_channels, crop_size, encoder, transform, **layer)
         if self.transformer.transform.shape is None:
             raise ValueError(

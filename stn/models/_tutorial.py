@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from stn.models import _parts
+from stn.models._own_parts import Options, Part, own_localizer
 from stn.models._parts import Size
 from stn.nn import MaxPool2d
 
@@ -25,7 +26,9 @@ class Tutorial(_parts.Model):
         size: Size,
         num_classes: int,
         *,
-        transform: str = "affine",
+        transform: Part = "affine",
+        localizer: Part | None = None,
+        localizer_options: Options = None,
         **layer: Any,
     ) -> None:
         super().__init__(in_channels, size)
@@ -36,7 +39,7 @@ class Tutorial(_parts.Model):
         def feature_map_pixels(first_kernel: int) -> int:
             return math.prod(((side - first_kernel + 1) // 2 - 4) // 2 for side in size)
 
-        def localizer() -> nn.Module:
+        def built_in() -> nn.Module:
             network = nn.Sequential(
                 *(nn.Conv2d(in_channels, 8, 7), MaxPool2d(2), nn.ReLU()),
                 *(nn.Conv2d(8, 10, 5), MaxPool2d(2), nn.ReLU()),
@@ -45,7 +48,10 @@ class Tutorial(_parts.Model):
             network.out_features = 32  # type: ignore[assignment]
             return network
 
-        self.transformer = _parts.transformer(in_channels, size, localizer, transform, **layer)
+        own = own_localizer(localizer, localizer_options, in_channels, size)
+        self.transformer = _parts.transformer(
+            in_channels, size, own or built_in, transform, **layer
+        )
         self.classifier = nn.Sequential(
             *(nn.Conv2d(in_channels, 10, 5), MaxPool2d(2), nn.ReLU()),
             *(nn.Conv2d(10, 20, 5), nn.Dropout2d(), MaxPool2d(2), nn.ReLU()),

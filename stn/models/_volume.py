@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from stn._base.checks import SizeLike
 from stn.models import _parts
+from stn.models._own_parts import Part
 from stn.models._parts import Classifier, Localizer, Size
 
 
@@ -23,7 +24,7 @@ def st_3d(
     size: Size,
     num_classes: int,
     *,
-    transform: str = "affine",
+    transform: Part = "affine",
     glimpse_size: SizeLike | None = None,
     localizer: Localizer = Localizer(widths=(8, 16), input_size=15),
     widths: Sequence[int] = (16, 32, 64),

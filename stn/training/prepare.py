@@ -21,6 +21,7 @@ from stn._checkpoints.models import (
 )
 from stn._checkpoints.opening import open_checkpoint
 from stn.data.sources import ListedSamples
+from stn.models._own_parts import own_parts
 from stn.tasks import Task, _registered_name, _task_name_of
 from stn.training._config.schema import Train
 from stn.training._loop.sums import Sums
@@ -101,7 +102,8 @@ def _build_model(settings: Train, data: TaskData, outputs: int) -> tuple[nn.Modu
         section["normalize"] = data.statistics()
     description = describe_model(section, data.input_shape, outputs)
     name, options = description["name"], description["options"]
-    if "." not in name:
+    # The user's own code may not work on the meta device, so its size is not checked in advance.
+    if "." not in name and not own_parts(options):
         with torch.device("meta"):
             meta_model = build_model({"name": name, "options": without_download(options)})
         count = sum(parameter.numel() for parameter in meta_model.parameters())

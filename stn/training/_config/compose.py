@@ -104,7 +104,19 @@ def with_model_of_init(config: Config, overrides: Sequence[str]) -> Config:
     if "init" not in keys or not isinstance(config["init"], str) or keys & {"model", "experiment"}:
         return config
     changes = [o for o in overrides if key_of(o).startswith("model.")]
-    return config | _apply({"model": model_section(config["init"])}, changes)
+    model = _apply({"model": model_section(config["init"])}, changes)
+    trusted = _words_in([*overrides, f"allow={config.get('allow')}"])
+    if code := sorted(code_named_by(model) - trusted):
+        raise InputError(
+            f"init={config['init']} names code that is not part of stn-toolkit; if you trust it, "
+            f"add allow=[{','.join(code)}]"
+        )
+    return config | model
+
+
+def _words_in(overrides: Sequence[str]) -> set[str]:
+    """Return the words in the overrides' values. Code that the user names there is trusted."""
+    return {word for o in overrides for word in re.findall(r"[\w.]+", o.partition("=")[2])}
 
 
 def to_plain(config: DictConfig) -> Config:
@@ -147,8 +159,7 @@ def _compose_resumed(resume: str, overrides: list[str], config_dir: PathLike | N
     chosen_groups = {key: chosen[key] for key in map(key_of, groups)}
     config = _apply(saved | chosen_groups, [o for o in overrides if o not in groups])
     if not is_own:
-        words = {word for o in overrides for word in re.findall(r"[\w.]+", o.partition("=")[2])}
-        require_trust(folder, config, words | code_named_by(chosen_groups))
+        require_trust(folder, config, _words_in(overrides) | code_named_by(chosen_groups))
     return config
 
 

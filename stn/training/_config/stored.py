@@ -21,6 +21,7 @@ from stn._base.files import write_text
 from stn._base.redaction import without_secrets
 from stn._checkpoints.format import BEST, LAST, Checkpoint, read_checkpoint
 from stn._checkpoints.migration import migrate_config
+from stn.models._own_parts import own_parts
 from stn.training._config.hydra_setup import parse_yaml
 from stn.training._config.overrides import escaped, unescaped
 from stn.training._config.resolve import merge
@@ -129,7 +130,8 @@ def code_named_by(config: Config) -> set[str]:
     trusted.
     """
     names = {name for name in _values_of("_target_", config) if not _TRUSTED_TARGET.fullmatch(name)}
-    data = config.get("data")
+    data, model = config.get("data"), config.get("model")
+    names.update(own_parts(model).values() if isinstance(model, dict) else ())
     parts = [config.get(key) for key in ("model", "task", "optimizer", "data")]
     for key in ("augment", "distortion") if isinstance(data, dict) else ():
         parts += data[key] if isinstance(data.get(key), list) else [data.get(key)]  # type: ignore[index,union-attr]
