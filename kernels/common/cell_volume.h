@@ -5,9 +5,9 @@
 
 namespace stn {
 
-// Returns the signed volume of one of the 2^D cells that meet at a voxel. `edge` is indexed by
-// axis, side (0 behind the voxel, 1 ahead of it) and component. Bit a of `cell` is the side along
-// axis a.
+// Returns the signed volume of one of the 2^D grid cells that meet at a voxel. edge[a][side] is the
+// cell edge along axis a, as a vector of D components. Side 0 is behind the voxel, and side 1 is
+// ahead of it. Bit a of `cell` selects the side along axis a.
 template <int D, class V>
 STN_INLINE V cell_volume(const V (&edge)[D][2][D], int cell) {
   const V *u = edge[0][cell & 1], *v = edge[1][cell >> 1 & 1];

@@ -1,6 +1,6 @@
-// Small functions of one sample's transformation parameters or matrices. Each would need dozens of
-// torch calls. stn/backends/reference/formulas.py has their reference implementations, and explains
-// each function.
+// Small functions of one sample's transformation parameters or matrices. In PyTorch, each function
+// would need dozens of calls. stn/backends/reference/formulas.py has their reference
+// implementations, and explains each function.
 //
 // Every matrix is affine, with D rows and D + 1 columns. Include this file after the header that
 // defines `read` and `write` for the device.
@@ -38,7 +38,8 @@ struct Formulas {
     }
   }
 
-  // Builds theta from a translation, then the angles (if Rotates), then a log scale (if Scales).
+  // Builds theta from `parameters`, which holds a translation, then the angles (if `Rotates`), and
+  // then the logarithm of a scale (if `Scales`).
   template <bool Rotates, bool Scales>
   STN_INLINE void motion(const T* parameters, T* theta) const {
     const double* aspect = constants;
@@ -160,8 +161,9 @@ struct Formulas {
   }
 };
 
-// Computes the outputs of sample n and their derivatives with respect to input number `along`. The
-// values of `a` are numbered first, then those of `b`. Pass -1 if no derivative is needed.
+// Computes the outputs of sample n, and their derivatives with respect to one input value. `along`
+// is that value's index, counting first the sample's values in `a` and then its values in `b`. Pass
+// -1 if no derivative is needed.
 template <class R, int D>
 STN_INLINE void evaluate_sample(const FormulaParams& p, int formula, i64 n, int along, const R* a,
                                 const R* b, Dual<R> (&out)[kMaxFormulaValues]) {
@@ -186,8 +188,8 @@ STN_INLINE void formula_at(const FormulaParams& p, int formula, i64 n, const R* 
   }
 }
 
-// Writes the gradient of sample n's input number `along`. The values of `a` are numbered first,
-// then those of `b`.
+// Writes the gradient of one input value of sample n. `along` is that value's index, counting first
+// the sample's values in `a` and then its values in `b`.
 template <class R, int D>
 STN_INLINE void formula_grad_at(const FormulaParams& p, int formula, i64 n, int along,
                                 const R* grad, const R* a, const R* b, R* a_grad, R* b_grad) {

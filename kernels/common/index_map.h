@@ -22,8 +22,9 @@ STN_INLINE I period_of(int padding, I in) {
   return padding == kReflect ? larger<I>(2 * in - 2, 1) : 2 * in;
 }
 
-// With mirror padding, each period holds the input forward and then backward. Returns the position
-// of input i in the backward part. The same formula maps that position back to i.
+// With reflect or symmetric padding, the output repeats the input, first forward and then backward.
+// Returns the position, within one such period, of the backward copy of input i. The same formula
+// maps that position back to i.
 template <class I>
 STN_INLINE I mirror_of(int padding, I period, I i) {
   return period - i - (padding == kSymmetric ? 1 : 0);

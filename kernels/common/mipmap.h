@@ -41,15 +41,15 @@ struct PixelRange {
   int count;
 };
 
-// Returns the pixels of an axis of length n that are averaged into pixel j of the next coarser
-// level. The windows are those of adaptive pooling.
+// Returns the range of fine-level pixels that are averaged into pixel j of the next coarser level.
+// n is the length of the axis at the fine level. The ranges are those of adaptive average pooling.
 STN_INLINE PixelRange children(i64 j, i64 n) {
   const i64 first = n % 2 ? larger<i64>(2 * j - 1, 0) : 2 * j;
   return {first, int(smaller(2 * j + 2, n) - first)};
 }
 
-// Returns the pixels of the next coarser level whose averages include pixel i of an axis of length
-// n.
+// Returns the range of coarse-level pixels whose averages include pixel i of the next finer level.
+// n is the length of the axis at the fine level.
 STN_INLINE PixelRange parents(i64 i, i64 n) { return {i / 2, 1 + int(n % 2 && i % 2)}; }
 
 STN_INLINE i64 points_of(const MipParams& p) { return p.size[0] * p.size[1] * p.size[2]; }
@@ -110,8 +110,9 @@ struct PixelGrid {
     return length;
   }
 
-  // Returns the largest squared distance from a grid point to its 2 * D neighbors. Sets `fraction`
-  // to the fraction of the result's gradient that goes to neighbor number `which`.
+  // Returns the largest squared distance from a grid point to its 2 * D neighbors. The gradient of
+  // this maximum goes to the farthest neighbor, and is split if there is a tie. `fraction` is set
+  // to the fraction of the gradient that goes to neighbor number `which`.
   STN_INLINE R footprint(const GridPoint& place, int which, R& fraction) const {
     R widest = 0, slope[D];
     fraction = 0;
@@ -138,8 +139,9 @@ STN_INLINE void footprint_at(const MipParams& p, i64 n, P point, const R* grid, 
   write(footprints + n * points_of(p) + point, item.footprint(item.place(point), -1, fraction));
 }
 
-// Writes the gradient of one grid point. The distance to a neighbor may determine this point's
-// footprint and also the neighbor's footprint, so both contributions are added.
+// Writes the gradient of one grid point, given the gradient of the footprints. A point's footprint
+// is the squared distance to its farthest neighbor. One distance may therefore determine the
+// footprints of both its end points, so both contributions are added.
 template <class R, int D, class P>
 STN_INLINE void footprint_grad_at(const MipParams& p, i64 n, P point, const R* grad, const R* grid,
                                   R* grid_grad) {
@@ -165,7 +167,8 @@ STN_INLINE void footprint_grad_at(const MipParams& p, i64 n, P point, const R* g
     write(grid_grad + (n * points_of(p) + point) * D + k, sum[k] * R(p.scale[k]));
 }
 
-// The two mipmap levels that a footprint selects, and their weights in the blend.
+// The two mipmap levels that one output point reads, and their weights in the blend. They depend on
+// the point's footprint, which is the squared distance in input pixels to its farthest neighbor.
 template <class R>
 struct LevelBlend {
   bool blurred;     // false if the result without anti-aliasing is used unchanged
@@ -201,7 +204,8 @@ struct MipPoint : LevelBlend<R> {
     }
   };
 
-  // One stencil for each of the two levels. The stencil of level 0 is not used.
+  // The pixels and weights on the finer and on the coarser level. on[0] is not used if the finer
+  // level is level 0, because the image itself has already been sampled.
   Stencil on[2];
 
   template <class P>
@@ -290,9 +294,9 @@ STN_INLINE void blend_at(const MipParams& p, i64 n, P point, const R* plain, con
   }
 }
 
-// Computes the backward pass of the level blend for one output point. `grid_grad` and
-// `footprint_grad` have an entry for every batch item and point of the output, even if the grid or
-// the footprint is shared.
+// Computes the backward pass of blending two mipmap levels, for one output point. `grid_grad` and
+// `footprint_grad` have an entry for every batch item and output point, even if several batch items
+// or points share one grid or footprint.
 template <class R, int D, class P>
 STN_INLINE void blend_grad_at(const MipParams& p, i64 n, P point, const R* grad, const R* plain,
                               const R* mipmap, const R* grid, const R* footprints, R* plain_grad,

@@ -29,9 +29,9 @@ STN_INLINE V grid_to_pixel(V entry, R scale, V shift, const Axis<R>& axis) {
   return axis.repeats() ? pixel + (entry - entry) : pixel;
 }
 
-// Rounds a normalized grid entry as torch does. torch adds 1 to the entry before scaling it, and
-// the rounding error of that sum decides ties in nearest mode. An entry in pixel units has no
-// shift, and is returned unchanged.
+// Gives a normalized grid entry the same rounding error that it gets in torch. torch adds 1 to the
+// entry before scaling it, and the rounding error of that sum decides ties in nearest mode. If
+// `shift` is 0, as it is for a grid in pixel units, the entry is returned unchanged.
 template <class V, class R>
 STN_INLINE V rounded_like_torch(V entry, R shift) {
   return shift == R(0) ? entry : (entry + R(1)) - R(1);
@@ -54,8 +54,8 @@ STN_INLINE R output_center(const SourceParams& p, int a) {
   return R(p.size[a] - 1) / 2;
 }
 
-// Returns one entry of the matrix in pixel units (M in SourceParams), given the same entry of
-// theta.
+// Converts the entry `theta` of a user's matrix to pixel units. The result is the same entry of the
+// matrix that SourceParams calls M.
 template <class R>
 STN_INLINE R matrix_entry(const SourceParams& p, int row, int column, double theta) {
   const double entry = theta * p.factor[row][column];
@@ -112,8 +112,9 @@ struct Matrix {
   }
 };
 
-// Adds one output point's contribution to `sum`, the gradient of one row of the pixel-unit matrix.
-// Multiplying that gradient by SourceParams::factor gives the gradient of theta.
+// Adds one output point's contribution to `sum`, which is the gradient of one matrix row. The
+// matrix is in pixel units, so the gradient must later be multiplied by SourceParams::factor to
+// give the gradient of theta.
 template <int D, class V>
 STN_INLINE void add_row_gradient(V grad, const V (&position)[D], V (&sum)[D + 1]) {
   STN_UNROLL

@@ -37,7 +37,8 @@ struct Taps {
   V poison;        // NaN if sampling at this coordinate is undefined, else 0
 };
 
-// A coordinate that is so far before the first pixel that all its taps are outside the image.
+// A coordinate that is so far before the first pixel that even cubic interpolation reads nothing
+// inside the image.
 constexpr int kOutsideImage = -8;
 
 // Clamps x to [low, high]. Returns `low` if x is NaN.
@@ -102,9 +103,9 @@ STN_INLINE Taps<V, K> find_taps(V x, const Axis<R>& axis) {
   Taps<V, K> taps;
   taps.poison = poison_of(x, axis);
 
-  // Like torch, apply the padding mode to the coordinate in nearest and linear mode, and to each
-  // tap in cubic mode. Circular padding is always applied to each tap, because a point may lie
-  // between the last pixel and the first.
+  // Like torch, apply the padding mode to the coordinate in nearest and linear mode, and to the
+  // index of each tap (each pixel that is read) in cubic mode. Circular padding is always applied
+  // to each index, because a point may lie between the last pixel and the first.
   const bool pad_taps = axis.padding == kCircular || (K == 4 && axis.padding != kConstant);
   V sign = splat<V>(R(1));
   if (!axis.repeats()) x = clamp(x, R(kOutsideImage), axis.size - kOutsideImage);
@@ -145,9 +146,10 @@ STN_INLINE Taps<V, K> find_taps(V x, const Axis<R>& axis) {
   return taps;
 }
 
-// Returns the two taps of linear interpolation as adjacent pixels, so that one load can fetch both.
-// At the image's edge the pair is shifted inward, and the pixel that this adds gets weight 0. The
-// axis must have at least two pixels, and its padding must not be circular.
+// Returns the two pixels that linear interpolation reads at x, with their weights. The pixels are
+// always adjacent, so that one load can fetch both. If one of them would lie outside the image, the
+// pair is shifted inward, and the pixel that enters the pair gets weight 0. The axis must have at
+// least two pixels, and its padding must not be circular.
 template <class V, class R>
 STN_INLINE Taps<V, 2> find_pair(V x, const Axis<R>& axis) {
   Taps<V, 2> taps;
@@ -178,9 +180,9 @@ STN_INLINE V add_weighted(V weight, V value, V sum) {
   return weight != V{} ? mul_add(weight, value, sum) : sum;
 }
 
-// Returns the part of a sampled value that does not come from the image: the fill value times the
-// weight of the taps outside the image. Returns `undefined` if a coordinate is invalid (`poison` is
-// NaN).
+// Returns the fill value's contribution to a sampled value. This is `fill` times the total
+// interpolation weight of the pixels that lie outside the image. Returns `undefined` if a
+// coordinate is invalid, which a NaN in `poison` indicates.
 template <int D, int K, class V, class R>
 STN_INLINE V background(const Taps<V, K> (&taps)[D], R fill, R undefined) {
   V inside = taps[0].inside, poison = taps[0].poison;

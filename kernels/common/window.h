@@ -22,8 +22,8 @@ STN_INLINE Span<I> proportional_span(I i, I from, I into) {
   return {first, ceil_div<I>((i + 1) * from, into) - first};
 }
 
-// Returns the inputs in the window of output o, excluding padding. Their indices are first, first +
-// dilation, and so on. The count may be 0.
+// Returns the input indices in the pooling window of output o, excluding padding. The result
+// describes `count` indices that start at `first` and are `dilation` apart. The count may be 0.
 template <class I>
 STN_INLINE Span<I> window_of(const Window& w, I o) {
   if (w.kernel == 0) return proportional_span<I>(o, I(w.in), I(w.out));

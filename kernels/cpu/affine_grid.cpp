@@ -6,7 +6,7 @@
 namespace stn {
 namespace {
 
-// A tile of output points whose positions are in normalized units instead of pixels.
+// A tile (a block of output points) whose positions are in normalized units instead of pixels.
 template <class R, int D>
 class NormalizedTile {
  public:

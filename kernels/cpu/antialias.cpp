@@ -29,8 +29,8 @@ void for_each_point(const MipParams& p, double cycles, F visit) {
   });
 }
 
-// Calls visit(n) for every batch item. A large batch is divided among the threads. A small batch is
-// visited on one thread, so that the sampler inside `visit` can use all threads.
+// Calls visit(n) for every batch item. A large batch is divided among the threads. For a small
+// batch, the calls are made one after another, so that each call can use all threads itself.
 template <class F>
 void for_each_item(const MipParams& p, F visit) {
   const int threads = threads_for(10.0 * p.batch * p.channels * points_of(p));
@@ -45,8 +45,8 @@ i64 depth_of(const Level<D>& level) {
 }
 
 // Corrects the first and last averages of a downsampled row whose input width is odd. The caller
-// divided every sum by 3, but the windows at the two ends have only 2 pixels (or 1 if the width is
-// 1).
+// divided every sum by 3, but the first and last sums have only 2 pixels. If the input width is 1,
+// the only sum has 1 pixel.
 template <class R>
 void rescale_ends(R* row, i64 count, i64 fine_width) {
   if (fine_width % 2 == 0) return;

@@ -22,7 +22,8 @@ constexpr bool kIsHalf = std::is_same_v<T, Half> || std::is_same_v<T, BFloat>;
 template <class T>
 using Raw = std::conditional_t<kIsHalf<T>, u16, T>;
 
-// The narrowest computation type that can represent every value of T.
+// The type in which to compute with elements of type T: float for 16-bit floats, i32 for 8-bit and
+// 16-bit integers, and otherwise T itself.
 template <class T>
 using Compute = std::conditional_t<kIsHalf<T>, float, std::conditional_t<(sizeof(T) < 4), i32, T>>;
 

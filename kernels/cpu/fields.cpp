@@ -31,8 +31,8 @@ struct ShiftUp {
   static constexpr int from(int i, int) { return i ? i - 1 : 0; }
 };
 
-// One vector of voxels, with their previous and next neighbors along each axis. At the edge of the
-// volume, a voxel is its own neighbor.
+// The values of several consecutive voxels (one per vector lane), and of their previous and next
+// neighbors along each axis. At the edge of the volume, a voxel is its own neighbor.
 template <int D>
 struct Neighborhood {
   Floats center, behind[D], ahead[D];

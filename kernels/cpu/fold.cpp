@@ -5,7 +5,8 @@
 namespace stn {
 namespace {
 
-// Returns the part of a segment that reads inputs [begin, end). If there is no such part, the
+// A segment maps consecutive outputs to inputs: output `out + i` reads input `in + i * step`.
+// Returns the part of segment s whose inputs lie in [begin, end). If there is no such part, the
 // result's length is 0 or negative.
 Segment clip(Segment s, i64 begin, i64 end) {
   if (s.step == 0) return {s.out, s.in, 0, s.in >= begin && s.in < end ? s.length : 0};
@@ -63,6 +64,7 @@ void fold_planes(const RemapParams& p, const T* grad, T* input_grad) {
   std::vector<Segment> x_segments, y_segments;
   list_segments(x, padding, 0, x.out, x_segments);
   list_segments(y, padding, 0, y.out, y_segments);
+  // The output's gradient is summed in rectangles, one for each pair of an x and a y segment.
   // Usually the first rectangle covers the whole input. It can then be stored instead of added, so
   // the result does not have to be zeroed first.
   const bool starts_whole = x_segments[0].step == 1 && x_segments[0].length == x.in &&

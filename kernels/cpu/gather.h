@@ -1,17 +1,18 @@
 // Loads of a vector from scattered addresses.
 //
 // These functions use ordinary loads instead of the processor's gather instructions. A gather
-// instruction fetches one pixel per load, whereas we fetch two. On AMD processors it is also
-// microcoded, and therefore slow.
+// instruction fetches one pixel per memory access, whereas an ordinary load can fetch two adjacent
+// pixels. On AMD processors, gather instructions are also microcoded, and therefore slow.
 #pragma once
 
 #include "cpu/memory.h"
 
 namespace stn {
 
-// Forces vector x into memory, and returns a pointer to its lanes. Loading single lanes from memory
-// is much faster than the extract instructions that the compiler would otherwise use. It is also
-// faster than keeping the lanes in registers for the next row, which causes spills.
+// Forces vector x into memory, and returns a pointer to its lanes (elements). Loading single lanes
+// from memory is much faster than the extract instructions that the compiler would otherwise use.
+// It also stops the compiler from keeping all lanes in registers for reuse, which causes register
+// spills.
 template <class V>
 STN_INLINE const Lane<V>* lanes_in_memory(const V& x) {
   const Lane<V>* lanes = reinterpret_cast<const Lane<V>*>(&x);
@@ -26,8 +27,8 @@ STN_INLINE Word word_at(const void* from) {
   return word;
 }
 
-// Returns a vector whose lane i is loaded from the address `from + offset[i]`. A lane may be wider
-// than T.
+// Returns a vector whose lane i is loaded from the address `from + offset[i]`. If a lane is wider
+// than T, it receives several consecutive elements.
 template <class V, class T, class I>
 STN_INLINE V gather_words(const T* from, const I* offset) {
   return make_lanes<V>([&](int i) STN_LAMBDA { return word_at<Lane<V>>(from + offset[i]); });
@@ -119,8 +120,9 @@ STN_INLINE void gather_pairs(const T* from, const Index<R>* offset, Vec<R>& left
 template <class T, int Rows>
 STN_INLINE void gather_eight_bytes(const T* (&row)[Rows], const Vec<i32>& offsets, Floats* value) {
 #if defined(STN_AVX2) || defined(STN_AVX512)
-  // Broadcasts and blends do not occupy the processor's shuffle units. The lanes are loaded in an
-  // order in which no pair has to move between the two 128-bit halves of a vector.
+  // Broadcasts and blends are used because they do not occupy the processor's shuffle units. The
+  // loads are ordered so that no value has to move between the two 128-bit halves of a vector
+  // afterward.
   constexpr int kParts = kLanes<float> / 4;
   __m256 four[Rows][kParts];
   STN_UNROLL

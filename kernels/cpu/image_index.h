@@ -1,4 +1,5 @@
-// Which input image each item of the sampler's output reads, and the reverse.
+// Maps each batch item of the sampler's output to the input image that it reads, and each image to
+// the batch items that read it.
 #pragma once
 
 #include <numeric>
@@ -20,8 +21,8 @@ inline SampleParams with_index(SampleParams p, const void* index) {
   return p;
 }
 
-// The output items, sorted by the image that they read. The items that read image i are at the
-// positions from start(i) up to start(i + 1).
+// A list of the output's batch items, sorted by the input image that they read. The items that read
+// image i are at positions [start(i), start(i + 1)) of the list.
 class ItemsByImage {
  public:
   explicit ItemsByImage(const SampleParams& p) : per_image_(p.batch / p.image_batch) {

@@ -8,8 +8,9 @@ namespace {
 constexpr i64 kCacheFloats = 128 << 10;    // the number of floats that fit in a small L2 cache
 constexpr i64 kMaxWindowFloats = 1 << 22;  // this limit also keeps offsets exact in float32
 
-// Returns how many pixels can be copied into the window in the time that the window saves on one
-// output point. A window with more pixels per point is slower than the general sampler.
+// The fast path first copies a region of the image into a buffer, and then samples that copy.
+// Returns the largest number of copied pixels per output point at which this is still faster than
+// the general sampler.
 double break_even(int ndim) { return ndim == 2 ? 4 : 6; }
 
 // Interpolates linearly between 2^D pixel values. `near` holds the weight of the first pixel along
@@ -36,16 +37,18 @@ STN_INLINE Floats slope_along(const Floats* tap, const Floats (&near)[D]) {
   }
 }
 
-// Returns whether a sum is finite, which proves that all its terms were finite. If finite terms
-// overflow, the result is false, and the only effect is that the general sampler redoes the tile.
+// Returns whether a sum is finite, which proves that all its terms were finite. The result is also
+// false if finite terms overflowed. That is harmless, because the caller then only repeats the work
+// on the slower general path.
 STN_INLINE bool is_finite(Floats total) { return !any_nan(total - total); }
 
 STN_INLINE const float* add_bytes(const float* from, u64 bytes) {
   return reinterpret_cast<const float*>(reinterpret_cast<const char*>(from) + bytes);
 }
 
-// Loads the pixels of one run (one vector of points) from a window in the "pairs" layout, where
-// each row is interleaved with the next. The same offsets are used for every channel.
+// Loads the 2^D pixels around each point, for one vector of output points. It reads a copy of the
+// image in the "pairs" layout, where each row is interleaved with the row below it. The same
+// offsets are used for every channel.
 template <int D>
 struct PairLoader {
   u64 offset[kLanes<float>];
@@ -68,9 +71,9 @@ struct PairLoader {
   }
 };
 
-// Reflection padding for coordinates up to about one image length outside the image. It gives
-// exactly the same results as bring_inside, but needs no division. A tile with coordinates farther
-// outside goes to the general sampler.
+// Reflection padding for coordinates up to about one image length outside the image. The results
+// are exactly those of bring_inside, but need no division. Coordinates that lie farther outside
+// must be left to the general sampler.
 struct Mirror {
   float at, period;
 
@@ -86,8 +89,9 @@ struct Mirror {
     return smaller(distance, period - distance) + at;
   }
 
-  // Shrinks [low, high] to the range of pixel indices that the coordinates in [first, last] have
-  // after they are reflected into the image and rounded down.
+  // Narrows [low, high] to the pixel indices that the coordinates in [first, last] can produce. A
+  // coordinate's pixel index is found by reflecting the coordinate into the image and rounding it
+  // down.
   void narrow(float first, float last, float& low, float& high) const {
     const float first_distance = distance(first), last_distance = distance(last), half = period / 2;
     const float nearest = first < at && last > at ? 0 : smaller(first_distance, last_distance);
@@ -114,14 +118,15 @@ WindowPlan::WindowPlan(const SampleParams& p, bool wanted, bool may_share) {
   // Put channels in the vector lanes only if they fill at least three quarters of the lanes.
   channel_layout = p.dtype == kFloat32 && p.image_size[0] >= 4 &&
                    4 * p.channels >= 3 * ceil_div<i64>(p.channels, lanes) * lanes;
-  // Process at least one vector of channels, or the three channels of an RGB image, in each pass.
-  // The cost of `locate` is then spread over several channels.
+  // In each pass over the output, process at least one vector of channels, or the three channels of
+  // an RGB image. Those channels then share the cost of computing offsets and weights.
   const i64 together = channel_layout ? lanes : 3,
             per_cell = channel_layout ? lanes : 2 * smaller<i64>(p.channels, 3);
   const bool fits = cells * per_cell <= kCacheFloats;
   const double points = double(source.size[0] * source.size[1] * source.size[2]);
-  // Many small regions of one image pay for its copy together. In the channel layout, that is
-  // worthwhile even if the window is larger than the L2 cache.
+  // If many batch items sample small regions of one image, they can share one copy of the whole
+  // image. With channels in the vector lanes, that is worthwhile even if the copy is larger than
+  // the L2 cache.
   shared = usable && may_share && p.batch > p.image_batch &&
            (fits || (channel_layout && cells * per_cell < kMaxWindowFloats)) &&
            double(cells * p.image_batch) <= break_even(ndim) * points * double(p.batch);
@@ -136,8 +141,8 @@ WindowPlan::WindowPlan(const SampleParams& p, bool wanted, bool may_share) {
 
 #if defined(STN_AVX512) || defined(STN_AVX2) || defined(STN_NEON)
 
-// Computes the position and size of the image region that a patch of output tiles reads. Returns
-// false if the region is too large to be worth copying.
+// Computes the position and size of the window, which is the image region to copy for one patch (a
+// block of output points). Returns false if the region is too large to be worth copying.
 template <int D>
 bool ImageWindow<D>::place(Coordinates<float, D>& at, i64 n, i64 patch) {
   const Box box = plan_.patches ? tiling_.patch_box(patch) : tiling_.whole_box();
@@ -186,7 +191,8 @@ bool ImageWindow<D>::place(Coordinates<float, D>& at, i64 n, i64 patch) {
   return true;
 }
 
-// Copies one channel into the window, interleaving each row with the row below it.
+// Copies one channel of an image region into the buffer `cells`, interleaving each row with the row
+// below it.
 template <int D>
 template <class T>
 void ImageWindow<D>::copy_pairs(const T* plane, float* cells) const {
@@ -230,8 +236,9 @@ void ImageWindow<D>::copy_pairs(const T* plane, float* cells) const {
   }
 }
 
-// Copies up to one vector of channels into the window, so that each pixel becomes one vector. If
-// `count` is less than the number of lanes, the remaining lanes repeat the last channel.
+// Copies several channels of an image region into the buffer `cells`, so that each pixel becomes
+// one vector with one channel per lane. If `count` is less than the number of lanes, the remaining
+// lanes repeat the last channel.
 template <int D>
 void ImageWindow<D>::copy_channels(const float* planes, i64 count, float* cells) const {
   const i64 left = larger<i64>(low_[0], 0), right = smaller(low_[0] + size_[0], p_.image_size[0]);
@@ -263,8 +270,9 @@ void ImageWindow<D>::copy_channels(const float* planes, i64 count, float* cells)
   }
 }
 
-// Computes, for each point of tile t, the window offset and the weights of the first pixel that it
-// reads. Returns false if a coordinate is not finite, or is too far outside the image to reflect.
+// For each output point of tile t, finds the first pixel that the point reads. Stores that pixel's
+// offset in the copied image region (`offset_`), and its weight along each axis (`near_`). Returns
+// false if a coordinate is not finite, or is too far outside the image to reflect.
 template <int D>
 template <bool Mirrors>
 bool ImageWindow<D>::locate(Coordinates<float, D>& at, i64 n, i64 t, bool keep_points) {
@@ -411,9 +419,10 @@ bool ImageWindow<D>::sample(Coordinates<float, D>& at, i64 n, i64 t, i64 first, 
   return finite;
 }
 
-// Computes the gradient of a tile's coordinates from `count` channels. The derivative is linear in
-// the pixel values. The channels' pixels are therefore first multiplied by their output gradients
-// and summed, and the derivative is computed only once.
+// Computes the gradient of a tile's coordinates from `count` channels. The interpolation's
+// derivative is linear in the pixel values, so it need not be computed per channel. Each channel's
+// pixels are multiplied by that channel's output gradient, and the derivative is computed once,
+// from the sum over the channels.
 template <int D>
 template <class T>
 void ImageWindow<D>::differentiate_pairs(const Tile<float, D>& tile, i64 count, const T* grads) {

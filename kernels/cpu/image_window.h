@@ -18,7 +18,8 @@
 
 namespace stn {
 
-// The decisions about the window fast path that are made once per call and used by all threads.
+// The settings of the fast path that samples from a window, which is a copy of an image region.
+// They are chosen once per call, and all threads use them.
 struct WindowPlan {
   bool usable = false;
   bool channel_layout = false;  // true for the "channels" layout, false for "pairs"
@@ -27,8 +28,9 @@ struct WindowPlan {
   bool shared = false;          // true if a whole image's window serves every item that reads it
   i64 channels = 0;             // the number of channels in one pass over an image's tiles
 
-  // Set `may_share` if the caller visits all items that read one image in a row, for each block of
-  // channels, whenever `shared` is true.
+  // `may_share` allows batch items that read the same image to share one copy of it. If the plan
+  // then sets `shared`, the caller must process a block of channels in all those items before it
+  // starts the next block.
   explicit WindowPlan(const SampleParams& p, bool wanted = true, bool may_share = false);
 };
 
@@ -100,8 +102,8 @@ class ImageWindow {
   V near_[kRuns][D], slope_[kRuns][D];
 };
 
-// Replaces ImageWindow in samplers that have no window fast path. Its methods always return false,
-// so the general sampler processes every tile.
+// Replaces ImageWindow in samplers that cannot use its fast path. Both methods always return false,
+// which tells the caller to use the general sampler.
 struct NoWindow {
   template <class... Any>
   explicit NoWindow(const Any&...) {}

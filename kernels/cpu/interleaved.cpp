@@ -33,8 +33,8 @@ STN_INLINE Floats byte_of(Floats words) {
 #endif
 }
 
-// Loads the 2x2 pixels around each point of a run from a uint8 image. tap[c] receives the four
-// values of channel c.
+// Loads from a uint8 image the 2x2 pixels around each point in `run` (one vector of output points).
+// tap[c] receives the four values of channel c.
 template <int C>
 STN_INLINE void fetch(const u8* image, i64 row_stride, const RunStencil& run, Floats (&tap)[C][4]) {
   // Each load reads eight bytes, which may be more than two pixels. In the upper row the extra
@@ -70,9 +70,9 @@ STN_INLINE void fetch(const float* image, i64 row_stride, const RunStencil& run,
   });
 }
 
-// Shuffle patterns that remove the unused bytes from pixels with C channels in 4-byte lanes.
-// CompactQuads packs the pixels at the start of each 16-byte group. CompactWords then packs those
-// groups at the start of the vector.
+// Shuffle patterns that remove the gaps between pixels. Each pixel starts in its own 4-byte lane,
+// of which it uses only C bytes. CompactQuads moves the used bytes to the start of each 16-byte
+// group. CompactWords then closes the gaps between the groups.
 template <int C>
 struct CompactQuads {
   static constexpr int from(int i, int) { return i / 16 * 16 + i % 16 / C % 4 * 4 + i % 16 % C; }
@@ -85,7 +85,8 @@ struct CompactWords {
 template <int C>
 STN_INLINE void store_pixels(u8* to, const Floats (&value)[C], int count) {
   Vec<i32> words{};
-  // No clamp is needed, because linear interpolation leaves [0, 255] by at most a rounding error.
+  // No clamp is needed, because an interpolated value can lie outside [0, 255] only by a rounding
+  // error.
   STN_UNROLL
   for (int c = 0; c < C; ++c) words |= to_index(round_even(value[c])) << 8 * c;
   if constexpr (C < 4) {
@@ -111,8 +112,9 @@ STN_INLINE void store_pixels(float* to, const Floats (&value)[C], int count) {
   });
 }
 
-// Prefetches the pixels that the corresponding run of the next tile will probably read. `ahead` is
-// the image's address plus the estimated offset between the two tiles.
+// Prefetches the pixels that the next tile (block of output points) will probably read. They are
+// estimated by shifting the pixel offsets in `run`: `ahead` is the image's address plus the
+// expected offset between the two tiles.
 template <class T>
 STN_INLINE void prefetch_lanes(const T* ahead, const RunStencil& run) {
   STN_UNROLL
@@ -176,9 +178,10 @@ __attribute__((noinline, cold)) void differentiate_nan_safe(const SampleParams& 
   }
 }
 
-// Adds the gradient of a tile's coordinates to `sum`. The derivative is linear in the pixel values.
-// The channels' pixels are therefore first multiplied by their output gradients and summed, and the
-// derivative is computed only once.
+// Adds the gradient of a tile's coordinates to `sum`. The interpolation's derivative is linear in
+// the pixel values, so it need not be computed per channel. Each channel's pixels are multiplied by
+// that channel's output gradient, and the derivative is computed once, from the sum over the
+// channels.
 template <int C>
 void differentiate_runs(const SampleParams& p, const Tile<float, 2>& tile,
                         const Stencils<Bilinear>& stencils, const float* image, const float* grads,

@@ -11,7 +11,8 @@
 
 namespace stn {
 
-// Loads, from one channel, all the pixels that one run (one vector of output points) reads.
+// Loads from one channel the input pixels of one vector of output points. `stencil` holds the
+// pixels' offsets.
 template <class S, class T>
 STN_INLINE void fetch_run(const T* plane, PlaneStrides strides, const Stencil<S>& stencil,
                           typename S::V (&value)[S::kTaps]) {
@@ -37,8 +38,8 @@ STN_INLINE void fetch_run(const T* plane, PlaneStrides strides, const Stencil<S>
     for (int k = 0; k < S::kTaps / 2; ++k) row[k] = plane + strides.of_row(k);
     gather_pairs<R>(row, stencil.offset[0][0], value);
   } else {
-    // Store all the offsets before loading any of them, so that the loads wait for a store only
-    // once.
+    // The offsets pass through memory, and a load must wait for the store before it. Store all the
+    // offsets before loading any of them, so that this wait happens only once.
     IndexVec<R> offset[S::kTaps];
     if (S::K == 4 && stencil.has_contiguous_rows()) {
       const T* halves[2] = {plane, plane + 2};
@@ -60,8 +61,9 @@ __attribute__((noinline, cold)) V interpolate_nan_safe(const V* value, const V (
   return interpolate<Along>(value, weight, slope, sum);
 }
 
-// A copy of a value, for passing to the rare NaN-safe path. That path takes the copy's address, so
-// the compiler can keep the original in registers on the common path.
+// A copy of a value, for passing to a rarely called function that handles NaNs. Passing the
+// original by address would force it into memory. With a copy, the compiler can keep the original
+// in registers when that function is not called.
 template <class T>
 struct Spilled {
   T copy;
@@ -85,9 +87,9 @@ __attribute__((noinline, cold)) typename S::V sample_run_nan_safe(const T* plane
   return interpolate<kValue>(value, stencil.weight, stencil.weight, stencil.background);
 }
 
-// Returns the interpolated values of one run (one vector of output points) in one channel. If a
-// result is NaN, the NaN-safe path loads the pixels again, so that the common path does not have to
-// keep them in registers.
+// Returns the interpolated values of one vector of output points, in one channel. If a result is
+// NaN, a slower function repeats the work and skips pixels of weight 0. That function loads the
+// pixels again, so that this one does not have to keep them in registers.
 template <class S, class T>
 STN_INLINE typename S::V sample_run(const T* plane, PlaneStrides strides,
                                     const Stencil<S>& stencil) {

@@ -11,8 +11,9 @@ namespace {
 using FourBins = Vec<double, 4>;
 constexpr double kCyclesPerPoint = 20;
 
-// The position of a value among the bins: the first of its four bins, and its fractional offset t.
-// A NaN value gets the first bins, with NaN weights.
+// The position of a value in the histogram. Each value is spread over four consecutive bins.
+// `first` is the first of them, and `t` is the value's distance past the second, from 0 to 1. A NaN
+// is placed in the first four bins, with NaN weights.
 struct BinPosition {
   STN_INLINE BinPosition(double value, i64 bins) {
     const double span = double(bins - 3);
@@ -53,9 +54,10 @@ void forward(const HistogramParams& p, const In (&inputs)[3], T* tables) {
   const i64 parts = parts_per_item(p.batch, threads, p.points / cells);
   const Scratch<double> partial(p.batch * parts * cells);
   parallel_for(p.batch * parts, threads, [&](i64 begin, i64 end) {
-    // Each histogram cell has four partial sums: one for itself and one for each of the next three
-    // cells. Adding to overlapping vectors in a single table would make each load wait for the
-    // previous store.
+    // A point adds one vector to four consecutive histogram cells. In a plain table those vectors
+    // would overlap, and each load would have to wait for the previous store. Each cell therefore
+    // has its own vector of four partial sums: one for itself and one for each of the next three
+    // cells.
     const Scratch<double> scratch(4 * cells);
     double* const sums = scratch.data();
     for (i64 task = begin; task < end; ++task) {

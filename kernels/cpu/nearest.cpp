@@ -21,14 +21,14 @@ i64 bits_of(const SampleParams& p, double value) {
   return bits;
 }
 
-// The input pixel that each output point of a tile copies.
+// For each point in a tile (a block of output points), the nearest input pixel.
 template <class R, int D>
 struct NearestPixels {
   // The pixel's offset, which is always inside the image.
   IndexVec<R> offset[kTileRuns<R>];
   // All bits are set if the point copies the pixel, and none if it gets the fill value.
   IndexVec<R> found[kTileRuns<R>];
-  // True if some coordinate may be NaN or infinite, in which case its result may be undefined.
+  // True if some coordinate may be NaN or infinite. The result at such a point may be undefined.
   bool may_be_undefined;
 
   __attribute__((noinline)) void find(const SampleParams& p, Coordinates<R, D>& at, i64 n, i64 t) {
@@ -76,8 +76,8 @@ struct NearestPixels {
     may_be_undefined = any_nan(total - total);
   }
 
-  // Estimates the offset from the input pixels of this tile to those of the next tile, assuming
-  // that the coordinates continue to change at the same rate.
+  // Estimates the memory offset from the input pixels of this tile (block of output points) to
+  // those of the next tile. It assumes that the coordinates continue to change at the same rate.
   i64 step_to_next_tile(int runs) const {
     constexpr int kRunsInRow = Tiling<R, D>::kBox[0] / kLanes<R>;
     const int r = runs / 2 / kRunsInRow * kRunsInRow;
@@ -86,8 +86,9 @@ struct NearestPixels {
   }
 };
 
-// Copies the nearest pixels of a tile for `count` channels, with one output point in each vector
-// lane. `next` and `ahead` are the prefetch distances, in elements, in the input and the output.
+// Copies the nearest input pixel to each output point of a tile, for `count` channels. Each vector
+// lane holds one point. `next` is the prefetch distance in the input, and `ahead` is the prefetch
+// distance in the output. Both count elements.
 template <class R, int D, class Word>
 __attribute__((noinline)) void copy_planes(const SampleParams& p, const Tile<R, D>& tile,
                                            const NearestPixels<R, D>& nearest_pixels,
@@ -127,9 +128,9 @@ __attribute__((noinline)) void copy_planes(const SampleParams& p, const Tile<R, 
   }
 }
 
-// Copies the nearest pixels of a tile in a channels_last image, with all channels of a pixel at
-// once. Each pixel is copied in pieces of `Piece` bytes, and the last piece may overlap the one
-// before it.
+// Copies the nearest input pixel to each output point of a tile, for a channels_last image. All
+// channels of a pixel are copied together, in pieces of `Piece` bytes. The last piece may overlap
+// the one before it.
 template <int Piece, class R, int D>
 void copy_pixels(const SampleParams& p, const Tile<R, D>& tile,
                  const NearestPixels<R, D>& nearest_pixels, const char* image, const char* fill,
@@ -172,7 +173,8 @@ void forward(const SampleParams& p, const Word* images, In source, Word* output)
   const i64 channels_per_thread = ceil_div(p.channels, ceil_div<i64>(threads, p.batch * tiles));
   const i64 block = whole_pixels ? p.channels : smaller(channels_per_pass(p), channels_per_thread);
   const i64 blocks = ceil_div(p.channels, block);
-  // The number of channels to copy together. More would evict each other from the L1 cache.
+  // The number of channels to copy together. With more channels, their pixels would evict each
+  // other from the L1 cache.
   constexpr i64 kTogether = 4;
   const Word fill = Word(bits_of(p, p.fill));
   const std::vector<Word> fill_pixel(whole_pixels ? p.channels : 0, fill);

@@ -6,8 +6,8 @@
 
 namespace stn {
 
-// Rows of at least this size use the general copy. For them, aligning the stores in the middle of
-// the row saves more time than handling the two ends quickly.
+// Rows of at least this many bytes are padded by the general code in remap.cpp. That code aligns
+// its stores, which on a long row saves more time than RowPadder saves at the row's two ends.
 constexpr i64 kLongRowBytes = 512;
 
 // Pads short rows. The first and last vectors of an output row are permutations of the first and

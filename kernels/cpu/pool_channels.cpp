@@ -6,13 +6,15 @@
 namespace stn::channels {
 namespace {
 
-// One pixel of the tensor that is written, and the ranges (spans) of pixels that it reads.
+// One pixel of the result, and the range of pixels that it reads along each axis. The result is the
+// output in a forward pass, and the input's gradient in a backward pass.
 struct Pixel {
   i64 at[3];
   // The pixel's flat index within its image.
   i64 position;
   Span<i64> span[3];
-  // The element offsets of the image that is read, and of this pixel in the written tensor.
+  // Two offsets, in elements. `source` is the start of the image that is read, and `target` is this
+  // pixel's place in the result.
   i64 source, target;
   // The flat pixel index of the start of the first row that is read.
   i64 row;
@@ -35,14 +37,15 @@ STN_INLINE void for_each_member(const Pixel& pixel, F visit) {
   }
 }
 
-// Up to N vectors of consecutive channels. Processing several vectors together spreads the overhead
-// of the loops over a window.
+// Up to N vectors of consecutive channels. They are processed together, so that they share the
+// overhead of looping over a pooling window.
 template <class R, int N>
 struct Group {
   static constexpr int kVectors = N;
   i64 first, total;
 
-  // Calls body(v, channel, count) for each vector v, which has `count` channels from `channel` on.
+  // Calls body(v, channel, count) for each vector v. The vector holds `count` channels, starting at
+  // `channel`.
   template <class F>
   STN_INLINE void each(F body) const {
     STN_UNROLL
@@ -85,8 +88,9 @@ void walk(const PoolParams& p, const PoolDirection& d, F shared_body) {
   });
 }
 
-// Calls body(Tag<T>{}, R{}), where R is the computation type. R has 64 bits if pixel indices need
-// them, because the index vectors must have as many lanes as the value vectors.
+// Calls body(Tag<T>{}, R{}), where R is the computation type. Vectors of pixel indices must have as
+// many lanes as vectors of R. If the image is so large that its indices need 64 bits, R therefore
+// has 64 bits too.
 template <class T, class F>
 STN_INLINE void with_lanes(const PoolParams& p, Tag<T> tag, F body) {
   using Wide = std::conditional_t<std::is_integral_v<T>, i64, double>;
@@ -125,8 +129,8 @@ void find_maxima(const PoolParams& p, const T* input, T* output, Indices argmax)
   });
 }
 
-// For each written pixel, sums term(pixel, offset, count, x, y, z) over the pixels that it reads,
-// and stores finish(pixel, sum).
+// Computes each pixel of `output` as finish(pixel, sum). `sum` adds up term(pixel, offset, count,
+// x, y, z) over all the pixels that this output pixel reads.
 template <class R, class T, class Term, class Finish>
 void sum_members(const PoolParams& p, const PoolDirection& d, T* output, Term term, Finish finish) {
   walk<R>(p, d, [=, C = p.channels](const Pixel& pixel, auto group) STN_LAMBDA {

@@ -18,7 +18,8 @@ STN_INLINE R sum_block(const T* from, i64 total) {
   return sum_lanes((sum[0] + sum[1]) + (sum[2] + sum[3]));
 }
 
-// Calls body(Tag<T>{}, plane) in parallel for every plane index. T is the element type.
+// Calls body(Tag<T>{}, plane) in parallel for every plane, where T is the element type. A plane is
+// one channel of one image, or one whole image in a channels_last tensor.
 template <class F>
 void for_each_plane(const PoolParams& p, F body) {
   with_float(p.dtype, [&](auto tag) {
@@ -38,8 +39,8 @@ void avg_pool(const PoolParams& p, In input, Out output) {
   for_each_plane(
       p, [=, &windows, size = in_plane(p), outputs = out_plane(p)](auto tag, i64 plane) STN_LAMBDA {
         using T = typename decltype(tag)::type;
-        // The sums of blocks of this size are added in double, so that a large window loses no
-        // precision.
+        // A window is summed in blocks of this many elements. The blocks' sums are added in double,
+        // so that a large window loses no precision.
         constexpr i64 kBlock = 4096;
         for (i64 o = 0; o < outputs; ++o) {
           const Span<i64> window = windows[o];

@@ -52,9 +52,9 @@ struct Block {
   }
 };
 
-// Calls body(block) in parallel for every vector of outputs. If `input_grad` is not null and the
-// input's height or width is odd, it also zeroes the gradient of the last row or column, which no
-// window covers.
+// Calls body(block) in parallel for every vector of outputs. If the input's height or width is odd,
+// no window covers its last row or column. This function zeroes that row or column in `input_grad`,
+// unless `input_grad` is null.
 template <class T, bool Planar, class F>
 void walk(const PoolParams& p, T* input_grad, F shared_body) {
   using R = Compute<T>;

@@ -1,26 +1,28 @@
-// Pooling with vectors along the rows. This file has the maximum and sum reducers that
-// pool_strips.h runs, and the gradient of max pooling.
+// Pooling in which a vector holds consecutive elements of a row. pool_strips.h has the loops, and
+// calls the classes in this file to compute maxima or sums. The gradient of max pooling is here
+// too.
 #include "cpu/pool_strips.h"
 
 namespace stn::rows {
 namespace {
 
 // Calls body(x, count) for each vector in a row of `width` elements. `available` is the number of
-// elements left in the tensor. If there are enough, the last vector is processed in full, because
-// masked loads are slow on some processors. The next row overwrites the extra results.
+// elements left in the tensor. Loading a partial vector is slow on some processors, so the last
+// vector extends past the row's end if the tensor has room. The next row then overwrites the extra
+// results.
 template <class R, class F>
 STN_INLINE void across_row(i64 width, i64 available, F body) {
   constexpr int L = kLanes<R>;
   for_each_vector<L>(available >= width + L ? ceil_div<i64>(width, L) * L : width, body);
 }
 
-// The reducer for max pooling. The first stage stores each column's maximum and its position (flat
-// pixel index). The second stage combines the columns.
+// Computes max pooling in two stages. reduce_rows finds the maximum of each column of a window, and
+// its position (flat pixel index). reduce_run then combines the columns, for one vector of outputs.
 //
-// A window's result must be its last NaN, or else its first maximum, in memory order. The first
-// stage visits rows in that order. The columns' maxima may come from different rows, so the second
-// stage breaks ties by the smaller position. The position of a NaN is stored as ~position, which
-// makes the last NaN the smallest.
+// A window's result must be its last NaN in memory order, or its first maximum if it has no NaN.
+// The first stage visits the rows in memory order. The columns' maxima may come from different
+// rows, so the second stage breaks ties by the smaller position. The position of a NaN is stored as
+// ~position, so that the last NaN has the smallest stored position.
 template <class T, bool Indexed>
 class Maximum {
  public:
@@ -128,9 +130,9 @@ class Maximum {
   i64 numbered_ = 0;
 };
 
-// The reducer for average pooling. The forward pass sums each window and divides the sum by the
-// window's divisor. The backward pass sums the gradients of all windows that cover an input, each
-// divided by that window's divisor.
+// Computes average pooling or its gradient. The forward pass sums each window and divides the sum
+// by the window's divisor. The backward pass sums the gradients of all windows that cover an input,
+// each divided by that window's divisor.
 template <class T, bool Forward>
 class Sum {
  public:
@@ -227,8 +229,8 @@ void scatter_maxima(const PoolParams& p, const T* grad, const I* indices, T* inp
   using R = Compute<T>;
   const Window& w = p.axis[p.axis[2].in > 1 ? 2 : p.axis[1].in > 1 ? 1 : 0];
   const i64 C = p.channels, inputs = in_plane(p), outputs = out_plane(p), layer = inputs / w.in;
-  // A band's outputs are contiguous only if every axis outside the band's axis has one output.
-  // Otherwise the whole image is a single band.
+  // The outputs that belong to a band must be contiguous in memory. They are contiguous only if all
+  // axes outside axis `w` have an output size of 1. Otherwise the whole image is a single band.
   const bool layered =
       &w == &p.axis[2] || (p.axis[2].out == 1 && (&w == &p.axis[1] || p.axis[1].out == 1));
   const i64 thickness = layered ? larger(8 * ceil_div(w.in, w.out), 16384 / (layer * C)) : w.in;

@@ -11,8 +11,9 @@
 
 namespace stn {
 
-// The plan for reducing a strip (a buffer of vertically reduced rows) along x. It covers output
-// columns [left, right) of every row.
+// Pooling first reduces the rows of each window to one row, and stores these rows in a buffer
+// called a strip. This class plans the second stage, which reduces the strip along x. A plan covers
+// output columns [left, right) of every row.
 template <class R>
 class StripPlan {
  public:
@@ -27,10 +28,11 @@ class StripPlan {
     i64 base, taps;
     i64 output;  // the index of the run's first output among the strip's outputs
     int lanes;
-    bool wide;  // true if the run is a single contiguous window of at least L elements
+    bool wide;  // true if there is only one output, whose window has L or more adjacent elements
   };
 
-  // Returns the largest number of output columns that one strip should cover.
+  // Returns the largest number of output columns to process together, so that a row of intermediate
+  // results has about kElements elements at most.
   static i64 columns(const PoolDirection& d) {
     return smaller(d.to[0],
                    larger<i64>(L, kElements / d.channels * d.to[0] / larger(d.from[0], d.to[0])));
@@ -121,8 +123,8 @@ class StripPlan {
   bool repeats_ = false;
 };
 
-// A group of up to eight source rows that are reduced into the same strip row. A tall window is
-// processed in several such groups, so that memory is still read nearly in order.
+// A group of up to eight input rows of one pooling window, which are reduced together. A taller
+// window is processed in several such groups, so that memory is still read nearly in order.
 struct RowBatch {
   static constexpr int kMaxBatchRows = 8;
   int count;
@@ -131,8 +133,8 @@ struct RowBatch {
   i64 y[kMaxBatchRows], z[kMaxBatchRows];
 };
 
-// Calls reduce(batch) for each group of source rows that contribute to the written row `row`. If no
-// rows contribute, it makes one call with an empty group.
+// Finds the rows that contribute to row `row` of the result, and calls reduce(batch) for each group
+// of up to eight of them. If no rows contribute, it makes one call with an empty group.
 template <class F>
 STN_INLINE void for_each_batch(const PoolDirection& d, const RowCursor& row, i64 first_column,
                                F reduce) {
@@ -168,8 +170,9 @@ void pool_in_strips(const PoolParams& p, const PoolDirection& d, bool forward, M
     StripPlan<R> plan;
     for (i64 task = begin; task < end;) {
       const i64 left = task / all_rows * columns, row = task % all_rows;
-      // Building a plan takes as long as using it several times. Limiting a strip to about an
-      // eighth of this range's rows keeps the plan small, and lets it be reused.
+      // Building a plan takes as long as using it several times, and the time grows with the plan's
+      // number of rows. Give it only about an eighth of the rows in [begin, end), so that it is
+      // small and is used several times.
       plan.prepare(d, p.axis[0], left, smaller(left + columns, d.to[0]), (end - begin) / 8 + 1,
                    forward);
       reducer.resize(plan);
@@ -186,8 +189,9 @@ void pool_in_strips(const PoolParams& p, const PoolDirection& d, bool forward, M
   });
 }
 
-// The buffer that holds a strip of reduced rows. Elements beyond the rows in use may be loaded, but
-// they never affect a result.
+// The buffer between the two stages of pooling. It holds rows that are already reduced vertically,
+// but not yet along x. Elements beyond the rows in use may be loaded, but they never affect a
+// result.
 template <class R>
 class Strip {
  public:

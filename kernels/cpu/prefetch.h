@@ -7,8 +7,8 @@
 
 namespace stn {
 
-// Prefetches the pixels of every fourth point in a run (one vector of points). Over a whole tile,
-// these points touch nearly every cache line that the tile reads.
+// Prefetches the input pixels of every fourth point in one vector of output points. Neighboring
+// points share cache lines, so this covers nearly every cache line that will be read.
 template <class S, class T>
 STN_INLINE void prefetch_run(const Stencil<S>& stencil, const T* plane, PlaneStrides strides) {
   if constexpr (S::kOneOffset && S::L >= 4) {
@@ -19,8 +19,8 @@ STN_INLINE void prefetch_run(const Stencil<S>& stencil, const T* plane, PlaneStr
   }
 }
 
-// Prefetches the pixels of a run whose stencil has a separate offset for each tap, as it does for
-// channels_last images.
+// Prefetches the input pixels of one vector of output points. This version is for a `stencil` that
+// stores separate offsets for the pixels that a point reads, as it does for channels_last images.
 template <class S, class T>
 STN_INLINE void prefetch_channels(const Stencil<S>& stencil, const T* image) {
   const auto first = stencil.tap_offset(0), last = stencil.tap_offset(S::kTaps - 1);
@@ -35,8 +35,9 @@ inline bool fits_cache(const SampleParams& p, i64 planes) {
   return image_pixels(p) * planes <= 1 << 19;
 }
 
-// Prefetches the pixels that a tile reads from its first channel. Each later channel is prefetched
-// while the previous channel is being read.
+// Prefetches the input pixels that a tile (a block of output points) reads from `plane`, its first
+// channel. Later channels need no such call, because each is prefetched while the previous channel
+// is being read.
 template <class S, class T>
 STN_INLINE void prefetch_tile(const SampleParams& p, const Tile<typename S::R, S::D>& tile,
                               const Stencils<S>& stencils, const T* plane) {
@@ -50,8 +51,9 @@ STN_INLINE void prefetch_tile(const SampleParams& p, const Tile<typename S::R, S
   }
 }
 
-// Estimates the offset, in elements, from the input pixels of this tile to those of the next tile,
-// by extrapolating the coordinates linearly. Returns 0 if the estimate is too large or not finite.
+// Estimates the offset, in elements, from the input pixels of this tile (block of output points) to
+// those of the next tile. It extrapolates the coordinates linearly. Returns 0 if the estimate is
+// too large or not finite.
 template <class R, int D>
 i64 step_to_next_tile(const SampleParams& p, const Tile<R, D>& tile) {
   i64 step = 0;
@@ -64,11 +66,12 @@ i64 step_to_next_tile(const SampleParams& p, const Tile<R, D>& tile) {
   return step;
 }
 
-// The addresses to prefetch while a tile reads one plane (one channel of one image).
+// The addresses to prefetch while a tile (a block of output points) reads one plane (one channel of
+// one image). A pass processes a group of planes over all tiles.
 template <class T>
 struct PrefetchTargets {
   const T* next_plane;  // the next plane that this tile reads, or null
-  const T* next_pass;   // the part of a plane of the next pass that this tile prefetches
+  const T* next_pass;   // where this tile starts to prefetch in a plane of the next pass
   i64 step;
 
   template <class S>
@@ -85,8 +88,9 @@ struct PrefetchTargets {
 };
 
 // Chooses what to prefetch during a pass. A pass processes channels [first, end) of batch item n
-// over all tiles, `together` channels at a time. During a pass, the channels of the next pass are
-// prefetched in memory order, if they fit in the cache and most of their cache lines will be read.
+// over the whole output, `together` channels at a time. Meanwhile, the channels of the next pass
+// are prefetched in memory order. This is done only if they fit in the cache, and if most of their
+// cache lines will be read.
 class PlanePrefetcher {
  public:
   template <class R, int D>
@@ -95,8 +99,9 @@ class PlanePrefetcher {
       : stride_(together * p.image_channel_stride), last_(end - together) {
     const i64 pixels = image_pixels(p),
               points = p.source.size[0] * p.source.size[1] * p.source.size[2];
-    // Strong downsampling still reads most cache lines of the image. Prefetching all of them then
-    // pays off only if the input is so large that it comes from main memory.
+    // An output that is much smaller than the image still reads most of the image's cache lines. In
+    // that case, prefetching the whole image pays off only if the input is too large for the cache.
+    // `reduction` is the most input pixels per output point at which to prefetch.
     const i64 reduction = D == 2 && p.image_batch * p.channels * pixels > 1 << 21 ? 12 : 2;
     const bool worthwhile =
         p.image_stride[0] == 1 && pixels <= reduction * points && fits_cache(p, end - first);

@@ -45,8 +45,8 @@ struct ZipQuads {
   }
 };
 
-// Transposes 4x4 matrices in place. Each matrix has one row in each of the four vectors, in the
-// same group of four lanes.
+// Transposes 4x4 matrices in place. Row j of the first matrix is in lanes 0 to 3 of x[j], row j of
+// the second matrix is in lanes 4 to 7, and so on.
 template <class V>
 STN_INLINE void transpose_quads(V (&x)[4]) {
   const V low[2] = {shuffle<ZipQuads<1, 0>>(x[0], x[1]), shuffle<ZipQuads<1, 0>>(x[2], x[3])};

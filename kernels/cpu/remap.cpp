@@ -6,8 +6,8 @@
 namespace stn {
 namespace {
 
-// Copies or fills a rectangle of a tensor. It moves unsigned integers (words) of type U, and each
-// tensor element consists of `words` of them.
+// Copies or fills a rectangle of a tensor. The data is moved as "words", which are unsigned
+// integers of type U. The parameter `words` is the number of words in one tensor element.
 template <class U, int words>
 struct Copier {
   using V = Vec<U>;
@@ -15,8 +15,9 @@ struct Copier {
 
   U* to;
   i64 rows, to_stride, from_stride;
-  // The prefetch distance: the offset from an input word to the corresponding word of the next
-  // task. Hardware prefetchers cannot follow an access pattern that partly runs backward.
+  // The prefetch distance, in words, from the input of this rectangle to the input of the next one.
+  // Prefetching is explicit, because hardware prefetchers cannot follow reads that partly run
+  // backward.
   i64 ahead = 0;
 
   // Calls move(to, from, i, count) for each vector in the first `total` words of every row. The

@@ -13,7 +13,8 @@ namespace {
 template <class S>
 using TileOf = Tile<typename S::R, S::D>;
 
-// Samples one channel at all points of a tile. Each vector lane holds one output point.
+// Samples one channel at all points of a tile (a block of output points). Each vector lane holds
+// one point.
 template <class S, class T>
 __attribute__((noinline)) void sample_plane(const SampleParams& p, const TileOf<S>& tile,
                                             const Stencils<S>& stencils, const T* plane,
@@ -34,7 +35,8 @@ __attribute__((noinline)) void sample_plane(const SampleParams& p, const TileOf<
   }
 }
 
-// Samples all channels at all points of a tile. Each vector lane holds one channel.
+// Samples all channels at all points of a tile (a block of output points). Each vector lane holds
+// one channel.
 template <class S, class T>
 void sample_channels(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils,
                      const T* image, T* out) {
@@ -56,7 +58,7 @@ void sample_channels(const SampleParams& p, const TileOf<S>& tile, const Stencil
   }
 }
 
-// Samples channels [first, end) of batch item n at the points of one tile.
+// Samples channels [first, end) of batch item n, for one tile (a block of output points).
 template <class S>
 void sample_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils,
                  In images, Out output, i64 n, i64 first, i64 end) {
@@ -101,7 +103,9 @@ void forward(const SampleParams& p, In image, In source, Out output) {
       // one after another, while that image is in the cache.
       const i64 pass = task / tiles;
       i64 position = pass / blocks, first = pass % blocks * block;
-      if (plan.shared) {  // finish a block of channels in all those items before the next block
+      if (plan.shared) {
+        // Items that read the same image share one copy of its current block of channels. Finish
+        // that block in all those items before starting the next block.
         const i64 i = items.image_at(position), start = items.start(i), count = items.count(i);
         position = start + (pass - start * blocks) % count;
         first = (pass - start * blocks) / count * block;

@@ -35,8 +35,9 @@ STN_INLINE void add_sequentially(R* plane, PlaneStrides strides, Offset offset_o
   }
 }
 
-// Adds a tile's contribution to one channel of the image's gradient, with one output point in each
-// vector lane. Unused lanes add zero to a valid pixel, which is harmless.
+// Adds the contribution of a tile (a block of output points) to one channel of the image's
+// gradient. Each vector lane holds one point. Unused lanes add zero to a valid pixel, which is
+// harmless.
 template <class S, class T>
 __attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf<S>& tile,
                                              const Stencils<S>& stencils, const T* grad,
@@ -87,9 +88,9 @@ __attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf
     }
   }
   if constexpr (S::kOneOffset) {
-    // The processor stalls when a load partly overlaps a recent store, and the pixel pairs of
-    // neighboring points do overlap. To keep neighbors apart, process lane 0 of every run, then
-    // lane 1 of every run, and so on.
+    // Neighboring output points add to overlapping pairs of pixels, and the processor stalls when a
+    // load partly overlaps a recent store. Neighbors lie in the same vector, so separate them in
+    // time: process lane 0 of every vector, then lane 1 of every vector, and so on.
     for (; active_runs % kBatch; ++active_runs)
       memset(updates + active_runs, 0, sizeof(RunUpdates));
     for (int lane = 0; lane < S::L; ++lane) {
@@ -104,8 +105,8 @@ __attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf
   }
 }
 
-// Adds a tile's contribution to all channels of the image's gradient, with one channel in each
-// vector lane.
+// Adds the contribution of a tile (a block of output points) to all channels of the image's
+// gradient. Each vector lane holds one channel.
 template <class S, class T>
 void scatter_channels(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils,
                       const T* grad, typename S::R* image) {
@@ -157,8 +158,9 @@ void scatter_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S
   });
 }
 
-// The private copies of the image's gradient that the threads add to. If the result tensor has
-// element type R, it serves as the first copy.
+// Several buffers for the image's gradient, so that threads can add to the same image without
+// conflicts. finish() sums them into `result`. If `result` has element type R, it also serves as
+// the first buffer.
 template <class R>
 class GradientCopies {
  public:

@@ -7,8 +7,9 @@
 namespace stn {
 namespace {
 
-// Computes a tile's gradient with the fast path in image_window.h where possible, and with the
-// general sampler otherwise. Each thread has its own instance.
+// Computes the gradient of the coordinates of a tile (a block of output points). It uses the fast
+// path in image_window.h where possible, and the general sampler otherwise. Each thread has its own
+// instance.
 template <class S>
 struct SourceGradWorker : TileGradient<S> {
   WindowOf<S> window;
@@ -29,8 +30,9 @@ struct SourceGradWorker : TileGradient<S> {
 template <class S>
 void backward(const SampleParams& p, In grad, In image, In source, Out source_grad) {
   constexpr int D = S::D;
-  // The fast path holds one image at a time, so each image must have its own grid or matrix. For a
-  // grid's gradient, the fast path must also hold all channels at once.
+  // The fast path (image_window.h) samples from a copy of one image at a time, so it cannot sum
+  // over images that share a grid or matrix. For a grid's gradient, the copy must also hold all
+  // channels at once.
   const bool is_matrix = p.source.kind >= kAffine;
   const WindowPlan plan(
       p, p.source.batch == p.batch && (is_matrix || WindowPlan(p).channels >= p.channels));

@@ -70,8 +70,9 @@ i64 round_up_to_vectors(i64 count) {
   return ceil_div<i64>(count, kLanes<R>) * kLanes<R>;
 }
 
-// A ring buffer of the latest 2 * radius + 1 rows or slices. The pointer array lists every item
-// twice, so items() can always return a contiguous list from the oldest item to the newest.
+// A ring buffer whose items are the latest 2 * radius + 1 rows or slices. The array of pointers
+// lists all items twice in a row, so items() can always return a contiguous list from the oldest
+// item to the newest.
 template <class R>
 class Ring {
  public:
@@ -186,7 +187,8 @@ class Separable<R>::Worker {
   Scratch<R> supplied_, result_;
   Ring<R> rows_, slices_;
   Scratch<const R*> window_;
-  // The source column of each padding element of a row. Left and right elements alternate.
+  // For each padding element of a row, the image column that it copies, or -1 for a zero. Even
+  // entries are for the left end of the row, and odd entries are for the right end.
   Scratch<i64> outside_;
 };
 
@@ -196,8 +198,9 @@ void Separable<R>::sweep(i64 planes, int channels, Callback supply, Callback rec
   const double taps = 3 + radius_[0] + radius_[1] + radius_[2];
   const int threads = threads_for(taps * channels * planes * width * height * depth / kLanes<R>);
 
-  // Each block also has to filter `radius` rows beyond its edges. Blocks must be several radii wide
-  // to keep that extra work small.
+  // The image is divided into blocks: strips along y, and slabs along z. Each block also has to
+  // filter `radius` rows or slices beyond its edges, so it must be several radii thick to keep that
+  // extra work small.
   const i64 max_strips = larger<i64>(height / (8 * radius_[1] + 1), 1),
             max_slabs = larger<i64>(depth / (8 * radius_[2] + 1), 1);
   const i64 ring_bytes = (2 * radius_[2] + 1) * height * width * channels * i64(sizeof(R));
@@ -222,9 +225,9 @@ Separable<R> Separable<R>::gaussian(const i64 (&size)[3], const i64 (&radius)[3]
   Separable filter;
   filter.padding_ = padding;
   for (int a = 0; a < 3; ++a) {
-    // With symmetric or circular padding, filter weights that are one period apart apply to the
-    // same pixel, so they are merged. With zero padding, weights that can only reach padding are
-    // dropped.
+    // With symmetric or circular padding, the padded image is periodic. Filter weights that are one
+    // period apart then apply to the same pixel, so they are merged. With zero padding, weights
+    // that can only reach padding are dropped.
     const i64 period = period_of(int(padding), size[a]);
     const i64 kept = smaller(radius[a], padding == kConstant ? size[a] - 1 : period / 2);
     const Scratch<double> merged(kept + 1);

@@ -29,9 +29,9 @@ struct JoinTriples {
   }
 };
 
-// Loads a tile's entries from batch item n of the grid, and sets tile.point[r][a] to finish(entry,
-// r, a) for each run r and axis a. Set `Prefetch` to false if a later stage calls
-// tile.prefetch_entries.
+// Loads the grid entries of a tile (a block of output points) from batch item n. For each vector r
+// of points and each axis a, it sets tile.point[r][a] to finish(entry, r, a). Set `Prefetch` to
+// false if the caller will prefetch the next tile's entries itself, with tile.prefetch_entries.
 template <bool Prefetch = true, class R, int D, class F>
 STN_INLINE void load_grid(const SourceParams& p, const void* grid, i64 n, Tile<R, D>& tile,
                           F finish) {
@@ -76,8 +76,8 @@ STN_INLINE void load_grid(const SourceParams& p, const void* grid, i64 n, Tile<R
   });
 }
 
-// Writes a tile's entries into batch item n of a contiguous grid. For each run r (one vector of
-// points), point_of(r, point) must fill `point` with the values to write.
+// Writes the grid entries of a tile (a block of output points) into batch item n of a contiguous
+// grid. For each vector r of points, point_of(r, point) must fill `point` with the values to write.
 template <class R, int D, class F>
 STN_INLINE void store_grid(const SourceParams& p, void* grid, i64 n, const Tile<R, D>& tile,
                            F point_of) {
@@ -129,8 +129,8 @@ Matrix<R, D> load_matrix(const SourceParams& p, const void* theta, i64 n) {
   return matrix;
 }
 
-// Holds the current tile of output points, and computes their pixel coordinates in the input image.
-// Each thread has its own instance.
+// Holds the current tile (a block of output points), and computes the points' pixel coordinates in
+// the input image. Each thread has its own instance.
 template <class R, int D>
 class Coordinates {
  public:
@@ -163,9 +163,9 @@ class Coordinates {
     item_ = n, index_ = t;
   }
 
-  // Calls body(r, point) with the coordinates of each run r (one vector of points) in tile t of
-  // batch item n. For an affine matrix, the coordinates are not stored in `tile` unless
-  // `must_store` is true. Keeping them in registers halves their cost.
+  // Calls body(r, point) for each vector r of output points in tile t of batch item n. `point`
+  // holds their coordinates in the input image. With an affine matrix, the coordinates are stored
+  // in `tile` only if `must_store` is true, because keeping them in registers takes half the time.
   template <class F>
   STN_INLINE void for_each_run(i64 n, i64 t, bool must_store, F body) {
     if (p_.source.kind == kAffine && !must_store) {
@@ -217,14 +217,16 @@ class Coordinates {
   i64 item_ = -1, index_ = -1, matrix_item_ = -1;
 };
 
-// Accumulates the gradient of the pixel-unit matrix (M in SourceParams). Each tile is summed in
-// type R, and the tiles' totals are summed in double, so that large images lose no precision.
+// Accumulates the gradient of the matrix in pixel units (M in SourceParams). The points of one tile
+// (block of output points) are summed in type R. The tiles' totals are summed in double, so that
+// large images lose no precision.
 template <int D>
 struct MatrixGradient {
   double sum[D + 1][D + 1] = {};
 
-  // Adds one tile's contribution to the gradient of matrix rows [first, first + Rows). For the
-  // points of run r, grad[r][i] is the gradient of the product of row i and the position.
+  // Adds one tile's contribution to the gradient of matrix rows [first, first + Rows). The forward
+  // pass multiplies row i of the matrix by each point's position. grad[r][i] is the gradient of
+  // that product, for the r-th vector of points.
   template <int Rows, class R, int N>
   void add_rows(int first, const Tile<R, D>& tile, const Vec<R> (*grad)[N]) {
     using V = Vec<R>;
@@ -260,10 +262,10 @@ struct MatrixGradient {
   }
 };
 
-// Computes the gradient of theta. Each thread calls make_worker() to get a function add_tile(n, t,
-// gradient), which adds the contribution of tile t to the gradient of matrix n. The tiles of one
-// matrix are split among threads only if the batch is small. The partial sums are then added in a
-// fixed order, so the result is deterministic.
+// Computes the gradient of theta by summing over tiles (blocks of output points). Each thread calls
+// make_worker() to get a function add_tile(n, t, gradient), which adds the contribution of tile t
+// to the gradient of matrix n. The tiles of one matrix are split among threads only if the batch is
+// small. The partial sums are then added in a fixed order, so the result is deterministic.
 template <int D, class F>
 void reduce_to_matrices(const SourceParams& p, i64 tiles, int threads, void* theta_grad,
                         F make_worker) {

@@ -77,8 +77,9 @@ STN_INLINE void with_sampler(const SampleParams& p, F body) {
   });
 }
 
-// Calls body(S{}) with the Sampler type S for a pass that reads the image but does not write its
-// gradient. Such a pass has more fast paths, because it may load pixels that it does not use.
+// Calls body(S{}) with the Sampler type S for a kernel that reads the image but does not write the
+// image's gradient. Such a kernel has more fast paths than with_sampler offers, because it may load
+// extra pixels and ignore them.
 template <class F>
 STN_INLINE void with_read_only_sampler(const SampleParams& p, F body) {
   if (is_interleaved(p)) return body(Bilinear{});
@@ -106,23 +107,26 @@ inline double sampling_cycles(const SampleParams& p) {
 
 struct PlaneStrides {
   i64 row, slice;
-  // The four rows that a bicubic point reads are addressed as two slices of two rows, so that
-  // of_row works for both bicubic and trilinear sampling.
+  // Trilinear interpolation reads four rows of pixels: two rows in each of two slices. Bicubic
+  // interpolation (taps == 4) reads four consecutive rows of one image. Setting `slice` to two rows
+  // in the bicubic case lets of_row use the same formula for both.
   explicit PlaneStrides(const SampleParams& p)
       : row(p.image_stride[1]), slice(p.taps == 4 ? 2 * row : p.image_stride[2]) {}
 
-  // Returns the offset from the first row of pixels that a point reads to its k-th row.
+  // Returns the memory offset of row k from row 0, among the rows of pixels that one output point
+  // reads.
   STN_INLINE i64 of_row(int k) const { return (k & 1) * row + (k >> 1) * slice; }
 };
 
-// The derivatives of one run's interpolation weights with respect to the coordinates. They are
-// stored separately from Stencil, so that passes that do not need them use less cache.
+// The derivatives of the interpolation weights with respect to the coordinates, for one vector of
+// output points. They are stored separately from the weights, so that kernels that need only the
+// weights use less cache.
 template <class S>
 struct Slopes {
   typename S::V tap[S::D][S::K];
   typename S::V background[S::D];
 
-  // Returns the derivatives of the point in `lane`, broadcast to all lanes.
+  // Returns the derivatives of the one output point in vector lane `lane`, copied to all lanes.
   STN_INLINE Slopes of_lane(int lane) const {
     Slopes point;
     STN_UNROLL
@@ -167,9 +171,10 @@ struct Stencil {
   }
 };
 
-// Rewrites four cubic taps so that they refer to four consecutive pixels inside the image. Each
-// pixel gets the total weight of the original taps that read it. The axis must have at least four
-// pixels, and its padding must not be circular.
+// Cubic interpolation reads four pixels (taps) along an axis. Near the image's edge, padding can
+// repeat or reorder them. Returns equivalent taps that are four consecutive pixels inside the
+// image. Each pixel gets the total weight of the original taps that read it. The axis must have at
+// least four pixels, and its padding must not be circular.
 template <class V, class R>
 STN_INLINE Taps<V, 4> make_taps_adjacent(const Taps<V, 4>& taps, const Axis<R>& axis) {
   const auto& at = taps.index;
@@ -202,9 +207,10 @@ struct Stencils {
   Slopes<S> slopes[kTileRuns<R>];
   bool touches_image[kTileRuns<R>];
 
-  // Computes the offsets and weights of every run in the tile. With WithSlopes, it also computes
-  // the weights' derivatives, for the gradient of the coordinates. Otherwise it computes the fill
-  // value's contribution (`background`).
+  // Computes the input pixel offsets and interpolation weights of all output points in the tile. If
+  // `WithSlopes` is true, it also computes the weights' derivatives, for the gradient of the
+  // coordinates. If `WithSlopes` is false, it also computes the fill value's contribution
+  // (`background`).
   template <bool WithSlopes>
   __attribute__((noinline)) void find(const SampleParams& p, const Tile<R, D>& tile) {
     Axis<R> axis[D];
@@ -226,9 +232,10 @@ struct Stencils {
   }
 
  private:
-  // The fast path for a run (one vector of points) that reads only pixels inside the image, so that
-  // padding does not matter. Most runs of a large image qualify. The results are bit-identical to
-  // those of the general path, for a third of the work. Returns false if the run does not qualify.
+  // Computes the offsets and weights of the r-th vector of output points, if those points read only
+  // pixels inside the image. Otherwise it returns false. Padding does not matter for such points,
+  // so this takes a third of the work of the general path, with bit-identical results. Most vectors
+  // of a large image qualify.
   template <bool WithSlopes>
   STN_INLINE bool find_interior(int r, const V (&point)[D], const Axis<R> (&axis)[D],
                                 const Index<R> (&stride)[D]) {
@@ -320,8 +327,9 @@ struct Stencils {
   }
 };
 
-// Returns the number of channels to process in one pass over all tiles of an image. Neighboring
-// tiles read the same cache lines, so the channels of one pass should fit in the L2 cache together.
+// Returns the number of channels to process in one pass over the output points. Neighboring blocks
+// of points read the same cache lines, so the channels of one pass should fit in the L2 cache
+// together.
 inline i64 channels_per_pass(const SampleParams& p) {
   if (channels_in_lanes(p)) return p.channels;
   const i64 limit = larger<i64>(8, 65536 / image_pixels(p));

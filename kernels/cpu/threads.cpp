@@ -10,8 +10,8 @@ namespace {
 ParallelFor pool_run = nullptr;
 CountThreads pool_size = nullptr;
 
-// The least work per thread, which takes a few microseconds. With less work than this, waking a
-// thread costs more time than it saves.
+// The minimum work per thread, in CPU cycles (a few microseconds). With less work than this, waking
+// a thread costs more time than it saves.
 constexpr double kCyclesPerThread = 12000;
 constexpr i64 kRangesPerThread = 8;
 

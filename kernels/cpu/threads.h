@@ -34,7 +34,7 @@ inline i64 part_start(i64 count, i64 parts, i64 i) {
 }
 
 // Returns the number of parts into which each of the `items` should be split so that all threads
-// get a similar amount of work. The result is at least 1, and otherwise at most `limit`.
+// get a similar amount of work. The result is capped at `limit`, but is always at least 1.
 inline i64 parts_per_item(i64 items, int threads, i64 limit) {
   if (items % threads == 0 || items >= 4 * threads) return 1;
   i64 parts = 2;

@@ -8,7 +8,8 @@
 
 namespace stn {
 
-// Computes the gradient of the coordinates, one tile at a time. Each thread has its own instance.
+// Computes the gradient of the sampling coordinates, for one tile (a block of output points) at a
+// time. Each thread has its own instance.
 template <class S>
 class TileGradient {
  public:
@@ -19,8 +20,9 @@ class TileGradient {
   TileGradient(const SampleParams& p, const Tiling<R, D>& tiling, In grad, In image, In source)
       : coordinates(p, tiling, source), p_(p), out_grad_(grad), image_(image) {}
 
-  // Computes `grad` for tile t of grid or matrix number s. It sums over channels [first, end) of
-  // every image that is sampled with that grid or matrix.
+  // Sets `grad` to the gradient of the coordinates in tile t. s is the batch index of the grid or
+  // matrix. The gradient is summed over channels [first, end) of every image that is sampled with
+  // that grid or matrix.
   void compute(i64 s, i64 t, i64 first, i64 end) {
     coordinates.move_to(s, t);
     stencils.template find<true>(p_, coordinates.tile);
@@ -63,7 +65,8 @@ class TileGradient {
 
   Coordinates<R, D> coordinates;
   Stencils<S> stencils;
-  // The gradient of each run's coordinates. Entry D is for the denominator of a projective matrix.
+  // The gradient of the coordinates, for each vector of points and each axis. The extra entry, at
+  // index D, is for the denominator of a projective transform.
   V grad[kTileRuns<R>][D + 1];
 
  private:
@@ -89,8 +92,9 @@ class TileGradient {
   }
 
   // Adds the contribution of `count` channels to `grad`, with one output point in each vector lane.
-  // The derivative is linear in the pixel values. The channels' pixels are therefore first
-  // multiplied by their output gradients and summed, and the derivative is computed only once.
+  // The interpolation's derivative is linear in the pixel values, so it need not be computed per
+  // channel. Each channel's pixels are multiplied by that channel's output gradient, and the
+  // derivative is computed once, from the sum over the channels.
   template <class T>
   __attribute__((noinline)) void add_planes(const T* planes, const T* out_grad, i64 count,
                                             const PlanePrefetcher prefetcher, i64 channel) {
@@ -136,9 +140,9 @@ class TileGradient {
     }
   }
 
-  // The slow version of add_planes, for a run (one vector of points) that meets a NaN or an
-  // infinity. It skips pixels of weight 0, so that such a value affects only the points that use
-  // it.
+  // The slow version of add_planes, for the r-th vector of output points. It is used if the fast
+  // version's result is NaN or infinite. It skips pixels of weight 0, so that a non-finite pixel
+  // affects only the points that use it.
   template <class T>
   __attribute__((noinline, cold)) void add_planes_nan_safe(int r, const T* planes, const T* grads,
                                                            i64 count) {

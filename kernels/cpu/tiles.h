@@ -3,7 +3,7 @@
 //
 // The sampler processes one tile at a time, in stages whose data fits in the L1 cache: output
 // positions (this file), input coordinates (sources.h), taps and weights (stencil.h), and then the
-// interpolation of each channel. Because the stages are separate, each variant of a stage is
+// interpolation of each channel. Because the stages are separate, each version of a stage is
 // compiled once, instead of once for every combination with the other stages.
 #pragma once
 
@@ -34,9 +34,9 @@ struct Tile {
   // The pixel coordinates of each point in the input image, if the operator has one.
   V point[kTileRuns<R>][D];
 
-  // The address from which a contiguous grid's entries for the next tile are prefetched. A later
-  // stage does the prefetching, because its arithmetic can overlap with the memory latency. The
-  // stage that loads the grid has too little arithmetic for that.
+  // The base address for prefetching the next tile's grid entries, or null if the grid is not
+  // contiguous. The loop that loads the grid has too little arithmetic to hide the memory latency.
+  // A later loop therefore does the prefetching, by calling prefetch_entries.
   const char* next_entries = nullptr;
   i64 entry_bytes;
 
@@ -53,16 +53,16 @@ struct Box {
   i64 begin[3], end[3];
 };
 
-// Returns whether the output should be divided into rectangular tiles, instead of flat ranges of
-// points. A volume gains more from rectangular tiles than an image does, so it uses them even if up
-// to a fifth of the vector lanes stay unused.
+// Returns whether the output should be processed in rectangular blocks (boxes), instead of ranges
+// of consecutive points. Boxes help 3D outputs more than 2D outputs, so a 3D output uses them even
+// if up to a fifth of the vector lanes stay unused.
 inline bool has_boxes(const SourceParams& p) {
   if (p.ndim == 2) return p.size[0] > 64 && p.size[1] >= 8;
   const i64 lanes = ceil_div<i64>(p.size[0], kLanes<float>) * kLanes<float>;
   return 4 * lanes <= 5 * p.size[0] && p.size[1] >= 2 && p.size[2] >= 4;
 }
 
-// The division of the output into tiles.
+// The division of the output into tiles, which are groups of points that are processed together.
 //
 // A narrow output is treated as one long row, so that no vector lanes are wasted at the end of each
 // row. A wide output is divided into rectangles (boxes), so that a tile reads few cache lines of
@@ -104,8 +104,8 @@ class Tiling {
     return box;
   }
 
-  // Fills `tile` with the runs of tile number `index`. Pass positions = false for a grid, whose
-  // coordinates do not depend on the output positions.
+  // Fills `tile` with the indices and positions of the output points in tile number `index`. Pass
+  // positions = false to skip the positions. Sampling with a grid does not need them.
   void lay_out(i64 index, Tile<R, D>& tile, bool positions = true) const {
     if (!positions) return walk(index, tile, [](int, const V(&)[D]) STN_LAMBDA {});
     walk(index, tile, [&](int r, const V(&position)[D]) STN_LAMBDA {
@@ -114,8 +114,8 @@ class Tiling {
     });
   }
 
-  // Fills `tile` with the runs of tile number `index`. The positions of run r are passed to body(r,
-  // position) instead of being stored.
+  // Fills `tile` with the indices of the output points in tile number `index`. The points'
+  // positions are not stored. Instead, body(r, position) is called for each vector r of points.
   template <class F>
   STN_INLINE void walk(i64 index, Tile<R, D>& tile, F body) const {
     if (boxes_) return walk_box(place_box(index, tile), tile, body);

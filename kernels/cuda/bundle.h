@@ -11,7 +11,8 @@
 
 namespace stn {
 
-// Returns the number of planes that one bundle spans.
+// Returns the number of planes (image channels) across which one thread's kVector elements are
+// spread.
 STN_INLINE int planes_per_bundle() { return kAdjacent ? 1 : kVector; }
 
 struct Bundle {

@@ -72,8 +72,8 @@ STN_INLINE T decode(const Chunk& chunk, int dtype, int i) {
   return dtype == kFloat64 ? T(bit_cast<double>(bits)) : T(i64(bits));
 }
 
-// Returns the bits of x in `dtype`, rounded to nearest even. The only integer dtype that a float
-// may be converted to is uint8, for which the value is clamped to [0, 255].
+// Converts x to `dtype`, rounding to nearest with ties to even, and returns the result's bits. If x
+// is a float and `dtype` is an integer type, `dtype` must be uint8, and x is clamped to [0, 255].
 template <class T>
 STN_INLINE u64 encode(T x, int dtype) {
   if constexpr (kIsInteger<T>) {
@@ -88,8 +88,8 @@ STN_INLINE u64 encode(T x, int dtype) {
   }
 }
 
-// Loads `count` consecutive elements. `count` must be a power of two, and the elements must be
-// aligned as one vector.
+// Loads `count` consecutive elements. `count` must be a power of two, and the first element's
+// address must be aligned for a vector load of `count` elements.
 template <class T>
 STN_INLINE Values<T> load(In tensor, int dtype, i64 at, int count) {
   const int per_access = smaller(count, 16 / size_of(dtype));

@@ -14,7 +14,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const I first = tile.group * I(t.channels);
   const I end = first + smaller(I(t.channels), I(p.channels) - first);
   for (I next = first; next < end; next += kLanes) {
-    // Threads past the last channel repeat it, because exchange() needs every thread of the warp.
+    // Threads that have no channel left repeat the last channel, because every thread of the warp
+    // must call exchange().
     const I c = smaller(next + tile.lane, end - 1);
     const In channel = out_channel(p, grad, tile.item, c);
     u32 peak = 0;

@@ -40,8 +40,9 @@ class FixedPoint {
 
   STN_INLINE R scaled(R grad) const { return times_power_of_two(grad, exponent_); }
 
-  // Atomically adds `term` to `sum`. The term is a sum of interpolation weights times gradients
-  // that scaled() has returned.
+  // Atomically adds `term` to the fixed-point number at `sum`. The term must already be scaled: it
+  // is computed from results of scaled(), by multiplying them by interpolation weights and adding
+  // them.
   STN_INLINE void add(u64* sum, R term) const {
     if (term - term != 0) {
       atomicOr(sum, (term < 0 ? 0 : kPlusInfinity) | (term > 0 ? 0 : kMinusInfinity));

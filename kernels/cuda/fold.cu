@@ -11,14 +11,15 @@
 namespace stn {
 
 // For each axis, the larger of the amounts by which its two ends are padded or cropped. Python
-// computes these values, because on sm_90 and newer, ptxas can compile max(x, -x) without the minus
-// sign, however the expression is written (pytorch#190973).
+// computes these values to avoid a compiler bug: on sm_90 and newer, ptxas can drop the minus sign
+// from max(x, -x), however the expression is written (pytorch#190973).
 struct Margins {
   i64 of[kMaxRank];
 };
 
 // Returns the output indices that read input index i. An input that is farther than `margin` from
-// both ends has exactly one such index, so it can skip the divisions in readers_of().
+// both ends is read by exactly one output, so the slow divisions in readers_of() are skipped for
+// it.
 STN_INLINE Readers<I> readers_along(const MapAxis& axis, I margin, I i) {
   if (i > margin && I(axis.in) - 1 - i > margin) return {{i + I(axis.before), 0}, {1, 0}, 1};
   return readers_of(axis, kPadding, i);

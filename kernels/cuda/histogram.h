@@ -31,7 +31,8 @@ struct BinPosition {
   }
 };
 
-// Reads one point of sample n. `which` selects the strides: 0 for a, 1 for b and 2 for the weights.
+// Reads one value of sample n from `tensor`. `which` says which input `tensor` is, to select its
+// strides: 0 for a, 1 for b and 2 for the weights.
 STN_INLINE R value_at(const HistogramParams& p, int which, const R* tensor, i64 n, i64 point) {
   return read(tensor + n * p.stride[which][0] + point * p.stride[which][1]);
 }

@@ -2,13 +2,16 @@
 // its own table. sum_parts.cu then adds up the tables.
 //
 // Each thread computes one cell of a table, by looping over all the points that its block has put
-// in shared memory. Atomic additions would do less work, but a scan's background sends most of them
-// to the same few cells, and their varying order would change the sums from run to run.
+// in shared memory. Atomic additions would do less work, but they have two drawbacks. The uniform
+// background of a medical scan would send most of them to the same few cells. Their order also
+// varies, so the sums would change from run to run.
 #include "cuda/histogram.h"
 
 namespace stn {
 
-// `tables` has the shape (batch, parts, cells). `groups` is the number of blocks per table.
+// A sample's points are divided into `parts` subsets, and each subset gets its own histogram.
+// `tables` holds these histograms, with the shape (batch, parts, bins * bins). `groups` is the
+// number of thread blocks per histogram.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     stn_joint_histogram(const __grid_constant__ HistogramParams p, Divisor parts, Divisor groups,
                         const R* a, const R* b, const R* weights, double* tables) {
@@ -26,8 +29,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     const i64 point = start + thread;
     const R weight = point < p.points ? value_at(p, 2, weights, n, point) : 0;
     __syncthreads();
-    first_row[thread] = first_column[thread] =
-        -4;  // bins -4 to -1 lie outside the table, so the point adds nothing
+    // A point of weight 0 keeps bins -4 to -1, which lie outside the table, so it adds nothing.
+    first_row[thread] = first_column[thread] = -4;
     if (weight != 0) {
       const BinPosition row(value_at(p, 0, a, n, point), bins);
       const BinPosition column(value_at(p, 1, b, n, point), bins);

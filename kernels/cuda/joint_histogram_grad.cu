@@ -1,4 +1,5 @@
-// The gradient of a joint histogram's first input, with a thread for each point.
+// The gradient of a joint histogram with respect to its first input. Each thread computes one
+// point.
 #include "cuda/histogram.h"
 
 namespace stn {

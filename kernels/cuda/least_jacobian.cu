@@ -1,4 +1,5 @@
-// At each voxel, the smallest Jacobian determinant of x + field(x) among the cells that meet there.
+// Computes, at each voxel, the smallest Jacobian determinant of x + field(x) among the grid cells
+// that meet at that voxel.
 #include "common/cell_volume.h"
 #include "cuda/voxel.h"
 

@@ -12,8 +12,8 @@ namespace stn {
 
 struct LineLayout {
   i64 threads;
-  // The sizes that split a thread's number into (x, y, z). Along the filtered axis, the size counts
-  // runs of kVector outputs.
+  // The sizes by which a thread's number is divided to get its (x, y, z) index. Along the filtered
+  // axis, the size counts groups of kVector outputs, because each thread computes one such group.
   Divisor digits[3];
 };
 

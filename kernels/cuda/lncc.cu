@@ -1,9 +1,10 @@
 // One pass of local normalized cross-correlation (LNCC) or of its gradient. A pass sums over the
 // windows along one axis.
 //
-// The score sums five terms (a, b, a^2, b^2 and ab), with one pass per axis. The gradient does the
-// same, computes three factors from each window's sums, and then sums those factors with another
-// pass per axis. Between passes, the sums are stored as R, one whole volume after another.
+// The score needs the window sums of five terms (a, b, a^2, b^2 and ab), which take one pass per
+// axis. The gradient first computes the same sums. It then derives three factors from each window's
+// sums, and sums those factors with another pass per axis. Between passes, the sums are stored as
+// type R, in one whole volume per term.
 //
 //   kDType       the dtype of the images and the gradient
 //   kFromImages  whether this pass computes the five terms from the images, instead of reading the

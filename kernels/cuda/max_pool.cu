@@ -37,8 +37,9 @@ STN_INLINE void find_maximum(const Pixel<true>& pixel, In input, Out output, Out
     }
   });
 
-  // Combine the maxima of the threads that share this window. Two candidates are compared in memory
-  // order, so that ties and NaNs give the same result as with a single thread.
+  // Combine the maxima of the threads that share this window. Of two candidates, the one that comes
+  // first in memory is treated as the running maximum. Ties and NaNs then give the same result as
+  // with a single thread.
   STN_UNROLL
   for (int distance = kTeamApart; distance < kTeamApart * team_size(); distance *= 2) {
     STN_UNROLL

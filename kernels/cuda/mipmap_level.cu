@@ -15,7 +15,7 @@ struct LevelLayout {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
-    stn_mipmap_level(i64 count, i64 has_user_step, const __grid_constant__ LevelLayout source,
+    stn_mipmap_level(i64 count, i64 has_own, const __grid_constant__ LevelLayout source,
                      const __grid_constant__ LevelLayout target, const R* from, const R* own,
                      R* to) {
   I plane = block_number() * I(blockDim.x) + I(threadIdx.x);
@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     }
   }
   if (!kBackward) sum *= reciprocal(R(range[0].count * range[1].count * range[2].count));
-  write(to + written, has_user_step ? sum + read(own + written) : sum);
+  write(to + written, has_own ? sum + read(own + written) : sum);
 }
 
 }  // namespace stn

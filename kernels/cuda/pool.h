@@ -25,8 +25,12 @@
 namespace stn {
 
 struct PoolLayout {
-  i64 bundles;  // the number of bundles (bundle.h) in the first `planes` written planes
-  i64 planes;   // the planes that the launch covers at once; all planes if threads share windows
+  // The number of bundles in the first `planes` planes of the result. A bundle is a group of
+  // elements that one thread writes together.
+  i64 bundles;
+  // The number of planes that the launch's threads cover at once. Each thread then moves on by this
+  // many planes. If several threads share each window, the launch covers all planes at once.
+  i64 planes;
   Divisor vectors;  // the number of vectors that a pixel's channels are divided into
   Divisor size[3];
 };
@@ -78,8 +82,9 @@ struct Pixel {
     target = {(plane * to_plane + position) * channels() + channel, to_plane * channels(), left};
   }
 
-  // Moves to the same position in later planes, and returns false if none remain. The index
-  // arithmetic for the position, which is most of a thread's work, is reused.
+  // Moves this thread to the same pixel position in its next planes (channels or images). Returns
+  // false if no planes remain. Keeping the position saves its index arithmetic, which is most of a
+  // thread's work.
   STN_INLINE bool next(const PoolLayout& layout) {
     if (team_size() > 1 || target.count <= I(layout.planes)) return false;
     source.skip(I(layout.planes));
@@ -101,9 +106,9 @@ struct Pixel {
     source.load_runs(input, kDType, place * channels(), kRun, values);
   }
 
-  // Calls visit(x, y, z, is_valid) for each pixel that this thread must read, in memory order.
-  // Unrolled loops also make extra calls with is_valid = false and a safe position, so that their
-  // loads need no branch.
+  // Calls visit(x, y, z, is_valid) for each pixel that this thread must read, in memory order. An
+  // unrolled loop has a fixed length, so it may make extra calls with is_valid = false. Their (x,
+  // y, z) is still safe to read, so `visit` can load without a branch.
   template <class F>
   STN_INLINE void for_each_member(F visit) const {
     along<2>([&](I z, bool in_z) {

@@ -14,7 +14,8 @@ namespace stn {
 
 STN_INLINE int part_bytes() { return kBytes / kParts; }
 
-// Copies part `from` of `source` to part `to` of `target`. That part of `target` must be zero.
+// Copies one tensor element (a "part") from index `from` of `source` to index `to` of `target`. The
+// bits at that place in `target` must be zero.
 STN_INLINE void move_part(const Chunk& source, int from, Chunk& target, int to) {
   const int bytes = smaller(part_bytes(), 4);
   STN_UNROLL
@@ -32,8 +33,9 @@ STN_INLINE Chunk reversed(const Chunk& chunk) {
   return result;
 }
 
-// Returns whether output element o must be read one part at a time. Where padding mirrors a row or
-// repeats its edge, the parts of a joined element come from separate input positions.
+// The kernel normally moves kParts adjacent elements ("parts") as one vector. Returns whether the
+// elements of output vector o must instead be read one at a time. That is needed where padding
+// mirrors a row or repeats its edge, because those elements are not in order in the input.
 STN_INLINE bool comes_in_parts(const MapAxis& row, I o) {
   if (kParts == 1 || kWhole(0) || kPadding == kConstant || kPadding == kCircular) return false;
   return o < I(row.before) || o >= I(row.before + row.in);

@@ -10,9 +10,10 @@
 
 namespace stn {
 
-// Returns whether neighboring threads merge their atomic additions. They process neighboring
-// points, so the right-hand pixels of one thread are usually the left-hand pixels of the next. A
-// thread passes those terms to the next thread, which adds both with one atomic.
+// Returns whether neighboring threads merge their atomic additions. Such threads process
+// neighboring output points, so the right-hand input pixels of one thread are usually the left-hand
+// input pixels of the next. A thread then passes its amounts for those pixels to the next thread,
+// which adds both threads' amounts with one atomic.
 STN_INLINE bool merges_neighbors() { return K == 2 && kPaired && kLanes == 1 && kVector == 1; }
 
 class Scatter {
@@ -21,7 +22,8 @@ class Scatter {
       : p_(p), bits_(bits), peaks_(peaks), sums_(sums) {}
 
   // Finds which input pixels this thread has in common with the next thread of the warp. Call it
-  // for each new set of stencils, before add(). Every thread of the warp must call both functions.
+  // before add(), whenever the thread moves to new output points. Every thread of the warp must
+  // call both functions.
   STN_INLINE void prepare(const Stencil (&stencils)[kMostPoints]) {
     if (!merges_neighbors()) return;
     const int lane = threadIdx.x % kWarp;
@@ -38,8 +40,8 @@ class Scatter {
     }
   }
 
-  // Adds the gradient of this thread's point i to image m. `g` holds the output's gradient in the
-  // kVector channels that start at channel c.
+  // Adds the contribution of this thread's i-th output point to the gradient of image m. `g` holds
+  // the output's gradient in the kVector channels that start at channel c.
   STN_INLINE void add(const Stencil& stencil, int i, I m, I c, const R* g) const {
     const i64 channel = image_offset(p_, m, c);
     if (kVector == 4)
@@ -86,9 +88,10 @@ class Scatter {
     }
   }
 
-  // Moves the terms of the pixels that the next thread also writes to that thread, and receives the
-  // previous thread's terms. In each z slice, the four terms are ordered upper left, upper right,
-  // lower left, lower right.
+  // `term` holds the amounts that this thread will add to its input pixels. Where the next thread
+  // adds to the same pixel, this function hands the amount over to that thread. It also receives
+  // such amounts from the previous thread. In each z slice, the order of the four amounts is upper
+  // left, upper right, lower left, lower right.
   static STN_INLINE void pass_to_next_lane(R* term, int row_shift) {
     const int previous = (threadIdx.x + kWarp - 1) % kWarp;
     STN_UNROLL

@@ -8,9 +8,10 @@
 
 namespace stn {
 
-// Returns the minimum number of blocks per multiprocessor for a gradient kernel's launch bounds.
-// With one or two channels, a thread loads all its points at once, and would spill registers under
-// the forward pass's bound, kBlocks.
+// Returns the minimum number of blocks per multiprocessor, for the __launch_bounds__ of a gradient
+// kernel. More blocks leave fewer registers per thread, so the result is `fewer` below the forward
+// pass's number, kBlocks. With one or two channels it is lower still, because a thread then loads
+// all its points at once, and would otherwise spill registers.
 STN_INLINE constexpr int resident_blocks(int fewer) {
   return kBlocks == 1 ? 1 : kBlocks - fewer - (kChannels < 3 ? kPoints / 2 : 0);
 }
@@ -25,8 +26,9 @@ STN_INLINE void add_channel(const Stencil& stencil, const R* value, R fill, R gr
   if constexpr (A + 1 < D) add_channel<A + 1>(stencil, value, fill, grad, sum);
 }
 
-// Computes one block's part of the gradient of the grid or matrix. Each output gradient that is
-// read also goes to `scatter`, which can add it to the image's gradient (see scatter.h).
+// Computes this thread block's contribution to the gradient of the grid or matrix. It also passes
+// each value of `grad` to `scatter`, which can use it to compute the image's gradient in the same
+// kernel (see scatter.h).
 template <class S>
 STN_INLINE void differentiate(const SampleParams& p, const Tiling& t, const i64* index, In grad,
                               In image, In source, Out source_grad, S scatter) {

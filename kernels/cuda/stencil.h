@@ -60,8 +60,8 @@ struct Stencil {
   }
 };
 
-// A tile of output points, with the grid or matrix that gives their input coordinates. Every thread
-// of the block must call the constructor.
+// The tile (rectangle of output points) that this block processes, with the grid or matrix that
+// gives the points' input coordinates. Every thread of the block must call the constructor.
 struct Sampler : Tile {
   Matrix<R, D> matrix;
 
@@ -138,7 +138,8 @@ STN_INLINE i64 image_offset(const SampleParams& p, I m, I c) {
   return m * p.image_batch_stride + c * p.image_channel_stride;
 }
 
-// Returns the index in `peaks` (see find_peaks.cu) of channel c of image m.
+// Returns the index of channel c of image m in the array `peaks`. That array holds the exponent of
+// each channel's largest gradient (see find_peaks.cu).
 STN_INLINE i64 peak_of(const SampleParams& p, I m, I c) { return m * p.channels + c; }
 
 STN_INLINE In image_channel(const SampleParams& p, In image, I m, I c) {

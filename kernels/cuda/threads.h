@@ -42,7 +42,8 @@ constexpr u32 kAllLanes = 0xffffffff;
 // blocks don't fit in the first. It may then have extra blocks, so callers must check the index.
 STN_INLINE I block_number() { return I(blockIdx.y) * I(gridDim.x) + I(blockIdx.x); }
 
-// A divisor, with the constants that replace the division of a 31-bit number by a multiplication.
+// A divisor, with precomputed constants. They allow a 31-bit number to be divided with only a
+// multiplication, an addition and a shift.
 struct Divisor {
   i64 value;
   u32 magic;
@@ -69,8 +70,8 @@ STN_INLINE T exchange(T value, int distance) {
   return posted[threadIdx.x ^ distance];
 }
 
-// Returns the sum of `value` over a group of `count` threads whose indices are `apart` apart. The
-// order of the sum is fixed.
+// Returns the sum of `value` over a group of `count` threads. `apart` is the distance between the
+// indices of consecutive threads in the group. The order of the sum is fixed.
 template <class T>
 STN_INLINE T sum_across(T value, int count, int apart = 1) {
   STN_UNROLL

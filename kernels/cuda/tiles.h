@@ -17,8 +17,8 @@ constexpr int kMostPoints = 4;
 
 struct Tiling {
   i64 blocks;
-  // The numbers of tiles across and down the output, and of channel groups. Dividing a block's
-  // number by all three leaves its batch item.
+  // The number of tiles across the output, the number of tiles down the output, and the number of
+  // channel groups. A block's number divided by all three is the index of its batch item.
   Divisor across, down, groups;
   Divisor height;  // the number of rows in one slice of a volume
   i64 width_bits;  // log2 of the number of points that a block's threads cover along a row
@@ -26,8 +26,9 @@ struct Tiling {
   i64 channels;    // the number of channels per group
 };
 
-// One output point. A point past the edge of the output duplicates the nearest real point. It loads
-// and stores the same values, so those accesses need no branch, but sums must skip it.
+// One output point. A thread whose point would lie past the edge of the output gets a duplicate of
+// the nearest real point. A duplicate loads and stores the same values as the real point, so those
+// accesses need no branch. Sums must skip duplicates.
 struct Point {
   I number;       // the point's index in memory order
   R position[D];  // in pixels from the output's center

@@ -33,8 +33,8 @@ struct Voxel {
     for (int a = 0; a < D; ++a) index[a] = take_digit(rest, layout.size[a]);
   }
 
-  // Returns this voxel's offset in one component of a field. Component 0 gives its offset in an
-  // image.
+  // Returns the offset of this voxel's value in the given component of a displacement field. For a
+  // single-channel image, use component 0.
   STN_INLINE I element(int component = 0) const { return component * count + number; }
 
   STN_INLINE Neighborhood neighborhood(const float* values, int component = 0) const {

@@ -61,7 +61,7 @@ PLANNERS: dict[str, Callable[[Any, Target], Run]] = {
 
 
 class Launches(NamedTuple):
-    """The GPU that a planned call will run on, and the kernel variants that it will launch."""
+    """The GPU that an operator call will run on, and the compiled kernels that it will launch."""
 
     gpu: Gpu
     variants: Sequence[Variant]
@@ -89,13 +89,13 @@ class CudaBackend(Backend):
 
 
 class SmallerGpu(Gpu):
-    """A wrapper that makes a GPU look smaller, so that a small call is planned like a large one.
+    """A wrapper that makes a GPU look smaller, so that small inputs get the kernels of large ones.
 
     Args:
         gpu: The real GPU, which runs the kernels.
         fraction: The fraction of the real GPU's threads that a launch should try to fill.
-        like: A kernel variant of the large call. If the call's size made that variant use wider
-            indices, floats or sums, the small call uses them too.
+        like: A kernel, with its types and options, that was chosen for a large input. If it uses
+            wider indices, floats or sums than usual, the kernels for small inputs use them too.
     """
 
     def __init__(self, gpu: Gpu, fraction: float, like: Variant) -> None:
@@ -112,7 +112,8 @@ class SmallerGpu(Gpu):
         return kind(lambda device: self)
 
     def load(self, variant: Variant) -> Variant:
-        return variant  # most plans are never run, so compilation waits for a launch
+        # Compile only in `launch`, because most kernels that are loaded here are never launched.
+        return variant
 
     def launch(
         self,
@@ -126,7 +127,7 @@ class SmallerGpu(Gpu):
 
 
 class _Float64Backend(CudaBackend):
-    """A backend that always computes coordinates in float64, as a multi-gigabyte image needs."""
+    """A backend that computes all coordinates in float64, which only huge images normally need."""
 
     def plan(
         self, program: Program, kernel: str, params: ctypes.Structure, buffers: Sequence[Buffer]

@@ -18,7 +18,9 @@ FLAGS = (
     # As on the CPU, don't fuse multiplications and additions: the forward and backward passes must
     # round a coordinate in the same way.
     "--fmad=false",
-    "--diag-suppress=111,128,177",  # a kernel's options are meant to leave some code unused
+    # Silence the warnings about unused code. A kernel's compile-time options disable some of its
+    # code on purpose.
+    "--diag-suppress=111,128,177",
 )
 
 
@@ -90,7 +92,10 @@ def version() -> tuple[int, ...]:
 
 @functools.cache
 def build() -> str:
-    """Return NVRTC's full version, from a PTX header, which alone shows the patch release."""
+    """Return the comment lines of an empty program's PTX, which state NVRTC's full version.
+
+    NVRTC's own version function omits the patch release.
+    """
     ptx = compile_source("", ["--gpu-architecture=compute_90"]).image.decode()
     return "\n".join(line for line in ptx.splitlines() if line.startswith("//"))
 

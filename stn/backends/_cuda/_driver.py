@@ -47,8 +47,9 @@ def _call(function: Callable[..., Any], *args: Any) -> Any:
 def _set_up(failure: str, work: Callable[[], Any]) -> Any:
     """Run a setup step, and turn its RuntimeError into `Unavailable`.
 
-    Running out of memory may be temporary. The step is then retried once, except during a graph
-    capture, and the OutOfMemoryError fails only the current call.
+    An OutOfMemoryError is not converted, because a lack of memory may be temporary. Instead, the
+    step is retried once after emptying torch's cache. During a CUDA graph capture there is no
+    retry.
     """
     try:
         try:
@@ -91,8 +92,9 @@ def _driver_version() -> str:
 
 @contextlib.contextmanager
 def _waiting_on(stream: torch.cuda.Stream) -> Iterator[None]:
-    # Suspend torch's sync debug mode. Users turn it on to find synchronizations in a training loop,
-    # and the synchronizations in this context happen only once.
+    # Suspend torch's sync debug mode. Users turn that mode on to find synchronizations that slow
+    # down every training step. The synchronizations in this context happen only once, so they
+    # should not be reported.
     debug_mode = torch.cuda.get_sync_debug_mode()
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         try:
@@ -182,7 +184,8 @@ class DriverGpu(Gpu):
             self._in_context(driver.cuThreadExchangeStreamCaptureMode, before)
 
     def _in_context(self, function: Callable[..., Any], *args: Any) -> Any:
-        # The current thread may have another GPU's context. An autograd thread may have no context.
+        # Make this GPU's CUDA context current for the call. The thread may be using another GPU's
+        # context, or no context at all if it is an autograd thread.
         _call(driver.cuCtxPushCurrent, self._context)
         try:
             return _call(function, *args)

@@ -17,7 +17,7 @@ class VoxelLayout(ctypes.Structure):
 
 
 def _per_voxel(name: str, p: FieldParams, target: Target) -> Run:
-    """Plan a kernel that has one thread for each voxel."""
+    """Return a function that launches the kernel `name` with one thread for each voxel."""
     voxels = math.prod(p.size)
     layout = VoxelLayout(voxels, tuple(map(Divisor, p.size)))
     types = {"I": target.index_type(p.ndim * voxels), "R": "float", "D": p.ndim}
@@ -25,7 +25,7 @@ def _per_voxel(name: str, p: FieldParams, target: Target) -> Run:
 
 
 def _blurred(name: str, p: FieldParams, target: Target) -> Run:
-    """Plan a kernel that computes a field, and then the Gaussian blur of that field."""
+    """Return a function that launches the kernel `name`, and then blurs the resulting field."""
     blur = BlurParams(
         dtype=DTYPES[torch.float32],
         planes=p.ndim,

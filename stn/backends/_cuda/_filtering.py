@@ -30,7 +30,10 @@ class _Result(enum.IntEnum):
 
 
 def _axes(p: BlurParams | LnccParams) -> list[int]:
-    """Return the axes to filter. If there are none, return [0], so that a result is written."""
+    """Return the axes whose filter radius is not 0.
+
+    If there are none, return [0], because at least one kernel must run to write the output.
+    """
     return [axis for axis in range(3) if p.radius[axis]] or [0]
 
 
@@ -70,15 +73,18 @@ def _blur_along(axis: int, p: BlurParams, target: Target) -> Run:
 
 
 def _chain(steps: Sequence[Run], target: Target) -> Run:
-    """Chain kernels: the first reads all inputs, and each later one reads the previous result."""
+    """Return a function that launches the kernels in `steps` one after another.
+
+    The first kernel reads all the inputs, and each later kernel reads the previous one's result.
+    """
 
     def run(*buffers: Buffer) -> None:
         *inputs, output = buffers
         spare = (
             target.program.new(output.shape, output.strides, output.dtype) if steps[1:] else None
         )
-        # The steps alternate between two buffers, in the order that makes the last one write
-        # `output`.
+        # The steps write alternately to `spare` and `output`, in such an order that the last step
+        # writes to `output`.
         for remaining, step in zip(reversed(range(len(steps))), steps, strict=True):
             written = spare if spare and remaining % 2 else output
             step(*inputs, written)
@@ -92,15 +98,18 @@ def blur(p: BlurParams, target: Target) -> Run:
 
 
 def blur_of(source: Run, p: BlurParams, target: Target) -> Run:
-    """Plan `source`, a kernel that writes its last buffer, followed by a blur of that result."""
+    """Return a function that launches the kernel `source`, and then blurs its result.
+
+    `source` must write its result to its last argument.
+    """
     return _chain([source, *(_blur_along(axis, p, target) for axis in _axes(p))], target)
 
 
 def _correlation(p: LnccParams, target: Target, *rounds: _Result) -> Run:
-    """Plan the passes of local correlation or of its gradient.
+    """Return a function that launches the kernels of local correlation or of its gradient.
 
-    Each entry of `rounds` takes one pass per axis to sum over the windows. It names the result that
-    the last of those passes computes from the sums.
+    A round sums over the window around each pixel, with one kernel pass per axis. The round's last
+    pass also computes a result from the sums. `rounds` names the result of each round.
     """
     axes, elements = _axes(p), p.planes * math.prod(p.size)
     passes = [

@@ -52,8 +52,8 @@ class Variant(NamedTuple):
     def distance_to(self, other: Variant) -> float:
         """Return how much two variants differ, or infinity if they are different kernels.
 
-        The distance grows with each differing type or option. Each axis of an option counts
-        separately.
+        The distance grows with each type or option that differs. If an option has one value per
+        axis, each value counts separately.
         """
         if other.kernel != self.kernel:
             return math.inf
@@ -91,17 +91,19 @@ def _constant(name: str, value: Option) -> str:
 class Limits(NamedTuple):
     """The sizes at which launch planning switches to another strategy.
 
-    Checks lower these limits, so that small inputs reach the code paths for large inputs.
+    The kernels' correctness checks lower these limits, so that small test inputs reach the code
+    that normally handles large inputs.
     """
 
-    # The number of threads that fills a large GPU. It is a constant, because the actual GPU's
-    # number would make the order of sums, and so their rounding, depend on the GPU model.
+    # The number of threads that keeps a large GPU busy. It is a constant, and is not read from the
+    # actual GPU. Otherwise the order of sums, and so their rounding, would depend on the GPU model.
     busy: int = 2**18
     blocks: int = 2**31 - 1  # the most blocks along the launch grid's first dimension
-    # 32-bit indices are used for sizes below this limit, which leaves room for spare threads.
+    # Sizes below this limit use 32-bit indices. The limit is a little under 2**31, because the last
+    # block of a launch may have threads whose indices lie past the end.
     narrow: int = 2**31 - 2**16
-    # The most terms in a fixed-point sum of one 64-bit word. Up to this count, the word keeps 36
-    # bits of precision relative to the largest gradient.
+    # The most terms that a fixed-point sum can have while it is stored in a single 64-bit integer.
+    # Up to this count, the sum keeps 36 bits of precision relative to the largest gradient.
     terms: int = 2**23
 
 
@@ -140,7 +142,10 @@ class Gpu(ABC):
         return False
 
     def waiting_allowed(self) -> contextlib.AbstractContextManager[object]:
-        """Return a context in which another thread can use and synchronize this thread's stream."""
+        """Return a context manager that gives another thread this thread's current CUDA stream.
+
+        Inside the context, the other thread can launch kernels on that stream and wait for them.
+        """
         return contextlib.nullcontext()
 
 
@@ -162,7 +167,10 @@ class Arguments:
 
 
 class Target(NamedTuple):
-    """The context for planning one call: the GPU, the program to add launches to, and the modes."""
+    """The GPU and settings for which the kernels of one operator call are chosen.
+
+    The chosen launches are added to `program`, which is the list of steps that the call will run.
+    """
 
     gpu: Gpu
     program: Program
@@ -194,7 +202,8 @@ class Target(NamedTuple):
     def vector(self, itemsize: int, *multiples: int, most: int = MOST_VALUES) -> int:
         """Return how many adjacent elements one vector access can move.
 
-        The count is at most `most`, and divides all `multiples`, which are sizes and strides.
+        The result is at most `most`. `multiples` holds tensor sizes and strides, and each of them
+        is a multiple of the result.
         """
         count = max(min(VECTOR_BYTES // itemsize, most), 1) if self.aligned else 1
         while any(n % count for n in multiples):
@@ -214,16 +223,16 @@ class Target(NamedTuple):
     def rounds(self, threads: int) -> int:
         """Return how many pieces of work each thread should process, one after another.
 
-        More pieces per thread spread its setup cost, but enough threads must remain to fill the GPU
-        twice.
+        `threads` is the number of threads needed if each processes one piece. Giving a thread more
+        pieces saves setup work, but enough threads must remain to fill the GPU twice.
         """
         return min(max(threads // (2 * self.busy), 1), MOST_ROUNDS)
 
 
 class Divisor(ctypes.Structure):
-    """A divisor, with Granlund and Montgomery's constants for dividing by a multiplication.
+    """A divisor, with constants that let a kernel replace the division with a multiplication.
 
-    ``take_digit`` in ``kernels/cuda/threads.h`` uses the constants.
+    The method is Granlund and Montgomery's. ``take_digit`` in ``kernels/cuda/threads.h`` uses it.
     """
 
     _fields_ = (("value", ctypes.c_int64), ("magic", ctypes.c_uint32), ("shift", ctypes.c_uint32))

@@ -69,14 +69,21 @@ class _Axis(NamedTuple):
         return _Axis(size // run, out, kernel // run, stride // run, padding // run, dilation)
 
     def members(self, forward: bool) -> int:
-        """Return the most pixels that one written pixel reads along this axis."""
+        """Return the most pixels along this axis that contribute to one pixel of the result.
+
+        In the forward pass, this is the window's size. In the backward pass, it is the number of
+        windows that cover one input pixel.
+        """
         if self.kernel:
             return self.kernel if forward else ceil_div(self.extent, self.stride)
         read, written = (self.size, self.out) if forward else (self.out, self.size)
         return min(ceil_div(read, written) + 1, read)
 
     def is_full(self, forward: bool) -> bool:
-        """Return whether all written pixels read equally many pixels, with no window cut off."""
+        """Return whether every pixel of the result reads the same number of pixels on this axis.
+
+        All windows must also have a fixed size and lie entirely inside the input.
+        """
         end = (self.out - 1) * self.stride + self.extent
         if self.kernel == 0 or self.padding:
             return False
@@ -110,15 +117,17 @@ def _vector_run(p: PoolParams, row: _Axis, target: Target) -> int:
 
 def _team(target: Target, members: list[int], run: int, bundles: int, planar: bool) -> list[int]:
     """Return how many threads work together on one window, along each axis."""
-    # With one channel per plane, a long window row is read fastest by neighboring threads. Apart
-    # from that case, threads share a window only if the GPU would otherwise be partly idle.
+    # If the tensor is not channels_last (`planar`), a long row of a window is read fastest by
+    # neighboring threads. Apart from that case, threads share a window only if the GPU would
+    # otherwise be partly idle.
     width = members[0] * run
     size = min(floor_power_of_two(width // max(run, 4)), WARP) if planar and width >= 16 else 1
     size = max(
         size, floor_power_of_two(min(target.busy // bundles, math.prod(members) * run // 16))
     )
-    # The block's other threads read neighboring channels, and enough of them should remain to fill
-    # a cache line.
+    # With channels_last, a block's threads are divided between the pixels of a window and the
+    # channels. Limit the threads per window, so that enough adjacent channels are read together to
+    # fill a cache line.
     if not planar:
         size = min(size, THREADS // 2 if bundles * WARP * 4 < target.busy else WARP)
     size = min(size, THREADS)

@@ -82,7 +82,8 @@ def remap(given: RemapParams, target: Target) -> Run:
     vector = target.planes_per_thread(digits[-1], math.prod(digits), p.element_bytes)
     digits[-1] = ceil_div(digits[-1], vector)
     flipped = joined > 1 and row.stride < 0
-    # The kernel splits a joined element only to flip it, or to read the padded ends of a row.
+    # The kernel moves `joined` adjacent elements as one vector. It handles them separately only to
+    # reverse their order, or to read the padded ends of a row. `parts` is 1 if it never has to.
     parts = joined if flipped or most < VECTOR_BYTES else 1
     options = {"kBytes": p.element_bytes, "kParts": parts, "kReversed": flipped, "kVector": vector}
     return _launch("remap", p, target, digits, {}, options)

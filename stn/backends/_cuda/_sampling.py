@@ -68,13 +68,15 @@ class _TiledKernels:
         launch = self.target.kernel(name, self.types, self.options | options, *shape, *constants)
         if not isinstance(self.params, SampleParams):
             return launch
-        # A sampler kernel's first tensor is the index. Without one, any buffer fills its place.
+        # The first tensor argument of a sampler kernel is the image index, which says which image
+        # each output item reads. If there is no index, the argument is unused, so pass any buffer.
         return lambda *buffers: launch(self.target.image_index or buffers[0], *buffers)
 
     def reduction(self, name: str) -> Run:
-        """Plan a kernel whose last tensor is theta's gradient.
+        """Return a function that launches the kernel `name`, which computes theta's gradient.
 
-        If several blocks contribute to one matrix, a second kernel adds up their partial sums.
+        The gradient is written to the function's last argument. If several thread blocks contribute
+        to one matrix, a second kernel adds up their partial sums.
         """
         matrices, dtype, ndim = self.source.batch, self.source.dtype, self.source.ndim
         count = self.tiles.tiling.blocks // matrices
@@ -93,7 +95,10 @@ class _TiledKernels:
 
 
 def sum_parts(target: Target, matrices: int, count: int, entries: int, dtype: int) -> Run:
-    """Plan the sum of a float64 (matrices, count, entries) tensor over axis 1, in a fixed order."""
+    """Return a function that sums a float64 tensor over axis 1, in a fixed order.
+
+    The tensor has the shape (matrices, count, entries).
+    """
     return target.kernel(
         "sum_parts",
         {"I": target.index_type(matrices * entries)},
@@ -119,8 +124,8 @@ def _channel_vector(p: SampleParams, target: Target, itemsize: int, most: int) -
 
 
 def _gathered_vector(p: SampleParams, target: Target) -> int:
-    # Limit the vector's length, because all the input pixels that a point reads are in registers at
-    # once, for every channel of the vector.
+    # Limit the number of channels that a thread loads as one vector. For each of those channels,
+    # the thread holds all the input pixels of a point in registers at once.
     most = min(64 // p.taps**p.source.ndim, MOST_VALUES)
     return _channel_vector(p, target, ITEMSIZE[p.dtype], most)
 
@@ -128,7 +133,7 @@ def _gathered_vector(p: SampleParams, target: Target) -> int:
 def _sampler(
     p: SampleParams, target: Target, vector: int, *, per_point: bool = False
 ) -> _TiledKernels:
-    """Choose the tiles and options of a sampler kernel.
+    """Choose a sampler kernel's compile-time options, and divide its output among thread blocks.
 
     Set `per_point` for a grid's gradient. One warp must then process all the channels and images
     that use a grid point, so that it can sum their gradients.
@@ -158,12 +163,15 @@ def _sampler(
 
 
 def _over_image(p: SampleParams, target: Target, tiles: Tiles, vector: int) -> _TiledKernels:
-    """Combine the tiles with the options that ``kernels/cuda/stencil.h`` describes."""
+    """Return a builder of sampler kernels that divide their output into the given tiles.
+
+    This function chooses the compile-time options that ``kernels/cuda/stencil.h`` describes.
+    """
     source, axes = p.source, range(p.source.ndim)
     is_grid = source.kind < SourceKind.AFFINE
     pairs = all(p.image_size[a] > 1 and p.padding[a] != Padding.CIRCULAR for a in axes)
-    # On sm_90 and newer, these interpolations fit in 64 registers, which allows 4 blocks per
-    # multiprocessor. The others would spill registers under that limit.
+    # On sm_90 and newer, a `light` kernel needs at most 64 registers per thread, so 4 blocks fit on
+    # one multiprocessor. Any other kernel would spill registers under that limit.
     light = p.taps**source.ndim <= 4 and pairs and vector <= 4 and not source.use_double
     light &= target.gpu.architecture >= 90
     options = {
@@ -216,7 +224,11 @@ def sample_grads(p: SampleParams, target: Target) -> Run:
 
 
 def with_index(planner: Planner) -> Planner:
-    """Adapt a sampler's planner to an operator whose last input is an index of images."""
+    """Return a version of `planner` whose operation takes an index tensor as its last input.
+
+    The index says which image each batch item of the output reads. A planner is a function that
+    chooses the kernel launches of an operation.
+    """
 
     def plan(p: SampleParams, target: Target) -> Run:
         def run(*buffers: Buffer) -> None:
@@ -229,9 +241,10 @@ def with_index(planner: Planner) -> Planner:
 
 
 def _scattering(p: SampleParams, sampler: _TiledKernels, name: str, **options: int) -> Run:
-    """Plan a kernel that adds up the image's gradient (see ``kernels/cuda/scatter.h``).
+    """Return a function that launches the kernel `name`, which accumulates the image's gradient.
 
-    The returned function takes the output's gradient first and the image's gradient last.
+    The function's first argument is the output's gradient, and its last argument is the image's
+    gradient. ``kernels/cuda/scatter.h`` explains the method.
     """
     program = sampler.target.program
     if sampler.target.deterministic:
@@ -254,10 +267,15 @@ def _scattering(p: SampleParams, sampler: _TiledKernels, name: str, **options: i
 def _fixed_point_scattering(
     p: SampleParams, sampler: _TiledKernels, name: str, **options: int
 ) -> Run:
-    """Plan the image's gradient with deterministic sums (see ``kernels/cuda/fixed_point.h``)."""
+    """Return a function that computes the image's gradient deterministically.
+
+    It sums in fixed point, so that the order of the additions does not matter (see
+    ``kernels/cuda/fixed_point.h``).
+    """
     target, images, size = sampler.target, p.image_batch, p.channels * math.prod(p.image_size)
-    # In the worst case, all points add to one pixel. Of a word's 64 bits, one is the sign, two are
-    # flags, and two allow for cubic weights, whose magnitudes can add up to 2.6. That leaves 59.
+    # Choose the bits per term so that a 64-bit sum can't overflow, even if all points add to one
+    # pixel. One bit is the sign, two bits are flags for infinities, and two bits allow for cubic
+    # weights, whose magnitudes can add up to 2.6. That leaves 59 bits.
     terms = math.prod(p.source.size) * (p.batch if target.image_index else p.batch // images)
     bits = c_int64(59 - (terms - 1).bit_length())
     words = 2 if p.source.use_double or terms > target.gpu.limits.terms else 1

@@ -74,8 +74,8 @@ def choose_tiles(
     group = ceil_div(passes, groups) * lanes * vector
     groups = ceil_div(channels, group)
 
-    # Taller tiles spread the cost of reading a matrix and of summing its gradient. A small image
-    # becomes a single tile, so that the sum needs no second kernel.
+    # In a taller tile, more points share the cost of reading a matrix and of summing its gradient.
+    # A small output becomes a single tile, so that no second kernel has to add up the tiles' sums.
     if across == groups == 1 and steps * passes <= MOST_ROUNDS:
         down = 1
     else:

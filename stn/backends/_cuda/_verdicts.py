@@ -9,7 +9,7 @@ from stn.backends._cuda import _cache
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 # Each outcome is stored in its own file, so that one process can't overwrite another's failure with
-# a pass. If several files exist, the first outcome in this order counts.
+# a pass. If a kernel has several files, the outcome that comes first in this tuple is used.
 _BY_PRIORITY = (FAILED, PASSED, SKIPPED)
 
 
