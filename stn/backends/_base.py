@@ -42,7 +42,7 @@ class Backend(ABC):
     def plan(
         self, program: Program, kernel: str, params: ctypes.Structure, buffers: Sequence[Buffer]
     ) -> Any:
-        """Add the steps that run ``kernel`` to the program.
+        """Add the steps that run ``kernel`` to `program`, the list of steps of one operator call.
 
         Args:
             program: The program to extend.
@@ -52,7 +52,8 @@ class Backend(ABC):
                 element. The buffer for the indices of ``max_pool`` is optional.
 
         Returns:
-            The `Launches` of the new steps for the CUDA backend, and None for the CPU backend.
+            For the CUDA backend, a `Launches` object that says which GPU and which compiled kernels
+            the new steps use. For the CPU backend, None.
 
         Raises:
             Unavailable: If the kernel cannot be compiled or loaded.

@@ -19,8 +19,8 @@ from stn.backends._params import INTERFACE_VERSION
 from stn.backends._program import Action, Buffer, Program
 
 BUILDS = ("avx512", "avx2", "neon", "scalar")  # fastest first
-# Outputs of at least this many bytes ask for huge pages. Smaller outputs would not gain, because
-# the allocator reuses small blocks whose pages are already mapped.
+# Outputs of at least this many bytes are placed in huge memory pages if possible. Smaller outputs
+# would not gain, because the allocator reuses small blocks whose pages are already mapped.
 _HUGE_PAGES_MIN_BYTES = 16 << 20
 
 
@@ -44,8 +44,8 @@ class CpuBackend(Backend):
 
     def _entry(self, name: str, params: bytes, buffers: int) -> Action:
         entry = getattr(self.library, f"stn_{name}")
-        # "8x" appends a null pointer, which the kernel reads if its optional last buffer is
-        # omitted.
+        # "8x" appends a null pointer. If the caller omits a kernel's optional last buffer, the
+        # kernel receives this null pointer in its place.
         pack_pointers = struct.Struct(f"{buffers}P8x").pack
         data_ptr = Tensor.data_ptr
 

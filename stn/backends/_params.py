@@ -16,8 +16,8 @@ import torch
 from stn.backends import _folders
 
 _HEADER = (_folders.sources() / "common/params.h").read_bytes()
-# kernels/CMakeLists.txt compiles the same hash into each library, so that a library built from
-# another version of the header is detected and rejected.
+# kernels/CMakeLists.txt compiles the same hash into each library. Comparing the hashes reveals a
+# library that was built from another version of the header.
 INTERFACE_VERSION = int(sha256(_HEADER).hexdigest()[:7], 16)
 MAX_RANK = 32
 WIDEST_STEP = 1e12

@@ -17,7 +17,10 @@ Record = dict[str, Any]
 
 
 class Buffer(NamedTuple):
-    """A placeholder for a tensor of a `Program`. Each run supplies or allocates the real tensor."""
+    """A placeholder for a tensor that a `Program` uses.
+
+    The real tensor is passed in or allocated each time the program runs.
+    """
 
     number: int
     shape: tuple[int, ...]
@@ -54,7 +57,7 @@ class Program:
         self.outputs = [self.new(t.shape, t.stride(), t.dtype) for t in outputs]
 
     def new(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Buffer:
-        """Add a buffer that each run allocates without initializing it."""
+        """Add a buffer that is allocated, but not initialized, each time the program runs."""
         self._allocations.append((tuple(shape), tuple(strides), dtype))
         return Buffer(len(self.inputs) + len(self._allocations) - 1, *self._allocations[-1], True)
 
@@ -84,7 +87,7 @@ class Program:
         return tuple(tensors[output.number] for output in self.outputs)
 
     def record(self) -> Record | None:
-        """Describe the program for the C++ extension, or return None if a step needs Python."""
+        """Return the program as a dict for the C++ extension, or None if a step needs Python."""
         steps = [(action.record, numbers) for action, numbers in self._steps]
         if any(record is None for record, _ in steps):
             return None

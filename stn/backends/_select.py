@@ -33,8 +33,8 @@ class BackendChoice(NamedTuple):
 
 _choices: dict[str, BackendChoice] = {}
 
-# The operators cache their planned calls here. The cache is in this module because it must be
-# cleared whenever a device's backend changes.
+# For each kind of call, the operators cache here the function that runs it. The cache is in this
+# module because it must be cleared whenever a device's backend changes.
 plans: dict[Any, Any] = {}
 
 

@@ -68,8 +68,8 @@ class Sampling(NamedTuple):
     def units(self) -> list[float]:
         """Return the number of output pixels per normalized unit, in (x, y, z) order.
 
-        An axis of size 1 has only the position 0. It gets a nonzero value, so that callers can
-        divide by the result.
+        The formula can give 0 for an axis of size 1. Such an axis gets a nonzero value instead, so
+        that callers can divide by the result. Any value works, because its only position is 0.
         """
         sides = [largest(n, 2) if self.align_corners else n for n in reversed(self.size)]
         units = [pixels_per_unit(n, self.align_corners) for n in sides]
@@ -83,8 +83,8 @@ class Sampling(NamedTuple):
     def use_double(self, image_size: Sequence[int], *dtypes: torch.dtype) -> bool:
         """Return whether to compute coordinates in float64.
 
-        Float64 is needed if a tensor is float64, or if an axis is so long that float32 cannot
-        resolve positions between its pixels.
+        Float64 is needed if one of `dtypes` is float64. It is also needed if an axis is so long
+        that float32 cannot represent positions between its pixels.
         """
         sizes = [n for n in (*self.size, *image_size) if isinstance(n, int)]
         return torch.float64 in dtypes or any(n > 2**21 for n in sizes)

@@ -3,8 +3,9 @@
 Only `distortions` and `sample_digits` are public.
 
 Data flows in one direction. `spec` holds the settings, `sources` lists the samples, and `collect`
-decodes them with `readers` and `preprocessing`. A task then reads the targets through `columns`,
-`splits` divides the samples, and `batches` plans the batches.
+decodes them with `readers` and `preprocessing`. A task then reads the targets through `columns`.
+Finally, `splits` divides the samples into train, val and test, and `batches` chooses the samples of
+each batch.
 """
 
 from stn.data import distortions

@@ -41,7 +41,9 @@ AUGMENTATIONS = Registry[Distortion](
 def make_distortion(
     key: str, setting: Setting, registry: Registry[Distortion] = distortions._DISTORTIONS
 ) -> Distortion | None:
-    """Build the distortion or augmentation that a config entry describes, or None for "none".
+    """Build the distortion or augmentation that a config entry describes.
+
+    Return None if the entry's name is "none" or is not set.
 
     `setting` is a name, or a mapping with `name` and options. `key` is the entry's config key,
     which error messages show.
@@ -125,7 +127,7 @@ def _is_warp(step: Distortion) -> bool:
 
 
 class Augmentation:
-    """The list of augmentations in `data.augment`, which share one random generator.
+    """The augmentations that `data.augment` lists. They all use the same random generator.
 
     Attributes:
         steps: The augmentations by config key, such as "data.augment[0]".

@@ -1,7 +1,7 @@
 """Batch planning: which samples go into each batch.
 
-A plan depends only on the seed, the position in the run and the process rank. No state is kept, so
-a resumed run sees exactly the same batches as an uninterrupted run.
+The batches depend only on the seed, the position in the training run and the process rank. No state
+is kept, so a resumed run sees exactly the same batches as an uninterrupted run.
 """
 
 import hashlib
@@ -18,7 +18,8 @@ from stn._base.errors import InputError
 class BatchPlan(NamedTuple):
     """The image indices and the random seed of one batch."""
 
-    indices: Tensor  # Shape (samples, sources): the images that each sample is made from.
+    # The images that each sample is made from, with the shape (samples, images per sample).
+    indices: Tensor
     seed: int  # The seed for the batch's random distortions.
 
 
@@ -37,7 +38,8 @@ def _shuffled(indices: Tensor, *seed_parts: object) -> Tensor:
 def _order(indices: Tensor, sources: int, distinct: bool, *seed_parts: object) -> Tensor:
     """Return shuffled image indices of shape (samples, sources), with one row for each sample.
 
-    With `distinct`, the images within each row are all different.
+    `sources` is the number of images that are combined into one sample. With `distinct`, the images
+    within each row are all different.
     """
     if not distinct:
         return torch.stack([_shuffled(indices, *seed_parts, k) for k in range(sources)], 1)
@@ -91,7 +93,10 @@ def training_plans(
     rank: int = 0,
     world_size: int = 1,
 ) -> list[BatchPlan]:
-    """Plan one process's batches for an epoch. Together, the processes see each sample once."""
+    """Return the image indices and the seed of each batch that this process trains on in an epoch.
+
+    Each sample goes to exactly one of the `world_size` processes.
+    """
     order = _order(indices, sources, distinct, "order", seed, epoch)
     count = batches_per_epoch(len(indices), batch_size, world_size)
     shard = order[rank::world_size].contiguous()
@@ -112,12 +117,15 @@ def evaluation_plans(
     rank: int = 0,
     world_size: int = 1,
 ) -> list[BatchPlan]:
-    """Plan one process's evaluation batches, each with at most `block` samples.
+    """Return the image indices and the seed of each batch that this process evaluates.
+
+    A batch has at most `block` samples.
 
     The batches do not depend on the run's seed or on the number of processes. No sample is
     repeated: a process that runs out of samples gets an empty batch instead.
     """
-    # Shuffle, because some distortions mix images of one batch, and folders are sorted by class.
+    # Shuffle, because some distortions combine several images of one batch. Data from folders is
+    # sorted by class, so a batch would otherwise hold only one class.
     order = _order(indices, sources, distinct, split)
     rounds = math.ceil(len(indices) / (block * world_size))
     return [

@@ -26,10 +26,12 @@ from stn.data.splits.duplicates import sketches_of
 
 log = logging.getLogger(__name__)
 
-# The limit on an image file's side when `data.image_size` is not set. Files are then kept in memory
-# at their original size until all have been read.
+# The longest image side that is allowed when `data.image_size` is not set. Without that setting,
+# the images stay in memory at their original size until all files have been read.
 _MAX_SIDE_WITHOUT_IMAGE_SIZE = 512
-_MIN_TOP_BYTE = 64  # The top byte of 16-bit color images must reach this value.
+# Only the top 8 bits of 16-bit color images are read. Their maximum must reach this value, or the
+# images have too few intensity levels.
+_MIN_TOP_BYTE = 64
 
 
 class CollectOptions(NamedTuple):
@@ -40,7 +42,8 @@ class CollectOptions(NamedTuple):
         batch_size: The batch size, used to check that a batch fits in memory.
         skip_unreadable: Whether to skip unreadable files with a warning instead of failing.
         is_training: Whether these are training samples, which set the value range if none is given.
-        find_duplicates: Whether to compute each sample's pixel hash and sketch, to find duplicates.
+        find_duplicates: Whether to compute each sample's pixel hash and a short summary of its
+            thumbnail (a "sketch"). These are used to find duplicates.
         prefix: The prefix of the config keys that error messages mention.
     """
 
@@ -69,8 +72,8 @@ def collect(
 ) -> SampleCollection:
     """Decode and check all samples, and return them as one collection.
 
-    `others` holds the splits from `data.val_root` and `data.test_root`. They get the same
-    preprocessing as `main`.
+    `main` holds the samples of `data.root`. `others` holds those of `data.val_root` and
+    `data.test_root`, which get the same preprocessing as `main`.
     """
     first, preprocessing = _collect_part(main, preprocessing, options)
     later = options._replace(is_training=False)
@@ -83,7 +86,7 @@ def collect(
 def _collect_part(
     samples: Samples, preprocessing: Preprocessing, options: CollectOptions
 ) -> tuple[RootSamples, Preprocessing]:
-    """Decode and check the samples of one data root.
+    """Decode and check the samples of one location, such as `data.root` or `data.test_root`.
 
     Return the samples, and the preprocessing with every unset field filled in from the data.
     """
@@ -95,8 +98,8 @@ def _collect_part(
             problems.append(str(chunk))
             continue
         statistics.add(chunk)
-        # Estimate the size of the whole dataset, so that a dataset that is too large for the cache
-        # is not partly kept in memory.
+        # Keep the pixels only if the whole dataset is likely to fit in the cache. Estimate its size
+        # from the samples that have been read so far.
         if statistics.nbytes / len(statistics.indices) * len(samples) <= budget:
             kept.append(chunk.decoded)
     _report_unreadable(problems, len(samples), options)
@@ -129,10 +132,10 @@ def _collect_part(
 def _decoded_chunks(
     samples: Samples, preprocessing: Preprocessing, options: CollectOptions, with_fingerprints: bool
 ) -> Iterator[_Chunk | InputError]:
-    """Yield the decoded chunks in order, or an `InputError` for each unreadable file.
+    """Yield small groups of decoded samples in order, or an `InputError` for an unreadable file.
 
-    Memory use is bounded. Every file is decoded completely, because only that finds truncated
-    files.
+    Only a limited number of samples are in memory at a time. Every file is decoded completely,
+    because reading only its header would not reveal that it is truncated.
     """
     store, are_files = samples.store, isinstance(samples.store, Files)
 
@@ -148,7 +151,8 @@ def _decoded_chunks(
             return InputError(str(error))
         if are_files and not size and max(decoded.size) > _MAX_SIDE_WITHOUT_IMAGE_SIZE:
             raise _image_size_error(samples, indices[0])
-        # Check the memory before the first samples are resized, as they may become too large.
+        # A large `data.image_size` may exhaust the memory. Check this before resizing the first
+        # samples.
         if size and indices[0] < 32:
             batch = min(options.batch_size, len(samples))
             what = f"data.image_size={list(size)}, with {batch} samples in a batch,"
@@ -193,7 +197,7 @@ class _SampleStatistics:
         self._channels: set[int] = set()
         self._all_gray, self._top_byte = True, -1
         self._digests: list[bytes] = []
-        # Thumbnails are buffered here until there are enough to convert to sketches in one batch.
+        # Thumbnails are collected here, and then reduced in batches to short vectors ("sketches").
         self._thumbnails: list[np.ndarray] = []
         self._sketches: list[Tensor] = []
         self._needs_scaling: list[bool] = []
@@ -227,7 +231,8 @@ class _SampleStatistics:
         """Fill in the unset channels, image size and value range from the decoded samples.
 
         Return the preprocessing to store with the model, and the preprocessing for these samples.
-        The two can differ in their value range.
+        The two can differ in their value range, for example if the model was trained on floats and
+        these samples are uint8.
         """
         preprocessing, source, key = (
             self._preprocessing,
@@ -270,7 +275,10 @@ class _SampleStatistics:
         self._thumbnails = []
 
     def digests_and_sketches(self, preprocessing: Preprocessing) -> tuple[np.ndarray, Tensor]:
-        """Return each sample's pixel hash, and its sketch for a value range of [0, 1]."""
+        """Return each sample's pixel hash, and a short vector that summarizes its thumbnail.
+
+        The vectors ("sketches") are scaled as if the pixel values ranged from 0 to 1.
+        """
         black, white = preprocessing.value_range or (0, 1)
         self._sketch()
         sketches = torch.cat(self._sketches)

@@ -31,16 +31,16 @@ class RootSamples:
     sketches: Tensor | None = None
 
     def tensor(self, decoded: Decoded) -> Tensor:
-        """Apply this part's preprocessing to decoded samples, and return images (N, C, *size)."""
+        """Preprocess decoded samples, and return them as images of shape (N, C, *size)."""
         # Make the images contiguous, so that they have the same layout as cached images.
         images = decoded.tensor(self.preprocessing).contiguous()
         return to_unit(images) if self.as_floats else images
 
     def decode(self, indices: Sequence[int]) -> tuple[Tensor, Samples | None]:
-        """Return the images (N, C, *size) at `indices`, and their samples or None.
+        """Return the images (N, C, *size) at `indices`, and their newly read targets or None.
 
-        The samples are returned only if the source reads each target together with its image, as a
-        torch dataset does. They then hold the targets that were just read.
+        Some data, such as a torch dataset, returns a target together with each image. The second
+        result is then a `Samples` object with those targets. For all other data, it is None.
         """
         if self.images is not None:
             return self.images[indices], None
@@ -110,7 +110,8 @@ class SampleCollection:
                 part.images = None if part.images is None else to_unit(part.images)
         cached = [part.images for part in self.parts if part.images is not None]
         self.images = torch.cat(cached) if len(cached) == len(self.parts) else None
-        # Make each part's images a view of the joined tensor, to avoid storing them twice.
+        # Replace the images of each data root by a view of the joined tensor, so that they are not
+        # stored twice.
         if self.images is not None:
             for part, images in zip(
                 self.parts, self.images.split(list(map(len, cached))), strict=True
@@ -127,9 +128,11 @@ class SampleCollection:
         return f"#{index}" if self.names is None else self.names[index]
 
     def read(self, indices: np.ndarray) -> tuple[Tensor, Samples | None]:
-        """Return the images (N, C, *size) at `indices`, and their samples or None.
+        """Return the images (N, C, *size) at `indices`, and their newly read targets or None.
 
-        The samples are returned only if their targets were read together with the images.
+        Some data, such as a torch dataset, returns a target together with each image. The second
+        result is then a `Samples` object with those targets. For cached images and all other data,
+        it is None.
         """
         if self.images is not None:
             # numpy is much faster than torch here, because it does not wake a thread pool.

@@ -1,4 +1,4 @@
-"""Parsing a source's targets as labels, text or numbers, independently of the file format."""
+"""Parsing the raw targets of a dataset as labels, text or numbers, for any file format."""
 
 import functools
 import re
@@ -17,8 +17,8 @@ FOR_NUMBERS = "to predict numbers, set task=regression"
 
 # The texts that spreadsheets, numpy and databases write for a missing value.
 _NO_VALUE = re.compile(r"|#N/A|#[A-Z/0]+[!?]|NaN|nan|n/a|N/A|<NA>|NULL")
-# For each decimal mark, the pattern of a valid number with optional thousands separators. The
-# separators are then removed, and `float` parses the rest.
+# For each decimal mark ("." or ","), the pattern of a valid number. A number may have thousands
+# separators, which are removed before `float` parses it.
 _NUMBER = {
     mark: re.compile(
         rf"[-+]?(?=\{mark}?\d)(\d*|[1-9]\d{{0,2}}([{group} ']\d{{3}})+)(\{mark}\d*)?([eE][-+]?\d+)?"
@@ -31,7 +31,7 @@ _PLAIN_SIGNS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u20
 
 @dataclass
 class Column:
-    """The target values of all samples, for sources such as arrays that need no text parsing.
+    """The target values of all samples, for data such as arrays that needs no text parsing.
 
     Attributes:
         items: One value for each sample: a number, an array or a string. All values are None if the
@@ -117,8 +117,9 @@ class Column:
     def named(self, wanted: Sequence[str], source: str) -> Self:
         """Select and order the columns to match `wanted`, the headings that a model was trained on.
 
-        If some are absent, the values are returned unchanged when either side has no real headings.
-        Otherwise an `InputError` is raised.
+        If some of the wanted headings are missing, raise an `InputError`. There are two exceptions,
+        in which the values are returned unchanged: this data has at most one heading, or `wanted`
+        holds only default headings such as `value_0` or `x0`.
         """
         if positions := self.positions_of(wanted):
             return self.only(positions)
@@ -171,8 +172,8 @@ class Cells(Column):
     def numbers(self, where: Where) -> np.ndarray:
         """Parse the cells into an array of shape (samples, columns), with NaN for missing values.
 
-        Each column uses one decimal mark: a point or a comma. If a column is valid with both, the
-        mark of the other columns decides.
+        Each column uses one decimal mark: a point or a comma. Some columns can be read either way,
+        as with "1,234". Such a column is read with the mark that the other columns use.
         """
         columns = np.asarray(self).reshape(len(self), -1).T.tolist()
         marks = [_valid_decimal_marks(cells, where) for cells in columns]
@@ -224,7 +225,10 @@ def _label(value: str | bytes | float) -> str:
 
 @functools.lru_cache(2**16)
 def _number(cell: str, mark: str) -> float | None:
-    """Parse a cell with this decimal mark. Return NaN if it is missing, or None if invalid."""
+    """Parse a cell as a number with the decimal mark `mark`.
+
+    Return NaN if the cell marks a missing value, and None if it is not a valid number.
+    """
     text = cell.translate(_PLAIN_SIGNS)
     if _NUMBER[mark].fullmatch(text):
         return float(text.translate(_TO_FLOAT_SYNTAX[mark]))

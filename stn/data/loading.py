@@ -1,4 +1,4 @@
-"""Loading planned batches, either from memory or through worker processes."""
+"""Loading batches of given sample indices, either from memory or through worker processes."""
 
 import contextlib
 import os
@@ -40,8 +40,8 @@ class _BatchDataset(Dataset[_Read]):
             images, samples = self.collection.read(indices)
             return images, None if samples is None else self.read_targets(samples)
         except InputError as error:
-            # Return the error, because DataLoader would add a traceback to a raised error's
-            # message.
+            # Return the error instead of raising it. If it were raised, DataLoader would add a
+            # traceback to its message.
             return error
         except OSError as error:
             return InputError(str(error))
@@ -66,7 +66,7 @@ class BatchLoader:
         self._loader: DataLoader[_Read] | None = None
 
     def batches(self, plans: Sequence[BatchPlan]) -> Iterator[Batch]:
-        """Load and yield one batch for each plan, in order."""
+        """Yield one loaded batch for each entry of `plans`, which lists the images to load."""
         wanted = [plan.indices.numpy().ravel() for plan in plans]
         reads: Iterable[_Read] = map(self._source.__getitem__, wanted)
         if self._workers and len(plans) > 1:
@@ -106,9 +106,10 @@ def _stopping_signals() -> set[int]:
 
 @contextlib.contextmanager
 def _signals_blocked() -> Iterator[None]:
-    """Block the signals that stop a run.
+    """Block the signals that stop training, such as SIGINT and SIGTERM, inside a `with` block.
 
-    Workers that start inside this context inherit the mask, so no signal kills them during startup.
+    Worker processes that start inside the block inherit the signal mask, so these signals cannot
+    kill them during startup.
     """
     numbers = _stopping_signals()
     before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers) if numbers else None
@@ -122,8 +123,9 @@ def _signals_blocked() -> Iterator[None]:
 def _ignore_stop_signals(_worker: int) -> None:
     """Make a worker ignore stop signals, except those that its parent process sends.
 
-    Ctrl-C, SLURM and systemd signal every process, but the trainer needs its workers to finish the
-    current step. Only the trainer's own SIGTERM ends them.
+    Ctrl-C, SLURM and systemd send their signal to the workers too. But the trainer finishes its
+    current step before it stops, and needs the workers for that. So a worker exits only on a signal
+    from the trainer.
     """
     if numbers := _stopping_signals():
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers)

@@ -1,4 +1,4 @@
-"""Parsing a source's target values as keypoints."""
+"""Parsing the raw targets of a dataset as keypoints."""
 
 import logging
 import re
@@ -29,9 +29,9 @@ def read_points(
 ) -> tuple[Tensor, list[str]]:
     """Return the keypoints (samples, points, 2) and the headings of their x and y columns.
 
-    Missing points are NaN. A point is missing if its cells are empty or its visibility is 0. If the
-    data has no visibility columns, a point is also missing if x and y both equal one of the values
-    in `missing`. If `missing` is empty, only points with empty cells are missing.
+    Missing points are NaN. A point with empty cells is always missing. Unless `missing` is empty,
+    one more rule applies. If the data has visibility columns, a point with a visibility of 0 is
+    missing. Otherwise, a point is missing if its x and y both equal one of the values in `missing`.
 
     `expected` holds the headings that the model was trained on, and is empty for a new model.
     """
@@ -53,8 +53,8 @@ def read_points(
         numbers = numbers.reshape(len(numbers), -1, 3)
         if (numbers[..., 2] < 0).any() or (numbers[..., 2] > 2).any():
             raise InputError(
-                f"each point of {samples.source} has a third number that is no visibility flag (0 "
-                "to 2); only 2D points are supported, so remove the third number"
+                f"each point of {samples.source} has a third number that is not a visibility flag "
+                "(0 to 2); only 2D points are supported, so remove the third number"
             )
         hidden = (numbers[..., 2:] == 0) & bool(missing)
         numbers = np.where(hidden, np.nan, numbers[..., :2]).reshape(len(numbers), -1)
@@ -138,8 +138,9 @@ def _point_columns(column: Column, expected: Sequence[str]) -> list[int]:
 def _are_triples(numbers: np.ndarray, headings: Sequence[str]) -> bool:
     """Return whether the columns are (x, y, visibility) triples.
 
-    The headings decide if the first one contains an "x". Otherwise every third column must hold
-    only the flags 0, 1 and 2, while the x and y columns also hold other values.
+    If the first heading contains an "x", the answer depends on whether the third heading names a
+    visibility. Otherwise it depends on the values: every third column must hold only 0, 1 and 2,
+    while the x and y columns also hold other values.
     """
     if numbers.shape[1] % 3 or not numbers.size:
         return False

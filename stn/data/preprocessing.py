@@ -37,8 +37,8 @@ class Extent(NamedTuple):
     def usual_range(self) -> Span:
         """Guess the (black, white) range of data with this minimum and maximum.
 
-        Scans and sensors seldom reach white, so for integers, white is the largest value of their
-        bit depth, such as 4095 for 12 bits.
+        Scans and sensor images seldom contain their brightest possible value. So for integers,
+        white is the largest value of their bit depth, such as 4095 for 12 bits.
         """
         if self.low < 0:
             return self.low, max(self.high, self.low + 1)
@@ -52,8 +52,8 @@ class RangeOrigin(NamedTuple):
     Attributes:
         inferred_range: Whether the range was inferred from the training data, and not set by the
             user.
-        range_of_images: Whether the range applies to image files. A range for arrays or scans does
-            not apply to 8-bit images, which then keep their range of 0 to 255.
+        range_of_images: Whether the range applies to image files. It is false if the model was
+            trained on arrays or scans. 8-bit images then keep their own range of 0 to 255.
     """
 
     inferred_range: bool = False
@@ -141,9 +141,9 @@ class Preprocessing:
     def with_range_for(self, extent: Extent, source: str, key: str) -> "Preprocessing":
         """Return the preprocessing for new samples whose minimum and maximum are in `extent`.
 
-        Floats in [0, 1], uint8 and full-range uint16 are three ways to store the same image. A
-        model that was trained on one of the first two therefore accepts all three, with an adjusted
-        range.
+        The same image can be stored as floats in [0, 1], as uint8 or as full-range uint16. If the
+        model's value range was inferred as [0, 1] or [0, 255], all three are accepted, and the
+        result has the range that suits the new samples.
 
         Raises:
             InputError: If the samples would be almost all black or white in the model's range.

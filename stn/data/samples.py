@@ -1,4 +1,4 @@
-"""The description of a source's samples, and the interface for reading their pixels."""
+"""The classes that describe a dataset's samples, and the interface for reading their pixels."""
 
 from __future__ import annotations
 
@@ -31,12 +31,15 @@ def split_named(word: str) -> str | None:
 
 
 def consecutive(sizes: dict[str, int]) -> dict[str, Tensor]:
-    """Return the sample indices of splits with these sizes that are stored one after another."""
+    """Return the sample indices of each split, given the number of samples in each.
+
+    The splits are assumed to be stored one after another, in the order of `sizes`.
+    """
     return dict(zip(sizes, torch.arange(sum(sizes.values())).split([*sizes.values()]), strict=True))
 
 
 class Store(ABC):
-    """The interface for reading the pixels of a source's samples.
+    """The interface for reading the pixels of a dataset's samples.
 
     Attributes:
         is_published: Whether this is a published dataset, such as MNIST. Its samples cannot change,
@@ -49,7 +52,7 @@ class Store(ABC):
 
     @abstractmethod
     def decode(self, indices: Sequence[int], preprocessing: Preprocessing) -> Decoded:
-        """Decode the samples at `indices`, which must be one group from `chunks`."""
+        """Decode the samples at `indices`, which must be a group that `chunks` returned."""
 
     def chunks(
         self, indices: Sequence[int], preprocessing: Preprocessing
@@ -90,7 +93,7 @@ class Sample(NamedTuple):
 
 @dataclass
 class Samples:
-    """The targets and metadata of all samples of a source.
+    """The targets and metadata of all samples of a dataset.
 
     Iterating yields a `Sample` for each sample.
 
@@ -159,7 +162,7 @@ class Samples:
         return f"{self.source}, line {self.lines[index]}"
 
     def take(self, indices: Sequence[int], values: Sequence[Any], store: Store) -> Samples:
-        """Return the subset of the samples at `indices`, with new target values and a new store.
+        """Return a `Samples` object that has only the samples at `indices`.
 
         The fields that decoding sets, such as `sizes`, are not updated.
 

@@ -1,8 +1,8 @@
 """`patch_torch`, which replaces some of torch's CPU kernels with stn's in torch's dispatcher.
 
-No Python function is replaced. The patch therefore works however and whenever a library imported
-torch's functions, and autograd, tensor subclasses, TorchScript and torch.compile still see torch's
-own operators.
+No Python function is replaced. The patch therefore also affects libraries that have already
+imported torch's functions under any name. Autograd, tensor subclasses, TorchScript and
+torch.compile still see torch's own operators.
 """
 
 from __future__ import annotations
@@ -38,8 +38,8 @@ def _sampling_options(
 ) -> tuple[str, str, bool] | None:
     """Convert torch's numeric sampling options to stn's, or return None to leave the call to torch.
 
-    Small grids are left to torch. So are calls that stn accepts but torch rejects, so that they
-    still raise torch's error.
+    The result is None for small grids. It is also None for calls that stn accepts but torch
+    rejects, so that those calls still raise torch's error.
     """
     known = 0 <= mode < (3 if input.dim() == 4 else 2) and 0 <= padding < 3
     if not known or input.shape[:1] != grid.shape[:1] or grid.numel() < _MIN_ELEMENTS:
@@ -68,12 +68,13 @@ def _affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool) -> Ten
 def _is_large_batch(rank: int, input: Tensor, min_elements: int) -> bool:
     """Return whether the input has `rank` dimensions, enough elements and a supported layout.
 
-    A layout is supported if stn's output then has the same strides as torch's.
+    A layout is supported if it makes stn and torch return outputs with the same strides.
     """
     if input.dim() != rank or input.numel() < min_elements:
         return False
     if input.is_contiguous():
-        return input.stride(1) > 1  # with a channel stride of 1, it is also channels_last
+        # With a channel stride of 1, the input is also channels_last, so its layout is ambiguous.
+        return input.stride(1) > 1
     return rank == 4 and input.is_contiguous(memory_format=torch.channels_last)
 
 
@@ -125,7 +126,7 @@ def _kernels() -> dict[str, Kernel]:
 
 
 def _dispatch(stn_kernel: Kernel, torch_kernel: Any, keys: Any, *args: Any) -> Any:
-    """Run stn's kernel if the patch is active and supports the call; otherwise run torch's."""
+    """Run stn's kernel if `patch_torch` is active and stn supports the call, else run torch's."""
     if _patches:
         with torch_private.without_subclasses(), torch.no_grad():
             first = args[0]
@@ -169,8 +170,9 @@ class Patch:
         """Remove this patch. Calling this method again has no effect."""
         with _lock:
             _patches.discard(self)
-            # Unregister only if no other thread exists, because one might be running an stn kernel.
-            # Otherwise the kernels stay registered and forward every call to torch.
+            # Unregister the kernels only if this is the only thread, because another thread might
+            # be running one of them. Otherwise they stay registered, and forward every call to
+            # torch.
             if not _patches and _registered and threading.active_count() == 1:
                 torch_private.unregister(_registered.pop())
 

@@ -1,4 +1,4 @@
-"""The checks of `stn doctor`: each device's backend and call path, and a comparison with torch."""
+"""The checks of `stn doctor`: how each device runs stn's operators, and a comparison with torch."""
 
 from __future__ import annotations
 
@@ -71,7 +71,8 @@ def report() -> list[Check]:
 def _unusable_gpu() -> list[Check]:
     """Return a failed check if the NVIDIA driver is loaded, but torch can't use any GPU.
 
-    The usual cause is a driver that is older than the CUDA version of pip's default torch.
+    The usual cause is a driver that is too old for the CUDA version that torch was built with. This
+    often happens with the torch that pip installs by default.
     """
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") is not None
     # A container without a GPU sees the host's driver, but not its device file.
@@ -99,10 +100,11 @@ def _verdicts(device: str) -> list[Verdicts]:
 
 
 def _first_uses(device: str, verdicts: Verdicts) -> list[Check]:
-    """Summarize the checks of all kernel variants that have been used on this GPU model.
+    """Return `stn doctor`'s entries for the tests of CUDA kernels on this type of GPU.
 
-    This includes variants used by other processes that share the cache. Each variant that did not
-    pass gets its own entry.
+    Each compiled kernel is tested before its first use. `verdicts` holds the results, including
+    those from other processes that share the cache. One entry counts the kernels that passed, and
+    each of the other kernels gets its own entry.
     """
     listed = verdicts.listed()
     kernels = Counter(v.variant.partition("[")[0] for v in listed if v.outcome == PASSED)
@@ -120,7 +122,10 @@ def _first_uses(device: str, verdicts: Verdicts) -> list[Check]:
 
 
 def _compare(name: str, device: str) -> Check:
-    """Compare outputs and gradients: stn in float32 on `device`, torch in float64 on the CPU."""
+    """Check that stn and torch give the same outputs and gradients for the test case `name`.
+
+    stn runs in float32 on `device`, and torch runs in float64 on the CPU.
+    """
 
     def evaluate(f: ModuleType, where: str, dtype: torch.dtype) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)

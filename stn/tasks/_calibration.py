@@ -14,8 +14,8 @@ _PRIOR_DEVIATION = 0.4
 def losses(logits: Tensor, labels: Tensor) -> Tensor:
     """Return each sample's cross-entropy at each candidate temperature, as (N, temperatures).
 
-    `logits` has shape (N, ..., classes). The losses can be summed over samples and batches, and
-    then passed to `best_temperature`.
+    `logits` has shape (N, ..., classes). For a sample with several labels, the losses of its labels
+    are summed.
     """
     per_temperature = [
         F.cross_entropy(logits.float().movedim(-1, 1) / t, labels, reduction="none")

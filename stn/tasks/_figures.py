@@ -54,7 +54,7 @@ def families_for(text: str) -> list[str] | None:
 
 
 def displayable_names(names: Sequence[str]) -> list[str]:
-    """Return the names, with "#" and its index in place of any name that no font can draw."""
+    """Return the names for a figure. A name that no font can draw becomes its index, as in "#3"."""
     return [valid_unicode(name) if families_for(name) else f"#{i}" for i, name in enumerate(names)]
 
 

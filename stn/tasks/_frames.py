@@ -36,7 +36,7 @@ def image_sizes(samples: Iterable[Sample], frame: str | None) -> Tensor:
 
 
 def infer_units(points: Tensor, samples: Samples) -> str:
-    """Guess whether the points are in "pixels" or in "shares" (fractions of the image size).
+    """Guess the units of the points, and return "pixels" or "shares" (fractions of the image).
 
     Fractions may be slightly below 0 or above 1, because detectors also report points outside the
     image.
@@ -60,8 +60,9 @@ def infer_units(points: Tensor, samples: Samples) -> str:
 def infer_frame(points: Tensor, samples: Samples, units: str) -> str | None:
     """Guess whether the points were marked before ("stored") or after ("upright") EXIF rotation.
 
-    The guess is the frame in which far fewer points fall outside their image. Return None if no
-    image has an EXIF rotation, because both frames are then the same.
+    The guess is the choice for which far fewer points fall outside their image. If neither choice
+    is clearly better, raise an `InputError`. Return None if no image has an EXIF rotation, because
+    the choice then makes no difference.
     """
     rotated = torch.tensor(samples.orientations) != 1
     if not rotated.any():
@@ -89,7 +90,11 @@ def check_points_near_image(pixels: Tensor, headings: Sequence[str], samples: Sa
 
 
 def input_to_file_matrix(sample: Sample, frame: str | None) -> Tensor:
-    """Return the float64 matrix (2, 3) from normalized input coordinates to the file's pixels."""
+    """Return the matrix that maps normalized points in the model's input to pixels in the file.
+
+    The matrix is float64 with shape (2, 3). If `frame` is "upright", the pixels are those of the
+    image after its EXIF rotation. Otherwise they are the pixels as the file stores them.
+    """
     swaps, *signs = _EXIF_ORIENTATIONS[1 if frame == "upright" else sample.orientation]
     rows = sample.view.theta[0].double() * torch.tensor(signs)[:, None]  # type: ignore[attr-defined]
     sides = torch.tensor(sample.size[::-1], dtype=torch.float64)

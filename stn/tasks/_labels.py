@@ -30,7 +30,10 @@ def labels_to_indices(samples: Samples, spellings: str | None) -> tuple[Tensor, 
 
 
 def _normalized(name: str) -> str:
-    """Remove the differences that spreadsheets and file systems cause: case and leading zeros."""
+    """Return the name in lower case, and without leading zeros if it is a number.
+
+    Spreadsheets and file systems often change these two things.
+    """
     return re.sub(r"^0+(?=\d+$)", "", name.casefold())
 
 
@@ -49,8 +52,8 @@ def class_indices_of(names: Sequence[str], classes: Sequence[str]) -> list[int |
 def are_measurements(names: Sequence[str], count: int) -> bool:
     """Return whether the labels look like measured values rather than classes.
 
-    That is the case if all distinct labels (`names`) are numbers, some have decimals, and each has
-    only a few of the `count` samples.
+    `names` holds the distinct labels, and `count` is the number of samples. The result is true if
+    all labels are numbers, some have decimals, and there are few samples per label.
     """
     numbers = all(re.fullmatch(r"[-+−]?[\d.,]*\d([eE][-+]?\d+)?", name) for name in names)  # noqa: RUF001
     has_decimals = numbers and any(re.search(r"[.,]|[eE]-", name) for name in names)
@@ -79,9 +82,9 @@ def _merge_spellings(
 ) -> dict[str, str]:
     """Map each label to its class name, merging labels that differ in case or leading zeros.
 
-    For example, the test label `Cat` maps to the training label `cat`. Variants within the training
-    split are merged only if `spellings` is "merge". Single letters such as `a` and `A` remain
-    different classes.
+    For example, the test label `Cat` maps to the training label `cat`. If both spellings occur in
+    the training split, they are merged only if `spellings` is "merge". Single letters such as `a`
+    and `A` remain different classes.
     """
     rows = samples.splits.get("train", torch.arange(0 if samples.splits else len(labels)))
     train_counts = Counter(labels[row] for row in rows.tolist())
@@ -111,7 +114,10 @@ def _merge_spellings(
 
 
 def _dataset_class_names(labels: list[str], classes: Any) -> list[str]:
-    """Replace numeric labels with the data set's class names, if each has a distinct name."""
+    """Replace each numeric label with the name at that index of `classes`.
+
+    The labels are returned unchanged if any of them has no name, or if two classes share a name.
+    """
     if classes is None or not all(
         label.isdigit() and int(label) < len(classes) for label in labels
     ):

@@ -47,7 +47,7 @@ class Results(NamedTuple):
     Attributes:
         names: The name of each sample.
         details: The tensors that `Task.details` returned, each with one row per sample.
-        worst: The samples with the highest "fault" in `details`, starting with the worst.
+        worst: The worst samples, in descending order of the entry "fault" in `details`.
     """
 
     names: list[str]
@@ -58,8 +58,8 @@ class Results(NamedTuple):
 class Task(ABC):
     """The base class of tasks, which define the targets, loss and metrics of a problem.
 
-    A subclass must implement only `loss`. The config keys under `task` are passed to its
-    constructor.
+    The only method that a subclass must implement is `loss`. The config keys under `task` are
+    passed to its constructor.
 
     A target passes through four methods before it is compared with the model's output: `read`,
     `follow` (for the resizing), `encode`, and `follow` again (for any augmentation).
@@ -166,7 +166,7 @@ class Task(ABC):
         return targets
 
     def align(self, parts: list[Tensor]) -> list[Tensor]:
-        """Bring the targets of separately read splits to one shape, for example by padding.
+        """Give the targets of separately read splits the same shape, for example by padding.
 
         Args:
             parts: The result of `read_all` for each data source.
@@ -203,7 +203,9 @@ class Task(ABC):
         return torch.zeros(len(targets), dtype=torch.int64)
 
     def fit(self, targets: Tensor, train: Tensor) -> None:  # noqa: B027
-        """Compute the attributes in `stored`, such as a scaling, from the training targets.
+        """Compute any statistics that the task needs, such as a scaling, from the training targets.
+
+        List the attributes that hold them in `stored`, so that checkpoints save them.
 
         Use only `targets[train]`, so that nothing is learned from validation or test samples.
 
@@ -354,8 +356,8 @@ class Task(ABC):
         args, kwargs = self._arguments
         names = inspect.signature(self.__init__).parameters  # type: ignore[misc]
         checkpoint["task_options"] = {}
-        # If an argument can't be saved as plain data, no arguments are saved. To open that
-        # checkpoint, the user must pass a task object in `allow`.
+        # If any argument can't be saved as plain data, no arguments are saved. The task then can't
+        # be rebuilt, so the user must pass a task object as `allow=` when loading the checkpoint.
         with contextlib.suppress(InputError):
             checkpoint["task_options"] = to_builtins(dict(zip(names, args, strict=False)) | kwargs)
         checkpoint["task_state"] = to_builtins({name: getattr(self, name) for name in self.stored})
@@ -383,7 +385,7 @@ class Task(ABC):
     # Methods for prediction, export and reports.
 
     def name_outputs(self, count: int) -> None:  # noqa: B027
-        """Give the outputs numbers as names, if the data does not name them.
+        """Name the outputs by their numbers, if the data has no names for them.
 
         Names are missing with plain PyTorch data loaders, and when a distortion creates new labels.
 

@@ -109,8 +109,8 @@ class Classification(Task):
 
     @property
     def has_summary(self) -> bool:  # type: ignore[override]
-        """Whether `stn train` calls `summarize`. It does unless a subclass changes `columns`."""
-        # `details` may be unable to read the targets of a subclass that changes `columns`.
+        """Whether `stn train` calls `summarize`. True unless a subclass changes `columns`."""
+        # A subclass with other `columns` may have targets that this class's `details` can't read.
         return self.columns == Classification.columns
 
     def read_all(self, samples: Samples) -> Tensor:
@@ -194,7 +194,8 @@ class Classification(Task):
     def loss(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return the mean cross-entropy, with label smoothing and class weights if they are set."""
         logits = outputs.flatten(0, -2)
-        # With plain PyTorch data loaders, the weights have not been computed by `check`.
+        # `check` normally computes the weights, but has not done so with plain PyTorch data
+        # loaders.
         if self.class_weights is not None and self.loss_weights is None:
             self.name_outputs(logits.shape[1])
             self.loss_weights = resolve_class_weights(
@@ -203,14 +204,18 @@ class Classification(Task):
         labels, smoothing = targets.flatten(), self.label_smoothing
         if not self.loss_weights:
             return F.cross_entropy(logits, labels, label_smoothing=smoothing)
-        # Divide by the total weight here. With label smoothing, torch's own weighted mean calls
-        # masked_select, which makes the CPU wait for the GPU.
+        # Sum the losses and divide by the total weight, instead of using reduction="mean". With
+        # label smoothing, torch's weighted mean calls masked_select, which makes the CPU wait for
+        # the GPU.
         weights = constant(vector, *self.loss_weights, like=at_least_float32(logits))
         total = F.cross_entropy(logits, labels, weights, reduction="sum", label_smoothing=smoothing)
         return total / (weights[labels.clamp(min=0)] * (labels >= 0)).sum()
 
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Return each sample's loss and correctness, and data for class metrics and calibration."""
+        """Return each sample's loss and whether its prediction is correct.
+
+        Two more entries hold the counts per class and the losses at each candidate temperature.
+        """
         losses = F.cross_entropy(outputs.movedim(-1, 1), targets, reduction="none")
         predicted = outputs.argmax(-1)
         tallies = count_per_class(targets, predicted, outputs.shape[-1])
@@ -238,7 +243,7 @@ class Classification(Task):
         return {"accuracy": outputs.argmax(-1) == targets}
 
     def calibrate_with(self, logits: Tensor, labels: Tensor) -> None:
-        """Add held-out predictions to the validation results that the temperature is fitted to.
+        """Store extra predictions to use, with the validation set, when fitting the temperature.
 
         Args:
             logits: Logits (N, classes) from a model that was not trained on these samples.
@@ -270,7 +275,8 @@ class Classification(Task):
     def deploy(self, network: nn.Module) -> nn.Module:
         """Return the model for inference, which divides its logits by the temperature."""
         if self.temperature != 1:
-            # A forward hook keeps the model's attributes and state dict keys. A wrapper would not.
+            # Use a forward hook, because a wrapper module would hide the model's attributes and
+            # change the keys of its state dict.
             network.register_forward_hook(
                 functools.partial(_divide_by_temperature, self.temperature)
             )
@@ -303,7 +309,10 @@ class Classification(Task):
         ]
 
     def alternatives(self, outputs: Tensor, count: int) -> list[list[Sequence[Any]]]:
-        """Return up to `count` classes after the most likely one, each with its probability."""
+        """Return, for each sample, the classes in second place, third place and so on.
+
+        Each sample gets up to `count` pairs of a class name and its probability.
+        """
         if outputs.ndim != 2 or not self.has_summary:
             return super().alternatives(outputs, count)
         ranked = (outputs / self.temperature).softmax(1).sort(descending=True, stable=True)

@@ -43,15 +43,17 @@ class Keypoints(Task):
     which are taken as offsets from the mean training points. A multi-stage model returns the points
     after each stage, as (N, stages, points, 2), and its last stage is the prediction.
 
-    Targets have shape (N, points, 4): the normalized x and y, and the number of the file's pixels
-    per normalized unit along x and y. With plain PyTorch data loaders, targets have shape (N,
-    points, 2), in the pixels of the input images.
+    Targets have shape (N, points, 4). The first two values are the normalized x and y. The other
+    two say how many pixels of the original image file one normalized unit covers, along x and along
+    y. With plain PyTorch data loaders, targets have shape (N, points, 2), in the pixels of the
+    input images.
 
     Args:
         pairs: The pairs of left and right points that a flip swaps. Each point is given by its name
             or its zero-based index.
-        reference: The two points, such as the eyes, whose distance the errors are divided by. By
-            default, errors are divided by the diagonal of the true points' bounding box.
+        reference: Two points, such as the eyes. The normalized error is the error divided by the
+            distance between these points. By default, the diagonal of the true points' bounding box
+            is used instead.
         threshold: The largest normalized error at which a point counts for the `within` metric.
         frame: "stored" if the coordinates refer to the pixels as the file stores them, or "upright"
             if they refer to the image after its EXIF rotation. By default, this is inferred from
@@ -103,8 +105,13 @@ class Keypoints(Task):
         self._threshold = check_number("threshold", threshold, positive=True)
 
     def read_all(self, samples: Samples) -> Tensor:
-        """Return the targets (N, points, 4): normalized x and y, and each axis's pixel scale."""
-        # Scans are rejected even in 2D: the reader rotates a slice upright, but not its points.
+        """Return the targets, with shape (N, points, 4).
+
+        Each point has its normalized x and y, followed by the number of the image file's pixels per
+        normalized unit along x and along y.
+        """
+        # Reject medical scans even if they are 2D. The scan reader reorients the image, and the
+        # points would no longer match it.
         if len(samples.input_size) != 2 or readers.scan in map(
             readers.reader_for, samples.names or ()
         ):
@@ -286,14 +293,17 @@ class Keypoints(Task):
         return pixels.flatten(1).round(decimals=3).tolist()
 
     def details(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Return the scores, and each sample's mean normalized error as its "fault"."""
+        """Return the entries of `scores`, and an entry "fault" that ranks the worst samples.
+
+        A sample's fault is the mean normalized error of its points.
+        """
         scores = self.scores(inputs, outputs, targets)
         counts = scores["known"].sum(1)
         faults = (scores["normalized_error"].sum(1) / counts).where(counts > 0, -torch.inf)
         return scores | {"fault": faults}
 
     def report(self, results: Results, folder: Path) -> dict[str, Any]:
-        """Write the errors per point, and list and draw the samples with the largest errors."""
+        """Write the errors of each point, and a table and a figure of the worst samples."""
         details, kinds = results.details, ["error", "normalized_error", "within"]
 
         def means(axis: int) -> list[list[float]]:

@@ -142,8 +142,8 @@ class Regression(Task):
     def _per_column(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         scale, (mean, mean_square) = means["squared"].new_tensor(self.scale), means["moments"]
         variance = mean_square - mean.square()
-        # R² is undefined for a column that is constant in this split. Use the column's variance in
-        # the training split instead, which is 1 after standardization.
+        # R² divides by the column's variance, which is 0 if the column is constant in this split.
+        # In that case, use its variance in the training split, which is 1 after standardization.
         variance = variance.where(variance > 1e-12 * mean_square, 1)
         return {
             "mae": means["absolute"] * scale,
@@ -175,12 +175,12 @@ class Regression(Task):
         return [list(map(round, row, digits * (len(row) // len(digits)))) for row in rows]
 
     def details(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Return each sample's targets and outputs, and its mean squared error as its "fault"."""
+        """Return the targets ("true"), outputs ("got") and per-sample MSE ("fault")."""
         outputs = outputs.view_as(targets)
         return {"fault": (outputs - targets).square().mean(1), "true": targets, "got": outputs}
 
     def report(self, results: Results, folder: Path) -> dict[str, Any]:
-        """Write the metrics per column, all predictions, the worst ones, and a scatter plot."""
+        """Write a scatter plot and three tables: metrics per column, predictions, and mistakes."""
         true, predicted = results.details["true"], results.details["got"]
         means = {name: each.mean(0) for name, each in self.scores(true, predicted, true).items()}
         per_column = self._per_column(means)

@@ -85,7 +85,8 @@ class Text(Task):
             ) from error
         self.alphabet = sorted(set(normalized_name(alphabet or "")))
         self.output_size = 1 + len(self.alphabet)
-        # The most CTC steps that any label needs, and a description of that label for errors.
+        # The number of CTC steps that the longest label needs, and a description of that label for
+        # error messages.
         self._longest = 0, ""
 
     def read_all(self, samples: Samples) -> Tensor:
@@ -134,7 +135,10 @@ class Text(Task):
         self.output_size = 1 + len(self.alphabet)
 
     def encode(self, targets: Tensor | Sequence[str]) -> Tensor:
-        """Convert strings to padded code points in left-to-right order. Leave tensors unchanged."""
+        """Convert each string to its Unicode code points from left to right, padded with -1.
+
+        A tensor is returned unchanged.
+        """
         if isinstance(targets, Tensor):
             return targets
         return _code_points([_reordered(_normalized(label), self.direction) for label in targets])
@@ -144,7 +148,7 @@ class Text(Task):
         return _reordered(visual, self.direction)
 
     def check(self, outputs: Any, targets: Tensor) -> None:
-        """Check the shape of the logits, and that they have enough steps for the longest label."""
+        """Check that the logits have the right shape, and enough steps for the longest label."""
         if not (isinstance(outputs, Tensor) and outputs.dim() == 3):
             raise InputError("task=text needs logits (N, steps, classes); try model=st_crnn")
         require_outputs("logits", outputs, [outputs.shape[1], self.output_size])
@@ -201,8 +205,8 @@ class Text(Task):
         targets = targets.cpu()
         pairs = zip(map(self._text, targets), self.decode(outputs), strict=True)
         edits = torch.tensor([_edit_distance(*pair) for pair in pairs])
-        # A label that is too long or has an unknown character counts as an error. It is excluded
-        # from the loss, which would be infinite.
+        # The model can't output a label that is too long or has an unknown character. Such a sample
+        # counts as an error. Its loss would be infinite, so it is left out of the loss.
         writable = ~self._has_unknown_character(targets) & (
             _steps_needed(targets) <= outputs.shape[1]
         )
@@ -239,7 +243,14 @@ class Text(Task):
         ]
 
     def details(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Rank mistakes by edit distance, then by loss, and flag labels the model can't output."""
+        """Return the entries "fault" and "unwritable", each with one value per sample.
+
+        "fault" is the edit distance between the prediction and the label, or -inf if they are
+        equal. A term of up to 0.5 that grows with the loss is added, to break ties.
+
+        "unwritable" is true if the model can't output the label, because the label is too long or
+        has a character that is not in the alphabet.
+        """
         scores = self.scores(inputs, outputs, targets)
         faults = (scores["edits"] + scores["loss"].tanh() / 2).where(
             scores["edits"] > 0, -torch.inf
@@ -247,7 +258,10 @@ class Text(Task):
         return {"fault": faults, "unwritable": scores["writable"] == 0}
 
     def report(self, results: Results, folder: Path) -> dict[str, Any]:
-        """List and draw the worst mistakes, and count the labels that the model can't output."""
+        """Write the worst mistakes to mistakes.csv and mistakes.png.
+
+        Return the number of labels that the model can't output, under the key "unwritable_labels".
+        """
         rows = [
             [
                 results.names[position],
@@ -270,7 +284,10 @@ class Text(Task):
 
 
 def _normalized(label: str) -> str:
-    """Remove differences that an image can't show, by normalizing Unicode and whitespace."""
+    """Normalize a label's Unicode form, strip it, and replace other whitespace with spaces.
+
+    An image can't show these differences, so they must not count as errors.
+    """
     return re.sub(r"\s", " ", normalized_name(label))
 
 

@@ -27,15 +27,16 @@ class CallPath(NamedTuple):
     reason: str
 
 
-# The C++ extension, once it is loaded. Operators try it first. It plans each new kind of call
-# through `Operator.record`, which calls `choose` to check that the device may use the extension.
+# The C++ extension, once it is loaded. Operators offer each call to the extension first. For a new
+# kind of call, the extension asks `Operator.record` which steps to run. That method calls `choose`
+# to check that the device may use the extension.
 extension: ModuleType | None = None
 
 # The device types that take the Python path temporarily, until the extension is ready.
 waiting: set[str] = set()
 
-# While the extension is missing, look for it in the cache once per this many calls. So many calls
-# also show that the program uses the operators enough to justify a build.
+# While the extension is missing, look for it in the cache once per this many calls. The first look
+# also starts a build, because a program with this many calls is likely to gain from the extension.
 _CALLS_BETWEEN_CACHE_CHECKS = 256
 
 _chosen: dict[str, CallPath] = {}
@@ -45,7 +46,9 @@ _has_started_a_build = False
 
 
 def choose(device: torch.device, backend: Backend | None, *, wanted: bool = False) -> CallPath:
-    """Return the call path for a device whose kernels come from `backend`.
+    """Return whether calls on `device` go through the C++ extension or through Python, and why.
+
+    `backend` provides the device's kernels. It is None for the reference implementation.
 
     If the extension is not built yet, the first call for a GPU starts the build in the background.
     For the CPU, the build starts only if `wanted` is true.
@@ -90,8 +93,9 @@ def choose(device: torch.device, backend: Backend | None, *, wanted: bool = Fals
 def should_check_cache(device: torch.device) -> bool:
     """Count a call, and return whether it is time to look for the extension in the cache again.
 
-    Only calls on a device in `waiting` count. A loop whose calls are all cached never calls
-    `choose`, so without this counter it would never notice that the build has finished.
+    Only calls on a device in `waiting` count. Normally `choose` finds the finished extension, but
+    an operator runs `choose` only for a new kind of call. Without this counter, a loop that repeats
+    the same calls would never notice that the build has finished.
     """
     global _calls_while_waiting
     if device.type not in waiting:
@@ -101,7 +105,7 @@ def should_check_cache(device: torch.device) -> bool:
 
 
 def build(before_test: Callable[[], object] = bool) -> None:
-    """Build and load the extension unless it is cached, even if an earlier build failed.
+    """Load the extension. If it is not cached, build it first, even if an earlier build failed.
 
     If the build fails, no error is raised. Later calls of `choose` return the Python path, with the
     failure as the reason.
@@ -120,7 +124,11 @@ def build(before_test: Callable[[], object] = bool) -> None:
 
 
 def forget() -> None:
-    """Clear the extension's cached plans. Call this after a backend or call path changes."""
+    """Make the C++ extension forget how it ran earlier calls.
+
+    The extension caches the steps of each kind of call. Those steps become outdated when the
+    backend or the call path changes.
+    """
     if extension is not None:
         extension.forget()
 
@@ -189,7 +197,7 @@ def _activate(module: ModuleType) -> None:
     if extension is None:
         _chosen.pop("cpu", None)
     extension = module
-    # Clear the cached plans, so that calls that were left to Python can use the extension.
+    # Clear the extension's cache. It may still say that some calls must run in Python.
     forget()
 
 

@@ -1,7 +1,7 @@
 """Building, caching and loading of the C++ extension for the running torch and Python.
 
-The compiler is called directly, because torch.utils.cpp_extension needs ninja and waits forever for
-the lock of a build that was killed.
+The compiler is called directly, without torch.utils.cpp_extension. That module needs ninja, and it
+waits forever if a killed build has left its lock file behind.
 """
 
 from __future__ import annotations
@@ -33,8 +33,8 @@ from stn.backends._calls import _builder
 # tested. The versions between them rely on the extension's self-test.
 SUPPORTED_TORCH_VERSIONS = ("2.11", "2.12", "2.13", "2.14")
 _FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden")
-# The free bytes needed to start a background build. A build takes about 1 GB of memory, and one
-# that the user did not request must also leave enough memory for the user's program.
+# The free bytes that are needed to start a background build. A build takes about 1 GB of memory.
+# The user did not ask for a background build, so it must leave enough memory for their program.
 _MEMORY_TO_START, _DISK_TO_START = 3e9, 100e6
 _RETRY_AFTER_SECONDS = 24 * 3600  # the cause of a failure, such as a full disk, may be temporary
 
@@ -49,8 +49,8 @@ def load() -> ModuleType:
     builds, failures = sorted(entry.glob("*.so")), []
     for path in builds:
         try:
-            # The file's name is its checksum. Verify it, because the dynamic loader trusts the
-            # lengths stored in a file and would crash on a damaged one.
+            # The file's name is the checksum of its content. Verify the checksum, because loading a
+            # damaged library can crash the process.
             if path.stem == _builder.digest(path.read_bytes()):
                 return open_file(path)
         except (OSError, ImportError) as error:  # another build in the folder may still load
@@ -100,7 +100,8 @@ def build_in_background(*, start: bool) -> bool:
         _check_background_build(entry)
         if not start:
             raise Unavailable(
-                "the C++ extension's build was killed; the next run of your program restarts it"
+                "the C++ extension's build was killed; it will start again when you next run "
+                "your program"
             )
         # The builder process inherits the lock, so the lock is held until that process exits.
         subprocess.run(
@@ -133,7 +134,7 @@ def _check_background_build(entry: Path) -> None:
 
 @contextlib.contextmanager
 def _locked(job: _builder.Job, *, wait: bool) -> Iterator[int]:
-    """Lock the job and yield the lock's file descriptor.
+    """Take the file lock of a build job, and yield the lock's file descriptor.
 
     Raises:
         BlockingIOError: If another process holds the lock and `wait` is false.

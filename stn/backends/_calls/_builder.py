@@ -49,8 +49,8 @@ def build(job: Job, before_test: Callable[[], object] = bool) -> None:
     folder, scratch = Path(job.folder), Path(job.scratch)
     shutil.rmtree(scratch, ignore_errors=True)  # a build that was killed may have left files
     scratch.mkdir(exist_ok=True)
-    # The name is unique, because the compiler of a killed build may still be writing to this
-    # folder.
+    # Use the process ID as the file name. If an earlier build was killed, its compiler may still be
+    # writing another file to this folder.
     built = scratch / f"{os.getpid()}.so"
     variables = os.environ | job.variables | {"TMPDIR": str(scratch)}
     try:
@@ -89,7 +89,10 @@ def _run(failure: str, command: list[str], variables: dict[str, str]) -> None:
 
 
 def _lower_priority() -> None:
-    """Make this process use only idle CPU time, and be killed first if memory runs out."""
+    """Give this process the lowest CPU priority.
+
+    On Linux, also ask the system to kill this process first if memory runs out.
+    """
     with contextlib.suppress(OSError):
         os.nice(19)
     if sys.platform == "linux":
@@ -100,7 +103,10 @@ def _lower_priority() -> None:
 
 
 def _stop_after_exit(program: int, job: Job) -> None:
-    """Wait for the process `program` to exit and for the grace period, then stop the build."""
+    """Stop the build `job.grace_seconds` after the user's program has exited.
+
+    `program` is the process ID of that program.
+    """
     with contextlib.suppress(OSError):
         while True:
             os.kill(program, 0)  # signal 0 does nothing, but raises if the process has exited
@@ -113,7 +119,8 @@ def _stop_after_exit(program: int, job: Job) -> None:
 def _main() -> None:
     job, program = Job(*json.loads(sys.argv[1])), os.getppid()
     # Start a new process group but not a new session. Linux divides CPU time equally between
-    # sessions regardless of their priorities, so a new session would slow down the user's program.
+    # sessions and ignores their priorities. In its own session, the build would therefore slow down
+    # the user's program.
     os.setpgid(0, 0)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     if os.fork():  # the parent exits, so the user's program has no child process to wait for

@@ -57,8 +57,8 @@ def launch_once(module: ModuleType, backend: Backend, device: torch.device) -> N
     """
     reversal = _Reversal(backend)
     try:
-        # Each dtype uses a different compiled variant of the kernel. One correct variant is enough
-        # to test the extension.
+        # The kernel is compiled separately for each dtype. Testing the extension needs only one
+        # dtype for which the kernel itself is correct.
         rows = (torch.arange(1000, device=device, dtype=t) for t in (torch.int64, torch.int32))
         numbers = next(filter(reversal.works_from_python, rows), None)
         result = None if numbers is None else module.run_kernels(reversal, (numbers,))

@@ -1,4 +1,7 @@
-"""Adaptive pooling, one axis at a time, for ONNX and MPS, which need windows of equal length."""
+"""Adaptive pooling for ONNX and Apple's MPS, computed one axis at a time.
+
+Their own pooling operators support only windows of equal length.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from stn._base.sizes import are_constant
 
 
 def _windows(input: Tensor, dim: int, count: int) -> tuple[Tensor, Tensor | None]:
-    """Split the axis `dim` into `count` adaptive pooling windows of equal length.
+    """Split the axis `dim` into `count` adaptive pooling windows, padded to equal length.
 
     Returns:
         The input with `dim` replaced by two axes (count, longest window), and a mask. Shorter

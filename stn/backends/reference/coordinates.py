@@ -34,7 +34,8 @@ def positions(size: Sequence[int], like: Tensor, *, centered: bool = True) -> li
 def products(matrix: Tensor, points: Sequence[Tensor]) -> list[Tensor]:
     """Multiply matrices of shape (N, rows, D + 1) by the homogeneous points (x, y[, z], 1).
 
-    The result has one tensor of shape (N, *size) for each matrix row.
+    `points` holds one coordinate tensor per axis, and these broadcast to a common `size`. The
+    result has one tensor of shape (N, *size) for each matrix row.
     """
     ndim = len(points)
     entries = matrix[(..., *[None] * ndim)]
@@ -57,7 +58,8 @@ def _products_grad(grads: Sequence[Tensor], points: Sequence[Tensor]) -> Tensor:
 def _normalized_positions(spec: Sampling, like: Tensor) -> list[Tensor]:
     """Return the normalized coordinates of each axis, computed as `F.affine_grid` does.
 
-    The rounding must match torch's, because it decides ties in nearest-neighbor sampling.
+    The rounding must match torch's. In nearest-neighbor sampling, it decides which pixel is read
+    for a point halfway between two pixels.
     """
     result = []
     for a, n in enumerate(reversed(spec.size)):
@@ -82,8 +84,8 @@ def affine_grid_grad(grad: Tensor, spec: Sampling) -> Tensor:
 def factors(theta: Tensor, spec: Sampling, image_size: Sequence[int]) -> Tensor:
     """Return the elementwise factors that convert theta from normalized units to pixels."""
     rows = spec.factors(image_size)[: theta.shape[1]]
-    # Fill the entries on the GPU. A copy from the CPU would synchronize, and a CUDA graph could not
-    # capture it.
+    # Create the entries directly on the GPU. A copy from the CPU would make the CPU wait for the
+    # GPU, and a CUDA graph could not capture that copy.
     if theta.is_cuda:
         entries = [theta.new_full((), entry) for row in rows for entry in row]
         return torch.stack(entries).view(len(rows), -1)

@@ -1,7 +1,7 @@
 """Sampling and pooling for export, using only operators that ONNX runtimes and TensorRT support.
 
-At NaN and infinite coordinates, where stn's kernels differ from torch, these functions follow
-torch.
+stn's kernels and torch give different results for NaN and infinite coordinates. The functions here
+give torch's results.
 """
 
 from __future__ import annotations

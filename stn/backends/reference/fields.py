@@ -52,7 +52,11 @@ def force(
     radius: Sequence[int],
     difference: float,
 ) -> Tensor:
-    """Return the blurred force field, which points in the direction that improves the match."""
+    """Return the direction in which each voxel should move to match `target` better.
+
+    This "force" is the spatial gradient of `warped`, multiplied by the derivative of the similarity
+    with respect to each voxel's value. It is weighted by `weights` and then blurred.
+    """
     slopes = [
         (following - previous) * gain[-1 - i]
         for i, (previous, following) in enumerate(neighbors(warped))
@@ -69,7 +73,11 @@ def advect(
     sigma: Sequence[float],
     radius: Sequence[int],
 ) -> Tensor:
-    """Compose the field with a step of less than one voxel along the force, and blur the result."""
+    """Return the displacement field after one update step, followed by a Gaussian blur.
+
+    The step moves each voxel by less than one voxel in the direction of `force`. It is composed
+    with `field`, and not simply added to it.
+    """
     unit = force * (force.square().sum(1, keepdim=True) + softness).rsqrt()
     steps = [part * gain[-1 - i] for i, part in enumerate(unit.split(1, 1))]
     moved = field + torch.cat(steps, 1)
@@ -79,7 +87,10 @@ def advect(
 
 
 def least_jacobian(field: Tensor) -> Tensor:
-    """Return the smallest Jacobian determinant among the grid cells that meet at each voxel."""
+    """Return the smallest Jacobian determinant of the deformation at each voxel.
+
+    The minimum is over the grid cells (4 in 2D, 8 in 3D) that have the voxel as a corner.
+    """
     ndim = field.shape[1]
     units = torch.eye(ndim, dtype=field.dtype, device=field.device).view(ndim, 1, ndim, *[1] * ndim)
     edges = [

@@ -31,7 +31,7 @@ def _total(terms: Sequence[Tensor]) -> Tensor:
 
 
 def _rotation(angles: Sequence[Tensor]) -> Rows:
-    """Return the rotation matrix of one angle (2D) or of a rotation vector (3D, by Rodrigues)."""
+    """Return the rotation matrix of one angle (2D) or of an axis-angle vector (3D)."""
     if len(angles) == 1:
         cos, sin = angles[0].cos(), angles[0].sin()
         return [[cos, -sin], [sin, cos]]
@@ -50,8 +50,8 @@ def _motion(
 ) -> Tensor:
     """Build an affine matrix from a translation, optional angles and an optional log scale.
 
-    `parameters` holds them in that order. The rotation is corrected by `aspect`, so that it is
-    rigid in pixels even if the image is not square.
+    `parameters` holds these values in that order. `aspect` holds the relative lengths of the
+    image's axes. It corrects the rotation, so that a non-square image is not sheared.
     """
     values, axes = list(parameters.unbind(1)), range(ndim)
     scale = values.pop().exp() if scales else torch.ones_like(values[0])
@@ -68,9 +68,11 @@ def _placement(
 ) -> Tensor:
     """Return the sampling matrix that rotates, scales and shifts a source image on a canvas.
 
-    `scale_and_shift` holds the scale, then the shift along each axis in units of `max_shift`
-    pixels. If `max_shift` is negative, the unit is the margin that the scaled source leaves on the
-    canvas. `constants` holds the source's size, the canvas's size (both x first), and `max_shift`.
+    `scale_and_shift` holds the scale, followed by the shift along each axis. `constants` holds the
+    source image's size, the canvas's size (both x first), and `max_shift`.
+
+    A shift of 1 means `max_shift` pixels. If `max_shift` is negative, a shift of 1 instead moves
+    the scaled image to the edge of the canvas.
     """
     source, canvas, max_shift = constants[:ndim], constants[ndim:-1], constants[-1]
     (scale, *shift), rotation, axes = (
@@ -122,10 +124,11 @@ def _penalty(theta: Tensor, _: Tensor, ndim: int, constants: Sequence[float]) ->
 
 
 def _drift(before: Tensor, after: Tensor, ndim: int, _: Sequence[float]) -> Tensor:
-    """Return how far the sampling window moves between two affine matrices, relative to its size.
+    """Return how different two affine matrices are, relative to the size of what they sample.
 
-    The result is the mean squared distance between corresponding points of the two windows, divided
-    by the mean squared distance of the windows' points from their centers.
+    Each matrix samples a region of the input image. The result is the mean squared distance between
+    corresponding points of the two regions. It is divided by the mean squared distance of the
+    points from the center of their region.
     """
     differences = (before - after).square()
     spread = (before[..., :ndim].square() + after[..., :ndim].square()).sum((1, 2)) / 4
@@ -137,8 +140,8 @@ def _drift(before: Tensor, after: Tensor, ndim: int, _: Sequence[float]) -> Tens
 def bounded(steps: Tensor) -> Tensor:
     """Replace non-finite distances between neighboring points by 0, and clamp very large ones.
 
-    Otherwise a NaN point would make anti-aliasing blur its neighbors, and the squared distance to a
-    very distant point would overflow.
+    Anti-aliasing blurs more where these distances are large. Without this function, a NaN point
+    would blur its neighbors, and the square of a very large distance would overflow.
     """
     return steps.masked_fill(~steps.isfinite(), 0).clamp(-WIDEST_STEP, WIDEST_STEP)
 

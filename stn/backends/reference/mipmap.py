@@ -17,7 +17,7 @@ from stn.backends.reference.taps import bring_inside, weigh
 
 
 def mipmap(image: Tensor, avg_pool: Callable[..., Tensor]) -> Tensor:
-    """Halve the image repeatedly, and concatenate the flattened levels to (N, C, pixels)."""
+    """Return the image at 1/2, 1/4, ... of its size, flattened and joined to (N, C, pixels)."""
     levels = []
     for size in mipmap_sizes(image.shape[2:]):
         image = avg_pool(image, Windows([], [], [], [], False, size), False, None)
@@ -45,10 +45,11 @@ def blend(
     spec: Sampling,
     sample: Callable[[Tensor, Tensor, Sampling], Tensor],
 ) -> Tensor:
-    """Blend, at each point, the two mipmap levels that best match the point's footprint.
+    """Return anti-aliased samples, by interpolating between two mipmap levels at each point.
 
-    `plain` is the result of sampling level 0, the full-size image. `footprints` holds squared
-    distances between neighboring points, in input pixels: either one per point or one per grid.
+    Level l is the image halved l times. `plain` is the result of sampling level 0, and `levels`
+    holds the other levels. `footprints` holds the squared distance between neighboring points in
+    input pixels, either for each point or for each grid. A distance of 2**l selects level l.
     """
     sizes = mipmap_sizes(image_size)
     level = (footprints.clamp(min=1).log2() / 2).clamp(max=len(sizes))
@@ -64,8 +65,8 @@ def blend(
     # coordinate means the same position on every level.
     axes = pixels(grid, spec, image_size)
     for a, (n, padding) in enumerate(zip(reversed(image_size), spec.padding(), strict=True)):
-        # This mode reflects about the centers of level 0's edge pixels, which the smaller levels do
-        # not have. So apply the reflection here.
+        # REFLECT mirrors at the centers of the full-size image's edge pixels. In a smaller level,
+        # the edge pixels have other centers. So reflect the coordinates now, at full size.
         if padding == Padding.REFLECT:
             axes[a] = bring_inside(axes[a], n, padding)[0]
         axes[a] = (2 * axes[a] + 1) / n - 1

@@ -26,11 +26,14 @@ def _as_2d(windows: Windows) -> Windows:
 
 
 def argmax(input: Tensor, windows: Windows) -> Tensor:
-    """Return the flat spatial index of each window's maximum, or -1 if it holds only padding."""
+    """Return the flat spatial index of each window's maximum.
+
+    The index is -1 for a window that holds only padding.
+    """
     if windows.ndim == 1:
         return argmax(input.unsqueeze(2), _as_2d(windows)).squeeze(2)
-    # Convert integers to int64, because torch computes the indices in an integer type as narrow as
-    # the input's, which could overflow.
+    # Convert an integer input to int64. torch computes the indices with as many bits as the input's
+    # dtype has, so they could overflow for a narrow dtype.
     input = (input.detach() if input.is_floating_point() else input.long()).contiguous()
     if windows.output_size and devices.is_apple(input.device):
         return adaptive.argmax(input, windows.output_size)
@@ -99,8 +102,8 @@ def avg_pool_grad(
     if grad.numel() == 0:
         return like.to(grad.dtype)
     if windows.output_size and devices.is_apple(grad.device):
-        # Along each axis, pooling multiplies by a matrix. Pooling the identity gives that matrix,
-        # and the gradient is multiplied by its transpose.
+        # Along each axis, average pooling is a matrix multiplication. Get that matrix by pooling an
+        # identity matrix, and multiply the gradient by its transpose.
         output = wide
         for dim, (length, count) in enumerate(zip(size, windows.output_size, strict=True), 2):
             eye = torch.eye(length, dtype=wide.dtype, device=wide.device)

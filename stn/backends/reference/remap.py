@@ -38,7 +38,8 @@ def pad(input: Tensor, amounts: Sequence[int], mode: str, value: Number) -> Tens
     """Pad or crop the input by `amounts`, which are ordered as in `F.pad`."""
     if mode == "constant":
         return torch.constant_pad_nd(input, amounts, value)
-    output = input.to(accumulator(input.dtype))  # so that autograd sums half gradients in float32
+    # Pad half precision in float32, so that autograd also sums the gradients in float32.
+    output = input.to(accumulator(input.dtype))
     for dim, index in _maps(input.shape, amounts, mode, input.device):
         output = output.index_select(dim, index)
     return output.to(input.dtype, copy=output is input)

@@ -1,7 +1,7 @@
 """The reference for sampling and its gradients.
 
-A tap is one of the input pixels that an output point interpolates between. The functions here
-gather or scatter one tap of every point at a time.
+Each output point is interpolated from a few input pixels, which are called its taps. The functions
+here loop over the taps, and process all points at once in each iteration.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from stn.backends.reference.taps import Taps, find_taps, weigh
 
 
 class _Stencil:
-    """The taps of every output point: the input pixels that it reads, and their weights.
+    """The input pixels ("taps") that each output point is interpolated from, and their weights.
 
     Tensors have shape (batch, 1, points), so that they broadcast over the channels.
     """
@@ -40,7 +40,11 @@ class _Stencil:
         self.undefined = torch.stack([axis.undefined for axis in self.axes]).any(0)
 
     def taps(self, batch: int, channels: int) -> Iterator[tuple[Tensor, tuple[int, ...]]]:
-        """Yield each tap's flat spatial index in the image, and its tap number along each axis."""
+        """Yield the indices of one neighboring input pixel of every output point at a time.
+
+        Each item has the flat spatial indices in the image, and a tuple that says which neighbor
+        this is along each axis. Bilinear sampling in 2D yields four items, from (0, 0) to (1, 1).
+        """
         for choice in itertools.product(range(len(self.axes[0].index)), repeat=len(self.axes)):
             index = self.axes[-1].index[choice[-1]]
             for a in reversed(range(len(choice) - 1)):
@@ -48,13 +52,19 @@ class _Stencil:
             yield index.expand(batch, channels, -1), choice
 
     def weight(self, choice: Sequence[int], along: int = -1) -> Tensor:
-        """Return a tap's interpolation weight, or its derivative along the axis `along`."""
+        """Return the interpolation weight of the neighboring pixel that `choice` selects.
+
+        If `along` is an axis, return the weight's derivative along that axis instead.
+        """
         return _product(
             [(t.slope if a == along else t.weight)[choice[a]] for a, t in enumerate(self.axes)]
         )
 
     def inside(self, along: int = -1) -> Tensor:
-        """Return the total weight of the taps inside the image, or its derivative along an axis."""
+        """Return, for each point, the sum of the interpolation weights of pixels inside the image.
+
+        If `along` is an axis, return the sum's derivative along that axis instead.
+        """
         return _product(
             [t.inside_slope if a == along else t.inside for a, t in enumerate(self.axes)]
         )

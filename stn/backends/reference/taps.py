@@ -102,7 +102,7 @@ def find_taps(x: Tensor, size: int, padding: Padding, count: int) -> Taps:
 def weigh(weight: Tensor, value: Tensor) -> Tensor:
     """Return weight * value, but 0 where the weight is 0 and the value is NaN or infinite.
 
-    Finite values are multiplied even by a weight of 0, because the derivative with respect to the
-    weight depends on them.
+    The result is not simply set to 0 wherever the weight is 0. That would lose the derivative with
+    respect to the weight, which equals the value.
     """
     return weight * torch.where((weight != 0) | value.isfinite(), value, 0)

@@ -27,7 +27,8 @@ class _Padded(Warp):
 class RandomAffine(_Padded):
     """Randomly rotates, scales and shifts each image, and then stretches and shears it.
 
-    `shift`, `stretch` and `shear` are the largest changes, as fractions of the image's sides.
+    `shift`, `stretch` and `shear` each set the maximum of that change, as a fraction of the image's
+    side length.
     """
 
     _source_ndims = (2, 3)

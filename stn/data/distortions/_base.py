@@ -50,9 +50,9 @@ class Draws:
         return self.uniform(-math.radians(degrees), math.radians(degrees), *shape)
 
     def corners(self, part: Sequence[int], whole: Sequence[int]) -> Tensor:
-        """Draw random (x, y) top-left corners that keep a box of size `part` inside `whole`.
+        """Return random positions for a box of size `part` inside an image of size `whole`.
 
-        The result has shape (N, 2), and is in whole pixels.
+        The result has shape (N, 2). It holds the box's top-left corner (x, y) in whole pixels.
         """
         unit = self.uniform(0, 1, 2)
         choices = sides(whole, unit) - sides(part, unit) + 1
@@ -188,10 +188,10 @@ def sides(size: Sequence[int], like: Tensor) -> Tensor:
 
 
 def canvas(size: Size | None, source: Size, for_mnist: int) -> Size:
-    """Return `size`, or a default canvas size if it is None.
+    """Return `size`, or a default canvas size if `size` is None.
 
-    The default is `for_mnist` pixels for a source side of 28, and grows in proportion to the
-    source.
+    The default is proportional to `source`, the size of the input image. A side of 28 pixels, as in
+    MNIST, gives a canvas side of `for_mnist` pixels.
     """
     return size or tuple(round(side * for_mnist / 28) for side in source)
 
@@ -247,8 +247,8 @@ def scatter(
 ) -> MatrixMapping:
     """Return a mapping that places each image on a canvas with a random angle, scale and position.
 
-    `shift` is the largest offset from the center, in pixels. If it is None, the image can be
-    anywhere where its scaled, unrotated bounding box stays on the canvas.
+    `shift` is the largest offset from the center, in pixels. If `shift` is None, the offset is
+    limited so that the scaled image, before its rotation, lies entirely on the canvas.
     """
     angles = draws.angles(degrees, 1 if len(size) == 2 else 3)
     rest = [draws.uniform(*scale, 1), draws.uniform(-1, 1, len(size))]

@@ -16,7 +16,7 @@ def paste(canvases: Tensor, parts: Tensor, corners: Tensor) -> None:
     """Add one small image to each canvas in place, with its top-left corner at integer (x, y).
 
     This writes only the pixels under the small image, whereas a warp would write the whole canvas.
-    No index repeats within a call, so the result is deterministic on a GPU too.
+    No pixel is written twice in one call, so the result is deterministic on a GPU too.
     """
     width = canvases.shape[3]
     rows, columns = (torch.arange(side, device=parts.device) for side in parts.shape[2:])
@@ -53,8 +53,8 @@ class _Clutter(Distortion):
             centers = (_base.sides(source, corners) - self.patch_size) / 2 - corners
             angles, scales = torch.zeros_like(centers[:, :1]), torch.ones_like(centers[:, :1])
             crop = _base.placement(source, patch, angles, scales, centers)
-            # Never roll by the full batch size, so that a sample's clutter comes from other
-            # samples.
+            # Cut each sample's clutter from another sample. A roll by the batch size would give
+            # each sample its own image, so the roll stays below that.
             others = donors.roll(1 + index % max(draws.count - 1, 1), 0)
             parts = self._color(crop.sample(others, patch, mode="nearest"), draws)
             paste(canvases, parts, draws.corners(patch, size))

@@ -53,10 +53,10 @@ def _uniform_per_sample(
 class Color(PixelAugmentation):
     """Randomly changes brightness, contrast, saturation, hue, tint and gamma.
 
-    For a setting `s`, the quantity is multiplied by a random factor between 1 / (1 + s) and 1 + s.
-    `tint` changes the brightness of each channel separately. `hue` is different: it is the largest
-    shift in either direction, as a fraction of the color circle. Saturation and hue apply only to
-    three-channel images.
+    A setting with the value s multiplies its property by a random factor between 1 / (1 + s) and 1
+    + s. `tint` changes the brightness of each channel separately. `hue` is not a factor: it is the
+    largest shift in either direction, as a fraction of the color circle. Saturation and hue apply
+    only to three-channel images.
     """
 
     def __init__(
@@ -135,8 +135,8 @@ class Noise(PixelAugmentation):
 
     def _changed(self, images: Tensor, draws: Draws) -> Tensor:
         # Each sample reads a fixed table of noise, with a random start and stride. This gives the
-        # same noise on every device, and a GPU need not wait for the CPU to draw a number per
-        # pixel.
+        # same noise on every device. It is also fast, because the CPU draws only two random numbers
+        # per sample instead of one per pixel.
         start, stride = draws.uniform(1, _NOISE_TABLE_LENGTH - 1, 2).long().split(1, 1)
         positions = start + stride * torch.arange(images[0].numel(), device=images.device)
         noise = (

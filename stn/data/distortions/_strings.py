@@ -90,7 +90,8 @@ class CurvedText(Distortion):
         ).unbind(-1)
         cos, sin = angle.cos() / scale, angle.sin() / scale
         bend = bend.where(bend.abs() > 0.01, 0.01)
-        # `sag` is half the height of the arc. Shifting by it centers the arc on the canvas.
+        # The curved line of text is an arc, and `sag` is half of its height. A shift by `sag`
+        # centers the arc on the canvas.
         curvature, sag = bend / widths, widths * bend / 16
         across = curvature * (cos * x + sin * y)
         down = 1 - curvature * (cos * y - sin * x + sag)

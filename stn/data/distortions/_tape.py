@@ -9,9 +9,10 @@ Draw = Callable[[torch.Generator], Tensor]
 
 
 class Tape(torch.Generator):
-    """A generator that records the random tensors of one step, and reuses them in later steps.
+    """A random generator that stores the tensors that it draws in one training step.
 
-    `refill` overwrites those tensors with the numbers that an ordinary generator would have drawn.
+    Later steps get the same tensor objects, because a CUDA graph needs fixed memory addresses.
+    `refill` overwrites them with the numbers that an ordinary generator would draw for a seed.
     """
 
     def __init__(self) -> None:

@@ -23,7 +23,7 @@ def _cube(size: Size | None, source: SampleForm, for_mnist: int) -> Size:
 
 
 class Extruded(Distortion):
-    """Extrudes the image into a slab, and puts the rotated slab at a random position in a volume.
+    """Stacks copies of the image into a slab, and places the slab in a volume at a random pose.
 
     The volume is 60x60x60 for MNIST. Each component of the rotation vector is within ±`degrees`.
     """
@@ -47,7 +47,8 @@ class Extruded(Distortion):
     def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
         slabs = _extrude(images, self.thickness)
         angles, scales = draws.angles(self.degrees, 3), draws.uniform(*self.scale, 1)
-        # A rotated slab can be as deep as it is wide, so use its longest side for every axis.
+        # After its rotation, the extruded image can be as deep as it is wide. So leave room for its
+        # longest side along every axis.
         room = (_base.sides(size, scales) - scales * max(images.shape[2:])).clamp(min=0) / 2
         centers = draws.uniform(-1, 1, 3) * room
         return _base.placement(slabs.shape[2:], size, angles, scales, centers).sample(slabs, size)
@@ -89,7 +90,10 @@ class RegistrationPair(Distortion):
 
 
 class VolumePair(RegistrationPair):
-    """Makes a registration pair of volumes, from the image extruded to a slab inside a cube."""
+    """Makes a registration pair of volumes from a 2D image.
+
+    The volume is a cube that has `thickness` copies of the image as its middle slices.
+    """
 
     _source_ndims = (2,)
 

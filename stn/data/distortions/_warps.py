@@ -41,7 +41,7 @@ class RotatedTranslatedScaled(Warp):
 
     By default, the canvas is 1.5 times the size of the image. If `shift` is given, the default
     canvas has the size of the image, and the center moves by at most `shift` pixels along each
-    axis. That form is useful for augmentation.
+    axis. Setting `shift` is useful for augmentation.
     """
 
     def __init__(
@@ -66,7 +66,10 @@ class RotatedTranslatedScaled(Warp):
 
 
 class Addition(RotatedTranslatedScaled):
-    """Stacks two RTS-distorted images along the channels. The target is the sum of their labels."""
+    """Rotates, translates and scales two images, and stacks them along the channel axis.
+
+    The target is the sum of their labels.
+    """
 
     sources = 2
 
@@ -86,9 +89,10 @@ class Addition(RotatedTranslatedScaled):
 class Projected(Warp):
     """The "P" distortion: scales each image, and moves its corners by Gaussian noise.
 
-    `sigma` is the standard deviation of the noise in pixels. An image's "ink" is the sum of its
-    pixel values. If the result has less than the fraction `min_ink` of the ink that scaling alone
-    would leave, the noise is drawn again, up to five times.
+    `sigma` is the standard deviation of the noise in pixels. `min_ink` guards against warps that
+    lose most of the image. The "ink" of an image is the sum of its pixel values. If the warped
+    image has less than `min_ink` times the ink of the image that is only scaled, the noise is drawn
+    again, up to five times.
     """
 
     def __init__(

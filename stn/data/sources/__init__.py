@@ -1,4 +1,7 @@
-"""Listing samples: the data sources that `data.name` selects, and the supported file layouts."""
+"""The data sources that `data.name` selects, and the file layouts that they support.
+
+A data source lists the samples of a dataset and their targets, without decoding the images.
+"""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -74,7 +77,10 @@ SOURCES = {
 
 
 def source_named(name: str | None) -> Source:
-    """Return the built-in source with this name. A dotted name means the user's own dataset."""
+    """Return the data source for a value of `data.name`.
+
+    A name with a dot, such as `my_package.MyDataset`, is the import path of the user's own dataset.
+    """
     if name is None:
         raise InputError("set data.name to your class or function, such as my_package.MyDataset")
     if "." not in name and name not in SOURCES:
@@ -117,7 +123,7 @@ def list_samples(request: Request) -> ListedSamples:
 
 
 def list_unlabeled(path: Path, axes: str | None, input_shape: Sequence[int]) -> Samples:
-    """List the inputs for prediction: one file, all files under a folder, or an array's rows."""
+    """List the samples to predict on. `path` is an image or scan, a folder, or an array file."""
     if path.suffix.lower() in arrays.SUFFIXES:
         return arrays.list_unlabeled(path, axes, input_shape)
     if not path.is_dir():

@@ -1,4 +1,4 @@
-"""The layout of images or volumes that are stored in .npy and .npz files."""
+"""Listing and reading images or volumes that are stored in .npy and .npz files."""
 
 import itertools
 import math
@@ -65,7 +65,7 @@ class ArrayRows(Store):
     is_published: bool = False
 
     def chunks(self, indices: Sequence[int], preprocessing: Preprocessing) -> list[Sequence[int]]:
-        """Split `indices` into groups that are of limited size and lie within one array each."""
+        """Split `indices` into groups of limited size. A group never spans two arrays."""
         values = max(
             math.prod(self.rows.parts[0].shape[1:]), math.prod(preprocessing.image_size or ())
         )
@@ -105,7 +105,7 @@ def list_samples(path: Path, request: Request) -> Samples:
 
 
 def list_unlabeled(path: Path, axes: str | None, input_shape: Sequence[int]) -> Samples:
-    """List the samples of an array file for prediction by a model with this input shape.
+    """List the samples of an array file for prediction. `input_shape` is the model's (C, *size).
 
     An array that holds a single sample does not need a batch axis.
     """
@@ -144,7 +144,10 @@ def _store(path: Path, parts: list[StoredArray], axes: str | None) -> ArrayRows:
 
 
 def _array_names(path: Path) -> list[str]:
-    """Return the names of the arrays in a .npz archive, or of the .npy files in the same folder."""
+    """Return the names of the arrays in a .npz archive.
+
+    For any other path, return the names of the .npy files in its folder, without their suffix.
+    """
     if path.suffix.lower() == ".npz":
         return npz_keys(path)
     return sorted(file.stem for file in (path if path.is_dir() else path.parent).glob("*.npy"))

@@ -140,7 +140,8 @@ class _DatasetStore(Store):
         # Small targets are cached during decoding, to avoid reading every sample a second time.
         self._targets: dict[int, Any] = {}
         first = self._item(0)[1]
-        # Convert to numpy, because pickling a tensor would count its whole underlying storage.
+        # The target's size is measured by pickling it. Convert a tensor to numpy first, because
+        # pickling a view of a tensor would include all of the underlying storage.
         first = first.detach().numpy() if isinstance(first, Tensor) else first
         self._keeps_targets = len(pickle.dumps(first)) < _MAX_CACHED_TARGET_BYTES
 
@@ -189,6 +190,7 @@ class _DatasetStore(Store):
             )
         batch, axes = values[None], self._axes
         if not axes and values.ndim > 2 and not values.shape[-1] <= 4 < len(values):
-            # Assume torch's channels-first order, unless only the last axis can be the channels.
+            # Assume torch's channels-first order. The exception is an array whose last axis is
+            # short enough to be the channels (at most 4) while its first axis is not.
             axes = "NCHW" if values.ndim == 3 else "NCDHW"
         return Arrays(channels_first(batch, axes_of(batch.shape, axes)), white)

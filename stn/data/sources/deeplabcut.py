@@ -1,6 +1,6 @@
 """DeepLabCut's CSV file of keypoints.
 
-It has a header row each for the scorer, the individual, the body part and the axis.
+The file has separate header rows for the scorer, the individual, the body part and the axis.
 """
 
 import re

@@ -34,7 +34,8 @@ def _children(folder: Path) -> list[os.DirEntry[str]]:
             entry
             for entry in entries
             if not entry.name.startswith((".", "~$"))
-            and not entry.name.endswith(PARTIAL_SUFFIX)  # These are a command's unfinished outputs.
+            # Skip files that an stn command has not finished writing.
+            and not entry.name.endswith(PARTIAL_SUFFIX)
             and entry.name.lower() not in _SYSTEM_NAMES
         ]
     return sorted(visible, key=lambda entry: (normalized_name(entry.name).casefold(), entry.name))
@@ -82,8 +83,8 @@ def list_samples(root: Path, request: Request) -> Samples:
     paths = [(path, path.parts[len(root.parts) :]) for path in find_samples(root)]
     top_folders = {parts[0] for _, parts in paths if len(parts) > 1}
     other_folders = sorted(top for top in top_folders if not split_named(top))
-    # A class may be named "test". So the top-level folders are splits only if they all have split
-    # names, or if there is a training folder with subfolders.
+    # A class may be named "test". So the top-level folders count as splits in only two cases: all
+    # of them are named like splits, or one is a training folder with subfolders.
     has_splits = bool(top_folders) and (
         not other_folders
         or any(split_named(parts[0]) == "train" and len(parts) > 2 for _, parts in paths)

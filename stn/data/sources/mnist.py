@@ -78,7 +78,10 @@ class IdxSet:
         return _samples_from_idx(title, complete_contents, self.class_names, published)
 
     def _find(self, root: Path, name: str) -> bytes | str:
-        """Return the bytes of the first undamaged copy of a file, or else an error text."""
+        """Return the bytes of the first undamaged copy of the file `name` under `root`.
+
+        If there is no such copy, return a string that describes the problem.
+        """
         problem = f"{name} is missing"
         for folder in (root, root / self.torchvision_folder / "raw", root / "raw"):
             for stem in (name, name.replace("-idx", ".idx")):
@@ -132,7 +135,7 @@ def packaged_arrays(split: str) -> list[np.ndarray]:
 
 
 def list_packaged(request: Request) -> Samples:
-    """List the samples of the MNIST sample that is bundled with the package."""
+    """List the digits of the small MNIST subset that is bundled with the package."""
     title = "the MNIST sample in the package (experiment=mnist uses the full set)"
     return _samples_from_idx(title, _packaged(), MNIST.class_names, published=True)
 

@@ -1,4 +1,4 @@
-"""The layout of a CSV file that lists images and their targets, as saved by a spreadsheet."""
+"""Reading a CSV file that lists images and their targets, such as one saved by a spreadsheet."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +23,8 @@ LABEL_HEADINGS = (  # The headings within one tuple are equally preferred.
     ("classid", "labelid"),
     ("text", "transcription"),
 )
-# These headings identify the path column only if no cell ends with an image file suffix.
+# Headings of a column with file names that lack their suffix. They are tried only if no cell ends
+# with an image file suffix.
 _ID = ("imageid", "id", "name")
 _SPLIT = ("split", "subset", "set", "partition")
 
@@ -47,7 +48,7 @@ def recognizes(path: Path) -> bool:
 
 
 def list_samples(file: Path, request: Request) -> Samples:
-    """List the files in a CSV file, with their targets, splits and groups."""
+    """Return the samples that a CSV file lists, with their targets, splits and groups."""
     spec = request.spec
     if request.all_columns and not spec.target_columns and spec.label_column is None:
         spec = spec.model_copy(update={"target_columns": ["all"]})
@@ -116,7 +117,10 @@ def _has_path_cell(row: list[str]) -> bool:
 def _columns_under_header(
     heading: list[str], path: int, first_row: int, request: Request
 ) -> _Columns:
-    """Find the split, group and target columns in a header row whose path column is known."""
+    """Return the positions of the split, group and target columns in the header row `heading`.
+
+    `path` is the position of the column that holds the file paths.
+    """
     split, group = _column(heading, _SPLIT), None
     if (name := request.spec.group_column) is not None:
         group = _column(heading, [name])
@@ -135,8 +139,8 @@ def _find_columns(rows: list[list[str]], request: Request) -> _Columns:
     path_column, label_column = spec.path_column, spec.label_column
     first = next((i for i, row in enumerate(rows) if any(map(reader_for, row))), len(rows))
     path_names = _PATH if path_column is None else [str(path_column)]
-    # Use the last matching row above the data as the header, because a title may contain "File"
-    # too.
+    # Use the last matching row above the data as the header. A title row further up may also have a
+    # cell such as "File".
     for index in reversed(range(first)):
         heading = rows[index]
         if (path := _column(heading, path_names)) is not None:
@@ -166,7 +170,10 @@ def _find_columns(rows: list[list[str]], request: Request) -> _Columns:
 def _target_columns(
     heading: list[str], request: Request, taken: Sequence[int | None]
 ) -> dict[str, int]:
-    """Map each target column's heading to its position. `taken` lists columns with other uses."""
+    """Return a dict from each target column's heading to its position.
+
+    `taken` has the positions of the columns that cannot be targets, such as the path column.
+    """
     named, label = request.spec.target_columns, request.spec.label_column
     if named and label is not None:
         raise InputError("set data.target_columns or data.label_column, not both")
@@ -221,5 +228,5 @@ def _column(heading: list[str], names: Sequence[str]) -> int | None:
 
 
 def _without_formula_guard(text: str) -> str:
-    # `stn predict` and spreadsheets put an apostrophe before text that looks like a formula.
+    # Remove the apostrophe that `stn predict` and spreadsheets put before formula-like text.
     return text[1:] if text[:1] == "'" and text[1:2] in FORMULA_PREFIXES else text

@@ -45,8 +45,8 @@ _MAX_FALSE_MATCH_FRACTION = 0.05
 class Splitter:
     """Chooses the train, val and test splits for a new run, a resumed run or an evaluation.
 
-    `strata` holds each sample's class, for stratified splitting. `fingerprint` is the result of
-    `Collection.fingerprint` for the targets from which `strata` was computed.
+    `strata` holds each sample's class, for stratified splitting. `fingerprint` is a hash of the
+    dataset from `SampleCollection.fingerprint`, which shows whether the data has changed.
     """
 
     def __init__(
@@ -64,8 +64,8 @@ class Splitter:
         earlier = None if init is None else self._earlier_split_ids(init)
         splits = self._make_splits(self._spec, earlier, needs_groups=True)
         record = self.record_of(split_numbers(splits, len(self._strata)))
-        # Keep the earlier run's samples that are no longer in the data, because the model has seen
-        # them.
+        # The checkpoint's record lists the samples that the model has seen. So keep the earlier
+        # run's samples in the record, even if they are no longer in the data.
         if record and init and "record" in init:
             before = Record.parse(init["record"])
             record = record.then(before.rows(~torch.isin(before.digests, record.digests)))
@@ -76,13 +76,17 @@ class Splitter:
         if duplicates and duplicates.in_fixed_scenes > _MAX_FALSE_MATCH_FRACTION * len(
             self._strata
         ):
-            # Later commands have only the sketches of these samples, and cannot check their pixels
-            # to reject the wrong matches.
+            # Many different images were first mistaken for near duplicates, and only their pixels
+            # or labels told them apart. A checkpoint does not store the pixels, so let later
+            # commands look only for exact duplicates.
             settings["copies"] = "exact"
         return splits, self._entry(record, settings)
 
     def for_resuming(self, stored: Stored) -> tuple[Splits, Stored]:
-        """Return an interrupted run's splits and checkpoint entry. The data must be unchanged."""
+        """Return the splits of an interrupted run, and the `data` entry for its checkpoints.
+
+        `stored` is the `data` entry of the run's last checkpoint. The data must be unchanged.
+        """
         if not self._is_unchanged(stored):
             raise InputError(
                 f"the samples in {self._collection.source} have changed since the run began, so "
@@ -101,8 +105,9 @@ class Splitter:
     def for_scoring(self, stored: Stored, asked: str | None, same_root: bool) -> tuple[str, Splits]:
         """Return the name of the split to evaluate, and the sample indices of the splits.
 
-        The split is `asked` if that is given. Otherwise it is "test", or "all" for new data that
-        has no test split.
+        `stored` is the `data` entry of the checkpoint, and `asked` is the split that the user
+        requested. If `asked` is None, the split is "test", or "all" for new data that has no test
+        split.
         """
         given, everything = self._collection.splits, torch.arange(len(self._strata))
         if stored["cut"].get("test_size") == "val" and given.keys() == {"train", "val"}:
@@ -115,8 +120,8 @@ class Splitter:
                     f"{count:,}",
                 )
             return split, {split: everything}
-        # If the user set a separate root for this split, use its samples instead of the run's
-        # split.
+        # If the user gave other data for this split, as with `data.test_root`, evaluate that data
+        # instead of the split that was made for training.
         is_elsewhere = getattr(self._spec, f"{split}_root", None) and not self._is_unchanged(stored)
         if not is_elsewhere and 2 * (split_ids < NO_SPLIT).sum() > stored.get("samples", 0):
             splits, declared = as_indices(split_ids), given.get(split, everything[:0])
@@ -178,7 +183,10 @@ class Splitter:
         return to_unit(self._collection.read(indices)[0])
 
     def folds(self, indices: Tensor, count: int) -> Tensor:
-        """Assign the samples at `indices` to folds, keeping duplicates and groups together."""
+        """Return the cross-validation fold, from 0 to `count` - 1, of each sample in `indices`.
+
+        Duplicates, and samples of the same group, get the same fold.
+        """
         duplicates, named = self._duplicates(self._spec), self._groups(self._spec)
         groups = np.arange(len(self._strata)) if duplicates is None else duplicates.alike
         groups = groups if named is None else merged(named, groups)
@@ -190,7 +198,10 @@ class Splitter:
         return self._make_splits(self._spec.model_copy(update=stored["cut"]))
 
     def record_of(self, split_ids: np.ndarray) -> Record | None:
-        """Build the checkpoint's record of the samples, given each sample's split number."""
+        """Return a table of each sample's split and hashes, for a checkpoint to store.
+
+        Return None if the samples were not hashed.
+        """
         return Record.of(self._collection, self._strata, split_ids)
 
     def _entry(self, record: Record | None, settings: Mapping[str, Any]) -> Stored:
@@ -209,12 +220,17 @@ class Splitter:
         return True
 
     def _earlier_split_ids(self, stored: Stored) -> np.ndarray:
-        """Return the split number that each sample, or a duplicate, had in an earlier run."""
+        """Return each sample's split in the run whose checkpoint has the `data` entry `stored`.
+
+        A split is given as an index into `SPLIT_NAMES_BY_ID`. A new sample gets the split of its
+        duplicate, or `NO_SPLIT` if it has none.
+        """
         count, unchanged = len(self._strata), self._is_unchanged(stored)
         split_ids, record = np.full(count, NO_SPLIT), stored.get("record")
         if record and unchanged:
             return Record.parse(record).splits[:count].numpy().astype(np.int64)
-        # Without a record, split again: the same names and labels give the same splits.
+        # The checkpoint does not list its samples, so repeat the splitting. The same names and
+        # labels always give the same splits.
         if not record and unchanged:
             split_ids = split_numbers(self.split_again(stored), count)
         if (rows := self.record_of(split_ids)) is None:

@@ -31,9 +31,12 @@ def make_splits(
 ) -> dict[str, Tensor]:
     """Return the sample indices of the train, val and test splits, and of the `LEFT_OUT` samples.
 
-    A split that the data lacks is taken from the training samples. Each stratum, such as a class,
-    is split in proportion, as far as whole groups allow. A sample of a predefined val or test split
-    moves to `LEFT_OUT` if training sees that sample, a duplicate of it or its group.
+    If the data has no val or test split, that split is taken from the training samples. Each
+    stratum, such as a class, is split in proportion, as far as that is possible without dividing a
+    group.
+
+    A sample of a predefined val or test split is `LEFT_OUT` if the model trains on that sample, on
+    a duplicate of it, or on another sample of its group.
 
     Args:
         collection: The samples, with any predefined splits.
@@ -41,7 +44,8 @@ def make_splits(
         spec: The `data` section of the config.
         groups: Each sample's user-defined group, such as a patient, or -1 for no group.
         duplicates: The groups of duplicates.
-        earlier: Each sample's split number in the run that produced the initial weights.
+        earlier: If training starts from a checkpoint, each sample's split in that checkpoint's run,
+            as an index into `SPLIT_NAMES_BY_ID`.
     """
     given = collection.splits or {"train": torch.arange(len(strata))}
     if spec.test_size == "val":
@@ -118,10 +122,12 @@ def make_splits(
 def _add_rare_classes(
     taken: np.ndarray, free: np.ndarray, groups: np.ndarray, strata: np.ndarray, spec: DataSpec
 ) -> None:
-    """Add groups to the test mask `taken` until each class has `min_test_per_class` test samples.
+    """Move samples to the test split until each class has `min_test_per_class` test samples.
 
     A proportional split may give a rare class no test samples, and the scores then say nothing
-    about that class. At most a third of a class is moved this way, unless its groups are larger.
+    about that class. `taken` is the mask of the test samples, and is changed in place. Only samples
+    in the mask `free` are moved, each with its whole group. The goal is lowered to a third of a
+    class if that is less, but a large group can exceed the goal.
     """
     classes = np.unique(strata, return_inverse=True)[1]
     totals = np.bincount(classes)
@@ -151,7 +157,7 @@ def lowest_in_group(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 
 def unseen(split: str, indices: Tensor, seen: np.ndarray) -> tuple[Tensor, Tensor]:
-    """Divide a split's `indices` into the samples to evaluate and the samples seen in training.
+    """Return two tensors: the `indices` that the model has not trained on, and those that it has.
 
     Warn if any sample was seen, and raise an `InputError` if all were.
     """
@@ -182,14 +188,17 @@ def _choose_small_groups(
     """
     _, firsts, inverse, sizes = np.unique(groups, True, True, True)
     order = _interleaved(strata[firsts], random)
-    # Leave one group of each class for training, and skip groups that are much too large.
+    # The order ends with one group of each class. Leave those groups for training, and also skip
+    # groups that are much larger than `count`.
     last = len(order) - len(np.unique(strata[firsts]))
     order = order[:last][sizes[order[:last]] <= max(2 * count, np.median(sizes))]
     return np.isin(inverse, order[sizes[order].cumsum() - sizes[order] < count])
 
 
 def _interleaved(classes: np.ndarray, random: np.random.RandomState) -> np.ndarray:
-    """Return a random permutation in which every prefix holds the classes in proportion.
+    """Return a random order of the samples in which each class is spread out evenly.
+
+    For any k, the first k samples then have about the same class proportions as all samples.
 
     The permutation ends with one sample of each class.
     """

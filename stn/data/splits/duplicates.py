@@ -22,8 +22,10 @@ from stn.data.splits.fixed_scenes import Read, in_fixed_scenes
 from stn.data.splits.groups import first_occurrence, linked, merged
 
 SKETCH_LENGTH = 64
-# Distance thresholds, as fractions of the typical distance between sketches of one class.
-_ALIKE = 0.5  # Closer samples stay in one split, which does no harm if they only look alike.
+# Distance thresholds, as fractions of the typical distance between sketches of one class. Samples
+# that are closer than _ALIKE are put in the same split. This does no harm if they are not really
+# duplicates.
+_ALIKE = 0.5
 _TIGHT = 0.3
 _NEAR = 0.15  # A sample that is this close to a training sample is left out of the scores.
 _NEARLY_EQUAL = 0.025
@@ -40,13 +42,13 @@ class Duplicates(NamedTuple):
     # Groups of exact and near duplicates.
     near: np.ndarray
     alike: np.ndarray  # Looser groups of similar samples, each made of whole groups of `near`.
-    # The number of samples that had close sketches, but proved to be different images.
+    # The number of samples that looked like near duplicates, but proved to be different images.
     in_fixed_scenes: int = 0
 
 
 @functools.cache
 def _projection(length: int) -> Tensor:
-    """Return the fixed random matrix that projects thumbnails to sketches.
+    """Return the fixed random matrix that projects thumbnails to short vectors ("sketches").
 
     Checkpoints store sketches, so the matrix must never change. numpy guarantees that RandomState
     gives the same numbers in every version.
@@ -82,8 +84,8 @@ def find_duplicates(
     typical = torch.minimum(contrast, _typical_distances(sketches, strata)).where(
         contrast > 1e-4, 0
     )
-    # Search with only one sample from each set of exact duplicates. Otherwise every pair within the
-    # set would be stored.
+    # Search with only one sample from each set of exact duplicates. Otherwise the search would
+    # return every pair within the set, which could need a lot of memory.
     indices = np.arange(count)
     distinct, repeated = indices[exact == indices], indices[exact != indices]
     first, second, distance = _close_pairs(sketches[distinct], typical[distinct])
@@ -94,9 +96,10 @@ def find_duplicates(
         close = (distance < limit) & among
         return linked(count, first[close], second[close])
 
-    # Video frames form a small or a tight group. A large, spread-out group is instead a chain of
-    # small variations of one pattern, such as a bar at every angle, and must be split like other
-    # data. For such a chain, keep the groups from the previous, stricter threshold.
+    # Group the samples with increasingly loose thresholds. True near duplicates, such as video
+    # frames, form a group that is small or compact. A large, spread-out group is instead a chain of
+    # different images that each resemble the next, such as a bar at every angle. Its samples need
+    # not stay together, so they keep their groups from the previous, stricter threshold.
     alike = indices
     for groups in map(within, (_NEARLY_EQUAL, _TIGHT, _ALIKE)):
         sizes, members = np.bincount(groups), torch.from_numpy(groups)
@@ -112,7 +115,10 @@ def find_duplicates(
 
 
 def _typical_distances(sketches: Tensor, strata: Tensor) -> Tensor:
-    """Return the median distance from each sample's sketch to other sketches of its class."""
+    """Return the median distance from each row of `sketches` to other rows of the same class.
+
+    A sketch is a short vector that summarizes a sample, and `strata` holds each sample's class.
+    """
     typical = torch.full((len(sketches),), torch.inf)
     order = torch.randperm(len(strata), generator=torch.Generator().manual_seed(0))
     classes, by_class = strata[order].sort(stable=True)
@@ -128,12 +134,14 @@ def _typical_distances(sketches: Tensor, strata: Tensor) -> Tensor:
 
 
 def _close_pairs(sketches: Tensor, typical: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the pairs of close sketches, as two index arrays and an array of relative distances.
+    """Find the pairs of rows of `sketches` that are close to each other.
 
-    A relative distance is a fraction of the samples' `typical` distance, and a pair is close if it
-    is below `_ALIKE`. The search uses random projection trees: the samples are halved along random
-    directions until few are left, and all pairs within each leaf are compared. A close pair is
-    seldom separated, and using several trees recovers most pairs that are.
+    Return two index arrays, and each pair's distance as a fraction of its samples' `typical`
+    distance. A pair is close if this fraction is below `_ALIKE`.
+
+    The search uses random projection trees. Each tree repeatedly halves the samples along a random
+    direction, and then compares all pairs within each leaf. A tree seldom puts a close pair in
+    different leaves, and another tree then usually finds that pair.
     """
     count, generator = len(sketches), torch.Generator().manual_seed(0)
     depth = max(0, math.ceil(math.log2(count / _LEAF))) if count > _TREES * _LEAF else 0

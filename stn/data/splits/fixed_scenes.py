@@ -1,7 +1,8 @@
 """Distinguishing different images of one scene from duplicates of one image.
 
 Inspection photos from a fixed camera are nearly equal, and differ only in a small defect. They are
-still separate samples, so they must not be kept in one split or left out of a score.
+still separate samples. Unlike duplicates, they may go to different splits, and all of them count in
+the scores.
 """
 
 from collections.abc import Callable
@@ -15,18 +16,21 @@ import stn.functional as SF
 Read = Callable[[np.ndarray], Tensor]  # Maps sample indices to images (N, C, *size) in [0, 1].
 
 _MAX_COMPARED = 32  # At most this many members of a group are compared.
-# Noise, compression, resizing and small movements spread their differences over the image. The
-# largest difference under Gaussian noise is about 2.4 times the 90th percentile.
+# Two images differ by a local defect if their largest difference is more than this many times the
+# 90th percentile of their differences. Noise, compression, resizing and small movements change the
+# whole image, and give a lower ratio: about 2.4 for Gaussian noise.
 _PEAK_OVER_PERCENTILE = 5
-# The smallest difference that counts as a defect, as a fraction of the image's value range.
-# Compression can change a plain image this much at its few edges.
+# The smallest difference that counts as a defect, as a fraction of the image's value range. In a
+# mostly flat image, compression alone can cause local differences of this size at the edges.
 _SMALLEST_PEAK = 0.04
 
 
 def in_fixed_scenes(
     groups: np.ndarray, exact: np.ndarray, labels: np.ndarray, read: Read | None
 ) -> np.ndarray:
-    """Return a mask of the samples whose group holds different images, and not duplicates.
+    """Return a mask of the samples that look like duplicates, but are really different images.
+
+    The decision is made for each whole group, from its labels and from local pixel differences.
 
     Args:
         groups: Each sample's group, where a group holds samples with very similar thumbnails.

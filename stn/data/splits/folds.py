@@ -10,9 +10,9 @@ from torch import Tensor
 def in_folds(names: list[str], classes: Tensor, groups: np.ndarray, count: int) -> Tensor:
     """Return each sample's fold number, from 0 to `count` - 1.
 
-    Each class is sorted by sample name and divided into consecutive blocks, and each group stays in
-    one fold. Images with neighboring names were often taken in the same session, even if no groups
-    are defined. Random folds would reward a model for memorizing those sessions.
+    Each class is sorted by sample name and divided into consecutive blocks. Each group stays in one
+    fold. The folds are not random, because images with neighboring names were often taken in the
+    same session. With random folds, a model could score well by memorizing the sessions.
     """
 
     def natural(index: int) -> list[str]:

@@ -17,8 +17,9 @@ _SIZE_WEIGHT = 10  # The weight of the error in split size, relative to errors i
 def named_groups(parts: Sequence[Samples], pattern: str | None, needed: bool) -> np.ndarray:
     """Return each sample's group number, or -1 for a sample without a group.
 
-    Groups come from matching the regular expression `pattern` (`data.group`) against the sample
-    names, or else from the group column. If `needed`, the first part must have groups.
+    If `pattern` (`data.group`) is given, a sample's group is the part of its name that this regular
+    expression matches. Otherwise the group comes from the group column. If `needed` is true, raise
+    an error if `parts[0]` has no groups.
     """
     try:
         search = re.compile(normalized_name(pattern or "")).search
@@ -113,7 +114,7 @@ def choose_groups(
         chosen.symmetric_difference_update({group})
 
     order = random.permutation(list(members)).tolist()
-    # Start by giving each stratum its fraction of samples, without considering the total size.
+    # First select about `fraction` of each stratum, without considering the total size.
     for group in order:
         fits = all(selected[s] + n / 2 <= fraction * totals[s] for s, n in members[group].items())
         if fits and cost(group) < np.inf:

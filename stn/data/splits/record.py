@@ -17,7 +17,10 @@ from stn.data.splits.duplicates import SKETCH_LENGTH, find_duplicates
 
 
 class Record(NamedTuple):
-    """A table with a row for each sample of a run, and of the runs that it was initialized from."""
+    """A table with one row for each sample that a training run used.
+
+    If the run started from a checkpoint, the table also has the samples of the earlier runs.
+    """
 
     splits: Tensor  # Each sample's split, as an index into `SPLIT_NAMES_BY_ID`.
     digests: Tensor
@@ -30,7 +33,7 @@ class Record(NamedTuple):
     def of(
         cls, collection: SampleCollection, strata: Tensor, splits: np.ndarray
     ) -> "Record | None":
-        """Build the record of a collection, or return None if its samples were not hashed."""
+        """Return a table of each sample's split and hashes, or None if there are no hashes."""
         if collection.digests is None or collection.sketches is None:
             return None
         names = [
@@ -69,7 +72,10 @@ class Record(NamedTuple):
         return Record(*map(torch.cat, zip(self, other, strict=True)))
 
     def splits_of(self, current: "Record") -> np.ndarray:
-        """Return the recorded split of each sample in `current`, matched by pixels, else name."""
+        """Return the split that this record gives to each sample of `current`.
+
+        A sample is looked up by its pixel hash. If that hash is not found, it is looked up by name.
+        """
         splits = self.splits.numpy()
         by_pixels = look_up(current.digests.numpy(), self.digests.numpy(), splits)
         named = self.names.numpy() != 0
@@ -92,10 +98,10 @@ class Record(NamedTuple):
 
 
 def look_up(keys: np.ndarray, known: np.ndarray, splits: np.ndarray) -> np.ndarray:
-    """Return the split number of each key, given `known` keys and their `splits`.
+    """Look up each key in `known`, and return the split number at the same position of `splits`.
 
-    An unknown key gets `NO_SPLIT`. For a key in several splits, train wins over val, and val over
-    test.
+    A key that is not found gets `NO_SPLIT`. If a key occurs in several splits, train wins over val,
+    and val over test.
     """
     found = np.full(len(keys), NO_SPLIT)
     for split_id in reversed(range(len(SPLITS))):
@@ -104,7 +110,10 @@ def look_up(keys: np.ndarray, known: np.ndarray, splits: np.ndarray) -> np.ndarr
 
 
 def split_numbers(splits: Mapping[str, Tensor], count: int) -> np.ndarray:
-    """Convert the sample indices of each split to an array of `count` split numbers."""
+    """Return each sample's split as an index into `SPLIT_NAMES_BY_ID`.
+
+    `splits` holds the sample indices of each split, and `count` is the number of samples.
+    """
     split_ids = np.full(count, NO_SPLIT)
     for split, indices in splits.items():
         split_ids[indices.numpy()] = SPLIT_NAMES_BY_ID.index(split)
@@ -112,7 +121,10 @@ def split_numbers(splits: Mapping[str, Tensor], count: int) -> np.ndarray:
 
 
 def as_indices(split_ids: np.ndarray) -> dict[str, Tensor]:
-    """Convert an array of split numbers to the sample indices of each split."""
+    """Return the sample indices of each split.
+
+    `split_ids` gives each sample's split as an index into `SPLIT_NAMES_BY_ID`.
+    """
     return {
         s: torch.from_numpy(np.flatnonzero(split_ids == i))
         for i, s in enumerate(SPLIT_NAMES_BY_ID)

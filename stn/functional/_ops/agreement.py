@@ -52,8 +52,8 @@ def disagreement(results: Sequence[Tensor], reference: Reference, inputs: Sequen
 def _numbers(tensor: Tensor) -> Tensor:
     """Flatten a tensor to float64 values for comparison.
 
-    A tensor that is not real floating-point is converted byte by byte. The kernels only copy or
-    select such values, so they must match exactly.
+    A tensor of an integer, bool or complex dtype gives one value for each of its bytes. The kernels
+    only copy or select such values, so the bytes must match exactly.
     """
     flat = tensor.clone(memory_format=torch.contiguous_format).view(-1)
     return (flat if tensor.dtype in FLOATS else flat.view(torch.uint8)).double()
@@ -74,9 +74,9 @@ def _tolerance(expected: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.zeros_like(expected)
     sizes, stored = expected.abs().nan_to_num(0, 0), torch.finfo(dtype)
     precision = _TOLERANCE * torch.finfo(accumulator(dtype)).eps
-    # A sum whose terms cancel is small, but still has the rounding errors of its terms. So add the
-    # typical size of a term to each value. The median result estimates that size, unless nearly all
-    # results cancel; then 1 is used.
+    # If the terms of a sum cancel, the sum is small but still has the rounding errors of its terms.
+    # So the tolerance of each value also includes the typical size of a term. That size is
+    # estimated by the median of the results. If the median is almost 0, it is assumed to be 1.
     median = float(sizes.median())
     computing = precision * (sizes + (max(median, 0.01) if median > precision else 1))
     return computing + stored.eps * (sizes + stored.smallest_normal)
@@ -85,8 +85,8 @@ def _tolerance(expected: Tensor, dtype: torch.dtype) -> Tensor:
 def _perturbed(inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Yield copies of the inputs with noise of a few rounding errors added.
 
-    The copies come in pairs with opposite noise, so that a value at a rounding tie is moved to both
-    sides of the tie.
+    The copies come in pairs with opposite noise. A value that lies exactly on a rounding boundary
+    is thus moved to both sides of the boundary.
     """
     generator = torch.Generator().manual_seed(0)
 

@@ -86,8 +86,8 @@ def reference_gradients(
 def reference_tangent(
     op: OperatorLike, tangents: Sequence[Tensor | None], args: Sequence[Any]
 ) -> Tensor:
-    # Forward-mode differentiation is disabled inside a jvp rule. The vjp function is linear, so
-    # differentiating it in reverse mode gives the jvp.
+    # Compute the forward-mode derivative (jvp) with two reverse-mode passes, because forward mode
+    # is disabled inside a jvp rule. `pullback` is linear, so its own vjp is the jvp that is needed.
     chosen = [i for i, t in enumerate(tangents) if t is not None and args[i].is_floating_point()]
     output, pullback = _reference_pullback(op, chosen, args)
     pushforward = torch.func.vjp(pullback, torch.zeros_like(output))[1]
@@ -126,8 +126,9 @@ def merge_batches(
 ) -> tuple[list[Tensor], int]:
     """Merge vmap's dimension into the batch dimension of each tensor.
 
-    If `shareable[i]` is true and tensor i holds a single sample, that tensor keeps a batch size of
-    1, for the operator to broadcast.
+    `size` is the length of vmap's dimension, and `dims` gives its position in each tensor. If
+    `shareable[i]` is true and tensor i holds a single sample, that tensor keeps a batch size of 1,
+    so that the operator can broadcast it.
 
     Returns:
         The merged tensors, and the batch size before merging.

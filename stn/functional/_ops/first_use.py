@@ -1,8 +1,9 @@
-"""A check of each CUDA kernel variant against the reference before its first use on a GPU model.
+"""A test of each CUDA kernel against the reference, before its first use on a type of GPU.
 
-A variant is one compilation of a kernel for specific dtypes and options. NVIDIA's compiler
-generates different machine code for each architecture and in each release, and some of that code
-has been wrong. Only a test on the user's own GPU can show that the code for that GPU is correct.
+A kernel is compiled separately for each combination of dtypes and options. Each such "variant" is
+tested. NVIDIA's compiler generates different machine code for each architecture and in each
+release, and some of that code has been wrong. Only a test on the user's own GPU can show that the
+code for that GPU is correct.
 """
 
 from __future__ import annotations
@@ -35,16 +36,17 @@ class Permission(enum.Enum):
 
     GIVEN = enum.auto()
     REFUSED = enum.auto()
-    # a check waits for the GPU, which is not allowed during a CUDA graph capture
+    # The kernels are untested, and cannot be tested until the current CUDA graph capture ends.
     AFTER_CAPTURE = enum.auto()
 
 
 def check_before_launch(
     op: OperatorLike, args: Sequence[Any], outputs: Sequence[Tensor], launches: Launches
 ) -> Permission:
-    """Return whether a call may launch its kernels, after checking any that are new to this GPU.
+    """Return whether a call may launch its CUDA kernels.
 
-    If a kernel variant has failed its check, warn the user once.
+    Any kernel that has not passed a test on this type of GPU is first compared with the reference
+    implementation. If a kernel has failed that test, warn the user once.
     """
     gpu, verdicts = launches.gpu, launches.gpu.verdicts
     if verdicts is None:
@@ -104,7 +106,7 @@ def _check(
     variant: Variant,
     verdicts: Verdicts,
 ) -> None:
-    """Test a kernel variant on a small call, and store the result in `verdicts`."""
+    """Test one compiled kernel (`variant`) on small inputs, and store the result in `verdicts`."""
     device, on_callers_stream = outputs[0].device, launches.gpu.waiting_allowed()
 
     def work() -> None:
@@ -115,22 +117,25 @@ def _check(
             return
         with on_callers_stream:
             fault = _fault(op, stand_in, device)
-        # A call may launch several kernels. If its result is wrong, any kernel that has not passed
-        # before may be the cause, so all of those get the same verdict.
+        # A call may launch several kernels. If its result is wrong, any of them that is still
+        # untested may be the cause. So store the same outcome for all the untested kernels.
         for name in map(str, stand_in.variants):
             known = verdicts.of(name)
             if known is None or known.outcome == SKIPPED:
                 verdicts.keep(Verdict(name, FAILED if fault else PASSED, fault))
 
-    # Autocast, torch.func, dispatch modes, saved-tensor hooks and the default device are all
-    # thread-local. Run the check in a new thread, so that the caller's settings neither record nor
-    # affect it.
+    # Run the test in a new thread, so that it is independent of the caller's thread-local settings.
+    # These include autocast, torch.func, dispatch modes, saved-tensor hooks and the default device,
+    # which could change the test or record its operations.
     with ThreadPoolExecutor(1, "stn-first-use") as pool:
         pool.submit(work).result()
 
 
 def _fault(op: OperatorLike, stand_in: stand_ins.StandIn, device: torch.device) -> str:
-    """Describe how the kernels' results differ from the reference, or return "" if they agree."""
+    """Describe how the kernels' results differ from the reference, or return "" if they agree.
+
+    `stand_in` is the small test call that launches the kernels.
+    """
     options = list(stand_in.args.values())[op.count :]
 
     def attempt(seed: int) -> str:

@@ -1,4 +1,7 @@
-"""The operators for small formulas of affine matrices. Each replaces dozens of torch calls."""
+"""The operators that compute small functions of affine matrices, such as their composition.
+
+Each of these formulas runs as one kernel instead of dozens of torch calls.
+"""
 
 from __future__ import annotations
 
@@ -27,8 +30,8 @@ def evaluate(
 
     The tensors must be float32 or float64. A batch size of 1 is broadcast.
     """
-    # A constant that comes from a symbolic size cannot be passed to the kernel, so use the
-    # reference implementation.
+    # Under torch.compile or export, a constant may be computed from a symbolic size. The kernel
+    # needs plain numbers, so use the reference implementation in that case.
     if not all(type(constant) in (int, float) for constant in constants):
         return SIGNATURES[ndim][formula].function(a, a if b is None else b, ndim, constants)
     return formula_op(a, a if b is None else b, formula, ndim, list(map(float, constants)))

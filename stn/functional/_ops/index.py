@@ -1,4 +1,7 @@
-"""Validation of the sampler's `index`, whose values can be checked only when the call runs."""
+"""Validation of the `index` argument of `warp` and `grid_sample`.
+
+The index says which image each output reads. Its values can be checked only when the call runs.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,8 @@ from stn.functional import _arguments as arguments
 class ValidIndex(NamedTuple):
     """An int64 index that this package built itself, so its values need no check.
 
-    The check waits for the GPU, which would keep a training step from being captured as a graph.
+    Checking the values would make the CPU wait for the GPU. A training step that waits cannot be
+    captured as a CUDA graph.
     """
 
     values: Tensor
@@ -27,7 +31,8 @@ def _check_index(index: Tensor, images: int) -> Tensor:
     As a registered operator, this check also runs in a compiled graph.
     """
     if index.is_cuda and torch.cuda.is_current_stream_capturing():
-        # A CUDA graph can't send a value to the host, so the GPU checks it at every replay.
+        # A CUDA graph can't send a value to the CPU. So add a check that the GPU itself runs each
+        # time the graph is replayed.
         torch_private.assert_on_device(((index >= 0) & (index < images)).all())
     elif index.numel() > 0:
         low, high = torch.stack(index.aminmax()).tolist()
@@ -52,12 +57,13 @@ _check_index.register_vmap(_batched)
 
 
 def checked_index(index: Tensor | ValidIndex, input: Tensor) -> Tensor:
-    """Return the index as int64 on the input's device, and raise if an entry names no image."""
+    """Return the index as int64 on the input's device. Raise if an entry is out of range."""
     if isinstance(index, ValidIndex):
         return index.values
     arguments.require_tensor("index", index)
     arguments.require_dtype("index", index, (torch.int64, torch.int32))
     if input.dim() == 0 or torch_private.is_exporting() or torch_private.get_tracing_state():
-        # An exported graph holds only torch's operators, and index_select checks the entries there.
+        # An exported graph may hold only torch's own operators, so skip stn's check. The graph uses
+        # index_select, which checks the entries itself.
         return index.long()
     return _check_index(index, input.shape[0]).to(input.device)  # type: ignore[no-any-return]

@@ -33,16 +33,16 @@ def empty(
 def copies_into_format_of(
     output: Tensor, tensors: dict[str, Tensor]
 ) -> dict[str, torch.memory_format]:
-    """Map the name of each tensor that is not dense in the output's memory format to that format.
+    """Find the tensors that are not contiguous in the output's memory format.
 
-    The result is suitable as the return value of `Operator.rearrange`.
+    Return a dict from the name of each such tensor to the output's memory format.
     """
     form = memory_format(output.dim(), is_channels_last(output))
     return {name: form for name, t in tensors.items() if not t.is_contiguous(memory_format=form)}
 
 
 def contiguous_copies(**tensors: Tensor) -> dict[str, torch.memory_format]:
-    """Map the name of each non-contiguous tensor to contiguous_format, for `Operator.rearrange`."""
+    """Return a dict from the name of each non-contiguous tensor to `torch.contiguous_format`."""
     return {name: torch.contiguous_format for name, t in tensors.items() if not t.is_contiguous()}
 
 

@@ -184,7 +184,7 @@ class FootprintGrad(_ContiguousOperator, Gradients):
 def _check_blend(
     like: Tensor, images: int, grid: Tensor, footprints: Tensor, size: Sequence[int], spec: Sampling
 ) -> None:
-    """Validate the arguments of a mipmap blend. `like` is a tensor with the output's shape."""
+    """Validate the arguments of `mip_blend` or its gradients. `like` has the output's shape."""
     _check_image(like, size, grid, footprints)
     _check_grid(grid, (images, *like.shape[1:2]), size, spec)
     batch = grid.shape[0] if images == 1 else images
@@ -251,7 +251,7 @@ class MipBlend(_ContiguousOperator):
 
 @final
 class MipBlendGrads(_ContiguousOperator, Gradients):
-    """The gradients of a mipmap blend with respect to `plain`, `grid` and `footprints`.
+    """The gradients of `mip_blend` with respect to its inputs `plain`, `grid` and `footprints`.
 
     Each gradient has the output's batch size and spatial size, even if its input was broadcast.
     """
@@ -290,7 +290,7 @@ class MipBlendGrads(_ContiguousOperator, Gradients):
 
 @final
 class MipScatter(_ContiguousOperator, Gradients):
-    """The gradient of a mipmap blend with respect to the mipmap's levels."""
+    """The gradient of `mip_blend` with respect to its input `levels`, the downscaled images."""
 
     name = kernel = "mip_scatter"
     schema = f"(Tensor grad, Tensor grid, Tensor footprints, bool shared, {_SAMPLING}) -> Tensor"

@@ -55,7 +55,7 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def is_plain_eager(tensor: Tensor) -> bool:
-    """Return whether this is a plain tensor in eager mode, so Python may branch on its values."""
+    """Return whether this is a plain tensor, and torch is neither compiling nor tracing."""
     return not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and _is_plain(tensor)
 
 
@@ -65,7 +65,7 @@ class _Plan(NamedTuple):
     outputs: list[Tensor]  # empty tensors with the outputs' shapes, strides and dtypes
     program: Program | None = None  # None means that the reference implementation runs
     native: bool = False  # whether the C++ extension may run the program
-    # if set, the plan expires when this returns False
+    # If this is set, the decision must be made again as soon as the function returns False.
     valid_while: Callable[[], bool] | None = None
 
 
@@ -108,8 +108,8 @@ class Operator(ABC):
     def describe(self, output: Tensor, *args: Any) -> ctypes.Structure:
         """Return the kernel's parameter struct.
 
-        `output` is the first output. The inputs already have the layouts that `rearrange`
-        requested.
+        `output` is the first output. Any input that `rearrange` listed has already been copied to
+        the memory format that the kernel needs.
         """
 
     @abstractmethod
@@ -174,8 +174,9 @@ class Operator(ABC):
             if torch_private.is_transformed():
                 return self.tracked(*args)
             if self._needs_gradient(args):
-                # A tensor subclass wraps the result in a view. If that view were created inside the
-                # autograd.Function, torch would forbid modifying the result in place.
+                # A tensor subclass wraps the result in a view. torch forbids in-place changes to a
+                # view that was created inside an autograd.Function. So subclasses use the
+                # registered operator, where the view is created outside that function.
                 return self.registered(*args) if has_subclass else self.tracked(*args)
             outputs = self._natively(args)
             return self.untracked(*args) if outputs is None else outputs
@@ -244,7 +245,11 @@ class Operator(ABC):
             return self.registered(*args)
 
     def _run(self, *args: Any) -> Any:
-        """Run the operator on plain tensors without autograd, using a cached plan if possible."""
+        """Run the operator on plain tensors without autograd.
+
+        The validation and the kernel's parameters are cached for calls with the same layouts and
+        options.
+        """
         extension = _calls.extension
         if extension is not None and (outputs := extension.run_kernels(self, args)) is not None:
             return outputs
@@ -277,15 +282,18 @@ class Operator(ABC):
     def _run_while(self, is_valid: Callable[[], bool], run: Callable[..., Any], *args: Any) -> Any:
         if is_valid():
             return run(*args)
-        # The plan has expired. This also clears the C++ extension's plans, which say to leave this
-        # call to Python.
+        # The cached decision on how to run this call has expired, so clear the cache. This also
+        # clears the C++ extension's cache, which still says that this call must run in Python.
         _select.forget_plans()
         return self._run(*args)
 
     # Methods that plan a call.
 
     def record(self, args: Sequence[Any], tracked: bool) -> Record | None:
-        """Describe a call's plan for the C++ extension, or return None if it needs Python."""
+        """Return a dict that tells the C++ extension how to run a call, or None if it needs Python.
+
+        If `tracked` is true, the dict also describes the backward pass.
+        """
         with torch.no_grad():
             # Detaching gives each input its own id(), even if one tensor was passed twice.
             inputs = [tensor.detach() for tensor in args[: self.count]]
@@ -335,7 +343,11 @@ class Operator(ABC):
     def program(
         self, args: Sequence[Any], outputs: Sequence[Tensor], backend: Backend
     ) -> tuple[Program, Launches | None]:
-        """Build the program for a call. The arguments must be valid, and no tensor may be empty."""
+        """Return the allocations and kernel launches of a call, as a `Program`.
+
+        On a GPU, the second result says which compiled kernels the program uses. The arguments must
+        be valid, and no tensor may be empty.
+        """
         inputs = list(args[: self.count])
         program = Program(inputs, outputs)
         buffers = [*program.inputs, *program.outputs]
@@ -360,7 +372,10 @@ class Gradients(Operator):
 
 
 def _reference_runner(op: Operator, examples: Sequence[Tensor]) -> Callable[..., Any]:
-    """Return a function that runs the reference implementation with the kernel's output layouts."""
+    """Return a function that runs the operator's reference implementation.
+
+    The function's outputs have the same shapes, strides and dtypes as `examples`.
+    """
     layouts = [(t.shape, t.stride(), t.dtype) for t in examples]
     device, single = examples[0].device, len(examples) == 1
 

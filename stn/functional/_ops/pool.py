@@ -91,8 +91,8 @@ def _pooled_shape(shape: Sequence[int], windows: Windows) -> list[int]:
 def _describe(unpooled: Tensor, written: Tensor, windows: Windows, **fields: int) -> PoolParams:
     """Build the parameters of a pooling kernel.
 
-    `unpooled` is the pool's input or the input's gradient. `written` is the tensor that the kernel
-    writes, and all other tensors must have its memory format.
+    `unpooled` has the size before pooling: it is the input, or the input's gradient. `written` is
+    the kernel's output. All other tensors must have the same memory format as `written`.
     """
     (batch, channels), size = unpooled.shape[:2], unpooled.shape[2:]
     regular = [(0, 1, 0, 1)] * len(size) if windows.output_size else windows.axes()

@@ -1,7 +1,8 @@
-"""The sampler's operators with an index, which says which image each grid or matrix reads.
+"""The operators of `warp` and `grid_sample` with an `index` argument.
 
-Many output regions can then read the same image without a copy of it. The kernels are those of
-`sample.py`. They clamp each entry to a valid image, and `index.py` rejects invalid ones beforehand.
+The index says which image each grid or matrix reads. Many output regions can then read the same
+image without a copy of it. The kernels are the same as in `sample.py`. They clamp each index entry
+to the valid range, but `index.py` has already rejected any entry outside that range.
 """
 
 from __future__ import annotations
@@ -51,8 +52,8 @@ def _check_grad(
 
 
 def _gathered(input: Tensor, index: Tensor) -> Tensor:
-    """Return a copy of each region's image."""
-    # torch has no index_select for wide unsigned integers, so their bits are selected instead.
+    """Return `input[index]`: a copy of the image that each entry of `index` selects."""
+    # torch has no index_select for uint16, uint32 or uint64, so view them as signed integers.
     signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
     if input.dtype in signed:
         return input.view(signed[input.dtype]).index_select(0, index).view(input.dtype)
@@ -68,13 +69,20 @@ def _merge_mapped(size: int, dims: Sequence[int | None], tensors: Sequence[Tenso
 
 
 def _into_merged(index: Tensor, size: int, images: int) -> Tensor:
-    """Convert a merged index so that it points into `size` merged batches of `images` each."""
+    """Adjust an image index for vmap, which joins `size` batches of images into one batch.
+
+    Each batch has `images` images, so the entries that belong to batch k are increased by `k *
+    images`.
+    """
     starts = images * torch.arange(size, device=index.device)
     return (index.unflatten(0, (size, -1)) + starts[:, None]).flatten()
 
 
 def _merge_images(size: int, dim: int | None, input: Tensor, index: Tensor) -> list[Tensor]:
-    """Return the images and the merged index under vmap. Unmapped images are not copied."""
+    """Merge vmap's dimension `dim` into the images' batch, and adjust `index` to match.
+
+    If `dim` is None, all mapped calls share the images, and both tensors are returned unchanged.
+    """
     if dim is None:
         return [input, index]
     input = input.movedim(dim, 0)

@@ -26,8 +26,9 @@ def _describe(axes: list[PadAxis], dense: Tensor, **fields: Any) -> RemapParams:
     Adjacent axes that can be copied as one block are merged.
     """
     joined: list[PadAxis] = []
-    # An axis of size 1 has the same stride as its neighbor, but may be longer in a gradient with
-    # the same memory format. So break ties between strides by the memory format.
+    # Sort the axes by stride. An axis of size 1 has the same stride as its neighbor, so the order
+    # of those two is ambiguous. The order still matters, because the same axis may be longer in the
+    # padded gradient. So break such ties by the memory format.
     innermost = 1 if is_channels_last(dense) else None
     for dim in sorted(range(dense.dim()), key=lambda d: (dense.stride(d), d != innermost, -d)):
         axis = axes[dim]
@@ -156,7 +157,10 @@ def _constant(value: Number, dtype: torch.dtype) -> list[int]:
 
 @final
 class Fold(Operator):
-    """The gradient of non-constant padding, which sums the gradients of each element's copies."""
+    """The gradient of non-constant padding.
+
+    Such padding copies an input element to several outputs, so their gradients are summed.
+    """
 
     name = kernel = "fold"
     schema = "(Tensor grad, SymInt[] pad, str mode, bool channels_last) -> Tensor"

@@ -16,11 +16,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def replayed(function: Function) -> Function:
     """Let the C++ extension record a function's operator calls and replay them on later calls.
 
-    A call is replayed, without running the function, if its tensor layouts and other arguments
-    match those of an earlier call. The operators that the function calls must therefore depend only
-    on the tensors' layouts, the other arguments, and whether autocast is enabled. The function must
-    not modify a tensor in place. If it creates a tensor other than through an stn operator, it is
-    never replayed and runs every time.
+    A replay runs the recorded operators without running the function's Python code. A call is
+    replayed if its tensor layouts and other arguments match those of an earlier call.
+
+    The function's choice of operators must therefore depend only on the tensors' layouts, the other
+    arguments, and whether autocast is enabled. The function must not modify a tensor in place. If
+    it creates a tensor without an stn operator, it is never replayed and runs every time.
     """
 
     def call(*args: Any, **kwargs: Any) -> Any:

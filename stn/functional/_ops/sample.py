@@ -95,8 +95,8 @@ def _output_shape(shape: Sequence[int], source: Tensor, spec: Sampling) -> list[
 def _is_planar(source: Tensor, spec: Sampling) -> bool:
     """Return whether a grid stores x, y and z in separate planes, like a permuted flow field.
 
-    A grid that must be copied for the kernel counts as not planar, so that the answer is the same
-    for the grid and for its contiguous copy.
+    Some grids are made contiguous before the kernel reads them. The result is False for such a
+    grid, so that it is the same for the grid and for its contiguous copy.
     """
     permuted = spec.kind != "matrix" and source.stride(-1) > 1 and source.stride(-2) == 1
     return permuted and "source" not in required_copies(source, spec)
@@ -331,7 +331,10 @@ class SampleSourceGrad(Operator):
 
 @final
 class SampleGrads(Operator):
-    """The gradients of both the image and the grid, in one pass that locates each point once."""
+    """The gradients of both the image and the grid, computed by one kernel.
+
+    The kernel finds each point's neighboring pixels only once, and uses them for both gradients.
+    """
 
     name = kernel = "sample_grads"
     schema = f"(Tensor grad, Tensor input, Tensor source, {OPTIONS}) -> (Tensor, Tensor)"

@@ -1,10 +1,12 @@
 """Small test calls ("stand-ins") that launch the same CUDA kernel variant as a real call.
 
-A real call is unsuitable for checking a kernel. Its values may hide errors: a spatial transformer
-starts at the identity, and its first gradients are zero. It may also be too large, because the
-reference implementation needs many times the memory of its output. So a stand-in has seeded random
-values and smaller sizes. It is planned for a GPU that is smaller in the same proportion, so that
-the same variant is selected.
+A variant is a kernel compiled for specific dtypes and options. A real call is unsuitable for
+testing it. Its values may hide errors: a spatial transformer starts at the identity, and its first
+gradients are zero. It may also be too large, because the reference implementation needs many times
+the memory of its output. So a stand-in has seeded random values and smaller sizes.
+
+The choice of variant also depends on how much of the GPU a call fills. A stand-in is therefore
+planned as if the GPU were smaller in the same proportion as the tensors.
 
 An operator needs a special case here only if a tensor's shape depends on other sizes (see
 `_shapes`), or if normally distributed values do not suit it (see `_values`). The special cases
@@ -29,8 +31,7 @@ from stn.functional._ops.interface import OperatorLike
 
 _PREFERRED_ELEMENTS = 2**14  # the preferred size of a stand-in's largest tensor
 _MAX_ELEMENTS = 2**22
-# Sizes up to this value are never changed, because they are often compile-time constants of a
-# variant.
+# Sizes up to this value are never shrunk, because kernels are often compiled for such a size.
 _SMALL = 8
 _CEILINGS = [factor * 2**power for power in range(2, 14) for factor in (2, 3)]
 
@@ -38,9 +39,9 @@ _CEILINGS = [factor * 2**power for power in range(2, 14) for factor in (2, 3)]
 class _Extent(NamedTuple):
     """A size that occurs in a call, together with the role of its dimension.
 
-    Sizes with the same value and role are shrunk together, so that they stay equal. The role lets
-    the batch size or the row length (the last spatial axis) change independently of other equal
-    sizes.
+    A test call uses smaller sizes than the real call. Sizes with the same value and role are shrunk
+    together, so that they stay equal. The batch size and the row length (the last spatial axis)
+    have their own roles, so they can change even if another dimension has the same size.
     """
 
     role: str  # "batch", "row" or "other"
@@ -51,7 +52,7 @@ Sizes = dict[_Extent, int]  # maps each large size of the real call to its repla
 
 
 class StandIn(NamedTuple):
-    """A small test call that launches the same kernel variant as a real call."""
+    """A small test call that launches the same compiled CUDA kernel as a real call."""
 
     # Keyed by the names in the operator's schema. The tensors are uninitialized and on the CPU.
     args: dict[str, Any]
@@ -87,7 +88,11 @@ def find(
     real: Launches,
     wanted: Variant,
 ) -> StandIn | None:
-    """Return a small test call that launches the variant `wanted`, or None if none is found."""
+    """Return a small test call that launches the compiled kernel `wanted`, or None if none does.
+
+    `op`, `args`, `outputs` and `real` describe the real call. The search tries smaller sizes for
+    its tensors, and may miss a call that exists.
+    """
     search = _Search(op, args, outputs, real, wanted)
     best = _Attempt(math.inf, {})
     for sizes in search.guesses():
@@ -104,15 +109,17 @@ def find(
 
 
 class _Attempt(NamedTuple):
-    distance: float  # the number of settings that differ from those of the wanted variant
+    # The number of compile-time settings in which the launched kernel differs from the wanted one.
+    distance: float
     sizes: Sizes
     stand_in: StandIn | None = None
 
 
 class _Search:
-    """A search for small tensor sizes at which an operator launches the wanted kernel variant.
+    """A search for small tensor sizes at which an operator launches the compiled kernel `wanted`.
 
-    Planning a call is cheap and compiles nothing, so the search works by trial and error.
+    Finding out which kernel a call would launch is cheap and compiles nothing, so the search works
+    by trial and error.
     """
 
     def __init__(
@@ -133,9 +140,10 @@ class _Search:
         self.numbers = sorted(n for n in found if n.value > (2 if n.role == "batch" else _SMALL))
 
     def guesses(self) -> Iterator[Sizes]:
-        """Yield candidate sizes, made by capping all sizes of the call at a common ceiling.
+        """Yield candidate sizes for a test call, by limiting the real call's sizes to a ceiling.
 
-        The ceiling starts at the preferred test size, and rises until no size exceeds it.
+        The first ceiling gives tensors of up to about `_PREFERRED_ELEMENTS` elements. The ceiling
+        then rises until none of the real sizes exceeds it.
         """
 
         def fits(ceiling: int) -> bool:
@@ -157,7 +165,8 @@ class _Search:
     def two_windows(self) -> Sizes:
         """Return sizes that shrink an adaptive pool to two windows per axis.
 
-        The windows keep their lengths, because the lengths determine the kernel variant.
+        The pooling windows keep their lengths, because the lengths determine which compiled kernel
+        is launched.
         """
         sizes: Sizes = {}
         if counts := self.args.get("output_size"):
@@ -169,7 +178,7 @@ class _Search:
         return sizes
 
     def neighbors(self, sizes: Sizes) -> Iterator[Sizes]:
-        """Return candidates that differ slightly from `sizes`, those that grow it least first.
+        """Return candidates that differ slightly from `sizes`, ordered from least to most growth.
 
         Each candidate changes one size, or changes two sizes while keeping their ratio.
         """
@@ -186,7 +195,10 @@ class _Search:
         return (sizes | change for change in changes)
 
     def trimmed(self, best: _Attempt) -> _Attempt:
-        """Shrink an oversized test call one size at a time, while it launches the same variant."""
+        """Shrink a test call that is too large, without changing which kernel it launches.
+
+        Each of its sizes is reduced in turn, until the call is small enough.
+        """
         for number in self.numbers:
             if best.stand_in and best.stand_in.elements > 4 * _PREFERRED_ELEMENTS:
                 choices = {2, *(_below(number.value, ceiling) for ceiling in _CEILINGS)}
@@ -196,10 +208,10 @@ class _Search:
         return best
 
     def attempt(self, sizes: Sizes) -> _Attempt:
-        """Plan a test call with these sizes, and return the plan closest to the wanted variant.
+        """Build a test call with these sizes, and compare its kernel with the wanted one.
 
-        The call is planned for several fractions of the GPU's capacity, which can affect the
-        variant.
+        The choice of kernel can depend on the size of the GPU. So several simulated GPU sizes are
+        tried, and the closest result is returned.
         """
         best = _Attempt(math.inf, sizes)
         args: dict[str, Any] = self.args | {
@@ -211,7 +223,7 @@ class _Search:
         try:
             args |= {name: _laid_out_like(args[name], shape) for name, shape in shapes.items()}
             outputs = self.op.empty_outputs(list(args.values()))
-        # for example, the input is smaller than a pooling window
+        # The sizes are invalid, for example because the input is smaller than a pooling window.
         except (ValueError, RuntimeError):
             return best
         counts = [tensor.numel() for tensor in outputs]
@@ -230,7 +242,7 @@ class _Search:
                 stand_in = StandIn(args, program, launches.variants, elements)
                 best = _Attempt(distance, sizes, stand_in)
             planned.add(tuple(launches.variants))
-            # Stop at an exact match, or if the GPU's capacity has no effect on the plan.
+            # Stop at an exact match, or if the simulated GPU size has no effect on the kernel.
             if distance == 0 or (factor == 1 and len(planned) == 1):
                 break
         return best
@@ -261,11 +273,15 @@ def _windows(args: dict[str, Any]) -> Windows:
 
 
 def _shapes(args: dict[str, Any], sizes: Sizes) -> dict[str, list[int]]:
-    """Return the shape of each tensor of a test call. The options in `args` are already resized."""
+    """Return the shape of each tensor of a test call, with its sizes replaced as `sizes` says.
+
+    The non-tensor arguments in `args`, such as `image_size`, must already have the new sizes.
+    """
     shapes = {
         name: _resized(t.shape, sizes, True) for name, t in args.items() if isinstance(t, Tensor)
     }
-    if "index" in shapes:  # it has one entry for each grid or matrix
+    # The index has one entry for each grid or matrix.
+    if "index" in shapes:
         shapes["index"] = shapes["source"][:1]
     for name, shape in shapes.items():
         if "input_size" in args:  # the operator is the gradient of a pool
@@ -312,13 +328,14 @@ def _values(name: str, args: dict[str, Any], generator: torch.Generator) -> Tens
         images = args["images"] if "images" in args else args["input"].shape[0]
         return torch.randint(images, shape, generator=generator)
     if not (dtype.is_floating_point or dtype.is_complex):
-        # small enough for a pool's sum to fit in 64 bits
+        # Keep the values small enough for the sum of a pooling window to fit in 64 bits.
         limit = 1 if dtype == torch.bool else 2**40
         return torch.randint(-limit, limit, shape, generator=generator)
     values = noise(*shape)
     if name == "footprints":
         return 4 ** (values + 1)
-    if name == "softness":  # it is added under a square root
+    # This value is added under a square root, so it must not be negative.
+    if name == "softness":
         return values.abs()
     if name == "matrix":  # most displaced voxels should stay inside the image
         return torch.eye(*shape) + 0.05 * values
