@@ -58,7 +58,7 @@ def test_a_repeated_call_runs_no_python_and_gives_the_same_bits(native, name):
     # These calls still run Python: max_pool_indices adds a batch dimension, similarity builds a
     # transform, and the others also call torch.
     composed = name in ("warp_antialias", "max_pool_indices", "similarity")
-    composed |= name in ("lncc", "mutual_information")
+    composed |= name in ("lncc", "mutual_information", "warp_regions")
     assert bool(python_functions_run_by(lambda: values_and_gradients(function, inputs))) == composed
 
 

@@ -24,7 +24,6 @@ class ValidIndex(NamedTuple):
     values: Tensor
 
 
-@torch.library.custom_op("stn::check_index", mutates_args=())
 def _check_index(index: Tensor, images: int) -> Tensor:
     """Return an int64 copy of the index if all its entries are valid.
 
@@ -44,16 +43,20 @@ def _check_index(index: Tensor, images: int) -> Tensor:
     return index.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
 
 
-@_check_index.register_fake
 def _fake(index: Tensor, images: int) -> Tensor:
     return index.new_empty(index.shape, dtype=torch.int64)
 
 
 def _batched(info: Any, dims: tuple[int, None], index: Tensor, images: int) -> tuple[Tensor, int]:
-    return _check_index(index, images), dims[0]
+    return torch.ops.stn.check_index(index, images), dims[0]
 
 
-_check_index.register_vmap(_batched)
+# torch.library.custom_op is shorter, but its first call imports the compiler, which takes seconds.
+_LIBRARY = torch.library.Library("stn", "FRAGMENT")
+_LIBRARY.define("check_index(Tensor index, SymInt images) -> Tensor")
+_LIBRARY.impl("check_index", _check_index, "CompositeExplicitAutograd")
+torch.library.register_fake("stn::check_index", _fake, lib=_LIBRARY)
+torch.library.register_vmap("stn::check_index", _batched, lib=_LIBRARY)
 
 
 def checked_index(index: Tensor | ValidIndex, input: Tensor) -> Tensor:
@@ -66,4 +69,4 @@ def checked_index(index: Tensor | ValidIndex, input: Tensor) -> Tensor:
         # An exported graph may hold only torch's own operators, so skip stn's check. The graph uses
         # index_select, which checks the entries itself.
         return index.long()
-    return _check_index(index, input.shape[0]).to(input.device)  # type: ignore[no-any-return]
+    return torch.ops.stn.check_index(index, input.shape[0]).to(input.device)  # type: ignore[no-any-return]
