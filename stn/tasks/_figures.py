@@ -34,12 +34,14 @@ def _installed_fonts() -> list[tuple[str, frozenset[int]]]:
         with suppress(Exception):  # Matplotlib can't load some fonts, such as color bitmap fonts.
             manager.addfont(path)
     fonts = []
-    # Skip the fonts that would draw wrong glyphs: Last Resort draws a box for every character, and
-    # TeX's fonts use the character codes for other symbols.
-    for family in sorted({font.name for font in manager.ttflist}):
+    # Ask for a weight that each family has, because Matplotlib logs a warning about any other.
+    by_weight = sorted(manager.ttflist, key=lambda font: font.weight in (400, "normal"))
+    for family, weight in sorted({font.name: font.weight for font in by_weight}.items()):
+        # Skip the fonts that would draw wrong glyphs: Last Resort draws a box for every character,
+        # and TeX's fonts use the character codes for other symbols.
         if not re.match(r"Last ?Resort|cm|STIXNonUni", family):
             with suppress(OSError, RuntimeError, ValueError):
-                path = manager.findfont(font_manager.FontProperties(family=[family]))
+                path = manager.findfont(font_manager.FontProperties(family=[family], weight=weight))
                 fonts.append((family, frozenset(ft2font.FT2Font(path).get_charmap())))
     return sorted(fonts, key=lambda font: font[0] != _DEFAULT_FONT)
 

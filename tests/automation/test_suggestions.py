@@ -33,7 +33,7 @@ def test_the_suggestions_are_logged_and_stored(tmp_path, caplog):
 
 def test_a_default_run_learns_and_ends_without_a_warning(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(suggestions, "_MAX_EPOCHS", 40)
-    monkeypatch.setattr(_curves, "_plot_curves", lambda found, _: drawn.update(found))
+    monkeypatch.setattr(_curves, "_plot_curves", lambda found, *_: drawn.update(found))
     drawn = {}
     caplog.set_level(logging.INFO, "stn")
     root = inspection.write_set(tmp_path / "set", inspection.spot_left_or_right)

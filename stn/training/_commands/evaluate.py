@@ -32,7 +32,7 @@ from stn.training._run.summary import (
     write_summary,
 )
 from stn.training.prepare import to_channels_last
-from stn.training.watch import save_warps
+from stn.training.watch._warps import save_preview
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ def evaluate(config: Mapping[str, Any]) -> dict[str, Any]:
         with outputs.writing(folder) as scratch:
             summary |= task.report(collector.results, scratch) or {}
             if any(isinstance(layer, SpatialTransformer) for layer in model.modules()):
-                save_warps(model, data.preview(16, split)[0], scratch / _WARPS)
+                save_preview(model, data.preview(16, split)[0], scratch / _WARPS)
             summary["output_dir"] = str(folder.resolve())
             write_summary(scratch, summary)
         log.info("The report is in %s", folder)

@@ -14,55 +14,21 @@ from torch import Tensor, nn
 from stn._base.files import atomic_write
 from stn.nn import SpatialTransformer
 from stn.training.watch._drawing import draw_inputs, draw_warps
+from stn.training.watch._files import save_image
 from stn.training.watch._probe import Inputs, fetch, warn_if_write_fails
 
-_SAMPLES = 16
 # The steps at which animation frames are saved. They get further apart, because the model changes
 # more slowly later on. They don't depend on the run's length, so a resumed or extended run
 # continues the same series.
 _FRAME_STEPS = frozenset(round(10 * 1.6**index) for index in range(45))
 
 
-def save_warps(model: nn.Module, inputs: Tensor, path: str | os.PathLike[str]) -> None:
-    """Draw up to 16 inputs with the sampled regions outlined, next to the transformers' outputs.
-
-    Args:
-        model: Any module that contains a `SpatialTransformer`.
-        inputs: A batch for the model: images `(N, C, H, W)`, or volumes `(N, C, D, H, W)`. Volumes
-            are shown as a maximum projection along D.
-        path: The image file to write, such as "warps.png".
-
-    Raises:
-        ValueError: If `inputs` is not such a batch, if the model has no spatial transformer, or if
-            `path` doesn't have the suffix of an image format.
-
-    Examples:
-        >>> import tempfile
-        >>> import torch
-        >>> import stn.models
-        >>> from stn.training.watch import save_warps
-        >>> model, images = stn.models.create("st_cnn"), torch.zeros(4, 1, 28, 28)
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     save_warps(model, images, f"{folder}/warps.png")
-    """
-    if inputs.dim() not in (4, 5) or not len(inputs):
-        raise ValueError(f"inputs must be a batch of images or volumes, got {tuple(inputs.shape)}")
-    if not any(isinstance(module, SpatialTransformer) for module in model.modules()):
-        raise ValueError(f"{type(model).__name__} holds no stn.nn.SpatialTransformer to draw")
-    _save(draw_warps(model, inputs[:_SAMPLES]), Path(path))
+def save_preview(model: nn.Module, inputs: Tensor, path: Path) -> None:
+    save_image(draw_warps(model, inputs), path)
 
 
 def save_inputs(inputs: Tensor, path: Path) -> None:
-    _save(draw_inputs(inputs), path)
-
-
-def _save(image: Image.Image, path: Path, **options: Any) -> None:
-    kind = Image.registered_extensions().get(path.suffix.lower())
-    if kind is None:
-        raise ValueError(f"path must end in an image suffix, such as .png, got {str(path)!r}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(path) as temporary:
-        image.save(temporary, kind, **options)
+    save_image(draw_inputs(inputs), path)
 
 
 class WarpPictures(L.Callback):
@@ -113,11 +79,11 @@ class WarpPictures(L.Callback):
         """Draw `warps.png` again with the tested weights, which are the ones that will be used."""
         if trainer.is_global_zero:
             with warn_if_write_fails("warps.png"):
-                _save(self._draw(), self._folder / "warps.png")
+                save_image(self._draw(), self._folder / "warps.png")
 
     def _draw(self) -> Image.Image:
         self._inputs = fetch(self._inputs)
-        return draw_warps(self._model, self._inputs[:_SAMPLES])
+        return draw_warps(self._model, self._inputs)
 
     def _save_frame(self, trainer: L.Trainer) -> None:
         step = trainer.global_step
@@ -144,4 +110,4 @@ class WarpPictures(L.Callback):
         if frames:
             durations = [250] * (len(frames) - 1) + [2000]
             options = {"append_images": frames[1:], "duration": durations, "optimize": False}
-            _save(frames[0], self._folder / "warps.gif", save_all=True, loop=0, **options)
+            save_image(frames[0], self._folder / "warps.gif", save_all=True, loop=0, **options)

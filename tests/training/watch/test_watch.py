@@ -97,11 +97,15 @@ def test_a_watched_run_leaves_its_files_and_the_same_weights(tmp_path):
     assert "transformer/outside" in (folder / "metrics.csv").read_text()
 
 
+def preview(model, inputs, folder):
+    WarpPictures(model, inputs, folder).on_test_end(fake_trainer(), None)
+    with Image.open(folder / "warps.png") as image:
+        return np.asarray(image).astype(int)
+
+
 def test_the_outline_is_where_the_transformer_looks(tmp_path):
     top_right = fixed("attention", [0.5, -0.5, math.log(0.5)])
-    save_warps(top_right, torch.zeros(1, 1, 28, 28), tmp_path / "warps.png")
-    with Image.open(tmp_path / "warps.png") as image:
-        tile = np.asarray(image)[10:94, 10:94]
+    tile = preview(top_right, torch.zeros(1, 1, 28, 28), tmp_path)[10:94, 10:94]
     rows, columns = np.nonzero((tile == ORANGE).all(-1))
     assert (rows.min(), rows.max(), columns.min(), columns.max()) == (0, 41, 41, 83)
 
@@ -146,7 +150,8 @@ def test_each_collapse_is_drawn_and_reported_once(transform, parameters, message
     inputs = torch.zeros(2, 1, 20, 20)
     inputs[..., 6:13, 6:13] = torch.rand(7, 7)
     model = fixed(transform, parameters)
-    save_warps(model, inputs, tmp_path / "warps.png")
+    save_warps(model, inputs, tmp_path / "figure.png")
+    preview(model, inputs, tmp_path)
     callback = TransformerStatistics(model, inputs)
     with pytest.warns(CollapseWarning, match=message) as caught:
         for _ in range(2):
@@ -204,8 +209,7 @@ def test_a_transformer_that_does_nothing_is_named(weight, bias, symptom):
 
 def test_feature_maps_are_drawn_in_color_and_heat_maps_get_a_panel(tmp_path):
     def draw(localizer, images):
-        save_warps(SpatialTransformer(localizer), images, tmp_path / "warps.png")
-        return np.array(Image.open(tmp_path / "warps.png")).astype(int)
+        return preview(SpatialTransformer(localizer), images, tmp_path)
 
     maps = torch.zeros(1, 16, 12, 12)
     maps[0, 5, :6], maps[0, 9, :, :4] = 30, 20  # the first channels are empty
