@@ -35,7 +35,7 @@ def _installed_fonts() -> list[tuple[str, frozenset[int]]]:
             manager.addfont(path)
     fonts = []
     # Ask for a weight that each family has, because Matplotlib logs a warning about any other.
-    by_weight = sorted(manager.ttflist, key=lambda font: font.weight in (400, "normal"))
+    by_weight = sorted(manager.ttflist, key=lambda f: (f.style == "normal", f.weight == 400))
     for family, weight in sorted({font.name: font.weight for font in by_weight}.items()):
         # Skip the fonts that would draw wrong glyphs: Last Resort draws a box for every character,
         # and TeX's fonts use the character codes for other symbols.

@@ -127,7 +127,7 @@ def _plot_curves(curves: _Curves, path: Path, note: str) -> None:
     notes = textwrap.wrap(note, 55 if n_columns == 1 else 120)
     # The lengths are in inches. A single panel fills one column of a page, and more fill its width.
     width, height = 3.3 if n_columns == 1 else 6.9, _ROW_HEIGHT * n_rows + 0.16 * len(notes)
-    figure = Figure(figsize=(width, height), layout="none")
+    figure = Figure(figsize=(width, height), layout="none")  # type: ignore[arg-type]
     if notes:
         figure.text(0.1 / width, 1 - 0.06 / height, "\n".join(notes), va="top", fontsize=8)
     ordered = sorted(curves, key=lambda name: (name != "loss", "" in curves[name]))

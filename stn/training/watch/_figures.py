@@ -192,7 +192,7 @@ def _check_arguments(
     if size is not None:
         if not isinstance(size, Sequence) or len(size) != 2:
             raise ValueError(f"size must be (width, height) or (width, None), got {size!r}")
-        for side in size[:1] if size[1] is None else size:
+        for side in [size[0]] if size[1] is None else [size[0], size[1]]:
             # A size in pixels would need gigabytes of memory.
             if check_number("each side in size", side, positive=True) > 100:
                 raise ValueError(f"size is in inches, and at most 100 on each side, got {size!r}")

@@ -62,7 +62,7 @@ def arrange(
     group, gaps = extents.max(0), np.full(2, _GROUP_GAP)
     group[along] = extents[:, along].sum()
     gaps[along] += _TILE_GAP * (len(strip) - 1)
-    heading_style = text_style("") | {"fontsize": _FONT_SIZE}
+    heading_style: dict[str, Any] = text_style("") | {"fontsize": _FONT_SIZE}
     margin = max((_text_width(text, heading_style) + _GROUP_GAP for text in headings), default=0)
     natural_width = margin + (columns or count) * (0.8 * group[0] + gaps[0])
     width, height = size or (min(natural_width, _PAGE_WIDTH), None)
@@ -93,7 +93,7 @@ def arrange(
     filled = side * group + gaps - _GROUP_GAP
     height = height or rows * (above + filled[1] + _GROUP_GAP)
     cell = np.array([(width - margin) / columns, height / rows])
-    figure = Figure(figsize=(width, height), layout="none")
+    figure = Figure(figsize=(width, height), layout="none")  # type: ignore[arg-type]
 
     for index, ((label, points), style) in enumerate(zip(wrapped, styles, strict=True)):
         row, column = divmod(index, columns)
