@@ -12,11 +12,10 @@ Form = Literal["sform", "qform"] | None
 class RegisterKeys(Keys):
     """example: stn register fixed=a.nii.gz moving=b.nii.gz output_dir=out
 
-    Aligns the moving scan or image to the fixed one. Writes the warped scan, the
-    transform in the format of ITK and ANTs, summary.json and before_after.png.
-    The exit code is 1 if the registration has probably failed.
+    Aligns the moving scan to the fixed one. Writes the result, an ITK transform,
+    summary.json and before_after.png. Exits with 1 if it has probably failed.
 
-      fixed=          the reference: a NIfTI file, an image or a .npy array
+      fixed=          the reference: a scan, a DICOM folder, an image or an array
       moving=         the scan or image to align to the reference
       output_dir=     the folder for the results
       transform=      rigid, similarity, affine or deformable (default: deformable)
@@ -26,6 +25,7 @@ class RegisterKeys(Keys):
       fixed_labels=   a label map of the fixed scan; with both, Dice is reported
       fixed_mask=     use the fixed scan only where this mask is nonzero
       moving_mask=    use the moving scan only where this mask is nonzero
+      fill=           the value outside the moving scan (default: its background)
       start=          an initial alignment: an earlier output_dir, or ITK files
       checkpoint=     predict the deformation with this run of task=registration
       refine=true     optimize the checkpoint's prediction further
@@ -48,6 +48,7 @@ class RegisterKeys(Keys):
     moving_labels: UserPath | None = None
     fixed_mask: UserPath | None = None
     moving_mask: UserPath | None = None
+    fill: float | None = None
     start: Files | None = None
     checkpoint: str | None = None
     refine: bool = False
@@ -62,18 +63,20 @@ class ApplyKeys(Keys):
 
     Applies a saved alignment to a scan, an image, a label map or points. The input
     is transformed from the moving scan's coordinates to the fixed scan's. A scan
-    keeps its data type and intensity scaling.
+    keeps its data type and intensity scaling. Exits with 1 if the registration
+    had probably failed.
 
       alignment=      the output_dir of `stn register`, or ANTs transform files in
                       the order that ANTs uses: 1Warp.nii.gz,0GenericAffine.mat
-      input=          a NIfTI file, an image, a .npy array, or a CSV file of points
+      input=          a scan, an image, a .npy array, or a CSV or .fcsv file of points
                       with columns x, y[, z] in RAS millimeters or in pixels
       output=         the file to write
-      labels=true     the input is a label map: use nearest-neighbor interpolation
+      labels=true     the input is a label map: use nearest-neighbor interpolation;
+                      needed, as true or false, if the input looks like one
       inverse=true    transform from the fixed scan to the moving scan instead
       fixed=          the scan that defines the output grid; ANTs files may need it
       moving=         the scan that defines the output grid when inverse=true
-      fill=           the value for positions outside the input (default: 0)
+      fill=           the value outside the input (default: its background)
       lps=true        the points are in LPS millimeters, as in ANTs, instead of RAS
       form=           sform or qform: which to use if a NIfTI header's two disagree
       encoding=       the text encoding of the CSV file (default: utf-8)
@@ -85,11 +88,11 @@ class ApplyKeys(Keys):
     alignment: Files
     input: UserPath
     output: UserPath
-    labels: bool = False
+    labels: bool | None = None
     inverse: bool = False
     fixed: UserPath | None = None
     moving: UserPath | None = None
-    fill: float = 0.0
+    fill: float | None = None
     lps: bool = False
     form: Form = None
     encoding: str = "utf-8"

@@ -1,21 +1,35 @@
 """Applying an alignment to a CSV file of points, keeping the file's other columns."""
 
+import itertools
+import logging
+import math
 import re
-from decimal import Decimal
+from collections import UserString
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from stn._base.errors import InputError
-from stn._base.files import read_text, write_table
+from stn._base.files import atomic_write, read_text, write_rows
 from stn.data.columns import Cells
 from stn.data.csv_rows import TOP_ROWS, Row, split_rows
 from stn.data.names import plain_heading
 from stn.registration import Alignment
+from stn.registration._grid import VoxelGrid, apply_matrix, identity
+from stn.registration._itk import to_itk
+from stn.registration._storage import MILLIMETERS, is_calibrated
 
-SUFFIXES = (".csv", ".tsv", ".txt")
+log = logging.getLogger(__name__)
+
+SUFFIXES = (".csv", ".tsv", ".txt", ".fcsv")
 _AXIS_NAMES = ("xyz", "ras", "lps")  # 3D Slicer names its columns r, a, s or l, p, s.
+_INDEX_UNITS = ("px", "pix", "pixel", "pixels", "vox", "voxel", "voxels", "index")
+_COORDINATE = re.compile(f"([xyzraslp])({'|'.join([*_INDEX_UNITS, *MILLIMETERS])})?")
+_COMMENT_MARK = re.compile(r"^#\s*(columns\s*=\s*)?")
+# A point is far outside a scan if it misses the scan by more than this fraction of the scan's size.
+_MARGIN = 0.1
 
 
 class _Table(NamedTuple):
@@ -31,29 +45,102 @@ def transform_table(
     """Transform the points in `source` from the moving to the fixed world, and write `target`."""
     text = read_text(source, encoding, "encoding")
     table = _read(source, text, alignment.ndim)
-    if not lps and table.axes != "lps" and re.search(r"CoordinateSystem *= *(LPS|1)", text):
-        raise InputError(f"{source} says that its points are in LPS, so add lps=true")
-    if lps and table.axes == "ras":
-        raise InputError(
-            f"{source} has the columns r, a, s, so its points are in RAS; remove lps=true"
-        )
+    lps = _is_lps(source, text, table, lps)
     cells = Cells([tuple(row[column] for column in table.columns) for _, row in table.rows])
-    points = cells.numbers(lambda index: f"{source}, line {table.rows[index][0]}")
-    signs = np.array([-1, -1, 1][: alignment.ndim]) if lps or table.axes == "lps" else 1
-    transformed = alignment.to_fixed(points * signs).numpy() * signs
-    rows = [[_unchanged_cell(cell) for cell in row] for _, row in table.rows]
-    for row, point in zip(rows, transformed.tolist(), strict=True):
-        for column, value in zip(table.columns, point, strict=True):
-            row[column] = "" if np.isnan(value) else round(value, 8) + 0.0
-    write_table(target, [table.heading, *rows])
+    given = torch.from_numpy(cells.numbers(lambda index: f"{source}, line {table.rows[index][0]}"))
+    fixed, moving = alignment._grids["fixed"], alignment._grids["moving"]
+    points = apply_matrix(_to_world(source, table, moving or fixed, lps), given)
+    if moving:
+        _check_near(source, points, moving)
+    mapped = alignment.to_fixed(points)
+    if fixed and not moving:
+        _check_near(source, mapped, fixed)
+    results = apply_matrix(_to_world(source, table, fixed or moving, lps).inverse(), mapped)
+    heading, rows = table.heading, [list(map(_unchanged, row)) for _, row in table.rows]
+    for row, point in zip(rows, results, strict=True):
+        for column, value in zip(table.columns, point.tolist(), strict=True):
+            row[column] = "" if math.isnan(value) else round(value, 8) + 0.0
+    is_inexact = alignment.inverse()._inverse_errors(points, mapped) > 0
+    is_slicer = target.suffix.lower() == ".fcsv"
+    if is_inexact.any():
+        if is_slicer:
+            raise InputError(
+                "some points have no exact match, and a .fcsv file has no column to mark them in; "
+                "write a .csv file instead"
+            )
+        heading = [*heading, "inexact"]
+        rows = [[*row, int(flag)] for row, flag in zip(rows, is_inexact.tolist(), strict=True)]
+        log.warning("Warning: the points with no exact match have a 1 in the column 'inexact'")
+    with atomic_write(target) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        if is_slicer:  # The comments at the top name the columns and the coordinate system.
+            comments = itertools.takewhile(lambda line: line[:1] == "#", text.splitlines())
+            file.writelines(f"{line}\r\n" for line in comments)
+        write_rows(file, rows if is_slicer else [list(map(_unchanged, heading)), *rows])
 
 
-def _unchanged_cell(cell: str) -> object:
-    """Return the cell, as a Decimal if it is a negative number.
+def _is_lps(path: Path, text: str, table: _Table, lps: bool) -> bool:
+    """Return whether the points are in ITK's coordinates, checking `lps` against the file."""
+    found = re.search(r"CoordinateSystem *= *(\w+)", text)
+    stated = found and {"0": "RAS", "1": "LPS", "2": "IJK"}.get(found[1], found[1])
+    if stated == "IJK":
+        raise InputError(f"{path} holds voxel indices; save its points in RAS or LPS millimeters")
+    if lps and (table.axes == "ras" or stated == "RAS"):
+        raise InputError(f"{path} says that its points are in RAS; remove lps=true")
+    if table.axes == "lps" or (stated == "LPS" and path.suffix.lower() == ".fcsv"):
+        log.info("The points in %s are in LPS, and so are the results", path)
+        return True
+    if stated == "LPS" and not lps:
+        raise InputError(f"{path} says that its points are in LPS, so add lps=true")
+    return lps
 
-    `write_table` would escape a string that starts with "-", taking it for a spreadsheet formula.
-    """
-    return Decimal(cell) if re.fullmatch(r"-\d+(\.\d+)?([eE][-+]?\d{1,3})?", cell) else cell
+
+def _to_world(path: Path, table: _Table, grid: VoxelGrid | None, lps: bool) -> Tensor:
+    """Return the matrix from the table's coordinates, in their units, to the world of `grid`."""
+    ndim = len(table.columns)
+    grid = grid or VoxelGrid((1,) * ndim, identity(ndim))
+    is_image, scale = grid.world == "pixels", identity(ndim)
+    units = [_name_and_unit(table.heading[column])[1] for column in table.columns]
+    for axis, unit in enumerate(units):
+        name = table.heading[table.columns[axis]]
+        if unit in _INDEX_UNITS and not is_image:
+            raise InputError(
+                f"{path}: the column {name!r} holds pixel indices, but the alignment is in "
+                "millimeters; convert the points with the scan's affine matrix, or, if ITK files "
+                "refer to an image, pass that image as fixed="
+            )
+        if unit in MILLIMETERS and is_image and not is_calibrated(grid):
+            raise InputError(
+                f"{path}: the column {name!r} is in {unit}, but the images have no OME or ImageJ "
+                "pixel size; give the points in pixels"
+            )
+        if unit:
+            scale[axis, axis] = MILLIMETERS.get(unit) or grid.spacing[-1 - axis]
+    # On an image, ITK's coordinates differ from ours only in their unit, which a heading overrides.
+    return to_itk(grid).inverse() @ scale if lps and not (is_image and any(units)) else scale
+
+
+def _check_near(path: Path, points: Tensor, grid: VoxelGrid) -> None:
+    """Refuse points that all lie far outside a scan, because their coordinates are misread."""
+    normalized = apply_matrix(grid.normalized_to_world.inverse(), points).flip(-1)
+    in_plane = [axis for axis in range(grid.ndim) if axis != grid.slice_axis]
+    distances = normalized[normalized.isfinite().all(-1)][:, in_plane].abs().amax(-1)
+    if len(distances) and distances.min() > 1 + 2 * _MARGIN:
+        if grid.world != "pixels":
+            expected = "RAS millimeters, or LPS millimeters with lps=true, and not voxel indices"
+        elif is_calibrated(grid):
+            expected = "millimeters, unless the columns have names such as x_px or x_um"
+        else:
+            expected = "pixel indices, or ITK's coordinates with lps=true"
+        raise InputError(
+            f"all the points in {path} lie far outside the scan ({grid}); they must be in "
+            f"{expected}; for points of the fixed scan, use inverse=true"
+        )
+
+
+def _unchanged(cell: str) -> object:
+    """Return the cell, protected from being escaped as a spreadsheet formula if it is a number."""
+    is_number = re.fullmatch(r"[-+]([\d.,' ]*\d\.?([eE][-+]?\d+)? ?%?|[iI]nf)", cell)
+    return UserString(cell) if is_number else cell
 
 
 def _read(path: Path, text: str, ndim: int) -> _Table:
@@ -67,13 +154,33 @@ def _read(path: Path, text: str, ndim: int) -> _Table:
     )
     if table := _table_with_heading(path, rows, ndim):
         return table
+    rows = [(line, row) for line, row in rows if not row[0].startswith("#")]
     if rows and all(is_point(row) for _, row in rows):
         return _Table(list("xyz"[:ndim]), "xyz", list(range(ndim)), rows)
     raise InputError(f"{path}: expected columns named {', '.join('xyz'[:ndim])}")
 
 
+def _name_and_unit(cell: str) -> tuple[str, str | None]:
+    """Split a heading such as "X (mm)" into its axis and its unit. Other headings give no axis."""
+    found = _COORDINATE.fullmatch(plain_heading(_COMMENT_MARK.sub("", cell)))
+    return (found[1], found[2]) if found else ("", None)
+
+
 def _names(heading: list[str]) -> list[str]:
-    return [re.sub("(mm|px|pixels)$", "", plain_heading(cell)) for cell in heading]
+    return [_name_and_unit(cell)[0] for cell in heading]
+
+
+def _uncommented(heading: list[str], width: int) -> list[str]:
+    """Remove the comment mark that numpy and 3D Slicer put before a header row.
+
+    `width` is the length of the first row of points. numpy's header may have another separator.
+    """
+    if not heading[0].startswith("#") or (heading[0] == "#" and len(heading) == width):
+        return heading
+    words = re.split(r"[\s,;]+", _COMMENT_MARK.sub("", " ".join(heading)).strip())
+    if len(heading) != width and len(words) == width:
+        return words
+    return [_COMMENT_MARK.sub("", heading[0]) or "#", *heading[1:]]
 
 
 def _axis_names(heading: list[str], ndim: int) -> str | None:
@@ -87,6 +194,10 @@ def _is_number(cell: str) -> bool:
 
 def _table_with_heading(path: Path, rows: list[Row], ndim: int) -> _Table | None:
     for index, (_, heading) in enumerate(rows[:TOP_ROWS]):
+        following = next((row for _, row in rows[index + 1 :] if row[0][:1] != "#"), heading)
+        heading = _uncommented(heading, len(following))
+        if path.suffix.lower() == ".fcsv":  # 3D Slicer writes more cells than it names.
+            heading += [""] * (len(following) - len(heading))
         names, axes = _names(heading), _axis_names(heading, ndim)
         if axes is None:
             continue

@@ -1,6 +1,5 @@
 """The `stn register` command, which aligns two scans and writes the results to a folder."""
 
-import dataclasses
 import importlib.util
 import json
 import logging
@@ -18,16 +17,15 @@ from stn._base.errors import InputError, first_line
 from stn._base.files import write_text
 from stn._base.outputs import Outputs, files_in
 from stn.cli._keys import RegisterKeys
-from stn.registration import Alignment, Scan, _alignment, _files, _measures
+from stn.registration import Alignment, Scan, _alignment, _files, _measures, _values
 from stn.registration._loading import files_of
-from stn.registration._overlay import draw_overlay
-from stn.registration._planes import identity_steps
-from stn.registration._scan import in_world_of
+from stn.registration._sampling import check_fill
+from stn.registration._scan import in_one_world
 
 log = logging.getLogger(__name__)
 
 _SUMMARY, _FIGURE = "summary.json", "before_after.png"
-_SUFFIXES = (".nii.gz", ".png", ".tif", ".npy")
+_SUFFIXES = (".nii.gz", ".png", ".tif", ".npy", ".nrrd")
 _INPUTS = ("fixed", "moving", "fixed_labels", "moving_labels", "fixed_mask", "moving_mask")
 
 
@@ -50,11 +48,8 @@ def register(keys: RegisterKeys) -> int:
             name: registration.read_scan(path, labels="_" in name, form=keys.form)
             for name, path in paths.items()
         }
-        for side in ("fixed", "moving"):
-            if (name := f"{side}_labels") in scans:
-                scans[name] = in_world_of(scans[side]._grid, scans[name], name, side)
-                # Validate the label map now, so that a wrong file fails before the slow fit.
-                _measures.label_numbers(name, scans[name])
+        scans["fixed"], scans["moving"] = in_one_world(scans["fixed"], scans["moving"])
+        _check_before_fit(keys, scans)
         started = time.perf_counter()
         alignment = _run_registration(keys, scans)
         seconds = time.perf_counter() - started
@@ -62,7 +57,7 @@ def register(keys: RegisterKeys) -> int:
         summary = {
             **{name: str(path) for name, path in paths.items()},
             "seconds": round(seconds, 3),
-            **_write_results(scratch, alignment, scans),
+            **_write_results(scratch, alignment, scans, keys.fill),
             "smoothness": keys.smoothness,
             "checkpoint": keys.checkpoint,
             "version": stn.__version__,
@@ -84,12 +79,22 @@ def _inputs(keys: RegisterKeys, scans: Iterable[Path]) -> list[Path]:
     return inputs
 
 
+def _check_before_fit(keys: RegisterKeys, scans: dict[str, Scan]) -> None:
+    """Check the inputs that are used only after the slow fit, so that a mistake is found early."""
+    check_fill(keys.fill, scans["moving"])
+    for name, scan in scans.items():
+        if name.endswith("_labels"):
+            _measures.checked_labels(name, scan, scans[name.removesuffix("_labels")]._grid)
+        if name.endswith("_mask") or (name.endswith("_labels") and keys.fixed_labels):
+            _values.check_background(name, scan.values, scan.ndim, scan._storage)
+
+
 def _run_registration(keys: RegisterKeys, scans: dict[str, Scan]) -> Alignment:
     fixed = scans["fixed"]
     try:
-        fixed = Scan._from_parts(
-            fixed.values.to(torch.device(keys.device)), fixed._grid, fixed._storage
-        )
+        # The fit runs in float32 in any case, and Apple GPUs have no float64.
+        values = fixed.values.float() if fixed.values.dtype == torch.float64 else fixed.values
+        fixed = Scan._from_parts(values.to(torch.device(keys.device)), fixed._grid, fixed._storage)
     except (RuntimeError, AssertionError) as error:  # A CPU-only torch raises AssertionError.
         raise InputError(f"device={keys.device} can't be used: {first_line(error)}") from error
     with warnings.catch_warnings():
@@ -111,37 +116,24 @@ def _run_registration(keys: RegisterKeys, scans: dict[str, Scan]) -> Alignment:
         )
 
 
-def _write_results(folder: Path, alignment: Alignment, scans: dict[str, Scan]) -> dict[str, Any]:
+def _write_results(
+    folder: Path, alignment: Alignment, scans: dict[str, Scan], fill: float | None
+) -> dict[str, Any]:
     """Write every result file except the summary, and return the entries for the summary."""
-    assert alignment.report
-    fixed, moving = scans["fixed"], scans["moving"]
-    unaligned = Alignment(identity_steps(fixed._grid, moving._grid), fixed._grid, moving._grid)
-    warped, jacobian = alignment.apply(moving), alignment.jacobian()
-    _save(warped, folder, "warped")
+    _save(alignment.apply(scans["moving"], fill=fill), folder, "warped")
+    if "moving_labels" in scans:
+        _save(alignment.apply(scans["moving_labels"]), folder, "warped_labels")
     alignment._write(folder)
-    draw_overlay(folder / _FIGURE, fixed, unaligned.apply(moving), warped, jacobian)
-    report = dataclasses.asdict(alignment.report)
-    summary = {
-        "status": "failed" if report["failure"] else "aligned",
-        "similarity": {when: report.pop(when) for when in ("before", "after")},
-        **report,
-        "matrix": alignment.matrix.tolist(),
-        "jacobian": _measures.jacobian_range(jacobian),
-    }
-    if labels := scans.get("moving_labels"):
-        warped_labels = alignment.apply(labels)
-        _save(warped_labels, folder, "warped_labels")
-        if target := scans.get("fixed_labels"):
-            summary["dice"] = _measures.dice_table(
-                target, labels, unaligned.apply(labels), warped_labels
-            )
-    return summary
+    alignment.save_overlay(folder / _FIGURE, scans["fixed"], scans["moving"])
+    if "fixed_labels" not in scans:
+        return alignment.evaluate()
+    return alignment.evaluate(
+        fixed_labels=scans["fixed_labels"], moving_labels=scans["moving_labels"]
+    )
 
 
 def _save(scan: Scan, folder: Path, stem: str) -> None:
-    possible = _files.supported_suffixes(scan.values, scan._grid, scan._storage)
-    preferred = _SUFFIXES[1:] if scan._grid.world == "pixels" else _SUFFIXES
-    scan.save(folder / (stem + next(suffix for suffix in preferred if suffix in possible)))
+    scan.save(folder / (stem + _files.usual_suffix(scan.values, scan._grid, scan._storage)))
 
 
 def _log_summary(summary: dict[str, Any], folder: Path) -> None:

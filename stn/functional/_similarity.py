@@ -39,7 +39,7 @@ def lncc(
             broadcast.
         window: The window's side length in pixels: one odd number, or one per spatial axis.
         mask: The weight of each pixel's score, bool or floating-point. It has the images' shape,
-            except that N and C may be 1.
+            except that N and C may be 1. Where it is 0, NaN and infinity in the images count as 0.
         eps: A window whose variance is well below this value counts as constant. The default suits
             pixel values from 0 to 1.
         reduction: `"mean"` or `"none"`.
@@ -151,7 +151,7 @@ def dice(
         target: Masks of the same shape. If `input` or `target` has a batch size of 1, it is
             broadcast.
         mask: The weight of each pixel, bool or floating-point. It has the input's shape, except
-            that N and C may be 1.
+            that N and C may be 1. Pixels of weight 0 are ignored, even if they are NaN.
         reduction: `"mean"` or `"none"`.
 
     Returns:
@@ -201,6 +201,9 @@ def _check_and_broadcast(
         arguments.require_tensor("mask", mask)
         _require_broadcastable("mask", mask, input, shape, 2)
         mask = mask.to(dtype).expand(shape)
+        # A weight of 0 doesn't remove NaN or infinity from a sum, so replace those values.
+        counts = mask != 0
+        input, target = (image.where(counts | image.isfinite(), 0) for image in (input, target))
     return input.to(dtype).expand(shape), target.to(dtype).expand(shape), mask
 
 

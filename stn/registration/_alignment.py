@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
 import os
@@ -14,19 +15,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stn._base.devices import is_apple
 from stn._base.errors import InputError
 from stn._base.files import write_text
-from stn._base.outputs import Outputs
+from stn._base.outputs import Outputs, output_file
 from stn.geometry import Mapping
-from stn.registration import _itk, _sampling
-from stn.registration._files import Storage
-from stn.registration._grid import VoxelGrid, apply_matrix
+from stn.registration import _itk, _measures, _sampling
+from stn.registration._grid import VoxelGrid, apply_matrix, identity
+from stn.registration._planes import identity_steps
 from stn.registration._scan import Scan, ScanLike, as_scan, in_world_of
 from stn.registration._steps import TransformStep, as_mapping, inverted, linear_part
+from stn.registration._storage import Storage
 
 DESCRIPTION_FILE, FIELD_FILE, MATRIX_FILE = "alignment.json", "forward.nii.gz", "forward.mat"
 FILES = DESCRIPTION_FILE, FIELD_FILE, MATRIX_FILE
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Format 1 lacks the pixel sizes of image files, and is read the same way.
 
 
 class RegistrationWarning(UserWarning):
@@ -66,6 +69,9 @@ class Alignment:
         fixed: The voxel grid of the fixed scan, or None if it is unknown.
         moving: The voxel grid of the moving scan, or None if it is unknown.
         report: The quality of the registration, if it is known.
+        fill: The default `fill` of `apply` for anything but labels. It is not saved, and the
+            inverse doesn't use it, because it is in the units of the moving scan.
+        device: The device of the scans, on which `mapping` is created.
 
     Attributes:
         report: A `Report`, or None if the alignment was loaded from another tool's files.
@@ -77,7 +83,11 @@ class Alignment:
         fixed: VoxelGrid | None,
         moving: VoxelGrid | None,
         report: Report | None = None,
+        *,
+        fill: float | None = None,
+        device: torch.device | None = None,
     ) -> None:
+        self._fill, self._device = fill, device
         self._steps = list(steps)
         self._grids = {"fixed": fixed, "moving": moving}
         self._inverse: Alignment | None = None
@@ -108,9 +118,11 @@ class Alignment:
         """
         first = self._grid("fixed").normalized_to_world
         last = self._grid("moving").normalized_to_world.inverse()
-        return as_mapping([first, *self._steps, last], dtype=torch.float32)
+        return as_mapping([first, *self._steps, last], self._device, torch.float32)
 
-    def apply(self, scan_or_path: ScanLike, labels: bool = False, *, fill: float = 0.0) -> Scan:
+    def apply(
+        self, scan_or_path: ScanLike, labels: bool = False, *, fill: float | None = None
+    ) -> Scan:
         """Resample a scan from the moving world onto the grid of the fixed scan.
 
         Args:
@@ -121,7 +133,9 @@ class Alignment:
                 values are never blended. This is always done for boolean values, and for NIfTI
                 files whose header marks them as labels.
             fill: The value of positions more than half a voxel outside the input, in the units of
-                the input's values.
+                the input's values. The default is the `fill` given to `register`, or else the
+                input's own background, such as air in a CT scan. For labels it is 0, and an image
+                with an alpha channel becomes transparent.
 
         Returns:
             The resampled scan, with the fixed scan's size and the input's dtype and scaling.
@@ -138,35 +152,39 @@ class Alignment:
                 f"the input ({scan._grid}) is not in the coordinate system of this {self.ndim}D "
                 f"alignment; also pass the {self._side_names[1]} scan, as {self._side_names[1]}="
             )
-        if not (math.isfinite(fill) or scan._storage.dtype.startswith("float")):
-            raise InputError(f"fill must be finite for a scan of {scan._storage.dtype}, got {fill}")
+        fill = self._fill if fill is None and not scan._storage.labels else fill
+        _sampling.check_fill(fill, scan)
         return _sampling.resample(scan, self._steps, fixed, fill)
 
     def to_moving(self, points: Any) -> Tensor:
         """Transform points from the fixed world to the moving world.
 
-        World coordinates are RAS millimeters for a NIfTI file. For an ordinary image or a tensor
-        they are pixels, (x, y[, z]), with (0, 0) at the center of the first pixel.
+        World coordinates are RAS millimeters for a medical scan. For an ordinary image or a tensor
+        they are pixels, (x, y[, z]), with (0, 0) at the center of the first pixel. A TIFF file with
+        an OME or ImageJ pixel size has the same axes, in millimeters.
 
         Args:
             points: A tensor, array or list of shape (P, ndim), in the fixed world.
 
         Returns:
             A float64 tensor of the same shape. A point with a non-finite coordinate gives NaN.
+            It is on the device of `points`, except that Apple GPUs, lacking float64, give the CPU.
 
         Raises:
             stn.InputError: If the last axis of `points` doesn't have the size `ndim`.
         """
-        given = torch.as_tensor(points, dtype=torch.float64).detach()
+        device = points.device if isinstance(points, Tensor) else torch.device("cpu")
+        on_cpu = points.detach().cpu() if isinstance(points, Tensor) else points
+        given = torch.as_tensor(on_cpu, dtype=torch.float64, device="cpu")
         if given.dim() == 0 or given.shape[-1] != self.ndim:
             raise InputError(f"points must have shape (P, {self.ndim}), got {tuple(given.shape)}")
-        flat = given.reshape(-1, self.ndim).cpu()
+        flat = given.reshape(-1, self.ndim)
         is_finite = flat.isfinite().all(-1)
         mapped = torch.full_like(flat, math.nan)
         if is_finite.any():
             mapped[is_finite] = _transform_points(self._steps, flat[is_finite])
             self._warn_of_inverse_errors(flat[is_finite], mapped[is_finite])
-        return mapped.reshape(given.shape).to(given.device)
+        return mapped.reshape(given.shape).to("cpu" if is_apple(device) else device)
 
     def to_fixed(self, points: Any) -> Tensor:
         """Transform points from the moving world to the fixed world.
@@ -189,7 +207,9 @@ class Alignment:
         """Return the inverse alignment, in which the fixed and moving scans swap roles."""
         if self._inverse is None:
             fixed, moving = self._grids.values()
-            self._inverse = Alignment(inverted(self._steps), moving, fixed, self.report)
+            self._inverse = Alignment(
+                inverted(self._steps), moving, fixed, self.report, device=self._device
+            )
             self._inverse._side_names = self._side_names[::-1]
         return self._inverse
 
@@ -207,6 +227,80 @@ class Alignment:
         """
         grid = self._grid("fixed")
         return Scan._from_parts(_sampling.determinants(self._steps, grid), grid, Storage("float32"))
+
+    def evaluate(
+        self, *, fixed_labels: ScanLike | None = None, moving_labels: ScanLike | None = None
+    ) -> dict[str, Any]:
+        """Measure the quality of the alignment, as `stn register` does for its `summary.json`.
+
+        Args:
+            fixed_labels: A label map of the fixed scan: a path, a `Scan`, a tensor or an array.
+            moving_labels: A label map of the moving scan. Give both label maps or neither.
+
+        Returns:
+            A dictionary that can be saved as JSON, with these entries:
+
+            - `status` (`"aligned"` or `"failed"`), `similarity` (`before` and `after`), and the
+              other fields of `report`. They are absent if the alignment has no report.
+            - `matrix`: The linear part, as nested lists.
+            - `jacobian`: Its `min` and `max`, the fraction of voxels that are `folded`, and the
+              standard deviation of its logarithm, `log_deviation`.
+            - `dice`, with label maps: The mean Dice score `before` and `after` the alignment, and
+              both scores for each of the `labels` that the two maps have in common.
+
+        Raises:
+            stn.InputError: If only one label map is given, if a label map holds fractions or has no
+                clear background, or if the fixed grid is unknown.
+
+        Examples:
+            >>> import torch
+            >>> from stn.registration import register
+            >>> x, y = torch.meshgrid([torch.arange(64.0)] * 2, indexing="xy")
+            >>> centers = [(22, 24), (36, 40)]
+            >>> fixed = sum((-((x - a) ** 2 + (y - b) ** 2) / 40).exp() for a, b in centers)
+            >>> moving = fixed.roll(4, 1)
+            >>> alignment = register(fixed, moving, "rigid")
+            >>> summary = alignment.evaluate(fixed_labels=fixed > 0.5, moving_labels=moving > 0.5)
+            >>> summary["status"], summary["dice"]["after"]
+            ('aligned', 1.0)
+        """
+        if (fixed_labels is None) != (moving_labels is None):
+            raise InputError("Dice needs both fixed_labels and moving_labels, but got only one")
+        summary: dict[str, Any] = {}
+        if self.report:
+            report = dataclasses.asdict(self.report)
+            summary["status"] = "failed" if self.report.failure else "aligned"
+            summary["similarity"] = {when: report.pop(when) for when in ("before", "after")}
+            summary |= report
+        summary["matrix"] = self.matrix.tolist()
+        summary["jacobian"] = _measures.jacobian_range(self._shared_jacobian)
+        if fixed_labels is not None and moving_labels is not None:
+            fixed = _measures.checked_labels("fixed_labels", fixed_labels, self._grid("fixed"))
+            moving = _measures.checked_labels("moving_labels", moving_labels, self._grids["moving"])
+            summary["dice"] = _measures.dice_table(fixed, moving, *self._before_and_after(moving))
+        return summary
+
+    def save_overlay(self, path: str | os.PathLike[str], fixed: ScanLike, moving: ScanLike) -> None:
+        """Save a PNG figure that overlays the scans before and after alignment, with the Jacobian.
+
+        Args:
+            path: The output file, which must end in .png.
+            fixed: The fixed scan: a path, a `Scan`, a tensor or an array.
+            moving: The moving scan, in any of the same forms.
+
+        Raises:
+            stn.InputError: If `path` has another suffix, or if a scan can't be read or is not in
+                the alignment's coordinate system.
+        """
+        # This import is deferred because Matplotlib is slow to load.
+        from stn.registration._overlay import draw_overlay
+
+        target, grid = output_file("path", os.fspath(path), (".png",)), self._grid("fixed")
+        reference = in_world_of(grid, as_scan("fixed", fixed), "fixed", "the alignment's scan")
+        if reference.size != grid.size or not reference.affine.allclose(grid.affine):
+            reference = _sampling.resample(reference, [identity(grid.ndim)], grid)
+        pair = self._before_and_after(as_scan("moving", moving))
+        draw_overlay(target, reference, *pair, self._shared_jacobian)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Save the alignment in a folder, which `load_alignment` can read.
@@ -246,12 +340,30 @@ class Alignment:
             )
         return grid
 
+    @functools.cached_property
+    def _shared_jacobian(self) -> Scan:
+        """The Jacobian that the summary and the overlay share. It must not be modified."""
+        return self.jacobian()
+
+    def _before_and_after(self, moving: Scan) -> tuple[Scan, Scan]:
+        """Resample a scan onto the fixed grid, without and with the alignment."""
+        after, fixed, grid = self.apply(moving), self._grid("fixed"), self._grids["moving"]
+        steps = identity_steps(fixed, grid or moving._grid)
+        return Alignment(steps, fixed, grid, fill=self._fill).apply(moving), after
+
+    def _inverse_errors(self, points: Tensor, mapped: Tensor) -> Tensor:
+        """Return the error of each result of `to_moving`, or 0 if it is below 0.1 voxels."""
+        errors, grid = points.new_zeros(len(points)), self._grids["fixed"] or self._grids["moving"]
+        known = mapped.isfinite().all(-1)
+        if self.is_linear or self._side_names[0] == "fixed" or grid is None or not known.any():
+            return errors
+        returned = _transform_points(inverted(self._steps), mapped[known])
+        errors[known] = (returned - points[known]).norm(dim=-1)
+        return errors.where(errors > 0.1 * grid.spacing.min(), 0)
+
     def _warn_of_inverse_errors(self, points: Tensor, mapped: Tensor) -> None:
-        grid = self._grids["fixed"] or self._grids["moving"]
-        if self.is_linear or self._side_names[0] == "fixed" or grid is None:
-            return
-        errors = (_transform_points(inverted(self._steps), mapped) - points).norm(dim=-1)
-        if missed := int((errors > 0.1 * grid.spacing.min()).sum()):
+        errors = self._inverse_errors(points, mapped)
+        if missed := int(errors.count_nonzero()):
             warnings.warn(
                 f"{missed:,} of {len(points):,} points have no exact match under the inverse "
                 "transform, because the displacement field folds or ends there; their error is up "
@@ -262,7 +374,7 @@ class Alignment:
 
     def _write(self, folder: Path) -> None:
         fixed, moving = self._grid("fixed"), self._grids["moving"]
-        steps = [fixed.world_to_itk, *self._steps, fixed.world_to_itk]
+        steps = [_itk.to_itk(fixed).inverse(), *self._steps, _itk.to_itk(moving or fixed)]
         if self.is_linear:
             _itk.write_matrix(folder / MATRIX_FILE, linear_part(steps))
         else:
@@ -287,5 +399,12 @@ def _transform_points(steps: Sequence[TransformStep], points: Tensor) -> Tensor:
         if isinstance(step, Tensor):
             points = apply_matrix(step, points)
         else:
-            points = step.to_input(points[None])[0]
+            # A field on a GPU is evaluated in its own precision, as the GPU may lack float64.
+            on_gpu = step.coefficients.device.type != "cpu"
+            points = (
+                points.to(step.coefficients.dtype).to(step.coefficients.device)
+                if on_gpu
+                else points
+            )
+            points = step.to_input(points[None])[0].cpu().double()
     return points

@@ -2,67 +2,40 @@
 
 from __future__ import annotations
 
-import dataclasses
 import gzip
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 
 from stn._base.errors import InputError, first_line
 from stn._base.files import atomic_write
 from stn.data import readers
-from stn.data.preprocessing import Preprocessing
 from stn.data.readers.scan import MILLIMETERS, ScanFile, decode_scan, import_nibabel
+from stn.registration import _images, _simple_itk, _tiff
 from stn.registration._grid import VoxelGrid, checked_matrix
+from stn.registration._storage import Storage, from_array, is_calibrated
 
 NIFTI = (".nii", ".nii.gz")
-_LOSSLESS_FORMATS = {".png": "PNG", ".tif": "TIFF", ".tiff": "TIFF", ".bmp": "BMP"}
-_IMAGE_FORMATS = _LOSSLESS_FORMATS | {".jpg": "JPEG", ".jpeg": "JPEG"}
-# Besides uint8, these formats can store grayscale images of the following dtypes.
-_HIGH_DEPTH_DTYPES = {"PNG": ["uint16"], "TIFF": ["uint16", "int32", "float32"]}
-_UNSUPPORTED_SUFFIXES = (".dcm", ".ima", ".nrrd", ".nhdr", ".mha", ".mhd", ".mnc", ".hdr", ".img")
+_UNSUPPORTED_SUFFIXES = (".mnc", ".hdr", ".img")
 _LABEL_INTENT = 1002
-# torch supports few operations on these unsigned dtypes, so they are converted to signed ones.
-_SIGNED_DTYPES = {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
-
-
-@dataclasses.dataclass(frozen=True)
-class Storage:
-    """How a file stores a scan's values: it holds `(values - offset) / slope` in `dtype`."""
-
-    dtype: str
-    slope: float = 1.0
-    offset: float = 0.0
-    labels: bool = False
-    palette: tuple[int, ...] | None = None
-
-
-def from_array(values: Tensor | np.ndarray) -> tuple[Tensor, Storage]:
-    if not isinstance(values, (Tensor, np.ndarray)):
-        raise TypeError(f"values must be a tensor or an array, got {type(values).__name__}")
-    dtype = values.dtype.name if isinstance(values, np.ndarray) else str(values.dtype)[6:]
-    if not dtype.startswith(("bool", "int", "uint", "float", "bfloat")) or dtype == "float128":
-        raise InputError(f"values must be real numbers, got {values.dtype}")
-    if isinstance(values, np.ndarray) or dtype in _SIGNED_DTYPES:
-        array = values if isinstance(values, np.ndarray) else values.cpu().numpy()
-        array = np.require(array, _SIGNED_DTYPES.get(dtype, dtype), "W")
-        values = torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)
-    stored = {"bool": "uint8", "float16": "float32", "bfloat16": "float32"}.get(dtype, dtype)
-    return values.detach(), Storage(stored, labels=dtype == "bool")
 
 
 def read(path: Path, labels: bool, form: str | None) -> tuple[Tensor, VoxelGrid, Storage]:
-    if path.is_dir() or path.suffix.lower() in _UNSUPPORTED_SUFFIXES:
-        raise InputError(
-            f"{path}: expected a single NIfTI file or ordinary image, got a folder or an "
-            "unsupported format; convert it to NIfTI first"
-        )
-    is_scan = readers.reader_for(path.name) is readers.scan
-    return _read_scan(path, form) if is_scan else _read_image(path, labels)
+    if not (path.is_file() or path.is_dir()):
+        raise InputError(f"{path}: {'not a regular file' if path.exists() else 'no such file'}")
+    if path.is_file() and readers.reader_for(path.name) is readers.scan:
+        return _read_scan(path, form)
+    try:
+        if _simple_itk.recognizes(path):
+            return _simple_itk.read(path)
+        if path.suffix.lower() in _UNSUPPORTED_SUFFIXES:
+            raise InputError("this format is not supported; convert it to NIfTI first")
+        return _images.read(path, labels)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
 
 
 def decode_file(path: Path, form: str | None = None, vectors: bool = False) -> ScanFile:
@@ -100,40 +73,28 @@ def _read_scan(path: Path, form: str | None) -> tuple[Tensor, VoxelGrid, Storage
     return values, grid_of(path, file, tuple(values.shape)), storage
 
 
-def _read_image(path: Path, labels: bool) -> tuple[Tensor, VoxelGrid, Storage]:
-    decoded_image: Any = readers.decode(str(path), Preprocessing())
-    array, palette = np.array(decoded_image.image), None
-    # `decode` has validated the file, but it converts palette indices to colors and integers of
-    # more than 8 bits to floats. Read the file again to get the stored values.
-    with path.open("rb") as file, Image.open(file) as image:
-        if image.mode.startswith("I") or (labels and image.mode == "P"):
-            palette = tuple(image.getpalette() or ()) or None
-            array = np.array(ImageOps.exif_transpose(image))
-    values, storage = from_array(array)
-    return (
-        values,
-        VoxelGrid.of_pixels(array.shape[:2]),
-        dataclasses.replace(storage, palette=palette),
-    )
-
-
-def supported_suffixes(values: Tensor, grid: VoxelGrid, storage: Storage) -> list[str]:
+def _supported_suffixes(values: Tensor, grid: VoxelGrid, storage: Storage) -> list[str]:
     """Return the suffixes of the file formats that can store these values and their position."""
-    is_gray = values.dim() == grid.ndim
-    choices = [*(NIFTI if is_gray else ()), *([".npy"] if grid.world == "pixels" else [])]
-    if grid.world == "pixels" and grid.ndim == 2 and (is_gray or values.shape[-1] == 3):
-        for suffix, image_format in (
-            _LOSSLESS_FORMATS if storage.labels else _IMAGE_FORMATS
-        ).items():
-            if storage.dtype == "uint8" or (
-                is_gray and storage.dtype in _HIGH_DEPTH_DTYPES.get(image_format, ())
-            ):
-                choices.append(suffix)
-    return choices
+    choices = list(NIFTI if values.dim() == grid.ndim else ())
+    if grid.world == "pixels":
+        choices += [".npy", *_images.simple_suffixes(values.shape, grid, storage)]
+        choices += _tiff.SUFFIXES if storage.transparent is None else ()
+    # These formats always state an orientation, so they would invent one for an unoriented scan.
+    choices += _simple_itk.WRITTEN_SUFFIXES if grid.world != "unoriented" else ()
+    return list(dict.fromkeys(choices))
+
+
+def usual_suffix(values: Tensor, grid: VoxelGrid, storage: Storage) -> str:
+    """Return the suffix for a result whose file name the user doesn't choose."""
+    if grid.world != "pixels":
+        return ".nii.gz" if values.dim() == grid.ndim else ".nrrd"
+    if storage.tiff or (is_calibrated(grid) and storage.transparent is None):
+        return ".tif"
+    return [*_images.simple_suffixes(values.shape, grid, storage), ".npy"][0]
 
 
 def write(path: Path, values: Tensor, grid: VoxelGrid, storage: Storage) -> None:
-    choices = supported_suffixes(values, grid, storage)
+    choices = _supported_suffixes(values, grid, storage)
     if not path.name.lower().endswith(tuple(choices)):
         raise InputError(
             f"the format of {path.name} can't store these {storage.dtype} "
@@ -141,7 +102,7 @@ def write(path: Path, values: Tensor, grid: VoxelGrid, storage: Storage) -> None
             f"use {', '.join(choices) or 'one file for each channel'}"
         )
     is_nifti = path.name.lower().endswith(NIFTI)
-    if not is_nifti and (storage.slope, storage.offset) != (1, 0):
+    if not is_nifti and storage.is_scaled:
         storage = from_array(values)[1]  # Only NIfTI can store a slope and an offset.
     array = _as_stored(path, values, storage)
     if is_nifti:
@@ -150,13 +111,15 @@ def write(path: Path, values: Tensor, grid: VoxelGrid, storage: Storage) -> None
     with atomic_write(path) as scratch, scratch.open("wb") as file:
         if path.suffix.lower() == ".npy":
             np.save(file, array)
+        elif path.suffix.lower() in _simple_itk.WRITTEN_SUFFIXES:
+            _simple_itk.write(file, path.suffix.lower(), array, grid)
         else:
-            _write_image(file, array, _IMAGE_FORMATS[path.suffix.lower()], storage)
+            _images.write(file, path, array, grid, storage)
 
 
 def _as_stored(path: Path, values: Tensor, storage: Storage) -> np.ndarray:
     array = (values.float() if values.dtype == torch.bfloat16 else values).cpu().numpy()
-    if (storage.slope, storage.offset) != (1, 0):
+    if storage.is_scaled:
         array = (array - storage.offset) / storage.slope
     if np.dtype(storage.dtype).kind == "f" or array.dtype.name == storage.dtype:
         return array.astype(storage.dtype, copy=False)
@@ -168,13 +131,6 @@ def _as_stored(path: Path, values: Tensor, storage: Storage) -> np.ndarray:
             "save Scan(scan.values, scan.affine) instead"
         )
     return array.astype(storage.dtype)
-
-
-def _write_image(file: BinaryIO, array: np.ndarray, image_format: str, storage: Storage) -> None:
-    image = Image.fromarray(np.ascontiguousarray(array))
-    if storage.palette:
-        image.putpalette(storage.palette)
-    image.save(file, image_format, **({"quality": 95} if image_format == "JPEG" else {}))
 
 
 def write_nifti(

@@ -1,8 +1,7 @@
 """Reading and writing ITK's transform files, which ANTs, SimpleITK and 3D Slicer all use.
 
 These files map a point from the fixed world to the moving world, in LPS millimeters. Matrices and
-displacements in this module are in those coordinates. `VoxelGrid.world_to_itk` converts in both
-directions.
+displacements in this module are in those coordinates. `to_itk` converts world coordinates to them.
 """
 
 from __future__ import annotations
@@ -10,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import re
 import struct
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,18 +18,48 @@ from torch import Tensor
 
 from stn._base.errors import InputError, first_line
 from stn._base.files import atomic_write
-from stn.registration._files import Storage, decode_file, grid_of, write_nifti
+from stn.registration import _simple_itk
+from stn.registration._files import NIFTI, decode_file, grid_of, write_nifti
 from stn.registration._grid import VoxelGrid, checked_matrix, identity
+from stn.registration._storage import Storage, itk_spacing_of
 
 _VECTOR_INTENT = 1007
 _RAS_VECTOR_INTENT = 1006  # ITK negates x and y when it reads vectors with this NIfTI intent.
 # The header of a MATLAB 4 variable holds its type, its numbers of rows and columns, whether it is
 # complex, and the length of its name.
 _MATLAB_HEADER = struct.Struct("<5i")
-_MAX_FILE_BYTES = 2**20
+_MAX_LINEAR_FILE_BYTES = 2**20
+# These tools mark their fields with ITK's intent code, but store other quantities in them.
+_FOREIGN_INTENT_NAMES = {"Mapping": "SPM", "Inverse": "SPM", "NREG_TRANS": "NiftyReg"}
 
 # A transform is described by its ITK class name, its parameters and its fixed parameters.
 Parameters = tuple[str, np.ndarray, np.ndarray]
+
+
+class _UnknownTransformError(Exception):
+    """A file holds a type of transform that only SimpleITK can evaluate."""
+
+
+def to_itk(grid: VoxelGrid) -> Tensor:
+    """Return the matrix from a grid's world coordinates to those that ITK gives to its file."""
+    if grid.world != "pixels":
+        return grid.world_to_itk
+    spacing = grid.affine.new_tensor([*itk_spacing_of(grid), 1.0])
+    return torch.diag(spacing) @ VoxelGrid.of_pixels(grid.size).affine @ grid.affine.inverse()
+
+
+def read_transform(path: Path) -> list[_simple_itk.Part]:
+    """Read a transform file, and return its parts in the order in which they move a point."""
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    if path.name.lower().endswith(NIFTI):
+        return [_simple_itk.Field(*read_field(path))]
+    # Linear transforms are read without SimpleITK, which is optional.
+    is_hdf5 = path.suffix.lower() in (".h5", ".hdf5")
+    if not is_hdf5 and path.stat().st_size <= _MAX_LINEAR_FILE_BYTES:
+        with suppress(_UnknownTransformError):
+            return [_read_matrix(path)]
+    return _simple_itk.read_transform(path)
 
 
 def write_field(path: Path, shifts: Tensor, grid: VoxelGrid) -> None:
@@ -38,6 +68,7 @@ def write_field(path: Path, shifts: Tensor, grid: VoxelGrid) -> None:
     `shifts` (*size, ndim) must already be in ITK's coordinates, but `grid` must not be converted.
     """
     array = shifts.numpy().reshape(*grid.size, *[1] * (4 - grid.ndim), grid.ndim)
+    grid = in_itk_world(grid) if grid.world == "pixels" else grid
     write_nifti(path, array, grid, Storage("float32"), _VECTOR_INTENT)
 
 
@@ -47,6 +78,11 @@ def read_field(path: Path) -> tuple[Tensor, VoxelGrid]:
     The displacements are in ITK's LPS coordinates. The grid is in RAS, as for any NIfTI file.
     """
     file = decode_file(path, vectors=True)
+    if tool := _FOREIGN_INTENT_NAMES.get(file.intent_name):
+        raise InputError(
+            f"{path} is a transform of {tool} (its intent name is {file.intent_name!r}), and not a "
+            f"displacement field in ITK's convention; apply it with {tool}, or convert it first"
+        )
     *size, ndim = file.values.shape
     if file.intent not in (_VECTOR_INTENT, _RAS_VECTOR_INTENT) or (ndim == 2 and size[2] > 1):
         raise InputError(
@@ -64,7 +100,7 @@ def read_field(path: Path) -> tuple[Tensor, VoxelGrid]:
 
 
 def in_itk_world(grid: VoxelGrid) -> VoxelGrid:
-    return dataclasses.replace(grid, affine=grid.world_to_itk @ grid.affine)
+    return dataclasses.replace(grid, affine=to_itk(grid) @ grid.affine)
 
 
 def write_matrix(path: Path, matrix: Tensor) -> None:
@@ -80,16 +116,9 @@ def write_matrix(path: Path, matrix: Tensor) -> None:
             file.write(struct.pack(f"<{len(values)}d", *values))
 
 
-def read_matrix(path: Path) -> Tensor:
+def _read_matrix(path: Path) -> Tensor:
     """Read the linear transforms in a .mat, .tfm or .txt file, and return them as one matrix."""
-    if not path.is_file():
-        raise InputError(f"{path}: no such file")
     try:
-        if path.suffix.lower() in (".h5", ".hdf5") or path.stat().st_size > _MAX_FILE_BYTES:
-            raise ValueError(
-                "HDF5 files and files over 1 MiB are not supported; "
-                "save the transforms as separate .mat and .nii.gz files"
-            )
         content = path.read_bytes()
         is_text = content.startswith(b"#Insight Transform File")
         parts = _parse_text(content.decode()) if is_text else _parse_matlab(content)
@@ -148,7 +177,7 @@ def _matrix(name: str, free: np.ndarray, fixed: np.ndarray) -> np.ndarray:
         scale = free[6] if kind == "Similarity3D" else 1
         linear, shift = scale * (np.eye(3) + 2 * cosine * cross + 2 * cross @ cross), free[3:6]
     else:
-        raise ValueError(f"the transform type {name} is not supported")
+        raise _UnknownTransformError(name)
     center, matrix = fixed[:ndim].reshape(ndim), identity(ndim).numpy()
     matrix[:-1] = np.column_stack([linear, shift.reshape(ndim) + center - linear @ center])
     return matrix

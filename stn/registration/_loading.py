@@ -16,7 +16,6 @@ from torch import Tensor
 from stn._base.errors import InputError, first_line
 from stn.registration import _alignment, _itk
 from stn.registration._alignment import Alignment, RegistrationWarning, Report
-from stn.registration._files import NIFTI
 from stn.registration._grid import VoxelGrid, checked_matrix, identity
 from stn.registration._scan import ScanLike, as_scan, check_same_world
 from stn.registration._steps import (
@@ -27,6 +26,7 @@ from stn.registration._steps import (
     steps_in_3d,
     transform_vectors,
 )
+from stn.registration._storage import grid_from_dict
 
 File: TypeAlias = str | os.PathLike[str]
 
@@ -39,6 +39,7 @@ def load_alignment(
     Args:
         source: The folder of a saved alignment, or ITK transform files in the order that
             `antsApplyTransforms` takes, such as `["1Warp.nii.gz", "0GenericAffine.mat"]`.
+            HDF5 files (`.h5`) and B-splines need the `itk` extra.
             `"[file,1]"` means the inverse of a file. A matrix that is listed directly before an
             `InverseWarp` file is inverted, unless it is written as `"[file,0]"`.
         fixed: The scan whose grid `apply` resamples onto. The default is the grid saved in the
@@ -103,12 +104,12 @@ def _from_folder(folder: Path, fixed: VoxelGrid | None, moving: VoxelGrid | None
         )
     try:
         stored = json.loads(path.read_bytes())
-        if stored["format"] != _alignment.FORMAT_VERSION:
+        if stored["format"] not in range(1, _alignment.FORMAT_VERSION + 1):
             raise ValueError(
                 f"it has format {stored['format']}, which needs a newer version of stn-toolkit"
             )
-        saved_fixed = VoxelGrid.from_dict(stored["fixed"])
-        saved_moving = stored["moving"] and VoxelGrid.from_dict(stored["moving"])
+        saved_fixed = grid_from_dict(stored["fixed"])
+        saved_moving = stored["moving"] and grid_from_dict(stored["moving"])
         matrix = checked_matrix("matrix", stored["matrix"], saved_fixed.ndim)
         report = stored["report"] and Report(**stored["report"])
         is_linear = stored["forward"] == _alignment.MATRIX_FILE
@@ -117,16 +118,19 @@ def _from_folder(folder: Path, fixed: VoxelGrid | None, moving: VoxelGrid | None
     for name, grid in (("fixed", fixed), ("moving", moving)):
         if grid:
             check_same_world(saved_fixed, grid, "the alignment's scan", name)
-    steps = (
-        [matrix] if is_linear else _split_field(folder / _alignment.FIELD_FILE, saved_fixed, matrix)
-    )
+    steps: list[TransformStep] = [matrix]
+    if not is_linear:
+        field = folder / _alignment.FIELD_FILE
+        steps = _split_field(field, saved_fixed, saved_moving or saved_fixed, matrix)
     if report and report.failure:
         message = f"the registration in {folder} has probably failed: {report.failure}"
         warnings.warn(message, RegistrationWarning, stacklevel=3)
     return Alignment(steps, fixed or saved_fixed, moving or saved_moving, report)
 
 
-def _split_field(path: Path, fixed: VoxelGrid, matrix: Tensor) -> list[TransformStep]:
+def _split_field(
+    path: Path, fixed: VoxelGrid, moving: VoxelGrid, matrix: Tensor
+) -> list[TransformStep]:
     """Read a field that holds the whole transform, and split it into a residual and `matrix`.
 
     Unlike the field, the matrix is valid outside the grid and has an exact inverse.
@@ -134,10 +138,10 @@ def _split_field(path: Path, fixed: VoxelGrid, matrix: Tensor) -> list[Transform
     total, stored = _itk.read_field(path)
     if stored.size not in (fixed.size, (*fixed.size[:-1], 2)):
         raise InputError(f"{path} has size {stored}, but the alignment's fixed scan is {fixed}")
-    grid, inverse = VoxelGrid(stored.size, fixed.affine), matrix.inverse()
-    # Solve x + total(x) = matrix @ (x + residual(x)) for the residual displacement.
-    residual = transform_vectors((inverse @ fixed.world_to_itk)[:-1, :-1], total)
-    by_index = ((inverse - identity(grid.ndim)) @ grid.affine)[:-1]
+    grid, inverse = VoxelGrid(stored.size, fixed.affine), (_itk.to_itk(moving) @ matrix).inverse()
+    # Solve to_itk(x) + total(x) = to_itk(matrix @ (x + residual(x))) for the residual displacement.
+    residual = transform_vectors(inverse[:-1, :-1], total)
+    by_index = ((inverse @ _itk.to_itk(fixed) - identity(grid.ndim)) @ grid.affine)[:-1]
     for axis, side in enumerate(grid.size):
         along = torch.outer(by_index[:, axis], torch.arange(side)) + by_index[:, -1:] / grid.ndim
         residual.movedim((0, 1 + axis), (-2, -1)).add_(along.float())
@@ -152,16 +156,16 @@ def _from_itk(
     for index, file in enumerate(files):
         marked = re.fullmatch(r"\[\s*(.*?)\s*,\s*([01])\s*\]", str(file))
         path = Path(marked[1] if marked else file).expanduser()
-        if path.name.lower().endswith(NIFTI):
-            shifts, grid = _itk.read_field(path)
-            file_steps = field_steps(shifts, _itk.in_itk_world(grid), bounded=True)
-            field_grids += [grid] if index == 0 else []
-            invert = False
-        else:
-            file_steps = [_itk.read_matrix(path)]
-            invert = any(
-                "InverseWarp" in Path(later).name for later in files[index + 1 : index + 2]
-            )
+        file_steps: list[TransformStep] = []
+        for part in _itk.read_transform(path):
+            if isinstance(part, Tensor):
+                file_steps.append(part)
+                continue
+            field_grids += [part.grid] if part.is_scan_grid and not (steps or file_steps) else []
+            file_steps += field_steps(part.shifts, _itk.in_itk_world(part.grid), bounded=True)
+        invert = all(isinstance(step, Tensor) for step in file_steps) and any(
+            "InverseWarp" in Path(later).name for later in files[index + 1 : index + 2]
+        )
         if steps and linear_part(file_steps).shape != linear_part(steps).shape:
             raise InputError(f"{path} and the files before it are not all 2D or all 3D")
         steps += inverted(file_steps) if (marked[2] == "1" if marked else invert) else file_steps
@@ -177,7 +181,8 @@ def _from_itk(
             hint = "; give both slices, with fixed= and moving=" if given.slice_axis == 2 else ""
             raise InputError(f"the transforms are {ndim}D, but {name} is {given}{hint}")
     known = fixed or moving or VoxelGrid((1,) * ndim, identity(ndim))
-    return Alignment([known.world_to_itk, *steps, (moving or known).world_to_itk], fixed, moving)
+    steps = [_itk.to_itk(known), *steps, _itk.to_itk(moving or known).inverse()]
+    return Alignment(steps, fixed, moving)
 
 
 def _ants_2d_to_world(grid: VoxelGrid) -> Tensor:

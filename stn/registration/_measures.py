@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from stn._base.errors import InputError
-from stn.registration._grid import identity
+from stn.registration import _values
+from stn.registration._grid import VoxelGrid, identity
 from stn.registration._sampling import resample
-from stn.registration._scan import Scan
+from stn.registration._scan import Scan, ScanLike, as_scan, in_world_of
 
 
 def jacobian_range(jacobian: Scan) -> dict[str, float]:
@@ -23,17 +23,21 @@ def jacobian_range(jacobian: Scan) -> dict[str, float]:
     }
 
 
-def label_numbers(name: str, scan: Scan) -> Tensor:
-    """Return the flattened integer label of each voxel. An RGB color becomes 0xRRGGBB."""
+def checked_labels(name: str, source: ScanLike, grid: VoxelGrid | None) -> Scan:
+    """Read the label map `name` into the world of its scan's grid, and check its values."""
+    scan = as_scan(name, source, labels=True)
+    scan = in_world_of(grid, scan, name, name.removesuffix("_labels")) if grid else scan
     values = scan.values
     if values.is_floating_point() and values.frac().any():  # This also rejects NaN and infinity.
         raise InputError(
             f"{name} must hold whole numbers; check that it is a label map and not an intensity "
             "image, and that it was not interpolated"
         )
-    if values.dim() > scan.ndim:
-        return (values.long() * 256 ** torch.arange(values.shape[-1]).flip(0)).sum(-1).flatten()
-    return values.flatten() if values.dtype == torch.uint8 else values.flatten().long()
+    return scan
+
+
+def _numbers(scan: Scan) -> Tensor:
+    return _values.label_numbers(scan.values.cpu(), scan.ndim, scan._storage).flatten()
 
 
 def dice_table(fixed: Scan, moving: Scan, before: Scan, after: Scan) -> dict[str, Any]:
@@ -43,15 +47,15 @@ def dice_table(fixed: Scan, moving: Scan, before: Scan, after: Scan) -> dict[str
     are the moving labels resampled onto one grid, without and with the alignment. A label that
     disappears in the resampling scores 0.
     """
-    fixed_sizes, moving_sizes = (
-        _counts(label_numbers("a label map", scan)) for scan in (fixed, moving)
-    )
+    for name, scan in (("fixed_labels", fixed), ("moving_labels", moving)):
+        _values.check_background(name, scan.values, scan.ndim, scan._storage)
+    fixed_sizes, moving_sizes = (_counts(_numbers(scan)) for scan in (fixed, moving))
     shared = sorted((fixed_sizes.keys() & moving_sizes.keys()) - {0})
-    target = label_numbers("fixed_labels", resample(fixed, [identity(fixed.ndim)], after._grid))
+    target = _numbers(resample(fixed, [identity(fixed.ndim)], after._grid))
     fixed_sizes = _counts(target)
     table: dict[str, Any] = {"labels": {label: {} for label in shared}}
     for when, scan in (("before", before), ("after", after)):
-        found = label_numbers("moving_labels", scan)
+        found = _numbers(scan)
         intersections, moving_sizes = _counts(found[found == target]), _counts(found)
         for label, scores in table["labels"].items():
             size_sum = fixed_sizes.get(label, 0) + moving_sizes.get(label, 0)

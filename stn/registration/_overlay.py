@@ -10,8 +10,7 @@ from matplotlib.figure import Figure
 
 from stn._base.files import save_figure
 from stn.registration._grid import VoxelGrid
-from stn.registration._register import to_grayscale
-from stn.registration._scan import Scan
+from stn.registration._scan import Scan, channels_first
 
 _TITLES = (
     "Fixed",
@@ -29,7 +28,7 @@ def draw_overlay(path: Path, fixed: Scan, before: Scan, after: Scan, jacobian: S
 
     All four scans must be on the same grid. A volume is shown as three slices through its center.
     """
-    volumes = [to_grayscale(scan).cpu().numpy() for scan in (fixed, before, after, jacobian)]
+    volumes = [_grayscale(scan) for scan in (fixed, before, after, jacobian)]
     views = _views(volumes, fixed._grid)
     heights = [np.clip(aspect * len(cut[0]) / len(cut[0].T), 0.3, 2) for cut, aspect in views]
     size = _PANEL_INCHES * len(_TITLES) + 0.8, _PANEL_INCHES * sum(heights) + 0.5
@@ -52,6 +51,10 @@ def draw_overlay(path: Path, fixed: Scan, before: Scan, after: Scan, jacobian: S
     bar = figure.colorbar(shown, ax=rows[:, -1], ticks=[0.25, 0.5, 1, 2, 4], format="%g", aspect=40)
     bar.minorticks_off()
     save_figure(figure, path)
+
+
+def _grayscale(scan: Scan) -> np.ndarray:
+    return channels_first(scan)[0].cpu().float().mean(0).numpy()
 
 
 def _views(volumes: list[np.ndarray], grid: VoxelGrid) -> list[tuple[list[np.ndarray], float]]:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 import stn.functional as SF
+from stn._base.errors import InputError
 from stn._base.memory import require_memory
-from stn.registration._files import Storage
 from stn.registration._grid import VoxelGrid
-from stn.registration._scan import Scan, channels_first
+from stn.registration._scan import Scan
 from stn.registration._steps import TransformStep, as_mapping
+from stn.registration._storage import Storage
+from stn.registration._values import background
 
 # Coordinates take many times the memory of the values. For slabs of this size, they fit in the
 # CPU cache.
@@ -42,16 +45,22 @@ def _allocate(grid: VoxelGrid, *trailing_shape: int, like: Tensor) -> Tensor:
     return like.new_empty(*grid.size, *trailing_shape)
 
 
+def check_fill(fill: float | None, scan: Scan) -> None:
+    if not (fill is None or math.isfinite(fill) or scan._storage.dtype.startswith("float")):
+        raise InputError(f"fill must be finite for a scan of {scan._storage.dtype}, got {fill}")
+
+
 @torch.no_grad()
 def resample(
-    scan: Scan, steps: Sequence[TransformStep], grid: VoxelGrid, fill: float = 0.0
+    scan: Scan, steps: Sequence[TransformStep], grid: VoxelGrid, fill: float | None = None
 ) -> Scan:
     """Resample `scan` onto `grid`, where `steps` maps the grid's world to the scan's world.
 
     As in ITK, edge values extend half a voxel beyond the outermost voxel centers, and positions
-    further out get `fill`.
+    further out get `fill`, which by default is the scan's background.
     """
-    source, labels = channels_first(scan), scan._storage.labels
+    storage, labels = scan._storage, scan._storage.labels
+    source = scan.values.reshape(*scan.size, -1).movedim(-1, 0)[None]
     result = _allocate(grid, source.shape[1], like=source)
     is_rounded = not (labels or source.is_floating_point())
     if is_rounded:
@@ -59,7 +68,11 @@ def resample(
         source = source.to(torch.float32 if narrow else torch.float64)
     elif source.element_size() == 2 and source.is_floating_point():
         source = source.float()
-    outside = result.new_tensor(_nearest_storable(fill, result.dtype, scan._storage))
+    fills = background(scan.values, scan.ndim, storage) if fill is None else [fill]
+    if storage.alpha and fill is not None:
+        fills = [fill] * (source.shape[1] - 1) + [storage.white]
+    outside = result.new_tensor([_nearest_storable(each, result.dtype, storage) for each in fills])
+    sample = _sampler(source, storage)
     to_pixels = VoxelGrid.of_pixels(scan.size).affine @ scan._grid.affine.inverse()
     ends = torch.tensor(scan.size[::-1], device=source.device) - 0.5
     for start, stop in _slabs(grid):
@@ -69,13 +82,38 @@ def resample(
         if labels:
             points = (points + 0.5).floor_()  # Round halves up, as ITK does.
         points = points.to(torch.float64 if source.dtype == torch.float64 else torch.float32)
-        mode = "nearest" if labels else "bilinear"
-        values = SF.grid_sample(source, points[None], mode, "border", coords="pixel")
+        values = sample(points[None])
         values = (values.round_() if is_rounded else values)[0].movedim(0, -1)
         torch.where(inside, values.to(result.dtype), outside, out=result[start:stop])
     return Scan._from_parts(
         result[..., 0] if scan.values.dim() == scan.ndim else result, grid, scan._storage
     )
+
+
+def _sampler(source: Tensor, storage: Storage) -> Callable[[Tensor], Tensor]:
+    """Return a function that reads `source` (1, C, *size) at positions in pixels.
+
+    Transparent and non-finite voxels are left out of the interpolation, so that they don't spread
+    to their neighbors. A result is non-finite only if its nearest voxel is.
+    """
+    read = functools.partial(SF.grid_sample, padding_mode="border", coords="pixel")
+    if storage.labels:
+        return lambda points: read(source, points, "nearest")
+    if not storage.alpha and source.sum().isfinite():
+        return lambda points: read(source, points, "bilinear")
+    weights = source.isfinite().to(source.dtype)
+    weighted = source.nan_to_num(0, 0, 0)
+    if storage.alpha:
+        # The small minimum keeps the color of regions that are entirely transparent.
+        weights[:, :-1] *= (weighted[:, -1:] / storage.white).clamp(min=1e-9)
+    weighted *= weights
+
+    def sample(points: Tensor) -> Tensor:
+        nearest = read(source, points, "nearest")
+        blended = read(weighted, points, "bilinear") / read(weights, points, "bilinear")
+        return blended.where(nearest.isfinite(), nearest)
+
+    return sample
 
 
 def _nearest_storable(fill: float, dtype: torch.dtype, storage: Storage) -> float:

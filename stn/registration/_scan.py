@@ -11,9 +11,9 @@ import numpy as np
 from torch import Tensor
 
 from stn._base.errors import InputError
-from stn.registration import _files
-from stn.registration._files import Storage
+from stn.registration import _files, _values
 from stn.registration._grid import WORLD_DESCRIPTIONS, VoxelGrid, checked_matrix
+from stn.registration._storage import Storage, from_array, image_grid, is_calibrated, itk_spacing_of
 
 Form = Literal["sform", "qform"]
 
@@ -45,7 +45,7 @@ class Scan:
     """
 
     def __init__(self, values: Tensor | np.ndarray, affine: Any = None) -> None:
-        self.values, self._storage = _files.from_array(values)
+        self.values, self._storage = from_array(values)
         shape = tuple(self.values.shape)
         if affine is not None:
             affine = checked_matrix("affine", affine)
@@ -96,8 +96,8 @@ class Scan:
         """Save the scan, with the dtype and scaling of the file that it was read from.
 
         Args:
-            path: The output file. Its suffix selects the format: .nii, .nii.gz, .npy, .png, .tif,
-                .bmp or .jpg.
+            path: The output file. Its suffix selects the format: .nii, .nii.gz, .nrrd, .mha, .npy,
+                .png, .tif, .ome.tif, .bmp or .jpg.
 
         Raises:
             stn.InputError: If the format can't store the values or their position in the world.
@@ -115,22 +115,25 @@ ScanLike: TypeAlias = Scan | Tensor | np.ndarray | str | os.PathLike[str]
 def read_scan(
     path: str | os.PathLike[str], *, labels: bool = False, form: Form | None = None
 ) -> Scan:
-    """Read a NIfTI or MGH file, an ordinary image, or a .npy array.
+    """Read a scan, an image or a .npy array, with its values as they are stored.
 
     Args:
-        path: The file to read.
+        path: A NIfTI, MGH, NRRD, MetaImage or DICOM file, a folder with one DICOM series, a TIFF
+            stack, an ordinary image, or a .npy array.
         labels: Whether the file is a label map. Labels are never blended when they are resampled,
             and an image with a palette is read as palette indices instead of colors.
         form: `"sform"` or `"qform"`: the matrix to use if a NIfTI header has two that disagree.
 
     Returns:
-        The scan. For a NIfTI or MGH file, `values` and `affine` are as in nibabel, except that
-        `affine` is always converted to millimeters. For an ordinary image, `values` has the shape
-        (H, W) or (H, W, 3), the EXIF orientation is applied, and world coordinates are pixels.
+        The scan. For a medical format, `values` and `affine` are as in nibabel, except that
+        `affine` is always converted to millimeters. For an image, `values` has the shape
+        ([D,] H, W[, C]) and includes any alpha channel, and the EXIF orientation is applied. Its
+        world coordinates are pixels, or millimeters if it has an OME or ImageJ pixel size.
 
     Raises:
         stn.InputError: If the file is damaged, holds a series of volumes or is too large for
-            memory, or if its qform and sform conflict and `form` is not given.
+            memory, if its format needs an extra that is not installed, or if its qform and sform
+            conflict and `form` is not given.
 
     Examples:
         >>> import tempfile
@@ -163,8 +166,28 @@ def as_scan(name: str, source: ScanLike, labels: bool = False) -> Scan:
             f"the values of {name} have shape {tuple(source.values.shape)}, but its grid has size "
             f"{source.size}; create a new Scan for values of another size"
         )
-    storage = dataclasses.replace(source._storage, labels=labels or source._storage.labels)
-    return Scan._from_parts(source.values, source._grid, storage)
+    values, storage = source.values, source._storage
+    if labels or storage.labels:
+        values, storage = _values.as_labels(values, storage)
+    return Scan._from_parts(values, source._grid, storage)
+
+
+def in_one_world(fixed: Scan, moving: Scan) -> tuple[Scan, Scan]:
+    """Return the two scans of a registration in a common coordinate system, if there is one.
+
+    If only one of two images has a pixel size and it can't be given to the other, both use pixels.
+    """
+    if moving._grid.world == "pixels" and moving.size == fixed.size:
+        return fixed, in_world_of(fixed._grid, moving, "moving", "fixed")
+    grids = fixed._grid, moving._grid
+    if {grid.world for grid in grids} == {"pixels"} and not all(map(is_calibrated, grids)):
+        fixed, moving = (_with_spacing(scan, None) for scan in (fixed, moving))
+    return fixed, moving
+
+
+def _with_spacing(image: Scan, spacing: list[float] | None) -> Scan:
+    grid = image_grid(image.size, spacing, itk_spacing_of(image._grid))
+    return Scan._from_parts(image.values, grid, image._storage)
 
 
 def in_world_of(grid: VoxelGrid, scan: Scan, name: str, owner: str) -> Scan:
@@ -174,6 +197,10 @@ def in_world_of(grid: VoxelGrid, scan: Scan, name: str, owner: str) -> Scan:
     messages call the scan `name` and the grid `owner`.
     """
     own, values = scan._grid, scan.values
+    if is_calibrated(own) and is_calibrated(grid) and own.ndim == grid.ndim:
+        return scan
+    if own.world == grid.world == "pixels" and own.size == grid.size:
+        return _with_spacing(scan, grid.spacing.flip(0).tolist() if is_calibrated(grid) else None)
     if own.world == "pixels" and own.size == grid.size:
         return Scan._from_parts(values, grid, scan._storage)
     if own.world == grid.world == "pixels":
@@ -199,6 +226,11 @@ def check_same_world(
             f"({second}) is {WORLD_DESCRIPTIONS[second.world]}; give both scans world coordinates, "
             "in their headers or with Scan(values, affine)"
         )
+    if is_calibrated(first) != is_calibrated(second):
+        raise InputError(
+            f"only one of {first_name} ({first}) and {second_name} ({second}) has an OME or ImageJ "
+            "pixel size; set the pixel size of both images, or of neither"
+        )
     if first.ndim != second.ndim:
         raise InputError(
             f"{first_name} has {first.ndim} axes ({first}), but {second_name} has "
@@ -207,6 +239,6 @@ def check_same_world(
 
 
 def channels_first(scan: Scan) -> Tensor:
-    """Return the scan's values with shape (1, C, *size)."""
-    values = scan.values
+    """Return what the scan shows, without any alpha channel, with shape (1, C, *size)."""
+    values = _values.visible(scan.values, scan.ndim, scan._storage)
     return (values[None] if values.dim() == scan.ndim else values.movedim(-1, 0))[None]

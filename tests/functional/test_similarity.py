@@ -86,6 +86,17 @@ def test_lncc_weighs_by_the_mask():
     assert SF.lncc(a, b, mask=torch.zeros_like(mask)) == 0
 
 
+@pytest.mark.parametrize("measure", [SF.lncc, SF.dice, SF.mutual_information])
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_values_far_outside_the_mask_are_ignored(measure, bad):
+    clean, target = torch.rand(2, 1, 1, 24, 24, generator=torch.Generator().manual_seed(0))
+    mask, damaged = (torch.arange(24) < 10).expand(1, 1, 24, 24), clean.clone()
+    damaged[..., 3, 20] = bad
+    scores = [measure(image.requires_grad_(), target, mask=mask) for image in (clean, damaged)]
+    torch.testing.assert_close(*scores)
+    torch.testing.assert_close(*torch.autograd.grad(sum(scores), (clean, damaged)))
+
+
 def test_mutual_information_and_its_gradients(device, cases):
     for draw in cases(20):
         images, wide = draw_pair(draw, device, FLOATS[:2])

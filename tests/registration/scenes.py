@@ -115,3 +115,9 @@ def assert_alike(ours, theirs, tolerance=0.02):
     assert ours.shape == theirs.shape
     assert (theirs != 0).mean() > 0.05
     assert (np.abs(ours.astype(float) - theirs) > tolerance).mean() <= 0.001
+
+
+def translation(folder, *shift):
+    """Write an ITK transform file that shifts points, and return its path."""
+    sitk.WriteTransform(sitk.TranslationTransform(len(shift), shift), folder / "shift.tfm")
+    return folder / "shift.tfm"

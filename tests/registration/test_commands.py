@@ -89,7 +89,7 @@ def test_the_walkthrough_in_the_manual_runs(in_results_folder):
 
 def test_apply_works_in_both_directions(in_results_folder, capsys):
     back = ["input=fixed_labels.nii.gz", "output=back.nii", "inverse=true"]
-    assert main(["apply", "alignment=out", *back]) == 0
+    assert main(["apply", "alignment=out", *back]) == 1
     assert "add labels=true" in capsys.readouterr().err
     for source in (["alignment=out"], ["alignment=[out/forward.nii.gz]", PAIR[1]]):
         assert main(["apply", *source, *back, "labels=true", "overwrite=true"]) == 0
@@ -200,7 +200,7 @@ def test_sigterm_while_writing_leaves_the_old_results_and_nothing_else(
 ):
     before = {path: path.read_bytes() for path in Path("out").iterdir()}
     monkeypatch.setattr(
-        "stn.cli._register.draw_overlay", lambda *_: signal.raise_signal(signal.SIGTERM)
+        "stn.registration._overlay.draw_overlay", lambda *_: signal.raise_signal(signal.SIGTERM)
     )
     with pytest.raises(SystemExit, match="143"):
         main([*RIGID, PAIR[1], "output_dir=out", "overwrite=true"])

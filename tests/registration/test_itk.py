@@ -182,13 +182,13 @@ def test_points_with_no_match_are_reported(tmp_path):
 
 def test_bad_transform_files(case, tmp_path):
     scans, (_, affine), _, _ = case
-    sitk.WriteTransform(sitk.BSplineTransform(2), tmp_path / "spline.tfm")
+    (tmp_path / "bad.h5").write_text("no")
     sitk.WriteTransform(sitk.Euler2DTransform(), tmp_path / "2.mat")
     sitk.WriteTransform(sitk.Euler3DTransform(), tmp_path / "3.mat")
     (tmp_path / "cut.mat").write_bytes(affine.read_bytes()[:-5])
     (tmp_path / "fsl.mat").write_text("1 0 0 0\n0 1 0 0\n0 0 1 0\n0 0 0 1\n")
     for names, message in [
-        (["spline.tfm"], "BSpline"),
+        (["bad.h5"], "bad.h5 failed; the file may be damaged"),
         (["cut.mat"], "cut.mat is not a linear"),
         (["fsl.mat"], "FSL"),
         (["2.mat", "3.mat"], "not all 2D"),

@@ -116,7 +116,8 @@ def test_bad_files_are_named_with_their_fault(tmp_path):
         ("flipped.nii.gz", flipped, "damaged.*CRC"),
         ("huge.nii.gz", gzip.compress(huge), "too short for the 30000x30000x30000"),
         ("nowhere.nii", nowhere, "matrix in its header"),
-        ("a.nrrd", b"NRRD", "convert"),
+        ("a.nrrd", b"NRRD", "damaged"),
+        ("a.mnc", b"CDF", "convert"),
         ("a.npy", b"no", "cannot be read as an array"),
     ]:
         (tmp_path / name).write_bytes(content)
@@ -128,10 +129,6 @@ def test_bad_files_are_named_with_their_fault(tmp_path):
         read_scan(save(tmp_path / "complex.nii", noise.astype("c8"), AFFINE))
     with pytest.raises(InputError, match="no such file"):
         read_scan(tmp_path / "missing.nii")
-    page = Image.new("L", (4, 4))
-    page.save(tmp_path / "stack.tif", save_all=True, append_images=[page])
-    with pytest.raises(InputError, match="several pages"):
-        read_scan(tmp_path / "stack.tif")
 
 
 def test_too_little_memory_and_missing_nibabel_are_reported(tmp_path, monkeypatch):

@@ -148,24 +148,13 @@ def recognizes(path: Path) -> bool:
     return False
 
 
-def decode(path: str, preprocessing: Preprocessing) -> DecodedImage:
-    """Decode an image file. For speed, a very large JPEG is decoded at a reduced resolution."""
+@contextmanager
+def opened(path: str | Path) -> Iterator[ImageFile.ImageFile]:
+    """Open an image file, and convert any error in reading it to an `InputError`."""
     try:
         with _open(path) as image:
             _check_size(image, os.path.getsize(path))
-            if image.format == "TIFF" and preprocessing.strict:
-                _check_one_page(image)
-            stored_size = image.size
-            if preprocessing.image_size:
-                image.draft(None, (4 * max(preprocessing.image_size),) * 2)
-            reduced = image.size != stored_size
-            is_16_bit_color = image.mode in ("RGB", "RGBA") and ";16" in str(image.tile)
-            # Read a TIFF's orientation tag before `load`, which applies and removes the tag. A
-            # PNG's tag is available only after `load`.
-            orientation = _orientation(image) if image.format == "TIFF" else None
-            image.load()
-            orientation = orientation or _orientation(image)
-            decoded = from_pillow(image, preprocessing)
+            yield image
     except UnidentifiedImageError as error:
         raise InputError(
             "not an image in a supported format; convert it to PNG or JPEG, for example"
@@ -176,6 +165,24 @@ def decode(path: str, preprocessing: Preprocessing) -> DecodedImage:
         ) from error
     except Exception as error:  # Pillow raises many exception types for damaged files.
         raise InputError(first_line(error)) from error
+
+
+def decode(path: str, preprocessing: Preprocessing) -> DecodedImage:
+    """Decode an image file. For speed, a very large JPEG is decoded at a reduced resolution."""
+    with opened(path) as image:
+        if image.format == "TIFF" and preprocessing.strict:
+            check_one_page(image)
+        stored_size = image.size
+        if preprocessing.image_size:
+            image.draft(None, (4 * max(preprocessing.image_size),) * 2)
+        reduced = image.size != stored_size
+        is_16_bit_color = has_16_bit_color(image)
+        # Read a TIFF's orientation tag before `load`, which applies and removes the tag. A PNG's
+        # tag is available only after `load`.
+        orientation = orientation_of(image) if image.format == "TIFF" else None
+        image.load()
+        orientation = orientation or orientation_of(image)
+        decoded = from_pillow(image, preprocessing)
     decoded.orientation = orientation
     if reduced:
         decoded.size = stored_size if orientation >= 5 else stored_size[::-1]
@@ -184,7 +191,13 @@ def decode(path: str, preprocessing: Preprocessing) -> DecodedImage:
     return decoded
 
 
-def _orientation(image: Image.Image) -> int:
+def has_16_bit_color(image: ImageFile.ImageFile) -> bool:
+    """Return whether Pillow will keep only the top 8 bits of an image that is not yet loaded."""
+    return image.mode in ("RGB", "RGBA") and ";16" in str(image.tile)
+
+
+def orientation_of(image: Image.Image) -> int:
+    """Return an image's EXIF orientation tag, from 1 to 8."""
     with suppress(Exception):  # Treat damaged EXIF data as no rotation, as image viewers do.
         if (tag := image.getexif().get(ExifTags.Base.Orientation, 1)) in range(1, 9):
             return int(tag)
@@ -205,7 +218,7 @@ def _check_size(image: Image.Image, file_bytes: int) -> None:
         )
 
 
-def _check_one_page(image: Image.Image) -> None:
+def check_one_page(image: Image.Image) -> None:
     """Reject a multi-page TIFF. A second page of another size is only a preview, and is allowed."""
     size = image.size
     with suppress(EOFError):
@@ -228,13 +241,7 @@ def from_pillow(image: Image.Image, preprocessing: Preprocessing) -> DecodedImag
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):
         return _from_high_bit_depth_gray(image, preprocessing)
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        with suppress(OSError, ImageCms.PyCMSError):
-            srgb = ImageCms.createProfile("sRGB")
-            converted = ImageCms.profileToProfile(
-                image, io.BytesIO(profile), srgb, outputMode="RGB"
-            )
-            image = converted or image
+    image = in_srgb(image)
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
         foreground = image.convert("RGBA")
@@ -242,6 +249,15 @@ def from_pillow(image: Image.Image, preprocessing: Preprocessing) -> DecodedImag
         if np.asarray(image).min() >= _FAINT and np.asarray(foreground)[..., 3].any():
             image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), foreground)
     return DecodedImage(image.convert(mode), image.size[::-1])
+
+
+def in_srgb(image: Image.Image) -> Image.Image:
+    """Convert a CMYK image to RGB if it has a color profile. Return any other image unchanged."""
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        with suppress(OSError, ImageCms.PyCMSError):
+            source, srgb = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+            return ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
+    return image
 
 
 def _from_high_bit_depth_gray(image: Image.Image, preprocessing: Preprocessing) -> DecodedImage:

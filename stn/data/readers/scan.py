@@ -19,6 +19,7 @@ SUFFIXES = frozenset([".nii", ".nii.gz", ".mgz", ".mgh"])
 # Millimeters per unit of a NIfTI header. Any other unit is treated as millimeters.
 MILLIMETERS = {"meter": 1000.0, "micron": 0.001}
 _DEFLATE_RATIO = 1032  # The highest compression ratio that gzip can reach.
+_USUAL_DEFLATE_RATIO = 20  # Few scans other than masks and label maps compress better than this.
 
 
 class ScanFile(NamedTuple):
@@ -35,6 +36,7 @@ class ScanFile(NamedTuple):
     code: int  # The NIfTI sform or qform code, or 0 if the header gives no orientation.
     unit: str
     intent: int
+    intent_name: str = ""
 
 
 def decode(path: str, preprocessing: Preprocessing) -> Arrays:
@@ -42,7 +44,7 @@ def decode(path: str, preprocessing: Preprocessing) -> Arrays:
 
     The scan is reoriented to a standard axis order, so that the file's voxel order does not matter.
     """
-    file = decode_scan(Path(path), preprocessing.form)
+    file = decode_scan(Path(path), preprocessing.form, exact=False)
     values = upright(file.values[None, None], upright_axes(file.affine, file.values.shape))
     if (file.slope, file.offset) != (1, 0):
         values = values * np.float32(file.slope) + np.float32(file.offset)
@@ -89,11 +91,14 @@ def import_nibabel() -> Any:
     return nibabel
 
 
-def decode_scan(path: Path, form: str | None = None, vectors: bool = False) -> ScanFile:
+def decode_scan(
+    path: Path, form: str | None = None, vectors: bool = False, exact: bool = True
+) -> ScanFile:
     """Read a NIfTI or MGH file.
 
     `form` ("sform" or "qform") selects the header matrix to use if the two differ. With `vectors`,
-    the file must hold a vector field, whose values get the shape (X, Y, Z, C).
+    the file must hold a vector field, whose values get the shape (X, Y, Z, C). Without `exact`,
+    the caller needs only the order and direction of the axes, and not the scan's exact position.
     """
     nibabel = import_nibabel()
     try:
@@ -104,7 +109,8 @@ def decode_scan(path: Path, form: str | None = None, vectors: bool = False) -> S
             kind = nibabel.MGHImage if path.suffix.lower().startswith(".mg") else kind
             file.seek(0)
             image = kind.from_stream(file.fobj)
-            shape = _checked_shape(image, path, vectors)
+            shape = _checked_shape(image, vectors)
+            _check_length(image, path, file)
             values = np.asarray(image.dataobj.get_unscaled()).reshape(shape, order="F")
             # Read to the end, because gzip verifies its checksum only there.
             while file.read(2**20):
@@ -116,9 +122,11 @@ def decode_scan(path: Path, form: str | None = None, vectors: bool = False) -> S
         if not isinstance(image.header, nibabel.Nifti1Header):
             return ScanFile(values, *scaling, image.affine.astype(np.float64), 1, "mm", 0)
         unit = {1: "meter", 3: "micron"}.get(int(image.header["xyzt_units"]) % 8, "mm")
-        affine, code = _placement(image.header, form)
+        affine, code = _placement(image.header, form, exact)
         affine[:3] *= MILLIMETERS.get(unit, 1.0)
-        return ScanFile(values, *scaling, affine, code, unit, int(image.header["intent_code"]))
+        intent_name = image.header["intent_name"].item().partition(b"\0")[0].decode("latin-1")
+        intent = int(image.header["intent_code"]), intent_name
+        return ScanFile(values, *scaling, affine, code, unit, *intent)
     except (InputError, MemoryError):
         raise
     # nibabel, gzip and zlib raise many exception types for damaged files.
@@ -126,9 +134,9 @@ def decode_scan(path: Path, form: str | None = None, vectors: bool = False) -> S
         raise InputError(f"the file is damaged, or not a scan ({first_line(error)})") from error
 
 
-def _checked_shape(image: Any, path: Path, vectors: bool) -> tuple[int, ...]:
+def _checked_shape(image: Any, vectors: bool) -> tuple[int, ...]:
     shape, dtype = tuple(map(int, image.shape)), image.get_data_dtype()
-    shown, count = "x".join(map(str, shape)), math.prod(shape)
+    shown = "x".join(map(str, shape))
     if dtype.kind not in "iuf" or dtype.itemsize > 8:
         raise InputError(f"its voxels are {dtype}; expected one real number each")
     if vectors and (len(shape) != 5 or shape[3] != 1 or shape[4] not in (2, 3)):
@@ -143,25 +151,48 @@ def _checked_shape(image: Any, path: Path, vectors: bool) -> tuple[int, ...]:
         )
     if len(shape) < 2 or min(shape) < 1:
         raise InputError(f"the scan's shape is {shown}; expected 2 or 3 axes")
-    packing = _DEFLATE_RATIO if path.name.lower().endswith("z") else 1
-    if count * dtype.itemsize > packing * path.stat().st_size:
-        raise InputError(
-            f"the file is damaged: it is too short for the {shown} voxels that its header claims"
-        )
-    require_memory(2 * count * dtype.itemsize, f"a scan of {shown}", "crop or downsample the scan")
     return (*shape[:3], shape[4]) if vectors else shape[:3]
 
 
-def _placement(header: Any, form: str | None) -> tuple[np.ndarray, int]:
+def _check_length(image: Any, path: Path, file: Any) -> None:
+    """Check that the file holds the voxels that its header claims, before allocating them."""
+    shown = "x".join(map(str, image.shape))
+    needed = math.prod(map(int, image.shape)) * image.get_data_dtype().itemsize
+    available = file_bytes = path.stat().st_size
+    if path.name.lower().endswith("z"):
+        available *= _DEFLATE_RATIO
+        if _USUAL_DEFLATE_RATIO * file_bytes < needed <= available:
+            file.seek(0)
+            available = sum(map(len, iter(lambda: file.read(2**20), b"")))
+    if image.dataobj.offset + needed > available:
+        raise InputError(
+            f"the file is damaged or truncated: it is too short for the {shown} voxels that its "
+            "header claims"
+        )
+    require_memory(2 * needed, f"a scan of {shown}", "crop or downsample the scan")
+
+
+def _itk_accepts_sform(header: Any) -> bool:
+    """Return whether the sform has no shear and agrees with the header's voxel size."""
+    axes = header.get_sform()[:3, :3]
+    spacing = np.linalg.norm(axes, axis=0)
+    is_orthogonal = np.allclose(
+        axes.T @ axes, np.diag(spacing**2), 0, 1e-4 * np.outer(spacing, spacing)
+    )
+    return is_orthogonal and np.allclose(spacing, header["pixdim"][1:4], 1e-3, 0)
+
+
+def _placement(header: Any, form: str | None, exact: bool) -> tuple[np.ndarray, int]:
     """Return the voxel-to-world matrix of a NIfTI header, and its sform or qform code."""
     forms = {"sform": header.get_sform(coded=True), "qform": header.get_qform(coded=True)}
     given = {name: (affine, int(code)) for name, (affine, code) in forms.items() if code}
     # Use ITK's default orientation, so that saved transforms have the same meaning in ITK.
     if not given:
         return np.diag([*header["pixdim"][1:4].astype(np.float64) * (-1, -1, 1), 1]), 0
-    # All tools prefer an sform with code 1. With any other code, ITK uses the qform and nibabel
-    # uses the sform, so the two matrices must agree.
-    if len(given) == 2 and form is None and given["sform"][1] != 1:
+    # nibabel always uses the sform. ITK uses the qform instead, unless the sform has code 1 and is
+    # one that ITK can represent. Where the tools differ, the two matrices must agree.
+    tools_agree = header["sform_code"] == 1 and (not exact or _itk_accepts_sform(header))
+    if len(given) == 2 and form is None and not tools_agree:
         sform, qform = given["sform"][0][:3], given["qform"][0][:3]
         sides = (*header.get_data_shape(), 1, 1)[:3]
         corners = np.array(list(itertools.product(*[(0, side - 1) for side in sides], [1]))).T
@@ -170,7 +201,7 @@ def _placement(header: Any, form: str | None) -> tuple[np.ndarray, int]:
         if not gap <= 2e-3 * np.linalg.norm(sform[:, :3] @ sides):
             raise InputError(
                 f"the header's qform and sform place the scan {gap:.3g} apart, and tools differ "
-                "on which one they use; read it with form=sform, as nibabel does, or form=qform, "
-                "as ITK and ANTs do (in stn train and stn eval, the key is data.form)"
+                "on which matrix in its header they use; read it with form=sform, as nibabel does, "
+                "or form=qform, as ITK and ANTs do (in stn train and stn eval, it is data.form)"
             )
     return given.get(form or "sform") or next(iter(given.values()))

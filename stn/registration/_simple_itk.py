@@ -1,0 +1,201 @@
+"""Reading NRRD, MetaImage and DICOM, and ITK's HDF5 and nonlinear transforms, with SimpleITK."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stn._base.errors import InputError
+from stn._base.memory import require_memory
+from stn.registration._extras import import_extra
+from stn.registration._grid import VoxelGrid, checked_matrix
+from stn.registration._storage import Storage, from_array
+
+WRITTEN_SUFFIXES = (".nrrd", ".mha")
+_SUFFIXES = (*WRITTEN_SUFFIXES, ".nhdr", ".mhd", ".dcm", ".ima")
+# A B-spline is converted to a displacement field with this many samples from one control point to
+# the next. Within these limits, the count is chosen to give about `_SPLINE_VOXELS` samples in all.
+_MIN_SPLINE_SAMPLES, _MAX_SPLINE_SAMPLES, _SPLINE_VOXELS = 6, 32, 2**22
+
+
+class Field(NamedTuple):
+    """Displacements (*size, ndim) in LPS, on a grid in RAS."""
+
+    shifts: Tensor
+    grid: VoxelGrid
+    is_scan_grid: bool = True  # This is false for the grid on which a B-spline was sampled.
+
+
+Part = Tensor | Field  # A part of a transform is a matrix or a displacement field.
+
+
+def recognizes(path: Path) -> bool:
+    """Return whether `path` is a folder or file that `read` is responsible for."""
+    if path.is_dir() or path.suffix.lower() in _SUFFIXES:
+        return True
+    with path.open("rb") as file:  # DICOM files often have no suffix.
+        return file.read(132)[128:] == b"DICM"
+
+
+@contextmanager
+def _library(purpose: str) -> Iterator[Any]:
+    """Yield SimpleITK with its warnings turned off, and convert its errors to `InputError`."""
+    sitk = import_extra("SimpleITK", purpose)
+    showed_warnings = sitk.ProcessObject.GetGlobalWarningDisplay()
+    sitk.ProcessObject.SetGlobalWarningDisplay(False)
+    try:
+        yield sitk
+    except RuntimeError as error:
+        # The first line only names a place in ITK's source code.
+        reason = " ".join(str(error).split("\n", 1)[-1].split())[:300]
+        raise InputError(f"{purpose} failed; the file may be damaged ({reason})") from error
+    finally:
+        sitk.ProcessObject.SetGlobalWarningDisplay(showed_warnings)
+
+
+def read(path: Path) -> tuple[Tensor, VoxelGrid, Storage]:
+    with _library("reading NRRD, MetaImage or DICOM") as sitk:
+        array, grid = _read_series(sitk, path) if path.is_dir() else _read_file(sitk, str(path))
+    values, storage = from_array(array)
+    return values, grid, storage
+
+
+def _read_file(sitk: Any, path: str) -> tuple[np.ndarray, VoxelGrid]:
+    reader = sitk.ImageFileReader()
+    reader.SetFileName(path)
+    reader.ReadImageInformation()
+    size = reader.GetSize()
+    shown = "x".join(map(str, size))
+    if math.prod(size[3:]) > 1:
+        raise InputError(
+            f"the file holds a series of {shown} voxels, and not a single volume; save one volume "
+            "of the series, or its mean"
+        )
+    require_memory(2 * math.prod(size), f"a scan of {shown}", "crop or downsample the scan")
+    image = reader.Execute()
+    return _from_image(sitk, image[:, :, :, 0] if len(size) == 4 else image)
+
+
+def _from_image(sitk: Any, image: Any) -> tuple[np.ndarray, VoxelGrid]:
+    """Return an image's voxels in nibabel's axis order with any components last, and its grid."""
+    ndim = image.GetDimension()
+    array = np.moveaxis(sitk.GetArrayFromImage(image), range(ndim), range(ndim)[::-1])
+    affine = np.eye(ndim + 1)
+    affine[:-1, :-1] = np.reshape(image.GetDirection(), (ndim, ndim)) * image.GetSpacing()
+    affine[:-1, -1] = image.GetOrigin()
+    affine[:2] *= -1
+    return array, VoxelGrid(image.GetSize(), checked_matrix("the matrix in its header", affine))
+
+
+def _read_series(sitk: Any, folder: Path) -> tuple[np.ndarray, VoxelGrid]:
+    """Read the DICOM series in a folder.
+
+    The slices are stacked here because ITK's series reader ignores a gantry tilt, and spreads the
+    slices evenly even if one is missing.
+    """
+    series = sitk.ImageSeriesReader.GetGDCMSeriesIDs(str(folder))
+    if len(series) != 1:
+        raise InputError(
+            f"the folder holds {len(series)} DICOM series; give a single file, or a folder that "
+            "directly contains the files of exactly one series"
+        )
+    names = sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(folder), series[0])
+    arrays, grids = zip(*(_read_file(sitk, name) for name in names), strict=True)
+    if len(names) == 1:
+        return arrays[0], grids[0]
+    affine = grids[0].affine.clone()
+    if any(
+        grid.size != (*grids[0].size[:2], 1)
+        or not grid.affine[:, :2].allclose(affine[:, :2], 0, 1e-3)
+        for grid in grids
+    ):
+        raise InputError(
+            "the files of the DICOM series are not single slices of one size and orientation; "
+            "remove any localizer images, or give one file"
+        )
+    origins = torch.stack([grid.affine[:, -1] for grid in grids])
+    affine[:, 2] = (origins[-1] - origins[0]) / (len(names) - 1)
+    steps = origins.diff(dim=0)
+    # Positions are stored as rounded decimals, so allow an error of a tenth of the slice distance.
+    if not (steps - affine[:, 2]).norm(dim=1).max() < 0.1 * affine[:, 2].norm():
+        gaps = steps.norm(dim=1)
+        raise InputError(
+            f"the DICOM slices are between {gaps.min():.3g} and {gaps.max():.3g} mm apart; add "
+            "any missing slices, and keep only one volume of a time series in the folder"
+        )
+    array = np.concatenate(arrays, axis=2)
+    return array, VoxelGrid(array.shape[:3], checked_matrix("the matrix of its slices", affine))
+
+
+def write(file: BinaryIO, suffix: str, array: np.ndarray, grid: VoxelGrid) -> None:
+    affine, axes = grid.world_to_itk @ grid.affine, range(grid.ndim)
+    with _library(f"writing a {suffix} file") as sitk, tempfile.TemporaryDirectory() as folder:
+        image = sitk.GetImageFromArray(np.moveaxis(array, axes, axes[::-1]), array.ndim > grid.ndim)
+        image.SetOrigin(affine[:-1, -1].tolist())
+        image.SetSpacing(grid.spacing.tolist())
+        image.SetDirection((affine[:-1, :-1] / grid.spacing).flatten().tolist())
+        # ITK selects the format by the suffix, and can't write to an open file.
+        sitk.WriteImage(image, str(path := Path(folder, f"scan{suffix}")))
+        with path.open("rb") as written:
+            shutil.copyfileobj(written, file)
+
+
+def read_transform(path: Path) -> list[Part]:
+    """Read any ITK transform, and return its parts in the order in which they move a point."""
+    with _library(f"reading the transform {path}") as sitk:
+        whole = sitk.CompositeTransform([sitk.ReadTransform(str(path))])
+        whole.FlattenTransform()
+        count = whole.GetNumberOfTransforms()
+        parts = [_part(sitk, path, whole.GetNthTransform(at)) for at in reversed(range(count))]
+    if not parts:
+        raise InputError(f"{path} holds no transform")
+    return parts
+
+
+def _part(sitk: Any, path: Path, transform: Any) -> Part:
+    ndim = transform.GetDimension()
+    if transform.IsLinear():
+        matrix = np.eye(ndim + 1)
+        matrix[:-1, -1] = transform.TransformPoint([0.0] * ndim)
+        for axis, point in enumerate(np.eye(ndim).tolist()):
+            matrix[:-1, axis] = transform.TransformPoint(point) - matrix[:-1, -1]
+        return checked_matrix(f"{path}: its matrix", matrix)
+    transform = transform.Downcast()
+    if is_spline := isinstance(transform, sitk.BSplineTransform):
+        field = _spline_as_field(sitk, transform)
+    elif isinstance(transform, sitk.DisplacementFieldTransform):
+        field = transform.GetDisplacementField()
+    else:
+        raise InputError(f"{path}: the transform type {transform.GetName()} is not supported")
+    shifts, grid = _from_image(sitk, field)
+    if not np.isfinite(shifts).all():
+        raise InputError(f"{path}: the transform contains NaN or infinity")
+    return Field(torch.from_numpy(shifts).float(), grid, not is_spline)
+
+
+def _spline_as_field(sitk: Any, spline: Any) -> Any:
+    cells = np.array(spline.GetTransformDomainMeshSize())
+    samples = (_SPLINE_VOXELS / cells.prod()) ** (1 / len(cells))
+    intervals = cells * int(np.clip(samples, _MIN_SPLINE_SAMPLES, _MAX_SPLINE_SAMPLES))
+    require_memory(8 * len(cells) * intervals.prod(), "this B-spline", "use fewer control points")
+    # A B-spline is zero outside its domain, so keep the outermost samples just inside.
+    extent, margin = np.array(spline.GetTransformDomainPhysicalDimensions()), 1e-6
+    direction = spline.GetTransformDomainDirection()
+    inset = np.reshape(direction, (len(cells), -1)) @ (margin * extent)
+    return sitk.TransformToDisplacementField(
+        spline,
+        sitk.sitkVectorFloat32,
+        (intervals + 1).tolist(),
+        (spline.GetTransformDomainOrigin() + inset).tolist(),
+        ((1 - 2 * margin) * extent / intervals).tolist(),
+        direction,
+    )

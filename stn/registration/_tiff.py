@@ -1,0 +1,188 @@
+"""Reading and writing TIFF stacks, high bit depths, and OME and ImageJ spacing, with tifffile."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from torch import Tensor
+
+from stn._base.errors import InputError, first_line
+from stn._base.memory import require_memory
+from stn.registration._extras import import_extra
+from stn.registration._grid import VoxelGrid
+from stn.registration._storage import (
+    MILLIMETERS,
+    Storage,
+    apply_orientation,
+    from_array,
+    image_grid,
+    is_calibrated,
+    itk_spacing_of,
+)
+
+SUFFIXES = (".tif", ".tiff")
+_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_RESOLUTION_UNITS = {2: 25.4, 3: 10.0}  # These are the inch and the centimeter, in millimeters.
+_LENGTH_UNITS = MILLIMETERS | {"m": 1e3, "meter": 1e3, "pm": 1e-9, "\u00e5": 1e-7}
+# A size in these units is not a calibration. ImageJ reports the dpi of a photograph in inches.
+_UNCALIBRATED_UNITS = ("", "pixel", "pixels", "inch", "inches")
+
+
+def is_tiff(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) in _SIGNATURES
+
+
+def spacing_in_itk(unit: Any, *resolution: Any) -> tuple[float, ...]:
+    """Return the pixel size that ITK derives from a TIFF resolution unit and pixels per unit."""
+    if unit not in _RESOLUTION_UNITS or not all(count and count > 0 for count in resolution):
+        return ()
+    return tuple(_RESOLUTION_UNITS[unit] / float(count) for count in resolution)
+
+
+def read(path: Path) -> tuple[Tensor, VoxelGrid, Storage]:
+    tifffile = import_extra("tifffile", "reading this TIFF file")
+    try:
+        with _raising_on_lost_data(), tifffile.TiffFile(path) as file:
+            array, ndim = _pixels(file)
+            page = file.pages.first
+            array = apply_orientation(array, tag := page.tags.valueof(274, 1), ndim - 2)
+            resolution = [page.tags.valueof(code, (1, 1)) for code in (282, 283)]
+            resolution = [count / length if length else 0 for count, length in resolution]
+            spacing = _spacing(tifffile, file, resolution, ndim)
+            itk_spacing = spacing_in_itk(page.tags.valueof(296), *resolution)
+            # Extra samples of the kinds 1 and 2 are alpha; kind 0 is just another channel.
+            alpha = tuple(page.extrasamples) in ((1,), (2,))
+            kind: Any = "ome" if file.is_ome else "imagej" if file.is_imagej else "plain"
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # tifffile and its codecs raise many exception types.
+        if "imagecodecs" in str(error):
+            import_extra("imagecodecs", "reading this TIFF file's compression")
+        raise InputError(f"the TIFF file is damaged ({first_line(error)})") from error
+    if spacing and tag >= 5:
+        spacing[:2] = spacing[1::-1]
+    values, storage = from_array(array)
+    grid = image_grid(array.shape[:ndim], spacing, itk_spacing)
+    return values, grid, dataclasses.replace(storage, alpha=alpha, tiff=kind)
+
+
+@contextmanager
+def _raising_on_lost_data() -> Iterator[None]:
+    """Raise if tifffile logs that data is missing, where it would return fewer or empty pages."""
+    logger, problems = logging.getLogger("tifffile"), []
+
+    def collect(record: logging.LogRecord) -> bool:
+        if re.search(
+            r"(?i)page offset|missing data|missing \d+ frames|corrupt", record.getMessage()
+        ):
+            problems.append(record.getMessage())
+        return False
+
+    logger.addFilter(collect)
+    try:
+        yield
+    finally:
+        logger.removeFilter(collect)
+    if problems:
+        raise ValueError(problems[0])
+
+
+def _pixels(file: Any) -> tuple[np.ndarray, int]:
+    """Return the pixels with the axes ([Z,] Y, X[, C]), and the number of spatial axes."""
+    first = file.series[0]
+    # A stack that was written page by page has one series for each page. Other sizes are previews.
+    alike = [series for series in file.series if series.shape == first.shape]
+    if len(alike) > 1 and file.is_ome:
+        raise InputError(f"the file holds {len(alike)} separate images; save one of them alone")
+    axes, shape = "I" + first.axes, (len(alike), *first.shape)
+    kept = {at: axis for at, axis in enumerate(axes) if shape[at] > 1 or axis in "YX"}
+    # The axes I and Q count pages that have no stated meaning, and S counts a pixel's samples.
+    depth, plane, channels = (
+        [at for at, axis in kept.items() if axis in names] for names in ("ZIQ", "YX", "CS")
+    )
+    if len(depth) > 1 or len(plane) != 2 or len(depth + plane + channels) < len(kept):
+        found = ", ".join(f"{axis}={shape[at]}" for at, axis in kept.items())
+        raise InputError(
+            f"the file holds a series with the axes {found}, and not a single image or volume; "
+            "save one image or volume of the series"
+        )
+    needed = 2 * math.prod(shape) * first.dtype.itemsize
+    require_memory(needed, f"a TIFF file of shape {first.shape}", "crop or downsample it")
+    array = np.stack([series.asarray() for series in alike]).reshape(shape)
+    order = depth + plane + channels
+    array = np.moveaxis(array, order, range(len(order)))
+    ndim = len(depth + plane)
+    return array.reshape(*array.shape[:ndim], *([-1] if channels else [])), ndim
+
+
+def _spacing(tifffile: Any, file: Any, resolution: list[float], ndim: int) -> list[float] | None:
+    """Return the calibrated pixel size in millimeters along x, y[, z], or None if there is none."""
+    if file.is_ome:
+        image = tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]
+        pixels = (image[0] if isinstance(image, list) else image)["Pixels"]
+        if "PhysicalSizeX" not in pixels:
+            return None
+        keys = [f"PhysicalSize{axis}" for axis in "XYZ"]
+        keys = [key if key in pixels else keys[0] for key in keys]
+        sizes = [(pixels[key], pixels.get(f"{key}Unit", "um")) for key in keys]
+    elif file.is_imagej:
+        notes = file.imagej_metadata
+        unit = notes.get("unit", "")
+        steps = [*(1 / (count or 1) for count in resolution), abs(notes.get("spacing", 1))]
+        sizes = [
+            (step, notes.get(f"{axis}unit", unit)) for step, axis in zip(steps, "xyz", strict=True)
+        ]
+    else:
+        return None
+    # ImageJ escapes the micro sign, and `casefold` turns that sign into the Greek letter.
+    units = [re.sub(r"(?i)\\u00b5", "u", str(unit)).casefold() for _, unit in sizes[:ndim]]
+    steps = [float(step) for step, _ in sizes[:ndim]]
+    if units[0] in _UNCALIBRATED_UNITS:
+        # Without a unit, the distance between slices still matters relative to the pixel size.
+        is_anisotropic = ndim == 3 and "inch" not in units[0] and len(set(steps)) > 1
+        return steps if is_anisotropic else None
+    if unknown := set(units) - set(_LENGTH_UNITS):
+        raise InputError(
+            f"its pixel size has the unknown unit {unknown.pop()!r}; set the unit to nm, um or mm"
+        )
+    return [step * _LENGTH_UNITS[unit] for step, unit in zip(steps, units, strict=True)]
+
+
+def write(file: BinaryIO, name: str, array: np.ndarray, grid: VoxelGrid, storage: Storage) -> None:
+    """Write OME-TIFF if the name or the source asks for it, and otherwise the simplest kind."""
+    tifffile = import_extra("tifffile", f"writing {name}")
+    axes, channels = "ZYX"[-grid.ndim :], array.shape[grid.ndim :]
+    is_rgb = channels == (3 + storage.alpha,)
+    options: dict[str, Any] = {"photometric": "rgb" if is_rgb else "minisblack"}
+    if storage.alpha:
+        options["extrasamples"] = ["unassalpha"]
+    if is_rgb or storage.alpha:
+        axes += "S"
+        options["planarconfig"] = "contig"
+    elif channels:
+        array, axes = np.moveaxis(array, -1, -3), axes.replace("Y", "CY")
+    metadata: dict[str, Any] = {"axes": axes}
+    microns = (1000 * grid.spacing.flip(0)).tolist() if is_calibrated(grid) else []
+    imagej_dtypes = ("uint8",) if is_rgb else ("uint8", "uint16", "int16", "float32")
+    fits_imagej = array.dtype.name in imagej_dtypes and not storage.alpha
+    is_ome = ".ome." in name.lower() or storage.tiff == "ome" or bool(microns and not fits_imagej)
+    is_imagej = not is_ome and fits_imagej and bool(microns or storage.tiff == "imagej")
+    if is_ome and array.dtype.name in ("int64", "uint64"):
+        raise InputError(f"{name}: OME-TIFF can't store {array.dtype}; use .nrrd or .nii.gz")
+    if set(itk_spacing := itk_spacing_of(grid)[:2]) != {1.0}:
+        options |= {"resolution": [25.4 / step for step in itk_spacing], "resolutionunit": "INCH"}
+    if is_ome:
+        metadata |= {f"PhysicalSize{a}": step for a, step in zip("XYZ", microns, strict=False)}
+    elif microns:
+        options |= {"resolution": [1 / step for step in microns[:2]], "resolutionunit": "NONE"}
+        metadata |= {"unit": "um"} | ({"spacing": microns[2]} if grid.ndim == 3 else {})
+    tifffile.imwrite(file, array, ome=is_ome, imagej=is_imagej, metadata=metadata, **options)

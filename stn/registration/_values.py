@@ -1,0 +1,138 @@
+"""What a scan's values mean: which are labels, which are background, and what alpha hides."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+
+import torch
+from torch import Tensor
+
+from stn._base.errors import InputError
+from stn.registration._storage import Storage
+
+_FAINT = 0.875  # An image with no value below this fraction of white is invisible on white.
+_BLACK, _WHITE = (0, 0, 0), (255, 255, 255)
+_BACKGROUND_ADVICE = (
+    "make the background transparent, or save it as a grayscale image whose background is 0"
+)
+
+
+def as_labels(values: Tensor, storage: Storage) -> tuple[Tensor, Storage]:
+    """Mark values as labels, and undo what only the file format has added to them."""
+    if storage.alpha and not storage.labels and values[..., -1].all():
+        # Nothing is transparent, so black is the background, as in an image without alpha.
+        values, storage = values[..., :-1].squeeze(-1), dataclasses.replace(storage, alpha=False)
+    if storage.is_scaled and abs(storage.slope) < 1 and values.is_floating_point():
+        # nibabel spreads labels over the range of an integer dtype, which is exact to half a step.
+        whole = values.round()
+        if torch.allclose(values, whole, atol=0.51 * abs(storage.slope), rtol=1e-6):
+            fits_byte = whole.min() >= 0 and whole.max() < 256
+            values = whole.to(torch.uint8 if fits_byte else torch.int32)
+            storage = Storage("uint8" if fits_byte else "int32")
+    return values, dataclasses.replace(storage, labels=True)
+
+
+def label_numbers(values: Tensor, ndim: int, storage: Storage) -> Tensor:
+    """Return each voxel's label, which is 0 for the background. An RGB color becomes 0xRRGGBB."""
+    if (transparent := storage.transparent) is not None:
+        return values.where(values != 0, transparent).where(values != transparent, 0)
+    if values.dim() == ndim:
+        return values if values.dtype == torch.uint8 else values.long()
+    colors = (values[..., :-1] if storage.alpha else values).long()
+    base, count = 256 if storage.dtype == "uint8" else 65536, colors.shape[-1]
+    numbers = (colors * base ** torch.arange(count, device=values.device).flip(0)).sum(-1)
+    if not storage.alpha:
+        return numbers
+    # On a transparent layer, black paint is a label too. It gets the number after that of white.
+    return numbers.where(numbers != 0, base**count) * (values[..., -1] > 0)
+
+
+def check_background(name: str, values: Tensor, ndim: int, storage: Storage) -> None:
+    """Raise an `InputError` if it is unclear which color of a mask or label map is background."""
+    if storage.palette and storage.transparent is None:
+        colors = [storage.palette[3 * at : 3 * at + 3] for at in values.unique().tolist()]
+        first = storage.palette[:3]
+        if first != _BLACK and len(set(colors)) > 1 and (first == _WHITE or _BLACK in colors):
+            raise InputError(
+                f"the palette of {name} starts with the color {first} instead of black, so it is "
+                f"unclear which color is the background; {_BACKGROUND_ADVICE}"
+            )
+    elif storage.alpha:
+        painted = values[values[..., -1] > 0][:, :-1]
+        if (painted == 0).all(-1).any() and (painted == storage.white).all(-1).any():
+            raise InputError(
+                f"{name} has black, white and transparent pixels, so it is unclear which are the "
+                f"background; {_BACKGROUND_ADVICE}"
+            )
+    elif values.dim() > ndim and values.any(-1).all():
+        is_white = (values == storage.white).all(-1)
+        if is_white.any() and not is_white.all():
+            raise InputError(
+                f"{name} has white but no black, so it is unclear which color is the background; "
+                f"{_BACKGROUND_ADVICE}"
+            )
+
+
+def visible(values: Tensor, ndim: int, storage: Storage) -> Tensor:
+    """Return the values without transparency. A transparent part of a mask becomes 0.
+
+    Any other image is put on a white background, or a black one if it would be invisible on white.
+    """
+    if storage.labels:
+        check_background("the mask", values, ndim, storage)
+        if storage.alpha or storage.transparent is not None:
+            return label_numbers(values, ndim, storage) != 0
+    if not storage.alpha:
+        return values
+    colors, opacity = values[..., :-1].float(), values[..., -1:].float() / storage.white
+    on_white = torch.lerp(colors.new_tensor(storage.white), colors, opacity)
+    shown = colors * opacity if on_white.min() >= _FAINT * storage.white else on_white
+    return shown if values.is_floating_point() else shown.round().to(values.dtype)
+
+
+def looks_like_labels(values: Tensor, ndim: int, storage: Storage) -> bool:
+    """Return whether blending these values might destroy labels, so that the user must decide."""
+    if storage.had_palette:
+        return True
+    values, storage = as_labels(values, storage)
+    if values.is_floating_point() and values.nan_to_num().frac().any():
+        return False
+    numbers = label_numbers(values.nan_to_num(), ndim, storage)
+    distinct, counts = numbers.unique(return_counts=True)
+    # Labels are few, or else form flat regions. The most common value is left out, because the
+    # background of an ordinary scan is flat too.
+    numbers = numbers.movedim(max(range(ndim), key=numbers.size), 0)
+    is_subject = numbers[1:] != distinct[counts.argmax()]
+    is_flat = (is_subject & (numbers[1:] == numbers[:-1])).sum() > 0.6 * is_subject.sum()
+    return 1 < len(distinct) <= 16 or bool(is_flat)
+
+
+def background(values: Tensor, ndim: int, storage: Storage) -> list[float]:
+    """Return the value that surrounds the subject, for each channel.
+
+    This is the median along the edges of the image or volume, if most of the edges have about that
+    value. Otherwise the image shows no background, and its lowest value is used.
+    """
+    if storage.labels or storage.alpha:
+        return [storage.transparent or 0]
+    size, lines = values.shape[:ndim], []
+    channels = values[..., None] if values.dim() == ndim else values
+    for axis in (axis for axis in range(ndim) if size[axis] > 1 or max(size) == 1):
+        for ends in itertools.product((0, -1), repeat=ndim - 1):
+            lines.append(channels[(*ends[:axis], slice(None), *ends[axis:])])
+    edges = torch.cat(lines).cpu().double()
+    finite = edges[edges.isfinite().all(-1)]
+    if 2 * len(finite) < len(edges):
+        return [math.nan]
+    low, high = values.min().item(), values.max().item()
+    if not math.isfinite(high - low):
+        known = values[values.isfinite()]
+        low, high = known.min().item(), known.max().item()
+    median = finite.median(0).values
+    noise = (finite - median).abs().amax(-1).median()
+    if noise > 0.05 * (high - low):
+        return [low]
+    # In a magnitude image such as an MR scan, the background is 0 and only noise raises it.
+    return [0] if low >= 0 and median.max() <= 3 * noise else median.tolist()
