@@ -31,6 +31,8 @@ from stn.registration._storage import (
 SUFFIXES = (".tif", ".tiff")
 _SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _RESOLUTION_UNITS = {2: 25.4, 3: 10.0}  # These are the inch and the centimeter, in millimeters.
+_PREMULTIPLIED_ALPHA, _PLAIN_ALPHA = 1, 2  # These are values of the ExtraSamples tag.
+_RGB = 2  # This is a value of the PhotometricInterpretation tag.
 _LENGTH_UNITS = MILLIMETERS | {"m": 1e3, "meter": 1e3, "pm": 1e-9, "\u00e5": 1e-7}
 # A size in these units is not a calibration. ImageJ reports the dpi of a photograph in inches.
 _UNCALIBRATED_UNITS = ("", "pixel", "pixels", "inch", "inches")
@@ -59,8 +61,7 @@ def read(path: Path) -> tuple[Tensor, VoxelGrid, Storage]:
             resolution = [count / length if length else 0 for count, length in resolution]
             spacing = _spacing(tifffile, file, resolution, ndim)
             itk_spacing = spacing_in_itk(page.tags.valueof(296), *resolution)
-            # Extra samples of the kinds 1 and 2 are alpha; kind 0 is just another channel.
-            alpha = tuple(page.extrasamples) in ((1,), (2,))
+            array, alpha = _with_plain_alpha(array, page)
             kind: Any = "ome" if file.is_ome else "imagej" if file.is_imagej else "plain"
     except (InputError, MemoryError):
         raise
@@ -122,6 +123,18 @@ def _pixels(file: Any) -> tuple[np.ndarray, int]:
     array = np.moveaxis(array, order, range(len(order)))
     ndim = len(depth + plane)
     return array.reshape(*array.shape[:ndim], *([-1] if channels else [])), ndim
+
+
+def _with_plain_alpha(array: np.ndarray, page: Any) -> tuple[np.ndarray, bool]:
+    """Return the pixels with any premultiplication undone, and whether they have alpha."""
+    kinds = tuple(page.extrasamples)
+    if kinds == (_PREMULTIPLIED_ALPHA,):
+        opacity = array[..., -1:] / Storage(array.dtype.name).white
+        colors = array[..., :-1] / np.where(opacity > 0, opacity, 1)
+        array[..., :-1] = colors if array.dtype.kind == "f" else np.rint(colors)
+    # OpenCV writes a fourth sample without declaring it as alpha.
+    is_undeclared = not kinds and page.photometric == _RGB and page.samplesperpixel == 4
+    return array, is_undeclared or kinds in ((_PREMULTIPLIED_ALPHA,), (_PLAIN_ALPHA,))
 
 
 def _spacing(tifffile: Any, file: Any, resolution: list[float], ndim: int) -> list[float] | None:

@@ -13,6 +13,7 @@ from stn._base.errors import InputError
 from stn.registration._storage import Storage
 
 _FAINT = 0.875  # An image with no value below this fraction of white is invisible on white.
+_EXAMINED_VALUES, _FEW_VALUES = 2**21, 16
 _BLACK, _WHITE = (0, 0, 0), (255, 255, 255)
 _BACKGROUND_ADVICE = (
     "make the background transparent, or save it as a grayscale image whose background is 0"
@@ -96,17 +97,19 @@ def looks_like_labels(values: Tensor, ndim: int, storage: Storage) -> bool:
     """Return whether blending these values might destroy labels, so that the user must decide."""
     if storage.had_palette:
         return True
-    values, storage = as_labels(values, storage)
+    # Examine whole lines along the longest axis, but only some of them in a large scan.
+    lines = values.movedim(max(range(ndim), key=values.size), 0)
+    step = math.ceil((values.numel() / _EXAMINED_VALUES) ** (1 / (ndim - 1)))
+    values, storage = as_labels(lines[:, *[slice(None, None, step)] * (ndim - 1)], storage)
     if values.is_floating_point() and values.nan_to_num().frac().any():
         return False
     numbers = label_numbers(values.nan_to_num(), ndim, storage)
     distinct, counts = numbers.unique(return_counts=True)
     # Labels are few, or else form flat regions. The most common value is left out, because the
     # background of an ordinary scan is flat too.
-    numbers = numbers.movedim(max(range(ndim), key=numbers.size), 0)
     is_subject = numbers[1:] != distinct[counts.argmax()]
     is_flat = (is_subject & (numbers[1:] == numbers[:-1])).sum() > 0.6 * is_subject.sum()
-    return 1 < len(distinct) <= 16 or bool(is_flat)
+    return len(distinct) <= _FEW_VALUES or bool(is_flat)
 
 
 def background(values: Tensor, ndim: int, storage: Storage) -> list[float]:

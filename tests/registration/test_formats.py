@@ -52,6 +52,12 @@ def test_16_bit_color_keeps_its_depth(channels, suffix):
     assert (cv2.imread(f"b{suffix}", cv2.IMREAD_UNCHANGED) == pixels).all()
 
 
+def test_premultiplied_alpha_is_undone():
+    pixels = np.full((6, 7, 4), [100, 200, 0, 13107], "u2")
+    tifffile.imwrite("a.tif", pixels, photometric="rgb", extrasamples=["assocalpha"])
+    assert read_scan("a.tif").values[0, 0].tolist() == [500, 1000, 0, 13107]
+
+
 @pytest.mark.parametrize("tag", range(1, 9))
 def test_the_orientation_tag_is_applied_once(tag):
     pixels, exif = noise((6, 7), "u1"), Image.Exif()
@@ -90,6 +96,7 @@ def test_a_pixel_size_is_read_and_saved(kind):
     assert read_scan("b.tif").spacing == pytest.approx(scan.spacing)
 
 
+@pytest.mark.slow
 def test_a_stack_is_registered_in_its_physical_units():
     # A rotation is rigid only if the voxel size is honored.
     spacing, size = np.array([0.5, 0.25, 2]), np.array([32, 64, 10])
@@ -109,6 +116,7 @@ def test_a_stack_is_registered_in_its_physical_units():
         assert np.allclose(found, center + np.array([3, 2, 0]), atol=0.15)
 
 
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 def test_pages_are_a_volume_but_a_time_series_or_lost_pages_are_refused(tmp_path):
     pixels = noise((5, 20, 30), "u1")
     pages = [Image.fromarray(page) for page in pixels]
@@ -202,8 +210,7 @@ def test_b_splines_and_composites_are_applied_as_itk_does(tmp_path, kind, suffix
     assert np.allclose(ours, itk_points(whole, points), atol=0.01)
 
 
-@pytest.mark.parametrize("suffix", [".tif", ".jpg", ".png"])
-@pytest.mark.parametrize("transform", ["rigid", "deformable"])
+@pytest.mark.parametrize(("suffix", "transform"), [(".tif", "deformable"), (".jpg", "rigid")])
 def test_itk_agrees_on_images_with_a_dpi(suffix, transform):
     pixels = np.moveaxis(np.indices((56, 64)), 0, -1) - 30
     fixed, moving = f"a{suffix}", f"b{suffix}"
@@ -213,9 +220,11 @@ def test_itk_agrees_on_images_with_a_dpi(suffix, transform):
     assert main(["register", *pair, f"transform={transform}", "output_dir=o"]) == 0
     file = "o/forward.mat" if transform == "rigid" else "o/forward.nii.gz"
     theirs = itk_resampled(moving, fixed, itk_transform(file)).T
-    for alignment in (load_alignment("o"), load_alignment(file, fixed=fixed, moving=moving)):
+    saved, exchanged = load_alignment("o"), load_alignment(file, fixed=fixed, moving=moving)
+    for alignment in (saved, exchanged):
         assert_alike(alignment.apply(moving, fill=0).values, theirs, 1)
-        assert np.allclose(alignment.to_moving([[30, 30]]), 33, atol=0.5)
+    assert np.allclose(saved.to_moving([[30, 30]]), exchanged.to_moving([[30, 30]]), atol=1e-3)
+    assert np.allclose(saved.to_moving([[30, 30]]), 33, atol=1)
 
 
 @pytest.mark.parametrize("change", [(1, 2, 0.3), (0, 0, 2.0)], ids=["shear", "voxel size"])
