@@ -1,9 +1,11 @@
-"""The checks of `stn doctor`: each device's backend and call path, and a comparison with torch."""
+"""The checks of `stn doctor`: how each device runs stn's operators, and a comparison with torch."""
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
@@ -14,6 +16,9 @@ from stn import functional
 from stn.backends._cuda._backend import CudaBackend
 from stn.backends._cuda._verdicts import FAILED, PASSED, Verdicts
 from stn.backends._select import call_path, choose
+
+_NVIDIA_DEVICE = Path("/dev/nvidiactl")
+_NVIDIA_DRIVER = Path("/sys/module/nvidia/version")
 
 
 class Check(NamedTuple):
@@ -60,7 +65,28 @@ def report() -> list[Check]:
         checks += results
         for verdicts in _verdicts(device):
             checks += _first_uses(device, verdicts)
-    return checks
+    return checks + _unusable_gpu()
+
+
+def _unusable_gpu() -> list[Check]:
+    """Return a failed check if the NVIDIA driver is loaded, but torch can't use any GPU.
+
+    The usual cause is a driver that is too old for the CUDA version that torch was built with. This
+    often happens with the torch that pip installs by default.
+    """
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") is not None
+    # A container without a GPU sees the host's driver, but not its device file.
+    has_gpu = _NVIDIA_DRIVER.exists() and _NVIDIA_DEVICE.exists()
+    if torch.cuda.is_available() or is_hidden or not has_gpu:
+        return []
+    driver = _NVIDIA_DRIVER.read_text(encoding="ascii").strip()
+    build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
+    detail = (
+        f"NVIDIA's driver {driver} is loaded, but torch (built for {build}) finds no GPU, so "
+        "training will use the CPU. Install a torch for the CUDA version that `nvidia-smi` shows, "
+        "or update the driver. CUDA 13 needs driver 580 or newer"
+    )
+    return [Check("cuda", False, detail)]
 
 
 def _verdicts(device: str) -> list[Verdicts]:
@@ -74,10 +100,11 @@ def _verdicts(device: str) -> list[Verdicts]:
 
 
 def _first_uses(device: str, verdicts: Verdicts) -> list[Check]:
-    """Summarize the checks of all kernel variants that have been used on this GPU model.
+    """Return `stn doctor`'s entries for the tests of CUDA kernels on this type of GPU.
 
-    This includes variants used by other processes that share the cache. Each variant that did not
-    pass gets its own entry.
+    Each compiled kernel is tested before its first use. `verdicts` holds the results, including
+    those from other processes that share the cache. One entry counts the kernels that passed, and
+    each of the other kernels gets its own entry.
     """
     listed = verdicts.listed()
     kernels = Counter(v.variant.partition("[")[0] for v in listed if v.outcome == PASSED)
@@ -95,7 +122,10 @@ def _first_uses(device: str, verdicts: Verdicts) -> list[Check]:
 
 
 def _compare(name: str, device: str) -> Check:
-    """Compare outputs and gradients: stn in float32 on `device`, torch in float64 on the CPU."""
+    """Check that stn and torch give the same outputs and gradients for the test case `name`.
+
+    stn runs in float32 on `device`, and torch runs in float64 on the CPU.
+    """
 
     def evaluate(f: ModuleType, where: str, dtype: torch.dtype) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)
