@@ -68,7 +68,7 @@ class ApplyKeys(Keys):
 
       alignment=      the output_dir of `stn register`, or ANTs transform files in
                       the order that ANTs uses: 1Warp.nii.gz,0GenericAffine.mat
-      input=          a scan, an image, a .npy array, or a CSV or .fcsv file of points
+      input=          a scan, an image, an array, or a CSV or .fcsv file of points
                       with columns x, y[, z] in RAS millimeters or in pixels
       output=         the file to write
       labels=true     the input is a label map: use nearest-neighbor interpolation;

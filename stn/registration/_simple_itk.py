@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import locale
 import math
 import shutil
 import tempfile
@@ -52,6 +53,8 @@ def _library(purpose: str) -> Iterator[Any]:
     sitk = import_extra("SimpleITK", purpose)
     showed_warnings = sitk.ProcessObject.GetGlobalWarningDisplay()
     sitk.ProcessObject.SetGlobalWarningDisplay(False)
+    # ITK's DICOM code can reset the locale, which would change Python's default text encoding.
+    previous_locale = locale.setlocale(locale.LC_ALL)
     try:
         yield sitk
     except RuntimeError as error:
@@ -59,6 +62,7 @@ def _library(purpose: str) -> Iterator[Any]:
         reason = " ".join(str(error).split("\n", 1)[-1].split())[:300]
         raise InputError(f"{purpose} failed; the file may be damaged ({reason})") from error
     finally:
+        locale.setlocale(locale.LC_ALL, previous_locale)
         sitk.ProcessObject.SetGlobalWarningDisplay(showed_warnings)
 
 

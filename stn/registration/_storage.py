@@ -116,4 +116,4 @@ def apply_orientation(array: np.ndarray, tag: int, row_axis: int = 0) -> np.ndar
     if tag >= 5:
         array = array.swapaxes(row_axis, row_axis + 1)
     flipped = {2: [1], 3: [0, 1], 4: [0], 6: [1], 7: [0, 1], 8: [0]}.get(tag, [])
-    return np.flip(array, [row_axis + axis for axis in flipped])
+    return np.flip(array, tuple(row_axis + axis for axis in flipped))

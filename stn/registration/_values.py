@@ -124,7 +124,7 @@ def background(values: Tensor, ndim: int, storage: Storage) -> list[float]:
     channels = values[..., None] if values.dim() == ndim else values
     for axis in (axis for axis in range(ndim) if size[axis] > 1 or max(size) == 1):
         for ends in itertools.product((0, -1), repeat=ndim - 1):
-            lines.append(channels[(*ends[:axis], slice(None), *ends[axis:])])
+            lines.append(channels.movedim(axis, ndim - 1)[ends])
     edges = torch.cat(lines).cpu().double()
     finite = edges[edges.isfinite().all(-1)]
     if 2 * len(finite) < len(edges):

@@ -123,6 +123,10 @@ def read_label_map(path: Path, size: Size, form: str | None) -> np.ndarray:
     decoded = readers.decode(str(path), Preprocessing(form=form))
     if isinstance(decoded, Arrays):
         labels = decoded.values[0]
+        # nibabel spreads labels over the range of an integer dtype, which is exact to half a step.
+        if (error := np.abs(labels - np.rint(labels)).max() if labels.dtype.kind == "f" else 0) > 0:
+            step = abs(readers.scan.decode_scan(path, form, exact=False).slope)
+            labels = np.rint(labels) if step < 1 and error <= 0.51 * step + 1e-4 else labels
     else:  # Read the palette indices with Pillow, because our reader would convert them to colors.
         with Image.open(path) as image:
             labels = np.array(ImageOps.exif_transpose(image))[None]

@@ -13,6 +13,7 @@ from PIL import Image
 from stn import InputError
 from stn.cli import main
 from stn.registration import Alignment, Report, Scan, load_alignment, read_scan, register
+from stn.tasks._subjects import read_label_map
 from tests.registration import scenes
 
 SIZE = (30, 40)
@@ -139,6 +140,8 @@ def test_labels_that_nibabel_has_scaled_are_whole(dtype):
     shifted("a.nii", 0, 0, 0)
     assert apply("input=a.nii", "output=b.nii", "labels=true") == 0
     assert (nibabel.load("b.nii").get_fdata() == labels).all()
+    for_training = read_label_map(Path("a.nii"), (6, 5, 4), None)
+    assert sorted(for_training.ravel()) == sorted(labels.ravel())
 
 
 def test_a_failed_alignment_is_applied_with_exit_code_1():

@@ -1,6 +1,7 @@
 """TIFF, NRRD, MetaImage, DICOM and ITK's other transform files, against the libraries of each."""
 
 import gzip
+import locale
 import sys
 import tracemalloc
 
@@ -153,6 +154,7 @@ def test_a_dicom_series_keeps_its_order_and_its_gantry_tilt(tmp_path):
     values, writer = noise((5, 6, 7), "i2") - 1000, sitk.ImageFileWriter()
     writer.KeepOriginalImageUIDOn()
     (tmp_path / "ct").mkdir()
+    own_locale = locale.setlocale(locale.LC_ALL)
     for at, name in enumerate("cafbged"):
         image = sitk.GetImageFromArray(values[..., at].T)
         image.SetSpacing((0.5, 0.75))
@@ -161,7 +163,9 @@ def test_a_dicom_series_keeps_its_order_and_its_gantry_tilt(tmp_path):
             image.SetMetaData(key, value)
         writer.SetFileName(f"ct/{name}.dcm")
         writer.Execute(image)
+    locale.setlocale(locale.LC_ALL, own_locale)  # ITK's DICOM code resets the locale.
     scan = read_scan("ct")
+    assert locale.setlocale(locale.LC_ALL) == own_locale
     assert scan.values.tolist() == values.tolist()
     assert np.allclose(scan.affine[:3], [[-0.5, 0, 0, -10], [0, -0.75, -1, -20], [0, 0, 3, 0]])
     assert read_scan((tmp_path / "ct/b.dcm").rename("IM0001")).size == (5, 6, 1)
