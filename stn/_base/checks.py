@@ -64,8 +64,8 @@ def check_number(name: str, value: float, *, positive: bool = False) -> float:
 
 
 def check_ndim(ndim: int) -> int:
-    if not _is_integer(ndim) or ndim not in (2, 3):
-        raise ValueError(f"ndim must be 2 (images) or 3 (volumes), got {ndim!r}")
+    if not _is_integer(ndim) or ndim not in (1, 2, 3):
+        raise ValueError(f"ndim must be 1 (signals), 2 (images) or 3 (volumes), got {ndim!r}")
     return ndim
 
 

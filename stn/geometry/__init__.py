@@ -5,12 +5,12 @@ transform with a batch of parameters returns a `Mapping`, which holds one transf
 A mapping takes positions in the output image to positions in the input image.
 
 Points are ordered (x, y) or (x, y, z), and are in normalized coordinates: each axis of an image
-runs from -1 to 1. Sizes are in tensor order, (H, W) or (D, H, W).
+runs from -1 to 1. Sizes are in tensor order, (H, W) or (D, H, W). With `ndim=1`, a signal
+(N, C, L) takes the place of the image, and a point is (x,).
 """
 
 from stn.geometry.coordinates import from_pixel_matrix, to_normalized, to_pixel_matrix, to_pixels
-from stn.geometry.mapping import IterativeInverse as IterativeInverse
-from stn.geometry.mapping import Mapping, MatrixMapping
+from stn.geometry.mapping import IterativeInverse, Mapping, MatrixMapping
 from stn.geometry.measures import Deformation
 from stn.geometry.transforms import create, names
 from stn.geometry.transforms.base import Transform
@@ -35,6 +35,7 @@ __all__ = [
     "Diffeomorphic",
     "Displacement",
     "FieldMapping",
+    "IterativeInverse",
     "Mapping",
     "MatrixMapping",
     "Polar",

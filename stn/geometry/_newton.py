@@ -1,4 +1,4 @@
-"""Newton's method for solving f(x) = y at many 2D or 3D points at once.
+"""Newton's method for solving f(x) = y at many 1D, 2D or 3D points at once.
 
 This module stores points as (N, ndim, P), because torch is several times faster when the values of
 each coordinate are contiguous.
@@ -268,13 +268,15 @@ def _squared_norm(vectors: Tensor) -> Tensor:
 
 
 def _adjugate(columns: Sequence[Tensor]) -> tuple[list[list[Tensor]], Tensor]:
-    """Return the rows of the adjugate, and the determinant, of 2x2 or 3x3 matrices.
+    """Return the rows of the adjugate, and the determinant, of 1x1, 2x2 or 3x3 matrices.
 
     Each item of `columns` is one column of the matrices, of shape (N, ndim, P). Unlike
     `torch.linalg.inv`, this function does not raise an error for a singular matrix.
     """
     entries = [column.unbind(1) for column in columns]
-    if len(entries) == 2:
+    if len(entries) == 1:
+        rows = [[torch.ones_like(entries[0][0])]]
+    elif len(entries) == 2:
         (a, c), (b, d) = entries
         rows = [[d, -b], [-c, a]]
     else:

@@ -155,10 +155,12 @@ def _evict_constants() -> None:
 
 
 def determinant(matrix: Tensor) -> Tensor:
-    """Return the determinants of matrices (..., 2, 2) or (..., 3, 3).
+    """Return the determinants of matrices (..., 1, 1), (..., 2, 2) or (..., 3, 3).
 
     The explicit formula has a gradient at singular matrices too.
     """
+    if matrix.shape[-1] == 1:
+        return matrix[..., 0, 0]
     if matrix.shape[-1] == 2:
         return matrix[..., 0, 0] * matrix[..., 1, 1] - matrix[..., 0, 1] * matrix[..., 1, 0]
     first, second, third = matrix.unbind(-1)

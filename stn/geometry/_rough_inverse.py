@@ -16,7 +16,8 @@ import stn.functional as SF
 from stn._base.sizes import are_constant
 from stn.backends._specs import Sampling
 from stn.functional._ops.sample import sample_image_grad_op
-from stn.geometry._numerics import channels_to_end, constant
+from stn.geometry._numerics import constant
+from stn.geometry._sampler import as_row, interpolate_at
 from stn.geometry.coordinates import identity_theta, pixel_centers
 
 _MIN_NODES = 2**10
@@ -46,6 +47,9 @@ def rough_inverse(grid: Tensor) -> Callable[[Tensor], Tensor]:
 
     `grid` is the mapping's sampling grid, of shape (N, *size, ndim).
     """
+    if grid.dim() == 3:
+        guess_in_row = rough_inverse(as_row(grid))
+        return lambda points: guess_in_row(as_row(points)[:, 0])[..., :1]
     size = [int(side) for side in grid.shape[1:-1]]
     inverse_shifts = (constant(pixel_centers, tuple(size), False, like=grid) - grid).nan_to_num(
         0.0, 0.0, 0.0
@@ -59,13 +63,7 @@ def rough_inverse(grid: Tensor) -> Callable[[Tensor], Tensor]:
     shifts = _weighted_means(
         sample_image_grad_op(weighted_shifts, grid, size, False, False, *sampling), size
     )
-
-    def guess(points: Tensor) -> Tensor:
-        row = points[:, None] if len(size) == 2 else points[:, None, None]
-        found = SF.grid_sample(shifts, row, padding_mode="border", align_corners=False)
-        return points + channels_to_end(found.flatten(2))
-
-    return guess
+    return lambda points: points + interpolate_at(shifts, points)
 
 
 def _weighted_means(sums: Tensor, size: list[int]) -> Tensor:

@@ -58,8 +58,8 @@ def _normalized_to_pixels(size: tuple[int, ...], align_corners: bool) -> Tensor:
 
 
 def _pixel_scale(points: Tensor, size: SizeLike, align_corners: bool) -> tuple[Tensor, Tensor]:
-    if points.dim() == 0 or points.shape[-1] not in (2, 3):
-        raise ValueError(f"points must have shape (..., 2) or (..., 3), got {tuple(points.shape)}")
+    if points.dim() == 0 or points.shape[-1] not in (1, 2, 3):
+        raise ValueError(f"points must have 1, 2 or 3 coordinates, got shape {tuple(points.shape)}")
     sides = as_size("size", size, points.shape[-1])
     matrix = constant(_normalized_to_pixels, sides, align_corners, like=at_least_float32(points))
     return matrix.diagonal()[:-1], matrix[:-1, -1]
@@ -78,7 +78,7 @@ def to_pixels(points: Tensor, size: SizeLike, align_corners: bool = False) -> Te
         The points in pixels, with the same shape. (0, 0) is the center of the first pixel.
 
     Raises:
-        ValueError: If the last dimension of `points` is not 2 or 3, or `size` does not match it.
+        ValueError: If the last dimension of `points` is not 1, 2 or 3, or `size` does not match.
 
     Examples:
         >>> import torch
@@ -106,7 +106,7 @@ def to_normalized(points: Tensor, size: SizeLike, align_corners: bool = False) -
         The points with the same shape, in coordinates in which the image spans -1 to 1.
 
     Raises:
-        ValueError: If the last dimension of `points` is not 2 or 3, or `size` does not match it.
+        ValueError: If the last dimension of `points` is not 1, 2 or 3, or `size` does not match.
 
     Examples:
         >>> import torch
@@ -119,13 +119,13 @@ def to_normalized(points: Tensor, size: SizeLike, align_corners: bool = False) -
 
 
 def matrix_ndim(name: str, matrix: Tensor) -> int:
-    """Check a batch of affine or projective matrices, and return 2 for 2D or 3 for 3D."""
+    """Check a batch of affine or projective matrices, and return the number of spatial axes."""
     if not isinstance(matrix, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(matrix).__name__}")
-    if matrix.dim() != 3 or tuple(matrix.shape[1:]) not in ((2, 3), (3, 3), (3, 4), (4, 4)):
+    if matrix.dim() != 3 or tuple(matrix.shape[1:]) not in ((1, 2), (2, 3), (3, 3), (3, 4), (4, 4)):
         raise ValueError(
             f"{name} must have shape (N, 2, 3), (N, 3, 3), (N, 3, 4) or (N, 4, 4), "
-            f"got {tuple(matrix.shape)}"
+            f"or (N, 1, 2) for signals, got {tuple(matrix.shape)}"
         )
     return int(matrix.shape[2]) - 1
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, final
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self, final
 
 import torch
 from torch import Tensor
 
-import stn.functional as SF
 from stn._base.checks import SizeLike, as_size, check_count
 from stn._base.sizes import surely_equal
 from stn.functional._ops.formula import evaluate
+from stn.functional._ops.operator import is_plain_eager
+from stn.geometry import _sampler
+from stn.geometry._batching import Index, Rows, as_rows
 from stn.geometry._newton import solve
 from stn.geometry._numerics import (
     at_least_float32,
@@ -29,14 +32,16 @@ class Mapping(ABC):
 
     All positions are in normalized coordinates, in which each axis of an image runs from -1 to 1.
 
+    Like a tensor, a mapping supports `len`, iteration, indexing, `detach` and `to`.
+
     To define your own mapping, subclass this class, pass a batch of coefficients to this
     constructor, and implement `map_points`. The base class derives image sampling, composition,
-    inversion and the mapping of boxes from that method.
+    inversion, indexing and the mapping of boxes from that method.
 
     Args:
         coefficients: The numbers that define the transformations, of shape (N, ...). This tensor
             sets the batch size, dtype and device. Half precision is converted to float32.
-        ndim: 2 for images, 3 for volumes.
+        ndim: 1 for signals, 2 for images, 3 for volumes.
 
     Examples:
         >>> import torch
@@ -50,6 +55,9 @@ class Mapping(ABC):
         >>> mapping.sample(torch.tensor([[[[1.0, 2.0, 3.0, 4.0]]]])).flatten().tolist()
         [2.0, 3.0, 4.0, 0.0]
     """
+
+    # The attributes, other than numbers and strings, that are the same for all samples.
+    _shared: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, coefficients: Tensor, ndim: int) -> None:
         self.coefficients = at_least_float32(coefficients)
@@ -77,6 +85,70 @@ class Mapping(ABC):
     def resolution(self) -> tuple[int, ...]:
         """A grid size, (H, W) or (D, H, W), that is fine enough to resolve the mapping's detail."""
         return (16,) * self.ndim
+
+    def __len__(self) -> int:
+        """Return the number of transformations, N."""
+        return self.batch_size
+
+    def __bool__(self) -> bool:
+        """Return True, so that `if mapping:` does not depend on the batch size."""
+        return True
+
+    def __iter__(self) -> Iterator[Mapping]:
+        """Yield each sample's transformation, as a mapping with a batch size of 1."""
+        for sample in range(self.batch_size):
+            yield self[sample]
+
+    def __getitem__(self, index: Index) -> Mapping:
+        """Select samples from the batch. Gradients flow back to the selected samples.
+
+        Args:
+            index: An integer, a slice, a list or tensor of integers, or a boolean mask (N,).
+
+        Returns:
+            A mapping of the selected samples. An integer gives a batch size of 1. The result has
+            the class of this mapping, unless that is your own subclass and holds other data than
+            `coefficients`, mappings, numbers and strings. In that case the result evaluates the
+            whole batch and picks the selected samples from it.
+
+        Raises:
+            IndexError: If an index is out of range, or a mask does not have N entries.
+            TypeError: If `index` has another type or more than one dimension.
+
+        Examples:
+            >>> import torch
+            >>> from stn.geometry import Translation
+            >>> shifts = Translation()(torch.tensor([[0.5, 0.0], [0.25, 0.0], [0.0, 0.0]]))
+            >>> shifts[[1, 0]].theta[:, 0, 2].tolist()
+            [0.25, 0.5]
+        """
+        return self._select(as_rows(index, self.batch_size))
+
+    def detach(self) -> Self:
+        """Return the same mapping, with all its tensors detached from the autograd graph."""
+        return self._convert(lambda tensor: tensor.detach())
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Return the same mapping on another device or with another dtype.
+
+        This method converts the tensors and mappings in the mapping's attributes, including those
+        in lists, tuples and dicts. It does not convert modules.
+
+        Args:
+            *args: A device, a dtype, both, or a tensor to match, as in `torch.Tensor.to`. A dtype
+                other than float64 gives float32, because coordinates need that precision.
+            **kwargs: `device`, `dtype` and `non_blocking`, as in `torch.Tensor.to`.
+
+        Returns:
+            The converted mapping. This mapping is unchanged.
+        """
+        like = at_least_float32(self.coefficients.new_empty(0).to(*args, **kwargs))
+        non_blocking = kwargs.get("non_blocking", False)
+        return self._convert(
+            lambda tensor: tensor.to(
+                like.device, like.dtype if tensor.is_floating_point() else None, non_blocking
+            )
+        )
 
     def motion(self) -> Mapping:
         """Return the part of the mapping that penalties and statistics measure.
@@ -174,7 +246,7 @@ class Mapping(ABC):
         """Warp a batch of images or volumes with the mapping.
 
         Args:
-            input: A tensor of shape (N, C, H, W) or (N, C, D, H, W).
+            input: A tensor of shape (N, C, L), (N, C, H, W) or (N, C, D, H, W).
             size: The output size in pixels. The default is the spatial size of `input`.
             align_corners: Whether -1 and 1 are the centers of the outermost pixels instead of their
                 outer edges.
@@ -241,6 +313,30 @@ class Mapping(ABC):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(batch_size={self.batch_size}, ndim={self.ndim})"
 
+    def _with_attributes(self, attributes: dict[str, Any]) -> Self:
+        """Return a mapping of the same class, without calling a constructor that we don't know."""
+        result = object.__new__(type(self))
+        for name, value in attributes.items():
+            object.__setattr__(result, name, value)
+        return result
+
+    def _convert(self, function: Callable[[Tensor], Tensor]) -> Self:
+        return self._with_attributes(_convert_tensors(self.__dict__, function))
+
+    def _select(self, rows: Rows) -> Mapping:
+        coefficients, attributes = self.coefficients[rows], {}
+        for name, value in self.__dict__.items():
+            if value is self.coefficients:
+                value = coefficients
+            elif isinstance(value, Mapping) and value.batch_size == self.batch_size:
+                value = value._select(rows)
+            elif not (name in self._shared or _is_same_for_all_samples(value)):
+                # A shape cannot tell whether a subclass's tensor has one row per sample.
+                samples = torch.arange(self.batch_size, device=coefficients.device)
+                return _Selection(self, samples[rows])
+            attributes[name] = value
+        return self._with_attributes(attributes)
+
     def _compose(self, other: Mapping) -> Mapping:
         return Chain(self, other)
 
@@ -258,9 +354,9 @@ class Mapping(ABC):
             # grid has to be built.
             with full_precision(self.coefficients):
                 offsets = channels_to_end(self._shifts(size, None))
-            return SF.grid_sample(input, offsets, coords="normalized_offset", **options)
+            return _sampler.grid_sample(input, offsets, coords="normalized_offset", **options)
         grid = self.grid(size, align_corners)
-        return SF.grid_sample(input, grid, align_corners=align_corners, **options)
+        return _sampler.grid_sample(input, grid, align_corners=align_corners, **options)
 
     def _has_shifts(self, size: tuple[int, ...], *, after_shifts: bool) -> bool:
         """Return whether this mapping supports `_shifts` for an output of the given size.
@@ -291,6 +387,63 @@ class Mapping(ABC):
         return values.expand(count, *values.shape[1:]) if values.shape[0] == 1 else values
 
 
+def _is_same_for_all_samples(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return value.batch_size == 1
+    return value is None or isinstance(value, (int, float, str))
+
+
+def _convert_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """Apply `function` to every tensor in `value`, looking into mappings and containers."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, Mapping):
+        return value._convert(function)
+    if isinstance(value, dict):
+        return {key: _convert_tensors(item, function) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([_convert_tensors(item, function) for item in value])
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*[_convert_tensors(item, function) for item in value])
+    return value
+
+
+@final
+class _Selection(Mapping):
+    """Some samples of a mapping whose own data cannot be indexed."""
+
+    def __init__(self, whole: Mapping, samples: Tensor) -> None:
+        super().__init__(whole.coefficients[samples], whole.ndim)
+        self.whole, self.samples = whole, samples
+
+    @property
+    def resolution(self) -> tuple[int, ...]:
+        return self.whole.resolution
+
+    def map_points(self, points: Tensor) -> Tensor:
+        if self.batch_size == 0:
+            return points
+        # A sample that is selected several times gets one slot for each of its sets of points.
+        slots = (self.samples[:, None] == self.samples).tril(-1).sum(1)
+        depth = int(slots.max()) + 1 if is_plain_eager(slots) else self.batch_size
+        # Unused slots hold real points, because the mapping may be undefined at made-up ones.
+        filler = points[0].detach().expand(self.whole.batch_size, depth, -1, -1)
+        mapped = self.whole.to_input(filler.index_put((self.samples, slots), points))
+        return mapped[self.samples, slots]
+
+    def motion(self) -> Mapping:
+        return self.whole.motion()[self.samples]
+
+    def inverse(self) -> Mapping:
+        return self.whole.inverse()[self.samples]
+
+    def _select(self, rows: Rows) -> Mapping:
+        return _Selection(self.whole, self.samples[rows])
+
+    def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
+        return self.whole.grid(size, align_corners)[self.samples]
+
+
 @final
 class MatrixMapping(Mapping):
     """A mapping defined by affine or projective matrices.
@@ -299,7 +452,8 @@ class MatrixMapping(Mapping):
 
     Args:
         theta: Matrices that map output to input positions in normalized coordinates. The shape is
-            (N, 2, 3) or (N, 3, 4) if affine, and (N, 3, 3) or (N, 4, 4) if projective.
+            (N, 2, 3) or (N, 3, 4) if affine, and (N, 3, 3) or (N, 4, 4) if projective. For
+            signals it is (N, 1, 2).
 
     Raises:
         ValueError: If `theta` has another shape.
@@ -361,7 +515,8 @@ class MatrixMapping(Mapping):
     def _compose(self, other: Mapping) -> Mapping:
         if not isinstance(other, MatrixMapping):
             return Chain(self, other)
-        if self.is_affine and other.is_affine and self.theta.dtype == other.theta.dtype:
+        has_kernel = self.ndim > 1 and self.is_affine and other.is_affine
+        if has_kernel and self.theta.dtype == other.theta.dtype:
             return MatrixMapping(evaluate("compose", self.ndim, self.theta, other.theta))
         left = self.theta if other.is_affine else self.matrix
         dtype = torch.promote_types(left.dtype, other.theta.dtype)
@@ -371,7 +526,7 @@ class MatrixMapping(Mapping):
     def _sample(
         self, input: Tensor, size: tuple[int, ...], align_corners: bool, options: dict[str, Any]
     ) -> Tensor:
-        return SF.warp(input, self.theta, size, align_corners=align_corners, **options)
+        return _sampler.warp(input, self.theta, size, align_corners=align_corners, **options)
 
 
 @final
@@ -430,6 +585,13 @@ class IterativeInverse(Mapping):
             convergence: in a compiled, exported or captured graph, under `vmap`, and for few points
             on a GPU. Otherwise each point stops as soon as it is solved, and may take up to ten
             times this number of steps.
+
+    Examples:
+        >>> import torch
+        >>> from stn.geometry import FieldMapping, IterativeInverse
+        >>> inverse = IterativeInverse(FieldMapping(torch.full((1, 2, 8, 8), 0.25)), iterations=5)
+        >>> inverse.to_input(torch.tensor([[0.5, 0.75]]))
+        tensor([[0.2500, 0.5000]])
     """
 
     def __init__(self, mapping: Mapping, iterations: int = 20) -> None:

@@ -80,10 +80,12 @@ class Deformation:
         """Return the angle, in radians, of the rotation that is closest to the mean Jacobian.
 
         In 2D the angle is positive if the x axis rotates toward the y axis. In 3D the angle is
-        never negative.
+        never negative. In 1D it is 0.
         """
         linear = self._jacobian().flatten(1, -3).mean(1)
         skew, trace = linear - linear.mT, linear.diagonal(dim1=1, dim2=2).sum(-1)
+        if self._mapping.ndim == 1:
+            return 0 * trace
         if self._mapping.ndim == 2:
             return torch.atan2(skew[:, 1, 0], trace)
         # The SVD raises an error on NaN, so NaNs are replaced here. Adding `0 * trace` below makes

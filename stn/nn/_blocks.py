@@ -49,26 +49,34 @@ class FlattenChannelsLast(nn.Module):
 
 def convolution(
     ndim: int, inputs: int, outputs: int, kernel: int = 3, **options: Any
-) -> nn.Conv2d | nn.Conv3d:
-    """Return a 2D or 3D convolution that by default keeps the spatial size and has no bias.
+) -> nn.Conv1d | nn.Conv2d | nn.Conv3d:
+    """Return a 1D, 2D or 3D convolution that by default keeps the spatial size and has no bias.
 
     The bias is left out because a batch norm usually follows.
     """
     options = {"padding": kernel // 2, "bias": False, **options}
-    return (nn.Conv2d if ndim == 2 else nn.Conv3d)(inputs, outputs, kernel, **options)
+    return (nn.Conv1d, nn.Conv2d, nn.Conv3d)[ndim - 1](inputs, outputs, kernel, **options)
 
 
 def batch_norm_relu(ndim: int, channels: int) -> list[nn.Module]:
-    return [(nn.BatchNorm2d if ndim == 2 else nn.BatchNorm3d)(channels), nn.ReLU(inplace=True)]
+    norm = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)[ndim - 1]
+    return [norm(channels), nn.ReLU(inplace=True)]
 
 
 def halving_pool(ndim: int) -> nn.Module:
     """Return a max pooling by 2 that rounds the size up, so that no side shrinks to 0."""
-    return (operators.MaxPool2d if ndim == 2 else operators.MaxPool3d)(2, ceil_mode=True)
+    pools = operators.MaxPool1d, operators.MaxPool2d, operators.MaxPool3d
+    return pools[ndim - 1](2, ceil_mode=True)
 
 
 def adaptive_average_pool(size: tuple[int, ...]) -> nn.Module:
-    return (operators.AdaptiveAvgPool2d if len(size) == 2 else operators.AdaptiveAvgPool3d)(size)
+    pools = operators.AdaptiveAvgPool1d, operators.AdaptiveAvgPool2d, operators.AdaptiveAvgPool3d
+    return pools[len(size) - 1](size)
+
+
+def _adaptive_max_pool(size: tuple[int, ...]) -> nn.Module:
+    pools = operators.AdaptiveMaxPool1d, operators.AdaptiveMaxPool2d, operators.AdaptiveMaxPool3d
+    return pools[len(size) - 1](size)
 
 
 def conv_features(
@@ -121,8 +129,7 @@ def conv_features(
         layers.append(adaptive_average_pool(size))
     elif max(size) > max_side + 1:  # Pooling to remove just one row would blur all other rows.
         size = tuple(min(side, max_side) for side in size)
-        pool = operators.AdaptiveMaxPool2d if ndim == 2 else operators.AdaptiveMaxPool3d
-        layers.append(pool(size))
+        layers.append(_adaptive_max_pool(size))
     return [*layers, FlattenChannelsLast()], channels * math.prod(size)
 
 

@@ -22,6 +22,8 @@ from stn.geometry.coordinates import vector
 from stn.geometry.transforms.base import Transform
 from stn.geometry.transforms.fields import resize
 
+SPATIAL_AXES = {1: "L", 2: "H, W", 3: "D, H, W"}
+
 
 class Projection(nn.Module):
     """A linear layer whose weight and bias are initialized to zero.
@@ -98,20 +100,13 @@ class ParameterHead(nn.Module):
         channels = transform.channels
         self.linear = _projection(features, glimpses * math.prod(shape)) if shape else None
         self.pointwise = _projection(features, glimpses * channels) if channels else None
-        self.bounds = _check_bounds(bounds, channels or shape[0])
+        self.bounds = check_bounds(bounds, channels or shape[0])
 
     def forward(self, features: Tensor) -> Tensor:
         """Convert features (N, F) or (N, F, *spatial) to parameters (N, glimpses, ...)."""
         self._check(features)
         with full_precision(features):
-            parameters = self._predict(features)
-        if self.bounds is None:
-            return parameters
-        # Limit each parameter p to bound * tanh(p / bound). This function has a slope of 1 at zero
-        # for any bound, and a bound of 0 fixes the parameter at 0.
-        inverses, rank = tuple(1 / max(bound, 1e-12) for bound in self.bounds), parameters.dim() - 2
-        squashed = torch.tanh(parameters * constant(_column, inverses, rank, like=parameters))
-        return squashed * constant(_column, self.bounds, rank, like=parameters)
+            return apply_bounds(self._predict(features), self.bounds)
 
     def _predict(self, features: Tensor) -> Tensor:
         is_map = features.dim() > 2
@@ -133,11 +128,12 @@ class ParameterHead(nn.Module):
         if not isinstance(features, Tensor):
             raise TypeError(f"the localizer must return a tensor, got {type(features).__name__}")
         if features.dim() != self.ndim + 2 and (features.dim() != 2 or self.linear is None):
-            as_map = "a map (N, F, H, W)" if self.ndim == 2 else "a map (N, F, D, H, W)"
+            as_map = f"a map (N, F, {SPATIAL_AXES[self.ndim]})"
             expected = as_map if self.linear is None else f"features (N, F) or {as_map}"
             raise ValueError(
                 f"the localizer of a {self.name} transform must return {expected}, "
-                f"got shape {tuple(features.shape)}"
+                f"got shape {tuple(features.shape)}; if these are already the transform's "
+                "parameters, pass head=False"
             )
         first = self.pointwise if self.linear is None else self.linear
         if type(first) is Projection and features.shape[1] != first.weight.shape[1]:
@@ -145,6 +141,18 @@ class ParameterHead(nn.Module):
                 f"the layer was built for features={first.weight.shape[1]}, but the localizer "
                 f"returned shape {tuple(features.shape)}; set features={features.shape[1]}"
             )
+
+
+def apply_bounds(parameters: Tensor, bounds: tuple[float, ...] | None) -> Tensor:
+    """Limit each parameter p, in a tensor (N, glimpses, ...), to `bound * tanh(p / bound)`.
+
+    This function has a slope of 1 at zero for any bound, and a bound of 0 fixes the parameter at 0.
+    """
+    if bounds is None:
+        return parameters
+    inverses, rank = tuple(1 / max(bound, 1e-12) for bound in bounds), parameters.dim() - 2
+    squashed = torch.tanh(parameters * constant(_column, inverses, rank, like=parameters))
+    return squashed * constant(_column, bounds, rank, like=parameters)
 
 
 def _column(values: tuple[float, ...], rank: int) -> Tensor:
@@ -155,7 +163,7 @@ def _apply(linear: Projection, features: Tensor) -> Tensor:
     return at_least_float32(linear(features.to(linear.weight.dtype)))
 
 
-def _check_bounds(bounds: float | Sequence[float] | None, count: int) -> tuple[float, ...] | None:
+def check_bounds(bounds: float | Sequence[float] | None, count: int) -> tuple[float, ...] | None:
     if bounds is None:
         return None
     if not isinstance(bounds, Sequence) or isinstance(bounds, str):

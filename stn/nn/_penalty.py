@@ -64,7 +64,10 @@ def penalty(steps: Iterable[Step]) -> Tensor | float:
 
 
 def _affine_theta(mapping: Mapping) -> Tensor | None:
-    return mapping.theta if isinstance(mapping, MatrixMapping) and mapping.is_affine else None
+    """Return the mapping's matrices if the closed formulas, which are 2D and 3D, apply to them."""
+    if isinstance(mapping, MatrixMapping) and mapping.is_affine and mapping.ndim > 1:
+        return mapping.theta
+    return None
 
 
 def _deformation_penalty(update: Mapping, size: Sequence[int], weights: Penalties) -> Tensor:

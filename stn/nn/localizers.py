@@ -15,6 +15,12 @@ from stn.geometry.transforms.fields import resize
 from stn.nn import _blocks
 
 
+def _pooled_size(size: SizeLike | None, ndim: int, image: int, volume: int) -> tuple[int, ...]:
+    """Check `size`. If it is None, use the default side for a signal, an image or a volume."""
+    default = (128, image, volume)[check_ndim(ndim) - 1]
+    return as_size("size", default if size is None else size, ndim)
+
+
 class _FixedSizeLocalizer(nn.Module):
     """A base class that average-pools its input to a fixed size and then applies `layers`."""
 
@@ -39,8 +45,8 @@ class ConvLocalizer(_FixedSizeLocalizer):
         widths: The number of channels of each convolutional stage. Each stage halves the size.
         features: The length of the feature vector.
         size: The size in pixels to which the input is average-pooled first, so that the cost of the
-            network does not grow with the input size.
-        ndim: 2 for images, 3 for volumes.
+            network does not grow with the input size. The default is 24, or 128 for signals.
+        ndim: 1 for signals, 2 for images, 3 for volumes.
         batch_norm: Whether to use batch norm. Disable it if the localizer runs several times in one
             forward pass, because one set of running statistics cannot describe all of those inputs.
 
@@ -57,11 +63,11 @@ class ConvLocalizer(_FixedSizeLocalizer):
         widths: Sequence[int] = (16, 32),
         features: int = 64,
         *,
-        size: SizeLike = 24,
+        size: SizeLike | None = None,
         ndim: int = 2,
         batch_norm: bool = True,
     ) -> None:
-        sides = as_size("size", size, check_ndim(ndim))
+        sides = _pooled_size(size, ndim, image=24, volume=24)
         layers, flat = _blocks.conv_features(
             check_count("in_channels", in_channels),
             sides,
@@ -82,8 +88,9 @@ class MLPLocalizer(_FixedSizeLocalizer):
     Args:
         in_channels: The number of channels of the input.
         widths: The number of units in each hidden layer.
-        size: The size in pixels to which the input is average-pooled first.
-        ndim: 2 for images, 3 for volumes.
+        size: The size in pixels to which the input is average-pooled first. The default is 24, or
+            128 for signals.
+        ndim: 1 for signals, 2 for images, 3 for volumes.
 
     Examples:
         >>> import torch
@@ -97,10 +104,10 @@ class MLPLocalizer(_FixedSizeLocalizer):
         in_channels: int,
         widths: Sequence[int] = (32, 32, 32),
         *,
-        size: SizeLike = 24,
+        size: SizeLike | None = None,
         ndim: int = 2,
     ) -> None:
-        sides = as_size("size", size, check_ndim(ndim))
+        sides = _pooled_size(size, ndim, image=24, volume=24)
         widths = check_counts("widths", widths)
         flat = check_count("in_channels", in_channels) * math.prod(sides)
         layers = [nn.Flatten(), *_blocks.dense_layers(flat, widths), _ScaleFeatures(widths[-1])]
@@ -121,9 +128,10 @@ class HeatmapLocalizer(_FixedSizeLocalizer):
         widths: The number of channels of each convolution. Each of these convolutions halves the
             size as long as the longest side is above 16. Two more convolutions of the last width
             follow, to enlarge the receptive field.
-        size: The size in pixels to which the input is average-pooled first. The default is 64 for
-            images and 32 for volumes. The object should still be a few pixels wide at this size.
-        ndim: 2 for images, 3 for volumes.
+        size: The size in pixels to which the input is average-pooled first. The default is 128 for
+            signals, 64 for images and 32 for volumes. The object should still be a few pixels wide
+            at this size.
+        ndim: 1 for signals, 2 for images, 3 for volumes.
         batch_norm: Whether to use batch norm. Disable it if the localizer runs several times in one
             forward pass, because one set of running statistics cannot describe all of those inputs.
 
@@ -144,7 +152,7 @@ class HeatmapLocalizer(_FixedSizeLocalizer):
         ndim: int = 2,
         batch_norm: bool = True,
     ) -> None:
-        sides = as_size("size", {2: 64, 3: 32}[check_ndim(ndim)] if size is None else size, ndim)
+        sides = _pooled_size(size, ndim, image=64, volume=32)
         widths = check_counts("widths", widths)
         channels, longest = check_count("in_channels", in_channels), max(sides)
         layers: list[nn.Module] = []
@@ -190,7 +198,7 @@ class UNetLocalizer(nn.Module):
         widths: The number of channels at each level. Each level has half the size of the previous
             one.
         stride: The downsampling factor from the input to the feature map. Sizes are rounded up.
-        ndim: 2 for images, 3 for volumes.
+        ndim: 1 for signals, 2 for images, 3 for volumes.
 
     Examples:
         >>> import torch
@@ -228,7 +236,7 @@ class UNetLocalizer(nn.Module):
         """Compute the feature map.
 
         Args:
-            input: A tensor of shape (N, C, H, W) or (N, C, D, H, W), of any spatial size.
+            input: A tensor of shape (N, C, *spatial), of any spatial size.
 
         Returns:
             A map with `widths[0]` channels, whose sides are those of `input` divided by `stride`.

@@ -10,20 +10,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-import stn.functional as SF
 from stn import geometry
 from stn._base.checks import SizeLike, as_size, check_count, check_name, check_number
 from stn._base.sizes import are_constant
 from stn._base.torch_private import inside_autograd_function
 from stn.functional._ops.index import ValidIndex
+from stn.functional._ops.operator import is_plain_eager
 from stn.geometry import Mapping, MatrixMapping, Transform
 from stn.geometry._numerics import constant, full_precision, precise_matmul, unflatten
+from stn.geometry._sampler import grid_sample, warp
 from stn.geometry.coordinates import aspect_of, identity_theta, vector
 from stn.geometry.rotation import rotation_mapping
 from stn.geometry.transforms.matrices import translation_mapping
 from stn.nn._angle import AngleLocalizer
 from stn.nn._finder import PeakFinder
-from stn.nn._head import ParameterHead
+from stn.nn._head import SPATIAL_AXES, ParameterHead
+from stn.nn._headless import DirectHead, refuse_identity_bias, warn_if_ends_in_parameters
 from stn.nn.localizers import HeatmapLocalizer
 from stn.nn.penalties import Penalties, UnusedPenaltyCheck, as_penalties, rotated_half_batch
 
@@ -103,8 +105,14 @@ class SpatialTransformer(nn.Module):
         transform: One of the names in `stn.geometry.names()`, or a `stn.geometry.Transform`.
         size: The output size in pixels, (H, W) or (D, H, W). One number means equal sides. The
             default is the size of the input.
-        ndim: 2 for images and 2D feature maps, 3 for volumes. If `transform` is a `Transform`
-            object, its own `ndim` is used.
+        ndim: 1 for signals, 2 for images and 2D feature maps, 3 for volumes. If `transform` is a
+            `Transform` object, its own `ndim` is used.
+        head: Whether the layer adds its linear head. With False, the localizer's output is used as
+            published code uses it: as the matrix itself for "affine" and "projective", as the
+            control points' positions in the input for "tps", and as the parameters of any other
+            transform. The default adds the head, but warns if the localizer's last layer has one
+            output per parameter. If that layer's bias is also near the identity matrix or the
+            control points, calling the untrained layer is an error. True skips both checks.
         features: The number of features F that the localizer returns. The default is
             `localizer.out_features`. If that attribute is missing, F is inferred at the first call.
         glimpses: The number of glimpses to take from each input. If it is set, the output has shape
@@ -150,6 +158,7 @@ class SpatialTransformer(nn.Module):
         size: SizeLike | None = None,
         *,
         ndim: int = 2,
+        head: bool | None = None,
         features: int | None = None,
         glimpses: int | None = None,
         start: Start | None = None,
@@ -168,7 +177,8 @@ class SpatialTransformer(nn.Module):
             transform = geometry.create(transform, ndim)
         elif ndim not in (2, transform.ndim):
             raise ValueError(f"ndim={ndim!r} doesn't match the transform's ndim={transform.ndim}")
-        if features is None:
+        _check_head(head, localizer, features)
+        if features is None and head is not False:
             features = getattr(localizer, "out_features", None)
         check_name("mode", mode, ("bilinear", "nearest", "bicubic"))
         for axis_mode in [padding_mode] if isinstance(padding_mode, str) else padding_mode:
@@ -193,9 +203,18 @@ class SpatialTransformer(nn.Module):
                 features, [w.aspect((1.0,) * self.ndim) for w in self._windows]
             )
             features *= glimpses or 1
-        self.head = ParameterHead(transform, features, glimpses or 1, bounds)
+        self.head: ParameterHead | DirectHead
+        if head is False:
+            self.head = DirectHead(transform, glimpses or 1, bounds)
+        else:
+            self.head = ParameterHead(transform, features, glimpses or 1, bounds)
+        self._is_head_in_doubt = head is None and not (uses_heatmap or self._estimates_angle)
+        if self._is_head_in_doubt:
+            self._is_head_in_doubt = warn_if_ends_in_parameters(localizer, transform, glimpses or 1)
         self.transform = transform
         self.penalties = as_penalties(penalties)
+        if self.ndim == 1 and self.penalties.equivariance:
+            raise ValueError("the equivariance penalty rotates the input, so it needs ndim=2 or 3")
         self.align_corners = align_corners
         self.sampling: dict[str, Any] = {
             "mode": mode,
@@ -218,7 +237,7 @@ class SpatialTransformer(nn.Module):
         """Predict a transform, and warp `input` with it.
 
         Args:
-            input: The tensor to warp, of shape (N, C, H, W) or (N, C, D, H, W).
+            input: The tensor to warp, of shape (N, C, *spatial).
             guide: The tensor to pass to the localizer. The default is `input`.
             after: An earlier mapping for this layer to refine. The two mappings are composed, so
                 `input` is interpolated only once.
@@ -234,9 +253,7 @@ class SpatialTransformer(nn.Module):
         """
         guide = input if guide is None else guide
         updates, rotated_updates = self._predict_updates(input, guide)
-        mappings = [self._from_start(update, glimpse) for glimpse, update in enumerate(updates)]
-        if after is not None:
-            mappings = [after.then(mapping) for mapping in mappings]
+        mappings = self._complete(updates, after)
         if self.glimpses is None:
             output = self.sample(input, mappings[0])
         else:
@@ -251,12 +268,15 @@ class SpatialTransformer(nn.Module):
             self._penalty_check.count_pass(self.penalties != Penalties())
         return (output, self._one_or_all(mappings)) if return_mapping else output
 
-    def locate(self, input: Tensor, guide: Tensor | None = None) -> Any:
+    def locate(
+        self, input: Tensor, guide: Tensor | None = None, after: Mapping | None = None
+    ) -> Any:
         """Predict the mapping that `forward` would use, without warping the input.
 
         Args:
-            input: A tensor of shape (N, C, H, W) or (N, C, D, H, W).
+            input: A tensor of shape (N, C, *spatial).
             guide: The tensor to pass to the localizer. The default is `input`.
+            after: An earlier mapping for this layer to refine, as in `forward`.
 
         Returns:
             A `Mapping`, or a tuple with one `Mapping` per glimpse if `glimpses` is set.
@@ -264,13 +284,13 @@ class SpatialTransformer(nn.Module):
         updates = self._build_updates(
             input, *self._localize(input, input if guide is None else guide)
         )
-        return self._one_or_all([self._from_start(u, index) for index, u in enumerate(updates)])
+        return self._one_or_all(self._complete(updates, after))
 
     def heatmaps(self, guide: Tensor) -> Tensor:
         """Return the heat maps that show where a `HeatmapLocalizer` finds the object.
 
         Args:
-            guide: The tensor to pass to the localizer, of shape (N, C, H, W) or (N, C, D, H, W).
+            guide: The tensor to pass to the localizer, of shape (N, C, *spatial).
 
         Returns:
             A tensor of shape (N, glimpses or 1, *spatial), with the spatial size of the localizer's
@@ -290,7 +310,7 @@ class SpatialTransformer(nn.Module):
         """Warp another tensor, such as a mask, with this layer's output size and sampling options.
 
         Args:
-            input: The tensor to warp, of shape (N, C, H, W) or (N, C, D, H, W).
+            input: The tensor to warp, of shape (N, C, *spatial).
             mapping: The mapping to apply, usually one that `forward` or `locate` returned.
 
         Returns:
@@ -311,9 +331,9 @@ class SpatialTransformer(nn.Module):
         index = ValidIndex(images[:, None].expand(sources.shape[:2]).flatten())
         options: dict[str, Any] = dict(self.sampling, align_corners=self.align_corners, index=index)
         if thetas:
-            output = SF.warp(input, sources.flatten(0, 1), size, **options)
+            output = warp(input, sources.flatten(0, 1), size, **options)
         else:
-            output = SF.grid_sample(input, sources.flatten(0, 1), **options)
+            output = grid_sample(input, sources.flatten(0, 1), **options)
         return unflatten(output, 0, sources.shape[:2])
 
     def _record(self, fields: tuple[Any, ...], rotated_updates: list[Mapping] | None) -> None:
@@ -365,14 +385,18 @@ class SpatialTransformer(nn.Module):
         """
         if input.dim() != self.ndim + 2:
             raise ValueError(
-                f"input must have shape {'(N, C, H, W)' if self.ndim == 2 else '(N, C, D, H, W)'} "
+                f"input must have shape (N, C, {SPATIAL_AXES[self.ndim]}) "
                 f"for a layer with ndim={self.ndim}, got {tuple(input.shape)}"
             )
         if self._estimates_angle:
             angles, features = self.localizer.find(guide)  # type: ignore[operator]
             return self.head(features), angles
         if self.finder is None:
-            return (self.head(self.localizer(guide)),)
+            parameters = self.head(self.localizer(guide))
+            if self._is_head_in_doubt and is_plain_eager(parameters) and not parameters.is_meta:
+                refuse_identity_bias(self.localizer, self.transform, self.head)
+                self._is_head_in_doubt = False
+            return (parameters,)
         peaks = self.finder(self.localizer(guide))
         return self.head(peaks.features), peaks.centers
 
@@ -394,10 +418,27 @@ class SpatialTransformer(nn.Module):
             ]
         return [w.move(placement[:, i]).then(updates[i]) for i, w in enumerate(self._windows)]
 
+    def _complete(self, updates: list[Mapping], after: Mapping | None) -> list[Mapping]:
+        """Compose each glimpse's predicted mapping with its start and with the earlier mapping."""
+        mappings = [self._from_start(update, glimpse) for glimpse, update in enumerate(updates)]
+        return mappings if after is None else [after.then(mapping) for mapping in mappings]
+
     def _from_start(self, update: Mapping, glimpse: int) -> Mapping:
         if not self._windows:
             return update
         return self._windows[glimpse].mapping(update.coefficients).then(update)
+
+
+def _check_head(head: bool | None, localizer: nn.Module, features: int | None) -> None:
+    if head is not None and not isinstance(head, bool):
+        raise TypeError(f"head must be True, False or None, got {head!r}")
+    if head is False and isinstance(localizer, (HeatmapLocalizer, AngleLocalizer)):
+        raise ValueError(
+            f"{type(localizer).__name__} returns features and not parameters, so it can't be used "
+            "with head=False"
+        )
+    if head is False and features is not None:
+        raise ValueError(f"features={features} sizes the head, so leave it out with head=False")
 
 
 class _Window:
@@ -513,7 +554,7 @@ class TransformerChain(nn.Module):
         """Warp `input` with each layer in turn.
 
         Args:
-            input: The tensor to warp, of shape (N, C, H, W) or (N, C, D, H, W).
+            input: The tensor to warp, of shape (N, C, *spatial).
             context: Extra channels (N, C2, *spatial) that are not warped, such as the fixed image
                 in registration. Each localizer receives them after the channels of the warped
                 input.
@@ -525,6 +566,29 @@ class TransformerChain(nn.Module):
         output, mapping = input, None
         for _ in range(self.repeats):
             for layer in self.layers:
-                guide = output if context is None else torch.cat([output, context], dim=1)
+                guide = _with_context(output, context)
                 output, mapping = layer(input, guide, after=mapping, return_mapping=True)
         return (output, mapping) if return_mapping else output
+
+    def locate(self, input: Tensor, context: Tensor | None = None) -> Any:
+        """Predict the composed mapping that `forward` would use, without the last layer's warp.
+
+        The earlier layers still warp the input, because the next localizer looks at their result.
+
+        Args:
+            input: A tensor of shape (N, C, *spatial).
+            context: Extra channels for the localizers, as in `forward`.
+
+        Returns:
+            A `Mapping`, or a tuple with one `Mapping` per glimpse if the last layer has glimpses.
+        """
+        layers: list[Any] = list(self.layers) * self.repeats
+        output, mapping = input, None
+        for layer in layers[:-1]:
+            mapping = layer.locate(input, _with_context(output, context), mapping)
+            output = layer.sample(input, mapping)
+        return layers[-1].locate(input, _with_context(output, context), mapping)
+
+
+def _with_context(images: Tensor, context: Tensor | None) -> Tensor:
+    return images if context is None else torch.cat([images, context], dim=1)

@@ -11,7 +11,7 @@ CASES = [
 ]
 every_transform = pytest.mark.parametrize(("name", "ndim"), CASES)
 
-SIZES = {2: (24, 36), 3: (10, 12, 14)}
+SIZES = {1: (40,), 2: (24, 36), 3: (10, 12, 14)}
 
 
 def random_parameters(transform, count=3, strength=1.0, seed=0):

@@ -209,7 +209,7 @@ def test_constants_first_made_in_inference_mode_can_be_trained_through():
     [
         (lambda: geometry.create("afine"), "Did you mean 'affine'"),
         (lambda: geometry.create("tps", contrl=3), "Did you mean 'control'"),
-        (lambda: geometry.create("affine", 4), "ndim must be 2 .* or 3"),
+        (lambda: geometry.create("affine", 4), "ndim must be 1 .*, 2 .* or 3"),
         (lambda: geometry.create("polar", 3), "needs ndim=2"),
         (lambda: geometry.create("polar", min_radius=2), "below max_radius"),
         (lambda: geometry.create("tps", control=1), "control must be an integer of at least 2"),

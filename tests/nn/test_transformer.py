@@ -259,6 +259,17 @@ def test_a_chain_samples_the_original_once():
     close(mapping.theta[:, 0, 2], torch.full((3,), 1.5))
 
 
+@pytest.mark.parametrize("glimpses", [None, 2])
+def test_a_chain_locates_what_it_samples(glimpses):
+    layers = build(size=SIZES[2]), build("tps", start=0.8, glimpses=glimpses)
+    chain = randomize_heads(TransformerChain(*layers, repeats=1 if glimpses else 2))
+    x, context = images().chunk(2, dim=1)
+    found, (_, used) = chain.locate(x, context), chain(x, context, return_mapping=True)
+    pairs = zip(found, used, strict=True) if glimpses else [(found, used)]
+    for first, second in pairs:
+        close(first.grid(5), second.grid(5))
+
+
 def test_a_custom_transform():
     class Shear(geometry.Transform):
         def __init__(self):

@@ -42,7 +42,7 @@ def create(name: str, ndim: int = 2, **options: Any) -> Transform:
 
     Args:
         name: One of the names that `names()` returns, such as "affine" or "tps".
-        ndim: 2 for images, 3 for volumes.
+        ndim: 1 for signals, 2 for images, 3 for volumes.
         **options: Keyword arguments of the transform's class, such as `control` for "tps".
 
     Returns:

@@ -25,7 +25,7 @@ class BSpline(Transform):
     B-spline along x, y[, z], in normalized units. A larger map is average-pooled to that size.
 
     Args:
-        ndim: 2 for images, 3 for volumes.
+        ndim: 1 for signals, 2 for images, 3 for volumes.
         control: The number of control points along each axis, at least 4. Give one number, or one
             per axis in tensor order. The first and last point of each axis lie outside the image.
 
@@ -45,8 +45,8 @@ class BSpline(Transform):
     def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> Mapping:
         """Return the deformation for a batch of control point shifts."""
         if not surely_equal(parameters.shape[2:], self.control):
-            pool = SF.adaptive_avg_pool2d if self.ndim == 2 else SF.adaptive_avg_pool3d
-            parameters = pool(parameters, self.control)
+            pools = SF.adaptive_avg_pool1d, SF.adaptive_avg_pool2d, SF.adaptive_avg_pool3d
+            parameters = pools[self.ndim - 1](parameters, self.control)
         return _BSplineMapping(parameters, self.ndim)
 
 

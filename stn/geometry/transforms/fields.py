@@ -6,10 +6,10 @@ from typing import final
 
 from torch import Tensor
 
-import stn.functional as SF
 from stn._base.checks import SizeLike, as_size, check_count, check_ndim
 from stn._base.sizes import largest, surely_equal
 from stn.geometry._numerics import at_least_float32, channels_to_end, constant
+from stn.geometry._sampler import grid_sample, interpolate_at, warp
 from stn.geometry.coordinates import identity_theta, pixel_centers, vector
 from stn.geometry.mapping import Mapping
 from stn.geometry.transforms.base import Transform
@@ -22,13 +22,13 @@ def resize(field: Tensor, size: tuple[int, ...], align_corners: bool = False) ->
         # `align_corners` applies only to the output positions. The values of the field always lie
         # at its pixel centers, so the field is sampled with `align_corners=False`.
         grid = constant(pixel_centers, size, True, like=field).expand(field.shape[0], *size, ndim)
-        return SF.grid_sample(field, grid, padding_mode="border", align_corners=False)
+        return grid_sample(field, grid, padding_mode="border", align_corners=False)
     if surely_equal(field.shape[2:], size):
         return field
     theta = constant(identity_theta, ndim, like=at_least_float32(field[:0])).expand(
         field.shape[0], -1, -1
     )
-    return SF.warp(field, theta, size, padding_mode="border")
+    return warp(field, theta, size, padding_mode="border")
 
 
 def _pixels_per_unit(size: tuple[int, ...], like: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def compose(field: Tensor, earlier: Tensor) -> Tensor:
     The result at position x is `earlier(x) + field(x + earlier(x))`.
     """
     offsets = channels_to_end(earlier)
-    found = SF.grid_sample(field, offsets, padding_mode="border", coords="normalized_offset")
+    found = grid_sample(field, offsets, padding_mode="border", coords="normalized_offset")
     return found.add_(earlier)
 
 
@@ -57,8 +57,8 @@ class FieldMapping(Mapping):
 
     Args:
         displacement: The shift along x, y[, z] at the center of each pixel of the field, in
-            normalized units. The shape is (N, 2, H, W) or (N, 3, D, H, W). The field does not need
-            to have the size of the image.
+            normalized units. The shape is (N, 1, L), (N, 2, H, W) or (N, 3, D, H, W). The field
+            does not need to have the size of the image.
 
     Raises:
         ValueError: If `displacement` has another shape.
@@ -73,9 +73,9 @@ class FieldMapping(Mapping):
 
     def __init__(self, displacement: Tensor) -> None:
         ndim = displacement.dim() - 2
-        if ndim not in (2, 3) or displacement.shape[1] != ndim:
+        if ndim not in (1, 2, 3) or displacement.shape[1] != ndim:
             raise ValueError(
-                "displacement must have shape (N, 2, H, W) or (N, 3, D, H, W), "
+                "displacement must have shape (N, 1, L), (N, 2, H, W) or (N, 3, D, H, W), "
                 f"got {tuple(displacement.shape)}"
             )
         super().__init__(displacement, ndim)
@@ -92,9 +92,7 @@ class FieldMapping(Mapping):
 
     def map_points(self, points: Tensor) -> Tensor:
         """Add the interpolated displacement to normalized output points (N, P, ndim)."""
-        grid = points[:, None] if self.ndim == 2 else points[:, None, None]
-        shifts = SF.grid_sample(self.displacement, grid, padding_mode="border", align_corners=False)
-        return points + shifts.flatten(2).transpose(1, 2)
+        return points + interpolate_at(self.displacement, points)
 
     def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
         shifts = resize(self.displacement, size, align_corners)
@@ -117,7 +115,7 @@ class Displacement(Transform):
     units. The field may have any size, and is not constrained to be smooth or invertible.
 
     Args:
-        ndim: 2 for images, 3 for volumes.
+        ndim: 1 for signals, 2 for images, 3 for volumes.
 
     Examples:
         >>> import torch
@@ -143,13 +141,13 @@ class Diffeomorphic(Transform):
     resulting mapping does not fold over itself.
 
     Args:
-        ndim: 2 for images, 3 for volumes.
+        ndim: 1 for signals, 2 for images, 3 for volumes.
         control: The spatial size of the velocity field when a layer predicts it from a feature
             vector. Give one number, or one per axis in tensor order.
         steps: The number of squaring steps. The result is composed of `2 ** steps` small moves.
         resolution: The spatial size at which to integrate. The default is the size of the velocity
-            field, raised to at least 32 per side in 2D and 16 in 3D, because a coarser grid cannot
-            represent the integrated displacement.
+            field, raised to at least 128 in 1D, 32 per side in 2D and 16 in 3D, because a coarser
+            grid cannot represent the integrated displacement.
 
     Examples:
         >>> import torch
@@ -174,7 +172,7 @@ class Diffeomorphic(Transform):
 
     def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> FieldMapping:
         """Integrate the velocity field `parameters`, and return the resulting mapping."""
-        min_side = 32 if self.ndim == 2 else 16
+        min_side = {1: 128, 2: 32, 3: 16}[self.ndim]
         size = self.resolution or tuple(largest(side, min_side) for side in parameters.shape[2:])
         flow = resize(parameters / 2**self.steps, size)
         for _ in range(self.steps):

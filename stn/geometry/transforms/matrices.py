@@ -31,8 +31,17 @@ def translation_mapping(shift: Tensor, ndim: int) -> MatrixMapping:
     return MatrixMapping(change + constant(identity_theta, ndim, like=change))
 
 
-def _rigid_parameter_count(ndim: int) -> int:
-    return 3 if ndim == 2 else 6
+def _check_not_1d(name: str, ndim: int) -> int:
+    if check_ndim(ndim) == 1:
+        raise ValueError(
+            f"the {name} transform needs ndim=2 or 3, got 1; to shift and stretch a signal, use "
+            "translation, attention or affine"
+        )
+    return ndim
+
+
+def _rigid_parameter_count(name: str, ndim: int) -> int:
+    return 3 if _check_not_1d(name, ndim) == 2 else 6
 
 
 @final
@@ -43,7 +52,7 @@ class Translation(Transform):
     normalized units.
 
     Args:
-        ndim: 2 for images, 3 for volumes.
+        ndim: 1 for signals, 2 for images, 3 for volumes.
 
     Examples:
         >>> import torch
@@ -68,7 +77,7 @@ class Attention(Transform):
     followed by the natural logarithm of the scale. A scale below 1 zooms in.
 
     Args:
-        ndim: 2 for images, 3 for volumes.
+        ndim: 1 for signals, 2 for images, 3 for volumes.
 
     Examples:
         >>> import math
@@ -84,6 +93,9 @@ class Attention(Transform):
 
     def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> MatrixMapping:
         """Return the affine matrices for a batch of shifts and log scales."""
+        if self.ndim == 1:
+            shift, log_scale = parameters.unbind(1)
+            return MatrixMapping(torch.stack([log_scale.exp(), shift], dim=1)[:, None])
         return MatrixMapping(evaluate("attention", self.ndim, parameters, None, aspect))
 
 
@@ -109,7 +121,7 @@ class Rigid(Transform):
     """
 
     def __init__(self, ndim: int = 2) -> None:
-        super().__init__(ndim, (_rigid_parameter_count(ndim),))
+        super().__init__(ndim, (_rigid_parameter_count("rigid", ndim),))
 
     def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> MatrixMapping:
         """Return the affine matrices for a batch of shifts and rotations."""
@@ -135,7 +147,7 @@ class Similarity(Transform):
     """
 
     def __init__(self, ndim: int = 2) -> None:
-        super().__init__(ndim, (_rigid_parameter_count(ndim) + 1,))
+        super().__init__(ndim, (_rigid_parameter_count("similarity", ndim) + 1,))
 
     def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> MatrixMapping:
         """Return the affine matrices for a batch of shifts, rotations and log scales."""
@@ -146,11 +158,11 @@ class Similarity(Transform):
 class Affine(Transform):
     """A general affine transform: shift, rotation, scaling and shear.
 
-    The parameters have shape (N, 6) in 2D and (N, 12) in 3D. They are the entries of the matrix
-    `theta` minus the identity matrix, row by row. `theta` acts on normalized coordinates.
+    The parameters have shape (N, 2) in 1D, (N, 6) in 2D and (N, 12) in 3D. They are the entries of
+    the matrix `theta` minus the identity matrix, row by row. It acts on normalized coordinates.
 
     Args:
-        ndim: 2 for images, 3 for volumes.
+        ndim: 1 for signals, 2 for images, 3 for volumes.
 
     Examples:
         >>> import torch
@@ -187,7 +199,7 @@ class Projective(Transform):
     """
 
     def __init__(self, ndim: int = 2) -> None:
-        super().__init__(ndim, ((check_ndim(ndim) + 1) ** 2 - 1,))
+        super().__init__(ndim, ((_check_not_1d("projective", ndim) + 1) ** 2 - 1,))
 
     def mapping(self, parameters: Tensor, aspect: tuple[float, ...]) -> MatrixMapping:
         """Add the identity matrix to the parameters, and return the resulting mapping."""

@@ -70,6 +70,8 @@ class _PolarMapping(Mapping):
     angle `pi * y`. `stretch` corrects each axis for the aspect ratio of the image.
     """
 
+    _shared = ("stretch",)
+
     def __init__(self, origin: Tensor, stretch: Tensor, middle: float, slope: float) -> None:
         super().__init__(origin, 2)
         self.stretch, self.middle, self.slope = stretch, middle, slope
