@@ -16,7 +16,7 @@ Rows: TypeAlias = slice | Tensor
 def as_rows(index: Index, count: int) -> Rows:
     """Convert an index into a batch of `count` samples to one that keeps the batch dimension."""
     if isinstance(index, numbers.Integral) and not isinstance(index, bool):
-        if not -count <= index < count:
+        if not -count <= int(index) < count:
             raise IndexError(f"index {index} is out of range for a mapping of {count} samples")
         return slice(index, index + 1 or None)
     if isinstance(index, slice):

@@ -56,6 +56,15 @@ def test_fit_matches_scipy_for_each_sample(ndim, smoothing):
         close(found, expected)
 
 
+@pytest.mark.parametrize(("ndim", "count"), [(1, 30), (2, 300)])
+def test_close_points_are_matched_in_float32(ndim, count):
+    centers = random_points(ndim, count).float()
+    targets = noisy(centers)
+    own = ThinPlateSpline(control=centers)((targets - centers).view(1, -1))
+    for mapping in (own, ThinPlateSpline.fit(centers, targets)):
+        close(mapping.to_input(centers[None])[0], targets, atol=2e-5, rtol=0)
+
+
 def test_fit_broadcasts_and_is_differentiable():
     centers, points = random_points(2, 5).requires_grad_(), random_points(2, 1, 8, limit=1)
     targets = noisy(centers.detach().expand(2, 5, 2)).requires_grad_()

@@ -12,10 +12,9 @@ from torch import Tensor
 from stn._base import devices
 from stn._base.checks import SizeLike, as_size, check_count, check_name, check_ndim, check_number
 from stn._base.sizes import are_constant
-from stn.functional._ops.operator import is_plain_eager
+from stn.geometry._landmarks import as_points, check_determines_spline, holds_points
 from stn.geometry._numerics import (
     as_factor,
-    at_least_float32,
     channels_to_end,
     constant,
     precise_matmul,
@@ -29,6 +28,9 @@ Points: TypeAlias = Tensor | Sequence[Sequence[float]]
 
 # `_features` needs several times as much memory as its result, so it gets points in chunks.
 _CHUNK_POINTS = 1 << 16
+# Close control points have large weights that nearly cancel. Above this weight, float32 would put
+# points off by more than about 1e-5.
+_MAX_FLOAT32_WEIGHT = 1e3
 
 
 @final
@@ -73,7 +75,7 @@ class ThinPlateSpline(Transform):
         check_name("layout", layout, ("grid", "edges"))
         # The spline needs real values, even while a model is being built on the meta device.
         with torch.device("cpu"):
-            if _holds_points(control):
+            if holds_points(control):
                 spline = _spline_from_points(control, ndim, layout)
             else:
                 spline = _spline_from_counts(control, 2 if ndim is None else ndim, layout)
@@ -132,8 +134,8 @@ class ThinPlateSpline(Transform):
             >>> torch.allclose(mapping.to_input(template[None]), found, atol=1e-5)
             True
         """
-        centers = _as_points("output_points", output_points, (2, 3))
-        targets = _as_points("input_points", input_points, (2, 3))
+        centers = as_points("output_points", output_points, (2, 3))
+        targets = as_points("input_points", input_points, (2, 3))
         shapes = tuple(centers.shape), tuple(targets.shape)
         centers, targets = (t if t.dim() == 3 else t[None] for t in (centers, targets))
         counts = centers.shape[0], targets.shape[0]
@@ -148,82 +150,21 @@ class ThinPlateSpline(Transform):
             raise ValueError(f"aspect must be {ndim} positive lengths, got {aspect}")
         scale = tuple(float(length / max(aspect)) for length in aspect)
         is_exact = check_number("smoothing", smoothing) == 0
-        _check_determines_spline("output_points", centers, must_differ=is_exact)
-
-        # The system is ill-conditioned where landmarks are close, so it is solved in float64.
+        check_determines_spline("output_points", centers, must_differ=is_exact)
         device = centers.device if targets.is_cpu else targets.device
-        dtype = torch.promote_types(centers.dtype, targets.dtype)
-        solver = "cpu" if devices.is_apple(device) else device
-        centers, targets = centers.to(solver).double(), targets.to(solver).double()
-        shifts = targets - centers
-        centers = centers * constant(vector, *scale, like=centers)
-        weights = _solve(centers, smoothing) @ shifts
-        coefficients = torch.cat([centers.expand_as(shifts), weights], dim=1)
-        return _FittedMapping(coefficients.to(dtype).to(device), scale)
-
-
-def _holds_points(control: Any) -> bool:
-    """Return whether `control` is an array or a nested list, instead of numbers of points."""
-    if isinstance(control, Sequence) and not isinstance(control, str):
-        return any(_holds_points(item) or isinstance(item, Sequence) for item in control)
-    return getattr(control, "ndim", 0) > 0
-
-
-def _as_points(name: str, values: Any, ranks: tuple[int, ...]) -> Tensor:
-    """Convert `values` to a tensor of finite points, whose rank must be one of `ranks`."""
-    expected = f"{name} must be points of shape (P, ndim){' or (N, P, ndim)' * (3 in ranks)}"
-    try:
-        points = values if isinstance(values, Tensor) else torch.tensor(_as_lists(values))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{expected}, got {values!r}") from error
-    if points.dim() not in ranks or points.shape[-1] not in (1, 2, 3):
-        raise ValueError(f"{expected} with ndim 1, 2 or 3, got shape {tuple(points.shape)}")
-    if is_plain_eager(points) and not points.isfinite().all():
-        index = (~points.isfinite()).nonzero()[0, :-1].tolist()
-        raise ValueError(f"{name} must be finite, but {name}{index} is not; leave that point out")
-    return at_least_float32(points)
-
-
-def _as_lists(values: Any) -> Any:
-    """Convert arrays to lists, since torch refuses arrays such as `points[:, ::-1]`."""
-    if isinstance(values, Sequence) and not isinstance(values, str):
-        return [_as_lists(item) for item in values]
-    return values.tolist() if hasattr(values, "tolist") else values
-
-
-def _check_determines_spline(name: str, points: Tensor, must_differ: bool = True) -> None:
-    """Raise an error if the spline's system is singular for one of the sets (N, P, ndim)."""
-    count, ndim = points.shape[1:]
-    needed = {1: "2 different points", 2: "3 points that are not on one line"}.get(
-        ndim, "4 points that are not in one plane"
-    )
-    if count <= ndim:
-        raise ValueError(f"{name} must include {needed}, got only {count}")
-    if not is_plain_eager(points):
-        return
-    points = points.detach().cpu().double()
-    # The tolerance is a little above the rounding error of float32 coordinates.
-    flat = torch.linalg.matrix_rank(points - points.mean(1, keepdim=True), atol=1e-6) < ndim
-    if flat.any():
-        raise ValueError(f"{name} must include {needed}, got {points[flat][0].tolist()}")
-    repeated = (torch.cdist(points, points, p=math.inf) < 1e-6).triu(1)
-    if must_differ and repeated.any():
-        sample, first, second = repeated.nonzero()[0].tolist()
-        raise ValueError(
-            f"{name} must all be different, but points {first} and {second} are both at "
-            f"{points[sample, first].tolist()}; remove one of them"
-        )
+        pairs = torch.broadcast_tensors(centers.to(device), targets.to(device))
+        return _FittedMapping(torch.stack(pairs, dim=1), scale, float(smoothing))
 
 
 def _spline_from_points(control: Any, ndim: int | None, layout: str) -> _Spline:
     if layout != "grid":
         raise ValueError(f"layout={layout!r} can't be combined with control points of your own")
-    points = _as_points("control", control, (2,)).detach().cpu().double().clone()
+    points = as_points("control", control, (2,)).detach().cpu().double().clone()
     count, width = points.shape
     if ndim not in (None, width):
         raise ValueError(f"control must have shape (P, {ndim}), got {(count, width)}")
-    _check_determines_spline("control", points[None])
-    return _Spline(points, (math.ceil(count ** (1 / width)),) * width, str(points.tolist()))
+    check_determines_spline("control", points[None])
+    return _Spline(points, _counts_like(count, width), str(points.tolist()))
 
 
 def _spline_from_counts(control: Any, ndim: int, layout: str) -> _Spline:
@@ -238,10 +179,15 @@ def _spline_from_counts(control: Any, ndim: int, layout: str) -> _Spline:
     return _Spline(pixel_centers(counts, True).flatten(0, -2), counts, str(counts))
 
 
-def _solve(points: Tensor, smoothing: float = 0.0) -> Tensor:
-    """Return the matrices that convert values at `points` (..., K, ndim) to a spline's weights.
+def _counts_like(count: int, ndim: int) -> tuple[int, ...]:
+    """Return the size of a regular grid with about `count` points."""
+    return (math.ceil(count ** (1 / ndim)),) * ndim
 
-    Their shape is (..., K + ndim + 1, K), with one row for each term that `_features` returns.
+
+def _system(points: Tensor, smoothing: float = 0.0) -> Tensor:
+    """Return the linear system (..., K + ndim + 1, K + ndim + 1) of control points (..., K, ndim).
+
+    It takes a spline's weights to its K values at the points, followed by zeros.
     """
     count, ndim = points.shape[-2:]
     rows = _features(points, points)
@@ -250,7 +196,7 @@ def _solve(points: Tensor, smoothing: float = 0.0) -> Tensor:
         factor = {1: 1, 2: 2, 3: -1}[ndim]
         rows = rows + factor * smoothing * constant(torch.eye, count, count + ndim + 1, like=rows)
     side_conditions = torch.nn.functional.pad(rows[..., count:].mT, (0, ndim + 1))
-    return torch.cat([rows, side_conditions], dim=-2).inverse()[..., :count].contiguous()
+    return torch.cat([rows, side_conditions], dim=-2)
 
 
 class _Spline:
@@ -264,7 +210,8 @@ class _Spline:
 
     def __init__(self, points: Tensor, counts: tuple[int, ...], key: str) -> None:
         self.points, self.counts, self.key = points, counts, key
-        self.solution = _solve(points)
+        self.solution = _system(points).inverse()[:, : len(points)].contiguous()
+        self.needs_float64 = bool(self.solution.abs().max() > _MAX_FLOAT32_WEIGHT)
 
     def __eq__(self, other: object) -> bool:
         """Compare by key, so that layers with the same points share their cached constants.
@@ -280,6 +227,10 @@ class _Spline:
         return self.points
 
     def weights(self) -> Tensor:
+        """Return the matrix that converts K control point targets to the spline's coefficients.
+
+        Its shape is (K + ndim + 1, K), with one row for each term that `_features` returns.
+        """
         return self.solution
 
     def basis(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
@@ -318,10 +269,16 @@ class _ThinPlateMapping(Mapping):
         return tuple(4 * count for count in self._spline.counts)
 
     def map_points(self, points: Tensor) -> Tensor:
+        if not self._spline.needs_float64:
+            return self._map(points, self.coefficients)
+        mapped = self._map(_in_float64(points), _in_float64(self.coefficients))
+        return mapped.to(points.dtype).to(points.device)
+
+    def _map(self, points: Tensor, targets: Tensor) -> Tensor:
         centers = constant(_Spline.control_points, self._spline, like=points)
         # Interpolate the shifts instead of the absolute positions, so that rounding errors are
         # small when the shifts are small.
-        shifts = self.coefficients - centers
+        shifts = targets - centers
         weights = precise_matmul(constant(_Spline.weights, self._spline, like=points), shifts)
         return points + precise_matmul(_features(points, centers), weights)
 
@@ -338,25 +295,34 @@ class _ThinPlateMapping(Mapping):
 
 
 class _FittedMapping(Mapping):
-    """A spline whose control points may differ between the samples.
+    """A spline through the pairs of output and input points in `coefficients` (N, 2, P, ndim).
 
-    The rows of `coefficients` are the P control points, multiplied by `scale`, and then the
-    P + ndim + 1 weights of the spline of the shifts.
+    Close landmarks give huge weights that nearly cancel, which float32 can't represent. The mapping
+    therefore stores the landmarks, and computes and applies the weights in float64 at every call.
     """
 
     _shared = ("_scale",)
 
-    def __init__(self, coefficients: Tensor, scale: tuple[float, ...]) -> None:
-        super().__init__(coefficients, len(scale))
-        self._count, self._scale = (coefficients.shape[1] - self.ndim - 1) // 2, scale
+    def __init__(self, pairs: Tensor, scale: tuple[float, ...], smoothing: float) -> None:
+        super().__init__(pairs, len(scale))
+        self._scale, self._smoothing = scale, smoothing
 
     @property
     def resolution(self) -> tuple[int, ...]:
-        return (4 * math.ceil(self._count ** (1 / self.ndim)),) * self.ndim
+        return tuple(4 * count for count in _counts_like(*self.coefficients.shape[2:]))
 
     def map_points(self, points: Tensor) -> Tensor:
-        centers, weights = self.coefficients[:, : self._count], self.coefficients[:, self._count :]
-        scaled = points * constant(vector, *self._scale, like=points)
-        parts = scaled.split(_CHUNK_POINTS, 1) if are_constant(scaled.shape[1]) else (scaled,)
-        shifts = [precise_matmul(_features(part, centers), weights) for part in parts]
-        return points + torch.cat(shifts, dim=1)
+        centers, targets = _in_float64(self.coefficients).unbind(1)
+        scale = constant(vector, *self._scale, like=centers)
+        values = torch.nn.functional.pad(targets - centers, (0, 0, 0, self.ndim + 1))
+        weights = torch.linalg.solve(_system(centers * scale, self._smoothing), values)
+        parts = [_in_float64(points) * scale]
+        if are_constant(*points.shape):
+            parts = list(parts[0].split(_CHUNK_POINTS // max(len(points), 1) + 1, dim=1))
+        shifts = torch.cat([_features(part, centers * scale) @ weights for part in parts], dim=1)
+        return points + shifts.to(points.dtype).to(points.device)
+
+
+def _in_float64(tensor: Tensor) -> Tensor:
+    """Convert `tensor` to float64. Apple's GPUs have no such type, so they use the CPU."""
+    return (tensor.cpu() if devices.is_apple(tensor.device) else tensor).double()
