@@ -12,6 +12,7 @@ from torch import Tensor
 from stn._base import devices
 from stn._base.checks import SizeLike, as_size, check_count, check_name, check_ndim, check_number
 from stn._base.sizes import are_constant
+from stn.functional._ops.operator import is_plain_eager
 from stn.geometry._landmarks import as_points, check_determines_spline, holds_points
 from stn.geometry._numerics import (
     as_factor,
@@ -211,7 +212,8 @@ class _Spline:
     def __init__(self, points: Tensor, counts: tuple[int, ...], key: str) -> None:
         self.points, self.counts, self.key = points, counts, key
         self.solution = _system(points).inverse()[:, : len(points)].contiguous()
-        self.needs_float64 = bool(self.solution.abs().max() > _MAX_FLOAT32_WEIGHT)
+        largest = self.solution.abs().max()
+        self.needs_float64 = is_plain_eager(largest) and bool(largest > _MAX_FLOAT32_WEIGHT)
 
     def __eq__(self, other: object) -> bool:
         """Compare by key, so that layers with the same points share their cached constants.
