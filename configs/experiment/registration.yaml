@@ -9,5 +9,9 @@ data:
   batch_size: 32
 model:
   widths: [16, 16, 32]
+task:
+  metric: raw_mse
+  padding_mode: zeros
+  smoothness: 0.015
 trainer:
   max_steps: 500

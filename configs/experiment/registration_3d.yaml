@@ -13,6 +13,9 @@ model:
   localizer_size: 14
   widths: [8, 16]
   stride: 4
-  penalties: {smoothness: 0.003}
+task:
+  metric: raw_mse
+  padding_mode: zeros
+  smoothness: 0.005
 trainer:
   max_steps: 400

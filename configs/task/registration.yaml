@@ -5,10 +5,10 @@ defaults:
 
 task:
   name: registration
-  # The choices are lncc+mse (the default for a displacement field), lncc, mse and mi. Use mi for
-  # scans of different contrasts.
-  metric: null
-  smoothness: null  # The weight of the displacement field's smoothness. The default is 0.04.
+  # The choices are lncc+mse, lncc, mse, mi and raw_mse. Use mi for scans of different contrasts.
+  metric: lncc+mse
+  smoothness: 0.04  # The weight of the displacement field's squared gradient in the loss.
+  padding_mode: border  # How to fill positions outside the moving image.
   # A scan to use as the fixed image of every pair. By default, subjects are paired with each other.
   atlas: null
   atlas_labels: null

@@ -8,7 +8,8 @@ No other module knows about the earlier formats. Each format differs from the ne
   Fewer inputs were rejected, and a CSV file's encoding and label column were guessed.
 - Format 3: The reading behavior of formats 1 and 2 was stored as flags in the checkpoint, not as
   settings. A rare class could be missing from the test split. Registration counted NaN voxels as
-  0, and a model that returns an image ignored `task.metric` and `task.smoothness`.
+  0. The model `registration` returned an image and computed its own loss, so it ignored
+  `task.metric` and `task.smoothness`.
 """
 
 import base64
@@ -39,7 +40,7 @@ _CUT_KEYS = ("val_size", "test_size", "split_seed", "limit", "group", "group_col
 # Migration sets these config keys to reproduce the behavior of earlier releases.
 _MIGRATED_KEYS = {
     "data": ("strict", "eight_bit", "encoding", "label_column"),
-    "task": ("metric", "smoothness", "mask_missing"),
+    "task": ("metric", "smoothness", "padding_mode", "mask_missing"),
 }
 
 
@@ -79,6 +80,8 @@ def migrate_config(config: Stored, checkpoint: Stored | None = None) -> Stored:
         frame = task.get("frame")
         config = {**config, "task": {**task, "frame": None if frame == "stored" else frame}}
     if isinstance(model, dict) and model.get("name") in stn.models.names():
+        if model["name"] == "registration" and model.get("penalties") is None:
+            model = {**model, "penalties": {"smoothness": 0.01}}  # This was the model's default.
         # Fill in the defaults of model options that were added after the run was made.
         config = {**config, "model": stn.models._config_of(model["name"]) | model}
     if isinstance(save, dict):
@@ -246,8 +249,9 @@ def _with_registration_options(content: Stored) -> Stored:
         return content
     given, config = content.get("task_options", {}), content["config"]
     changes: Stored = {"mask_missing": False}
-    for key, default in (("metric", "lncc+mse"), ("smoothness", 0.04)):
-        if key in given and (given[key] == default or content["model"]["name"] == "registration"):
-            changes[key] = None
+    if content["model"]["name"] == "registration":
+        # These options give the loss that this model computed itself.
+        padding_mode = content["model"]["options"].get("padding_mode", "zeros")
+        changes |= {"metric": "raw_mse", "smoothness": 0.0, "padding_mode": padding_mode}
     config = {**config, "task": (config.get("task") or {}) | changes}
     return {**content, "task_options": given | changes, "config": config}

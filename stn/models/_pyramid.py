@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping as Table
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import final
 
 import torch
@@ -11,13 +10,17 @@ from torch import Tensor, nn
 
 import stn.functional as SF
 from stn._base.checks import check_count, check_counts
-from stn.geometry import Diffeomorphic, FieldMapping, Mapping, Transform
-from stn.geometry._numerics import at_least_float32, constant
-from stn.geometry.coordinates import pixel_centers
+from stn.geometry import Diffeomorphic, FieldMapping, Transform
+from stn.geometry._numerics import at_least_float32
 from stn.geometry.transforms.fields import _pixels_per_unit, resize
 from stn.models import _parts
 from stn.models._parts import Size
-from stn.models._registration import as_pair_penalties, check_pairs, normalize_brightness
+from stn.models._registration import (
+    as_pair_penalties,
+    check_pairs,
+    displacement_of,
+    normalize_brightness,
+)
 from stn.nn import SpatialTransformer, _blocks
 
 # Each level has its own penalty. Otherwise two levels could learn large deformations that cancel
@@ -57,7 +60,7 @@ class CoarseToFineNet(_parts.Model):
         depth: int = 3,
         stride: int = 2,
         bounds: float | None = 2.0,
-        penalties: Table[str, float] | None = _PENALTIES,
+        penalties: Mapping[str, float] | None = _PENALTIES,
     ) -> None:
         super().__init__(check_pairs(in_channels), size)
         weights = as_pair_penalties(penalties)
@@ -79,20 +82,11 @@ class CoarseToFineNet(_parts.Model):
         for layer in self.layers:
             guide = torch.cat([aligned, fixed], dim=1)
             aligned, composed = layer(moving, guide, after=mapping, return_mapping=True)
-            mapping = _as_one_field(composed)
+            # A single field keeps the cost of a level from growing with the levels before it.
+            mapping = FieldMapping(displacement_of(composed, composed.resolution))
         assert mapping is not None
         shifts = mapping.displacement
         return resize(shifts * _pixels_per_unit(self.image_size, shifts), self.image_size)
-
-
-def _as_one_field(mapping: Mapping) -> FieldMapping:
-    """Collapse a composition of mappings into a single displacement field.
-
-    This keeps the cost of a level from growing with the number of levels before it.
-    """
-    grid = mapping.grid(mapping.resolution)
-    shifts = grid - constant(pixel_centers, mapping.resolution, False, like=grid)
-    return FieldMapping(shifts.movedim(grid.dim() - 1, 1))
 
 
 @final

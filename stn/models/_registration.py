@@ -11,22 +11,25 @@ from torch import Tensor
 
 from stn import geometry
 from stn._base.checks import SizeLike
-from stn.geometry._numerics import at_least_float32
+from stn.geometry._numerics import at_least_float32, constant
+from stn.geometry.coordinates import pixel_centers
+from stn.geometry.transforms.fields import _pixels_per_unit
 from stn.models import _parts
 from stn.models._parts import Size
 from stn.nn import Penalties, SpatialTransformer, TransformerChain, UNetLocalizer
 from stn.nn.penalties import as_penalties
 
-_PENALTIES = {"smoothness": 0.01}
-
 
 @_parts.traits(normalize=False, angle=False, views=False)
 class AffineDeformableNet(_parts.Model):
-    """A registration model that returns the moving image aligned to the fixed image.
+    """A registration model that predicts an affine mapping, and then a deformation.
 
-    The input holds the channels of the moving image, followed by those of the fixed image.
-    `model.transformer(moving, fixed, return_mapping=True)` also returns the mapping, with which you
-    can transform labels or landmarks. `num_classes` is not used.
+    The input holds the channels of the moving image, followed by those of the fixed image. The
+    output (N, ndim, *size) is the shift along x, y[, z], in pixels, from each pixel of the fixed
+    image to its match in the moving image. `grid_sample` takes such shifts with `coords="offset"`.
+
+    `model.transformer(moving, fixed, return_mapping=True)` returns the aligned image and the
+    mapping, with which you can transform labels or landmarks. `num_classes` is not used.
     """
 
     task = "registration"
@@ -45,14 +48,14 @@ class AffineDeformableNet(_parts.Model):
         widths: Sequence[int] = (16, 32, 32),
         stride: int = 2,
         bounds: float | None = None,
-        penalties: Mapping[str, float] | None = _PENALTIES,
+        penalties: Mapping[str, float] | None = None,
         padding_mode: str = "zeros",
     ) -> None:
         super().__init__(check_pairs(in_channels), size)
         ndim = len(size)
         localizer = _parts.Localizer("conv", localizer_widths, localizer_features, localizer_size)
         make_localizer = localizer.factory(in_channels, size)
-        weights = as_pair_penalties(_PENALTIES if penalties is None else penalties)
+        weights = as_pair_penalties(penalties)
         layer = functools.partial(
             SpatialTransformer, ndim=ndim, bounds=bounds, padding_mode=padding_mode
         )
@@ -71,37 +74,17 @@ class AffineDeformableNet(_parts.Model):
 
     def forward(self, pairs: Tensor) -> Tensor:
         self.check(pairs, any_size=True)
-        return self.transformer(*self._split(pairs))
-
-    def loss(self, pairs: Tensor, aligned: Tensor) -> Tensor:
-        """Return the mean squared error between `aligned` and the fixed image in `pairs`.
-
-        For training, add `stn.nn.penalty` to this loss.
-        """
-        return _mean_squared_error(aligned, self._split(pairs)[1]).mean()
-
-    def scores(self, pairs: Tensor, aligned: Tensor) -> dict[str, Tensor]:
-        """Return the registration metrics of each sample, as tensors of shape (N,).
-
-        "error" and "error_before" are the mean squared errors after and before the alignment.
-        "overlap" is the Dice overlap of the aligned and fixed images, thresholded at 0.5.
-        """
-        moving, fixed = self._split(pairs)
-        aligned_mask, fixed_mask = aligned.flatten(1) > 0.5, fixed.flatten(1) > 0.5
-        total = aligned_mask.sum(1) + fixed_mask.sum(1)
-        return {
-            "error": _mean_squared_error(aligned, fixed),
-            "error_before": _mean_squared_error(moving, fixed),
-            "overlap": 1 - (aligned_mask ^ fixed_mask).sum(1) / total.clamp(min=1),
-        }
-
-    def _split(self, pairs: Tensor) -> tuple[Tensor, Tensor]:
-        half = self.in_channels // 2
-        return pairs[:, :half], pairs[:, half:]
+        half, size = self.in_channels // 2, tuple(pairs.shape[2:])
+        _, mapping = self.transformer(pairs[:, :half], pairs[:, half:], return_mapping=True)
+        shifts = displacement_of(mapping, size)
+        return shifts * _pixels_per_unit(size, shifts)
 
 
-def _mean_squared_error(first: Tensor, second: Tensor) -> Tensor:
-    return (at_least_float32(first) - second).square().flatten(1).mean(1)
+def displacement_of(mapping: geometry.Mapping, size: Size) -> Tensor:
+    """Return the mapping's shift (N, ndim, *size) at each pixel, in normalized units."""
+    grid = mapping.grid(size)
+    shifts = grid - constant(pixel_centers, size, False, like=grid)
+    return shifts.movedim(grid.dim() - 1, 1)
 
 
 def check_pairs(in_channels: int) -> int:

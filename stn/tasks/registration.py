@@ -21,15 +21,13 @@ from stn.geometry._numerics import at_least_float32, constant, determinant
 from stn.geometry.coordinates import vector
 from stn.geometry.transforms.fields import _pixels_per_unit
 from stn.models._registration import normalize_brightness
-from stn.nn import record
 from stn.tasks import _subjects
 from stn.tasks._labels import labels_to_indices
 from stn.tasks.base import Task, require_outputs, wrong_task_error
 
+_METRICS = ("lncc+mse", "lncc", "mse", "mi", "raw_mse")
 _MSE_WEIGHT = 10  # The weight of the squared difference, relative to the local correlation.
 _LNCC_WINDOW = 5
-# These defaults apply to a model that returns a displacement field.
-_DEFAULT_METRIC, _DEFAULT_SMOOTHNESS = "lncc+mse", 0.04
 
 
 class Registration(Task):
@@ -40,14 +38,18 @@ class Registration(Task):
 
     The model returns a displacement field of shape (N, ndim, *size). The field holds the offsets
     along x, y and, in 3D, z, in pixels, from each position in the fixed image to the matching
-    position in the moving image. A model that has the methods `loss` and `scores` returns the
-    aligned image instead, and these methods evaluate it.
+    position in the moving image. The task warps the moving image with this field, and computes the
+    loss and the scores in the same way for every model.
 
     Args:
-        metric: The similarity measure: "lncc" (local normalized cross-correlation), "mi" (mutual
-            information), "mse" or "lncc+mse". Only "mi" suits scans of different contrasts. The
-            default is "lncc+mse" for a field, and the model's own loss for an aligned image.
-        smoothness: The loss weight of the field's squared spatial gradient. The default is 0.04.
+        metric: How the warped image is compared with the fixed image. "lncc" is 1 minus the local
+            normalized cross-correlation, "mse" is 10 times the mean squared difference, "lncc+mse"
+            is their sum, and "mi" is the negative mutual information. These first divide each image
+            by its brightness. "raw_mse" is the mean squared difference of the unchanged images.
+            Only "mi" suits scans of different contrasts.
+        smoothness: The loss weight of the field's squared spatial gradient.
+        padding_mode: How to fill positions outside the moving image: "zeros", "border",
+            "reflection" or "circular". A sequence gives one mode per axis, starting with x.
         atlas: The path of a scan to use as the fixed image of every pair.
         atlas_labels: The path of the atlas's label map.
         labels: Two strings, such as ["images", "labels"]. Replacing the first with the second in a
@@ -58,7 +60,7 @@ class Registration(Task):
             Otherwise, they count as 0.
 
     Raises:
-        ValueError: If `metric` is unknown, or `labels` is not two different strings.
+        ValueError: If a metric or mode is unknown, or `labels` is not two different strings.
 
     Examples:
         >>> import torch
@@ -72,37 +74,39 @@ class Registration(Task):
 
     headline = "error"
     output_size = 2
-    output_name = "warped"
+    output_name = "field"
     columns = ("error",)
 
     def __init__(
         self,
         *,
-        metric: str | None = None,
-        smoothness: float | None = None,
+        metric: str = "lncc+mse",
+        smoothness: float = 0.04,
+        padding_mode: str | Sequence[str] = "border",
         atlas: str | None = None,
         atlas_labels: str | None = None,
         labels: Sequence[str] | None = None,
         label_weight: float = 2.0,
         mask_missing: bool = True,
     ) -> None:
-        check_name("metric", metric or _DEFAULT_METRIC, ("lncc+mse", "lncc", "mse", "mi"))
+        check_name("metric", metric, _METRICS)
+        for mode in [padding_mode] if isinstance(padding_mode, str) else padding_mode:
+            check_name("padding_mode", mode, ("zeros", "border", "reflection", "circular"))
         if labels is not None and (isinstance(labels, str) or len(set(labels)) != 2):
             raise ValueError(
                 "labels must be two parts of paths, one for the scans and one for the label maps, "
                 f"as in [images,labels]; got {labels}"
             )
         self.metric, self.mask_missing = metric, mask_missing
-        self.smoothness = None if smoothness is None else check_number("smoothness", smoothness)
+        self.smoothness = check_number("smoothness", smoothness)
+        self.padding_mode = padding_mode if isinstance(padding_mode, str) else tuple(padding_mode)
         self.label_weight = check_number("label_weight", label_weight)
         self.atlas, self.atlas_labels, self.labels = atlas, atlas_labels, labels
         self._regions: tuple[int, ...] = ()  # The nonzero labels that occur in the label maps.
         self._pairing: Distortion | None = None
         self._form: str | None = None  # The `data.form` (sform or qform) used to read the scans.
         self._reads_labels = self._has_missing = False
-        self._model_with_loss: Any = (
-            None  # `attach` stores the model here if it computes its own loss.
-        )
+        self._model_has_loss = False
 
     @property
     def _has_maps(self) -> bool:
@@ -203,23 +207,19 @@ class Registration(Task):
             )
 
     def attach(self, model: nn.Module) -> None:
-        """Keep the model if it has `loss` and `scores` methods, to call them during training."""
-        self._model_with_loss = (
-            model if hasattr(model, "loss") and hasattr(model, "scores") else None
-        )
-        self.output_name = "warped" if self._model_with_loss else "field"
+        """Note whether the model defines its own `loss` and `scores`, which is an error."""
+        self._model_has_loss = hasattr(model, "loss") and hasattr(model, "scores")
 
     def check(self, outputs: Any, targets: Tensor) -> None:
-        """Raise `InputError` unless the kind of the model's output suits the task's settings."""
-        if self._model_with_loss and self._regions:
-            raise InputError("label maps need a model that returns a field; try model=pyramid")
-        if self._model_with_loss and self.smoothness is not None:
+        """Raise `InputError` unless the model returns a field and leaves the loss to the task."""
+        # The shape alone can't tell a 2D field from an aligned image with two channels.
+        if self._model_has_loss:
             raise InputError(
-                "task.smoothness is for a model that returns a field; for this one, set "
-                "model.penalties.smoothness"
+                "the model has the methods `loss` and `scores`, but the registration task computes "
+                "both; remove them, and return a field of shape (N, ndim, *size) from `forward`"
             )
         shape = outputs.shape[2:] if isinstance(outputs, Tensor) else ()
-        if not self._model_with_loss and (len(shape) < 2 or outputs.shape[1] != len(shape)):
+        if len(shape) < 2 or outputs.shape[1] != len(shape):
             raise InputError(
                 "a registration model returns a field of shape (N, ndim, *size), but this model "
                 "does not; try model=pyramid"
@@ -227,52 +227,37 @@ class Registration(Task):
 
     def loss(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return the image dissimilarity after alignment, plus any smoothness and Dice terms."""
-        if self._model_with_loss:
-            if not (self.metric or self._has_missing):
-                return self._model_with_loss.loss(inputs, outputs)
-            return self._image_errors(inputs, outputs, targets)["error"].mean()
-        require_outputs("a field", outputs, [inputs.dim() - 2, *inputs.shape[2:]])
-        field, (moving, fixed) = (
-            at_least_float32(outputs),
-            map(normalize_brightness, inputs.chunk(2, dim=1)),
-        )
-        roughness = sum(field.diff(dim=dim).square().mean() for dim in range(2, field.dim()))
-        error = self._dissimilarity(
-            _warp(moving, field), fixed, self._valid_mask(targets, field)
-        ).mean()
-        loss = (
-            error
-            + (_DEFAULT_SMOOTHNESS if self.smoothness is None else self.smoothness) * roughness
-        )
+        field, (moving, fixed) = self._field(inputs, outputs), self._images(inputs)
+        known = self._valid_mask(targets, field)
+        loss = self._dissimilarity(self._warp(moving, field), fixed, known).mean()
+        if self.smoothness:
+            roughness = sum(field.diff(dim=dim).square().mean() for dim in range(2, field.dim()))
+            loss = loss + self.smoothness * roughness
         if self._regions and self.label_weight:
             source, target = self._masks(targets).to(field.dtype).unbind(1)
-            loss = loss + self.label_weight * (1 - SF.dice(_warp(source, field), target))
+            loss = loss + self.label_weight * (1 - SF.dice(self._warp(source, field), target))
         return loss
 
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Return each pair's image error before and after alignment.
+        """Return each pair's scores, as tensors of shape (N,).
 
-        For a model that returns a field, also return the fraction of folded pixels. If there are
-        label maps, also return the Dice overlap before and after alignment.
+        "error" and "error_before" are the metric after and before alignment. "overlap" is the Dice
+        overlap of the pixels above 0.5 in the images that the metric compares, and "folded" is the
+        fraction of folded pixels. Label maps add their overlap, as "dice" and "dice_before".
         """
-        if self._model_with_loss:
-            scores = self._model_with_loss.scores(inputs, outputs)
-            if self.metric or self._has_missing:
-                scores |= self._image_errors(inputs, outputs, targets)
-            return scores
-        moving, fixed = map(normalize_brightness, inputs.chunk(2, dim=1))
+        field, (moving, fixed) = self._field(inputs, outputs), self._images(inputs)
+        aligned, known = self._warp(moving, field), self._valid_mask(targets, field)
         scores = {
-            "error": self._dissimilarity(
-                _warp(moving, outputs), fixed, self._valid_mask(targets, outputs)
-            ),
+            "error": self._dissimilarity(aligned, fixed, known),
             "error_before": self._dissimilarity(moving, fixed, self._valid_mask(targets)),
-            "folded": _folded_fraction(outputs),
+            "overlap": _foreground_overlap(aligned, fixed, known),
+            "folded": _folded_fraction(field),
         }
         if self._regions and targets.dim() > 1:
             source, target = self._masks(targets).unbind(1)
             in_both = source.flatten(2).any(2) & target.flatten(2).any(2)
             for name, masks in (
-                ("dice", _warp(source, outputs, "nearest")),
+                ("dice", self._warp(source, field, "nearest")),
                 ("dice_before", source),
             ):
                 overlaps = SF.dice(masks, target, reduction="none") * in_both
@@ -297,19 +282,10 @@ class Registration(Task):
             The mapping, in normalized coordinates.
 
         Raises:
-            InputError: If the model returns an aligned image but has no `SpatialTransformer`.
+            InputError: If the model does not return a field of the images' size.
         """
-        if not self._model_with_loss:
-            field = model(pairs)
-            return FieldMapping(field / _pixels_per_unit(tuple(field.shape[2:]), field))
-        with record(model) as steps:
-            model(pairs)
-        if not steps:
-            raise InputError(
-                "the model has no SpatialTransformer, so its mapping is unknown; use a model that "
-                "has one, or a model that returns a field"
-            )
-        return steps[-1].mapping
+        field = self._field(pairs, model(pairs))
+        return FieldMapping(field / _pixels_per_unit(tuple(field.shape[2:]), field))
 
     @staticmethod
     def backdrop(inputs: Tensor) -> Tensor:
@@ -321,15 +297,21 @@ class Registration(Task):
         regions = constant(vector, *self._regions, like=maps)
         return maps[:, :, None] == regions.view(-1, *[1] * (maps.dim() - 2))
 
-    def _image_errors(self, inputs: Tensor, aligned: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Return each pair's error after and before alignment, given the aligned image."""
-        moving, fixed = inputs.chunk(2, dim=1)
-        # The model's mapping is not available here, so the mask of missing voxels is not warped.
-        known = self._valid_mask(targets)
-        return {
-            "error": self._dissimilarity(at_least_float32(aligned), fixed, known),
-            "error_before": self._dissimilarity(moving, fixed, known),
-        }
+    def _field(self, inputs: Tensor, outputs: Tensor) -> Tensor:
+        """Check that the model's outputs are a field for `inputs`, and return it in float32."""
+        self.check(outputs, inputs)
+        require_outputs("a field", outputs, [inputs.dim() - 2, *inputs.shape[2:]])
+        return at_least_float32(outputs)
+
+    def _images(self, inputs: Tensor) -> Sequence[Tensor]:
+        """Return the moving and the fixed images, scaled as the metric requires."""
+        images = inputs.chunk(2, dim=1)
+        return images if self.metric == "raw_mse" else [*map(normalize_brightness, images)]
+
+    def _warp(self, images: Tensor, field: Tensor, mode: str = "bilinear") -> Tensor:
+        """Warp the images with a displacement field (N, ndim, *size) that is given in pixels."""
+        offsets = field.movedim(1, -1)
+        return SF.grid_sample(images, offsets, mode, self.padding_mode, coords="offset")
 
     def _valid_mask(self, maps: Tensor, field: Tensor | None = None) -> Tensor | None:
         """Return a mask (N, 1, *size) that is 1 where neither image has a missing voxel nearby.
@@ -340,20 +322,18 @@ class Registration(Task):
         if not self._has_missing or maps.dim() == 1:
             return None
         moving, fixed = (maps == _subjects.MISSING).float().chunk(2, dim=1)
-        missing = (moving if field is None else _warp(moving, field.detach().float())) + fixed
+        missing = (moving if field is None else self._warp(moving, field.detach())) + fixed
         # Grow the mask, because a missing voxel affects the local correlation in a whole window.
         pool = SF.max_pool2d if maps.dim() == 4 else SF.max_pool3d
         return (pool(missing, _LNCC_WINDOW, stride=1, padding=_LNCC_WINDOW // 2) == 0).float()
 
     def _dissimilarity(self, aligned: Tensor, fixed: Tensor, known: Tensor | None) -> Tensor:
         """Return each pair's error under the task's metric, over the voxels where `known` is 1."""
-        metric = self.metric or ("mse" if self._model_with_loss else _DEFAULT_METRIC)
-        if metric == "mi":
+        if self.metric == "mi":
             return -SF.mutual_information(aligned, fixed, mask=known, reduction="none").mean(1)
-        # A model that returns an image has penalties tuned for an MSE weight of 1.
-        weight = 1 if self._model_with_loss and metric == "mse" else _MSE_WEIGHT
-        per_voxel = weight * (aligned - fixed).square() if "mse" in metric else 0
-        if "lncc" in metric:
+        weight = 1 if self.metric == "raw_mse" else _MSE_WEIGHT
+        per_voxel = weight * (aligned - fixed).square() if "mse" in self.metric else 0
+        if "lncc" in self.metric:
             per_voxel = per_voxel + 1 - SF.lncc(aligned, fixed, _LNCC_WINDOW, reduction="none")
         errors = torch.as_tensor(per_voxel)
         if known is None:
@@ -361,9 +341,12 @@ class Registration(Task):
         return (errors * known).flatten(1).mean(1) / known.flatten(1).mean(1).clamp(min=1e-6)
 
 
-def _warp(images: Tensor, field: Tensor, mode: str = "bilinear") -> Tensor:
-    """Warp the images with a displacement field (N, ndim, *size) that is given in pixels."""
-    return SF.grid_sample(images, field.movedim(1, -1), mode, "border", coords="offset")
+def _foreground_overlap(aligned: Tensor, fixed: Tensor, known: Tensor | None) -> Tensor:
+    """Return each pair's Dice overlap of the pixels above 0.5, among those where `known` is 1."""
+    first, second = (
+        (image if known is None else image * known).flatten(1) > 0.5 for image in (aligned, fixed)
+    )
+    return 1 - (first ^ second).sum(1) / (first.sum(1) + second.sum(1)).clamp(min=1)
 
 
 def _folded_fraction(field: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import pytest
 import torch
 import yaml
 
+import stn.functional as SF
 from stn import geometry, models
 from stn.cli import main
 from stn.nn import SpatialTransformer, localizer_parameters, penalty, record
@@ -40,9 +41,9 @@ def test_starts_at_the_identity_and_every_parameter_learns(name):
     model, x = build(name)
     with record(model) as steps:
         output = model(x)
-    shapes = {"classification": (3, 7), "sequence": (3, 2, 7), "registration": (3, 1, 20, 26)}
+    shapes = {"classification": (3, 7), "sequence": (3, 2, 7), "registration": (3, 2, 20, 26)}
     shapes |= {"text": (3, 24, 7), "keypoints": (3, 2, 3, 2)}
-    assert output.shape == ((3, 2, 20, 26) if name == "pyramid" else shapes[model.task])
+    assert output.shape == shapes[model.task]
     assert bool(steps) == bool(localizer_parameters(model)) == (name not in ("fcn", "cnn"))
     for step in steps:
         points = torch.rand(3, 5, step.mapping.ndim)
@@ -133,7 +134,7 @@ def test_any_transform(name, transform):
 @pytest.mark.parametrize("size", [(3, 2), (150, 70), (6, 9, 12)])
 def test_any_size(name, size):
     model, x = build(name, 4, size, count=2)
-    assert model(x).shape == ((2, 2, *size) if name == "registration" else (2, 7))
+    assert model(x).shape == ((2, len(size), *size) if name == "registration" else (2, 7))
 
 
 @pytest.mark.parametrize("name", ["cnn", "st_cnn"])
@@ -173,15 +174,13 @@ def test_the_polar_classifier_ignores_rotations_by_90_degrees():
     close(model.eval()(x.rot90(1, (2, 3))), model(x))
 
 
-def test_registration_scores():
-    model = models.create("registration", 2, 4)
-    pair = torch.zeros(1, 2, 4, 4)
-    pair[0, 0, :2], pair[0, 1, 1:3] = 1, 1
-    aligned = pair[:, 1:].clone()
-    aligned[0, 0, 2] = 0
-    scores = {name: value.item() for name, value in model.scores(pair, aligned).items()}
-    assert scores == pytest.approx({"error": 0.25, "error_before": 0.5, "overlap": 2 / 3})
-    assert model.loss(pair, aligned) == 0.25
+@pytest.mark.parametrize("size", [(20, 26), (6, 9, 12)])
+def test_the_field_of_registration_gives_the_warp_of_its_transformer(size):
+    model, pairs = build("registration", 2, size)
+    field = randomize_heads(model)(pairs)
+    warped = SF.grid_sample(pairs[:, :1], field.movedim(1, -1), coords="offset")
+    assert field.abs().mean() > 0.1
+    close(warped, model.transformer(*pairs.chunk(2, dim=1)), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("glimpses", "channels"), [(0, 1), (2, 3)])

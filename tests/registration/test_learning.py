@@ -17,7 +17,7 @@ from stn.data.preprocessing import Preprocessing
 from stn.registration import Scan, read_scan, register
 from stn.training import DataModule, compose, train
 from tests.registration import scenes
-from tests.runs import QUIET
+from tests.runs import QUIET, run, same_weights
 
 SIZE = (40, 32, 1)
 # A coronal slice, stored from right to left and from the top down.
@@ -219,12 +219,49 @@ def test_data_form_selects_between_a_conflicting_qform_and_sform(tmp_path):
     assert main(["eval", f"checkpoint={tmp_path}/run", f"output_dir={tmp_path}/report"]) == 0
 
 
-def test_a_metric_takes_effect_on_a_model_that_returns_an_image(tmp_path):
-    base = ["model=registration", "data.distortion=pair", "data.limit=16", "trainer.max_steps=1"]
-    base += [*QUIET, "optimizer.lr=1e-12"]
-    summary = train(compose([*base, "task.metric=mi", f"output_dir={tmp_path}/run"]))
+@pytest.mark.parametrize("model", ["registration", "pyramid"])
+def test_the_metric_and_the_smoothness_act_on_every_model(tmp_path, model):
+    base = [f"model={model}", "model.widths=[4,4]", "data.distortion=pair", "data.limit=16", *QUIET]
+    base += ["trainer.max_steps=3", "data.batch_size=8", "task.metric=mi"]
+    for weight in (0, 100):
+        summary = run(tmp_path / str(weight), f"task.smoothness={weight}", base=base)
+    assert not same_weights(tmp_path / "0", tmp_path / "100")
     pairs, _ = DataModule(compose(base)["data"]).data.preview(16, "test")
-    expected = -stn.functional.mutual_information(pairs[:, :1], pairs[:, 1:])
-    assert summary["test_loss"] == pytest.approx(float(expected), rel=1e-3)
-    with pytest.raises(InputError, match=r"model\.penalties\.smoothness"):
-        train(compose([*base, "task.smoothness=1", f"output_dir={tmp_path}/other"]))
+    moving, fixed = (
+        x * x.mean((2, 3), True) / x.square().mean((2, 3), True) for x in pairs.split(1, 1)
+    )
+    expected = -stn.functional.mutual_information(moving, fixed)
+    assert summary["test_error_before"] == pytest.approx(float(expected), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "overlap"),
+    [
+        ({"metric": "raw_mse", "padding_mode": "zeros"}, 4 * 4 / 16, 2 / 3),
+        ({"metric": "raw_mse"}, 4 * 8 / 16, 1 / 2),
+        ({"metric": "mse", "padding_mode": ["border", "zeros"]}, 10 * 4 / 16, 2 / 3),
+    ],
+)
+def test_errors_of_a_known_shift(options, error, overlap):
+    """The shift moves the two bright rows from 0-1 to 1-2, and the padding fills row 0."""
+    pair, field = torch.zeros(1, 2, 4, 4), torch.zeros(1, 2, 4, 4)
+    pair[0, 0, :2], pair[0, 1, 1], field[0, 1] = 2, 2, -1
+    task = stn.tasks.Registration(**options)
+    scores = task.scores(pair, field, torch.zeros(1))
+    assert (scores["error"].item(), scores["overlap"].item()) == pytest.approx((error, overlap))
+    assert task.loss(pair, field, torch.zeros(1)).item() == pytest.approx(error)
+
+
+def test_smoothness_weights_the_squared_gradient_of_the_field():
+    pair, field = torch.zeros(1, 2, 4, 4), torch.zeros(1, 2, 4, 4)
+    field[0, 0] = 3 * torch.arange(4.0)  # One of the two components has a slope of 3.
+    task = stn.tasks.Registration(metric="raw_mse", smoothness=0.1)
+    assert task.loss(pair, field, torch.zeros(1)).item() == pytest.approx(0.1 * 3**2 / 2)
+
+
+def test_a_model_with_its_own_loss_is_rejected_although_its_image_has_a_fields_shape():
+    model, task = torch.nn.Conv2d(4, 2, 1), stn.tasks.Registration()
+    model.loss = model.scores = lambda pairs, aligned: 0
+    task.attach(model)
+    with pytest.raises(InputError, match="remove them, and return a field"):
+        task.mapping_of(model, torch.rand(1, 4, 8, 8))

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import shutil
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from PIL import Image
 
 from stn import InputError
 from stn._checkpoints.migration import migrate_checkpoint, migrate_config
+from stn.training import compose, evaluate
 from tests import runs
 from tests.images import drawing
 from tests.training.test_honest_splits import scored, splits_of, train
@@ -107,20 +109,29 @@ def test_format_1_keeps_its_way_of_reading():
     assert config["options"] == {"transform": None}
 
 
-def test_a_metric_that_format_3_ignored_stays_without_effect(tmp_path):
-    options = ["task=registration", "model=registration", "data.distortion=pair", "data.limit=16"]
-    options += [*runs.QUIET, "optimizer.schedule=constant", "trainer.max_steps=1"]
-    runs.run(tmp_path / "old", base=options)
-    runs.run(tmp_path / "whole", "trainer.max_steps=2", base=options)
-    ignored = {"metric": "mi", "smoothness": 0.04}
-    for name in ("best", "last"):
-        content = runs.read(tmp_path / "old", name) | {"format_version": 3}
-        content["data"]["reading"] = {"inferred_range": True, "pictures": "own"}
-        content["data"]["reading"] |= {"strict": True, "upright_emnist": True}
-        content["task_options"] |= ignored
-        content["config"]["task"] |= ignored
-        del content["config"]["suggested"]
-        torch.save(content, tmp_path / f"old/checkpoints/{name}.ckpt")
-    (tmp_path / "old/config.yaml").write_text(yaml.safe_dump(content["config"]))
-    runs.resume(tmp_path / "old", "trainer.max_steps=2")
-    assert runs.same_weights(tmp_path / "old", tmp_path / "whole")
+@pytest.fixture
+def registration_run(tmp_path):
+    """A run of `model=registration` that release 0.3.0 made, which ignored its `task.metric=mi`."""
+    return shutil.copytree(KEPT / "v3_registration", tmp_path / "old")
+
+
+def test_a_format_3_registration_run_keeps_its_scores(registration_run, tmp_path):
+    overrides = [f"checkpoint={registration_run}", f"output_dir={tmp_path}/report"]
+    report = evaluate(compose([*overrides, "trainer.accelerator=cpu"], command="eval"))
+    recorded = runs.rows(registration_run / "metrics.csv")[-1]
+    for key in ("test_loss", "test_error", "test_error_before", "test_overlap"):
+        assert report[key] == pytest.approx(float(recorded[key]), rel=1e-3)
+
+
+def test_a_format_3_registration_run_resumes_with_its_loss(registration_run):
+    runs.resume(registration_run, "trainer.max_steps=12")
+    rows = [row for row in runs.rows(registration_run / "metrics.csv") if row["step"] == "12"]
+    # Release 0.3.0 logged these values when it resumed the same run.
+    for key, expected in (("train_loss", 0.083795), ("val_error", 0.095044)):
+        (logged,) = [float(row[key]) for row in rows if row[key]]
+        assert logged == pytest.approx(expected, rel=1e-3)
+
+
+def test_format_3_registration_keeps_the_penalty_that_null_stood_for():
+    config = migrate_config({"model": {"name": "registration", "penalties": None}})
+    assert config["model"]["penalties"] == {"smoothness": 0.01}

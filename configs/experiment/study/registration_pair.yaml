@@ -10,5 +10,11 @@ data:
   batch_size: 64
 model:
   widths: [16, 16, 32]
+  # The study penalizes only the flow, so that the affine steps of its baseline cost nothing.
+  penalties: {smoothness: 0.01}
+task:
+  metric: raw_mse
+  padding_mode: zeros
+  smoothness: 0.0
 trainer:
   max_epochs: 1
