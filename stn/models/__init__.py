@@ -5,9 +5,8 @@ Models take float images (N, C, H, W) or volumes (N, C, D, H, W) with values in 
 
 - "classification": logits of shape (N, classes).
 - "sequence": logits of shape (N, steps, classes), for a fixed number of labels per image.
-- "registration": the moving image aligned to the fixed image, or the displacement field
-  (N, ndim, *size) that aligns it. The input holds the channels of the moving image, followed by
-  those of the fixed image.
+- "registration": the displacement field (N, ndim, *size) that aligns the moving image to the fixed
+  image. The input holds the channels of the moving image, followed by those of the fixed image.
 - "text": logits of shape (N, steps, classes) for a CTC loss. Class 0 is the blank.
 - "keypoints": points of shape (N, stages, points, 2) in normalized coordinates. The last stage is
   the final prediction.
