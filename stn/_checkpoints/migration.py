@@ -38,7 +38,7 @@ Stored = dict[str, Any]
 
 _CUT_KEYS = ("val_size", "test_size", "split_seed", "limit", "group", "group_column")
 # Migration sets these config keys to reproduce the behavior of earlier releases.
-_MIGRATED_KEYS = {
+_MIGRATED_KEYS: dict[str, tuple[str, ...]] = {
     "data": ("strict", "eight_bit", "encoding", "label_column"),
     "task": ("metric", "smoothness", "padding_mode", "mask_missing"),
 }
