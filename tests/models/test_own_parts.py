@@ -132,9 +132,10 @@ def test_export(trained, tmp_path, output):
     assert main(["export", *arguments, f"allow=[{ZOOM},{LAZY}]"]) == 0
 
 
-def test_fine_tuning_needs_allow(trained):
+def test_fine_tuning_needs_allow_even_if_the_path_holds_the_name(trained, tmp_path):
+    (tmp_path / ZOOM).symlink_to(trained[0])
     with pytest.raises(stn.InputError, match=rf"allow=\[{ZOOM},{LAZY}\]"):
-        compose([f"init={trained[0]}"])
+        compose([f"init={tmp_path / ZOOM}"])
     model = compose([f"init={trained[0]}", f"allow=[{ZOOM},{LAZY}]"])["model"]
     assert (model["transform"], model["localizer_options"]) == (ZOOM, {"width": 5})
 

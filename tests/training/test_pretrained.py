@@ -102,7 +102,7 @@ def test_fine_tuning_starts_from_the_trained_model(tmp_path):
     overrides = [f"init={NAME}", "data.distortion=r", "optimizer.lr=1e-5", "model.dropout=0.1"]
     assert run(tmp_path, *overrides, base=BRIEF)["test_accuracy"] > 0.9
     options = stn.models.options("st_cnn") | open_checkpoint(NAME)["model"]["options"]
-    assert read(tmp_path)["model"]["options"] == options | {"dropout": 0.1}
+    assert read(tmp_path)["model"]["options"] == options | {"dropout": 0.1, "localizer_options": {}}
     assert resume(tmp_path, "trainer.max_epochs=2")["train_steps"] == 2
 
 

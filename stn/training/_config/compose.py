@@ -22,7 +22,7 @@ from stn.training._config.overrides import (
     picks_group,
 )
 from stn.training._config.resolve import merge
-from stn.training._config.schema import Config
+from stn.training._config.schema import TEXT_KEYS, Config
 from stn.training._config.stored import (
     code_named_by,
     config_to_resume,
@@ -115,8 +115,12 @@ def with_model_of_init(config: Config, overrides: Sequence[str]) -> Config:
 
 
 def _words_in(overrides: Sequence[str]) -> set[str]:
-    """Return the words in the overrides' values. Code that the user names there is trusted."""
-    return {word for o in overrides for word in re.findall(r"[\w.]+", o.partition("=")[2])}
+    """Return the words in the overrides' values. Code that the user names there is trusted.
+
+    Paths don't count, because someone else may have chosen a file's name.
+    """
+    values = [o.partition("=")[2] for o in overrides if key_of(o) not in TEXT_KEYS]
+    return {word for value in values for word in re.findall(r"[\w.]+", value)}
 
 
 def to_plain(config: DictConfig) -> Config:
