@@ -185,6 +185,8 @@ def create(
         raise ValueError(
             f"localizer='angle' and views above 1 work only on 2D images, got image_size={size}"
         )
+    if rotates_upright and not _traits_of(name).angle:
+        raise ValueError(f"{name} does not support localizer='angle'; choose another localizer")
     if rotates_upright or "localizer" not in _MODELS.options(name):
         check_name("localizer", model_options.pop("localizer", None) or "angle", ["angle"])
     if isinstance(localizer := _MODELS.options(name).get("localizer"), Localizer):
