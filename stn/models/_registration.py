@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from stn.geometry._numerics import at_least_float32, constant
 from stn.geometry.coordinates import pixel_centers
 from stn.geometry.transforms.fields import _pixels_per_unit
 from stn.models import _parts
+from stn.models._own_parts import Options, Part, make_transform, own_localizer
 from stn.models._parts import Size
 from stn.nn import Penalties, SpatialTransformer, TransformerChain, UNetLocalizer
 from stn.nn.penalties import as_penalties
@@ -40,8 +40,10 @@ class AffineDeformableNet(_parts.Model):
         size: Size,
         num_classes: int,
         *,
-        transform: str = "diffeomorphic",
-        transform_options: Mapping[str, Any] | None = None,
+        transform: Part = "diffeomorphic",
+        transform_options: Options = None,
+        localizer: Part | None = None,
+        localizer_options: Options = None,
         localizer_widths: Sequence[int] = (16, 32),
         localizer_features: int = 64,
         localizer_size: SizeLike | None = None,
@@ -53,8 +55,9 @@ class AffineDeformableNet(_parts.Model):
     ) -> None:
         super().__init__(check_pairs(in_channels), size)
         ndim = len(size)
-        localizer = _parts.Localizer("conv", localizer_widths, localizer_features, localizer_size)
-        make_localizer = localizer.factory(in_channels, size)
+        own = own_localizer(localizer, localizer_options, in_channels, size)
+        built_in = _parts.Localizer("conv", localizer_widths, localizer_features, localizer_size)
+        make_localizer = own or built_in.factory(in_channels, size)
         weights = as_pair_penalties(penalties)
         layer = functools.partial(
             SpatialTransformer, ndim=ndim, bounds=bounds, padding_mode=padding_mode
@@ -67,7 +70,7 @@ class AffineDeformableNet(_parts.Model):
             ),
             layer(
                 UNetLocalizer(in_channels, widths, stride=stride, ndim=ndim),
-                geometry.create(transform, ndim, **(transform_options or {})),
+                make_transform(transform, transform_options, in_channels, ndim),
                 penalties=weights,
             ),
         )

@@ -27,7 +27,7 @@ def models_with(option):
     return [name for name in models.names() if option in models.options(name)]
 
 
-@pytest.mark.parametrize("name", [n for n in models_with("transform") if n != "registration"])
+@pytest.mark.parametrize("name", models_with("transform"))
 def test_every_model_applies_the_users_transform_with_its_options(name):
     model, images = build(name, transform=ZOOM, transform_options={"gain": 3.0})
     for layer in model.modules():
@@ -36,7 +36,7 @@ def test_every_model_applies_the_users_transform_with_its_options(name):
     with stn.nn.record(model) as steps:
         model(images)
     points = torch.rand(3, 4, images.dim() - 2)
-    torch.testing.assert_close(steps[0].update.to_input(points), points * math.exp(0.3))
+    torch.testing.assert_close(steps[-1].update.to_input(points), points * math.exp(0.3))
 
 
 @pytest.mark.parametrize("name", models_with("localizer_options"))
@@ -52,7 +52,7 @@ def test_every_model_trains_the_users_localizer(name):
 
 def test_only_models_without_a_single_localizer_lack_its_options():
     lacking = set(models.names()) - set(models_with("localizer_options"))
-    assert lacking <= {"fcn", "cnn", "registration", "pyramid"}
+    assert lacking == {"fcn", "cnn", "pyramid"}
 
 
 def test_a_dense_transform_keeps_the_users_localizer_and_refine_takes_a_class():
