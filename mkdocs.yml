@@ -11,6 +11,8 @@ nav:
       - coming-from.md
   - How to:
       - training.md
+      - research.md
+      - porting.md
       - photographs.md
       - keypoints.md
       - text.md

@@ -21,6 +21,7 @@ Size = tuple[int, ...]
 # The options and defaults that a model accepts if its signature ends in `**layer`. The model passes
 # them on to the function `transformer` below.
 LAYER_OPTIONS: dict[str, Any] = {
+    "head": None,
     "transform_options": None,
     "start": None,
     "bounds": None,
@@ -274,7 +275,7 @@ def refinement_options(layer: Mapping[str, Any]) -> dict[str, Any]:
 
     The options that apply only to the first transformer are reset to None.
     """
-    return {**layer, "start": None, "bounds": None, "transform_options": None}
+    return {**layer, "head": None, "start": None, "bounds": None, "transform_options": None}
 
 
 def transformer(

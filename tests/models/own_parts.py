@@ -34,3 +34,11 @@ def lazy(width):
 
 def wrapped_model(image_size, transform):
     return stn.models.create("st_fcn", 1, image_size, transform=transform, widths=[4])
+
+
+def published():
+    """A localizer that returns the matrix itself, which always halves the window."""
+    last = nn.Linear(2, 6)
+    last.weight.data.zero_()
+    last.bias.data.copy_(0.5 * torch.eye(2, 3).flatten())
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), last)

@@ -50,6 +50,11 @@ def test_every_model_trains_the_users_localizer(name):
     assert localizer[0].weight.grad.any()
 
 
+def test_head_false_uses_the_matrix_that_the_users_localizer_returns():
+    model, images = build("st_cnn", localizer=own_parts.published, head=False, refine="rigid")
+    assert torch.equal(model.transformer.locate(images).theta[0], 0.5 * torch.eye(2, 3))
+
+
 def test_only_models_without_a_single_localizer_lack_its_options():
     lacking = set(models.names()) - set(models_with("localizer_options"))
     assert lacking == {"fcn", "cnn", "pyramid"}
