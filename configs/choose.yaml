@@ -1,4 +1,5 @@
-# Example: `stn choose data.root=photos output_dir=run`. Repeat the command to resume it.
+# Example: `stn choose data.root=photos output_dir=run`. If it is interrupted, run the same command
+# again to resume.
 data: {}  # Set data.root. Any other key of data=image_folder is accepted too.
 task: {}  # Options of the classification task, such as class_weights.
 output_dir: null  # By default, a new folder is created under outputs/.

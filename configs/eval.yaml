@@ -6,7 +6,7 @@ defaults:
 trainer: {max_epochs: null, check_val_every_n_epoch: 1}  # Evaluation trains nothing.
 checkpoint: null
 allow: []  # Your own model, task and data classes that the checkpoint is allowed to import.
-# Set train, val, test or all. The default is the test split, or all samples for new data that has
+# The split to evaluate: train, val, test or all. The default is test, or all for new data that has
 # no test split.
 split: null
 output_dir: null  # By default, a new folder is created under outputs/.

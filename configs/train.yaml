@@ -18,14 +18,15 @@ task:
 
 # A value that you set has priority. Otherwise, a key gets the value suggested for the data, or else
 # its default. The value `auto` means that you have not set the key.
-# Set false to turn off the suggestions for the model, the optimizer, the training length and the
-# augmentation.
+# `recipe: false` turns off the suggestions for the model, the optimizer, the training length and
+# the augmentation.
 recipe: true
 seed: 0
 output_dir: null  # The run folder. By default, a new folder is created under outputs/.
 overwrite: false  # If true, an existing run in output_dir is replaced once the new run ends.
 resume: null  # The folder of a run to continue.
-allow: []  # The classes that init=, or someone else's run in resume=, is allowed to import.
+# The classes that may be imported for init=, or for resuming a run that someone else made.
+allow: []
 init: null  # A pretrained model or a checkpoint to fine-tune.
 
 loss:

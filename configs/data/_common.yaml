@@ -6,8 +6,8 @@ num_workers: 2  # Workers are used only for data that is not held in memory.
 # size is a fraction (if below 1) or a number of samples.
 val_size: 0.1
 test_size: 0.1
-# A test split taken from the training samples gets at least this many samples of each class that
-# has three or more.
+# If the test split is taken from the training samples, it gets at least this many samples of each
+# class. This applies only to classes with three or more samples.
 min_test_per_class: 1
 split_seed: 0
 limit: null  # Use at most this many samples of each split.

@@ -10,4 +10,5 @@ target_columns: null  # Names for the numeric targets that the data set returns.
 image_size: null
 channels: null
 resize: stretch
-cache_mb: 0  # Caching is off, because it would apply the data set's random transforms only once.
+# Caching is off, because a cached sample would keep the same random transform in every epoch.
+cache_mb: 0

@@ -16,12 +16,13 @@ group: auto  # A regular expression. Files whose paths give the same match stay 
 group_column: auto  # Alternatively, the CSV column or array that names each sample's group.
 augment: auto
 test_size: auto
-# Set N, [H,W] or [D,H,W] in pixels. With null, all samples must have one size, which is kept.
+# The image size in pixels: N, [H,W] or [D,H,W]. With null, the samples are not resized, and must
+# all have the same size.
 image_size: auto
 channels: null  # By default, the number of channels is taken from the data.
 resize: stretch  # The choices are stretch, pad and crop.
 value_range: null  # The pixel values for [black,white]. By default, they come from the data.
-form: null  # Set sform or qform for scans whose header has two different matrices.
+form: null  # The NIfTI matrix to use (sform or qform) if the two in a scan's header differ.
 skip_unreadable: false
 cache_mb: 256  # Data that is larger than this after resizing is streamed from disk.
 # For a CSV file: the folders that its paths are relative to, its encoding, and its column headings.

@@ -8,7 +8,8 @@ defaults:
 recipe: false
 data:
   test_root: ${data.root}/../../Final_Test/GT-final_test.csv
-  # This matches a class and a track (30 frames of one sign), so each track stays in one split.
+  # The data has 30 video frames of each physical sign, called a track. This pattern matches a
+  # file's class and track, so that each track stays in one split.
   group: \d+/\d+
   image_size: 32
   batch_size: 128

@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline of faces: its network on the whole image, with no transformer.
+# The baseline of the faces experiment: the same network on the whole image, with no transformer.
 defaults:
   - /experiment/_faces
   - _self_

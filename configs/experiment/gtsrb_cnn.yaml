@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline of gtsrb: its classifier on the whole image, with no transformer.
+# The baseline of the gtsrb experiment: the same classifier on the whole image, with no transformer.
 defaults:
   - /experiment/_gtsrb
   - _self_

@@ -7,7 +7,7 @@ defaults:
 data:
   batch_size: 128
 model:
-  # The digits are already centered, so a tiny localizer is enough to place the window.
+  # The digits are already centered, so a tiny localizer is enough to choose the region to sample.
   localizer_widths: [8]
   localizer_size: 8
   start: 0.8

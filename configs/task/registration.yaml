@@ -12,6 +12,7 @@ task:
   # A scan to use as the fixed image of every pair. By default, subjects are paired with each other.
   atlas: null
   atlas_labels: null
-  # With [images,labels], a label map's path is its scan's path with `images` replaced by `labels`.
+  # How to find each scan's label map. For example, [images,labels] replaces `images` in the scan's
+  # path with `labels`.
   labels: null
   label_weight: 2.0  # The weight of the Dice loss.

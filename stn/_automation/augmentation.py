@@ -1,12 +1,12 @@
 """Choosing the augmentation with short training runs (trials), scored on held-out images.
 
 An augmentation helps if the labels remain correct, and does great harm if they don't. For example,
-a flip invalidates a label that means left or right. The images alone don't show which case applies,
-but training does.
+a flip invalidates a label that means left or right. Looking at the images can't tell these two
+cases apart, but a training run can.
 
-A short trial favors weak augmentation, because the network then learns faster. The better of the
-two strong candidates is therefore trained further, and is chosen unless it is clearly less
-accurate.
+A short trial favors weak augmentation, because the network then learns faster. To correct for this,
+the better of the two strong candidates (crops and rotation) is trained further. It is chosen unless
+it is clearly less accurate than a weaker candidate.
 """
 
 import logging
@@ -59,8 +59,8 @@ def choose_augmentation(settings: Train, data: TaskData) -> str:
     steps = steps_of_run(settings, data)
     if steps < _MIN_RUN_STEPS:
         return NONE
-    # On a large data set, the trials use only a subset, so that their two rounds together have as
-    # many epochs as the real run.
+    # On a large data set, the trials use only a subset of the samples. The subset's size is chosen
+    # so that both rounds of a trial together have as many epochs as the real run.
     count = max(
         _MIN_TRIAL_SAMPLES, round((_FIRST_ROUND + _SECOND_ROUND) * len(data.splits["train"]))
     )
@@ -93,11 +93,12 @@ def _run_trials(trials: Trials, first_steps: int, more_steps: int) -> dict[str, 
     mild, crops, rotation = (
         trials.start(CANDIDATES[name]).train(first_steps) for name in (MILD, CROPS, ROTATION)
     )
-    # Prefer crops unless rotation is clearly better: if both are harmless, crops gain more in a
-    # full-length run.
+    # Prefer crops unless rotation is clearly better. If neither harms the labels, crops improve the
+    # accuracy of a full-length run more.
     rotates = crops.score.is_behind(rotation.score, standard_errors=2)
     name, strong = (ROTATION, rotation) if rotates else (CROPS, crops)
-    # Train the baseline further too, or the strong candidate could win just by having more steps.
+    # Train the baseline further too. Otherwise, the strong augmentation could win only because it
+    # had more steps.
     if baseline.training_accuracy() < _FITTED_ACCURACY:
         baseline.train(more_steps)
     return {NONE: baseline, MILD: mild, name: strong.train(more_steps)}

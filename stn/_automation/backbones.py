@@ -1,4 +1,4 @@
-"""Facts about pretrained backbones that need no weights, and checks before downloading weights."""
+"""Looks up properties of pretrained backbones, and checks that their weights can be downloaded."""
 
 import importlib.util
 import logging
@@ -84,7 +84,7 @@ def _forward_succeeds(backbone: str, size: tuple[int, ...], earlier_maps: bool) 
 
 
 class Downloads:
-    """Checks whether the servers of pretrained weights are reachable, with one short request each.
+    """Checks with one short request whether a server of pretrained weights is reachable.
 
     Behind a firewall that drops packets, timm and torchvision would take many minutes to give up.
     """

@@ -35,7 +35,8 @@ CHOICE_FILE = "choice.json"
 _SMALL_SIDE = 112
 _VIEWS = 8
 _BACKBONE_WITHOUT_TIMM = "resnet18"
-# The variants of `cnn` are tried only if its accuracy is at most this far below the best model's.
+# Variants of `cnn`, such as `st_cnn`, are tried only if the accuracy of `cnn` is at most this far
+# below that of the best model.
 _MAX_ACCURACY_GAP = 0.03
 
 
@@ -93,8 +94,8 @@ class _ModelSearch:
         if given is not None and not resumes:
             folders.check_run_folder(given, settings.overwrite, inputs_of(resolve(network)))
         self._cnn, self._data = _settings_and_data(network)
-        # This is the content of choice.json: the request and the scores so far. The file holds no
-        # configs and no names of code to import.
+        # This is the content of choice.json: what the trials depend on (the "request"), and their
+        # scores so far. The file holds no configs and no names of code to import.
         self._state: dict[str, Any] = {"request": self._request(), "scores": {}}
         if given is not None and resumes:
             self.folder, self._state = given, self._read(given / CHOICE_FILE)
@@ -123,7 +124,7 @@ class _ModelSearch:
         return self._trials[self._best()].config
 
     def _try_backbones(self) -> str | None:
-        """Try each backbone on small images, and the best one at its default image size too.
+        """Try each backbone on small images, then try the best one again at its default image size.
 
         Return the name of the best backbone, or None if no backbone could be tried.
         """
@@ -174,7 +175,8 @@ class _ModelSearch:
 
         def score() -> Score:
             settings, data = _settings_and_data(config)
-            # A trial trains on 75% of the samples, so 75% of the steps give the real run's epochs.
+            # A trial trains on 75% of the samples. With 75% of the steps, it has as many epochs as
+            # the real run.
             steps = math.ceil(0.75 * trials.steps_of_run(settings, data))
             return trials.Trials(settings, data).start(augment).train(steps).score
 
@@ -245,9 +247,10 @@ class _ModelSearch:
         log.info("The best model is %s (compared on the same held-out images)", self._best())
 
     def _request(self) -> Config:
-        """Return everything that the trials depend on, to decide whether saved scores still apply.
+        """Return the settings and a fingerprint of the data that the trials depend on.
 
-        The data is identified by its content and not by its path.
+        Saved scores are reused only if this result is unchanged. The data is identified by its
+        content and not by its path.
         """
         path_keys = {key.removeprefix("data.") for key in PATH_KEYS}
         collection = self._data.collection

@@ -18,15 +18,16 @@ from stn.training._loop.task_data import TaskData
 class DataModule(Loaders):
     """A Lightning data module for the data that a config's `data` section describes.
 
-    It chooses the image size, the groups and the test split as `stn train` does. It runs no
-    augmentation trials, so `augment: auto` means no augmentation.
+    It chooses the image size, the test split and the groups (samples that must stay in one split)
+    as `stn train` does. Unlike `stn train`, it runs no trials to choose an augmentation, so
+    `augment: auto` means no augmentation.
 
     Args:
         config: The `data` section of a config, such as `compose(overrides)["data"]`.
         seed: The seed for the order and the distortions of the training batches.
-        task: The task that reads the targets. Pass the same object to the `Learner`. If it is None,
-            the data is read when it is first used. The targets are then read by the `Learner`'s
-            task or, without a `Learner`, by the task that the distortion is made for.
+        task: The task that reads the targets. Pass the same object to the `Learner`. If `task` is
+            None, the data is not read until it is first used, and the `Learner`'s task reads the
+            targets. Without a `Learner`, the default task of the data's distortion is used.
 
     Raises:
         InputError: If the config is invalid, or the data can't be read.

@@ -30,7 +30,7 @@ class Findings(NamedTuple):
 
 
 def inspect_data(given: Mapping[str, Any], draft: Train) -> Findings:
-    """Inspect the data, and return the settings that it suggests.
+    """Inspect the data, and return the settings that are suggested for it.
 
     `given` holds only the settings that the user set. `draft` holds the same settings, with
     defaults for all other keys.
@@ -53,7 +53,7 @@ def inspect_data(given: Mapping[str, Any], draft: Train) -> Findings:
 
 
 def _size_of_trained_model(settings: Train) -> Size | None:
-    """Return the input size of the `init=` checkpoint or pretrained backbone, if there is one."""
+    """Return the input size of the `init=` checkpoint or the pretrained backbone, or else None."""
     if settings.init:
         return tuple(open_checkpoint(settings.init)["input_shape"][1:])
     model = dict(settings.model)

@@ -1,4 +1,4 @@
-"""Fitting a pretrained backbone's last linear layer (its head) to features computed once."""
+"""Fits the linear layer (the head) on top of a pretrained backbone, using precomputed features."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,7 +17,8 @@ _DECAYS = (3e-1, 3e-2, 3e-3, 3e-4)
 # This fraction of the mean variance is added to each feature's variance, so that standardizing
 # doesn't magnify a feature that is almost constant.
 _VARIANCE_FLOOR = 1e-3
-# Cross-validation fits at most this many feature vectors. More would not change the chosen decay.
+# Each cross-validation fit uses at most this many feature vectors. Using more would not change
+# which weight decay is chosen.
 _MAX_ROWS = 20_000
 
 

@@ -16,8 +16,8 @@ from stn.training._loop.task_data import TaskData
 
 log = logging.getLogger(__name__)
 
-# The angle localizer learns from at most this many images, reduced to this short side in pixels.
-# That is enough, because the localizer halves their size again.
+# The angle localizer is trained on at most this many images. They are scaled down until their
+# shorter side has this many pixels, which is enough because the localizer halves their size again.
 _MAX_IMAGES, _SHORT_SIDE = 2000, 64
 # If the localizer's median error is larger than this, rotating the images does more harm than good.
 _MAX_ERROR_DEGREES = 20

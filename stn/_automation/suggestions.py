@@ -1,6 +1,6 @@
 """Pure functions that suggest settings for the data. Each returns a partial config.
 
-The argument `given` holds the settings that the user set. These take priority over suggestions.
+The argument `given` holds the settings that the user set, which take priority over suggestions.
 """
 
 import math
@@ -19,8 +19,8 @@ _SAMPLES_PER_RUN = 50_000  # Training on this many samples takes about a minute 
 _MIN_EPOCHS, _MAX_EPOCHS = 12, 240
 _MIN_STEPS = 200
 _VALIDATIONS = 10
-# The best epoch is kept only with at least this many validation images. With 25 images, the epoch
-# that scored best was worse than the last epoch.
+# With fewer validation images than this, the last epoch's weights are kept instead of the best
+# epoch's. In a test with 25 images, the epoch with the best score was really worse than the last.
 _MIN_VALIDATION_SAMPLES = 100
 _FINE_TUNING_EPOCHS = 4
 # These options of `st_backbone` are unrelated to its spatial transformer.
@@ -86,7 +86,8 @@ def _for_new_network(given: Given, facts: ImageFacts) -> Config:
         suggested["model"] |= {"normalize": "data", "widths": [16, 32, 64, 96], "average": True}
     places_window = model.get("localizer") == "heatmap" or model.get("start")
     if model["name"] == "st_cnn" and is_unset(given, "model.transform") and not places_window:
-        # Without bounds, the transformer learns one crop for all images and discards the rest.
+        # Without bounds, the transformer learns the same crop for all images, and the rest of each
+        # image is lost.
         suggested["model"] |= {"transform": "attention", "bounds": 0.1}
         suggested["model"] |= {"padding_mode": "reflection", "glimpse_size": list(facts.size)}
         suggested["optimizer"]["localizer_lr_scale"] = 0.1
@@ -103,7 +104,8 @@ def _training_length(given: Given, facts: ImageFacts) -> Config:
     epochs = max(epochs, math.ceil(_MIN_STEPS / steps_per_epoch))
     suggested: Config = {"trainer": {"max_epochs": epochs}}
     # Callbacks such as early stopping expect a validation after every epoch, and expect the best
-    # epoch to be kept. So leave both unchanged if the user has set callbacks or an interval.
+    # epoch to be kept. So suggest no change to these two settings if the user has set callbacks or
+    # a validation interval.
     if not (given.get("callbacks") or given["trainer"].get("val_check_interval")):
         suggested["trainer"]["check_val_every_n_epoch"] = math.ceil(epochs / _VALIDATIONS)
         if facts.validation_samples < _MIN_VALIDATION_SAMPLES:
@@ -119,7 +121,8 @@ def _for_trained_backbone(given: Given, facts: ImageFacts) -> Config:
     """
     user_options = {key: value for key, value in given["model"].items() if value != AUTO}
     transformer_options = user_options.keys() - {*_BACKBONE_OPTIONS}
-    # The angle localizer wraps the whole model, so it doesn't ask for a glimpse transformer.
+    # Setting a transformer option normally means that the user wants glimpses (crops). The angle
+    # localizer is an exception, because it only rotates the input of the whole model.
     if user_options.get("localizer") == "angle":
         transformer_options -= {"localizer"}
     options: Config = {} if transformer_options else {"glimpses": 0}

@@ -1,4 +1,4 @@
-"""A quick inspection of the user's files, for settings that are needed before reading them all."""
+"""Inspects the user's files quickly, to suggest the settings that are needed to read them all."""
 
 import math
 import re
@@ -19,8 +19,8 @@ from stn.training._config.resolve import is_unset
 from stn.training._loop.task_data import list_task_samples
 
 _IMAGES_TO_MEASURE = 24
-# Images are reduced to about as many pixels as a square with this side. At that size, a small
-# network trains in about a minute.
+# Images are scaled down to about `_SIDE` x `_SIDE` pixels in total. At that size, a small network
+# trains in about a minute.
 _SIDE = 64
 # This captures the subject in a BIDS file name, such as sub-01 in sub-01_ses-2_T1w.nii. For any
 # other name, it captures the whole path.
@@ -33,7 +33,8 @@ class Survey(NamedTuple):
     Attributes:
         suggested: The suggested values for keys of the `data` section.
         has_image_classes: Whether the task is to classify image files without a distortion.
-        listing: The list of samples, or None if the suggestions require listing them again.
+        listing: The list of samples. It is None if the suggested settings change how the samples
+            are listed, so that they must be listed again.
     """
 
     suggested: dict[str, Any]
@@ -79,7 +80,8 @@ def _repeats_bids_subjects(samples: Samples) -> bool:
     subjects = []
     for index, name in enumerate(samples.names or ()):
         match = re.search(_BIDS_SUBJECT, name)
-        # Skip a subject that is also the sample's class, because each class must be in all splits.
+        # If the subject is also the class label, don't count it. A subject's files would be kept in
+        # one split, but each class must be in all splits.
         if match and match[1] and match[1] != samples.values[index]:
             subjects.append(match[1])
     return len(set(subjects)) < len(subjects)

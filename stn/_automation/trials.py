@@ -50,10 +50,11 @@ class Score:
         return sum(self.losses) / len(self.samples)
 
     def is_behind(self, other: "Score", standard_errors: float = 1) -> bool:
-        """Return whether this accuracy is lower than `other`'s by at least `standard_errors`.
+        """Return whether this accuracy is clearly lower than the accuracy of `other`.
 
-        Both scores must be for the same samples. As in McNemar's test, only the samples that
-        exactly one of the two classified correctly are counted.
+        The difference must be at least `standard_errors` standard errors. Both scores must be for
+        the same samples. As in McNemar's test, a sample counts only if one candidate classified it
+        correctly and the other did not.
         """
         pairs = list(zip(self.is_right, other.is_right, strict=True))
         lost, won = pairs.count((False, True)), pairs.count((True, False))
@@ -92,7 +93,8 @@ class Trials:
 
     def __init__(self, settings: Train, data: TaskData, max_samples: int | None = None) -> None:
         train, folds = data.splits["train"], data.folds(data.splits["train"])
-        # Grouped samples can make the folds unequal, so hold out the fold closest to a quarter.
+        # The folds can differ in size, because each group of samples stays in one fold. Hold out
+        # the fold whose size is closest to a quarter of the samples.
         is_held = folds == (folds.bincount() - len(train) / 4).abs().argmin()
         if not 0 < is_held.sum() < len(train) - 1:
             raise TooFewSamples
@@ -158,7 +160,10 @@ def _evenly_spaced(indices: Tensor, limit: int) -> Tensor:
 
 
 def one_process_trainer(settings: Train) -> Trainer:
-    """Return a one-device trainer on the run's kind of device, with no validation or step limit."""
+    """Return a trainer for one device of the kind that the real run uses.
+
+    The trainer does no validation and has no step limit.
+    """
     copied_keys = ("accelerator", "precision", "gradient_clip_val", "accumulate_grad_batches")
     options = {key: value for key, value in settings.trainer if key in copied_keys}
     options |= {"devices": 1, "limit_val_batches": 0}

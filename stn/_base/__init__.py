@@ -1,1 +1,1 @@
-"""Utilities for all other packages of `stn`. This package imports none of them."""
+"""Utilities for all other packages of `stn`. This package imports none of those packages."""

@@ -53,7 +53,10 @@ def check_counts(name: str, values: Sequence[int]) -> tuple[int, ...]:
 
 
 def check_number(name: str, value: float, *, positive: bool = False) -> float:
-    """Return `value` as a float, if it is finite and at least 0, or above 0 with `positive`."""
+    """Return `value` as a float, after checking that it is finite and at least 0.
+
+    With `positive`, 0 is rejected too.
+    """
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not real or not math.isfinite(value) or value < 0 or (positive and value == 0):
         raise ValueError(
@@ -72,7 +75,7 @@ def check_ndim(ndim: int) -> int:
 def as_size(name: str, size: SizeLike, ndim: int | None, minimum: int = 1) -> tuple[int, ...]:
     """Validate `size` and return it as (H, W) or (D, H, W).
 
-    With `ndim=None`, both lengths are accepted, and a single number means a 2D size.
+    With `ndim=None`, both 2D and 3D sizes are accepted, and a single number means a 2D size.
     """
     sides = tuple(size) if isinstance(size, Sequence) else (size,) * (ndim or 2)
     ranks = (ndim,) if ndim else (2, 3)

@@ -1,4 +1,4 @@
-"""Access to the package's YAML config files, the only place that defines their keys' defaults."""
+"""Access to the package's YAML config files. Their keys' defaults are defined nowhere else."""
 
 import functools
 from pathlib import Path
@@ -8,7 +8,10 @@ import yaml
 
 
 def builtin_configs() -> Path:
-    """Return the configs folder: inside an installed package, or beside it in a source tree."""
+    """Return the folder of built-in configs.
+
+    It is inside the package if the package is installed, and next to the package in a source tree.
+    """
     package = Path(__file__).resolve().parents[1]
     installed = package / "configs"
     return installed if (installed / "train.yaml").is_file() else package.parent / "configs"

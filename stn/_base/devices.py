@@ -38,8 +38,8 @@ def on_local_parts(function: Callable[..., Any], tensors: Sequence[Tensor], by_b
     from torch.distributed.tensor import DTensor, Replicate
 
     mesh = next(filter(None, map(mesh_of, tensors)))
-    # Redistribute each distinct tensor only once. DTensor's backward pass fails on a second copy
-    # that receives no gradient.
+    # A tensor may occur twice in `tensors`, but must be redistributed only once. DTensor's backward
+    # pass would fail if the second copy received no gradient.
     by_id: dict[int, Any] = {id(tensor): replicated(tensor, mesh) for tensor in tensors}
     distributed = list(by_id.values())
     batch = distributed[0].shape[:1]

@@ -139,6 +139,7 @@ def write_table(path: Path, rows: Iterable[Sequence[object]]) -> None:
 
 def save_figure(figure: "Figure", path: Path) -> None:
     with atomic_write(path) as scratch, warnings.catch_warnings():
-        # The font may lack characters of a label. That is harmless: the CSV files have the names.
+        # The font may lack some characters of a label. This is harmless, because the CSV files also
+        # list the labels.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(scratch, format="png", dpi=100)

@@ -19,7 +19,10 @@ def _as_list(value: Any) -> Any:
 
 
 def _as_files(text: Any) -> Any:
-    """Split a comma-separated list of files, keeping `[file,1]`, ANTs' inverse notation, whole."""
+    """Split a comma-separated list of files.
+
+    ANTs writes `[file,1]` for the inverse of a transform. Such an entry is not split at its comma.
+    """
     if not isinstance(text, str):
         return text
     if Path(text).expanduser().exists():

@@ -77,7 +77,8 @@ class Outputs:
 
         `outdated` names files of an earlier result, which are removed when the new files move in.
         """
-        # A rename is atomic only within a filesystem, so work as close to `folder` as possible.
+        # A rename is atomic only within one filesystem. So create the temporary folder in `folder`,
+        # or in its nearest parent that exists.
         scratch_parent = _nearest_existing(folder)
         if not (scratch_parent.is_dir() and os.access(scratch_parent, os.W_OK)):
             # Don't fail yet, because the block may not write any files.
@@ -137,7 +138,10 @@ def _descendants(path: Path) -> Iterable[Path]:
 
 
 def _file_id(path: Path) -> tuple[int, int] | None:
-    """Return the file's device and inode, which all its links share, or None if it is missing."""
+    """Return the file's device and inode numbers, or None if the file is missing.
+
+    All links to a file give the same result.
+    """
     try:
         status = path.stat()
     except OSError:

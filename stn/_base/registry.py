@@ -1,4 +1,4 @@
-"""Lookup by name: built-in components in a registry, and a user's own by their import path."""
+"""Finds built-in components by name, and a user's own components by import path."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ T = TypeVar("T")
 class Registry(Generic[T]):
     """The named classes or factory functions of one kind, such as all the models.
 
-    The keyword-only parameters of a member are its options.
+    The options of a member are its keyword-only parameters.
     """
 
     def __init__(self, kind: str, members: Mapping[str, Callable[..., T]]) -> None:

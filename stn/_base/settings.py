@@ -14,7 +14,10 @@ from stn._base.errors import InputError, unknown
 
 
 def expects(description: str) -> pydantic.WrapValidator:
-    """Return a validator whose errors describe the expected value as `description`."""
+    """Return a validator that replaces pydantic's error messages with `description`.
+
+    `description` says what value is expected, such as "a positive integer".
+    """
 
     def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
         try:
@@ -147,8 +150,9 @@ def check_arguments(
 ) -> None:
     """Check the types of `options` against the annotations and defaults of `factory`.
 
-    Only bool, int, float, str, None and their unions are checked. For code outside stn and
-    Lightning, only booleans are checked, because it may accept more than its annotations say.
+    An option is checked only if its type is bool, int, float, str, None or a union of these. Code
+    outside stn and Lightning may accept more than its annotations say, so only its boolean options
+    are checked.
     """
     parameters = inspect.signature(factory).parameters
     defaults = defaults or {name: each.default for name, each in parameters.items()}

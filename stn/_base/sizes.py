@@ -1,6 +1,7 @@
 """Helpers for sizes that may be symbolic during export, or tensors during tracing.
 
-An exported graph has no guards on such sizes, so Python code must not branch on their values.
+An exported graph doesn't check such sizes when it runs, so Python code must not branch on their
+values.
 """
 
 import functools

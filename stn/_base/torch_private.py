@@ -56,7 +56,8 @@ def is_transformed() -> bool:
 def inside_autograd_function() -> bool:
     """Return whether the forward method of an `autograd.Function` is running.
 
-    Unlike `torch.no_grad`, that method also disables forward-mode autodiff, which is tested here.
+    This is detected from forward-mode autodiff, which such a method disables and `torch.no_grad`
+    does not.
     """
     return not (is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
@@ -76,7 +77,10 @@ def reenable_autograd() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def outside_export() -> Iterator[None]:
-    """Compute real tensors during export. Tracing their computation would enlarge the graph."""
+    """Within the block, compute real tensors even while a model is being exported.
+
+    The computation is not traced, so it doesn't enlarge the exported graph.
+    """
     from torch.utils import _python_dispatch
 
     without_modes = getattr(_python_dispatch, "_disable_current_modes", contextlib.nullcontext)
@@ -94,12 +98,16 @@ def constant_while_compiling(function: Function) -> Function:
 
 
 def unregister(library: torch.library.Library) -> None:
-    """Unregister a library's kernels now. If torch can't, garbage collection does it later."""
+    """Unregister a library's kernels now.
+
+    If torch lacks the private method for this, the kernels stay registered until the library is
+    garbage collected.
+    """
     getattr(library, "_destroy", bool)()
 
 
 def assert_on_device(condition: Tensor) -> None:
-    """Make the tensor's device fail if the condition is false, without waiting for the result."""
+    """Assert `condition` on the tensor's device, so that the CPU doesn't wait for the result."""
     torch._assert_async(condition)
 
 
@@ -163,8 +171,8 @@ def has_plain_keys(tensor: Tensor) -> bool:
 
 @functools.cache
 def libraries() -> ctypes.CDLL:
-    """Load torch's shared libraries, to look up C functions in them.
+    """Return a ctypes handle through which the C functions of torch's libraries can be looked up.
 
-    If a function is missing, the caller must use a fallback and report that it does.
+    If a function is missing, the caller must use a fallback, and must report that it uses one.
     """
     return ctypes.CDLL(torch._C.__file__)

@@ -31,8 +31,8 @@ def model_section(init: str) -> dict[str, Any]:
 def copy_matching_weights(model: nn.Module, checkpoint: Checkpoint, init: str) -> None:
     """Copy the checkpoint's weights into each layer of `model` whose shapes match.
 
-    The other layers keep their initial weights. For example, the last layer does if the number of
-    classes differs, and the first layer does if the number of channels differs.
+    The other layers keep their initial weights. For example, the last layer is not copied if the
+    number of classes differs, and the first layer is not copied if the number of channels differs.
     """
     trained, current = checkpoint["state_dict"], model.state_dict()
     mismatched = [

@@ -1,6 +1,7 @@
 """Converts the checkpoints, configs and summaries of earlier releases when they are opened.
 
-No other module knows about the earlier formats. Each format differs from the next one as follows:
+No other module knows about the earlier formats. This is how each of them differs from the format
+that followed it:
 
 - Format 1: Tasks had no options and no state, and the summary didn't name its primary metric.
   Grayscale images with more than 8 bits were reduced to 8 bits, and EMNIST was not transposed.
@@ -76,7 +77,8 @@ def migrate_config(config: Stored, checkpoint: Stored | None = None) -> Stored:
         return config
     model, task, save = (config.get(key) for key in ("model", "task", "save"))
     if isinstance(task, dict) and task.get("name") == "keypoints" and "units" not in task:
-        # "stored" was the default frame. Unset it, because the task's saved state holds the frame.
+        # "stored" was the default value of `task.frame`. Unset it, because the coordinate frame is
+        # now restored from the task's saved state.
         frame = task.get("frame")
         config = {**config, "task": {**task, "frame": None if frame == "stored" else frame}}
     if isinstance(model, dict) and model.get("name") in stn.models.names():
@@ -103,9 +105,10 @@ def migrate_summary(summary: Stored) -> Stored:
 def migrate_split_record(
     stored: Stored, collection: SampleCollection, splitter: Splitter
 ) -> Stored:
-    """Return a checkpoint's `data` entry with format 2's file hashes converted to a split record.
+    """Return a checkpoint's `data` entry, with its record of the splits in the current format.
 
-    The conversion reads the data files, so it can't be done when the checkpoint is opened.
+    Format 2 recorded the splits as a hash of each file. Converting these hashes requires reading
+    the data files, so it can't be done when the checkpoint is opened.
     """
     if (old := stored.get("stored_digests")) is None:
         return stored
@@ -115,8 +118,8 @@ def migrate_split_record(
     if has_same_labels and hashlib.sha256(digests.tobytes()).hexdigest()[:16] == old["content"]:
         return stored  # The data is unchanged, so the run's settings reproduce its splits.
     split_ids = look_up(digests, *(np.array(old[key], np.int64) for key in ("digests", "splits")))
-    # If the labels are unchanged, files with new hashes were only saved again or edited. Find their
-    # splits by repeating the original split.
+    # If the labels are unchanged, a file with an unknown hash is an old sample that was edited or
+    # saved again. Find the split of each such file by splitting the data as the run did.
     if has_same_labels and collection.names:
         repeated = split_numbers(splitter.split_again(stored), len(split_ids))
         split_ids = np.where(split_ids == NO_SPLIT, repeated, split_ids)
@@ -125,7 +128,10 @@ def migrate_split_record(
 
 
 def _digests_of_files(collection: SampleCollection) -> np.ndarray:
-    """Return a 64-bit hash of each sample: of its file, its array row or its decoded tensor."""
+    """Return a 64-bit hash for each sample.
+
+    The hash is computed from the sample's file or array row, or else from its decoded tensor.
+    """
     digests = []
     for part in collection.parts:
         store, target = part.samples.store, part.preprocessing
@@ -159,9 +165,8 @@ def _with_format_3_data(content: Stored) -> Stored:
         },
     }
     new["cut"] = {"group": None, "group_column": None, **new["cut"], "copies": "none"}
-    if (
-        reading_mode == "plain" and section.get("name") != "files"
-    ):  # Data set classes gave 8-bit images.
+    # In format 2, images from a data set class, unlike image files, were read with 8 bits.
+    if reading_mode == "plain" and section.get("name") != "files":
         new["reading"]["pictures"] = "bytes"
     if "content" in data:  # The bundled pretrained models have "content" but no "splits".
         split_digests = [
@@ -189,7 +194,7 @@ def _with_format_3_data(content: Stored) -> Stored:
 
 
 def _with_reading_as_settings(content: Stored) -> Stored:
-    """Convert format 3's flags for reading the data to the equivalent `data` settings."""
+    """Replace format 3's flags for how the data is read with the equivalent `data` settings."""
     data, section = content["data"], dict(content["config"].get("data") or {})
     flags, preprocessing = data["reading"], content["preprocessing"]
     name = str(section.get("name"))
@@ -200,7 +205,8 @@ def _with_reading_as_settings(content: Stored) -> Stored:
     if not flags["strict"] and reads_images:
         section["strict"] = False
     if not flags["strict"] and name == "files":
-        # If the CSV file has moved, guess nothing. Reading it later asks the user for the settings.
+        # Formats 1 and 2 guessed a CSV file's encoding and label column. If the file has moved,
+        # these can't be guessed here, and the user is asked for them when the file is read.
         with contextlib.suppress(OSError, InputError):
             section |= _guessed_for_table(section)
     if not flags["upright_emnist"] and _is_emnist(section):
@@ -232,8 +238,8 @@ def _guessed_for_table(section: Stored) -> Stored:
         guessed["encoding"] = "cp1252"
         rows = table.read_rows(path, DataSpec(encoding="cp1252", strict=False))
     if section.get("label_column") is None and not section.get("target_columns"):
-        # If several headings could be the label column, formats 1 and 2 took the first in this
-        # order for every task, and raised no error.
+        # If several headings could be the label column, formats 1 and 2 raised no error. They used
+        # the heading that comes first in `order`, whatever the task was.
         order = [name for names in table.LABEL_HEADINGS for name in names]
         for _, row in rows[:TOP_ROWS]:
             headings = [cell for cell in row if plain_heading(cell) in order]
@@ -250,7 +256,8 @@ def _with_registration_options(content: Stored) -> Stored:
     given, config = content.get("task_options", {}), content["config"]
     changes: Stored = {"mask_missing": False}
     if content["model"]["name"] == "registration":
-        # These options give the loss that this model computed itself.
+        # In format 3, this model computed its own loss. These options make the task compute the
+        # same loss.
         padding_mode = content["model"]["options"].get("padding_mode", "zeros")
         changes |= {"metric": "raw_mse", "smoothness": 0.0, "padding_mode": padding_mode}
     config = {**config, "task": (config.get("task") or {}) | changes}

@@ -19,7 +19,7 @@ DATA_ARGUMENTS = ("in_channels", "image_size", "num_classes")
 
 
 def factory_of(name: object) -> Callable[..., nn.Module]:
-    """Return the class or function that builds the model that `model.name` names."""
+    """Return the class or function that builds the model called `name`."""
     if not isinstance(name, str):
         raise InputError(f"model.name must be a zoo model or package.module.Class, got {name!r}")
     return stn.models._MODELS.find("model.name", name)
@@ -30,8 +30,8 @@ def describe_model(
 ) -> Description:
     """Return the model's name and constructor arguments, from the config's `model` section.
 
-    A built-in model's defaults are included, so that its checkpoint still loads correctly if a
-    later release changes them.
+    For a built-in model, the default values of its arguments are included. Its checkpoint then
+    still loads correctly if a later release changes the defaults.
     """
     options = dict(section)
     name = options.pop("name", None)

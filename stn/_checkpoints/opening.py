@@ -62,12 +62,14 @@ def _class_of(trusted: Any) -> Any:
 
 
 def _require_allowed(names: dict[str, str], allow: Allow) -> dict[str, _Trusted]:
-    """Return the entry of `allow` for each key of `names`, whose values are dotted names.
+    """Check that `allow` lists every dotted name in `names`, and return the matching entries.
 
-    Nothing is imported. If entries are missing, the error lists all the names to allow.
+    The result has the same keys as `names`. Nothing is imported. If a name is not allowed, the
+    error lists all the names that the user must allow.
     """
     entries = {name_of(_class_of(entry)): entry for entry in _as_list(allow)}
-    # A class may have been moved to another module, so its own name is enough to match it.
+    # A class may have been moved to another module, so also match it by its name without the
+    # module.
     classes = {getattr(_class_of(entry), "__name__", None): entry for entry in entries.values()}
     found = {
         key: entries.get(name, classes.get(name.rpartition(".")[2])) for key, name in names.items()
@@ -90,9 +92,11 @@ def restore_network_and_task(checkpoint: Checkpoint, allow: Allow = ()) -> tuple
     allow, parts = _as_list(allow), own_parts(options)
     code = {"model.name": name, "task": checkpoint["task"]}
     code |= {f"model.{key}": part for key, part in parts.items()}
-    # The parts of the user's own model are checked too, because it may pass them to a zoo model.
+    # `parts` names any custom transform or localizer. Check these names even if the model is the
+    # user's own class, because that class may pass them to a built-in model.
     trusted = _require_allowed({key: each for key, each in code.items() if "." in each}, allow)
-    # Use what the user allowed, because a class may have matched a name in another module.
+    # Use the classes from `allow`, and not the names in the checkpoint. Classes are matched without
+    # their module, so the checkpoint's name could refer to other code.
     allowed = {key: _class_of(trusted[f"model.{key}"]) for key in parts}
     if "." in name:
         make = allowed_factory("model.name", name, allow)

@@ -51,7 +51,8 @@ def read_data(
     if resumed is None:
         init = open_checkpoint(settings.init)["data"] if settings.init else None
         return TaskData.for_training(spec, task, init=init, listing=listing)
-    # Use the saved range, because it may have been inferred from the data.
+    # Use the value range from the checkpoint, because the range may have been inferred from the
+    # data.
     if "value_range" in spec.model_fields_set:
         spec = spec.model_copy(update={"value_range": resumed["preprocessing"]["value_range"]})
     return TaskData.for_training(spec, task, resumed=resumed["data"])
@@ -148,7 +149,7 @@ def _dry_run(model: nn.Module, data: TaskData, on_cpu: bool) -> list[str]:
         module.training = training
     if on_cpu:
         batch = min(data.spec.batch_size, len(data.splits["train"]))
-        # Divide by 2 to get a lower bound that also holds in mixed precision.
+        # The tensors may be half as large in mixed precision, so divide by 2 to get a lower bound.
         needed = sum(saved_bytes.values()) * batch / len(inputs) / 2
         require_memory(
             needed, f"a step on {batch} samples", "lower data.batch_size or data.image_size"

@@ -8,7 +8,8 @@ defaults:
 model:
   widths: [384, 192]
 data:
-  # Muon's step is costly compared with a fully connected network, so use large batches.
+  # Muon's update is slow compared with such a small network, so use large batches to take fewer
+  # steps.
   batch_size: 1024
 optimizer:
   lr: 2.5e-2

@@ -12,7 +12,8 @@ model:
   glimpse_size: 20
   widths: [384, 256]
 data:
-  # Muon's step is costly compared with a fully connected network, so use large batches.
+  # Muon's update is slow compared with such a small network, so use large batches to take fewer
+  # steps.
   batch_size: 1024
 optimizer:
   lr: 2.5e-2

@@ -1,5 +1,6 @@
 # @package _global_
-# The polar transformer on rotated digits (R). Its classifier gets each polar row's angle.
+# The polar transformer on rotated digits (R). Its classifier also gets the angle that each row of
+# the polar image corresponds to.
 defaults:
   - /experiment/study/_training
   - _self_

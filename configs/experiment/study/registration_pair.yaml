@@ -10,7 +10,8 @@ data:
   batch_size: 64
 model:
   widths: [16, 16, 32]
-  # The study penalizes only the flow, so that the affine steps of its baseline cost nothing.
+  # Only the displacement field is penalized. The baseline has only affine steps, and so has no
+  # penalty.
   penalties: {smoothness: 0.01}
 task:
   metric: raw_mse

@@ -138,8 +138,8 @@ def _data_section(checkpoint: Checkpoint, changes: Config, allow: list[str]) -> 
     stored = checkpoint["config"].get("data", {})
     if changes.keys() >= CommonKeys.model_fields.keys():  # the user chose a data set with data=NAME
         section = dict(changes)
-        # A data set without an `image_size` key cannot be resized to the model's input size. The
-        # distortion that was used in training brings it to that size.
+        # A data set without an `image_size` key cannot be resized to the model's input size. So
+        # apply the distortion from training, which produces samples of that size.
         if "image_size" not in section and section["distortion"] == {"name": None}:
             section["distortion"] = stored.get("distortion")
         if section.get("target_columns", ()) is None and not section.get("label_column"):
@@ -149,7 +149,8 @@ def _data_section(checkpoint: Checkpoint, changes: Config, allow: list[str]) -> 
     else:
         if "." in stored["name"] and "name" not in changes:
             allowed_factory("data.name", stored["name"], allow)
-        if "root" in changes:  # the saved paths and `strict` apply only to the old root
+        # The saved paths and the `strict` setting apply only to the data that was used in training.
+        if "root" in changes:
             stored = {
                 key: None if key.endswith(("_root", "image_dir")) else v
                 for key, v in stored.items()

@@ -28,7 +28,8 @@ from stn.training._config.command_keys import Export
 log = logging.getLogger(__name__)
 
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
-_ONNX_BYTES = 2**31 - 2**24  # protobuf's size limit, minus room for the graph
+# An ONNX file is a protobuf message of at most 2 GiB. This limit leaves 16 MiB for the graph.
+_ONNX_BYTES = 2**31 - 2**24
 
 
 def export(config: Mapping[str, Any]) -> Path:
@@ -102,7 +103,7 @@ def export(config: Mapping[str, Any]) -> Path:
 
 
 def _describe_input(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Describe the preprocessing that another program needs to make model inputs from files."""
+    """Return a description of the preprocessing that converts an image file to a model input."""
     (channels, *size), trained = checkpoint["input_shape"], checkpoint["preprocessing"]
     resizing = {
         "stretch": "stretch to the size",
@@ -196,8 +197,8 @@ def _require_standard_operators(nonstandard: list[str]) -> None:
 def _smooth_images(count: int, shape: list[int]) -> Tensor:
     """Return smooth random images for comparing the exported model with the original.
 
-    On pixel noise, a rounding error in a sampling coordinate would change the output so much that a
-    correct export would look wrong.
+    Pixel noise would not be suitable. On noise, a rounding error in a sampling coordinate changes
+    the output so much that a correct export would look wrong.
     """
     generator = torch.Generator().manual_seed(count)
     coarse = torch.rand(count, shape[0], *(max(2, n // 4) for n in shape[1:]), generator=generator)
@@ -222,10 +223,10 @@ def _inputs_of_other_sizes(model: nn.Module, shape: list[int]) -> list[Tensor]:
 def _largest_difference(
     model: nn.Module, run: Callable[[Tensor], Tensor], test_inputs: list[Tensor]
 ) -> float:
-    """Return the largest difference between the outputs of `run` and `model` on the test inputs.
+    """Return the largest difference between the outputs of `model` and of its export, `run`.
 
-    The difference is divided by the largest absolute output, if that is above 1. The test inputs
-    have other shapes than the input that was traced.
+    If the model's largest absolute output is above 1, the difference is divided by it. The shapes
+    of `test_inputs` differ from the shape that was traced for the export.
     """
     errors = []
     with torch.no_grad():
@@ -233,7 +234,8 @@ def _largest_difference(
             expected = model(images)
             try:
                 actual = run(images)
-            # Raised by ONNX Runtime, or by an exported program's shape guards.
+            # The error comes from ONNX Runtime, or from the shape checks of a `torch.export`
+            # program.
             except Exception as error:
                 cause = f"fails on the shape {list(images.shape)}: {first_line(error)}"
                 raise InputError(f"the exported model {cause}") from error

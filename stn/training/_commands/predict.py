@@ -41,7 +41,8 @@ from stn.training._config.command_keys import Predict
 log = logging.getLogger(__name__)
 
 _LONGEST_NAME = 255  # the longest file name on nearly every file system, in bytes
-# All images are decoded and checked first. Those that don't fit in this cache are decoded again.
+# All images are decoded and checked before any prediction is made. Images that don't fit in a cache
+# of this size are decoded a second time for the prediction.
 _CACHE_MB = 512
 
 
@@ -198,8 +199,9 @@ def _read_inputs(source: Path, checkpoint: Checkpoint, settings: Predict) -> Roo
         value_range=given or trained.value_range,
         form=settings.form or trained.form,
         reading=trained.reading._replace(inferred_range=inferred),
-        # Don't stretch images that have the size of the training images. For example, a model
-        # trained on 28x28 digits placed on a 42x42 canvas never saw a digit that fills the canvas.
+        # A distortion can make the model's input larger than the training images, as when 28x28
+        # digits are placed on a 42x42 canvas. Don't stretch new images of the training size
+        # (28x28), because the model never saw a digit that fills the canvas.
         unscaled_size=trained.image_size,
     )
     axes = settings.layout or checkpoint["config"].get("data", {}).get("layout")
@@ -212,7 +214,7 @@ def _read_inputs(source: Path, checkpoint: Checkpoint, settings: Predict) -> Roo
 
 
 def _samples_with_paths(part: RootSamples) -> list[Sample]:
-    """Return the samples, with `where` set to the path that the CSV file shows for each."""
+    """Return the samples, each with its path for the output CSV file in the field `where`."""
     store, source = part.samples.store, part.samples.source
     return [
         sample._replace(where=store.paths[i] if isinstance(store, Files) else f"{source}[{i}]")
@@ -221,7 +223,10 @@ def _samples_with_paths(part: RootSamples) -> list[Sample]:
 
 
 def _with_final_path(cell: Any, scratch: Path, folder: Path) -> Any:
-    """If a table cell is a path under `scratch`, return the file's final path under `folder`."""
+    """If `cell` is a path in the temporary folder `scratch`, return the same path in `folder`.
+
+    Any other value is returned unchanged.
+    """
     is_path = isinstance(cell, str | Path) and Path(cell).is_relative_to(scratch)
     return str(folder / Path(cell).relative_to(scratch)) if is_path else cell
 
@@ -278,7 +283,11 @@ def _is_image(view: Tensor) -> bool:
 
 
 def _view_paths(samples: list[Sample], views: list[Tensor], folder: Path) -> Iterator[Path]:
-    """Yield the output paths: all samples of the first transformer, then of the next, and so on."""
+    """Yield a file path for each sample's output from each spatial transformer.
+
+    `views` holds one batch of outputs per transformer. All paths for the first transformer come
+    first, then all paths for the second, and so on.
+    """
     for number, view in enumerate(views, start=1):
         # Keep the input file's suffix in the name, so that a.jpg and a.png get different outputs.
         suffix = (f".{number}" if len(views) > 1 else "") + (".png" if _is_image(view) else ".npy")

@@ -49,8 +49,8 @@ _MISTAKES_SHOWN = 32
 
 
 # A function that sets a model's starting weights, and returns whether the model can already make
-# good predictions. If so, the model is validated before training, and the trained weights replace
-# the starting weights only if they do at least as well.
+# good predictions. Such a model is validated before training. Its trained weights then replace the
+# starting weights in best.ckpt only if they score at least as well.
 Initialize = Callable[[nn.Module, TaskData, torch.device], bool]
 
 
@@ -173,7 +173,8 @@ def _fit_and_test(
             if stop.signal in slurm.warning_signals():
                 slurm.requeue()
         elif not (cluster.started_by_srun() or "TORCHELASTIC_RUN_ID" in os.environ):
-            # The other processes exit with 0. Otherwise Lightning would kill the first process.
+            # Lightning kills the first process if a process that it started exits with an error. So
+            # those processes exit with code 0.
             stop.code = 0 if trainer.local_rank else stop.code
         raise
     except DivergedError as error:
@@ -191,7 +192,7 @@ def _summarize(
     idle: dict[str, str],
     folder: Path | None,
 ) -> Summary:
-    """Return the run's summary. The first process (rank 0) also saves and logs it."""
+    """Return the run's summary. In the first process (rank 0), also save and log the summary."""
     data = collector.data
     state, tested = learner.progress, learner.metrics.get("test", {})
     best = state.best or {"step": trainer.global_step, "val": {}}

@@ -18,11 +18,11 @@ class Predict(Keys):
       top_k=              how many labels a classifier gives, the most likely first
       min_confidence=     images below this confidence get an empty label
       straightened=       a folder for the output images of each transformer
-      straightened_size=  their size, N or [H,W]; sampled from the full-size files
+      straightened_size=  N or [H,W]; resamples those images from the original files
       transforms=         a JSON Lines file for the predicted matrices or grids
       output_dir=         a folder for the files that a task writes, such as masks
       skip_unreadable=    true skips files that can't be read
-      value_range=        [black,white] values, if unlike those of the training data
+      value_range=        [black,white] pixel values, if different from training
       layout=             an array's axis order, such as NHWC, if it is ambiguous
       form=               sform or qform: the NIfTI matrix to use if they differ
       allow=              your own classes that the checkpoint may import

@@ -40,9 +40,10 @@ def compose(
 ) -> Config:
     """Return the config that the command `stn COMMAND OVERRIDES...` would run with.
 
-    For "train", the `model` section holds only the options that were set, and a few other keys have
-    the value `auto` unless they were set. The function `train` fills in these values. If you assign
-    a value in the returned config, `train` treats it as set by you and keeps it.
+    For "train", the config is not complete yet. The `model` section holds only the options that
+    were set, and a few other keys have the value `auto` unless they were set. The function `train`
+    fills in the missing values. If you assign a value in the returned config, `train` keeps that
+    value.
 
     Args:
         overrides: Settings as on the command line, such as `["model=cnn", "seed=1"]`. With
@@ -71,8 +72,8 @@ def compose(
     resume = _apply({}, [o for o in overrides if key_of(o) == "resume"]).get("resume")
     if command == "train" and resume:
         return _compose_resumed(resume, overrides, config_dir)
-    # For `eval` and `choose`, the data overrides apply to a section that Hydra does not have: that
-    # of a checkpoint, or of a candidate model. So they are handled separately.
+    # For `eval` and `choose`, the data section comes later from a checkpoint or a candidate model,
+    # so Hydra does not have it. The data overrides are therefore kept away from Hydra here.
     data = [
         o for o in overrides if command in ("eval", "choose") and key_of(o).split(".")[0] == "data"
     ]
@@ -87,7 +88,8 @@ def compose(
     if data:
         groups = [o for o in data if picks_group(o)]
         base = {"data": merge(compose(groups, config_dir=config_dir))["data"]} if groups else {}
-        # Drop its distortion, which is meant for the default training run.
+        # The config of mnist_sample includes a distortion, which is meant only for the default
+        # training run. Remove the distortion.
         if "data=mnist_sample" in groups:
             base["data"]["distortion"] = {"name": None}
         config |= _apply(base, [o for o in data if o not in groups])
@@ -95,10 +97,10 @@ def compose(
 
 
 def with_model_of_init(config: Config, overrides: Sequence[str]) -> Config:
-    """Return `config` with the `init=` checkpoint's model section, plus any `model.` overrides.
+    """Return `config` with its model section taken from the checkpoint that `init=` names.
 
-    The config is returned unchanged if there is no `init=`, or if the overrides choose a model or
-    an experiment.
+    Any `model.*` overrides are applied to that section. The config is returned unchanged if there
+    is no `init=`, or if the overrides choose a model or an experiment.
     """
     keys = {key_of(override) for override in overrides}
     if "init" not in keys or not isinstance(config["init"], str) or keys & {"model", "experiment"}:
@@ -115,9 +117,10 @@ def with_model_of_init(config: Config, overrides: Sequence[str]) -> Config:
 
 
 def _words_in(overrides: Sequence[str]) -> set[str]:
-    """Return the words in the overrides' values. Code that the user names there is trusted.
+    """Return the words, including dotted names, that occur in the overrides' values.
 
-    Paths don't count, because someone else may have chosen a file's name.
+    The user typed these words, so any code that they name is trusted. Paths and other free text are
+    left out, because someone else may have chosen a file's name.
     """
     values = [o.partition("=")[2] for o in overrides if key_of(o) not in TEXT_KEYS]
     return {word for value in values for word in re.findall(r"[\w.]+", value)}

@@ -127,7 +127,7 @@ def plain_errors() -> Iterator[None]:
     except OverrideParseException as error:
         raise InputError(
             f"cannot parse '{error.override.lstrip('+')}' ({first_line(error)}); "
-            "quote the value twice, so that the shell keeps one pair: \"key='value'\""
+            "quote the value twice, because the shell removes the outer quotes: \"key='value'\""
         ) from error
     except (HydraException, OmegaConfBaseException) as error:
         if isinstance(error.__cause__, InputError):

@@ -1,7 +1,7 @@
-"""Resolves each setting: the user's value, else the data's suggestion, else the default.
+"""Resolves each setting to the user's value, a value suggested for the data, or the default.
 
-A key counts as unset if its value is `auto`. An option of a built-in model also counts as unset if
-it is absent.
+The first of these three that exists is used. A key counts as unset if its value is `auto`. An
+option of a built-in model also counts as unset if it is absent.
 """
 
 import copy

@@ -1,4 +1,4 @@
-"""The type and the range of every setting of the commands that have config groups.
+"""Defines the type and range of every setting of `stn train`, `stn eval` and `stn choose`.
 
 Some sections accept extra keys. Those keys are checked later, against the signature of the class or
 function that receives them.
@@ -31,7 +31,8 @@ class NamedSection(_SectionWithExtras):
 class Optimizer(_SectionWithExtras):
     """The `optimizer` section.
 
-    The defaults here apply to a `Learner` without a config, which may not know the run's length.
+    The defaults here apply only to a `Learner` that is created without a config. Such a `Learner`
+    may not know how many steps the run will have.
     """
 
     name: v.Text = "adamw"
@@ -96,7 +97,8 @@ class Learning(Section):
 
 class Train(Learning):
     model_config = ConfigDict(extra="forbid")
-    groups: ClassVar = ("experiment",)  # a config group that adds no key of its own name
+    # `experiment=` is valid on the command line, but adds no key of that name to the config.
+    groups: ClassVar = ("experiment",)
 
     model: NamedSection
     trainer: Trainer
@@ -104,8 +106,10 @@ class Train(Learning):
     callbacks: dict[str, v.Options | None] = Field(default_factory=dict)
     logger: v.Options | None = None
     tensorboard: v.Flag = False
-    recipe: v.Flag = False  # true in train.yaml, so the override `~recipe` turns it off
-    suggested: v.Names = Field(default_factory=list)  # the keys whose values the data suggested
+    # Whether to use suggested settings. train.yaml sets this to true. The default here is false, so
+    # that deleting the key with `~recipe` turns the suggestions off.
+    recipe: v.Flag = False
+    suggested: v.Names = Field(default_factory=list)  # the keys that were set to a suggested value
     seed: v.Seed = _TRAIN["seed"]
     output_dir: v.Text | None = None
     overwrite: v.Flag = False

@@ -1,8 +1,8 @@
 """Reads and writes a run's config.yaml, in a way that makes it safe to share runs.
 
 Secrets are removed from the file, and code that the file names is run only if the user allows it.
-So that users can still resume their own runs directly, the complete config is also saved in the
-user's private state folder, under the hash of config.yaml.
+The complete config is also saved as a private copy in the user's state folder, named by the hash of
+config.yaml. With that copy, users can resume their own runs without any extra arguments.
 """
 
 import contextlib
@@ -60,12 +60,13 @@ def inputs_of(settings: Train) -> list[str]:
 
 
 def write_run_config(folder: Path, config: Config) -> None:
-    """Write config.yaml, without secrets and without the folder's path, so the run can be moved."""
+    """Write config.yaml without secrets. The folder's path is left out, so the run can be moved."""
     config = {**config, "output_dir": None, "overwrite": False, "resume": None, "allow": []}
     public = without_secrets(config)
     write_text(folder / CONFIG, to_yaml(public))
     if public != config or code_named_by(config):
-        # If the private copy can't be written, resuming asks the user for allow= instead.
+        # A private copy with the secrets lets this user resume the run directly. If the copy can't
+        # be written, the user is asked for allow= when resuming.
         with contextlib.suppress(OSError, RuntimeError):
             private_copy = _private_copy_path(folder)
             private_copy.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -85,7 +86,8 @@ def read_run_config(folder: Path, last: Checkpoint | None = None) -> Config:
 def config_to_resume(folder: Path) -> tuple[Config, bool]:
     """Return the run's config, and whether the current user created the run.
 
-    For the user's own run, the config comes from the private copy, which includes any secrets.
+    For the user's own run, the config comes from the private copy that `write_run_config` saved
+    outside the run folder. That copy includes any secrets.
     """
     last = read_checkpoint(folder / LAST)
     try:
@@ -107,7 +109,7 @@ def require_trust(folder: Path, config: Config, trusted: set[str]) -> None:
 
 
 def resumed_config(given: Config) -> Config:
-    """Return `given`, with its unset keys filled in from the run that `given["resume"]` names."""
+    """Return the config `given`, with its unset keys filled in from the run that it resumes."""
     folder = find_run(given["resume"])
     saved, is_own = config_to_resume(folder)
     if not is_own:

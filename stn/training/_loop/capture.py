@@ -18,7 +18,10 @@ _NEW_DATA = torch.ops.aten.lift_fresh.default
 
 
 class Audit(TorchDispatchMode):
-    """Watches a step's operators, and stores in `fault` the first one that a graph can't replay."""
+    """A dispatch mode that looks for operators that a CUDA graph can't replay.
+
+    The attribute `fault` describes the first such operator, or is None if there was none.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -44,7 +47,8 @@ class Audit(TorchDispatchMode):
             waits = not _SYNC_TAGS.isdisjoint(op.tags)
         if waits:
             return f"{op.name()} waits for the GPU"
-        copies = "copy" in op.name()  # other operators take a CPU scalar by value
+        # A copy operator transfers even a scalar. Other operators take a CPU scalar by value.
+        copies = "copy" in op.name()
         if op is _NEW_DATA or any(copies or t.dim() for t in off_device):
             return f"{op.name()} copies between the CPU and the GPU"
         return None
@@ -78,10 +82,11 @@ class CudaGraph:
 
     @contextmanager
     def recording_syncs(self) -> Iterator[list[str]]:
-        """Yield a list that, on exit, names each line of code that synchronized with the GPU.
+        """Record the lines of code that wait for the GPU within the block.
 
-        `Audit` misses some synchronizations, because some operators avoid them under a dispatch
-        mode.
+        The yielded list gets one message per wait when the block ends. The dispatch mode `Audit`
+        can't find all of these waits, because some operators don't wait while a dispatch mode is
+        active.
         """
         waits: list[str] = []
         mode = torch.cuda.get_sync_debug_mode()
@@ -116,7 +121,7 @@ class CudaGraph:
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """Pause garbage collection, because freeing an older graph during a capture breaks it."""
+    """Pause garbage collection, because freeing an older CUDA graph would break a capture."""
     gc.collect()
     was_enabled = gc.isenabled()
     gc.disable()

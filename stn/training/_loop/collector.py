@@ -12,16 +12,17 @@ from stn.training._loop.task_data import Prepared, TaskData
 
 
 class Collector(Callback):
-    """A callback that collects the task's details for every test sample.
+    """A callback that collects the values of `Task.details` for every test sample.
 
-    It also keeps the input, output and target of the `keep` worst samples, which are those with the
-    highest "fault" detail.
+    It also keeps the input, output and target of the `keep` worst samples. The worst samples are
+    those with the highest value under the key "fault".
     """
 
     def __init__(self, data: TaskData, keep: int) -> None:
         self.data, self.keep = data, keep
         self._batches: list[tuple[Tensor, dict[str, Tensor]]] = []
-        self._worst: list[tuple[float, Example]] = []  # `position` is a data set index here
+        # Until `on_test_end`, the `position` of each example is its index in the data set.
+        self._worst: list[tuple[float, Example]] = []
 
     def on_test_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Prepared, *_: Any

@@ -28,8 +28,9 @@ class _Loader:
         return self.length
 
     def __iter__(self) -> Iterator[Any]:
-        # Lightning creates iterators early. As a generator, this method calls `batches`, which
-        # looks up the position in the epoch, only when the first batch is requested.
+        # Lightning creates iterators early, but `batches` must look up the position in the epoch
+        # late. Because this method is a generator, `batches` is not called until the first batch is
+        # requested.
         yield from self.batches()
 
 
@@ -123,13 +124,15 @@ class Loaders(LightningDataModule):
     def _prepare_ahead(self, batches: Iterator[Batch]) -> Iterator[Batch | Prepared]:
         """Yield the batches. On a CPU, distort several small batches in a row before yielding them.
 
-        This is faster, because each training step evicts the distortion code from the CPU's caches.
+        Distorting one batch at a time is slower, because the training step in between evicts the
+        distortion code from the CPU's caches.
         """
         count = _PREPARE_AHEAD_BYTES // batch_bytes(
             self.data.spec.batch_size, self.data.input_shape
         )
         on_cpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cpu"
-        # Don't prepare batches early for a user's subclass, because that would skip its hooks.
+        # Don't prepare batches early in a user's subclass, because the hooks that the subclass
+        # overrides would be skipped.
         can_prepare_ahead = self.data.collection.images is not None and type(
             self
         ).__module__.startswith("stn.")

@@ -27,16 +27,17 @@ log = logging.getLogger(__name__)
 
 _AUDITED_STEP, _LAST_WARMUP_STEP, _COMPARED_STEP = 2, 3, 4
 _INNER_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
-# These Lightning callbacks are safe with a graph, because they change nothing that the step's
-# Python code reads.
+# These Lightning callbacks are safe to use with a CUDA graph. A replay skips the step's Python
+# code, but these callbacks change nothing that this code depends on.
 _HARMLESS_CALLBACKS = (
     *(callbacks.EarlyStopping, callbacks.ModelCheckpoint, callbacks.Timer),
     *(callbacks.LearningRateMonitor, callbacks.DeviceStatsMonitor, callbacks.EMAWeightAveraging),
     *(callbacks.TQDMProgressBar, callbacks.RichProgressBar),
     *(callbacks.ModelSummary, callbacks.RichModelSummary),
 )
-# A graph reserves one step's memory, and eager steps need the same amount again. A step that uses
-# more than this fraction of the GPU's memory keeps the GPU busy even without a graph.
+# No graph is captured by default if a step uses more than this fraction of the GPU's memory. A
+# graph reserves one step's memory, and eager steps need the same amount again. Such a large step
+# also keeps the GPU busy without a graph.
 _MAX_MEMORY_FRACTION = 1 / 8
 
 
@@ -68,8 +69,8 @@ def reason_not_to_capture(learner: LightningModule, required: bool) -> str | Non
     parts = [*learner.model.modules(), learner.task, learner, optimizer, *attached]  # type: ignore[union-attr]
     if not required and (foreign := [part for part in parts if not _is_known(part)]):
         reasons[
-            f"a replay runs no Python, so it may miss what {type(foreign[0]).__name__} does; "
-            "if every step is the same, set cuda_graph=true"
+            f"a replay runs no Python code, so it may skip what {type(foreign[0]).__name__} does; "
+            "if that code does the same at every step, set cuda_graph=true"
         ] = True
     return next((reason for reason, holds in reasons.items() if holds), None)
 
@@ -93,7 +94,8 @@ def report_not_captured(reason: str, required: bool) -> None:
 class GraphedStep:
     """Runs complete training steps, including the optimizer's update, as a CUDA graph.
 
-    A step leaves no gradients behind, so Lightning's own optimizer step does nothing.
+    Each step clears its gradients. Lightning's own optimizer step, which follows, therefore does
+    nothing.
 
     Args:
         learner: The Lightning module that is being trained.
@@ -134,8 +136,8 @@ class GraphedStep:
         if not self._buffers and len(batch.indices) == self._data.spec.batch_size:
             self._buffers = [torch.empty_like(t, device=self._device) for t in given]
         fits = [(t.shape, t.dtype) for t in given] == [(t.shape, t.dtype) for t in self._buffers]
-        # Run eagerly for a batch of another shape, such as an epoch's last, or for a batch that was
-        # fetched in advance, before the graph was dropped.
+        # Run eagerly if the batch's shape differs from the graph's, as an epoch's last batch often
+        # does. Also run eagerly if the graph was discarded after this batch was fetched.
         if not fits or self._loaders.prepares_batches:
             self._seed_dropout(batch.seed)
             generators = [torch.Generator().manual_seed(s) for s in self._data.seeds(batch, True)]
@@ -188,10 +190,10 @@ class GraphedStep:
             self.fall_back_to_eager(first_line(error))
 
     def _compare(self, batch: Batch) -> StepResult:
-        """Run one step both as a graph and eagerly, and drop the graph if the results differ.
+        """Run one step both as a graph and eagerly, and discard the graph if the results differ.
 
-        The batch is not the one that was captured, which reveals any value that the capture wrongly
-        recorded as a constant.
+        The graph was captured with another batch. So if the capture wrongly recorded a value of
+        that batch as a constant, the results differ.
         """
         state = self._state()
         with torch.no_grad():
@@ -203,8 +205,9 @@ class GraphedStep:
                     tensor.copy_(old)
         outcome = self._run_eagerly(batch)
         with torch.no_grad():
-            # The tolerance is loose, because atomics add in any order and Adam magnifies the
-            # smallest gradients. `not a <= b` makes a NaN count as a difference.
+            # The tolerance is loose, because atomic additions on the GPU happen in any order, and
+            # Adam magnifies the rounding errors of tiny gradients. The test is written as `not a <=
+            # b`, so that a NaN counts as a difference.
             differing = [
                 kind
                 for kind, eager in state.items()
@@ -222,7 +225,8 @@ class GraphedStep:
     def _state(self) -> dict[str, list[Tensor]]:
         """Return all the tensors that a step changes, grouped by kind (weights, running_var, ...).
 
-        Kinds are compared separately, so that large values can't hide an error in small ones.
+        The caller compares each kind separately, so that large values of one kind can't hide an
+        error in the small values of another.
         """
         named: list[tuple[str, Any]] = [
             ("weights", weight) for weight in self._learner.parameters()
@@ -275,7 +279,8 @@ class GraphedStep:
         ]
         for group, learning_rate in zip(groups, self._learning_rates, strict=True):
             group["lr"] = learning_rate
-            if capturing and "capturable" in group:  # torch warns about it outside a capture
+            # torch warns if `capturable` is true outside a capture.
+            if capturing and "capturable" in group:
                 group["capturable"] = True
         try:
             yield

@@ -173,7 +173,8 @@ class Learner(LeanModule):
 
     def configure_gradient_clipping(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         """Clip the gradients, unless the CUDA graph step has already done so."""
-        # That step leaves no gradients, and torch's clipping by value fails if there are none.
+        # The CUDA graph step clears the gradients, and torch's clipping by value fails if there are
+        # none.
         if self._graphed is None or any(weight.grad is not None for weight in self.parameters()):
             super().configure_gradient_clipping(optimizer, *args, **kwargs)
 
@@ -198,7 +199,7 @@ class Learner(LeanModule):
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         """Set the next learning rate, and log the training metrics when they are due."""
         self.progress.batches += 1
-        # Before callbacks read the next batch's learning rate.
+        # Update the learning rate now, so that callbacks see the value for the next batch.
         self._schedule.move_to(self.global_step)
         trainer = self.trainer
         ends = trainer.should_stop or trainer.is_last_batch
@@ -226,7 +227,7 @@ class Learner(LeanModule):
         return self._evaluate("test", batch)
 
     def predict_step(self, batch: Batch | Tensor, *_: int, **__: int) -> Tensor:
-        """Return the model's outputs for one batch, after the task's `finish` method."""
+        """Return the model's outputs for one batch, post-processed by `Task.finish`."""
         return self.task.finish(self.model(batch if isinstance(batch, Tensor) else batch[0]))
 
     def on_validation_epoch_end(self) -> None:
@@ -283,7 +284,7 @@ class Learner(LeanModule):
         except torch.OutOfMemoryError:
             if self._graphed is None or not self._graphed.is_captured:
                 raise
-        self._graphed.fall_back_to_eager("validation needs its memory")
+        self._graphed.fall_back_to_eager("the graph was freed, since validation needs its memory")
         return self.model(inputs)
 
     def _log_metrics(self, split: str, **extra: float) -> int:
@@ -305,8 +306,8 @@ class Learner(LeanModule):
         if split != "train" and self.header is None:
             self.log_dict(named, prog_bar=True, sync_dist=True)
             return count
-        # Write the metrics directly instead of calling `self.log`. After one call of `self.log` in
-        # training, every later step is slower. It would also round the saved metrics to float32.
+        # Write the metrics directly, without `self.log`. A single call of `self.log` in training
+        # slows down every later step. `self.log` would also round the saved metrics to float32.
         self.trainer.callback_metrics.update({k: torch.tensor(v) for k, v in named.items()})
         self.trainer.progress_bar_metrics.update(named)
         row = {"epoch": self.current_epoch} if self.trainer.state.fn == "fit" else {}

@@ -43,7 +43,7 @@ class Srun(SLURMEnvironment):
 
 
 def reruns_the_command(strategy: Strategy) -> bool:
-    """Return whether the strategy is DDP that starts its processes by rerunning the command.
+    """Return whether the strategy is a DDP that reruns the command to start its processes.
 
     The other kinds of DDP start their processes with spawn or fork.
     """
@@ -70,10 +70,11 @@ def set_root(trainer: Trainer, folder: Path) -> None:
 
 
 def set_loop_position(trainer: Trainer, epoch: int, batch: int, step: int) -> None:
-    """Make `fit` continue after `batch` batches of `epoch`, with `step` optimizer steps done.
+    """Set the trainer's counters, so that `fit` continues from a given position.
 
-    The counters are set here instead of loaded from a checkpoint, because the meaning of
-    Lightning's saved counters depends on which hook saved them.
+    The position is after `batch` batches of epoch `epoch`, and after `step` optimizer steps in
+    total. Lightning's own saved counters are not used, because their meaning depends on which hook
+    saved them.
     """
     state = trainer.fit_loop.state_dict()
     begun = epoch + (batch > 0)

@@ -15,7 +15,8 @@ from torch import Tensor
 # to roughly 1.
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
 _ITERATIONS = 4
-# A matrix with a side shorter than this is treated as a first or last layer, where AdamW is better.
+# A weight matrix with fewer rows or columns than this is assumed to belong to a first or last
+# layer. Such layers train better with AdamW than with Muon.
 _MIN_HIDDEN_SIDE = 24
 
 
@@ -78,8 +79,9 @@ def orthogonalize(matrix: Tensor) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalize(matrix.T).T
     x = matrix / matrix.norm().clamp(min=1e-12)
-    # Each iteration multiplies x by a polynomial of x x^T. So the loop can work on that smaller
-    # square matrix alone, and x is multiplied only once, at the end.
+    # Each iteration multiplies x by a polynomial of the Gram matrix x x^T, which is no larger than
+    # x. So the loop updates only the Gram matrix and the product of these polynomials, and x is
+    # multiplied only once, at the end.
     gram, total = x @ x.T, None
     for iteration in range(_ITERATIONS):
         factor = torch.addmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)

@@ -72,8 +72,9 @@ def make_optimizer(model: nn.Module, settings: Optimizer, fused: bool) -> torch.
 def load_moments(optimizer: torch.optim.Optimizer, state: dict[int, Any]) -> None:
     """Load the optimizer's per-parameter state, but keep the learning rates from the config."""
     optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
-    # Give each moment the memory layout of its weight. Fused kernels match their elements in memory
-    # order, and the state may have been saved on a device that used another layout.
+    # Give each moment the memory layout of its weight, because fused kernels pair the elements of
+    # the two tensors in memory order. The state may have been saved on a device that used another
+    # layout.
     for weight, moments in optimizer.state.items():
         for name, moment in moments.items():
             if torch.is_tensor(moment) and moment.ndim and moment.shape == weight.shape:

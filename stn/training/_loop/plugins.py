@@ -93,7 +93,8 @@ def make_callbacks(
     """Create the callbacks that the config describes, by section name.
 
     The option `monitor: headline` stands for the task's primary metric on the validation split.
-    `metrics` lists the names that the run will log, and which a callback can therefore monitor.
+    `metrics` lists the names of the values that the run will log. A callback can monitor any of
+    them.
     """
     chosen = {name: dict(options) for name, options in sections.items() if options is not None}
     kinds = check_callbacks(sections).values()

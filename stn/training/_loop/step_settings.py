@@ -19,15 +19,16 @@ class StepSettings:
         self._momentum = min(0.7, 10 / steps)
         norms = [layer for layer in model.modules() if isinstance(layer, _BATCH_NORMS)]
         self._slow_norms = {n: n.momentum for n in norms if (n.momentum or 1) < self._momentum}
-        # A new batch norm layer gets momentum 1 for the first batch, which replaces its initial
-        # variance of 1. That is so much larger than the variance of low-contrast images that a
-        # running average would need about a hundred steps to forget it.
+        # A new batch norm layer starts with a running variance of 1, which is far above the
+        # variance of low-contrast images. The running average would need about a hundred steps to
+        # correct this. So the first batch uses a momentum of 1, which replaces the initial
+        # statistics completely.
         self._new_norms = {n: n.momentum for n in norms if eager and n.num_batches_tracked == 0}
         self._transformers, self._eager = _find_transformers(model), eager
 
     @contextmanager
     def applied(self) -> Iterator[list[Step]]:
-        """Apply the batch norm momentums, and record the spatial transformers, within the block.
+        """Within the block, change the batch norm momentums and record the spatial transformers.
 
         The yielded list receives a record of each transformer call, from which penalties are
         computed.

@@ -122,7 +122,8 @@ class TaskData:
     def for_scoring(
         cls, spec: DataSpec, task: Task, stored: Stored, split: str | None, same_root: bool = False
     ) -> "TaskData":
-        # Drop the augmentation, so that no class that the checkpoint names there is imported.
+        # The checkpoint's augmentation may name an untrusted class. Scoring needs no augmentation,
+        # so remove it before the class can be imported.
         data = cls(spec.model_copy(update={"augment": None}), task, stored)
         data.test_split, data.splits = data._splitter.for_scoring(
             data._migrate_record(stored), split, same_root
@@ -133,7 +134,7 @@ class TaskData:
         return migrate_split_record(dict(stored), self.collection, self._splitter)
 
     def with_augmentation(self, augment: Any) -> "TaskData":
-        """Return a copy with another `data.augment`, which shares the samples and the splits."""
+        """Return a copy with another `data.augment`. The copy shares the samples and the splits."""
         data = copy.copy(self)
         data.spec = self.spec.model_copy(update={"augment": augment})
         data.augment = Augmentation(augment)
@@ -208,7 +209,7 @@ class TaskData:
         return Prepared(*pair, batch.indices, batch.seed)
 
     def seeds(self, batch: Batch, training: bool) -> list[int]:
-        """Return the seeds of the generators that `distort` takes: two in training, else one."""
+        """Return a seed for the distortion and, in training, a second one for the augmentation."""
         return [batch.seed, batch.seed + 1] if training else [batch.seed]
 
     def distort(
@@ -232,7 +233,7 @@ class TaskData:
     def preview(
         self, count: int, split: str = "val", augmented: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Return up to `count` inputs and their targets, on the CPU and the same at every call."""
+        """Return up to `count` inputs and their targets on the CPU, the same at every call."""
         plan = self.fixed_plans(split)[0]
         if self.distortion is None or augmented:
             plan = BatchPlan(plan.indices[:count], plan.seed)

@@ -30,7 +30,8 @@ _MANAGED_OPTIONS = {
     "callbacks": None,
     "plugins": None,
     "enable_checkpointing": False,
-    # Under SLURM, Lightning would resume from any hpc_ckpt file in a real folder.
+    # Under SLURM, Lightning resumes from any hpc_ckpt file in this folder, so don't give it a real
+    # folder.
     "default_root_dir": os.devnull,
     "use_distributed_sampler": False,
     "overfit_batches": 0.0,
@@ -41,8 +42,8 @@ _MANAGED_OPTIONS = {
 class _NoProfiler(PassThroughProfiler):
     """A profiler that does nothing, at less cost than Lightning's default.
 
-    Lightning calls `profile` about 50 times per step, and its default creates a generator each
-    time.
+    Lightning calls `profile` about 50 times per step, and the default profiler creates a generator
+    in each call.
     """
 
     _null_context = nullcontext()
@@ -68,7 +69,7 @@ def make_trainer(settings: schema.Trainer) -> Trainer:
         **dict(settings),
         **_MANAGED_OPTIONS,
     }
-    # Don't pass max_steps: with it, Lightning counts the epoch that it resumes from twice.
+    # Don't pass max_steps. If it is set, Lightning counts one epoch twice when a run is resumed.
     options |= {
         "max_steps": -1,
         "max_epochs": -1 if settings.max_epochs is None else settings.max_epochs,
@@ -119,7 +120,8 @@ def epoch_length(trainer: Trainer, loaders: Loaders) -> int:
 def total_steps(trainer: Trainer, loaders: Loaders, max_steps: int | None) -> int:
     """Return the number of optimizer steps in the whole run.
 
-    This also rejects batch limits and intervals that Lightning would reject only during `fit`.
+    This function also checks the batch limits and the validation interval. Lightning would report
+    an invalid value only later, during `fit`.
     """
     if trainer.max_epochs == 0:
         return 0

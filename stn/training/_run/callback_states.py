@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 def save_states(trainer: Trainer, callbacks: Mapping[str, Callback]) -> Checkpoint:
     """Return a checkpoint in Lightning's format, after each callback has added its state.
 
-    A weight averaging callback replaces the checkpoint's `state_dict` with the averaged weights.
+    A callback that averages the weights replaces the checkpoint's `state_dict` with its average.
     """
     states = {name: callback.state_dict() for name, callback in callbacks.items()}
     content = {

@@ -27,13 +27,14 @@ SUMMARY = "summary.json"
 SWEEP = "multirun.yaml"
 REPLACEMENT = f"replacement{PARTIAL_SUFFIX}"
 _LOCK = f"{CHECKPOINTS}/run.lock"
-# The other files that a run may write. Unlike those above, they don't identify a run folder.
+# The other files that a run may write. Unlike the files above, they are not used to recognize a run
+# folder.
 _OTHER_FILES = (
     *("splits.csv", "augmented.png", "warps.png", "warps.gif", "frames", "curves.png"),
     *("callbacks", "mistakes.png", "mistakes.csv", "optimization_results.yaml"),
 )
-# These entries don't block a new run. They describe the old run, so they are deleted when that run
-# is replaced.
+# A new run may start in a folder that holds these entries. They describe the old run, so they are
+# deleted when the old run is replaced.
 _RELATED_ENTRIES = ("choice.json", "tensorboard")
 
 
@@ -59,7 +60,10 @@ def holds_run(folder: Path) -> bool:
 
 
 def _holds_unstarted_run(folder: Path) -> bool:
-    """Return whether the folder holds a run that saved no training step, and so can be reused."""
+    """Return whether the folder holds a run that ended before it saved any training step.
+
+    A new run may reuse such a folder.
+    """
     if not (folder / _LOCK).exists() or (folder / SUMMARY).exists() or (folder / SWEEP).exists():
         return False
     saved = [path for path in folder.rglob("*.ckpt*") if path != folder / LAST]
@@ -110,7 +114,8 @@ def check_run_folder(
 def make_folder(output_dir: str | None, overwrite: bool, kind: str) -> Path:
     """Create and return the folder for a new run.
 
-    If an earlier run with `overwrite=true` left its temporary subfolder behind, that is deleted.
+    With `overwrite=true`, the new run's folder is a temporary subfolder of `output_dir`. If an
+    earlier run left this subfolder behind, it is deleted first.
     """
     if not output_dir:
         return new_folder(kind)
@@ -127,15 +132,14 @@ def claim(output_dir: str | None, overwrite: bool, kind: str) -> Iterator[Path]:
     folder = make_folder(output_dir, overwrite, kind)
     is_reused = _holds_unstarted_run(folder)
     try:
-        # On file systems without locks, this mkdir ensures that only one of two runs that start
-        # together gets the folder.
+        # Two runs may start at the same time. Only one of them can create this subfolder, so only
+        # one gets the run folder, even on a file system without locks.
         (folder / CHECKPOINTS).mkdir(exist_ok=is_reused)
     except FileExistsError:
         raise _folder_taken_error(folder) from None
     with lock_folder(folder):
-        if is_reused and not _holds_unstarted_run(
-            folder
-        ):  # another run has used it since the check
+        # Check again, because another run may have used the folder before it was locked.
+        if is_reused and not _holds_unstarted_run(folder):
             raise _folder_taken_error(folder)
         yield folder
 
@@ -150,7 +154,10 @@ def claim_for_sweep(output_dir: str | None, overwrite: bool) -> Path:
 
 
 def final_path(folder: Path) -> Path:
-    """Return the path that a run folder, or a sweep's job folder, will have after `finish`."""
+    """Return the path that a run folder will have after `finish` has moved it into place.
+
+    This also works for the folder of one job in a sweep.
+    """
     return Path(*(part for part in folder.parts if part != REPLACEMENT))
 
 
@@ -165,9 +172,10 @@ def finish(folder: Path) -> None:
 
 
 def release_if_empty(sweep: Path) -> None:
-    """Remove a sweep's marker file if none of its jobs saved a training step.
+    """Remove a sweep's multirun.yaml if none of the sweep's jobs saved a training step.
 
-    The user can then run a corrected command with the same output folder.
+    That file marks the folder as used. Without it, the user can run a corrected command with the
+    same output folder.
     """
     if all(_holds_unstarted_run(job.parent) for job in sweep.glob(f"*/{CHECKPOINTS}")):
         (sweep / SWEEP).unlink(missing_ok=True)
@@ -195,8 +203,8 @@ def _lock(file: TextIO, folder: Path, exclusive: bool) -> None:
     import fcntl
 
     try:
-        # Use lockf and not flock. Loader workers would inherit an flock, and would keep holding it
-        # if they outlived a killed run.
+        # Use lockf and not flock. The data loader's worker processes would inherit a lock from
+        # flock. If the run were killed, any surviving worker would keep the folder locked.
         fcntl.lockf(file, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
     except OSError as error:
         if error.errno in (errno.EACCES, errno.EAGAIN):

@@ -32,7 +32,7 @@ def read_metrics(path: Path) -> list[Row]:
     except (csv.Error, ValueError, TypeError) as error:
         raise InputError(
             f"{path} is damaged at line {reader.line_num} ({first_line(error)[:80]}); fix that "
-            "line, or move the file away, which loses only the learning curves so far"
+            "line, or move the file away (only the learning curves so far would be lost)"
         ) from error
     return rows
 
@@ -58,7 +58,8 @@ class MetricsFile:
         for key, value in metrics.items():
             if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
                 row[key] = value if type(value) is int else float(value)  # type: ignore[arg-type]
-        if "test_loss" in row:  # replace any test result from before the run was extended
+        # A finished run can be trained further and tested again. Keep only the newest test result.
+        if "test_loss" in row:
             self._rewrite([*(r for r in read_metrics(self.path) if "test_loss" not in r), row])
             return
         if row.keys() - set(self._columns):

@@ -30,15 +30,17 @@ from stn.training.watch import LearningCurves, TransformerStatistics, WarpPictur
 
 log = logging.getLogger(__name__)
 
-# The most input values (samples x channels x pixels) in the batch for warp images and statistics.
+# One fixed batch is used to draw the warps and to measure the transformers. This is the limit on
+# its number of values (samples x channels x pixels).
 _MAX_PREVIEW_VALUES = 2**22
 
 
 class _MetricsLogger(Logger):
     """The logger that writes metrics.csv.
 
-    It must be the Trainer's first logger. Lightning's checkpoint callbacks take their folder from
-    the first logger, and this one keeps their files apart from the run's own checkpoints.
+    It must be the Trainer's first logger, because Lightning's checkpoint callbacks derive their
+    folder from the first logger. With this logger, their files stay separate from the run's own
+    checkpoints.
     """
 
     name, version = "", ""
@@ -70,7 +72,7 @@ def attach_outputs(
     folder: Path,
     cleanup: ExitStack,
 ) -> TransformerStatistics:
-    """Add the loggers and the callbacks that write the run's outputs to the trainer.
+    """Give the trainer the loggers and the callbacks that write the run's outputs.
 
     Return the callback that measures the spatial transformers.
     """

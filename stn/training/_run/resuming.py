@@ -85,7 +85,8 @@ def resume(
 class _Restorer(Callback):
     """A callback that restores the saved states of the other callbacks.
 
-    It does so in the `setup` hook, because callbacks can load a state only after their own setup.
+    It restores them in its `setup` hook, because a callback can load a state only after its own
+    `setup` has run.
     """
 
     def __init__(self, callbacks: Mapping[str, Callback], states: Checkpoint, stop: bool) -> None:

@@ -25,9 +25,9 @@ log = logging.getLogger(__name__)
 class Saver(Checkpointing):
     """A callback that saves last.ckpt and best.ckpt, and loads the best weights before testing.
 
-    Lightning runs it after the other callbacks. Within an epoch it saves just before a batch, so
-    that any validation of the previous step has finished. All processes run its hooks, but only the
-    first process (rank 0) has a `folder` and writes files.
+    Lightning runs this callback after all others. In the middle of an epoch, last.ckpt is saved
+    just before a batch starts, so that any validation after the previous step has finished. All
+    processes run the hooks, but only the first process (rank 0) has a `folder` and writes files.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class Saver(Checkpointing):
         if keeps_last or state.best is None or sort_key(metrics) >= sort_key(state.best["val"]):
             state.best = {"step": trainer.global_step, "val": metrics}
             self._write(trainer, BEST)
-        # This is the validation of a pretrained model, before any training.
+        # `trainer.validate` is called only before training, to score a pretrained model.
         if trainer.state.fn == "validate":
             self._save_last(trainer)
 
@@ -125,7 +125,8 @@ class Saver(Checkpointing):
     def _write(self, trainer: Trainer, name: str, training: dict[str, Any] | None = None) -> None:
         self.learner.flush()
         model = self.learner.model
-        # Check the weights themselves: the update after a finite loss can still make them NaN.
+        # Check the weights and not only the loss. Even if the loss was finite, the optimizer's
+        # update can have made the weights NaN.
         is_finite = all(parameter.isfinite().all() for parameter in model.parameters()) and not any(
             buffer.isnan().any() for buffer in model.buffers()
         )

@@ -23,7 +23,7 @@ def _job_id() -> str | None:
 
 
 def warning_signals() -> list[int]:
-    """Return the signals that warn of a SLURM job's time limit, or none outside a job.
+    """Return the signals that warn of a SLURM job's time limit. Outside a job, return [].
 
     For example, `sbatch --signal=USR1@90` sends SIGUSR1 90 seconds before the limit.
     """
@@ -31,10 +31,10 @@ def warning_signals() -> list[int]:
 
 
 def with_job_folder(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the config with `output_dir` and `resume` set, so a requeued job continues its run.
+    """Return the config with `output_dir` and `resume` set for the current SLURM job.
 
-    Under SLURM, the same command in the same job always gets the same folder. Outside SLURM, the
-    config is returned unchanged.
+    The same command in the same job always gets the same folder, so a requeued job continues its
+    run. Outside SLURM, the config is returned unchanged.
     """
     if not _job_id() or config.get("resume"):
         return dict(config)
@@ -47,7 +47,8 @@ def with_job_folder(config: Mapping[str, Any]) -> dict[str, Any]:
             return dict(config)
     place = Path(folder).expanduser()
     if requeued and config.get("overwrite") and (place / REPLACEMENT).exists():
-        # The new run has saved nothing, so start it again.
+        # With `overwrite=true`, the new run is in a temporary subfolder. If it has saved no
+        # checkpoint there, start it again.
         if not (place / REPLACEMENT / LAST).exists():
             return dict(config)
         folder = str(place := place / REPLACEMENT)

@@ -23,7 +23,7 @@ Summary = dict[str, Any]
 
 
 def prefixed(split: str, metrics: Mapping[str, float]) -> Summary:
-    """Prefix each metric's name with the split. Values that JSON lacks (NaN, inf) become None."""
+    """Prefix each metric's name with the split, and replace NaN and infinity with None for JSON."""
     return {f"{split}_{k}": value if math.isfinite(value) else None for k, value in metrics.items()}
 
 
@@ -71,7 +71,8 @@ def format_percentage(fraction: float, count: int, *, with_interval: bool = Fals
     if not with_interval:
         return text
     low, high = wilson_interval(fraction, count)
-    # False if samples such as sequences can be partly correct.
+    # The number of correct samples may not be an integer, because a sample such as a sequence can
+    # be partly correct. The number is then left out.
     is_whole = abs(fraction * count - round(fraction * count)) < 1e-6
     correct = f"{round(fraction * count):,} " if is_whole else ""
     return f"{text} ({correct}of {count:,}; 95% interval {100 * low:.{digits}f}-{high:.{digits}%})"

@@ -41,9 +41,9 @@ def open_logger(
 ) -> Iterator[Logger]:
     """Yield the logger that a config section describes, set up to write into `folder`.
 
-    If `run_ids` has an ID for this logger, the tracker's run with that ID is continued. If the
-    logger can't start, an `InputError` is raised when `required` is true, and otherwise a dummy
-    logger is yielded.
+    If `run_ids` has an ID for this logger, logging continues in the experiment tracker's run with
+    that ID. A logger may fail to start. This raises an `InputError` if `required` is true.
+    Otherwise, a dummy logger is yielded.
     """
     name, logger = section["_target_"], DummyLogger()
     options = _defaults(check_target("logger", section, Logger), section, folder, run_ids.get(name))
@@ -66,7 +66,7 @@ def open_logger(
         yield logger
         exit_code = 0
     finally:
-        # Finish, or the next job of a sweep would log to this run.
+        # Finish the Weights & Biases run. Otherwise, the next job of a sweep would log to it too.
         if isinstance(logger, WandbLogger):
             with suppress(Exception):
                 experiment.finish(exit_code=exit_code)  # type: ignore[union-attr]

@@ -20,8 +20,8 @@ from stn.training.watch._files import save_figure
 from stn.training.watch._layout import text_style
 from stn.training.watch._probe import warn_if_write_fails
 
-# Values by metric name, then split, then step. If a resumed run logged a step again, the later
-# value replaces the earlier one.
+# The logged values, as `curves[metric][split][step]`. If a resumed run logged a step again, the
+# later value replaces the earlier one.
 _Curves = dict[str, dict[str, dict[float, float]]]
 _COLUMN = re.compile(r"(?:(train|val|test)[_/])?(.*)", re.DOTALL)
 _ROW_HEIGHT = 2.0  # in inches
@@ -34,7 +34,8 @@ _AXIS_LABELS = {
     "transformer/variety": "window variety (sides)",
     "transformer/travel": "window travel (sides)",
 }
-# The legend entry, color and line style of each split. They stay distinct in a grayscale print.
+# The legend entry, color and line style of each split. The lines stay distinct when printed in
+# grayscale.
 _LINES = {
     "train": ("training", "#0072b2", "-"),
     "val": ("validation", "#e69f00", "--"),
@@ -94,13 +95,16 @@ def _worth_plotting(curves: _Curves) -> _Curves:
 
 
 def _changes(name: str, values: list[float]) -> bool:
-    # The window's statistics have rounding errors even where they should be exactly 0.
+    # A spatial transformer's statistics have rounding errors, even where they should be exactly 0.
     noise = 1e-4 if name.startswith("transformer/") else 0.0
     return not math.isclose(min(values), max(values), rel_tol=1e-6, abs_tol=noise)
 
 
 def _loss_note(module: L.LightningModule) -> str:
-    """Return a sentence about the terms that only the training loss has, or "" if it has none."""
+    """Return a note on the terms that are in the training loss but not in the validation loss.
+
+    The note is empty if there are no such terms.
+    """
     if not isinstance(module, Learner):
         return ""
     terms = []
@@ -125,7 +129,8 @@ def _plot_curves(curves: _Curves, path: Path, note: str) -> None:
     n_rows = math.ceil(len(curves) / n_columns)
     note = note if "train" in curves.get("loss", ()) else ""
     notes = textwrap.wrap(note, 55 if n_columns == 1 else 120)
-    # The lengths are in inches. A single panel fills one column of a page, and more fill its width.
+    # The lengths are in inches. A figure with one panel is as wide as one column of a two-column
+    # page. A figure with more panels is as wide as the page.
     width, height = 3.3 if n_columns == 1 else 6.9, _ROW_HEIGHT * n_rows + 0.16 * len(notes)
     figure = Figure(figsize=(width, height), layout="none")  # type: ignore[arg-type]
     if notes:

@@ -18,7 +18,7 @@ _MAX_STEPS = 6
 
 
 def draw_warps(model: nn.Module, inputs: Tensor) -> Image.Image:
-    """Draw a strip of tiles for each sample: the input, then each spatial transformer's output."""
+    """Draw each sample's input as a small image, followed by each spatial transformer's output."""
     inputs = inputs[:_MAX_SAMPLES]
     strip = warp_tiles(model, inputs, observe(model, inputs)[-_MAX_STEPS:])
     return _arrange([_render(tiles) for tiles in strip])
@@ -41,7 +41,7 @@ def _render(tiles: Tiles) -> list[Image.Image]:
     images = [Image.fromarray(array).resize((width, height), resample) for array in tiles.pixels]
     pens = [ImageDraw.Draw(image) for image in images]
     for color, outlines in tiles.outlines:
-        # Clamp the points, because Pillow visits every pixel of a line, even far outside the tile.
+        # Clamp the points, because Pillow visits every pixel of a line, even far outside the image.
         points = np.nan_to_num(outlines, nan=10).clip(-10, 10) * (width - 1, height - 1)
         for pen, lines in zip(pens, points.reshape(*points.shape[:2], -1).tolist(), strict=True):
             for line in lines:

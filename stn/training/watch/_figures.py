@@ -90,9 +90,9 @@ def save_class_means(
     """Draw each class's mean image before and after the spatial transformers.
 
     The mean of unaligned images is a blur. If a transformer brings the samples of a class into the
-    same pose, the mean of its outputs is sharp. Each glimpse or pass gets its own row of outputs.
-    Means have little contrast, so each row is stretched to the full range of brightness, by the
-    same factor for all classes.
+    same pose, the mean of its outputs is sharp. If the model warps an input several times, each
+    warp gets its own row of outputs. Mean images have little contrast, so each row is stretched to
+    the full range of brightness, by the same factor for all classes.
 
     Args:
         model: Any module that contains a `SpatialTransformer`. It runs in eval mode.
@@ -147,7 +147,10 @@ def save_class_means(
 
 
 def _stages(steps: list[Step]) -> dict[str, Tensor]:
-    """Return the distinct tensors that enter and leave the transformers, by their row's heading."""
+    """Return the distinct inputs and outputs of the transformers.
+
+    Each key is the heading of a row in the figure, such as "Before" or "After 2".
+    """
     stages: dict[str, Tensor] = {}
     for number, step in enumerate(steps, start=1):
         if not any(step.input is images for images in stages.values()):
@@ -193,7 +196,8 @@ def _check_arguments(
         if not isinstance(size, Sequence) or len(size) != 2:
             raise ValueError(f"size must be (width, height) or (width, None), got {size!r}")
         for side in [size[0]] if size[1] is None else [size[0], size[1]]:
-            # A size in pixels would need gigabytes of memory.
+            # Reject a size that was probably meant in pixels. In inches, it would need gigabytes of
+            # memory.
             if check_number("each side in size", side, positive=True) > 100:
                 raise ValueError(f"size is in inches, and at most 100 on each side, got {size!r}")
 

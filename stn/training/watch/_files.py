@@ -47,13 +47,15 @@ def save_figure(figure: Figure, path: Path, dpi: int = 300) -> None:
     import matplotlib
 
     with matplotlib.rc_context(_SAVE_SETTINGS), warnings.catch_warnings():
-        # `text_style` has already warned once for each label, instead of once for each character.
+        # Matplotlib warns about each character that the font lacks. `text_style` has already given
+        # one warning for the whole label.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         if path.suffix.lower() in _VECTOR_SUFFIXES:
             path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(path) as temporary:
                 figure.savefig(temporary, format=path.suffix[1:].lower(), dpi=dpi)
         else:
-            # Pillow writes more formats than Matplotlib, so pass it an uncompressed image.
+            # Pillow can write more formats than Matplotlib. So render to an uncompressed TIFF in
+            # memory, and let Pillow convert it.
             figure.savefig(buffer := io.BytesIO(), format="tiff", dpi=dpi, transparent=False)
             save_image(Image.open(buffer).convert("RGB"), path, dpi=(dpi, dpi))

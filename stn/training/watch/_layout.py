@@ -1,4 +1,4 @@
-"""Arranges tiles and their labels in a Matplotlib figure of an exact size, given in inches."""
+"""Arranges small images (tiles) and labels in a Matplotlib figure of an exact size in inches."""
 
 from __future__ import annotations
 
@@ -20,15 +20,19 @@ if TYPE_CHECKING:
 Size = tuple[float, float | None]
 
 _PAGE_WIDTH = 6.9
-_MIN_SIDE = 0.45  # of a square tile, if the number of columns is free
-_TILE_GAP = 0.02  # between the tiles of one group
+# The smallest side of a square tile, in inches, if the number of columns is chosen automatically.
+_MIN_SIDE = 0.45
+_TILE_GAP = 0.02  # between the tiles that show the same sample or class
 _GROUP_GAP = 0.09
 _FONT_SIZE, _MIN_FONT_SIZE = 8.0, 6.0  # in points
 _LINE_SPACING = 1.3
 
 
 def text_style(text: str) -> dict[str, Any]:
-    """Return the `Text` properties that draw `text` literally, in fonts that have its script."""
+    """Return Matplotlib text properties that draw `text` literally, without parsing math or TeX.
+
+    The properties include fonts that have the characters of `text`, if any are installed.
+    """
     from matplotlib import rcParams
 
     families = families_for(text)
@@ -49,15 +53,17 @@ def arrange(
     columns: int | None,
     headings: Sequence[str] = (),
 ) -> Figure:
-    """Draw a grid of groups, where group `i` has image `i` of each of `strip`, below `labels[i]`.
+    """Return a figure that shows a grid of labeled groups of small images (tiles).
 
-    A group's tiles are side by side. With `headings`, one for each of `strip`, they are stacked
-    instead, and the headings name the resulting rows.
+    Each entry of `strip` holds one tile per label. Group `i` consists of tile `i` of every entry,
+    drawn side by side below `labels[i]`. If `headings` is given, the tiles of a group are stacked
+    vertically instead, and each heading names the row of one entry of `strip`.
     """
     from matplotlib.figure import Figure
 
     count, along = len(labels), int(bool(headings))
-    # Pairs are (x, y), and `along` is the axis on which a group's tiles follow each other.
+    # Each pair below is (x, y). `along` is 0 if a group's tiles are side by side, and 1 if they are
+    # stacked.
     extents = np.array([tiles.extent for tiles in strip])
     group, gaps = extents.max(0), np.full(2, _GROUP_GAP)
     group[along] = extents[:, along].sum()
@@ -69,7 +75,11 @@ def arrange(
     styles = [text_style(label) for label in labels]
 
     def fit(n_columns: int) -> tuple[float, float, list[tuple[str, float]]]:
-        """Return a square tile's side, the labels' height, and each label with its font size."""
+        """Return the layout for `n_columns` columns.
+
+        The result is the side of a square tile, the height of the labels, and each wrapped label
+        with its font size.
+        """
         cell_width = (width - margin) / n_columns
         wrapped = _wrap(labels, styles, cell_width - _GROUP_GAP)
         above = max(len(text.splitlines()) * points for text, points in wrapped)
@@ -115,7 +125,10 @@ def arrange(
 
 
 def _even_columns(count: int, room: float) -> int:
-    """Return the number of columns, from `room / 2` to `room`, that leaves fewest cells empty."""
+    """Return the number of grid columns that leaves the fewest cells empty for `count` items.
+
+    `room` is the number of columns that would fit. The result is from `room / 2` to `room`.
+    """
     most = max(min(int(room), count), 1)
     return min(range(most, most // 2, -1), key=lambda columns: -count % columns)
 
@@ -133,9 +146,10 @@ def _text_width(text: str, style: dict[str, Any]) -> float:
 def _wrap(
     labels: Sequence[str], styles: Sequence[dict[str, Any]], room: float
 ) -> list[tuple[str, float]]:
-    """Break the labels into lines that fit into `room`, and return each with its font size."""
+    """Break each label into lines at most `room` inches wide, and return it with its font size."""
     pairs = list(zip(labels, styles, strict=True))
-    # A smaller font is easier to read than a word that is broken in two.
+    # Shrink the font until the longest word fits. A smaller font is easier to read than a word that
+    # is broken in two.
     widths = [
         _text_width(word, style | {"fontsize": _FONT_SIZE})
         for label, style in pairs
@@ -157,7 +171,7 @@ def _wrap(
 
 
 def _draw(axes: Axes, tiles: Tiles, index: int, side: float) -> None:
-    """Draw one tile. The axes' coordinates are those of the image's pixels, as in `imshow`."""
+    """Draw image `index` of `tiles`. The axes use pixel coordinates, as in `imshow`."""
     from matplotlib.collections import LineCollection
     from matplotlib.patches import Rectangle
 

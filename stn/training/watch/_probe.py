@@ -22,7 +22,10 @@ def observe(model: nn.Module, inputs: Tensor) -> list[Step]:
 
 
 def heatmap_of(step: Step) -> Tensor | None:
-    """Return the heat map (N, *spatial) that located this glimpse, or None if there is none."""
+    """Return the heat map (N, *spatial) from which the transformer chose where to sample.
+
+    Return None if the transformer uses no heat map.
+    """
     if step.layer.finder is None:
         return None
     with _without_side_effects(step.layer, step.guide):
@@ -46,7 +49,7 @@ def _without_side_effects(model: nn.Module, inputs: Tensor) -> Iterator[Tensor]:
 def fetch(inputs: Inputs) -> Tensor:
     if isinstance(inputs, Tensor):
         return inputs
-    # Protect the global random state, from which a data loader would draw its seed.
+    # Restore the global random state afterward, because a data loader would draw its seed from it.
     with torch.random.fork_rng([]):
         return inputs()
 

@@ -22,7 +22,7 @@ _MIN_STEPS = 10
 
 
 class CollapseWarning(UserWarning):
-    """A spatial transformer's output has lost the image's content, as by zooming far out."""
+    """A spatial transformer has lost the image's content, for example by zooming far out."""
 
 
 class IdleWarning(UserWarning):
@@ -40,7 +40,8 @@ class _Statistics(NamedTuple):
 
 def _measure(step: Step) -> _Statistics:
     deformation = Deformation(step.mapping, step.input.shape[2:])
-    # The movement is measured relative to the layer's initial sampling window, whose side is 2.
+    # The sampling window is the region that the layer samples. Its movement is measured in the
+    # normalized coordinates of the initial window, whose side length is 2.
     motion = step.update.motion()
     points = motion.grid(8, align_corners=True).flatten(1, -2)
     initial = pixel_centers((8,) * motion.ndim, True).flatten(0, -2).to(points)
@@ -64,7 +65,8 @@ def _diagnose_collapse(step: Step, statistics: _Statistics) -> tuple[str, str, s
     if statistics.outside > 0.8:
         symptom = f"{statistics.outside:.0%} of its sampling points fall outside the image"
         return "outside", symptom, f"{_LOWER_LR_ADVICE}, or model.bounds=1"
-    # A window that was small from the start has not collapsed, so also require that it shrank.
+    # A sampled region that was small from the start has not collapsed. So also require that the
+    # predicted transform shrinks it.
     if statistics.scale < 0.08 and Deformation(step.update).scale().mean() < 0.7:
         symptom = f"it has shrunk to {statistics.scale:.3f} of the image's size"
         return "shrunk", symptom, f"model.penalties.scale=0.1, or {_LOWER_LR_ADVICE}"
@@ -74,7 +76,8 @@ def _diagnose_collapse(step: Step, statistics: _Statistics) -> tuple[str, str, s
             "most of its outputs are blank",
             f"{_LOWER_LR_ADVICE}, or model.penalties.identity=0.1",
         )
-    # A matrix can't fold part of an image. It can only mirror all of it, which loses nothing.
+    # A matrix transform can't fold one part of an image over another. It can only mirror the whole
+    # image, which loses nothing.
     if statistics.folded > 0.25 and not isinstance(step.mapping, MatrixMapping):
         symptom = f"it folds {statistics.folded:.0%} of the image over"
         return "folded", symptom, "model.penalties.folding=1, or model.transform=diffeomorphic"
@@ -82,7 +85,11 @@ def _diagnose_collapse(step: Step, statistics: _Statistics) -> tuple[str, str, s
 
 
 def _diagnose_idle(step: Step, statistics: _Statistics) -> tuple[str, str] | None:
-    """Return a symptom and a remedy if the transformer barely moves its window, and else None."""
+    """Return a symptom and a remedy if the transformer is idle, and otherwise None.
+
+    A transformer is idle if the region that it samples (its window) has barely moved from its
+    initial position, or is almost the same for all samples.
+    """
     # Splines and displacement fields get a lower threshold, because much smaller movements are
     # useful for them than for a matrix.
     threshold = _MIN_MOVEMENT if isinstance(step.update.motion(), MatrixMapping) else 0.002
@@ -112,8 +119,8 @@ def _blank_fraction(images: torch.Tensor) -> float:
 class TransformerStatistics(L.Callback):
     """A callback that logs what the spatial transformers do, and warns about their failures.
 
-    After each validation it logs these values, averaged over all glimpses. The "window" is the
-    region of the input that a transformer samples.
+    The region of the input that a transformer samples is called its window. After each validation,
+    the callback logs these values, averaged over the windows of all transformers:
 
     - `transformer/scale`: the window's side length divided by the image's side length.
     - `transformer/rotation`: the absolute rotation angle, in degrees.
@@ -123,8 +130,9 @@ class TransformerStatistics(L.Callback):
       initial side length.
     - `transformer/travel`: how far the window is from its initial position, in the same unit.
 
-    It gives a `CollapseWarning` once for each transformer and each kind of collapse. When training
-    ends, it looks for idle transformers, which are those that have learned almost nothing.
+    A transformer has collapsed if its output has lost the image's content. The callback gives a
+    `CollapseWarning` once for each transformer and each kind of collapse. When training ends, it
+    looks for idle transformers, which are those that have learned almost nothing.
 
     Args:
         model: The network itself, not a compiled or distributed wrapper of it.
@@ -176,14 +184,14 @@ class TransformerStatistics(L.Callback):
         found: dict[str, list[tuple[str, str] | None]] = {}
         for step in observe(self._model, self._inputs):
             if isinstance(step.layer.localizer, AngleLocalizer):
-                # This layer only corrects rotation, so it is rightly idle on upright images.
+                # This layer only corrects rotation, so doing nothing is correct on upright images.
                 continue
             found.setdefault(self._names[step.layer], []).append(
                 _diagnose_idle(step, _measure(step))
             )
         for name, (first, *others) in found.items():
-            # A layer that runs several passes counts as idle only if all of them are, because its
-            # last passes may have little left to correct.
+            # A layer may be applied several times, and its last passes may have little left to
+            # correct. So it counts as idle only if it is idle in every pass.
             if first is None or not all(others):
                 continue
             self.idle[name] = first[0]

@@ -46,10 +46,11 @@ class Tiles:
 
 
 def warp_tiles(model: nn.Module, inputs: Tensor, steps: list[Step]) -> list[Tiles]:
-    """Return the tiles that show `steps`: each input, followed by the outputs sampled from it.
+    """Return small images (tiles) of each transformer input, and then of its outputs.
 
     Each sampled region is outlined on the input, and the matching output has a border of the same
-    color. Any heat maps come after their input, in the color of their glimpse.
+    color. If a heat map located the region, the map is drawn in that color too, in a tile after the
+    input.
     """
     task: Any = _TASKS.members.get(_task_name_of(model), Task)
     backdrop = task.backdrop(inputs)
@@ -141,6 +142,6 @@ def _outline(step: Step) -> np.ndarray:
 
 
 def _edges(step: Step, images: Tensor) -> Tensor:
-    """Return the normalized coordinates (x, y[, z]) of the images' far edges."""
+    """Return the normalized coordinates (x, y[, z]) of the images' right, bottom and back edges."""
     sides = torch.tensor(images.shape[:1:-1])
     return sides / (sides - int(step.layer.align_corners)).clamp(min=1)

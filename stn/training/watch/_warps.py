@@ -17,9 +17,9 @@ from stn.training.watch._drawing import draw_inputs, draw_warps
 from stn.training.watch._files import save_image
 from stn.training.watch._probe import Inputs, fetch, warn_if_write_fails
 
-# The steps at which animation frames are saved. They get further apart, because the model changes
-# more slowly later on. They don't depend on the run's length, so a resumed or extended run
-# continues the same series.
+# The steps at which animation frames are saved. The gaps between these steps grow, because the
+# model changes more slowly later on. The steps don't depend on the run's length, so a resumed or
+# extended run continues the same series.
 _FRAME_STEPS = frozenset(round(10 * 1.6**index) for index in range(45))
 
 
@@ -76,7 +76,7 @@ class WarpPictures(L.Callback):
                 self._write_animation(trainer.global_step)
 
     def on_test_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        """Draw `warps.png` again with the tested weights, which are the ones that will be used."""
+        """Draw `warps.png` again with the tested weights, which are the run's final result."""
         if trainer.is_global_zero:
             with warn_if_write_fails("warps.png"):
                 save_image(self._draw(), self._folder / "warps.png")
