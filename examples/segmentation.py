@@ -50,7 +50,7 @@ class Segmentation(stn.tasks.Task):
     ) -> list[list[str]]:
         paths = [folder / f"{sample.name}.png" for sample in samples]
         for logits, sample, path in zip(outputs.cpu(), samples, paths, strict=True):
-            to_file = sample.view.inverse()  # This resamples the logits to the original image size.
+            to_file = sample.view.inverse()  # Resamples the logits to the original image size.
             mask = to_file.sample(logits[None], sample.size, padding_mode="border").argmax(1)[0]
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(mask.byte().numpy()).save(path)

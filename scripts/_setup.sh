@@ -1,7 +1,7 @@
 # The other scripts source this file. It installs the package into .venv and puts .venv on the PATH.
 #
-# PYTHON chooses the interpreter of a new .venv. If a script sets `needs=training`, only what
-# training needs is installed: no extras, and only the kernels for this processor.
+# PYTHON chooses the interpreter of a new .venv. If a script sets `needs=training`, the install is
+# minimal: it has no extras, and only the kernels for this processor.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 
@@ -29,12 +29,12 @@ requirements() {
 
 # Installs the package. The first argument lists the CPU targets to build; the others name extras.
 install_package() {
-  # The build tools go into .venv, because an isolated build would empty the build folder.
-  # One of Hydra's dependencies needs setuptools.
+  # Install the build tools into .venv and build without pip's isolation, because an isolated build
+  # would empty the build folder. One of Hydra's dependencies needs setuptools.
   pip_install "scikit-build-core>=1.2,<2" cmake ninja "setuptools>=70.1"
   requirements "${@:2}" >"$venv/requirements.txt"
   # To save time, the two sides of this pipe run in parallel. The left side compiles the kernels.
-  # The right side installs torch and then builds the C++ extension for native calls against it.
+  # The right side installs torch, and then builds the C++ extension that speeds up operator calls.
   nice python -m pip install --quiet --disable-pip-version-check --no-deps --no-build-isolation \
     --config-settings=build-dir="$venv/kernels" --config-settings=cmake.define.STN_TARGETS="$1" \
     --editable "$root" | {
@@ -61,8 +61,8 @@ if [[ $installed != "$sources everything" && $installed != "$sources ${needs:=ev
   echo "$sources $needs" >"$venv/installed.cksum"
 fi
 
-# Rebuild the C++ extension for native calls if it is missing from its cache. Training skips this
-# step, because it builds the extension in the background.
+# Rebuild the C++ extension that speeds up operator calls, if it is missing from its cache. With
+# `needs=training` this step is skipped, because training builds the extension in the background.
 if [[ ${needs:-} != training ]]; then
   (cd "$root" && python -m stn.backends._calls)
 fi

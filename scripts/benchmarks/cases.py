@@ -264,7 +264,7 @@ def _other_cases() -> Iterator[Case]:
     for shape in (PHOTOS, FEATURES):
         for mode in ("nearest", "bicubic"):
             yield grid_sample(OTHER, shape, mode=mode)
-        # On a GPU, torch hands only these to cuDNN.
+        # On a GPU, torch uses cuDNN only with align_corners=True, so time that setting too.
         yield warp(OTHER, shape, align_corners=True)
         yield grid_sample(OTHER, shape, align_corners=True)
         yield warp(OTHER, shape, channels_last=True)

@@ -104,7 +104,10 @@ def _run(warp: Warp, images: Tensor, parameters: Tensor, backward: bool) -> None
 
 
 def _medians(calls: list[Callable[[], None]], rounds: int) -> list[float]:
-    """Return each call's median seconds. The calls alternate, so load affects them all equally."""
+    """Return each call's median time in seconds.
+
+    The calls take turns, so that other load on the machine affects all of them equally.
+    """
     times = torch.zeros(rounds, len(calls))
     for row in times:
         for index, call in enumerate(calls):

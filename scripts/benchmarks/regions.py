@@ -24,7 +24,10 @@ _LAYOUTS = {"contiguous": torch.contiguous_format, "channels_last": torch.channe
 
 
 def _speed_ups(maps: Tensor, count: int, side: int, rounds: int) -> list[float]:
-    """Return the speed-up of the forward pass, and that with the gradient of the maps too."""
+    """Return two speed-ups over `roi_align`: for the forward pass, and for forward plus backward.
+
+    The backward pass computes the gradient of `maps`.
+    """
     images, _, height, width = maps.shape
     index = torch.randint(images, (count,)).to(maps.device)
     halves = (0.05 + 0.3 * torch.rand(count, 2)).to(maps.device)

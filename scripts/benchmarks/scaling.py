@@ -31,8 +31,8 @@ def _resident(field: str) -> int:
 def _memory() -> Iterator[Row]:
     """Yield table rows with the peak memory that `warp` uses in addition to its output.
 
-    The outputs are so large that they always get new memory pages. So the process's peak memory
-    includes the whole output, and its size can be subtracted.
+    The result is the growth of the process's peak memory, minus the size of the output. That
+    subtraction is valid because the outputs are so large that they always get new memory pages.
     """
     reset = Path("/proc/self/clear_refs")
     if not reset.exists():

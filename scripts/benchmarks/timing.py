@@ -18,9 +18,10 @@ from benchmarks.cases import Case
 
 Call = Callable[[], object]
 _SAMPLE_SECONDS = 0.003
-# On a GPU, each case runs at two sizes. For "large", the batch is repeated until a forward pass
-# reads and writes this many bytes, which is far more than any cache holds. For "listed", the case
-# keeps its own shape, at which launching a kernel often takes longer than running it.
+# On a GPU, each case runs at two sizes. The values below are the minimum number of bytes that a
+# forward pass must read and write; the batch is repeated to reach that number. "large" is far more
+# than any cache holds. "listed" keeps the case's own shape, at which launching a kernel often takes
+# longer than running it.
 GPU_TRAFFIC = {"large": 2**29, "listed": 0}
 
 
@@ -31,10 +32,13 @@ class Mismatch(Exception):
 def time_alternately(
     calls: Mapping[str, Call], device: torch.device, rounds: int, *, own_threads: bool = False
 ) -> dict[str, float]:
-    """Return each call's median seconds. The calls alternate, so load affects them all equally.
+    """Return each call's median time in seconds.
 
-    Set `own_threads` if the calls use separate thread pools. Idle threads busy-wait for a while,
-    so each measurement then waits for the other pool to sleep and makes one untimed warm-up call.
+    The calls take turns, so that other load on the machine affects all of them equally.
+
+    Set `own_threads` if the calls use separate thread pools. Idle threads busy-wait for a while and
+    would slow down the other pool. Each measurement then starts with a pause that lets them go to
+    sleep, followed by one untimed warm-up call.
     """
 
     def timed(call: Call, repeats: int) -> float:
@@ -104,7 +108,10 @@ def _check(case: Case, inputs: Sequence[Tensor], grad: Tensor) -> None:
 
 
 def _inputs(case: Case, device: torch.device, traffic: int) -> tuple[list[Tensor], Tensor]:
-    """Return the inputs and our output, with the batch repeated to at least `traffic` bytes."""
+    """Return the case's inputs, and our operator's output for them.
+
+    The batch is repeated until the inputs and the output together have at least `traffic` bytes.
+    """
     inputs = case.make()
     moved = [t.detach().to(device) for t in inputs]
     repeats = math.ceil(traffic / sum(t.nbytes for t in (*moved, case.ours(*moved))))
@@ -116,7 +123,8 @@ def _inputs(case: Case, device: torch.device, traffic: int) -> tuple[list[Tensor
 
 def run_once(case: Case, device: torch.device, traffic: int) -> None:
     inputs, output = _inputs(case, device, traffic)
-    # Otherwise, autograd would run the backward passes of all calling threads on a single thread.
+    # By default, autograd runs the backward passes of all calling threads on one shared thread.
+    # Turn that off, so that they run in parallel.
     with torch.autograd.set_multithreading_enabled(False):
         _with_backward(case.ours, inputs, output)
 
@@ -144,7 +152,8 @@ def measure(
     grad = torch.randn_like(output)
     _check(case, inputs, grad)
 
-    # The "copy" baseline clones this block, which moves as many bytes as the forward pass must.
+    # The "copy" baseline clones this block. The clone reads and writes as many bytes in total as
+    # the inputs and the output of the forward pass hold.
     block = torch.rand(sum(t.nbytes for t in (*plain, output)) // 8, device=device)
     functions = {"ours": case.ours, "torch": case.torch}
     forward: dict[str, Call] = {name: lambda f=f: f(*plain) for name, f in functions.items()}  # type: ignore[misc]

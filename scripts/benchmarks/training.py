@@ -130,9 +130,10 @@ def epoch(options: argparse.Namespace) -> None:
 
 
 def step_and_compute_seconds(overrides: list[str]) -> tuple[float, float]:
-    """Train a model, and return the mean seconds per step in total and for computation alone.
+    """Train a model, and return the mean seconds per step: in total, and for computation alone.
 
-    Computation is what a minimal training loop also does: forward, loss, backward and optimizer.
+    Computation means the work that even a minimal training loop does: the forward pass, the loss,
+    the backward pass and the optimizer step.
     """
     from lightning.pytorch.plugins import Precision
 
@@ -164,7 +165,7 @@ def step_and_compute_seconds(overrides: list[str]) -> tuple[float, float]:
         (torch.optim.AdamW, "zero_grad", 1),
         (Tensor, "backward", 1),
         # Lightning calls the functions above in a closure inside the optimizer step. Subtract the
-        # closure's time, so that they are not counted twice.
+        # closure's time, so that those functions are not counted twice.
         (Precision, "optimizer_step", 1),
         (Precision, "_wrap_closure", -1),
     ]

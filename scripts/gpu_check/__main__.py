@@ -116,7 +116,8 @@ def main() -> int:
 
         return prepare(options.prepare, options.extra)
     if not options.rehearse:
-        # With this setting, a kernel that fails to compile raises an error instead of falling back.
+        # With this setting, a CUDA kernel that fails to compile raises an error, instead of being
+        # replaced by a fallback implementation.
         os.environ["STN_BACKEND"] = "cuda"
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # torch's deterministic mode needs this.
     return _run_steps(options)

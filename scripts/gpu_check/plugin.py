@@ -55,7 +55,8 @@ class _Worker:
         items = [
             i for i in session.items if {"device", "gpu"} & set(getattr(i, "fixturenames", ()))
         ]
-        # Test the native call path before the Python one, because most users run the native path.
+        # Operators can be called through the C++ extension (the native path) or through Python.
+        # Test the native path first, because most users run it.
         items.sort(key=lambda item: "-python" in item.name)
         self.journal.write(self.step, PLANNED, *(item.nodeid for item in items))
         for item in filter(self._claim, items):

@@ -1,4 +1,7 @@
-"""Compile the kernel variants that the GPU check will use. No GPU is needed for this."""
+"""Precompile the CUDA kernels that the GPU check will use. This needs no GPU.
+
+Each kernel has many variants, which are compiled separately for different compile-time options.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +24,10 @@ from tests.cuda import machine_code, workloads
 
 
 def prepare(architecture: int, extra: list[str]) -> int:
-    """Compile the kernel variants, and check each for a known ptxas bug that drops a negation.
+    """Compile the CUDA kernels for a GPU architecture, and check them for a known ptxas bug.
 
-    Return the exit status: 1 if any variant was miscompiled, else 0.
+    A variant is one kernel with one set of compile-time options. The bug drops a negation from the
+    machine code. Return the exit status: 1 if any variant was miscompiled, else 0.
     """
     variants = _variants_used_by_tests(architecture, extra)
     if not extra:
@@ -42,10 +46,10 @@ def prepare(architecture: int, extra: list[str]) -> int:
 
 
 def _variants_used_by_tests(architecture: int, extra: list[str]) -> set[Variant]:
-    """Return the CUDA kernel variants that the tests would launch on a GPU.
+    """Return the CUDA kernels that the tests would launch, each with its compile-time options.
 
     The tests run on the `noting` backend, which computes with the CPU kernels and records the
-    variants that the CUDA backend would choose.
+    kernels that the CUDA backend would choose.
     """
     with tempfile.TemporaryDirectory() as folder:
         notes = Path(folder, "variants")

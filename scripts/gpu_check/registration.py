@@ -54,7 +54,7 @@ def dice(first: Tensor, second: Tensor) -> float:
 
 
 def seconds_for_brains(subjects: list[Path], device: str) -> float:
-    """Return the median seconds to register two scans that are on `device`, and warp one."""
+    """Return the median seconds to register two scans on `device` and warp the moving scan."""
 
     def read(name: str) -> list[Scan]:
         scans = (read_scan(subject / f"{name}.nii.gz") for subject in subjects)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 
 class CheckStep(NamedTuple):
-    time_weight: int  # The step's relative part of the time limit. Unused time goes to later steps.
+    time_weight: int  # The weight for dividing up the time limit. Later steps get unused time.
     tests: tuple[str, ...] = ()  # The pytest arguments. If empty, the step runs a script instead.
     workers: int = 16
-    both_paths: bool = True  # Whether to test the Python call path as well as the native one.
+    both_paths: bool = True  # Whether to call the operators through both C++ and Python.
 
 
 STEPS = {
@@ -27,7 +27,7 @@ STEPS = {
         (
             *("tests/cuda/gpu/test_streams.py", "tests/cuda/test_training.py"),
             "tests/cuda/test_registration.py",
-            # The empty marker filter includes the slow tests, which use Inductor.
+            # The empty `-m` marker filter makes pytest also run the slow tests, which use Inductor.
             *("tests/functional/test_transforms.py", "-m", ""),
         ),
     ),

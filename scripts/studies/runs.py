@@ -117,7 +117,10 @@ class Run:
 
 
 def _error(summary: Result, split: str) -> float:
-    """Return the label or word error rate in percent, or the mean squared registration error."""
+    """Return the error on `split`.
+
+    It is the label or word error rate in percent, or for registration the mean squared error.
+    """
     if f"{split}_error" in summary:
         return round(summary[f"{split}_error"], 6)
     name = "word_accuracy" if f"{split}_word_accuracy" in summary else "accuracy"

@@ -27,7 +27,8 @@ PAPER = {
     "cnn": (1.2, 0.8, 1.5, 1.5, 1.4, 3.5),
     "st_cnn": (0.7, 0.5, 0.8, 0.8, 1.1, 1.7),
 }
-# For each transform: our experiment's name and the paper's test error, on the data sets P and E.
+# For each transform, one pair for the data set P and one for E. A pair holds the name of our
+# experiment and the paper's test error.
 TRANSFORMS = {
     "affine": (("st_cnn_p_affine", 0.8), ("st_cnn_e_affine", 1.2)),
     "projective": (("st_cnn_p", 0.8), ("st_cnn_e_projective", 1.3)),
@@ -68,7 +69,7 @@ class _Cells:
         return form.format(statistics.mean(values) / unit) if values else ""
 
     def error(self, name: str, published: float | None = None) -> str:
-        """Format the mean test error with its binomial standard error for the test set's size.
+        """Format the mean test error ± its binomial standard error on a test set of this size.
 
         The `published` error follows in parentheses. The cell is in italics if our error is higher.
         """

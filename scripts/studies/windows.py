@@ -39,8 +39,9 @@ def window_metrics(model: nn.Module, data: DataModule) -> dict[str, float]:
         return {}
     overlaps, fractions = [], []
     for inputs, objects in _inputs_and_objects(data):
-        # Use the last N transforms for N objects. A model either has one transform per object, or
-        # refines one window in several steps, of which only the last matters.
+        # For N objects, use the last N mappings that the model predicted. A model either has one
+        # mapping per object, or refines one window in several steps, of which only the last
+        # matters.
         for step, ink in zip(observe(model, inputs)[-len(objects) :], objects, strict=False):
             pixels = pixel_centers(tuple(ink.shape[1:]), False).float()[None]
             window = (step.mapping.to_output(pixels).abs() <= 1).all(-1)
@@ -64,9 +65,10 @@ def _bounding_box(mask: Tensor) -> Tensor:
 
 
 def _inputs_and_objects(data: DataModule) -> Iterator[tuple[Tensor, list[Tensor]]]:
-    """Yield batches of distorted validation inputs, with separate images of each object in them.
+    """Yield batches of distorted validation inputs, each with a list of single-object images.
 
-    An object's image uses the same random seed as the input, so the object is in the same position.
+    Each of those images shows one object of the input on its own. It is distorted with the same
+    random seed as the input, so the object is in the same position.
     """
     distortion = data.data.distortion
     assert distortion is not None
@@ -78,7 +80,8 @@ def _inputs_and_objects(data: DataModule) -> Iterator[tuple[Tensor, list[Tensor]
             "labels": batch.labels,
             "seed": batch.seed,
         }
-        # Separate the source images. For the text task, the whole line counts as one object below.
+        # An input is made from `count` source images. Make one batch per source, in which the other
+        # sources are black. For the text task, the whole line counts as one object instead.
         parts = [images * (source_index == i) for i in range(count)]
         empty = _without_clutter(images * 0, common)
         objects = [

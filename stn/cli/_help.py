@@ -18,7 +18,7 @@ usage: stn COMMAND [key=value ...]
 
 `stn COMMAND --help` lists a command's keys. `stn --version` prints the version."""
 
-# For the commands not listed here, the help is the docstring of their `Keys` subclass.
+# A command that is not listed here uses the docstring of its `Keys` subclass as its help.
 COMMANDS = {
     "train": """\
 example: stn train data=image_folder data.root=photos output_dir=run

@@ -35,7 +35,7 @@ def show(kind: str | None, config_dir: str | None) -> None:
 
 
 def _describe(group: str, folders: list[Path]) -> str:
-    """Return one line for each config in `group`, with its name and its file's first comment."""
+    """Return one line per config in `group`: its name, and the first comment in its file."""
     lines = []
     for folder in folders:
         for name, path in config_files(folder, group).items():

@@ -61,7 +61,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, OSError) as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
-        # An OSError without a filename has its whole message in `strerror`, so omit "[Errno N]".
+        # If an OSError has no filename, `strerror` is its whole message. Print only that text,
+        # without the "[Errno N]" prefix.
         omit_errno = isinstance(error, OSError) and error.strerror and not error.filename
         print(f"error: {error.strerror if omit_errno else error}", file=sys.stderr)  # type: ignore[union-attr]
         return 1
@@ -180,6 +181,7 @@ def _run_hydra_command(command: str, options: argparse.Namespace) -> None:
         return
     if command == "train":
         resolve(config)  # Report a misspelled key before the slow import of Lightning.
-        # Start building the C++ extension now, while that import leaves the other cores idle.
+        # Start building the C++ extension now, because the other CPU cores are idle while Lightning
+        # is imported.
         want_native_calls(torch.device("cpu"))
     getattr(training, _TRAINING_FUNCTIONS[command])(config)

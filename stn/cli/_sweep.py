@@ -91,7 +91,7 @@ def sweep(overrides: Sequence[str], config_dir: str | None, config_name: str | N
 
 
 def _check_own_parts(overrides: Sequence[str]) -> None:
-    """Import the user's transforms and localizers, so that a wrong name fails before any job."""
+    """Import the user's transforms and localizers, to report a wrong name before any job runs."""
     for override in overrides:
         if (key := key_of(override)) in (f"model.{part}" for part in PART_KEYS):
             for name in filter(is_dotted_name, override.partition("=")[2].split(",")):
@@ -118,9 +118,10 @@ def _uses_optuna(sweeper: DictConfig) -> bool:
 
 
 def _optuna_overrides(settings: Train, sweeper: DictConfig, overrides: Sequence[str]) -> list[str]:
-    """Return the overrides that make Optuna follow the task's metric and survive failed trials.
+    """Return the Hydra overrides that configure Optuna's sweeper for the task.
 
-    By default, its sweeper minimizes every metric and stops at the first trial that fails.
+    By default, the sweeper always minimizes the metric, and stops at the first failed trial. The
+    overrides set the direction that suits the task's metric, and allow trials to fail.
     """
     from stn.training.prepare import choose_task
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stn._base.errors import InputError
 
-TOP_ROWS = 50  # This many rows are searched for the separator and the header row.
+TOP_ROWS = 50  # The number of rows to search for the separator and the header row.
 
 Row = tuple[int, list[str]]  # A row's line number in the file, and its cells.
 
@@ -24,9 +24,9 @@ def split_rows(
     Args:
         path: The file, for error messages.
         text: The content of the file.
-        is_expected: Returns whether a list of cells looks like a row of this kind of table. The
-            separator that gives the most such rows is used. In a tie, the most frequent separator
-            wins.
+        is_expected: A function that tells whether a list of cells is a plausible row of this table.
+            The chosen separator is the one that gives the most plausible rows. In a tie, it is the
+            one that occurs most often in the text.
         separators: The separators to try.
         strict: Whether a misplaced quote is an error.
     """
@@ -42,8 +42,9 @@ def split_rows(
     rows, start = [], 1
     try:
         for row in reader:
-            # A stray quote is valid CSV if a later cell happens to end with a quote. Detect this by
-            # looking for whole rows inside a cell.
+            # A stray opening quote raises no error if a later cell happens to end with a quote. All
+            # rows between the two quotes then become one cell. Detect this case by looking for
+            # whole rows inside a cell.
             inner = [line.split(separator) for cell in row for line in cell.splitlines()[1:]]
             if any(len(cells) >= len(row) and is_expected(cells) for cells in inner):
                 raise csv.Error("the quoted text includes the following rows")

@@ -39,7 +39,7 @@ def lncc(
             broadcast.
         window: The window's side length in pixels: one odd number, or one per spatial axis.
         mask: The weight of each pixel's score, bool or floating-point. It has the images' shape,
-            except that N and C may be 1. Where it is 0, NaN and infinity in the images count as 0.
+            except that N and C may be 1. Where the weight is 0, NaN and infinite pixels count as 0.
         eps: A window whose variance is well below this value counts as constant. The default suits
             pixel values from 0 to 1.
         reduction: `"mean"` or `"none"`.
@@ -81,9 +81,9 @@ def mutual_information(
 ) -> Tensor:
     """Compute the mutual information between the pixel values of two images, in nats.
 
-    Mutual information suits images with different contrasts, such as scans from two modalities. A
-    cubic B-spline spreads each value over four bins per axis of a joint histogram, which makes the
-    result smooth. Use the negative of the result as a loss.
+    Mutual information suits images with different contrasts, such as scans from two modalities. It
+    is computed from a joint histogram. To make the result smooth, a cubic B-spline spreads each
+    value over four bins along each axis. Use the negative of the result as a loss.
 
     Args:
         input: Floating-point images of shape (N, C, H, W) or (N, C, D, H, W). Each channel is

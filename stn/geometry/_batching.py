@@ -14,7 +14,10 @@ Rows: TypeAlias = slice | Tensor
 
 
 def as_rows(index: Index, count: int) -> Rows:
-    """Convert an index into a batch of `count` samples to one that keeps the batch dimension."""
+    """Convert a batch index to a slice or a 1D tensor, so that indexing keeps the batch dimension.
+
+    `count` is the batch size.
+    """
     if isinstance(index, numbers.Integral) and not isinstance(index, bool):
         if not -count <= int(index) < count:
             raise IndexError(f"index {index} is out of range for a mapping of {count} samples")

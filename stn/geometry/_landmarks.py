@@ -14,7 +14,7 @@ from stn.geometry._numerics import at_least_float32
 
 
 def holds_points(control: Any) -> bool:
-    """Return whether `control` is an array or a nested list, instead of numbers of points."""
+    """Return whether `control` holds coordinates (an array or nested list), not point counts."""
     if isinstance(control, Sequence) and not isinstance(control, str):
         return any(holds_points(item) or isinstance(item, Sequence) for item in control)
     return getattr(control, "ndim", 0) > 0
@@ -36,14 +36,14 @@ def as_points(name: str, values: Any, ranks: tuple[int, ...]) -> Tensor:
 
 
 def _as_lists(values: Any) -> Any:
-    """Convert arrays to lists, since torch refuses arrays such as `points[:, ::-1]`."""
+    """Convert arrays to lists, because torch rejects negative strides, as in `points[:, ::-1]`."""
     if isinstance(values, Sequence) and not isinstance(values, str):
         return [_as_lists(item) for item in values]
     return values.tolist() if hasattr(values, "tolist") else values
 
 
 def check_determines_spline(name: str, points: Tensor, must_differ: bool = True) -> None:
-    """Raise an error if the spline's system is singular for one of the sets (N, P, ndim)."""
+    """Raise ValueError unless each set in `points` (N, P, ndim) defines a unique spline."""
     count, ndim = points.shape[1:]
     needed = {1: "2 different points", 2: "3 points that are not on one line"}.get(
         ndim, "4 points that are not in one plane"

@@ -21,16 +21,18 @@ PointMap = Callable[[Tensor], Tensor]
 
 # The number of points to process at a time, chosen so that they stay in the CPU cache.
 _CHUNK_POINTS = 2**17
-# With fewer points, a GPU runs all steps in less time than it takes to check for convergence.
+# Checking for convergence needs a GPU synchronization. Below this number of points, it is faster to
+# run all Newton steps without checking.
 _MIN_POINTS_FOR_GPU_SYNC = 2**20
 _FIRST_PASS_STEPS = 4
-# The few points that the first pass leaves unsolved get this many times `iterations` steps.
+# A point that is still unsolved after the first pass may take up to `_EXTRA_STEPS_FACTOR *
+# iterations` further steps.
 _EXTRA_STEPS_FACTOR = 10
 # The solver gives up on a point after this many steps without progress.
 _MAX_STALLED_STEPS = 12
 _MAX_RESTARTS = 32
-# A point is restarted if its residual, in normalized units, is longer than this value. Rounding
-# errors alone do not cause such a residual.
+# The search for a point restarts from other positions if its residual, in normalized units, is
+# longer than this value. Rounding errors alone do not cause such a large residual.
 _RESTART_RESIDUAL = 5e-5
 # The trust radius is the maximum length of a step, in normalized units.
 _INITIAL_TRUST_RADIUS = 0.25
@@ -44,8 +46,9 @@ def solve(function: PointMap, targets: Tensor, start: PointMap, iterations: int)
         function: The function to invert. It takes and returns points of shape (N, P, ndim).
         targets: The values that `function` should take, of shape (N, P, ndim).
         start: A function that returns an initial guess for given targets.
-        iterations: The number of Newton steps, where the solver cannot stop on convergence.
-            Otherwise a difficult point may take `_EXTRA_STEPS_FACTOR` times as many steps.
+        iterations: The fixed number of Newton steps when the solver cannot check for convergence,
+            as in a compiled graph. When it can check, a difficult point may take
+            `_EXTRA_STEPS_FACTOR` times as many steps.
 
     Returns:
         The solutions, of shape (N, P, ndim).
@@ -76,8 +79,9 @@ def solve(function: PointMap, targets: Tensor, start: PointMap, iterations: int)
         inverse = torch.cat(
             [_inverse_jacobian(channels_first, chunk) for chunk in chunks], 3
         ).detach()
-    # The search ran without autograd. One more Newton step, whose value is canceled by subtracting
-    # its detached copy, gives the result the gradient of the implicit function theorem.
+    # The search ran without autograd, so `points` has no gradient. To add one, compute one more
+    # Newton step with autograd, and subtract `step - step.detach()`. That term is 0, but its
+    # gradient is the one that the implicit function theorem gives.
     residual = (channels_first(points) - wanted).unbind(1)
     step = _weighted_sum(inverse.unbind(2), [part.unsqueeze(1) for part in residual])
     return (points - (step - step.detach())).transpose(1, 2).contiguous()
@@ -103,10 +107,10 @@ def _chunk_length(points: Tensor) -> int:
 def _solve_in_chunks(
     function: PointMap, wanted: Tensor, begin: Callable[[Tensor], _NewtonState], iterations: int
 ) -> Tensor:
-    """Solve for the targets `wanted` (N, ndim, P), spending steps only where they are needed.
+    """Return the points that `function` maps to the targets `wanted` (N, ndim, P).
 
-    A first pass runs a few steps on each chunk of points, which solves most of them. The unsolved
-    points of all chunks are then gathered and get many more steps.
+    A first pass runs a few Newton steps on each chunk of points, which solves most points. The
+    unsolved points of all chunks are then gathered, and only they get many more steps.
     """
     length, steps = _chunk_length(wanted), _EXTRA_STEPS_FACTOR * iterations
     points, errors = wanted.new_empty(wanted.shape), wanted.new_empty(wanted[:, :1].shape)
@@ -159,7 +163,7 @@ def _restart_offsets(ndim: int) -> Tensor:
 def _iterate(function: PointMap, search: _NewtonState, steps: int) -> tuple[Tensor, Tensor]:
     """Run up to `steps` Newton steps, and return the best points and their squared errors.
 
-    Finished points are removed from the batch along the way, to save work.
+    To save work, points that have converged or stalled are dropped from the later steps.
     """
     for remaining in range(steps - 1, -1, -1):
         active = _selected_indices(search.is_unfinished())
@@ -219,8 +223,8 @@ class _NewtonState(NamedTuple):
         return self.best + 0 * self.best_error
 
     def step(self, function: PointMap) -> _NewtonState:
-        # The Jacobian comes from finite differences, because unlike autograd they work for any
-        # mapping and in inference mode.
+        # Compute the Jacobian by finite differences. Unlike autograd, they work for any mapping,
+        # and also in inference mode.
         spacing = 1e-7 if self.points.dtype == torch.float64 else 1e-4
         perturbed = (self.points + delta for delta in _axis_deltas(self.points, spacing))
         rows, determinant = _adjugate([function(points) - self.mapped for points in perturbed])
@@ -268,7 +272,7 @@ def _squared_norm(vectors: Tensor) -> Tensor:
 
 
 def _adjugate(columns: Sequence[Tensor]) -> tuple[list[list[Tensor]], Tensor]:
-    """Return the rows of the adjugate, and the determinant, of 1x1, 2x2 or 3x3 matrices.
+    """Return the adjugate (as a list of rows) and the determinant of 1x1, 2x2 or 3x3 matrices.
 
     Each item of `columns` is one column of the matrices, of shape (N, ndim, P). Unlike
     `torch.linalg.inv`, this function does not raise an error for a singular matrix.

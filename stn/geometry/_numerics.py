@@ -20,8 +20,8 @@ from stn._base.torch_private import (
 _CACHE_ENTRIES = 256
 _CACHE_BYTES = 512 << 20
 _cache: dict[Hashable, Tensor] = {}
-# Constants that a CUDA graph reads are kept here forever. A graph stores only a tensor's address,
-# and there is no way to learn when the graph has been destroyed.
+# This dict keeps a constant alive forever once a CUDA graph uses it. A graph stores only the
+# tensor's address, and there is no way to find out when the graph has been destroyed.
 _read_by_graphs: dict[Hashable, Tensor] = {}
 
 
@@ -49,9 +49,9 @@ def _matmul_is_low_precision(device: str) -> bool:
 def as_factor(tensor: Tensor) -> Tensor:
     """Convert `tensor` to float64 if a float32 matrix product would run at reduced precision.
 
-    `torch.set_float32_matmul_precision` can enable TF32, whose 11 significant bits put a coordinate
-    off by half a pixel on an image that is 1024 pixels wide. All threads share that setting, so it
-    cannot be switched off for a single product.
+    `torch.set_float32_matmul_precision` can enable TF32, which has only 11 significant bits. On an
+    image that is 1024 pixels wide, a coordinate can then be wrong by half a pixel. All threads
+    share that setting, so it cannot be switched off for a single product.
     """
     if tensor.dtype != torch.float32 or not _matmul_is_low_precision(tensor.device.type):
         return tensor
@@ -85,7 +85,7 @@ def channels_to_end(tensor: Tensor) -> Tensor:
 def unflatten(tensor: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     """Return `tensor.unflatten(dim, sizes)` in a form that the tracing ONNX exporter handles.
 
-    After torch's own `unflatten`, that exporter treats the batch size as a constant.
+    With `Tensor.unflatten` itself, that exporter would fix the batch size as a constant.
     """
     if torch.jit.is_tracing():
         return tensor.reshape(*tensor.shape[:dim], *sizes, *tensor.shape[dim + 1 :])
@@ -143,8 +143,8 @@ def _is_static(value: object) -> bool:
 def _evict_constants() -> None:
     """Remove the least recently used constants until the cache is within its limits.
 
-    Bytes are limited as well as entries, because a constant can be as small as two numbers or as
-    large as the spline basis of a whole volume.
+    The cache limits both the number of entries and their total bytes, because a constant can be as
+    small as two numbers or as large as the spline basis of a whole volume.
     """
     kept = 0
     for age, (key, value) in enumerate(reversed(list(_cache.items()))):
@@ -157,7 +157,7 @@ def _evict_constants() -> None:
 def determinant(matrix: Tensor) -> Tensor:
     """Return the determinants of matrices (..., 1, 1), (..., 2, 2) or (..., 3, 3).
 
-    The explicit formula has a gradient at singular matrices too.
+    The function uses explicit formulas, so that the gradient also exists for singular matrices.
     """
     if matrix.shape[-1] == 1:
         return matrix[..., 0, 0]

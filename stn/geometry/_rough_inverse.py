@@ -1,7 +1,8 @@
 """An approximate inverse of a mapping, used as the initial guess for Newton's method.
 
-The guess is close enough even for strong deformations. Each node of a regular grid is mapped
-forward, and the shift that leads back to the node is stored at the position where it lands.
+Each node of a regular grid is mapped forward. At the position where a node lands, we store the
+shift that leads back to the node. Interpolating these shifts gives a good guess even for strong
+deformations.
 """
 
 from __future__ import annotations
@@ -21,9 +22,11 @@ from stn.geometry._sampler import as_row, interpolate_at
 from stn.geometry.coordinates import identity_theta, pixel_centers
 
 _MIN_NODES = 2**10
-# A grid with this many nodes is allowed even when there are only a few points to invert.
+# The grid may always have up to this number of nodes, even if there are only a few points to
+# invert.
 _MIN_NODE_BUDGET = 2**16
-# The weight of the estimate from a coarser grid. One node has a weight of 1.
+# At each pixel, the estimate from a coarser grid is blended in with this weight. For comparison, a
+# node that lands on the pixel has a weight of 1.
 _COARSE_WEIGHT = 0.01
 
 
@@ -67,9 +70,9 @@ def rough_inverse(grid: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def _weighted_means(sums: Tensor, size: list[int]) -> Tensor:
-    """Divide the weighted sums in `sums` by their weights, which are its last channel.
+    """Return weighted means. The last channel of `sums` holds the weights, and the rest the sums.
 
-    A pixel with no weight takes its value from a grid of half the size, recursively.
+    A pixel whose weight is 0 takes its value from a grid of half the size, recursively.
     """
     totals, weights = sums[:, :-1], sums[:, -1:]
     if any(side > 2 for side in size):

@@ -12,14 +12,14 @@ import stn.functional as SF
 
 
 def grid_sample(input: Tensor, grid: Tensor, **options: Any) -> Tensor:
-    """Call `SF.grid_sample`, also for signals (N, C, L) with a grid (N, L', 1)."""
+    """Call `SF.grid_sample`, with added support for signals (N, C, L) and grids (N, L', 1)."""
     if input.dim() != 3:
         return SF.grid_sample(input, grid, **options)
     return SF.grid_sample(input[:, :, None], as_row(grid), **_row_options(**options)).squeeze(2)
 
 
 def warp(input: Tensor, theta: Tensor, size: tuple[int, ...], **options: Any) -> Tensor:
-    """Call `SF.warp`, also for signals (N, C, L) with matrices (N, 1, 2)."""
+    """Call `SF.warp`, with added support for signals (N, C, L) and matrices (N, 1, 2)."""
     if input.dim() != 3:
         return SF.warp(input, theta, size, **options)
     scale, shift = theta[:, 0].unbind(1)

@@ -56,7 +56,8 @@ class Mapping(ABC):
         [2.0, 3.0, 4.0, 0.0]
     """
 
-    # The attributes, other than numbers and strings, that are the same for all samples.
+    # The names of attributes that are the same for all samples, and that indexing therefore leaves
+    # unchanged. Numbers and strings need not be listed.
     _shared: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, coefficients: Tensor, ndim: int) -> None:
@@ -106,10 +107,11 @@ class Mapping(ABC):
             index: An integer, a slice, a list or tensor of integers, or a boolean mask (N,).
 
         Returns:
-            A mapping of the selected samples. An integer gives a batch size of 1. The result has
-            the class of this mapping, unless that is your own subclass and holds other data than
-            `coefficients`, mappings, numbers and strings. In that case the result evaluates the
-            whole batch and picks the selected samples from it.
+            A mapping of the selected samples. An integer gives a batch size of 1. The result
+            normally has the same class as this mapping. The exception is a subclass of your own
+            that stores anything besides `coefficients`, mappings, numbers and strings. For such a
+            class, the result is a wrapper that evaluates the whole batch and picks the selected
+            samples.
 
         Raises:
             IndexError: If an index is out of range, or a mask does not have N entries.
@@ -154,8 +156,8 @@ class Mapping(ABC):
         """Return the part of the mapping that penalties and statistics measure.
 
         Returns:
-            The mapping without any fixed change of coordinate system. For a polar mapping, the
-            result is only the shift of its origin. Most other mappings return themselves.
+            The mapping without any fixed change of coordinate system. For example, a polar mapping
+            returns only the shift of its origin. Most other mappings return themselves.
         """
         return self
 
@@ -193,7 +195,7 @@ class Mapping(ABC):
         return self.inverse().to_input(points)
 
     def boxes_to_input(self, boxes: Tensor) -> Tensor:
-        """Return the bounding boxes of the input regions that output boxes are sampled from.
+        """Map boxes from the output image to the input image, and return their bounding boxes.
 
         Args:
             boxes: Normalized boxes in the output, of shape (N, ..., 2 * ndim). Each box is its
@@ -209,7 +211,7 @@ class Mapping(ABC):
         return torch.cat([points.amin(-2), points.amax(-2)], dim=-1)
 
     def boxes_to_output(self, boxes: Tensor) -> Tensor:
-        """Return the bounding boxes of the output regions in which input boxes appear.
+        """Map boxes from the input image to the output image, and return their bounding boxes.
 
         Args:
             boxes: Normalized boxes in the input, of shape (N, ..., 2 * ndim). Each box is its
@@ -250,7 +252,7 @@ class Mapping(ABC):
             size: The output size in pixels. The default is the spatial size of `input`.
             align_corners: Whether -1 and 1 are the centers of the outermost pixels instead of their
                 outer edges.
-            index: For each of the mapping's transformations, the number of the image that it reads,
+            index: For each transformation in the mapping, the batch index of the image to sample,
                 as in `stn.functional.warp`. The result then has the mapping's batch size.
             **options: `mode`, `padding_mode`, `fill` and `antialias`, as in `stn.functional.warp`.
 
@@ -283,8 +285,8 @@ class Mapping(ABC):
     def then(self, other: Mapping) -> Mapping:
         """Compose two mappings: warp an image with this mapping first, and then with `other`.
 
-        `a.then(b).sample(x)` corresponds to `b.sample(a.sample(x))`. However, it interpolates only
-        once, and keeps the content that the first warp would move outside the image.
+        `a.then(b).sample(x)` corresponds to `b.sample(a.sample(x))`. However, the composed mapping
+        interpolates only once, and keeps the content that `a` would move outside the image.
 
         `a @ b` is the same as `a.then(b)`, except that `torch.compile` in torch 2.11 cannot trace
         the operator.
@@ -296,7 +298,8 @@ class Mapping(ABC):
             The composed mapping.
 
         Raises:
-            ValueError: If the mappings differ in `ndim`, or in batch size with neither being 1.
+            ValueError: If the mappings differ in `ndim`, or their batch sizes differ and neither is
+                1.
         """
         if not isinstance(other, Mapping):
             raise TypeError(f"other must be a Mapping, got {type(other).__name__}")
@@ -314,7 +317,10 @@ class Mapping(ABC):
         return f"{type(self).__name__}(batch_size={self.batch_size}, ndim={self.ndim})"
 
     def _with_attributes(self, attributes: dict[str, Any]) -> Self:
-        """Return a mapping of the same class, without calling a constructor that we don't know."""
+        """Return a mapping of the same class with the given attributes.
+
+        `__init__` is not called, because a subclass may have any constructor arguments.
+        """
         result = object.__new__(type(self))
         for name, value in attributes.items():
             object.__setattr__(result, name, value)
@@ -331,7 +337,8 @@ class Mapping(ABC):
             elif isinstance(value, Mapping) and value.batch_size == self.batch_size:
                 value = value._select(rows)
             elif not (name in self._shared or _is_same_for_all_samples(value)):
-                # A shape cannot tell whether a subclass's tensor has one row per sample.
+                # This attribute belongs to a subclass, and its shape cannot tell us whether it has
+                # one row per sample. So wrap the whole mapping instead of indexing the attribute.
                 samples = torch.arange(self.batch_size, device=coefficients.device)
                 return _Selection(self, samples[rows])
             attributes[name] = value
@@ -410,7 +417,7 @@ def _convert_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 @final
 class _Selection(Mapping):
-    """Some samples of a mapping whose own data cannot be indexed."""
+    """The selected `samples` of the mapping `whole`, whose attributes cannot be indexed."""
 
     def __init__(self, whole: Mapping, samples: Tensor) -> None:
         super().__init__(whole.coefficients[samples], whole.ndim)
@@ -423,10 +430,12 @@ class _Selection(Mapping):
     def map_points(self, points: Tensor) -> Tensor:
         if self.batch_size == 0:
             return points
-        # A sample that is selected several times gets one slot for each of its sets of points.
+        # Arrange the points as (whole batch, slots, P, ndim) for the whole mapping. A sample that
+        # is selected several times has several sets of points, and each set gets its own slot.
         slots = (self.samples[:, None] == self.samples).tril(-1).sum(1)
         depth = int(slots.max()) + 1 if is_plain_eager(slots) else self.batch_size
-        # Unused slots hold real points, because the mapping may be undefined at made-up ones.
+        # Fill the unused slots with real points, because the mapping may be undefined at arbitrary
+        # positions.
         filler = points[0].detach().expand(self.whole.batch_size, depth, -1, -1)
         mapped = self.whole.to_input(filler.index_put((self.samples, slots), points))
         return mapped[self.samples, slots]
@@ -581,10 +590,10 @@ class IterativeInverse(Mapping):
 
     Args:
         mapping: The mapping to invert.
-        iterations: The number of Newton steps for every point when the solver cannot stop on
-            convergence: in a compiled, exported or captured graph, under `vmap`, and for few points
-            on a GPU. Otherwise each point stops as soon as it is solved, and may take up to ten
-            times this number of steps.
+        iterations: The number of Newton steps. Every point takes exactly this number of steps in a
+            compiled, exported or captured graph, under `vmap`, and on a GPU if there are few
+            points. In all other cases, each point stops as soon as it is solved, but may take up to
+            ten times as many steps.
 
     Examples:
         >>> import torch

@@ -14,9 +14,9 @@ from stn.geometry.mapping import Mapping
 class Deformation:
     """Measures of how a mapping deforms an image, computed by finite differences on a grid.
 
-    Each method returns one value per sample, as a tensor of shape (N,). The unit of length is half
-    of the image's longest side on every axis, so a rigid motion has a scale of 1 even on a
-    non-square image.
+    Each method returns one value per sample, as a tensor of shape (N,). All axes use the same unit
+    of length, which is half of the image's longest side. A rigid motion therefore has a scale of 1
+    even on a non-square image.
 
     Args:
         mapping: The mapping to measure.
@@ -42,7 +42,7 @@ class Deformation:
         self._spacings = [2 * a / side for a, side in zip(aspect, size[::-1], strict=True)]
 
     def identity(self) -> Tensor:
-        """Return the mean squared distance that points move, which is 0 for the identity."""
+        """Return the mean squared distance by which points move. It is 0 for the identity."""
         return _mean(self._displacement.square().sum(-1))
 
     def smoothness(self) -> Tensor:

@@ -116,8 +116,8 @@ def _traits_of(name: str) -> Traits:
 def _config_of(name: str) -> dict[str, Any]:
     """Return the model's name and default options as the `model` section of a config.
 
-    `penalties`, `transform_options` and `localizer_options` are always dicts, so that an override
-    can set a single entry.
+    `penalties`, `transform_options` and `localizer_options` are dicts even if their default is
+    None, so that a command-line override can set a single entry in them.
     """
     sections: dict[str, dict[str, Any]] = {"transform_options": {}, "localizer_options": {}}
     sections["penalties"] = dataclasses.asdict(Penalties())

@@ -39,11 +39,11 @@ class _HeadlessNetwork(NamedTuple):
 
 @_parts.traits(normalize=False)
 class GlimpseBackbone(_parts.Model):
-    """A model that extracts features from each glimpse with one backbone, and classifies them.
+    """A model that takes glimpses (warped crops) of an image, and classifies their features.
 
-    With `glimpses=0` there is no transformer and the backbone sees the whole image, which gives a
-    baseline. With `earlier_maps`, the features also include the spatial means of intermediate
-    feature maps of the backbone.
+    One backbone computes the features of all glimpses. With `glimpses=0` there is no transformer
+    and the backbone sees the whole image, which gives a baseline. With `earlier_maps`, the features
+    also include the spatial means of intermediate feature maps of the backbone.
     """
 
     def __init__(
@@ -109,7 +109,7 @@ class GlimpseBackbone(_parts.Model):
         return self
 
     def describe(self, images: Tensor) -> Tensor:
-        """Return the backbone's features (N, F) of all glimpses: the input of `classifier`."""
+        """Return the backbone's features of all glimpses, concatenated to shape (N, F)."""
         views = images[:, None] if self.transformer is None else self.transformer(images)
         standardized = self.standardize(self.to_rgb(views.flatten(0, 1)))
         network = self.backbone
@@ -131,8 +131,8 @@ def _features_with_maps(network: Any, images: Tensor) -> Tensor:
     more information about texture and size.
     """
     last, maps = network.forward_intermediates(images, indices=3, norm=True)
-    # In a ViT all maps have the same size. Use its last map, which holds the patch tokens that the
-    # class token leaves out. In a CNN, use the two maps before the last one.
+    # In a ViT, all maps have the same size. Use only the last map, whose patch tokens add
+    # information that the class token lacks. In a CNN, use the two maps before the last one.
     maps = maps[-1:] if maps[0].shape[1:] == maps[-1].shape[1:] else maps[:-1]
     return torch.cat([network.forward_head(last), *(each.mean((2, 3)) for each in maps)], 1)
 

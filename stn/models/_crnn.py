@@ -19,7 +19,7 @@ from stn.nn import MaxPool2d, _blocks
 
 
 class _Recognizer(nn.Module):
-    """A CRNN: a CNN that outputs one column of features per 4 pixels, then a bidirectional LSTM."""
+    """A CRNN: a CNN followed by a bidirectional LSTM, with one time step per 4 pixels of width."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class _Recognizer(nn.Module):
 
 @_parts.traits(views=False)
 class RectifiedReader(_parts.Model):
-    """A model that straightens a line of text, and returns logits (N, steps, classes) along it.
+    """A model that straightens a line of text, and returns logits (N, steps, classes) for CTC.
 
     With `rectify=False` there is no transformer, and the recognizer reads the whole image resized
     to `glimpse_size`.

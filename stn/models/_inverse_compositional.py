@@ -36,8 +36,9 @@ def ic_stn(
             f"iteration; set start to None, got {layer['start']!r}"
         )
     if localizer.kind == "heatmap":
-        # Each iteration should only center the object. A start below 1 would shrink the window
-        # again at every iteration.
+        # A heat map localizer normally starts with a window of a third of the side, which would
+        # zoom in again at every iteration. Start with the whole image instead, so that each
+        # iteration only centers the object.
         layer["start"] = 1.0
     # The localizer has no batch norm. Each iteration sees better aligned images than the previous
     # one, so one set of running statistics could not describe them all.

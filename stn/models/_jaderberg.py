@@ -106,8 +106,8 @@ def st_cnn(
     """Build a transformer with a convolutional localizer, followed by the classifier of `cnn`.
 
     `refine` names the transform of an optional second transformer, whose localizer sees the output
-    of the first. The two mappings are composed. This helps because the angle of an object is much
-    easier to estimate once the object is centered.
+    of the first. The two mappings are composed. A second transformer helps because the angle of an
+    object is much easier to estimate once the object is centered.
 
     `inner` lists stages of the classifier, counted from 1. An affine transformer is inserted after
     each of these stages to warp its feature map.

@@ -16,8 +16,9 @@ from stn.models import _parts
 from stn.models._own_parts import Part
 from stn.models._parts import Localizer, Size
 
-# An output of 1 from the last network moves a point by this many normalized units of the glimpse.
-# The factor is small because the points are already close to their targets after the alignment.
+# The last network predicts a correction for each point. This factor converts its outputs to
+# normalized units of the aligned crop. The factor is small because the points are already close to
+# their targets after the alignment.
 _OFFSET_SCALE = 0.05
 
 
@@ -25,12 +26,12 @@ _OFFSET_SCALE = 0.05
 class AlignedPoints(_parts.Model):
     """A model that predicts keypoints in stages, as normalized points (N, stages, points, 2).
 
-    The last stage is the final prediction. Each earlier stage is the mean shape of the points,
-    placed in the image by one transformer. A loss on those stages teaches the transformers to align
-    the object.
+    The last stage is the final prediction. There is one earlier stage per spatial transformer. It
+    holds the mean shape of the points, mapped into the image by that transformer. A loss on the
+    earlier stages teaches the transformers to align the object.
 
-    `num_classes` is twice the number of points. `margin` is the border that the glimpse leaves
-    around the mean shape, as a fraction of the width and height of that shape.
+    `num_classes` is twice the number of points. `margin` is the border around the mean shape in the
+    aligned crop, as a fraction of the width and height of that shape.
     """
 
     task = "keypoints"
@@ -74,8 +75,8 @@ class AlignedPoints(_parts.Model):
             self.layers.append(
                 _parts.transformer(in_channels, crop_size, make_localizer, refine, **layer)
             )
-        # If a heat map or the `start` option places the window, `set_mean_shape` must not place it
-        # too.
+        # `set_mean_shape` normally puts the initial crop around the mean shape. It must not do so
+        # if a heat map or the `start` option already positions the crop.
         self.has_own_start = localizer.kind == "heatmap" or bool(self.layers[0]._windows)
         self.classifier = _parts.cnn_classifier(
             in_channels, crop_size, num_classes, widths, depth, hidden, dropout
@@ -84,7 +85,7 @@ class AlignedPoints(_parts.Model):
         self.register_buffer("template", torch.zeros(1, num_classes // 2, 2))
 
     def set_mean_shape(self, points: Tensor) -> None:
-        """Set the mean shape to `points` (points, 2), and put the initial window around it.
+        """Set the mean shape to `points` (points, 2), and put the initial crop around it.
 
         The keypoints task calls this method with normalized points. With a projective transform,
         four points are treated as the corners of a page, and their mean shape becomes a rectangle.

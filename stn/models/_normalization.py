@@ -1,7 +1,7 @@
 """Input normalization inside a model, so that the model and its exports take values in [0, 1].
 
-The normalization comes after the sampling. Each glimpse is therefore normalized by its own pixels,
-and visualizations of the transformers' outputs keep their true colors.
+The normalization comes after the sampling. Per-image statistics therefore come from the sampled
+crop itself, and visualizations of the transformers' outputs keep their true colors.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _LOG_OFFSET = 4 / 255
 
 
 class Standardize(nn.Module):
-    """A layer that computes `(images - mean) / std` per channel, with both in its state dict."""
+    """A layer that computes `(images - mean) / std` per channel. `mean` and `std` are buffers."""
 
     mean: Tensor
     std: Tensor

@@ -15,16 +15,18 @@ from stn._base.checks import check_name
 from stn._base.errors import first_line
 from stn._base.registry import dotted_name, import_callable, is_dotted_name
 
-# A built-in name, the dotted name of the user's class or function, or that class or function.
+# A transform or localizer, given as a built-in name, as the user's class or function, or as the
+# dotted name of that class or function.
 Part = str | Callable[..., nn.Module]
 Options = Mapping[str, Any] | None
 
-# Only these options of a model can name code to import. The checks of `allow` rely on this list.
+# Only these model options can name code to import. The `allow` setting, which limits what a
+# checkpoint may import, relies on this list being complete.
 PART_KEYS = ("transform", "refine", "localizer")
 
 
 def own_parts(options: Mapping[str, Any]) -> dict[str, str]:
-    """Return those of a model's options that hold the dotted name of a transform or localizer."""
+    """Return the model options whose value is the dotted name of a transform or localizer."""
     return {key: options[key] for key in PART_KEYS if is_dotted_name(options.get(key))}
 
 
@@ -38,7 +40,7 @@ def name_of(part: Any) -> Any:
 
 
 def check_built_in(kind: str, name: object, known: Collection[str]) -> None:
-    """Raise a ValueError that lists the choices, including a dotted name, if `name` is unknown."""
+    """Raise a ValueError if `name` is not in `known`. The message also suggests a dotted name."""
     try:
         check_name(kind, name, known)
     except ValueError as error:
@@ -49,7 +51,7 @@ def check_built_in(kind: str, name: object, known: Collection[str]) -> None:
 
 
 def make_transform(part: Part, options: Options, channels: int, ndim: int) -> geometry.Transform:
-    """Build a built-in transform or the user's own, for inputs with these channels and axes."""
+    """Build a built-in or user-defined transform for inputs with `channels` and `ndim` axes."""
     if not is_own(part):
         check_built_in("transform", part, geometry.names())
         return geometry.create(str(part), ndim, **_as_dict("transform", options))
@@ -62,14 +64,14 @@ def make_transform(part: Part, options: Options, channels: int, ndim: int) -> ge
     if transform.ndim != ndim:
         raise ValueError(
             f"transform={name_of(part)} has ndim={transform.ndim}, but the input has {ndim} "
-            "spatial axes; give it a parameter named ndim, and pass that to Transform.__init__"
+            "spatial axes; add an ndim parameter to the class, and pass it to Transform.__init__"
         )
     return transform
 
 
 @dataclass(frozen=True)
 class OwnLocalizer:
-    """A factory for the user's localizer, for inputs with these channels and this size."""
+    """A factory that builds the user's localizer for inputs of shape (N, `channels`, *`size`)."""
 
     part: Part
     options: Options
@@ -77,9 +79,10 @@ class OwnLocalizer:
     size: tuple[int, ...]
 
     def __call__(self) -> nn.Module:
-        """Build the localizer, and set its `out_features` from a trial run.
+        """Build the localizer, and run it once on zeros to check it and find its `out_features`.
 
-        The trial run also initializes lazy layers, so the model is complete when it is returned.
+        That forward pass also initializes any lazy layers, so the returned module has all its
+        weights.
         """
         name, shape = name_of(self.part), (self.channels, *self.size)
         network = _build("localizer", self.part, self.options, self.channels, len(self.size))
@@ -135,7 +138,10 @@ def _as_dict(kind: str, options: Options) -> dict[str, Any]:
 
 
 def _build(kind: str, part: Part, options: Options, channels: int, ndim: int) -> object:
-    """Call the user's class or function with its options, and the input's facts that it takes."""
+    """Call the user's class or function `part` with `options` as keyword arguments.
+
+    `in_channels` and `ndim` are passed too, if `part` has parameters of those names.
+    """
     factory = import_callable(kind, part) if isinstance(part, str) else part
     parameters = inspect.signature(factory).parameters
     from_input = {"in_channels": channels, "ndim": ndim}

@@ -36,15 +36,17 @@ Factory = TypeVar("Factory", bound=Callable[..., nn.Module])
 
 
 class Traits(NamedTuple):
-    """Which of the general options of `create` a model supports, and its input dimensionality."""
+    """The general options of `create` that a model supports, and its number of spatial axes."""
 
-    # False if the model normalizes its inputs itself, or returns images.
+    # Whether the model supports `normalize`. It does not if it normalizes its inputs itself, or
+    # returns images.
     normalize: bool = True
     # Whether the model supports `localizer="angle"`, which rotates the input upright.
     angle: bool = True
-    # False if the outputs rotate with the image, so they cannot be averaged over rotated views.
+    # Whether the model supports `views`, which averages the outputs over rotations of the image. It
+    # does not if its outputs rotate with the image.
     views: bool = True
-    # The number of spatial dimensions, if a single number as `image_size` should not mean 2D.
+    # The number of spatial axes, for a model in which `image_size=N` does not mean an N x N image.
     ndim: int | None = None
 
 
@@ -142,7 +144,10 @@ class Classifier(Model):
 
 
 class EachGlimpse(nn.Module):
-    """A module that runs one network on all glimpses of (N, glimpses, C, ...) as a single batch."""
+    """A module that applies one network to each glimpse in a tensor (N, glimpses, C, ...).
+
+    All glimpses go through the network together, as a single batch.
+    """
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
@@ -202,9 +207,11 @@ def cnn_classifier(
 def glimpse_size(size: Size, chosen: SizeLike | None, localizer: Part = "conv") -> Size:
     """Return the transformer's output size: `chosen` if it is given, or else a default.
 
-    By default, each side of the image that is longer than 32 pixels is reduced to two thirds. A
-    heat map localizer's window covers a third of the image's side, so its default output has about
-    that many pixels, with the longest side kept between 20 and 64.
+    By default, each side of the image that is longer than 32 pixels is reduced to two thirds.
+
+    With a heat map localizer, the layer initially samples a region of one third of the image's
+    side. The default output is then also one third of the image's size. It is scaled so that its
+    longest side is 20 to 64 pixels, but is never larger than the image.
     """
     if chosen is not None:
         return as_size("glimpse_size", chosen, len(size))
@@ -255,7 +262,7 @@ class Localizer:
     def factory(
         self, channels: int, size: Size, batch_norm: bool = True
     ) -> Callable[[], nn.Module]:
-        """Return a function that builds the localizer for inputs of these channels and size."""
+        """Return a function that builds the localizer for inputs of shape (N, channels, *size)."""
         if own := own_localizer(self.kind, self.options, channels, size, ("conv", "heatmap")):
             return own
         check_counts("localizer_widths", self.widths)
@@ -289,8 +296,8 @@ def transformer(
 ) -> SpatialTransformer:
     """Build a `SpatialTransformer` whose output has the given size.
 
-    The function `localizer` builds its localizer. If the transform needs a feature map, a U-Net
-    replaces a built-in localizer.
+    `localizer` is a function that builds the localizer network. If the transform needs a feature
+    map, a U-Net is used instead of a built-in localizer. The user's own localizer is always kept.
     """
     transform_module = make_transform(transform, transform_options, channels, len(size))
     fits = transform_module.shape or isinstance(localizer, OwnLocalizer)

@@ -51,8 +51,8 @@ def polar(
     """Build a classifier that resamples the image in log-polar coordinates to ignore rotation.
 
     Rotating the image only shifts the rows of the log-polar image, and the classifier averages over
-    the rows. The model therefore cannot tell a 6 from a 9. With `oriented`, it can, because the
-    classifier also receives the angle of each row.
+    the rows. The model therefore cannot tell a 6 from a 9. With `oriented`, the classifier also
+    receives the angle of each row, and can then tell such classes apart.
     """
     _parts.require_images("polar", size)
     own = own_localizer(localizer, localizer_options, in_channels, size)

@@ -23,14 +23,15 @@ from stn.models._registration import (
 )
 from stn.nn import SpatialTransformer, _blocks
 
-# Each level has its own penalty. Otherwise two levels could learn large deformations that cancel
-# each other.
+# The penalty applies to each level separately. If it applied only to the total, two levels could
+# learn large deformations that cancel each other.
 _PENALTIES = {"smoothness": 0.03}
 _NEGATIVE_SLOPE = 0.1
-# This factor scales image differences and demons forces to the magnitude of the pixel values.
+# The network receives pixel values, image differences and demons updates (see `_PairEncoder`). This
+# factor scales the last two to about the magnitude of the pixel values.
 _GAIN = 4
-# Where the squared gradient plus the squared difference is far below this value, both are treated
-# as noise, and the demons force is suppressed.
+# This constant is added to the denominator of the demons update. It suppresses the update where the
+# image gradient and the image difference are both so small that they are only noise.
 _NOISE_FLOOR = 1e-3
 
 
@@ -82,7 +83,8 @@ class CoarseToFineNet(_parts.Model):
         for layer in self.layers:
             guide = torch.cat([aligned, fixed], dim=1)
             aligned, composed = layer(moving, guide, after=mapping, return_mapping=True)
-            # A single field keeps the cost of a level from growing with the levels before it.
+            # Merge the composed mappings into one field. Otherwise, each level would have to
+            # evaluate the mappings of all earlier levels again.
             mapping = FieldMapping(displacement_of(composed, composed.resolution))
         assert mapping is not None
         shifts = mapping.displacement

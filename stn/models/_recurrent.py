@@ -15,7 +15,7 @@ from stn.models._parts import Localizer, Size
 
 
 class _RecurrentLocalizer(nn.Module):
-    """A localizer that encodes the image once, and runs a GRU to get one state for each glimpse."""
+    """A localizer that encodes the image once, and returns one GRU state for each of `steps`."""
 
     def __init__(self, encoder: nn.Module, features: int, steps: int) -> None:
         super().__init__()
@@ -32,15 +32,15 @@ class _RecurrentLocalizer(nn.Module):
         for _ in range(self.steps):
             states.append(self.cell(encoding, states[-1]))
         # Scale the states down, as the other localizers do with their features. Otherwise the first
-        # training steps would move the glimpses off the image.
+        # training steps would move the sampled regions off the image.
         return [state * 2 * self.features**-0.5 for state in states[1:]]
 
 
 class RecurrentTransformer(_parts.Model):
-    """A model that takes one glimpse per step, and classifies each glimpse with the same CNN.
+    """A model that takes one glimpse (a warped crop) per step, and classifies each with one CNN.
 
-    With a heat map localizer the model has no GRU, because each glimpse then only needs to avoid
-    the positions of the earlier glimpses.
+    A GRU normally decides where each glimpse goes. With a heat map localizer there is no GRU,
+    because each glimpse then only needs to avoid the positions of the earlier glimpses.
     """
 
     task = "sequence"

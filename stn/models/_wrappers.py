@@ -51,8 +51,8 @@ class Views(_Wrapper):
 
     def compute_outputs(self, images: Tensor) -> Tensor:
         step = math.tau / self.count
-        # In training, each image gets only one rotation, chosen by its index in the batch. That is
-        # as good as a random choice, because the samples are shuffled.
+        # In training, each image gets only one rotation, chosen by its index in the batch. The
+        # samples are shuffled, so this is as good as choosing the rotation at random.
         if self.training:
             views = torch.arange(images.shape[0], device=images.device) % self.count
             return self.network(rotation.rotate(images, views * step))
@@ -72,7 +72,8 @@ class Upright(_Wrapper):
 
     def compute_outputs(self, images: Tensor) -> Tensor:
         images, mapping = self.upright(images, return_mapping=True)
-        # A rotation loses the corners of a square image, so always mask them out.
+        # Rotating a square image loses its corners. Mask the corners at every angle, so that the
+        # network always sees the same circular region.
         if self.image_size[0] == self.image_size[1]:
             images = images * rotation.inscribed_disk(images)
         return self.outputs_for_input(self.network(images), mapping)

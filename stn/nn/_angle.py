@@ -19,8 +19,9 @@ from stn.nn import _blocks
 from stn.nn.operators import CircularPad2d
 
 _POINTS_PER_RAY = 16
-# The angle is averaged only over rays whose cosine with the best ray exceeds this value. A mean
-# over all rays could fall between two peaks of the scores.
+# The estimated angle is a weighted mean over the rays near the best-scoring ray. A ray is near if
+# the cosine of its angle to that ray exceeds this value. A mean over all rays could fall between
+# two peaks of the scores.
 _MIN_COSINE_TO_PEAK = 0.85
 # The training settings of `AngleLocalizer.learn_upright`.
 _BATCH_SIZE, _LEARNING_RATE, _TARGET_SHARPNESS, _SHIFT_STD = 32, 5e-3, 30.0, 0.03
@@ -39,8 +40,8 @@ class AngleLocalizer(nn.Module):
 
     Args:
         in_channels: The number of channels of the input.
-        widths: The number of output channels of each convolution. Each convolution reaches twice as
-            far around the circle as the previous one.
+        widths: The number of output channels of each convolution. The dilation across the rays
+            doubles with each convolution, up to a quarter of the circle.
         rays: The number of rays, at least 8. The angle is interpolated between the rays.
 
     Examples:
@@ -107,7 +108,8 @@ class AngleLocalizer(nn.Module):
     def _score_rays(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Return the features (N, rays, F) and the scores (N, rays) of the rays.
 
-        A high score means that the ray looks like the ray that points right in an upright image.
+        Each ray is a line of samples from the image's center outward. A high score means that the
+        ray resembles the rightward ray of an upright image.
         """
         if images.dim() != 4:
             raise ValueError(f"images must have shape (N, C, H, W), got {tuple(images.shape)}")

@@ -25,8 +25,8 @@ class SpaceToDepth(nn.Module):
     Sides of odd length are first padded with zeros.
 
     As the first stage of a network, this layer is much cheaper than a full-size convolution
-    followed by pooling. A spatial transformer in front of the network needs the gradient of the
-    network's input, and CPUs compute that gradient slowly for a convolution with one input channel.
+    followed by pooling. The saving matters behind a spatial transformer, which needs the gradient
+    of the network's input. CPUs compute that gradient slowly for a convolution with one channel.
     """
 
     def forward(self, input: Tensor) -> Tensor:
@@ -98,8 +98,8 @@ def conv_features(
         size: The spatial size of the input.
         widths: The number of channels of each stage.
         depth: The number of convolutions in each stage.
-        max_side: A larger final feature map is max-pooled to this side length, which limits the
-            number of weights in the next layer.
+        max_side: The side length to which the final feature map is max-pooled if it is larger. This
+            limits the number of weights in the next layer.
         batch_norm: Whether a batch norm follows each convolution.
         strided: Whether to halve the size with a strided convolution instead of pooling. In 2D the
             convolution then does a quarter of the work.
@@ -107,7 +107,7 @@ def conv_features(
         average: Whether to reduce the final feature map to its spatial mean.
 
     Returns:
-        The layers, of which the last one flattens, and the number of features that they output.
+        A list of layers that ends by flattening, and the number of features that it outputs.
     """
     ndim = len(size)
     layers: list[nn.Module] = [SpaceToDepth()]

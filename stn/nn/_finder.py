@@ -1,4 +1,8 @@
-"""Placing a layer's windows on the peaks of heat maps that are computed from a feature map."""
+"""Finding where a spatial transformer should sample, from heat maps of a feature map.
+
+Each output of the transformer is called a glimpse, and the input region that it shows is its
+window. The windows are centered on the peaks of the heat maps.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,8 @@ from stn.nn._head import Projection
 # The logits are multiplied by this factor, so that a heat map develops a peak within the first few
 # hundred training steps.
 _SHARPNESS = 4.0
-# This amount is subtracted from the logit of a position that an earlier glimpse is centered on.
+# To keep two glimpses from choosing the same object, this amount is subtracted from the logit at
+# the center of each earlier glimpse.
 _REVISIT_PENALTY = 30.0
 # The strength of a prior that attracts each glimpse to its own column of the image, so that the
 # glimpses pick objects from left to right.
@@ -36,15 +41,18 @@ class Peaks(NamedTuple):
 
 
 class PeakFinder(nn.Module):
-    """A module that makes one heat map per glimpse, by a softmax over the scores of all positions.
+    """A module that computes heat maps, on which a spatial transformer centers its crops.
+
+    Each crop is called a glimpse, and the input region that it shows is its window. Each glimpse
+    has one heat map, which is a softmax over the scores of all positions.
 
     A position's score is a learned term plus its saliency, which measures how unusual its features
-    are. The saliency puts an untrained window on an object; a window on empty background would get
-    no gradient.
+    are. The saliency makes even an untrained layer look at an object. This matters because a window
+    on empty background would get no gradient.
 
-    With one glimpse the scores do not depend on position, so the window follows its object exactly.
-    With several, each glimpse also learns a prior over positions, and avoids the positions that
-    earlier glimpses chose.
+    With one glimpse, a score depends only on the features and not on their position, so the window
+    moves exactly with its object. With several glimpses, each one also learns a prior over
+    positions, and avoids the positions that earlier glimpses chose.
 
     Args:
         features: The number of channels of the feature map.
@@ -88,7 +96,7 @@ class PeakFinder(nn.Module):
             return Peaks(unflatten(weights, 2, size), precise_matmul(weights, positions), pooled)
 
     def _sequential_heatmaps(self, logits: Tensor, positions: Tensor) -> Tensor:
-        """Compute the glimpses' heat maps in order, each avoiding the centroids of earlier ones."""
+        """Return one heat map per glimpse. Each map avoids the centroids of the maps before it."""
         maps, bias = [], torch.zeros_like(positions[:, 0])
         for index, half_size in enumerate(self.half_sizes):
             column_offset = len(self.half_sizes) * (positions[:, 0] + 1) - (2 * index + 1)

@@ -44,8 +44,9 @@ class Projection(nn.Module):
         nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        # A feature map needs no protection from TF32: the shifts that are predicted from it are
-        # small, so their rounding errors are small too.
+        # Feature vectors are multiplied in float64 if TF32 is on, to keep coordinates precise.
+        # Feature maps don't need this: they predict small shifts, whose rounding errors are small
+        # too.
         if input.dim() > 2:
             return nn.functional.linear(input, self.weight, self.bias)
         factors = as_factor(input), as_factor(self.weight), as_factor(self.bias)
@@ -146,7 +147,7 @@ class ParameterHead(nn.Module):
 def apply_bounds(parameters: Tensor, bounds: tuple[float, ...] | None) -> Tensor:
     """Limit each parameter p, in a tensor (N, glimpses, ...), to `bound * tanh(p / bound)`.
 
-    This function has a slope of 1 at zero for any bound, and a bound of 0 fixes the parameter at 0.
+    The formula has a slope of 1 at p = 0 for any positive bound. A bound of 0 fixes p at 0.
     """
     if bounds is None:
         return parameters

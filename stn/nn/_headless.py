@@ -1,4 +1,4 @@
-"""Support for localizers that output a transform's parameters themselves, as published ones do."""
+"""Support for localizers that output a transform's parameters, as in most published code."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from stn.geometry._numerics import at_least_float32, constant, unflatten
 from stn.geometry.coordinates import vector
 from stn.nn._head import SPATIAL_AXES, apply_bounds, check_bounds
 
-# Published localizers have these modules after the layer that computes the parameters.
+# These modules may follow the layer that computes the parameters, so `_last_layer` skips them.
 _AFTER_PARAMETERS = (nn.Flatten, nn.Unflatten, nn.Identity, nn.Tanh, nn.Hardtanh, nn.Sigmoid)
 _ADVICE = (
     "Pass head=False to use the localizer's output as the transform, or head=True if that output "
@@ -23,9 +23,10 @@ _ADVICE = (
 
 
 def _published_form(transform: Transform) -> tuple[list[tuple[int, ...]], tuple[float, ...] | None]:
-    """Return the shapes in which published code gives one transformation, and its identity.
+    """Describe the output of a localizer that predicts `transform` directly, as in published code.
 
-    The identity has one value per parameter of the transform. It is None if it is all zeros.
+    Returns two values. The first lists the shapes that one sample's output may have. The second is
+    the output that means the identity, with one value per parameter, or None if that is all zeros.
     """
     ndim, side = transform.ndim, transform.ndim + 1
     matrix = tuple(float(row == column) for row in range(side) for column in range(side))
@@ -40,10 +41,10 @@ def _published_form(transform: Transform) -> tuple[list[tuple[int, ...]], tuple[
 
 
 class DirectHead(nn.Module):
-    """The stand-in for a `ParameterHead` with `head=False`. It has no weights.
+    """The module that a layer with `head=False` uses instead of a `ParameterHead`.
 
-    It subtracts the identity from the localizer's output, because a transform's parameters are 0
-    for the identity.
+    It has no weights. The localizer outputs a matrix or control points directly, but a transform
+    expects parameters that are 0 for the identity. This module therefore subtracts the identity.
     """
 
     def __init__(
@@ -95,8 +96,8 @@ class DirectHead(nn.Module):
 def _last_layer(module: nn.Module) -> nn.Module:
     """Return the layer that probably computes the output of `module`.
 
-    Only a `Sequential` states the order of its layers. In any other module, we assume that the
-    child with weights that was defined last also runs last.
+    Only a `Sequential` states the order of its layers. In any other module, we take the children
+    that have weights, and assume that they run in the order of their definition.
     """
     if isinstance(module, nn.Sequential):
         children = [child for child in module if not isinstance(child, _AFTER_PARAMETERS)]
@@ -110,7 +111,8 @@ def _last_layer(module: nn.Module) -> nn.Module:
 def warn_if_ends_in_parameters(localizer: nn.Module, transform: Transform, glimpses: int) -> bool:
     """Warn, and return True, if the localizer's last layer has one output per parameter.
 
-    The outputs may still be features, so this is not an error.
+    Such a localizer probably predicts the parameters itself. This is only a warning, because its
+    outputs could also be features.
     """
     last = _last_layer(localizer)
     counts = [math.prod(shape) for shape in _published_form(transform)[0]]
@@ -132,10 +134,12 @@ def warn_if_ends_in_parameters(localizer: nn.Module, transform: Transform, glimp
 
 
 def refuse_identity_bias(localizer: nn.Module, transform: Transform, head: nn.Module) -> None:
-    """Raise an error if an untrained head would discard a localizer's matrices or control points.
+    """Raise an error if the localizer seems to predict the transform, but `head` is still zero.
 
-    Published code sets the last bias to the identity, and training leaves it nearby. torch's own
-    initialization does not come within half of the identity's norm.
+    A head with zero weights would discard the predicted matrices or control points. Such a
+    localizer is recognized by its last bias: published code initializes that bias to the identity,
+    and training leaves it nearby. With torch's default initialization, the distance from the bias
+    to the identity is more than half of the identity's norm.
     """
     bias, identity = getattr(_last_layer(localizer), "bias", None), _published_form(transform)[1]
     if bias is None or identity is None or any(weight.any() for weight in head.parameters()):

@@ -1,4 +1,4 @@
-"""The penalty terms of a loss, computed from the steps that spatial transformers record."""
+"""The penalty terms of a loss, computed from the `Step` records of spatial transformers."""
 
 from __future__ import annotations
 
@@ -18,8 +18,9 @@ from stn.nn.transformer import Step
 def penalty(steps: Iterable[Step]) -> Tensor | float:
     """Return the weighted sum of the layers' penalties, to add to the training loss.
 
-    Each `SpatialTransformer` holds the weights of its own penalties. They apply to the part of the
-    mapping that the layer predicted, and have no effect until you add this sum to the loss.
+    Each `SpatialTransformer` holds the weights of its own penalties. The penalties apply to the
+    part of the mapping that the layer predicted, and have no effect until you add this sum to the
+    loss.
 
     Args:
         steps: The steps that `record(model)` collected during the forward pass.
@@ -64,7 +65,7 @@ def penalty(steps: Iterable[Step]) -> Tensor | float:
 
 
 def _affine_theta(mapping: Mapping) -> Tensor | None:
-    """Return the mapping's matrices if the closed formulas, which are 2D and 3D, apply to them."""
+    """Return `mapping.theta` for a 2D or 3D affine mapping, and None for any other mapping."""
     if isinstance(mapping, MatrixMapping) and mapping.is_affine and mapping.ndim > 1:
         return mapping.theta
     return None
@@ -88,10 +89,12 @@ def _deformation_penalty(update: Mapping, size: Sequence[int], weights: Penaltie
 
 
 def _equivariance_penalty(step: Step) -> Tensor:
-    """Measure how well the layer's window follows the object when the image is rotated.
+    """Return, per sample, how much the sampled region changes when the image is rotated.
 
-    The result is the mean squared distance between the windows found with and without the rotation,
-    in the coordinates of the original image, divided by the squared size of the windows.
+    The region that the layer samples (its window) should follow the object. The layer predicts one
+    window for the original image and one for a rotated copy. The result is the mean squared
+    distance between the two windows, in the coordinates of the original image, divided by their
+    squared size. Only the first half of the batch is used.
     """
     layer, guide = step.layer, step.guide
     if guide.dim() != step.input.dim():

@@ -16,7 +16,10 @@ from stn.nn import _blocks
 
 
 def _pooled_size(size: SizeLike | None, ndim: int, image: int, volume: int) -> tuple[int, ...]:
-    """Check `size`. If it is None, use the default side for a signal, an image or a volume."""
+    """Return `size` as a checked tuple, or a default size if it is None.
+
+    The default side is 128 in 1D, `image` in 2D and `volume` in 3D.
+    """
     default = (128, image, volume)[check_ndim(ndim) - 1]
     return as_size("size", default if size is None else size, ndim)
 
@@ -118,10 +121,10 @@ class HeatmapLocalizer(_FixedSizeLocalizer):
     """A fully convolutional localizer, for an object that may be anywhere in the image.
 
     It maps an input (N, C, *spatial) of any size to a small feature map with `widths[-1]` channels.
-    A `SpatialTransformer` scores each position of that map to get a heat map, and centers its
-    window on the heat map's centroid. The layer predicts the rest of its transform from the
-    features at that position. The side of the window starts at one third of the input's side,
-    unless the layer has a `start`.
+    A `SpatialTransformer` scores each position of that map to get a heat map. The transformer
+    centers its window (the region that it samples) on the heat map's centroid, and predicts the
+    rest of its transform from the features at that position. Before training, the window's side is
+    one third of the input's side, unless you set the transformer's `start`.
 
     Args:
         in_channels: The number of channels of the input.
@@ -175,11 +178,12 @@ class HeatmapLocalizer(_FixedSizeLocalizer):
 
 
 class _ScaleFeatures(nn.Module):
-    """A layer that scales a vector of normalized features to the norm that 16 of them would have.
+    """A layer that multiplies normalized features by `sqrt(16 / features)`.
 
-    At each step, Adam changes every weight of the following linear layer by about the learning
-    rate. Without this scaling, a localizer with many features would move the window off the image
-    within the first few steps.
+    The feature vector then has about the same norm for any number of features. This is needed
+    because, at each step, Adam changes every weight of the following linear layer by about the
+    learning rate. Without the scaling, a localizer with many features would move the sampled region
+    off the image within the first few steps.
     """
 
     def __init__(self, features: int) -> None:

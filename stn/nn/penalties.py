@@ -15,7 +15,8 @@ from stn.geometry._numerics import constant
 from stn.geometry.coordinates import aspect_of
 
 _MAX_ROTATION = 0.6  # The largest rotation that the equivariance penalty applies, in radians.
-# Inspecting a model takes fewer forward passes than this, and any training takes more.
+# The number of training-mode forward passes before the warning about unused penalties. Inspecting a
+# model takes fewer passes than this, and any real training takes more.
 _PASSES_BEFORE_WARNING = 20
 
 
@@ -32,9 +33,9 @@ class Penalties:
         folding: Penalizes mirroring the image or a part of it, by the negative part of the Jacobian
             determinant.
         smoothness: Penalizes differences between the shifts of neighboring points.
-        equivariance: Penalizes a window that does not rotate together with the image. This term
-            teaches the localizer to predict angles, which it learns only slowly from a classifier's
-            gradient. It costs a second pass of the localizer over half of the batch.
+        equivariance: Penalizes a sampled region that does not rotate together with the image. This
+            term teaches the localizer to predict angles, which it learns only slowly from a
+            classifier's gradient. It costs a second pass of the localizer over half of the batch.
 
     Raises:
         ValueError: If a weight is negative or not finite.
@@ -83,7 +84,10 @@ def _rotation_thetas(count: int, aspect: tuple[float, ...]) -> Tensor:
 
 
 def equivariance_rotations(guide: Tensor) -> MatrixMapping:
-    """Return the equivariance penalty's rotations for the first half of the batch `guide`."""
+    """Return the rotations that the equivariance penalty applies to the images in `guide`.
+
+    Only the first half of the batch is rotated, so the mapping has that batch size.
+    """
     count = (len(guide) + 1) // 2
     like = guide if guide.dtype in (torch.float32, torch.float64) else guide.new_empty(0).float()
     return MatrixMapping(constant(_rotation_thetas, count, aspect_of(guide.shape[2:]), like=like))

@@ -11,7 +11,10 @@ import stn.functional as SF
 
 
 class _Configured(nn.Module):
-    """A base class that stores an operator's keyword arguments. The operator checks them."""
+    """A base class that stores an operator's keyword arguments.
+
+    The arguments are not checked until the operator is called.
+    """
 
     def __init__(self, **options: Any) -> None:
         super().__init__()

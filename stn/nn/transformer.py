@@ -41,8 +41,8 @@ class Step(NamedTuple):
         layer: The layer that produced the glimpse.
         input: The tensor that the layer warped, of shape (N, C, *spatial).
         mapping: The complete mapping from positions in `output` to positions in `input`.
-        update: The part of `mapping` that this layer predicted. It excludes the layer's `start` and
-            the mappings of earlier layers.
+        update: The part of `mapping` that this layer predicted. It excludes the initial crop that
+            the layer's `start` sets, and the mappings of earlier layers.
         output: The warped tensor, of shape (N, C, *size).
         guide: The tensor that the localizer received.
         glimpse: The index of the glimpse within the layer, counted from 0.
@@ -76,11 +76,13 @@ class UntrackedStep(Step):
 
 
 class Recorder(NamedTuple):
-    """A collector for the steps of one thread: the thread that has set `thread.is_recording`.
+    """A collector of the `Step` records that layers produce in one thread.
 
-    If `wants_penalties` is true, a layer appends the rotated images of the equivariance penalty to
-    the localizer's batch. This saves a second pass through the localizer, but the rotated images
-    then contribute to the same batch norm statistics.
+    `thread` is thread-local, and only the recording thread has set `thread.is_recording`.
+
+    The equivariance penalty needs the localizer's outputs for rotated copies of the images. If
+    `wants_penalties` is true, a layer appends those copies to the localizer's batch. This saves a
+    second pass through the localizer, but the copies then also affect its batch norm statistics.
     """
 
     steps: list[Step]
@@ -107,12 +109,14 @@ class SpatialTransformer(nn.Module):
             default is the size of the input.
         ndim: 1 for signals, 2 for images and 2D feature maps, 3 for volumes. If `transform` is a
             `Transform` object, its own `ndim` is used.
-        head: Whether the layer adds its linear head. With False, the localizer's output is used as
-            published code uses it: as the matrix itself for "affine" and "projective", as the
-            control points' positions in the input for "tps", and as the parameters of any other
-            transform. The default adds the head, but warns if the localizer's last layer has one
-            output per parameter. If that layer's bias is also near the identity matrix or the
-            control points, calling the untrained layer is an error. True skips both checks.
+        head: Whether the layer adds its linear head. Pass False if the localizer predicts the
+            transform itself, as in most published code. Its output is then the matrix for "affine"
+            and "projective", the control points' positions in the input for "tps", and the
+            parameters for any other transform. The default, None, adds the head and makes two
+            checks. The constructor warns if the localizer's last layer has one output per
+            parameter. If that last layer's bias is also near the identity matrix or the control
+            points, calling the untrained transformer is an error. True adds the head without these
+            checks.
         features: The number of features F that the localizer returns. The default is
             `localizer.out_features`. If that attribute is missing, F is inferred at the first call.
         glimpses: The number of glimpses to take from each input. If it is set, the output has shape
@@ -360,10 +364,10 @@ class SpatialTransformer(nn.Module):
     def _predict_updates(
         self, input: Tensor, guide: Tensor
     ) -> tuple[list[Mapping], list[Mapping] | None]:
-        """Return the predicted mapping of each glimpse, for `guide` and for rotated copies of it.
+        """Return the predicted mappings for `guide`, and those for rotated copies of `guide`.
 
-        The rotated copies serve the equivariance penalty. The second result is None unless a
-        recorder has said that the penalties will be computed.
+        Each list has one mapping per glimpse. Only the equivariance penalty needs the second list,
+        so it is None unless that penalty is on and a recorder has set `wants_penalties`.
         """
         wanted = self.penalties.equivariance and any(r.wants_penalties for r in self._recorders)
         if not (wanted and guide.dim() == self.ndim + 2):
@@ -380,8 +384,8 @@ class SpatialTransformer(nn.Module):
     def _localize(self, input: Tensor, guide: Tensor) -> tuple[Tensor, ...]:
         """Run the localizer and the head on `guide`, and return a tuple of their outputs.
 
-        The first item is the transform's parameters. A `HeatmapLocalizer` adds the centers of the
-        windows as a second item, and an `AngleLocalizer` adds the angles.
+        The first item is the transform's parameters. With a `HeatmapLocalizer`, a second item holds
+        the centers of the regions to sample. With an `AngleLocalizer`, it holds the angles.
         """
         if input.dim() != self.ndim + 2:
             raise ValueError(
@@ -403,7 +407,10 @@ class SpatialTransformer(nn.Module):
     def _build_updates(
         self, input: Tensor, parameters: Tensor, placement: Tensor | None = None
     ) -> list[Mapping]:
-        """Convert the outputs of `_localize` to one mapping per glimpse, relative to its start."""
+        """Convert the outputs of `_localize` to one mapping per glimpse.
+
+        Each mapping is relative to the glimpse's initial window, which the `start` option sets.
+        """
         aspect = aspect_of(tuple(input.shape[2:]), self.align_corners)
         aspects = [window.aspect(aspect) for window in self._windows] or [aspect] * (
             self.glimpses or 1
@@ -419,7 +426,11 @@ class SpatialTransformer(nn.Module):
         return [w.move(placement[:, i]).then(updates[i]) for i, w in enumerate(self._windows)]
 
     def _complete(self, updates: list[Mapping], after: Mapping | None) -> list[Mapping]:
-        """Compose each glimpse's predicted mapping with its start and with the earlier mapping."""
+        """Return the full mapping of each glimpse.
+
+        It is the composition of `after` (if given), the glimpse's initial window, and its predicted
+        mapping in `updates`.
+        """
         mappings = [self._from_start(update, glimpse) for glimpse, update in enumerate(updates)]
         return mappings if after is None else [after.then(mapping) for mapping in mappings]
 
@@ -438,13 +449,15 @@ def _check_head(head: bool | None, localizer: nn.Module, features: int | None) -
             "with head=False"
         )
     if head is False and features is not None:
-        raise ValueError(f"features={features} sizes the head, so leave it out with head=False")
+        raise ValueError(
+            f"features={features} sets the head's input size, so leave it out with head=False"
+        )
 
 
 class _Window:
-    """The initial window of one glimpse, given as the rows of an affine matrix.
+    """The input region that one glimpse samples before training, as an affine matrix.
 
-    The matrix is stored as Python floats, so that `layer.half()` cannot round it.
+    The rows of the matrix are stored as Python floats, so that `layer.half()` cannot round them.
     """
 
     def __init__(self, rows: list[list[float]]) -> None:

@@ -23,7 +23,7 @@ MISSING = -(2**24)  # This label marks the voxels at which the scan is NaN or in
 
 
 class Pairing(Distortion):
-    """The base class of distortions that combine a moving and a fixed image into one input.
+    """The base class of data distortions that combine a moving and a fixed image into one input.
 
     The input has the moving image's channels followed by the fixed image's channels. Label maps are
     combined in the same order.
@@ -55,7 +55,7 @@ class AtlasPairing(Pairing):
         """Read the atlas from `path`, and its label map from `labels` if that is given.
 
         If `masks` is true, the label map also marks the atlas's NaN and infinite voxels as
-        `MISSING`. An otherwise empty map is created for this if `labels` is None.
+        `MISSING`. If `labels` is None, these marks go into a new map of zeros.
         """
         atlas = readers.decode(str(Path(path).expanduser()), fitted)
         # An atlas is often an average of scans, so its value range may differ from the subjects'.
@@ -84,7 +84,8 @@ class AtlasPairing(Pairing):
 def values_are_paths(samples: Samples) -> bool:
     """Return whether the samples' values are paths of files, such as label maps.
 
-    One path is enough, so that a sample without a path causes an error when the files are read.
+    The result is true even if only one value is a path. Any sample without a path then causes an
+    error when the files are read, instead of going unnoticed.
     """
     items = samples.values.items
     return isinstance(items, (list, tuple)) and any(
@@ -95,7 +96,8 @@ def values_are_paths(samples: Samples) -> bool:
 def check_one_kind(samples: Samples) -> None:
     """Raise `InputError` if several scan file names occur in more than one folder.
 
-    Such folders probably hold label maps or a second contrast, not only more subjects.
+    Repeated names suggest that some folders hold label maps or scans of a second contrast, which
+    would be mistaken for more subjects.
     """
     paths = [Path(name) for name in samples.names or () if readers.reader_for(name) is readers.scan]
     repeated = [name for name, count in Counter(path.name for path in paths).items() if count > 1]
@@ -123,7 +125,8 @@ def read_label_map(path: Path, size: Size, form: str | None) -> np.ndarray:
     decoded = readers.decode(str(path), Preprocessing(form=form))
     if isinstance(decoded, Arrays):
         labels = decoded.values[0]
-        # nibabel spreads labels over the range of an integer dtype, which is exact to half a step.
+        # nibabel may store labels as scaled integers. After scaling back, a label can be wrong by
+        # up to half of the file's scale factor. Round the labels if that explains the error.
         if (error := np.abs(labels - np.rint(labels)).max() if labels.dtype.kind == "f" else 0) > 0:
             step = abs(readers.scan.decode_scan(path, form, exact=False).slope)
             labels = np.rint(labels) if step < 1 and error <= 0.51 * step + 1e-4 else labels
@@ -150,9 +153,10 @@ def has_missing_voxels(path: str | None, form: str | None) -> bool:
 
 
 def mark_missing(maps: Tensor, samples: Samples) -> None:
-    """Set the resized label `maps` to `MISSING` wherever a NaN or infinite voxel has an effect.
+    """Mark the scans' NaN and infinite voxels as `MISSING` in the label `maps`, in place.
 
-    A voxel of a map is marked if such a voxel contributes to the resized scan at that position.
+    The maps are already resized to the model's input size. A voxel of a map is marked if any NaN or
+    infinite voxel contributes to the resized scan at that position.
     """
     for index, sample in enumerate(samples):
         decoded = samples.store.decode([index], Preprocessing(form=samples.form))

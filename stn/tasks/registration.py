@@ -36,17 +36,17 @@ class Registration(Task):
     The model's input has the moving image's channels followed by the fixed image's channels.
     Samples that are single images are paired with each other.
 
-    The model returns a displacement field of shape (N, ndim, *size). The field holds the offsets
-    along x, y and, in 3D, z, in pixels, from each position in the fixed image to the matching
-    position in the moving image. The task warps the moving image with this field, and computes the
-    loss and the scores in the same way for every model.
+    The model returns a displacement field of shape (N, ndim, *size). For each position in the fixed
+    image, the field holds the offset (x, y[, z]) in pixels to the matching position in the moving
+    image. The task warps the moving image with this field, and computes the loss and the scores in
+    the same way for every model.
 
     Args:
         metric: How the warped image is compared with the fixed image. "lncc" is 1 minus the local
             normalized cross-correlation, "mse" is 10 times the mean squared difference, "lncc+mse"
-            is their sum, and "mi" is the negative mutual information. These first divide each image
-            by its brightness. "raw_mse" is the mean squared difference of the unchanged images.
-            Only "mi" suits scans of different contrasts.
+            is their sum, and "mi" is the negative mutual information. These four metrics first
+            divide each image by its brightness. "raw_mse" is the mean squared difference of the
+            unchanged images. Only "mi" suits scans of different contrasts.
         smoothness: The loss weight of the field's squared spatial gradient.
         padding_mode: How to fill positions outside the moving image: "zeros", "border",
             "reflection" or "circular". A sequence gives one mode per axis, starting with x.
@@ -157,9 +157,10 @@ class Registration(Task):
             )
 
     def align(self, parts: list[Tensor]) -> list[Tensor]:
-        """Give all splits label maps if one split needs them to mark its missing voxels.
+        """Return the targets of all data splits in the same form. `parts` has one tensor per split.
 
-        The splits that were read without label maps get maps of zeros.
+        A split with NaN or infinite voxels has label maps that mark those voxels. In that case,
+        every split that has no label maps gets maps of zeros.
         """
         maps = next((part for part in parts if part.dim() > 1), None)
         if maps is None or self._regions:
@@ -171,8 +172,12 @@ class Registration(Task):
         return mapping.sample(targets, size, mode="nearest") if targets.dim() > 1 else targets
 
     def strata(self, targets: Tensor) -> Tensor:
-        """Stratify by class, unless the task pairs the scans or has label maps."""
-        # When scans are paired, a folder may be a subject and not a class, so don't stratify.
+        """Return the groups by which to stratify the data splits.
+
+        These are the class indices, unless the task pairs the scans or has label maps.
+        """
+        # Class indices come from folder names. When scans are paired, a folder may stand for a
+        # subject instead of a class, so don't stratify by it.
         return super().strata(targets) if self._pairing or self._has_maps else targets
 
     def default_distortion(self, fitted: Preprocessing) -> Distortion | None:
@@ -207,12 +212,13 @@ class Registration(Task):
             )
 
     def attach(self, model: nn.Module) -> None:
-        """Note whether the model defines its own `loss` and `scores`, which is an error."""
+        """Record whether the model has `loss` and `scores` methods, which `check` rejects."""
         self._model_has_loss = hasattr(model, "loss") and hasattr(model, "scores")
 
     def check(self, outputs: Any, targets: Tensor) -> None:
         """Raise `InputError` unless the model returns a field and leaves the loss to the task."""
-        # The shape alone can't tell a 2D field from an aligned image with two channels.
+        # A model with its own loss may return the aligned image instead of a field. The shape check
+        # below would miss that if the image had two channels, like a 2D field.
         if self._model_has_loss:
             raise InputError(
                 "the model has the methods `loss` and `scores`, but the registration task computes "
@@ -242,8 +248,9 @@ class Registration(Task):
         """Return each pair's scores, as tensors of shape (N,).
 
         "error" and "error_before" are the metric after and before alignment. "overlap" is the Dice
-        overlap of the pixels above 0.5 in the images that the metric compares, and "folded" is the
-        fraction of folded pixels. Label maps add their overlap, as "dice" and "dice_before".
+        overlap of the two aligned images, thresholded at 0.5 after any brightness scaling. "folded"
+        is the fraction of pixels at which the field folds. If there are label maps, "dice" and
+        "dice_before" are their overlap after and before alignment.
         """
         field, (moving, fixed) = self._field(inputs, outputs), self._images(inputs)
         aligned, known = self._warp(moving, field), self._valid_mask(targets, field)
@@ -289,7 +296,10 @@ class Registration(Task):
 
     @staticmethod
     def backdrop(inputs: Tensor) -> Tensor:
-        """Return the fixed images, because a misalignment is easy to see against them."""
+        """Return the fixed images, which are the second half of the channels of `inputs`.
+
+        Visualizations use them as the background, because a misalignment is easy to see on them.
+        """
         return inputs[:, inputs.shape[1] // 2 :]
 
     def _masks(self, maps: Tensor) -> Tensor:
@@ -316,8 +326,8 @@ class Registration(Task):
     def _valid_mask(self, maps: Tensor, field: Tensor | None = None) -> Tensor | None:
         """Return a mask (N, 1, *size) that is 1 where neither image has a missing voxel nearby.
 
-        If `field` is given, it first warps the moving image's missing voxels. Return None if the
-        data has no missing voxels.
+        A missing voxel is one that is NaN or infinite. If `field` is given, the moving image's
+        missing voxels are warped with it first. Return None if the data has no missing voxels.
         """
         if not self._has_missing or maps.dim() == 1:
             return None

@@ -16,7 +16,8 @@ def draw(groups: list[SeedGroup], labels: list[str], metrics: list[str], path: P
     """Save a figure with one row of panels per metric."""
     from matplotlib.figure import Figure
 
-    # The row of a test metric already shows the curves of its validation metric.
+    # The row of panels for a test metric also plots the matching validation metric, so that
+    # validation metric needs no row of its own.
     shown = [m for m in metrics if m[:4] != "val_" or f"test_{m[4:]}" not in metrics]
     shown = shown or ["train_seconds"]
     labels = [textwrap.fill(printable(label), 48, max_lines=4) for label in labels]

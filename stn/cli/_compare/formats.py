@@ -11,7 +11,7 @@ _MARKDOWN = str.maketrans(
 )
 _LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "#$%&_{}"}
-    # At the start of a row, LaTeX would read these as arguments of the preceding line break.
+    # At the start of a row, LaTeX would read `[` or `*` as an argument of the line break before it.
     | {mark: f"{{{mark}}}" for mark in "[*"}
     | {
         "\\": r"\textbackslash{}",
@@ -73,7 +73,7 @@ def _escape_latex(text: str) -> str:
 
 
 def _as_latex(table: Table) -> str:
-    """Return a `tabular` environment. The notes are comments, from which to write a caption."""
+    """Return a LaTeX `tabular` environment, with the table's notes above it as LaTeX comments."""
     headings, *rows = (" & ".join(row) + r" \\" for row in _aligned(table, _escape_latex))
     alignment = ("l" * table.text_columns).ljust(len(table.headings), "r")
     notes = [r"This table needs \usepackage{booktabs}.", *map(printable, table.notes)]
@@ -87,7 +87,7 @@ def _as_latex(table: Table) -> str:
     )
 
 
-# The function that renders each format, and the file to which its result is also written.
+# For each format: the function that renders the table, and the file to save it in, if any.
 FORMATS: dict[str, tuple[Callable[[Table], str], str | None]] = {
     "text": (_as_text, None),
     "markdown": (_as_markdown, "compare.md"),

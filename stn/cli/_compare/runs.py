@@ -35,9 +35,10 @@ class Run:
 
     @cached_property
     def metrics(self) -> dict[str, float | None]:
-        """The value of each metric for the tested weights, or None if that value is not finite.
+        """The value of each metric for the tested checkpoint, or None if it is not finite.
 
-        A metric that only metrics.csv has gets its last value up to the step of those weights.
+        A metric that is not in the summary is read from metrics.csv. The value is then the last one
+        that was logged at or before the checkpoint's step.
         """
         step = self.summary.get("best_step", math.inf)
         logged = {k: v for row in self.history if row["step"] <= step for k, v in row.items()}
@@ -52,7 +53,7 @@ class Run:
 class SeedGroup:
     """A group of runs whose settings differ only in the seed."""
 
-    settings: Config  # by dotted key, without None values
+    settings: Config  # The keys are dotted. Settings whose value is None are left out.
     runs: list[Run] = field(default_factory=list)
 
     @property
@@ -99,7 +100,8 @@ def _by_number(path: Path) -> list[str | int]:
 def _final_summary(run: Path) -> Summary | None:
     """Return the run's summary, or None if the run is unfinished.
 
-    A resumed run keeps its old summary while it trains further, and also counts as unfinished.
+    When a finished run is resumed, its old summary stays on disk until training ends again. Such a
+    run also counts as unfinished.
     """
     summary, last = read_summary(run), run / LAST
     if summary and last.is_file() and last.stat().st_mtime > (run / SUMMARY).stat().st_mtime:
@@ -110,8 +112,9 @@ def _final_summary(run: Path) -> Summary | None:
 def group_by_settings(runs: list[Run]) -> list[SeedGroup]:
     """Group the runs that differ only in their seed, in the order of each group's first run.
 
-    Settings that don't affect learning, such as `compile`, separate runs only if a seed would
-    otherwise be repeated. That happens in a sweep over such a setting, which compares speeds.
+    Settings that don't affect learning, such as `compile`, are normally ignored. If that would put
+    the same seed into one group twice, those settings separate the groups too. This happens when a
+    sweep varies such a setting to compare speeds.
     """
     groups = _group(runs, NON_LEARNING_KEYS)
     if any(group.seeds < len(group.runs) for group in groups):
@@ -138,9 +141,9 @@ def _group(runs: list[Run], ignored: Sequence[str]) -> list[SeedGroup]:
 
 
 def choose_metrics(runs: list[Run], names: Sequence[str]) -> list[str]:
-    """Return the logged names of the metrics in `names`, or else of the primary metrics.
+    """Return the full names of the metrics in `names`, or of the primary metrics if it is empty.
 
-    A name without a split, such as "loss", stands for its test and its validation value.
+    A name without a split, such as "loss", stands for both "test_loss" and "val_loss".
     """
     known = {name for run in runs for name in run.metrics}
     metrics = []

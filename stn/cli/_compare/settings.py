@@ -19,16 +19,16 @@ class Differences(NamedTuple):
     Attributes:
         columns: For each key that has several values, each group's value as text, or None if the
             group has no value.
-        specific: The remaining keys, which only some models, data sets or optimizers have. Each
-            has one value there, so a note shows it more briefly than a column. This dict maps a
-            description such as "model=st_cnn" to those keys and their values.
+        specific: The settings that only some models, data sets or optimizers have, and that have
+            the same value in every group that has them. They are shown in a note instead of a
+            column. This dict maps a description such as "model=st_cnn" to those settings.
     """
 
     columns: dict[str, list[str | None]]
     specific: dict[str, dict[str, str]]
 
     def labels(self, *, full_keys: bool = False) -> list[str]:
-        """Return the `key=value` pairs of each group."""
+        """Return one label per group, which lists its differing settings as `key=value` pairs."""
         keys = list(self.columns)
         names = [_without_name(key) for key in keys] if full_keys else short_names(keys)
         return [
@@ -48,8 +48,8 @@ def find_differences(groups: list[SeedGroup]) -> Differences:
         holders = [group for group in groups if key in group.settings]
         value, section = holders[0].settings[key], key.partition(".")[0]
         kinds = list(dict.fromkeys(group.settings.get(f"{section}.name") for group in holders))
-        # A default of one model is not compared with another model's None, because the names of
-        # the models already imply that difference.
+        # One model may leave a key at its default while another model has no value for it. That is
+        # not reported as a difference, because it already follows from the model names.
         is_default = all(_is_default(key, value, kind) for kind in kinds)
         compared = [
             group
@@ -73,7 +73,7 @@ def _has_option(group: SeedGroup, key: str) -> bool:
 
 
 def _is_default(key: str, value: Any, model: Any) -> bool:
-    """Return whether `value` is the default of a built-in model, which its name thus implies."""
+    """Return whether `model` is a built-in model, and `value` is its default for `key`."""
     if not key.startswith("model.") or model not in stn.models.names():
         return False
     return settings_except({"model": stn.models._config_of(model)}, ()).get(key) == value
@@ -83,7 +83,7 @@ def _column(key: str, groups: list[SeedGroup]) -> list[str | None]:
     cells = [_as_text(g.settings[key]) if key in g.settings else None for g in groups]
     if key not in PATH_KEYS:
         return cells
-    # The paths are absolute, so leave out the folders that they share.
+    # The paths are absolute. Shorten them by removing the parent folders that all of them share.
     shared = os.path.commonpath([os.path.dirname(os.path.abspath(cell)) for cell in cells if cell])
     return [cell and os.path.relpath(cell, shared) for cell in cells]
 
@@ -104,7 +104,10 @@ def _without_name(key: str) -> str:
 
 
 def short_names(keys: list[str]) -> list[str]:
-    """Return the keys without their section, such as `lr`, unless two would then be the same."""
+    """Shorten each key by removing its section, so that `optimizer.lr` becomes `lr`.
+
+    Keys that would get the same short name are left unchanged.
+    """
     short = [_without_name(key).split(".", 1)[-1] for key in keys]
     return [name if short.count(name) == 1 else key for name, key in zip(short, keys, strict=True)]
 

@@ -16,7 +16,7 @@ class Table(NamedTuple):
 
     headings: list[str]
     rows: list[list[str]]
-    text_columns: int  # The columns after these hold numbers.
+    text_columns: int  # The number of text columns on the left. The other columns hold numbers.
     notes: list[str]
 
 
@@ -67,7 +67,7 @@ def _with_costs(metrics: list[str]) -> list[str]:
 
 
 def _format_cell(group: SeedGroup, metric: str) -> str:
-    """Format the mean and standard deviation, and their count if some runs have no value."""
+    """Format a metric as "mean ± std". If some runs lack a value, append the number of values."""
     values, (mean, deviation) = group.values(metric), group.mean_and_std(metric)
     if mean is None:
         return _MISSING

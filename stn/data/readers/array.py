@@ -32,7 +32,7 @@ class Arrays(Decoded):
 
     @cached_property
     def extent(self) -> Extent | None:  # type: ignore[override]
-        """The minimum and maximum of the values, or None if the format defines white."""
+        """The minimum and maximum of the values, or None if `white` defines their range."""
         if self.white:
             return None
         low, high = float(self.values.min()), float(self.values.max())
@@ -54,7 +54,11 @@ class Arrays(Decoded):
         return self.values.dtype, self.values.shape[1:]
 
     def digests(self) -> list[bytes]:
-        """Hash each sample's pixels in channels-last order, to match an identical image file."""
+        """Return a hash of each sample's pixels.
+
+        The pixels are hashed in channels-last order, so that an image file with the same pixels has
+        the same hash.
+        """
         return [digest_of(sample) for sample in np.moveaxis(self.values, 1, -1)]
 
     def thumbnails(self) -> np.ndarray:

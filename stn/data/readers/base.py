@@ -25,11 +25,12 @@ class Decoded(ABC):
 
     Attributes:
         size: The spatial size after EXIF rotation, and before any resizing.
-        extent: The minimum and maximum value, or None if the format defines black and white.
+        extent: The minimum and maximum pixel value, or None if the file format has a fixed range.
         orientation: The EXIF orientation tag that was applied.
-        top_byte: The highest pixel value, if only the top 8 bits of a 16-bit image could be read.
+        top_byte: For a 16-bit image of which only the top 8 bits could be read, the largest of
+            those 8-bit values. Otherwise None.
         missing: A mask (N, 1, *size) of a scan's NaN or infinite voxels, or None if it has none.
-        value: The sample's target, if the source reads it together with the image.
+        value: The sample's target, such as its label, if the data set supplies it with the image.
     """
 
     size: Size
@@ -76,7 +77,8 @@ class Decoded(ABC):
     def resized(self, preprocessing: Preprocessing) -> "Decoded":
         """Return the samples resized to save memory, or unchanged if they cannot be resized yet.
 
-        This is called before the final channel count and value range are known.
+        The caller does not know the final channel count and value range yet, so this method must
+        not depend on them.
         """
         return self
 

@@ -21,14 +21,16 @@ MAX_PIXELS = 150_000_000
 
 # Pillow supports more formats, but some of them start other programs (EPS runs Ghostscript).
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
-# HEIC cannot be read. It is listed so that HEIC photos are reported, and not silently skipped.
+# HEIC files cannot be read. Their suffixes are listed so that such photos are reported as
+# unreadable, instead of being skipped silently.
 SUFFIXES = frozenset(
     [".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"]
     + [f".{name}" for name in ("ppm", "pgm", "pbm", "pnm", "avif", "jp2", "heic", "heif")]
 )
-# The most pixels that one byte of a valid file can hold. Deflate compresses at most 1032:1, and a
-# PNG pixel has at least one bit. JPEG needs at least one bit for each 8x8 block. This is checked
-# because the decoders would silently invent the missing pixels.
+# The largest number of pixels that one byte of a valid file can hold. Deflate compresses at most
+# 1032:1, and a PNG pixel has at least one bit. JPEG needs at least one bit for each 8x8 block. A
+# file that is too short for its pixels must be rejected, because the decoders would silently invent
+# the missing pixels.
 _PIXELS_PER_BYTE = {"PNG": 1032 * 8, "JPEG": 64 * 8}
 _BILINEAR = Image.Resampling.BILINEAR
 _BLACK = -1e30  # The padding value for float images, which is black in any value range.
@@ -110,8 +112,8 @@ class DecodedImage(Decoded):
             return gray.expand(1, channels, -1, -1)
         pixels = np.array(image.convert("L" if channels == 1 else "RGB"))
         pixels = pixels.reshape(1, image.height, image.width, channels).transpose(0, 3, 1, 2)
-        # Apply the value range only if it lies within 0 to 255. A wider range belongs to images
-        # with more bits in the same dataset, so 8-bit images ignore it.
+        # An 8-bit image uses the value range only if that range lies within 0 to 255. A wider range
+        # is meant for other images in the data set, which have more than 8 bits.
         narrow = span and span[0] >= 0 and 1 < span[1] <= 255 and span != (0, 255)
         if span and narrow and preprocessing.reading.range_of_images:
             return in_unit_range(pixels, span)
@@ -121,7 +123,8 @@ class DecodedImage(Decoded):
     def view(cls, preprocessing: Preprocessing, size: Size) -> MatrixMapping:
         """Return the mapping from the preprocessed tensor to the original image of this size.
 
-        This differs from the base class because Pillow does not round the crop box to whole pixels.
+        Cropping needs its own formula here, because Pillow's crop box is not rounded to whole
+        pixels.
         """
         if preprocessing.resize != "crop" or size == preprocessing.unscaled_size:
             return super().view(preprocessing, size)
@@ -135,8 +138,9 @@ class DecodedImage(Decoded):
 def _open(path: str | Path) -> Iterator[ImageFile.ImageFile]:
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
-    # Pass a file object. Given a path, Pillow memory-maps an uncompressed TIFF file, and scrambles
-    # its pixels if its orientation tag rotates it by 90 degrees.
+    # Pass a file object instead of the path. With a path, Pillow memory-maps uncompressed TIFF
+    # files, and then scrambles the pixels of any file whose orientation tag is a 90-degree
+    # rotation.
     with open(path, "rb") as file, Image.open(file, formats=formats) as image:
         yield image
 
@@ -192,7 +196,10 @@ def decode(path: str, preprocessing: Preprocessing) -> DecodedImage:
 
 
 def has_16_bit_color(image: ImageFile.ImageFile) -> bool:
-    """Return whether Pillow will keep only the top 8 bits of an image that is not yet loaded."""
+    """Return whether an image is 16-bit color, of which Pillow keeps only the top 8 bits.
+
+    Call this function before the image is loaded.
+    """
     return image.mode in ("RGB", "RGBA") and ";16" in str(image.tile)
 
 
@@ -219,7 +226,10 @@ def _check_size(image: Image.Image, file_bytes: int) -> None:
 
 
 def check_one_page(image: Image.Image) -> None:
-    """Reject a multi-page TIFF. A second page of another size is only a preview, and is allowed."""
+    """Raise `InputError` if a TIFF file has several pages.
+
+    A second page that differs in size from the first is assumed to be a preview, and is allowed.
+    """
     size = image.size
     with suppress(EOFError):
         image.seek(1)
@@ -271,7 +281,7 @@ def _from_high_bit_depth_gray(image: Image.Image, preprocessing: Preprocessing) 
         white = 1 if values.max() <= 1 else 255
     if "transparency" in image.info:
         values[values == image.info["transparency"]] = white
-    # The TIFF value 0 means WhiteIsZero.
+    # In TIFF, a photometric interpretation of 0 is WhiteIsZero, so the values must be inverted.
     if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:
         values = white - values
     if preprocessing.eight_bit:

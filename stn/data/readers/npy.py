@@ -26,8 +26,8 @@ _READ_ERRORS = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.err
 class StoredArray:
     """An array in a file, whose rows are read on demand.
 
-    The file is read and not memory-mapped, because accessing a mapped file that has been truncated
-    kills the process.
+    The rows are read with ordinary file reads instead of a lasting memory map. With a memory map,
+    the process would be killed if the file were truncated during a run.
     """
 
     path: str
@@ -35,7 +35,8 @@ class StoredArray:
     shape: tuple[int, ...]
     dtype: np.dtype
     fortran_order: bool
-    # Keeps the original array alive, so that its temporary file is not deleted.
+    # For a reshaped view, the original array. This reference keeps its temporary file from being
+    # deleted.
     owner: object = None
 
     def reshaped(self, shape: tuple[int, ...]) -> "StoredArray":
@@ -150,8 +151,8 @@ def _unpack(
             "TMPDIR to a folder with more space, or save the array uncompressed with numpy.savez"
         )
     descriptor, name = tempfile.mkstemp(prefix="stn-", suffix=".array")
-    # On Linux, workers can open a deleted file through /proc. Deleting the file at once means that
-    # it is not left behind even if the process is killed.
+    # Where /proc exists (on Linux), the file is deleted at once, so that it is not left behind even
+    # if the process is killed. Data loader workers can still open it through /proc.
     proc_path = f"/proc/{os.getpid()}/fd/{descriptor}"
     array = StoredArray(
         proc_path if os.path.exists(proc_path) else name, 0, shape, dtype, fortran_order

@@ -57,8 +57,8 @@ def decode(path: str, preprocessing: Preprocessing) -> Arrays:
 def upright_axes(affine: np.ndarray, size: Sequence[int]) -> list[tuple[int, bool]]:
     """Return how to reorient a scan, as an (axis, needs_flip) pair for each output axis.
 
-    The output axes run from top to bottom, front to back and left to right. For a single slice, the
-    axis of length 1 is left out.
+    The output axes run from top to bottom, from front to back, and from left to right. If the scan
+    is a single slice, its axis of length 1 is left out.
     """
     thin = list(size).index(1) if len(size) == 3 and 1 in size else None
     kept = [axis for axis in range(len(size)) if axis != thin]
@@ -97,8 +97,9 @@ def decode_scan(
     """Read a NIfTI or MGH file.
 
     `form` ("sform" or "qform") selects the header matrix to use if the two differ. With `vectors`,
-    the file must hold a vector field, whose values get the shape (X, Y, Z, C). Without `exact`,
-    the caller needs only the order and direction of the axes, and not the scan's exact position.
+    the file must hold a vector field, whose values get the shape (X, Y, Z, C). Pass `exact=False`
+    if only the order and direction of the axes matter, and not the scan's exact position. Fewer
+    headers are then rejected because their sform and qform differ.
     """
     nibabel = import_nibabel()
     try:
@@ -112,7 +113,7 @@ def decode_scan(
             shape = _checked_shape(image, vectors)
             _check_length(image, path, file)
             values = np.asarray(image.dataobj.get_unscaled()).reshape(shape, order="F")
-            # Read to the end, because gzip verifies its checksum only there.
+            # Read to the end of the file, because gzip verifies its checksum only at the end.
             while file.read(2**20):
                 pass
         # Copy the values: nibabel memory-maps an uncompressed file, and accessing a mapped file
@@ -138,7 +139,7 @@ def _checked_shape(image: Any, vectors: bool) -> tuple[int, ...]:
     shape, dtype = tuple(map(int, image.shape)), image.get_data_dtype()
     shown = "x".join(map(str, shape))
     if dtype.kind not in "iuf" or dtype.itemsize > 8:
-        raise InputError(f"its voxels are {dtype}; expected one real number each")
+        raise InputError(f"the voxels have dtype {dtype}; expected one real number each")
     if vectors and (len(shape) != 5 or shape[3] != 1 or shape[4] not in (2, 3)):
         raise InputError(
             f"the file's shape is {shown}, but a field in ITK's convention is XxYxZx1x3 or "
@@ -155,7 +156,7 @@ def _checked_shape(image: Any, vectors: bool) -> tuple[int, ...]:
 
 
 def _check_length(image: Any, path: Path, file: Any) -> None:
-    """Check that the file holds the voxels that its header claims, before allocating them."""
+    """Check the file's length against its header, before memory is allocated for the voxels."""
     shown = "x".join(map(str, image.shape))
     needed = math.prod(map(int, image.shape)) * image.get_data_dtype().itemsize
     available = file_bytes = path.stat().st_size
@@ -186,11 +187,13 @@ def _placement(header: Any, form: str | None, exact: bool) -> tuple[np.ndarray, 
     """Return the voxel-to-world matrix of a NIfTI header, and its sform or qform code."""
     forms = {"sform": header.get_sform(coded=True), "qform": header.get_qform(coded=True)}
     given = {name: (affine, int(code)) for name, (affine, code) in forms.items() if code}
-    # Use ITK's default orientation, so that saved transforms have the same meaning in ITK.
+    # If the header has neither matrix, use ITK's default orientation, so that saved transforms have
+    # the same meaning in ITK.
     if not given:
         return np.diag([*header["pixdim"][1:4].astype(np.float64) * (-1, -1, 1), 1]), 0
-    # nibabel always uses the sform. ITK uses the qform instead, unless the sform has code 1 and is
-    # one that ITK can represent. Where the tools differ, the two matrices must agree.
+    # nibabel always uses the sform. ITK uses the sform only if its code is 1 and ITK can represent
+    # it, and otherwise uses the qform. If the two tools would choose different matrices, require
+    # that both matrices place the scan at the same position.
     tools_agree = header["sform_code"] == 1 and (not exact or _itk_accepts_sform(header))
     if len(given) == 2 and form is None and not tools_agree:
         sform, qform = given["sform"][0][:3], given["qform"][0][:3]

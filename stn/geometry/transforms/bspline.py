@@ -22,7 +22,8 @@ class BSpline(Transform):
     """A smooth free-form deformation, in which each control point affects only its neighborhood.
 
     The parameters, of shape (N, ndim, *control), are the shifts of the control points of a cubic
-    B-spline along x, y[, z], in normalized units. A larger map is average-pooled to that size.
+    B-spline along x, y[, z], in normalized units. Parameters with a larger spatial size are
+    average-pooled to the size `control`.
 
     Args:
         ndim: 1 for signals, 2 for images, 3 for volumes.
@@ -64,7 +65,7 @@ def _axis_weights(side: int, count: int, align_corners: bool) -> Tensor:
 def _control_positions(counts: tuple[int, ...]) -> Tensor:
     """Return the unshifted positions (*counts, ndim) of the control points.
 
-    The spline of these positions is the identity mapping.
+    A spline with these positions as its coefficients is the identity mapping.
     """
     outermost = torch.tensor([(n - 1) / (n - 3) for n in counts[::-1]], dtype=torch.float64)
     return pixel_centers(counts, True) * outermost
@@ -91,7 +92,8 @@ class _BSplineMapping(Mapping):
     def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
         # The spline is separable, so apply one matrix product per axis, from the last axis to the
         # first. Only the final product is as large as the output, and it writes the grid
-        # contiguously. Adding the control points' positions first saves adding an identity grid.
+        # contiguously. The control points' positions are added to their shifts before the products,
+        # so that no identity grid has to be added afterward.
         counts = self._counts
         shifts = as_factor(channels_to_end(self.coefficients))
         values = shifts + constant(_control_positions, counts, like=shifts)

@@ -146,8 +146,8 @@ class Diffeomorphic(Transform):
             vector. Give one number, or one per axis in tensor order.
         steps: The number of squaring steps. The result is composed of `2 ** steps` small moves.
         resolution: The spatial size at which to integrate. The default is the size of the velocity
-            field, raised to at least 128 in 1D, 32 per side in 2D and 16 in 3D, because a coarser
-            grid cannot represent the integrated displacement.
+            field, but at least 128 in 1D, 32 per side in 2D and 16 per side in 3D. A coarser grid
+            cannot represent the integrated displacement.
 
     Examples:
         >>> import torch

@@ -159,7 +159,7 @@ class Affine(Transform):
     """A general affine transform: shift, rotation, scaling and shear.
 
     The parameters have shape (N, 2) in 1D, (N, 6) in 2D and (N, 12) in 3D. They are the entries of
-    the matrix `theta` minus the identity matrix, row by row. It acts on normalized coordinates.
+    `theta - identity`, row by row. The matrix `theta` acts on normalized coordinates.
 
     Args:
         ndim: 1 for signals, 2 for images, 3 for volumes.

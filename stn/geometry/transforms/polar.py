@@ -89,8 +89,8 @@ class _PolarMapping(Mapping):
         return _CartesianMapping(self)
 
     def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
-        # The samples differ only in their origin, so compute the sines and cosines for a batch of
-        # one, and let `map_points` broadcast them.
+        # The samples differ only in their origin. So pass the pixels as a batch of one, which
+        # computes the sines and cosines only once, and let `map_points` broadcast the result.
         pixels = constant(pixel_centers, size, align_corners, like=self.coefficients)
         return self.map_points(pixels.view(1, -1, 2)).reshape(self.batch_size, *size, 2)
 

@@ -27,10 +27,11 @@ from stn.geometry.transforms.base import Transform
 
 Points: TypeAlias = Tensor | Sequence[Sequence[float]]
 
-# `_features` needs several times as much memory as its result, so it gets points in chunks.
+# `_features` needs several times as much memory as its result, so it is called on chunks of at most
+# about this number of points.
 _CHUNK_POINTS = 1 << 16
-# Close control points have large weights that nearly cancel. Above this weight, float32 would put
-# points off by more than about 1e-5.
+# Control points that are close together get large spline weights that nearly cancel. If a weight
+# exceeds this value, float32 would give position errors above about 1e-5, so float64 is used.
 _MAX_FLOAT32_WEIGHT = 1e3
 
 
@@ -47,8 +48,8 @@ class ThinPlateSpline(Transform):
             coordinates if `control` holds points.
         control: With `layout="grid"`, the number of control points along each axis, as one number
             or one per axis in tensor order (default 4). With `layout="edges"`, the number of points
-            on each edge (default 10). Or your own control points, as a tensor, array or nested list
-            (K, ndim) of normalized positions in the output. They are constants, and do not learn.
+            on each edge (default 10). You can instead pass your own control points, as a tensor,
+            array or nested list (K, ndim) of normalized output positions. They are not trained.
         layout: "grid" spaces the points evenly from corner to corner, and orders them row by row.
             "edges" puts points on the top and bottom edges only, as is usual for rectifying text.
 
@@ -113,8 +114,8 @@ class ThinPlateSpline(Transform):
             input_points: Where the same landmarks are in the input, of shape (P, ndim) or
                 (N, P, ndim). A batch size of 1 is broadcast.
             smoothing: 0 matches the landmarks exactly. Larger values tolerate noisy landmarks, and
-                approach the least-squares affine mapping. The meaning is that of SciPy's
-                `RBFInterpolator`, where the output's longest side has a length of 2.
+                approach the least-squares affine mapping. The value has the same meaning as in
+                SciPy's `RBFInterpolator`, for coordinates in which the output's longest side is 2.
             aspect: The lengths of the output along x, y[, z], in any unit, such as (width, height)
                 in pixels. Give it for a non-square output, so that bending costs the same in every
                 direction.
@@ -186,14 +187,16 @@ def _counts_like(count: int, ndim: int) -> tuple[int, ...]:
 
 
 def _system(points: Tensor, smoothing: float = 0.0) -> Tensor:
-    """Return the linear system (..., K + ndim + 1, K + ndim + 1) of control points (..., K, ndim).
+    """Return the matrix of the spline's linear system for the control points (..., K, ndim).
 
-    It takes a spline's weights to its K values at the points, followed by zeros.
+    The matrix has shape (..., K + ndim + 1, K + ndim + 1). Multiplying it by a spline's weights
+    gives the spline's values at the K points, followed by ndim + 1 zeros.
     """
     count, ndim = points.shape[-2:]
     rows = _features(points, points)
     if smoothing:
-        # Our radial functions are these multiples of the usual ones: r^3, r^2 log(r) and -r.
+        # `smoothing` is defined for the usual radial functions: r^3 in 1D, r^2 log(r) in 2D and -r
+        # in 3D. Our radial functions are `factor` times the usual ones, so scale it to match.
         factor = {1: 1, 2: 2, 3: -1}[ndim]
         rows = rows + factor * smoothing * constant(torch.eye, count, count + ndim + 1, like=rows)
     side_conditions = torch.nn.functional.pad(rows[..., count:].mT, (0, ndim + 1))
@@ -206,7 +209,7 @@ class _Spline:
     Args:
         points: The control points, of shape (K, ndim).
         counts: The approximate number of points along each axis.
-        key: A text that differs between any two sets of points.
+        key: A string that identifies this set of points, for equality and hashing.
     """
 
     def __init__(self, points: Tensor, counts: tuple[int, ...], key: str) -> None:
@@ -287,9 +290,9 @@ class _ThinPlateMapping(Mapping):
     def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
         if not are_constant(*size):
             return super()._grid(size, align_corners)
-        # A single matrix product handles the whole batch, so the basis is read only once. A spline
-        # reproduces the identity exactly, so no identity grid has to be added. The result is a
-        # permuted view of the product, which avoids a copy.
+        # One matrix product handles the whole batch, so the basis is read only once. The product
+        # uses the control points' target positions instead of their shifts, so no identity grid has
+        # to be added. The result is a permuted view of the product, which avoids a copy.
         targets = as_factor(self.coefficients)
         basis = constant(_Spline.basis, self._spline, size, align_corners, like=targets)
         planes = (targets.transpose(1, 2).flatten(0, 1) @ basis).to(self.coefficients.dtype)
@@ -326,5 +329,5 @@ class _FittedMapping(Mapping):
 
 
 def _in_float64(tensor: Tensor) -> Tensor:
-    """Convert `tensor` to float64. Apple's GPUs have no such type, so they use the CPU."""
+    """Convert `tensor` to float64, on the CPU if it is on an Apple GPU, which has no float64."""
     return (tensor.cpu() if devices.is_apple(tensor.device) else tensor).double()
