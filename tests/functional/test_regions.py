@@ -124,3 +124,27 @@ def test_no_regions_give_an_empty_output_and_a_zero_gradient(device):
     output = SF.warp(images, theta, 5, index=index)
     assert output.shape == (0, 3, 5, 5)
     assert torch.equal(torch.autograd.grad(output.sum(), images)[0], torch.zeros_like(images))
+
+
+@pytest.mark.parametrize("mapped", range(3), ids=["images", "theta", "index"])
+def test_vmap_over_no_calls_gives_empty_outputs_and_gradients(mapped):
+    def loss(images, theta, index):
+        output = SF.warp(images, theta, 5, index=index)
+        return output.sum(), output
+
+    args = [torch.rand(2, 1, 4, 4), torch.rand(3, 2, 3), torch.tensor([1, 0, 1])]
+    args[mapped] = args[mapped][None][:0]
+    dims = tuple(0 if i == mapped else None for i in range(3))
+    grads, output = torch.vmap(torch.func.grad(loss, (0, 1), has_aux=True), dims)(*args)
+    assert output.shape == (0, 3, 1, 5, 5)
+    assert [grad.shape for grad in grads] == [(0, 2, 1, 4, 4), (0, 3, 2, 3)]
+
+
+def test_an_exported_graph_moves_a_cpu_index_to_the_device_of_the_images():
+    class Regions(torch.nn.Module):
+        def forward(self, images, theta, index):
+            return SF.warp(images, theta, 5, index=index)
+
+    images, theta = torch.rand(2, 1, 4, 4, device="meta"), torch.rand(3, 2, 3, device="meta")
+    args = images, theta, torch.tensor([1, 0, 1])
+    assert torch.export.export(Regions(), args).module()(*args).shape == (3, 1, 5, 5)

@@ -68,5 +68,5 @@ def checked_index(index: Tensor | ValidIndex, input: Tensor) -> Tensor:
     if input.dim() == 0 or torch_private.is_exporting() or torch_private.get_tracing_state():
         # An exported graph may hold only torch's own operators, so skip stn's check. The graph uses
         # index_select, which checks the entries itself.
-        return index.long()
+        return index.to(input.device, torch.int64)
     return torch.ops.stn.check_index(index, input.shape[0]).to(input.device)  # type: ignore[no-any-return]

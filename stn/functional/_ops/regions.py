@@ -68,6 +68,11 @@ def _merge_mapped(size: int, dims: Sequence[int | None], tensors: Sequence[Tenso
     ]
 
 
+def _count_regions(source: Tensor, dim: int | None) -> int:
+    """Return the number of grids or matrices in one call of a vmap over dimension `dim`."""
+    return source.shape[1 if dim == 0 else 0]
+
+
 def _into_merged(index: Tensor, size: int, images: int) -> Tensor:
     """Adjust an image index for vmap, which joins `size` batches of images into one batch.
 
@@ -75,7 +80,7 @@ def _into_merged(index: Tensor, size: int, images: int) -> Tensor:
     images`.
     """
     starts = images * torch.arange(size, device=index.device)
-    return (index.unflatten(0, (size, -1)) + starts[:, None]).flatten()
+    return (index.unflatten(0, (size, index.shape[0] // max(size, 1))) + starts[:, None]).flatten()
 
 
 def _merge_images(size: int, dim: int | None, input: Tensor, index: Tensor) -> list[Tensor]:
@@ -130,9 +135,10 @@ class SampleRegions(Operator):
 
     def batched(self, size: int, dims: Sequence[int | None], *args: Any) -> Tensor:
         input, source, index, *options = args
+        regions = _count_regions(source, dims[1])
         source, index = _merge_mapped(size, dims[1:], (source, index))
         input, index = _merge_images(size, dims[0], input, index)
-        return self(input, source, index, *options).unflatten(0, (size, -1))
+        return self(input, source, index, *options).unflatten(0, (size, regions))
 
 
 @final
@@ -206,10 +212,10 @@ class RegionsSourceGrad(Operator):
 
     def batched(self, size: int, dims: Sequence[int | None], *args: Any) -> Tensor:
         grad, input, source, index, *options = args
-        mapped_dims = dims[0], dims[2], dims[3]
+        mapped_dims, regions = (dims[0], dims[2], dims[3]), _count_regions(source, dims[2])
         grad, source, index = _merge_mapped(size, mapped_dims, (grad, source, index))
         input, index = _merge_images(size, dims[1], input, index)
-        return self(grad, input, source, index, *options).unflatten(0, (size, -1))
+        return self(grad, input, source, index, *options).unflatten(0, (size, regions))
 
 
 sample_regions_op = SampleRegions()
