@@ -123,9 +123,9 @@ def warp(
         fill: The value outside the image with ``"zeros"`` padding.
         antialias: Whether to avoid aliasing where the image is shrunk, as in `grid_sample`.
         index: For each of R matrices, the number of the image that it reads, as an integer tensor
-            of shape (R,). The output then has a batch size of R, and many regions can read one
-            image without copying it. The entries are checked on the CPU. An index on a GPU
-            therefore makes the CPU wait for that GPU, while an index on the CPU does not.
+            of shape (R,). Many regions can then read one image without copying it, and the output
+            has a batch size of R. With `antialias`, each region does get a copy of the downscaled
+            versions of its image. On a GPU, the call waits until the index has been checked.
 
     Returns:
         A tensor of shape (N, C, *size), with the input's dtype and memory format.

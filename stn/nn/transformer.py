@@ -331,8 +331,11 @@ class SpatialTransformer(nn.Module):
         size = self.size or tuple(input.shape[2:])
         thetas = [m.theta for m in mappings if isinstance(m, MatrixMapping)]
         sources = torch.stack(thetas or [m.grid(size, self.align_corners) for m in mappings], dim=1)
-        images = torch.arange(input.shape[0], device=input.device)
-        index = ValidIndex(images[:, None].expand(sources.shape[:2]).flatten())
+        # Adding broadcasts the two batch sizes, either of which may be 1.
+        images = torch.arange(input.shape[0], device=input.device)[:, None]
+        images = images + images.new_zeros(sources.shape[:2])
+        sources = sources.expand(images.shape[0], *sources.shape[1:])
+        index = ValidIndex(images.flatten())
         options: dict[str, Any] = dict(self.sampling, align_corners=self.align_corners, index=index)
         if thetas:
             output = warp(input, sources.flatten(0, 1), size, **options)

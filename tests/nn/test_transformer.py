@@ -337,3 +337,15 @@ def test_uncollected_penalties_warn_once(weight, collected, warning_count):
             if collected:
                 stn.nn.penalty(steps)
     assert sum("nothing collects them" in str(each.message) for each in caught) == warning_count
+
+
+@pytest.mark.parametrize("transform", ["affine", "tps"])
+@pytest.mark.parametrize(("inputs", "guides"), [(3, 3), (3, 1), (1, 3)])
+def test_each_glimpse_is_what_its_mapping_samples(transform, inputs, guides):
+    torch.manual_seed(0)
+    layer = stn.nn.SpatialTransformer(stn.nn.ConvLocalizer(1), transform, 5, glimpses=2).eval()
+    for parameter in layer.head.parameters():
+        parameter.data.normal_(0, 0.05)
+    images = torch.rand(inputs, 1, 9, 9)
+    output, mappings = layer(images, torch.rand(guides, 1, 9, 9), return_mapping=True)
+    torch.testing.assert_close(output, torch.stack([m.sample(images, 5) for m in mappings], dim=1))
