@@ -1,11 +1,11 @@
 # Example: `stn choose data.root=photos output_dir=run`. If it is interrupted, run the same command
 # again to resume.
-data: {}  # Set data.root. Any other key of data=image_folder is accepted too.
+data: {}  # Set data.root. The other settings of `data=image_folder` are accepted too.
 task: {}  # Options of the classification task, such as class_weights.
 output_dir: null  # By default, a new folder is created under outputs/.
 overwrite: false  # If true, an existing run in output_dir is replaced once the new run ends.
-# No new trial starts after this many minutes. With a limit, the result depends on the speed of the
-# machine.
+# A time limit, after which no further model is tried. If you set a limit, the result depends on the
+# speed of the machine.
 minutes: null
 # The pretrained backbones to download and try. With [], nothing is downloaded.
 backbones: [timm/vit_small_patch14_dinov2.lvd142m, timm/resnet18.a1_in1k]

@@ -1,5 +1,5 @@
 # The settings that all data sources share.
-batch_size: 64  # This is the batch size of each process.
+batch_size: 64  # If several processes train together, each uses this batch size.
 eval_batch_size: 256
 num_workers: 2  # Workers are used only for data that is not held in memory.
 # If the data has no validation or test split, that split is taken from the training samples. Each
@@ -15,4 +15,4 @@ distortion:  # The distortion is applied to all splits.
   name: null
 # One augmentation or a list of them. They are applied only in training, before the distortion.
 augment: null
-balance: null  # Set sqrt or equal to sample rare classes more often.
+balance: null  # If this is `sqrt` or `equal`, training draws rare classes more often.

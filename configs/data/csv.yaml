@@ -1,3 +1,3 @@
-# A CSV file of image paths and labels, with image_folder's settings.
+# A CSV file of image paths and labels. It has the same settings as data=image_folder.
 defaults:
   - image_folder

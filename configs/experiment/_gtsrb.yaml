@@ -8,8 +8,8 @@ defaults:
 recipe: false
 data:
   test_root: ${data.root}/../../Final_Test/GT-final_test.csv
-  # The data has 30 video frames of each physical sign, called a track. This pattern matches a
-  # file's class and track, so that each track stays in one split.
+  # Each physical sign appears in 30 video frames, which form a track. This pattern matches the
+  # class and track numbers in a file's path, so that each track stays in one split.
   group: \d+/\d+
   image_size: 32
   batch_size: 128

@@ -1,4 +1,4 @@
-# Logs to MLflow, at MLFLOW_TRACKING_URI or else in MLflow's local store.
+# Logs to MLflow at $MLFLOW_TRACKING_URI. If that variable is not set, MLflow logs locally.
 _target_: lightning.pytorch.loggers.MLFlowLogger
 experiment_name: stn
 tracking_uri: null

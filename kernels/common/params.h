@@ -19,37 +19,40 @@ enum SourceKind { kGrid, kOffsets, kAffine, kProjective };
 //
 //   kGrid        pixel[a] = grid[a] * scale[a] + shift[a]
 //   kOffsets     pixel[a] = grid[a] * scale[a] + the point's own index along a
-//   kAffine      pixel[a] = row a of M (position, 1) + shift[a]
-//   kProjective  like kAffine, but the product is first divided by the product of M's last row
+//   kAffine      pixel[a] = q[a] + shift[a]
+//   kProjective  pixel[a] = q[a] / q[ndim] + shift[a]
 //
-// M is the elementwise product of theta and `factor`. A position is measured in pixels from the
-// center of the output. The identity therefore maps every pixel onto itself without rounding.
+// Here q is the matrix-vector product M * (position, 1), and M is the elementwise product of theta
+// and `factor`. `position` is the output point, measured in pixels from the center of the output.
+// In these units, the identity matrix maps every pixel onto itself without rounding errors.
 struct SourceParams {
   i64 ndim;  // 2 or 3
-  i64 kind;  // SourceKind
+  i64 kind;  // a value of the enum SourceKind
   i64 dtype;
   i64 batch;        // 1 when every image shares one grid or matrix
-  i64 stride[3];    // a grid's (batch, point, component), or a matrix's (batch, row, column)
+  i64 stride[3];    // grid strides (batch, point, component) or matrix strides (batch, row, col)
   i64 size[3];      // the size of the output
-  i64 use_double;   // compute in float64 with 64-bit offsets, not in float32 with 32-bit ones
-  i64 planar_grad;  // lay out a grid's gradient as (batch, component, point), not components last
+  i64 use_double;   // 1: use float64 and 64-bit offsets; 0: use float32 and 32-bit offsets
+  i64 planar_grad;  // whether a grid's gradient has the component axis before the point axis
   double scale[3];
   double shift[3];
   double unit[3];  // output pixels per normalized unit; never 0
   double factor[4][4];
 };
 
-// The parameters of the sampler and of its two gradients. Outputs and gradients that a kernel
-// writes are dense.
+// The parameters of the sampling kernel, and of the kernels for its gradients with respect to the
+// image and to the grid or matrix. Every tensor that these kernels write is dense.
 struct SampleParams {
   SourceParams source;
   i64 dtype;  // the dtype of the image, the output and their gradients
   i64 batch;  // the batch size of the output
   i64 channels;
-  // The number of images. Without an index, it is `batch`, or 1 if every item reads the same image.
+  // The number of input images. If `index` is used, it can be any number. Otherwise it is either
+  // `batch` (one image per output item) or 1 (all output items read the same image).
   i64 image_batch;
-  // The address of the index, which gives the image that each output item reads, or 0 if there is
-  // none. Python leaves it at 0: the CPU's kernels set it, and CUDA's take the index separately.
+  // The address of an optional array that says which input image each output item reads. It is 0 if
+  // there is no such array. Python always passes 0 here, and passes the array as a separate tensor.
+  // The CPU kernels then fill in this field. The CUDA kernels use the separate tensor directly.
   i64 index;
   i64 image_size[3];
   // The image_* strides describe the image, or its gradient in a kernel that writes that gradient.
@@ -66,11 +69,13 @@ struct SampleParams {
   i64 padding[3];
   double fill;
   double undefined;  // the result at a NaN coordinate: NaN, or `fill` if the dtype has no NaN
-  i64 integer_fill;  // the fill of kInt16, kInt32 and kInt64 images, which a double can't hold
+  // Replaces `fill` for kInt16, kInt32 and kInt64 images, because a double can't hold every int64.
+  i64 integer_fill;
 };
 
-// Returns a valid image number for any entry of an index. Python has refused invalid entries, but
-// the index could change afterward, and must never cause a read outside the images.
+// Clamps `entry`, an image number from the array at `p.index`, to the valid range. Python has
+// already checked that array, but its contents could have changed since. The clamp ensures that a
+// kernel never reads outside the images.
 STN_INLINE i64 clamped_image(const SampleParams& p, i64 entry) {
   return smaller(larger<i64>(entry, 0), p.image_batch - 1);
 }
@@ -79,7 +84,7 @@ STN_INLINE i64 clamped_image(const SampleParams& p, i64 entry) {
 struct Window {
   i64 in;
   i64 out;
-  i64 kernel;  // 0 for adaptive windows
+  i64 kernel;  // the window's size, or 0 for adaptive pooling
   i64 stride;
   i64 padding;
   i64 dilation;
@@ -100,8 +105,8 @@ struct PoolParams {
   i64 divisor;        // average pooling: if not 0, the divisor to use instead of the window's size
 };
 
-// One axis of pad or flip. Output index o reads input index (o - before). The padding rule handles
-// an index that lies outside the input.
+// One axis of a `pad` or `flip` operation. Output index o reads input index (o - before). If that
+// index lies outside the input, the padding mode determines the value.
 struct MapAxis {
   i64 in;
   i64 out;
@@ -111,13 +116,15 @@ struct MapAxis {
 
 constexpr int kMaxRank = 32;
 
-// The parameters of pad and flip. The output is dense in the order of `axis`, innermost first. In
-// the gradient kernel (`fold`), both tensors are dense in that order, `stride` holds the dense
-// strides, and `offset` is 0. `fold` never handles constant padding, whose gradient is a `remap`.
+// The parameters of two kernels: `remap` pads or flips a tensor, and `fold` computes the gradient
+// of padding. `axis` lists the axes innermost first, and the output is dense in that order.
+//
+// For `fold`, the input is dense in that order too, so each `stride` is the dense stride and
+// `offset` is 0. `fold` is never used for constant padding, because `remap` computes that gradient.
 struct RemapParams {
   i64 dtype;  // used only by `fold`
   i64 element_bytes;
-  i64 padding;  // Padding
+  i64 padding;  // a value of the enum Padding
   i64 offset;   // the offset of the input element whose indices are all 0
   i64 rank;     // at least 1
   MapAxis axis[kMaxRank];
@@ -135,27 +142,29 @@ enum Formula {
   kFootprint
 };
 
-// The parameters of a formula, which is a function of two inputs, a and b. Each input has a few
-// numbers per sample, and the numbers of one sample are contiguous.
+// The parameters for evaluating one of the small functions in formulas.h, which take two inputs, a
+// and b. Each input has a few values per sample, and the values of one sample are contiguous.
 struct FormulaParams {
   i64 formula;
   i64 ndim;
   i64 dtype;  // float32 or float64
   i64 batch;
-  i64 count[2];         // the numbers per sample in a and in b; count[1] is 0 if b is not used
+  i64 count[2];         // how many values a and b have per sample; count[1] is 0 if b is not used
   i64 batch_stride[2];  // 0 for an input that all samples share
   i64 outputs;
   double constants[9];
 };
 
-// The distance between neighboring points is clamped to this value, so that its square is finite.
+// Anti-aliasing measures the distance between neighboring sampling points. That distance is clamped
+// to this value, so that its square is finite.
 constexpr double kWidestStep = 1e12;
-// A mipmap level below this value is only the rounding error of a grid that doesn't change the
-// scale.
+// A computed mipmap level below this value is treated as 0. Rounding errors can give such a level
+// even if the grid doesn't scale the image.
 constexpr double kLevelNoise = 1e-3;
 
-// The parameters of anti-aliased sampling. Fields that the sampler's structs also have mean the
-// same here. A footprint measures how far apart neighboring output points lie in the input image.
+// The parameters of anti-aliased sampling. If SampleParams or SourceParams has a field of the same
+// name, the meaning is the same. A footprint measures how far apart neighboring output points lie
+// in the input image.
 struct MipParams {
   i64 ndim;
   i64 dtype;  // the dtype of every tensor: float32 or float64
@@ -164,7 +173,7 @@ struct MipParams {
   i64 image_batch;
   i64 grid_batch;     // the batch size of the grid and of the footprints
   i64 per_point;      // whether there is one footprint per point, instead of one per grid
-  i64 offsets;        // whether the grid is kOffsets
+  i64 offsets;        // whether the grid holds offsets instead of positions (see kOffsets)
   i64 levels;         // the number of mipmap levels, not counting the image; at least 1
   i64 mipmap_length;  // the total number of pixels in those levels
   i64 size[3];
@@ -177,13 +186,14 @@ struct MipParams {
 
 // The parameters of a Gaussian blur. Along each axis, the weight at distance k <= radius is
 // exp(-k^2 / (2 sigma^2)), normalized so that the weights sum to 1. Tensors are dense, with the
-// shape (planes, z, y, x). With each supported padding, the backward pass is the same blur.
+// shape (planes, z, y, x). For all supported padding modes, the backward pass applies this same
+// blur to the gradient.
 struct BlurParams {
   i64 dtype;  // float32 or float64
   i64 planes;
   i64 size[3];
   i64 padding;    // kConstant (zeros), kSymmetric or kCircular
-  i64 radius[3];  // may exceed the size; 0 leaves the axis alone
+  i64 radius[3];  // may exceed `size`; an axis with radius 0 is not blurred
   double sigma[3];
 };
 
@@ -194,14 +204,15 @@ struct LnccParams {
   i64 dtype;  // float32 or float64
   i64 planes;
   i64 size[3];
-  i64 radius[3];   // less than the size
-  i64 use_double;  // take sums in float64; float32 suits only values near [0, 1]
+  i64 radius[3];   // the window's radius along each axis; less than `size`
+  i64 use_double;  // whether to sum in float64; float32 is accurate only for pixels near [0, 1]
   double eps;
 };
 
-// The parameters of the joint histogram of a and b. Each sample gives a dense (bins, bins) table
-// whose rows are the bins of a. A value is clamped to [0, 1] and placed at 1 + value * (bins - 3).
-// A cubic B-spline then spreads its weight over four bins.
+// The parameters of the joint histogram of two inputs, a and b. Each sample gives a dense table of
+// shape (bins, bins), with one row per bin of a. Each input value is clamped to [0, 1] and placed
+// at bin position 1 + value * (bins - 3). A cubic B-spline then spreads the point's weight over
+// four bins along each axis.
 struct HistogramParams {
   i64 dtype;  // float32 or float64
   i64 batch;
@@ -220,20 +231,20 @@ struct HistogramParams {
 //                   (score_grad + difference * (target - warped)) * weights, and blurs the result.
 //                   score_grad is the similarity score's gradient with respect to the warped image.
 //   advect          Composes a field with the step v = gain * force / sqrt(|force|^2 + softness),
-//                   which gives v(x) + field(x + v(x)), and blurs the result. Softness is one
-//                   number. A step is shorter than a voxel, so the difference toward the neighbor
-//                   that it points at replaces interpolation.
-//   least_jacobian  Gives, at each voxel, the smallest Jacobian determinant of x + field(x) among
-//                   the cells that meet there.
+//                   which gives v(x) + field(x + v(x)), and blurs the result. `softness` is a
+//                   scalar. Because v is shorter than a voxel, field(x + v) is not interpolated.
+//                   It is estimated from one-sided differences, taken in the direction of v.
+//   least_jacobian  Gives, at each voxel, the smallest Jacobian determinant of x + field(x) over
+//                   all combinations of forward and backward differences along the axes.
 struct FieldParams {
   i64 ndim;
   i64 size[3];
   i64 image_size[3];  // displace: each side is at least 2, and their product is below 2^31
-  i64 zeros;          // displace: whether the image is 0 beyond its edge, instead of repeating it
-  i64 radius[3];  // force and advect: the radius of the Gaussian blur, which mirrors at the edge
+  i64 zeros;          // displace: whether to pad the image with zeros instead of its edge values
+  i64 radius[3];  // force and advect: the radius of the Gaussian blur, which uses mirror padding
   double sigma[3];
-  double gain[3];     // force and advect: the factor for each component
-  double difference;  // force: the weight of the squared difference
+  double gain[3];     // force and advect: scales each component of the force or of the step v
+  double difference;  // force: the weight of (target - warped) in the formula above
 };
 
 }  // namespace stn

@@ -87,9 +87,9 @@ void halve_row(const Level<D>& fine, const R* from, i64 y, i64 z, R* sums, R* to
   rescale_ends(to, count, width);
 }
 
-// The backward pass of halve_row. Computes the gradient of row y of slice z of level `fine` from
-// `from`, the gradient of the next coarser level. If `direct_grad` is not null, it is added to the
-// result.
+// The backward pass of halve_row. Reads the gradient of the next coarser mipmap level (`from`), and
+// computes the gradient of level `fine` for row y of slice z. If `direct_grad` is not null, it is
+// added to the result.
 template <class R, int D>
 void halve_row_grad(const Level<D>& fine, const R* from, const R* direct_grad, i64 y, i64 z,
                     R* sums, R* to) {
@@ -223,8 +223,8 @@ void mip_blend_grads(const MipParams& p, In grad, In plain, In mipmap, In grid, 
   });
 }
 
-// Computes the mipmap's gradient. To avoid conflicting writes, threads work on different images, or
-// on different channels if there are too few images.
+// Computes the mipmap's gradient. To avoid conflicting writes, threads work on different images. If
+// there are too few images, the channels of each image are divided among the threads too.
 void mip_scatter(const MipParams& p, In grad, In grid, In footprints, Out mipmap_grad) {
   with_types(p, [&](auto real, auto d) {
     using R = decltype(real);

@@ -1,5 +1,5 @@
-// Runs the formulas of common/formulas.h on one thread, because a batch of them is too little work
-// to benefit from more.
+// Evaluates the small per-sample functions in common/formulas.h. Only one thread is used, because
+// even a whole batch is too little work to benefit from several threads.
 #include "cpu/elements.h"
 #include "cpu/kernels.h"
 #include "cpu/tiles.h"

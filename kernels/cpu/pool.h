@@ -1,5 +1,5 @@
-// Code shared by the pooling kernels. The first two kernels handle any window, and the other two
-// are fast paths:
+// Code shared by the pooling kernels. The first two files below handle windows of any size. The
+// other two are fast paths for special cases:
 //
 //   pool_rows.cpp      contiguous tensors, and channels_last tensors with few channels; a vector
 //                      holds consecutive elements of a row
@@ -9,8 +9,8 @@
 //                      either layout
 //   pool_global.cpp    averages over a whole plane, or over long windows of a 1D input
 //
-// A plane is one channel of one image in a contiguous tensor, and one whole image in a
-// channels_last tensor. A position is a pixel's flat index within its plane. A span is a range of
+// In a contiguous tensor, a plane is one channel of one image. In a channels_last tensor, a plane
+// is one whole image. A position is a pixel's flat index within its plane. A span is a range of
 // indices along one axis.
 #pragma once
 
@@ -48,7 +48,7 @@ void avg_pool_grad(const PoolParams& p, In grad, Out input_grad);
 inline i64 in_plane(const PoolParams& p) { return p.axis[0].in * p.axis[1].in * p.axis[2].in; }
 inline i64 out_plane(const PoolParams& p) { return p.axis[0].out * p.axis[1].out * p.axis[2].out; }
 
-// Returns whether one input image has too many pixels to index with 32-bit integers.
+// Returns whether one input image has too many pixels for a 32-bit signed index.
 inline bool has_huge_planes(const PoolParams& p) {
   return in_plane(p) >= std::numeric_limits<i32>::max();
 }
@@ -85,8 +85,8 @@ STN_INLINE void with_averageable(i64 dtype, F body) {
     with_float(dtype, body);
 }
 
-// wrapping_add and quotient compute a + b and a / b. On overflow, integers wrap around instead of
-// causing undefined behavior or a hardware exception.
+// `wrapping_add` computes a + b, and `quotient` computes a / b. On overflow, integers wrap around
+// instead of causing undefined behavior or a hardware exception.
 template <class V>
 STN_INLINE V wrapping_add(V a, V b) {
   using Unsigned = Vec<std::make_unsigned_t<Index<Lane<V>>>>;
@@ -155,11 +155,12 @@ struct Indices {
 };
 
 // The index ranges (spans) of the pooling windows along one axis, and the divisors for average
-// pooling. Computing them needs slow integer divisions, so the first 4096 are cached in tables.
+// pooling. Computing them needs slow integer divisions, so the results for the first 4096 indices
+// along the axis are cached in tables.
 class Spans {
  public:
-  // kWindows gives the inputs that each output reads. kCoveringOutputs gives the outputs whose
-  // windows cover each input.
+  // With kWindows, span i is the range of inputs that output i reads. With kCoveringOutputs, span i
+  // is the range of outputs whose windows cover input i.
   enum Kind { kWindows, kCoveringOutputs };
 
   Spans(const PoolParams& p, int a, Kind kind) : p_(p), a_(a), kind_(kind) {

@@ -1,4 +1,4 @@
-// Pooling with any window, in two stages. A row may have a few interleaved channels.
+// Pooling in two stages, for windows of any size. An image row may have a few interleaved channels.
 //
 // The first stage reduces the input rows of each window to one row, which needs no shuffles. These
 // reduced rows are stored one after another in a buffer of a few thousand elements, called a strip.
@@ -12,8 +12,8 @@
 namespace stn {
 
 // Pooling first reduces the rows of each window to one row, and stores these rows in a buffer
-// called a strip. This class plans the second stage, which reduces the strip along x. A plan covers
-// output columns [left, right) of every row.
+// called a strip. The second stage reduces the strip along x. This class precomputes the indices
+// and divisors of the second stage, for output columns [left, right) of every row.
 template <class R>
 class StripPlan {
  public:
@@ -21,31 +21,32 @@ class StripPlan {
   static constexpr int L = kLanes<R>;
   static constexpr i64 kElements = 1024;
 
+  // Up to L consecutive outputs that are computed together, one per vector lane.
   struct OutputRun {
-    Vec<I> start;  // the start of each lane's window, relative to `base`; less than 2 * L
+    Vec<I> start;  // the offset from `base` at which each lane's window starts; less than 2 * L
     Vec<I> count;
     Vec<R> divisor;
     i64 base, taps;
-    i64 output;  // the index of the run's first output among the strip's outputs
+    i64 output;  // the index of the first of these outputs, counted from the start of the strip
     int lanes;
-    bool wide;  // true if there is only one output, whose window has L or more adjacent elements
+    bool wide;  // true for a lone output whose window has L or more adjacent elements
   };
 
-  // Returns the largest number of output columns to process together, so that a row of intermediate
-  // results has about kElements elements at most.
+  // Returns how many output columns to process together. The number is chosen so that a row of
+  // intermediate results is not much longer than kElements.
   static i64 columns(const PoolDirection& d) {
     return smaller(d.to[0],
                    larger<i64>(L, kElements / d.channels * d.to[0] / larger(d.from[0], d.to[0])));
   }
 
-  // Builds the plan for output columns [begin, right), unless the current plan can be reused.
-  // `forward` is true for a forward pass, in which each output has a divisor for averaging.
+  // Precomputes the indices for output columns [begin, right), unless the current ones can be
+  // reused. If `forward` is true (a forward pass), also computes each output's averaging divisor.
   void prepare(const PoolDirection& d, const Window& w, i64 begin, i64 right, i64 all_rows,
                bool forward) {
     if (begin == left) return;
     left = begin;
-    // Fixed-size windows that do not touch the padding have the same pattern in every part of the
-    // row. The previous plan can then be reused with a new first column.
+    // If the windows have a fixed size and do not touch the padding, their relative indices are the
+    // same in every part of the row. Only `first`, the first input column, then needs to change.
     const i64 start = left * w.stride - w.padding;
     const bool repeats = forward && w.kernel != 0 && start >= 0 &&
                          (right - 1) * w.stride - w.padding + (w.kernel - 1) * w.dilation < w.in;
@@ -79,7 +80,7 @@ class StripPlan {
   i64 first = 0;    // the first column that is read
   i64 width = 0;    // the number of elements read from each row
   i64 outputs = 0;  // the number of outputs in each row
-  i64 rows = 0;     // the number of rows in a strip
+  i64 rows = 0;     // the number of rows in the strip (the buffer of intermediate results)
   i64 slack = 0;    // the number of elements that a load may read past the strip's end
   std::vector<OutputRun> runs;
 
@@ -133,8 +134,9 @@ struct RowBatch {
   i64 y[kMaxBatchRows], z[kMaxBatchRows];
 };
 
-// Finds the rows that contribute to row `row` of the result, and calls reduce(batch) for each group
-// of up to eight of them. If no rows contribute, it makes one call with an empty group.
+// Finds the input rows that contribute to row `row` of the result. Calls reduce(batch) for each
+// RowBatch, which holds up to eight of those rows. If no rows contribute, `reduce` is called once
+// with an empty RowBatch.
 template <class F>
 STN_INLINE void for_each_batch(const PoolDirection& d, const RowCursor& row, i64 first_column,
                                F reduce) {
@@ -155,12 +157,14 @@ STN_INLINE void for_each_batch(const PoolDirection& d, const RowCursor& row, i64
   } while (k < zs.count);
 }
 
-// Pools the whole tensor: first across the rows of each window into a buffer (the strip), and then
-// along x. make_reducer() must return an object with these methods:
+// Pools the whole tensor in two stages. The first stage reduces the rows of each window to one row
+// of a buffer, called the strip. The second stage reduces the strip along x, with the indices that
+// a StripPlan has precomputed. make_reducer() must return an object with these methods:
 //
 //   resize(plan)                     allocates memory for a strip
 //   reduce_rows(plan, cursor, r)     computes row r of the strip
-//   reduce_run(run, target, count)   writes `count` outputs, starting at offset `target`
+//   reduce_run(run, target, count)   computes one vector of `count` outputs, and writes them at
+//                                    offset `target`
 template <class R, class Make>
 void pool_in_strips(const PoolParams& p, const PoolDirection& d, bool forward, Make make_reducer) {
   const i64 all_rows = p.planes * d.to[2] * d.to[1], columns = StripPlan<R>::columns(d);
@@ -170,9 +174,9 @@ void pool_in_strips(const PoolParams& p, const PoolDirection& d, bool forward, M
     StripPlan<R> plan;
     for (i64 task = begin; task < end;) {
       const i64 left = task / all_rows * columns, row = task % all_rows;
-      // Building a plan takes as long as using it several times, and the time grows with the plan's
-      // number of rows. Give it only about an eighth of the rows in [begin, end), so that it is
-      // small and is used several times.
+      // `plan` holds precomputed indices for a number of rows. Computing them costs several times
+      // as much as pooling those rows. So limit `plan` to about an eighth of the rows in
+      // [begin, end), and reuse it for the others.
       plan.prepare(d, p.axis[0], left, smaller(left + columns, d.to[0]), (end - begin) / 8 + 1,
                    forward);
       reducer.resize(plan);
@@ -190,8 +194,8 @@ void pool_in_strips(const PoolParams& p, const PoolDirection& d, bool forward, M
 }
 
 // The buffer between the two stages of pooling. It holds rows that are already reduced vertically,
-// but not yet along x. Elements beyond the rows in use may be loaded, but they never affect a
-// result.
+// but not yet along x. A vector load may read past the rows that are in use, but those extra
+// elements never affect a result.
 template <class R>
 class Strip {
  public:

@@ -1,5 +1,5 @@
-// The gradient of affine_grid with respect to theta. Here p.stride holds the strides of the grid's
-// gradient.
+// The gradient of affine_grid with respect to theta. In this kernel, `p.stride` holds the strides
+// of the incoming gradient, which has the shape of the grid.
 //
 //   kResultDType  the dtype of theta_grad (see MatrixGradient::store_total)
 #include "cuda/sources.h"

@@ -1,8 +1,9 @@
-// Evaluates a formula of common/formulas.h. The forward pass has one thread per sample, and the
-// backward pass has one thread per input number.
+// Evaluates one of the small functions in common/formulas.h, whose inputs are a and b. The forward
+// pass has one thread per sample. The backward pass has one thread per input value of each sample.
 //
 //   kFormula   the Formula to evaluate
-//   kBackward  whether to write the gradient of a to `results`, and the gradient of b to `b_grad`
+//   kBackward  true for the backward pass, which writes a's gradient to `results` and b's
+//              gradient to `b_grad`
 #include "cuda/threads.h"
 
 #include "common/formulas.h"

@@ -10,7 +10,7 @@ namespace stn {
 // it. A NaN is placed in the first four bins, with NaN weights.
 struct BinPosition {
   int first;  // the index of the first of the four bins
-  R t;        // the value's distance past the second bin, from 0 to 1
+  R t;        // the value's position between the second bin (t = 0) and the third (t = 1)
 
   STN_INLINE BinPosition(R value, i64 bins) {
     const R span = R(bins - 3), position = smaller(span, larger(R(0), value * span));

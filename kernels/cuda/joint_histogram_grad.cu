@@ -1,5 +1,5 @@
-// The gradient of a joint histogram with respect to its first input. Each thread computes one
-// point.
+// The gradient of a joint histogram with respect to its first input. Each thread computes the
+// gradient of one input value.
 #include "cuda/histogram.h"
 
 namespace stn {

@@ -37,9 +37,9 @@ STN_INLINE void find_maximum(const Pixel<true>& pixel, In input, Out output, Out
     }
   });
 
-  // Combine the maxima of the threads that share this window. Of two candidates, the one that comes
-  // first in memory is treated as the running maximum. Ties and NaNs then give the same result as
-  // with a single thread.
+  // Combine the maxima of the threads that share this window. Two candidates are always compared in
+  // the order of their positions in memory, as a single thread would compare them. Ties and NaNs
+  // therefore give the same result as with a single thread.
   STN_UNROLL
   for (int distance = kTeamApart; distance < kTeamApart * team_size(); distance *= 2) {
     STN_UNROLL

@@ -1,4 +1,5 @@
-// The sampler's gradient with respect to the grid or matrix, without the image's gradient.
+// The gradient of sampling with respect to the grid or matrix. This kernel does not compute the
+// gradient with respect to the image.
 #include "cuda/source_grad.h"
 
 namespace stn {

@@ -1,7 +1,8 @@
-// Reads the sampler's source, which is a grid or a matrix, and writes its gradient.
+// Reads the grid or matrix that gives the sampling coordinates, and writes the gradient of that
+// grid or matrix. The code calls either one the "source".
 //
-//   kKind, kSourceDType  as in SourceParams
-//   kGridPairs           whether a 2D grid's (x, y) can be read as one vector
+//   kKind, kSourceDType  the values of `kind` and `dtype` in SourceParams
+//   kGridPairs           whether each (x, y) pair of a 2D grid can be read with one vector load
 #pragma once
 
 #include "cuda/tiles.h"
@@ -10,8 +11,8 @@ namespace stn {
 
 STN_INLINE int matrix_rows() { return kKind == kProjective ? D + 1 : D; }
 
-// Loads theta and scales it to pixel units. Each thread of a warp computes one entry and shares it
-// with the others, because the computation needs float64, which is slow on most GPUs.
+// Loads theta and scales it to pixel units. The scaling needs float64, which is slow on most GPUs.
+// So each thread of a warp scales only one matrix entry, and shares it with the other threads.
 STN_INLINE Matrix<R, D> load_matrix(const SourceParams& p, In theta) {
   const int entry = smaller<int>(threadIdx.x % kWarp, matrix_rows() * (D + 1) - 1);
   const int row = entry / (D + 1), column = entry % (D + 1);
@@ -60,7 +61,8 @@ STN_INLINE void store_grid(const SourceParams& p, Out grid, I n, const Point& po
   }
 }
 
-// One thread's partial sum of the gradient of the matrix M (see SourceParams).
+// One thread's partial sum of the gradient with respect to M, which is theta scaled to pixel units
+// (see SourceParams).
 struct MatrixGradient {
   R sum[D + 1][D + 1] = {};
 
@@ -72,8 +74,8 @@ struct MatrixGradient {
   }
 
   // Sums theta's gradient over the block's threads, and writes it to matrices[block_number()]. If
-  // several blocks contribute to one theta, `dtype` is float64 and sum_parts.cu adds up their
-  // results. No atomics are used, so the order of the sum is fixed.
+  // several blocks contribute to one theta, the caller passes float64 as `dtype`, and sum_parts.cu
+  // later adds up the blocks' results. No atomics are used, so the result is deterministic.
   STN_INLINE void store_total(const SourceParams& p, Out matrices, int dtype) const {
     __shared__ R warp_sums[kThreads / kWarp][(D + 1) * (D + 1)];
     const int entries = matrix_rows() * (D + 1), thread = threadIdx.x;

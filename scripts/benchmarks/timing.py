@@ -18,10 +18,10 @@ from benchmarks.cases import Case
 
 Call = Callable[[], object]
 _SAMPLE_SECONDS = 0.003
-# On a GPU, each case runs at two sizes. The values below are the minimum number of bytes that a
-# forward pass must read and write; the batch is repeated to reach that number. "large" is far more
-# than any cache holds. "listed" keeps the case's own shape, at which launching a kernel often takes
-# longer than running it.
+# On a GPU, each benchmark case runs at two sizes. The batch is repeated until a forward pass reads
+# and writes at least the number of bytes given below. With "large", the data is far larger than any
+# cache. With "listed", the batch is not repeated, so launching a kernel often takes longer than
+# running it.
 GPU_TRAFFIC = {"large": 2**29, "listed": 0}
 
 

@@ -119,7 +119,8 @@ class Run:
 def _error(summary: Result, split: str) -> float:
     """Return the error on `split`.
 
-    It is the label or word error rate in percent, or for registration the mean squared error.
+    For registration, it is the mean squared error. For text, it is the percentage of wrong words.
+    For other tasks, it is the percentage of wrong labels.
     """
     if f"{split}_error" in summary:
         return round(summary[f"{split}_error"], 6)

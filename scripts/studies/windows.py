@@ -1,4 +1,4 @@
-"""Measure a model's computation per sample, and how well its sampling windows cover the objects."""
+"""Measure a model's multiply-adds, and how well the image regions that it samples cover objects."""
 
 from __future__ import annotations
 
@@ -39,9 +39,9 @@ def window_metrics(model: nn.Module, data: DataModule) -> dict[str, float]:
         return {}
     overlaps, fractions = [], []
     for inputs, objects in _inputs_and_objects(data):
-        # For N objects, use the last N mappings that the model predicted. A model either has one
-        # mapping per object, or refines one window in several steps, of which only the last
-        # matters.
+        # For N objects, use the last N mappings that the model predicted. Some models predict one
+        # mapping per object. Others refine a single mapping in several steps, and then only the
+        # last step matters.
         for step, ink in zip(observe(model, inputs)[-len(objects) :], objects, strict=False):
             pixels = pixel_centers(tuple(ink.shape[1:]), False).float()[None]
             window = (step.mapping.to_output(pixels).abs() <= 1).all(-1)
@@ -80,8 +80,9 @@ def _inputs_and_objects(data: DataModule) -> Iterator[tuple[Tensor, list[Tensor]
             "labels": batch.labels,
             "seed": batch.seed,
         }
-        # An input is made from `count` source images. Make one batch per source, in which the other
-        # sources are black. For the text task, the whole line counts as one object instead.
+        # The distortion combines `count` images into one input. To isolate each of those images,
+        # make a batch in which the others are black. For the text task, the images are not
+        # isolated, because the whole line of text counts as one object.
         parts = [images * (source_index == i) for i in range(count)]
         empty = _without_clutter(images * 0, common)
         objects = [

@@ -19,15 +19,15 @@ class DataModule(Loaders):
     """A Lightning data module for the data that a config's `data` section describes.
 
     It chooses the image size, the test split and the groups (samples that must stay in one split)
-    as `stn train` does. Unlike `stn train`, it runs no trials to choose an augmentation, so
-    `augment: auto` means no augmentation.
+    as `stn train` does. Unlike `stn train`, it does not train trial models to choose an
+    augmentation, so `augment: auto` means no augmentation.
 
     Args:
         config: The `data` section of a config, such as `compose(overrides)["data"]`.
         seed: The seed for the order and the distortions of the training batches.
         task: The task that reads the targets. Pass the same object to the `Learner`. If `task` is
             None, the data is not read until it is first used, and the `Learner`'s task reads the
-            targets. Without a `Learner`, the default task of the data's distortion is used.
+            targets. If there is no `Learner` either, the task is chosen to suit `data.distortion`.
 
     Raises:
         InputError: If the config is invalid, or the data can't be read.
@@ -63,7 +63,9 @@ class DataModule(Loaders):
         return TaskData.for_training(self._spec(found.suggested), task, listing=found.listing)
 
     def setup(self, stage: str) -> None:
-        """Adopt the `Learner`'s task, and prepare the loaders. Lightning calls this method.
+        """Take the task from the Trainer's `Learner`, and prepare the data loaders.
+
+        Lightning calls this method.
 
         Args:
             stage: Lightning's stage, such as "fit" or "test".
@@ -75,8 +77,8 @@ class DataModule(Loaders):
         if isinstance(task, Task) and task is not self._task:
             if self._given_task is not None:
                 raise InputError(
-                    "the DataModule and the Learner have different tasks; give the task to the "
-                    "Learner, as in Learner(model, task=task)"
+                    "the DataModule and the Learner have different tasks; pass the DataModule's "
+                    "task to the Learner too, as in Learner(model, task=task)"
                 )
             self._task = task
             vars(self).pop("data", None)  # Discard any data that was read for another task.

@@ -29,9 +29,11 @@ def read_points(
 ) -> tuple[Tensor, list[str]]:
     """Return the keypoints (samples, points, 2) and the headings of their x and y columns.
 
-    Missing points are NaN. A point with empty cells is always missing. Unless `missing` is empty,
-    one more rule applies. If the data has visibility columns, a point with a visibility of 0 is
-    missing. Otherwise, a point is missing if its x and y both equal one of the values in `missing`.
+    Missing points are returned as NaN. A point is missing in any of these cases:
+
+    - Its cells are empty.
+    - Its visibility is 0, and `missing` is not empty.
+    - The data has no visibility columns, and the point is (v, v) for some value v in `missing`.
 
     `expected` holds the headings that the model was trained on, and is empty for a new model.
     """
@@ -72,7 +74,7 @@ def read_points(
         )
         raise InputError(
             f"{samples.source} has {count} numbers for each sample, but {wanted} are needed; "
-            "name their columns with data.target_columns"
+            "list the columns that hold them in data.target_columns"
         )
     points = torch.tensor(numbers).unflatten(1, (-1, 2))
     for placeholder in () if has_visibility else missing:
@@ -106,8 +108,9 @@ def check_points(faulty: Tensor, headings: Sequence[str], samples: Samples, faul
 def _point_columns(column: Column, expected: Sequence[str]) -> list[int]:
     """Return the positions of the columns that hold keypoints.
 
-    These are pairs such as `nose_x` and `nose_y`, each followed by its visibility column if every
-    point has one. If there are no such pairs, return all numeric columns.
+    The columns are found by their headings, in pairs such as `nose_x` and `nose_y`. If every point
+    also has a visibility column, each pair is followed by that column. If no pairs are found,
+    return the positions of all numeric columns.
     """
     column_of = {heading.casefold(): i for i, heading in enumerate(column.headings)}
     points: list[list[int]] = []
@@ -128,8 +131,9 @@ def _point_columns(column: Column, expected: Sequence[str]) -> list[int]:
     if others := [column.headings[i] for i in sorted(set(column_of.values()) - set(found))]:
         if not expected and (unpaired := [name for name in others if _COORDINATE.search(name)]):
             raise InputError(
-                f"these columns lack their x or y: {list_briefly(unpaired)}; add the missing "
-                "columns, or list the columns to use in data.target_columns"
+                "these coordinate columns have no matching x or y column: "
+                f"{list_briefly(unpaired)}; add the missing columns, or list the columns to use "
+                "in data.target_columns"
             )
         log.info("Ignoring these columns, which do not hold points: %s", list_briefly(others))
     return found
@@ -138,9 +142,9 @@ def _point_columns(column: Column, expected: Sequence[str]) -> list[int]:
 def _are_triples(numbers: np.ndarray, headings: Sequence[str]) -> bool:
     """Return whether the columns are (x, y, visibility) triples.
 
-    If the first heading contains an "x", the answer depends on whether the third heading names a
-    visibility. Otherwise it depends on the values: every third column must hold only 0, 1 and 2,
-    while the x and y columns also hold other values.
+    If the first heading contains an "x", the headings decide: the third one must be the name of a
+    visibility column, such as `nose_vis`. Otherwise the values decide: every third column must hold
+    only 0, 1 and 2, and some x column and some y column must hold other values.
     """
     if numbers.shape[1] % 3 or not numbers.size:
         return False

@@ -23,8 +23,8 @@ from stn.functional._arguments import ArgumentError
 from stn.functional._ops.sample import PADDING_MODES, sample_op
 
 _MODES = ("bilinear", "nearest", "bicubic")  # indexed by torch's interpolation mode number
-# Tensors with fewer elements are left to torch, because calling Python would cost more time than
-# stn's kernel saves.
+# Torch's own kernels handle tensors with fewer elements than these limits. For such small tensors,
+# the overhead of calling Python is greater than the time that stn's kernels save.
 _MIN_ELEMENTS = 2**12
 _MIN_ELEMENTS_TO_PAD = 2**17
 

@@ -29,8 +29,8 @@ def max_pool1d(
 ) -> Any:
     """Apply 1D max pooling, as `torch.nn.functional.max_pool1d` does.
 
-    A window that holds only padding gives the value -inf, the index -1 and no gradient. For such a
-    window, torch returns an index that is out of range.
+    A window that holds only padding gives the value -inf, the index -1 and no gradient. This
+    differs from torch, which returns an out-of-range index for such a window.
 
     Args:
         input: A floating-point tensor of shape (N, C, L) or (C, L), with any strides.
@@ -48,8 +48,8 @@ def max_pool1d(
         of the maxima and their indices.
 
     Raises:
-        ValueError: If the input has an unsupported shape or dtype, or the window options are
-            invalid or no window fits the input.
+        ValueError: If the input has an unsupported shape or dtype, if an option is invalid, or if
+            the input is too small for even one window.
 
     Examples:
         >>> import torch
@@ -75,8 +75,8 @@ def max_pool2d(
 ) -> Any:
     """Apply 2D max pooling, as `torch.nn.functional.max_pool2d` does.
 
-    A window that holds only padding gives the value -inf, the index -1 and no gradient. For such a
-    window, torch returns an index that is out of range.
+    A window that holds only padding gives the value -inf, the index -1 and no gradient. This
+    differs from torch, which returns an out-of-range index for such a window.
 
     Args:
         input: A floating-point tensor of shape (N, C, H, W) or (C, H, W), with any strides.
@@ -94,8 +94,8 @@ def max_pool2d(
         tuple of the maxima and their indices.
 
     Raises:
-        ValueError: If the input has an unsupported shape or dtype, or the window options are
-            invalid or no window fits the input.
+        ValueError: If the input has an unsupported shape or dtype, if an option is invalid, or if
+            the input is too small for even one window.
 
     Examples:
         >>> import torch
@@ -121,8 +121,8 @@ def max_pool3d(
 ) -> Any:
     """Apply 3D max pooling, as `torch.nn.functional.max_pool3d` does.
 
-    A window that holds only padding gives the value -inf, the index -1 and no gradient. For such a
-    window, torch returns an index that is out of range.
+    A window that holds only padding gives the value -inf, the index -1 and no gradient. This
+    differs from torch, which returns an out-of-range index for such a window.
 
     Args:
         input: A floating-point tensor of shape (N, C, D, H, W) or (C, D, H, W), with any strides.
@@ -140,8 +140,8 @@ def max_pool3d(
         `return_indices`, a tuple of the maxima and their indices.
 
     Raises:
-        ValueError: If the input has an unsupported shape or dtype, or the window options are
-            invalid or no window fits the input.
+        ValueError: If the input has an unsupported shape or dtype, if an option is invalid, or if
+            the input is too small for even one window.
 
     Examples:
         >>> import torch
@@ -181,8 +181,8 @@ def avg_pool1d(
         The mean of each window, of shape (N, C, L') or (C, L').
 
     Raises:
-        ValueError: If the input has an unsupported shape or dtype, or the window options are
-            invalid or no window fits the input.
+        ValueError: If the input has an unsupported shape or dtype, if an option is invalid, or if
+            the input is too small for even one window.
 
     Examples:
         >>> import torch
@@ -224,8 +224,8 @@ def avg_pool2d(
         The mean of each window, of shape (N, C, H', W') or (C, H', W').
 
     Raises:
-        ValueError: If the input has an unsupported shape or dtype, or the window options are
-            invalid or no window fits the input.
+        ValueError: If the input has an unsupported shape or dtype, if an option is invalid, or if
+            the input is too small for even one window.
 
     Examples:
         >>> import torch
@@ -267,8 +267,8 @@ def avg_pool3d(
         The mean of each window, of shape (N, C, D', H', W') or (C, D', H', W').
 
     Raises:
-        ValueError: If the input has an unsupported shape or dtype, or the window options are
-            invalid or no window fits the input.
+        ValueError: If the input has an unsupported shape or dtype, if an option is invalid, or if
+            the input is too small for even one window.
 
     Examples:
         >>> import torch

@@ -149,13 +149,13 @@ def create(
             channels of both images.
         image_size: The size of the input in pixels, (H, W) or (D, H, W). One number means a square,
             or a cube for "st_3d".
-        num_classes: The number of outputs: the classes for classification, or the values to predict
-            for regression.
+        num_classes: The number of outputs. For classification, it is the number of classes. For
+            regression, it is the number of values to predict.
         **settings: Values for any of the options that `options(name)` lists. Use plain numbers,
             strings, lists and dicts. `transform`, `refine` and `localizer` also accept your own
-            class or its dotted name, which is imported. The class is called with
-            `transform_options` or `localizer_options`, and with `ndim` and `in_channels` if it has
-            parameters of those names.
+            class or its dotted name, which is imported. The class is called with the entries of
+            `transform_options` or `localizer_options` as keyword arguments. It also receives `ndim`
+            and `in_channels` if it has parameters of those names.
 
     Returns:
         The model, in training mode. It takes floats in [0, 1], of shape (N, in_channels,
@@ -183,7 +183,7 @@ def create(
     views = check_count("views", settings.get("views", 1))
     if (rotates_upright or views > 1) and len(size) != 2:
         raise ValueError(
-            f"localizer='angle' and views above 1 work only on 2D images, got image_size={size}"
+            f"the options localizer='angle' and views > 1 need 2D images, got image_size={size}"
         )
     if rotates_upright and not _traits_of(name).angle:
         raise ValueError(f"{name} does not support localizer='angle'; choose another localizer")

@@ -56,8 +56,8 @@ class _Recognizer(nn.Module):
 class RectifiedReader(_parts.Model):
     """A model that straightens a line of text, and returns logits (N, steps, classes) for CTC.
 
-    With `rectify=False` there is no transformer, and the recognizer reads the whole image resized
-    to `glimpse_size`.
+    `glimpse_size` is the size of the straightened image, which the recognizer reads. With
+    `rectify=False` there is no spatial transformer, and the whole image is resized to that size.
     """
 
     task = "text"

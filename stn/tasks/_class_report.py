@@ -13,7 +13,8 @@ from stn.tasks.base import Results
 
 log = logging.getLogger(__name__)
 
-_MAX_LISTED_CLASSES = 40  # The log and the figure name at most this many. The CSV files have all.
+# The log and the confusion plot name at most this many classes. The CSV files list every class.
+_MAX_LISTED_CLASSES = 40
 _MAX_MATRIX_CLASSES = 2000
 
 

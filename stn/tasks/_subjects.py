@@ -54,8 +54,8 @@ class AtlasPairing(Pairing):
     def __init__(self, path: str, labels: str | None, fitted: Preprocessing, masks: bool) -> None:
         """Read the atlas from `path`, and its label map from `labels` if that is given.
 
-        If `masks` is true, the label map also marks the atlas's NaN and infinite voxels as
-        `MISSING`. If `labels` is None, these marks go into a new map of zeros.
+        If `masks` is true, the label map is set to `MISSING` wherever the atlas is NaN or infinite.
+        If there is no label map to mark, a map of zeros is created for this purpose.
         """
         atlas = readers.decode(str(Path(path).expanduser()), fitted)
         # An atlas is often an average of scans, so its value range may differ from the subjects'.
@@ -84,8 +84,8 @@ class AtlasPairing(Pairing):
 def values_are_paths(samples: Samples) -> bool:
     """Return whether the samples' values are paths of files, such as label maps.
 
-    The result is true even if only one value is a path. Any sample without a path then causes an
-    error when the files are read, instead of going unnoticed.
+    One path among the values is enough for a true result. The caller then reads every value as a
+    file, so a sample that lacks its path causes an error instead of going unnoticed.
     """
     items = samples.values.items
     return isinstance(items, (list, tuple)) and any(
@@ -94,7 +94,7 @@ def values_are_paths(samples: Samples) -> bool:
 
 
 def check_one_kind(samples: Samples) -> None:
-    """Raise `InputError` if several scan file names occur in more than one folder.
+    """Raise `InputError` if two or more scan file names each occur in several folders.
 
     Repeated names suggest that some folders hold label maps or scans of a second contrast, which
     would be mistaken for more subjects.
@@ -104,18 +104,22 @@ def check_one_kind(samples: Samples) -> None:
     if isinstance(samples.values, FolderNames) and samples.labelled and len(repeated) > 1:
         raise InputError(
             f"{samples.source} has {list_briefly(repeated, 3)} in several folders, so the files "
-            "are probably not all scans of one kind; list each subject's scan, and any label map, "
-            "in a CSV file"
+            "are probably not all scans of one kind; use a CSV file that lists each subject's "
+            "scan and, if there is one, its label map"
         )
 
 
 def label_map_path(sample: Sample, scan_part: str, map_part: str) -> Path:
-    """Return the path of a scan's label map, by replacing the last `scan_part` with `map_part`."""
+    """Return the path of a scan's label map.
+
+    It is the scan's path, with the last occurrence of `scan_part` replaced by `map_part`.
+    """
     start, found, end = str((sample.folder / sample.name).absolute()).rpartition(scan_part)
     if not found:
         raise InputError(
-            f"its path has no '{scan_part}', which task.labels would replace to find the label "
-            "map; set the first item of task.labels to a part of the scan's path"
+            f"the label map can't be found, because the scan's path has no '{scan_part}'; set "
+            "task.labels=[OLD,NEW], so that replacing OLD with NEW in a scan's path gives the "
+            "path of its label map"
         )
     return Path(start + map_part + end)
 
@@ -126,7 +130,7 @@ def read_label_map(path: Path, size: Size, form: str | None) -> np.ndarray:
     if isinstance(decoded, Arrays):
         labels = decoded.values[0]
         # nibabel may store labels as scaled integers. After scaling back, a label can be wrong by
-        # up to half of the file's scale factor. Round the labels if that explains the error.
+        # up to half of the file's scale factor. Round the labels if their error is that small.
         if (error := np.abs(labels - np.rint(labels)).max() if labels.dtype.kind == "f" else 0) > 0:
             step = abs(readers.scan.decode_scan(path, form, exact=False).slope)
             labels = np.rint(labels) if step < 1 and error <= 0.51 * step + 1e-4 else labels
@@ -135,8 +139,8 @@ def read_label_map(path: Path, size: Size, form: str | None) -> np.ndarray:
             labels = np.array(ImageOps.exif_transpose(image))[None]
     if labels.shape[1:] != size:
         raise InputError(
-            f"the label map {path} is {list(labels.shape[1:])}, but its scan is {list(size)}; "
-            "resample the label map to the size of the scan"
+            f"the label map {path} has size {list(labels.shape[1:])}, but its scan has size "
+            f"{list(size)}; resample the label map to the size of the scan"
         )
     if ((integers := labels.astype(np.int32)) != labels).any():
         raise InputError(f"{path} is not a label map: it must hold whole numbers below 2**31")
@@ -153,7 +157,7 @@ def has_missing_voxels(path: str | None, form: str | None) -> bool:
 
 
 def mark_missing(maps: Tensor, samples: Samples) -> None:
-    """Mark the scans' NaN and infinite voxels as `MISSING` in the label `maps`, in place.
+    """Set the label maps to `MISSING` wherever their scans are NaN or infinite, in place.
 
     The maps are already resized to the model's input size. A voxel of a map is marked if any NaN or
     infinite voxel contributes to the resized scan at that position.

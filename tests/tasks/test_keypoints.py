@@ -226,7 +226,7 @@ def test_the_frame_is_the_one_that_the_points_fit(tmp_path, point, frame, expect
 
 def test_a_column_without_its_x_or_y_partner_is_named(tmp_path):
     write_dots(tmp_path, heading="path,left_x,left_y,right_x,rihgt_y")
-    with pytest.raises(stn.InputError, match="lack their x or y: right_x, rihgt_y"):
+    with pytest.raises(stn.InputError, match="no matching x or y column: right_x, rihgt_y"):
         module(tmp_path)
 
 

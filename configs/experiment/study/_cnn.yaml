@@ -1,5 +1,5 @@
 # @package _global_
-# The study's CNN, which reads the whole image.
+# The plain CNN that docs/results.md uses as a baseline. It has no spatial transformer.
 defaults:
   - /experiment/study/_training
   - _self_

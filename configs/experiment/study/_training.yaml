@@ -1,5 +1,5 @@
 # @package _global_
-# The training settings that all runs of the study share. docs/results.md gives the reasons.
+# The training settings shared by all experiments in this folder. docs/results.md explains them.
 defaults:
   - _self_
   - override /data: mnist

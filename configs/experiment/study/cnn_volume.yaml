@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline of st_3d_volume: a 3D CNN.
+# The baseline for the experiment st_3d_volume: a 3D CNN without a spatial transformer.
 defaults:
   - /experiment/study/_cnn
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline of ic_stn_p: a single pass.
+# The baseline for the experiment ic_stn_p. It applies the transformer once instead of four times.
 defaults:
   - /experiment/study/ic_stn_p
   - _self_

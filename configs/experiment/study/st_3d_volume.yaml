@@ -1,5 +1,5 @@
 # @package _global_
-# st_3d on 3D (extruded) digits. It rotates each volume and sums it over depth.
+# The model st_3d on digits extruded to 3D. The model rotates each volume and sums it over depth.
 defaults:
   - /experiment/study/_training
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# A transformer and timm's smallest ResNet, on tinted clothes among clutter.
+# A spatial transformer and timm's smallest ResNet, on tinted Fashion-MNIST images with clutter.
 defaults:
   - /experiment/study/_training
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# st_cnn_e with a projective transform.
+# Like the experiment st_cnn_e (elastically distorted digits), but with a projective transform.
 defaults:
   - /experiment/study/st_cnn_e
   - _self_

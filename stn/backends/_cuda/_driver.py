@@ -142,7 +142,7 @@ class DriverGpu(Gpu):
     ) -> None:
         arguments = Arguments(constants, [tensor.data_ptr() for tensor in tensors])
         stream = torch_private.cuda_current_stream(self._index) or _LEGACY_STREAM
-        shape = (*grid, 1, threads, 1, 1, 0)  # the grid, a block, and no dynamic shared memory
+        shape = (*grid, 1, threads, 1, 1, 0)  # grid size, block size, dynamic shared memory bytes
         self._in_context(driver.cuLaunchKernel, function, *shape, stream, arguments.address, 0)
 
     def record(

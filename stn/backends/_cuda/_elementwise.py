@@ -1,4 +1,7 @@
-"""Plans the formula and anti-aliasing kernels, whose threads work independently of each other."""
+"""Chooses the launches of CUDA kernels whose threads work independently of each other.
+
+These are the anti-aliasing kernels, and the kernel for the small functions in formulas.h.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Plans the joint histogram and its gradient."""
+"""Chooses the CUDA kernel launches for the joint histogram and its gradient."""
 
 from __future__ import annotations
 

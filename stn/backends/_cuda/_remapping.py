@@ -1,4 +1,4 @@
-"""Plans the launches of pad, flip and the gradient of pad."""
+"""Chooses the CUDA kernel launches for `pad`, `flip` and the gradient of `pad`."""
 
 from __future__ import annotations
 
@@ -82,8 +82,9 @@ def remap(given: RemapParams, target: Target) -> Run:
     vector = target.planes_per_thread(digits[-1], math.prod(digits), p.element_bytes)
     digits[-1] = ceil_div(digits[-1], vector)
     flipped = joined > 1 and row.stride < 0
-    # The kernel moves `joined` adjacent elements as one vector. It handles them separately only to
-    # reverse their order, or to read the padded ends of a row. `parts` is 1 if it never has to.
+    # The kernel moves `joined` adjacent elements as one vector. To reverse a vector, or to read the
+    # padded ends of a row, it must split the vector into its elements. `parts` is the number of
+    # pieces after that split, or 1 if no split is needed.
     parts = joined if flipped or most < VECTOR_BYTES else 1
     options = {"kBytes": p.element_bytes, "kParts": parts, "kReversed": flipped, "kVector": vector}
     return _launch("remap", p, target, digits, {}, options)

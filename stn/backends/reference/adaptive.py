@@ -1,6 +1,6 @@
 """Adaptive pooling for ONNX and Apple's MPS, computed one axis at a time.
 
-Their own pooling operators support only windows of equal length.
+The built-in pooling operators of ONNX and MPS support only windows of equal length.
 """
 
 from __future__ import annotations

@@ -12,7 +12,8 @@ class Tape(torch.Generator):
     """A random generator that stores the tensors that it draws in one training step.
 
     Later steps get the same tensor objects, because a CUDA graph needs fixed memory addresses.
-    `refill` overwrites them with the numbers that an ordinary generator would draw for a seed.
+    `refill(seed)` overwrites those tensors with the numbers that an ordinary generator would draw
+    if it were given that seed.
     """
 
     def __init__(self) -> None:

@@ -35,8 +35,8 @@ class StoredArray:
     shape: tuple[int, ...]
     dtype: np.dtype
     fortran_order: bool
-    # For a reshaped view, the original array. This reference keeps its temporary file from being
-    # deleted.
+    # If this array is a reshaped view, `owner` is the original array. The original may have a
+    # temporary file, which is deleted once nothing refers to the original any more.
     owner: object = None
 
     def reshaped(self, shape: tuple[int, ...]) -> "StoredArray":

@@ -51,8 +51,8 @@ def make_splits(
     if spec.test_size == "val":
         if given.keys() != {"train", "val"}:
             raise InputError(
-                "data.test_size=val is for data with exactly the splits train and val; set "
-                "data.test_size to a fraction or a count instead"
+                "data.test_size=val needs data that has a 'train' split, a 'val' split and no "
+                "other; set data.test_size to a fraction or a count instead"
             )
         given = {"train": given["train"], "test": given["val"]}
     if "train" not in given:
@@ -95,10 +95,11 @@ def make_splits(
             _add_rare_classes(taken, free, together[pool], strata.numpy()[pool], spec)
         if not taken.any():
             raise InputError(
-                f"no group can go to the {split} split, because each group holds a class's last "
-                "training samples, or samples that the model has seen; choose smaller groups "
-                "with data.group or data.group_column (null for none), set data.copies=none, add "
-                f"samples, or set data.{split}_root"
+                f"no group can go to the {split} split, because each group of samples holds either "
+                "the last training samples of a class or samples that the model has seen; choose "
+                "smaller groups with data.group or data.group_column (null turns grouping off), "
+                f"set data.copies=none, add samples, or give separate {split} data with "
+                f"data.{split}_root=PATH"
             )
         splits[split], splits["train"] = (
             torch.from_numpy(pool[taken]),
@@ -126,8 +127,10 @@ def _add_rare_classes(
 
     A proportional split may give a rare class no test samples, and the scores then say nothing
     about that class. `taken` is the mask of the test samples, and is changed in place. Only samples
-    in the mask `free` are moved, each with its whole group. The goal is lowered to a third of a
-    class if that is less, but a large group can exceed the goal.
+    in the mask `free` are moved, each with its whole group.
+
+    For a small class, the target number is limited to a third of the class's samples. A class can
+    end up above its target, because groups are never divided.
     """
     classes = np.unique(strata, return_inverse=True)[1]
     totals = np.bincount(classes)
@@ -168,9 +171,9 @@ def unseen(split: str, indices: Tensor, seen: np.ndarray) -> tuple[Tensor, Tenso
     )
     if is_seen.all():
         raise InputError(
-            f"all {len(indices):,} samples of the split '{split}' {cause}; give other samples, "
-            "or, to evaluate these anyway, set data.copies=none in training or split=all in stn "
-            "eval"
+            f"all {len(indices):,} samples of the split '{split}' {cause}; use other samples; "
+            "to evaluate these anyway, pass data.copies=none to `stn train`, or split=all to "
+            "`stn eval`"
         )
     if count := int(is_seen.sum()):
         log.warning(
@@ -198,9 +201,8 @@ def _choose_small_groups(
 def _interleaved(classes: np.ndarray, random: np.random.RandomState) -> np.ndarray:
     """Return a random order of the samples in which each class is spread out evenly.
 
-    For any k, the first k samples then have about the same class proportions as all samples.
-
-    The permutation ends with one sample of each class.
+    For any k, the first k samples then have about the same class proportions as the whole set.
+    If there are n classes, the last n samples of the order are one from each class.
     """
     shuffled = random.permutation(len(classes))
     by_class = np.argsort(classes[shuffled], kind="stable")

@@ -46,7 +46,8 @@ def check_before_launch(
     """Return whether a call may launch its CUDA kernels.
 
     Any kernel that has not passed a test on this type of GPU is first compared with the reference
-    implementation. If a kernel has failed that test, warn the user once.
+    implementation. If a kernel has failed that test, the launch is refused and the user is warned
+    once.
     """
     gpu, verdicts = launches.gpu, launches.gpu.verdicts
     if verdicts is None:
@@ -112,7 +113,7 @@ def _check(
     def work() -> None:
         stand_in = stand_ins.find(op, args, outputs, launches, variant)
         if stand_in is None:
-            reason = "no call that is small enough for a test uses this variant"
+            reason = "this compiled kernel is used only for inputs that are too large to test"
             verdicts.keep(Verdict(str(variant), SKIPPED, reason))
             return
         with on_callers_stream:

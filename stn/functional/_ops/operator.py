@@ -1,18 +1,19 @@
 """The base class of the operators, which routes each call to an implementation.
 
-======================================  ===========================================================
-When the call is made                   What runs
-======================================  ===========================================================
-while exporting or tracing              standard torch operators (`exported`)
-while compiling                         the operator that is registered in `torch.ops.stn`
-on DTensors                             the same call on the local shards, routed as below
-under torch.func or forward mode        an autograd.Function with vmap and jvp rules
-under two levels of forward mode        the reference, as torch cannot differentiate a jvp rule
-on other subclasses, with a gradient    the operator that is registered in `torch.ops.stn`
-on plain tensors, with no mode active   the C++ extension if it is built, with its autograd node
-with a gradient to track                an autograd.Function without those rules (1/3 of the cost)
-otherwise                               the kernel
-======================================  ===========================================================
+The first case that applies determines what runs:
+
+1. During export or tracing, standard torch operators run (see `exported`).
+2. Under torch.compile, the operator that is registered in `torch.ops.stn` runs.
+3. If an input is a DTensor, the call is repeated on the local shards, and the cases below apply.
+4. Under two nested levels of forward-mode differentiation, the reference implementation runs,
+   because torch cannot differentiate a jvp rule.
+5. Under torch.func or forward mode, an autograd.Function with vmap and jvp rules runs.
+6. If an input is another tensor subclass and a gradient is needed, the registered operator runs.
+7. If the tensors are plain, no torch mode is active and the C++ extension is built, the extension
+   runs the call. It has its own autograd node.
+8. If a gradient is needed, an autograd.Function without vmap and jvp rules runs. Its overhead is a
+   third of that in case 5.
+9. Otherwise, the kernel runs directly.
 
 The validation of a call and the kernel's parameters depend only on shapes, strides, dtypes and
 options. They are computed once and cached as a `Program`, which either Python or the C++ extension
@@ -62,10 +63,10 @@ def is_plain_eager(tensor: Tensor) -> bool:
 class _Plan(NamedTuple):
     """The cached decision on how to run calls with the same layouts and options."""
 
-    outputs: list[Tensor]  # empty tensors with the outputs' shapes, strides and dtypes
+    outputs: list[Tensor]  # uninitialized tensors with the outputs' shapes, strides and dtypes
     program: Program | None = None  # None means that the reference implementation runs
     native: bool = False  # whether the C++ extension may run the program
-    # If this is set, the decision must be made again as soon as the function returns False.
+    # An optional check. As soon as `valid_while()` returns False, this cached decision expires.
     valid_while: Callable[[], bool] | None = None
 
 
@@ -79,8 +80,8 @@ class Operator(ABC):
     name: ClassVar[str]
     kernel: ClassVar[str]
     schema: ClassVar[str]
-    tensors: ClassVar[tuple[str, ...]]  # the names of the tensor arguments in error messages
-    # True if the operator processes each sample of the batch independently, whatever its options.
+    tensors: ClassVar[tuple[str, ...]]  # the tensor arguments' names, as error messages show them
+    # True if the operator processes each sample of a batch independently, for all option values.
     by_batch: ClassVar[bool] = True
 
     def __init__(self) -> None:
@@ -142,9 +143,10 @@ class Operator(ABC):
         return derivatives.reference_tangent(self, tangents, args)
 
     def batched(self, size: int, dims: Sequence[int | None], *args: Any) -> Any:
-        """Compute the outputs under vmap, with the mapped dimension first.
+        """Compute the outputs under vmap. The mapped dimension comes first in each output.
 
-        By default, the mapped dimension is merged into the batch dimension.
+        The default implementation merges the mapped dimension into the batch dimension, calls the
+        operator once, and separates the two dimensions again.
         """
         merged, batch = derivatives.merge_batches(size, dims, args[: self.count])
         return derivatives.split_batch(self(*merged, *args[self.count :]), size, batch)
@@ -235,8 +237,8 @@ class Operator(ABC):
         return self.allocate(*args)
 
     def _registered_autograd(self, *args: Any) -> Any:
-        # At this level of the dispatcher, an autograd.Function does not work with torch.func, but
-        # the reference implementation does.
+        # torch's dispatcher calls this method for the Autograd key. Here, torch.func cannot handle
+        # an autograd.Function, so use the reference implementation under torch.func.
         if torch_private.is_transformed():
             return self._checked_reference(*args)
         if self._needs_gradient(args):
@@ -287,7 +289,7 @@ class Operator(ABC):
         _select.forget_plans()
         return self._run(*args)
 
-    # Methods that plan a call.
+    # Methods that decide how to run a call, and prepare its allocations and kernel launches.
 
     def record(self, args: Sequence[Any], tracked: bool) -> Record | None:
         """Return a dict that tells the C++ extension how to run a call, or None if it needs Python.

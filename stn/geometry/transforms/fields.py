@@ -142,12 +142,12 @@ class Diffeomorphic(Transform):
 
     Args:
         ndim: 1 for signals, 2 for images, 3 for volumes.
-        control: The spatial size of the velocity field when a layer predicts it from a feature
-            vector. Give one number, or one per axis in tensor order.
+        control: The spatial size of the velocity field, used only if a layer predicts the field
+            from a feature vector. Give one number, or one per axis in the order (D, H, W).
         steps: The number of squaring steps. The result is composed of `2 ** steps` small moves.
         resolution: The spatial size at which to integrate. The default is the size of the velocity
-            field, but at least 128 in 1D, 32 per side in 2D and 16 per side in 3D. A coarser grid
-            cannot represent the integrated displacement.
+            field, raised to at least 128 in 1D, 32 per side in 2D and 16 per side in 3D. A grid
+            below these minimums is too coarse to represent the integrated displacement.
 
     Examples:
         >>> import torch

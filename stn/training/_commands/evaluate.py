@@ -138,14 +138,14 @@ def _data_section(checkpoint: Checkpoint, changes: Config, allow: list[str]) -> 
     stored = checkpoint["config"].get("data", {})
     if changes.keys() >= CommonKeys.model_fields.keys():  # the user chose a data set with data=NAME
         section = dict(changes)
-        # A data set without an `image_size` key cannot be resized to the model's input size. So
-        # apply the distortion from training, which produces samples of that size.
+        # A data set without an `image_size` key cannot be resized to the model's input size. If the
+        # user chose no distortion, apply the one from training, which gives samples of that size.
         if "image_size" not in section and section["distortion"] == {"name": None}:
             section["distortion"] = stored.get("distortion")
         if section.get("target_columns", ()) is None and not section.get("label_column"):
             section["target_columns"] = stored.get("target_columns")
     elif "name" not in stored:
-        raise InputError("the checkpoint names no data; choose it with data= and data.root=")
+        raise InputError("the checkpoint names no data set; give one with data=NAME data.root=PATH")
     else:
         if "." in stored["name"] and "name" not in changes:
             allowed_factory("data.name", stored["name"], allow)

@@ -65,8 +65,9 @@ def write_run_config(folder: Path, config: Config) -> None:
     public = without_secrets(config)
     write_text(folder / CONFIG, to_yaml(public))
     if public != config or code_named_by(config):
-        # A private copy with the secrets lets this user resume the run directly. If the copy can't
-        # be written, the user is asked for allow= when resuming.
+        # Save the complete config outside the run folder, so that this user can resume the run
+        # without extra arguments. If this copy can't be written, resuming will ask the user to
+        # approve the config's code with `allow=`.
         with contextlib.suppress(OSError, RuntimeError):
             private_copy = _private_copy_path(folder)
             private_copy.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -104,7 +105,7 @@ def require_trust(folder: Path, config: Config, trusted: set[str]) -> None:
     if code := sorted(code_named_by(config) - trusted):
         raise InputError(
             f"{folder / CONFIG} names code that is not part of stn-toolkit; read that file, and "
-            f"if you trust it, add allow=[{','.join(code)}]"
+            f"if you trust it, add allow=[{','.join(code)}] to the command"
         )
 
 

@@ -33,8 +33,8 @@ def environment(one_process: bool) -> ClusterEnvironment | None:
     if started_by_srun() and one_process:
         log.warning(
             "srun has started several tasks, and each will train separately; to train one model "
-            "together, set trainer.devices to the number of tasks per node, and set "
-            "trainer.num_nodes"
+            "together, set trainer.devices to the number of tasks per node, and "
+            "trainer.num_nodes to the number of nodes"
         )
     is_one_run = started_by_srun() and not one_process
     return Srun(auto_requeue=False) if is_one_run else LightningEnvironment()

@@ -113,8 +113,8 @@ class TaskData:
             task.name_outputs(classes)  # the distortion creates new labels, such as sums of digits
         if spec.balance not in (None, "none") and len(data.strata.unique()) < 2:
             raise InputError(
-                f"data.balance={spec.balance} needs classes, and this task has none; leave "
-                "data.balance out"
+                f"data.balance={spec.balance} needs classes, and this task has none; remove the "
+                "setting data.balance"
             )
         return data
 
@@ -163,7 +163,7 @@ class TaskData:
             if _form_after(key, step, given) != given or step.sources > 1:
                 raise InputError(
                     f"{key} must keep the channels, size and labels of samples; "
-                    "use data.distortion for one that changes them"
+                    "move a transform that changes them to data.distortion"
                 )
             if not isinstance(step, PixelAugmentation):
                 self.task.check_distortion("data.augment", step)
@@ -185,7 +185,7 @@ class TaskData:
 
     @property
     def sources(self) -> dict[str, Any]:
-        """How many source images form one sample, and whether those images must be distinct."""
+        """How many images the distortion combines into one sample, and whether they must differ."""
         if self.distortion is None:
             return {"sources": 1}
         return {"sources": self.distortion.sources, "distinct": self.distortion.distinct}

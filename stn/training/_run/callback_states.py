@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 def save_states(trainer: Trainer, callbacks: Mapping[str, Callback]) -> Checkpoint:
     """Return a checkpoint in Lightning's format, after each callback has added its state.
 
-    A callback that averages the weights replaces the checkpoint's `state_dict` with its average.
+    If a callback averages the model's weights, the checkpoint's `state_dict` holds the averaged
+    weights.
     """
     states = {name: callback.state_dict() for name, callback in callbacks.items()}
     content = {
@@ -47,7 +48,7 @@ def _require_safe_to_load(name: str, state: Any) -> None:
     except (pickle.PickleError, TypeError, AttributeError) as error:
         raise InputError(
             f"the state of callbacks.{name} must hold only tensors, numbers, text, lists and "
-            "dicts, since a checkpoint with other objects could run code"
+            "dicts, because loading other objects from a checkpoint could run code"
         ) from error
 
 
