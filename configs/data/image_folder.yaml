@@ -6,35 +6,36 @@ defaults:
 
 name: files
 root: null
-val_root: null  # The path of a separately stored validation split, in any supported layout.
+val_root: null  # The path of separate validation data, in any form that `root` accepts.
 test_root: null
-copies: null  # How to detect duplicate samples: near (the default), exact or none.
+copies: null  # How to detect duplicate samples: `near` (the default), `exact` or `none`.
 batch_size: 32
 eval_batch_size: 64
-# Each `auto` is replaced by a value chosen for the data. See docs/photographs.md.
-group: auto  # A regular expression. Files whose paths give the same match stay in one split.
-group_column: auto  # Alternatively, the CSV column or array that names each sample's group.
+# For each setting that is `auto`, a value is chosen to suit the data. See docs/photographs.md.
+# Samples of the same group, such as one patient, always stay in the same split.
+group: auto  # A regular expression. The text that it matches in a file's path names the group.
+group_column: auto  # Instead of `group`: the CSV column or array that names each sample's group.
 augment: auto
 test_size: auto
-# The image size in pixels: N, [H,W] or [D,H,W]. With null, the samples are not resized, and must
-# all have the same size.
+# The image size in pixels: N, [H,W] or [D,H,W]. With `null`, the samples are not resized, and
+# must all have the same size.
 image_size: auto
 channels: null  # By default, the number of channels is taken from the data.
-resize: stretch  # The choices are stretch, pad and crop.
-value_range: null  # The pixel values for [black,white]. By default, they come from the data.
-form: null  # The NIfTI matrix to use (sform or qform) if the two in a scan's header differ.
+resize: stretch  # How to fit a sample to `image_size`: `stretch`, `pad` or `crop`.
+value_range: null  # The pixel values of [black,white]. By default, they are taken from the data.
+form: null  # Which matrix of a NIfTI header to use if its two matrices differ: `sform` or `qform`.
 skip_unreadable: false
-cache_mb: 256  # Data that is larger than this after resizing is streamed from disk.
+cache_mb: 256  # If the resized data needs more megabytes than this, it is streamed from disk.
 # For a CSV file: the folders that its paths are relative to, its encoding, and its column headings.
 # The headings are needed only if they are not recognized automatically.
 image_dir: null
 val_image_dir: null
 test_image_dir: null
-encoding: null  # This applies to a file without a byte-order mark. The default is UTF-8.
+encoding: null  # The default is UTF-8. If the file has a byte-order mark, that mark decides.
 path_column: null
 label_column: null
-# The CSV columns with numbers to predict, as [a,b] or all. For arrays, this gives names to the
-# target columns.
+# The CSV columns that hold the numbers to predict: a list such as `[a,b]`, or `all`. If the data is
+# in .npy or .npz arrays, the list gives names to the columns of the target array.
 target_columns: null
 # The remaining settings are for .npy and .npz files.
 labels: null  # The labels file for a .npy file. The default is labels.npy in the same folder.

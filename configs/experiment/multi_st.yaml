@@ -1,5 +1,5 @@
 # @package _global_
-# Predicting the sum of two digits, with one transformer for each digit.
+# Predicting the sum of two digits, with a spatial transformer for each.
 defaults:
   - override /data: mnist
   - override /model: multi_st

@@ -1,5 +1,6 @@
 # @package _global_
-# A transformer and a ResNet on cluttered clothes. Try model.pretrained=true.
+# A spatial transformer and a ResNet on Fashion-MNIST with added clutter.
+# To start from a pretrained ResNet, set `model.pretrained=true`.
 defaults:
   - override /data: fashion_mnist
   - override /model: st_backbone

@@ -1,5 +1,5 @@
 # @package _global_
-# A transformer and a CNN on rotated, translated and scaled digits.
+# A spatial transformer and a CNN on rotated, shifted and scaled digits.
 defaults:
   - override /data: mnist
   - override /model: st_cnn
@@ -11,8 +11,8 @@ model:
   glimpse_size: 24
   localizer_widths: [16, 32, 64]
   start: 0.7
-  # The equivariance penalty teaches the localizer each digit's angle. The identity penalty stops it
-  # from rotating all digits by the same extra angle.
+  # The equivariance penalty teaches the localizer each digit's angle. The identity penalty stops
+  # the localizer from adding the same arbitrary offset to every angle.
   penalties: {equivariance: 3.0, identity: 0.05}
 trainer:
   max_epochs: 1

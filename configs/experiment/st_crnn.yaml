@@ -1,5 +1,6 @@
 # @package _global_
-# Reading curved, slanted digit strings. For a baseline, set model.rectify=false.
+# Straightening and reading curved, slanted digit strings.
+# For a baseline that does not straighten them, set `model.rectify=false`.
 defaults:
   - override /data: mnist
   - override /model: st_crnn

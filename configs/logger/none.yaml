@@ -1,2 +1,2 @@
-# Writes only metrics.csv.
+# No extra logger. The metrics are still written to metrics.csv.
 {}

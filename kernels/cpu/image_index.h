@@ -9,7 +9,7 @@
 
 namespace stn {
 
-// Returns the number of the image that output item n reads.
+// Returns the batch index of the input image that item n of the output batch reads.
 inline i64 image_of(const SampleParams& p, i64 n) {
   if (p.index) return clamped_image(p, reinterpret_cast<const i64*>(p.index)[n]);
   return p.image_batch == 1 ? 0 : n;
@@ -27,7 +27,8 @@ class ItemsByImage {
  public:
   explicit ItemsByImage(const SampleParams& p) : per_image_(p.batch / p.image_batch) {
     if (!p.index) return;
-    // The index is read only once, so the counts stay valid even if another thread changes it.
+    // Copy `p.index` into `image`, so that the counts stay valid even if another thread changes the
+    // index tensor.
     std::vector<i64> image(p.batch);
     starts_.resize(p.image_batch + 1);
     for (i64 n = 0; n < p.batch; ++n) ++starts_[(image[n] = image_of(p, n)) + 1];
@@ -50,7 +51,7 @@ class ItemsByImage {
   }
 
  private:
-  i64 per_image_;  // without an index, every image has this many items
+  i64 per_image_;  // the number of batch items that read each image, if `p.index` is null
   std::vector<i64> starts_, items_, images_;
 };
 

@@ -5,17 +5,18 @@
 namespace stn {
 namespace {
 
-constexpr i64 kCacheFloats = 128 << 10;    // the number of floats that fit in a small L2 cache
-constexpr i64 kMaxWindowFloats = 1 << 22;  // this limit also keeps offsets exact in float32
+constexpr i64 kCacheFloats = 128 << 10;  // the number of floats that fit in a small L2 cache
+// The largest buffer for a copied image region. Offsets into such a buffer are exact in float32.
+constexpr i64 kMaxWindowFloats = 1 << 22;
 
-// The fast path first copies a region of the image into a buffer, and then samples that copy.
-// Returns the largest number of copied pixels per output point at which this is still faster than
-// the general sampler.
+// This file's fast path copies a region of the image into a buffer, and then samples the copy. That
+// is faster than sampling the image directly only if few pixels are copied per output point. This
+// function returns the limit for that ratio.
 double break_even(int ndim) { return ndim == 2 ? 4 : 6; }
 
-// Interpolates linearly between 2^D pixel values. `near` holds the weight of the first pixel along
-// each axis. The arithmetic is the same as in the general sampler, so that both give bit-identical
-// results.
+// Interpolates linearly between 2^D pixel values. `near[a]` is the weight of the pixel with the
+// lower index along axis a. The arithmetic is the same as in the general sampler (sample.cpp), so
+// that the results are bit-identical.
 template <int D>
 STN_INLINE Floats blend(const Floats* tap, const Floats (&near)[D]) {
   Floats weight[D][2];
@@ -25,7 +26,7 @@ STN_INLINE Floats blend(const Floats* tap, const Floats (&near)[D]) {
 }
 
 // Returns the derivative of linear interpolation along axis `Along`. The pixel values in `tap` are
-// ordered with x varying fastest.
+// ordered with x varying fastest. The function recurses over the axes from A down to 0.
 template <int Along, int A, int D>
 STN_INLINE Floats slope_along(const Floats* tap, const Floats (&near)[D]) {
   if constexpr (A < 0) {
@@ -46,9 +47,9 @@ STN_INLINE const float* add_bytes(const float* from, u64 bytes) {
   return reinterpret_cast<const float*>(reinterpret_cast<const char*>(from) + bytes);
 }
 
-// Loads the 2^D pixels around each point, for one vector of output points. It reads a copy of the
-// image in the "pairs" layout, where each row is interleaved with the row below it. The same
-// offsets are used for every channel.
+// Loads the 2^D pixels around each point, for one vector of output points. The pixels come from a
+// copy of the image in which each row is interleaved with the row below it, so that vertical
+// neighbors form pairs in memory. The same offsets are used for every channel.
 template <int D>
 struct PairLoader {
   u64 offset[kLanes<float>];
@@ -71,9 +72,10 @@ struct PairLoader {
   }
 };
 
-// Reflection padding for coordinates up to about one image length outside the image. The results
-// are exactly those of bring_inside, but need no division. Coordinates that lie farther outside
-// must be left to the general sampler.
+// Reflects coordinates into the image, for reflection padding. The results are exactly those of the
+// general function `bring_inside`, but are computed without a division. This works only up to about
+// one image length outside the image. Coordinates that lie farther outside must be left to the
+// general sampler.
 struct Mirror {
   float at, period;
 
@@ -89,9 +91,8 @@ struct Mirror {
     return smaller(distance, period - distance) + at;
   }
 
-  // Narrows [low, high] to the pixel indices that the coordinates in [first, last] can produce. A
-  // coordinate's pixel index is found by reflecting the coordinate into the image and rounding it
-  // down.
+  // Reflecting a coordinate into the image and rounding it down gives a pixel index. This function
+  // shrinks the index range [low, high], but keeps the indices of all coordinates in [first, last].
   void narrow(float first, float last, float& low, float& high) const {
     const float first_distance = distance(first), last_distance = distance(last), half = period / 2;
     const float nearest = first < at && last > at ? 0 : smaller(first_distance, last_distance);
@@ -118,8 +119,9 @@ WindowPlan::WindowPlan(const SampleParams& p, bool wanted, bool may_share) {
   // Put channels in the vector lanes only if they fill at least three quarters of the lanes.
   channel_layout = p.dtype == kFloat32 && p.image_size[0] >= 4 &&
                    4 * p.channels >= 3 * ceil_div<i64>(p.channels, lanes) * lanes;
-  // In each pass over the output, process at least one vector of channels, or the three channels of
-  // an RGB image. Those channels then share the cost of computing offsets and weights.
+  // Channels that are processed in the same pass over the output share the cost of computing
+  // offsets and weights. So a pass takes at least `together` channels. If channels are in the
+  // vector lanes, that is one full vector. Otherwise it is three, as in an RGB image.
   const i64 together = channel_layout ? lanes : 3,
             per_cell = channel_layout ? lanes : 2 * smaller<i64>(p.channels, 3);
   const bool fits = cells * per_cell <= kCacheFloats;
@@ -174,9 +176,9 @@ bool ImageWindow<D>::place(Coordinates<float, D>& at, i64 n, i64 patch) {
     }
     low_[a] = i64(low);
     size_[a] = i64(high) - low_[a] + 2;
-    // Coordinates are clamped to just below the window's last pixel, so that both pixels that a
-    // point reads are in the window. If that last pixel is part of the zero border, the resulting
-    // tiny error in the weight has no effect.
+    // A point reads two neighboring pixels along each axis, and both must be in the copied region.
+    // So coordinates are clamped to just below the last pixel of that region. The clamping causes a
+    // tiny error in the weight, which has no effect if that last pixel is zero padding.
     min_coordinate_[a] = low, max_coordinate_[a] = nextafterf(high + 1, -8);
     if (!reads_border) max_coordinate_[a] = smaller(max_coordinate_[a], axis.last());
     cells *= double(size_[a]);
@@ -270,9 +272,10 @@ void ImageWindow<D>::copy_channels(const float* planes, i64 count, float* cells)
   }
 }
 
-// For each output point of tile t, finds the first pixel that the point reads. Stores that pixel's
-// offset in the copied image region (`offset_`), and its weight along each axis (`near_`). Returns
-// false if a coordinate is not finite, or is too far outside the image to reflect.
+// For each output point of tile t (a block of points), finds the first pixel that the point reads.
+// That pixel's offset in the copied image region is stored in `offset_`, and its weight along each
+// axis in `near_`. Returns false if a coordinate is not finite, or is too far outside the image to
+// reflect.
 template <int D>
 template <bool Mirrors>
 bool ImageWindow<D>::locate(Coordinates<float, D>& at, i64 n, i64 t, bool keep_points) {
@@ -419,10 +422,10 @@ bool ImageWindow<D>::sample(Coordinates<float, D>& at, i64 n, i64 t, i64 first, 
   return finite;
 }
 
-// Computes the gradient of a tile's coordinates from `count` channels. The interpolation's
-// derivative is linear in the pixel values, so it need not be computed per channel. Each channel's
-// pixels are multiplied by that channel's output gradient, and the derivative is computed once,
-// from the sum over the channels.
+// Computes the gradient with respect to the coordinates of a tile (a block of output points),
+// summed over `count` channels. The interpolation's derivative is linear in the pixel values, so it
+// need not be computed per channel. Instead, each channel's pixels are multiplied by that channel's
+// output gradient, and the derivative is computed once, from the sum of these products.
 template <int D>
 template <class T>
 void ImageWindow<D>::differentiate_pairs(const Tile<float, D>& tile, i64 count, const T* grads) {

@@ -16,7 +16,7 @@ struct Block {
   i64 down, right;    // element offsets from a pixel to its lower and right neighbors
   i64 count;          // the number of outputs
   IndexVec<R> first;  // the flat pixel index of each window's top left corner
-  Index<R> below;     // the same distance as `down`, but in pixels
+  Index<R> below;     // the step in the pixel index from one row to the next
 
   STN_INLINE IndexVec<R> position(int k) const { return first + (k & 1) + (k >> 1) * below; }
 
@@ -61,7 +61,7 @@ void walk(const PoolParams& p, T* input_grad, F shared_body) {
   using I = Index<R>;
   constexpr int L = kLanes<R>;
   parallel_for(p.planes * p.axis[1].out, pool_threads(p), [&](i64 begin, i64 end) {
-    const F body = shared_body;  // the compiler can keep a local copy in registers
+    const F body = shared_body;  // a local copy, which the compiler can keep in registers
     const i64 C = Planar ? 1 : p.channels, width = p.axis[0].in, height = p.axis[1].in;
     const i64 columns = p.axis[0].out, rows = p.axis[1].out, length = width * C;
     const i64 below = height > 1 ? width : 0, down = below * C,

@@ -7,7 +7,7 @@
 namespace stn {
 
 using Quad = Vec<float, 4>;
-constexpr int kQuads = kLanes<float> / 4;  // quads per vector; 0 in the scalar build
+constexpr int kQuads = kLanes<float> / 4;  // groups of four floats per vector; 0 without SIMD
 
 // Returns a vector whose i-th group of four floats is loaded from the address from(i).
 template <class F>
@@ -75,7 +75,8 @@ STN_INLINE void store_transposed(Floats (&x)[4], F to) {
   for_each_constant<kLanes<float>>([&](auto l) STN_LAMBDA { to(l, quad_of<l / 4>(x[l % 4])); });
 }
 
-// Returns four floats, of which float j is the sum of all lanes of x[j]. It overwrites x.
+// Returns {sum(x[0]), sum(x[1]), sum(x[2]), sum(x[3])}, where each sum is over all lanes of that
+// vector. The function overwrites x.
 template <class V>
 STN_INLINE Quad sum_each(V (&x)[4]) {
   transpose_quads(x);

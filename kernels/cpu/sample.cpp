@@ -99,13 +99,14 @@ void forward(const SampleParams& p, In image, In source, Out output) {
     Stencils<S> stencils;
     WindowOf<S> window(p, plan, tiling, image);
     for (i64 task = begin; task < end; ++task) {
-      // A pass is one block of channels of one item. Items that read the same image are processed
-      // one after another, while that image is in the cache.
+      // Each value of `pass` stands for one block of channels of one batch item. Batch items that
+      // read the same image are processed one after another, while that image is in the cache.
       const i64 pass = task / tiles;
       i64 position = pass / blocks, first = pass % blocks * block;
       if (plan.shared) {
-        // Items that read the same image share one copy of its current block of channels. Finish
-        // that block in all those items before starting the next block.
+        // The current block of channels is copied once from the image, and all batch items that
+        // read this image use that copy. So finish this block for all those items before starting
+        // the next block.
         const i64 i = items.image_at(position), start = items.start(i), count = items.count(i);
         position = start + (pass - start * blocks) % count;
         first = (pass - start * blocks) / count * block;

@@ -1,5 +1,6 @@
-// Computes the input coordinates of a tile of output points from their source, which is a grid or a
-// matrix. Also computes the gradient of the source from the gradient of the coordinates.
+// Computes where each output point lies in the input image, for one tile (a block of points) at a
+// time. These coordinates come from a grid or a matrix, which is called their "source". The
+// backward pass converts the gradient of the coordinates to the gradient of that grid or matrix.
 #pragma once
 
 #include <vector>
@@ -164,8 +165,9 @@ class Coordinates {
   }
 
   // Calls body(r, point) for each vector r of output points in tile t of batch item n. `point`
-  // holds their coordinates in the input image. With an affine matrix, the coordinates are stored
-  // in `tile` only if `must_store` is true, because keeping them in registers takes half the time.
+  // holds their coordinates in the input image. With an affine matrix, it is twice as fast to keep
+  // the coordinates in registers. In that case they are stored in `tile` only if `must_store` is
+  // true.
   template <class F>
   STN_INLINE void for_each_run(i64 n, i64 t, bool must_store, F body) {
     if (p_.source.kind == kAffine && !must_store) {
@@ -217,16 +219,18 @@ class Coordinates {
   i64 item_ = -1, index_ = -1, matrix_item_ = -1;
 };
 
-// Accumulates the gradient of the matrix in pixel units (M in SourceParams). The points of one tile
-// (block of output points) are summed in type R. The tiles' totals are summed in double, so that
-// large images lose no precision.
+// Accumulates the gradient of the matrix that maps output positions to input pixel coordinates (M
+// in SourceParams). The points of one tile (a block of output points) are summed in float or
+// double, whichever the kernel computes in. The totals of the tiles are always summed in double, so
+// that large images lose no precision.
 template <int D>
 struct MatrixGradient {
   double sum[D + 1][D + 1] = {};
 
-  // Adds one tile's contribution to the gradient of matrix rows [first, first + Rows). The forward
-  // pass multiplies row i of the matrix by each point's position. grad[r][i] is the gradient of
-  // that product, for the r-th vector of points.
+  // Adds the contribution of one tile (a block of output points) to the gradient of matrix rows
+  // [first, first + Rows). The forward pass multiplies row i of the matrix by each point's
+  // position. grad[r][i] is the gradient with respect to that product, for the r-th vector of
+  // points.
   template <int Rows, class R, int N>
   void add_rows(int first, const Tile<R, D>& tile, const Vec<R> (*grad)[N]) {
     using V = Vec<R>;

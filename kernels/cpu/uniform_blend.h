@@ -17,7 +17,8 @@ inline bool has_uniform_footprint(const MipParams& p) {
   return eligible;
 }
 
-// Blends two mipmap levels for batch item n of the output, and computes the gradients of the blend.
+// Samples two mipmap levels and blends the results, for batch item n of the output. The class also
+// computes the gradients of this operation.
 template <class R, int D>
 class UniformBlend {
  public:

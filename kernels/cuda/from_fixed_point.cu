@@ -1,4 +1,5 @@
-// Converts fixed-point sums (see fixed_point.h) to the image's gradient.
+// The sampler's backward pass can accumulate the image's gradient in fixed point (see
+// fixed_point.h). This kernel converts those sums to floating point.
 //
 //   kDType   the dtype of the gradient
 //   kVector  the number of elements per thread

@@ -1,7 +1,8 @@
 // Computes one level of a mipmap from the next finer level, with one thread per written pixel.
 //
-//   kBackward  whether to compute a level's gradient instead. That is the sum of its direct
-//              gradient (`own`) and the gradient that flows back from the next coarser level.
+//   kBackward  whether to compute a level's gradient instead. That gradient is the sum of two
+//              terms. One (`own`) comes from the points that sampled this level. The other flows
+//              back from the next coarser level.
 #include "cuda/threads.h"
 
 #include "common/mipmap.h"

@@ -1,6 +1,6 @@
 // Runs a function of common/mipmap.h, with one thread per output point.
 //
-//   kStage  the Stage to run. Each stage ignores the tensors that it doesn't need.
+//   kStage  which function to run, as a `Stage` value. Tensors that it doesn't need are ignored.
 #include "cuda/threads.h"
 
 #include "common/mipmap.h"

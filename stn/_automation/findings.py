@@ -18,8 +18,8 @@ class Findings(NamedTuple):
     """The result of inspecting the data before training.
 
     Attributes:
-        suggested: The suggested settings, as a partial config. It has no augmentation, because
-            choosing one needs trial runs.
+        suggested: The suggested settings, as a partial config. `data.augment` is not among them,
+            because it is chosen later by short training runs.
         data: The loaded data, or None if the suggestions did not require reading it.
         has_image_classes: Whether the task is to classify image files.
     """
@@ -53,7 +53,10 @@ def inspect_data(given: Mapping[str, Any], draft: Train) -> Findings:
 
 
 def _size_of_trained_model(settings: Train) -> Size | None:
-    """Return the input size of the `init=` checkpoint or the pretrained backbone, or else None."""
+    """Return the input size that the starting weights were trained for.
+
+    Those weights are the `init=` checkpoint or a pretrained backbone. Without either, return None.
+    """
     if settings.init:
         return tuple(open_checkpoint(settings.init)["input_shape"][1:])
     model = dict(settings.model)

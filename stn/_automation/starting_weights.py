@@ -1,4 +1,8 @@
-"""Fitting two parts of a model before training: the angle localizer and a backbone's head."""
+"""Fitting two parts of a model before the main training starts.
+
+One is the angle localizer, which predicts the rotation that turns an image upright. The other is
+the linear classification layer (the "head") that follows a trained backbone.
+"""
 
 import logging
 
@@ -16,17 +20,20 @@ from stn.training._loop.task_data import TaskData
 
 log = logging.getLogger(__name__)
 
-# The angle localizer is trained on at most this many images. They are scaled down until their
-# shorter side has this many pixels, which is enough because the localizer halves their size again.
+# The angle localizer is trained on at most `_MAX_IMAGES` images. They are scaled down until their
+# shorter side has `_SHORT_SIDE` pixels. A higher resolution is not needed, because the localizer
+# itself halves the size of its input.
 _MAX_IMAGES, _SHORT_SIDE = 2000, 64
 # If the localizer's median error is larger than this, rotating the images does more harm than good.
 _MAX_ERROR_DEGREES = 20
 
 
 def initialize(settings: Train, model: nn.Module, data: TaskData, device: torch.device) -> bool:
-    """Fit the model's angle localizer and linear head before training, where that applies.
+    """Fit two optional parts of the model before the main training starts.
 
-    Return whether a linear head was fitted.
+    If the model turns its images upright, train the localizer that predicts the angle, unless it is
+    already trained. If the final linear layer can be fitted by logistic regression, fit it. Return
+    whether that layer was fitted.
     """
     if isinstance(model, Upright):
         localizer = model.upright.localizer
@@ -63,7 +70,7 @@ def _can_fit_head(settings: Train, data: TaskData) -> bool:
 
 
 def _learn_upright(localizer: AngleLocalizer, data: TaskData, seed: int) -> None:
-    """Train the localizer to rotate images upright, and disable it if its error is too large."""
+    """Train the localizer to turn images upright. If that fails, make it always predict 0°."""
     train, size = data.splits["train"], data.input_shape[1:]
     small = [round(side * min(1, _SHORT_SIDE / min(size))) for side in size]
     batches = data.batches_of(train[:: 1 + len(train) // _MAX_IMAGES])

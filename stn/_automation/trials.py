@@ -1,4 +1,8 @@
-"""Trial runs, which train a candidate on part of the training split and score it on the rest."""
+"""Short trial runs that compare candidate settings, such as augmentations or backbones.
+
+A trial trains on a part of the training split, and is scored on the rest of that split. The "real
+run" is the full training run that follows the trials.
+"""
 
 import copy
 import logging
@@ -22,13 +26,13 @@ from stn.training._loop.task_data import TaskData
 from stn.training._loop.trainer import StopAt, make_trainer, total_steps
 from stn.training.prepare import make_model
 
-_MAX_SCORED_SAMPLES = 4000  # With this many, an accuracy's standard error is below 0.01.
+_MAX_SCORED_SAMPLES = 4000  # With 4000 samples, the standard error of an accuracy is below 0.01.
 _MAX_BACKBONE_SAMPLES = 1200  # More samples would rarely change which backbone scores best.
 
 
 @dataclass
 class Score:
-    """A candidate's results on held-out samples. Each list has one entry per sample."""
+    """One model's results on held-out samples. Each list has one entry per sample."""
 
     samples: list[int]
     is_right: list[bool]
@@ -53,15 +57,15 @@ class Score:
         """Return whether this accuracy is clearly lower than the accuracy of `other`.
 
         The difference must be at least `standard_errors` standard errors. Both scores must be for
-        the same samples. As in McNemar's test, a sample counts only if one candidate classified it
-        correctly and the other did not.
+        the same samples. As in McNemar's test, a sample counts only if one of the two models
+        classified it correctly and the other did not.
         """
         pairs = list(zip(self.is_right, other.is_right, strict=True))
         lost, won = pairs.count((False, True)), pairs.count((True, False))
         return lost > won and lost - won >= standard_errors * math.sqrt(lost + won)
 
     def shared_with(self, other: "Score") -> "Score":
-        """Return this score for only the samples that `other` also has, sorted by sample index."""
+        """Return a `Score` of only the samples that are also in `other`, sorted by sample index."""
         position = {sample: i for i, sample in enumerate(self.samples)}
         shared = [position[sample] for sample in sorted(position.keys() & set(other.samples))]
         return Score(*([values[i] for i in shared] for values in vars(self).values()))
@@ -72,8 +76,9 @@ class TooFewSamples(InputError):
 
     def __init__(self) -> None:
         super().__init__(
-            "the training samples form too few groups to hold some out for a trial; add data, or "
-            "check data.group and data.group_column"
+            "there are too few training samples, or groups of related samples, to hold some out "
+            "for a trial run; add data, or check that data.group and data.group_column do not "
+            "put most samples into one group"
         )
 
 
@@ -83,8 +88,8 @@ class Trials:
     About a quarter of the training split is held out for scoring, and the trials train on the rest.
 
     Args:
-        settings: The settings of the real run.
-        data: The data of the real run.
+        settings: The settings of the full training run that follows the trials.
+        data: The data of that run.
         max_samples: The maximum number of samples that a trial trains on, or None for no limit.
 
     Attributes:
@@ -93,8 +98,8 @@ class Trials:
 
     def __init__(self, settings: Train, data: TaskData, max_samples: int | None = None) -> None:
         train, folds = data.splits["train"], data.folds(data.splits["train"])
-        # The folds can differ in size, because each group of samples stays in one fold. Hold out
-        # the fold whose size is closest to a quarter of the samples.
+        # Related samples, such as duplicates, stay in the same fold, so the folds can differ in
+        # size. Hold out the fold whose size is closest to a quarter of the samples.
         is_held = folds == (folds.bincount() - len(train) / 4).abs().argmin()
         if not 0 < is_held.sum() < len(train) - 1:
             raise TooFewSamples
@@ -105,7 +110,7 @@ class Trials:
         self._settings, self._data = settings, copy.copy(data)
         self._data.splits, self._data.task = data.splits | {"train": used}, copy.copy(data.task)
         device = one_process_trainer(settings).strategy.root_device
-        with logging_at(logging.ERROR, "stn"):  # The real run will log the same messages.
+        with logging_at(logging.ERROR, "stn"):  # The full run will log these messages later.
             self._model = make_model(settings, self._data, device).model
             initialize(settings, self._model, self._data, device)
 
@@ -160,7 +165,7 @@ def _evenly_spaced(indices: Tensor, limit: int) -> Tensor:
 
 
 def one_process_trainer(settings: Train) -> Trainer:
-    """Return a trainer for one device of the kind that the real run uses.
+    """Return a single-device trainer that uses the accelerator and precision in `settings`.
 
     The trainer does no validation and has no step limit.
     """
@@ -174,7 +179,7 @@ def one_process_trainer(settings: Train) -> Trainer:
 
 
 def steps_of_run(settings: Train, data: TaskData) -> int:
-    """Return the number of training steps that the real run, not a trial, will take."""
+    """Return the number of steps that the full training run with these `settings` will take."""
     return total_steps(make_trainer(settings.trainer), Loaders(data), settings.trainer.max_steps)
 
 

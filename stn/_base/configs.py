@@ -1,4 +1,7 @@
-"""Access to the package's YAML config files. Their keys' defaults are defined nowhere else."""
+"""Access to the package's YAML config files.
+
+The default values of the settings in these files are defined only there.
+"""
 
 import functools
 from pathlib import Path
@@ -10,7 +13,7 @@ import yaml
 def builtin_configs() -> Path:
     """Return the folder of built-in configs.
 
-    It is inside the package if the package is installed, and next to the package in a source tree.
+    In an installed package, the folder is `stn/configs`. In a source checkout, it is next to `stn`.
     """
     package = Path(__file__).resolve().parents[1]
     installed = package / "configs"

@@ -41,9 +41,10 @@ def _machine_id() -> str:
 
 
 def remove_leftovers(folder: Path, *, of_any_process: bool = False) -> None:
-    """Remove the temporary files that dead processes of this machine have left in `folder`.
+    """Remove the temporary files in `folder` that were left by ended processes on this machine.
 
-    With `of_any_process`, also remove those of running processes and of other machines.
+    If `of_any_process` is true, also remove the temporary files of running processes and of other
+    machines.
     """
     import psutil
 
@@ -94,7 +95,7 @@ def read_text(path: Path, encoding: str = "utf-8", key: str | None = None) -> st
         (name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), encoding
     )
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InputError(f"{path} is a workbook or an archive; save it as CSV")
+        raise InputError(f"{path} is a spreadsheet workbook or an archive; save it as CSV")
     if b"\0" * 8 in head.rstrip(b"\0") or path.stat().st_size > MAX_TEXT_BYTES:
         raise InputError(f"{path} is not text, or is over the limit of {MAX_TEXT_BYTES:,} bytes")
     try:
@@ -105,7 +106,7 @@ def read_text(path: Path, encoding: str = "utf-8", key: str | None = None) -> st
         ) from error
     except UnicodeDecodeError as error:
         line = len((error.object[: error.start].decode(encoding, "ignore") + ".").splitlines())
-        remedy = f", or set {key}, for example to cp1252, gbk or shift_jis" if key else ""
+        remedy = f", or set {key} to its encoding, such as cp1252, gbk or shift_jis" if key else ""
         raise InputError(
             f"{path}, line {line} is not {encoding}; save the file as UTF-8{remedy}"
         ) from error

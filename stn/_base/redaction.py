@@ -10,8 +10,9 @@ _SECRET = (
 _KEY = re.compile(_SECRET, re.IGNORECASE)
 _OVERRIDE = re.compile(rf"((?:\A|,)[+\w.]*\.(?:{_SECRET})=).*", re.IGNORECASE | re.DOTALL)
 _IN_SECTION = re.compile(rf"([{{,]\s*(?:{_SECRET})\s*:)[^,}}]*", re.IGNORECASE)
-# Match a URL's login up to the last @, because passwords often contain an unescaped @. A login
-# without a password is matched too, because the user name may be a token.
+# This matches the "user:password@" part of a URL. The match extends to the last @, because
+# passwords often contain an unescaped @. A login without a password is matched too, because the
+# user name may be a token.
 _LOGIN = re.compile(r"(?<=://)(?:[^/\s:@]*:\S*|[^/\s]*)@")
 _IN_QUERY = re.compile(
     rf"([?&;](?:{_SECRET}|key|pwd|[\w-]*(?:sig|signature|token))=)[^&;\s]*", re.I
@@ -19,7 +20,11 @@ _IN_QUERY = re.compile(
 
 
 def without_secrets(value: Any) -> Any:
-    """Return a config or override string with its secrets set to null and URL logins removed."""
+    """Return a copy of `value` without passwords, tokens and other secrets.
+
+    `value` is a config, or a command-line override such as "logger.api_key=abc". A secret setting
+    is set to null. In a URL, the login and the values of secret query parameters are removed.
+    """
     if isinstance(value, dict):
         return {
             key: None

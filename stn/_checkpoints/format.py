@@ -79,8 +79,8 @@ def check_content(path: Path, content: Any) -> Checkpoint:
     version = content.get("format_version")
     if type(version) is not int or version > FORMAT_VERSION:
         raise InputError(
-            f"{path} has checkpoint format {version!r}, newer than this stn-toolkit reads "
-            f"({FORMAT_VERSION}); upgrade stn-toolkit"
+            f"{path} has checkpoint format {version!r}, which is newer than the latest format that "
+            f"this stn-toolkit can read ({FORMAT_VERSION}); upgrade stn-toolkit"
         )
     content = migrate_checkpoint(content) | FORMAT_FIELDS
     for field, kind in _FIELDS.items():
@@ -88,7 +88,8 @@ def check_content(path: Path, content: Any) -> Checkpoint:
             raise InputError(
                 f"{path} is damaged: its '{field}' is missing or not a {kind.__name__}"
             )
-    # A checkpoint that Lightning's Trainer saved has the state dict of the whole Learner.
+    # If Lightning's Trainer saved the checkpoint, the state dict belongs to the `Learner` (the
+    # LightningModule that wraps the model). Keep only the model's entries.
     if "pytorch-lightning_version" in content:
         content["state_dict"] = model_state_dict(content["state_dict"])
     return content

@@ -7,10 +7,10 @@ that followed it:
   Grayscale images with more than 8 bits were reduced to 8 bits, and EMNIST was not transposed.
 - Format 2: Splitting ignored duplicates, and the splits were recorded as a hash of each file.
   Fewer inputs were rejected, and a CSV file's encoding and label column were guessed.
-- Format 3: The reading behavior of formats 1 and 2 was stored as flags in the checkpoint, not as
-  settings. A rare class could be missing from the test split. Registration counted NaN voxels as
-  0. The model `registration` returned an image and computed its own loss, so it ignored
-  `task.metric` and `task.smoothness`.
+- Format 3: Flags in the checkpoint, instead of config settings, said whether to read the data as
+  formats 1 and 2 did. A rare class could be missing from the test split. Registration treated NaN
+  voxels as zeros. The model `registration` returned an image and computed its own loss, so it
+  ignored `task.metric` and `task.smoothness`.
 """
 
 import base64
@@ -63,22 +63,23 @@ def migrate_checkpoint(content: Stored) -> Stored:
         if version < 4:
             content = _with_registration_options(_with_reading_as_settings(content))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise InputError("the checkpoint is damaged: its 'data' is unreadable") from error
+        raise InputError("the checkpoint is damaged: its 'data' entry is unreadable") from error
     return {**content, "config": migrate_config(content["config"])}
 
 
 def migrate_config(config: Stored, checkpoint: Stored | None = None) -> Stored:
     """Convert the config of an earlier run to the current format.
 
-    To resume the run, also pass its last checkpoint, already converted. A config has no format
-    version, so the settings that depend on the version are copied from that checkpoint.
+    Some settings depend on the format version, which only checkpoints store. So if the run will be
+    resumed, pass its last checkpoint, already converted to the current format. Those settings are
+    then copied from the checkpoint.
     """
     if "suggested" in config:  # Only the configs of format 4 and later have this key.
         return config
     model, task, save = (config.get(key) for key in ("model", "task", "save"))
     if isinstance(task, dict) and task.get("name") == "keypoints" and "units" not in task:
-        # "stored" was the default value of `task.frame`. Unset it, because the coordinate frame is
-        # now restored from the task's saved state.
+        # In earlier formats, `task.frame` had the default value "stored". Replace that value with
+        # None, because the task now restores this setting from its saved state.
         frame = task.get("frame")
         config = {**config, "task": {**task, "frame": None if frame == "stored" else frame}}
     if isinstance(model, dict) and model.get("name") in stn.models.names():
@@ -130,7 +131,8 @@ def migrate_split_record(
 def _digests_of_files(collection: SampleCollection) -> np.ndarray:
     """Return a 64-bit hash for each sample.
 
-    The hash is computed from the sample's file or array row, or else from its decoded tensor.
+    If a sample is a file or a row of an array, its bytes are hashed. Any other sample is decoded
+    first, and the resulting tensor is hashed.
     """
     digests = []
     for part in collection.parts:
@@ -165,10 +167,11 @@ def _with_format_3_data(content: Stored) -> Stored:
         },
     }
     new["cut"] = {"group": None, "group_column": None, **new["cut"], "copies": "none"}
-    # In format 2, images from a data set class, unlike image files, were read with 8 bits.
+    # Format 2 reduced the images of a dataset class to 8 bits per channel. It did not do this to
+    # image files.
     if reading_mode == "plain" and section.get("name") != "files":
         new["reading"]["pictures"] = "bytes"
-    if "content" in data:  # The bundled pretrained models have "content" but no "splits".
+    if "content" in data:  # The pretrained models that ship with stn have no "splits" key.
         split_digests = [
             base64.b64decode(data.get("splits", {}).get(split, "")) for split in SPLITS
         ]
@@ -205,8 +208,9 @@ def _with_reading_as_settings(content: Stored) -> Stored:
     if not flags["strict"] and reads_images:
         section["strict"] = False
     if not flags["strict"] and name == "files":
-        # Formats 1 and 2 guessed a CSV file's encoding and label column. If the file has moved,
-        # these can't be guessed here, and the user is asked for them when the file is read.
+        # Formats 1 and 2 guessed a CSV file's encoding and label column, so repeat those guesses.
+        # That fails if the file has moved. The user is then asked for these settings later, when
+        # the file is read.
         with contextlib.suppress(OSError, InputError):
             section |= _guessed_for_table(section)
     if not flags["upright_emnist"] and _is_emnist(section):
@@ -238,8 +242,8 @@ def _guessed_for_table(section: Stored) -> Stored:
         guessed["encoding"] = "cp1252"
         rows = table.read_rows(path, DataSpec(encoding="cp1252", strict=False))
     if section.get("label_column") is None and not section.get("target_columns"):
-        # If several headings could be the label column, formats 1 and 2 raised no error. They used
-        # the heading that comes first in `order`, whatever the task was.
+        # Several headings may look like the label column. Formats 1 and 2 then raised no error, but
+        # used the heading that comes first in `order`, for every task.
         order = [name for names in table.LABEL_HEADINGS for name in names]
         for _, row in rows[:TOP_ROWS]:
             headings = [cell for cell in row if plain_heading(cell) in order]

@@ -18,7 +18,7 @@ from stn.backends._base import Backend, Unavailable, address_of, count_inputs
 from stn.backends._params import INTERFACE_VERSION
 from stn.backends._program import Action, Buffer, Program
 
-BUILDS = ("avx512", "avx2", "neon", "scalar")  # fastest first
+BUILDS = ("avx512", "avx2", "neon", "scalar")  # The kernels' instruction sets, fastest first.
 # Outputs of at least this many bytes are placed in huge memory pages if possible. Smaller outputs
 # would not gain, because the allocator reuses small blocks whose pages are already mapped.
 _HUGE_PAGES_MIN_BYTES = 16 << 20
@@ -30,7 +30,8 @@ class CpuBackend(Backend):
         self.library = _open(path)
         if self.library.stn_interface_version() != INTERFACE_VERSION:
             raise Unavailable(
-                f"{path} is outdated, as it was built from other sources; reinstall stn-toolkit"
+                f"{path} is outdated: it was built from other sources than this version of the "
+                "Python package; reinstall stn-toolkit"
             )
         self.library.stn_use_threads(*_torch_thread_functions())
 
@@ -65,33 +66,34 @@ def load(name: str) -> CpuBackend:
     """Load the CPU backend for an instruction set, such as "avx2".
 
     Raises:
-        Unavailable: If that build is not installed or this processor cannot run it.
+        Unavailable: If those kernels are not installed, or this processor cannot run them.
     """
     if name not in runnable():
         raise Unavailable(
-            f"this machine has no {name} build that it can run; choose one of {runnable()}"
+            f"the {name} CPU kernels are not installed, or this processor cannot run them; "
+            f"choose one of {runnable()}"
         )
     return CpuBackend(name, _folder() / f"libstn_{name}.so")
 
 
 @functools.cache
 def runnable() -> tuple[str, ...]:
-    """Return the names of the installed builds that this processor can run, fastest first."""
+    """Return the instruction sets whose kernels are installed and can run here, fastest first."""
     folder = _folder()
     probe = _open(folder / "libstn_probe.so")
     built = [name for name in BUILDS if (folder / f"libstn_{name}.so").exists()]
     if not (names := tuple(name for name in built if probe.stn_cpu_runs(name.encode()))):
         raise Unavailable(
-            f"this processor can run none of the installed builds {built}; reinstall stn-toolkit "
-            "on this machine"
+            f"this processor can run none of the installed kernel builds {built}; reinstall "
+            "stn-toolkit on this machine"
         )
     return names
 
 
 def _folder() -> Path:
-    # This module may be imported from a source checkout, through an editable install or because
-    # Python started in the repository's root. In that case the compiled libraries are in the
-    # installed distribution, not next to this file.
+    # This module is imported from a source checkout if the install is editable, or if Python
+    # started in the repository's root. The compiled libraries are then in the installed
+    # distribution, not next to this file.
     folders = [Path(__file__).parent / "lib"]
     folders += [
         Path(str(installed.locate_file("stn/backends/lib")))

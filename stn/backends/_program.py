@@ -31,8 +31,8 @@ class Buffer(NamedTuple):
 
 class Action(NamedTuple):
     run: Callable[..., object]  # runs the step in Python, with the step's tensors as arguments
-    # Describes the same step for `action_of` in kernels/calls/program.h. None if only Python can
-    # run the step.
+    # The same step as a dict, which the C++ extension reads (`action_of` in
+    # kernels/calls/program.h). It is None if only Python can run the step.
     record: Record | None = None
 
 

@@ -23,9 +23,10 @@ _Read = tuple[Tensor, Tensor | None] | InputError
 class Batch(NamedTuple):
     """A loaded batch, before any augmentation or distortion."""
 
-    images: Tensor  # Shape (samples * sources, C, *spatial), with `sources` images per sample.
+    # A distortion may combine k images into one sample. The shape is (samples * k, C, *spatial).
+    images: Tensor
     labels: Tensor
-    indices: Tensor  # The index of the first image of each sample.
+    indices: Tensor  # For each sample, the dataset index of its first image.
     seed: int
 
 
@@ -66,7 +67,7 @@ class BatchLoader:
         self._loader: DataLoader[_Read] | None = None
 
     def batches(self, plans: Sequence[BatchPlan]) -> Iterator[Batch]:
-        """Yield one loaded batch for each entry of `plans`, which lists the images to load."""
+        """Yield one batch for each entry of `plans`. An entry lists the images of its batch."""
         wanted = [plan.indices.numpy().ravel() for plan in plans]
         reads: Iterable[_Read] = map(self._source.__getitem__, wanted)
         if self._workers and len(plans) > 1:

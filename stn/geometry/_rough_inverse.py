@@ -22,11 +22,11 @@ from stn.geometry._sampler import as_row, interpolate_at
 from stn.geometry.coordinates import identity_theta, pixel_centers
 
 _MIN_NODES = 2**10
-# The grid may always have up to this number of nodes, even if there are only a few points to
-# invert.
+# The size limit of the grid grows with the number of points to invert. This is the lowest value of
+# that limit, in grid nodes.
 _MIN_NODE_BUDGET = 2**16
-# At each pixel, the estimate from a coarser grid is blended in with this weight. For comparison, a
-# node that lands on the pixel has a weight of 1.
+# Each pixel's inverse shift is a weighted mean. A grid node that is mapped exactly onto the pixel
+# has a weight of 1. The estimate from a coarser grid has this small weight, and so fills the gaps.
 _COARSE_WEIGHT = 0.01
 
 
@@ -70,9 +70,10 @@ def rough_inverse(grid: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def _weighted_means(sums: Tensor, size: list[int]) -> Tensor:
-    """Return weighted means. The last channel of `sums` holds the weights, and the rest the sums.
+    """Divide the weighted sums in `sums` by their total weights, which are its last channel.
 
-    A pixel whose weight is 0 takes its value from a grid of half the size, recursively.
+    If a pixel has a total weight of 0, its value comes from a grid of half the size. That grid is
+    computed recursively in the same way.
     """
     totals, weights = sums[:, :-1], sums[:, -1:]
     if any(side > 2 for side in size):

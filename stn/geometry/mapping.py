@@ -357,8 +357,8 @@ class Mapping(ABC):
     ) -> Tensor:
         keeps_size = not align_corners and surely_equal(size, input.shape[2:])
         if keeps_size and self._has_shifts(size, after_shifts=False):
-            # With offset coordinates the sampler adds each pixel's own position to its shift, so no
-            # grid has to be built.
+            # With `coords="normalized_offset"`, the sampler adds each pixel's own position to its
+            # shift, so no grid has to be built.
             with full_precision(self.coefficients):
                 offsets = channels_to_end(self._shifts(size, None))
             return _sampler.grid_sample(input, offsets, coords="normalized_offset", **options)
@@ -368,7 +368,8 @@ class Mapping(ABC):
     def _has_shifts(self, size: tuple[int, ...], *, after_shifts: bool) -> bool:
         """Return whether this mapping supports `_shifts` for an output of the given size.
 
-        `after_shifts` says whether the `earlier` argument of `_shifts` will be a tensor.
+        `after_shifts` is true if the caller will pass an `earlier` displacement to `_shifts`, and
+        false if it will pass None.
         """
         return False
 
@@ -401,7 +402,7 @@ def _is_same_for_all_samples(value: object) -> bool:
 
 
 def _convert_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    """Apply `function` to every tensor in `value`, looking into mappings and containers."""
+    """Apply `function` to every tensor in `value`, also inside `Mapping`s and containers."""
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, Mapping):
@@ -417,7 +418,7 @@ def _convert_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 @final
 class _Selection(Mapping):
-    """The selected `samples` of the mapping `whole`, whose attributes cannot be indexed."""
+    """The result of `whole[samples]`, for a mapping whose attributes cannot be indexed."""
 
     def __init__(self, whole: Mapping, samples: Tensor) -> None:
         super().__init__(whole.coefficients[samples], whole.ndim)
@@ -430,8 +431,9 @@ class _Selection(Mapping):
     def map_points(self, points: Tensor) -> Tensor:
         if self.batch_size == 0:
             return points
-        # Arrange the points as (whole batch, slots, P, ndim) for the whole mapping. A sample that
-        # is selected several times has several sets of points, and each set gets its own slot.
+        # `self.whole` needs points for every sample of its batch, so arrange the points as
+        # (whole.batch_size, depth, P, ndim). A sample that is selected several times has several
+        # sets of points. Each set gets its own slot along the second dimension.
         slots = (self.samples[:, None] == self.samples).tril(-1).sum(1)
         depth = int(slots.max()) + 1 if is_plain_eager(slots) else self.batch_size
         # Fill the unused slots with real points, because the mapping may be undefined at arbitrary
@@ -584,16 +586,16 @@ class Chain(Mapping):
 class IterativeInverse(Mapping):
     """The differentiable inverse of any mapping, computed with Newton's method at each point.
 
-    Where the mapping folds over itself, a point has several solutions, and the result is one of
-    them or an approximation. Where a point has no solution, the result is the best approximation
-    found. To check a result, apply the original mapping to it.
+    Where the mapping folds over itself, a point has several solutions. The result is then one of
+    them, or an approximation to one. Where a point has no solution, the result is the best
+    approximation that was found. To check a result, apply the original mapping to it.
 
     Args:
         mapping: The mapping to invert.
-        iterations: The number of Newton steps. Every point takes exactly this number of steps in a
-            compiled, exported or captured graph, under `vmap`, and on a GPU if there are few
-            points. In all other cases, each point stops as soon as it is solved, but may take up to
-            ten times as many steps.
+        iterations: The number of Newton steps. Normally, each point stops as soon as it is solved,
+            and may take up to `10 * iterations` steps. In three cases, every point takes exactly
+            `iterations` steps: (1) in a compiled, exported or CUDA graph, (2) under `vmap`, and
+            (3) on a GPU if there are few points.
 
     Examples:
         >>> import torch

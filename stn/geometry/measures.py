@@ -15,8 +15,8 @@ class Deformation:
     """Measures of how a mapping deforms an image, computed by finite differences on a grid.
 
     Each method returns one value per sample, as a tensor of shape (N,). All axes use the same unit
-    of length, which is half of the image's longest side. A rigid motion therefore has a scale of 1
-    even on a non-square image.
+    of length, which is half of the image's longest side. For a rigid motion, `scale()` is
+    therefore 1 even on a non-square image.
 
     Args:
         mapping: The mapping to measure.

@@ -1,4 +1,7 @@
-"""Building the transform or localizer that a model's option names, which may be the user's own."""
+"""Building a model's transform or localizer from the model's options.
+
+An option can name a built-in transform or localizer, or a class or function of the user's.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +18,8 @@ from stn._base.checks import check_name
 from stn._base.errors import first_line
 from stn._base.registry import dotted_name, import_callable, is_dotted_name
 
-# A transform or localizer, given as a built-in name, as the user's class or function, or as the
-# dotted name of that class or function.
+# A transform or localizer. It is the name of a built-in one, the user's class or function, or the
+# dotted name of that class or function, such as "my_module.MyLocalizer".
 Part = str | Callable[..., nn.Module]
 Options = Mapping[str, Any] | None
 
@@ -35,12 +38,15 @@ def is_own(part: object) -> bool:
 
 
 def name_of(part: Any) -> Any:
-    """Return the dotted name of a class or function, and any other value unchanged."""
+    """Return the dotted name of `part` if it is a class or function. Otherwise, return `part`."""
     return dotted_name(part) if is_own(part) and callable(part) else part
 
 
 def check_built_in(kind: str, name: object, known: Collection[str]) -> None:
-    """Raise a ValueError if `name` is not in `known`. The message also suggests a dotted name."""
+    """Raise a ValueError if `name` is not in `known`.
+
+    The message also explains how users can name a class of their own.
+    """
     try:
         check_name(kind, name, known)
     except ValueError as error:
@@ -51,7 +57,10 @@ def check_built_in(kind: str, name: object, known: Collection[str]) -> None:
 
 
 def make_transform(part: Part, options: Options, channels: int, ndim: int) -> geometry.Transform:
-    """Build a built-in or user-defined transform for inputs with `channels` and `ndim` axes."""
+    """Build a built-in or user-defined transform.
+
+    `channels` is the number of input channels, and `ndim` is the number of spatial axes.
+    """
     if not is_own(part):
         check_built_in("transform", part, geometry.names())
         return geometry.create(str(part), ndim, **_as_dict("transform", options))
@@ -103,7 +112,8 @@ class OwnLocalizer:
         if not isinstance(features, Tensor) or features.dim() < 2:
             got = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
             raise ValueError(
-                f"localizer={name} must return features (N, F) or a map (N, F, *spatial), got {got}"
+                f"localizer={name} must return features (N, F) or a feature map (N, F, *spatial), "
+                f"got {got}"
             )
         if not hasattr(network, "out_features"):
             network.out_features = features.shape[1]  # type: ignore[assignment]
@@ -121,7 +131,8 @@ def own_localizer(
     if part is not None and is_own(part):
         return OwnLocalizer(part, options, channels, size)
     if part not in built_in:
-        # `create` handles "angle" itself. It is listed here so that the error message names it.
+        # `stn.models.create` handles "angle" before this function is called. "angle" is added here
+        # only so that the error message lists it among the choices.
         check_built_in("localizer", part, [*filter(None, built_in), "angle"])
     if _as_dict("localizer", options):
         raise ValueError(

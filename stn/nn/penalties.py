@@ -1,4 +1,4 @@
-"""The penalty weights of a spatial transformer, and the layer's helpers for its penalties."""
+"""The weights of the regularization penalties of a `SpatialTransformer`, and related helpers."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ from stn.geometry._numerics import constant
 from stn.geometry.coordinates import aspect_of
 
 _MAX_ROTATION = 0.6  # The largest rotation that the equivariance penalty applies, in radians.
-# The number of training-mode forward passes before the warning about unused penalties. Inspecting a
-# model takes fewer passes than this, and any real training takes more.
+# The number of training-mode forward passes before the warning about unused penalties. The number
+# is high enough that a few test calls of a model give no warning, and low enough that any real
+# training reaches it.
 _PASSES_BEFORE_WARNING = 20
 
 
@@ -34,8 +35,9 @@ class Penalties:
             determinant.
         smoothness: Penalizes differences between the shifts of neighboring points.
         equivariance: Penalizes a sampled region that does not rotate together with the image. This
-            term teaches the localizer to predict angles, which it learns only slowly from a
-            classifier's gradient. It costs a second pass of the localizer over half of the batch.
+            term teaches the localizer to predict angles. Without the term, the localizer learns
+            angles only slowly, from the classification loss. The cost is a second pass of the
+            localizer over half of the batch.
 
     Raises:
         ValueError: If a weight is negative or not finite.
@@ -72,7 +74,8 @@ def as_penalties(weights: Penalties | Table[str, float] | None) -> Penalties:
 def _rotation_thetas(count: int, aspect: tuple[float, ...]) -> Tensor:
     """Return `count` affine matrices that rotate by evenly spaced angles.
 
-    The angles do not have to be random, because the samples of a batch are in random order.
+    Each matrix is applied to one sample of a batch. The samples are already in random order, so the
+    angles do not have to be random.
     """
     ndim, angles = (
         len(aspect),
@@ -86,7 +89,8 @@ def _rotation_thetas(count: int, aspect: tuple[float, ...]) -> Tensor:
 def equivariance_rotations(guide: Tensor) -> MatrixMapping:
     """Return the rotations that the equivariance penalty applies to the images in `guide`.
 
-    Only the first half of the batch is rotated, so the mapping has that batch size.
+    `guide` is the batch that the localizer sees. Only its first half is rotated, so the returned
+    mapping has half the batch size, rounded up.
     """
     count = (len(guide) + 1) // 2
     like = guide if guide.dtype in (torch.float32, torch.float64) else guide.new_empty(0).float()
@@ -94,7 +98,7 @@ def equivariance_rotations(guide: Tensor) -> MatrixMapping:
 
 
 def rotated_half_batch(guide: Tensor) -> Tensor:
-    """Return the first half of the batch `guide`, rotated for the equivariance penalty."""
+    """Return rotated copies of the first half of the batch, for the equivariance penalty."""
     rotation = equivariance_rotations(guide)
     return rotation.sample(guide.detach()[: rotation.batch_size], padding_mode="border")
 
@@ -109,7 +113,7 @@ class UnusedPenaltyCheck:
         self.is_active, self._passes = True, 0
 
     def count_pass(self, has_penalties: bool) -> None:
-        """Count a forward pass in training mode, and warn when the count reaches the limit."""
+        """Count a forward pass in training mode, and warn if penalties stay unused for too long."""
         self._passes += has_penalties and torch.is_grad_enabled()
         if self._passes == _PASSES_BEFORE_WARNING:
             self.is_active = False

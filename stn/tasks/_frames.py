@@ -1,7 +1,7 @@
 """The units and coordinate frame of the keypoints in a file.
 
-The frame is "stored" if the points refer to the pixels as the image file stores them, and "upright"
-if they refer to the image after its EXIF rotation.
+If the points refer to the pixels as the image file stores them, the frame is "stored". If they
+refer to the image after its EXIF rotation, the frame is "upright".
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,8 @@ from stn._base.errors import InputError
 from stn.data.points import check_points
 from stn.data.samples import Sample, Samples
 
-# Each EXIF orientation as an operation on normalized (x, y): (swaps x and y, sign of x, sign of y).
+# The effect of each EXIF orientation on normalized coordinates (x, y). Each tuple holds whether x
+# and y are swapped, the sign of x, and the sign of y.
 _EXIF_ORIENTATIONS = {
     1: (False, 1, 1),
     2: (False, -1, 1),
@@ -29,7 +30,8 @@ _EXIF_ORIENTATIONS = {
 def image_sizes(samples: Iterable[Sample], frame: str | None) -> Tensor:
     """Return each image's width and height in pixels, as (N, 1, 2).
 
-    The size is taken after the EXIF rotation if `frame` is "upright", and otherwise before it.
+    If `frame` is "upright", this is the size after the EXIF rotation. Otherwise, it is the size
+    before that rotation.
     """
     sides = [s.size if frame != "upright" and s.orientation >= 5 else s.size[::-1] for s in samples]
     return torch.tensor(sides, dtype=torch.float64)[:, None]
@@ -51,8 +53,8 @@ def infer_units(points: Tensor, samples: Samples) -> str:
     if ((known < 0) | (known > 1)).double().mean() > 0.2:
         raise InputError(
             f"the points of {samples.source} span {known.min():g} to {known.max():g}, which fits "
-            "neither pixels nor fractions of the image size; convert the points, or set "
-            "task.units=pixels or task.units=shares"
+            "neither pixels nor fractions of the image size; convert the points to one of these "
+            "units, or set task.units=pixels (for pixels) or task.units=shares (for fractions)"
         )
     return "shares"
 
@@ -60,9 +62,9 @@ def infer_units(points: Tensor, samples: Samples) -> str:
 def infer_frame(points: Tensor, samples: Samples, units: str) -> str | None:
     """Guess whether the points were marked before ("stored") or after ("upright") EXIF rotation.
 
-    The guess is the choice for which far fewer points fall outside their image. If neither choice
-    is clearly better, raise an `InputError`. Return None if no image has an EXIF rotation, because
-    the choice then makes no difference.
+    Count the points that would fall outside their image under each choice, and return the choice
+    whose count is far lower. If neither choice is clearly better, raise an `InputError`. Return
+    None if no image has an EXIF rotation, because the choice then makes no difference.
     """
     rotated = torch.tensor(samples.orientations) != 1
     if not rotated.any():

@@ -26,7 +26,7 @@ from stn.tasks._labels import labels_to_indices
 from stn.tasks.base import Task, require_outputs, wrong_task_error
 
 _METRICS = ("lncc+mse", "lncc", "mse", "mi", "raw_mse")
-_MSE_WEIGHT = 10  # The weight of the squared difference, relative to the local correlation.
+_MSE_WEIGHT = 10  # The weight of the mean squared error in the metrics "mse" and "lncc+mse".
 _LNCC_WINDOW = 5
 
 
@@ -34,7 +34,7 @@ class Registration(Task):
     """Image registration: training a model to align a moving image to a fixed image.
 
     The model's input has the moving image's channels followed by the fixed image's channels.
-    Samples that are single images are paired with each other.
+    If the samples are single images, the task forms the pairs itself.
 
     The model returns a displacement field of shape (N, ndim, *size). For each position in the fixed
     image, the field holds the offset (x, y[, z]) in pixels to the matching position in the moving
@@ -46,7 +46,7 @@ class Registration(Task):
             normalized cross-correlation, "mse" is 10 times the mean squared difference, "lncc+mse"
             is their sum, and "mi" is the negative mutual information. These four metrics first
             divide each image by its brightness. "raw_mse" is the mean squared difference of the
-            unchanged images. Only "mi" suits scans of different contrasts.
+            unchanged images. Only "mi" suits two scans with different contrasts, such as T1 and T2.
         smoothness: The loss weight of the field's squared spatial gradient.
         padding_mode: How to fill positions outside the moving image: "zeros", "border",
             "reflection" or "circular". A sequence gives one mode per axis, starting with x.
@@ -94,8 +94,9 @@ class Registration(Task):
             check_name("padding_mode", mode, ("zeros", "border", "reflection", "circular"))
         if labels is not None and (isinstance(labels, str) or len(set(labels)) != 2):
             raise ValueError(
-                "labels must be two parts of paths, one for the scans and one for the label maps, "
-                f"as in [images,labels]; got {labels}"
+                "labels must be two different strings, such as [images,labels], where replacing "
+                "the first with the second in a scan's path gives the path of its label map; "
+                f"got {labels}"
             )
         self.metric, self.mask_missing = metric, mask_missing
         self.smoothness = check_number("smoothness", smoothness)
@@ -104,13 +105,13 @@ class Registration(Task):
         self.atlas, self.atlas_labels, self.labels = atlas, atlas_labels, labels
         self._regions: tuple[int, ...] = ()  # The nonzero labels that occur in the label maps.
         self._pairing: Distortion | None = None
-        self._form: str | None = None  # The `data.form` (sform or qform) used to read the scans.
+        self._form: str | None = None  # The NIfTI matrix of the scans: "sform" or "qform".
         self._reads_labels = self._has_missing = False
         self._model_has_loss = False
 
     @property
     def _has_maps(self) -> bool:
-        """Whether each target is a label map (1, *size), which may also mark NaN voxels."""
+        """Whether each target is a map (1, *size) that marks labeled regions or missing voxels."""
         return bool(self._regions) or self._has_missing
 
     def read(self, sample: Sample) -> Any:
@@ -121,9 +122,11 @@ class Registration(Task):
         return _subjects.read_label_map(path, sample.size, self._form)
 
     def read_all(self, samples: Samples) -> Tensor:
-        """Return a label map for each sample if the data has label maps or missing voxels.
+        """Return the targets of all samples.
 
-        Otherwise, return each sample's class index, which is used only to stratify the splits.
+        If the data has label maps, or NaN or infinite voxels to mask, each target is a map that
+        marks the regions and those voxels. Otherwise, each target is a class index, which is used
+        only to stratify the splits.
         """
         _subjects.check_one_kind(samples)
         self._form = samples.form
@@ -157,10 +160,10 @@ class Registration(Task):
             )
 
     def align(self, parts: list[Tensor]) -> list[Tensor]:
-        """Return the targets of all data splits in the same form. `parts` has one tensor per split.
+        """Give the targets of all data splits the same form. `parts` has one tensor per split.
 
-        A split with NaN or infinite voxels has label maps that mark those voxels. In that case,
-        every split that has no label maps gets maps of zeros.
+        If a split has NaN or infinite voxels, its targets are maps that mark those voxels. The
+        targets of the splits without such maps are then replaced with maps of zeros.
         """
         maps = next((part for part in parts if part.dim() > 1), None)
         if maps is None or self._regions:
@@ -168,13 +171,17 @@ class Registration(Task):
         return [p if p.dim() > 1 else maps.new_zeros(len(p), *maps.shape[1:]) for p in parts]
 
     def follow(self, targets: Tensor, mapping: Mapping, size: Size) -> Tensor:
-        """Resample label maps with nearest-neighbor interpolation. Class indices don't change."""
+        """Warp label maps with `mapping`, using nearest-neighbor interpolation.
+
+        If `targets` holds one class index per sample instead, return it unchanged.
+        """
         return mapping.sample(targets, size, mode="nearest") if targets.dim() > 1 else targets
 
     def strata(self, targets: Tensor) -> Tensor:
-        """Return the groups by which to stratify the data splits.
+        """Return a value for each sample by which to stratify the data splits.
 
-        These are the class indices, unless the task pairs the scans or has label maps.
+        Normally, this is the class index. The class is not used if the task pairs the scans itself,
+        or if the targets are label maps.
         """
         # Class indices come from folder names. When scans are paired, a folder may stand for a
         # subject instead of a class, so don't stratify by it.
@@ -183,13 +190,14 @@ class Registration(Task):
     def default_distortion(self, fitted: Preprocessing) -> Distortion | None:
         """Return a distortion that pairs each scan with the atlas or with another scan.
 
-        Without an atlas, return None for samples with an even number of channels, because these are
-        taken to be pairs already.
+        A sample with an even number of channels is assumed to hold both images of a pair already.
+        For such samples, return None unless there is an atlas.
         """
         if bool(self.atlas_labels) != bool(self.atlas and self._regions):
             raise InputError(
-                "task.atlas_labels, task.atlas and the scans' label maps go together: set "
-                "task.atlas_labels if, and only if, task.atlas is set and the scans have label maps"
+                "task.atlas_labels, task.atlas and the scans' label maps go together: if "
+                "task.atlas is set and the scans have label maps, set task.atlas_labels to the "
+                "path of the atlas's label map; otherwise, leave task.atlas_labels unset"
             )
         if self.atlas:
             self._pairing = _subjects.AtlasPairing(
@@ -207,12 +215,13 @@ class Registration(Task):
             raise wrong_task_error(self, key, distortion.task)
         if (self._has_maps or self.atlas) and not self._pairing:
             raise InputError(
-                "label maps, an atlas and task.mask_missing need single scans, not ready-made "
-                f"pairs; give one scan per sample, and don't set {key}"
+                "label maps, task.atlas and task.mask_missing work only if the samples are single "
+                "scans that the task pairs itself; give one scan per sample, and don't set "
+                f"{key}"
             )
 
     def attach(self, model: nn.Module) -> None:
-        """Record whether the model has `loss` and `scores` methods, which `check` rejects."""
+        """Record whether the model has `loss` and `scores` methods, so `check` can reject it."""
         self._model_has_loss = hasattr(model, "loss") and hasattr(model, "scores")
 
     def check(self, outputs: Any, targets: Tensor) -> None:
@@ -227,8 +236,8 @@ class Registration(Task):
         shape = outputs.shape[2:] if isinstance(outputs, Tensor) else ()
         if len(shape) < 2 or outputs.shape[1] != len(shape):
             raise InputError(
-                "a registration model returns a field of shape (N, ndim, *size), but this model "
-                "does not; try model=pyramid"
+                "a registration model must return a displacement field (N, ndim, *size), but this "
+                "model does not; try model=pyramid"
             )
 
     def loss(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -247,10 +256,11 @@ class Registration(Task):
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Return each pair's scores, as tensors of shape (N,).
 
-        "error" and "error_before" are the metric after and before alignment. "overlap" is the Dice
-        overlap of the two aligned images, thresholded at 0.5 after any brightness scaling. "folded"
-        is the fraction of pixels at which the field folds. If there are label maps, "dice" and
-        "dice_before" are their overlap after and before alignment.
+        "error" is the task's metric after alignment, and "error_before" is the same metric before
+        alignment. "overlap" is the Dice overlap of the pixels above 0.5 in the two aligned images,
+        after any brightness scaling. "folded" is the fraction of pixels whose Jacobian determinant
+        is not positive. If there are label maps, "dice" is their overlap after alignment, and
+        "dice_before" is their overlap before it.
         """
         field, (moving, fixed) = self._field(inputs, outputs), self._images(inputs)
         aligned, known = self._warp(moving, field), self._valid_mask(targets, field)

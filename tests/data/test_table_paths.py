@@ -40,7 +40,7 @@ def test_ambiguous_ids_and_folders_are_named(tmp_path, table):
     with pytest.raises(InputError, match=r"line 4: id.2 may be id.2.bmp, id.2.png"):
         table("id,breed", lambda i: f"id.{i},a")
     (tmp_path / "copy").symlink_to(tmp_path / "train")
-    with pytest.raises(InputError, match=r"each of copy, train; choose with data\.image_dir"):
+    with pytest.raises(InputError, match=r"folders: copy, train; set data\.image_dir"):
         table("id,breed", lambda i: f"id.{i},a")
 
 

@@ -1,5 +1,5 @@
 # @package _global_
-# cnn_p, but a random distortion is sampled again if it would cut off half of the digit.
+# Like `cnn_p`, but a random distortion is sampled again if it would cut off over half of the digit.
 defaults:
   - /experiment/study/cnn_p
   - _self_

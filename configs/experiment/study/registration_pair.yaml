@@ -1,5 +1,5 @@
 # @package _global_
-# Aligning a deformed and moved digit to its original.
+# Aligning a deformed and moved copy of a digit to the original digit.
 defaults:
   - /experiment/study/_training
   - _self_
@@ -10,8 +10,8 @@ data:
   batch_size: 64
 model:
   widths: [16, 16, 32]
-  # Only the displacement field is penalized. The baseline has only affine steps, and so has no
-  # penalty.
+  # This penalty applies only to the model's displacement field. It has no effect in the baseline
+  # experiment, `registration_pair_affine`, whose model predicts only affine transforms.
   penalties: {smoothness: 0.01}
 task:
   metric: raw_mse

@@ -1,5 +1,5 @@
 # @package _global_
-# st_cnn on elastically distorted digits (E).
+# The `st_cnn` model on elastically distorted digits (the distortion `e`).
 defaults:
   - /experiment/study/_st_cnn
   - _self_

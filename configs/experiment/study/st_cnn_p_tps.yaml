@@ -1,5 +1,5 @@
 # @package _global_
-# st_cnn_p with a thin-plate spline transform.
+# Like the experiment `st_cnn_p`, but with a thin-plate spline transform.
 defaults:
   - /experiment/study/st_cnn_p
   - _self_

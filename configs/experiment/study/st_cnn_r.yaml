@@ -1,5 +1,5 @@
 # @package _global_
-# st_cnn on rotated digits (R).
+# The `st_cnn` model on rotated digits (the distortion `r`).
 defaults:
   - /experiment/study/_st_cnn
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# st_crnn, which straightens text and then reads it, on curved and slanted digit strings.
+# The `st_crnn` model on curved and slanted digit strings. It straightens the text, then reads it.
 defaults:
   - /experiment/st_crnn
   - _self_

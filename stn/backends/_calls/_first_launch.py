@@ -1,4 +1,7 @@
-"""A test launch through the C++ extension, which must succeed before a GPU uses the extension."""
+"""A test that launches one GPU kernel through the C++ extension.
+
+The extension is used for a GPU only after this test has passed.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ class _Reversal:
     def works_from_python(self, numbers: Tensor) -> bool:
         """Return whether the kernel is correct when Python launches it, without the extension.
 
-        If it is wrong, record the kernel as failed, so that no later call uses it.
+        If the result is wrong, record the kernel as failed, so that no later call uses that kernel.
         """
         program, launches = self.plan(numbers)
         if _is_reversed(program.run(numbers)):

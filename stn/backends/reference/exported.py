@@ -1,7 +1,7 @@
 """Sampling and pooling for export, using only operators that ONNX runtimes and TensorRT support.
 
-stn's kernels and torch give different results for NaN and infinite coordinates. The functions here
-give torch's results.
+For NaN and infinite coordinates, these functions behave like torch, which differs from stn's own
+kernels.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The reference for Gaussian blur and local normalized cross-correlation.
+"""Plain PyTorch implementations of Gaussian blur and local normalized cross-correlation.
 
 Filters are computed as sums of shifted slices, because a GPU may run a convolution in lower
 precision.

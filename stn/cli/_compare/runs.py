@@ -35,7 +35,7 @@ class Run:
 
     @cached_property
     def metrics(self) -> dict[str, float | None]:
-        """The value of each metric for the tested checkpoint, or None if it is not finite.
+        """The metrics of the checkpoint that the run selected. A non-finite value becomes None.
 
         A metric that is not in the summary is read from metrics.csv. The value is then the last one
         that was logged at or before the checkpoint's step.
@@ -53,7 +53,7 @@ class Run:
 class SeedGroup:
     """A group of runs whose settings differ only in the seed."""
 
-    settings: Config  # The keys are dotted. Settings whose value is None are left out.
+    settings: Config  # Keys look like "optimizer.lr". Settings that are None are left out.
     runs: list[Run] = field(default_factory=list)
 
     @property
@@ -64,14 +64,20 @@ class SeedGroup:
         return [value for run in self.runs if (value := run.metrics.get(metric)) is not None]
 
     def mean_and_std(self, metric: str) -> tuple[float | None, float | None]:
-        """Return a metric's mean and sample standard deviation. Each is None with too few runs."""
+        """Return a metric's mean and sample standard deviation over the runs.
+
+        The mean is None if no run has a value. The standard deviation is None if fewer than two do.
+        """
         values = self.values(metric)
         mean = statistics.fmean(values) if values else None
         return mean, statistics.stdev(values) if len(values) > 1 else None
 
 
 def find_runs(folders: list[Path]) -> list[Run]:
-    """Return the finished runs, in the order of `folders` and then of each sweep's jobs."""
+    """Return the finished training runs in `folders` and their subfolders.
+
+    The runs follow the order of `folders`. Within one folder, they are sorted by path.
+    """
     summaries = {}
     for folder in folders:
         if not folder.is_dir():
@@ -112,9 +118,9 @@ def _final_summary(run: Path) -> Summary | None:
 def group_by_settings(runs: list[Run]) -> list[SeedGroup]:
     """Group the runs that differ only in their seed, in the order of each group's first run.
 
-    Settings that don't affect learning, such as `compile`, are normally ignored. If that would put
-    the same seed into one group twice, those settings separate the groups too. This happens when a
-    sweep varies such a setting to compare speeds.
+    Settings that don't affect learning, such as `compile`, are normally ignored. But a sweep may
+    vary such a setting to compare speeds, and a group would then contain the same seed twice. In
+    that case, the runs are grouped by those settings too.
     """
     groups = _group(runs, NON_LEARNING_KEYS)
     if any(group.seeds < len(group.runs) for group in groups):
@@ -122,8 +128,8 @@ def group_by_settings(runs: list[Run]) -> list[SeedGroup]:
     for group in groups:
         if group.seeds < len(group.runs):
             log.warning(
-                "Some of the runs %s have the same settings and seed, so their standard deviation "
-                "is underestimated",
+                "Some of the runs %s have the same settings and seed, so the standard deviation "
+                "across seeds is underestimated",
                 list_briefly([str(run.folder) for run in group.runs]),
             )
     return groups
@@ -141,9 +147,10 @@ def _group(runs: list[Run], ignored: Sequence[str]) -> list[SeedGroup]:
 
 
 def choose_metrics(runs: list[Run], names: Sequence[str]) -> list[str]:
-    """Return the full names of the metrics in `names`, or of the primary metrics if it is empty.
+    """Return the full names of the metrics to compare.
 
-    A name without a split, such as "loss", stands for both "test_loss" and "val_loss".
+    If `names` is empty, each run's primary metric is used. A name without a split, such as "loss",
+    stands for both "test_loss" and "val_loss".
     """
     known = {name for run in runs for name in run.metrics}
     metrics = []

@@ -27,8 +27,8 @@ class Decoded(ABC):
         size: The spatial size after EXIF rotation, and before any resizing.
         extent: The minimum and maximum pixel value, or None if the file format has a fixed range.
         orientation: The EXIF orientation tag that was applied.
-        top_byte: For a 16-bit image of which only the top 8 bits could be read, the largest of
-            those 8-bit values. Otherwise None.
+        top_byte: Sometimes only the top 8 bits of a 16-bit image can be read. This is then the
+            largest of those 8-bit values. For all other images, it is None.
         missing: A mask (N, 1, *size) of a scan's NaN or infinite voxels, or None if it has none.
         value: The sample's target, such as its label, if the data set supplies it with the image.
     """
@@ -53,7 +53,10 @@ class Decoded(ABC):
     @property
     @abstractmethod
     def storage(self) -> object:
-        """A key for the storage format. Samples with equal keys give tensors of the same dtype."""
+        """A value that identifies how the pixels are stored, such as their bit depth.
+
+        If two samples have equal values, their preprocessed tensors have the same dtype.
+        """
 
     @abstractmethod
     def digests(self) -> list[bytes]:
@@ -84,5 +87,8 @@ class Decoded(ABC):
 
     @classmethod
     def view(cls, preprocessing: Preprocessing, size: Size) -> MatrixMapping:
-        """Return the mapping from the preprocessed tensor to the original sample of this size."""
+        """Return the mapping from positions in a preprocessed sample to positions in the original.
+
+        `size` is the spatial size of the original sample.
+        """
         return centered(preprocessing.scaled(size), preprocessing.size_for(len(size)) or size)

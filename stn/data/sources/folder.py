@@ -1,4 +1,7 @@
-"""The layout with one folder of images per class, optionally inside train, val and test folders."""
+"""Listing a dataset that has one folder of images per class.
+
+The class folders may be inside folders named `train`, `val` and `test`.
+"""
 
 import logging
 import os
@@ -43,11 +46,11 @@ def _children(folder: Path) -> list[os.DirEntry[str]]:
 
 def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     real = folder.resolve()
-    # A symbolic link points back to a parent folder, so following it would never end.
+    # Stop if a symbolic link leads back to a parent folder, because the walk would never end.
     if real in above:
         return
     if len(above) > MAX_DEPTH:
-        raise InputError(f"{min(above)} has folders deeper than the limit of {MAX_DEPTH}")
+        raise InputError(f"{min(above)} has folders nested deeper than the limit of {MAX_DEPTH}")
     for entry in _children(folder):
         if entry.is_dir():
             yield from _walk(Path(entry.path), above | {real})
@@ -83,8 +86,9 @@ def list_samples(root: Path, request: Request) -> Samples:
     paths = [(path, path.parts[len(root.parts) :]) for path in find_samples(root)]
     top_folders = {parts[0] for _, parts in paths if len(parts) > 1}
     other_folders = sorted(top for top in top_folders if not split_named(top))
-    # A class may be named "test". So the top-level folders count as splits in only two cases: all
-    # of them are named like splits, or one is a training folder with subfolders.
+    # A class may be named "test". So the top-level folders count as splits in only two cases. In
+    # the first, all of them have the names of splits. In the second, one of them is named like the
+    # training split and has subfolders.
     has_splits = bool(top_folders) and (
         not other_folders
         or any(split_named(parts[0]) == "train" and len(parts) > 2 for _, parts in paths)
@@ -92,7 +96,7 @@ def list_samples(root: Path, request: Request) -> Samples:
     if has_splits and other_folders:
         raise InputError(
             f"{root} has split folders, but also the folders {list_briefly(other_folders)}; "
-            "expected only train, val and test, so move the other folders"
+            "expected only train, val and test, so move the other folders elsewhere"
         )
     depth = int(has_splits)
     labelled = any(len(parts) > depth + 1 for _, parts in paths)

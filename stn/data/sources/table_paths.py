@@ -13,16 +13,18 @@ from stn.data.readers import reader_for
 
 log = logging.getLogger(__name__)
 
-_NAMES_TO_TRY = 40  # About this many names are looked up to decide which folder holds the images.
+# About this many image names from a CSV file are looked up to find the folder of the images.
+_NAMES_TO_TRY = 40
 
 
 def make_path_finder(
     file: Path, image_dir: str | None, names: Sequence[str]
 ) -> Callable[[str, str], Path]:
-    """Return a function `find(name, where)` that resolves a name in the CSV `file` to a path.
+    """Return a function `find(name, where)` that converts an image name in a CSV file to a path.
 
-    `where` is the name's file and line, for error messages. The resolved path may not exist. If
-    `image_dir` is None, `names` is used to detect the folder that holds the images.
+    `where` is the CSV file and line that contain the name, for error messages. `find` can return a
+    path that does not exist. `names` lists the image names in `file`. If `image_dir` is None, these
+    names are used to detect the folder that holds the images.
     """
     listed = functools.cache(index_folder)
 
@@ -59,9 +61,9 @@ def make_path_finder(
         best = [folder for folder in best if folder.name.casefold() in words] or best
         if len(best) > 1:
             raise InputError(
-                f"the images that {file} names are in each of "
-                f"{list_briefly([f.name for f in best])}; choose with data.image_dir, "
-                "data.val_image_dir or data.test_image_dir"
+                f"the images listed in {file} were found in several folders: "
+                f"{list_briefly([f.name for f in best])}; set data.image_dir, data.val_image_dir "
+                "or data.test_image_dir to the correct folder"
             )
         if best:
             log.info("The images that %s lists were found in %s", file.name, start := best[0])
@@ -70,8 +72,8 @@ def make_path_finder(
         found = candidates(start, name)
         if len(found) > 1:
             raise InputError(
-                f"{where}: {name} may be {list_briefly(sorted(p.name for p in found))}; write the "
-                "full file name with its suffix"
+                f"{where}: {name} may be {list_briefly(sorted(p.name for p in found))}; to say "
+                "which of these files is meant, write its full name, including the extension"
             )
         return found[0] if found else locate(start, name, listed)
 

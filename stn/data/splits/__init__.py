@@ -76,9 +76,9 @@ class Splitter:
         if duplicates and duplicates.in_fixed_scenes > _MAX_FALSE_MATCH_FRACTION * len(
             self._strata
         ):
-            # Many different images were first mistaken for near duplicates, and only their pixels
-            # or labels told them apart. A checkpoint does not store the pixels, so let later
-            # commands look only for exact duplicates.
+            # The search for near duplicates wrongly matched many images, and only their pixels or
+            # labels showed that they differ. Later commands cannot repeat that check, because a
+            # checkpoint stores no pixels. So make them look only for exact duplicates.
             settings["copies"] = "exact"
         return splits, self._entry(record, settings)
 
@@ -106,8 +106,8 @@ class Splitter:
         """Return the name of the split to evaluate, and the sample indices of the splits.
 
         `stored` is the `data` entry of the checkpoint, and `asked` is the split that the user
-        requested. If `asked` is None, the split is "test", or "all" for new data that has no test
-        split.
+        requested. If `asked` is None, the split is normally "test". But if the data is new and has
+        no test split, the split is "all".
         """
         given, everything = self._collection.splits, torch.arange(len(self._strata))
         if stored["cut"].get("test_size") == "val" and given.keys() == {"train", "val"}:
@@ -138,15 +138,16 @@ class Splitter:
                 splits[LEFT_OUT] = declared[seen[declared.numpy()]]
             if not len(splits[split]):
                 raise InputError(
-                    f"none of the run's {split} samples is in this data, or all are duplicates of "
-                    f"training samples; set data.{split}_root, or split=all"
+                    f"there are no {split} samples to evaluate: the run's {split} samples are "
+                    "missing from this data, or are duplicates of training samples; set "
+                    f"data.{split}_root to the path of other data, or set split=all"
                 )
             return split, splits
         if same_root and split not in given and not stored.get("samples", 0):
             raise InputError(
                 "the data has changed since training, and this checkpoint has no record of its "
-                "training samples; give new samples as data.root, or evaluate all samples with "
-                "split=all"
+                "training samples; set data.root to the path of new samples, or evaluate all "
+                "samples with split=all"
             )
         if split in given:
             indices = given[split]
@@ -222,8 +223,9 @@ class Splitter:
     def _earlier_split_ids(self, stored: Stored) -> np.ndarray:
         """Return each sample's split in the run whose checkpoint has the `data` entry `stored`.
 
-        A split is given as an index into `SPLIT_NAMES_BY_ID`. A new sample gets the split of its
-        duplicate, or `NO_SPLIT` if it has none.
+        A split is given as an index into `SPLIT_NAMES_BY_ID`. If a sample was added after that run
+        and duplicates an older sample, it gets the older sample's split. An added sample that is
+        not related to any older one gets `NO_SPLIT`.
         """
         count, unchanged = len(self._strata), self._is_unchanged(stored)
         split_ids, record = np.full(count, NO_SPLIT), stored.get("record")

@@ -1,4 +1,7 @@
-"""The operators for the smooth joint histogram of `mutual_information`. Values lie in [0, 1]."""
+"""The operators for the differentiable joint histogram that `mutual_information` uses.
+
+The values of the inputs `a` and `b` are clamped to [0, 1].
+"""
 
 from __future__ import annotations
 

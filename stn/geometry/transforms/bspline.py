@@ -28,7 +28,8 @@ class BSpline(Transform):
     Args:
         ndim: 1 for signals, 2 for images, 3 for volumes.
         control: The number of control points along each axis, at least 4. Give one number, or one
-            per axis in tensor order. The first and last point of each axis lie outside the image.
+            per axis in the order (H, W) or (D, H, W). The first and last point of each axis lie
+            outside the image.
 
     Examples:
         >>> import torch

@@ -27,8 +27,8 @@ from stn.geometry.transforms.base import Transform
 
 Points: TypeAlias = Tensor | Sequence[Sequence[float]]
 
-# `_features` needs several times as much memory as its result, so it is called on chunks of at most
-# about this number of points.
+# `_features` needs several times as much memory as its result. So it is called on chunks of points,
+# and this is the approximate size limit of a chunk.
 _CHUNK_POINTS = 1 << 16
 # Control points that are close together get large spline weights that nearly cancel. If a weight
 # exceeds this value, float32 would give position errors above about 1e-5, so float64 is used.
@@ -46,10 +46,11 @@ class ThinPlateSpline(Transform):
     Args:
         ndim: 1 for signals, 2 for images, 3 for volumes. The default is 2, or the number of
             coordinates if `control` holds points.
-        control: With `layout="grid"`, the number of control points along each axis, as one number
-            or one per axis in tensor order (default 4). With `layout="edges"`, the number of points
-            on each edge (default 10). You can instead pass your own control points, as a tensor,
-            array or nested list (K, ndim) of normalized output positions. They are not trained.
+        control: With `layout="grid"`, the number of control points along each axis (default 4).
+            Give one number, or one per axis in the order (H, W) or (D, H, W). With
+            `layout="edges"`, the number of points on each edge (default 10). You can instead pass
+            your own control points, as a tensor, array or nested list (K, ndim) of normalized
+            output positions. These positions are not trained.
         layout: "grid" spaces the points evenly from corner to corner, and orders them row by row.
             "edges" puts points on the top and bottom edges only, as is usual for rectifying text.
 
@@ -115,7 +116,8 @@ class ThinPlateSpline(Transform):
                 (N, P, ndim). A batch size of 1 is broadcast.
             smoothing: 0 matches the landmarks exactly. Larger values tolerate noisy landmarks, and
                 approach the least-squares affine mapping. The value has the same meaning as in
-                SciPy's `RBFInterpolator`, for coordinates in which the output's longest side is 2.
+                SciPy's `RBFInterpolator`, with coordinates scaled so that the output's longest side
+                has a length of 2.
             aspect: The lengths of the output along x, y[, z], in any unit, such as (width, height)
                 in pixels. Give it for a non-square output, so that bending costs the same in every
                 direction.
@@ -143,8 +145,8 @@ class ThinPlateSpline(Transform):
         counts = centers.shape[0], targets.shape[0]
         if shapes[0][-2:] != shapes[1][-2:] or not (counts[0] == counts[1] or 1 in counts):
             raise ValueError(
-                "output_points and input_points must have the same shape, apart from a batch size "
-                f"of 1, got {shapes[0]} and {shapes[1]}"
+                "output_points and input_points must have the same shape, except that either may "
+                f"have a batch size of 1, got {shapes[0]} and {shapes[1]}"
             )
         ndim = centers.shape[2]
         aspect = (1.0,) * ndim if aspect is None else tuple(aspect)
@@ -219,9 +221,9 @@ class _Spline:
         self.needs_float64 = is_plain_eager(largest) and bool(largest > _MAX_FLOAT32_WEIGHT)
 
     def __eq__(self, other: object) -> bool:
-        """Compare by key, so that layers with the same points share their cached constants.
+        """Compare by `key`, so that splines with the same control points share cached tensors.
 
-        Sharing matters because some cached constants are never freed.
+        Sharing saves memory, because some of the tensors that `constant` caches are never freed.
         """
         return isinstance(other, _Spline) and other.key == self.key
 
@@ -290,9 +292,10 @@ class _ThinPlateMapping(Mapping):
     def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
         if not are_constant(*size):
             return super()._grid(size, align_corners)
-        # One matrix product handles the whole batch, so the basis is read only once. The product
-        # uses the control points' target positions instead of their shifts, so no identity grid has
-        # to be added. The result is a permuted view of the product, which avoids a copy.
+        # `basis` holds the weight of each control point at each pixel. One matrix product handles
+        # the whole batch, so `basis` is read only once. The product uses the control points' target
+        # positions instead of their shifts, so no identity grid has to be added. The result is a
+        # permuted view of the product, which avoids a copy.
         targets = as_factor(self.coefficients)
         basis = constant(_Spline.basis, self._spline, size, align_corners, like=targets)
         planes = (targets.transpose(1, 2).flatten(0, 1) @ basis).to(self.coefficients.dtype)
@@ -329,5 +332,5 @@ class _FittedMapping(Mapping):
 
 
 def _in_float64(tensor: Tensor) -> Tensor:
-    """Convert `tensor` to float64, on the CPU if it is on an Apple GPU, which has no float64."""
+    """Convert `tensor` to float64. An Apple GPU has no float64, so its tensors move to the CPU."""
     return (tensor.cpu() if devices.is_apple(tensor.device) else tensor).double()

@@ -1,4 +1,7 @@
-"""Opens the loggers of experiment trackers. If one fails later, training continues without it."""
+"""Opens the loggers of experiment trackers, such as MLflow and Weights & Biases.
+
+If a logger fails during training, the training continues without that logger.
+"""
 
 import functools
 import hashlib
@@ -41,9 +44,9 @@ def open_logger(
 ) -> Iterator[Logger]:
     """Yield the logger that a config section describes, set up to write into `folder`.
 
-    If `run_ids` has an ID for this logger, logging continues in the experiment tracker's run with
-    that ID. A logger may fail to start. This raises an `InputError` if `required` is true.
-    Otherwise, a dummy logger is yielded.
+    If `run_ids` has an ID for this logger, the experiment tracker continues its run with that ID.
+    If the logger fails to start and `required` is true, an `InputError` is raised. If it fails to
+    start and `required` is false, a dummy logger is yielded.
     """
     name, logger = section["_target_"], DummyLogger()
     options = _defaults(check_target("logger", section, Logger), section, folder, run_ids.get(name))
@@ -126,7 +129,8 @@ def _log_to_mlflow(
 def _mlflow_name(name: str) -> str:
     """Return a metric name that MLflow accepts, with unsupported characters encoded as `uXXXX`.
 
-    Lightning would drop non-ASCII characters, and MLflow rejects names that are not plain paths.
+    Without this encoding, Lightning would drop non-ASCII characters. MLflow also treats a name as a
+    relative path, and rejects names such as "/a" or "a/../b".
     """
     unsupported = r"[^A-Za-z0-9_/. -]|(?<![^/])[./]|/$"
     plain = re.sub(unsupported, lambda found: f"u{ord(found[0]):04X}", name)
