@@ -19,8 +19,8 @@ def recognizes(path: Path) -> bool:
 def list_samples(path: Path, request: Request) -> Samples:
     """Return one sample for each line of the JSON Lines file.
 
-    This example doesn't use two further features: `request.spec` holds the `data` settings, and an
-    `Entry` can also have a `split` and a `group`.
+    Your own layout can do more than this example. It can read the `data` settings from
+    `request.spec`. It can also give each `Entry` a `split` and a `group`.
     """
     entries = []
     for line, text in enumerate(read_text(path).splitlines(), start=1):

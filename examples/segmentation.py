@@ -13,7 +13,8 @@ import stn
 from stn.geometry import Mapping
 from stn.tasks import Sample
 
-IGNORED = 255  # The loss ignores this label. It also fills the areas added by padding or rotation.
+# The loss ignores pixels with this label. Areas that padding or rotation adds to a mask get it too.
+IGNORED = 255
 
 
 class Segmentation(stn.tasks.Task):
@@ -21,7 +22,7 @@ class Segmentation(stn.tasks.Task):
     output_name, columns = "logits", ("mask",)
 
     def __init__(self, classes: int) -> None:
-        self.output_size = classes  # Mask values of `classes` or more are ignored.
+        self.output_size = classes  # A mask pixel is ignored if its value is >= `classes`.
 
     def read(self, sample: Sample) -> np.ndarray:
         mask = np.array(Image.open(sample.path) if isinstance(sample.value, str) else sample.value)

@@ -1,3 +1,3 @@
-# Images or volumes in a .npy or .npz file, with image_folder's settings.
+# Images or volumes in a .npy or .npz file. The keys are the same as for `data=image_folder`.
 defaults:
   - image_folder

@@ -1,5 +1,5 @@
 # @package _global_
-# Aligning subjects' scans to each other: set data.root. See docs/registration.md.
+# Learns to align the scans in `data.root` to each other. See docs/registration.md.
 defaults:
   - _self_
   - override /data: image_folder

@@ -1,2 +1,2 @@
-# One transformer, applied repeatedly to refine its warp. docs/zoo.md explains the options.
+# One spatial transformer that refines its warp in several passes. For options, see docs/zoo.md.
 name: ic_stn

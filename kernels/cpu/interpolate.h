@@ -1,4 +1,5 @@
-// Reads the pixels that a stencil (stencil.h) lists, and computes their weighted sum.
+// Interpolates output points as weighted sums of input pixels. A `Stencil` (stencil.h) holds the
+// offsets and the weights of those pixels.
 //
 // A pixel with weight 0 must not affect the result, even if it is NaN or infinite. Testing every
 // weight would double the arithmetic. The sum is therefore first computed without tests, and is
@@ -11,8 +12,8 @@
 
 namespace stn {
 
-// Loads from one channel the input pixels of one vector of output points. `stencil` holds the
-// pixels' offsets.
+// Loads the input pixels that are needed to interpolate one SIMD vector of output points, in one
+// channel. `stencil` holds the pixels' offsets.
 template <class S, class T>
 STN_INLINE void fetch_run(const T* plane, PlaneStrides strides, const Stencil<S>& stencil,
                           typename S::V (&value)[S::kTaps]) {
@@ -38,8 +39,9 @@ STN_INLINE void fetch_run(const T* plane, PlaneStrides strides, const Stencil<S>
     for (int k = 0; k < S::kTaps / 2; ++k) row[k] = plane + strides.of_row(k);
     gather_pairs<R>(row, stencil.offset[0][0], value);
   } else {
-    // The offsets pass through memory, and a load must wait for the store before it. Store all the
-    // offsets before loading any of them, so that this wait happens only once.
+    // Each vector of offsets is stored to memory and then read back lane by lane. Such a read must
+    // wait for the store to finish. Store all the offsets before reading any of them, so that this
+    // wait happens only once.
     IndexVec<R> offset[S::kTaps];
     if (S::K == 4 && stencil.has_contiguous_rows()) {
       const T* halves[2] = {plane, plane + 2};

@@ -1,9 +1,11 @@
 // Local normalized cross-correlation (LNCC). One pass of a box filter sums a, b and their products
 // over each window.
 //
-// The derivative of a window's score with respect to a pixel a[j] in that window is b_factor *
-// (b[j] - mean_b) - a_factor * (a[j] - mean_a). The gradient is therefore a second box filter,
-// which sums b_factor, a_factor and the constant term over the windows that contain each pixel.
+// The derivative of a window's score with respect to a pixel a[j] in that window is
+// `b_factor * (b[j] - mean_b) - a_factor * (a[j] - mean_a)`, where both factors depend only on the
+// window. Each window thus has three coefficients: b_factor, a_factor and a constant term. To
+// compute the gradient, a second box filter sums each coefficient over the windows that contain the
+// pixel.
 #include "cpu/huge_pages.h"
 #include "cpu/kernels.h"
 #include "cpu/separable.h"
@@ -47,7 +49,8 @@ void for_each_window(const LnccParams& p, const T* a, const T* b, F use) {
     const i64 start = rows.plane * pixels + rows.start;
     const R across = R(1) / (pixels_in_window(p, 1, rows.y) * pixels_in_window(p, 2, rows.z));
     const R eps = R(p.eps), *along = inverse_widths.data();
-    // The compiler can keep a local copy in registers, because the stores cannot alias it.
+    // Copy `use` to a local variable. Stores to the output cannot alias the copy, so the compiler
+    // can keep it in registers.
     const F use_here = use;
     for_each_vector<kLanes<R>>(width, [&](i64 x, i64 count) STN_LAMBDA {
       Moments<R> m;

@@ -28,7 +28,7 @@ struct NearestPixels {
   IndexVec<R> offset[kTileRuns<R>];
   // All bits are set if the point copies the pixel, and none if it gets the fill value.
   IndexVec<R> found[kTileRuns<R>];
-  // True if some coordinate may be NaN or infinite. The result at such a point may be undefined.
+  // True if some coordinate may be NaN or infinite. The caller must then check for such points.
   bool may_be_undefined;
 
   __attribute__((noinline)) void find(const SampleParams& p, Coordinates<R, D>& at, i64 n, i64 t) {
@@ -86,9 +86,9 @@ struct NearestPixels {
   }
 };
 
-// Copies the nearest input pixel to each output point of a tile, for `count` channels. Each vector
-// lane holds one point. `next` is the prefetch distance in the input, and `ahead` is the prefetch
-// distance in the output. Both count elements.
+// Copies the nearest input pixel to each output point of a tile (a block of output points), for
+// `count` channels. Each vector lane holds one point. `next` is the prefetch distance in the input,
+// and `ahead` is the prefetch distance in the output. Both distances are in elements.
 template <class R, int D, class Word>
 __attribute__((noinline)) void copy_planes(const SampleParams& p, const Tile<R, D>& tile,
                                            const NearestPixels<R, D>& nearest_pixels,
@@ -128,9 +128,9 @@ __attribute__((noinline)) void copy_planes(const SampleParams& p, const Tile<R, 
   }
 }
 
-// Copies the nearest input pixel to each output point of a tile, for a channels_last image. All
-// channels of a pixel are copied together, in pieces of `Piece` bytes. The last piece may overlap
-// the one before it.
+// Copies the nearest input pixel to each output point of a tile (a block of output points), for a
+// channels_last image. All channels of a pixel are copied together, in pieces of `Piece` bytes. The
+// last piece may overlap the one before it.
 template <int Piece, class R, int D>
 void copy_pixels(const SampleParams& p, const Tile<R, D>& tile,
                  const NearestPixels<R, D>& nearest_pixels, const char* image, const char* fill,
@@ -199,8 +199,8 @@ void forward(const SampleParams& p, const Word* images, In source, Word* output)
         const i64 stride = p.image_channel_stride, out_channel_step = p.out_channel_stride;
         const i64 step = nearest_pixels.step_to_next_tile(tile.runs);
         for (i64 c = first; c < last; c += kTogether) {
-          // For a small image, prefetch the next channels. For a large image, prefetch the next
-          // tile.
+          // If the image is small, prefetch the next channels. If it is large, prefetch the pixels
+          // for the next tile (block of output points).
           const i64 count = smaller(kTogether, last - c);
           const bool small = is_small_image(p);
           copy_planes(p, tile, nearest_pixels, image + c * stride, count,

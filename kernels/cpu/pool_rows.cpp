@@ -1,4 +1,4 @@
-// Pooling in which a vector holds consecutive elements of a row. pool_strips.h has the loops, and
+// Pooling kernels that are vectorized along the rows of the image. pool_strips.h has the loops, and
 // calls the classes in this file to compute maxima or sums. The gradient of max pooling is here
 // too.
 #include "cpu/pool_strips.h"
@@ -229,8 +229,9 @@ void scatter_maxima(const PoolParams& p, const T* grad, const I* indices, T* inp
   using R = Compute<T>;
   const Window& w = p.axis[p.axis[2].in > 1 ? 2 : p.axis[1].in > 1 ? 1 : 0];
   const i64 C = p.channels, inputs = in_plane(p), outputs = out_plane(p), layer = inputs / w.in;
-  // The outputs that belong to a band must be contiguous in memory. They are contiguous only if all
-  // axes outside axis `w` have an output size of 1. Otherwise the whole image is a single band.
+  // The outputs whose windows overlap a band must be contiguous in memory. They are contiguous only
+  // if every spatial axis with a larger stride than axis `w` has an output size of 1. Otherwise the
+  // whole image is a single band.
   const bool layered =
       &w == &p.axis[2] || (p.axis[2].out == 1 && (&w == &p.axis[1] || p.axis[1].out == 1));
   const i64 thickness = layered ? larger(8 * ceil_div(w.in, w.out), 16384 / (layer * C)) : w.in;

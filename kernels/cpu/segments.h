@@ -1,5 +1,6 @@
-// Describes a padded or flipped tensor as a stack of 2D planes. Every plane consists of the same
-// few rectangles, each of which is copied from the input or filled with the constant.
+// Describes a padded or flipped tensor as a stack of 2D planes. All planes are divided in the same
+// way into a few rectangular regions, such as the interior, the edges and the corners. Each region
+// is either copied from the input or filled with the padding value.
 #pragma once
 
 #include <algorithm>
@@ -78,7 +79,8 @@ struct Planes {
     band = larger<i64>(1, 16384 / (x.*side * cell * p.element_bytes));
   }
 
-  // Converts a flat plane number to an index along each outer axis a, and calls visit(a, index).
+  // The tensor is a stack of 2D planes, and its outer axes are those that are not part of a plane.
+  // Calls visit(a, index) for each outer axis a, with the index of plane number `plane` along a.
   template <class F>
   STN_INLINE void locate(i64 plane, F visit) const {
     for (int a = 0; a < outer_rank; ++a) {

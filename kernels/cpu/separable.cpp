@@ -6,7 +6,7 @@
 namespace stn {
 namespace {
 
-constexpr i64 kRingBytes = 384 << 10;  // most of one core's L2 cache
+constexpr i64 kRingBytes = 384 << 10;  // the target size of a ring buffer: most of a core's L2
 
 // Applies a symmetric filter across 2 * Radius + 1 rows: out[x] is the sum of taps[|k|] *
 // rows[Radius + k][x] for k in [-Radius, Radius]. `length` must be a multiple of the vector width.
@@ -148,7 +148,8 @@ class Separable<R>::Worker {
   }
 
  private:
-  // Returns the index inside the image that padding maps index i to, or -1 for zero padding.
+  // Applies the padding rule to index i, and returns the resulting index inside the image. Returns
+  // -1 if i is outside the image and the padding is zeros.
   i64 inside(int axis, i64 i) const {
     return input_of<i64>(MapAxis{filter_.size_[axis], 0, 0, 0}, int(filter_.padding_), i);
   }
@@ -245,7 +246,7 @@ Separable<R> Separable<R>::gaussian(const i64 (&size)[3], const i64 (&radius)[3]
     filter.radius_[a] = kept;
   }
   if (filter.radius_[2] == 0) {
-    // The pass along z is skipped, so multiply its single weight into the weights along x.
+    // The pass along z is skipped, so multiply the weights along x by the only weight along z.
     for (i64 k = 0; k <= filter.radius_[0]; ++k)
       filter.taps_[0].data()[k] *= *filter.taps_[2].data();
   }

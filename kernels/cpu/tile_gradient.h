@@ -1,4 +1,5 @@
-// The gradient of the loss with respect to the pixel coordinates of one tile of output points.
+// The gradient of the loss with respect to the sampling coordinates (in input pixels). It is
+// computed for one tile (a block of output points) at a time.
 #pragma once
 
 #include "cpu/interleaved.h"
@@ -20,9 +21,9 @@ class TileGradient {
   TileGradient(const SampleParams& p, const Tiling<R, D>& tiling, In grad, In image, In source)
       : coordinates(p, tiling, source), p_(p), out_grad_(grad), image_(image) {}
 
-  // Sets `grad` to the gradient of the coordinates in tile t. s is the batch index of the grid or
-  // matrix. The gradient is summed over channels [first, end) of every image that is sampled with
-  // that grid or matrix.
+  // Sets `grad` to the gradient of the coordinates in tile `t` (a block of output points). `s` is
+  // the batch index of the grid or matrix. The gradient is summed over channels [first, end) of
+  // every image that is sampled with that grid or matrix.
   void compute(i64 s, i64 t, i64 first, i64 end) {
     coordinates.move_to(s, t);
     stencils.template find<true>(p_, coordinates.tile);
@@ -92,9 +93,9 @@ class TileGradient {
   }
 
   // Adds the contribution of `count` channels to `grad`, with one output point in each vector lane.
-  // The interpolation's derivative is linear in the pixel values, so it need not be computed per
-  // channel. Each channel's pixels are multiplied by that channel's output gradient, and the
-  // derivative is computed once, from the sum over the channels.
+  // The derivative of the interpolation is linear in the pixel values, so it does not have to be
+  // computed per channel. Each channel's pixels are multiplied by that channel's output gradient,
+  // and the derivative is computed once, from the sum over the channels.
   template <class T>
   __attribute__((noinline)) void add_planes(const T* planes, const T* out_grad, i64 count,
                                             const PlanePrefetcher prefetcher, i64 channel) {

@@ -2,9 +2,9 @@
 // thread's index arithmetic, and their loads overlap in time.
 //
 //   kVector    the number of elements in a bundle
-//   kAdjacent  whether the elements are neighboring channels, which one vector access moves. If
-//              not, they lie at the same position in successive planes, and neighboring threads
-//              access neighboring addresses.
+//   kAdjacent  whether the elements are channels that are adjacent in memory, so that one vector
+//              access can move them. If not, they lie at the same position in successive channel
+//              planes, and neighboring threads access neighboring addresses.
 #pragma once
 
 #include "cuda/elements.h"
@@ -16,8 +16,8 @@ namespace stn {
 STN_INLINE int planes_per_bundle() { return kAdjacent ? 1 : kVector; }
 
 struct Bundle {
-  I first;  // the offset of the bundle's first element
-  I step;   // the stride between planes
+  I first;  // the offset of the first of the elements that this thread processes together
+  I step;   // the stride between planes (image channels)
   I count;  // the number of remaining planes, which may be less than kVector
 
   STN_INLINE void skip(I planes) {

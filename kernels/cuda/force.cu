@@ -1,4 +1,5 @@
-// Computes the force on each voxel in deformable registration, before blur.cu smooths it.
+// Computes the force field of deformable registration: the direction in which each voxel should
+// move to make the images more similar. blur.cu then smooths this field.
 #include "cuda/voxel.h"
 
 namespace stn {

@@ -1,16 +1,16 @@
 // One pass of local normalized cross-correlation (LNCC) or of its gradient. A pass sums over the
 // windows along one axis.
 //
-// The score needs the window sums of five terms (a, b, a^2, b^2 and ab), which take one pass per
-// axis. The gradient first computes the same sums. It then derives three factors from each window's
-// sums, and sums those factors with another pass per axis. Between passes, the sums are stored as
-// type R, in one whole volume per term.
+// The score needs the window sums of five terms (a, b, a^2, b^2 and ab), where a and b are the two
+// images. Computing these sums takes one pass per axis. The gradient first computes the same sums.
+// It then derives three factors from each window's sums, and sums those factors with another pass
+// per axis. Between passes, the sums are stored as type R, in one whole volume per term.
 //
 //   kDType       the dtype of the images and the gradient
 //   kFromImages  whether this pass computes the five terms from the images, instead of reading the
 //                previous pass's sums
 //   kFields      the number of sums per pixel: 5 or 3
-//   kResult      the Result that this pass computes from the sums
+//   kResult      what this pass writes: kSums, kScore, kFactors or kGradient
 #include "cuda/line.h"
 
 namespace stn {

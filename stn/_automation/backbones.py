@@ -94,7 +94,7 @@ class Downloads:
 
     @contextmanager
     def for_model(self, model: Mapping[str, Any]) -> Iterator[None]:
-        """In this context, use only cached weights for `model` if their server is unreachable."""
+        """Inside the `with` block, use only cached weights if their server is unreachable."""
         is_timm = str(model.get("backbone")).startswith("timm/")
         if not is_pretrained(model) or (is_timm and not has_timm()):
             yield

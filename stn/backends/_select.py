@@ -21,7 +21,7 @@ NAMES = (*_cpu.BUILDS, "cuda", "reference")
 
 
 class BackendChoice(NamedTuple):
-    """The backend that was selected for a device type, and the reason to show to the user."""
+    """The backend that was selected for a device type, and a message that explains why."""
 
     native: Backend | None
     reason: str
@@ -33,8 +33,8 @@ class BackendChoice(NamedTuple):
 
 _choices: dict[str, BackendChoice] = {}
 
-# For each kind of call, the operators cache here the function that runs it. The cache is in this
-# module because it must be cleared whenever a device's backend changes.
+# The operators' dispatch cache. It maps a description of a call to the function that runs such a
+# call. The cache is in this module because it must be cleared whenever a device's backend changes.
 plans: dict[Any, Any] = {}
 
 

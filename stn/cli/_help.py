@@ -18,7 +18,8 @@ usage: stn COMMAND [key=value ...]
 
 `stn COMMAND --help` lists a command's keys. `stn --version` prints the version."""
 
-# A command that is not listed here uses the docstring of its `Keys` subclass as its help.
+# A command that is not listed here takes its help from the docstring of its settings class (a
+# subclass of `Keys`).
 COMMANDS = {
     "train": """\
 example: stn train data=image_folder data.root=photos output_dir=run

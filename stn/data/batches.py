@@ -1,4 +1,4 @@
-"""Batch planning: which samples go into each batch.
+"""Chooses the samples that go into each batch.
 
 The batches depend only on the seed, the position in the training run and the process rank. No state
 is kept, so a resumed run sees exactly the same batches as an uninterrupted run.
@@ -45,8 +45,8 @@ def _order(indices: Tensor, sources: int, distinct: bool, *seed_parts: object) -
         return torch.stack([_shuffled(indices, *seed_parts, k) for k in range(sources)], 1)
     if len(indices) < sources:
         raise InputError(
-            "each split needs two scans to form a pair; add more scans, or make the split "
-            "larger, for example with data.val_size=2"
+            "each split needs at least two scans to form a pair; add more scans, or make the "
+            "split larger, for example with data.val_size=2"
         )
     return torch.stack([_shuffled(indices, *seed_parts).roll(k) for k in range(sources)], 1)
 

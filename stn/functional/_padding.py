@@ -20,8 +20,8 @@ def pad(
 ) -> Tensor:
     """Pad or crop the last ``len(pad) // 2`` dimensions of a tensor.
 
-    The result equals that of `torch.nn.functional.pad`, but this function accepts more ranks,
-    larger amounts and one more mode.
+    The result equals that of `torch.nn.functional.pad`, but this function also accepts any number
+    of dimensions, padding that is longer than the input, and the mode ``"symmetric"``.
 
     Args:
         input: A tensor of any shape and dtype.

@@ -100,8 +100,9 @@ def constant(build: Callable[..., Tensor], *arguments: Hashable, like: Tensor) -
     image size.
     """
     if torch.compiler.is_compiling():
-        # When exporting, compute the tensor here and store it in the graph as a value. The runtime
-        # then does not need the float64 operators that `build` uses.
+        # When exporting, compute the tensor now and store it in the graph as a constant. The
+        # runtime that executes the exported model then does not need the float64 operators that
+        # `build` uses.
         precompute = (
             not torch.compiler.is_dynamo_compiling() and is_exporting() and _is_static(arguments)
         )

@@ -109,7 +109,7 @@ class GlimpseBackbone(_parts.Model):
         return self
 
     def describe(self, images: Tensor) -> Tensor:
-        """Return the backbone's features of all glimpses, concatenated to shape (N, F)."""
+        """Return the backbone's features of all glimpses (warped crops), concatenated: (N, F)."""
         views = images[:, None] if self.transformer is None else self.transformer(images)
         standardized = self.standardize(self.to_rgb(views.flatten(0, 1)))
         network = self.backbone
@@ -159,7 +159,7 @@ def _timm_backbone(name: str, pretrained: bool, size: Size) -> _HeadlessNetwork:
         check_name("backbone", f"timm/{name}", [f"timm/{known}" for known in timm.list_models()])
     try:
         config = timm.get_pretrained_cfg(name)
-    except RuntimeError as error:  # The architecture has no weights with the tag after the dot.
+    except RuntimeError as error:  # The tag in the name "architecture.tag" is unknown.
         tags = ", ".join(timm.list_pretrained(f"{name.partition('.')[0]}.*")) or "none"
         raise ValueError(
             f"timm has no weights named {name}; the weights for this architecture are: {tags}"
@@ -167,7 +167,7 @@ def _timm_backbone(name: str, pretrained: bool, size: Size) -> _HeadlessNetwork:
     options: dict[str, Any] = {"img_size": size} if config and config.fixed_input_size else {}
     try:
         network: Any = timm.create_model(name, pretrained, num_classes=0, **options)
-    except Exception as error:  # A failed download can raise the errors of many libraries.
+    except Exception as error:  # A failed download can raise many types of exceptions.
         if not pretrained:
             raise
         raise OSError(
@@ -188,10 +188,10 @@ def _torchvision_backbone(name: str, pretrained: bool, size: Size) -> _HeadlessN
     # downloaded here or loaded later from a checkpoint.
     options = {"image_size": size[0]} if name.startswith("vit_") else {}
     if options and weights is not None and size != (needed := tuple(weights.meta["min_size"])):
-        raise ValueError(f"the pretrained {name} takes glimpses of size {needed}, got {size}")
+        raise ValueError(f"the pretrained {name} takes input images of size {needed}, got {size}")
     try:
         network = models.get_model(name, weights=weights, **options)
-    except Exception as error:  # A failed download can raise the errors of many libraries.
+    except Exception as error:  # A failed download can raise many types of exceptions.
         if weights is None:
             raise
         folder = os.path.join(torch.hub.get_dir(), "checkpoints")

@@ -1,4 +1,4 @@
-"""The penalty terms of a loss, computed from the `Step` records of spatial transformers."""
+"""Penalties for the training loss, computed from the recorded warps of spatial transformers."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from stn.nn.transformer import Step
 def penalty(steps: Iterable[Step]) -> Tensor | float:
     """Return the weighted sum of the layers' penalties, to add to the training loss.
 
-    Each `SpatialTransformer` holds the weights of its own penalties. The penalties apply to the
-    part of the mapping that the layer predicted, and have no effect until you add this sum to the
-    loss.
+    Each `SpatialTransformer` holds the weights of its own penalties. The penalties apply only to
+    the transform that the layer predicted, not to its initial crop or to the transforms of earlier
+    layers. They have no effect until you add this sum to the loss.
 
     Args:
         steps: The steps that `record(model)` collected during the forward pass.
@@ -89,7 +89,7 @@ def _deformation_penalty(update: Mapping, size: Sequence[int], weights: Penaltie
 
 
 def _equivariance_penalty(step: Step) -> Tensor:
-    """Return, per sample, how much the sampled region changes when the image is rotated.
+    """Return, per sample, how far the sampled region is from rotating together with the image.
 
     The region that the layer samples (its window) should follow the object. The layer predicts one
     window for the original image and one for a rotated copy. The result is the mean squared
@@ -100,7 +100,7 @@ def _equivariance_penalty(step: Step) -> Tensor:
     if guide.dim() != step.input.dim():
         raise ValueError(
             "the equivariance penalty needs a localizer that looks at images or volumes, "
-            f"got a guide of shape {tuple(guide.shape)}"
+            f"but the localizer's input has shape {tuple(guide.shape)}"
         )
     rotation = equivariance_rotations(guide)
     if (rotated_update := getattr(step, "rotated_update", None)) is not None:
@@ -115,6 +115,7 @@ def _equivariance_penalty(step: Step) -> Tensor:
         return evaluate("drift", layer.ndim, first[: rotation.batch_size].to(second.dtype), second)
     before = original.grid(2)[: rotation.batch_size].flatten(1, -2)
     after = rotated.grid(2).flatten(1, -2)
-    # Divide by the size of the windows, or the layer could lower the penalty by shrinking them.
+    # Divide by the squared size of the sampled regions. Otherwise the layer could lower the penalty
+    # by shrinking them.
     spread = (before.var(1, correction=0) + after.var(1, correction=0)).sum(1)
     return (before - after).square().sum(2).mean(1) / (spread + 1e-6)

@@ -48,7 +48,8 @@ class ConvLocalizer(_FixedSizeLocalizer):
         widths: The number of channels of each convolutional stage. Each stage halves the size.
         features: The length of the feature vector.
         size: The size in pixels to which the input is average-pooled first, so that the cost of the
-            network does not grow with the input size. The default is 24, or 128 for signals.
+            network does not grow with the input size. The default is 24 for images and volumes, and
+            128 for signals.
         ndim: 1 for signals, 2 for images, 3 for volumes.
         batch_norm: Whether to use batch norm. Disable it if the localizer runs several times in one
             forward pass, because one set of running statistics cannot describe all of those inputs.
@@ -91,8 +92,8 @@ class MLPLocalizer(_FixedSizeLocalizer):
     Args:
         in_channels: The number of channels of the input.
         widths: The number of units in each hidden layer.
-        size: The size in pixels to which the input is average-pooled first. The default is 24, or
-            128 for signals.
+        size: The size in pixels to which the input is average-pooled first. The default is 24 for
+            images and volumes, and 128 for signals.
         ndim: 1 for signals, 2 for images, 3 for volumes.
 
     Examples:
@@ -129,8 +130,8 @@ class HeatmapLocalizer(_FixedSizeLocalizer):
     Args:
         in_channels: The number of channels of the input.
         widths: The number of channels of each convolution. Each of these convolutions halves the
-            size as long as the longest side is above 16. Two more convolutions of the last width
-            follow, to enlarge the receptive field.
+            map's size if its longest side is still above 16. Two more convolutions with
+            `widths[-1]` channels follow, to enlarge the receptive field.
         size: The size in pixels to which the input is average-pooled first. The default is 128 for
             signals, 64 for images and 32 for volumes. The object should still be a few pixels wide
             at this size.
@@ -195,7 +196,7 @@ class _ScaleFeatures(nn.Module):
 
 
 class UNetLocalizer(nn.Module):
-    """A U-Net localizer that returns a feature map, for dense transforms and for `Polar`.
+    """A U-Net localizer that returns a feature map, for flow fields and the `Polar` transform.
 
     Args:
         in_channels: The number of channels of the input.

@@ -32,7 +32,7 @@ def labels_to_indices(samples: Samples, spellings: str | None) -> tuple[Tensor, 
 def _normalized(name: str) -> str:
     """Return the name in lower case, and without leading zeros if it is a number.
 
-    Spreadsheets and file systems often change these two things.
+    Spreadsheets and file systems often change the letter case or drop leading zeros.
     """
     return re.sub(r"^0+(?=\d+$)", "", name.casefold())
 
@@ -61,14 +61,14 @@ def are_measurements(names: Sequence[str], count: int) -> bool:
 
 
 def reordered_lists(names: Sequence[str]) -> tuple[str, str] | None:
-    """Find two names that list the same labels in different orders, or return None.
+    """Find two class names that list the same items in different orders, or return None.
 
     An example is `rust scab` and `scab rust`. Such a pair counts only if one of its items, such as
     `rust`, also occurs as a name by itself.
     """
     first_with_items: dict[tuple[str, ...], str] = {}
     for name in names:
-        # Split at spaces only if the name has no other separator, since a label may contain spaces.
+        # Split at spaces only if the name has no other separator, since an item may contain spaces.
         parts = re.split(r"[,;|/+&]", name) if re.search(r"[,;|/+&]", name) else name.split()
         items = tuple(sorted(part.strip(" []'\"") for part in parts))
         first = first_with_items.setdefault(items, name)
@@ -83,8 +83,8 @@ def _merge_spellings(
     """Map each label to its class name, merging labels that differ in case or leading zeros.
 
     For example, the test label `Cat` maps to the training label `cat`. If both spellings occur in
-    the training split, they are merged only if `spellings` is "merge". Single letters such as `a`
-    and `A` remain different classes.
+    the training split, they are merged only if `spellings` is "merge". Single letters that both
+    occur in the training split, such as `a` and `A`, are never merged.
     """
     rows = samples.splits.get("train", torch.arange(0 if samples.splits else len(labels)))
     train_counts = Counter(labels[row] for row in rows.tolist())

@@ -48,11 +48,11 @@ def resolve_class_weights(
 
 
 def count_per_class(targets: Tensor, predicted: Tensor, classes: int) -> Tensor:
-    """Count how often each class is the target, the prediction, and both.
+    """For each class, count the targets, the predictions and the correct predictions.
 
-    The result has shape (N, 3, classes), with one row per sample like other scores. Every row is a
-    view of the same values: the batch's counts divided by N. The sum of the rows is thus the
-    batch's counts.
+    The result has shape (N, 3, classes), because every score of a task must have one row per
+    sample. Every row is a view of the same values: the batch's counts divided by N. The sum of the
+    rows is thus the batch's counts.
     """
     true, got = targets.flatten().cpu(), predicted.flatten().cpu()
     known = true >= 0  # Skip the label -100, which cross-entropy ignores too.
@@ -64,10 +64,10 @@ def count_per_class(targets: Tensor, predicted: Tensor, classes: int) -> Tensor:
 def balanced_metrics(tallies: Tensor) -> dict[str, Tensor]:
     """Compute the balanced accuracy and the macro F1 score as scikit-learn does.
 
-    `tallies` has shape (3, classes), and says how often each class is the target, the prediction,
-    and both. Recall is averaged over the classes that occur as targets. F1 is averaged over the
-    classes that occur as targets or predictions. If some classes never occur as targets, the metric
-    "classes_left_out" says how many.
+    `tallies` has shape (3, classes), and holds three counts for each class: targets, predictions
+    and correct predictions. Recall is averaged over the classes that occur as targets. F1 is
+    averaged over the classes that occur as targets or predictions. If some classes never occur as
+    targets, the metric "classes_left_out" is the number of those classes.
     """
     true, predicted, correct = tallies
     absent = (true == 0).sum()

@@ -61,8 +61,9 @@ class Task(ABC):
     The only method that a subclass must implement is `loss`. The config keys under `task` are
     passed to its constructor.
 
-    A target passes through four methods before it is compared with the model's output: `read`,
-    `follow` (for the resizing), `encode`, and `follow` again (for any augmentation).
+    A target passes through four steps before it is compared with the model's output. `read` reads
+    it, `follow` adjusts it to the resized image, and `encode` converts it for the loss. If the
+    image is augmented, `follow` then adjusts the target again.
 
     Attributes:
         headline: The name of the primary metric. Its validation value selects the best checkpoint,
@@ -78,10 +79,10 @@ class Task(ABC):
         label_headings: The headings to look for first when finding a CSV file's label column.
         stored: The names of further attributes to save in checkpoints and to attach to a loaded or
             exported model. Their values may be numbers, strings, lists and dicts.
-        distortion_task: The kind of distortion that can generate this task's targets. It is
-            compared with the distortion's `task` attribute.
-        report_files: The names of the files that `report` writes. `stn eval` checks these paths
-            before it starts.
+        distortion_task: Some distortions (synthetic changes to the data) also generate the targets.
+            This task accepts such a distortion if the distortion's `task` attribute has this value.
+        report_files: The names of the files that `report` writes. Before evaluating, `stn eval`
+            checks that it may write these files.
         has_summary: Whether `stn train` collects `details` on the test split and calls `summarize`.
 
     Examples:
@@ -137,7 +138,7 @@ class Task(ABC):
         call.
 
         Args:
-            samples: The N samples of one data source.
+            samples: The N samples of one data folder, file or dataset.
 
         Returns:
             The targets, (N, ...).
@@ -169,7 +170,8 @@ class Task(ABC):
         """Give the targets of separately read splits the same shape, for example by padding.
 
         Args:
-            parts: The result of `read_all` for each data source.
+            parts: The results of `read_all`, one for each folder or file, such as `data.root` and
+                `data.test_root`.
 
         Returns:
             The tensors in the same order, with equal sizes in all dimensions except the first.
@@ -198,14 +200,15 @@ class Task(ABC):
             targets: The targets of all samples, (N, ...).
 
         Returns:
-            Integers of shape (N,). Each value gets about the same proportion in every split.
+            Integers of shape (N,). Each stratum makes up about the same fraction of every split.
         """
         return torch.zeros(len(targets), dtype=torch.int64)
 
     def fit(self, targets: Tensor, train: Tensor) -> None:  # noqa: B027
         """Compute any statistics that the task needs, such as a scaling, from the training targets.
 
-        List the attributes that hold them in `stored`, so that checkpoints save them.
+        Keep the statistics in attributes, and add the attribute names to `stored`, so that
+        checkpoints save them.
 
         Use only `targets[train]`, so that nothing is learned from validation or test samples.
 
@@ -260,7 +263,7 @@ class Task(ABC):
             raise InputError(
                 f"{key} assembles each input from several parts, and the targets of "
                 f"{type(self).__name__} can't follow such a change; choose one of the distortions "
-                "r, rts, p or e"
+                "`r`, `rts`, `p` or `e`"
             )
 
     # Methods for training and validation.
@@ -348,7 +351,7 @@ class Task(ABC):
     # Methods that save and restore the task.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Add the entries that are needed to rebuild the task to a checkpoint.
+        """Save in `checkpoint` everything that is needed to rebuild the task.
 
         Args:
             checkpoint: The checkpoint, which is changed in place.
@@ -385,9 +388,10 @@ class Task(ABC):
     # Methods for prediction, export and reports.
 
     def name_outputs(self, count: int) -> None:  # noqa: B027
-        """Name the outputs by their numbers, if the data has no names for them.
+        """Give the outputs default names, such as "0" and "1", if the data does not name them.
 
-        Names are missing with plain PyTorch data loaders, and when a distortion creates new labels.
+        Plain PyTorch data loaders provide no names. Names are also missing if a distortion creates
+        new labels, such as sums of digits.
 
         Args:
             count: The number of outputs.
@@ -444,7 +448,7 @@ class Task(ABC):
         Raises:
             InputError: If the task has no alternative predictions, which is the default.
         """
-        raise InputError("top_k= is for a classifier with one label for each sample; remove top_k=")
+        raise InputError("`top_k` needs a classifier with one label per sample; remove that option")
 
     @staticmethod
     def backdrop(inputs: Tensor) -> Tensor | None:
@@ -478,8 +482,9 @@ class Task(ABC):
 
         Args:
             results: The results on the tested split.
-            folder: The folder for figures, or None to draw none. `stn train` passes the run folder
-                if figures are enabled. `stn eval` passes None, and calls `report` for figures.
+            folder: The folder for figures, or None if no figures should be drawn. `stn train`
+                passes its output folder if figures are enabled. `stn eval` always passes None,
+                because it gets its figures from `report`.
 
         Returns:
             The entries by name. Each name gets the split's name as a prefix, such as `test_`.
@@ -520,7 +525,7 @@ class Finished(nn.Module):
 
 
 def wrong_task_error(task: Task, key: str, made_for: str) -> InputError:
-    """Return the error for a distortion, set by `key`, that is made for another task."""
+    """Return the error to raise if config key `key` selects a distortion for another task."""
     name = type(task).__name__.lower()
     return InputError(
         f"the task is {name}, but the data is made for {made_for}; change the task or {key}"

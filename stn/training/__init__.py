@@ -1,6 +1,7 @@
 """Training, evaluation and deployment of models.
 
-Each function does the same as the `stn` command that it is named after.
+The functions `train`, `evaluate`, `predict` and `export` do the same as the commands `stn train`,
+`stn eval`, `stn predict` and `stn export`.
 
 >>> from stn.training import compose, train
 >>> summary = train(compose(["model=cnn", "trainer.max_epochs=1"]))  # doctest: +SKIP

@@ -10,7 +10,7 @@ __all__ = ["MovingAverage"]
 
 
 class MovingAverage(WeightAveraging):
-    """An exponential moving average of the weights, which is used for validation and is saved.
+    """Keeps an exponential moving average of the weights, for validation and for checkpoints.
 
     The decay is lowered early in a run, so that the average covers at most about the last tenth of
     the steps so far. With a fixed decay, the average of a short run would still be close to the

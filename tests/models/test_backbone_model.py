@@ -117,7 +117,7 @@ def test_fine_tuning_real_weights_and_opening_them_offline(tmp_path, monkeypatch
 def test_a_vit_is_rebuilt_for_the_size_of_its_weights():
     with torch.device("meta"):
         model = stn.models.create("st_backbone", 3, 518, backbone="vit_h_14", glimpses=0)
-        with pytest.raises(ValueError, match=r"takes glimpses of size \(518, 518\)"):
+        with pytest.raises(ValueError, match=r"takes input images of size \(518, 518\)"):
             stn.models.create(
                 "st_backbone", 3, 224, backbone="vit_h_14", glimpses=0, pretrained=True
             )

@@ -137,7 +137,7 @@ def test_too_little_memory_and_missing_nibabel_are_reported(tmp_path, monkeypatc
     with pytest.raises(InputError, match="5x6x7 needs at least"):
         read_scan(path)
     monkeypatch.setitem(sys.modules, "nibabel", None)
-    with pytest.raises(InputError, match=r"scans extra: pip install nibabel"):
+    with pytest.raises(InputError, match=r"optional package: pip install nibabel"):
         read_scan(path)
 
 

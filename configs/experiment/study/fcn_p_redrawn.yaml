@@ -1,5 +1,5 @@
 # @package _global_
-# fcn_p, but a random distortion is sampled again if it would cut off half of the digit.
+# Like `fcn_p`, but a random distortion is drawn again if it would cut off half of the digit.
 defaults:
   - /experiment/study/fcn_p
   - _self_

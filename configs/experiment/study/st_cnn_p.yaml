@@ -1,5 +1,5 @@
 # @package _global_
-# st_cnn on projectively distorted digits (P).
+# The `st_cnn` model on projectively distorted digits (the distortion `p`).
 defaults:
   - /experiment/study/_st_cnn
   - _self_

@@ -1,4 +1,4 @@
-"""Plans the four operators of deformable registration (see ``kernels/cuda/voxel.h``)."""
+"""Prepares the kernel launches for deformable registration (see ``kernels/cuda/voxel.h``)."""
 
 from __future__ import annotations
 

@@ -51,7 +51,8 @@ def _motion(
     """Build an affine matrix from a translation, optional angles and an optional log scale.
 
     `parameters` holds these values in that order. `aspect` holds the relative lengths of the
-    image's axes. It corrects the rotation, so that a non-square image is not sheared.
+    image's axes. The rotation is corrected for these lengths, so that a non-square image is not
+    sheared.
     """
     values, axes = list(parameters.unbind(1)), range(ndim)
     scale = values.pop().exp() if scales else torch.ones_like(values[0])
@@ -69,7 +70,7 @@ def _placement(
     """Return the sampling matrix that rotates, scales and shifts a source image on a canvas.
 
     `scale_and_shift` holds the scale, followed by the shift along each axis. `constants` holds the
-    source image's size, the canvas's size (both x first), and `max_shift`.
+    source image's size, the canvas's size, and `max_shift`. Both sizes are in (x, y, z) order.
 
     A shift of 1 means `max_shift` pixels. If `max_shift` is negative, a shift of 1 instead moves
     the scaled image to the edge of the canvas.
@@ -127,8 +128,9 @@ def _drift(before: Tensor, after: Tensor, ndim: int, _: Sequence[float]) -> Tens
     """Return how different two affine matrices are, relative to the size of what they sample.
 
     Each matrix samples a region of the input image. The result is the mean squared distance between
-    corresponding points of the two regions. It is divided by the mean squared distance of the
-    points from the center of their region.
+    corresponding points of the two regions. This distance is divided by the sum of the two regions'
+    squared sizes. A region's squared size is the mean squared distance of its points from its
+    center.
     """
     differences = (before - after).square()
     spread = (before[..., :ndim].square() + after[..., :ndim].square()).sum((1, 2)) / 4
@@ -149,7 +151,8 @@ def bounded(steps: Tensor) -> Tensor:
 def _footprint(theta: Tensor, _: Tensor, ndim: int, factors: Sequence[float]) -> Tensor:
     """Return the largest squared distance, in input pixels, between neighboring output points.
 
-    `factors` converts each entry of theta to pixels.
+    `factors` holds one multiplier for each entry of theta's linear part. It converts that entry to
+    input pixels per output pixel.
     """
     rows, axes = _rows(theta), range(ndim)
     steps = _stacked([[rows[i][j] * factors[i * ndim + j] for j in axes] for i in axes])

@@ -17,7 +17,7 @@ from stn.backends.reference.taps import bring_inside, weigh
 
 
 def mipmap(image: Tensor, avg_pool: Callable[..., Tensor]) -> Tensor:
-    """Return the image at 1/2, 1/4, ... of its size, flattened and joined to (N, C, pixels)."""
+    """Return the image at 1/2, 1/4, ... of its size, flattened and concatenated: (N, C, pixels)."""
     levels = []
     for size in mipmap_sizes(image.shape[2:]):
         image = avg_pool(image, Windows([], [], [], [], False, size), False, None)
@@ -47,9 +47,10 @@ def blend(
 ) -> Tensor:
     """Return anti-aliased samples, by interpolating between two mipmap levels at each point.
 
-    Level l is the image halved l times. `plain` is the result of sampling level 0, and `levels`
-    holds the other levels. `footprints` holds the squared distance between neighboring points in
-    input pixels, either for each point or for each grid. A distance of 2**l selects level l.
+    Level k is the image after its size has been halved k times. `plain` is the result of sampling
+    level 0, and `levels` holds the other levels. `footprints` holds the squared distance between
+    neighboring points in input pixels, either for each point or for each grid. A distance of 2**k
+    selects level k.
     """
     sizes = mipmap_sizes(image_size)
     level = (footprints.clamp(min=1).log2() / 2).clamp(max=len(sizes))
@@ -65,8 +66,9 @@ def blend(
     # coordinate means the same position on every level.
     axes = pixels(grid, spec, image_size)
     for a, (n, padding) in enumerate(zip(reversed(image_size), spec.padding(), strict=True)):
-        # REFLECT mirrors at the centers of the full-size image's edge pixels. In a smaller level,
-        # the edge pixels have other centers. So reflect the coordinates now, at full size.
+        # REFLECT padding mirrors the image at the centers of its edge pixels. In a smaller mipmap
+        # level, those centers lie at different positions. So reflect the coordinates now, at full
+        # size.
         if padding == Padding.REFLECT:
             axes[a] = bring_inside(axes[a], n, padding)[0]
         axes[a] = (2 * axes[a] + 1) / n - 1

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from stn.cli._compare.table import Table
 
-# Some Markdown dialects keep a backslash in front of `&<>~$`, so those are written as entities.
+# Some Markdown dialects do not support backslash escapes for the characters `&<>~$`. These
+# characters are therefore written as HTML entities.
 _MARKDOWN = str.maketrans(
     {mark: f"\\{mark}" for mark in "\\`*_[]|"} | {mark: f"&#{ord(mark)};" for mark in "&<>~$"}
 )
@@ -67,7 +68,8 @@ def _as_markdown(table: Table) -> str:
 
 
 def _escape_latex(text: str) -> str:
-    # An empty group stops TeX from joining two hyphens into a dash, or two commas into a quote.
+    # TeX would join two hyphens into a dash, and two commas into a quotation mark. Inserting `{}`
+    # between them prevents that.
     escaped = re.sub(r"([-,])(?=\1)", r"\1{}", text.translate(_LATEX))
     return re.sub(r"^-(?=\d)", "$-$", escaped)
 

@@ -15,17 +15,18 @@ from stn.data.distortions._canvases import paste
 from stn.geometry._numerics import constant
 from stn.geometry.coordinates import pixel_centers
 
-# The distance between characters, as a fraction of the image width. MNIST's digits fill 20 of their
-# 28 pixels.
+# The distance between the centers of neighboring characters, as a fraction of the width of one
+# character's image. An MNIST digit fills up to 20 of its image's 28 columns.
 _PITCH = 5 / 7
 
 
 class CurvedText(Distortion):
     """Joins several images into a line of text, which is slanted, curved, rotated and scaled.
 
-    `length` is the smallest and largest number of characters. `bend` is the largest change in the
-    line's direction from one end to the other, in degrees. For six MNIST digits, the canvas is
-    64x144. The targets are the labels in reading order, padded with -1.
+    `length` is a pair: the smallest and the largest number of characters. `bend` is the largest
+    change in the line's direction from one end to the other, in degrees. For up to six MNIST
+    digits, the output image is 64x144 by default. The targets are the labels in reading order,
+    padded with -1.
     """
 
     task = "text"
@@ -79,7 +80,7 @@ class CurvedText(Distortion):
         return self._samples(images, images.new_zeros(len(images)), size, draws)[0]
 
     def _grid(self, size: Size, widths: Tensor, draws: Draws) -> Tensor:
-        """Map each canvas pixel to its position on the straight line of text.
+        """Map each output pixel to its position in the line of text before any distortion.
 
         The positions are in pixels, measured from the center of that line.
         """

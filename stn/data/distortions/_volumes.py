@@ -25,7 +25,8 @@ def _cube(size: Size | None, source: SampleForm, for_mnist: int) -> Size:
 class Extruded(Distortion):
     """Stacks copies of the image into a slab, and places the slab in a volume at a random pose.
 
-    The volume is 60x60x60 for MNIST. Each component of the rotation vector is within ±`degrees`.
+    For MNIST digits, the default size of the volume is 60x60x60. Each component of the rotation
+    vector is within ±`degrees`.
     """
 
     def __init__(
@@ -57,9 +58,9 @@ class Extruded(Distortion):
 class RegistrationPair(Distortion):
     """Concatenates a randomly warped copy of each image or volume with the original.
 
-    The copy comes first along the channel axis. It is rotated, scaled, shifted by up to `shift`
-    pixels, and deformed by a B-spline whose control points move by Gaussian noise of `sigma`
-    pixels.
+    The copy comes first along the channel axis. It is rotated, scaled, and shifted by up to `shift`
+    pixels. It is also deformed by a B-spline, whose control points are moved by Gaussian noise with
+    a standard deviation of `sigma` pixels.
     """
 
     task = "registration"

@@ -25,8 +25,8 @@ _USUAL_DEFLATE_RATIO = 20  # Few scans other than masks and label maps compress 
 class ScanFile(NamedTuple):
     """The voxels and header fields of a NIfTI or MGH file.
 
-    `values` has shape (X, Y[, Z][, components]) and is unscaled. The real intensities are `values *
-    slope + offset`.
+    `values` has shape (X, Y[, Z][, components]) and is unscaled. The real intensities are
+    `values * slope + offset`.
     """
 
     values: np.ndarray
@@ -73,7 +73,7 @@ def upright_axes(affine: np.ndarray, size: Sequence[int]) -> list[tuple[int, boo
 
 
 def upright(batch: np.ndarray, axes: Sequence[tuple[int, bool]]) -> np.ndarray:
-    """Transpose and flip a batch (N, C, *size) with the `axes` that `upright_axes` returned."""
+    """Transpose and flip a batch (N, C, *size) of scans. `axes` comes from `upright_axes`."""
     if batch.ndim - 2 > len(axes):
         batch = batch.squeeze(batch.shape.index(1, 2))
     transposed = batch.transpose(0, 1, *(2 + axis for axis, _ in axes))
@@ -87,7 +87,7 @@ def import_nibabel() -> Any:
     try:
         import nibabel
     except ImportError as error:
-        raise InputError("reading scans needs the scans extra: pip install nibabel") from error
+        raise InputError("reading scans needs an optional package: pip install nibabel") from error
     return nibabel
 
 
@@ -98,8 +98,8 @@ def decode_scan(
 
     `form` ("sform" or "qform") selects the header matrix to use if the two differ. With `vectors`,
     the file must hold a vector field, whose values get the shape (X, Y, Z, C). Pass `exact=False`
-    if only the order and direction of the axes matter, and not the scan's exact position. Fewer
-    headers are then rejected because their sform and qform differ.
+    if only the order and direction of the axes matter, and not the scan's exact position. A header
+    whose sform and qform differ is then accepted in more cases.
     """
     nibabel = import_nibabel()
     try:
@@ -142,13 +142,13 @@ def _checked_shape(image: Any, vectors: bool) -> tuple[int, ...]:
         raise InputError(f"the voxels have dtype {dtype}; expected one real number each")
     if vectors and (len(shape) != 5 or shape[3] != 1 or shape[4] not in (2, 3)):
         raise InputError(
-            f"the file's shape is {shown}, but a field in ITK's convention is XxYxZx1x3 or "
-            "XxYx1x1x2"
+            f"the file's shape is {shown}, but a field in ITK's convention has the shape "
+            "(X, Y, Z, 1, 3) or (X, Y, 1, 1, 2)"
         )
     if not vectors and math.prod(shape[3:]) > 1:
         raise InputError(
-            f"the file holds a series of {shown} voxels, and not a single volume; save one volume "
-            "of the series, or its mean"
+            f"the file holds a series of {shown} voxels, but a single volume is needed; save "
+            "one of its volumes, or the mean of all of them, as a new file"
         )
     if len(shape) < 2 or min(shape) < 1:
         raise InputError(f"the scan's shape is {shown}; expected 2 or 3 axes")
@@ -187,8 +187,8 @@ def _placement(header: Any, form: str | None, exact: bool) -> tuple[np.ndarray, 
     """Return the voxel-to-world matrix of a NIfTI header, and its sform or qform code."""
     forms = {"sform": header.get_sform(coded=True), "qform": header.get_qform(coded=True)}
     given = {name: (affine, int(code)) for name, (affine, code) in forms.items() if code}
-    # If the header has neither matrix, use ITK's default orientation, so that saved transforms have
-    # the same meaning in ITK.
+    # If the header has neither an sform nor a qform, use ITK's default orientation, so that saved
+    # transforms have the same meaning in ITK.
     if not given:
         return np.diag([*header["pixdim"][1:4].astype(np.float64) * (-1, -1, 1), 1]), 0
     # nibabel always uses the sform. ITK uses the sform only if its code is 1 and ITK can represent
@@ -203,8 +203,9 @@ def _placement(header: Any, form: str | None, exact: bool) -> tuple[np.ndarray, 
         # The qform's float32 quaternion has an error of about 0.001 for rotations near 180 degrees.
         if not gap <= 2e-3 * np.linalg.norm(sform[:, :3] @ sides):
             raise InputError(
-                f"the header's qform and sform place the scan {gap:.3g} apart, and tools differ "
-                "on which matrix in its header they use; read it with form=sform, as nibabel does, "
-                "or form=qform, as ITK and ANTs do (in stn train and stn eval, it is data.form)"
+                f"the header's qform and sform give voxel positions that differ by up to {gap:.3g} "
+                "(in the header's units), so you must choose one. Set form=sform to read the scan "
+                "as nibabel does. Set form=qform to read it as ITK and ANTs do. In stn train and "
+                "stn eval, this key is named data.form"
             )
     return given.get(form or "sform") or next(iter(given.values()))

@@ -26,7 +26,8 @@ class Layout(Protocol):
         """List the samples at `path` and their targets, without decoding them."""
 
 
-# The layouts are tried in this order, and the first one that recognizes a path is used.
+# One module for each file layout, such as a folder per class. They are tried in this order, and the
+# first one that recognizes a path is used.
 LAYOUTS: tuple[Layout, ...] = (arrays, folder, deeplabcut, table)
 
 
@@ -49,7 +50,7 @@ def _list_root(request: Request, prefix: str = "") -> Samples:
                     f"unset data.{prefix}image_dir"
                 )
             return layout.list_samples(path, request)
-    what = "a single image" if is_sample(path) else "not a file"
+    what = "a single image" if is_sample(path) else "not a regular file"
     raise InputError(f"data.{prefix}root={root} is {what}; expected a folder, CSV file or array")
 
 
@@ -91,7 +92,7 @@ def source_named(name: str | None) -> Source:
 class ListedSamples(NamedTuple):
     """The samples of `data.root`, and the samples of `data.val_root` and `data.test_root`.
 
-    `others` is keyed by split name.
+    `main` holds the samples of `data.root`. `others` holds the rest, under "val" and "test".
     """
 
     main: Samples
@@ -117,7 +118,7 @@ def list_samples(request: Request) -> ListedSamples:
         elif image_dir:
             raise InputError(
                 f"data.{split}_image_dir is set, but it only applies to data.{split}_root; set "
-                f"that too, or unset data.{split}_image_dir"
+                f"that key to the split's CSV file, or unset data.{split}_image_dir"
             )
     return ListedSamples(main, others)
 

@@ -70,7 +70,9 @@ def list_torchvision(request: Request) -> Samples:
             for split, split_arguments in TORCHVISION_SETS[name].items()
         }
     except TypeError as error:
-        raise InputError(f"data.options for {name}{inspect.signature(make)}: {error}") from error
+        raise InputError(
+            f"invalid data.options for {name}{inspect.signature(make)}: {error}"
+        ) from error
     except (RuntimeError, ValueError, OSError) as error:
         advice = "" if spec.download else " (to download the dataset, set data.download=true)"
         raise InputError(f"{name} in {folder}: {first_line(error)}{advice}") from error
@@ -89,7 +91,9 @@ def list_user_dataset(request: Request) -> Samples:
     try:
         inspect.signature(make).bind(**arguments)
     except TypeError as error:
-        raise InputError(f"data.options for {name}{inspect.signature(make)}: {error}") from error
+        raise InputError(
+            f"invalid data.options for {name}{inspect.signature(make)}: {error}"
+        ) from error
     return list_datasets(name, make(**arguments), request)
 
 
@@ -123,8 +127,8 @@ def list_datasets(source: str, sets: Any, request: Request) -> Samples:
         raise InputError(
             f"{source} returns different pixels each time a sample is read, so its random "
             f"transforms would change the {' and '.join(affected)} samples and their scores. Move "
-            "the transforms to data.augment, or return a dict of train, val and test datasets in "
-            "which only train has them"
+            "the transforms to data.augment. Alternatively, return a dict with the keys 'train', "
+            "'val' and 'test', and use random transforms only in the 'train' dataset"
         )
     items.is_random = bool(random_splits)
     classes = getattr(next(iter(sets.values())), "classes", None)
@@ -185,12 +189,13 @@ class _DatasetStore(Store):
         white = 255.0 if values.dtype == np.uint8 else 1.0
         if values.ndim not in (2, 3, 4) or not 0 <= values.min() <= values.max() <= white + 1e-3:
             raise InputError(
-                "expected a PIL image, or an image or volume of uint8 or of floats in [0, 1]; "
-                f"got shape {values.shape} with values {values.min()} to {values.max()}"
+                "expected a PIL image, or an image or volume array that holds uint8 values or "
+                f"floats in [0, 1]; got shape {values.shape} with values {values.min()} to "
+                f"{values.max()}"
             )
         batch, axes = values[None], self._axes
         if not axes and values.ndim > 2 and not values.shape[-1] <= 4 < len(values):
-            # Assume torch's channels-first order. The exception is an array whose last axis is
-            # short enough to be the channels (at most 4) while its first axis is not.
+            # Assume torch's channels-first order. The condition above excludes arrays that look
+            # channels-last: their last axis has at most 4 entries, and their first axis has more.
             axes = "NCHW" if values.ndim == 3 else "NCDHW"
         return Arrays(channels_first(batch, axes_of(batch.shape, axes)), white)

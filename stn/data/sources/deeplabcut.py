@@ -37,8 +37,8 @@ def list_samples(path: Path, request: Request) -> Samples:
     positions = [i for i, axis in enumerate(headings["coords"]) if axis in ("x", "y")]
     entries = []
     for line, row in rows[1 + len(levels) :]:
-        # The image path is in one cell or split over three. It is relative to the project folder,
-        # which is two levels above the folder of the CSV file.
+        # The image path is either in one cell or split over three cells. The path is relative to
+        # the project folder, which is two levels above the folder of the CSV file.
         name = "/".join(row[: min(positions, default=1)]).replace("\\", "/")
         fallback = Path(request.spec.image_dir or path.parent).expanduser() / Path(name).name
         tried = [path.parent / name, path.resolve().parent.parent.parent / name, fallback]

@@ -62,7 +62,7 @@ class IdxSet:
             if isinstance(content, str):
                 try:
                     if not (spec.download and spec.mirrors):
-                        raise InputError("downloading is off")
+                        raise InputError("downloading is disabled")
                     if not published:
                         raise InputError("the other files in its folder are not the published ones")
                     path = folder / f"{name}.gz"

@@ -10,9 +10,10 @@ from torch import Tensor
 def in_folds(names: list[str], classes: Tensor, groups: np.ndarray, count: int) -> Tensor:
     """Return each sample's fold number, from 0 to `count` - 1.
 
-    Each class is sorted by sample name and divided into consecutive blocks. Each group stays in one
-    fold. The folds are not random, because images with neighboring names were often taken in the
-    same session. With random folds, a model could score well by memorizing the sessions.
+    The samples of each class are sorted by name and divided into consecutive blocks, one per fold.
+    Samples with the same value in `groups` stay in one fold. The folds are not random, because
+    images with neighboring names were often taken in the same session. With random folds, a model
+    could score well by memorizing the sessions.
     """
 
     def natural(index: int) -> list[str]:

@@ -18,8 +18,9 @@ def named_groups(parts: Sequence[Samples], pattern: str | None, needed: bool) ->
     """Return each sample's group number, or -1 for a sample without a group.
 
     If `pattern` (`data.group`) is given, a sample's group is the part of its name that this regular
-    expression matches. Otherwise the group comes from the group column. If `needed` is true, raise
-    an error if `parts[0]` has no groups.
+    expression matches. Otherwise the group comes from the group column. `parts` holds one sample
+    list for each data folder or file. With `needed=True`, it is an error if `parts[0]` has no
+    groups.
     """
     try:
         search = re.compile(normalized_name(pattern or "")).search
@@ -78,8 +79,9 @@ def merged(groups: np.ndarray, others: np.ndarray) -> np.ndarray:
 def choose_groups(
     groups: np.ndarray, strata: np.ndarray, count: int, random: np.random.RandomState
 ) -> np.ndarray:
-    """Return a mask that selects whole groups with about `count` samples, stratified by `strata`.
+    """Return a mask that selects about `count` samples in total, without dividing any group.
 
+    Each stratum (a value of `strata`, such as a class) should keep its proportion in the selection.
     Groups are added or removed in random order, whenever that brings the selection closer to the
     wanted size and proportions. Every stratum keeps at least one unselected sample, so the mask may
     select nothing.
@@ -93,9 +95,10 @@ def choose_groups(
     size = 0
 
     def cost(group: int) -> float:
-        """Return how much adding or removing a group changes the selection's squared error.
+        """Return the change in the error if `group` is selected, or deselected if already chosen.
 
-        The result is infinite if the group holds the last unselected samples of a stratum.
+        The error measures the squared deviations from the wanted size and proportions. The result
+        is infinite if the group holds the last unselected samples of a stratum.
         """
         sign, counts = -1 if group in chosen else 1, members[group]
         if sign > 0 and any(selected[s] + n == totals[s] for s, n in counts.items()):

@@ -1,4 +1,4 @@
-"""A checkpoint's record of its samples, which identifies them even after edits or renames."""
+"""A checkpoint's list of the samples used, which can recognize edited or renamed samples."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -26,8 +26,8 @@ class Record(NamedTuple):
     digests: Tensor
     names: Tensor  # The hash of each sample's name, or 0 if the samples have no names.
     strata: Tensor
-    sketches: Tensor  # Each sample's sketch (a short summary of its thumbnail), quantized to int8.
-    steps: Tensor  # The quantization step of each sketch.
+    sketches: Tensor  # A low-dimensional projection of each sample's thumbnail, quantized to int8.
+    steps: Tensor  # The quantization step of each row of `sketches`.
 
     @classmethod
     def of(
@@ -89,8 +89,8 @@ class Record(NamedTuple):
     def spread_to_duplicates(self, near: bool) -> np.ndarray:
         """Return, for each row, the lowest split number among the row and its duplicates.
 
-        Train has the lowest number, so a duplicate of a training sample counts as a training
-        sample.
+        The training split has the lowest number, so a duplicate of a training sample counts as a
+        training sample.
         """
         sketches = self.sketches * self.steps[:, None]
         duplicates = find_duplicates(self.digests.numpy(), sketches, self.strata, near)
@@ -100,8 +100,8 @@ class Record(NamedTuple):
 def look_up(keys: np.ndarray, known: np.ndarray, splits: np.ndarray) -> np.ndarray:
     """Look up each key in `known`, and return the split number at the same position of `splits`.
 
-    A key that is not found gets `NO_SPLIT`. If a key occurs in several splits, train wins over val,
-    and val over test.
+    A key that is not found gets `NO_SPLIT`. If a key occurs in several splits, the result is the
+    first of them in the order "train", "val", "test".
     """
     found = np.full(len(keys), NO_SPLIT)
     for split_id in reversed(range(len(SPLITS))):

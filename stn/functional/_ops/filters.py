@@ -1,4 +1,7 @@
-"""The operators that implement `gaussian_blur` and `lncc`. Per-axis options are in tensor order."""
+"""The operators that implement `gaussian_blur` and `lncc`.
+
+Options with one value per axis are in the order of the tensor's dimensions: (H, W) or (D, H, W).
+"""
 
 from __future__ import annotations
 

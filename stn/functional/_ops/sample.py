@@ -77,7 +77,7 @@ def check_sampling(
     elif dtype == torch.uint8 or (dtype in _COPIED_AS and spec.mode == "nearest"):
         arguments.require_dtype(name, source, FLOATS)
     else:
-        expected = "be floating or uint8, or in nearest mode any integer or bool"
+        expected = "be floating point or uint8 (nearest mode also accepts other integers and bool)"
         refuse("input", expected, f"{dtype} in {spec.mode} mode")
     arguments.require_storable("fill", spec.fill, dtype)
 
@@ -363,7 +363,8 @@ class SampleGrads(Operator):
         return grad_image, reference.source_grad(grad, input, source, spec)
 
     def tracked(self, *args: Any) -> tuple[Tensor, Tensor]:
-        # Only the first output of an operator is differentiable, so use two separate operators.
+        # The `Operator` base class can differentiate only an operator's first output. Both
+        # gradients must be differentiable here, so compute each with its own operator.
         return _image_grad(*args), sample_source_grad_op(*args)
 
 

@@ -1,6 +1,7 @@
 """Resolves each setting to the user's value, a value suggested for the data, or the default.
 
-The first of these three that exists is used. A key counts as unset if its value is `auto`. An
+The user's value takes priority. If the user left a key unset, the suggested value is used. If there
+is no suggestion either, the default is used. A key counts as unset if its value is `auto`. An
 option of a built-in model also counts as unset if it is absent.
 """
 
@@ -38,7 +39,9 @@ def resolve(given: Mapping[str, Any], suggested: Mapping[str, Any] | None = None
         suggested: A partial config with suggested values, which are used for unset keys only.
     """
     config, defaults = merge(given, suggested), merge(given)
-    if not given.get("resume"):  # a resumed run keeps its saved list of suggested keys
+    # `config["suggested"]` lists the keys that got a suggested value. A resumed run keeps the list
+    # that it saved.
+    if not given.get("resume"):
         config["suggested"] = [
             f"{section}.{key}"
             for section, key in _unset_keys(given)
@@ -82,7 +85,7 @@ def preview(given: Mapping[str, Any], suggested: Mapping[str, Any]) -> Config:
 
 
 def is_unset(given: Mapping[str, Any], key: str) -> bool:
-    """Return whether the user left this dotted key unset, so a suggestion or default applies."""
+    """Return whether the user left a key unset. `key` is a path such as "data.image_size"."""
     section, _, name = key.partition(".")
     return given.get(section, {}).get(name, AUTO if section == "model" else None) == AUTO
 
@@ -90,8 +93,8 @@ def is_unset(given: Mapping[str, Any], key: str) -> bool:
 def _unset_keys(given: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Yield the section and the name of each key that the user left unset.
 
-    A key whose value is a dict, such as `model.penalties`, is always yielded, because the user may
-    have set only some of its entries.
+    If both the default and the user's value are dicts, as for `model.penalties`, the key is always
+    yielded, because the user may have set only some of its entries.
     """
     for section in (*_DEFAULTS, "model"):
         if isinstance(user_value := given.get(section), dict):

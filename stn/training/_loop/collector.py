@@ -21,7 +21,8 @@ class Collector(Callback):
     def __init__(self, data: TaskData, keep: int) -> None:
         self.data, self.keep = data, keep
         self._batches: list[tuple[Tensor, dict[str, Tensor]]] = []
-        # Until `on_test_end`, the `position` of each example is its index in the data set.
+        # At first, the `position` of each example is its index in the whole dataset. `on_test_end`
+        # replaces it with the index among the tested samples.
         self._worst: list[tuple[float, Example]] = []
 
     def on_test_batch_end(

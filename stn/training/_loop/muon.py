@@ -79,9 +79,9 @@ def orthogonalize(matrix: Tensor) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalize(matrix.T).T
     x = matrix / matrix.norm().clamp(min=1e-12)
-    # Each iteration multiplies x by a polynomial of the Gram matrix x x^T, which is no larger than
-    # x. So the loop updates only the Gram matrix and the product of these polynomials, and x is
-    # multiplied only once, at the end.
+    # Each iteration multiplies x by a polynomial of the Gram matrix x x^T. That matrix has no more
+    # elements than x, so it is cheaper to work with. The loop therefore updates only the Gram
+    # matrix and the product of these polynomials, and x is multiplied only once, at the end.
     gram, total = x @ x.T, None
     for iteration in range(_ITERATIONS):
         factor = torch.addmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)

@@ -1,4 +1,4 @@
-"""Draws the previews of a run with Pillow, which is much faster than Matplotlib."""
+"""Draws preview images during training. It uses Pillow, which is much faster than Matplotlib."""
 
 from __future__ import annotations
 
