@@ -1,5 +1,5 @@
 # @package _global_
-# Reading three digits among clutter, one glimpse at a time.
+# Reads three digits in a cluttered image by cropping one digit at a time.
 defaults:
   - override /data: mnist
   - override /model: recurrent_st

@@ -1,2 +1,2 @@
-# A 3D transformer, a sum over depth and a 2D CNN. docs/zoo.md explains the options.
+# Warps a volume, sums it along its depth, then applies a 2D CNN. See docs/zoo.md.
 name: st_3d

@@ -1,4 +1,4 @@
-# Uses Muon to train a network from scratch on image files, and otherwise AdamW.
+# Uses Muon when training from scratch on image files. Otherwise uses AdamW.
 defaults:
   - adamw
   - _self_

@@ -1,9 +1,10 @@
 // Anti-aliased sampling of one output point. stn/functional/_antialias.py explains the method.
 //
-// A mipmap is a series of levels, each with half the resolution of the one before. A point's
-// footprint is the squared distance, in input pixels, to the farthest of its neighbors in the
-// output. The footprint selects two levels, whose samples are blended. `plain` is the result of
-// sampling without anti-aliasing. A plane is one channel of one image.
+// A mipmap is a series of levels, each with half the resolution of the one before. Neighboring
+// output points sample the input at some distance from each other. A point's footprint is the
+// square of the largest such distance to a neighbor, in input pixels. The footprint selects two
+// levels, whose samples are blended. `plain` is the result of sampling without anti-aliasing. A
+// plane is one channel of one image.
 //
 // Every tensor is contiguous. Include this file after the header that defines `read` and `write`
 // for the device.
@@ -94,8 +95,9 @@ struct PixelGrid {
   }
 
   // Returns the squared distance from a grid point to its neighbor along axis a, and sets `slope`
-  // to the gradient of that distance with respect to the point. A non-finite step counts as 0, so
-  // that a NaN point does not blur its neighbors. A huge step is clamped to avoid overflow.
+  // to the gradient of that distance with respect to the point. A coordinate difference that is not
+  // finite counts as 0, so that a NaN point does not blur its neighbors. A huge difference is
+  // clamped to avoid overflow.
   STN_INLINE R edge(const GridPoint& from, int a, int side, R (&slope)[D]) const {
     const GridPoint to = neighbor(from, a, side);
     R length = 0;
@@ -140,8 +142,8 @@ STN_INLINE void footprint_at(const MipParams& p, i64 n, P point, const R* grid, 
 }
 
 // Writes the gradient of one grid point, given the gradient of the footprints. A point's footprint
-// is the squared distance to its farthest neighbor. One distance may therefore determine the
-// footprints of both its end points, so both contributions are added.
+// is the squared distance to its farthest neighbor. The distance between this point and a neighbor
+// can thus affect both of their footprints, so the gradients of both are added.
 template <class R, int D, class P>
 STN_INLINE void footprint_grad_at(const MipParams& p, i64 n, P point, const R* grad, const R* grid,
                                   R* grid_grad) {
@@ -195,7 +197,8 @@ struct MipPoint : LevelBlend<R> {
     i64 offset[kTaps];
     // `slope` is the derivative of `weight` with respect to the grid entry.
     R weight[D][2], slope[D][2];
-    // `fill_term` is the fill value's contribution, or NaN if the coordinate is NaN.
+    // `fill_term` is the amount that the fill value (the constant outside the image) adds to the
+    // sample. It is NaN if the coordinate is NaN.
     R fill_term, fill_slope[D];
 
     STN_INLINE void fetch(const R* plane, R (&value)[kTaps]) const {
@@ -204,8 +207,8 @@ struct MipPoint : LevelBlend<R> {
     }
   };
 
-  // The pixels and weights on the finer and on the coarser level. on[0] is not used if the finer
-  // level is level 0, because the image itself has already been sampled.
+  // The pixels and weights on the finer mipmap level (on[0]) and on the coarser level (on[1]).
+  // Level 0 is the image itself, which has already been sampled, so on[0] is unused for that level.
   Stencil on[2];
 
   template <class P>
@@ -225,7 +228,8 @@ struct MipPoint : LevelBlend<R> {
       sign[a] = 1;
       const Axis<R> axis{R(p.image_size[a]), int(p.padding[a])};
       // Reflect padding mirrors about the centers of the image's outermost pixels. The coarser
-      // levels have no pixel centers there, so the coordinate is reflected at full resolution.
+      // levels have no pixel centers there, so the coordinate is reflected before it is scaled to a
+      // level.
       if (axis.padding == kReflect) pixel = bring_inside(pixel, axis, sign[a]) + (pixel - pixel);
       unit[a] = (pixel + R(0.5)) / axis.size;
       sign[a] *= R(p.scale[a]) / axis.size;

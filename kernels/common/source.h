@@ -23,8 +23,8 @@ STN_INLINE V limit_far(V x) {
 
 template <class V, class R>
 STN_INLINE V grid_to_pixel(V entry, R scale, V shift, const Axis<R>& axis) {
-  // Clamp the entry first, so that scaling cannot overflow to infinity or compute infinity * 0 =
-  // NaN.
+  // Clamp the entry before scaling it. Otherwise the product could overflow to infinity, or an
+  // infinite entry times a scale of 0 could give NaN.
   const V pixel = mul_add(limit_far<R>(entry), splat<V>(scale), shift);
   return axis.repeats() ? pixel + (entry - entry) : pixel;
 }
@@ -54,8 +54,8 @@ STN_INLINE R output_center(const SourceParams& p, int a) {
   return R(p.size[a] - 1) / 2;
 }
 
-// Converts the entry `theta` of a user's matrix to pixel units. The result is the same entry of the
-// matrix that SourceParams calls M.
+// Converts `theta`, which is one entry of the user's matrix, from normalized units to pixel units.
+// The result is M[row][column] in the formulas at SourceParams.
 template <class R>
 STN_INLINE R matrix_entry(const SourceParams& p, int row, int column, double theta) {
   const double entry = theta * p.factor[row][column];
@@ -96,8 +96,8 @@ struct Matrix {
   }
 
   // Computes the backward pass of `projective` in place. On entry, grad[0..D) is the gradient of
-  // the pixel coordinates. On return, grad[i] is the gradient of the product of matrix row i and
-  // the position, for all D + 1 rows.
+  // the pixel coordinates. On return, grad[0..D] is the gradient of the D + 1 homogeneous
+  // coordinates, which are the product of the matrix and the position.
   template <class V>
   STN_INLINE void projective_backward(const V (&position)[D], const V (&pixel)[D],
                                       V (&grad)[D + 1]) const {

@@ -11,9 +11,9 @@ namespace {
 using FourBins = Vec<double, 4>;
 constexpr double kCyclesPerPoint = 20;
 
-// The position of a value in the histogram. Each value is spread over four consecutive bins.
-// `first` is the first of them, and `t` is the value's distance past the second, from 0 to 1. A NaN
-// is placed in the first four bins, with NaN weights.
+// The position of a value in the histogram. Each value is spread over four consecutive bins, which
+// start at bin `first`. The value lies between the second and the third bin: `t` is 0 at the second
+// and 1 at the third. A NaN is placed in the first four bins, with NaN weights.
 struct BinPosition {
   STN_INLINE BinPosition(double value, i64 bins) {
     const double span = double(bins - 3);
@@ -54,10 +54,10 @@ void forward(const HistogramParams& p, const In (&inputs)[3], T* tables) {
   const i64 parts = parts_per_item(p.batch, threads, p.points / cells);
   const Scratch<double> partial(p.batch * parts * cells);
   parallel_for(p.batch * parts, threads, [&](i64 begin, i64 end) {
-    // A point adds one vector to four consecutive histogram cells. In a plain table those vectors
-    // would overlap, and each load would have to wait for the previous store. Each cell therefore
-    // has its own vector of four partial sums: one for itself and one for each of the next three
-    // cells.
+    // A point updates four consecutive histogram cells with one vector addition. In a plain table,
+    // the vectors of different points would overlap, and each load would have to wait for the
+    // previous store. Each cell therefore has its own vector of four partial sums: one for itself
+    // and one for each of the next three cells.
     const Scratch<double> scratch(4 * cells);
     double* const sums = scratch.data();
     for (i64 task = begin; task < end; ++task) {

@@ -1,13 +1,13 @@
-// Pooling with one channel in each vector lane. Both the forward and the backward pass gather: each
-// pixel of the written tensor reads all the pixels that contribute to it, so no element is written
-// twice.
+// Pooling with one channel in each vector lane. Both the forward and the backward pass loop over
+// the pixels of their result. Each such pixel reads all the pixels that contribute to it, so no
+// element is written twice.
 #include "cpu/pool.h"
 
 namespace stn::channels {
 namespace {
 
-// One pixel of the result, and the range of pixels that it reads along each axis. The result is the
-// output in a forward pass, and the input's gradient in a backward pass.
+// One pixel of the result, and the range of pixels that it reads along each axis. In a forward
+// pass, the result is the output. In a backward pass, it is the input's gradient.
 struct Pixel {
   i64 at[3];
   // The pixel's flat index within its image.
@@ -53,8 +53,8 @@ struct Group {
   }
 };
 
-// Calls body(pixel, group) in parallel, for every pixel and every group of channels in the tensor
-// that is written.
+// Calls shared_body(pixel, group) in parallel, for every pixel and every group of channels of the
+// result. The result is the output in a forward pass, or the input's gradient in a backward pass.
 template <class R, class F>
 void walk(const PoolParams& p, const PoolDirection& d, F shared_body) {
   constexpr int L = kLanes<R>;
@@ -72,8 +72,9 @@ void walk(const PoolParams& p, const PoolDirection& d, F shared_body) {
                   0,
                   {}};
       pixel.row = (pixel.span[2].first * d.from[1] + pixel.span[1].first) * d.from[0];
-      // Limit the dilation to the input's size, so that the product cannot overflow. A window with
-      // a larger dilation has at most one element along this axis, so its step is never used.
+      // Limit the dilation to the input's size, so that the product cannot overflow. This is safe:
+      // with a larger dilation, a pooling window covers at most one input element along this axis,
+      // so the step is never used.
       for (i64 a = 0, size = 1; a < 3; size *= d.from[a++])
         pixel.step[a] = smaller(d.step[a], d.from[a]) * size;
       for (; x < d.to[0] && next < end; ++x, ++next, ++pixel.position) {
@@ -88,9 +89,9 @@ void walk(const PoolParams& p, const PoolDirection& d, F shared_body) {
   });
 }
 
-// Calls body(Tag<T>{}, R{}), where R is the computation type. Vectors of pixel indices must have as
-// many lanes as vectors of R. If the image is so large that its indices need 64 bits, R therefore
-// has 64 bits too.
+// Calls body(Tag<T>{}, R{}), where R is the computation type. R must be as wide as a pixel index,
+// so that vectors of both have the same number of lanes. A 64-bit R is therefore used for an image
+// that is large enough to need 64-bit indices.
 template <class T, class F>
 STN_INLINE void with_lanes(const PoolParams& p, Tag<T> tag, F body) {
   using Wide = std::conditional_t<std::is_integral_v<T>, i64, double>;
@@ -130,7 +131,8 @@ void find_maxima(const PoolParams& p, const T* input, T* output, Indices argmax)
 }
 
 // Computes each pixel of `output` as finish(pixel, sum). `sum` adds up term(pixel, offset, count,
-// x, y, z) over all the pixels that this output pixel reads.
+// x, y, z) over all the pixels (x, y, z) that this output pixel reads. Each call of `term` handles
+// `count` channels, which start at element `offset` of the tensor that is read.
 template <class R, class T, class Term, class Finish>
 void sum_members(const PoolParams& p, const PoolDirection& d, T* output, Term term, Finish finish) {
   walk<R>(p, d, [=, C = p.channels](const Pixel& pixel, auto group) STN_LAMBDA {

@@ -19,8 +19,9 @@ STN_INLINE void prefetch_run(const Stencil<S>& stencil, const T* plane, PlaneStr
   }
 }
 
-// Prefetches the input pixels of one vector of output points. This version is for a `stencil` that
-// stores separate offsets for the pixels that a point reads, as it does for channels_last images.
+// Prefetches the input pixels of one vector of output points. `stencil` holds the offsets of the
+// pixels that each point reads. This function handles stencils that store several offsets per
+// point, which is the case for channels_last images.
 template <class S, class T>
 STN_INLINE void prefetch_channels(const Stencil<S>& stencil, const T* image) {
   const auto first = stencil.tap_offset(0), last = stencil.tap_offset(S::kTaps - 1);
@@ -35,9 +36,9 @@ inline bool fits_cache(const SampleParams& p, i64 planes) {
   return image_pixels(p) * planes <= 1 << 19;
 }
 
-// Prefetches the input pixels that a tile (a block of output points) reads from `plane`, its first
-// channel. Later channels need no such call, because each is prefetched while the previous channel
-// is being read.
+// Prefetches the input pixels that a tile (a block of output points) reads from `plane`, which is
+// the first image channel to be sampled. Later channels need no such call, because each is
+// prefetched while the previous channel is being read.
 template <class S, class T>
 STN_INLINE void prefetch_tile(const SampleParams& p, const Tile<typename S::R, S::D>& tile,
                               const Stencils<S>& stencils, const T* plane) {
@@ -67,7 +68,8 @@ i64 step_to_next_tile(const SampleParams& p, const Tile<R, D>& tile) {
 }
 
 // The addresses to prefetch while a tile (a block of output points) reads one plane (one channel of
-// one image). A pass processes a group of planes over all tiles.
+// one image). The sampler works in passes. In each pass, it samples one group of planes for all
+// tiles.
 template <class T>
 struct PrefetchTargets {
   const T* next_plane;  // the next plane that this tile reads, or null
@@ -87,10 +89,10 @@ struct PrefetchTargets {
   }
 };
 
-// Chooses what to prefetch during a pass. A pass processes channels [first, end) of batch item n
-// over the whole output, `together` channels at a time. Meanwhile, the channels of the next pass
-// are prefetched in memory order. This is done only if they fit in the cache, and if most of their
-// cache lines will be read.
+// Chooses what to prefetch during one pass of the sampler over the output points. The pass samples
+// channels [first, end) of batch item n, `together` channels at a time. Meanwhile, the channels of
+// the next pass are prefetched in memory order. This is done only if they fit in the cache, and if
+// most of their cache lines will be read.
 class PlanePrefetcher {
  public:
   template <class R, int D>
@@ -99,9 +101,9 @@ class PlanePrefetcher {
       : stride_(together * p.image_channel_stride), last_(end - together) {
     const i64 pixels = image_pixels(p),
               points = p.source.size[0] * p.source.size[1] * p.source.size[2];
-    // An output that is much smaller than the image still reads most of the image's cache lines. In
-    // that case, prefetching the whole image pays off only if the input is too large for the cache.
-    // `reduction` is the most input pixels per output point at which to prefetch.
+    // The whole image is prefetched only if it has at most `reduction` pixels per output point.
+    // Even a much smaller output reads most of the image's cache lines, but prefetching for it pays
+    // off only if the input batch is too large for the cache. Such a batch gets a higher limit.
     const i64 reduction = D == 2 && p.image_batch * p.channels * pixels > 1 << 21 ? 12 : 2;
     const bool worthwhile =
         p.image_stride[0] == 1 && pixels <= reduction * points && fits_cache(p, end - first);

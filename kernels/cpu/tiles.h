@@ -3,8 +3,8 @@
 //
 // The sampler processes one tile at a time, in stages whose data fits in the L1 cache: output
 // positions (this file), input coordinates (sources.h), taps and weights (stencil.h), and then the
-// interpolation of each channel. Because the stages are separate, each version of a stage is
-// compiled once, instead of once for every combination with the other stages.
+// interpolation of each channel. Because the stages are separate, each template instantiation of a
+// stage is compiled once, instead of once for every combination with the other stages.
 #pragma once
 
 #include "cpu/lanes.h"
@@ -19,7 +19,8 @@ constexpr int kTileRuns = 2048 / int(sizeof(R)) / kLanes<R>;
 template <class R, int D>
 struct Tile {
   using V = Vec<R>;
-  // The number of runs (vectors of points). It is 0 for a tile that lies outside the output.
+  // The number of runs in this tile. A run is a group of consecutive output points that fits in one
+  // SIMD vector. The number is 0 for a tile that lies outside the output.
   int runs;
   // The distance, in points, from this tile to the next tile.
   i64 ahead;
@@ -31,12 +32,13 @@ struct Tile {
   int count[kTileRuns<R>];
   // The output position of each point, measured from the output's center.
   V position[kTileRuns<R>][D];
-  // The pixel coordinates of each point in the input image, if the operator has one.
+  // The pixel coordinates of each point in the input image, for operators that read an image.
   V point[kTileRuns<R>][D];
 
   // The base address for prefetching the next tile's grid entries, or null if the grid is not
-  // contiguous. The loop that loads the grid has too little arithmetic to hide the memory latency.
-  // A later loop therefore does the prefetching, by calling prefetch_entries.
+  // contiguous. The loop that loads the grid has too little arithmetic to hide the latency of
+  // prefetching. The address is therefore saved here for a later loop, which calls
+  // prefetch_entries.
   const char* next_entries = nullptr;
   i64 entry_bytes;
 
@@ -66,8 +68,9 @@ inline bool has_boxes(const SourceParams& p) {
 //
 // A narrow output is treated as one long row, so that no vector lanes are wasted at the end of each
 // row. A wide output is divided into rectangles (boxes), so that a tile reads few cache lines of
-// the input even under a rotation. If `patches` is true, the boxes are numbered patch by patch. A
-// patch is a block of tiles that share one copy of an input region (image_window.h).
+// the input even under a rotation. A patch is a block of neighboring boxes that share one copy of
+// an input region (image_window.h). If the constructor's `patches` is true, the boxes of each patch
+// are numbered consecutively.
 template <class R, int D>
 class Tiling {
  public:
@@ -199,7 +202,8 @@ class Tiling {
 
   i64 width_, height_, depth_;
   bool boxes_;
-  i64 patches_[3], per_patch_[3];  // per axis: the number of patches, and of boxes in each patch
+  // Along each axis: the number of patches (blocks of tiles), and the number of tiles per patch.
+  i64 patches_[3], per_patch_[3];
   float per_tile_;
   R center_[D];
 };

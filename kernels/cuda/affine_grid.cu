@@ -1,5 +1,5 @@
-// Computes affine_grid. It finds each point's coordinates as the sampler does for a matrix, and
-// stores them instead of reading an image.
+// Computes affine_grid. It applies the matrix to each output point with the same code as the
+// sampling kernels, but stores the resulting coordinates instead of reading an image there.
 #include "cuda/sources.h"
 
 namespace stn {

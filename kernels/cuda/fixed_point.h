@@ -2,12 +2,14 @@
 // addition.
 //
 // The gradients of each channel of each image are scaled by a power of two that puts the largest
-// finite gradient just below 2^bits. Python chooses `bits` so that no sum can overflow. The two
-// lowest bits of a sum's first word are flags for +infinity and -infinity, and the terms are added
-// above them. A NaN sets both flags, because the sum of both infinities is NaN.
+// finite gradient just below 2^bits. Python chooses `bits` so that no sum can overflow.
 //
-//   kWords  the number of 64-bit words per sum. A second word holds the first word's rounding
-//           error.
+// Each sum is stored in one or two 64-bit integers. The two lowest bits of the first integer are
+// flags for +infinity and -infinity, and the higher bits hold the value. A NaN sets both flags,
+// because the sum of both infinities is NaN.
+//
+//   kWords  the number of 64-bit integers per sum. If it is 2, the second integer holds the
+//           rounding error of the first.
 #pragma once
 
 #include "cuda/elements.h"
@@ -41,8 +43,7 @@ class FixedPoint {
   STN_INLINE R scaled(R grad) const { return times_power_of_two(grad, exponent_); }
 
   // Atomically adds `term` to the fixed-point number at `sum`. The term must already be scaled: it
-  // is computed from results of scaled(), by multiplying them by interpolation weights and adding
-  // them.
+  // must be a weighted sum of results of scaled(), where the weights come from the interpolation.
   STN_INLINE void add(u64* sum, R term) const {
     if (term - term != 0) {
       atomicOr(sum, (term < 0 ? 0 : kPlusInfinity) | (term > 0 ? 0 : kMinusInfinity));

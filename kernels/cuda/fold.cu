@@ -3,8 +3,9 @@
 //
 //   kDType  the dtype of both gradients
 //
-// A thread's elements (see bundle.h) are either adjacent along the innermost axis or spread along
-// the outermost axis. Unless kVector is 1, that axis is neither padded nor cropped.
+// Each thread processes kVector elements (see bundle.h), which lie along either the innermost or
+// the outermost axis. If kVector is above 1, the axis that they lie along is neither padded nor
+// cropped.
 #include "cuda/bundle.h"
 #include "cuda/remap.h"
 
@@ -17,9 +18,9 @@ struct Margins {
   i64 of[kMaxRank];
 };
 
-// Returns the output indices that read input index i. An input that is farther than `margin` from
-// both ends is read by exactly one output, so the slow divisions in readers_of() are skipped for
-// it.
+// Returns the output indices to which padding copies input index i along one axis. If i is farther
+// than `margin` from both ends of the axis, there is exactly one such index. The slow divisions in
+// readers_of() are then skipped.
 STN_INLINE Readers<I> readers_along(const MapAxis& axis, I margin, I i) {
   if (i > margin && I(axis.in) - 1 - i > margin) return {{i + I(axis.before), 0}, {1, 0}, 1};
   return readers_of(axis, kPadding, i);
@@ -58,8 +59,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   Values<R> sum = {};
   while (more) {
-    // `reader_index` steps through every combination of the axes' output indices, like the digits
-    // of a counter.
+    // readers[a] lists the output indices along axis a that were copied from this input element.
+    // `reader_index` steps through all their combinations, like the digits of a counter.
     I at = 0;
     bool carry = true;
     STN_UNROLL

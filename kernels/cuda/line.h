@@ -1,9 +1,9 @@
 // The indexing for one pass of a separable filter over a dense (planes, z, y, x) tensor. Each
-// thread computes a run of consecutive outputs along the filtered axis, so that each value it reads
-// serves all of them. Neighboring threads are neighbors along x.
+// thread computes several consecutive outputs along the filtered axis, so that those outputs share
+// the values that it reads. Consecutive threads work on neighboring positions along x.
 //
 //   kAxis    the filtered axis, where 0 is x
-//   kVector  the number of outputs in a run
+//   kVector  the number of outputs per thread
 #pragma once
 
 #include "cuda/elements.h"
@@ -12,8 +12,8 @@ namespace stn {
 
 struct LineLayout {
   i64 threads;
-  // The sizes by which a thread's number is divided to get its (x, y, z) index. Along the filtered
-  // axis, the size counts groups of kVector outputs, because each thread computes one such group.
+  // The number of threads along x, y and z. A thread's flat index is divided by these numbers to
+  // get its (x, y, z) index. Along the filtered axis, there is one thread per kVector outputs.
   Divisor digits[3];
 };
 

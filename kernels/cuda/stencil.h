@@ -70,8 +70,8 @@ struct Sampler : Tile {
     if (kKind >= kAffine) matrix = load_matrix(p.source, source_);
   }
 
-  // Finds the input pixels and weights for each of this thread's points, in the group of rows that
-  // starts at `row`.
+  // Finds the input pixels and weights for this thread's kPoints output points, in the output rows
+  // that start at `row`.
   STN_INLINE void find(I row, Stencil (&stencils)[kMostPoints]) const {
     Values<R> entry[kMostPoints];
     STN_UNROLL
@@ -126,8 +126,8 @@ struct Sampler : Tile {
   In source_;
 };
 
-// Returns the number of the image that output item n reads. `index` is read only if kIndexed is
-// set.
+// Returns the batch index of the input image from which output n is sampled. `index` is read only
+// if kIndexed is set.
 STN_INLINE I image_of(const SampleParams& p, const i64* index, I n) {
   if (kIndexed) return I(clamped_image(p, read(index + n)));
   return p.image_batch == 1 ? 0 : n;

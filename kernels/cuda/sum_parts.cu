@@ -1,5 +1,5 @@
-// Adds up the blocks' partial sums of a matrix's gradient or of a histogram. One block computes
-// each entry of the result.
+// Adds up the partial sums that the thread blocks of an earlier kernel wrote. The result is a
+// matrix's gradient or a histogram. Each entry of the result is computed by one thread block.
 //
 //   kDType  the dtype of the result
 #include "cuda/elements.h"

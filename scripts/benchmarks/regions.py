@@ -1,4 +1,4 @@
-"""Benchmark `warp` with an index against torchvision's `roi_align` with one sample per bin."""
+"""Benchmark `warp(..., index=...)` against torchvision's `roi_align` with `sampling_ratio=1`."""
 
 from __future__ import annotations
 

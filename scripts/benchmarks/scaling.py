@@ -1,4 +1,4 @@
-"""Measure the peak memory of `warp` on the CPU, and how it scales with batch size and threads."""
+"""Measure `warp` on the CPU: its peak memory, and its speed by batch size and thread count."""
 
 from __future__ import annotations
 

@@ -26,8 +26,9 @@ from tests.cuda import machine_code, workloads
 def prepare(architecture: int, extra: list[str]) -> int:
     """Compile the CUDA kernels for a GPU architecture, and check them for a known ptxas bug.
 
-    A variant is one kernel with one set of compile-time options. The bug drops a negation from the
-    machine code. Return the exit status: 1 if any variant was miscompiled, else 0.
+    The bug drops a negation from the machine code. Each variant of a kernel (one set of
+    compile-time options) is checked separately. Return 1 as the exit status if any variant was
+    miscompiled. Otherwise return 0.
     """
     variants = _variants_used_by_tests(architecture, extra)
     if not extra:

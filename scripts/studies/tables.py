@@ -27,8 +27,8 @@ PAPER = {
     "cnn": (1.2, 0.8, 1.5, 1.5, 1.4, 3.5),
     "st_cnn": (0.7, 0.5, 0.8, 0.8, 1.1, 1.7),
 }
-# For each transform, one pair for the data set P and one for E. A pair holds the name of our
-# experiment and the paper's test error.
+# For each transform, two pairs of (our experiment's name, the paper's test error). The first pair
+# is for projectively distorted digits ("P"). The second is for elastically deformed digits ("E").
 TRANSFORMS = {
     "affine": (("st_cnn_p_affine", 0.8), ("st_cnn_e_affine", 1.2)),
     "projective": (("st_cnn_p", 0.8), ("st_cnn_e_projective", 1.3)),
@@ -69,9 +69,10 @@ class _Cells:
         return form.format(statistics.mean(values) / unit) if values else ""
 
     def error(self, name: str, published: float | None = None) -> str:
-        """Format the mean test error ± its binomial standard error on a test set of this size.
+        """Format an experiment's mean test error ± its binomial standard error.
 
-        The `published` error follows in parentheses. The cell is in italics if our error is higher.
+        The standard error is computed from the size of the test set. If `published` is given, it
+        follows in parentheses. The text is in italics if our error is higher than `published`.
         """
         if not (rows := self.runs(name)):
             return "not run"

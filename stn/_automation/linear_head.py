@@ -12,7 +12,8 @@ from stn.models._backbone import GlimpseBackbone
 from stn.tasks import Classification, _calibration
 from stn.training._loop.task_data import TaskData
 
-# The weight decays to try, for features of unit variance. Each fit starts from the previous one.
+# The weight decays to try, for features of unit variance. The fit for each decay starts from the
+# weights that were fitted with the previous decay.
 _DECAYS = (3e-1, 3e-2, 3e-3, 3e-4)
 # This fraction of the mean variance is added to each feature's variance, so that standardizing
 # doesn't magnify a feature that is almost constant.
@@ -51,7 +52,10 @@ def _last_layer(model: nn.Module) -> nn.Module:
 
 
 def _features_of(model: nn.Module, data: TaskData, indices: Tensor) -> Tensor:
-    """Run the model, and return its last layer's inputs as (N, views, features) on the CPU."""
+    """Run the model, and return its last layer's inputs as (N, views, features) on the CPU.
+
+    A view is one of the rotated copies of an image that the model processes.
+    """
     layer, was_training = _last_layer(model), model.training
     device = next(layer.parameters()).device
     rows: list[Tensor] = []
@@ -103,7 +107,7 @@ def fit_head(features: Tensor, labels: Tensor, folds: Tensor, weights: Tensor) -
 def _fit_per_decay(
     rows: Tensor, labels: Tensor, weights: Tensor, decays: Sequence[float]
 ) -> list[tuple[Tensor, Tensor]]:
-    """Fit a logistic regression with L-BFGS, and return its weight and bias for each decay."""
+    """Fit one logistic regression per weight decay with L-BFGS. Return each (weight, bias)."""
     inputs, targets = rows.flatten(0, 1), labels.repeat_interleave(rows.shape[1])
     weight = rows.new_zeros(len(weights), rows.shape[2], requires_grad=True)
     bias = rows.new_zeros(len(weights), requires_grad=True)

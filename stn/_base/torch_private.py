@@ -21,10 +21,12 @@ FALLBACKS: dict[str, Callable[..., Any]] = {
     "is_any_autocast_enabled": lambda: True,
     "get_deterministic_algorithms": torch.are_deterministic_algorithms_enabled,
     "get_tracing_state": torch.jit.is_tracing,
-    "len_torch_dispatch_stack": lambda: 1,  # This sends every call through the dispatcher.
-    # This makes every call use the reference implementation.
+    # With this fallback, every call of an stn operator goes through torch's dispatcher.
+    "len_torch_dispatch_stack": lambda: 1,
+    # With this fallback, every stn operator uses its reference implementation.
     "are_functorch_transforms_active": lambda: True,
-    "is_fwd_grad_enabled": lambda: True,  # Reentrant gradient checkpointing is then not detected.
+    # With this fallback, stn cannot detect reentrant gradient checkpointing.
+    "is_fwd_grad_enabled": lambda: True,
     "cuda_getCurrentRawStream": lambda index: torch.cuda.current_stream(index).cuda_stream,
 }
 
@@ -41,7 +43,8 @@ are_functorch_transforms_active = _from_c("are_functorch_transforms_active")
 is_fwd_grad_enabled = _from_c("is_fwd_grad_enabled")
 cuda_current_stream = _from_c("cuda_getCurrentRawStream")
 
-# If torch lacks this context manager, `is_transformed` always returns True, so it is never used.
+# `below_autograd` is None if torch lacks this context manager. In that case `is_transformed` always
+# returns True, which keeps callers from using `below_autograd`.
 below_autograd: Any = getattr(torch._C, "_AutoDispatchBelowAutograd", None)
 without_subclasses: Any = getattr(torch._C, "DisableTorchFunction", contextlib.nullcontext)
 _KNOWS_LEVEL = below_autograd is not None and hasattr(forward_ad, "_current_level")
@@ -56,8 +59,8 @@ def is_transformed() -> bool:
 def inside_autograd_function() -> bool:
     """Return whether the forward method of an `autograd.Function` is running.
 
-    This is detected from forward-mode autodiff, which such a method disables and `torch.no_grad`
-    does not.
+    torch disables forward-mode autodiff inside such a method, but not inside `torch.no_grad`. This
+    function therefore tests whether forward-mode autodiff is disabled.
     """
     return not (is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
@@ -118,7 +121,10 @@ def is_exporting() -> bool:
 
 
 def forward_levels() -> int:
-    """Return the number of active torch.func forward-mode transforms, or 2 if it is unknown."""
+    """Return the number of active torch.func forward-mode transforms, such as `jvp`.
+
+    If torch lacks the private API for this, return 2, so that callers assume nested transforms.
+    """
     try:
         functorch = torch._C._functorch
         stack = functorch.get_interpreter_stack() or ()
@@ -139,7 +145,10 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def cpu_has_bfloat16() -> bool:
-    """Return whether the CPU has bfloat16 instructions. If unknown, return False to use float32."""
+    """Return whether the CPU has bfloat16 instructions.
+
+    If torch cannot tell, return False, so that the caller uses float32.
+    """
     checks = (
         getattr(torch.cpu, f"_is_{unit}_supported", bool) for unit in ("avx512_bf16", "amx_tile")
     )

@@ -42,7 +42,8 @@ def sweep(overrides: Sequence[str], config_dir: str | None, config_name: str | N
     """Run a sweep, in which each job gets a numbered run folder inside `output_dir`."""
     if any(override.lstrip("+").startswith("resume=") for override in overrides):
         raise InputError(
-            "resume= continues one run; use it without --multirun on each job's folder"
+            "a sweep cannot be resumed as a whole; for each job, run stn train resume=<job folder> "
+            "without --multirun"
         )
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise _multiple_processes_error()
@@ -84,7 +85,7 @@ def sweep(overrides: Sequence[str], config_dir: str | None, config_name: str | N
             f"{key.lstrip('+')}={value}" for key, value in found["best_params"].items()
         )
         log.info(
-            "The best trial had %s, and reached %.4g on validation", chosen, found["best_value"]
+            "The best trial had %s. Its validation score was %.4g", chosen, found["best_value"]
         )
     finish(folder)
     log.info("The sweep is done. See its results with: stn compare %s", final_path(folder))
@@ -167,8 +168,8 @@ def _run_job(config: DictConfig) -> float | None:
                 log.warning("Job %s has failed: %s", hydra.job.num, first_line(error))
                 sweeper = hydra.sweeper
                 if "Grid" in sweeper.sampler._target_ and sweeper.max_failure_rate == 1:
-                    # The sweeper crashes if the last trial of a grid raises an exception, so return
-                    # the worst possible score instead.
+                    # Optuna's sweeper crashes if the last trial of a grid search raises an
+                    # exception, so return the worst possible score instead.
                     return -math.inf if "maximize" in str(sweeper.direction) else math.inf
             raise
     return summary.get(f"val_{summary['headline']}")

@@ -1,4 +1,4 @@
-"""A dataset after all samples have been checked: its samples, their hashes and their pixels."""
+"""Holds a dataset's validated samples, together with their hashes and their cached pixels."""
 
 import hashlib
 import itertools
@@ -25,7 +25,7 @@ class RootSamples:
 
     samples: Samples
     preprocessing: Preprocessing
-    as_floats: bool  # Whether to convert uint8 images to floats too.
+    as_floats: bool  # Whether to convert uint8 images to floats in [0, 1].
     images: Tensor | None = None
     digests: np.ndarray | None = None  # The int64 hash of each sample's pixels, of shape (N,).
     sketches: Tensor | None = None
@@ -37,7 +37,7 @@ class RootSamples:
         return to_unit(images) if self.as_floats else images
 
     def decode(self, indices: Sequence[int]) -> tuple[Tensor, Samples | None]:
-        """Return the images (N, C, *size) at `indices`, and their newly read targets or None.
+        """Return the images (N, C, *size) at `indices`, and any targets that come with them.
 
         Some data, such as a torch dataset, returns a target together with each image. The second
         result is then a `Samples` object with those targets. For all other data, it is None.
@@ -99,7 +99,7 @@ class SampleCollection:
                 )
             if samples.labelled != main.labelled:
                 raise InputError(
-                    f"of {main.source} and {samples.source}, only one has labels; give labels for "
+                    f"only one of {main.source} and {samples.source} has labels; give labels for "
                     "both or for neither"
                 )
             self.splits[split] = start + samples.splits.get(split, torch.arange(len(samples)))
@@ -110,8 +110,8 @@ class SampleCollection:
                 part.images = None if part.images is None else to_unit(part.images)
         cached = [part.images for part in self.parts if part.images is not None]
         self.images = torch.cat(cached) if len(cached) == len(self.parts) else None
-        # Replace the images of each data root by a view of the joined tensor, so that they are not
-        # stored twice.
+        # `self.images` is a copy of the images of all parts. Replace each part's images by a view
+        # of that tensor, so that they are not stored twice.
         if self.images is not None:
             for part, images in zip(
                 self.parts, self.images.split(list(map(len, cached))), strict=True
@@ -128,7 +128,7 @@ class SampleCollection:
         return f"#{index}" if self.names is None else self.names[index]
 
     def read(self, indices: np.ndarray) -> tuple[Tensor, Samples | None]:
-        """Return the images (N, C, *size) at `indices`, and their newly read targets or None.
+        """Return the images (N, C, *size) at `indices`, and any targets that come with them.
 
         Some data, such as a torch dataset, returns a target together with each image. The second
         result is then a `Samples` object with those targets. For cached images and all other data,

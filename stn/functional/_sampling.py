@@ -62,8 +62,8 @@ def grid_sample(
             normalized units.
         antialias: Whether to avoid aliasing where the grid shrinks the image, by sampling
             downscaled versions of the image (a mipmap). This requires ``mode="bilinear"``.
-        index: For each of R grids, the number of the image that it reads, as in `warp`. The output
-            then has a batch size of R.
+        index: An integer tensor of shape (R,), where R is the number of grids. Grid r then samples
+            `input[index[r]]`, as in `warp`, and the output has a batch size of R.
 
     Returns:
         A tensor of shape (N, C, H', W') or (N, C, D', H', W'), with the input's dtype and memory
@@ -112,8 +112,9 @@ def warp(
         input: Images of shape (N, C, H, W) or (N, C, D, H, W), with a dtype that `grid_sample`
             accepts.
         theta: Matrices that map output positions to input positions, in normalized coordinates from
-            -1 to 1. The shape is (N, 2, 3) or (N, 3, 4) for affine matrices, and (N, 3, 3) or (N,
-            4, 4) for projective ones. If the input or theta has a batch size of 1, it is broadcast.
+            -1 to 1. Affine matrices have shape (N, 2, 3) or (N, 3, 4). Projective matrices have
+            shape (N, 3, 3) or (N, 4, 4). If the input or theta has a batch size of 1, it is
+            broadcast.
         size: The output's spatial size in pixels: one number, (H, W) or (D, H, W). The default is
             the input's size.
         mode: The interpolation: ``"nearest"``, ``"bilinear"`` or ``"bicubic"``.
@@ -122,10 +123,11 @@ def warp(
             outer edges of those pixels.
         fill: The value outside the image with ``"zeros"`` padding.
         antialias: Whether to avoid aliasing where the image is shrunk, as in `grid_sample`.
-        index: For each of R matrices, the number of the image that it reads, as an integer tensor
-            of shape (R,). Many regions can then read one image without copying it, and the output
-            has a batch size of R. With `antialias`, each region does get a copy of the downscaled
-            versions of its image. On a GPU, the call waits until the index has been checked.
+        index: An integer tensor of shape (R,), where R is the number of matrices. Matrix r then
+            samples `input[index[r]]`, and the output has a batch size of R. This lets many matrices
+            read one image without copying it. With `antialias`, however, the downscaled versions of
+            the image are copied for each matrix. On a GPU, the call waits until the index has been
+            checked.
 
     Returns:
         A tensor of shape (N, C, *size), with the input's dtype and memory format.

@@ -1,4 +1,4 @@
-"""Base classes and building blocks that the models of the zoo share."""
+"""Base classes and building blocks that the built-in models share."""
 
 from __future__ import annotations
 
@@ -36,17 +36,17 @@ Factory = TypeVar("Factory", bound=Callable[..., nn.Module])
 
 
 class Traits(NamedTuple):
-    """The general options of `create` that a model supports, and its number of spatial axes."""
+    """The options of `stn.models.create` that a model supports, and its number of spatial axes."""
 
-    # Whether the model supports `normalize`. It does not if it normalizes its inputs itself, or
-    # returns images.
+    # Whether the model supports `normalize`. This is False for a model that normalizes its inputs
+    # itself, and for a model that returns images.
     normalize: bool = True
     # Whether the model supports `localizer="angle"`, which rotates the input upright.
     angle: bool = True
-    # Whether the model supports `views`, which averages the outputs over rotations of the image. It
-    # does not if its outputs rotate with the image.
+    # Whether the model supports `views`, which averages the outputs over rotations of the image.
+    # This is False for a model whose outputs rotate with the image.
     views: bool = True
-    # The number of spatial axes, for a model in which `image_size=N` does not mean an N x N image.
+    # The number of spatial axes to assume when `image_size` is a single number. None means 2.
     ndim: int | None = None
 
 
@@ -61,10 +61,11 @@ def traits(**values: Any) -> Callable[[Factory], Factory]:
 
 
 class Model(nn.Module):
-    """The base class of the zoo's models. It checks the shape and dtype of the input."""
+    """The base class of the built-in models. It checks the shape and dtype of the input."""
 
     task = "classification"
-    # The input's channels form this many equal groups, which the networks process one at a time.
+    # The number of equal groups into which the input's channels are split. The model's localizer
+    # and classifier see one group at a time.
     channel_groups = 1
 
     def __init__(self, in_channels: int, size: Size) -> None:
@@ -146,7 +147,8 @@ class Classifier(Model):
 class EachGlimpse(nn.Module):
     """A module that applies one network to each glimpse in a tensor (N, glimpses, C, ...).
 
-    All glimpses go through the network together, as a single batch.
+    A glimpse is one of the crops that a spatial transformer takes from an image. All glimpses go
+    through the network together, as a single batch.
     """
 
     def __init__(self, network: nn.Module) -> None:
@@ -209,9 +211,9 @@ def glimpse_size(size: Size, chosen: SizeLike | None, localizer: Part = "conv") 
 
     By default, each side of the image that is longer than 32 pixels is reduced to two thirds.
 
-    With a heat map localizer, the layer initially samples a region of one third of the image's
-    side. The default output is then also one third of the image's size. It is scaled so that its
-    longest side is 20 to 64 pixels, but is never larger than the image.
+    With `localizer="heatmap"`, the transformer initially samples a region that is one third as wide
+    and high as the image. The default is then the size of that region, scaled if necessary so that
+    its longest side is 20 to 64 pixels. It is never larger than the image.
     """
     if chosen is not None:
         return as_size("glimpse_size", chosen, len(size))
@@ -237,8 +239,8 @@ def localizer_size(size: Size, chosen: SizeLike | None, max_side: int = 32) -> S
 class Localizer:
     """The settings of a model's localizer.
 
-    In a model's signature, a parameter of this type stands for the five options that are the keys
-    of `KEYS`. `create` collects those options into one instance.
+    If a model has a parameter of this type, users set it through five separate options. `KEYS` maps
+    each option to its field in this class. `stn.models.create` builds the instance from them.
     """
 
     KEYS: ClassVar = {
@@ -256,7 +258,10 @@ class Localizer:
     options: Options = None
 
     def for_refinement(self) -> Localizer:
-        """Return the settings of a second transformer's localizer, which is always `conv`."""
+        """Return the localizer settings for a second transformer, which refines the first.
+
+        They equal these settings, except that the kind is always "conv", with no `options`.
+        """
         return replace(self, kind="conv", options=None)
 
     def factory(
@@ -296,8 +301,9 @@ def transformer(
 ) -> SpatialTransformer:
     """Build a `SpatialTransformer` whose output has the given size.
 
-    `localizer` is a function that builds the localizer network. If the transform needs a feature
-    map, a U-Net is used instead of a built-in localizer. The user's own localizer is always kept.
+    `localizer` is a function that builds the localizer network. Some transforms need a feature map
+    instead of a feature vector. For those, a built-in localizer is replaced by a U-Net. A localizer
+    that the user supplied is never replaced.
     """
     transform_module = make_transform(transform, transform_options, channels, len(size))
     fits = transform_module.shape or isinstance(localizer, OwnLocalizer)

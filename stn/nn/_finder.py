@@ -1,7 +1,7 @@
 """Finding where a spatial transformer should sample, from heat maps of a feature map.
 
-Each output of the transformer is called a glimpse, and the input region that it shows is its
-window. The windows are centered on the peaks of the heat maps.
+The transformer takes one or more crops, called glimpses, from each image. Each glimpse has its own
+heat map, and is centered on the peak of that map.
 """
 
 from __future__ import annotations
@@ -26,11 +26,11 @@ from stn.nn._head import Projection
 # The logits are multiplied by this factor, so that a heat map develops a peak within the first few
 # hundred training steps.
 _SHARPNESS = 4.0
-# To keep two glimpses from choosing the same object, this amount is subtracted from the logit at
-# the center of each earlier glimpse.
+# Glimpses (crops) are placed one after another. To keep them from choosing the same object, this
+# amount is subtracted from a heat map's logit at the center of each earlier glimpse.
 _REVISIT_PENALTY = 30.0
-# The strength of a prior that attracts each glimpse to its own column of the image, so that the
-# glimpses pick objects from left to right.
+# The strength of a prior that attracts each glimpse (crop) to its own vertical strip of the image,
+# so that the glimpses pick objects from left to right.
 _COLUMN_PRIOR = 2.0
 
 
@@ -43,8 +43,8 @@ class Peaks(NamedTuple):
 class PeakFinder(nn.Module):
     """A module that computes heat maps, on which a spatial transformer centers its crops.
 
-    Each crop is called a glimpse, and the input region that it shows is its window. Each glimpse
-    has one heat map, which is a softmax over the scores of all positions.
+    Each crop is called a glimpse. The input region that a glimpse shows is called its window. Each
+    glimpse has one heat map, which is a softmax over the scores of all positions.
 
     A position's score is a learned term plus its saliency, which measures how unusual its features
     are. The saliency makes even an untrained layer look at an object. This matters because a window
@@ -65,7 +65,8 @@ class PeakFinder(nn.Module):
             tuple(min(side, 1 / 3) for side in half_size) for half_size in half_sizes
         ]
         glimpses, self.ndim = len(half_sizes), len(half_sizes[0])
-        # With several glimpses, one extra output is a score that all glimpses share.
+        # There is one score per glimpse (crop). If there are several glimpses, an extra output
+        # holds a shared score, which is added to each of the others.
         self.score = Projection(features, glimpses + (glimpses > 1))
         self.prior = Projection(2 * self.ndim, glimpses) if glimpses > 1 else None
 
@@ -96,7 +97,7 @@ class PeakFinder(nn.Module):
             return Peaks(unflatten(weights, 2, size), precise_matmul(weights, positions), pooled)
 
     def _sequential_heatmaps(self, logits: Tensor, positions: Tensor) -> Tensor:
-        """Return one heat map per glimpse. Each map avoids the centroids of the maps before it."""
+        """Return one heat map per glimpse (crop). Each is suppressed near earlier maps' centers."""
         maps, bias = [], torch.zeros_like(positions[:, 0])
         for index, half_size in enumerate(self.half_sizes):
             column_offset = len(self.half_sizes) * (positions[:, 0] + 1) - (2 * index + 1)

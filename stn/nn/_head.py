@@ -44,9 +44,9 @@ class Projection(nn.Module):
         nn.init.zeros_(self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        # Feature vectors are multiplied in float64 if TF32 is on, to keep coordinates precise.
-        # Feature maps don't need this: they predict small shifts, whose rounding errors are small
-        # too.
+        # TF32 is too imprecise for coordinates, so `as_factor` converts to float64 if TF32 is on.
+        # This is skipped for a feature map. Its outputs are small shifts, whose rounding errors are
+        # small too.
         if input.dim() > 2:
             return nn.functional.linear(input, self.weight, self.bias)
         factors = as_factor(input), as_factor(self.weight), as_factor(self.bias)
@@ -83,9 +83,10 @@ class ParameterHead(nn.Module):
     """A module that predicts a transform's parameters from features. Untrained, it predicts zeros.
 
     The `linear` branch reads a feature vector, or the spatial mean of a feature map. The
-    `pointwise` branch is a 1x1 convolution, which treats a feature vector as a map of one pixel. A
-    transform that accepts both vectors and maps gets the sum of the two branches. As a result, the
-    shapes of the weights do not depend on what the localizer returns, and every weight is used.
+    `pointwise` branch is a 1x1 convolution, which treats a feature vector as a map of one pixel. If
+    the transform accepts its parameters both as a vector and as a map, the outputs of the two
+    branches are added. As a result, the shapes of the weights do not depend on what the localizer
+    returns, and every weight is used.
     """
 
     def __init__(
@@ -104,7 +105,10 @@ class ParameterHead(nn.Module):
         self.bounds = check_bounds(bounds, channels or shape[0])
 
     def forward(self, features: Tensor) -> Tensor:
-        """Convert features (N, F) or (N, F, *spatial) to parameters (N, glimpses, ...)."""
+        """Convert features (N, F) or (N, F, *spatial) to parameters (N, glimpses, ...).
+
+        `glimpses` is the number of crops that the spatial transformer takes from each image.
+        """
         self._check(features)
         with full_precision(features):
             return apply_bounds(self._predict(features), self.bounds)

@@ -26,7 +26,8 @@ def _published_form(transform: Transform) -> tuple[list[tuple[int, ...]], tuple[
     """Describe the output of a localizer that predicts `transform` directly, as in published code.
 
     Returns two values. The first lists the shapes that one sample's output may have. The second is
-    the output that means the identity, with one value per parameter, or None if that is all zeros.
+    the flattened output that represents the identity transform, with one value per parameter. It is
+    None if the identity is represented by all zeros.
     """
     ndim, side = transform.ndim, transform.ndim + 1
     matrix = tuple(float(row == column) for row in range(side) for column in range(side))
@@ -63,7 +64,10 @@ class DirectHead(nn.Module):
             self.accepted += [(glimpses, *shape), (glimpses, math.prod(shape))]
 
     def forward(self, output: Tensor) -> Tensor:
-        """Convert the localizer's output to parameters (N, glimpses, ...)."""
+        """Convert the localizer's output to parameters (N, glimpses, ...).
+
+        `glimpses` is the number of crops that the spatial transformer takes from each image.
+        """
         if not isinstance(output, Tensor):
             raise TypeError(f"the localizer must return a tensor, got {type(output).__name__}")
         output = at_least_float32(output)
@@ -109,10 +113,10 @@ def _last_layer(module: nn.Module) -> nn.Module:
 
 
 def warn_if_ends_in_parameters(localizer: nn.Module, transform: Transform, glimpses: int) -> bool:
-    """Warn, and return True, if the localizer's last layer has one output per parameter.
+    """Warn and return True if the localizer has as many outputs as the transform has parameters.
 
-    Such a localizer probably predicts the parameters itself. This is only a warning, because its
-    outputs could also be features.
+    The outputs are counted at the localizer's last layer. Such a localizer probably predicts the
+    parameters itself. This is only a warning, because its outputs could also be features.
     """
     last = _last_layer(localizer)
     counts = [math.prod(shape) for shape in _published_form(transform)[0]]
@@ -126,8 +130,9 @@ def warn_if_ends_in_parameters(localizer: nn.Module, transform: Transform, glimp
         return False
     warnings.warn(
         f"The localizer ends in {last}, whose {outputs} outputs look like the parameters of the "
-        f"{type(transform).__name__} transform. The SpatialTransformer adds its own head after "
-        f"them, and is the identity until that head is trained. {_ADVICE}",
+        f"{type(transform).__name__} transform. The SpatialTransformer treats them as features, "
+        "and predicts the parameters with its own output layer (the head). Until that head is "
+        f"trained, the transform is the identity. {_ADVICE}",
         stacklevel=3,
     )
     return True
@@ -137,9 +142,9 @@ def refuse_identity_bias(localizer: nn.Module, transform: Transform, head: nn.Mo
     """Raise an error if the localizer seems to predict the transform, but `head` is still zero.
 
     A head with zero weights would discard the predicted matrices or control points. Such a
-    localizer is recognized by its last bias: published code initializes that bias to the identity,
-    and training leaves it nearby. With torch's default initialization, the distance from the bias
-    to the identity is more than half of the identity's norm.
+    localizer is recognized by the bias of its last layer. Published code initializes that bias to
+    the identity transform, and training keeps it close to that. "Close" means within half of the
+    identity's norm, which is not the case with torch's default initialization.
     """
     bias, identity = getattr(_last_layer(localizer), "bias", None), _published_form(transform)[1]
     if bias is None or identity is None or any(weight.any() for weight in head.parameters()):

@@ -47,9 +47,10 @@ class Classification(Task):
             targets.
         spellings: Whether labels such as "Robin" and "robin" are one class ("merge") or two
             ("keep"). By default, such labels are an error, unless they are single letters.
-        class_weights: The class weights in the training loss. "equal" weights each class by the
-            inverse of its size, and "sqrt" by the square root of that. You can also pass a list
-            with one number per class, or a dict by class name, in which omitted classes get 1.
+        class_weights: The class weights in the training loss. With "equal", a class of n training
+            samples gets a weight proportional to 1 / n. With "sqrt", the weight is proportional to
+            1 / sqrt(n). You can also pass a list with one weight per class, or a dict that maps
+            class names to weights. Classes that the dict omits get the weight 1.
         headline: The primary metric: "accuracy" (the default), "balanced_accuracy" (the mean
             recall) or "macro_f1".
 
@@ -88,7 +89,8 @@ class Classification(Task):
     temperature = 1.0
     loss_weights: tuple[float, ...] | None = None
     _train_counts: Sequence[int] = ()  # The number of training samples in each class.
-    _held_out_losses: Tensor | float = 0.0  # `calibrate_with` stores a loss per temperature here.
+    # The summed loss of the predictions given to `calibrate_with`, at each candidate temperature.
+    _held_out_losses: Tensor | float = 0.0
 
     def __init__(
         self,
@@ -109,8 +111,9 @@ class Classification(Task):
 
     @property
     def has_summary(self) -> bool:  # type: ignore[override]
-        """Whether `stn train` calls `summarize`. True unless a subclass changes `columns`."""
-        # A subclass with other `columns` may have targets that this class's `details` can't read.
+        """Whether `stn train` calls `summarize`. It does unless a subclass changes `columns`."""
+        # `columns` names the values in a prediction. A subclass that predicts other values may also
+        # have other targets, which the `details` method of this class can't read.
         return self.columns == Classification.columns
 
     def read_all(self, samples: Samples) -> Tensor:
@@ -123,8 +126,8 @@ class Classification(Task):
         if self.spellings != "keep" and (lists := reordered_lists(names)):
             raise InputError(
                 f"the labels {lists[0]!r} and {lists[1]!r} of {samples.source} are lists of other "
-                "labels, but a classifier gives each image one label; keep one for each image, or "
-                "set task.spellings=keep if these really are different classes"
+                "labels, but a classifier needs one label per image; remove the extra labels. If "
+                "each list really is a class of its own, set task.spellings=keep"
             )
         if not self.fractions and are_measurements(names, len(samples)):
             raise InputError(
@@ -134,8 +137,8 @@ class Classification(Task):
         if len(names) < 2:
             raise InputError(
                 f"a classifier needs two classes or more, but {samples.source} has "
-                f"{list_briefly(names) or 'no labels'}; use a folder per class, a label column in "
-                "a CSV file, or an array of labels"
+                f"{list_briefly(names) or 'no labels'}; provide the labels as one folder per "
+                "class, as a column in a CSV file, or as an array"
             )
         self.source_classes = names
         return labels
@@ -154,7 +157,7 @@ class Classification(Task):
         return torch.tensor(numbers)
 
     def strata(self, targets: Tensor) -> Tensor:
-        """Return the class indices, so that every split has the same class proportions."""
+        """Return the values by which to stratify the data splits, which are the class indices."""
         return targets
 
     def fit(self, targets: Tensor, train: Tensor) -> None:
@@ -177,7 +180,7 @@ class Classification(Task):
             )
 
     def check_distortion(self, key: str, distortion: Distortion | None) -> None:
-        """Raise `InputError` unless the distortion gives the kind of labels this task needs."""
+        """Raise `InputError` if the distortion produces labels that this task cannot use."""
         made_for = "classification" if distortion is None else distortion.task
         if key == "data.distortion" and made_for != self.distortion_task:
             raise wrong_task_error(self, key, made_for)
@@ -194,8 +197,8 @@ class Classification(Task):
     def loss(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return the mean cross-entropy, with label smoothing and class weights if they are set."""
         logits = outputs.flatten(0, -2)
-        # `check` normally computes the weights, but has not done so with plain PyTorch data
-        # loaders.
+        # The class weights are normally computed by `self.check`. With plain PyTorch data loaders,
+        # that has not happened, so compute them here.
         if self.class_weights is not None and self.loss_weights is None:
             self.name_outputs(logits.shape[1])
             self.loss_weights = resolve_class_weights(
@@ -214,7 +217,9 @@ class Classification(Task):
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Return each sample's loss and whether its prediction is correct.
 
-        Two more entries hold the counts per class and the losses at each candidate temperature.
+        The result has two more entries. "tallies" counts how often each class is the target, the
+        prediction, and both. `_calibration.SCORE` holds the losses at each softmax temperature that
+        calibration tries.
         """
         losses = F.cross_entropy(outputs.movedim(-1, 1), targets, reduction="none")
         predicted = outputs.argmax(-1)
@@ -243,7 +248,7 @@ class Classification(Task):
         return {"accuracy": outputs.argmax(-1) == targets}
 
     def calibrate_with(self, logits: Tensor, labels: Tensor) -> None:
-        """Store extra predictions to use, with the validation set, when fitting the temperature.
+        """Add predictions to the validation results on which the temperature is fitted.
 
         Args:
             logits: Logits (N, classes) from a model that was not trained on these samples.
@@ -328,7 +333,8 @@ class Classification(Task):
     def details(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Return each sample's target, prediction and confidence.
 
-        The entry "fault" is the loss of a misclassified sample, and -inf for a correct one.
+        The result also has the entry "fault", which ranks the mistakes. For a misclassified sample,
+        it is the loss. For a correctly classified sample, it is -inf.
         """
         targets = targets.view(len(outputs), -1)  # Treat a single label as a sequence of length 1.
         log_probs = (outputs / self.temperature).log_softmax(-1).view(*targets.shape, -1)
@@ -344,7 +350,7 @@ class Classification(Task):
     def summarize(self, results: Results, folder: Path | None) -> dict[str, Any]:
         """Return the accuracy's 95% confidence interval and the model's mean confidence.
 
-        If `folder` is given, also write the worst mistakes there.
+        If `folder` is given, also write the misclassified samples with the highest loss there.
         """
         if not results.details.keys() >= {"target", "predicted", "confidence"}:
             return {}  # A subclass has overridden `details` and returns other entries.
@@ -366,7 +372,7 @@ class Classification(Task):
         }
 
     def report(self, results: Results, folder: Path) -> dict[str, Any]:
-        """Write the results per class, the confusion matrix and the worst mistakes."""
+        """Write the per-class results, the confusion matrix and the highest-loss mistakes."""
         return {"per_class": _class_report.write(results, self.class_names, folder)}
 
 

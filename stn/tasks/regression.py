@@ -23,7 +23,8 @@ from stn.tasks.base import Results, Task, require_outputs
 log = logging.getLogger(__name__)
 
 _LOSSES: dict[str, Any] = {"mse": F.mse_loss, "mae": F.l1_loss, "huber": F.smooth_l1_loss}
-_MAX_SHOWN_COLUMNS = 12  # Results for more columns than this appear only in the report's CSV files.
+# With more target columns than this, the results per column appear only in the report's CSV files.
+_MAX_SHOWN_COLUMNS = 12
 
 
 class Regression(Task):
@@ -69,8 +70,9 @@ class Regression(Task):
         """Return the targets (N, columns) in the data's units, and record the column names."""
         if not samples.labelled:
             raise InputError(
-                f"{samples.source} has no numbers to predict; give a CSV file and "
-                "data.target_columns, or an array of labels with the array of images"
+                f"{samples.source} has no numbers to predict; if the data is a CSV file, set "
+                "data.target_columns to the names of the columns to predict. If it is an array of "
+                "images, add an array of labels"
             )
         numbers = samples.values.named(self.columns, samples.source).numbers(samples.where)
         width, expected = numbers.shape[1], self.columns or samples.columns
@@ -118,7 +120,10 @@ class Regression(Task):
         return _LOSSES[self._loss](outputs.float().view_as(targets), targets)
 
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Return each sample's loss and errors, and the target statistics that R² needs."""
+        """Return each sample's loss, absolute error and squared error, per target column.
+
+        The entry "moments" holds the targets and their squares, from which R² gets the variance.
+        """
         outputs, targets = outputs.view_as(targets).cpu().double(), targets.cpu().double()
         return {
             "loss": _LOSSES[self._loss](outputs, targets, reduction="none"),
@@ -128,9 +133,9 @@ class Regression(Task):
         }
 
     def metrics(self, means: dict[str, Tensor]) -> dict[str, Any]:
-        """Return the loss, MAE, RMSE and R² averaged over the columns.
+        """Return the loss, MAE, RMSE and R², each averaged over the target columns.
 
-        With 2 to 12 columns, also return the MAE, RMSE and R² of each column.
+        If there are 2 to 12 columns, also return the MAE, RMSE and R² of each column.
         """
         columns = self._per_column(means)
         metrics = {"loss": means["loss"].mean()} | {k: v.mean() for k, v in columns.items()}
@@ -152,7 +157,10 @@ class Regression(Task):
         }
 
     def name_outputs(self, count: int) -> None:
-        """Name the columns "value", or "value_0", "value_1" and so on, if they have no names."""
+        """Give the target columns default names if they have none.
+
+        A single column is named "value". Several are named "value_0", "value_1" and so on.
+        """
         self.columns = self.columns or _default_column_names(count)
 
     def finish(self, outputs: Tensor) -> Tensor:
@@ -175,7 +183,10 @@ class Regression(Task):
         return [list(map(round, row, digits * (len(row) // len(digits)))) for row in rows]
 
     def details(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Return the targets ("true"), outputs ("got") and per-sample MSE ("fault")."""
+        """Return the targets, the outputs and each sample's mean squared error.
+
+        Their keys in the result are "true", "got" and "fault", in that order.
+        """
         outputs = outputs.view_as(targets)
         return {"fault": (outputs - targets).square().mean(1), "true": targets, "got": outputs}
 

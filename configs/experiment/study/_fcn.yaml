@@ -1,5 +1,5 @@
 # @package _global_
-# The study's fully connected network.
+# The fully connected network that the fcn_* experiments of the study share.
 defaults:
   - /experiment/study/_training
   - _self_
@@ -8,8 +8,8 @@ defaults:
 model:
   widths: [384, 192]
 data:
-  # Muon's update is slow compared with such a small network, so use large batches to take fewer
-  # steps.
+  # A step of the Muon optimizer is slow compared with the forward and backward passes of this small
+  # network. Large batches reduce the number of steps.
   batch_size: 1024
 optimizer:
   lr: 2.5e-2

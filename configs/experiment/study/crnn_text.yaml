@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline of st_crnn_text: the recognizer alone.
+# The baseline of st_crnn_text: the text recognizer without a spatial transformer.
 defaults:
   - /experiment/st_crnn
   - _self_

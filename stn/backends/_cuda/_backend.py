@@ -1,4 +1,4 @@
-"""The CUDA backend, which passes each operator call to the function that plans its launches."""
+"""The CUDA backend. For each operator, it calls a function that chooses the kernels to launch."""
 
 from __future__ import annotations
 
@@ -89,7 +89,9 @@ class CudaBackend(Backend):
 
 
 class SmallerGpu(Gpu):
-    """A wrapper that makes a GPU look smaller, so that small inputs get the kernels of large ones.
+    """A wrapper that makes a GPU look smaller than it is.
+
+    Small inputs then run with the kernels that are normally chosen for large inputs.
 
     Args:
         gpu: The real GPU, which runs the kernels.
@@ -112,7 +114,8 @@ class SmallerGpu(Gpu):
         return kind(lambda device: self)
 
     def load(self, variant: Variant) -> Variant:
-        # Compile only in `launch`, because most kernels that are loaded here are never launched.
+        # Postpone compiling until `launch`, because most kernels that are passed to this method are
+        # never launched.
         return variant
 
     def launch(

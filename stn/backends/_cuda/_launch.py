@@ -1,4 +1,4 @@
-"""The types for planning a launch: kernel variants, their arguments, and the GPU interface."""
+"""The types that describe a CUDA launch: the kernel to compile, its arguments, and the GPU."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ MOST_ROUNDS = 8
 
 ITEMSIZE = {code: dtype.itemsize for dtype, code in DTYPES.items()}
 
-# A planned operation. Calling it with buffers adds its launches to the program.
+# An operation whose kernels have been chosen. Calling it with buffers appends its kernel launches
+# to a `Program`, which is the list of steps that an operator call will run.
 Run = Callable[..., None]
 Option = int | tuple[int, ...]  # a compile-time option has one value, or one value per axis
 
@@ -70,7 +71,8 @@ class Variant(NamedTuple):
     def source(self, declare: Callable[[str, Option], str] | None = None) -> str:
         """Return the source code to compile.
 
-        Options are declared as constants, unless `declare` returns other declarations for them.
+        By default, each compile-time option is declared as a C++ constant. If `declare` is given,
+        `declare(name, value)` returns the declaration to use instead.
         """
         prelude = [
             f"using {name} = {value};" if isinstance(value, str) else _constant(name, value)
@@ -98,12 +100,12 @@ class Limits(NamedTuple):
     # The number of threads that keeps a large GPU busy. It is a constant, and is not read from the
     # actual GPU. Otherwise the order of sums, and so their rounding, would depend on the GPU model.
     busy: int = 2**18
-    blocks: int = 2**31 - 1  # the most blocks along the launch grid's first dimension
+    blocks: int = 2**31 - 1  # the maximum number of blocks along the launch grid's first dimension
     # Sizes below this limit use 32-bit indices. The limit is a little under 2**31, because the last
     # block of a launch may have threads whose indices lie past the end.
     narrow: int = 2**31 - 2**16
-    # The most terms that a fixed-point sum can have while it is stored in a single 64-bit integer.
-    # Up to this count, the sum keeps 36 bits of precision relative to the largest gradient.
+    # A fixed-point sum of gradients is stored in a single 64-bit integer if it has at most this
+    # many terms. It then keeps 36 bits of precision relative to the largest gradient.
     terms: int = 2**23
 
 
@@ -142,9 +144,10 @@ class Gpu(ABC):
         return False
 
     def waiting_allowed(self) -> contextlib.AbstractContextManager[object]:
-        """Return a context manager that gives another thread this thread's current CUDA stream.
+        """Return a context manager that lets a worker thread use the caller's CUDA stream.
 
-        Inside the context, the other thread can launch kernels on that stream and wait for them.
+        The worker thread enters the context. It can then launch kernels on that stream and wait for
+        them.
         """
         return contextlib.nullcontext()
 
@@ -176,7 +179,7 @@ class Target(NamedTuple):
     program: Program
     aligned: bool  # whether every tensor starts at a multiple of VECTOR_BYTES
     deterministic: bool
-    variants: list[Variant]  # the kernel variants planned so far
+    variants: list[Variant]  # the kernels chosen so far, each with its compile-time options
     image_index: Buffer | None = None  # for the sampler: the image that each output item reads
 
     @property
@@ -202,8 +205,8 @@ class Target(NamedTuple):
     def vector(self, itemsize: int, *multiples: int, most: int = MOST_VALUES) -> int:
         """Return how many adjacent elements one vector access can move.
 
-        The result is at most `most`. `multiples` holds tensor sizes and strides, and each of them
-        is a multiple of the result.
+        The result does not exceed `most`. It also divides every number in `multiples`, which holds
+        tensor sizes and strides.
         """
         count = max(min(VECTOR_BYTES // itemsize, most), 1) if self.aligned else 1
         while any(n % count for n in multiples):
@@ -215,7 +218,11 @@ class Target(NamedTuple):
         return "i32" if max(reaches) < self.gpu.limits.narrow else "i64"
 
     def planes_per_thread(self, planes: int, elements: int, itemsize: int) -> int:
-        """Return how many planes (channels) a thread should process, to load about 16 bytes."""
+        """Return how many planes (image channels) each thread should process.
+
+        The aim is to load about 16 bytes per thread. If there are too few `elements` to keep the
+        GPU busy that way, the result is 1.
+        """
         if elements < 2 * self.busy:
             return 1
         return min(max(VECTOR_BYTES // itemsize, 2), MOST_VALUES, planes)

@@ -112,6 +112,8 @@ class Distortion(ABC):
     ) -> tuple[Tensor, Tensor]:
         """Distort a batch of images.
 
+        Each result is made from `self.sources` consecutive images.
+
         Args:
             images: Float images in [0, 1], of shape (N * sources, C, H, W). Some distortions also
                 accept volumes of shape (N * sources, C, D, H, W).
@@ -123,8 +125,7 @@ class Distortion(ABC):
                 geometric warp of each image.
 
         Returns:
-            The N distorted inputs, with the channels and size that `output` gives, and their N
-                targets.
+            The N distorted images and their N targets. `self.output` gives the images' shape.
 
         Raises:
             TypeError: If the images are not floating point.

@@ -53,10 +53,10 @@ def _uniform_per_sample(
 class Color(PixelAugmentation):
     """Randomly changes brightness, contrast, saturation, hue, tint and gamma.
 
-    A setting with the value s multiplies its property by a random factor between 1 / (1 + s) and 1
-    + s. `tint` changes the brightness of each channel separately. `hue` is not a factor: it is the
-    largest shift in either direction, as a fraction of the color circle. Saturation and hue apply
-    only to three-channel images.
+    Each argument except `hue` and `p` is a strength. For example, `brightness=s` multiplies the
+    brightness by a random factor between `1 / (1 + s)` and `1 + s`. `tint` changes the brightness
+    of each channel separately. `hue` is the largest hue shift in either direction, as a fraction of
+    the color circle. Saturation and hue apply only to three-channel images.
     """
 
     def __init__(

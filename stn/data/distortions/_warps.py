@@ -90,9 +90,9 @@ class Projected(Warp):
     """The "P" distortion: scales each image, and moves its corners by Gaussian noise.
 
     `sigma` is the standard deviation of the noise in pixels. `min_ink` guards against warps that
-    lose most of the image. The "ink" of an image is the sum of its pixel values. If the warped
-    image has less than `min_ink` times the ink of the image that is only scaled, the noise is drawn
-    again, up to five times.
+    lose most of the image. The "ink" of an image is the sum of its pixel values. The warped image
+    must keep at least the fraction `min_ink` of the ink that it would have after scaling alone. If
+    it does not, the noise is drawn again, up to five times.
     """
 
     def __init__(
@@ -105,8 +105,8 @@ class Projected(Warp):
     def _mapping(self, images: Tensor, size: Size, draws: Draws) -> Mapping:
         scales = draws.uniform(*self.scale, 1, 1)
         mapping = self._draw(scales, size, draws)
-        # Always run the same number of rounds, because stopping early would need a GPU
-        # synchronization.
+        # Draw a new warp for each image that lost too much of its content. The loop never stops
+        # early, because testing for that would need a GPU synchronization.
         for _ in range(_REDRAWS if self.min_ink else 0):
             ink = mapping.sample(images, size).sum((1, 2, 3))
             lost = ink < self.min_ink * scales.flatten() ** 2 * images.sum((1, 2, 3))
@@ -122,7 +122,7 @@ class Projected(Warp):
 
 
 def homography(corners: Tensor, moved: Tensor) -> MatrixMapping:
-    """Return the projective mappings that move four source points (4, 2) to `moved` (N, 4, 2)."""
+    """Return the projective warps that move the four `corners` (4, 2) to `moved` (N, 4, 2)."""
     theta = precise_matmul(_from_basis(corners[None]), _adjugate(_from_basis(moved)))
     return MatrixMapping(theta / theta.abs().amax((1, 2), keepdim=True))
 

@@ -22,7 +22,7 @@ SUFFIXES = (".npy", ".npz")
 MAX_SAMPLE_VALUES = 2**30
 _IMAGE_KEYS = ("images", "image", "volumes", "x", "data", "arr_0")
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target", "arr_1")
-_CHUNK_ELEMENTS = 2**22  # The most array elements that are decoded in one call.
+_CHUNK_ELEMENTS = 2**22  # The maximum number of array elements to decode in one call.
 
 
 @dataclass
@@ -74,7 +74,7 @@ class ArrayRows(Store):
         return [indices[start:stop] for start, stop in itertools.pairwise(sorted(cuts))]
 
     def decode(self, indices: Sequence[int], preprocessing: Preprocessing) -> Arrays:
-        """Read the samples at `indices` in channels-first order, and reject NaN or infinity."""
+        """Return the samples at `indices` with channels first. NaN or infinity is an error."""
         batch = self.rows.take(indices)
         if batch.dtype.kind == "f" and not (finite := np.isfinite(batch)).all():
             at = indices[finite.reshape(len(batch), -1).all(1).argmin()]
@@ -91,7 +91,10 @@ def recognizes(path: Path) -> bool:
 
 
 def list_samples(path: Path, request: Request) -> Samples:
-    """List the samples of an array file, with their labels, splits and groups."""
+    """List the samples of an array file, with their labels, splits and groups.
+
+    A sample's group is its value in the array that `data.group_column` names.
+    """
     spec, stored = request.spec, _find_arrays(path, request.spec.labels)
     store = _store(path, [images for images, _ in stored.values()], spec.layout)
     return Samples(
@@ -211,8 +214,9 @@ def _find_arrays(
             stored[split] = (open_npz(path, image_key), label_array)
     if not stored:
         raise InputError(
-            f"{path}: expected arrays named images and labels, x and y, or per split as in "
-            f"x_train or train_images; got {list_briefly(keys) or 'none'}"
+            f"{path}: expected arrays named 'images' and 'labels', or 'x' and 'y'. A name may "
+            "include a split, as in 'x_train' or 'train_images'; "
+            f"got {list_briefly(keys) or 'none'}"
         )
     return stored
 

@@ -1,8 +1,8 @@
 """Distinguishing different images of one scene from duplicates of one image.
 
-Inspection photos from a fixed camera are nearly equal, and differ only in a small defect. They are
-still separate samples. Unlike duplicates, they may go to different splits, and all of them count in
-the scores.
+For example, photos of products from a fixed inspection camera may differ only in a small defect.
+They are still separate samples. Unlike duplicates, they may go to different splits, and all of them
+count in the scores.
 """
 
 from collections.abc import Callable
@@ -15,13 +15,14 @@ import stn.functional as SF
 
 Read = Callable[[np.ndarray], Tensor]  # Maps sample indices to images (N, C, *size) in [0, 1].
 
-_MAX_COMPARED = 32  # At most this many members of a group are compared.
-# Two images differ by a local defect if their largest difference is more than this many times the
-# 90th percentile of their differences. Noise, compression, resizing and small movements change the
-# whole image, and give a lower ratio: about 2.4 for Gaussian noise.
+_MAX_COMPARED = 32  # In each group of similar images, at most this many are compared.
+# The threshold for deciding that two images differ in one small region, such as a defect in a
+# product. It applies to the ratio of their largest pixel difference to the 90th percentile of their
+# pixel differences. Noise, compression, resizing and small movements change the whole image, and
+# give a lower ratio: about 2.4 for Gaussian noise.
 _PEAK_OVER_PERCENTILE = 5
-# The smallest difference that counts as a defect, as a fraction of the image's value range. In a
-# mostly flat image, compression alone can cause local differences of this size at the edges.
+# A local difference between two images counts only if it exceeds this fraction of their value
+# range. In a mostly flat image, compression alone can cause differences up to this size near edges.
 _SMALLEST_PEAK = 0.04
 
 
@@ -30,7 +31,8 @@ def in_fixed_scenes(
 ) -> np.ndarray:
     """Return a mask of the samples that look like duplicates, but are really different images.
 
-    The decision is made for each whole group, from its labels and from local pixel differences.
+    Similar samples form a group, which is judged as a whole. Its samples count as different images
+    if their labels differ, or if their pixels differ in a small region.
 
     Args:
         groups: Each sample's group, where a group holds samples with very similar thumbnails.
@@ -55,7 +57,8 @@ def in_fixed_scenes(
 def _have_several_labels(labels: np.ndarray) -> bool:
     """Return whether at least two samples have a label other than the most common one.
 
-    Duplicates have the same label, but a single exception may be a labeling mistake.
+    Copies of one image should all have the same label, so different labels suggest different
+    images. One differing label is not enough evidence, because it may be a labeling mistake.
     """
     return len(labels) - np.unique(labels, return_counts=True)[1].max() >= 2
 

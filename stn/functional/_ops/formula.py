@@ -30,8 +30,9 @@ def evaluate(
 
     The tensors must be float32 or float64. A batch size of 1 is broadcast.
     """
-    # Under torch.compile or export, a constant may be computed from a symbolic size. The kernel
-    # needs plain numbers, so use the reference implementation in that case.
+    # Under torch.compile or export, an entry of `constants` may be symbolic, because it is computed
+    # from a tensor size. The kernel needs plain numbers, so use the reference implementation in
+    # that case.
     if not all(type(constant) in (int, float) for constant in constants):
         return SIGNATURES[ndim][formula].function(a, a if b is None else b, ndim, constants)
     return formula_op(a, a if b is None else b, formula, ndim, list(map(float, constants)))

@@ -22,10 +22,10 @@ class Transform(nn.Module, ABC):
     Args:
         ndim: 1 for signals, 2 for images, 3 for volumes.
         shape: The shape of one sample's parameters, if they can be predicted from a feature vector.
-        channels: The number of channels, if the parameters may be a spatial map (N, channels,
-            *spatial) of any size. If `shape` is None, the parameters must be such a map. If both
-            are given, `shape` is the shape of the coarse map that a layer predicts from a feature
-            vector.
+        channels: Set this if the parameters may be a spatial map (N, channels, *spatial) of any
+            size. If `shape` is None, the localizer must return a feature map. If both are given,
+            the localizer may also return a feature vector, from which a coarse map of shape `shape`
+            is predicted.
 
     Raises:
         ValueError: If neither `shape` nor `channels` is given, or `ndim` is not 1, 2 or 3.

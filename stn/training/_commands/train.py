@@ -1,4 +1,4 @@
-"""Runs one training, from the resolved settings to the finished run folder."""
+"""Trains and tests one model with the given settings, and writes the results to a folder."""
 
 import logging
 import os
@@ -72,8 +72,9 @@ def train(
     Args:
         settings: The run's settings, which must have passed `check`.
         data: The result of `read_data` for these settings, or None to read the data here.
-        initialize: Sets the starting weights, and returns whether they already predict well.
-        signals: Records the operating system's signals that ask the run to stop.
+        initialize: A function that sets the model's starting weights, and returns whether the model
+            already predicts well with them.
+        signals: An object that records requests to stop the run, such as SIGINT and SIGTERM.
     """
     with ExitStack() as cleanup:
         trainer = make_trainer(settings.trainer)
@@ -173,8 +174,8 @@ def _fit_and_test(
             if stop.signal in slurm.warning_signals():
                 slurm.requeue()
         elif not (cluster.started_by_srun() or "TORCHELASTIC_RUN_ID" in os.environ):
-            # Lightning kills the first process if a process that it started exits with an error. So
-            # those processes exit with code 0.
+            # Lightning starts the other processes from the first one (rank 0), and kills the first
+            # if any of them exits with an error. The others therefore exit with code 0.
             stop.code = 0 if trainer.local_rank else stop.code
         raise
     except DivergedError as error:
@@ -227,7 +228,7 @@ def _summarize(
         for name, symptom in idle.items():
             log.info("The spatial transformer %r has learned next to nothing: %s", name, symptom)
         if tested:
-            log.info("Test, on the best checkpoint: %s", format_metrics(tested))
+            log.info("Test results of the best checkpoint: %s", format_metrics(tested))
         place = folders.final_path(folder)
         log.info("Trained for %.1f s. The run is in %s", summary["train_seconds"], place)
     return summary

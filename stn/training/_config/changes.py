@@ -19,8 +19,9 @@ NON_LEARNING_KEYS = (
     *("trainer.accelerator", "trainer.strategy", "trainer.profiler"),
     *("trainer.log_every_n_steps", "trainer.enable_progress_bar"),
 )
-# Settings that a resumed run may change. The data paths and the device counts are included, because
-# the data itself and the number of processes are checked against the checkpoint later.
+# Settings that a resumed run may change. It is safe to include the data paths and the device
+# counts, because a later check compares the data itself and the number of processes with the
+# checkpoint.
 _RESUMABLE = (
     *NON_LEARNING_KEYS,
     *PATH_KEYS,
@@ -32,7 +33,10 @@ _RESUMABLE = (
 
 
 def settings_except(config: Mapping[str, Any], keys: Iterable[str], prefix: str = "") -> Config:
-    """Flatten a config to dotted keys, without None values or the keys and sections in `keys`."""
+    """Flatten a nested config to a dict with dotted keys, such as `data.root`.
+
+    Settings whose value is None are left out. So are the settings and sections listed in `keys`.
+    """
     flat: Config = {}
     for name, value in config.items():
         if (key := prefix + name) in keys or value is None:
@@ -55,7 +59,7 @@ def check_resumable(saved: Train, settings: Train) -> None:
     ]
     if changes:
         raise InputError(
-            f"a resumed run cannot change {list_briefly(changes, 3)}; pass only resume= to "
-            "continue with the saved settings. The run's length and its learning rates may be "
-            "changed"
+            f"a resumed run cannot change {list_briefly(changes, 3)}; to continue with the saved "
+            "settings, pass only resume=<run folder>. Some settings may be changed, such as "
+            "trainer.max_epochs and optimizer.lr"
         )

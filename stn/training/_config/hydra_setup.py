@@ -119,7 +119,7 @@ def plain_errors() -> Iterator[None]:
         options = [option for option in error.options or () if not option.startswith("_")]
         if (group, name) == ("hydra/sweeper", "optuna"):
             raise InputError(
-                "the Optuna sweeper needs the optuna extra: pip install hydra-optuna-sweeper"
+                "the Optuna sweeper is not installed; run: pip install hydra-optuna-sweeper"
             ) from error
         if not options:
             raise InputError(first_line(error)) from error

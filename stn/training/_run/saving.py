@@ -25,9 +25,10 @@ log = logging.getLogger(__name__)
 class Saver(Checkpointing):
     """A callback that saves last.ckpt and best.ckpt, and loads the best weights before testing.
 
-    Lightning runs this callback after all others. In the middle of an epoch, last.ckpt is saved
-    just before a batch starts, so that any validation after the previous step has finished. All
-    processes run the hooks, but only the first process (rank 0) has a `folder` and writes files.
+    Lightning runs this callback after all others. When last.ckpt is saved in the middle of an
+    epoch, that happens just before a batch starts. By then, any validation that follows the
+    previous step has finished. All processes run the hooks, but only the first process (rank 0) has
+    a `folder` and writes files.
     """
 
     def __init__(
@@ -143,7 +144,8 @@ class Saver(Checkpointing):
             content |= {**(self.learner.header or {}), "state_dict": weights}
             self.learner.task.on_save_checkpoint(content)
             if training is not None:
-                # `state_dict` may hold averaged weights. Resuming needs the actual weights too.
+                # A callback may have put averaged weights in `state_dict`. Resuming also needs the
+                # weights that the optimizer updates.
                 extra = {"callbacks": states, "weights": model.state_dict()} if callbacks else {}
                 content["training"] = training | extra
             write_checkpoint(self.folder / name, content)

@@ -47,8 +47,8 @@ def with_job_folder(config: Mapping[str, Any]) -> dict[str, Any]:
             return dict(config)
     place = Path(folder).expanduser()
     if requeued and config.get("overwrite") and (place / REPLACEMENT).exists():
-        # With `overwrite=true`, the new run is in a temporary subfolder. If it has saved no
-        # checkpoint there, start it again.
+        # With `overwrite=true`, a run writes to a temporary subfolder until it finishes. If the
+        # interrupted run saved no checkpoint there, start training from the beginning.
         if not (place / REPLACEMENT / LAST).exists():
             return dict(config)
         folder = str(place := place / REPLACEMENT)
