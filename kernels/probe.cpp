@@ -1,6 +1,6 @@
-// Checks whether this processor supports the kernel build with the given name, such as "avx2". The
-// check is a separate library that uses no special instructions, so Python can call it before it
-// loads any build.
+// The CPU kernels are built once for each instruction set, such as "avx2". This file checks whether
+// the processor supports a given one of these builds. It is a separate library that uses no special
+// instructions, so Python can call it before loading any kernels.
 #include <cstring>
 
 using std::strcmp;

@@ -1,7 +1,8 @@
 # The other scripts source this file. It installs the package into .venv and puts .venv on the PATH.
 #
-# PYTHON chooses the interpreter of a new .venv. If a script sets `needs=training`, the install is
-# minimal: it has no extras, and only the kernels for this processor.
+# The environment variable PYTHON selects the interpreter for a new .venv. If the calling script
+# sets `needs=training`, the install is minimal. It then has no extras, and the kernels are built
+# only for this machine's processor.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 
@@ -27,7 +28,8 @@ requirements() {
   python "$root/scripts/requirements.py" "$@"
 }
 
-# Installs the package. The first argument lists the CPU targets to build; the others name extras.
+# Installs the package. The first argument says which CPU instruction sets to build the kernels for.
+# Any further arguments are the names of extras to install, such as `dev`.
 install_package() {
   # Install the build tools into .venv and build without pip's isolation, because an isolated build
   # would empty the build folder. One of Hydra's dependencies needs setuptools.
@@ -43,8 +45,9 @@ install_package() {
   }
 }
 
-# The install is editable, so it is repeated only when the kernels, the dependencies or the
-# compiler have changed. Its build folder is kept, so only the kernels that changed are compiled.
+# The install is editable, so changes to Python files need no new install. The package is
+# reinstalled only when the kernels, the dependencies or the compiler have changed. The build folder
+# is kept, so only the kernels that changed are compiled.
 sources=$(cd "$root" && {
   cat pyproject.toml kernels/{CMakeLists.txt,probe.cpp} kernels/common/* kernels/cpu/*
   command -v "${CXX:-c++}" || true

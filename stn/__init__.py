@@ -45,10 +45,11 @@ def load(
     Args:
         path_or_name: A checkpoint file, a run folder (its best checkpoint is loaded), or the name
             of a pretrained model, such as "st_cnn_mnist_rts".
-        allow: Your own model, task, transform and localizer, if the checkpoint was trained with
-            them. Give each as its class or its dotted name. A model or task can also be an
-            instance to load the saved state into. Code that a checkpoint names is never imported
-            or called unless it is listed here.
+        allow: The custom classes that the checkpoint may use. If it was trained with your own
+            model, task, transform or localizer, list each one here, as a class or an import path.
+            For a model or task, you can instead pass an instance, and the saved state is loaded
+            into it. Code that a checkpoint names is never imported or called unless it is listed
+            here.
         device: The device to put the model on.
 
     Returns:

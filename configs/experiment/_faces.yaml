@@ -1,5 +1,6 @@
 # @package _global_
-# The shared settings of faces and faces_cnn, for 68 facial landmarks. See docs/keypoints.md.
+# Shared settings of the experiments `faces` and `faces_cnn`, which predict 68 facial landmarks. See
+# docs/keypoints.md.
 defaults:
   - _self_
   - override /data: csv
@@ -7,8 +8,8 @@ defaults:
   - override /optimizer: muon
 
 data:
-  # The test split is taken from this CSV file too, because the file also contains all images of the
-  # data set's official test split.
+  # The data set's official test split is not used, because all its images are also in the training
+  # CSV file. A new test split is taken from that file instead.
   group: (.*)_\d+\.  # This matches the person's name, so each person stays in one split.
   image_size: 96
   resize: pad

@@ -5,9 +5,10 @@
 
 namespace stn {
 
-// Returns the signed volume of one of the 2^D grid cells that meet at a voxel. edge[a][side] is the
-// cell edge along axis a, as a vector of D components. Side 0 is behind the voxel, and side 1 is
-// ahead of it. Bit a of `cell` selects the side along axis a.
+// Returns the signed volume of one of the 2^D grid cells that meet at a voxel. edge[a][0] is the
+// vector from the previous voxel along axis a to this voxel. edge[a][1] is the vector from this
+// voxel to the next one. Each vector has D components. Bit a of `cell` selects which of the two is
+// the cell's edge along axis a.
 template <int D, class V>
 STN_INLINE V cell_volume(const V (&edge)[D][2][D], int cell) {
   const V *u = edge[0][cell & 1], *v = edge[1][cell >> 1 & 1];

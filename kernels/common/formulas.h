@@ -1,6 +1,6 @@
-// Small functions of one sample's transformation parameters or matrices. In PyTorch, each function
-// would need dozens of calls. stn/backends/reference/formulas.py has their reference
-// implementations, and explains each function.
+// Small functions that take one sample's transformation parameters or matrices. If written in
+// PyTorch, each function would need dozens of operator calls. stn/backends/reference/formulas.py
+// has the reference implementations, and explains each function.
 //
 // Every matrix is affine, with D rows and D + 1 columns. Include this file after the header that
 // defines `read` and `write` for the device.
@@ -128,8 +128,9 @@ struct Formulas {
     return distance / spread;
   }
 
-  // Returns the largest squared distance, in input pixels, between neighboring output points. If
-  // several columns of theta tie for the maximum, the gradient is divided equally among them.
+  // Returns the largest squared distance, in input pixels, between the positions that two
+  // neighboring output pixels sample. Each output axis (a column of theta) has its own distance. If
+  // several axes tie for the maximum, the gradient is divided equally among them.
   STN_INLINE T footprint(const T* theta) const {
     T widest = 0;
     int ties = 0;
@@ -162,8 +163,8 @@ struct Formulas {
 };
 
 // Computes the outputs of sample n, and their derivatives with respect to one input value. `along`
-// is that value's index, counting first the sample's values in `a` and then its values in `b`. Pass
-// -1 if no derivative is needed.
+// is the index of that value in the concatenation of the sample's values in `a` and `b`. Pass -1 as
+// `along` if no derivative is needed.
 template <class R, int D>
 STN_INLINE void evaluate_sample(const FormulaParams& p, int formula, i64 n, int along, const R* a,
                                 const R* b, Dual<R> (&out)[kMaxFormulaValues]) {
@@ -188,8 +189,8 @@ STN_INLINE void formula_at(const FormulaParams& p, int formula, i64 n, const R* 
   }
 }
 
-// Writes the gradient of one input value of sample n. `along` is that value's index, counting first
-// the sample's values in `a` and then its values in `b`.
+// Writes the gradient with respect to one input value of sample n. `along` is the index of that
+// value in the concatenation of the sample's values in `a` and `b`.
 template <class R, int D>
 STN_INLINE void formula_grad_at(const FormulaParams& p, int formula, i64 n, int along,
                                 const R* grad, const R* a, const R* b, R* a_grad, R* b_grad) {

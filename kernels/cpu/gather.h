@@ -9,10 +9,10 @@
 
 namespace stn {
 
-// Forces vector x into memory, and returns a pointer to its lanes (elements). Loading single lanes
-// from memory is much faster than the extract instructions that the compiler would otherwise use.
-// It also stops the compiler from keeping all lanes in registers for reuse, which causes register
-// spills.
+// Forces the vector x into memory, and returns a pointer to its lanes (elements). Loading single
+// lanes from memory is much faster than the extract instructions that the compiler would otherwise
+// use. This function also stops the compiler from keeping each lane in its own register for later
+// use, which would cause register spills.
 template <class V>
 STN_INLINE const Lane<V>* lanes_in_memory(const V& x) {
   const Lane<V>* lanes = reinterpret_cast<const Lane<V>*>(&x);

@@ -6,8 +6,9 @@
 
 namespace stn {
 
-// Rows of at least this many bytes are padded by the general code in remap.cpp. That code aligns
-// its stores, which on a long row saves more time than RowPadder saves at the row's two ends.
+// Rows of at least this many bytes are padded by the general code in remap.cpp, and not by
+// RowPadder. RowPadder is faster at the two ends of a row, but the general code aligns its stores.
+// On a long row, aligned stores save more time.
 constexpr i64 kLongRowBytes = 512;
 
 // Pads short rows. The first and last vectors of an output row are permutations of the first and

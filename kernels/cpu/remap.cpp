@@ -6,8 +6,9 @@
 namespace stn {
 namespace {
 
-// Copies or fills a rectangle of a tensor. The data is moved as "words", which are unsigned
-// integers of type U. The parameter `words` is the number of words in one tensor element.
+// Copies or fills a 2D block of a tensor. The data is moved as unsigned integers of type U, which
+// are called "words" here. The template parameter `words` is the number of words in one tensor
+// element.
 template <class U, int words>
 struct Copier {
   using V = Vec<U>;
@@ -15,14 +16,14 @@ struct Copier {
 
   U* to;
   i64 rows, to_stride, from_stride;
-  // The prefetch distance, in words, from the input of this rectangle to the input of the next one.
-  // Prefetching is explicit, because hardware prefetchers cannot follow reads that partly run
-  // backward.
+  // The prefetch distance. It is the offset, in integers of type U, from the input that this Copier
+  // reads to the input that the next Copier will read. The code prefetches explicitly, because
+  // hardware prefetchers cannot follow reads that partly run backward.
   i64 ahead = 0;
 
-  // Calls move(to, from, i, count) for each vector in the first `total` words of every row. The
-  // last vector of a row may overlap the previous one, because that is faster than a partial
-  // vector.
+  // Calls move(to, from, i, count) for each SIMD vector in the first `total` values (of type U) of
+  // every row. The last vector of a row may overlap the previous one, because that is faster than
+  // moving a partial vector.
   template <bool Reversed = false, class F>
   STN_INLINE void cover(const U* from, i64 total, F move) const {
     const Copier c = *this;
@@ -87,10 +88,11 @@ struct Copier {
     });
   }
 
-  // Copies each row with its cells in reverse order. A cell is a group of `cell` words that stay in
-  // order, and is narrower than a vector. One permutation reverses as many cells as fit in a
-  // vector. Away from the row's ends, whole vectors are stored, and the next store overwrites the
-  // extra words.
+  // Copies each row with its cells in reverse order. A cell is a group of `cell` values of type U,
+  // such as the channels of one pixel. The values within a cell keep their order. A cell must be
+  // narrower than a SIMD vector. One permutation reverses as many cells as fit in a vector. Except
+  // near the ends of a row, the whole vector is stored, even if the cells don't fill it. The next
+  // store overwrites the extra values.
   void reversed_cells(const U* last, i64 length, i64 cell) const {
     const i64 group = sizeof(U) >= 4 ? L / cell : 1, margin = ceil_div<i64>(L, cell) + group;
     const V order = make_lanes<V>(
@@ -114,8 +116,9 @@ struct Copier {
     }
   }
 
-  // Copies `length` cells (groups of `cell` words) in each row. The cells are `step` words apart in
-  // the input. The inner loop runs along the longer side of the rectangle.
+  // Copies `length` cells in each row. A cell is a group of `cell` adjacent values of type U. In
+  // the input, each cell starts `step` values after the previous one. If there are more rows than
+  // cells per row, the inner loop runs over the rows.
   void cells(const U* from, i64 length, i64 cell, i64 step) const {
     const bool tall = rows > length;
     for (i64 k = 0; k < (tall ? length : rows); ++k) {

@@ -1,11 +1,12 @@
 // Applies a symmetric filter along each axis in turn, without storing a full image between the
 // passes.
 //
-// The calling kernel supplies input rows, which it may compute on demand, and receives filtered
-// rows, which it may reduce immediately. Each row is filtered along x into a ring buffer of rows.
-// Those rows are filtered along y into a ring buffer of slices, and the slices are filtered along
-// z. The image is divided into strips along y, so that both ring buffers stay in the cache. Each
-// result is summed in the same order however the work is divided.
+// The calling kernel supplies the input rows, and may compute them on demand. It receives the
+// filtered rows one by one, so it does not have to store them. Each input row is filtered along x,
+// and the result goes into a ring buffer of rows. Those rows are filtered along y, and the result
+// goes into a ring buffer of 2D slices. Finally, the slices are filtered along z. The image is
+// divided into strips along y, so that both ring buffers stay in the cache. The order of the
+// additions in each output value does not depend on how the work is divided.
 #pragma once
 
 #include "cpu/memory.h"
@@ -14,8 +15,8 @@
 
 namespace stn {
 
-// One image row (along x) for each channel. The rows are padded, so they can be read and written in
-// whole vectors.
+// The same image row (along x) in each channel. Each row is padded at its end, so that it can be
+// read and written in whole SIMD vectors.
 template <class R>
 struct Rows {
   i64 plane, z, y;

@@ -18,9 +18,9 @@ STN_INLINE void write(T* to, T value) {
   *to = value;
 }
 
-// Returns the same pointer, but hides from the compiler how it was computed. Otherwise, whenever an
-// offset is added to the pointer, the compiler merges the two computations in 64-bit arithmetic.
-// Each address then takes five instructions instead of one.
+// Returns `pointer` unchanged, but hides from the compiler how the pointer was computed. Otherwise,
+// the compiler would redo that computation in 64-bit arithmetic whenever an offset is added to the
+// pointer. Each address would then take five instructions instead of one.
 template <class T>
 STN_INLINE T* opaque(T* pointer) {
   asm("" : "+l"(pointer));
@@ -28,8 +28,9 @@ STN_INLINE T* opaque(T* pointer) {
   return pointer;
 }
 
-// Returns 1 / x, where x is a whole number. It avoids an ordinary division, because a division
-// contains a branch for extreme values, and the compiler can't move loads across that branch.
+// Returns 1 / x, where x is a whole number. This function avoids the division operator, which
+// compiles to code with a branch for extreme values. The compiler can't move loads across such a
+// branch.
 STN_INLINE float reciprocal(float x) {
   float guess;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(x));

@@ -1,7 +1,7 @@
-// Computes partial joint histograms. A sample's points are divided into parts, and each part gets
-// its own table. sum_parts.cu then adds up the tables.
+// Computes partial joint histograms. A sample's points are divided into subsets, and each subset
+// gets its own histogram. sum_parts.cu then adds up these histograms.
 //
-// Each thread computes one cell of a table, by looping over all the points that its block has put
+// Each thread computes one histogram cell, by looping over all the points that its block has put
 // in shared memory. Atomic additions would do less work, but they have two drawbacks. The uniform
 // background of a medical scan would send most of them to the same few cells. Their order also
 // varies, so the sums would change from run to run.
@@ -29,7 +29,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     const i64 point = start + thread;
     const R weight = point < p.points ? value_at(p, 2, weights, n, point) : 0;
     __syncthreads();
-    // A point of weight 0 keeps bins -4 to -1, which lie outside the table, so it adds nothing.
+    // A point of weight 0 is assigned to bins -4 to -1. These bins lie outside the histogram, so
+    // the point adds nothing.
     first_row[thread] = first_column[thread] = -4;
     if (weight != 0) {
       const BinPosition row(value_at(p, 0, a, n, point), bins);

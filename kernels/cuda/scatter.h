@@ -1,8 +1,9 @@
-// Adds each output point's gradient to the input pixels that the point read, with few atomics.
+// Adds each output point's gradient to the gradients of the input pixels that the point was
+// interpolated from. The code uses as few atomic additions as it can.
 //
-// `sums` must start at zero, and has the layout of the image's gradient. If kWords is 0, it holds
-// values of type R. Otherwise it holds fixed-point numbers, which need find_peaks.cu to run before
-// this kernel and from_fixed_point.cu after it.
+// The buffer `sums` receives the image's gradient, and must start at zero. If the option kWords is
+// 0, `sums` holds floating-point values of type R. Otherwise, it holds fixed-point numbers. In that
+// case, find_peaks.cu must run before this kernel, and from_fixed_point.cu must run after it.
 #pragma once
 
 #include "cuda/fixed_point.h"
@@ -10,10 +11,11 @@
 
 namespace stn {
 
-// Returns whether neighboring threads merge their atomic additions. Such threads process
-// neighboring output points, so the right-hand input pixels of one thread are usually the left-hand
-// input pixels of the next. A thread then passes its amounts for those pixels to the next thread,
-// which adds both threads' amounts with one atomic.
+// Returns whether neighboring threads merge their atomic additions. Neighboring threads process
+// neighboring output points. The input pixels to the right of one thread's sampling position are
+// therefore usually the pixels to the left of the next thread's position. With merging, a thread
+// passes its gradient terms for those pixels to the next thread. That thread adds the sum of both
+// terms with one atomic addition.
 STN_INLINE bool merges_neighbors() { return K == 2 && kPaired && kLanes == 1 && kVector == 1; }
 
 class Scatter {
@@ -110,8 +112,9 @@ class Scatter {
   i64 bits_;
   const u32* peaks_;
   Out sums_;
-  // For each point, how many rows lower the next thread's input pixels lie (-1, 0 or 1), or
-  // kNotAdjacent if the two threads don't merge their terms.
+  // For each output point of this thread, the row offset (-1, 0 or 1) from this thread's input
+  // pixels to those of the next thread. The value is kNotAdjacent if the two threads don't merge
+  // their atomic additions.
   int row_shift_[kMostPoints];
 };
 

@@ -1,5 +1,6 @@
-// The sampler's gradient with respect to its source, which is a grid or a matrix. Each block sums
-// its own part of a matrix's gradient, so no grid is stored.
+// The sampler's gradient with respect to the grid or matrix that gives the sampling positions. For
+// a matrix, each thread block directly sums the contributions of its own output points, so the
+// gradient of a full grid is never stored.
 //
 //   kResultDType  the dtype of a matrix's gradient (see MatrixGradient::store_total)
 #pragma once
@@ -9,15 +10,15 @@
 namespace stn {
 
 // Returns the minimum number of blocks per multiprocessor, for the __launch_bounds__ of a gradient
-// kernel. More blocks leave fewer registers per thread, so the result is `fewer` below the forward
-// pass's number, kBlocks. With one or two channels it is lower still, because a thread then loads
-// all its points at once, and would otherwise spill registers.
+// kernel. The forward kernel uses kBlocks. A gradient kernel needs more registers per thread, so
+// the argument `fewer` is subtracted from kBlocks. With one or two channels, the result is reduced
+// further. A thread then loads all its points at once, and would otherwise spill registers.
 STN_INLINE constexpr int resident_blocks(int fewer) {
   return kBlocks == 1 ? 1 : kBlocks - fewer - (kChannels < 3 ? kPoints / 2 : 0);
 }
 
-// Adds one channel's contribution to `sum`, the gradient of the point's pixel coordinates, for axis
-// A and all later axes.
+// Adds one channel's contribution to `sum`, for axis A and all later axes. `sum` is the gradient
+// with respect to one sampling position, which is measured in input pixels.
 template <int A = 0>
 STN_INLINE void add_channel(const Stencil& stencil, const R* value, R fill, R grad, R* sum) {
   R slope = background_slope(stencil.taps, A, fill);

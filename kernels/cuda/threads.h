@@ -19,11 +19,13 @@
 //
 //   I, R, D, K  the index type, the type of the computation, the number of spatial axes, and the
 //               number of taps per axis
-//   options     ints named kLikeThis, or functions of an axis. Each file lists the options that it
-//               introduces.
+//   options     values with names such as kVector. Each is an int, or a function that returns an
+//               int for a given axis. Each file lists the options that it introduces.
 //
-// On a GPU, an option is a constant, so the compiler removes branches on it and unrolls loops over
-// it. In the emulator it is a variable, so it must never be an array size or a template argument.
+// On a GPU, an option is a compile-time constant, so the compiler removes the branches and unrolls
+// the loops that depend on it. The tests also run the kernels on the CPU, in an emulator
+// (tests/cuda). There, an option is a variable, so it must never be used as an array size or a
+// template argument.
 #pragma once
 
 #include "common/params.h"
@@ -33,13 +35,15 @@ namespace stn {
 
 constexpr int kWarp = 32;
 // The maximum number of threads per block. A block's size is always a power of two and a multiple
-// of the warp size. The launch bounds of most kernels ask for only one block per multiprocessor, so
-// that the compiler can use many registers to overlap loads, without spilling.
+// of the warp size. In their __launch_bounds__, most kernels require only one block per
+// multiprocessor. The compiler can then use many registers per thread, so it can overlap loads
+// without spilling.
 constexpr int kThreads = 256;
 constexpr u32 kAllLanes = 0xffffffff;
 
 // Returns this block's index in the launch. The launch grid has a second dimension only if the
-// blocks don't fit in the first. It may then have extra blocks, so callers must check the index.
+// blocks don't fit in the first. A 2D launch grid may have more blocks than the work needs, so
+// callers must check that the index is in range.
 STN_INLINE I block_number() { return I(blockIdx.y) * I(gridDim.x) + I(blockIdx.x); }
 
 // A divisor, with precomputed constants. They allow a 31-bit number to be divided with only a

@@ -1,12 +1,13 @@
 """Choosing the augmentation with short training runs (trials), scored on held-out images.
 
-An augmentation helps if the labels remain correct, and does great harm if they don't. For example,
-a flip invalidates a label that means left or right. Looking at the images can't tell these two
-cases apart, but a training run can.
+An augmentation helps if it keeps the labels correct. If it makes them wrong, it does great harm.
+For example, a flip invalidates a label that means left or right. The images alone don't show which
+case applies, but a training run does.
 
-A short trial favors weak augmentation, because the network then learns faster. To correct for this,
-the better of the two strong candidates (crops and rotation) is trained further. It is chosen unless
-it is clearly less accurate than a weaker candidate.
+The candidates are no augmentation, a mild one, and two strong ones: "flips and crops" and "any
+rotation". A short trial favors weak augmentation, because the network then learns faster. To
+correct for this, the trial of the better strong candidate gets extra steps. That candidate is
+chosen unless it is clearly less accurate than a weaker candidate.
 """
 
 import logging
@@ -46,9 +47,11 @@ CANDIDATES: dict[str, Any] = {
     ],
 }
 
-# In a run with fewer steps, trials can't tell the candidates apart, and augmentation gains little.
+# If the full training run has fewer steps than this, no trials are run. They would be too short to
+# tell the augmentations apart, and augmentation would gain little.
 _MIN_RUN_STEPS = 200
-# The lengths of the two rounds of trials, as fractions of the steps of the real run.
+# A trial is a short training run with one augmentation, in up to two rounds. These are the lengths
+# of the rounds, as fractions of the steps of the full training run.
 _FIRST_ROUND, _SECOND_ROUND = 0.06, 0.18
 _MIN_TRIAL_SAMPLES = 1000  # Trials never reduce their training set below this many samples.
 _FITTED_ACCURACY = 0.9  # Once a trial reaches this training accuracy, more steps change little.
@@ -59,8 +62,9 @@ def choose_augmentation(settings: Train, data: TaskData) -> str:
     steps = steps_of_run(settings, data)
     if steps < _MIN_RUN_STEPS:
         return NONE
-    # On a large data set, the trials use only a subset of the samples. The subset's size is chosen
-    # so that both rounds of a trial together have as many epochs as the real run.
+    # On a large data set, the trials use only a subset of the samples. A trial has up to two rounds
+    # of training. The subset's size is chosen so that the two rounds together have as many epochs
+    # as the full training run.
     count = max(
         _MIN_TRIAL_SAMPLES, round((_FIRST_ROUND + _SECOND_ROUND) * len(data.splits["train"]))
     )
@@ -72,7 +76,8 @@ def choose_augmentation(settings: Train, data: TaskData) -> str:
     tried = _run_trials(trials, round(_FIRST_ROUND * steps), round(_SECOND_ROUND * steps))
     scores = {name: trial.score for name, trial in tried.items()}
     chosen = strongest_harmless(scores)
-    # A trial that has learned nothing can't show that its augmentation is safe, so use none.
+    # If the chosen trial has learned nothing, it does not show that its augmentation is safe. In
+    # that case, use no augmentation.
     has_fitted = not trials.is_partial and tried[chosen].training_accuracy() >= _FITTED_ACCURACY
     if not (has_fitted or _beats_guessing(scores[chosen], data)):
         chosen = NONE
@@ -84,17 +89,18 @@ def choose_augmentation(settings: Train, data: TaskData) -> str:
 def _run_trials(trials: Trials, first_steps: int, more_steps: int) -> dict[str, Trial]:
     """Train a model with each candidate augmentation, and return the trials to choose from.
 
-    The result is ordered from the weakest augmentation to the strongest. It has only the better of
-    the two strong candidates (crops and rotation).
+    The result is ordered from the weakest augmentation to the strongest. Of the two strong
+    augmentations, `CROPS` and `ROTATION`, the result includes only the better one.
     """
     baseline = trials.start(CANDIDATES[NONE]).train(first_steps)
-    if baseline.score.accuracy == 1:  # No augmentation can improve on a perfect score.
+    # If the score is already perfect, augmentation cannot improve it.
+    if baseline.score.accuracy == 1:
         return {NONE: baseline}
     mild, crops, rotation = (
         trials.start(CANDIDATES[name]).train(first_steps) for name in (MILD, CROPS, ROTATION)
     )
-    # Prefer crops unless rotation is clearly better. If neither harms the labels, crops improve the
-    # accuracy of a full-length run more.
+    # Prefer `CROPS` unless `ROTATION` is clearly better. When both keep the labels correct, `CROPS`
+    # gives the higher accuracy in a full-length run.
     rotates = crops.score.is_behind(rotation.score, standard_errors=2)
     name, strong = (ROTATION, rotation) if rotates else (CROPS, crops)
     # Train the baseline further too. Otherwise, the strong augmentation could win only because it

@@ -35,8 +35,8 @@ CHOICE_FILE = "choice.json"
 _SMALL_SIDE = 112
 _VIEWS = 8
 _BACKBONE_WITHOUT_TIMM = "resnet18"
-# Variants of `cnn`, such as `st_cnn`, are tried only if the accuracy of `cnn` is at most this far
-# below that of the best model.
+# The models that extend `cnn`, such as `st_cnn`, are tried only if `cnn` does well. The accuracy of
+# `cnn` must be no more than this amount below that of the best model so far.
 _MAX_ACCURACY_GAP = 0.03
 
 
@@ -94,8 +94,9 @@ class _ModelSearch:
         if given is not None and not resumes:
             folders.check_run_folder(given, settings.overwrite, inputs_of(resolve(network)))
         self._cnn, self._data = _settings_and_data(network)
-        # This is the content of choice.json: what the trials depend on (the "request"), and their
-        # scores so far. The file holds no configs and no names of code to import.
+        # This is the content of choice.json. "request" identifies the settings and the data that
+        # the trials depend on, and "scores" holds the results so far. The file holds no configs and
+        # no names of code to import.
         self._state: dict[str, Any] = {"request": self._request(), "scores": {}}
         if given is not None and resumes:
             self.folder, self._state = given, self._read(given / CHOICE_FILE)
@@ -175,8 +176,8 @@ class _ModelSearch:
 
         def score() -> Score:
             settings, data = _settings_and_data(config)
-            # A trial trains on 75% of the samples. With 75% of the steps, it has as many epochs as
-            # the real run.
+            # A trial trains on 75% of the training samples. It therefore takes 75% of the steps of
+            # a full training run, which gives the same number of epochs.
             steps = math.ceil(0.75 * trials.steps_of_run(settings, data))
             return trials.Trials(settings, data).start(augment).train(steps).score
 
@@ -214,8 +215,8 @@ class _ModelSearch:
     def _best(self) -> str:
         """Return the name of the best trial.
 
-        Trials may be scored on different samples. Each trial is therefore compared with the best
-        one so far, on only the samples that both were scored on.
+        Different trials may have been scored on different samples. Each trial is therefore compared
+        with the best trial so far, using only the samples that the two have in common.
         """
         best, *others = self._trials
         for name in others:
@@ -247,7 +248,7 @@ class _ModelSearch:
         log.info("The best model is %s (compared on the same held-out images)", self._best())
 
     def _request(self) -> Config:
-        """Return the settings and a fingerprint of the data that the trials depend on.
+        """Return what the trials depend on: the user's settings and a fingerprint of the data.
 
         Saved scores are reused only if this result is unchanged. The data is identified by its
         content and not by its path.
@@ -271,8 +272,8 @@ class _ModelSearch:
             is_same = False
         if not is_same:
             raise InputError(
-                f"{path} holds no trials on this data with these settings; choose another "
-                "output_dir, or start again with overwrite=true"
+                f"{path} is damaged, or holds trials for other data or other settings; choose "
+                "another output_dir, or start again with overwrite=true"
             )
         return saved
 

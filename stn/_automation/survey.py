@@ -19,8 +19,8 @@ from stn.training._config.resolve import is_unset
 from stn.training._loop.task_data import list_task_samples
 
 _IMAGES_TO_MEASURE = 24
-# Images are scaled down to about `_SIDE` x `_SIDE` pixels in total. At that size, a small network
-# trains in about a minute.
+# The suggested image size has about as many pixels as a square with this side. At that size, a
+# small network trains in about a minute.
 _SIDE = 64
 # This captures the subject in a BIDS file name, such as sub-01 in sub-01_ses-2_T1w.nii. For any
 # other name, it captures the whole path.
@@ -32,7 +32,8 @@ class Survey(NamedTuple):
 
     Attributes:
         suggested: The suggested values for keys of the `data` section.
-        has_image_classes: Whether the task is to classify image files without a distortion.
+        has_image_classes: Whether the task is to classify image files, and `data.distortion`
+            is not set.
         listing: The list of samples. It is None if the suggested settings change how the samples
             are listed, so that they must be listed again.
     """
@@ -45,7 +46,10 @@ class Survey(NamedTuple):
 def survey(
     given: Mapping[str, Any], spec: DataSpec, task: Task, size: Size | None = None
 ) -> Survey:
-    """List the files in `data.root`, and suggest the image size, the test split and the groups.
+    """List the files in `data.root`, and suggest settings for them.
+
+    The suggestions cover the image size, the test split, and which samples must stay together in
+    one split, such as those of one patient.
 
     Args:
         given: The settings that the user set.
@@ -63,8 +67,8 @@ def survey(
     median = _median_size(samples) if classifies else None
     if median:
         suggested["image_size"] = list(size or _training_size(median))
-    # If the data has only train and val splits, use val as the test split. A test split taken from
-    # the training samples would be smaller, and more similar to the training data.
+    # If the data has only "train" and "val" splits, use "val" as the test split. A test split taken
+    # from the training samples would be smaller, and more similar to the training data.
     if samples.splits.keys() == {"train", "val"} and not listing.others:
         suggested["test_size"] = "val"
     if is_unset(given, "data.group") and is_unset(given, "data.group_column"):
@@ -80,8 +84,8 @@ def _repeats_bids_subjects(samples: Samples) -> bool:
     subjects = []
     for index, name in enumerate(samples.names or ()):
         match = re.search(_BIDS_SUBJECT, name)
-        # If the subject is also the class label, don't count it. A subject's files would be kept in
-        # one split, but each class must be in all splits.
+        # Ignore a subject that is also the class label. Grouping by subject would put all files of
+        # that class in one split, but every split needs every class.
         if match and match[1] and match[1] != samples.values[index]:
             subjects.append(match[1])
     return len(set(subjects)) < len(subjects)

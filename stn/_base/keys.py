@@ -82,7 +82,7 @@ class Keys(pydantic.BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Validate `values` and return them as an instance. None selects a key's default."""
+        """Validate `values` and return them as an instance. A key set to None gets its default."""
         cls._check_known(values)
         try:
             return cls.model_validate({k: v for k, v in values.items() if v is not None})

@@ -23,7 +23,7 @@ Span = tuple[float, float]  # A value range: the values that represent black and
 
 
 class Extent(NamedTuple):
-    """The minimum and maximum value of some samples, and whether they are stored as integers."""
+    """The minimum and maximum pixel value of some samples, and whether the pixels are integers."""
 
     low: float
     high: float
@@ -37,8 +37,9 @@ class Extent(NamedTuple):
     def usual_range(self) -> Span:
         """Guess the (black, white) range of data with this minimum and maximum.
 
-        Scans and sensor images seldom contain their brightest possible value. So for integers,
-        white is the largest value of their bit depth, such as 4095 for 12 bits.
+        Scans and sensor images seldom contain their brightest possible value. For non-negative
+        integers, white is therefore the largest value of the bit depth that the maximum needs, such
+        as 4095 for 12 bits.
         """
         if self.low < 0:
             return self.low, max(self.high, self.low + 1)
@@ -47,7 +48,7 @@ class Extent(NamedTuple):
 
 
 class RangeOrigin(NamedTuple):
-    """Where a run's value range came from. Checkpoints store this information.
+    """The origin of the value range (black and white) of a model's inputs. Checkpoints store it.
 
     Attributes:
         inferred_range: Whether the range was inferred from the training data, and not set by the
@@ -76,7 +77,8 @@ class Preprocessing:
     eight_bit: bool = False
     strict: bool = True
     reading: RangeOrigin = field(default_factory=RangeOrigin)
-    unscaled_size: Size | None = None  # Samples of this size are centered instead of resized.
+    # Samples of this size are not resized. They are centered and padded or cropped to `image_size`.
+    unscaled_size: Size | None = None
 
     @classmethod
     def parse(
@@ -124,7 +126,7 @@ class Preprocessing:
             return self.image_size * ndim
         raise InputError(
             f"the size {list(self.image_size)} is for {len(self.image_size)}D data, but this data "
-            f"is {ndim}D; use {len(self.image_size)}D data, or an image size with {ndim} sides"
+            f"is {ndim}D; use {len(self.image_size)}D data, or give a size with {ndim} numbers"
         )
 
     def scaled(self, size: Size) -> Size:
@@ -139,11 +141,14 @@ class Preprocessing:
         return tuple(max(1, round(old * ratio)) for old in size)
 
     def with_range_for(self, extent: Extent, source: str, key: str) -> "Preprocessing":
-        """Return the preprocessing for new samples whose minimum and maximum are in `extent`.
+        """Return a copy of these settings with a value range that suits new samples.
+
+        `extent` holds the minimum and maximum of the new samples. The error message calls these
+        samples `source`, and advises the user to set `key`.
 
         The same image can be stored as floats in [0, 1], as uint8 or as full-range uint16. If the
-        model's value range was inferred as [0, 1] or [0, 255], all three are accepted, and the
-        result has the range that suits the new samples.
+        model's value range was inferred as [0, 1] or [0, 255], the new samples may have any of
+        these three formats.
 
         Raises:
             InputError: If the samples would be almost all black or white in the model's range.
@@ -183,7 +188,10 @@ def batch_bytes(batch: int, shape: Sequence[int]) -> int:
 
 @functools.lru_cache(256)
 def centered(size: Size, canvas: Size) -> MatrixMapping:
-    """Return the mapping from a canvas to an image of `size` that is centered on the canvas."""
+    """Return the mapping from positions on a canvas to positions in an image centered on it.
+
+    `size` is the size of the image, and `canvas` is the size of the canvas.
+    """
     theta = torch.zeros(1, len(size), len(size) + 1)
     for axis, (inner, outer) in enumerate(zip(size[::-1], canvas[::-1], strict=True)):
         theta[0, axis, axis], theta[0, axis, -1] = outer / inner, (outer - inner) % 2 / inner
@@ -211,8 +219,8 @@ def in_unit_range(values: np.ndarray, span: Span) -> Tensor:
 def fit_values(batch: np.ndarray, span: Span, preprocessing: Preprocessing) -> Tensor:
     """Convert an array (N, C, *spatial) to the channels and size that `preprocessing` specifies.
 
-    Values are mapped from the range `span` to [0, 1]. A uint8 array that needs no change stays
-    uint8.
+    Values are mapped from the range `span` to floats in [0, 1]. The exception is a uint8 array
+    whose `span` is (0, 255) and whose channels and size already match. It stays uint8.
     """
     if batch.dtype == np.uint8 and span == (0, 255):
         images = torch.from_numpy(np.array(batch, order="C"))

@@ -65,14 +65,15 @@ class Sample(NamedTuple):
     """One sample's target and metadata, as passed to a task.
 
     Attributes:
-        value: The raw target: the name of the class folder, the text of the CSV cell (a tuple of
-            cells with `data.target_columns`), the row of the label array, or the second item of a
-            dataset's (image, target) pair. It is None for unlabeled data and in prediction.
+        value: The raw target. Depending on the data, it is the name of the class folder, the text
+            of the CSV cell, the row of the label array, or the second item of a dataset's
+            (image, target) pair. If `data.target_columns` is set, it is a tuple of CSV cells. It is
+            None for unlabeled data and in prediction.
         name: The sample's path relative to the data root, or its number.
         where: The sample's file and line, for error messages.
         size: The (H, W) of the image or the (D, H, W) of the volume in pixels, after EXIF rotation
             and before any resizing.
-        view: The mapping from positions in the model's input to positions in that image.
+        view: The mapping from positions in the model's input to positions in the original image.
         folder: The folder that relative paths are resolved against.
         orientation: The EXIF orientation tag (1 to 8) that was applied to the file's pixels.
     """
@@ -110,9 +111,10 @@ class Samples:
         sizes: Each sample's size in pixels, before any resizing.
         orientations: Each sample's EXIF orientation tag, from 1 to 8.
         input_size: The size in pixels that the samples are resized to.
-        view: A function from a sample's size to its `Sample.view`.
+        view: A function that takes a sample's original size. It returns the mapping from positions
+            in the model's input to positions in that sample.
         incomplete: Whether any sample is a scan with NaN or infinite voxels.
-        form: The `data.form` ("sform" or "qform") with which scans were read.
+        form: Which orientation matrix of the NIfTI files was used, "sform" or "qform".
     """
 
     source: str

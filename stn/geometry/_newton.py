@@ -46,9 +46,9 @@ def solve(function: PointMap, targets: Tensor, start: PointMap, iterations: int)
         function: The function to invert. It takes and returns points of shape (N, P, ndim).
         targets: The values that `function` should take, of shape (N, P, ndim).
         start: A function that returns an initial guess for given targets.
-        iterations: The fixed number of Newton steps when the solver cannot check for convergence,
-            as in a compiled graph. When it can check, a difficult point may take
-            `_EXTRA_STEPS_FACTOR` times as many steps.
+        iterations: The number of Newton steps. If the solver cannot check for convergence, as in a
+            compiled graph, it takes exactly this many. If it can check, it stops early for easy
+            points, and may take `_EXTRA_STEPS_FACTOR` times as many steps for difficult ones.
 
     Returns:
         The solutions, of shape (N, P, ndim).
@@ -152,7 +152,8 @@ def _solve_in_chunks(
 def _restart_offsets(ndim: int) -> Tensor:
     """Return random offsets (ndim, restarts) of widely varying lengths, for restarting a search.
 
-    The first offset is 0, which tells the caller to restart from the target itself.
+    The first offset is 0. The caller treats this value specially: it restarts from the point's
+    target position, instead of from the best solution so far plus the offset.
     """
     generator = torch.Generator().manual_seed(0)
     lengths = 0.3 * 0.02 ** torch.rand(_MAX_RESTARTS, generator=generator)

@@ -69,7 +69,10 @@ def st_fcn(
     steps: int | None = None,
     **layer: Any,
 ) -> Classifier:
-    """Build a transformer with a fully connected localizer, followed by the classifier of `fcn`."""
+    """Build a spatial transformer, followed by the same classifier as in the `fcn` model.
+
+    By default, the transformer's localizer is a fully connected network.
+    """
     crop_size = _parts.glimpse_size(size, glimpse_size)
     own = own_localizer(localizer, localizer_options, in_channels, size)
     built_in = functools.partial(
@@ -158,12 +161,13 @@ def multi_st(
     dropout: float = 0.0,
     **layer: Any,
 ) -> Classifier:
-    """Build a classifier that takes several glimpses in parallel, using one shared localizer.
+    """Build a classifier that looks at several warped crops (glimpses), with one shared localizer.
 
     By default the glimpses are concatenated along the channels, and one CNN classifies them.
 
-    With `separate`, the input's channels are instead split into one group per glimpse. The same
-    transformer and CNN process each group separately, and dense layers then combine the results.
+    If `separate` is true, the input's channels are instead split into one group per glimpse. The
+    same transformer and CNN process each group separately, and dense layers then combine the
+    results.
     """
     crop_size = _parts.glimpse_size(size, glimpse_size, localizer.kind)
     check_count("glimpses", glimpses)

@@ -15,7 +15,7 @@ from stn.models._parts import Localizer, Size
 
 
 class _RecurrentLocalizer(nn.Module):
-    """A localizer that encodes the image once, and returns one GRU state for each of `steps`."""
+    """A localizer that encodes the image once, runs a GRU `steps` times, and returns all states."""
 
     def __init__(self, encoder: nn.Module, features: int, steps: int) -> None:
         super().__init__()
@@ -37,10 +37,10 @@ class _RecurrentLocalizer(nn.Module):
 
 
 class RecurrentTransformer(_parts.Model):
-    """A model that takes one glimpse (a warped crop) per step, and classifies each with one CNN.
+    """A model that takes one warped crop per step, and classifies all crops with the same CNN.
 
-    A GRU normally decides where each glimpse goes. With a heat map localizer there is no GRU,
-    because each glimpse then only needs to avoid the positions of the earlier glimpses.
+    By default, a GRU decides where each crop is taken. If the localizer predicts a heat map, the
+    model has no GRU, because each crop then only needs to avoid the positions of the earlier crops.
     """
 
     task = "sequence"

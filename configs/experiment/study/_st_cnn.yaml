@@ -1,5 +1,5 @@
 # @package _global_
-# The study's transformer and CNN.
+# Shared settings for the experiments in this folder that use the st_cnn model.
 defaults:
   - /experiment/study/_training
   - _self_

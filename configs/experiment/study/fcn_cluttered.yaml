@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline of st_fcn_cluttered.
+# A fully connected network on cluttered digits, without a transformer.
 defaults:
   - /experiment/study/_fcn
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# st_cnn_p with an affine transform.
+# st_cnn with only an affine transform, on projectively distorted digits.
 defaults:
   - /experiment/study/st_cnn_p
   - _self_

@@ -1,4 +1,6 @@
-"""Compiling and testing of the C++ extension. Run as a script, this builds in the background.
+"""Compiles and tests the C++ extension.
+
+When this module is run as a script, it builds the extension in a background process.
 
 This module imports only the standard library, so that the background process does not load torch.
 """
@@ -26,8 +28,9 @@ class Job(NamedTuple):
     """The folders and commands for one build of the extension."""
 
     folder: str  # the cache folder that receives the finished extension
-    scratch: str  # a temporary folder; the process that runs the job holds `<scratch>.lock`
-    compile: list[str]  # the extension's path is appended to this command and to `test`
+    scratch: str  # a temporary folder; the process that runs the job locks `<scratch>.lock`
+    # `compile` and `test` are commands. The path of the extension file is appended to each.
+    compile: list[str]
     test: list[str]
     variables: dict[str, str]
     grace_seconds: float = 180  # how long a background build continues after the program exits
@@ -58,7 +61,7 @@ def build(job: Job, before_test: Callable[[], object] = bool) -> None:
         before_test()
         _run("failed its test", [*job.test, str(built)], variables)
         for earlier in folder.glob("*.so"):
-            # a wrong checksum means a damaged file
+            # A finished build is named after its checksum, so a mismatch means a damaged file.
             if earlier.stem != digest(earlier.read_bytes()):
                 earlier.unlink(missing_ok=True)
         built.replace(folder / f"{digest(built.read_bytes())}.so")
@@ -119,8 +122,8 @@ def _stop_after_exit(program: int, job: Job) -> None:
 def _main() -> None:
     job, program = Job(*json.loads(sys.argv[1])), os.getppid()
     # Start a new process group but not a new session. Linux divides CPU time equally between
-    # sessions and ignores their priorities. In its own session, the build would therefore slow down
-    # the user's program.
+    # sessions, regardless of the priorities of their processes. In its own session, the build would
+    # therefore slow down the user's program.
     os.setpgid(0, 0)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     if os.fork():  # the parent exits, so the user's program has no child process to wait for

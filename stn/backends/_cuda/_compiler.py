@@ -1,4 +1,7 @@
-"""Compiles the CUDA sources with NVRTC, which needs no GPU and only this project's headers."""
+"""Compiles the CUDA sources with NVRTC.
+
+Compiling does not need a GPU, and the sources include only this project's own headers.
+"""
 
 from __future__ import annotations
 
@@ -92,9 +95,10 @@ def version() -> tuple[int, ...]:
 
 @functools.cache
 def build() -> str:
-    """Return the comment lines of an empty program's PTX, which state NVRTC's full version.
+    """Return a text that identifies the full version of NVRTC.
 
-    NVRTC's own version function omits the patch release.
+    The text consists of the comment lines in the PTX of an empty program. NVRTC's own version
+    function is not enough, because it omits the patch release.
     """
     ptx = compile_source("", ["--gpu-architecture=compute_90"]).image.decode()
     return "\n".join(line for line in ptx.splitlines() if line.startswith("//"))

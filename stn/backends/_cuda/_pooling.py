@@ -1,4 +1,4 @@
-"""Plans the launches of the pooling kernels. ``kernels/cuda/pool.h`` explains their options."""
+"""Chooses the options and launch sizes of the pooling kernels (see ``kernels/cuda/pool.h``)."""
 
 from __future__ import annotations
 
@@ -27,8 +27,9 @@ _COMPUTED_AS = {DTYPES[t]: "float" for t in (torch.float32, torch.float16, torch
     DTYPES[torch.float64]: "double",
     DTYPES[torch.int64]: "i64",
 }
-# Window sizes and strides up to this value are compiled in as constants. Larger ones tend to vary
-# with the input's size, and each new constant needs another compilation.
+# Window sizes and strides up to this value become compile-time constants of the kernel. Larger ones
+# are passed at run time. They tend to vary with the input's size, and each new value of a constant
+# would need another compilation.
 _LARGEST_CONSTANT = 8
 _MOST_UNROLLED = 27
 
@@ -69,7 +70,7 @@ class _Axis(NamedTuple):
         return _Axis(size // run, out, kernel // run, stride // run, padding // run, dilation)
 
     def members(self, forward: bool) -> int:
-        """Return the most pixels along this axis that contribute to one pixel of the result.
+        """Return the maximum number of values on this axis that one pixel of the result reads.
 
         In the forward pass, this is the window's size. In the backward pass, it is the number of
         windows that cover one input pixel.
@@ -80,9 +81,10 @@ class _Axis(NamedTuple):
         return min(ceil_div(read, written) + 1, read)
 
     def is_full(self, forward: bool) -> bool:
-        """Return whether every pixel of the result reads the same number of pixels on this axis.
+        """Return whether the pooling windows on this axis are regular, with no special cases.
 
-        All windows must also have a fixed size and lie entirely inside the input.
+        All windows must have a fixed size and lie entirely inside the input. For the backward pass,
+        they must also cover the whole input, with no gaps between them and no overlap.
         """
         end = (self.out - 1) * self.stride + self.extent
         if self.kernel == 0 or self.padding:
@@ -116,10 +118,10 @@ def _vector_run(p: PoolParams, row: _Axis, target: Target) -> int:
 
 
 def _team(target: Target, members: list[int], run: int, bundles: int, planar: bool) -> list[int]:
-    """Return how many threads work together on one window, along each axis."""
-    # If the tensor is not channels_last (`planar`), a long row of a window is read fastest by
-    # neighboring threads. Apart from that case, threads share a window only if the GPU would
-    # otherwise be partly idle.
+    """Return how many threads work together on one pooling window, along each axis."""
+    # `planar` means that the tensor is not channels_last. In a planar tensor, a wide window is read
+    # fastest if neighboring threads share each of its rows. In all other cases, threads share a
+    # window only if the GPU would otherwise be partly idle.
     width = members[0] * run
     size = min(floor_power_of_two(width // max(run, 4)), WARP) if planar and width >= 16 else 1
     size = max(
@@ -203,7 +205,8 @@ def max_pool(p: PoolParams, target: Target) -> Run:
     kernel = _plan("max_pool", p, target, forward=True)
 
     def without_indices(input: Buffer, output: Buffer) -> None:
-        kernel(input, output, output)  # the third argument fills the unused `indices` slot
+        # The kernel does not use its `indices` argument here, so `output` is passed as a dummy.
+        kernel(input, output, output)
 
     return kernel if p.index_bytes else without_indices
 

@@ -1,7 +1,8 @@
 """The reference for the deformable registration kernels in ``kernels/common/params.h``.
 
 A displacement field has shape (1, ndim, *size). Its values are in voxels, and its channels are in
-(x, y, z) order. Options that have one entry per axis are in tensor order.
+(x, y, z) order. Options with one entry per axis, such as `sigma`, are in the order of the tensor's
+dimensions, which is (z, y, x).
 """
 
 from __future__ import annotations
@@ -54,8 +55,9 @@ def force(
 ) -> Tensor:
     """Return the direction in which each voxel should move to match `target` better.
 
-    This "force" is the spatial gradient of `warped`, multiplied by the derivative of the similarity
-    with respect to each voxel's value. It is weighted by `weights` and then blurred.
+    The result starts from the derivative of the similarity with respect to each value of `warped`,
+    which is `similarity_grad + difference * (target - warped)`. This derivative is multiplied by
+    the spatial gradient of `warped` and by `weights`, and the product is blurred.
     """
     slopes = [
         (following - previous) * gain[-1 - i]
@@ -73,10 +75,10 @@ def advect(
     sigma: Sequence[float],
     radius: Sequence[int],
 ) -> Tensor:
-    """Return the displacement field after one update step, followed by a Gaussian blur.
+    """Apply one update step to the displacement field `field`, and return the blurred result.
 
-    The step moves each voxel by less than one voxel in the direction of `force`. It is composed
-    with `field`, and not simply added to it.
+    The step moves each voxel by less than one voxel in the direction of `force`. The step is
+    composed with `field`, and not simply added to it. The blur is Gaussian.
     """
     unit = force * (force.square().sum(1, keepdim=True) + softness).rsqrt()
     steps = [part * gain[-1 - i] for i, part in enumerate(unit.split(1, 1))]

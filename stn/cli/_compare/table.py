@@ -1,4 +1,4 @@
-"""Arranges the comparison as a table: rounded for readers, and at full precision for a CSV file."""
+"""Builds the tables of `stn compare`: a rounded one to display, and an exact one for a CSV file."""
 
 import math
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ _SECONDS = "train_seconds"
 
 
 class Table(NamedTuple):
-    """A table of plain text, which each format escapes in its own way."""
+    """A table of unescaped text. Each output format escapes the text in its own way."""
 
     headings: list[str]
     rows: list[list[str]]
@@ -47,7 +47,10 @@ def make_table(groups: list[SeedGroup], differences: Differences, metrics: list[
 
 
 def csv_rows(groups: list[SeedGroup], differences: Differences, metrics: list[str]) -> list[Any]:
-    """Return the rows of compare.csv, which has a column for every key that differs at all."""
+    """Return the rows of compare.csv, one for each group of runs that differ only in their seed.
+
+    The file has a column for every config key whose value is not the same in all groups.
+    """
     metrics, labels = _with_costs(metrics), differences.labels(full_keys=True)
     keys = [
         key

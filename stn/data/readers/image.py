@@ -112,8 +112,8 @@ class DecodedImage(Decoded):
             return gray.expand(1, channels, -1, -1)
         pixels = np.array(image.convert("L" if channels == 1 else "RGB"))
         pixels = pixels.reshape(1, image.height, image.width, channels).transpose(0, 3, 1, 2)
-        # An 8-bit image uses the value range only if that range lies within 0 to 255. A wider range
-        # is meant for other images in the data set, which have more than 8 bits.
+        # Apply `preprocessing.value_range` to an 8-bit image only if the range lies within 0 to
+        # 255. A wider range is meant for other images in the data set, which have more than 8 bits.
         narrow = span and span[0] >= 0 and 1 < span[1] <= 255 and span != (0, 255)
         if span and narrow and preprocessing.reading.range_of_images:
             return in_unit_range(pixels, span)
@@ -121,10 +121,10 @@ class DecodedImage(Decoded):
 
     @classmethod
     def view(cls, preprocessing: Preprocessing, size: Size) -> MatrixMapping:
-        """Return the mapping from the preprocessed tensor to the original image of this size.
+        """Return the mapping from positions in the preprocessed tensor to the original image.
 
-        Cropping needs its own formula here, because Pillow's crop box is not rounded to whole
-        pixels.
+        `size` is the size of the original image. This method overrides the base class for
+        `resize="crop"`, because Pillow's crop box is not rounded to whole pixels.
         """
         if preprocessing.resize != "crop" or size == preprocessing.unscaled_size:
             return super().view(preprocessing, size)
@@ -196,7 +196,7 @@ def decode(path: str, preprocessing: Preprocessing) -> DecodedImage:
 
 
 def has_16_bit_color(image: ImageFile.ImageFile) -> bool:
-    """Return whether an image is 16-bit color, of which Pillow keeps only the top 8 bits.
+    """Return whether an image has 16 bits per color channel. Pillow keeps only the top 8 bits.
 
     Call this function before the image is loaded.
     """
@@ -244,7 +244,8 @@ def check_one_page(image: Image.Image) -> None:
 def from_pillow(image: Image.Image, preprocessing: Preprocessing) -> DecodedImage:
     """Convert a PIL image: apply its EXIF rotation, and remove any transparency.
 
-    A transparent image gets a white background, or a black one if it would be invisible on white.
+    Transparent areas become white. If the rest of the image would be nearly invisible on white,
+    they become black instead.
     """
     # If the EXIF data is damaged, leave the image unrotated, as image viewers do.
     with suppress(Exception):

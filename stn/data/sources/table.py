@@ -15,7 +15,8 @@ from stn.data.sources.files import Entry, list_files
 from stn.data.sources.table_paths import make_path_finder
 from stn.data.spec import DataSpec, Request
 
-# Known column headings, in order of preference, and without case, spaces or punctuation.
+# Known column headings, in order of preference. A file's headings are converted to lowercase and
+# stripped of spaces and punctuation before they are compared with these.
 _PATH = ("path", "filepath", "imagepath", "filename", "file", "imagename", "image", "img")
 LABEL_HEADINGS = (  # The headings within one tuple are equally preferred.
     ("label", "labels"),
@@ -23,8 +24,8 @@ LABEL_HEADINGS = (  # The headings within one tuple are equally preferred.
     ("classid", "labelid"),
     ("text", "transcription"),
 )
-# Headings of a column with file names that lack their suffix. They are tried only if no cell ends
-# with an image file suffix.
+# Headings for a column that holds file names without their suffix. These headings are tried only if
+# no cell ends with an image file suffix.
 _ID = ("imageid", "id", "name")
 _SPLIT = ("split", "subset", "set", "partition")
 
@@ -182,8 +183,8 @@ def _target_columns(
     if named == ["all"] and _column(heading, ["all"]) is None:
         if len({heading[i] for i in others}) < max(len(others), 1):
             raise InputError(
-                "data.target_columns=all needs columns with headings that all differ; give each "
-                "target column a unique heading"
+                "data.target_columns=all needs columns with headings, and no heading may be "
+                "repeated; give each target column a unique heading"
             )
         return {heading[i]: i for i in others}
     found: dict[str, int] = {}

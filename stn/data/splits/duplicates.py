@@ -5,9 +5,9 @@ random projection of its thumbnail to 64 numbers. Two samples are near duplicate
 are much closer than is typical for their class. So digits, signs or aligned scans that all look
 alike are not duplicates, while the frames of a video clip are.
 
-A sketch is too coarse to show a small defect, so different images from a fixed camera can have
-close sketches. Each group of close samples is therefore confirmed by its labels and its pixels: see
-`fixed_scenes`.
+A sketch is too coarse to show small differences, such as a defect in a product. Different images
+from a fixed camera can therefore have close sketches. To rule this out, the module `fixed_scenes`
+checks the labels and the pixels of each group of close samples.
 """
 
 import functools
@@ -22,15 +22,18 @@ from stn.data.splits.fixed_scenes import Read, in_fixed_scenes
 from stn.data.splits.groups import first_occurrence, linked, merged
 
 SKETCH_LENGTH = 64
-# Distance thresholds, as fractions of the typical distance between sketches of one class. Samples
-# that are closer than _ALIKE are put in the same split. This does no harm if they are not really
-# duplicates.
+# Thresholds for the distance between two samples' sketches (short vectors that summarize the
+# samples). Each is a fraction of the typical distance within the samples' class. Samples that are
+# closer than _ALIKE are put in the same split. This does no harm if they are not really duplicates.
 _ALIKE = 0.5
 _TIGHT = 0.3
-_NEAR = 0.15  # A sample that is this close to a training sample is left out of the scores.
+# A validation or test sample is not scored if it is closer than this to a training sample.
+_NEAR = 0.15
 _NEARLY_EQUAL = 0.025
 _TREES, _LEAF = 6, 64
-_REFERENCES = 32  # The typical distance is measured against this many samples of each class.
+# A sample's typical distance to its class is its median distance to this many samples of that
+# class.
+_REFERENCES = 32
 
 
 class Duplicates(NamedTuple):
@@ -41,7 +44,9 @@ class Duplicates(NamedTuple):
 
     # Groups of exact and near duplicates.
     near: np.ndarray
-    alike: np.ndarray  # Looser groups of similar samples, each made of whole groups of `near`.
+    # Groups of similar samples, found with a looser threshold. Each group in `near` lies entirely
+    # within one of these groups.
+    alike: np.ndarray
     # The number of samples that looked like near duplicates, but proved to be different images.
     in_fixed_scenes: int = 0
 
@@ -98,8 +103,9 @@ def find_duplicates(
 
     # Group the samples with increasingly loose thresholds. True near duplicates, such as video
     # frames, form a group that is small or compact. A large, spread-out group is instead a chain of
-    # different images that each resemble the next, such as a bar at every angle. Its samples need
-    # not stay together, so they keep their groups from the previous, stricter threshold.
+    # different images, each of which resembles the next. An example is a line drawn at every angle.
+    # The samples of a chain may go to different splits, so they keep their groups from the
+    # previous, stricter threshold.
     alike = indices
     for groups in map(within, (_NEARLY_EQUAL, _TIGHT, _ALIKE)):
         sizes, members = np.bincount(groups), torch.from_numpy(groups)

@@ -25,7 +25,8 @@ _BLUR = "float[] gain, float[] sigma, int[] radius"
 
 class _FieldOperator(Gradients):
     by_batch = False
-    grid: ClassVar[int] = 0  # the index of the input whose spatial size the output has
+    # The output has the same spatial size as the argument with this index.
+    grid: ClassVar[int] = 0
     gives_field: ClassVar[bool]
 
     def allocate(self, *args: Any) -> Tensor:

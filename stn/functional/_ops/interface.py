@@ -1,6 +1,7 @@
-"""The members of an operator that `derivatives`, `first_use` and `stand_ins` rely on.
+"""A protocol with the members of `Operator` that some other modules of this package need.
 
-`Operator` imports those modules, so they use this protocol to avoid a circular import.
+These modules are `derivatives`, `first_use` and `stand_ins`. The module that defines `Operator`
+imports them, so they use this protocol to avoid a circular import.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""The operators for anti-aliased sampling. A call's tensors are all float32 or all float64."""
+"""The operators for anti-aliased sampling.
+
+The tensors in one call must all have the same dtype, which must be float32 or float64.
+"""
 
 from __future__ import annotations
 

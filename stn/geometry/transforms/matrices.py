@@ -35,7 +35,7 @@ def _check_not_1d(name: str, ndim: int) -> int:
     if check_ndim(ndim) == 1:
         raise ValueError(
             f"the {name} transform needs ndim=2 or 3, got 1; to shift and stretch a signal, use "
-            "translation, attention or affine"
+            "'translation', 'attention' or 'affine'"
         )
     return ndim
 

@@ -21,14 +21,14 @@ class Predict(Keys):
       straightened_size=  N or [H,W]; resamples those images from the original files
       transforms=         a JSON Lines file for the predicted matrices or grids
       output_dir=         a folder for the files that a task writes, such as masks
-      skip_unreadable=    true skips files that can't be read
+      skip_unreadable=    if true, files that can't be read are skipped
       value_range=        [black,white] pixel values, if different from training
       layout=             an array's axis order, such as NHWC, if it is ambiguous
       form=               sform or qform: the NIfTI matrix to use if they differ
       allow=              your own classes that the checkpoint may import
       batch_size=         images per batch; 64 by default
       device=             the torch device to run on; cpu by default
-      overwrite=true      replace existing output files
+      overwrite=          if true, existing output files are replaced
     """  # noqa: D415
 
     command = "predict"
@@ -59,12 +59,12 @@ class Export(Keys):
 
       checkpoint=  a run folder, a .ckpt file or a pretrained model's name
       output=      a .onnx file, which needs the onnx extra, or a .pt2 file
-      opset=       the ONNX opset; by default 18 for images, which TensorRT needs,
-                   and 20 for volumes
-      any_size=    true makes the spatial axes dynamic, if the model takes any size
-      tolerance=   the largest relative difference in the outputs; 0.001 by default
+      opset=       the ONNX opset. The default is 18 for images (as TensorRT
+                   requires) and 20 for volumes
+      any_size=    if true, the spatial axes are dynamic (if the model allows it)
+      tolerance=   the allowed relative difference in the outputs; 0.001 by default
       allow=       your own classes that the checkpoint may import
-      overwrite=   true replaces an existing output file
+      overwrite=   if true, an existing output file is replaced
     """  # noqa: D415
 
     command = "export"

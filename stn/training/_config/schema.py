@@ -106,10 +106,11 @@ class Train(Learning):
     callbacks: dict[str, v.Options | None] = Field(default_factory=dict)
     logger: v.Options | None = None
     tensorboard: v.Flag = False
-    # Whether to use suggested settings. train.yaml sets this to true. The default here is false, so
-    # that deleting the key with `~recipe` turns the suggestions off.
+    # Whether to inspect the data and use the settings that suit it. train.yaml sets this to true.
+    # The default here is false, so that deleting the key with `~recipe` on the command line turns
+    # the feature off.
     recipe: v.Flag = False
-    suggested: v.Names = Field(default_factory=list)  # the keys that were set to a suggested value
+    suggested: v.Names = Field(default_factory=list)  # the keys whose values `recipe` chose
     seed: v.Seed = _TRAIN["seed"]
     output_dir: v.Text | None = None
     overwrite: v.Flag = False
@@ -133,7 +134,7 @@ class Eval(Section):
 
 
 class Choose(Section):
-    data: v.Options  # overrides of the settings of data=image_folder
+    data: v.Options  # values that override those in configs/data/image_folder.yaml
     task: v.Options
     minutes: v.Positive | None
     overwrite: v.Flag = False

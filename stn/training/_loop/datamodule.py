@@ -28,9 +28,9 @@ class _Loader:
         return self.length
 
     def __iter__(self) -> Iterator[Any]:
-        # Lightning creates iterators early, but `batches` must look up the position in the epoch
-        # late. Because this method is a generator, `batches` is not called until the first batch is
-        # requested.
+        # `batches` looks up the current position in the epoch, so it must not be called too early.
+        # Lightning creates the iterator well before using it. This method is therefore a generator,
+        # which does not call `batches` until the first batch is requested.
         yield from self.batches()
 
 
@@ -38,7 +38,7 @@ class Loaders(LightningDataModule):
     """The training, validation and test loaders for data that is already read and split.
 
     Args:
-        data: The data. A subclass that reads its data later passes None.
+        data: The data. It may be None if a subclass sets `self.data` later.
         seed: The seed for the order and the distortions of the training batches.
     """
 
@@ -49,8 +49,11 @@ class Loaders(LightningDataModule):
         if data is not None:
             self.data = data
         self.seed = seed
-        self.batches_done = 0  # counted over all epochs; determines which batch comes next
-        self.prepares_batches = True  # False while a CUDA graph prepares the training batches
+        # The number of training batches so far, over all epochs. It determines the next batch.
+        self.batches_done = 0
+        # Whether this object augments and distorts the training batches. It is False while the
+        # training step runs as a CUDA graph, because the graph then does that work.
+        self.prepares_batches = True
         self._loaders: dict[str, BatchLoader] = {}
 
     def setup(self, stage: str) -> None:
@@ -93,7 +96,7 @@ class Loaders(LightningDataModule):
         return min(count, limit) if isinstance(limit, int) else math.floor(count * limit)
 
     def train_dataloader(self) -> _Loader:
-        """Return a loader of training batches, which continues after `batches_done` batches."""
+        """Return the training loader. It skips the first `batches_done` batches of the run."""
         process = self._rank_and_world_size()
         limit = 1.0 if self.trainer is None else self.trainer.limit_train_batches
         length = self.epoch_length(process["world_size"], limit)
@@ -131,8 +134,8 @@ class Loaders(LightningDataModule):
             self.data.spec.batch_size, self.data.input_shape
         )
         on_cpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cpu"
-        # Don't prepare batches early in a user's subclass, because the hooks that the subclass
-        # overrides would be skipped.
+        # If `self` is an instance of a user's subclass, don't prepare batches early. Doing so would
+        # bypass the hooks that the subclass overrides.
         can_prepare_ahead = self.data.collection.images is not None and type(
             self
         ).__module__.startswith("stn.")
@@ -158,7 +161,11 @@ class Loaders(LightningDataModule):
     def transfer_batch_to_device(
         self, batch: Batch | Prepared, device: torch.device, dataloader_idx: int
     ) -> Prepared | Batch:
-        """Move a batch to the device, and apply the augmentation and the distortion there."""
+        """Move a batch to the device, and apply the augmentation and the distortion there.
+
+        A batch that is already prepared is returned unchanged. So is a training batch if a CUDA
+        graph will prepare it.
+        """
         if isinstance(batch, Prepared):
             return batch
         training = self.trainer is not None and self.trainer.training

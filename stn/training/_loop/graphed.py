@@ -1,10 +1,12 @@
 """Runs the training step as one CUDA graph: distortion, forward, loss, backward and optimizer.
 
-Every step updates the model, whether it runs eagerly or as a graph, so the result matches eager
-training. The first three steps are eager warm-up steps. The first creates the optimizer's state,
-the second is checked for operators that a graph can't replay, and the third is checked for
-synchronizations with the GPU. The fourth step runs both ways from the same state, and the graph is
+The first three steps run eagerly, as a warm-up. The first creates the optimizer's state. The second
+is checked for operators that a graph can't replay. The third is checked for synchronizations with
+the GPU. The fourth step runs both eagerly and as a graph, from the same state, and the graph is
 kept only if the results agree.
+
+All of these steps are real training steps that update the model once. The trained model therefore
+matches that of eager training.
 """
 
 import logging
@@ -27,17 +29,19 @@ log = logging.getLogger(__name__)
 
 _AUDITED_STEP, _LAST_WARMUP_STEP, _COMPARED_STEP = 2, 3, 4
 _INNER_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
-# These Lightning callbacks are safe to use with a CUDA graph. A replay skips the step's Python
-# code, but these callbacks change nothing that this code depends on.
+# These Lightning callbacks are safe to use with a CUDA graph. Replaying a graph skips the training
+# step's Python code, so the graph would miss a change to any value that this code reads. These
+# callbacks make no such changes.
 _HARMLESS_CALLBACKS = (
     *(callbacks.EarlyStopping, callbacks.ModelCheckpoint, callbacks.Timer),
     *(callbacks.LearningRateMonitor, callbacks.DeviceStatsMonitor, callbacks.EMAWeightAveraging),
     *(callbacks.TQDMProgressBar, callbacks.RichProgressBar),
     *(callbacks.ModelSummary, callbacks.RichModelSummary),
 )
-# No graph is captured by default if a step uses more than this fraction of the GPU's memory. A
-# graph reserves one step's memory, and eager steps need the same amount again. Such a large step
-# also keeps the GPU busy without a graph.
+# By default, no CUDA graph is captured if a training step uses more than this fraction of the GPU's
+# memory. A graph permanently reserves the memory of one step, and any step that runs without the
+# graph needs the same amount again. A graph would also gain little, because such a large step
+# already keeps the GPU busy.
 _MAX_MEMORY_FRACTION = 1 / 8
 
 
@@ -94,8 +98,8 @@ def report_not_captured(reason: str, required: bool) -> None:
 class GraphedStep:
     """Runs complete training steps, including the optimizer's update, as a CUDA graph.
 
-    Each step clears its gradients. Lightning's own optimizer step, which follows, therefore does
-    nothing.
+    Lightning still calls the optimizer after each of these steps. That call does nothing, because
+    the step has already cleared the gradients.
 
     Args:
         learner: The Lightning module that is being trained.
@@ -192,8 +196,8 @@ class GraphedStep:
     def _compare(self, batch: Batch) -> StepResult:
         """Run one step both as a graph and eagerly, and discard the graph if the results differ.
 
-        The graph was captured with another batch. So if the capture wrongly recorded a value of
-        that batch as a constant, the results differ.
+        The graph was captured with a different batch. If the capture wrongly recorded a value from
+        that batch as a constant, this comparison therefore reveals the error.
         """
         state = self._state()
         with torch.no_grad():
@@ -240,7 +244,10 @@ class GraphedStep:
         return state
 
     def fall_back_to_eager(self, reason: str) -> None:
-        """Free the graph's memory and continue eagerly. With cuda_graph=true, raise an error."""
+        """Free the CUDA graph's memory, and run all later steps eagerly.
+
+        If the user set `cuda_graph=true`, this method then raises an `InputError`.
+        """
         self._loaders.prepares_batches = True
         self._graph, self._outcome = capture.CudaGraph(self._device), None
         report_not_captured(reason, self._required)

@@ -44,7 +44,7 @@ def check_target(key: str, options: Options, kind: type) -> Any:
     if not isinstance(name := options.get("_target_"), str):
         raise InputError(
             f"{key} has no _target_; pick one with {key.partition('.')[0]}=NAME, "
-            f"or set {key}._target_ to a class"
+            f"or set {key}._target_ to the import path of a class"
         )
     make = import_callable(f"{key}._target_", name)
     if isinstance(make, type) and not issubclass(make, kind):
@@ -79,7 +79,7 @@ def instantiate(key: str, options: Options) -> Any:
 
 
 def check_callbacks(sections: Mapping[str, Options | None]) -> dict[str, Any]:
-    """Check the options of each callback, and return the callbacks' classes by section name."""
+    """Check each callback's options, and return a dict from its name in the config to its class."""
     return {
         name: check_target(f"callbacks.{name}", options, Callback)
         for name, options in sections.items()
@@ -90,7 +90,7 @@ def check_callbacks(sections: Mapping[str, Options | None]) -> dict[str, Any]:
 def make_callbacks(
     sections: Mapping[str, Options | None], task: Task, metrics: Collection[str]
 ) -> dict[str, Callback]:
-    """Create the callbacks that the config describes, by section name.
+    """Create the callbacks that the config describes, and return a dict from name to callback.
 
     The option `monitor: headline` stands for the task's primary metric on the validation split.
     `metrics` lists the names of the values that the run will log. A callback can monitor any of
@@ -113,5 +113,8 @@ def make_callbacks(
             if monitor == primary_metric or monitor.endswith("loss"):
                 options["mode"] = "max" if monitor == primary_metric and task.maximize else "min"
             elif "mode" in options:
-                raise InputError(f"set callbacks.{name}.mode to min or max for {monitor}")
+                raise InputError(
+                    f"set callbacks.{name}.mode to 'min' if a lower {monitor} is better, or to "
+                    "'max' if a higher one is better"
+                )
     return {name: instantiate(f"callbacks.{name}", options) for name, options in chosen.items()}

@@ -28,10 +28,10 @@ class StepSettings:
 
     @contextmanager
     def applied(self) -> Iterator[list[Step]]:
-        """Within the block, change the batch norm momentums and record the spatial transformers.
+        """Inside a `with` block, change the batch norm momentums and record transformer calls.
 
-        The yielded list receives a record of each transformer call, from which penalties are
-        computed.
+        The yielded list receives one record for each call of a spatial transformer. The caller uses
+        these records to compute the regularization penalties.
         """
         with ExitStack() as undo:
             for norm, original in (self._slow_norms | self._new_norms).items():

@@ -127,8 +127,9 @@ def total_steps(trainer: Trainer, loaders: Loaders, max_steps: int | None) -> in
         return 0
     if len(loaders.data.splits["train"]) < 2 * trainer.world_size:
         raise InputError(
-            f"training needs two samples per process, but has {len(loaders.data.splits['train'])} "
-            f"samples for {trainer.world_size} processes; add data or use fewer processes"
+            f"training needs at least two samples per process, but there are "
+            f"{len(loaders.data.splits['train'])} samples for {trainer.world_size} processes; "
+            "add data or use fewer processes"
         )
     if not (batches := epoch_length(trainer, loaders)):
         raise InputError(
@@ -146,7 +147,8 @@ def total_steps(trainer: Trainer, loaders: Loaders, max_steps: int | None) -> in
     if isinstance(interval, int) and interval > batches and by_epoch:
         raise InputError(
             f"trainer.val_check_interval={interval} is more than the {batches} batches of an "
-            "epoch; to count across epochs, add trainer.check_val_every_n_epoch=null"
+            "epoch; to let the interval span several epochs, add "
+            "trainer.check_val_every_n_epoch=null"
         )
     per_epoch = math.ceil(batches / trainer.accumulate_grad_batches)
     limits = [(trainer.max_epochs or -1) * per_epoch, max_steps or -1]
@@ -196,7 +198,7 @@ def quiet_lightning() -> Iterator[None]:
             if cause.startswith("DataLoader worker"):
                 raise InputError(
                     f"a process that reads the data has died ({cause.strip()}); if memory ran out, "
-                    "lower data.num_workers. You can continue the run with resume="
+                    "lower data.num_workers. You can continue the run with resume=RUN_FOLDER"
                 ) from error
             if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in cause:
                 raise InputError(

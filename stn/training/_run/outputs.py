@@ -39,8 +39,8 @@ class _MetricsLogger(Logger):
     """The logger that writes metrics.csv.
 
     It must be the Trainer's first logger, because Lightning's checkpoint callbacks derive their
-    folder from the first logger. With this logger, their files stay separate from the run's own
-    checkpoints.
+    folder from the first logger. The folder that they derive from this logger keeps their files
+    separate from the checkpoints that this package saves.
     """
 
     name, version = "", ""
@@ -83,7 +83,8 @@ def attach_outputs(
         is_new = section["_target_"] not in run_ids
         opened = open_logger(section, folder, run_ids, required=not settings.resume)
         trainer.loggers.append(cleanup.enter_context(opened))
-        if is_new:  # MLflow refuses to change a run's parameters
+        # Log the parameters only once, because MLflow refuses to change them in a resumed run.
+        if is_new:
             trainer.loggers[-1].log_hyperparams(without_secrets(settings.as_config()))
     # A resumed run updates its config file only when it next saves a checkpoint.
     if not settings.resume:
@@ -120,7 +121,7 @@ def log_overview(
         else list_briefly(data.task.columns),
     )
     if data.spec.test_size == "val":
-        log.info("      the data's val split is the test set, and validation is taken from train")
+        log.info("      the data's 'val' split is the test set; validation uses part of 'train'")
     if groups := data.spec.group_column or data.spec.group:
         log.info("      samples stay in one split if they have the same group: %s", groups)
     for section, keys in itertools.groupby(settings.suggested, lambda key: key.partition(".")[0]):

@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 Size = tuple[float, float | None]
 
 _PAGE_WIDTH = 6.9
-# The smallest side of a square tile, in inches, if the number of columns is chosen automatically.
+# The smallest side of a square image, in inches, if the number of columns is chosen automatically.
 _MIN_SIDE = 0.45
-_TILE_GAP = 0.02  # between the tiles that show the same sample or class
+_TILE_GAP = 0.02  # the gap, in inches, between images that show the same sample or class
 _GROUP_GAP = 0.09
 _FONT_SIZE, _MIN_FONT_SIZE = 8.0, 6.0  # in points
 _LINE_SPACING = 1.3
@@ -39,7 +39,7 @@ def text_style(text: str) -> dict[str, Any]:
     if families is None:
         warnings.warn(
             f"No installed font has all the characters of {text!r}, so the figure shows boxes for "
-            "some. Install a font for this script, such as one of the Noto fonts.",
+            "some. Install a font for this language, such as one of the Noto fonts.",
             stacklevel=2,
         )
     family = [*rcParams["font.family"], *(families or ())]
@@ -55,9 +55,10 @@ def arrange(
 ) -> Figure:
     """Return a figure that shows a grid of labeled groups of small images (tiles).
 
-    Each entry of `strip` holds one tile per label. Group `i` consists of tile `i` of every entry,
-    drawn side by side below `labels[i]`. If `headings` is given, the tiles of a group are stacked
-    vertically instead, and each heading names the row of one entry of `strip`.
+    A tile is one small image. Each entry of `strip` holds one tile per label. Group `i` consists of
+    tile `i` of every entry. By default, the tiles of a group are drawn side by side below
+    `labels[i]`. If `headings` is given, they are stacked vertically instead. `headings[k]` is then
+    written to the left of each row of tiles from `strip[k]`.
     """
     from matplotlib.figure import Figure
 
@@ -127,7 +128,8 @@ def arrange(
 def _even_columns(count: int, room: float) -> int:
     """Return the number of grid columns that leaves the fewest cells empty for `count` items.
 
-    `room` is the number of columns that would fit. The result is from `room / 2` to `room`.
+    `room` is the number of columns that would fit. The result is at most `room` and at most
+    `count`. Only results in the upper half of that range are considered.
     """
     most = max(min(int(room), count), 1)
     return min(range(most, most // 2, -1), key=lambda columns: -count % columns)
@@ -178,7 +180,8 @@ def _draw(axes: Axes, tiles: Tiles, index: int, side: float) -> None:
     height, width = tiles.pixels.shape[1:3]
     axes.imshow(tiles.pixels[index], aspect="auto", origin="upper", interpolation="antialiased")
     axes.set_axis_off()
-    thickness = min(max(side, 0.4), 1.0)  # in points, so a tile of one inch gets lines of 1 pt
+    # `side` is in inches and `thickness` is in points. An image of one inch gets lines of 1 pt.
+    thickness = min(max(side, 0.4), 1.0)
     for color, outlines in tiles.outlines:
         lines = outlines[index] * (width, height) - 0.5
         # A mesh gets thinner lines than a box, so that it doesn't hide the image.
