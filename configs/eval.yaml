@@ -6,8 +6,8 @@ defaults:
 trainer: {max_epochs: null, check_val_every_n_epoch: 1}  # Evaluation trains nothing.
 checkpoint: null
 allow: []  # Your own model, task and data classes that the checkpoint is allowed to import.
-# The split to evaluate: train, val, test or all. The default is test, or all for new data that has
-# no test split.
+# The split to evaluate: `train`, `val`, `test` or `all`. The default is `test`. If you give new
+# data that has no test split, the default is `all`.
 split: null
 output_dir: null  # By default, a new folder is created under outputs/.
 overwrite: false  # If true, an existing report in output_dir is replaced.

@@ -1,4 +1,4 @@
-"""Evaluate a checkpoint: the same as `stn eval`."""
+"""Evaluate a checkpoint. This script does the same as `stn eval`."""
 
 import sys
 

@@ -1,5 +1,5 @@
 # @package _global_
-# Four passes of one transformer on projectively distorted digits.
+# One transformer, applied four times to projectively distorted digits.
 defaults:
   - override /data: mnist
   - override /model: ic_stn

@@ -5,11 +5,12 @@ defaults:
 
 task:
   name: registration
-  # The choices are lncc+mse, lncc, mse, mi and raw_mse. Use mi for scans of different contrasts.
+  # The similarity measure: `lncc+mse`, `lncc`, `mse`, `mi` or `raw_mse`. Use `mi` (mutual
+  # information) for scans with different contrasts.
   metric: lncc+mse
   smoothness: 0.04  # The weight of the displacement field's squared gradient in the loss.
   padding_mode: border  # How to fill positions outside the moving image.
-  # A scan to use as the fixed image of every pair. By default, subjects are paired with each other.
+  # A scan to use as the fixed image of every pair. By default, scans are paired with each other.
   atlas: null
   atlas_labels: null
   # How to find each scan's label map. For example, [images,labels] replaces `images` in the scan's

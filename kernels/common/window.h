@@ -1,7 +1,9 @@
 // Index arithmetic for pooling along one axis: which inputs a window covers, and which windows
 // cover a given input.
 //
-// I is an integer type that can hold in * out, and in + 2 * padding + stride + the kernel's extent.
+// The integer type `I` must be able to hold both `in * out` and
+// `in + 2 * padding + stride + extent`. Here, `in` and `out` are the input and output sizes, and
+// `extent` is the size of the dilated window.
 #pragma once
 
 #include "common/params.h"
@@ -49,7 +51,8 @@ STN_INLINE Span<I> windows_over(const Window& w, I i) {
   return {smaller<I>(first, end), larger<I>(end - first, 0)};
 }
 
-// Returns the factor that axis a contributes to average pooling's divisor at output index o.
+// Average pooling divides each sum by a product with one factor per axis. Returns the factor of
+// axis `a` at output index `o`.
 template <class I>
 STN_INLINE I divisor_of(const PoolParams& p, int a, I o) {
   const Window& w = p.axis[a];

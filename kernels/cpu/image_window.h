@@ -1,15 +1,17 @@
 // The sampler's fast path for linear mode in float32.
 //
-// The part of the image that a patch (a block of output tiles) reads is first copied into a buffer,
-// the window, with a border of zeros around it. Clamping a coordinate to the window then replaces
-// all bounds checks. Border and reflection padding first map the coordinate into the image. The
-// window has one of two layouts, so that few loads fetch a point's taps (the pixels that it reads):
+// A tile is a block of output points, and a patch is a group of neighboring tiles. The image region
+// that a patch reads is first copied into a buffer with a border of zeros. This buffer is called
+// the window. Clamping a coordinate to the window then replaces all bounds checks. With "border" or
+// "reflection" padding, the coordinate is first mapped into the image. The window has one of two
+// layouts, so that few loads fetch a point's taps (the pixels that it reads):
 //
 //   pairs      each row is interleaved with the next, so one 16-byte load fetches four taps
 //   channels   a pixel's channels are adjacent, so one load fetches a tap for a vector of channels
 //
-// This path does not handle NaN or infinity. The general sampler takes over any tile that meets
-// such a value, and any tile whose window would cost more time to copy than it saves.
+// This path does not handle NaN or infinity. If a tile encounters such a value, the general sampler
+// processes that tile instead. The general sampler is also used if copying the window would cost
+// more time than it saves.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -22,20 +24,22 @@ namespace stn {
 // They are chosen once per call, and all threads use them.
 struct WindowPlan {
   bool usable = false;
-  bool channel_layout = false;  // true for the "channels" layout, false for "pairs"
-  bool patches = false;         // true for one window per patch of tiles, false for one per image
-  bool mirrors = false;         // true if all axes use reflection padding, false if none does
-  bool shared = false;          // true if a whole image's window serves every item that reads it
-  i64 channels = 0;             // the number of channels in one pass over an image's tiles
+  // If true, the window stores a pixel's channels together. If false, it interleaves pairs of rows.
+  bool channel_layout = false;
+  // If true, each patch (a block of output points) gets a window. If false, each image gets one.
+  bool patches = false;
+  bool mirrors = false;  // true if all axes use reflection padding, false if none does
+  bool shared = false;   // true if batch items that read the same image share one window
+  i64 channels = 0;      // the number of channels processed in one pass over the output points
 
-  // `may_share` allows batch items that read the same image to share one copy of it. If the plan
-  // then sets `shared`, the caller must process a block of channels in all those items before it
-  // starts the next block.
+  // `may_share` allows batch items that read the same image to share one copy of it. If the
+  // constructor chooses to share, it sets `shared`. The caller must then finish one block of
+  // channels for all those items before it starts the next block of channels.
   explicit WindowPlan(const SampleParams& p, bool wanted = true, bool may_share = false);
 };
 
-// Samples from a copy of an image region that has a border of zeros. Each thread has its own
-// instance.
+// Copies an image region into a buffer with a border of zeros, and samples from that buffer. Each
+// thread has its own instance.
 template <int D>
 class ImageWindow {
  public:
@@ -45,12 +49,13 @@ class ImageWindow {
               In images)
       : p_(p), plan_(plan), tiling_(tiling), images_(images) {}
 
-  // Samples channels [first, end) of batch item n at the points of tile t. Returns false if the
-  // general sampler must process this tile instead.
+  // Samples channels [first, end) of batch item n at the output points in block (tile) `t`. Returns
+  // false if the general sampler must process this tile instead.
   bool sample(Coordinates<float, D>& at, i64 n, i64 t, i64 first, i64 end, Out output);
 
-  // Writes the gradient of tile t's coordinates to `sum`, using channels [first, end) of batch item
-  // n. Returns false if the general sampler must process this tile instead.
+  // Writes to `sum` the gradient with respect to the coordinates of tile `t` (a block of output
+  // points). Only channels [first, end) of batch item `n` contribute. Returns false if the general
+  // sampler must process this tile instead.
   bool differentiate(Coordinates<float, D>& at, i64 n, i64 t, i64 first, i64 end, In grads,
                      V (*sum)[D + 1]);
 
@@ -85,8 +90,9 @@ class ImageWindow {
   const Tiling<float, D>& tiling_;
   In images_;
 
-  // What the window currently holds: the batch item (or the image, if items share the window), the
-  // patch and the first channel.
+  // These identify the image region that is currently copied into the window: its batch item, its
+  // patch (block of output points) and its first channel. If batch items share the window, `item_`
+  // is the index of their image instead.
   i64 item_ = -1, patch_ = -1, first_ = -1;
   bool worthwhile_ = false;
   // The window's origin and size in pixels. Up to two pixels on each side are the zero border.

@@ -19,7 +19,8 @@ template <class T>
 void sample_interleaved(const SampleParams& p, const Tile<float, 2>& tile,
                         const Stencils<Bilinear>& stencils, const T* image, T* out);
 
-// Adds the gradient of the coordinates of each run r (one vector of points) to sum[r].
+// Computes the gradient with respect to the sampling coordinates. The gradient for the r-th vector
+// of output points is added to sum[r].
 void differentiate_interleaved(const SampleParams& p, const Tile<float, 2>& tile,
                                const Stencils<Bilinear>& stencils, const float* image,
                                const float* grads, Floats (*sum)[3]);

@@ -35,8 +35,8 @@ __attribute__((noinline)) V load_partial(const char* from, i64 count) {
   });
 }
 
-// Loads `count` elements into the first lanes, and sets the other lanes to zero. A count above the
-// vector's width loads all lanes, and a negative count loads none.
+// Loads `count` elements into the first lanes, and sets the other lanes to zero. If `count` exceeds
+// the vector's width, all lanes are loaded. If it is negative, nothing is loaded.
 template <class V>
 STN_INLINE V load_raw(const void* from, i64 count = kWidth<V>) {
   V x;
@@ -135,7 +135,8 @@ class Scratch {
  public:
   explicit Scratch(i64 count = 0) { reserve(count); }
 
-  // Makes room for `count` elements and returns the buffer. If it grows, its contents are lost.
+  // Makes room for `count` elements and returns the buffer. If the buffer has to grow, its old
+  // contents are lost.
   T* reserve(i64 count) {
     if (count > capacity_) {
       void* memory = nullptr;

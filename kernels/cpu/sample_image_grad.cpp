@@ -89,8 +89,9 @@ __attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf
   }
   if constexpr (S::kOneOffset) {
     // Neighboring output points add to overlapping pairs of pixels, and the processor stalls when a
-    // load partly overlaps a recent store. Neighbors lie in the same vector, so separate them in
-    // time: process lane 0 of every vector, then lane 1 of every vector, and so on.
+    // load partly overlaps a recent store. Neighboring points are in adjacent lanes of one vector.
+    // To avoid processing them one right after the other, process lane 0 of every vector, then lane
+    // 1 of every vector, and so on.
     for (; active_runs % kBatch; ++active_runs)
       memset(updates + active_runs, 0, sizeof(RunUpdates));
     for (int lane = 0; lane < S::L; ++lane) {
@@ -159,8 +160,8 @@ void scatter_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S
 }
 
 // Several buffers for the image's gradient, so that threads can add to the same image without
-// conflicts. finish() sums them into `result`. If `result` has element type R, it also serves as
-// the first buffer.
+// conflicts. finish() sums them into `result`. If `result` has element type R, then `result` itself
+// serves as the first buffer.
 template <class R>
 class GradientCopies {
  public:
@@ -202,7 +203,8 @@ class GradientCopies {
 };
 
 // Computes the image's gradient, and also the grid's gradient if `grid_grad` is not null. Where
-// possible, both are computed in one pass that finds each tile's coordinates and weights once.
+// possible, both are computed in one pass, so that each output point's coordinates and weights are
+// computed only once.
 template <class S>
 void backward(const SampleParams& p, In grad, In values, In source, Out image_grad, Out grid_grad) {
   using R = typename S::R;
@@ -210,10 +212,11 @@ void backward(const SampleParams& p, In grad, In values, In source, Out image_gr
   const int threads = threads_for(3 * sampling_cycles(p));
   const i64 pixels = image_pixels(p), tiles = tiling.tiles();
   const ItemsByImage items(p);
-  const i64 readers = ceil_div(p.batch, p.image_batch);  // the mean number of items per image
+  // The mean number of batch items that read each image.
+  const i64 readers = ceil_div(p.batch, p.image_batch);
 
-  // Each task must own a contiguous part of the gradient, so a channels_last image is not split by
-  // channel.
+  // Each parallel task must write a contiguous part of the gradient. The channels of a
+  // channels_last image are not contiguous parts, so they are not divided among tasks.
   const bool planar = p.image_stride[0] == 1 &&
                       (p.channels == 1 || p.image_channel_stride == pixels) &&
                       !channels_in_lanes(p);
@@ -222,7 +225,8 @@ void backward(const SampleParams& p, In grad, In values, In source, Out image_gr
     block =
         smaller(block, ceil_div(p.channels, parts_per_item(p.image_batch, threads, p.channels)));
   const i64 blocks = ceil_div(p.channels, block);
-  // Limit the number of private copies, because each one takes time to clear and to sum.
+  // Threads that work on the same image add to separate copies of its gradient. Limit the number of
+  // copies, because each one takes time to clear and to sum.
   const i64 max_copies = smaller(readers * tiles, 1 + 4 * readers * tiling.points() / pixels);
   const i64 parts =
       smaller(ceil_div<i64>(threads, p.image_batch * blocks), smaller<i64>(max_copies, 8));

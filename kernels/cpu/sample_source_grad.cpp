@@ -1,5 +1,5 @@
-// The gradient of the sampler's grid or matrix. The gradient of a matrix is accumulated tile by
-// tile, without creating a grid.
+// The gradient of the sampler's grid or matrix. The gradient of a matrix is summed over one block
+// of output points (a tile) at a time, without creating a grid.
 #include "cpu/image_window.h"
 #include "cpu/kernels.h"
 #include "cpu/tile_gradient.h"
@@ -31,8 +31,8 @@ template <class S>
 void backward(const SampleParams& p, In grad, In image, In source, Out source_grad) {
   constexpr int D = S::D;
   // The fast path (image_window.h) samples from a copy of one image at a time, so it cannot sum
-  // over images that share a grid or matrix. For a grid's gradient, the copy must also hold all
-  // channels at once.
+  // over images that share a grid or matrix. For a grid's gradient, the fast path has a second
+  // requirement: the copy must hold all channels at once.
   const bool is_matrix = p.source.kind >= kAffine;
   const WindowPlan plan(
       p, p.source.batch == p.batch && (is_matrix || WindowPlan(p).channels >= p.channels));

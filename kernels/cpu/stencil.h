@@ -1,5 +1,6 @@
-// Computes the stencils of a tile. A stencil holds the taps (the input pixels to read) and their
-// weights for one run, which is one vector of output points.
+// Computes which input pixels each output point reads (its taps), and their interpolation weights.
+// Output points are processed in blocks, called tiles. A tile is divided into runs, each of which
+// is one SIMD vector of points. A stencil holds the taps and weights of one run.
 #pragma once
 
 #include "cpu/image_index.h"
@@ -78,8 +79,8 @@ STN_INLINE void with_sampler(const SampleParams& p, F body) {
 }
 
 // Calls body(S{}) with the Sampler type S for a kernel that reads the image but does not write the
-// image's gradient. Such a kernel has more fast paths than with_sampler offers, because it may load
-// extra pixels and ignore them.
+// image's gradient. Such a kernel may load extra pixels and ignore them. This function can
+// therefore choose some faster samplers that with_sampler() does not offer.
 template <class F>
 STN_INLINE void with_read_only_sampler(const SampleParams& p, F body) {
   if (is_interleaved(p)) return body(Bilinear{});
@@ -88,8 +89,8 @@ STN_INLINE void with_read_only_sampler(const SampleParams& p, F body) {
   with_sampler(p, body);
 }
 
-// Calls body(Tag<T>{}), where T is the image's element type. T is never wider than R, because
-// Python selects float64 computation for every float64 image.
+// Calls body(Tag<T>{}), where T is the image's element type. T is never wider than the computation
+// type R, because the Python caller selects float64 computation for every float64 image.
 template <class R, class F>
 STN_INLINE void with_pixel(i64 dtype, F body) {
   if (dtype == kUInt8) return body(Tag<u8>{});
@@ -108,13 +109,13 @@ inline double sampling_cycles(const SampleParams& p) {
 struct PlaneStrides {
   i64 row, slice;
   // Trilinear interpolation reads four rows of pixels: two rows in each of two slices. Bicubic
-  // interpolation (taps == 4) reads four consecutive rows of one image. Setting `slice` to two rows
-  // in the bicubic case lets of_row use the same formula for both.
+  // interpolation (taps == 4) reads four consecutive rows of one image. In the bicubic case,
+  // `slice` is set to twice the row stride, so that of_row() can use the same formula for both.
   explicit PlaneStrides(const SampleParams& p)
       : row(p.image_stride[1]), slice(p.taps == 4 ? 2 * row : p.image_stride[2]) {}
 
-  // Returns the memory offset of row k from row 0, among the rows of pixels that one output point
-  // reads.
+  // One output point reads up to four rows of input pixels. Returns the memory offset from the
+  // first of these rows to row `k`.
   STN_INLINE i64 of_row(int k) const { return (k & 1) * row + (k >> 1) * slice; }
 };
 
@@ -172,9 +173,9 @@ struct Stencil {
 };
 
 // Cubic interpolation reads four pixels (taps) along an axis. Near the image's edge, padding can
-// repeat or reorder them. Returns equivalent taps that are four consecutive pixels inside the
-// image. Each pixel gets the total weight of the original taps that read it. The axis must have at
-// least four pixels, and its padding must not be circular.
+// repeat or reorder them. This function returns equivalent taps that are four consecutive pixels
+// inside the image. Each pixel gets the total weight of the original taps that read it. The axis
+// must have at least four pixels, and its padding must not be circular.
 template <class V, class R>
 STN_INLINE Taps<V, 4> make_taps_adjacent(const Taps<V, 4>& taps, const Axis<R>& axis) {
   const auto& at = taps.index;
@@ -233,9 +234,9 @@ struct Stencils {
 
  private:
   // Computes the offsets and weights of the r-th vector of output points, if those points read only
-  // pixels inside the image. Otherwise it returns false. Padding does not matter for such points,
-  // so this takes a third of the work of the general path, with bit-identical results. Most vectors
-  // of a large image qualify.
+  // pixels inside the image. Returns false if any point may read outside the image. Padding does
+  // not matter for interior points, so this function takes a third of the work of the general path,
+  // with bit-identical results. Most vectors of a large image qualify.
   template <bool WithSlopes>
   STN_INLINE bool find_interior(int r, const V (&point)[D], const Axis<R> (&axis)[D],
                                 const Index<R> (&stride)[D]) {
@@ -247,8 +248,9 @@ struct Stencils {
     STN_UNROLL
     for (int a = 0; a < D; ++a) {
       V x = point[a];
-      // With symmetric padding, the general path adds and subtracts 0.5, which rounds the
-      // coordinate. Do the same here, and check that it was not rounded onto the last pixel.
+      // With symmetric padding, the general path adds and subtracts 0.5, which can cause a rounding
+      // error. Do the same here to get identical results. Then check that the error did not move
+      // the coordinate onto the last pixel.
       if (K == 2 && axis[a].padding == kSymmetric) {
         x = (x + R(0.5)) - R(0.5);
         if (!all_lanes((x > R(0)) & (x < axis[a].last()))) return false;
@@ -306,8 +308,8 @@ struct Stencils {
         V here = taps[a].inside;
         if constexpr (WithSlopes) here += magnitude(taps[a].inside_slope);
         if constexpr (K == 4) {
-          // Cubic weights can be negative, so a sum of 0 does not prove that the point misses the
-          // image. Test the coordinate instead.
+          // Cubic weights can be negative, so the weights of the pixels inside the image can sum to
+          // 0 even if the point reads such pixels. Test the coordinate instead of that sum.
           const V x = tile.point[r][a];
           here = splat<V>(R(1));
           if (axis[a].padding == kConstant)
@@ -328,8 +330,8 @@ struct Stencils {
 };
 
 // Returns the number of channels to process in one pass over the output points. Neighboring blocks
-// of points read the same cache lines, so the channels of one pass should fit in the L2 cache
-// together.
+// of points read some of the same input pixels. To keep those pixels cached, the channels of one
+// pass should fit in the L2 cache together.
 inline i64 channels_per_pass(const SampleParams& p) {
   if (channels_in_lanes(p)) return p.channels;
   const i64 limit = larger<i64>(8, 65536 / image_pixels(p));

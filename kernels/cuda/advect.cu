@@ -1,4 +1,5 @@
-// Composes a displacement field with one small step along the force, before blur.cu smooths it.
+// One update of iterative registration: composes the displacement field with a small step in the
+// direction of the vector field `force`. blur.cu then smooths the result.
 #include "cuda/voxel.h"
 
 namespace stn {

@@ -1,5 +1,7 @@
-// Finds the peak of each channel of each image, which is the exponent of its largest finite output
-// gradient. The peak sets the scale of the channel's fixed-point sums. `peaks` must start at zero.
+// The sampler's backward pass can sum the image's gradient in fixed point, which needs a scale for
+// each channel of each image. This kernel finds the peak that sets that scale: the floating-point
+// exponent of the channel's largest finite output gradient. The caller must fill `peaks` with
+// zeros.
 #include "cuda/fixed_point.h"
 #include "cuda/stencil.h"
 

@@ -1,18 +1,20 @@
-// Code that the pooling kernels share. Both the forward and the backward pass gather: each pixel of
-// the written tensor loops over the pixels that it depends on. They therefore need no atomics, and
-// the order of each sum is fixed.
+// Code that the pooling kernels share. In both the forward and the backward pass, the thread that
+// writes a pixel loops over all pixels that this pixel depends on. The kernels therefore need no
+// atomics, and the order of each sum is fixed.
 //
 // A span is the range of pixels that one written pixel reads along one axis, and those pixels are
 // its members. A team is a group of threads that divide one large window among themselves.
 //
-//   kDType, kRank           the dtype, and the number of axes that aren't trivial
+//   kDType, kRank           the dtype, and the number of spatial axes that the kernel indexes
 //   kPlanar                 whether p.channels is 1
 //   kRun                    the number of consecutive pixels in an input row that always lie in the
-//                           same windows, and are accessed as one vector. Axis 0 measures the input
-//                           in such runs.
-//   kKernel(a), kStride(a)  as in Window, or -1 to read the value at run time
+//                           same windows, and are accessed as one vector. Input sizes and indices
+//                           along axis 0 count such groups instead of single pixels.
+//   kKernel(a), kStride(a)  the window's size and stride along axis a. The value -1 means that they
+//                           are read from `Window` at run time.
 //   kDilated                whether any dilation is above 1
-//   kBound(a)               the largest span size if it is small enough to unroll, and otherwise 0
+//   kBound(a)               the largest span size along axis a. It is 0 if the loop over a span is
+//                           too long to unroll.
 //   kFull                   whether all spans have the same size, and all windows lie inside the
 //                           input
 //   kTeam(a)                the number of threads in a team along each axis
@@ -25,11 +27,12 @@
 namespace stn {
 
 struct PoolLayout {
-  // The number of bundles in the first `planes` planes of the result. A bundle is a group of
-  // elements that one thread writes together.
+  // A bundle is a group of elements that one thread writes together. This is the number of bundles
+  // that all threads together write at once, which fill `planes` planes of the result.
   i64 bundles;
-  // The number of planes that the launch's threads cover at once. Each thread then moves on by this
-  // many planes. If several threads share each window, the launch covers all planes at once.
+  // The number of planes (channels or images) that all threads together process at once. After each
+  // plane, a thread advances by this number of planes. If several threads share each pooling
+  // window, all planes are processed at once.
   i64 planes;
   Divisor vectors;  // the number of vectors that a pixel's channels are divided into
   Divisor size[3];
@@ -45,13 +48,16 @@ STN_INLINE Window with_constants(Window w, int a) {
 
 STN_INLINE int team_size() { return kTeam(0) * kTeam(1) * kTeam(2); }
 
-// The pixel that this thread writes. In the forward pass, it is an output pixel, which reads its
-// window. In the backward pass, it is an input pixel, which reads the windows that contain it.
+// The pixel that this thread writes. In the forward pass, it is an output pixel, and the thread
+// reads that pixel's pooling window. In the backward pass, it is an input pixel, and the thread
+// reads the output gradients of all windows that contain that pixel.
 template <bool Forward>
 struct Pixel {
   PoolParams p;
   I at[3];
-  I position;  // the offset in the plane; in the backward pass, that of the first of kRun pixels
+  // The pixel's offset in its plane. In the backward pass, a thread writes kRun adjacent pixels,
+  // and this is the offset of the first one.
+  I position;
   Span<I> span[3];
   Bundle source, target;  // the start of the plane that is read, and the pixel that is written
   bool writes;
@@ -63,7 +69,8 @@ struct Pixel {
                      thread / (kTeamApart * team_size()) * kTeamApart + thread % kTeamApart;
     writes = index_in_team_ == 0 && number < I(layout.bundles);
 
-    // Spare threads repeat the last pixel, because exchange() needs every thread of the block.
+    // Threads beyond the end of the tensor repeat the last pixel, because exchange() needs every
+    // thread of the block.
     I rest = smaller(number, I(layout.bundles) - 1);
     const I channel = kPlanar ? 0 : take_digit(rest, layout.vectors) * (kAdjacent ? kVector : 1);
     I from_plane = Forward ? kRun : 1, to_plane = Forward ? 1 : kRun;
@@ -83,8 +90,8 @@ struct Pixel {
   }
 
   // Moves this thread to the same pixel position in its next planes (channels or images). Returns
-  // false if no planes remain. Keeping the position saves its index arithmetic, which is most of a
-  // thread's work.
+  // false if no planes remain. Reusing the position avoids repeating the index arithmetic, which is
+  // most of a thread's work.
   STN_INLINE bool next(const PoolLayout& layout) {
     if (team_size() > 1 || target.count <= I(layout.planes)) return false;
     source.skip(I(layout.planes));
@@ -107,8 +114,8 @@ struct Pixel {
   }
 
   // Calls visit(x, y, z, is_valid) for each pixel that this thread must read, in memory order. An
-  // unrolled loop has a fixed length, so it may make extra calls with is_valid = false. Their (x,
-  // y, z) is still safe to read, so `visit` can load without a branch.
+  // unrolled loop has a fixed length, so it may make extra calls with is_valid = false. The
+  // position (x, y, z) in those calls is still safe to read, so `visit` can load without a branch.
   template <class F>
   STN_INLINE void for_each_member(F visit) const {
     along<2>([&](I z, bool in_z) {

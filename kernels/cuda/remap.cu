@@ -1,11 +1,12 @@
 // Computes pad and flip. A thread copies the same position from several slices of the outermost
 // axis, so that the slices share the index arithmetic of the other axes.
 //
-// Python joins neighboring tensor elements that can be copied together into one wider element. The
-// original elements are called its parts.
+// If neighboring tensor elements can be copied together, the Python caller treats them as one wider
+// element, called a joined element. The original tensor elements are called its "parts".
 //
-//   kBytes     the size of a joined element
-//   kParts     the number of parts in a joined element, or 1 if they are never separated
+//   kBytes     the size of a joined element in bytes
+//   kParts     the number of parts in a joined element. It is 1 if the kernel never needs to
+//              access single parts.
 //   kReversed  whether the order of the parts is reversed
 //   kVector    the number of slices per thread
 #include "cuda/remap.h"
@@ -14,8 +15,8 @@ namespace stn {
 
 STN_INLINE int part_bytes() { return kBytes / kParts; }
 
-// Copies one tensor element (a "part") from index `from` of `source` to index `to` of `target`. The
-// bits at that place in `target` must be zero.
+// A Chunk packs several tensor elements ("parts"). Copies the element at index `from` of `source`
+// to index `to` of `target`. The destination bits in `target` must be zero before the call.
 STN_INLINE void move_part(const Chunk& source, int from, Chunk& target, int to) {
   const int bytes = smaller(part_bytes(), 4);
   STN_UNROLL
@@ -33,9 +34,10 @@ STN_INLINE Chunk reversed(const Chunk& chunk) {
   return result;
 }
 
-// The kernel normally moves kParts adjacent elements ("parts") as one vector. Returns whether the
-// elements of output vector o must instead be read one at a time. That is needed where padding
-// mirrors a row or repeats its edge, because those elements are not in order in the input.
+// The kernel normally moves kParts adjacent elements ("parts") as one vector. This function returns
+// whether the elements of output vector `o` must instead be read one at a time. That is needed
+// where padding mirrors a row or repeats its edge, because those elements are not in order in the
+// input.
 STN_INLINE bool comes_in_parts(const MapAxis& row, I o) {
   if (kParts == 1 || kWhole(0) || kPadding == kConstant || kPadding == kCircular) return false;
   return o < I(row.before) || o >= I(row.before + row.in);

@@ -20,7 +20,8 @@ _MIN_EPOCHS, _MAX_EPOCHS = 12, 240
 _MIN_STEPS = 200
 _VALIDATIONS = 10
 # With fewer validation images than this, the last epoch's weights are kept instead of the best
-# epoch's. In a test with 25 images, the epoch with the best score was really worse than the last.
+# epoch's. In an experiment with 25 validation images, the epoch with the best validation score was
+# in fact worse than the last epoch.
 _MIN_VALIDATION_SAMPLES = 100
 _FINE_TUNING_EPOCHS = 4
 # These options of `st_backbone` are unrelated to its spatial transformer.
@@ -86,8 +87,8 @@ def _for_new_network(given: Given, facts: ImageFacts) -> Config:
         suggested["model"] |= {"normalize": "data", "widths": [16, 32, 64, 96], "average": True}
     places_window = model.get("localizer") == "heatmap" or model.get("start")
     if model["name"] == "st_cnn" and is_unset(given, "model.transform") and not places_window:
-        # Without bounds, the transformer learns the same crop for all images, and the rest of each
-        # image is lost.
+        # `bounds` limits how far the transformer can move and zoom. Without this limit, it learns
+        # the same crop for all images, and the rest of each image is lost.
         suggested["model"] |= {"transform": "attention", "bounds": 0.1}
         suggested["model"] |= {"padding_mode": "reflection", "glimpse_size": list(facts.size)}
         suggested["optimizer"]["localizer_lr_scale"] = 0.1
@@ -104,8 +105,8 @@ def _training_length(given: Given, facts: ImageFacts) -> Config:
     epochs = max(epochs, math.ceil(_MIN_STEPS / steps_per_epoch))
     suggested: Config = {"trainer": {"max_epochs": epochs}}
     # Callbacks such as early stopping expect a validation after every epoch, and expect the best
-    # epoch to be kept. So suggest no change to these two settings if the user has set callbacks or
-    # a validation interval.
+    # epoch to be kept. So if the user has set callbacks, don't change how often to validate or
+    # which weights to keep. The same applies if the user has set a validation interval.
     if not (given.get("callbacks") or given["trainer"].get("val_check_interval")):
         suggested["trainer"]["check_val_every_n_epoch"] = math.ceil(epochs / _VALIDATIONS)
         if facts.validation_samples < _MIN_VALIDATION_SAMPLES:
@@ -116,13 +117,14 @@ def _training_length(given: Given, facts: ImageFacts) -> Config:
 def _for_trained_backbone(given: Given, facts: ImageFacts) -> Config:
     """Suggest the settings for a model with a trained backbone.
 
-    The linear head is fitted before training starts. If the backbone is frozen and nothing else
-    needs training, the suggestion is therefore zero epochs.
+    The model's linear head is fitted in a separate step, before gradient descent starts. So if the
+    backbone is frozen and nothing else needs training, zero epochs are suggested.
     """
     user_options = {key: value for key, value in given["model"].items() if value != AUTO}
     transformer_options = user_options.keys() - {*_BACKBONE_OPTIONS}
-    # Setting a transformer option normally means that the user wants glimpses (crops). The angle
-    # localizer is an exception, because it only rotates the input of the whole model.
+    # If the user sets a spatial transformer option, they normally want the model to sample crops
+    # ("glimpses"). `localizer=angle` is an exception, because it only rotates the input of the
+    # whole model.
     if user_options.get("localizer") == "angle":
         transformer_options -= {"localizer"}
     options: Config = {} if transformer_options else {"glimpses": 0}

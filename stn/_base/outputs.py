@@ -43,7 +43,7 @@ class Outputs:
         self._overwrite, self._inputs = overwrite, list(inputs)
 
     def check(self, paths: Iterable[Path]) -> None:
-        """Raise an InputError if any of these files or folders may not be written."""
+        """Raise an InputError if the command is not allowed to write one of these paths."""
         paths = list(paths)
         existing = [path for path in paths if os.path.lexists(path)]
         for path in existing:
@@ -73,7 +73,7 @@ class Outputs:
 
     @contextmanager
     def writing(self, folder: Path, outdated: Iterable[str] = ()) -> Iterator[Path]:
-        """Yield a temporary folder, whose files move into `folder` if the block succeeds.
+        """Yield a temporary folder, whose files move into `folder` if the `with` block succeeds.
 
         `outdated` names files of an earlier result, which are removed when the new files move in.
         """
@@ -81,7 +81,8 @@ class Outputs:
         # or in its nearest parent that exists.
         scratch_parent = _nearest_existing(folder)
         if not (scratch_parent.is_dir() and os.access(scratch_parent, os.W_OK)):
-            # Don't fail yet, because the block may not write any files.
+            # The destination is not writable. Don't fail yet, because the caller's `with` block
+            # might write no files.
             scratch_parent = Path(tempfile.gettempdir())
         for each in {scratch_parent, folder.parent}:
             remove_leftovers(each)

@@ -1,4 +1,4 @@
-"""The checkpoint header, which holds the entries that don't change during a run."""
+"""The checkpoint header: the checkpoint entries that stay the same throughout training."""
 
 import platform
 from collections.abc import Mapping, Sequence
@@ -58,7 +58,7 @@ def with_saved_range(data: Mapping[str, Any], target: Preprocessing) -> Preproce
         return replace(target, reading=RangeOrigin(**data["reading"]))
     except (KeyError, TypeError) as error:
         raise InputError(
-            f"the checkpoint is damaged: its 'reading' is invalid ({error})"
+            f"the checkpoint is damaged: its entry data['reading'] is invalid ({error})"
         ) from error
 
 

@@ -21,7 +21,9 @@ DATA_ARGUMENTS = ("in_channels", "image_size", "num_classes")
 def factory_of(name: object) -> Callable[..., nn.Module]:
     """Return the class or function that builds the model called `name`."""
     if not isinstance(name, str):
-        raise InputError(f"model.name must be a zoo model or package.module.Class, got {name!r}")
+        raise InputError(
+            f"model.name must be a built-in model's name or package.module.Class, got {name!r}"
+        )
     return stn.models._MODELS.find("model.name", name)
 
 
@@ -81,8 +83,8 @@ def without_download(options: dict[str, Any]) -> dict[str, Any]:
 def build_model(description: Description, make: Callable[..., Any] | None = None) -> nn.Module:
     """Build the model from the name and options in `description`.
 
-    If `make` is given, it is called to build the model. Otherwise, a user's own class is imported
-    by its name.
+    If `make` is given, it is called to build the model. Otherwise, the name selects the model. A
+    name with a dot is imported as the user's own class. Any other name is a built-in model.
     """
     name, options = description["name"], dict(description["options"])
     if "image_size" in options:

@@ -37,7 +37,7 @@ class Column:
         items: One value for each sample: a number, an array or a string. All values are None if the
             data has no labels.
         headings: The column names, if each value consists of named columns.
-        classes: The class names, if the source has its own names for its integer labels.
+        classes: The class names, if the data set provides names for its integer labels.
     """
 
     items: Any
@@ -56,13 +56,13 @@ class Column:
         return np.stack([np.asarray(self[i]) for i in range(len(self))])
 
     def text(self, index: int) -> str | None:
-        """Return one sample's value as a string, or None if the sample has no text label."""
+        """Return one sample's label as a string, or None if the sample has no label."""
         if (value := self[index]) is None or isinstance(value, str):
             return value
         parts = np.asarray(value).ravel().tolist()
         if len(parts) != 1 or not isinstance(parts[0], str | bytes | int):
             raise ValueError(
-                f"expected one text as the label (a single string or integer), got {parts[:4]}"
+                f"expected the label to be a single string or integer, got {parts[:4]}"
             )
         return parts[0].decode() if isinstance(parts[0], bytes) else str(parts[0])
 
@@ -94,7 +94,7 @@ class Column:
             ) from error
 
     def holds_numbers(self, position: int) -> bool:
-        """Return whether the column at this position is numeric, which is assumed for arrays."""
+        """Return True, because every column of an array is assumed to be numeric."""
         return True
 
     def only(self, positions: Sequence[int]) -> Self:
@@ -118,8 +118,8 @@ class Column:
         """Select and order the columns to match `wanted`, the headings that a model was trained on.
 
         If some of the wanted headings are missing, raise an `InputError`. There are two exceptions,
-        in which the values are returned unchanged: this data has at most one heading, or `wanted`
-        holds only default headings such as `value_0` or `x0`.
+        in which the values are returned unchanged. The first is that this data has at most one
+        heading. The second is that `wanted` holds only default headings, such as `value_0` or `x0`.
         """
         if positions := self.positions_of(wanted):
             return self.only(positions)
@@ -127,7 +127,7 @@ class Column:
         if wanted and len(self.headings) > 1 and not numbered:
             raise InputError(
                 f"the model was trained on the columns {list_briefly(wanted)}, but {source} has "
-                f"{list_briefly(self.headings)}; give them the same headings"
+                f"{list_briefly(self.headings)}; rename its columns to match"
             )
         return self
 
@@ -142,8 +142,8 @@ class Cells(Column):
         """Return each sample's cell as a class name, and reject empty or missing labels."""
         if isinstance(self[0], tuple):
             raise InputError(
-                "data.target_columns is for numbers, and data.label_column for classes; "
-                + FOR_NUMBERS
+                "data.target_columns selects numeric targets, but this task needs classes; "
+                "to predict classes, use data.label_column instead; " + FOR_NUMBERS
             )
         labels = list(map(cell_as_label, self.items))
         for index, label in enumerate(labels):
@@ -198,7 +198,7 @@ class FolderNames(Cells):
     """Labels that are the names of the class folders that contain the files."""
 
     def text(self, index: int) -> None:
-        """Return None, because a folder name is a class and not the text in an image."""
+        """Return None, because a folder name is a class, not a transcription of an image's text."""
         return None
 
     def labels(self, where: Where) -> list[str]:

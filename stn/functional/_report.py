@@ -83,8 +83,8 @@ def _unusable_gpu() -> list[Check]:
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
     detail = (
         f"NVIDIA's driver {driver} is loaded, but torch (built for {build}) finds no GPU, so "
-        "training will use the CPU. Install a torch for the CUDA version that `nvidia-smi` shows, "
-        "or update the driver. CUDA 13 needs driver 580 or newer"
+        "training will use the CPU. Install a torch build for the CUDA version that `nvidia-smi` "
+        "shows, or update the driver. CUDA 13 needs driver 580 or newer"
     )
     return [Check("cuda", False, detail)]
 
@@ -103,8 +103,8 @@ def _first_uses(device: str, verdicts: Verdicts) -> list[Check]:
     """Return `stn doctor`'s entries for the tests of CUDA kernels on this type of GPU.
 
     Each compiled kernel is tested before its first use. `verdicts` holds the results, including
-    those from other processes that share the cache. One entry counts the kernels that passed, and
-    each of the other kernels gets its own entry.
+    those from other processes that share the cache. The first entry counts the kernels that passed.
+    Each kernel that failed or could not be tested gets its own entry.
     """
     listed = verdicts.listed()
     kernels = Counter(v.variant.partition("[")[0] for v in listed if v.outcome == PASSED)

@@ -32,13 +32,13 @@ def ic_stn(
     """
     if layer.get("start") is not None:
         raise ValueError(
-            "ic_stn does not support start, because it would be applied again at every "
-            f"iteration; set start to None, got {layer['start']!r}"
+            "ic_stn does not support the option `start`, because the initial crop would be applied "
+            f"again at every iteration; set start to None, got {layer['start']!r}"
         )
     if localizer.kind == "heatmap":
-        # A heat map localizer normally starts with a window of a third of the side, which would
-        # zoom in again at every iteration. Start with the whole image instead, so that each
-        # iteration only centers the object.
+        # With a heat map localizer, the transformer normally starts with a crop that is a third of
+        # the image's width and height. That zoom would be repeated at every iteration. Start with
+        # the whole image instead, so that each iteration only centers the object.
         layer["start"] = 1.0
     # The localizer has no batch norm. Each iteration sees better aligned images than the previous
     # one, so one set of running statistics could not describe them all.

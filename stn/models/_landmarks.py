@@ -16,9 +16,9 @@ from stn.models import _parts
 from stn.models._own_parts import Part
 from stn.models._parts import Localizer, Size
 
-# The last network predicts a correction for each point. This factor converts its outputs to
-# normalized units of the aligned crop. The factor is small because the points are already close to
-# their targets after the alignment.
+# The model's final CNN predicts a correction for each point. This factor converts the CNN's outputs
+# to normalized units of the aligned crop. The factor is small because the points are already close
+# to their targets after the alignment.
 _OFFSET_SCALE = 0.05
 
 
@@ -26,9 +26,10 @@ _OFFSET_SCALE = 0.05
 class AlignedPoints(_parts.Model):
     """A model that predicts keypoints in stages, as normalized points (N, stages, points, 2).
 
-    The last stage is the final prediction. There is one earlier stage per spatial transformer. It
-    holds the mean shape of the points, mapped into the image by that transformer. A loss on the
-    earlier stages teaches the transformers to align the object.
+    The last stage is the final prediction. Before it, there is one stage for each spatial
+    transformer. Such a stage holds the mean shape (the average position of each point), mapped into
+    the image by that transformer. A loss on the earlier stages teaches the transformers to align
+    the object.
 
     `num_classes` is twice the number of points. `margin` is the border around the mean shape in the
     aligned crop, as a fraction of the width and height of that shape.
@@ -87,8 +88,9 @@ class AlignedPoints(_parts.Model):
     def set_mean_shape(self, points: Tensor) -> None:
         """Set the mean shape to `points` (points, 2), and put the initial crop around it.
 
-        The keypoints task calls this method with normalized points. With a projective transform,
-        four points are treated as the corners of a page, and their mean shape becomes a rectangle.
+        The mean shape is the average position of each keypoint. The keypoints task passes it in
+        normalized coordinates. If the model has a projective transform and exactly four points, the
+        points are treated as the corners of a page. A rectangle is then used as their mean shape.
         """
         low, high = points.aminmax(dim=0)
         center, half = (low + high) / 2, (high - low) / 2

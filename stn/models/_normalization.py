@@ -1,7 +1,7 @@
 """Input normalization inside a model, so that the model and its exports take values in [0, 1].
 
-The normalization comes after the sampling. Per-image statistics therefore come from the sampled
-crop itself, and visualizations of the transformers' outputs keep their true colors.
+The normalization is applied after the spatial transformers. Per-image statistics are therefore
+computed on the crop that a transformer outputs. Figures of those crops also keep their true colors.
 """
 
 from __future__ import annotations
@@ -56,12 +56,15 @@ class PerImage(nn.Module):
 
 
 def normalizer(setting: Any, channels: int, ndim: int) -> nn.Module:
-    """Return the layer for a value of the `normalize` option: "image", "log", or a mean and std."""
+    """Return the normalization layer that the `normalize` option selects.
+
+    `setting` is the option's value: "image", "log", or a mapping with the keys "mean" and "std".
+    """
     if not isinstance(setting, Mapping):
         if setting == "data":
             raise ValueError(
-                "normalize='data' works only in stn train, which measures the training data; "
-                "pass normalize={'mean': ..., 'std': ...} instead"
+                "normalize='data' works only in `stn train`, which computes the mean and std of "
+                "the training data; pass normalize={'mean': ..., 'std': ...} instead"
             )
         check_name("normalize", setting, ("image", "log", "data"))
         return PerImage(ndim, setting == "log")

@@ -23,12 +23,13 @@ from stn.models._registration import (
 )
 from stn.nn import SpatialTransformer, _blocks
 
-# The penalty applies to each level separately. If it applied only to the total, two levels could
-# learn large deformations that cancel each other.
+# The penalty applies to each resolution level separately. If it applied only to the combined
+# deformation, two levels could learn large deformations that cancel each other.
 _PENALTIES = {"smoothness": 0.03}
 _NEGATIVE_SLOPE = 0.1
-# The network receives pixel values, image differences and demons updates (see `_PairEncoder`). This
-# factor scales the last two to about the magnitude of the pixel values.
+# The network receives three inputs: pixel values, image differences, and updates from the demons
+# registration algorithm (see `_PairEncoder`). This factor scales the last two to about the
+# magnitude of the pixel values.
 _GAIN = 4
 # This constant is added to the denominator of the demons update. It suppresses the update where the
 # image gradient and the image difference are both so small that they are only noise.
@@ -43,9 +44,10 @@ class CoarseToFineNet(_parts.Model):
     output (N, ndim, *size) is the shift along x, y[, z], in pixels, from each pixel of the fixed
     image to its match in the moving image. `grid_sample` takes such shifts with `coords="offset"`.
 
-    `widths` gives the number of channels of each level, starting with the coarsest. The field of
-    the last level is `stride` times smaller than the image, and each earlier level has half the
-    size of the next. `bounds` limits the velocity of each level, in cells of that level's field.
+    `widths` gives the number of channels of each level, starting with the coarsest. Each level
+    predicts a velocity field, which is integrated to a displacement. The last level's field is
+    `stride` times smaller than the image along each axis. Each earlier field has half the size of
+    the next. `bounds` limits the velocities, and is measured in grid cells of each level's field.
     `num_classes` is not used.
     """
 
@@ -110,9 +112,10 @@ class _CellUnitFlow(Transform):
 class _PairEncoder(nn.Module):
     """A CNN that computes features (N, width, *cells) from a moving and a fixed image.
 
-    The images are first average-pooled to twice the size `cells`. The CNN also receives their
-    difference, and the update that Thirion's demons algorithm would make. That update is a product
-    of the difference and the image gradient, which convolutions would learn only slowly.
+    `cells` is the spatial size of the output. The images are first average-pooled to twice that
+    size. The CNN also receives their difference, and the update that Thirion's demons algorithm
+    would make. That update is a product of the difference and the image gradient, which
+    convolutions would learn only slowly.
     """
 
     def __init__(self, channels: int, width: int, depth: int, cells: Size) -> None:

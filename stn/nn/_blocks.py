@@ -25,8 +25,9 @@ class SpaceToDepth(nn.Module):
     Sides of odd length are first padded with zeros.
 
     As the first stage of a network, this layer is much cheaper than a full-size convolution
-    followed by pooling. The saving matters behind a spatial transformer, which needs the gradient
-    of the network's input. CPUs compute that gradient slowly for a convolution with one channel.
+    followed by pooling. The saving matters most if the network follows a spatial transformer,
+    because training the transformer needs the gradient of the network's input. CPUs compute that
+    gradient slowly for a convolution with one input channel.
     """
 
     def forward(self, input: Tensor) -> Tensor:
@@ -98,8 +99,8 @@ def conv_features(
         size: The spatial size of the input.
         widths: The number of channels of each stage.
         depth: The number of convolutions in each stage.
-        max_side: The side length to which the final feature map is max-pooled if it is larger. This
-            limits the number of weights in the next layer.
+        max_side: If a side of the final feature map exceeds `max_side + 1`, the map is max-pooled
+            to at most `max_side` per side. This limits the number of weights in the next layer.
         batch_norm: Whether a batch norm follows each convolution.
         strided: Whether to halve the size with a strided convolution instead of pooling. In 2D the
             convolution then does a quarter of the work.

@@ -1,4 +1,4 @@
-"""Modules for the operators that torch has only as functions, or not at all."""
+"""`nn.Module` versions of the operators for which torch has no module."""
 
 from __future__ import annotations
 
@@ -129,8 +129,9 @@ class Warp(_Configured):
 
         Args:
             input: A tensor of shape (N, C, H, W) or (N, C, D, H, W).
-            theta: Matrices that map output to input positions in normalized coordinates. The shape
-                is (N, 2, 3) or (N, 3, 4) if affine, and (N, 3, 3) or (N, 4, 4) if projective.
+            theta: Matrices that map output to input positions in normalized coordinates. Affine
+                matrices have shape (N, 2, 3) or (N, 3, 4). Projective matrices have shape (N, 3, 3)
+                or (N, 4, 4).
 
         Returns:
             A tensor of shape (N, C, *size).

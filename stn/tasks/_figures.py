@@ -47,7 +47,10 @@ def _installed_fonts() -> list[tuple[str, frozenset[int]]]:
 
 
 def families_for(text: str) -> list[str] | None:
-    """Return installed font families that together can draw all of `text`, or None if none can."""
+    """Return installed font families that together can draw all of `text`, or None.
+
+    The result is None if some character is missing from every installed font.
+    """
     families, missing = [_DEFAULT_FONT], {ord(c) for c in valid_unicode(text) if ord(c) > 0xFF}
     for family, characters in _installed_fonts() if missing else ():
         if missing & characters:

@@ -32,7 +32,7 @@ from stn.tasks._frames import (
 from stn.tasks.base import Results, Task, require_outputs
 
 _DIFFERENCE_STEP = 0.1  # The finite-difference step for a mapping's Jacobian at the image center.
-_EARLIER_STAGE_WEIGHT = 0.5  # The loss weight of each stage of a model except the last.
+_EARLIER_STAGE_WEIGHT = 0.5  # The loss weight of a multi-stage model's intermediate predictions.
 
 
 class Keypoints(Task):
@@ -55,11 +55,11 @@ class Keypoints(Task):
             distance between these points. By default, the diagonal of the true points' bounding box
             is used instead.
         threshold: The largest normalized error at which a point counts for the `within` metric.
-        frame: "stored" if the coordinates refer to the pixels as the file stores them, or "upright"
-            if they refer to the image after its EXIF rotation. By default, this is inferred from
-            the points.
-        units: "pixels", or "shares" for fractions of the image's width and height. By default, this
-            is inferred from the magnitude of the coordinates.
+        frame: Use "stored" if the coordinates refer to the pixels as the file stores them. Use
+            "upright" if they refer to the image after its EXIF rotation. By default, this is
+            inferred from the points.
+        units: Use "pixels" if the coordinates are in pixels. Use "shares" if they are fractions of
+            the image's width and height. By default, this is inferred from their magnitude.
         missing: A point is treated as missing if its x and y both equal one of these values. The
             default values are 0 and -1.
 
@@ -100,15 +100,17 @@ class Keypoints(Task):
         self.missing = [0.0, -1.0] if missing is None else list(map(float, missing))
         for pair in [*(pairs or ()), *([] if reference is None else [reference])]:
             if isinstance(pair, str) or not isinstance(pair, Sequence) or len(pair) != 2:
-                raise ValueError(f"pairs must be [[a, b], ...] and reference [a, b], got {pair!r}")
+                raise ValueError(
+                    f"pairs must be [[a, b], ...], and reference must be [a, b], got {pair!r}"
+                )
         self._pairs, self._reference = pairs, reference
         self._threshold = check_number("threshold", threshold, positive=True)
 
     def read_all(self, samples: Samples) -> Tensor:
         """Return the targets, with shape (N, points, 4).
 
-        Each point has its normalized x and y, followed by the number of the image file's pixels per
-        normalized unit along x and along y.
+        A point's first two values are its normalized x and y. The other two say how many pixels of
+        the image file one normalized unit covers, along x and along y.
         """
         # Reject medical scans even if they are 2D. The scan reader reorients the image, and the
         # points would no longer match it.
@@ -218,7 +220,7 @@ class Keypoints(Task):
     def _unpack_targets(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the normalized points, the pixels per normalized unit, and a mask of known points.
 
-        The coordinates of missing points are set to 0.
+        A point is known if it is not missing. The coordinates of missing points are set to 0.
         """
         points, units = at_least_float32(targets[..., :2]), targets[..., 2:]
         if not units.numel():
@@ -245,8 +247,9 @@ class Keypoints(Task):
     def _reference_lengths(self, pixels: Tensor, known: Tensor, units: Tensor) -> Tensor:
         """Return the length in pixels that each sample's errors are divided by.
 
-        This is the distance between the two reference points, or else the diagonal of the points'
-        bounding box. If neither is at least one pixel, the image's diagonal is used.
+        This is the distance between the two reference points. If they are not set, are missing, or
+        are less than one pixel apart, the diagonal of the known points' bounding box is used. If
+        that is also less than one pixel, the image's diagonal is used.
         """
         high = pixels.masked_fill(~known[..., None], -torch.inf).amax(1)
         low = pixels.masked_fill(~known[..., None], torch.inf).amin(1)
@@ -258,7 +261,7 @@ class Keypoints(Task):
         return lengths.where(lengths >= 1, 2 * units[:, 0].norm(dim=1))[:, None]
 
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Return each point's errors, and each sample's loss summed over its known points."""
+        """Return each point's errors, and each sample's loss summed over its non-missing points."""
         points, units, known = self._unpack_targets(inputs, targets)
         lengths = self._reference_lengths(points * units, known, units)
         errors = ((self.finish(outputs) - points) * units).norm(dim=2) * known

@@ -1,5 +1,5 @@
 # @package _global_
-# The study's fully connected transformer and classifier.
+# Shared settings for `st_fcn`, a model whose localizer and classifier are fully connected.
 defaults:
   - /experiment/study/_training
   - _self_
@@ -12,8 +12,8 @@ model:
   glimpse_size: 20
   widths: [384, 256]
 data:
-  # Muon's update is slow compared with such a small network, so use large batches to take fewer
-  # steps.
+  # A step of the Muon optimizer is slow compared with the forward and backward pass of this small
+  # network. Large batches reduce the number of steps.
   batch_size: 1024
 optimizer:
   lr: 2.5e-2

@@ -1,5 +1,6 @@
 # @package _global_
-# The baseline of polar_r: cnn_r with the augmentation and training length of polar_r.
+# A plain CNN on rotated digits, for comparison with the experiment `polar_r`. It is the experiment
+# `cnn_r` with the augmentation and the number of epochs of `polar_r`.
 defaults:
   - /experiment/study/cnn_r
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# st_fcn_p, but a random distortion is sampled again if it would cut off half of the digit.
+# Like `st_fcn_p`, but a distortion that would cut off over half of the digit is drawn again.
 defaults:
   - /experiment/study/st_fcn_p
   - _self_

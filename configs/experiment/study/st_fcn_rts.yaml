@@ -1,5 +1,5 @@
 # @package _global_
-# st_fcn on rotated, translated and scaled digits (RTS).
+# The model `st_fcn` on rotated, translated and scaled digits (RTS).
 defaults:
   - /experiment/study/_st_fcn
   - _self_

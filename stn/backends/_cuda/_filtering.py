@@ -1,4 +1,7 @@
-"""Plans the blur and local correlation, with one pass per axis (see ``kernels/cuda/line.h``)."""
+"""Chooses the CUDA kernel launches for Gaussian blur and local correlation.
+
+Both operators filter along one axis at a time (see ``kernels/cuda/line.h``).
+"""
 
 from __future__ import annotations
 
@@ -108,8 +111,9 @@ def blur_of(source: Run, p: BlurParams, target: Target) -> Run:
 def _correlation(p: LnccParams, target: Target, *rounds: _Result) -> Run:
     """Return a function that launches the kernels of local correlation or of its gradient.
 
-    A round sums over the window around each pixel, with one kernel pass per axis. The round's last
-    pass also computes a result from the sums. `rounds` names the result of each round.
+    The computation has one or more rounds. Each round computes sums over the window around every
+    pixel, with one kernel launch per axis. The last launch of a round also computes a result from
+    those sums. `rounds` has one entry per round, which says what result to compute.
     """
     axes, elements = _axes(p), p.planes * math.prod(p.size)
     passes = [

@@ -48,15 +48,16 @@ def choose_tiles(
     """Choose how the output points are divided into rectangular tiles, one per thread block.
 
     Args:
-        target: The GPU and program that the launch is planned for.
+        target: The GPU that will run the kernel, and the program that records the launch.
         source: The grid or matrix parameters, which include the output's size.
         items: The batch size.
-        run: How many points of a row a block's threads should cover side by side.
+        run: The preferred number of adjacent points in a row that a block processes at once.
         points: The most points that a thread should process at once.
         channels: The number of channels.
-        lanes: How many threads process one point and divide its channels.
+        lanes: The number of threads per point. They divide the point's channels among themselves.
         vector: How many adjacent channels a thread loads with one access.
-        split_channels: Whether several blocks may divide an image's channels if points are few.
+        split_channels: Whether an image's channels may be divided among several blocks. This is
+            done only if there are too few points to keep the GPU busy.
     """
     width, rows = source.size[0], source.size[1] * source.size[2]
     slots = THREADS // lanes

@@ -14,11 +14,11 @@ _WORDS |= {word.lower(): word for word in ("F1", "MAE", "MSE", "RMSE", "R2")}
 
 
 class Differences(NamedTuple):
-    """The settings that are not the same in all groups.
+    """The settings that are not the same in all the compared groups of training runs.
 
     Attributes:
-        columns: For each key that has several values, each group's value as text, or None if the
-            group has no value.
+        columns: Maps each key whose value differs between the groups to a list of those values, as
+            text. The entry of a group that has no value for the key is None.
         specific: The settings that only some models, data sets or optimizers have, and that have
             the same value in every group that has them. They are shown in a note instead of a
             column. This dict maps a description such as "model=st_cnn" to those settings.
@@ -28,7 +28,7 @@ class Differences(NamedTuple):
     specific: dict[str, dict[str, str]]
 
     def labels(self, *, full_keys: bool = False) -> list[str]:
-        """Return one label per group, which lists its differing settings as `key=value` pairs."""
+        """Return one label per group of runs, with the settings that differ as `key=value`."""
         keys = list(self.columns)
         names = [_without_name(key) for key in keys] if full_keys else short_names(keys)
         return [
@@ -43,7 +43,7 @@ class Differences(NamedTuple):
 def find_differences(groups: list[SeedGroup]) -> Differences:
     columns, specific = {}, dict[str, dict[str, str]]()
     keys = dict.fromkeys(key for group in groups for key in group.settings)
-    # The model comes first, because it is what a reader looks for first.
+    # List the model's settings first, because readers of the table look for them first.
     for key in sorted(keys, key=lambda key: not key.startswith("model.")):
         holders = [group for group in groups if key in group.settings]
         value, section = holders[0].settings[key], key.partition(".")[0]
@@ -66,7 +66,11 @@ def find_differences(groups: list[SeedGroup]) -> Differences:
 
 
 def _has_option(group: SeedGroup, key: str) -> bool:
-    """Return whether the group's config has the option that `key` belongs to, even as None."""
+    """Return whether the group's config has the option `key`, even if its value is None.
+
+    Only the first two components of `key` are checked: `model.penalties.scale` counts as present if
+    the config has `model.penalties`.
+    """
     section, _, option = key.partition(".")
     values = group.runs[0].config.get(section)
     return isinstance(values, Mapping) and option.partition(".")[0] in values

@@ -40,7 +40,7 @@ class _Clutter(Distortion):
             raise ValueError(f"size must be at least {needed} to hold the images, got {size}")
         if self.patch_size > min(source.size):
             raise ValueError(
-                f"patch_size must fit in images of {source.size}, got {self.patch_size}"
+                f"patch_size must not exceed the image size {source.size}, got {self.patch_size}"
             )
         return source._replace(size=size)
 
@@ -53,8 +53,8 @@ class _Clutter(Distortion):
             centers = (_base.sides(source, corners) - self.patch_size) / 2 - corners
             angles, scales = torch.zeros_like(centers[:, :1]), torch.ones_like(centers[:, :1])
             crop = _base.placement(source, patch, angles, scales, centers)
-            # Cut each sample's clutter from another sample. A roll by the batch size would give
-            # each sample its own image, so the roll stays below that.
+            # Cut each sample's clutter from another sample. Keep the shift below the batch size,
+            # because rolling by the batch size would give each sample its own image.
             others = donors.roll(1 + index % max(draws.count - 1, 1), 0)
             parts = self._color(crop.sample(others, patch, mode="nearest"), draws)
             paste(canvases, parts, draws.corners(patch, size))
@@ -151,7 +151,9 @@ class Tinted(_Clutter):
 
     def _output(self, source: SampleForm) -> SampleForm:
         if source.channels not in (1, 3):
-            raise ValueError(f"tinted takes images of 1 or 3 channels, got {source.channels}")
+            raise ValueError(
+                f"the distortion 'tinted' takes images of 1 or 3 channels, got {source.channels}"
+            )
         return super()._output(source)._replace(channels=3)
 
     def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:

@@ -2,8 +2,8 @@
 
 A rounding error can change a result by any amount, for example at a tie between two nearest pixels,
 or where the denominator of a projective matrix is near zero. So if the results differ, the
-reference is run again on inputs that are perturbed by a few rounding errors. Each value may then
-differ by about as much as the perturbation changes it.
+reference is run again on inputs that are perturbed by a few rounding errors. The tolerance for each
+value is then increased by twice the change that the perturbation causes in that value.
 """
 
 from __future__ import annotations
@@ -52,8 +52,8 @@ def disagreement(results: Sequence[Tensor], reference: Reference, inputs: Sequen
 def _numbers(tensor: Tensor) -> Tensor:
     """Flatten a tensor to float64 values for comparison.
 
-    A tensor of an integer, bool or complex dtype gives one value for each of its bytes. The kernels
-    only copy or select such values, so the bytes must match exactly.
+    If the dtype is integer, bool or complex, each byte of the tensor becomes one value. The kernels
+    only copy or select elements of these dtypes, so their bytes must match exactly.
     """
     flat = tensor.clone(memory_format=torch.contiguous_format).view(-1)
     return (flat if tensor.dtype in FLOATS else flat.view(torch.uint8)).double()
@@ -76,7 +76,8 @@ def _tolerance(expected: Tensor, dtype: torch.dtype) -> Tensor:
     precision = _TOLERANCE * torch.finfo(accumulator(dtype)).eps
     # If the terms of a sum cancel, the sum is small but still has the rounding errors of its terms.
     # So the tolerance of each value also includes the typical size of a term. That size is
-    # estimated by the median of the results. If the median is almost 0, it is assumed to be 1.
+    # estimated by the median of the results. If the median is almost 0, a size of 1 is used
+    # instead.
     median = float(sizes.median())
     computing = precision * (sizes + (max(median, 0.01) if median > precision else 1))
     return computing + stored.eps * (sizes + stored.smallest_normal)

@@ -36,7 +36,7 @@ def _check_windows(shape: Sequence[int], windows: Windows, *, average: bool) -> 
     if windows.output_size:
         for n, count in zip(size, windows.output_size, strict=True):
             if count < 0 or (isinstance(n * count, int) and n * count >= 2**62):
-                refuse("output_size", "be at least 0, and below 2**62 / the input's size", count)
+                refuse("output_size", "be at least 0 and below 2**62 / (input size)", count)
     else:
         for name in ("kernel_size", "stride", "padding", "dilation"):
             values, least = getattr(windows, name), 0 if name == "padding" else 1

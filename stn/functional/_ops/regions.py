@@ -1,8 +1,9 @@
 """The operators of `warp` and `grid_sample` with an `index` argument.
 
 The index says which image each grid or matrix reads. Many output regions can then read the same
-image without a copy of it. The kernels are the same as in `sample.py`. They clamp each index entry
-to the valid range, but `index.py` has already rejected any entry outside that range.
+image without a copy of it. The kernels are the same as in `sample.py`. `index.py` rejects index
+entries that are out of range before the kernels run. The kernels also clamp each entry to the valid
+range.
 """
 
 from __future__ import annotations
@@ -69,15 +70,15 @@ def _merge_mapped(size: int, dims: Sequence[int | None], tensors: Sequence[Tenso
 
 
 def _count_regions(source: Tensor, dim: int | None) -> int:
-    """Return the number of grids or matrices in one call of a vmap over dimension `dim`."""
+    """Return the number of grids or matrices in `source`, ignoring vmap's dimension `dim`."""
     return source.shape[1 if dim == 0 else 0]
 
 
 def _into_merged(index: Tensor, size: int, images: int) -> Tensor:
     """Adjust an image index for vmap, which joins `size` batches of images into one batch.
 
-    Each batch has `images` images, so the entries that belong to batch k are increased by `k *
-    images`.
+    `images` is the number of images in each batch. The index entries that belong to batch k are
+    increased by `k * images`.
     """
     starts = images * torch.arange(size, device=index.device)
     return (index.unflatten(0, (size, index.shape[0] // max(size, 1))) + starts[:, None]).flatten()

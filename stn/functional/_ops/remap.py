@@ -27,8 +27,8 @@ def _describe(axes: list[PadAxis], dense: Tensor, **fields: Any) -> RemapParams:
     """
     joined: list[PadAxis] = []
     # Sort the axes by stride. An axis of size 1 has the same stride as its neighbor, so the order
-    # of those two is ambiguous. The order still matters, because the same axis may be longer in the
-    # padded gradient. So break such ties by the memory format.
+    # of those two is ambiguous. The order still matters, because an axis of size 1 in `dense` may
+    # be longer in the gradient of the padded tensor. So break such ties by the memory format.
     innermost = 1 if is_channels_last(dense) else None
     for dim in sorted(range(dense.dim()), key=lambda d: (dense.stride(d), d != innermost, -d)):
         axis = axes[dim]
@@ -157,9 +157,10 @@ def _constant(value: Number, dtype: torch.dtype) -> list[int]:
 
 @final
 class Fold(Operator):
-    """The gradient of non-constant padding.
+    """The gradient of `pad` in every mode except "constant".
 
-    Such padding copies an input element to several outputs, so their gradients are summed.
+    Such padding copies an input element to several outputs, so the element's gradient is the
+    sum of those outputs' gradients.
     """
 
     name = kernel = "fold"
@@ -178,7 +179,7 @@ class Fold(Operator):
         _check_pad(self._shape(grad, pad), pad, mode)
         arguments.require_output_size("pad", self._shape(grad, pad))
         if mode == "constant" or (mode == "circular" and any(amount < 0 for amount in pad)):
-            expected = "be a non-constant mode, and circular padding must not crop"
+            expected = "not be 'constant', and must not be 'circular' if any pad amount is negative"
             refuse("mode", expected, f"{mode!r} with pad {pad}")
 
     def allocate(self, grad: Tensor, pad: Sequence[int], _: str, channels_last: bool) -> Tensor:

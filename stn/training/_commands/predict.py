@@ -109,7 +109,7 @@ def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
             if not steps and (transforms or settings.straightened):
                 raise InputError(
                     "transforms= and straightened= need a model with a transformer "
-                    "(stn.nn.SpatialTransformer), and this model has none; leave them out"
+                    "(stn.nn.SpatialTransformer), and this model has none; leave out both options"
                 )
             columns, predictions = _prediction_rows(
                 settings, task, inputs, outputs, batch, task_scratch
@@ -163,7 +163,7 @@ def _prediction_rows(
         if "confidence" not in columns:
             raise InputError(
                 "min_confidence= needs a task that gives a confidence, and this task gives only "
-                f"{columns}; leave it out"
+                f"{columns}; leave out min_confidence="
             )
         for row in rows:
             if row[columns.index("confidence")] < settings.min_confidence:
@@ -214,7 +214,7 @@ def _read_inputs(source: Path, checkpoint: Checkpoint, settings: Predict) -> Roo
 
 
 def _samples_with_paths(part: RootSamples) -> list[Sample]:
-    """Return the samples, each with its path for the output CSV file in the field `where`."""
+    """Return the samples, with `where` set to the path that identifies each in the output CSV."""
     store, source = part.samples.store, part.samples.source
     return [
         sample._replace(where=store.paths[i] if isinstance(store, Files) else f"{source}[{i}]")
@@ -252,8 +252,8 @@ def _straightened_size(settings: Predict, ndim: int) -> tuple[int, ...] | None:
     size = tuple(given) if isinstance(given, list) else (given,) * ndim
     if not settings.straightened or len(size) != ndim:
         raise InputError(
-            f"straightened_size={given} needs straightened= to be set too, and must be one number "
-            f"or a list of {ndim}"
+            f"straightened_size={given} requires straightened=FOLDER, and the size must be one "
+            f"number or a list of {ndim} numbers"
         )
     require_memory(64 * math.prod(size), f"straightened_size={given}", "choose a smaller size")
     return size

@@ -87,11 +87,11 @@ class Learner(LeanModule):
         self.task.attach(model)
         self.progress = RunState()
         self.metrics: dict[str, dict[str, float]] = {}
-        # Checkpoint metadata; if None, it is derived from the model and the data when saving.
+        # The metadata to save in checkpoints. If None, it is derived from the model and the data.
         self.header: Checkpoint | None = None
-        self.total_steps: int | None = None  # if None, the trainer's estimate is used
+        self.total_steps: int | None = None  # if None, Lightning's estimate of the steps is used
         self.optimizer_state: dict[int, Any] | None = None  # set when a run is resumed
-        self.validation_means: dict[str, Tensor] = {}  # the mean of each of the task's scores
+        self.validation_means: dict[str, Tensor] = {}  # each score's mean in the last validation
         self._sums = {split: Sums() for split in ("train", "val", "test")}
         self._shapes: tuple[Sequence[int], int] | None = None  # input shape and output size
         self._learning_rate = 0.0
@@ -173,8 +173,8 @@ class Learner(LeanModule):
 
     def configure_gradient_clipping(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         """Clip the gradients, unless the CUDA graph step has already done so."""
-        # The CUDA graph step clears the gradients, and torch's clipping by value fails if there are
-        # none.
+        # A training step that runs as a CUDA graph leaves no gradients. Skip the clipping then,
+        # because torch's clipping by value fails if there are no gradients.
         if self._graphed is None or any(weight.grad is not None for weight in self.parameters()):
             super().configure_gradient_clipping(optimizer, *args, **kwargs)
 

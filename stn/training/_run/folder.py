@@ -1,7 +1,7 @@
 """Creates, locks and replaces run folders.
 
-Each folder belongs to one run, which writes its files there during training. With `overwrite=true`,
-the new run trains in a subfolder of the old run, and replaces the old run only after it has
+A run folder holds the output files of one training run. With `overwrite=true`, a new run writes to
+a subfolder of the old run's folder. The new files replace the old ones only after the new run has
 finished.
 """
 
@@ -33,8 +33,8 @@ _OTHER_FILES = (
     *("splits.csv", "augmented.png", "warps.png", "warps.gif", "frames", "curves.png"),
     *("callbacks", "mistakes.png", "mistakes.csv", "optimization_results.yaml"),
 )
-# A new run may start in a folder that holds these entries. They describe the old run, so they are
-# deleted when the old run is replaced.
+# These files and folders don't prevent a new training run from using an output folder. But if the
+# new run replaces an old run, they are deleted, because they describe the old run.
 _RELATED_ENTRIES = ("choice.json", "tensorboard")
 
 
@@ -60,7 +60,7 @@ def holds_run(folder: Path) -> bool:
 
 
 def _holds_unstarted_run(folder: Path) -> bool:
-    """Return whether the folder holds a run that ended before it saved any training step.
+    """Return whether the folder holds a run that saved no checkpoint after step 0.
 
     A new run may reuse such a folder.
     """
@@ -114,8 +114,8 @@ def check_run_folder(
 def make_folder(output_dir: str | None, overwrite: bool, kind: str) -> Path:
     """Create and return the folder for a new run.
 
-    With `overwrite=true`, the new run's folder is a temporary subfolder of `output_dir`. If an
-    earlier run left this subfolder behind, it is deleted first.
+    If `overwrite` is true and `output_dir` holds results, the new run's folder is a temporary
+    subfolder of `output_dir`. If an earlier run left this subfolder behind, it is deleted first.
     """
     if not output_dir:
         return new_folder(kind)
@@ -172,10 +172,10 @@ def finish(folder: Path) -> None:
 
 
 def release_if_empty(sweep: Path) -> None:
-    """Remove a sweep's multirun.yaml if none of the sweep's jobs saved a training step.
+    """Remove a sweep's multirun.yaml if none of its jobs saved a checkpoint after step 0.
 
-    That file marks the folder as used. Without it, the user can run a corrected command with the
-    same output folder.
+    That file marks the folder as used. Once it is removed, the user can run a corrected command
+    with the same output folder.
     """
     if all(_holds_unstarted_run(job.parent) for job in sweep.glob(f"*/{CHECKPOINTS}")):
         (sweep / SWEEP).unlink(missing_ok=True)
@@ -183,7 +183,7 @@ def release_if_empty(sweep: Path) -> None:
 
 @contextmanager
 def lock_folder(folder: Path) -> Iterator[None]:
-    """Lock a run folder within the block, and delete partial files that a killed run left there."""
+    """Lock a run folder during the `with` block, and delete partial files from killed runs."""
     with (folder / _LOCK).open("a") as lock:
         _lock(lock, folder, exclusive=True)
         for place in (folder, folder / CHECKPOINTS, folder / "frames"):

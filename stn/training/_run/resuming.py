@@ -25,8 +25,8 @@ def read_last(folder: Path, settings: Train) -> Checkpoint:
     checkpoint = read_checkpoint(folder / LAST)
     if "training" not in checkpoint:
         raise InputError(
-            f"{folder / LAST} holds weights only, and no training state; use init= to start a new "
-            "run from these weights"
+            f"{folder / LAST} holds weights only, and no training state; to start a new run from "
+            "these weights, replace resume= with init="
         )
     check_resumable(Train.parse(checkpoint["config"]), settings)
     chosen = settings.output_dir
@@ -38,7 +38,7 @@ def read_last(folder: Path, settings: Train) -> Checkpoint:
             read_checkpoint(folder / BEST)
         except (InputError, FileNotFoundError) as error:
             cause = error if isinstance(error, InputError) else f"{folder / BEST} is missing"
-            log.warning("%s, so the best weights are chosen from this step onward", cause)
+            log.warning("%s, so the best weights are chosen only among the remaining steps", cause)
             if (folder / BEST).exists():
                 (folder / BEST).replace(folder / f"{BEST}.damaged")
             training["best"] = None

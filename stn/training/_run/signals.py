@@ -45,7 +45,10 @@ class Signals:
             raise Stopped(number)
 
     def synchronize(self, trainer: Trainer, flag: bool = False) -> tuple[int, int]:
-        """Return the signal received by any process (or 0), and whether any process set `flag`."""
+        """Return the number of a signal that any process received, and whether any set `flag`.
+
+        The number is 0 if no process received a signal.
+        """
         if trainer.world_size == 1:
             return self.number, flag
         flags = torch.tensor([self.number, flag], device=trainer.strategy.root_device)

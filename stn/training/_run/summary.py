@@ -72,7 +72,7 @@ def format_percentage(fraction: float, count: int, *, with_interval: bool = Fals
         return text
     low, high = wilson_interval(fraction, count)
     # The number of correct samples may not be an integer, because a sample such as a sequence can
-    # be partly correct. The number is then left out.
+    # be partly correct. In that case, the text leaves out this number.
     is_whole = abs(fraction * count - round(fraction * count)) < 1e-6
     correct = f"{round(fraction * count):,} " if is_whole else ""
     return f"{text} ({correct}of {count:,}; 95% interval {100 * low:.{digits}f}-{high:.{digits}%})"

@@ -172,7 +172,8 @@ def _steps(model: nn.Module, inputs: Tensor, *, one_per_input: bool) -> list[Ste
         if one_per_input and len(step.input) != len(inputs):
             raise ValueError(
                 f"a transformer received {len(step.input)} images for {len(inputs)} inputs, so its "
-                "images can't be labeled; pass the transformer itself and the images that it gets"
+                "images can't be labeled; pass that transformer as `model`, and its own input "
+                "images as `inputs`"
             )
     return steps
 

@@ -49,7 +49,8 @@ def _without_side_effects(model: nn.Module, inputs: Tensor) -> Iterator[Tensor]:
 def fetch(inputs: Inputs) -> Tensor:
     if isinstance(inputs, Tensor):
         return inputs
-    # Restore the global random state afterward, because a data loader would draw its seed from it.
+    # `inputs()` may start a data loader, which draws its seed from the global random generator.
+    # Restore the generator's state afterward, so that training is not affected.
     with torch.random.fork_rng([]):
         return inputs()
 

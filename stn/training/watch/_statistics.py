@@ -16,8 +16,9 @@ from stn.nn import AngleLocalizer, SpatialTransformer, Step
 from stn.training.watch._probe import Inputs, fetch, observe
 
 _LOWER_LR_ADVICE = "a lower optimizer.localizer_lr_scale"
-_MIN_MOVEMENT = 0.03  # as a fraction of the sampling window's side length
-# Shorter runs only test the setup, so they are not checked for idle transformers.
+_MIN_MOVEMENT = 0.03  # as a fraction of the side length of the region that a transformer samples
+# A training run with fewer steps than this is assumed to be a quick test of the setup. It gives no
+# warning about transformers that have learned nothing.
 _MIN_STEPS = 10
 
 
@@ -40,8 +41,8 @@ class _Statistics(NamedTuple):
 
 def _measure(step: Step) -> _Statistics:
     deformation = Deformation(step.mapping, step.input.shape[2:])
-    # The sampling window is the region that the layer samples. Its movement is measured in the
-    # normalized coordinates of the initial window, whose side length is 2.
+    # Measure how the region that the layer samples has moved. The coordinates are normalized so
+    # that the initial region spans [-1, 1], which gives it a side length of 2.
     motion = step.update.motion()
     points = motion.grid(8, align_corners=True).flatten(1, -2)
     initial = pixel_centers((8,) * motion.ndim, True).flatten(0, -2).to(points)
@@ -68,7 +69,7 @@ def _diagnose_collapse(step: Step, statistics: _Statistics) -> tuple[str, str, s
     # A sampled region that was small from the start has not collapsed. So also require that the
     # predicted transform shrinks it.
     if statistics.scale < 0.08 and Deformation(step.update).scale().mean() < 0.7:
-        symptom = f"it has shrunk to {statistics.scale:.3f} of the image's size"
+        symptom = f"its crop has shrunk to {statistics.scale:.3f} of the image's size"
         return "shrunk", symptom, f"model.penalties.scale=0.1, or {_LOWER_LR_ADVICE}"
     if _blank_fraction(step.output) - _blank_fraction(step.input) > 0.5:
         return (
@@ -79,7 +80,7 @@ def _diagnose_collapse(step: Step, statistics: _Statistics) -> tuple[str, str, s
     # A matrix transform can't fold one part of an image over another. It can only mirror the whole
     # image, which loses nothing.
     if statistics.folded > 0.25 and not isinstance(step.mapping, MatrixMapping):
-        symptom = f"it folds {statistics.folded:.0%} of the image over"
+        symptom = f"its warp folds over itself in {statistics.folded:.0%} of the image"
         return "folded", symptom, "model.penalties.folding=1, or model.transform=diffeomorphic"
     return None
 
@@ -90,13 +91,14 @@ def _diagnose_idle(step: Step, statistics: _Statistics) -> tuple[str, str] | Non
     A transformer is idle if the region that it samples (its window) has barely moved from its
     initial position, or is almost the same for all samples.
     """
-    # Splines and displacement fields get a lower threshold, because much smaller movements are
-    # useful for them than for a matrix.
+    # Splines and displacement fields get a lower threshold than matrices, because even very small
+    # local movements are useful.
     threshold = _MIN_MOVEMENT if isinstance(step.update.motion(), MatrixMapping) else 0.002
     advice = "a higher optimizer.localizer_lr_scale, weaker model.penalties or a longer run"
     if statistics.travel < threshold:
         return (
-            f"its window has moved by only {statistics.travel:.1%} of its side since the start",
+            f"the region that it crops has moved by only {statistics.travel:.1%} of its side "
+            "length since training began",
             advice,
         )
     if statistics.variety < threshold and len(step.input) > 1:
@@ -106,7 +108,10 @@ def _diagnose_idle(step: Step, statistics: _Statistics) -> tuple[str, str] | Non
             if step.layer.finder
             else f"model.localizer=heatmap, {localizer_advice}"
         )
-        symptom = f"its window differs between samples by only {statistics.variety:.1%} of its side"
+        symptom = (
+            f"the region that it crops differs between samples by only {statistics.variety:.1%} "
+            "of its side length"
+        )
         return symptom, f"{localizer_advice}, {advice}"
     return None
 
@@ -190,8 +195,8 @@ class TransformerStatistics(L.Callback):
                 _diagnose_idle(step, _measure(step))
             )
         for name, (first, *others) in found.items():
-            # A layer may be applied several times, and its last passes may have little left to
-            # correct. So it counts as idle only if it is idle in every pass.
+            # A model may call a layer several times, and the last calls may have little left to
+            # correct. So the layer counts as idle only if it is idle in every call.
             if first is None or not all(others):
                 continue
             self.idle[name] = first[0]
