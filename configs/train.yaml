@@ -16,16 +16,17 @@ defaults:
 task:
   name: null
 
-# A value that you set has priority. Otherwise, a key gets the value suggested for the data, or else
-# its default. The value `auto` means that you have not set the key.
-# `recipe: false` turns off the suggestions for the model, the optimizer, the training length and
-# the augmentation.
+# `stn train` inspects your data and suggests values for some keys. A value that you set always has
+# priority. A key that you have not set gets the suggested value if there is one, and otherwise its
+# default. The value `auto` counts as not set. `recipe: false` turns off the suggestions for the
+# model, the optimizer, the training length and the augmentation.
 recipe: true
 seed: 0
-output_dir: null  # The run folder. By default, a new folder is created under outputs/.
+output_dir: null  # The folder for the results. By default, a new one is created under outputs/.
 overwrite: false  # If true, an existing run in output_dir is replaced once the new run ends.
 resume: null  # The folder of a run to continue.
-# The classes that may be imported for init=, or for resuming a run that someone else made.
+# The names of the custom classes that you trust. The checkpoint in `init`, or a resumed run that
+# someone else made, may import these classes.
 allow: []
 init: null  # A pretrained model or a checkpoint to fine-tune.
 
@@ -34,15 +35,16 @@ loss:
   penalty_weight: 1.0  # All of the model's penalties are multiplied by this weight.
 
 save:
-  # The weights to save as best.ckpt: best (the best validation score, the default) or last.
+  # Which weights to save as best.ckpt. `best` saves those with the best validation score. `last`
+  # saves the latest ones. `auto` means `best`, unless `stn train` suggests `last` for your data.
   keep: auto
   # last.ckpt is written at the start, after every epoch, and at these intervals.
   every_seconds: 60
   every_steps: null
 
-compile: false  # Set true, or the name of a backend, to use torch.compile.
-# With auto, the training step is captured as a CUDA graph when that is safe. The other choices are
-# true and false.
+compile: false  # To use torch.compile, set this to `true` or to the name of a compiler backend.
+# With `auto`, the training step is captured as a CUDA graph when that is safe. The other choices
+# are `true` and `false`.
 cuda_graph: auto
 channels_last: true
 tensorboard: false  # If true, TensorBoard logs are written in addition to any other logger.

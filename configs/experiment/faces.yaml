@@ -1,5 +1,5 @@
 # @package _global_
-# Facial landmarks. Set data.root=data/training_frames_keypoints.csv.
+# Predicts facial landmarks. Set data.root=data/training_frames_keypoints.csv.
 defaults:
   - /experiment/_faces
   - _self_

@@ -1,2 +1,2 @@
-# A convolutional baseline. docs/zoo.md explains the options.
+# A CNN without a spatial transformer. docs/zoo.md explains the options.
 name: cnn

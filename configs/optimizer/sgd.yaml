@@ -1,10 +1,10 @@
-# SGD. The learning rate is divided by 10 after each third of the run, as in Jaderberg et al.
+# SGD. The learning rate is divided by 10 after each third of training, as in Jaderberg et al.
 name: sgd
 lr: 0.01
 localizer_lr_scale: 0.1  # The localizer's learning rate, as a multiple of lr.
-backbone_lr_scale: null  # The backbone's learning rate, as a multiple of lr.
+backbone_lr_scale: null  # The backbone's learning rate, as a multiple of lr. `null` uses lr.
 weight_decay: 0.0
 momentum: 0.9
 nesterov: false
-schedule: step  # The choices are one_cycle, cosine, step and constant.
-warmup: 0.15  # With one_cycle, the learning rate rises to lr during this fraction of the steps.
+schedule: step  # The choices are `one_cycle`, `cosine`, `step` and `constant`.
+warmup: 0.15  # With `one_cycle`, the learning rate rises to lr during this fraction of the steps.

@@ -1,11 +1,11 @@
 # Arguments of Lightning's Trainer. You can also set arguments that are not listed here.
-max_epochs: auto  # `auto` means 12, unless another number is suggested for the data.
-check_val_every_n_epoch: auto  # `auto` means 1, unless another interval is suggested for the data.
+max_epochs: auto  # `auto` means 12, unless `stn train` suggests another number for your data.
+check_val_every_n_epoch: auto  # `auto` means 1, unless `stn train` suggests another interval.
 max_steps: -1
 accelerator: auto
 devices: 1
 num_nodes: 1
 strategy: auto
-precision: 32-true  # The other choices are bf16-mixed, 16-mixed and auto.
+precision: 32-true  # The other choices are `bf16-mixed`, `16-mixed` and `auto`.
 log_every_n_steps: 50
 enable_progress_bar: true

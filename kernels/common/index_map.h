@@ -1,7 +1,8 @@
 // Index arithmetic for padding along one axis: which input element an output element reads, and
 // which output elements read a given input element.
 //
-// I is an integer type that can hold out + |before| + 4 * in.
+// The integer type I must be able to hold `out + |before| + 4 * in`. Here `in` and `out` are the
+// lengths of the input and the output, and `before` is the amount of padding at the start.
 #pragma once
 
 #include "common/params.h"
@@ -22,9 +23,9 @@ STN_INLINE I period_of(int padding, I in) {
   return padding == kReflect ? larger<I>(2 * in - 2, 1) : 2 * in;
 }
 
-// With reflect or symmetric padding, the output repeats the input, first forward and then backward.
-// Returns the position, within one such period, of the backward copy of input i. The same formula
-// maps that position back to i.
+// With reflect or symmetric padding, the output is periodic. Each period holds the input followed
+// by a reversed copy of the input. Returns the position within a period at which the reversed copy
+// holds input element i. The same formula maps that position back to i.
 template <class I>
 STN_INLINE I mirror_of(int padding, I period, I i) {
   return period - i - (padding == kSymmetric ? 1 : 0);

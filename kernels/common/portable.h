@@ -1,7 +1,7 @@
-// The definitions that let kernels/common compile both for the CPU and with NVRTC (CUDA's run-time
-// compiler), which has no standard library. They are integer type names, function qualifiers and
-// scalar arithmetic. The CPU's vector types overload the same functions, so the shared math is
-// written once for both devices.
+// Integer type names, function qualifiers and scalar arithmetic. These definitions let the code in
+// kernels/common compile both for the CPU and with NVRTC, CUDA's run-time compiler, which has no
+// standard library. The CPU's vector types overload the same arithmetic functions, so the shared
+// math is written once for both devices.
 #pragma once
 
 #ifdef __CUDACC__
@@ -62,8 +62,9 @@ STN_INLINE double round_even(double x) { return rint(x); }
 STN_INLINE float magnitude(float x) { return fabsf(x); }
 STN_INLINE double magnitude(double x) { return fabs(x); }
 
-// Returns a * b + c. Callers use this function instead of letting the compiler decide whether to
-// fuse the operations, so that the forward and backward passes round a coordinate identically.
+// Returns a * b + c. A fused multiply-add rounds differently from two separate operations. The
+// forward and backward passes must round a coordinate identically, so both call this function
+// instead of leaving the choice to the compiler.
 #ifdef __CUDACC__
 STN_INLINE float mul_add(float a, float b, float c) { return fmaf(a, b, c); }
 STN_INLINE double mul_add(double a, double b, double c) { return fma(a, b, c); }

@@ -34,7 +34,7 @@ struct Taps {
   V slope[K];      // d weight / d coordinate
   V inside;        // total weight of the taps inside the image; the fill value gets the rest
   V inside_slope;  // d inside / d coordinate
-  V poison;        // NaN if sampling at this coordinate is undefined, else 0
+  V poison;        // NaN if the coordinate is invalid (see `poison_of`), otherwise 0
 };
 
 // A coordinate that is so far before the first pixel that even cubic interpolation reads nothing
@@ -103,9 +103,10 @@ STN_INLINE Taps<V, K> find_taps(V x, const Axis<R>& axis) {
   Taps<V, K> taps;
   taps.poison = poison_of(x, axis);
 
-  // Like torch, apply the padding mode to the coordinate in nearest and linear mode, and to the
-  // index of each tap (each pixel that is read) in cubic mode. Circular padding is always applied
-  // to each index, because a point may lie between the last pixel and the first.
+  // Apply the padding mode as torch does. In nearest and linear mode, it applies to the coordinate.
+  // In cubic mode, it applies to the index of each tap (each pixel that is read). Circular padding
+  // applies to the indices in every mode, because a point may lie between the last pixel and the
+  // first.
   const bool pad_taps = axis.padding == kCircular || (K == 4 && axis.padding != kConstant);
   V sign = splat<V>(R(1));
   if (!axis.repeats()) x = clamp(x, R(kOutsideImage), axis.size - kOutsideImage);
@@ -173,7 +174,8 @@ STN_INLINE Taps<V, 2> find_pair(V x, const Axis<R>& axis) {
 }
 
 // Returns sum + weight * value. If the weight is 0, the value is ignored even if it is NaN or
-// infinite. With SkipZeroWeights = false that test is omitted, so such a value gives NaN.
+// infinite. If SkipZeroWeights is false, there is no such exception, so 0 times a NaN or an
+// infinity gives NaN.
 template <bool SkipZeroWeights = true, class V>
 STN_INLINE V add_weighted(V weight, V value, V sum) {
   if constexpr (!SkipZeroWeights) return mul_add(weight, value, sum);
@@ -196,7 +198,8 @@ STN_INLINE V background(const Taps<V, K> (&taps)[D], R fill, R undefined) {
 }
 
 // Returns the derivative of the fill value's contribution with respect to the coordinate on axis
-// `along`. An invalid coordinate gives NaN, so that diverged training shows in the gradient.
+// `along`. An invalid coordinate, such as NaN, gives a NaN derivative. The gradient then reveals
+// that training has diverged.
 template <int D, int K, class V, class R>
 STN_INLINE V background_slope(const Taps<V, K> (&taps)[D], int along, R fill) {
   V slope = splat<V>(R(-1)), poison = V{};
@@ -209,8 +212,8 @@ STN_INLINE V background_slope(const Taps<V, K> (&taps)[D], int along, R fill) {
 }
 
 // Returns `sum` plus the weighted sum of K^D pixel values, which are ordered with x varying
-// fastest. If `Along` is an axis, that axis uses the weights' derivatives (`slope`) instead of the
-// weights, so the result is the derivative along that axis.
+// fastest. If `Along` is the index of an axis, the result is the derivative along that axis: the
+// derivatives of the weights (`slope`) then replace the weights on that axis.
 template <int Along, bool SkipZeroWeights = true, int D, int K, int A = D - 1, class V>
 STN_INLINE V interpolate(const V* value, const V (&weight)[D][K], const V (&slope)[D][K], V sum) {
   constexpr int step = A == 0 ? 1 : (A == 1 ? K : K * K);

@@ -16,7 +16,8 @@ class NormalizedTile {
     if (t == index_) return tile_;
     index_ = t;
     tiling_.lay_out(t, tile_);
-    // The compiler can keep a local copy in registers, because the stores below cannot alias it.
+    // Copy the parameters to a local variable. The stores below cannot alias the copy, so the
+    // compiler can keep it in registers.
     const SourceParams p = p_;
     for (int a = 0; a < D; ++a) {
       for (int r = 0, runs = tile_.runs; r < runs; ++r) {

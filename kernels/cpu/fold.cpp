@@ -1,5 +1,6 @@
-// The gradient of pad. Each task owns a band of input rows, and sums the gradients of all output
-// rectangles that read those rows. No two threads therefore write to the same element.
+// The gradient of `pad`. Each parallel task owns a range of input rows. It sums the gradients of
+// all output elements that were copied from those rows. Therefore no two threads write to the same
+// element.
 #include "cpu/segments.h"
 
 namespace stn {
@@ -64,9 +65,10 @@ void fold_planes(const RemapParams& p, const T* grad, T* input_grad) {
   std::vector<Segment> x_segments, y_segments;
   list_segments(x, padding, 0, x.out, x_segments);
   list_segments(y, padding, 0, y.out, y_segments);
-  // The output's gradient is summed in rectangles, one for each pair of an x and a y segment.
-  // Usually the first rectangle covers the whole input. It can then be stored instead of added, so
-  // the result does not have to be zeroed first.
+  // A segment is a range of output indices along one axis that read evenly spaced inputs. Each pair
+  // of an x segment and a y segment forms a rectangle of the output, whose gradient is added to the
+  // result. Usually the first rectangle reads the whole input. Its gradient can then be stored
+  // instead of added, so the result does not have to be zeroed first.
   const bool starts_whole = x_segments[0].step == 1 && x_segments[0].length == x.in &&
                             y_segments[0].step == 1 && y_segments[0].length == y.in;
 
@@ -88,7 +90,8 @@ void fold_planes(const RemapParams& p, const T* grad, T* input_grad) {
       bool overwrite = more && starts_whole;
       if (!overwrite) memset(sum, 0, (bottom - top) * in_length * sizeof(R));
       while (more) {
-        // Each iteration adds one of the output planes that read this input plane.
+        // Padding may have copied this input plane to several output planes. Each iteration adds
+        // the gradient of one of them.
         i64 source = 0;
         for (int a = rank - 1; a >= 0; --a)
           source = source * planes.outer[a].out + readers[a][pick[a]];

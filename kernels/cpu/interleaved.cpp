@@ -33,8 +33,8 @@ STN_INLINE Floats byte_of(Floats words) {
 #endif
 }
 
-// Loads from a uint8 image the 2x2 pixels around each point in `run` (one vector of output points).
-// tap[c] receives the four values of channel c.
+// Loads the 2x2 pixels of a uint8 image that surround each sampling point in `run`. `run` describes
+// one SIMD vector of points. tap[c] receives the four values of channel c.
 template <int C>
 STN_INLINE void fetch(const u8* image, i64 row_stride, const RunStencil& run, Floats (&tap)[C][4]) {
   // Each load reads eight bytes, which may be more than two pixels. In the upper row the extra
@@ -70,9 +70,9 @@ STN_INLINE void fetch(const float* image, i64 row_stride, const RunStencil& run,
   });
 }
 
-// Shuffle patterns that remove the gaps between pixels. Each pixel starts in its own 4-byte lane,
-// of which it uses only C bytes. CompactQuads moves the used bytes to the start of each 16-byte
-// group. CompactWords then closes the gaps between the groups.
+// Shuffle patterns that remove the gaps between pixels. Before the shuffles, each pixel has its own
+// 4-byte lane and uses only C of those bytes. CompactQuads moves the used bytes to the start of
+// each 16-byte group. CompactWords then closes the gaps between the groups.
 template <int C>
 struct CompactQuads {
   static constexpr int from(int i, int) { return i / 16 * 16 + i % 16 / C % 4 * 4 + i % 16 % C; }
@@ -112,9 +112,9 @@ STN_INLINE void store_pixels(float* to, const Floats (&value)[C], int count) {
   });
 }
 
-// Prefetches the pixels that the next tile (block of output points) will probably read. They are
-// estimated by shifting the pixel offsets in `run`: `ahead` is the image's address plus the
-// expected offset between the two tiles.
+// Prefetches the input pixels that the next tile (block of output points) will probably read. `run`
+// holds the pixel offsets that some points of the current tile read. The next tile is assumed to
+// read the same pattern, shifted by a constant. `ahead` is the image's address plus that shift.
 template <class T>
 STN_INLINE void prefetch_lanes(const T* ahead, const RunStencil& run) {
   STN_UNROLL
@@ -178,10 +178,10 @@ __attribute__((noinline, cold)) void differentiate_nan_safe(const SampleParams& 
   }
 }
 
-// Adds the gradient of a tile's coordinates to `sum`. The interpolation's derivative is linear in
-// the pixel values, so it need not be computed per channel. Each channel's pixels are multiplied by
-// that channel's output gradient, and the derivative is computed once, from the sum over the
-// channels.
+// Computes the gradient with respect to the sampling coordinates of a tile (a block of output
+// points), and adds it to `sum`. The interpolation's derivative is linear in the pixel values, so
+// it need not be computed per channel. Instead, each channel's pixels are multiplied by that
+// channel's output gradient and summed over the channels. The derivative is computed from that sum.
 template <int C>
 void differentiate_runs(const SampleParams& p, const Tile<float, 2>& tile,
                         const Stencils<Bilinear>& stencils, const float* image, const float* grads,

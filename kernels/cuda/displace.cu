@@ -1,4 +1,5 @@
-// Samples an image at matrix * (x + field(x), 1), with linear interpolation.
+// Warps an image with linear interpolation. Output voxel x is first moved by the displacement
+// field(x), and then transformed by the affine `matrix`. The image is sampled at the result.
 #include "cuda/voxel.h"
 
 namespace stn {
@@ -22,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     float coordinate = read(row + D);
     STN_UNROLL
     for (int b = 0; b < D; ++b) coordinate = mul_add(point[b], read(row + b), coordinate);
-    // Clamping in this order turns a NaN into 0, so no offset leaves the image.
+    // Clamping in this order turns a NaN into 0, so every read stays inside the image.
     const float last = float(p.image_size[a] - 1), clamped = smaller(larger(coordinate, 0.f), last);
     const float cell = smaller(round_down(clamped), last - 1);
     distance_outside = larger(distance_outside, magnitude(coordinate - clamped));

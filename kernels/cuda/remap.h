@@ -1,4 +1,4 @@
-// Code that pad, flip and the gradient of pad share.
+// Code shared by the kernels for `pad`, `flip` and the gradient of `pad`. The compile-time options:
 //
 //   kRank, kPadding  as in RemapParams
 //   kWhole(a)        whether axis a is neither padded nor cropped
@@ -11,7 +11,7 @@ namespace stn {
 
 struct RemapLayout {
   i64 threads;
-  Divisor size[kMaxRank];  // the sizes that split a thread's number into one index per axis
+  Divisor size[kMaxRank];  // divisors that convert a thread's flat index to one index per axis
 };
 
 STN_INLINE I thread_number() { return block_number() * kThreads + threadIdx.x; }

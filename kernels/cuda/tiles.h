@@ -1,11 +1,14 @@
 // How the sampler and affine_grid divide their output points among blocks and threads.
 //
 // A block processes one tile, which is a rectangle of points, for one batch item and one group of
-// channels. Tiles are two-dimensional because a rotated square reads far fewer cache lines than a
-// rotated row. The slices of a volume are treated as additional rows.
+// channels. Tiles are two-dimensional because, when the transform is a rotation, a square of points
+// reads far fewer cache lines of the input than a row of as many points. The slices of a volume are
+// treated as additional rows.
 //
-//   kLanes   the number of neighboring threads that process one point and divide its channels
-//   kPoints  the number of points of a row that a thread processes at once, to overlap more loads
+// The compile-time options:
+//
+//   kLanes   the number of neighboring threads that share one point, each taking some channels
+//   kPoints  the number of points of a row that a thread processes at once, so their loads overlap
 #pragma once
 
 #include "common/source.h"
@@ -18,7 +21,7 @@ constexpr int kMostPoints = 4;
 struct Tiling {
   i64 blocks;
   // The number of tiles across the output, the number of tiles down the output, and the number of
-  // channel groups. A block's number divided by all three is the index of its batch item.
+  // channel groups. Dividing a block's index by the product of these three gives its batch item.
   Divisor across, down, groups;
   Divisor height;  // the number of rows in one slice of a volume
   i64 width_bits;  // log2 of the number of points that a block's threads cover along a row
@@ -26,9 +29,10 @@ struct Tiling {
   i64 channels;    // the number of channels per group
 };
 
-// One output point. A thread whose point would lie past the edge of the output gets a duplicate of
-// the nearest real point. A duplicate loads and stores the same values as the real point, so those
-// accesses need no branch. Sums must skip duplicates.
+// One output point. If a thread's point would lie past the edge of the output, the thread gets a
+// duplicate of the nearest point inside the output instead. It then loads and stores the same
+// values as that point's own thread, so it needs no bounds check. Code that sums over points must
+// skip the duplicates.
 struct Point {
   I number;       // the point's index in memory order
   R position[D];  // in pixels from the output's center
@@ -38,7 +42,7 @@ struct Point {
 struct Tile {
   I item, group;
   I top, bottom, step;  // the block processes rows `top` to `bottom` - 1, `step` rows at a time
-  I x, y;               // this thread's first column, and its row within a step
+  I x, y;               // this thread's first column, and its row among those `step` rows
   int lane;             // this thread's index among the kLanes threads that process one point
 
   STN_INLINE Tile(const SourceParams& p, const Tiling& t) : p_(p), t_(t) {
@@ -53,7 +57,8 @@ struct Tile {
     lane = threadIdx.x % kLanes;
   }
 
-  // Returns this thread's point number i in the group of rows that starts at `row`.
+  // Returns the i-th of this thread's kPoints points, while the block is processing the rows that
+  // start at `row`.
   STN_INLINE Point point(I row, int i) const {
     const I width = I(p_.size[0]), column = x + (I(i) << int(t_.width_bits));
     I index[3] = {smaller(column, width - 1), smaller(row + y, bottom - 1)};

@@ -34,7 +34,8 @@ IMAGES: Sequence[Shape] = (
     (8, 3, 127, 191),
 )
 VOLUMES: Sequence[Shape] = ((1, 1, 128, 128, 128), (16, 1, 32, 32, 32), (4, 8, 24, 30, 27))
-# Extra cases for `warp` and `grid_sample`: (input shape, output size or None for the input's size).
+# Extra cases for `warp` and `grid_sample`, as pairs (input shape, output size). An output size of
+# None means the input's size.
 MORE_IMAGES: Sequence[tuple[Shape, Shape | None]] = (
     ((64, 3, 64, 64), None),
     ((8, 3, 300, 500), None),

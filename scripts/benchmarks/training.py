@@ -1,4 +1,7 @@
-"""Benchmark MNIST training: epoch time against plain torch, overhead, and time to 99% accuracy.
+"""Benchmark training on MNIST.
+
+This compares the epoch time with plain torch's. It also measures the training loop's overhead and
+the time to reach 99% accuracy.
 
     python scripts/benchmarks/training.py --root FOLDER_WITH_MNIST [epoch] [overhead] [accuracy]
 
@@ -106,8 +109,8 @@ def stn_train(*overrides: str) -> dict[str, Any]:
 
 def epoch(options: argparse.Namespace) -> None:
     def ours(model: str) -> float:
-        # Use the batch size and optimizer of the plain torch script. Our time also includes
-        # validation, checkpoints and logged images.
+        # Use the same batch size and optimizer as the plain torch baseline. Unlike the baseline's
+        # time, the time of `stn train` includes validation, checkpoints and logged images.
         recipe = [f"model={model}", "optimizer=sgd", "optimizer.momentum=0", "trainer.max_epochs=1"]
         summary = stn_train("data=mnist", f"data.root={options.root}", *recipe)
         return summary["train_seconds"] / summary["train_samples_seen"]

@@ -55,8 +55,8 @@ class _Worker:
         items = [
             i for i in session.items if {"device", "gpu"} & set(getattr(i, "fixturenames", ()))
         ]
-        # Operators can be called through the C++ extension (the native path) or through Python.
-        # Test the native path first, because most users run it.
+        # Operators can be called through the C++ extension or through Python. Run the tests that
+        # use the extension first, because most users call the operators that way.
         items.sort(key=lambda item: "-python" in item.name)
         self.journal.write(self.step, PLANNED, *(item.nodeid for item in items))
         for item in filter(self._claim, items):

@@ -1,6 +1,7 @@
-"""Measure deformable registration on a GPU: the time for brain scans, and the memory for a CT.
+"""Measure the GPU time to register brain scans, and the GPU memory to register CT scans.
 
-The arguments are the device and a folder of OASIS volumes. An empty string means no folder.
+Both registrations are deformable. The script's arguments are the device and a folder of brain scans
+from the OASIS dataset. If the folder is an empty string, only the memory is measured.
 """
 
 import statistics
@@ -36,7 +37,7 @@ def synthetic_pair(size: tuple[int, ...], device: str) -> tuple[Tensor, Tensor]:
 def gigabytes_for_ct(device: str) -> float:
     """Return the peak GPU memory in GB for registering two CT-sized volumes, including the inputs.
 
-    On the CPU, register two small volumes to test this script, and return 0.
+    If `device` is the CPU, only test this script: register two small volumes, and return 0.
     """
     fixed, moving = synthetic_pair(CT_SIZE if device == "cuda" else (20, 24, 24), device)
     if device == "cuda":

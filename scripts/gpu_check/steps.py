@@ -6,10 +6,13 @@ from typing import NamedTuple
 
 
 class CheckStep(NamedTuple):
-    time_weight: int  # The weight for dividing up the time limit. Later steps get unused time.
+    # The step's relative share of the total time limit. Any unused time goes to the later steps.
+    time_weight: int
     tests: tuple[str, ...] = ()  # The pytest arguments. If empty, the step runs a script instead.
     workers: int = 16
-    both_paths: bool = True  # Whether to call the operators through both C++ and Python.
+    # If true, the operators are tested both with and without the C++ extension. If false, they are
+    # tested only with it.
+    both_paths: bool = True
 
 
 STEPS = {

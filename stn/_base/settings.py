@@ -150,9 +150,9 @@ def check_arguments(
 ) -> None:
     """Check the types of `options` against the annotations and defaults of `factory`.
 
-    An option is checked only if its type is bool, int, float, str, None or a union of these. Code
-    outside stn and Lightning may accept more than its annotations say, so only its boolean options
-    are checked.
+    An option is checked only if its annotated type is bool, int, float, str, None or a union of
+    these. A factory that is not from stn or Lightning may accept more types than its annotations
+    say. For such a factory, only the boolean options are checked.
     """
     parameters = inspect.signature(factory).parameters
     defaults = defaults or {name: each.default for name, each in parameters.items()}

@@ -1,4 +1,4 @@
-"""Starting a new run from a trained model, which the `init=` setting requests."""
+"""Fine-tuning: starting a new training run from the trained model that `init=` names."""
 
 import logging
 from typing import Any
@@ -22,7 +22,8 @@ def model_section(init: str) -> dict[str, Any]:
     if "." in str(model.get("name")):
         raise InputError(
             f"init={init} holds the model {model['name']!r}, which is not part of stn-toolkit; "
-            f"if you trust that code, add model={model['name']} and its options"
+            f"if you trust that code, add model={model['name']} and the options that the model "
+            "was trained with"
         )
     options = {key: value for key, value in model["options"].items() if key not in DATA_ARGUMENTS}
     return {"name": model["name"], **without_download(options)}

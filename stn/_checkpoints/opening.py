@@ -64,8 +64,8 @@ def _class_of(trusted: Any) -> Any:
 def _require_allowed(names: dict[str, str], allow: Allow) -> dict[str, _Trusted]:
     """Check that `allow` lists every dotted name in `names`, and return the matching entries.
 
-    The result has the same keys as `names`. Nothing is imported. If a name is not allowed, the
-    error lists all the names that the user must allow.
+    The result maps each key of `names` to the entry of `allow` that matches its name. Nothing is
+    imported. If a name is not allowed, the error lists all the names that the user must allow.
     """
     entries = {name_of(_class_of(entry)): entry for entry in _as_list(allow)}
     # A class may have been moved to another module, so also match it by its name without the
@@ -92,11 +92,12 @@ def restore_network_and_task(checkpoint: Checkpoint, allow: Allow = ()) -> tuple
     allow, parts = _as_list(allow), own_parts(options)
     code = {"model.name": name, "task": checkpoint["task"]}
     code |= {f"model.{key}": part for key, part in parts.items()}
-    # `parts` names any custom transform or localizer. Check these names even if the model is the
-    # user's own class, because that class may pass them to a built-in model.
+    # `parts` holds the names of any custom transform or localizer. They must be allowed even if the
+    # model is the user's own class, because that class may pass them to a built-in model, which
+    # would import them.
     trusted = _require_allowed({key: each for key, each in code.items() if "." in each}, allow)
-    # Use the classes from `allow`, and not the names in the checkpoint. Classes are matched without
-    # their module, so the checkpoint's name could refer to other code.
+    # Use the classes in `allow` instead of importing the names in the checkpoint. A name can match
+    # an allowed class even if the modules differ, so importing the name could run untrusted code.
     allowed = {key: _class_of(trusted[f"model.{key}"]) for key in parts}
     if "." in name:
         make = allowed_factory("model.name", name, allow)

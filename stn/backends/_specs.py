@@ -33,10 +33,10 @@ def pixels_per_unit(size: int, align_corners: bool) -> float:
 class Sampling(NamedTuple):
     """The non-tensor arguments of a `grid_sample` or `warp` call."""
 
-    kind: str  # one of COORDS, or "matrix"
+    kind: str  # the units of the grid (one of COORDS), or "matrix" if there is no grid
     size: Sequence[int]  # the output's spatial size, in tensor order: (H, W) or (D, H, W)
     mode: str
-    padding_mode: str  # one name, or comma-separated names for the (x, y, z) axes
+    padding_mode: str  # one mode for all axes, or comma-separated modes in (x, y, z) order
     align_corners: bool
     fill: Number
 
@@ -68,8 +68,9 @@ class Sampling(NamedTuple):
     def units(self) -> list[float]:
         """Return the number of output pixels per normalized unit, in (x, y, z) order.
 
-        The formula can give 0 for an axis of size 1. Such an axis gets a nonzero value instead, so
-        that callers can divide by the result. Any value works, because its only position is 0.
+        For an axis of size 1, this number would be 0 with `align_corners`. A nonzero value is
+        returned instead, so that callers can divide by the result. The value does not matter,
+        because the only coordinate on such an axis is 0.
         """
         sides = [largest(n, 2) if self.align_corners else n for n in reversed(self.size)]
         units = [pixels_per_unit(n, self.align_corners) for n in sides]

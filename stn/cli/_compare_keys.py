@@ -8,18 +8,20 @@ from stn._base.keys import Keys, Names, Text
 class CompareKeys(Keys):
     """example: stn compare sweep other_run format=latex output_dir=report
 
-    Compares the runs in the given run folders and sweep folders, in their order.
-    Runs that differ only in their seed form one row. A row shows the settings that
-    differ, the number of seeds, the mean and standard deviation of each metric,
-    the training time and the number of parameters.
+    Compares training runs. Each folder can hold one run or a sweep of runs.
+    Runs that differ only in their seed form one row, and rows follow the order of
+    the folders. A row shows the settings that differ, the number of seeds, each
+    metric's mean and standard deviation, the training time and the number of
+    parameters.
 
-      metric=         any metrics in summary.json or metrics.csv, as in
-                      test_accuracy,train_loss. A name such as loss means its test
-                      and validation values (default: the task's primary metric)
+      metric=         names from summary.json or metrics.csv, such as
+                      test_accuracy,train_loss. A name without a prefix, such as
+                      loss, selects both its test and its validation value
+                      (default: the task's primary metric)
       format=         text, markdown or latex (default: text). The last two are
                       also written to compare.md or compare.tex
-      output_dir=     the folder for that file, compare.csv and compare.png
-                      (default: a new folder under outputs/)
+      output_dir=     the folder for the output files, such as compare.csv and
+                      compare.png (default: a new folder under outputs/)
       overwrite=true  replace those files if they exist
     """  # noqa: D415
 

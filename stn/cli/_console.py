@@ -12,7 +12,10 @@ from tqdm import tqdm
 
 
 class _Handler(logging.Handler):
-    """A log handler that prints above the progress bar: info to stdout and warnings to stderr."""
+    """A log handler that prints messages above the progress bar.
+
+    Warnings and errors go to stderr. Other messages go to stdout, unless `info_to_stderr` is true.
+    """
 
     def __init__(self, info_to_stderr: bool) -> None:
         super().__init__()

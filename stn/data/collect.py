@@ -1,4 +1,4 @@
-"""The pass that decodes, checks and hashes all samples, for training, evaluation and prediction."""
+"""Decodes, checks and hashes all samples before training, evaluation or prediction starts."""
 
 import itertools
 import logging
@@ -29,8 +29,8 @@ log = logging.getLogger(__name__)
 # The longest image side that is allowed when `data.image_size` is not set. Without that setting,
 # the images stay in memory at their original size until all files have been read.
 _MAX_SIDE_WITHOUT_IMAGE_SIZE = 512
-# Only the top 8 bits of 16-bit color images are read. Their maximum must reach this value, or the
-# images have too few intensity levels.
+# Only the top byte of each value in a 16-bit color image is read. The largest such byte in the
+# dataset must be at least this value. Otherwise the images have too few intensity levels.
 _MIN_TOP_BYTE = 64
 
 
@@ -41,7 +41,8 @@ class CollectOptions(NamedTuple):
         cache_mb: The decoded samples are kept in memory if they fit in this many MiB.
         batch_size: The batch size, used to check that a batch fits in memory.
         skip_unreadable: Whether to skip unreadable files with a warning instead of failing.
-        is_training: Whether these are training samples, which set the value range if none is given.
+        is_training: Whether these are training samples. If no range of pixel values is configured,
+            the range is inferred from the training samples.
         find_duplicates: Whether to compute each sample's pixel hash and a short summary of its
             thumbnail (a "sketch"). These are used to find duplicates.
         prefix: The prefix of the config keys that error messages mention.
@@ -132,10 +133,11 @@ def _collect_part(
 def _decoded_chunks(
     samples: Samples, preprocessing: Preprocessing, options: CollectOptions, with_fingerprints: bool
 ) -> Iterator[_Chunk | InputError]:
-    """Yield small groups of decoded samples in order, or an `InputError` for an unreadable file.
+    """Decode the samples, and yield them in order, in small groups.
 
-    Only a limited number of samples are in memory at a time. Every file is decoded completely,
-    because reading only its header would not reveal that it is truncated.
+    For an unreadable file, yield an `InputError` instead. Only a limited number of samples are in
+    memory at a time. Every file is decoded completely, because reading only its header would not
+    reveal that it is truncated.
     """
     store, are_files = samples.store, isinstance(samples.store, Files)
 
@@ -228,11 +230,11 @@ class _SampleStatistics:
             self._needs_scaling += [decoded.extent is not None] * count
 
     def resolve(self, options: CollectOptions) -> tuple[Preprocessing, Preprocessing]:
-        """Fill in the unset channels, image size and value range from the decoded samples.
+        """Infer the channel count, image size and value range from the samples, if they are unset.
 
-        Return the preprocessing to store with the model, and the preprocessing for these samples.
-        The two can differ in their value range, for example if the model was trained on floats and
-        these samples are uint8.
+        Return two `Preprocessing` objects. The first is the one to store with the model. The second
+        is the one to apply to these samples. The two can differ in their value range, for example
+        if the model was trained on floats and these samples are uint8.
         """
         preprocessing, source, key = (
             self._preprocessing,

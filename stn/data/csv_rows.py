@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stn._base.errors import InputError
 
-TOP_ROWS = 50  # The number of rows to search for the separator and the header row.
+TOP_ROWS = 50  # The separator and the header row are detected from this many rows at the top.
 
 Row = tuple[int, list[str]]  # A row's line number in the file, and its cells.
 
@@ -25,8 +25,8 @@ def split_rows(
         path: The file, for error messages.
         text: The content of the file.
         is_expected: A function that tells whether a list of cells is a plausible row of this table.
-            The chosen separator is the one that gives the most plausible rows. In a tie, it is the
-            one that occurs most often in the text.
+            The separator that gives the largest number of plausible rows is chosen. In a tie, the
+            separator that occurs most often in the text is chosen.
         separators: The separators to try.
         strict: Whether a misplaced quote is an error.
     """
@@ -47,7 +47,7 @@ def split_rows(
             # whole rows inside a cell.
             inner = [line.split(separator) for cell in row for line in cell.splitlines()[1:]]
             if any(len(cells) >= len(row) and is_expected(cells) for cells in inner):
-                raise csv.Error("the quoted text includes the following rows")
+                raise csv.Error("the quoted text extends over later rows of the table")
             rows.append((start, [cell.strip().strip("\ufeff\u200b\0") for cell in row]))
             start = reader.line_num + 1
     except csv.Error as error:

@@ -49,9 +49,9 @@ def plain_heading(heading: str) -> str:
 
 
 def person_heading(headings: Iterable[str]) -> str | None:
-    """Return the first heading that identifies a person, such as `patient` or `Subject ID`.
+    """Return the first column heading that suggests a column of person IDs, or None.
 
-    `participant_id` also counts. Return None if there is no such heading.
+    Examples of such headings are `patient`, `Subject ID` and `participant_id`.
     """
     pattern = r"(patient|subject|participant)(id|no|nr|number|name|code)?"
     return next((name for name in headings if re.fullmatch(pattern, plain_heading(name))), None)

@@ -18,7 +18,7 @@ _MIN_SIDE = 18
 
 @_parts.traits(normalize=False)
 class Tutorial(_parts.Model):
-    """The classifier of PyTorch's tutorial. For MNIST it has the same 27,360 parameters."""
+    """The classifier of PyTorch's tutorial. On MNIST it has the original's 27,360 parameters."""
 
     def __init__(
         self,
@@ -34,7 +34,9 @@ class Tutorial(_parts.Model):
         super().__init__(in_channels, size)
         _parts.require_images("tutorial", size)
         if min(size) < _MIN_SIDE:
-            raise ValueError(f"tutorial needs an image_size of at least {_MIN_SIDE}, got {size}")
+            raise ValueError(
+                f"the tutorial model needs an image_size of at least {_MIN_SIDE}, got {size}"
+            )
 
         def feature_map_pixels(first_kernel: int) -> int:
             return math.prod(((side - first_kernel + 1) // 2 - 4) // 2 for side in size)

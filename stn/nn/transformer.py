@@ -58,9 +58,10 @@ class Step(NamedTuple):
 
 
 class EquivarianceStep(Step):
-    """A `Step` that also holds the mapping predicted for rotated copies of the images.
+    """A `Step` record that also holds the mapping predicted for rotated copies of the images.
 
-    The equivariance penalty compares that mapping with `update`.
+    The equivariance penalty compares that mapping with `update`, the mapping that the layer
+    predicted for the original images.
     """
 
     rotated_update: Mapping
@@ -78,7 +79,8 @@ class UntrackedStep(Step):
 class Recorder(NamedTuple):
     """A collector of the `Step` records that layers produce in one thread.
 
-    `thread` is thread-local, and only the recording thread has set `thread.is_recording`.
+    `thread` is a thread-local object. Its attribute `is_recording` is set only in the thread that
+    started the recording.
 
     The equivariance penalty needs the localizer's outputs for rotated copies of the images. If
     `wants_penalties` is true, a layer appends those copies to the localizer's batch. This saves a
@@ -103,20 +105,20 @@ class SpatialTransformer(nn.Module):
             (N, F, *spatial). The "displacement" and "polar" transforms need a map. The matrix
             transforms and "tps" use the spatial mean of a map. With a `HeatmapLocalizer`, the
             window also moves to the object that the localizer finds. With an `AngleLocalizer`, the
-            input is first rotated back by the estimated angle.
+            layer first undoes the rotation that the localizer estimates.
         transform: One of the names in `stn.geometry.names()`, or a `stn.geometry.Transform`.
         size: The output size in pixels, (H, W) or (D, H, W). One number means equal sides. The
             default is the size of the input.
         ndim: 1 for signals, 2 for images and 2D feature maps, 3 for volumes. If `transform` is a
             `Transform` object, its own `ndim` is used.
         head: Whether the layer adds its linear head. Pass False if the localizer predicts the
-            transform itself, as in most published code. Its output is then the matrix for "affine"
-            and "projective", the control points' positions in the input for "tps", and the
-            parameters for any other transform. The default, None, adds the head and makes two
-            checks. The constructor warns if the localizer's last layer has one output per
-            parameter. If that last layer's bias is also near the identity matrix or the control
-            points, calling the untrained transformer is an error. True adds the head without these
-            checks.
+            transform itself, as in most published code. For "affine" and "projective", the
+            localizer must then return the matrix. For "tps", it must return the control points'
+            positions in the input. For any other transform, it must return the parameters.
+            True adds the head. The default, None, also adds the head, but checks for signs that the
+            localizer already has one. If the localizer's last layer has one output per transform
+            parameter, the constructor warns. If that layer's bias is also close to the identity
+            matrix or to the control points, calling the untrained transformer raises an error.
         features: The number of features F that the localizer returns. The default is
             `localizer.out_features`. If that attribute is missing, F is inferred at the first call.
         glimpses: The number of glimpses to take from each input. If it is set, the output has shape
@@ -124,8 +126,8 @@ class SpatialTransformer(nn.Module):
         start: The window of the untrained layer. A number selects a central window, and gives its
             side as a fraction of the input's side. An affine matrix (ndim, ndim + 1) in normalized
             coordinates, or one matrix per glimpse, selects any window. The transform, its bounds
-            and its penalties are relative to this window. The default is the whole input, or one
-            third of its side with a `HeatmapLocalizer`.
+            and its penalties are relative to this window. The default is the whole input. With a
+            `HeatmapLocalizer`, the default is 1/3.
         bounds: A limit on the absolute value of the transform's parameters, applied smoothly with
             tanh. Give one number, or one per parameter (one per channel, if the parameters are a
             map).
@@ -248,9 +250,10 @@ class SpatialTransformer(nn.Module):
             return_mapping: Whether to return the mapping as well as the output.
 
         Returns:
-            The warped tensor (N, C, *size), or (N, glimpses, C, *size) if `glimpses` is set. With
-            `return_mapping`, the result is the pair (output, mapping). If `glimpses` is set,
-            `mapping` is a tuple with one `Mapping` per glimpse.
+            The warped tensor (N, C, *size). If `return_mapping` is true, the result is the pair
+            (output, mapping). If the layer's `glimpses` option is set, the layer takes that many
+            warped views of each input. The output then has shape (N, glimpses, C, *size), and
+            `mapping` is a tuple with one `Mapping` per view.
 
         Raises:
             ValueError: If `input` or the output of the localizer has the wrong shape.
@@ -283,7 +286,8 @@ class SpatialTransformer(nn.Module):
             after: An earlier mapping for this layer to refine, as in `forward`.
 
         Returns:
-            A `Mapping`, or a tuple with one `Mapping` per glimpse if `glimpses` is set.
+            A `Mapping`. If the layer's `glimpses` option is set, the layer takes that many warped
+            views, and the result is a tuple with one `Mapping` per view.
         """
         updates = self._build_updates(
             input, *self._localize(input, input if guide is None else guide)
@@ -297,11 +301,12 @@ class SpatialTransformer(nn.Module):
             guide: The tensor to pass to the localizer, of shape (N, C, *spatial).
 
         Returns:
-            A tensor of shape (N, glimpses or 1, *spatial), with the spatial size of the localizer's
-            feature map. Each heat map covers the whole input, and sums to 1.
+            A tensor of shape (N, K, *spatial), with the spatial size of the localizer's feature
+            map. K is the value of the `glimpses` option, or 1 if that option is not set. Each heat
+            map covers the whole input, and sums to 1.
 
         Raises:
-            ValueError: If the layer does not place its window with a `HeatmapLocalizer`.
+            ValueError: If the layer does not use a `HeatmapLocalizer` to find the region to sample.
         """
         if self.finder is None:
             raise ValueError(
@@ -327,11 +332,12 @@ class SpatialTransformer(nn.Module):
         return f"size={self.size}, glimpses={self.glimpses}"
 
     def _sample_glimpses(self, input: Tensor, mappings: list[Mapping]) -> Tensor:
-        """Sample all glimpses in one call. The result has shape (N, glimpses, C, *size)."""
+        """Warp `input` with all `mappings` in one call. Return (N, len(mappings), C, *size)."""
         size = self.size or tuple(input.shape[2:])
         thetas = [m.theta for m in mappings if isinstance(m, MatrixMapping)]
         sources = torch.stack(thetas or [m.grid(size, self.align_corners) for m in mappings], dim=1)
-        # Adding broadcasts the two batch sizes, either of which may be 1.
+        # Either `input` or the mappings may have a batch size of 1. Adding zeros broadcasts the
+        # image indices to the common batch size.
         images = torch.arange(input.shape[0], device=input.device)[:, None]
         images = images + images.new_zeros(sources.shape[:2])
         sources = sources.expand(images.shape[0], *sources.shape[1:])
@@ -354,8 +360,8 @@ class SpatialTransformer(nn.Module):
             step = EquivarianceStep(*fields)
             step.rotated_update = rotated_updates[step.glimpse]
         for recorder in self._recorders:
-            # `DataParallel` runs its replicas in separate threads, so always record a replica's
-            # steps.
+            # Normally, record only in the thread that started the recording. A `DataParallel`
+            # replica runs in a thread of its own, so always record for a replica.
             if getattr(recorder.thread, "is_recording", False) or getattr(
                 self, "_is_replica", False
             ):
@@ -369,8 +375,9 @@ class SpatialTransformer(nn.Module):
     ) -> tuple[list[Mapping], list[Mapping] | None]:
         """Return the predicted mappings for `guide`, and those for rotated copies of `guide`.
 
-        Each list has one mapping per glimpse. Only the equivariance penalty needs the second list,
-        so it is None unless that penalty is on and a recorder has set `wants_penalties`.
+        Each list has one mapping per glimpse (warped view). Only the equivariance penalty needs the
+        second list. That list is None unless the penalty's weight is nonzero and one of the layer's
+        `Recorder` objects has `wants_penalties` set.
         """
         wanted = self.penalties.equivariance and any(r.wants_penalties for r in self._recorders)
         if not (wanted and guide.dim() == self.ndim + 2):
@@ -410,9 +417,9 @@ class SpatialTransformer(nn.Module):
     def _build_updates(
         self, input: Tensor, parameters: Tensor, placement: Tensor | None = None
     ) -> list[Mapping]:
-        """Convert the outputs of `_localize` to one mapping per glimpse.
+        """Convert the outputs of `_localize` to one mapping per glimpse (warped view).
 
-        Each mapping is relative to the glimpse's initial window, which the `start` option sets.
+        Each mapping is relative to the glimpse's initial crop, which the `start` option sets.
         """
         aspect = aspect_of(tuple(input.shape[2:]), self.align_corners)
         aspects = [window.aspect(aspect) for window in self._windows] or [aspect] * (
@@ -429,10 +436,10 @@ class SpatialTransformer(nn.Module):
         return [w.move(placement[:, i]).then(updates[i]) for i, w in enumerate(self._windows)]
 
     def _complete(self, updates: list[Mapping], after: Mapping | None) -> list[Mapping]:
-        """Return the full mapping of each glimpse.
+        """Return the full mapping of each glimpse (each warped view that the layer takes).
 
-        It is the composition of `after` (if given), the glimpse's initial window, and its predicted
-        mapping in `updates`.
+        The full mapping composes three mappings: `after` if it is given, the initial crop that the
+        `start` option sets, and the glimpse's predicted mapping in `updates`.
         """
         mappings = [self._from_start(update, glimpse) for glimpse, update in enumerate(updates)]
         return mappings if after is None else [after.then(mapping) for mapping in mappings]
@@ -458,7 +465,7 @@ def _check_head(head: bool | None, localizer: nn.Module, features: int | None) -
 
 
 class _Window:
-    """The input region that one glimpse samples before training, as an affine matrix.
+    """The input region that an untrained layer samples for one output view, as an affine matrix.
 
     The rows of the matrix are stored as Python floats, so that `layer.half()` cannot round them.
     """
@@ -469,7 +476,7 @@ class _Window:
         self.inverse_columns = inverse.T.tolist()
 
     def aspect(self, image: tuple[float, ...]) -> tuple[float, ...]:
-        """Return the lengths of the window's axes, given the lengths of the image's axes."""
+        """Return the side lengths of this region, given the side lengths of the whole image."""
         # torch cannot export the square root of a symbolic number, so use tensors in that case.
         if not are_constant(*image):
             image = vector(*image).unbind()  # type: ignore[assignment]
@@ -482,9 +489,10 @@ class _Window:
         return MatrixMapping(constant(_theta, *map(tuple, self.rows), like=like))
 
     def move(self, shift: Tensor) -> Mapping:
-        """Return the mapping, in window coordinates, that moves the window by `shift`.
+        """Return the mapping that moves this region of the input by `shift`.
 
-        `shift` has shape (N, ndim), and is in the normalized coordinates of the whole input.
+        `shift` has shape (N, ndim), and is in the normalized coordinates of the whole input. The
+        returned mapping is in the normalized coordinates of the region.
         """
         inverse = constant(_theta, *map(tuple, self.inverse_columns), like=shift)[0]
         with full_precision(shift):
@@ -496,7 +504,10 @@ def _theta(*rows: tuple[float, ...]) -> Tensor:
 
 
 def _start_thetas(start: Start | None, ndim: int, glimpses: int) -> list[list[list[float]]]:
-    """Check the `start` argument, and return one affine matrix per glimpse as nested lists."""
+    """Check `start`, and return one affine matrix per glimpse (warped view) as nested lists.
+
+    If `start` is None, return an empty list.
+    """
     if start is None:
         return []
     # These tensors need real values, even while a model is being built on the meta device.
@@ -531,8 +542,8 @@ class TransformerChain(nn.Module):
     determines the chain's output size and sampling options.
 
     Args:
-        *layers: One or more spatial transformers. Only the last one may set `glimpses`, and only if
-            `repeats` is 1.
+        *layers: One or more spatial transformers. Only the last one may use the `glimpses` option
+            (several warped views per input), and only if `repeats` is 1.
         repeats: How many times to apply the whole sequence. A value above 1 gives an inverse
             compositional spatial transformer network.
 
@@ -559,7 +570,7 @@ class TransformerChain(nn.Module):
         self.repeats = check_count("repeats", repeats)
         if any(layer.glimpses is not None for layer in (layers * repeats)[:-1]):
             raise ValueError(
-                "only the last step of a chain may set glimpses, got "
+                "only the last layer of a chain may set glimpses, and only with repeats=1; got "
                 f"glimpses={[layer.glimpses for layer in layers]} with repeats={repeats}"
             )
         self.layers = nn.ModuleList(layers)
@@ -596,7 +607,8 @@ class TransformerChain(nn.Module):
             context: Extra channels for the localizers, as in `forward`.
 
         Returns:
-            A `Mapping`, or a tuple with one `Mapping` per glimpse if the last layer has glimpses.
+            A `Mapping`. If the last layer's `glimpses` option is set, that layer takes several
+            warped views, and the result is a tuple with one `Mapping` per view.
         """
         layers: list[Any] = list(self.layers) * self.repeats
         output, mapping = input, None

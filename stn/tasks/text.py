@@ -1,4 +1,4 @@
-"""The text recognition task, in which each image has a string of any length and alphabet."""
+"""The text recognition task. Each image's label is a string of any length, in any alphabet."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ from stn.tasks.base import Results, Task, require_outputs
 
 log = logging.getLogger(__name__)
 
-# Unicode's bidirectional classes, reduced to right-to-left, left-to-right, number and separator.
+# Maps Unicode's bidirectional classes to four simpler ones: "R" (right to left), "L" (left to
+# right), "N" (a digit) and "S" (a separator within a number).
 _BIDI_CLASSES = {"R": "R", "AL": "R", "L": "L", "EN": "N", "AN": "N", "CS": "S", "ES": "S"}
 _STEM = r"([^/]*?)(?:\.[^./]*)?$"
 
@@ -33,15 +34,16 @@ class Text(Task):
     """Text recognition, trained with the connectionist temporal classification (CTC) loss.
 
     The model returns logits of shape (N, steps, 1 + characters), where class 0 is the CTC blank.
-    Targets are rows of Unicode code points, padded with -1. With plain PyTorch data loaders,
-    targets are strings.
+    Targets are rows of Unicode code points, padded with -1. If you use your own PyTorch data
+    loader, the targets can be strings instead.
 
     Args:
         pattern: A regular expression that is searched for in each file's relative path. The label
-            is its first group, or the whole match if it has no group. By default, the label is the
-            cell in the CSV file, or else the file's name without its suffix.
-        alphabet: All characters that can occur, which plain PyTorch data loaders require. By
-            default, these are the characters of the training labels.
+            is its first group, or the whole match if it has no group. Without a pattern, the label
+            comes from the dataset's CSV file. If the dataset has no labels, the label is the file's
+            name without its suffix.
+        alphabet: All characters that can occur. By default, these are the characters of the
+            training labels. You must give the alphabet if you use your own PyTorch data loader.
         direction: The reading direction, "ltr" (left to right) or "rtl" (right to left). The
             default is the direction of most characters. Labels and predictions are in reading
             order, while the model's steps always run from left to right. Use "visual" if the labels
@@ -135,7 +137,9 @@ class Text(Task):
         self.output_size = 1 + len(self.alphabet)
 
     def encode(self, targets: Tensor | Sequence[str]) -> Tensor:
-        """Convert each string to its Unicode code points from left to right, padded with -1.
+        """Convert each string to a row of Unicode code points, padded with -1.
+
+        The characters are ordered from left to right, as they appear in the image.
 
         A tensor is returned unchanged.
         """
@@ -176,9 +180,9 @@ class Text(Task):
         targets = targets.cpu()
         if outputs.shape[2] != 1 + len(self.alphabet) or self._has_unknown_character(targets).any():
             raise InputError(
-                "give Text an alphabet with every character of the labels, and give the model one "
-                "more class than that for the CTC blank; the alphabet has "
-                f"{len(self.alphabet)} characters, and the model has {outputs.shape[2]} classes"
+                "the alphabet of the Text task must contain every character of the labels. The "
+                "model must have one class per character, plus one for the CTC blank. The alphabet "
+                f"has {len(self.alphabet)} characters, and the model has {outputs.shape[2]} classes"
             )
         needed, index = _steps_needed(targets).max(0)
         _require_steps(int(needed), f"the label {self._text(targets[index])!r}", outputs.shape[1])
@@ -245,8 +249,8 @@ class Text(Task):
     def details(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Return the entries "fault" and "unwritable", each with one value per sample.
 
-        "fault" is the edit distance between the prediction and the label, or -inf if they are
-        equal. A term of up to 0.5 that grows with the loss is added, to break ties.
+        "fault" ranks the mistakes. For a wrong prediction, it is the edit distance to the label,
+        plus a tie-breaker of up to 0.5 that grows with the loss. For a correct one, it is -inf.
 
         "unwritable" is true if the model can't output the label, because the label is too long or
         has a character that is not in the alphabet.
@@ -276,17 +280,18 @@ class Text(Task):
         draw_examples([e.input for e in results.worst], titles, folder / "mistakes.png")
         if count := int(results.details["unwritable"].sum()):
             log.warning(
-                "%d labels count as errors, because they have characters that were not in the "
-                "training data or are too long for the model",
+                "%d labels count as errors, because the model can't output them: each one is too "
+                "long or has a character that was not in the training data",
                 count,
             )
         return {"unwritable_labels": count}
 
 
 def _normalized(label: str) -> str:
-    """Normalize a label's Unicode form, strip it, and replace other whitespace with spaces.
+    """Convert a label to Unicode NFC, strip it, and turn each whitespace character into a space.
 
-    An image can't show these differences, so they must not count as errors.
+    An image can't show which Unicode form or which kind of whitespace its label uses, so these
+    differences must not count as errors.
     """
     return re.sub(r"\s", " ", normalized_name(label))
 
@@ -343,8 +348,9 @@ def _steps_needed(targets: Tensor) -> Tensor:
 def _require_steps(needed: int, description: str, steps: int) -> None:
     if needed > steps:
         raise InputError(
-            f"{description} needs {needed} steps, but the model has {steps}. st_crnn has one step "
-            "for every 4 pixels of width, so increase the width in model.glimpse_size"
+            f"{description} needs {needed} steps, but the model has {steps}. A step is one "
+            "position in the model's output sequence. st_crnn has one step for every 4 pixels of "
+            "the width in model.glimpse_size, so increase that width"
         )
 
 

@@ -30,7 +30,7 @@ from stn.training._loop.task_data import TaskData
 
 
 class BuiltModel(NamedTuple):
-    """A new model, with the description from which a checkpoint can rebuild it."""
+    """A new model, and the description that checkpoints store for rebuilding the model."""
 
     model: nn.Module
     description: Description
@@ -45,7 +45,8 @@ def read_data(
 ) -> TaskData:
     """Read the data and split it.
 
-    When a run is resumed or fine-tuned, the splits follow those stored in that run's checkpoint.
+    When training resumes or fine-tunes from a checkpoint, the splits follow those that the
+    checkpoint stores.
     """
     spec = settings.data
     if resumed is None:
@@ -74,7 +75,7 @@ def make_model(settings: Train, data: TaskData, device: torch.device) -> BuiltMo
 
 
 def choose_task(settings: Train, resumed: Checkpoint | None = None) -> Task:
-    """Return the task that the config names, or else the task that the model is registered for."""
+    """Return the task that the config names. If it names none, return the model's default task."""
     name, factory = str(settings.model.name), factory_of(settings.model.name)
     if resumed:  # a resumed run keeps the task that it started with
         default = _task_name_of(factory) if "." in resumed["task"] else resumed["task"]
@@ -114,8 +115,8 @@ def _build_model(settings: Train, data: TaskData, outputs: int) -> tuple[nn.Modu
     model, task = build_model(description), _registered_name(data.task)
     if settings.task.name is None and _task_name_of(model) not in (task, "classification"):
         raise InputError(
-            f"the model is made for {_task_name_of(model)}, but the task is {task}; choose the "
-            "task explicitly with task="
+            f"the model is made for {_task_name_of(model)}, but the task is {task}; add "
+            f"task={_task_name_of(model)} to use the model's task"
         )
     return model, description
 
@@ -129,7 +130,8 @@ def _dry_run(model: nn.Module, data: TaskData, on_cpu: bool) -> list[str]:
     if data.augment.steps:
         data.preview(2, "train", augmented=True)
     modes = [(module, module.training) for module in model.modules()]
-    saved_bytes: dict[int, int] = {}  # size in bytes of each tensor saved for backward, by address
+    # Maps the address of each tensor that is saved for the backward pass to its size in bytes.
+    saved_bytes: dict[int, int] = {}
 
     def record_size(tensor: Tensor) -> Any:
         if tensor.layout == torch.strided and not isinstance(tensor._base, nn.Parameter):

@@ -317,7 +317,7 @@ def test_localizer_parameters_are_listed_once():
         (lambda: build(start=[1, 2]), "start must be a number"),
         (lambda: build(start=torch.zeros(2, 3)), "start must not be singular"),
         (lambda: SpatialTransformer(nn.Flatten(), geometry.Affine(2), ndim=3), "doesn't match"),
-        (lambda: TransformerChain(build(glimpses=2), build()), "only the last step"),
+        (lambda: TransformerChain(build(glimpses=2), build()), "only the last layer"),
     ],
 )
 def test_bad_arguments(call, message):

@@ -163,7 +163,7 @@ def test_the_opset_is_the_one_asked_for_and_the_input_is_described(tmp_path):
     assert [about[key] for key in ("channels", "size", "white")] == ["RGB", [4, 5], 255]
     with pytest.raises(InputError, match="opset"):
         exported(tmp_path, "other.onnx", "opset=30")
-    with pytest.raises(InputError, match="the model takes no other"):
+    with pytest.raises(InputError, match="the model accepts only the size"):
         exported(tmp_path, "other.onnx", "any_size=true")
 
 

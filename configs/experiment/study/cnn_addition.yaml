@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline of multi_st_addition.
+# The baseline for multi_st_addition: a plain CNN that adds two digits.
 defaults:
   - /experiment/study/_cnn
   - _self_

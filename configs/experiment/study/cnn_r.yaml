@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline of st_cnn_r.
+# The baseline for the experiment st_cnn_r: a plain CNN on rotated digits.
 defaults:
   - /experiment/study/_cnn
   - _self_

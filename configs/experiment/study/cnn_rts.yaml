@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline of st_cnn_rts.
+# The baseline for the experiment st_cnn_rts: a plain CNN on the same digits.
 defaults:
   - /experiment/study/_cnn
   - _self_

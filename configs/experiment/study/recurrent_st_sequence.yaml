@@ -1,5 +1,5 @@
 # @package _global_
-# Reading three digits among clutter, a glimpse at a time.
+# Reading three digits among clutter, with one predicted crop for each digit.
 defaults:
   - /experiment/study/_training
   - _self_

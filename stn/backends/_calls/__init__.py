@@ -27,16 +27,18 @@ class CallPath(NamedTuple):
     reason: str
 
 
-# The C++ extension, once it is loaded. Operators offer each call to the extension first. For a new
-# kind of call, the extension asks `Operator.record` which steps to run. That method calls `choose`
-# to check that the device may use the extension.
+# The C++ extension, once it is loaded. An operator first tries to run each call through the
+# extension. If the extension has not seen that kind of call before, it calls `Operator.record` to
+# learn which steps to run. That method calls `choose` to check that the device may use the
+# extension.
 extension: ModuleType | None = None
 
-# The device types that take the Python path temporarily, until the extension is ready.
+# The device types whose operator calls run through Python until the C++ extension is ready.
 waiting: set[str] = set()
 
-# While the extension is missing, look for it in the cache once per this many calls. The first look
-# also starts a build, because a program with this many calls is likely to gain from the extension.
+# While the C++ extension is missing, look for it in the cache once per this many operator calls.
+# The first lookup also starts a build, because a program that makes this many calls is likely to
+# benefit from the extension.
 _CALLS_BETWEEN_CACHE_CHECKS = 256
 
 _chosen: dict[str, CallPath] = {}
@@ -50,8 +52,8 @@ def choose(device: torch.device, backend: Backend | None, *, wanted: bool = Fals
 
     `backend` provides the device's kernels. It is None for the reference implementation.
 
-    If the extension is not built yet, the first call for a GPU starts the build in the background.
-    For the CPU, the build starts only if `wanted` is true.
+    If the extension is not built yet, this function may start a build in the background. For a GPU,
+    it does so at the first call. For the CPU, it does so only if `wanted` is true.
     """
     if backend is None:
         return CallPath("python", "the reference backend is written in Python")
@@ -93,9 +95,10 @@ def choose(device: torch.device, backend: Backend | None, *, wanted: bool = Fals
 def should_check_cache(device: torch.device) -> bool:
     """Count a call, and return whether it is time to look for the extension in the cache again.
 
-    Only calls on a device in `waiting` count. Normally `choose` finds the finished extension, but
-    an operator runs `choose` only for a new kind of call. Without this counter, a loop that repeats
-    the same calls would never notice that the build has finished.
+    Only calls on a device in `waiting` count. The function `choose` also looks for the C++
+    extension, but an operator runs `choose` only for a kind of call that it has not seen before.
+    Without this counter, a loop that repeats the same calls would never notice that the
+    extension's build has finished.
     """
     global _calls_while_waiting
     if device.type not in waiting:
@@ -107,8 +110,8 @@ def should_check_cache(device: torch.device) -> bool:
 def build(before_test: Callable[[], object] = bool) -> None:
     """Load the extension. If it is not cached, build it first, even if an earlier build failed.
 
-    If the build fails, no error is raised. Later calls of `choose` return the Python path, with the
-    failure as the reason.
+    If the build fails, no error is raised. `choose` then sends operator calls through Python, and
+    gives the failure as the reason.
     """
     from stn.backends._calls import _build
 
@@ -124,10 +127,10 @@ def build(before_test: Callable[[], object] = bool) -> None:
 
 
 def forget() -> None:
-    """Make the C++ extension forget how it ran earlier calls.
+    """Clear the C++ extension's cache of the steps to run for each kind of operator call.
 
-    The extension caches the steps of each kind of call. Those steps become outdated when the
-    backend or the call path changes.
+    Those steps become outdated when the backend changes, or when calls switch between C++ and
+    Python.
     """
     if extension is not None:
         extension.forget()
@@ -137,7 +140,7 @@ def forget() -> None:
 def using(module: ModuleType | None) -> Iterator[None]:
     """Use the given extension on every device inside a `with` block, for tests and benchmarks.
 
-    None selects the Python path.
+    If `module` is None, operator calls go through Python instead.
     """
     global extension
     before = extension, dict(_chosen)
@@ -192,8 +195,8 @@ def _load(wanted: bool) -> ModuleType:
 
 def _activate(module: ModuleType) -> None:
     global extension
-    # The CPU may have been given the Python path while there was no extension, so let it choose
-    # again.
+    # While there was no extension, `choose` may have decided that CPU calls go through Python.
+    # Discard that decision.
     if extension is None:
         _chosen.pop("cpu", None)
     extension = module

@@ -30,11 +30,13 @@ from stn.backends._calls import _builder
 
 # The supported versions of torch. The extension uses autograd's C++ classes, whose behavior can
 # change between versions without causing a compile error. The first and the last version are
-# tested. The versions between them rely on the extension's self-test.
+# tested by this project. For the versions between them, the only check is the test that runs after
+# each build.
 SUPPORTED_TORCH_VERSIONS = ("2.11", "2.12", "2.13", "2.14")
 _FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden")
-# The free bytes that are needed to start a background build. A build takes about 1 GB of memory.
-# The user did not ask for a background build, so it must leave enough memory for their program.
+# The bytes of memory and of disk space that must be free to start a background build. A build takes
+# only about 1 GB of memory, but the user did not ask for it, so it must leave enough memory for the
+# user's program.
 _MEMORY_TO_START, _DISK_TO_START = 3e9, 100e6
 _RETRY_AFTER_SECONDS = 24 * 3600  # the cause of a failure, such as a full disk, may be temporary
 
@@ -69,8 +71,9 @@ def load_or_build(
 ) -> ModuleType:
     """Load the extension, building it first if needed, even if an earlier build failed.
 
-    If another process is running this function, wait for its build. Do not wait for a background
-    build, which has a low priority and may never finish on a busy machine.
+    If another process is building the extension with this function, wait for that build. Do not
+    wait for a build that `build_in_background` started, because it has a low priority and may never
+    finish on a busy machine.
     """
     with contextlib.suppress(Unavailable):
         return load()
@@ -87,10 +90,13 @@ def load_or_build(
 
 
 def build_in_background(*, start: bool) -> bool:
-    """Make sure that a build is running or finished, and return whether this call started it.
+    """Start building the C++ extension in the background, and return whether a build was started.
+
+    Nothing is started if the extension is already built, or if another process is building it.
 
     Raises:
-        Unavailable: If a new build is needed, but `start` is false or a build cannot be started.
+        Unavailable: If a build is needed but can't be started, for example because `start` is
+            false.
     """
     job, entry = _job("background"), _entry()
     with contextlib.suppress(BlockingIOError), _locked(job, wait=False) as lock:
@@ -161,7 +167,7 @@ def open_file(path: Path) -> ModuleType:
 
 
 def _entry() -> Path:
-    """Return the cache folder for the current sources and versions of torch and Python."""
+    """Return the extension's cache folder, which depends on its sources, torch and Python."""
     if ".".join(torch.__version__.split(".")[:2]) not in SUPPORTED_TORCH_VERSIONS:
         tried = f"{SUPPORTED_TORCH_VERSIONS[0]} to {SUPPORTED_TORCH_VERSIONS[-1]}"
         raise Unavailable(f"the C++ extension supports torch {tried}, not {torch.__version__}")

@@ -1,4 +1,4 @@
-"""Plans the launches of the sampler and of affine_grid."""
+"""Chooses the CUDA kernel launches for `grid_sample`, `warp` and `affine_grid`."""
 
 from __future__ import annotations
 
@@ -39,7 +39,10 @@ class SumsLayout(Structure):
 
 
 class _TiledKernels:
-    """Plans kernels that all divide the output into the same tiles (rectangles of points)."""
+    """Prepares launches of kernels that divide the output into the same tiles.
+
+    A tile is the rectangle of output points that one thread block processes.
+    """
 
     def __init__(
         self,
@@ -68,8 +71,9 @@ class _TiledKernels:
         launch = self.target.kernel(name, self.types, self.options | options, *shape, *constants)
         if not isinstance(self.params, SampleParams):
             return launch
-        # The first tensor argument of a sampler kernel is the image index, which says which image
-        # each output item reads. If there is no index, the argument is unused, so pass any buffer.
+        # A sampler kernel's first tensor argument says which input image to read for each batch
+        # item of the output. If the call has no such index tensor, the kernel ignores the argument,
+        # so pass any buffer.
         return lambda *buffers: launch(self.target.image_index or buffers[0], *buffers)
 
     def reduction(self, name: str) -> Run:
@@ -135,8 +139,8 @@ def _sampler(
 ) -> _TiledKernels:
     """Choose a sampler kernel's compile-time options, and divide its output among thread blocks.
 
-    Set `per_point` for a grid's gradient. One warp must then process all the channels and images
-    that use a grid point, so that it can sum their gradients.
+    Set `per_point` if the kernel computes the gradient of a grid. One warp of threads must then
+    process all the channels and images that use a grid point, so that it can sum their gradients.
     """
     source = p.source
     items, points = source.batch if per_point else p.batch, math.prod(source.size)
@@ -163,15 +167,16 @@ def _sampler(
 
 
 def _over_image(p: SampleParams, target: Target, tiles: Tiles, vector: int) -> _TiledKernels:
-    """Return a builder of sampler kernels that divide their output into the given tiles.
+    """Return an object that prepares sampler kernels, with one thread block per output tile.
 
     This function chooses the compile-time options that ``kernels/cuda/stencil.h`` describes.
     """
     source, axes = p.source, range(p.source.ndim)
     is_grid = source.kind < SourceKind.AFFINE
     pairs = all(p.image_size[a] > 1 and p.padding[a] != Padding.CIRCULAR for a in axes)
-    # On sm_90 and newer, a `light` kernel needs at most 64 registers per thread, so 4 blocks fit on
-    # one multiprocessor. Any other kernel would spill registers under that limit.
+    # On sm_90 and newer, 4 blocks fit on one multiprocessor if each thread uses at most 64
+    # registers. `light` says whether the kernel needs that few. Any other kernel would spill
+    # registers under that limit.
     light = p.taps**source.ndim <= 4 and pairs and vector <= 4 and not source.use_double
     light &= target.gpu.architecture >= 90
     options = {
@@ -204,8 +209,9 @@ def sample_source_grad(p: SampleParams, target: Target) -> Run:
 
 
 def sample_image_grad(p: SampleParams, target: Target) -> Run:
-    # On sm_90 and newer, one atomic can add four floats. Otherwise each thread takes one channel at
-    # a time, so that the threads of a warp write adjacent addresses.
+    # On sm_90 and newer, one atomic instruction can add four floats, so a thread can handle four
+    # channels at once. If that is not possible, each thread handles one channel at a time, so that
+    # the threads of a warp write to adjacent addresses.
     fours = not (target.deterministic or p.source.use_double) and target.gpu.architecture >= 90
     vector = 4 if fours and _channel_vector(p, target, 4, most=4) == 4 else 1
     return _scattering(p, _sampler(p, target, vector), "sample_image_grad")
@@ -224,10 +230,10 @@ def sample_grads(p: SampleParams, target: Target) -> Run:
 
 
 def with_index(planner: Planner) -> Planner:
-    """Return a version of `planner` whose operation takes an index tensor as its last input.
+    """Wrap `planner` so that its operator takes an index tensor as an extra, last input.
 
-    The index says which image each batch item of the output reads. A planner is a function that
-    chooses the kernel launches of an operation.
+    A planner is a function that chooses the kernel launches for an operator. The index tensor says
+    which input image to read for each batch item of the output.
     """
 
     def plan(p: SampleParams, target: Target) -> Run:
@@ -257,7 +263,7 @@ def _scattering(p: SampleParams, sampler: _TiledKernels, name: str, **options: i
         if image_grad.dtype != dtype:
             sums = program.new(image_grad.shape, image_grad.strides, dtype)
         program.add(ZERO, sums)
-        scatter(*buffers[:-1], sums, sums)  # the first `sums` fills the unused `peaks` slot
+        scatter(*buffers[:-1], sums, sums)  # this kernel ignores the first of the two `sums`
         if sums is not image_grad:
             program.add(COPY, image_grad, sums)
 
@@ -273,9 +279,10 @@ def _fixed_point_scattering(
     ``kernels/cuda/fixed_point.h``).
     """
     target, images, size = sampler.target, p.image_batch, p.channels * math.prod(p.image_size)
-    # Choose the bits per term so that a 64-bit sum can't overflow, even if all points add to one
-    # pixel. One bit is the sign, two bits are flags for infinities, and two bits allow for cubic
-    # weights, whose magnitudes can add up to 2.6. That leaves 59 bits.
+    # Choose the number of bits per term so that a 64-bit sum can't overflow, even if every output
+    # point contributes to the same pixel. Of the 64 bits, one is the sign and two are flags for
+    # infinities. Two more are reserved because the magnitudes of cubic weights can add up to 2.6.
+    # That leaves 59 bits.
     terms = math.prod(p.source.size) * (p.batch if target.image_index else p.batch // images)
     bits = c_int64(59 - (terms - 1).bit_length())
     words = 2 if p.source.use_double or terms > target.gpu.limits.terms else 1

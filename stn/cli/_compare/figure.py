@@ -1,4 +1,4 @@
-"""Draws compare.png, which shows each group's results beside its learning curves."""
+"""Draws compare.png, which shows the results and learning curves of the compared training runs."""
 
 import statistics
 import textwrap

@@ -27,8 +27,8 @@ class _Padded(Warp):
 class RandomAffine(_Padded):
     """Randomly rotates, scales and shifts each image, and then stretches and shears it.
 
-    `shift`, `stretch` and `shear` each set the maximum of that change, as a fraction of the image's
-    side length.
+    `shift`, `stretch` and `shear` are upper limits for the random amounts. Each is a fraction of
+    the image's side length.
     """
 
     _source_ndims = (2, 3)
@@ -64,7 +64,8 @@ class RandomAffine(_Padded):
 def _matrix_change_limits(size: Size, stretch: float, shear: float) -> Tensor:
     """Return the largest random change of each entry of an (ndim, ndim + 1) affine matrix.
 
-    `shear` applies to pixel coordinates, so it is corrected for the image's aspect ratio.
+    The matrix acts on normalized coordinates, but `shear` is defined in pixel coordinates. The
+    shear entries are therefore scaled by the image's aspect ratio.
     """
     sides = vector(*size[::-1])
     linear = (shear * sides / sides[:, None]).fill_diagonal_(stretch)
@@ -103,7 +104,10 @@ class RandomElastic(_Padded):
 
 
 class RandomFlip(Warp):
-    """Flips each image along each axis with the given probability. `depth` applies to volumes."""
+    """Flips each image randomly. Each argument is the probability of a flip along one axis.
+
+    `depth` is used only for volumes.
+    """
 
     _source_ndims = (2, 3)
 

@@ -1,6 +1,7 @@
 """Datasets with one file per sample.
 
-A layout module creates an `Entry` for each file, and passes the entries to `list_files`.
+Each supported folder or table layout has its own module. That module creates an `Entry` for each
+file, and passes the entries to `list_files`.
 """
 
 from collections.abc import Sequence

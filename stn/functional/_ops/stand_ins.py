@@ -1,12 +1,13 @@
 """Small test calls ("stand-ins") that launch the same CUDA kernel variant as a real call.
 
 A variant is a kernel compiled for specific dtypes and options. A real call is unsuitable for
-testing it. Its values may hide errors: a spatial transformer starts at the identity, and its first
-gradients are zero. It may also be too large, because the reference implementation needs many times
-the memory of its output. So a stand-in has seeded random values and smaller sizes.
+testing a variant, for two reasons. First, the call's values may hide errors: a spatial transformer
+starts at the identity, and its first gradients are zero. Second, the call may be too large, because
+the reference implementation needs many times the memory of the output. So a stand-in has seeded
+random values and smaller sizes.
 
-The choice of variant also depends on how much of the GPU a call fills. A stand-in is therefore
-planned as if the GPU were smaller in the same proportion as the tensors.
+The choice of variant also depends on how much of the GPU a call fills. A stand-in's kernel is
+therefore chosen as if the GPU were smaller in the same proportion as the tensors.
 
 An operator needs a special case here only if a tensor's shape depends on other sizes (see
 `_shapes`), or if normally distributed values do not suit it (see `_values`). The special cases
@@ -29,9 +30,10 @@ from stn.backends._specs import Windows, mipmap_sizes
 from stn.backends.reference.pool import argmax
 from stn.functional._ops.interface import OperatorLike
 
-_PREFERRED_ELEMENTS = 2**14  # the preferred size of a stand-in's largest tensor
+_PREFERRED_ELEMENTS = 2**14  # the preferred size of the largest tensor in a small test call
 _MAX_ELEMENTS = 2**22
-# Sizes up to this value are never shrunk, because kernels are often compiled for such a size.
+# A dimension of up to this size is never shrunk, because a kernel is often compiled for the exact
+# value of a small size, such as 3 channels.
 _SMALL = 8
 _CEILINGS = [factor * 2**power for power in range(2, 14) for factor in (2, 3)]
 
@@ -48,13 +50,15 @@ class _Extent(NamedTuple):
     value: int
 
 
-Sizes = dict[_Extent, int]  # maps each large size of the real call to its replacement
+# Maps each large dimension size of a real call to the size that a small test call uses instead.
+Sizes = dict[_Extent, int]
 
 
 class StandIn(NamedTuple):
     """A small test call that launches the same compiled CUDA kernel as a real call."""
 
-    # Keyed by the names in the operator's schema. The tensors are uninitialized and on the CPU.
+    # The call's arguments, by their names in the operator's schema. The tensors among them are
+    # uninitialized and on the CPU.
     args: dict[str, Any]
     program: Program
     variants: Sequence[Variant]
@@ -88,10 +92,10 @@ def find(
     real: Launches,
     wanted: Variant,
 ) -> StandIn | None:
-    """Return a small test call that launches the compiled kernel `wanted`, or None if none does.
+    """Search for a small test call that launches the compiled kernel `wanted`.
 
     `op`, `args`, `outputs` and `real` describe the real call. The search tries smaller sizes for
-    its tensors, and may miss a call that exists.
+    that call's tensors. It returns None if it finds no suitable sizes, although some may exist.
     """
     search = _Search(op, args, outputs, real, wanted)
     best = _Attempt(math.inf, {})
@@ -140,10 +144,10 @@ class _Search:
         self.numbers = sorted(n for n in found if n.value > (2 if n.role == "batch" else _SMALL))
 
     def guesses(self) -> Iterator[Sizes]:
-        """Yield candidate sizes for a test call, by limiting the real call's sizes to a ceiling.
+        """Yield candidate sizes for a small test call, by capping the real call's sizes.
 
-        The first ceiling gives tensors of up to about `_PREFERRED_ELEMENTS` elements. The ceiling
-        then rises until none of the real sizes exceeds it.
+        The first cap gives tensors of up to about `_PREFERRED_ELEMENTS` elements. Later candidates
+        use higher caps, until none of the real sizes exceeds the cap.
         """
 
         def fits(ceiling: int) -> bool:
@@ -163,7 +167,7 @@ class _Search:
                 return
 
     def two_windows(self) -> Sizes:
-        """Return sizes that shrink an adaptive pool to two windows per axis.
+        """Return smaller sizes that leave an adaptive pooling call with two windows per axis.
 
         The pooling windows keep their lengths, because the lengths determine which compiled kernel
         is launched.
@@ -178,9 +182,10 @@ class _Search:
         return sizes
 
     def neighbors(self, sizes: Sizes) -> Iterator[Sizes]:
-        """Return candidates that differ slightly from `sizes`, ordered from least to most growth.
+        """Return candidates that differ slightly from `sizes`, for the search to try next.
 
-        Each candidate changes one size, or changes two sizes while keeping their ratio.
+        Each candidate changes one size, or changes two sizes while keeping their ratio. The
+        candidates that enlarge a size by the smallest factor come first.
         """
         changes: list[Sizes] = []
         for number in self.numbers:
@@ -210,8 +215,8 @@ class _Search:
     def attempt(self, sizes: Sizes) -> _Attempt:
         """Build a test call with these sizes, and compare its kernel with the wanted one.
 
-        The choice of kernel can depend on the size of the GPU. So several simulated GPU sizes are
-        tried, and the closest result is returned.
+        The choice of kernel can depend on the size of the GPU, so several simulated GPU sizes are
+        tried. The result is the attempt whose kernel is most similar to the wanted one.
         """
         best = _Attempt(math.inf, sizes)
         args: dict[str, Any] = self.args | {
@@ -284,7 +289,7 @@ def _shapes(args: dict[str, Any], sizes: Sizes) -> dict[str, list[int]]:
     if "index" in shapes:
         shapes["index"] = shapes["source"][:1]
     for name, shape in shapes.items():
-        if "input_size" in args:  # the operator is the gradient of a pool
+        if "input_size" in args:  # the operator is the backward pass of a pooling operator
             shape[2:] = [max(n, 0) for n in _windows(args).pooled(args["input_size"])]
         # this tensor holds the flattened levels of a mipmap
         elif "image_size" in args and (name == "levels" or len(args) == 2):
@@ -334,7 +339,7 @@ def _values(name: str, args: dict[str, Any], generator: torch.Generator) -> Tens
     values = noise(*shape)
     if name == "footprints":
         return 4 ** (values + 1)
-    # This value is added under a square root, so it must not be negative.
+    # The kernel adds `softness` to a term under a square root, so it must not be negative.
     if name == "softness":
         return values.abs()
     if name == "matrix":  # most displaced voxels should stay inside the image

@@ -28,7 +28,8 @@ from stn.training._config.command_keys import Export
 log = logging.getLogger(__name__)
 
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
-# An ONNX file is a protobuf message of at most 2 GiB. This limit leaves 16 MiB for the graph.
+# An ONNX file is a protobuf message of at most 2 GiB. This limit on the weights' size leaves
+# 16 MiB for the graph.
 _ONNX_BYTES = 2**31 - 2**24
 
 
@@ -97,7 +98,7 @@ def export(config: Mapping[str, Any]) -> Path:
                 f"the exported model differs from the checkpoint's by {difference:.2g}, more than "
                 f"tolerance={settings.tolerance}, so {path} was not written"
             )
-    log.info("Wrote %s, which differs from the model by at most %.1g", path, difference)
+    log.info("Wrote %s; its outputs differ from the model's by at most %.1g", path, difference)
     log.info("The input is float32, of shape (batch, %s), in [0, 1]", ", ".join(map(str, shape)))
     return path
 
@@ -214,7 +215,7 @@ def _inputs_of_other_sizes(model: nn.Module, shape: list[int]) -> list[Tensor]:
         model(test_inputs[0])
     except (RuntimeError, ValueError) as error:
         raise InputError(
-            f"any_size=true, but the model takes no other size than {shape[1:]} "
+            f"any_size=true was given, but the model accepts only the size {shape[1:]} "
             f"({first_line(error)}); leave out any_size"
         ) from error
     return test_inputs
@@ -225,8 +226,8 @@ def _largest_difference(
 ) -> float:
     """Return the largest difference between the outputs of `model` and of its export, `run`.
 
-    If the model's largest absolute output is above 1, the difference is divided by it. The shapes
-    of `test_inputs` differ from the shape that was traced for the export.
+    If the model's largest absolute output is above 1, the difference is divided by that output.
+    `test_inputs` have shapes other than the one that was traced for the export.
     """
     errors = []
     with torch.no_grad():

@@ -40,10 +40,10 @@ def compose(
 ) -> Config:
     """Return the config that the command `stn COMMAND OVERRIDES...` would run with.
 
-    For "train", the config is not complete yet. The `model` section holds only the options that
-    were set, and a few other keys have the value `auto` unless they were set. The function `train`
-    fills in the missing values. If you assign a value in the returned config, `train` keeps that
-    value.
+    For the "train" command, the returned config is incomplete. Its `model` section holds only the
+    options that were set explicitly. A few other keys hold the placeholder `auto` until they are
+    set. The function `train` fills in the missing values, and keeps any value that you assign in
+    the returned config.
 
     Args:
         overrides: Settings as on the command line, such as `["model=cnn", "seed=1"]`. With
@@ -72,8 +72,8 @@ def compose(
     resume = _apply({}, [o for o in overrides if key_of(o) == "resume"]).get("resume")
     if command == "train" and resume:
         return _compose_resumed(resume, overrides, config_dir)
-    # For `eval` and `choose`, the data section comes later from a checkpoint or a candidate model,
-    # so Hydra does not have it. The data overrides are therefore kept away from Hydra here.
+    # The Hydra configs of `stn eval` and `stn choose` have no `data` section, because that section
+    # is read later from a saved model. So apply the `data` overrides separately, without Hydra.
     data = [
         o for o in overrides if command in ("eval", "choose") and key_of(o).split(".")[0] == "data"
     ]
@@ -117,10 +117,10 @@ def with_model_of_init(config: Config, overrides: Sequence[str]) -> Config:
 
 
 def _words_in(overrides: Sequence[str]) -> set[str]:
-    """Return the words, including dotted names, that occur in the overrides' values.
+    """Return the identifiers and dotted names, such as `my.Model`, in the overrides' values.
 
-    The user typed these words, so any code that they name is trusted. Paths and other free text are
-    left out, because someone else may have chosen a file's name.
+    The user typed these names, so any code that they refer to is trusted. Values that are paths or
+    other free text are skipped, because someone else may have chosen a file's name.
     """
     values = [o.partition("=")[2] for o in overrides if key_of(o) not in TEXT_KEYS]
     return {word for value in values for word in re.findall(r"[\w.]+", value)}
@@ -128,7 +128,8 @@ def _words_in(overrides: Sequence[str]) -> set[str]:
 
 def to_plain(config: DictConfig) -> Config:
     keys = [str(key) for key in config if key != "hydra"]
-    # Leave out the `hydra` section, because some of its values can be resolved only inside a job.
+    # Leave out the `hydra` section, because some of its values can be resolved only while Hydra is
+    # running a job.
     plain: Any = OmegaConf.to_container(
         OmegaConf.masked_copy(config, keys), resolve=True, throw_on_missing=True
     )
@@ -147,8 +148,8 @@ def _apply(config: Config, overrides: Sequence[str]) -> Config:
         for parsed in OverridesParser.create().parse_overrides([normalize(o) for o in overrides]):
             if parsed.is_sweep_override() or parsed.is_delete():
                 raise InputError(
-                    f"expected one value for {parsed.key_or_group}; this key cannot be swept over "
-                    "or deleted here"
+                    f"expected one value for {parsed.key_or_group}; in this command, the key can't "
+                    "be given a list of values to sweep over, or be deleted with ~"
                 )
             OmegaConf.update(node, parsed.key_or_group, parsed.value(), force_add=True)
         return to_plain(node)
@@ -158,8 +159,9 @@ def _compose_resumed(resume: str, overrides: list[str], config_dir: PathLike | N
     folder, groups = find_run(resume), [o for o in overrides if picks_group(o)]
     saved, is_own = config_to_resume(folder)
     if any(key_of(group) not in ("callbacks", "logger") for group in groups):
-        # The user repeated the original command line and added resume=. Compose it as a new config.
-        # Training checks later that it matches the saved run.
+        # The overrides choose a config group such as `model=`, so assume that the user repeated the
+        # original command line and added `resume=`. Compose a new config from that command line.
+        # Training checks later that the new config matches the saved one.
         first = compose([o for o in overrides if key_of(o) != "resume"], config_dir=config_dir)
         return first | {"resume": resume}
     chosen = compose(groups, config_dir=config_dir) if groups else {}

@@ -34,7 +34,8 @@ def _tasks_without_config() -> set[str]:
 def expand_own_classes(overrides: Sequence[str]) -> list[str]:
     """Expand `model=package.Class` to `model=custom model.name=package.Class`.
 
-    The same is done for `data=` and `task=`, and for registered tasks that have no config file.
+    `data=` and `task=` are expanded in the same way. `task=NAME` is also expanded if NAME is a
+    registered task that has no config file.
     """
     expanded = []
     for override in overrides:
@@ -71,7 +72,9 @@ def normalize(override: str, sweep: bool = False) -> str:
     if not picks_group(override):
         return f"++{key}={value}"
     if key == "logger" and value.startswith("["):
-        raise InputError("logger= takes one logger; tensorboard=true adds TensorBoard beside it")
+        raise InputError(
+            "logger= takes one logger; to log to TensorBoard as well, add tensorboard=true"
+        )
     if key in ("callbacks", "logger") and value in ("null", "false", "[]"):
         value = "none"
     return f"{key}={value.removesuffix('.yaml')}"

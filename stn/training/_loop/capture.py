@@ -47,7 +47,8 @@ class Audit(TorchDispatchMode):
             waits = not _SYNC_TAGS.isdisjoint(op.tags)
         if waits:
             return f"{op.name()} waits for the GPU"
-        # A copy operator transfers even a scalar. Other operators take a CPU scalar by value.
+        # A 0-dimensional CPU tensor is normally passed to the kernel by value, without a memory
+        # transfer. Only a copy operator transfers it.
         copies = "copy" in op.name()
         if op is _NEW_DATA or any(copies or t.dim() for t in off_device):
             return f"{op.name()} copies between the CPU and the GPU"
@@ -85,8 +86,8 @@ class CudaGraph:
         """Record the lines of code that wait for the GPU within the block.
 
         The yielded list gets one message per wait when the block ends. The dispatch mode `Audit`
-        can't find all of these waits, because some operators don't wait while a dispatch mode is
-        active.
+        can't find all of these waits, because some operators that normally wait for the GPU don't
+        do so while a dispatch mode is active.
         """
         waits: list[str] = []
         mode = torch.cuda.get_sync_debug_mode()

@@ -1,7 +1,7 @@
 """Builds optimizers, and computes the learning rate from the step number alone.
 
-torch's schedulers are not used, because their saved state would restore the old run length and
-learning rate in a resumed run, even if the config changes them.
+torch's schedulers are not used, because their saved state includes the total number of steps and
+the learning rate. Resuming would restore those old values, even if the config has changed them.
 """
 
 import inspect
@@ -48,7 +48,7 @@ def make_optimizer(model: nn.Module, settings: Optimizer, fused: bool) -> torch.
         if not backbones:
             raise InputError(
                 "optimizer.backbone_lr_scale is set, but the model has no submodule called "
-                "backbone; set it to null"
+                "'backbone'; set optimizer.backbone_lr_scale=null"
             )
         parts |= dict.fromkeys(map(id, nn.ModuleList(backbones).parameters()), 2)
     members: dict[tuple[int, bool], list[nn.Parameter]] = {}

@@ -1,4 +1,4 @@
-"""Converts the transformers' inputs, outputs and sampled regions into colors and lines to draw."""
+"""Converts spatial transformers' inputs and outputs to RGB, and sampled regions to outlines."""
 
 from __future__ import annotations
 
@@ -28,8 +28,9 @@ class Tiles:
     Attributes:
         pixels: RGB bytes of shape (N, H, W, 3).
         border: The color of the frame around each image, if there is one.
-        outlines: Pairs of a color and lines (N, lines, points, 2). A point is (x, y), from 0 at the
-            image's top left corner to 1 at its bottom right corner.
+        outlines: A list of (color, lines) pairs. Each `lines` array has shape
+            (N, lines, points, 2). A point is (x, y), from 0 at the image's top left corner to 1 at
+            its bottom right corner.
     """
 
     pixels: np.ndarray
@@ -38,19 +39,19 @@ class Tiles:
 
     @property
     def extent(self) -> tuple[float, float]:
-        """The width and height at which to draw an image, relative to a square image's side."""
+        """The width and height at which to draw an image. A square image gets (1, 1)."""
         height, width = self.pixels.shape[1:3]
-        # Wide images, such as lines of text, may be twice as wide as a square image.
+        # Wide images, such as lines of text, are drawn up to twice as wide as a square image.
         side = max(height, width / 2)
         return width / side, height / side
 
 
 def warp_tiles(model: nn.Module, inputs: Tensor, steps: list[Step]) -> list[Tiles]:
-    """Return small images (tiles) of each transformer input, and then of its outputs.
+    """Return small images of each spatial transformer's input, followed by those of its outputs.
 
     Each sampled region is outlined on the input, and the matching output has a border of the same
-    color. If a heat map located the region, the map is drawn in that color too, in a tile after the
-    input.
+    color. If a heat map was used to find the region, the heat map is drawn in that color too. It
+    gets a separate image, which follows the input.
     """
     task: Any = _TASKS.members.get(_task_name_of(model), Task)
     backdrop = task.backdrop(inputs)
@@ -99,8 +100,8 @@ def to_pixels(
 ) -> np.ndarray:
     """Convert a batch of images or volumes to RGB bytes (N, H, W, 3).
 
-    Values outside [0, 1] are rescaled using the range of the batch, or the range of `like` if
-    given.
+    If some values lie outside [0, 1], all values are rescaled to fit. The scale comes from the
+    range of `like` if it is given, and otherwise from the range of `images`.
     """
     images = images.detach().float().cpu()
     reference = (images if like is None else like.float().cpu()).nan_to_num(0.0, 0.0, 0.0)

@@ -76,7 +76,7 @@ class WarpPictures(L.Callback):
                 self._write_animation(trainer.global_step)
 
     def on_test_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        """Draw `warps.png` again with the tested weights, which are the run's final result."""
+        """Draw `warps.png` again, so that it shows the final weights that were just tested."""
         if trainer.is_global_zero:
             with warn_if_write_fails("warps.png"):
                 save_image(self._draw(), self._folder / "warps.png")
@@ -87,7 +87,7 @@ class WarpPictures(L.Callback):
 
     def _save_frame(self, trainer: L.Trainer) -> None:
         step = trainer.global_step
-        # With gradient accumulation, several batches have the same step number. Draw it only once.
+        # With gradient accumulation, several batches share a step number. Draw each step only once.
         if not trainer.is_global_zero or step == self._drawn_at:
             return
         self._drawn_at = step
