@@ -77,7 +77,9 @@ def check_content(path: Path, content: Any) -> Checkpoint:
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise InputError(f"{path} is a torch file, but not an stn checkpoint")
     version = content.get("format_version")
-    if type(version) is not int or version > FORMAT_VERSION:
+    if type(version) is not int:
+        raise InputError(f"{path} is damaged: its 'format_version' is {version!r}, not an integer")
+    if version > FORMAT_VERSION:
         raise InputError(
             f"{path} has checkpoint format {version!r}, which is newer than the latest format that "
             f"this stn-toolkit can read ({FORMAT_VERSION}); upgrade stn-toolkit"

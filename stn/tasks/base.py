@@ -69,6 +69,7 @@ class Task(ABC):
         headline: The name of the primary metric. Its validation value selects the best checkpoint,
             and sweeps optimize it.
         maximize: Whether a higher value of the primary metric is better.
+        label_smoothing: The label smoothing in the training loss, which `curves.png` mentions.
         output_size: The value that the model's constructor receives as `num_classes`.
         output_name: The name of an exported model's output.
         columns: The column headings for the rows that `predict` returns.
@@ -97,6 +98,7 @@ class Task(ABC):
 
     headline = "loss"
     maximize = False
+    label_smoothing: float = 0.0
     output_size = 1
     output_name = "outputs"
     columns: Sequence[str] = ("prediction",)

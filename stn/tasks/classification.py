@@ -82,7 +82,6 @@ class Classification(Task):
     )
 
     # These defaults apply to a subclass whose constructor doesn't call `super().__init__`.
-    label_smoothing = 0.0
     fractions = False
     spellings: str | None = None
     class_weights: ClassWeights = None

@@ -35,7 +35,7 @@ def results(folder):
 
 
 def test_every_step_reports_in_spite_of_a_failure_a_hang_and_a_crash(tmp_path):
-    chosen = "native and (planted or test_wide_pads or test_the_doctor_is or than_a_block and flip)"
+    chosen = "native and (planted or test_wide_pads or reports_no_problem or than_a_block and flip)"
     check = start(tmp_path, "--patience=40", "--", PLANTED, "-k", chosen)
     output, found = check.communicate()[0], results(tmp_path)
     assert check.returncode == 1, output

@@ -76,6 +76,7 @@ def test_a_damaged_file_gets_a_clear_error(tmp_path, damage, message):
     [
         ({"format": None}, "not an stn checkpoint"),
         ({"format_version": FORMAT_VERSION + 1}, "newer .* upgrade"),
+        ({"format_version": None}, "damaged: its 'format_version' is None"),
         ({"class_names": None}, "'class_names' is missing"),
         ({"state_dict": {}}, "don't fit"),
         ({"model": {"name": "st_cnnn", "options": {}}}, "st_cnn"),

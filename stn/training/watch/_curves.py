@@ -108,7 +108,7 @@ def _loss_note(module: L.LightningModule) -> str:
     if not isinstance(module, Learner):
         return ""
     terms = []
-    if smoothing := getattr(module.task, "label_smoothing", 0):
+    if smoothing := module.task.label_smoothing:
         terms.append(f"label smoothing of {smoothing:g}")
     if module.settings.loss.penalty_weight and any(
         isinstance(layer, SpatialTransformer) and layer.penalties != Penalties()
