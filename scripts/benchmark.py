@@ -39,9 +39,14 @@ def main() -> None:
         "--registration",
         type=Path,
         metavar="DATA",
-        help="only benchmark registration, on the OASIS brain scans in this folder",
+        help="only benchmark registration, on the data sets in this folder",
     )
-    add("--ants", metavar="PYTHON", help="for --registration: a Python interpreter with antspyx")
+    add(
+        "--peers",
+        "--ants",
+        metavar="PYTHON",
+        help="for --registration: a Python interpreter with antspyx and pystackreg",
+    )
     add(
         "--work",
         type=Path,
@@ -102,7 +107,7 @@ def _benchmark_registration(options: argparse.Namespace) -> None:
     from benchmarks import registration  # Imported here because it needs nibabel and scipy.
 
     rows = [row for row in registration.ROWS if re.search(options.filter, row.title)]
-    table = registration.measure(options.registration, options.work, options.ants, rows)
+    table = registration.measure(options.registration, options.work, options.peers, rows)
     print("", table, sep="\n")
     if options.docs and not options.filter:
         report.fill_page(options.docs / "registration-results.md", {"results": table})

@@ -1,4 +1,4 @@
-"""Compare our registration with ANTs on real brain scans, for docs/registration-results.md."""
+"""Compare our registration with its peers on public data, for docs/registration-results.md."""
 
 from __future__ import annotations
 
@@ -6,47 +6,88 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import nibabel
 import numpy as np
+from scipy import ndimage
 
 from benchmarks import report
+from benchmarks.registration import sets
 from benchmarks.registration.pairs import ScanPair, between_subjects, rotated_pairs
 
-SMOOTH = {"smoothness": 2}
+Scores = dict[str, Any]
+
+
+class Method(NamedTuple):
+    title: str
+    tool: str
+    options: dict[str, Any]
+
+
+def _ours(transform: str) -> Method:
+    return Method(f"Ours, `{transform}`", "stn", {"transform": transform})
+
+
+DEFAULT, RIGID = Method("Ours", "stn", {}), _ours("rigid")
+SYN = Method("ANTs `SyN`", "ants", {"type_of_transform": "SyN"})
+ANTS_RIGID = Method("ANTs `Rigid`", "ants", {"type_of_transform": "Rigid"})
+SIFT, STACKREG = Method("SIFT + RANSAC", "sift", {}), Method("pystackreg", "stackreg", {})
 
 
 class Row(NamedTuple):
     title: str
     pairs: str
-    ants: str  # The `type_of_transform` argument for ANTs.
-    ours: Sequence[dict[str, Any]]  # The options of our `register`, one dict per table row.
+    methods: Sequence[Method]  # A peer comes first, since speeds are relative to it.
+    unit: str = "px"
+    tolerance: float = 3.0  # A result is right if its mean error is at most this.
 
 
 ROWS = (
-    Row("2D", "slices", "SyN", ({}, SMOOTH)),
-    Row("3D", "volumes", "SyN", ({}, SMOOTH)),
-    Row("2D, two contrasts", "slices-contrasts", "SyN", ({},)),
-    Row("3D at 2 mm, two contrasts", "volumes-contrasts", "SyN", ({},)),
-    Row("2D, affine", "slices", "Affine", ({"transform": "affine"},)),
-    Row("3D, rigid, two contrasts", "turned", "Rigid", ({"transform": "rigid"},)),
+    Row("Photographs", "photographs", (SIFT, DEFAULT, _ours("projective"))),
+    Row("Tiles", "tiles", (SIFT, RIGID)),
+    Row("Retina", "retina", (DEFAULT,)),
+    Row("Frames, 200 photons", "frames-200", (STACKREG, RIGID)),
+    Row("Frames, 5 photons", "frames-5", (STACKREG, RIGID)),
+    Row("Brain slices", "slices", (SYN, DEFAULT)),
+    Row("Brain slices, two contrasts", "slices-contrasts", (SYN, DEFAULT)),
+    Row("Liver", "liver", (SYN, DEFAULT), "mm"),
+    Row("Brains", "volumes", (SYN, DEFAULT)),
+    Row("Heart", "heart", (SYN, DEFAULT)),
+    Row("Histology", "histology", (SYN, DEFAULT), tolerance=15),
+    Row("Brains at 2 mm, two contrasts", "volumes-contrasts", (SYN, DEFAULT)),
+    Row("Slabs", "slabs", (ANTS_RIGID, RIGID), "mm"),
+    Row("Rotated brains, two contrasts", "turned", (RIGID,), "mm"),
+    Row("Unrelated images", "unrelated", (DEFAULT,)),
 )
 
 
-def _pairs(name: str, data: Path, work: Path) -> list[ScanPair]:
-    if written := sorted((work / name).glob("*/truth.npz")):
-        return [ScanPair(path.parent) for path in written]
-    folder, count = (data / "2D", 20) if name.startswith("slices") else (data / "3D", 4)
-    subjects = sorted(folder.glob("OASIS_*"))
+def _write_brains(name: str, data: Path, folder: Path) -> None:
+    source, count = (data / "2D", 20) if name.startswith("slices") else (data / "3D", 4)
+    subjects = sorted(source.glob("OASIS_*"))
     if len(subjects) < count:
-        raise SystemExit(f"{folder} must hold at least {count} folders named OASIS_*")
+        raise SystemExit(f"{source} must hold at least {count} folders named OASIS_*")
     subjects = subjects[-count:] if name.startswith("slices") else subjects[:count]
     if name == "turned":
-        return rotated_pairs(subjects, work / name)
-    contrasts, half_size = 1 + name.endswith("contrasts"), name == "volumes-contrasts"
-    return between_subjects(subjects, work / name, contrasts=contrasts, half_size=half_size)
+        rotated_pairs(subjects, folder)
+    else:
+        contrasts, half_size = 1 + name.endswith("contrasts"), name == "volumes-contrasts"
+        between_subjects(subjects, folder, contrasts=contrasts, half_size=half_size)
+
+
+def _pairs(name: str, data: Path, work: Path) -> list[ScanPair]:
+    folder, (kind, *numbers) = work / name, name.split("-")
+    if not (folder / "complete").exists():
+        if kind in ("slices", "volumes", "turned"):
+            _write_brains(name, data, folder)
+        else:
+            getattr(sets, kind)(data, folder, *map(int, numbers))
+        if not folder.exists():
+            raise SystemExit(f"{data} has no data for {name}; see docs/registration-results.md")
+        (folder / "complete").touch()
+    return [ScanPair(path.parent) for path in sorted(folder.glob("*/truth.npz"))]
 
 
 def _dice(fixed: np.ndarray, moving: np.ndarray, moving_indices: np.ndarray) -> float:
@@ -72,70 +113,82 @@ def _jacobian(moving_indices: np.ndarray) -> np.ndarray:
     return terms[0] + terms[1] + terms[2]
 
 
-def _scores(pair: ScanPair, name: str) -> dict[str, float]:
+def _scores(pair: ScanPair, name: str) -> Scores:
     truth, moving_indices = np.load(pair.folder / "truth.npz"), np.load(pair.folder / f"{name}.npy")
     scores = json.loads((pair.folder / f"{name}.json").read_text())
-    if "turn" in truth:
-        voxels = np.argwhere(truth["brain"])
-        errors = moving_indices[tuple(voxels.T)] - (voxels @ truth["turn"].T + truth["shift"])
-        return scores | {"error": np.linalg.norm(errors, axis=1).mean()}
-    labels, jacobian = truth["fixed_labels"], _jacobian(moving_indices)
-    return scores | {
-        "dice": _dice(labels, truth["moving_labels"], moving_indices),
-        "roughness": np.log(jacobian[labels > 0].clip(1e-9)).std(),
-        "folded": (jacobian <= 0).mean(),
-    }
+    if "fixed_labels" in truth:
+        labels = truth["fixed_labels"]
+        return scores | {
+            "dice": _dice(labels, truth["moving_labels"], moving_indices),
+            "roughness": np.log(_jacobian(moving_indices)[labels > 0].clip(1e-9)).std(),
+        }
+    if "points" not in truth:  # Any alignment of unrelated images is wrong.
+        return scores | {"error": np.inf}
+    found = [
+        ndimage.map_coordinates(axis, truth["points"].T, order=1, mode="nearest")
+        for axis in np.moveaxis(moving_indices, -1, 0)
+    ]
+    moving: Any = nibabel.load(pair.folder / "moving.nii")
+    errors = (np.transpose(found) - truth["targets"]) * moving.header.get_zooms()
+    return scores | {"error": np.linalg.norm(errors, axis=1).mean()}
 
 
-def _run(
-    python: str, tool: str, options: dict[str, Any], name: str, pairs: Sequence[ScanPair]
-) -> dict[str, float]:
-    """Register the pairs on one thread, and return the mean scores and the peak memory.
-
-    Saved results of ANTs are reused, because its runs take minutes.
-    """
+def _run(python: str, method: Method, pairs: Sequence[ScanPair]) -> list[Scores]:
+    """Register the pairs on one thread, and score each. A peer's saved results are reused."""
     threads = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS")
     environment = os.environ | dict.fromkeys(threads, "1") | {"ANTS_RANDOM_SEED": "1"}
-    pending = [p.folder for p in pairs if tool == "stn" or not (p.folder / f"{name}.json").exists()]
-    # All 2D pairs run in one process. Each 3D pair gets its own, to measure its own peak memory.
-    for folders in [pending] if len(pairs) > 4 and pending else [[folder] for folder in pending]:
-        command = [python, Path(__file__).with_name("run.py"), tool, json.dumps(options), name]
-        subprocess.run([*map(str, command), *folders], env=environment, check=True)
-    scores = [_scores(pair, name) for pair in pairs]
-    means = {key: float(np.mean([each[key] for each in scores])) for key in scores[0]}
-    return means | {"megabytes": max(each["megabytes"] for each in scores)}
+    tool, options = method.tool, json.dumps(method.options)
+    pending = [p.folder for p in pairs if tool == "stn" or not (p.folder / f"{tool}.json").exists()]
+    if pending:
+        command = [python, Path(__file__).with_name("run.py"), tool, options, tool, *pending]
+        subprocess.run(list(map(str, command)), env=environment, check=True)
+    return [_scores(pair, tool) for pair in pairs]
 
 
-def _cells(scores: dict[str, float], ants_scores: dict[str, float] | None) -> list[str]:
-    if "error" in scores:
-        quality = [f"{scores['error']:.3f} mm", "", ""]
-    else:
-        quality = [f"{scores['dice']:.3f}", f"{scores['roughness']:.2f}", f"{scores['folded']:.3%}"]
-    speed = f"{ants_scores['cpu'] / scores['cpu']:.1f}x" if ants_scores else ""
-    return [*quality, f"{scores['cpu']:.3g}", speed, f"{scores['megabytes'] / 1000:.2f}"]
+def _quality(row: Row, scores: Sequence[Scores]) -> list[str]:
+    if "dice" in scores[0]:
+        dice, roughness = (np.mean([each[key] for each in scores]) for key in ("dice", "roughness"))
+        return ["", f"Dice {dice:.3f}, roughness {roughness:.2f}"]
+    errors = np.array([each["error"] for each in scores])
+    summary = f"{np.mean(errors):.3g} / {np.median(errors):.3g} {row.unit}"
+    right = f"{(errors <= row.tolerance).sum()} of {len(errors)}"
+    return [right, summary if np.isfinite(errors).any() else ""]
 
 
-def _lines(row: Row, pairs: Sequence[ScanPair], ants: str | None) -> Iterator[list[str]]:
-    ants_scores = None
-    if ants:
-        ants_scores = _run(ants, "ants", {"type_of_transform": row.ants}, f"ants-{row.ants}", pairs)
-        yield [row.title, f"ANTs `{row.ants}`", *_cells(ants_scores, None)]
-    for options in row.ours:
-        label = ", ".join(f"`{key}={value}`" for key, value in options.items()) or "defaults"
-        scores = _run(sys.executable, "stn", options, "stn", pairs)
-        yield [row.title, f"Ours, {label}", *_cells(scores, ants_scores)]
+def _failure_check(outcomes: Sequence[tuple[bool, bool]]) -> str:
+    """Summarize the failure check, given whether each result is right and whether it is flagged."""
+    wrong, right = ([flag for is_right, flag in outcomes if is_right == x] for x in (False, True))
+    return (
+        f"Of our {len(wrong)} wrong results, {wrong.count(False)} are not flagged as failures. "
+        f"Of our {len(right)} right results, {right.count(True)} are flagged."
+    )
 
 
-def measure(data: Path, work: Path, ants: str | None, rows: Sequence[Row] = ROWS) -> str:
-    """Run the registration benchmark, and return the results as a Markdown table.
+def measure(data: Path, work: Path, peers: str | None, rows: Sequence[Row] = ROWS) -> str:
+    """Run the registration benchmark, and return the results in Markdown.
 
-    `data` is the folder of OASIS scans, and `ants` is a Python interpreter with antspyx installed.
-    The image pairs and the results are written to `work`.
+    `data` holds the data sets, and `peers` is a Python interpreter with antspyx and pystackreg
+    installed. The image pairs and the results are written to `work`.
     """
-    heading = ["Dice or error", "Roughness", "Folded", "CPU seconds", "Speed-up", "Peak GB"]
-    lines = [["Pairs", "Method", *heading]]
+    heading = ["Right", "Mean / median error, or Dice", "Flagged", "CPU seconds", "Speed-up"]
+    lines, outcomes = [["Pairs", "Method", *heading, "Peak GB"]], []
     for row in rows:
-        for line in _lines(row, _pairs(row.pairs, data, work), ants):
-            print(*line, sep="  ", flush=True)
-            lines.append(line)
-    return report.table(lines)
+        pairs, peer_seconds = _pairs(row.pairs, data, work), None
+        for method in row.methods:
+            python = sys.executable if method.tool in ("stn", "sift") else peers
+            if python is None:
+                continue
+            scores = _run(python, method, pairs)
+            seconds, flagged, speed_up = np.mean([each["cpu"] for each in scores]), "", ""
+            if method.tool == "stn":
+                flagged = str(sum(bool(each["failure"]) for each in scores))
+                speed_up = f"{peer_seconds / seconds:.1f}x" if peer_seconds else ""
+                scored = [each for each in scores if "error" in each]
+                outcomes += [(x["error"] <= row.tolerance, bool(x["failure"])) for x in scored]
+            else:
+                peer_seconds = seconds
+            memory = f"{max(each['megabytes'] for each in scores) / 1000:.2f}"
+            cost = [f"{seconds:.3g}", speed_up, memory]
+            lines.append([row.title, method.title, *_quality(row, scores), flagged, *cost])
+            print(*lines[-1], sep="  ", flush=True)
+    return f"{report.table(lines)}\n\n{_failure_check(outcomes)}"

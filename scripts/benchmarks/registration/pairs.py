@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,17 +19,28 @@ _ROTATION_ANGLES = (15, 30, 45, 60)  # degrees
 
 @dataclass(frozen=True)
 class ScanPair:
-    """A folder with two scans (fixed.nii, moving.nii) and their ground truth (truth.npz)."""
+    """A folder with two scans (fixed.nii, moving.nii) and their ground truth (truth.npz).
+
+    The truth is two label maps, or `points` in the fixed scan and their `targets` in the moving
+    scan, as voxel indices. Unrelated images have no truth.
+    """
 
     folder: Path
 
     def write(
-        self, fixed: np.ndarray, moving: np.ndarray, spacing: float, **truth: object
+        self,
+        fixed: np.ndarray,
+        moving: np.ndarray,
+        spacing: float | Sequence[float] = 1,
+        affines: Sequence[np.ndarray] | None = None,
+        **truth: object,
     ) -> ScanPair:
         self.folder.mkdir(parents=True, exist_ok=True)
-        for name, values in (("fixed", fixed), ("moving", moving)):
-            affine = np.diag([spacing, spacing, spacing, 1.0])
-            affine[: values.ndim, 3] = -spacing * (np.array(values.shape) - 1) / 2
+        for i, (name, values) in enumerate((("fixed", fixed), ("moving", moving))):
+            affine = np.diag([*np.broadcast_to(spacing, 3), 1.0])
+            sides = np.array(values.shape)
+            affine[: values.ndim, 3] = -np.diag(affine)[: values.ndim] * (sides - 1) / 2
+            affine = affine if affines is None else affines[i]
             image = nibabel.Nifti1Image(values.astype(np.float32), affine)
             image.set_qform(affine, 1)
             nibabel.save(image, self.folder / f"{name}.nii")
@@ -36,7 +48,7 @@ class ScanPair:
         return self
 
 
-def _read(path: Path) -> np.ndarray:
+def read_volume(path: Path) -> np.ndarray:
     return np.asarray(nibabel.load(path).dataobj).squeeze()  # type: ignore[attr-defined]
 
 
@@ -61,13 +73,14 @@ def between_subjects(
     names = ("aligned_norm", "aligned_seg35") if is_volume else ("slice_norm", "slice_seg24")
     pairs = []
     for i, both in enumerate(zip(subjects[::2], subjects[1::2], strict=True)):
-        images, labels = ([_read(s / f"{name}.nii.gz") for s in both] for name in names)
+        images, labels = ([read_volume(s / f"{name}.nii.gz") for s in both] for name in names)
         if contrasts == 2:
             images[1] = other_contrast(images[1], i)
         if half_size:
             images, labels = [_halved(x) for x in images], [x[::2, ::2, ::2] for x in labels]
-        truth = {"fixed_labels": labels[0], "moving_labels": labels[1]}
-        pairs.append(ScanPair(folder / str(i)).write(images[0], images[1], 1 + half_size, **truth))
+        pair = ScanPair(folder / str(i))
+        pair.write(*images, spacing=1 + half_size, fixed_labels=labels[0], moving_labels=labels[1])
+        pairs.append(pair)
     return pairs
 
 
@@ -80,7 +93,7 @@ def rotated_pairs(subjects: list[Path], folder: Path) -> list[ScanPair]:
     pairs = []
     for i, (subject, degrees) in enumerate(zip(subjects, _ROTATION_ANGLES, strict=False)):
         random = np.random.default_rng(i)
-        fixed, size = _read(subject / "aligned_norm.nii.gz"), np.full(3, 224)
+        fixed, size = read_volume(subject / "aligned_norm.nii.gz"), np.full(3, 224)
         axis = random.normal(size=3)
         rotation = Rotation.from_rotvec(
             np.radians(degrees) * axis / np.linalg.norm(axis)
@@ -92,6 +105,7 @@ def rotated_pairs(subjects: list[Path], folder: Path) -> list[ScanPair]:
         moving = ndimage.affine_transform(
             other, rotation.T, -rotation.T @ shift, tuple(size), order=1
         )
-        truth = {"turn": rotation, "shift": shift, "brain": fixed > 0}
-        pairs.append(ScanPair(folder / str(i)).write(fixed, moving, 1, **truth))
+        points = np.argwhere(fixed > 0)[::101]
+        targets = points @ rotation.T + shift
+        pairs.append(ScanPair(folder / str(i)).write(fixed, moving, points=points, targets=targets))
     return pairs

@@ -1,9 +1,9 @@
 """Register pairs of scans with one tool: `python run.py TOOL OPTIONS NAME FOLDER...`.
 
-This is a separate program, so that ANTs can be installed in another environment and the peak memory
+This is a separate program, so that a peer can be installed in another environment and the peak memory
 belongs to one tool. It writes two files into each folder. NAME.npy gives the matching position in
-the moving scan for each fixed voxel, and NAME.json gives the time and memory. The time includes
-warping the moving scan, but not reading the scans.
+the moving scan for each fixed voxel, and NAME.json gives the time, the memory and our failure
+message. The time includes warping the moving scan, but not reading the scans.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import re
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -45,11 +46,59 @@ def prepare_ants(
     ), moving_indices
 
 
+def _through(matrix: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    mapped = indices @ matrix[:, :-1].T + matrix[:, -1]
+    return mapped[..., :-1] / mapped[..., -1:]
+
+
+def sift_matches(fixed: np.ndarray, moving: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the array indices of the matches between two 8-bit images that pass Lowe's test."""
+    import cv2
+
+    sift = cv2.SIFT.create()
+    (here, first), (there, second) = (sift.detectAndCompute(x, None) for x in (fixed, moving))
+    nearest = cv2.BFMatcher().knnMatch(first, second, 2)
+    kept = [best for best, other in nearest if best.distance < 0.8 * other.distance]
+    points = np.array([here[match.queryIdx].pt[::-1] for match in kept])
+    return points, np.array([there[match.trainIdx].pt[::-1] for match in kept])
+
+
+def prepare_sift(folder: Path, options: dict[str, Any], _: str) -> tuple[Register, ToMovingIndices]:
+    import cv2
+    import nibabel
+
+    cv2.setNumThreads(1)
+    scans: list[Any] = [nibabel.load(folder / f"{name}.nii") for name in ("fixed", "moving")]
+    fixed, moving = (np.ascontiguousarray(x.get_fdata().clip(0, 255), np.uint8) for x in scans)
+
+    def run() -> np.ndarray:
+        points, targets = sift_matches(fixed, moving)
+        matrix = cv2.findHomography(points, targets, cv2.RANSAC)[0] if len(points) > 3 else None
+        matrix = np.eye(3) if matrix is None else matrix
+        cv2.warpPerspective(moving.T, matrix, fixed.shape, flags=cv2.WARP_INVERSE_MAP | 1)
+        return matrix
+
+    return run, lambda matrix: _through(matrix, _indices(fixed.shape))
+
+
+def prepare_stackreg(
+    folder: Path, options: dict[str, Any], _: str
+) -> tuple[Register, ToMovingIndices]:
+    import ants
+    from pystackreg import StackReg
+
+    fixed, moving = (ants.image_read(str(folder / f"{x}.nii")).numpy() for x in ("fixed", "moving"))
+    tool = StackReg(StackReg.RIGID_BODY)
+    return (
+        lambda: tool.register_transform(fixed.T, moving.T),
+        lambda _: _through(tool.get_matrix(), _indices(fixed.shape)),
+    )
+
+
 def prepare_stn(folder: Path, options: dict[str, Any], _: str) -> tuple[Register, ToMovingIndices]:
-    import torch
+    from stn.registration import RegistrationWarning, read_scan, register
 
-    from stn.registration import read_scan, register
-
+    warnings.simplefilter("ignore", RegistrationWarning)
     fixed, moving = (read_scan(folder / f"{name}.nii") for name in ("fixed", "moving"))
 
     def run() -> Any:
@@ -58,21 +107,18 @@ def prepare_stn(folder: Path, options: dict[str, Any], _: str) -> tuple[Register
         return alignment
 
     def moving_indices(alignment: Any) -> np.ndarray:
-        # The scans are aligned with the world axes, so a 2D slice lies in the x-y plane.
-        axes = [*range(fixed.ndim), -1]
-        fixed_affine, moving_affine = (
-            np.asarray(scan.affine)[axes][:, axes] for scan in (fixed, moving)
-        )
-        world = (
-            _indices(fixed.values.shape[: fixed.ndim]) @ fixed_affine[:-1, :-1].T
-            + fixed_affine[:-1, -1]
-        )
-        moved = np.asarray(alignment.to_moving(torch.from_numpy(world).flatten(0, -2)))
-        return (moved.reshape(world.shape) - moving_affine[:-1, -1]) @ np.linalg.inv(
-            moving_affine[:-1, :-1]
-        ).T
+        world = _through(fixed.affine.numpy(), _indices(fixed.size))
+        return _through(moving.affine.inverse().numpy(), alignment.to_moving(world).numpy())
 
     return run, moving_indices
+
+
+TOOLS = {
+    "ants": prepare_ants,
+    "sift": prepare_sift,
+    "stackreg": prepare_stackreg,
+    "stn": prepare_stn,
+}
 
 
 def _peak_megabytes() -> float:
@@ -84,16 +130,15 @@ def _peak_megabytes() -> float:
 def main(tool: str, options: str, name: str, *folders: str) -> None:
     for i, folder in enumerate(map(Path, folders)):
         with tempfile.TemporaryDirectory() as scratch:
-            prepare = {"ants": prepare_ants, "stn": prepare_stn}[tool]
-            register, moving_indices = prepare(folder, json.loads(options), scratch)
-            if i == 0 and len(folders) > 1:
+            register, moving_indices = TOOLS[tool](folder, json.loads(options), scratch)
+            if i == 0 and len(folders) > 8:
                 register()  # Warm up, so that the first timed run doesn't include loading code.
-            cpu, wall = time.process_time(), time.perf_counter()
+            cpu = time.process_time()
             result = register()
-            cost = {"cpu": time.process_time() - cpu, "wall": time.perf_counter() - wall}
-            cost["megabytes"] = _peak_megabytes()
+            cost = {"cpu": time.process_time() - cpu, "megabytes": _peak_megabytes()}
+            failure = result.report.failure if tool == "stn" else None
             np.save(folder / f"{name}.npy", moving_indices(result).astype(np.float32))
-            (folder / f"{name}.json").write_text(json.dumps(cost))
+            (folder / f"{name}.json").write_text(json.dumps(cost | {"failure": failure}))
 
 
 if __name__ == "__main__":
