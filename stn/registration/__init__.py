@@ -8,12 +8,14 @@ from stn.registration._alignment import Alignment, RegistrationWarning, Report
 from stn.registration._loading import load_alignment
 from stn.registration._register import register
 from stn.registration._scan import Scan, read_scan
+from stn.registration._solve import Schedule
 
 __all__ = [
     "Alignment",
     "RegistrationWarning",
     "Report",
     "Scan",
+    "Schedule",
     "load_alignment",
     "read_scan",
     "register",

@@ -9,8 +9,10 @@ convert between these systems are homogeneous, float64 and on the CPU.
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,20 +34,42 @@ def identity(ndim: int) -> Tensor:
 
 def apply_matrix(matrix: Tensor, points: Tensor) -> Tensor:
     """Apply a homogeneous matrix to points (..., ndim). The result is float64 and on the CPU."""
-    return points.to("cpu", torch.float64) @ matrix[:-1, :-1].T + matrix[:-1, -1]
+    mapped = points.cpu().double() @ matrix[:, :-1].T + matrix[:, -1]
+    return mapped[..., :-1] / mapped[..., -1:]
 
 
-def checked_matrix(name: str, matrix: Any, ndim: int | None = None) -> Tensor:
-    """Return `matrix` as a float64 tensor, after checking that it is affine and invertible."""
+def is_affine(matrix: Tensor) -> bool:
+    return torch.allclose(matrix[-1], identity(len(matrix) - 1)[-1], rtol=1e-5, atol=1e-12)
+
+
+def checked_matrix(
+    name: str, matrix: Any, ndim: int | None = None, *, projective: bool = False
+) -> Tensor:
+    """Return `matrix` as a float64 tensor, after checking that it is invertible.
+
+    It must also be affine, unless `projective` is true.
+    """
     matrix = torch.as_tensor(matrix, dtype=torch.float64).detach().cpu().clone()
     shapes = [(n + 1, n + 1) for n in ([ndim] if ndim else [2, 3])]
     if tuple(matrix.shape) not in shapes:
         expected = " or ".join(map(str, shapes))
         raise InputError(f"{name} must have shape {expected}, got {tuple(matrix.shape)}")
+    last_row = identity(len(matrix) - 1)[-1]
+    if projective and not is_affine(matrix):
+        if not (matrix.isfinite().all() and matrix.det() != 0):
+            raise InputError(f"{name} must be finite and invertible, got {matrix.tolist()}")
+        return matrix
     axes = matrix[:-1, :-1] / matrix[:-1, :-1].norm(dim=0)
-    is_affine = matrix[-1].allclose(identity(len(axes))[-1])
-    if not (is_affine and matrix.isfinite().all() and axes.det().abs() > 1e-6):
+    if not (matrix[-1].allclose(last_row) and matrix.isfinite().all() and axes.det().abs() > 1e-6):
         raise InputError(f"{name} must be affine, finite and invertible, got {matrix.tolist()}")
+    matrix[-1] = last_row
+    return matrix
+
+
+def _normalized_to_index(size: Sequence[int]) -> np.ndarray:
+    sides, matrix = np.array(size), np.eye(len(size) + 1)
+    matrix[:-1, :-1] = np.diag(sides / 2)[:, ::-1]
+    matrix[:-1, -1] = (sides - 1) / 2
     return matrix
 
 
@@ -83,11 +107,7 @@ class VoxelGrid:
 
     @property
     def normalized_to_index(self) -> Tensor:
-        sides = torch.tensor(self.size, dtype=torch.float64, device="cpu")
-        matrix = identity(self.ndim)
-        matrix[:-1, :-1] = torch.diag(sides / 2).flip(1)
-        matrix[:-1, -1] = (sides - 1) / 2
-        return matrix
+        return torch.from_numpy(_normalized_to_index(self.size))
 
     @property
     def normalized_to_world(self) -> Tensor:
@@ -106,9 +126,19 @@ class VoxelGrid:
 
     def rows(self, start: int, stop: int) -> VoxelGrid:
         """Return the slab from `start` to `stop` along the first axis. It may exceed the grid."""
+        return self.cropped([start] + [0] * (self.ndim - 1), (stop - start, *self.size[1:]))
+
+    def cropped(self, corner: Sequence[int], size: Sequence[int]) -> VoxelGrid:
+        """Return the box of `size` voxels whose first voxel has the index `corner`."""
         affine = self.affine.clone()
-        affine[:, -1] += start * affine[:, 0]
-        return dataclasses.replace(self, size=(stop - start, *self.size[1:]), affine=affine)
+        affine[:, -1] = affine @ affine.new_tensor([*corner, 1])
+        return dataclasses.replace(self, size=tuple(size), affine=affine)
+
+    def resized(self, size: Sequence[int]) -> VoxelGrid:
+        """Return a grid of `size` voxels with the same field of view."""
+        scaling = _normalized_to_index(self.size) @ np.linalg.inv(_normalized_to_index(size))
+        affine = self.affine @ torch.from_numpy(scaling)
+        return dataclasses.replace(self, size=tuple(size), affine=affine)
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"affine": self.affine.tolist()}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from stn.registration._grid import VoxelGrid, checked_matrix, identity
+from stn.registration._grid import VoxelGrid, apply_matrix, checked_matrix, identity
 from stn.registration._sampling import displacements_of
 from stn.registration._steps import TransformStep, embed_in_3d, steps_in_3d
 
@@ -37,7 +37,14 @@ class SlicePlanes:
             return matrix
         fixed, moving = self._frames
         flat = (moving.inverse() @ matrix @ fixed)[_IN_PLANE][:, _IN_PLANE]
-        return checked_matrix("the in-plane part of start", flat)
+        return checked_matrix("the in-plane part of start", flat, projective=True)
+
+    def points_from_scans(self, fixed: Tensor, moving: Tensor) -> list[Tensor]:
+        """Convert points in the fixed and in the moving world to the optimizer's coordinates."""
+        if not self._frames:
+            return [fixed, moving]
+        pairs = zip(self._frames, (fixed, moving), strict=True)
+        return [apply_matrix(frame.inverse(), points)[:, :2] for frame, points in pairs]
 
     def field_from_scans(self, steps: Sequence[TransformStep], matrix: Tensor) -> Tensor:
         """Return the displacement field that equals `steps` when `matrix` is applied after it.

@@ -19,7 +19,7 @@ from stn._base.memory import require_memory
 from stn.data.preprocessing import LUMA
 from stn.registration._alignment import Alignment, RegistrationWarning, Report
 from stn.registration._files import Storage
-from stn.registration._grid import VoxelGrid, checked_matrix, identity
+from stn.registration._grid import VoxelGrid, apply_matrix, checked_matrix, identity, is_affine
 from stn.registration._loading import load_alignment
 from stn.registration._planes import SlicePlanes
 from stn.registration._sampling import displacements_of, resample
@@ -31,13 +31,14 @@ from stn.registration._scan import (
     check_same_world,
     in_world_of,
 )
-from stn.registration._solve import InputImage, solve
+from stn.registration._solve import InputImage, Landmarks, Schedule, solve
 from stn.registration._steps import TransformStep, field_steps, linear_part
 
 if TYPE_CHECKING:
     from stn._checkpoints.opening import Allow
 
 Progress = Callable[[str, float], None]
+Transform = Literal["translation", "rigid", "similarity", "affine", "projective", "deformable"]
 # Registration needs at least this many bytes of memory per voxel of the fixed scan.
 _LINEAR_BYTES, _DEFORMABLE_BYTES = 12, 64
 _MASK_STORAGE = Storage("uint8", labels=True)
@@ -46,13 +47,16 @@ _MASK_STORAGE = Storage("uint8", labels=True)
 def register(
     fixed: ScanLike,
     moving: ScanLike,
-    transform: Literal["rigid", "similarity", "affine", "deformable"] | str = "deformable",
+    transform: Transform | str = "deformable",
     metric: Literal["auto", "lncc", "mi", "mse"] | str = "auto",
     *,
     fixed_mask: ScanLike | None = None,
     moving_mask: ScanLike | None = None,
+    fixed_points: Any = None,
+    moving_points: Any = None,
     start: Any = None,
-    smoothness: float = 1.0,
+    smoothness: float | None = None,
+    schedule: Schedule | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     refine: bool = False,
     allow: Allow = (),
@@ -61,7 +65,9 @@ def register(
     """Align the `moving` scan to the `fixed` scan.
 
     The function searches for an initial pose, fits a matrix, and then fits a displacement field,
-    each from coarse to fine resolution. It computes on the device of the fixed scan's values.
+    each from coarse to fine resolution. It deforms only as much as the two scans support. Padding,
+    a camera's aperture, hot pixels and noise don't steer the fit. It computes on the device of the
+    fixed scan's values.
 
     Args:
         fixed: The reference scan: a path, a `Scan`, or a tensor or array of shape (H, W),
@@ -69,8 +75,8 @@ def register(
             that are NaN or infinite are ignored.
         moving: The scan to align, in any of the same forms. It may differ from `fixed` in size,
             spacing and orientation.
-        transform: `"rigid"`, `"similarity"`, `"affine"`, or `"deformable"`, which fits an affine
-            matrix and then a displacement field.
+        transform: `"translation"`, `"rigid"`, `"similarity"`, `"affine"`, `"projective"` (2D only),
+            or `"deformable"`, which fits an affine matrix and then a displacement field.
         metric: The similarity metric: `"lncc"` (local normalized cross-correlation), `"mi"`
             (mutual information, for scans of different contrast), `"mse"` (mean squared error),
             or `"auto"`, which chooses from the images.
@@ -78,10 +84,16 @@ def register(
             nonzero. A mask with world coordinates may have any grid, and a plain image or tensor
             must have the scan's size.
         moving_mask: A mask for the moving scan, like `fixed_mask`.
+        fixed_points: Landmarks of shape (P, ndim) in the fixed world, in the units of
+            `Alignment.to_moving`. They replace the search, and they pull the fit toward them
+            wherever it is more than 1.5 voxels away.
+        moving_points: The matching landmarks in the moving world, in the same order.
         start: An initial alignment, which replaces the search: an `Alignment`, a source for
             `load_alignment`, or a (ndim + 1, ndim + 1) matrix from the fixed to the moving world.
         smoothness: A factor on the smoothing of the displacement field, above 0 and at most 100.
-            Larger values give a smoother field.
+            Larger values give a smoother field. By default, it is measured for the pair at each
+            resolution: 1, 3, or no deformation at all.
+        schedule: The number of optimization steps at each resolution.
         checkpoint: A run folder or checkpoint trained with `task=registration`, on scans similar
             to these. Its network predicts the displacement field after the affine stage.
         refine: Whether to optimize the network's prediction further. It requires `checkpoint`.
@@ -122,6 +134,9 @@ def register(
         _solver_input("moving", moving, moving_mask, planes.moving, device),
     )
     steps = _start_steps(start, fixed, moving)
+    landmarks = _landmarks(fixed_points, moving_points, grids, planes)
+    if not (schedule is None or isinstance(schedule, Schedule)):
+        raise InputError(f"schedule must be a Schedule, got {schedule!r}")
     if checkpoint is None and refine:
         raise InputError("refine improves a network's prediction, so it needs a checkpoint")
     if checkpoint is not None and transform != "deformable":
@@ -129,7 +144,14 @@ def register(
             f"transform must be 'deformable' when a checkpoint is given, got {transform!r}"
         )
     with _progress_callback(progress) as report:
-        fit = functools.partial(solve, *images, metric=metric, smoothness=smoothness)
+        fit = functools.partial(
+            solve,
+            *images,
+            metric=metric,
+            smoothness=smoothness,
+            schedule=schedule,
+            landmarks=landmarks,
+        )
         if checkpoint is None:
             starts = _start_arguments(steps, planes, transform, device)
             solution = fit(transform=transform, progress=report, **starts)
@@ -206,12 +228,49 @@ def _solver_input(
     )
 
 
+def _landmarks(
+    fixed_points: Any, moving_points: Any, grids: Sequence[VoxelGrid], planes: SlicePlanes
+) -> Landmarks | None:
+    if fixed_points is None and moving_points is None:
+        return None
+    if fixed_points is None or moving_points is None:
+        raise InputError("fixed_points and moving_points must be given together")
+    fixed = _checked_points("fixed", fixed_points, grids[0])
+    moving = _checked_points("moving", moving_points, grids[1])
+    if len(fixed) != len(moving):
+        raise InputError(
+            f"fixed_points has {len(fixed)} points, but moving_points has {len(moving)}; they must "
+            "list the same landmarks in the same order"
+        )
+    return Landmarks(*(points.numpy() for points in planes.points_from_scans(fixed, moving)))
+
+
+def _checked_points(side: str, given: Any, grid: VoxelGrid) -> Tensor:
+    name, points = f"{side}_points", torch.as_tensor(given, dtype=torch.float64, device="cpu")
+    if points.dim() != 2 or points.shape[1] != grid.ndim or len(points) == 0:
+        raise InputError(f"{name} must have shape (P, {grid.ndim}), got {tuple(points.shape)}")
+    if not points.isfinite().all():
+        raise InputError(f"{name} must be finite; leave a missing landmark out of both lists")
+    indices = apply_matrix(grid.affine.inverse(), points.detach())
+    sides = indices.new_tensor(grid.size)
+    # A landmark may lie a little beyond the edge, but one far outside has other coordinates.
+    is_outside = ((indices - (sides - 1) / 2).abs() > 0.6 * sides + 1).any(1)
+    if is_outside.any():
+        first = int(is_outside.nonzero()[0])
+        units = "pixels, with x first" if grid.world == "pixels" else "RAS millimeters"
+        raise InputError(
+            f"point {first + 1} of {name}, {points[first].tolist()}, lies outside the {side} scan; "
+            f"landmarks must be in {units}"
+        )
+    return points.detach()
+
+
 def _start_steps(start: Any, fixed: Scan, moving: Scan) -> list[TransformStep]:
     files = start if isinstance(start, (list, tuple)) and start else [start]
     if all(isinstance(file, (str, os.PathLike)) for file in files):
         start = load_alignment(files, fixed=fixed, moving=moving)
     if not isinstance(start, Alignment):
-        return [] if start is None else [checked_matrix("start", start, fixed.ndim)]
+        return [] if start is None else [checked_matrix("start", start, fixed.ndim, projective=True)]
     if start.ndim != fixed.ndim:
         raise InputError(f"start is a {start.ndim}D alignment, but fixed is {fixed._grid}")
     return start._steps
@@ -224,6 +283,11 @@ def _start_arguments(
     if not steps:
         return {}
     matrix = planes.matrix_from_scans(linear_part(steps))
+    if not is_affine(matrix) and (len(matrix) > 3 or transform not in ("projective", "deformable")):
+        raise InputError(
+            "start has a perspective part, so it needs 2D images, and transform=projective or "
+            "transform=deformable"
+        )
     if all(isinstance(step, Tensor) for step in steps):
         return {"start": matrix}
     if transform != "deformable":

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from stn.geometry import FieldMapping, Mapping, MatrixMapping
-from stn.registration._grid import VoxelGrid, identity
+from stn.registration._grid import VoxelGrid, identity, is_affine
 
 TransformStep: TypeAlias = Tensor | Mapping
 
@@ -39,13 +39,18 @@ def as_mapping(
     device = fields[0].device if fields else torch.device(device or "cpu")
     dtype = torch.float32 if fields or device.type == "mps" else dtype
     mappings = [
-        step if isinstance(step, Mapping) else MatrixMapping(step[None, :-1].to(device, dtype))
+        step if isinstance(step, Mapping) else _matrix_mapping(step, device, dtype)
         for step in merged
         if not (fields and _is_identity(step))
     ]
     # `then` lists mappings in the order in which they warp an image. Points pass through them in
     # the opposite order.
     return functools.reduce(lambda earlier, later: later.then(earlier), mappings)
+
+
+def _matrix_mapping(matrix: Tensor, device: torch.device, dtype: torch.dtype) -> Mapping:
+    rows = matrix[:-1] if is_affine(matrix) else matrix
+    return MatrixMapping(rows[None].to(dtype).to(device))
 
 
 def _is_identity(step: TransformStep) -> bool:

@@ -115,7 +115,7 @@ def test_recovers_a_deformation_with_the_metric_that_suits(ndim, contrast, metri
     # Before registration, the error is over 3.
     assert mean_error(mapped_points(solution, points), deform(points), points) < 0.7 * (ndim - 1)
     assert min_determinant(solution, fixed.affine) > 0
-    assert fractions == sorted(fractions) and fractions[-1] == 1 and len(fractions) > 10
+    assert fractions == sorted(fractions) and fractions[-1] == 1 and len(fractions) > 3
 
 
 def test_uneven_illumination_is_not_mistaken_for_motion():

@@ -1,53 +1,57 @@
 """The optimizer behind `register`, which fits a matrix and a displacement field to two images.
 
-- `grids` holds images with their world coordinates, and builds their resolution pyramids.
-- `intensities` scales values to [0, 1], and tests whether two images have the same contrast.
-- `measures` has the similarity metrics to maximize, and the edge agreement that checks a result.
-- `search` finds the initial pose.
-- `linear` optimizes the matrix.
-- `deform` optimizes the displacement field and removes its folds.
-- `stages` runs these stages in order, from coarse to fine resolution.
+- `inputs` scales the images to [0, 1] and builds each `pyramid`, without what `nuisance` finds:
+  hot pixels, noise and padding.
+- `matrix_stage` finds and refines the matrix. Its `search` takes initial poses from `correlate`
+  and `poses`, and `linear` optimizes them.
+- `field_stage` chooses how much to deform, and `deform` optimizes the displacement field.
+- `measures` has the similarity metrics to maximize, and `intensities` helps to choose one.
+- `evidence` compares results by a measure that no optimizer maximizes.
+- `landmarks` and `schedule` hold what a user can add.
 """
 
 from __future__ import annotations
 
 import numbers
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from stn._base.errors import InputError
-from stn.registration._solve.deform import remove_folds
-from stn.registration._solve.grids import ImagePyramid, PyramidLevel, from_voxels
-from stn.registration._solve.intensities import value_range
-from stn.registration._solve.stages import (
-    CHANCE_AGREEMENT,
-    GOOD_AGREEMENT,
-    ProgressCallback,
-    PyramidPair,
-    align_deformably,
-    align_linearly,
+from stn.registration._solve.deform import (
+    field_from_world,
+    remove_folds,
+    transform_field,
+    warp_moving,
 )
+from stn.registration._solve.evidence import edge_evidence, evidence_for, remaining_shift
+from stn.registration._solve.field_stage import TRIAL_VOXELS, FieldFit, FieldStage
+from stn.registration._solve.inputs import InputImage, Views, checked_array
+from stn.registration._solve.landmarks import Landmarks
+from stn.registration._solve.matrix_stage import GOOD_AGREEMENT, MatrixStage
+from stn.registration._solve.pyramid import (
+    ImagePyramid,
+    PyramidLevel,
+    PyramidPair,
+    has_perspective,
+    project,
+    resized,
+    tangent,
+    total,
+)
+from stn.registration._solve.schedule import Schedule
 
-TRANSFORMS = ("rigid", "similarity", "affine", "deformable")
+__all__ = ["METRICS", "TRANSFORMS", "InputImage", "Landmarks", "Schedule", "Solution", "solve"]
+
+TRANSFORMS = ("translation", "rigid", "similarity", "affine", "projective", "deformable")
 METRICS = ("auto", "lncc", "mi", "mse")
 
-
-@dataclass(frozen=True)
-class InputImage:
-    """An image to register.
-
-    Attributes:
-        values: Finite float32 values with 2 or 3 axes.
-        affine: The (ndim + 1, ndim + 1) matrix from an index of `values` to world coordinates.
-        mask: An optional boolean tensor. Only the voxels where it is true are compared.
-    """
-
-    values: Tensor
-    affine: Tensor
-    mask: Tensor | None = None
+_CHANCE = 10.0  # The search reaches up to this `Evidence.significance` on unrelated images.
+_MAX_STRETCH = 6.0  # A plane that is seen 80 degrees from the front is squeezed this much.
+_MAX_ROUND_TRIP = 0.025  # The limit for the median, as a fraction of the fixed image's side.
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,8 @@ class Solution:
         after: How well the edges line up after registration, from 0 to 1.
         overlap: The fraction of the smaller image, or of its mask, that is inside the other image.
         failure: The reason why the result is probably wrong, or None.
+        uncertainty: The estimated error in world units, on a coarse grid with the fixed image's
+            field of view. It is NaN where the images were not compared.
     """
 
     matrix: Tensor
@@ -71,6 +77,7 @@ class Solution:
     after: float
     overlap: float
     failure: str | None
+    uncertainty: Tensor
 
 
 def solve(
@@ -79,11 +86,13 @@ def solve(
     *,
     transform: str = "deformable",
     metric: str = "auto",
-    smoothness: float = 1.0,
+    smoothness: float | None = None,
+    schedule: Schedule | None = None,
+    landmarks: Landmarks | None = None,
     start: Tensor | None = None,
     start_field: Tensor | None = None,
     refine: bool = True,
-    progress: ProgressCallback | None = None,
+    progress: Callable[[str, float], None] | None = None,
 ) -> Solution:
     """Align two images with the same number of axes, on the device of their values.
 
@@ -92,7 +101,10 @@ def solve(
         moving: The image to align to it.
         transform: One of `TRANSFORMS`.
         metric: One of `METRICS`.
-        smoothness: A factor on the widths of the Gaussian blurs that smooth the field.
+        smoothness: A factor on the widths of the Gaussian blurs that smooth the field, or None to
+            choose it for the pair.
+        schedule: The number of steps on each level.
+        landmarks: Corresponding points that steer the fit.
         start: An initial matrix from the fixed to the moving world, which replaces the search.
         start_field: An initial displacement field, like `Solution.field`. If it is given, the
             matrix is not optimized.
@@ -101,43 +113,60 @@ def solve(
         progress: A function that is called with the name of the current stage and the fraction
             of the work that is done.
     """
-    _check_options(transform, metric, smoothness, start_field)
+    ndim, schedule = fixed.values.dim(), schedule or Schedule()
+    _check_options(transform, metric, smoothness, start_field, ndim)
     report = progress or (lambda stage, done: None)
     with torch.no_grad(), torch.autocast(fixed.values.device.type, enabled=False):
-        pair = _build_pyramids(fixed, moving, metric)
-        identity = np.eye(pair.ndim + 1)
-        matrix = identity if start is None else _checked_matrix("start", start, pair.ndim)
-        to_world = pair.fixed.finest.voxels_to_world[:-1, :-1]
-        field = None
+        views = Views(fixed, moving, metric)
+        given = None if start is None else checked_array("start", start, ndim)
+        stage, group = MatrixStage(views, metric, schedule, landmarks), transform
+        to_world = views.whole.fixed.finest.voxels_to_world[:-1, :-1]
+        fit = FieldFit(None, metric, None)
+        report("start", 0)
         if start_field is not None:
-            field = _transform_vectors(
-                np.linalg.inv(to_world), start_field.to(fixed.values).movedim(-1, 0)[None]
+            matrix = np.eye(ndim + 1) if given is None else given
+            pair, shifts = views.for_fitting(matrix), start_field.to(fixed.values).movedim(-1, 0)
+            fit = fit._replace(field=transform_field(np.linalg.inv(to_world), shifts[None]))
+        elif transform != "deformable":
+            pair, matrix = stage.find(group, given)
+        else:
+            group = "projective" if ndim == 2 else "affine"
+            pair, matrix = stage.find(group, given)
+            if ndim == 2:
+                group, matrix = stage.simplify(pair, matrix)
+            # If the matrix may be all that is needed, it must be precise before it is compared
+            # with a deformation.
+            if evidence_for(pair, matrix).agreement > GOOD_AGREEMENT:
+                matrix = stage.refine(pair, matrix, group, TRIAL_VOXELS)[0]
+        if fit.field is not None and not refine:
+            fit = fit._replace(field=remove_folds(fit.field))
+        elif transform == "deformable":
+            deformer = FieldStage(pair, matrix, metric, schedule, landmarks, views.noise_blur)
+            fit = _without_perspective(deformer).run(
+                fit.field, smoothness, lambda done: report("deformable", 0.2 + 0.8 * done)
             )
-        used_metric = metric
-        if refine and field is None:
-            given = None if start is None else matrix
-            matrix, used_metric = align_linearly(pair, transform, metric, given, report)
-        if refine and transform == "deformable":
-            field, used_metric = align_deformably(pair, matrix, field, metric, smoothness, report)
-        elif field is not None:
-            field = remove_folds(field)
-        before, after = pair.agreement(identity), pair.agreement(matrix, field)
-        overlap = _overlap(pair, matrix)
-        undeformed = None if field is None or after > GOOD_AGREEMENT else pair.agreement(matrix)
-        if field is not None:
-            field = _transform_vectors(to_world, field)[0].movedim(0, -1)
+        if fit.field is None and start_field is None:
+            report("linear", 0.5)
+            matrix, used_metric = stage.refine(pair, matrix, group)
+            fit = fit._replace(metric=used_metric)
+        linear = matrix
+        if transform == "deformable":
+            matrix, field = _as_affine_and_field(pair.fixed.finest, matrix, fit.field)
+            fit = fit._replace(field=field)
+        solution = _assessed(views, pair, linear, matrix, fit)
     report("done", 1.0)
-    failure = _failure_reason(matrix, after, undeformed, overlap)
-    return Solution(torch.from_numpy(matrix), field, used_metric, before, after, overlap, failure)
+    return solution
 
 
 def _check_options(
-    transform: str, metric: str, smoothness: float, start_field: Tensor | None
+    transform: str, metric: str, smoothness: float | None, start_field: Tensor | None, ndim: int
 ) -> None:
     for name, value, choices in (("transform", transform, TRANSFORMS), ("metric", metric, METRICS)):
         if value not in choices:
             raise InputError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
-    if not isinstance(smoothness, numbers.Real) or not 0 < smoothness <= 100:
+    if transform == "projective" and ndim != 2:
+        raise InputError("transform=projective is for 2D images; use affine for volumes")
+    if not (smoothness is None or (isinstance(smoothness, numbers.Real) and 0 < smoothness <= 100)):
         raise InputError(f"smoothness must be above 0 and at most 100, got {smoothness!r}")
     if start_field is not None and transform != "deformable":
         raise InputError(
@@ -147,95 +176,79 @@ def _check_options(
         raise InputError("the initial displacement field contains NaN or infinity")
 
 
-def _checked_matrix(name: str, matrix: Tensor, ndim: int) -> np.ndarray:
-    array = matrix.detach().cpu().numpy().astype(float)
-    if array.shape != (ndim + 1, ndim + 1) or not np.isfinite(array).all():
-        raise InputError(
-            f"{name} must be a finite {ndim + 1}x{ndim + 1} matrix, got {array.tolist()}"
+def _without_perspective(stage: FieldStage) -> FieldStage:
+    """Apply any perspective to the moving image first, since the field's kernels are affine."""
+    matrix, marks = stage.matrix, stage.landmarks
+    if not has_perspective(matrix):
+        return stage
+    fixed, moving = stage.pair.at(0, matrix)
+    warped = PyramidLevel(*warp_moving(replace(fixed, mask=None), moving, matrix), fixed.grid)
+    pair = PyramidPair(stage.pair.fixed, ImagePyramid(warped))
+    marks = marks and replace(marks, moving=project(np.linalg.inv(matrix), marks.moving))
+    return replace(stage, pair=pair, matrix=np.eye(len(matrix)), landmarks=marks)
+
+
+def _as_affine_and_field(
+    fixed: PyramidLevel, matrix: np.ndarray, field: Tensor | None
+) -> tuple[np.ndarray, Tensor]:
+    """Give every deformable result the same form, by moving any perspective into the field."""
+    if field is None:
+        field = fixed.values.new_zeros(1, fixed.ndim, *fixed.size)
+    if not has_perspective(matrix):
+        return tangent(matrix, fixed.center), field
+    affine, points = tangent(matrix, fixed.center), fixed.world_points()
+    shifts = field[0].movedim(0, -1).cpu().numpy() @ fixed.voxels_to_world[:-1, :-1].T
+    mapped = project(np.linalg.solve(affine, matrix), points + shifts)
+    return affine, field_from_world(mapped - points, fixed)
+
+
+def _assessed(
+    views: Views, pair: PyramidPair, linear: np.ndarray, matrix: np.ndarray, fit: FieldFit
+) -> Solution:
+    """Score a result and check it. `linear` is the whole linear fit, with any perspective."""
+    level, identity = pair.evaluation_level, np.eye(len(matrix))
+    fixed, moving = pair.at(level, matrix)
+    warped, weights = warp_moving(fixed, moving, matrix, fit.field)
+    before = edge_evidence(fixed, *warp_moving(*pair.at(level, identity), identity)).agreement
+    after = edge_evidence(fixed, warped, weights).agreement
+    errors = remaining_shift(fixed, warped, weights) if fit.round_trip is None else fit.round_trip
+    uncertainty = errors.where(resized(weights, errors.shape[2:]) > 0.5, torch.nan)[0, 0]
+    # A deformation can line up some edges of any two images, so only the matrix counts as evidence.
+    significance = max(evidence_for(pair, linear, finer).significance for finer in (0, 1))
+    stretches = np.linalg.svd(tangent(linear, fixed.center)[:-1, :-1], compute_uv=False)
+    global LAST
+    LAST = evidence._DEBUG and (round(significance,1), [round(evidence_for(v, linear, k).significance,1) for v in (pair,views.interior) for k in (0,1)], pair is views.whole, views.noise_blur, fit.round_trip is not None and (np.nanquantile(uncertainty.cpu().numpy(),[.5,.9])/fixed.volume**(1/fixed.ndim)).round(3))
+    failure = None
+    if stretches[0] > _MAX_STRETCH * stretches[-1]:
+        ratio = stretches[0] / stretches[-1]
+        failure = f"the matrix stretches one direction {ratio:.1f} times as much as another"
+    elif significance < _CHANCE and after < GOOD_AGREEMENT:
+        failure = (
+            "the edges of the images line up no better than those of unrelated images can "
+            f"({significance:.1f} standard deviations above chance, where {_CHANCE:g} are needed)"
         )
-    if not np.linalg.cond(array[:-1, :-1]) < 1e8:
-        raise InputError(f"{name} must have an inverse, got {array.tolist()}")
-    return array
-
-
-def _build_pyramids(fixed: InputImage, moving: InputImage, metric: str) -> PyramidPair:
-    images, ranges = {"fixed": fixed, "moving": moving}, []
-    for name, image in images.items():
-        size = tuple(image.values.shape)
-        if len(size) not in (2, 3) or len(size) != fixed.values.dim() or min(size) < 2:
-            expected = "2 or 3 axes, the same number as the other image, each of at least 2 voxels"
-            raise InputError(f"the {name} image must have {expected}, got {size}")
-        if image.mask is not None and not image.mask.any():
-            raise InputError(f"the {name} image's mask is empty")
-        ranges.append(value_range(image.values, image.mask))
-        if ranges[-1][0] == ranges[-1][1]:
-            where = "" if image.mask is None else " inside its mask"
-            raise InputError(
-                f"the {name} image has one value everywhere{where}, so there is nothing to align"
+    elif fit.round_trip is not None:
+        median = float(uncertainty.cpu().nanmedian())
+        if median > _MAX_ROUND_TRIP * fixed.volume ** (1 / fixed.ndim):
+            failure = (
+                "the deformation disagrees with the one that is found in the opposite direction, "
+                f"by a median of {median:.3g} in world units"
             )
-    if metric == "mse":  # MSE compares values directly, so both images must be scaled alike.
-        ranges = [(float(np.min(ranges)), float(np.max(ranges)))] * 2
-    pyramids = []
-    for (name, image), (low, high) in zip(images.items(), ranges, strict=True):
-        ndim = image.values.dim()
-        values = (image.values.contiguous() - low).div_(high - low).clamp_(0, 1)[None, None]
-        mask = None if image.mask is None else image.mask.contiguous().to(values)[None, None]
-        affine = _checked_matrix(f"the {name} image's affine", image.affine, ndim)
-        x_first = affine[:, [*reversed(range(ndim)), ndim]]
-        to_world = x_first @ np.linalg.inv(from_voxels(image.values.shape))
-        pyramids.append(ImagePyramid(PyramidLevel(values, mask, to_world)))
-    return PyramidPair(*pyramids)
-
-
-def _transform_vectors(matrix: np.ndarray, field: Tensor) -> Tensor:
-    """Multiply each vector of `field` by `matrix`, without a matmul, which may use TF32."""
-    result = field.new_empty(field.shape)
-    for out, row in zip(result[0], matrix.tolist(), strict=True):
-        torch.mul(field[0, 0], row[0], out=out)
-        for component, weight in zip(field[0, 1:], row[1:], strict=True):
-            if weight != 0:
-                out.add_(component, alpha=weight)
-    return result
+    field = fit.field
+    if field is not None:
+        field = transform_field(pair.fixed.finest.voxels_to_world[:-1, :-1], field)[0].movedim(0, -1)
+    matrix = matrix / (matrix[-1, :-1] @ fixed.center + matrix[-1, -1])
+    overlap = _overlap(pair, linear)
+    return Solution(
+        torch.from_numpy(matrix), field, fit.metric, before, after, overlap, failure, uncertainty
+    )
 
 
 def _overlap(pair: PyramidPair, matrix: np.ndarray) -> float:
     """Return the fraction of the smaller image that lies inside the other after alignment."""
     fractions = []
-    for one, between in (
-        (pair, matrix),
-        (PyramidPair(pair.moving, pair.fixed), np.linalg.inv(matrix)),
-    ):
+    for one, between in ((pair, matrix), (pair.swapped, np.linalg.inv(matrix))):
         own, other = one.at(one.evaluation_level, between)
-        fractions.append(
-            (other.overlap_weights(other.theta(between, own), own).sum() / own.valid.sum()).item()
-        )
+        weights = other.overlap_weights(other.theta(between, own), own)
+        fractions.append(total(weights) / total(own.valid))
     return min(max(fractions), 1.0)
-
-
-def _failure_reason(
-    matrix: np.ndarray, agreement: float, undeformed: float | None, overlap: float
-) -> str | None:
-    """Return the reason why a registration has probably failed, or None if it looks plausible.
-
-    `agreement` is the final edge agreement. `undeformed` is the edge agreement under the matrix
-    alone, and is None if there is no displacement field or the final agreement is good.
-    """
-    scales = np.linalg.svd(matrix[:-1, :-1], compute_uv=False)
-    if overlap < 0.2:
-        return f"only {overlap:.0%} of the smaller image lies inside the other"
-    if scales[0] > 3 * scales[-1]:
-        ratio = scales[0] / scales[-1]
-        return f"the matrix stretches one direction {ratio:.1f} times as much as another"
-    # A deformation can line up some edges of any two images, so the matrix alone must also give
-    # an agreement above chance.
-    if undeformed is not None and (agreement < 0.3 or undeformed < CHANCE_AGREEMENT):
-        return (
-            "the edges of the images line up no better than those of unrelated images "
-            f"(score {agreement:.2f}, where 1 is perfect)"
-        )
-    if agreement < CHANCE_AGREEMENT:
-        return (
-            "the edges of the images line up little better than by chance "
-            f"(score {agreement:.2f}, where 1 is perfect)"
-        )
-    return None

@@ -10,7 +10,7 @@ first. It is applied to a point before the matrix is.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -19,9 +19,10 @@ from torch import Tensor
 
 import stn.functional as SF
 from stn.functional._ops.fields import advect_op, displace_op, force_op, least_jacobian_op
-from stn.registration._solve.grids import PyramidLevel, as_tensor, resized
+from stn.registration._solve.pyramid import PyramidLevel, as_tensor, resized, total
 from stn.registration._solve.intensities import IntensityMap
 from stn.registration._solve.measures import SimilarityMetric
+from stn.registration._steps import transform_vectors
 
 # These lengths are in voxels, measured along the axis with the smallest spacing.
 _MAX_STEP = 0.5
@@ -42,19 +43,33 @@ def resize_field(field: Tensor, size: Sequence[int]) -> Tensor:
     return resized(field, size).mul_(ratios.view(-1, *[1] * len(size)))
 
 
+def transform_field(matrix: np.ndarray, field: Tensor) -> Tensor:
+    """Multiply each vector of `field` by `matrix`, without a matmul, which may use TF32."""
+    return transform_vectors(torch.from_numpy(matrix), field[0].movedim(0, -1))[None]
+
+
+def field_from_world(shifts: np.ndarray, level: PyramidLevel) -> Tensor:
+    """Convert world displacements (*size, ndim) on the grid of `level` to a field."""
+    in_voxels = shifts @ np.linalg.inv(level.voxels_to_world[:-1, :-1]).T
+    return as_tensor(np.moveaxis(in_voxels, -1, 0), level.values)[None].contiguous()
+
+
 def _voxel_matrix(fixed: PyramidLevel, moving: PyramidLevel, matrix: np.ndarray) -> Tensor:
     in_voxels = np.linalg.solve(moving.voxels_to_world, matrix @ fixed.voxels_to_world)
     return as_tensor(in_voxels[:-1], fixed.values)
 
 
 def warp_moving(
-    fixed: PyramidLevel, moving: PyramidLevel, matrix: np.ndarray, field: Tensor
+    fixed: PyramidLevel, moving: PyramidLevel, matrix: np.ndarray, field: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Warp the moving image onto the fixed grid, and return it with a weight for each voxel.
 
     The weight is 1 where the voxel is inside both images and their masks, and falls to 0 outside.
     """
-    in_voxels = _voxel_matrix(fixed, moving, matrix)
+    if field is None:
+        theta = moving.theta(matrix, fixed)
+        return moving.warped(theta, fixed), moving.overlap_weights(theta, fixed)
+    in_voxels, field = _voxel_matrix(fixed, moving, matrix), resize_field(field, fixed.size)
     weights = displace_op(moving.valid, field, in_voxels, True)
     if fixed.mask is not None:
         weights *= fixed.mask
@@ -75,7 +90,6 @@ def deform(
     rescaling: IntensityMap | None,
     smoothness: float,
     steps: int,
-    on_step: Callable[[], None],
 ) -> Tensor:
     """Run `steps` updates of the displacement field on one pyramid level, and return the field.
 
@@ -105,15 +119,13 @@ def deform(
             warped = displace_op(moving.values, field, in_voxels, False)
         force = force_op(gradient(warped), warped, target, weights, *force_options)
         if step == 0:
-            softness = _SOFTNESS**2 * _mean_square(force, weights) + 1e-12
+            softness = force.new_tensor(_SOFTNESS**2 * _mean_square(force, weights) + 1e-12)
         field = advect_op(field, force, softness, *step_options)
-        on_step()
     return field
 
 
-def _mean_square(force: Tensor, weights: Tensor) -> Tensor:
-    flat = force.flatten()
-    return flat.dot(flat) / weights.sum().clamp(min=1)
+def _mean_square(force: Tensor, weights: Tensor) -> float:
+    return sum(total(component.square()) for component in force[0]) / max(total(weights), 1)
 
 
 def remove_folds(field: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import stn.functional as SF
-from stn.registration._solve.grids import PyramidLevel, resized
+from stn.registration._solve.pyramid import PyramidLevel, resized
 
 _SAMPLES = 20_000
 # This fraction of the values is clamped at each end of the range, to ignore metal or hot pixels.
@@ -92,7 +92,7 @@ def fit_intensity_map(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> I
 
 
 def _flat(values: Tensor) -> np.ndarray:
-    return values.cpu().numpy().ravel()
+    return values.cpu().numpy().ravel().astype(float)
 
 
 def _variance(values: np.ndarray, probabilities: np.ndarray) -> float:

@@ -1,4 +1,4 @@
-"""Rigid, similarity and affine registration, by BFGS on the Lie group of such matrices.
+"""Linear registration, by BFGS on the Lie group of the chosen kind of matrix.
 
 Each step multiplies the matrix by the exponential of a weighted sum of generators, so a rigid
 transform stays rigid and no step introduces a reflection. The generators are scaled so that the
@@ -8,22 +8,27 @@ length of a step equals the root mean square distance by which it moves the imag
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 
 from stn.functional._ops.sample import sample_source_grad_op
-from stn.registration._solve.grids import PyramidLevel
+from stn.registration._solve.pyramid import PyramidLevel, as_tensor, has_perspective, total
 from stn.registration._solve.measures import SimilarityMetric
 
 _MAX_STEP_VOXELS = 1.5
 
+# A function of a matrix and a voxel size. It returns a cost, and the gradient of that cost with
+# respect to a small matrix D, when the matrix is replaced with `matrix @ (I + D)`.
+Penalty = Callable[[np.ndarray, float], tuple[float, np.ndarray]]
 
-def exponential(generators: np.ndarray) -> np.ndarray:
-    """Return the matrix exponential, for matrices of moderate norm. It is faster than torch's."""
-    identity, small = np.eye(generators.shape[-1]), generators / 64
+
+def exponential(generators: np.ndarray, parts: int = 64) -> np.ndarray:
+    """Return the matrix exponential, as a product of equal `parts`. It is faster than torch's."""
+    identity, small = np.eye(generators.shape[-1]), generators / parts
     # Use a Padé approximant, because it keeps rotation matrices exactly orthogonal.
     even = identity + small @ small / 12
-    return np.linalg.matrix_power(np.linalg.solve(even - small / 2, even + small / 2), 64)
+    return np.linalg.matrix_power(np.linalg.solve(even - small / 2, even + small / 2), parts)
 
 
 def generators_of(transform: str, fixed: PyramidLevel) -> np.ndarray:
@@ -35,37 +40,52 @@ def generators_of(transform: str, fixed: PyramidLevel) -> np.ndarray:
     # `units[i, j]` is the matrix with a 1 at (i, j) and zeros elsewhere.
     units = np.eye((ndim + 1) ** 2).reshape((ndim + 1,) * 4)
     generators = [units[i, ndim] for i in range(ndim)]
-    if transform == "affine":
+    if transform in ("affine", "projective"):
         generators += [units[i, j] for i in range(ndim) for j in range(ndim)]
-    else:
+    elif transform != "translation":
         generators += [units[i, j] - units[j, i] for i, j in itertools.combinations(range(ndim), 2)]
     if transform == "similarity":
         generators.append(sum(units[i, i] for i in range(ndim)))
-    # Transform about the image's center, so that the whitening below is well conditioned even if
-    # the image is far from the origin.
-    centered = np.eye(ndim + 1)
-    centered[:-1, -1] = -fixed.to_world[:-1, -1]
-    stacked = np.array(generators) @ centered
+    if transform == "projective":
+        generators += [units[ndim, i] for i in range(ndim)]
     # Treat each axis as at least a quarter of the longest one. Otherwise a small step could
     # stretch a thin slab by a large factor.
-    half_axes = fixed.to_world.copy()
-    lengths = np.linalg.norm(half_axes[:-1, :-1], axis=0)
-    half_axes[:-1, :-1] *= np.maximum(lengths.max() / 4 / lengths, 1) / 3**0.5
-    moves = (stacked @ half_axes).reshape(len(stacked), -1)
-    whitening = np.linalg.inv(np.linalg.cholesky(moves @ moves.T))
-    return np.tensordot(whitening, stacked, 1)
+    half_axes = fixed.to_world[:-1, :-1]
+    lengths = np.linalg.norm(half_axes, axis=0)
+    half_axes = half_axes * np.maximum(lengths.max() / 4 / lengths, 1)
+    # These points have the same variance as all points of the image. They are relative to its
+    # center, so that the whitening is well conditioned even if the image is far from the origin.
+    points = np.array(list(itertools.product((-(0.5**0.5), 0, 0.5**0.5), repeat=ndim)))
+    moves = velocities(np.array(generators), points @ half_axes.T).reshape(len(generators), -1)
+    whitening = np.linalg.inv(np.linalg.cholesky(moves @ moves.T / len(points)))
+    centered = np.eye(ndim + 1)
+    centered[:-1, -1] = -fixed.center
+    return np.linalg.inv(centered) @ np.tensordot(whitening, np.array(generators), 1) @ centered
+
+
+def velocities(generators: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Return how fast each generator moves each point, with the shape (generators, P, ndim)."""
+    moved = np.column_stack([points, np.ones(len(points))]) @ generators.transpose(0, 2, 1)
+    return moved[..., :-1] - points * moved[..., -1:]
 
 
 class BFGS:
     """A BFGS optimizer that maximizes a similarity metric over `matrix`.
 
     It keeps its Hessian estimate between calls of `run`, which may use different pyramid levels.
+    A `penalty` is subtracted from the metric.
     """
 
     def __init__(
-        self, matrix: np.ndarray, generators: np.ndarray, measure: type[SimilarityMetric]
+        self,
+        matrix: np.ndarray,
+        generators: np.ndarray,
+        measure: type[SimilarityMetric],
+        penalty: Penalty | None = None,
     ) -> None:
         self.matrix = matrix
+        self._penalty = penalty
+        self._rows = len(matrix) - (not (has_perspective(generators) or has_perspective(matrix)))
         self._generators = generators.reshape(len(generators), -1)
         self._measure = measure
         self._inverse_hessian: np.ndarray | None = None
@@ -80,27 +100,32 @@ class BFGS:
         # Keep the overlap weights constant, so that the score can't rise by changing the overlap.
         weights = moving.overlap_weights(moving.theta(self.matrix, fixed), fixed)
         weights = weights.mul_(2).sub_(1).clamp_(min=0)
-        total = weights.sum().item()
-        if total < 1:
+        count = total(weights)
+        if count < len(self._generators):  # So few voxels cannot determine the matrix.
             return 0.0
         measure, voxel = self._measure(fixed, weights), fixed.spacing.min()
         options = ("matrix", list(fixed.size), "bilinear", "border", False, 0.0)
 
         def evaluate(matrix: np.ndarray) -> tuple[float, np.ndarray]:
-            theta = moving.theta(matrix, fixed)
+            to_moving = (moving.from_world @ matrix)[: self._rows]
+            theta = as_tensor(to_moving @ fixed.to_world, weights)[None]
             score, warped_grad = measure.score_and_gradient(moving.warped(theta, fixed))
             theta_grad = (
                 sample_source_grad_op(warped_grad, moving.values, theta, *options)[0].cpu().numpy()
             )
-            step_grad = (moving.from_world @ matrix)[:-1].T @ theta_grad @ fixed.to_world.T
-            return score, self._generators @ step_grad.ravel() / total
+            step_grad = to_moving.T @ theta_grad @ fixed.to_world.T / count
+            if self._penalty:
+                cost, cost_grad = self._penalty(matrix, voxel)
+                score, step_grad = score - cost, step_grad - cost_grad
+            return score, self._generators @ step_grad.ravel()
 
         score, gradient = evaluate(self.matrix)
         step, moved = self._step(gradient, voxel), np.zeros_like(gradient)
         for _ in range(evaluations):
             if not np.linalg.norm(step) > tolerance * voxel:
                 break
-            matrix = self.matrix @ exponential((step @ self._generators).reshape(self.matrix.shape))
+            generator = (step @ self._generators).reshape(self.matrix.shape)
+            matrix = self.matrix @ exponential(generator, parts=1)
             new_score, new_gradient = evaluate(matrix)
             self._update_hessian(step, gradient - new_gradient)
             if new_score > score:

@@ -1,4 +1,4 @@
-"""The similarity metrics that registration maximizes, and the edge agreement that checks a result.
+"""The similarity metrics that registration maximizes.
 
 A metric compares a warped image with a fixed image. Its score is a mean over the voxels. Its
 gradient is that of the sum, with respect to each warped voxel. With this choice, the magnitude of
@@ -10,13 +10,11 @@ from __future__ import annotations
 from typing import Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from stn.backends.reference.fields import neighbors
 from stn.functional._ops.filters import blur_op, lncc_grad_op, lncc_op
 from stn.functional._ops.histogram import joint_histogram_grad_op, joint_histogram_op
-from stn.registration._solve.grids import PyramidLevel, as_tensor
+from stn.registration._solve.pyramid import PyramidLevel, as_tensor, total
 
 _WINDOW_RADIUS = 2  # This is in voxels, measured along the axis with the smallest spacing.
 _VARIANCE_EPSILON = 1e-5
@@ -32,15 +30,35 @@ class SimilarityMetric(Protocol):
 
 class SquaredDifference:
     def __init__(self, fixed: PyramidLevel, weights: Tensor) -> None:
-        self.fixed, self.weights = fixed.values, weights
+        self.fixed, self.weights, self.count = fixed.values, weights, total(weights)
 
     def score_and_gradient(self, warped: Tensor) -> tuple[float, Tensor]:
         gradient = self.gradient(warped)
-        total = (gradient * (self.fixed - warped)).sum(dtype=torch.float64) / self.weights.sum()
-        return -0.5 * total.item(), gradient
+        return -0.5 * total(gradient * (self.fixed - warped)) / self.count, gradient
 
     def gradient(self, warped: Tensor) -> Tensor:
         return (self.fixed - warped).mul_(self.weights)
+
+
+class Correlation:
+    """Correlation over the whole image, which averages out noise better than a local metric."""
+
+    def __init__(self, fixed: PyramidLevel, weights: Tensor) -> None:
+        self.weights, self.count = weights, total(weights)
+        self.fixed = self._standardized(fixed.values)[0]
+
+    def _standardized(self, values: Tensor) -> tuple[Tensor, float]:
+        centered = values - total(values * self.weights) / self.count
+        deviation = (total(centered.square().mul_(self.weights)) / self.count + 1e-12) ** 0.5
+        return centered.div_(deviation), deviation
+
+    def score_and_gradient(self, warped: Tensor) -> tuple[float, Tensor]:
+        values, deviation = self._standardized(warped)
+        score = total((values * self.fixed).mul_(self.weights)) / self.count
+        return score, values.mul_(-score).add_(self.fixed).mul_(self.weights).div_(deviation)
+
+    def gradient(self, warped: Tensor) -> Tensor:
+        return self.score_and_gradient(warped)[1]
 
 
 class LocalCorrelation:
@@ -55,12 +73,13 @@ class LocalCorrelation:
             covered = blur_op(weights, [1e6] * fixed.ndim, radius, "symmetric")
             interior = covered.sub_(0.95).mul_(20).clamp_(min=0)
             # In a thin region that would leave almost no windows, so keep the original weights.
-            if interior.sum() > 0.1 * weights.sum():
+            if total(interior) > 0.1 * total(weights):
                 self.weights = interior
+        self.count = total(self.weights)
 
     def score_and_gradient(self, warped: Tensor) -> tuple[float, Tensor]:
         scores = lncc_op(warped, self.fixed, *self.options).mul_(self.weights)
-        return (scores.sum(dtype=torch.float64) / self.weights.sum()).item(), self.gradient(warped)
+        return total(scores) / self.count, self.gradient(warped)
 
     def gradient(self, warped: Tensor) -> Tensor:
         return lncc_grad_op(self.weights, warped, self.fixed, *self.options)
@@ -107,6 +126,7 @@ class CorrelationAndInformation:
 
 METRIC_CLASSES: dict[str, type[SimilarityMetric]] = {
     "lncc": LocalCorrelation,
+    "ncc": Correlation,
     "mi": MutualInformation,
     "mse": SquaredDifference,
     "lncc+mi": CorrelationAndInformation,
@@ -131,29 +151,3 @@ def batch_mutual_information(warped: Tensor, fixed: PyramidLevel, weights: Tenso
     others = fixed.values.view(1, -1).expand_as(values), weights.flatten(1)
     joint, pointwise = _pointwise_information(joint_histogram_op(values, *others, _bins_for(fixed)))
     return (joint * pointwise).sum((1, 2))
-
-
-def edge_agreement(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> float:
-    """Score how well the edges of two images line up: 0 for chance and 1 for a perfect match.
-
-    The score doesn't depend on the contrast of the images. No optimizer maximizes it, so it is an
-    independent check of their results.
-    """
-    per_length = as_tensor(fixed.spacing.min() / fixed.spacing[::-1], warped)
-    edges, strengths = [], []
-    for values in (warped, fixed.values):
-        differences = [ahead - behind for behind, ahead in neighbors(values)]
-        gradient = torch.cat(differences).flatten(1) * per_length[:, None]
-        square = gradient.square().sum(0)
-        # Normalize the gradients, so that all strong edges get about the same weight and edges far
-        # weaker than the mean get almost none.
-        scale = 1 / (square + (square * weights.flatten()).sum() / (weights.sum() + 1e-9) + 1e-12)
-        edges.append(gradient * scale.sqrt())
-        strengths.append(square * scale)
-    along = (edges[0] * edges[1]).sum(0).square()
-    a, b = strengths
-    along, both, aa, bb = (
-        (torch.stack([along, a * b, a * a, b * b]) * weights.flatten()).sum(1).tolist()
-    )
-    axes = max(sum(n > 1 for n in fixed.size), 2)
-    return min(max((axes * along - both) / (axes - 1) / ((aa * bb) ** 0.5 + 1e-12), 0.0), 1.0)

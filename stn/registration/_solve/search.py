@@ -1,184 +1,131 @@
-"""The search for an initial pose, which scores many poses at low resolution and refines a few."""
+"""The global search, which tries cheap initial poses first and stops when one is convincing."""
 
 from __future__ import annotations
 
-import functools
-import itertools
-import math
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from stn.registration._solve.grids import ImagePyramid, PyramidLevel, from_voxels
-from stn.registration._solve.linear import BFGS, exponential, generators_of
-from stn.registration._solve.measures import MutualInformation, batch_mutual_information
+from stn.registration._solve.correlate import find_peaks, rotations, tilts
+from stn.registration._solve.evidence import Evidence, evidence_for
+from stn.registration._solve.inputs import Views
+from stn.registration._solve.landmarks import Landmarks
+from stn.registration._solve.linear import BFGS, generators_of
+from stn.registration._solve.measures import METRIC_CLASSES
+from stn.registration._solve.poses import distances, find_start
+from stn.registration._solve.pyramid import PyramidPair, tangent
 
-_POINTS_PER_BATCH = 1 << 20
-# A wide search adds two sets of poses. Each set may sample at most this many points in 2D or 3D.
-_WIDE_SEARCH_POINTS = {2: 4e6, 3: 4e7}
-
-
-def _lattice(ndim: int, reach: int) -> np.ndarray:
-    return np.array(list(itertools.product(range(-reach, reach + 1), repeat=ndim)), dtype=float)
-
-
-@functools.cache
-def _rotations(ndim: int, largest: int, step: int) -> np.ndarray:
-    """Return rotation matrices with angles up to `largest` degrees, about `step` degrees apart."""
-    planes = list(itertools.combinations(range(ndim), 2))
-    angles = step * _lattice(len(planes), largest // step)
-    angles = np.radians(angles[np.linalg.norm(angles, axis=1) <= largest])
-    generators = np.zeros((len(angles), ndim, ndim))
-    for angle, (i, j) in zip(angles.T, planes, strict=True):
-        generators[:, i, j], generators[:, j, i] = angle, -angle
-    return exponential(generators)
+_SEARCH_SIDE = {2: 18, 3: 12}  # Whole objects are compared with at least `side ** ndim` voxels.
+_ZOOM_STEP = 0.84
+# Thresholds on `Evidence.significance`. The search and the fit select for a high value, so that
+# unrelated images reach several standard deviations.
+CONVINCING = 12.0
+_PLAUSIBLE = 4.0
+_HOPELESS = 2.0
+_SURE = Evidence(0.7, 30.0)  # A pose this good ends the search before any rotation is tried.
+_MARGIN = 1.1  # A later pose must beat an earlier, simpler one by this factor.
 
 
-def _center_of_mass(grid: PyramidLevel) -> tuple[np.ndarray, float]:
-    """Return the center of mass and the root mean square radius of the foreground, in the world.
-
-    The foreground is whatever is brighter or darker than the image's border.
-    """
-    values, valid = (x[0, 0].cpu().numpy().T for x in (grid.values, grid.valid))
-    border = np.concatenate([values.take([0, -1], axis).ravel() for axis in range(grid.ndim)])
-    contrast = np.abs(values - np.median(border)) * valid
-    # Clip the weights, so that the brightest tissue, which varies by modality, doesn't dominate.
-    mass = np.minimum(contrast, contrast.mean()).ravel() + 1e-9
-    to_world = grid.to_world @ from_voxels(grid.size)
-    points = to_world[:-1, :-1] @ np.indices(values.shape).reshape(grid.ndim, -1)
-    center = points @ mass / mass.sum()
-    radius = math.sqrt(((points.T - center) ** 2).sum(1) @ mass / mass.sum())
-    return center + to_world[:-1, -1], radius
-
-
-def _poses(linear: np.ndarray, pivot: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """Return a matrix for each combination of a linear part and a target position of `pivot`."""
-    ndim = len(pivot)
-    poses = np.zeros((len(linear), len(positions), ndim + 1, ndim + 1))
-    poses[..., :-1, :-1], poses[..., -1, -1] = linear[:, None], 1
-    poses[..., :-1, -1] = positions - (linear @ pivot)[:, None]
-    return poses.reshape(-1, ndim + 1, ndim + 1)
-
-
-def _spread_points(moving: PyramidLevel, max_count: float, spacing: float) -> np.ndarray:
-    """Return up to `max_count` world points that cover the image, about `spacing` or more apart."""
-    extent = 2 * np.linalg.norm(moving.to_world[:-1, :-1], axis=0)
-    while (counts := np.maximum(np.round(extent / spacing), 1)).prod() > max(max_count, 1):
-        spacing *= 1.1
-    size = counts.astype(int)
-    to_world = moving.to_world @ from_voxels(size[::-1].tolist())
-    return np.indices(size).reshape(moving.ndim, -1).T @ to_world[:-1, :-1].T + to_world[:-1, -1]
-
-
-def _candidates(
-    fixed: PyramidLevel, moving: PyramidLevel, may_scale: bool, wide: bool
+def fit_coarse(
+    pair: PyramidPair,
+    matrix: np.ndarray,
+    transform: str,
+    metric: str,
+    depths: Sequence[int],
+    landmarks: Landmarks | None = None,
 ) -> np.ndarray:
-    """Return the candidate poses as a batch of matrices. The first is the identity."""
-    ndim, voxel = fixed.ndim, fixed.spacing.min()
-    (pivot, fixed_radius), (center, moving_radius) = _center_of_mass(fixed), _center_of_mass(moving)
-    no_rotation = np.eye(ndim)[None]
-    rotations = _rotations(2, 180, 15) if ndim == 2 else _rotations(3, 180 if wide else 90, 30)
-    poses = [np.eye(ndim + 1)[None], _poses(rotations, pivot, center[None])]
-    image_centers = fixed.to_world[:-1, -1], moving.to_world[:-1, -1]
-    poses.append(_poses(no_rotation, image_centers[0], image_centers[1][None]))
-    poses.append(_poses(no_rotation, pivot, center + 2 * voxel * _lattice(ndim, 1)))
-    if may_scale:
-        # Try two scales: one if both images show the same object, and one if they show the same
-        # field of view.
-        scales = [(moving_radius / fixed_radius, pivot, center)]
-        scales.append(((moving.volume / fixed.volume) ** (1 / ndim), *image_centers))
-        if wide and ndim == 2:
-            scales += [(scale, pivot, center) for scale in (0.6, 0.8, 1.25, 1.6)]
-        poses += [_poses(s * rotations, a, b[None]) for s, a, b in scales if abs(math.log(s)) > 0.1]
-    if wide:
-        max_count = _WIDE_SEARCH_POINTS[ndim] / fixed.values.numel()
-        small_rotations = _rotations(2, 90, 15) if ndim == 2 else _rotations(3, 45, 30)
-        poses.append(_poses(no_rotation, pivot, _spread_points(moving, max_count, voxel)))
-        poses.append(
-            _poses(
-                small_rotations,
-                pivot,
-                _spread_points(moving, max_count / len(small_rotations), 2 * voxel),
-            )
-        )
-    return np.concatenate(poses)
+    """Optimize `matrix` on the levels that are `depths` coarser than the evaluation level."""
+    view, reorder = pair.on_smaller(matrix)
+    top = view.fixed.coarsest_with(_SEARCH_SIDE[pair.ndim])
+    generators = generators_of(transform, view.fixed[top])
+    penalty = landmarks and landmarks.penalty(reorder)
+    optimizer = BFGS(reorder(matrix), generators, METRIC_CLASSES[metric], penalty)
+    for level in sorted({min(view.evaluation_level + x, top) for x in depths}, reverse=True):
+        for _ in range(3):  # Repeat after a large move, because the overlap has then changed.
+            if optimizer.run(*view.at(level, optimizer.matrix), 15, 0.05) < 1.5:
+                break
+    return reorder(optimizer.matrix)
 
 
-def _score_poses(poses: np.ndarray, fixed: PyramidLevel, moving: PyramidLevel) -> np.ndarray:
-    """Score each pose by mutual information, with penalties for small overlap and for rotation.
+def _best_peaks(
+    pair: PyramidPair, linear: np.ndarray, zooms: Sequence[float], count: int
+) -> list[np.ndarray]:
+    """Return the `count` best distinct poses, with each zoom applied to either image."""
+    zooms = sorted({*zooms, *(1 / zoom for zoom in zooms)})
+    peaks = [peak for zoom in zooms for peak in find_peaks(pair, linear, zoom)]
+    return [matrix for _, matrix in sorted(peaks, key=lambda peak: -peak[0])[:count]]
 
-    Small overlaps are penalized because they can match by chance.
+
+def _whole_object_pose(pair: PyramidPair, may_scale: bool, wide: bool) -> np.ndarray:
+    view, reorder = pair.on_smaller(np.eye(pair.ndim + 1))
+    level = view.fixed.coarsest_with(_SEARCH_SIDE[pair.ndim])
+    return reorder(find_start(view.fixed, view.moving, level, may_scale, wide))
+
+
+def _rounds(pair: PyramidPair, whole: PyramidPair, transform: str) -> Iterator[Iterable[np.ndarray]]:
+    """Yield rounds of initial poses, from the most likely and cheapest to the least."""
+    ndim, may_scale = pair.ndim, transform not in ("translation", "rigid")
+    yield [np.eye(ndim + 1), *_best_peaks(pair, np.eye(ndim)[None], [1], 1)]
+    if transform == "translation":
+        return
+    every_angle = rotations(range(0, 360, 10))
+
+    def rotated() -> Iterator[np.ndarray]:
+        if ndim == 2:
+            yield from _best_peaks(pair, every_angle, [1], 2)
+        yield _whole_object_pose(whole, may_scale, wide=False)
+
+    yield rotated()
+    if ndim == 2 and may_scale:
+        for powers in ((1, 2), (3, 4), (5, 6), (7, 8)):
+            yield _best_peaks(pair, every_angle, [_ZOOM_STEP**power for power in powers], 3)
+            if powers[0] == 3 and transform != "similarity":
+                yield _best_peaks(pair, tilts(1.25), [1, 0.8], 3)
+        for factor in (1.55, 1.9) if transform != "similarity" else ():
+            yield _best_peaks(pair, tilts(factor), [1, 0.8, 0.62, 0.5], 5)
+    yield [_whole_object_pose(pair, may_scale, wide=True)]
+
+
+def search(views: Views, transform: str, metric: str) -> np.ndarray:
+    """Return the best coarse matrix.
+
+    Poses are fitted and compared without the surrounds, whose outlines may mislead. If that finds
+    nothing, the outlines may be all that the images share, so the search is repeated with them.
     """
-    scores = []
-    for batch in np.array_split(poses, -(-len(poses) * fixed.values.numel() // _POINTS_PER_BATCH)):
-        theta = moving.theta(batch, fixed)
-        weights = moving.overlap_weights(theta, fixed)
-        information = batch_mutual_information(moving.warped(theta, fixed), fixed, weights)
-        scores.append(information * weights.flatten(1).mean(1).cpu().numpy() ** 0.75)
-    linear = poses[:, :-1, :-1]
-    # This is 0 for no rotation and 1 for 180 degrees. The penalty keeps a symmetric object from
-    # being rotated needlessly.
-    rotation = (
-        fixed.ndim - np.trace(linear, 0, 1, 2) / np.linalg.det(linear) ** (1 / fixed.ndim)
-    ) / 4
-    return np.concatenate(scores) * (1 - 0.15 * np.sqrt(np.maximum(rotation, 0)))
+    matrix, is_found = _search_in(views.interior, views, transform, metric)
+    if is_found or views.interior is views.whole or views.has_fixed_surround:
+        return matrix
+    other = _search_in(views.whole, views, transform, metric)[0]
+    return max(matrix, other, key=lambda x: evidence_for(views.whole, x).significance)
 
 
-def distances(poses: np.ndarray, pose: np.ndarray, fixed: PyramidLevel) -> np.ndarray:
-    """Return the root mean square distance, in voxels, between each of `poses` and `pose`."""
-    differences = (poses - pose) @ fixed.to_world * [*[3**-0.5] * fixed.ndim, 1]
-    return np.linalg.norm(differences, axis=(-2, -1)) / fixed.spacing.min()
-
-
-def _distinct(poses: np.ndarray, fixed: PyramidLevel, count: int) -> list[np.ndarray]:
-    """Return the first `count` poses that are more than 3 voxels from each other."""
-    chosen: list[np.ndarray] = []
-    while len(poses) and len(chosen) < count:
-        chosen.append(poses[0])
-        poses = poses[distances(poses, poses[0], fixed) > 3]
-    return chosen
-
-
-def find_better_rotation(
-    matrix: np.ndarray, fixed: PyramidLevel, moving: PyramidLevel
-) -> np.ndarray | None:
-    """Return a rotated version of a 2D `matrix` that scores clearly better, or None.
-
-    The initial search can miss the angle: at low resolution, an object such as a flower looks the
-    same at every rotation.
-    """
-    pivot = _center_of_mass(fixed)[0]
-    rotations = _rotations(2, 180, 10)
-    poses = np.concatenate([matrix[None], matrix @ _poses(rotations, pivot, pivot[None])])
-    scores = _score_poses(poses, fixed, moving)
-    return poses[np.argmax(scores)] if scores.max() > 1.02 * scores[0] else None
-
-
-def find_start(
-    fixed: ImagePyramid, moving: ImagePyramid, level: int, may_scale: bool, wide: bool
-) -> np.ndarray:
-    """Search for the initial matrix, using pyramid level `level` of the fixed image.
-
-    A `wide` search also tries positions all over the moving image, and is many times slower.
-    """
-    coarse = fixed[level]
-    # The images may differ in scale, so a smaller moving image gets a proportionally finer level.
-    size_ratio = min((moving.finest.volume / fixed.finest.volume) ** (1 / coarse.ndim), 1)
-    other = moving[moving.level_nearest(fixed.spacing_at(level) * size_ratio)]
-    poses = _candidates(coarse, other, may_scale, wide)
-    poses = poses[np.argsort(-_score_poses(poses, coarse, other), kind="stable")]
-    generators = generators_of("similarity" if may_scale else "rigid", coarse)
-    refined = []
-    for pose in _distinct(poses, coarse, 16 if wide else coarse.ndim):
-        optimizer = BFGS(pose, generators, MutualInformation)
-        optimizer.run(coarse, moving.matching_level(fixed, level, pose), 12 if wide else 6, 0.1)
-        refined.append(optimizer.matrix)
-    # With this many candidates, one may match by chance at the coarse level. Compare them again at
-    # the next finer level.
-    if wide and level > 0:
-        level -= 1
-        for i, pose in enumerate(refined):
-            optimizer = BFGS(pose, generators, MutualInformation)
-            optimizer.run(fixed[level], moving.matching_level(fixed, level, pose), 8, 0.1)
-            refined[i] = optimizer.matrix
-        other = moving[moving.level_nearest(fixed.spacing_at(level) * size_ratio)]
-    return refined[int(np.argmax(_score_poses(np.array(refined), fixed[level], other)))]
+def _search_in(
+    pair: PyramidPair, views: Views, transform: str, metric: str
+) -> tuple[np.ndarray, bool]:
+    """Return the best coarse matrix for one view, and whether it is convincing."""
+    best, evidence = np.eye(pair.ndim + 1), Evidence(0.0, 0.0)
+    fixed = pair.fixed[pair.evaluation_level]
+    rough = "affine" if transform == "projective" else transform
+    for number, starts in enumerate(_rounds(pair, views.whole, transform)):
+        for start in starts:
+            nearby = tangent(best, fixed.center)
+            if evidence.significance > _PLAUSIBLE and distances(start, nearby, fixed) < 3:
+                continue  # This start would lead to the same result.
+            matrix = fit_coarse(pair, start, rough, metric, [1])
+            needed = max(_HOPELESS, evidence.significance / 2)
+            if evidence_for(pair, matrix).significance < needed:
+                continue
+            matrix = fit_coarse(pair, matrix, transform, metric, [0])
+            found = evidence_for(pair, matrix)
+            if found.significance > _MARGIN * evidence.significance:
+                best, evidence = matrix, found
+            if min(np.subtract(evidence, _SURE)) > 0:
+                return best, True
+        if number == 0:  # A symmetric object may still match better at another angle.
+            continue
+        # Two different subjects never match well, but matching outlines rule out zooms and crops.
+        if evidence.significance > CONVINCING or (
+            evidence.significance > _PLAUSIBLE and views.shows_whole_object and views.outlines_match(best)
+        ):
+            return best, True
+    return best, evidence.significance > CONVINCING

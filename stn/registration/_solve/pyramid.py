@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,16 +15,39 @@ import torch
 from torch import Tensor
 
 import stn.functional as SF
+from stn.registration._grid import VoxelGrid
 
 _MIN_SIDE = 4  # Downsampling never makes an axis shorter than this many voxels.
+_EVALUATION_SIDE = {2: 56, 3: 32}  # Results are scored with at least `side ** ndim` voxels.
+
+Reorder = Callable[[np.ndarray], np.ndarray]
 
 
-def from_voxels(size: Sequence[int]) -> np.ndarray:
-    """Return the matrix from voxel coordinates to normalized coordinates, both with x first."""
-    sides = np.array(size[::-1], dtype=float)
-    matrix = np.diag([*(2 / sides), 1.0])
-    matrix[:-1, -1] = 1 / sides - 1
-    return matrix
+def total(values: Tensor) -> float:
+    """Sum all values precisely, in an order that doesn't depend on the number of threads.
+
+    Only the sums of rows go to float64, on the CPU, because some devices have no float64.
+    """
+    return float(values.sum(-1).cpu().numpy().sum(dtype=float))
+
+
+def project(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Apply an affine or projective matrix to points (..., ndim)."""
+    mapped = points @ matrix[:, :-1].T + matrix[:, -1]
+    return mapped[..., :-1] / mapped[..., -1:]
+
+
+def has_perspective(matrices: np.ndarray) -> bool:
+    return bool(np.abs(matrices[..., -1, :-1]).max() > 1e-12)
+
+
+def tangent(matrix: np.ndarray, point: np.ndarray) -> np.ndarray:
+    """Return the affine matrix that agrees with `matrix` at `point`, in value and derivative."""
+    result, mapped = np.eye(len(matrix)), project(matrix, point)
+    depth = matrix[-1, :-1] @ point + matrix[-1, -1]
+    result[:-1, :-1] = (matrix[:-1, :-1] - np.outer(mapped, matrix[-1, :-1])) / depth
+    result[:-1, -1] = mapped - result[:-1, :-1] @ point
+    return result
 
 
 def as_tensor(array: np.ndarray, like: Tensor) -> Tensor:
@@ -46,12 +69,12 @@ class PyramidLevel:
     Attributes:
         values: The image, of shape (1, 1, *size).
         mask: Optional weights from 0 to 1, with the same shape.
-        to_world: The matrix from normalized to world coordinates, which is the same at all levels.
+        grid: The position of the voxels in the world.
     """
 
     values: Tensor
     mask: Tensor | None
-    to_world: np.ndarray
+    grid: VoxelGrid
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -62,12 +85,26 @@ class PyramidLevel:
         return self.values.dim() - 2
 
     @functools.cached_property
+    def to_world(self) -> np.ndarray:
+        """The matrix from normalized to world coordinates, which is the same at all levels."""
+        return self.grid.normalized_to_world.numpy()
+
+    @property
+    def center(self) -> np.ndarray:
+        return self.to_world[:-1, -1]
+
+    @functools.cached_property
     def from_world(self) -> np.ndarray:
         return np.linalg.inv(self.to_world)
 
     @functools.cached_property
     def voxels_to_world(self) -> np.ndarray:
-        return self.to_world @ from_voxels(self.size)
+        """The matrix from voxel coordinates, which list the last axis first, to the world."""
+        return self.grid.affine.numpy()[:, [*reversed(range(self.ndim)), self.ndim]]
+
+    def world_points(self) -> np.ndarray:
+        """Return the position of each voxel, with the shape (*size, ndim)."""
+        return project(self.grid.affine.numpy(), np.moveaxis(np.indices(self.size), 0, -1))
 
     @functools.cached_property
     def spacing(self) -> np.ndarray:
@@ -78,9 +115,8 @@ class PyramidLevel:
     def volume(self) -> float:
         """The volume of the mask in world units, or of the whole image if it has no mask."""
         field_of_view = abs(np.linalg.det(self.to_world)) * 2**self.ndim
-        return float(
-            field_of_view if self.mask is None else field_of_view * self.mask.mean().item()
-        )
+        fraction = 1 if self.mask is None else total(self.mask) / self.mask.numel()
+        return float(field_of_view * fraction)
 
     @functools.cached_property
     def valid(self) -> Tensor:
@@ -91,8 +127,8 @@ class PyramidLevel:
 
         `matrices` is one matrix or a batch, and maps the world of `onto` to this image's world.
         """
-        thetas = (self.from_world @ matrices @ onto.to_world)[..., :-1, :]
-        return as_tensor(thetas.reshape(-1, self.ndim, self.ndim + 1), self.values)
+        thetas = (self.from_world @ matrices @ onto.to_world).reshape(-1, *self.to_world.shape)
+        return as_tensor(thetas if has_perspective(thetas) else thetas[:, :-1], self.values)
 
     def warped(self, theta: Tensor, onto: PyramidLevel) -> Tensor:
         return SF.warp(self.values, theta, onto.size, padding_mode="border")
@@ -113,12 +149,13 @@ class PyramidLevel:
         def downsample(values: Tensor) -> Tensor:
             return resized(SF.gaussian_blur(values, sigma, truncate=2.5), size)
 
+        grid = self.grid.resized(size)
         if self.mask is None:
-            return PyramidLevel(downsample(self.values), None, self.to_world)
+            return PyramidLevel(downsample(self.values), None, grid)
         # Weight the blur by the mask, so that masked-out values don't leak into valid voxels.
         mask = downsample(self.mask)
         weights = self.mask + 1e-4
-        return PyramidLevel(downsample(self.values * weights) / (mask + 1e-4), mask, self.to_world)
+        return PyramidLevel(downsample(self.values * weights) / (mask + 1e-4), mask, grid)
 
     def cropped_to_mask(self) -> PyramidLevel:
         if self.mask is None:
@@ -130,10 +167,8 @@ class PyramidLevel:
         values, mask = (
             x[0, 0][tuple(box)][None, None].contiguous() for x in (self.values, self.mask)
         )
-        corner = np.eye(self.ndim + 1)
-        corner[:-1, -1] = [side.start for side in reversed(box)]
-        to_voxels = np.linalg.inv(from_voxels(values.shape[2:]))
-        return PyramidLevel(values, mask, self.voxels_to_world @ corner @ to_voxels)
+        corner = [side.start for side in box]
+        return PyramidLevel(values, mask, self.grid.cropped(corner, values.shape[2:]))
 
 
 class ImagePyramid:
@@ -162,21 +197,72 @@ class ImagePyramid:
 
     def coarsest_with(self, side: float) -> int:
         """Return the coarsest level that has at least `side ** ndim` voxels inside its mask."""
-        level, grid = 0, self.finest
-        min_voxels = (
-            side**grid.ndim * abs(np.linalg.det(grid.to_world)) * 2**grid.ndim / grid.volume
-        )
+        level, finest = 0, self.finest
+        field_of_view = abs(np.linalg.det(finest.to_world)) * 2**finest.ndim
+        min_voxels = side**finest.ndim * field_of_view / finest.volume
         while min_voxels <= self[level + 1].values.numel() < self[level].values.numel():
             level += 1
         return level
 
-    def matching_level(self, other: ImagePyramid, level: int, matrix: np.ndarray) -> PyramidLevel:
+    def finest_within(self, voxels: int) -> int:
+        """Return the finest level that has at most this many voxels."""
+        level = 0
+        while self[level].values.numel() > voxels:
+            level += 1
+        return level
+
+    @functools.cached_property
+    def cropped(self) -> ImagePyramid:
+        """The pyramid of the smallest box that holds the mask."""
+        if self.finest.mask is None:
+            return self
+        return ImagePyramid(self.finest.cropped_to_mask())
+
+    def level_matching(self, other: ImagePyramid, level: int, matrix: np.ndarray) -> int:
         """Return the level of this pyramid whose resolution best matches `other[level]`.
 
         `matrix` maps the world of `other` to this image's world, and may change the scale.
         """
-        return self[self.level_nearest(other.spacing_at(level) * scale_of(matrix))]
+        scale = scale_at(matrix, other.finest.center)
+        return self.level_nearest(other.spacing_at(level) * scale)
 
 
-def scale_of(matrix: np.ndarray) -> float:
-    return float(abs(np.linalg.det(matrix)) ** (1 / (len(matrix) - 1)))
+def scale_at(matrix: np.ndarray, point: np.ndarray) -> float:
+    """Return the factor by which `matrix` enlarges lengths near `point`."""
+    determinant = abs(np.linalg.det(tangent(matrix, point)))
+    return float(np.clip(determinant ** (1 / len(point)), 1e-6, 1e6))
+
+
+@dataclass(frozen=True)
+class PyramidPair:
+    """The pyramids of two images. Its matrices map the fixed world to the moving world."""
+
+    fixed: ImagePyramid
+    moving: ImagePyramid
+
+    @property
+    def ndim(self) -> int:
+        return self.fixed.finest.ndim
+
+    @property
+    def swapped(self) -> PyramidPair:
+        return PyramidPair(self.moving, self.fixed)
+
+    @property
+    def evaluation_level(self) -> int:
+        """The level of moderate resolution at which results are compared and scored."""
+        return self.fixed.coarsest_with(_EVALUATION_SIDE[self.ndim])
+
+    def at(self, level: int, matrix: np.ndarray) -> tuple[PyramidLevel, PyramidLevel]:
+        return self.fixed[level], self.moving[self.moving.level_matching(self.fixed, level, matrix)]
+
+    def on_smaller(self, matrix: np.ndarray) -> tuple[PyramidPair, Reorder]:
+        """Return the pair in which the image that shows much less, if any, is the fixed one.
+
+        The overlap lies within that image, so its grid wastes no samples. The second result
+        converts a matrix to the new order of the images, or back.
+        """
+        shown = self.fixed.finest.volume * scale_at(matrix, self.fixed.finest.center) ** self.ndim
+        if self.moving.finest.volume < 0.5 * shown:
+            return PyramidPair(self.moving.cropped, self.fixed), np.linalg.inv
+        return PyramidPair(self.fixed.cropped, self.moving), np.asarray

@@ -1,0 +1,153 @@
+"""The deformable stage of registration, which deforms only as much as the pair supports.
+
+On each coarse level, a flexible field is fitted and then scored on the next finer level, whose
+detail the fit has not seen. A real deformation lines up that detail too, far more than one that
+follows noise or a difference in staining. If the gain is no more than chance explains, a stiff
+field is tried, and if that fails too, the field stays as it was. Large levels, where trials would
+be slow, repeat the last choice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stn.registration._solve.deform import (
+    deform,
+    remove_folds,
+    resize_field,
+    transform_field,
+    warp_moving,
+)
+from stn.registration._solve.evidence import Judge
+from stn.registration._solve.intensities import fit_intensity_map
+from stn.registration._solve.landmarks import Landmarks
+from stn.registration._solve.measures import METRIC_CLASSES
+from stn.registration._solve.pyramid import PyramidPair
+from stn.registration._solve.schedule import Schedule, steps_for
+
+TRIAL_VOXELS = 2**18  # Fields are tried and checked on levels of up to this size.
+_COARSEST_SIDE = {2: 15, 3: 10}  # The first level has at least `side ** ndim` voxels.
+# The smoothness of each trial, and the largest gain that it reached on unrelated images.
+_TRIALS = ((1.0, 0.15), (3.0, 0.05))
+
+
+class FieldFit(NamedTuple):
+    """The result of the deformable stage.
+
+    Attributes:
+        field: The field on the fixed grid, or None if the pair supports no deformation.
+        metric: The name of the last metric that was optimized.
+        round_trip: The distance by which a point misses its start, if it is mapped to the moving
+            image and then back by an independent fit. It is in world units, on a coarse level.
+    """
+
+    field: Tensor | None
+    metric: str
+    round_trip: Tensor | None
+
+
+@dataclass(frozen=True)
+class FieldStage:
+    pair: PyramidPair
+    matrix: np.ndarray
+    metric: str
+    schedule: Schedule
+    landmarks: Landmarks | None
+    noise_blur: float
+
+    def _zero(self, level: int) -> Tensor:
+        fixed = self.pair.fixed[level]
+        return fixed.values.new_zeros(1, fixed.ndim, *fixed.size)
+
+    def _corrected(self, level: int, field: Tensor) -> Tensor:
+        field = resize_field(field, self.pair.fixed[level].size)
+        if self.landmarks is None:
+            return field
+        return self.landmarks.correct(self.pair.fixed, level, self.matrix, field)
+
+    def _fit(self, level: int, field: Tensor, smoothness: float) -> tuple[Tensor, str]:
+        """Continue `field` on one level, and return it with the name of the metric."""
+        pair, metric, rescaling = self.pair, self.metric, None
+        if metric == "auto":
+            fixed, moving = pair.at(max(pair.evaluation_level, level - 1), self.matrix)
+            rescaling = fit_intensity_map(fixed, *warp_moving(fixed, moving, self.matrix, field))
+            metric = "lncc+mse" if rescaling else "lncc+mi"
+        fixed, moving = pair.at(level, self.matrix)
+        steps = steps_for(self.schedule.deformable_steps, fixed.values.numel())
+        if level == 0 and pair.evaluation_level > 0:
+            steps = min(steps, self.schedule.deformable_steps[1] // 2)
+        field = deform(
+            fixed,
+            moving,
+            self.matrix,
+            resize_field(field, fixed.size),
+            measure=METRIC_CLASSES[metric],
+            rescaling=rescaling,
+            smoothness=smoothness,
+            steps=steps,
+        )
+        return remove_folds(self._corrected(level, field)), metric
+
+    def run(
+        self, start: Tensor | None, smoothness: float | None, report: Callable[[float], None]
+    ) -> FieldFit:
+        """Fit the field. A given `smoothness` is used on every level, instead of trials."""
+        image, metric = self.pair.fixed, self.metric
+        top = image.coarsest_with(_COARSEST_SIDE[self.pair.ndim])
+        if start is not None:
+            top = min(top, 1)  # Starting at a coarser level would lose the initial field's detail.
+        # Levels that are finer than the blur against noise have no detail of their own.
+        sharpest = image.level_nearest(image.spacing * max(2 * self.noise_blur, 1))
+        last = min(max(self.schedule.finest_level, sharpest), top)
+        # The blur also makes the noise of neighboring levels alike, which would mislead the judge.
+        judged = sharpest + 1 + (self.noise_blur > 0)
+        last_trial = min(max(image.finest_within(TRIAL_VOXELS), last, judged), top)
+        field = self._corrected(top, self._zero(top) if start is None else start)
+        choice, choices, checked = smoothness, {}, field
+        for level in range(top, last - 1, -1):
+            report((image[level].values.numel() / image[last].values.numel()) / 2**self.pair.ndim)
+            if smoothness is None and level >= last_trial:
+                judge = Judge(self.pair, max(level - 1, 0), self.matrix, field)
+                choice = None
+                for candidate, chance_gain in _TRIALS:
+                    tried, metric = self._fit(level, field, candidate)
+                    if judge.prefers(tried, chance_gain):
+                        field, choice = tried, candidate
+                        break
+            elif choice is not None:
+                field, metric = self._fit(level, field, choice)
+            if level >= last_trial:
+                choices[level], checked = choice, field
+        if choice is None and not field.any():
+            return FieldFit(None, metric, None)
+        if field.shape[2:] != image.finest.size:
+            field = remove_folds(self._corrected(0, field))
+        round_trip = None if start is not None else self._round_trip(checked, choices)
+        return FieldFit(field, metric, round_trip)
+
+    def _round_trip(self, forward: Tensor, choices: dict[int, float | None]) -> Tensor:
+        """Fit the opposite direction with the same choices, and compare it with `forward`."""
+        pair, inverse = self.pair, np.linalg.inv(self.matrix)
+        marks = self.landmarks and Landmarks(self.landmarks.moving, self.landmarks.fixed)
+        stage = replace(self, pair=pair.swapped, matrix=inverse, landmarks=marks)
+        backward = None
+        for level, choice in choices.items():
+            other = pair.moving.level_matching(pair.fixed, level, self.matrix)
+            other = max(other, pair.moving.finest_within(4 * TRIAL_VOXELS))
+            backward = stage._corrected(other, stage._zero(other) if backward is None else backward)
+            if choice is not None:
+                backward = stage._fit(other, backward, choice)[0]
+        assert backward is not None
+        fixed, moving = pair.fixed[level], pair.moving[other]
+        forward = resize_field(forward, fixed.size)
+        errors = transform_field(fixed.voxels_to_world[:-1, :-1], forward)
+        returns = transform_field((inverse @ moving.voxels_to_world)[:-1, :-1], backward)
+        for error, values in zip(errors.split(1, 1), returns.split(1, 1), strict=True):
+            error += warp_moving(fixed, replace(moving, values=values), self.matrix, forward)[0]
+        return torch.linalg.vector_norm(errors, dim=1, keepdim=True)

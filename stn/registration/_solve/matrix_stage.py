@@ -1,0 +1,103 @@
+"""The linear stage of registration: finding a coarse matrix, and refining it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stn.registration._solve.deform import warp_moving
+from stn.registration._solve.evidence import evidence_for
+from stn.registration._solve.inputs import Views
+from stn.registration._solve.intensities import fit_intensity_map
+from stn.registration._solve.landmarks import Landmarks
+from stn.registration._solve.linear import BFGS, generators_of
+from stn.registration._solve.measures import METRIC_CLASSES
+from stn.registration._solve.nuisance import blurred
+from stn.registration._solve.pyramid import PyramidLevel, PyramidPair, scale_at, tangent
+from stn.registration._solve.schedule import Schedule, steps_for
+from stn.registration._solve.search import fit_coarse, search
+
+GOOD_AGREEMENT = 0.6  # Two different subjects, such as two brains, mostly agree less than this.
+
+
+def _blurred(level: PyramidLevel) -> PyramidLevel:
+    return replace(level, values=blurred(level.values, level, 0.8))
+
+
+@dataclass(frozen=True)
+class MatrixStage:
+    views: Views
+    metric: str
+    schedule: Schedule
+    landmarks: Landmarks | None
+
+    def _fit(self, pair: PyramidPair, matrix: np.ndarray, group: str, depth: int) -> np.ndarray:
+        depths = range(depth + 1)
+        return fit_coarse(pair, matrix, group, self._coarse_metric, depths, self.landmarks)
+
+    @property
+    def _coarse_metric(self) -> str:
+        return "lncc" if self.metric == "auto" else self.metric
+
+    def find(self, group: str, start: np.ndarray | None) -> tuple[PyramidPair, np.ndarray]:
+        """Return the pyramids that the later stages should use, and a coarse matrix for them."""
+        views = self.views
+        if start is None and self.landmarks:
+            start = self.landmarks.fit(group, views.whole.fixed.finest)
+        if start is not None:
+            pair = views.for_fitting(start)
+            return pair, self._fit(pair, start, group, depth=2)
+        matrix = search(views, group, self._coarse_metric)
+        pair = views.for_fitting(matrix)
+        return pair, matrix if pair is views.interior else self._fit(pair, matrix, group, depth=1)
+
+    def simplify(self, pair: PyramidPair, matrix: np.ndarray) -> tuple[str, np.ndarray]:
+        """Replace a projective matrix with an affine one, unless the pair supports perspective."""
+        projective = evidence_for(pair, matrix)
+        if projective.agreement > GOOD_AGREEMENT:
+            return "projective", matrix
+        affine = self._fit(pair, tangent(matrix, pair.fixed.finest.center), "affine", depth=1)
+        if projective.significance > 1.5 * evidence_for(pair, affine).significance:
+            return "projective", matrix
+        return "affine", affine
+
+    def _fine_metric(self, pair: PyramidPair, matrix: np.ndarray, group: str) -> str:
+        if self.metric != "auto":
+            return self.metric
+        if group in ("affine", "projective") and not self.views.noise_blur:
+            return "lncc" if group == "projective" else "lncc+mi"
+        # Local correlation helps with uneven illumination, but is less accurate on smooth or noisy
+        # images. So use a global metric if the illumination is even.
+        fixed, moving = pair.at(pair.evaluation_level, matrix)
+        rescaling = fit_intensity_map(fixed, *warp_moving(fixed, moving, matrix))
+        if rescaling and rescaling.shading is None:
+            return "ncc"
+        return "lncc+mi"
+
+    def refine(
+        self, pair: PyramidPair, matrix: np.ndarray, group: str, max_voxels: int = 2**62
+    ) -> tuple[np.ndarray, str]:
+        """Refine the matrix on all levels of up to `max_voxels`, and return it with its metric."""
+        view, reorder = pair.on_smaller(matrix)
+        matrix, top = reorder(matrix), view.evaluation_level
+        metric = self._fine_metric(view, matrix, group)
+        penalty = self.landmarks and self.landmarks.penalty(reorder)
+        generators = generators_of(group, view.fixed[top])
+        optimizer = BFGS(matrix, generators, METRIC_CLASSES[metric], penalty)
+        # Detail that is much finer than the other image's voxels has nothing to match.
+        coarser = view.moving.spacing / scale_at(matrix, view.fixed.finest.center)
+        last = max(
+            view.fixed.level_nearest(coarser / 1.3),
+            view.fixed.finest_within(max_voxels),
+            self.schedule.finest_level,
+        )
+        for level in range(top, min(last, top) - 1, -1):
+            steps = steps_for(self.schedule.linear_steps, view.fixed[level].values.numel())
+            tolerance = 0.002 if level <= last else 0.02
+            images = view.at(level, optimizer.matrix)
+            if metric == "ncc" and level == 0 and not self.views.noise_blur:
+                # Interpolation reduces noise most between voxels, which would attract the fit.
+                images = _blurred(images[0]), _blurred(images[1])
+            optimizer.run(*images, steps, tolerance)
+        return reorder(optimizer.matrix), metric

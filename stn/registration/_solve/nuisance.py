@@ -1,0 +1,139 @@
+"""Finding what doesn't move with the subject: hot pixels, noise, padding and apertures."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import stn.functional as SF
+from stn.registration._solve.deform import warp_moving
+from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, PyramidPair, resized, total
+
+_NOISE_BLURS = (0.7, 1.0, 1.4, 2.0, 2.8)
+_NOISE_VOXELS = 2**18  # Noise is measured on a central box of about this size.
+_SURROUND_VOXELS = {2: 2**16, 3: 2**18}  # A surround is found on a level of at most this size.
+_FLATNESS = 0.03  # A surround's values differ by at most this fraction of the image's range.
+_MAX_LEAK = 0.15
+
+
+def without_spikes(values: Tensor) -> Tensor:
+    """Replace each voxel that is far above or far below all of its neighbors.
+
+    "Far" is half the range of the image without such extremes, so the edges and the peaks of real
+    structures are left alone.
+    """
+    highest, lowest = torch.full_like(values, -math.inf), torch.full_like(values, math.inf)
+    for axis, side in enumerate(values.shape):
+        for here, there in ((0, 1), (1, 0)):
+            beside = values.narrow(axis, there, side - 1)
+            highest.narrow(axis, here, side - 1).clamp_(min=beside)
+            lowest.narrow(axis, here, side - 1).clamp_(max=beside)
+    limited = torch.clamp(values, lowest, highest, out=lowest)
+    low, high = limited.aminmax()
+    if low == high:  # The image shows nothing but single voxels, so they are its subject.
+        return values
+    is_spike = torch.sub(values, limited, out=highest).abs_() > (high - low) / 2
+    return torch.where(is_spike, limited, values, out=limited)
+
+
+def noise_blur(level: PyramidLevel) -> float:
+    """Return the least blur, in voxels, after which the gradient is more signal than noise.
+
+    The noise is what remains after second differences along the two finest axes.
+    """
+    side = round(_NOISE_VOXELS ** (1 / level.ndim))
+    box = [slice(max((n - side) // 2, 0), (n + side) // 2) for n in level.size]
+    values, axes = level.values[:, :, *box], (np.argsort(level.spacing)[:2] + 2).tolist()
+    if min(values.shape[axis] for axis in axes) < 16:
+        return 0.0
+    residual = values.diff(2, axes[0]).diff(2, axes[1])
+    # The mean absolute value is less affected by sharp edges than the mean square.
+    variance = math.pi / 2 * (total(residual.abs()) / residual.numel() / 6) ** 2
+    impulse = values.new_zeros(1, 1, *[17] * level.ndim)
+    impulse[0, 0, *[8] * level.ndim] = 1
+
+    def gradient_energy(image: Tensor, sigma: float) -> float:
+        smooth = blurred(image, level, sigma)
+        return sum(total(smooth.diff(1, axis).square()) for axis in axes)
+
+    for sigma in (0.0, *_NOISE_BLURS):
+        noise = variance * gradient_energy(impulse, sigma) * values.numel()
+        if noise < 0.5 * gradient_energy(values, sigma):
+            break
+    return sigma
+
+
+def blurred(values: Tensor, level: PyramidLevel, sigma: float) -> Tensor:
+    """Blur by `sigma` voxels of the smallest spacing, equally in all directions of the world."""
+    if sigma == 0:
+        return values
+    sigmas = sigma * level.spacing.min() / level.spacing
+    return SF.gaussian_blur(values, sigmas.tolist(), truncate=3)
+
+
+def find_subject(image: ImagePyramid) -> PyramidLevel | None:
+    """Return a coarse level whose mask leaves out the surround, or None if there is no surround.
+
+    The surround is the region of constant value that reaches in from the border. It may be padding,
+    the outside of an aperture, or the empty background of the subject.
+    """
+    level = image[image.finest_within(_SURROUND_VOXELS[image.finest.ndim])]
+    values = level.values[0, 0].cpu().numpy()
+    corners = np.sort(values[np.ix_(*[[0, -1]] * level.ndim)].ravel())
+    differs = np.abs(values - corners[(len(corners) - 1) // 2]) > _FLATNESS
+    inside = np.ones_like(differs)
+    for axis in range(level.ndim):
+        inside &= np.logical_or.accumulate(differs, axis)
+        inside &= np.flip(np.logical_or.accumulate(np.flip(differs, axis), axis), axis)
+    if inside.mean() > 0.98:
+        return None
+    # Shrink the subject by about two voxels, to leave out the edge between it and the surround.
+    mask = blurred(torch.from_numpy(inside)[None, None].to(level.values), level, 1.3) > 0.95
+    kept = level.values[mask if level.mask is None else mask & (level.mask > 0.5)]
+    # A thin or uniform subject has no interior to align, so its outline is all there is.
+    if len(kept) < max(0.3 * inside.sum(), 8**level.ndim) or kept.std() < 0.01:
+        return None
+    return replace(level, mask=mask.to(level.values))
+
+
+def within(level: PyramidLevel, subject: PyramidLevel | None) -> PyramidLevel:
+    """Return `level` with the surround masked out."""
+    if subject is None:
+        return level
+    return replace(level, mask=(resized(subject.valid, level.size) > 0.5) * level.valid)
+
+
+def is_enclosed(subject: PyramidLevel | None) -> bool:
+    """Return whether the surround covers nearly all of the image's border."""
+    if subject is None:
+        return False
+    mask = subject.valid[0, 0].cpu().numpy()
+    return bool(np.mean([mask.take([0, -1], axis).mean() for axis in range(mask.ndim)]) < 0.15)
+
+
+def is_stationary(first: PyramidLevel | None, second: PyramidLevel | None) -> bool:
+    """Return whether two surrounds cover the same voxels, as those that a device adds do."""
+    if first is None or second is None or first.size != second.size:
+        return False
+    return total((first.valid - second.valid).abs()) < 0.01 * total(first.valid)
+
+
+def is_background(pair: PyramidPair, subject: PyramidLevel | None, matrix: np.ndarray) -> bool:
+    """Return whether the aligned moving image is also empty in the fixed image's surround.
+
+    If so, the outline belongs to the subject. If not, the surround hides part of the subject.
+    """
+    if subject is None:
+        return True
+    fixed, moving = pair.at(pair.evaluation_level, matrix)
+    near = resized(blurred(subject.valid, subject, 2.5), fixed.size) > 0.05
+    values, weights, inside = (x.cpu().numpy() for x in (*warp_moving(fixed, moving, matrix), near))
+    outside = (weights > 0.5) & ~inside
+    if not outside.any():
+        return True
+    energy = (values - np.median(values[outside])) ** 2 * weights
+    return bool(energy[outside].sum() < _MAX_LEAK * energy[inside].sum())
