@@ -5,9 +5,8 @@ Models take float images (N, C, H, W) or volumes (N, C, D, H, W) with values in 
 
 - "classification": logits of shape (N, classes).
 - "sequence": logits of shape (N, steps, classes), for a fixed number of labels per image.
-- "registration": the moving image aligned to the fixed image, or the displacement field
-  (N, ndim, *size) that aligns it. The input holds the channels of the moving image, followed by
-  those of the fixed image.
+- "registration": the displacement field (N, ndim, *size) that aligns the moving image to the fixed
+  image. The input holds the channels of the moving image, followed by those of the fixed image.
 - "text": logits of shape (N, steps, classes) for a CTC loss. Class 0 is the blank.
 - "keypoints": points of shape (N, stages, points, 2) in normalized coordinates. The last stage is
   the final prediction.
@@ -36,6 +35,7 @@ from stn.models import (
     _tutorial,
     _volume,
 )
+from stn.models._own_parts import PART_KEYS, name_of
 from stn.models._parts import LAYER_OPTIONS, Localizer, Traits
 from stn.models._wrappers import Upright, Views
 from stn.nn import Penalties
@@ -116,10 +116,11 @@ def _traits_of(name: str) -> Traits:
 def _config_of(name: str) -> dict[str, Any]:
     """Return the model's name and default options as the `model` section of a config.
 
-    `penalties` and `transform_options` are always dicts, so that an override can set a single
-    entry.
+    `penalties`, `transform_options` and `localizer_options` are always dicts, so that an override
+    can set a single entry.
     """
-    sections = {"transform_options": {}, "penalties": dataclasses.asdict(Penalties())}
+    sections: dict[str, dict[str, Any]] = {"transform_options": {}, "localizer_options": {}}
+    sections["penalties"] = dataclasses.asdict(Penalties())
     config: dict[str, Any] = {"name": name}
     for key, value in options(name).items():
         if key in sections:
@@ -151,7 +152,10 @@ def create(
         num_classes: The number of outputs: the classes for classification, or the values to predict
             for regression.
         **settings: Values for any of the options that `options(name)` lists. Use plain numbers,
-            strings, lists and dicts.
+            strings, lists and dicts. `transform`, `refine` and `localizer` also accept your own
+            class or its dotted name, which is imported. The class is called with
+            `transform_options` or `localizer_options`, and with `ndim` and `in_channels` if it has
+            parameters of those names.
 
     Returns:
         The model, in training mode. It takes floats in [0, 1], of shape (N, in_channels,
@@ -181,6 +185,8 @@ def create(
         raise ValueError(
             f"localizer='angle' and views above 1 work only on 2D images, got image_size={size}"
         )
+    if rotates_upright and not _traits_of(name).angle:
+        raise ValueError(f"{name} does not support localizer='angle'; choose another localizer")
     if rotates_upright or "localizer" not in _MODELS.options(name):
         check_name("localizer", model_options.pop("localizer", None) or "angle", ["angle"])
     if isinstance(localizer := _MODELS.options(name).get("localizer"), Localizer):
@@ -200,6 +206,7 @@ def create(
     # Store the arguments on the model, so that any training code can write a checkpoint from which
     # the model can be rebuilt.
     given = {"in_channels": in_channels, "image_size": size, "num_classes": num_classes}
+    given |= {key: name_of(settings[key]) for key in PART_KEYS if key in settings}
     description = {"name": name, "options": {**options(name), **settings, **given}}
     vars(model)["_description"] = description
     return model

@@ -1,4 +1,7 @@
-"""Validation of the sampler's `index`, whose values can be checked only when the call runs."""
+"""Validation of the `index` argument of `warp` and `grid_sample`.
+
+The index says which image each output reads. Its values can be checked only when the call runs.
+"""
 
 from __future__ import annotations
 
@@ -14,20 +17,21 @@ from stn.functional import _arguments as arguments
 class ValidIndex(NamedTuple):
     """An int64 index that this package built itself, so its values need no check.
 
-    The check waits for the GPU, which would keep a training step from being captured as a graph.
+    Checking the values would make the CPU wait for the GPU. A training step that waits cannot be
+    captured as a CUDA graph.
     """
 
     values: Tensor
 
 
-@torch.library.custom_op("stn::check_index", mutates_args=())
 def _check_index(index: Tensor, images: int) -> Tensor:
     """Return an int64 copy of the index if all its entries are valid.
 
     As a registered operator, this check also runs in a compiled graph.
     """
     if index.is_cuda and torch.cuda.is_current_stream_capturing():
-        # A CUDA graph can't send a value to the host, so the GPU checks it at every replay.
+        # A CUDA graph can't send a value to the CPU. So add a check that the GPU itself runs each
+        # time the graph is replayed.
         torch_private.assert_on_device(((index >= 0) & (index < images)).all())
     elif index.numel() > 0:
         low, high = torch.stack(index.aminmax()).tolist()
@@ -39,25 +43,30 @@ def _check_index(index: Tensor, images: int) -> Tensor:
     return index.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
 
 
-@_check_index.register_fake
 def _fake(index: Tensor, images: int) -> Tensor:
     return index.new_empty(index.shape, dtype=torch.int64)
 
 
 def _batched(info: Any, dims: tuple[int, None], index: Tensor, images: int) -> tuple[Tensor, int]:
-    return _check_index(index, images), dims[0]
+    return torch.ops.stn.check_index(index, images), dims[0]
 
 
-_check_index.register_vmap(_batched)
+# torch.library.custom_op is shorter, but its first call imports the compiler, which takes seconds.
+_LIBRARY = torch.library.Library("stn", "FRAGMENT")
+_LIBRARY.define("check_index(Tensor index, SymInt images) -> Tensor")
+_LIBRARY.impl("check_index", _check_index, "CompositeExplicitAutograd")
+torch.library.register_fake("stn::check_index", _fake, lib=_LIBRARY)
+torch.library.register_vmap("stn::check_index", _batched, lib=_LIBRARY)
 
 
 def checked_index(index: Tensor | ValidIndex, input: Tensor) -> Tensor:
-    """Return the index as int64 on the input's device, and raise if an entry names no image."""
+    """Return the index as int64 on the input's device. Raise if an entry is out of range."""
     if isinstance(index, ValidIndex):
         return index.values
     arguments.require_tensor("index", index)
     arguments.require_dtype("index", index, (torch.int64, torch.int32))
     if input.dim() == 0 or torch_private.is_exporting() or torch_private.get_tracing_state():
-        # An exported graph holds only torch's operators, and index_select checks the entries there.
+        # An exported graph may hold only torch's own operators, so skip stn's check. The graph uses
+        # index_select, which checks the entries itself.
         return index.long()
-    return _check_index(index, input.shape[0]).to(input.device)  # type: ignore[no-any-return]
+    return torch.ops.stn.check_index(index, input.shape[0]).to(input.device)  # type: ignore[no-any-return]

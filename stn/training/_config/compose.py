@@ -22,7 +22,7 @@ from stn.training._config.overrides import (
     picks_group,
 )
 from stn.training._config.resolve import merge
-from stn.training._config.schema import Config
+from stn.training._config.schema import TEXT_KEYS, Config
 from stn.training._config.stored import (
     code_named_by,
     config_to_resume,
@@ -104,7 +104,23 @@ def with_model_of_init(config: Config, overrides: Sequence[str]) -> Config:
     if "init" not in keys or not isinstance(config["init"], str) or keys & {"model", "experiment"}:
         return config
     changes = [o for o in overrides if key_of(o).startswith("model.")]
-    return config | _apply({"model": model_section(config["init"])}, changes)
+    model = _apply({"model": model_section(config["init"])}, changes)
+    trusted = _words_in([*overrides, f"allow={config.get('allow')}"])
+    if code := sorted(code_named_by(model) - trusted):
+        raise InputError(
+            f"init={config['init']} names code that is not part of stn-toolkit; if you trust it, "
+            f"add allow=[{','.join(code)}]"
+        )
+    return config | model
+
+
+def _words_in(overrides: Sequence[str]) -> set[str]:
+    """Return the words in the overrides' values. Code that the user names there is trusted.
+
+    Paths don't count, because someone else may have chosen a file's name.
+    """
+    values = [o.partition("=")[2] for o in overrides if key_of(o) not in TEXT_KEYS]
+    return {word for value in values for word in re.findall(r"[\w.]+", value)}
 
 
 def to_plain(config: DictConfig) -> Config:
@@ -147,8 +163,7 @@ def _compose_resumed(resume: str, overrides: list[str], config_dir: PathLike | N
     chosen_groups = {key: chosen[key] for key in map(key_of, groups)}
     config = _apply(saved | chosen_groups, [o for o in overrides if o not in groups])
     if not is_own:
-        words = {word for o in overrides for word in re.findall(r"[\w.]+", o.partition("=")[2])}
-        require_trust(folder, config, words | code_named_by(chosen_groups))
+        require_trust(folder, config, _words_in(overrides) | code_named_by(chosen_groups))
     return config
 
 
