@@ -18,13 +18,13 @@ class RegisterKeys(Keys):
       fixed=          the reference: a scan, a DICOM folder, an image or an array
       moving=         the scan or image to align to the reference
       output_dir=     the folder for the results
-      transform=      rigid, similarity, affine or deformable (default: deformable)
+      transform=      translation, rigid, similarity, affine, projective, deformable
       metric=         the similarity metric: auto, lncc, mi or mse (default: auto)
-      smoothness=     larger values give a smoother deformation (default: 1)
+      smoothness=     larger values give a smoother deformation (default: measured)
       moving_labels=  a label map of the moving scan, which is warped too
       fixed_labels=   a label map of the fixed scan; with both, Dice is reported
-      fixed_mask=     use the fixed scan only where this mask is nonzero
-      moving_mask=    use the moving scan only where this mask is nonzero
+      fixed_mask=     (also moving_mask=) use only where this mask is nonzero
+      fixed_points=   (with moving_points=) CSV files of matching landmarks
       fill=           the value outside the moving scan (default: its background)
       start=          an initial alignment: an earlier output_dir, or ITK files
       checkpoint=     predict the deformation with this run of task=registration
@@ -41,13 +41,17 @@ class RegisterKeys(Keys):
     fixed: UserPath
     moving: UserPath
     output_dir: UserPath
-    transform: Literal["rigid", "similarity", "affine", "deformable"] = "deformable"
+    transform: Literal[
+        "translation", "rigid", "similarity", "affine", "projective", "deformable"
+    ] = "deformable"
     metric: Literal["auto", "lncc", "mi", "mse"] = "auto"
-    smoothness: float = Field(1.0, gt=0, allow_inf_nan=False)
+    smoothness: float | None = Field(None, gt=0, allow_inf_nan=False)
     fixed_labels: UserPath | None = None
     moving_labels: UserPath | None = None
     fixed_mask: UserPath | None = None
     moving_mask: UserPath | None = None
+    fixed_points: UserPath | None = None
+    moving_points: UserPath | None = None
     fill: float | None = None
     start: Files | None = None
     checkpoint: str | None = None

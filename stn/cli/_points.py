@@ -1,4 +1,4 @@
-"""Applying an alignment to a CSV file of points, keeping the file's other columns."""
+"""Reading CSV files of points, and applying an alignment to one while keeping its other columns."""
 
 import itertools
 import logging
@@ -46,10 +46,8 @@ def transform_table(
     text = read_text(source, encoding, "encoding")
     table = _read(source, text, alignment.ndim)
     lps = _is_lps(source, text, table, lps)
-    cells = Cells([tuple(row[column] for column in table.columns) for _, row in table.rows])
-    given = torch.from_numpy(cells.numbers(lambda index: f"{source}, line {table.rows[index][0]}"))
     fixed, moving = alignment._grids["fixed"], alignment._grids["moving"]
-    points = apply_matrix(_to_world(source, table, moving or fixed, lps), given)
+    points = apply_matrix(_to_world(source, table, moving or fixed, lps), _numbers(source, table))
     if moving:
         _check_near(source, points, moving)
     mapped = alignment.to_fixed(points)
@@ -78,10 +76,27 @@ def transform_table(
         write_rows(file, rows if is_slicer else [list(map(_unchanged, heading)), *rows])
 
 
+def read_landmarks(path: Path, grid: VoxelGrid) -> Tensor:
+    """Return the points in a file, in the world coordinates of `grid`."""
+    text = read_text(path, "utf-8", None)
+    table = _read(path, text, grid.ndim)
+    lps = _is_lps(path, text, table, _stated_system(text) == "LPS")
+    return apply_matrix(_to_world(path, table, grid, lps), _numbers(path, table))
+
+
+def _numbers(path: Path, table: _Table) -> Tensor:
+    cells = Cells([tuple(row[column] for column in table.columns) for _, row in table.rows])
+    return torch.from_numpy(cells.numbers(lambda index: f"{path}, line {table.rows[index][0]}"))
+
+
+def _stated_system(text: str) -> str | None:
+    found = re.search(r"CoordinateSystem *= *(\w+)", text)
+    return {"0": "RAS", "1": "LPS", "2": "IJK"}.get(found[1], found[1]) if found else None
+
+
 def _is_lps(path: Path, text: str, table: _Table, lps: bool) -> bool:
     """Return whether the points are in ITK's coordinates, checking `lps` against the file."""
-    found = re.search(r"CoordinateSystem *= *(\w+)", text)
-    stated = found and {"0": "RAS", "1": "LPS", "2": "IJK"}.get(found[1], found[1])
+    stated = _stated_system(text)
     if stated == "IJK":
         raise InputError(f"{path} holds voxel indices; save its points in RAS or LPS millimeters")
     if lps and (table.axes == "ras" or stated == "RAS"):

@@ -16,6 +16,7 @@ from stn import registration
 from stn._base.errors import InputError, first_line
 from stn._base.files import write_text
 from stn._base.outputs import Outputs, files_in
+from stn.cli import _points
 from stn.cli._keys import RegisterKeys
 from stn.registration import Alignment, Scan, _alignment, _files, _measures, _values
 from stn.registration._loading import files_of
@@ -25,6 +26,7 @@ from stn.registration._scan import in_one_world
 log = logging.getLogger(__name__)
 
 _SUMMARY, _FIGURE = "summary.json", "before_after.png"
+_STEMS = ("warped", "warped_labels", "uncertainty")
 _SUFFIXES = (".nii.gz", ".png", ".tif", ".npy", ".nrrd")
 _INPUTS = ("fixed", "moving", "fixed_labels", "moving_labels", "fixed_mask", "moving_mask")
 
@@ -33,12 +35,13 @@ def register(keys: RegisterKeys) -> int:
     paths = {name: path for name in _INPUTS if (path := getattr(keys, name))}
     if keys.fixed_labels and not keys.moving_labels:
         raise InputError("fixed_labels is only used to compute Dice, which needs moving_labels too")
-    if keys.transform == "deformable" and importlib.util.find_spec("nibabel") is None:
+    if keys.transform in ("projective", "deformable") and importlib.util.find_spec("nibabel") is None:
         raise InputError(
-            "a deformation is saved as a NIfTI file, which needs nibabel; run: pip install nibabel"
+            f"a {keys.transform} transform is saved as a NIfTI file, which needs nibabel; run: "
+            "pip install nibabel"
         )
     outputs = Outputs(keys.overwrite, _inputs(keys, paths.values()))
-    stems = ["warped", "warped_labels"] if keys.moving_labels else ["warped"]
+    stems = [stem for stem in _STEMS if keys.moving_labels or stem != "warped_labels"]
     warped = [stem + suffix for stem in stems for suffix in _SUFFIXES]
     names = [_SUMMARY, _FIGURE, *_alignment.FILES, *warped]
     outputs.check(keys.output_dir / name for name in names)
@@ -64,7 +67,7 @@ def register(keys: RegisterKeys) -> int:
         }
         write_text(scratch / _SUMMARY, json.dumps(summary, indent=2) + "\n")
         written = files_in(scratch)
-    for name in (stem + suffix for stem in ("warped", "warped_labels") for suffix in _SUFFIXES):
+    for name in (stem + suffix for stem in _STEMS for suffix in _SUFFIXES):
         if name not in written and (keys.output_dir / name).exists():
             log.info("%s already existed, and is not a result of this registration", name)
     _log_summary(summary, keys.output_dir)
@@ -74,6 +77,7 @@ def register(keys: RegisterKeys) -> int:
 def _inputs(keys: RegisterKeys, scans: Iterable[Path]) -> list[Path]:
     """Return all the files that the command reads, so that none of them is overwritten."""
     inputs = [*scans, *(files_of(keys.start) if keys.start else ())]
+    inputs += filter(None, (keys.fixed_points, keys.moving_points))
     if keys.checkpoint:  # A run folder has its own summary.json, which must not be replaced.
         inputs += [Path(keys.checkpoint), Path(keys.checkpoint, _SUMMARY)]
     return inputs
@@ -97,6 +101,10 @@ def _run_registration(keys: RegisterKeys, scans: dict[str, Scan]) -> Alignment:
         fixed = Scan._from_parts(values.to(torch.device(keys.device)), fixed._grid, fixed._storage)
     except (RuntimeError, AssertionError) as error:  # A CPU-only torch raises AssertionError.
         raise InputError(f"device={keys.device} can't be used: {first_line(error)}") from error
+    fixed_points, moving_points = (
+        path and _points.read_landmarks(path, scans[side]._grid)
+        for side, path in (("fixed", keys.fixed_points), ("moving", keys.moving_points))
+    )
     with warnings.catch_warnings():
         # `_log_summary` reports the failure, so the warning would repeat it.
         warnings.filterwarnings("ignore", "the registration has probably failed")
@@ -107,6 +115,8 @@ def _run_registration(keys: RegisterKeys, scans: dict[str, Scan]) -> Alignment:
             keys.metric,
             fixed_mask=scans.get("fixed_mask"),
             moving_mask=scans.get("moving_mask"),
+            fixed_points=fixed_points,
+            moving_points=moving_points,
             start=keys.start,
             smoothness=keys.smoothness,
             checkpoint=keys.checkpoint,
@@ -123,6 +133,7 @@ def _write_results(
     _save(alignment.apply(scans["moving"], fill=fill), folder, "warped")
     if "moving_labels" in scans:
         _save(alignment.apply(scans["moving_labels"]), folder, "warped_labels")
+    _save(alignment.uncertainty(), folder, "uncertainty")
     alignment._write(folder)
     alignment.save_overlay(folder / _FIGURE, scans["fixed"], scans["moving"])
     if "fixed_labels" not in scans:

@@ -21,7 +21,7 @@ from stn._base.files import write_text
 from stn._base.outputs import Outputs, output_file
 from stn.geometry import Mapping
 from stn.registration import _itk, _measures, _sampling
-from stn.registration._grid import VoxelGrid, apply_matrix, identity
+from stn.registration._grid import VoxelGrid, apply_matrix, identity, is_affine
 from stn.registration._planes import identity_steps
 from stn.registration._scan import Scan, ScanLike, as_scan, in_world_of
 from stn.registration._steps import TransformStep, as_mapping, inverted, linear_part
@@ -72,6 +72,7 @@ class Alignment:
         fill: The default `fill` of `apply` for anything but labels. It is not saved, and the
             inverse doesn't use it, because it is in the units of the moving scan.
         device: The device of the scans, on which `mapping` is created.
+        uncertainty: The estimated error, on any grid in the fixed world. It is not saved.
 
     Attributes:
         report: A `Report`, or None if the alignment was loaded from another tool's files.
@@ -86,8 +87,9 @@ class Alignment:
         *,
         fill: float | None = None,
         device: torch.device | None = None,
+        uncertainty: Scan | None = None,
     ) -> None:
-        self._fill, self._device = fill, device
+        self._fill, self._device, self._uncertainty = fill, device, uncertainty
         self._steps = list(steps)
         self._grids = {"fixed": fixed, "moving": moving}
         self._inverse: Alignment | None = None
@@ -107,7 +109,10 @@ class Alignment:
 
     @property
     def matrix(self) -> Tensor:
-        """The linear part, as a (ndim + 1, ndim + 1) matrix from the fixed to the moving world."""
+        """The linear part, as a (ndim + 1, ndim + 1) matrix from the fixed to the moving world.
+
+        Its last row is (0, ..., 0, 1), unless the transform is projective.
+        """
         return linear_part(self._steps).clone()
 
     @property
@@ -228,6 +233,30 @@ class Alignment:
         grid = self._grid("fixed")
         return Scan._from_parts(_sampling.determinants(self._steps, grid), grid, Storage("float32"))
 
+    def uncertainty(self) -> Scan:
+        """Estimate the error of the alignment at each voxel of the fixed grid, in world units.
+
+        For a deformation, this is the distance by which a point misses its start when it is mapped
+        to the moving scan, and then back by a separate fit in the opposite direction. Without a
+        deformation, it is the local shift that remains between the aligned scans. Both are measured
+        at a reduced resolution. A large value marks a region not to trust, but a small value is no
+        bound on the error.
+
+        Returns:
+            A float32 scan with the size of the fixed scan. It is NaN where the scans were not
+            compared: outside their overlap or a mask, and in padding.
+
+        Raises:
+            stn.InputError: If the alignment was loaded or inverted.
+        """
+        if self._uncertainty is None:
+            raise InputError(
+                "only an alignment that `register` has just returned knows its uncertainty; to "
+                "keep the map, save it with alignment.uncertainty().save(path)"
+            )
+        grid = self._grid("fixed")
+        return _sampling.resample(self._uncertainty, [identity(grid.ndim)], grid, math.nan)
+
     def evaluate(
         self, *, fixed_labels: ScanLike | None = None, moving_labels: ScanLike | None = None
     ) -> dict[str, Any]:
@@ -305,8 +334,8 @@ class Alignment:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Save the alignment in a folder, which `load_alignment` can read.
 
-        This writes `alignment.json` and a transform file for ITK and ANTs: `forward.mat` for a
-        linear alignment, and `forward.nii.gz` otherwise. An alignment that was saved in the folder
+        This writes `alignment.json` and a transform file for ITK and ANTs: `forward.mat` for an
+        affine alignment, and `forward.nii.gz` otherwise. An alignment that was saved in the folder
         earlier is replaced, but other files are never replaced.
 
         Args:
@@ -375,7 +404,9 @@ class Alignment:
     def _write(self, folder: Path) -> None:
         fixed, moving = self._grid("fixed"), self._grids["moving"]
         steps = [_itk.to_itk(fixed).inverse(), *self._steps, _itk.to_itk(moving or fixed)]
-        if self.is_linear:
+        # ITK has no projective transform, so one is written as a field.
+        is_matrix = self.is_linear and is_affine(self.matrix)
+        if is_matrix:
             _itk.write_matrix(folder / MATRIX_FILE, linear_part(steps))
         else:
             # ITK reads a field of size (X, Y, 1) as 2D, so a slice's field gets a second plane.
@@ -385,7 +416,7 @@ class Alignment:
             _itk.write_field(folder / FIELD_FILE, shifts, grid)
         description = {
             "format": FORMAT_VERSION,
-            "forward": MATRIX_FILE if self.is_linear else FIELD_FILE,
+            "forward": MATRIX_FILE if is_matrix else FIELD_FILE,
             "matrix": self.matrix.tolist(),
             "fixed": fixed.to_dict(),
             "moving": moving and moving.to_dict(),

@@ -16,7 +16,7 @@ from torch import Tensor
 from stn._base.errors import InputError, first_line
 from stn.registration import _alignment, _itk
 from stn.registration._alignment import Alignment, RegistrationWarning, Report
-from stn.registration._grid import VoxelGrid, checked_matrix, identity
+from stn.registration._grid import VoxelGrid, checked_matrix, identity, is_affine
 from stn.registration._scan import ScanLike, as_scan, check_same_world
 from stn.registration._steps import (
     TransformStep,
@@ -110,9 +110,9 @@ def _from_folder(folder: Path, fixed: VoxelGrid | None, moving: VoxelGrid | None
             )
         saved_fixed = grid_from_dict(stored["fixed"])
         saved_moving = stored["moving"] and grid_from_dict(stored["moving"])
-        matrix = checked_matrix("matrix", stored["matrix"], saved_fixed.ndim)
+        matrix = checked_matrix("matrix", stored["matrix"], saved_fixed.ndim, projective=True)
         report = stored["report"] and Report(**stored["report"])
-        is_linear = stored["forward"] == _alignment.MATRIX_FILE
+        is_linear = stored["forward"] == _alignment.MATRIX_FILE or not is_affine(matrix)
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} cannot be read: {first_line(error)}") from error
     for name, grid in (("fixed", fixed), ("moving", moving)):

@@ -18,17 +18,18 @@ from stn._base.errors import InputError
 from stn._base.memory import require_memory
 from stn.data.preprocessing import LUMA
 from stn.registration._alignment import Alignment, RegistrationWarning, Report
-from stn.registration._files import Storage
+from stn.registration._storage import Storage
 from stn.registration._grid import VoxelGrid, apply_matrix, checked_matrix, identity, is_affine
 from stn.registration._loading import load_alignment
 from stn.registration._planes import SlicePlanes
-from stn.registration._sampling import displacements_of, resample
+from stn.registration._sampling import check_fill, displacements_of, resample
 from stn.registration._scan import (
     Scan,
     ScanLike,
     as_scan,
     channels_first,
     check_same_world,
+    in_one_world,
     in_world_of,
 )
 from stn.registration._solve import InputImage, Landmarks, Schedule, solve
@@ -57,6 +58,7 @@ def register(
     start: Any = None,
     smoothness: float | None = None,
     schedule: Schedule | None = None,
+    fill: float | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     refine: bool = False,
     allow: Allow = (),
@@ -94,6 +96,8 @@ def register(
             Larger values give a smoother field. By default, it is measured for the pair at each
             resolution: 1, 3, or no deformation at all.
         schedule: The number of optimization steps at each resolution.
+        fill: The value that `alignment.apply` gives to positions outside the moving scan. The
+            default is the scan's own background.
         checkpoint: A run folder or checkpoint trained with `task=registration`, on scans similar
             to these. Its network predicts the displacement field after the affine stage.
         refine: Whether to optimize the network's prediction further. It requires `checkpoint`.
@@ -123,8 +127,8 @@ def register(
         torch.Size([64, 64])
     """
     fixed, moving = as_scan("fixed", fixed), as_scan("moving", moving)
-    if moving._grid.world == "pixels" and moving.size == fixed.size:
-        moving = in_world_of(fixed._grid, moving, "moving", "fixed")
+    fixed, moving = in_one_world(fixed, moving)
+    check_fill(fill, moving)
     grids = fixed._grid, moving._grid
     _check_pair(*grids, _DEFORMABLE_BYTES if transform == "deformable" else _LINEAR_BYTES)
     planes = SlicePlanes(*grids)
@@ -177,7 +181,15 @@ def register(
         warnings.warn(message, RegistrationWarning, stacklevel=2)
     used = solution.metric if checkpoint is None or refine else "network"
     outcome = Report(transform, used, *scores, solution.failure)
-    return Alignment(planes.to_scans([*deformation, solution.matrix]), *grids, outcome)
+    steps = planes.to_scans([*deformation, solution.matrix])
+    uncertainty = _as_coarse_scan(solution.uncertainty, fixed._grid)
+    return Alignment(steps, *grids, outcome, fill=fill, device=device, uncertainty=uncertainty)
+
+
+def _as_coarse_scan(values: Tensor, grid: VoxelGrid) -> Scan:
+    """Place `values` on a grid with the field of view of `grid`."""
+    values = values if grid.slice_axis is None else values.unsqueeze(grid.slice_axis)
+    return Scan._from_parts(values, grid.resized(values.shape), Storage("float32"))
 
 
 def _check_pair(fixed: VoxelGrid, moving: VoxelGrid, bytes_per_voxel: int) -> None:

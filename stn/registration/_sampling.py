@@ -12,6 +12,7 @@ from torch import Tensor
 import stn.functional as SF
 from stn._base.errors import InputError
 from stn._base.memory import require_memory
+from stn.geometry._numerics import determinant
 from stn.registration._grid import VoxelGrid
 from stn.registration._scan import Scan
 from stn.registration._steps import TransformStep, as_mapping
@@ -153,10 +154,7 @@ def determinants(steps: Sequence[TransformStep], grid: VoxelGrid) -> Tensor:
     for start, stop in _slabs(grid):
         low, high = max(start - 1, 0), min(stop + 1, padded.size[0])
         points = _map_voxels(padded.rows(low, high), [*steps, to_index]).movedim(-1, 0).contiguous()
-        a, b, *rest = torch.gradient(points, dim=list(range(1, grid.ndim + 1)))
-        if rest:
-            volume = (torch.linalg.cross(a, b, dim=0) * rest[0]).sum(0)
-        else:
-            volume = a[0] * b[1] - a[1] * b[0]
+        columns = torch.gradient(points, dim=list(range(1, grid.ndim + 1)))
+        volume = determinant(torch.stack(columns).movedim((0, 1), (-2, -1)))
         result[start:stop] = volume[start - low : stop - low, *map(slice, grid.size[1:])]
     return result

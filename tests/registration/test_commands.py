@@ -70,7 +70,7 @@ def test_the_results_and_their_summary(in_results_folder):
         assert summary["dice"][when] == pytest.approx(expected, abs=0.003)
     assert summary["dice"]["after"] > summary["dice"]["before"] + 0.1
     assert (summary["status"], summary["jacobian"]["folded"]) == ("aligned", 0)
-    assert 0.2 < summary["jacobian"]["min"] < 1 < summary["jacobian"]["max"] < 5
+    assert 0.5 < summary["jacobian"]["min"] <= summary["jacobian"]["max"] < 2  # The truth is near 1.
     with Image.open("out/before_after.png") as figure:
         assert figure.width > 1000
 
@@ -177,7 +177,7 @@ def test_registering_again_replaces_its_results_and_keeps_other_files(in_results
     assert Path("out/warped_labels.nii.gz").read_bytes() == applied
     assert sorted(os.listdir("out")) == [
         *("alignment.json", "before_after.png", "forward.mat", "summary.json"),
-        *("warped.nii.gz", "warped_labels.nii.gz"),
+        *("uncertainty.nii.gz", "warped.nii.gz", "warped_labels.nii.gz"),
     ]
 
 
@@ -248,3 +248,29 @@ def test_the_commands_import_neither_lightning_nor_hydra(in_results_folder):
         "assert not {'lightning', 'hydra', 'torchvision'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_projective_result_with_landmark_files_is_saved_and_applied(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    true = np.array([[0.95, 0.1, 2], [-0.05, 1, 3], [1e-3, -2e-3, 1]])
+
+    def project(points):
+        mapped = points @ true[:, :2].T + true[:, 2]
+        return mapped[..., :2] / mapped[..., 2:]
+
+    pixels = np.moveaxis(np.indices((64, 72)), 0, -1)[..., ::-1]
+    marks = np.array([[20.0, 20], [50, 22], [48, 44], [22, 40]])
+    for name, move in (("fixed", project), ("moving", lambda points: points)):
+        Image.fromarray((scenes.anatomy(move(pixels) - 34) / 3).astype("u1")).save(f"{name}.png")
+    np.savetxt("fixed.csv", marks, header="x y")
+    np.savetxt("moving.csv", project(marks), delimiter=",", header="x,y", comments="")
+    keys = ["fixed=fixed.png", "moving=moving.png"]
+    keys += ["fixed_points=fixed.csv", "moving_points=moving.csv", "transform=projective"]
+    assert main(["register", *keys, "output_dir=out"]) == 0
+    assert len(list(Path("out").glob("uncertainty.*"))) == 1
+
+    assert main(["apply", "alignment=out", "input=moving.csv", "output=back.csv"]) == 0
+    assert np.abs(np.loadtxt("back.csv", delimiter=",", skiprows=1) - marks).max() < 0.3
+    theirs = itk_resampled("moving.png", "fixed.png", itk_transform("out/forward.nii.gz")).T
+    assert_alike(np.array(Image.open("out/warped.png"))[8:-8, 8:-8], theirs[8:-8, 8:-8], 1)
+    assert main(["register", *keys[:2], "start=out", "transform=rigid", "output_dir=again"]) != 0

@@ -77,10 +77,7 @@ class Views:
         levels = [_as_level(name, image, fixed.values.dim()) for name, image in named.items()]
         blurs = [nuisance.noise_blur(level) for level in levels]
         self.noise_blur = max(blurs)
-        levels = [
-            replace(level, values=nuisance.blurred(level.values, level, sigma))
-            for level, sigma in zip(levels, blurs, strict=True)
-        ]
+        levels = list(map(nuisance.denoised, levels, blurs))
         ranges = [_range_of(level) for level in levels]
         for name, level, (low, high) in zip(named, levels, ranges, strict=True):
             if low == high:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,16 +13,12 @@ from stn.registration._solve.intensities import fit_intensity_map
 from stn.registration._solve.landmarks import Landmarks
 from stn.registration._solve.linear import BFGS, generators_of
 from stn.registration._solve.measures import METRIC_CLASSES
-from stn.registration._solve.nuisance import blurred
-from stn.registration._solve.pyramid import PyramidLevel, PyramidPair, scale_at, tangent
+from stn.registration._solve.nuisance import denoised
+from stn.registration._solve.pyramid import PyramidPair, scale_at, tangent
 from stn.registration._solve.schedule import Schedule, steps_for
 from stn.registration._solve.search import fit_coarse, search
 
 GOOD_AGREEMENT = 0.6  # Two different subjects, such as two brains, mostly agree less than this.
-
-
-def _blurred(level: PyramidLevel) -> PyramidLevel:
-    return replace(level, values=blurred(level.values, level, 0.8))
 
 
 @dataclass(frozen=True)
@@ -65,15 +61,16 @@ class MatrixStage:
     def _fine_metric(self, pair: PyramidPair, matrix: np.ndarray, group: str) -> str:
         if self.metric != "auto":
             return self.metric
-        if group in ("affine", "projective") and not self.views.noise_blur:
-            return "lncc" if group == "projective" else "lncc+mi"
-        # Local correlation helps with uneven illumination, but is less accurate on smooth or noisy
-        # images. So use a global metric if the illumination is even.
+        # Correlation over the whole image is the most accurate on smooth or noisy images. But it
+        # needs even illumination, and regions that don't match pull it away from the edges.
         fixed, moving = pair.at(pair.evaluation_level, matrix)
         rescaling = fit_intensity_map(fixed, *warp_moving(fixed, moving, matrix))
         if rescaling and rescaling.shading is None:
-            return "ncc"
-        return "lncc+mi"
+            fitted = fit_coarse(pair, matrix, group, "ncc", [0])
+            before, after = (1 - evidence_for(pair, x).agreement for x in (matrix, fitted))
+            if after < 1.05 * before:
+                return "ncc"
+        return "lncc" if group == "projective" else "lncc+mi"
 
     def refine(
         self, pair: PyramidPair, matrix: np.ndarray, group: str, max_voxels: int = 2**62
@@ -98,6 +95,6 @@ class MatrixStage:
             images = view.at(level, optimizer.matrix)
             if metric == "ncc" and level == 0 and not self.views.noise_blur:
                 # Interpolation reduces noise most between voxels, which would attract the fit.
-                images = _blurred(images[0]), _blurred(images[1])
+                images = denoised(images[0], 0.8), denoised(images[1], 0.8)
             optimizer.run(*images, steps, tolerance)
         return reorder(optimizer.matrix), metric

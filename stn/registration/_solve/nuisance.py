@@ -75,6 +75,15 @@ def blurred(values: Tensor, level: PyramidLevel, sigma: float) -> Tensor:
     return SF.gaussian_blur(values, sigmas.tolist(), truncate=3)
 
 
+def denoised(level: PyramidLevel, sigma: float) -> PyramidLevel:
+    """Blur an image, without letting the values outside its mask leak in."""
+    if level.mask is None or sigma == 0:
+        return replace(level, values=blurred(level.values, level, sigma))
+    weights = level.mask + 1e-4
+    values = blurred(level.values * weights, level, sigma).div_(blurred(weights, level, sigma))
+    return replace(level, values=values)
+
+
 def find_subject(image: ImagePyramid) -> PyramidLevel | None:
     """Return a coarse level whose mask leaves out the surround, or None if there is no surround.
 
