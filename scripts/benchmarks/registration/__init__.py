@@ -139,8 +139,10 @@ def _run(python: str, method: Method, pairs: Sequence[ScanPair]) -> list[Scores]
     environment = os.environ | dict.fromkeys(threads, "1") | {"ANTS_RANDOM_SEED": "1"}
     tool, options = method.tool, json.dumps(method.options)
     pending = [p.folder for p in pairs if tool == "stn" or not (p.folder / f"{tool}.json").exists()]
-    if pending:
-        command = [python, Path(__file__).with_name("run.py"), tool, options, tool, *pending]
+    # Large pairs each get their own process, so that the peak memory is that of one registration.
+    is_large = (pairs[0].folder / "fixed.nii").stat().st_size > 2**24
+    for folders in [[folder] for folder in pending] if is_large or not pending else [pending]:
+        command = [python, Path(__file__).with_name("run.py"), tool, options, tool, *folders]
         subprocess.run(list(map(str, command)), env=environment, check=True)
     return [_scores(pair, tool) for pair in pairs]
 

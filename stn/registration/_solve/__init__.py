@@ -49,7 +49,9 @@ __all__ = ["METRICS", "TRANSFORMS", "InputImage", "Landmarks", "Schedule", "Solu
 TRANSFORMS = ("translation", "rigid", "similarity", "affine", "projective", "deformable")
 METRICS = ("auto", "lncc", "mi", "mse")
 
-_CHANCE = 10.0  # The search reaches up to this `Evidence.significance` on unrelated images.
+# Unrelated images seldom reach these values of `Evidence.significance`: after the whole search, and
+# inside an outline that the search has matched.
+_CHANCE, _CHANCE_INSIDE = 8.0, 3.0
 _MAX_STRETCH = 6.0  # A plane that is seen 80 degrees from the front is squeezed this much.
 _MAX_ROUND_TRIP = 0.025  # The limit for the median, as a fraction of the fixed image's side.
 
@@ -213,19 +215,15 @@ def _assessed(
     after = edge_evidence(fixed, warped, weights).agreement
     errors = remaining_shift(fixed, warped, weights) if fit.round_trip is None else fit.round_trip
     uncertainty = errors.where(resized(weights, errors.shape[2:]) > 0.5, torch.nan)[0, 0]
-    # A deformation can line up some edges of any two images, so only the matrix counts as evidence.
-    significance = max(evidence_for(pair, linear, finer).significance for finer in (0, 1))
     stretches = np.linalg.svd(tangent(linear, fixed.center)[:-1, :-1], compute_uv=False)
-    global LAST
-    LAST = evidence._DEBUG and (round(significance,1), [round(evidence_for(v, linear, k).significance,1) for v in (pair,views.interior) for k in (0,1)], pair is views.whole, views.noise_blur, fit.round_trip is not None and (np.nanquantile(uncertainty.cpu().numpy(),[.5,.9])/fixed.volume**(1/fixed.ndim)).round(3))
     failure = None
     if stretches[0] > _MAX_STRETCH * stretches[-1]:
         ratio = stretches[0] / stretches[-1]
         failure = f"the matrix stretches one direction {ratio:.1f} times as much as another"
-    elif significance < _CHANCE and after < GOOD_AGREEMENT:
+    elif after < GOOD_AGREEMENT and not _is_above_chance(views, pair, linear):
         failure = (
             "the edges of the images line up no better than those of unrelated images can "
-            f"({significance:.1f} standard deviations above chance, where {_CHANCE:g} are needed)"
+            f"(score {after:.2f}, where 1 is perfect)"
         )
     elif fit.round_trip is not None:
         median = float(uncertainty.cpu().nanmedian())
@@ -241,6 +239,14 @@ def _assessed(
     overlap = _overlap(pair, linear)
     return Solution(
         torch.from_numpy(matrix), field, fit.metric, before, after, overlap, failure, uncertainty
+    )
+
+
+def _is_above_chance(views: Views, pair: PyramidPair, matrix: np.ndarray) -> bool:
+    """Test the matrix alone, since a deformation can line up some edges of any two images."""
+    return all(
+        any(evidence_for(view, matrix, coarser).significance > needed for coarser in (0, 1))
+        for view, needed in ((pair, _CHANCE), (views.interior, _CHANCE_INSIDE))
     )
 
 

@@ -82,10 +82,10 @@ def edge_evidence(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> Evide
     return Evidence(agreement, float(gain * product / deviation))
 
 
-def evidence_for(pair: PyramidPair, matrix: np.ndarray, finer: int = 0) -> Evidence:
-    """Return the evidence for a matrix, at `finer` levels below the evaluation level."""
+def evidence_for(pair: PyramidPair, matrix: np.ndarray, coarser: int = 0) -> Evidence:
+    """Return the evidence for a matrix, at `coarser` levels above the evaluation level."""
     pair, reorder = pair.on_smaller(matrix)
-    fixed, moving = pair.at(max(pair.evaluation_level - finer, 0), reorder(matrix))
+    fixed, moving = pair.at(pair.evaluation_level + coarser, reorder(matrix))
     return edge_evidence(fixed, *warp_moving(fixed, moving, reorder(matrix)))
 
 
@@ -101,7 +101,7 @@ class Judge:
         self._errors = self._block_errors(warped)
 
     def _block_errors(self, warped: Tensor) -> np.ndarray:
-        """Return each block's share of the mismatch, which sums to about 1 for unrelated images."""
+        """Return each block's fraction of the mismatch, which sums to about 1 for unrelated images."""
         fixed = self._fixed
         errors = _directions(warped, fixed, self._weights).sub_(self._edges).square_()
         pool = SF.adaptive_avg_pool2d if fixed.ndim == 2 else SF.adaptive_avg_pool3d
@@ -109,20 +109,23 @@ class Judge:
         chance = 2 * total(self._edges.square()) / warped.numel() + 1e-12
         return blocks.cpu().numpy().ravel().astype(float) / (chance * blocks.numel())
 
+    def gains(self, field: Tensor) -> np.ndarray:
+        """Return how much of the first field's mismatch `field` removes in each block."""
+        warped = warp_moving(self._fixed, self._moving, self._matrix, field)[0]
+        return self._errors - self._block_errors(warped)
+
     def prefers(self, field: Tensor, chance_gain: float) -> bool:
         """Return whether `field` is better than the first field by more than chance explains.
 
         `chance_gain` is the fraction of the mismatch that such a fit removes from unrelated images.
         The better the images already match, the less there is to gain by chance.
         """
-        warped = warp_moving(self._fixed, self._moving, self._matrix, field)[0]
-        gains, mismatch = self._errors - self._block_errors(warped), self._errors.sum()
-        if _DEBUG: print(f"[{warped.shape[-1]} m{mismatch:.2f} z{gains.sum()/np.linalg.norm(gains):.1f} g{gains.sum()/mismatch**2:.3f}/{chance_gain:.2f}]",end=" ")
+        gains = self.gains(field)
         # The gain must also be spread over several blocks: this is a test of the blocks' signs.
         is_significant = gains.sum() > 2 * np.linalg.norm(gains)
-        return bool(is_significant and gains.sum() > chance_gain * mismatch**2)
+        return bool(is_significant and gains.sum() > chance_gain * self._errors.sum() ** 2)
 
-_DEBUG = False
+
 def unit_contrast(values: Tensor, weights: Tensor, sigma: float) -> Tensor:
     """Subtract the local mean and divide by the local contrast. The result is 0 outside."""
     coverage = SF.gaussian_blur(weights, sigma, truncate=2.5).add_(1e-3)

@@ -94,6 +94,16 @@ class FieldStage:
         )
         return remove_folds(self._corrected(level, field)), metric
 
+    def _is_motion(self, level: int, before: Tensor, after: Tensor) -> bool:
+        """Check that the first deformation also improves the match on the next coarser level.
+
+        Real motion shows at every scale. A field that only sharpens the edges of a blurred image
+        improves the fine detail, but it displaces the coarse structure.
+        """
+        if before.any():
+            return True
+        return bool(Judge(self.pair, level + 1, self.matrix, before).gains(after).sum() > 0)
+
     def run(
         self, start: Tensor | None, smoothness: float | None, report: Callable[[float], None]
     ) -> FieldFit:
@@ -117,7 +127,7 @@ class FieldStage:
                 choice = None
                 for candidate, chance_gain in _TRIALS:
                     tried, metric = self._fit(level, field, candidate)
-                    if judge.prefers(tried, chance_gain):
+                    if judge.prefers(tried, chance_gain) and self._is_motion(level, field, tried):
                         field, choice = tried, candidate
                         break
             elif choice is not None:
