@@ -35,7 +35,10 @@ def register(keys: RegisterKeys) -> int:
     paths = {name: path for name in _INPUTS if (path := getattr(keys, name))}
     if keys.fixed_labels and not keys.moving_labels:
         raise InputError("fixed_labels is only used to compute Dice, which needs moving_labels too")
-    if keys.transform in ("projective", "deformable") and importlib.util.find_spec("nibabel") is None:
+    if (
+        keys.transform in ("projective", "deformable")
+        and importlib.util.find_spec("nibabel") is None
+    ):
         raise InputError(
             f"a {keys.transform} transform is saved as a NIfTI file, which needs nibabel; run: "
             "pip install nibabel"

@@ -18,7 +18,6 @@ from stn._base.errors import InputError
 from stn._base.memory import require_memory
 from stn.data.preprocessing import LUMA
 from stn.registration._alignment import Alignment, RegistrationWarning, Report
-from stn.registration._storage import Storage
 from stn.registration._grid import VoxelGrid, apply_matrix, checked_matrix, identity, is_affine
 from stn.registration._loading import load_alignment
 from stn.registration._planes import SlicePlanes
@@ -34,6 +33,7 @@ from stn.registration._scan import (
 )
 from stn.registration._solve import InputImage, Landmarks, Schedule, solve
 from stn.registration._steps import TransformStep, field_steps, linear_part
+from stn.registration._storage import Storage
 
 if TYPE_CHECKING:
     from stn._checkpoints.opening import Allow
@@ -258,12 +258,13 @@ def _landmarks(
 
 
 def _checked_points(side: str, given: Any, grid: VoxelGrid) -> Tensor:
-    name, points = f"{side}_points", torch.as_tensor(given, dtype=torch.float64, device="cpu")
+    on_cpu = given.detach().cpu() if isinstance(given, Tensor) else given
+    name, points = f"{side}_points", torch.as_tensor(on_cpu, dtype=torch.float64, device="cpu")
     if points.dim() != 2 or points.shape[1] != grid.ndim or len(points) == 0:
         raise InputError(f"{name} must have shape (P, {grid.ndim}), got {tuple(points.shape)}")
     if not points.isfinite().all():
         raise InputError(f"{name} must be finite; leave a missing landmark out of both lists")
-    indices = apply_matrix(grid.affine.inverse(), points.detach())
+    indices = apply_matrix(grid.affine.inverse(), points)
     sides = indices.new_tensor(grid.size)
     # A landmark may lie a little beyond the edge, but one far outside has other coordinates.
     is_outside = ((indices - (sides - 1) / 2).abs() > 0.6 * sides + 1).any(1)
@@ -274,7 +275,7 @@ def _checked_points(side: str, given: Any, grid: VoxelGrid) -> Tensor:
             f"point {first + 1} of {name}, {points[first].tolist()}, lies outside the {side} scan; "
             f"landmarks must be in {units}"
         )
-    return points.detach()
+    return points
 
 
 def _start_steps(start: Any, fixed: Scan, moving: Scan) -> list[TransformStep]:
@@ -282,7 +283,9 @@ def _start_steps(start: Any, fixed: Scan, moving: Scan) -> list[TransformStep]:
     if all(isinstance(file, (str, os.PathLike)) for file in files):
         start = load_alignment(files, fixed=fixed, moving=moving)
     if not isinstance(start, Alignment):
-        return [] if start is None else [checked_matrix("start", start, fixed.ndim, projective=True)]
+        return (
+            [] if start is None else [checked_matrix("start", start, fixed.ndim, projective=True)]
+        )
     if start.ndim != fixed.ndim:
         raise InputError(f"start is a {start.ndim}D alignment, but fixed is {fixed._grid}")
     return start._steps

@@ -70,7 +70,9 @@ def test_the_results_and_their_summary(in_results_folder):
         assert summary["dice"][when] == pytest.approx(expected, abs=0.003)
     assert summary["dice"]["after"] > summary["dice"]["before"] + 0.1
     assert (summary["status"], summary["jacobian"]["folded"]) == ("aligned", 0)
-    assert 0.5 < summary["jacobian"]["min"] <= summary["jacobian"]["max"] < 2  # The truth is near 1.
+    assert (
+        0.5 < summary["jacobian"]["min"] <= summary["jacobian"]["max"] < 2
+    )  # The truth is near 1.
     with Image.open("out/before_after.png") as figure:
         assert figure.width > 1000
 

@@ -129,7 +129,7 @@ def test_the_padding_of_a_ct_does_not_steer_the_fit(transform, padding, shift):
 
     alignment = register(scan(POINTS), scan(POINTS - [shift, 0]), transform)
     body = POINTS[radius(POINTS, 64) < 38]
-    assert error(alignment, body, body + [shift, 0]) < 0.3
+    assert error(alignment, body, np.add(body, [shift, 0])) < 0.3
 
 
 def test_an_aperture_does_not_steer_the_fit():
@@ -241,3 +241,9 @@ def test_bad_options_are_named():
             register(image, image, **options)
     with pytest.raises(InputError, match="linear_steps must be three whole numbers"):
         Schedule(linear_steps=(5, -1, 2))
+
+
+def test_a_difference_in_sharpness_is_not_mistaken_for_deformation():
+    sharp = (view(POINTS) > 0.5) + 2 * view(POINTS, seed=1)
+    alignment = register(sharp, ndimage.gaussian_filter(sharp, 2))
+    assert error(alignment, POINTS, POINTS) < 0.2

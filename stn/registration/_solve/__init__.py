@@ -32,6 +32,7 @@ from stn.registration._solve.field_stage import TRIAL_VOXELS, FieldFit, FieldSta
 from stn.registration._solve.inputs import InputImage, Views, checked_array
 from stn.registration._solve.landmarks import Landmarks
 from stn.registration._solve.matrix_stage import GOOD_AGREEMENT, MatrixStage
+from stn.registration._solve.nuisance import blur_difference
 from stn.registration._solve.pyramid import (
     ImagePyramid,
     PyramidLevel,
@@ -123,7 +124,7 @@ def solve(
         given = None if start is None else checked_array("start", start, ndim)
         stage, group = MatrixStage(views, metric, schedule, landmarks), transform
         to_world = views.whole.fixed.finest.voxels_to_world[:-1, :-1]
-        fit = FieldFit(None, metric, None)
+        fit, blur = FieldFit(None, metric, None), views.noise_blur
         report("start", 0)
         if start_field is not None:
             matrix = np.eye(ndim + 1) if given is None else given
@@ -140,10 +141,11 @@ def solve(
             # with a deformation.
             if evidence_for(pair, matrix).agreement > GOOD_AGREEMENT:
                 matrix = stage.refine(pair, matrix, group, TRIAL_VOXELS)[0]
+                blur = max(blur, blur_difference(pair, matrix))
         if fit.field is not None and not refine:
             fit = fit._replace(field=remove_folds(fit.field))
         elif transform == "deformable":
-            deformer = FieldStage(pair, matrix, metric, schedule, landmarks, views.noise_blur)
+            deformer = FieldStage(pair, matrix, metric, schedule, landmarks, blur)
             fit = _without_perspective(deformer).run(
                 fit.field, smoothness, lambda done: report("deformable", 0.2 + 0.8 * done)
             )
@@ -234,7 +236,9 @@ def _assessed(
             )
     field = fit.field
     if field is not None:
-        field = transform_field(pair.fixed.finest.voxels_to_world[:-1, :-1], field)[0].movedim(0, -1)
+        field = transform_field(pair.fixed.finest.voxels_to_world[:-1, :-1], field)[0].movedim(
+            0, -1
+        )
     matrix = matrix / (matrix[-1, :-1] @ fixed.center + matrix[-1, -1])
     overlap = _overlap(pair, linear)
     return Solution(

@@ -19,9 +19,9 @@ from torch import Tensor
 
 import stn.functional as SF
 from stn.functional._ops.fields import advect_op, displace_op, force_op, least_jacobian_op
-from stn.registration._solve.pyramid import PyramidLevel, as_tensor, resized, total
 from stn.registration._solve.intensities import IntensityMap
 from stn.registration._solve.measures import SimilarityMetric
+from stn.registration._solve.pyramid import PyramidLevel, as_tensor, resized, total
 from stn.registration._steps import transform_vectors
 
 # These lengths are in voxels, measured along the axis with the smallest spacing.

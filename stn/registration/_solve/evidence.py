@@ -101,11 +101,13 @@ class Judge:
         self._errors = self._block_errors(warped)
 
     def _block_errors(self, warped: Tensor) -> np.ndarray:
-        """Return each block's fraction of the mismatch, which sums to about 1 for unrelated images."""
+        """Return each block's mismatch. The sum over blocks is about 1 for unrelated images."""
         fixed = self._fixed
         errors = _directions(warped, fixed, self._weights).sub_(self._edges).square_()
         pool = SF.adaptive_avg_pool2d if fixed.ndim == 2 else SF.adaptive_avg_pool3d
-        blocks = pool(errors.sum(1, keepdim=True), [min(n, _BLOCKS[fixed.ndim]) for n in fixed.size])
+        blocks = pool(
+            errors.sum(1, keepdim=True), [min(n, _BLOCKS[fixed.ndim]) for n in fixed.size]
+        )
         chance = 2 * total(self._edges.square()) / warped.numel() + 1e-12
         return blocks.cpu().numpy().ravel().astype(float) / (chance * blocks.numel())
 

@@ -59,7 +59,7 @@ class FieldStage:
     metric: str
     schedule: Schedule
     landmarks: Landmarks | None
-    noise_blur: float
+    blur: float  # Detail finer than this many voxels is noise, or is in only one of the images.
 
     def _zero(self, level: int) -> Tensor:
         fixed = self.pair.fixed[level]
@@ -112,11 +112,11 @@ class FieldStage:
         top = image.coarsest_with(_COARSEST_SIDE[self.pair.ndim])
         if start is not None:
             top = min(top, 1)  # Starting at a coarser level would lose the initial field's detail.
-        # Levels that are finer than the blur against noise have no detail of their own.
-        sharpest = image.level_nearest(image.spacing * max(2 * self.noise_blur, 1))
+        # Levels that are finer than the blur have no detail of their own to match.
+        sharpest = image.level_nearest(image.spacing * max(2 * self.blur, 1))
         last = min(max(self.schedule.finest_level, sharpest), top)
         # The blur also makes the noise of neighboring levels alike, which would mislead the judge.
-        judged = sharpest + 1 + (self.noise_blur > 0)
+        judged = sharpest + 1 + (self.blur > 0)
         last_trial = min(max(image.finest_within(TRIAL_VOXELS), last, judged), top)
         field = self._corrected(top, self._zero(top) if start is None else start)
         choice, choices, checked = smoothness, {}, field

@@ -13,8 +13,8 @@ from collections.abc import Callable
 import numpy as np
 
 from stn.functional._ops.sample import sample_source_grad_op
-from stn.registration._solve.pyramid import PyramidLevel, as_tensor, has_perspective, total
 from stn.registration._solve.measures import SimilarityMetric
+from stn.registration._solve.pyramid import PyramidLevel, as_tensor, has_perspective, total
 
 _MAX_STEP_VOXELS = 1.5
 

@@ -16,7 +16,7 @@ from stn.registration._solve.measures import METRIC_CLASSES
 from stn.registration._solve.nuisance import denoised
 from stn.registration._solve.pyramid import PyramidPair, scale_at, tangent
 from stn.registration._solve.schedule import Schedule, steps_for
-from stn.registration._solve.search import fit_coarse, search
+from stn.registration._solve.search import CONVINCING, fit_coarse, search
 
 GOOD_AGREEMENT = 0.6  # Two different subjects, such as two brains, mostly agree less than this.
 
@@ -51,10 +51,14 @@ class MatrixStage:
     def simplify(self, pair: PyramidPair, matrix: np.ndarray) -> tuple[str, np.ndarray]:
         """Replace a projective matrix with an affine one, unless the pair supports perspective."""
         projective = evidence_for(pair, matrix)
+        if projective.significance > CONVINCING and projective.agreement <= GOOD_AGREEMENT:
+            # The search stops as soon as a pose is convincing, which may be before it converges.
+            matrix = self._fit(pair, matrix, "projective", depth=1)
+            projective = evidence_for(pair, matrix)
         if projective.agreement > GOOD_AGREEMENT:
             return "projective", matrix
         affine = self._fit(pair, tangent(matrix, pair.fixed.finest.center), "affine", depth=1)
-        if projective.significance > 1.5 * evidence_for(pair, affine).significance:
+        if projective.significance > 1.15 * evidence_for(pair, affine).significance:
             return "projective", matrix
         return "affine", affine
 
@@ -68,7 +72,8 @@ class MatrixStage:
         if rescaling and rescaling.shading is None:
             fitted = fit_coarse(pair, matrix, group, "ncc", [0])
             before, after = (1 - evidence_for(pair, x).agreement for x in (matrix, fitted))
-            if after < 1.05 * before:
+            is_same_scene = before < 1 - GOOD_AGREEMENT or self.views.noise_blur
+            if is_same_scene and after < 1.05 * before:
                 return "ncc"
         return "lncc" if group == "projective" else "lncc+mi"
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import stn.functional as SF
 from stn.registration._solve.deform import warp_moving
+from stn.registration._solve.intensities import fit_intensity_map
 from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, PyramidPair, resized, total
 
 _NOISE_BLURS = (0.7, 1.0, 1.4, 2.0, 2.8)
@@ -65,6 +66,37 @@ def noise_blur(level: PyramidLevel) -> float:
         if noise < 0.5 * gradient_energy(values, sigma):
             break
     return sigma
+
+
+def blur_difference(pair: PyramidPair, matrix: np.ndarray) -> float:
+    """Return the blur, in fixed voxels, that makes the sharper image as soft as the other.
+
+    Sharpness is the energy of the gradient, relative to what is left of it after a wide blur. A
+    difference that interpolation alone can cause counts as none.
+    """
+    fixed, moving = pair.at(pair.evaluation_level, matrix)
+    if fit_intensity_map(fixed, *warp_moving(fixed, moving, matrix)) is None:
+        return 0.0  # Images of different contrast have different edges, which can't be compared.
+    level = pair.fixed.finest_within(_NOISE_VOXELS)
+    fixed, moving = pair.at(level, matrix)
+    warped, weights = warp_moving(fixed, moving, matrix)
+    axis = int(np.argmin(fixed.spacing)) + 2
+    weights = (blurred(weights, fixed, 2) > 0.99).narrow(axis, 1, weights.shape[axis] - 1)
+
+    def sharpness(values: Tensor, sigma: float = 0.0) -> float:
+        fine, wide = (
+            total(blurred(values, fixed, width).diff(1, axis).square_().mul_(weights))
+            for width in (sigma, math.hypot(sigma, 2.5))
+        )
+        return fine / (wide + 1e-12)
+
+    (softest, _), (_, sharp) = sorted(
+        ((sharpness(x), x) for x in (fixed.values, warped)), key=lambda scored: scored[0]
+    )
+    if sharpness(sharp, _NOISE_BLURS[0]) < softest:
+        return 0.0
+    enough = (sigma for sigma in _NOISE_BLURS if sharpness(sharp, sigma) < softest)
+    return next(enough, _NOISE_BLURS[-1]) * 2.0**level
 
 
 def blurred(values: Tensor, level: PyramidLevel, sigma: float) -> Tensor:

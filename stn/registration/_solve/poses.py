@@ -8,9 +8,9 @@ import math
 
 import numpy as np
 
-from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, PyramidPair, project
 from stn.registration._solve.linear import BFGS, exponential, generators_of
 from stn.registration._solve.measures import MutualInformation, batch_mutual_information
+from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, PyramidPair, project
 
 _POINTS_PER_BATCH = 1 << 20
 # A wide search adds two sets of poses. Each set may sample at most this many points in 2D or 3D.

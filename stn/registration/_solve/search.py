@@ -62,7 +62,9 @@ def _whole_object_pose(pair: PyramidPair, may_scale: bool, wide: bool) -> np.nda
     return reorder(find_start(view.fixed, view.moving, level, may_scale, wide))
 
 
-def _rounds(pair: PyramidPair, whole: PyramidPair, transform: str) -> Iterator[Iterable[np.ndarray]]:
+def _rounds(
+    pair: PyramidPair, whole: PyramidPair, transform: str
+) -> Iterator[Iterable[np.ndarray]]:
     """Yield rounds of initial poses, from the most likely and cheapest to the least."""
     ndim, may_scale = pair.ndim, transform not in ("translation", "rigid")
     yield [np.eye(ndim + 1), *_best_peaks(pair, np.eye(ndim)[None], [1], 1)]
@@ -125,7 +127,9 @@ def _search_in(
             continue
         # Two different subjects never match well, but matching outlines rule out zooms and crops.
         if evidence.significance > CONVINCING or (
-            evidence.significance > _PLAUSIBLE and views.shows_whole_object and views.outlines_match(best)
+            evidence.significance > _PLAUSIBLE
+            and views.shows_whole_object
+            and views.outlines_match(best)
         ):
             return best, True
     return best, evidence.significance > CONVINCING
