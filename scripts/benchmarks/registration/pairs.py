@@ -79,7 +79,8 @@ def between_subjects(
         if half_size:
             images, labels = [_halved(x) for x in images], [x[::2, ::2, ::2] for x in labels]
         pair = ScanPair(folder / str(i))
-        pair.write(*images, spacing=1 + half_size, fixed_labels=labels[0], moving_labels=labels[1])
+        fixed, moving = images
+        pair.write(fixed, moving, 1 + half_size, fixed_labels=labels[0], moving_labels=labels[1])
         pairs.append(pair)
     return pairs
 
