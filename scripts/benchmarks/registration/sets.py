@@ -121,7 +121,8 @@ def retina(data: Path, folder: Path) -> None:
     equalize = cv2.createCLAHE(4.0).apply
     points, targets = sift_matches(*(equalize(np.array(Image.open(p))[..., 1].T) for p in paths))
     kept = cv2.findHomography(points, targets, cv2.RANSAC, 3.0)[1][:, 0] > 0
-    ScanPair(folder / "0").write(*map(gray, paths), points=points[kept], targets=targets[kept])
+    fixed, moving = map(gray, paths)
+    ScanPair(folder / "0").write(fixed, moving, points=points[kept], targets=targets[kept])
 
 
 def liver(data: Path, folder: Path) -> None:

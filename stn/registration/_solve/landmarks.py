@@ -9,7 +9,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 import stn.functional as SF
@@ -93,7 +92,7 @@ class Landmarks:
         width = max(2 * np.linalg.norm(excess, axis=1).max(), fixed.volume ** (1 / fixed.ndim) / 12)
 
         def kernel(points: np.ndarray) -> np.ndarray:
-            ratios = torch.cdist(*map(torch.from_numpy, (points, self.fixed))).numpy() / width
+            ratios = np.linalg.norm(points[..., None, :] - self.fixed, axis=-1) / width
             return (1 + 2 * ratios) * np.exp(-2 * ratios)  # This is the Matérn 3/2 kernel.
 
         weights = np.linalg.solve(kernel(self.fixed) + 1e-3 * np.eye(len(excess)), excess)

@@ -84,7 +84,7 @@ class MatrixStage:
         view, reorder = pair.on_smaller(matrix)
         matrix, top = reorder(matrix), view.evaluation_level
         metric = self._fine_metric(view, matrix, group)
-        penalty = self.landmarks and self.landmarks.penalty(reorder)
+        penalty = self.landmarks.penalty(reorder) if self.landmarks else None
         generators = generators_of(group, view.fixed[top])
         optimizer = BFGS(matrix, generators, METRIC_CLASSES[metric], penalty)
         # Detail that is much finer than the other image's voxels has nothing to match.

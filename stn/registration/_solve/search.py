@@ -38,7 +38,7 @@ def fit_coarse(
     view, reorder = pair.on_smaller(matrix)
     top = view.fixed.coarsest_with(_SEARCH_SIDE[pair.ndim])
     generators = generators_of(transform, view.fixed[top])
-    penalty = landmarks and landmarks.penalty(reorder)
+    penalty = landmarks.penalty(reorder) if landmarks else None
     optimizer = BFGS(reorder(matrix), generators, METRIC_CLASSES[metric], penalty)
     for level in sorted({min(view.evaluation_level + x, top) for x in depths}, reverse=True):
         for _ in range(3):  # Repeat after a large move, because the overlap has then changed.
