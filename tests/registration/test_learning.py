@@ -209,7 +209,7 @@ def test_data_form_selects_between_a_conflicting_qform_and_sform(tmp_path):
         image.set_qform(AFFINE, 1)
         image.set_sform(np.diag([-1, 1, 1, 1]) @ AFFINE, 2)
         image.to_filename(root / f"{seed}.nii")
-    with pytest.raises(InputError, match=r"the key is data\.form"):
+    with pytest.raises(InputError, match=r"this key is named data\.form"):
         initial_scores(root, tmp_path / "run")
     by_sform, by_qform = (
         pairs_of(config(root, f"data.form={form}"), "test")[1] for form in ("sform", "qform")

@@ -32,6 +32,7 @@ def _ours(transform: str) -> Method:
 
 
 DEFAULT, RIGID = Method("Ours", "stn", {}), _ours("rigid")
+SMOOTH = Method("Ours, `smoothness=2`", "stn", {"smoothness": 2})
 SYN = Method("ANTs `SyN`", "ants", {"type_of_transform": "SyN"})
 ANTS_RIGID = Method("ANTs `Rigid`", "ants", {"type_of_transform": "Rigid"})
 SIFT, STACKREG = Method("SIFT + RANSAC", "sift", {}), Method("pystackreg", "stackreg", {})
@@ -54,7 +55,7 @@ ROWS = (
     Row("Brain slices", "slices", (SYN, DEFAULT)),
     Row("Brain slices, two contrasts", "slices-contrasts", (SYN, DEFAULT)),
     Row("Liver", "liver", (SYN, DEFAULT), "mm"),
-    Row("Brains", "volumes", (SYN, DEFAULT)),
+    Row("Brains", "volumes", (SYN, DEFAULT, SMOOTH)),
     Row("Heart", "heart", (SYN, DEFAULT)),
     Row("Histology", "histology", (SYN, DEFAULT), tolerance=15),
     Row("Brains at 2 mm, two contrasts", "volumes-contrasts", (SYN, DEFAULT)),

@@ -195,7 +195,9 @@ def _placement(header: Any, form: str | None, exact: bool) -> tuple[np.ndarray, 
     # it, and otherwise uses the qform. If the two tools would choose different matrices, require
     # that both matrices place the scan at the same position.
     tools_agree = header["sform_code"] == 1 and (not exact or _itk_accepts_sform(header))
-    if len(given) == 2 and form is None and not tools_agree:
+    # A singular sform is no real alternative, so it gets its own error later.
+    has_choice = len(given) == 2 and np.linalg.det(np.nan_to_num(given["sform"][0])) != 0
+    if has_choice and form is None and not tools_agree:
         sform, qform = given["sform"][0][:3], given["qform"][0][:3]
         sides = (*header.get_data_shape(), 1, 1)[:3]
         corners = np.array(list(itertools.product(*[(0, side - 1) for side in sides], [1]))).T
