@@ -79,7 +79,8 @@ def main() -> None:
     elif options.device.type == "cuda":
         print("", calls.measure(options.device, 9), sep="\n", flush=True)
         print("", regions.measure(options.device, 9), sep="\n", flush=True)
-        for main_rows in (True, False):  # The main cases run first, in case time runs out.
+        # The group `OTHER` runs last, so that it is what is lost if the GPU time runs out.
+        for main_rows in (True, False):
             chosen = [case for case in cases if (case.group != OTHER) == main_rows]
             for name, traffic in GPU_TRAFFIC.items():
                 print(f"\nSizes: {name}", flush=True)

@@ -48,7 +48,8 @@ def register(keys: RegisterKeys) -> int:
     warped = [stem + suffix for stem in stems for suffix in _SUFFIXES]
     names = [_SUMMARY, _FIGURE, *_alignment.FILES, *warped]
     outputs.check(keys.output_dir / name for name in names)
-    # Remove an old transform file of the other format, which could be mistaken for the new result.
+    # The transform is saved as either a matrix file or a field file. Remove an old file of the
+    # other kind, because it could be mistaken for the new result.
     with outputs.writing(keys.output_dir, outdated=_alignment.FILES) as scratch:
         scans = {
             name: registration.read_scan(path, labels="_" in name, form=keys.form)
@@ -81,7 +82,8 @@ def _inputs(keys: RegisterKeys, scans: Iterable[Path]) -> list[Path]:
     """Return all the files that the command reads, so that none of them is overwritten."""
     inputs = [*scans, *(files_of(keys.start) if keys.start else ())]
     inputs += filter(None, (keys.fixed_points, keys.moving_points))
-    if keys.checkpoint:  # A run folder has its own summary.json, which must not be replaced.
+    # `checkpoint` may be a training output folder, whose own summary.json must not be replaced.
+    if keys.checkpoint:
         inputs += [Path(keys.checkpoint), Path(keys.checkpoint, _SUMMARY)]
     return inputs
 

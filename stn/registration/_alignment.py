@@ -62,6 +62,8 @@ class Report:
 class Alignment:
     """The result of a registration: a mapping from the fixed scan's world to the moving scan's.
 
+    A scan's "world" is its coordinate system, such as millimeters in the scanner.
+
     Get an alignment from `register` or `load_alignment` instead of constructing one.
 
     Args:
@@ -69,8 +71,8 @@ class Alignment:
         fixed: The voxel grid of the fixed scan, or None if it is unknown.
         moving: The voxel grid of the moving scan, or None if it is unknown.
         report: The quality of the registration, if it is known.
-        fill: The default `fill` of `apply` for anything but labels. It is not saved, and the
-            inverse doesn't use it, because it is in the units of the moving scan.
+        fill: The default for the `fill` argument of `apply`, except for label maps. It is not
+            saved. It is an intensity of the moving scan, so the inverse alignment doesn't use it.
         device: The device of the scans, on which `mapping` is created.
         uncertainty: The estimated error, on any grid in the fixed world. It is not saved.
 
@@ -93,7 +95,8 @@ class Alignment:
         self._steps = list(steps)
         self._grids = {"fixed": fixed, "moving": moving}
         self._inverse: Alignment | None = None
-        # Messages call the scans by the names that the user knows, so `inverse` swaps these.
+        # These are the scans' names in error messages. `inverse` swaps them, so that each scan
+        # keeps the name that it had in the original registration.
         self._side_names = "fixed", "moving"
         self.report = report
 
@@ -109,8 +112,9 @@ class Alignment:
 
     @property
     def matrix(self) -> Tensor:
-        """The linear part, as a (ndim + 1, ndim + 1) matrix from the fixed to the moving world.
+        """The alignment without its deformation, as a (ndim + 1, ndim + 1) matrix.
 
+        It maps world coordinates of the fixed scan to those of the moving scan.
         Its last row is (0, ..., 0, 1), unless the transform is projective.
         """
         return linear_part(self._steps).clone()
@@ -173,7 +177,8 @@ class Alignment:
 
         Returns:
             A float64 tensor of the same shape. A point with a non-finite coordinate gives NaN.
-            It is on the device of `points`, except that Apple GPUs, lacking float64, give the CPU.
+            The result is on the device of `points`. If that is an Apple GPU, which has no float64,
+            the result is on the CPU.
 
         Raises:
             stn.InputError: If the last axis of `points` doesn't have the size `ndim`.
@@ -236,15 +241,15 @@ class Alignment:
     def uncertainty(self) -> Scan:
         """Estimate the error of the alignment at each voxel of the fixed grid, in world units.
 
-        For a deformation, this is the distance by which a point misses its start when it is mapped
-        to the moving scan, and then back by a separate fit in the opposite direction. Without a
-        deformation, it is the local shift that remains between the aligned scans. Both are measured
-        at a reduced resolution. A large value marks a region not to trust, but a small value is no
-        bound on the error.
+        If the alignment has a deformation, each point is mapped to the moving scan, and then back
+        by a separate fit in the opposite direction. The estimate is the point's distance from where
+        it started. If there is no deformation, the estimate is the local shift that remains between
+        the aligned scans. Both are measured at a reduced resolution. A large value marks an
+        unreliable region, but a small value does not guarantee a small error.
 
         Returns:
             A float32 scan with the size of the fixed scan. It is NaN where the scans were not
-            compared: outside their overlap or a mask, and in padding.
+            compared: outside their overlap, outside a mask, and in padding.
 
         Raises:
             stn.InputError: If the alignment was loaded or inverted.
@@ -381,7 +386,11 @@ class Alignment:
         return Alignment(steps, fixed, grid, fill=self._fill).apply(moving), after
 
     def _inverse_errors(self, points: Tensor, mapped: Tensor) -> Tensor:
-        """Return the error of each result of `to_moving`, or 0 if it is below 0.1 voxels."""
+        """Return the distance between each point and its `mapped` position mapped back.
+
+        Distances of up to 0.1 voxels become 0. Only the inverse of a deformation can be inexact,
+        so the result is all zeros for any other alignment.
+        """
         errors, grid = points.new_zeros(len(points)), self._grids["fixed"] or self._grids["moving"]
         known = mapped.isfinite().all(-1)
         if self.is_linear or self._side_names[0] == "fixed" or grid is None or not known.any():

@@ -65,7 +65,8 @@ class RegistrationNetwork:
         values = channels_first(scan).reshape(1, -1, *grid.size).float().cpu().numpy()
         values = upright(np.nan_to_num(values, nan=0, posinf=0, neginf=0), axes)
         black, white = self._target.value_range or (0.0, None)
-        # Scanners have no common intensity scale, so each scan is scaled by its own white level.
+        # Scanners have no common intensity scale, so unless training specified a range, white is
+        # the scan's own maximum (255 for uint8).
         if white is None or self._target.reading.inferred_range:
             white = 255.0 if scan.values.dtype == torch.uint8 else float(values.max())
         if white <= black:

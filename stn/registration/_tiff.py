@@ -1,4 +1,4 @@
-"""Reading and writing TIFF stacks, high bit depths, and OME and ImageJ spacing, with tifffile."""
+"""TIFF input and output with tifffile: stacks, high bit depths, and OME or ImageJ pixel sizes."""
 
 from __future__ import annotations
 
@@ -34,7 +34,8 @@ _RESOLUTION_UNITS = {2: 25.4, 3: 10.0}  # These are the inch and the centimeter,
 _PREMULTIPLIED_ALPHA, _PLAIN_ALPHA = 1, 2  # These are values of the ExtraSamples tag.
 _RGB = 2  # This is a value of the PhotometricInterpretation tag.
 _LENGTH_UNITS = MILLIMETERS | {"m": 1e3, "meter": 1e3, "pm": 1e-9, "\u00e5": 1e-7}
-# A size in these units is not a calibration. ImageJ reports the dpi of a photograph in inches.
+# A pixel size in these units is not a physical measurement. Inches are listed because ImageJ turns
+# the print resolution (dpi) of a photograph into a pixel size in inches.
 _UNCALIBRATED_UNITS = ("", "pixel", "pixels", "inch", "inches")
 
 
@@ -78,7 +79,10 @@ def read(path: Path) -> tuple[Tensor, VoxelGrid, Storage]:
 
 @contextmanager
 def _raising_on_lost_data() -> Iterator[None]:
-    """Raise if tifffile logs that data is missing, where it would return fewer or empty pages."""
+    """Raise `ValueError` if tifffile logs that data is missing or corrupt.
+
+    tifffile itself only logs the problem, and returns empty pages or too few pages.
+    """
     logger, problems = logging.getLogger("tifffile"), []
 
     def collect(record: logging.LogRecord) -> bool:
@@ -100,13 +104,15 @@ def _raising_on_lost_data() -> Iterator[None]:
 def _pixels(file: Any) -> tuple[np.ndarray, int]:
     """Return the pixels with the axes ([Z,] Y, X[, C]), and the number of spatial axes."""
     first = file.series[0]
-    # A stack that was written page by page has one series for each page. Other sizes are previews.
+    # A stack that was written page by page has one series for each page. A series whose shape
+    # differs from that of the first series is taken to be a preview, and is ignored.
     alike = [series for series in file.series if series.shape == first.shape]
     if len(alike) > 1 and file.is_ome:
         raise InputError(f"the file holds {len(alike)} separate images; save one of them alone")
     axes, shape = "I" + first.axes, (len(alike), *first.shape)
     kept = {at: axis for at, axis in enumerate(axes) if shape[at] > 1 or axis in "YX"}
-    # The axes I and Q count pages that have no stated meaning, and S counts a pixel's samples.
+    # tifffile names an axis `I` or `Q` if the file doesn't say what it means. Treat those as depth.
+    # The axis `S` holds the samples of a pixel, such as red, green and blue.
     depth, plane, channels = (
         [at for at, axis in kept.items() if axis in names] for names in ("ZIQ", "YX", "CS")
     )
@@ -156,7 +162,8 @@ def _spacing(tifffile: Any, file: Any, resolution: list[float], ndim: int) -> li
         ]
     else:
         return None
-    # ImageJ escapes the micro sign, and `casefold` turns that sign into the Greek letter.
+    # ImageJ writes the micro sign as an escape sequence, which is replaced with "u" here. A literal
+    # micro sign becomes the Greek letter mu through `casefold`.
     units = [re.sub(r"(?i)\\u00b5", "u", str(unit)).casefold() for _, unit in sizes[:ndim]]
     steps = [float(step) for step, _ in sizes[:ndim]]
     if units[0] in _UNCALIBRATED_UNITS:
@@ -171,7 +178,12 @@ def _spacing(tifffile: Any, file: Any, resolution: list[float], ndim: int) -> li
 
 
 def write(file: BinaryIO, name: str, array: np.ndarray, grid: VoxelGrid, storage: Storage) -> None:
-    """Write OME-TIFF if the name or the source asks for it, and otherwise the simplest kind."""
+    """Write `array` as a plain, ImageJ or OME TIFF file.
+
+    OME is used if `name` contains ".ome.", if the scan was read from an OME file, or if the scan
+    has a physical pixel size but ImageJ can't store its pixels. Otherwise, ImageJ is used if it can
+    store the pixels and the scan has a physical pixel size or was read from an ImageJ file.
+    """
     tifffile = import_extra("tifffile", f"writing {name}")
     axes, channels = "ZYX"[-grid.ndim :], array.shape[grid.ndim :]
     is_rgb = channels == (3 + storage.alpha,)

@@ -1,4 +1,4 @@
-"""Compare our registration with its peers on public data, for docs/registration-results.md."""
+"""Compare our registration with other tools on public data, for docs/registration-results.md."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ SIFT, STACKREG = Method("SIFT + RANSAC", "sift", {}), Method("pystackreg", "stac
 class Row(NamedTuple):
     title: str
     pairs: str
-    methods: Sequence[Method]  # A peer comes first, since speeds are relative to it.
+    methods: Sequence[Method]  # List another tool before ours: our speed-up is relative to it.
     unit: str = "px"
     tolerance: float = 3.0  # A result is right if its mean error is at most this.
 
@@ -134,7 +134,10 @@ def _scores(pair: ScanPair, name: str) -> Scores:
 
 
 def _run(python: str, method: Method, pairs: Sequence[ScanPair]) -> list[Scores]:
-    """Register the pairs on one thread, and score each. A peer's saved results are reused."""
+    """Register each pair on one thread, and return the scores.
+
+    Tools other than ours skip the pairs for which they already have saved results.
+    """
     threads = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS")
     environment = os.environ | dict.fromkeys(threads, "1") | {"ANTS_RANDOM_SEED": "1"}
     tool, options = method.tool, json.dumps(method.options)
@@ -158,7 +161,10 @@ def _quality(row: Row, scores: Sequence[Scores]) -> list[str]:
 
 
 def _failure_check(outcomes: Sequence[tuple[bool, bool]]) -> str:
-    """Summarize the failure check, given whether each result is right and whether it is flagged."""
+    """Report how many wrong results we did not flag as failures, and how many right ones we did.
+
+    Each outcome is a pair `(is_right, is_flagged)`.
+    """
     wrong, right = ([flag for is_right, flag in outcomes if is_right == x] for x in (False, True))
     return (
         f"Of our {len(wrong)} wrong results, {wrong.count(False)} are not flagged as failures. "

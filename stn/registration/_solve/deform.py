@@ -28,10 +28,10 @@ from stn.registration._steps import transform_vectors
 _MAX_STEP = 0.5
 _FORCE_SIGMA = 1.2
 _FIELD_SIGMA = 0.7
-# Updates saturate at `_MAX_STEP`. A force of this many times the root mean square force gives
-# about 70% of that step.
+# A voxel's step grows with its force (the metric's gradient), up to `_MAX_STEP`. The step is about
+# 70% of `_MAX_STEP` where the force is `_SOFTNESS` times the root mean square of all forces.
 _SOFTNESS = 3.0
-_MSE_WEIGHT = 50.0  # The weight of the squared error, when local correlation has weight 1.
+_MSE_WEIGHT = 50.0  # The weight of the squared error term, relative to local correlation.
 _MIN_JACOBIAN = 0.02
 
 
@@ -44,12 +44,12 @@ def resize_field(field: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def transform_field(matrix: np.ndarray, field: Tensor) -> Tensor:
-    """Multiply each vector of `field` by `matrix`, without a matmul, which may use TF32."""
+    """Multiply each vector of `field` by `matrix`. This avoids matmul, as TF32 loses precision."""
     return transform_vectors(torch.from_numpy(matrix), field[0].movedim(0, -1))[None]
 
 
 def field_from_world(shifts: np.ndarray, level: PyramidLevel) -> Tensor:
-    """Convert world displacements (*size, ndim) on the grid of `level` to a field."""
+    """Convert displacements (*size, ndim) in world units to (1, ndim, *size) in `level` voxels."""
     in_voxels = shifts @ np.linalg.inv(level.voxels_to_world[:-1, :-1]).T
     return as_tensor(np.moveaxis(in_voxels, -1, 0), level.values)[None].contiguous()
 

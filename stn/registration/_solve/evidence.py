@@ -26,7 +26,7 @@ class Evidence(NamedTuple):
 
     Attributes:
         agreement: The correlation of the directions of their edges: 0 for chance, 1 for perfect.
-        significance: The same correlation in standard deviations of what chance would give. It
+        significance: A z-score: how many standard deviations the correlation is above chance. It
             grows with the number of independent edges that the images share.
     """
 
@@ -35,17 +35,20 @@ class Evidence(NamedTuple):
 
 
 def _gradient(values: Tensor, level: PyramidLevel) -> Tensor:
-    """Return central differences (1, ndim, *size), per two voxels of the smallest spacing."""
+    """Return the gradient by central differences, with the shape (1, ndim, *size).
+
+    Each component is the change over the same distance: twice the smallest voxel spacing.
+    """
     scales = level.spacing.min() / level.spacing[::-1]
     pairs = zip(neighbors(values), scales.tolist(), strict=True)
     return torch.cat([(ahead - behind).mul_(scale) for (behind, ahead), scale in pairs], 1)
 
 
 def _directions(values: Tensor, level: PyramidLevel, weights: Tensor) -> Tensor:
-    """Describe each voxel's edge by channels that don't change if the contrast is inverted.
+    """Encode the edge direction at each voxel as a vector that ignores the gradient's sign.
 
-    The channels are the traceless part of the gradient's outer product with itself. All strong
-    edges get about the same length, and edges far weaker than the mean get almost none.
+    The vector holds the traceless part of the gradient's outer product with itself. It has about
+    the same length at all strong edges. It is nearly zero at edges far weaker than the mean.
     """
     gradient = _gradient(values, level)
     square = gradient.square().sum(1, keepdim=True)
@@ -58,7 +61,11 @@ def _directions(values: Tensor, level: PyramidLevel, weights: Tensor) -> Tensor:
 
 
 def _interior(weights: Tensor) -> Tensor:
-    """Drop the voxels next to the end of the overlap, whose gradients use invalid neighbors."""
+    """Return `weights` with zeros along the border of the region where the images overlap.
+
+    Gradients on that border use invalid neighbors. If too little weight would remain, `weights` is
+    returned unchanged.
+    """
     interior = SF.gaussian_blur(weights, 0.7, truncate=1.5).sub_(0.8).mul_(5).clamp_(min=0)
     return interior if total(interior) > 0.1 * total(weights) else weights
 
@@ -73,8 +80,8 @@ def edge_evidence(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> Evide
     sums = torch.stack(terms).sum(-1).flatten(1).cpu().numpy().sum(1, dtype=float)
     product, variance, energies = sums[0], sums[1] / both.shape[1], sums[2:4] + 1e-12
     agreement = float(np.clip(product / energies.prod() ** 0.5, 0, 1))
-    # Neighboring voxels are not independent. Bartlett's formula gives the factor by which that
-    # raises the variance, from each image's correlation with its own neighbors.
+    # Neighboring voxels are correlated, which raises the variance. Bartlett's formula gives the
+    # factor from each image's autocorrelation at a lag of one voxel.
     lagged = (sums[4:].reshape(-1, 2) / energies).prod(1).clip(0, 0.99)
     deviation = math.sqrt(variance * ((1 + lagged) / (1 - lagged)).prod() + 1e-12)
     # Fisher's transformation gives a nearly perfect match the extra weight that it deserves.
@@ -83,7 +90,10 @@ def edge_evidence(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> Evide
 
 
 def evidence_for(pair: PyramidPair, matrix: np.ndarray, coarser: int = 0) -> Evidence:
-    """Return the evidence for a matrix, at `coarser` levels above the evaluation level."""
+    """Measure how well `matrix` aligns the edges of the two images.
+
+    The pyramid level used is `coarser` levels coarser than `pair.evaluation_level`.
+    """
     pair, reorder = pair.on_smaller(matrix)
     fixed, moving = pair.at(pair.evaluation_level + coarser, reorder(matrix))
     return edge_evidence(fixed, *warp_moving(fixed, moving, reorder(matrix)))
@@ -101,7 +111,10 @@ class Judge:
         self._errors = self._block_errors(warped)
 
     def _block_errors(self, warped: Tensor) -> np.ndarray:
-        """Return each block's mismatch. The sum over blocks is about 1 for unrelated images."""
+        """Split the grid into blocks, and return the mismatch of edge directions in each block.
+
+        The sum over all blocks is about 1 for unrelated images.
+        """
         fixed = self._fixed
         errors = _directions(warped, fixed, self._weights).sub_(self._edges).square_()
         pool = SF.adaptive_avg_pool2d if fixed.ndim == 2 else SF.adaptive_avg_pool3d
@@ -112,24 +125,28 @@ class Judge:
         return blocks.cpu().numpy().ravel().astype(float) / (chance * blocks.numel())
 
     def gains(self, field: Tensor) -> np.ndarray:
-        """Return how much of the first field's mismatch `field` removes in each block."""
+        """Return the decrease in edge mismatch that `field` achieves in each block of the image.
+
+        The baseline is the field that was passed to the constructor.
+        """
         warped = warp_moving(self._fixed, self._moving, self._matrix, field)[0]
         return self._errors - self._block_errors(warped)
 
     def prefers(self, field: Tensor, chance_gain: float) -> bool:
-        """Return whether `field` is better than the first field by more than chance explains.
+        """Return whether `field` beats the constructor's field by more than chance explains.
 
-        `chance_gain` is the fraction of the mismatch that such a fit removes from unrelated images.
-        The better the images already match, the less there is to gain by chance.
+        `chance_gain` is the fraction of the edge mismatch that fitting a field removes even if
+        the images are unrelated. The better the images already match, the less there is to gain by
+        chance.
         """
         gains = self.gains(field)
-        # The gain must also be spread over several blocks: this is a test of the blocks' signs.
+        # Like a sign test, this passes only if several blocks of the image improve.
         is_significant = gains.sum() > 2 * np.linalg.norm(gains)
         return bool(is_significant and gains.sum() > chance_gain * self._errors.sum() ** 2)
 
 
 def unit_contrast(values: Tensor, weights: Tensor, sigma: float) -> Tensor:
-    """Subtract the local mean and divide by the local contrast. The result is 0 outside."""
+    """Subtract the local mean and divide by the local contrast. Voxels of weight 0 become 0."""
     coverage = SF.gaussian_blur(weights, sigma, truncate=2.5).add_(1e-3)
     mean = SF.gaussian_blur(values * weights, sigma, truncate=2.5).div_(coverage)
     detail = (values - mean).mul_(weights)
@@ -140,7 +157,7 @@ def unit_contrast(values: Tensor, weights: Tensor, sigma: float) -> Tensor:
 
 
 def remaining_shift(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> Tensor:
-    """Estimate how far each region is still misaligned, in world units, as Lucas and Kanade do.
+    """Estimate how far each region is still misaligned, in world units (Lucas-Kanade method).
 
     The estimate can't exceed a few voxels of this level.
     """

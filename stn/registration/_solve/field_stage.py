@@ -1,10 +1,12 @@
-"""The deformable stage of registration, which deforms only as much as the pair supports.
+"""The deformable stage of registration, which deforms only as much as the images justify.
 
-On each coarse level, a flexible field is fitted and then scored on the next finer level, whose
-detail the fit has not seen. A real deformation lines up that detail too, far more than one that
-follows noise or a difference in staining. If the gain is no more than chance explains, a stiff
-field is tried, and if that fails too, the field stays as it was. Large levels, where trials would
-be slow, repeat the last choice.
+On each coarse pyramid level, a lightly smoothed displacement field is fitted. It is scored on the
+next finer level, whose detail the fit has not seen. A real deformation aligns that detail much
+better than a field that was fitted to noise or to a difference in staining.
+
+If the score improves no more than it would by chance, a smoother field is tried. If that fails too,
+the field stays as it was. These trials would be slow on large levels, so those levels reuse the
+smoothness that the last trial chose.
 """
 
 from __future__ import annotations
@@ -31,9 +33,12 @@ from stn.registration._solve.measures import METRIC_CLASSES
 from stn.registration._solve.pyramid import PyramidPair
 from stn.registration._solve.schedule import Schedule, steps_for
 
-TRIAL_VOXELS = 2**18  # Fields are tried and checked on levels of up to this size.
-_COARSEST_SIDE = {2: 15, 3: 10}  # The first level has at least `side ** ndim` voxels.
-# The smoothness of each trial, and the largest gain that it reached on unrelated images.
+# Trial fits, which choose the smoothness, run on pyramid levels with at most this many voxels.
+TRIAL_VOXELS = 2**18
+# The fit starts on the coarsest level with at least `_COARSEST_SIDE[ndim] ** ndim` voxels.
+_COARSEST_SIDE = {2: 15, 3: 10}
+# Each pair holds a smoothness to try, and the improvement to expect by chance: the largest fraction
+# of the edge mismatch that a fit with this smoothness removed between unrelated images.
 _TRIALS = ((1.0, 0.15), (3.0, 0.05))
 
 
@@ -41,7 +46,7 @@ class FieldFit(NamedTuple):
     """The result of the deformable stage.
 
     Attributes:
-        field: The field on the fixed grid, or None if the pair supports no deformation.
+        field: The field on the fixed grid, or None if no deformation improved the match.
         metric: The name of the last metric that was optimized.
         round_trip: The distance by which a point misses its start, if it is mapped to the moving
             image and then back by an independent fit. It is in world units, on a coarse level.
@@ -72,7 +77,7 @@ class FieldStage:
         return self.landmarks.correct(self.pair.fixed, level, self.matrix, field)
 
     def _fit(self, level: int, field: Tensor, smoothness: float) -> tuple[Tensor, str]:
-        """Continue `field` on one level, and return it with the name of the metric."""
+        """Refine `field` on one pyramid level, and return it with the name of the metric used."""
         pair, metric, rescaling = self.pair, self.metric, None
         if metric == "auto":
             fixed, moving = pair.at(max(pair.evaluation_level, level - 1), self.matrix)
@@ -95,7 +100,9 @@ class FieldStage:
         return remove_folds(self._corrected(level, field)), metric
 
     def _is_motion(self, level: int, before: Tensor, after: Tensor) -> bool:
-        """Check that the first deformation also improves the match on the next coarser level.
+        """Return whether `after` also matches better than `before` on the next coarser level.
+
+        Only the first deformation is checked: if `before` is not all zeros, the result is true.
 
         Real motion shows at every scale. A field that only sharpens the edges of a blurred image
         improves the fine detail, but it displaces the coarse structure.
@@ -107,7 +114,10 @@ class FieldStage:
     def run(
         self, start: Tensor | None, smoothness: float | None, report: Callable[[float], None]
     ) -> FieldFit:
-        """Fit the field. A given `smoothness` is used on every level, instead of trials."""
+        """Fit the displacement field, from coarse pyramid levels to fine ones.
+
+        If `smoothness` is given, every level uses it. If it is None, trial fits choose it.
+        """
         image, metric = self.pair.fixed, self.metric
         top = image.coarsest_with(_COARSEST_SIDE[self.pair.ndim])
         if start is not None:
@@ -115,7 +125,8 @@ class FieldStage:
         # Levels that are finer than the blur have no detail of their own to match.
         sharpest = image.level_nearest(image.spacing * max(2 * self.blur, 1))
         last = min(max(self.schedule.finest_level, sharpest), top)
-        # The blur also makes the noise of neighboring levels alike, which would mislead the judge.
+        # A trial fit is scored on the next finer level. Blur gives neighboring levels similar
+        # noise, which would inflate that score, so trials on blurred images stop a level earlier.
         judged = sharpest + 1 + (self.blur > 0)
         last_trial = min(max(image.finest_within(TRIAL_VOXELS), last, judged), top)
         field = self._corrected(top, self._zero(top) if start is None else start)
@@ -142,7 +153,11 @@ class FieldStage:
         return FieldFit(field, metric, round_trip)
 
     def _round_trip(self, forward: Tensor, choices: dict[int, float | None]) -> Tensor:
-        """Fit the opposite direction with the same choices, and compare it with `forward`."""
+        """Return how far each point misses its start after `forward` and a separate backward fit.
+
+        `choices` maps each level to the smoothness of the forward fit, which the backward fit
+        reuses. None means that the level is not fitted. The distances are in world units.
+        """
         pair, inverse = self.pair, np.linalg.inv(self.matrix)
         marks = self.landmarks and Landmarks(self.landmarks.moving, self.landmarks.fixed)
         stage = replace(self, pair=pair.swapped, matrix=inverse, landmarks=marks)

@@ -15,7 +15,7 @@ from stn.registration._solve import nuisance
 from stn.registration._solve.intensities import value_range
 from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, PyramidPair
 
-_SEARCH_VOXELS = 2**20  # The search without surrounds needs no level larger than this.
+_SEARCH_VOXELS = 2**20  # The most voxels in a pyramid level of `Views.interior`.
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,17 @@ def _range_of(level: PyramidLevel) -> tuple[float, float]:
 
 
 class Views:
-    """Two images with values from 0 to 1, with and without their surrounds.
+    """The fixed and moving images, scaled to [0, 1], with and without their surrounds.
+
+    A surround is a region of constant value that reaches in from an image's border, such as
+    padding or empty background. The rest of the image is the subject.
 
     Attributes:
         whole: The pyramids of the images with their surrounds.
         noise_blur: The larger of the two blurs, in voxels, that were applied against noise.
         shows_whole_object: Whether the subject of either image has a surround on all sides.
-        has_fixed_surround: Whether both have a surround in the same voxels, such as an aperture.
+        has_fixed_surround: Whether both images have a surround that covers the same voxels, such
+            as the area outside a microscope's aperture.
     """
 
     def __init__(self, fixed: InputImage, moving: InputImage, metric: str) -> None:
@@ -111,11 +115,18 @@ class Views:
 
     @functools.cached_property
     def interior(self) -> PyramidPair:
-        """The pyramids without the surrounds. They may lack the finest levels."""
+        """The pyramids with any constant border region masked out.
+
+        If there is such a region, levels with more than `_SEARCH_VOXELS` voxels are left out.
+        """
         return self._masked([image[image.finest_within(_SEARCH_VOXELS)] for image in self._images])
 
     def outlines_match(self, matrix: np.ndarray) -> bool:
-        """Return whether there is a surround, and it is the background of the same object."""
+        """Return whether `matrix` aligns the images so that they show one object's outline.
+
+        At least one image must have a constant border region, and the other image must be empty
+        there too. The result is false if both such regions cover the same voxels before alignment.
+        """
         first, second = self._subjects
         return (
             any(self._subjects)
@@ -125,7 +136,11 @@ class Views:
         )
 
     def for_fitting(self, matrix: np.ndarray) -> PyramidPair:
-        """Return the pyramids to fit: with the surrounds only if these move with the subject."""
+        """Return the pyramids on which to refine `matrix`.
+
+        Constant border regions are masked out, unless they are background that moves with the
+        imaged object.
+        """
         if self.outlines_match(matrix):
             return self.whole
         if all(image.finest_within(_SEARCH_VOXELS) == 0 for image in self._images):

@@ -76,7 +76,7 @@ def fit_intensity_map(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> I
         probabilities @ (b - shaded) ** 2,
     )
 
-    # Misalignment leaves some error under any intensity model, so there is no absolute threshold.
+    # Misalignment leaves some error under any intensity model, so a fixed threshold would not work.
     # Instead, compare the error of each model with that of a more flexible model.
     nonlinear_error = min(
         _residual_variance(b, shaded, probabilities), _residual_variance(shaded, b, probabilities)
@@ -85,7 +85,7 @@ def fit_intensity_map(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> I
         return None
     if uniform_error < 1.3 * shaded_error + 0.005 * variance_b:
         return uniform
-    # Shading inflates the variance and biases the slope, so fit the line again with it removed.
+    # Shading inflates the variance and biases the slope, so remove it and fit the line again.
     light = resized(_estimate_shading(fixed, uniform, warped, weights, rounds=6), fixed.size)
     line = _fit_line(a, _flat((warped + _DARK_OFFSET) / light) - _DARK_OFFSET, probabilities)
     return replace(line, shading=_estimate_shading(fixed, line, warped, weights, rounds=6))
@@ -133,7 +133,7 @@ def _estimate_shading(
 
 
 def _residual_variance(values: np.ndarray, by: np.ndarray, probabilities: np.ndarray) -> float:
-    """Return the variance of `values` that remains after predicting them from binned `by`."""
+    """Group `values` by the gray level of `by`, and return the weighted within-group variance."""
     level = (by.clip(0, 1) * (_GRAY_LEVELS - 0.5)).astype(int)
     means = np.bincount(level, probabilities * values) / (np.bincount(level, probabilities) + 1e-12)
     return float(probabilities @ (values - means[level]) ** 2)

@@ -18,7 +18,8 @@ from stn.registration._solve.pyramid import PyramidPair, scale_at, tangent
 from stn.registration._solve.schedule import Schedule, steps_for
 from stn.registration._solve.search import CONVINCING, fit_coarse, search
 
-GOOD_AGREEMENT = 0.6  # Two different subjects, such as two brains, mostly agree less than this.
+# Scans of different subjects, such as two brains, usually have an `Evidence.agreement` below this.
+GOOD_AGREEMENT = 0.6
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,10 @@ class MatrixStage:
         return pair, matrix if pair is views.interior else self._fit(pair, matrix, group, depth=1)
 
     def simplify(self, pair: PyramidPair, matrix: np.ndarray) -> tuple[str, np.ndarray]:
-        """Replace a projective matrix with an affine one, unless the pair supports perspective."""
+        """Replace a projective matrix with an affine one, unless it fits well or clearly better.
+
+        Return `"projective"` or `"affine"`, and the matrix.
+        """
         projective = evidence_for(pair, matrix)
         if projective.significance > CONVINCING and projective.agreement <= GOOD_AGREEMENT:
             # The search stops as soon as a pose is convincing, which may be before it converges.
@@ -66,7 +70,8 @@ class MatrixStage:
         if self.metric != "auto":
             return self.metric
         # Correlation over the whole image is the most accurate on smooth or noisy images. But it
-        # needs even illumination, and regions that don't match pull it away from the edges.
+        # needs even illumination. Also, regions that differ between the images can bias its fit,
+        # which leaves the edges misaligned.
         fixed, moving = pair.at(pair.evaluation_level, matrix)
         rescaling = fit_intensity_map(fixed, *warp_moving(fixed, moving, matrix))
         if rescaling and rescaling.shading is None:
@@ -80,7 +85,10 @@ class MatrixStage:
     def refine(
         self, pair: PyramidPair, matrix: np.ndarray, group: str, max_voxels: int = 2**62
     ) -> tuple[np.ndarray, str]:
-        """Refine the matrix on all levels of up to `max_voxels`, and return it with its metric."""
+        """Refine the matrix, and return it with the name of the metric that was optimized.
+
+        Refinement moves to finer pyramid levels only while they have at most `max_voxels` voxels.
+        """
         view, reorder = pair.on_smaller(matrix)
         matrix, top = reorder(matrix), view.evaluation_level
         metric = self._fine_metric(view, matrix, group)
@@ -99,7 +107,8 @@ class MatrixStage:
             tolerance = 0.002 if level <= last else 0.02
             images = view.at(level, optimizer.matrix)
             if metric == "ncc" and level == 0 and not self.views.noise_blur:
-                # Interpolation reduces noise most between voxels, which would attract the fit.
+                # Interpolation averages out the most noise halfway between voxels, which biases
+                # the fit toward half-voxel shifts. Blurring first reduces that bias.
                 images = denoised(images[0], 0.8), denoised(images[1], 0.8)
             optimizer.run(*images, steps, tolerance)
         return reorder(optimizer.matrix), metric

@@ -14,13 +14,13 @@ _COARSE_VOXELS, _LARGE_VOXELS = 2**17, 2**21
 class Schedule:
     """How long `register` optimizes on each level of the image pyramid.
 
-    Each level has twice the voxel spacing of the one below it. The cost of a level depends on its
-    number of voxels, so steps are given for three sizes: a coarse level has fewer than 2^17 voxels,
-    a large level has 2^21 or more, and a medium level lies between them.
+    Each level has twice the voxel spacing of the next finer one. The cost of a level depends on its
+    number of voxels, so step counts are given for three sizes of level. A coarse level has fewer
+    than 2^17 voxels. A large level has 2^21 or more. A medium level lies between them.
 
     Attributes:
-        linear_steps: The most steps that refine the matrix on a coarse, medium and large level.
-        deformable_steps: The updates of the displacement field on a coarse, medium and large level.
+        linear_steps: The maximum number of matrix updates on a coarse, medium and large level.
+        deformable_steps: The number of displacement field updates, for the same three sizes.
         finest_level: The level at which to stop. 0 is full resolution, and 1 is half of it.
 
     Raises:

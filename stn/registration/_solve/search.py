@@ -15,15 +15,17 @@ from stn.registration._solve.measures import METRIC_CLASSES
 from stn.registration._solve.poses import distances, find_start
 from stn.registration._solve.pyramid import PyramidPair, tangent
 
-_SEARCH_SIDE = {2: 18, 3: 12}  # Whole objects are compared with at least `side ** ndim` voxels.
+# Matrices are optimized on pyramid levels with at least `_SEARCH_SIDE[ndim] ** ndim` voxels.
+_SEARCH_SIDE = {2: 18, 3: 12}
 _ZOOM_STEP = 0.84
-# Thresholds on `Evidence.significance`. The search and the fit select for a high value, so that
-# unrelated images reach several standard deviations.
+# Thresholds on `Evidence.significance`. They are high because the search keeps the best of many
+# poses, which lets even unrelated images score several standard deviations above chance.
 CONVINCING = 12.0
 _PLAUSIBLE = 4.0
 _HOPELESS = 2.0
 _SURE = Evidence(0.7, 30.0)  # A pose this good ends the search before any rotation is tried.
-_MARGIN = 1.1  # A later pose must beat an earlier, simpler one by this factor.
+# Simpler poses are tried first. A later pose wins only if its significance is this factor higher.
+_MARGIN = 1.1
 
 
 def fit_coarse(
@@ -34,7 +36,10 @@ def fit_coarse(
     depths: Sequence[int],
     landmarks: Landmarks | None = None,
 ) -> np.ndarray:
-    """Optimize `matrix` on the levels that are `depths` coarser than the evaluation level."""
+    """Optimize `matrix` on the pyramid levels that `depths` selects, coarsest first.
+
+    Depth 0 is the evaluation level, where results are scored. Depth 1 is the next coarser level.
+    """
     view, reorder = pair.on_smaller(matrix)
     top = view.fixed.coarsest_with(_SEARCH_SIDE[pair.ndim])
     generators = generators_of(transform, view.fixed[top])
@@ -65,7 +70,7 @@ def _whole_object_pose(pair: PyramidPair, may_scale: bool, wide: bool) -> np.nda
 def _rounds(
     pair: PyramidPair, whole: PyramidPair, transform: str
 ) -> Iterator[Iterable[np.ndarray]]:
-    """Yield rounds of initial poses, from the most likely and cheapest to the least."""
+    """Yield groups of initial matrices. The likeliest and cheapest groups come first."""
     ndim, may_scale = pair.ndim, transform not in ("translation", "rigid")
     yield [np.eye(ndim + 1), *_best_peaks(pair, np.eye(ndim)[None], [1], 1)]
     if transform == "translation":
@@ -91,8 +96,10 @@ def _rounds(
 def search(views: Views, transform: str, metric: str) -> np.ndarray:
     """Return the best coarse matrix.
 
-    Poses are fitted and compared without the surrounds, whose outlines may mislead. If that finds
-    nothing, the outlines may be all that the images share, so the search is repeated with them.
+    An image may have a surround: a constant region along its border, such as padding. The edge of
+    a surround can mislead the search, so the surrounds are masked out at first. If no convincing
+    match is found, that edge may be all that the images share. The search is then repeated on the
+    whole images, unless both surrounds cover the same voxels.
     """
     matrix, is_found = _search_in(views.interior, views, transform, metric)
     if is_found or views.interior is views.whole or views.has_fixed_surround:
@@ -104,7 +111,7 @@ def search(views: Views, transform: str, metric: str) -> np.ndarray:
 def _search_in(
     pair: PyramidPair, views: Views, transform: str, metric: str
 ) -> tuple[np.ndarray, bool]:
-    """Return the best coarse matrix for one view, and whether it is convincing."""
+    """Return the best coarse matrix for `pair`, and whether the match is convincing."""
     best, evidence = np.eye(pair.ndim + 1), Evidence(0.0, 0.0)
     fixed = pair.fixed[pair.evaluation_level]
     rough = "affine" if transform == "projective" else transform
@@ -123,9 +130,11 @@ def _search_in(
                 best, evidence = matrix, found
             if min(np.subtract(evidence, _SURE)) > 0:
                 return best, True
-        if number == 0:  # A symmetric object may still match better at another angle.
+        # The first round tries no rotation, and a symmetric object may match better when rotated.
+        if number == 0:
             continue
-        # Two different subjects never match well, but matching outlines rule out zooms and crops.
+        # Scans of two different subjects never match well. Accept a weaker match if the objects'
+        # outlines coincide, because neither image can then be a zoom or a crop of the other.
         if evidence.significance > CONVINCING or (
             evidence.significance > _PLAUSIBLE
             and views.shows_whole_object
