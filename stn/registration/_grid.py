@@ -115,9 +115,10 @@ class VoxelGrid:
 
     @property
     def world_to_itk(self) -> Tensor:
-        """The matrix from this grid's world coordinates to ITK's, which is its own inverse.
+        """The matrix from this grid's world coordinates to ITK's coordinates.
 
-        It converts NIfTI's RAS to ITK's LPS, and leaves pixel coordinates unchanged.
+        It converts NIfTI's RAS to ITK's LPS, and leaves pixel coordinates unchanged. The matrix is
+        its own inverse.
         """
         matrix = identity(self.ndim)
         if self.world != "pixels":

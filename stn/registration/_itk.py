@@ -29,7 +29,8 @@ _RAS_VECTOR_INTENT = 1006  # ITK negates x and y when it reads vectors with this
 # complex, and the length of its name.
 _MATLAB_HEADER = struct.Struct("<5i")
 _MAX_LINEAR_FILE_BYTES = 2**20
-# These tools mark their fields with ITK's intent code, but store other quantities in them.
+# SPM and NiftyReg write NIfTI files with the same intent code as ITK's displacement fields, but
+# the values have a different meaning. This maps the intent name of such a file to its tool.
 _FOREIGN_INTENT_NAMES = {"Mapping": "SPM", "Inverse": "SPM", "NREG_TRANS": "NiftyReg"}
 
 # A transform is described by its ITK class name, its parameters and its fixed parameters.
@@ -41,7 +42,7 @@ class _UnknownTransformError(Exception):
 
 
 def to_itk(grid: VoxelGrid) -> Tensor:
-    """Return the matrix from a grid's world coordinates to those that ITK gives to its file."""
+    """Return the matrix from a scan's world coordinates to ITK's coordinates for the same scan."""
     if grid.world != "pixels":
         return grid.world_to_itk
     spacing = grid.affine.new_tensor([*itk_spacing_of(grid), 1.0])
@@ -65,7 +66,8 @@ def read_transform(path: Path) -> list[_simple_itk.Part]:
 def write_field(path: Path, shifts: Tensor, grid: VoxelGrid) -> None:
     """Write a displacement field as a NIfTI file that ITK can read.
 
-    `shifts` (*size, ndim) must already be in ITK's coordinates, but `grid` must not be converted.
+    `shifts` (*size, ndim) must already be in ITK's LPS coordinates. `grid` must be in the scan's
+    own world coordinates, not in ITK's.
     """
     array = shifts.numpy().reshape(*grid.size, *[1] * (4 - grid.ndim), grid.ndim)
     grid = in_itk_world(grid) if grid.world == "pixels" else grid
@@ -127,7 +129,7 @@ def _read_matrix(path: Path) -> Tensor:
         product = np.linalg.multi_dot([*matrices, np.eye(len(matrices[0]))])
     except (ValueError, IndexError, KeyError, struct.error) as error:
         raise InputError(
-            f"{path} is not a linear ITK transform that can be read ({first_line(error)})"
+            f"{path} can't be read as a linear ITK transform ({first_line(error)})"
         ) from error
     return checked_matrix(f"{path}: its matrix", product)
 

@@ -24,7 +24,10 @@ def jacobian_range(jacobian: Scan) -> dict[str, float]:
 
 
 def checked_labels(name: str, source: ScanLike, grid: VoxelGrid | None) -> Scan:
-    """Read the label map `name` into the world of its scan's grid, and check its values."""
+    """Read a label map, and check that its values are whole numbers.
+
+    If `grid` is given, the result uses its coordinate system. `name` is used in error messages.
+    """
     scan = as_scan(name, source, labels=True)
     scan = in_world_of(grid, scan, name, name.removesuffix("_labels")) if grid else scan
     values = scan.values
@@ -66,7 +69,7 @@ def dice_table(fixed: Scan, moving: Scan, before: Scan, after: Scan) -> dict[str
 
 
 def _counts(labels: Tensor) -> dict[int, int]:
-    # For small labels, use `bincount`, which avoids the sort that `unique` needs.
+    # If the label values are small, use `bincount`, which avoids the sort that `unique` needs.
     if len(labels) and 0 <= int(labels.min()) <= int(labels.max()) < 2**16:
         return {label: count for label, count in enumerate(labels.bincount().tolist()) if count}
     return dict(zip(*(part.tolist() for part in labels.unique(return_counts=True)), strict=True))

@@ -1,4 +1,4 @@
-"""Converting single slices, which have 3D world coordinates, to 2D for registration and back."""
+"""Converting between the 3D world coordinates of a single slice and 2D coordinates in its plane."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class SlicePlanes:
         return [apply_matrix(frame.inverse(), points)[:, :2] for frame, points in pairs]
 
     def field_from_scans(self, steps: Sequence[TransformStep], matrix: Tensor) -> Tensor:
-        """Return the displacement field that equals `steps` when `matrix` is applied after it.
+        """Return a displacement field such that the field followed by `matrix` equals `steps`.
 
         `steps` is in the scans' world coordinates. `matrix` and the result are in the optimizer's.
         """
@@ -61,7 +61,10 @@ class SlicePlanes:
 
 
 def identity_steps(fixed: VoxelGrid, moving: VoxelGrid) -> list[TransformStep]:
-    """Return the steps of an identity alignment. For two slices, they also match up the planes."""
+    """Return the transform steps of an identity alignment.
+
+    If both grids are single slices in 3D, the steps map the fixed plane onto the moving plane.
+    """
     planes = SlicePlanes(fixed, moving)
     return planes.to_scans([identity(planes.fixed.ndim)])
 

@@ -67,9 +67,9 @@ def register(
     """Align the `moving` scan to the `fixed` scan.
 
     The function searches for an initial pose, fits a matrix, and then fits a displacement field,
-    each from coarse to fine resolution. It deforms only as much as the two scans support. Padding,
-    a camera's aperture, hot pixels and noise don't steer the fit. It computes on the device of the
-    fixed scan's values.
+    each from coarse to fine resolution. It applies only as much deformation as the image content
+    justifies. The fit is robust to padding, the dark border of a camera's aperture, hot pixels and
+    noise. The computation runs on the device that holds the fixed scan's values.
 
     Args:
         fixed: The reference scan: a path, a `Scan`, or a tensor or array of shape (H, W),
@@ -83,23 +83,25 @@ def register(
             (mutual information, for scans of different contrast), `"mse"` (mean squared error),
             or `"auto"`, which chooses from the images.
         fixed_mask: A mask in any of the same forms. The fixed scan is used only where the mask is
-            nonzero. A mask with world coordinates may have any grid, and a plain image or tensor
-            must have the scan's size.
+            nonzero. A mask with world coordinates may have any grid. A mask without world
+            coordinates must have the scan's size.
         moving_mask: A mask for the moving scan, like `fixed_mask`.
         fixed_points: Landmarks of shape (P, ndim) in the fixed world, in the units of
-            `Alignment.to_moving`. They replace the search, and they pull the fit toward them
-            wherever it is more than 1.5 voxels away.
+            `Alignment.to_moving`. They replace the search for an initial pose. After that, a pair
+            of landmarks affects the fit only if it is misaligned by more than 1.5 voxels.
         moving_points: The matching landmarks in the moving world, in the same order.
-        start: An initial alignment, which replaces the search: an `Alignment`, a source for
-            `load_alignment`, or a (ndim + 1, ndim + 1) matrix from the fixed to the moving world.
+        start: An initial alignment, which replaces the search for an initial pose. Give an
+            `Alignment`, a path or list of paths that `load_alignment` can read, or a
+            (ndim + 1, ndim + 1) matrix from the fixed to the moving world.
         smoothness: A factor on the smoothing of the displacement field, above 0 and at most 100.
-            Larger values give a smoother field. By default, it is measured for the pair at each
-            resolution: 1, 3, or no deformation at all.
+            Larger values give a smoother field. By default, the images determine at each resolution
+            whether to use a factor of 1, a factor of 3, or no deformation at all.
         schedule: The number of optimization steps at each resolution.
         fill: The value that `alignment.apply` gives to positions outside the moving scan. The
             default is the scan's own background.
-        checkpoint: A run folder or checkpoint trained with `task=registration`, on scans similar
-            to these. Its network predicts the displacement field after the affine stage.
+        checkpoint: A checkpoint, or the output folder of a training run. Its network must have been
+            trained with `task=registration`, on scans similar to `fixed` and `moving`. The network
+            predicts the displacement field after the affine stage.
         refine: Whether to optimize the network's prediction further. It requires `checkpoint`.
         allow: Your own model classes that the checkpoint may import; see `stn.load`.
         progress: True to show a progress bar, or a function that is called with the name of the
@@ -266,7 +268,7 @@ def _checked_points(side: str, given: Any, grid: VoxelGrid) -> Tensor:
         raise InputError(f"{name} must be finite; leave a missing landmark out of both lists")
     indices = apply_matrix(grid.affine.inverse(), points)
     sides = indices.new_tensor(grid.size)
-    # A landmark may lie a little beyond the edge, but one far outside has other coordinates.
+    # Allow a landmark slightly outside the scan. One far outside is in the wrong coordinate system.
     is_outside = ((indices - (sides - 1) / 2).abs() > 0.6 * sides + 1).any(1)
     if is_outside.any():
         first = int(is_outside.nonzero()[0])
@@ -300,8 +302,8 @@ def _start_arguments(
     matrix = planes.matrix_from_scans(linear_part(steps))
     if not is_affine(matrix) and (len(matrix) > 3 or transform not in ("projective", "deformable")):
         raise InputError(
-            "start has a perspective part, so it needs 2D images, and transform=projective or "
-            "transform=deformable"
+            "start has a perspective part, so the images must be 2D and transform must be "
+            "'projective' or 'deformable'"
         )
     if all(isinstance(step, Tensor) for step in steps):
         return {"start": matrix}

@@ -1,4 +1,8 @@
-"""Reading NRRD, MetaImage and DICOM, and ITK's HDF5 and nonlinear transforms, with SimpleITK."""
+"""Reading files with SimpleITK.
+
+The image formats are NRRD, MetaImage and DICOM. This module also reads the ITK transforms that are
+nonlinear or stored as HDF5.
+"""
 
 from __future__ import annotations
 
@@ -23,8 +27,8 @@ from stn.registration._storage import Storage, from_array
 
 WRITTEN_SUFFIXES = (".nrrd", ".mha")
 _SUFFIXES = (*WRITTEN_SUFFIXES, ".nhdr", ".mhd", ".dcm", ".ima")
-# A B-spline is converted to a displacement field with this many samples from one control point to
-# the next. Within these limits, the count is chosen to give about `_SPLINE_VOXELS` samples in all.
+# A B-spline is converted to a displacement field of about `_SPLINE_VOXELS` samples. The other two
+# constants limit the number of samples from one control point to the next.
 _MIN_SPLINE_SAMPLES, _MAX_SPLINE_SAMPLES, _SPLINE_VOXELS = 6, 32, 2**22
 
 
@@ -33,7 +37,9 @@ class Field(NamedTuple):
 
     shifts: Tensor
     grid: VoxelGrid
-    is_scan_grid: bool = True  # This is false for the grid on which a B-spline was sampled.
+    # Whether `grid` can serve as the fixed scan's grid. It can't if it was created to sample a
+    # B-spline transform.
+    is_scan_grid: bool = True
 
 
 Part = Tensor | Field  # A part of a transform is a matrix or a displacement field.
@@ -90,7 +96,10 @@ def _read_file(sitk: Any, path: str) -> tuple[np.ndarray, VoxelGrid]:
 
 
 def _from_image(sitk: Any, image: Any) -> tuple[np.ndarray, VoxelGrid]:
-    """Return an image's voxels in nibabel's axis order with any components last, and its grid."""
+    """Convert a SimpleITK image to an array and a grid.
+
+    The array has nibabel's axis order, (x, y[, z]). Vector or color components are the last axis.
+    """
     ndim = image.GetDimension()
     array = np.moveaxis(sitk.GetArrayFromImage(image), range(ndim), range(ndim)[::-1])
     affine = np.eye(ndim + 1)

@@ -1,4 +1,4 @@
-"""What a scan's values mean: which are labels, which are background, and what alpha hides."""
+"""Interpreting a scan's values: detecting labels and background, and handling transparency."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from torch import Tensor
 from stn._base.errors import InputError
 from stn.registration._storage import Storage
 
-_FAINT = 0.875  # An image with no value below this fraction of white is invisible on white.
+# An image counts as invisible on a white background if all its values are >= `_FAINT * white`.
+_FAINT = 0.875
 _EXAMINED_VALUES, _FEW_VALUES = 2**21, 16
 _BLACK, _WHITE = (0, 0, 0), (255, 255, 255)
 _BACKGROUND_ADVICE = (
@@ -21,12 +22,16 @@ _BACKGROUND_ADVICE = (
 
 
 def as_labels(values: Tensor, storage: Storage) -> tuple[Tensor, Storage]:
-    """Mark values as labels, and undo what only the file format has added to them."""
+    """Mark values as labels, and remove artifacts of the file format.
+
+    These are an alpha channel with no transparent pixel, and rounding errors from NIfTI scaling.
+    """
     if storage.alpha and not storage.labels and values[..., -1].all():
         # Nothing is transparent, so black is the background, as in an image without alpha.
         values, storage = values[..., :-1].squeeze(-1), dataclasses.replace(storage, alpha=False)
     if storage.is_scaled and abs(storage.slope) < 1 and values.is_floating_point():
-        # nibabel spreads labels over the range of an integer dtype, which is exact to half a step.
+        # nibabel may rescale labels to fill the range of an integer dtype when it saves them. The
+        # values that are read back then differ from whole numbers by up to half of `slope`.
         whole = values.round()
         if torch.allclose(values, whole, atol=0.51 * abs(storage.slope), rtol=1e-6):
             fits_byte = whole.min() >= 0 and whole.max() < 256
@@ -46,7 +51,8 @@ def label_numbers(values: Tensor, ndim: int, storage: Storage) -> Tensor:
     numbers = (colors * base ** torch.arange(count, device=values.device).flip(0)).sum(-1)
     if not storage.alpha:
         return numbers
-    # On a transparent layer, black paint is a label too. It gets the number after that of white.
+    # With an alpha channel, only transparent pixels are background. Black pixels are a label,
+    # whose number is that of white plus 1.
     return numbers.where(numbers != 0, base**count) * (values[..., -1] > 0)
 
 
@@ -94,7 +100,7 @@ def visible(values: Tensor, ndim: int, storage: Storage) -> Tensor:
 
 
 def looks_like_labels(values: Tensor, ndim: int, storage: Storage) -> bool:
-    """Return whether blending these values might destroy labels, so that the user must decide."""
+    """Return whether the values might be a label map, which interpolation would corrupt."""
     if storage.had_palette:
         return True
     # Examine whole lines along the longest axis, but only some of them in a large scan.
@@ -105,8 +111,8 @@ def looks_like_labels(values: Tensor, ndim: int, storage: Storage) -> bool:
         return False
     numbers = label_numbers(values.nan_to_num(), ndim, storage)
     distinct, counts = numbers.unique(return_counts=True)
-    # Labels are few, or else form flat regions. The most common value is left out, because the
-    # background of an ordinary scan is flat too.
+    # A label map has few distinct values or large constant regions. The test for constant regions
+    # ignores the most common value, because the background of an ordinary scan is constant too.
     is_subject = numbers[1:] != distinct[counts.argmax()]
     is_flat = (is_subject & (numbers[1:] == numbers[:-1])).sum() > 0.6 * is_subject.sum()
     return len(distinct) <= _FEW_VALUES or bool(is_flat)
@@ -115,8 +121,8 @@ def looks_like_labels(values: Tensor, ndim: int, storage: Storage) -> bool:
 def background(values: Tensor, ndim: int, storage: Storage) -> list[float]:
     """Return the value that surrounds the subject, for each channel.
 
-    This is the median along the edges of the image or volume, if most of the edges have about that
-    value. Otherwise the image shows no background, and its lowest value is used.
+    If most voxels on the edges of the image or volume are close to their median, that median is
+    used. Otherwise the image shows no background, and its lowest value is used.
     """
     if storage.labels or storage.alpha:
         return [storage.transparent or 0]

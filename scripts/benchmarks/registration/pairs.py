@@ -21,8 +21,9 @@ _ROTATION_ANGLES = (15, 30, 45, 60)  # degrees
 class ScanPair:
     """A folder with two scans (fixed.nii, moving.nii) and their ground truth (truth.npz).
 
-    The truth is two label maps, or `points` in the fixed scan and their `targets` in the moving
-    scan, as voxel indices. Unrelated images have no truth.
+    The ground truth has one of two forms. One is a label map for each scan. The other is `points`
+    in the fixed scan and their `targets` in the moving scan, both as voxel indices. A pair of
+    unrelated images has no ground truth.
     """
 
     folder: Path
@@ -68,7 +69,7 @@ def _halved(values: np.ndarray) -> np.ndarray:
 def between_subjects(
     subjects: list[Path], folder: Path, *, contrasts: int = 1, half_size: bool = False
 ) -> list[ScanPair]:
-    """Write a pair for each two consecutive subjects. The first subject is the fixed scan."""
+    """Pair subject 0 with 1, 2 with 3, and so on, and write each pair in (fixed, moving) order."""
     is_volume = (subjects[0] / "aligned_norm.nii.gz").exists()
     names = ("aligned_norm", "aligned_seg35") if is_volume else ("slice_norm", "slice_seg24")
     pairs = []

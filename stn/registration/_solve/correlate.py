@@ -1,7 +1,8 @@
 """A search for initial poses by cross-correlation, which tries all shifts at once with an FFT.
 
-It needs no common outline, so it suits scenes, tiles and crops. Rotation, zoom and tilt are tried
-one value at a time, on images that are shrunk to a few dozen voxels.
+The two images need not show the same outline, so the search suits photographs of a scene, mosaic
+tiles and cropped images. Rotation, zoom and camera tilt are tried one value at a time. For speed,
+the smaller image is downsampled to a few dozen voxels per side.
 """
 
 from __future__ import annotations
@@ -20,9 +21,12 @@ from stn.registration._solve.pyramid import ImagePyramid, PyramidPair, as_tensor
 
 Peak = tuple[float, np.ndarray]  # A score, and a matrix from the fixed to the moving world.
 
-_SIDE = {2: 36, 3: 16}  # The image that shows less is shrunk to `side ** ndim` voxels.
-_MAX_VOXELS = {2: 2**16, 3: 2**18}  # The other image is shrunk to at most this many.
-_MIN_OVERLAP = 0.15  # A smaller overlap is scored as if it had this size.
+# The image with the smaller field of view is downsampled to about `_SIDE[ndim] ** ndim` voxels.
+_SIDE = {2: 36, 3: 16}
+# The image with the larger field of view is downsampled to at most `_MAX_VOXELS[ndim]` voxels.
+_MAX_VOXELS = {2: 2**16, 3: 2**18}
+# When a shift is scored, the overlap counts as at least this fraction of the smaller image.
+_MIN_OVERLAP = 0.15
 
 
 def rotations(degrees: Sequence[float]) -> np.ndarray:
@@ -31,14 +35,18 @@ def rotations(degrees: Sequence[float]) -> np.ndarray:
 
 
 def tilts(factor: float) -> np.ndarray:
-    """Return the ways in which an upright camera can see a plane at an angle, as 2x2 matrices."""
+    """Return 2x2 matrices that approximate oblique camera views of a plane.
+
+    Each matrix rotates by up to 40 degrees. It then scales one direction by `factor` and the
+    perpendicular direction by `1 / factor`.
+    """
     axes = rotations(range(0, 180, 30))
     squeezes = axes @ np.diag([factor, 1 / factor]) @ axes.transpose(0, 2, 1)
     return (squeezes[:, None] @ rotations(range(-40, 41, 10))).reshape(-1, 2, 2)
 
 
 def _extent(image: ImagePyramid) -> np.ndarray:
-    """Return the sides of the image's bounding box along the axes of the world."""
+    """Return the side lengths of the image's bounding box along the axes of the world."""
     return 2 * np.abs(image.finest.to_world[:-1, :-1]).sum(1)
 
 
@@ -48,7 +56,8 @@ def _views(
     """Resample the image about its center, once for each matrix in `linear`.
 
     Returns:
-        The views with unit contrast, their weights, and their matrices from voxels to the world.
+        The resampled images, their voxel weights, and their voxel-to-world matrices. The images
+        are normalized to a local mean of 0 and a local contrast of about 1.
     """
     ndim, level = len(sides), image[image.level_nearest(spacing / 1.2)]
     to_world = np.tile(np.eye(ndim + 1), (len(linear), 1, 1))
@@ -64,8 +73,9 @@ def _views(
 
 
 def find_peaks(pair: PyramidPair, linear: np.ndarray, zoom: float = 1.0) -> list[Peak]:
-    """Return the best shift for each matrix in `linear`, which is applied to the fixed image.
+    """Find the best shift between the two images for each rotation or tilt matrix in `linear`.
 
+    Each result is a score and a matrix from the fixed to the moving world that includes the shift.
     A length in the fixed world is `zoom` times as long in the moving world.
     """
     ndim, fixed, moving = pair.ndim, pair.fixed.cropped, pair.moving.cropped
@@ -81,8 +91,8 @@ def find_peaks(pair: PyramidPair, linear: np.ndarray, zoom: float = 1.0) -> list
     sides, other_sides = (
         np.ceil(x / spacing - 1e-6).astype(int) for x in (extent, _extent(moving) / zoom)
     )
-    # With less padding, shifts wrap around. That matters only for small overlaps, which are too
-    # weak to find among many rotations.
+    # If several matrices are tried, use less padding. Large shifts then wrap around in the FFT.
+    # This affects only small overlaps, whose peaks are too weak to find among many rotations.
     padded = other_sides + (sides if len(linear) == 1 else sides // 2)
     size, axes = [_fast_length(n) for n in padded[::-1]], list(range(-ndim, 0))
     views, weights, to_world = _views(fixed, linear, spacing, sides)
@@ -94,8 +104,8 @@ def find_peaks(pair: PyramidPair, linear: np.ndarray, zoom: float = 1.0) -> list
         spectra = torch.fft.rfftn(a, size, axes).conj() * torch.fft.rfftn(b, size, axes)
         return torch.fft.irfftn(spectra, size, axes).flatten(1)
 
-    # Dividing by the root of the overlap gives chance the same variance at every shift. The
-    # absolute value accepts an inverted contrast.
+    # Divide by the square root of the overlap, so that random correlations have the same variance
+    # at every shift. Take the absolute value, so that images of inverted contrast also match.
     weights = weights.mean(0, keepdim=True)
     overlap = correlation(weights, other_weights).clamp_(min=_MIN_OVERLAP * weights.sum() + 1e-9)
     surfaces = correlation(views, other).abs_().mul_(overlap.rsqrt_()).cpu().numpy()

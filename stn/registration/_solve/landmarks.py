@@ -1,7 +1,7 @@
 """Corresponding points that a user has marked, and the ways in which they steer the fit.
 
-Marked points are seldom exact. So they set the initial pose, and after that they act only where
-the fit is more than `_TOLERANCE` voxels away from them. Within that distance, the images decide.
+The points set the initial pose. Marked points are seldom exact, so after that a pair of points
+affects the fit only if it is misaligned by more than `_TOLERANCE` voxels.
 """
 
 from __future__ import annotations
@@ -23,8 +23,11 @@ from stn.registration._solve.pyramid import (
 )
 
 _TOLERANCE = 1.5
-_WEIGHT = 0.05  # The cost of a squared voxel of error, when a perfect match of the images gains 1.
-_CORRECTION_VOXELS = 2**15  # A correction is smooth, so it is computed on a grid this small.
+# The weight of the mean squared landmark error (in voxels, beyond `_TOLERANCE`) in the score.
+# For comparison, the image similarity is about 1 for a perfect match.
+_WEIGHT = 0.05
+# `Landmarks.correct` computes its displacement on at most this many voxels, because it is smooth.
+_CORRECTION_VOXELS = 2**15
 
 
 def _excess(errors: np.ndarray, tolerance: float) -> np.ndarray:
@@ -41,16 +44,20 @@ class Landmarks:
     moving: np.ndarray
 
     def _errors(self, matrix: np.ndarray) -> np.ndarray:
-        """Return the displacement that each fixed point needs before `matrix` is applied."""
+        """Return how far to move each fixed point so that `matrix` maps it to its moving point."""
         return project(np.linalg.inv(matrix), self.moving) - self.fixed
 
     def fit(self, transform: str, level: PyramidLevel) -> np.ndarray:
-        """Return the matrix that fits the points. What they leave open stays undistorted."""
+        """Return the matrix that best maps the fixed points to the moving points.
+
+        If the points don't determine a unique matrix, prefer the one with the least distortion.
+        """
         ndim = level.ndim
         a, b = (points - points.mean(0) for points in (self.fixed, self.moving))
         matrix = np.eye(ndim + 1)
         if transform != "translation" and a.any() and b.any():
-            # This is Kabsch's method. The small diagonal picks the least rotation if several fit.
+            # This is Kabsch's method. If several rotations fit equally well, the small term added
+            # to the diagonal selects the smallest rotation.
             covariance = b.T @ a
             left, _, right = np.linalg.svd(covariance + 1e-6 * abs(covariance).max() * np.eye(ndim))
             left[:, -1] *= np.linalg.det(left @ right)
@@ -65,7 +72,11 @@ class Landmarks:
         return matrix
 
     def penalty(self, reorder: Reorder) -> Penalty:
-        """Return the penalty for `BFGS`, for a pair that `PyramidPair.on_smaller` has ordered."""
+        """Return a function that gives `BFGS` the cost of the landmark errors and its gradient.
+
+        `reorder` is the second result of `PyramidPair.on_smaller`. It tells whether the fixed and
+        moving images were swapped.
+        """
         marks = self if reorder is np.asarray else Landmarks(self.moving, self.fixed)
         side = self.fixed.shape[1] + 1
         moves = velocities(np.eye(side**2).reshape(-1, side, side), marks.fixed)
@@ -79,7 +90,7 @@ class Landmarks:
         return cost
 
     def correct(self, image: ImagePyramid, level: int, matrix: np.ndarray, field: Tensor) -> Tensor:
-        """Add a smooth displacement to `field` that brings the points within the tolerance."""
+        """Return `field` plus a smooth correction that reduces landmark errors to `_TOLERANCE`."""
         fixed, coarse = image[level], image[image.finest_within(_CORRECTION_VOXELS)]
         where = as_tensor(project(fixed.from_world, self.fixed), field)
         where = where.view(1, *[1] * (fixed.ndim - 1), -1, fixed.ndim)
@@ -88,7 +99,7 @@ class Landmarks:
         excess = _excess(self._errors(matrix) - shifts, _TOLERANCE * image.spacing)
         if not excess.any():
             return field
-        # A narrow correction would fold, so it is at least twice as wide as it is long.
+        # Make the kernel width at least twice the largest displacement, to avoid folds.
         width = max(2 * np.linalg.norm(excess, axis=1).max(), fixed.volume ** (1 / fixed.ndim) / 12)
 
         def kernel(points: np.ndarray) -> np.ndarray:

@@ -24,7 +24,10 @@ Penalty = Callable[[np.ndarray, float], tuple[float, np.ndarray]]
 
 
 def exponential(generators: np.ndarray, parts: int = 64) -> np.ndarray:
-    """Return the matrix exponential, as a product of equal `parts`. It is faster than torch's."""
+    """Return the matrix exponential, computed as `exp(generators / parts)` to the power `parts`.
+
+    This function is faster than `torch.linalg.matrix_exp`.
+    """
     identity, small = np.eye(generators.shape[-1]), generators / parts
     # Use a Padé approximant, because it keeps rotation matrices exactly orthogonal.
     even = identity + small @ small / 12
@@ -53,8 +56,9 @@ def generators_of(transform: str, fixed: PyramidLevel) -> np.ndarray:
     half_axes = fixed.to_world[:-1, :-1]
     lengths = np.linalg.norm(half_axes, axis=0)
     half_axes = half_axes * np.maximum(lengths.max() / 4 / lengths, 1)
-    # These points have the same variance as all points of the image. They are relative to its
-    # center, so that the whitening is well conditioned even if the image is far from the origin.
+    # Whiten the generators on a few points that have the same variance as the voxel positions.
+    # The points are relative to the image center, so that the whitening is well conditioned even
+    # if the image is far from the origin.
     points = np.array(list(itertools.product((-(0.5**0.5), 0, 0.5**0.5), repeat=ndim)))
     moves = velocities(np.array(generators), points @ half_axes.T).reshape(len(generators), -1)
     whitening = np.linalg.inv(np.linalg.cholesky(moves @ moves.T / len(points)))
@@ -101,7 +105,7 @@ class BFGS:
         weights = moving.overlap_weights(moving.theta(self.matrix, fixed), fixed)
         weights = weights.mul_(2).sub_(1).clamp_(min=0)
         count = total(weights)
-        if count < len(self._generators):  # So few voxels cannot determine the matrix.
+        if count < len(self._generators):  # There are fewer voxels than parameters to fit.
             return 0.0
         measure, voxel = self._measure(fixed, weights), fixed.spacing.min()
         options = ("matrix", list(fixed.size), "bilinear", "border", False, 0.0)

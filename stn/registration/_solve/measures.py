@@ -1,8 +1,8 @@
 """The similarity metrics that registration maximizes.
 
 A metric compares a warped image with a fixed image. Its score is a mean over the voxels. Its
-gradient is that of the sum, with respect to each warped voxel. With this choice, the magnitude of
-neither depends on the image size.
+gradient is the derivative of the sum over the voxels (not of the mean) with respect to each warped
+voxel. This keeps both the score and the gradient independent of the image size.
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ from stn.functional._ops.filters import blur_op, lncc_grad_op, lncc_op
 from stn.functional._ops.histogram import joint_histogram_grad_op, joint_histogram_op
 from stn.registration._solve.pyramid import PyramidLevel, as_tensor, total
 
-_WINDOW_RADIUS = 2  # This is in voxels, measured along the axis with the smallest spacing.
+# The radius of the local correlation window, in voxels along the axis with the smallest spacing.
+_WINDOW_RADIUS = 2
 _VARIANCE_EPSILON = 1e-5
 _MAX_BINS = 32
 _MI_WEIGHT = 0.3  # The weight of mutual information, when local correlation has weight 1.
@@ -72,7 +73,7 @@ class LocalCorrelation:
         if weights.min() < 1:
             covered = blur_op(weights, [1e6] * fixed.ndim, radius, "symmetric")
             interior = covered.sub_(0.95).mul_(20).clamp_(min=0)
-            # In a thin region that would leave almost no windows, so keep the original weights.
+            # If the valid region is thin, almost no windows remain. Then keep the original weights.
             if total(interior) > 0.1 * total(weights):
                 self.weights = interior
         self.count = total(self.weights)

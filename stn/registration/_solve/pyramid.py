@@ -1,4 +1,6 @@
-"""Images for the optimizer: scaled to [0, 1], placed in the world, and in resolution pyramids.
+"""Resolution pyramids of the images that the optimizer aligns.
+
+Each image has intensities scaled to [0, 1] and a position in world coordinates.
 
 Small matrices are NumPy arrays, because a NumPy call has much less overhead than a torch call.
 """
@@ -18,7 +20,8 @@ import stn.functional as SF
 from stn.registration._grid import VoxelGrid
 
 _MIN_SIDE = 4  # Downsampling never makes an axis shorter than this many voxels.
-_EVALUATION_SIDE = {2: 56, 3: 32}  # Results are scored with at least `side ** ndim` voxels.
+# Alignments are scored at the coarsest level with at least `_EVALUATION_SIDE[ndim] ** ndim` voxels.
+_EVALUATION_SIDE = {2: 56, 3: 32}
 
 Reorder = Callable[[np.ndarray], np.ndarray]
 
@@ -26,7 +29,8 @@ Reorder = Callable[[np.ndarray], np.ndarray]
 def total(values: Tensor) -> float:
     """Sum all values precisely, in an order that doesn't depend on the number of threads.
 
-    Only the sums of rows go to float64, on the CPU, because some devices have no float64.
+    Each row is summed on the tensor's device. The row sums are then added in float64 on the CPU,
+    because some devices have no float64.
     """
     return float(values.sum(-1).cpu().numpy().sum(dtype=float))
 
@@ -99,7 +103,7 @@ class PyramidLevel:
 
     @functools.cached_property
     def voxels_to_world(self) -> np.ndarray:
-        """The matrix from voxel coordinates, which list the last axis first, to the world."""
+        """The matrix from voxel coordinates in (x, y[, z]) order to world coordinates."""
         return self.grid.affine.numpy()[:, [*reversed(range(self.ndim)), self.ndim]]
 
     def world_points(self) -> np.ndarray:
@@ -113,7 +117,7 @@ class PyramidLevel:
 
     @functools.cached_property
     def volume(self) -> float:
-        """The volume of the mask in world units, or of the whole image if it has no mask."""
+        """The volume inside the mask, in world units. Without a mask, the whole image counts."""
         field_of_view = abs(np.linalg.det(self.to_world)) * 2**self.ndim
         fraction = 1 if self.mask is None else total(self.mask) / self.mask.numel()
         return float(field_of_view * fraction)
@@ -213,7 +217,7 @@ class ImagePyramid:
 
     @functools.cached_property
     def cropped(self) -> ImagePyramid:
-        """The pyramid of the smallest box that holds the mask."""
+        """This pyramid, cropped to the mask's bounding box (if any) plus a small margin."""
         if self.finest.mask is None:
             return self
         return ImagePyramid(self.finest.cropped_to_mask())
@@ -235,7 +239,10 @@ def scale_at(matrix: np.ndarray, point: np.ndarray) -> float:
 
 @dataclass(frozen=True)
 class PyramidPair:
-    """The pyramids of two images. Its matrices map the fixed world to the moving world."""
+    """The pyramids of the fixed and the moving image.
+
+    A `matrix` passed to a method maps fixed world coordinates to moving world coordinates.
+    """
 
     fixed: ImagePyramid
     moving: ImagePyramid
@@ -257,10 +264,13 @@ class PyramidPair:
         return self.fixed[level], self.moving[self.moving.level_matching(self.fixed, level, matrix)]
 
     def on_smaller(self, matrix: np.ndarray) -> tuple[PyramidPair, Reorder]:
-        """Return the pair in which the image that shows much less, if any, is the fixed one.
+        """Return the pair, swapped if the moving image covers under half the fixed image's volume.
 
-        The overlap lies within that image, so its grid wastes no samples. The second result
-        converts a matrix to the new order of the images, or back.
+        The images are compared on the fixed grid, and the smaller image's grid has fewer voxels
+        outside the overlap. The fixed image of the returned pair is cropped to its mask.
+
+        The second result is a function that converts a matrix for use with the returned pair, or
+        back. It inverts the matrix if the images were swapped.
         """
         shown = self.fixed.finest.volume * scale_at(matrix, self.fixed.finest.center) ** self.ndim
         if self.moving.finest.volume < 0.5 * shown:
