@@ -13,24 +13,24 @@ class RegisterKeys(Keys):
     """example: stn register fixed=a.nii.gz moving=b.nii.gz output_dir=out
 
     Aligns the moving scan to the fixed one. Writes the result, an ITK transform,
-    summary.json and before_after.png. Exits with 1 if it has probably failed.
+    summary.json and before_after.png. Exits with 1 if the result looks wrong.
 
       fixed=          the reference: a scan, a DICOM folder, an image or an array
       moving=         the scan or image to align to the reference
       output_dir=     the folder for the results
       transform=      translation, rigid, similarity, affine, projective, deformable
       metric=         the similarity metric: auto, lncc, mi or mse (default: auto)
-      smoothness=     larger values give a smoother deformation (default: measured)
+      smoothness=     larger values give a smoother deformation (default: adaptive)
       moving_labels=  a label map of the moving scan, which is warped too
       fixed_labels=   a label map of the fixed scan; with both, Dice is reported
-      fixed_mask=     (also moving_mask=) use only where this mask is nonzero
+      fixed_mask=     (also moving_mask=) ignore voxels where this mask is 0
       fixed_points=   (with moving_points=) CSV files of matching landmarks
       fill=           the value outside the moving scan (default: its background)
       start=          an initial alignment: an earlier output_dir, or ITK files
-      checkpoint=     predict the deformation with this run of task=registration
+      checkpoint=     predict the deformation with a task=registration model
       refine=true     optimize the checkpoint's prediction further
       allow=          your own model classes that the checkpoint may import
-      form=           sform or qform: which to use if a NIfTI header's two disagree
+      form=           sform or qform: the NIfTI matrix to use if the two disagree
       device=         cpu, cuda or mps (default: cpu)
       progress=false  hide the progress bar
       overwrite=true  replace existing results
@@ -76,13 +76,13 @@ class ApplyKeys(Keys):
                       with columns x, y[, z] in RAS millimeters or in pixels
       output=         the file to write
       labels=true     the input is a label map: use nearest-neighbor interpolation;
-                      needed, as true or false, if the input looks like one
+                      set true or false if the input looks like a label map
       inverse=true    transform from the fixed scan to the moving scan instead
       fixed=          the scan that defines the output grid; ANTs files may need it
       moving=         the scan that defines the output grid when inverse=true
       fill=           the value outside the input (default: its background)
       lps=true        the points are in LPS millimeters, as in ANTs, instead of RAS
-      form=           sform or qform: which to use if a NIfTI header's two disagree
+      form=           sform or qform: the NIfTI matrix to use if the two disagree
       encoding=       the text encoding of the CSV file (default: utf-8)
       overwrite=true  replace an existing output file
     """  # noqa: D415

@@ -28,7 +28,8 @@ _AXIS_NAMES = ("xyz", "ras", "lps")  # 3D Slicer names its columns r, a, s or l,
 _INDEX_UNITS = ("px", "pix", "pixel", "pixels", "vox", "voxel", "voxels", "index")
 _COORDINATE = re.compile(f"([xyzraslp])({'|'.join([*_INDEX_UNITS, *MILLIMETERS])})?")
 _COMMENT_MARK = re.compile(r"^#\s*(columns\s*=\s*)?")
-# A point is far outside a scan if it misses the scan by more than this fraction of the scan's size.
+# A point counts as far outside a scan if its distance from the scan along some axis is more than
+# this fraction of the scan's length along that axis.
 _MARGIN = 0.1
 
 
@@ -95,7 +96,10 @@ def _stated_system(text: str) -> str | None:
 
 
 def _is_lps(path: Path, text: str, table: _Table, lps: bool) -> bool:
-    """Return whether the points are in ITK's coordinates, checking `lps` against the file."""
+    """Return whether the points are in ITK's LPS coordinates.
+
+    Raise an error if the `lps` option conflicts with the coordinate system that the file states.
+    """
     stated = _stated_system(text)
     if stated == "IJK":
         raise InputError(f"{path} holds voxel indices; save its points in RAS or LPS millimeters")
@@ -130,12 +134,13 @@ def _to_world(path: Path, table: _Table, grid: VoxelGrid | None, lps: bool) -> T
             )
         if unit:
             scale[axis, axis] = MILLIMETERS.get(unit) or grid.spacing[-1 - axis]
-    # On an image, ITK's coordinates differ from ours only in their unit, which a heading overrides.
+    # For an ordinary image, ITK's coordinates differ from ours only in their unit. If a column
+    # heading states the unit, `lps` therefore has no effect.
     return to_itk(grid).inverse() @ scale if lps and not (is_image and any(units)) else scale
 
 
 def _check_near(path: Path, points: Tensor, grid: VoxelGrid) -> None:
-    """Refuse points that all lie far outside a scan, because their coordinates are misread."""
+    """Raise if all the points lie far outside a scan, which suggests a wrong coordinate system."""
     normalized = apply_matrix(grid.normalized_to_world.inverse(), points).flip(-1)
     in_plane = [axis for axis in range(grid.ndim) if axis != grid.slice_axis]
     distances = normalized[normalized.isfinite().all(-1)][:, in_plane].abs().amax(-1)
@@ -153,7 +158,11 @@ def _check_near(path: Path, points: Tensor, grid: VoxelGrid) -> None:
 
 
 def _unchanged(cell: str) -> object:
-    """Return the cell, protected from being escaped as a spreadsheet formula if it is a number."""
+    """Wrap a signed number in `UserString`, and return any other cell as it is.
+
+    `write_rows` escapes strings that a spreadsheet could run as formulas, such as "-1+A1".
+    It does not escape a `UserString`.
+    """
     is_number = re.fullmatch(r"[-+]([\d.,' ]*\d\.?([eE][-+]?\d+)? ?%?|[iI]nf)", cell)
     return UserString(cell) if is_number else cell
 
@@ -176,7 +185,10 @@ def _read(path: Path, text: str, ndim: int) -> _Table:
 
 
 def _name_and_unit(cell: str) -> tuple[str, str | None]:
-    """Split a heading such as "X (mm)" into its axis and its unit. Other headings give no axis."""
+    """Split a heading such as "X (mm)" into its axis and its unit.
+
+    If the heading does not name a coordinate, return `("", None)`.
+    """
     found = _COORDINATE.fullmatch(plain_heading(_COMMENT_MARK.sub("", cell)))
     return (found[1], found[2]) if found else ("", None)
 
@@ -188,7 +200,8 @@ def _names(heading: list[str]) -> list[str]:
 def _uncommented(heading: list[str], width: int) -> list[str]:
     """Remove the comment mark that numpy and 3D Slicer put before a header row.
 
-    `width` is the length of the first row of points. numpy's header may have another separator.
+    `width` is the number of cells in the first row of points. A header that numpy wrote may use a
+    different separator than the points do. If so, it is split again to get `width` cells.
     """
     if not heading[0].startswith("#") or (heading[0] == "#" and len(heading) == width):
         return heading
@@ -211,7 +224,7 @@ def _table_with_heading(path: Path, rows: list[Row], ndim: int) -> _Table | None
     for index, (_, heading) in enumerate(rows[:TOP_ROWS]):
         following = next((row for _, row in rows[index + 1 :] if row[0][:1] != "#"), heading)
         heading = _uncommented(heading, len(following))
-        if path.suffix.lower() == ".fcsv":  # 3D Slicer writes more cells than it names.
+        if path.suffix.lower() == ".fcsv":  # 3D Slicer's rows have more cells than its header.
             heading += [""] * (len(following) - len(heading))
         names, axes = _names(heading), _axis_names(heading, ndim)
         if axes is None:

@@ -79,7 +79,7 @@ def _supported_suffixes(values: Tensor, grid: VoxelGrid, storage: Storage) -> li
     if grid.world == "pixels":
         choices += [".npy", *_images.simple_suffixes(values.shape, grid, storage)]
         choices += _tiff.SUFFIXES if storage.transparent is None else ()
-    # These formats always state an orientation, so they would invent one for an unoriented scan.
+    # The SimpleITK formats always store an orientation, so exclude them if the scan has none.
     choices += _simple_itk.WRITTEN_SUFFIXES if grid.world != "unoriented" else ()
     return list(dict.fromkeys(choices))
 
@@ -156,7 +156,8 @@ def write_nifti(
         if not path.name.lower().endswith(".gz"):
             image.to_stream(file)
             return
-        # Compressing a displacement field takes seconds and saves only about 14% of its size.
+        # An array with more than 3 axes is a displacement field. It is not compressed, because that
+        # takes seconds and saves only about 14% of its size.
         level = 1 if array.ndim <= 3 else 0
         with gzip.GzipFile("", "wb", compresslevel=level, fileobj=file, mtime=0) as compressed:
             image.to_stream(compressed)

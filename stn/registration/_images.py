@@ -29,7 +29,8 @@ from stn.registration._storage import (
 
 _FORMATS = {".png": "PNG", ".tif": "TIFF", ".tiff": "TIFF", ".bmp": "BMP"}
 _FORMATS |= {".jpg": "JPEG", ".jpeg": "JPEG"}
-# The dtypes of the grayscale TIFF files that Pillow reads, by bits per sample and sample format.
+# The dtypes of the grayscale TIFF files with more than 8 bits that Pillow can read. Each key is
+# (bits per sample, sample format).
 _DEEP_TIFF_DTYPES = {(12, 1): "u2", (16, 1): "u2", (16, 2): "i2", (32, 2): "i4", (32, 3): "f4"}
 
 
@@ -65,7 +66,10 @@ def read(path: Path, labels: bool) -> tuple[Tensor, VoxelGrid, Storage]:
 
 
 def _palette_of(image: Image.Image, indices: np.ndarray) -> dict[str, Any]:
-    """Return a palette's `Storage` fields, and give all transparent pixels the same index."""
+    """Return the `palette` and `transparent` fields of `Storage` for a palette image.
+
+    This also changes `indices` in place, so that all transparent pixels have the same index.
+    """
     is_clear = np.array(image.convert("RGBA"))[..., 3] == 0
     transparent = int(indices[is_clear].min()) if is_clear.any() else None
     indices[is_clear] = transparent or 0
@@ -92,11 +96,11 @@ def _is_simple_tiff(path: Path) -> bool:
 
 
 def _spacing_in_itk(image: Any) -> tuple[float, ...]:
-    """Return the pixel size that ITK derives from the dpi, which it does for TIFF and JPEG."""
+    """Return the pixel size that ITK computes from the dpi of a TIFF or JPEG file."""
     if image.format == "TIFF":
         tags = Tag.ResolutionUnit, Tag.XResolution, Tag.YResolution
         return _tiff.spacing_in_itk(*map(image.tag_v2.get, tags))
-    # JPEG numbers the same units as TIFF, but from 0.
+    # JPEG's code for a resolution unit is 1 less than TIFF's code for the same unit.
     return _tiff.spacing_in_itk(
         image.info.get("jfif_unit", 0) + 1, *image.info.get("jfif_density", ())
     )

@@ -48,8 +48,8 @@ def load_alignment(
             grid, but ITK files don't.
 
     Returns:
-        The alignment. If a saved registration had probably failed, a `RegistrationWarning` is
-        issued again.
+        The alignment. If the saved report says that the registration probably failed, loading
+        issues a `RegistrationWarning`.
 
     Raises:
         stn.InputError: If a file is missing, damaged, or of an unsupported kind.
@@ -131,9 +131,10 @@ def _from_folder(folder: Path, fixed: VoxelGrid | None, moving: VoxelGrid | None
 def _split_field(
     path: Path, fixed: VoxelGrid, moving: VoxelGrid, matrix: Tensor
 ) -> list[TransformStep]:
-    """Read a field that holds the whole transform, and split it into a residual and `matrix`.
+    """Read a displacement field, and return it as a residual field followed by `matrix`.
 
-    Unlike the field, the matrix is valid outside the grid and has an exact inverse.
+    The field in the file holds the whole transform, including `matrix`. The matrix is split off
+    because, unlike a field, it is valid outside the grid and has an exact inverse.
     """
     total, stored = _itk.read_field(path)
     if stored.size not in (fixed.size, (*fixed.size[:-1], 2)):

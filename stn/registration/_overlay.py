@@ -26,7 +26,8 @@ _MAX_VOLUME_RATIO = 4  # The Jacobian's color scale runs from 1/4 to 4.
 def draw_overlay(path: Path, fixed: Scan, before: Scan, after: Scan, jacobian: Scan) -> None:
     """Save a figure that compares the fixed scan with the moving scan before and after alignment.
 
-    All four scans must be on the same grid. A volume is shown as three slices through its center.
+    All four scans must be on the same grid. A volume is shown as three slices through the center
+    of the fixed scan's bright voxels.
     """
     volumes = [_grayscale(scan) for scan in (fixed, before, after, jacobian)]
     views = _views(volumes, fixed._grid)
@@ -41,7 +42,8 @@ def draw_overlay(path: Path, fixed: Scan, before: Scan, after: Scan, jacobian: S
         pairs = (target, target), (moved, moved), (target, unmoved), (target, moved)
         for panel, (green, magenta) in zip(axes, pairs, strict=False):
             panel.imshow(np.stack([magenta, green, magenta], axis=-1), aspect=aspect)
-        axes[-1].set_facecolor("black")  # Folds have no logarithm, so they show this background.
+        # A log scale can't draw a determinant of 0 or less (a fold), so folds appear black.
+        axes[-1].set_facecolor("black")
         scale = LogNorm(1 / _MAX_VOLUME_RATIO, _MAX_VOLUME_RATIO)
         shown = axes[-1].imshow(determinant, cmap="RdBu_r", norm=scale, aspect=aspect)
         for panel in axes:
@@ -68,7 +70,8 @@ def _views(volumes: list[np.ndarray], grid: VoxelGrid) -> list[tuple[list[np.nda
         across, down = sorted(set(range(grid.ndim)) - {cut}, key=lambda axis: nearest[axis])
         index: list[slice | int] = list(middle)
         for axis in (across, down):
-            # Scans are drawn with anterior or superior at the top, but in an image y points down.
+            # In a medical scan, the vertical coordinate grows upward (anterior or superior). In an
+            # ordinary image, it grows downward.
             backwards = axis == down and grid.world != "pixels"
             is_reversed = (directions[nearest[axis], axis] < 0) != backwards
             index[axis] = slice(None, None, -1 if is_reversed else 1)
@@ -79,7 +82,7 @@ def _views(volumes: list[np.ndarray], grid: VoxelGrid) -> list[tuple[list[np.nda
 
 
 def _bright_center(volume: np.ndarray) -> list[int]:
-    """Return the median index of the bright voxels, because the subject may be off center."""
+    """Return the median index of the bright voxels along each axis."""
     bright, middle = _to_unit_range(volume, _display_range(volume)) > 0.25, []
     for axis in range(volume.ndim):
         profile = bright.sum(tuple(set(range(volume.ndim)) - {axis})).cumsum()

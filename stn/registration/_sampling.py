@@ -19,8 +19,8 @@ from stn.registration._steps import TransformStep, as_mapping
 from stn.registration._storage import Storage
 from stn.registration._values import background
 
-# Coordinates take many times the memory of the values. For slabs of this size, they fit in the
-# CPU cache.
+# Sampling coordinates take many times the memory of the voxel values, so a grid is processed in
+# slabs. The coordinates for a slab of this many voxels fit in the CPU cache.
 _SLAB_VOXELS = 2**19
 
 
@@ -32,7 +32,7 @@ def _slabs(grid: VoxelGrid) -> Iterator[tuple[int, int]]:
 def _map_voxels(
     grid: VoxelGrid, steps: Sequence[TransformStep], device: torch.device | None = None
 ) -> Tensor:
-    """Apply `steps` to the world position of each voxel, and return points of (*size, ndim)."""
+    """Apply `steps` to the world position of each voxel, and return shape (*size, ndim)."""
     mapping = as_mapping([grid.normalized_to_world, *steps], device)
     like = mapping.coefficients.new_empty(0)
     axes = [(2 * torch.arange(side).to(like) + (1 - side)) / side for side in grid.size]
@@ -95,7 +95,7 @@ def _sampler(source: Tensor, storage: Storage) -> Callable[[Tensor], Tensor]:
     """Return a function that reads `source` (1, C, *size) at positions in pixels.
 
     Transparent and non-finite voxels are left out of the interpolation, so that they don't spread
-    to their neighbors. A result is non-finite only if its nearest voxel is.
+    to their neighbors. A result is non-finite only if the nearest voxel is non-finite.
     """
     read = functools.partial(SF.grid_sample, padding_mode="border", coords="pixel")
     if storage.labels:
@@ -105,7 +105,7 @@ def _sampler(source: Tensor, storage: Storage) -> Callable[[Tensor], Tensor]:
     weights = source.isfinite().to(source.dtype)
     weighted = source.nan_to_num(0, 0, 0)
     if storage.alpha:
-        # The small minimum keeps the color of regions that are entirely transparent.
+        # The weights stay above 0, so that fully transparent regions keep their color.
         weights[:, :-1] *= (weighted[:, -1:] / storage.white).clamp(min=1e-9)
     weighted *= weights
 

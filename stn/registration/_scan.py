@@ -115,7 +115,7 @@ ScanLike: TypeAlias = Scan | Tensor | np.ndarray | str | os.PathLike[str]
 def read_scan(
     path: str | os.PathLike[str], *, labels: bool = False, form: Form | None = None
 ) -> Scan:
-    """Read a scan, an image or a .npy array, with its values as they are stored.
+    """Read a scan, an image or a .npy array, without normalizing its values.
 
     Args:
         path: A NIfTI, MGH, NRRD, MetaImage or DICOM file, a folder with one DICOM series, a TIFF
@@ -132,8 +132,8 @@ def read_scan(
 
     Raises:
         stn.InputError: If the file is damaged, holds a series of volumes or is too large for
-            memory, if its format needs an extra that is not installed, or if its qform and sform
-            conflict and `form` is not given.
+            memory, if its format needs an optional package that is not installed, or if its qform
+            and sform conflict and `form` is not given.
 
     Examples:
         >>> import tempfile
@@ -175,7 +175,8 @@ def as_scan(name: str, source: ScanLike, labels: bool = False) -> Scan:
 def in_one_world(fixed: Scan, moving: Scan) -> tuple[Scan, Scan]:
     """Return the two scans of a registration in a common coordinate system, if there is one.
 
-    If only one of two images has a pixel size and it can't be given to the other, both use pixels.
+    If two images have different shapes and only one has a physical pixel size, that pixel size is
+    dropped, so that both use pixel coordinates.
     """
     if moving._grid.world == "pixels" and moving.size == fixed.size:
         return fixed, in_world_of(fixed._grid, moving, "moving", "fixed")
@@ -193,8 +194,8 @@ def _with_spacing(image: Scan, spacing: list[float] | None) -> Scan:
 def in_world_of(grid: VoxelGrid, scan: Scan, name: str, owner: str) -> Scan:
     """Return `scan` in the coordinate system of `grid`, or raise if the two are incompatible.
 
-    A scan that has only pixel coordinates and the size of `grid` is placed on `grid`. Error
-    messages call the scan `name` and the grid `owner`.
+    If the scan has only pixel coordinates and is the same size as `grid`, it takes the coordinates
+    of `grid`. In error messages, `name` is the name of the scan and `owner` is that of the grid.
     """
     own, values = scan._grid, scan.values
     if is_calibrated(own) and is_calibrated(grid) and own.ndim == grid.ndim:
@@ -239,6 +240,6 @@ def check_same_world(
 
 
 def channels_first(scan: Scan) -> Tensor:
-    """Return what the scan shows, without any alpha channel, with shape (1, C, *size)."""
+    """Return the scan's values as (1, C, *size), with any transparency replaced by a background."""
     values = _values.visible(scan.values, scan.ndim, scan._storage)
     return (values[None] if values.dim() == scan.ndim else values.movedim(-1, 0))[None]

@@ -43,8 +43,8 @@ def as_mapping(
         for step in merged
         if not (fields and _is_identity(step))
     ]
-    # `then` lists mappings in the order in which they warp an image. Points pass through them in
-    # the opposite order.
+    # `Mapping.then` chains mappings in the order in which they warp an image. Points pass through
+    # them in the opposite order.
     return functools.reduce(lambda earlier, later: later.then(earlier), mappings)
 
 
@@ -96,7 +96,8 @@ def steps_in_3d(
 ) -> list[TransformStep]:
     """Convert 2D steps between two slices to 3D steps between their worlds.
 
-    Each frame is the matrix from a slice's (x, y, distance along the normal) to its world.
+    `fixed_frame` and `moving_frame` are matrices that map (x, y, distance along the slice's normal)
+    to the world coordinates of that slice.
     """
     lifted = [_InPlane(step) if isinstance(step, Mapping) else embed_in_3d(step) for step in steps]
     return [fixed_frame.inverse(), *lifted, moving_frame]

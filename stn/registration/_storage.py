@@ -15,7 +15,7 @@ from stn.registration._grid import VoxelGrid, checked_matrix
 
 # torch supports few operations on these unsigned dtypes, so they are converted to signed ones.
 _SIGNED_DTYPES = {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
-# Millimeters per unit. The second spelling of micrometers has the Greek letter, not the micro sign.
+# Millimeters per unit. U+03BC is the Greek letter mu, which looks like the micro sign (U+00B5).
 MILLIMETERS = {"nm": 1e-6, "mm": 1.0, "cm": 10.0} | dict.fromkeys(
     ["um", "\u03bcm", "micron", "microns", "micrometer"], 1e-3
 )
@@ -31,7 +31,7 @@ class Storage:
         transparent: The palette index that stands for the background, if one is transparent.
         had_palette: Whether the values are colors that were looked up in a palette.
         alpha: Whether the last channel is the opacity.
-        tiff: The kind of TIFF file that tifffile read the values from.
+        tiff: The kind of TIFF file, if the values were read with the `tifffile` package.
     """
 
     dtype: str
@@ -71,7 +71,11 @@ class ImageGrid(VoxelGrid):
 def image_grid(
     size: Sequence[int], spacing: Sequence[float] | None = None, itk_spacing: Sequence[float] = ()
 ) -> ImageGrid:
-    """Return the grid of an image. Both spacings are in millimeters along x, y[, z]."""
+    """Return the grid of an image.
+
+    `spacing` is the physical pixel size, if it is known. `itk_spacing` is the pixel size that ITK
+    computes from the dpi. Both are in millimeters along x, y[, z].
+    """
     affine = VoxelGrid.of_pixels(tuple(size)).affine
     if spacing:
         scale = torch.tensor([*spacing, 1.0], dtype=torch.float64, device="cpu")

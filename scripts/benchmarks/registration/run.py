@@ -1,9 +1,9 @@
 """Register pairs of scans with one tool: `python run.py TOOL OPTIONS NAME FOLDER...`.
 
-This is a separate program, so that a peer can be installed in another environment and the peak
-memory belongs to one tool. It writes two files into each folder. NAME.npy gives the matching
-position in the moving scan for each fixed voxel, and NAME.json gives the time, the memory and our
-failure message. The time includes warping the moving scan, but not reading the scans.
+This is a separate program, so that each tool can be installed in its own environment and its peak
+memory can be measured alone. The program writes two files into each folder. NAME.npy gives the
+matching position in the moving scan for each fixed voxel. NAME.json gives the time, the memory and
+any failure message from stn. The time includes warping the moving scan, but not reading the scans.
 """
 
 from __future__ import annotations

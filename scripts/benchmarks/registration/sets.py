@@ -1,5 +1,6 @@
-"""Write the benchmark's pairs other than brains. Each function reads `data` and fills `folder`.
+"""Write the benchmark's image pairs, except for the brain pairs.
 
+Each data set has a function that reads files from `data` and writes pairs into `folder`.
 The arrays of 2D images have x as their first axis, as in a NIfTI file.
 """
 
@@ -30,7 +31,10 @@ def transformed(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
 def write_with_matrix(
     folder: Path, fixed: np.ndarray, moving: np.ndarray, matrix: np.ndarray, **placement: Any
 ) -> None:
-    """Write a pair whose truth is `matrix`, from fixed to moving indices, within the overlap."""
+    """Write an image pair, with ground-truth points sampled where the two images overlap.
+
+    `matrix` is the true transform from fixed to moving indices.
+    """
     points = np.argwhere(np.ones(fixed.shape))[::97]
     targets = transformed(matrix, points)
     inside = ((targets >= 0) & (targets <= np.array(moving.shape) - 1)).all(1)
@@ -83,7 +87,10 @@ def unrelated(data: Path, folder: Path) -> None:
 
 
 def frames(data: Path, folder: Path, photons: int) -> None:
-    """Move a frame by up to 5 degrees and 8 pixels, and add shot noise to both copies."""
+    """Pair a video frame with rotated and shifted copies, and add shot noise to both images.
+
+    The rotation is at most 5 degrees, and the shift is at most 8 pixels along each axis.
+    """
     random, frame = np.random.default_rng(photons), gray(data / "frames/pc12-unreg.tif")
     frame = frame * photons / frame.max()
     points = np.argwhere(frame > 0.1 * photons)
@@ -96,7 +103,8 @@ def frames(data: Path, folder: Path, photons: int) -> None:
 
 
 def histology(data: Path, folder: Path) -> None:
-    # The lung's landmarks are for images at 50% of the full size, and its images are at 5%.
+    # The lung landmarks were marked at 50% of the full image size, but the lung images here are at
+    # 5%. The landmarks are therefore scaled by 0.1.
     for tissue, scale in (("lung", 0.1), ("kidney", 1.0)):
         images = sorted((data / "histology" / tissue).glob("*.jpg"))
         fixed = next(path for path in images if "-He-" in path.name or "_HE" in path.name)
@@ -112,7 +120,11 @@ def histology(data: Path, folder: Path) -> None:
 
 
 def retina(data: Path, folder: Path) -> None:
-    """Take as the truth those SIFT matches that agree with a homography, after CLAHE."""
+    """Write a pair of retina images, with SIFT matches as the ground truth.
+
+    The matches are found after CLAHE contrast equalization. Only those that agree with one
+    homography are kept.
+    """
     import cv2
 
     from benchmarks.registration.run import sift_matches
@@ -136,7 +148,8 @@ def liver(data: Path, folder: Path) -> None:
         return sitk.GetArrayFromImage(sitk.ReadImage(path)).T, points / spacing
 
     for first in sorted(data.glob("liver/*/exhMaster*.mha")):
-        # The scans of a subject share one grid. One of the other headers has a wrong spacing.
+        # All scans of a subject share one grid. Use the first scan's spacing for all of them,
+        # because one of the other files has a wrong spacing in its header.
         spacing = sitk.ReadImage(first).GetSpacing()
         for i, other in enumerate(sorted(first.parent.glob("cyc*.mha"))):
             (fixed, points), (moving, targets) = read(first), read(other)
@@ -158,7 +171,11 @@ def heart(data: Path, folder: Path) -> None:
 
 
 def slabs(data: Path, folder: Path) -> None:
-    """Cut 8 slices from a PD scan and misplace them. The truth is our fit of the whole scan."""
+    """Pair 8-slice slabs of a proton-density MRI scan with a T1 scan of the same head.
+
+    Each slab's affine is rotated and shifted at random. The ground truth comes from stn's rigid
+    registration of the two whole scans.
+    """
     from stn.registration import register
 
     paths = [data / f"head/chris_{contrast}.nii.gz" for contrast in ("PD", "t1")]

@@ -1,13 +1,15 @@
 """The optimizer behind `register`, which fits a matrix and a displacement field to two images.
 
-- `inputs` scales the images to [0, 1] and builds each `pyramid`, without what `nuisance` finds:
-  hot pixels, noise and padding.
-- `matrix_stage` finds and refines the matrix. Its `search` takes initial poses from `correlate`
-  and `poses`, and `linear` optimizes them.
+The modules of this package are:
+
+- `inputs` scales the images to [0, 1] and builds their image pyramids with `pyramid`.
+- `nuisance` finds hot pixels, noise and padding, so that `inputs` can remove them.
+- `matrix_stage` finds and refines the matrix. It uses `search`, which takes candidate matrices
+  from `correlate` and `poses`. `linear` optimizes the candidates.
 - `field_stage` chooses how much to deform, and `deform` optimizes the displacement field.
 - `measures` has the similarity metrics to maximize, and `intensities` helps to choose one.
 - `evidence` compares results by a measure that no optimizer maximizes.
-- `landmarks` and `schedule` hold what a user can add.
+- `landmarks` and `schedule` hold the user's matching points and numbers of optimization steps.
 """
 
 from __future__ import annotations
@@ -50,11 +52,16 @@ __all__ = ["METRICS", "TRANSFORMS", "InputImage", "Landmarks", "Schedule", "Solu
 TRANSFORMS = ("translation", "rigid", "similarity", "affine", "projective", "deformable")
 METRICS = ("auto", "lncc", "mi", "mse")
 
-# Unrelated images seldom reach these values of `Evidence.significance`: after the whole search, and
-# inside an outline that the search has matched.
+# Unrelated images seldom reach these values of `Evidence.significance`, even after a search for the
+# best matrix. The first value is for the images as they were fitted. The second is for the images
+# with their uniform outer background masked out, so that matching outlines don't count.
 _CHANCE, _CHANCE_INSIDE = 8.0, 3.0
-_MAX_STRETCH = 6.0  # A plane that is seen 80 degrees from the front is squeezed this much.
-_MAX_ROUND_TRIP = 0.025  # The limit for the median, as a fraction of the fixed image's side.
+# A plausible matrix stretches one direction at most this many times as much as another. Tilting a
+# plane 80 degrees away from the camera gives about this ratio.
+_MAX_STRETCH = 6.0
+# A point that is mapped to the moving image and back should return to its start. This is the limit
+# for the median error of that round trip, as a fraction of the fixed image's side length.
+_MAX_ROUND_TRIP = 0.025
 
 
 @dataclass(frozen=True)
@@ -104,15 +111,16 @@ def solve(
         moving: The image to align to it.
         transform: One of `TRANSFORMS`.
         metric: One of `METRICS`.
-        smoothness: A factor on the widths of the Gaussian blurs that smooth the field, or None to
-            choose it for the pair.
-        schedule: The number of steps on each level.
+        smoothness: A multiplier for the widths of the Gaussian blurs that smooth the displacement
+            field. If it is None, it is chosen automatically.
+        schedule: The number of optimization steps on each pyramid level.
         landmarks: Corresponding points that steer the fit.
-        start: An initial matrix from the fixed to the moving world, which replaces the search.
+        start: An initial matrix from fixed to moving world coordinates. If it is given, the search
+            for an initial matrix is skipped.
         start_field: An initial displacement field, like `Solution.field`. If it is given, the
             matrix is not optimized.
-        refine: Whether to optimize. If false, the initial field only has its folds removed, and
-            the result is scored.
+        refine: Whether to optimize `start_field`. If false, the folds in `start_field` are removed
+            and the result is scored without further changes.
         progress: A function that is called with the name of the current stage and the fraction
             of the work that is done.
     """
@@ -137,8 +145,8 @@ def solve(
             pair, matrix = stage.find(group, given)
             if ndim == 2:
                 group, matrix = stage.simplify(pair, matrix)
-            # If the matrix may be all that is needed, it must be precise before it is compared
-            # with a deformation.
+            # If the edges already line up well, no deformation may be needed. Refine the matrix
+            # first, so that the later comparison of matrix and deformation is fair.
             if evidence_for(pair, matrix).agreement > GOOD_AGREEMENT:
                 matrix = stage.refine(pair, matrix, group, TRIAL_VOXELS)[0]
                 blur = max(blur, blur_difference(pair, matrix))
@@ -169,7 +177,7 @@ def _check_options(
         if value not in choices:
             raise InputError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
     if transform == "projective" and ndim != 2:
-        raise InputError("transform=projective is for 2D images; use affine for volumes")
+        raise InputError("transform=projective is for 2D images; use transform=affine for volumes")
     if not (smoothness is None or (isinstance(smoothness, numbers.Real) and 0 < smoothness <= 100)):
         raise InputError(f"smoothness must be above 0 and at most 100, got {smoothness!r}")
     if start_field is not None and transform != "deformable":
@@ -181,7 +189,11 @@ def _check_options(
 
 
 def _without_perspective(stage: FieldStage) -> FieldStage:
-    """Apply any perspective to the moving image first, since the field's kernels are affine."""
+    """Return an equivalent stage whose matrix is affine, as fitting the field requires.
+
+    If the matrix has perspective, the moving image is warped by it, and the new stage gets the
+    identity matrix.
+    """
     matrix, marks = stage.matrix, stage.landmarks
     if not has_perspective(matrix):
         return stage
@@ -195,7 +207,10 @@ def _without_perspective(stage: FieldStage) -> FieldStage:
 def _as_affine_and_field(
     fixed: PyramidLevel, matrix: np.ndarray, field: Tensor | None
 ) -> tuple[np.ndarray, Tensor]:
-    """Give every deformable result the same form, by moving any perspective into the field."""
+    """Return the same transform as an affine matrix and a displacement field.
+
+    If `matrix` has perspective, the returned field includes that part of the transform.
+    """
     if field is None:
         field = fixed.values.new_zeros(1, fixed.ndim, *fixed.size)
     if not has_perspective(matrix):
@@ -209,7 +224,11 @@ def _as_affine_and_field(
 def _assessed(
     views: Views, pair: PyramidPair, linear: np.ndarray, matrix: np.ndarray, fit: FieldFit
 ) -> Solution:
-    """Score a result and check it. `linear` is the whole linear fit, with any perspective."""
+    """Return the fit as a `Solution`, with its scores and the reason for any likely failure.
+
+    `linear` is the matrix as it was fitted. It differs from `matrix` if its perspective part was
+    moved into the displacement field.
+    """
     level, identity = pair.evaluation_level, np.eye(len(matrix))
     fixed, moving = pair.at(level, matrix)
     warped, weights = warp_moving(fixed, moving, matrix, fit.field)
@@ -224,7 +243,7 @@ def _assessed(
         failure = f"the matrix stretches one direction {ratio:.1f} times as much as another"
     elif after < GOOD_AGREEMENT and not _is_above_chance(views, pair, linear):
         failure = (
-            "the edges of the images line up no better than those of unrelated images can "
+            "the edges of the images line up no better than those of unrelated images "
             f"(score {after:.2f}, where 1 is perfect)"
         )
     elif fit.round_trip is not None:
@@ -247,7 +266,10 @@ def _assessed(
 
 
 def _is_above_chance(views: Views, pair: PyramidPair, matrix: np.ndarray) -> bool:
-    """Test the matrix alone, since a deformation can line up some edges of any two images."""
+    """Return whether `matrix` lines up the edges of the images better than chance would.
+
+    The displacement field is ignored, because it can line up some edges of any two images.
+    """
     return all(
         any(evidence_for(view, matrix, coarser).significance > needed for coarser in (0, 1))
         for view, needed in ((pair, _CHANCE), (views.interior, _CHANCE_INSIDE))

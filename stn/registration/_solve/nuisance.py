@@ -1,4 +1,8 @@
-"""Finding what doesn't move with the subject: hot pixels, noise, padding and apertures."""
+"""Finding image content that doesn't move with the imaged object, such as hot pixels and noise.
+
+This module also finds the "surround": a region of constant value that reaches in from the image's
+border, such as padding or the area outside an aperture.
+"""
 
 from __future__ import annotations
 
@@ -15,17 +19,22 @@ from stn.registration._solve.intensities import fit_intensity_map
 from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, PyramidPair, resized, total
 
 _NOISE_BLURS = (0.7, 1.0, 1.4, 2.0, 2.8)
-_NOISE_VOXELS = 2**18  # Noise is measured on a central box of about this size.
-_SURROUND_VOXELS = {2: 2**16, 3: 2**18}  # A surround is found on a level of at most this size.
-_FLATNESS = 0.03  # A surround's values differ by at most this fraction of the image's range.
+_NOISE_VOXELS = 2**18  # Noise is measured on a central box of about this many voxels.
+# The uniform region around the object is detected on a pyramid level with at most this many voxels.
+# The key is the number of axes.
+_SURROUND_VOXELS = {2: 2**16, 3: 2**18}
+# A voxel can belong to the uniform region around the object only if it differs from the median of
+# the image's corners by at most this fraction of the intensity range.
+_FLATNESS = 0.03
 _MAX_LEAK = 0.15
 
 
 def without_spikes(values: Tensor) -> Tensor:
     """Replace each voxel that is far above or far below all of its neighbors.
 
-    "Far" is half the range of the image without such extremes, so the edges and the peaks of real
-    structures are left alone.
+    Such a voxel gets the closest of its neighbors' values. "Far" means more than half of the
+    image's intensity range, measured after each voxel is clamped to the range of its neighbors.
+    The edges and peaks of real structures stay below this threshold.
     """
     highest, lowest = torch.full_like(values, -math.inf), torch.full_like(values, math.inf)
     for axis, side in enumerate(values.shape):
@@ -35,7 +44,7 @@ def without_spikes(values: Tensor) -> Tensor:
             lowest.narrow(axis, here, side - 1).clamp_(max=beside)
     limited = torch.clamp(values, lowest, highest, out=lowest)
     low, high = limited.aminmax()
-    if low == high:  # The image shows nothing but single voxels, so they are its subject.
+    if low == high:  # Isolated voxels are the only content of this image, so keep them.
         return values
     is_spike = torch.sub(values, limited, out=highest).abs_() > (high - low) / 2
     return torch.where(is_spike, limited, values, out=limited)
@@ -44,7 +53,7 @@ def without_spikes(values: Tensor) -> Tensor:
 def noise_blur(level: PyramidLevel) -> float:
     """Return the least blur, in voxels, after which the gradient is more signal than noise.
 
-    The noise is what remains after second differences along the two finest axes.
+    The noise is estimated from second differences along the two axes with the smallest spacing.
     """
     side = round(_NOISE_VOXELS ** (1 / level.ndim))
     box = [slice(max((n - side) // 2, 0), (n + side) // 2) for n in level.size]
@@ -69,10 +78,11 @@ def noise_blur(level: PyramidLevel) -> float:
 
 
 def blur_difference(pair: PyramidPair, matrix: np.ndarray) -> float:
-    """Return the blur, in fixed voxels, that makes the sharper image as soft as the other.
+    """Return the Gaussian sigma that makes the sharper image as blurry as the other one.
 
-    Sharpness is the energy of the gradient, relative to what is left of it after a wide blur. A
-    difference that interpolation alone can cause counts as none.
+    The sigma is in voxels of the fixed image. Sharpness is an image's gradient energy divided by
+    its gradient energy after a wide blur. If the difference in sharpness is so small that
+    interpolation alone could cause it, the result is 0.
     """
     fixed, moving = pair.at(pair.evaluation_level, matrix)
     if fit_intensity_map(fixed, *warp_moving(fixed, moving, matrix)) is None:
@@ -100,7 +110,10 @@ def blur_difference(pair: PyramidPair, matrix: np.ndarray) -> float:
 
 
 def blurred(values: Tensor, level: PyramidLevel, sigma: float) -> Tensor:
-    """Blur by `sigma` voxels of the smallest spacing, equally in all directions of the world."""
+    """Apply a Gaussian blur that has the same physical width along every axis.
+
+    `sigma` is in units of the smallest voxel spacing of `level`.
+    """
     if sigma == 0:
         return values
     sigmas = sigma * level.spacing.min() / level.spacing
@@ -135,21 +148,21 @@ def find_subject(image: ImagePyramid) -> PyramidLevel | None:
     # Shrink the subject by about two voxels, to leave out the edge between it and the surround.
     mask = blurred(torch.from_numpy(inside)[None, None].to(level.values), level, 1.3) > 0.95
     kept = level.values[mask if level.mask is None else mask & (level.mask > 0.5)]
-    # A thin or uniform subject has no interior to align, so its outline is all there is.
+    # A thin or uniform subject has no interior to align, so its outline must not be masked out.
     if len(kept) < max(0.3 * inside.sum(), 8**level.ndim) or kept.std() < 0.01:
         return None
     return replace(level, mask=mask.to(level.values))
 
 
 def within(level: PyramidLevel, subject: PyramidLevel | None) -> PyramidLevel:
-    """Return `level` with the surround masked out."""
+    """Return `level`, masked to the object that `find_subject` found, if it found one."""
     if subject is None:
         return level
     return replace(level, mask=(resized(subject.valid, level.size) > 0.5) * level.valid)
 
 
 def is_enclosed(subject: PyramidLevel | None) -> bool:
-    """Return whether the surround covers nearly all of the image's border."""
+    """Return whether nearly all of the image's border lies outside the mask of `subject`."""
     if subject is None:
         return False
     mask = subject.valid[0, 0].cpu().numpy()
@@ -157,16 +170,21 @@ def is_enclosed(subject: PyramidLevel | None) -> bool:
 
 
 def is_stationary(first: PyramidLevel | None, second: PyramidLevel | None) -> bool:
-    """Return whether two surrounds cover the same voxels, as those that a device adds do."""
+    """Return whether two results of `find_subject` mask out nearly the same voxels.
+
+    This happens if the masked region comes from the imaging device, such as from its aperture.
+    """
     if first is None or second is None or first.size != second.size:
         return False
     return total((first.valid - second.valid).abs()) < 0.01 * total(first.valid)
 
 
 def is_background(pair: PyramidPair, subject: PyramidLevel | None, matrix: np.ndarray) -> bool:
-    """Return whether the aligned moving image is also empty in the fixed image's surround.
+    """Return whether the aligned moving image is nearly uniform outside the mask of `subject`.
 
-    If so, the outline belongs to the subject. If not, the surround hides part of the subject.
+    That mask leaves out the uniform region around the object in the fixed image. If the moving
+    image is uniform there too, the region is real background. Otherwise the region is something
+    like padding, which hides part of the object.
     """
     if subject is None:
         return True

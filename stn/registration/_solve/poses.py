@@ -1,4 +1,7 @@
-"""A search for initial poses by mutual information, which suits whole objects of any contrast."""
+"""A search for the initial matrix that scores candidate matrices ("poses") by mutual information.
+
+It works best if both images show the whole object. The images may differ in contrast.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,8 @@ from stn.registration._solve.measures import MutualInformation, batch_mutual_inf
 from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, PyramidPair, project
 
 _POINTS_PER_BATCH = 1 << 20
-# A wide search adds two sets of poses. Each set may sample at most this many points in 2D or 3D.
+# With `wide=True`, `_candidates` adds two sets of candidate matrices. In each set, the number of
+# matrices times the number of fixed voxels is at most this limit. The key is the number of axes.
 _WIDE_SEARCH_POINTS = {2: 4e6, 3: 4e7}
 
 
@@ -81,8 +85,8 @@ def _candidates(
     poses.append(_poses(no_rotation, image_centers[0], image_centers[1][None]))
     poses.append(_poses(no_rotation, pivot, center + 2 * voxel * _lattice(ndim, 1)))
     if may_scale:
-        # Try two scales: one if both images show the same object, and one if they show the same
-        # field of view.
+        # Try two scale factors. The first assumes that both images show the same object. The second
+        # assumes that they show the same field of view.
         scales = [(moving_radius / fixed_radius, pivot, center)]
         scales.append(((moving.volume / fixed.volume) ** (1 / ndim), *image_centers))
         if wide and ndim == 2:
@@ -123,13 +127,17 @@ def _score_poses(poses: np.ndarray, fixed: PyramidLevel, moving: PyramidLevel) -
 
 
 def distances(poses: np.ndarray, pose: np.ndarray, fixed: PyramidLevel) -> np.ndarray:
-    """Return the root mean square distance, in voxels, between each of `poses` and `pose`."""
+    """Return how far each matrix in `poses` is from the matrix `pose`, in voxels.
+
+    The distance is the root mean square difference between the positions to which the two matrices
+    map the points of `fixed`.
+    """
     differences = (poses - pose) @ fixed.to_world * [*[3**-0.5] * fixed.ndim, 1]
     return np.linalg.norm(differences, axis=(-2, -1)) / fixed.spacing.min()
 
 
 def _distinct(poses: np.ndarray, fixed: PyramidLevel, count: int) -> list[np.ndarray]:
-    """Return the first `count` poses that are more than 3 voxels from each other."""
+    """Return up to `count` matrices in order, skipping any within 3 voxels of a chosen one."""
     chosen: list[np.ndarray] = []
     while len(poses) and len(chosen) < count:
         chosen.append(poses[0])
@@ -156,8 +164,8 @@ def find_start(
         optimizer = BFGS(pose, generators, MutualInformation)
         optimizer.run(*PyramidPair(fixed, moving).at(level, pose), 12 if wide else 6, 0.1)
         refined.append(optimizer.matrix)
-    # With this many candidates, one may match by chance at the coarse level. Compare them again at
-    # the next finer level.
+    # A wide search has so many candidates that one may match by chance at the coarse level. Compare
+    # the candidates again at the next finer level.
     if wide and level > 0:
         level -= 1
         for i, pose in enumerate(refined):
