@@ -245,7 +245,11 @@ class _ModelSearch:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
             log.info("%s", "  ".join(map(str.ljust, row, widths)).rstrip())
-        log.info("The best model is %s (compared on the same held-out images)", self._best())
+        log.info(
+            "The best model is %s. Models were compared in pairs, each pair on the held-out images "
+            "that both models were scored on",
+            self._best(),
+        )
 
     def _request(self) -> Config:
         """Return what the trials depend on: the user's settings and a fingerprint of the data.

@@ -37,7 +37,8 @@ def apply(keys: ApplyKeys) -> int:
         else:
             alignment.apply(scan, fill=keys.fill).save(target)
     log.info("Wrote %s", keys.output)
-    # Loading a failed alignment has already printed the reason as a warning.
+    # Exit with status 1 if the registration probably failed. `load_alignment` has already warned
+    # the user about that failure.
     return 1 if alignment.report and alignment.report.failure else 0
 
 

@@ -44,7 +44,7 @@ def solve(function: PointMap, targets: Tensor, start: PointMap, iterations: int)
 
     Args:
         function: The function to invert. It takes and returns points of shape (N, P, ndim).
-        targets: The values that `function` should take, of shape (N, P, ndim).
+        targets: The desired outputs of `function`, of shape (N, P, ndim).
         start: A function that returns an initial guess for given targets.
         iterations: The number of Newton steps. If the solver cannot check for convergence, as in a
             compiled graph, it takes exactly this many. If it can check, it stops early for easy

@@ -1,7 +1,7 @@
-"""A module for each pooling and padding operator.
+"""An `nn.Module` class for each pooling and padding operator.
 
-Where torch has a module of the same name, the module here is a subclass of it. The subclass has the
-same arguments and `repr`, and passes `isinstance` checks. Only the kernel that it calls differs.
+If `torch.nn` has a class of the same name, our class is a subclass of it. The subclass has the same
+arguments and `repr`, and passes `isinstance` checks. Only the kernel that it calls differs.
 """
 
 from __future__ import annotations

@@ -162,5 +162,5 @@ def _dry_run(model: nn.Module, data: TaskData, on_cpu: bool) -> list[str]:
         sums.add_evaluated(task, inputs, outputs, targets)
         metrics = list(dict.fromkeys(["loss", *task.metrics(sums.take(1)[1])]))
     if task.headline not in metrics:
-        raise unknown("primary metric (headline) of the task", task.headline, metrics)
+        raise unknown("primary metric (task.headline)", task.headline, metrics)
     return metrics

@@ -102,8 +102,8 @@ def deform(
     if rescaling:
         target, mse_weight = rescaling(fixed.values), _MSE_WEIGHT
     gradient = measure(replace(fixed, values=target), weights).gradient
-    # Scale lengths along each axis by its spacing, so that steps and blurs are isotropic in the
-    # world even if the slices are thick.
+    # Lengths in voxels are multiplied by these factors, which are smaller for coarser axes. Steps
+    # and blurs then have the same physical size along every axis, even with thick slices.
     axis_scales = fixed.spacing.min() / fixed.spacing
     force_options = (
         (axis_scales / 2).tolist(),

@@ -122,7 +122,8 @@ class FieldStage:
         top = image.coarsest_with(_COARSEST_SIDE[self.pair.ndim])
         if start is not None:
             top = min(top, 1)  # Starting at a coarser level would lose the initial field's detail.
-        # Levels that are finer than the blur have no detail of their own to match.
+        # Detail finer than `self.blur` voxels is noise, or is in only one of the images. So skip
+        # the pyramid levels whose voxels are smaller than about twice that size.
         sharpest = image.level_nearest(image.spacing * max(2 * self.blur, 1))
         last = min(max(self.schedule.finest_level, sharpest), top)
         # A trial fit is scored on the next finer level. Blur gives neighboring levels similar
