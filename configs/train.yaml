@@ -5,7 +5,7 @@ defaults:
   - optimizer: adamw
   - data: mnist_sample
   - model: st_cnn
-  - task: null  # By default, the task is the one that the model is made for.
+  - task: null  # By default, the chosen model determines the task.
   - trainer: default
   - callbacks: none
   - logger: none
@@ -25,8 +25,8 @@ seed: 0
 output_dir: null  # The folder for the results. By default, a new one is created under outputs/.
 overwrite: false  # If true, an existing run in output_dir is replaced once the new run ends.
 resume: null  # The folder of a run to continue.
-# The names of the custom classes that you trust. The checkpoint in `init`, or a resumed run that
-# someone else made, may import these classes.
+# The custom classes that you trust a checkpoint to import. This applies to the checkpoint that
+# `init` names, and to someone else's run that you continue with `resume`.
 allow: []
 init: null  # A pretrained model or a checkpoint to fine-tune.
 

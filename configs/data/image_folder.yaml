@@ -8,13 +8,16 @@ name: files
 root: null
 val_root: null  # The path of separate validation data, in any form that `root` accepts.
 test_root: null
-copies: null  # How to detect duplicate samples: `near` (the default), `exact` or `none`.
+# Which samples count as duplicates: `near` (very similar ones; the default), `exact` (identical
+# ones) or `none`. Duplicates are kept in the same split.
+copies: null
 batch_size: 32
 eval_batch_size: 64
 # For each setting that is `auto`, a value is chosen to suit the data. See docs/photographs.md.
-# Samples of the same group, such as one patient, always stay in the same split.
-group: auto  # A regular expression. The text that it matches in a file's path names the group.
-group_column: auto  # Instead of `group`: the CSV column or array that names each sample's group.
+# Samples of the same group, such as all images of one patient, always stay in the same split.
+# `group` is a regular expression. The text that it matches in a file's path is the group's name.
+group: auto
+group_column: auto  # An alternative to `group`: a CSV column or array with the group names.
 augment: auto
 test_size: auto
 # The image size in pixels: N, [H,W] or [D,H,W]. With `null`, the samples are not resized, and
@@ -22,16 +25,18 @@ test_size: auto
 image_size: auto
 channels: null  # By default, the number of channels is taken from the data.
 resize: stretch  # How to fit a sample to `image_size`: `stretch`, `pad` or `crop`.
-value_range: null  # The pixel values of [black,white]. By default, they are taken from the data.
+# The two pixel values that represent black and white, such as `[0,4095]`. By default, they are
+# inferred from the data.
+value_range: null
 form: null  # Which matrix of a NIfTI header to use if its two matrices differ: `sform` or `qform`.
 skip_unreadable: false
 cache_mb: 256  # If the resized data needs more megabytes than this, it is streamed from disk.
-# For a CSV file: the folders that its paths are relative to, its encoding, and its column headings.
-# The headings are needed only if they are not recognized automatically.
+# The next settings are for a CSV file. Its image paths are relative to the `*image_dir` folders.
+# Set `path_column` and `label_column` to column headings if those columns are not recognized.
 image_dir: null
 val_image_dir: null
 test_image_dir: null
-encoding: null  # The default is UTF-8. If the file has a byte-order mark, that mark decides.
+encoding: null  # The default is UTF-8. A byte-order mark in the file overrides this setting.
 path_column: null
 label_column: null
 # The CSV columns that hold the numbers to predict: a list such as `[a,b]`, or `all`. If the data is

@@ -1,4 +1,4 @@
-# The full MNIST set, read from data.root or downloaded.
+# The full MNIST set. It is downloaded if `data.root` does not hold it.
 defaults:
   - _common
   - _self_

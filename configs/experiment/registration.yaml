@@ -1,5 +1,5 @@
 # @package _global_
-# Aligning a deformed and moved digit to its original, without labels.
+# Learns to align a distorted digit with its original, without labels.
 defaults:
   - override /data: mnist
   - override /model: registration

@@ -1,5 +1,5 @@
 # @package _global_
-# A transformer and a fully connected classifier on rotated, translated and scaled digits.
+# A spatial transformer and fully connected classifier on rotated, shifted and scaled digits.
 defaults:
   - override /data: mnist
   - override /model: st_fcn

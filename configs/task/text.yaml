@@ -1,6 +1,7 @@
 # Reads the text in each image.
 name: text
-pattern: null  # A regular expression that finds the label in a file's relative path.
+# A regular expression that extracts each image's label (its text) from its relative file path.
+pattern: null
 # The reading direction, `ltr` (left to right) or `rtl` (right to left). By default, it is inferred
 # from the labels. Set it to `visual` if the labels list the characters from left to right, as they
 # appear in the image.

@@ -1,9 +1,9 @@
-// Small functions that take one sample's transformation parameters or matrices. If written in
-// PyTorch, each function would need dozens of operator calls. stn/backends/reference/formulas.py
+// Small functions of one sample's transformation parameters or matrices. They are written in C++
+// because each would need dozens of operator calls in PyTorch. stn/backends/reference/formulas.py
 // has the reference implementations, and explains each function.
 //
 // Every matrix is affine, with D rows and D + 1 columns. Include this file after the header that
-// defines `read` and `write` for the device.
+// defines `read` and `write` for the target device (CPU or CUDA).
 #pragma once
 
 #include "common/dual.h"
@@ -11,7 +11,8 @@
 
 namespace stn {
 
-constexpr int kMaxFormulaValues = 12;  // the most values per sample in one input or in the output
+// For one sample, each input and output tensor of a formula holds at most this many numbers.
+constexpr int kMaxFormulaValues = 12;
 
 template <class T, int D>
 struct Formulas {
@@ -38,8 +39,9 @@ struct Formulas {
     }
   }
 
-  // Builds theta from `parameters`, which holds a translation, then the angles (if `Rotates`), and
-  // then the logarithm of a scale (if `Scales`).
+  // Builds the affine matrix `theta` from `parameters`. That array starts with the translation. If
+  // `Rotates` is true, the rotation angles follow. If `Scales` is true, the last element is the
+  // logarithm of the scale factor.
   template <bool Rotates, bool Scales>
   STN_INLINE void motion(const T* parameters, T* theta) const {
     const double* aspect = constants;
@@ -162,9 +164,9 @@ struct Formulas {
   }
 };
 
-// Computes the outputs of sample n, and their derivatives with respect to one input value. `along`
-// is the index of that value in the concatenation of the sample's values in `a` and `b`. Pass -1 as
-// `along` if no derivative is needed.
+// Computes the outputs of sample n, and their derivatives with respect to one input value. The
+// input values of a sample are numbered from 0, first those in `a` and then those in `b`. `along`
+// is the number of the chosen value, or -1 if no derivative is needed.
 template <class R, int D>
 STN_INLINE void evaluate_sample(const FormulaParams& p, int formula, i64 n, int along, const R* a,
                                 const R* b, Dual<R> (&out)[kMaxFormulaValues]) {
@@ -189,8 +191,9 @@ STN_INLINE void formula_at(const FormulaParams& p, int formula, i64 n, const R* 
   }
 }
 
-// Writes the gradient with respect to one input value of sample n. `along` is the index of that
-// value in the concatenation of the sample's values in `a` and `b`.
+// Writes the gradient with respect to one input value of sample n. The input values of a sample are
+// numbered from 0, first those in `a` and then those in `b`. `along` is the number of the chosen
+// value.
 template <class R, int D>
 STN_INLINE void formula_grad_at(const FormulaParams& p, int formula, i64 n, int along,
                                 const R* grad, const R* a, const R* b, R* a_grad, R* b_grad) {

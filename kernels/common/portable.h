@@ -62,9 +62,9 @@ STN_INLINE double round_even(double x) { return rint(x); }
 STN_INLINE float magnitude(float x) { return fabsf(x); }
 STN_INLINE double magnitude(double x) { return fabs(x); }
 
-// Returns a * b + c. A fused multiply-add rounds differently from two separate operations. The
-// forward and backward passes must round a coordinate identically, so both call this function
-// instead of leaving the choice to the compiler.
+// Returns a * b + c. The forward and backward passes both compute coordinates with this function,
+// because they must get identical results. If each pass had its own expression, the compiler might
+// turn only one of them into a fused multiply-add, which rounds differently.
 #ifdef __CUDACC__
 STN_INLINE float mul_add(float a, float b, float c) { return fmaf(a, b, c); }
 STN_INLINE double mul_add(double a, double b, double c) { return fma(a, b, c); }

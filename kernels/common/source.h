@@ -1,16 +1,18 @@
-// Converts a grid entry or a matrix (the "source" of the coordinates) into pixel coordinates in the
-// input image, and computes the matrix's gradient. SourceParams gives the formulas.
+// Computes the pixel coordinates at which the input image is sampled. Their "source" is either a
+// sampling grid or a transformation matrix. For a matrix, this file also computes the gradient. The
+// formulas are in the comment on SourceParams in params.h.
 //
-// R is the scalar type. V is R on CUDA, and a vector of R on the CPU. A "position" is the location
-// of an output point, in pixels from the output's center.
+// `R` is the scalar type. On CUDA, the type `V` is the same as `R`. On the CPU, `V` is a SIMD
+// vector of `R`. A "position" is the location of an output point, in pixels from the output's
+// center.
 #pragma once
 
 #include "common/taps.h"
 
 namespace stn {
 
-// A coordinate that is outside any image, but is still finite in float32 after it is multiplied by
-// an image's width.
+// A coordinate so large that it lies outside every image. It is still small enough that multiplying
+// it by an image's width does not overflow float32.
 constexpr double kFar = 1e24;
 // A projective denominator whose magnitude is below this value is treated as zero.
 constexpr double kHorizon = 1e-12;
@@ -30,16 +32,18 @@ STN_INLINE V grid_to_pixel(V entry, R scale, V shift, const Axis<R>& axis) {
 }
 
 // Gives a normalized grid entry the same rounding error that it gets in torch. torch adds 1 to the
-// entry before scaling it, and the rounding error of that sum decides ties in nearest mode. If
-// `shift` is 0, as it is for a grid in pixel units, the entry is returned unchanged.
+// entry before scaling it. If a point lies halfway between two pixels, the rounding error of that
+// sum decides which pixel "nearest" interpolation reads. If `shift` is 0, as it is for a grid in
+// pixel units, the entry is returned unchanged.
 template <class V, class R>
 STN_INLINE V rounded_like_torch(V entry, R shift) {
   return shift == R(0) ? entry : (entry + R(1)) - R(1);
 }
 
-// Converts an output position from pixels to normalized units, for affine_grid. It repeats torch's
-// steps (a linspace that is then scaled down), so that nearest sampling breaks ties in the same way
-// on our grid and on torch's.
+// Converts an output position from pixels to normalized units, for affine_grid. The arithmetic is
+// the same as in torch (a linspace that is then scaled down), so the rounding errors are the same
+// too. For a point halfway between two pixels, "nearest" interpolation therefore reads the same
+// pixel with our grid as with torch's.
 template <class R, class V>
 STN_INLINE V normalized_position(const SourceParams& p, int a, V position) {
   const R last = R(p.size[a] - 1), step = R(2) / larger(last, R(1));
@@ -48,14 +52,15 @@ STN_INLINE V normalized_position(const SourceParams& p, int a, V position) {
   return 2 * R(p.unit[a]) == last ? aligned : aligned * last / (last + 1);
 }
 
-// Returns the pixel index of the output's center along axis a. Positions are measured from it.
+// Returns the pixel index of the output's center along axis a. Output points are measured from this
+// center when a matrix is applied to them.
 template <class R>
 STN_INLINE R output_center(const SourceParams& p, int a) {
   return R(p.size[a] - 1) / 2;
 }
 
 // Converts `theta`, which is one entry of the user's matrix, from normalized units to pixel units.
-// The result is M[row][column] in the formulas at SourceParams.
+// The result is M[row][column] in the comment on SourceParams in params.h.
 template <class R>
 STN_INLINE R matrix_entry(const SourceParams& p, int row, int column, double theta) {
   const double entry = theta * p.factor[row][column];

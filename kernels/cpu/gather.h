@@ -1,4 +1,4 @@
-// Loads of a vector from scattered addresses.
+// Functions that fill a SIMD vector with values from scattered memory addresses.
 //
 // These functions use ordinary loads instead of the processor's gather instructions. A gather
 // instruction fetches one pixel per memory access, whereas an ordinary load can fetch two adjacent
@@ -27,8 +27,8 @@ STN_INLINE Word word_at(const void* from) {
   return word;
 }
 
-// Returns a vector whose lane i is loaded from the address `from + offset[i]`. If a lane is wider
-// than T, it receives several consecutive elements.
+// Returns a vector whose lane i is loaded from the address `from + offset[i]`. If a lane has more
+// bytes than T, the lane receives several consecutive elements of `from`.
 template <class V, class T, class I>
 STN_INLINE V gather_words(const T* from, const I* offset) {
   return make_lanes<V>([&](int i) STN_LAMBDA { return word_at<Lane<V>>(from + offset[i]); });
@@ -47,7 +47,8 @@ STN_INLINE Floats join_halves(__m256 whole, __m256) { return whole; }
 template <int Lane>
 STN_INLINE __m256d with_word(__m256d x, const void* from) {
 #if defined(STN_AVX512)
-  // This is one instruction. Compilers emit two for the equivalent intrinsic.
+  // Use inline assembly to get a single instruction. Compilers emit two instructions for the
+  // equivalent intrinsic.
   asm("vbroadcastsd %1, %0%{%2%}"
       : "+v"(x)
       : "m"(*static_cast<const char (*)[8]>(from)), "Yk"(__mmask8(1 << Lane)));
@@ -120,9 +121,9 @@ STN_INLINE void gather_pairs(const T* from, const Index<R>* offset, Vec<R>& left
 template <class T, int Rows>
 STN_INLINE void gather_eight_bytes(const T* (&row)[Rows], const Vec<i32>& offsets, Floats* value) {
 #if defined(STN_AVX2) || defined(STN_AVX512)
-  // Broadcasts and blends are used because they do not occupy the processor's shuffle units. The
-  // loads are ordered so that no value has to move between the two 128-bit halves of a vector
-  // afterward.
+  // Insert each eight-byte value with a broadcast and a blend instruction, because these do not
+  // occupy the processor's shuffle units. The offsets are taken in the order 0, 1, 4, 5, so that
+  // the final shuffles need not move any value between the 128-bit parts of a vector.
   constexpr int kParts = kLanes<float> / 4;
   __m256 four[Rows][kParts];
   STN_UNROLL

@@ -6,12 +6,14 @@ namespace stn {
 namespace {
 
 constexpr i64 kCacheFloats = 128 << 10;  // the number of floats that fit in a small L2 cache
-// The largest buffer for a copied image region. Offsets into such a buffer are exact in float32.
+// The maximum number of floats in the buffer that holds a copied image region. Below this limit,
+// float32 can represent every offset into the buffer exactly.
 constexpr i64 kMaxWindowFloats = 1 << 22;
 
 // This file's fast path copies a region of the image into a buffer, and then samples the copy. That
 // is faster than sampling the image directly only if few pixels are copied per output point. This
-// function returns the limit for that ratio.
+// function returns the largest number of copied pixels per output point at which copying is still
+// faster.
 double break_even(int ndim) { return ndim == 2 ? 4 : 6; }
 
 // Interpolates linearly between 2^D pixel values. `near[a]` is the weight of the pixel with the
@@ -25,8 +27,9 @@ STN_INLINE Floats blend(const Floats* tap, const Floats (&near)[D]) {
   return interpolate<kValue, false>(tap, weight, weight, Floats{});
 }
 
-// Returns the derivative of linear interpolation along axis `Along`. The pixel values in `tap` are
-// ordered with x varying fastest. The function recurses over the axes from A down to 0.
+// Returns the derivative of linear interpolation along axis `Along`. `tap` holds the values of the
+// pixels around the point, with x varying fastest. `near[a]` is the weight of the pixel with the
+// lower index along axis a. The function recurses over the axes from A down to 0.
 template <int Along, int A, int D>
 STN_INLINE Floats slope_along(const Floats* tap, const Floats (&near)[D]) {
   if constexpr (A < 0) {
@@ -38,9 +41,9 @@ STN_INLINE Floats slope_along(const Floats* tap, const Floats (&near)[D]) {
   }
 }
 
-// Returns whether a sum is finite, which proves that all its terms were finite. The result is also
-// false if finite terms overflowed. That is harmless, because the caller then only repeats the work
-// on the slower general path.
+// Returns whether the sum `total` is finite in every lane. Callers use this to check that all terms
+// of the sum were finite. If finite terms overflow, the check fails unnecessarily. That is
+// harmless, because the caller then just repeats the work with the slower general sampler.
 STN_INLINE bool is_finite(Floats total) { return !any_nan(total - total); }
 
 STN_INLINE const float* add_bytes(const float* from, u64 bytes) {
@@ -91,8 +94,9 @@ struct Mirror {
     return smaller(distance, period - distance) + at;
   }
 
-  // Reflecting a coordinate into the image and rounding it down gives a pixel index. This function
-  // shrinks the index range [low, high], but keeps the indices of all coordinates in [first, last].
+  // Shrinks the range of pixel indices [low, high] in place. Afterward, the range still contains
+  // the pixel index of every coordinate in [first, last]. The pixel index of a coordinate is found
+  // by reflecting the coordinate into the image and rounding it down.
   void narrow(float first, float last, float& low, float& high) const {
     const float first_distance = distance(first), last_distance = distance(last), half = period / 2;
     const float nearest = first < at && last > at ? 0 : smaller(first_distance, last_distance);
@@ -116,19 +120,20 @@ WindowPlan::WindowPlan(const SampleParams& p, bool wanted, bool may_share) {
     cells = smaller(cells * smaller(p.image_size[a] + 4, kMaxWindowFloats), kMaxWindowFloats);
   mirrors = p.padding[0] >= kReflect;
   for (int a = 0; a < ndim; ++a) usable &= mirrors == (p.padding[a] >= kReflect);
-  // Put channels in the vector lanes only if they fill at least three quarters of the lanes.
+  // With `channel_layout`, each lane of a SIMD vector holds a different channel of one pixel. Use
+  // this layout only if the channels fill at least three quarters of the lanes.
   channel_layout = p.dtype == kFloat32 && p.image_size[0] >= 4 &&
                    4 * p.channels >= 3 * ceil_div<i64>(p.channels, lanes) * lanes;
   // Channels that are processed in the same pass over the output share the cost of computing
-  // offsets and weights. So a pass takes at least `together` channels. If channels are in the
-  // vector lanes, that is one full vector. Otherwise it is three, as in an RGB image.
+  // offsets and weights. So a pass takes at least `together` channels. With `channel_layout`,
+  // `together` is the number of vector lanes. Otherwise it is 3, as in an RGB image.
   const i64 together = channel_layout ? lanes : 3,
             per_cell = channel_layout ? lanes : 2 * smaller<i64>(p.channels, 3);
   const bool fits = cells * per_cell <= kCacheFloats;
   const double points = double(source.size[0] * source.size[1] * source.size[2]);
   // If many batch items sample small regions of one image, they can share one copy of the whole
-  // image. With channels in the vector lanes, that is worthwhile even if the copy is larger than
-  // the L2 cache.
+  // image. With `channel_layout`, sharing is worthwhile even if the copy is larger than the L2
+  // cache.
   shared = usable && may_share && p.batch > p.image_batch &&
            (fits || (channel_layout && cells * per_cell < kMaxWindowFloats)) &&
            double(cells * p.image_batch) <= break_even(ndim) * points * double(p.batch);
@@ -157,8 +162,9 @@ bool ImageWindow<D>::place(Coordinates<float, D>& at, i64 n, i64 patch) {
     float low = reads_border ? -2 : 0, high = reads_border ? axis.size : axis.last();
     if (p_.source.kind == kAffine && !plan_.shared) {
       const Matrix<float, D>& matrix = at.matrix_of(n);
-      // An affine coordinate is monotonic along each output axis, even after rounding. Its minimum
-      // and maximum are therefore at corners of the patch.
+      // Evaluate only two corners of the patch (the block of output points) to find the smallest
+      // and largest input coordinate. That is enough, because an affine function is monotonic along
+      // each output axis, even with floating-point rounding.
       for (int j = 0; j < D; ++j) {
         const bool rises = matrix.entry[a][j] > 0;
         const auto end_of = [&](int lane) {
@@ -177,8 +183,9 @@ bool ImageWindow<D>::place(Coordinates<float, D>& at, i64 n, i64 patch) {
     low_[a] = i64(low);
     size_[a] = i64(high) - low_[a] + 2;
     // A point reads two neighboring pixels along each axis, and both must be in the copied region.
-    // So coordinates are clamped to just below the last pixel of that region. The clamping causes a
-    // tiny error in the weight, which has no effect if that last pixel is zero padding.
+    // So the largest allowed coordinate is slightly less than the index of the region's last pixel.
+    // For a point that is clamped to this limit, the interpolation weights have a tiny error. The
+    // error has no effect if the point reads only zero padding.
     min_coordinate_[a] = low, max_coordinate_[a] = nextafterf(high + 1, -8);
     if (!reads_border) max_coordinate_[a] = smaller(max_coordinate_[a], axis.last());
     cells *= double(size_[a]);
@@ -272,10 +279,10 @@ void ImageWindow<D>::copy_channels(const float* planes, i64 count, float* cells)
   }
 }
 
-// For each output point of tile t (a block of points), finds the first pixel that the point reads.
-// That pixel's offset in the copied image region is stored in `offset_`, and its weight along each
-// axis in `near_`. Returns false if a coordinate is not finite, or is too far outside the image to
-// reflect.
+// For each output point of tile t (a block of points), finds the first of the 2^D pixels that are
+// interpolated. That pixel's offset in the copied image region is stored in `offset_`, and its
+// weight along each axis in `near_`. Returns false if a coordinate is not finite, or is too far
+// outside the image for `Mirror` to reflect it.
 template <int D>
 template <bool Mirrors>
 bool ImageWindow<D>::locate(Coordinates<float, D>& at, i64 n, i64 t, bool keep_points) {

@@ -1,5 +1,6 @@
-// Adaptive average pooling for windows that are long, contiguous ranges of memory. The backward
-// kernel handles only global pooling (one output per channel), in either memory layout.
+// Adaptive average pooling for the case that each pooling window is one long, contiguous range of
+// memory. The backward kernel handles only global pooling (one output per channel), for both
+// contiguous and channels_last tensors.
 #include "cpu/pool.h"
 
 namespace stn::global {
@@ -18,8 +19,9 @@ STN_INLINE R sum_block(const T* from, i64 total) {
   return sum_lanes((sum[0] + sum[1]) + (sum[2] + sum[3]));
 }
 
-// Calls body(Tag<T>{}, plane) in parallel for every plane, where T is the element type. A plane is
-// one channel of one image, or one whole image in a channels_last tensor.
+// Calls body(Tag<T>{}, plane) in parallel for every plane, where T is the element type. In a
+// contiguous tensor, a plane is one channel of one image. In a channels_last tensor, a plane is one
+// whole image.
 template <class F>
 void for_each_plane(const PoolParams& p, F body) {
   with_float(p.dtype, [&](auto tag) {
@@ -39,8 +41,8 @@ void avg_pool(const PoolParams& p, In input, Out output) {
   for_each_plane(
       p, [=, &windows, size = in_plane(p), outputs = out_plane(p)](auto tag, i64 plane) STN_LAMBDA {
         using T = typename decltype(tag)::type;
-        // A window is summed in blocks of this many elements. The blocks' sums are added in double,
-        // so that a large window loses no precision.
+        // A window is summed in blocks of this many elements. The sums of the blocks are then added
+        // in float64, so that the sum of a large window stays accurate.
         constexpr i64 kBlock = 4096;
         for (i64 o = 0; o < outputs; ++o) {
           const Span<i64> window = windows[o];
@@ -68,8 +70,9 @@ void avg_pool_grad(const PoolParams& p, In grad, Out input_grad) {
     for_each_vector<kLanes<R>>(C, [&](i64 c, i64 count) STN_LAMBDA {
       store(to + c, load<R>(g + c, count) / R(pixels), count);
     });
-    // All pixels have the same gradient, so copy the first pixel to the others. The copied block
-    // doubles in size as long as it fits in the cache.
+    // All pixels have the same gradient, so copy the first pixel's gradient to the others. Each
+    // `memcpy` copies everything written so far, until that block becomes too large for the cache.
+    // After that, the block size stays fixed.
     for (i64 done = C, piece = C; done < size; done += piece) {
       if (done <= 2048) piece = done;
       memcpy(to + done, to, smaller(piece, size - done) * sizeof(T));

@@ -1,10 +1,13 @@
-// Pooling in two stages, for windows of any size. An image row may have a few interleaved channels.
+// Pooling in two stages, for windows of any size. The input may be channels_last if it has only a
+// few channels.
 //
 // The first stage reduces the input rows of each window to one row, which needs no shuffles. These
 // reduced rows are stored one after another in a buffer of a few thousand elements, called a strip.
-// The second stage reduces the strip along x, one run (one vector of outputs) at a time. For any
-// stride, two loads and one permute give each lane the next element of its window. A run may
-// continue from one row into the next, so short rows waste no lanes.
+//
+// The second stage reduces the strip along x. It computes one SIMD vector of outputs at a time, so
+// each vector lane has its own pooling window. For any stride, two loads and one permute give each
+// lane the next element of its window. The outputs in one vector (an OutputRun) may continue from
+// one row into the next, so short rows waste no lanes.
 #pragma once
 
 #include "cpu/pool.h"
@@ -23,13 +26,13 @@ class StripPlan {
 
   // Up to L consecutive outputs that are computed together, one per vector lane.
   struct OutputRun {
-    Vec<I> start;  // the offset from `base` at which each lane's window starts; less than 2 * L
+    Vec<I> start;  // each lane's pooling window starts at base + start, with start < 2 * L
     Vec<I> count;
     Vec<R> divisor;
     i64 base, taps;
     i64 output;  // the index of the first of these outputs, counted from the start of the strip
     int lanes;
-    bool wide;  // true for a lone output whose window has L or more adjacent elements
+    bool wide;  // true if there is just one output, which pools L or more adjacent elements
   };
 
   // Returns how many output columns to process together. The number is chosen so that a row of
@@ -39,14 +42,16 @@ class StripPlan {
                    larger<i64>(L, kElements / d.channels * d.to[0] / larger(d.from[0], d.to[0])));
   }
 
-  // Precomputes the indices for output columns [begin, right), unless the current ones can be
-  // reused. If `forward` is true (a forward pass), also computes each output's averaging divisor.
+  // Precomputes which input elements are pooled for output columns [begin, right). The indices from
+  // the previous call are reused if possible. If `forward` is true (a forward pass), also computes
+  // each output's averaging divisor.
   void prepare(const PoolDirection& d, const Window& w, i64 begin, i64 right, i64 all_rows,
                bool forward) {
     if (begin == left) return;
     left = begin;
-    // If the windows have a fixed size and do not touch the padding, their relative indices are the
-    // same in every part of the row. Only `first`, the first input column, then needs to change.
+    // The indices are relative to `first`, the first input column that is read. If the pooling
+    // windows have a fixed size and include no padding, these indices are the same in every part of
+    // the row. In that case, keep the indices and update only `first`.
     const i64 start = left * w.stride - w.padding;
     const bool repeats = forward && w.kernel != 0 && start >= 0 &&
                          (right - 1) * w.stride - w.padding + (w.kernel - 1) * w.dilation < w.in;
@@ -77,8 +82,8 @@ class StripPlan {
   }
 
   i64 left = -1;
-  i64 first = 0;    // the first column that is read
-  i64 width = 0;    // the number of elements read from each row
+  i64 first = 0;    // the first input column that is read
+  i64 width = 0;    // the number of elements that are read from each input row
   i64 outputs = 0;  // the number of outputs in each row
   i64 rows = 0;     // the number of rows in the strip (the buffer of intermediate results)
   i64 slack = 0;    // the number of elements that a load may read past the strip's end
@@ -174,9 +179,9 @@ void pool_in_strips(const PoolParams& p, const PoolDirection& d, bool forward, M
     StripPlan<R> plan;
     for (i64 task = begin; task < end;) {
       const i64 left = task / all_rows * columns, row = task % all_rows;
-      // `plan` holds precomputed indices for a number of rows. Computing them costs several times
-      // as much as pooling those rows. So limit `plan` to about an eighth of the rows in
-      // [begin, end), and reuse it for the others.
+      // `plan` holds precomputed indices for a group of rows. Computing the indices takes several
+      // times as long as pooling those rows. So limit `plan` to about an eighth of the rows in
+      // [begin, end), and reuse it for the remaining rows.
       plan.prepare(d, p.axis[0], left, smaller(left + columns, d.to[0]), (end - begin) / 8 + 1,
                    forward);
       reducer.resize(plan);

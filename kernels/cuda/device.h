@@ -1,5 +1,6 @@
-// Access to global memory, and the GPU instructions that portable C++ can't express. The emulator
-// in tests/cuda replaces only this file, with functions that check every address.
+// Functions that access global memory or use special GPU instructions. To run the kernels without a
+// GPU, the emulator in tests/cuda replaces only this file. The emulator's versions of these
+// functions check every address.
 #pragma once
 
 #include "common/portable.h"
@@ -29,8 +30,8 @@ STN_INLINE T* opaque(T* pointer) {
 }
 
 // Returns 1 / x, where x is a whole number. This function avoids the division operator, which
-// compiles to code with a branch for extreme values. The compiler can't move loads across such a
-// branch.
+// compiles to code with a branch for extreme values. Such a branch slows the kernel down, because
+// the compiler can't move memory loads across it.
 STN_INLINE float reciprocal(float x) {
   float guess;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(x));

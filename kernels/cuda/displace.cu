@@ -23,7 +23,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     float coordinate = read(row + D);
     STN_UNROLL
     for (int b = 0; b < D; ++b) coordinate = mul_add(point[b], read(row + b), coordinate);
-    // Clamping in this order turns a NaN into 0, so every read stays inside the image.
+    // Apply `larger` before `smaller`, because this order turns a NaN coordinate into 0. Every read
+    // then stays inside the image.
     const float last = float(p.image_size[a] - 1), clamped = smaller(larger(coordinate, 0.f), last);
     const float cell = smaller(round_down(clamped), last - 1);
     distance_outside = larger(distance_outside, magnitude(coordinate - clamped));

@@ -9,10 +9,11 @@
 
 namespace stn {
 
-// Returns the minimum number of blocks per multiprocessor, for the __launch_bounds__ of a gradient
-// kernel. The forward kernel uses kBlocks. A gradient kernel needs more registers per thread, so
-// the argument `fewer` is subtracted from kBlocks. With one or two channels, the result is reduced
-// further. A thread then loads all its points at once, and would otherwise spill registers.
+// Returns the minimum number of thread blocks per multiprocessor, for the __launch_bounds__ of a
+// gradient kernel. For the forward kernel, that number is kBlocks. A gradient kernel needs more
+// registers per thread, so the argument `fewer` is subtracted from kBlocks. If the image has one or
+// two channels, a thread loads the data of all its output points at once. The result is then
+// reduced further, so that the thread does not spill registers.
 STN_INLINE constexpr int resident_blocks(int fewer) {
   return kBlocks == 1 ? 1 : kBlocks - fewer - (kChannels < 3 ? kPoints / 2 : 0);
 }
@@ -27,9 +28,9 @@ STN_INLINE void add_channel(const Stencil& stencil, const R* value, R fill, R gr
   if constexpr (A + 1 < D) add_channel<A + 1>(stencil, value, fill, grad, sum);
 }
 
-// Computes this thread block's contribution to the gradient of the grid or matrix. It also passes
-// each value of `grad` to `scatter`, which can use it to compute the image's gradient in the same
-// kernel (see scatter.h).
+// Computes this thread block's contribution to the gradient of the grid or matrix. This function
+// also passes each value of the output gradient `grad` to the callback `scatter`. The callback can
+// use these values to compute the image's gradient in the same kernel (see scatter.h).
 template <class S>
 STN_INLINE void differentiate(const SampleParams& p, const Tiling& t, const i64* index, In grad,
                               In image, In source, Out source_grad, S scatter) {

@@ -1,12 +1,12 @@
 """Benchmark training on MNIST.
 
-This compares the epoch time with plain torch's. It also measures the training loop's overhead and
-the time to reach 99% accuracy.
+The script compares the time per epoch of `stn train` and of a plain PyTorch loop. It also measures
+the training loop's overhead and the time to reach 99% accuracy.
 
     python scripts/benchmarks/training.py --root FOLDER_WITH_MNIST [epoch] [overhead] [accuracy]
 
-Run this on an idle machine. The compared implementations run alternately. Epoch times and overheads
-are medians over the repeats.
+Run this on an idle machine. The implementations take turns, and each is run several times. The
+reported epoch times and overheads are medians.
 """
 
 import argparse
@@ -38,7 +38,7 @@ HERE = Path(__file__).resolve()
 
 
 class PlainNetwork(nn.Module):
-    """The network of `model=tutorial`, built only from torch's own operators."""
+    """The network that `stn train model=tutorial` trains, built only from torch's own operators."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -152,7 +152,8 @@ def step_and_compute_seconds(overrides: list[str]) -> tuple[float, float]:
             nonlocal compute_seconds
             start = time.perf_counter()
             result = function(*args, **kwargs)
-            # A forward pass in eval mode only makes images for the log, so it counts as overhead.
+            # Don't count a forward pass in eval mode as computation. Such a pass only produces
+            # images for the log, so it is overhead.
             if getattr(args[0], "training", True):
                 compute_seconds += sign * (time.perf_counter() - start)
             if function.__name__ == "optimizer_step":

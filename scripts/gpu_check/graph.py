@@ -29,7 +29,8 @@ def run(*overrides: str) -> dict[str, Any]:
 def seconds_per_step(graph: str) -> float:
     """Return the seconds per training step, for the given value of the `cuda_graph` setting.
 
-    Subtracting a short run from a long run removes the time for warm-up and graph capture.
+    The time of a short training run is subtracted from that of a long run. The result therefore
+    excludes warm-up and graph capture.
     """
     options = ["trainer.limit_val_batches=0", "trainer.limit_test_batches=0", f"cuda_graph={graph}"]
     lengths = (10, 10, 610) if device == "cuda" else (1, 1, 4)

@@ -1,4 +1,4 @@
-"""Measure a model's multiply-adds, and how well the image regions that it samples cover objects."""
+"""Count a model's multiply-add operations, and measure how well it locates objects in images."""
 
 from __future__ import annotations
 
@@ -39,9 +39,9 @@ def window_metrics(model: nn.Module, data: DataModule) -> dict[str, float]:
         return {}
     overlaps, fractions = [], []
     for inputs, objects in _inputs_and_objects(data):
-        # For N objects, use the last N mappings that the model predicted. Some models predict one
-        # mapping per object. Others refine a single mapping in several steps, and then only the
-        # last step matters.
+        # If each input has N objects, use the last N mappings that the model predicted. Some models
+        # predict one mapping per object. Others refine a single mapping in several steps, and then
+        # only the last step matters.
         for step, ink in zip(observe(model, inputs)[-len(objects) :], objects, strict=False):
             pixels = pixel_centers(tuple(ink.shape[1:]), False).float()[None]
             window = (step.mapping.to_output(pixels).abs() <= 1).all(-1)

@@ -13,7 +13,8 @@ from stn._base.builtins import to_builtins
 from stn._base.errors import InputError, first_line, unknown
 from stn._base.registry import dotted_name
 
-Description = dict[str, Any]  # A model's "name", and its constructor's arguments as "options".
+# Describes a model with two keys: "name" (its name) and "options" (its constructor's arguments).
+Description = dict[str, Any]
 
 DATA_ARGUMENTS = ("in_channels", "image_size", "num_classes")
 
@@ -73,7 +74,7 @@ def description_of(model: nn.Module) -> Description:
 
 
 def without_download(options: dict[str, Any]) -> dict[str, Any]:
-    """Return a built-in model's options with `pretrained` off, so that it downloads no weights.
+    """Return a built-in model's options with `pretrained=False`, so no weights are downloaded.
 
     Use this when the weights will be loaded from a checkpoint.
     """

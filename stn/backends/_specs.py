@@ -1,4 +1,6 @@
-"""The options of each family of operators, shared by the kernels and the reference code.
+"""The options of the sampling, pooling and padding operators.
+
+The compiled kernels and the reference implementations in PyTorch both use these definitions.
 
 Sizes may be symbolic while a model is being compiled or exported.
 """
@@ -33,7 +35,9 @@ def pixels_per_unit(size: int, align_corners: bool) -> float:
 class Sampling(NamedTuple):
     """The non-tensor arguments of a `grid_sample` or `warp` call."""
 
-    kind: str  # the units of the grid (one of COORDS), or "matrix" if there is no grid
+    # The kind of coordinates in the grid, such as "pixel" (see COORDS). It is "matrix" if a matrix
+    # is given instead of a grid.
+    kind: str
     size: Sequence[int]  # the output's spatial size, in tensor order: (H, W) or (D, H, W)
     mode: str
     padding_mode: str  # one mode for all axes, or comma-separated modes in (x, y, z) order
@@ -57,7 +61,7 @@ class Sampling(NamedTuple):
         return [rules[name] for name in (names * len(self.size) if len(names) == 1 else names)]
 
     def scale_and_shift(self, image_size: Sequence[int]) -> tuple[list[float], list[float]]:
-        """Return the scale and shift that convert grid values to pixels, in (x, y, z) order."""
+        """Return the scale and shift from grid values to pixel coordinates, in (x, y, z) order."""
         if self.kind in ("pixel", "offset"):
             return [1.0] * len(image_size), [0.0] * len(image_size)
         return (
@@ -68,16 +72,20 @@ class Sampling(NamedTuple):
     def units(self) -> list[float]:
         """Return the number of output pixels per normalized unit, in (x, y, z) order.
 
-        For an axis of size 1, this number would be 0 with `align_corners`. A nonzero value is
-        returned instead, so that callers can divide by the result. The value does not matter,
-        because the only coordinate on such an axis is 0.
+        Normalized coordinates run from -1 to 1, so an axis is two units long. If `align_corners` is
+        true, the result for an axis of size 1 would be 0. A nonzero value is returned instead, so
+        that callers can divide by the result. The exact value does not matter, because the only
+        coordinate on such an axis is 0.
         """
         sides = [largest(n, 2) if self.align_corners else n for n in reversed(self.size)]
         units = [pixels_per_unit(n, self.align_corners) for n in sides]
         return [unit or 1.0 if are_constant(unit) else unit for unit in units]
 
     def factors(self, image_size: Sequence[int]) -> list[list[float]]:
-        """Return the elementwise factors that convert theta from normalized units to pixels."""
+        """Return a factor for each entry of the transformation matrix theta.
+
+        Multiplying the entries by these factors converts theta from normalized units to pixels.
+        """
         scale, _ = self.scale_and_shift(image_size)
         return [[row / column for column in (*self.units(), 1.0)] for row in (*scale, 1.0)]
 
@@ -92,7 +100,9 @@ class Sampling(NamedTuple):
 
 
 class Windows(NamedTuple):
-    """The windows of a pooling operator. Each list has one entry per spatial axis, in tensor order.
+    """The size and placement of a pooling operator's windows.
+
+    Each list has one entry per spatial axis, in the order (H, W) or (D, H, W).
 
     For adaptive pooling, ``output_size`` is given and the other lists are empty.
     """
@@ -127,7 +137,12 @@ class Windows(NamedTuple):
 
 
 class PadAxis(NamedTuple):
-    """One axis of a pad or flip, with the fields of `MapAxis` in ``kernels/common/params.h``."""
+    """The parameters of `pad` or `flip` for one tensor axis.
+
+    `size` is the input length, `out` is the output length, and `before` is the amount of padding at
+    the start. `stride` is the input's stride, which is negative to flip the axis. The matching C++
+    struct is `MapAxis` in ``kernels/common/params.h``.
+    """
 
     size: int
     out: int
@@ -149,7 +164,10 @@ def pad_amounts(rank: int, pad: Sequence[int]) -> list[tuple[int, int]]:
 
 
 def mipmap_sizes(size: Sequence[int]) -> list[list[int]]:
-    """Return the size of each mipmap level, halving `size` repeatedly down to one pixel."""
+    """Return the sizes that result from halving `size` repeatedly, down to one pixel.
+
+    These are the sizes of the mipmap levels. `size` itself is not included.
+    """
     sizes = []
     while any(n > 1 for n in size):
         size = [(n + 1) // 2 for n in size]

@@ -30,7 +30,7 @@ class Extent(NamedTuple):
     whole: bool
 
     def including(self, other: "Extent | None") -> "Extent":
-        """Return the extent that covers both this extent and `other`."""
+        """Return the smallest value range that contains both this range and `other`."""
         low, high, whole = other or self
         return Extent(min(self.low, low), max(self.high, high), self.whole and whole)
 
@@ -38,8 +38,8 @@ class Extent(NamedTuple):
         """Guess the (black, white) range of data with this minimum and maximum.
 
         Scans and sensor images seldom contain their brightest possible value. For non-negative
-        integers, white is therefore the largest value of the bit depth that the maximum needs, such
-        as 4095 for 12 bits.
+        integers, the maximum is therefore rounded up to 2**bits - 1. For example, a maximum of 3000
+        needs 12 bits, so white is 4095.
         """
         if self.low < 0:
             return self.low, max(self.high, self.low + 1)
@@ -48,11 +48,13 @@ class Extent(NamedTuple):
 
 
 class RangeOrigin(NamedTuple):
-    """The origin of the value range (black and white) of a model's inputs. Checkpoints store it.
+    """Records how a model's value range was chosen. Checkpoints store this record.
+
+    The value range is the pair of pixel values that represent black and white.
 
     Attributes:
-        inferred_range: Whether the range was inferred from the training data, and not set by the
-            user.
+        inferred_range: True if the range was inferred from the training data. False if the user set
+            it.
         range_of_images: Whether the range applies to image files. It is false if the model was
             trained on arrays or scans. 8-bit images then keep their own range of 0 to 255.
     """
@@ -65,8 +67,9 @@ class RangeOrigin(NamedTuple):
 class Preprocessing:
     """The settings for reading samples and converting them to a model's input.
 
-    Most fields are the config keys of the same name under `data`. A field that is None before the
-    data has been read will be inferred from the data.
+    Most fields come from the config's `data` section. For example, `channels` is `data.channels`.
+    Fields such as `channels` and `value_range` may be None at first. They are then inferred when
+    the data is read.
     """
 
     channels: int | None = None
@@ -77,7 +80,8 @@ class Preprocessing:
     eight_bit: bool = False
     strict: bool = True
     reading: RangeOrigin = field(default_factory=RangeOrigin)
-    # Samples of this size are not resized. They are centered and padded or cropped to `image_size`.
+    # Samples whose size equals `unscaled_size` are not scaled. They are only centered, and padded
+    # or cropped to `image_size`.
     unscaled_size: Size | None = None
 
     @classmethod
@@ -91,7 +95,7 @@ class Preprocessing:
         eight_bit: bool = False,
         strict: bool = True,
     ) -> "Preprocessing":
-        """Validate the config keys of the same names, and build a `Preprocessing` from them.
+        """Validate settings from the config's `data` section, and build a `Preprocessing`.
 
         A single integer `image_size` becomes a 1-tuple, because the number of axes is not known
         yet.
@@ -143,8 +147,9 @@ class Preprocessing:
     def with_range_for(self, extent: Extent, source: str, key: str) -> "Preprocessing":
         """Return a copy of these settings with a value range that suits new samples.
 
-        `extent` holds the minimum and maximum of the new samples. The error message calls these
-        samples `source`, and advises the user to set `key`.
+        `extent` holds the minimum and maximum of the new samples. `source` and `key` are used only
+        in the error message: `source` names the samples, and `key` is the option that sets the
+        value range.
 
         The same image can be stored as floats in [0, 1], as uint8 or as full-range uint16. If the
         model's value range was inferred as [0, 1] or [0, 255], the new samples may have any of
@@ -161,7 +166,8 @@ class Preprocessing:
             for top in () if fits else others:
                 if extent.low >= 0 and top / 4 < extent.high <= top:
                     return replace(self, value_range=(0.0, top))
-        else:  # The user chose the range, so it may clip many values on purpose.
+        else:
+            # The user set the range, and may want to clip many values. So use a looser check.
             fits = low < 1 and high > 0 and not 0 <= extent.low < extent.high <= 1 < white / 2
         if fits or extent.low == extent.high == black or not self.strict:
             return replace(self, value_range=(black, white))

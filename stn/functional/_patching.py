@@ -68,12 +68,13 @@ def _affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool) -> Ten
 def _is_large_batch(rank: int, input: Tensor, min_elements: int) -> bool:
     """Return whether the input has `rank` dimensions, enough elements and a supported layout.
 
-    A layout is supported if it makes stn and torch return outputs with the same strides.
+    A memory layout is supported if stn and torch would return outputs with the same strides for it.
     """
     if input.dim() != rank or input.numel() < min_elements:
         return False
     if input.is_contiguous():
-        # With a channel stride of 1, the input is also channels_last, so its layout is ambiguous.
+        # Reject a channel stride of 1. Such an input is both contiguous and channels_last, so the
+        # layout of the output is ambiguous.
         return input.stride(1) > 1
     return rank == 4 and input.is_contiguous(memory_format=torch.channels_last)
 
@@ -83,8 +84,8 @@ def _pool(rank: int, function: Kernel, input: Tensor, *options: Any) -> Any:
 
 
 def _max_pool(rank: int, function: Kernel, input: Tensor, *options: Any) -> Any:
-    # Leave dilated pooling to torch. A dilated window may hold only padding, and stn returns a
-    # different index for such a window.
+    # Leave dilated pooling to torch. A dilated pooling window may cover only padding. For such a
+    # window, the index of the maximum differs between stn and torch.
     if len(options) > 3 and set(options[3]) != {1}:
         return None
     return _pool(rank, functools.partial(function, return_indices=True), input, *options)
@@ -170,9 +171,9 @@ class Patch:
         """Remove this patch. Calling this method again has no effect."""
         with _lock:
             _patches.discard(self)
-            # Unregister the kernels only if this is the only thread, because another thread might
-            # be running one of them. Otherwise they stay registered, and forward every call to
-            # torch.
+            # Unregister stn's kernels only if no other thread exists, because another thread might
+            # be running one of the kernels. If the kernels stay registered without a patch, they
+            # pass every call on to torch.
             if not _patches and _registered and threading.active_count() == 1:
                 torch_private.unregister(_registered.pop())
 
@@ -187,7 +188,7 @@ def patch_torch() -> Patch:
     """Make torch's `grid_sample`, `affine_grid`, pooling and padding use stn's CPU kernels.
 
     The patch applies to the whole process. Torch still handles small tensors, devices other than
-    the CPU, dtypes other than float32 and float64, and any call that it would reject.
+    the CPU, dtypes other than float32 and float64, and any call with arguments that torch rejects.
 
     Returns:
         A handle. Call its `undo()` method to remove the patch, or use it in a `with` statement.

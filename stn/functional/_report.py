@@ -1,4 +1,7 @@
-"""The checks of `stn doctor`: how each device runs stn's operators, and a comparison with torch."""
+"""The checks that `stn doctor` runs.
+
+They report which backend each device uses, and compare the results of stn's operators with torch's.
+"""
 
 from __future__ import annotations
 
@@ -75,7 +78,8 @@ def _unusable_gpu() -> list[Check]:
     often happens with the torch that pip installs by default.
     """
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") is not None
-    # A container without a GPU sees the host's driver, but not its device file.
+    # Check for the device file as well as the driver, because a container without GPU access can
+    # still see the host's driver.
     has_gpu = _NVIDIA_DRIVER.exists() and _NVIDIA_DEVICE.exists()
     if torch.cuda.is_available() or is_hidden or not has_gpu:
         return []
@@ -100,11 +104,11 @@ def _verdicts(device: str) -> list[Verdicts]:
 
 
 def _first_uses(device: str, verdicts: Verdicts) -> list[Check]:
-    """Return `stn doctor`'s entries for the tests of CUDA kernels on this type of GPU.
+    """Return the entries of the `stn doctor` report for the CUDA kernel tests on one GPU model.
 
     Each compiled kernel is tested before its first use. `verdicts` holds the results, including
-    those from other processes that share the cache. The first entry counts the kernels that passed.
-    Each kernel that failed or could not be tested gets its own entry.
+    those from other processes that share the kernel cache. The first returned entry counts the
+    kernels that passed. Each kernel that failed or could not be tested gets its own entry.
     """
     listed = verdicts.listed()
     kernels = Counter(v.variant.partition("[")[0] for v in listed if v.outcome == PASSED)

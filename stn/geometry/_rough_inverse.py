@@ -22,19 +22,22 @@ from stn.geometry._sampler import as_row, interpolate_at
 from stn.geometry.coordinates import identity_theta, pixel_centers
 
 _MIN_NODES = 2**10
-# The size limit of the grid grows with the number of points to invert. This is the lowest value of
-# that limit, in grid nodes.
+# `node_counts` limits the number of grid nodes in proportion to the number of points to invert. The
+# limit is never lower than this value.
 _MIN_NODE_BUDGET = 2**16
-# Each pixel's inverse shift is a weighted mean. A grid node that is mapped exactly onto the pixel
-# has a weight of 1. The estimate from a coarser grid has this small weight, and so fills the gaps.
+# The shift that undoes the mapping at a pixel is a weighted mean over the grid nodes that are
+# mapped near that pixel. A node that lands exactly on the pixel has a weight of 1. The mean also
+# includes an estimate from a coarser grid, with this small weight. That estimate determines the
+# shift at pixels where no node lands.
 _COARSE_WEIGHT = 0.01
 
 
 def node_counts(resolution: tuple[int, ...], points: int) -> tuple[int, ...]:
     """Return the size of the grid on which to approximate the inverse of a mapping.
 
-    The grid has at least the mapping's `resolution`, unless computing such a grid would cost more
-    than inverting the given number of `points`.
+    `resolution` is the grid size that is needed to represent the mapping, and `points` is the
+    number of points to invert. Normally, the returned grid is at least as fine as `resolution`. It
+    is coarser if computing such a fine grid would cost more than inverting the points.
     """
     ndim = len(resolution)
     if not are_constant(points, *resolution):
@@ -60,8 +63,9 @@ def rough_inverse(grid: Tensor) -> Callable[[Tensor], Tensor]:
     weighted_shifts = torch.cat(
         [inverse_shifts, torch.ones_like(inverse_shifts[..., :1])], -1
     ).movedim(grid.dim() - 1, 1)
-    # The gradient of grid sampling with respect to the image acts as a scatter: it distributes each
-    # node's value over the pixels around the position where the node lands.
+    # Distribute each grid node's inverse shift over the pixels around the position that the node is
+    # mapped to. The gradient of `grid_sample` with respect to the image does exactly this, so that
+    # operator is reused here.
     sampling = Sampling("normalized", size, "bilinear", "zeros", False, 0.0)
     shifts = _weighted_means(
         sample_image_grad_op(weighted_shifts, grid, size, False, False, *sampling), size
@@ -72,8 +76,8 @@ def rough_inverse(grid: Tensor) -> Callable[[Tensor], Tensor]:
 def _weighted_means(sums: Tensor, size: list[int]) -> Tensor:
     """Divide the weighted sums in `sums` by their total weights, which are its last channel.
 
-    If a pixel has a total weight of 0, its value comes from a grid of half the size. That grid is
-    computed recursively in the same way.
+    The means are also computed recursively on a grid of half the size. These coarse means are mixed
+    in with a small weight, so that a pixel with a total weight of 0 still gets a value.
     """
     totals, weights = sums[:, :-1], sums[:, -1:]
     if any(side > 2 for side in size):

@@ -1,6 +1,6 @@
 """Building a model's transform or localizer from the model's options.
 
-An option can name a built-in transform or localizer, or a class or function of the user's.
+An option can name either a built-in implementation or a user-defined class or function.
 """
 
 from __future__ import annotations
@@ -18,8 +18,9 @@ from stn._base.checks import check_name
 from stn._base.errors import first_line
 from stn._base.registry import dotted_name, import_callable, is_dotted_name
 
-# A transform or localizer. It is the name of a built-in one, the user's class or function, or the
-# dotted name of that class or function, such as "my_module.MyLocalizer".
+# Specifies a transform or localizer in one of three forms: (1) the name of a built-in one, (2) a
+# user-defined class or function, or (3) the import path of such a class or function, as in
+# "my_module.MyLocalizer".
 Part = str | Callable[..., nn.Module]
 Options = Mapping[str, Any] | None
 
@@ -29,7 +30,7 @@ PART_KEYS = ("transform", "refine", "localizer")
 
 
 def own_parts(options: Mapping[str, Any]) -> dict[str, str]:
-    """Return the model options whose value is the dotted name of a transform or localizer."""
+    """Return the options that name a transform or localizer by its import path (module.Class)."""
     return {key: options[key] for key in PART_KEYS if is_dotted_name(options.get(key))}
 
 
@@ -80,7 +81,7 @@ def make_transform(part: Part, options: Options, channels: int, ndim: int) -> ge
 
 @dataclass(frozen=True)
 class OwnLocalizer:
-    """A factory that builds the user's localizer for inputs of shape (N, `channels`, *`size`)."""
+    """Builds a user-defined localizer for inputs of shape (N, `channels`, *`size`)."""
 
     part: Part
     options: Options

@@ -28,11 +28,13 @@ class Penalties:
     Every weight is a number of at least 0. A weight of 0, the default, disables its term.
 
     Args:
-        identity: Penalizes any movement, by the squared distance that points move.
-        scale: Penalizes zooming in or out, by the squared logarithm of the scale along each axis.
-        bending: Penalizes any deformation that is not affine, by the squared second derivative.
-        folding: Penalizes mirroring the image or a part of it, by the negative part of the Jacobian
-            determinant.
+        identity: Penalizes any movement. The term is the squared distance that points move.
+        scale: Penalizes zooming in or out. The term is the squared logarithm of the scale along
+            each axis.
+        bending: Penalizes any deformation that is not affine. The term is the squared second
+            derivative of the mapping.
+        folding: Penalizes mirroring the image or a part of it. The term is the magnitude of the
+            Jacobian determinant wherever that determinant is negative.
         smoothness: Penalizes differences between the shifts of neighboring points.
         equivariance: Penalizes a sampled region that does not rotate together with the image. This
             term teaches the localizer to predict angles. Without the term, the localizer learns
@@ -62,7 +64,7 @@ class Penalties:
 
 
 def as_penalties(weights: Penalties | Table[str, float] | None) -> Penalties:
-    """Convert a dict of weights, or None, to `Penalties`, and check the names."""
+    """Convert a dict of weights, or None, to `Penalties`. Unknown dict keys raise an error."""
     if isinstance(weights, Penalties):
         return weights
     if weights is not None and not isinstance(weights, Table):
@@ -98,7 +100,10 @@ def equivariance_rotations(guide: Tensor) -> MatrixMapping:
 
 
 def rotated_half_batch(guide: Tensor) -> Tensor:
-    """Return rotated copies of the first half of the batch, for the equivariance penalty."""
+    """Return rotated copies of the first half of the batch, for the equivariance penalty.
+
+    `guide` is the batch of images that the localizer receives.
+    """
     rotation = equivariance_rotations(guide)
     return rotation.sample(guide.detach()[: rotation.batch_size], padding_mode="border")
 
@@ -106,7 +111,8 @@ def rotated_half_batch(guide: Tensor) -> Tensor:
 class UnusedPenaltyCheck:
     """A check that warns once if a layer with penalties is trained without `stn.nn.penalty`.
 
-    `is_active` becomes false after the warning, or as soon as `stn.nn.penalty` sees the layer.
+    `is_active` says whether the check is still needed. It becomes false once the warning has been
+    given, or once `stn.nn.penalty` has collected the layer's penalties.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The `register` function, which prepares two scans for the optimizer and wraps its result."""
+"""The `register` function, which prepares two scans, runs the solver and returns an `Alignment`."""
 
 from __future__ import annotations
 
@@ -67,38 +67,43 @@ def register(
     """Align the `moving` scan to the `fixed` scan.
 
     The function searches for an initial pose, fits a matrix, and then fits a displacement field,
-    each from coarse to fine resolution. It applies only as much deformation as the image content
-    justifies. The fit is robust to padding, the dark border of a camera's aperture, hot pixels and
-    noise. The computation runs on the device that holds the fixed scan's values.
+    each from coarse to fine resolution. It deforms the scan only as far as the image content gives
+    evidence for a deformation. The fit is robust to padding, the dark border of a camera's
+    aperture, hot pixels and noise. The computation runs on the device that holds the fixed scan's
+    values.
 
     Args:
         fixed: The reference scan: a path, a `Scan`, or a tensor or array of shape (H, W),
             (D, H, W), (1, C, H, W) or (1, C, D, H, W). Color is converted to grayscale, and voxels
             that are NaN or infinite are ignored.
-        moving: The scan to align, in any of the same forms. It may differ from `fixed` in size,
-            spacing and orientation.
+        moving: The scan to align, in any form that `fixed` accepts. It may differ from `fixed` in
+            size, spacing and orientation.
         transform: `"translation"`, `"rigid"`, `"similarity"`, `"affine"`, `"projective"` (2D only),
             or `"deformable"`, which fits an affine matrix and then a displacement field.
         metric: The similarity metric: `"lncc"` (local normalized cross-correlation), `"mi"`
             (mutual information, for scans of different contrast), `"mse"` (mean squared error),
-            or `"auto"`, which chooses from the images.
-        fixed_mask: A mask in any of the same forms. The fixed scan is used only where the mask is
-            nonzero. A mask with world coordinates may have any grid. A mask without world
-            coordinates must have the scan's size.
+            or `"auto"`, which chooses a metric that suits the images.
+        fixed_mask: A mask, in any form that `fixed` accepts. The fixed scan is used only where the
+            mask is nonzero. A mask with world coordinates may differ from the scan in size and
+            spacing. A mask without world coordinates must have the scan's size.
         moving_mask: A mask for the moving scan, like `fixed_mask`.
-        fixed_points: Landmarks of shape (P, ndim) in the fixed world, in the units of
-            `Alignment.to_moving`. They replace the search for an initial pose. After that, a pair
-            of landmarks affects the fit only if it is misaligned by more than 1.5 voxels.
-        moving_points: The matching landmarks in the moving world, in the same order.
+        fixed_points: Landmarks of shape (P, ndim), in the fixed scan's world coordinates (the units
+            that `Alignment.to_moving` uses). The initial pose is then computed from the landmarks
+            instead of by a search. After that, a pair of landmarks affects the fit only if it is
+            misaligned by more than 1.5 voxels.
+        moving_points: The matching landmarks, in the same order, in the moving scan's world
+            coordinates.
         start: An initial alignment, which replaces the search for an initial pose. Give an
             `Alignment`, a path or list of paths that `load_alignment` can read, or a
-            (ndim + 1, ndim + 1) matrix from the fixed to the moving world.
-        smoothness: A factor on the smoothing of the displacement field, above 0 and at most 100.
-            Larger values give a smoother field. By default, the images determine at each resolution
-            whether to use a factor of 1, a factor of 3, or no deformation at all.
+            (ndim + 1, ndim + 1) matrix that maps the fixed scan's world coordinates to those of the
+            moving scan.
+        smoothness: A multiplier for the amount by which the displacement field is smoothed. It must
+            be above 0 and at most 100. Larger values give a smoother field. By default, the images
+            determine at each resolution whether to use a factor of 1, a factor of 3, or no
+            deformation at all.
         schedule: The number of optimization steps at each resolution.
         fill: The value that `alignment.apply` gives to positions outside the moving scan. The
-            default is the scan's own background.
+            default is the scan's estimated background value.
         checkpoint: A checkpoint, or the output folder of a training run. Its network must have been
             trained with `task=registration`, on scans similar to `fixed` and `moving`. The network
             predicts the displacement field after the affine stage.
@@ -189,7 +194,7 @@ def register(
 
 
 def _as_coarse_scan(values: Tensor, grid: VoxelGrid) -> Scan:
-    """Place `values` on a grid with the field of view of `grid`."""
+    """Return `values` as a scan that covers the same region as `grid`, at its own resolution."""
     values = values if grid.slice_axis is None else values.unsqueeze(grid.slice_axis)
     return Scan._from_parts(values, grid.resized(values.shape), Storage("float32"))
 
@@ -268,7 +273,8 @@ def _checked_points(side: str, given: Any, grid: VoxelGrid) -> Tensor:
         raise InputError(f"{name} must be finite; leave a missing landmark out of both lists")
     indices = apply_matrix(grid.affine.inverse(), points)
     sides = indices.new_tensor(grid.size)
-    # Allow a landmark slightly outside the scan. One far outside is in the wrong coordinate system.
+    # Accept landmarks that lie slightly outside the scan. Reject those that lie far outside,
+    # because they are probably given in the wrong coordinate system.
     is_outside = ((indices - (sides - 1) / 2).abs() > 0.6 * sides + 1).any(1)
     if is_outside.any():
         first = int(is_outside.nonzero()[0])

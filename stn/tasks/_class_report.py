@@ -13,7 +13,8 @@ from stn.tasks.base import Results
 
 log = logging.getLogger(__name__)
 
-# The log and the confusion plot name at most this many classes. The CSV files list every class.
+# The log lists at most this many classes. If there are more, the plot of the confusion matrix shows
+# no class names. The CSV files list every class.
 _MAX_LISTED_CLASSES = 40
 _MAX_MATRIX_CLASSES = 2000
 

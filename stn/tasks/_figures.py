@@ -25,7 +25,8 @@ def valid_unicode(text: str) -> str:
 def _installed_fonts() -> list[tuple[str, frozenset[int]]]:
     """Return each installed font's family name and code points, with the default font first.
 
-    The system is searched too, because Matplotlib's cached list misses newly installed fonts.
+    The system's font folders are searched too, because Matplotlib's cached font list does not
+    include newly installed fonts.
     """
     from matplotlib import font_manager, ft2font
 
@@ -34,7 +35,8 @@ def _installed_fonts() -> list[tuple[str, frozenset[int]]]:
         with suppress(Exception):  # Matplotlib can't load some fonts, such as color bitmap fonts.
             manager.addfont(path)
     fonts = []
-    # Ask for a weight that each family has, because Matplotlib logs a warning about any other.
+    # Look up each font family with a font weight that exists in that family. Matplotlib logs a
+    # warning if the requested weight is missing.
     by_weight = sorted(manager.ttflist, key=lambda f: (f.style == "normal", f.weight == 400))
     for family, weight in sorted({font.name: font.weight for font in by_weight}.items()):
         # Skip the fonts that would draw wrong glyphs: Last Resort draws a box for every character,
@@ -59,7 +61,10 @@ def families_for(text: str) -> list[str] | None:
 
 
 def displayable_names(names: Sequence[str]) -> list[str]:
-    """Return the names for a figure. A name that no font can draw becomes its index, as in "#3"."""
+    """Return `names` in a form that can be drawn in a figure.
+
+    If the installed fonts can't draw a name, the name is replaced by its index, such as "#3".
+    """
     return [valid_unicode(name) if families_for(name) else f"#{i}" for i, name in enumerate(names)]
 
 
@@ -98,8 +103,8 @@ def draw_examples(
 def _to_image(sample: Tensor) -> np.ndarray:
     """Convert a sample to an (H, W) or (H, W, 3) array for `imshow`.
 
-    A volume is shown as its maximum along the depth axis. Three channels are shown as RGB.
-    Otherwise, up to four channels are placed side by side.
+    A volume is shown as its maximum along the depth axis. A sample with three channels is shown as
+    RGB. With any other number of channels, up to four channels are placed side by side.
     """
     image = (sample.amax(1) if sample.ndim == 4 else sample).clamp(0, 1).numpy()
     return image.transpose(1, 2, 0) if len(image) == 3 else np.hstack(list(image[:4]))

@@ -40,7 +40,8 @@ def _normalized(name: str) -> str:
 def class_indices_of(names: Sequence[str], classes: Sequence[str]) -> list[int | None]:
     """Return the index of each name in `classes`, or None for a name that matches no class.
 
-    An exact match is preferred. Otherwise letter case is ignored, and then leading zeros too.
+    If a name has no exact match, it is compared again with letter case ignored. If there is still
+    no match, leading zeros are ignored too.
     """
     index = {_normalized(name): i for i, name in enumerate(classes)}
     index |= {name.casefold(): i for i, name in enumerate(classes)}
@@ -63,8 +64,8 @@ def are_measurements(names: Sequence[str], count: int) -> bool:
 def reordered_lists(names: Sequence[str]) -> tuple[str, str] | None:
     """Find two class names that list the same items in different orders, or return None.
 
-    An example is `rust scab` and `scab rust`. Such a pair counts only if one of its items, such as
-    `rust`, also occurs as a name by itself.
+    An example is `rust scab` and `scab rust`. Such a pair is returned only if one of its items,
+    such as `rust`, is also a complete class name.
     """
     first_with_items: dict[tuple[str, ...], str] = {}
     for name in names:
@@ -80,7 +81,7 @@ def reordered_lists(names: Sequence[str]) -> tuple[str, str] | None:
 def _merge_spellings(
     labels: Sequence[str], samples: Samples, spellings: str | None
 ) -> dict[str, str]:
-    """Map each label to its class name, merging labels that differ in case or leading zeros.
+    """Map each label to a class name, merging labels that differ only in case or leading zeros.
 
     For example, the test label `Cat` maps to the training label `cat`. If both spellings occur in
     the training split, they are merged only if `spellings` is "merge". Single letters that both
@@ -116,7 +117,8 @@ def _merge_spellings(
 def _dataset_class_names(labels: list[str], classes: Any) -> list[str]:
     """Replace each numeric label with the name at that index of `classes`.
 
-    The labels are returned unchanged if any of them has no name, or if two classes share a name.
+    The labels are returned unchanged if any of them is not a valid index into `classes`, or if
+    `classes` contains the same name twice.
     """
     if classes is None or not all(
         label.isdigit() and int(label) < len(classes) for label in labels

@@ -47,7 +47,8 @@ class Results(NamedTuple):
     Attributes:
         names: The name of each sample.
         details: The tensors that `Task.details` returned, each with one row per sample.
-        worst: The worst samples, in descending order of the entry "fault" in `details`.
+        worst: The samples with the worst predictions, starting with the very worst. They are ranked
+            by the error score `details["fault"]`.
     """
 
     names: list[str]
@@ -61,27 +62,29 @@ class Task(ABC):
     The only method that a subclass must implement is `loss`. The config keys under `task` are
     passed to its constructor.
 
-    A target passes through four steps before it is compared with the model's output. `read` reads
-    it, `follow` adjusts it to the resized image, and `encode` converts it for the loss. If the
-    image is augmented, `follow` then adjusts the target again.
+    A target passes through several methods before it is compared with the model's output. First,
+    `read` reads it. Then `follow` adjusts it to the resized image, and `encode` converts it for the
+    loss. If the image is later warped by an augmentation or a distortion, `follow` adjusts the
+    target again.
 
     Attributes:
         headline: The name of the primary metric. Its validation value selects the best checkpoint,
             and sweeps optimize it.
         maximize: Whether a higher value of the primary metric is better.
-        label_smoothing: The label smoothing in the training loss, which `curves.png` mentions.
+        label_smoothing: The amount of label smoothing in the training loss. It is noted in the
+            figure of the learning curves, `curves.png`.
         output_size: The value that the model's constructor receives as `num_classes`.
         output_name: The name of an exported model's output.
         columns: The column headings for the rows that `predict` returns.
         class_names: The class name of each output, if the outputs are classes.
         source_classes: The class names of the data, before any distortion changes the labels.
-        all_columns: Whether to read all columns of a CSV file as targets when the config names
-            none.
+        all_columns: Whether to read all columns of a CSV file as targets if `data.target_columns`
+            is not set.
         label_headings: The headings to look for first when finding a CSV file's label column.
         stored: The names of further attributes to save in checkpoints and to attach to a loaded or
             exported model. Their values may be numbers, strings, lists and dicts.
         distortion_task: Some distortions (synthetic changes to the data) also generate the targets.
-            This task accepts such a distortion if the distortion's `task` attribute has this value.
+            This task accepts such a distortion if `distortion.task` equals `distortion_task`.
         report_files: The names of the files that `report` writes. Before evaluating, `stn eval`
             checks that it may write these files.
         has_summary: Whether `stn train` collects `details` on the test split and calls `summarize`.
@@ -126,7 +129,7 @@ class Task(ABC):
         """Read the target of one sample, before any resizing.
 
         Args:
-            sample: The sample. By default, its `value` is the target.
+            sample: The sample. The default implementation returns `sample.value`.
 
         Returns:
             The target, in any form that `torch.as_tensor` accepts.
@@ -263,7 +266,7 @@ class Task(ABC):
         targets_move = type(self).follow is not Task.follow
         if distortion.sources > 1 or (targets_move and not isinstance(distortion, Warp)):
             raise InputError(
-                f"{key} assembles each input from several parts, and the targets of "
+                f"{key} assembles each input from several images or patches, and the targets of "
                 f"{type(self).__name__} can't follow such a change; choose one of the distortions "
                 "`r`, `rts`, `p` or `e`"
             )
@@ -271,7 +274,9 @@ class Task(ABC):
     # Methods for training and validation.
 
     def attach(self, model: nn.Module) -> None:  # noqa: B027
-        """Give the task access to the model, for a loss or score that needs more than its outputs.
+        """Give the task access to the model.
+
+        Override this method if a loss or score needs the model itself, and not only its outputs.
 
         Args:
             model: The model that will be trained or evaluated.
@@ -312,8 +317,8 @@ class Task(ABC):
             targets: The encoded targets, (N, ...).
 
         Returns:
-            Tensors of shape (N, ...) by name. If none is named "loss", the trainer adds the batch's
-            loss.
+            Tensors of shape (N, ...) by name. If there is no entry named "loss", the trainer
+            creates that entry from the loss of the batch.
         """
         return {}
 
@@ -438,7 +443,7 @@ class Task(ABC):
         return [[" ".join(f"{x:.7g}" for x in row.flatten())] for row in self.finish(outputs)]
 
     def alternatives(self, outputs: Tensor, count: int) -> list[list[Sequence[Any]]]:
-        """Return the next most likely predictions, for the `top_k` option of `stn predict`.
+        """Return the predictions that rank below the best one, for `top_k` in `stn predict`.
 
         Args:
             outputs: The model's outputs, (N, ...).
@@ -473,8 +478,9 @@ class Task(ABC):
             targets: The encoded targets, (N, ...).
 
         Returns:
-            Tensors of shape (N, ...) by name. The entry "fault", of shape (N,), ranks the mistakes:
-            higher is worse, and -inf means no mistake. By default, it is each sample's loss.
+            Tensors of shape (N, ...) by name. The entry "fault", of shape (N,), is an error score
+            for ranking the predictions. Higher is worse, and -inf marks a correct prediction. By
+            default, the score is each sample's loss.
         """
         singles = zip(inputs.split(1), outputs.split(1), targets.split(1), strict=True)
         return {"fault": torch.stack([self.loss(*single) for single in singles])}
@@ -527,7 +533,10 @@ class Finished(nn.Module):
 
 
 def wrong_task_error(task: Task, key: str, made_for: str) -> InputError:
-    """Return the error to raise if config key `key` selects a distortion for another task."""
+    """Return the error for a distortion that was made for a task other than `task`.
+
+    `key` is the config key that selected the distortion. `made_for` names the distortion's task.
+    """
     name = type(task).__name__.lower()
     return InputError(
         f"the task is {name}, but the data is made for {made_for}; change the task or {key}"
@@ -535,7 +544,7 @@ def wrong_task_error(task: Task, key: str, made_for: str) -> InputError:
 
 
 def _allocate_targets(count: int, like: Tensor) -> Tensor:
-    """Allocate `count` targets shaped like `like`, in a temporary file if they are large."""
+    """Allocate a tensor of shape (count, *like.shape), memory-mapped to a file if it is large."""
     if count * like.nbytes <= _MAX_TARGET_BYTES:
         return like.new_empty(count, *like.shape)
     with tempfile.TemporaryFile() as file:

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 __all__ = ["DataModule", "Learner", "choose", "compose", "evaluate", "export", "predict", "train"]
 
-# The module that defines each public name. Three of the names come from `stn._automation`, which is
-# built on top of this package.
+# Maps each public name to the Python module that defines it. Three of these modules are in
+# `stn._automation`, a higher-level package that itself imports `stn.training`.
 _MODULES = {
     "DataModule": "stn._automation.datamodule",
     "Learner": "stn.training._loop.learner",

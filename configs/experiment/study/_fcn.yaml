@@ -1,5 +1,5 @@
 # @package _global_
-# The fully connected network that the fcn_* experiments of the study share.
+# Shared settings for the `fcn_*` experiments, which use a fully connected network.
 defaults:
   - /experiment/study/_training
   - _self_
@@ -8,8 +8,8 @@ defaults:
 model:
   widths: [384, 192]
 data:
-  # A step of the Muon optimizer is slow compared with the forward and backward passes of this small
-  # network. Large batches reduce the number of steps.
+  # Use large batches to reduce the number of optimizer steps. A step of the Muon optimizer is slow
+  # compared with the forward and backward passes of this small network.
   batch_size: 1024
 optimizer:
   lr: 2.5e-2

@@ -1,5 +1,5 @@
 # @package _global_
-# A plain CNN on elastically distorted digits (E), for comparison with `st_cnn_e`.
+# A plain CNN on elastically distorted digits, for comparison with `st_cnn_e`.
 defaults:
   - /experiment/study/_cnn
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# Applies one spatial transformer four times in a row, on projectively distorted digits (P).
+# Applies one spatial transformer four times in a row to projectively distorted digits.
 defaults:
   - /experiment/study/_training
   - _self_

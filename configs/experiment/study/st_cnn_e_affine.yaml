@@ -1,5 +1,5 @@
 # @package _global_
-# st_cnn_e with an affine transform.
+# Like the experiment `st_cnn_e`, but with an affine transform.
 defaults:
   - /experiment/study/st_cnn_e
   - _self_

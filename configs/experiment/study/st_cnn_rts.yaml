@@ -1,5 +1,5 @@
 # @package _global_
-# st_cnn on rotated, translated and scaled digits (RTS).
+# The `st_cnn` model on rotated, translated and scaled digits.
 defaults:
   - /experiment/study/_st_cnn
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# st_fcn on rotated digits (R).
+# The `st_fcn` model on rotated digits (the distortion `r`).
 defaults:
   - /experiment/study/_st_fcn
   - _self_

@@ -30,11 +30,13 @@ def _axes(p: RemapParams) -> list[PadAxis]:
 
 
 def _joinable(p: RemapParams, target: Target, axes: list[PadAxis], most: int) -> int:
-    """Return how many elements of the innermost axis one vector access can move."""
+    """Return how many elements of the innermost axis can be loaded or stored as one vector."""
     row = axes[0]
     if abs(row.stride) != 1:
         return 1
-    start = p.offset + (row.stride < 0)  # a flipped row's offset points to its last element
+    # If the row is flipped, `p.offset` is the offset of its last element. Add 1 in that case,
+    # because the end of the row is what must be aligned.
+    start = p.offset + (row.stride < 0)
     multiples = (row.size, row.out, row.before, start, *(axis.stride for axis in axes[1:]))
     return target.vector(p.element_bytes, *multiples, most=most)
 
@@ -65,7 +67,9 @@ def remap(given: RemapParams, target: Target) -> Run:
     axes, size = _axes(given), given.element_bytes
     row, most = axes[0], VECTOR_BYTES
     if not row.whole and given.padding not in (Padding.CONSTANT, Padding.CIRCULAR):
-        most = 4 if len(axes) > 1 else 1  # the padded ends are read one element at a time
+        # Keep the vectors short, because the padding at both ends of a row is read one element at
+        # a time.
+        most = 4 if len(axes) > 1 else 1
     joined = _joinable(given, target, axes, most)
     axes = [axis._replace(stride=axis.stride // joined) for axis in axes]
     axes[0] = PadAxis(row.size // joined, row.out // joined, row.before // joined, row.stride)
@@ -83,8 +87,8 @@ def remap(given: RemapParams, target: Target) -> Run:
     digits[-1] = ceil_div(digits[-1], vector)
     flipped = joined > 1 and row.stride < 0
     # The kernel moves `joined` adjacent elements as one vector. To reverse a vector, or to read the
-    # padded ends of a row, it must split the vector into its elements. `parts` is the number of
-    # pieces after that split, or 1 if no split is needed.
+    # padded ends of a row, it must split the vector into its elements. `parts` is then the number
+    # of those elements. If no split is needed, `parts` is 1.
     parts = joined if flipped or most < VECTOR_BYTES else 1
     options = {"kBytes": p.element_bytes, "kParts": parts, "kReversed": flipped, "kVector": vector}
     return _launch("remap", p, target, digits, {}, options)

@@ -25,7 +25,7 @@ from stn.backends._cuda._tiling import MOST_POINTS, Tiles, choose_tiles
 from stn.backends._params import DTYPES, Padding, SampleParams, SourceKind, SourceParams
 from stn.backends._program import COPY, ZERO, Buffer
 
-_FEW_CHANNELS = 4  # the loop over channels is unrolled up to this count
+_FEW_CHANNELS = 4  # with at most this many channels, the kernel's channel loop is unrolled
 _CACHE_LINE = 128
 
 Planner = Callable[[SampleParams, Target], Run]
@@ -39,7 +39,7 @@ class SumsLayout(Structure):
 
 
 class _TiledKernels:
-    """Prepares launches of kernels that divide the output into the same tiles.
+    """Prepares the launches of several kernels that share one division of the output into tiles.
 
     A tile is the rectangle of output points that one thread block processes.
     """
@@ -77,10 +77,11 @@ class _TiledKernels:
         return lambda *buffers: launch(self.target.image_index or buffers[0], *buffers)
 
     def reduction(self, name: str) -> Run:
-        """Return a function that launches the kernel `name`, which computes theta's gradient.
+        """Return a function that launches the kernel `name` to compute the gradient of theta.
 
-        The gradient is written to the function's last argument. If several thread blocks contribute
-        to one matrix, a second kernel adds up their partial sums.
+        Theta holds the transformation matrices. Its gradient is written to the last argument of the
+        returned function. If several thread blocks contribute to one matrix, a second kernel adds
+        up their partial sums.
         """
         matrices, dtype, ndim = self.source.batch, self.source.dtype, self.source.ndim
         count = self.tiles.tiling.blocks // matrices
@@ -128,8 +129,9 @@ def _channel_vector(p: SampleParams, target: Target, itemsize: int, most: int) -
 
 
 def _gathered_vector(p: SampleParams, target: Target) -> int:
-    # Limit the number of channels that a thread loads as one vector. For each of those channels,
-    # the thread holds all the input pixels of a point in registers at once.
+    # Limit the number of channels that a thread loads as one vector, so that the thread does not
+    # run out of registers. For each of those channels, the registers must hold all input pixels
+    # that are interpolated for one output point.
     most = min(64 // p.taps**p.source.ndim, MOST_VALUES)
     return _channel_vector(p, target, ITEMSIZE[p.dtype], most)
 
@@ -139,8 +141,9 @@ def _sampler(
 ) -> _TiledKernels:
     """Choose a sampler kernel's compile-time options, and divide its output among thread blocks.
 
-    Set `per_point` if the kernel computes the gradient of a grid. One warp of threads must then
-    process all the channels and images that use a grid point, so that it can sum their gradients.
+    Set `per_point` if the kernel computes the gradient of a grid. The gradient of a grid point is a
+    sum over all channels and images that use the point. With `per_point`, a single CUDA warp (32
+    threads) therefore processes all of those channels and images.
     """
     source = p.source
     items, points = source.batch if per_point else p.batch, math.prod(source.size)
@@ -174,9 +177,9 @@ def _over_image(p: SampleParams, target: Target, tiles: Tiles, vector: int) -> _
     source, axes = p.source, range(p.source.ndim)
     is_grid = source.kind < SourceKind.AFFINE
     pairs = all(p.image_size[a] > 1 and p.padding[a] != Padding.CIRCULAR for a in axes)
-    # On sm_90 and newer, 4 blocks fit on one multiprocessor if each thread uses at most 64
-    # registers. `light` says whether the kernel needs that few. Any other kernel would spill
-    # registers under that limit.
+    # On sm_90 and newer, 4 thread blocks fit on one multiprocessor if each thread uses at most 64
+    # registers. `light` is true if the kernel is simple enough for 64 registers. Request 4 blocks
+    # only for such a kernel, because any other kernel would spill registers.
     light = p.taps**source.ndim <= 4 and pairs and vector <= 4 and not source.use_double
     light &= target.gpu.architecture >= 90
     options = {
@@ -210,8 +213,8 @@ def sample_source_grad(p: SampleParams, target: Target) -> Run:
 
 def sample_image_grad(p: SampleParams, target: Target) -> Run:
     # On sm_90 and newer, one atomic instruction can add four floats, so a thread can handle four
-    # channels at once. If that is not possible, each thread handles one channel at a time, so that
-    # the threads of a warp write to adjacent addresses.
+    # channels at once. If this instruction can't be used, each thread handles one channel at a
+    # time, so that the 32 threads of a CUDA warp write to adjacent addresses.
     fours = not (target.deterministic or p.source.use_double) and target.gpu.architecture >= 90
     vector = 4 if fours and _channel_vector(p, target, 4, most=4) == 4 else 1
     return _scattering(p, _sampler(p, target, vector), "sample_image_grad")
@@ -230,7 +233,7 @@ def sample_grads(p: SampleParams, target: Target) -> Run:
 
 
 def with_index(planner: Planner) -> Planner:
-    """Wrap `planner` so that its operator takes an index tensor as an extra, last input.
+    """Return a planner whose operator takes an index tensor after its usual inputs.
 
     A planner is a function that chooses the kernel launches for an operator. The index tensor says
     which input image to read for each batch item of the output.
@@ -279,10 +282,11 @@ def _fixed_point_scattering(
     ``kernels/cuda/fixed_point.h``).
     """
     target, images, size = sampler.target, p.image_batch, p.channels * math.prod(p.image_size)
-    # Choose the number of bits per term so that a 64-bit sum can't overflow, even if every output
-    # point contributes to the same pixel. Of the 64 bits, one is the sign and two are flags for
-    # infinities. Two more are reserved because the magnitudes of cubic weights can add up to 2.6.
-    # That leaves 59 bits.
+    # Each pixel's gradient is a sum of fixed-point terms in a 64-bit integer. Choose the number of
+    # bits per term so that the sum can't overflow, even if every output point contributes to the
+    # same pixel. Of the 64 bits, one is the sign and two are flags for infinities. Two more are
+    # reserved because the absolute values of the cubic interpolation weights can add up to 2.6.
+    # That leaves 59 bits for the sum.
     terms = math.prod(p.source.size) * (p.batch if target.image_index else p.batch // images)
     bits = c_int64(59 - (terms - 1).bit_length())
     words = 2 if p.source.use_double or terms > target.gpu.limits.terms else 1

@@ -25,8 +25,8 @@ def _windows(input: Tensor, dim: int, count: int) -> tuple[Tensor, Tensor | None
     if are_constant(length, count) and count and length % count == 0:
         return input.reshape(*before, count, length // count, *after), None
     longest = (length + count - 1) // (count or 1) + 1
-    # Compute the indices in Python and store them as constants, because Core ML performs integer
-    # division in floating point.
+    # If the sizes are known, compute the indices in Python. An exported Core ML model could get
+    # them wrong, because Core ML performs integer division in floating point.
     if are_constant(length, count):
         edges = [[i * length // count, -(-(i + 1) * length // count)] for i in range(count)]
         rows = [[min(start + j, end - 1) for j in range(longest)] for start, end in edges]
@@ -64,7 +64,8 @@ def maximum(input: Tensor, size: Sequence[int]) -> Tensor:
 def argmax(input: Tensor, size: Sequence[int]) -> Tensor:
     """Return the index of each window's maximum in the flattened spatial dimensions.
 
-    The last axis is reduced first, so that ties are resolved as in torch.
+    The last axis is reduced first. If a window has several equal maxima, this order selects the
+    same one as torch does.
     """
     indices = torch.arange(input.shape[2:].numel(), device=input.device)
     indices = indices.view(input.shape[2:]).expand_as(input)

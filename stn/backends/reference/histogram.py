@@ -1,4 +1,4 @@
-"""The reference for ``kernels/cpu/joint_histogram.cpp``."""
+"""The joint histogram in PyTorch, as a reference for ``kernels/cpu/joint_histogram.cpp``."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ def _slopes(t: Tensor) -> list[Tensor]:
 
 
 def joint_histogram(a: Tensor, b: Tensor, weights: Tensor, bins: int) -> Tensor:
-    """Return the smooth joint histogram (N, bins, bins) of two (N, points) tensors in [0, 1]."""
+    """Return the smoothed joint histogram of `a` and `b`, with shape (N, bins, bins).
+
+    `a` and `b` have shape (N, points) and values in [0, 1]. Each point is spread over 4x4 bins.
+    """
     (row, row_fraction), (column, column_fraction) = (
         _bin_position(a, weights, bins),
         _bin_position(b, weights, bins),
@@ -50,7 +53,7 @@ def joint_histogram(a: Tensor, b: Tensor, weights: Tensor, bins: int) -> Tensor:
 
 
 def joint_histogram_grad(grad: Tensor, a: Tensor, b: Tensor, weights: Tensor) -> Tensor:
-    """Return the gradient of `joint_histogram` with respect to `a`."""
+    """Return the gradient with respect to `a`, given the gradient `grad` of `joint_histogram`."""
     bins = grad.shape[-1]
     (row, row_fraction), (column, column_fraction) = (
         _bin_position(a, weights, bins),

@@ -1,4 +1,4 @@
-"""Anti-aliased sampling: the reference for ``kernels/common/mipmap.h``."""
+"""Anti-aliased sampling in PyTorch, as a reference for ``kernels/common/mipmap.h``."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def mipmap(image: Tensor, avg_pool: Callable[..., Tensor]) -> Tensor:
 
 
 def footprint(grid: Tensor, image_size: Sequence[int], spec: Sampling) -> Tensor:
-    """Return each grid point's squared distance to its farthest neighbor, in input pixels."""
+    """Return each grid point's largest squared distance to an adjacent point, in input pixels."""
     points = torch.stack(pixels(grid, spec, image_size))
     widest = torch.zeros_like(points[0])
     for a in range(len(image_size)):
@@ -49,8 +49,8 @@ def blend(
 
     Level k is the image after its size has been halved k times. `plain` is the result of sampling
     level 0, and `levels` holds the other levels. `footprints` holds the squared distance between
-    neighboring points in input pixels, either for each point or for each grid. A distance of 2**k
-    selects level k.
+    neighboring grid points, measured in input pixels. It has either one value per point or one
+    value per grid. A distance of 2**k pixels (before squaring) selects level k.
     """
     sizes = mipmap_sizes(image_size)
     level = (footprints.clamp(min=1).log2() / 2).clamp(max=len(sizes))

@@ -1,4 +1,4 @@
-"""Writes a table as plain text, Markdown or LaTeX. The text in its cells never becomes markup."""
+"""Writes a table as plain text, Markdown or LaTeX, and escapes special characters in its cells."""
 
 import re
 from collections.abc import Callable
@@ -12,7 +12,8 @@ _MARKDOWN = str.maketrans(
 )
 _LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "#$%&_{}"}
-    # At the start of a row, LaTeX would read `[` or `*` as an argument of the line break before it.
+    # Put `[` and `*` in braces. At the start of a table row, LaTeX would otherwise read them as
+    # part of the `\\` command that ends the previous row.
     | {mark: f"{{{mark}}}" for mark in "[*"}
     | {
         "\\": r"\textbackslash{}",
@@ -89,7 +90,8 @@ def _as_latex(table: Table) -> str:
     )
 
 
-# For each format: the function that renders the table, and the file to save it in, if any.
+# Maps each format to a function that renders the table, and to the name of the output file. The
+# name is None if the table is not saved.
 FORMATS: dict[str, tuple[Callable[[Table], str], str | None]] = {
     "text": (_as_text, None),
     "markdown": (_as_markdown, "compare.md"),

@@ -35,7 +35,7 @@ class Run:
 
     @cached_property
     def metrics(self) -> dict[str, float | None]:
-        """The metrics of the checkpoint that the run selected. A non-finite value becomes None.
+        """The metrics of the run's best checkpoint. A non-finite value becomes None.
 
         A metric that is not in the summary is read from metrics.csv. The value is then the last one
         that was logged at or before the checkpoint's step.
@@ -116,7 +116,9 @@ def _final_summary(run: Path) -> Summary | None:
 
 
 def group_by_settings(runs: list[Run]) -> list[SeedGroup]:
-    """Group the runs that differ only in their seed, in the order of each group's first run.
+    """Group the runs that differ only in their seed.
+
+    The groups are ordered by the position of their first run in `runs`.
 
     Settings that don't affect learning, such as `compile`, are normally ignored. But a sweep may
     vary such a setting to compare speeds, and a group would then contain the same seed twice. In

@@ -16,7 +16,8 @@ from stn.geometry._numerics import constant
 from stn.geometry.coordinates import pixel_centers
 
 # The distance between the centers of neighboring characters, as a fraction of the width of one
-# character's image. An MNIST digit fills up to 20 of its image's 28 columns.
+# character's image. The value is 20 / 28, because an MNIST digit is at most 20 pixels wide and its
+# image is 28 pixels wide.
 _PITCH = 5 / 7
 
 
@@ -91,8 +92,8 @@ class CurvedText(Distortion):
         ).unbind(-1)
         cos, sin = angle.cos() / scale, angle.sin() / scale
         bend = bend.where(bend.abs() > 0.01, 0.01)
-        # The curved line of text is an arc, and `sag` is half of its height. A shift by `sag`
-        # centers the arc on the canvas.
+        # The text follows a circular arc. `sag` is half the vertical distance between the middle of
+        # the arc and its ends. Shifting by `sag` centers the arc in the output image.
         curvature, sag = bend / widths, widths * bend / 16
         across = curvature * (cos * x + sin * y)
         down = 1 - curvature * (cos * y - sin * x + sag)

@@ -27,7 +27,7 @@ class Unchanged(Distortion):
 
 
 class Rotated(Warp):
-    """The "R" distortion: rotates each image by up to `degrees` in either direction."""
+    """The "R" distortion: rotates each image by a random angle from `-degrees` to `degrees`."""
 
     def __init__(self, *, degrees: float = 90.0) -> None:
         self.degrees = check_number("degrees", degrees)
@@ -37,11 +37,11 @@ class Rotated(Warp):
 
 
 class RotatedTranslatedScaled(Warp):
-    """The "RTS" distortion: rotates and scales each image, and puts it anywhere on a canvas.
+    """The "RTS" distortion: rotates and scales each image, and places it randomly on a canvas.
 
     By default, the canvas is 1.5 times the size of the image. If `shift` is given, the default
-    canvas has the size of the image, and the center moves by at most `shift` pixels along each
-    axis. Setting `shift` is useful for augmentation.
+    canvas has the same size as the image, and the image's center moves by at most `shift` pixels
+    along each axis. Setting `shift` is useful for augmentation.
     """
 
     def __init__(
@@ -92,7 +92,7 @@ class Projected(Warp):
     `sigma` is the standard deviation of the noise in pixels. `min_ink` guards against warps that
     lose most of the image. The "ink" of an image is the sum of its pixel values. The warped image
     must keep at least the fraction `min_ink` of the ink that it would have after scaling alone. If
-    it does not, the noise is drawn again, up to five times.
+    it does not, new random noise is generated, up to five times.
     """
 
     def __init__(
@@ -105,8 +105,9 @@ class Projected(Warp):
     def _mapping(self, images: Tensor, size: Size, draws: Draws) -> Mapping:
         scales = draws.uniform(*self.scale, 1, 1)
         mapping = self._draw(scales, size, draws)
-        # Draw a new warp for each image that lost too much of its content. The loop never stops
-        # early, because testing for that would need a GPU synchronization.
+        # Generate a new random warp for each image that lost too much of its content. The loop
+        # continues even when all warps are acceptable, because checking for that case would need a
+        # GPU synchronization.
         for _ in range(_REDRAWS if self.min_ink else 0):
             ink = mapping.sample(images, size).sum((1, 2, 3))
             lost = ink < self.min_ink * scales.flatten() ** 2 * images.sum((1, 2, 3))
@@ -147,7 +148,8 @@ def _from_basis(points: Tensor) -> Tensor:
 class ElasticallyDeformed(Warp):
     """The "E" distortion: scales each image, and deforms it with a random thin-plate spline.
 
-    The control points move by Gaussian noise with a standard deviation of `sigma` pixels.
+    The spline's control points get random shifts, which are Gaussian with a standard deviation of
+    `sigma` pixels.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The base class of decoded samples, which all readers return."""
+"""The base class of the decoded images and arrays that every file reader returns."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -21,14 +21,14 @@ def digest_of(content: bytes | np.ndarray) -> bytes:
 
 
 class Decoded(ABC):
-    """One decoded sample, or several of the same size, before preprocessing.
+    """One decoded sample, or several samples of the same size, before preprocessing.
 
     Attributes:
         size: The spatial size after EXIF rotation, and before any resizing.
         extent: The minimum and maximum pixel value, or None if the file format has a fixed range.
         orientation: The EXIF orientation tag that was applied.
-        top_byte: Sometimes only the top 8 bits of a 16-bit image can be read. This is then the
-            largest of those 8-bit values. For all other images, it is None.
+        top_byte: The largest 8-bit value in a 16-bit image of which only the upper 8 bits could be
+            read. It is None for all other images.
         missing: A mask (N, 1, *size) of a scan's NaN or infinite voxels, or None if it has none.
         value: The sample's target, such as its label, if the data set supplies it with the image.
     """
@@ -55,7 +55,7 @@ class Decoded(ABC):
     def storage(self) -> object:
         """A value that identifies how the pixels are stored, such as their bit depth.
 
-        If two samples have equal values, their preprocessed tensors have the same dtype.
+        If `storage` is equal for two samples, their preprocessed tensors have the same dtype.
         """
 
     @abstractmethod
@@ -66,7 +66,8 @@ class Decoded(ABC):
     def thumbnails(self) -> np.ndarray:
         """Return a flattened grayscale thumbnail of each sample, as an array of shape (N, 256).
 
-        If `extent` is None, the values are scaled so that white is 1.
+        If the file format has a fixed value range (`extent` is None), the values are scaled so that
+        white is 1.
         """
 
     @abstractmethod
@@ -78,10 +79,10 @@ class Decoded(ABC):
         return self.channels == 1
 
     def resized(self, preprocessing: Preprocessing) -> "Decoded":
-        """Return the samples resized to save memory, or unchanged if they cannot be resized yet.
+        """Return the samples resized to the size in `preprocessing`, so that they use less memory.
 
-        The caller does not know the final channel count and value range yet, so this method must
-        not depend on them.
+        The final channel count and value range are not known yet when this method is called. If
+        resizing depends on them, return the samples unchanged, as this default implementation does.
         """
         return self
 

@@ -74,7 +74,7 @@ def find_samples(root: Path) -> list[Path]:
 
 
 def list_samples(root: Path, request: Request) -> Samples:
-    """List the images under `root`, labeled by class folder.
+    """List the images under `root`. Each image's label is the name of its class folder.
 
     If there are no class folders, the images have no labels.
     """
@@ -86,9 +86,9 @@ def list_samples(root: Path, request: Request) -> Samples:
     paths = [(path, path.parts[len(root.parts) :]) for path in find_samples(root)]
     top_folders = {parts[0] for _, parts in paths if len(parts) > 1}
     other_folders = sorted(top for top in top_folders if not split_named(top))
-    # A class may be named "test". So the top-level folders count as splits in only two cases. In
-    # the first, all of them have the names of splits. In the second, one of them is named like the
-    # training split and has subfolders.
+    # A folder named "test" could be either a split or a class. The top-level folders are treated as
+    # splits if every one of them has the name of a split. They are also treated as splits if one of
+    # them is named like the training split and has subfolders.
     has_splits = bool(top_folders) and (
         not other_folders
         or any(split_named(parts[0]) == "train" and len(parts) > 2 for _, parts in paths)

@@ -31,8 +31,8 @@ class NamedSection(_SectionWithExtras):
 class Optimizer(_SectionWithExtras):
     """The `optimizer` section.
 
-    The defaults here apply only to a `Learner` that is created without a config. Such a `Learner`
-    may not know how many steps the run will have.
+    The defaults here apply only to a `Learner` that is created without a config. They must work
+    even if that `Learner` does not know the total number of training steps.
     """
 
     name: v.Text = "adamw"
@@ -77,7 +77,10 @@ class Trainer(_SectionWithExtras):
 
 
 class Learning(Section):
-    """The settings that a `Learner` uses. Other keys are only stored in its checkpoints."""
+    """The settings that a `Learner` uses.
+
+    Extra keys are accepted. The `Learner` does not use them, but saves them in its checkpoints.
+    """
 
     model_config = ConfigDict(extra="allow")
 
@@ -97,7 +100,8 @@ class Learning(Section):
 
 class Train(Learning):
     model_config = ConfigDict(extra="forbid")
-    # `experiment=` is valid on the command line, but adds no key of that name to the config.
+    # Hydra config groups that are valid on the command line (`experiment=...`), but are not fields
+    # of this class. They are listed so that the error for a misspelled key can suggest them.
     groups: ClassVar = ("experiment",)
 
     model: NamedSection
@@ -106,11 +110,11 @@ class Train(Learning):
     callbacks: dict[str, v.Options | None] = Field(default_factory=dict)
     logger: v.Options | None = None
     tensorboard: v.Flag = False
-    # Whether to inspect the data and use the settings that suit it. train.yaml sets this to true.
-    # The default here is false, so that deleting the key with `~recipe` on the command line turns
-    # the feature off.
+    # Whether to inspect the data and automatically choose settings that suit it. train.yaml sets
+    # this to true. The default here is false, so that deleting the key with `~recipe` on the
+    # command line turns the feature off.
     recipe: v.Flag = False
-    suggested: v.Names = Field(default_factory=list)  # the keys whose values `recipe` chose
+    suggested: v.Names = Field(default_factory=list)  # config keys that were set automatically
     seed: v.Seed = _TRAIN["seed"]
     output_dir: v.Text | None = None
     overwrite: v.Flag = False

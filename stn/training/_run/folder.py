@@ -27,8 +27,8 @@ SUMMARY = "summary.json"
 SWEEP = "multirun.yaml"
 REPLACEMENT = f"replacement{PARTIAL_SUFFIX}"
 _LOCK = f"{CHECKPOINTS}/run.lock"
-# The other files that a run may write. Unlike the files above, they are not used to recognize a run
-# folder.
+# More files and subfolders that a training run may write. They are not used to decide whether a
+# folder holds a run.
 _OTHER_FILES = (
     *("splits.csv", "augmented.png", "warps.png", "warps.gif", "frames", "curves.png"),
     *("callbacks", "mistakes.png", "mistakes.csv", "optimization_results.yaml"),
@@ -60,9 +60,9 @@ def holds_run(folder: Path) -> bool:
 
 
 def _holds_unstarted_run(folder: Path) -> bool:
-    """Return whether the folder holds a run that saved no checkpoint after step 0.
+    """Return whether the folder holds a training run that has saved no progress.
 
-    A new run may reuse such a folder.
+    A checkpoint of step 0 does not count as progress. A new run may reuse such a folder.
     """
     if not (folder / _LOCK).exists() or (folder / SUMMARY).exists() or (folder / SWEEP).exists():
         return False
@@ -83,7 +83,7 @@ def _folder_taken_error(folder: Path) -> InputError:
 
 
 def _run_entries(folder: Path) -> list[str]:
-    """Return the names of the entries in `folder` that a run or a sweep would write."""
+    """Return the names of the files and subfolders in `folder` that belong to a run or a sweep."""
     names = [CHECKPOINTS, CONFIG, METRICS, SUMMARY, SWEEP, *_OTHER_FILES]
     if (folder / SWEEP).exists():
         jobs = (path.parent.name for path in folder.glob(f"*/{CHECKPOINTS}"))
@@ -156,7 +156,9 @@ def claim_for_sweep(output_dir: str | None, overwrite: bool) -> Path:
 def final_path(folder: Path) -> Path:
     """Return the path that a run folder will have after `finish` has moved it into place.
 
-    This also works for the folder of one job in a sweep.
+    A run that overwrites old results first writes to a temporary subfolder, whose name is the
+    constant `REPLACEMENT`. This function removes that name wherever it occurs in the path, so it
+    also works for the folder of one job in a sweep.
     """
     return Path(*(part for part in folder.parts if part != REPLACEMENT))
 
@@ -172,10 +174,10 @@ def finish(folder: Path) -> None:
 
 
 def release_if_empty(sweep: Path) -> None:
-    """Remove a sweep's multirun.yaml if none of its jobs saved a checkpoint after step 0.
+    """Remove a sweep's multirun.yaml if no job in the sweep has saved any training progress.
 
-    That file marks the folder as used. Once it is removed, the user can run a corrected command
-    with the same output folder.
+    A checkpoint of step 0 does not count as progress. multirun.yaml marks the folder as used. Once
+    that file is removed, the user can run a corrected command with the same output folder.
     """
     if all(_holds_unstarted_run(job.parent) for job in sweep.glob(f"*/{CHECKPOINTS}")):
         (sweep / SWEEP).unlink(missing_ok=True)
@@ -183,7 +185,10 @@ def release_if_empty(sweep: Path) -> None:
 
 @contextmanager
 def lock_folder(folder: Path) -> Iterator[None]:
-    """Lock a run folder during the `with` block, and delete partial files from killed runs."""
+    """Lock a run folder during the `with` block.
+
+    Half-written files that a killed run left in the folder are deleted before the block starts.
+    """
     with (folder / _LOCK).open("a") as lock:
         _lock(lock, folder, exclusive=True)
         for place in (folder, folder / CHECKPOINTS, folder / "frames"):
@@ -212,5 +217,5 @@ def _lock(file: TextIO, folder: Path, exclusive: bool) -> None:
                 f"{folder} is in use by a run that is still going; wait for that run to end, or "
                 "stop it"
             ) from None
-        # Ignore other errors: some network file systems have no locks, and training must still
-        # work.
+        # After any other error, continue without a lock. Some network file systems do not support
+        # locks, and training must still work on them.

@@ -45,7 +45,7 @@ class MetricsFile:
     """A metrics.csv file, to which each call of `append` adds one row.
 
     `resumed_at` is the step at which a run resumes. Rows after that step are deleted, because those
-    steps will be repeated. If it is None, the file starts empty.
+    steps will be repeated. If `resumed_at` is None, the file starts empty.
     """
 
     def __init__(self, path: Path, resumed_at: int | None = None) -> None:

@@ -30,17 +30,17 @@ from stn.training.watch import LearningCurves, TransformerStatistics, WarpPictur
 
 log = logging.getLogger(__name__)
 
-# One fixed batch is used to draw the warps and to measure the transformers. This is the limit on
-# its number of values (samples x channels x pixels).
+# During training, one fixed batch is used to plot the warps and to compute statistics of the
+# spatial transformers. This constant limits the size of that batch (samples x channels x pixels).
 _MAX_PREVIEW_VALUES = 2**22
 
 
 class _MetricsLogger(Logger):
     """The logger that writes metrics.csv.
 
-    It must be the Trainer's first logger, because Lightning's checkpoint callbacks derive their
-    folder from the first logger. The folder that they derive from this logger keeps their files
-    separate from the checkpoints that this package saves.
+    It must be the Trainer's first logger, because Lightning's checkpoint callbacks take their
+    output folder from the first logger. With this logger first, those callbacks write to a
+    different folder from the one that holds stn's own checkpoints.
     """
 
     name, version = "", ""
@@ -74,7 +74,7 @@ def attach_outputs(
 ) -> TransformerStatistics:
     """Give the trainer the loggers and the callbacks that write the run's outputs.
 
-    Return the callback that measures the spatial transformers.
+    Return the callback that computes statistics of the spatial transformers.
     """
     file = MetricsFile(folder / METRICS, trainer.global_step if settings.resume else None)
     trainer.loggers = [_MetricsLogger(file)]
@@ -83,10 +83,12 @@ def attach_outputs(
         is_new = section["_target_"] not in run_ids
         opened = open_logger(section, folder, run_ids, required=not settings.resume)
         trainer.loggers.append(cleanup.enter_context(opened))
-        # Log the parameters only once, because MLflow refuses to change them in a resumed run.
+        # Log the hyperparameters only if this logger is new to the run, because MLflow refuses to
+        # change them when a run is resumed.
         if is_new:
             trainer.loggers[-1].log_hyperparams(without_secrets(settings.as_config()))
-    # A resumed run updates its config file only when it next saves a checkpoint.
+    # Write the config file now only for a new run. A resumed run updates that file later, when it
+    # saves its next checkpoint.
     if not settings.resume:
         write_run_config(folder, settings.as_config())
     set_root(trainer, folder / "callbacks")

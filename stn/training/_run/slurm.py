@@ -23,7 +23,7 @@ def _job_id() -> str | None:
 
 
 def warning_signals() -> list[int]:
-    """Return the signals that warn of a SLURM job's time limit. Outside a job, return [].
+    """Return the signals that warn of a SLURM job's time limit, or [] when not run by SLURM.
 
     For example, `sbatch --signal=USR1@90` sends SIGUSR1 90 seconds before the limit.
     """
@@ -43,7 +43,8 @@ def with_job_folder(config: Mapping[str, Any]) -> dict[str, Any]:
     if not folder:
         command = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:8]
         folder = f"outputs/slurm_{_job_id()}_{command}"
-        if holds_run(Path(folder)) and not requeued:  # the job runs the same command a second time
+        # If the job runs the same command a second time, don't reuse the first run's folder.
+        if holds_run(Path(folder)) and not requeued:
             return dict(config)
     place = Path(folder).expanduser()
     if requeued and config.get("overwrite") and (place / REPLACEMENT).exists():

@@ -23,7 +23,10 @@ Summary = dict[str, Any]
 
 
 def prefixed(split: str, metrics: Mapping[str, float]) -> Summary:
-    """Prefix each metric's name with the split, and replace NaN and infinity with None for JSON."""
+    """Return the metrics with the split's name as a prefix, such as "test_loss".
+
+    NaN and infinity are replaced with None, because JSON can't represent them.
+    """
     return {f"{split}_{k}": value if math.isfinite(value) else None for k, value in metrics.items()}
 
 
@@ -62,7 +65,8 @@ def is_fraction(metric: str) -> bool:
 def format_percentage(fraction: float, count: int, *, with_interval: bool = False) -> str:
     """Format a fraction of `count` samples as a percentage, optionally with a 95% interval.
 
-    Larger counts get more decimals. A fraction below 1 is never rounded to 100%.
+    The larger `count` is, the more decimal places are shown. A fraction below 1 is never rounded to
+    100%.
     """
     digits = (count > 300) + (count > 3000)
     while fraction < 1 - 1e-7 and round(100 * fraction, digits) == 100:
@@ -72,7 +76,7 @@ def format_percentage(fraction: float, count: int, *, with_interval: bool = Fals
         return text
     low, high = wilson_interval(fraction, count)
     # The number of correct samples may not be an integer, because a sample such as a sequence can
-    # be partly correct. In that case, the text leaves out this number.
+    # be partly correct. In that case, the returned string omits the number of correct samples.
     is_whole = abs(fraction * count - round(fraction * count)) < 1e-6
     correct = f"{round(fraction * count):,} " if is_whole else ""
     return f"{text} ({correct}of {count:,}; 95% interval {100 * low:.{digits}f}-{high:.{digits}%})"

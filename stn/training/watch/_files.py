@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 _VECTOR_SUFFIXES = (".pdf", ".svg", ".eps")
 _SAVE_SETTINGS: dict[Any, Any] = {
-    # Many publishers reject the Type 3 fonts that Matplotlib embeds by default.
+    # Embed TrueType (Type 42) fonts, because many publishers reject Matplotlib's default Type 3
+    # fonts.
     "pdf.fonttype": 42,
     "ps.fonttype": 42,
     "svg.fonttype": "none",  # Text stays editable.
@@ -47,8 +48,8 @@ def save_figure(figure: Figure, path: Path, dpi: int = 300) -> None:
     import matplotlib
 
     with matplotlib.rc_context(_SAVE_SETTINGS), warnings.catch_warnings():
-        # Matplotlib warns about each character that the font lacks. `text_style` has already given
-        # one warning for the whole label.
+        # Hide the warning that Matplotlib gives for each character that the font lacks. Our
+        # function `text_style` has already given one warning for the whole label.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         if path.suffix.lower() in _VECTOR_SUFFIXES:
             path.parent.mkdir(parents=True, exist_ok=True)

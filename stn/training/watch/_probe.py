@@ -57,7 +57,7 @@ def fetch(inputs: Inputs) -> Tensor:
 
 @contextlib.contextmanager
 def warn_if_write_fails(what: str) -> Iterator[None]:
-    """Convert an `OSError` into a warning, so that an unwritable image doesn't end the run."""
+    """Convert an `OSError` into a warning, so that training goes on if an image can't be saved."""
     try:
         yield
     except OSError as error:

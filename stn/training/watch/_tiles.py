@@ -1,4 +1,7 @@
-"""Converts spatial transformers' inputs and outputs to RGB, and sampled regions to outlines."""
+"""Converts the inputs and outputs of spatial transformers to RGB images for figures.
+
+This module also computes the outline of the input region that each transformer samples.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ _HEATMAP_SIDE = 84
 
 @dataclass
 class Tiles:
-    """One small image for each sample, and what is drawn on top of it.
+    """One small image for each sample, with the border and outlines to draw on it.
 
     Attributes:
         pixels: RGB bytes of shape (N, H, W, 3).
@@ -39,7 +42,7 @@ class Tiles:
 
     @property
     def extent(self) -> tuple[float, float]:
-        """The width and height at which to draw an image. A square image gets (1, 1)."""
+        """The width and height at which to draw an image, relative to those of a square image."""
         height, width = self.pixels.shape[1:3]
         # Wide images, such as lines of text, are drawn up to twice as wide as a square image.
         side = max(height, width / 2)
@@ -47,11 +50,11 @@ class Tiles:
 
 
 def warp_tiles(model: nn.Module, inputs: Tensor, steps: list[Step]) -> list[Tiles]:
-    """Return small images of each spatial transformer's input, followed by those of its outputs.
+    """Return images that show each spatial transformer's input, followed by its outputs.
 
     Each sampled region is outlined on the input, and the matching output has a border of the same
-    color. If a heat map was used to find the region, the heat map is drawn in that color too. It
-    gets a separate image, which follows the input.
+    color. If a heat map was used to find the region, the heat map is drawn in that color too, in a
+    separate image after the input.
     """
     task: Any = _TASKS.members.get(_task_name_of(model), Task)
     backdrop = task.backdrop(inputs)
@@ -100,8 +103,8 @@ def to_pixels(
 ) -> np.ndarray:
     """Convert a batch of images or volumes to RGB bytes (N, H, W, 3).
 
-    If some values lie outside [0, 1], all values are rescaled to fit. The scale comes from the
-    range of `like` if it is given, and otherwise from the range of `images`.
+    Normally, 0 is drawn as black and 1 as white. If `like` has values outside [0, 1], this range is
+    widened to include them. `like` defaults to `images`.
     """
     images = images.detach().float().cpu()
     reference = (images if like is None else like.float().cpu()).nan_to_num(0.0, 0.0, 0.0)
@@ -120,9 +123,10 @@ def to_pixels(
 
 
 def _outline_lines(mapping: Mapping) -> Tensor:
-    """Return lines along the edges of the output, with shape (lines, points, ndim).
+    """Return polylines along the edges of the output image, with shape (lines, points, ndim).
 
-    For a 2D mapping that can curve straight lines, interior grid lines are included too.
+    The points are in the normalized coordinates of the mapping's output image. If the mapping is 2D
+    and is not a matrix, it can bend straight lines, so interior grid lines are included too.
     """
     straight = isinstance(mapping, MatrixMapping)
     along = torch.linspace(-1, 1, 2 if straight else 25)
