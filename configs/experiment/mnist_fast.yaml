@@ -1,5 +1,5 @@
 # @package _global_
-# The quickest way to 99% accuracy on MNIST: a small st_cnn for 1.5 epochs.
+# The quickest way to 99% accuracy on MNIST: a small st_cnn, trained for 1.5 epochs.
 defaults:
   - override /data: mnist
   - override /model: st_cnn

@@ -24,9 +24,11 @@ namespace stn {
 // They are chosen once per call, and all threads use them.
 struct WindowPlan {
   bool usable = false;
-  // If true, the window stores a pixel's channels together. If false, it interleaves pairs of rows.
+  // If true, the window stores a pixel's channels together. If false, it stores each channel
+  // separately, with each row interleaved with the next row.
   bool channel_layout = false;
-  // If true, each patch (a block of output points) gets a window. If false, each image gets one.
+  // If true, a separate window is copied for each patch (a block of output points). If false, one
+  // window serves the whole image.
   bool patches = false;
   bool mirrors = false;  // true if all axes use reflection padding, false if none does
   bool shared = false;   // true if batch items that read the same image share one window
@@ -49,8 +51,8 @@ class ImageWindow {
               In images)
       : p_(p), plan_(plan), tiling_(tiling), images_(images) {}
 
-  // Samples channels [first, end) of batch item n at the output points in block (tile) `t`. Returns
-  // false if the general sampler must process this tile instead.
+  // Samples channels [first, end) of batch item `n` at the points of tile `t` (a block of output
+  // points). Returns false if the general sampler must process this tile instead.
   bool sample(Coordinates<float, D>& at, i64 n, i64 t, i64 first, i64 end, Out output);
 
   // Writes to `sum` the gradient with respect to the coordinates of tile `t` (a block of output
@@ -97,13 +99,14 @@ class ImageWindow {
   bool worthwhile_ = false;
   // The window's origin and size in pixels. Up to two pixels on each side are the zero border.
   i64 low_[3] = {}, size_[3] = {1, 1, 1};
-  // The window's strides, and its size in floats for one channel or for one vector of channels.
+  // The window's strides, and the number of floats that it needs for one channel. If the plan uses
+  // `channel_layout`, that number is for one SIMD vector of channels instead.
   i64 stride_[3] = {}, floats_ = 0;
   Scratch<float> cells_;
 
   // The range to which coordinates are clamped.
   float min_coordinate_[D], max_coordinate_[D];
-  // The offset in bytes of the first pixel that each point reads.
+  // For each output point, the byte offset in the window of the first pixel that the point reads.
   IndexVec<float> offset_[kRuns];
   V near_[kRuns][D], slope_[kRuns][D];
 };

@@ -6,10 +6,10 @@
 namespace stn::rows {
 namespace {
 
-// Calls body(x, count) for each vector in a row of `width` elements. `available` is the number of
-// elements left in the tensor. Loading a partial vector is slow on some processors, so the last
-// vector extends past the row's end if the tensor has room. The next row then overwrites the extra
-// results.
+// Calls body(x, count) for each SIMD vector in a row of `width` elements. `available` is the number
+// of elements left in the tensor. Loading a partial vector is slow on some processors, so the last
+// vector extends past the row's end if the tensor has room. The extra results are overwritten when
+// the next row is processed.
 template <class R, class F>
 STN_INLINE void across_row(i64 width, i64 available, F body) {
   constexpr int L = kLanes<R>;
@@ -131,8 +131,8 @@ class Maximum {
 };
 
 // Computes average pooling or its gradient. The forward pass sums each window and divides the sum
-// by the window's divisor. The backward pass sums the gradients of all windows that cover an input,
-// each divided by that window's divisor.
+// by the window's divisor (usually its number of pixels). The backward pass sums the gradients of
+// all windows that cover an input pixel, each divided by that window's divisor.
 template <class T, bool Forward>
 class Sum {
  public:
@@ -206,8 +206,9 @@ class Sum {
   T* output_;
   i64 total_;
   Strip<R> sum_;
-  // In the forward pass, this holds the product of each output's divisors along y and z. In the
-  // backward pass, it holds the reciprocal of each column's divisor along x.
+  // A window's sum is divided by a product of one divisor per axis. In the forward pass, this holds
+  // (y divisor * z divisor) for each output. In the backward pass, it holds (1 / x divisor) for
+  // each column.
   Strip<R> factor_;
   i64 left_ = -1;
 };
@@ -229,9 +230,9 @@ void scatter_maxima(const PoolParams& p, const T* grad, const I* indices, T* inp
   using R = Compute<T>;
   const Window& w = p.axis[p.axis[2].in > 1 ? 2 : p.axis[1].in > 1 ? 1 : 0];
   const i64 C = p.channels, inputs = in_plane(p), outputs = out_plane(p), layer = inputs / w.in;
-  // The outputs whose windows overlap a band must be contiguous in memory. They are contiguous only
-  // if every spatial axis with a larger stride than axis `w` has an output size of 1. Otherwise the
-  // whole image is a single band.
+  // A band is a slice of the input along axis `w`. The outputs whose pooling windows overlap a band
+  // must be contiguous in memory. They are contiguous only if every spatial axis with a larger
+  // stride than `w` has an output size of 1. Otherwise, treat the whole image as a single band.
   const bool layered =
       &w == &p.axis[2] || (p.axis[2].out == 1 && (&w == &p.axis[1] || p.axis[1].out == 1));
   const i64 thickness = layered ? larger(8 * ceil_div(w.in, w.out), 16384 / (layer * C)) : w.in;

@@ -33,8 +33,8 @@ inline i64 part_start(i64 count, i64 parts, i64 i) {
   return count / parts * i + smaller(i, count % parts);
 }
 
-// Returns the number of parts into which each of the `items` should be split so that all threads
-// get a similar amount of work. The result is capped at `limit`, but is always at least 1.
+// Returns the number of parts into which each of `items` work items should be split, so that all
+// threads get a similar amount of work. The result is capped at `limit`, but is always at least 1.
 inline i64 parts_per_item(i64 items, int threads, i64 limit) {
   if (items % threads == 0 || items >= 4 * threads) return 1;
   i64 parts = 2;

@@ -1,5 +1,5 @@
-// Computes partial joint histograms. A sample's points are divided into subsets, and each subset
-// gets its own histogram. sum_parts.cu then adds up these histograms.
+// Computes partial joint histograms. The points (pixel pairs) of each batch item are divided into
+// subsets, and each subset gets its own histogram. sum_parts.cu then adds up these histograms.
 //
 // Each thread computes one histogram cell, by looping over all the points that its block has put
 // in shared memory. Atomic additions would do less work, but they have two drawbacks. The uniform
@@ -9,9 +9,9 @@
 
 namespace stn {
 
-// A sample's points are divided into `parts` subsets, and each subset gets its own histogram.
-// `tables` holds these histograms, with the shape (batch, parts, bins * bins). `groups` is the
-// number of thread blocks per histogram.
+// The points (pixel pairs) of each batch item are divided into `parts` subsets, and each subset
+// gets its own histogram. `tables` holds these histograms, with the shape
+// (batch, parts, bins * bins). `groups` is the number of thread blocks per histogram.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     stn_joint_histogram(const __grid_constant__ HistogramParams p, Divisor parts, Divisor groups,
                         const R* a, const R* b, const R* weights, double* tables) {

@@ -2,8 +2,9 @@
 // writes a pixel loops over all pixels that this pixel depends on. The kernels therefore need no
 // atomics, and the order of each sum is fixed.
 //
-// A span is the range of pixels that one written pixel reads along one axis, and those pixels are
-// its members. A team is a group of threads that divide one large window among themselves.
+// A span is the range of pixels along one axis that are read to compute one written pixel. The
+// pixels in a span are called its members. A team is a group of threads that divide one large
+// pooling window among themselves.
 //
 //   kDType, kRank           the dtype, and the number of spatial axes that the kernel indexes
 //   kPlanar                 whether p.channels is 1
@@ -27,14 +28,14 @@
 namespace stn {
 
 struct PoolLayout {
-  // A bundle is a group of elements that one thread writes together. This is the number of bundles
-  // that all threads together write at once, which fill `planes` planes of the result.
+  // The number of bundles in `planes` planes of the result. A bundle is a group of elements that
+  // one thread writes together.
   i64 bundles;
-  // The number of planes (channels or images) that all threads together process at once. After each
-  // plane, a thread advances by this number of planes. If several threads share each pooling
-  // window, all planes are processed at once.
+  // The number of planes (channels or images) that the launch processes in parallel. A thread that
+  // finishes a plane skips ahead by this number of planes. If several threads share each pooling
+  // window, this is the total number of planes.
   i64 planes;
-  Divisor vectors;  // the number of vectors that a pixel's channels are divided into
+  Divisor vectors;  // the number of groups that a pixel's channels are divided into
   Divisor size[3];
 };
 
@@ -59,7 +60,8 @@ struct Pixel {
   // and this is the offset of the first one.
   I position;
   Span<I> span[3];
-  Bundle source, target;  // the start of the plane that is read, and the pixel that is written
+  // `source` locates the start of the plane that is read. `target` locates the written pixel.
+  Bundle source, target;
   bool writes;
 
   STN_INLINE Pixel(const PoolParams& params, const PoolLayout& layout) : p(params) {
@@ -69,8 +71,8 @@ struct Pixel {
                      thread / (kTeamApart * team_size()) * kTeamApart + thread % kTeamApart;
     writes = index_in_team_ == 0 && number < I(layout.bundles);
 
-    // Threads beyond the end of the tensor repeat the last pixel, because exchange() needs every
-    // thread of the block.
+    // A thread beyond the end of the tensor computes the last pixel again, without writing it. It
+    // can't exit early, because every thread of the block must call exchange().
     I rest = smaller(number, I(layout.bundles) - 1);
     const I channel = kPlanar ? 0 : take_digit(rest, layout.vectors) * (kAdjacent ? kVector : 1);
     I from_plane = Forward ? kRun : 1, to_plane = Forward ? 1 : kRun;
@@ -89,9 +91,9 @@ struct Pixel {
     target = {(plane * to_plane + position) * channels() + channel, to_plane * channels(), left};
   }
 
-  // Moves this thread to the same pixel position in its next planes (channels or images). Returns
-  // false if no planes remain. Reusing the position avoids repeating the index arithmetic, which is
-  // most of a thread's work.
+  // Moves this thread ahead by `layout.planes` planes (channels or images), to the same pixel
+  // position. Returns false if no planes remain. Reusing the position avoids repeating the index
+  // arithmetic, which is most of a thread's work.
   STN_INLINE bool next(const PoolLayout& layout) {
     if (team_size() > 1 || target.count <= I(layout.planes)) return false;
     source.skip(I(layout.planes));

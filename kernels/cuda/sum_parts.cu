@@ -1,5 +1,6 @@
-// Adds up the partial sums that the thread blocks of an earlier kernel wrote. The result is a
-// matrix's gradient or a histogram. Each entry of the result is computed by one thread block.
+// Adds up the partial sums that the thread blocks of an earlier kernel wrote. The result is either
+// a histogram or the gradient of a transformation matrix. Each entry of the result is computed by
+// one thread block.
 //
 //   kDType  the dtype of the result
 #include "cuda/elements.h"

@@ -46,15 +46,15 @@ constexpr u32 kAllLanes = 0xffffffff;
 // callers must check that the index is in range.
 STN_INLINE I block_number() { return I(blockIdx.y) * I(gridDim.x) + I(blockIdx.x); }
 
-// A divisor, with precomputed constants. They allow a 31-bit number to be divided with only a
-// multiplication, an addition and a shift.
+// A divisor `value`, with two precomputed constants. These constants allow a 31-bit number to be
+// divided by `value` with only a multiplication, an addition and a shift.
 struct Divisor {
   i64 value;
   u32 magic;
   u32 shift;
 };
 
-// Returns n % divisor, and leaves the quotient in n.
+// Returns n % divisor, and replaces n with n / divisor.
 STN_INLINE I take_digit(I& n, const Divisor& divisor) {
   const I whole = n;
   n = sizeof(I) == 4 ? I((__umulhi(u32(n), divisor.magic) + u32(n)) >> divisor.shift)
@@ -75,7 +75,7 @@ STN_INLINE T exchange(T value, int distance) {
 }
 
 // Returns the sum of `value` over a group of `count` threads. `apart` is the distance between the
-// indices of consecutive threads in the group. The order of the sum is fixed.
+// indices of consecutive threads in the group. The values are always added in the same order.
 template <class T>
 STN_INLINE T sum_across(T value, int count, int apart = 1) {
   STN_UNROLL

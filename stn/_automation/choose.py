@@ -35,8 +35,8 @@ CHOICE_FILE = "choice.json"
 _SMALL_SIDE = 112
 _VIEWS = 8
 _BACKBONE_WITHOUT_TIMM = "resnet18"
-# The models that extend `cnn`, such as `st_cnn`, are tried only if `cnn` does well. The accuracy of
-# `cnn` must be no more than this amount below that of the best model so far.
+# The models that extend `cnn`, such as `st_cnn`, are tried only if `cnn` does well. They are
+# skipped if (best accuracy so far - accuracy of `cnn`) is greater than this value.
 _MAX_ACCURACY_GAP = 0.03
 
 
@@ -176,8 +176,8 @@ class _ModelSearch:
 
         def score() -> Score:
             settings, data = _settings_and_data(config)
-            # A trial trains on 75% of the training samples. It therefore takes 75% of the steps of
-            # a full training run, which gives the same number of epochs.
+            # Use 75% of the steps of a full training run. A trial trains on only 75% of the
+            # training samples, so this gives the same number of epochs.
             steps = math.ceil(0.75 * trials.steps_of_run(settings, data))
             return trials.Trials(settings, data).start(augment).train(steps).score
 
@@ -254,8 +254,8 @@ class _ModelSearch:
     def _request(self) -> Config:
         """Return what the trials depend on: the user's settings and a fingerprint of the data.
 
-        Saved scores are reused only if this result is unchanged. The data is identified by its
-        content and not by its path.
+        Saved trial scores are reused only if they were saved with the same return value of this
+        method. The data is identified by its content and not by its path.
         """
         path_keys = {key.removeprefix("data.") for key in PATH_KEYS}
         collection = self._data.collection

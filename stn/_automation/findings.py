@@ -53,9 +53,10 @@ def inspect_data(given: Mapping[str, Any], draft: Train) -> Findings:
 
 
 def _size_of_trained_model(settings: Train) -> Size | None:
-    """Return the input size that the starting weights were trained for.
+    """Return the input size that suits the weights that training starts from.
 
-    Those weights are the `init=` checkpoint or a pretrained backbone. Without either, return None.
+    For an `init=` checkpoint, this is the size that it was trained on. For a pretrained backbone,
+    it is the backbone's default size. If training starts from random weights, return None.
     """
     if settings.init:
         return tuple(open_checkpoint(settings.init)["input_shape"][1:])

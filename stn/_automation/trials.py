@@ -1,7 +1,6 @@
 """Short trial runs that compare candidate settings, such as augmentations or backbones.
 
-A trial trains on a part of the training split, and is scored on the rest of that split. The "real
-run" is the full training run that follows the trials.
+A trial trains on a part of the training split, and is scored on the rest of that split.
 """
 
 import copy
@@ -72,7 +71,7 @@ class Score:
 
 
 class TooFewSamples(InputError):
-    """The training split has too few samples or groups to hold some out."""
+    """The training split has too few samples, or groups of related samples, to hold some out."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -106,11 +105,13 @@ class Trials:
         self.held_out = _evenly_spaced(train[is_held], _MAX_SCORED_SAMPLES)
         used = _evenly_spaced(train[~is_held], max_samples or len(train))
         self.is_partial = len(used) < int((~is_held).sum())
-        # Copy the task too, because fitting a linear head stores calibration data in the task.
+        # Copy `data` and its task, so that the trials don't change the originals. Fitting a linear
+        # head, for example, stores calibration data in the task.
         self._settings, self._data = settings, copy.copy(data)
         self._data.splits, self._data.task = data.splits | {"train": used}, copy.copy(data.task)
         device = one_process_trainer(settings).strategy.root_device
-        with logging_at(logging.ERROR, "stn"):  # The full run will log these messages later.
+        # Hide warnings and info messages, because the full training run will log them later.
+        with logging_at(logging.ERROR, "stn"):
             self._model = make_model(settings, self._data, device).model
             initialize(settings, self._model, self._data, device)
 

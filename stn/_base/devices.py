@@ -30,7 +30,7 @@ def replicated(tensor: Tensor, mesh: Any) -> Tensor:
 
 
 def on_local_parts(function: Callable[..., Any], tensors: Sequence[Tensor], by_batch: bool) -> Any:
-    """Call `function` on the local parts of DTensors, and return its outputs as DTensors.
+    """Call `function` on this process's shards of DTensors, and return its outputs as DTensors.
 
     `by_batch` says that the function processes each sample independently. In that case, inputs
     that are evenly sharded along the batch axis stay sharded. All other inputs are replicated.
@@ -38,8 +38,8 @@ def on_local_parts(function: Callable[..., Any], tensors: Sequence[Tensor], by_b
     from torch.distributed.tensor import DTensor, Replicate
 
     mesh = next(filter(None, map(mesh_of, tensors)))
-    # A tensor may occur twice in `tensors`, but must be redistributed only once. DTensor's backward
-    # pass would fail if the second copy received no gradient.
+    # Remove duplicates from `tensors`, so that each tensor is redistributed only once. DTensor's
+    # backward pass would fail if a second redistributed copy received no gradient.
     by_id: dict[int, Any] = {id(tensor): replicated(tensor, mesh) for tensor in tensors}
     distributed = list(by_id.values())
     batch = distributed[0].shape[:1]

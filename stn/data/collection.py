@@ -110,8 +110,8 @@ class SampleCollection:
                 part.images = None if part.images is None else to_unit(part.images)
         cached = [part.images for part in self.parts if part.images is not None]
         self.images = torch.cat(cached) if len(cached) == len(self.parts) else None
-        # `self.images` is a copy of the images of all parts. Replace each part's images by a view
-        # of that tensor, so that they are not stored twice.
+        # `torch.cat` copied the images of all `self.parts` into `self.images`. Replace each part's
+        # images by a view of that tensor, so that they are not stored twice.
         if self.images is not None:
             for part, images in zip(
                 self.parts, self.images.split(list(map(len, cached))), strict=True
@@ -135,7 +135,7 @@ class SampleCollection:
         it is None.
         """
         if self.images is not None:
-            # numpy is much faster than torch here, because it does not wake a thread pool.
+            # Index with numpy, which is much faster here because torch would wake its thread pool.
             return torch.from_numpy(self.images.numpy().take(indices, 0)), None
         if len(self.parts) == 1:
             return self.parts[0].decode(indices.tolist())

@@ -56,8 +56,8 @@ class Mapping(ABC):
         [2.0, 3.0, 4.0, 0.0]
     """
 
-    # The names of attributes that are the same for all samples, and that indexing therefore leaves
-    # unchanged. Numbers and strings need not be listed.
+    # The names of the attributes that are the same for all samples. Indexing the mapping leaves
+    # these attributes unchanged. An attribute that holds a number or a string need not be listed.
     _shared: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, coefficients: Tensor, ndim: int) -> None:
@@ -84,7 +84,7 @@ class Mapping(ABC):
 
     @property
     def resolution(self) -> tuple[int, ...]:
-        """A grid size, (H, W) or (D, H, W), that is fine enough to resolve the mapping's detail."""
+        """The size, (H, W) or (D, H, W), of a grid that is fine enough to represent the mapping."""
         return (16,) * self.ndim
 
     def __len__(self) -> int:
@@ -134,11 +134,11 @@ class Mapping(ABC):
         """Return the same mapping on another device or with another dtype.
 
         This method converts the tensors and mappings in the mapping's attributes, including those
-        in lists, tuples and dicts. It does not convert modules.
+        in lists, tuples and dicts. It does not convert `nn.Module` attributes.
 
         Args:
-            *args: A device, a dtype, both, or a tensor to match, as in `torch.Tensor.to`. A dtype
-                other than float64 gives float32, because coordinates need that precision.
+            *args: A device, a dtype, both, or a tensor to match, as in `torch.Tensor.to`. Any dtype
+                other than float64 gives float32, because coordinates need at least that precision.
             **kwargs: `device`, `dtype` and `non_blocking`, as in `torch.Tensor.to`.
 
         Returns:
@@ -153,11 +153,13 @@ class Mapping(ABC):
         )
 
     def motion(self) -> Mapping:
-        """Return the part of the mapping that penalties and statistics measure.
+        """Return the mapping without any fixed change of coordinate system.
+
+        Regularization penalties and statistics are computed from the result.
 
         Returns:
-            The mapping without any fixed change of coordinate system. For example, a polar mapping
-            returns only the shift of its origin. Most other mappings return themselves.
+            For most mappings, the mapping itself. For a polar mapping, only the shift of its
+            origin, without the conversion between polar and Cartesian coordinates.
         """
         return self
 
@@ -337,8 +339,8 @@ class Mapping(ABC):
             elif isinstance(value, Mapping) and value.batch_size == self.batch_size:
                 value = value._select(rows)
             elif not (name in self._shared or _is_same_for_all_samples(value)):
-                # This attribute belongs to a subclass, and its shape cannot tell us whether it has
-                # one row per sample. So wrap the whole mapping instead of indexing the attribute.
+                # A subclass added this attribute, and we can't know whether it has one row per
+                # sample. Return a wrapper that evaluates the whole batch and then picks `rows`.
                 samples = torch.arange(self.batch_size, device=coefficients.device)
                 return _Selection(self, samples[rows])
             attributes[name] = value
@@ -418,7 +420,7 @@ def _convert_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 @final
 class _Selection(Mapping):
-    """The result of `whole[samples]`, for a mapping whose attributes cannot be indexed."""
+    """The result of `whole[samples]` if the attributes of `whole` can't be split by sample."""
 
     def __init__(self, whole: Mapping, samples: Tensor) -> None:
         super().__init__(whole.coefficients[samples], whole.ndim)
@@ -432,8 +434,8 @@ class _Selection(Mapping):
         if self.batch_size == 0:
             return points
         # `self.whole` needs points for every sample of its batch, so arrange the points as
-        # (whole.batch_size, depth, P, ndim). A sample that is selected several times has several
-        # sets of points. Each set gets its own slot along the second dimension.
+        # (whole.batch_size, depth, P, ndim). If a sample occurs several times in `self.samples`,
+        # each occurrence has its own points, which get their own slot along the second dimension.
         slots = (self.samples[:, None] == self.samples).tril(-1).sum(1)
         depth = int(slots.max()) + 1 if is_plain_eager(slots) else self.batch_size
         # Fill the unused slots with real points, because the mapping may be undefined at arbitrary
@@ -592,10 +594,10 @@ class IterativeInverse(Mapping):
 
     Args:
         mapping: The mapping to invert.
-        iterations: The number of Newton steps. Normally, each point stops as soon as it is solved,
-            and may take up to `10 * iterations` steps. In three cases, every point takes exactly
-            `iterations` steps: (1) in a compiled, exported or CUDA graph, (2) under `vmap`, and
-            (3) on a GPU if there are few points.
+        iterations: Controls the number of Newton steps. Normally, each point stops as soon as it is
+            solved, and may take up to `10 * iterations` steps. In three cases, every point takes
+            exactly `iterations` steps: (1) in a compiled graph, an exported graph or a CUDA graph,
+            (2) under `vmap`, and (3) on a GPU if there are few points.
 
     Examples:
         >>> import torch

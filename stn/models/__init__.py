@@ -42,8 +42,8 @@ from stn.nn import Penalties
 
 __all__ = ["create", "names", "options"]
 
-# Each model is called with (in_channels, image_size, num_classes), followed by its options as
-# keyword arguments.
+# Each entry is a class or function that builds a model. It is called with (in_channels, image_size,
+# num_classes), followed by the model's options as keyword arguments.
 _MODELS = Registry[nn.Module](
     "model",
     {

@@ -23,8 +23,8 @@ from stn.models._own_parts import Part
 from stn.models._parts import Localizer, Size
 from stn.nn import accelerate
 
-# These torchvision networks return auxiliary outputs during training, or do not end in a linear
-# layer.
+# These torchvision networks can't be used as backbones. Each one either returns auxiliary outputs
+# during training or does not end in a linear layer.
 _UNSUPPORTED = ("googlenet", "inception_v3", "squeezenet1_0", "squeezenet1_1")
 
 
@@ -39,11 +39,11 @@ class _HeadlessNetwork(NamedTuple):
 
 @_parts.traits(normalize=False)
 class GlimpseBackbone(_parts.Model):
-    """A model that takes glimpses (warped crops) of an image, and classifies their features.
+    """A model that extracts glimpses (warped crops) from an image, and classifies their features.
 
-    One backbone computes the features of all glimpses. With `glimpses=0` there is no transformer
-    and the backbone sees the whole image, which gives a baseline. With `earlier_maps`, the features
-    also include the spatial means of intermediate feature maps of the backbone.
+    One backbone computes the features of all glimpses. With `glimpses=0` there is no spatial
+    transformer and the backbone sees the whole image, which gives a baseline. With `earlier_maps`,
+    the features also include the spatial means of intermediate feature maps of the backbone.
     """
 
     def __init__(
@@ -103,7 +103,7 @@ class GlimpseBackbone(_parts.Model):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        # Eval mode keeps the backbone's batch norm statistics from changing.
+        # Put the backbone back in eval mode if its batch norm statistics must not change.
         if self._stays_in_eval:
             self.backbone.eval()
         return self
@@ -184,8 +184,8 @@ def _torchvision_backbone(name: str, pretrained: bool, size: Size) -> _HeadlessN
 
     check_name("backbone", name, [n for n in models.list_models(models) if n not in _UNSUPPORTED])
     weights = models.get_model_weights(name).DEFAULT if pretrained else None
-    # A ViT is built for one input size. That size must match the ViT's weights, whether they are
-    # downloaded here or loaded later from a checkpoint.
+    # Pass the image size to a vision transformer (ViT), because it is built for one input size.
+    # That size must match its weights, whether they are downloaded here or come from a checkpoint.
     options = {"image_size": size[0]} if name.startswith("vit_") else {}
     if options and weights is not None and size != (needed := tuple(weights.meta["min_size"])):
         raise ValueError(f"the pretrained {name} takes input images of size {needed}, got {size}")

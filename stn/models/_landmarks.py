@@ -16,9 +16,9 @@ from stn.models import _parts
 from stn.models._own_parts import Part
 from stn.models._parts import Localizer, Size
 
-# The model's final CNN predicts a correction for each point. This factor converts the CNN's outputs
-# to normalized units of the aligned crop. The factor is small because the points are already close
-# to their targets after the alignment.
+# The model's final CNN predicts a correction for each point. The CNN's outputs are multiplied by
+# this factor, which gives shifts in the normalized coordinates of the aligned crop. The factor is
+# small because the points are already close to their targets after the alignment.
 _OFFSET_SCALE = 0.05
 
 
@@ -26,10 +26,10 @@ _OFFSET_SCALE = 0.05
 class AlignedPoints(_parts.Model):
     """A model that predicts keypoints in stages, as normalized points (N, stages, points, 2).
 
-    The last stage is the final prediction. Before it, there is one stage for each spatial
-    transformer. Such a stage holds the mean shape (the average position of each point), mapped into
-    the image by that transformer. A loss on the earlier stages teaches the transformers to align
-    the object.
+    Each stage is one estimate of all the points, and the last stage is the final prediction. Each
+    earlier stage belongs to one spatial transformer. It holds the mean shape (the average position
+    of each point), mapped into the image by that transformer. A loss on the earlier stages teaches
+    the transformers to align the object.
 
     `num_classes` is twice the number of points. `margin` is the border around the mean shape in the
     aligned crop, as a fraction of the width and height of that shape.
@@ -76,8 +76,8 @@ class AlignedPoints(_parts.Model):
             self.layers.append(
                 _parts.transformer(in_channels, crop_size, make_localizer, refine, **layer)
             )
-        # `set_mean_shape` normally puts the initial crop around the mean shape. It must not do so
-        # if a heat map or the `start` option already positions the crop.
+        # Record whether a heat map or the `start` option already positions the initial crop. If
+        # neither does, `set_mean_shape` puts that crop around the mean shape.
         self.has_own_start = localizer.kind == "heatmap" or bool(self.layers[0]._windows)
         self.classifier = _parts.cnn_classifier(
             in_channels, crop_size, num_classes, widths, depth, hidden, dropout
@@ -86,11 +86,13 @@ class AlignedPoints(_parts.Model):
         self.register_buffer("template", torch.zeros(1, num_classes // 2, 2))
 
     def set_mean_shape(self, points: Tensor) -> None:
-        """Set the mean shape to `points` (points, 2), and put the initial crop around it.
+        """Set the mean shape, which is the average position of each keypoint.
 
-        The mean shape is the average position of each keypoint. The keypoints task passes it in
-        normalized coordinates. If the model has a projective transform and exactly four points, the
-        points are treated as the corners of a page. A rectangle is then used as their mean shape.
+        `points` holds these positions in normalized coordinates, with shape (points, 2). Unless
+        `has_own_start` is true, this method also puts the initial crop around them.
+
+        If the model has a projective transform and exactly four points, the points are treated as
+        the corners of a page. Their bounding box is then used as the mean shape.
         """
         low, high = points.aminmax(dim=0)
         center, half = (low + high) / 2, (high - low) / 2

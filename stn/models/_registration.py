@@ -112,8 +112,8 @@ def as_pair_penalties(penalties: Mapping[str, float] | None) -> Penalties:
 def normalize_brightness(images: Tensor) -> Tensor:
     """Divide each image by the brightness of its foreground.
 
-    This is needed because scanners have no common intensity scale. The brightness is estimated as
-    mean(x^2) / mean(x), which a background of zeros does not affect.
+    This is needed because different scanners use different intensity scales. The brightness is
+    estimated as mean(x^2) / mean(x). Background pixels of value 0 do not change that ratio.
     """
     values = at_least_float32(images).flatten(1)
     level = values.square().mean(1) / values.mean(1).clamp(min=1e-12)

@@ -37,7 +37,7 @@ _COLUMN_PRIOR = 2.0
 class Peaks(NamedTuple):
     heatmaps: Tensor  # (N, glimpses, *spatial). Each heat map sums to 1.
     centers: Tensor  # (N, glimpses, ndim). The heat maps' centroids, in normalized coordinates.
-    features: Tensor  # (N, glimpses * F). The feature map, averaged with each heat map as weights.
+    features: Tensor  # (N, glimpses * channels). The features' mean, weighted by each heat map.
 
 
 class PeakFinder(nn.Module):
@@ -65,8 +65,8 @@ class PeakFinder(nn.Module):
             tuple(min(side, 1 / 3) for side in half_size) for half_size in half_sizes
         ]
         glimpses, self.ndim = len(half_sizes), len(half_sizes[0])
-        # There is one score per glimpse (crop). If there are several glimpses, an extra output
-        # holds a shared score, which is added to each of the others.
+        # `score` outputs one channel of heat map logits per glimpse (crop). If there are several
+        # glimpses, it outputs one extra channel, which is added to each of the other channels.
         self.score = Projection(features, glimpses + (glimpses > 1))
         self.prior = Projection(2 * self.ndim, glimpses) if glimpses > 1 else None
 
@@ -97,7 +97,7 @@ class PeakFinder(nn.Module):
             return Peaks(unflatten(weights, 2, size), precise_matmul(weights, positions), pooled)
 
     def _sequential_heatmaps(self, logits: Tensor, positions: Tensor) -> Tensor:
-        """Return one heat map per glimpse (crop). Each is suppressed near earlier maps' centers."""
+        """Return one heat map per glimpse (crop), with low values near earlier maps' centers."""
         maps, bias = [], torch.zeros_like(positions[:, 0])
         for index, half_size in enumerate(self.half_sizes):
             column_offset = len(self.half_sizes) * (positions[:, 0] + 1) - (2 * index + 1)

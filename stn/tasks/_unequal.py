@@ -41,7 +41,8 @@ def resolve_class_weights(
     if not isinstance(weights, Sequence) or len(weights) != len(names):
         raise InputError(f"{_KEY} needs a number for each of the {len(names)} classes, got {given}")
     try:
-        # Zero is not allowed: the weighted mean of a batch with only zero weights is undefined.
+        # Require positive weights. If all samples in a batch had a weight of zero, their weighted
+        # mean loss would be undefined.
         return tuple(check_number(f"each of {_KEY}", weight, positive=True) for weight in weights)
     except (TypeError, ValueError) as error:
         raise InputError(str(error)) from error
@@ -50,9 +51,9 @@ def resolve_class_weights(
 def count_per_class(targets: Tensor, predicted: Tensor, classes: int) -> Tensor:
     """For each class, count the targets, the predictions and the correct predictions.
 
-    The result has shape (N, 3, classes), because every score of a task must have one row per
-    sample. Every row is a view of the same values: the batch's counts divided by N. The sum of the
-    rows is thus the batch's counts.
+    The result has shape (N, 3, classes), because a task must report each score with one row per
+    sample. All N rows are equal, and hold the counts of the whole batch divided by N. Summing the
+    rows therefore gives the counts of the batch.
     """
     true, got = targets.flatten().cpu(), predicted.flatten().cpu()
     known = true >= 0  # Skip the label -100, which cross-entropy ignores too.

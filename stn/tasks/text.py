@@ -139,9 +139,9 @@ class Text(Task):
     def encode(self, targets: Tensor | Sequence[str]) -> Tensor:
         """Convert each string to a row of Unicode code points, padded with -1.
 
-        The characters are ordered from left to right, as they appear in the image.
+        The characters in each row are ordered from left to right, as they appear in the image.
 
-        A tensor is returned unchanged.
+        If `targets` is already a tensor, it is returned unchanged.
         """
         if isinstance(targets, Tensor):
             return targets
@@ -205,12 +205,12 @@ class Text(Task):
         return [_reordered(text, self.direction) for text in visual]
 
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Return each sample's loss, edit distance and label length, and whether it is correct."""
+        """Return each sample's loss, edit distance, label length and whether its text was right."""
         targets = targets.cpu()
         pairs = zip(map(self._text, targets), self.decode(outputs), strict=True)
         edits = torch.tensor([_edit_distance(*pair) for pair in pairs])
         # The model can't output a label that is too long or has an unknown character. Such a sample
-        # counts as an error. Its loss would be infinite, so it is left out of the loss.
+        # counts as a wrong prediction. Its loss would be infinite, so use 0 instead.
         writable = ~self._has_unknown_character(targets) & (
             _steps_needed(targets) <= outputs.shape[1]
         )
@@ -224,7 +224,10 @@ class Text(Task):
         }
 
     def metrics(self, means: dict[str, Tensor]) -> dict[str, Any]:
-        """Return the loss per character, the word accuracy and the character error rate."""
+        """Return the loss per character, the word accuracy and the character error rate.
+
+        The word accuracy is the fraction of samples whose whole text is predicted correctly.
+        """
         return {
             "loss": means["loss"] / means["writable"].clamp(min=1e-12),
             "word_accuracy": means["word_accuracy"],
@@ -234,7 +237,10 @@ class Text(Task):
     def predict(
         self, inputs: Tensor, outputs: Tensor, samples: Sequence[Sample], folder: Path
     ) -> Sequence[Sequence[Any]]:
-        """Return each sample's text and its probability, summed over all CTC alignments."""
+        """Return each sample's predicted text, and the probability of that text.
+
+        The probability is the sum over all CTC alignments that produce the text.
+        """
         texts = self.decode(outputs)
         probabilities = (
             (-self._losses(outputs, _code_points([_reordered(t, self.direction) for t in texts])))
@@ -339,7 +345,8 @@ def _reordered(text: str, direction: str | None) -> str:
 def _steps_needed(targets: Tensor) -> Tensor:
     """Return the number of CTC steps that each label needs.
 
-    Each character takes one step, and two equal neighbors need a blank step between them.
+    A step is one position in the model's output sequence. Each character takes one step. Two equal
+    adjacent characters also need a blank step between them.
     """
     repeats = (targets[:, 1:] == targets[:, :-1]) & (targets[:, 1:] >= 0)
     return (targets >= 0).sum(1) + repeats.sum(1)

@@ -1,5 +1,5 @@
 # @package _global_
-# Like `st_fcn_p`, but a distortion that would cut off over half of the digit is drawn again.
+# Like `st_fcn_p`, but a random warp is replaced if it would cut off over half of the digit.
 defaults:
   - /experiment/study/st_fcn_p
   - _self_

@@ -95,9 +95,10 @@ class SmallerGpu(Gpu):
 
     Args:
         gpu: The real GPU, which runs the kernels.
-        fraction: The fraction of the real GPU's threads that a launch should try to fill.
-        like: A kernel, with its types and options, that was chosen for a large input. If it uses
-            wider indices, floats or sums than usual, the kernels for small inputs use them too.
+        fraction: The number of threads that the GPU appears to have, relative to the real GPU.
+        like: A kernel, with its types and options, that was chosen for a large input. It may use
+            data types with more bits than usual for indices, floats or sums. If so, the kernels for
+            small inputs use those data types too.
     """
 
     def __init__(self, gpu: Gpu, fraction: float, like: Variant) -> None:

@@ -15,7 +15,7 @@ from stn.backends._specs import Sampling, accumulator
 
 # Coordinates are clamped to this magnitude, which is far outside any image but still finite.
 FAR = 1e24
-# A projective denominator of smaller magnitude than this is treated as zero.
+# The denominator of a projective transform counts as zero if its absolute value is below this.
 HORIZON = 1e-12
 
 
@@ -49,7 +49,7 @@ def products(matrix: Tensor, points: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _products_grad(grads: Sequence[Tensor], points: Sequence[Tensor]) -> Tensor:
-    """Return the gradient of the matrix in `products`, given the gradients of its results."""
+    """Backpropagate `grads` through the function `products`, and return the matrix's gradient."""
     factors: list[Tensor | int] = [*points, 1]
     rows = [[(g * p).flatten(1).sum(1) for p in factors] for g in grads]
     return torch.stack([torch.stack(row, 1) for row in rows], 1)

@@ -1,7 +1,7 @@
 """Sampling and pooling for export, using only operators that ONNX runtimes and TensorRT support.
 
-For NaN and infinite coordinates, these functions behave like torch, which differs from stn's own
-kernels.
+These functions treat NaN and infinite coordinates as torch does. stn's own kernels treat them
+differently.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from stn.backends.reference import adaptive, pool
 from stn.backends.reference import sample as reference
 from stn.backends.reference.coordinates import HORIZON, positions, products
 
-# A normalized coordinate that is far outside the image, but small enough for a runtime to round it
-# to an integer.
+# A normalized coordinate that is far outside the image, but small enough that an ONNX runtime can
+# round it to an integer without overflow.
 _FAR_OUTSIDE = 1e4
 
 

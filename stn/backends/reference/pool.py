@@ -32,8 +32,8 @@ def argmax(input: Tensor, windows: Windows) -> Tensor:
     """
     if windows.ndim == 1:
         return argmax(input.unsqueeze(2), _as_2d(windows)).squeeze(2)
-    # Convert an integer input to int64. torch computes the indices with as many bits as the input's
-    # dtype has, so they could overflow for a narrow dtype.
+    # Convert an integer input to int64. Otherwise, torch would store the indices in integers as
+    # small as the input's dtype, where they could overflow.
     input = (input.detach() if input.is_floating_point() else input.long()).contiguous()
     if windows.output_size and devices.is_apple(input.device):
         return adaptive.argmax(input, windows.output_size)

@@ -21,7 +21,7 @@ from stn.backends.reference.taps import Taps, find_taps, weigh
 class _Stencil:
     """The input pixels ("taps") that each output point is interpolated from, and their weights.
 
-    Tensors have shape (batch, 1, points), so that they broadcast over the channels.
+    The indices and weights have shape (batch, 1, points), so that they broadcast over the channels.
     """
 
     def __init__(
@@ -40,10 +40,12 @@ class _Stencil:
         self.undefined = torch.stack([axis.undefined for axis in self.axes]).any(0)
 
     def taps(self, batch: int, channels: int) -> Iterator[tuple[Tensor, tuple[int, ...]]]:
-        """Yield the indices of one neighboring input pixel of every output point at a time.
+        """Iterate over the neighboring input pixels that an output point is interpolated from.
 
-        Each item has the flat spatial indices in the image, and a tuple that says which neighbor
-        this is along each axis. Bilinear sampling in 2D yields four items, from (0, 0) to (1, 1).
+        Each item describes one neighbor, such as the top-left one, for all output points at once.
+        It holds that neighbor's flat spatial indices in the image, and a tuple that says which
+        neighbor this is along each axis. Bilinear sampling in 2D yields four items, with the tuples
+        (0, 0) to (1, 1).
         """
         for choice in itertools.product(range(len(self.axes[0].index)), repeat=len(self.axes)):
             index = self.axes[-1].index[choice[-1]]

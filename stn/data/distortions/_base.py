@@ -248,8 +248,9 @@ def scatter(
 ) -> MatrixMapping:
     """Return a mapping that places each image on a canvas with a random angle, scale and position.
 
-    `shift` is the largest offset from the center, in pixels. If `shift` is None, the offset is
-    limited so that the scaled image, before its rotation, lies entirely on the canvas.
+    `shift` is the largest offset of the image's center from the canvas's center along each axis, in
+    pixels. If `shift` is None, the offset is limited so that the scaled image, before its rotation,
+    lies entirely on the canvas.
     """
     angles = draws.angles(degrees, 1 if len(size) == 2 else 3)
     rest = [draws.uniform(*scale, 1), draws.uniform(-1, 1, len(size))]

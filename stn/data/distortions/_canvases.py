@@ -53,8 +53,8 @@ class _Clutter(Distortion):
             centers = (_base.sides(source, corners) - self.patch_size) / 2 - corners
             angles, scales = torch.zeros_like(centers[:, :1]), torch.ones_like(centers[:, :1])
             crop = _base.placement(source, patch, angles, scales, centers)
-            # Cut each sample's clutter from another sample. Keep the shift below the batch size,
-            # because rolling by the batch size would give each sample its own image.
+            # Roll the batch, so that each sample's clutter is cut from another sample's image.
+            # Roll by less than the batch size, or each sample would get its own image again.
             others = donors.roll(1 + index % max(draws.count - 1, 1), 0)
             parts = self._color(crop.sample(others, patch, mode="nearest"), draws)
             paste(canvases, parts, draws.corners(patch, size))
@@ -65,9 +65,9 @@ class _Clutter(Distortion):
 
 
 class Cluttered(_Clutter):
-    """Puts the image and `patches` small crops of other images at random positions on a canvas.
+    """Puts the image and small crops of other images at random positions on a canvas.
 
-    The canvas is 60x60 for MNIST.
+    `patches` is the number of crops. The canvas is 60x60 for MNIST.
     """
 
     _size_for_mnist = 60

@@ -20,7 +20,7 @@ class Arrays(Decoded):
     """A batch of images or volumes in a numpy array.
 
     Attributes:
-        values: The finite pixel values, of shape (N, C, *size).
+        values: The pixel values, of shape (N, C, *size). They contain no NaN or infinity.
         white: The value that represents white, if the data format defines one.
     """
 
@@ -32,7 +32,7 @@ class Arrays(Decoded):
 
     @cached_property
     def extent(self) -> Extent | None:  # type: ignore[override]
-        """The minimum and maximum of the values, or None if `white` defines their range."""
+        """The minimum and maximum of the values, or None if the range is given by `white`."""
         if self.white:
             return None
         low, high = float(self.values.min()), float(self.values.max())
@@ -80,7 +80,8 @@ class Arrays(Decoded):
 def axes_of(shape: Size, given: str | None) -> str:
     """Return the axis order of a batch of this shape, such as "NCHW".
 
-    If no order is `given`, an axis of length 4 or less is assumed to be the channel axis.
+    If `given` is None, the order is guessed from the shape. The second or the last axis is taken
+    to be the channel axis if its length is 4 or less. A shape with three axes is always "NHW".
     """
     if given is not None:
         if given.upper() not in AXES:

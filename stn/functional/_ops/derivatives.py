@@ -15,7 +15,8 @@ from stn.functional._ops.interface import OperatorLike
 def _save_for_backward(op: OperatorLike, ctx: Any, args: Sequence[Any], outputs: Any) -> None:
     kept, ctx.saved_options = op.keep(outputs, *args)
     ctx.save_for_backward(*kept)
-    ctx.set_materialize_grads(False)  # otherwise autograd allocates zero gradients for the indices
+    # Keep autograd from allocating zero gradients for extra outputs, such as max pooling's indices.
+    ctx.set_materialize_grads(False)
     if type(outputs) is tuple:
         ctx.mark_non_differentiable(*outputs[1:])
 
@@ -34,7 +35,7 @@ def _function(op: OperatorLike, **methods: Callable[..., Any]) -> Callable[..., 
 
 
 def plain_function(op: OperatorLike) -> Callable[..., Any]:
-    """Return the `apply` of an autograd.Function that supports only the backward pass."""
+    """Return the `apply` of an autograd.Function that supports only reverse-mode autograd."""
 
     def forward(ctx: Any, *args: Any) -> Any:
         outputs = op.untracked(*args)
@@ -45,7 +46,7 @@ def plain_function(op: OperatorLike) -> Callable[..., Any]:
 
 
 def transform_function(op: OperatorLike) -> Callable[..., Any]:
-    """Return the `apply` of an autograd.Function that also supports torch.func and forward mode."""
+    """Like `plain_function`, but the result also supports torch.func and forward-mode autograd."""
 
     def forward(*args: Any) -> Any:
         return op.untracked(*args)

@@ -187,7 +187,10 @@ class FootprintGrad(_ContiguousOperator, Gradients):
 def _check_blend(
     like: Tensor, images: int, grid: Tensor, footprints: Tensor, size: Sequence[int], spec: Sampling
 ) -> None:
-    """Validate the arguments of `mip_blend` or its gradients. `like` has the output's shape."""
+    """Validate the arguments of `mip_blend` or of an operator that computes its gradients.
+
+    `like` is a tensor with the shape of `mip_blend`'s output.
+    """
     _check_image(like, size, grid, footprints)
     _check_grid(grid, (images, *like.shape[1:2]), size, spec)
     batch = grid.shape[0] if images == 1 else images
@@ -256,7 +259,8 @@ class MipBlend(_ContiguousOperator):
 class MipBlendGrads(_ContiguousOperator, Gradients):
     """The gradients of `mip_blend` with respect to its inputs `plain`, `grid` and `footprints`.
 
-    Each gradient has the output's batch size and spatial size, even if its input was broadcast.
+    Each gradient has the batch size and the spatial size of `mip_blend`'s output. It is not summed
+    over the dimensions along which the corresponding input was broadcast.
     """
 
     name = kernel = "mip_blend_grads"

@@ -1,4 +1,4 @@
-"""Scaling intensities to [0, 1], and testing whether two images have the same contrast."""
+"""Scaling intensities to [0, 1], and fitting a map from one image's intensities to another's."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ import stn.functional as SF
 from stn.registration._solve.pyramid import PyramidLevel, resized
 
 _SAMPLES = 20_000
-# This fraction of the values is clamped at each end of the range, to ignore metal or hot pixels.
+# This fraction of the lowest values and of the highest values is left out of an image's intensity
+# range. Such outliers come from metal implants or defective pixels, for example.
 _OUTLIER_FRACTION = 0.002
 _GRAY_LEVELS = 16
 _SHADING_SIDE = 16
-_DARK_OFFSET = 0.05  # Added to intensities before dividing them, so that black has a finite ratio.
+# This is added to both intensities in a ratio, so that the ratio is finite for black pixels.
+_DARK_OFFSET = 0.05
 
 
 def value_range(values: Tensor, mask: Tensor | None) -> tuple[float, float]:
@@ -29,7 +31,8 @@ def value_range(values: Tensor, mask: Tensor | None) -> tuple[float, float]:
         float(sample[round(q * (len(sample) - 1))])
         for q in (_OUTLIER_FRACTION, 1 - _OUTLIER_FRACTION)
     )
-    # If the image is nearly all background, the outliers are its content, so keep the full range.
+    # If the image is nearly all background, its real content looks like outliers. In that case,
+    # use the true minimum and maximum.
     if np.count_nonzero(abs(sample - np.median(sample)) > 0.1 * (high - low)) < 0.02 * len(sample):
         low, high = (end.item() for end in valid.aminmax())
     return low, high
@@ -39,8 +42,9 @@ def value_range(values: Tensor, mask: Tensor | None) -> tuple[float, float]:
 class IntensityMap:
     """A map from the fixed image's intensities to the moving image's.
 
-    It is a linear function, optionally multiplied by `shading`: a smooth gain on a low-resolution
-    version of the fixed grid, which models uneven illumination.
+    The map is a linear function. If `shading` is set, the function's result is multiplied by it.
+    `shading` is a smooth gain that models uneven illumination. It covers the fixed image at a low
+    resolution.
     """
 
     slope: float
@@ -61,7 +65,8 @@ class IntensityMap:
 def fit_intensity_map(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> IntensityMap | None:
     """Fit a map from the fixed image's intensities to those of the roughly aligned `warped` image.
 
-    Return None if a linear map with shading fits poorly, which means that the contrasts differ.
+    The map is a linear function, optionally multiplied by a smooth gain (shading). Return None if
+    no such map fits well, as for scans of different modalities.
     """
     a, b, probabilities = _flat(fixed.values), _flat(warped), _flat(weights)
     probabilities = probabilities / (probabilities.sum() + 1e-9)
@@ -85,7 +90,8 @@ def fit_intensity_map(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> I
         return None
     if uniform_error < 1.3 * shaded_error + 0.005 * variance_b:
         return uniform
-    # Shading inflates the variance and biases the slope, so remove it and fit the line again.
+    # Divide `warped` by the estimated shading and fit the linear function again, because shading
+    # inflates the variance and so biases the slope.
     light = resized(_estimate_shading(fixed, uniform, warped, weights, rounds=6), fixed.size)
     line = _fit_line(a, _flat((warped + _DARK_OFFSET) / light) - _DARK_OFFSET, probabilities)
     return replace(line, shading=_estimate_shading(fixed, line, warped, weights, rounds=6))
@@ -123,7 +129,8 @@ def _estimate_shading(
     )
     extent = fixed.spacing * fixed.size
     sigma, shading = (extent.max() / 6 / extent * size).tolist(), torch.ones_like(means[:, :1])
-    # Blurring underestimates a gradual change of the gain near the edge. Later rounds correct this.
+    # Refine the estimate in several rounds, because a single blur underestimates a gradual change
+    # of the gain near the image's edge.
     for _ in range(rounds):
         blurred = SF.gaussian_blur(means, sigma, truncate=3) + 1e-4
         ratio = blurred[:, :1] / blurred[:, 1:]

@@ -20,7 +20,7 @@ from stn.registration._solve.pyramid import PyramidLevel, as_tensor, total
 _WINDOW_RADIUS = 2
 _VARIANCE_EPSILON = 1e-5
 _MAX_BINS = 32
-_MI_WEIGHT = 0.3  # The weight of mutual information, when local correlation has weight 1.
+_MI_WEIGHT = 0.3  # Multiplies the mutual information before it is added to the local correlation.
 
 
 class SimilarityMetric(Protocol):
@@ -69,11 +69,12 @@ class LocalCorrelation:
             max(round(_WINDOW_RADIUS * fixed.spacing.min() / step), 1) for step in fixed.spacing
         ]
         self.options = (radius, _VARIANCE_EPSILON, False)
-        # Ignore windows that extend outside a mask or the moving image, as they hold invalid data.
+        # Give zero weight to a voxel whose correlation window extends outside a mask or outside the
+        # moving image, because such a window contains invalid data.
         if weights.min() < 1:
             covered = blur_op(weights, [1e6] * fixed.ndim, radius, "symmetric")
             interior = covered.sub_(0.95).mul_(20).clamp_(min=0)
-            # If the valid region is thin, almost no windows remain. Then keep the original weights.
+            # Keep the original weights if almost no voxels would remain, as in a thin mask.
             if total(interior) > 0.1 * total(weights):
                 self.weights = interior
         self.count = total(self.weights)
@@ -131,7 +132,7 @@ METRIC_CLASSES: dict[str, type[SimilarityMetric]] = {
     "mi": MutualInformation,
     "mse": SquaredDifference,
     "lncc+mi": CorrelationAndInformation,
-    "lncc+mse": LocalCorrelation,  # `deform` adds the squared error term itself.
+    "lncc+mse": LocalCorrelation,  # The function `deform` adds the "mse" term separately.
 }
 
 

@@ -149,7 +149,8 @@ def _data_section(checkpoint: Checkpoint, changes: Config, allow: list[str]) -> 
     else:
         if "." in stored["name"] and "name" not in changes:
             allowed_factory("data.name", stored["name"], allow)
-        # The saved paths and the `strict` setting apply only to the data that was used in training.
+        # If the user gives a new `data.root`, drop the other saved paths and the `strict` setting,
+        # because they apply only to the data that was used in training.
         if "root" in changes:
             stored = {
                 key: None if key.endswith(("_root", "image_dir")) else v

@@ -132,7 +132,9 @@ def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
                     for s in steps
                 ]
                 _save_straightened(batch, views, views_scratch)
-            if start == 0:  # the names of the output files are known after the first batch
+            # Check early for output files that already exist. Their names are known only once the
+            # first batch is done.
+            if start == 0:
                 results.check(folder / name for name in files_in(task_scratch))
                 if settings.straightened:
                     results.check(_view_paths(samples, views, views_folder))
@@ -178,7 +180,7 @@ def _prediction_rows(
 
 
 def _angles(step: stn.nn.Step) -> list[float]:
-    """Return the angle by which each input image was rotated away from upright, in degrees."""
+    """Return the model's estimate of each image's rotation away from upright, in degrees."""
     degrees = step.layer.localizer(step.guide).rad2deg().tolist()
     return [round(angle, 1) + 0.0 for angle in degrees]  # adding 0.0 turns -0.0 into 0.0
 
@@ -200,8 +202,8 @@ def _read_inputs(source: Path, checkpoint: Checkpoint, settings: Predict) -> Roo
         form=settings.form or trained.form,
         reading=trained.reading._replace(inferred_range=inferred),
         # A distortion can make the model's input larger than the training images, as when 28x28
-        # digits are placed on a 42x42 canvas. Don't stretch new images of the training size
-        # (28x28), because the model never saw a digit that fills the canvas.
+        # digits are placed on a 42x42 canvas. If a new image has the size of the training images
+        # (28x28), pad it instead of enlarging it. The model never saw a digit that fills 42x42.
         unscaled_size=trained.image_size,
     )
     axes = settings.layout or checkpoint["config"].get("data", {}).get("layout")
@@ -214,7 +216,7 @@ def _read_inputs(source: Path, checkpoint: Checkpoint, settings: Predict) -> Roo
 
 
 def _samples_with_paths(part: RootSamples) -> list[Sample]:
-    """Return the samples, with `where` set to the path that identifies each in the output CSV."""
+    """Return the samples, with each one's `where` set to its path as shown in the output CSV."""
     store, source = part.samples.store, part.samples.source
     return [
         sample._replace(where=store.paths[i] if isinstance(store, Files) else f"{source}[{i}]")

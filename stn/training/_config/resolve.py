@@ -16,7 +16,8 @@ from stn.training._config.schema import PATH_KEYS, Config, Train
 
 AUTO = "auto"
 
-# The keys that may be `auto`, with their defaults. A model's defaults are in its signature.
+# The keys that may be set to `auto`, with their defaults. The `model` section is not listed here,
+# because its defaults come from the signature of the model's constructor.
 _DEFAULTS: dict[str, Config] = {
     "data": {
         "test_size": defaults_in("data/_common")["test_size"],
@@ -39,8 +40,8 @@ def resolve(given: Mapping[str, Any], suggested: Mapping[str, Any] | None = None
         suggested: A partial config with suggested values, which are used for unset keys only.
     """
     config, defaults = merge(given, suggested), merge(given)
-    # `config["suggested"]` lists the keys that got a suggested value. A resumed run keeps the list
-    # that it saved.
+    # Record in `config["suggested"]` the keys whose suggested value replaced the default. Skip this
+    # for a resumed run, which keeps the list from its saved config.
     if not given.get("resume"):
         config["suggested"] = [
             f"{section}.{key}"
@@ -75,8 +76,8 @@ def merge(given: Mapping[str, Any], suggested: Mapping[str, Any] | None = None) 
 def preview(given: Mapping[str, Any], suggested: Mapping[str, Any]) -> Config:
     """Return the config that `--cfg` prints.
 
-    If the data is the user's own files, `auto` values are left as they are, because resolving them
-    would require reading the files.
+    If the data is the user's own files, only the `model` section is resolved. `auto` values in the
+    other sections are left as they are, because resolving them would require reading the files.
     """
     config = merge(given, suggested)
     if isinstance(given.get("data"), dict) and given["data"].get("name") == "files":

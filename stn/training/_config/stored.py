@@ -60,14 +60,14 @@ def inputs_of(settings: Train) -> list[str]:
 
 
 def write_run_config(folder: Path, config: Config) -> None:
-    """Write config.yaml without secrets. The folder's path is left out, so the run can be moved."""
+    """Write config.yaml without secrets, and without `output_dir` so that `folder` can be moved."""
     config = {**config, "output_dir": None, "overwrite": False, "resume": None, "allow": []}
     public = without_secrets(config)
     write_text(folder / CONFIG, to_yaml(public))
     if public != config or code_named_by(config):
         # Save the complete config outside the run folder, so that this user can resume the run
         # without extra arguments. If this copy can't be written, resuming will ask the user to
-        # approve the config's code with `allow=`.
+        # pass `allow=` for any custom classes or functions that the config names.
         with contextlib.suppress(OSError, RuntimeError):
             private_copy = _private_copy_path(folder)
             private_copy.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

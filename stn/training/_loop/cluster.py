@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 def started_by_srun() -> bool:
     """Return whether `srun` started this process as one of several SLURM tasks.
 
-    A batch script has the same environment variables as such a task, except for `SLURM_STEP_ID`.
+    A script that `sbatch` runs has the same SLURM environment variables as such a task, except that
+    it lacks `SLURM_STEP_ID`.
     """
     in_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
     several = os.environ.get("SLURM_NTASKS", "1") != "1"

@@ -14,8 +14,8 @@ from stn.training._loop.task_data import Prepared, TaskData
 class Collector(Callback):
     """A callback that collects the values of `Task.details` for every test sample.
 
-    It also keeps the input, output and target of the `keep` worst samples. The worst samples are
-    those with the highest value under the key "fault".
+    It also keeps the input, output and target of the worst samples, up to `keep` of them. The worst
+    samples are those for which `Task.details` returns the highest value under the key "fault".
     """
 
     def __init__(self, data: TaskData, keep: int) -> None:

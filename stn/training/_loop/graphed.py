@@ -105,7 +105,8 @@ class GraphedStep:
         learner: The Lightning module that is being trained.
         forward: Computes the loss and scores from the inputs and targets.
         seed_dropout: Called with the batch's seed before each step.
-        required: Whether a failure to capture raises an error, instead of continuing eagerly.
+        required: Whether to raise an error if the graph can't be captured. If false, training then
+            continues in eager mode.
     """
 
     def __init__(
@@ -140,8 +141,9 @@ class GraphedStep:
         if not self._buffers and len(batch.indices) == self._data.spec.batch_size:
             self._buffers = [torch.empty_like(t, device=self._device) for t in given]
         fits = [(t.shape, t.dtype) for t in given] == [(t.shape, t.dtype) for t in self._buffers]
-        # Run eagerly if the batch's shape differs from the graph's, as an epoch's last batch often
-        # does. Also run eagerly if the graph was discarded after this batch was fetched.
+        # Run eagerly if the batch's shape differs from the one that the graph was captured with.
+        # This often happens for an epoch's last batch. Also run eagerly if the graph was discarded
+        # after this batch was fetched.
         if not fits or self._loaders.prepares_batches:
             self._seed_dropout(batch.seed)
             generators = [torch.Generator().manual_seed(s) for s in self._data.seeds(batch, True)]
@@ -210,8 +212,8 @@ class GraphedStep:
         outcome = self._run_eagerly(batch)
         with torch.no_grad():
             # The tolerance is loose, because atomic additions on the GPU happen in any order, and
-            # Adam magnifies the rounding errors of tiny gradients. The test is written as `not a <=
-            # b`, so that a NaN counts as a difference.
+            # Adam magnifies the rounding errors of tiny gradients. The test has the form
+            # `not a <= b`, so that a NaN counts as a difference.
             differing = [
                 kind
                 for kind, eager in state.items()
@@ -229,8 +231,9 @@ class GraphedStep:
     def _state(self) -> dict[str, list[Tensor]]:
         """Return all the tensors that a step changes, grouped by kind (weights, running_var, ...).
 
-        The caller compares each kind separately, so that large values of one kind can't hide an
-        error in the small values of another.
+        The caller compares these tensors between an eager step and a graph replay. It compares each
+        kind separately, so that large values of one kind can't hide an error in the small values of
+        another.
         """
         named: list[tuple[str, Any]] = [
             ("weights", weight) for weight in self._learner.parameters()
@@ -263,7 +266,8 @@ class GraphedStep:
         with torch.autocast(kind, enabled=False):
             images, targets = batch
             pair = self._data.distort(images, targets, generators)
-            # Disable autocast's cache, which would reuse this step's weights in all later steps.
+            # Disable autocast's cache of bfloat16 weights. With the cache, all later steps would
+            # reuse the weights of this step.
             with torch.autocast(kind, torch.bfloat16, mixed, cache_enabled=False):
                 loss, scores = self._forward(*pair)
             loss.backward()
@@ -286,7 +290,7 @@ class GraphedStep:
         ]
         for group, learning_rate in zip(groups, self._learning_rates, strict=True):
             group["lr"] = learning_rate
-            # torch warns if `capturable` is true outside a capture.
+            # Enable `capturable` only during graph capture, because torch warns at any other time.
             if capturing and "capturable" in group:
                 group["capturable"] = True
         try:
@@ -297,6 +301,7 @@ class GraphedStep:
 
 
 def _distance(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
-    # A buffer may be boolean or contain infinities, so convert to float64 and skip equal elements.
+    # Convert to float64, because boolean tensors can't be subtracted. Count equal elements as 0,
+    # because subtracting two equal infinities gives NaN.
     pairs = ((a.double(), b.double()) for a, b in zip(first, second, strict=True))
     return sum(float((a - b).where(a != b, 0).square().sum()) for a, b in pairs) ** 0.5

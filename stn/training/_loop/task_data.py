@@ -54,8 +54,8 @@ class TaskData:
     Args:
         spec: The `data` section of the settings.
         task: The task, which converts labels to targets.
-        stored: The `data` entry of a checkpoint. If given, the data is read in the same way as in
-            that checkpoint's run.
+        stored: The `data` entry of a checkpoint. If given, the data is read in the same way as when
+            that checkpoint was trained.
         listing: The result of `list_task_samples`, if the caller already has it.
     """
 
@@ -78,7 +78,8 @@ class TaskData:
         scan_options = CollectOptions(
             spec.cache_mb, spec.batch_size, bool(spec.skip_unreadable), is_training=is_new
         )
-        with seeded(0):  # a data set with random transforms must give the same samples every time
+        # Fix the seed, so that a data set with random transforms gives the same samples every time.
+        with seeded(0):
             self.collection = collect(
                 *(listing or list_task_samples(spec, task, is_new)), target, scan_options
             )
@@ -122,8 +123,8 @@ class TaskData:
     def for_scoring(
         cls, spec: DataSpec, task: Task, stored: Stored, split: str | None, same_root: bool = False
     ) -> "TaskData":
-        # The checkpoint's augmentation may name an untrusted class. Scoring needs no augmentation,
-        # so remove it before the class can be imported.
+        # Remove the augmentation setting, because it comes from the checkpoint and could make us
+        # import an untrusted class. Scoring needs no augmentation.
         data = cls(spec.model_copy(update={"augment": None}), task, stored)
         data.test_split, data.splits = data._splitter.for_scoring(
             data._migrate_record(stored), split, same_root
@@ -151,7 +152,9 @@ class TaskData:
         The samples keep their order, unless the data has a distortion.
         """
         plans = [BatchPlan(block[:, None], 0) for block in indices.split(32)]
-        if self.distortion is not None:  # a distortion may combine several images into one sample
+        # A distortion may combine several images into one sample, so it needs batches that list
+        # the images of each sample.
+        if self.distortion is not None:
             plans = evaluation_plans(indices, split="train", block=32, **self.sources)
         return self._fixed_batches(plans, augmented=False)
 
@@ -185,7 +188,10 @@ class TaskData:
 
     @property
     def sources(self) -> dict[str, Any]:
-        """How many images the distortion combines into one sample, and whether they must differ."""
+        """A dict that describes which images the distortion needs for one sample.
+
+        "sources" is the number of images. "distinct" says whether they must all be different.
+        """
         if self.distortion is None:
             return {"sources": 1}
         return {"sources": self.distortion.sources, "distinct": self.distortion.distinct}
@@ -209,7 +215,7 @@ class TaskData:
         return Prepared(*pair, batch.indices, batch.seed)
 
     def seeds(self, batch: Batch, training: bool) -> list[int]:
-        """Return a seed for the distortion and, in training, a second one for the augmentation."""
+        """Return a seed for `data.distortion`. If `training`, add a seed for `data.augment`."""
         return [batch.seed, batch.seed + 1] if training else [batch.seed]
 
     def distort(
@@ -233,7 +239,7 @@ class TaskData:
     def preview(
         self, count: int, split: str = "val", augmented: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Return up to `count` inputs and their targets on the CPU, the same at every call."""
+        """Return up to `count` inputs and their targets on the CPU. The result is deterministic."""
         plan = self.fixed_plans(split)[0]
         if self.distortion is None or augmented:
             plan = BatchPlan(plan.indices[:count], plan.seed)
@@ -254,9 +260,10 @@ class TaskData:
 
 
 def _targets(task: Task, collection: SampleCollection) -> Tensor:
-    """Return the targets of all parts of the collection, such as its train and test folders.
+    """Return the targets of the whole collection, concatenated over its parts.
 
-    The first part determines the classes or the target columns.
+    Each part is the data of one path setting, such as `data.root` or `data.test_root`. The first
+    part determines the classes or the target columns.
     """
     parts = [part.samples for part in collection.parts]
     first, *others = task.align([task.read_all(part) for part in parts])
