@@ -1,2 +1,2 @@
-# Your own network, as in model=my_package.my_module.MyNet. Other keys are its arguments.
+# Your own network, as in model=my_package.my_module.MyNet. Other keys go to its constructor.
 name: null

@@ -201,8 +201,8 @@ struct Swap {
 template <class Pick, class V>
 STN_INLINE V shuffle(V a, V b) {
 #if defined(STN_AVX2)
-  // To select the even or odd lanes, GCC would emit two full permutes and a blend, which is slow on
-  // AMD processors.
+  // Use explicit intrinsics to select the even or odd lanes. GCC would otherwise emit two full
+  // permutes and a blend, which is slow on AMD processors.
   constexpr bool evens = std::is_same_v<Pick, EverySecond<0>>,
                  odds = std::is_same_v<Pick, EverySecond<1>>;
   if constexpr (kWidth<V> == 8 && sizeof(V) == 32 && (evens || odds)) {

@@ -36,8 +36,8 @@ STN_INLINE Quad quad_of(V x) {
 }
 
 // A shuffle pattern that interleaves two vectors within each quad (group of four lanes). It takes
-// `Size` lanes from each vector in alternation, from the quad's first half (Half = 0) or second
-// half (Half = 1).
+// `Size` lanes from the first vector, then `Size` lanes from the second, and so on. If Half is 0,
+// it reads lanes 0 and 1 of each quad. If Half is 1, it reads lanes 2 and 3.
 template <int Size, int Half>
 struct ZipQuads {
   static constexpr int from(int i, int n) {

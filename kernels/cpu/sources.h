@@ -11,8 +11,9 @@
 
 namespace stn {
 
-// Shuffle patterns that convert between three vectors of interleaved (x, y, z) triples and one
-// vector for each component. Each result needs two shuffles, because a shuffle has only two inputs.
+// Shuffle patterns for 3D points. SplitTriples converts three vectors of interleaved (x, y, z)
+// triples to one vector of x, one of y and one of z. JoinTriples does the reverse. Each output
+// vector needs two shuffles, because a shuffle has only two inputs.
 template <int A, bool Second>
 struct SplitTriples {
   static constexpr int from(int i, int n) {
@@ -165,9 +166,9 @@ class Coordinates {
   }
 
   // Calls body(r, point) for each vector r of output points in tile t of batch item n. `point`
-  // holds their coordinates in the input image. With an affine matrix, it is twice as fast to keep
-  // the coordinates in registers. In that case they are stored in `tile` only if `must_store` is
-  // true.
+  // holds their coordinates in the input image. If the coordinates come from an affine matrix, they
+  // are stored in `tile` only if `must_store` is true, because keeping them in registers is twice
+  // as fast.
   template <class F>
   STN_INLINE void for_each_run(i64 n, i64 t, bool must_store, F body) {
     if (p_.source.kind == kAffine && !must_store) {
@@ -266,10 +267,11 @@ struct MatrixGradient {
   }
 };
 
-// Computes the gradient of theta by summing over tiles (blocks of output points). Each thread calls
-// make_worker() to get a function add_tile(n, t, gradient), which adds the contribution of tile t
-// to the gradient of matrix n. The tiles of one matrix are split among threads only if the batch is
-// small. The partial sums are then added in a fixed order, so the result is deterministic.
+// Computes the gradient of the transform matrices (theta) by summing over tiles (blocks of output
+// points). Each thread calls make_worker() to get a function add_tile(n, t, gradient), which adds
+// the contribution of tile t to the gradient of matrix n. The tiles of one matrix are split among
+// threads only if the batch is small. The partial sums are then added in a fixed order, so the
+// result is deterministic.
 template <int D, class F>
 void reduce_to_matrices(const SourceParams& p, i64 tiles, int threads, void* theta_grad,
                         F make_worker) {

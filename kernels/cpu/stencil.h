@@ -30,8 +30,8 @@ inline i64 image_pixels(const SampleParams& p) {
   return p.image_size[0] * p.image_size[1] * p.image_size[2];
 }
 
-// Returns whether each vector should hold several channels of one point, instead of one channel of
-// several points.
+// Returns whether each SIMD vector should hold several channels of one point, instead of one
+// channel of several points.
 inline bool channels_in_lanes(const SampleParams& p) {
   return p.image_channel_stride == 1 && p.channels >= 4;
 }
@@ -47,7 +47,7 @@ inline bool has_planar_rows(const SampleParams& p) {
   return p.image_stride[0] == 1 && !channels_in_lanes(p) && has_adjacent_taps(p);
 }
 
-// Returns whether linear interpolation can fetch two horizontal neighbors with one load.
+// Returns whether linear interpolation can read two horizontally adjacent pixels with one load.
 inline bool can_pair(const SampleParams& p) { return p.taps == 2 && has_planar_rows(p); }
 
 // Returns whether the fast path in interleaved.h applies. It handles 2D images with two to four
@@ -146,7 +146,8 @@ struct Stencil {
   using R = typename S::R;
   static constexpr int D = S::D, K = S::K;
 
-  // The offsets of the pixels within an image plane, in elements.
+  // The memory offsets of the input pixels that each point reads, counted in elements from the
+  // start of a channel.
   IndexVec<R> offset[S::kOneOffset ? 1 : D][S::kOneOffset ? 1 : K];
   V weight[D][K];
   V background;
@@ -222,8 +223,8 @@ struct Stencils {
       stride[a] = Index<R>(p.image_stride[a]);
       zero_padding &= p.padding[a] == kConstant;
     }
-    // Zero padding is the most common case. Passing it as constants lets the compiler generate a
-    // copy of the loop without the code for the other padding modes.
+    // Zero padding is the most common case. In that case, pass the padding mode and the fill value
+    // as constants, so that the compiler generates a copy of the loop without the other modes.
     if (S::kOneOffset && zero_padding) {
       for (int a = 0; a < D; ++a) axis[a].padding = kConstant;
       find_all<WithSlopes>(tile, axis, stride, R(0), R(p.undefined));

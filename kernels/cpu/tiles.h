@@ -22,7 +22,7 @@ struct Tile {
   // The number of runs in this tile. A run is a group of consecutive output points that fits in one
   // SIMD vector. The number is 0 for a tile that lies outside the output.
   int runs;
-  // The distance, in points, from this tile to the next tile.
+  // The flat output index of the next tile's first point, minus that of this tile's first point.
   i64 ahead;
   // The fraction of all tiles that come before this tile.
   float progress;
@@ -67,10 +67,10 @@ inline bool has_boxes(const SourceParams& p) {
 // The division of the output into tiles, which are groups of points that are processed together.
 //
 // A narrow output is treated as one long row, so that no vector lanes are wasted at the end of each
-// row. A wide output is divided into rectangles (boxes), so that a tile reads few cache lines of
-// the input even under a rotation. A patch is a block of neighboring boxes that share one copy of
-// an input region (image_window.h). If the constructor's `patches` is true, the boxes of each patch
-// are numbered consecutively.
+// row. In a wide output, each tile is a rectangle (a box), so that it reads few cache lines of the
+// input even under a rotation. A patch is a block of neighboring boxes that read from the same copy
+// of an input region (see image_window.h). If the constructor's argument `patches` is true, the
+// boxes of each patch are numbered consecutively.
 template <class R, int D>
 class Tiling {
  public:
@@ -171,8 +171,8 @@ class Tiling {
   STN_INLINE void walk_strip(i64 begin, Tile<R, D>& tile, F body) const {
     const i64 end = smaller(begin + kPoints, points());
     const int runs = int(ceil_div<i64>(end - begin, L));
-    // Returns value / base, rounded down, and replaces `value` with the remainder. This is exact in
-    // floating point, because Python selects float64 when a size exceeds 2^21.
+    // Returns value / base, rounded down, and replaces `value` with the remainder. The result is
+    // exact, because the Python caller selects float64 computation when a size exceeds 2^21.
     const auto divmod = [](V& value, R base, R inverse) STN_LAMBDA {
       const V quotient = round_down(mul_add(value, splat<V>(inverse), splat<V>(inverse / 2)));
       value = mul_add(quotient, splat<V>(-base), value);

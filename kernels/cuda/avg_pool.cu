@@ -19,7 +19,8 @@ STN_INLINE void average(const Pixel<true>& pixel, In input, Out output) {
   STN_UNROLL
   for (int v = 0; v < kVector; ++v) {
     const R total = sum_across(sum.at[v], team_size(), kTeamApart);
-    // Dividing the lowest integer by -1 overflows. Negation wraps around instead, as on the CPU.
+    // If the integer divisor is -1, negate instead of dividing, because dividing the most negative
+    // integer by -1 overflows. Negation wraps around, as on the CPU.
     sum.at[v] = kIsInteger<R> && divisor == R(-1) ? -total : total / divisor;
   }
   if (pixel.writes) pixel.target.store(output, kDType, sum);

@@ -56,7 +56,7 @@ STN_INLINE void write_chunk(Out to, int bytes, const Chunk& chunk) {
   write(reinterpret_cast<uint4*>(to), uint4{word[0], word[1], word[2], word[3]});
 }
 
-// Returns element i of a chunk that holds elements of `dtype`, converted to T.
+// Returns element i of `chunk`, converted to T. The elements in `chunk` have the type `dtype`.
 template <class T>
 STN_INLINE T decode(const Chunk& chunk, int dtype, int i) {
   const int byte = i * size_of(dtype);

@@ -11,9 +11,9 @@
 
 namespace stn {
 
-// For each axis, the larger of the amounts by which its two ends are padded or cropped. Python
-// computes these values to avoid a compiler bug: on sm_90 and newer, ptxas can drop the minus sign
-// from max(x, -x), however the expression is written (pytorch#190973).
+// For each axis, the larger of the amounts by which its two ends are padded or cropped. The Python
+// caller computes these values to avoid a compiler bug: on sm_90 and newer, ptxas can drop the
+// minus sign from max(x, -x), however the expression is written (pytorch#190973).
 struct Margins {
   i64 of[kMaxRank];
 };

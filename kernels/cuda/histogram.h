@@ -1,5 +1,5 @@
-// Code that the smooth joint histogram and its gradient share. HistogramParams describes the
-// operator.
+// Shared code for the kernels that compute the smooth joint histogram and its gradient.
+// HistogramParams describes the operator.
 #pragma once
 
 #include "cuda/threads.h"

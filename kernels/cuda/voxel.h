@@ -1,4 +1,4 @@
-// Code that the kernels of deformable registration share. Each thread computes one voxel.
+// Shared code for the deformable registration kernels. Each thread computes one voxel.
 // FieldParams in common/params.h describes the operators.
 #pragma once
 

@@ -32,8 +32,8 @@ class Survey(NamedTuple):
 
     Attributes:
         suggested: The suggested values for keys of the `data` section.
-        has_image_classes: Whether the task is to classify image files, and `data.distortion`
-            is not set.
+        has_image_classes: True if the task is to classify image files and no `data.distortion` is
+            set.
         listing: The list of samples. It is None if the suggested settings change how the samples
             are listed, so that they must be listed again.
     """
@@ -60,7 +60,8 @@ def survey(
     listing = list_task_samples(spec, task)
     samples = listing.main
     suggested: dict[str, Any] = {}
-    # Subclasses of Classification are excluded, because they may have another loss or targets.
+    # Test for the exact type, because a subclass of `Classification` may have a different loss or
+    # different targets.
     classifies = type(task) is Classification and not make_distortion(
         "data.distortion", spec.distortion
     )
@@ -92,7 +93,10 @@ def _repeats_bids_subjects(samples: Samples) -> bool:
 
 
 def _median_size(samples: Samples) -> Size | None:
-    """Return the median height and width of a few of the images, or None for other data."""
+    """Return the median height and width of a few of the images.
+
+    Return None if the samples are not image files, or if none of those files can be read.
+    """
     if not isinstance(samples.store, Files):
         return None
     sizes = []
@@ -108,10 +112,10 @@ def _median_size(samples: Samples) -> Size | None:
 
 
 def _training_size(median: Size) -> Size:
-    """Return a training size of about 64x64 pixels for images of size `median`.
+    """Return the size to which images of size `median` should be resized for training.
 
-    The aspect ratio is kept, except that nearly square images become square. Smaller images keep
-    their size.
+    The result has about as many pixels as a 64x64 image. The aspect ratio is kept, except that
+    nearly square images become square. If `median` has fewer pixels, it is returned unchanged.
     """
     height, width = median
     if (scale := _SIDE / math.sqrt(height * width)) >= 1:

@@ -1,6 +1,6 @@
 """Access to the package's YAML config files.
 
-The default values of the settings in these files are defined only there.
+If a setting appears in these files, its default value is defined only there, not in Python code.
 """
 
 import functools

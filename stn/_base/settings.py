@@ -151,8 +151,9 @@ def check_arguments(
     """Check the types of `options` against the annotations and defaults of `factory`.
 
     An option is checked only if its annotated type is bool, int, float, str, None or a union of
-    these. A factory that is not from stn or Lightning may accept more types than its annotations
-    say. For such a factory, only the boolean options are checked.
+    these. `factory` is the class or function that will receive the options. A factory that is not
+    from stn or Lightning may accept more types than its annotations say, so only its boolean
+    options are checked.
     """
     parameters = inspect.signature(factory).parameters
     defaults = defaults or {name: each.default for name, each in parameters.items()}

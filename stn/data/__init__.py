@@ -2,10 +2,10 @@
 
 Only `distortions` and `sample_digits` are public.
 
-Data flows in one direction. `spec` holds the settings, `sources` lists the samples, and `collect`
-decodes them with `readers` and `preprocessing`. A task then reads the targets through `columns`.
-Finally, `splits` divides the samples into train, val and test, and `batches` chooses the samples of
-each batch.
+Data passes through this package's modules in the following order. `spec` holds the settings,
+`sources` lists the samples, and `collect` decodes them with `readers` and `preprocessing`. A task,
+such as classification, then reads the targets through `columns`. Finally, `splits` divides the
+samples into train, val and test, and `batches` chooses the samples of each batch.
 """
 
 from stn.data import distortions

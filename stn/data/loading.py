@@ -23,7 +23,8 @@ _Read = tuple[Tensor, Tensor | None] | InputError
 class Batch(NamedTuple):
     """A loaded batch, before any augmentation or distortion."""
 
-    # A distortion may combine k images into one sample. The shape is (samples * k, C, *spatial).
+    # The shape is (samples * k, C, *spatial). Usually k is 1. It is larger if a distortion will
+    # later combine k images into one sample.
     images: Tensor
     labels: Tensor
     indices: Tensor  # For each sample, the dataset index of its first image.
@@ -124,9 +125,8 @@ def _signals_blocked() -> Iterator[None]:
 def _ignore_stop_signals(_worker: int) -> None:
     """Make a worker ignore stop signals, except those that its parent process sends.
 
-    Ctrl-C, SLURM and systemd send their signal to the workers too. But the trainer finishes its
-    current step before it stops, and needs the workers for that. So a worker exits only on a signal
-    from the trainer.
+    Ctrl-C, SLURM and systemd send their signal to the workers too. But the parent process finishes
+    its current training step before it stops, and needs the workers for that.
     """
     if numbers := _stopping_signals():
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers)

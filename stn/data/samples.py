@@ -26,7 +26,7 @@ _SPLIT_SPELLINGS = {split: split for split in SPLITS} | {
 
 
 def split_named(word: str) -> str | None:
-    """Return the split that a word such as "Training" or "dev" means, or None."""
+    """Return the standard split name for a spelling such as "Training" or "dev", or None."""
     return _SPLIT_SPELLINGS.get(word.strip().lower())
 
 

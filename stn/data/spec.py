@@ -77,8 +77,10 @@ class Request(NamedTuple):
         spec: The `data` section of the config.
         preprocessing: The settings for reading and converting samples.
         label_headings: The headings that the task prefers for the label column of a CSV file.
-        all_columns: Whether the task uses all columns of a CSV file when `spec` names none.
-        needs_groups: False for data that is only evaluated, which may lack the group column.
+        all_columns: Whether to read all columns of a CSV file as targets if `spec` names no target
+            or label column.
+        needs_groups: Whether the data must have the column or array that `spec.group_column` names.
+            It is false for data that is only evaluated.
     """
 
     spec: DataSpec

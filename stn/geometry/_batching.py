@@ -25,7 +25,7 @@ def as_rows(index: Index, count: int) -> Rows:
     if isinstance(index, slice):
         if index.step is None or index.step > 0:
             return index
-        index = range(count)[index]  # torch has no slices with a negative step.
+        index = range(count)[index]  # Use a range, as torch can't slice with a negative step.
     if isinstance(index, (list, range)):
         index = torch.tensor(index) if len(index) else torch.zeros(0, dtype=torch.int64)
     elif not isinstance(index, Tensor) and hasattr(index, "__array__"):

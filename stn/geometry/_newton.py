@@ -1,7 +1,7 @@
 """Newton's method for solving f(x) = y at many 1D, 2D or 3D points at once.
 
-This module stores points as (N, ndim, P), because torch is several times faster when the values of
-each coordinate are contiguous.
+This module stores a batch of N sets of P points with the shape (N, ndim, P), because torch is
+several times faster when the values of each coordinate are contiguous.
 """
 
 from __future__ import annotations
@@ -124,9 +124,9 @@ def _solve_in_chunks(
             search = _NewtonState.begin(function, wanted[..., indices], points[..., indices])
             points[..., indices], errors[..., indices] = _iterate(function, search, steps)
 
-    # Near a fold of the mapping, the error may have to rise before it can fall, so the search gets
-    # stuck. Restart each stuck point from several positions. The number of restarts is limited so
-    # that they cost little compared with the whole solve.
+    # Where the mapping folds over itself, the error may have to rise before it can fall, so the
+    # search gets stuck. Restart each stuck point from several positions. The number of restarts is
+    # limited so that they add little to the total time.
     stuck = _selected_indices(errors > _RESTART_RESIDUAL**2)
     restarts = min(max(wanted.shape[2] // 4, length) // max(len(stuck), 1), _MAX_RESTARTS)
     if len(stuck) and restarts:
@@ -152,8 +152,8 @@ def _solve_in_chunks(
 def _restart_offsets(ndim: int) -> Tensor:
     """Return random offsets (ndim, restarts) of widely varying lengths, for restarting a search.
 
-    The first offset is 0. The caller treats this value specially: it restarts from the point's
-    target position, instead of from the best solution so far plus the offset.
+    `_solve_in_chunks` adds each offset to a point's best solution so far. The first offset is 0,
+    and has a special meaning: that restart begins at the point's target position.
     """
     generator = torch.Generator().manual_seed(0)
     lengths = 0.3 * 0.02 ** torch.rand(_MAX_RESTARTS, generator=generator)

@@ -31,13 +31,13 @@ class _RecurrentLocalizer(nn.Module):
         states = [torch.zeros_like(encoding)]
         for _ in range(self.steps):
             states.append(self.cell(encoding, states[-1]))
-        # Scale the states down, as the other localizers do with their features. Otherwise the first
-        # training steps would move the sampled regions off the image.
+        # Reduce the magnitude of the states, as the other localizers do with their features.
+        # Otherwise the first training steps would move the sampled regions off the image.
         return [state * 2 * self.features**-0.5 for state in states[1:]]
 
 
 class RecurrentTransformer(_parts.Model):
-    """A model that takes one warped crop per step, and classifies all crops with the same CNN.
+    """A model that samples `steps` warped crops from an image, and classifies them with one CNN.
 
     By default, a GRU decides where each crop is taken. If the localizer predicts a heat map, the
     model has no GRU, because each crop then only needs to avoid the positions of the earlier crops.

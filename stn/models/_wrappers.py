@@ -1,4 +1,4 @@
-"""Modules that wrap any 2D model, for objects that may appear at any rotation."""
+"""Wrappers that help any 2D network to recognize objects at any angle of rotation."""
 
 from __future__ import annotations
 
@@ -81,6 +81,7 @@ class Upright(_Wrapper):
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         if not any(weight.requires_grad for weight in self.upright.parameters()):
-            # If the layer is frozen, its batch norm statistics must not change either.
+            # `self.upright` is frozen. Keep it in eval mode, so that its batch norm statistics
+            # don't change either.
             self.upright.eval()
         return self

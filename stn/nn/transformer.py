@@ -101,11 +101,11 @@ class SpatialTransformer(nn.Module):
     warped result is called a glimpse.
 
     Args:
-        localizer: A module that maps the input to a feature vector (N, F) or a feature map
-            (N, F, *spatial). The "displacement" and "polar" transforms need a map. The matrix
-            transforms and "tps" use the spatial mean of a map. With a `HeatmapLocalizer`, the
-            window also moves to the object that the localizer finds. With an `AngleLocalizer`, the
-            layer first undoes the rotation that the localizer estimates.
+        localizer: An `nn.Module` that maps the input to a feature vector (N, F) or a feature map
+            (N, F, *spatial). The "displacement" and "polar" transforms need a feature map. The
+            matrix transforms and "tps" average a feature map over its positions. With a
+            `HeatmapLocalizer`, the window also moves to the object that the localizer finds. With
+            an `AngleLocalizer`, the layer first undoes the rotation that the localizer estimates.
         transform: One of the names in `stn.geometry.names()`, or a `stn.geometry.Transform`.
         size: The output size in pixels, (H, W) or (D, H, W). One number means equal sides. The
             default is the size of the input.
@@ -376,8 +376,9 @@ class SpatialTransformer(nn.Module):
         """Return the predicted mappings for `guide`, and those for rotated copies of `guide`.
 
         Each list has one mapping per glimpse (warped view). Only the equivariance penalty needs the
-        second list. That list is None unless the penalty's weight is nonzero and one of the layer's
-        `Recorder` objects has `wants_penalties` set.
+        second list, which covers only the first half of the batch. That list is None unless the
+        penalty's weight is nonzero and one of the layer's `Recorder` objects has `wants_penalties`
+        set.
         """
         wanted = self.penalties.equivariance and any(r.wants_penalties for r in self._recorders)
         if not (wanted and guide.dim() == self.ndim + 2):
@@ -395,7 +396,8 @@ class SpatialTransformer(nn.Module):
         """Run the localizer and the head on `guide`, and return a tuple of their outputs.
 
         The first item is the transform's parameters. With a `HeatmapLocalizer`, a second item holds
-        the centers of the regions to sample. With an `AngleLocalizer`, it holds the angles.
+        the centers of the regions to sample. With an `AngleLocalizer`, the second item holds the
+        estimated rotation angles.
         """
         if input.dim() != self.ndim + 2:
             raise ValueError(
@@ -419,7 +421,8 @@ class SpatialTransformer(nn.Module):
     ) -> list[Mapping]:
         """Convert the outputs of `_localize` to one mapping per glimpse (warped view).
 
-        Each mapping is relative to the glimpse's initial crop, which the `start` option sets.
+        Each mapping is relative to the region that the untrained layer samples for that glimpse.
+        The layer's `start` option sets this region.
         """
         aspect = aspect_of(tuple(input.shape[2:]), self.align_corners)
         aspects = [window.aspect(aspect) for window in self._windows] or [aspect] * (
@@ -477,7 +480,8 @@ class _Window:
 
     def aspect(self, image: tuple[float, ...]) -> tuple[float, ...]:
         """Return the side lengths of this region, given the side lengths of the whole image."""
-        # torch cannot export the square root of a symbolic number, so use tensors in that case.
+        # If the side lengths are symbolic, convert them to tensors, because torch cannot export the
+        # square root of a symbolic number.
         if not are_constant(*image):
             image = vector(*image).unbind()  # type: ignore[assignment]
         return tuple(
@@ -489,7 +493,7 @@ class _Window:
         return MatrixMapping(constant(_theta, *map(tuple, self.rows), like=like))
 
     def move(self, shift: Tensor) -> Mapping:
-        """Return the mapping that moves this region of the input by `shift`.
+        """Return the translation that moves this object's region of the input image by `shift`.
 
         `shift` has shape (N, ndim), and is in the normalized coordinates of the whole input. The
         returned mapping is in the normalized coordinates of the region.
@@ -510,7 +514,8 @@ def _start_thetas(start: Start | None, ndim: int, glimpses: int) -> list[list[li
     """
     if start is None:
         return []
-    # These tensors need real values, even while a model is being built on the meta device.
+    # Create these tensors on the CPU. They need actual data, even if the model is being built on
+    # the meta device.
     with torch.device("cpu"):
         if isinstance(start, (int, float)):
             thetas = check_number("start", start, positive=True) * identity_theta(ndim)
@@ -578,7 +583,7 @@ class TransformerChain(nn.Module):
     def forward(
         self, input: Tensor, context: Tensor | None = None, return_mapping: bool = False
     ) -> Any:
-        """Warp `input` with each layer in turn.
+        """Run each layer in turn, and warp `input` with the composition of their mappings.
 
         Args:
             input: The tensor to warp, of shape (N, C, *spatial).

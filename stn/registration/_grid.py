@@ -75,7 +75,7 @@ def _normalized_to_index(size: Sequence[int]) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class VoxelGrid:
-    """The size of a scan, and the `affine` matrix from a voxel index to world coordinates.
+    """A scan's size in voxels, and the `affine` matrix from a voxel index to world coordinates.
 
     `code` (the qform or sform code) and `unit` are kept for writing NIfTI headers.
     """
@@ -126,7 +126,10 @@ class VoxelGrid:
         return matrix
 
     def rows(self, start: int, stop: int) -> VoxelGrid:
-        """Return the slab from `start` to `stop` along the first axis. It may exceed the grid."""
+        """Return the part of the grid from index `start` to `stop` along the first axis.
+
+        The range may extend beyond the ends of the grid.
+        """
         return self.cropped([start] + [0] * (self.ndim - 1), (stop - start, *self.size[1:]))
 
     def cropped(self, corner: Sequence[int], size: Sequence[int]) -> VoxelGrid:

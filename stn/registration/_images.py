@@ -1,4 +1,4 @@
-"""Reading and writing ordinary images with their own bit depth, alpha channel and palette."""
+"""Reading and writing PNG, TIFF, BMP and JPEG images, keeping bit depth, alpha and palette."""
 
 from __future__ import annotations
 
@@ -35,14 +35,14 @@ _DEEP_TIFF_DTYPES = {(12, 1): "u2", (16, 1): "u2", (16, 2): "i2", (32, 2): "i4",
 
 
 def read(path: Path, labels: bool) -> tuple[Tensor, VoxelGrid, Storage]:
-    """Read an image. With `labels`, a palette image gives its indices instead of its colors."""
+    """Read an image. If `labels` is true, read a palette image's indices instead of its colors."""
     if _tiff.is_tiff(path) and not _is_simple_tiff(path):
         return _tiff.read(path)
     with reader.opened(path) as image:
         itk_spacing, has_palette = _spacing_in_itk(image), image.mode == "P"
         is_deep_png = image.format == "PNG" and reader.has_16_bit_color(image)
         dtype = _DEEP_TIFF_DTYPES.get(_sample_type(image)) if image.format == "TIFF" else None
-        image.load()  # This applies a TIFF file's orientation tag, and removes it.
+        image.load()  # For a TIFF file, this applies the orientation tag and then deletes the tag.
         details: dict[str, Any] = {"had_palette": has_palette and not labels}
         if is_deep_png:
             codecs = import_extra("imagecodecs", "reading a color PNG file of 16 bits")
@@ -100,14 +100,17 @@ def _spacing_in_itk(image: Any) -> tuple[float, ...]:
     if image.format == "TIFF":
         tags = Tag.ResolutionUnit, Tag.XResolution, Tag.YResolution
         return _tiff.spacing_in_itk(*map(image.tag_v2.get, tags))
-    # JPEG's code for a resolution unit is 1 less than TIFF's code for the same unit.
+    # Add 1 to convert JPEG's code for the resolution unit to TIFF's code for the same unit.
     return _tiff.spacing_in_itk(
         image.info.get("jfif_unit", 0) + 1, *image.info.get("jfif_density", ())
     )
 
 
 def simple_suffixes(shape: Sequence[int], grid: VoxelGrid, storage: Storage) -> list[str]:
-    """Return the suffixes of the formats that store these values as one ordinary 2D image."""
+    """Return the file suffixes of the formats that can store a scan as one ordinary 2D image.
+
+    `shape` is the shape of the scan's values, including any channel axis.
+    """
     channels = tuple(shape[grid.ndim :])
     if grid.ndim != 2 or channels not in (((2,), (4,)) if storage.alpha else ((), (3,))):
         return []

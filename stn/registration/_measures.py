@@ -26,7 +26,8 @@ def jacobian_range(jacobian: Scan) -> dict[str, float]:
 def checked_labels(name: str, source: ScanLike, grid: VoxelGrid | None) -> Scan:
     """Read a label map, and check that its values are whole numbers.
 
-    If `grid` is given, the result uses its coordinate system. `name` is used in error messages.
+    If `grid` is given, the label map is returned in the coordinate system of `grid`. `name` is used
+    in error messages.
     """
     scan = as_scan(name, source, labels=True)
     scan = in_world_of(grid, scan, name, name.removesuffix("_labels")) if grid else scan
@@ -46,9 +47,9 @@ def _numbers(scan: Scan) -> Tensor:
 def dice_table(fixed: Scan, moving: Scan, before: Scan, after: Scan) -> dict[str, Any]:
     """Compute the Dice score of each label, and the mean, before and after registration.
 
-    Only nonzero labels that occur in both `fixed` and `moving` are scored. `before` and `after`
-    are the moving labels resampled onto one grid, without and with the alignment. A label that
-    disappears in the resampling scores 0.
+    Only nonzero labels that occur in both `fixed` and `moving` are scored. `before` holds the
+    moving labels, resampled without the alignment. `after` holds them resampled onto the same grid
+    with the alignment. A label that disappears in the resampling scores 0.
     """
     for name, scan in (("fixed_labels", fixed), ("moving_labels", moving)):
         _values.check_background(name, scan.values, scan.ndim, scan._storage)

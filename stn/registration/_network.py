@@ -40,9 +40,10 @@ class RegistrationNetwork:
 
     @torch.no_grad()
     def steps(self, fixed: Scan, moving: Scan, grid: VoxelGrid) -> list[TransformStep]:
-        """Predict the deformation between two scans, and return it as steps in world coordinates.
+        """Predict the deformation between two scans, as a list of transforms to apply in order.
 
-        Both scans must lie on `grid`. For single slices, `grid` is their 2D grid.
+        Together, the transforms map world coordinates to world coordinates. Both scans must lie on
+        `grid`. If each scan is a single slice in 3D, `grid` must be the 2D grid of that slice.
         """
         axes = [(axis, False) for axis in range(grid.ndim)]
         if fixed._grid.world != "pixels":
@@ -65,8 +66,8 @@ class RegistrationNetwork:
         values = channels_first(scan).reshape(1, -1, *grid.size).float().cpu().numpy()
         values = upright(np.nan_to_num(values, nan=0, posinf=0, neginf=0), axes)
         black, white = self._target.value_range or (0.0, None)
-        # Scanners have no common intensity scale, so unless training specified a range, white is
-        # the scan's own maximum (255 for uint8).
+        # Scanners have no common intensity scale. So if no value range was specified for training,
+        # use the scan's own maximum as the white level, or 255 for a uint8 scan.
         if white is None or self._target.reading.inferred_range:
             white = 255.0 if scan.values.dtype == torch.uint8 else float(values.max())
         if white <= black:

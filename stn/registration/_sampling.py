@@ -19,8 +19,9 @@ from stn.registration._steps import TransformStep, as_mapping
 from stn.registration._storage import Storage
 from stn.registration._values import background
 
-# Sampling coordinates take many times the memory of the voxel values, so a grid is processed in
-# slabs. The coordinates for a slab of this many voxels fit in the CPU cache.
+# The coordinates used for resampling need many times as much memory as the voxel values. A grid is
+# therefore processed in slabs (ranges along its first axis) of about this many voxels. The
+# coordinates of one slab fit in the CPU cache.
 _SLAB_VOXELS = 2**19
 
 
@@ -32,7 +33,7 @@ def _slabs(grid: VoxelGrid) -> Iterator[tuple[int, int]]:
 def _map_voxels(
     grid: VoxelGrid, steps: Sequence[TransformStep], device: torch.device | None = None
 ) -> Tensor:
-    """Apply `steps` to the world position of each voxel, and return shape (*size, ndim)."""
+    """Apply the transforms in `steps` to each voxel's world position. Return (*size, ndim)."""
     mapping = as_mapping([grid.normalized_to_world, *steps], device)
     like = mapping.coefficients.new_empty(0)
     axes = [(2 * torch.arange(side).to(like) + (1 - side)) / side for side in grid.size]
@@ -55,10 +56,12 @@ def check_fill(fill: float | None, scan: Scan) -> None:
 def resample(
     scan: Scan, steps: Sequence[TransformStep], grid: VoxelGrid, fill: float | None = None
 ) -> Scan:
-    """Resample `scan` onto `grid`, where `steps` maps the grid's world to the scan's world.
+    """Resample `scan` onto `grid`.
 
-    As in ITK, edge values extend half a voxel beyond the outermost voxel centers, and positions
-    further out get `fill`, which by default is the scan's background.
+    `steps` is a sequence of transforms from the grid's world coordinates to those of the scan.
+
+    As in ITK, edge values extend half a voxel beyond the outermost voxel centers. Positions further
+    out get the value `fill`, which by default is the scan's background value.
     """
     storage, labels = scan._storage, scan._storage.labels
     source = scan.values.reshape(*scan.size, -1).movedim(-1, 0)[None]
@@ -105,7 +108,8 @@ def _sampler(source: Tensor, storage: Storage) -> Callable[[Tensor], Tensor]:
     weights = source.isfinite().to(source.dtype)
     weighted = source.nan_to_num(0, 0, 0)
     if storage.alpha:
-        # The weights stay above 0, so that fully transparent regions keep their color.
+        # Weight each color by its alpha. Keep the weights above 0, so that fully transparent
+        # regions keep their color.
         weights[:, :-1] *= (weighted[:, -1:] / storage.white).clamp(min=1e-9)
     weighted *= weights
 
@@ -118,7 +122,10 @@ def _sampler(source: Tensor, storage: Storage) -> Callable[[Tensor], Tensor]:
 
 
 def _nearest_storable(fill: float, dtype: torch.dtype, storage: Storage) -> float:
-    """Return the value nearest to `fill` that the scan's dtype and scaling can represent."""
+    """Return the value nearest to `fill` that a file with the given `storage` can represent.
+
+    An integer file represents the values `integer * storage.slope + storage.offset`.
+    """
     if storage.dtype.startswith("float"):
         return fill
     limits = torch.iinfo(getattr(torch, storage.dtype))
@@ -128,11 +135,15 @@ def _nearest_storable(fill: float, dtype: torch.dtype, storage: Storage) -> floa
 
 @torch.no_grad()
 def displacements_of(steps: Sequence[TransformStep], grid: VoxelGrid) -> Tensor:
-    """Return each voxel's displacement under `steps`: (*size, ndim) in world units, on the CPU."""
+    """Return the vector by which the transforms in `steps` move each voxel of `grid`.
+
+    The result has shape (*size, ndim), is in world units, and is on the CPU.
+    """
     shifts = _allocate(grid, grid.ndim, like=torch.empty(0, dtype=torch.float32, device="cpu"))
     for start, stop in _slabs(grid):
         slab = grid.rows(start, stop)
-        # Subtract the slab's center from both positions, since small numbers keep more precision.
+        # Subtract the slab's center from both the mapped and the original positions, because small
+        # numbers have smaller rounding errors.
         centered = torch.eye(grid.ndim + 1, dtype=torch.float64, device="cpu")
         centered[:-1, -1] = -slab.normalized_to_world[:-1, -1]
         shifts[start:stop] = _map_voxels(slab, [*steps, centered]).cpu() - _map_voxels(
@@ -143,7 +154,7 @@ def displacements_of(steps: Sequence[TransformStep], grid: VoxelGrid) -> Tensor:
 
 @torch.no_grad()
 def determinants(steps: Sequence[TransformStep], grid: VoxelGrid) -> Tensor:
-    """Return the Jacobian determinant of `steps` at each voxel of `grid`.
+    """Return the Jacobian determinant of the composed transforms `steps` at each voxel of `grid`.
 
     Derivatives are central differences inside the grid, and one-sided differences at its edges.
     """

@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline of recurrent_st_sequence.
+# The baseline for the experiment `recurrent_st_sequence`: a CNN without a spatial transformer.
 defaults:
   - /experiment/study/_cnn
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# Like `fcn_p`, but a random distortion is drawn again if it would cut off half of the digit.
+# Like `fcn_p`, but a random distortion that cuts off over half the digit is replaced by a new one.
 defaults:
   - /experiment/study/fcn_p
   - _self_

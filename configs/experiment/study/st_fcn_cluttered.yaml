@@ -1,5 +1,5 @@
 # @package _global_
-# st_fcn on cluttered digits.
+# The `st_fcn` model on images of a digit among clutter.
 defaults:
   - /experiment/study/_st_fcn
   - _self_

@@ -110,8 +110,8 @@ def should_check_cache(device: torch.device) -> bool:
 def build(before_test: Callable[[], object] = bool) -> None:
     """Load the extension. If it is not cached, build it first, even if an earlier build failed.
 
-    If the build fails, no error is raised. `choose` then sends operator calls through Python, and
-    gives the failure as the reason.
+    If the build fails, no error is raised. Operator calls then go through Python, and `choose`
+    returns the build's error message in `CallPath.reason`.
     """
     from stn.backends._calls import _build
 
@@ -127,9 +127,9 @@ def build(before_test: Callable[[], object] = bool) -> None:
 
 
 def forget() -> None:
-    """Clear the C++ extension's cache of the steps to run for each kind of operator call.
+    """Clear the cache in which the C++ extension stores how to run each kind of operator call.
 
-    Those steps become outdated when the backend changes, or when calls switch between C++ and
+    The cache becomes outdated when the backend changes, or when calls switch between C++ and
     Python.
     """
     if extension is not None:

@@ -95,9 +95,9 @@ def version() -> tuple[int, ...]:
 
 @functools.cache
 def build() -> str:
-    """Return a text that identifies the full version of NVRTC.
+    """Return a string that identifies the full version of NVRTC.
 
-    The text consists of the comment lines in the PTX of an empty program. NVRTC's own version
+    The string consists of the comment lines in the PTX of an empty program. NVRTC's own version
     function is not enough, because it omits the patch release.
     """
     ptx = compile_source("", ["--gpu-architecture=compute_90"]).image.decode()

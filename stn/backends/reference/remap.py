@@ -1,6 +1,6 @@
 """Padding and its gradient, one dimension at a time.
 
-This is the reference for ``kernels/common/index_map.h``.
+This is the reference implementation of the padding modes in ``kernels/common/index_map.h``.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ def pad(input: Tensor, amounts: Sequence[int], mode: str, value: Number) -> Tens
     """Pad or crop the input by `amounts`, which are ordered as in `F.pad`."""
     if mode == "constant":
         return torch.constant_pad_nd(input, amounts, value)
-    # Pad half precision in float32, so that autograd also sums the gradients in float32.
+    # Convert half-precision input to float32, so that autograd sums its gradients in float32.
     output = input.to(accumulator(input.dtype))
     for dim, index in _maps(input.shape, amounts, mode, input.device):
         output = output.index_select(dim, index)
@@ -46,7 +46,7 @@ def pad(input: Tensor, amounts: Sequence[int], mode: str, value: Number) -> Tens
 
 
 def fold(grad: Tensor, shape: Sequence[int], amounts: Sequence[int], mode: str) -> Tensor:
-    """Return the gradient of non-constant padding for an input of the given shape."""
+    """Return the gradient of `pad` for an input of `shape`. `mode` must not be "constant"."""
     total = grad.to(accumulator(grad.dtype))
     for dim, index in _maps(shape, amounts, mode, grad.device):
         folded = (*total.shape[:dim], shape[dim], *total.shape[dim + 1 :])

@@ -1,4 +1,4 @@
-"""Reading and downloading MNIST and Fashion-MNIST, and reading the bundled MNIST sample."""
+"""Reading and downloading MNIST and Fashion-MNIST, and reading the bundled subset of MNIST."""
 
 import gzip
 import hashlib
@@ -129,7 +129,7 @@ def _packaged() -> list[bytes]:
 
 
 def packaged_arrays(split: str) -> list[np.ndarray]:
-    """Return the images and labels of the bundled sample's "train" or "test" split."""
+    """Return the images and labels of the "train" or "test" split of the bundled MNIST subset."""
     contents = _packaged()
     return [_parse(content) for content in (contents[:2] if split == "train" else contents[2:])]
 

@@ -76,9 +76,10 @@ class Splitter:
         if duplicates and duplicates.in_fixed_scenes > _MAX_FALSE_MATCH_FRACTION * len(
             self._strata
         ):
-            # The search for near duplicates wrongly matched many images, and only their pixels or
-            # labels showed that they differ. Later commands cannot repeat that check, because a
-            # checkpoint stores no pixels. So make them look only for exact duplicates.
+            # The search for near duplicates wrongly matched many images, and only a check of their
+            # pixels or labels showed that they differ. Later commands cannot repeat that check,
+            # because a checkpoint stores no pixels. So store a setting that makes those commands
+            # look only for exact duplicates.
             settings["copies"] = "exact"
         return splits, self._entry(record, settings)
 
@@ -106,8 +107,9 @@ class Splitter:
         """Return the name of the split to evaluate, and the sample indices of the splits.
 
         `stored` is the `data` entry of the checkpoint, and `asked` is the split that the user
-        requested. If `asked` is None, the split is normally "test". But if the data is new and has
-        no test split, the split is "all".
+        requested. If `asked` is None, the split is normally "test". But if the data differs from
+        the data used in training and has no test split, the result is the split "all", which holds
+        every sample.
         """
         given, everything = self._collection.splits, torch.arange(len(self._strata))
         if stored["cut"].get("test_size") == "val" and given.keys() == {"train", "val"}:
@@ -120,8 +122,8 @@ class Splitter:
                     f"{count:,}",
                 )
             return split, {split: everything}
-        # If the user gave other data for this split, as with `data.test_root`, evaluate that data
-        # instead of the split that was made for training.
+        # If the user gave separate data for this split, as with `data.test_root`, evaluate that
+        # data. Do not use the split of the same name that the training run made.
         is_elsewhere = getattr(self._spec, f"{split}_root", None) and not self._is_unchanged(stored)
         if not is_elsewhere and 2 * (split_ids < NO_SPLIT).sum() > stored.get("samples", 0):
             splits, declared = as_indices(split_ids), given.get(split, everything[:0])
@@ -231,8 +233,8 @@ class Splitter:
         split_ids, record = np.full(count, NO_SPLIT), stored.get("record")
         if record and unchanged:
             return Record.parse(record).splits[:count].numpy().astype(np.int64)
-        # The checkpoint does not list its samples, so repeat the splitting. The same names and
-        # labels always give the same splits.
+        # If the checkpoint does not list its samples and the data is unchanged, split the data
+        # again. The same sample names and labels always give the same splits.
         if not record and unchanged:
             split_ids = split_numbers(self.split_again(stored), count)
         if (rows := self.record_of(split_ids)) is None:

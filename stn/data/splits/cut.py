@@ -129,8 +129,8 @@ def _add_rare_classes(
     about that class. `taken` is the mask of the test samples, and is changed in place. Only samples
     in the mask `free` are moved, each with its whole group.
 
-    For a small class, the target number is limited to a third of the class's samples. A class can
-    end up above its target, because groups are never divided.
+    For a small class, the required number of test samples is at most a third of the class's
+    samples. A class can get more test samples than required, because groups are never divided.
     """
     classes = np.unique(strata, return_inverse=True)[1]
     totals = np.bincount(classes)
@@ -185,14 +185,14 @@ def unseen(split: str, indices: Tensor, seen: np.ndarray) -> tuple[Tensor, Tenso
 def _choose_small_groups(
     groups: np.ndarray, strata: np.ndarray, count: int, random: np.random.RandomState
 ) -> np.ndarray:
-    """Return a mask that selects whole groups with about `count` samples, stratified by class.
+    """Return a mask of about `count` samples in total, in whole groups and stratified by class.
 
     This is a faster form of `choose_groups`, for data in which most groups have only one sample.
     """
     _, firsts, inverse, sizes = np.unique(groups, True, True, True)
     order = _interleaved(strata[firsts], random)
-    # The order ends with one group of each class. Leave those groups for training, and also skip
-    # groups that are much larger than `count`.
+    # `order` ends with one group of each class. Leave those groups for training. Also skip groups
+    # that have many more than `count` samples.
     last = len(order) - len(np.unique(strata[firsts]))
     order = order[:last][sizes[order[:last]] <= max(2 * count, np.median(sizes))]
     return np.isin(inverse, order[sizes[order].cumsum() - sizes[order] < count])

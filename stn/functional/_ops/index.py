@@ -1,6 +1,7 @@
 """Validation of the `index` argument of `warp` and `grid_sample`.
 
-The index says which image each output reads. Its values can be checked only when the call runs.
+`index` says which input image each output image is sampled from. Its values can be checked only at
+run time, not while a graph is being traced.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from stn.functional import _arguments as arguments
 
 
 class ValidIndex(NamedTuple):
-    """An int64 index that this package built itself, so its values need no check.
+    """An int64 tensor of image indices that this package computed, so it needs no range check.
 
     Checking the values would make the CPU wait for the GPU. A training step that waits cannot be
     captured as a CUDA graph.
@@ -27,7 +28,7 @@ class ValidIndex(NamedTuple):
 def _check_index(index: Tensor, images: int) -> Tensor:
     """Return an int64 copy of the index if all its entries are valid.
 
-    As a registered operator, this check also runs in a compiled graph.
+    This function is registered as a torch operator, so that it also runs in a compiled graph.
     """
     if index.is_cuda and torch.cuda.is_current_stream_capturing():
         # A CUDA graph can't send a value to the CPU. So add a check that the GPU itself runs each
@@ -51,7 +52,8 @@ def _batched(info: Any, dims: tuple[int, None], index: Tensor, images: int) -> t
     return torch.ops.stn.check_index(index, images), dims[0]
 
 
-# torch.library.custom_op is shorter, but its first call imports the compiler, which takes seconds.
+# Register the operator with `Library`. `torch.library.custom_op` would need less code, but the
+# first call of such an operator imports torch's compiler, which takes seconds.
 _LIBRARY = torch.library.Library("stn", "FRAGMENT")
 _LIBRARY.define("check_index(Tensor index, SymInt images) -> Tensor")
 _LIBRARY.impl("check_index", _check_index, "CompositeExplicitAutograd")

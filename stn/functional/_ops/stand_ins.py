@@ -9,9 +9,9 @@ random values and smaller sizes.
 The choice of variant also depends on how much of the GPU a call fills. A stand-in's kernel is
 therefore chosen as if the GPU were smaller in the same proportion as the tensors.
 
-An operator needs a special case here only if a tensor's shape depends on other sizes (see
-`_shapes`), or if normally distributed values do not suit it (see `_values`). The special cases
-identify arguments by their names in the operator's schema.
+An operator needs special code in this module in only two cases. If the shape of one of its tensors
+depends on other sizes, see `_shapes`. If normally distributed inputs do not suit it, see `_values`.
+Both functions identify arguments by their names in the operator's schema.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ class _Extent(NamedTuple):
     value: int
 
 
-# Maps each large dimension size of a real call to the size that a small test call uses instead.
+# A dict from each large dimension size of a real call to the size that a small test call uses.
 Sizes = dict[_Extent, int]
 
 
@@ -167,7 +167,7 @@ class _Search:
                 return
 
     def two_windows(self) -> Sizes:
-        """Return smaller sizes that leave an adaptive pooling call with two windows per axis.
+        """For adaptive pooling, return smaller sizes that give two pooling windows per axis.
 
         The pooling windows keep their lengths, because the lengths determine which compiled kernel
         is launched.
@@ -215,8 +215,9 @@ class _Search:
     def attempt(self, sizes: Sizes) -> _Attempt:
         """Build a test call with these sizes, and compare its kernel with the wanted one.
 
-        The choice of kernel can depend on the size of the GPU, so several simulated GPU sizes are
-        tried. The result is the attempt whose kernel is most similar to the wanted one.
+        The choice of kernel can depend on how many threads the GPU can run at once, so GPUs of
+        several sizes are simulated. The result is the attempt whose kernel is most similar to the
+        wanted one.
         """
         best = _Attempt(math.inf, sizes)
         args: dict[str, Any] = self.args | {
@@ -278,14 +279,14 @@ def _windows(args: dict[str, Any]) -> Windows:
 
 
 def _shapes(args: dict[str, Any], sizes: Sizes) -> dict[str, list[int]]:
-    """Return the shape of each tensor of a test call, with its sizes replaced as `sizes` says.
+    """Return the shape of each tensor in `args`, after replacing the sizes that `sizes` lists.
 
     The non-tensor arguments in `args`, such as `image_size`, must already have the new sizes.
     """
     shapes = {
         name: _resized(t.shape, sizes, True) for name, t in args.items() if isinstance(t, Tensor)
     }
-    # The index has one entry for each grid or matrix.
+    # `index` has one entry for each grid or matrix in `source`.
     if "index" in shapes:
         shapes["index"] = shapes["source"][:1]
     for name, shape in shapes.items():
@@ -300,7 +301,8 @@ def _shapes(args: dict[str, Any], sizes: Sizes) -> dict[str, list[int]]:
 def _laid_out_like(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """Return an uninitialized tensor of the given shape whose memory layout imitates `tensor`.
 
-    It has the same order of dimensions, gaps, broadcast dimensions and alignment.
+    Both tensors have the same dimension order in memory, gaps in the same places, the same
+    broadcast dimensions and the same memory alignment.
     """
     strides, old_span, span = list(tensor.stride()), 1, 1
     for dim in sorted(range(tensor.dim()), key=lambda d: (strides[d], tensor.shape[d])):
@@ -339,12 +341,13 @@ def _values(name: str, args: dict[str, Any], generator: torch.Generator) -> Tens
     values = noise(*shape)
     if name == "footprints":
         return 4 ** (values + 1)
-    # The kernel adds `softness` to a term under a square root, so it must not be negative.
+    # `softness` must not be negative, because the kernel adds it to a term under a square root.
     if name == "softness":
         return values.abs()
-    if name == "matrix":  # most displaced voxels should stay inside the image
+    # Keep the matrix near the identity, so that it maps most voxels to points inside the image.
+    if name == "matrix":
         return torch.eye(*shape) + 0.05 * values
-    # the joint histogram's bins cover the values from 0 to 1
+    # For a joint histogram, put most values between 0 and 1, which is the range of its bins.
     if "weights" in args and name in ("a", "b"):
         return 0.5 + 0.3 * values
     if name not in ("source", "grid"):

@@ -28,7 +28,7 @@ from stn.geometry.transforms.base import Transform
 Points: TypeAlias = Tensor | Sequence[Sequence[float]]
 
 # `_features` needs several times as much memory as its result. So it is called on chunks of points,
-# and this is the approximate size limit of a chunk.
+# and each chunk has at most about this many points.
 _CHUNK_POINTS = 1 << 16
 # Control points that are close together get large spline weights that nearly cancel. If a weight
 # exceeds this value, float32 would give position errors above about 1e-5, so float64 is used.
@@ -39,9 +39,10 @@ _MAX_FLOAT32_WEIGHT = 1e3
 class ThinPlateSpline(Transform):
     """A thin-plate spline: the smoothest deformation that gives each control point its shift.
 
-    For K control points the parameters have shape (N, K * ndim). They are the shift (x, y[, z]) of
-    the first control point, then the shift of the second, and so on, in normalized units. In
-    1D the spline is the natural cubic spline.
+    For K control points, the parameters have shape (N, K * ndim). They are the shift (x, y[, z]) of
+    the first control point, then the shift of the second, and so on, in normalized units. A shift
+    leads from the point's position in the output to its position in the input. In 1D, the spline is
+    the natural cubic spline.
 
     Args:
         ndim: 1 for signals, 2 for images, 3 for volumes. The default is 2, or the number of
@@ -76,7 +77,8 @@ class ThinPlateSpline(Transform):
         layout: Literal["grid", "edges"] = "grid",
     ) -> None:
         check_name("layout", layout, ("grid", "edges"))
-        # The spline needs real values, even while a model is being built on the meta device.
+        # Build the spline on the CPU. It needs actual tensor data, even if the model is being built
+        # on the meta device.
         with torch.device("cpu"):
             if holds_points(control):
                 spline = _spline_from_points(control, ndim, layout)
@@ -184,7 +186,7 @@ def _spline_from_counts(control: Any, ndim: int, layout: str) -> _Spline:
 
 
 def _counts_like(count: int, ndim: int) -> tuple[int, ...]:
-    """Return the size of a regular grid with about `count` points."""
+    """Return the number of points per axis of a regular grid with about `count` points in total."""
     return (math.ceil(count ** (1 / ndim)),) * ndim
 
 
@@ -198,7 +200,8 @@ def _system(points: Tensor, smoothing: float = 0.0) -> Tensor:
     rows = _features(points, points)
     if smoothing:
         # `smoothing` is defined for the usual radial functions: r^3 in 1D, r^2 log(r) in 2D and -r
-        # in 3D. Our radial functions are `factor` times the usual ones, so scale it to match.
+        # in 3D. The radial functions in `_features` are `factor` times the usual ones, so multiply
+        # `smoothing` by `factor` too.
         factor = {1: 1, 2: 2, 3: -1}[ndim]
         rows = rows + factor * smoothing * constant(torch.eye, count, count + ndim + 1, like=rows)
     side_conditions = torch.nn.functional.pad(rows[..., count:].mT, (0, ndim + 1))
@@ -223,7 +226,7 @@ class _Spline:
     def __eq__(self, other: object) -> bool:
         """Compare by `key`, so that splines with the same control points share cached tensors.
 
-        Sharing saves memory, because some of the tensors that `constant` caches are never freed.
+        Sharing saves memory, because `constant` never frees some of its cached tensors.
         """
         return isinstance(other, _Spline) and other.key == self.key
 
@@ -305,8 +308,9 @@ class _ThinPlateMapping(Mapping):
 class _FittedMapping(Mapping):
     """A spline through the pairs of output and input points in `coefficients` (N, 2, P, ndim).
 
-    Close landmarks give huge weights that nearly cancel, which float32 can't represent. The mapping
-    therefore stores the landmarks, and computes and applies the weights in float64 at every call.
+    Landmarks that are close together give huge spline weights that nearly cancel, and float32 is
+    too imprecise for that. The mapping therefore stores the landmarks. At every call, it computes
+    and applies the weights in float64.
     """
 
     _shared = ("_scale",)

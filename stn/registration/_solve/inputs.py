@@ -15,7 +15,8 @@ from stn.registration._solve import nuisance
 from stn.registration._solve.intensities import value_range
 from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, PyramidPair
 
-_SEARCH_VOXELS = 2**20  # The most voxels in a pyramid level of `Views.interior`.
+# If `Views.interior` masks out a region, it drops pyramid levels with more voxels than this.
+_SEARCH_VOXELS = 2**20
 
 
 @dataclass(frozen=True)
@@ -62,21 +63,23 @@ def _range_of(level: PyramidLevel) -> tuple[float, float]:
 
 
 class Views:
-    """The fixed and moving images, scaled to [0, 1], with and without their surrounds.
+    """The fixed and moving images, with values scaled to [0, 1], with and without surrounds.
 
     A surround is a region of constant value that reaches in from an image's border, such as
     padding or empty background. The rest of the image is the subject.
 
     Attributes:
         whole: The pyramids of the images with their surrounds.
-        noise_blur: The larger of the two blurs, in voxels, that were applied against noise.
+        noise_blur: Each image may be blurred to reduce its noise. This is the larger of the two
+            amounts of blur, in voxels.
         shows_whole_object: Whether the subject of either image has a surround on all sides.
         has_fixed_surround: Whether both images have a surround that covers the same voxels, such
             as the area outside a microscope's aperture.
     """
 
     def __init__(self, fixed: InputImage, moving: InputImage, metric: str) -> None:
-        self._shares_range = metric == "mse"  # MSE compares values directly.
+        # MSE compares values directly, so both images must then be scaled by the same value range.
+        self._shares_range = metric == "mse"
         named = {"fixed": fixed, "moving": moving}
         levels = [_as_level(name, image, fixed.values.dim()) for name, image in named.items()]
         blurs = [nuisance.noise_blur(level) for level in levels]
@@ -115,17 +118,18 @@ class Views:
 
     @functools.cached_property
     def interior(self) -> PyramidPair:
-        """The pyramids with any constant border region masked out.
+        """The pyramids of both images, with any region of constant value at the border masked out.
 
         If there is such a region, levels with more than `_SEARCH_VOXELS` voxels are left out.
         """
         return self._masked([image[image.finest_within(_SEARCH_VOXELS)] for image in self._images])
 
     def outlines_match(self, matrix: np.ndarray) -> bool:
-        """Return whether `matrix` aligns the images so that they show one object's outline.
+        """Return whether both images show the same object outline after applying `matrix`.
 
-        At least one image must have a constant border region, and the other image must be empty
-        there too. The result is false if both such regions cover the same voxels before alignment.
+        At least one image must have a region of constant value at its border. The other image must
+        be nearly uniform in that region too. The result is always false if both images have such a
+        region, and the two regions cover the same voxels before alignment.
         """
         first, second = self._subjects
         return (
@@ -138,8 +142,8 @@ class Views:
     def for_fitting(self, matrix: np.ndarray) -> PyramidPair:
         """Return the pyramids on which to refine `matrix`.
 
-        Constant border regions are masked out, unless they are background that moves with the
-        imaged object.
+        Regions of constant value at an image's border are masked out, unless they are background
+        that moves with the imaged object.
         """
         if self.outlines_match(matrix):
             return self.whole

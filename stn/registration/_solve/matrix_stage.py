@@ -18,7 +18,8 @@ from stn.registration._solve.pyramid import PyramidPair, scale_at, tangent
 from stn.registration._solve.schedule import Schedule, steps_for
 from stn.registration._solve.search import CONVINCING, fit_coarse, search
 
-# Scans of different subjects, such as two brains, usually have an `Evidence.agreement` below this.
+# An `Evidence.agreement` above this value counts as a good alignment. Scans of different subjects,
+# such as two people's brains, usually stay below it.
 GOOD_AGREEMENT = 0.6
 
 
@@ -38,7 +39,7 @@ class MatrixStage:
         return "lncc" if self.metric == "auto" else self.metric
 
     def find(self, group: str, start: np.ndarray | None) -> tuple[PyramidPair, np.ndarray]:
-        """Return the pyramids that the later stages should use, and a coarse matrix for them."""
+        """Return the image pyramids for the later stages, and a matrix that roughly aligns them."""
         views = self.views
         if start is None and self.landmarks:
             start = self.landmarks.fit(group, views.whole.fixed.finest)
@@ -50,13 +51,15 @@ class MatrixStage:
         return pair, matrix if pair is views.interior else self._fit(pair, matrix, group, depth=1)
 
     def simplify(self, pair: PyramidPair, matrix: np.ndarray) -> tuple[str, np.ndarray]:
-        """Replace a projective matrix with an affine one, unless it fits well or clearly better.
+        """Replace a projective matrix with an affine one, if the projective terms are not needed.
 
-        Return `"projective"` or `"affine"`, and the matrix.
+        The projective matrix is kept if it aligns the images well, or clearly better than the
+        affine one does. Return `"projective"` or `"affine"`, and the chosen matrix.
         """
         projective = evidence_for(pair, matrix)
         if projective.significance > CONVINCING and projective.agreement <= GOOD_AGREEMENT:
-            # The search stops as soon as a pose is convincing, which may be before it converges.
+            # Fit the matrix further. The initial search stops as soon as the significance is high
+            # enough, so the matrix may not have converged.
             matrix = self._fit(pair, matrix, "projective", depth=1)
             projective = evidence_for(pair, matrix)
         if projective.agreement > GOOD_AGREEMENT:
@@ -69,9 +72,10 @@ class MatrixStage:
     def _fine_metric(self, pair: PyramidPair, matrix: np.ndarray, group: str) -> str:
         if self.metric != "auto":
             return self.metric
-        # Correlation over the whole image is the most accurate on smooth or noisy images. But it
-        # needs even illumination. Also, regions that differ between the images can bias its fit,
-        # which leaves the edges misaligned.
+        # Correlation over the whole image ("ncc") is the most accurate metric on smooth or noisy
+        # images. But it needs even illumination, and regions that differ between the images can
+        # bias its fit. So choose it only if the illumination is even, and a trial fit keeps the
+        # edges in the images aligned.
         fixed, moving = pair.at(pair.evaluation_level, matrix)
         rescaling = fit_intensity_map(fixed, *warp_moving(fixed, moving, matrix))
         if rescaling and rescaling.shading is None:
@@ -95,7 +99,8 @@ class MatrixStage:
         penalty = self.landmarks.penalty(reorder) if self.landmarks else None
         generators = generators_of(group, view.fixed[top])
         optimizer = BFGS(matrix, generators, METRIC_CLASSES[metric], penalty)
-        # Detail that is much finer than the other image's voxels has nothing to match.
+        # Skip the fixed image's pyramid levels whose voxels are much smaller than the moving
+        # image's, because the moving image has no such fine detail to match.
         coarser = view.moving.spacing / scale_at(matrix, view.fixed.finest.center)
         last = max(
             view.fixed.level_nearest(coarser / 1.3),

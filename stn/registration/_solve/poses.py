@@ -38,7 +38,7 @@ def _rotations(ndim: int, largest: int, step: int) -> np.ndarray:
 
 
 def _center_of_mass(grid: PyramidLevel) -> tuple[np.ndarray, float]:
-    """Return the center of mass and the root mean square radius of the foreground, in the world.
+    """Return the foreground's center of mass and root mean square radius, in world coordinates.
 
     The foreground is whatever is brighter or darker than the image's border.
     """
@@ -55,7 +55,10 @@ def _center_of_mass(grid: PyramidLevel) -> tuple[np.ndarray, float]:
 
 
 def _poses(linear: np.ndarray, pivot: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """Return a matrix for each combination of a linear part and a target position of `pivot`."""
+    """Return an affine matrix for each combination of an item of `linear` and one of `positions`.
+
+    Each matrix has that linear part, and maps the point `pivot` to that position.
+    """
     ndim = len(pivot)
     poses = np.zeros((len(linear), len(positions), ndim + 1, ndim + 1))
     poses[..., :-1, :-1], poses[..., -1, -1] = linear[:, None], 1
@@ -64,7 +67,11 @@ def _poses(linear: np.ndarray, pivot: np.ndarray, positions: np.ndarray) -> np.n
 
 
 def _spread_points(moving: PyramidLevel, max_count: float, spacing: float) -> np.ndarray:
-    """Return up to `max_count` world points that cover the image, about `spacing` or more apart."""
+    """Return a regular grid of up to `max_count` points that covers `moving`.
+
+    The points are in world coordinates. They are about `spacing` apart, or farther apart if there
+    would otherwise be too many.
+    """
     extent = 2 * np.linalg.norm(moving.to_world[:-1, :-1], axis=0)
     while (counts := np.maximum(np.round(extent / spacing), 1)).prod() > max(max_count, 1):
         spacing *= 1.1
@@ -75,7 +82,7 @@ def _spread_points(moving: PyramidLevel, max_count: float, spacing: float) -> np
 def _candidates(
     fixed: PyramidLevel, moving: PyramidLevel, may_scale: bool, wide: bool
 ) -> np.ndarray:
-    """Return the candidate poses as a batch of matrices. The first is the identity."""
+    """Return a batch of candidate matrices for the initial alignment. The first is the identity."""
     ndim, voxel = fixed.ndim, fixed.spacing.min()
     (pivot, fixed_radius), (center, moving_radius) = _center_of_mass(fixed), _center_of_mass(moving)
     no_rotation = np.eye(ndim)[None]
@@ -107,7 +114,7 @@ def _candidates(
 
 
 def _score_poses(poses: np.ndarray, fixed: PyramidLevel, moving: PyramidLevel) -> np.ndarray:
-    """Score each pose by mutual information, with penalties for small overlap and for rotation.
+    """Score each matrix by mutual information, with penalties for small overlap and rotation.
 
     Small overlaps are penalized because they can match by chance.
     """
@@ -118,8 +125,8 @@ def _score_poses(poses: np.ndarray, fixed: PyramidLevel, moving: PyramidLevel) -
         information = batch_mutual_information(moving.warped(theta, fixed), fixed, weights)
         scores.append(information * weights.flatten(1).mean(1).cpu().numpy() ** 0.75)
     linear = poses[:, :-1, :-1]
-    # This is 0 for no rotation and 1 for 180 degrees. The penalty keeps a symmetric object from
-    # being rotated needlessly.
+    # `rotation` is 0 for no rotation and 1 for 180 degrees. Lower the score as it grows, so that a
+    # symmetric object is not rotated needlessly.
     rotation = (
         fixed.ndim - np.trace(linear, 0, 1, 2) / np.linalg.det(linear) ** (1 / fixed.ndim)
     ) / 4
@@ -137,7 +144,10 @@ def distances(poses: np.ndarray, pose: np.ndarray, fixed: PyramidLevel) -> np.nd
 
 
 def _distinct(poses: np.ndarray, fixed: PyramidLevel, count: int) -> list[np.ndarray]:
-    """Return up to `count` matrices in order, skipping any within 3 voxels of a chosen one."""
+    """Return up to `count` clearly different matrices from `poses`, keeping their order.
+
+    A matrix is skipped if `distances` puts it within 3 voxels of an already chosen matrix.
+    """
     chosen: list[np.ndarray] = []
     while len(poses) and len(chosen) < count:
         chosen.append(poses[0])
@@ -153,7 +163,8 @@ def find_start(
     A `wide` search also tries positions all over the moving image, and is many times slower.
     """
     coarse = fixed[level]
-    # The images may differ in scale, so a smaller moving image gets a proportionally finer level.
+    # The images may show the same object at different scales. So if the moving image has a smaller
+    # physical size, use a pyramid level of it with proportionally smaller voxels.
     size_ratio = min((moving.finest.volume / fixed.finest.volume) ** (1 / coarse.ndim), 1)
     other = moving[moving.level_nearest(fixed.spacing_at(level) * size_ratio)]
     poses = _candidates(coarse, other, may_scale, wide)

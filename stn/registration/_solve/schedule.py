@@ -15,12 +15,13 @@ class Schedule:
     """How long `register` optimizes on each level of the image pyramid.
 
     Each level has twice the voxel spacing of the next finer one. The cost of a level depends on its
-    number of voxels, so step counts are given for three sizes of level. A coarse level has fewer
-    than 2^17 voxels. A large level has 2^21 or more. A medium level lies between them.
+    number of voxels, so the levels fall into three classes, each with its own step count. A coarse
+    level has fewer than 2^17 voxels. A large level has 2^21 or more. A medium level lies between
+    them.
 
     Attributes:
         linear_steps: The maximum number of matrix updates on a coarse, medium and large level.
-        deformable_steps: The number of displacement field updates, for the same three sizes.
+        deformable_steps: The number of displacement field updates, for the same three classes.
         finest_level: The level at which to stop. 0 is full resolution, and 1 is half of it.
 
     Raises:

@@ -41,8 +41,8 @@ def compose(
     """Return the config that the command `stn COMMAND OVERRIDES...` would run with.
 
     For the "train" command, the returned config is incomplete. Its `model` section holds only the
-    options that were set explicitly. A few other keys hold the placeholder `auto` until they are
-    set. The function `train` fills in the missing values, and keeps any value that you assign in
+    options that were set explicitly. A few other keys hold the placeholder `auto`. The function
+    `train` fills in the missing options and the placeholders. It keeps any value that you assign in
     the returned config.
 
     Args:
@@ -73,7 +73,8 @@ def compose(
     if command == "train" and resume:
         return _compose_resumed(resume, overrides, config_dir)
     # The Hydra configs of `stn eval` and `stn choose` have no `data` section, because that section
-    # is read later from a saved model. So apply the `data` overrides separately, without Hydra.
+    # is read later from a saved model. So, for these commands, apply the `data` overrides
+    # separately, without Hydra.
     data = [
         o for o in overrides if command in ("eval", "choose") and key_of(o).split(".")[0] == "data"
     ]
@@ -99,8 +100,8 @@ def compose(
 def with_model_of_init(config: Config, overrides: Sequence[str]) -> Config:
     """Return `config` with its model section taken from the checkpoint that `init=` names.
 
-    Any `model.*` overrides are applied to that section. The config is returned unchanged if there
-    is no `init=`, or if the overrides choose a model or an experiment.
+    Any `model.*` overrides are applied to that section. The config is returned unchanged if the
+    overrides have no `init=`, or if they include `model=` or `experiment=`.
     """
     keys = {key_of(override) for override in overrides}
     if "init" not in keys or not isinstance(config["init"], str) or keys & {"model", "experiment"}:

@@ -76,7 +76,8 @@ class Saver(Checkpointing):
         if keeps_last or state.best is None or sort_key(metrics) >= sort_key(state.best["val"]):
             state.best = {"step": trainer.global_step, "val": metrics}
             self._write(trainer, BEST)
-        # `trainer.validate` is called only before training, to score a pretrained model.
+        # `trainer.validate` is called only before training, to score a pretrained model. In that
+        # case, also save last.ckpt.
         if trainer.state.fn == "validate":
             self._save_last(trainer)
 
@@ -86,8 +87,8 @@ class Saver(Checkpointing):
         self._save_last(trainer)
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # The first process reads and broadcasts the weights, so other machines don't need the
-        # folder.
+        # Rank 0 reads the best checkpoint and broadcasts it, so other machines don't need access to
+        # `self.folder`.
         best = {}
         if self.folder is not None:
             if not (self.folder / BEST).exists():
@@ -144,8 +145,8 @@ class Saver(Checkpointing):
             content |= {**(self.learner.header or {}), "state_dict": weights}
             self.learner.task.on_save_checkpoint(content)
             if training is not None:
-                # A callback may have put averaged weights in `state_dict`. Resuming also needs the
-                # weights that the optimizer updates.
+                # A callback may have put averaged weights in `state_dict`. So also save the
+                # weights that the optimizer updates, which are needed to resume training.
                 extra = {"callbacks": states, "weights": model.state_dict()} if callbacks else {}
                 content["training"] = training | extra
             write_checkpoint(self.folder / name, content)

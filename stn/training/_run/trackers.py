@@ -54,7 +54,7 @@ def open_logger(
     try:
         with logging_at(logging.WARNING, "mlflow", "alembic"):
             opened = instantiate("logger", options)
-            # Reading this property opens the connection.
+            # Read `experiment` now, because that makes the logger connect to its tracker.
             experiment = getattr(opened, "experiment", None)
         logger = _tolerate_failures(opened)
     except Exception as error:
@@ -129,8 +129,9 @@ def _log_to_mlflow(
 def _mlflow_name(name: str) -> str:
     """Return a metric name that MLflow accepts, with unsupported characters encoded as `uXXXX`.
 
-    Without this encoding, Lightning would drop non-ASCII characters. MLflow also treats a name as a
-    relative path, and rejects names such as "/a" or "a/../b".
+    Without this encoding, Lightning would drop non-ASCII characters. Some dots and slashes are
+    encoded too, because MLflow treats a name as a relative path, and rejects names such as "/a" or
+    "a/../b".
     """
     unsupported = r"[^A-Za-z0-9_/. -]|(?<![^/])[./]|/$"
     plain = re.sub(unsupported, lambda found: f"u{ord(found[0]):04X}", name)

@@ -55,10 +55,10 @@ def arrange(
 ) -> Figure:
     """Return a figure that shows a grid of labeled groups of small images (tiles).
 
-    A tile is one small image. Each entry of `strip` holds one tile per label. Group `i` consists of
-    tile `i` of every entry. By default, the tiles of a group are drawn side by side below
-    `labels[i]`. If `headings` is given, they are stacked vertically instead. `headings[k]` is then
-    written to the left of each row of tiles from `strip[k]`.
+    Each entry of `strip` holds one tile per label. Group `i` consists of tile `i` of every entry.
+    By default, the tiles of a group are drawn side by side below `labels[i]`. If `headings` is
+    given, the tiles of a group are stacked vertically instead. `headings[k]` is then written to the
+    left of each row of tiles from `strip[k]`.
     """
     from matplotlib.figure import Figure
 
@@ -108,7 +108,8 @@ def arrange(
 
     for index, ((label, points), style) in enumerate(zip(wrapped, styles, strict=True)):
         row, column = divmod(index, columns)
-        # Positions are measured from the top left corner, but Matplotlib's y axis points up.
+        # Positions here are measured from the top left corner. Matplotlib's y axis points up, so y
+        # is flipped (1 - y) before it is passed to Matplotlib.
         corner = np.array([margin, above / 2]) + cell * (column, row) + (cell - filled) / 2
         if label:
             x, y = (corner[0] + filled[0] / 2) / width, 1 - (corner[1] - 0.015) / height
@@ -141,7 +142,7 @@ def _text_width(text: str, style: dict[str, Any]) -> float:
 
     font = FontProperties(family=style["family"], size=style["fontsize"])
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # `text_style` has warned about missing characters.
+        warnings.simplefilter("ignore")  # `text_style` already warned about missing characters.
         return text_to_path.get_text_width_height_descent(text, font, ismath=False)[0] / 72
 
 
@@ -180,7 +181,7 @@ def _draw(axes: Axes, tiles: Tiles, index: int, side: float) -> None:
     height, width = tiles.pixels.shape[1:3]
     axes.imshow(tiles.pixels[index], aspect="auto", origin="upper", interpolation="antialiased")
     axes.set_axis_off()
-    # `side` is in inches and `thickness` is in points. An image of one inch gets lines of 1 pt.
+    # The line thickness, in points, equals the image's `side` in inches, limited to [0.4, 1].
     thickness = min(max(side, 0.4), 1.0)
     for color, outlines in tiles.outlines:
         lines = outlines[index] * (width, height) - 0.5
