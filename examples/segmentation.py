@@ -13,7 +13,7 @@ import stn
 from stn.geometry import Mapping
 from stn.tasks import Sample
 
-# The loss ignores pixels with this label. Areas that padding or rotation adds to a mask get it too.
+# The loss ignores pixels with this label. Padding or rotating a mask fills new pixels with it.
 IGNORED = 255
 
 
@@ -51,7 +51,7 @@ class Segmentation(stn.tasks.Task):
     ) -> list[list[str]]:
         paths = [folder / f"{sample.name}.png" for sample in samples]
         for logits, sample, path in zip(outputs.cpu(), samples, paths, strict=True):
-            to_file = sample.view.inverse()  # Resamples the logits to the original image size.
+            to_file = sample.view.inverse()  # Maps original pixel positions to the model's input.
             mask = to_file.sample(logits[None], sample.size, padding_mode="border").argmax(1)[0]
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(mask.byte().numpy()).save(path)

@@ -79,7 +79,8 @@ def main() -> None:
     elif options.device.type == "cuda":
         print("", calls.measure(options.device, 9), sep="\n", flush=True)
         print("", regions.measure(options.device, 9), sep="\n", flush=True)
-        # The group `OTHER` runs last, so that it is what is lost if the GPU time runs out.
+        # Run the less important cases (the group `OTHER`) last, so that the main results are
+        # complete even if a time limit stops the benchmark early.
         for main_rows in (True, False):
             chosen = [case for case in cases if (case.group != OTHER) == main_rows]
             for name, traffic in GPU_TRAFFIC.items():

@@ -35,7 +35,7 @@ int run(void (*kernel)(const Params&, Buffers...), const void* params, void* con
     return run(stn::kernel, params, buffers);                             \
   }
 
-// CMakeLists.txt generates this file. It has an STN_ENTRY for each kernel, and kInterfaceVersion.
+// CMakeLists.txt generates entries.h, which has kInterfaceVersion and an STN_ENTRY for each kernel.
 #include "entries.h"
 
 STN_EXPORT int stn_interface_version() { return kInterfaceVersion; }
@@ -44,8 +44,8 @@ STN_EXPORT void stn_use_threads(stn::ParallelFor parallel_for, stn::CountThreads
   stn::use_threads(parallel_for, count_threads);
 }
 
-// This function has the same signature as a kernel's entry point, so that it can be called in the
-// same way. In place of a parameter struct it takes the buffer's size in bytes.
+// Asks the operating system to use huge pages for buffers[0], whose size is *bytes. The signature
+// is that of a kernel's entry point, so that this function can be called in the same way.
 STN_EXPORT int stn_prefer_huge_pages(const stn::i64* bytes, void* const* buffers) {
   stn::prefer_huge_pages(buffers[0], *bytes);
   return 0;

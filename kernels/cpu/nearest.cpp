@@ -26,7 +26,7 @@ template <class R, int D>
 struct NearestPixels {
   // The pixel's offset, which is always inside the image.
   IndexVec<R> offset[kTileRuns<R>];
-  // All bits are set if the point copies the pixel, and none if it gets the fill value.
+  // A mask. It is all ones if the point copies the pixel. It is 0 if the point gets the fill value.
   IndexVec<R> found[kTileRuns<R>];
   // True if some coordinate may be NaN or infinite. The caller must then check for such points.
   bool may_be_undefined;
@@ -114,7 +114,8 @@ __attribute__((noinline)) void copy_planes(const SampleParams& p, const Tile<R, 
     STN_UNROLL
     for (int l = 0; l < L; ++l) offset[l] = lanes[l];
     for (i64 c = count; c > 0; --c, plane += stride, to += out_channel_step) {
-      // Without this barrier, the compiler keeps one pointer per lane and runs out of registers.
+      // This empty asm statement hides the value of `plane` from the optimizer. Without it, the
+      // compiler keeps one pointer per SIMD lane and runs out of registers.
       asm("" : "+r"(plane));
       __builtin_prefetch(plane + offset[L / 2] + next);
       __builtin_prefetch(to + ahead, 1);

@@ -210,7 +210,8 @@ struct PoolDirection {
   i64 from_plane() const { return from[0] * from[1] * from[2]; }
 };
 
-// Iterates over the rows of the tensor that is written, without a division for each row.
+// Iterates over the rows of the tensor that a pooling pass writes. It increments (plane, z, y),
+// which avoids the integer divisions needed to compute them from each row's number.
 struct RowCursor {
   i64 plane, z, y;
 

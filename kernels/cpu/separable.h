@@ -15,8 +15,8 @@
 
 namespace stn {
 
-// The same image row (along x) in each channel. Each row is padded at its end, so that it can be
-// read and written in whole SIMD vectors.
+// A buffer that holds one row (along x) for each channel, all from the same (z, y) position. Each
+// row is padded at its end, so that it can be read and written in whole SIMD vectors.
 template <class R>
 struct Rows {
   i64 plane, z, y;

@@ -18,7 +18,7 @@ STN_INLINE int planes_per_bundle() { return kAdjacent ? 1 : kVector; }
 struct Bundle {
   I first;  // the offset of the first of the elements that this thread processes together
   I step;   // the stride between planes (image channels)
-  I count;  // the number of remaining planes, which may be less than kVector
+  I count;  // the number of planes from `first` to the last plane; may be less than kVector
 
   STN_INLINE void skip(I planes) {
     first += planes * step;

@@ -21,7 +21,7 @@ struct Fields {
   R at[5];
 };
 
-// The statistics of the window around one pixel. The variances include eps.
+// The statistics of both images in the window around one pixel. p.eps is added to both variances.
 struct Moments {
   R count, mean_a, mean_b, variance_a, variance_b, covariance;
 
@@ -40,7 +40,8 @@ struct Moments {
     covariance = sums.at[4] / count - mean_a * mean_b;
   }
 
-  // Rounding can make the variance of a constant window negative. A NaN is returned unchanged.
+  // Clamps a variance to at least 0, because rounding can make it negative if all pixels in the
+  // window are equal. A NaN is returned unchanged.
   static STN_INLINE R at_least_zero(R x) { return x < 0 ? 0 : x; }
 };
 
@@ -53,8 +54,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const I radius = I(p.radius[kAxis]);
   const I to = smaller<I>(line.first + kVector - 1 + radius, line.size - 1);
 
-  // Each window is summed separately. A running sum would spread a NaN, or a bright pixel's
-  // rounding error, along the whole line.
+  // Sum each window separately. A running sum would spread a NaN, or the rounding error caused by a
+  // bright pixel, to all later windows along this axis.
   Fields sums[kMostValues] = {};
   for (I i = larger<I>(line.first - radius, 0); i <= to; ++i) {
     const I element = line.element(i);

@@ -5,7 +5,8 @@
 
 namespace stn {
 
-// Returns the lowest value of the dtype, which is the result for an empty window.
+// Returns the lowest value of the dtype (minus infinity for floats), which is the result of max
+// pooling over an empty window.
 STN_INLINE R lowest() {
   if (!kIsInteger<R>) return R(bit_cast<float>(0xff800000));
   return kDType == kUInt8 ? R(0) : R(i64(~u64(0) << (8 * size_of(kDType) - 1)));

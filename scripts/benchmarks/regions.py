@@ -12,7 +12,7 @@ import stn.functional as SF
 from benchmarks.report import format_ratio, table
 from benchmarks.timing import Call, Mismatch, time_alternately
 
-# The shape of the feature maps, the number of boxes, and the side of each output region.
+# Each case is (shape of the feature maps, number of boxes, side length of each box's output).
 _CASES = (
     ((1, 256, 50, 68), 300, 7),
     ((2, 256, 100, 136), 512, 7),

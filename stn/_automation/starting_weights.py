@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 # shorter side has `_SHORT_SIDE` pixels. A higher resolution is not needed, because the localizer
 # itself halves the size of its input.
 _MAX_IMAGES, _SHORT_SIDE = 2000, 64
-# If the localizer's median error is larger than this, rotating the images does more harm than good.
+# If the angle localizer's median error is larger than this, no image is rotated, because rotating
+# would do more harm than good.
 _MAX_ERROR_DEGREES = 20
 
 
@@ -60,7 +61,7 @@ def _can_fit_head(settings: Train, data: TaskData) -> bool:
     """Return whether the model's last layer can be fitted directly by logistic regression.
 
     That needs a trained backbone followed by a single linear layer, the standard classification
-    task, and no distortion.
+    task, and no synthetic distortion of the images (`data.distortion`).
     """
     model = dict(settings.model)
     is_frozen_init = model["name"] == "st_backbone" and settings.init and model["freeze"]

@@ -15,7 +15,9 @@ from stn.training._config.schema import Config
 
 Given = Mapping[str, Any]
 
-_SAMPLES_PER_RUN = 50_000  # Training on this many samples takes about a minute on two cores.
+# The target for the number of epochs times the number of training samples. Training on this many
+# samples takes about a minute on two CPU cores.
+_SAMPLES_PER_RUN = 50_000
 _MIN_EPOCHS, _MAX_EPOCHS = 12, 240
 _MIN_STEPS = 200
 _VALIDATIONS = 10
@@ -32,7 +34,7 @@ _BACKBONE_OPTIONS = (
 
 
 class ImageFacts(NamedTuple):
-    """The sizes of an image classification data set, after it has been read and split."""
+    """The image size, sample counts and batch size of an image classification data set."""
 
     size: tuple[int, ...]
     training_samples: int
@@ -55,8 +57,8 @@ def suggested_before_reading(given: Given) -> Config:
     if name == "st_cnn":
         options |= {"transform": "similarity", "start": 0.7, "glimpse_size": 20}
         options["localizer_widths"] = [16, 32, 64]
-        # The equivariance penalty teaches the localizer each digit's angle. The identity penalty
-        # stops it from rotating all digits by the same extra angle.
+        # The equivariance penalty teaches the localizer to predict each digit's rotation angle. The
+        # identity penalty stops the localizer from adding the same offset to all of these angles.
         options["penalties"] = {"equivariance": 3.0, "identity": 0.05}
     return {"model": options, "trainer": {"max_epochs": 7}}
 
@@ -122,9 +124,9 @@ def _for_trained_backbone(given: Given, facts: ImageFacts) -> Config:
     """
     user_options = {key: value for key, value in given["model"].items() if value != AUTO}
     transformer_options = user_options.keys() - {*_BACKBONE_OPTIONS}
-    # If the user sets a spatial transformer option, they normally want the model to sample crops
-    # ("glimpses"). `localizer=angle` is an exception, because it only rotates the input of the
-    # whole model.
+    # Suggest `glimpses=0`, which means that the model samples no crops, unless the user has set an
+    # option of the spatial transformer. `localizer=angle` does not count as such an option, because
+    # it only rotates the input of the whole model.
     if user_options.get("localizer") == "angle":
         transformer_options -= {"localizer"}
     options: Config = {} if transformer_options else {"glimpses": 0}
@@ -142,7 +144,8 @@ def _for_trained_backbone(given: Given, facts: ImageFacts) -> Config:
         options["earlier_maps"] = backbones.supports_earlier_maps(model["backbone"], facts.size)
     if is_unset(given, "optimizer.lr") and model["hidden"] is None:
         suggested["optimizer"] = {"lr": 5e-4, "backbone_lr_scale": 0.05}
-        # Freeze the batch normalization statistics, because the head was fitted with them. Updating
-        # them would change the head's inputs, and this learning rate is too low to compensate.
+        # Freeze the backbone's batch normalization statistics, because the linear head is fitted
+        # with them. Updating them would change the head's inputs, and the learning rate suggested
+        # above is too low for the head to adapt.
         options["keep_statistics"] = True
     return suggested

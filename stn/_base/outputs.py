@@ -21,9 +21,10 @@ PathLike = str | os.PathLike[str]
 
 
 def output_file(key: str, value: str, suffixes: tuple[str, ...]) -> Path:
-    """Return the output path that the setting `key` gives, after checking its suffix.
+    """Return `value` as a path, after checking that it ends in one of `suffixes`.
 
-    Requiring a suffix prevents a mistyped path from overwriting a checkpoint.
+    This check prevents a mistyped output path from overwriting another kind of file, such as a
+    checkpoint. `key` is the name of the setting, for the error message.
     """
     path = Path(value).expanduser()
     if path.suffix.lower() not in suffixes or path.is_dir():
@@ -81,8 +82,8 @@ class Outputs:
         # or in its nearest parent that exists.
         scratch_parent = _nearest_existing(folder)
         if not (scratch_parent.is_dir() and os.access(scratch_parent, os.W_OK)):
-            # The destination is not writable. Don't fail yet, because the caller's `with` block
-            # might write no files.
+            # The destination is not writable, so use the system's temporary folder. Don't fail yet,
+            # because the caller's `with` block might write no files.
             scratch_parent = Path(tempfile.gettempdir())
         for each in {scratch_parent, folder.parent}:
             remove_leftovers(each)
@@ -110,9 +111,10 @@ def files_in(folder: Path) -> list[str]:
 def replace_entries(
     source: Path, folder: Path, names: Iterable[str], outdated: Iterable[str] = ()
 ) -> None:
-    """Move `names` from `source` into `folder`, and remove `outdated` from `folder`.
+    """Move the files or folders listed in `names` from `source` into `folder`.
 
-    If any move fails, the earlier moves are undone.
+    Those listed in `outdated` are removed from `folder`. If any move fails, the earlier moves are
+    undone.
     """
     names, old = list(names), scratch_path(source)
     replaced = [name for name in {*names, *outdated} if os.path.lexists(folder / name)]

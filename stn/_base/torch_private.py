@@ -25,7 +25,8 @@ FALLBACKS: dict[str, Callable[..., Any]] = {
     "len_torch_dispatch_stack": lambda: 1,
     # With this fallback, every stn operator uses its reference implementation.
     "are_functorch_transforms_active": lambda: True,
-    # With this fallback, stn cannot detect reentrant gradient checkpointing.
+    # With this fallback, `inside_autograd_function` always returns False. stn then cannot detect
+    # that it runs under `torch.utils.checkpoint` with `use_reentrant=True`.
     "is_fwd_grad_enabled": lambda: True,
     "cuda_getCurrentRawStream": lambda index: torch.cuda.current_stream(index).cuda_stream,
 }
@@ -134,7 +135,10 @@ def forward_levels() -> int:
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    """Return whether the module or its own parameters have hooks, or True if that is unknown."""
+    """Return whether `module` or its parameters have hooks. Submodules are not checked.
+
+    If torch lacks the private attributes that hold the hooks, return True.
+    """
     kinds = ("forward", "forward_pre", "backward", "backward_pre")
     on_weights = ("backward", "post_accumulate_grad")
     return any(getattr(module, f"_{kind}_hooks", True) for kind in kinds) or any(

@@ -48,7 +48,8 @@ class _Recognizer(nn.Module):
         # Disable autocast, because many CPUs have no bfloat16 implementation of the LSTM.
         with full_precision(columns):
             context = self.context(columns.to(self.context.weight_hh_l0.dtype))[0]  # type: ignore[arg-type]
-        # The skip connection lets CTC find its alignments before the LSTM has learned anything.
+        # Add a skip connection around the LSTM. The CTC loss can then align the image columns with
+        # the characters even before the LSTM has learned anything.
         return self.last(columns + context)
 
 

@@ -45,8 +45,8 @@ class Projection(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         # TF32 is too imprecise for coordinates, so `as_factor` converts to float64 if TF32 is on.
-        # This is skipped for a feature map. Its outputs are small shifts, whose rounding errors are
-        # small too.
+        # Skip that conversion if `input` is a feature map. The outputs are then small
+        # displacements, so their rounding errors are small too.
         if input.dim() > 2:
             return nn.functional.linear(input, self.weight, self.bias)
         factors = as_factor(input), as_factor(self.weight), as_factor(self.bias)
@@ -82,11 +82,12 @@ def _projection(features: int | None, outputs: int) -> Projection:
 class ParameterHead(nn.Module):
     """A module that predicts a transform's parameters from features. Untrained, it predicts zeros.
 
-    The `linear` branch reads a feature vector, or the spatial mean of a feature map. The
-    `pointwise` branch is a 1x1 convolution, which treats a feature vector as a map of one pixel. If
-    the transform accepts its parameters both as a vector and as a map, the outputs of the two
-    branches are added. As a result, the shapes of the weights do not depend on what the localizer
-    returns, and every weight is used.
+    The features may be a vector or a feature map, and both of the following branches accept either.
+    The `linear` branch predicts a fixed number of parameters, and averages a feature map over its
+    pixels first. The `pointwise` branch is a 1x1 convolution that predicts parameters per pixel,
+    and treats a vector as a map of one pixel. If the transform accepts both kinds of parameters,
+    the outputs of the two branches are added. So the same weights exist, and all of them are used,
+    whether the localizer returns a vector or a map.
     """
 
     def __init__(
@@ -149,7 +150,9 @@ class ParameterHead(nn.Module):
 
 
 def apply_bounds(parameters: Tensor, bounds: tuple[float, ...] | None) -> Tensor:
-    """Limit each parameter p, in a tensor (N, glimpses, ...), to `bound * tanh(p / bound)`.
+    """Limit each transform parameter p by replacing it with `bound * tanh(p / bound)`.
+
+    `parameters` has the shape (N, crops per image, ...).
 
     The formula has a slope of 1 at p = 0 for any positive bound. A bound of 0 fixes p at 0.
     """

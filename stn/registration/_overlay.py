@@ -60,18 +60,21 @@ def _grayscale(scan: Scan) -> np.ndarray:
 
 
 def _views(volumes: list[np.ndarray], grid: VoxelGrid) -> list[tuple[list[np.ndarray], float]]:
-    """Return the slices to draw: for each view, one slice per volume and the pixel aspect ratio."""
+    """Return the 2D slices to draw, as one pair for each slicing direction.
+
+    Each pair holds a list with one slice of each volume, and the aspect ratio of their pixels.
+    """
     spacing = grid.spacing.numpy()
     directions = grid.affine[:-1, :-1].numpy() / spacing
-    nearest = np.abs(directions).argmax(0)  # This is the closest world axis to each array axis.
+    nearest = np.abs(directions).argmax(0)  # For each array axis, the most parallel world axis.
     cuts = [None] if grid.ndim == 2 else [0, 1, 2] if grid.slice_axis is None else [grid.slice_axis]
     middle, views = _bright_center(volumes[0]), []
     for cut in cuts:
         across, down = sorted(set(range(grid.ndim)) - {cut}, key=lambda axis: nearest[axis])
         index: list[slice | int] = list(middle)
         for axis in (across, down):
-            # In a medical scan, the vertical coordinate grows upward (anterior or superior). In an
-            # ordinary image, it grows downward.
+            # For a medical scan, draw the vertical coordinate increasing upward (toward anterior or
+            # superior). For an ordinary image, draw it increasing downward.
             backwards = axis == down and grid.world != "pixels"
             is_reversed = (directions[nearest[axis], axis] < 0) != backwards
             index[axis] = slice(None, None, -1 if is_reversed else 1)

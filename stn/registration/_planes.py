@@ -15,9 +15,10 @@ _IN_PLANE = [0, 1, 3]  # These rows and columns of a 4x4 matrix don't involve z,
 
 
 class SlicePlanes:
-    """The grids that the optimizer uses for two scans.
+    """The voxel grids on which the optimizer aligns the fixed and the moving scan.
 
-    Single slices in 3D get 2D grids in their own planes. All other grids are used unchanged.
+    If the scans are single slices positioned in 3D space, each gets a 2D grid in its own plane.
+    Otherwise, the scans' own grids are used unchanged.
     """
 
     def __init__(self, fixed: VoxelGrid, moving: VoxelGrid) -> None:
@@ -28,7 +29,7 @@ class SlicePlanes:
             self.fixed, self.moving = map(_to_2d_grid, (fixed, moving), self._frames)
 
     def to_scans(self, steps: Sequence[TransformStep]) -> list[TransformStep]:
-        """Convert steps from the optimizer's coordinates to the scans' world coordinates."""
+        """Convert a chain of transforms from optimizer coordinates to the scans' coordinates."""
         return steps_in_3d(steps, *self._frames) if self._frames else list(steps)
 
     def matrix_from_scans(self, matrix: Tensor) -> Tensor:
@@ -49,7 +50,8 @@ class SlicePlanes:
     def field_from_scans(self, steps: Sequence[TransformStep], matrix: Tensor) -> Tensor:
         """Return a displacement field such that the field followed by `matrix` equals `steps`.
 
-        `steps` is in the scans' world coordinates. `matrix` and the result are in the optimizer's.
+        `steps` is a chain of transforms in the scans' world coordinates. `matrix` and the result
+        are in the optimizer's coordinates.
         """
         if not self._frames:
             return displacements_of([*steps, matrix.inverse()], self.fixed)
@@ -61,20 +63,22 @@ class SlicePlanes:
 
 
 def identity_steps(fixed: VoxelGrid, moving: VoxelGrid) -> list[TransformStep]:
-    """Return the transform steps of an identity alignment.
+    """Return the chain of transforms that represents two scans before any alignment.
 
-    If both grids are single slices in 3D, the steps map the fixed plane onto the moving plane.
+    This is normally the identity. If both grids are single slices in 3D, the chain instead maps the
+    plane of the fixed slice onto the plane of the moving slice.
     """
     planes = SlicePlanes(fixed, moving)
     return planes.to_scans([identity(planes.fixed.ndim)])
 
 
 def _frames(fixed: VoxelGrid, moving: VoxelGrid) -> tuple[Tensor, Tensor]:
-    """Return a rigid matrix for each slice, from its in-plane coordinates to its world.
+    """Return a rigid matrix for each slice, from in-plane coordinates to world coordinates.
 
-    In-plane coordinates are (x, y, distance along the normal). The moving slice gets the fixed
-    slice's axes, tilted by the smallest rotation into its own plane. The order in which voxels are
-    stored therefore never mirrors or rotates either slice.
+    In-plane coordinates are (x, y, distance along the normal). To get the axes of the moving slice,
+    the fixed slice's axes are turned by the smallest rotation that makes the two planes parallel.
+    So if the two files store their voxels in different orders, that does not mirror or rotate one
+    slice relative to the other.
     """
     axes, other = _axes(fixed), _axes(moving)[:, 2]
     normal = axes[:, 2]

@@ -1,4 +1,7 @@
-"""What a file says about a scan besides its values, so that results can be saved the same way."""
+"""The metadata of a scan's file, such as its dtype, palette and pixel size.
+
+The metadata is kept so that results can be saved in the same way as the original file.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,8 @@ from stn.registration._grid import VoxelGrid, checked_matrix
 
 # torch supports few operations on these unsigned dtypes, so they are converted to signed ones.
 _SIGNED_DTYPES = {"uint16": np.int32, "uint32": np.int64, "uint64": np.int64}
-# Millimeters per unit. U+03BC is the Greek letter mu, which looks like the micro sign (U+00B5).
+# The length of each unit in millimeters. "\u03bcm" means micrometers. It is spelled with the Greek
+# letter mu, and not with the micro sign (U+00B5), which looks the same.
 MILLIMETERS = {"nm": 1e-6, "mm": 1.0, "cm": 10.0} | dict.fromkeys(
     ["um", "\u03bcm", "micron", "microns", "micrometer"], 1e-3
 )
@@ -26,7 +30,7 @@ class Storage:
     """How a file stores a scan's values: it holds `(values - offset) / slope` in `dtype`.
 
     Attributes:
-        labels: Whether the values are region numbers, which must never be blended.
+        labels: Whether the values are segmentation labels, which must never be interpolated.
         palette: The RGB colors of a label map whose values are palette indices.
         transparent: The palette index that stands for the background, if one is transparent.
         had_palette: Whether the values are colors that were looked up in a palette.
@@ -56,7 +60,9 @@ class Storage:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ImageGrid(VoxelGrid):
-    """The grid of an image file. Its world has x along the last axis and starts at the first pixel.
+    """The pixel grid of an image file.
+
+    The origin of its world coordinates is the first pixel, and x runs along the last spatial axis.
 
     Attributes:
         calibrated: Whether the file gives the true size of a pixel, as a microscope does. World

@@ -104,15 +104,16 @@ def _raising_on_lost_data() -> Iterator[None]:
 def _pixels(file: Any) -> tuple[np.ndarray, int]:
     """Return the pixels with the axes ([Z,] Y, X[, C]), and the number of spatial axes."""
     first = file.series[0]
-    # A stack that was written page by page has one series for each page. A series whose shape
-    # differs from that of the first series is taken to be a preview, and is ignored.
+    # tifffile groups a file's pages into "series". A stack that was written page by page has one
+    # series for each page, so collect all series with the shape of the first. A series with another
+    # shape is taken to be a preview, and is ignored.
     alike = [series for series in file.series if series.shape == first.shape]
     if len(alike) > 1 and file.is_ome:
         raise InputError(f"the file holds {len(alike)} separate images; save one of them alone")
     axes, shape = "I" + first.axes, (len(alike), *first.shape)
     kept = {at: axis for at, axis in enumerate(axes) if shape[at] > 1 or axis in "YX"}
     # tifffile names an axis `I` or `Q` if the file doesn't say what it means. Treat those as depth.
-    # The axis `S` holds the samples of a pixel, such as red, green and blue.
+    # The axis `S` holds the channels of a pixel, such as red, green and blue.
     depth, plane, channels = (
         [at for at, axis in kept.items() if axis in names] for names in ("ZIQ", "YX", "CS")
     )
@@ -138,7 +139,8 @@ def _with_plain_alpha(array: np.ndarray, page: Any) -> tuple[np.ndarray, bool]:
         opacity = array[..., -1:] / Storage(array.dtype.name).white
         colors = array[..., :-1] / np.where(opacity > 0, opacity, 1)
         array[..., :-1] = colors if array.dtype.kind == "f" else np.rint(colors)
-    # OpenCV writes a fourth sample without declaring it as alpha.
+    # Treat an undeclared fourth channel of an RGB image as alpha, because OpenCV writes alpha
+    # without declaring it.
     is_undeclared = not kinds and page.photometric == _RGB and page.samplesperpixel == 4
     return array, is_undeclared or kinds in ((_PREMULTIPLIED_ALPHA,), (_PLAIN_ALPHA,))
 
@@ -167,7 +169,8 @@ def _spacing(tifffile: Any, file: Any, resolution: list[float], ndim: int) -> li
     units = [re.sub(r"(?i)\\u00b5", "u", str(unit)).casefold() for _, unit in sizes[:ndim]]
     steps = [float(step) for step, _ in sizes[:ndim]]
     if units[0] in _UNCALIBRATED_UNITS:
-        # Without a unit, the distance between slices still matters relative to the pixel size.
+        # There is no physical unit. Still return the spacing of a volume whose voxels are not
+        # cubes, because the ratio between the slice distance and the pixel size matters.
         is_anisotropic = ndim == 3 and "inch" not in units[0] and len(set(steps)) > 1
         return steps if is_anisotropic else None
     if unknown := set(units) - set(_LENGTH_UNITS):

@@ -110,7 +110,7 @@ class Classification(Task):
 
     @property
     def has_summary(self) -> bool:  # type: ignore[override]
-        """Whether `stn train` calls `summarize`. It does unless a subclass changes `columns`."""
+        """Whether `stn train` calls `summarize`. True unless a subclass changes `columns`."""
         # `columns` names the values in a prediction. A subclass that predicts other values may also
         # have other targets, which the `details` method of this class can't read.
         return self.columns == Classification.columns
@@ -247,7 +247,7 @@ class Classification(Task):
         return {"accuracy": outputs.argmax(-1) == targets}
 
     def calibrate_with(self, logits: Tensor, labels: Tensor) -> None:
-        """Add predictions to the validation results on which the temperature is fitted.
+        """Set extra predictions that are used, with the validation results, to fit the temperature.
 
         Args:
             logits: Logits (N, classes) from a model that was not trained on these samples.
@@ -277,7 +277,7 @@ class Classification(Task):
             )
 
     def deploy(self, network: nn.Module) -> nn.Module:
-        """Return the model for inference, which divides its logits by the temperature."""
+        """Make `network` divide its logits by the temperature, and return it for inference."""
         if self.temperature != 1:
             # Use a forward hook, because a wrapper module would hide the model's attributes and
             # change the keys of its state dict.
@@ -287,7 +287,10 @@ class Classification(Task):
         return super().deploy(network)
 
     def name_outputs(self, count: int) -> None:
-        """Name the classes "0", "1" and so on, unless the data already names `count` classes."""
+        """Name the `count` classes "0", "1" and so on, if they have no names yet.
+
+        Existing names are also replaced if the training data has a different number of classes.
+        """
         if not self.class_names or (self._train_counts and len(self._train_counts) != count):
             self.class_names, self.output_size, self._train_counts = (
                 list(map(str, range(count))),
@@ -301,7 +304,8 @@ class Classification(Task):
     ) -> Sequence[Sequence[Any]]:
         """Return each sample's most likely class name and its calibrated probability."""
         calibrated = outputs / self.temperature
-        # For a sequence, join the labels with spaces and multiply their probabilities.
+        # If a sample has a sequence of labels, join them with spaces and multiply their
+        # probabilities.
         probabilities, labels = (
             calibrated.softmax(-1).view(len(outputs), -1, outputs.shape[-1]).max(-1)
         )
@@ -362,7 +366,7 @@ class Classification(Task):
         if folder is not None:
             try:
                 _class_report.write_mistakes(results, self.class_names, folder)
-            except OSError as error:  # A figure that can't be written must not fail the run.
+            except OSError as error:  # Only warn, because these files are optional.
                 log.warning("Could not write mistakes.csv and mistakes.png: %s", error)
         accuracy = float((targets == predicted).double().mean())
         return {

@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline of st_cnn_cluttered.
+# The baseline for st_cnn_cluttered: a plain CNN on the same digits.
 defaults:
   - /experiment/study/_cnn
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline of st_fcn_p.
+# The baseline for st_fcn_p: a plain fully connected network on the same digits.
 defaults:
   - /experiment/study/_fcn
   - _self_

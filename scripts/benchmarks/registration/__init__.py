@@ -41,9 +41,10 @@ SIFT, STACKREG = Method("SIFT + RANSAC", "sift", {}), Method("pystackreg", "stac
 class Row(NamedTuple):
     title: str
     pairs: str
-    methods: Sequence[Method]  # List another tool before ours: our speed-up is relative to it.
+    # The speed-up of an stn method is relative to the last other tool that is listed before it.
+    methods: Sequence[Method]
     unit: str = "px"
-    tolerance: float = 3.0  # A result is right if its mean error is at most this.
+    tolerance: float = 3.0  # A registration counts as correct if its mean error is at most this.
 
 
 ROWS = (
@@ -123,7 +124,7 @@ def _scores(pair: ScanPair, name: str) -> Scores:
             "dice": _dice(labels, truth["moving_labels"], moving_indices),
             "roughness": np.log(_jacobian(moving_indices)[labels > 0].clip(1e-9)).std(),
         }
-    if "points" not in truth:  # Any alignment of unrelated images is wrong.
+    if "points" not in truth:  # The two images are unrelated, so any alignment is wrong.
         return scores | {"error": np.inf}
     found = [
         ndimage.map_coordinates(axis, truth["points"].T, order=1, mode="nearest")
@@ -162,7 +163,7 @@ def _quality(row: Row, scores: Sequence[Scores]) -> list[str]:
 
 
 def _failure_check(outcomes: Sequence[tuple[bool, bool]]) -> str:
-    """Report how many wrong results we did not flag as failures, and how many right ones we did.
+    """Report how many wrong registrations stn failed to flag, and how many correct ones it flagged.
 
     Each outcome is a pair `(is_right, is_flagged)`.
     """

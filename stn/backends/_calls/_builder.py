@@ -61,7 +61,8 @@ def build(job: Job, before_test: Callable[[], object] = bool) -> None:
         before_test()
         _run("failed its test", [*job.test, str(built)], variables)
         for earlier in folder.glob("*.so"):
-            # A finished build is named after its checksum, so a mismatch means a damaged file.
+            # Delete earlier builds that are damaged. A finished build is named after its checksum,
+            # so it is damaged if the name and the checksum differ.
             if earlier.stem != digest(earlier.read_bytes()):
                 earlier.unlink(missing_ok=True)
         built.replace(folder / f"{digest(built.read_bytes())}.so")
@@ -126,7 +127,7 @@ def _main() -> None:
     # therefore slow down the user's program.
     os.setpgid(0, 0)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    if os.fork():  # the parent exits, so the user's program has no child process to wait for
+    if os.fork():  # fork and exit, so that the user's program has no child process to wait for
         return
     _lower_priority()
     threading.Thread(target=_stop_after_exit, args=(program, job), daemon=True).start()

@@ -19,7 +19,8 @@ from stn.data.preprocessing import LUMA
 from stn.geometry._numerics import constant
 from stn.geometry.coordinates import vector
 
-# The length is prime, so that any stride visits every entry of the table.
+# The length of the table of random numbers that `Noise` reads. It is prime, so that stepping
+# through the table with any stride, and wrapping around, visits every entry.
 _NOISE_TABLE_LENGTH = 1_048_573
 
 

@@ -142,8 +142,9 @@ def _typical_distances(sketches: Tensor, strata: Tensor) -> Tensor:
 def _close_pairs(sketches: Tensor, typical: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Find the pairs of rows of `sketches` that are close to each other.
 
-    Return two index arrays, and each pair's distance as a fraction of its samples' `typical`
-    distance. A pair is close if this fraction is below `_ALIKE`.
+    Return the first row index, the second row index and the relative distance of each pair. The
+    relative distance is the distance divided by the smaller of the two rows' `typical` values. A
+    pair is close if its relative distance is below `_ALIKE`.
 
     The search uses random projection trees. Each tree repeatedly halves the samples along a random
     direction, and then compares all pairs within each leaf. A tree seldom puts a close pair in
@@ -161,7 +162,8 @@ def _close_pairs(sketches: Tensor, typical: Tensor) -> tuple[np.ndarray, np.ndar
             nodes = np.take_along_axis(nodes, height[nodes].argpartition(half), 1).reshape(-1, half)
         for leaves in torch.from_numpy(nodes).split(128):
             points = sketches[leaves]
-            # Subtract one point of each leaf, so that rounding does not hide small distances.
+            # Subtract each leaf's first point from all points of that leaf, so that rounding errors
+            # do not hide small distances.
             points -= points[:, :1].clone()
             lengths = points.square().sum(2, keepdim=True)
             squares = torch.baddbmm(lengths, points, points.mT, alpha=-2).add_(lengths.mT).numpy()

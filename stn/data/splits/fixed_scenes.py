@@ -32,10 +32,11 @@ def in_fixed_scenes(
     """Return a mask of the samples that look like duplicates, but are really different images.
 
     Similar samples form a group, which is judged as a whole. Its samples count as different images
-    if their labels differ, or if their pixels differ in a small region.
+    if at least two of them have a label other than the group's most common one. They also count as
+    different images if one of them differs from the first in a small region.
 
     Args:
-        groups: Each sample's group, where a group holds samples with very similar thumbnails.
+        groups: Each sample's group number. A group holds samples with very similar thumbnails.
         exact: For each sample, the index of the first sample with the same pixels.
         labels: Each sample's class.
         read: A function that returns the pixels of some samples. If it is None, only the labels are

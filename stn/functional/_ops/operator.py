@@ -61,7 +61,7 @@ def is_plain_eager(tensor: Tensor) -> bool:
 
 
 class _Plan(NamedTuple):
-    """The cached decision on how to run calls with the same layouts and options."""
+    """A cached decision on how to run an operator, for given tensor layouts and options."""
 
     outputs: list[Tensor]  # uninitialized tensors with the outputs' shapes, strides and dtypes
     program: Program | None = None  # None means that the reference implementation runs
@@ -176,9 +176,10 @@ class Operator(ABC):
             if torch_private.is_transformed():
                 return self.tracked(*args)
             if self._needs_gradient(args):
-                # A tensor subclass wraps the result in a view. torch forbids in-place changes to a
-                # view that was created inside an autograd.Function. So subclasses use the
-                # registered operator, where the view is created outside that function.
+                # If an input is a tensor subclass, the result is converted to that subclass, which
+                # creates a view. torch forbids in-place changes to a view that was created inside
+                # an autograd.Function. So call the registered operator for such inputs, because the
+                # view is then created outside the autograd.Function.
                 return self.registered(*args) if has_subclass else self.tracked(*args)
             outputs = self._natively(args)
             return self.untracked(*args) if outputs is None else outputs
@@ -237,8 +238,9 @@ class Operator(ABC):
         return self.allocate(*args)
 
     def _registered_autograd(self, *args: Any) -> Any:
-        # torch's dispatcher calls this method for the Autograd key. Here, torch.func cannot handle
-        # an autograd.Function, so use the reference implementation under torch.func.
+        # torch's dispatcher calls this method for the Autograd key. torch.func cannot handle an
+        # autograd.Function that is called from inside the dispatcher. So if a torch.func transform
+        # may be active, use the reference implementation.
         if torch_private.is_transformed():
             return self._checked_reference(*args)
         if self._needs_gradient(args):
@@ -249,8 +251,8 @@ class Operator(ABC):
     def _run(self, *args: Any) -> Any:
         """Run the operator on plain tensors without autograd.
 
-        The validation and the kernel's parameters are cached for calls with the same layouts and
-        options.
+        The first call validates the arguments and computes the kernel's parameters. Later calls
+        with the same tensor layouts and options reuse those results.
         """
         extension = _calls.extension
         if extension is not None and (outputs := extension.run_kernels(self, args)) is not None:
@@ -292,12 +294,14 @@ class Operator(ABC):
     # Methods that decide how to run a call, and prepare its allocations and kernel launches.
 
     def record(self, args: Sequence[Any], tracked: bool) -> Record | None:
-        """Return a dict that tells the C++ extension how to run a call, or None if it needs Python.
+        """Return a dict that tells the C++ extension how to run a call.
 
-        If `tracked` is true, the dict also describes the backward pass.
+        If `tracked` is true, the dict also describes the backward pass. If Python must run the
+        call, return None.
         """
         with torch.no_grad():
-            # Detaching gives each input its own id(), even if one tensor was passed twice.
+            # Detach the inputs, so that each has its own id() even if one tensor was passed twice.
+            # The ids are used below to identify the tensors that `keep` returns.
             inputs = [tensor.detach() for tensor in args[: self.count]]
             args = (*inputs, *args[self.count :])
             outputs, program, native, _ = self._plan(args)

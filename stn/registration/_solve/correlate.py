@@ -19,13 +19,14 @@ from stn.registration._grid import VoxelGrid
 from stn.registration._solve.evidence import unit_contrast
 from stn.registration._solve.pyramid import ImagePyramid, PyramidPair, as_tensor
 
-Peak = tuple[float, np.ndarray]  # A score, and a matrix from the fixed to the moving world.
+Peak = tuple[float, np.ndarray]  # A score, and a matrix from fixed to moving world coordinates.
 
 # The image with the smaller field of view is downsampled to about `_SIDE[ndim] ** ndim` voxels.
 _SIDE = {2: 36, 3: 16}
 # The image with the larger field of view is downsampled to at most `_MAX_VOXELS[ndim]` voxels.
 _MAX_VOXELS = {2: 2**16, 3: 2**18}
-# When a shift is scored, the overlap counts as at least this fraction of the smaller image.
+# A shift's score is divided by the square root of the overlap between the images. To keep tiny
+# overlaps from scoring high, the overlap is clamped to at least this fraction of the smaller image.
 _MIN_OVERLAP = 0.15
 
 
@@ -75,8 +76,8 @@ def _views(
 def find_peaks(pair: PyramidPair, linear: np.ndarray, zoom: float = 1.0) -> list[Peak]:
     """Find the best shift between the two images for each rotation or tilt matrix in `linear`.
 
-    Each result is a score and a matrix from the fixed to the moving world that includes the shift.
-    A length in the fixed world is `zoom` times as long in the moving world.
+    Each result is a score and a matrix. The matrix includes the shift, and maps the fixed image's
+    world coordinates to the moving image's. It also multiplies all lengths by `zoom`.
     """
     ndim, fixed, moving = pair.ndim, pair.fixed.cropped, pair.moving.cropped
     if moving.finest.volume < 0.9 * fixed.finest.volume * zoom**ndim:
@@ -91,8 +92,9 @@ def find_peaks(pair: PyramidPair, linear: np.ndarray, zoom: float = 1.0) -> list
     sides, other_sides = (
         np.ceil(x / spacing - 1e-6).astype(int) for x in (extent, _extent(moving) / zoom)
     )
-    # If several matrices are tried, use less padding. Large shifts then wrap around in the FFT.
-    # This affects only small overlaps, whose peaks are too weak to find among many rotations.
+    # If several matrices are tried, use less padding to save time. Large shifts then wrap around in
+    # the FFT. That does no harm: at such shifts the images overlap only a little, so a correlation
+    # peak would be too weak to find among many rotations anyway.
     padded = other_sides + (sides if len(linear) == 1 else sides // 2)
     size, axes = [_fast_length(n) for n in padded[::-1]], list(range(-ndim, 0))
     views, weights, to_world = _views(fixed, linear, spacing, sides)

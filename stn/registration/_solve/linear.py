@@ -35,9 +35,10 @@ def exponential(generators: np.ndarray, parts: int = 64) -> np.ndarray:
 
 
 def generators_of(transform: str, fixed: PyramidLevel) -> np.ndarray:
-    """Return the Lie algebra generators for a kind of transform, in the fixed image's world.
+    """Return the Lie algebra generators for a kind of transform, such as "rigid".
 
-    The result has the shape (number of parameters, ndim + 1, ndim + 1).
+    The generators act on the world coordinates of `fixed`. The result has the shape
+    (number of parameters, ndim + 1, ndim + 1).
     """
     ndim = fixed.ndim
     # `units[i, j]` is the matrix with a 1 at (i, j) and zeros elsewhere.
@@ -51,8 +52,8 @@ def generators_of(transform: str, fixed: PyramidLevel) -> np.ndarray:
         generators.append(sum(units[i, i] for i in range(ndim)))
     if transform == "projective":
         generators += [units[ndim, i] for i in range(ndim)]
-    # Treat each axis as at least a quarter of the longest one. Otherwise a small step could
-    # stretch a thin slab by a large factor.
+    # Treat each side of the image as at least a quarter as long as the longest side. Otherwise a
+    # small optimizer step could stretch a thin volume by a large factor.
     half_axes = fixed.to_world[:-1, :-1]
     lengths = np.linalg.norm(half_axes, axis=0)
     half_axes = half_axes * np.maximum(lengths.max() / 4 / lengths, 1)
@@ -74,7 +75,7 @@ def velocities(generators: np.ndarray, points: np.ndarray) -> np.ndarray:
 
 
 class BFGS:
-    """A BFGS optimizer that maximizes a similarity metric over `matrix`.
+    """A BFGS optimizer that adjusts `matrix` to maximize the similarity of two images.
 
     It keeps its Hessian estimate between calls of `run`, which may use different pyramid levels.
     A `penalty` is subtracted from the metric.
@@ -101,7 +102,8 @@ class BFGS:
 
         Stop after `evaluations` trial steps, or when a step is shorter than `tolerance` voxels.
         """
-        # Keep the overlap weights constant, so that the score can't rise by changing the overlap.
+        # The weights mark the voxels where the two images overlap. Compute them only once, so that
+        # the optimizer can't raise the score by changing which voxels are compared.
         weights = moving.overlap_weights(moving.theta(self.matrix, fixed), fixed)
         weights = weights.mul_(2).sub_(1).clamp_(min=0)
         count = total(weights)
@@ -149,11 +151,12 @@ class BFGS:
         return step * min(_MAX_STEP_VOXELS * voxel / (np.linalg.norm(step) + 1e-30), 1)
 
     def _update_hessian(self, step: np.ndarray, gradient_decrease: np.ndarray) -> None:
-        """Apply the BFGS update, given a step and the decrease of the gradient over that step."""
+        """Apply the BFGS update. `gradient_decrease` is the old gradient minus the new one."""
         curvature = step @ gradient_decrease
         if not curvature > 1e-30:
             if self._inverse_hessian is not None:
-                # The score is not concave here, so the maximum is still far: take longer steps.
+                # Double the step length, because the score is not concave here, which suggests that
+                # the maximum is still far away.
                 self._inverse_hessian *= 2
             return
         identity = np.eye(len(step))

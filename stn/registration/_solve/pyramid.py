@@ -127,9 +127,10 @@ class PyramidLevel:
         return torch.ones_like(self.values) if self.mask is None else self.mask
 
     def theta(self, matrices: np.ndarray, onto: PyramidLevel) -> Tensor:
-        """Convert world matrices to the normalized `theta` that warps this image onto `onto`.
+        """Convert `matrices` to the `theta` with which `warp` resamples this image onto `onto`.
 
-        `matrices` is one matrix or a batch, and maps the world of `onto` to this image's world.
+        `matrices` is one matrix or a batch. Each maps the world coordinates of `onto` to those of
+        this image. The result uses normalized coordinates.
         """
         thetas = (self.from_world @ matrices @ onto.to_world).reshape(-1, *self.to_world.shape)
         return as_tensor(thetas if has_perspective(thetas) else thetas[:, :-1], self.values)
@@ -143,7 +144,7 @@ class PyramidLevel:
         return inside if onto.mask is None else inside.mul_(onto.mask)
 
     def downsampled(self, spacing: float) -> PyramidLevel:
-        """Downsample to about `spacing`. Axes that are already coarser keep their size."""
+        """Downsample to a voxel spacing of about `spacing`. Coarser axes keep their size."""
         size = [
             min(n, max(round(n * step / spacing), _MIN_SIDE))
             for n, step in zip(self.size, self.spacing, strict=True)
@@ -178,8 +179,8 @@ class PyramidLevel:
 class ImagePyramid:
     """A lazily built resolution pyramid, in which each level doubles the voxel spacing.
 
-    Level 0 is the original image. An axis with thick slices is downsampled only after the other
-    axes have reached its spacing.
+    Level 0 is the original image. If one axis has a larger spacing than the others, it keeps its
+    resolution until the other axes have been downsampled to that spacing.
     """
 
     def __init__(self, finest: PyramidLevel) -> None:
@@ -209,7 +210,7 @@ class ImagePyramid:
         return level
 
     def finest_within(self, voxels: int) -> int:
-        """Return the finest level that has at most this many voxels."""
+        """Return the index of the finest level that has at most `voxels` voxels."""
         level = 0
         while self[level].values.numel() > voxels:
             level += 1
@@ -217,7 +218,7 @@ class ImagePyramid:
 
     @functools.cached_property
     def cropped(self) -> ImagePyramid:
-        """This pyramid, cropped to the mask's bounding box (if any) plus a small margin."""
+        """This pyramid, cropped to its mask's bounding box plus a margin, if it has a mask."""
         if self.finest.mask is None:
             return self
         return ImagePyramid(self.finest.cropped_to_mask())
@@ -225,7 +226,8 @@ class ImagePyramid:
     def level_matching(self, other: ImagePyramid, level: int, matrix: np.ndarray) -> int:
         """Return the level of this pyramid whose resolution best matches `other[level]`.
 
-        `matrix` maps the world of `other` to this image's world, and may change the scale.
+        `matrix` maps the world coordinates of `other` to those of this image. Its scale factor is
+        taken into account when the resolutions are compared.
         """
         scale = scale_at(matrix, other.finest.center)
         return self.level_nearest(other.spacing_at(level) * scale)
@@ -264,9 +266,10 @@ class PyramidPair:
         return self.fixed[level], self.moving[self.moving.level_matching(self.fixed, level, matrix)]
 
     def on_smaller(self, matrix: np.ndarray) -> tuple[PyramidPair, Reorder]:
-        """Return the pair, swapped if the moving image covers under half the fixed image's volume.
+        """Return this pair, with the two images swapped if the moving image is much smaller.
 
-        The images are compared on the fixed grid, and the smaller image's grid has fewer voxels
+        The images are swapped if the moving image covers less than half the fixed image's volume.
+        The similarity is computed on the fixed image's grid, so the swap leaves fewer voxels
         outside the overlap. The fixed image of the returned pair is cropped to its mask.
 
         The second result is a function that converts a matrix for use with the returned pair, or

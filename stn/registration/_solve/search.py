@@ -1,4 +1,8 @@
-"""The global search, which tries cheap initial poses first and stops when one is convincing."""
+"""The global search for a rough alignment of two images.
+
+It tries the initial transforms that are fastest to compute first, and stops when one of them leads
+to a convincing match.
+"""
 
 from __future__ import annotations
 
@@ -19,12 +23,13 @@ from stn.registration._solve.pyramid import PyramidPair, tangent
 _SEARCH_SIDE = {2: 18, 3: 12}
 _ZOOM_STEP = 0.84
 # Thresholds on `Evidence.significance`. They are high because the search keeps the best of many
-# poses, which lets even unrelated images score several standard deviations above chance.
+# transforms, which lets even unrelated images score several standard deviations above chance.
 CONVINCING = 12.0
 _PLAUSIBLE = 4.0
 _HOPELESS = 2.0
-_SURE = Evidence(0.7, 30.0)  # A pose this good ends the search before any rotation is tried.
-# Simpler poses are tried first. A later pose wins only if its significance is this factor higher.
+_SURE = Evidence(0.7, 30.0)  # The search ends at once if a match exceeds both of these values.
+# Simpler transforms are tried first. A later one replaces the best so far only if its significance
+# is more than `_MARGIN` times as high.
 _MARGIN = 1.1
 
 
@@ -55,7 +60,10 @@ def fit_coarse(
 def _best_peaks(
     pair: PyramidPair, linear: np.ndarray, zooms: Sequence[float], count: int
 ) -> list[np.ndarray]:
-    """Return the `count` best distinct poses, with each zoom applied to either image."""
+    """Return the `count` initial matrices with the highest cross-correlation peaks.
+
+    Each matrix in `linear` is tried with each factor in `zooms`, and with that factor's reciprocal.
+    """
     zooms = sorted({*zooms, *(1 / zoom for zoom in zooms)})
     peaks = [peak for zoom in zooms for peak in find_peaks(pair, linear, zoom)]
     return [matrix for _, matrix in sorted(peaks, key=lambda peak: -peak[0])[:count]]
@@ -94,12 +102,12 @@ def _rounds(
 
 
 def search(views: Views, transform: str, metric: str) -> np.ndarray:
-    """Return the best coarse matrix.
+    """Return the matrix that best aligns the two images at low resolution.
 
     An image may have a surround: a constant region along its border, such as padding. The edge of
     a surround can mislead the search, so the surrounds are masked out at first. If no convincing
     match is found, that edge may be all that the images share. The search is then repeated on the
-    whole images, unless both surrounds cover the same voxels.
+    unmasked images, unless both surrounds cover the same voxels.
     """
     matrix, is_found = _search_in(views.interior, views, transform, metric)
     if is_found or views.interior is views.whole or views.has_fixed_surround:
@@ -111,7 +119,7 @@ def search(views: Views, transform: str, metric: str) -> np.ndarray:
 def _search_in(
     pair: PyramidPair, views: Views, transform: str, metric: str
 ) -> tuple[np.ndarray, bool]:
-    """Return the best coarse matrix for `pair`, and whether the match is convincing."""
+    """Return the matrix that best aligns `pair` at low resolution, and whether it is convincing."""
     best, evidence = np.eye(pair.ndim + 1), Evidence(0.0, 0.0)
     fixed = pair.fixed[pair.evaluation_level]
     rough = "affine" if transform == "projective" else transform
@@ -119,7 +127,7 @@ def _search_in(
         for start in starts:
             nearby = tangent(best, fixed.center)
             if evidence.significance > _PLAUSIBLE and distances(start, nearby, fixed) < 3:
-                continue  # This start would lead to the same result.
+                continue  # This initial matrix is close to `best`, so it would converge to `best`.
             matrix = fit_coarse(pair, start, rough, metric, [1])
             needed = max(_HOPELESS, evidence.significance / 2)
             if evidence_for(pair, matrix).significance < needed:
@@ -130,11 +138,13 @@ def _search_in(
                 best, evidence = matrix, found
             if min(np.subtract(evidence, _SURE)) > 0:
                 return best, True
-        # The first round tries no rotation, and a symmetric object may match better when rotated.
+        # Go on to the second round even if the match is convincing. The first round tries no
+        # rotations, and a nearly symmetric object may match even better when it is rotated.
         if number == 0:
             continue
-        # Scans of two different subjects never match well. Accept a weaker match if the objects'
-        # outlines coincide, because neither image can then be a zoom or a crop of the other.
+        # Scans of two different people never match well. So also accept a weaker match if the
+        # outlines of the objects coincide. Neither image can then be a zoom or a crop of the other,
+        # so there is no need to try further rounds.
         if evidence.significance > CONVINCING or (
             evidence.significance > _PLAUSIBLE
             and views.shows_whole_object

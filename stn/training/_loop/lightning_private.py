@@ -17,7 +17,8 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 class LeanModule(LightningModule):
     def __setattr__(self, name: str, value: Any) -> None:
-        # Lightning sets this attribute twice per hook, and `nn.Module.__setattr__` is slow.
+        # Bypass the slow `nn.Module.__setattr__` for `_current_fx_name`, because Lightning sets
+        # that attribute twice for every hook that it calls.
         if name == "_current_fx_name":
             self.__dict__[name] = value
         else:
@@ -38,7 +39,7 @@ class Srun(SLURMEnvironment):
     def _validate_srun_variables() -> None:
         """Skip Lightning's check, which rejects `srun --ntasks`.
 
-        `cluster.check_size` checks the number of tasks instead.
+        stn checks the number of SLURM tasks itself, in `cluster.check_size`.
         """
 
 

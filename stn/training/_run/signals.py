@@ -39,15 +39,15 @@ class Signals:
     def _record(self, number: int, frame: FrameType | None) -> None:
         if not self.number:
             self.number, self._time = number, time.monotonic()
-        # A second Ctrl-C stops the run at once, without saving. A repeat within one second is
-        # ignored, because some tools deliver a single Ctrl-C twice.
+        # A second Ctrl-C stops training at once, without saving. It is ignored if it comes within
+        # one second of the first signal, because some tools deliver a single Ctrl-C twice.
         elif number == signal.SIGINT and time.monotonic() - self._time > 1:
             raise Stopped(number)
 
     def synchronize(self, trainer: Trainer, flag: bool = False) -> tuple[int, int]:
-        """Return the number of a signal that any process received, and whether any set `flag`.
+        """Return the received signal's number, and whether any process passed `flag=True`.
 
-        The number is 0 if no process received a signal.
+        The signal may have been received by any process. The number is 0 if none received one.
         """
         if trainer.world_size == 1:
             return self.number, flag

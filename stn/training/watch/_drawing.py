@@ -18,7 +18,7 @@ _MAX_STEPS = 6
 
 
 def draw_warps(model: nn.Module, inputs: Tensor) -> Image.Image:
-    """Draw each sample's input as a small image, followed by each spatial transformer's output."""
+    """Draw the first few inputs as small images, each with the spatial transformers' outputs."""
     inputs = inputs[:_MAX_SAMPLES]
     strip = warp_tiles(model, inputs, observe(model, inputs)[-_MAX_STEPS:])
     return _arrange([_render(tiles) for tiles in strip])
