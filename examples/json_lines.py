@@ -1,4 +1,4 @@
-"""An example of a new data layout, for JSON Lines files. See CONTRIBUTING.md.
+"""An example of adding a data set file format (a "layout"): JSON Lines. See CONTRIBUTING.md.
 
 Each line describes one sample, such as {"image": "a.png", "label": "cat"}.
 """
@@ -19,7 +19,7 @@ def recognizes(path: Path) -> bool:
 def list_samples(path: Path, request: Request) -> Samples:
     """Return one sample for each line of the JSON Lines file.
 
-    Your own layout can do more than this example. It can read the `data` settings from
+    Your own version of this function can do more. It can read the `data` settings from
     `request.spec`. It can also give each `Entry` a `split` and a `group`.
     """
     entries = []

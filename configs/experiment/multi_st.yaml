@@ -1,9 +1,10 @@
 # @package _global_
-# Predicting the sum of two digits, with a spatial transformer for each.
+# Predicting the sum of two digits, with one spatial transformer per digit.
 defaults:
   - override /data: mnist
   - override /model: multi_st
-  - override /optimizer: muon  # AdamW needs several epochs before it starts to learn the sums.
+  # Use Muon, because AdamW needs several epochs before it starts to learn the sums.
+  - override /optimizer: muon
 
 data:
   distortion: {name: addition}

@@ -11,8 +11,9 @@ model:
   glimpse_size: 24
   localizer_widths: [16, 32, 64]
   start: 0.7
-  # The equivariance penalty teaches the localizer each digit's angle. The identity penalty stops
-  # the localizer from adding the same arbitrary offset to every angle.
+  # The equivariance penalty teaches the localizer to predict how each digit is rotated. The
+  # identity penalty stops the localizer from adding the same arbitrary offset to every predicted
+  # angle.
   penalties: {equivariance: 3.0, identity: 0.05}
 trainer:
   max_epochs: 1

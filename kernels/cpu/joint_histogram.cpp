@@ -1,5 +1,5 @@
 // A differentiable joint histogram. Each value is spread over four bins by a cubic B-spline, and
-// one vector holds those four bins. Sums are in float64, because a bin may receive millions of
+// one SIMD vector holds those four bins. Sums are in float64, because a bin may receive millions of
 // points.
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
@@ -12,8 +12,9 @@ using FourBins = Vec<double, 4>;
 constexpr double kCyclesPerPoint = 20;
 
 // The position of a value in the histogram. Each value is spread over four consecutive bins, which
-// start at bin `first`. The value lies between the second and the third bin: `t` is 0 at the second
-// and 1 at the third. A NaN is placed in the first four bins, with NaN weights.
+// start at bin `first`. The value lies between the second and the third of these bins. `t` is its
+// fractional position, from 0 at the second bin to 1 at the third. A NaN is placed in the first
+// four bins, with NaN weights.
 struct BinPosition {
   STN_INLINE BinPosition(double value, i64 bins) {
     const double span = double(bins - 3);
@@ -54,10 +55,10 @@ void forward(const HistogramParams& p, const In (&inputs)[3], T* tables) {
   const i64 parts = parts_per_item(p.batch, threads, p.points / cells);
   const Scratch<double> partial(p.batch * parts * cells);
   parallel_for(p.batch * parts, threads, [&](i64 begin, i64 end) {
-    // A point updates four consecutive histogram cells with one vector addition. In a plain table,
-    // the vectors of different points would overlap, and each load would have to wait for the
-    // previous store. Each cell therefore has its own vector of four partial sums: one for itself
-    // and one for each of the next three cells.
+    // A point updates four consecutive histogram cells with one vector addition. If the cells were
+    // stored in an ordinary array, the four-cell ranges of different points would partly overlap,
+    // and each load would have to wait for the previous store. Each cell therefore has its own
+    // vector of four partial sums: one for itself and one for each of the next three cells.
     const Scratch<double> scratch(4 * cells);
     double* const sums = scratch.data();
     for (i64 task = begin; task < end; ++task) {

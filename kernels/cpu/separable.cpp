@@ -6,7 +6,8 @@
 namespace stn {
 namespace {
 
-constexpr i64 kRingBytes = 384 << 10;  // the target size of a ring buffer: most of a core's L2
+// The preferred size of a ring buffer. It fills most of one core's L2 cache.
+constexpr i64 kRingBytes = 384 << 10;
 
 // Applies a symmetric filter across 2 * Radius + 1 rows: out[x] is the sum of taps[|k|] *
 // rows[Radius + k][x] for k in [-Radius, Radius]. `length` must be a multiple of the vector width.
@@ -199,9 +200,9 @@ void Separable<R>::sweep(i64 planes, int channels, Callback supply, Callback rec
   const double taps = 3 + radius_[0] + radius_[1] + radius_[2];
   const int threads = threads_for(taps * channels * planes * width * height * depth / kLanes<R>);
 
-  // The image is divided into blocks: strips along y, and slabs along z. Each block also has to
-  // filter `radius` rows or slices beyond its edges, so it must be several radii thick to keep that
-  // extra work small.
+  // The image is divided into blocks by splitting the y axis into strips and the z axis into slabs.
+  // Each block also has to filter `radius` rows or slices beyond its edges. To keep that extra work
+  // small, limit the number of blocks so that each is several radii thick.
   const i64 max_strips = larger<i64>(height / (8 * radius_[1] + 1), 1),
             max_slabs = larger<i64>(depth / (8 * radius_[2] + 1), 1);
   const i64 ring_bytes = (2 * radius_[2] + 1) * height * width * channels * i64(sizeof(R));
@@ -246,7 +247,8 @@ Separable<R> Separable<R>::gaussian(const i64 (&size)[3], const i64 (&radius)[3]
     filter.radius_[a] = kept;
   }
   if (filter.radius_[2] == 0) {
-    // The pass along z is skipped, so multiply the weights along x by the only weight along z.
+    // The filter has only one weight along z, so the pass along z is skipped. Apply that weight by
+    // multiplying it into the weights along x.
     for (i64 k = 0; k <= filter.radius_[0]; ++k)
       filter.taps_[0].data()[k] *= *filter.taps_[2].data();
   }

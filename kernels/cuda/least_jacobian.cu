@@ -11,7 +11,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
                        float* result) {
   const Voxel voxel(layout);
   if (!voxel.exists) return;
-  float edge[D][2][D];  // the deformed cells' edges, by axis, side and component
+  // The deformed edge vectors between this voxel and its neighbors. The indices are the axis, the
+  // neighbor (0 is behind, 1 is ahead) and the vector component.
+  float edge[D][2][D];
   STN_UNROLL
   for (int component = 0; component < D; ++component) {
     const Neighborhood shift = voxel.neighborhood(field, component);

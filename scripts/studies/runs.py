@@ -49,7 +49,8 @@ class Run:
     def shipped_as(self) -> str | None:
         """The name under which this run's weights are published, or None if they are not.
 
-        Only seed 0 is published, so that test results don't influence the choice of weights.
+        Only the run with seed 0 is published, so that test results don't influence the choice of
+        weights.
         """
         return SHIPPED.get(self.name) if self.seed == 0 else None
 
@@ -85,7 +86,8 @@ class Run:
     def _train(self, overrides: list[str]) -> Result:
         if (self.folder / LAST).exists():
             return train(compose([*overrides, f"resume={self.folder}"]))
-        # A run that was killed before its first step leaves a folder without a checkpoint.
+        # Delete the folder and start again. A run that was killed before its first step may have
+        # left the folder behind without a checkpoint.
         shutil.rmtree(self.folder, ignore_errors=True)
         return train(compose([*overrides, f"output_dir={self.folder}"]))
 

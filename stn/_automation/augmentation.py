@@ -1,13 +1,13 @@
 """Choosing the augmentation with short training runs (trials), scored on held-out images.
 
-An augmentation helps if it keeps the labels correct. If it makes them wrong, it does great harm.
-For example, a flip invalidates a label that means left or right. The images alone don't show which
-case applies, but a training run does.
+An augmentation helps if the labels are still correct for the augmented images. If they are not, the
+augmentation does great harm. For example, a flip invalidates a label that means left or right. The
+images alone don't show which case applies, but a training run does.
 
 The candidates are no augmentation, a mild one, and two strong ones: "flips and crops" and "any
-rotation". A short trial favors weak augmentation, because the network then learns faster. To
-correct for this, the trial of the better strong candidate gets extra steps. That candidate is
-chosen unless it is clearly less accurate than a weaker candidate.
+rotation". A short trial favors weak augmentation, because a network learns faster with less
+augmentation. To correct for this, the trial of the better strong candidate gets extra steps. That
+candidate is chosen unless it is clearly less accurate than a weaker candidate.
 """
 
 import logging
@@ -93,18 +93,18 @@ def _run_trials(trials: Trials, first_steps: int, more_steps: int) -> dict[str, 
     augmentations, `CROPS` and `ROTATION`, the result includes only the better one.
     """
     baseline = trials.start(CANDIDATES[NONE]).train(first_steps)
-    # If the score is already perfect, augmentation cannot improve it.
+    # Skip the other trials if the accuracy is already perfect, because they cannot improve on it.
     if baseline.score.accuracy == 1:
         return {NONE: baseline}
     mild, crops, rotation = (
         trials.start(CANDIDATES[name]).train(first_steps) for name in (MILD, CROPS, ROTATION)
     )
-    # Prefer `CROPS` unless `ROTATION` is clearly better. When both keep the labels correct, `CROPS`
-    # gives the higher accuracy in a full-length run.
+    # Prefer `CROPS` unless `ROTATION` is clearly better. On data whose labels stay valid under both
+    # augmentations, `CROPS` gives the higher accuracy in a full-length training run.
     rotates = crops.score.is_behind(rotation.score, standard_errors=2)
     name, strong = (ROTATION, rotation) if rotates else (CROPS, crops)
-    # Train the baseline further too. Otherwise, the strong augmentation could win only because it
-    # had more steps.
+    # The strong augmentation gets `more_steps` below. Give them to the baseline too, unless it
+    # already fits its training data, so that the strong one cannot win by extra steps alone.
     if baseline.training_accuracy() < _FITTED_ACCURACY:
         baseline.train(more_steps)
     return {NONE: baseline, MILD: mild, name: strong.train(more_steps)}
@@ -120,7 +120,7 @@ def strongest_harmless(scores: dict[str, Score]) -> str:
 
 
 def _beats_guessing(score: Score, data: TaskData) -> bool:
-    """Return whether the accuracy is clearly higher than always predicting the largest class."""
+    """Return whether the accuracy is clearly above that of always predicting the largest class."""
     largest_class = max(Counter(data.targets[score.samples].tolist()).values())
     return wilson_interval(score.accuracy, len(score.samples))[0] > largest_class / len(
         score.samples

@@ -67,7 +67,8 @@ def accepts_side(backbone: str, side: int) -> bool:
 def supports_earlier_maps(backbone: str, size: tuple[int, ...]) -> bool:
     """Return whether the backbone supports the `earlier_maps` option of `st_backbone`.
 
-    Most of timm's backbones support it, and none of torchvision's do.
+    That option makes the model use the backbone's intermediate feature maps too. Most of timm's
+    backbones support it, and none of torchvision's do.
     """
     return _forward_succeeds(backbone, size, earlier_maps=True)
 
@@ -94,7 +95,10 @@ class Downloads:
 
     @contextmanager
     def for_model(self, model: Mapping[str, Any]) -> Iterator[None]:
-        """Inside the `with` block, use only cached weights if their server is unreachable."""
+        """Disable weight downloads inside the `with` block if the download server is unreachable.
+
+        The model's backbone can then load only pretrained weights that are already cached.
+        """
         is_timm = str(model.get("backbone")).startswith("timm/")
         if not is_pretrained(model) or (is_timm and not has_timm()):
             yield

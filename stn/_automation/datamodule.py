@@ -71,7 +71,7 @@ class DataModule(Loaders):
             stage: Lightning's stage, such as "fit" or "test".
 
         Raises:
-            InputError: If this module and the `Learner` were given different task objects.
+            InputError: If this `DataModule` and the `Learner` were given different task objects.
         """
         task = getattr(self.trainer and self.trainer.lightning_module, "task", None)
         if isinstance(task, Task) and task is not self._task:

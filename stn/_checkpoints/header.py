@@ -50,9 +50,10 @@ def make_header(
 
 
 def with_saved_range(data: Mapping[str, Any], target: Preprocessing) -> Preprocessing:
-    """Return `target` with the value-range information saved in a checkpoint's `data` entry.
+    """Return a copy of `target` whose `reading` field comes from a checkpoint's `data` entry.
 
-    New samples are then read in the same way as the training samples were.
+    That field records how the range of pixel values was chosen. With it, new samples are read in
+    the same way as the training samples were.
     """
     try:
         return replace(target, reading=RangeOrigin(**data["reading"]))

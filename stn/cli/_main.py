@@ -181,7 +181,7 @@ def _run_hydra_command(command: str, options: argparse.Namespace) -> None:
         return
     if command == "train":
         resolve(config)  # Report a misspelled key before the slow import of Lightning.
-        # Start building the C++ extension now, because the other CPU cores are idle while Lightning
-        # is imported.
+        # Start compiling the C++ extension in the background now, because the other CPU cores are
+        # idle while Lightning is imported.
         want_native_calls(torch.device("cpu"))
     getattr(training, _TRAINING_FUNCTIONS[command])(config)

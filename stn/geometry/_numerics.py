@@ -59,7 +59,7 @@ def as_factor(tensor: Tensor) -> Tensor:
 
 
 def precise_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """Return `left @ right` without TF32 rounding. Use this function to compute coordinates."""
+    """Return `left @ right` without TF32 rounding. Use it for products that give coordinates."""
     return (as_factor(left) @ as_factor(right)).to(left.dtype)
 
 

@@ -18,7 +18,10 @@ _MIN_SIDE = 18
 
 @_parts.traits(normalize=False)
 class Tutorial(_parts.Model):
-    """The classifier of PyTorch's tutorial. On MNIST it has the original's 27,360 parameters."""
+    """The network of PyTorch's spatial transformer tutorial.
+
+    For MNIST images, it has 27,360 parameters, like the original.
+    """
 
     def __init__(
         self,

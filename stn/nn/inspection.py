@@ -21,7 +21,7 @@ def record(model: nn.Module) -> Iterator[list[Step]]:
     after the block ends. Forward passes in other threads are not recorded.
 
     Args:
-        model: A `SpatialTransformer`, or any module that contains some.
+        model: A `SpatialTransformer`, or any `nn.Module` that contains such layers.
 
     Yields:
         A list that receives one `Step` for each glimpse (warped view) that a layer produces, in the
@@ -63,12 +63,12 @@ def _recording(
 
 
 def localizer_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """Return the parameters that determine the transforms which `model` predicts.
+    """Return the learnable parameters of the layers in `model` that predict spatial transforms.
 
     Use them to give the localizers their own learning rate.
 
     Args:
-        model: Any module.
+        model: Any `nn.Module`.
 
     Returns:
         The parameters of every `SpatialTransformer` in `model`, and of every other submodule that

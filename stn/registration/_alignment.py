@@ -29,7 +29,8 @@ from stn.registration._storage import Storage
 
 DESCRIPTION_FILE, FIELD_FILE, MATRIX_FILE = "alignment.json", "forward.nii.gz", "forward.mat"
 FILES = DESCRIPTION_FILE, FIELD_FILE, MATRIX_FILE
-FORMAT_VERSION = 2  # Format 1 lacks the pixel sizes of image files, and is read the same way.
+# Version 1 did not store the pixel sizes of image files. The same code reads both versions.
+FORMAT_VERSION = 2
 
 
 class RegistrationWarning(UserWarning):
@@ -71,10 +72,12 @@ class Alignment:
         fixed: The voxel grid of the fixed scan, or None if it is unknown.
         moving: The voxel grid of the moving scan, or None if it is unknown.
         report: The quality of the registration, if it is known.
-        fill: The default for the `fill` argument of `apply`, except for label maps. It is not
-            saved. It is an intensity of the moving scan, so the inverse alignment doesn't use it.
+        fill: The default for the `fill` argument of `apply`, except for label maps. `save` does not
+            store it. It is an intensity of the moving scan, so the inverse alignment doesn't use
+            it.
         device: The device of the scans, on which `mapping` is created.
-        uncertainty: The estimated error, on any grid in the fixed world. It is not saved.
+        uncertainty: A map of the estimated alignment error, on any grid in the fixed world. It is
+            not saved.
 
     Attributes:
         report: A `Report`, or None if the alignment was loaded from another tool's files.
@@ -121,7 +124,7 @@ class Alignment:
 
     @property
     def mapping(self) -> Mapping:
-        """The whole alignment as a `stn.geometry.Mapping` between the two scans' tensors.
+        """The whole alignment as a `stn.geometry.Mapping`, in the scans' normalized coordinates.
 
         `mapping.sample(moving.values[None, None], fixed.size)` is the aligned image.
         """
@@ -132,7 +135,9 @@ class Alignment:
     def apply(
         self, scan_or_path: ScanLike, labels: bool = False, *, fill: float | None = None
     ) -> Scan:
-        """Resample a scan from the moving world onto the grid of the fixed scan.
+        """Resample a scan with this alignment onto the grid of the fixed scan.
+
+        The input must be in the moving scan's coordinate system (the "moving world").
 
         Args:
             scan_or_path: A path, a `Scan`, a tensor or an array. A scan in the moving world may
@@ -143,11 +148,12 @@ class Alignment:
                 files whose header marks them as labels.
             fill: The value of positions more than half a voxel outside the input, in the units of
                 the input's values. The default is the `fill` given to `register`, or else the
-                input's own background, such as air in a CT scan. For labels it is 0, and an image
-                with an alpha channel becomes transparent.
+                input's own background, such as air in a CT scan. For labels, the default is 0. In
+                an image with an alpha channel, these positions are transparent by default.
 
         Returns:
-            The resampled scan, with the fixed scan's size and the input's dtype and scaling.
+            The resampled scan, with the fixed scan's size and the input's dtype and intensity
+            scaling.
 
         Raises:
             stn.InputError: If the input can't be read or is not in the moving world, if the fixed
@@ -166,11 +172,12 @@ class Alignment:
         return _sampling.resample(scan, self._steps, fixed, fill)
 
     def to_moving(self, points: Any) -> Tensor:
-        """Transform points from the fixed world to the moving world.
+        """Transform points from the fixed scan's world coordinates to the moving scan's.
 
         World coordinates are RAS millimeters for a medical scan. For an ordinary image or a tensor
-        they are pixels, (x, y[, z]), with (0, 0) at the center of the first pixel. A TIFF file with
-        an OME or ImageJ pixel size has the same axes, in millimeters.
+        they are pixels, (x, y[, z]), with (0, 0) at the center of the first pixel. If a TIFF file
+        stores an OME or ImageJ pixel size, its axes are those of an ordinary image, but its unit is
+        the millimeter.
 
         Args:
             points: A tensor, array or list of shape (P, ndim), in the fixed world.
@@ -197,7 +204,7 @@ class Alignment:
         return mapped.reshape(given.shape).to("cpu" if is_apple(device) else device)
 
     def to_fixed(self, points: Any) -> Tensor:
-        """Transform points from the moving world to the fixed world.
+        """Transform points from the moving scan's world coordinates to the fixed scan's.
 
         A `RegistrationWarning` is issued if the deformation has no exact inverse at some points.
 
@@ -252,7 +259,7 @@ class Alignment:
             compared: outside their overlap, outside a mask, and in padding.
 
         Raises:
-            stn.InputError: If the alignment was loaded or inverted.
+            stn.InputError: If the alignment came from `load_alignment` or `inverse`.
         """
         if self._uncertainty is None:
             raise InputError(
@@ -277,10 +284,11 @@ class Alignment:
             - `status` (`"aligned"` or `"failed"`), `similarity` (`before` and `after`), and the
               other fields of `report`. They are absent if the alignment has no report.
             - `matrix`: The linear part, as nested lists.
-            - `jacobian`: Its `min` and `max`, the fraction of voxels that are `folded`, and the
-              standard deviation of its logarithm, `log_deviation`.
-            - `dice`, with label maps: The mean Dice score `before` and `after` the alignment, and
-              both scores for each of the `labels` that the two maps have in common.
+            - `jacobian`: Statistics of the Jacobian determinant: `min`, `max`, `folded` (the
+              fraction of voxels where it is 0 or less), and `log_deviation` (the standard
+              deviation of its logarithm).
+            - `dice`, if label maps are given: The mean Dice score `before` and `after` the
+              alignment. Its `labels` entry has both scores for each label that is in both maps.
 
         Raises:
             stn.InputError: If only one label map is given, if a label map holds fractions or has no
@@ -376,7 +384,7 @@ class Alignment:
 
     @functools.cached_property
     def _shared_jacobian(self) -> Scan:
-        """The Jacobian that the summary and the overlay share. It must not be modified."""
+        """The cached result of `jacobian`, for `evaluate` and `save_overlay`. Do not modify it."""
         return self.jacobian()
 
     def _before_and_after(self, moving: Scan) -> tuple[Scan, Scan]:
@@ -386,7 +394,7 @@ class Alignment:
         return Alignment(steps, fixed, grid, fill=self._fill).apply(moving), after
 
     def _inverse_errors(self, points: Tensor, mapped: Tensor) -> Tensor:
-        """Return the distance between each point and its `mapped` position mapped back.
+        """Map the `mapped` points back, and return their distances from the original `points`.
 
         Distances of up to 0.1 voxels become 0. Only the inverse of a deformation can be inexact,
         so the result is all zeros for any other alignment.
@@ -413,12 +421,14 @@ class Alignment:
     def _write(self, folder: Path) -> None:
         fixed, moving = self._grid("fixed"), self._grids["moving"]
         steps = [_itk.to_itk(fixed).inverse(), *self._steps, _itk.to_itk(moving or fixed)]
-        # ITK has no projective transform, so one is written as a field.
+        # Write a projective matrix as a displacement field, because ITK has no projective
+        # transform.
         is_matrix = self.is_linear and is_affine(self.matrix)
         if is_matrix:
             _itk.write_matrix(folder / MATRIX_FILE, linear_part(steps))
         else:
-            # ITK reads a field of size (X, Y, 1) as 2D, so a slice's field gets a second plane.
+            # ITK reads a field of size (X, Y, 1) as 2D, so write the field of a single slice with
+            # the size (X, Y, 2).
             size = (*fixed.size[:-1], max(fixed.size[-1], 2))
             grid = dataclasses.replace(fixed, size=size)
             shifts = _sampling.displacements_of(steps, _itk.in_itk_world(grid))
@@ -439,7 +449,8 @@ def _transform_points(steps: Sequence[TransformStep], points: Tensor) -> Tensor:
         if isinstance(step, Tensor):
             points = apply_matrix(step, points)
         else:
-            # A field on a GPU is evaluated in its own precision, as the GPU may lack float64.
+            # If the field is on a GPU, convert the points to the field's dtype, because the GPU may
+            # not support float64.
             on_gpu = step.coefficients.device.type != "cpu"
             points = (
                 points.to(step.coefficients.dtype).to(step.coefficients.device)

@@ -39,13 +39,13 @@ def load_alignment(
     Args:
         source: The folder of a saved alignment, or ITK transform files in the order that
             `antsApplyTransforms` takes, such as `["1Warp.nii.gz", "0GenericAffine.mat"]`.
-            HDF5 files (`.h5`) and B-splines need the `itk` extra.
-            `"[file,1]"` means the inverse of a file. A matrix that is listed directly before an
-            `InverseWarp` file is inverted, unless it is written as `"[file,0]"`.
+            HDF5 files (`.h5`) and B-splines need `stn-toolkit[itk]`. `"[file,1]"` means the inverse
+            of a file. A matrix that is listed directly before an `InverseWarp` file is inverted,
+            unless it is written as `"[file,0]"`.
         fixed: The scan whose grid `apply` resamples onto. The default is the grid saved in the
             folder, or the grid of the first file if that file is a displacement field.
-        moving: The scan whose grid `inverse().apply` resamples onto. A saved folder has this
-            grid, but ITK files don't.
+        moving: The scan whose grid `inverse().apply` resamples onto. The folder of a saved
+            alignment stores this grid, but ITK files don't.
 
     Returns:
         The alignment. If the saved report says that the registration probably failed, loading
@@ -82,7 +82,10 @@ def load_alignment(
 
 
 def folder_of(files: Sequence[File]) -> Path | None:
-    """Return the alignment folder if `files` names only a folder or its JSON file, else None."""
+    """Return the folder of a saved alignment, or None if `files` does not name one.
+
+    `files` must have exactly one entry: either the folder or the `alignment.json` in it.
+    """
     path = Path(files[0]).expanduser()
     folder = path.parent if path.name == _alignment.DESCRIPTION_FILE else path
     return folder if len(files) == 1 and folder.is_dir() else None
@@ -131,7 +134,7 @@ def _from_folder(folder: Path, fixed: VoxelGrid | None, moving: VoxelGrid | None
 def _split_field(
     path: Path, fixed: VoxelGrid, moving: VoxelGrid, matrix: Tensor
 ) -> list[TransformStep]:
-    """Read a displacement field, and return it as a residual field followed by `matrix`.
+    """Read a displacement field, and split it into two steps: a residual field, then `matrix`.
 
     The field in the file holds the whole transform, including `matrix`. The matrix is split off
     because, unlike a field, it is valid outside the grid and has an exact inverse.

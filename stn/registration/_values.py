@@ -24,10 +24,11 @@ _BACKGROUND_ADVICE = (
 def as_labels(values: Tensor, storage: Storage) -> tuple[Tensor, Storage]:
     """Mark values as labels, and remove artifacts of the file format.
 
-    These are an alpha channel with no transparent pixel, and rounding errors from NIfTI scaling.
+    Two artifacts are removed: an alpha channel that has no transparent pixel, and rounding errors
+    from NIfTI's value scaling.
     """
     if storage.alpha and not storage.labels and values[..., -1].all():
-        # Nothing is transparent, so black is the background, as in an image without alpha.
+        # No pixel is transparent, so drop the alpha channel. Black then counts as the background.
         values, storage = values[..., :-1].squeeze(-1), dataclasses.replace(storage, alpha=False)
     if storage.is_scaled and abs(storage.slope) < 1 and values.is_floating_point():
         # nibabel may rescale labels to fill the range of an integer dtype when it saves them. The
@@ -51,8 +52,8 @@ def label_numbers(values: Tensor, ndim: int, storage: Storage) -> Tensor:
     numbers = (colors * base ** torch.arange(count, device=values.device).flip(0)).sum(-1)
     if not storage.alpha:
         return numbers
-    # With an alpha channel, only transparent pixels are background. Black pixels are a label,
-    # whose number is that of white plus 1.
+    # With an alpha channel, only transparent pixels are background. Black therefore needs a nonzero
+    # label, so it gets the label of white plus 1.
     return numbers.where(numbers != 0, base**count) * (values[..., -1] > 0)
 
 
@@ -83,9 +84,10 @@ def check_background(name: str, values: Tensor, ndim: int, storage: Storage) -> 
 
 
 def visible(values: Tensor, ndim: int, storage: Storage) -> Tensor:
-    """Return the values without transparency. A transparent part of a mask becomes 0.
+    """Return the pixel values with any transparency removed.
 
-    Any other image is put on a white background, or a black one if it would be invisible on white.
+    If the image is a mask, its transparent pixels become 0. Any other image is blended onto a white
+    background. If it would be almost invisible on white, a black background is used instead.
     """
     if storage.labels:
         check_background("the mask", values, ndim, storage)
@@ -119,10 +121,11 @@ def looks_like_labels(values: Tensor, ndim: int, storage: Storage) -> bool:
 
 
 def background(values: Tensor, ndim: int, storage: Storage) -> list[float]:
-    """Return the value that surrounds the subject, for each channel.
+    """Return the background value around the imaged object, for each channel.
 
-    If most voxels on the edges of the image or volume are close to their median, that median is
-    used. Otherwise the image shows no background, and its lowest value is used.
+    If most voxels on the border of the image (for a volume, on its 12 edges) are close to their
+    median, that median is used. Otherwise the image shows no background, and its lowest value is
+    used.
     """
     if storage.labels or storage.alpha:
         return [storage.transparent or 0]
@@ -143,5 +146,6 @@ def background(values: Tensor, ndim: int, storage: Storage) -> list[float]:
     noise = (finite - median).abs().amax(-1).median()
     if noise > 0.05 * (high - low):
         return [low]
-    # In a magnitude image such as an MR scan, the background is 0 and only noise raises it.
+    # Return 0 if no value is negative and the median is within the noise of 0. In a magnitude image
+    # such as an MR scan, the true background is 0, but noise raises its median.
     return [0] if low >= 0 and median.max() <= 3 * noise else median.tolist()

@@ -40,13 +40,14 @@ class Keypoints(Task):
 
     A loaded model returns points of shape (N, points, 2), as x and y normalized to [-1, 1]. The
     network can produce them in two ways. An ordinary classifier returns (N, 2 * points) numbers,
-    which are taken as offsets from the mean training points. A multi-stage model returns the points
-    after each stage, as (N, stages, points, 2), and its last stage is the prediction.
+    which are taken as offsets from each point's mean position in the training data. A multi-stage
+    model returns the points after each stage, as (N, stages, points, 2), and its last stage is the
+    prediction.
 
     Targets have shape (N, points, 4). The first two values are the normalized x and y. The other
-    two say how many pixels of the original image file one normalized unit covers, along x and along
-    y. With plain PyTorch data loaders, targets have shape (N, points, 2), in the pixels of the
-    input images.
+    two are the length of one normalized unit along x and along y, measured in pixels of the
+    original image file. With plain PyTorch data loaders, targets have shape (N, points, 2), in the
+    pixels of the input images.
 
     Args:
         pairs: The pairs of left and right points that a flip swaps. Each point is given by its name
@@ -54,7 +55,8 @@ class Keypoints(Task):
         reference: Two points, such as the eyes. The normalized error is the error divided by the
             distance between these points. By default, the diagonal of the true points' bounding box
             is used instead.
-        threshold: The largest normalized error at which a point counts for the `within` metric.
+        threshold: The `within` metric is the fraction of points whose normalized error is at most
+            this value.
         frame: Use "stored" if the coordinates refer to the pixels as the file stores them. Use
             "upright" if they refer to the image after its EXIF rotation. By default, this is
             inferred from the points.
@@ -81,7 +83,8 @@ class Keypoints(Task):
     report_files = ("per_point.csv", "mistakes.csv", "mistakes.png")
     stored = ("columns", "mean_shape", "spread", "frame", "units", "missing")
     columns: Sequence[str] = ()
-    mean_shape: Sequence[float] = ()  # The mean training points, flattened as x0, y0, x1, y1, ...
+    # Each point's mean position in the training data, flattened as x0, y0, x1, y1, ...
+    mean_shape: Sequence[float] = ()
     spread = 0.25
 
     def __init__(
@@ -109,8 +112,8 @@ class Keypoints(Task):
     def read_all(self, samples: Samples) -> Tensor:
         """Return the targets, with shape (N, points, 4).
 
-        A point's first two values are its normalized x and y. The other two say how many pixels of
-        the image file one normalized unit covers, along x and along y.
+        A point's first two values are its normalized x and y. The other two are the length of one
+        normalized unit along x and along y, measured in pixels of the image file.
         """
         # Reject medical scans even if they are 2D. The scan reader reorients the image, and the
         # points would no longer match it.
@@ -170,7 +173,10 @@ class Keypoints(Task):
         return torch.where(mirrored[:, None, None], transformed[:, partners], transformed)
 
     def fit(self, targets: Tensor, train: Tensor) -> None:
-        """Compute the mean of the training points, and their standard deviation around it."""
+        """Compute each point's mean position in the training samples, and the spread around it.
+
+        The spread is a single standard deviation for all points and both axes.
+        """
         points = targets[train, :, :2].double()
         mean, names = points.nanmean(0), point_names(self.columns)
         if unseen := [name for name, x in zip(names, mean[:, 0], strict=True) if x.isnan()]:
@@ -191,7 +197,7 @@ class Keypoints(Task):
             )
 
     def attach(self, model: nn.Module) -> None:
-        """Pass the mean training points to each module that has a `set_mean_shape` method."""
+        """Pass each point's mean position to every submodule that has a `set_mean_shape` method."""
         for module in model.modules() if self.mean_shape else ():
             if set_mean_shape := getattr(module, "set_mean_shape", None):
                 set_mean_shape(torch.tensor(self.mean_shape).view(-1, 2))
@@ -210,7 +216,7 @@ class Keypoints(Task):
         return (outputs * self.spread + mean).unflatten(1, (1, -1, 2))
 
     def finish(self, outputs: Tensor) -> Tensor:
-        """Return the normalized points (N, points, 2) of the model's last stage."""
+        """Convert the model's outputs to its final prediction: normalized points (N, points, 2)."""
         return self._stages(outputs)[:, -1]
 
     def name_outputs(self, count: int) -> None:
@@ -233,14 +239,20 @@ class Keypoints(Task):
     def _losses(self, outputs: Tensor, points: Tensor, known: Tensor) -> Tensor:
         """Return each sample's sum of distances between its predicted and true points.
 
-        The distances are not squared, so that a wrongly labeled point has less influence.
+        The distances are not squared, so that a wrongly labeled point has less influence. They are
+        divided by `self.spread`. A multi-stage model's intermediate predictions are included with a
+        lower weight.
         """
         squares = (self._stages(outputs) - points[:, None]).square().sum(3)
         sums = ((squares + 1e-6).sqrt() * known[:, None]).sum(2) / self.spread
         return sums[:, -1] + _EARLIER_STAGE_WEIGHT * sums[:, :-1].sum(1)
 
     def loss(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Return the mean distance to the true points, ignoring the missing ones."""
+        """Return the mean distance from predicted to true points, divided by `self.spread`.
+
+        Missing points are ignored. A multi-stage model's intermediate predictions add to the loss
+        with a lower weight.
+        """
         points, _, known = self._unpack_targets(inputs, targets)
         return self._losses(outputs, points, known).sum() / known.sum().clamp(min=1)
 
@@ -296,9 +308,10 @@ class Keypoints(Task):
         return pixels.flatten(1).round(decimals=3).tolist()
 
     def details(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Return the entries of `scores`, and an entry "fault" that ranks the worst samples.
+        """Return the entries of `scores`, and an entry "fault" with one number per sample.
 
-        A sample's fault is the mean normalized error of its points.
+        A sample's fault is the mean normalized error of its points. The samples with the highest
+        fault are reported as the worst.
         """
         scores = self.scores(inputs, outputs, targets)
         counts = scores["known"].sum(1)

@@ -105,7 +105,7 @@ class Registration(Task):
         self.atlas, self.atlas_labels, self.labels = atlas, atlas_labels, labels
         self._regions: tuple[int, ...] = ()  # The nonzero labels that occur in the label maps.
         self._pairing: Distortion | None = None
-        self._form: str | None = None  # The NIfTI matrix of the scans: "sform" or "qform".
+        self._form: str | None = None  # Which NIfTI affine the scans use: "sform" or "qform".
         self._reads_labels = self._has_missing = False
         self._model_has_loss = False
 
@@ -124,9 +124,9 @@ class Registration(Task):
     def read_all(self, samples: Samples) -> Tensor:
         """Return the targets of all samples.
 
-        If the data has label maps, or NaN or infinite voxels to mask, each target is a map that
-        marks the regions and those voxels. Otherwise, each target is a class index, which is used
-        only to stratify the splits.
+        If the data has label maps, or has NaN or infinite voxels that must be masked, each target
+        is an integer image. It holds the region labels and a special value at the masked voxels.
+        Otherwise, each target is a class index, which is used only to stratify the splits.
         """
         _subjects.check_one_kind(samples)
         self._form = samples.form
@@ -162,8 +162,9 @@ class Registration(Task):
     def align(self, parts: list[Tensor]) -> list[Tensor]:
         """Give the targets of all data splits the same form. `parts` has one tensor per split.
 
-        If a split has NaN or infinite voxels, its targets are maps that mark those voxels. The
-        targets of the splits without such maps are then replaced with maps of zeros.
+        If a split has NaN or infinite voxels, its targets are masks of those voxels. The other
+        splits have class indices as targets. If both kinds of split occur, the class indices are
+        replaced with all-zero masks.
         """
         maps = next((part for part in parts if part.dim() > 1), None)
         if maps is None or self._regions:
@@ -180,18 +181,19 @@ class Registration(Task):
     def strata(self, targets: Tensor) -> Tensor:
         """Return a value for each sample by which to stratify the data splits.
 
-        Normally, this is the class index. The class is not used if the task pairs the scans itself,
-        or if the targets are label maps.
+        Normally, this is the class index. The class is not used if the task itself combines single
+        scans into (moving, fixed) pairs, or if the targets are label maps.
         """
         # Class indices come from folder names. When scans are paired, a folder may stand for a
         # subject instead of a class, so don't stratify by it.
         return super().strata(targets) if self._pairing or self._has_maps else targets
 
     def default_distortion(self, fitted: Preprocessing) -> Distortion | None:
-        """Return a distortion that pairs each scan with the atlas or with another scan.
+        """Return a `Distortion` that turns each single scan into a (moving, fixed) pair.
 
-        A sample with an even number of channels is assumed to hold both images of a pair already.
-        For such samples, return None unless there is an atlas.
+        If there is an atlas, each scan is paired with the atlas. Otherwise, a scan with an odd
+        number of channels is paired with another scan. A sample with an even number of channels is
+        then assumed to hold both images of a pair already, so the result is None.
         """
         if bool(self.atlas_labels) != bool(self.atlas and self._regions):
             raise InputError(
@@ -284,7 +286,7 @@ class Registration(Task):
     def predict(
         self, inputs: Tensor, outputs: Tensor, samples: Sequence[Sample], folder: Path
     ) -> Sequence[Sequence[Any]]:
-        """Return each pair's image error after alignment."""
+        """Return the value of the task's metric for each image pair after alignment."""
         errors = self.scores(inputs, outputs, torch.empty(0))["error"]
         return [(round(error, 6),) for error in errors.tolist()]
 
@@ -318,13 +320,16 @@ class Registration(Task):
         return maps[:, :, None] == regions.view(-1, *[1] * (maps.dim() - 2))
 
     def _field(self, inputs: Tensor, outputs: Tensor) -> Tensor:
-        """Check that the model's outputs are a field for `inputs`, and return it in float32."""
+        """Check that `outputs` is a field for `inputs`, and return it as float32 or float64."""
         self.check(outputs, inputs)
         require_outputs("a field", outputs, [inputs.dim() - 2, *inputs.shape[2:]])
         return at_least_float32(outputs)
 
     def _images(self, inputs: Tensor) -> Sequence[Tensor]:
-        """Return the moving and the fixed images, scaled as the metric requires."""
+        """Split `inputs` into the moving and the fixed images.
+
+        Each image is divided by its brightness, unless the metric is "raw_mse".
+        """
         images = inputs.chunk(2, dim=1)
         return images if self.metric == "raw_mse" else [*map(normalize_brightness, images)]
 
@@ -343,7 +348,8 @@ class Registration(Task):
             return None
         moving, fixed = (maps == _subjects.MISSING).float().chunk(2, dim=1)
         missing = (moving if field is None else self._warp(moving, field.detach())) + fixed
-        # Grow the mask, because a missing voxel affects the local correlation in a whole window.
+        # Dilate the missing regions, because a missing voxel affects the local correlation in every
+        # window that contains it.
         pool = SF.max_pool2d if maps.dim() == 4 else SF.max_pool3d
         return (pool(missing, _LNCC_WINDOW, stride=1, padding=_LNCC_WINDOW // 2) == 0).float()
 

@@ -45,15 +45,15 @@ def read_data(
 ) -> TaskData:
     """Read the data and split it.
 
-    When training resumes or fine-tunes from a checkpoint, the splits follow those that the
-    checkpoint stores.
+    When training resumes or fine-tunes from a checkpoint, the data is split according to the
+    checkpoint's record of the earlier splits.
     """
     spec = settings.data
     if resumed is None:
         init = open_checkpoint(settings.init)["data"] if settings.init else None
         return TaskData.for_training(spec, task, init=init, listing=listing)
-    # Use the value range from the checkpoint, because the range may have been inferred from the
-    # data.
+    # Take the range of pixel values from the checkpoint instead of the config, because the original
+    # run may have inferred that range from the data.
     if "value_range" in spec.model_fields_set:
         spec = spec.model_copy(update={"value_range": resumed["preprocessing"]["value_range"]})
     return TaskData.for_training(spec, task, resumed=resumed["data"])
@@ -104,7 +104,8 @@ def _build_model(settings: Train, data: TaskData, outputs: int) -> tuple[nn.Modu
         section["normalize"] = data.statistics()
     description = describe_model(section, data.input_shape, outputs)
     name, options = description["name"], description["options"]
-    # The user's own code may not work on the meta device, so its size is not checked in advance.
+    # Build the model on the meta device first, to check that it fits in memory. Skip this check if
+    # the model includes the user's own code, which might not work on the meta device.
     if "." not in name and not own_parts(options):
         with torch.device("meta"):
             meta_model = build_model({"name": name, "options": without_download(options)})

@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline of st_fcn_e.
+# The baseline of st_fcn_e: a fully connected network without a transformer.
 defaults:
   - /experiment/study/_fcn
   - _self_

@@ -69,7 +69,10 @@ def _halved(values: np.ndarray) -> np.ndarray:
 def between_subjects(
     subjects: list[Path], folder: Path, *, contrasts: int = 1, half_size: bool = False
 ) -> list[ScanPair]:
-    """Pair subject 0 with 1, 2 with 3, and so on, and write each pair in (fixed, moving) order."""
+    """Write the subjects' scans as pairs: subjects 0 and 1, subjects 2 and 3, and so on.
+
+    The first subject of each pair provides the fixed scan, and the second the moving scan.
+    """
     is_volume = (subjects[0] / "aligned_norm.nii.gz").exists()
     names = ("aligned_norm", "aligned_seg35") if is_volume else ("slice_norm", "slice_seg24")
     pairs = []

@@ -33,7 +33,7 @@ def write_with_matrix(
 ) -> None:
     """Write an image pair, with ground-truth points sampled where the two images overlap.
 
-    `matrix` is the true transform from fixed to moving indices.
+    `matrix` is the true transform from array indices in `fixed` to array indices in `moving`.
     """
     points = np.argwhere(np.ones(fixed.shape))[::97]
     targets = transformed(matrix, points)

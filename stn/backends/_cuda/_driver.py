@@ -45,11 +45,10 @@ def _call(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _set_up(failure: str, work: Callable[[], Any]) -> Any:
-    """Run a setup step, and turn its RuntimeError into `Unavailable`.
+    """Return `work()`. If it raises a RuntimeError, raise `Unavailable` instead.
 
-    An OutOfMemoryError is not converted, because a lack of memory may be temporary. Instead, the
-    step is retried once after emptying torch's cache. During a CUDA graph capture there is no
-    retry.
+    An OutOfMemoryError is not converted, because a lack of memory may be temporary. Instead, `work`
+    is called once more after emptying torch's cache. During a CUDA graph capture there is no retry.
     """
     try:
         try:
@@ -93,8 +92,8 @@ def _driver_version() -> str:
 @contextlib.contextmanager
 def _waiting_on(stream: torch.cuda.Stream) -> Iterator[None]:
     # Suspend torch's sync debug mode. Users turn that mode on to find synchronizations that slow
-    # down every training step. The synchronizations in this context happen only once, so they
-    # should not be reported.
+    # down every training step. The synchronizations inside the caller's `with` block happen only
+    # once, so they should not be reported.
     debug_mode = torch.cuda.get_sync_debug_mode()
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         try:
@@ -168,13 +167,13 @@ class DriverGpu(Gpu):
 
     def _retain_context(self) -> Any:
         _call(driver.cuInit, 0)
-        # torch uses the primary context. Neither the context nor the loaded modules are ever
-        # released.
+        # Use the GPU's primary context, because torch uses it too. This class never releases the
+        # context, or the CUDA modules that it loads into it.
         return _call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, self._index))
 
     def _load(self, image: bytes, name: str) -> Any:
-        # Loading a module allocates memory. During a graph capture, CUDA allows that only if the
-        # thread is in the relaxed capture mode.
+        # Switch this thread to the relaxed capture mode while the CUDA module is loaded. Loading
+        # allocates memory, and during a graph capture CUDA allows that only in this mode.
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         before = self._in_context(driver.cuThreadExchangeStreamCaptureMode, relaxed)
         try:

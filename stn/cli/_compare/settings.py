@@ -17,8 +17,8 @@ class Differences(NamedTuple):
     """The settings that are not the same in all the compared groups of training runs.
 
     Attributes:
-        columns: Maps each key whose value differs between the groups to a list of those values, as
-            text. The entry of a group that has no value for the key is None.
+        columns: Maps each config key whose value differs between the groups to a list with each
+            group's value, as text. The list holds None for a group that has no value for the key.
         specific: The settings that only some models, data sets or optimizers have, and that have
             the same value in every group that has them. They are shown in a note instead of a
             column. This dict maps a description such as "model=st_cnn" to those settings.
@@ -48,8 +48,8 @@ def find_differences(groups: list[SeedGroup]) -> Differences:
         holders = [group for group in groups if key in group.settings]
         value, section = holders[0].settings[key], key.partition(".")[0]
         kinds = list(dict.fromkeys(group.settings.get(f"{section}.name") for group in holders))
-        # One model may leave a key at its default while another model has no value for it. That is
-        # not reported as a difference, because it already follows from the model names.
+        # A key may have its default value in one model and be unset in another model. Do not report
+        # that as a difference, because the different model names already imply it.
         is_default = all(_is_default(key, value, kind) for kind in kinds)
         compared = [
             group

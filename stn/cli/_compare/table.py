@@ -70,7 +70,10 @@ def _with_costs(metrics: list[str]) -> list[str]:
 
 
 def _format_cell(group: SeedGroup, metric: str) -> str:
-    """Format a metric as "mean ± std". If some runs lack a value, append the number of values."""
+    """Format a metric as "mean ± std" over the training runs in `group`.
+
+    If some runs lack the metric, append the number of runs that have it, as in "(n=2)".
+    """
     values, (mean, deviation) = group.values(metric), group.mean_and_std(metric)
     if mean is None:
         return _MISSING

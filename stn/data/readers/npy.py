@@ -26,8 +26,8 @@ _READ_ERRORS = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.err
 class StoredArray:
     """An array in a file, whose rows are read on demand.
 
-    The rows are read with ordinary file reads instead of a lasting memory map. With a memory map,
-    the process would be killed if the file were truncated during a run.
+    The rows are read with ordinary file reads instead of a memory map that stays open. With a
+    memory map, the process would be killed if the file were truncated during a run.
     """
 
     path: str
@@ -49,7 +49,8 @@ class StoredArray:
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         with open(self.path, "rb") as file:
             is_complete = os.fstat(file.fileno()).st_size >= self.offset + self.shape[0] * row_bytes
-            # In Fortran order, a row is scattered across the whole file.
+            # Use a temporary memory map for Fortran order, because each row is then scattered
+            # across the whole file.
             if is_complete and self.fortran_order:
                 found[:] = np.memmap(file, self.dtype, "r", self.offset, self.shape, "F")[wanted]
             elif is_complete and len(wanted):

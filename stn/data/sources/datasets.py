@@ -62,7 +62,7 @@ def list_torchvision(request: Request) -> Samples:
     if spec.download and name not in ("FER2013", "ImageNet"):
         arguments["download"] = True
     if name == "EMNIST":
-        # EMNIST's files store the images transposed.
+        # Transpose the images back, because EMNIST's files store them transposed.
         arguments.setdefault("transform", _transposed)
     try:
         sets = {
@@ -168,7 +168,7 @@ class _DatasetStore(Store):
         return decoded
 
     def changes_between_reads(self, indices: Tensor, preprocessing: Preprocessing) -> bool:
-        """Return whether reading some of these samples twice gives different pixels."""
+        """Read a few of the samples in `indices` twice, and return whether any pixels changed."""
         probes = indices[np.linspace(0, len(indices) - 1, _PROBES).astype(int)].tolist()
         first, again = (
             [self.decode([i], preprocessing).digests() for i in probes] for _ in range(2)

@@ -32,7 +32,7 @@ _check_lock = threading.Lock()
 
 
 class Permission(enum.Enum):
-    """Whether a call may launch its kernels."""
+    """Whether an operator call may launch its CUDA kernels."""
 
     GIVEN = enum.auto()
     REFUSED = enum.auto()
@@ -43,7 +43,7 @@ class Permission(enum.Enum):
 def check_before_launch(
     op: OperatorLike, args: Sequence[Any], outputs: Sequence[Tensor], launches: Launches
 ) -> Permission:
-    """Return whether a call may launch its CUDA kernels.
+    """Return whether this call of the operator `op` may launch its CUDA kernels.
 
     Any kernel that has not passed a test on this type of GPU is first compared with the reference
     implementation. If a kernel has failed that test, the launch is refused and the user is warned
@@ -148,7 +148,8 @@ def _fault(op: OperatorLike, stand_in: stand_ins.StandIn, device: torch.device) 
             results, lambda *tensors: _as_sequence(op.reference(*tensors, *options)), cpu_inputs
         )
 
-    # A failure disables the kernel permanently, so confirm it with different random inputs.
+    # Report a failure only if it occurs again with different random inputs, because a reported
+    # failure disables the kernel permanently.
     return attempt(0) and (attempt(1) or attempt(2))
 
 

@@ -25,7 +25,8 @@ class Evidence(NamedTuple):
     """The evidence that two images are aligned.
 
     Attributes:
-        agreement: The correlation of the directions of their edges: 0 for chance, 1 for perfect.
+        agreement: The correlation between the edge directions of the two images. It is about 0 for
+            unrelated images, and 1 for a perfect match.
         significance: A z-score: how many standard deviations the correlation is above chance. It
             grows with the number of independent edges that the images share.
     """
@@ -48,7 +49,8 @@ def _directions(values: Tensor, level: PyramidLevel, weights: Tensor) -> Tensor:
     """Encode the edge direction at each voxel as a vector that ignores the gradient's sign.
 
     The vector holds the traceless part of the gradient's outer product with itself. It has about
-    the same length at all strong edges. It is nearly zero at edges far weaker than the mean.
+    the same length at all strong edges. It is nearly zero where the gradient is far weaker than the
+    image's mean gradient.
     """
     gradient = _gradient(values, level)
     square = gradient.square().sum(1, keepdim=True)
@@ -63,8 +65,8 @@ def _directions(values: Tensor, level: PyramidLevel, weights: Tensor) -> Tensor:
 def _interior(weights: Tensor) -> Tensor:
     """Return `weights` with zeros along the border of the region where the images overlap.
 
-    Gradients on that border use invalid neighbors. If too little weight would remain, `weights` is
-    returned unchanged.
+    The border is excluded because its gradients depend on voxels outside the overlap. If too little
+    weight would remain, `weights` is returned unchanged.
     """
     interior = SF.gaussian_blur(weights, 0.7, truncate=1.5).sub_(0.8).mul_(5).clamp_(min=0)
     return interior if total(interior) > 0.1 * total(weights) else weights
@@ -80,11 +82,13 @@ def edge_evidence(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> Evide
     sums = torch.stack(terms).sum(-1).flatten(1).cpu().numpy().sum(1, dtype=float)
     product, variance, energies = sums[0], sums[1] / both.shape[1], sums[2:4] + 1e-12
     agreement = float(np.clip(product / energies.prod() ** 0.5, 0, 1))
-    # Neighboring voxels are correlated, which raises the variance. Bartlett's formula gives the
-    # factor from each image's autocorrelation at a lag of one voxel.
+    # Neighboring voxels are correlated, which multiplies the variance of `product` by a factor.
+    # Estimate that factor with Bartlett's formula, from each image's autocorrelation at a lag of
+    # one voxel.
     lagged = (sums[4:].reshape(-1, 2) / energies).prod(1).clip(0, 0.99)
     deviation = math.sqrt(variance * ((1 + lagged) / (1 - lagged)).prod() + 1e-12)
-    # Fisher's transformation gives a nearly perfect match the extra weight that it deserves.
+    # Apply Fisher's z-transformation (atanh), which raises the significance of a correlation that
+    # is close to 1.
     gain = math.atanh(min(agreement, 0.995)) / max(agreement, 1e-9)
     return Evidence(agreement, float(gain * product / deviation))
 
@@ -100,7 +104,7 @@ def evidence_for(pair: PyramidPair, matrix: np.ndarray, coarser: int = 0) -> Evi
 
 
 class Judge:
-    """Compares displacement fields by the edges that they line up on one pyramid level."""
+    """Compares displacement fields by how well they align the images' edges on a pyramid level."""
 
     def __init__(self, pair: PyramidPair, level: int, matrix: np.ndarray, field: Tensor) -> None:
         self._fixed, self._moving = pair.at(level, matrix)
@@ -133,14 +137,17 @@ class Judge:
         return self._errors - self._block_errors(warped)
 
     def prefers(self, field: Tensor, chance_gain: float) -> bool:
-        """Return whether `field` beats the constructor's field by more than chance explains.
+        """Return whether `field` improves the alignment more than would be expected by chance.
+
+        The baseline is the field that was passed to the constructor.
 
         `chance_gain` is the fraction of the edge mismatch that fitting a field removes even if
         the images are unrelated. The better the images already match, the less there is to gain by
         chance.
         """
         gains = self.gains(field)
-        # Like a sign test, this passes only if several blocks of the image improve.
+        # `gains` has one value per block of the image. This condition holds only if several blocks
+        # improve, so a large gain in a single block is not enough.
         is_significant = gains.sum() > 2 * np.linalg.norm(gains)
         return bool(is_significant and gains.sum() > chance_gain * self._errors.sum() ** 2)
 
@@ -151,7 +158,8 @@ def unit_contrast(values: Tensor, weights: Tensor, sigma: float) -> Tensor:
     mean = SF.gaussian_blur(values * weights, sigma, truncate=2.5).div_(coverage)
     detail = (values - mean).mul_(weights)
     power = SF.gaussian_blur(detail.square(), sigma, truncate=2.5).div_(coverage)
-    # The floor keeps the noise of flat regions from being amplified.
+    # Add `floor` to the local variance, so that the division does not amplify noise in flat
+    # regions.
     floor = 0.1 * power.mean(-1).flatten(1).mean(1).view(-1, *[1] * (values.dim() - 1))
     return detail.mul_(power.add_(floor + 1e-12).rsqrt_())
 

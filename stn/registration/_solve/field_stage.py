@@ -1,4 +1,4 @@
-"""The deformable stage of registration, which deforms only as much as the images justify.
+"""The deformable stage of registration, which fits a displacement field.
 
 On each coarse pyramid level, a lightly smoothed displacement field is fitted. It is scored on the
 next finer level, whose detail the fit has not seen. A real deformation aligns that detail much
@@ -37,8 +37,9 @@ from stn.registration._solve.schedule import Schedule, steps_for
 TRIAL_VOXELS = 2**18
 # The fit starts on the coarsest level with at least `_COARSEST_SIDE[ndim] ** ndim` voxels.
 _COARSEST_SIDE = {2: 15, 3: 10}
-# Each pair holds a smoothness to try, and the improvement to expect by chance: the largest fraction
-# of the edge mismatch that a fit with this smoothness removed between unrelated images.
+# Each entry is (smoothness to try, improvement expected by chance). The second value was measured
+# by registering unrelated images with that smoothness. It is the largest fraction by which any of
+# those fits reduced the mismatch between the images' edges.
 _TRIALS = ((1.0, 0.15), (3.0, 0.05))
 
 
@@ -46,10 +47,12 @@ class FieldFit(NamedTuple):
     """The result of the deformable stage.
 
     Attributes:
-        field: The field on the fixed grid, or None if no deformation improved the match.
+        field: The displacement field on the fixed image's grid, or None if no deformation improved
+            the match.
         metric: The name of the last metric that was optimized.
-        round_trip: The distance by which a point misses its start, if it is mapped to the moving
-            image and then back by an independent fit. It is in world units, on a coarse level.
+        round_trip: A map of errors in world units, on a coarse pyramid level. Each point is mapped
+            to the moving image by `field`, and back by an independent fit. Its error is the
+            distance from where it started.
     """
 
     field: Tensor | None
@@ -100,9 +103,9 @@ class FieldStage:
         return remove_folds(self._corrected(level, field)), metric
 
     def _is_motion(self, level: int, before: Tensor, after: Tensor) -> bool:
-        """Return whether `after` also matches better than `before` on the next coarser level.
+        """Return whether the field `after` aligns the next coarser level better than `before`.
 
-        Only the first deformation is checked: if `before` is not all zeros, the result is true.
+        The check is made only if `before` is all zeros. Otherwise, the result is always true.
 
         Real motion shows at every scale. A field that only sharpens the edges of a blurred image
         improves the fine detail, but it displaces the coarse structure.
@@ -121,13 +124,15 @@ class FieldStage:
         image, metric = self.pair.fixed, self.metric
         top = image.coarsest_with(_COARSEST_SIDE[self.pair.ndim])
         if start is not None:
-            top = min(top, 1)  # Starting at a coarser level would lose the initial field's detail.
+            # Begin at level 1 or finer, because a coarser level would lose the detail of `start`.
+            top = min(top, 1)
         # Detail finer than `self.blur` voxels is noise, or is in only one of the images. So skip
         # the pyramid levels whose voxels are smaller than about twice that size.
         sharpest = image.level_nearest(image.spacing * max(2 * self.blur, 1))
         last = min(max(self.schedule.finest_level, sharpest), top)
-        # A trial fit is scored on the next finer level. Blur gives neighboring levels similar
-        # noise, which would inflate that score, so trials on blurred images stop a level earlier.
+        # A trial fit is scored on the next finer level, so the trials stop one level coarser than
+        # `sharpest`. If `self.blur` is above 0, they stop two levels coarser. In a blurred image,
+        # adjacent levels have similar noise, which would inflate the score.
         judged = sharpest + 1 + (self.blur > 0)
         last_trial = min(max(image.finest_within(TRIAL_VOXELS), last, judged), top)
         field = self._corrected(top, self._zero(top) if start is None else start)
@@ -154,10 +159,11 @@ class FieldStage:
         return FieldFit(field, metric, round_trip)
 
     def _round_trip(self, forward: Tensor, choices: dict[int, float | None]) -> Tensor:
-        """Return how far each point misses its start after `forward` and a separate backward fit.
+        """Map each point with `forward` and then back, and return its distance from its start.
 
-        `choices` maps each level to the smoothness of the forward fit, which the backward fit
-        reuses. None means that the level is not fitted. The distances are in world units.
+        The backward field is fitted here, with the images swapped. `choices` maps each pyramid
+        level to the smoothness of the forward fit, which the backward fit reuses. None means that
+        the level is not fitted. The distances are in world units.
         """
         pair, inverse = self.pair, np.linalg.inv(self.matrix)
         marks = self.landmarks and Landmarks(self.landmarks.moving, self.landmarks.fixed)

@@ -1,7 +1,7 @@
 """Finding image content that doesn't move with the imaged object, such as hot pixels and noise.
 
-This module also finds the "surround": a region of constant value that reaches in from the image's
-border, such as padding or the area outside an aperture.
+This module also finds the "surround": a region of constant value that extends inward from the
+image's border, such as padding or the area outside an aperture.
 """
 
 from __future__ import annotations
@@ -32,9 +32,9 @@ _MAX_LEAK = 0.15
 def without_spikes(values: Tensor) -> Tensor:
     """Replace each voxel that is far above or far below all of its neighbors.
 
-    Such a voxel gets the closest of its neighbors' values. "Far" means more than half of the
-    image's intensity range, measured after each voxel is clamped to the range of its neighbors.
-    The edges and peaks of real structures stay below this threshold.
+    Such a voxel is clamped to the range of its neighbors' values. "Far" means more than half of the
+    image's intensity range. That range is measured on a copy of the image in which every voxel is
+    clamped in this way. The edges and peaks of real structures stay below this threshold.
     """
     highest, lowest = torch.full_like(values, -math.inf), torch.full_like(values, math.inf)
     for axis, side in enumerate(values.shape):
@@ -51,7 +51,9 @@ def without_spikes(values: Tensor) -> Tensor:
 
 
 def noise_blur(level: PyramidLevel) -> float:
-    """Return the least blur, in voxels, after which the gradient is more signal than noise.
+    """Return the smallest Gaussian sigma after which the image gradient is mostly signal.
+
+    Sigma is in voxels. If noise dominates at every sigma that is tried, return the largest one.
 
     The noise is estimated from second differences along the two axes with the smallest spacing.
     """
@@ -61,7 +63,8 @@ def noise_blur(level: PyramidLevel) -> float:
     if min(values.shape[axis] for axis in axes) < 16:
         return 0.0
     residual = values.diff(2, axes[0]).diff(2, axes[1])
-    # The mean absolute value is less affected by sharp edges than the mean square.
+    # Estimate the noise variance from the mean absolute value of `residual`, because sharp edges
+    # affect that less than they affect the mean square.
     variance = math.pi / 2 * (total(residual.abs()) / residual.numel() / 6) ** 2
     impulse = values.new_zeros(1, 1, *[17] * level.ndim)
     impulse[0, 0, *[8] * level.ndim] = 1
@@ -86,7 +89,9 @@ def blur_difference(pair: PyramidPair, matrix: np.ndarray) -> float:
     """
     fixed, moving = pair.at(pair.evaluation_level, matrix)
     if fit_intensity_map(fixed, *warp_moving(fixed, moving, matrix)) is None:
-        return 0.0  # Images of different contrast have different edges, which can't be compared.
+        # The images have different contrasts, such as T1 and T2 MRI. Return 0, because their edges
+        # differ too much to compare their sharpness.
+        return 0.0
     level = pair.fixed.finest_within(_NOISE_VOXELS)
     fixed, moving = pair.at(level, matrix)
     warped, weights = warp_moving(fixed, moving, matrix)
@@ -130,10 +135,11 @@ def denoised(level: PyramidLevel, sigma: float) -> PyramidLevel:
 
 
 def find_subject(image: ImagePyramid) -> PyramidLevel | None:
-    """Return a coarse level whose mask leaves out the surround, or None if there is no surround.
+    """Return a coarse pyramid level with a mask that covers only the imaged object (the subject).
 
-    The surround is the region of constant value that reaches in from the border. It may be padding,
-    the outside of an aperture, or the empty background of the subject.
+    The mask excludes the "surround", a region of constant value that extends inward from the
+    image's border. It may be padding, the outside of an aperture, or an empty background. Return
+    None if there is no surround, or if the subject is thin or uniform.
     """
     level = image[image.finest_within(_SURROUND_VOXELS[image.finest.ndim])]
     values = level.values[0, 0].cpu().numpy()
@@ -148,7 +154,8 @@ def find_subject(image: ImagePyramid) -> PyramidLevel | None:
     # Shrink the subject by about two voxels, to leave out the edge between it and the surround.
     mask = blurred(torch.from_numpy(inside)[None, None].to(level.values), level, 1.3) > 0.95
     kept = level.values[mask if level.mask is None else mask & (level.mask > 0.5)]
-    # A thin or uniform subject has no interior to align, so its outline must not be masked out.
+    # Return no mask for a thin or uniform subject. Only its outline can be aligned, and the mask
+    # would hide that outline.
     if len(kept) < max(0.3 * inside.sum(), 8**level.ndim) or kept.std() < 0.01:
         return None
     return replace(level, mask=mask.to(level.values))
@@ -183,8 +190,8 @@ def is_background(pair: PyramidPair, subject: PyramidLevel | None, matrix: np.nd
     """Return whether the aligned moving image is nearly uniform outside the mask of `subject`.
 
     That mask leaves out the uniform region around the object in the fixed image. If the moving
-    image is uniform there too, the region is real background. Otherwise the region is something
-    like padding, which hides part of the object.
+    image is uniform there too, the region is real background. Otherwise, the region is probably
+    padding that hides part of the object in the fixed image.
     """
     if subject is None:
         return True

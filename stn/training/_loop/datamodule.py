@@ -49,7 +49,8 @@ class Loaders(LightningDataModule):
         if data is not None:
             self.data = data
         self.seed = seed
-        # The number of training batches so far, over all epochs. It determines the next batch.
+        # The number of training batches yielded so far, over all epochs. The training loader uses
+        # it to find its position in the data.
         self.batches_done = 0
         # Whether this object augments and distorts the training batches. It is False while the
         # training step runs as a CUDA graph, because the graph then does that work.
@@ -57,9 +58,10 @@ class Loaders(LightningDataModule):
         self._loaders: dict[str, BatchLoader] = {}
 
     def setup(self, stage: str) -> None:
-        """Give all processes the same augmentation as the first process (rank 0)."""
+        """Copy the augmentation settings of the first process (rank 0) to all other processes."""
         if self.trainer is not None and self.trainer.world_size > 1:
-            # The augmentation may have been chosen by trial runs, which only rank 0 performs.
+            # Broadcast the settings, because rank 0 may have chosen them with short training runs
+            # that the other processes do not perform.
             augment = self.trainer.strategy.broadcast(self.data.spec.augment)
             self.data = self.data.with_augmentation(augment)
 
@@ -118,7 +120,10 @@ class Loaders(LightningDataModule):
         return _Loader(self.epoch_length(process["world_size"]), batches)
 
     def _epoch_indices(self, epoch: int) -> Tensor:
-        """Return this epoch's training indices, resampled if `data.balance` is set."""
+        """Return the indices of this epoch's training samples.
+
+        If `data.balance` is set, they are resampled so that rare classes occur more often.
+        """
         train, power = self.data.splits["train"], _BALANCE_EXPONENTS.get(self.data.spec.balance)
         if power is None:
             return train
@@ -163,8 +168,8 @@ class Loaders(LightningDataModule):
     ) -> Prepared | Batch:
         """Move a batch to the device, and apply the augmentation and the distortion there.
 
-        A batch that is already prepared is returned unchanged. So is a training batch if a CUDA
-        graph will prepare it.
+        A batch that is already prepared is returned unchanged. A training batch is also returned
+        unchanged if a CUDA graph will do this work later.
         """
         if isinstance(batch, Prepared):
             return batch

@@ -13,9 +13,9 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 class StepSettings:
     def __init__(self, model: nn.Module, steps: int, eager: bool) -> None:
-        # Raise batch norm's momentum in short runs. Otherwise, on a small data set, the running
-        # statistics would stay near their initial values, and a trained model would score at chance
-        # level in evaluation.
+        # Increase batch norm's momentum if the training run has few steps. Otherwise, on a small
+        # data set, the running statistics would stay near their initial values, and a trained model
+        # would score at chance level in evaluation.
         self._momentum = min(0.7, 10 / steps)
         norms = [layer for layer in model.modules() if isinstance(layer, _BATCH_NORMS)]
         self._slow_norms = {n: n.momentum for n in norms if (n.momentum or 1) < self._momentum}

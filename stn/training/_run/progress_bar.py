@@ -1,4 +1,4 @@
-"""A progress bar that adds almost no time to a step, and logs one line per validation."""
+"""A progress bar that barely slows down training, and logs one line per validation."""
 
 import logging
 import sys

@@ -34,8 +34,8 @@ _AXIS_LABELS = {
     "transformer/variety": "window variety (sides)",
     "transformer/travel": "window travel (sides)",
 }
-# The legend entry, color and line style of each split. The lines stay distinct when printed in
-# grayscale.
+# The legend entry, color and line style of each split. The line styles keep the training and
+# validation curves distinct in a grayscale print.
 _LINES = {
     "train": ("training", "#0072b2", "-"),
     "val": ("validation", "#e69f00", "--"),
@@ -95,7 +95,8 @@ def _worth_plotting(curves: _Curves) -> _Curves:
 
 
 def _changes(name: str, values: list[float]) -> bool:
-    # A spatial transformer's statistics have rounding errors, even where they should be exactly 0.
+    # Ignore tiny changes in a spatial transformer's statistics, because they have rounding errors
+    # even where they should be exactly 0.
     noise = 1e-4 if name.startswith("transformer/") else 0.0
     return not math.isclose(min(values), max(values), rel_tol=1e-6, abs_tol=noise)
 
