@@ -1,5 +1,5 @@
 # @package _global_
-# The shared settings of gtsrb and gtsrb_cnn (German traffic signs). See docs/traffic-signs.md.
+# The shared settings of `gtsrb` and `gtsrb_cnn` (German traffic signs). See docs/traffic-signs.md.
 defaults:
   - _self_
   - override /data: image_folder

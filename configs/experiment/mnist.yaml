@@ -1,5 +1,5 @@
 # @package _global_
-# st_cnn on the full, undistorted MNIST set.
+# The `st_cnn` model on all of MNIST, undistorted.
 defaults:
   - override /data: mnist
   - override /model: st_cnn

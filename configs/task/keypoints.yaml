@@ -1,7 +1,9 @@
 # Predicts a fixed set of points in each image.
 name: keypoints
-pairs: null  # The pairs of left and right points that a flip swaps, as [[a,b],[c,d]].
-reference: null  # Two points, as [a,b]. Errors are normalized by the distance between them.
+# The pairs of left and right points that a flip swaps, as [[a,b],[c,d]]. Give each point by its
+# name or its zero-based index.
+pairs: null
+reference: null  # Two points, as [a,b]. Errors are divided by the distance between these points.
 threshold: 0.05
 # Set `upright` if the points were marked on the image after its EXIF rotation. Set `stored` if they
 # were marked before that rotation. By default, this is inferred from the points.

@@ -1,10 +1,10 @@
 // Anti-aliased sampling of one output point. stn/functional/_antialias.py explains the method.
 //
-// A mipmap is a series of levels, each with half the resolution of the one before. Neighboring
-// output points sample the input at some distance from each other. A point's footprint is the
-// square of the largest such distance to a neighbor, in input pixels. The footprint selects two
-// levels, whose samples are blended. `plain` is the result of sampling without anti-aliasing. A
-// plane is one channel of one image.
+// A mipmap is a series of levels, each with half the resolution of the one before. Each output
+// point samples the input at some position. The point's footprint is the largest squared distance,
+// in input pixels, from that position to the position that a neighboring output point samples. The
+// footprint selects two levels, whose samples are blended. `plain` is the result of sampling
+// without anti-aliasing. A plane is one channel of one image.
 //
 // Every tensor is contiguous. Include this file after the header that defines `read` and `write`
 // for the device.
@@ -55,7 +55,8 @@ STN_INLINE PixelRange parents(i64 i, i64 n) { return {i / 2, 1 + int(n % 2 && i 
 
 STN_INLINE i64 points_of(const MipParams& p) { return p.size[0] * p.size[1] * p.size[2]; }
 
-// The grid of one batch item, with its entries converted to pixel coordinates in the image.
+// The sampling grid of one batch item. Its entries are converted to pixel coordinates in the input
+// image when they are read.
 template <class R, int D>
 struct PixelGrid {
   const MipParams& p;
@@ -170,7 +171,8 @@ STN_INLINE void footprint_grad_at(const MipParams& p, i64 n, P point, const R* g
 }
 
 // The two mipmap levels that one output point reads, and their weights in the blend. They depend on
-// the point's footprint, which is the squared distance in input pixels to its farthest neighbor.
+// the point's footprint: the largest squared distance, in input pixels, between the positions that
+// this point and a neighboring output point sample.
 template <class R>
 struct LevelBlend {
   bool blurred;     // false if the result without anti-aliasing is used unchanged
@@ -195,7 +197,7 @@ struct MipPoint : LevelBlend<R> {
 
   struct Stencil {
     i64 offset[kTaps];
-    // `slope` is the derivative of `weight` with respect to the grid entry.
+    // `slope` is the derivative of `weight` with respect to the point's coordinate in the grid.
     R weight[D][2], slope[D][2];
     // `fill_term` is the amount that the fill value (the constant outside the image) adds to the
     // sample. It is NaN if the coordinate is NaN.
@@ -208,7 +210,8 @@ struct MipPoint : LevelBlend<R> {
   };
 
   // The pixels and weights on the finer mipmap level (on[0]) and on the coarser level (on[1]).
-  // Level 0 is the image itself, which has already been sampled, so on[0] is unused for that level.
+  // Level 0 is the image itself, which has already been sampled, so on[0] is unused if the finer
+  // level is level 0.
   Stencil on[2];
 
   template <class P>
@@ -299,8 +302,8 @@ STN_INLINE void blend_at(const MipParams& p, i64 n, P point, const R* plain, con
 }
 
 // Computes the backward pass of blending two mipmap levels, for one output point. `grid_grad` and
-// `footprint_grad` have an entry for every batch item and output point, even if several batch items
-// or points share one grid or footprint.
+// `footprint_grad` have an entry for every batch item and output point. This holds even if the
+// batch items share one grid, or the points share one footprint.
 template <class R, int D, class P>
 STN_INLINE void blend_grad_at(const MipParams& p, i64 n, P point, const R* grad, const R* plain,
                               const R* mipmap, const R* grid, const R* footprints, R* plain_grad,
@@ -342,8 +345,8 @@ STN_INLINE void blend_grad_at(const MipParams& p, i64 n, P point, const R* grad,
   write(footprint_grad + at, m.blurred ? add_weighted(m.per_footprint, blend_grad, R(0)) : 0);
 }
 
-// Calls add(index, amount) for each contribution of one output point to the mipmap's gradient, for
-// channels [first, end).
+// Scatters the gradient of one output point to the mipmap pixels that the point reads, in channels
+// [first, end). For each such pixel, add(index, amount) is called to add to its gradient.
 template <class R, int D, class P, class F>
 STN_INLINE void scatter_at(const MipParams& p, i64 n, P point, i64 first, i64 end, const R* grad,
                            const R* grid, const R* footprints, F add) {

@@ -1,5 +1,5 @@
-// The element types of tensors, and their conversion to and from the vector types of the
-// computation.
+// The element types of tensors, and their conversion to and from the SIMD vector types in which the
+// kernels compute.
 #pragma once
 
 #include "cpu/lanes.h"
@@ -18,7 +18,8 @@ struct BFloat {
 template <class T>
 constexpr bool kIsHalf = std::is_same_v<T, Half> || std::is_same_v<T, BFloat>;
 
-// The type that represents T in a vector: u16 for the 16-bit float types, and T otherwise.
+// The type that holds an unconverted T in a SIMD vector: u16 for the 16-bit float types, and T
+// otherwise.
 template <class T>
 using Raw = std::conditional_t<kIsHalf<T>, u16, T>;
 

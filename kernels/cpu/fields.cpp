@@ -202,7 +202,7 @@ void least_jacobian_in(const FieldParams& p, const float* field, float* result) 
     const NeighborReader<D> read(p, z, y);
     const i64 voxels = voxels_of(p);
     for_each_vector<L>(p.size[0], [&](i64 x, i64 count) STN_LAMBDA {
-      // The one-sided differences of the mapping x -> x + field(x), indexed as
+      // The one-sided finite differences of the mapping x -> x + field(x), indexed as
       // [axis][side][component]. Side 0 is the backward difference, and side 1 the forward one.
       Floats edge[D][2][D];
       STN_UNROLL

@@ -9,8 +9,8 @@
 
 namespace stn {
 
-// Stores the first `count` lanes of x, where `count` is less than the vector's width. It writes
-// pieces whose sizes are powers of two, because masked stores are slow without AVX-512.
+// Stores the first `count` lanes of x, where `count` is less than the vector's width. The lanes are
+// written in pieces whose sizes are powers of two, because masked stores are slow without AVX-512.
 template <class V>
 STN_INLINE void store_partial(char* to, V x, i64 count) {
   if constexpr (kWidth<V> > 1) {

@@ -1,6 +1,6 @@
 // The indexing for one pass of a separable filter over a dense (planes, z, y, x) tensor. Each
-// thread computes several consecutive outputs along the filtered axis, so that those outputs share
-// the values that it reads. Consecutive threads work on neighboring positions along x.
+// thread computes several consecutive outputs along the filtered axis, so that it can reuse each
+// input value for several outputs. Consecutive threads work on neighboring positions along x.
 //
 //   kAxis    the filtered axis, where 0 is x
 //   kVector  the number of outputs per thread
@@ -12,8 +12,9 @@ namespace stn {
 
 struct LineLayout {
   i64 threads;
-  // The number of threads along x, y and z. A thread's flat index is divided by these numbers to
-  // get its (x, y, z) index. Along the filtered axis, there is one thread per kVector outputs.
+  // The number of threads along x, y and z. Repeated division with remainder by these numbers
+  // converts a thread's flat index to its (x, y, z) index. Along the filtered axis, there is one
+  // thread per kVector outputs.
   Divisor digits[3];
 };
 

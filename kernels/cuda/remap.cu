@@ -15,8 +15,9 @@ namespace stn {
 
 STN_INLINE int part_bytes() { return kBytes / kParts; }
 
-// A Chunk packs several tensor elements ("parts"). Copies the element at index `from` of `source`
-// to index `to` of `target`. The destination bits in `target` must be zero before the call.
+// A Chunk packs several tensor elements ("parts"). This function copies the element at index `from`
+// of `source` to index `to` of `target`. The destination bits in `target` must be zero before the
+// call.
 STN_INLINE void move_part(const Chunk& source, int from, Chunk& target, int to) {
   const int bytes = smaller(part_bytes(), 4);
   STN_UNROLL

@@ -2,8 +2,8 @@
 // a stencil holds the offsets and weights of all the taps of one output point.
 //
 //   kDType, kPadding(a)  as in SampleParams
-//   kIndexed             whether an index gives the image that each output item reads
-//   kFilled              whether the fill value is other than 0
+//   kIndexed             whether an index tensor selects the input image for each output image
+//   kFilled              whether the fill value (the constant outside the image) is nonzero
 //   kPaired              whether to use find_pair, which takes half the instructions of find_taps
 //   kUnitStride          whether the image's x stride is 1, so that neighboring taps share their
 //                        address computation
@@ -20,8 +20,8 @@ namespace stn {
 constexpr int kTaps = D == 2 ? K * K : K * K * K;
 constexpr int kChannelsInFlight = kTaps <= 4 ? 4 : kTaps <= 8 ? 2 : 1;
 
-// A point reads K^D input pixels, numbered with x varying fastest. Returns the index along axis a,
-// from 0 to K - 1, of pixel number `tap`.
+// A point reads K^D input pixels, numbered with x varying fastest. This function returns the index
+// of pixel number `tap` along axis a, from 0 to K - 1.
 STN_INLINE int axis_tap(int tap, int a) {
   return (a == 0 ? tap : a == 1 ? tap / K : tap / K / K) % K;
 }
@@ -138,8 +138,8 @@ STN_INLINE i64 image_offset(const SampleParams& p, I m, I c) {
   return m * p.image_batch_stride + c * p.image_channel_stride;
 }
 
-// Returns the index of channel c of image m in the array `peaks`. That array holds the exponent of
-// each channel's largest gradient (see find_peaks.cu).
+// Returns the index of channel c of image m in the array `peaks`. That array holds the
+// floating-point exponent of each channel's largest gradient (see find_peaks.cu).
 STN_INLINE i64 peak_of(const SampleParams& p, I m, I c) { return m * p.channels + c; }
 
 STN_INLINE In image_channel(const SampleParams& p, In image, I m, I c) {

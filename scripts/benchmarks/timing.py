@@ -18,10 +18,10 @@ from benchmarks.cases import Case
 
 Call = Callable[[], object]
 _SAMPLE_SECONDS = 0.003
-# On a GPU, each benchmark case runs at two sizes. The batch is repeated until a forward pass reads
-# and writes at least the number of bytes given below. With "large", the data is far larger than any
-# cache. With "listed", the batch is not repeated, so launching a kernel often takes longer than
-# running it.
+# On a GPU, each benchmark case runs at two sizes. The batch is enlarged with copies of itself until
+# a forward pass reads and writes at least the number of bytes given below. With "large", the data
+# is far larger than any cache. With "listed", the batch keeps the size that the case defines, so
+# launching a kernel often takes longer than running it.
 GPU_TRAFFIC = {"large": 2**29, "listed": 0}
 
 
@@ -67,13 +67,14 @@ def time_alternately(
 @dataclass(frozen=True)
 class Result:
     case: Case
-    # The seconds per forward pass for "ours", "torch", "copy" and optionally "compiled".
+    # The seconds per forward pass. The keys are "ours", "torch", "copy" (a plain memory copy, for
+    # comparison) and optionally "compiled" (torch's version under `torch.compile`).
     forward: dict[str, float]
     # The seconds for a forward and a backward pass together.
     backward: dict[str, float]
     # The time of our backward pass in deterministic mode, divided by its time in normal mode.
     determinism: float | None = None
-    # The GPU time of our kernels in seconds: (forward, forward and backward).
+    # Two GPU times of our kernels, in seconds: for the forward pass, and for both passes together.
     on_gpu: tuple[float, float] | None = None
 
 
@@ -87,8 +88,8 @@ def _with_backward(
 def _check(case: Case, inputs: Sequence[Tensor], grad: Tensor) -> None:
     """Raise Mismatch if our output or gradients differ from torch's.
 
-    The comparison uses the norm of the difference, because rounding a coordinate differently can
-    select a different pixel at a few points.
+    Rounding a coordinate differently can select a different pixel, so a few elements may differ
+    greatly. The comparison therefore uses the norm of the difference, instead of its maximum.
     """
     # torch gets contiguous inputs, because in torch 2.11 the CUDA gradient of average pooling with
     # padding is wrong for channels_last.
@@ -110,7 +111,8 @@ def _check(case: Case, inputs: Sequence[Tensor], grad: Tensor) -> None:
 def _inputs(case: Case, device: torch.device, traffic: int) -> tuple[list[Tensor], Tensor]:
     """Return the case's inputs, and our operator's output for them.
 
-    The batch is repeated until the inputs and the output together have at least `traffic` bytes.
+    The batch is enlarged with copies of itself, until the inputs and the output together have at
+    least `traffic` bytes.
     """
     inputs = case.make()
     moved = [t.detach().to(device) for t in inputs]
@@ -152,8 +154,8 @@ def measure(
     grad = torch.randn_like(output)
     _check(case, inputs, grad)
 
-    # The "copy" baseline clones this block. The clone reads and writes as many bytes in total as
-    # the inputs and the output of the forward pass hold.
+    # The "copy" baseline clones `block`. Its size is chosen so that the bytes read plus the bytes
+    # written equal the total size of the forward pass's inputs and output.
     block = torch.rand(sum(t.nbytes for t in (*plain, output)) // 8, device=device)
     functions = {"ours": case.ours, "torch": case.torch}
     forward: dict[str, Call] = {name: lambda f=f: f(*plain) for name, f in functions.items()}  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""Benchmark `warp` in every mode, against OpenCV on photographs, and with displacement fields."""
+"""Three benchmarks of `warp`: its modes, a comparison with OpenCV, and displacement fields."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Measure the GPU time to register brain scans, and the GPU memory to register CT scans.
+"""Measure the time to register brain scans, and the GPU memory to register CT-sized volumes.
 
 Both registrations are deformable. The script's arguments are the device and a folder of brain scans
 from the OASIS dataset. If the folder is an empty string, only the memory is measured.
@@ -21,7 +21,7 @@ CT_SIZE = (400, 512, 512)
 
 
 def synthetic_pair(size: tuple[int, ...], device: str) -> tuple[Tensor, Tensor]:
-    """Return a volume of smooth noise, and a copy that is deformed by a few voxels."""
+    """Return (fixed, moving): two volumes of smooth noise that differ by a small deformation."""
     generator, identity = torch.Generator().manual_seed(0), torch.eye(3, 4, device=device)[None]
 
     def smooth_noise(channels: int, side: int) -> Tensor:
@@ -37,7 +37,8 @@ def synthetic_pair(size: tuple[int, ...], device: str) -> tuple[Tensor, Tensor]:
 def gigabytes_for_ct(device: str) -> float:
     """Return the peak GPU memory in GB for registering two CT-sized volumes, including the inputs.
 
-    If `device` is the CPU, only test this script: register two small volumes, and return 0.
+    If `device` is the CPU, nothing is measured. The function then registers two small volumes to
+    check that the script works, and returns 0.
     """
     fixed, moving = synthetic_pair(CT_SIZE if device == "cuda" else (20, 24, 24), device)
     if device == "cuda":

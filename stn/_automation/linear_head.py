@@ -40,7 +40,7 @@ class FittedHead(NamedTuple):
 def fit_to(model: nn.Module, data: TaskData, indices: Tensor) -> FittedHead:
     """Fit the last linear layer of an `st_backbone` model to the samples at `indices`.
 
-    The layer is returned, and the model is not changed.
+    The fitted weights are returned. They are not copied into the model.
     """
     features = _features_of(model, data, indices)
     return fit_head(features, data.targets[indices], data.folds(indices), _class_weights(data))

@@ -40,7 +40,7 @@ Counts = Annotated[list[pydantic.PositiveInt], BeforeValidator(_as_list)]
 
 
 class Keys(pydantic.BaseModel):
-    """The base class for a command's keys and their defaults.
+    """The base class for a command's `key=value` options and their defaults.
 
     The docstring of a subclass is printed as that command's `--help` text.
     """

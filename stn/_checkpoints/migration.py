@@ -79,7 +79,7 @@ def migrate_config(config: Stored, checkpoint: Stored | None = None) -> Stored:
     model, task, save = (config.get(key) for key in ("model", "task", "save"))
     if isinstance(task, dict) and task.get("name") == "keypoints" and "units" not in task:
         # In earlier formats, `task.frame` had the default value "stored". Replace that value with
-        # None, because the task now restores this setting from its saved state.
+        # None, because the task now restores `frame` from the checkpoint's `task_state`.
         frame = task.get("frame")
         config = {**config, "task": {**task, "frame": None if frame == "stored" else frame}}
     if isinstance(model, dict) and model.get("name") in stn.models.names():
@@ -119,8 +119,9 @@ def migrate_split_record(
     if has_same_labels and hashlib.sha256(digests.tobytes()).hexdigest()[:16] == old["content"]:
         return stored  # The data is unchanged, so the run's settings reproduce its splits.
     split_ids = look_up(digests, *(np.array(old[key], np.int64) for key in ("digests", "splits")))
-    # If the labels are unchanged, a file with an unknown hash is an old sample that was edited or
-    # saved again. Find the split of each such file by splitting the data as the run did.
+    # If the labels are unchanged, assume that a file with an unknown hash is one of the run's
+    # samples that has since been edited or saved again. To find the split of each such file, split
+    # the data again with the run's settings.
     if has_same_labels and collection.names:
         repeated = split_numbers(splitter.split_again(stored), len(split_ids))
         split_ids = np.where(split_ids == NO_SPLIT, repeated, split_ids)
@@ -167,8 +168,8 @@ def _with_format_3_data(content: Stored) -> Stored:
         },
     }
     new["cut"] = {"group": None, "group_column": None, **new["cut"], "copies": "none"}
-    # Format 2 reduced the images of a dataset class to 8 bits per channel. It did not do this to
-    # image files.
+    # Format 2 reduced images to 8 bits per channel if they came from a `Dataset` class, but not if
+    # stn read them from image files.
     if reading_mode == "plain" and section.get("name") != "files":
         new["reading"]["pictures"] = "bytes"
     if "content" in data:  # The pretrained models that ship with stn have no "splits" key.
@@ -197,7 +198,7 @@ def _with_format_3_data(content: Stored) -> Stored:
 
 
 def _with_reading_as_settings(content: Stored) -> Stored:
-    """Replace format 3's flags for how the data is read with the equivalent `data` settings."""
+    """Convert format 3's `reading` flags to the equivalent settings in the config's `data`."""
     data, section = content["data"], dict(content["config"].get("data") or {})
     flags, preprocessing = data["reading"], content["preprocessing"]
     name = str(section.get("name"))
@@ -209,8 +210,8 @@ def _with_reading_as_settings(content: Stored) -> Stored:
         section["strict"] = False
     if not flags["strict"] and name == "files":
         # Formats 1 and 2 guessed a CSV file's encoding and label column, so repeat those guesses.
-        # That fails if the file has moved. The user is then asked for these settings later, when
-        # the file is read.
+        # Guessing fails if the file has moved. Ignore that error, because the user is asked for
+        # these settings later, when the file is read.
         with contextlib.suppress(OSError, InputError):
             section |= _guessed_for_table(section)
     if not flags["upright_emnist"] and _is_emnist(section):
@@ -242,8 +243,8 @@ def _guessed_for_table(section: Stored) -> Stored:
         guessed["encoding"] = "cp1252"
         rows = table.read_rows(path, DataSpec(encoding="cp1252", strict=False))
     if section.get("label_column") is None and not section.get("target_columns"):
-        # Several headings may look like the label column. Formats 1 and 2 then raised no error, but
-        # used the heading that comes first in `order`, for every task.
+        # Several headings may look like the label column. Formats 1 and 2 then raised no error.
+        # Whatever the task, they used the heading that comes first in `order`.
         order = [name for names in table.LABEL_HEADINGS for name in names]
         for _, row in rows[:TOP_ROWS]:
             headings = [cell for cell in row if plain_heading(cell) in order]
@@ -260,8 +261,8 @@ def _with_registration_options(content: Stored) -> Stored:
     given, config = content.get("task_options", {}), content["config"]
     changes: Stored = {"mask_missing": False}
     if content["model"]["name"] == "registration":
-        # In format 3, this model computed its own loss. These options make the task compute the
-        # same loss.
+        # In format 3, the `registration` model computed its own loss. Now the task computes the
+        # loss, and these options make it the same as before.
         padding_mode = content["model"]["options"].get("padding_mode", "zeros")
         changes |= {"metric": "raw_mse", "smoothness": 0.0, "padding_mode": padding_mode}
     config = {**config, "task": (config.get("task") or {}) | changes}

@@ -45,8 +45,9 @@ class CpuBackend(Backend):
 
     def _entry(self, name: str, params: bytes, buffers: int) -> Action:
         entry = getattr(self.library, f"stn_{name}")
-        # "8x" appends a null pointer. If the caller omits a kernel's optional last buffer, the
-        # kernel receives this null pointer in its place.
+        # In the struct format, "8x" appends eight zero bytes, which form a null pointer. If the
+        # caller omits a kernel's optional last buffer, the kernel receives this null pointer in its
+        # place.
         pack_pointers = struct.Struct(f"{buffers}P8x").pack
         data_ptr = Tensor.data_ptr
 
@@ -91,9 +92,9 @@ def runnable() -> tuple[str, ...]:
 
 
 def _folder() -> Path:
-    # This module is imported from a source checkout if the install is editable, or if Python
-    # started in the repository's root. The compiled libraries are then in the installed
-    # distribution, not next to this file.
+    # Look for the compiled libraries next to this file, and then in the installed package. The two
+    # places differ if this file is imported from a source checkout. That happens with an editable
+    # install, or when Python is started in the repository's root.
     folders = [Path(__file__).parent / "lib"]
     folders += [
         Path(str(installed.locate_file("stn/backends/lib")))

@@ -55,8 +55,9 @@ def _read_input(keys: ApplyKeys) -> Scan:
 
 def _alignment_for(keys: ApplyKeys, scan: Scan | None) -> Alignment:
     fixed, moving = (path and read_scan(path, form=keys.form) for path in (keys.fixed, keys.moving))
-    # ITK files don't record their coordinate system, so it is taken from a scan. The input scan
-    # is the default for `moving`. With `inverse=true`, it is the default for `fixed` instead.
+    # ITK transform files don't record their coordinate system, so it is taken from a scan. If
+    # `moving` is not given, use the input scan in its place. With `inverse=true`, use the input
+    # scan in place of a missing `fixed` instead.
     if not folder_of(keys.alignment):
         fixed, moving = (fixed or scan, moving) if keys.inverse else (fixed, moving or scan)
     alignment = load_alignment(keys.alignment, fixed=fixed, moving=moving)

@@ -1,4 +1,4 @@
-"""The keys, defaults and help of `stn compare`."""
+"""The `key=value` options, defaults and help text of `stn compare`."""
 
 from typing import Literal
 

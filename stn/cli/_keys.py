@@ -1,4 +1,4 @@
-"""The keys, defaults and help of `stn register` and `stn apply`."""
+"""The `key=value` options, defaults and help text of `stn register` and `stn apply`."""
 
 from typing import Literal
 
@@ -29,7 +29,7 @@ class RegisterKeys(Keys):
       start=          an initial alignment: an earlier output_dir, or ITK files
       checkpoint=     predict the deformation with a task=registration model
       refine=true     optimize the checkpoint's prediction further
-      allow=          your own model classes that the checkpoint may import
+      allow=          your own model classes that may be imported for checkpoint=
       form=           sform or qform: the NIfTI matrix to use if the two disagree
       device=         cpu, cuda or mps (default: cpu)
       progress=false  hide the progress bar
@@ -67,8 +67,8 @@ class ApplyKeys(Keys):
 
     Applies a saved alignment to a scan, an image, a label map or points. The input
     is transformed from the moving scan's coordinates to the fixed scan's. A scan
-    keeps its data type and intensity scaling. Exits with 1 if the registration
-    had probably failed.
+    keeps its data type and intensity scaling. Exits with 1 if `stn register`
+    reported that the alignment looks wrong.
 
       alignment=      the output_dir of `stn register`, or ANTs transform files in
                       the order that ANTs uses: 1Warp.nii.gz,0GenericAffine.mat

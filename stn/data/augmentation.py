@@ -68,7 +68,7 @@ def make_distortion(
 
 
 class UserAugmentation(pixels.PixelAugmentation):
-    """An augmentation that calls the user's own module or function on a batch of images.
+    """An augmentation that calls the user's own `nn.Module` or function on a batch of images.
 
     The user's code must not move the image content, because the targets are not transformed.
     """
@@ -130,7 +130,7 @@ class Augmentation:
     """The augmentations that `data.augment` lists. They all use the same random generator.
 
     Attributes:
-        steps: The augmentations by config key, such as "data.augment[0]".
+        steps: A dict from a config key, such as "data.augment[0]", to its augmentation.
     """
 
     def __init__(self, setting: Setting | Sequence[Setting]) -> None:
@@ -146,7 +146,7 @@ class Augmentation:
 
     @property
     def has_user_step(self) -> bool:
-        """Whether any step is the user's own module or function."""
+        """Whether any of the augmentations is the user's own `nn.Module` or function."""
         return any(isinstance(step, UserAugmentation) for step in self.steps.values())
 
     def __call__(
@@ -156,7 +156,7 @@ class Augmentation:
         generator: torch.Generator,
         follow: WarpTargets | None,
     ) -> tuple[Tensor, Tensor]:
-        """Apply all steps to a batch. If given, `follow` applies each warp to the targets too."""
+        """Augment a batch. `follow` is an optional function that applies a warp to the targets."""
         for stage in self._stages:
             images, targets = stage(images, targets, generator, follow)
         return images, targets

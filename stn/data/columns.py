@@ -1,4 +1,4 @@
-"""Parsing the raw targets of a dataset as labels, text or numbers, for any file format."""
+"""Parsing the raw targets of a dataset as class names, text or numbers, for any file format."""
 
 import functools
 import re
@@ -105,7 +105,8 @@ class Column:
     def positions_of(self, wanted: Sequence[str]) -> list[int] | None:
         """Return the positions of the columns with the `wanted` headings, or None if any is absent.
 
-        If there is no exact match, letter case, spaces and punctuation are ignored.
+        If the headings don't match exactly, they are compared again while ignoring letter case,
+        spaces and punctuation.
         """
         for normalize in (str, plain_heading):
             position_of = {normalize(heading): i for i, heading in enumerate(self.headings)}
@@ -207,7 +208,7 @@ class FolderNames(Cells):
 
 
 def cell_as_label(text: str) -> str:
-    """Normalize the whitespace, accents and number format of a label.
+    """Normalize a label's whitespace, its Unicode encoding of accents, and its number format.
 
     Spreadsheets, pandas and numpy may write the label 3 as 3.0, 3,00 or 3.000e+00. All become "3".
     """

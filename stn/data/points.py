@@ -109,8 +109,8 @@ def _point_columns(column: Column, expected: Sequence[str]) -> list[int]:
     """Return the positions of the columns that hold keypoints.
 
     The columns are found by their headings, in pairs such as `nose_x` and `nose_y`. If every point
-    also has a visibility column, each pair is followed by that column. If no pairs are found,
-    return the positions of all numeric columns.
+    also has a visibility column, the result lists that column after the point's x and y columns. If
+    no pairs are found, return the positions of all numeric columns.
     """
     column_of = {heading.casefold(): i for i, heading in enumerate(column.headings)}
     points: list[list[int]] = []
@@ -144,7 +144,7 @@ def _are_triples(numbers: np.ndarray, headings: Sequence[str]) -> bool:
 
     If the first heading contains an "x", the headings decide: the third one must be the name of a
     visibility column, such as `nose_vis`. Otherwise the values decide: every third column must hold
-    only 0, 1 and 2, and some x column and some y column must hold other values.
+    only 0, 1 and 2, and a value other than these must occur among both the x and the y coordinates.
     """
     if numbers.shape[1] % 3 or not numbers.size:
         return False
@@ -160,7 +160,7 @@ def _are_triples(numbers: np.ndarray, headings: Sequence[str]) -> bool:
 def point_names(headings: Sequence[str]) -> list[str]:
     """Return each point's name, such as `nose` for the headings `nose_x` and `nose_y`.
 
-    A point whose headings have no common name gets its number as its name.
+    If a point's two headings have no name in common, the point is named by its zero-based index.
     """
     names = []
     for number, (x, y) in enumerate(zip(headings[::2], headings[1::2], strict=True)):

@@ -25,9 +25,9 @@ class SpaceToDepth(nn.Module):
     Sides of odd length are first padded with zeros.
 
     As the first stage of a network, this layer is much cheaper than a full-size convolution
-    followed by pooling. The saving matters most if the network follows a spatial transformer,
-    because training the transformer needs the gradient of the network's input. CPUs compute that
-    gradient slowly for a convolution with one input channel.
+    followed by pooling. The saving matters most if the network's input comes from a spatial
+    transformer, because training the transformer needs the gradient of the network's input. CPUs
+    compute that gradient slowly for a convolution with one input channel.
     """
 
     def forward(self, input: Tensor) -> Tensor:
@@ -128,7 +128,8 @@ def conv_features(
     if average:
         size = (1,) * ndim
         layers.append(adaptive_average_pool(size))
-    elif max(size) > max_side + 1:  # Pooling to remove just one row would blur all other rows.
+    # Don't pool a map that is only one pixel too large, because that would blur it for little gain.
+    elif max(size) > max_side + 1:
         size = tuple(min(side, max_side) for side in size)
         layers.append(_adaptive_max_pool(size))
     return [*layers, FlattenChannelsLast()], channels * math.prod(size)

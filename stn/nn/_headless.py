@@ -1,4 +1,7 @@
-"""Support for localizers that output a transform's parameters, as in most published code."""
+"""Support for localizers that output the transform itself, instead of features.
+
+The localizers in most published code work this way.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,8 @@ from stn.geometry._numerics import at_least_float32, constant, unflatten
 from stn.geometry.coordinates import vector
 from stn.nn._head import SPATIAL_AXES, apply_bounds, check_bounds
 
-# These modules may follow the layer that computes the parameters, so `_last_layer` skips them.
+# In a localizer, these modules may follow the layer that computes the transform's parameters.
+# `_last_layer` therefore skips them.
 _AFTER_PARAMETERS = (nn.Flatten, nn.Unflatten, nn.Identity, nn.Tanh, nn.Hardtanh, nn.Sigmoid)
 _ADVICE = (
     "Pass head=False to use the localizer's output as the transform, or head=True if that output "
@@ -42,7 +46,7 @@ def _published_form(transform: Transform) -> tuple[list[tuple[int, ...]], tuple[
 
 
 class DirectHead(nn.Module):
-    """The module that a layer with `head=False` uses instead of a `ParameterHead`.
+    """The module that a `SpatialTransformer` with `head=False` uses instead of a `ParameterHead`.
 
     It has no weights. The localizer outputs a matrix or control points directly, but a transform
     expects parameters that are 0 for the identity. This module therefore subtracts the identity.
@@ -79,7 +83,8 @@ class DirectHead(nn.Module):
         if self.identity is None:
             return apply_bounds(unflatten(values, 2, self.shape), self.bounds)
         if values.shape[2] > len(self.identity):
-            # Scaling a projective matrix does not change its mapping, so make its last entry 1.
+            # Divide the projective matrix by its last entry, and drop that entry, which is now 1.
+            # The division does not change the mapping.
             last = values[..., -1:]
             values = values[..., :-1] / last.masked_fill(last == 0, 1e-12)
         return apply_bounds(values - constant(vector, *self.identity, like=values), self.bounds)
@@ -115,8 +120,9 @@ def _last_layer(module: nn.Module) -> nn.Module:
 def warn_if_ends_in_parameters(localizer: nn.Module, transform: Transform, glimpses: int) -> bool:
     """Warn and return True if the localizer has as many outputs as the transform has parameters.
 
-    The outputs are counted at the localizer's last layer. Such a localizer probably predicts the
-    parameters itself. This is only a warning, because its outputs could also be features.
+    The outputs are counted at the localizer's last layer. If the counts are equal, the localizer
+    probably predicts the parameters itself. This is only a warning, because its outputs could also
+    be features.
     """
     last = _last_layer(localizer)
     counts = [math.prod(shape) for shape in _published_form(transform)[0]]
@@ -139,12 +145,13 @@ def warn_if_ends_in_parameters(localizer: nn.Module, transform: Transform, glimp
 
 
 def refuse_identity_bias(localizer: nn.Module, transform: Transform, head: nn.Module) -> None:
-    """Raise an error if the localizer seems to predict the transform, but `head` is still zero.
+    """Raise an error if the localizer seems to predict the transform and `head` has zero weights.
 
-    A head with zero weights would discard the predicted matrices or control points. Such a
-    localizer is recognized by the bias of its last layer. Published code initializes that bias to
-    the identity transform, and training keeps it close to that. "Close" means within half of the
-    identity's norm, which is not the case with torch's default initialization.
+    A head with zero weights would discard the predicted matrices or control points. A localizer
+    that predicts them is recognized by the bias of its last layer. Published code initializes that
+    bias to the identity transform, and training changes it little. So the test is whether the
+    distance from the bias to the identity is less than half of the identity's norm. A bias with
+    torch's default initialization is farther away.
     """
     bias, identity = getattr(_last_layer(localizer), "bias", None), _published_form(transform)[1]
     if bias is None or identity is None or any(weight.any() for weight in head.parameters()):

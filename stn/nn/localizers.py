@@ -51,8 +51,8 @@ class ConvLocalizer(_FixedSizeLocalizer):
             network does not grow with the input size. The default is 24 for images and volumes, and
             128 for signals.
         ndim: 1 for signals, 2 for images, 3 for volumes.
-        batch_norm: Whether to use batch norm. Disable it if the localizer runs several times in one
-            forward pass, because one set of running statistics cannot describe all of those inputs.
+        batch_norm: Whether to use batch norm. Disable it if the localizer runs on several different
+            inputs in one forward pass, because one set of running statistics cannot fit them all.
 
     Examples:
         >>> import torch
@@ -136,8 +136,8 @@ class HeatmapLocalizer(_FixedSizeLocalizer):
             signals, 64 for images and 32 for volumes. The object should still be a few pixels wide
             at this size.
         ndim: 1 for signals, 2 for images, 3 for volumes.
-        batch_norm: Whether to use batch norm. Disable it if the localizer runs several times in one
-            forward pass, because one set of running statistics cannot describe all of those inputs.
+        batch_norm: Whether to use batch norm. Disable it if the localizer runs on several different
+            inputs in one forward pass, because one set of running statistics cannot fit them all.
 
     Examples:
         >>> import torch
@@ -181,10 +181,10 @@ class HeatmapLocalizer(_FixedSizeLocalizer):
 class _ScaleFeatures(nn.Module):
     """A layer that multiplies normalized features by `sqrt(16 / features)`.
 
-    The feature vector then has about the same norm for any number of features. This is needed
-    because, at each step, Adam changes every weight of the following linear layer by about the
-    learning rate. Without the scaling, a localizer with many features would move the sampled region
-    off the image within the first few steps.
+    The feature vector then has about the same norm for any number of features. At each step, Adam
+    changes every weight of the following linear layer by about the learning rate, so more features
+    cause a larger change in that layer's output. Without the scaling, a localizer with many
+    features would move the sampled region off the image within the first few steps.
     """
 
     def __init__(self, features: int) -> None:

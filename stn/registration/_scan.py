@@ -1,4 +1,4 @@
-"""The `Scan` class, which holds image values together with their position in the world."""
+"""The `Scan` class, which holds image values together with their world coordinates."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Form = Literal["sform", "qform"]
 
 
 class Scan:
-    """A volume, a slice or an ordinary image, together with its position in the world.
+    """A volume, a slice or an ordinary image, together with its world coordinates.
 
     Args:
         values: A tensor or array with 2 or 3 spatial axes. With `affine`, it may have one more
@@ -74,7 +74,7 @@ class Scan:
 
     @property
     def affine(self) -> Tensor:
-        """The (ndim + 1, ndim + 1) float64 matrix from an index of `values` to the world."""
+        """The (ndim + 1, ndim + 1) float64 matrix that maps voxel indices to world coordinates."""
         return self._grid.affine.clone()
 
     @property
@@ -100,7 +100,7 @@ class Scan:
                 .png, .tif, .ome.tif, .bmp or .jpg.
 
         Raises:
-            stn.InputError: If the format can't store the values or their position in the world.
+            stn.InputError: If the format can't store the values or their world coordinates.
         """
         _files.write(Path(path).expanduser(), self.values, self._grid, self._storage)
 
@@ -175,8 +175,8 @@ def as_scan(name: str, source: ScanLike, labels: bool = False) -> Scan:
 def in_one_world(fixed: Scan, moving: Scan) -> tuple[Scan, Scan]:
     """Return the two scans of a registration in a common coordinate system, if there is one.
 
-    If two images have different shapes and only one has a physical pixel size, that pixel size is
-    dropped, so that both use pixel coordinates.
+    If two ordinary images differ in shape and only one has a physical pixel size, that pixel size
+    is dropped, so that both use pixel coordinates.
     """
     if moving._grid.world == "pixels" and moving.size == fixed.size:
         return fixed, in_world_of(fixed._grid, moving, "moving", "fixed")
@@ -209,7 +209,8 @@ def in_world_of(grid: VoxelGrid, scan: Scan, name: str, owner: str) -> Scan:
             f"{name} is {own}, but {owner} is {grid}; images that have only pixel coordinates "
             "must have the same size"
         )
-    # `Scan.save` writes a pixel grid to NIfTI with x and y negated. Accept such a file too.
+    # When `Scan.save` writes an image with pixel coordinates to NIfTI, it negates x and y. Undo
+    # that negation, and accept the scan if its coordinates then match those of `grid`.
     if grid.world == "pixels":
         own = dataclasses.replace(own, affine=own.world_to_itk @ own.affine, world="pixels")
         if own.size == grid.size and own.affine.allclose(grid.affine):

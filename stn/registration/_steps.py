@@ -1,7 +1,8 @@
-"""An alignment as a list of steps, which map a point from the fixed world to the moving world.
+"""An alignment as a list of steps, which map points of the fixed scan to the moving scan.
 
-A step is either a homogeneous float64 matrix or a nonlinear `Mapping`. Consecutive matrices are
-multiplied in float64 before they are applied to points, so a distant origin costs no precision.
+The points are in world coordinates. A step is either a homogeneous float64 matrix or a nonlinear
+`Mapping`. Consecutive matrices are multiplied in float64 before they are applied to points, so no
+precision is lost if a scan lies far from the origin.
 """
 
 from __future__ import annotations
@@ -94,7 +95,7 @@ def field_steps(shifts: Tensor, grid: VoxelGrid, bounded: bool = False) -> list[
 def steps_in_3d(
     steps: Sequence[TransformStep], fixed_frame: Tensor, moving_frame: Tensor
 ) -> list[TransformStep]:
-    """Convert 2D steps between two slices to 3D steps between their worlds.
+    """Convert the steps of a 2D alignment of two slices to steps in 3D world coordinates.
 
     `fixed_frame` and `moving_frame` are matrices that map (x, y, distance along the slice's normal)
     to the world coordinates of that slice.

@@ -19,11 +19,11 @@ from stn.data.preprocessing import Preprocessing, Size, to_unit
 from stn.data.readers.array import Arrays
 from stn.data.samples import Sample, Samples
 
-MISSING = -(2**24)  # This label marks the voxels at which the scan is NaN or infinite.
+MISSING = -(2**24)  # In a label map, this value marks the voxels where the scan is NaN or infinite.
 
 
 class Pairing(Distortion):
-    """The base class of data distortions that combine a moving and a fixed image into one input.
+    """The base class of `Distortion`s that stack a moving and a fixed image into one model input.
 
     The input has the moving image's channels followed by the fixed image's channels. Label maps are
     combined in the same order.
@@ -58,7 +58,8 @@ class AtlasPairing(Pairing):
         If there is no label map to mark, a map of zeros is created for this purpose.
         """
         atlas = readers.decode(str(Path(path).expanduser()), fitted)
-        # An atlas is often an average of scans, so its value range may differ from the subjects'.
+        # Unless the user has set a value range, normalize the atlas by its own range. An atlas is
+        # often an average of scans, so its range may differ from that of the subjects' scans.
         if atlas.extent and fitted.reading.inferred_range:
             fitted = dataclasses.replace(fitted, value_range=atlas.extent.usual_range())
         self.image, self.map = to_unit(atlas.tensor(fitted)), None
@@ -82,10 +83,10 @@ class AtlasPairing(Pairing):
 
 
 def values_are_paths(samples: Samples) -> bool:
-    """Return whether the samples' values are paths of files, such as label maps.
+    """Return whether the samples' target values are paths of files, such as label maps.
 
-    One path among the values is enough for a true result. The caller then reads every value as a
-    file, so a sample that lacks its path causes an error instead of going unnoticed.
+    The result is true if at least one value is a path. The caller then reads every value as a file,
+    so a value that is not a path causes an error instead of going unnoticed.
     """
     items = samples.values.items
     return isinstance(items, (list, tuple)) and any(
@@ -96,7 +97,7 @@ def values_are_paths(samples: Samples) -> bool:
 def check_one_kind(samples: Samples) -> None:
     """Raise `InputError` if two or more scan file names each occur in several folders.
 
-    Repeated names suggest that some folders hold label maps or scans of a second contrast, which
+    Repeated names suggest that some folders hold label maps or scans of another modality, which
     would be mistaken for more subjects.
     """
     paths = [Path(name) for name in samples.names or () if readers.reader_for(name) is readers.scan]

@@ -1,5 +1,5 @@
 # @package _global_
-# st_fcn on elastically distorted digits (E).
+# The `st_fcn` model on elastically distorted digits (the distortion `e`).
 defaults:
   - /experiment/study/_st_fcn
   - _self_

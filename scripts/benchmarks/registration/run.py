@@ -2,8 +2,9 @@
 
 This is a separate program, so that each tool can be installed in its own environment and its peak
 memory can be measured alone. The program writes two files into each folder. NAME.npy gives the
-matching position in the moving scan for each fixed voxel. NAME.json gives the time, the memory and
-any failure message from stn. The time includes warping the moving scan, but not reading the scans.
+matching position in the moving scan for each fixed voxel. NAME.json gives the CPU time, the peak
+memory and any failure message from stn. The time includes warping the moving scan, but not reading
+the scans.
 """
 
 from __future__ import annotations
@@ -52,7 +53,7 @@ def _through(matrix: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 
 def sift_matches(fixed: np.ndarray, moving: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the array indices of the matches between two 8-bit images that pass Lowe's test."""
+    """Return the (row, column) in each 8-bit image of the matches that pass Lowe's ratio test."""
     import cv2
 
     sift = cv2.SIFT.create()

@@ -26,7 +26,9 @@ class Taps(NamedTuple):
     slope: list[Tensor]  # the weight's derivative with respect to the coordinate
     inside: Tensor  # the total weight of the taps that are inside the image
     inside_slope: Tensor
-    undefined: Tensor  # true where the coordinate is NaN, or is infinite under periodic padding
+    # True where the coordinate is NaN. With reflect, symmetric or circular padding, it is also true
+    # where the coordinate is infinite.
+    undefined: Tensor
 
 
 def _wrap(x: Tensor, period: float) -> Tensor:
@@ -34,7 +36,7 @@ def _wrap(x: Tensor, period: float) -> Tensor:
 
 
 def bring_inside(x: Tensor, size: int, padding: Padding) -> tuple[Tensor, Tensor]:
-    """Map coordinates into the image by a non-constant padding rule.
+    """Map coordinates into the image by the rule `padding`, which must not be `CONSTANT`.
 
     Returns:
         The mapped coordinates, and their derivative with respect to `x`.

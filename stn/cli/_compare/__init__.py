@@ -1,4 +1,4 @@
-"""The `stn compare` command, which shows runs side by side, averaged over their seeds."""
+"""The `stn compare` command, which shows training runs side by side, averaged over seeds."""
 
 import logging
 from pathlib import Path

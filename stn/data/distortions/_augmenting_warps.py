@@ -1,6 +1,7 @@
 """Geometric augmentations.
 
-Distances are fractions of the image's sides, so the same settings suit any image size.
+A distance along an axis is given as a fraction of the image's size along that axis, so the same
+settings suit any image size.
 """
 
 from __future__ import annotations
@@ -65,7 +66,7 @@ def _matrix_change_limits(size: Size, stretch: float, shear: float) -> Tensor:
     """Return the largest random change of each entry of an (ndim, ndim + 1) affine matrix.
 
     The matrix acts on normalized coordinates, but `shear` is defined in pixel coordinates. The
-    shear entries are therefore scaled by the image's aspect ratio.
+    shear entry in row i and column j is therefore multiplied by `sides[j] / sides[i]`.
     """
     sides = vector(*size[::-1])
     linear = (shear * sides / sides[:, None]).fill_diagonal_(stretch)
@@ -73,11 +74,11 @@ def _matrix_change_limits(size: Size, stretch: float, shear: float) -> Tensor:
 
 
 class RandomPerspective(_Padded):
-    """Moves each image corner randomly, by up to the fraction `amount` of the image's sides."""
+    """Moves each corner randomly along x and y, by up to `amount` times the width and height."""
 
     def __init__(self, *, amount: float = 0.1, padding_mode: str = "zeros") -> None:
         super().__init__(padding_mode)
-        # With an amount of 0.25 or more, the warp could fold the image over itself.
+        # Allow at most 0.24, because an amount of 0.25 or more could fold the image over itself.
         self.amount = _base.check_fraction("amount", amount, 0.24)
 
     def _mapping(self, images: Tensor, size: Size, draws: Draws) -> Mapping:
@@ -89,7 +90,8 @@ class RandomPerspective(_Padded):
 class RandomElastic(_Padded):
     """Deforms each image with a thin-plate spline whose control points move by Gaussian noise.
 
-    `amount` is the standard deviation of the noise, as a fraction of the image's sides.
+    `amount` is the standard deviation of the noise, as a fraction of the image's width (for x) or
+    height (for y).
     """
 
     def __init__(
@@ -106,7 +108,8 @@ class RandomElastic(_Padded):
 class RandomFlip(Warp):
     """Flips each image randomly. Each argument is the probability of a flip along one axis.
 
-    `depth` is used only for volumes.
+    `horizontal` swaps left and right, and `vertical` swaps top and bottom. `depth` reverses the
+    order of a volume's slices, and is ignored for 2D images.
     """
 
     _source_ndims = (2, 3)

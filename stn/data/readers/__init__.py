@@ -11,7 +11,7 @@ from stn.data.readers.base import Decoded
 
 
 class Reader(Protocol):
-    """The interface of a module that reads one file format."""
+    """The interface of a Python module that reads one file format."""
 
     @property
     def SUFFIXES(self) -> frozenset[str]:

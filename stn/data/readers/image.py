@@ -19,7 +19,8 @@ from stn.geometry import MatrixMapping
 
 MAX_PIXELS = 150_000_000
 
-# Pillow supports more formats, but some of them start other programs (EPS runs Ghostscript).
+# Only these formats are opened, because Pillow starts external programs to read some others. For
+# example, it runs Ghostscript for EPS.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
 # HEIC files cannot be read. Their suffixes are listed so that such photos are reported as
 # unreadable, instead of being skipped silently.
@@ -29,12 +30,14 @@ SUFFIXES = frozenset(
 )
 # The largest number of pixels that one byte of a valid file can hold. Deflate compresses at most
 # 1032:1, and a PNG pixel has at least one bit. JPEG needs at least one bit for each 8x8 block. A
-# file that is too short for its pixels must be rejected, because the decoders would silently invent
-# the missing pixels.
+# file that is too short for the pixel count in its header must be rejected, because the decoders
+# would silently invent the missing pixels.
 _PIXELS_PER_BYTE = {"PNG": 1032 * 8, "JPEG": 64 * 8}
 _BILINEAR = Image.Resampling.BILINEAR
 _BLACK = -1e30  # The padding value for float images, which is black in any value range.
-_GRAY_TOLERANCE = 4  # Lossy formats can shift the channels of a gray pixel by a few levels.
+# A pixel still counts as gray if its red and blue values differ from its green value by at most
+# this much. Lossy compression causes such differences.
+_GRAY_TOLERANCE = 4
 _FAINT = 224  # An image with no value below this level is nearly invisible on a white background.
 
 
@@ -112,8 +115,9 @@ class DecodedImage(Decoded):
             return gray.expand(1, channels, -1, -1)
         pixels = np.array(image.convert("L" if channels == 1 else "RGB"))
         pixels = pixels.reshape(1, image.height, image.width, channels).transpose(0, 3, 1, 2)
-        # Apply `preprocessing.value_range` to an 8-bit image only if the range lies within 0 to
-        # 255. A wider range is meant for other images in the data set, which have more than 8 bits.
+        # Apply `preprocessing.value_range` to an 8-bit image only if the range lies within 0 to 255
+        # and ends above 1. Any other range is meant for other images in the data set, which hold
+        # floats or have more than 8 bits.
         narrow = span and span[0] >= 0 and 1 < span[1] <= 255 and span != (0, 255)
         if span and narrow and preprocessing.reading.range_of_images:
             return in_unit_range(pixels, span)
@@ -123,8 +127,8 @@ class DecodedImage(Decoded):
     def view(cls, preprocessing: Preprocessing, size: Size) -> MatrixMapping:
         """Return the mapping from positions in the preprocessed tensor to the original image.
 
-        `size` is the size of the original image. This method overrides the base class for
-        `resize="crop"`, because Pillow's crop box is not rounded to whole pixels.
+        `size` is the size of the original image. The result differs from the base class's only with
+        `resize="crop"`, where Pillow crops without rounding to whole pixels.
         """
         if preprocessing.resize != "crop" or size == preprocessing.unscaled_size:
             return super().view(preprocessing, size)
@@ -146,7 +150,7 @@ def _open(path: str | Path) -> Iterator[ImageFile.ImageFile]:
 
 
 def recognizes(path: Path) -> bool:
-    """Return whether a file's content starts like a supported image format."""
+    """Return whether a file starts with the header of a supported image format."""
     with suppress(OSError, ValueError, Image.DecompressionBombError), _open(path):
         return True
     return False
@@ -204,7 +208,7 @@ def has_16_bit_color(image: ImageFile.ImageFile) -> bool:
 
 
 def orientation_of(image: Image.Image) -> int:
-    """Return an image's EXIF orientation tag, from 1 to 8."""
+    """Return an image's EXIF orientation, from 1 to 8. A missing or invalid tag gives 1."""
     with suppress(Exception):  # Treat damaged EXIF data as no rotation, as image viewers do.
         if (tag := image.getexif().get(ExifTags.Base.Orientation, 1)) in range(1, 9):
             return int(tag)
@@ -263,7 +267,7 @@ def from_pillow(image: Image.Image, preprocessing: Preprocessing) -> DecodedImag
 
 
 def in_srgb(image: Image.Image) -> Image.Image:
-    """Convert a CMYK image to RGB if it has a color profile. Return any other image unchanged."""
+    """Convert a CMYK image with a valid color profile to sRGB. Return other images unchanged."""
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         with suppress(OSError, ImageCms.PyCMSError):
             source, srgb = io.BytesIO(profile), ImageCms.createProfile("sRGB")

@@ -16,7 +16,7 @@ from stn.data.preprocessing import Preprocessing
 from stn.data.readers.array import Arrays
 
 SUFFIXES = frozenset([".nii", ".nii.gz", ".mgz", ".mgh"])
-# Millimeters per unit of a NIfTI header. Any other unit is treated as millimeters.
+# Maps a NIfTI header's length unit to millimeters. Any other unit is treated as millimeters.
 MILLIMETERS = {"meter": 1000.0, "micron": 0.001}
 _DEFLATE_RATIO = 1032  # The highest compression ratio that gzip can reach.
 _USUAL_DEFLATE_RATIO = 20  # Few scans other than masks and label maps compress better than this.
@@ -174,7 +174,7 @@ def _check_length(image: Any, path: Path, file: Any) -> None:
 
 
 def _itk_accepts_sform(header: Any) -> bool:
-    """Return whether the sform has no shear and agrees with the header's voxel size."""
+    """Return whether the sform matrix has no shear, and has the voxel size given in `pixdim`."""
     axes = header.get_sform()[:3, :3]
     spacing = np.linalg.norm(axes, axis=0)
     is_orthogonal = np.allclose(
@@ -193,16 +193,18 @@ def _placement(header: Any, form: str | None, exact: bool) -> tuple[np.ndarray, 
         return np.diag([*header["pixdim"][1:4].astype(np.float64) * (-1, -1, 1), 1]), 0
     # nibabel always uses the sform. ITK uses the sform only if its code is 1 and ITK can represent
     # it, and otherwise uses the qform. If the two tools would choose different matrices, require
-    # that both matrices place the scan at the same position.
+    # that the sform and the qform place the scan at the same position.
     tools_agree = header["sform_code"] == 1 and (not exact or _itk_accepts_sform(header))
-    # A singular sform is no real alternative, so it gets its own error later.
+    # Don't ask the user to choose if the sform is singular. Such an sform is reported later, with a
+    # different error.
     has_choice = len(given) == 2 and np.linalg.det(np.nan_to_num(given["sform"][0])) != 0
     if has_choice and form is None and not tools_agree:
         sform, qform = given["sform"][0][:3], given["qform"][0][:3]
         sides = (*header.get_data_shape(), 1, 1)[:3]
         corners = np.array(list(itertools.product(*[(0, side - 1) for side in sides], [1]))).T
         gap = np.linalg.norm((sform - qform) @ corners, axis=0).max()
-        # The qform's float32 quaternion has an error of about 0.001 for rotations near 180 degrees.
+        # Tolerate a gap of 0.2% of the scan's diagonal, because the qform's float32 quaternion has
+        # an error of about 0.001 for rotations near 180 degrees.
         if not gap <= 2e-3 * np.linalg.norm(sform[:, :3] @ sides):
             raise InputError(
                 f"the header's qform and sform give voxel positions that differ by up to {gap:.3g} "

@@ -1,4 +1,7 @@
-"""Transforms that produce matrices. Shifts are in normalized units, and angles in radians."""
+"""Transforms that produce matrices.
+
+Shifts are in normalized coordinates, in which the image spans -1 to 1. Angles are in radians.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ from stn.geometry.transforms.base import Transform
 def rotation_matrix(angles: Tensor) -> Tensor:
     """Return rotation matrices (N, ndim, ndim) from 2D angles (N, 1) or 3D rotation vectors (N, 3).
 
-    A rotation vector is the unit axis of the rotation times its angle in radians.
+    A rotation vector points along the axis of rotation, and its length is the angle in radians.
     """
     ndim = 2 if angles.shape[1] == 1 else 3
     return evaluate("rigid", ndim, SF.pad(angles, (ndim, 0)), None, (1.0,) * ndim)[..., :ndim]
@@ -71,7 +74,7 @@ class Translation(Transform):
 
 @final
 class Attention(Transform):
-    """A transform that shifts and zooms an axis-aligned window, without rotating it.
+    """A transform that samples an axis-aligned region (a window), which it can shift and zoom.
 
     The parameters, of shape (N, ndim + 1), are the shift along x, y[, z] in normalized units,
     followed by the natural logarithm of the scale. A scale below 1 zooms in.
@@ -184,9 +187,9 @@ class Affine(Transform):
 class Projective(Transform):
     """A projective transform (a homography), which can also change the perspective.
 
-    The parameters have shape (N, 8) in 2D and (N, 15) in 3D. They are the entries of the square
-    matrix minus the identity matrix, row by row. The last entry of the matrix is always 1, and has
-    no parameter. The matrix acts on normalized coordinates.
+    The parameters have shape (N, 8) in 2D and (N, 15) in 3D. They are the entries of
+    `theta - identity`, row by row, where `theta` is the square projective matrix. The last entry of
+    `theta` is always 1, and has no parameter. The matrix acts on normalized coordinates.
 
     Args:
         ndim: 2 for images, 3 for volumes.

@@ -5,7 +5,8 @@ displacements. The force is blurred (fluid regularization), and no point moves b
 voxel. The whole field is then blurred slightly (elastic regularization).
 
 A field has the shape (1, ndim, *size) and is in voxels of its own grid, with the x component
-first. It is applied to a point before the matrix is.
+first. A point of the fixed image is first displaced by the field. The registration's matrix then
+maps it to the moving image.
 """
 
 from __future__ import annotations
@@ -24,14 +25,15 @@ from stn.registration._solve.measures import SimilarityMetric
 from stn.registration._solve.pyramid import PyramidLevel, as_tensor, resized, total
 from stn.registration._steps import transform_vectors
 
-# These lengths are in voxels, measured along the axis with the smallest spacing.
+# The next three constants are lengths. Their unit is the voxel size along the axis with the
+# smallest spacing.
 _MAX_STEP = 0.5
 _FORCE_SIGMA = 1.2
 _FIELD_SIGMA = 0.7
 # A voxel's step grows with its force (the metric's gradient), up to `_MAX_STEP`. The step is about
 # 70% of `_MAX_STEP` where the force is `_SOFTNESS` times the root mean square of all forces.
 _SOFTNESS = 3.0
-_MSE_WEIGHT = 50.0  # The weight of the squared error term, relative to local correlation.
+_MSE_WEIGHT = 50.0  # The weight of the squared error term. The similarity metric has weight 1.
 _MIN_JACOBIAN = 0.02
 
 
@@ -49,7 +51,7 @@ def transform_field(matrix: np.ndarray, field: Tensor) -> Tensor:
 
 
 def field_from_world(shifts: np.ndarray, level: PyramidLevel) -> Tensor:
-    """Convert displacements (*size, ndim) in world units to (1, ndim, *size) in `level` voxels."""
+    """Convert `shifts` (*size, ndim) in world units to (1, ndim, *size) in voxels of `level`."""
     in_voxels = shifts @ np.linalg.inv(level.voxels_to_world[:-1, :-1]).T
     return as_tensor(np.moveaxis(in_voxels, -1, 0), level.values)[None].contiguous()
 
@@ -137,8 +139,8 @@ def remove_folds(field: Tensor) -> Tensor:
         if attempt >= 20:  # Smoothing has failed, so shrink the field: a small field never folds.
             field = field * 0.8
             continue
-        # Include voxels that are close to the limit. Otherwise the neighbors of a fold would each
-        # need another iteration.
+        # Also smooth where the determinant is only slightly above `_MIN_JACOBIAN`. Otherwise the
+        # voxels next to a fold would need further iterations of this loop.
         folded = (determinants < 2 * _MIN_JACOBIAN).float()
         sigma = 1 + attempt / 4
         blend = SF.gaussian_blur(folded, sigma, truncate=3).mul_(2 * (2 * sigma) ** field.shape[1])

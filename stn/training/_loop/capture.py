@@ -1,4 +1,4 @@
-"""Checks whether a training step can be captured as a CUDA graph, and wraps torch's graph."""
+"""Checks whether a training step can be captured as a CUDA graph, and wraps `CUDAGraph`."""
 
 import gc
 import warnings
@@ -41,7 +41,8 @@ class Audit(TorchDispatchMode):
             return f"{op.name()} draws random numbers on the CPU"
         if len(off_device) == len(tensors):
             return None
-        if op is torch.ops.aten.index.Tensor:  # only a boolean mask makes the result's size unknown
+        # Indexing waits for the GPU only with a boolean mask, which decides the result's size.
+        if op is torch.ops.aten.index.Tensor:
             waits = any(t.dtype == torch.bool for t in tensors[1:-1])
         else:
             waits = not _SYNC_TAGS.isdisjoint(op.tags)
@@ -77,17 +78,17 @@ class CudaGraph:
             main.wait_stream(self._stream)
 
     def memory_fraction(self) -> float:
-        """Return the fraction of the available GPU memory that this process has reserved."""
+        """Return reserved / (reserved + free), where reserved is this process's GPU memory."""
         held = torch.cuda.memory_reserved(self._stream.device)
         return held / (held + torch.cuda.mem_get_info(self._stream.device)[0])
 
     @contextmanager
     def recording_syncs(self) -> Iterator[list[str]]:
-        """Record the lines of code that wait for the GPU within the block.
+        """Record which lines of code wait for the GPU while the `with` block runs.
 
-        The yielded list gets one message per wait when the block ends. The dispatch mode `Audit`
-        can't find all of these waits, because some operators that normally wait for the GPU don't
-        do so while a dispatch mode is active.
+        The yielded list is filled when the `with` block ends, with one message for each wait. The
+        dispatch mode `Audit` can't find all of these waits, because some operators that normally
+        wait for the GPU don't do so while a dispatch mode is active.
         """
         waits: list[str] = []
         mode = torch.cuda.get_sync_debug_mode()
@@ -101,7 +102,8 @@ class CudaGraph:
         waits += [f"{w.filename}, line {w.lineno}, waits for the GPU" for w in found]
 
     def capture(self, step: Callable[[], T]) -> T:
-        # The thread-local mode lets other threads, such as a logger's, use CUDA during the capture.
+        # Use the "thread_local" error mode, so that other threads, such as a logger's thread, may
+        # use CUDA during the capture.
         graph = torch.cuda.graph(
             self._graph, stream=self._stream, capture_error_mode="thread_local"
         )

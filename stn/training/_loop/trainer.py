@@ -118,10 +118,10 @@ def epoch_length(trainer: Trainer, loaders: Loaders) -> int:
 
 
 def total_steps(trainer: Trainer, loaders: Loaders, max_steps: int | None) -> int:
-    """Return the number of optimizer steps in the whole run.
+    """Return the number of optimizer steps in the whole training run.
 
-    This function also checks the batch limits and the validation interval. Lightning would report
-    an invalid value only later, during `fit`.
+    This function also checks the trainer's `limit_*_batches` and `val_check_interval` settings.
+    Lightning would report an invalid value only later, during `fit`.
     """
     if trainer.max_epochs == 0:
         return 0

@@ -85,8 +85,8 @@ def resume(
 class _Restorer(Callback):
     """A callback that restores the saved states of the other callbacks.
 
-    It restores them in its `setup` hook, because a callback can load a state only after its own
-    `setup` has run.
+    A callback can load a state only after its `setup` hook has run. `_Restorer` is therefore added
+    as the last callback, and restores the states in its own `setup` hook.
     """
 
     def __init__(self, callbacks: Mapping[str, Callback], states: Checkpoint, stop: bool) -> None:

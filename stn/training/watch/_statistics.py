@@ -16,7 +16,9 @@ from stn.nn import AngleLocalizer, SpatialTransformer, Step
 from stn.training.watch._probe import Inputs, fetch, observe
 
 _LOWER_LR_ADVICE = "a lower optimizer.localizer_lr_scale"
-_MIN_MOVEMENT = 0.03  # as a fraction of the side length of the region that a transformer samples
+# A transformer counts as idle if the region that it samples moves by less than this fraction of
+# the region's side length.
+_MIN_MOVEMENT = 0.03
 # A training run with fewer steps than this is assumed to be a quick test of the setup. It gives no
 # warning about transformers that have learned nothing.
 _MIN_STEPS = 10
@@ -77,8 +79,8 @@ def _diagnose_collapse(step: Step, statistics: _Statistics) -> tuple[str, str, s
             "most of its outputs are blank",
             f"{_LOWER_LR_ADVICE}, or model.penalties.identity=0.1",
         )
-    # A matrix transform can't fold one part of an image over another. It can only mirror the whole
-    # image, which loses nothing.
+    # Don't report folding for a matrix transform. It can't fold one part of an image over another.
+    # It can only mirror the whole image, which loses nothing.
     if statistics.folded > 0.25 and not isinstance(step.mapping, MatrixMapping):
         symptom = f"its warp folds over itself in {statistics.folded:.0%} of the image"
         return "folded", symptom, "model.penalties.folding=1, or model.transform=diffeomorphic"
@@ -189,7 +191,8 @@ class TransformerStatistics(L.Callback):
         found: dict[str, list[tuple[str, str] | None]] = {}
         for step in observe(self._model, self._inputs):
             if isinstance(step.layer.localizer, AngleLocalizer):
-                # This layer only corrects rotation, so doing nothing is correct on upright images.
+                # Skip this layer. It only corrects rotation, so it is right to do nothing on
+                # upright images.
                 continue
             found.setdefault(self._names[step.layer], []).append(
                 _diagnose_idle(step, _measure(step))
