@@ -1,7 +1,7 @@
 # The settings that all data sources share.
 batch_size: 64  # If several processes train together, each uses this batch size.
 eval_batch_size: 256
-num_workers: 2  # Workers are used only for data that is not held in memory.
+num_workers: 2  # DataLoader workers. They are used only if the data is not held in memory.
 # If the data has no validation or test split, that split is taken from the training samples. Each
 # size is a fraction (if below 1) or a number of samples.
 val_size: 0.1

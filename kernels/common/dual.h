@@ -6,8 +6,8 @@
 
 namespace stn {
 
-// On CUDA, use sinpif and cospif, because sinf and cosf keep a table on the stack to handle very
-// large angles.
+// On CUDA, use sinpif and cospif, which need no stack memory. sinf and cosf keep a table on the
+// stack to handle very large angles.
 #ifdef __CUDACC__
 STN_INLINE float sine(float x) { return sinpif(x * 0.318309886f); }
 STN_INLINE float cosine(float x) { return cospif(x * 0.318309886f); }

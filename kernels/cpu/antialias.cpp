@@ -67,7 +67,8 @@ void halve_row(const Level<D>& fine, const R* from, i64 y, i64 z, R* sums, R* to
     for (int k = 0; k < slices.count; ++k) {
       const R* at = from + ((slices.first + k) * fine.size[1] + rows.first) * width + x;
       for (int j = 0; j < rows.count; ++j) {
-        // Hardware prefetchers do not follow reads that alternate between rows.
+        // Prefetch a later row explicitly, because hardware prefetchers do not follow reads that
+        // alternate between rows.
         __builtin_prefetch(at + (j + 4) * width);
         sum += load<R>(at + j * width, lanes);
       }
@@ -120,8 +121,9 @@ void halve_row_grad(const Level<D>& fine, const R* from, const R* direct_grad, i
   }
 }
 
-// Calls row(plane, y, z, sums, offset) in parallel, for each row of one mipmap level in every image
-// channel. `sums` is a temporary buffer, and `offset` is the row's start within the level.
+// Calls row(plane, y, z, sums, offset) in parallel, for each row of one mipmap level in every plane
+// (one channel of one image). `sums` is a temporary buffer, and `offset` is the row's start within
+// the level.
 template <class R, int D, class F>
 void for_each_row(const MipParams& p, const Level<D>& level, F row) {
   const i64 height = level.size[1], rows = height * depth_of(level),

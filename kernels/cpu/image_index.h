@@ -27,8 +27,8 @@ class ItemsByImage {
  public:
   explicit ItemsByImage(const SampleParams& p) : per_image_(p.batch / p.image_batch) {
     if (!p.index) return;
-    // Copy `p.index` into `image`, so that the counts stay valid even if another thread changes the
-    // index tensor.
+    // Copy `p.index` into `image`, so that the counts in `starts_` stay valid even if another
+    // thread changes the index tensor.
     std::vector<i64> image(p.batch);
     starts_.resize(p.image_batch + 1);
     for (i64 n = 0; n < p.batch; ++n) ++starts_[(image[n] = image_of(p, n)) + 1];

@@ -1,9 +1,9 @@
 // Interpolates output points as weighted sums of input pixels. A `Stencil` (stencil.h) holds the
 // offsets and the weights of those pixels.
 //
-// A pixel with weight 0 must not affect the result, even if it is NaN or infinite. Testing every
-// weight would double the arithmetic. The sum is therefore first computed without tests, and is
-// recomputed by a slower "nan_safe" function only if it is NaN.
+// A pixel with weight 0 must not affect the result, even if it is NaN or infinite. Comparing every
+// weight with 0 would double the arithmetic. The sum is therefore first computed without these
+// comparisons, and is recomputed by a slower "nan_safe" function only if it is NaN.
 #pragma once
 
 #include "cpu/gather.h"

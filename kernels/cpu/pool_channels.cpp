@@ -1,6 +1,6 @@
-// Pooling with one channel in each vector lane. Both the forward and the backward pass loop over
-// the pixels of their result. Each such pixel reads all the pixels that contribute to it, so no
-// element is written twice.
+// Pooling with one channel in each vector lane. The forward pass loops over the pixels of the
+// output, and the backward pass loops over the pixels of the input's gradient. Each such pixel
+// reads all the pixels that contribute to it, so no element is written twice.
 #include "cpu/pool.h"
 
 namespace stn::channels {
@@ -18,7 +18,7 @@ struct Pixel {
   i64 source, target;
   // The flat pixel index of the start of the first row that is read.
   i64 row;
-  // The distance in pixels between consecutive pixels that are read, along each axis.
+  // For each axis, the difference in flat pixel index between consecutive pixels that are read.
   i64 step[3];
 };
 
@@ -72,9 +72,9 @@ void walk(const PoolParams& p, const PoolDirection& d, F shared_body) {
                   0,
                   {}};
       pixel.row = (pixel.span[2].first * d.from[1] + pixel.span[1].first) * d.from[0];
-      // Limit the dilation to the input's size, so that the product cannot overflow. This is safe:
-      // with a larger dilation, a pooling window covers at most one input element along this axis,
-      // so the step is never used.
+      // Limit the dilation (`d.step`) to the input's size, so that multiplying it by `size` cannot
+      // overflow. This is safe: with a larger dilation, a pooling window covers at most one input
+      // element along this axis, so the step is never used.
       for (i64 a = 0, size = 1; a < 3; size *= d.from[a++])
         pixel.step[a] = smaller(d.step[a], d.from[a]) * size;
       for (; x < d.to[0] && next < end; ++x, ++next, ++pixel.position) {
@@ -89,9 +89,9 @@ void walk(const PoolParams& p, const PoolDirection& d, F shared_body) {
   });
 }
 
-// Calls body(Tag<T>{}, R{}), where R is the computation type. R must be as wide as a pixel index,
-// so that vectors of both have the same number of lanes. A 64-bit R is therefore used for an image
-// that is large enough to need 64-bit indices.
+// Calls body(Tag<T>{}, R{}), where R is the computation type. R must have as many bits as a pixel
+// index, so that vectors of both have the same number of lanes. A 64-bit R is therefore used for an
+// image that is large enough to need 64-bit indices.
 template <class T, class F>
 STN_INLINE void with_lanes(const PoolParams& p, Tag<T> tag, F body) {
   using Wide = std::conditional_t<std::is_integral_v<T>, i64, double>;

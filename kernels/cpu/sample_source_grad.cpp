@@ -30,9 +30,9 @@ struct SourceGradWorker : TileGradient<S> {
 template <class S>
 void backward(const SampleParams& p, In grad, In image, In source, Out source_grad) {
   constexpr int D = S::D;
-  // The fast path (image_window.h) samples from a copy of one image at a time, so it cannot sum
-  // over images that share a grid or matrix. For a grid's gradient, the fast path has a second
-  // requirement: the copy must hold all channels at once.
+  // Allow the fast path (image_window.h) only if each image has its own grid or matrix. That path
+  // samples from a copy of one image at a time, so it cannot sum over several images. For a grid's
+  // gradient, also require that the copy holds all channels at once.
   const bool is_matrix = p.source.kind >= kAffine;
   const WindowPlan plan(
       p, p.source.batch == p.batch && (is_matrix || WindowPlan(p).channels >= p.channels));

@@ -80,7 +80,8 @@ struct Planes {
   }
 
   // The tensor is a stack of 2D planes, and its outer axes are those that are not part of a plane.
-  // Calls visit(a, index) for each outer axis a, with the index of plane number `plane` along a.
+  // This function converts the flat index `plane` to one index per outer axis, and calls
+  // visit(a, index) for each outer axis a.
   template <class F>
   STN_INLINE void locate(i64 plane, F visit) const {
     for (int a = 0; a < outer_rank; ++a) {

@@ -80,8 +80,8 @@ class TileGradient {
     if constexpr (!S::kAdjacent) {
       if (channels_in_lanes(p_)) return add_channels(image, out_grad);
     }
-    // If the channels do not fit in the cache, process them one at a time, so that each can be
-    // prefetched while the previous one is processed.
+    // Process four channels at a time if all the channels fit in the cache. Otherwise process one
+    // at a time, so that the next channel can be prefetched meanwhile.
     const i64 together = fits_cache(p_, end - first) ? 4 : 1, stride = p_.image_channel_stride;
     for (i64 c = first; c < smaller(first + together, end); ++c)
       prefetch_tile(p_, coordinates.tile, stencils, image + c * stride);
@@ -141,9 +141,9 @@ class TileGradient {
     }
   }
 
-  // The slow version of add_planes, for the r-th vector of output points. It is used if the fast
-  // version's result is NaN or infinite. It skips pixels of weight 0, so that a non-finite pixel
-  // affects only the points that use it.
+  // The slow version of add_planes, for the r-th vector of output points. It is called if the
+  // result of add_planes is NaN or infinite. This version skips pixels of weight 0, so that a
+  // non-finite pixel affects only the points that use it.
   template <class T>
   __attribute__((noinline, cold)) void add_planes_nan_safe(int r, const T* planes, const T* grads,
                                                            i64 count) {

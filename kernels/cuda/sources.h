@@ -61,8 +61,8 @@ STN_INLINE void store_grid(const SourceParams& p, Out grid, I n, const Point& po
   }
 }
 
-// One thread's partial sum of the gradient with respect to M, which is theta scaled to pixel units
-// (see SourceParams).
+// One thread's partial sum of the gradient with respect to the matrix M. M is theta, converted to
+// pixel units (see SourceParams).
 struct MatrixGradient {
   R sum[D + 1][D + 1] = {};
 

@@ -2,8 +2,8 @@
 //
 // A block processes one tile, which is a rectangle of points, for one batch item and one group of
 // channels. Tiles are two-dimensional because, when the transform is a rotation, a square of points
-// reads far fewer cache lines of the input than a row of as many points. The slices of a volume are
-// treated as additional rows.
+// reads far fewer cache lines of the input than a row with the same number of points. The slices of
+// a volume are treated as additional rows.
 //
 // The compile-time options:
 //

@@ -154,7 +154,8 @@ def grid_sample(
 def antialiased(shape: Shape, side: int) -> Case:
     """Return a case that compares anti-aliased `warp` with torch's anti-aliased `interpolate`.
 
-    The two use different filters, so the input is a smooth image on which their results agree.
+    The two functions use different filters. The input is therefore a smooth image, on which their
+    results still agree.
     """
 
     def make() -> list[Tensor]:

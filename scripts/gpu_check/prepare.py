@@ -1,6 +1,7 @@
 """Precompile the CUDA kernels that the GPU check will use. This needs no GPU.
 
-Each kernel has many variants, which are compiled separately for different compile-time options.
+Each kernel is compiled many times, once for each set of compile-time options. Each compiled version
+is called a variant.
 """
 
 from __future__ import annotations

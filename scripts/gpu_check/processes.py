@@ -22,7 +22,7 @@ Process = subprocess.Popen[bytes]
 
 
 def run_program(journal: Journal, step: str, arguments: Sequence[str], deadline: float) -> None:
-    """Run a Python program as a single check, and print its output while it runs."""
+    """Run a Python program, print its output as it arrives, and record one result in `journal`."""
     path = journal.folder / f"{step}.log"
     with path.open("ab") as log, path.open(errors="replace") as shown:
         process, last = _start(arguments, log), ""
@@ -115,7 +115,8 @@ def _start(arguments: Sequence[str], log: IO[bytes]) -> Process:
 def _kill(process: Process) -> None:
     """Kill a process and its children.
 
-    The wait is short, because a process that is stuck in the GPU driver may never exit.
+    Wait only briefly for the process to exit, because one that is stuck in the GPU driver may never
+    do so.
     """
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)

@@ -32,7 +32,7 @@ FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def scratch_path(folder: Path) -> Path:
-    """Return a unique temporary path in `folder`, whose name identifies this host and process."""
+    """Return a unique temporary path in `folder`. The file name identifies the host and process."""
     return folder / f"stn-{_machine_id()}-{os.getpid()}-{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
 
 
@@ -41,7 +41,7 @@ def _machine_id() -> str:
 
 
 def remove_leftovers(folder: Path, *, of_any_process: bool = False) -> None:
-    """Remove the temporary files in `folder` that were left by ended processes on this machine.
+    """Remove the temporary files in `folder` whose process ran on this machine and has exited.
 
     If `of_any_process` is true, also remove the temporary files of running processes and of other
     machines.
@@ -75,7 +75,8 @@ def atomic_write(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             scratch.unlink()
-    # Sync the folder so that the rename survives a power failure. Some systems don't support this.
+    # Sync the folder so that the rename survives a power failure. Ignore errors, because some
+    # systems can't sync a folder.
     with suppress(OSError):
         folder = os.open(path.parent, os.O_RDONLY)
         try:
@@ -140,7 +141,7 @@ def write_table(path: Path, rows: Iterable[Sequence[object]]) -> None:
 
 def save_figure(figure: "Figure", path: Path) -> None:
     with atomic_write(path) as scratch, warnings.catch_warnings():
-        # The font may lack some characters of a label. This is harmless, because the CSV files also
-        # list the labels.
+        # Hide the warning that the font lacks some characters of a label. Users can still read the
+        # full labels in the CSV files that the commands write.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(scratch, format="png", dpi=100)

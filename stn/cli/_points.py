@@ -1,4 +1,7 @@
-"""Reading CSV files of points, and applying an alignment to one while keeping its other columns."""
+"""Reads CSV files of points, and transforms the points with an alignment.
+
+Columns that do not hold coordinates are copied to the output file.
+"""
 
 import itertools
 import logging
@@ -24,7 +27,7 @@ from stn.registration._storage import MILLIMETERS, is_calibrated
 log = logging.getLogger(__name__)
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".fcsv")
-_AXIS_NAMES = ("xyz", "ras", "lps")  # 3D Slicer names its columns r, a, s or l, p, s.
+_AXIS_NAMES = ("xyz", "ras", "lps")  # 3D Slicer names its columns "r,a,s" or "l,p,s".
 _INDEX_UNITS = ("px", "pix", "pixel", "pixels", "vox", "voxel", "voxels", "index")
 _COORDINATE = re.compile(f"([xyzraslp])({'|'.join([*_INDEX_UNITS, *MILLIMETERS])})?")
 _COMMENT_MARK = re.compile(r"^#\s*(columns\s*=\s*)?")
@@ -36,7 +39,7 @@ _MARGIN = 0.1
 class _Table(NamedTuple):
     heading: list[str]
     axes: str
-    columns: list[int]  # These are the indices of the coordinate columns.
+    columns: list[int]  # The indices of the columns that hold x, y[, z].
     rows: list[Row]
 
 
@@ -71,7 +74,9 @@ def transform_table(
         rows = [[*row, int(flag)] for row, flag in zip(rows, is_inexact.tolist(), strict=True)]
         log.warning("Warning: the points with no exact match have a 1 in the column 'inexact'")
     with atomic_write(target) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        if is_slicer:  # The comments at the top name the columns and the coordinate system.
+        # For a .fcsv file, copy the comments at the top of `source`, because they name the columns
+        # and the coordinate system.
+        if is_slicer:
             comments = itertools.takewhile(lambda line: line[:1] == "#", text.splitlines())
             file.writelines(f"{line}\r\n" for line in comments)
         write_rows(file, rows if is_slicer else [list(map(_unchanged, heading)), *rows])
@@ -134,13 +139,13 @@ def _to_world(path: Path, table: _Table, grid: VoxelGrid | None, lps: bool) -> T
             )
         if unit:
             scale[axis, axis] = MILLIMETERS.get(unit) or grid.spacing[-1 - axis]
-    # For an ordinary image, ITK's coordinates differ from ours only in their unit. If a column
-    # heading states the unit, `lps` therefore has no effect.
+    # If `is_image` is true, ITK's coordinates differ from the grid's world coordinates only in
+    # their unit. So ignore `lps` for such an image if a column heading states the unit.
     return to_itk(grid).inverse() @ scale if lps and not (is_image and any(units)) else scale
 
 
 def _check_near(path: Path, points: Tensor, grid: VoxelGrid) -> None:
-    """Raise if all the points lie far outside a scan, which suggests a wrong coordinate system."""
+    """Raise if every point lies far outside `grid`, which suggests a wrong coordinate system."""
     normalized = apply_matrix(grid.normalized_to_world.inverse(), points).flip(-1)
     in_plane = [axis for axis in range(grid.ndim) if axis != grid.slice_axis]
     distances = normalized[normalized.isfinite().all(-1)][:, in_plane].abs().amax(-1)
@@ -161,14 +166,15 @@ def _unchanged(cell: str) -> object:
     """Wrap a signed number in `UserString`, and return any other cell as it is.
 
     `write_rows` escapes strings that a spreadsheet could run as formulas, such as "-1+A1".
-    It does not escape a `UserString`.
+    That would also change a plain number with a sign. The wrapper prevents this, because
+    `write_rows` does not escape a `UserString`.
     """
     is_number = re.fullmatch(r"[-+]([\d.,' ]*\d\.?([eE][-+]?\d+)? ?%?|[iI]nf)", cell)
     return UserString(cell) if is_number else cell
 
 
 def _read(path: Path, text: str, ndim: int) -> _Table:
-    """Parse a table of points. A table without a header row may contain only coordinates."""
+    """Parse a table of points. Without a header row, every column must be a coordinate."""
 
     def is_point(row: list[str]) -> bool:
         return len(row) == ndim and all(_is_number(cell.strip()) for cell in row)
@@ -201,7 +207,8 @@ def _uncommented(heading: list[str], width: int) -> list[str]:
     """Remove the comment mark that numpy and 3D Slicer put before a header row.
 
     `width` is the number of cells in the first row of points. A header that numpy wrote may use a
-    different separator than the points do. If so, it is split again to get `width` cells.
+    different separator than the points do. In that case, the header is split again to get `width`
+    cells.
     """
     if not heading[0].startswith("#") or (heading[0] == "#" and len(heading) == width):
         return heading
@@ -224,7 +231,8 @@ def _table_with_heading(path: Path, rows: list[Row], ndim: int) -> _Table | None
     for index, (_, heading) in enumerate(rows[:TOP_ROWS]):
         following = next((row for _, row in rows[index + 1 :] if row[0][:1] != "#"), heading)
         heading = _uncommented(heading, len(following))
-        if path.suffix.lower() == ".fcsv":  # 3D Slicer's rows have more cells than its header.
+        # Pad the header with empty cells, because 3D Slicer's data rows are longer than its header.
+        if path.suffix.lower() == ".fcsv":
             heading += [""] * (len(following) - len(heading))
         names, axes = _names(heading), _axis_names(heading, ndim)
         if axes is None:

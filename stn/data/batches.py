@@ -76,7 +76,8 @@ def batches_per_epoch(samples: int, batch_size: int, world_size: int) -> int:
     """Return the number of training batches that each process runs in an epoch.
 
     If the last batch would give any process fewer than two samples, it is merged into the previous
-    batch. Batch normalization cannot train on one sample, and every process must take every step.
+    batch. This is because batch normalization cannot train on one sample, and all processes must
+    run the same number of batches.
     """
     full, rest = divmod(samples, batch_size * world_size)
     return max(1, full + (rest >= min(2, batch_size) * world_size))
@@ -121,8 +122,9 @@ def evaluation_plans(
 
     A batch has at most `block` samples.
 
-    The batches do not depend on the run's seed or on the number of processes. No sample is
-    repeated: a process that runs out of samples gets an empty batch instead.
+    The batches do not depend on the run's seed or on the number of processes. Every process gets
+    the same number of batches. A process that runs out of samples gets an empty batch, so no sample
+    is repeated.
     """
     # Shuffle, because some distortions combine several images of one batch. Data from folders is
     # sorted by class, so a batch would otherwise hold only one class.

@@ -99,8 +99,8 @@ def _collect_part(
             problems.append(str(chunk))
             continue
         statistics.add(chunk)
-        # Keep the pixels only if the whole dataset is likely to fit in the cache. Estimate its size
-        # from the samples that have been read so far.
+        # Keep the pixels only if the whole dataset is likely to fit in the cache. Estimate the
+        # dataset's size from the samples that have been read so far.
         if statistics.nbytes / len(statistics.indices) * len(samples) <= budget:
             kept.append(chunk.decoded)
     _report_unreadable(problems, len(samples), options)
@@ -148,13 +148,13 @@ def _decoded_chunks(
         except InputError as error:
             if not are_files:
                 raise
-            # Make a new error, because the traceback of the original would keep the pixels in
+            # Return a new error, because the traceback of `error` would keep the decoded pixels in
             # memory.
             return InputError(str(error))
         if are_files and not size and max(decoded.size) > _MAX_SIDE_WITHOUT_IMAGE_SIZE:
             raise _image_size_error(samples, indices[0])
-        # A large `data.image_size` may exhaust the memory. Check this before resizing the first
-        # samples.
+        # Check that a batch at `data.image_size` fits in memory, before resizing allocates it. The
+        # result rarely varies between samples, so check only at the start of the data.
         if size and indices[0] < 32:
             batch = min(options.batch_size, len(samples))
             what = f"data.image_size={list(size)}, with {batch} samples in a batch,"
@@ -230,7 +230,7 @@ class _SampleStatistics:
             self._needs_scaling += [decoded.extent is not None] * count
 
     def resolve(self, options: CollectOptions) -> tuple[Preprocessing, Preprocessing]:
-        """Infer the channel count, image size and value range from the samples, if they are unset.
+        """Fill in any unset channel count, image size or value range by looking at the samples.
 
         Return two `Preprocessing` objects. The first is the one to store with the model. The second
         is the one to apply to these samples. The two can differ in their value range, for example
@@ -296,7 +296,10 @@ def _image_size_error(samples: Samples, index: int) -> InputError:
 
 
 def _report_unreadable(problems: Sequence[str], total: int, options: CollectOptions) -> None:
-    """Raise an error that lists the unreadable files, or only warn if they may be skipped."""
+    """Raise an error that lists the unreadable files, if there are any.
+
+    If `options.skip_unreadable` is set and at least one file is readable, only log warnings.
+    """
     if problems and (not options.skip_unreadable or len(problems) == total):
         advice = f" (fix them, or leave them out with {options.prefix}skip_unreadable=true)"
         raise InputError(

@@ -65,7 +65,10 @@ class Deformation:
         return _mean(torch.relu(-determinant(self._jacobian())))
 
     def stretch(self) -> Tensor:
-        """Return the mean squared logarithm of the scale factor along each output axis."""
+        """Return the mean of `log(s) ** 2`, where s is the local scale factor along an output axis.
+
+        The mean is taken over all points and all axes.
+        """
         squared_scales = self._jacobian().square().sum(-2)
         return _mean((squared_scales.clamp(min=1e-12).log() / 2).square())
 
@@ -88,8 +91,8 @@ class Deformation:
             return 0 * trace
         if self._mapping.ndim == 2:
             return torch.atan2(skew[:, 1, 0], trace)
-        # The SVD raises an error on NaN, so NaNs are replaced here. Adding `0 * trace` below makes
-        # the result NaN again for those samples.
+        # The SVD raises an error on NaN, so NaNs are replaced by 0 here. Adding `0 * trace` below
+        # makes the result NaN again for those samples.
         left, _, right = torch.linalg.svd(linear.nan_to_num(0.0, 0.0, 0.0))
         cosine = ((left * right.mT).sum((1, 2)) - 1) / 2
         return cosine.clamp(-1, 1).acos() + 0 * trace

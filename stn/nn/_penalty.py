@@ -19,8 +19,9 @@ def penalty(steps: Iterable[Step]) -> Tensor | float:
     """Return the weighted sum of the layers' penalties, to add to the training loss.
 
     Each `SpatialTransformer` holds the weights of its own penalties. The penalties apply only to
-    the transform that the layer predicted, not to its initial crop or to the transforms of earlier
-    layers. They have no effect until you add this sum to the loss.
+    the transform that the layer predicted. They do not apply to the crop that the layer starts
+    from, or to the transforms of earlier layers. The penalties have no effect until you add this
+    sum to the loss.
 
     Args:
         steps: The steps that `record(model)` collected during the forward pass.
@@ -73,7 +74,7 @@ def _affine_theta(mapping: Mapping) -> Tensor | None:
 
 def _deformation_penalty(update: Mapping, size: Sequence[int], weights: Penalties) -> Tensor:
     """Return the weighted sum of all penalties except equivariance, for each sample."""
-    # An affine mapping has closed formulas for these penalties, and its bending energy is 0.
+    # For an affine mapping, use closed-form expressions. Leave out the bending penalty, which is 0.
     if (theta := _affine_theta(update)) is not None:
         chosen = weights.identity, weights.scale, weights.folding, weights.smoothness
         return evaluate("penalty", update.ndim, theta, None, (*aspect_of(size), *chosen))
@@ -91,10 +92,10 @@ def _deformation_penalty(update: Mapping, size: Sequence[int], weights: Penaltie
 def _equivariance_penalty(step: Step) -> Tensor:
     """Return, per sample, how far the sampled region is from rotating together with the image.
 
-    The region that the layer samples (its window) should follow the object. The layer predicts one
-    window for the original image and one for a rotated copy. The result is the mean squared
-    distance between the two windows, in the coordinates of the original image, divided by their
-    squared size. Only the first half of the batch is used.
+    The region that the layer samples should follow the object. The layer predicts one region for
+    the original image and one for a rotated copy. The result is the mean squared distance between
+    corresponding points of the two regions, in the coordinates of the original image. It is divided
+    by the sum of the regions' squared sizes. Only the first half of the batch is used.
     """
     layer, guide = step.layer, step.guide
     if guide.dim() != step.input.dim():

@@ -30,7 +30,8 @@ _RAS_VECTOR_INTENT = 1006  # ITK negates x and y when it reads vectors with this
 _MATLAB_HEADER = struct.Struct("<5i")
 _MAX_LINEAR_FILE_BYTES = 2**20
 # SPM and NiftyReg write NIfTI files with the same intent code as ITK's displacement fields, but
-# the values have a different meaning. This maps the intent name of such a file to its tool.
+# the values have a different meaning. This dict maps the intent name of such a file to the tool
+# that wrote it.
 _FOREIGN_INTENT_NAMES = {"Mapping": "SPM", "Inverse": "SPM", "NREG_TRANS": "NiftyReg"}
 
 # A transform is described by its ITK class name, its parameters and its fixed parameters.
@@ -50,12 +51,12 @@ def to_itk(grid: VoxelGrid) -> Tensor:
 
 
 def read_transform(path: Path) -> list[_simple_itk.Part]:
-    """Read a transform file, and return its parts in the order in which they move a point."""
+    """Read a transform file, and return its transforms in the order in which they are applied."""
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     if path.name.lower().endswith(NIFTI):
         return [_simple_itk.Field(*read_field(path))]
-    # Linear transforms are read without SimpleITK, which is optional.
+    # Try our own reader of linear transforms first, because SimpleITK may not be installed.
     is_hdf5 = path.suffix.lower() in (".h5", ".hdf5")
     if not is_hdf5 and path.stat().st_size <= _MAX_LINEAR_FILE_BYTES:
         with suppress(_UnknownTransformError):
@@ -106,7 +107,7 @@ def in_itk_world(grid: VoxelGrid) -> VoxelGrid:
 
 
 def write_matrix(path: Path, matrix: Tensor) -> None:
-    """Write a matrix in the format of ANTs' `0GenericAffine.mat`, with its center at the origin."""
+    """Write a matrix in the format of ANTs' `0GenericAffine.mat`, with rotation center 0."""
     ndim = len(matrix) - 1
     numbers = torch.cat([matrix[:-1, :-1].flatten(), matrix[:-1, -1]]).tolist()
     variables = {f"AffineTransform_double_{ndim}_{ndim}": numbers, "fixed": [0.0] * ndim}
@@ -124,7 +125,8 @@ def _read_matrix(path: Path) -> Tensor:
         content = path.read_bytes()
         is_text = content.startswith(b"#Insight Transform File")
         parts = _parse_text(content.decode()) if is_text else _parse_matlab(content)
-        # A composite lists its transforms in the order of a matrix product: the last applies first.
+        # Multiply the matrices in the order of the file, because ITK applies the last transform of
+        # a composite transform first.
         matrices = [_matrix(*part) for part in parts if not part[0].startswith("Composite")]
         product = np.linalg.multi_dot([*matrices, np.eye(len(matrices[0]))])
     except (ValueError, IndexError, KeyError, struct.error) as error:
@@ -162,7 +164,7 @@ def _parse_text(text: str) -> list[Parameters]:
 
 
 def _matrix(name: str, free: np.ndarray, fixed: np.ndarray) -> np.ndarray:
-    """Return the matrix of an ITK transform, which is `linear @ (x - center) + center + shift`."""
+    """Return the matrix of an ITK transform: `x -> linear @ (x - center) + center + shift`."""
     kind, ndim = name.partition("_")[0].removesuffix("Transform"), int(name[-1])
     if kind in ("Affine", "MatrixOffsetTransformBase"):
         linear, shift = free[: ndim**2].reshape(ndim, ndim), free[ndim**2 :]

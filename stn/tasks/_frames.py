@@ -1,4 +1,4 @@
-"""The units and coordinate frame of the keypoints in a file.
+"""The units and coordinate frame of the keypoints in a label file.
 
 If the points refer to the pixels as the image file stores them, the frame is "stored". If they
 refer to the image after its EXIF rotation, the frame is "upright".
@@ -13,8 +13,9 @@ from stn._base.errors import InputError
 from stn.data.points import check_points
 from stn.data.samples import Sample, Samples
 
-# The effect of each EXIF orientation on normalized coordinates (x, y). Each tuple holds whether x
-# and y are swapped, the sign of x, and the sign of y.
+# For each EXIF orientation, how to convert normalized coordinates (x, y) from the upright image to
+# the stored image. Each tuple is (swap, sign of x, sign of y). First x and y are multiplied by
+# their signs, and then they are exchanged if `swap` is true.
 _EXIF_ORIENTATIONS = {
     1: (False, 1, 1),
     2: (False, -1, 1),

@@ -12,4 +12,5 @@ optimizer:
   localizer_lr_scale: 0.3
 trainer:
   precision: auto
-  check_val_every_n_epoch: 100  # Only the final weights are validated and kept.
+  # This is more than the number of epochs, so only the final weights are validated and kept.
+  check_val_every_n_epoch: 100

@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline of st_backbone_tinted: the backbone on the whole image.
+# The baseline for st_backbone_tinted: the same ResNet without a transformer.
 defaults:
   - /experiment/study/st_backbone_tinted
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline for multi_st_addition: a plain CNN that adds two digits.
+# The baseline for multi_st_addition: a plain CNN that predicts two digits' sum.
 defaults:
   - /experiment/study/_cnn
   - _self_

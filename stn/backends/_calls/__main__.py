@@ -1,7 +1,8 @@
 """Build the C++ extension, or print why it cannot be built. The setup scripts run this module.
 
-The exit status is 0 in both cases. The extension's self-test needs the CPU kernels. If those are
-still being compiled, pass `--after-input`: the self-test then waits until standard input is closed.
+The exit status is 0 even if the build fails. The extension's self-test needs the CPU kernels. If
+another process is still compiling them, pass `--after-input`, and close this process's standard
+input once they are ready. The self-test waits until then.
 """
 
 import sys

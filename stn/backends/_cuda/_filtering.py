@@ -124,8 +124,9 @@ def _correlation(p: LnccParams, target: Target, *rounds: _Result) -> Run:
 
     def run(grad: Buffer, a: Buffer, b: Buffer, output: Buffer) -> None:
         dtype = torch.float64 if p.use_double else torch.float32
-        # The passes alternate between two temporary buffers. Each buffer is sized for the first
-        # pass that writes it, because no later pass writes more.
+        # Each pass is one kernel launch. All passes except the last write alternately to two
+        # temporary buffers. Each buffer is sized for the first pass that writes to it, because no
+        # later pass writes more.
         left = [3 if result == _Result.FACTORS else fields for _, fields, result in passes[:-1]]
         spares = [target.program.new((n * elements,), (1,), dtype) for n in left[:2]]
         earlier = a  # a placeholder, because the first pass reads no sums
@@ -141,7 +142,7 @@ def _correlation(p: LnccParams, target: Target, *rounds: _Result) -> Run:
 
 def lncc(p: LnccParams, target: Target) -> Run:
     run = _correlation(p, target, _Result.SCORE)
-    return lambda a, b, score: run(a, a, b, score)  # the first `a` fills the unused `grad` slot
+    return lambda a, b, score: run(a, a, b, score)  # `grad` is unused, so pass `a` in its place
 
 
 def lncc_grad(p: LnccParams, target: Target) -> Run:

@@ -98,19 +98,20 @@ class Limits(NamedTuple):
     """
 
     # The number of threads that keeps a large GPU busy. It is a constant, and is not read from the
-    # actual GPU. Otherwise the order of sums, and so their rounding, would depend on the GPU model.
+    # actual GPU. Otherwise the order in which terms are added, and so the rounding error, would
+    # depend on the GPU model.
     busy: int = 2**18
     blocks: int = 2**31 - 1  # the maximum number of blocks along the launch grid's first dimension
     # Sizes below this limit use 32-bit indices. The limit is a little under 2**31, because the last
     # block of a launch may have threads whose indices lie past the end.
     narrow: int = 2**31 - 2**16
-    # A fixed-point sum of gradients is stored in a single 64-bit integer if it has at most this
-    # many terms. It then keeps 36 bits of precision relative to the largest gradient.
+    # If a fixed-point sum of gradients has at most this many terms, it is stored in a single 64-bit
+    # integer. The sum then keeps 36 bits of precision relative to the largest gradient.
     terms: int = 2**23
 
 
 class Gpu(ABC):
-    architecture: int  # 90 for sm_90
+    architecture: int  # the compute capability, such as 90 for sm_90
     limits = Limits()
     verdicts: Verdicts | None = None  # if None, kernels are used without a correctness check
 
@@ -177,10 +178,10 @@ class Target(NamedTuple):
 
     gpu: Gpu
     program: Program
-    aligned: bool  # whether every tensor starts at a multiple of VECTOR_BYTES
+    aligned: bool  # whether every tensor's data address is a multiple of VECTOR_BYTES
     deterministic: bool
     variants: list[Variant]  # the kernels chosen so far, each with its compile-time options
-    image_index: Buffer | None = None  # for the sampler: the image that each output item reads
+    image_index: Buffer | None = None  # for sampling: the input image index of each output image
 
     @property
     def busy(self) -> int:
@@ -205,8 +206,8 @@ class Target(NamedTuple):
     def vector(self, itemsize: int, *multiples: int, most: int = MOST_VALUES) -> int:
         """Return how many adjacent elements one vector access can move.
 
-        The result does not exceed `most`. It also divides every number in `multiples`, which holds
-        tensor sizes and strides.
+        The result does not exceed `most`. Every number in `multiples` (tensor sizes and strides) is
+        divisible by the result.
         """
         count = max(min(VECTOR_BYTES // itemsize, most), 1) if self.aligned else 1
         while any(n % count for n in multiples):
@@ -214,14 +215,14 @@ class Target(NamedTuple):
         return count
 
     def index_type(self, *reaches: int) -> str:
-        """Return the narrowest index type, "i32" or "i64", that can hold all these numbers."""
+        """Return the narrowest index type, "i32" or "i64", that can hold all of `reaches`."""
         return "i32" if max(reaches) < self.gpu.limits.narrow else "i64"
 
     def planes_per_thread(self, planes: int, elements: int, itemsize: int) -> int:
         """Return how many planes (image channels) each thread should process.
 
-        The aim is to load about 16 bytes per thread. If there are too few `elements` to keep the
-        GPU busy that way, the result is 1.
+        The aim is to load about 16 bytes per thread. `elements` is the total number of elements in
+        all planes. If it is too small to keep the GPU busy that way, the result is 1.
         """
         if elements < 2 * self.busy:
             return 1

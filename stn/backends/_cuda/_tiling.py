@@ -63,7 +63,8 @@ def choose_tiles(
     slots = THREADS // lanes
     run = min(max(run, slots // ceil_power_of_two(rows)), ceil_power_of_two(width), slots)
     while points > 1 and points * ceil_div(width, run * points) > 1.15 * ceil_div(width, run):
-        points //= 2  # too many of a tile's points would lie past the end of the row
+        # Halve `points`, because too many of a tile's points would lie past the end of the row.
+        points //= 2
     threads = min(max(lanes * run * ceil_power_of_two(rows), WARP), THREADS)
     across, step = ceil_div(width, run * points), threads // (lanes * run)
     steps = ceil_div(rows, step)
@@ -75,8 +76,9 @@ def choose_tiles(
     group = ceil_div(passes, groups) * lanes * vector
     groups = ceil_div(channels, group)
 
-    # In a taller tile, more points share the cost of reading a matrix and of summing its gradient.
-    # A small output becomes a single tile, so that no second kernel has to add up the tiles' sums.
+    # Make the tiles tall, so that more points share the cost of reading the transform's matrix and
+    # of summing its gradient. Use a single tile for a small output, so that no second kernel has to
+    # add up the tiles' sums.
     if across == groups == 1 and steps * passes <= MOST_ROUNDS:
         down = 1
     else:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from stn.backends._cuda import _cache
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
-# Each outcome is stored in its own file, so that one process can't overwrite another's failure with
-# a pass. If a kernel has several files, the outcome that comes first in this tuple is used.
+# A kernel's result is stored in a file whose name includes the outcome, so that one process can't
+# overwrite another process's failure with a pass. If a kernel has several files, the outcome that
+# comes first in this tuple is used.
 _BY_PRIORITY = (FAILED, PASSED, SKIPPED)
 
 
@@ -22,7 +23,7 @@ class Verdict(NamedTuple):
 class Verdicts:
     """The results of the kernels' correctness checks on one GPU model, kept in the disk cache.
 
-    If the cache can't be written, the results last until the process ends.
+    If the cache can't be written, the results are kept only in memory.
 
     Args:
         card: The GPU's model and driver version, as shown to users.

@@ -67,7 +67,7 @@ def _motion(
 def _placement(
     angles: Tensor, scale_and_shift: Tensor, ndim: int, constants: Sequence[float]
 ) -> Tensor:
-    """Return the sampling matrix that rotates, scales and shifts a source image on a canvas.
+    """Return the sampling matrix that rotates, scales and shifts an image onto an output canvas.
 
     `scale_and_shift` holds the scale, followed by the shift along each axis. `constants` holds the
     source image's size, the canvas's size, and `max_shift`. Both sizes are in (x, y, z) order.
@@ -142,8 +142,9 @@ def _drift(before: Tensor, after: Tensor, ndim: int, _: Sequence[float]) -> Tens
 def bounded(steps: Tensor) -> Tensor:
     """Replace non-finite distances between neighboring points by 0, and clamp very large ones.
 
-    Anti-aliasing blurs more where these distances are large. Without this function, a NaN point
-    would blur its neighbors, and the square of a very large distance would overflow.
+    Anti-aliasing blurs more where these distances are large. Without this function, a point with a
+    NaN coordinate would cause blurring at the neighboring points, and the square of a very large
+    distance would overflow.
     """
     return steps.masked_fill(~steps.isfinite(), 0).clamp(-WIDEST_STEP, WIDEST_STEP)
 
@@ -151,8 +152,8 @@ def bounded(steps: Tensor) -> Tensor:
 def _footprint(theta: Tensor, _: Tensor, ndim: int, factors: Sequence[float]) -> Tensor:
     """Return the largest squared distance, in input pixels, between neighboring output points.
 
-    `factors` holds one multiplier for each entry of theta's linear part. It converts that entry to
-    input pixels per output pixel.
+    `factors` holds one multiplier for each entry of theta's linear part. Each multiplier converts
+    its entry to input pixels per output pixel.
     """
     rows, axes = _rows(theta), range(ndim)
     steps = _stacked([[rows[i][j] * factors[i * ndim + j] for j in axes] for i in axes])
@@ -162,7 +163,8 @@ def _footprint(theta: Tensor, _: Tensor, ndim: int, factors: Sequence[float]) ->
 class Signature(NamedTuple):
     """A formula's function, the shapes of its tensors, and the number of its constants.
 
-    The shapes omit the batch dimension. `b` is None if the formula has only one input.
+    The shapes omit the batch dimension. `a` and `b` are the shapes of the two inputs. `b` is None
+    if the formula has only one input.
     """
 
     function: Callable[[Tensor, Tensor, int, Sequence[float]], Tensor]

@@ -11,9 +11,9 @@ Draw = Callable[[torch.Generator], Tensor]
 class Tape(torch.Generator):
     """A random generator that stores the tensors that it draws in one training step.
 
-    Later steps get the same tensor objects, because a CUDA graph needs fixed memory addresses.
-    `refill(seed)` overwrites those tensors with the numbers that an ordinary generator would draw
-    if it were given that seed.
+    In later training steps it returns the same tensor objects again, because a CUDA graph needs
+    fixed memory addresses. `refill(seed)` overwrites those tensors with the numbers that an
+    ordinary generator would draw if it were given that seed.
     """
 
     def __init__(self) -> None:

@@ -93,7 +93,8 @@ def recognizes(path: Path) -> bool:
 def list_samples(path: Path, request: Request) -> Samples:
     """List the samples of an array file, with their labels, splits and groups.
 
-    A sample's group is its value in the array that `data.group_column` names.
+    A group is a set of samples that must stay in one split. The setting `data.group_column` names
+    the array that holds each sample's group.
     """
     spec, stored = request.spec, _find_arrays(path, request.spec.labels)
     store = _store(path, [images for images, _ in stored.values()], spec.layout)
@@ -110,7 +111,7 @@ def list_samples(path: Path, request: Request) -> Samples:
 def list_unlabeled(path: Path, axes: str | None, input_shape: Sequence[int]) -> Samples:
     """List the samples of an array file for prediction. `input_shape` is the model's (C, *size).
 
-    An array that holds a single sample does not need a batch axis.
+    If the array holds a single sample, its batch axis may be left out.
     """
     is_archive = path.suffix.lower() == ".npz"
     parts = (
@@ -149,7 +150,8 @@ def _store(path: Path, parts: list[StoredArray], axes: str | None) -> ArrayRows:
 def _array_names(path: Path) -> list[str]:
     """Return the names of the arrays in a .npz archive.
 
-    For any other path, return the names of the .npy files in its folder, without their suffix.
+    If `path` is a folder, return the names of the .npy files in it, without their suffix. If `path`
+    is any other file, do the same for the folder that contains it.
     """
     if path.suffix.lower() == ".npz":
         return npz_keys(path)
@@ -157,7 +159,7 @@ def _array_names(path: Path) -> list[str]:
 
 
 def _groups(path: Path, request: Request, count: int) -> list[Any] | None:
-    """Read each sample's group from the array that `data.group_column` names.
+    """Read each sample's group, such as a patient ID, from the `data.group_column` array.
 
     That array is in the same .npz archive, or in a .npy file next to the images.
     """

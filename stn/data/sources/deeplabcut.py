@@ -1,6 +1,7 @@
 """DeepLabCut's CSV file of keypoints.
 
-The file has separate header rows for the scorer, the individual, the body part and the axis.
+The file has one header row for each of these: the scorer (the annotator), the individual
+(optional), the body part and the coordinate axis.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""Groups of samples that must stay in one split, such as the images of a patient or a video."""
+"""Groups of samples that must stay in one split, such as all the images of one patient."""
 
 import re
 from collections import Counter
@@ -19,8 +19,8 @@ def named_groups(parts: Sequence[Samples], pattern: str | None, needed: bool) ->
 
     If `pattern` (`data.group`) is given, a sample's group is the part of its name that this regular
     expression matches. Otherwise the group comes from the group column. `parts` holds one sample
-    list for each data folder or file. With `needed=True`, it is an error if `parts[0]` has no
-    groups.
+    list for each data folder or file. If `needed` is true and `parts[0]` has no groups, raise an
+    `InputError`.
     """
     try:
         search = re.compile(normalized_name(pattern or "")).search
@@ -67,7 +67,8 @@ def first_occurrence(values: np.ndarray) -> np.ndarray:
 def merged(groups: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Merge two groupings, so that samples that share a group in either one end up together.
 
-    In the inputs, -1 means no group. The result gives the lowest index in each sample's group.
+    In the inputs, -1 means no group. For each sample, the result holds the lowest sample index in
+    its merged group.
     """
     indices = np.arange(len(groups))
     firsts = [
@@ -83,8 +84,8 @@ def choose_groups(
 
     Each stratum (a value of `strata`, such as a class) should keep its proportion in the selection.
     Groups are added or removed in random order, whenever that brings the selection closer to the
-    wanted size and proportions. Every stratum keeps at least one unselected sample, so the mask may
-    select nothing.
+    wanted size and proportions. Every stratum keeps at least one unselected sample. If every group
+    would break that rule, the mask selects nothing.
     """
     members: dict[int, Counter[int]] = {}
     for group, stratum in zip(groups.tolist(), strata.tolist(), strict=True):
@@ -95,10 +96,11 @@ def choose_groups(
     size = 0
 
     def cost(group: int) -> float:
-        """Return the change in the error if `group` is selected, or deselected if already chosen.
+        """Return the change in the error if `group` switches between selected and unselected.
 
-        The error measures the squared deviations from the wanted size and proportions. The result
-        is infinite if the group holds the last unselected samples of a stratum.
+        The error measures the squared deviations of the selection from the wanted size and from the
+        wanted share of each stratum. The result is infinite if the group holds the last unselected
+        samples of a stratum.
         """
         sign, counts = -1 if group in chosen else 1, members[group]
         if sign > 0 and any(selected[s] + n == totals[s] for s, n in counts.items()):

@@ -1,4 +1,7 @@
-"""A checkpoint's list of the samples used, which can recognize edited or renamed samples."""
+"""The table, stored in a checkpoint, of the samples that training used and their splits.
+
+A sample can still be found in the table after it was either edited or renamed.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,7 +22,8 @@ from stn.data.splits.duplicates import SKETCH_LENGTH, find_duplicates
 class Record(NamedTuple):
     """A table with one row for each sample that a training run used.
 
-    If the run started from a checkpoint, the table also has the samples of the earlier runs.
+    If the run started from a checkpoint, the table also has the samples of the runs that produced
+    that checkpoint.
     """
 
     splits: Tensor  # Each sample's split, as an index into `SPLIT_NAMES_BY_ID`.
@@ -79,15 +83,15 @@ class Record(NamedTuple):
         splits = self.splits.numpy()
         by_pixels = look_up(current.digests.numpy(), self.digests.numpy(), splits)
         named = self.names.numpy() != 0
-        # Names such as 0001.png also occur in unrelated datasets. So match by name only if most of
-        # the recorded names are still present.
+        # Names such as 0001.png also occur in unrelated datasets. So use the names only if most of
+        # this record's names also occur in `current`.
         if 2 * np.isin(self.names.numpy()[named], current.names.numpy()).sum() <= named.sum():
             return by_pixels
         by_name = look_up(current.names.numpy(), self.names.numpy()[named], splits[named])
         return np.where(np.isin(current.digests, self.digests), by_pixels, by_name)
 
     def spread_to_duplicates(self, near: bool) -> np.ndarray:
-        """Return, for each row, the lowest split number among the row and its duplicates.
+        """Return, for each sample, the lowest split number among the sample and its duplicates.
 
         The training split has the lowest number, so a duplicate of a training sample counts as a
         training sample.

@@ -1,7 +1,7 @@
 """A protocol with the members of `Operator` that some other modules of this package need.
 
-These modules are `derivatives`, `first_use` and `stand_ins`. The module that defines `Operator`
-imports them, so they use this protocol to avoid a circular import.
+The modules that need them are `derivatives`, `first_use` and `stand_ins`. They cannot import
+`Operator` itself, because the module that defines it imports them.
 """
 
 from __future__ import annotations

@@ -13,7 +13,7 @@ def is_channels_last(tensor: Tensor) -> bool:
     if tensor.dim() not in (4, 5) or tensor.stride(1) != 1:
         return False
     # If the image is a single pixel, its channel stride is 1 in both memory formats. Only the last
-    # stride then shows whether it is channels_last.
+    # stride then shows whether the tensor is channels_last.
     return tensor.stride(-1) > 1 or any(n > 1 for n in tensor.shape[2:])
 
 
@@ -60,5 +60,5 @@ def xyz(values: Sequence[float], absent: float) -> tuple[float, ...]:
 
 
 def as_channels_last(tensor: Tensor) -> Tensor:
-    """Convert to channels_last in a way that works under vmap, unlike `memory_format=`."""
+    """Convert to channels_last without using `memory_format=`, which does not work under vmap."""
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)

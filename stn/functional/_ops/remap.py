@@ -28,7 +28,8 @@ def _describe(axes: list[PadAxis], dense: Tensor, **fields: Any) -> RemapParams:
     joined: list[PadAxis] = []
     # Sort the axes by stride. An axis of size 1 has the same stride as its neighbor, so the order
     # of those two is ambiguous. The order still matters, because an axis of size 1 in `dense` may
-    # be longer in the gradient of the padded tensor. So break such ties by the memory format.
+    # be longer in the gradient of the padded tensor. So break such ties by using the axis order of
+    # the memory format of `dense`.
     innermost = 1 if is_channels_last(dense) else None
     for dim in sorted(range(dense.dim()), key=lambda d: (dense.stride(d), d != innermost, -d)):
         axis = axes[dim]
@@ -77,7 +78,7 @@ def _pad_axes(input: Tensor, pad: Sequence[int]) -> list[PadAxis]:
 
 
 def _crops(pad: Sequence[int]) -> tuple[list[int], list[int]]:
-    """Split pad amounts into a list that only crops and a list that only pads."""
+    """Split `pad` into two lists that add up to it: amounts <= 0 (crops), and amounts >= 0."""
     return [min(amount, 0) for amount in pad], [max(amount, 0) for amount in pad]
 
 

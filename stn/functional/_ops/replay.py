@@ -1,4 +1,4 @@
-"""A decorator that lets the C++ extension run a function's kernels without running its Python."""
+"""A decorator that lets the C++ extension run a function's kernels without its Python code."""
 
 from __future__ import annotations
 

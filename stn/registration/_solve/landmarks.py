@@ -1,7 +1,8 @@
-"""Corresponding points that a user has marked, and the ways in which they steer the fit.
+"""Corresponding points that a user has marked, and their use in a registration.
 
-The points set the initial pose. Marked points are seldom exact, so after that a pair of points
-affects the fit only if it is misaligned by more than `_TOLERANCE` voxels.
+The initial transform is fitted to the points. Marked points are seldom exact, so in the later
+optimization a pair of points has an effect only if it is misaligned by more than `_TOLERANCE`
+voxels.
 """
 
 from __future__ import annotations
@@ -23,10 +24,12 @@ from stn.registration._solve.pyramid import (
 )
 
 _TOLERANCE = 1.5
-# The weight of the mean squared landmark error (in voxels, beyond `_TOLERANCE`) in the score.
-# For comparison, the image similarity is about 1 for a perfect match.
+# The weight of the mean squared landmark error (in voxels, beyond `_TOLERANCE`) in the objective
+# that the registration optimizes. For comparison, the image similarity is about 1 for a perfect
+# match.
 _WEIGHT = 0.05
-# `Landmarks.correct` computes its displacement on at most this many voxels, because it is smooth.
+# `Landmarks.correct` computes its correction on a grid of at most this many voxels. A coarse grid
+# is enough, because the correction is smooth.
 _CORRECTION_VOXELS = 2**15
 
 
@@ -38,7 +41,7 @@ def _excess(errors: np.ndarray, tolerance: float) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Landmarks:
-    """Points (P, ndim) in the fixed world, and the matching points in the moving world."""
+    """Matching points (P, ndim) of the fixed and the moving image, in world coordinates."""
 
     fixed: np.ndarray
     moving: np.ndarray
@@ -72,10 +75,10 @@ class Landmarks:
         return matrix
 
     def penalty(self, reorder: Reorder) -> Penalty:
-        """Return a function that gives `BFGS` the cost of the landmark errors and its gradient.
+        """Return a function for `BFGS` that computes the landmarks' cost and that cost's gradient.
 
-        `reorder` is the second result of `PyramidPair.on_smaller`. It tells whether the fixed and
-        moving images were swapped.
+        `reorder` is the second result of `PyramidPair.on_smaller`. It is `np.asarray` unless the
+        fixed and moving images were swapped.
         """
         marks = self if reorder is np.asarray else Landmarks(self.moving, self.fixed)
         side = self.fixed.shape[1] + 1
@@ -99,7 +102,8 @@ class Landmarks:
         excess = _excess(self._errors(matrix) - shifts, _TOLERANCE * image.spacing)
         if not excess.any():
             return field
-        # Make the kernel width at least twice the largest displacement, to avoid folds.
+        # Make the interpolation kernel at least twice as wide as the largest correction, so that
+        # the corrected field does not fold the image.
         width = max(2 * np.linalg.norm(excess, axis=1).max(), fixed.volume ** (1 / fixed.ndim) / 12)
 
         def kernel(points: np.ndarray) -> np.ndarray:

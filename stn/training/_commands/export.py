@@ -226,8 +226,8 @@ def _largest_difference(
 ) -> float:
     """Return the largest difference between the outputs of `model` and of its export, `run`.
 
-    If the model's largest absolute output is above 1, the difference is divided by that output.
-    `test_inputs` have shapes other than the one that was traced for the export.
+    If the largest absolute value in the model's output is above 1, the difference is divided by
+    that value. The shapes of `test_inputs` differ from the shape that the export was traced with.
     """
     errors = []
     with torch.no_grad():
@@ -235,8 +235,8 @@ def _largest_difference(
             expected = model(images)
             try:
                 actual = run(images)
-            # The error comes from ONNX Runtime, or from the shape checks of a `torch.export`
-            # program.
+            # Catch any exception, because it may come from ONNX Runtime or from the shape checks of
+            # a `torch.export` program.
             except Exception as error:
                 cause = f"fails on the shape {list(images.shape)}: {first_line(error)}"
                 raise InputError(f"the exported model {cause}") from error

@@ -49,8 +49,9 @@ _MISTAKES_SHOWN = 32
 
 
 # A function that sets a model's starting weights, and returns whether the model can already make
-# good predictions. Such a model is validated before training. Its trained weights then replace the
-# starting weights in best.ckpt only if they score at least as well.
+# good predictions. If it can, the model is validated before training and saved as best.ckpt.
+# Trained weights then replace the starting weights in that file only if they score at least as
+# well.
 Initialize = Callable[[nn.Module, TaskData, torch.device], bool]
 
 
@@ -174,8 +175,8 @@ def _fit_and_test(
             if stop.signal in slurm.warning_signals():
                 slurm.requeue()
         elif not (cluster.started_by_srun() or "TORCHELASTIC_RUN_ID" in os.environ):
-            # Lightning starts the other processes from the first one (rank 0), and kills the first
-            # if any of them exits with an error. The others therefore exit with code 0.
+            # The first process (rank 0) starts the other processes, and Lightning kills the first
+            # one if another exits with an error. So make the other processes exit with code 0.
             stop.code = 0 if trainer.local_rank else stop.code
         raise
     except DivergedError as error:

@@ -1,4 +1,4 @@
-"""One optimizer that uses Muon (Jordan et al. 2024) for hidden weights and AdamW for the rest.
+"""One optimizer: Muon (Jordan et al. 2024) for the weights of hidden layers, AdamW for the rest.
 
 torch's own Muon accepts only matrices, so it can't train convolutions. It would also need a second
 optimizer for the remaining parameters.
@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Coefficients of a quintic polynomial. Applying it repeatedly moves every singular value in (0, 1]
-# to roughly 1.
+# The coefficients of x, x^3 and x^5 in an odd polynomial. Applying it repeatedly moves every
+# singular value in (0, 1] to roughly 1.
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
 _ITERATIONS = 4
 # A weight matrix with fewer rows or columns than this is assumed to belong to a first or last
@@ -39,7 +39,8 @@ class Muon(torch.optim.AdamW):
             raise ValueError(f"momentum must be in [0, 1), got {momentum}")
         super().__init__(params, lr, betas, fused=fused)
         self.momentum = momentum
-        # Make GradScaler unscale the gradients, and skip steps where they are not finite.
+        # Tell GradScaler that `step` does not handle scaled gradients. GradScaler then unscales
+        # them itself, and skips any step whose gradients are not finite.
         self._step_supports_amp_scaling = False
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -61,13 +62,15 @@ class Muon(torch.optim.AdamW):
     def _muon_step(self, weight: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
         state = self.state[weight]
         if not state:
-            # AdamW expects a step count in every state that it loads.
+            # Include `step`, although Muon does not use it, because AdamW's `load_state_dict`
+            # expects it in every parameter's state.
             state.update(step=torch.zeros(()), average=torch.zeros_like(weight))
         nesterov = grad.lerp(state["average"].lerp_(grad, 1 - self.momentum), self.momentum)
         direction = orthogonalize(nesterov.flatten(1))
         weight.mul_(1 - group["lr"] * group["weight_decay"])
         size = 0.2 * math.sqrt(max(direction.shape))
-        weight.sub_(direction.reshape(weight.shape) * (group["lr"] * size))  # lr may be a tensor
+        # Multiply instead of passing `alpha=`, because the learning rate may be a tensor.
+        weight.sub_(direction.reshape(weight.shape) * (group["lr"] * size))
 
 
 def _is_hidden(weight: Tensor) -> bool:

@@ -39,7 +39,7 @@ def save_warps(
         inputs: A batch for the model: images `(N, C, H, W)`, or volumes `(N, C, D, H, W)`. Volumes
             are shown as a maximum projection along D.
         path: The file to write, such as "warps.pdf", or None to only return the figure. In PDF,
-            SVG and EPS files, the outlines and labels are vectors. Images have 300 dots per inch.
+            SVG and EPS files, the outlines and labels are vector graphics. Images have 300 dpi.
         size: The figure's `(width, height)` in inches. A height of None is fitted to the contents.
             By default, the figure is at most 6.9 inches wide.
         columns: The number of samples in a row. The default depends on `size`.
@@ -89,10 +89,10 @@ def save_class_means(
 ) -> Figure:
     """Draw each class's mean image before and after the spatial transformers.
 
-    The mean of unaligned images is a blur. If a transformer brings the samples of a class into the
+    The mean of unaligned images is blurry. If a transformer brings the samples of a class into the
     same pose, the mean of its outputs is sharp. If the model warps an input several times, each
-    warp gets its own row of outputs. Mean images have little contrast, so each row is stretched to
-    the full range of brightness, by the same factor for all classes.
+    warp gets its own row of outputs. Mean images have little contrast, so the pixel values of each
+    row are rescaled to span black to white, by the same factor for all classes.
 
     Args:
         model: Any module that contains a `SpatialTransformer`. It runs in eval mode.
@@ -147,7 +147,7 @@ def save_class_means(
 
 
 def _stages(steps: list[Step]) -> dict[str, Tensor]:
-    """Return the distinct inputs and outputs of the transformers.
+    """Return the input and output images of the transformers, listing each tensor only once.
 
     Each key is the heading of a row in the figure, such as "Before" or "After 2".
     """
@@ -197,8 +197,8 @@ def _check_arguments(
         if not isinstance(size, Sequence) or len(size) != 2:
             raise ValueError(f"size must be (width, height) or (width, None), got {size!r}")
         for side in [size[0]] if size[1] is None else [size[0], size[1]]:
-            # Reject a size that was probably meant in pixels. In inches, it would need gigabytes of
-            # memory.
+            # Reject a size that was probably meant in pixels. A figure of that many inches would
+            # need gigabytes of memory.
             if check_number("each side in size", side, positive=True) > 100:
                 raise ValueError(f"size is in inches, and at most 100 on each side, got {size!r}")
 
