@@ -1,8 +1,9 @@
-# The other scripts source this file. It installs the package into .venv and puts .venv on the PATH.
+# The other scripts source this file. It installs stn-toolkit into .venv, and puts .venv/bin on the
+# PATH.
 #
 # The environment variable PYTHON selects the interpreter for a new .venv. If the calling script
-# sets `needs=training`, the install is minimal. It then has no extras, and the kernels are built
-# only for this machine's processor.
+# sets `needs=training`, no optional dependencies are installed, and the kernels are built only for
+# this machine's processor.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 
@@ -15,8 +16,8 @@ if [[ ! -x $venv/bin/pip ]]; then
   "$python" -m venv "$venv"
 fi
 export PATH=$venv/bin:$PATH
-# pip runs with --no-compile, so imports must cache bytecode. Otherwise, every `import torch` would
-# take seconds.
+# Let Python cache bytecode on import, because pip runs with --no-compile and so writes none.
+# Without cached bytecode, every `import torch` would take seconds.
 unset PYTHONDONTWRITEBYTECODE
 
 pip_install() {
@@ -32,7 +33,8 @@ requirements() {
 # Any further arguments are the names of extras to install, such as `dev`.
 install_package() {
   # Install the build tools into .venv and build without pip's isolation, because an isolated build
-  # would empty the build folder. One of Hydra's dependencies needs setuptools.
+  # would empty the build folder. setuptools is among the tools because it is needed to build one of
+  # Hydra's dependencies.
   pip_install "scikit-build-core>=1.2,<2" cmake ninja "setuptools>=70.1"
   requirements "${@:2}" >"$venv/requirements.txt"
   # To save time, the two sides of this pipe run in parallel. The left side compiles the kernels.

@@ -6,6 +6,6 @@ accelerator: auto
 devices: 1
 num_nodes: 1
 strategy: auto
-precision: 32-true  # The other choices are `bf16-mixed`, `16-mixed` and `auto`.
+precision: 32-true  # Or `bf16-mixed`, `16-mixed`, or `auto` (`bf16-mixed` where supported).
 log_every_n_steps: 50
 enable_progress_bar: true

@@ -16,7 +16,8 @@ STN_INLINE I modulo(I a, I b) {
   return rest < 0 ? rest + b : rest;
 }
 
-// Returns the number of outputs after which reflect, symmetric or circular padding repeats.
+// With reflect, symmetric or circular padding, the output is periodic. Returns the length of one
+// period, for an input of length `in`.
 template <class I>
 STN_INLINE I period_of(int padding, I in) {
   if (padding == kCircular) return in;
@@ -31,7 +32,8 @@ STN_INLINE I mirror_of(int padding, I period, I i) {
   return period - i - (padding == kSymmetric ? 1 : 0);
 }
 
-// Returns the index of the input that output o reads, or -1 if the output is constant padding.
+// Returns the index of the input element that output element o copies. Returns -1 if element o is
+// filled with the constant padding value.
 template <class I>
 STN_INLINE I input_of(const MapAxis& axis, int padding, I o) {
   const I in = I(axis.in), i = o - I(axis.before);
@@ -42,8 +44,8 @@ STN_INLINE I input_of(const MapAxis& axis, int padding, I o) {
   return phase < in ? phase : mirror_of(padding, period, phase);
 }
 
-// The indices of all outputs that read one input. They form up to two arithmetic progressions with
-// the same step.
+// The indices of all outputs that read one input element. They form up to two arithmetic
+// progressions with the same step.
 template <class I>
 struct Readers {
   I first[2];

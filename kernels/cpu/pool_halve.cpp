@@ -1,12 +1,12 @@
-// Pooling with 2x2 windows and stride 2. Each input belongs to only one window, so the backward
-// pass stores gradients without accumulating them. A 1D window is treated as a 2x2 window whose two
-// rows are the same row.
+// Pooling with 2x2 windows and stride 2. Each input pixel belongs to at most one window, so the
+// backward pass stores gradients without accumulating them. A 1D window is treated as a 2x2 window
+// whose two rows are the same row.
 #include "cpu/pool.h"
 
 namespace stn::halve {
 namespace {
 
-// One vector of outputs, and the locations of their 2x2 input windows.
+// The locations of the outputs that fill one SIMD vector, and of their 2x2 input windows.
 template <class R, bool Planar>
 struct Block {
   using V = Vec<R>;
@@ -52,9 +52,10 @@ struct Block {
   }
 };
 
-// Calls body(block) in parallel for every vector of outputs. If the input's height or width is odd,
-// no window covers its last row or column. This function zeroes that row or column in `input_grad`,
-// unless `input_grad` is null.
+// Splits the outputs into Blocks of one SIMD vector each, and calls shared_body(block) on them in
+// parallel. If the input's height is odd, no pooling window covers its last row, so this function
+// zeroes that row in `input_grad`. It does the same for the last column if the width is odd. If
+// `input_grad` is null, nothing is zeroed.
 template <class T, bool Planar, class F>
 void walk(const PoolParams& p, T* input_grad, F shared_body) {
   using R = Compute<T>;
@@ -94,7 +95,7 @@ void walk(const PoolParams& p, T* input_grad, F shared_body) {
   });
 }
 
-// Calls body(Tag<T>{}, block) for every vector of outputs. T is the element type.
+// Calls body(Tag<T>{}, block) for every Block (one SIMD vector of outputs). T is the element type.
 template <class F>
 void for_each_block(const PoolParams& p, Out input_grad, F body) {
   with_float(p.dtype, [&](auto tag) {

@@ -1,5 +1,6 @@
-// Prefetches input pixels before the sampler reads them. Hardware prefetchers cannot predict the
-// addresses along a rotated row, so without this a large image takes two to three times as long.
+// Prefetches input pixels before the sampler reads them. A rotated output row reads the input along
+// a slanted line, whose addresses hardware prefetchers cannot predict. Without software
+// prefetching, sampling a large image takes two to three times as long.
 #pragma once
 
 #include "cpu/gather.h"
@@ -7,8 +8,8 @@
 
 namespace stn {
 
-// Prefetches the input pixels of every fourth point in one vector of output points. Neighboring
-// points share cache lines, so this covers nearly every cache line that will be read.
+// Prefetches the input pixels of every fourth point in one SIMD vector of output points.
+// Neighboring points share cache lines, so this covers nearly every cache line that will be read.
 template <class S, class T>
 STN_INLINE void prefetch_run(const Stencil<S>& stencil, const T* plane, PlaneStrides strides) {
   if constexpr (S::kOneOffset && S::L >= 4) {
@@ -73,7 +74,7 @@ i64 step_to_next_tile(const SampleParams& p, const Tile<R, D>& tile) {
 template <class T>
 struct PrefetchTargets {
   const T* next_plane;  // the next plane that this tile reads, or null
-  const T* next_pass;   // where this tile starts to prefetch in a plane of the next pass
+  const T* next_pass;   // the first address to prefetch in a plane of the next pass
   i64 step;
 
   template <class S>
@@ -91,8 +92,8 @@ struct PrefetchTargets {
 
 // Chooses what to prefetch during one pass of the sampler over the output points. The pass samples
 // channels [first, end) of batch item n, `together` channels at a time. Meanwhile, the channels of
-// the next pass are prefetched in memory order. This is done only if they fit in the cache, and if
-// most of their cache lines will be read.
+// the next pass are prefetched in memory order. That prefetching is done only if those channels fit
+// in the cache, and if most of their cache lines will be read.
 class PlanePrefetcher {
  public:
   template <class R, int D>
@@ -102,8 +103,9 @@ class PlanePrefetcher {
     const i64 pixels = image_pixels(p),
               points = p.source.size[0] * p.source.size[1] * p.source.size[2];
     // The whole image is prefetched only if it has at most `reduction` pixels per output point.
-    // Even a much smaller output reads most of the image's cache lines, but prefetching for it pays
-    // off only if the input batch is too large for the cache. Such a batch gets a higher limit.
+    // An output that is much smaller than the image still reads most of the image's cache lines. In
+    // that case, however, prefetching pays off only if the input batch is too large for the cache.
+    // So `reduction` is higher for a large batch of 2D images.
     const i64 reduction = D == 2 && p.image_batch * p.channels * pixels > 1 << 21 ? 12 : 2;
     const bool worthwhile =
         p.image_stride[0] == 1 && pixels <= reduction * points && fits_cache(p, end - first);

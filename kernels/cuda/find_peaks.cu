@@ -1,7 +1,7 @@
-// The sampler's backward pass can sum the image's gradient in fixed point, which needs a scale for
-// each channel of each image. This kernel finds the peak that sets that scale: the floating-point
-// exponent of the channel's largest finite output gradient. The caller must fill `peaks` with
-// zeros.
+// The sampler's backward pass can sum the image's gradient in fixed point, which needs a scale
+// factor for each channel of each image. That factor is derived from the channel's "peak": the
+// floating-point exponent of its largest finite output gradient. This kernel computes the peaks.
+// The caller must first fill `peaks` with zeros.
 #include "cuda/fixed_point.h"
 #include "cuda/stencil.h"
 
@@ -16,8 +16,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const I first = tile.group * I(t.channels);
   const I end = first + smaller(I(t.channels), I(p.channels) - first);
   for (I next = first; next < end; next += kLanes) {
-    // Threads that have no channel left repeat the last channel, because every thread of the warp
-    // must call exchange().
+    // A thread whose channel would be past `end` processes the last channel again. It can't skip
+    // the iteration, because every thread of the warp must call exchange().
     const I c = smaller(next + tile.lane, end - 1);
     const In channel = out_channel(p, grad, tile.item, c);
     u32 peak = 0;

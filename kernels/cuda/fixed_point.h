@@ -2,7 +2,8 @@
 // addition.
 //
 // The gradients of each channel of each image are scaled by a power of two that puts the largest
-// finite gradient just below 2^bits. Python chooses `bits` so that no sum can overflow.
+// finite gradient just below 2^bits. The Python code that launches the kernel chooses `bits` so
+// that no sum can overflow.
 //
 // Each sum is stored in one or two 64-bit integers. The two lowest bits of the first integer are
 // flags for +infinity and -infinity, and the higher bits hold the value. A NaN sets both flags,
@@ -36,7 +37,7 @@ STN_INLINE R times_power_of_two(R x, int exponent) {
 
 class FixedPoint {
  public:
-  // `peak` is the largest value of exponent_of() among the channel's gradients.
+  // `peak` is the maximum of exponent_of() over the output gradients of one channel of one image.
   STN_INLINE FixedPoint(u32 peak, i64 bits)
       : exponent_(int(bits) - (int(peak) - kExponentBias + 1)), second_bits_(int(bits) - 2) {}
 

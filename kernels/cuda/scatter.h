@@ -1,9 +1,10 @@
 // Adds each output point's gradient to the gradients of the input pixels that the point was
 // interpolated from. The code uses as few atomic additions as it can.
 //
-// The buffer `sums` receives the image's gradient, and must start at zero. If the option kWords is
-// 0, `sums` holds floating-point values of type R. Otherwise, it holds fixed-point numbers. In that
-// case, find_peaks.cu must run before this kernel, and from_fixed_point.cu must run after it.
+// The buffer `sums` receives the image's gradient, and must start at zero. The compile-time option
+// kWords is the number of 64-bit integers per fixed-point sum. If it is 0, `sums` holds
+// floating-point values of type R instead. If it is above 0, find_peaks.cu must run before the
+// kernel that includes this file, and from_fixed_point.cu must run after it.
 #pragma once
 
 #include "cuda/fixed_point.h"
@@ -12,10 +13,10 @@
 namespace stn {
 
 // Returns whether neighboring threads merge their atomic additions. Neighboring threads process
-// neighboring output points. The input pixels to the right of one thread's sampling position are
-// therefore usually the pixels to the left of the next thread's position. With merging, a thread
-// passes its gradient terms for those pixels to the next thread. That thread adds the sum of both
-// terms with one atomic addition.
+// neighboring output points, and each point is interpolated from 2x2 input pixels per z slice. One
+// thread's two right pixels are therefore usually the next thread's two left pixels. With merging,
+// a thread passes its gradient terms for those pixels to the next thread. The next thread combines
+// them with its own terms, so each shared pixel needs only one atomic addition.
 STN_INLINE bool merges_neighbors() { return K == 2 && kPaired && kLanes == 1 && kVector == 1; }
 
 class Scatter {
@@ -90,10 +91,10 @@ class Scatter {
     }
   }
 
-  // `term` holds the amounts that this thread will add to its input pixels. Where the next thread
-  // adds to the same pixel, this function hands the amount over to that thread. It also receives
-  // such amounts from the previous thread. In each z slice, the order of the four amounts is upper
-  // left, upper right, lower left, lower right.
+  // `term` holds the amounts that this thread will add to its input pixels. If the next thread adds
+  // to one of the same pixels, this function moves the amount for that pixel to the next thread. In
+  // the same way, it receives amounts from the previous thread. In each z slice, the order of the
+  // four amounts is upper left, upper right, lower left, lower right.
   static STN_INLINE void pass_to_next_lane(R* term, int row_shift) {
     const int previous = (threadIdx.x + kWarp - 1) % kWarp;
     STN_UNROLL

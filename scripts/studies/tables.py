@@ -1,4 +1,4 @@
-"""Markdown tables that compare the study's results with baselines and with published results."""
+"""Markdown tables that compare our experiments' results with baselines and published results."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ SETS = {
     "e": "E",
     "cluttered": "Cluttered",
 }
-# Test errors in percent from Jaderberg et al. 2015, for their best transform on each data set.
+# Test errors in percent from Jaderberg et al. 2015. Each tuple has one value per dataset, in the
+# order of `SETS`. If the paper tried several transforms on a dataset, the lowest error is listed.
 PAPER = {
     "fcn": (2.1, 5.2, 3.1, 3.1, 3.2, 13.2),
     "st_fcn": (1.1, 0.8, 1.4, 1.4, 2.4, 2.0),

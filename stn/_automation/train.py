@@ -20,7 +20,7 @@ from stn.training._run.signals import Signals
 
 
 def train(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Train a model, and test its best checkpoint once, as the `stn train` command does.
+    """Train a model, then evaluate its best checkpoint on the test split, as `stn train` does.
 
     Args:
         config: The config that `compose` returns.

@@ -22,8 +22,9 @@ _IN_QUERY = re.compile(
 def without_secrets(value: Any) -> Any:
     """Return a copy of `value` without passwords, tokens and other secrets.
 
-    `value` is a config, or a command-line override such as "logger.api_key=abc". A secret setting
-    is set to null. In a URL, the login and the values of secret query parameters are removed.
+    `value` is a config, or a command-line override such as "logger.api_key=abc". The value of a
+    secret setting is replaced with None in a dict, or with "null" in a string. In a URL, the user
+    name, the password and the values of secret query parameters are removed.
     """
     if isinstance(value, dict):
         return {

@@ -92,9 +92,9 @@ def restore_network_and_task(checkpoint: Checkpoint, allow: Allow = ()) -> tuple
     allow, parts = _as_list(allow), own_parts(options)
     code = {"model.name": name, "task": checkpoint["task"]}
     code |= {f"model.{key}": part for key, part in parts.items()}
-    # `parts` holds the names of any custom transform or localizer. They must be allowed even if the
-    # model is the user's own class, because that class may pass them to a built-in model, which
-    # would import them.
+    # `parts` holds the names of any custom transform or localizer. Require `allow` to list these
+    # names even if the model is the user's own class. That class may pass them to a built-in model,
+    # which would import them.
     trusted = _require_allowed({key: each for key, each in code.items() if "." in each}, allow)
     # Use the classes in `allow` instead of importing the names in the checkpoint. A name can match
     # an allowed class even if the modules differ, so importing the name could run untrusted code.

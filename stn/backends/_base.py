@@ -49,7 +49,8 @@ class Backend(ABC):
             kernel: The kernel's name.
             params: The kernel's parameter struct.
             buffers: The kernel's buffers in order, inputs first. Every buffer has at least one
-                element. The buffer for the indices of ``max_pool`` is optional.
+                element. The ``max_pool`` kernel may be called without its output buffer for the
+                indices.
 
         Returns:
             For the CUDA backend, a `Launches` object that says which GPU and which compiled kernels

@@ -69,7 +69,7 @@ def call_path(device: str | torch.device = "cpu") -> _calls.CallPath:
 
 
 def want_native_calls(device: torch.device) -> None:
-    """Use the C++ extension if it is built; otherwise start building it in the background."""
+    """Enable the C++ extension for `device`, or start a background build if it is not built."""
     _calls.choose(device, choose(device.type).native, wanted=True)
 
 

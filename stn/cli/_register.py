@@ -82,7 +82,8 @@ def _inputs(keys: RegisterKeys, scans: Iterable[Path]) -> list[Path]:
     """Return all the files that the command reads, so that none of them is overwritten."""
     inputs = [*scans, *(files_of(keys.start) if keys.start else ())]
     inputs += filter(None, (keys.fixed_points, keys.moving_points))
-    # `checkpoint` may be a training output folder, whose own summary.json must not be replaced.
+    # `checkpoint` may be the output folder of a training run. Count that folder's summary.json as
+    # an input too, so that this command's summary.json does not replace it.
     if keys.checkpoint:
         inputs += [Path(keys.checkpoint), Path(keys.checkpoint, _SUMMARY)]
     return inputs
@@ -101,7 +102,8 @@ def _check_before_fit(keys: RegisterKeys, scans: dict[str, Scan]) -> None:
 def _run_registration(keys: RegisterKeys, scans: dict[str, Scan]) -> Alignment:
     fixed = scans["fixed"]
     try:
-        # The fit runs in float32 in any case, and Apple GPUs have no float64.
+        # Convert float64 to float32 before moving to the device, because Apple GPUs have no
+        # float64. The fit runs in float32 in any case.
         values = fixed.values.float() if fixed.values.dtype == torch.float64 else fixed.values
         fixed = Scan._from_parts(values.to(torch.device(keys.device)), fixed._grid, fixed._storage)
     except (RuntimeError, AssertionError) as error:  # A CPU-only torch raises AssertionError.
@@ -111,7 +113,7 @@ def _run_registration(keys: RegisterKeys, scans: dict[str, Scan]) -> Alignment:
         for side, path in (("fixed", keys.fixed_points), ("moving", keys.moving_points))
     )
     with warnings.catch_warnings():
-        # `_log_summary` reports the failure, so the warning would repeat it.
+        # Hide the warning about a failed registration, because `_log_summary` reports the failure.
         warnings.filterwarnings("ignore", "the registration has probably failed")
         return registration.register(
             fixed,

@@ -34,7 +34,8 @@ def split_rows(
 
     def score(separator: str) -> tuple[int, int]:
         rows = csv.reader(io.StringIO(top), delimiter=separator, skipinitialspace=True)
-        # Do not count spaces, because they also pad the cells of tables with other separators.
+        # The second number breaks ties. Make it 0 for the space character, because spaces also
+        # occur as padding in tables that use another separator.
         return sum(map(is_expected, rows)), 0 if separator == " " else top.count(separator)
 
     separator, lines = max(separators, key=score), io.StringIO(text, newline="")

@@ -1,10 +1,10 @@
 """Anti-aliased sampling from a mipmap.
 
-Level k of the mipmap is the image after its size has been halved k times. The footprint of an
-output point is the distance, in input pixels, to the farthest of its neighboring output points.
-Each point interpolates between the two levels whose numbers are nearest to log2(footprint). Level 0
-is the result of ordinary sampling, so wherever the image is not shrunk, the output is bit-identical
-to that without anti-aliasing.
+Level k of the mipmap is the image after its size has been halved k times. To find the footprint of
+an output point, compare its sampling position with those of the adjacent output points. The
+footprint is the largest of these distances, in input pixels. Each point interpolates between the
+two levels whose numbers are nearest to log2(footprint). Level 0 is read by ordinary sampling, so
+wherever the image is not shrunk, the output is bit-identical to that without anti-aliasing.
 """
 
 from __future__ import annotations

@@ -105,8 +105,8 @@ def warp(
     """Resample images with affine or projective matrices.
 
     This computes ``grid_sample(input, affine_grid(theta, ...))`` in one pass, without storing the
-    grid. Unlike those two functions in torch, it returns the input exactly if theta is the
-    identity.
+    grid. If theta is the identity, the input's values are reproduced exactly, whereas torch's
+    versions of those two functions add rounding errors.
 
     Args:
         input: Images of shape (N, C, H, W) or (N, C, D, H, W), with a dtype that `grid_sample`
@@ -126,8 +126,8 @@ def warp(
         index: An integer tensor of shape (R,), where R is the number of matrices. Matrix r then
             samples `input[index[r]]`, and the output has a batch size of R. This lets many matrices
             read one image without copying it. With `antialias`, however, the downscaled versions of
-            the image are copied for each matrix. On a GPU, the call waits until the index has been
-            checked.
+            the image are copied for each matrix. On a GPU, checking the range of the indices
+            synchronizes with the CPU.
 
     Returns:
         A tensor of shape (N, C, *size), with the input's dtype and memory format.

@@ -83,7 +83,7 @@ def mutual_information(
 
     Mutual information suits images with different contrasts, such as scans from two modalities. It
     is computed from a joint histogram. To make the result smooth, a cubic B-spline spreads each
-    value over four bins along each axis. Use the negative of the result as a loss.
+    value over four bins along each axis of the histogram. Use the negative of the result as a loss.
 
     Args:
         input: Floating-point images of shape (N, C, H, W) or (N, C, D, H, W). Each channel is
@@ -201,7 +201,8 @@ def _check_and_broadcast(
         arguments.require_tensor("mask", mask)
         _require_broadcastable("mask", mask, input, shape, 2)
         mask = mask.to(dtype).expand(shape)
-        # A weight of 0 doesn't remove NaN or infinity from a sum, so replace those values.
+        # Replace NaN and infinity with 0 where the mask is 0, because multiplying them by a weight
+        # of 0 would still give NaN.
         counts = mask != 0
         input, target = (image.where(counts | image.isfinite(), 0) for image in (input, target))
     return input.to(dtype).expand(shape), target.to(dtype).expand(shape), mask

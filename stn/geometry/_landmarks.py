@@ -36,7 +36,7 @@ def as_points(name: str, values: Any, ranks: tuple[int, ...]) -> Tensor:
 
 
 def _as_lists(values: Any) -> Any:
-    """Convert arrays to lists, because torch rejects negative strides, as in `points[:, ::-1]`."""
+    """Convert arrays to lists, because `torch.tensor` rejects arrays with negative strides."""
     if isinstance(values, Sequence) and not isinstance(values, str):
         return [_as_lists(item) for item in values]
     return values.tolist() if hasattr(values, "tolist") else values

@@ -38,10 +38,10 @@ def ic_stn(
     if localizer.kind == "heatmap":
         # With a heat map localizer, the transformer normally starts with a crop that is a third of
         # the image's width and height. That zoom would be repeated at every iteration. Start with
-        # the whole image instead, so that each iteration only centers the object.
+        # the whole image instead. Each iteration then centers the object without that zoom.
         layer["start"] = 1.0
-    # The localizer has no batch norm. Each iteration sees better aligned images than the previous
-    # one, so one set of running statistics could not describe them all.
+    # Build the localizer without batch norm. Each iteration sees better aligned images than the
+    # previous one, so one set of running statistics would not suit all iterations.
     make_localizer = localizer.factory(in_channels, size, batch_norm=False)
     transformer = _parts.transformer(in_channels, size, make_localizer, transform, **layer)
     chain = TransformerChain(transformer, repeats=check_count("iterations", iterations))

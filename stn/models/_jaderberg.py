@@ -106,7 +106,7 @@ def st_cnn(
     steps: int | None = None,
     **layer: Any,
 ) -> Classifier:
-    """Build a transformer with a convolutional localizer, followed by the classifier of `cnn`.
+    """Build a spatial transformer with a CNN localizer, followed by the `cnn` model's layers.
 
     `refine` names the transform of an optional second transformer, whose localizer sees the output
     of the first. The two mappings are composed. A second transformer helps because the angle of an
@@ -161,7 +161,7 @@ def multi_st(
     dropout: float = 0.0,
     **layer: Any,
 ) -> Classifier:
-    """Build a classifier that looks at several warped crops (glimpses), with one shared localizer.
+    """Build a classifier of several warped crops (glimpses), all predicted by one localizer.
 
     By default the glimpses are concatenated along the channels, and one CNN classifies them.
 
@@ -201,7 +201,7 @@ def multi_st(
 
 
 class _EachGroup(nn.Module):
-    """A module that warps each group of channels separately, with one shared layer.
+    """A module that warps each group of channels separately, by calling `layer` on it.
 
     It maps (N, groups * C, ...) to (N, groups, C, ...).
     """

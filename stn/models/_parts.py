@@ -18,8 +18,8 @@ from stn.nn import ConvLocalizer, HeatmapLocalizer, SpatialTransformer, UNetLoca
 
 Size = tuple[int, ...]
 
-# The options and defaults that a model accepts if its signature ends in `**layer`. The model passes
-# them on to the function `transformer` below.
+# The spatial transformer's options, with their defaults. A model accepts these options if its
+# signature ends in `**layer`, and passes them on to the function `transformer` below.
 LAYER_OPTIONS: dict[str, Any] = {
     "head": None,
     "transform_options": None,
@@ -101,13 +101,13 @@ class Model(nn.Module):
             raise TypeError(f"images must be floats in [0, 1], got {images.dtype}")
 
     def normalized_submodules(self) -> list[str]:
-        """Return the paths of the submodules that read pixels, and so need normalized inputs."""
+        """Return the dotted names of the submodules whose input images must be normalized."""
         layers = [name for name, m in self.named_modules() if isinstance(m, SpatialTransformer)]
         outer = [f"{name}.localizer" for name in layers if not name.startswith("classifier.")]
         return [*outer, "classifier"]
 
     def normalize_with(self, setting: Any) -> None:
-        """Insert a normalization layer before each submodule that reads pixels.
+        """Insert a normalization layer before each submodule in `normalized_submodules()`.
 
         `setting` is the value of the model's `normalize` option.
         """
@@ -118,7 +118,7 @@ class Model(nn.Module):
 
 
 class Classifier(Model):
-    """A model that applies an optional transformer, and then a classifier network.
+    """A model that applies an optional spatial transformer, and then a classifier network.
 
     If `steps` is set, the model predicts a sequence of that many labels in one pass, and returns
     logits of shape (N, steps, classes).
@@ -239,8 +239,9 @@ def localizer_size(size: Size, chosen: SizeLike | None, max_side: int = 32) -> S
 class Localizer:
     """The settings of a model's localizer.
 
-    If a model has a parameter of this type, users set it through five separate options. `KEYS` maps
-    each option to its field in this class. `stn.models.create` builds the instance from them.
+    A model's constructor or factory function can take an argument of this type. Users do not pass
+    an instance, but five separate options, from which `stn.models.create` builds one. `KEYS` maps
+    each option to its field in this class.
     """
 
     KEYS: ClassVar = {
@@ -283,9 +284,10 @@ class Localizer:
 
 
 def refinement_options(layer: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the layer options for a second transformer that refines the first one's mapping.
+    """Return the options for a second spatial transformer, which refines the first one's warp.
 
-    The options that apply only to the first transformer are reset to None.
+    `layer` holds the first transformer's options. Those that apply only to the first transformer
+    are None in the result.
     """
     return {**layer, "head": None, "start": None, "bounds": None, "transform_options": None}
 
@@ -301,9 +303,9 @@ def transformer(
 ) -> SpatialTransformer:
     """Build a `SpatialTransformer` whose output has the given size.
 
-    `localizer` is a function that builds the localizer network. Some transforms need a feature map
-    instead of a feature vector. For those, a built-in localizer is replaced by a U-Net. A localizer
-    that the user supplied is never replaced.
+    `localizer` is a function that builds the localizer network. Some transforms need the localizer
+    to return a feature map instead of a feature vector. For those transforms, a built-in localizer
+    is replaced by a U-Net. A localizer that the user supplied is never replaced.
     """
     transform_module = make_transform(transform, transform_options, channels, len(size))
     fits = transform_module.shape or isinstance(localizer, OwnLocalizer)

@@ -23,13 +23,14 @@ from stn.models._registration import (
 )
 from stn.nn import SpatialTransformer, _blocks
 
-# The penalty applies to each resolution level separately. If it applied only to the combined
-# deformation, two levels could learn large deformations that cancel each other.
+# The default weight of the smoothness penalty. The penalty applies to each resolution level
+# separately. If it applied only to the combined deformation, two levels could learn large
+# deformations that cancel each other.
 _PENALTIES = {"smoothness": 0.03}
 _NEGATIVE_SLOPE = 0.1
 # The network receives three inputs: pixel values, image differences, and updates from the demons
-# registration algorithm (see `_PairEncoder`). This factor scales the last two to about the
-# magnitude of the pixel values.
+# registration algorithm (see `_PairEncoder`). The differences and the updates are multiplied by
+# this factor, to give them about the same magnitude as the pixel values.
 _GAIN = 4
 # This constant is added to the denominator of the demons update. It suppresses the update where the
 # image gradient and the image difference are both so small that they are only noise.
@@ -45,9 +46,9 @@ class CoarseToFineNet(_parts.Model):
     image to its match in the moving image. `grid_sample` takes such shifts with `coords="offset"`.
 
     `widths` gives the number of channels of each level, starting with the coarsest. Each level
-    predicts a velocity field, which is integrated to a displacement. The last level's field is
-    `stride` times smaller than the image along each axis. Each earlier field has half the size of
-    the next. `bounds` limits the velocities, and is measured in grid cells of each level's field.
+    predicts a velocity field, which is integrated to a displacement. The size of the finest field
+    is the image size divided by `stride`. Each coarser field has half the size of the next finer
+    one. `bounds` limits the velocities, and is measured in grid cells of each level's field.
     `num_classes` is not used.
     """
 
@@ -113,9 +114,9 @@ class _PairEncoder(nn.Module):
     """A CNN that computes features (N, width, *cells) from a moving and a fixed image.
 
     `cells` is the spatial size of the output. The images are first average-pooled to twice that
-    size. The CNN also receives their difference, and the update that Thirion's demons algorithm
-    would make. That update is a product of the difference and the image gradient, which
-    convolutions would learn only slowly.
+    size. Besides the two images, the CNN receives their difference, and the displacement update of
+    Thirion's demons algorithm. That update is precomputed because it multiplies the difference by
+    the image gradient, and convolutions would be slow to learn such a product.
     """
 
     def __init__(self, channels: int, width: int, depth: int, cells: Size) -> None:

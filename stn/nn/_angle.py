@@ -109,7 +109,7 @@ class AngleLocalizer(nn.Module):
         """Return the features (N, rays, F) and the scores (N, rays) of the rays.
 
         Each ray is a line of samples from the image's center outward. A high score means that the
-        ray probably points in the direction that would be "right" if the image were upright.
+        ray would probably point to the right (along +x) if the image were rotated upright.
         """
         if images.dim() != 4:
             raise ValueError(f"images must have shape (N, C, H, W), got {tuple(images.shape)}")

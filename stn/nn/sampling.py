@@ -202,8 +202,8 @@ class GaussianBlur(_Configured):
     """A module that blurs each channel with a Gaussian, with `stn.functional.gaussian_blur`.
 
     Args:
-        sigma: The standard deviation in pixels: one number, or one per spatial axis in tensor
-            order. An axis whose sigma is 0 is not blurred.
+        sigma: The standard deviation in pixels: one number, or one per spatial axis in the order
+            (H, W) or (D, H, W). An axis whose sigma is 0 is not blurred.
         padding_mode: How to extend the image beyond its edges. "reflection" mirrors the image,
             which preserves its mean.
         truncate: The radius of the filter in standard deviations. It is rounded to whole pixels.

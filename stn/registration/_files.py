@@ -64,7 +64,8 @@ def _read_scan(path: Path, form: str | None) -> tuple[Tensor, VoxelGrid, Storage
     file = decode_file(path, form)
     values, storage = from_array(file.values)
     if values.dim() == 2 and np.abs(file.affine[2, :2]).max() > 1e-6 * np.abs(file.affine).max():
-        # The slice is tilted out of the x-y plane, so it needs 3D world coordinates.
+        # The slice is tilted out of the x-y plane, so it needs 3D world coordinates. Treat it as a
+        # volume with one slice.
         values = values[..., None]
     if (file.slope, file.offset) != (1, 0):
         float_dtype = torch.float32 if file.values.itemsize <= 2 else torch.float64
@@ -85,7 +86,7 @@ def _supported_suffixes(values: Tensor, grid: VoxelGrid, storage: Storage) -> li
 
 
 def usual_suffix(values: Tensor, grid: VoxelGrid, storage: Storage) -> str:
-    """Return the suffix for a result whose file name the user doesn't choose."""
+    """Return the default file suffix for saving these values, such as ".nii.gz" or ".tif"."""
     if grid.world != "pixels":
         return ".nii.gz" if values.dim() == grid.ndim else ".nrrd"
     if storage.tiff or (is_calibrated(grid) and storage.transparent is None):
@@ -103,7 +104,8 @@ def write(path: Path, values: Tensor, grid: VoxelGrid, storage: Storage) -> None
         )
     is_nifti = path.name.lower().endswith(NIFTI)
     if not is_nifti and storage.is_scaled:
-        storage = from_array(values)[1]  # Only NIfTI can store a slope and an offset.
+        # Only NIfTI can store a slope and an offset, so choose the dtype from `values` instead.
+        storage = from_array(values)[1]
     array = _as_stored(path, values, storage)
     if is_nifti:
         write_nifti(path, array, grid, storage, _LABEL_INTENT if storage.labels else 0)
@@ -140,12 +142,14 @@ def write_nifti(
     affine, kept = np.eye(4), [*range(grid.ndim), 3]
     affine[np.ix_(kept, kept)] = grid.affine.numpy()
     if grid.world == "pixels":
-        affine[:2] *= -1  # ITK negates x and y when reading, which restores pixel coordinates.
+        # Negate x and y, because ITK negates them again when it reads a NIfTI file. ITK then sees
+        # the original pixel coordinates.
+        affine[:2] *= -1
     affine[:3] /= MILLIMETERS.get(grid.unit, 1.0)
     image_class = nibabel.Nifti1Image if max(array.shape) < 2**15 else nibabel.Nifti2Image
     image: Any = image_class(array, None, dtype=array.dtype)
     axes = affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0)
-    # A qform can't represent a shear, so it is set only if the axes are orthogonal.
+    # NIfTI's qform can't represent a shear, so mark it as valid only if the axes are orthogonal.
     is_orthogonal = np.allclose(axes.T @ axes, np.eye(3), atol=1e-4)
     image.header.set_qform(affine, grid.code if is_orthogonal else 0)
     image.header.set_sform(affine, grid.code)
@@ -156,8 +160,8 @@ def write_nifti(
         if not path.name.lower().endswith(".gz"):
             image.to_stream(file)
             return
-        # An array with more than 3 axes is a displacement field. It is not compressed, because that
-        # takes seconds and saves only about 14% of its size.
+        # An array with more than 3 axes is a displacement field. Store it with gzip level 0 (no
+        # compression), because compressing it takes seconds and saves only about 14% of its size.
         level = 1 if array.ndim <= 3 else 0
         with gzip.GzipFile("", "wb", compresslevel=level, fileobj=file, mtime=0) as compressed:
             image.to_stream(compressed)

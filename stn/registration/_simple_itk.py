@@ -28,17 +28,17 @@ from stn.registration._storage import Storage, from_array
 WRITTEN_SUFFIXES = (".nrrd", ".mha")
 _SUFFIXES = (*WRITTEN_SUFFIXES, ".nhdr", ".mhd", ".dcm", ".ima")
 # A B-spline is converted to a displacement field of about `_SPLINE_VOXELS` samples. The other two
-# constants limit the number of samples from one control point to the next.
+# constants are the minimum and maximum number of samples between adjacent control points.
 _MIN_SPLINE_SAMPLES, _MAX_SPLINE_SAMPLES, _SPLINE_VOXELS = 6, 32, 2**22
 
 
 class Field(NamedTuple):
-    """Displacements (*size, ndim) in LPS, on a grid in RAS."""
+    """A displacement field (*size, ndim). `shifts` is in LPS coordinates, and `grid` is in RAS."""
 
     shifts: Tensor
     grid: VoxelGrid
-    # Whether `grid` can serve as the fixed scan's grid. It can't if it was created to sample a
-    # B-spline transform.
+    # Whether `grid` may be assumed to be the voxel grid of the fixed scan. This is False for a
+    # field that was converted from a B-spline transform, because this module chose its grid.
     is_scan_grid: bool = True
 
 
@@ -46,7 +46,7 @@ Part = Tensor | Field  # A part of a transform is a matrix or a displacement fie
 
 
 def recognizes(path: Path) -> bool:
-    """Return whether `path` is a folder or file that `read` is responsible for."""
+    """Return whether `path` is an NRRD, MetaImage or DICOM file, or a folder (a DICOM series)."""
     if path.is_dir() or path.suffix.lower() in _SUFFIXES:
         return True
     with path.open("rb") as file:  # DICOM files often have no suffix.
@@ -64,7 +64,7 @@ def _library(purpose: str) -> Iterator[Any]:
     try:
         yield sitk
     except RuntimeError as error:
-        # The first line only names a place in ITK's source code.
+        # Drop the first line of the error message, which only names a place in ITK's source code.
         reason = " ".join(str(error).split("\n", 1)[-1].split())[:300]
         raise InputError(f"{purpose} failed; the file may be damaged ({reason})") from error
     finally:
@@ -112,8 +112,8 @@ def _from_image(sitk: Any, image: Any) -> tuple[np.ndarray, VoxelGrid]:
 def _read_series(sitk: Any, folder: Path) -> tuple[np.ndarray, VoxelGrid]:
     """Read the DICOM series in a folder.
 
-    The slices are stacked here because ITK's series reader ignores a gantry tilt, and spreads the
-    slices evenly even if one is missing.
+    This function stacks the slices itself instead of using ITK's series reader. That reader ignores
+    gantry tilt, and assumes equal distances between the slices even if one is missing.
     """
     series = sitk.ImageSeriesReader.GetGDCMSeriesIDs(str(folder))
     if len(series) != 1:
@@ -133,7 +133,7 @@ def _read_series(sitk: Any, folder: Path) -> tuple[np.ndarray, VoxelGrid]:
     ):
         raise InputError(
             "the files of the DICOM series are not single slices of one size and orientation; "
-            "remove any localizer images, or give one file"
+            "remove any scout (DICOM localizer) images, or give one file"
         )
     origins = torch.stack([grid.affine[:, -1] for grid in grids])
     affine[:, 2] = (origins[-1] - origins[0]) / (len(names) - 1)
@@ -156,14 +156,15 @@ def write(file: BinaryIO, suffix: str, array: np.ndarray, grid: VoxelGrid) -> No
         image.SetOrigin(affine[:-1, -1].tolist())
         image.SetSpacing(grid.spacing.tolist())
         image.SetDirection((affine[:-1, :-1] / grid.spacing).flatten().tolist())
-        # ITK selects the format by the suffix, and can't write to an open file.
+        # Write to a temporary file and copy it, because ITK can't write to an open file object. The
+        # temporary name ends with `suffix`, from which ITK selects the format.
         sitk.WriteImage(image, str(path := Path(folder, f"scan{suffix}")))
         with path.open("rb") as written:
             shutil.copyfileobj(written, file)
 
 
 def read_transform(path: Path) -> list[Part]:
-    """Read any ITK transform, and return its parts in the order in which they move a point."""
+    """Read an ITK transform file, and return its matrices and fields in order of application."""
     with _library(f"reading the transform {path}") as sitk:
         whole = sitk.CompositeTransform([sitk.ReadTransform(str(path))])
         whole.FlattenTransform()
@@ -200,7 +201,8 @@ def _spline_as_field(sitk: Any, spline: Any) -> Any:
     samples = (_SPLINE_VOXELS / cells.prod()) ** (1 / len(cells))
     intervals = cells * int(np.clip(samples, _MIN_SPLINE_SAMPLES, _MAX_SPLINE_SAMPLES))
     require_memory(8 * len(cells) * intervals.prod(), "this B-spline", "use fewer control points")
-    # A B-spline is zero outside its domain, so keep the outermost samples just inside.
+    # ITK gives a displacement of zero outside the B-spline's domain, so move the outermost samples
+    # slightly into the domain.
     extent, margin = np.array(spline.GetTransformDomainPhysicalDimensions()), 1e-6
     direction = spline.GetTransformDomainDirection()
     inset = np.reshape(direction, (len(cells), -1)) @ (margin * extent)

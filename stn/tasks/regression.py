@@ -122,7 +122,8 @@ class Regression(Task):
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Return each sample's loss, absolute error and squared error, per target column.
 
-        The entry "moments" holds the targets and their squares, from which R² gets the variance.
+        The result also has the entry "moments", with the targets and their squares. Their means
+        give the variance of the targets, which is needed for R².
         """
         outputs, targets = outputs.view_as(targets).cpu().double(), targets.cpu().double()
         return {
@@ -176,16 +177,16 @@ class Regression(Task):
     def _rounded(self, standardized: Tensor) -> list[list[float]]:
         """Convert standardized values to the data's units, and round them.
 
-        Each column is rounded to about a millionth of its standard deviation.
+        The rounding step of each column is about a millionth of that column's standard deviation.
         """
         digits = [6 - math.floor(math.log10(scale)) for scale in self.scale]
         rows = self.finish(standardized.cpu().double()).tolist()
         return [list(map(round, row, digits * (len(row) // len(digits)))) for row in rows]
 
     def details(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Return the targets, the outputs and each sample's mean squared error.
+        """Return a dict with the targets, the outputs and each sample's mean squared error.
 
-        Their keys in the result are "true", "got" and "fault", in that order.
+        The key "true" holds the targets, "got" holds the outputs, and "fault" holds the errors.
         """
         outputs = outputs.view_as(targets)
         return {"fault": (outputs - targets).square().mean(1), "true": targets, "got": outputs}

@@ -1,4 +1,4 @@
-"""Callbacks for use in configs, for cases where Lightning's own callbacks are not suitable."""
+"""Lightning callbacks that a training config can select, in addition to Lightning's own."""
 
 import functools
 from typing import Any

@@ -1,5 +1,5 @@
 # @package _global_
-# Like `cnn_p`, but a random distortion is sampled again if it would cut off over half of the digit.
+# Like `cnn_p`, but a distortion that cuts off over half of the digit is replaced by a new one.
 defaults:
   - /experiment/study/cnn_p
   - _self_

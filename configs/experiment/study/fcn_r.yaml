@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline of st_fcn_r.
+# The baseline for the experiment `st_fcn_r`: a dense network without a spatial transformer.
 defaults:
   - /experiment/study/_fcn
   - _self_

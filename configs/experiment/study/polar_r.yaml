@@ -1,6 +1,6 @@
 # @package _global_
-# The polar transformer on rotated digits (R). Its classifier also gets the angle that each row of
-# the polar image corresponds to.
+# The polar transformer network on rotated digits (the dataset "R").
+# Each row of the polar image corresponds to one angle, which the classifier gets as an extra input.
 defaults:
   - /experiment/study/_training
   - _self_

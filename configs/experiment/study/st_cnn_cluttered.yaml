@@ -1,5 +1,5 @@
 # @package _global_
-# st_cnn with a heatmap localizer, on cluttered digits.
+# The model `st_cnn` with a heatmap localizer, on cluttered digits.
 defaults:
   - /experiment/study/_st_cnn
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# Like the experiment st_cnn_e (elastically distorted digits), but with a projective transform.
+# Like `st_cnn_e` (elastically distorted digits), but the model predicts a projective transform.
 defaults:
   - /experiment/study/st_cnn_e
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# st_fcn on projectively distorted digits (P).
+# The model `st_fcn` on projectively distorted digits (the dataset "P").
 defaults:
   - /experiment/study/_st_fcn
   - _self_

@@ -35,10 +35,11 @@ from stn.backends._calls import _builder
 SUPPORTED_TORCH_VERSIONS = ("2.11", "2.12", "2.13", "2.14")
 _FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden")
 # The bytes of memory and of disk space that must be free to start a background build. A build takes
-# only about 1 GB of memory, but the user did not ask for it, so it must leave enough memory for the
-# user's program.
+# only about 1 GB of memory. The limit is higher because the build starts automatically, and must
+# leave enough memory for the user's program.
 _MEMORY_TO_START, _DISK_TO_START = 3e9, 100e6
-_RETRY_AFTER_SECONDS = 24 * 3600  # the cause of a failure, such as a full disk, may be temporary
+# Retry a failed background build after this time, because the cause may be temporary (a full disk).
+_RETRY_AFTER_SECONDS = 24 * 3600
 
 
 class NotBuiltYet(Unavailable):
@@ -55,7 +56,7 @@ def load() -> ModuleType:
             # damaged library can crash the process.
             if path.stem == _builder.digest(path.read_bytes()):
                 return open_file(path)
-        except (OSError, ImportError) as error:  # another build in the folder may still load
+        except (OSError, ImportError) as error:  # try the next file, which may still load
             failures.append(f"{path} can't be loaded: {error}")
     if failures:
         raise Unavailable(failures[0])
@@ -167,7 +168,7 @@ def open_file(path: Path) -> ModuleType:
 
 
 def _entry() -> Path:
-    """Return the extension's cache folder, which depends on its sources, torch and Python."""
+    """Return the cache folder for this version of the extension's sources, torch and Python."""
     if ".".join(torch.__version__.split(".")[:2]) not in SUPPORTED_TORCH_VERSIONS:
         tried = f"{SUPPORTED_TORCH_VERSIONS[0]} to {SUPPORTED_TORCH_VERSIONS[-1]}"
         raise Unavailable(f"the C++ extension supports torch {tried}, not {torch.__version__}")
@@ -178,7 +179,8 @@ def _entry() -> Path:
             [path.read_bytes() for path in sorted((_folders.sources() / "calls").iterdir())],
             (torch.__version__, torch.version.git_version, torch.compiled_with_cxx11_abi()),
             (sysconfig.get_config_var("EXT_SUFFIX"), sysconfig.get_platform(), _FLAGS),
-            platform.libc_ver(),  # machines with different C libraries may share a home folder
+            # Include the C library's version, because different machines may share the cache.
+            platform.libc_ver(),
         )
     )
     try:
@@ -191,7 +193,8 @@ def _entry() -> Path:
 
 
 def _job(kind: str) -> _builder.Job:
-    # In a frozen application, running sys.executable would start the application again.
+    # Don't build in a frozen application (such as one made by PyInstaller). There, sys.executable
+    # is the application itself, and not a Python interpreter.
     if not sys.executable or getattr(sys, "frozen", False):
         raise Unavailable(
             "testing the C++ extension needs a Python interpreter, and this application has none"

@@ -28,6 +28,7 @@ def load() -> Backend:
             f"NVIDIA's Python bindings can't be imported ({error}); "
             f"run `pip install 'cuda-bindings=={torch.version.cuda.split('.')[0]}.*'`"
         ) from error
-    # Raise here if NVRTC is missing, so that stn.backend("cuda") doesn't report working kernels.
+    # This call raises an error if NVRTC is missing. Without the check, stn.backend("cuda") would
+    # return "cuda" although no kernel can be compiled.
     _compiler.version()
     return CudaBackend(functools.cache(lambda device: _driver.DriverGpu(device.index)))

@@ -70,7 +70,7 @@ class _Axis(NamedTuple):
         return _Axis(size // run, out, kernel // run, stride // run, padding // run, dilation)
 
     def members(self, forward: bool) -> int:
-        """Return the maximum number of values on this axis that one pixel of the result reads.
+        """Return the maximum number of values along this axis that are combined into one result.
 
         In the forward pass, this is the window's size. In the backward pass, it is the number of
         windows that cover one input pixel.
@@ -120,16 +120,16 @@ def _vector_run(p: PoolParams, row: _Axis, target: Target) -> int:
 def _team(target: Target, members: list[int], run: int, bundles: int, planar: bool) -> list[int]:
     """Return how many threads work together on one pooling window, along each axis."""
     # `planar` means that the tensor is not channels_last. In a planar tensor, a wide window is read
-    # fastest if neighboring threads share each of its rows. In all other cases, threads share a
-    # window only if the GPU would otherwise be partly idle.
+    # fastest if each of its rows is divided among neighboring threads. In all other cases, a window
+    # is divided among threads only if the GPU would otherwise be partly idle.
     width = members[0] * run
     size = min(floor_power_of_two(width // max(run, 4)), WARP) if planar and width >= 16 else 1
     size = max(
         size, floor_power_of_two(min(target.busy // bundles, math.prod(members) * run // 16))
     )
-    # With channels_last, a block's threads are divided between the pixels of a window and the
-    # channels. Limit the threads per window, so that enough adjacent channels are read together to
-    # fill a cache line.
+    # With channels_last, the more threads of a block work on one window, the fewer channels the
+    # block processes at once. Limit the threads per window, so that enough adjacent channels are
+    # read together to fill a cache line.
     if not planar:
         size = min(size, THREADS // 2 if bundles * WARP * 4 < target.busy else WARP)
     size = min(size, THREADS)

@@ -1,4 +1,4 @@
-"""The reference for the deformable registration kernels in ``kernels/common/params.h``.
+"""Plain PyTorch versions of the deformable registration kernels (``kernels/common/params.h``).
 
 A displacement field has shape (1, ndim, *size). Its values are in voxels, and its channels are in
 (x, y, z) order. Options with one entry per axis, such as `sigma`, are in the order of the tensor's
@@ -29,7 +29,8 @@ def neighbors(values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 def displace(image: Tensor, field: Tensor, matrix: Tensor, zeros: bool) -> Tensor:
     """Sample the image at ``matrix @ (x + field(x), 1)`` with linear interpolation.
 
-    Points outside the image give 0 if `zeros` is true, and otherwise the nearest edge value.
+    If `zeros` is true, points outside the image give 0. If it is false, they give the value of the
+    nearest voxel on the image's edge.
     """
     axes = [torch.arange(n, device=field.device) for n in field.shape[2:]]
     points = [x + field[:, -1 - i] for i, x in enumerate(torch.meshgrid(*axes, indexing="ij"))]
@@ -78,7 +79,8 @@ def advect(
     """Apply one update step to the displacement field `field`, and return the blurred result.
 
     The step moves each voxel by less than one voxel in the direction of `force`. The step is
-    composed with `field`, and not simply added to it. The blur is Gaussian.
+    composed with `field`, and not simply added to it. The composed field is then blurred with a
+    Gaussian of standard deviation `sigma`.
     """
     unit = force * (force.square().sum(1, keepdim=True) + softness).rsqrt()
     steps = [part * gain[-1 - i] for i, part in enumerate(unit.split(1, 1))]

@@ -25,8 +25,8 @@ def _cube(size: Size | None, source: SampleForm, for_mnist: int) -> Size:
 class Extruded(Distortion):
     """Stacks copies of the image into a slab, and places the slab in a volume at a random pose.
 
-    For MNIST digits, the default size of the volume is 60x60x60. Each component of the rotation
-    vector is within ±`degrees`.
+    For MNIST digits, the default size of the volume is 60x60x60. The slab's rotation is drawn as an
+    axis-angle vector. Each component of that vector is between `-degrees` and `degrees`.
     """
 
     def __init__(
@@ -48,8 +48,8 @@ class Extruded(Distortion):
     def _inputs(self, images: Tensor, size: Size, draws: Draws) -> Tensor:
         slabs = _extrude(images, self.thickness)
         angles, scales = draws.angles(self.degrees, 3), draws.uniform(*self.scale, 1)
-        # After its rotation, the extruded image can be as deep as it is wide. So leave room for its
-        # longest side along every axis.
+        # After its rotation, the extruded image can be as deep as it is wide. So limit the random
+        # shift along every axis as if the slab were a cube with the image's longest side.
         room = (_base.sides(size, scales) - scales * max(images.shape[2:])).clamp(min=0) / 2
         centers = draws.uniform(-1, 1, 3) * room
         return _base.placement(slabs.shape[2:], size, angles, scales, centers).sample(slabs, size)
@@ -58,9 +58,9 @@ class Extruded(Distortion):
 class RegistrationPair(Distortion):
     """Concatenates a randomly warped copy of each image or volume with the original.
 
-    The copy comes first along the channel axis. It is rotated, scaled, and shifted by up to `shift`
-    pixels. It is also deformed by a B-spline, whose control points are moved by Gaussian noise with
-    a standard deviation of `sigma` pixels.
+    The copy comes first along the channel axis. It is rotated and scaled at random, and is shifted
+    by up to `shift` pixels. It is also deformed by a B-spline, whose control points are moved by
+    Gaussian noise with a standard deviation of `sigma` pixels.
     """
 
     task = "registration"

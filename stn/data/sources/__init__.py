@@ -17,7 +17,7 @@ from stn.data.spec import CommonKeys, DataSpec, Request
 
 
 class Layout(Protocol):
-    """The interface of a module that supports one file layout, such as a folder per class."""
+    """The interface of a Python module that reads one file layout, such as a folder per class."""
 
     def recognizes(self, path: Path) -> bool:
         """Return whether the file or folder at `path` has this layout."""
@@ -26,8 +26,8 @@ class Layout(Protocol):
         """List the samples at `path` and their targets, without decoding them."""
 
 
-# One module for each file layout, such as a folder per class. They are tried in this order, and the
-# first one that recognizes a path is used.
+# One Python module for each file layout, such as a folder per class. The modules are tried in this
+# order, and the first one that recognizes a path is used.
 LAYOUTS: tuple[Layout, ...] = (arrays, folder, deeplabcut, table)
 
 
@@ -90,7 +90,7 @@ def source_named(name: str | None) -> Source:
 
 
 class ListedSamples(NamedTuple):
-    """The samples of `data.root`, and the samples of `data.val_root` and `data.test_root`.
+    """The samples at the paths `data.root`, `data.val_root` and `data.test_root`.
 
     `main` holds the samples of `data.root`. `others` holds the rest, under "val" and "test".
     """

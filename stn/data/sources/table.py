@@ -18,7 +18,8 @@ from stn.data.spec import DataSpec, Request
 # Known column headings, in order of preference. A file's headings are converted to lowercase and
 # stripped of spaces and punctuation before they are compared with these.
 _PATH = ("path", "filepath", "imagepath", "filename", "file", "imagename", "image", "img")
-LABEL_HEADINGS = (  # The headings within one tuple are equally preferred.
+# Headings for the label column. Earlier tuples are preferred, but order within a tuple is ignored.
+LABEL_HEADINGS = (
     ("label", "labels"),
     ("class", "classname", "category", "target"),
     ("classid", "labelid"),
@@ -128,7 +129,8 @@ def _columns_under_header(
         if group is None and request.needs_groups:
             raise unknown("data.group_column", name, filter(None, heading))
     targets = _target_columns(heading, request, taken=(path, split, group))
-    # A column that the user chose as a target must not also be used to group the samples.
+    # Look for a column of patient or subject IDs, which could be used to group the samples. Skip
+    # the target columns, unless they come from the setting `target_columns=all`.
     chosen = () if request.spec.target_columns == ["all"] else targets.values()
     person = person_heading(cell for i, cell in enumerate(heading) if i not in (path, *chosen))
     return _Columns(path, targets, split, first_row, len(heading), group, person)
@@ -140,8 +142,8 @@ def _find_columns(rows: list[list[str]], request: Request) -> _Columns:
     path_column, label_column = spec.path_column, spec.label_column
     first = next((i for i, row in enumerate(rows) if any(map(reader_for, row))), len(rows))
     path_names = _PATH if path_column is None else [str(path_column)]
-    # Use the last matching row above the data as the header. A title row further up may also have a
-    # cell such as "File".
+    # The header is the nearest row above the data that has a heading for the path column. Search
+    # upward, because a title row further up may also have a cell such as "File".
     for index in reversed(range(first)):
         heading = rows[index]
         if (path := _column(heading, path_names)) is not None:

@@ -87,7 +87,8 @@ def _into_merged(index: Tensor, size: int, images: int) -> Tensor:
 def _merge_images(size: int, dim: int | None, input: Tensor, index: Tensor) -> list[Tensor]:
     """Merge vmap's dimension `dim` into the images' batch, and adjust `index` to match.
 
-    If `dim` is None, all mapped calls share the images, and both tensors are returned unchanged.
+    `size` is the length of that dimension. If `dim` is None, vmap does not map over the images, and
+    `input` and `index` are returned unchanged.
     """
     if dim is None:
         return [input, index]

@@ -95,17 +95,18 @@ def _output_shape(shape: Sequence[int], source: Tensor, spec: Sampling) -> list[
 def _is_planar(source: Tensor, spec: Sampling) -> bool:
     """Return whether a grid stores x, y and z in separate planes, like a permuted flow field.
 
-    Some grids are made contiguous before the kernel reads them. The result is False for such a
-    grid, so that it is the same for the grid and for its contiguous copy.
+    If `required_copies` lists the grid, the kernel reads a contiguous copy, which is not planar.
+    This function therefore returns False for such a grid.
     """
     permuted = spec.kind != "matrix" and source.stride(-1) > 1 and source.stride(-2) == 1
     return permuted and "source" not in required_copies(source, spec)
 
 
 def required_copies(source: Tensor, spec: Sampling, grad: Tensor | None = None) -> Copies:
-    """Return the tensors that need a contiguous copy before the kernel can read them.
+    """Return a dict from argument name to memory format, for the tensors that must be copied.
 
-    The kernels step through all points of a grid or a gradient with a single stride.
+    The kernels step through all points of a grid or a gradient with a single stride. A tensor whose
+    layout does not allow this needs a contiguous copy.
     """
     copies: Copies = {}
     if grad is not None and flat_stride(grad, slice(2, None)) is None:

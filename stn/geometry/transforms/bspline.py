@@ -93,8 +93,8 @@ class _BSplineMapping(Mapping):
     def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
         # The spline is separable, so apply one matrix product per axis, from the last axis to the
         # first. Only the final product is as large as the output, and it writes the grid
-        # contiguously. The control points' positions are added to their shifts before the products,
-        # so that no identity grid has to be added afterward.
+        # contiguously. Interpolate the control points' absolute positions (initial position plus
+        # shift), and not only their shifts. This saves adding an identity grid afterward.
         counts = self._counts
         shifts = as_factor(channels_to_end(self.coefficients))
         values = shifts + constant(_control_positions, counts, like=shifts)

@@ -52,8 +52,8 @@ def compose(field: Tensor, earlier: Tensor) -> Tensor:
 class FieldMapping(Mapping):
     """A mapping defined by a dense displacement field.
 
-    The output position x is sampled from the input position `x + displacement(x)`. The field is
-    interpolated linearly, and its edge values are repeated outside it.
+    The output at position x is read from the input at position `x + displacement(x)`. The field is
+    interpolated linearly. Beyond the field's edges, its edge values are repeated.
 
     Args:
         displacement: The shift along x, y[, z] at the center of each pixel of the field, in

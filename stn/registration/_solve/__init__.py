@@ -8,7 +8,7 @@ The modules of this package are:
   from `correlate` and `poses`. `linear` optimizes the candidates.
 - `field_stage` chooses how much to deform, and `deform` optimizes the displacement field.
 - `measures` has the similarity metrics to maximize, and `intensities` helps to choose one.
-- `evidence` compares results by a measure that no optimizer maximizes.
+- `evidence` compares results by edge alignment, which none of the optimizers maximizes directly.
 - `landmarks` and `schedule` hold the user's matching points and numbers of optimization steps.
 """
 
@@ -53,20 +53,22 @@ TRANSFORMS = ("translation", "rigid", "similarity", "affine", "projective", "def
 METRICS = ("auto", "lncc", "mi", "mse")
 
 # Unrelated images seldom reach these values of `Evidence.significance`, even after a search for the
-# best matrix. The first value is for the images as they were fitted. The second is for the images
-# with their uniform outer background masked out, so that matching outlines don't count.
+# best matrix. `_CHANCE` applies to the images that were used for the fit. `_CHANCE_INSIDE` applies
+# to the images with their uniform outer background masked out, so that matching outlines don't
+# count.
 _CHANCE, _CHANCE_INSIDE = 8.0, 3.0
 # A plausible matrix stretches one direction at most this many times as much as another. Tilting a
 # plane 80 degrees away from the camera gives about this ratio.
 _MAX_STRETCH = 6.0
-# A point that is mapped to the moving image and back should return to its start. This is the limit
-# for the median error of that round trip, as a fraction of the fixed image's side length.
+# Mapping a point from the fixed image to the moving image and back should give the same point. The
+# registration counts as failed if the median error of that round trip exceeds this fraction of the
+# fixed image's side length.
 _MAX_ROUND_TRIP = 0.025
 
 
 @dataclass(frozen=True)
 class Solution:
-    """The optimizer's result, which maps a fixed point x to `matrix @ (x + field(x))`.
+    """The optimizer's result. It maps a point x of the fixed image to `matrix @ (x + field(x))`.
 
     Attributes:
         matrix: The linear part, in world coordinates. It is float64 and on the CPU.
@@ -117,8 +119,8 @@ def solve(
         landmarks: Corresponding points that steer the fit.
         start: An initial matrix from fixed to moving world coordinates. If it is given, the search
             for an initial matrix is skipped.
-        start_field: An initial displacement field, like `Solution.field`. If it is given, the
-            matrix is not optimized.
+        start_field: An initial displacement field, with the same shape and units as
+            `Solution.field`. If it is given, the matrix is not optimized.
         refine: Whether to optimize `start_field`. If false, the folds in `start_field` are removed
             and the result is scored without further changes.
         progress: A function that is called with the name of the current stage and the fraction
@@ -145,8 +147,9 @@ def solve(
             pair, matrix = stage.find(group, given)
             if ndim == 2:
                 group, matrix = stage.simplify(pair, matrix)
-            # If the edges already line up well, no deformation may be needed. Refine the matrix
-            # first, so that the later comparison of matrix and deformation is fair.
+            # If the edges already line up well, no deformation may be needed. A later step compares
+            # the matrix alone with the deformation. Refine the matrix now, so that this comparison
+            # is fair.
             if evidence_for(pair, matrix).agreement > GOOD_AGREEMENT:
                 matrix = stage.refine(pair, matrix, group, TRIAL_VOXELS)[0]
                 blur = max(blur, blur_difference(pair, matrix))
@@ -189,7 +192,7 @@ def _check_options(
 
 
 def _without_perspective(stage: FieldStage) -> FieldStage:
-    """Return an equivalent stage whose matrix is affine, as fitting the field requires.
+    """Return an equivalent `FieldStage` with an affine matrix, which the field optimizer needs.
 
     If the matrix has perspective, the moving image is warped by it, and the new stage gets the
     identity matrix.
@@ -268,7 +271,8 @@ def _assessed(
 def _is_above_chance(views: Views, pair: PyramidPair, matrix: np.ndarray) -> bool:
     """Return whether `matrix` lines up the edges of the images better than chance would.
 
-    The displacement field is ignored, because it can line up some edges of any two images.
+    The displacement field is ignored, because a deformation can line up some edges even between
+    unrelated images.
     """
     return all(
         any(evidence_for(view, matrix, coarser).significance > needed for coarser in (0, 1))

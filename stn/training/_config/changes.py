@@ -9,7 +9,7 @@ from stn.training._config.schema import PATH_KEYS, Config, Train
 
 # Settings that only record how a run was started.
 BOOKKEEPING_KEYS = ("allow", "recipe", "suggested", "output_dir", "overwrite", "resume")
-# Settings that affect only where and how fast a run happens, and not what the model learns.
+# Settings that don't affect what the model learns, such as those for logging and for speed.
 NON_LEARNING_KEYS = (
     *BOOKKEEPING_KEYS,
     *("tensorboard", "logger", "pictures", "compile", "cuda_graph"),

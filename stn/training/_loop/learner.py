@@ -50,10 +50,10 @@ class Learner(LeanModule):
     Args:
         model: The network. The penalties of its spatial transformers are added to the loss, and
             their localizers get a separate learning rate.
-        config: A config for `stn train`, or a dict with only some of its sections `optimizer`,
+        config: A complete config for `stn train`, or a dict with any of the keys `optimizer`,
             `loss`, `task`, `compile` and `cuda_graph`.
-        task: Defines the loss and the metrics. The default is the task that the config names, or
-            else the task that the model is made for.
+        task: Defines the loss and the metrics. By default, the config selects the task. If the
+            config names none, the model's `task` attribute does.
 
     Attributes:
         metrics: The latest metrics of each split, as in `{"val": {"loss": ..., "accuracy": ...}}`.
@@ -89,8 +89,8 @@ class Learner(LeanModule):
         self.metrics: dict[str, dict[str, float]] = {}
         # The metadata to save in checkpoints. If None, it is derived from the model and the data.
         self.header: Checkpoint | None = None
-        self.total_steps: int | None = None  # if None, Lightning's estimate of the steps is used
-        self.optimizer_state: dict[int, Any] | None = None  # set when a run is resumed
+        self.total_steps: int | None = None  # optimizer steps; if None, Lightning estimates them
+        self.optimizer_state: dict[int, Any] | None = None  # the saved state when resuming
         self.validation_means: dict[str, Tensor] = {}  # each score's mean in the last validation
         self._sums = {split: Sums() for split in ("train", "val", "test")}
         self._shapes: tuple[Sequence[int], int] | None = None  # input shape and output size
@@ -109,7 +109,8 @@ class Learner(LeanModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """Return the optimizer that the config describes, with its saved state when resuming."""
-        # Lightning refuses to clip the gradients of a fused optimizer in mixed precision.
+        # Don't use a fused optimizer if gradients are clipped in mixed precision, because Lightning
+        # rejects that combination.
         clips_mixed = self.trainer.gradient_clip_val and "mixed" in str(self.trainer.precision)
         fused = self.device.type in ("cpu", "cuda") and not clips_mixed
         optimizer = make_optimizer(self.model, self.settings.optimizer, fused)
@@ -167,12 +168,12 @@ class Learner(LeanModule):
         return loss
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        """Compute the gradients, unless the CUDA graph step has already updated the weights."""
+        """Run the backward pass, unless `training_step` already did so inside a CUDA graph."""
         if loss.requires_grad or self._graphed is None:
             super().backward(loss, *args, **kwargs)
 
     def configure_gradient_clipping(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        """Clip the gradients, unless the CUDA graph step has already done so."""
+        """Clip the gradients, unless `training_step` already did so inside a CUDA graph."""
         # A training step that runs as a CUDA graph leaves no gradients. Skip the clipping then,
         # because torch's clipping by value fails if there are no gradients.
         if self._graphed is None or any(weight.grad is not None for weight in self.parameters()):
@@ -268,7 +269,7 @@ class Learner(LeanModule):
         if not len(all_targets):
             return None
         size, all_outputs = self.settings.data.eval_batch_size, []
-        # Evaluate in full precision and without compilation, as the model will be deployed.
+        # Evaluate in full precision and without compilation, to match how a deployed model runs.
         with torch.autocast(self.device.type, enabled=False):
             for inputs, targets in zip(
                 all_inputs.split(size), all_targets.split(size), strict=True

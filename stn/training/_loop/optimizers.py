@@ -72,9 +72,9 @@ def make_optimizer(model: nn.Module, settings: Optimizer, fused: bool) -> torch.
 def load_moments(optimizer: torch.optim.Optimizer, state: dict[int, Any]) -> None:
     """Load the optimizer's per-parameter state, but keep the learning rates from the config."""
     optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
-    # Give each moment the memory layout of its weight, because fused kernels pair the elements of
-    # the two tensors in memory order. The state may have been saved on a device that used another
-    # layout.
+    # Give each state tensor, such as Adam's moments, the memory layout of its weight. Fused
+    # optimizers assume that both tensors store their elements in the same order, but the state may
+    # have been saved on a device that used another layout.
     for weight, moments in optimizer.state.items():
         for name, moment in moments.items():
             if torch.is_tensor(moment) and moment.ndim and moment.shape == weight.shape:
@@ -102,7 +102,7 @@ class Schedule:
         self._learning_rates = [group["lr"] for group in self._optimizer.param_groups]
 
     def current_lr(self) -> float:
-        """Return the current learning rate, before the localizer or backbone scale is applied."""
+        """Return the current learning rate, without `localizer_lr_scale` or `backbone_lr_scale`."""
         self._check_unchanged()
         first = self._optimizer.param_groups[0]
         fraction = first["lr"] / first["base_lr"] if first["base_lr"] else self._factor

@@ -37,7 +37,7 @@ _UNSUPPORTED_CALLBACKS = {
 
 
 def check_target(key: str, options: Options, kind: type) -> Any:
-    """Return the class that `options["_target_"]` names, after checking the other options.
+    """Return the class that `options["_target_"]` names, and check that it accepts `options`.
 
     `key` is the name of the config section, for error messages. `kind` is the required base class.
     """
