@@ -58,7 +58,7 @@ def test_only_the_usual_image_gradient_depends_on_the_order(emulate):
     for name in CALLS:
         first, second = (with_gradients(name, x, 0.25 * mild_affine(x)) for _ in range(2))
         varies = [i for i in range(len(first)) if not same_bits([first[i]], [second[i]])]
-        scatters = name in ("warp", "warp_bicubic", "grid_sample")
+        scatters = name in ("warp", "warp_bicubic", "grid_sample", "regions")
         assert varies == [1] * scatters, name  # nearest mode sums equal numbers, in any order
 
 

@@ -36,7 +36,7 @@ def test_the_last_of_very_many_images(gpu, emulate, name, shape, channels_last):
     x[-1:] = last
     theta = mild_affine(last).repeat(len(x), 1, 1).requires_grad_()
     # Skip a huge image's gradient, because zeroing it may need more memory than the host has.
-    skips_image = emulated and name in ("warp", "grid_sample") and x.numel() > 2**31
+    skips_image = emulated and name in ("warp", "grid_sample", "regions") and x.numel() > 2**31
     inputs = [theta] if skips_image else [x.requires_grad_(), theta]
 
     output = CALLS[name](SF, x, theta)

@@ -36,9 +36,9 @@ def _warp(**options):
 
 
 def _regions(f, x, theta):
-    """Two regions of each image, in mixed order."""
-    index = torch.arange(2 * len(x), device=x.device).flip(0) % len(x)
-    theta, size = torch.cat([theta, 0.6 * theta]), [side // 2 + 1 for side in x.shape[2:]]
+    """No region reads the first image, and two read the second. The last reads the last image."""
+    index = torch.arange(len(x), device=x.device).clamp(min=min(len(x) - 1, 1))
+    size = [side // 2 + 1 for side in x.shape[2:]]
     if f is SF:
         return SF.warp(x, theta, size, index=ValidIndex(index))
     grid = f.affine_grid(theta, [len(theta), x.shape[1], *size], False)

@@ -189,7 +189,7 @@ def test_bad_transform_files(case, tmp_path):
     (tmp_path / "fsl.mat").write_text("1 0 0 0\n0 1 0 0\n0 0 1 0\n0 0 0 1\n")
     for names, message in [
         (["bad.h5"], "bad.h5 failed; the file may be damaged"),
-        (["cut.mat"], "cut.mat is not a linear"),
+        (["cut.mat"], "cut.mat can't be read as a linear"),
         (["fsl.mat"], "FSL"),
         (["2.mat", "3.mat"], "not all 2D"),
         (["none.mat"], "no such file"),

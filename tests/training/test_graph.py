@@ -253,7 +253,7 @@ class Looks(Callback):
     [
         ("trainer.accumulate_grad_batches=2", "accumulates"),
         (f"callbacks.own._target_={__name__}.Looks", "a callback looks"),
-        ("model=tests.runs.OwnNet", "miss what OwnNet does"),
+        ("model=tests.runs.OwnNet", "skip what OwnNet does"),
         (f"callbacks.own._target_={__name__}.Hooks", "a replay runs no Python"),
     ],
 )

@@ -267,7 +267,9 @@ def only_training_is_random():
 
 
 def test_random_transforms_must_not_reach_the_scores():
-    with pytest.raises(InputError, match=r"val and test samples.* data\.augment, or return a dict"):
+    with pytest.raises(
+        InputError, match=r"val and test samples.* data\.augment\. Alternatively, return a dict"
+    ):
         DataModule(compose([f"data={__name__}.RandomlyScaled"])["data"]).data.preview(1)
     config = compose([f"data={__name__}.only_training_is_random", "data.cache_mb=99"])["data"]
     collection = DataModule(config).data.collection
@@ -395,5 +397,5 @@ def test_cells_that_list_several_labels_are_refused(tmp_path, separator):
     labels = itertools.cycle(["rust", f"rust{separator}scab", f"scab{separator}rust"])
     lines = [f"{path},{next(labels)}" for path in root.rglob("*.png")]
     (root / "list.csv").write_text("\n".join(["path,label", *lines]))
-    with pytest.raises(InputError, match="gives each image one label"):
+    with pytest.raises(InputError, match="needs one label per image"):
         data(root / "list.csv")
