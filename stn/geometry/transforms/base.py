@@ -22,10 +22,10 @@ class Transform(nn.Module, ABC):
     Args:
         ndim: 1 for signals, 2 for images, 3 for volumes.
         shape: The shape of one sample's parameters, if they can be predicted from a feature vector.
-        channels: Set this if the parameters may be a spatial map (N, channels, *spatial) of any
-            size. If `shape` is None, the localizer must return a feature map. If both are given,
-            the localizer may also return a feature vector, from which a coarse map of shape `shape`
-            is predicted.
+        channels: The number of parameters at each position, if the parameters can be a spatial map
+            (N, channels, *spatial) of any size. Give only `channels` if the localizer must return a
+            feature map. Give `shape` too if the localizer may return a feature vector. In that
+            case, `shape` is the shape of a coarse map of parameters.
 
     Raises:
         ValueError: If neither `shape` nor `channels` is given, or `ndim` is not 1, 2 or 3.
