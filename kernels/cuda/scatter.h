@@ -113,9 +113,9 @@ class Scatter {
   i64 bits_;
   const u32* peaks_;
   Out sums_;
-  // For each output point of this thread, the row offset (-1, 0 or 1) from this thread's input
-  // pixels to those of the next thread. The value is kNotAdjacent if the two threads don't merge
-  // their atomic additions.
+  // Each output point reads a block of 2x2 input pixels. If the next thread's block starts in the
+  // right column of this thread's block, this value says how many rows lower it starts (-1, 0 or
+  // 1). Otherwise, and in the last thread of a warp, the value is kNotAdjacent.
   int row_shift_[kMostPoints];
 };
 

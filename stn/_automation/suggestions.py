@@ -26,7 +26,8 @@ _VALIDATIONS = 10
 # in fact worse than the last epoch.
 _MIN_VALIDATION_SAMPLES = 100
 _FINE_TUNING_EPOCHS = 4
-# These options of `st_backbone` are unrelated to its spatial transformer.
+# If the user sets only these options of `st_backbone`, we suggest `glimpses=0`, which means no
+# spatial transformer. If the user sets `glimpses` itself, that value takes priority.
 _BACKBONE_OPTIONS = (
     *("name", "backbone", "pretrained", "freeze", "keep_statistics", "earlier_maps"),
     *("glimpses", "hidden", "dropout", "views"),

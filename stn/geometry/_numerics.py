@@ -1,4 +1,4 @@
-"""Helpers that keep coordinates precise, cache constant tensors, and work around ONNX export bugs."""
+"""Helpers that keep coordinates precise, cache constant tensors, and avoid ONNX export bugs."""
 
 from __future__ import annotations
 

@@ -217,9 +217,9 @@ class Registration(Task):
             raise wrong_task_error(self, key, distortion.task)
         if (self._has_maps or self.atlas) and not self._pairing:
             raise InputError(
-                "label maps, task.atlas and task.mask_missing work only if the samples are single "
-                "scans that the task pairs itself; give one scan per sample, and don't set "
-                f"{key}"
+                "label maps, task.atlas and task.mask_missing need samples that are single scans, "
+                "so that the task can pair each one with another scan or with the atlas; give one "
+                f"scan per sample, and don't set {key}"
             )
 
     def attach(self, model: nn.Module) -> None:
