@@ -121,7 +121,8 @@ def _benchmark_cases(
     results, rounds = [], 3 if options.quick else 9
     positions = {case.group: itertools.count() for case in cases}
     for case in cases:
-        # torch.compile takes far longer than the timing, so only every fourth case uses it.
+        # Time torch.compile on only every fourth case of each group, because compiling a case takes
+        # far longer than measuring it.
         compiles = options.rivals and case.group != OTHER and next(positions[case.group]) % 4 == 0
         try:
             results.append(measure(case, options.device, rounds, compiles, traffic))

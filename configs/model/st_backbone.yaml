@@ -1,2 +1,2 @@
-# Transformers that crop regions for a torchvision classifier. docs/zoo.md explains the options.
+# Spatial transformers crop regions for a backbone network. docs/zoo.md explains the options.
 name: st_backbone

@@ -1,6 +1,6 @@
 # Arguments of Lightning's Trainer. You can also set arguments that are not listed here.
-max_epochs: auto  # `auto` means 12, unless `stn train` suggests another number for your data.
-check_val_every_n_epoch: auto  # `auto` means 1, unless `stn train` suggests another interval.
+max_epochs: auto  # `auto` means 12, unless `stn train` chooses another number for your data.
+check_val_every_n_epoch: auto  # `auto` means 1, unless `stn train` chooses another interval.
 max_steps: -1
 accelerator: auto
 devices: 1

@@ -55,7 +55,8 @@ void rescale_ends(R* row, i64 count, i64 fine_width) {
 }
 
 // Computes row y of slice z of the next coarser mipmap level, by averaging pixels of level `fine`.
-// The temporary buffer `sums` must have room for one row plus two vectors, and sums[-1] must be 0.
+// The temporary buffer `sums` must have room for one row of `fine` plus two SIMD vectors. The
+// element before it, sums[-1], must be 0.
 template <class R, int D>
 void halve_row(const Level<D>& fine, const R* from, i64 y, i64 z, R* sums, R* to) {
   using V = Vec<R>;
@@ -89,8 +90,8 @@ void halve_row(const Level<D>& fine, const R* from, i64 y, i64 z, R* sums, R* to
 }
 
 // The backward pass of halve_row. Reads the gradient of the next coarser mipmap level (`from`), and
-// computes the gradient of level `fine` for row y of slice z. If `direct_grad` is not null, it is
-// added to the result.
+// computes the gradient of level `fine` for row y of slice z. `direct_grad` is the gradient from
+// the points that sampled level `fine` itself. If it is not null, it is added to the result.
 template <class R, int D>
 void halve_row_grad(const Level<D>& fine, const R* from, const R* direct_grad, i64 y, i64 z,
                     R* sums, R* to) {

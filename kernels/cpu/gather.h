@@ -122,8 +122,9 @@ template <class T, int Rows>
 STN_INLINE void gather_eight_bytes(const T* (&row)[Rows], const Vec<i32>& offsets, Floats* value) {
 #if defined(STN_AVX2) || defined(STN_AVX512)
   // Insert each eight-byte value with a broadcast and a blend instruction, because these do not
-  // occupy the processor's shuffle units. The offsets are taken in the order 0, 1, 4, 5, so that
-  // the final shuffles need not move any value between the 128-bit parts of a vector.
+  // occupy the processor's shuffle units. The first 256-bit vector gets the values for lanes 0, 1,
+  // 4 and 5, and the second gets those for lanes 2, 3, 6 and 7. With this order, the final shuffles
+  // need not move any value between the 128-bit parts of a vector.
   constexpr int kParts = kLanes<float> / 4;
   __m256 four[Rows][kParts];
   STN_UNROLL

@@ -1,5 +1,5 @@
 // Shared code for the kernels that compute the smooth joint histogram and its gradient.
-// HistogramParams describes the operator.
+// The comment on HistogramParams in common/params.h defines this histogram.
 #pragma once
 
 #include "cuda/threads.h"

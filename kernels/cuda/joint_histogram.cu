@@ -3,8 +3,8 @@
 //
 // Each thread computes one histogram cell, by looping over all the points that its block has put
 // in shared memory. Atomic additions would do less work, but they have two drawbacks. The uniform
-// background of a medical scan would send most of them to the same few cells. Their order also
-// varies, so the sums would change from run to run.
+// background of a medical scan would send most of them to the same few cells. The order of atomic
+// additions also varies, so the rounded sums would change from run to run.
 #include "cuda/histogram.h"
 
 namespace stn {

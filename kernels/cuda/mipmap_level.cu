@@ -9,7 +9,8 @@
 
 namespace stn {
 
-// The position and size of one mipmap level within its tensor.
+// The size of one mipmap level, and where it is stored in a buffer. For plane i (one channel of one
+// image), the level starts at element i * plane_stride + offset.
 struct LevelLayout {
   i64 offset, plane_stride;
   Divisor size[3];

@@ -60,7 +60,8 @@ PHOTOS, FEATURES = (8, 3, 244, 244), (16, 64, 28, 28)
 class Case:
     group: str
     label: str
-    # Creates the inputs. The backward benchmark differentiates the inputs that have requires_grad.
+    # Creates the input tensors. The benchmark of the backward pass computes gradients with respect
+    # to those that have `requires_grad=True`.
     make: Callable[[], list[Tensor]]
     ours: Callable[..., Tensor]
     torch: Callable[..., Tensor]

@@ -17,16 +17,20 @@ from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# Each value is the fallback that is used if `torch._C` lacks the private function `_<key>`.
 FALLBACKS: dict[str, Callable[..., Any]] = {
     "is_any_autocast_enabled": lambda: True,
     "get_deterministic_algorithms": torch.are_deterministic_algorithms_enabled,
     "get_tracing_state": torch.jit.is_tracing,
-    # With this fallback, every call of an stn operator goes through torch's dispatcher.
+    # If torch lacks this function, assume that a dispatch mode is active. Every call of an stn
+    # operator then goes through torch's dispatcher.
     "len_torch_dispatch_stack": lambda: 1,
-    # With this fallback, every stn operator uses its reference implementation.
+    # If torch lacks this function, assume that a torch.func transform is active. Every stn operator
+    # then uses its reference implementation in plain PyTorch.
     "are_functorch_transforms_active": lambda: True,
-    # With this fallback, `inside_autograd_function` always returns False. stn then cannot detect
-    # that it runs under `torch.utils.checkpoint` with `use_reentrant=True`.
+    # If torch lacks this function, assume that forward-mode autodiff is enabled.
+    # `inside_autograd_function` then always returns False, so stn cannot detect that it runs under
+    # `torch.utils.checkpoint` with `use_reentrant=True`.
     "is_fwd_grad_enabled": lambda: True,
     "cuda_getCurrentRawStream": lambda index: torch.cuda.current_stream(index).cuda_stream,
 }
@@ -44,8 +48,9 @@ are_functorch_transforms_active = _from_c("are_functorch_transforms_active")
 is_fwd_grad_enabled = _from_c("is_fwd_grad_enabled")
 cuda_current_stream = _from_c("cuda_getCurrentRawStream")
 
-# `below_autograd` is None if torch lacks this context manager. In that case `is_transformed` always
-# returns True, which keeps callers from using `below_autograd`.
+# `below_autograd` is a context manager inside which operator calls skip autograd. It is None if
+# torch lacks it. In that case `is_transformed` always returns True, and callers then don't use
+# `below_autograd`.
 below_autograd: Any = getattr(torch._C, "_AutoDispatchBelowAutograd", None)
 without_subclasses: Any = getattr(torch._C, "DisableTorchFunction", contextlib.nullcontext)
 _KNOWS_LEVEL = below_autograd is not None and hasattr(forward_ad, "_current_level")
@@ -95,7 +100,8 @@ def outside_export() -> Iterator[None]:
 def constant_while_compiling(function: Function) -> Function:
     """Mark `function` as `torch.compiler.assume_constant_result` does, without importing Dynamo.
 
-    If a torch version ignores this attribute, calls to the function cause graph breaks.
+    The mark is a private attribute. If a torch version ignores that attribute, calls to `function`
+    cause graph breaks.
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
@@ -116,8 +122,8 @@ def assert_on_device(condition: Tensor) -> None:
 
 
 def is_exporting() -> bool:
-    # In some torch versions, the public function returns True whenever Dynamo traces, even if
-    # nothing is being exported.
+    # Read the private flag if it exists. In some torch versions, `torch.compiler.is_exporting`
+    # returns True whenever Dynamo traces, even if nothing is being exported.
     return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
 
 
@@ -177,7 +183,8 @@ _PLAIN_KEYS = _plain_key_sets()
 def has_plain_keys(tensor: Tensor) -> bool:
     """Return whether `tensor` has only the dispatch keys of an ordinary strided tensor.
 
-    If that is unknown, return False, so that the call goes through the dispatcher.
+    If torch lacks the private API for this, return False. Operators on `tensor` are then called
+    through torch's dispatcher, which handles every kind of tensor.
     """
     return bool(_PLAIN_KEYS) and torch._C._dispatch_keys(tensor).raw_repr() in _PLAIN_KEYS
 

@@ -52,7 +52,7 @@ class _BatchDataset(Dataset[_Read]):
 class BatchLoader:
     """Loads the batches of one split.
 
-    Worker processes start with the first batch, and keep running until `close` is called.
+    Worker processes are started when they are first needed, and run until `close` is called.
     """
 
     def __init__(

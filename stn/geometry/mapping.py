@@ -370,6 +370,7 @@ class Mapping(ABC):
     def _has_shifts(self, size: tuple[int, ...], *, after_shifts: bool) -> bool:
         """Return whether this mapping supports `_shifts` for an output of the given size.
 
+        The method `_shifts` returns the displacement of each output pixel.
         `after_shifts` is true if the caller will pass an `earlier` displacement to `_shifts`, and
         false if it will pass None.
         """
@@ -404,7 +405,10 @@ def _is_same_for_all_samples(value: object) -> bool:
 
 
 def _convert_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    """Apply `function` to every tensor in `value`, also inside `Mapping`s and containers."""
+    """Return `value` with each tensor replaced by `function(tensor)`.
+
+    This includes the tensors inside lists, tuples, dicts and geometric `Mapping` objects.
+    """
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, Mapping):
@@ -420,7 +424,10 @@ def _convert_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 @final
 class _Selection(Mapping):
-    """The result of `whole[samples]` if the attributes of `whole` can't be split by sample."""
+    """A mapping that evaluates the whole batch of `whole`, and keeps the results for `samples`.
+
+    `whole[samples]` returns this wrapper if the attributes of `whole` can't be split by sample.
+    """
 
     def __init__(self, whole: Mapping, samples: Tensor) -> None:
         super().__init__(whole.coefficients[samples], whole.ndim)
@@ -438,8 +445,8 @@ class _Selection(Mapping):
         # each occurrence has its own points, which get their own slot along the second dimension.
         slots = (self.samples[:, None] == self.samples).tril(-1).sum(1)
         depth = int(slots.max()) + 1 if is_plain_eager(slots) else self.batch_size
-        # Fill the unused slots with real points, because the mapping may be undefined at arbitrary
-        # positions.
+        # Fill the unused slots with copies of `points[0]`, because the mapping may be undefined at
+        # arbitrary positions.
         filler = points[0].detach().expand(self.whole.batch_size, depth, -1, -1)
         mapped = self.whole.to_input(filler.index_put((self.samples, slots), points))
         return mapped[self.samples, slots]
@@ -501,7 +508,7 @@ class MatrixMapping(Mapping):
 
     @property
     def resolution(self) -> tuple[int, ...]:
-        """A small grid size, which is enough because a matrix has no local detail."""
+        """The size of a grid that can represent the mapping. A matrix needs only a small grid."""
         return (3 if self.is_affine else 8,) * self.ndim
 
     def map_points(self, points: Tensor) -> Tensor:
@@ -565,7 +572,10 @@ class Chain(Mapping):
         return self.first.to_input(self.second.to_input(points))
 
     def motion(self) -> Mapping:
-        """Return the composition of `first.motion()` and `second.motion()`."""
+        """Return this composition without the fixed coordinate changes of its two mappings.
+
+        An example of such a change is the conversion between polar and Cartesian coordinates.
+        """
         return self.first.motion().then(self.second.motion())
 
     def inverse(self) -> Mapping:
@@ -620,7 +630,7 @@ class IterativeInverse(Mapping):
     def map_points(self, points: Tensor) -> Tensor:
         """Find the points that the original mapping takes to `points` (N, P, ndim)."""
         count, length = points.shape[:2]
-        # If one mapping applies to the whole batch, solve the points of all samples as one set.
+        # If the mapping has a batch size of 1, merge the points of all samples into one sample.
         single_mapping = surely_equal([self.batch_size], [1])
         targets = points.flatten(0, 1)[None] if single_mapping else points
         with torch.no_grad():

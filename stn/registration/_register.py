@@ -40,7 +40,8 @@ if TYPE_CHECKING:
 
 Progress = Callable[[str, float], None]
 Transform = Literal["translation", "rigid", "similarity", "affine", "projective", "deformable"]
-# Registration needs at least this many bytes of memory per voxel of the fixed scan.
+# Lower bounds on the memory that registration needs, in bytes per voxel of the fixed scan.
+# `_DEFORMABLE_BYTES` applies to `transform="deformable"`, and `_LINEAR_BYTES` to the others.
 _LINEAR_BYTES, _DEFORMABLE_BYTES = 12, 64
 _MASK_STORAGE = Storage("uint8", labels=True)
 
@@ -98,9 +99,9 @@ def register(
             (ndim + 1, ndim + 1) matrix that maps the fixed scan's world coordinates to those of the
             moving scan.
         smoothness: A multiplier for the amount by which the displacement field is smoothed. It must
-            be above 0 and at most 100. Larger values give a smoother field. By default, the images
-            determine at each resolution whether to use a factor of 1, a factor of 3, or no
-            deformation at all.
+            be above 0 and at most 100. Larger values give a smoother field. By default, trial
+            fits decide at each resolution whether to use the value 1, to use the value 3, or to
+            leave the field unchanged.
         schedule: The number of optimization steps at each resolution.
         fill: The value that `alignment.apply` gives to positions outside the moving scan. The
             default is the scan's estimated background value.
@@ -194,7 +195,7 @@ def register(
 
 
 def _as_coarse_scan(values: Tensor, grid: VoxelGrid) -> Scan:
-    """Return `values` as a scan that covers the same region as `grid`, at its own resolution."""
+    """Return `values` as a scan that covers the same region as `grid`, without resampling them."""
     values = values if grid.slice_axis is None else values.unsqueeze(grid.slice_axis)
     return Scan._from_parts(values, grid.resized(values.shape), Storage("float32"))
 

@@ -159,7 +159,10 @@ class Keypoints(Task):
         return partners
 
     def follow(self, targets: Tensor, mapping: Mapping, size: Size) -> Tensor:
-        """Move the points with their images, and swap left and right points after a flip."""
+        """Move the target points so that they match the images after the warp by `mapping`.
+
+        If the warp mirrors an image, the left and right points of each pair are also swapped.
+        """
         points, units = targets.split(2, dim=2)
         moved = mapping.to_output(points.nan_to_num()).masked_fill(points.isnan(), torch.nan)
         steps = constant(torch.eye, 2, like=points)[None] * _DIFFERENCE_STEP
@@ -208,7 +211,11 @@ class Keypoints(Task):
         require_outputs("outputs", outputs, [outputs.shape[1], count, 2] if staged else [2 * count])
 
     def _stages(self, outputs: Tensor) -> Tensor:
-        """Convert the model's outputs to normalized points of shape (N, stages, points, 2)."""
+        """Convert the model's outputs to normalized points of shape (N, stages, points, 2).
+
+        A multi-stage model predicts the points several times, once per stage. The outputs of any
+        other model count as one stage.
+        """
         outputs = at_least_float32(outputs)
         if outputs.dim() == 4:
             return outputs
@@ -220,7 +227,7 @@ class Keypoints(Task):
         return self._stages(outputs)[:, -1]
 
     def name_outputs(self, count: int) -> None:
-        """Name the columns x0, y0, x1, y1 and so on, unless the data names them."""
+        """Set `self.columns` to "x0", "y0", "x1", "y1" and so on, unless it already has names."""
         self.columns = self.columns or numbered_headings(self.output_size)
 
     def _unpack_targets(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -250,6 +257,7 @@ class Keypoints(Task):
     def loss(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return the mean distance from predicted to true points, divided by `self.spread`.
 
+        `self.spread` is the standard deviation of the training points around their mean positions.
         Missing points are ignored. A multi-stage model's intermediate predictions add to the loss
         with a lower weight.
         """
@@ -295,7 +303,11 @@ class Keypoints(Task):
     def predict(
         self, inputs: Tensor, outputs: Tensor, samples: Sequence[Sample], folder: Path
     ) -> Sequence[Sequence[Any]]:
-        """Return each sample's points as x0, y0, x1, y1 and so on, in the training data's units."""
+        """Return each sample's points as x0, y0, x1, y1 and so on.
+
+        If `self.units` is "shares", they are fractions of the image file's width and height.
+        Otherwise they are in pixels of the image file.
+        """
         frames = torch.stack([input_to_file_matrix(sample, self.frame) for sample in samples])
         pixels = self.finish(outputs).cpu().double() @ frames[..., :2].mT + frames[:, None, :, 2]
         if self.units == "shares":
@@ -308,7 +320,7 @@ class Keypoints(Task):
         return pixels.flatten(1).round(decimals=3).tolist()
 
     def details(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Return the entries of `scores`, and an entry "fault" with one number per sample.
+        """Return the result of `self.scores`, plus an entry "fault" with one number per sample.
 
         A sample's fault is the mean normalized error of its points. The samples with the highest
         fault are reported as the worst.

@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline for the experiment st_cnn_p: a CNN without a spatial transformer.
+# The baseline for the experiment `st_cnn_p`: a CNN without a spatial transformer.
 defaults:
   - /experiment/study/_cnn
   - _self_

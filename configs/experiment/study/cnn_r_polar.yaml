@@ -1,6 +1,6 @@
 # @package _global_
-# A plain CNN on rotated digits, for comparison with the experiment `polar_r`. It is the experiment
-# `cnn_r` with the augmentation and the number of epochs of `polar_r`.
+# A plain CNN on rotated digits, for comparison with the experiment `polar_r`. It extends the
+# experiment `cnn_r`, but uses the same augmentation and number of epochs as `polar_r`.
 defaults:
   - /experiment/study/cnn_r
   - _self_

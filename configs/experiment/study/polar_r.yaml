@@ -1,6 +1,6 @@
 # @package _global_
-# The polar transformer network on rotated digits (the dataset "R").
-# Each row of the polar image corresponds to one angle, which the classifier gets as an extra input.
+# The polar transformer network on rotated digits (the distortion `r`).
+# Each row of the polar image shows one angle. The classifier gets these angles as an extra input.
 defaults:
   - /experiment/study/_training
   - _self_

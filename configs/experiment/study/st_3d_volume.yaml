@@ -1,5 +1,5 @@
 # @package _global_
-# The model st_3d on digits extruded to 3D. The model rotates each volume and sums it over depth.
+# The `st_3d` model on digits extruded to 3D. The model rotates each volume and sums it over depth.
 defaults:
   - /experiment/study/_training
   - _self_

@@ -67,8 +67,8 @@ def remap(given: RemapParams, target: Target) -> Run:
     axes, size = _axes(given), given.element_bytes
     row, most = axes[0], VECTOR_BYTES
     if not row.whole and given.padding not in (Padding.CONSTANT, Padding.CIRCULAR):
-        # Keep the vectors short, because the padding at both ends of a row is read one element at
-        # a time.
+        # Let the kernel move only a few adjacent elements at once, because it reads the padding at
+        # both ends of a row one element at a time.
         most = 4 if len(axes) > 1 else 1
     joined = _joinable(given, target, axes, most)
     axes = [axis._replace(stride=axis.stride // joined) for axis in axes]

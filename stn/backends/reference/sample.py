@@ -56,7 +56,8 @@ class _Stencil:
     def weight(self, choice: Sequence[int], along: int = -1) -> Tensor:
         """Return the interpolation weight of the neighboring pixel that `choice` selects.
 
-        If `along` is an axis, return the weight's derivative along that axis instead.
+        `choice` holds the neighbor's number along each axis. If `along` is 0 or more, return the
+        weight's derivative along that axis instead.
         """
         return _product(
             [(t.slope if a == along else t.weight)[choice[a]] for a, t in enumerate(self.axes)]
@@ -65,7 +66,7 @@ class _Stencil:
     def inside(self, along: int = -1) -> Tensor:
         """Return, for each point, the sum of the interpolation weights of pixels inside the image.
 
-        If `along` is an axis, return the sum's derivative along that axis instead.
+        If `along` is 0 or more, return the sum's derivative along that axis instead.
         """
         return _product(
             [t.inside_slope if a == along else t.inside for a, t in enumerate(self.axes)]

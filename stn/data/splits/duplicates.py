@@ -27,7 +27,8 @@ SKETCH_LENGTH = 64
 # closer than _ALIKE are put in the same split. This does no harm if they are not really duplicates.
 _ALIKE = 0.5
 _TIGHT = 0.3
-# A validation or test sample is not scored if it is closer than this to a training sample.
+# Samples are near duplicates if their distance is below this fraction of the typical distance in
+# their class. A validation or test sample is not scored if it has a near duplicate in training.
 _NEAR = 0.15
 _NEARLY_EQUAL = 0.025
 _TREES, _LEAF = 6, 64
@@ -103,9 +104,9 @@ def find_duplicates(
 
     # Group the samples with increasingly loose thresholds. True near duplicates, such as video
     # frames, form a group that is small or compact. A large, spread-out group is instead a chain of
-    # different images, each of which resembles the next. An example is a line drawn at every angle.
-    # The samples of a chain may go to different splits, so they keep their groups from the
-    # previous, stricter threshold.
+    # different images, each of which resembles the next, such as images of a line at gradually
+    # increasing angles. The samples of a chain may go to different splits, so they keep their
+    # groups from the previous, stricter threshold.
     alike = indices
     for groups in map(within, (_NEARLY_EQUAL, _TIGHT, _ALIKE)):
         sizes, members = np.bincount(groups), torch.from_numpy(groups)

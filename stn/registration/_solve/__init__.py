@@ -52,13 +52,13 @@ __all__ = ["METRICS", "TRANSFORMS", "InputImage", "Landmarks", "Schedule", "Solu
 TRANSFORMS = ("translation", "rigid", "similarity", "affine", "projective", "deformable")
 METRICS = ("auto", "lncc", "mi", "mse")
 
-# Unrelated images seldom reach these values of `Evidence.significance`, even after a search for the
-# best matrix. `_CHANCE` applies to the images that were used for the fit. `_CHANCE_INSIDE` applies
-# to the images with their uniform outer background masked out, so that matching outlines don't
-# count.
+# The z-scores (`Evidence.significance`) above which the edges of two images line up better than by
+# chance. Unrelated images seldom reach them, even after a search for the best matrix. `_CHANCE`
+# applies to the images that were used for the fit. `_CHANCE_INSIDE` applies to the same images with
+# their uniform outer background masked out, so that matching outlines don't count.
 _CHANCE, _CHANCE_INSIDE = 8.0, 3.0
-# A plausible matrix stretches one direction at most this many times as much as another. Tilting a
-# plane 80 degrees away from the camera gives about this ratio.
+# The registration counts as failed if the ratio of the matrix's largest scale factor to its
+# smallest exceeds this value. Tilting a plane 80 degrees away from a camera gives about this ratio.
 _MAX_STRETCH = 6.0
 # Mapping a point from the fixed image to the moving image and back should give the same point. The
 # registration counts as failed if the median error of that round trip exceeds this fraction of the
@@ -147,9 +147,9 @@ def solve(
             pair, matrix = stage.find(group, given)
             if ndim == 2:
                 group, matrix = stage.simplify(pair, matrix)
-            # If the edges already line up well, no deformation may be needed. A later step compares
-            # the matrix alone with the deformation. Refine the matrix now, so that this comparison
-            # is fair.
+            # If the edges already line up well, a deformation may be unnecessary. A later step
+            # compares the alignment with and without a deformation. Refine the matrix now, so that
+            # this comparison is fair.
             if evidence_for(pair, matrix).agreement > GOOD_AGREEMENT:
                 matrix = stage.refine(pair, matrix, group, TRIAL_VOXELS)[0]
                 blur = max(blur, blur_difference(pair, matrix))

@@ -27,13 +27,15 @@ from stn.registration._steps import transform_vectors
 
 # The next three constants are lengths. Their unit is the voxel size along the axis with the
 # smallest spacing.
-_MAX_STEP = 0.5
-_FORCE_SIGMA = 1.2
-_FIELD_SIGMA = 0.7
+_MAX_STEP = 0.5  # The longest distance that a point can move in one update.
+_FORCE_SIGMA = 1.2  # The sigma of the Gaussian blur of the metric's gradient, at `smoothness=1`.
+_FIELD_SIGMA = 0.7  # The sigma of the Gaussian blur of the displacement field, at `smoothness=1`.
 # A voxel's step grows with its force (the metric's gradient), up to `_MAX_STEP`. The step is about
 # 70% of `_MAX_STEP` where the force is `_SOFTNESS` times the root mean square of all forces.
 _SOFTNESS = 3.0
-_MSE_WEIGHT = 50.0  # The weight of the squared error term. The similarity metric has weight 1.
+# If `deform` is given `rescaling`, it also minimizes the squared difference between the two images.
+# This is the weight of that difference. The similarity metric has weight 1.
+_MSE_WEIGHT = 50.0
 _MIN_JACOBIAN = 0.02
 
 
@@ -46,12 +48,18 @@ def resize_field(field: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def transform_field(matrix: np.ndarray, field: Tensor) -> Tensor:
-    """Multiply each vector of `field` by `matrix`. This avoids matmul, as TF32 loses precision."""
+    """Multiply each vector of `field` by `matrix`.
+
+    `torch.matmul` is not used, because a GPU may run it in TF32, which is less precise.
+    """
     return transform_vectors(torch.from_numpy(matrix), field[0].movedim(0, -1))[None]
 
 
 def field_from_world(shifts: np.ndarray, level: PyramidLevel) -> Tensor:
-    """Convert `shifts` (*size, ndim) in world units to (1, ndim, *size) in voxels of `level`."""
+    """Convert displacements from world units to voxels of the pyramid level `level`.
+
+    `shifts` has shape (*size, ndim). The result has shape (1, ndim, *size).
+    """
     in_voxels = shifts @ np.linalg.inv(level.voxels_to_world[:-1, :-1]).T
     return as_tensor(np.moveaxis(in_voxels, -1, 0), level.values)[None].contiguous()
 

@@ -28,8 +28,8 @@ from stn.training._config.command_keys import Export
 log = logging.getLogger(__name__)
 
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
-# An ONNX file is a protobuf message of at most 2 GiB. This limit on the weights' size leaves
-# 16 MiB for the graph.
+# The size limit for the weights of an ONNX export. The whole file is a protobuf message, which can
+# hold at most 2 GiB, and 16 MiB of that is reserved for the graph.
 _ONNX_BYTES = 2**31 - 2**24
 
 

@@ -44,9 +44,9 @@ class Srun(SLURMEnvironment):
 
 
 def reruns_the_command(strategy: Strategy) -> bool:
-    """Return whether the strategy is a DDP that reruns the command to start its processes.
+    """Return whether `strategy` is DDP and starts each process by running the command line again.
 
-    The other kinds of DDP start their processes with spawn or fork.
+    The other DDP strategies start their processes with multiprocessing's spawn or fork method.
     """
     return type(strategy) is DDPStrategy and strategy._start_method == "popen"
 
