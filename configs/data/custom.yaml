@@ -10,5 +10,6 @@ target_columns: null  # Names for the numeric targets that the data set returns.
 image_size: null
 channels: null
 resize: stretch
-# Caching is off, because a cached sample would keep the same random transform in every epoch.
+# 0 turns off the caching of samples in memory. The data set may apply random augmentations, and a
+# cached sample would keep the same augmentation in every epoch.
 cache_mb: 0

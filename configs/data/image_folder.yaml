@@ -20,23 +20,27 @@ group: auto
 group_column: auto  # An alternative to `group`: a CSV column or array with the group names.
 augment: auto
 test_size: auto
-# The image size in pixels: N, [H,W] or [D,H,W]. With `null`, the samples are not resized, and
-# must all have the same size.
+# The size in pixels to which the samples are resized: one number for all sides, [H,W] or [D,H,W].
+# With `null`, the samples are not resized, and must all have the same size.
 image_size: auto
 channels: null  # By default, the number of channels is taken from the data.
 resize: stretch  # How to fit a sample to `image_size`: `stretch`, `pad` or `crop`.
 # The two pixel values that represent black and white, such as `[0,4095]`. By default, they are
 # inferred from the data.
 value_range: null
-form: null  # Which matrix of a NIfTI header to use if its two matrices differ: `sform` or `qform`.
+# A NIfTI header has two voxel-to-world matrices. If they differ, set this to `sform` or `qform` to
+# choose one of them.
+form: null
 skip_unreadable: false
 cache_mb: 256  # If the resized data needs more megabytes than this, it is streamed from disk.
-# The next settings are for a CSV file. Its image paths are relative to the `*image_dir` folders.
-# Set `path_column` and `label_column` to column headings if those columns are not recognized.
+# The next settings are for CSV files. Image paths in the file `root` are relative to `image_dir`.
+# Likewise, `val_image_dir` applies to `val_root`, and `test_image_dir` applies to `test_root`.
 image_dir: null
 val_image_dir: null
 test_image_dir: null
-encoding: null  # The default is UTF-8. A byte-order mark in the file overrides this setting.
+encoding: null  # The text encoding, UTF-8 by default. A byte-order mark in the file overrides it.
+# The headings of the columns that hold the image paths and the labels. By default, these columns
+# are detected automatically.
 path_column: null
 label_column: null
 # The CSV columns that hold the numbers to predict: a list such as `[a,b]`, or `all`. If the data is

@@ -37,8 +37,9 @@ struct Taps {
   V poison;        // NaN if the coordinate is invalid (see `poison_of`), otherwise 0
 };
 
-// A coordinate that is so far before the first pixel that even cubic interpolation reads nothing
-// inside the image.
+// A pixel coordinate so far outside the image that even cubic interpolation reads no pixel inside
+// it. With constant or border padding, `find_taps` clamps a coordinate to the range
+// [kOutsideImage, size - kOutsideImage].
 constexpr int kOutsideImage = -8;
 
 // Clamps x to [low, high]. Returns `low` if x is NaN.
@@ -97,7 +98,7 @@ STN_INLINE void cubic_weights(V t, V (&weight)[4], V (&slope)[4]) {
   slope[3] = a * t * (R(2) * s - t);
 }
 
-// Returns the K pixels that coordinate x reads along one axis, with their weights.
+// Returns the K pixels along one axis that interpolation at coordinate x reads, with their weights.
 template <int K, class V, class R>
 STN_INLINE Taps<V, K> find_taps(V x, const Axis<R>& axis) {
   Taps<V, K> taps;
@@ -140,8 +141,9 @@ STN_INLINE Taps<V, K> find_taps(V x, const Axis<R>& axis) {
     taps.inside = taps.inside + taps.weight[k];
     taps.inside_slope = taps.inside_slope + taps.slope[k];
   }
-  // If all taps are inside the image, set their total weight to exactly 1. Otherwise a rounding
-  // error would give a small weight to the fill value, which may be NaN.
+  // If all taps (the pixels that are read) are inside the image, set their total weight to exactly
+  // 1. Without this, a rounding error could give a small weight to the fill value. If the fill
+  // value is NaN, that would make the result NaN.
   taps.inside = any_outside == R(0) ? splat<V>(R(1)) : taps.inside;
   taps.inside_slope = any_outside == R(0) ? V{} : taps.inside_slope;
   return taps;
@@ -198,8 +200,9 @@ STN_INLINE V background(const Taps<V, K> (&taps)[D], R fill, R undefined) {
 }
 
 // Returns the derivative of the fill value's contribution with respect to the coordinate on axis
-// `along`. An invalid coordinate, such as NaN, gives a NaN derivative. The gradient then reveals
-// that training has diverged.
+// `along`. The contribution is `fill` times the interpolation weight of the pixels outside the
+// image. An invalid coordinate, such as NaN, deliberately gives a NaN derivative, so that the user
+// can see from the gradient that training has diverged.
 template <int D, int K, class V, class R>
 STN_INLINE V background_slope(const Taps<V, K> (&taps)[D], int along, R fill) {
   V slope = splat<V>(R(-1)), poison = V{};

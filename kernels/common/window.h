@@ -51,8 +51,9 @@ STN_INLINE Span<I> windows_over(const Window& w, I i) {
   return {smaller<I>(first, end), larger<I>(end - first, 0)};
 }
 
-// Average pooling divides each sum by a product with one factor per axis. Returns the factor of
-// axis `a` at output index `o`.
+// Average pooling divides each window's sum by a divisor, which is normally the window's area or
+// volume. This divisor is a product with one factor per axis. Returns the factor for axis `a` at
+// output index `o`.
 template <class I>
 STN_INLINE I divisor_of(const PoolParams& p, int a, I o) {
   const Window& w = p.axis[a];

@@ -42,9 +42,9 @@ void for_each_segment(const MapAxis& axis, int padding, i64 begin, i64 end, F vi
   }
 }
 
-// Fills `list` with the segments of outputs [begin, end). A segment is a range of outputs over
-// which the input index changes by a constant step. The longest segment comes first, because
-// processing it loads the cache lines that the shorter ones need.
+// Divides the output indices [begin, end) of an axis into segments, and stores them in `list`. A
+// segment is a range of outputs over which the input index changes by a constant step. The longest
+// segment is put first, because processing it loads the cache lines that the shorter ones need.
 inline void list_segments(const MapAxis& axis, int padding, i64 begin, i64 end,
                           std::vector<Segment>& list) {
   list.clear();
@@ -53,9 +53,10 @@ inline void list_segments(const MapAxis& axis, int padding, i64 begin, i64 end,
   std::iter_swap(list.begin(), std::max_element(list.begin(), list.end(), shorter));
 }
 
-// A view of the tensor as a stack of 2D planes of cells. A cell is normally one element. If the
-// innermost axis is copied unchanged, that whole axis is one cell, so that a channels_last pixel is
-// moved in one piece. `side` says whether the view has the input's shape or the output's shape.
+// A view of a tensor as a stack of 2D planes, each of which is a grid of cells. A cell is normally
+// one element. If the innermost axis is short, contiguous, and neither padded nor flipped, that
+// whole axis is one cell instead. All channels of a channels_last pixel are then copied together.
+// `side` says whether the view has the input's shape or the output's shape.
 struct Planes {
   i64 cell = 1;  // the number of elements in a cell
   MapAxis x, y{1, 1, 0, 0};

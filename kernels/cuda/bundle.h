@@ -18,7 +18,7 @@ STN_INLINE int planes_per_bundle() { return kAdjacent ? 1 : kVector; }
 struct Bundle {
   I first;  // the offset of the first of the elements that this thread processes together
   I step;   // the stride between planes (image channels)
-  I count;  // the number of planes from `first` to the last plane; may be less than kVector
+  I count;  // the number of remaining planes, starting at `first`; may be less than kVector
 
   STN_INLINE void skip(I planes) {
     first += planes * step;
@@ -39,8 +39,9 @@ struct Bundle {
     return values;
   }
 
-  // Loads `run` consecutive elements from each plane, with one access per plane. values[r].at[v]
-  // receives element r of plane v.
+  // Loads consecutive elements from each of kVector planes (image channels), with one memory access
+  // per plane. `run` is the number of elements per plane. values[r].at[v] receives element r of
+  // plane v.
   template <class T>
   STN_INLINE void load_runs(In tensor, int dtype, I at, int run, Values<T>* values) const {
     if (run == 1) return void(values[0] = load<T>(tensor, dtype, at));

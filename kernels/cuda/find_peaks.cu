@@ -1,7 +1,7 @@
-// The sampler's backward pass can sum the image's gradient in fixed point, which needs a scale
-// factor for each channel of each image. That factor is derived from the channel's "peak": the
-// floating-point exponent of its largest finite output gradient. This kernel computes the peaks.
-// The caller must first fill `peaks` with zeros.
+// Computes the "peak" of each channel of each image. The peak is the floating-point exponent of the
+// channel's largest finite output gradient, by magnitude. The backward pass of image sampling can
+// accumulate the image's gradient in fixed-point numbers, and it uses the peaks to choose the scale
+// of those numbers. The caller must first fill `peaks` with zeros.
 #include "cuda/fixed_point.h"
 #include "cuda/stencil.h"
 

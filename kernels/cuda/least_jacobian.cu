@@ -11,8 +11,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
                        float* result) {
   const Voxel voxel(layout);
   if (!voxel.exists) return;
-  // The deformed edge vectors between this voxel and its neighbors. The indices are the axis, the
-  // neighbor (0 is behind, 1 is ahead) and the vector component.
+  // The vectors between this voxel and its neighbors, after the deformation. Along axis a,
+  // edge[a][0] points from the previous voxel to this one, and edge[a][1] points from this voxel to
+  // the next one. The last index selects a component of the vector.
   float edge[D][2][D];
   STN_UNROLL
   for (int component = 0; component < D; ++component) {

@@ -46,7 +46,10 @@ class _Table(NamedTuple):
 def transform_table(
     source: Path, target: Path, alignment: Alignment, lps: bool, encoding: str
 ) -> None:
-    """Transform the points in `source` from the moving to the fixed world, and write `target`."""
+    """Read the points in the file `source`, transform them, and write them to the file `target`.
+
+    The points are mapped from the moving scan's world coordinates to those of the fixed scan.
+    """
     text = read_text(source, encoding, "encoding")
     table = _read(source, text, alignment.ndim)
     lps = _is_lps(source, text, table, lps)
@@ -139,8 +142,9 @@ def _to_world(path: Path, table: _Table, grid: VoxelGrid | None, lps: bool) -> T
             )
         if unit:
             scale[axis, axis] = MILLIMETERS.get(unit) or grid.spacing[-1 - axis]
-    # If `is_image` is true, ITK's coordinates differ from the grid's world coordinates only in
-    # their unit. So ignore `lps` for such an image if a column heading states the unit.
+    # `lps` means that the points are in ITK's coordinates. For an ordinary image (`is_image`), they
+    # differ from the grid's world coordinates only in their unit. If a column heading states the
+    # unit, `scale` already converts that unit, so ignore `lps` in that case.
     return to_itk(grid).inverse() @ scale if lps and not (is_image and any(units)) else scale
 
 
@@ -206,9 +210,9 @@ def _names(heading: list[str]) -> list[str]:
 def _uncommented(heading: list[str], width: int) -> list[str]:
     """Remove the comment mark that numpy and 3D Slicer put before a header row.
 
-    `width` is the number of cells in the first row of points. A header that numpy wrote may use a
-    different separator than the points do. In that case, the header is split again to get `width`
-    cells.
+    `width` is the number of cells in the first data row. A header that numpy wrote may use a
+    different separator than the data rows do. So if the header does not have `width` cells, it is
+    split at spaces, commas and semicolons instead, provided that this gives `width` cells.
     """
     if not heading[0].startswith("#") or (heading[0] == "#" and len(heading) == width):
         return heading

@@ -18,7 +18,8 @@ from stn._base.errors import InputError
 class BatchPlan(NamedTuple):
     """The image indices and the random seed of one batch."""
 
-    # The images that each sample is made from, with the shape (samples, images per sample).
+    # The indices of the images in the data set, with the shape (samples, images per sample). A
+    # sample can be made from several images, such as a pair of images to register.
     indices: Tensor
     seed: int  # The seed for the batch's random distortions.
 

@@ -54,9 +54,11 @@ def sample_antialiased(
 
 
 def _factors(spec: Sampling, size: list[int]) -> list[float]:
-    """Return the factors that convert theta's entries to input pixels per output pixel.
+    """Return a factor for each entry in the linear part of the affine matrix theta, row by row.
 
-    With `align_corners`, an output axis of size 1 has no neighboring points, so its factors are 0.
+    Multiplying an entry by its factor converts it from normalized units to input pixels per output
+    pixel. If `align_corners` is true and an output axis has size 1, the spacing between the points
+    on that axis is undefined. The factors for that axis are then 0.
     """
     steps = [not (spec.align_corners and n == 1) for n in reversed(spec.size)]
     rows = spec.factors(size)[: len(size)]

@@ -22,13 +22,13 @@ from stn.geometry._sampler import as_row, interpolate_at
 from stn.geometry.coordinates import identity_theta, pixel_centers
 
 _MIN_NODES = 2**10
-# `node_counts` limits the number of grid nodes in proportion to the number of points to invert. The
-# limit is never lower than this value.
+# `node_counts` chooses a grid with at most about `points / 2**ndim` nodes, where `points` is the
+# number of points to invert. If that limit is below this value, this value is the limit instead.
 _MIN_NODE_BUDGET = 2**16
-# The shift that undoes the mapping at a pixel is a weighted mean over the grid nodes that are
-# mapped near that pixel. A node that lands exactly on the pixel has a weight of 1. The mean also
-# includes an estimate from a coarser grid, with this small weight. That estimate determines the
-# shift at pixels where no node lands.
+# The weight of the coarse estimate in `_weighted_means`. The inverse of the mapping is stored as
+# one shift per pixel. Each shift is a weighted mean over the grid nodes that are mapped near that
+# pixel, and a node that lands exactly on the pixel has a weight of 1. The mean also includes an
+# estimate from a coarser grid, so that a pixel with no node nearby still gets a shift.
 _COARSE_WEIGHT = 0.01
 
 
@@ -37,7 +37,8 @@ def node_counts(resolution: tuple[int, ...], points: int) -> tuple[int, ...]:
 
     `resolution` is the grid size that is needed to represent the mapping, and `points` is the
     number of points to invert. Normally, the returned grid is at least as fine as `resolution`. It
-    is coarser if computing such a fine grid would cost more than inverting the points.
+    is coarser if `resolution` has more nodes than both `points / 2**ndim` and `_MIN_NODE_BUDGET`,
+    because computing such a fine grid would cost more than inverting the points.
     """
     ndim = len(resolution)
     if not are_constant(points, *resolution):
@@ -64,8 +65,8 @@ def rough_inverse(grid: Tensor) -> Callable[[Tensor], Tensor]:
         [inverse_shifts, torch.ones_like(inverse_shifts[..., :1])], -1
     ).movedim(grid.dim() - 1, 1)
     # Distribute each grid node's inverse shift over the pixels around the position that the node is
-    # mapped to. The gradient of `grid_sample` with respect to the image does exactly this, so that
-    # operator is reused here.
+    # mapped to. Use `sample_image_grad_op` for this, because the gradient of `grid_sample` with
+    # respect to the image distributes values in exactly the same way.
     sampling = Sampling("normalized", size, "bilinear", "zeros", False, 0.0)
     shifts = _weighted_means(
         sample_image_grad_op(weighted_shifts, grid, size, False, False, *sampling), size

@@ -30,7 +30,10 @@ PART_KEYS = ("transform", "refine", "localizer")
 
 
 def own_parts(options: Mapping[str, Any]) -> dict[str, str]:
-    """Return the options that name a transform or localizer by its import path (module.Class)."""
+    """Return the entries of `options` that select a user-defined transform or localizer.
+
+    The value of such an entry is an import path, such as "my_module.MyLocalizer".
+    """
     return {key: options[key] for key in PART_KEYS if is_dotted_name(options.get(key))}
 
 
@@ -46,7 +49,7 @@ def name_of(part: Any) -> Any:
 def check_built_in(kind: str, name: object, known: Collection[str]) -> None:
     """Raise a ValueError if `name` is not in `known`.
 
-    The message also explains how users can name a class of their own.
+    The message also explains how users can select their own class by its import path.
     """
     try:
         check_name(kind, name, known)
@@ -128,12 +131,15 @@ def own_localizer(
     size: tuple[int, ...],
     built_in: Collection[str | None] = (None,),
 ) -> OwnLocalizer | None:
-    """Return a factory for the user's localizer, or None if `part` is one of `built_in`."""
+    """Return a factory for the user-defined localizer that `part` specifies.
+
+    If `part` is one of the names in `built_in`, return None instead.
+    """
     if part is not None and is_own(part):
         return OwnLocalizer(part, options, channels, size)
     if part not in built_in:
-        # `stn.models.create` handles "angle" before this function is called. "angle" is added here
-        # only so that the error message lists it among the choices.
+        # Add "angle" to the choices that the error message lists. It is a valid localizer, but it
+        # is not in `built_in`, because `stn.models.create` handles it before this function runs.
         check_built_in("localizer", part, [*filter(None, built_in), "angle"])
     if _as_dict("localizer", options):
         raise ValueError(

@@ -39,13 +39,14 @@ def load_alignment(
     Args:
         source: The folder of a saved alignment, or ITK transform files in the order that
             `antsApplyTransforms` takes, such as `["1Warp.nii.gz", "0GenericAffine.mat"]`.
-            HDF5 files (`.h5`) and B-splines need `stn-toolkit[itk]`. `"[file,1]"` means the inverse
-            of a file. A matrix that is listed directly before an `InverseWarp` file is inverted,
-            unless it is written as `"[file,0]"`.
-        fixed: The scan whose grid `apply` resamples onto. The default is the grid saved in the
-            folder, or the grid of the first file if that file is a displacement field.
-        moving: The scan whose grid `inverse().apply` resamples onto. The folder of a saved
-            alignment stores this grid, but ITK files don't.
+            HDF5 files (`.h5`) and B-splines need `stn-toolkit[itk]`. To invert the transform in a
+            file, write `"[file,1]"`. A matrix file is inverted automatically if the next file has
+            `InverseWarp` in its name. To prevent this, write the matrix file as `"[file,0]"`.
+        fixed: The fixed scan. `Alignment.apply` resamples images onto its voxel grid. For a
+            folder, the default is the saved grid. For ITK files, the default is the grid of the
+            first file, if that file is a displacement field.
+        moving: The moving scan. The inverse of the alignment resamples images onto its voxel grid.
+            For a folder, the default is the saved grid. For ITK files, there is no default.
 
     Returns:
         The alignment. If the saved report says that the registration probably failed, loading
@@ -84,7 +85,8 @@ def load_alignment(
 def folder_of(files: Sequence[File]) -> Path | None:
     """Return the folder of a saved alignment, or None if `files` does not name one.
 
-    `files` must have exactly one entry: either the folder or the `alignment.json` in it.
+    `files` names such a folder if it has exactly one entry, and that entry is either an existing
+    folder or the path of an `alignment.json` file in an existing folder.
     """
     path = Path(files[0]).expanduser()
     folder = path.parent if path.name == _alignment.DESCRIPTION_FILE else path
@@ -134,10 +136,11 @@ def _from_folder(folder: Path, fixed: VoxelGrid | None, moving: VoxelGrid | None
 def _split_field(
     path: Path, fixed: VoxelGrid, moving: VoxelGrid, matrix: Tensor
 ) -> list[TransformStep]:
-    """Read a displacement field, and split it into two steps: a residual field, then `matrix`.
+    """Read a displacement field, and express it as a residual field followed by `matrix`.
 
-    The field in the file holds the whole transform, including `matrix`. The matrix is split off
-    because, unlike a field, it is valid outside the grid and has an exact inverse.
+    The field in the file describes the whole transform, whose affine part is `matrix`. Keeping the
+    matrix as a separate step is better because, unlike a field, a matrix is valid outside the grid
+    and has an exact inverse.
     """
     total, stored = _itk.read_field(path)
     if stored.size not in (fixed.size, (*fixed.size[:-1], 2)):

@@ -66,8 +66,9 @@ class RegistrationNetwork:
         values = channels_first(scan).reshape(1, -1, *grid.size).float().cpu().numpy()
         values = upright(np.nan_to_num(values, nan=0, posinf=0, neginf=0), axes)
         black, white = self._target.value_range or (0.0, None)
-        # Scanners have no common intensity scale. So if no value range was specified for training,
-        # use the scan's own maximum as the white level, or 255 for a uint8 scan.
+        # If no value range was specified for training, take the white level from the scan itself,
+        # because scanners have no common intensity scale. For a uint8 scan, the white level is 255.
+        # For any other scan, it is the scan's maximum.
         if white is None or self._target.reading.inferred_range:
             white = 255.0 if scan.values.dtype == torch.uint8 else float(values.max())
         if white <= black:

@@ -25,9 +25,10 @@ def losses(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def best_temperature(total: Tensor) -> float:
-    """Return the candidate temperature that minimizes the loss plus a prior that favors 1.
+    """Return the temperature in `_TEMPERATURES` that has the lowest sum of loss and penalty.
 
-    `total` has the loss at each candidate temperature, summed over held-out samples.
+    `total` has the loss at each of those temperatures, summed over held-out samples. The penalty
+    comes from a Gaussian prior on the log of the temperature, which favors temperatures near 1.
     """
     prior = (torch.tensor(_TEMPERATURES).log() / _PRIOR_DEVIATION).square() / 2
     return _TEMPERATURES[int((total.cpu() + prior).argmin())]

@@ -22,7 +22,7 @@ from stn.data.preprocessing import Preprocessing, Size
 from stn.data.samples import Sample, Samples
 from stn.geometry import Mapping
 
-_MAX_TARGET_BYTES = 2**28  # If the targets need more memory, they are kept in a temporary file.
+_MAX_TARGET_BYTES = 2**28  # A larger tensor of targets is kept in a temporary file, not in memory.
 
 
 class Example(NamedTuple):
@@ -83,11 +83,13 @@ class Task(ABC):
         label_headings: The headings to look for first when finding a CSV file's label column.
         stored: The names of further attributes to save in checkpoints and to attach to a loaded or
             exported model. Their values may be numbers, strings, lists and dicts.
-        distortion_task: Some distortions (synthetic changes to the data) also generate the targets.
-            This task accepts such a distortion if `distortion.task` equals `distortion_task`.
+        distortion_task: A task name, or None. Some distortions (synthetic changes to the data) also
+            generate the targets for one task, which `distortion.task` names. This task accepts such
+            a distortion if `distortion.task` equals `distortion_task`.
         report_files: The names of the files that `report` writes. Before evaluating, `stn eval`
-            checks that it may write these files.
-        has_summary: Whether `stn train` collects `details` on the test split and calls `summarize`.
+            checks that it is allowed to create or overwrite these files.
+        has_summary: Whether `stn train` and `stn eval` call the method `summarize`. If this is
+            true, `stn train` first collects the results of the method `details` on the test split.
 
     Examples:
         >>> import torch
@@ -459,7 +461,9 @@ class Task(ABC):
 
     @staticmethod
     def backdrop(inputs: Tensor) -> Tensor | None:
-        """Return the images to draw behind the inputs in figures of a model's warps.
+        """Return background images for the figures that show how the model warps its inputs.
+
+        For example, registration returns the fixed images, so that a misalignment is easy to see.
 
         Args:
             inputs: The model's inputs, (N, C, H, W) or (N, C, D, H, W).

@@ -23,7 +23,8 @@ from stn.tasks.base import Results, Task, require_outputs
 log = logging.getLogger(__name__)
 
 _LOSSES: dict[str, Any] = {"mse": F.mse_loss, "mae": F.l1_loss, "huber": F.smooth_l1_loss}
-# With more target columns than this, the results per column appear only in the report's CSV files.
+# If there are more target columns than this, `metrics` returns no metrics for individual columns,
+# and only this many columns get a scatter plot. The report's CSV files always include all columns.
 _MAX_SHOWN_COLUMNS = 12
 
 

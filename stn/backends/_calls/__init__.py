@@ -27,18 +27,18 @@ class CallPath(NamedTuple):
     reason: str
 
 
-# The C++ extension, once it is loaded. An operator first tries to run each call through the
-# extension. If the extension has not seen that kind of call before, it calls `Operator.record` to
-# learn which steps to run. That method calls `choose` to check that the device may use the
-# extension.
+# The C++ extension, or None until it is loaded. An operator first tries to run each call through
+# the extension. The first time that the extension sees a combination of shapes, dtypes and options,
+# it calls `Operator.record` to learn which kernels to run. `Operator.record` calls `choose` to
+# check that the extension may be used on the call's device.
 extension: ModuleType | None = None
 
 # The device types whose operator calls run through Python until the C++ extension is ready.
 waiting: set[str] = set()
 
-# While the C++ extension is missing, look for it in the cache once per this many operator calls.
-# The first lookup also starts a build, because a program that makes this many calls is likely to
-# benefit from the extension.
+# The number of operator calls between two checks for the C++ extension in the disk cache, while the
+# extension is not loaded. If the first check finds no extension, it starts a build, because a
+# program that makes this many calls is likely to benefit from the extension.
 _CALLS_BETWEEN_CACHE_CHECKS = 256
 
 _chosen: dict[str, CallPath] = {}
@@ -93,12 +93,11 @@ def choose(device: torch.device, backend: Backend | None, *, wanted: bool = Fals
 
 
 def should_check_cache(device: torch.device) -> bool:
-    """Count a call, and return whether it is time to look for the extension in the cache again.
+    """Count an operator call, and return whether to look for the extension in the disk cache now.
 
-    Only calls on a device in `waiting` count. The function `choose` also looks for the C++
-    extension, but an operator runs `choose` only for a kind of call that it has not seen before.
-    Without this counter, a loop that repeats the same calls would never notice that the
-    extension's build has finished.
+    A call is counted only if its device type is in `waiting`. Without this counter, an operator
+    would look for the C++ extension only when it gets new shapes, dtypes or options. A loop that
+    repeats the same calls would then never notice that the extension's build has finished.
     """
     global _calls_while_waiting
     if device.type not in waiting:
@@ -112,6 +111,8 @@ def build(before_test: Callable[[], object] = bool) -> None:
 
     If the build fails, no error is raised. Operator calls then go through Python, and `choose`
     returns the build's error message in `CallPath.reason`.
+
+    During a build, `before_test` is called after the extension is compiled and before it is tested.
     """
     from stn.backends._calls import _build
 

@@ -35,10 +35,11 @@ from stn.backends._calls import _builder
 SUPPORTED_TORCH_VERSIONS = ("2.11", "2.12", "2.13", "2.14")
 _FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden")
 # The bytes of memory and of disk space that must be free to start a background build. A build takes
-# only about 1 GB of memory. The limit is higher because the build starts automatically, and must
-# leave enough memory for the user's program.
+# only about 1 GB of memory. More than that is required here, because the build starts automatically
+# and must leave enough memory for the user's program.
 _MEMORY_TO_START, _DISK_TO_START = 3e9, 100e6
-# Retry a failed background build after this time, because the cause may be temporary (a full disk).
+# After a background build has failed, wait this long before another one may start. The build is
+# tried again because the cause of the failure, such as a full disk, may be temporary.
 _RETRY_AFTER_SECONDS = 24 * 3600
 
 
@@ -94,10 +95,11 @@ def build_in_background(*, start: bool) -> bool:
     """Start building the C++ extension in the background, and return whether a build was started.
 
     Nothing is started if the extension is already built, or if another process is building it.
+    The caller passes `start=False` if it has already started a build. If that build is no longer
+    running and has produced no extension, this function raises an error instead of starting again.
 
     Raises:
-        Unavailable: If a build is needed but can't be started, for example because `start` is
-            false.
+        Unavailable: If a build is needed, but `start` is false or the build can't be started.
     """
     job, entry = _job("background"), _entry()
     with contextlib.suppress(BlockingIOError), _locked(job, wait=False) as lock:

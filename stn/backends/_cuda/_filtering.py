@@ -18,7 +18,7 @@ from stn.backends._params import DTYPES, BlurParams, LnccParams
 from stn.backends._program import Buffer
 
 _MOST_TAPS = 128  # must equal kMostTaps in blur.cu
-_RUN = 4  # the number of consecutive outputs that one thread computes along y or z
+_RUN = 4  # When filtering along y or z, each thread computes this many consecutive output pixels.
 
 
 class LineLayout(ctypes.Structure):
@@ -49,8 +49,9 @@ def _pass(
     *constants: Any,
     **options: int,
 ) -> Run:
-    # Along x, each thread computes only one output, because neighboring threads already read the
-    # same cache lines.
+    # When filtering along y or z, each thread computes `_RUN` consecutive outputs, which share most
+    # of their inputs. Along x (axis 0), each thread computes only one output, because neighboring
+    # threads already read the same cache lines.
     run, digits = _RUN if axis else 1, list(p.size)
     digits[axis] = ceil_div(digits[axis], run)
     layout = LineLayout(p.planes * math.prod(digits), tuple(map(Divisor, digits)))
@@ -125,11 +126,12 @@ def _correlation(p: LnccParams, target: Target, *rounds: _Result) -> Run:
     def run(grad: Buffer, a: Buffer, b: Buffer, output: Buffer) -> None:
         dtype = torch.float64 if p.use_double else torch.float32
         # Each pass is one kernel launch. All passes except the last write alternately to two
-        # temporary buffers. Each buffer is sized for the first pass that writes to it, because no
-        # later pass writes more.
+        # temporary buffers. `left` lists how many values per pixel each of those passes writes.
+        # Each buffer is sized for the first pass that writes to it, as no later pass writes more.
         left = [3 if result == _Result.FACTORS else fields for _, fields, result in passes[:-1]]
         spares = [target.program.new((n * elements,), (1,), dtype) for n in left[:2]]
-        earlier = a  # a placeholder, because the first pass reads no sums
+        # `earlier` is the previous pass's result. The first pass ignores it, so any buffer will do.
+        earlier = a
         for number, (axis, fields, result) in enumerate(passes):
             written = spares[number % 2] if number < len(left) else output
             options = {"kFromImages": number == 0, "kFields": fields, "kResult": int(result)}

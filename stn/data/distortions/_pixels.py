@@ -57,7 +57,8 @@ class Color(PixelAugmentation):
     Each argument except `hue` and `p` is a strength. For example, `brightness=s` multiplies the
     brightness by a random factor between `1 / (1 + s)` and `1 + s`. `tint` changes the brightness
     of each channel separately. `hue` is the largest hue shift in either direction, as a fraction of
-    the color circle. Saturation and hue apply only to three-channel images.
+    the color circle. Saturation and hue apply only to three-channel images. `p` is the probability
+    that a sample is changed.
     """
 
     def __init__(
@@ -97,7 +98,8 @@ class Color(PixelAugmentation):
         luma = constant(vector, *LUMA, like=images).view(3, *[1] * (images.dim() - 2))
         gray = (images * luma).sum(1, keepdim=True)
         color = images - gray
-        # Rotate the color around the gray axis, with a correction that preserves the luma.
+        # Shift the hue by rotating each color around the gray axis (R = G = B) of the RGB cube.
+        # Subtract the luma of `across`, so that the rotation does not change the brightness.
         if self.hue:
             angle = _uniform_per_sample(images, draws, -math.tau * self.hue, math.tau * self.hue)
             across = (color.roll(1, 1) - color.roll(-1, 1)) / math.sqrt(3)

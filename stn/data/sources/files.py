@@ -26,7 +26,7 @@ class Entry(NamedTuple):
     name: str  # The path relative to the data root, which stays valid if the dataset is moved.
     value: Any = None  # The target: a string, or a tuple with one string for each column.
     split: str | None = None
-    line: int = 0  # The line number in the file that lists this sample.
+    line: int = 0  # If a table (such as a CSV file) lists this sample, its line number there.
     group: str | None = None
 
 

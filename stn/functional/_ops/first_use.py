@@ -1,4 +1,6 @@
-"""A test of each CUDA kernel against the reference, before its first use on a type of GPU.
+"""Tests each CUDA kernel before its first use on a type of GPU.
+
+The test compares the kernel's results with those of the reference implementation in plain PyTorch.
 
 A kernel is compiled separately for each combination of dtypes and options. Each such "variant" is
 tested. NVIDIA's compiler generates different machine code for each architecture and in each
@@ -36,7 +38,8 @@ class Permission(enum.Enum):
 
     GIVEN = enum.auto()
     REFUSED = enum.auto()
-    # The kernels are untested, and cannot be tested until the current CUDA graph capture ends.
+    # Refused for now, because the kernels are untested, and they cannot be tested until the current
+    # CUDA graph capture ends.
     AFTER_CAPTURE = enum.auto()
 
 

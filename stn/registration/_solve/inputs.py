@@ -15,7 +15,8 @@ from stn.registration._solve import nuisance
 from stn.registration._solve.intensities import value_range
 from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, PyramidPair
 
-# If `Views.interior` masks out a region, it drops pyramid levels with more voxels than this.
+# The largest number of voxels in a level of the image pyramids that `Views.interior` builds. Those
+# pyramids have the padding or empty background at the image borders masked out.
 _SEARCH_VOXELS = 2**20
 
 
@@ -63,10 +64,11 @@ def _range_of(level: PyramidLevel) -> tuple[float, float]:
 
 
 class Views:
-    """The fixed and moving images, with values scaled to [0, 1], with and without surrounds.
+    """Pyramids of the fixed and moving images, with values scaled to [0, 1].
 
-    A surround is a region of constant value that reaches in from an image's border, such as
-    padding or empty background. The rest of the image is the subject.
+    An image may have a region of constant value at its border, such as padding or empty background.
+    This region is called the surround, and the rest of the image is called the subject. This class
+    provides pyramids of the whole images, and pyramids in which the surrounds are masked out.
 
     Attributes:
         whole: The pyramids of the images with their surrounds.
@@ -78,7 +80,8 @@ class Views:
     """
 
     def __init__(self, fixed: InputImage, moving: InputImage, metric: str) -> None:
-        # MSE compares values directly, so both images must then be scaled by the same value range.
+        # For MSE, normalize both images with the same minimum and maximum, because MSE compares
+        # their values directly.
         self._shares_range = metric == "mse"
         named = {"fixed": fixed, "moving": moving}
         levels = [_as_level(name, image, fixed.values.dim()) for name, image in named.items()]
@@ -127,9 +130,13 @@ class Views:
     def outlines_match(self, matrix: np.ndarray) -> bool:
         """Return whether both images show the same object outline after applying `matrix`.
 
-        At least one image must have a region of constant value at its border. The other image must
-        be nearly uniform in that region too. The result is always false if both images have such a
-        region, and the two regions cover the same voxels before alignment.
+        An outline is the edge between the object and a region of constant value at the image's
+        border. The result is true if all of these conditions hold:
+
+        - At least one image has such a region.
+        - Wherever one image has such a region, the other image is nearly uniform after alignment.
+        - If both images have such a region, the two regions differ before alignment. Identical
+          regions probably come from the imaging device, for example from its aperture.
         """
         first, second = self._subjects
         return (
@@ -142,8 +149,9 @@ class Views:
     def for_fitting(self, matrix: np.ndarray) -> PyramidPair:
         """Return the pyramids on which to refine `matrix`.
 
-        Regions of constant value at an image's border are masked out, unless they are background
-        that moves with the imaged object.
+        If `matrix` already aligns the object's outline in both images (see `outlines_match`), the
+        pyramids show the whole images. Otherwise, any region of constant value at an image's border
+        is masked out.
         """
         if self.outlines_match(matrix):
             return self.whole

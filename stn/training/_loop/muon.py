@@ -1,7 +1,8 @@
-"""One optimizer: Muon (Jordan et al. 2024) for the weights of hidden layers, AdamW for the rest.
+"""An optimizer that uses Muon for the weights of hidden layers, and AdamW for other parameters.
 
-torch's own Muon accepts only matrices, so it can't train convolutions. It would also need a second
-optimizer for the remaining parameters.
+Muon is described by Jordan et al. (2024). torch's own Muon is not used, because it accepts only 2D
+weights and so can't train convolutions. It would also need a second optimizer for the remaining
+parameters.
 """
 
 import math
@@ -21,10 +22,11 @@ _MIN_HIDDEN_SIDE = 24
 
 
 class Muon(torch.optim.AdamW):
-    """AdamW, except that hidden weight matrices are updated with their orthogonalized momentum.
+    """An optimizer that uses Muon for the weights of hidden layers, and AdamW for other parameters.
 
-    Orthogonalizing makes all singular values about equal. The update is then scaled to the typical
-    size of an AdamW update.
+    Muon treats the momentum of a weight tensor as a matrix, and orthogonalizes it, which makes all
+    its singular values about equal. The result is scaled to the typical size of an AdamW update,
+    and replaces that update.
     """
 
     def __init__(
@@ -82,9 +84,10 @@ def orthogonalize(matrix: Tensor) -> Tensor:
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalize(matrix.T).T
     x = matrix / matrix.norm().clamp(min=1e-12)
-    # Each iteration multiplies x by a polynomial of the Gram matrix x x^T. That matrix has no more
-    # elements than x, so it is cheaper to work with. The loop therefore updates only the Gram
-    # matrix and the product of these polynomials, and x is multiplied only once, at the end.
+    # In the usual form of the method, each iteration multiplies x by `factor`, a polynomial of the
+    # Gram matrix x x^T. Here, the loop updates only the Gram matrix and `total`, the product of all
+    # the factors. Then x is multiplied by `total` once, at the end. This is cheaper, because these
+    # square matrices have no more elements than x.
     gram, total = x @ x.T, None
     for iteration in range(_ITERATIONS):
         factor = torch.addmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)

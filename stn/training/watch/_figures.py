@@ -50,9 +50,9 @@ def save_warps(
         The Matplotlib figure. It has one `Axes` for each image, sample by sample.
 
     Raises:
-        ValueError: If `inputs` is not such a batch, if the model calls no spatial transformer, if
-            `path` doesn't have the suffix of an image format, if the number of labels is not N, or
-            if `size`, `columns` or `max_samples` is invalid.
+        ValueError: If `inputs` is not a batch of images or volumes, if the model calls no spatial
+            transformer, if `path` doesn't have the suffix of an image format, if the number of
+            labels is not N, or if `size`, `columns` or `max_samples` is invalid.
 
     Examples:
         >>> import tempfile
@@ -110,9 +110,10 @@ def save_class_means(
         The Matplotlib figure. It has one `Axes` for each image, class by class.
 
     Raises:
-        ValueError: If `inputs` is not such a batch, if `targets` doesn't hold N class indices, if
-            the model calls no spatial transformer, if `path` doesn't have the suffix of an image
-            format, if a class has no label, or if `size`, `columns` or `batch_size` is invalid.
+        ValueError: If `inputs` is not a batch of images or volumes, if `targets` doesn't hold N
+            class indices, if the model calls no spatial transformer, if `path` doesn't have the
+            suffix of an image format, if `labels` has no name for some class, or if `size`,
+            `columns` or `batch_size` is invalid.
 
     Examples:
         >>> import torch

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 Size = tuple[float, float | None]
 
 _PAGE_WIDTH = 6.9
-# The smallest side of a square image, in inches, if the number of columns is chosen automatically.
+# If neither the number of columns nor the figure's height is given, `arrange` limits the number of
+# columns so that a square image is at least this many inches wide.
 _MIN_SIDE = 0.45
 _TILE_GAP = 0.02  # the gap, in inches, between images that show the same sample or class
 _GROUP_GAP = 0.09
@@ -129,8 +130,8 @@ def arrange(
 def _even_columns(count: int, room: float) -> int:
     """Return the number of grid columns that leaves the fewest cells empty for `count` items.
 
-    `room` is the number of columns that would fit. The result is at most `room` and at most
-    `count`. Only results in the upper half of that range are considered.
+    `room` is the number of columns that would fit in the figure. The result is at most
+    `min(room, count)`, and is more than half of that number. It is always at least 1.
     """
     most = max(min(int(room), count), 1)
     return min(range(most, most // 2, -1), key=lambda columns: -count % columns)
@@ -181,11 +182,13 @@ def _draw(axes: Axes, tiles: Tiles, index: int, side: float) -> None:
     height, width = tiles.pixels.shape[1:3]
     axes.imshow(tiles.pixels[index], aspect="auto", origin="upper", interpolation="antialiased")
     axes.set_axis_off()
-    # The line thickness, in points, equals the image's `side` in inches, limited to [0.4, 1].
+    # Larger images get thicker lines: 1 point per inch of the image's side length (`side`), but at
+    # least 0.4 points and at most 1 point.
     thickness = min(max(side, 0.4), 1.0)
     for color, outlines in tiles.outlines:
         lines = outlines[index] * (width, height) - 0.5
-        # A mesh gets thinner lines than a box, so that it doesn't hide the image.
+        # Lines with more than two points belong to a warped grid, not to a simple box. Draw them
+        # thinner, so that they don't hide the image.
         weight = thickness * (0.6 if lines.shape[1] > 2 else 1)
         collection = LineCollection(list(lines), colors=color, linewidths=weight, capstyle="round")
         axes.add_collection(collection, autolim=False)

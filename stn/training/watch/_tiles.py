@@ -42,7 +42,7 @@ class Tiles:
 
     @property
     def extent(self) -> tuple[float, float]:
-        """The width and height at which to draw an image, relative to those of a square image."""
+        """The width and height at which to draw each image, where a square image has (1, 1)."""
         height, width = self.pixels.shape[1:3]
         # Wide images, such as lines of text, are drawn up to twice as wide as a square image.
         side = max(height, width / 2)
@@ -103,8 +103,10 @@ def to_pixels(
 ) -> np.ndarray:
     """Convert a batch of images or volumes to RGB bytes (N, H, W, 3).
 
-    Normally, 0 is drawn as black and 1 as white. If `like` has values outside [0, 1], this range is
-    widened to include them. `like` defaults to `images`.
+    `like` is the batch that determines the display range, and defaults to `images`. Normally, 0 is
+    drawn as black and 1 as white. If `like` has values outside [0, 1], the display range is widened
+    to include them. If `backdrop` has the same shape as `images`, the two are overlaid: `images` in
+    magenta and `backdrop` in green.
     """
     images = images.detach().float().cpu()
     reference = (images if like is None else like.float().cpu()).nan_to_num(0.0, 0.0, 0.0)
@@ -147,6 +149,10 @@ def _outline(step: Step) -> np.ndarray:
 
 
 def _edges(step: Step, images: Tensor) -> Tensor:
-    """Return the normalized coordinates (x, y[, z]) of the images' right, bottom and back edges."""
+    """Return the normalized coordinates (x, y[, z]) of the images' far corner.
+
+    This is the outer corner of the last pixel. Its coordinates are 1 without `align_corners`, and
+    slightly more than 1 with it.
+    """
     sides = torch.tensor(images.shape[:1:-1])
     return sides / (sides - int(step.layer.align_corners)).clamp(min=1)
