@@ -13,7 +13,8 @@ import stn
 from stn.geometry import Mapping
 from stn.tasks import Sample
 
-# The loss ignores pixels with this label. Padding or rotating a mask fills new pixels with it.
+# The loss ignores pixels with this label. When a mask is padded or rotated, the pixels that come
+# from outside the original mask get this label.
 IGNORED = 255
 
 
@@ -22,7 +23,8 @@ class Segmentation(stn.tasks.Task):
     output_name, columns = "logits", ("mask",)
 
     def __init__(self, classes: int) -> None:
-        self.output_size = classes  # A mask pixel is ignored if its value is >= `classes`.
+        # The number of classes. `read` marks a mask pixel as ignored if its label is >= `classes`.
+        self.output_size = classes
 
     def read(self, sample: Sample) -> np.ndarray:
         mask = np.array(Image.open(sample.path) if isinstance(sample.value, str) else sample.value)
@@ -51,7 +53,9 @@ class Segmentation(stn.tasks.Task):
     ) -> list[list[str]]:
         paths = [folder / f"{sample.name}.png" for sample in samples]
         for logits, sample, path in zip(outputs.cpu(), samples, paths, strict=True):
-            to_file = sample.view.inverse()  # Maps original pixel positions to the model's input.
+            # `to_file` maps each position in the original image to its position in the model's
+            # input. Sampling with it gives logits that line up with the original image.
+            to_file = sample.view.inverse()
             mask = to_file.sample(logits[None], sample.size, padding_mode="border").argmax(1)[0]
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(mask.byte().numpy()).save(path)

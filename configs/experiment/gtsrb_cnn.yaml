@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline of the gtsrb experiment: the same classifier on the whole image, with no transformer.
+# The baseline for the experiment `gtsrb`: its classifier alone, without the spatial transformer.
 defaults:
   - /experiment/_gtsrb
   - _self_

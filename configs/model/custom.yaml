@@ -1,2 +1,2 @@
-# Your own network, as in model=my_package.my_module.MyNet. Other keys go to its constructor.
+# Your own network, as in `model=my_package.MyNet`. Other `model.*` keys are its class's arguments.
 name: null

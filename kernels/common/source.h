@@ -60,7 +60,7 @@ STN_INLINE R output_center(const SourceParams& p, int a) {
 }
 
 // Converts `theta`, which is one entry of the user's matrix, from normalized units to pixel units.
-// The result is M[row][column] in the comment on SourceParams in params.h.
+// The comment on SourceParams in params.h calls the result M[row][column].
 template <class R>
 STN_INLINE R matrix_entry(const SourceParams& p, int row, int column, double theta) {
   const double entry = theta * p.factor[row][column];
@@ -86,8 +86,8 @@ struct Matrix {
     for (int a = 0; a < D; ++a) pixel[a] = row(a, position, shift[a]);
   }
 
-  // Applies the projective matrix. Where the denominator is almost zero, the coordinate is set far
-  // outside the image, with the sign of the numerator.
+  // Applies the projective matrix. If the denominator is almost zero, the quotient is not used.
+  // The coordinate is then -kFar or kFar (far outside the image), with the sign of the numerator.
   template <class V>
   STN_INLINE void projective(const V (&position)[D], V (&pixel)[D]) const {
     const V denominator = row(D, position, R(0));

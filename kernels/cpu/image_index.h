@@ -15,7 +15,8 @@ inline i64 image_of(const SampleParams& p, i64 n) {
   return p.image_batch == 1 ? 0 : n;
 }
 
-// Returns a copy of the parameters in which output item n reads image index[n].
+// Returns a copy of `p` with `index` set. Batch item n of the output then reads the input image
+// whose batch index is index[n].
 inline SampleParams with_index(SampleParams p, const void* index) {
   p.index = reinterpret_cast<i64>(index);
   return p;

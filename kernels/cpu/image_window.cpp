@@ -76,9 +76,9 @@ struct PairLoader {
 };
 
 // Reflects coordinates into the image, for reflection padding. The results are exactly those of the
-// general function `bring_inside`, but are computed without a division. This works only up to about
-// one image length outside the image. Coordinates that lie farther outside must be left to the
-// general sampler.
+// general function `bring_inside`, but are computed without a division. This works only for
+// coordinates whose distance from the image is less than about one image length. For any other
+// coordinate, the caller must use the general sampler (sample.cpp).
 struct Mirror {
   float at, period;
 
@@ -124,16 +124,17 @@ WindowPlan::WindowPlan(const SampleParams& p, bool wanted, bool may_share) {
   // this layout only if the channels fill at least three quarters of the lanes.
   channel_layout = p.dtype == kFloat32 && p.image_size[0] >= 4 &&
                    4 * p.channels >= 3 * ceil_div<i64>(p.channels, lanes) * lanes;
-  // Channels that are processed in the same pass over the output share the cost of computing
-  // offsets and weights. So a pass takes at least `together` channels. With `channel_layout`,
-  // `together` is the number of vector lanes. Otherwise it is 3, as in an RGB image.
+  // Each pass over the output computes the interpolation offsets and weights once, and uses them
+  // for several channels. The number of channels per pass is a multiple of `together`. With
+  // `channel_layout`, `together` is the number of vector lanes. Otherwise it is 3, as in an RGB
+  // image.
   const i64 together = channel_layout ? lanes : 3,
             per_cell = channel_layout ? lanes : 2 * smaller<i64>(p.channels, 3);
   const bool fits = cells * per_cell <= kCacheFloats;
   const double points = double(source.size[0] * source.size[1] * source.size[2]);
-  // If many batch items sample small regions of one image, they can share one copy of the whole
-  // image. With `channel_layout`, sharing is worthwhile even if the copy is larger than the L2
-  // cache.
+  // Normally, each batch item copies the image region that it samples into a buffer. If `shared` is
+  // true, the whole image is copied instead, and the items that sample it all use that copy. With
+  // `channel_layout`, sharing is worthwhile even if the copy is larger than the L2 cache.
   shared = usable && may_share && p.batch > p.image_batch &&
            (fits || (channel_layout && cells * per_cell < kMaxWindowFloats)) &&
            double(cells * p.image_batch) <= break_even(ndim) * points * double(p.batch);
@@ -195,7 +196,8 @@ bool ImageWindow<D>::place(Coordinates<float, D>& at, i64 n, i64 patch) {
   if (cells * double(stride_[0]) > kMaxWindowFloats) return false;
   stride_[1] = size_[0] * stride_[0];
   stride_[2] = size_[1] * stride_[1];
-  // Add two spare vectors, because the last store of a row may write past the row's end.
+  // Make the buffer two SIMD vectors longer than the region needs. Rows are copied in whole
+  // vectors, so copying a row may write past its end.
   floats_ = (ceil_div<i64>(size_[2] * stride_[2], L) + 2) * L;
   return true;
 }
@@ -280,7 +282,7 @@ void ImageWindow<D>::copy_channels(const float* planes, i64 count, float* cells)
 }
 
 // For each output point of tile t (a block of points), finds the first of the 2^D pixels that are
-// interpolated. That pixel's offset in the copied image region is stored in `offset_`, and its
+// interpolated. That pixel's byte offset in the copied image region is stored in `offset_`, and its
 // weight along each axis in `near_`. Returns false if a coordinate is not finite, or is too far
 // outside the image for `Mirror` to reflect it.
 template <int D>

@@ -220,10 +220,10 @@ class Coordinates {
   i64 item_ = -1, index_ = -1, matrix_item_ = -1;
 };
 
-// Accumulates the gradient of the matrix that maps output positions to input pixel coordinates (M
-// in SourceParams). The points of one tile (a block of output points) are summed in float or
-// double, whichever the kernel computes in. The totals of the tiles are always summed in double, so
-// that large images lose no precision.
+// Accumulates the gradient of the matrix that maps output positions to input pixel coordinates
+// (called M in the comment on SourceParams). The points of one tile (a block of output points) are
+// summed in float or double, whichever the kernel computes in. The totals of the tiles are always
+// summed in double, so that large images lose no precision.
 template <int D>
 struct MatrixGradient {
   double sum[D + 1][D + 1] = {};

@@ -2,9 +2,10 @@
 // interpolated from. The code uses as few atomic additions as it can.
 //
 // The buffer `sums` receives the image's gradient, and must start at zero. The compile-time option
-// kWords is the number of 64-bit integers per fixed-point sum. If it is 0, `sums` holds
-// floating-point values of type R instead. If it is above 0, find_peaks.cu must run before the
-// kernel that includes this file, and from_fixed_point.cu must run after it.
+// kWords selects its number format. If kWords is 0, `sums` holds floating-point values of type R.
+// If kWords is above 0, each sum is a fixed-point number made of kWords 64-bit integers. In that
+// case, find_peaks.cu must run before the kernel that includes this file, and from_fixed_point.cu
+// must run after that kernel.
 #pragma once
 
 #include "cuda/fixed_point.h"

@@ -1,7 +1,8 @@
 // The sampler's gradient with respect to the grid or matrix that gives the sampling positions. For
-// a matrix, each thread block directly sums the contributions of its own output points, so the
-// gradient of a full grid is never stored.
+// a matrix, each thread block adds up the contributions of its own output points, so no per-point
+// gradients are written to memory.
 //
+// Compile-time option:
 //   kResultDType  the dtype of a matrix's gradient (see MatrixGradient::store_total)
 #pragma once
 
@@ -11,9 +12,9 @@ namespace stn {
 
 // Returns the minimum number of thread blocks per multiprocessor, for the __launch_bounds__ of a
 // gradient kernel. For the forward kernel, that number is kBlocks. A gradient kernel needs more
-// registers per thread, so the argument `fewer` is subtracted from kBlocks. If the image has one or
-// two channels, a thread loads the data of all its output points at once. The result is then
-// reduced further, so that the thread does not spill registers.
+// registers per thread, so `fewer` is subtracted, unless kBlocks is already 1. If the image has one
+// or two channels, a thread loads the data of all its output points at once, which needs even more
+// registers. The number of blocks is then lowered by another kPoints / 2.
 STN_INLINE constexpr int resident_blocks(int fewer) {
   return kBlocks == 1 ? 1 : kBlocks - fewer - (kChannels < 3 ? kPoints / 2 : 0);
 }

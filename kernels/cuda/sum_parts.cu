@@ -2,6 +2,7 @@
 // a histogram or the gradient of a transformation matrix. Each entry of the result is computed by
 // one thread block.
 //
+// Compile-time option:
 //   kDType  the dtype of the result
 #include "cuda/elements.h"
 

@@ -69,7 +69,8 @@ def run_tests(
                 for process in [p for p in running if _has_ended(journal, step, p, patience)]:
                     running.remove(process)
                     _kill(process)
-                    # Don't replace a worker that never started a test: a new one would fail too.
+                    # Start a new worker only if tests remain and the old worker started at least
+                    # one test. If it failed before its first test, a new one would too.
                     if journal.entries(step, PLANNED) and process.pid in journal.workers:
                         running.append(_start(command, log))
         finally:

@@ -94,9 +94,9 @@ class _ModelSearch:
         if given is not None and not resumes:
             folders.check_run_folder(given, settings.overwrite, inputs_of(resolve(network)))
         self._cnn, self._data = _settings_and_data(network)
-        # This is the content of choice.json. "request" identifies the settings and the data that
-        # the trials depend on, and "scores" holds the results so far. The file holds no configs and
-        # no names of code to import.
+        # `_state` is saved as choice.json. "request" identifies the settings and the data that the
+        # trials depend on, and "scores" holds the results so far. No training config or import path
+        # is ever taken from this file.
         self._state: dict[str, Any] = {"request": self._request(), "scores": {}}
         if given is not None and resumes:
             self.folder, self._state = given, self._read(given / CHOICE_FILE)
@@ -197,7 +197,7 @@ class _ModelSearch:
             log.info("Trying %s", name)
             with logging_at(logging.ERROR, "stn.data", "stn.tasks"):
                 self._trials[name] = trial = _TrialResult(config, score(), time.monotonic() - start)
-        # Skip the model if a download fails, an optional package is missing, or time or memory
+        # Skip this trial if a download fails, an optional package is missing, or time or memory
         # runs out.
         except (OSError, ValueError) as error:
             self._problems[name] = first_line(error)

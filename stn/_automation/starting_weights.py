@@ -20,11 +20,12 @@ from stn.training._loop.task_data import TaskData
 
 log = logging.getLogger(__name__)
 
-# The angle localizer is trained on at most `_MAX_IMAGES` images. They are scaled down until their
-# shorter side has `_SHORT_SIDE` pixels. A higher resolution is not needed, because the localizer
-# itself halves the size of its input.
+# The angle localizer is trained on at most `_MAX_IMAGES` images. If an image's shorter side exceeds
+# `_SHORT_SIDE` pixels, it is scaled down to that length. A higher resolution is not needed, because
+# the localizer itself halves the size of its input.
 _MAX_IMAGES, _SHORT_SIDE = 2000, 64
-# If the angle localizer's median error is larger than this, no image is rotated, because rotating
+# The angle localizer predicts the rotation that turns an image upright. If its median error after
+# training is larger than this, it is reset to always predict 0°, because such inaccurate rotations
 # would do more harm than good.
 _MAX_ERROR_DEGREES = 20
 

@@ -15,8 +15,8 @@ from stn.training._config.schema import Config
 
 Given = Mapping[str, Any]
 
-# The target for the number of epochs times the number of training samples. Training on this many
-# samples takes about a minute on two CPU cores.
+# The suggested number of epochs is this value divided by the size of the training set, within the
+# limits below. Training on this many samples takes about a minute on two CPU cores.
 _SAMPLES_PER_RUN = 50_000
 _MIN_EPOCHS, _MAX_EPOCHS = 12, 240
 _MIN_STEPS = 200
@@ -26,8 +26,9 @@ _VALIDATIONS = 10
 # in fact worse than the last epoch.
 _MIN_VALIDATION_SAMPLES = 100
 _FINE_TUNING_EPOCHS = 4
-# If the user sets only these options of `st_backbone`, we suggest `glimpses=0`, which means no
-# spatial transformer. If the user sets `glimpses` itself, that value takes priority.
+# The model `st_backbone` has an optional spatial transformer, which `glimpses=0` removes. We
+# suggest `glimpses=0` if every model option that the user has set is in this tuple. A value of
+# `glimpses` that the user has set overrides the suggestion.
 _BACKBONE_OPTIONS = (
     *("name", "backbone", "pretrained", "freeze", "keep_statistics", "earlier_maps"),
     *("glimpses", "hidden", "dropout", "views"),
@@ -58,8 +59,9 @@ def suggested_before_reading(given: Given) -> Config:
     if name == "st_cnn":
         options |= {"transform": "similarity", "start": 0.7, "glimpse_size": 20}
         options["localizer_widths"] = [16, 32, 64]
-        # The equivariance penalty teaches the localizer to predict each digit's rotation angle. The
-        # identity penalty stops the localizer from adding the same offset to all of these angles.
+        # The equivariance penalty teaches the localizer to predict each digit's rotation angle.
+        # That penalty stays the same if all predicted angles are off by a constant, so the identity
+        # penalty is added to keep this constant near zero.
         options["penalties"] = {"equivariance": 3.0, "identity": 0.05}
     return {"model": options, "trainer": {"max_epochs": 7}}
 
@@ -91,7 +93,7 @@ def _for_new_network(given: Given, facts: ImageFacts) -> Config:
     places_window = model.get("localizer") == "heatmap" or model.get("start")
     if model["name"] == "st_cnn" and is_unset(given, "model.transform") and not places_window:
         # `bounds` limits how far the transformer can move and zoom. Without this limit, it learns
-        # the same crop for all images, and the rest of each image is lost.
+        # to crop the same region from every image, and the classifier never sees the rest.
         suggested["model"] |= {"transform": "attention", "bounds": 0.1}
         suggested["model"] |= {"padding_mode": "reflection", "glimpse_size": list(facts.size)}
         suggested["optimizer"]["localizer_lr_scale"] = 0.1
@@ -125,9 +127,9 @@ def _for_trained_backbone(given: Given, facts: ImageFacts) -> Config:
     """
     user_options = {key: value for key, value in given["model"].items() if value != AUTO}
     transformer_options = user_options.keys() - {*_BACKBONE_OPTIONS}
-    # Suggest `glimpses=0`, which means that the model samples no crops, unless the user has set an
-    # option of the spatial transformer. `localizer=angle` does not count as such an option, because
-    # it only rotates the input of the whole model.
+    # Suggest `glimpses=0`, which removes the model's spatial transformer, unless the user has set
+    # an option of the spatial transformer. `localizer=angle` does not count as such an option,
+    # because it only rotates the input of the whole model.
     if user_options.get("localizer") == "angle":
         transformer_options -= {"localizer"}
     options: Config = {} if transformer_options else {"glimpses": 0}

@@ -38,7 +38,8 @@ from stn.data.splits.record import look_up, split_numbers
 Stored = dict[str, Any]
 
 _CUT_KEYS = ("val_size", "test_size", "split_seed", "limit", "group", "group_column")
-# Migration sets these config keys to reproduce the behavior of earlier releases.
+# The config keys, by section, that `migrate_checkpoint` may set to reproduce the behavior of
+# earlier releases. `migrate_config` copies them from the checkpoint when a run is resumed.
 _MIGRATED_KEYS: dict[str, tuple[str, ...]] = {
     "data": ("strict", "eight_bit", "encoding", "label_column"),
     "task": ("metric", "smoothness", "padding_mode", "mask_missing"),
@@ -168,11 +169,12 @@ def _with_format_3_data(content: Stored) -> Stored:
         },
     }
     new["cut"] = {"group": None, "group_column": None, **new["cut"], "copies": "none"}
-    # Format 2 reduced images to 8 bits per channel if they came from a `Dataset` class, but not if
-    # stn read them from image files.
+    # Format 2 reduced images to 8 bits per channel ("bytes") if they came from a `Dataset` class,
+    # so keep doing that. It did not reduce the images that stn read from image files.
     if reading_mode == "plain" and section.get("name") != "files":
         new["reading"]["pictures"] = "bytes"
-    if "content" in data:  # The pretrained models that ship with stn have no "splits" key.
+    if "content" in data:
+        # Treat a missing "splits" key as empty, because stn's bundled pretrained models lack it.
         split_digests = [
             base64.b64decode(data.get("splits", {}).get(split, "")) for split in SPLITS
         ]
@@ -243,8 +245,8 @@ def _guessed_for_table(section: Stored) -> Stored:
         guessed["encoding"] = "cp1252"
         rows = table.read_rows(path, DataSpec(encoding="cp1252", strict=False))
     if section.get("label_column") is None and not section.get("target_columns"):
-        # Several headings may look like the label column. Formats 1 and 2 then raised no error.
-        # Whatever the task, they used the heading that comes first in `order`.
+        # If several headings could name the label column, choose the one that comes first in
+        # `order`. Formats 1 and 2 did this for every task, instead of raising an error.
         order = [name for names in table.LABEL_HEADINGS for name in names]
         for _, row in rows[:TOP_ROWS]:
             headings = [cell for cell in row if plain_heading(cell) in order]

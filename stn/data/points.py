@@ -144,7 +144,8 @@ def _are_triples(numbers: np.ndarray, headings: Sequence[str]) -> bool:
 
     If the first heading contains an "x", the headings decide: the third one must be the name of a
     visibility column, such as `nose_vis`. Otherwise the values decide: every third column must hold
-    only 0, 1 and 2, and a value other than these must occur among both the x and the y coordinates.
+    only 0, 1 and 2. In addition, at least one x column and at least one y column must hold some
+    other value.
     """
     if numbers.shape[1] % 3 or not numbers.size:
         return False
@@ -160,7 +161,8 @@ def _are_triples(numbers: np.ndarray, headings: Sequence[str]) -> bool:
 def point_names(headings: Sequence[str]) -> list[str]:
     """Return each point's name, such as `nose` for the headings `nose_x` and `nose_y`.
 
-    If a point's two headings have no name in common, the point is named by its zero-based index.
+    The name is what remains of the x heading without its "x". If nothing remains, or the two
+    headings also differ in another position, the point is named by its zero-based index.
     """
     names = []
     for number, (x, y) in enumerate(zip(headings[::2], headings[1::2], strict=True)):

@@ -20,9 +20,9 @@ AfterStage = Callable[[int, int, tuple[int, ...]], list[nn.Module]]
 
 
 class SpaceToDepth(nn.Module):
-    """A layer that halves each side by moving every 2x2 block of pixels into the channels.
+    """A layer that halves each spatial size by moving every 2x2 pixel block into the channels.
 
-    Sides of odd length are first padded with zeros.
+    Axes of odd length are first padded with zeros.
 
     As the first stage of a network, this layer is much cheaper than a full-size convolution
     followed by pooling. The saving matters most if the network's input comes from a spatial
@@ -128,7 +128,8 @@ def conv_features(
     if average:
         size = (1,) * ndim
         layers.append(adaptive_average_pool(size))
-    # Don't pool a map that is only one pixel too large, because that would blur it for little gain.
+    # Don't pool a feature map that exceeds `max_side` by only one pixel, because pooling would blur
+    # it and barely reduce its size.
     elif max(size) > max_side + 1:
         size = tuple(min(side, max_side) for side in size)
         layers.append(_adaptive_max_pool(size))

@@ -19,8 +19,9 @@ import stn.functional as SF
 class _Scriptable(nn.Module):
     """A base class that makes TorchScript compile torch's own `forward` instead of stn's.
 
-    TorchScript cannot compile stn's operators. It follows the `__wrapped__` attribute to find a
-    method's source, so each subclass sets that attribute to the `forward` of torch's module.
+    TorchScript cannot compile stn's operators. It finds a method's source code by following the
+    method's `__wrapped__` attribute. So if a subclass has the same name as a `torch.nn` class, its
+    `forward.__wrapped__` is set to the `forward` of that `torch.nn` class.
     """
 
     def __init_subclass__(cls) -> None:

@@ -117,8 +117,9 @@ class SpatialTransformer(nn.Module):
             positions in the input. For any other transform, it must return the parameters.
             True adds the head. The default, None, also adds the head, but checks for signs that the
             localizer already has one. If the localizer's last layer has one output per transform
-            parameter, the constructor warns. If that layer's bias is also close to the identity
-            matrix or to the control points, calling the untrained transformer raises an error.
+            parameter, the constructor warns. If, in addition, that last layer's bias is close to
+            the identity matrix or to the control points' positions, calling the untrained
+            transformer raises an error.
         features: The number of features F that the localizer returns. The default is
             `localizer.out_features`. If that attribute is missing, F is inferred at the first call.
         glimpses: The number of glimpses to take from each input. If it is set, the output has shape
@@ -375,10 +376,10 @@ class SpatialTransformer(nn.Module):
     ) -> tuple[list[Mapping], list[Mapping] | None]:
         """Return the predicted mappings for `guide`, and those for rotated copies of `guide`.
 
-        Each list has one mapping per glimpse (warped view). Only the equivariance penalty needs the
-        second list, which covers only the first half of the batch. That list is None unless the
+        Each list has one mapping per glimpse (warped view). The second list is for the equivariance
+        penalty, which rotates only the first half of the batch. It is computed only if that
         penalty's weight is nonzero and one of the layer's `Recorder` objects has `wants_penalties`
-        set.
+        set. Otherwise, None is returned in its place.
         """
         wanted = self.penalties.equivariance and any(r.wants_penalties for r in self._recorders)
         if not (wanted and guide.dim() == self.ndim + 2):
@@ -493,7 +494,7 @@ class _Window:
         return MatrixMapping(constant(_theta, *map(tuple, self.rows), like=like))
 
     def move(self, shift: Tensor) -> Mapping:
-        """Return the translation that moves this object's region of the input image by `shift`.
+        """Return the translation that moves the sampled region of the input image by `shift`.
 
         `shift` has shape (N, ndim), and is in the normalized coordinates of the whole input. The
         returned mapping is in the normalized coordinates of the region.

@@ -1,7 +1,9 @@
 """Reading and writing ITK's transform files, which ANTs, SimpleITK and 3D Slicer all use.
 
-These files map a point from the fixed world to the moving world, in LPS millimeters. Matrices and
-displacements in this module are in those coordinates. `to_itk` converts world coordinates to them.
+These files map a point in the fixed image to a point in the moving image. They use ITK's
+coordinates: millimeters along axes that point left, posterior and superior (LPS). All matrices and
+displacements in this module use ITK's coordinates too. `to_itk` returns the matrix that converts a
+scan's world coordinates to ITK's.
 """
 
 from __future__ import annotations

@@ -13,8 +13,8 @@ from stn.tasks.base import Results
 
 log = logging.getLogger(__name__)
 
-# The log lists at most this many classes. If there are more, the plot of the confusion matrix shows
-# no class names. The CSV files list every class.
+# The table of per-class results in the log has at most this many rows. If there are more classes
+# than this, confusion.png also omits the class names. The limit does not apply to the CSV files.
 _MAX_LISTED_CLASSES = 40
 _MAX_MATRIX_CLASSES = 2000
 

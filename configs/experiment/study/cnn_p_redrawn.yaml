@@ -1,5 +1,5 @@
 # @package _global_
-# Like `cnn_p`, but a distortion that cuts off over half of the digit is replaced by a new one.
+# Like `cnn_p`, but a random distortion is drawn again if it cuts off over half of the digit.
 defaults:
   - /experiment/study/cnn_p
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# st_cnn with only an affine transform, on projectively distorted digits.
+# The `st_cnn` model on projectively distorted digits, but with an affine spatial transformer.
 defaults:
   - /experiment/study/st_cnn_p
   - _self_

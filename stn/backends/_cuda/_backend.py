@@ -115,8 +115,8 @@ class SmallerGpu(Gpu):
         return kind(lambda device: self)
 
     def load(self, variant: Variant) -> Variant:
-        # Postpone compiling until `launch`, because most kernels that are passed to this method are
-        # never launched.
+        # Return `variant` without compiling it, because most kernels that are passed to this method
+        # are never launched. `launch` compiles a kernel when it is needed.
         return variant
 
     def launch(

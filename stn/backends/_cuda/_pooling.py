@@ -83,8 +83,9 @@ class _Axis(NamedTuple):
     def is_full(self, forward: bool) -> bool:
         """Return whether the pooling windows on this axis are regular, with no special cases.
 
-        All windows must have a fixed size and lie entirely inside the input. For the backward pass,
-        they must also cover the whole input, with no gaps between them and no overlap.
+        The result is true only if the pooling is not adaptive and every window lies entirely inside
+        the input. If `forward` is false, the windows must also cover the whole input, with no gaps
+        between them and no overlap.
         """
         end = (self.out - 1) * self.stride + self.extent
         if self.kernel == 0 or self.padding:

@@ -66,9 +66,9 @@ def blend(
     # coordinate means the same position on every level.
     axes = pixels(grid, spec, image_size)
     for a, (n, padding) in enumerate(zip(reversed(image_size), spec.padding(), strict=True)):
-        # REFLECT padding mirrors the image at the centers of its edge pixels. In a smaller mipmap
-        # level, those centers lie at different positions. So reflect the coordinates now, at full
-        # size.
+        # REFLECT padding mirrors the image at the centers of its edge pixels. Those centers lie at
+        # different positions in each mipmap level. So reflect the coordinates here, using the
+        # full-size image, to get the same positions on all levels.
         if padding == Padding.REFLECT:
             axes[a] = bring_inside(axes[a], n, padding)[0]
         axes[a] = (2 * axes[a] + 1) / n - 1

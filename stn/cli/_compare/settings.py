@@ -43,7 +43,7 @@ class Differences(NamedTuple):
 def find_differences(groups: list[SeedGroup]) -> Differences:
     columns, specific = {}, dict[str, dict[str, str]]()
     keys = dict.fromkeys(key for group in groups for key in group.settings)
-    # List the model's settings first, because readers of the table look for them first.
+    # Put the `model.*` settings first, because they matter most in the comparison table.
     for key in sorted(keys, key=lambda key: not key.startswith("model.")):
         holders = [group for group in groups if key in group.settings]
         value, section = holders[0].settings[key], key.partition(".")[0]

@@ -93,7 +93,7 @@ class CurvedText(Distortion):
         cos, sin = angle.cos() / scale, angle.sin() / scale
         bend = bend.where(bend.abs() > 0.01, 0.01)
         # The text follows a circular arc. `sag` is half the vertical distance between the middle of
-        # the arc and its ends. Shifting by `sag` centers the arc in the output image.
+        # the arc and its ends. Shifting the arc vertically by `sag` centers it in the output image.
         curvature, sag = bend / widths, widths * bend / 16
         across = curvature * (cos * x + sin * y)
         down = 1 - curvature * (cos * y - sin * x + sag)

@@ -32,7 +32,11 @@ class Arrays(Decoded):
 
     @cached_property
     def extent(self) -> Extent | None:  # type: ignore[override]
-        """The minimum and maximum of the values, or None if the range is given by `white`."""
+        """The minimum and maximum of the pixel values.
+
+        It is None if `white` (the pixel value of white) is set, because the range is then known to
+        be 0 to `white`.
+        """
         if self.white:
             return None
         low, high = float(self.values.min()), float(self.values.max())

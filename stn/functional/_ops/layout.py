@@ -12,8 +12,8 @@ from torch import Tensor
 def is_channels_last(tensor: Tensor) -> bool:
     if tensor.dim() not in (4, 5) or tensor.stride(1) != 1:
         return False
-    # If the image is a single pixel, its channel stride is 1 in both memory formats. Only the last
-    # stride then shows whether the tensor is channels_last.
+    # A channel stride of 1 normally means channels_last. But if the image is a single pixel, that
+    # stride is 1 in both memory formats. Such a tensor is channels_last if its last stride is > 1.
     return tensor.stride(-1) > 1 or any(n > 1 for n in tensor.shape[2:])
 
 

@@ -53,7 +53,10 @@ class BSpline(Transform):
 
 
 def _weights(positions: Tensor, count: int) -> Tensor:
-    """Return the weights (..., count) of `count` control points at `positions` in [-1, 1]."""
+    """Return the B-spline weights for evaluating a spline at `positions`, which are in [-1, 1].
+
+    The spline has `count` control points. The result has shape (*positions.shape, count).
+    """
     knots = torch.arange(count, dtype=positions.dtype, device=positions.device)
     distance = ((positions[..., None] + 1) * ((count - 3) / 2) + 1 - knots).abs()
     return (torch.relu(2 - distance) ** 3 - 4 * torch.relu(1 - distance) ** 3) / 6

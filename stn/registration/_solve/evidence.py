@@ -18,7 +18,8 @@ from stn.backends.reference.fields import neighbors
 from stn.registration._solve.deform import warp_moving
 from stn.registration._solve.pyramid import PyramidLevel, PyramidPair, total
 
-_BLOCKS = {2: 12, 3: 6}  # `Judge` splits each axis into this many blocks.
+# `Judge` scores an image block by block. It splits each image axis into `_BLOCKS[ndim]` blocks.
+_BLOCKS = {2: 12, 3: 6}
 
 
 class Evidence(NamedTuple):
@@ -96,7 +97,8 @@ def edge_evidence(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> Evide
 def evidence_for(pair: PyramidPair, matrix: np.ndarray, coarser: int = 0) -> Evidence:
     """Measure how well `matrix` aligns the edges of the two images.
 
-    The pyramid level used is `coarser` levels coarser than `pair.evaluation_level`.
+    The images are compared at the pyramid level `pair.evaluation_level + coarser`. A higher level
+    has a lower resolution.
     """
     pair, reorder = pair.on_smaller(matrix)
     fixed, moving = pair.at(pair.evaluation_level + coarser, reorder(matrix))
@@ -115,9 +117,10 @@ class Judge:
         self._errors = self._block_errors(warped)
 
     def _block_errors(self, warped: Tensor) -> np.ndarray:
-        """Split the grid into blocks, and return the mismatch of edge directions in each block.
+        """Return, for each image block, how much the edges of `warped` and the fixed image differ.
 
-        The sum over all blocks is about 1 for unrelated images.
+        The edges are compared by their directions. The sum over all blocks is about 1 for unrelated
+        images.
         """
         fixed = self._fixed
         errors = _directions(warped, fixed, self._weights).sub_(self._edges).square_()
@@ -141,9 +144,10 @@ class Judge:
 
         The baseline is the field that was passed to the constructor.
 
-        `chance_gain` is the fraction of the edge mismatch that fitting a field removes even if
-        the images are unrelated. The better the images already match, the less there is to gain by
-        chance.
+        Fitting a field reduces the mismatch of the images' edges even if the images are unrelated.
+        `chance_gain` is the size of that reduction, as a fraction of the mismatch. It is multiplied
+        by the square of the baseline's mismatch to give the required improvement, because images
+        that already match well can gain little by chance.
         """
         gains = self.gains(field)
         # `gains` has one value per block of the image. This condition holds only if several blocks
@@ -167,7 +171,7 @@ def unit_contrast(values: Tensor, weights: Tensor, sigma: float) -> Tensor:
 def remaining_shift(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> Tensor:
     """Estimate how far each region is still misaligned, in world units (Lucas-Kanade method).
 
-    The estimate can't exceed a few voxels of this level.
+    The estimated distance can't exceed a few voxels of the pyramid level `fixed`.
     """
 
     def local(values: Tensor) -> Tensor:

@@ -24,9 +24,9 @@ from stn.registration._solve.pyramid import (
 )
 
 _TOLERANCE = 1.5
-# The weight of the mean squared landmark error (in voxels, beyond `_TOLERANCE`) in the objective
-# that the registration optimizes. For comparison, the image similarity is about 1 for a perfect
-# match.
+# The weight of the landmark penalty in the registration's objective. To compute the penalty, each
+# landmark's error in voxels is reduced by `_TOLERANCE` (but not below 0), and the squares are
+# averaged. For comparison, the objective's image similarity term is about 1 for a perfect match.
 _WEIGHT = 0.05
 # `Landmarks.correct` computes its correction on a grid of at most this many voxels. A coarse grid
 # is enough, because the correction is smooth.
@@ -47,7 +47,11 @@ class Landmarks:
     moving: np.ndarray
 
     def _errors(self, matrix: np.ndarray) -> np.ndarray:
-        """Return how far to move each fixed point so that `matrix` maps it to its moving point."""
+        """Return the error vector of each pair of points, in the fixed image's world coordinates.
+
+        The vector leads from the fixed point to the position that `matrix` maps onto the matching
+        moving point.
+        """
         return project(np.linalg.inv(matrix), self.moving) - self.fixed
 
     def fit(self, transform: str, level: PyramidLevel) -> np.ndarray:
@@ -77,8 +81,9 @@ class Landmarks:
     def penalty(self, reorder: Reorder) -> Penalty:
         """Return a function for `BFGS` that computes the landmarks' cost and that cost's gradient.
 
-        `reorder` is the second result of `PyramidPair.on_smaller`. It is `np.asarray` unless the
-        fixed and moving images were swapped.
+        `reorder` tells whether `PyramidPair.on_smaller` swapped the fixed and moving images. It is
+        `np.asarray` if they were not swapped. Otherwise, the fixed and moving points are swapped
+        here too.
         """
         marks = self if reorder is np.asarray else Landmarks(self.moving, self.fixed)
         side = self.fixed.shape[1] + 1

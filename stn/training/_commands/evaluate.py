@@ -138,8 +138,9 @@ def _data_section(checkpoint: Checkpoint, changes: Config, allow: list[str]) -> 
     stored = checkpoint["config"].get("data", {})
     if changes.keys() >= CommonKeys.model_fields.keys():  # the user chose a data set with data=NAME
         section = dict(changes)
-        # A data set without an `image_size` key cannot be resized to the model's input size. If the
-        # user chose no distortion, apply the one from training, which gives samples of that size.
+        # A data set without an `image_size` key cannot be resized to the model's input size. For
+        # such a data set, apply the distortion from training, which gives samples of that size.
+        # Don't do this if the user has chosen a distortion.
         if "image_size" not in section and section["distortion"] == {"name": None}:
             section["distortion"] = stored.get("distortion")
         if section.get("target_columns", ()) is None and not section.get("label_column"):

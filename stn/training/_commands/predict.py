@@ -41,8 +41,9 @@ from stn.training._config.command_keys import Predict
 log = logging.getLogger(__name__)
 
 _LONGEST_NAME = 255  # the longest file name on nearly every file system, in bytes
-# All images are decoded and checked before any prediction is made. Images that don't fit in a cache
-# of this size are decoded a second time for the prediction.
+# All images are decoded and checked before any prediction is made. The decoded images are kept in a
+# cache of this many megabytes. Once it is full, the remaining images must be decoded a second time
+# for the prediction.
 _CACHE_MB = 512
 
 
@@ -132,8 +133,8 @@ def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
                     for s in steps
                 ]
                 _save_straightened(batch, views, views_scratch)
-            # Check early for output files that already exist. Their names are known only once the
-            # first batch is done.
+            # Fail early if an output file already exists. This check can't run before the loop,
+            # because the file names depend on the results of the first batch.
             if start == 0:
                 results.check(folder / name for name in files_in(task_scratch))
                 if settings.straightened:
@@ -291,7 +292,8 @@ def _view_paths(samples: list[Sample], views: list[Tensor], folder: Path) -> Ite
     first, then all paths for the second, and so on.
     """
     for number, view in enumerate(views, start=1):
-        # Keep the input file's suffix in the name, so that a.jpg and a.png get different outputs.
+        # Append `suffix` to the input's whole file name, including its extension. The inputs a.jpg
+        # and a.png then get different output files.
         suffix = (f".{number}" if len(views) > 1 else "") + (".png" if _is_image(view) else ".npy")
         yield from (_shorten_name(folder / (sample.name + suffix), suffix) for sample in samples)
 

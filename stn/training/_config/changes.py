@@ -7,7 +7,8 @@ from stn._base.errors import InputError, list_briefly
 from stn._base.redaction import without_secrets
 from stn.training._config.schema import PATH_KEYS, Config, Train
 
-# Settings that only record how a run was started.
+# Settings that control or record how a run is started and where it is saved. They are ignored when
+# the configs of runs are compared.
 BOOKKEEPING_KEYS = ("allow", "recipe", "suggested", "output_dir", "overwrite", "resume")
 # Settings that don't affect what the model learns, such as those for logging and for speed.
 NON_LEARNING_KEYS = (
@@ -20,8 +21,8 @@ NON_LEARNING_KEYS = (
     *("trainer.log_every_n_steps", "trainer.enable_progress_bar"),
 )
 # Settings that a resumed run may change. It is safe to include the data paths and the device
-# counts, because a later check compares the data itself and the number of processes with the
-# checkpoint.
+# counts, because a later check makes sure that the data itself and the number of processes are the
+# same as in the checkpoint.
 _RESUMABLE = (
     *NON_LEARNING_KEYS,
     *PATH_KEYS,

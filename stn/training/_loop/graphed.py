@@ -1,9 +1,9 @@
 """Runs the training step as one CUDA graph: distortion, forward, loss, backward and optimizer.
 
-The first three steps run eagerly, as a warm-up. The first creates the optimizer's state. The second
-is checked for operators that a graph can't replay. The third is checked for synchronizations with
-the GPU. The fourth step runs both eagerly and as a graph, from the same state, and the graph is
-kept only if the results agree.
+The first three steps run eagerly, as a warm-up. Step 1 creates the optimizer's state. Step 2 is
+checked for operators that a graph can't replay. Step 3 is checked for calls that make the CPU wait
+for the GPU. Step 4 runs both eagerly and as a graph, from the same state, and the graph is kept
+only if the results agree.
 
 All of these steps are real training steps that update the model once. The trained model therefore
 matches that of eager training.
@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 _AUDITED_STEP, _LAST_WARMUP_STEP, _COMPARED_STEP = 2, 3, 4
 _INNER_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
 # These Lightning callbacks are safe to use with a CUDA graph. Replaying a graph skips the training
-# step's Python code, so the graph would miss a change to any value that this code reads. These
-# callbacks make no such changes.
+# step's Python code. If a callback changed a Python value that this code reads, the graph would
+# keep using the old value. These callbacks change no such value.
 _HARMLESS_CALLBACKS = (
     *(callbacks.EarlyStopping, callbacks.ModelCheckpoint, callbacks.Timer),
     *(callbacks.LearningRateMonitor, callbacks.DeviceStatsMonitor, callbacks.EMAWeightAveraging),
@@ -198,8 +198,8 @@ class GraphedStep:
     def _compare(self, batch: Batch) -> StepResult:
         """Run one step both as a graph and eagerly, and discard the graph if the results differ.
 
-        The graph was captured with a different batch. If the capture wrongly recorded a value from
-        that batch as a constant, this comparison therefore reveals the error.
+        The graph was captured with a different batch. So the results differ if the capture wrongly
+        recorded a value from that batch as a constant.
         """
         state = self._state()
         with torch.no_grad():
@@ -266,8 +266,8 @@ class GraphedStep:
         with torch.autocast(kind, enabled=False):
             images, targets = batch
             pair = self._data.distort(images, targets, generators)
-            # Disable autocast's cache of bfloat16 weights. With the cache, all later steps would
-            # reuse the weights of this step.
+            # Disable autocast's cache of the weights' bfloat16 copies. With the cache, later steps
+            # would reuse the copies from this step, and miss the optimizer's updates.
             with torch.autocast(kind, torch.bfloat16, mixed, cache_enabled=False):
                 loss, scores = self._forward(*pair)
             loss.backward()
@@ -301,7 +301,7 @@ class GraphedStep:
 
 
 def _distance(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
-    # Convert to float64, because boolean tensors can't be subtracted. Count equal elements as 0,
-    # because subtracting two equal infinities gives NaN.
+    # Convert to float64, because boolean tensors can't be subtracted. Set the difference of equal
+    # elements to 0, because subtracting two equal infinities gives NaN.
     pairs = ((a.double(), b.double()) for a, b in zip(first, second, strict=True))
     return sum(float((a - b).where(a != b, 0).square().sum()) for a, b in pairs) ** 0.5

@@ -102,7 +102,10 @@ class Schedule:
         self._learning_rates = [group["lr"] for group in self._optimizer.param_groups]
 
     def current_lr(self) -> float:
-        """Return the current learning rate, without `localizer_lr_scale` or `backbone_lr_scale`."""
+        """Return the current learning rate.
+
+        The result is not multiplied by `localizer_lr_scale` or `backbone_lr_scale`.
+        """
         self._check_unchanged()
         first = self._optimizer.param_groups[0]
         fraction = first["lr"] / first["base_lr"] if first["base_lr"] else self._factor

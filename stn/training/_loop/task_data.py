@@ -27,8 +27,8 @@ from stn.data.spec import DataSpec, Request
 from stn.data.splits import Splitter, Stored
 from stn.tasks import Task
 
-# Validation and test samples are distorted in blocks of this size. Changing the size changes the
-# random distortions, and therefore the validation and test sets.
+# If the data has a distortion, this is the batch size for validation and testing. Each batch has
+# its own random seed, so changing this size changes the distorted validation and test samples.
 _DISTORTION_BLOCK = 128
 _FOLDS = 4
 
@@ -123,8 +123,8 @@ class TaskData:
     def for_scoring(
         cls, spec: DataSpec, task: Task, stored: Stored, split: str | None, same_root: bool = False
     ) -> "TaskData":
-        # Remove the augmentation setting, because it comes from the checkpoint and could make us
-        # import an untrusted class. Scoring needs no augmentation.
+        # Turn off `data.augment`, because evaluation needs no augmentation. The setting comes from
+        # the checkpoint, so applying it could import an untrusted class.
         data = cls(spec.model_copy(update={"augment": None}), task, stored)
         data.test_split, data.splits = data._splitter.for_scoring(
             data._migrate_record(stored), split, same_root
@@ -152,8 +152,8 @@ class TaskData:
         The samples keep their order, unless the data has a distortion.
         """
         plans = [BatchPlan(block[:, None], 0) for block in indices.split(32)]
-        # A distortion may combine several images into one sample, so it needs batches that list
-        # the images of each sample.
+        # A distortion may combine several images into one sample. So if there is a distortion, let
+        # `evaluation_plans` choose which images make up each sample.
         if self.distortion is not None:
             plans = evaluation_plans(indices, split="train", block=32, **self.sources)
         return self._fixed_batches(plans, augmented=False)
@@ -215,7 +215,11 @@ class TaskData:
         return Prepared(*pair, batch.indices, batch.seed)
 
     def seeds(self, batch: Batch, training: bool) -> list[int]:
-        """Return a seed for `data.distortion`. If `training`, add a seed for `data.augment`."""
+        """Return the random seeds for one batch.
+
+        The first seed is for `data.distortion`. If `training` is true, the list has a second seed,
+        which is for `data.augment`.
+        """
         return [batch.seed, batch.seed + 1] if training else [batch.seed]
 
     def distort(
