@@ -1,5 +1,5 @@
-// Pooling in two stages, for windows of any size. The input may be channels_last if it has only a
-// few channels.
+// Pooling in two stages, for windows of any size. This method also handles channels_last inputs
+// that have only a few channels.
 //
 // The first stage reduces the input rows of each window to one row, which needs no shuffles. These
 // reduced rows are stored one after another in a buffer of a few thousand elements, called a strip.
@@ -26,17 +26,19 @@ class StripPlan {
 
   // Up to L consecutive outputs that are computed together, one per vector lane.
   struct OutputRun {
-    Vec<I> start;  // each lane's pooling window starts at base + start, with start < 2 * L
+    // The pooling window of lane i starts at index base + start[i] of the buffer of reduced rows
+    // (the strip). start[i] is below 2 * L.
+    Vec<I> start;
     Vec<I> count;
     Vec<R> divisor;
     i64 base, taps;
-    i64 output;  // the index of the first of these outputs, counted from the start of the strip
+    i64 output;  // the index of lane 0's output among all outputs computed from the strip
     int lanes;
     bool wide;  // true if there is just one output, which pools L or more adjacent elements
   };
 
-  // Returns how many output columns to process together. The number is chosen so that a row of
-  // intermediate results is not much longer than kElements.
+  // Returns how many output columns to process together. The number is chosen so that the input
+  // elements that these columns read from one row are not many more than kElements.
   static i64 columns(const PoolDirection& d) {
     return smaller(d.to[0],
                    larger<i64>(L, kElements / d.channels * d.to[0] / larger(d.from[0], d.to[0])));
@@ -50,8 +52,8 @@ class StripPlan {
     if (begin == left) return;
     left = begin;
     // The indices are relative to `first`, the first input column that is read. If the pooling
-    // windows have a fixed size and include no padding, these indices are the same in every part of
-    // the row. In that case, keep the indices and update only `first`.
+    // windows have a fixed size and include no padding, all column ranges of equal width have the
+    // same indices. If that applies to this range and the previous one, update only `first`.
     const i64 start = left * w.stride - w.padding;
     const bool repeats = forward && w.kernel != 0 && start >= 0 &&
                          (right - 1) * w.stride - w.padding + (w.kernel - 1) * w.dilation < w.in;
@@ -134,8 +136,8 @@ class StripPlan {
 struct RowBatch {
   static constexpr int kMaxBatchRows = 8;
   int count;
-  bool starts;                  // true for the first group of a window
-  i64 position[kMaxBatchRows];  // the flat pixel index at which each row starts in its image
+  bool starts;                  // true if these are the pooling window's first rows
+  i64 position[kMaxBatchRows];  // for each row, the flat index of the first pixel that is read
   i64 y[kMaxBatchRows], z[kMaxBatchRows];
 };
 

@@ -20,9 +20,9 @@ STN_INLINE void prefetch_run(const Stencil<S>& stencil, const T* plane, PlaneStr
   }
 }
 
-// Prefetches the input pixels of one vector of output points. `stencil` holds the offsets of the
-// pixels that each point reads. This function handles stencils that store several offsets per
-// point, which is the case for channels_last images.
+// Prefetches input pixels for every second point in one SIMD vector of output points. `stencil`
+// holds the offsets of the pixels that each point reads. This function is for the case that
+// `stencil` stores several offsets per point, as it does for channels_last images.
 template <class S, class T>
 STN_INLINE void prefetch_channels(const Stencil<S>& stencil, const T* image) {
   const auto first = stencil.tap_offset(0), last = stencil.tap_offset(S::kTaps - 1);
@@ -102,10 +102,10 @@ class PlanePrefetcher {
       : stride_(together * p.image_channel_stride), last_(end - together) {
     const i64 pixels = image_pixels(p),
               points = p.source.size[0] * p.source.size[1] * p.source.size[2];
-    // The whole image is prefetched only if it has at most `reduction` pixels per output point.
-    // An output that is much smaller than the image still reads most of the image's cache lines. In
-    // that case, however, prefetching pays off only if the input batch is too large for the cache.
-    // So `reduction` is higher for a large batch of 2D images.
+    // Prefetch whole channels only if the image has at most `reduction` pixels per output point.
+    // The limit is normally 2. With up to 12 pixels per point, most cache lines of a 2D image are
+    // still read, but prefetching pays off only if the input batch is too large for the cache. So
+    // the limit is 12 for such a batch.
     const i64 reduction = D == 2 && p.image_batch * p.channels * pixels > 1 << 21 ? 12 : 2;
     const bool worthwhile =
         p.image_stride[0] == 1 && pixels <= reduction * points && fits_cache(p, end - first);

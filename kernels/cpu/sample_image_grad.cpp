@@ -212,11 +212,12 @@ void backward(const SampleParams& p, In grad, In values, In source, Out image_gr
   const int threads = threads_for(3 * sampling_cycles(p));
   const i64 pixels = image_pixels(p), tiles = tiling.tiles();
   const ItemsByImage items(p);
-  // The mean number of batch items that read each image.
+  // Several batch items of the output can sample the same input image. This is the mean number
+  // of such items per image.
   const i64 readers = ceil_div(p.batch, p.image_batch);
 
-  // Each parallel task must write a contiguous part of the gradient. The channels of a
-  // channels_last image are not contiguous parts, so they are not divided among tasks.
+  // Each parallel task must write a contiguous range of the gradient's memory. So the channels are
+  // divided among tasks only if each channel is contiguous, which is not true for channels_last.
   const bool planar = p.image_stride[0] == 1 &&
                       (p.channels == 1 || p.image_channel_stride == pixels) &&
                       !channels_in_lanes(p);

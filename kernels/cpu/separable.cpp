@@ -6,7 +6,8 @@
 namespace stn {
 namespace {
 
-// The preferred size of a ring buffer. It fills most of one core's L2 cache.
+// The preferred size of the ring buffer that holds the latest slices while filtering along z. A
+// buffer of this size fills most of one core's L2 cache.
 constexpr i64 kRingBytes = 384 << 10;
 
 // Applies a symmetric filter across 2 * Radius + 1 rows: out[x] is the sum of taps[|k|] *
@@ -31,9 +32,9 @@ void filter_rows(const R* const* rows, const R* taps, i64 length, R* out) {
   }
 }
 
-// Applies a symmetric filter of any radius across rows, for `Count` vectors starting at column x.
-// `center` points to the middle row. Computing several independent sums at once hides the latency
-// of the additions.
+// Applies a symmetric filter of any radius across the rows from center[-radius] to
+// center[radius]. Computes `Count` SIMD vectors of the output row, starting at column x. Computing
+// several independent sums at once hides the latency of the additions.
 template <class R, int Count>
 STN_INLINE void filter_vectors(const R* const* center, const R* taps, i64 radius, i64 x, R* out) {
   using V = Vec<R>;

@@ -1,4 +1,5 @@
-// Runs work on torch's thread pool. Python passes the pool's functions to stn_use_threads.
+// Runs work on torch's thread pool. To give the kernels access to that pool, the Python code calls
+// stn_use_threads with pointers to torch's threading functions.
 #pragma once
 
 #include "common/portable.h"

@@ -1,5 +1,6 @@
-// Computes pad and flip. A thread copies the same position from several slices of the outermost
-// axis, so that the slices share the index arithmetic of the other axes.
+// The kernel for `pad` and `flip`. Each thread copies one element in each of several slices along
+// the outermost axis. These elements have the same position within their slices, so the thread
+// computes that position only once.
 //
 // If neighboring tensor elements can be copied together, the Python caller treats them as one wider
 // element, called a joined element. The original tensor elements are called its "parts".
@@ -37,8 +38,8 @@ STN_INLINE Chunk reversed(const Chunk& chunk) {
 
 // The kernel normally moves kParts adjacent elements ("parts") as one vector. This function returns
 // whether the elements of output vector `o` must instead be read one at a time. That is needed
-// where padding mirrors a row or repeats its edge, because those elements are not in order in the
-// input.
+// if the vector lies in reflection or replication padding, because its elements are then not
+// consecutive in the input.
 STN_INLINE bool comes_in_parts(const MapAxis& row, I o) {
   if (kParts == 1 || kWhole(0) || kPadding == kConstant || kPadding == kCircular) return false;
   return o < I(row.before) || o >= I(row.before + row.in);
@@ -64,8 +65,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const I number = thread_number(), threads = I(layout.threads);
   if (number >= threads) return;
 
-  // Adds to `from` the input offset that output index o reads along axis a. Returns false if o lies
-  // in constant padding, and so reads no input.
+  // Converts output index o along axis a to an input index, and adds that index times the axis's
+  // stride to `from`. Returns false, and adds nothing, if o lies in constant padding.
   const auto add_input_offset = [&](int a, I o, I& from) {
     const I i = kWhole(a) ? o : input_of(p.axis[a], kPadding, o);
     const bool inside = kWhole(a) || kPadding != kConstant || i >= 0;

@@ -3,8 +3,8 @@
 
 namespace stn {
 
-// Samples in nearest mode without converting to floating point, for integer dtypes whose values a
-// float can't hold exactly.
+// Copies the nearest input pixel to the output without converting it to floating point. This is
+// used for those integer dtypes whose values a float can't hold exactly.
 STN_INLINE void copy_nearest(const SampleParams& p, const Stencil& stencil, In from, Out to) {
   Values<i64> values = load<i64>(from, kDType, stencil.tap_offset(0), kVector);
   STN_UNROLL

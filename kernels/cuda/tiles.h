@@ -8,7 +8,8 @@
 // The compile-time options:
 //
 //   kLanes   the number of neighboring threads that share one point, each taking some channels
-//   kPoints  the number of points of a row that a thread processes at once, so their loads overlap
+//   kPoints  the number of points of a row that a thread processes at once. With several points,
+//            the thread can wait for their memory loads at the same time.
 #pragma once
 
 #include "common/source.h"
@@ -24,7 +25,7 @@ struct Tiling {
   // channel groups. Dividing a block's index by the product of these three gives its batch item.
   Divisor across, down, groups;
   Divisor height;  // the number of rows in one slice of a volume
-  i64 width_bits;  // log2 of the number of points that a block's threads cover along a row
+  i64 width_bits;  // a tile is kPoints * 2^width_bits points wide
   i64 rows;        // the number of rows per tile
   i64 channels;    // the number of channels per group
 };

@@ -36,9 +36,9 @@ def time_alternately(
 
     The calls take turns, so that other load on the machine affects all of them equally.
 
-    Set `own_threads` if the calls use separate thread pools. Idle threads busy-wait for a while and
-    would slow down the other pool. Each measurement then starts with a pause that lets them go to
-    sleep, followed by one untimed warm-up call.
+    Set `own_threads` if the calls use separate thread pools. After a call, its pool's threads
+    busy-wait for a while, which would slow down the next call. With `own_threads`, each measurement
+    therefore starts with a pause that lets those threads go to sleep, and one untimed warm-up call.
     """
 
     def timed(call: Call, repeats: int) -> float:
@@ -91,8 +91,8 @@ def _check(case: Case, inputs: Sequence[Tensor], grad: Tensor) -> None:
     Rounding a coordinate differently can select a different pixel, so a few elements may differ
     greatly. The comparison therefore uses the norm of the difference, instead of its maximum.
     """
-    # torch gets contiguous inputs, because in torch 2.11 the CUDA gradient of average pooling with
-    # padding is wrong for channels_last.
+    # Make the inputs of torch's operator contiguous. In torch 2.11, the CUDA gradient of padded
+    # average pooling is wrong for channels_last inputs.
     promoted = [
         t.detach().to(torch.promote_types(t.dtype, torch.float32)).contiguous() for t in inputs
     ]

@@ -97,7 +97,7 @@ def stn_train(*overrides: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "stn", "train", "trainer.accelerator=cpu", *overrides]
         start = time.perf_counter()
-        # The command runs in this file's folder, so that it can import PlainNetwork.
+        # Run the command in this file's folder, so that it can import `PlainNetwork` from here.
         done = subprocess.run(
             [*command, f"output_dir={folder}"], cwd=HERE.parent, capture_output=True, text=True
         )

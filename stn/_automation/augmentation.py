@@ -50,10 +50,11 @@ CANDIDATES: dict[str, Any] = {
 # If the full training run has fewer steps than this, no trials are run. They would be too short to
 # tell the augmentations apart, and augmentation would gain little.
 _MIN_RUN_STEPS = 200
-# A trial is a short training run with one augmentation, in up to two rounds. These are the lengths
-# of the rounds, as fractions of the steps of the full training run.
+# A trial is a short training run with one augmentation. Some trials are continued in a second
+# round. These are the steps of each round, as fractions of the steps of the full training run.
 _FIRST_ROUND, _SECOND_ROUND = 0.06, 0.18
-_MIN_TRIAL_SAMPLES = 1000  # Trials never reduce their training set below this many samples.
+# On a large data set, the trials train on a subset. This is the minimum size of that subset.
+_MIN_TRIAL_SAMPLES = 1000
 _FITTED_ACCURACY = 0.9  # Once a trial reaches this training accuracy, more steps change little.
 
 
@@ -103,8 +104,9 @@ def _run_trials(trials: Trials, first_steps: int, more_steps: int) -> dict[str, 
     # augmentations, `CROPS` gives the higher accuracy in a full-length training run.
     rotates = crops.score.is_behind(rotation.score, standard_errors=2)
     name, strong = (ROTATION, rotation) if rotates else (CROPS, crops)
-    # The strong augmentation gets `more_steps` below. Give them to the baseline too, unless it
-    # already fits its training data, so that the strong one cannot win by extra steps alone.
+    # `strong` is trained for another `more_steps` steps below. Train `baseline` equally long, so
+    # that `strong` cannot win by extra steps alone. Skip this if `baseline` already fits its
+    # training data.
     if baseline.training_accuracy() < _FITTED_ACCURACY:
         baseline.train(more_steps)
     return {NONE: baseline, MILD: mild, name: strong.train(more_steps)}

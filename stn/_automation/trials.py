@@ -1,6 +1,6 @@
 """Short trial runs that compare candidate settings, such as augmentations or backbones.
 
-A trial trains on a part of the training split, and is scored on the rest of that split.
+A trial trains on some samples of the training split, and is scored on other samples of that split.
 """
 
 import copy
@@ -25,8 +25,12 @@ from stn.training._loop.task_data import TaskData
 from stn.training._loop.trainer import StopAt, make_trainer, total_steps
 from stn.training.prepare import make_model
 
-_MAX_SCORED_SAMPLES = 4000  # With 4000 samples, the standard error of an accuracy is below 0.01.
-_MAX_BACKBONE_SAMPLES = 1200  # More samples would rarely change which backbone scores best.
+# A trial run is scored on at most this many held-out samples. That is enough to keep the standard
+# error of its accuracy below 0.01.
+_MAX_SCORED_SAMPLES = 4000
+# Pretrained backbones are compared on at most this many samples. More samples would rarely change
+# which backbone scores best.
+_MAX_BACKBONE_SAMPLES = 1200
 
 
 @dataclass
@@ -71,7 +75,11 @@ class Score:
 
 
 class TooFewSamples(InputError):
-    """The training split has too few samples, or groups of related samples, to hold some out."""
+    """Raised if no samples of the training split can be held out for scoring.
+
+    The split has either too few samples or too few groups. A group is a set of related samples,
+    such as duplicates, that must stay together.
+    """
 
     def __init__(self) -> None:
         super().__init__(
@@ -187,7 +195,7 @@ def steps_of_run(settings: Train, data: TaskData) -> int:
 def score_frozen_backbone(settings: Train, data: TaskData) -> Score:
     """Score a frozen backbone with a linear head by cross-validation on training samples.
 
-    The features are computed only once, so it is cheap to hold out each fold in turn.
+    This is fast, because the backbone's features are computed only once and reused for every fold.
     """
     device, train = one_process_trainer(settings).strategy.root_device, data.splits["train"]
     indices = _evenly_spaced(train, _MAX_BACKBONE_SAMPLES)

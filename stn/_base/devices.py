@@ -11,8 +11,8 @@ from torch import Tensor
 def is_apple(device: torch.device) -> bool:
     """Return whether `device` is an Apple GPU (MPS), which needs workarounds.
 
-    MPS has no adaptive pooling in 3D or for sizes that don't divide evenly, and its batch norm
-    fails in the channels_last layout.
+    MPS supports adaptive pooling only in 2D, and only if the output size divides the input size.
+    Also, its batch norm fails for channels_last tensors.
     """
     return device.type == "mps"
 
@@ -38,8 +38,8 @@ def on_local_parts(function: Callable[..., Any], tensors: Sequence[Tensor], by_b
     from torch.distributed.tensor import DTensor, Replicate
 
     mesh = next(filter(None, map(mesh_of, tensors)))
-    # Remove duplicates from `tensors`, so that each tensor is redistributed only once. DTensor's
-    # backward pass would fail if a second redistributed copy received no gradient.
+    # The same tensor may occur twice in `tensors`. Redistribute it only once, because DTensor's
+    # backward pass would fail if one of two redistributed copies received no gradient.
     by_id: dict[int, Any] = {id(tensor): replicated(tensor, mesh) for tensor in tensors}
     distributed = list(by_id.values())
     batch = distributed[0].shape[:1]

@@ -1,6 +1,6 @@
 """Opening a checkpoint, and rebuilding its network and task.
 
-Code that a checkpoint names is imported only if the user allows it.
+A checkpoint can refer to custom classes by name. They are imported only if the user allows it.
 """
 
 import difflib
@@ -68,8 +68,8 @@ def _require_allowed(names: dict[str, str], allow: Allow) -> dict[str, _Trusted]
     imported. If a name is not allowed, the error lists all the names that the user must allow.
     """
     entries = {name_of(_class_of(entry)): entry for entry in _as_list(allow)}
-    # A class may have been moved to another module, so also match it by its name without the
-    # module.
+    # Also match each allowed class by its `__name__` alone, because the class may have moved to
+    # another Python module since the checkpoint was saved.
     classes = {getattr(_class_of(entry), "__name__", None): entry for entry in entries.values()}
     found = {
         key: entries.get(name, classes.get(name.rpartition(".")[2])) for key, name in names.items()
@@ -96,8 +96,9 @@ def restore_network_and_task(checkpoint: Checkpoint, allow: Allow = ()) -> tuple
     # names even if the model is the user's own class. That class may pass them to a built-in model,
     # which would import them.
     trusted = _require_allowed({key: each for key, each in code.items() if "." in each}, allow)
-    # Use the classes in `allow` instead of importing the names in the checkpoint. A name can match
-    # an allowed class even if the modules differ, so importing the name could run untrusted code.
+    # Use the classes in `allow` instead of importing the names in the checkpoint. A name such as
+    # "other.MyClass" is accepted if any allowed class is called `MyClass`, so importing that name
+    # could run untrusted code.
     allowed = {key: _class_of(trusted[f"model.{key}"]) for key in parts}
     if "." in name:
         make = allowed_factory("model.name", name, allow)

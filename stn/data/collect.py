@@ -29,8 +29,8 @@ log = logging.getLogger(__name__)
 # The longest image side that is allowed when `data.image_size` is not set. Without that setting,
 # the images stay in memory at their original size until all files have been read.
 _MAX_SIDE_WITHOUT_IMAGE_SIZE = 512
-# Only the top byte of each value in a 16-bit color image is read. The largest such byte in the
-# dataset must be at least this value. Otherwise the images have too few intensity levels.
+# Only the most significant byte of each value in a 16-bit color image is read. If that byte stays
+# below this limit in the whole dataset, too few intensity levels remain and an error is raised.
 _MIN_TOP_BYTE = 64
 
 
@@ -154,7 +154,7 @@ def _decoded_chunks(
         if are_files and not size and max(decoded.size) > _MAX_SIDE_WITHOUT_IMAGE_SIZE:
             raise _image_size_error(samples, indices[0])
         # Check that a batch at `data.image_size` fits in memory, before resizing allocates it. The
-        # result rarely varies between samples, so check only at the start of the data.
+        # memory needed rarely varies between samples, so check only the first 32 samples.
         if size and indices[0] < 32:
             batch = min(options.batch_size, len(samples))
             what = f"data.image_size={list(size)}, with {batch} samples in a batch,"
@@ -170,7 +170,8 @@ def _decoded_chunks(
     threads = min(torch.get_num_threads(), os.cpu_count() or 1, 8)
     bar = tqdm(total=len(chunks), desc="Reading", delay=1, leave=False, disable=None)
     with ThreadPoolExecutor(threads) as pool, bar:
-        # Only files are read in parallel, because a user's dataset may not be thread-safe.
+        # Use the thread pool only if the samples are individual files. Other data, such as the
+        # user's torch dataset, may not be thread-safe.
         step = 32 * threads if are_files else 1
         for start in range(0, len(chunks), step):
             window = chunks[start : start + step]
@@ -279,7 +280,7 @@ class _SampleStatistics:
     def digests_and_sketches(self, preprocessing: Preprocessing) -> tuple[np.ndarray, Tensor]:
         """Return each sample's pixel hash, and a short vector that summarizes its thumbnail.
 
-        The vectors ("sketches") are scaled as if the pixel values ranged from 0 to 1.
+        The vectors ("sketches") are scaled so that the difference between black and white is 1.
         """
         black, white = preprocessing.value_range or (0, 1)
         self._sketch()

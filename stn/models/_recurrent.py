@@ -31,8 +31,8 @@ class _RecurrentLocalizer(nn.Module):
         states = [torch.zeros_like(encoding)]
         for _ in range(self.steps):
             states.append(self.cell(encoding, states[-1]))
-        # Reduce the magnitude of the states, as the other localizers do with their features.
-        # Otherwise the first training steps would move the sampled regions off the image.
+        # Scale the states down, as the built-in localizers do with their features. With larger
+        # values, the first training steps would move the predicted crops outside the image.
         return [state * 2 * self.features**-0.5 for state in states[1:]]
 
 
@@ -40,7 +40,8 @@ class RecurrentTransformer(_parts.Model):
     """A model that samples `steps` warped crops from an image, and classifies them with one CNN.
 
     By default, a GRU decides where each crop is taken. If the localizer predicts a heat map, the
-    model has no GRU, because each crop then only needs to avoid the positions of the earlier crops.
+    model has no GRU. All crops are then placed with the heat map, and each crop avoids the
+    positions of the earlier ones.
     """
 
     task = "sequence"

@@ -12,7 +12,8 @@ from stn.models._own_parts import Options, Part, own_localizer
 from stn.models._parts import Size
 from stn.nn import MaxPool2d
 
-# On a smaller image, the localizer's unpadded convolutions would leave no pixels.
+# The minimum height and width of an image. On a smaller image, the localizer's unpadded
+# convolutions and its pooling would leave no pixels.
 _MIN_SIDE = 18
 
 

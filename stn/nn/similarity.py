@@ -16,10 +16,11 @@ class LNCC(_Configured):
     The score runs from 0 to 1. Use one minus the score as a loss.
 
     Args:
-        window: The side of the local window in pixels: an odd number, or one per spatial axis.
+        window: The window's side length in pixels: one odd number, or one per spatial axis.
         eps: A constant added to the local variances. A window whose variance is far below it counts
             as flat, and scores 0. The default suits values from 0 to 1.
-        reduction: "mean" returns the weighted mean score, and "none" each pixel's weighted score.
+        reduction: "mean" returns the mean score, and "none" returns one score per pixel. In both
+            cases, the scores are weighted by the `mask` that is passed to `forward`.
 
     Examples:
         >>> import torch
@@ -39,8 +40,10 @@ class LNCC(_Configured):
 
         Args:
             input: A floating-point tensor of shape (N, C, H, W) or (N, C, D, H, W).
-            target: A tensor of the same shape. Either batch size may be 1.
-            mask: The weight of each pixel, as bools or floats. Its N and C may be 1.
+            target: A tensor of the same shape. If `input` or `target` has a batch size of 1, it is
+                broadcast.
+            mask: The weight of each pixel, as bools or floats. It has the shape of `input`, except
+                that N and C may be 1.
 
         Returns:
             A scalar, or one score per pixel if `reduction` is "none".
@@ -57,7 +60,7 @@ class MutualInformation(_Configured):
         bins: The number of bins along each axis of the joint histogram, from 4 to 1024.
         value_range: The lowest and highest value of the histogram. Values outside it are clamped.
             By default each channel of each image uses its own range within the mask.
-        reduction: "mean" returns the mean score, and "none" one score per sample and channel.
+        reduction: "mean" returns the mean score. "none" returns one score per sample and channel.
 
     Examples:
         >>> import torch
@@ -82,8 +85,10 @@ class MutualInformation(_Configured):
 
         Args:
             input: A floating-point tensor of shape (N, C, H, W) or (N, C, D, H, W).
-            target: A tensor of the same shape. Either batch size may be 1.
-            mask: The weight of each pixel, as bools or floats. Its N and C may be 1.
+            target: A tensor of the same shape. If `input` or `target` has a batch size of 1, it is
+                broadcast.
+            mask: The weight of each pixel, as bools or floats. It has the shape of `input`, except
+                that N and C may be 1.
 
         Returns:
             The mutual information in nats: a scalar, or shape (N, C) if `reduction` is "none".
@@ -118,8 +123,10 @@ class Dice(_Configured):
         Args:
             input: A tensor of shape (N, C, H, W) or (N, C, D, H, W) with one channel per region.
                 Its values are bools, or floats from 0 to 1.
-            target: A tensor of the same shape. Either batch size may be 1.
-            mask: The weight of each pixel, as bools or floats. Its N and C may be 1.
+            target: A tensor of the same shape. If `input` or `target` has a batch size of 1, it is
+                broadcast.
+            mask: The weight of each pixel, as bools or floats. It has the shape of `input`, except
+                that N and C may be 1.
 
         Returns:
             A scalar, or shape (N, C) if `reduction` is "none".

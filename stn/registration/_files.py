@@ -75,7 +75,7 @@ def _read_scan(path: Path, form: str | None) -> tuple[Tensor, VoxelGrid, Storage
 
 
 def _supported_suffixes(values: Tensor, grid: VoxelGrid, storage: Storage) -> list[str]:
-    """Return the suffixes of the file formats that can store these values and their position."""
+    """Return the suffixes of the formats that can store `values` and the geometry of `grid`."""
     choices = list(NIFTI if values.dim() == grid.ndim else ())
     if grid.world == "pixels":
         choices += [".npy", *_images.simple_suffixes(values.shape, grid, storage)]
@@ -104,7 +104,8 @@ def write(path: Path, values: Tensor, grid: VoxelGrid, storage: Storage) -> None
         )
     is_nifti = path.name.lower().endswith(NIFTI)
     if not is_nifti and storage.is_scaled:
-        # Only NIfTI can store a slope and an offset, so choose the dtype from `values` instead.
+        # Only NIfTI can store intensities as `stored * slope + offset`. For other formats, drop the
+        # slope and the offset, and choose the file's dtype from `values`.
         storage = from_array(values)[1]
     array = _as_stored(path, values, storage)
     if is_nifti:

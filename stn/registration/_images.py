@@ -29,8 +29,8 @@ from stn.registration._storage import (
 
 _FORMATS = {".png": "PNG", ".tif": "TIFF", ".tiff": "TIFF", ".bmp": "BMP"}
 _FORMATS |= {".jpg": "JPEG", ".jpeg": "JPEG"}
-# The dtypes of the grayscale TIFF files with more than 8 bits that Pillow can read. Each key is
-# (bits per sample, sample format).
+# The kinds of grayscale TIFF with more than 8 bits per pixel that Pillow can read. Each key holds
+# the TIFF tags (BitsPerSample, SampleFormat), and each value is the matching NumPy dtype.
 _DEEP_TIFF_DTYPES = {(12, 1): "u2", (16, 1): "u2", (16, 2): "i2", (32, 2): "i4", (32, 3): "f4"}
 
 

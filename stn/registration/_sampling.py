@@ -33,7 +33,10 @@ def _slabs(grid: VoxelGrid) -> Iterator[tuple[int, int]]:
 def _map_voxels(
     grid: VoxelGrid, steps: Sequence[TransformStep], device: torch.device | None = None
 ) -> Tensor:
-    """Apply the transforms in `steps` to each voxel's world position. Return (*size, ndim)."""
+    """Return each voxel's world position after applying the transforms in `steps`.
+
+    The result has the shape (*grid.size, ndim).
+    """
     mapping = as_mapping([grid.normalized_to_world, *steps], device)
     like = mapping.coefficients.new_empty(0)
     axes = [(2 * torch.arange(side).to(like) + (1 - side)) / side for side in grid.size]

@@ -46,7 +46,8 @@ class Classification(Task):
             samples. By default, such labels are an error, because they look like regression
             targets.
         spellings: Whether labels such as "Robin" and "robin" are one class ("merge") or two
-            ("keep"). By default, such labels are an error, unless they are single letters.
+            ("keep"). By default, it is an error if the data has both spellings of a label. The
+            exception is single letters, such as "A" and "a".
         class_weights: The class weights in the training loss. With "equal", a class of n training
             samples gets a weight proportional to 1 / n. With "sqrt", the weight is proportional to
             1 / sqrt(n). You can also pass a list with one weight per class, or a dict that maps
@@ -111,8 +112,9 @@ class Classification(Task):
     @property
     def has_summary(self) -> bool:  # type: ignore[override]
         """Whether `stn train` calls `summarize`. True unless a subclass changes `columns`."""
-        # `columns` names the values in a prediction. A subclass that predicts other values may also
-        # have other targets, which the `details` method of this class can't read.
+        # `columns` names the values that `predict` returns for each sample. If a subclass changes
+        # them, its targets may not be class indices. Skip the summary in that case, because the
+        # summary relies on `details`, which needs class indices.
         return self.columns == Classification.columns
 
     def read_all(self, samples: Samples) -> Tensor:
@@ -196,8 +198,8 @@ class Classification(Task):
     def loss(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return the mean cross-entropy, with label smoothing and class weights if they are set."""
         logits = outputs.flatten(0, -2)
-        # The class weights are normally computed by `self.check`. With plain PyTorch data loaders,
-        # that has not happened, so compute them here.
+        # The class weights are normally computed by `self.check`. That method is not called when
+        # training with plain PyTorch data loaders, so compute the weights here in that case.
         if self.class_weights is not None and self.loss_weights is None:
             self.name_outputs(logits.shape[1])
             self.loss_weights = resolve_class_weights(
@@ -247,7 +249,9 @@ class Classification(Task):
         return {"accuracy": outputs.argmax(-1) == targets}
 
     def calibrate_with(self, logits: Tensor, labels: Tensor) -> None:
-        """Set extra predictions that are used, with the validation results, to fit the temperature.
+        """Record extra predictions for fitting the softmax temperature.
+
+        Each later validation fits the temperature to these predictions and its own together.
 
         Args:
             logits: Logits (N, classes) from a model that was not trained on these samples.
@@ -262,12 +266,12 @@ class Classification(Task):
             self.temperature = _calibration.best_temperature(losses)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Save the task in the checkpoint, including its temperature."""
+        """Save the task's state, including the softmax temperature, in the checkpoint."""
         super().on_save_checkpoint(checkpoint)
         checkpoint["temperature"] = self.temperature
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Restore the task from the checkpoint, including its temperature."""
+        """Restore the task's state, including the softmax temperature, from the checkpoint."""
         super().on_load_checkpoint(checkpoint)
         self.temperature = checkpoint.get("temperature", 1.0)
         if not (isinstance(self.temperature, float) and 0 < self.temperature < math.inf):
@@ -289,7 +293,8 @@ class Classification(Task):
     def name_outputs(self, count: int) -> None:
         """Name the `count` classes "0", "1" and so on, if they have no names yet.
 
-        Existing names are also replaced if the training data has a different number of classes.
+        Existing names are replaced too, if the number of classes in the training data is known and
+        differs from `count`.
         """
         if not self.class_names or (self._train_counts and len(self._train_counts) != count):
             self.class_names, self.output_size, self._train_counts = (

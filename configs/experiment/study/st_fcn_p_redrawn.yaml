@@ -1,5 +1,5 @@
 # @package _global_
-# Like `st_fcn_p`, but a random warp is replaced if it would cut off over half of the digit.
+# Like `st_fcn_p`, but draws a new random warp if a warp cuts off over half of the digit.
 defaults:
   - /experiment/study/st_fcn_p
   - _self_

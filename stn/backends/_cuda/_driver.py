@@ -47,8 +47,9 @@ def _call(function: Callable[..., Any], *args: Any) -> Any:
 def _set_up(failure: str, work: Callable[[], Any]) -> Any:
     """Return `work()`. If it raises a RuntimeError, raise `Unavailable` instead.
 
-    An OutOfMemoryError is not converted, because a lack of memory may be temporary. Instead, `work`
-    is called once more after emptying torch's cache. During a CUDA graph capture there is no retry.
+    After an OutOfMemoryError, empty torch's cache and call `work` once more, unless a CUDA graph is
+    being captured. An OutOfMemoryError never becomes `Unavailable`, because a lack of memory may be
+    temporary.
     """
     try:
         try:

@@ -25,7 +25,8 @@ from stn.backends._cuda._tiling import MOST_POINTS, Tiles, choose_tiles
 from stn.backends._params import DTYPES, Padding, SampleParams, SourceKind, SourceParams
 from stn.backends._program import COPY, ZERO, Buffer
 
-_FEW_CHANNELS = 4  # with at most this many channels, the kernel's channel loop is unrolled
+# If an image has at most this many channels, the sampler kernels fully unroll their loop over them.
+_FEW_CHANNELS = 4
 _CACHE_LINE = 128
 
 Planner = Callable[[SampleParams, Target], Run]
@@ -142,8 +143,8 @@ def _sampler(
     """Choose a sampler kernel's compile-time options, and divide its output among thread blocks.
 
     Set `per_point` if the kernel computes the gradient of a grid. The gradient of a grid point is a
-    sum over all channels and images that use the point. With `per_point`, a single CUDA warp (32
-    threads) therefore processes all of those channels and images.
+    sum over all channels and images that use the point. With `per_point`, all terms of one such sum
+    are therefore computed within the same CUDA warp (a group of 32 threads).
     """
     source = p.source
     items, points = source.batch if per_point else p.batch, math.prod(source.size)
@@ -266,7 +267,9 @@ def _scattering(p: SampleParams, sampler: _TiledKernels, name: str, **options: i
         if image_grad.dtype != dtype:
             sums = program.new(image_grad.shape, image_grad.strides, dtype)
         program.add(ZERO, sums)
-        scatter(*buffers[:-1], sums, sums)  # this kernel ignores the first of the two `sums`
+        # The kernel reads its second-to-last argument only in deterministic mode, so `sums` is
+        # passed there as a placeholder.
+        scatter(*buffers[:-1], sums, sums)
         if sums is not image_grad:
             program.add(COPY, image_grad, sums)
 

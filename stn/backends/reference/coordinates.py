@@ -1,4 +1,6 @@
-"""Sampling coordinates from grids and matrices: the reference for ``kernels/common/source.h``.
+"""Computes the coordinates at which an image is sampled, from a grid or a matrix.
+
+This is the reference implementation of ``kernels/common/source.h``.
 
 Matrix products are written as explicit sums, because autocast and TF32 lower matmul's precision.
 """

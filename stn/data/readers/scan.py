@@ -16,10 +16,12 @@ from stn.data.preprocessing import Preprocessing
 from stn.data.readers.array import Arrays
 
 SUFFIXES = frozenset([".nii", ".nii.gz", ".mgz", ".mgh"])
-# Maps a NIfTI header's length unit to millimeters. Any other unit is treated as millimeters.
+# The size of a NIfTI length unit in millimeters. Units that are not listed count as 1 mm.
 MILLIMETERS = {"meter": 1000.0, "micron": 0.001}
 _DEFLATE_RATIO = 1032  # The highest compression ratio that gzip can reach.
-_USUAL_DEFLATE_RATIO = 20  # Few scans other than masks and label maps compress better than this.
+# Most scans have a gzip compression ratio below this. If a file's header implies a higher ratio,
+# the file is first decompressed to check its real length. Masks and label maps often exceed it.
+_USUAL_DEFLATE_RATIO = 20
 
 
 class ScanFile(NamedTuple):
@@ -57,8 +59,8 @@ def decode(path: str, preprocessing: Preprocessing) -> Arrays:
 def upright_axes(affine: np.ndarray, size: Sequence[int]) -> list[tuple[int, bool]]:
     """Return how to reorient a scan, as an (axis, needs_flip) pair for each output axis.
 
-    The output axes run from top to bottom, from front to back, and from left to right. If the scan
-    is a single slice, its axis of length 1 is left out.
+    The first output axis runs from the patient's top to bottom, the second from front to back, and
+    the third from left to right. If the scan is a single slice, its axis of length 1 is left out.
     """
     thin = list(size).index(1) if len(size) == 3 and 1 in size else None
     kept = [axis for axis in range(len(size)) if axis != thin]
@@ -73,7 +75,10 @@ def upright_axes(affine: np.ndarray, size: Sequence[int]) -> list[tuple[int, boo
 
 
 def upright(batch: np.ndarray, axes: Sequence[tuple[int, bool]]) -> np.ndarray:
-    """Transpose and flip a batch (N, C, *size) of scans. `axes` comes from `upright_axes`."""
+    """Transpose and flip a batch (N, C, *size) of scans into the standard orientation.
+
+    `axes` comes from `upright_axes`. It has one (source axis, needs_flip) pair per output axis.
+    """
     if batch.ndim - 2 > len(axes):
         batch = batch.squeeze(batch.shape.index(1, 2))
     transposed = batch.transpose(0, 1, *(2 + axis for axis, _ in axes))
@@ -195,8 +200,8 @@ def _placement(header: Any, form: str | None, exact: bool) -> tuple[np.ndarray, 
     # it, and otherwise uses the qform. If the two tools would choose different matrices, require
     # that the sform and the qform place the scan at the same position.
     tools_agree = header["sform_code"] == 1 and (not exact or _itk_accepts_sform(header))
-    # Don't ask the user to choose if the sform is singular. Such an sform is reported later, with a
-    # different error.
+    # If the sform is singular, skip the error below, which asks the user to choose between the two
+    # matrices. A singular sform causes a different error later.
     has_choice = len(given) == 2 and np.linalg.det(np.nan_to_num(given["sform"][0])) != 0
     if has_choice and form is None and not tools_agree:
         sform, qform = given["sform"][0][:3], given["qform"][0][:3]

@@ -66,7 +66,8 @@ class _Plan(NamedTuple):
     outputs: list[Tensor]  # uninitialized tensors with the outputs' shapes, strides and dtypes
     program: Program | None = None  # None means that the reference implementation runs
     native: bool = False  # whether the C++ extension may run the program
-    # An optional check. As soon as `valid_while()` returns False, this cached decision expires.
+    # Normally None. If it is set, it is called before each use of this plan, and the plan is
+    # discarded once it returns False.
     valid_while: Callable[[], bool] | None = None
 
 
@@ -118,7 +119,7 @@ class Operator(ABC):
         """Compute the outputs with plain, differentiable torch operations."""
 
     def exported(self, *args: Any) -> Any:
-        """Compute the outputs with operators that an exported or traced graph can hold."""
+        """Compute the outputs with standard torch operators, for use during export or tracing."""
         return self.reference(*args)
 
     def rearrange(self, output: Tensor, *args: Any) -> Copies:
@@ -152,7 +153,7 @@ class Operator(ABC):
         return derivatives.split_batch(self(*merged, *args[self.count :]), size, batch)
 
     def tracked(self, *args: Any) -> Any:
-        """Compute the outputs so that autograd and torch.func can differentiate them."""
+        """Compute the outputs in a way that autograd and torch.func can differentiate."""
         if not torch_private.is_transformed():
             outputs = self._natively(args)
             return self._plain_function(*args) if outputs is None else outputs

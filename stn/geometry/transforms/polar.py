@@ -89,8 +89,9 @@ class _PolarMapping(Mapping):
         return _CartesianMapping(self)
 
     def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
-        # The samples differ only in their origin. So pass the pixels as a batch of one, which
-        # computes the sines and cosines only once, and let `map_points` broadcast the result.
+        # The mappings in the batch differ only in their origin. Pass the pixel positions with a
+        # batch size of 1, so that `map_points` computes the sines and cosines only once. Adding the
+        # origins then broadcasts the result to the whole batch.
         pixels = constant(pixel_centers, size, align_corners, like=self.coefficients)
         return self.map_points(pixels.view(1, -1, 2)).reshape(self.batch_size, *size, 2)
 

@@ -12,19 +12,21 @@ import stn.functional as SF
 from stn.registration._solve.pyramid import PyramidLevel, resized
 
 _SAMPLES = 20_000
-# This fraction of the lowest values and of the highest values is left out of an image's intensity
-# range. Such outliers come from metal implants or defective pixels, for example.
+# When an image's intensity range is computed, this fraction of its pixels is ignored at each end of
+# the range. Such outliers come from metal implants or defective pixels, for example.
 _OUTLIER_FRACTION = 0.002
 _GRAY_LEVELS = 16
 _SHADING_SIDE = 16
-# This is added to both intensities in a ratio, so that the ratio is finite for black pixels.
+# Uneven illumination is estimated as the ratio of two images' intensities. This offset is added to
+# both intensities, so that the ratio is finite for black pixels.
 _DARK_OFFSET = 0.05
 
 
 def value_range(values: Tensor, mask: Tensor | None) -> tuple[float, float]:
     """Return the lowest and highest value inside the mask, ignoring a few outliers."""
     valid = values.flatten() if mask is None else values[mask]
-    # Subsample with a prime stride. It doesn't divide common widths, so every column is sampled.
+    # To save time, look at only every `stride`-th value. The stride is a prime that doesn't divide
+    # common image widths, so that these values come from all columns of the image.
     stride = next(s for s in (1, 7, 31, 127, 509, 2039) if len(valid) < s * _SAMPLES or s == 2039)
     sample = np.sort(valid[::stride].cpu().numpy())
     low, high = (
@@ -81,8 +83,9 @@ def fit_intensity_map(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> I
         probabilities @ (b - shaded) ** 2,
     )
 
-    # Misalignment leaves some error under any intensity model, so a fixed threshold would not work.
-    # Instead, compare the error of each model with that of a more flexible model.
+    # Judge each map by comparing its error with that of a more flexible map: the shaded map with a
+    # nonlinear one, and the uniform map with the shaded one. A fixed threshold would not work,
+    # because misalignment leaves some error under any map.
     nonlinear_error = min(
         _residual_variance(b, shaded, probabilities), _residual_variance(shaded, b, probabilities)
     )
@@ -119,7 +122,7 @@ def _estimate_shading(
 ) -> Tensor:
     """Estimate a smooth gain, as the ratio of the local means of `warped` and `line(fixed)`.
 
-    The means are Gaussian averages whose sigma is a sixth of the field of view.
+    The local means come from a Gaussian blur whose sigma is a sixth of the image's longest side.
     """
     size = [min(n, _SHADING_SIDE) for n in fixed.size]
     pool = SF.adaptive_avg_pool2d if fixed.ndim == 2 else SF.adaptive_avg_pool3d

@@ -86,7 +86,11 @@ def preview(given: Mapping[str, Any], suggested: Mapping[str, Any]) -> Config:
 
 
 def is_unset(given: Mapping[str, Any], key: str) -> bool:
-    """Return whether the user left a key unset. `key` is a path such as "data.image_size"."""
+    """Return whether the user left a key unset. `key` is a path such as "data.image_size".
+
+    A key is unset if its value is `auto`. A key of the `model` section is also unset if it is
+    absent.
+    """
     section, _, name = key.partition(".")
     return given.get(section, {}).get(name, AUTO if section == "model" else None) == AUTO
 

@@ -1,4 +1,4 @@
-"""Temporary changes to a model's layers, which last for one forward pass in training."""
+"""Temporarily changes a model's layers for the duration of one forward pass in training."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

@@ -26,8 +26,8 @@ class Sums:
     def add_later(self, count: int, scores: dict[str, Tensor], loss: Tensor) -> None:
         """Queue a batch's scores to be added later. The tensors must not change in the meantime.
 
-        Adding many batches in a row is several times faster than adding one after each training
-        step.
+        Summing the queued batches all at once is several times faster than summing each batch right
+        after its training step.
         """
         self.count += count
         self._queued.append((count, scores, loss.detach()))
