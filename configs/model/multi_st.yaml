@@ -1,2 +1,2 @@
-# Several parallel transformers in front of one CNN. docs/zoo.md explains the options.
+# Several spatial transformers in parallel, then one CNN. docs/zoo.md explains the options.
 name: multi_st

@@ -18,8 +18,8 @@ struct BFloat {
 template <class T>
 constexpr bool kIsHalf = std::is_same_v<T, Half> || std::is_same_v<T, BFloat>;
 
-// The type that holds an unconverted T in a SIMD vector: u16 for the 16-bit float types, and T
-// otherwise.
+// The lane type of a SIMD vector that holds elements of type T exactly as they are stored in
+// memory. It is u16 for the 16-bit float types, and T for all other types.
 template <class T>
 using Raw = std::conditional_t<kIsHalf<T>, u16, T>;
 

@@ -71,7 +71,8 @@ class NeighborReader {
   i64 width_, behind_[3], ahead_[3];
 };
 
-// Calls body(z, y, start) in parallel for every row, where `start` is the row's offset.
+// Calls body(z, y, start) in parallel for every row, where `start` is the flat index of the
+// row's first voxel.
 template <class F>
 void for_each_row(const FieldParams& p, F body) {
   parallel_for(p.size[1] * p.size[2], threads_for(4.0 * voxels_of(p)), [&](i64 begin, i64 end) {

@@ -30,12 +30,13 @@ struct WindowPlan {
   // If true, a separate window is copied for each patch (a block of output points). If false, one
   // window serves the whole image.
   bool patches = false;
-  bool mirrors = false;  // true if all axes use reflection padding, false if none does
-  bool shared = false;   // true if batch items that read the same image share one window
-  i64 channels = 0;      // the number of channels processed in one pass over the output points
+  // Whether the padding is reflection. The fast path is not used if only some axes reflect.
+  bool mirrors = false;
+  bool shared = false;  // true if batch items that read the same image share one window
+  i64 channels = 0;     // the number of channels processed in one pass over the output points
 
-  // `may_share` allows batch items that read the same image to share one copy of it. If the
-  // constructor chooses to share, it sets `shared`. The caller must then finish one block of
+  // If `may_share` is true, the constructor may set `shared`, so that batch items that read the
+  // same image use one copy of it. If `shared` is set, the caller must process one block of
   // channels for all those items before it starts the next block of channels.
   explicit WindowPlan(const SampleParams& p, bool wanted = true, bool may_share = false);
 };
@@ -92,15 +93,16 @@ class ImageWindow {
   const Tiling<float, D>& tiling_;
   In images_;
 
-  // These identify the image region that is currently copied into the window: its batch item, its
-  // patch (block of output points) and its first channel. If batch items share the window, `item_`
-  // is the index of their image instead.
+  // The window is the buffer `cells_`, which holds a copy of an image region. These fields say for
+  // which batch item, patch (block of output points) and first channel the current copy was made.
+  // If batch items share the window, `item_` is the index of their input image instead.
   i64 item_ = -1, patch_ = -1, first_ = -1;
   bool worthwhile_ = false;
-  // The window's origin and size in pixels. Up to two pixels on each side are the zero border.
+  // The window's origin and size in pixels. They include a border of zeros, which is up to two
+  // pixels wide on each side.
   i64 low_[3] = {}, size_[3] = {1, 1, 1};
-  // The window's strides, and the number of floats that it needs for one channel. If the plan uses
-  // `channel_layout`, that number is for one SIMD vector of channels instead.
+  // The window's strides, and the number of floats that it needs for one channel. If
+  // `plan_.channel_layout` is true, that number is for one SIMD vector of channels instead.
   i64 stride_[3] = {}, floats_ = 0;
   Scratch<float> cells_;
 

@@ -1,7 +1,9 @@
 // Linear sampling of a uint8 or float32 image with two to four interleaved channels
 // (channels_last).
 //
-// Each SIMD lane holds one output point. With one channel per lane, most lanes would be unused.
+// Each SIMD lane holds one output point. If each lane held one channel instead, most lanes would be
+// unused.
+//
 // Two horizontally adjacent pixels are contiguous in memory, so one or two loads fetch all their
 // channels, and the image does not need to be copied.
 #pragma once

@@ -9,6 +9,8 @@
 // flags for +infinity and -infinity, and the higher bits hold the value. A NaN sets both flags,
 // because the sum of both infinities is NaN.
 //
+// The kernel is compiled with this option:
+//
 //   kWords  the number of 64-bit integers per sum. If it is 2, the second integer holds the
 //           rounding error of the first.
 #pragma once

@@ -1,7 +1,7 @@
-"""Helpers for sizes that may be symbolic during export, or tensors during tracing.
+"""Helpers for tensor sizes that may not be plain integers.
 
-An exported graph doesn't check such sizes when it runs, so Python code must not branch on their
-values.
+During export, a size may be symbolic. During tracing, a size may itself be a tensor. An exported
+graph doesn't check such sizes when it runs, so Python code must not branch on their values.
 """
 
 import functools
@@ -20,9 +20,10 @@ def is_traced(value: object) -> bool:
 
 
 def surely_equal(first: Sequence[int], second: Sequence[int]) -> bool:
-    """Return whether two sizes are equal and constant, so that a shortcut is safe to take.
+    """Return whether two sizes are equal and consist only of plain Python numbers.
 
-    Symbolic or traced sizes give False, because they might differ when the graph runs.
+    If the result is True, the caller can safely skip a step such as resizing. Symbolic or traced
+    sizes give False, because they might differ when the graph runs.
     """
     return are_constant(*first, *second) and tuple(first) == tuple(second)
 

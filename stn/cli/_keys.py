@@ -76,7 +76,7 @@ class ApplyKeys(Keys):
                       with columns x, y[, z] in RAS millimeters or in pixels
       output=         the file to write
       labels=true     the input is a label map: use nearest-neighbor interpolation;
-                      set true or false if the input looks like a label map
+                      required (true or false) if the input looks like labels
       inverse=true    transform from the fixed scan to the moving scan instead
       fixed=          the scan that defines the output grid; ANTs files may need it
       moving=         the scan that defines the output grid when inverse=true

@@ -90,7 +90,7 @@ def _inputs(keys: RegisterKeys, scans: Iterable[Path]) -> list[Path]:
 
 
 def _check_before_fit(keys: RegisterKeys, scans: dict[str, Scan]) -> None:
-    """Check the inputs that are used only after the slow fit, so that a mistake is found early."""
+    """Check `fill`, the label maps and the masks now, so that no mistake wastes the slow fit."""
     check_fill(keys.fill, scans["moving"])
     for name, scan in scans.items():
         if name.endswith("_labels"):

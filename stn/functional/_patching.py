@@ -23,8 +23,8 @@ from stn.functional._arguments import ArgumentError
 from stn.functional._ops.sample import PADDING_MODES, sample_op
 
 _MODES = ("bilinear", "nearest", "bicubic")  # indexed by torch's interpolation mode number
-# Torch's own kernels handle tensors with fewer elements than these limits. For such small tensors,
-# the overhead of calling Python is greater than the time that stn's kernels save.
+# stn's kernels are used only for tensors with at least this many elements. Smaller tensors are left
+# to torch, because calling Python would cost more time than stn's kernels save.
 _MIN_ELEMENTS = 2**12
 _MIN_ELEMENTS_TO_PAD = 2**17
 

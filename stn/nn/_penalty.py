@@ -90,12 +90,12 @@ def _deformation_penalty(update: Mapping, size: Sequence[int], weights: Penaltie
 
 
 def _equivariance_penalty(step: Step) -> Tensor:
-    """Return, per sample, how far the sampled region is from rotating together with the image.
+    """Return each sample's penalty for a sampled region that does not rotate with the image.
 
     The region that the layer samples should follow the object. The layer predicts one region for
     the original image and one for a rotated copy. The result is the mean squared distance between
-    corresponding points of the two regions, in the coordinates of the original image. It is divided
-    by the sum of the regions' squared sizes. Only the first half of the batch is used.
+    corresponding points of the two regions, in the coordinates of the original image. That distance
+    is divided by the sum of the regions' squared sizes. Only the first half of the batch is used.
     """
     layer, guide = step.layer, step.guide
     if guide.dim() != step.input.dim():

@@ -45,7 +45,8 @@ class ConvLocalizer(_FixedSizeLocalizer):
 
     Args:
         in_channels: The number of channels of the input.
-        widths: The number of channels of each convolutional stage. Each stage halves the size.
+        widths: The number of channels of each convolutional stage. Each stage halves the
+            spatial size.
         features: The length of the feature vector.
         size: The size in pixels to which the input is average-pooled first, so that the cost of the
             network does not grow with the input size. The default is 24 for images and volumes, and

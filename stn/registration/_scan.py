@@ -175,8 +175,10 @@ def as_scan(name: str, source: ScanLike, labels: bool = False) -> Scan:
 def in_one_world(fixed: Scan, moving: Scan) -> tuple[Scan, Scan]:
     """Return the two scans of a registration in a common coordinate system, if there is one.
 
-    If two ordinary images differ in shape and only one has a physical pixel size, that pixel size
-    is dropped, so that both use pixel coordinates.
+    If `moving` is an ordinary image of the same size as `fixed`, it takes the coordinates of
+    `fixed`, unless both are images with a physical pixel size. If two ordinary images differ in
+    size and only one has a physical pixel size, that pixel size is dropped, so that both use pixel
+    coordinates.
     """
     if moving._grid.world == "pixels" and moving.size == fixed.size:
         return fixed, in_world_of(fixed._grid, moving, "moving", "fixed")

@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline for the experiment st_fcn_rts: a fully connected network without a transformer.
+# The baseline for `st_fcn_rts`: a fully connected network without a spatial transformer.
 defaults:
   - /experiment/study/_fcn
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# The baseline for registration_pair, with an affine transform instead of the displacement field.
+# The baseline for `registration_pair`. It predicts an affine transform, not a displacement field.
 defaults:
   - /experiment/study/registration_pair
   - _self_

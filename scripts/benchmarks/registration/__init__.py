@@ -41,7 +41,8 @@ SIFT, STACKREG = Method("SIFT + RANSAC", "sift", {}), Method("pystackreg", "stac
 class Row(NamedTuple):
     title: str
     pairs: str
-    # The speed-up of an stn method is relative to the last other tool that is listed before it.
+    # The registration methods to compare. The speed-up of each stn method is computed relative to
+    # the last non-stn method that ran before it.
     methods: Sequence[Method]
     unit: str = "px"
     tolerance: float = 3.0  # A registration counts as correct if its mean error is at most this.
@@ -136,9 +137,9 @@ def _scores(pair: ScanPair, name: str) -> Scores:
 
 
 def _run(python: str, method: Method, pairs: Sequence[ScanPair]) -> list[Scores]:
-    """Register each pair on one thread, and return the scores.
+    """Register each pair with `method`, limited to one CPU thread, and return the scores.
 
-    Tools other than ours skip the pairs for which they already have saved results.
+    Tools other than stn skip the pairs for which they already have saved results.
     """
     threads = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS")
     environment = os.environ | dict.fromkeys(threads, "1") | {"ANTS_RANDOM_SEED": "1"}

@@ -18,8 +18,8 @@ from stn.backends._params import DTYPES
 from stn.backends._program import ALIGNMENT, Action, Buffer, Program, Record
 
 WARP = 32
-THREADS = 256  # must equal kThreads in threads.h
-MOST_VALUES = 8  # must equal kMostValues in elements.h
+THREADS = 256  # the maximum number of threads per block; must equal kThreads in threads.h
+MOST_VALUES = 8  # the most values a thread handles at once; must equal kMostValues in elements.h
 VECTOR_BYTES = ALIGNMENT
 MOST_ROUNDS = 8
 
@@ -38,7 +38,9 @@ class Variant(NamedTuple):
     """
 
     kernel: str
-    types: tuple[tuple[str, str | int], ...]  # type aliases, and integer template arguments
+    # Pairs of a name and a value. A string value declares a C++ type alias with that name. An
+    # integer value declares a C++ constant.
+    types: tuple[tuple[str, str | int], ...]
     options: tuple[tuple[str, Option], ...]
 
     @property
@@ -91,7 +93,7 @@ def _constant(name: str, value: Option) -> str:
 
 
 class Limits(NamedTuple):
-    """The sizes at which launch planning switches to another strategy.
+    """The size thresholds that are used to choose a kernel and its launch configuration.
 
     The kernels' correctness checks lower these limits, so that small test inputs reach the code
     that normally handles large inputs.
@@ -113,7 +115,9 @@ class Limits(NamedTuple):
 class Gpu(ABC):
     architecture: int  # the compute capability, such as 90 for sm_90
     limits = Limits()
-    verdicts: Verdicts | None = None  # if None, kernels are used without a correctness check
+    # The results of checking kernels against the reference implementation on this GPU. If this is
+    # None, kernels are used without that check.
+    verdicts: Verdicts | None = None
 
     @abstractmethod
     def load(self, variant: Variant) -> Any:
@@ -181,7 +185,9 @@ class Target(NamedTuple):
     aligned: bool  # whether every tensor's data address is a multiple of VECTOR_BYTES
     deterministic: bool
     variants: list[Variant]  # the kernels chosen so far, each with its compile-time options
-    image_index: Buffer | None = None  # for sampling: the input image index of each output image
+    # The optional `index` argument of a sampling operator. Output image i is sampled from the input
+    # image `image_index[i]`.
+    image_index: Buffer | None = None
 
     @property
     def busy(self) -> int:
@@ -222,7 +228,8 @@ class Target(NamedTuple):
         """Return how many planes (image channels) each thread should process.
 
         The aim is to load about 16 bytes per thread. `elements` is the total number of elements in
-        all planes. If it is too small to keep the GPU busy that way, the result is 1.
+        all planes. If there are fewer than `2 * self.busy` elements, the result is 1, so that there
+        are as many threads as possible to keep the GPU busy.
         """
         if elements < 2 * self.busy:
             return 1
@@ -232,7 +239,8 @@ class Target(NamedTuple):
         """Return how many pieces of work each thread should process, one after another.
 
         `threads` is the number of threads needed if each processes one piece. Giving a thread more
-        pieces saves setup work, but enough threads must remain to fill the GPU twice.
+        pieces saves setup work, but reduces the number of threads. That number is not reduced below
+        `2 * self.busy`, which is twice the number that keeps the GPU busy.
         """
         return min(max(threads // (2 * self.busy), 1), MOST_ROUNDS)
 

@@ -94,7 +94,7 @@ def _placement(
 
 
 def _compose(first: Tensor, second: Tensor, ndim: int, _: Sequence[float]) -> Tensor:
-    """Compose two affine matrices without matmul, whose precision autocast or TF32 would lower."""
+    """Compose two affine matrices. Avoid matmul, as autocast or TF32 would lower its precision."""
     product = (first[:, :, :ndim, None] * second[:, None]).sum(2)
     return torch.cat([product[..., :ndim], product[..., ndim:] + first[..., ndim:]], 2)
 

@@ -18,7 +18,8 @@ from stn.data.spec import DataSpec, Request
 # Known column headings, in order of preference. A file's headings are converted to lowercase and
 # stripped of spaces and punctuation before they are compared with these.
 _PATH = ("path", "filepath", "imagepath", "filename", "file", "imagename", "image", "img")
-# Headings for the label column. Earlier tuples are preferred, but order within a tuple is ignored.
+# Headings for the label column. A heading in an earlier tuple is preferred. Headings in the same
+# tuple have equal priority.
 LABEL_HEADINGS = (
     ("label", "labels"),
     ("class", "classname", "category", "target"),
@@ -142,8 +143,8 @@ def _find_columns(rows: list[list[str]], request: Request) -> _Columns:
     path_column, label_column = spec.path_column, spec.label_column
     first = next((i for i, row in enumerate(rows) if any(map(reader_for, row))), len(rows))
     path_names = _PATH if path_column is None else [str(path_column)]
-    # The header is the nearest row above the data that has a heading for the path column. Search
-    # upward, because a title row further up may also have a cell such as "File".
+    # The header is a row that has a heading for the path column. Search for it upward from the
+    # first data row, because a title row further up may also have a cell such as "File".
     for index in reversed(range(first)):
         heading = rows[index]
         if (path := _column(heading, path_names)) is not None:

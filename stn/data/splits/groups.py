@@ -18,9 +18,10 @@ def named_groups(parts: Sequence[Samples], pattern: str | None, needed: bool) ->
     """Return each sample's group number, or -1 for a sample without a group.
 
     If `pattern` (`data.group`) is given, a sample's group is the part of its name that this regular
-    expression matches. Otherwise the group comes from the group column. `parts` holds one sample
-    list for each data folder or file. If `needed` is true and `parts[0]` has no groups, raise an
-    `InputError`.
+    expression matches. Otherwise the group comes from the column that `data.group_column` names.
+
+    `parts` holds one list of samples for each data folder or file. If `needed` is true and neither
+    method applies to the first list, raise an `InputError`.
     """
     try:
         search = re.compile(normalized_name(pattern or "")).search
@@ -84,8 +85,8 @@ def choose_groups(
 
     Each stratum (a value of `strata`, such as a class) should keep its proportion in the selection.
     Groups are added or removed in random order, whenever that brings the selection closer to the
-    wanted size and proportions. Every stratum keeps at least one unselected sample. If every group
-    would break that rule, the mask selects nothing.
+    wanted size and proportions. Every stratum keeps at least one unselected sample. If no group can
+    be selected without breaking that rule, the mask selects nothing.
     """
     members: dict[int, Counter[int]] = {}
     for group, stratum in zip(groups.tolist(), strata.tolist(), strict=True):

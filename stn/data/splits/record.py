@@ -1,6 +1,7 @@
 """The table, stored in a checkpoint, of the samples that training used and their splits.
 
-A sample can still be found in the table after it was either edited or renamed.
+The table holds hashes of each sample's pixels and of its name. A sample can therefore still be
+found if its pixels or its name have changed, but not if both have.
 """
 
 from collections.abc import Mapping

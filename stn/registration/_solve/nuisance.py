@@ -51,9 +51,10 @@ def without_spikes(values: Tensor) -> Tensor:
 
 
 def noise_blur(level: PyramidLevel) -> float:
-    """Return the smallest Gaussian sigma after which the image gradient is mostly signal.
+    """Return the sigma of the weakest Gaussian blur that leaves more signal than noise.
 
-    Sigma is in voxels. If noise dominates at every sigma that is tried, return the largest one.
+    Signal and noise are compared by their energy in the blurred image's gradient. Sigma is in
+    voxels. If noise dominates at every sigma that is tried, return the largest one.
 
     The noise is estimated from second differences along the two axes with the smallest spacing.
     """
@@ -154,7 +155,7 @@ def find_subject(image: ImagePyramid) -> PyramidLevel | None:
     # Shrink the subject by about two voxels, to leave out the edge between it and the surround.
     mask = blurred(torch.from_numpy(inside)[None, None].to(level.values), level, 1.3) > 0.95
     kept = level.values[mask if level.mask is None else mask & (level.mask > 0.5)]
-    # Return no mask for a thin or uniform subject. Only its outline can be aligned, and the mask
+    # Return None for a thin or uniform subject. Only its outline can be aligned, and the mask
     # would hide that outline.
     if len(kept) < max(0.3 * inside.sum(), 8**level.ndim) or kept.std() < 0.01:
         return None
@@ -169,7 +170,10 @@ def within(level: PyramidLevel, subject: PyramidLevel | None) -> PyramidLevel:
 
 
 def is_enclosed(subject: PyramidLevel | None) -> bool:
-    """Return whether nearly all of the image's border lies outside the mask of `subject`."""
+    """Return whether nearly all of the image's border lies outside the imaged object.
+
+    `subject` is the result of `find_subject`, whose mask covers that object. None gives False.
+    """
     if subject is None:
         return False
     mask = subject.valid[0, 0].cpu().numpy()

@@ -114,7 +114,7 @@ def _candidates(
 
 
 def _score_poses(poses: np.ndarray, fixed: PyramidLevel, moving: PyramidLevel) -> np.ndarray:
-    """Score each matrix by mutual information, with penalties for small overlap and rotation.
+    """Score each matrix by mutual information, penalizing small overlaps and large rotations.
 
     Small overlaps are penalized because they can match by chance.
     """

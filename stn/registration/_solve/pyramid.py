@@ -20,7 +20,8 @@ import stn.functional as SF
 from stn.registration._grid import VoxelGrid
 
 _MIN_SIDE = 4  # Downsampling never makes an axis shorter than this many voxels.
-# Alignments are scored at the coarsest level with at least `_EVALUATION_SIDE[ndim] ** ndim` voxels.
+# Alignments are scored at a moderate resolution: the coarsest pyramid level that has at least
+# `_EVALUATION_SIDE[ndim] ** ndim` voxels.
 _EVALUATION_SIDE = {2: 56, 3: 32}
 
 Reorder = Callable[[np.ndarray], np.ndarray]
@@ -139,12 +140,19 @@ class PyramidLevel:
         return SF.warp(self.values, theta, onto.size, padding_mode="border")
 
     def overlap_weights(self, theta: Tensor, onto: PyramidLevel) -> Tensor:
-        """Return a weight for each voxel of `onto`: 1 inside both images and masks, 0 outside."""
+        """Warp this image's mask onto the grid of `onto`, and multiply it by the mask of `onto`.
+
+        The result is 0 where a voxel lies outside this image or outside either mask. An image
+        without a mask is treated as having a mask of ones.
+        """
         inside = SF.warp(self.valid, theta, onto.size)
         return inside if onto.mask is None else inside.mul_(onto.mask)
 
     def downsampled(self, spacing: float) -> PyramidLevel:
-        """Downsample to a voxel spacing of about `spacing`. Coarser axes keep their size."""
+        """Downsample to a voxel spacing of about `spacing`.
+
+        An axis whose spacing is already larger than `spacing` keeps its size.
+        """
         size = [
             min(n, max(round(n * step / spacing), _MIN_SIDE))
             for n, step in zip(self.size, self.spacing, strict=True)
@@ -201,7 +209,10 @@ class ImagePyramid:
         return max(round(math.log2(spacing / self.spacing)), 0)
 
     def coarsest_with(self, side: float) -> int:
-        """Return the coarsest level that has at least `side ** ndim` voxels inside its mask."""
+        """Return the index of the coarsest level with at least `side ** ndim` voxels in its mask.
+
+        If no level has that many voxels, return 0.
+        """
         level, finest = 0, self.finest
         field_of_view = abs(np.linalg.det(finest.to_world)) * 2**finest.ndim
         min_voxels = side**finest.ndim * field_of_view / finest.volume
@@ -259,7 +270,7 @@ class PyramidPair:
 
     @property
     def evaluation_level(self) -> int:
-        """The level of moderate resolution at which results are compared and scored."""
+        """The index of the fixed image's pyramid level at which alignments are scored."""
         return self.fixed.coarsest_with(_EVALUATION_SIDE[self.ndim])
 
     def at(self, level: int, matrix: np.ndarray) -> tuple[PyramidLevel, PyramidLevel]:

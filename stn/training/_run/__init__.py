@@ -1,1 +1,1 @@
-"""A run's folder, logs and checkpoints, and the code that stops and resumes a run."""
+"""A training run's folder, logs and checkpoints, and the code that stops and resumes a run."""

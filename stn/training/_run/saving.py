@@ -53,7 +53,7 @@ class Saver(Checkpointing):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if batch_idx % trainer.accumulate_grad_batches:
-            return  # a checkpoint can't store partly accumulated gradients
+            return  # Don't save now, as a checkpoint can't store partly accumulated gradients.
         seconds, steps = self.settings.every_seconds, self.settings.every_steps
         overdue = seconds is not None and time.monotonic() - self._saved_at >= seconds
         signal_number, due = self.signals.synchronize(trainer, overdue)

@@ -33,8 +33,9 @@ def warning_signals() -> list[int]:
 def with_job_folder(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the config with `output_dir` and `resume` set for the current SLURM job.
 
-    The same command in the same job always gets the same folder, so a requeued job continues its
-    run. Outside SLURM, the config is returned unchanged.
+    If `output_dir` is not set, the folder is named after the job ID and a hash of the config. A
+    requeued job therefore gets the same folder, and resumes from the checkpoint there. Outside
+    SLURM, or if `resume` is already set, the config is returned unchanged.
     """
     if not _job_id() or config.get("resume"):
         return dict(config)
