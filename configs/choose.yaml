@@ -4,9 +4,9 @@ data: {}  # Set data.root. The other settings of `data=image_folder` are accepte
 task: {}  # Options of the classification task, such as class_weights.
 output_dir: null  # By default, a new folder is created under outputs/.
 overwrite: false  # If true, an existing run in output_dir is replaced once the new run ends.
-# A time limit, after which no further model is tried. If you set a limit, the result depends on the
-# speed of the machine.
+# A time limit for the search. Once it has passed, no new model is tried. With a limit, the chosen
+# model can depend on the speed of the machine.
 minutes: null
-# The pretrained backbones to download and try. With [], nothing is downloaded.
+# The pretrained backbones to download and try. With `[]`, nothing is downloaded.
 backbones: [timm/vit_small_patch14_dinov2.lvd142m, timm/resnet18.a1_in1k]
 seed: 0

@@ -25,14 +25,14 @@ seed: 0
 output_dir: null  # The folder for the results. By default, a new one is created under outputs/.
 overwrite: false  # If true, an existing run in output_dir is replaced once the new run ends.
 resume: null  # The folder of a run to continue.
-# The custom classes that you trust a checkpoint to import. This applies to the checkpoint that
-# `init` names, and to someone else's run that you continue with `resume`.
+# The custom classes that may be imported when a checkpoint asks for them. List only trusted code.
+# This applies to the `init` checkpoint, and to someone else's run that you continue with `resume`.
 allow: []
 init: null  # A pretrained model or a checkpoint to fine-tune.
 
 loss:
   label_smoothing: 0.1
-  penalty_weight: 1.0  # All of the model's penalties are multiplied by this weight.
+  penalty_weight: 1.0  # The weight in the loss of all the model's regularization penalties.
 
 save:
   # Which weights to save as best.ckpt. `best` saves those with the best validation score. `last`

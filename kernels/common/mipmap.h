@@ -66,8 +66,8 @@ struct PixelGrid {
     i64 point, at[D];
   };
 
-  // Converts a flat point index to an index along each axis. P is the caller's index type, which
-  // may have 32 bits, because 64-bit division is slow on GPUs.
+  // Converts a flat point index to an index along each axis. P is the caller's index type. It is a
+  // template parameter so that GPU code can use a 32-bit type, since 64-bit division is slow there.
   template <class P>
   STN_INLINE GridPoint place(P point) const {
     GridPoint found{point, {}};
@@ -175,8 +175,8 @@ STN_INLINE void footprint_grad_at(const MipParams& p, i64 n, P point, const R* g
 // this point and a neighboring output point sample.
 template <class R>
 struct LevelBlend {
-  bool blurred;     // false if the result without anti-aliasing is used unchanged
-  int lower;        // the finer level; level 0 is the result without anti-aliasing
+  bool blurred;     // whether anti-aliasing changes this point's value
+  int lower;        // the finer of the two levels; level 0 is the original image
   R fraction[2];    // the weights of level `lower` and level `lower + 1`
   R per_footprint;  // the derivative of fraction[1] with respect to the footprint
 
@@ -186,7 +186,8 @@ struct LevelBlend {
     lower = blurred ? int(smaller(level, deepest - 1)) : 0;
     fraction[1] = smaller(level, deepest) - R(lower);
     fraction[0] = 1 - fraction[1];
-    per_footprint = level <= deepest ? R(0.72134752044448170) / footprint : 0;  // 1 / (2 ln 2)
+    // The derivative of `level` is 1 / (2 ln 2) = 0.7213..., divided by `footprint`.
+    per_footprint = level <= deepest ? R(0.72134752044448170) / footprint : 0;
   }
 };
 
@@ -210,8 +211,8 @@ struct MipPoint : LevelBlend<R> {
   };
 
   // The pixels and weights on the finer mipmap level (on[0]) and on the coarser level (on[1]).
-  // Level 0 is the image itself, which has already been sampled, so on[0] is unused if the finer
-  // level is level 0.
+  // on[0] is unused if the finer level is level 0, the original image, because the caller has
+  // already sampled that image.
   Stencil on[2];
 
   template <class P>

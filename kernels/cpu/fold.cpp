@@ -35,8 +35,9 @@ struct Rectangle {
     }
   }
 
-  // Adds `length` consecutive cells (groups of `cell` elements) of each source row to cells that
-  // are `step` elements apart in the destination row.
+  // A cell is a group of `cell` consecutive elements. For each row, this function reads `length`
+  // consecutive cells of `from`. It adds cell i to the cell that starts at element `i * step` of
+  // the corresponding row of `to`.
   void add(i64 length, i64 cell, i64 step) const {
     if (step == cell && length * cell > 4) return forward<true>(length * cell);
     const Rectangle r = *this;
@@ -66,9 +67,10 @@ void fold_planes(const RemapParams& p, const T* grad, T* input_grad) {
   list_segments(x, padding, 0, x.out, x_segments);
   list_segments(y, padding, 0, y.out, y_segments);
   // A segment is a range of output indices along one axis that read evenly spaced inputs. Each pair
-  // of an x segment and a y segment forms a rectangle of the output, whose gradient is added to the
-  // result. Usually the first rectangle reads the whole input. Its gradient can then be stored
-  // instead of added, so the result does not have to be zeroed first.
+  // of an x segment and a y segment forms a rectangle of the output. The gradient of each rectangle
+  // is added to the input's gradient. `starts_whole` is true if the first rectangle is a copy of
+  // the whole input, as is usual. That rectangle's gradient can then overwrite the input's
+  // gradient, which does not have to be zeroed first.
   const bool starts_whole = x_segments[0].step == 1 && x_segments[0].length == x.in &&
                             y_segments[0].step == 1 && y_segments[0].length == y.in;
 

@@ -101,8 +101,9 @@ template <int C>
 STN_INLINE void store_pixels(float* to, const Floats (&value)[C], int count) {
   Floats four[4] = {value[0], value[1], value[2 % C], value[C - 1]};
   if (__builtin_expect(count == L, 1)) {
-    // With three channels, store four floats, which takes one instruction. The next point's store
-    // overwrites the extra float. The last point stores exactly three.
+    // With three channels, store four floats per point anyway, because that takes only one
+    // instruction. The next point's store overwrites the extra float. For the last point of the
+    // vector, store only three floats.
     return store_transposed(four, [&](int l, Quad pixel) STN_LAMBDA {
       store_raw(to + l * C, pixel, C == 3 && l < L - 1 ? 4 : C);
     });
@@ -188,8 +189,9 @@ void differentiate_runs(const SampleParams& p, const Tile<float, 2>& tile,
                         Floats (*sum)[3]) {
   const i64 step = p.out_point_stride, out_channel_step = p.out_channel_stride,
             ahead = tile.ahead * step;
-  // The fast load reads four floats per point, which may extend into the next point. The last
-  // points of the output use strided loads instead, to stay inside the tensor.
+  // load_transposed() reads four floats of `grads` per point, even if a point has fewer channels.
+  // It could thus read past the end of the tensor, so it is used only for vectors of points that
+  // start before `quads_end`. All others use the slower load_strided().
   const i64 quads_end =
       step == C && out_channel_step == 1 ? p.source.size[0] * p.source.size[1] - L : 0;
   const float* upcoming = image + p.image_stride[1] + step_to_next_tile(p, tile);

@@ -11,8 +11,9 @@ int element_bytes(i64 dtype) {
   return dtype == kFloat32 || dtype == kInt32 ? 4 : 8;
 }
 
-// Converts `value` to the image's floating-point dtype, and returns its bit pattern in the low
-// bytes. For an integer image, it returns p.integer_fill instead.
+// If the image has a floating-point dtype, converts `value` to that dtype, and returns its bit
+// pattern in the low bytes of the result. If the image has an integer dtype, ignores `value` and
+// returns p.integer_fill.
 i64 bits_of(const SampleParams& p, double value) {
   i64 bits = p.integer_fill;
   with_float(p.dtype, [&](auto tag) {
@@ -57,8 +58,8 @@ struct NearestPixels {
       };
     };
     if (is_plain) {
-      // With border padding, a point outside the image uses the clamped pixel, never the fill
-      // value.
+      // is_border[a] is all ones if axis a has border padding (kReplicate). Along such an axis, a
+      // point outside the image uses the pixel at the edge instead of the fill value.
       IndexVec<R> is_border[D];
       for (int a = 0; a < D; ++a) is_border[a] = IndexVec<R>{} - (axis[a].padding == kReplicate);
       at.for_each_run(n, t, false, run_with([&](V x, int a, V& index) STN_LAMBDA {

@@ -78,9 +78,9 @@ STN_INLINE void with_sampler(const SampleParams& p, F body) {
   });
 }
 
-// Calls body(S{}) with the Sampler type S for a kernel that reads the image but does not write the
-// image's gradient. Such a kernel may load extra pixels and ignore them. This function can
-// therefore choose some faster samplers that with_sampler() does not offer.
+// Calls body(S{}) with the Sampler type S that matches the parameters, as with_sampler() does. But
+// this function may also choose faster samplers, which load extra pixels and ignore them. So use it
+// only in kernels that read the image and do not write the image's gradient.
 template <class F>
 STN_INLINE void with_read_only_sampler(const SampleParams& p, F body) {
   if (is_interleaved(p)) return body(Bilinear{});
@@ -114,8 +114,8 @@ struct PlaneStrides {
   explicit PlaneStrides(const SampleParams& p)
       : row(p.image_stride[1]), slice(p.taps == 4 ? 2 * row : p.image_stride[2]) {}
 
-  // One output point reads up to four rows of input pixels. Returns the memory offset from the
-  // first of these rows to row `k`.
+  // One output point reads up to four rows of input pixels, numbered 0 to 3. Returns the memory
+  // offset of row `k` relative to row 0.
   STN_INLINE i64 of_row(int k) const { return (k & 1) * row + (k >> 1) * slice; }
 };
 
@@ -209,10 +209,10 @@ struct Stencils {
   Slopes<S> slopes[kTileRuns<R>];
   bool touches_image[kTileRuns<R>];
 
-  // Computes the input pixel offsets and interpolation weights of all output points in the tile. If
-  // `WithSlopes` is true, it also computes the weights' derivatives, for the gradient of the
-  // coordinates. If `WithSlopes` is false, it also computes the fill value's contribution
-  // (`background`).
+  // Computes the input pixel offsets and interpolation weights of all output points in the tile (a
+  // block of points). If `WithSlopes` is true, it also computes the weights' derivatives with
+  // respect to the coordinates. If `WithSlopes` is false, it instead computes `background`: the
+  // amount that the fill value (the constant outside the image) adds to each output.
   template <bool WithSlopes>
   __attribute__((noinline)) void find(const SampleParams& p, const Tile<R, D>& tile) {
     Axis<R> axis[D];
@@ -309,8 +309,9 @@ struct Stencils {
         V here = taps[a].inside;
         if constexpr (WithSlopes) here += magnitude(taps[a].inside_slope);
         if constexpr (K == 4) {
-          // Cubic weights can be negative, so the weights of the pixels inside the image can sum to
-          // 0 even if the point reads such pixels. Test the coordinate instead of that sum.
+          // `here` must be nonzero if the point may read a pixel inside the image. For linear
+          // interpolation, it comes from the total weight of such pixels. Cubic weights can be
+          // negative and may sum to 0, so compute `here` from the coordinate instead.
           const V x = tile.point[r][a];
           here = splat<V>(R(1));
           if (axis[a].padding == kConstant)

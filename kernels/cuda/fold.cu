@@ -3,9 +3,9 @@
 //
 //   kDType  the dtype of both gradients
 //
-// Each thread processes kVector elements (see bundle.h), which lie along either the innermost or
-// the outermost axis. If kVector is above 1, the axis that they lie along is neither padded nor
-// cropped.
+// Each thread processes kVector elements (see bundle.h). These elements are neighbors along one
+// axis, either the innermost or the outermost. kVector may be greater than 1 only if that axis is
+// neither padded nor cropped.
 #include "cuda/bundle.h"
 #include "cuda/remap.h"
 

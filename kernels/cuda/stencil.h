@@ -70,8 +70,8 @@ struct Sampler : Tile {
     if (kKind >= kAffine) matrix = load_matrix(p.source, source_);
   }
 
-  // Finds the input pixels and weights for this thread's kPoints output points, in the output rows
-  // that start at `row`.
+  // Finds the input pixels and weights for this thread's kPoints output points, which all lie in
+  // the output row `row + y`. Here `y` is the thread's row offset, a member of Tile.
   STN_INLINE void find(I row, Stencil (&stencils)[kMostPoints]) const {
     Values<R> entry[kMostPoints];
     STN_UNROLL

@@ -35,9 +35,9 @@ namespace stn {
 
 constexpr int kWarp = 32;
 // The maximum number of threads per block. A block's size is always a power of two and a multiple
-// of the warp size. In their __launch_bounds__, most kernels require only one block per
-// multiprocessor. The compiler can then use many registers per thread, so it can overlap loads
-// without spilling.
+// of the warp size. Most kernels declare __launch_bounds__(kThreads, 1), which means that only one
+// block has to fit on a multiprocessor. The compiler can then give each thread enough registers to
+// run several loads at once.
 constexpr int kThreads = 256;
 constexpr u32 kAllLanes = 0xffffffff;
 

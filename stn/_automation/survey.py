@@ -1,4 +1,4 @@
-"""Inspects the user's files quickly, to suggest the settings that are needed to read them all."""
+"""Takes a quick look at the user's files, and suggests settings for loading and splitting them."""
 
 import math
 import re
@@ -19,8 +19,8 @@ from stn.training._config.resolve import is_unset
 from stn.training._loop.task_data import list_task_samples
 
 _IMAGES_TO_MEASURE = 24
-# The suggested image size has about as many pixels as a square with this side. At that size, a
-# small network trains in about a minute.
+# The suggested image size has at most about `_SIDE * _SIDE` pixels. At that size, a small network
+# trains in about a minute.
 _SIDE = 64
 # This captures the subject in a BIDS file name, such as sub-01 in sub-01_ses-2_T1w.nii. For any
 # other name, it captures the whole path.
@@ -52,8 +52,8 @@ def survey(
     one split, such as those of one patient.
 
     Args:
-        given: The settings that the user set.
-        spec: The `data` section of those settings, with defaults for the other keys.
+        given: The settings that the user set explicitly.
+        spec: The `data` section of `given`, with default values for the keys that it lacks.
         task: The task that will read the targets.
         size: The input size of a trained model. If given, it is suggested as the image size.
     """
@@ -115,7 +115,7 @@ def _training_size(median: Size) -> Size:
     """Return the size to which images of size `median` should be resized for training.
 
     The result has about as many pixels as a 64x64 image. The aspect ratio is kept, except that
-    nearly square images become square. If `median` has fewer pixels, it is returned unchanged.
+    nearly square images become square. A `median` with at most 64x64 pixels is returned unchanged.
     """
     height, width = median
     if (scale := _SIDE / math.sqrt(height * width)) >= 1:

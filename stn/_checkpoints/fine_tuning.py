@@ -1,4 +1,4 @@
-"""Fine-tuning: starting a new training run from the trained model that `init=` names."""
+"""Fine-tuning: starting a new training run from the trained model given in the `init` setting."""
 
 import logging
 from typing import Any

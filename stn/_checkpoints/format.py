@@ -39,7 +39,8 @@ _FIELDS = {
 
 
 def write_checkpoint(path: Path, content: Checkpoint) -> None:
-    # Serialize to memory first: on a full disk, torch.save raises a confusing RuntimeError.
+    # Serialize to memory, and then write the bytes. If torch.save wrote the file itself, a full
+    # disk would raise a confusing RuntimeError instead of an OSError.
     buffer = io.BytesIO()
     torch.save({**content, **FORMAT_FIELDS}, buffer)
     with atomic_write(path) as scratch:

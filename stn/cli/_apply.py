@@ -55,9 +55,9 @@ def _read_input(keys: ApplyKeys) -> Scan:
 
 def _alignment_for(keys: ApplyKeys, scan: Scan | None) -> Alignment:
     fixed, moving = (path and read_scan(path, form=keys.form) for path in (keys.fixed, keys.moving))
-    # ITK transform files don't record their coordinate system, so it is taken from a scan. If
-    # `moving` is not given, use the input scan in its place. With `inverse=true`, use the input
-    # scan in place of a missing `fixed` instead.
+    # If the alignment is given as ITK transform files, its coordinate system must come from a scan,
+    # because those files don't record it. Without `inverse`, the input scan is the default for
+    # `moving`. With `inverse=true`, the input scan is the default for `fixed`.
     if not folder_of(keys.alignment):
         fixed, moving = (fixed or scan, moving) if keys.inverse else (fixed, moving or scan)
     alignment = load_alignment(keys.alignment, fixed=fixed, moving=moving)

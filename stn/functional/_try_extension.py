@@ -32,7 +32,8 @@ def _main(path: Path) -> None:
         expected = _results()
     module = _build.open_file(path)
     with _calls.using(module):
-        # Run twice: the extension records the first calls and replays them the second time.
+        # Run the same calls twice to test both modes of the extension. It records each call the
+        # first time, and replays that recording the second time.
         if any(_results() != expected for _ in ("watched", "replayed")):
             sys.exit("the extension's results differ from those of the Python call path")
         if _select.choose("cpu").native is not None and 0 in module.known():

@@ -21,18 +21,18 @@ PointMap = Callable[[Tensor], Tensor]
 
 # The number of points to process at a time, chosen so that they stay in the CPU cache.
 _CHUNK_POINTS = 2**17
-# Checking for convergence needs a GPU synchronization. Below this number of points, it is faster to
-# run all Newton steps without checking.
+# On a GPU, the solver checks for convergence only if there are at least this many points. Each
+# check makes the CPU wait for the GPU, so with fewer points it is faster to run all Newton steps.
 _MIN_POINTS_FOR_GPU_SYNC = 2**20
 _FIRST_PASS_STEPS = 4
-# A point that is still unsolved after the first pass may take up to `_EXTRA_STEPS_FACTOR *
-# iterations` further steps.
+# `solve` first runs `_FIRST_PASS_STEPS` Newton steps. A point that is still unsolved then gets more
+# steps: at most this factor times the `iterations` argument of `solve`.
 _EXTRA_STEPS_FACTOR = 10
 # The solver gives up on a point after this many steps without progress.
 _MAX_STALLED_STEPS = 12
 _MAX_RESTARTS = 32
-# The search for a point restarts from other positions if its residual, in normalized units, is
-# longer than this value. Rounding errors alone do not cause such a large residual.
+# The search for a point x restarts from other positions if the distance from f(x) to its target is
+# still above this value, in normalized units. Rounding errors alone give smaller distances.
 _RESTART_RESIDUAL = 5e-5
 # The trust radius is the maximum length of a step, in normalized units.
 _INITIAL_TRUST_RADIUS = 0.25
@@ -224,8 +224,8 @@ class _NewtonState(NamedTuple):
         return self.best + 0 * self.best_error
 
     def step(self, function: PointMap) -> _NewtonState:
-        # Compute the Jacobian by finite differences. Unlike autograd, they work for any mapping,
-        # and also in inference mode.
+        # Compute the Jacobian by finite differences, because that method works for any `function`,
+        # even in inference mode. Autograd does not.
         spacing = 1e-7 if self.points.dtype == torch.float64 else 1e-4
         perturbed = (self.points + delta for delta in _axis_deltas(self.points, spacing))
         rows, determinant = _adjugate([function(points) - self.mapped for points in perturbed])

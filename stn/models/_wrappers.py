@@ -72,8 +72,9 @@ class Upright(_Wrapper):
 
     def compute_outputs(self, images: Tensor) -> Tensor:
         images, mapping = self.upright(images, return_mapping=True)
-        # Rotating a square image loses its corners. Mask the corners at every angle, so that the
-        # network always sees the same circular region.
+        # Rotating a square image cuts off its corners, by an amount that depends on the angle. Set
+        # all pixels outside the inscribed circle to 0, so that the network sees the same region at
+        # every angle.
         if self.image_size[0] == self.image_size[1]:
             images = images * rotation.inscribed_disk(images)
         return self.outputs_for_input(self.network(images), mapping)

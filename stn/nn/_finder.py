@@ -1,7 +1,7 @@
-"""Finding where a spatial transformer should sample, from heat maps of a feature map.
+"""Computes heat maps from a feature map, to choose where a spatial transformer samples.
 
 The transformer takes one or more crops, called glimpses, from each image. Each glimpse has its own
-heat map, and is centered on the peak of that map.
+heat map, and is centered on the centroid of that map.
 """
 
 from __future__ import annotations
@@ -29,15 +29,18 @@ _SHARPNESS = 4.0
 # Glimpses (crops) are placed one after another. To keep them from choosing the same object, this
 # amount is subtracted from a heat map's logit at the center of each earlier glimpse.
 _REVISIT_PENALTY = 30.0
-# The strength of a prior that attracts each glimpse (crop) to its own vertical strip of the image,
-# so that the glimpses pick objects from left to right.
+# With K glimpses (crops), the image is divided into K vertical strips, one per glimpse. A glimpse's
+# logits are reduced by this factor times the squared horizontal distance from the middle of its
+# strip, so that the glimpses pick objects from left to right.
 _COLUMN_PRIOR = 2.0
 
 
 class Peaks(NamedTuple):
     heatmaps: Tensor  # (N, glimpses, *spatial). Each heat map sums to 1.
     centers: Tensor  # (N, glimpses, ndim). The heat maps' centroids, in normalized coordinates.
-    features: Tensor  # (N, glimpses * channels). The features' mean, weighted by each heat map.
+    # (N, glimpses * channels). For each glimpse, the mean of the feature map weighted by that
+    # glimpse's heat map, times a constant factor.
+    features: Tensor
 
 
 class PeakFinder(nn.Module):
@@ -97,7 +100,10 @@ class PeakFinder(nn.Module):
             return Peaks(unflatten(weights, 2, size), precise_matmul(weights, positions), pooled)
 
     def _sequential_heatmaps(self, logits: Tensor, positions: Tensor) -> Tensor:
-        """Return one heat map per glimpse (crop), with low values near earlier maps' centers."""
+        """Return one heat map per glimpse (crop), computing the maps one after another.
+
+        Each map is suppressed near the centers of the earlier maps, so that it picks a new object.
+        """
         maps, bias = [], torch.zeros_like(positions[:, 0])
         for index, half_size in enumerate(self.half_sizes):
             column_offset = len(self.half_sizes) * (positions[:, 0] + 1) - (2 * index + 1)

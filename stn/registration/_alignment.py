@@ -29,7 +29,8 @@ from stn.registration._storage import Storage
 
 DESCRIPTION_FILE, FIELD_FILE, MATRIX_FILE = "alignment.json", "forward.nii.gz", "forward.mat"
 FILES = DESCRIPTION_FILE, FIELD_FILE, MATRIX_FILE
-# Version 1 did not store the pixel sizes of image files. The same code reads both versions.
+# The format version of alignment.json. Version 2 added the pixel sizes of ordinary image files.
+# `load_alignment` reads versions 1 and 2 with the same code.
 FORMAT_VERSION = 2
 
 
@@ -72,9 +73,9 @@ class Alignment:
         fixed: The voxel grid of the fixed scan, or None if it is unknown.
         moving: The voxel grid of the moving scan, or None if it is unknown.
         report: The quality of the registration, if it is known.
-        fill: The default for the `fill` argument of `apply`, except for label maps. `save` does not
-            store it. It is an intensity of the moving scan, so the inverse alignment doesn't use
-            it.
+        fill: The default value that `apply` gives to positions outside the moving scan. It is not
+            used for label maps, and `save` does not store it. The inverse alignment doesn't use it
+            either, because it is an intensity of the moving scan.
         device: The device of the scans, on which `mapping` is created.
         uncertainty: A map of the estimated alignment error, on any grid in the fixed world. It is
             not saved.
@@ -105,7 +106,7 @@ class Alignment:
 
     @property
     def ndim(self) -> int:
-        """The number of coordinates of a point, 2 or 3. It is 3 for slices stored as (X, Y, 1)."""
+        """The number of coordinates of a point, 2 or 3. A scan of size (X, Y, 1) counts as 3D."""
         return len(self.matrix) - 1
 
     @property
@@ -396,8 +397,8 @@ class Alignment:
     def _inverse_errors(self, points: Tensor, mapped: Tensor) -> Tensor:
         """Map the `mapped` points back, and return their distances from the original `points`.
 
-        Distances of up to 0.1 voxels become 0. Only the inverse of a deformation can be inexact,
-        so the result is all zeros for any other alignment.
+        Distances of up to 0.1 voxels become 0. The distances are measured only if this alignment
+        came from `inverse` and has a deformation. Any other alignment is exact, and gives zeros.
         """
         errors, grid = points.new_zeros(len(points)), self._grids["fixed"] or self._grids["moving"]
         known = mapped.isfinite().all(-1)
@@ -421,8 +422,8 @@ class Alignment:
     def _write(self, folder: Path) -> None:
         fixed, moving = self._grid("fixed"), self._grids["moving"]
         steps = [_itk.to_itk(fixed).inverse(), *self._steps, _itk.to_itk(moving or fixed)]
-        # Write a projective matrix as a displacement field, because ITK has no projective
-        # transform.
+        # Only an affine alignment is written as a matrix. Any other is written as a displacement
+        # field. This includes a projective alignment, because ITK has no projective transform.
         is_matrix = self.is_linear and is_affine(self.matrix)
         if is_matrix:
             _itk.write_matrix(folder / MATRIX_FILE, linear_part(steps))

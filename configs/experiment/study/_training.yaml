@@ -12,5 +12,6 @@ optimizer:
   localizer_lr_scale: 0.3
 trainer:
   precision: auto
-  # This is more than the number of epochs, so only the final weights are validated and kept.
+  # Validate only once, at the end of training, so that the final weights are the ones kept. To get
+  # this behavior, the interval is set higher than the number of epochs.
   check_val_every_n_epoch: 100

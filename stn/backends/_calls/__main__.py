@@ -1,8 +1,10 @@
 """Build the C++ extension, or print why it cannot be built. The setup scripts run this module.
 
-The exit status is 0 even if the build fails. The extension's self-test needs the CPU kernels. If
-another process is still compiling them, pass `--after-input`, and close this process's standard
-input once they are ready. The self-test waits until then.
+The exit status is 0 even if the build fails.
+
+The build ends with a self-test, which needs the compiled CPU kernels. With `--after-input`, the
+self-test waits until this process's standard input is closed. Use that option if another process is
+still compiling the CPU kernels, and close the input when they are ready.
 """
 
 import sys

@@ -56,12 +56,13 @@ def _is_reversed(numbers: Tensor) -> bool:
 def launch_once(module: ModuleType, backend: Backend, device: torch.device) -> None:
     """Launch one kernel through the extension, and raise Unavailable if the result is wrong.
 
-    Each process runs this test, because the extension's self-test after the build uses no GPU.
+    The extension already passed a self-test when it was built, but that test uses no GPU. So each
+    process also runs this function.
     """
     reversal = _Reversal(backend)
     try:
-        # The kernel is compiled separately for each dtype. Testing the extension needs only one
-        # dtype for which the kernel itself is correct.
+        # Use the first dtype for which the kernel is correct when Python launches it. The kernel is
+        # compiled separately for each dtype, so it may be wrong for one dtype but not the other.
         rows = (torch.arange(1000, device=device, dtype=t) for t in (torch.int64, torch.int32))
         numbers = next(filter(reversal.works_from_python, rows), None)
         result = None if numbers is None else module.run_kernels(reversal, (numbers,))

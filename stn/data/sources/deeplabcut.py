@@ -38,8 +38,9 @@ def list_samples(path: Path, request: Request) -> Samples:
     positions = [i for i, axis in enumerate(headings["coords"]) if axis in ("x", "y")]
     entries = []
     for line, row in rows[1 + len(levels) :]:
-        # The image path is either in one cell or split over three cells. The path is relative to
-        # the project folder, which is two levels above the folder of the CSV file.
+        # The image path is in the first cell of the row, or is split over the first three cells. It
+        # is normally relative to DeepLabCut's project folder, two levels above the CSV file's
+        # folder. Also try the CSV file's folder, and finally `image_dir` if that is set.
         name = "/".join(row[: min(positions, default=1)]).replace("\\", "/")
         fallback = Path(request.spec.image_dir or path.parent).expanduser() / Path(name).name
         tried = [path.parent / name, path.resolve().parent.parent.parent / name, fallback]

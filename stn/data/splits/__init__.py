@@ -37,8 +37,8 @@ SPLIT_KEYS = (
     *("val_size", "test_size", "min_test_per_class", "split_seed", "limit"),
     *("group", "group_column", "copies"),
 )
-# If more than this fraction of the samples are wrongly matched as near duplicates, the search for
-# near duplicates is unreliable on this data.
+# The search for near duplicates can match images that later prove to be different. If that happens
+# to more than this fraction of the samples, later commands look only for exact duplicates.
 _MAX_FALSE_MATCH_FRACTION = 0.05
 
 
@@ -223,7 +223,9 @@ class Splitter:
         return True
 
     def _earlier_split_ids(self, stored: Stored) -> np.ndarray:
-        """Return each sample's split in the run whose checkpoint has the `data` entry `stored`.
+        """Return the split that each of the current samples had in an earlier training run.
+
+        `stored` is the `data` entry of that run's checkpoint.
 
         A split is given as an index into `SPLIT_NAMES_BY_ID`. If a sample was added after that run
         and duplicates an older sample, it gets the older sample's split. An added sample that is

@@ -1,9 +1,9 @@
 """The operators of `warp` and `grid_sample` with an `index` argument.
 
 The index says which image each grid or matrix reads. Many output regions can then read the same
-image without a copy of it. The kernels are the same as in `sample.py`. `index.py` rejects index
-entries that are out of range before the kernels run. The kernels also clamp each entry to the valid
-range.
+image without a copy of it. The kernels are the same as in `sample.py`. Before the kernels run, the
+module `index.py` raises an error if an entry of the index is out of range. The kernels also clamp
+each entry to the valid range.
 """
 
 from __future__ import annotations
@@ -35,7 +35,10 @@ from stn.functional._ops.sample import (
 def _check(
     shape: Sequence[int], dtype: torch.dtype, source: Tensor, index: Tensor, spec: Sampling
 ) -> None:
-    """Check a call on images of this shape and dtype. The index's values are not looked at."""
+    """Validate the arguments of a sampling call. `shape` and `dtype` describe the input images.
+
+    Only the shape and dtype of `index` are checked, not its values.
+    """
     check_sampling([1, *shape[1:]] if shape else shape, dtype, source, spec)
     arguments.require_dtype("index", index, (torch.int64,))
     if index.dim() != 1 or index.shape[0] != source.shape[0]:

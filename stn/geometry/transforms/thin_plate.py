@@ -226,7 +226,8 @@ class _Spline:
     def __eq__(self, other: object) -> bool:
         """Compare by `key`, so that splines with the same control points share cached tensors.
 
-        Sharing saves memory, because `constant` never frees some of its cached tensors.
+        The function `constant` uses the spline in its cache key. It never frees some of its cached
+        tensors, so sharing them saves memory.
         """
         return isinstance(other, _Spline) and other.key == self.key
 
@@ -237,14 +238,17 @@ class _Spline:
         return self.points
 
     def weights(self) -> Tensor:
-        """Return the matrix that converts K control point targets to the spline's coefficients.
+        """Return the matrix that converts the K control points' target positions to spline weights.
 
         Its shape is (K + ndim + 1, K), with one row for each term that `_features` returns.
         """
         return self.solution
 
     def basis(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
-        """Return the weight (K, pixels) of each control point in each pixel's sampling position."""
+        """Return the weight of each of the K control points at each pixel, with shape (K, pixels).
+
+        A pixel's sampling position is the weighted sum of the control points' target positions.
+        """
         pixels = pixel_centers(size, align_corners).flatten(0, -2)
         chunks = [
             self.solution.T @ _features(part, self.points).T for part in pixels.split(_CHUNK_POINTS)
@@ -295,10 +299,10 @@ class _ThinPlateMapping(Mapping):
     def _grid(self, size: tuple[int, ...], align_corners: bool) -> Tensor:
         if not are_constant(*size):
             return super()._grid(size, align_corners)
-        # `basis` holds the weight of each control point at each pixel. One matrix product handles
-        # the whole batch, so `basis` is read only once. The product uses the control points' target
-        # positions instead of their shifts, so no identity grid has to be added. The result is a
-        # permuted view of the product, which avoids a copy.
+        # Each pixel's position is a weighted sum of the control points' target positions, and
+        # `basis` holds the weights. Compute the whole batch in one matrix product, so that `basis`
+        # is read only once. Multiplying by positions instead of shifts saves adding an identity
+        # grid. To avoid a copy, return a permuted view of the product.
         targets = as_factor(self.coefficients)
         basis = constant(_Spline.basis, self._spline, size, align_corners, like=targets)
         planes = (targets.transpose(1, 2).flatten(0, 1) @ basis).to(self.coefficients.dtype)

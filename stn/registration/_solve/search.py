@@ -1,7 +1,7 @@
 """The global search for a rough alignment of two images.
 
-It tries the initial transforms that are fastest to compute first, and stops when one of them leads
-to a convincing match.
+It tries a series of initial transforms, beginning with those that are fastest to compute. It stops
+when one of them leads to a convincing match.
 """
 
 from __future__ import annotations
@@ -19,17 +19,20 @@ from stn.registration._solve.measures import METRIC_CLASSES
 from stn.registration._solve.poses import distances, find_start
 from stn.registration._solve.pyramid import PyramidPair, tangent
 
-# Matrices are optimized on pyramid levels with at least `_SEARCH_SIDE[ndim] ** ndim` voxels.
+# The search skips the pyramid levels that have fewer than `_SEARCH_SIDE[ndim] ** ndim` voxels, as
+# they are too coarse. The finest level is never skipped.
 _SEARCH_SIDE = {2: 18, 3: 12}
 _ZOOM_STEP = 0.84
-# Thresholds on `Evidence.significance`. They are high because the search keeps the best of many
-# transforms, which lets even unrelated images score several standard deviations above chance.
+# Thresholds on `Evidence.significance`, the z-score of the match between two images. The thresholds
+# are high because the search keeps the best of many transforms, and the best score is several
+# standard deviations above chance even for unrelated images.
 CONVINCING = 12.0
 _PLAUSIBLE = 4.0
 _HOPELESS = 2.0
-_SURE = Evidence(0.7, 30.0)  # The search ends at once if a match exceeds both of these values.
-# Simpler transforms are tried first. A later one replaces the best so far only if its significance
-# is more than `_MARGIN` times as high.
+# The search ends at once if a match exceeds both this `agreement` and this `significance`.
+_SURE = Evidence(0.7, 30.0)
+# A new matrix replaces the best one so far only if its `significance` is more than `_MARGIN` times
+# as high. This favors the simpler matrices, which are tried first.
 _MARGIN = 1.1
 
 
@@ -43,7 +46,8 @@ def fit_coarse(
 ) -> np.ndarray:
     """Optimize `matrix` on the pyramid levels that `depths` selects, coarsest first.
 
-    Depth 0 is the evaluation level, where results are scored. Depth 1 is the next coarser level.
+    Each depth is a number of levels, counted from `evaluation_level` (the level on which alignments
+    are scored). Depth 0 is that level itself, and depth 1 is the next coarser level.
     """
     view, reorder = pair.on_smaller(matrix)
     top = view.fixed.coarsest_with(_SEARCH_SIDE[pair.ndim])
@@ -51,7 +55,9 @@ def fit_coarse(
     penalty = landmarks.penalty(reorder) if landmarks else None
     optimizer = BFGS(reorder(matrix), generators, METRIC_CLASSES[metric], penalty)
     for level in sorted({min(view.evaluation_level + x, top) for x in depths}, reverse=True):
-        for _ in range(3):  # Repeat after a large move, because the overlap has then changed.
+        # If the optimizer changes the matrix a lot, run it again on this level, because the region
+        # in which the images overlap has then changed.
+        for _ in range(3):
             if optimizer.run(*view.at(level, optimizer.matrix), 15, 0.05) < 1.5:
                 break
     return reorder(optimizer.matrix)
@@ -119,7 +125,10 @@ def search(views: Views, transform: str, metric: str) -> np.ndarray:
 def _search_in(
     pair: PyramidPair, views: Views, transform: str, metric: str
 ) -> tuple[np.ndarray, bool]:
-    """Return the matrix that best aligns `pair` at low resolution, and whether it is convincing."""
+    """Return the matrix that best aligns `pair` at low resolution, and a success flag.
+
+    The flag is true if the images match well enough to accept the matrix without further search.
+    """
     best, evidence = np.eye(pair.ndim + 1), Evidence(0.0, 0.0)
     fixed = pair.fixed[pair.evaluation_level]
     rough = "affine" if transform == "projective" else transform
@@ -142,9 +151,9 @@ def _search_in(
         # rotations, and a nearly symmetric object may match even better when it is rotated.
         if number == 0:
             continue
-        # Scans of two different people never match well. So also accept a weaker match if the
-        # outlines of the objects coincide. Neither image can then be a zoom or a crop of the other,
-        # so there is no need to try further rounds.
+        # Accept a high significance. Scans of two different people never match that well, so also
+        # accept a lower one if the outlines of the objects coincide. In that case neither image is
+        # a zoom or a crop of the other, so the remaining initial matrices need not be tried.
         if evidence.significance > CONVINCING or (
             evidence.significance > _PLAUSIBLE
             and views.shows_whole_object

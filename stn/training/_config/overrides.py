@@ -14,7 +14,8 @@ from stn._base.errors import InputError
 from stn.training._config.catalog import GROUPS, config_files
 from stn.training._config.schema import TEXT_KEYS
 
-# The parsers are recursive, and overflow Python's stack at about 100 levels of nesting.
+# The maximum nesting depth of a config file or a command-line override. The YAML and Hydra parsers
+# are recursive, and overflow Python's stack at about 100 levels of nesting.
 _MAX_DEPTH = 32
 
 
@@ -64,7 +65,7 @@ def normalize(override: str, sweep: bool = False) -> str:
         raise InputError(f"expected key=value, got '{override}'")
     if key in TEXT_KEYS or key in ("hydra.run.dir", "hydra.sweep.dir"):
         several = sweep and key != "output_dir" and not os.path.exists(value)
-        # Hydra's own keys may use ${...} interpolation.
+        # Escape `${`, except in the `hydra.*` keys, whose values may use ${...} interpolation.
         literal = escaped(value) if key in TEXT_KEYS else value
         value = ",".join(map(_quoted, literal.split(",") if several else [literal]))
     if key.startswith("hydra"):

@@ -41,7 +41,8 @@ class Audit(TorchDispatchMode):
             return f"{op.name()} draws random numbers on the CPU"
         if len(off_device) == len(tensors):
             return None
-        # Indexing waits for the GPU only with a boolean mask, which decides the result's size.
+        # `tensor[index]` waits for the GPU only if the index is a boolean mask, because the size of
+        # the result then depends on the values in the mask.
         if op is torch.ops.aten.index.Tensor:
             waits = any(t.dtype == torch.bool for t in tensors[1:-1])
         else:
@@ -78,7 +79,10 @@ class CudaGraph:
             main.wait_stream(self._stream)
 
     def memory_fraction(self) -> float:
-        """Return reserved / (reserved + free), where reserved is this process's GPU memory."""
+        """Return the fraction of the usable GPU memory that PyTorch has reserved in this process.
+
+        The usable memory is this reserved memory plus the memory that is free on the GPU.
+        """
         held = torch.cuda.memory_reserved(self._stream.device)
         return held / (held + torch.cuda.mem_get_info(self._stream.device)[0])
 
@@ -86,9 +90,10 @@ class CudaGraph:
     def recording_syncs(self) -> Iterator[list[str]]:
         """Record which lines of code wait for the GPU while the `with` block runs.
 
-        The yielded list is filled when the `with` block ends, with one message for each wait. The
-        dispatch mode `Audit` can't find all of these waits, because some operators that normally
-        wait for the GPU don't do so while a dispatch mode is active.
+        The yielded list is filled when the `with` block ends, with one message for each wait.
+
+        The class `Audit` also looks for such waits, but can miss some. It is a `TorchDispatchMode`,
+        and some operators that normally wait for the GPU don't wait while such a mode is active.
         """
         waits: list[str] = []
         mode = torch.cuda.get_sync_debug_mode()

@@ -89,11 +89,13 @@ class Learner(LeanModule):
         self.metrics: dict[str, dict[str, float]] = {}
         # The metadata to save in checkpoints. If None, it is derived from the model and the data.
         self.header: Checkpoint | None = None
-        self.total_steps: int | None = None  # optimizer steps; if None, Lightning estimates them
+        # The total number of optimizer steps in training. If None, Lightning's estimate is used.
+        self.total_steps: int | None = None
         self.optimizer_state: dict[int, Any] | None = None  # the saved state when resuming
         self.validation_means: dict[str, Tensor] = {}  # each score's mean in the last validation
         self._sums = {split: Sums() for split in ("train", "val", "test")}
-        self._shapes: tuple[Sequence[int], int] | None = None  # input shape and output size
+        # The shape of one input sample, and the length of the last axis of the model's output.
+        self._shapes: tuple[Sequence[int], int] | None = None
         self._learning_rate = 0.0
         self._graphed: GraphedStep | None = None
         self._was_graphed = False
@@ -154,7 +156,7 @@ class Learner(LeanModule):
 
     @with_signature
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        """Return the loss of one batch, including the penalties, and record its scores."""
+        """Return one batch's loss, including regularization penalties, and update the metrics."""
         self._learning_rate = self._schedule.current_lr()
         if isinstance(batch, RawBatch) and self._graphed is not None:
             loss, scores = self._graphed(batch)
@@ -174,8 +176,8 @@ class Learner(LeanModule):
 
     def configure_gradient_clipping(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         """Clip the gradients, unless `training_step` already did so inside a CUDA graph."""
-        # A training step that runs as a CUDA graph leaves no gradients. Skip the clipping then,
-        # because torch's clipping by value fails if there are no gradients.
+        # After a training step that ran as a CUDA graph, every parameter's `grad` is None. Skip the
+        # clipping then, because torch's `clip_grad_value_` fails if there are no gradients.
         if self._graphed is None or any(weight.grad is not None for weight in self.parameters()):
             super().configure_gradient_clipping(optimizer, *args, **kwargs)
 

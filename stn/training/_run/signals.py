@@ -45,9 +45,10 @@ class Signals:
             raise Stopped(number)
 
     def synchronize(self, trainer: Trainer, flag: bool = False) -> tuple[int, int]:
-        """Return the received signal's number, and whether any process passed `flag=True`.
+        """Return the number of a stop signal, and whether any process passed `flag=True`.
 
-        The signal may have been received by any process. The number is 0 if none received one.
+        The number is the highest signal number that any training process has recorded. It is 0 if
+        no process has received a signal.
         """
         if trainer.world_size == 1:
             return self.number, flag
