@@ -7,8 +7,8 @@
 namespace stn {
 
 // Rows of at least this many bytes are padded by the general code in remap.cpp, and not by
-// RowPadder. RowPadder is faster at the two ends of a row, but the general code aligns its stores.
-// On a long row, aligned stores save more time.
+// RowPadder. RowPadder is faster at the two ends of a row. The general code is faster in the
+// middle, because it writes to aligned addresses, and this matters more on a long row.
 constexpr i64 kLongRowBytes = 512;
 
 // Pads short rows. The first and last vectors of an output row are permutations of the first and

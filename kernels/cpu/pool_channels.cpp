@@ -1,6 +1,6 @@
 // Pooling with one channel in each vector lane. The forward pass loops over the pixels of the
-// output, and the backward pass loops over the pixels of the input's gradient. Each such pixel
-// reads all the pixels that contribute to it, so no element is written twice.
+// output, and the backward pass loops over the pixels of the input's gradient. Each iteration reads
+// all the values that contribute to its pixel, so no element is written twice.
 #include "cpu/pool.h"
 
 namespace stn::channels {
@@ -22,8 +22,9 @@ struct Pixel {
   i64 step[3];
 };
 
-// Calls visit(position, x, y, z) in memory order for each pixel that `pixel` reads. `position` is
-// the flat index within the image. x, y and z are correct only if there is no dilation.
+// Calls visit(position, x, y, z), in memory order, for each pixel that is read to compute `pixel`.
+// `position` is the flat index of the pixel that is read, within its image. x, y and z are its
+// coordinates, but they are correct only if there is no dilation.
 template <class F>
 STN_INLINE void for_each_member(const Pixel& pixel, F visit) {
   const Span<i64> xs = pixel.span[0], ys = pixel.span[1], zs = pixel.span[2];
@@ -89,9 +90,9 @@ void walk(const PoolParams& p, const PoolDirection& d, F shared_body) {
   });
 }
 
-// Calls body(Tag<T>{}, R{}), where R is the computation type. R must have as many bits as a pixel
-// index, so that vectors of both have the same number of lanes. A 64-bit R is therefore used for an
-// image that is large enough to need 64-bit indices.
+// Calls body(Tag<T>{}, R{}), where R is the type to compute in. R is normally Compute<T>, but it is
+// a 64-bit type if the image is large enough to need 64-bit pixel indices. The reason is that a
+// vector of values and a vector of their indices must have the same number of lanes.
 template <class T, class F>
 STN_INLINE void with_lanes(const PoolParams& p, Tag<T> tag, F body) {
   using Wide = std::conditional_t<std::is_integral_v<T>, i64, double>;

@@ -24,11 +24,12 @@ struct Tile {
   int runs;
   // The flat output index of the next tile's first point, minus that of this tile's first point.
   i64 ahead;
-  // The fraction of all tiles that come before this tile.
+  // This tile's index divided by the total number of tiles.
   float progress;
   // The flat index of each run's first point in the output.
   i64 first[kTileRuns<R>];
-  // The number of points in each run. The remaining lanes hold arbitrary values.
+  // The number of points in each run. If a run does not fill its SIMD vector, the unused lanes of
+  // `position` and `point` hold arbitrary values.
   int count[kTileRuns<R>];
   // The output position of each point, measured from the output's center.
   V position[kTileRuns<R>][D];
@@ -36,9 +37,9 @@ struct Tile {
   V point[kTileRuns<R>][D];
 
   // The base address for prefetching the next tile's grid entries, or null if the grid is not
-  // contiguous. The loop that loads the grid has too little arithmetic to hide the latency of
-  // prefetching. The address is therefore saved here for a later loop, which calls
-  // prefetch_entries.
+  // contiguous. Prefetches are cheap only if they overlap with arithmetic, and the loop that loads
+  // the grid does too little of it. So that loop only saves the address here, and a later loop
+  // calls prefetch_entries.
   const char* next_entries = nullptr;
   i64 entry_bytes;
 
@@ -56,8 +57,8 @@ struct Box {
 };
 
 // Returns whether the output should be processed in rectangular blocks (boxes), instead of ranges
-// of consecutive points. Boxes help 3D outputs more than 2D outputs, so a 3D output uses them even
-// if up to a fifth of the vector lanes stay unused.
+// of consecutive points. Boxes improve cache use, but can leave SIMD lanes unused at the end of
+// each row. The cache matters more in 3D, so up to a fifth of the lanes may stay unused there.
 inline bool has_boxes(const SourceParams& p) {
   if (p.ndim == 2) return p.size[0] > 64 && p.size[1] >= 8;
   const i64 lanes = ceil_div<i64>(p.size[0], kLanes<float>) * kLanes<float>;
@@ -107,8 +108,9 @@ class Tiling {
     return box;
   }
 
-  // Fills `tile` with the indices and positions of the output points in tile number `index`. Pass
-  // positions = false to skip the positions. Sampling with a grid does not need them.
+  // Fills `tile` with the flat indices and the coordinates of the output points in tile number
+  // `index`. If `positions` is false, the coordinates are skipped. They are not needed for
+  // sampling with a grid that holds absolute coordinates.
   void lay_out(i64 index, Tile<R, D>& tile, bool positions = true) const {
     if (!positions) return walk(index, tile, [](int, const V(&)[D]) STN_LAMBDA {});
     walk(index, tile, [&](int r, const V(&position)[D]) STN_LAMBDA {
@@ -117,8 +119,9 @@ class Tiling {
     });
   }
 
-  // Fills `tile` with the indices of the output points in tile number `index`. The points'
-  // positions are not stored. Instead, body(r, position) is called for each vector r of points.
+  // Fills `tile` with the flat indices of the output points in tile number `index`. The points'
+  // coordinates are not stored, but passed to body(r, position). `body` is called once for each
+  // SIMD vector of points, and r is the index of that vector within the tile.
   template <class F>
   STN_INLINE void walk(i64 index, Tile<R, D>& tile, F body) const {
     if (boxes_) return walk_box(place_box(index, tile), tile, body);

@@ -1,6 +1,6 @@
 // The fast path of anti-aliased sampling, for grids that shrink the image by the same factor
 // everywhere, as an affine matrix does. All points of a batch item then read the same two mipmap
-// levels, so the ordinary sampler can process each level as an image.
+// levels, so the sampler without anti-aliasing can process each level as an ordinary image.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -81,7 +81,7 @@ class UniformBlend {
     return values;
   }
 
-  // Returns the parameters with which the ordinary sampler reads one mipmap level.
+  // Returns the parameters for `sample`, the kernel without anti-aliasing, to read a mipmap level.
   SampleParams sampler_params(const Level<D>& level) const {
     SampleParams s{};
     SourceParams& source = s.source;

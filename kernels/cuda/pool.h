@@ -4,10 +4,10 @@
 //
 // A span is the range of pixels along one axis that are read to compute one written pixel. The
 // pixels in a span are called its members. A team is a group of threads that divide one large
-// pooling window among themselves.
+// pooling window among themselves. The compile-time options are:
 //
 //   kDType, kRank           the dtype, and the number of spatial axes that the kernel indexes
-//   kPlanar                 whether p.channels is 1
+//   kPlanar                 whether PoolParams::channels is 1, so channels are not interleaved
 //   kRun                    the number of consecutive pixels in an input row that always lie in the
 //                           same windows, and are accessed as one vector. Input sizes and indices
 //                           along axis 0 count such groups instead of single pixels.
@@ -18,8 +18,8 @@
 //                           too long to unroll.
 //   kFull                   whether all spans have the same size, and all windows lie inside the
 //                           input
-//   kTeam(a)                the number of threads in a team along each axis
-//   kTeamApart              the distance in threadIdx.x between the threads of a team
+//   kTeam(a)                the number of threads in a team along axis a
+//   kTeamApart              the distance in threadIdx.x between consecutive threads of a team
 #pragma once
 
 #include "common/window.h"
@@ -28,14 +28,14 @@
 namespace stn {
 
 struct PoolLayout {
-  // The number of bundles in `planes` planes of the result. A bundle is a group of elements that
-  // one thread writes together.
+  // The number of bundles that the launch processes in parallel. A bundle is a group of elements of
+  // the result that one thread writes together.
   i64 bundles;
-  // The number of planes (channels or images) that the launch processes in parallel. A thread that
-  // finishes a plane skips ahead by this number of planes. If several threads share each pooling
-  // window, this is the total number of planes.
+  // The number of planes (channels or images) that the launch processes in parallel. The tensor may
+  // have more planes, so a thread that finishes its work in plane i continues in plane i + planes.
+  // If several threads share each pooling window, all planes are processed in parallel.
   i64 planes;
-  Divisor vectors;  // the number of groups that a pixel's channels are divided into
+  Divisor vectors;  // the number of bundles that the channels of one pixel are divided into
   Divisor size[3];
 };
 
@@ -91,9 +91,9 @@ struct Pixel {
     target = {(plane * to_plane + position) * channels() + channel, to_plane * channels(), left};
   }
 
-  // Moves this thread ahead by `layout.planes` planes (channels or images), to the same pixel
-  // position. Returns false if no planes remain. Reusing the position avoids repeating the index
-  // arithmetic, which is most of a thread's work.
+  // Advances `source` and `target` by `layout.planes` planes (channels or images), and returns
+  // false if no planes remain. The pixel's position within the plane stays the same. This avoids
+  // repeating the index arithmetic, which is most of a thread's work.
   STN_INLINE bool next(const PoolLayout& layout) {
     if (team_size() > 1 || target.count <= I(layout.planes)) return false;
     source.skip(I(layout.planes));

@@ -15,7 +15,9 @@ PLANNED, STARTED = "planned", "started"
 PASSED, FAILED, NOT_RUN = "passed", "FAILED", "not run"
 
 Entry = dict[str, Any]
-NOT_RUN_STATUS = 3  # The exit status for "not run", used by each step's script and by check_gpu.
+# The exit status with which a check's script reports that it could not run. scripts/check_gpu also
+# exits with this status if no check failed but some were not run.
+NOT_RUN_STATUS = 3
 
 
 class Journal:

@@ -16,7 +16,9 @@ from stn.models._backbone import GlimpseBackbone
 
 log = logging.getLogger(__name__)
 
-_MAX_SIDE = 224  # In pixels. Larger images gain little accuracy and take several times as long.
+# The upper limit, in pixels, of the default image side length for a pretrained backbone. Larger
+# images improve the accuracy only a little, and take several times as long to process.
+_MAX_SIDE = 224
 _PROBE_SECONDS = 5
 
 
@@ -97,7 +99,8 @@ class Downloads:
     def for_model(self, model: Mapping[str, Any]) -> Iterator[None]:
         """Disable weight downloads inside the `with` block if the download server is unreachable.
 
-        The model's backbone can then load only pretrained weights that are already cached.
+        The model's backbone can then load only pretrained weights that are already cached. For a
+        torchvision backbone whose weights are not cached, an `OSError` is raised immediately.
         """
         is_timm = str(model.get("backbone")).startswith("timm/")
         if not is_pretrained(model) or (is_timm and not has_timm()):

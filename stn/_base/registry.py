@@ -13,9 +13,9 @@ T = TypeVar("T")
 
 
 class Registry(Generic[T]):
-    """The named classes or factory functions of one kind, such as all the models.
+    """A table of the classes or factory functions of one kind, such as all the models, by name.
 
-    The options of a member are its keyword-only parameters.
+    Each class or function is called a member. A member's options are its keyword-only parameters.
     """
 
     def __init__(self, kind: str, members: Mapping[str, Callable[..., T]]) -> None:

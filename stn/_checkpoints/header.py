@@ -52,8 +52,8 @@ def make_header(
 def with_saved_range(data: Mapping[str, Any], target: Preprocessing) -> Preprocessing:
     """Return a copy of `target` whose `reading` field comes from a checkpoint's `data` entry.
 
-    That field records how the range of pixel values was chosen. With it, new samples are read in
-    the same way as the training samples were.
+    `reading` records how the pixel values for black and white were chosen in training. Restoring it
+    ensures that new samples are read in the same way as the training samples were.
     """
     try:
         return replace(target, reading=RangeOrigin(**data["reading"]))

@@ -16,8 +16,8 @@ import torch
 from stn.backends import _folders
 
 _HEADER = (_folders.sources() / "common/params.h").read_bytes()
-# kernels/CMakeLists.txt compiles the same hash into each library. Comparing the hashes reveals a
-# library that was built from another version of the header.
+# A hash of params.h. kernels/CMakeLists.txt compiles the same hash into each kernel library.
+# Comparing the two hashes reveals a library that was built from another version of params.h.
 INTERFACE_VERSION = int(sha256(_HEADER).hexdigest()[:7], 16)
 MAX_RANK = 32
 WIDEST_STEP = 1e12

@@ -30,7 +30,9 @@ class Buffer(NamedTuple):
 
 
 class Action(NamedTuple):
-    run: Callable[..., object]  # runs the step in Python, with the step's tensors as arguments
+    # Runs one step of a `Program`, such as a kernel launch, in Python. Its arguments are the
+    # tensors that the step uses.
+    run: Callable[..., object]
     # The same step as a dict, which the C++ extension reads (`action_of` in
     # kernels/calls/program.h). It is None if only Python can run the step.
     record: Record | None = None

@@ -82,9 +82,9 @@ class Sampling(NamedTuple):
         return [unit or 1.0 if are_constant(unit) else unit for unit in units]
 
     def factors(self, image_size: Sequence[int]) -> list[list[float]]:
-        """Return a factor for each entry of the transformation matrix theta.
+        """Return the factors that convert a transformation matrix from normalized units to pixels.
 
-        Multiplying the entries by these factors converts theta from normalized units to pixels.
+        The result has one factor for each matrix entry. Multiply the entry by its factor.
         """
         scale, _ = self.scale_and_shift(image_size)
         return [[row / column for column in (*self.units(), 1.0)] for row in (*scale, 1.0)]
@@ -140,8 +140,8 @@ class PadAxis(NamedTuple):
     """The parameters of `pad` or `flip` for one tensor axis.
 
     `size` is the input length, `out` is the output length, and `before` is the amount of padding at
-    the start. `stride` is the input's stride, which is negative to flip the axis. The matching C++
-    struct is `MapAxis` in ``kernels/common/params.h``.
+    the start. `stride` is the input's stride. It is negated if the axis is flipped. The matching
+    C++ struct is `MapAxis` in ``kernels/common/params.h``.
     """
 
     size: int

@@ -118,9 +118,9 @@ class Column:
     def named(self, wanted: Sequence[str], source: str) -> Self:
         """Select and order the columns to match `wanted`, the headings that a model was trained on.
 
-        If some of the wanted headings are missing, raise an `InputError`. There are two exceptions,
-        in which the values are returned unchanged. The first is that this data has at most one
-        heading. The second is that `wanted` holds only default headings, such as `value_0` or `x0`.
+        A missing heading normally raises an `InputError`. But if this data has at most one heading,
+        the columns are returned unchanged instead. They are also returned unchanged if `wanted`
+        holds only automatically generated headings, such as `value_0` or `x0`.
         """
         if positions := self.positions_of(wanted):
             return self.only(positions)
@@ -134,7 +134,7 @@ class Column:
 
 
 class Cells(Column):
-    """Target values as text from a CSV file: one cell, or a tuple of cells, for each sample."""
+    """The unparsed targets from a CSV file. Each sample has one string, or a tuple of strings."""
 
     def __array__(self, *_: object, **__: object) -> np.ndarray:
         return np.array(self.items, object)
@@ -174,7 +174,8 @@ class Cells(Column):
         """Parse the cells into an array of shape (samples, columns), with NaN for missing values.
 
         Each column uses one decimal mark: a point or a comma. Some columns can be read either way,
-        as with "1,234". Such a column is read with the mark that the other columns use.
+        as with "1,234". Such a column is read with the mark that the other columns use. If they
+        don't decide the mark and the column has a comma, an `InputError` is raised.
         """
         columns = np.asarray(self).reshape(len(self), -1).T.tolist()
         marks = [_valid_decimal_marks(cells, where) for cells in columns]

@@ -21,7 +21,10 @@ def holds_points(control: Any) -> bool:
 
 
 def as_points(name: str, values: Any, ranks: tuple[int, ...]) -> Tensor:
-    """Convert `values` to a tensor of finite points, whose rank must be one of `ranks`."""
+    """Convert `values` to a tensor of points, and check that all coordinates are finite.
+
+    The tensor's number of dimensions must be one of `ranks`.
+    """
     expected = f"{name} must be points of shape (P, ndim){' or (N, P, ndim)' * (3 in ranks)}"
     try:
         points = values if isinstance(values, Tensor) else torch.tensor(_as_lists(values))

@@ -1,4 +1,7 @@
-"""Unsupervised registration: an affine step, then a flow as in VoxelMorph (arXiv 1809.05231)."""
+"""A model for unsupervised registration.
+
+It applies an affine transform, and then a dense deformation as in VoxelMorph (arXiv 1809.05231).
+"""
 
 from __future__ import annotations
 

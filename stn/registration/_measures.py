@@ -47,9 +47,9 @@ def _numbers(scan: Scan) -> Tensor:
 def dice_table(fixed: Scan, moving: Scan, before: Scan, after: Scan) -> dict[str, Any]:
     """Compute the Dice score of each label, and the mean, before and after registration.
 
-    Only nonzero labels that occur in both `fixed` and `moving` are scored. `before` holds the
-    moving labels, resampled without the alignment. `after` holds them resampled onto the same grid
-    with the alignment. A label that disappears in the resampling scores 0.
+    Only nonzero labels that occur in both `fixed` and `moving` are scored. `before` and `after`
+    hold the moving labels, resampled onto one common grid. The registration's transform was applied
+    to `after`, but not to `before`. A label that disappears in the resampling scores 0.
     """
     for name, scan in (("fixed_labels", fixed), ("moving_labels", moving)):
         _values.check_background(name, scan.values, scan.ndim, scan._storage)

@@ -27,8 +27,9 @@ from stn.registration._storage import Storage, from_array
 
 WRITTEN_SUFFIXES = (".nrrd", ".mha")
 _SUFFIXES = (*WRITTEN_SUFFIXES, ".nhdr", ".mhd", ".dcm", ".ima")
-# A B-spline is converted to a displacement field of about `_SPLINE_VOXELS` samples. The other two
-# constants are the minimum and maximum number of samples between adjacent control points.
+# A B-spline transform is converted to a displacement field with about `_SPLINE_VOXELS` voxels in
+# total. But the number of voxels between adjacent control points is always kept in the range from
+# `_MIN_SPLINE_SAMPLES` to `_MAX_SPLINE_SAMPLES`.
 _MIN_SPLINE_SAMPLES, _MAX_SPLINE_SAMPLES, _SPLINE_VOXELS = 6, 32, 2**22
 
 
@@ -38,18 +39,18 @@ class Field(NamedTuple):
     shifts: Tensor
     grid: VoxelGrid
     # Whether `grid` may be assumed to be the voxel grid of the fixed scan. This is False for a
-    # field that was converted from a B-spline transform, because this module chose its grid.
+    # field that was converted from a B-spline transform, because `_spline_as_field` chose its grid.
     is_scan_grid: bool = True
 
 
-Part = Tensor | Field  # A part of a transform is a matrix or a displacement field.
+Part = Tensor | Field  # One step of a composite ITK transform: a matrix or a displacement field.
 
 
 def recognizes(path: Path) -> bool:
     """Return whether `path` is an NRRD, MetaImage or DICOM file, or a folder (a DICOM series)."""
     if path.is_dir() or path.suffix.lower() in _SUFFIXES:
         return True
-    with path.open("rb") as file:  # DICOM files often have no suffix.
+    with path.open("rb") as file:  # DICOM files often have no suffix, so check the magic bytes.
         return file.read(132)[128:] == b"DICM"
 
 
@@ -59,7 +60,8 @@ def _library(purpose: str) -> Iterator[Any]:
     sitk = import_extra("SimpleITK", purpose)
     showed_warnings = sitk.ProcessObject.GetGlobalWarningDisplay()
     sitk.ProcessObject.SetGlobalWarningDisplay(False)
-    # ITK's DICOM code can reset the locale, which would change Python's default text encoding.
+    # Save the locale and restore it afterward. ITK's DICOM code can reset the locale, which would
+    # change Python's default text encoding.
     previous_locale = locale.setlocale(locale.LC_ALL)
     try:
         yield sitk

@@ -41,8 +41,8 @@ def image_sizes(samples: Iterable[Sample], frame: str | None) -> Tensor:
 def infer_units(points: Tensor, samples: Samples) -> str:
     """Guess the units of the points, and return "pixels" or "shares" (fractions of the image).
 
-    Fractions may be slightly below 0 or above 1, because detectors also report points outside the
-    image.
+    Values slightly below 0 or above 1 still count as fractions, because keypoint detectors also
+    report points outside the image.
     """
     known = points[~points.isnan()]
     if (

@@ -152,14 +152,14 @@ class Text(Task):
         return _reordered(visual, self.direction)
 
     def check(self, outputs: Any, targets: Tensor) -> None:
-        """Check that the logits have the right shape, and enough steps for the longest label."""
+        """Check the logits' shape, and that their sequence is long enough for the longest label."""
         if not (isinstance(outputs, Tensor) and outputs.dim() == 3):
             raise InputError("task=text needs logits (N, steps, classes); try model=st_crnn")
         require_outputs("logits", outputs, [outputs.shape[1], self.output_size])
         _require_steps(*self._longest, outputs.shape[1])
 
     def _losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Return the CTC loss of each label, which is its negative log probability.
+        """Return each sample's CTC loss: the negative log probability of the sample's label.
 
         The loss is computed on the CPU, because CUDA's CTC is not deterministic.
         """
@@ -205,7 +205,10 @@ class Text(Task):
         return [_reordered(text, self.direction) for text in visual]
 
     def scores(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """Return each sample's loss, edit distance, label length and whether its text was right."""
+        """Return each sample's loss, edit distance, label length and whether its text was right.
+
+        The entry "writable" is the label's length if the model can output the label, and 0 if not.
+        """
         targets = targets.cpu()
         pairs = zip(map(self._text, targets), self.decode(outputs), strict=True)
         edits = torch.tensor([_edit_distance(*pair) for pair in pairs])
@@ -255,8 +258,9 @@ class Text(Task):
     def details(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Return the entries "fault" and "unwritable", each with one value per sample.
 
-        "fault" ranks the mistakes. For a wrong prediction, it is the edit distance to the label,
-        plus a tie-breaker of up to 0.5 that grows with the loss. For a correct one, it is -inf.
+        "fault" measures how bad a prediction is, and is used to find the worst mistakes. For a
+        wrong prediction, it is the edit distance to the label, plus a tie-breaker of up to 0.5 that
+        grows with the loss. For a correct prediction, it is -inf.
 
         "unwritable" is true if the model can't output the label, because the label is too long or
         has a character that is not in the alphabet.

@@ -152,7 +152,8 @@ def _dry_run(model: nn.Module, data: TaskData, on_cpu: bool) -> list[str]:
         module.training = training
     if on_cpu:
         batch = min(data.spec.batch_size, len(data.splits["train"]))
-        # The tensors may be half as large in mixed precision, so divide by 2 to get a lower bound.
+        # Estimate the memory for the tensors that a full batch saves for the backward pass. They
+        # may be half as large in mixed precision, so divide by 2 to get a lower bound.
         needed = sum(saved_bytes.values()) * batch / len(inputs) / 2
         require_memory(
             needed, f"a step on {batch} samples", "lower data.batch_size or data.image_size"

@@ -10,8 +10,8 @@ data:
   batch_size: 64
 model:
   widths: [16, 16, 32]
-  # This penalty applies only to the model's displacement field. It has no effect in the baseline
-  # experiment, `registration_pair_affine`, whose model predicts only affine transforms.
+  # The smoothness penalty applies only to the model's displacement field, not to its affine step.
+  # The baseline experiment, `registration_pair_affine`, has no such field and sets the weight to 0.
   penalties: {smoothness: 0.01}
 task:
   metric: raw_mse

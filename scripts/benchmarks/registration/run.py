@@ -53,7 +53,10 @@ def _through(matrix: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 
 def sift_matches(fixed: np.ndarray, moving: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the (row, column) in each 8-bit image of the matches that pass Lowe's ratio test."""
+    """Match SIFT keypoints between two 8-bit images, using Lowe's ratio test.
+
+    Return the (row, column) positions of the matched keypoints in `fixed`, and those in `moving`.
+    """
     import cv2
 
     sift = cv2.SIFT.create()

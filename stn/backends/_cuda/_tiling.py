@@ -51,8 +51,8 @@ def choose_tiles(
         target: The GPU that will run the kernel, and the program that records the launch.
         source: The grid or matrix parameters, which include the output's size.
         items: The batch size.
-        run: The preferred number of adjacent points in a row that a block processes at once.
-        points: The most points that a thread should process at once.
+        run: The preferred width of a thread block, as a number of adjacent output points in a row.
+        points: The maximum number of output points that one thread processes at once.
         channels: The number of channels.
         lanes: The number of threads per point. They divide the point's channels among themselves.
         vector: How many adjacent channels a thread loads with one access.
@@ -76,9 +76,10 @@ def choose_tiles(
     group = ceil_div(passes, groups) * lanes * vector
     groups = ceil_div(channels, group)
 
-    # Make the tiles tall, so that more points share the cost of reading the transform's matrix and
-    # of summing its gradient. Use a single tile for a small output, so that no second kernel has to
-    # add up the tiles' sums.
+    # Choose `down`, the number of tiles along the output's height. Each tile reads the transform's
+    # matrix and computes a partial sum of the matrix's gradient. Use few tall tiles, so that more
+    # points share that cost. Use a single tile for a small output, so that no second kernel has to
+    # add up the partial sums.
     if across == groups == 1 and steps * passes <= MOST_ROUNDS:
         down = 1
     else:

@@ -25,8 +25,9 @@ def _windows(input: Tensor, dim: int, count: int) -> tuple[Tensor, Tensor | None
     if are_constant(length, count) and count and length % count == 0:
         return input.reshape(*before, count, length // count, *after), None
     longest = (length + count - 1) // (count or 1) + 1
-    # If the sizes are known, compute the indices in Python. An exported Core ML model could get
-    # them wrong, because Core ML performs integer division in floating point.
+    # If the sizes are not symbolic, compute the indices in Python and not with tensor operations.
+    # After export to Core ML, those operations could give wrong indices, because Core ML performs
+    # integer division in floating point.
     if are_constant(length, count):
         edges = [[i * length // count, -(-(i + 1) * length // count)] for i in range(count)]
         rows = [[min(start + j, end - 1) for j in range(longest)] for start, end in edges]

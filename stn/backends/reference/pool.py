@@ -58,7 +58,7 @@ def pick(input: Tensor, indices: Tensor, missing: float) -> Tensor:
 
 
 def max_pool_indexed(input: Tensor, windows: Windows) -> tuple[Tensor, Tensor]:
-    """Return the maximum of each window and its flat spatial index."""
+    """Return the maximum of each pooling window, and the flat spatial index of that maximum."""
     indices = argmax(input, windows)
     lowest = -math.inf if input.is_floating_point() else torch.iinfo(input.dtype).min
     return pick(input, indices, lowest), indices
@@ -76,7 +76,7 @@ def max_pool_grad(grad: Tensor, indices: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def avg_pool(input: Tensor, windows: Windows, count_padding: bool, divisor: int | None) -> Tensor:
-    """Return the mean of each window. Half precision is summed in float32."""
+    """Return the mean of each pooling window. Half-precision inputs are summed in float32."""
     if windows.ndim == 1:
         return avg_pool(input.unsqueeze(2), _as_2d(windows), count_padding, divisor).squeeze(2)
     wide = input.to(accumulator(input.dtype))

@@ -68,7 +68,9 @@ class Draws:
 
 
 class Distortion(ABC):
-    """The base class of distortions, which make random samples from a batch of source images.
+    """The base class of distortions, which make samples by randomly changing or combining images.
+
+    The images that a distortion takes as input are called source images.
 
     A distortion keeps no state between calls. Use `create` to build one.
 
@@ -246,7 +248,7 @@ def scatter(
     scale: tuple[float, float],
     shift: float | None = None,
 ) -> MatrixMapping:
-    """Return a mapping that places each image on a canvas with a random angle, scale and position.
+    """Return a mapping that randomly rotates, scales and positions each image on a canvas.
 
     `shift` is the largest offset of the image's center from the canvas's center along each axis, in
     pixels. If `shift` is None, the offset is limited so that the scaled image, before its rotation,

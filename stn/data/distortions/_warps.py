@@ -39,9 +39,10 @@ class Rotated(Warp):
 class RotatedTranslatedScaled(Warp):
     """The "RTS" distortion: rotates and scales each image, and places it randomly on a canvas.
 
-    By default, the canvas is 1.5 times the size of the image. If `shift` is given, the default
-    canvas has the same size as the image, and the image's center moves by at most `shift` pixels
-    along each axis. Setting `shift` is useful for augmentation.
+    `size` is the size of the canvas. By default, each side is 1.5 times as long as the image's.
+
+    If `shift` is given, the image's center moves by at most `shift` pixels along each axis. The
+    canvas then has the same size as the image by default, which is useful for augmentation.
     """
 
     def __init__(
@@ -123,7 +124,11 @@ class Projected(Warp):
 
 
 def homography(corners: Tensor, moved: Tensor) -> MatrixMapping:
-    """Return the projective warps that move the four `corners` (4, 2) to `moved` (N, 4, 2)."""
+    """Return the projective warps that move the image content at `corners` to `moved`.
+
+    `corners` has shape (4, 2), and `moved` has shape (N, 4, 2). A sampling matrix maps output
+    positions to input positions, so each returned matrix maps `moved` to `corners`.
+    """
     theta = precise_matmul(_from_basis(corners[None]), _adjugate(_from_basis(moved)))
     return MatrixMapping(theta / theta.abs().amax((1, 2), keepdim=True))
 

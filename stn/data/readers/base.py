@@ -27,8 +27,8 @@ class Decoded(ABC):
         size: The spatial size after EXIF rotation, and before any resizing.
         extent: The minimum and maximum pixel value, or None if the file format has a fixed range.
         orientation: The EXIF orientation tag that was applied.
-        top_byte: The largest 8-bit value in a 16-bit image of which only the upper 8 bits could be
-            read. It is None for all other images.
+        top_byte: For a 16-bit color image, the largest value that was read, from 0 to 255. Pillow
+            reads only the upper 8 bits of such an image. For all other images, this is None.
         missing: A mask (N, 1, *size) of a scan's NaN or infinite voxels, or None if it has none.
         value: The sample's target, such as its label, if the data set supplies it with the image.
     """
@@ -81,8 +81,9 @@ class Decoded(ABC):
     def resized(self, preprocessing: Preprocessing) -> "Decoded":
         """Return the samples resized to the size in `preprocessing`, so that they use less memory.
 
-        The final channel count and value range are not known yet when this method is called. If
-        resizing depends on them, return the samples unchanged, as this default implementation does.
+        This default implementation returns the samples unchanged. A subclass should override it
+        only if it can resize without the final channel count and value range, because those are not
+        known yet when this method is called.
         """
         return self
 

@@ -34,16 +34,20 @@ SUFFIXES = frozenset(
 # would silently invent the missing pixels.
 _PIXELS_PER_BYTE = {"PNG": 1032 * 8, "JPEG": 64 * 8}
 _BILINEAR = Image.Resampling.BILINEAR
-_BLACK = -1e30  # The padding value for float images, which is black in any value range.
+# The padding value for float images. It is so low that it is clipped to black, whichever range of
+# pixel values is later mapped to [0, 1].
+_BLACK = -1e30
 # A pixel still counts as gray if its red and blue values differ from its green value by at most
 # this much. Lossy compression causes such differences.
 _GRAY_TOLERANCE = 4
-_FAINT = 224  # An image with no value below this level is nearly invisible on a white background.
+# Transparent images are normally drawn on a white background. If all 8-bit values of the result are
+# at least this high, the image is nearly invisible, so a black background is used instead.
+_FAINT = 224
 
 
 @dataclass
 class DecodedImage(Decoded):
-    """An image after EXIF rotation and without transparency.
+    """A decoded image with its EXIF rotation applied and any transparency removed.
 
     Its PIL mode is "L" (8-bit gray), "RGB" (8-bit color) or "F" (gray with more than 8 bits).
     """
@@ -66,7 +70,7 @@ class DecodedImage(Decoded):
 
     @property
     def storage(self) -> object:
-        """Whether the image has 8 bits per channel, which determines the dtype of its tensor."""
+        """True for 8 bits per channel, and False for more. This determines the tensor's dtype."""
         return self.extent is None
 
     def is_gray(self) -> bool:
@@ -200,9 +204,9 @@ def decode(path: str, preprocessing: Preprocessing) -> DecodedImage:
 
 
 def has_16_bit_color(image: ImageFile.ImageFile) -> bool:
-    """Return whether an image has 16 bits per color channel. Pillow keeps only the top 8 bits.
+    """Return whether an image file is in color and stores 16 bits per channel.
 
-    Call this function before the image is loaded.
+    Pillow keeps only the top 8 of these bits, so call this function before `image.load()`.
     """
     return image.mode in ("RGB", "RGBA") and ";16" in str(image.tile)
 

@@ -15,7 +15,9 @@ from stn.data.splits.groups import choose_groups, merged
 
 log = logging.getLogger(__name__)
 
-LEFT_OUT = "left out"  # Marks samples that were removed from a predefined split.
+# The split name of samples that were removed from a predefined val or test split, because the model
+# trains on them, on their duplicates or on other samples of their group.
+LEFT_OUT = "left out"
 # When a split is stored as a number, that number is an index into this tuple.
 SPLIT_NAMES_BY_ID = (*SPLITS, None, LEFT_OUT)
 NO_SPLIT = SPLIT_NAMES_BY_ID.index(None)
@@ -29,14 +31,15 @@ def make_splits(
     duplicates: Duplicates | None = None,
     earlier: np.ndarray | None = None,
 ) -> dict[str, Tensor]:
-    """Return the sample indices of the train, val and test splits, and of the `LEFT_OUT` samples.
+    """Return the sample indices of the train, val and test splits, and of any removed samples.
 
     If the data has no val or test split, that split is taken from the training samples. Each
     stratum, such as a class, is split in proportion, as far as that is possible without dividing a
     group.
 
-    A sample of a predefined val or test split is `LEFT_OUT` if the model trains on that sample, on
-    a duplicate of it, or on another sample of its group.
+    A sample is removed from a predefined val or test split if the model trains on that sample, on a
+    duplicate of it, or on another sample of its group. The removed samples are returned under the
+    key `LEFT_OUT`.
 
     Args:
         collection: The samples, with any predefined splits.
@@ -185,9 +188,10 @@ def unseen(split: str, indices: Tensor, seen: np.ndarray) -> tuple[Tensor, Tenso
 def _choose_small_groups(
     groups: np.ndarray, strata: np.ndarray, count: int, random: np.random.RandomState
 ) -> np.ndarray:
-    """Return a mask of about `count` samples in total, in whole groups and stratified by class.
+    """Randomly choose whole groups that hold about `count` samples, and return the samples' mask.
 
-    This is a faster form of `choose_groups`, for data in which most groups have only one sample.
+    The choice is stratified by class. This is a faster form of `choose_groups`, for data in which
+    most groups have only one sample.
     """
     _, firsts, inverse, sizes = np.unique(groups, True, True, True)
     order = _interleaved(strata[firsts], random)

@@ -26,10 +26,10 @@ def _describe(axes: list[PadAxis], dense: Tensor, **fields: Any) -> RemapParams:
     Adjacent axes that can be copied as one block are merged.
     """
     joined: list[PadAxis] = []
-    # Sort the axes by stride. An axis of size 1 has the same stride as its neighbor, so the order
-    # of those two is ambiguous. The order still matters, because an axis of size 1 in `dense` may
-    # be longer in the gradient of the padded tensor. So break such ties by using the axis order of
-    # the memory format of `dense`.
+    # Sort the axes by stride. An axis of size 1 has the same stride as its neighbor, so break such
+    # ties with the axis order of the memory format of `dense`. The order of the tied axes matters
+    # in the backward pass of `pad`: an axis of size 1 in `dense` may be longer in the incoming
+    # gradient, which includes the padding.
     innermost = 1 if is_channels_last(dense) else None
     for dim in sorted(range(dense.dim()), key=lambda d: (dense.stride(d), d != innermost, -d)):
         axis = axes[dim]

@@ -57,9 +57,10 @@ def generators_of(transform: str, fixed: PyramidLevel) -> np.ndarray:
     half_axes = fixed.to_world[:-1, :-1]
     lengths = np.linalg.norm(half_axes, axis=0)
     half_axes = half_axes * np.maximum(lengths.max() / 4 / lengths, 1)
-    # Whiten the generators on a few points that have the same variance as the voxel positions.
-    # The points are relative to the image center, so that the whitening is well conditioned even
-    # if the image is far from the origin.
+    # Whiten the generators: combine them so that the displacements that they cause are orthogonal
+    # and have a root mean square of 1. The displacements are measured at a few points that have the
+    # same variance as the voxel positions. The points are relative to the image center, so that the
+    # whitening is well conditioned even if the image is far from the origin.
     points = np.array(list(itertools.product((-(0.5**0.5), 0, 0.5**0.5), repeat=ndim)))
     moves = velocities(np.array(generators), points @ half_axes.T).reshape(len(generators), -1)
     whitening = np.linalg.inv(np.linalg.cholesky(moves @ moves.T / len(points)))
@@ -69,7 +70,10 @@ def generators_of(transform: str, fixed: PyramidLevel) -> np.ndarray:
 
 
 def velocities(generators: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Return how fast each generator moves each point, with the shape (generators, P, ndim)."""
+    """Return the velocity that each Lie algebra generator gives to each of the P points.
+
+    The result has the shape (number of generators, P, ndim).
+    """
     moved = np.column_stack([points, np.ones(len(points))]) @ generators.transpose(0, 2, 1)
     return moved[..., :-1] - points * moved[..., -1:]
 
@@ -78,7 +82,7 @@ class BFGS:
     """A BFGS optimizer that adjusts `matrix` to maximize the similarity of two images.
 
     It keeps its Hessian estimate between calls of `run`, which may use different pyramid levels.
-    A `penalty` is subtracted from the metric.
+    If `penalty` is given, the cost that it returns is subtracted from the similarity score.
     """
 
     def __init__(
@@ -137,7 +141,9 @@ class BFGS:
             if new_score > score:
                 self.matrix, score, gradient, moved = matrix, new_score, new_gradient, moved + step
                 step = self._step(gradient, voxel)
-            else:  # Backtrack to the maximum of a parabola fitted to the two scores.
+            else:
+                # The score did not improve, so shorten the step. Aim at the maximum of the parabola
+                # that matches `score`, `gradient` and `new_score` along the step.
                 predicted_gain = gradient @ step
                 step = step * max(
                     0.5 * predicted_gain / (predicted_gain + score - new_score + 1e-30), 0.1

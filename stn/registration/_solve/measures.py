@@ -2,7 +2,7 @@
 
 A metric compares a warped image with a fixed image. Its score is a mean over the voxels. Its
 gradient is the derivative of the sum over the voxels (not of the mean) with respect to each warped
-voxel. This keeps both the score and the gradient independent of the image size.
+voxel. As a result, the magnitudes of the score and of the gradient don't depend on the image size.
 """
 
 from __future__ import annotations

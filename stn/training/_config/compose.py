@@ -89,8 +89,8 @@ def compose(
     if data:
         groups = [o for o in data if picks_group(o)]
         base = {"data": merge(compose(groups, config_dir=config_dir))["data"]} if groups else {}
-        # The config of mnist_sample includes a distortion, which is meant only for the default
-        # training run. Remove the distortion.
+        # `data=mnist_sample` distorts its digits by default. That default is meant only for
+        # `stn train`, so turn the distortion off here.
         if "data=mnist_sample" in groups:
             base["data"]["distortion"] = {"name": None}
         config |= _apply(base, [o for o in data if o not in groups])

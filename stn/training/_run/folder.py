@@ -27,8 +27,8 @@ SUMMARY = "summary.json"
 SWEEP = "multirun.yaml"
 REPLACEMENT = f"replacement{PARTIAL_SUFFIX}"
 _LOCK = f"{CHECKPOINTS}/run.lock"
-# More files and subfolders that a training run may write. They are not used to decide whether a
-# folder holds a run.
+# The files and subfolders that a training run may write, besides its checkpoints, config, metrics
+# and summary. They are deleted when a new run replaces that run. `holds_run` ignores them.
 _OTHER_FILES = (
     *("splits.csv", "augmented.png", "warps.png", "warps.gif", "frames", "curves.png"),
     *("callbacks", "mistakes.png", "mistakes.csv", "optimization_results.yaml"),
@@ -164,7 +164,10 @@ def final_path(folder: Path) -> Path:
 
 
 def finish(folder: Path) -> None:
-    """If a finished run or sweep is in a temporary subfolder, move it over the old results."""
+    """Replace the old results in the parent of `folder` with the finished run or sweep in `folder`.
+
+    Do nothing unless `folder` is the temporary subfolder that is used for `overwrite=true`.
+    """
     if (folder := folder.absolute()).name != REPLACEMENT:
         return
     _require_unlocked(folder.parent)

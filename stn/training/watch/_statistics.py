@@ -16,20 +16,21 @@ from stn.nn import AngleLocalizer, SpatialTransformer, Step
 from stn.training.watch._probe import Inputs, fetch, observe
 
 _LOWER_LR_ADVICE = "a lower optimizer.localizer_lr_scale"
-# A transformer counts as idle if the region that it samples moves by less than this fraction of
-# the region's side length.
+# A transformer that predicts a matrix is idle (has learned almost nothing) if the region that it
+# samples has moved too little in training, or differs too little between images. This is the
+# threshold for both tests, as a fraction of the region's initial side length.
 _MIN_MOVEMENT = 0.03
-# A training run with fewer steps than this is assumed to be a quick test of the setup. It gives no
-# warning about transformers that have learned nothing.
+# A training run with fewer steps than this is assumed to be a quick test of the setup. After such a
+# run, no warning is given about transformers that have learned nothing.
 _MIN_STEPS = 10
 
 
 class CollapseWarning(UserWarning):
-    """A spatial transformer has lost the image's content, for example by zooming far out."""
+    """A warning that a transformer's output has lost the image's content, as by zooming far out."""
 
 
 class IdleWarning(UserWarning):
-    """After training, a spatial transformer samples almost the same region of every image."""
+    """A warning that a trained transformer samples almost the same region of every image."""
 
 
 class _Statistics(NamedTuple):
@@ -68,8 +69,8 @@ def _diagnose_collapse(step: Step, statistics: _Statistics) -> tuple[str, str, s
     if statistics.outside > 0.8:
         symptom = f"{statistics.outside:.0%} of its sampling points fall outside the image"
         return "outside", symptom, f"{_LOWER_LR_ADVICE}, or model.bounds=1"
-    # A sampled region that was small from the start has not collapsed. So also require that the
-    # predicted transform shrinks it.
+    # A very small sampled region is a collapse only if the predicted transform (`step.update`) made
+    # it smaller. A layer may also be set up to sample a small region from the start.
     if statistics.scale < 0.08 and Deformation(step.update).scale().mean() < 0.7:
         symptom = f"its crop has shrunk to {statistics.scale:.3f} of the image's size"
         return "shrunk", symptom, f"model.penalties.scale=0.1, or {_LOWER_LR_ADVICE}"
@@ -191,8 +192,8 @@ class TransformerStatistics(L.Callback):
         found: dict[str, list[tuple[str, str] | None]] = {}
         for step in observe(self._model, self._inputs):
             if isinstance(step.layer.localizer, AngleLocalizer):
-                # Skip this layer. It only corrects rotation, so it is right to do nothing on
-                # upright images.
+                # Skip this layer. It only corrects rotation, so doing nothing is the correct
+                # behavior if the images are already upright.
                 continue
             found.setdefault(self._names[step.layer], []).append(
                 _diagnose_idle(step, _measure(step))
