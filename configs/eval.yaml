@@ -3,7 +3,8 @@ defaults:
   - trainer: default
   - _self_
 
-trainer: {max_epochs: null, check_val_every_n_epoch: 1}  # Evaluation trains nothing.
+# Reset the trainer settings that apply only to training.
+trainer: {max_epochs: null, check_val_every_n_epoch: 1}
 checkpoint: null
 allow: []  # Your own model, task and data classes that the checkpoint is allowed to import.
 # The split to evaluate: `train`, `val`, `test` or `all`. The default is `test`. If you give new

@@ -66,8 +66,8 @@ if [[ $installed != "$sources everything" && $installed != "$sources ${needs:=ev
   echo "$sources $needs" >"$venv/installed.cksum"
 fi
 
-# Rebuild the C++ extension that speeds up operator calls, if it is missing from its cache. With
-# `needs=training` this step is skipped, because training builds the extension in the background.
+# Build the C++ extension that speeds up operator calls, unless a cached build exists. If the
+# calling script sets `needs=training`, skip this, because training builds it in the background.
 if [[ ${needs:-} != training ]]; then
   (cd "$root" && python -m stn.backends._calls)
 fi

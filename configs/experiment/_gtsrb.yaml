@@ -32,5 +32,6 @@ trainer:
   precision: auto
   check_val_every_n_epoch: 2
 save:
-  # Keep the last weights, because a high validation score early in the run is only luck.
+  # Keep the final weights instead of those with the best validation score. On this data, a high
+  # score early in the run is only luck.
   keep: last

@@ -206,7 +206,8 @@ class Sum {
   T* output_;
   i64 total_;
   Strip<R> sum_;
-  // A window's sum is divided by a product of one divisor per axis. In the forward pass, this holds
+  // A pooling window's sum is divided by (x divisor * y divisor * z divisor), where each divisor is
+  // usually the window's length along that axis. In the forward pass, `factor_` holds
   // (y divisor * z divisor) for each output. In the backward pass, it holds (1 / x divisor) for
   // each column.
   Strip<R> factor_;
@@ -222,9 +223,9 @@ void average(const PoolParams& p, In input, Out output) {
   });
 }
 
-// Computes the gradient of max pooling. The input's gradient is divided into bands that fit in the
-// cache, along the outermost axis whose size is greater than 1. Each task zeroes one band, and then
-// adds the output gradients whose argmax lies in that band.
+// Computes the gradient of max pooling. The input's gradient is cut into slices ("bands") that fit
+// in the cache. The cuts are along the outermost spatial axis whose size is greater than 1. Each
+// task zeroes one band, and then adds the output gradients whose argmax lies in that band.
 template <class T, class I>
 void scatter_maxima(const PoolParams& p, const T* grad, const I* indices, T* input_grad) {
   using R = Compute<T>;

@@ -80,7 +80,8 @@ struct Copier {
     });
   }
 
-  // Copies each row in reverse order: to[i] = last[-i]. `total` must be at least the vector width.
+  // Copies `total` values of each row in reverse order: to[i] = last[-i]. `total` must be at least
+  // the number of lanes in a SIMD vector.
   void reversed(const U* last, i64 total) const {
     cover<true>(last, total, [](U* out, const U* in, i64 i, i64) STN_LAMBDA {
       const V x = load_raw<V>(in - i - (L - 1));

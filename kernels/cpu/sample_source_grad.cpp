@@ -1,5 +1,5 @@
-// The gradient of the sampler's grid or matrix. The gradient of a matrix is summed over one block
-// of output points (a tile) at a time, without creating a grid.
+// The sampler's gradient with respect to its grid or matrix. A matrix's gradient is summed over one
+// block of output points (a tile) at a time, without creating a grid.
 #include "cpu/image_window.h"
 #include "cpu/kernels.h"
 #include "cpu/tile_gradient.h"
@@ -7,9 +7,9 @@
 namespace stn {
 namespace {
 
-// Computes the gradient of the coordinates of a tile (a block of output points). It uses the fast
-// path in image_window.h where possible, and the general sampler otherwise. Each thread has its own
-// instance.
+// Computes the gradient with respect to the sampling coordinates, for a block of output points (a
+// tile). It uses the fast path in image_window.h where possible, and the general sampler otherwise.
+// Each thread has its own instance of this struct.
 template <class S>
 struct SourceGradWorker : TileGradient<S> {
   WindowOf<S> window;

@@ -1,6 +1,7 @@
 // Runs a function of common/mipmap.h, with one thread per output point.
 //
-//   kStage  which function to run, as a `Stage` value. Tensors that it doesn't need are ignored.
+//   kStage  a compile-time `Stage` value that selects the function. The kernel ignores the tensor
+//           arguments that the selected function doesn't need.
 #include "cuda/threads.h"
 
 #include "common/mipmap.h"

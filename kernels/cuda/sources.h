@@ -1,5 +1,5 @@
 // Reads the grid or matrix that gives the sampling coordinates, and writes the gradient of that
-// grid or matrix. The code calls either one the "source".
+// grid or matrix. The code calls either one the "source". It uses these compile-time constants:
 //
 //   kKind, kSourceDType  the values of `kind` and `dtype` in SourceParams
 //   kGridPairs           whether each (x, y) pair of a 2D grid can be read with one vector load
@@ -48,7 +48,7 @@ STN_INLINE Values<R> load_grid(const SourceParams& p, In item, const Point& poin
   return entry;
 }
 
-// Writes the D components of one point to batch item n of a dense grid.
+// Writes the D values in `entry` to the position of `point`, in batch item n of `grid`.
 STN_INLINE void store_grid(const SourceParams& p, Out grid, I n, const Point& point,
                            const R* entry) {
   const i64 points = p.size[0] * p.size[1] * p.size[2];

@@ -31,8 +31,9 @@ def _resident(field: str) -> int:
 def _memory() -> Iterator[Row]:
     """Yield table rows with the peak memory that `warp` uses in addition to its output.
 
-    The result is the growth of the process's peak memory, minus the size of the output. That
-    subtraction is valid because the outputs are so large that they always get new memory pages.
+    The result is the growth of the process's peak memory, minus the size of the output. The growth
+    always includes the output, because the output is too large to reuse memory that the process
+    already holds.
     """
     reset = Path("/proc/self/clear_refs")
     if not reset.exists():

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 
 class CheckStep(NamedTuple):
-    # The step's relative share of the total time limit. Any unused time goes to the later steps.
+    # The total time limit is divided among the steps in proportion to this number. Any unused time
+    # goes to the later steps.
     time_weight: int
     tests: tuple[str, ...] = ()  # The pytest arguments. If empty, the step runs a script instead.
     workers: int = 16

@@ -69,7 +69,7 @@ def call_path(device: str | torch.device = "cpu") -> _calls.CallPath:
 
 
 def want_native_calls(device: torch.device) -> None:
-    """Enable the C++ extension for `device`, or start a background build if it is not built."""
+    """Use the C++ extension for `device`. If it is not built yet, build it in the background."""
     _calls.choose(device, choose(device.type).native, wanted=True)
 
 

@@ -37,9 +37,12 @@ class Extent(NamedTuple):
     def usual_range(self) -> Span:
         """Guess the (black, white) range of data with this minimum and maximum.
 
-        Scans and sensor images seldom contain their brightest possible value. For non-negative
-        integers, the maximum is therefore rounded up to 2**bits - 1. For example, a maximum of 3000
-        needs 12 bits, so white is 4095.
+        Data with negative values uses its own minimum and maximum. For other data, black is 0, and
+        white is 1 or 255 if the values fit. Larger floats use their maximum as white.
+
+        For larger integers, the maximum is rounded up to 2**bits - 1, because scans and sensor
+        images seldom contain their brightest possible value. For example, a maximum of 3000 needs
+        12 bits, so white is 4095.
         """
         if self.low < 0:
             return self.low, max(self.high, self.low + 1)
@@ -55,8 +58,8 @@ class RangeOrigin(NamedTuple):
     Attributes:
         inferred_range: True if the range was inferred from the training data. False if the user set
             it.
-        range_of_images: Whether the range applies to image files. It is false if the model was
-            trained on arrays or scans. 8-bit images then keep their own range of 0 to 255.
+        range_of_images: Whether the model was trained on image files, and not on arrays or scans.
+            If it is false, 8-bit image files are always read with the range 0 to 255.
     """
 
     inferred_range: bool = False
@@ -151,9 +154,9 @@ class Preprocessing:
         in the error message: `source` names the samples, and `key` is the option that sets the
         value range.
 
-        The same image can be stored as floats in [0, 1], as uint8 or as full-range uint16. If the
-        model's value range was inferred as [0, 1] or [0, 255], the new samples may have any of
-        these three formats.
+        Normally, the model's value range is kept. But the same image can be stored with a white
+        value of 1, 255 or 65535. So if the model's range was inferred as [0, 1] or [0, 255] and
+        does not fit the new samples, these three white values are tried instead.
 
         Raises:
             InputError: If the samples would be almost all black or white in the model's range.
@@ -217,7 +220,7 @@ def to_unit(images: Tensor) -> Tensor:
 
 
 def in_unit_range(values: np.ndarray, span: Span) -> Tensor:
-    """Map `values` linearly from the range `span` to float32 in [0, 1], clipping other values."""
+    """Map `values` linearly from the range `span` to float32 in [0, 1], and clip the result."""
     unit = (values.astype(np.float64, order="C") - span[0]) / (span[1] - span[0])
     return torch.from_numpy(unit.clip(0, 1).astype(np.float32))
 

@@ -76,11 +76,11 @@ class Request(NamedTuple):
     Attributes:
         spec: The `data` section of the config.
         preprocessing: The settings for reading and converting samples.
-        label_headings: The headings that the task prefers for the label column of a CSV file.
+        label_headings: The column names to look for first when finding a CSV file's label column.
         all_columns: Whether to read all columns of a CSV file as targets if `spec` names no target
             or label column.
-        needs_groups: Whether the data must have the column or array that `spec.group_column` names.
-            It is false for data that is only evaluated.
+        needs_groups: Whether it is an error if the column or array that `spec.group_column` names
+            is missing. It is false if the data is used only to evaluate a model.
     """
 
     spec: DataSpec

@@ -36,9 +36,10 @@ def ic_stn(
             f"again at every iteration; set start to None, got {layer['start']!r}"
         )
     if localizer.kind == "heatmap":
-        # With a heat map localizer, the transformer normally starts with a crop that is a third of
-        # the image's width and height. That zoom would be repeated at every iteration. Start with
-        # the whole image instead. Each iteration then centers the object without that zoom.
+        # With a heat map localizer, the transformer normally zooms in on a third of the image's
+        # width and height. Here, that zoom would be repeated at every iteration. So set the size of
+        # the initial crop to 1.0, which is the whole image. Each iteration then centers the object
+        # without that zoom.
         layer["start"] = 1.0
     # Build the localizer without batch norm. Each iteration sees better aligned images than the
     # previous one, so one set of running statistics would not suit all iterations.

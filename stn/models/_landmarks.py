@@ -26,10 +26,10 @@ _OFFSET_SCALE = 0.05
 class AlignedPoints(_parts.Model):
     """A model that predicts keypoints in stages, as normalized points (N, stages, points, 2).
 
-    Each stage is one estimate of all the points, and the last stage is the final prediction. Each
-    earlier stage belongs to one spatial transformer. It holds the mean shape (the average position
-    of each point), mapped into the image by that transformer. A loss on the earlier stages teaches
-    the transformers to align the object.
+    Each stage is one estimate of all the points, and the last stage is the final prediction. There
+    is one earlier stage for each spatial transformer. Its estimate is the mean shape (the average
+    position of each point), mapped from that transformer's crop into the image. A loss on the
+    earlier stages teaches the transformers to align the object.
 
     `num_classes` is twice the number of points. `margin` is the border around the mean shape in the
     aligned crop, as a fraction of the width and height of that shape.
@@ -88,11 +88,13 @@ class AlignedPoints(_parts.Model):
     def set_mean_shape(self, points: Tensor) -> None:
         """Set the mean shape, which is the average position of each keypoint.
 
-        `points` holds these positions in normalized coordinates, with shape (points, 2). Unless
-        `has_own_start` is true, this method also puts the initial crop around them.
+        `points` holds these positions in normalized coordinates, with shape (points, 2). This
+        method also makes the first transformer start with a crop around these points, unless a heat
+        map localizer or the `start` option already positions that crop.
 
         If the model has a projective transform and exactly four points, the points are treated as
-        the corners of a page. Their bounding box is then used as the mean shape.
+        the corners of a rectangular document. The mean shape is then the four corners of their
+        bounding box, provided that each point lies in a different quadrant of that box.
         """
         low, high = points.aminmax(dim=0)
         center, half = (low + high) / 2, (high - low) / 2

@@ -45,11 +45,11 @@ class CoarseToFineNet(_parts.Model):
     output (N, ndim, *size) is the shift along x, y[, z], in pixels, from each pixel of the fixed
     image to its match in the moving image. `grid_sample` takes such shifts with `coords="offset"`.
 
-    `widths` gives the number of channels of each level, starting with the coarsest. Each level
-    predicts a velocity field, which is integrated to a displacement. The size of the finest field
-    is the image size divided by `stride`. Each coarser field has half the size of the next finer
-    one. `bounds` limits the velocities, and is measured in grid cells of each level's field.
-    `num_classes` is not used.
+    The model has one CNN per resolution level. `widths` gives the number of channels of each CNN,
+    starting with the coarsest level. Each CNN predicts a velocity field, which is integrated to a
+    displacement. The size of the finest field is the image size divided by `stride`. Each coarser
+    field has half the size of the next finer one. `bounds` is the largest velocity along each axis,
+    measured in grid cells of each level's field. `num_classes` is not used.
     """
 
     task = "registration"
@@ -98,7 +98,7 @@ class CoarseToFineNet(_parts.Model):
 class _CellUnitFlow(Transform):
     """A diffeomorphic transform whose velocities are measured in cells of the velocity field.
 
-    With this unit, one learning rate suits the levels of all resolutions.
+    With this unit, the same learning rate works for coarse and for fine velocity fields.
     """
 
     def __init__(self, ndim: int) -> None:

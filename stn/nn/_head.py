@@ -68,7 +68,7 @@ class _LazyProjection(LazyModuleMixin, Projection):
             super().reset_parameters()
 
     def initialize_parameters(self, input: Tensor) -> None:  # type: ignore[override]
-        # The weight is already initialized if a state dict was loaded before the first call.
+        # Create the weight, unless a state dict that was loaded earlier has already provided it.
         if isinstance(self.weight, nn.UninitializedParameter):
             self.weight.materialize((self.out_features, input.shape[-1]))
             self.reset_parameters()
@@ -82,12 +82,13 @@ def _projection(features: int | None, outputs: int) -> Projection:
 class ParameterHead(nn.Module):
     """A module that predicts a transform's parameters from features. Untrained, it predicts zeros.
 
-    The features may be a vector or a feature map, and both of the following branches accept either.
-    The `linear` branch predicts a fixed number of parameters, and averages a feature map over its
-    pixels first. The `pointwise` branch is a 1x1 convolution that predicts parameters per pixel,
-    and treats a vector as a map of one pixel. If the transform accepts both kinds of parameters,
-    the outputs of the two branches are added. So the same weights exist, and all of them are used,
-    whether the localizer returns a vector or a map.
+    The features may be a vector or a feature map. Depending on the transform, the module has one or
+    both of the following branches. The `linear` branch predicts a fixed number of parameters. If it
+    receives a feature map, it first averages the map over its pixels. The `pointwise` branch is a
+    1x1 convolution that predicts parameters per pixel. It treats a vector as a map of one pixel.
+
+    If the module has both branches, their outputs are added. So the same weights exist, and all of
+    them are used, whether the localizer returns a vector or a map.
     """
 
     def __init__(

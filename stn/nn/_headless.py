@@ -118,11 +118,11 @@ def _last_layer(module: nn.Module) -> nn.Module:
 
 
 def warn_if_ends_in_parameters(localizer: nn.Module, transform: Transform, glimpses: int) -> bool:
-    """Warn and return True if the localizer has as many outputs as the transform has parameters.
+    """Warn and return True if the localizer seems to predict the transform's parameters itself.
 
-    The outputs are counted at the localizer's last layer. If the counts are equal, the localizer
-    probably predicts the parameters itself. This is only a warning, because its outputs could also
-    be features.
+    That is the case if its last layer has exactly one output per parameter, for each of the
+    `glimpses` crops of an image. This is only a warning, because those outputs could also be
+    features.
     """
     last = _last_layer(localizer)
     counts = [math.prod(shape) for shape in _published_form(transform)[0]]

@@ -41,7 +41,7 @@ class SlicePlanes:
         return checked_matrix("the in-plane part of start", flat, projective=True)
 
     def points_from_scans(self, fixed: Tensor, moving: Tensor) -> list[Tensor]:
-        """Convert points in the fixed and in the moving world to the optimizer's coordinates."""
+        """Convert each scan's points from its world coordinates to the optimizer's coordinates."""
         if not self._frames:
             return [fixed, moving]
         pairs = zip(self._frames, (fixed, moving), strict=True)
@@ -63,7 +63,7 @@ class SlicePlanes:
 
 
 def identity_steps(fixed: VoxelGrid, moving: VoxelGrid) -> list[TransformStep]:
-    """Return the chain of transforms that represents two scans before any alignment.
+    """Return the chain of transforms from the fixed to the moving scan, before any alignment.
 
     This is normally the identity. If both grids are single slices in 3D, the chain instead maps the
     plane of the fixed slice onto the plane of the moving slice.

@@ -27,12 +27,15 @@ MILLIMETERS = {"nm": 1e-6, "mm": 1.0, "cm": 10.0} | dict.fromkeys(
 
 @dataclasses.dataclass(frozen=True)
 class Storage:
-    """How a file stores a scan's values: it holds `(values - offset) / slope` in `dtype`.
+    """A description of how a file stores a scan's values.
+
+    The numbers in the file have the type `dtype`, and equal `(values - offset) / slope`.
 
     Attributes:
         labels: Whether the values are segmentation labels, which must never be interpolated.
         palette: The RGB colors of a label map whose values are palette indices.
-        transparent: The palette index that stands for the background, if one is transparent.
+        transparent: The palette index of the transparent pixels, which count as background. It is
+            None if there are no such pixels.
         had_palette: Whether the values are colors that were looked up in a palette.
         alpha: Whether the last channel is the opacity.
         tiff: The kind of TIFF file, if the values were read with the `tifffile` package.

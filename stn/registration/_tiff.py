@@ -30,7 +30,8 @@ from stn.registration._storage import (
 
 SUFFIXES = (".tif", ".tiff")
 _SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_RESOLUTION_UNITS = {2: 25.4, 3: 10.0}  # These are the inch and the centimeter, in millimeters.
+# The unit's length in millimeters for each value of the ResolutionUnit tag (2 is inch, 3 is cm).
+_RESOLUTION_UNITS = {2: 25.4, 3: 10.0}
 _PREMULTIPLIED_ALPHA, _PLAIN_ALPHA = 1, 2  # These are values of the ExtraSamples tag.
 _RGB = 2  # This is a value of the PhotometricInterpretation tag.
 _LENGTH_UNITS = MILLIMETERS | {"m": 1e3, "meter": 1e3, "pm": 1e-9, "\u00e5": 1e-7}
@@ -45,7 +46,11 @@ def is_tiff(path: Path) -> bool:
 
 
 def spacing_in_itk(unit: Any, *resolution: Any) -> tuple[float, ...]:
-    """Return the pixel size that ITK derives from a TIFF resolution unit and pixels per unit."""
+    """Return the pixel size in millimeters that ITK derives from a TIFF file's resolution tags.
+
+    `unit` is the value of the ResolutionUnit tag. `resolution` is the number of pixels per unit
+    along each axis. The result is empty if these values are missing or invalid.
+    """
     if unit not in _RESOLUTION_UNITS or not all(count and count > 0 for count in resolution):
         return ()
     return tuple(_RESOLUTION_UNITS[unit] / float(count) for count in resolution)
@@ -146,7 +151,11 @@ def _with_plain_alpha(array: np.ndarray, page: Any) -> tuple[np.ndarray, bool]:
 
 
 def _spacing(tifffile: Any, file: Any, resolution: list[float], ndim: int) -> list[float] | None:
-    """Return the calibrated pixel size in millimeters along x, y[, z], or None if there is none."""
+    """Return the pixel size along x, y[, z] from OME or ImageJ metadata, in millimeters.
+
+    Return None if the file gives no physical size. The exception is a volume whose spacing has no
+    unit but differs between the axes. That spacing is returned unchanged.
+    """
     if file.is_ome:
         image = tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]
         pixels = (image[0] if isinstance(image, list) else image)["Pixels"]

@@ -12,7 +12,8 @@ from torch import Tensor
 from stn._base.errors import InputError
 from stn.registration._storage import Storage
 
-# An image counts as invisible on a white background if all its values are >= `_FAINT * white`.
+# A transparent image is normally blended onto white. If every blended value is at least this
+# fraction of white, the image would be almost invisible, so it is blended onto black instead.
 _FAINT = 0.875
 _EXAMINED_VALUES, _FEW_VALUES = 2**21, 16
 _BLACK, _WHITE = (0, 0, 0), (255, 255, 255)
@@ -22,7 +23,7 @@ _BACKGROUND_ADVICE = (
 
 
 def as_labels(values: Tensor, storage: Storage) -> tuple[Tensor, Storage]:
-    """Mark values as labels, and remove artifacts of the file format.
+    """Return `values` without file format artifacts, and `storage` with `labels` set to true.
 
     Two artifacts are removed: an alpha channel that has no transparent pixel, and rounding errors
     from NIfTI's value scaling.
@@ -86,8 +87,9 @@ def check_background(name: str, values: Tensor, ndim: int, storage: Storage) -> 
 def visible(values: Tensor, ndim: int, storage: Storage) -> Tensor:
     """Return the pixel values with any transparency removed.
 
-    If the image is a mask, its transparent pixels become 0. Any other image is blended onto a white
-    background. If it would be almost invisible on white, a black background is used instead.
+    If a mask or label map has transparency, the result is a boolean mask that is false at the
+    transparent pixels. Any other image with transparency is blended onto a white background. If it
+    would be almost invisible on white, a black background is used instead.
     """
     if storage.labels:
         check_background("the mask", values, ndim, storage)
@@ -105,7 +107,8 @@ def looks_like_labels(values: Tensor, ndim: int, storage: Storage) -> bool:
     """Return whether the values might be a label map, which interpolation would corrupt."""
     if storage.had_palette:
         return True
-    # Examine whole lines along the longest axis, but only some of them in a large scan.
+    # To save time on a large scan, take only every `step`-th voxel along each axis but the longest.
+    # Keep the longest axis complete, because the test below compares adjacent voxels along it.
     lines = values.movedim(max(range(ndim), key=values.size), 0)
     step = math.ceil((values.numel() / _EXAMINED_VALUES) ** (1 / (ndim - 1)))
     values, storage = as_labels(lines[:, *[slice(None, None, step)] * (ndim - 1)], storage)
@@ -146,6 +149,6 @@ def background(values: Tensor, ndim: int, storage: Storage) -> list[float]:
     noise = (finite - median).abs().amax(-1).median()
     if noise > 0.05 * (high - low):
         return [low]
-    # Return 0 if no value is negative and the median is within the noise of 0. In a magnitude image
-    # such as an MR scan, the true background is 0, but noise raises its median.
+    # Return 0 if no value is negative and the median is at most 3 times the noise level. In a
+    # magnitude image such as an MR scan, the true background is 0, but noise raises its median.
     return [0] if low >= 0 and median.max() <= 3 * noise else median.tolist()

@@ -55,7 +55,7 @@ class AtlasPairing(Pairing):
         """Read the atlas from `path`, and its label map from `labels` if that is given.
 
         If `masks` is true, the label map is set to `MISSING` wherever the atlas is NaN or infinite.
-        If there is no label map to mark, a map of zeros is created for this purpose.
+        If `masks` is true but `labels` is None, a map of zeros is created to hold these marks.
         """
         atlas = readers.decode(str(Path(path).expanduser()), fitted)
         # Unless the user has set a value range, normalize the atlas by its own range. An atlas is
@@ -85,8 +85,9 @@ class AtlasPairing(Pairing):
 def values_are_paths(samples: Samples) -> bool:
     """Return whether the samples' target values are paths of files, such as label maps.
 
-    The result is true if at least one value is a path. The caller then reads every value as a file,
-    so a value that is not a path causes an error instead of going unnoticed.
+    The result is true if at least one value ends in the suffix of a supported image or scan format.
+    The caller then reads every value as a file, so a value that is not a path causes an error
+    instead of going unnoticed.
     """
     items = samples.values.items
     return isinstance(items, (list, tuple)) and any(

@@ -26,7 +26,7 @@ from stn.tasks._labels import labels_to_indices
 from stn.tasks.base import Task, require_outputs, wrong_task_error
 
 _METRICS = ("lncc+mse", "lncc", "mse", "mi", "raw_mse")
-_MSE_WEIGHT = 10  # The weight of the mean squared error in the metrics "mse" and "lncc+mse".
+_MSE_WEIGHT = 10  # The metrics "mse" and "lncc+mse" multiply the mean squared error by this.
 _LNCC_WINDOW = 5
 
 
@@ -105,7 +105,8 @@ class Registration(Task):
         self.atlas, self.atlas_labels, self.labels = atlas, atlas_labels, labels
         self._regions: tuple[int, ...] = ()  # The nonzero labels that occur in the label maps.
         self._pairing: Distortion | None = None
-        self._form: str | None = None  # Which NIfTI affine the scans use: "sform" or "qform".
+        # Which of a NIfTI file's two affine matrices orients the scans: "sform" or "qform".
+        self._form: str | None = None
         self._reads_labels = self._has_missing = False
         self._model_has_loss = False
 
@@ -150,7 +151,7 @@ class Registration(Task):
         return labels
 
     def _record_regions(self, maps: Tensor, source: str) -> None:
-        """Record the nonzero labels in `maps`, and make Dice the primary metric."""
+        """Record the nonzero labels in `maps`, and make Dice the main score of the task."""
         found = {label for one in maps for label in one.unique().tolist()}
         self._regions = tuple(sorted(found.union(self._regions) - {0}))
         self.headline, self.maximize = "dice", True
@@ -181,8 +182,8 @@ class Registration(Task):
     def strata(self, targets: Tensor) -> Tensor:
         """Return a value for each sample by which to stratify the data splits.
 
-        Normally, this is the class index. The class is not used if the task itself combines single
-        scans into (moving, fixed) pairs, or if the targets are label maps.
+        Normally, this is the class index. It is 0 for all samples if the task itself combines
+        single scans into (moving, fixed) pairs, or if the targets are label maps or masks.
         """
         # Class indices come from folder names. When scans are paired, a folder may stand for a
         # subject instead of a class, so don't stratify by it.
@@ -223,7 +224,7 @@ class Registration(Task):
             )
 
     def attach(self, model: nn.Module) -> None:
-        """Record whether the model has `loss` and `scores` methods, so `check` can reject it."""
+        """Record whether the model has `loss` and `scores` methods. `check` rejects such models."""
         self._model_has_loss = hasattr(model, "loss") and hasattr(model, "scores")
 
     def check(self, outputs: Any, targets: Tensor) -> None:
@@ -259,10 +260,11 @@ class Registration(Task):
         """Return each pair's scores, as tensors of shape (N,).
 
         "error" is the task's metric after alignment, and "error_before" is the same metric before
-        alignment. "overlap" is the Dice overlap of the pixels above 0.5 in the two aligned images,
-        after any brightness scaling. "folded" is the fraction of pixels whose Jacobian determinant
-        is not positive. If there are label maps, "dice" is their overlap after alignment, and
-        "dice_before" is their overlap before it.
+        alignment. "overlap" is the Dice overlap of the pixels above 0.5 in the two aligned images.
+        Unless the metric is "raw_mse", each image is first divided by its brightness. "folded" is
+        the fraction of pixels where the deformation's Jacobian determinant is not positive. If
+        there are label maps, "dice" is their overlap after alignment, and "dice_before" is their
+        overlap before alignment.
         """
         field, (moving, fixed) = self._field(inputs, outputs), self._images(inputs)
         aligned, known = self._warp(moving, field), self._valid_mask(targets, field)
@@ -328,7 +330,7 @@ class Registration(Task):
     def _images(self, inputs: Tensor) -> Sequence[Tensor]:
         """Split `inputs` into the moving and the fixed images.
 
-        Each image is divided by its brightness, unless the metric is "raw_mse".
+        Each image is divided by the brightness of its foreground, unless the metric is "raw_mse".
         """
         images = inputs.chunk(2, dim=1)
         return images if self.metric == "raw_mse" else [*map(normalize_brightness, images)]

@@ -51,6 +51,6 @@ def write(key: str, image: bytes) -> None:
 
 
 def _digest(key: str, image: bytes) -> bytes:
-    # The CUDA driver trusts the lengths and offsets inside a compiled kernel, so this checksum must
-    # keep damaged entries from reaching the driver.
+    # This checksum lets `read` reject a damaged cache entry. Such an entry must not reach the CUDA
+    # driver, because the driver does not check the lengths and offsets inside a compiled kernel.
     return hashlib.sha256(key.encode() + image).digest()

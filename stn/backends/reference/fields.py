@@ -56,9 +56,9 @@ def force(
 ) -> Tensor:
     """Return the direction in which each voxel should move to match `target` better.
 
-    The result starts from the derivative of the similarity with respect to each value of `warped`,
-    which is `similarity_grad + difference * (target - warped)`. This derivative is multiplied by
-    the spatial gradient of `warped` and by `weights`, and the product is blurred.
+    The derivative of the similarity with respect to each value of `warped` is
+    `similarity_grad + difference * (target - warped)`. This derivative is multiplied by the central
+    differences of `warped`, by `gain` and by `weights`. The result is that product, blurred.
     """
     slopes = [
         (following - previous) * gain[-1 - i]
@@ -78,8 +78,8 @@ def advect(
 ) -> Tensor:
     """Apply one update step to the displacement field `field`, and return the blurred result.
 
-    The step moves each voxel by less than one voxel in the direction of `force`. The step is
-    composed with `field`, and not simply added to it. The composed field is then blurred with a
+    The step is `gain * force / sqrt(|force|^2 + softness)`, and must be shorter than one voxel. It
+    is composed with `field`, and not simply added to it. The composed field is then blurred with a
     Gaussian of standard deviation `sigma`.
     """
     unit = force * (force.square().sum(1, keepdim=True) + softness).rsqrt()

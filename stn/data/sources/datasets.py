@@ -27,7 +27,8 @@ _TWO_NAMED = {split: {"split": split} for split in ("train", "test")}
 _THREE_NAMED = {split: {"split": split} for split in SPLITS}
 _VAL_IS_TEST = {"train": {"split": "train"}, "test": {"split": "val"}}
 _UNSPLIT: dict[str, dict[str, Any]] = {"train": {}}
-_MAX_CACHED_TARGET_BYTES = 4096  # Targets smaller than this many bytes are cached.
+# A dataset's targets (labels) are cached if the first one is smaller than this when pickled.
+_MAX_CACHED_TARGET_BYTES = 4096
 _PROBES = 12  # This many samples are read twice, to detect random transforms.
 
 # For each torchvision dataset, the constructor arguments that select each split.

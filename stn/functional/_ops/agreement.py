@@ -18,7 +18,9 @@ from stn.backends._specs import FLOATS, accumulator
 
 Reference = Callable[..., Sequence[Tensor]]
 
-_PERTURBATION = 16  # this and _TOLERANCE are multiples of the dtype's machine epsilon
+# The relative size of the noise that `_perturbed` adds to the inputs, and the relative error that
+# is allowed in a result. Both are in multiples of the dtype's machine epsilon.
+_PERTURBATION = 16
 _TOLERANCE = 512
 _PERTURBED_PAIRS = 3
 

@@ -32,8 +32,8 @@ from stn.functional._ops.interface import OperatorLike
 
 _PREFERRED_ELEMENTS = 2**14  # the preferred size of the largest tensor in a small test call
 _MAX_ELEMENTS = 2**22
-# A dimension of up to this size is never shrunk, because a kernel is often compiled for the exact
-# value of a small size, such as 3 channels.
+# A test call keeps every dimension of up to this size unchanged, except for the batch size. The
+# reason is that a kernel is often compiled for the exact value of a small size, such as 3 channels.
 _SMALL = 8
 _CEILINGS = [factor * 2**power for power in range(2, 14) for factor in (2, 3)]
 
@@ -113,7 +113,8 @@ def find(
 
 
 class _Attempt(NamedTuple):
-    # The number of compile-time settings in which the launched kernel differs from the wanted one.
+    # The number of compile-time settings that differ between the kernel that a test call with these
+    # sizes launches and the kernel that must be tested. It is infinite if the sizes are unusable.
     distance: float
     sizes: Sizes
     stand_in: StandIn | None = None
@@ -144,10 +145,11 @@ class _Search:
         self.numbers = sorted(n for n in found if n.value > (2 if n.role == "batch" else _SMALL))
 
     def guesses(self) -> Iterator[Sizes]:
-        """Yield candidate sizes for a small test call, by capping the real call's sizes.
+        """Yield candidate sizes for a small test call, by limiting the real call's dimensions.
 
-        The first cap gives tensors of up to about `_PREFERRED_ELEMENTS` elements. Later candidates
-        use higher caps, until none of the real sizes exceeds the cap.
+        Each dimension is reduced to about `ceiling`. The first `ceiling` gives tensors of up to
+        about `_PREFERRED_ELEMENTS` elements. It is then raised step by step, until no dimension of
+        the real call exceeds it.
         """
 
         def fits(ceiling: int) -> bool:
@@ -182,10 +184,11 @@ class _Search:
         return sizes
 
     def neighbors(self, sizes: Sizes) -> Iterator[Sizes]:
-        """Return candidates that differ slightly from `sizes`, for the search to try next.
+        """Return variations of `sizes`, for the search to try next.
 
-        Each candidate changes one size, or changes two sizes while keeping their ratio. The
-        candidates that enlarge a size by the smallest factor come first.
+        Each candidate changes either one size or two sizes. Two sizes are changed so that they have
+        the same ratio as in the real call. The candidates are sorted by (new size / current size),
+        so those that shrink a size the most come first.
         """
         changes: list[Sizes] = []
         for number in self.numbers:
@@ -213,11 +216,11 @@ class _Search:
         return best
 
     def attempt(self, sizes: Sizes) -> _Attempt:
-        """Build a test call with these sizes, and compare its kernel with the wanted one.
+        """Build a test call with these sizes, and compare its CUDA kernel with `self.wanted`.
 
         The choice of kernel can depend on how many threads the GPU can run at once, so GPUs of
-        several sizes are simulated. The result is the attempt whose kernel is most similar to the
-        wanted one.
+        several sizes are simulated. The result is the attempt whose kernel is most similar to
+        `self.wanted`.
         """
         best = _Attempt(math.inf, sizes)
         args: dict[str, Any] = self.args | {
@@ -229,8 +232,8 @@ class _Search:
         try:
             args |= {name: _laid_out_like(args[name], shape) for name, shape in shapes.items()}
             outputs = self.op.empty_outputs(list(args.values()))
-        # The sizes are invalid, for example because the input is smaller than a pooling window.
         except (ValueError, RuntimeError):
+            # Reject invalid sizes, such as an input that is smaller than a pooling window.
             return best
         counts = [tensor.numel() for tensor in outputs]
         if not all(0 < count <= _MAX_ELEMENTS for count in counts):
@@ -255,9 +258,9 @@ class _Search:
 
 
 def _below(n: int, ceiling: int) -> int:
-    """Reduce `n` to about `ceiling` if it is larger, keeping its remainder modulo 8.
+    """If `n` is larger than `ceiling`, reduce it to about `ceiling`, keeping `n % 8` unchanged.
 
-    The remainder determines whether a kernel can use vector loads.
+    That remainder determines whether a kernel can use vector loads.
     """
     m = ceiling - (ceiling - n) % 8
     return min(n, m if m > 4 else m + 8)
@@ -292,8 +295,8 @@ def _shapes(args: dict[str, Any], sizes: Sizes) -> dict[str, list[int]]:
     for name, shape in shapes.items():
         if "input_size" in args:  # the operator is the backward pass of a pooling operator
             shape[2:] = [max(n, 0) for n in _windows(args).pooled(args["input_size"])]
-        # this tensor holds the flattened levels of a mipmap
         elif "image_size" in args and (name == "levels" or len(args) == 2):
+            # This tensor holds all levels of a mipmap, flattened into one dimension.
             shape[2] = sum(map(math.prod, mipmap_sizes(args["image_size"])))
     return shapes
 

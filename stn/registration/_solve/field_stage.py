@@ -37,9 +37,9 @@ from stn.registration._solve.schedule import Schedule, steps_for
 TRIAL_VOXELS = 2**18
 # The fit starts on the coarsest level with at least `_COARSEST_SIDE[ndim] ** ndim` voxels.
 _COARSEST_SIDE = {2: 15, 3: 10}
-# Each entry is (smoothness to try, improvement expected by chance). The second value was measured
-# by registering unrelated images with that smoothness. It is the largest fraction by which any of
-# those fits reduced the mismatch between the images' edges.
+# Each entry is (smoothness to try, improvement expected by chance). An improvement is the fraction
+# by which a fit reduces the mismatch between the images' edges. The value given here is the largest
+# improvement that was measured when unrelated images were registered with that smoothness.
 _TRIALS = ((1.0, 0.15), (3.0, 0.05))
 
 
@@ -50,9 +50,9 @@ class FieldFit(NamedTuple):
         field: The displacement field on the fixed image's grid, or None if no deformation improved
             the match.
         metric: The name of the last metric that was optimized.
-        round_trip: A map of errors in world units, on a coarse pyramid level. Each point is mapped
-            to the moving image by `field`, and back by an independent fit. Its error is the
-            distance from where it started.
+        round_trip: An image of errors in world units, on a coarse pyramid level. Each point is
+            mapped to the moving image, and then back by a second field that is fitted with the
+            images swapped. The error is the distance from where the point started.
     """
 
     field: Tensor | None
@@ -67,7 +67,9 @@ class FieldStage:
     metric: str
     schedule: Schedule
     landmarks: Landmarks | None
-    blur: float  # Detail finer than this many voxels is noise, or is in only one of the images.
+    # The amount of blur in the images, in voxels. Finer detail cannot be matched, because it is
+    # either noise or visible only in the sharper of the two images.
+    blur: float
 
     def _zero(self, level: int) -> Tensor:
         fixed = self.pair.fixed[level]
@@ -103,12 +105,14 @@ class FieldStage:
         return remove_folds(self._corrected(level, field)), metric
 
     def _is_motion(self, level: int, before: Tensor, after: Tensor) -> bool:
-        """Return whether the field `after` aligns the next coarser level better than `before`.
+        """Return whether the fitted field `after` seems to describe real motion.
 
-        The check is made only if `before` is all zeros. Otherwise, the result is always true.
+        `before` is the field from which the fit started. If it has any nonzero value, the result is
+        always true. If it is all zeros, `after` must align the next coarser pyramid level better
+        than `before` does.
 
-        Real motion shows at every scale. A field that only sharpens the edges of a blurred image
-        improves the fine detail, but it displaces the coarse structure.
+        That test works because real motion shows at every scale. A field that only sharpens the
+        edges of a blurred image matches the fine detail better, but the coarse structure worse.
         """
         if before.any():
             return True
@@ -126,8 +130,8 @@ class FieldStage:
         if start is not None:
             # Begin at level 1 or finer, because a coarser level would lose the detail of `start`.
             top = min(top, 1)
-        # Detail finer than `self.blur` voxels is noise, or is in only one of the images. So skip
-        # the pyramid levels whose voxels are smaller than about twice that size.
+        # Detail finer than `self.blur` voxels cannot be matched between the images. So skip the
+        # pyramid levels whose voxels are smaller than about twice that size.
         sharpest = image.level_nearest(image.spacing * max(2 * self.blur, 1))
         last = min(max(self.schedule.finest_level, sharpest), top)
         # A trial fit is scored on the next finer level, so the trials stop one level coarser than

@@ -18,8 +18,9 @@ from stn.registration._solve.pyramid import PyramidPair, scale_at, tangent
 from stn.registration._solve.schedule import Schedule, steps_for
 from stn.registration._solve.search import CONVINCING, fit_coarse, search
 
-# An `Evidence.agreement` above this value counts as a good alignment. Scans of different subjects,
-# such as two people's brains, usually stay below it.
+# Two images count as well aligned if the correlation of their edge directions
+# (`Evidence.agreement`) is above this value. For scans of different subjects, such as two people's
+# brains, the correlation usually stays below this value.
 GOOD_AGREEMENT = 0.6
 
 
@@ -39,7 +40,10 @@ class MatrixStage:
         return "lncc" if self.metric == "auto" else self.metric
 
     def find(self, group: str, start: np.ndarray | None) -> tuple[PyramidPair, np.ndarray]:
-        """Return the image pyramids for the later stages, and a matrix that roughly aligns them."""
+        """Return the two image pyramids to optimize on, and a matrix that roughly aligns them.
+
+        `group` names the type of matrix, such as "affine". `start` is an optional initial matrix.
+        """
         views = self.views
         if start is None and self.landmarks:
             start = self.landmarks.fit(group, views.whole.fixed.finest)
@@ -53,13 +57,14 @@ class MatrixStage:
     def simplify(self, pair: PyramidPair, matrix: np.ndarray) -> tuple[str, np.ndarray]:
         """Replace a projective matrix with an affine one, if the projective terms are not needed.
 
-        The projective matrix is kept if it aligns the images well, or clearly better than the
-        affine one does. Return `"projective"` or `"affine"`, and the chosen matrix.
+        The projective matrix is kept if it aligns the images well. It is also kept if it aligns
+        them clearly better than an affine fit does. Return the type of the chosen matrix
+        (`"projective"` or `"affine"`), and that matrix.
         """
         projective = evidence_for(pair, matrix)
         if projective.significance > CONVINCING and projective.agreement <= GOOD_AGREEMENT:
-            # Fit the matrix further. The initial search stops as soon as the significance is high
-            # enough, so the matrix may not have converged.
+            # The match is clearly better than chance, but it is not yet good. Optimize the matrix
+            # further, because the initial search stops as soon as it finds such a match.
             matrix = self._fit(pair, matrix, "projective", depth=1)
             projective = evidence_for(pair, matrix)
         if projective.agreement > GOOD_AGREEMENT:

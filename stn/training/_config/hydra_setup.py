@@ -1,6 +1,6 @@
 """Sets up Hydra with the built-in and the user's configs, and shortens its errors to one line.
 
-This is the only module that uses Hydra's private modules.
+No other file in this package uses Hydra's private API.
 """
 
 import os
@@ -51,9 +51,10 @@ def _depth_change(event: yaml.Event) -> int:
 
 
 class _UserConfigs(FileConfigSource):
-    """A config source that also reads files saved by Windows editors.
+    """A Hydra `ConfigSource` for the user's YAML files, which may start with a byte order mark.
 
-    Hydra's own source misses the `# @package` header if the file starts with a byte order mark.
+    Windows editors often write that mark. It makes Hydra's `FileConfigSource` overlook the
+    `# @package` header.
     """
 
     @staticmethod

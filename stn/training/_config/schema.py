@@ -31,8 +31,9 @@ class NamedSection(_SectionWithExtras):
 class Optimizer(_SectionWithExtras):
     """The `optimizer` section.
 
-    The defaults here apply only to a `Learner` that is created without a config. They must work
-    even if that `Learner` does not know the total number of training steps.
+    `stn train` takes its defaults from configs/optimizer. The defaults here apply only to a
+    `Learner` (the LightningModule) that is created without a config. They must work even if that
+    `Learner` does not know the total number of training steps.
     """
 
     name: v.Text = "adamw"
@@ -147,7 +148,8 @@ class Choose(Section):
     seed: v.Seed
 
 
-# On the command line, the values of PATH_KEYS and TEXT_KEYS are plain text, not Hydra syntax.
+# PATH_KEYS lists the `data` keys whose values are paths. TEXT_KEYS lists all keys, including those,
+# whose values on the command line are read as plain text and not parsed as Hydra syntax.
 PATH_KEYS = (
     *("data.root", "data.val_root", "data.test_root", "data.labels"),
     *("data.image_dir", "data.val_image_dir", "data.test_image_dir"),

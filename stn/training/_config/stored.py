@@ -85,10 +85,11 @@ def read_run_config(folder: Path, last: Checkpoint | None = None) -> Config:
 
 
 def config_to_resume(folder: Path) -> tuple[Config, bool]:
-    """Return the run's config, and whether the current user created the run.
+    """Return the run's config, and whether it comes from the current user's private copy.
 
-    For the user's own run, the config comes from the private copy that `write_run_config` saved
-    outside the run folder. That copy includes any secrets.
+    If a config has secrets or names custom code, `write_run_config` saves a complete, private copy
+    outside the run folder. Finding that copy shows that the current user created the run. If there
+    is no such copy, the config comes from the run's config.yaml.
     """
     last = read_checkpoint(folder / LAST)
     try:

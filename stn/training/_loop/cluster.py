@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 def started_by_srun() -> bool:
     """Return whether `srun` started this process as one of several SLURM tasks.
 
-    A script that `sbatch` runs has the same SLURM environment variables as such a task, except that
-    it lacks `SLURM_STEP_ID`.
+    A process that an `sbatch` script starts without `srun` also has SLURM environment variables.
+    Such a process is recognized by the absence of `SLURM_STEP_ID`, and gives False.
     """
     in_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
     several = os.environ.get("SLURM_NTASKS", "1") != "1"

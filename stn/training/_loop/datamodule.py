@@ -130,10 +130,10 @@ class Loaders(LightningDataModule):
         return balanced(train, self.data.strata, power, self.seed, epoch)
 
     def _prepare_ahead(self, batches: Iterator[Batch]) -> Iterator[Batch | Prepared]:
-        """Yield the batches. On a CPU, distort several small batches in a row before yielding them.
+        """Yield the batches. On a CPU, prepare several small batches before yielding any of them.
 
-        Distorting one batch at a time is slower, because the training step in between evicts the
-        distortion code from the CPU's caches.
+        To prepare a batch is to augment and distort it. Doing this for one batch at a time is
+        slower, because the training step in between evicts that code from the CPU's caches.
         """
         count = _PREPARE_AHEAD_BYTES // batch_bytes(
             self.data.spec.batch_size, self.data.input_shape
@@ -168,8 +168,8 @@ class Loaders(LightningDataModule):
     ) -> Prepared | Batch:
         """Move a batch to the device, and apply the augmentation and the distortion there.
 
-        A batch that is already prepared is returned unchanged. A training batch is also returned
-        unchanged if a CUDA graph will do this work later.
+        A `Prepared` batch has already been through these steps, so it is returned unchanged. A
+        training batch is also returned unchanged if a CUDA graph will do these steps later.
         """
         if isinstance(batch, Prepared):
             return batch
