@@ -54,7 +54,7 @@ def pad(
 
 @replayed
 def flip(input: Tensor, dims: Sequence[int]) -> Tensor:
-    """Reverse a tensor along each of ``dims`` in a single pass, with the result of `torch.flip`.
+    """Reverse a tensor along each of ``dims`` like `torch.flip`, but in a single pass.
 
     Args:
         input: A tensor of any shape and dtype.

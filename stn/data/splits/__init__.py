@@ -107,9 +107,10 @@ class Splitter:
         """Return the name of the split to evaluate, and the sample indices of the splits.
 
         `stored` is the `data` entry of the checkpoint, and `asked` is the split that the user
-        requested. If `asked` is None, the split is normally "test". But if the data differs from
-        the data used in training and has no test split, the result is the split "all", which holds
-        every sample.
+        requested. If `asked` is None, the split is normally "test". If most samples of the training
+        run are still present, they keep the splits that they had in that run. If the data is mostly
+        new and has no test split of its own, the result is the split "all", which holds every
+        sample.
         """
         given, everything = self._collection.splits, torch.arange(len(self._strata))
         if stored["cut"].get("test_size") == "val" and given.keys() == {"train", "val"}:
