@@ -9,4 +9,5 @@ overwrite: false  # If true, an existing run in output_dir is replaced once the 
 minutes: null
 # The pretrained backbones to download and try. With `[]`, nothing is downloaded.
 backbones: [timm/vit_small_patch14_dinov2.lvd142m, timm/resnet18.a1_in1k]
+device: auto  # Or cpu, mps, cuda or cuda:NUMBER. `auto` chooses as `stn train` does.
 seed: 0

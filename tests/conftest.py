@@ -17,6 +17,17 @@ def pytest_addoption(parser):
     parser.addoption(
         "--shards", type=int, default=1, help="number of parts to split each `sharded` test into"
     )
+    parser.addoption(
+        "--second-device",
+        action="store_true",
+        help="collect tests/second_device, whose simulated GPU changes torch for the whole process",
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.name == "second_device" and not config.option.second_device:
+        return True
+    return None
 
 
 def pytest_itemcollected(item):

@@ -2,7 +2,7 @@
 max_epochs: auto  # `auto` means 12, unless `stn train` chooses another number for your data.
 check_val_every_n_epoch: auto  # `auto` means 1, unless `stn train` chooses another interval.
 max_steps: -1
-accelerator: auto
+accelerator: auto  # On a Mac, `auto` means the CPU, unless the model has a pretrained backbone.
 devices: 1
 num_nodes: 1
 strategy: auto

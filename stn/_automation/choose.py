@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ from stn._automation.findings import inspect_data
 from stn._automation.train import train
 from stn._automation.trials import Score
 from stn._base.builtins import to_builtins
+from stn._base.devices import is_out_of_memory
 from stn._base.errors import InputError, first_line
 from stn._base.files import write_text
 from stn._base.logs import logging_at
@@ -25,7 +27,7 @@ from stn.training._config.resolve import AUTO, resolve
 from stn.training._config.schema import PATH_KEYS, Choose, Config, Train
 from stn.training._config.stored import inputs_of
 from stn.training._loop.task_data import TaskData
-from stn.training._loop.trainer import quiet_lightning
+from stn.training._loop.trainer import make_trainer, quiet_lightning
 from stn.training._run import folder as folders
 from stn.training._run.summary import format_percentage
 
@@ -65,7 +67,7 @@ def choose(config: Mapping[str, Any]) -> dict[str, Any]:
         warnings.filterwarnings("ignore", module="lightning")
         search = _ModelSearch(Choose.parse(to_builtins(config)))
         if (search.folder / LAST).exists():
-            winner = compose([f"resume={search.folder}"])
+            winner = compose([f"resume={search.folder}", *search.device_overrides])
         else:
             winner = search.run() | {"output_dir": str(search.folder)}
     with search.downloads.for_model(winner["model"]):
@@ -88,9 +90,11 @@ class _ModelSearch:
         self._trials: dict[str, _TrialResult] = {}
         self._problems: dict[str, str] = {}
         self.downloads = backbones.Downloads()
+        self.device_overrides = _device_overrides(settings.device)
         given = Path(settings.output_dir).expanduser() if settings.output_dir else None
         resumes = given is not None and (given / CHOICE_FILE).exists() and not settings.overwrite
         network = self._config({"name": "cnn"})
+        make_trainer(resolve(network).trainer)  # Report a missing device before any work.
         if given is not None and not resumes:
             folders.check_run_folder(given, settings.overwrite, inputs_of(resolve(network)))
         self._cnn, self._data = _settings_and_data(network)
@@ -199,7 +203,9 @@ class _ModelSearch:
                 self._trials[name] = trial = _TrialResult(config, score(), time.monotonic() - start)
         # Skip this trial if a download fails, an optional package is missing, or time or memory
         # runs out.
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and not is_out_of_memory(error):
+                raise
             self._problems[name] = first_line(error)
             log.info("Skipping %s: %s", name, first_line(error))
             return
@@ -208,7 +214,9 @@ class _ModelSearch:
 
     def _config(self, model: Config, **data: Any) -> Config:
         """Return a `stn train` config for `model`, with the user's data and task settings."""
-        config = compose(["data=image_folder", f"seed={self._settings.seed}"])
+        config = compose(
+            ["data=image_folder", f"seed={self._settings.seed}", *self.device_overrides]
+        )
         config["data"] |= self._settings.data | data
         return config | {"model": model, "task": config["task"] | self._settings.task}
 
@@ -283,6 +291,14 @@ class _ModelSearch:
 
     def _save(self) -> None:
         write_text(self.folder / CHOICE_FILE, json.dumps(self._state))
+
+
+def _device_overrides(device: str) -> list[str]:
+    """Return the overrides of `stn train` that select a device such as "cpu" or "cuda:1"."""
+    if not (match := re.fullmatch(r"(auto|cpu|mps|cuda)|cuda:(\d+)", device)):
+        raise InputError(f"device must be auto, cpu, mps, cuda or cuda:NUMBER, got {device!r}")
+    devices = f"[{match[2]}]" if match[2] else 1
+    return [f"trainer.accelerator={match[1] or 'cuda'}", f"trainer.devices={devices}"]
 
 
 def _settings_and_data(config: Config) -> tuple[Train, TaskData]:

@@ -63,7 +63,7 @@ def _features_of(model: nn.Module, data: TaskData, indices: Tensor) -> Tensor:
     bar = tqdm(total=len(indices), desc="Features", delay=2, leave=False, disable=None)
     with torch.no_grad(), bar, layer.register_forward_pre_hook(lambda _, x: views.append(x[0])):
         model.eval()
-        for batch in data.batches_of(indices):
+        for batch in data.batches_of(indices, data.spec.num_workers):
             model(batch.inputs.to(device))
             rows.append(torch.stack(views, 1).float().cpu())
             views.clear()

@@ -22,7 +22,7 @@ from stn.training._config.schema import Train
 from stn.training._loop.datamodule import Loaders
 from stn.training._loop.learner import Learner
 from stn.training._loop.task_data import TaskData
-from stn.training._loop.trainer import StopAt, make_trainer, total_steps
+from stn.training._loop.trainer import StopAt, is_pretrained, make_trainer, total_steps
 from stn.training.prepare import make_model
 
 # A trial run is scored on at most this many held-out samples. That is enough to keep the standard
@@ -184,7 +184,9 @@ def one_process_trainer(settings: Train) -> Trainer:
     if isinstance(devices := settings.trainer.others.get("devices"), list):
         options["devices"] = devices[:1]
     with logging_at(logging.ERROR, "stn"):
-        return make_trainer(type(settings.trainer).parse(options))
+        return make_trainer(
+            type(settings.trainer).parse(options), is_pretrained(settings.model.others)
+        )
 
 
 def steps_of_run(settings: Train, data: TaskData) -> int:

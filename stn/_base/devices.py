@@ -1,7 +1,8 @@
-"""Support for Apple GPUs and for distributed tensors (DTensor), which need special handling."""
+"""Support for GPUs and for distributed tensors (DTensor), which need special handling."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +16,31 @@ def is_apple(device: torch.device) -> bool:
     Also, its batch norm fails for channels_last tensors.
     """
     return device.type == "mps"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether torch raised `error` because the memory of the CPU or of a GPU ran out."""
+    # The allocators of the CPU and of Apple's GPU raise a plain RuntimeError.
+    phrases = ("can't allocate memory", "MPS backend out of memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(x in str(error) for x in phrases)
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Make cuDNN compute float32 layers in full precision inside a `with` block.
+
+    By default, cuDNN rounds their inputs to TF32, which has only 11 significant bits. A model's
+    scores on a GPU would then differ from its scores on a CPU.
+    """
+    layers = torch.backends.cudnn.conv, torch.backends.cudnn.rnn  # type: ignore[attr-defined]
+    before = [layer.fp32_precision for layer in layers]
+    try:
+        for layer in layers:
+            layer.fp32_precision = "ieee"
+        yield
+    finally:
+        for layer, precision in zip(layers, before, strict=True):
+            layer.fp32_precision = precision
 
 
 def mesh_of(tensor: Tensor) -> Any:

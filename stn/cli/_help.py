@@ -59,6 +59,7 @@ is interrupted, run it again to continue.
   overwrite=true  replace a run in that folder when the new one finishes
   minutes=        start no new trial after this many minutes (default: no limit)
   backbones=      the pretrained networks to download and try; [] downloads none
+  device=         auto, cpu, mps, cuda or cuda:NUMBER (default: auto)
   seed=           the random seed (default: 0)""",
     "eval": """\
 example: stn eval checkpoint=run output_dir=report

@@ -23,7 +23,7 @@ from stn.training._loop.collector import Collector
 from stn.training._loop.datamodule import Loaders
 from stn.training._loop.learner import Learner
 from stn.training._loop.task_data import TaskData
-from stn.training._loop.trainer import make_trainer, quiet_lightning
+from stn.training._loop.trainer import is_pretrained, make_trainer, quiet_lightning
 from stn.training._run.folder import SUMMARY, holds_run, new_folder
 from stn.training._run.summary import (
     describe_setup,
@@ -63,7 +63,9 @@ def evaluate(config: Mapping[str, Any]) -> dict[str, Any]:
     section = _data_section(checkpoint, settings.data, settings.allow)
     torch.manual_seed(settings.seed)
     with quiet_lightning():
-        trainer = make_trainer(settings.trainer)
+        trainer = make_trainer(
+            settings.trainer, is_pretrained(checkpoint["config"].get("model", {}))
+        )
         outputs = Outputs(settings.overwrite, _input_paths(settings, section))
         folder = Path(settings.output_dir).expanduser() if settings.output_dir else None
         if folder is not None and trainer.is_global_zero:

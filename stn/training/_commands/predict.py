@@ -21,6 +21,7 @@ from torch import Tensor
 import stn.functional as SF
 import stn.nn
 from stn._base.builtins import to_builtins
+from stn._base.devices import without_tf32
 from stn._base.errors import InputError, first_line
 from stn._base.files import write_rows, write_table
 from stn._base.memory import require_memory
@@ -92,7 +93,7 @@ def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
         Path(settings.output_dir).expanduser(),
     )
     views_folder = Path(settings.straightened or "").expanduser()
-    with ExitStack() as files, torch.no_grad():
+    with ExitStack() as files, torch.no_grad(), without_tf32():
         # Write into temporary folders. The files are moved into place once all are complete.
         if output:
             table_scratch = files.enter_context(results.writing(output.parent))

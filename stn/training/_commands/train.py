@@ -26,6 +26,7 @@ from stn.training._loop.plugins import check_callbacks, check_target, make_callb
 from stn.training._loop.task_data import TaskData
 from stn.training._loop.trainer import (
     StopAt,
+    is_pretrained,
     make_trainer,
     total_steps,
 )
@@ -78,7 +79,7 @@ def train(
         signals: An object that records requests to stop the run, such as SIGINT and SIGTERM.
     """
     with ExitStack() as cleanup:
-        trainer = make_trainer(settings.trainer)
+        trainer = make_trainer(settings.trainer, is_pretrained(settings.model.others))
         device, is_first = trainer.strategy.root_device, trainer.is_global_zero
         folder, last = None, None
         if settings.resume:

@@ -142,6 +142,7 @@ class Choose(Section):
     data: v.Options  # values that override those in configs/data/image_folder.yaml
     task: v.Options
     minutes: v.Positive | None
+    device: v.Text = "auto"
     overwrite: v.Flag = False
     backbones: v.Names
     output_dir: v.Text | None

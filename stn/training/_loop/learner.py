@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 import stn.nn
 from stn._base.builtins import to_builtins
+from stn._base.devices import without_tf32
 from stn._base.errors import InputError, unknown
 from stn._checkpoints.format import Checkpoint
 from stn._checkpoints.header import make_header
@@ -272,7 +273,7 @@ class Learner(LeanModule):
             return None
         size, all_outputs = self.settings.data.eval_batch_size, []
         # Evaluate in full precision and without compilation, to match how a deployed model runs.
-        with torch.autocast(self.device.type, enabled=False):
+        with torch.autocast(self.device.type, enabled=False), without_tf32():
             for inputs, targets in zip(
                 all_inputs.split(size), all_targets.split(size), strict=True
             ):

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy, Strategy
+from torch.optim.swa_utils import AveragedModel
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -89,3 +91,9 @@ def set_loop_position(trainer: Trainer, epoch: int, batch: int, step: int) -> No
     steps["total"].update(ready=step, completed=step)
     state["epoch_loop.state_dict"]["_batches_that_stepped"] = step
     trainer.fit_loop.load_state_dict(state)
+
+
+def averaged_model(callback: WeightAveraging) -> AveragedModel:
+    """Return the callback's averaged copy of the model, which exists once training is set up."""
+    assert callback._average_model is not None
+    return callback._average_model

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import torch
@@ -146,17 +147,18 @@ class TaskData:
         """Return the cross-validation fold number of each sample in `indices`."""
         return self._splitter.folds(indices, _FOLDS)
 
-    def batches_of(self, indices: Tensor) -> Iterator[Prepared]:
+    def batches_of(self, indices: Tensor, workers: int = 0) -> Iterator[Prepared]:
         """Yield batches of the samples in `indices`, on the CPU and without augmentation.
 
-        The samples keep their order, unless the data has a distortion.
+        The samples keep their order, unless the data has a distortion. `workers` is the number of
+        processes that decode the images, if the images are not held in memory.
         """
         plans = [BatchPlan(block[:, None], 0) for block in indices.split(32)]
         # A distortion may combine several images into one sample. So if there is a distortion, let
         # `evaluation_plans` choose which images make up each sample.
         if self.distortion is not None:
             plans = evaluation_plans(indices, split="train", block=32, **self.sources)
-        return self._fixed_batches(plans, augmented=False)
+        return self._fixed_batches(plans, augmented=False, workers=workers)
 
     def _input_shape(self) -> list[int]:
         fitted = self.collection.preprocessing
@@ -237,8 +239,12 @@ class TaskData:
             inputs, targets = self.distortion(inputs, targets, generators[0], self.task.follow)
         return inputs, targets
 
-    def _fixed_batches(self, plans: Sequence[BatchPlan], augmented: bool) -> Iterator[Prepared]:
-        return (self.prepare(batch, "cpu", augmented) for batch in self.loader().batches(plans))
+    def _fixed_batches(
+        self, plans: Sequence[BatchPlan], augmented: bool, workers: int = 0
+    ) -> Iterator[Prepared]:
+        with closing(self.loader(workers)) as loader:
+            for batch in loader.batches(plans):
+                yield self.prepare(batch, "cpu", augmented)
 
     def preview(
         self, count: int, split: str = "val", augmented: bool = False

@@ -5,17 +5,19 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.accelerators import MPSAccelerator
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from stn._base import torch_private
+from stn._base.devices import is_out_of_memory
 from stn._base.errors import InputError, first_line
 from stn._base.logs import logging_at
 from stn._base.settings import check_arguments, check_keys
@@ -52,10 +54,17 @@ class _NoProfiler(PassThroughProfiler):
         return self._null_context
 
 
-def make_trainer(settings: schema.Trainer) -> Trainer:
+def is_pretrained(model_options: Mapping[str, Any]) -> bool:
+    """Return whether the `model` section of a config asks for a pretrained backbone."""
+    return bool(model_options.get("pretrained"))
+
+
+def make_trainer(settings: schema.Trainer, pretrained: bool = False) -> Trainer:
     """Return a Trainer without callbacks or loggers.
 
     The Trainer ignores `settings.max_steps`. Add a `StopAt` callback to apply that limit.
+    `pretrained` says whether the model has a pretrained backbone, which decides the default device
+    on a Mac.
     """
     others = settings.others
     check_keys(others, inspect.signature(Trainer.__init__).parameters, "trainer.")
@@ -78,6 +87,11 @@ def make_trainer(settings: schema.Trainer) -> Trainer:
     if batches := int(options.pop("fast_dev_run")):
         options |= {f"limit_{split}_batches": batches for split in ("train", "val", "test")}
         options["max_epochs"] = 1
+    # Our kernels don't run on Apple's GPU, and without them a step has four times as many launches.
+    # So use that GPU by default only for a backbone, whose convolutions take most of the time.
+    is_automatic = options.get("accelerator", "auto") == "auto"
+    if is_automatic and not pretrained and MPSAccelerator.is_available():
+        options["accelerator"] = "cpu"
     if options.get("precision") == "auto":
         options["precision"] = "bf16-mixed" if _has_bfloat16(options) else "32-true"
     options["plugins"] = cluster.environment(others.get("devices", 1) == 1 == settings.num_nodes)
@@ -185,6 +199,7 @@ def quiet_lightning() -> Iterator[None]:
         for message in (
             "You're resuming from a checkpoint that ended before the epoch ended",
             "The number of training batches",
+            "GPU available but not used",
             r"Found \d+ module\(s\) in eval mode",
             r".*isinstance\(treespec, LeafSpec\)",
         ):
@@ -200,7 +215,7 @@ def quiet_lightning() -> Iterator[None]:
                     f"a process that reads the data has died ({cause.strip()}); if memory ran out, "
                     "lower data.num_workers. You can continue the run with resume=RUN_FOLDER"
                 ) from error
-            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in cause:
+            if is_out_of_memory(error):
                 raise InputError(
                     f"memory ran out; lower data.batch_size or data.image_size ({cause[:200]})"
                 ) from error

@@ -9,6 +9,7 @@ from typing import Any
 import lightning
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.utilities import move_data_to_device
 
 from stn._base.errors import InputError
 from stn._checkpoints.format import Checkpoint
@@ -43,7 +44,7 @@ def save_states(trainer: Trainer, callbacks: Mapping[str, Callback]) -> Checkpoi
 def _require_safe_to_load(name: str, state: Any) -> None:
     buffer = io.BytesIO()
     try:
-        torch.save(state, buffer)
+        torch.save(move_data_to_device(state, "cpu"), buffer)
         torch.load(io.BytesIO(buffer.getvalue()), "cpu", weights_only=True)
     except (pickle.PickleError, TypeError, AttributeError) as error:
         raise InputError(

@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint as Checkpointing
 from lightning.pytorch.callbacks import Timer
+from lightning.pytorch.utilities import move_data_to_device
 
 from stn._checkpoints.format import BEST, LAST, model_state_dict, read_checkpoint, write_checkpoint
 from stn.training._config.schema import Save
@@ -148,7 +149,8 @@ class Saver(Checkpointing):
                 # A callback may have put averaged weights in `state_dict`. So also save the
                 # weights that the optimizer updates, which are needed to resume training.
                 extra = {"callbacks": states, "weights": model.state_dict()} if callbacks else {}
-                content["training"] = training | extra
+                # Store CPU tensors, so that plain `torch.load` opens the file without a GPU.
+                content["training"] = move_data_to_device(training | extra, "cpu")
             write_checkpoint(self.folder / name, content)
             if not self._has_saved:
                 write_run_config(self.folder, self.learner.settings.as_config())
