@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_APPLE_GPU = "mps"
+
 
 def is_apple(device: torch.device) -> bool:
     """Return whether `device` is an Apple GPU (MPS), which needs workarounds.
 
-    MPS supports adaptive pooling only in 2D, and only if the output size divides the input size.
-    Also, its batch norm fails for channels_last tensors.
+    MPS has no float64. It supports adaptive pooling only in 2D, and only if the output size divides
+    the input size. Also, its batch norm fails for channels_last tensors.
     """
-    return device.type == "mps"
+    return device.type == _APPLE_GPU
 
 
 def is_out_of_memory(error: BaseException) -> bool:

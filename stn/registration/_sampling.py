@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import stn.functional as SF
+from stn._base.devices import is_apple
 from stn._base.errors import InputError
 from stn._base.memory import require_memory
 from stn.geometry._numerics import determinant
@@ -71,7 +72,7 @@ def resample(
     result = _allocate(grid, source.shape[1], like=source)
     is_rounded = not (labels or source.is_floating_point())
     if is_rounded:
-        narrow = source.element_size() <= 2 or source.device.type == "mps"
+        narrow = source.element_size() <= 2 or is_apple(source.device)
         source = source.to(torch.float32 if narrow else torch.float64)
     elif source.element_size() == 2 and source.is_floating_point():
         source = source.float()

@@ -14,6 +14,7 @@ from typing import TypeAlias, final
 import torch
 from torch import Tensor
 
+from stn._base.devices import is_apple
 from stn.geometry import FieldMapping, Mapping, MatrixMapping
 from stn.registration._grid import VoxelGrid, identity, is_affine
 
@@ -38,7 +39,7 @@ def as_mapping(
             merged.append(step)
     fields = [step.coefficients for step in steps if isinstance(step, Mapping)]
     device = fields[0].device if fields else torch.device(device or "cpu")
-    dtype = torch.float32 if fields or device.type == "mps" else dtype
+    dtype = torch.float32 if fields or is_apple(device) else dtype
     mappings = [
         step if isinstance(step, Mapping) else _matrix_mapping(step, device, dtype)
         for step in merged

@@ -9,7 +9,7 @@ from stn.backends import call_path
 from stn.data import distortions
 from stn.functional._report import report
 from tests.cuda.workloads import deterministic
-from tests.images import opened
+from tests.images import clean_folder, opened
 
 
 def losses(device, steps, **autocast):
@@ -93,3 +93,16 @@ def test_a_captured_step_learns_what_an_eager_one_does(device, runs, tmp_path, o
         runs.run(tmp_path / graph, *options, "optimizer.lr=1e-3", f"cuda_graph={graph}")
     weights = [runs.read(tmp_path / graph)["state_dict"] for graph in ("true", "false")]
     torch.testing.assert_close(*weights, atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.default_backend
+def test_photographs_are_learned_with_suggested_settings_and_by_stn_choose(device, runs, tmp_path):
+    from stn.training import choose, compose, train
+
+    root = f"data.root={clean_folder(tmp_path / 'images', per_class=16)}"
+    options = ["data=image_folder", root, f"trainer.accelerator={device.type}", "pictures=false"]
+    trained = train(compose([*options, f"output_dir={tmp_path}/trained"]))
+    options = [root, "backbones=[]", f"device={device.type}", f"output_dir={tmp_path}/chosen"]
+    for summary in (trained, choose(compose(options, command="choose"))):
+        assert summary["backend"] == stn.backend(device) and summary["test_accuracy"] == 1

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from lightning import fabric
 from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
 
 from tests.automation.conftest import backbone_batches  # noqa: F401 (a fixture)
@@ -13,12 +14,14 @@ def simulated(request, monkeypatch):
     gpu = SimulatedGpu(is_apple=request.param == "mps")
     gpu.accelerator, gpu.device = request.param, DEVICE
     accelerator = MPSAccelerator if gpu.is_apple else CUDAAccelerator
-    monkeypatch.setattr(accelerator, "is_available", staticmethod(lambda: True))
+    for each in (accelerator, getattr(fabric.accelerators, accelerator.__name__)):
+        monkeypatch.setattr(each, "is_available", staticmethod(lambda: True))
     monkeypatch.setattr(accelerator, "parse_devices", staticmethod(lambda devices: [0]))
     monkeypatch.setattr(accelerator, "get_parallel_devices", staticmethod(lambda _: [DEVICE]))
     for method in ("setup", "setup_device", "teardown"):
         monkeypatch.setattr(accelerator, method, lambda *_: None)
-    monkeypatch.setattr("stn._base.devices.is_apple", lambda x: gpu.is_apple and x.type != "cpu")
+    if gpu.is_apple:
+        monkeypatch.setattr("stn._base.devices._APPLE_GPU", DEVICE.type)
     # Tensors that wrap other tensors can't be viewed in inference mode.
     monkeypatch.setattr(torch, "inference_mode", lambda mode=True: torch.set_grad_enabled(not mode))
     with gpu, torch.autograd.set_multithreading_enabled(False):

@@ -140,6 +140,8 @@ class SimulatedGpu(TorchDispatchMode):
             raise Refused(f"{function} got a CPU generator for a GPU tensor")
         if self.is_apple and function.name().startswith(("aten::adaptive", "aten::_adaptive")):
             raise Refused(f"Apple's GPU supports {function} only for some sizes")
+        if self.is_apple and "batch_norm" in function.name() and not args[0].is_contiguous():
+            raise Refused("batch norm fails for channels_last tensors on Apple's GPU")
         if packet in (aten.copy_, aten._to_copy):
             return
         if packet in _INDEXING and isinstance(args[0], DeviceTensor):
@@ -172,3 +174,15 @@ def _copy_from(source, target, non_blocking=False):
 
 _LIBRARY.impl("empty_strided", _empty_strided, "PrivateUse1")
 _LIBRARY.impl("_copy_from", _copy_from, "PrivateUse1")
+
+
+def _through_the_cpu(function, *args):
+    if any(type(x) is not DeviceTensor for x in tree_leaves(args) if isinstance(x, torch.Tensor)):
+        raise Refused(f"{function} got tensors on several devices")
+    results = function(*tree_map_only(DeviceTensor, DeviceTensor.cpu, args))
+    return tree_map_only(torch.Tensor, lambda x: x.to(DEVICE), results)
+
+
+# On any GPU, recurrent layers call fused kernels that the CPU doesn't have.
+for _function in (aten.gru_cell.default, aten.lstm.input):
+    _LIBRARY.impl(_function, functools.partial(_through_the_cpu, _function), "AutogradPrivateUse1")

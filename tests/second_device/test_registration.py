@@ -31,7 +31,7 @@ def test_masks_landmarks_and_labels(simulated):
     landmarks = {key: value.to(simulated.device) for key, value in landmarks.items()}
     alignment = register(fixed, moving, fixed_mask=fixed > 0.01, **landmarks)
     scores = alignment.evaluate(fixed_labels=(fixed > 1).byte(), moving_labels=(moving > 1).byte())
-    assert scores["dice_after"] > 0.9
+    assert scores["dice"]["after"] > 0.9
     assert alignment.apply(fixed, inverse=True).values.device == simulated.device
 
 

@@ -12,6 +12,8 @@ from stn.cli import main
 from stn.training import DataModule, compose, evaluate, predict
 from tests import images
 from tests.automation.helpers import TINY_BACKBONE
+from tests.models.test_zoo import build
+from tests.nn.helpers import randomize_heads
 from tests.runs import SMALL_MODEL, at_batch, interrupt, read, resume, run
 from tests.tasks.test_registry import SETTINGS
 
@@ -47,9 +49,8 @@ def test_a_task_gives_the_same_scores_as_on_the_cpu(simulated, task, tmp_path):
 @pytest.mark.parametrize("model", stn.models.names())
 def test_a_model_has_the_same_outputs_and_gradients_as_on_the_cpu(simulated, model):
     torch.manual_seed(0)
-    network = stn.models.create(model).eval()
-    inputs = torch.rand(2, 1, 28, 28)
-    expected = network(inputs)
+    network, inputs = build(model)
+    expected = randomize_heads(network).eval()(inputs)
     outputs = network.to(simulated.device)(inputs.to(simulated.device))
     outputs.sum().backward()
     torch.testing.assert_close(outputs.cpu(), expected, atol=1e-3, rtol=1e-3)

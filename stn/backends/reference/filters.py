@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from stn._base.devices import is_apple
 from stn.backends.reference import remap
 
 
@@ -45,7 +46,7 @@ def _window_sums(input: Tensor, radius: Sequence[int]) -> Tensor:
 
 
 def _widened(tensor: Tensor, use_double: bool) -> Tensor:
-    return tensor.double() if use_double and tensor.device.type != "mps" else tensor
+    return tensor.double() if use_double and not is_apple(tensor.device) else tensor
 
 
 def _moments(a: Tensor, b: Tensor, radius: Sequence[int], eps: float) -> tuple[Tensor, ...]:

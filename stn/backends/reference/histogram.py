@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from stn._base.devices import is_apple
+
 
 def _bin_position(values: Tensor, weights: Tensor, bins: int) -> tuple[Tensor, Tensor]:
     """Return the first of the four bins that each value contributes to, and a fraction.
@@ -38,7 +40,7 @@ def joint_histogram(a: Tensor, b: Tensor, weights: Tensor, bins: int) -> Tensor:
     )
     # Sum in float64 where the device supports it. A bin may receive millions of points, and a
     # float32 sum of so many is inaccurate.
-    wide = a.dtype if a.device.type == "mps" else torch.float64
+    wide = a.dtype if is_apple(a.device) else torch.float64
     table = a.new_zeros((a.shape[0], bins * bins), dtype=wide)
     cell, columns = (
         row * bins + column,
