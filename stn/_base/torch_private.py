@@ -79,9 +79,19 @@ def reenable_autograd() -> contextlib.AbstractContextManager[Any]:
     guard = getattr(torch._C, "_ForceDispatchKeyGuard", None)
     if guard is None or torch.compiler.is_compiling() or is_transformed():
         return contextlib.nullcontext()
-    key, excluded = torch._C.DispatchKey, torch._C._dispatch_tls_local_exclude_set()
-    autocast = torch._C.DispatchKeySet(key.AutocastCPU).add(key.AutocastCUDA)
-    return guard(torch._C._dispatch_tls_local_include_set(), excluded & autocast)
+    # Autocast is on for each type of device whose key is not excluded, so keep those exclusions.
+    excluded = torch._C._dispatch_tls_local_exclude_set() & _autocast_keys()
+    return guard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
+@functools.cache
+def _autocast_keys() -> Any:
+    """Return autocast's dispatch keys. It has one key for each type of device."""
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+    for name in dir(torch._C.DispatchKey):
+        if name.startswith("Autocast"):
+            keys = keys.add(getattr(torch._C.DispatchKey, name))
+    return keys
 
 
 @contextlib.contextmanager

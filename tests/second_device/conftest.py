@@ -3,7 +3,18 @@ import torch
 from lightning import fabric
 from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
 
+from stn.functional._ops.operator import Operator, _reference_runner
 from tests.automation.conftest import backbone_batches  # noqa: F401 (a fixture)
+
+with_kernels = Operator.untracked
+
+
+def without_kernels(operator, *args):
+    """Run an operator's reference implementation on the simulated GPU, as Apple's GPU does."""
+    if args[0].is_cpu:
+        return with_kernels(operator, *args)
+    with torch.no_grad():
+        return _reference_runner(operator, operator.empty_outputs(args))(*args)
 
 
 @pytest.fixture(params=["cuda", "mps"])
@@ -22,6 +33,7 @@ def simulated(request, monkeypatch):
         monkeypatch.setattr(accelerator, method, lambda *_: None)
     if gpu.is_apple:
         monkeypatch.setattr("stn._base.devices._APPLE_GPU", DEVICE.type)
+        monkeypatch.setattr(Operator, "untracked", without_kernels)
     # Tensors that wrap other tensors can't be viewed in inference mode.
     monkeypatch.setattr(torch, "inference_mode", lambda mode=True: torch.set_grad_enabled(not mode))
     with gpu, torch.autograd.set_multithreading_enabled(False):

@@ -7,7 +7,6 @@ the whole process.
 """
 
 import functools
-import gc
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
@@ -16,8 +15,6 @@ from torch.utils.backend_registration import (
     _DummyBackendModule,
     _setup_privateuseone_for_python_backend,
 )
-
-from stn.functional._ops.operator import Operator, _reference_runner
 
 aten = torch.ops.aten
 
@@ -43,11 +40,6 @@ DEVICE = torch.device("simulated", 0)
 
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _WAITING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2}
-
-
-@functools.cache
-def _operator_named(name):
-    return next(x for x in gc.get_objects() if issubclass(type(x), Operator) and x.name == name)
 
 
 class Refused(BaseException):
@@ -111,11 +103,6 @@ class SimulatedGpu(TorchDispatchMode):
             return function(*args, **kwargs)
         self.operations += 1
         self._check(function, args, kwargs, tensors)
-        if function.namespace == "stn" and self.is_apple:
-            # Apple's GPU runs our reference implementations, so check their operations too.
-            with self:
-                operator = _operator_named(function._opname)
-                return _reference_runner(operator, operator.empty_outputs(args))(*args)
         self.waits += self._waits_for(function, args, reads_device, writes_device)
         options = kwargs | {"device": torch.device("cpu")} if writes_device and target else kwargs
         plain_args, options = tree_map_only(DeviceTensor, lambda x: x.on_cpu, (args, options))

@@ -32,7 +32,7 @@ def test_masks_landmarks_and_labels(simulated):
     alignment = register(fixed, moving, fixed_mask=fixed > 0.01, **landmarks)
     scores = alignment.evaluate(fixed_labels=(fixed > 1).byte(), moving_labels=(moving > 1).byte())
     assert scores["dice"]["after"] > 0.9
-    assert alignment.apply(fixed, inverse=True).values.device == simulated.device
+    assert alignment.inverse().apply(fixed).values.device == simulated.device
 
 
 def test_the_commands(simulated, tmp_path):

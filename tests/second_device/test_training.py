@@ -99,13 +99,14 @@ def test_choose_on_photographs_skips_a_model_that_does_not_fit(simulated, tmp_pa
     score = trials.score_frozen_backbone
 
     def score_if_small(settings, data):
-        if data.input_shape[-1] > 112:
+        if settings.model.others["backbone"] != TINY_BACKBONE:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return score(settings, data)
 
     monkeypatch.setattr(trials, "score_frozen_backbone", score_if_small)
     root, folder = images.clean_folder(tmp_path / "images", per_class=12), tmp_path / "run"
-    options = [f"backbones=[{TINY_BACKBONE}]", f"device={simulated.accelerator}"]
+    options = [f"backbones=[resnet50,{TINY_BACKBONE}]", f"device={simulated.accelerator}"]
+    options += ["data.image_size=24", "data.augment=null"]
     assert main(["choose", f"data.root={root}", f"output_dir={folder}", *options]) == 0
     tried = json.loads((folder / "choice.json").read_text())["scores"]
-    assert [name for name in tried if " px" in name] == [f"{TINY_BACKBONE} at 112 px"]
+    assert [name for name in tried if " px" in name] == [f"{TINY_BACKBONE} at 24 px"]
