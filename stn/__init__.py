@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import importlib
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
-from stn import functional
 from stn._base.errors import FallbackWarning, InputError
 from stn._base.version import __version__ as __version__
-from stn.backends import backend
-from stn.functional._patching import patch_torch
 
 if TYPE_CHECKING:
     import torch
 
     from stn import data as data
-    from stn import geometry, models, nn, tasks
+    from stn import functional, geometry, models, nn, tasks
     from stn import registration as registration
     from stn import training as training
     from stn._checkpoints.opening import Allow
+    from stn.backends import backend
+    from stn.functional._patching import patch_torch
     from stn.nn import accelerate
 
 __all__ = [
@@ -35,6 +35,24 @@ __all__ = [
     "patch_torch",
     "tasks",
 ]
+
+# These are imported on first use, so that `import stn` stays fast for users who need only the
+# operators.
+_SUBPACKAGES = (
+    "data",
+    "functional",
+    "geometry",
+    "models",
+    "nn",
+    "registration",
+    "tasks",
+    "training",
+)
+_FUNCTION_MODULES = {
+    "accelerate": "stn.nn",
+    "backend": "stn.backends",
+    "patch_torch": "stn.functional._patching",
+}
 
 
 def load(
@@ -75,14 +93,25 @@ def load(
 
 
 def __getattr__(name: str) -> Any:
-    # Subpackages are imported on first use, so that `import stn` stays fast for users who need only
-    # the operators.
-    if name in ("data", "geometry", "models", "nn", "registration", "tasks", "training"):
+    if name in _SUBPACKAGES:
         return importlib.import_module(f"stn.{name}")
-    if name == "accelerate":
-        return importlib.import_module("stn.nn").accelerate
+    if name in _FUNCTION_MODULES:
+        return getattr(importlib.import_module(_FUNCTION_MODULES[name]), name)
     raise AttributeError(f"module 'stn' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__", "data", "registration", "training"]
+
+
+def _is_the_command() -> bool:
+    """Return whether this process was started as `stn ...` or `python -m stn ...`."""
+    # The interpreter's full command line ends with the script or module, and then its arguments.
+    program = sys.orig_argv[-len(sys.argv) :][:1]
+    return any(os.path.basename(word) in ("stn", "stn.exe") for word in program)
+
+
+# In a user's program, `import stn` registers the operators in `torch.ops.stn`, which needs torch.
+# The `stn` command imports this file too, but it must not wait for torch only to print its help.
+if not _is_the_command():
+    importlib.import_module("stn.functional._patching")

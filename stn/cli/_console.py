@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tqdm import tqdm
-
 
 class _Handler(logging.Handler):
     """A log handler that prints messages above the progress bar.
@@ -22,6 +20,8 @@ class _Handler(logging.Handler):
         self.info_to_stderr = info_to_stderr
 
     def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm  # Imported here, because printing a help text doesn't need it.
+
         to_stderr = self.info_to_stderr or record.levelno >= logging.WARNING
         stream = sys.stderr if to_stderr else sys.stdout
         encoding = stream.encoding or "utf-8"

@@ -1,6 +1,11 @@
-"""The entry point, which parses the command line and reports each error as a single line."""
+"""The entry point, which parses the command line and reports each error as a single line.
+
+Printing a help text must be quick. So this module and the `Keys` classes import neither torch nor
+Hydra, and a command's own modules are imported only when that command runs.
+"""
 
 import argparse
+import importlib
 import inspect
 import os
 import signal
@@ -10,19 +15,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-import torch
-
 import stn
 from stn._base.errors import InputError, unknown
 from stn._base.keys import Keys
-from stn.backends._select import want_native_calls
 from stn.cli import _help
 from stn.cli._compare_keys import CompareKeys
 from stn.cli._console import console
 from stn.cli._keys import ApplyKeys, RegisterKeys
 from stn.training._config.command_keys import COMMAND_KEYS
 
-_KEY_CLASSES: list[type[Keys]] = [*COMMAND_KEYS.values(), RegisterKeys, ApplyKeys, CompareKeys]
+# The command NAME is run by the function NAME in `stn.cli._NAME`, which returns the exit code.
+_SCAN_KEYS: list[type[Keys]] = [RegisterKeys, ApplyKeys]
+_SCAN_COMMANDS = [keys.command for keys in _SCAN_KEYS]
+_KEY_CLASSES: list[type[Keys]] = [*COMMAND_KEYS.values(), *_SCAN_KEYS, CompareKeys]
 _KEYS_BY_COMMAND = {keys.command: keys for keys in _KEY_CLASSES}
 _COMMANDS = (*_help.COMMANDS, *_KEYS_BY_COMMAND)
 _TRAINING_FUNCTIONS = {
@@ -54,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except MemoryError:
-        is_scan_command = arguments[0] in ("register", "apply")
+        is_scan_command = arguments[0] in _SCAN_COMMANDS
         advice = "crop the scans" if is_scan_command else "lower data.batch_size or data.image_size"
         print(f"error: out of memory; {advice}", file=sys.stderr)
         return 1
@@ -91,7 +96,7 @@ def _dispatch(arguments: list[str]) -> int:
     command = arguments[0]
     if command not in _COMMANDS:
         raise unknown("command", command, _COMMANDS)
-    is_scan_command = command in ("register", "apply")
+    is_scan_command = command in _SCAN_COMMANDS
     if {"-h", "--help"} & set(arguments) or (is_scan_command and len(arguments) == 1):
         print(
             inspect.getdoc(_KEYS_BY_COMMAND[command])
@@ -152,11 +157,11 @@ def _parser(command: str) -> _Parser:
 
 
 def _run_scan_command(keys: Keys) -> int:
-    from stn.cli._apply import apply
-    from stn.cli._register import register
+    import torch
 
+    run = getattr(importlib.import_module(f"stn.cli._{keys.command}"), keys.command)
     try:
-        return register(keys) if isinstance(keys, RegisterKeys) else apply(keys)  # type: ignore[arg-type]
+        return run(keys)
     except RuntimeError as error:
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             raise MemoryError from error
@@ -164,8 +169,11 @@ def _run_scan_command(keys: Keys) -> int:
 
 
 def _run_hydra_command(command: str, options: argparse.Namespace) -> None:
+    import torch
+
     from stn import training
     from stn._automation.suggestions import suggested_before_reading
+    from stn.backends._select import want_native_calls
     from stn.training._config.resolve import preview, resolve
     from stn.training._config.stored import to_yaml
 
