@@ -5,6 +5,7 @@ Hydra, and a command's own modules are imported only when that command runs.
 """
 
 import argparse
+import gc
 import importlib
 import inspect
 import os
@@ -86,6 +87,25 @@ def _exiting_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Pause the garbage collector during imports, and let it ignore their objects afterward.
+
+    torch and Lightning create hundreds of thousands of objects that live until the process ends.
+    The collector would scan them again and again during the imports, and once more at exit.
+    """
+    was_enabled, module_count = gc.isenabled(), len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        # Frozen objects are never collected, so don't freeze more each time a program calls `main`.
+        if len(sys.modules) > module_count:
+            gc.freeze()
+        if was_enabled:
+            gc.enable()
+
+
 def _dispatch(arguments: list[str]) -> int:
     if not arguments or arguments[0] in ("-h", "--help", "help"):
         print(_help.OVERVIEW)
@@ -117,21 +137,25 @@ def _dispatch(arguments: list[str]) -> int:
         )
     # These imports are deferred so that each command loads only the modules that it uses.
     if command == "doctor":
-        from stn.cli._doctor import doctor
+        with _importing():
+            from stn.cli._doctor import doctor
 
         return doctor()
     if command == "list":
-        from stn.cli._list import show
+        with _importing():
+            from stn.cli._list import show
 
         show(options.kind, options.config_dir)
     elif command == "compare":
-        from stn.cli._compare import compare
+        with _importing():
+            from stn.cli._compare import compare
 
         folders = [word for word in options.words if "=" not in word or os.path.isdir(word)]
         keys = CompareKeys.read([word for word in options.words if word not in folders])
         compare(folders, CompareKeys.parse(keys))
     elif getattr(options, "multirun", False):
-        from stn.cli._sweep import sweep
+        with _importing():
+            from stn.cli._sweep import sweep
 
         sweep(options.overrides, options.config_dir, options.config_name)
     else:
@@ -157,9 +181,10 @@ def _parser(command: str) -> _Parser:
 
 
 def _run_scan_command(keys: Keys) -> int:
-    import torch
+    with _importing():
+        import torch
 
-    run = getattr(importlib.import_module(f"stn.cli._{keys.command}"), keys.command)
+        run = getattr(importlib.import_module(f"stn.cli._{keys.command}"), keys.command)
     try:
         return run(keys)
     except RuntimeError as error:
@@ -169,13 +194,14 @@ def _run_scan_command(keys: Keys) -> int:
 
 
 def _run_hydra_command(command: str, options: argparse.Namespace) -> None:
-    import torch
+    with _importing():
+        import torch
 
-    from stn import training
-    from stn._automation.suggestions import suggested_before_reading
-    from stn.backends._select import want_native_calls
-    from stn.training._config.resolve import preview, resolve
-    from stn.training._config.stored import to_yaml
+        from stn import training
+        from stn._automation.suggestions import suggested_before_reading
+        from stn.backends._select import want_native_calls
+        from stn.training._config.resolve import preview, resolve
+        from stn.training._config.stored import to_yaml
 
     config = training.compose(
         options.overrides,
@@ -192,4 +218,6 @@ def _run_hydra_command(command: str, options: argparse.Namespace) -> None:
         # Start compiling the C++ extension in the background now, because the other CPU cores are
         # idle while Lightning is imported.
         want_native_calls(torch.device("cpu"))
-    getattr(training, _TRAINING_FUNCTIONS[command])(config)
+    with _importing():
+        run = getattr(training, _TRAINING_FUNCTIONS[command])
+    run(config)
