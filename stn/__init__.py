@@ -14,12 +14,10 @@ if TYPE_CHECKING:
     import torch
 
     from stn import data as data
-    from stn import functional, geometry, models, nn, tasks
+    from stn import geometry, models, nn, tasks
     from stn import registration as registration
     from stn import training as training
     from stn._checkpoints.opening import Allow
-    from stn.backends import backend
-    from stn.functional._patching import patch_torch
     from stn.nn import accelerate
 
 __all__ = [
@@ -36,8 +34,8 @@ __all__ = [
     "tasks",
 ]
 
-# These are imported on first use, so that `import stn` stays fast for users who need only the
-# operators.
+# These names are imported on first use, unless the end of this file has imported them. `import stn`
+# then stays fast for users who need only the operators.
 _SUBPACKAGES = (
     "data",
     "functional",
@@ -114,4 +112,6 @@ def _is_the_command() -> bool:
 # In a user's program, `import stn` registers the operators in `torch.ops.stn`, which needs torch.
 # The `stn` command imports this file too, but it must not wait for torch only to print its help.
 if not _is_the_command():
-    importlib.import_module("stn.functional._patching")
+    from stn import functional
+    from stn.backends import backend
+    from stn.functional._patching import patch_torch

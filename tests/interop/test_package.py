@@ -11,9 +11,12 @@ import pytest
 import stn
 
 
-def test_import_loads_torch_only():
+def test_import_registers_the_operators_and_loads_torch_only():
     heavy = "{'lightning', 'hydra', 'torchvision', 'matplotlib', 'torch._dynamo'}"
-    code = f"import sys, stn; stn.nn, stn.models, stn.backend(); print({heavy} & set(sys.modules))"
+    code = (
+        "import sys, stn, torch; torch.ops.stn.flip(torch.ones(2), [0]);"
+        f"stn.nn, stn.models, stn.backend(); print({heavy} & set(sys.modules))"
+    )
     result = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
