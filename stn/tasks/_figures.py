@@ -94,8 +94,9 @@ def draw_examples(
         if mark is not None:
             axes.set_autoscale_on(False)
             mark(axes, number - 1)
+        # Without `y`, Matplotlib measures all the hidden ticks to place the title, which is slow.
         axes.set_title(
-            valid_unicode(title), fontsize=8, parse_math=False, family=families_for(title)
+            valid_unicode(title), y=1, fontsize=8, parse_math=False, family=families_for(title)
         )
     save_figure(figure, path)
 
