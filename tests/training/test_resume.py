@@ -4,15 +4,18 @@ import json
 import signal
 
 import pytest
+from torch import nn
 
 from stn import InputError
 from stn.training import compose, evaluate, train
 from tests.images import clean_folder
 from tests.runs import (
+    SHORT,
     TINY,
     at_batch,
     image_folder_overrides,
     interrupt,
+    read,
     resume,
     rows,
     run,
@@ -65,6 +68,36 @@ def test_resume_accepts_more_epochs_and_a_new_learning_rate(tmp_path):
     assert summary["train_samples_seen"] == 140
     assert [float(row["lr"]) for row in logged if row["lr"]] == [0.005, 0.02]
     assert [row["step"] for row in logged if row["test_loss"]] == ["10"]
+
+
+class WithBackbone(nn.Sequential):
+    def __init__(self):
+        super().__init__()
+        # Both layers have the same shapes, so that swapped optimizer states would raise no error.
+        self.pool = nn.Sequential(nn.AdaptiveAvgPool2d((2, 5)), nn.Flatten())
+        self.backbone = nn.Linear(10, 10)
+        self.head = nn.Linear(10, 10)
+
+
+BACKBONE = [*SHORT, f"model={__name__}.WithBackbone", "trainer.max_steps=4"]
+
+
+@pytest.mark.parametrize(("first", "second"), [("null", 1), (1, "null")])
+def test_each_weight_keeps_its_moments_when_the_backbone_is_regrouped(tmp_path, first, second):
+    # A scale of 1 and no scale mean the same learning rate, but order the parameters differently.
+    run(tmp_path / "whole", base=BACKBONE)
+    interrupt(tmp_path / "broken", 2, f"optimizer.backbone_lr_scale={first}", base=BACKBONE)
+    resume(tmp_path / "broken", f"optimizer.backbone_lr_scale={second}")
+    assert same_weights(tmp_path / "whole", tmp_path / "broken")
+
+
+def test_resume_accepts_a_new_learning_rate_for_the_backbone(tmp_path):
+    interrupt(tmp_path, 2, "optimizer.backbone_lr_scale=0.5", base=BACKBONE)
+    before = read(tmp_path)["state_dict"]
+    resume(tmp_path, "optimizer.backbone_lr_scale=0")
+    after = read(tmp_path)["state_dict"]
+    moved = {name for name in before if not before[name].equal(after[name])}
+    assert moved == {"head.weight", "head.bias"}
 
 
 def test_an_extended_run_counts_as_unfinished_until_it_ends(tmp_path):

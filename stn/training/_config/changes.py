@@ -29,7 +29,8 @@ _RESUMABLE = (
     *("callbacks", "data.label_column"),
     *("trainer.max_epochs", "trainer.max_steps", "trainer.max_time"),
     *("trainer.devices", "trainer.num_nodes", "trainer.gradient_clip_val"),
-    *("optimizer.lr", "optimizer.localizer_lr_scale", "optimizer.weight_decay"),
+    *("optimizer.lr", "optimizer.weight_decay"),
+    *("optimizer.localizer_lr_scale", "optimizer.backbone_lr_scale"),
 )
 
 

@@ -41,6 +41,14 @@ def make_optimizer(model: nn.Module, settings: Optimizer, fused: bool) -> torch.
     Each of these parts has its own learning rate. Weight decay applies only to parameters with more
     than one dimension.
     """
+    groups = _parameter_groups(model, settings)
+    make, options = _OPTIMIZERS.find("optimizer.name", settings.name), settings.others
+    if "foreach" not in options and "fused" in inspect.signature(make).parameters:
+        options.setdefault("fused", fused or None)
+    return make(groups, lr=settings.lr, **options)
+
+
+def _parameter_groups(model: nn.Module, settings: Optimizer) -> list[dict[str, Any]]:
     scales = [1, settings.localizer_lr_scale, settings.backbone_lr_scale or 0]
     parts = dict.fromkeys(map(id, stn.nn.localizer_parameters(model)), 1)
     if settings.backbone_lr_scale is not None:
@@ -55,7 +63,7 @@ def make_optimizer(model: nn.Module, settings: Optimizer, fused: bool) -> torch.
     for weight in model.parameters():
         if weight.requires_grad:
             members.setdefault((parts.get(id(weight), 0), weight.ndim > 1), []).append(weight)
-    groups = [
+    return [
         {
             "params": parameters,
             "base_lr": settings.lr * scales[part],
@@ -63,10 +71,24 @@ def make_optimizer(model: nn.Module, settings: Optimizer, fused: bool) -> torch.
         }
         for (part, decays), parameters in sorted(members.items())
     ]
-    make, options = _OPTIMIZERS.find("optimizer.name", settings.name), settings.others
-    if "foreach" not in options and "fused" in inspect.signature(make).parameters:
-        options.setdefault("fused", fused or None)
-    return make(groups, lr=settings.lr, **options)
+
+
+def renumber_moments(
+    model: nn.Module, state: dict[int, Any], saved: Optimizer, settings: Optimizer
+) -> dict[int, Any]:
+    """Convert a per-parameter state from the optimizer of `saved` to that of `settings`.
+
+    torch identifies a parameter by its position in the optimizer. The backbone has its own groups
+    only if `backbone_lr_scale` is set, so setting or unsetting that key changes the positions.
+    """
+    if (saved.backbone_lr_scale is None) == (settings.backbone_lr_scale is None):
+        return state
+    before, now = (
+        [weight for group in _parameter_groups(model, each) for weight in group["params"]]
+        for each in (saved, settings)
+    )
+    positions = {weight: position for position, weight in enumerate(now)}
+    return {positions[before[position]]: moments for position, moments in state.items()}
 
 
 def load_moments(optimizer: torch.optim.Optimizer, state: dict[int, Any]) -> None:

@@ -14,6 +14,7 @@ from stn.training._config.schema import Train
 from stn.training._loop.datamodule import Loaders
 from stn.training._loop.learner import Learner
 from stn.training._loop.lightning_private import set_loop_position
+from stn.training._loop.optimizers import renumber_moments
 from stn.training._loop.state import RunState
 from stn.training._loop.trainer import epoch_length
 from stn.training._run.callback_states import load_states
@@ -61,7 +62,10 @@ def resume(
         )
     load_weights(learner.model, {"state_dict": training.get("weights", checkpoint["state_dict"])})
     learner.progress = state = RunState(**training["progress"], best=training["best"])
-    learner.optimizer_state = training["optimizer"]
+    saved = Train.parse(checkpoint["config"]).optimizer
+    learner.optimizer_state = renumber_moments(
+        learner.model, training["optimizer"], saved, learner.settings.optimizer
+    )
     trainer.precision_plugin.load_state_dict(training["precision"])
     loaders.batches_done = state.batches
     epoch, batch = divmod(state.batches, epoch_length(trainer, loaders))
