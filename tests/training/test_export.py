@@ -147,6 +147,22 @@ def test_a_file_that_fails_its_check_is_not_written(tmp_path, monkeypatch):
     assert (tmp_path / "model.pt2").read_text() == "earlier"
 
 
+def test_the_reported_difference_is_relative_and_says_so(tmp_path, monkeypatch, caplog):
+    checkpoint_of(tmp_path, "fcn")
+    model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1, 3))
+    nn.init.constant_(model[2].bias, 1000)
+
+    def off_by_a_half(model, program, path, metadata):
+        path.touch()
+        return lambda images: model(images) + 0.5
+
+    monkeypatch.setattr(_export, "deployed_model", lambda *_: model)
+    monkeypatch.setattr(_export, "_write_program", off_by_a_half)
+    with caplog.at_level("INFO", "stn"):
+        exported(tmp_path, "model.pt2")
+    assert "relative difference from the model is 0.0005" in caplog.text
+
+
 def test_the_output_and_the_packages_are_checked_first(tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"ends in \.onnx or \.pt2"):
         exported(tmp_path, "model.pt")

@@ -95,10 +95,15 @@ def export(config: Mapping[str, Any]) -> Path:
         difference = _largest_difference(model, run, test_inputs)
         if not difference <= settings.tolerance:
             raise InputError(
-                f"the exported model differs from the checkpoint's by {difference:.2g}, more than "
-                f"tolerance={settings.tolerance}, so {path} was not written"
+                f"the exported model differs from the checkpoint's by a relative difference of "
+                f"{difference:.2g}, more than tolerance={settings.tolerance}, so {path} was not "
+                "written"
             )
-    log.info("Wrote %s; its outputs differ from the model's by at most %.1g", path, difference)
+    log.info(
+        "Wrote %s; on random images, its largest relative difference from the model is %.2g",
+        path,
+        difference,
+    )
     log.info("The input is float32, of shape (batch, %s), in [0, 1]", ", ".join(map(str, shape)))
     return path
 
