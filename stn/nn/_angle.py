@@ -76,16 +76,22 @@ class AngleLocalizer(nn.Module):
         self.out_features = channels * points
         self.score = nn.Linear(self.out_features, 1, bias=False)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(
+        self, images: Tensor, *, return_features: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
         """Estimate the rotation of each image.
 
         Args:
             images: A tensor of shape (N, C, H, W).
+            return_features: Whether to return the features too. A `SpatialTransformer` asks for
+                them, so a forward hook on its localizer receives both tensors.
 
         Returns:
-            The counterclockwise angles in radians, of shape (N,).
+            The counterclockwise angles in radians, of shape (N,). With `return_features`, the
+            angles and the features, as `find` returns them.
         """
-        return self.find(images)[0]
+        angles, features = self.find(images)
+        return (angles, features) if return_features else angles
 
     def find(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Estimate the rotation of each image, and compute rotation-invariant features.

@@ -406,7 +406,7 @@ class SpatialTransformer(nn.Module):
                 f"for a layer with ndim={self.ndim}, got {tuple(input.shape)}"
             )
         if self._estimates_angle:
-            angles, features = self.localizer.find(guide)  # type: ignore[operator]
+            angles, features = self.localizer(guide, return_features=True)
             return self.head(features), angles
         if self.finder is None:
             parameters = self.head(self.localizer(guide))

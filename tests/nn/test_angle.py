@@ -31,3 +31,14 @@ def test_a_loss_on_the_output_reaches_the_localizer():
     layer = SpatialTransformer(AngleLocalizer(3), "rigid")
     layer(blobs(4))[..., :8].square().sum().backward()
     assert layer.localizer.score.weight.grad.abs().sum() > 0
+
+
+def test_hooks_on_the_localizer_see_and_change_what_the_layer_uses():
+    images, seen = blobs(4), []
+    layer = SpatialTransformer(AngleLocalizer(3), "rigid").eval()
+    layer.localizer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape))
+    layer.localizer.register_forward_hook(
+        lambda _, inputs, outputs: (torch.full_like(outputs[0], math.pi), outputs[1])
+    )
+    torch.testing.assert_close(layer(images), images.rot90(2, (2, 3)), atol=1e-4, rtol=0)
+    assert seen == [images.shape]
