@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import calls, libraries, regions, report, scaling, warps
+from benchmarks import calls, libraries, regions, report, scaling, startup, warps
 from benchmarks.cases import OTHER, Case, all_cases
 from benchmarks.timing import GPU_TRAFFIC, Mismatch, Result, compile_kernels, measure
 
@@ -34,6 +34,7 @@ def main() -> None:
     )
     add("--libraries", action="store_true", help="only time kornia and MONAI with stn.patch_torch")
     add("--regions", action="store_true", help="only time warp with an index, against roi_align")
+    add("--startup", action="store_true", help="only time how long short commands take")
     add("--docs", type=Path, metavar="FOLDER", help="write the tables into this docs folder")
     add(
         "--registration",
@@ -66,6 +67,11 @@ def main() -> None:
     failed: list[str] = []
     if options.libraries:
         print("", libraries.measure(), sep="\n")
+    elif options.startup:
+        times = startup.measure(options.threads, 1 if options.quick else 3)
+        print("", times, sep="\n")
+        if options.docs:
+            report.fill_page(options.docs / "performance.md", {"startup": times})
     elif options.regions:
         speed_ups = regions.measure(options.device, 3 if options.quick else 9)
         print("", speed_ups, sep="\n")
