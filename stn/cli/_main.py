@@ -182,13 +182,13 @@ def _parser(command: str) -> _Parser:
 
 def _run_scan_command(keys: Keys) -> int:
     with _importing():
-        import torch
+        from stn._base.devices import is_out_of_memory
 
         run = getattr(importlib.import_module(f"stn.cli._{keys.command}"), keys.command)
     try:
         return run(keys)
     except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        if is_out_of_memory(error):
             raise MemoryError from error
         raise
 
