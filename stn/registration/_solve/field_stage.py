@@ -70,6 +70,7 @@ class FieldStage:
     # The amount of blur in the images, in voxels. Finer detail cannot be matched, because it is
     # either noise or visible only in the sharper of the two images.
     blur: float
+    measures_round_trip: bool = True
 
     def _zero(self, level: int) -> Tensor:
         fixed = self.pair.fixed[level]
@@ -159,7 +160,8 @@ class FieldStage:
             return FieldFit(None, metric, None)
         if field.shape[2:] != image.finest.size:
             field = remove_folds(self._corrected(0, field))
-        round_trip = None if start is not None else self._round_trip(checked, choices)
+        is_measured = start is None and self.measures_round_trip
+        round_trip = self._round_trip(checked, choices) if is_measured else None
         return FieldFit(field, metric, round_trip)
 
     def _round_trip(self, forward: Tensor, choices: dict[int, float | None]) -> Tensor:
