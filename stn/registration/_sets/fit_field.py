@@ -1,0 +1,50 @@
+"""Fitting the displacement field of one frame, after its matrix."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from stn.registration._solve import Schedule
+from stn.registration._solve.deform import transform_field
+from stn.registration._solve.field_stage import FieldStage
+from stn.registration._solve.intensities import value_range
+from stn.registration._solve.nuisance import denoised, noise_blur
+from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, PyramidPair
+
+
+def fit_field(
+    template: PyramidLevel,
+    region: Tensor | None,
+    frame: PyramidLevel,
+    matrix: np.ndarray,
+    metric: str,
+    draft_level: int | None = None,
+    start: Tensor | None = None,
+) -> Tensor:
+    """Return the field of `frame` on the grid of `template`, as `_solve.deform` defines it.
+
+    A draft stops at the pyramid level `draft_level`. Unless an image is noisy, it also skips the
+    trials that choose the smoothness.
+    """
+    fixed = template if region is None else replace(template, mask=template.valid * region)
+    blurs = [noise_blur(level) for level in (fixed, frame)]
+    levels = [denoised(level, blur) for level, blur in zip((fixed, frame), blurs, strict=True)]
+    pair = PyramidPair(*(ImagePyramid(_scaled(x)) for x in levels))
+    schedule = Schedule(finest_level=draft_level or 0)
+    stage = FieldStage(pair, matrix, metric, schedule, None, max(blurs), measures_round_trip=False)
+    smoothness = None if draft_level is None or any(blurs) else 1.0
+    field = stage.run(start, smoothness, lambda done: None).field
+    return template.values.new_zeros(1, fixed.ndim, *fixed.size) if field is None else field
+
+
+def _scaled(level: PyramidLevel) -> PyramidLevel:
+    low, high = value_range(level.values, None if level.mask is None else level.mask > 0.5)
+    return replace(level, values=(level.values - low).div_(high - low or 1).clamp_(0, 1))
+
+
+def in_world_units(field: Tensor, level: PyramidLevel) -> Tensor:
+    """Convert a field in voxels of `level` to the shape (*size, ndim) and to world units."""
+    return transform_field(level.voxels_to_world[:-1, :-1], field)[0].movedim(0, -1)

@@ -1,0 +1,300 @@
+"""Fitting matrices for a batch of frames, by the inverse compositional Gauss-Newton method.
+
+A warped frame is regressed on the template, on a constant, and on the template's derivatives with
+respect to the matrix. The first two coefficients absorb changes of brightness, and the others give
+the step. Only the template is differentiated, so a step costs one warp and one matrix product, and
+the frame's noise enters linearly and causes no bias.
+
+Coarse levels compare images whose local contrast is normalized, which hides uneven illumination.
+The finest level compares plain intensities, which is more precise for noisy frames. A frame whose
+residual is not white noise is then fitted with normalized contrast instead.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import stn.functional as SF
+from stn.backends.reference.fields import neighbors
+from stn.registration._solve.linear import exponential, generators_of
+from stn.registration._solve.nuisance import denoised, noise_blur
+from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, as_tensor
+
+# Fits start and are scored on the coarsest levels that have `side ** ndim` voxels.
+_COARSEST_SIDE, _SCORED_SIDE = {2: 18, 3: 10}, {2: 38, 3: 18}
+_MAX_VOXELS = 2**20  # Finer levels are skipped. This many voxels fix a matrix precisely enough.
+_MAX_STEP = 1.5  # In voxels.
+_MIN_BLUR = 0.7  # This blur, in voxels, hides the errors of linear interpolation.
+_CONTRAST_SIGMA = 3.0  # The window of the local contrast, in voxels.
+_VARIANCE_SIGMA = 3.0  # The window in which the variance of the residual is measured, in voxels.
+# No voxel's variance counts as less than this fraction of the mean, so that the weights stay bounded.
+_VARIANCE_FLOOR = 0.2
+# A residual is white noise if a wide blur keeps at most this multiple of the energy that it would
+# keep of white noise.
+_WHITENESS = 2.0
+
+
+class Target:
+    """A template, and the terms of the regression that depend only on it.
+
+    Args:
+        template: The template. It may have a batch axis, with one template for each frame.
+        region: Optional weights of the template's voxels, with the shape (1, 1, *size).
+        transform: The kind of matrix, such as "rigid".
+    """
+
+    def __init__(self, template: PyramidLevel, region: Tensor | None, transform: str) -> None:
+        self.template, self.region, self.transform = template, region, transform
+        self._pyramid = ImagePyramid(template)
+        self._layout = layout = ImagePyramid(
+            replace(template, values=template.values[:1], mask=region)
+        )
+        self._finest = layout.finest_within(_MAX_VOXELS)
+        self._coarsest = max(layout.coarsest_with(_COARSEST_SIDE[template.ndim]), self._finest)
+        self._scored = max(layout.coarsest_with(_SCORED_SIDE[template.ndim]), self._finest)
+        self._designs: dict[tuple[int, bool, str], _Design] = {}
+
+    @property
+    def voxel(self) -> float:
+        """The voxel size of the level on which fits are scored, in world units."""
+        return self._layout.spacing_at(self._scored)
+
+    @functools.cached_property
+    def _noise_blur(self) -> float:
+        return noise_blur(self._layout[self._finest])
+
+    def _blur(self, level: int) -> float:
+        """Return the blur that makes a level's signal stronger than its noise, in voxels."""
+        return max(self._noise_blur / 2 ** (level - self._finest), _MIN_BLUR)
+
+    def _pose(
+        self, frames: ImagePyramid, level: int, is_local: bool, transform: str | None = None
+    ) -> tuple[_Design, PyramidLevel]:
+        """Return the template's side and the frames' side of the regression on one level."""
+        key = level, is_local, transform or self.transform
+        blur = self._blur(level)
+        if key not in self._designs:
+            fixed, region = _features(self._pyramid[level], blur, is_local), self._layout[level]
+            fixed = fixed if region.mask is None else replace(fixed, mask=fixed.valid * region.mask)
+            self._designs[key] = _Design(fixed, generators_of(key[2], region))
+        spacing = self._layout.spacing_at(level)
+        other = frames.level_nearest(spacing)
+        blur *= spacing / frames.spacing_at(other)
+        return self._designs[key], _features(frames[other], blur, is_local)
+
+    def approach(
+        self, frames: ImagePyramid, matrices: np.ndarray, is_near: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Fit `matrices` (B, ndim + 1, ndim + 1) on the coarse levels. Return them, with scores.
+
+        A score is the correlation of the images after normalizing their local contrast. If the
+        matrices are already close (`is_near`), the coarsest levels are skipped.
+        """
+        if not is_near and self.transform not in ("translation", "rigid"):
+            # Far from the solution, the scale and the shear would run away.
+            matrices = _fit(*self._pose(frames, self._coarsest, True, "rigid"), matrices)[0]
+        for level in range(self._scored if is_near else self._coarsest, self._scored - 1, -1):
+            matrices, regression = _fit(*self._pose(frames, level, True), matrices)
+        return matrices, regression.correlation()
+
+    def finish(
+        self, frames: ImagePyramid, matrices: np.ndarray, is_rough: bool = False
+    ) -> np.ndarray:
+        """Refine the matrices that `approach` found. A rough fit stops at half the resolution."""
+        last = min(self._finest + is_rough, self._scored)
+        for level in range(self._scored - 2, last, -2):
+            matrices = _fit(*self._pose(frames, level, True), matrices)[0]
+        plain, regression = _weighted_fit(*self._pose(frames, last, False), matrices)
+        is_white = _is_white(
+            regression.residual().mul_(regression.weights.sqrt()), self._blur(last)
+        )
+        if is_white.all():
+            return plain
+        local = _weighted_fit(*self._pose(frames, last, True), matrices)[0]
+        return np.where(is_white[:, None, None], plain, local)
+
+
+def _features(level: PyramidLevel, blur: float, is_local: bool) -> PyramidLevel:
+    """Return the values to compare, with a mask that leaves out the edges of the valid region."""
+    level = denoised(level, blur)
+    if level.mask is None:
+        inner = torch.ones_like(level.values[:1])
+    else:
+        inner = SF.gaussian_blur(level.mask, 0.7, truncate=1.5).sub_(0.8).mul_(5).clamp_(min=0)
+    for axis in (axis for axis, side in enumerate(level.size, 2) if side >= 12):
+        inner.narrow(axis, 0, 1).zero_()
+        inner.narrow(axis, -1, 1).zero_()
+    values = local_contrast(level) if is_local else level.values
+    return PyramidLevel(values, inner, level.grid)
+
+
+def local_contrast(level: PyramidLevel) -> Tensor:
+    """Subtract the local mean, and scale down the regions of more than average contrast.
+
+    Regions of low contrast are not amplified, because in a dim frame they hold only noise.
+    """
+
+    def local(values: Tensor) -> Tensor:
+        return SF.gaussian_blur(values, _CONTRAST_SIGMA, truncate=2)
+
+    if level.mask is None:
+        detail = level.values - local(level.values)
+    else:
+        mean = local(level.values * level.mask).div_(local(level.mask).add_(1e-4))
+        detail = (level.values - mean).mul_(level.mask)
+    power = local(detail.square())
+    return detail.mul_(power.add_(_sums(power) / power[0].numel() + 1e-12).rsqrt_())
+
+
+class _Design:
+    """The regressors on one level: a derivative for each generator, the template, and a constant.
+
+    `rows` has the shape (templates, regressors, voxels). A derivative is per voxel of motion.
+    """
+
+    def __init__(self, fixed: PyramidLevel, generators: np.ndarray) -> None:
+        self.fixed, self.generators = fixed, generators * fixed.spacing.min()
+        values, size = fixed.values, fixed.size
+        axes = [(2 * torch.arange(side, device=values.device) + (1 - side)) / side for side in size]
+        points = [axis.flatten() for axis in torch.meshgrid(axes, indexing="ij")[::-1]]
+        slopes = [
+            (ahead - behind).mul_(side / 4).flatten(2)
+            for (behind, ahead), side in zip(neighbors(values), size[::-1], strict=True)
+        ]
+        normalized = fixed.from_world @ self.generators @ fixed.to_world
+        if np.abs(normalized[:, -1]).max() > 1e-9:  # The matrix has perspective.
+            slopes.append(-torch.stack([a * b for a, b in zip(slopes, points, strict=True)]).sum(0))
+        homogeneous = torch.stack([*points, torch.ones_like(points[0])])
+        self.rows = values.new_zeros(len(values), len(generators) + 2, homogeneous.shape[1])
+        for axis, slope in enumerate(slopes):
+            self.rows[:, :-2].addcmul_(slope, as_tensor(normalized[:, axis], values) @ homogeneous)
+        self.rows[:, -2], self.rows[:, -1] = values.flatten(1), 1
+        self.columns = self.rows.mT.squeeze(0)
+
+    def normal_matrices(self, weights: Tensor) -> np.ndarray:
+        """Return the weighted products of all pairs of regressors, for `weights` (B, voxels)."""
+        rows = self.rows.expand(len(weights), -1, -1)
+        return _to_numpy(torch.stack([(r * w) @ r.T for r, w in zip(rows, weights, strict=True)]))
+
+
+class _Regression:
+    """The weighted least-squares problem of each frame, with `weights` of the frames' shape."""
+
+    def __init__(self, design: _Design, moving: PyramidLevel, weights: Tensor) -> None:
+        self.design, self.moving, self.weights = design, moving, weights
+        self._normal = design.normal_matrices(weights.flatten(1))
+        # The ridge keeps a matrix still in directions that the image says nothing about.
+        diagonal = self._normal.diagonal(axis1=1, axis2=2)
+        ridge = 1e-6 * diagonal + 1e-9
+        ridge[:, :-2] += 1e-4 * diagonal[:, :-2].mean(1, keepdims=True)
+        self._inverse = np.linalg.inv(self._normal + ridge[:, None] * np.eye(ridge.shape[1]))
+
+    def step(self, matrices: np.ndarray) -> np.ndarray:
+        """Solve the regression for the frames warped by `matrices`, and return the steps.
+
+        `residual` and `correlation` describe the last call.
+        """
+        fixed = self.design.fixed
+        self._warped = self.moving.warped(self.moving.theta(matrices, fixed), fixed)
+        self._products = _to_numpy((self._warped * self.weights).flatten(2) @ self.design.columns)
+        self._coefficients = self._products @ self._inverse
+        # A poor match has a gain near 0, which would make the step far too long.
+        return -self._coefficients[:, 0, :-2] / np.maximum(self._coefficients[:, 0, -2:-1], 0.4)
+
+    def residual(self) -> Tensor:
+        fitted = as_tensor(self._coefficients, self._warped) @ self.design.columns.mT
+        return fitted.view_as(self._warped).sub_(self._warped)
+
+    def correlation(self) -> np.ndarray:
+        """Return each frame's correlation with the template, or 0 if they barely overlap."""
+        product, total = self._products[:, 0, -2:].T
+        square = _to_numpy(_sums(self._warped.square().mul_(self.weights)).flatten())
+        (own_square, own_total), (_, count) = np.moveaxis(self._normal[:, -2:, -2:], 0, -1) + 1e-9
+        variances = (square - total**2 / count) * (own_square - own_total**2 / count)
+        scores = (product - total * own_total / count) / np.sqrt(np.maximum(variances, 1e-12))
+        fixed, moving = self.design.fixed, self.moving
+        sizes = [_to_numpy(level.valid.flatten(1).sum(1)) for level in (fixed, moving)]
+        smaller = np.minimum(sizes[0], sizes[1] * moving.spacing.prod() / fixed.spacing.prod())
+        return np.where(count > 0.2 * smaller, scores, 0.0)
+
+    def converge(self, matrices: np.ndarray, tolerance: float) -> tuple[np.ndarray, np.ndarray]:
+        """Take steps until they are shorter than `tolerance` voxels.
+
+        Return the matrices, and the distance that each one has moved, in voxels.
+        """
+        step = self.step(matrices)
+        moved, stretch = np.zeros_like(step), np.ones(len(step))
+        is_active = np.ones(len(step), bool)
+        for _ in range(12):
+            length = stretch * np.linalg.norm(step, axis=1)
+            taken = step * (is_active * stretch / np.maximum(length / _MAX_STEP, 1))[:, None]
+            motion = np.tensordot(taken, self.design.generators, 1)
+            matrices, moved = matrices @ exponential(motion, parts=1), moved + taken
+            is_active &= length > tolerance
+            if not is_active.any():
+                break
+            # Noise in the template makes the steps too short. The change of the step shows by how
+            # much, as in the secant method.
+            earlier, step = step, self.step(matrices)
+            change = (taken * (earlier - step)).sum(1)
+            stretch = np.clip((taken**2).sum(1) / np.maximum(change, 1e-30), 0.5, 4)
+        return matrices, np.linalg.norm(moved, axis=1)
+
+
+def _to_numpy(values: Tensor) -> np.ndarray:
+    return values.cpu().numpy().astype(float)
+
+
+def _overlap(design: _Design, moving: PyramidLevel, matrices: np.ndarray) -> Tensor:
+    fixed = design.fixed
+    inside = SF.warp(moving.valid, moving.theta(matrices, fixed), fixed.size)
+    return inside.mul_(2).sub_(1).clamp_(min=0).mul_(fixed.valid)
+
+
+def _fit(
+    design: _Design, moving: PyramidLevel, matrices: np.ndarray
+) -> tuple[np.ndarray, _Regression]:
+    is_active = np.ones(len(matrices), bool)
+    for _ in range(3):  # Repeat after a large move, which changes where the images overlap.
+        regression = _Regression(design, moving, _overlap(design, moving, matrices))
+        found, moved = regression.converge(matrices, 0.1)
+        matrices = np.where(is_active[:, None, None], found, matrices)
+        is_active &= moved > 2
+        if not is_active.any():
+            break
+    return matrices, regression
+
+
+def _weighted_fit(
+    design: _Design, moving: PyramidLevel, matrices: np.ndarray
+) -> tuple[np.ndarray, _Regression]:
+    """Fit with each voxel weighted by the inverse of the local variance of the residual.
+
+    This suits shot noise, which grows with the brightness. It also lowers the weight of whatever
+    the template lacks, such as a passing particle.
+    """
+    overlap = _overlap(design, moving, matrices)
+    regression = _Regression(design, moving, overlap)
+    regression.step(matrices)
+    squares = regression.residual().square_().mul_(overlap)
+    mean = _sums(squares) / (_sums(overlap) + 1e-9) + 1e-12
+    variance = SF.gaussian_blur(squares, _VARIANCE_SIGMA, truncate=2).div_(mean)
+    regression = _Regression(design, moving, overlap.div_(variance.add_(_VARIANCE_FLOOR)))
+    return regression.converge(matrices, 0.02)[0], regression
+
+
+def _sums(values: Tensor) -> Tensor:
+    return values.sum(tuple(range(1, values.dim())), keepdim=True)
+
+
+def _is_white(residual: Tensor, blur: float) -> np.ndarray:
+    """Return whether each image of a batch looks like white noise that was blurred by `blur`."""
+    wide = SF.gaussian_blur(residual, 4 * blur, truncate=2.5)
+    expected = (1 + 4**2) ** (1 - residual.dim() / 2)
+    kept = _sums(wide.square_()) < _WHITENESS * expected * _sums(residual.square())
+    return kept.flatten().cpu().numpy()
