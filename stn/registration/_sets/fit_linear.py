@@ -13,6 +13,7 @@ residual is not white noise is then fitted with normalized contrast instead.
 from __future__ import annotations
 
 import functools
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -72,20 +73,23 @@ class Target:
         """Return the blur that makes a level's signal stronger than its noise, in voxels."""
         return max(self._noise_blur / 2 ** (level - self._finest), _MIN_BLUR)
 
-    def _pose(
+    def _sides(
         self, frames: ImagePyramid, level: int, is_local: bool, transform: str | None = None
     ) -> tuple[_Design, PyramidLevel]:
         """Return the template's side and the frames' side of the regression on one level."""
         key = level, is_local, transform or self.transform
-        blur = self._blur(level)
         if key not in self._designs:
-            fixed, region = _features(self._pyramid[level], blur, is_local), self._layout[level]
+            region = self._layout[level]
+            fixed = _features(denoised(self._pyramid[level], self._blur(level)), is_local)
             fixed = fixed if region.mask is None else replace(fixed, mask=fixed.valid * region.mask)
             self._designs[key] = _Design(fixed, generators_of(key[2], region))
+        return self._designs[key], _features(self._matching(frames, level), is_local)
+
+    def _matching(self, frames: ImagePyramid, level: int) -> PyramidLevel:
+        """Return the frames with the resolution and the blur of one of the template's levels."""
         spacing = self._layout.spacing_at(level)
         other = frames.level_nearest(spacing)
-        blur *= spacing / frames.spacing_at(other)
-        return self._designs[key], _features(frames[other], blur, is_local)
+        return denoised(frames[other], self._blur(level) * spacing / frames.spacing_at(other))
 
     def approach(
         self, frames: ImagePyramid, matrices: np.ndarray, is_near: bool = False
@@ -97,10 +101,30 @@ class Target:
         """
         if not is_near and self.transform not in ("translation", "rigid"):
             # Far from the solution, the scale and the shear would run away.
-            matrices = _fit(*self._pose(frames, self._coarsest, True, "rigid"), matrices)[0]
+            matrices = _fit(*self._sides(frames, self._coarsest, True, "rigid"), matrices)[0]
         for level in range(self._scored if is_near else self._coarsest, self._scored - 1, -1):
-            matrices, regression = _fit(*self._pose(frames, level, True), matrices)
+            matrices, regression = _fit(*self._sides(frames, level, True), matrices)
         return matrices, regression.correlation()
+
+    def attainable_score(self, frame: PyramidLevel) -> float:
+        """Return the score of a perfect fit of `frame`, given its noise and the template's."""
+        return math.sqrt(self._template_signal * self._signal_fraction(frame))
+
+    @functools.cached_property
+    def _template_signal(self) -> float:
+        return self._signal_fraction(self.template)
+
+    def _signal_fraction(self, image: PyramidLevel) -> float:
+        """Return the fraction of the variance of the scored image that is not white noise."""
+        # Negating every other voxel keeps white noise as it is, but moves the subject to the high
+        # frequencies, which downsampling removes.
+        noise = (image.values - denoised(image, 2.0).values).mul_(image.valid)
+        for axis in range(image.ndim):
+            noise[0, 0].movedim(axis, 0)[::2].neg_()
+        both = ImagePyramid(replace(image, values=torch.cat([image.values, noise])))
+        detail = _detail(self._matching(both, self._scored))
+        energies = _sums(detail.mul_(_inverse_contrast(detail[:1])).square_()).flatten().tolist()
+        return float(max(1 - energies[1] / (energies[0] + 1e-12), 0))
 
     def finish(
         self, frames: ImagePyramid, matrices: np.ndarray, is_rough: bool = False
@@ -108,20 +132,19 @@ class Target:
         """Refine the matrices that `approach` found. A rough fit stops at half the resolution."""
         last = min(self._finest + is_rough, self._scored)
         for level in range(self._scored - 2, last, -2):
-            matrices = _fit(*self._pose(frames, level, True), matrices)[0]
-        plain, regression = _weighted_fit(*self._pose(frames, last, False), matrices)
+            matrices = _fit(*self._sides(frames, level, True), matrices)[0]
+        plain, regression = _weighted_fit(*self._sides(frames, last, False), matrices)
         is_white = _is_white(
             regression.residual().mul_(regression.weights.sqrt()), self._blur(last)
         )
         if is_white.all():
             return plain
-        local = _weighted_fit(*self._pose(frames, last, True), matrices)[0]
+        local = _weighted_fit(*self._sides(frames, last, True), matrices)[0]
         return np.where(is_white[:, None, None], plain, local)
 
 
-def _features(level: PyramidLevel, blur: float, is_local: bool) -> PyramidLevel:
+def _features(level: PyramidLevel, is_local: bool) -> PyramidLevel:
     """Return the values to compare, with a mask that leaves out the edges of the valid region."""
-    level = denoised(level, blur)
     if level.mask is None:
         inner = torch.ones_like(level.values[:1])
     else:
@@ -138,17 +161,24 @@ def local_contrast(level: PyramidLevel) -> Tensor:
 
     Regions of low contrast are not amplified, because in a dim frame they hold only noise.
     """
+    detail = _detail(level)
+    return detail.mul_(_inverse_contrast(detail))
 
-    def local(values: Tensor) -> Tensor:
-        return SF.gaussian_blur(values, _CONTRAST_SIGMA, truncate=2)
 
+def _local_mean(values: Tensor) -> Tensor:
+    return SF.gaussian_blur(values, _CONTRAST_SIGMA, truncate=2)
+
+
+def _detail(level: PyramidLevel) -> Tensor:
     if level.mask is None:
-        detail = level.values - local(level.values)
-    else:
-        mean = local(level.values * level.mask).div_(local(level.mask).add_(1e-4))
-        detail = (level.values - mean).mul_(level.mask)
-    power = local(detail.square())
-    return detail.mul_(power.add_(_sums(power) / power[0].numel() + 1e-12).rsqrt_())
+        return level.values - _local_mean(level.values)
+    mean = _local_mean(level.values * level.mask).div_(_local_mean(level.mask).add_(1e-4))
+    return (level.values - mean).mul_(level.mask)
+
+
+def _inverse_contrast(detail: Tensor) -> Tensor:
+    power = _local_mean(detail.square())
+    return power.add_(_sums(power) / power[0].numel() + 1e-12).rsqrt_()
 
 
 class _Design:

@@ -67,7 +67,7 @@ class TemplateBuilder:
         return Target(template, self.reader.region(scan, self.mask), group)
 
     def tracker(self, template: PyramidLevel, grid: VoxelGrid) -> Tracker:
-        return Tracker(self.target(template, grid), self.metric, self.is_series)
+        return Tracker(self.target(template, grid), self.transform, self.metric, self.is_series)
 
     def build(self) -> Scan:
         members = self._seeded(self._sample())

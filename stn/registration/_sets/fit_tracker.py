@@ -21,7 +21,7 @@ from stn.registration._solve.pyramid import ImagePyramid
 # A fit is accepted without a search if its score is at least this fraction of the usual score. The
 # usual score is the median over the latest accepted frames, and 1 until there are a few of those.
 _USUAL_FRACTION, _MIN_HISTORY, _HISTORY = 0.85, 2, 31
-_MIN_SCORE = 0.3  # Unrelated images can reach this score.
+_MIN_SCORE, _NOISE_SCORE = 0.4, 0.2  # Unrelated images, and noise, can reach these scores.
 _CLEAN_SCORE = 0.95  # With so little noise, the coarse levels are precise enough for a rough fit.
 _SEARCH_ONLY = Schedule(finest_level=16)  # This stops the pairwise solver on its coarse levels.
 
@@ -44,11 +44,9 @@ class Tracker:
     start with their center on the template's center, and then from where they lie.
     """
 
-    def __init__(
-        self, target: Target, metric: str, is_series: bool, start: np.ndarray | None = None
-    ) -> None:
-        self.target, self._metric, self._is_series = target, metric, is_series
-        self.start = np.eye(target.template.ndim + 1) if start is None else start
+    def __init__(self, target: Target, transform: str, metric: str, is_series: bool) -> None:
+        self.target, self.start = target, np.eye(target.template.ndim + 1)
+        self._transform, self._metric, self._is_series = transform, metric, is_series
         self._scores: collections.deque[float] = collections.deque(maxlen=_HISTORY)
 
     def fit(
@@ -88,6 +86,13 @@ class Tracker:
         usual = statistics.median(self._scores) if len(self._scores) >= _MIN_HISTORY else 1.0
         return score > max(_USUAL_FRACTION * usual, _MIN_SCORE)
 
+    def _accepts(self, frame: Frame, score: float) -> bool:
+        """Return whether a score is usual, or is as high as the noise allows."""
+        if self._is_usual(score):
+            self._scores.append(score)
+            return True
+        return score > max(_USUAL_FRACTION * self.target.attainable_score(frame.level), _NOISE_SCORE)
+
     def _approach(self, frame: Frame, start: np.ndarray, is_near: bool) -> tuple[np.ndarray, float]:
         matrices, scores = self.target.approach(ImagePyramid(frame.level), start[None], is_near)
         return matrices[0], scores[0]
@@ -96,14 +101,16 @@ class Tracker:
         self, frame: Frame, start: np.ndarray, matrix: np.ndarray, score: float
     ) -> Match | Unusable:
         """Accept the fit from `start`, or else fit from `self.start`, or else search."""
-        if not self._is_usual(score) and not np.allclose(start, self.start):
+        is_doubtful = not self._is_usual(score)
+        if is_doubtful and is_noise(frame.level) and not is_noise(self.target.template):
+            return Unusable("corrupt", "the frame holds only noise")
+        is_good = self._accepts(frame, score)
+        if not is_good and not np.allclose(start, self.start):
             retried = self._approach(frame, self.start, is_near=False)
             matrix, score = max((matrix, score), retried, key=lambda fit: fit[1])
-        if self._is_usual(score):
-            self._scores.append(score)
+            is_good = self._accepts(frame, score)
+        if is_good:
             return Match(matrix) if self._metric == "auto" else self._pairwise(frame, matrix)
-        if is_noise(frame.level) and not is_noise(self.target.template):
-            return Unusable("corrupt", "the frame holds only noise")
         searched = self._pairwise(frame, None)
         if isinstance(searched, Unusable):
             return searched
@@ -119,17 +126,19 @@ class Tracker:
     def _pairwise(self, frame: Frame, start: np.ndarray | None) -> Match | Unusable:
         template, region = self.target.template, self.target.region
         fixed = template if region is None else replace(template, mask=template.valid * region)
-        try:
-            solution = solve(
-                as_input(fixed),
-                as_input(frame.level),
-                transform=self.target.transform,
-                metric=self._metric,
-                schedule=_SEARCH_ONLY if start is None else None,
-                start=None if start is None else torch.from_numpy(start),
-            )
-        except InputError as error:
-            return Unusable("failed", str(error))
-        if solution.failure:
-            return Unusable("failed", solution.failure)
-        return Match(solution.matrix.numpy(), is_pairwise=True)
+        # A matrix alone may explain too little of a deformed frame to count as a match.
+        for transform in dict.fromkeys([self.target.transform, self._transform]):
+            try:
+                solution = solve(
+                    as_input(fixed),
+                    as_input(frame.level),
+                    transform=transform,
+                    metric=self._metric,
+                    schedule=_SEARCH_ONLY if start is None and transform != "deformable" else None,
+                    start=None if start is None else torch.from_numpy(start),
+                )
+            except InputError as error:
+                return Unusable("failed", str(error))
+            if not solution.failure:
+                return Match(solution.matrix.numpy(), is_pairwise=True)
+        return Unusable("failed", str(solution.failure))
