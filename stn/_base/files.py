@@ -2,11 +2,13 @@
 
 import codecs
 import csv
+import errno
 import os
 import platform
 import re
 import secrets
 import shutil
+import sys
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -83,6 +85,26 @@ def atomic_write(path: Path) -> Iterator[Path]:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def lock_file(file: TextIO, folder: Path, exclusive: bool) -> None:
+    """Lock `file` until it is closed, or raise an InputError that says `folder` is in use."""
+    if sys.platform == "win32":
+        return
+    import fcntl
+
+    try:
+        # Use lockf and not flock. The data loader's worker processes would inherit a lock from
+        # flock. If the run were killed, any surviving worker would keep the folder locked.
+        fcntl.lockf(file, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            raise InputError(
+                f"{folder} is in use by a run that is still going; wait for that run to end, or "
+                "stop it"
+            ) from None
+        # After any other error, continue without a lock. Some network file systems do not support
+        # locks, and the commands must still work on them.
 
 
 def read_text(path: Path, encoding: str = "utf-8", key: str | None = None) -> str:

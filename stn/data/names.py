@@ -7,7 +7,13 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from stn._base.files import PARTIAL_SUFFIX
+
 FolderIndex = dict[str, list[str]]
+_SYSTEM_NAMES = frozenset(
+    {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
+    | {"lost+found", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
+)
 
 
 def normalized_name(name: str) -> str:
@@ -16,6 +22,20 @@ def normalized_name(name: str) -> str:
     Operating systems differ in whether they store an accented letter as one code point or as two.
     """
     return unicodedata.normalize("NFC", name).strip()
+
+
+def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
+    """List a folder in alphabetical order, without hidden, temporary and system files."""
+    with os.scandir(folder) as entries:
+        visible = [
+            entry
+            for entry in entries
+            if not entry.name.startswith((".", "~$"))
+            # Skip files that an stn command has not finished writing.
+            and not entry.name.endswith(PARTIAL_SUFFIX)
+            and entry.name.lower() not in _SYSTEM_NAMES
+        ]
+    return sorted(visible, key=lambda entry: (normalized_name(entry.name).casefold(), entry.name))
 
 
 def index_folder(folder: Path) -> FolderIndex:

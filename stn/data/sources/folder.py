@@ -4,14 +4,12 @@ The class folders may be inside folders named `train`, `val` and `test`.
 """
 
 import logging
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from stn._base.errors import InputError, list_briefly
-from stn._base.files import PARTIAL_SUFFIX
 from stn.data.columns import FolderNames
-from stn.data.names import normalized_name
+from stn.data.names import normalized_name, visible_entries
 from stn.data.readers import is_sample
 from stn.data.samples import Samples, split_named
 from stn.data.sources.files import Entry, list_files
@@ -20,28 +18,11 @@ from stn.data.spec import Request
 log = logging.getLogger(__name__)
 
 MAX_DEPTH = 100
-_SYSTEM_NAMES = frozenset(
-    {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
-    | {"lost+found", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
-)
 
 
 def recognizes(path: Path) -> bool:
     """Return whether `path` is a folder."""
     return path.is_dir()
-
-
-def _children(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        visible = [
-            entry
-            for entry in entries
-            if not entry.name.startswith((".", "~$"))
-            # Skip files that an stn command has not finished writing.
-            and not entry.name.endswith(PARTIAL_SUFFIX)
-            and entry.name.lower() not in _SYSTEM_NAMES
-        ]
-    return sorted(visible, key=lambda entry: (normalized_name(entry.name).casefold(), entry.name))
 
 
 def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -51,7 +32,7 @@ def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
         return
     if len(above) > MAX_DEPTH:
         raise InputError(f"{min(above)} has folders nested deeper than the limit of {MAX_DEPTH}")
-    for entry in _children(folder):
+    for entry in visible_entries(folder):
         if entry.is_dir():
             yield from _walk(Path(entry.path), above | {real})
         else:

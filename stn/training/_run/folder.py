@@ -5,19 +5,16 @@ a subfolder of the old run's folder. The new files replace the old ones only aft
 finished.
 """
 
-import errno
 import itertools
 import os
 import shutil
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
 
 from stn._base.errors import InputError
-from stn._base.files import PARTIAL_SUFFIX, remove_leftovers
+from stn._base.files import PARTIAL_SUFFIX, lock_file, remove_leftovers
 from stn._base.outputs import Outputs, PathLike, replace_entries
 from stn._checkpoints.format import CHECKPOINTS, LAST, read_checkpoint
 from stn.training._config.stored import CONFIG
@@ -193,7 +190,7 @@ def lock_folder(folder: Path) -> Iterator[None]:
     Half-written files that a killed run left in the folder are deleted before the block starts.
     """
     with (folder / _LOCK).open("a") as lock:
-        _lock(lock, folder, exclusive=True)
+        lock_file(lock, folder, exclusive=True)
         for place in (folder, folder / CHECKPOINTS, folder / "frames"):
             remove_leftovers(place, of_any_process=True)
         yield
@@ -202,23 +199,4 @@ def lock_folder(folder: Path) -> Iterator[None]:
 def _require_unlocked(folder: Path) -> None:
     if (folder / _LOCK).exists():
         with (folder / _LOCK).open() as lock:
-            _lock(lock, folder, exclusive=False)
-
-
-def _lock(file: TextIO, folder: Path, exclusive: bool) -> None:
-    if sys.platform == "win32":
-        return
-    import fcntl
-
-    try:
-        # Use lockf and not flock. The data loader's worker processes would inherit a lock from
-        # flock. If the run were killed, any surviving worker would keep the folder locked.
-        fcntl.lockf(file, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EACCES, errno.EAGAIN):
-            raise InputError(
-                f"{folder} is in use by a run that is still going; wait for that run to end, or "
-                "stop it"
-            ) from None
-        # After any other error, continue without a lock. Some network file systems do not support
-        # locks, and training must still work on them.
+            lock_file(lock, folder, exclusive=False)
