@@ -11,6 +11,7 @@ usage: stn COMMAND [key=value ...]
   predict   run a model on an image, a folder of images or an array
   export    export a checkpoint to ONNX or as a torch.export program
   register  align one scan or image to another
+  align     align the frames of a series, or a set of images, to one template
   apply     apply a saved alignment to a scan, a label map or points
   compare   compare the results of several runs in a table and a plot
   list      list the available experiments, models, data sets and more

@@ -21,11 +21,11 @@ from stn._base.keys import Keys
 from stn.cli import _help
 from stn.cli._compare_keys import CompareKeys
 from stn.cli._console import console
-from stn.cli._keys import ApplyKeys, RegisterKeys
+from stn.cli._keys import AlignKeys, ApplyKeys, RegisterKeys
 from stn.training._config.command_keys import COMMAND_KEYS
 
 # The command NAME is run by the function NAME in `stn.cli._NAME`, which returns the exit code.
-_SCAN_KEYS: list[type[Keys]] = [RegisterKeys, ApplyKeys]
+_SCAN_KEYS: list[type[Keys]] = [RegisterKeys, AlignKeys, ApplyKeys]
 _SCAN_COMMANDS = [keys.command for keys in _SCAN_KEYS]
 _KEY_CLASSES: list[type[Keys]] = [*COMMAND_KEYS.values(), *_SCAN_KEYS, CompareKeys]
 _KEYS_BY_COMMAND = {keys.command: keys for keys in _KEY_CLASSES}

@@ -29,6 +29,8 @@ from stn.registration._storage import Storage
 
 DESCRIPTION_FILE, FIELD_FILE, MATRIX_FILE = "alignment.json", "forward.nii.gz", "forward.mat"
 FILES = DESCRIPTION_FILE, FIELD_FILE, MATRIX_FILE
+# `stn align` saves the alignments of a whole set in this one file.
+SET_FILE = "alignments.jsonl"
 # The format version of alignment.json. Version 2 added the pixel sizes of ordinary image files.
 # `load_alignment` reads versions 1 and 2 with the same code.
 FORMAT_VERSION = 2

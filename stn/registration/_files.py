@@ -20,7 +20,7 @@ from stn.registration._storage import Storage, from_array, is_calibrated
 
 NIFTI = (".nii", ".nii.gz")
 _UNSUPPORTED_SUFFIXES = (".mnc", ".hdr", ".img")
-_LABEL_INTENT = 1002
+LABEL_INTENT = 1002
 
 
 def read(path: Path, labels: bool, form: str | None) -> tuple[Tensor, VoxelGrid, Storage]:
@@ -67,14 +67,19 @@ def _read_scan(path: Path, form: str | None) -> tuple[Tensor, VoxelGrid, Storage
         # The slice is tilted out of the x-y plane, so it needs 3D world coordinates. Treat it as a
         # volume with one slice.
         values = values[..., None]
-    if (file.slope, file.offset) != (1, 0):
-        float_dtype = torch.float32 if file.values.itemsize <= 2 else torch.float64
-        values = values.to(float_dtype) * file.slope + file.offset
-    storage = Storage(storage.dtype, file.slope, file.offset, file.intent == _LABEL_INTENT)
-    return values, grid_of(path, file, tuple(values.shape)), storage
+    storage = Storage(storage.dtype, file.slope, file.offset, file.intent == LABEL_INTENT)
+    return scaled(values, storage), grid_of(path, file, tuple(values.shape)), storage
 
 
-def _supported_suffixes(values: Tensor, grid: VoxelGrid, storage: Storage) -> list[str]:
+def scaled(stored: Tensor, storage: Storage) -> Tensor:
+    """Convert the numbers that a NIfTI file stores to the intensities that they stand for."""
+    if not storage.is_scaled:
+        return stored
+    float_dtype = torch.float32 if np.dtype(storage.dtype).itemsize <= 2 else torch.float64
+    return stored.to(float_dtype) * storage.slope + storage.offset
+
+
+def supported_suffixes(values: Tensor, grid: VoxelGrid, storage: Storage) -> list[str]:
     """Return the suffixes of the formats that can store `values` and the geometry of `grid`."""
     choices = list(NIFTI if values.dim() == grid.ndim else ())
     if grid.world == "pixels":
@@ -95,7 +100,7 @@ def usual_suffix(values: Tensor, grid: VoxelGrid, storage: Storage) -> str:
 
 
 def write(path: Path, values: Tensor, grid: VoxelGrid, storage: Storage) -> None:
-    choices = _supported_suffixes(values, grid, storage)
+    choices = supported_suffixes(values, grid, storage)
     if not path.name.lower().endswith(tuple(choices)):
         raise InputError(
             f"the format of {path.name} can't store these {storage.dtype} "
@@ -109,7 +114,7 @@ def write(path: Path, values: Tensor, grid: VoxelGrid, storage: Storage) -> None
         storage = from_array(values)[1]
     array = _as_stored(path, values, storage)
     if is_nifti:
-        write_nifti(path, array, grid, storage, _LABEL_INTENT if storage.labels else 0)
+        write_nifti(path, array, grid, storage, LABEL_INTENT if storage.labels else 0)
         return
     with atomic_write(path) as scratch, scratch.open("wb") as file:
         if path.suffix.lower() == ".npy":
@@ -136,10 +141,8 @@ def _as_stored(path: Path, values: Tensor, storage: Storage) -> np.ndarray:
     return array.astype(storage.dtype)
 
 
-def write_nifti(
-    path: Path, array: np.ndarray, grid: VoxelGrid, storage: Storage, intent: int
-) -> None:
-    nibabel = import_nibabel()
+def place_nifti(header: Any, grid: VoxelGrid) -> None:
+    """Set the qform and the sform of a NIfTI header to the position of `grid`."""
     affine, kept = np.eye(4), [*range(grid.ndim), 3]
     affine[np.ix_(kept, kept)] = grid.affine.numpy()
     if grid.world == "pixels":
@@ -147,13 +150,20 @@ def write_nifti(
         # the original pixel coordinates.
         affine[:2] *= -1
     affine[:3] /= MILLIMETERS.get(grid.unit, 1.0)
-    image_class = nibabel.Nifti1Image if max(array.shape) < 2**15 else nibabel.Nifti2Image
-    image: Any = image_class(array, None, dtype=array.dtype)
     axes = affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0)
     # NIfTI's qform can't represent a shear, so mark it as valid only if the axes are orthogonal.
     is_orthogonal = np.allclose(axes.T @ axes, np.eye(3), atol=1e-4)
-    image.header.set_qform(affine, grid.code if is_orthogonal else 0)
-    image.header.set_sform(affine, grid.code)
+    header.set_qform(affine, grid.code if is_orthogonal else 0)
+    header.set_sform(affine, grid.code)
+
+
+def write_nifti(
+    path: Path, array: np.ndarray, grid: VoxelGrid, storage: Storage, intent: int
+) -> None:
+    nibabel = import_nibabel()
+    image_class = nibabel.Nifti1Image if max(array.shape) < 2**15 else nibabel.Nifti2Image
+    image: Any = image_class(array, None, dtype=array.dtype)
+    place_nifti(image.header, grid)
     image.header.set_xyzt_units(grid.unit)
     image.header.set_slope_inter(storage.slope, storage.offset)
     image.header.set_intent(intent)

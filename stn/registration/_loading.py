@@ -96,12 +96,17 @@ def folder_of(files: Sequence[File]) -> Path | None:
 def files_of(files: Sequence[File]) -> list[Path]:
     """Return the paths that `load_alignment(files)` reads."""
     if folder := folder_of(files):
-        return [folder / name for name in _alignment.FILES]
+        return [folder / name for name in (*_alignment.FILES, _alignment.SET_FILE)]
     return [Path(re.sub(r"^\[(.*),\s*[01]\s*\]$", r"\1", str(file))) for file in files]
 
 
 def _from_folder(folder: Path, fixed: VoxelGrid | None, moving: VoxelGrid | None) -> Alignment:
     path = folder / _alignment.DESCRIPTION_FILE
+    if not path.is_file() and (folder / _alignment.SET_FILE).is_file():
+        raise InputError(
+            f"{folder} holds the alignments of a whole set; in Python, get one of them with "
+            "load_alignments(folder)[frame]"
+        )
     if not path.is_file():
         raise InputError(
             f"{folder} holds no {path.name}; to load results of ANTs, list the transform files "

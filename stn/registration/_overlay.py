@@ -30,12 +30,12 @@ def draw_overlay(path: Path, fixed: Scan, before: Scan, after: Scan, jacobian: S
     of the fixed scan's bright voxels.
     """
     volumes = [_grayscale(scan) for scan in (fixed, before, after, jacobian)]
-    views = _views(volumes, fixed._grid)
+    views = slice_views(volumes, fixed._grid)
     heights = [np.clip(aspect * len(cut[0]) / len(cut[0].T), 0.3, 2) for cut, aspect in views]
     size = _PANEL_INCHES * len(_TITLES) + 0.8, _PANEL_INCHES * sum(heights) + 0.5
     figure = Figure(size, layout="constrained")
     rows = figure.subplots(len(views), len(_TITLES), squeeze=False, height_ratios=heights)
-    fixed_range, moving_range = _display_range(volumes[0]), _display_range(volumes[2])
+    fixed_range, moving_range = display_range(volumes[0]), display_range(volumes[2])
     for axes, ((target, unmoved, moved, determinant), aspect) in zip(rows, views, strict=True):
         target = _to_unit_range(target, fixed_range)
         unmoved, moved = _to_unit_range(unmoved, moving_range), _to_unit_range(moved, moving_range)
@@ -59,7 +59,7 @@ def _grayscale(scan: Scan) -> np.ndarray:
     return channels_first(scan)[0].cpu().float().mean(0).numpy()
 
 
-def _views(volumes: list[np.ndarray], grid: VoxelGrid) -> list[tuple[list[np.ndarray], float]]:
+def slice_views(volumes: list[np.ndarray], grid: VoxelGrid) -> list[tuple[list[np.ndarray], float]]:
     """Return the 2D slices to draw, as one pair for each slicing direction.
 
     Each pair holds a list with one slice of each volume, and the aspect ratio of their pixels.
@@ -86,14 +86,14 @@ def _views(volumes: list[np.ndarray], grid: VoxelGrid) -> list[tuple[list[np.nda
 
 def _bright_center(volume: np.ndarray) -> list[int]:
     """Return the median index of the bright voxels along each axis."""
-    bright, middle = _to_unit_range(volume, _display_range(volume)) > 0.25, []
+    bright, middle = _to_unit_range(volume, display_range(volume)) > 0.25, []
     for axis in range(volume.ndim):
         profile = bright.sum(tuple(set(range(volume.ndim)) - {axis})).cumsum()
         middle.append(int(np.searchsorted(profile, profile[-1] / 2)))
     return middle
 
 
-def _display_range(volume: np.ndarray) -> tuple[float, float]:
+def display_range(volume: np.ndarray) -> tuple[float, float]:
     """Return the values to draw as black and as white, ignoring a few very bright voxels."""
     values = volume[np.isfinite(volume)]
     if not values.size or values.min() == values.max():

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 from torch import Tensor
@@ -29,6 +29,9 @@ from stn.registration._storage import (
 )
 
 SUFFIXES = (".tif", ".tiff")
+# These match the messages that tifffile logs if pages are unreachable, or are lost in any way.
+BROKEN_STRUCTURE = "page offset|corrupt"
+_LOSSES = rf"{BROKEN_STRUCTURE}|missing data|missing \d+ frames"
 _SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # The unit's length in millimeters for each value of the ResolutionUnit tag (2 is inch, 3 is cm).
 _RESOLUTION_UNITS = {2: 25.4, 3: 10.0}
@@ -58,32 +61,64 @@ def spacing_in_itk(unit: Any, *resolution: Any) -> tuple[float, ...]:
 
 def read(path: Path) -> tuple[Tensor, VoxelGrid, Storage]:
     tifffile = import_extra("tifffile", "reading this TIFF file")
+    with reporting_damage(), tifffile.TiffFile(path) as file:
+        array, ndim = _pixels(file)
+        page = file.pages.first
+        array = apply_orientation(array, orientation_of(page), ndim - 2)
+        grid = grid_of(file, array.shape[:ndim])
+        array, alpha = with_plain_alpha(array, page)
+        kind = kind_of(file)
+    values, storage = from_array(array)
+    return values, grid, dataclasses.replace(storage, alpha=alpha, tiff=kind)
+
+
+def kind_of(file: Any) -> Literal["plain", "imagej", "ome"]:
+    return "ome" if file.is_ome else "imagej" if file.is_imagej else "plain"
+
+
+def orientation_of(page: Any) -> int:
+    return page.tags.valueof(274, 1)
+
+
+def resolution_of(page: Any) -> list[float]:
+    """Return the number of pixels per unit of length along x and y."""
+    fractions = [page.tags.valueof(code, (1, 1)) for code in (282, 283)]
+    return [count / length if length else 0 for count, length in fractions]
+
+
+def ome_pixels(file: Any) -> dict[str, Any]:
+    """Return the `Pixels` element of the first image in an OME-TIFF file."""
+    tifffile = import_extra("tifffile", "reading this TIFF file")
+    image = tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]
+    return (image[0] if isinstance(image, list) else image)["Pixels"]
+
+
+def grid_of(file: Any, size: tuple[int, ...]) -> VoxelGrid:
+    """Return the grid of an image or volume in `file`, whose `size` is ([D,] H, W) as displayed."""
+    page = file.pages.first
+    resolution = resolution_of(page)
+    spacing = _spacing(file, resolution, len(size))
+    if spacing and orientation_of(page) >= 5:
+        spacing[:2] = spacing[1::-1]
+    return image_grid(size, spacing, spacing_in_itk(page.tags.valueof(296), *resolution))
+
+
+@contextmanager
+def reporting_damage(losses: str = _LOSSES) -> Iterator[None]:
+    """Raise an `InputError` if tifffile fails, or if it logs a message that matches `losses`."""
     try:
-        with _raising_on_lost_data(), tifffile.TiffFile(path) as file:
-            array, ndim = _pixels(file)
-            page = file.pages.first
-            array = apply_orientation(array, tag := page.tags.valueof(274, 1), ndim - 2)
-            resolution = [page.tags.valueof(code, (1, 1)) for code in (282, 283)]
-            resolution = [count / length if length else 0 for count, length in resolution]
-            spacing = _spacing(tifffile, file, resolution, ndim)
-            itk_spacing = spacing_in_itk(page.tags.valueof(296), *resolution)
-            array, alpha = _with_plain_alpha(array, page)
-            kind: Any = "ome" if file.is_ome else "imagej" if file.is_imagej else "plain"
+        with _raising_on_lost_data(losses):
+            yield
     except (InputError, MemoryError):
         raise
     except Exception as error:  # tifffile and its codecs raise many exception types.
         if "imagecodecs" in str(error):
             import_extra("imagecodecs", "reading this TIFF file's compression")
         raise InputError(f"the TIFF file is damaged ({first_line(error)})") from error
-    if spacing and tag >= 5:
-        spacing[:2] = spacing[1::-1]
-    values, storage = from_array(array)
-    grid = image_grid(array.shape[:ndim], spacing, itk_spacing)
-    return values, grid, dataclasses.replace(storage, alpha=alpha, tiff=kind)
 
 
 @contextmanager
-def _raising_on_lost_data() -> Iterator[None]:
+def _raising_on_lost_data(losses: str) -> Iterator[None]:
     """Raise `ValueError` if tifffile logs that data is missing or corrupt.
 
     tifffile itself only logs the problem, and returns empty pages or too few pages.
@@ -91,9 +126,7 @@ def _raising_on_lost_data() -> Iterator[None]:
     logger, problems = logging.getLogger("tifffile"), []
 
     def collect(record: logging.LogRecord) -> bool:
-        if re.search(
-            r"(?i)page offset|missing data|missing \d+ frames|corrupt", record.getMessage()
-        ):
+        if re.search(losses, record.getMessage(), re.IGNORECASE):
             problems.append(record.getMessage())
         return False
 
@@ -126,7 +159,8 @@ def _pixels(file: Any) -> tuple[np.ndarray, int]:
         found = ", ".join(f"{axis}={shape[at]}" for at, axis in kept.items())
         raise InputError(
             f"the file holds a series with the axes {found}, and not a single image or volume; "
-            "save one image or volume of the series"
+            "save one image or volume of the series. To align its frames to each other, use "
+            "`stn align`"
         )
     needed = 2 * math.prod(shape) * first.dtype.itemsize
     require_memory(needed, f"a TIFF file of shape {first.shape}", "crop or downsample it")
@@ -137,7 +171,7 @@ def _pixels(file: Any) -> tuple[np.ndarray, int]:
     return array.reshape(*array.shape[:ndim], *([-1] if channels else [])), ndim
 
 
-def _with_plain_alpha(array: np.ndarray, page: Any) -> tuple[np.ndarray, bool]:
+def with_plain_alpha(array: np.ndarray, page: Any) -> tuple[np.ndarray, bool]:
     """Return the pixels with any premultiplication undone, and whether they have alpha."""
     kinds = tuple(page.extrasamples)
     if kinds == (_PREMULTIPLIED_ALPHA,):
@@ -150,15 +184,14 @@ def _with_plain_alpha(array: np.ndarray, page: Any) -> tuple[np.ndarray, bool]:
     return array, is_undeclared or kinds in ((_PREMULTIPLIED_ALPHA,), (_PLAIN_ALPHA,))
 
 
-def _spacing(tifffile: Any, file: Any, resolution: list[float], ndim: int) -> list[float] | None:
+def _spacing(file: Any, resolution: list[float], ndim: int) -> list[float] | None:
     """Return the pixel size along x, y[, z] from OME or ImageJ metadata, in millimeters.
 
     Return None if the file gives no physical size. The exception is a volume whose spacing has no
     unit but differs between the axes. That spacing is returned unchanged.
     """
     if file.is_ome:
-        image = tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]
-        pixels = (image[0] if isinstance(image, list) else image)["Pixels"]
+        pixels = ome_pixels(file)
         if "PhysicalSizeX" not in pixels:
             return None
         keys = [f"PhysicalSize{axis}" for axis in "XYZ"]

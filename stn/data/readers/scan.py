@@ -127,9 +127,7 @@ def decode_scan(
         scaling = float(image.dataobj.slope), float(image.dataobj.inter)
         if not isinstance(image.header, nibabel.Nifti1Header):
             return ScanFile(values, *scaling, image.affine.astype(np.float64), 1, "mm", 0)
-        unit = {1: "meter", 3: "micron"}.get(int(image.header["xyzt_units"]) % 8, "mm")
-        affine, code = _placement(image.header, form, exact)
-        affine[:3] *= MILLIMETERS.get(unit, 1.0)
+        affine, code, unit = world_of(image.header, form, exact)
         intent_name = image.header["intent_name"].item().partition(b"\0")[0].decode("latin-1")
         intent = int(image.header["intent_code"]), intent_name
         return ScanFile(values, *scaling, affine, code, unit, *intent)
@@ -138,6 +136,14 @@ def decode_scan(
     # nibabel, gzip and zlib raise many exception types for damaged files.
     except Exception as error:
         raise InputError(f"the file is damaged, or not a scan ({first_line(error)})") from error
+
+
+def world_of(header: Any, form: str | None, exact: bool = True) -> tuple[np.ndarray, int, str]:
+    """Return the `affine`, `code` and `unit` fields of `ScanFile` for a NIfTI header."""
+    unit = {1: "meter", 3: "micron"}.get(int(header["xyzt_units"]) % 8, "mm")
+    affine, code = _placement(header, form, exact)
+    affine[:3] *= MILLIMETERS.get(unit, 1.0)
+    return affine, code, unit
 
 
 def _checked_shape(image: Any, vectors: bool) -> tuple[int, ...]:
@@ -153,7 +159,8 @@ def _checked_shape(image: Any, vectors: bool) -> tuple[int, ...]:
     if not vectors and math.prod(shape[3:]) > 1:
         raise InputError(
             f"the file holds a series of {shown} voxels, but a single volume is needed; save "
-            "one of its volumes, or the mean of all of them, as a new file"
+            "one of its volumes, or the mean of all of them, as a new file. To align the volumes "
+            "to each other, use `stn align`"
         )
     if len(shape) < 2 or min(shape) < 1:
         raise InputError(f"the scan's shape is {shown}; expected 2 or 3 axes")
