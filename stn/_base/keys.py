@@ -1,5 +1,6 @@
 """Parsing `key=value` arguments without Hydra, for the commands that have no config groups."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -31,9 +32,20 @@ def _as_files(text: Any) -> Any:
     return [part.strip(" '\"") for part in re.findall(rf"{inverted}|[^,\[\] ][^,\[\]]*", text)]
 
 
+def _as_patterns(text: Any) -> Any:
+    """Split a list such as `a,b` or `[a,b]`, whose entries may be patterns such as `t[0-4].png`."""
+    if not isinstance(text, str):
+        return text
+    if os.path.exists(os.path.expanduser(text)):
+        return [text]
+    inner = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+    return [entry for part in inner.split(",") if (entry := part.strip(" '\""))]
+
+
 Text = Annotated[str, Field(min_length=1)]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 Files = Annotated[list[str], BeforeValidator(_as_files), Field(min_length=1)]
+Patterns = Annotated[list[str], BeforeValidator(_as_patterns), Field(min_length=1)]
 Names = Annotated[Sequence[str], BeforeValidator(_as_list)]
 Numbers = Annotated[list[float], BeforeValidator(_as_list)]
 Counts = Annotated[list[pydantic.PositiveInt], BeforeValidator(_as_list)]

@@ -6,6 +6,7 @@ The expected images are drawn from a formula, and the outputs are read with tiff
 import csv
 import gzip
 import json
+import re
 import tracemalloc
 import warnings
 from pathlib import Path
@@ -24,7 +25,9 @@ from stn.registration import Alignment, RegistrationWarning, Scan, align, load_a
 from stn.registration._sets import align as align_module
 from stn.registration._sets import figure, stack
 from stn.registration._sets.fit import FrameFit
+from tests.pages import run_walk_through
 from tests.registration import scenes
+from tests.support.paths import REPOSITORY
 
 SHIFTS = [(0, 0), (2, -1), (-3, 2), (1, 3), (-2, -2)]  # The motion of each frame, in pixels (x, y).
 INNER = (..., slice(4, -4), slice(4, -4))
@@ -127,6 +130,17 @@ def test_a_drifting_stack_becomes_steady_and_a_blank_frame_is_flagged(capsys):
     assert not list(Path("out").glob("*.partial"))
 
 
+@pytest.mark.slow
+def test_the_how_to_page():
+    page = (REPOSITORY / "docs/sets.md").read_text(encoding="utf-8")
+    exec(re.search(r"(?s)```python\n(.*?)```", page)[1], names := {})
+    run_walk_through("sets.md")
+    table = motion("steady")
+    assert [at for at, status in enumerate(table["status"]) if status != "ok"] == [25]
+    errors = np.delete(numbers(table, "shift_x_px", "shift_y_px") - names["drift"], 25, 0)
+    assert errors.std(0).max() < 0.1
+
+
 def test_a_template_of_scans_on_different_grids_and_their_labels():
     for at, (size, affine) in enumerate(scenes.GRIDS["flat"]):
         Path(f"s{at}").mkdir()
@@ -134,7 +148,7 @@ def test_a_template_of_scans_on_different_grids_and_their_labels():
         points = scenes.deform(points) if at else points
         scenes.save(f"s{at}/t1.nii.gz", scenes.anatomy(points), affine)
         scenes.save(f"s{at}/seg.nii.gz", scenes.regions(points), affine)
-    run("align", "input=s*/t1.nii.gz", "output_dir=out", "transform=deformable")
+    run("align", "input=s[0-9]/t1.nii.gz", "output_dir=out", "transform=deformable")
     assert motion()["file"] == ["s0/t1.nii.gz", "s1/t1.nii.gz"]
     template = nibabel.load("out/template.nii.gz")
     assert np.allclose(nibabel.load("out/aligned/s1/t1.nii.gz").affine, template.affine)
@@ -194,8 +208,13 @@ def test_a_tiff_stack_keeps_its_spacing_and_time_step(known_fit, monkeypatch, ki
         monkeypatch.setattr(stack, "_MAX_TIFF_BYTES", 1000)
     notes = {"unit": "nm", "spacing": 900, "finterval": 2, "tunit": "min", "mode": "composite"}
     if kind == "ome":
-        notes = {"PhysicalSizeX": 0.25, "PhysicalSizeY": 0.5, "PhysicalSizeZ": 0.9}
-        notes |= {"TimeIncrement": 120, "Channel": {"Name": ["GFP", "<b>"]}}
+        notes = {
+            "PhysicalSizeXUnit": "\u00b5m",
+            "PhysicalSizeX": 0.25,
+            "PhysicalSizeY": 0.5,
+            "PhysicalSizeZ": 0.9,
+        }
+        notes |= {"TimeIncrement": 120, "Channel": {"Name": ["\u03b1-tubulin", "<b>"]}}
     pixels, options = drifting(6, 2, 20, 24), {kind: True, "resolution": (1 / 250, 1 / 500)}
     tifffile.imwrite("a.tif", pixels, metadata=notes | {"axes": "TZCYX"}, **options)
     run("align", "input=a.tif", "output_dir=out", "channel=1")
@@ -213,6 +232,27 @@ def test_a_tiff_stack_keeps_its_spacing_and_time_step(known_fit, monkeypatch, ki
             found = tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]["Pixels"]
             assert [each["Name"] for each in found.pop("Channel")] == notes.pop("Channel")["Name"]
             assert notes.items() <= found.items() and file.is_bigtiff == is_big
+
+
+def test_a_stack_of_an_old_imagej_keeps_its_unit(known_fit):
+    description = b"ImageJ=1.38\nimages=5\nunit=\xb5m\n"
+    pixels = drifting(20, 24)
+    tifffile.imwrite("a.tif", pixels, description=description, metadata=None, resolution=(2, 2))
+    run("align", "input=a.tif", "output_dir=out")
+    with tifffile.TiffFile("out/aligned.tif") as file:
+        assert file.imagej_metadata["unit"] == "\\u00B5m"
+        assert_steady(file.asarray(), pixels[0])
+
+
+def test_separate_files_can_be_a_series(known_fit):
+    pixels = drifting(20, 24)
+    for at, frame in enumerate(pixels):
+        Image.fromarray(frame[1:] if at == 2 else frame).save(f"t{at}.png")
+    with pytest.warns(RegistrationWarning, match=r"t2.png \(corrupt\)"):
+        result = align("t*.png", series=True)
+    assert "not one series" in result.alignments[2].report.failure
+    assert result.alignments[2].matrix.equal(result.alignments[1].matrix)
+    assert (result.aligned[3].values.numpy()[INNER] == pixels[0][INNER]).all()
 
 
 def test_plain_pages_and_the_axes_key(known_fit, capsys):

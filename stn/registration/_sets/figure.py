@@ -36,7 +36,7 @@ def draw_motion(
     panels = left.subplots(len(plots), sharex=True)
     for panel, (word, names) in zip(panels, plots.items(), strict=True):
         _plot(panel, table, word, names, is_series)
-    panels[0].set_title("Motion relative to the template", fontsize=11)
+    panels[0].set_title("Motion relative to the template", fontsize=11, loc="left")
     panels[-1].set_xlabel("Time (s)" if "time_s" in table else "Frame")
     panels[-1].set_ylim(bottom=0)
     if "time_s" not in table:
@@ -57,7 +57,15 @@ def _plot(panel: Axes, table: dict[str, Any], word: str, names: list[str], joine
         across = panel.get_xaxis_transform()
         panel.vlines(flagged, 0, 1, "tab:red", ":", label=label, transform=across, linewidth=1)
     if panel.get_legend_handles_labels()[0]:
-        panel.legend(loc="upper right", ncols=3, fontsize=8)
+        # The legend stands above the plot, where it hides no data.
+        panel.legend(
+            loc="lower right",
+            bbox_to_anchor=(1, 1),
+            ncols=3,
+            frameon=False,
+            borderaxespad=0,
+            borderpad=0.1,
+        )
     panel.set_ylabel(f"{_PLOTS[word]} ({_UNITS.get(unit, unit)})")
     panel.grid(alpha=0.3)
 

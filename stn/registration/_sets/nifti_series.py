@@ -69,7 +69,8 @@ class NiftiSeries(Frames):
                 f"the file is damaged or truncated: it holds {max(self._complete, 0):,} of the "
                 f"{self.count:,} volumes that its header claims"
             )
-        step = float(header["pixdim"][4]) * _SECONDS.get(int(header["xyzt_units"]) & 56, 0)
+        # Convert through text, so that the float32 number 2.54 doesn't become 2.5399999.
+        step = float(str(header["pixdim"][4])) * _SECONDS.get(int(header["xyzt_units"]) & 56, 0)
         self.time_step = step if 0 < step < math.inf and header["dim"][0] > 3 else None
 
     def read(self, index: int) -> Scan:

@@ -27,8 +27,10 @@ _UNNAMED = "IQ"  # tifffile gives these names to an axis whose meaning the file 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "\u00b5s": 1e-6, "ms": 1e-3, "msec": 1e-3, "s": 1, "sec": 1}
 _SECONDS |= {"min": 60, "h": 3600, "hr": 3600, "hour": 3600, "d": 86400}
 # The metadata that stays true after alignment. Drawn regions and stage positions don't.
-_IMAGEJ_KEYS = ["unit", "yunit", "zunit", "spacing", "finterval", "fps", "tunit", "mode", "min"]
-_IMAGEJ_KEYS += ["max", "cf", "c0", "c1", "vunit", "Info", "Labels", "Ranges", "LUTs"]
+_IMAGEJ_DESCRIPTION = ["unit", "yunit", "zunit", "spacing", "finterval", "fps", "tunit"]
+_IMAGEJ_DESCRIPTION += ["mode", "min", "max", "cf", "c0", "c1", "vunit"]
+_IMAGEJ_EXTRAS = ("Info", "Labels", "Ranges", "LUTs")
+_PER_CHANNEL = ("Channel", "Ranges", "LUTs")
 _OME_PREFIXES = ("PhysicalSize", "TimeIncrement")
 _OME_CHANNEL_KEYS = ("Name", "Color", "Fluor")
 _SPACING_KEYS = (("PhysicalSizeX",), ("PhysicalSizeY",), ("PhysicalSizeZ", "spacing"))
@@ -61,11 +63,13 @@ class TiffSeries(Stack):
             plane = (width, height) if self._orientation >= 5 else (height, width)
             self._grid = _tiff.grid_of(file, (*depth, *plane))
             self._notes = _notes_of(file)
+            if sizes.get("C", 1) != dict(stated).get("C", 1):  # `axes` has redefined the channels.
+                self._notes = {k: v for k, v in self._notes.items() if k not in _PER_CHANNEL}
             self._offsets = [part.dataoffset for part in self._parts]
-        if self._label == "Z":
-            log.info("The stack has no time axis, so its slices are aligned to each other")
-        else:
+        if self._label == "T":
             self.time_step = _time_step(self._notes)
+        else:
+            log.info("The stack names no time axis, so its %d images are the frames", self.count)
         shape = list(sizes.values())
         # The leading axes count the pages, and the others lie within a page.
         split = next(at for at in range(len(shape) + 1) if math.prod(shape[at:]) <= page.size)
@@ -145,7 +149,9 @@ class TiffSeries(Stack):
         options |= {"imagej": self._kind == "imagej", "ome": self._kind == "ome"}
         # ImageJ doesn't read BigTIFF. It reads a file over 4 GB if only the first page is listed.
         options["truncate" if self._kind == "imagej" else "bigtiff"] = is_big
-        return axes, options | {"metadata": notes | {"axes": self._label + axes}}
+        # ImageJ itself takes images without a stated meaning for slices.
+        label = "Z" if self._kind == "imagej" and self._label in _UNNAMED else self._label
+        return axes, options | {"metadata": notes | {"axes": label + axes}}
 
 
 def _main_series(file: Any) -> list[Any]:
@@ -170,7 +176,7 @@ def _main_series(file: Any) -> list[Any]:
 
 
 def _named_axes(stated: list[tuple[str, int]], axes: str | None) -> tuple[dict[str, int], str]:
-    """Return the length of each axis, with T for the frames, and the output's name for T."""
+    """Return the length of each axis, with T for the frames, and the file's own name for T."""
     if axes is not None:
         sizes = parse_axes(axes, [length for _, length in stated])
         if stated[-1][0] == "S" and list(sizes)[-1] == "C" and "S" not in sizes:
@@ -184,7 +190,7 @@ def _named_axes(stated: list[tuple[str, int]], axes: str | None) -> tuple[dict[s
     renamed = names.replace(frame_axis, "T")
     if set("TYX") <= set(renamed) <= set("TZCYXS") and len(set(renamed)) == len(renamed):
         lengths = (length for _, length in stated)
-        return dict(zip(renamed, lengths, strict=True)), "Z" if frame_axis == "Z" else "T"
+        return dict(zip(renamed, lengths, strict=True)), frame_axis
     found = ", ".join(f"{'?' if axis in _UNNAMED else axis}={length}" for axis, length in stated)
     if len(stated) < 3:
         raise InputError(f"the file holds a single image ({found}); give a stack or a folder")
@@ -206,7 +212,15 @@ def _notes_of(file: Any) -> dict[str, Any]:
             notes["Channel"] = {key: [str(each[key]) for each in channels] for key in shared}
         return notes
     notes = file.imagej_metadata if file.is_imagej else {}
-    return {key: notes[key] for key in _IMAGEJ_KEYS if key in notes}
+    described = {key: _escaped(notes[key]) for key in _IMAGEJ_DESCRIPTION if key in notes}
+    return described | {key: notes[key] for key in _IMAGEJ_EXTRAS if key in notes}
+
+
+def _escaped(value: Any) -> Any:
+    """Escape characters such as the micro sign as ImageJ does, because TIFF text is ASCII."""
+    if not isinstance(value, str):
+        return value
+    return "".join(letter if letter.isascii() else f"\\u{ord(letter):04X}" for letter in value)
 
 
 def _time_step(notes: dict[str, Any]) -> float | None:
