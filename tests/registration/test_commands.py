@@ -219,7 +219,7 @@ def test_a_failed_registration_exits_with_1_and_still_writes_its_figure(in_resul
 
 
 def test_keys_are_checked_and_listed(in_results_folder, capsys):
-    from stn.cli._keys import ApplyKeys, RegisterKeys
+    from stn.cli._keys import AlignKeys, ApplyKeys, RegisterKeys
 
     command_line = ["register", *PAIR, "output_dir=new"]
     for arguments, message in [
@@ -234,7 +234,7 @@ def test_keys_are_checked_and_listed(in_results_folder, capsys):
         (["apply", "alignment=out", "input=moving.nii.gz", "output=a.png"], "use .nii"),
     ]:
         assert message in error_of(capsys, *arguments)
-    for command, keys in (("register", RegisterKeys), ("apply", ApplyKeys)):
+    for command, keys in (("register", RegisterKeys), ("align", AlignKeys), ("apply", ApplyKeys)):
         assert main([command, "--help"]) == 0
         text = capsys.readouterr().out
         assert text.startswith(f"example: stn {command} ")

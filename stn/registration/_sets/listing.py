@@ -7,7 +7,7 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -119,7 +119,7 @@ def _matching(path: Path) -> list[Path]:
 def _in_folder(folder: Path) -> list[Path]:
     entries = [Path(entry.path) for entry in visible_entries(folder)]
     files = [path for path in entries if path.is_file()]
-    paths = [path for path in files if path.name.lower().endswith(_FRAME_SUFFIXES)]
+    paths = [path for path in files if _is_frame_name(path.name)]
     if len(paths) < 2 and any(map(_simple_itk.recognizes, set(files) - set(paths))):
         raise InputError(
             f"{folder} holds DICOM files, which are usually the slices of one volume; convert a "
@@ -146,49 +146,49 @@ def _in_list_file(file: Path) -> list[Path]:
 
     They keep their order, and are relative to the file's folder.
     """
-    listed = functools.cache(index_folder)
-
-    def found(name: str) -> Path:
-        return locate(file.parent, os.path.expanduser(name.replace("\\", "/")), listed)
-
-    def is_frame(cell: str) -> bool:
-        name = cell.strip()
-        return name.lower().endswith(_FRAME_SUFFIXES) and not name.startswith("#")
-
-    text = read_text(file)
-    if file.suffix.lower() == ".txt" and "\t" not in text:
-        lines = enumerate((line.strip().strip('"\ufeff') for line in text.splitlines()), 1)
-        rows = [(number, [line]) for number, line in lines if line]
-    else:
-        rows = split_rows(file, text, lambda row: any(map(is_frame, row)))
-    rows = [(line, row) for line, row in rows if not row[0].startswith("# ")]
-    start, column = _path_column(file, [row for _, row in rows], is_frame)
-    paths = []
-    for line, row in rows[start:]:
-        name = row[column] if column < len(row) else ""
-        if not (name and os.path.exists(path := found(name))):
+    text, paths, listed = read_text(file), [], functools.cache(index_folder)
+    is_plain = file.suffix.lower() == ".txt" and "\t" not in text
+    for line, name in _lines(text) if is_plain else _path_column(file, text):
+        path = locate(file.parent, os.path.expanduser(name.replace("\\", "/")), listed)
+        if not name:
+            raise InputError(f"{file}, line {line} names no file; fill it in, or remove the row")
+        if not os.path.exists(path):
             raise InputError(
                 f"{file}, line {line}: there is no file {name!r}; paths are relative to the "
                 f"folder of {file.name}"
             )
         paths.append(path)
+    if not paths:
+        raise InputError(
+            f"{file} lists no images or scans; list one file on each line, or give the column of "
+            "the images the heading 'path'"
+        )
     return paths
 
 
-def _path_column(file: Path, rows: Sequence[list[str]], is_frame: Any) -> tuple[int, int]:
-    """Return the index of the first row that holds a path, and the column of the paths."""
-    for index, row in enumerate(rows):
-        if "path" in (headings := list(map(plain_heading, row))):
-            return index + 1, headings.index("path")
-        columns = [column for column, cell in enumerate(row) if is_frame(cell)]
+def _lines(text: str) -> list[tuple[int, str]]:
+    """Return the number and the text of each line that is not blank or a comment."""
+    lines = enumerate((line.strip().strip('"\ufeff') for line in text.splitlines()), 1)
+    return [(number, line) for number, line in lines if line and not line.startswith("#")]
+
+
+def _path_column(file: Path, text: str) -> list[tuple[int, str]]:
+    """Return the line number and the path of each row of a CSV file."""
+    rows = split_rows(file, text, lambda row: any(map(_is_frame_name, row)))
+    rows = [(line, row) for line, row in rows if not row[0].startswith("# ")]
+    for index, (_, row) in enumerate(rows):
+        named = [at for at, cell in enumerate(row) if plain_heading(cell) == "path"]
+        columns = named or [at for at, cell in enumerate(row) if _is_frame_name(cell)]
         if len(columns) > 1:
             raise InputError(
                 f"{file} has several files in one row ({list_briefly(row, 4)}); list one file on "
-                "each line, or give the column of the images the heading 'path'"
+                "each line, or give only the column of the images the heading 'path'"
             )
         if columns:
-            return index, columns[0]
-    raise InputError(
-        f"{file} lists no images or scans; list one file on each line, or give the column of the "
-        "images the heading 'path'"
-    )
+            at, body = columns[0], rows[index + bool(named) :]
+            return [(line, cells[at] if at < len(cells) else "") for line, cells in body]
+    return []
+
+
+def _is_frame_name(name: str) -> bool:
+    return name.strip().lower().endswith(_FRAME_SUFFIXES)
