@@ -42,21 +42,24 @@ def main() -> None:
         metavar="DATA",
         help="only benchmark registration, on the data sets in this folder",
     )
+    add("--align", type=Path, metavar="DATA", help="only benchmark align, on the same data sets")
     add(
         "--peers",
         "--ants",
         metavar="PYTHON",
-        help="for --registration: a Python interpreter with antspyx and pystackreg",
+        help="for --registration and --align: a Python interpreter with antspyx and pystackreg",
     )
     add(
         "--work",
         type=Path,
         default=Path("outputs/registration"),
-        help="for --registration: the folder for the image pairs and results",
+        help="for --registration and --align: the folder for the inputs and results",
     )
     options = parser.parse_args()
     if options.registration:
         return _benchmark_registration(options)
+    if options.align:
+        return _benchmark_alignment(options)
     if options.docs and (options.filter or options.device.type != "cpu"):
         parser.error("--docs needs the CPU results of all cases. Remove the filter and --device.")
     cases = [c for c in all_cases() if re.search(options.filter, f"{c.group} {c.label}")]
@@ -119,6 +122,15 @@ def _benchmark_registration(options: argparse.Namespace) -> None:
     print("", table, sep="\n")
     if options.docs and not options.filter:
         report.fill_page(options.docs / "registration-results.md", {"results": table})
+
+
+def _benchmark_alignment(options: argparse.Namespace) -> None:
+    from benchmarks import alignment  # Imported here because it needs nibabel and scipy.
+
+    table = alignment.measure(options.align, options.work / "align", options.peers, options.filter)
+    print(table)
+    if options.docs and not options.filter:
+        report.fill_page(options.docs / "align-results.md", {"results": table})
 
 
 def _benchmark_cases(

@@ -25,7 +25,9 @@ def scene(points, seed=0):
     centers = random.uniform(-48, 112, (500, 2)) if ndim == 2 else random.uniform(0, 64, (90, 3))
     widths = random.uniform(1.5, 3.5, len(centers)) * (ndim - 1)
     heights, flat = random.uniform(0.3, 1, len(centers)), points.reshape(-1, ndim)
-    near = (np.abs(centers - centers.clip(flat.min(0), flat.max(0))).max(1) < 4 * widths) | (ndim == 3)
+    near = (np.abs(centers - centers.clip(flat.min(0), flat.max(0))).max(1) < 4 * widths) | (
+        ndim == 3
+    )
     centers, widths, heights = centers[near], widths[near], heights[near]
     squares = (flat**2).sum(1)[:, None] - 2 * flat @ centers.T + (centers**2).sum(1)
     blobs = torch.from_numpy(squares / (-2 * widths**2)).float().clamp(min=-30).exp().numpy()
@@ -199,6 +201,12 @@ def test_a_flat_shape_is_aligned_by_its_outline():
     poses = [pose(0.2 * i, -0.15 * i) for i in range(5)]
     radii = [np.hypot(*(project(np.linalg.inv(m), pixels()) - 31.5).T).T for m in poses]
     check([(20 - radius).clip(0, 1) for radius in radii], poses, transform="translation")
+
+
+def test_a_texture_of_white_noise_is_not_taken_for_a_corrupt_frame():
+    texture, shifts = np.random.default_rng(0).random((SIDE + 20, SIDE + 20)), (0, 1, 2, 17, 16)
+    frames = [texture[10 : 10 + SIDE, shift : shift + SIDE] for shift in shifts]
+    check(frames, [pose(-shift) for shift in shifts], transform="translation")
 
 
 def test_shot_noise():

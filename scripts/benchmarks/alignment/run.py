@@ -69,6 +69,29 @@ def ants_template(folder: Path, transform: str) -> Outcome:
     return seconds, found
 
 
+def ours(folder: Path, transform: str) -> Outcome:
+    import nibabel  # noqa: F401  # As for the other tools, imports are not timed.
+    import tifffile  # noqa: F401
+
+    from stn.registration import align
+
+    source = next(folder.glob("series.*"), folder / "images")
+    start = time.process_time()
+    result = align(source, transform)
+    aligned = list(result.aligned)
+    seconds, template = time.process_time() - start, result.template
+    if set(result.motion["status"]) != {"ok"}:
+        raise SystemExit(f"align flagged some of the {len(aligned)} inputs in {source}")
+    # All inputs of a set have the template's grid.
+    affine = template.affine.numpy()
+    if transform != "deformable":
+        matrices = [each.matrix.numpy() for each in result.alignments]
+        return seconds, np.linalg.inv(affine) @ matrices @ affine
+    world = np.moveaxis(np.indices(template.size), 0, -1) @ affine[:-1, :-1].T + affine[:-1, -1]
+    found = np.array([each.to_moving(world).numpy() for each in result.alignments])
+    return seconds, (found - affine[:-1, -1]) @ np.linalg.inv(affine[:-1, :-1]).T
+
+
 def main(tool: str, option: str, folder: str, output: str) -> None:
     with tempfile.TemporaryDirectory() as tempfile.tempdir:  # ANTs leaves its files behind.
         seconds, result = globals()[tool](Path(folder), option)

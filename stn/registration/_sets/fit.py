@@ -175,7 +175,7 @@ class _Fitter:
         target = Target(
             template.level, self._region, "affine" if self._is_deformable else transform
         )
-        self._tracker = Tracker(target, transform, metric, is_series)
+        self._tracker = Tracker(reader, target, transform, metric, is_series)
         # The matrix from the template to the tracker's target, and that target on the template's grid.
         self._link, self._shape = np.eye(template.level.ndim + 1), template.level
 

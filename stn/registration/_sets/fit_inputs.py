@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -111,6 +112,13 @@ class FrameReader:
                     break
         return probes
 
+    @functools.cached_property
+    def looks_like_noise(self) -> bool:
+        """Whether the typical frame looks like white noise, as a fine speckle pattern does."""
+        frames = [self.read(index) for index in evenly_spaced(len(self), _PROBES)]
+        votes = [is_noise(frame.level) for frame in frames if isinstance(frame, Frame)]
+        return 2 * sum(votes) >= len(votes)
+
     def planes(self, grid: VoxelGrid) -> SlicePlanes:
         return SlicePlanes(self.anchor._grid, grid)
 
@@ -129,14 +137,15 @@ class FrameReader:
         if self._aperture is not None and self._aperture.shape == values.shape:
             mask = self._aperture if mask is None else mask & self._aperture
         valid = values if mask is None else values[mask]
-        if not valid.numel() or torch.equal(*valid.aminmax()):
+        low, high = map(float, valid.aminmax()) if valid.numel() else (0, 0)
+        if low == high:
             return Unusable("blank", "the frame has one value everywhere")
-        mean = float(valid.mean())
-        # Divide first, because the squares of very large or small values don't fit in float32.
-        largest = float((centered := valid - mean).abs().max())
-        deviation = largest * math.sqrt(centered.div_(largest).square_().mean())
-        if not math.isfinite(deviation):
-            return Unusable("corrupt", "the frame's values are too large for float32")
+        # Scale first, because the squares of very large or small values don't fit in float32.
+        mean, scaled = float(valid.mean()), (valid - low).div_(high - low).flatten()
+        variance = float(scaled.sub_((mean - low) / (high - low)) @ scaled) / len(scaled)
+        deviation = (high - low) * math.sqrt(variance)
+        if not 0 < deviation < math.inf:
+            return Unusable("corrupt", "the frame's values are beyond the range of float32")
         values = (values - mean).div_(deviation)
         level = PyramidLevel(
             values[None, None],

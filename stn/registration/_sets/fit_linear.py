@@ -31,6 +31,7 @@ _COARSEST_SIDE, _SCORED_SIDE = {2: 18, 3: 10}, {2: 38, 3: 18}
 _MAX_VOXELS = 2**20  # Finer levels are skipped. This many voxels fix a matrix precisely enough.
 _MAX_STEP = 1.5  # In voxels.
 _MIN_BLUR = 0.7  # This blur, in voxels, hides the errors of linear interpolation.
+_NOISE_BLUR = 1.5  # A multiple of the blur that makes a template's signal as strong as its noise.
 _CONTRAST_SIGMA = 3.0  # The window of the local contrast, in voxels.
 _VARIANCE_SIGMA = 3.0  # The window in which the variance of the residual is measured, in voxels.
 # No voxel's variance counts as less than this fraction of the mean, so that the weights stay bounded.
@@ -70,8 +71,8 @@ class Target:
         return noise_blur(self._layout[self._finest])
 
     def _blur(self, level: int) -> float:
-        """Return the blur that makes a level's signal stronger than its noise, in voxels."""
-        return max(self._noise_blur / 2 ** (level - self._finest), _MIN_BLUR)
+        """Return the sigma by which both sides are blurred on a level, in its voxels."""
+        return max(_NOISE_BLUR * self._noise_blur / 2 ** (level - self._finest), _MIN_BLUR)
 
     def _sides(
         self, frames: ImagePyramid, level: int, is_local: bool, transform: str | None = None
@@ -133,13 +134,15 @@ class Target:
         last = min(self._finest + is_rough, self._scored)
         for level in range(self._scored - 2, last, -2):
             matrices = _fit(*self._sides(frames, level, True), matrices)[0]
-        plain, regression = _weighted_fit(*self._sides(frames, last, False), matrices)
+        # Where a noisy template is dark, its derivatives are only noise, and deserve little weight.
+        floor = _VARIANCE_FLOOR + 4 * self._noise_blur**2
+        plain, regression = _weighted_fit(*self._sides(frames, last, False), matrices, floor)
         is_white = _is_white(
             regression.residual().mul_(regression.weights.sqrt()), self._blur(last)
         )
         if is_white.all():
             return plain
-        local = _weighted_fit(*self._sides(frames, last, True), matrices)[0]
+        local = _weighted_fit(*self._sides(frames, last, True), matrices, floor)[0]
         return np.where(is_white[:, None, None], plain, local)
 
 
@@ -190,7 +193,7 @@ class _Design:
     def __init__(self, fixed: PyramidLevel, generators: np.ndarray) -> None:
         self.fixed, self.generators = fixed, generators * fixed.spacing.min()
         values, size = fixed.values, fixed.size
-        axes = [(2 * torch.arange(side, device=values.device) + (1 - side)) / side for side in size]
+        axes = [(2 * torch.arange(side).to(values) + (1 - side)) / side for side in size]
         points = [axis.flatten() for axis in torch.meshgrid(axes, indexing="ij")[::-1]]
         slopes = [
             (ahead - behind).mul_(side / 4).flatten(2)
@@ -301,7 +304,7 @@ def _fit(
 
 
 def _weighted_fit(
-    design: _Design, moving: PyramidLevel, matrices: np.ndarray
+    design: _Design, moving: PyramidLevel, matrices: np.ndarray, floor: float
 ) -> tuple[np.ndarray, _Regression]:
     """Fit with each voxel weighted by the inverse of the local variance of the residual.
 
@@ -314,7 +317,7 @@ def _weighted_fit(
     squares = regression.residual().square_().mul_(overlap)
     mean = _sums(squares) / (_sums(overlap) + 1e-9) + 1e-12
     variance = SF.gaussian_blur(squares, _VARIANCE_SIGMA, truncate=2).div_(mean)
-    regression = _Regression(design, moving, overlap.div_(variance.add_(_VARIANCE_FLOOR)))
+    regression = _Regression(design, moving, overlap.div_(variance.add_(floor)))
     return regression.converge(matrices, 0.02)[0], regression
 
 

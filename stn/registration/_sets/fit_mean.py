@@ -19,7 +19,7 @@ from stn.registration._steps import as_mapping, field_steps, inverted
 
 # Beyond its edges, a frame repeats its edge values with this weight. So the mean is defined even
 # where no frame covers it.
-_OUTSIDE_WEIGHT = 1e-3
+_OUTSIDE_WEIGHT = 1e-4
 
 
 class Part(NamedTuple):
@@ -37,7 +37,7 @@ class Mean:
     """
 
     def __init__(self, guide: PyramidLevel) -> None:
-        self.guide, self.count = guide, 0
+        self.guide, self.count = replace(guide, mask=None), 0
         self._total, self._weight = torch.zeros_like(guide.values), torch.zeros_like(guide.values)
         self._field: Tensor | None = None
         self._offset = self._gain = 0.0  # The sums of the frames' own intensity scales.
@@ -79,7 +79,7 @@ class Mean:
         if correction is not None:
             values = SF.grid_sample(values, correction, "bicubic", "border")
             weight = SF.grid_sample(weight, correction, "bilinear", "border")
-        is_covered = weight > 10 * _OUTSIDE_WEIGHT * weight.max()
+        is_covered = weight > 100 * _OUTSIDE_WEIGHT * weight.max()
         return PyramidLevel(
             values, None if is_covered.all() else is_covered.float(), self.guide.grid
         )
@@ -103,7 +103,7 @@ def rough_mean(
 def _aligned(
     frame: Frame, onto: PyramidLevel, matrix: np.ndarray, field: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    values, weights = warp_moving(replace(onto, mask=None), frame.level, matrix, field)
+    values, weights = warp_moving(onto, frame.level, matrix, field)
     # Where the interpolation reads a masked voxel, the value is wrong.
     return values, weights if frame.level.mask is None else weights.mul_(weights > 0.95)
 

@@ -32,6 +32,7 @@ from stn.registration._sets.fit_inputs import (
 from stn.registration._sets.fit_linear import Target, local_contrast
 from stn.registration._sets.fit_mean import Mean, Part, centering, rough_mean
 from stn.registration._sets.fit_tracker import Match, Tracker
+from stn.registration._solve.poses import distances
 from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, resized
 from stn.registration._storage import Storage
 
@@ -39,6 +40,9 @@ from stn.registration._storage import Storage
 _MIN_SAMPLE, _SAMPLE_VOXELS = 5, 2**24
 _MAX_SAMPLE_OF_SERIES, _MAX_SAMPLE = 16, 32
 _SEEDS = 3  # If most of the sample doesn't match a seed, another is tried, up to this many in all.
+# The matrices are refined until they move by less than `_SETTLED` voxels, which noisy frames don't
+# do at once.
+_MATRIX_ROUNDS, _SETTLED = 4, 0.3
 # The finest pyramid level of the displacement fields, in each round of a deformable template.
 _FIELD_ROUNDS = (2, 1)
 
@@ -67,7 +71,9 @@ class TemplateBuilder:
         return Target(template, self.reader.region(scan, self.mask), group)
 
     def tracker(self, template: PyramidLevel, grid: VoxelGrid) -> Tracker:
-        return Tracker(self.target(template, grid), self.transform, self.metric, self.is_series)
+        return Tracker(
+            self.reader, self.target(template, grid), self.transform, self.metric, self.is_series
+        )
 
     def build(self) -> Scan:
         members = self._seeded(self._sample())
@@ -76,9 +82,11 @@ class TemplateBuilder:
         zeros = self.reader.anchor.values.new_zeros(1, 1, *flat.size, dtype=torch.float32)
         sample = list(members.values())
         mean, parts = self._centered_mean(PyramidLevel(zeros, None, flat), sample)
-        if len(sample) > 1:
-            self._refine_matrices(sample, mean, parts, grid)
+        for _ in range(_MATRIX_ROUNDS if len(sample) > 1 else 0):
+            moved = self._refine_matrices(sample, mean, parts, grid)
             mean, parts = self._centered_mean(mean.guide, sample)
+            if moved < _SETTLED or self.transform == "deformable":
+                break
         if len(sample) > 1 and self.transform == "deformable":
             for number, level in enumerate(_FIELD_ROUNDS):
                 self.report(0.2 + 0.3 * number / len(_FIELD_ROUNDS))
@@ -154,7 +162,9 @@ class TemplateBuilder:
 
     def _refine_matrices(
         self, sample: Sequence[_Member], mean: Mean, parts: Sequence[Part], grid: VoxelGrid
-    ) -> None:
+    ) -> float:
+        """Fit each member to the mean of the others. Return the mean distance moved, in voxels."""
+        moved = 0.0
         for batch in batches((i, x.frame) for i, x in enumerate(sample) if not x.is_pairwise):
             target = self.target(stacked([mean.image(None, parts[i]) for i in batch]), grid)
             frames = ImagePyramid(stacked([sample[i].frame.level for i in batch]))
@@ -165,7 +175,9 @@ class TemplateBuilder:
             for i, matrix in zip(batch, matrices, strict=True):
                 # Two frames would swap places if each moved all the way to the other.
                 if len(sample) > 2 or i > 0:
+                    moved += float(distances(matrix, sample[i].matrix, mean.guide))
                     sample[i].matrix = matrix
+        return moved / len(sample)
 
     def _refine_fields(
         self,

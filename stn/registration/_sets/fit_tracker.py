@@ -12,7 +12,14 @@ import numpy as np
 import torch
 
 from stn._base.errors import InputError
-from stn.registration._sets.fit_inputs import Frame, Unusable, as_input, is_noise, stacked
+from stn.registration._sets.fit_inputs import (
+    Frame,
+    FrameReader,
+    Unusable,
+    as_input,
+    is_noise,
+    stacked,
+)
 from stn.registration._sets.fit_linear import Target
 from stn.registration._solve import Schedule, solve
 from stn.registration._solve.poses import distances
@@ -44,9 +51,12 @@ class Tracker:
     start with their center on the template's center, and then from where they lie.
     """
 
-    def __init__(self, target: Target, transform: str, metric: str, is_series: bool) -> None:
+    def __init__(
+        self, reader: FrameReader, target: Target, transform: str, metric: str, is_series: bool
+    ) -> None:
         self.target, self.start = target, np.eye(target.template.ndim + 1)
-        self._transform, self._metric, self._is_series = transform, metric, is_series
+        self._reader, self._is_series = reader, is_series
+        self._transform, self._metric = transform, metric
         self._scores: collections.deque[float] = collections.deque(maxlen=_HISTORY)
 
     def fit(
@@ -88,10 +98,14 @@ class Tracker:
 
     def _accepts(self, frame: Frame, score: float) -> bool:
         """Return whether a score is usual, or is as high as the noise allows."""
-        if self._is_usual(score):
+        is_good = self._is_usual(score) or (
+            score > _NOISE_SCORE
+            and score > self.target.attainable_score(frame.level)
+            and not is_noise(frame.level)
+        )
+        if is_good and score > _MIN_SCORE:
             self._scores.append(score)
-            return True
-        return score > max(_USUAL_FRACTION * self.target.attainable_score(frame.level), _NOISE_SCORE)
+        return is_good
 
     def _approach(self, frame: Frame, start: np.ndarray, is_near: bool) -> tuple[np.ndarray, float]:
         matrices, scores = self.target.approach(ImagePyramid(frame.level), start[None], is_near)
@@ -102,7 +116,7 @@ class Tracker:
     ) -> Match | Unusable:
         """Accept the fit from `start`, or else fit from `self.start`, or else search."""
         is_doubtful = not self._is_usual(score)
-        if is_doubtful and is_noise(frame.level) and not is_noise(self.target.template):
+        if is_doubtful and is_noise(frame.level) and not self._reader.looks_like_noise:
             return Unusable("corrupt", "the frame holds only noise")
         is_good = self._accepts(frame, score)
         if not is_good and not np.allclose(start, self.start):
