@@ -176,7 +176,7 @@ class _Fitter:
             template.level, self._region, "affine" if self._is_deformable else transform
         )
         self._tracker = Tracker(reader, target, transform, metric, is_series)
-        # The matrix from the template to the tracker's target, and that target on the template's grid.
+        # The matrix from the template to the target, and the target on the template's grid.
         self._link, self._shape = np.eye(template.level.ndim + 1), template.level
 
     def resume(self, previous: Alignment, index: int) -> None:

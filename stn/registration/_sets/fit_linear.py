@@ -34,7 +34,7 @@ _MIN_BLUR = 0.7  # This blur, in voxels, hides the errors of linear interpolatio
 _NOISE_BLUR = 1.5  # A multiple of the blur that makes a template's signal as strong as its noise.
 _CONTRAST_SIGMA = 3.0  # The window of the local contrast, in voxels.
 _VARIANCE_SIGMA = 3.0  # The window in which the variance of the residual is measured, in voxels.
-# No voxel's variance counts as less than this fraction of the mean, so that the weights stay bounded.
+# No voxel's variance counts as less than this fraction of the mean, which bounds the weights.
 _VARIANCE_FLOOR = 0.2
 # A residual is white noise if a wide blur keeps at most this multiple of the energy that it would
 # keep of white noise.

@@ -36,7 +36,7 @@ from stn.registration._solve.poses import distances
 from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, resized
 from stn.registration._storage import Storage
 
-# The sample is held in memory. It has as many frames as fit in `_SAMPLE_VOXELS`, within these limits.
+# The sample is held in memory. Within these limits, it has as many frames as fit `_SAMPLE_VOXELS`.
 _MIN_SAMPLE, _SAMPLE_VOXELS = 5, 2**24
 _MAX_SAMPLE_OF_SERIES, _MAX_SAMPLE = 16, 32
 _SEEDS = 3  # If most of the sample doesn't match a seed, another is tried, up to this many in all.
@@ -227,7 +227,7 @@ def _mean_of(guide: PyramidLevel, sample: Sequence[_Member]) -> tuple[Mean, list
 
 
 def _by_typicality(sample: dict[int, Frame]) -> list[int]:
-    """Sort the frames by how much their thumbnails resemble all the others, the most alike first."""
+    """Sort the frames by how much their thumbnails resemble the others, the most alike first."""
     thumbnails = []
     for frame in sample.values():
         level = frame.level
