@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -42,7 +43,9 @@ def draw_motion(
     if "time_s" not in table:
         panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
     _draw_means(right, means, grid)
-    save_figure(figure, path)
+    # Draw a line in pieces, because a jagged line of 10,000 points would otherwise take 20 MB.
+    with rc_context({"agg.path.chunksize": 500}):
+        save_figure(figure, path)
 
 
 def _plot(panel: Axes, table: dict[str, Any], word: str, names: list[str], joined: bool) -> None:
