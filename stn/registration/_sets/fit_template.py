@@ -193,8 +193,12 @@ class TemplateBuilder:
         tracker = self.tracker(mean.image(mean.correction()), grid)
         tracker.start = members[min(members)].matrix
         template, region = tracker.target.template, tracker.target.region
-        matrices = [member.matrix for member in members.values()]
-        centers = [member.frame.level.center for member in members.values()]
+        # Fill two arrays, because a small array for each frame would fragment the heap.
+        count, ndim = len(members), template.ndim
+        matrices = np.empty((len(self.reader), ndim + 1, ndim + 1))
+        centers = np.empty((len(self.reader), ndim))
+        matrices[:count] = [member.matrix for member in members.values()]
+        centers[:count] = [member.frame.level.center for member in members.values()]
         for batch in self.reader.batches(i for i in range(len(self.reader)) if i not in members):
             for index, match in tracker.fit(batch, is_rough=True).items():
                 if isinstance(match, Match) and isinstance(frame := batch[index], Frame):
@@ -203,10 +207,10 @@ class TemplateBuilder:
                         options = match.matrix, self.metric, _FIELD_ROUNDS[-1]
                         field = fit_field(template, region, frame.level, *options)
                     mean.add(frame, match.matrix, field)
-                    matrices.append(match.matrix)
-                    centers.append(frame.level.center)
+                    matrices[count], centers[count] = match.matrix, frame.level.center
+                    count += 1
             self.report(0.5 + 0.5 * (max(batch) + 1) / len(self.reader))
-        return centering(matrices, np.array(centers)) if len(matrices) > len(members) else None
+        return centering(list(matrices[:count]), centers[:count]) if count > len(members) else None
 
 
 def _mean_of(guide: PyramidLevel, sample: Sequence[_Member]) -> tuple[Mean, list[Part]]:
