@@ -20,7 +20,7 @@ from stn.registration._register import Progress, Transform, _progress_callback
 from stn.registration._scan import Form, Scan, ScanLike
 from stn.registration._sets import results
 from stn.registration._sets.fit import FrameFit, find_template, fit_frames
-from stn.registration._sets.frames import Frames, LazySequence, leading_channel
+from stn.registration._sets.frames import Frames, LazySequence, is_path, leading_channel
 from stn.registration._sets.listing import Inputs, list_inputs, open_frames
 from stn.registration._sets.motion import motion_table
 from stn.registration._sets.options import Options
@@ -134,7 +134,8 @@ def align(
         run = None
         if output_dir is not None:
             images = [*(source if isinstance(source, list) else [source]), *options.images()]
-            outputs = Outputs(overwrite, [path for path in images if isinstance(path, Path)])
+            typed = inputs if isinstance(inputs, (list, tuple)) else [inputs]
+            outputs = Outputs(overwrite, filter(is_path, [*images, *typed]))
             digest = digest_of([*images, transform, channel, axes, series, metric, form])
             run = UnfinishedRun(Path(output_dir).expanduser(), outputs, results.NAMES, digest)
             stack.enter_context(run.opened(overwrite))
@@ -196,7 +197,7 @@ def _fit(
         else:
             store.add(frames.name(fit.index), fit.status, fit.alignment)
             last = fit.index
-        fitting("Fitting", len(store) / frames.count)
+        fitting("frames", len(store) / frames.count)
     return template, store
 
 

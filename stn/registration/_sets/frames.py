@@ -8,7 +8,7 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -118,7 +118,7 @@ class SeparateFrames(Frames):
 
     def _read_alone(self, index: int) -> Scan:
         item = self._items[index]
-        if isinstance(item, (str, os.PathLike)):
+        if is_path(item):
             return read_scan(item, form=self._form)
         return as_scan(f"inputs[{index}]", item)
 
@@ -147,7 +147,7 @@ class SeparateFrames(Frames):
             scan.save(path / name)
 
 
-def is_path(item: object) -> bool:
+def is_path(item: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(item, (str, os.PathLike))
 
 

@@ -45,7 +45,7 @@ def list_inputs(inputs: Inputs) -> Path | Tensor | np.ndarray | list[Any]:
     given = [inputs] if isinstance(inputs, (str, os.PathLike)) else list(inputs)
     items: list[Any] = []
     for item in given:
-        items += _matching(Path(item).expanduser()) if is_path(item) else [item]  # type: ignore[arg-type]
+        items += _matching(Path(item).expanduser()) if is_path(item) else [item]
     if len(items) == 1 and isinstance(path := items[0], Path):
         if not (path.is_dir() or path.suffix.lower() in _LIST_SUFFIXES):
             return path

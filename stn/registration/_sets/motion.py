@@ -12,7 +12,7 @@ from stn.registration._grid import VoxelGrid
 from stn.registration._sets.store import AlignmentStore
 from stn.registration._storage import is_calibrated
 
-# Power et al. (2012) convert a rotation to a distance on a sphere of this radius, in millimeters.
+# Power's framewise displacement converts a rotation to an arc on a head of this radius, in mm.
 _HEAD_RADIUS = 50.0
 # Mean distances are measured at this many points along each axis of the template.
 _POINTS_PER_AXIS = {2: 16, 3: 8}

@@ -55,7 +55,7 @@ def write_images(
 
     def scans() -> Iterator[Scan | None]:
         for index, pair in enumerate(aligned.pairs()):
-            progress("Writing", index / frames.count)
+            progress("writing", index / frames.count)
             if pair and table["status"][index] == "ok":
                 means.add(pair)
             yield pair[1] if pair else None
