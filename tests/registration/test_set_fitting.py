@@ -14,6 +14,10 @@ SIDE = 64
 POINTS = np.array(list(itertools.product((16.0, 32.0, 48.0), repeat=2)))
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def project(matrix, points):
     mapped = points @ matrix[:, :-1].T + matrix[:, -1]
     return mapped[..., :-1] / mapped[..., -1:]
@@ -122,7 +126,7 @@ def test_slices_that_are_placed_in_3d():
     assert template.size == (SIDE, SIDE, 1)
 
 
-@pytest.mark.parametrize("reference", ["mean", "first", "previous"])
+@pytest.mark.parametrize("reference", ["mean", "first", slow("previous")])
 def test_bad_frames_are_flagged_and_mislead_nothing(reference):
     poses, random = jitter(11), np.random.default_rng(0)
     frames = images(poses)
@@ -240,6 +244,12 @@ def test_files_of_different_grids_give_one_result_in_any_order():
         ).abs().max() < 0.03
 
 
+def test_half_pixel_shifts_survive_in_a_few_noisy_frames():
+    poses, random = [pose(0.5 * i, 0.5 * (i // 2)) for i in range(4)], np.random.default_rng(0)
+    frames = [image + random.normal(0, 0.15, image.shape) for image in images(poses)]
+    check(frames, poses, 0.2, transform="translation")
+
+
 def waves(count):
     """Return images with smooth deformations, and where each one shows the scene's `POINTS`."""
     frames, places = [], []
@@ -252,7 +262,9 @@ def waves(count):
     return frames, places
 
 
-@pytest.mark.parametrize(("count", "reference"), [(2, "mean"), (5, "mean"), (3, "previous")])
+@pytest.mark.parametrize(
+    ("count", "reference"), [(2, "mean"), slow(5, "mean"), slow(3, "previous")]
+)
 def test_a_deformable_template_has_the_mean_shape(count, reference):
     frames, places = waves(count)
     _, fits = aligned(frames, "deformable", reference, is_series=False)
@@ -263,7 +275,7 @@ def test_a_deformable_template_has_the_mean_shape(count, reference):
 
 @pytest.mark.parametrize(
     ("transform", "reference"),
-    [("rigid", "mean"), ("rigid", "previous"), ("deformable", "previous")],
+    [("rigid", "mean"), ("rigid", "previous"), slow("deformable", "previous")],
 )
 def test_resuming_gives_the_same_alignments(transform, reference):
     frames = images(jitter(5)) if transform == "rigid" else waves(5)[0]

@@ -101,7 +101,7 @@ class Tracker:
         is_good = self._is_usual(score) or (
             score > _NOISE_SCORE
             and score > self.target.attainable_score(frame.level)
-            and not is_noise(frame.level)
+            and not (is_noise(frame.level) or is_noise(self.target.template))
         )
         if is_good and score > _MIN_SCORE:
             self._scores.append(score)
@@ -132,12 +132,14 @@ class Tracker:
         matrix, score = max((matrix, score), polished, key=lambda fit: fit[1])
         level = self.target.template
         apart = distances(searched.matrix, matrix, level) * level.spacing.min() / self.target.voxel
+        # If the frame's contrast differs from the template's, only the pairwise solver is right.
         if score < _MIN_SCORE or (apart > 2 and not self._is_usual(score)):
             return self._pairwise(frame, searched.matrix)
         self._scores.append(score)
         return Match(matrix) if self._metric == "auto" else self._pairwise(frame, matrix)
 
     def _pairwise(self, frame: Frame, start: np.ndarray | None) -> Match | Unusable:
+        """Run the pairwise solver. Without `start`, it searches and stops at a rough fit."""
         template, region = self.target.template, self.target.region
         fixed = template if region is None else replace(template, mask=template.valid * region)
         # A matrix alone may explain too little of a deformed frame to count as a match.
