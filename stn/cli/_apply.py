@@ -105,12 +105,13 @@ def _alignment_of_frame(keys: ApplyKeys, store: AlignmentStore) -> Alignment:
     index = store.index_of(keys.frame)
     if reason := store.record(index).reason:
         log.warning("Warning: frame %s could not be aligned: %s", keys.frame, reason)
-    alignment, grids = store.alignment(index), []
+    alignment = store.alignment(index)
+    grids = dict(alignment._grids)
     for name, path in (("fixed", keys.fixed), ("moving", keys.moving)):
-        grids.append(read_scan(path, form=keys.form)._grid if path else alignment._grids[name])
-        if grid := path and grids[-1]:
+        if path:
+            grids[name] = grid = read_scan(path, form=keys.form)._grid
             check_same_world(store.fixed, grid, "the template", name)
-    return Alignment(alignment._steps, grids[0], grids[1], alignment.report)
+    return Alignment(alignment._steps, grids["fixed"], grids["moving"], alignment.report)
 
 
 def _apply_to_series(keys: ApplyKeys, store: AlignmentStore, scratch: Path) -> None:

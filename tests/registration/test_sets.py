@@ -440,16 +440,19 @@ def test_batches_give_what_each_alignment_gives(known_fit, dtype, axes):
 
 def test_labels_and_points_follow_a_series(known_fit, capsys):
     pixels = drifting(20, 24)
-    tifffile.imwrite("a.tif", pixels)
+    notes = {"axes": "TYX", "unit": "um"}
+    tifffile.imwrite("a.tif", pixels, imagej=True, metadata=notes, resolution=(4, 4))
     tifffile.imwrite("labels.tif", pixels // 40)
     run("align", "input=a.tif", "output_dir=out")
     whole = "apply", "alignment=out", "input=labels.tif", "output=b.tif"
     assert "labels=true" in error_of(capsys, *whole)
     run(*whole, "labels=true")
     assert_steady(tifffile.imread("b.tif"), pixels[0] // 40)
+    with tifffile.TiffFile("b.tif") as file:
+        assert file.pages[0].resolution == (1, 1)
     run("apply", "alignment=out", "input=out/aligned.tif", "output=back.tif", "inverse=true")
     assert (tifffile.imread("back.tif")[INNER] == pixels[INNER]).all()
-    Path("p.csv").write_text("x,y\n10,10\n")
+    Path("p.csv").write_text("x_px,y_px\n10,10\n")
     points = "apply", "alignment=out", "input=p.csv", "output=q.csv"
     assert "add frame=" in error_of(capsys, *points)
     assert "from 0 to 4" in error_of(capsys, *points, "frame=5")

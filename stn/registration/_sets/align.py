@@ -41,7 +41,8 @@ class AlignedSet:
         alignments: One `Alignment` for each frame, with the template as its fixed scan and the
             frame as its moving scan. If a frame could not be aligned, `report.failure` gives the
             reason. Such a frame of a series has the transform of the last aligned frame before it,
-            and any other has the identity.
+            and any other has the identity. If there is an `output_dir`, a deformation is read from
+            that folder when it is requested.
         aligned: Each frame on the template's grid, as a `Scan` with the frame's channels and dtype.
             It is read and resampled when it is requested, which raises `stn.InputError` for a
             corrupt frame.

@@ -31,10 +31,10 @@ def draw_motion(
 ) -> None:
     """Save the figure. `means` holds the mean before and after alignment, both on `grid`."""
     figure = Figure((12, 6.5), layout="constrained")
-    left, right = figure.subfigures(1, 2, width_ratios=(3, 2 if grid.ndim == 2 else 2.6))
+    halves: Any = figure.subfigures(1, 2, width_ratios=(3, 2 if grid.ndim == 2 else 2.6))
     plots = {word: [name for name in table if name.startswith(word)] for word in _PLOTS}
     plots = {word: names for word, names in plots.items() if names}
-    panels = left.subplots(len(plots), sharex=True)
+    panels = halves[0].subplots(len(plots), sharex=True)
     for panel, (word, names) in zip(panels, plots.items(), strict=True):
         _plot(panel, table, word, names, is_series)
     panels[0].set_title("Motion relative to the template", fontsize=11, loc="left")
@@ -42,7 +42,7 @@ def draw_motion(
     panels[-1].set_ylim(bottom=0)
     if "time_s" not in table:
         panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
-    _draw_means(right, means, grid)
+    _draw_means(halves[1], means, grid)
     # Draw a line in pieces, because a jagged line of 10,000 points would otherwise take 20 MB.
     with rc_context({"agg.path.chunksize": 500}):
         save_figure(figure, path)
@@ -56,7 +56,7 @@ def _plot(panel: Axes, table: dict[str, Any], word: str, names: list[str], joine
         panel.plot(times, table[name], marker + "-" * joined, linewidth=1, label=label)
     flagged = times[np.array(table["status"]) != "ok"]
     if len(flagged):
-        label = "not aligned" if word == "framewise_displacement" else None
+        label = "not aligned" if word == "framewise_displacement" else ""
         across = panel.get_xaxis_transform()
         panel.vlines(flagged, 0, 1, "tab:red", ":", label=label, transform=across, linewidth=1)
     if panel.get_legend_handles_labels()[0]:

@@ -126,7 +126,7 @@ class ArraySeries(Stack):
         if 0 in shape:
             raise InputError(f"the array of shape {shape} is empty")
         super().__init__(parse_axes(axes or "TYX", shape))
-        self._array = array.reshape(tuple(self._sizes.values()))
+        self._array: Any = array.reshape(tuple(self._sizes.values()))
         self._grid = VoxelGrid.of_pixels(self._frame_size())
 
     def read(self, index: int) -> Scan:

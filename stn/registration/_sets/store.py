@@ -114,7 +114,7 @@ class AlignmentStore:
             self._deformations[index] = alignment
         field = None if alignment.is_linear else index
         grid = None if self.moving or moving is None else moving.to_dict()
-        report = alignment.report and dataclasses.asdict(alignment.report)
+        report = dataclasses.asdict(alignment.report) if alignment.report else None
         self.add_record(Record(name, status, alignment.matrix.tolist(), field, grid, report))
 
     def add_record(self, record: Record) -> None:

@@ -19,7 +19,7 @@ from stn.registration._extras import import_extra
 from stn.registration._grid import VoxelGrid
 from stn.registration._scan import Scan
 from stn.registration._sets.stack import Stack, parse_axes
-from stn.registration._storage import apply_orientation
+from stn.registration._storage import apply_orientation, is_calibrated
 
 log = logging.getLogger(__name__)
 
@@ -141,6 +141,7 @@ class TiffSeries(Stack):
             notes = {_SWAPPED.get(key, key): value for key, value in notes.items()}
         # The pixel size keeps its unit. It changes only if the reference has another one.
         zoom = (grid.spacing / self._grid.spacing).flip(0).tolist()
+        zoom = zoom if is_calibrated(grid) and is_calibrated(self._grid) else [1] * grid.ndim
         for keys, factor in zip(_SPACING_KEYS, zoom, strict=False):
             notes |= {key: notes[key] * factor for key in keys if key in notes}
         if all(resolution):
