@@ -29,11 +29,17 @@ from stn.registration._solve.deform import (
     transform_field,
     warp_moving,
 )
-from stn.registration._solve.evidence import edge_evidence, evidence_for, remaining_shift
+from stn.registration._solve.evidence import (
+    GOOD_AGREEMENT,
+    edge_evidence,
+    evidence_for,
+    prominence,
+    remaining_shift,
+)
 from stn.registration._solve.field_stage import TRIAL_VOXELS, FieldFit, FieldStage
 from stn.registration._solve.inputs import InputImage, Views, checked_array
 from stn.registration._solve.landmarks import Landmarks
-from stn.registration._solve.matrix_stage import GOOD_AGREEMENT, MatrixStage
+from stn.registration._solve.matrix_stage import MatrixStage
 from stn.registration._solve.nuisance import blur_difference
 from stn.registration._solve.pyramid import (
     ImagePyramid,
@@ -52,11 +58,9 @@ __all__ = ["METRICS", "TRANSFORMS", "InputImage", "Landmarks", "Schedule", "Solu
 TRANSFORMS = ("translation", "rigid", "similarity", "affine", "projective", "deformable")
 METRICS = ("auto", "lncc", "mi", "mse")
 
-# The z-scores (`Evidence.significance`) above which the edges of two images line up better than by
-# chance. Unrelated images seldom reach them, even after a search for the best matrix. `_CHANCE`
-# applies to the images that were used for the fit. `_CHANCE_INSIDE` applies to the same images with
-# their uniform outer background masked out, so that matching outlines don't count.
-_CHANCE, _CHANCE_INSIDE = 8.0, 3.0
+# The values of `prominence` that count as strong and as weak evidence of a true match. Unrelated
+# images seldom reach the first, even after a search for the best matrix.
+_STRONG, _WEAK = 5.0, 3.0
 # The registration counts as failed if the ratio of the matrix's largest scale factor to its
 # smallest exceeds this value. Tilting a plane 80 degrees away from a camera gives about this ratio.
 _MAX_STRETCH = 6.0
@@ -244,7 +248,7 @@ def _assessed(
     if stretches[0] > _MAX_STRETCH * stretches[-1]:
         ratio = stretches[0] / stretches[-1]
         failure = f"the matrix stretches one direction {ratio:.1f} times as much as another"
-    elif after < GOOD_AGREEMENT and not _is_above_chance(views, pair, linear):
+    elif not _is_above_chance(views, pair, linear, after):
         failure = (
             "the edges of the images line up no better than those of unrelated images "
             f"(score {after:.2f}, where 1 is perfect)"
@@ -268,16 +272,22 @@ def _assessed(
     )
 
 
-def _is_above_chance(views: Views, pair: PyramidPair, matrix: np.ndarray) -> bool:
+def _is_above_chance(views: Views, pair: PyramidPair, matrix: np.ndarray, after: float) -> bool:
     """Return whether `matrix` lines up the edges of the images better than chance would.
 
-    The displacement field is ignored, because a deformation can line up some edges even between
-    unrelated images.
+    `after` is the agreement of the edges in the final result. A good agreement is no proof, because
+    a deformation can line up some edges even between unrelated images. It only lowers the evidence
+    that the matrix needs.
     """
-    return all(
-        any(evidence_for(view, matrix, coarser).significance > needed for coarser in (0, 1))
-        for view, needed in ((pair, _CHANCE), (views.interior, _CHANCE_INSIDE))
-    )
+
+    def reaches(view: PyramidPair, needed: float, levels: tuple[int, ...] = (1, 0)) -> bool:
+        return any(prominence(view, matrix, coarser) > needed for coarser in levels)
+
+    if after >= GOOD_AGREEMENT:
+        # Also try a coarser level, because a small shift changes little in a very smooth image.
+        return reaches(pair, _WEAK, (1, 2, 0))
+    # Any two round objects have matching outlines, so their insides must match too.
+    return reaches(pair, _STRONG) and reaches(views.interior, _WEAK)
 
 
 def _overlap(pair: PyramidPair, matrix: np.ndarray) -> float:

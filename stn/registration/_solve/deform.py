@@ -28,7 +28,7 @@ from stn.registration._steps import transform_vectors
 # The next three constants are lengths. Their unit is the voxel size along the axis with the
 # smallest spacing.
 _MAX_STEP = 0.5  # The longest distance that a point can move in one update.
-_FORCE_SIGMA = 1.2  # The sigma of the Gaussian blur of the metric's gradient, at `smoothness=1`.
+_FORCE_SIGMA = 1.2  # The sigma of the Gaussian blur of the metric's gradient.
 _FIELD_SIGMA = 0.7  # The sigma of the Gaussian blur of the displacement field, at `smoothness=1`.
 # A voxel's step grows with its force (the metric's gradient), up to `_MAX_STEP`. The step is about
 # 70% of `_MAX_STEP` where the force is `_SOFTNESS` times the root mean square of all forces.
@@ -117,7 +117,7 @@ def deform(
     axis_scales = fixed.spacing.min() / fixed.spacing
     force_options = (
         (axis_scales / 2).tolist(),
-        *_gaussian(_FORCE_SIGMA * smoothness * axis_scales),
+        *_gaussian(_FORCE_SIGMA * axis_scales),
         mse_weight,
     )
     step_options = (

@@ -20,6 +20,16 @@ from stn.registration._solve.pyramid import PyramidLevel, PyramidPair, total
 
 # `Judge` scores an image block by block. It splits each image axis into `_BLOCKS[ndim]` blocks.
 _BLOCKS = {2: 12, 3: 6}
+# `regional_mean` returns a map with this many cells along each axis. It averages over a Gaussian
+# window whose sigma is `_REGION_SIGMA` times the image's side length.
+_REGION_CELLS, _REGION_SIGMA = 32, 0.05
+# Two images count as well aligned if the correlation of their edge directions
+# (`Evidence.agreement`) is above this value. For scans of different subjects, such as two people's
+# brains, the correlation usually stays below this value.
+GOOD_AGREEMENT = 0.6
+# `prominence` compares an alignment with those that are shifted by this range of voxels.
+_SHIFTS = (3.0, 4.5)
+_MAX_AGREEMENT = 0.995  # Fisher's z-transformation is infinite at 1, so its argument is limited.
 
 
 class Evidence(NamedTuple):
@@ -90,19 +100,64 @@ def edge_evidence(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> Evide
     deviation = math.sqrt(variance * ((1 + lagged) / (1 - lagged)).prod() + 1e-12)
     # Apply Fisher's z-transformation (atanh), which raises the significance of a correlation that
     # is close to 1.
-    gain = math.atanh(min(agreement, 0.995)) / max(agreement, 1e-9)
+    gain = math.atanh(min(agreement, _MAX_AGREEMENT)) / max(agreement, 1e-9)
     return Evidence(agreement, float(gain * product / deviation))
 
 
-def evidence_for(pair: PyramidPair, matrix: np.ndarray, coarser: int = 0) -> Evidence:
-    """Measure how well `matrix` aligns the edges of the two images.
-
-    The images are compared at the pyramid level `pair.evaluation_level + coarser`. A higher level
-    has a lower resolution.
-    """
+def _aligned(
+    pair: PyramidPair, matrix: np.ndarray, coarser: int
+) -> tuple[PyramidLevel, Tensor, Tensor]:
+    """Return one image, the other image warped onto it, and the weights of their overlap."""
     pair, reorder = pair.on_smaller(matrix)
     fixed, moving = pair.at(pair.evaluation_level + coarser, reorder(matrix))
-    return edge_evidence(fixed, *warp_moving(fixed, moving, reorder(matrix)))
+    return fixed, *warp_moving(fixed, moving, reorder(matrix))
+
+
+def evidence_for(pair: PyramidPair, matrix: np.ndarray) -> Evidence:
+    """Measure how well `matrix` aligns the edges of the two images, at `pair.evaluation_level`."""
+    return edge_evidence(*_aligned(pair, matrix, 0))
+
+
+def prominence(pair: PyramidPair, matrix: np.ndarray, coarser: int) -> float:
+    """Return by how many standard deviations `matrix` beats the best slightly shifted alignment.
+
+    Unrelated images can reach a high `Evidence.significance` if each has a dominant direction, as
+    text, a wall or a horizon does. But such edges line up just as well after a shift along them,
+    whereas a true match gets worse in every direction.
+
+    The images are compared at the pyramid level `pair.evaluation_level + coarser`.
+    """
+    fixed, warped, weights = _aligned(pair, matrix, coarser)
+    found, interior = edge_evidence(fixed, warped, weights), _interior(weights)
+    if found.agreement == 0:
+        return 0.0
+    # Correlate the edges at all shifts at once. The padding keeps them from wrapping around.
+    size, axes = [n + 2 * math.ceil(_SHIFTS[1]) for n in fixed.size], list(range(-fixed.ndim, 0))
+    a, b = (
+        torch.fft.rfftn(_directions(x, fixed, interior), size, axes) for x in (fixed.values, warped)
+    )
+    products = torch.fft.irfftn(a * b.conj(), size, axes)[0].sum(0).cpu().numpy()
+    steps = fixed.spacing / fixed.spacing.min()
+    offsets = [np.fft.fftfreq(n, 1 / n) * step for n, step in zip(size, steps, strict=True)]
+    distances = np.sqrt(sum(offset**2 for offset in np.ix_(*offsets)))
+    nearby = products[(distances >= _SHIFTS[0]) & (distances <= _SHIFTS[1])].max()
+    agreements = found.agreement * np.array([1, nearby / max(products.flat[0], 1e-12)])
+    here, shifted = np.arctanh(agreements.clip(0, _MAX_AGREEMENT))
+    return float(found.significance * (1 - shifted / here))
+
+
+def _pooled(values: Tensor, side: int) -> Tensor:
+    """Average `values` over a grid of blocks, with at most `side` blocks along each axis."""
+    pool = SF.adaptive_avg_pool2d if values.dim() == 4 else SF.adaptive_avg_pool3d
+    return pool(values, [min(n, side) for n in values.shape[2:]])
+
+
+def regional_mean(values: Tensor, level: PyramidLevel) -> Tensor:
+    """Return wide local means of `values`, which cover the image `level`, on a coarse grid."""
+    cells = _pooled(values, _REGION_CELLS)
+    spacing = level.spacing * level.size / cells.shape[2:]
+    sigma = _REGION_SIGMA * level.volume ** (1 / level.ndim) / spacing
+    return SF.gaussian_blur(cells, sigma.tolist(), truncate=2.5)
 
 
 class Judge:
@@ -114,21 +169,21 @@ class Judge:
         warped, weights = warp_moving(self._fixed, self._moving, matrix, field)
         self._weights = _interior(weights)
         self._edges = _directions(self._fixed.values, self._fixed, self._weights)
-        self._errors = self._block_errors(warped)
+        self._mismatch = self._squared_errors(warped)
+        self._errors = self._block_errors(self._mismatch)
 
-    def _block_errors(self, warped: Tensor) -> np.ndarray:
-        """Return, for each image block, how much the edges of `warped` and the fixed image differ.
+    def _squared_errors(self, warped: Tensor) -> Tensor:
+        """Return how much the edge directions of `warped` and the fixed image differ, per voxel."""
+        errors = _directions(warped, self._fixed, self._weights).sub_(self._edges).square_()
+        return errors.sum(1, keepdim=True)
 
-        The edges are compared by their directions. The sum over all blocks is about 1 for unrelated
-        images.
-        """
-        fixed = self._fixed
-        errors = _directions(warped, fixed, self._weights).sub_(self._edges).square_()
-        pool = SF.adaptive_avg_pool2d if fixed.ndim == 2 else SF.adaptive_avg_pool3d
-        blocks = pool(
-            errors.sum(1, keepdim=True), [min(n, _BLOCKS[fixed.ndim]) for n in fixed.size]
-        )
-        chance = 2 * total(self._edges.square()) / warped.numel() + 1e-12
+    def _mismatch_with(self, field: Tensor) -> Tensor:
+        return self._squared_errors(warp_moving(self._fixed, self._moving, self._matrix, field)[0])
+
+    def _block_errors(self, mismatch: Tensor) -> np.ndarray:
+        """Sum `mismatch` over each image block. The total is about 1 for unrelated images."""
+        blocks = _pooled(mismatch, _BLOCKS[self._fixed.ndim])
+        chance = 2 * total(self._edges.square()) / mismatch.numel() + 1e-12
         return blocks.cpu().numpy().ravel().astype(float) / (chance * blocks.numel())
 
     def gains(self, field: Tensor) -> np.ndarray:
@@ -136,8 +191,19 @@ class Judge:
 
         The baseline is the field that was passed to the constructor.
         """
-        warped = warp_moving(self._fixed, self._moving, self._matrix, field)[0]
-        return self._errors - self._block_errors(warped)
+        return self._errors - self._block_errors(self._mismatch_with(field))
+
+    def support(self, field: Tensor, chance_gain: float) -> Tensor:
+        """Return a smooth, coarse map that is 1 where `field` improves on the baseline, else 0.
+
+        The map rises from 0 to 1 as the local mismatch falls by one to two times the fraction
+        `chance_gain`.
+        """
+        both = torch.cat([self._mismatch, self._mismatch_with(field)], 1)
+        before, after = regional_mean(both, self._fixed).split(1, 1)
+        improved = ((before - after) / (chance_gain * before + 1e-12) - 1).clamp_(0, 1)
+        # Widen the region, so that the map falls beside the motion and not within it.
+        return regional_mean(improved, self._fixed).mul_(2).clamp_(max=1)
 
     def prefers(self, field: Tensor, chance_gain: float) -> bool:
         """Return whether `field` improves the alignment more than would be expected by chance.

@@ -7,6 +7,9 @@ better than a field that was fitted to noise or to a difference in staining.
 If the score improves no more than it would by chance, a smoother field is tried. If that fails too,
 the field stays as it was. These trials would be slow on large levels, so those levels reuse the
 smoothness that the last trial chose.
+
+After the last trial, the field is averaged with a fit in the opposite direction. If the matrix alone
+already aligns the images well, the final field keeps its detail only where that helps.
 """
 
 from __future__ import annotations
@@ -26,21 +29,22 @@ from stn.registration._solve.deform import (
     transform_field,
     warp_moving,
 )
-from stn.registration._solve.evidence import Judge
+from stn.registration._solve.evidence import GOOD_AGREEMENT, Judge, evidence_for, regional_mean
 from stn.registration._solve.intensities import fit_intensity_map
 from stn.registration._solve.landmarks import Landmarks
 from stn.registration._solve.measures import METRIC_CLASSES
-from stn.registration._solve.pyramid import PyramidPair
+from stn.registration._solve.pyramid import PyramidPair, resized
 from stn.registration._solve.schedule import Schedule, steps_for
 
 # Trial fits, which choose the smoothness, run on pyramid levels with at most this many voxels.
 TRIAL_VOXELS = 2**18
 # The fit starts on the coarsest level with at least `_COARSEST_SIDE[ndim] ** ndim` voxels.
 _COARSEST_SIDE = {2: 15, 3: 10}
-# Each entry is (smoothness to try, improvement expected by chance). An improvement is the fraction
-# by which a fit reduces the mismatch between the images' edges. The value given here is the largest
-# improvement that was measured when unrelated images were registered with that smoothness.
-_TRIALS = ((1.0, 0.15), (3.0, 0.05))
+# A flexible field reduces the mismatch between the edges of unrelated images by up to this fraction.
+_CHANCE_GAIN = 0.15
+# Each entry is (smoothness to try, reduction of the mismatch that it must exceed). A stiff field has
+# too little freedom to fit noise, so any consistent improvement counts.
+_TRIALS = ((1.0, _CHANCE_GAIN), (3.0, 0.0))
 
 
 class FieldFit(NamedTuple):
@@ -140,41 +144,70 @@ class FieldStage:
         judged = sharpest + 1 + (self.blur > 0)
         last_trial = min(max(image.finest_within(TRIAL_VOXELS), last, judged), top)
         field = self._corrected(top, self._zero(top) if start is None else start)
-        choice, choices, checked = smoothness, {}, field
+        choice, choices, round_trip, support = smoothness, {}, None, None
         for level in range(top, last - 1, -1):
             report((image[level].values.numel() / image[last].values.numel()) / 2**self.pair.ndim)
             if smoothness is None and level >= last_trial:
-                judge = Judge(self.pair, max(level - 1, 0), self.matrix, field)
-                choice = None
-                for candidate, chance_gain in _TRIALS:
-                    tried, metric = self._fit(level, field, candidate)
-                    if judge.prefers(tried, chance_gain) and self._is_motion(level, field, tried):
-                        field, choice = tried, candidate
-                        break
+                field, choice, metric = self._try(level, field)
             elif choice is not None:
                 field, metric = self._fit(level, field, choice)
-            if level >= last_trial:
-                choices[level], checked = choice, field
-        if choice is None and not field.any():
-            return FieldFit(None, metric, None)
-        if field.shape[2:] != image.finest.size:
+            choices[level] = choice
+            if level != last_trial:
+                continue
+            if choice is None and not field.any():
+                return FieldFit(None, metric, None)
+            if start is None:
+                support = self._support(level, field) if smoothness is None else None
+                field, round_trip = self._symmetrized(level, field, choices)
+        if support is not None:
+            # Outside the regions that have moved, keep only the field's smooth trend.
+            trend = resized(regional_mean(field, image.finest), field.shape[2:])
+            field = trend.lerp(field, resized(support, field.shape[2:]))
+        if support is not None or field.shape[2:] != image.finest.size:
             field = remove_folds(self._corrected(0, field))
-        round_trip = None if start is not None else self._round_trip(checked, choices)
         return FieldFit(field, metric, round_trip)
 
-    def _round_trip(self, forward: Tensor, choices: dict[int, float | None]) -> Tensor:
-        """Map each point with `forward` and then back, and return its distance from its start.
+    def _try(self, level: int, field: Tensor) -> tuple[Tensor, float | None, str]:
+        """Return the first trial fit that improves on `field`, with its smoothness and metric.
 
-        The backward field is fitted here, with the images swapped. `choices` maps each pyramid
-        level to the smoothness of the forward fit, which the backward fit reuses. None means that
-        the level is not fitted. The distances are in world units.
+        If none does, return `field` and the smoothness None.
+        """
+        judge = Judge(self.pair, max(level - 1, 0), self.matrix, field)
+        for smoothness, chance_gain in _TRIALS:
+            tried, metric = self._fit(level, field, smoothness)
+            if judge.prefers(tried, chance_gain) and self._is_motion(level, field, tried):
+                return tried, smoothness, metric
+        return field, None, metric
+
+    def _support(self, level: int, field: Tensor) -> Tensor | None:
+        """Return weights from 0 to 1 that mark the regions where the detail of `field` is motion.
+
+        If the matrix alone aligns the images well, they show one scene, of which only a part may
+        have moved. In the other parts, the detail follows noise and changes of lighting. Return None
+        if the detail should be kept everywhere.
+        """
+        if self.landmarks or evidence_for(self.pair, self.matrix).agreement <= GOOD_AGREEMENT:
+            return None
+        judge = Judge(self.pair, max(level - 1, 0), self.matrix, self._zero(level))
+        return judge.support(field, _CHANCE_GAIN)
+
+    def _symmetrized(
+        self, level: int, forward: Tensor, choices: dict[int, float | None]
+    ) -> tuple[Tensor, Tensor]:
+        """Average `forward` with a fit in the opposite direction, whose errors partly differ.
+
+        `choices` maps each pyramid level to the smoothness of the forward fit, which the backward
+        fit reuses. None means that the level is not fitted.
+
+        Returns:
+            The averaged field on pyramid level `level`, and `FieldFit.round_trip`.
         """
         pair, inverse = self.pair, np.linalg.inv(self.matrix)
         marks = self.landmarks and Landmarks(self.landmarks.moving, self.landmarks.fixed)
         stage = replace(self, pair=pair.swapped, matrix=inverse, landmarks=marks)
         backward = None
-        for level, choice in choices.items():
-            other = pair.moving.level_matching(pair.fixed, level, self.matrix)
+        for fitted, choice in choices.items():
+            other = pair.moving.level_matching(pair.fixed, fitted, self.matrix)
             other = max(other, pair.moving.finest_within(4 * TRIAL_VOXELS))
             backward = stage._corrected(other, stage._zero(other) if backward is None else backward)
             if choice is not None:
@@ -182,8 +215,10 @@ class FieldStage:
         assert backward is not None
         fixed, moving = pair.fixed[level], pair.moving[other]
         forward = resize_field(forward, fixed.size)
-        errors = transform_field(fixed.voxels_to_world[:-1, :-1], forward)
-        returns = transform_field((inverse @ moving.voxels_to_world)[:-1, :-1], backward)
+        to_fixed = np.linalg.solve(fixed.voxels_to_world, inverse @ moving.voxels_to_world)
+        errors, returns = forward.clone(), transform_field(to_fixed[:-1, :-1], backward)
         for error, values in zip(errors.split(1, 1), returns.split(1, 1), strict=True):
             error += warp_moving(fixed, replace(moving, values=values), self.matrix, forward)[0]
-        return torch.linalg.vector_norm(errors, dim=1, keepdim=True)
+        in_world = transform_field(fixed.voxels_to_world[:-1, :-1], errors)
+        averaged = remove_folds(self._corrected(level, forward - errors / 2))
+        return averaged, torch.linalg.vector_norm(in_world, dim=1, keepdim=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stn.registration._solve.deform import warp_moving
-from stn.registration._solve.evidence import evidence_for
+from stn.registration._solve.evidence import GOOD_AGREEMENT, evidence_for
 from stn.registration._solve.inputs import Views
 from stn.registration._solve.intensities import fit_intensity_map
 from stn.registration._solve.landmarks import Landmarks
@@ -17,11 +17,6 @@ from stn.registration._solve.nuisance import denoised
 from stn.registration._solve.pyramid import PyramidPair, scale_at, tangent
 from stn.registration._solve.schedule import Schedule, steps_for
 from stn.registration._solve.search import CONVINCING, fit_coarse, search
-
-# Two images count as well aligned if the correlation of their edge directions
-# (`Evidence.agreement`) is above this value. For scans of different subjects, such as two people's
-# brains, the correlation usually stays below this value.
-GOOD_AGREEMENT = 0.6
 
 
 @dataclass(frozen=True)
@@ -52,7 +47,23 @@ class MatrixStage:
             return pair, self._fit(pair, start, group, depth=2)
         matrix = search(views, group, self._coarse_metric)
         pair = views.for_fitting(matrix)
-        return pair, matrix if pair is views.interior else self._fit(pair, matrix, group, depth=1)
+        if pair is not views.interior:
+            matrix = self._fit(pair, matrix, group, depth=1)
+        return pair, self._extend(pair, matrix) if group == "projective" else matrix
+
+    def _extend(self, pair: PyramidPair, matrix: np.ndarray) -> np.ndarray:
+        """Optimize a projective matrix further while it matches the images only in part.
+
+        The search starts from affine matrices and stops at the first convincing match. With a
+        strong perspective, that match may cover only a part of the image.
+        """
+        needed = CONVINCING
+        for _ in range(4):
+            found = evidence_for(pair, matrix)
+            if found.significance <= needed or found.agreement > GOOD_AGREEMENT:
+                break
+            matrix, needed = self._fit(pair, matrix, "projective", depth=1), found.significance
+        return matrix
 
     def simplify(self, pair: PyramidPair, matrix: np.ndarray) -> tuple[str, np.ndarray]:
         """Replace a projective matrix with an affine one, if the projective terms are not needed.
@@ -62,11 +73,6 @@ class MatrixStage:
         (`"projective"` or `"affine"`), and that matrix.
         """
         projective = evidence_for(pair, matrix)
-        if projective.significance > CONVINCING and projective.agreement <= GOOD_AGREEMENT:
-            # The match is clearly better than chance, but it is not yet good. Optimize the matrix
-            # further, because the initial search stops as soon as it finds such a match.
-            matrix = self._fit(pair, matrix, "projective", depth=1)
-            projective = evidence_for(pair, matrix)
         if projective.agreement > GOOD_AGREEMENT:
             return "projective", matrix
         affine = self._fit(pair, tangent(matrix, pair.fixed.finest.center), "affine", depth=1)
