@@ -34,7 +34,7 @@ def fit_field(
     levels = [denoised(level, blur) for level, blur in zip((fixed, frame), blurs, strict=True)]
     pair = PyramidPair(*(ImagePyramid(_scaled(x)) for x in levels))
     schedule = Schedule(finest_level=draft_level or 0)
-    stage = FieldStage(pair, matrix, metric, schedule, None, max(blurs), measures_round_trip=False)
+    stage = FieldStage(pair, matrix, metric, schedule, None, max(blurs), is_symmetric=False)
     smoothness = None if draft_level is None or any(blurs) else 1.0
     field = stage.run(start, smoothness, lambda done: None).field
     return template.values.new_zeros(1, fixed.ndim, *fixed.size) if field is None else field
