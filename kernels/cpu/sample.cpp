@@ -1,4 +1,5 @@
 // The sampler's forward pass, which implements grid_sample and warp.
+#include "cpu/feature_maps.h"
 #include "cpu/image_window.h"
 #include "cpu/interleaved.h"
 #include "cpu/interpolate.h"
@@ -123,6 +124,7 @@ void forward(const SampleParams& p, In image, In source, Out output) {
 }  // namespace
 
 void sample(const SampleParams& p, In image, In source, Out output) {
+  if (sample_feature_maps(p, image, source, output)) return;
   with_read_only_sampler(p, [&](auto sampler) {
     using S = decltype(sampler);
     if constexpr (S::K == 1)
