@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import calls, libraries, regions, report, scaling, warps
+from benchmarks import calls, libraries, peers, regions, report, scaling, warps
 from benchmarks.cases import OTHER, Case, all_cases
 from benchmarks.timing import GPU_TRAFFIC, Mismatch, Result, compile_kernels, measure
 
@@ -20,13 +20,13 @@ from benchmarks.timing import GPU_TRAFFIC, Mismatch, Result, compile_kernels, me
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("filter", nargs="?", default="", help="run only the cases that match this regex")
+    add("filter", nargs="?", default="", help="run only the cases or rows that match this regex")
     add("--device", type=torch.device, default=torch.device("cpu"), help="cpu (default) or cuda")
     add("--threads", type=int, default=2, help="the number of CPU threads (default: 2)")
     add("--quick", action="store_true", help="repeat each measurement fewer times")
     add("--rivals", action="store_true", help="also time torch.compile on every fourth main case")
-    add("--warps", action="store_true", help="only time warp: in every mode, and against OpenCV")
-    add("--seed", type=int, default=1, help="the seed for the random shapes of --warps")
+    add("--warps", action="store_true", help="only time warp, against torch and other libraries")
+    add("--seed", type=int, default=40, help="the seed for the random shapes of --warps")
     add(
         "--scaling",
         action="store_true",
@@ -72,8 +72,8 @@ def main() -> None:
         if options.docs:
             report.fill_page(options.docs / "performance.md", {"regions": speed_ups})
     elif options.warps:
-        tables, results = _benchmark_warps(options)
-        print(*map(report.line, results), "", "\n\n".join(tables.values()), sep="\n")
+        tables = _benchmark_warps(options)
+        print("", "\n\n".join(tables.values()), sep="\n")
         if options.docs:
             report.fill_page(options.docs / "performance.md", tables)
     elif options.device.type == "cuda":
@@ -88,7 +88,8 @@ def main() -> None:
                 compile_kernels(chosen, options.device, traffic)
                 _benchmark_cases(chosen, options, failed, traffic)
     else:
-        options.rivals |= bool(options.docs)
+        if options.docs:  # The page gives the speed of `warp` once, as --warps measures it.
+            cases = [case for case in cases if not case.group.startswith("warp")]
         results = _benchmark_cases(cases, options, failed)
         if options.scaling:
             print("", calls.measure(options.device), scaling.measure(), sep="\n\n")
@@ -98,11 +99,13 @@ def main() -> None:
         raise SystemExit(f"These benchmark cases failed: {'; '.join(failed)}")
 
 
-def _benchmark_warps(options: argparse.Namespace) -> tuple[dict[str, str], list[Result]]:
-    rounds = 3 if options.quick else 9
-    modes, results = warps.modes(options.seed, rounds)
-    tables = {"photographs": warps.photographs(rounds), "fields": warps.fields(rounds)}
-    return {"modes": modes, **tables}, results
+def _benchmark_warps(options: argparse.Namespace) -> dict[str, str]:
+    rounds = 3 if options.quick else 5
+    tables = {
+        "warps": warps.measure(options.filter, options.seed, rounds),
+        "peers": peers.measure(options.filter, options.seed, rounds),
+    }
+    return tables if options.filter else {**tables, "fields": warps.fields(rounds)}
 
 
 def _benchmark_registration(options: argparse.Namespace) -> None:

@@ -88,7 +88,7 @@ def summary(results: Sequence[Result]) -> str:
 
     For GPU results, the table also has the largest slowdown caused by deterministic mode.
     """
-    head = ["Operator", "Forward", "With backward", "Worst row"]
+    head = ["Operator", "Forward", "With backward", "Worst case"]
     rows = [[*head, *_EXTRA_BASELINES.values(), "Determinism"]]
     for name, members in _groups(results).items():
         forward, backward = [r.forward for r in members], [r.backward for r in members]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import statistics
@@ -82,6 +83,8 @@ def _with_backward(
     function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor
 ) -> list[Tensor]:
     output = function(*inputs)
+    if not output.requires_grad:
+        return [output]
     return [output, *torch.autograd.grad(output, [t for t in inputs if t.requires_grad], grad)]
 
 
@@ -106,6 +109,18 @@ def _check(case: Case, inputs: Sequence[Tensor], grad: Tensor) -> None:
         discontinuous = i > 0 or not case.same_gradients or "nearest" in case.label
         if not error < (0.05 if discontinuous else 1e-3 + torch.finfo(a.dtype).eps):
             raise Mismatch(f"result {i} differs from torch's by a relative error of {error:.1e}")
+
+
+def speed_up(case: Case, inputs: Sequence[Tensor], rounds: int) -> float:
+    """Return our speed-up over torch on the CPU, with the gradients that `inputs` require."""
+    grad = torch.randn_like(case.ours(*inputs))
+    _check(case, inputs, grad)
+    calls = {
+        "ours": functools.partial(_with_backward, case.ours, inputs, grad),
+        "torch": functools.partial(_with_backward, case.torch, inputs, grad),
+    }
+    seconds = time_alternately(calls, grad.device, rounds)
+    return seconds["torch"] / seconds["ours"]
 
 
 def _inputs(case: Case, device: torch.device, traffic: int) -> tuple[list[Tensor], Tensor]:
