@@ -59,21 +59,42 @@ STN_INLINE __m256d with_word(__m256d x, const void* from) {
 }
 #endif
 
+// Returns a vector whose lane i holds the four bytes at `from + offset[i]`.
+template <class T, class I>
+STN_INLINE Floats gather_four_bytes(const T* from, const I* offset) {
+#if defined(STN_AVX2) || defined(STN_AVX512)
+  const auto eight = [&](const I* at) STN_LAMBDA {
+    const auto one = [&](int i) STN_LAMBDA { return _mm256_set1_ps(word_at<float>(from + at[i])); };
+    const auto two = [&](int i) STN_LAMBDA { return _mm256_blend_ps(one(i), one(i + 1), 0xaa); };
+    return _mm256_blend_ps(_mm256_blend_ps(two(0), two(2), 0xcc),
+                           _mm256_blend_ps(two(4), two(6), 0xcc), 0xf0);
+  };
+  return join_halves(eight(offset), eight(offset + kLanes<float> - 8));
+#else
+  return gather_words<Floats>(from, offset);
+#endif
+}
+
+// Extracts byte B from each 32-bit lane, and converts it to float.
+template <int B>
+STN_INLINE Floats byte_of(Floats words) {
+#if defined(STN_AVX512) || defined(STN_AVX2)
+  // The byte shuffle writes zero wherever the index has its top bit set (0x80).
+  const auto pick =
+      make_lanes<Vec<u32>>([](int l) STN_LAMBDA { return 0x80808000 + l % 4 * 4 + B; });
+  using Register = decltype(STN_X86(set1_epi32)(0));
+  return convert<float>(Vec<i32>(STN_X86(shuffle_epi8)(Register(words), Register(pick))));
+#else
+  return convert<float>(Vec<i32>(Vec<u32>(words) >> 8 * B & 0xff));
+#endif
+}
+
 template <class R, class T, class I>
 STN_INLINE Vec<R> gather(const T* from, const I* offset) {
-#if defined(STN_AVX2) || defined(STN_AVX512)
-  if constexpr (sizeof(R) == 4 && sizeof(T) == 4) {
-    const auto eight = [&](const I* at) STN_LAMBDA {
-      const auto two = [&](int i) STN_LAMBDA {
-        return _mm256_blend_ps(_mm256_set1_ps(from[at[i]]), _mm256_set1_ps(from[at[i + 1]]), 0xaa);
-      };
-      return _mm256_blend_ps(_mm256_blend_ps(two(0), two(2), 0xcc),
-                             _mm256_blend_ps(two(4), two(6), 0xcc), 0xf0);
-    };
-    return join_halves(eight(offset), eight(offset + kLanes<R> - 8));
-  }
-#endif
-  return widen<R, T>(gather_words<Vec<Raw<T>, kLanes<R>>>(from, offset));
+  if constexpr (std::is_same_v<R, float> && std::is_same_v<T, float>)
+    return gather_four_bytes(from, offset);
+  else
+    return widen<R, T>(gather_words<Vec<Raw<T>, kLanes<R>>>(from, offset));
 }
 
 // Sets lane i of `left` to from[offset[i]] and lane i of `right` to from[offset[i] + 1], with one

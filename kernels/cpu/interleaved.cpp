@@ -19,20 +19,6 @@ STN_INLINE void with_channels(i64 channels, F body) {
   body(std::integral_constant<int, 4>{});
 }
 
-// Extracts byte B from each 32-bit lane, and converts it to float.
-template <int B>
-STN_INLINE Floats byte_of(Floats words) {
-#if defined(STN_AVX512) || defined(STN_AVX2)
-  // The byte shuffle writes zero wherever the index has its top bit set (0x80).
-  const auto pick =
-      make_lanes<Vec<u32>>([](int l) STN_LAMBDA { return 0x80808000 + l % 4 * 4 + B; });
-  using Register = decltype(STN_X86(set1_epi32)(0));
-  return convert<float>(Vec<i32>(STN_X86(shuffle_epi8)(Register(words), Register(pick))));
-#else
-  return convert<float>(Vec<i32>(Vec<u32>(words) >> 8 * B & 0xff));
-#endif
-}
-
 // Loads the 2x2 pixels of a uint8 image that surround each sampling point in `run`. `run` describes
 // one SIMD vector of points. tap[c] receives the four values of channel c.
 template <int C>

@@ -1,4 +1,5 @@
 // The sampler's forward pass, which implements grid_sample and warp.
+#include "cpu/affine_images.h"
 #include "cpu/feature_maps.h"
 #include "cpu/image_window.h"
 #include "cpu/interleaved.h"
@@ -125,6 +126,7 @@ void forward(const SampleParams& p, In image, In source, Out output) {
 
 void sample(const SampleParams& p, In image, In source, Out output) {
   if (sample_feature_maps(p, image, source, output)) return;
+  if (sample_affine_images(p, image, source, output)) return;
   with_read_only_sampler(p, [&](auto sampler) {
     using S = decltype(sampler);
     if constexpr (S::K == 1)
