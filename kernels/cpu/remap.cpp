@@ -1,6 +1,4 @@
 // The kernel for pad and flip, which both copy input elements to new positions.
-#include <cstdint>
-
 #include "cpu/padded_rows.h"
 
 namespace stn {
@@ -17,16 +15,23 @@ struct Copier {
   U* to;
   i64 rows, to_stride, from_stride;
   // The prefetch distance. It is the offset, in integers of type U, from the input that this Copier
-  // reads to the input that the next Copier will read. The code prefetches explicitly, because
-  // hardware prefetchers cannot follow reads that partly run backward.
+  // reads to the input that the next Copier will read. Only `reversed_cells` needs it, because
+  // hardware prefetchers cannot follow its backward reads.
   i64 ahead = 0;
 
   // Calls move(to, from, i, count) for each SIMD vector in the first `total` values (of type U) of
   // every row. The last vector of a row may overlap the previous one, because that is faster than
-  // moving a partial vector.
+  // moving a partial vector. If `Reversed` is true, `move` must write each row from its end.
+  //
+  // The input is always read in memory order, even if the output is then written backward. The
+  // processor hides the latency of scattered stores better than that of scattered loads.
   template <bool Reversed = false, class F>
   STN_INLINE void cover(const U* from, i64 total, F move) const {
-    const Copier c = *this;
+    Copier c = *this;
+    if (c.from_stride < 0) {
+      from += (c.rows - 1) * c.from_stride, c.to += (c.rows - 1) * c.to_stride;
+      c.from_stride = -c.from_stride, c.to_stride = -c.to_stride;
+    }
     if (total < L) {
       for (i64 row = 0; row < c.rows; ++row)
         move(c.to + row * c.to_stride, from + row * c.from_stride, i64(0), total);
@@ -34,34 +39,27 @@ struct Copier {
     }
     constexpr i64 kLine = 64 / sizeof(U);
     const bool aligns = words == 1 && total * i64(sizeof(U)) >= kLongRowBytes;
-    const auto each_row = [&](auto prefetch) STN_LAMBDA {
-      for (i64 row = 0; row < c.rows; ++row) {
-        U* out = c.to + row * c.to_stride;
-        const U* in = from + row * c.from_stride;
-        i64 i = 0;
-        if (aligns) {
-          // Move one vector, and continue from an aligned address, so that no later store crosses a
-          // cache line boundary.
-          move(out, in, i64(0), i64(L));
-          i = L - i64(reinterpret_cast<std::uintptr_t>(out) / sizeof(U) % L);
-        }
-        for (; i + kLine <= total; i += kLine) {
-          prefetch(out + i, in + i);
-          STN_UNROLL
-          for (i64 k = 0; k < kLine; k += L) move(out, in, i + k, i64(L));
-        }
-        if (i == total) continue;
-        prefetch(out + i, in + i);
-        for (; i + L < total; i += L) move(out, in, i, i64(L));
-        move(out, in, total - L, i64(L));
+    // Hardware prefetchers cannot follow backward writes, so prefetch the next output row.
+    const bool prefetches = aligns && (Reversed || c.to_stride < 0);
+    for (i64 row = 0; row < c.rows; ++row) {
+      U* out = c.to + row * c.to_stride;
+      const U* in = from + row * c.from_stride;
+      i64 i = 0;
+      if (aligns) {
+        // Move one vector, and continue from an aligned address, so that no later store crosses a
+        // cache line boundary.
+        move(out, in, i64(0), i64(L));
+        i = Reversed ? misalignment<L>(out + total) : L - misalignment<L>(out);
       }
-    };
-    if (Reversed)
-      each_row([&](U*, const U* in) STN_LAMBDA { __builtin_prefetch(in + c.ahead - total + 1); });
-    else if (c.from_stride < 0)
-      each_row([](U* out, const U*) STN_LAMBDA { __builtin_prefetch(out + 32 * kLine, 1); });
-    else
-      each_row([](U*, const U*) STN_LAMBDA {});
+      for (; i + kLine <= total; i += kLine) {
+        if (prefetches) __builtin_prefetch(out + c.to_stride + i, 1);
+        STN_UNROLL
+        for (i64 k = 0; k < kLine; k += L) move(out, in, i + k, i64(L));
+      }
+      if (i == total) continue;
+      for (; i + L < total; i += L) move(out, in, i, i64(L));
+      move(out, in, total - L, i64(L));
+    }
   }
 
   void fill(const i64* value, i64 total) const {
@@ -83,9 +81,9 @@ struct Copier {
   // Copies `total` values of each row in reverse order: to[i] = last[-i]. `total` must be at least
   // the number of lanes in a SIMD vector.
   void reversed(const U* last, i64 total) const {
-    cover<true>(last, total, [](U* out, const U* in, i64 i, i64) STN_LAMBDA {
-      const V x = load_raw<V>(in - i - (L - 1));
-      store_raw(out + i, shuffle<Reverse>(x, x));
+    cover<true>(last - total + 1, total, [total](U* out, const U* in, i64 i, i64) STN_LAMBDA {
+      const V x = load_raw<V>(in + i);
+      store_raw(out + total - L - i, shuffle<Reverse>(x, x));
     });
   }
 
@@ -102,18 +100,18 @@ struct Copier {
     for (i64 row = 0; row < c.rows; ++row) {
       U* out = c.to + row * c.to_stride;
       const U* in = last + row * c.from_stride;
-      for (i64 i = 0; i < length;) {
-        if (i < margin || i >= length - margin) {
-          store_raw(out + i * cell, load_raw<V>(in - i * cell, cell), cell);
-          ++i;
-          continue;
-        }
+      const auto copy_one = [&](i64 i) STN_LAMBDA {
+        store_raw(out + i * cell, load_raw<V>(in - i * cell, cell), cell);
+      };
+      i64 i = 0;
+      for (; i < smaller(margin, length); ++i) copy_one(i);
+      for (; i < length - margin; i += group) {
         __builtin_prefetch(in - i * cell + c.ahead);
         V x = load_raw<V>(in - (i + group - 1) * cell);
         if constexpr (sizeof(U) >= 4) x = permute(x, x, IndexVec<U>(order));
         store_raw(out + i * cell, x);
-        i += group;
       }
+      for (; i < length; ++i) copy_one(i);
     }
   }
 
