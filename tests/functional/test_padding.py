@@ -138,3 +138,15 @@ def test_constants_are_exact(device):
     assert constant(1.7, torch.int32).item() == 1
     assert not constant(0.0, torch.float32).signbit() and constant(-0.0, torch.float32).signbit()
     assert constant(1 - 2j, torch.complex128).item() == 1 - 2j
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.float64])
+def test_long_rows_at_every_alignment(device, cases, dtype):
+    for draw in cases(12):
+        shape = [2, draw.randint(1, 5), 512 // dtype.itemsize + draw.randint(-1, 17)]
+        x, mode = draw.values(shape, dtype), draw.choice(list(NUMPY_MODES))
+        pad = [draw.randint(0, 17), draw.randint(0, 17), 1, 0]
+        numbers = padded_numbers(shape, pad, mode)
+        compare(draw, device, lambda t: SF.pad(t, pad, mode), x, numbers, layout="contiguous")
+        dims = draw.choice([[1], [2], [1, 2]])
+        assert torch.equal(SF.flip(x.to(device), dims).cpu(), x.flip(dims))
