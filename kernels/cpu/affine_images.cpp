@@ -46,8 +46,8 @@ void for_each_block(const SampleParams& p, In source, F make_worker) {
 }
 
 // For each run (vector of points) of the block, calls locate(point) with its coordinates in the
-// image. The result is later passed to write(located, y, first), together with the run's row and
-// the flat index of its first point. The last run of a row may overlap the one before it.
+// image. The result is later passed to write(located, first), where `first` is the flat index of
+// the run's first point. The last run of a row may overlap the one before it.
 template <class Locate, class Write>
 STN_INLINE void walk(const SampleParams& p, const Affine m, const Block block, Locate locate,
                      Write write) {
@@ -71,7 +71,7 @@ STN_INLINE void walk(const SampleParams& p, const Affine m, const Block block, L
   for (i64 i = block.top; i < block.bottom; ++i) {
     y += 1.f;
     for (Run* run = row; run < row + runs; ++run) {
-      write(run->located, i, i * width + run->column);
+      write(run->located, i * width + run->column);
       locate_run(*run);
     }
   }
@@ -109,12 +109,12 @@ __attribute__((noinline)) void copy_nearest(const SampleParams& p, const Affine&
   const i64 stride = p.image_channel_stride, out_stride = p.out_channel_stride;
   const i64 width = p.source.size[0], points = width * p.source.size[1], pixels = image_pixels(p);
   const i64 columns = block.right - block.left, ahead = columns < width ? columns : C * points;
-  // upcoming(offset, y) returns an address in the input to prefetch, for a run in row y.
+  // upcoming(offset) returns an address in the input to prefetch, for a run that reads `offset`.
   const auto copy = [&](auto upcoming) STN_LAMBDA {
-    walk(p, m, block, locate, [&](const Pixels& nearest, i64 y, i64 first) STN_LAMBDA {
+    walk(p, m, block, locate, [&](const Pixels& nearest, i64 first) STN_LAMBDA {
       const u32* offset = lanes_in_memory(nearest.offset);
       const Words found = convert<Word>(nearest.found);
-      const Word* next = upcoming(offset, y);
+      const Word* next = upcoming(offset[L - 1]);
       Words value[C];
       STN_UNROLL
       for (int c = 0; c < C; ++c) {
@@ -138,11 +138,11 @@ __attribute__((noinline)) void copy_nearest(const SampleParams& p, const Affine&
   if (streams && p.image_batch > 1 && fits_cache(p, C) && pixels <= 8 * points) {
     const i64 done = block.top * width + block.left * (block.bottom - block.top);
     const Word* next = image + p.image_batch_stride + done * pixels / points;
-    copy([&, step = L * pixels / points](const u32*, i64) STN_LAMBDA { return next += step; });
+    copy([&, step = L * pixels / points](u32) STN_LAMBDA { return next += step; });
   } else {
     const auto shift = [&](int a) { return i64(clamp(m.entry[a][0], -8.f, 8.f) * columns); };
     const Word* shifted = image + shift(0) + shift(1) * p.image_stride[1];
-    copy([&](const u32* offset, i64 y) STN_LAMBDA { return shifted + offset[y & (L - 1)]; });
+    copy([&](u32 offset) STN_LAMBDA { return shifted + offset; });
   }
 }
 
@@ -260,7 +260,7 @@ class ByteWindow {
       return taps;
     };
     const u8* cells = cells_.data();
-    walk(p_, m, block, locate, [&](const Taps& taps, i64, i64 first) STN_LAMBDA {
+    walk(p_, m, block, locate, [&](const Taps& taps, i64 first) STN_LAMBDA {
       const Floats four = gather_four_bytes(cells, lanes_in_memory(taps.offset));
       const Floats tap[4] = {byte_of<0>(four), byte_of<2>(four), byte_of<1>(four),
                              byte_of<3>(four)};

@@ -195,24 +195,31 @@ void forward(const SampleParams& p, const float* images, In source, float* outpu
   });
 }
 
-bool applies(const SampleParams& p) {
+bool is_supported(const SampleParams& p) {
   bool dense = p.out_point_stride == 1;
   for (i64 a = 0, stride = 1; dense && a < p.source.ndim; stride *= p.image_size[a++])
     dense = p.image_stride[a] == stride;
-  if (!dense || p.dtype != kFloat32 || p.source.use_double) return false;
+  return dense && p.dtype == kFloat32 && !p.source.use_double && (p.taps == 1 || can_pair(p)) &&
+         p.channels >= L && image_pixels(p) >= 4 && output_points(p) >= L;
+}
+
+// Returns whether this path is faster than the others. The channels must fill most lanes, and the
+// output must read enough of the pixels that are transposed.
+bool is_faster(const SampleParams& p) {
   const i64 pixels = image_pixels(p), points = output_points(p);
-  const bool fills_lanes =
-      p.channels >= L && 4 * p.channels >= 3 * ceil_div<i64>(p.channels, L) * L;
-  // Transposing a plane pays only if the output reads enough of its pixels.
-  const bool reads_enough = pixels <= (p.taps == 1 ? 3 : 4) * points;
-  return (p.taps == 1 || can_pair(p)) && fills_lanes && reads_enough && pixels >= 4 &&
-         points >= L && larger(pixels, points) <= kMaxPixels;
+  if (larger(pixels, points) > kMaxPixels || 4 * p.channels < 3 * ceil_div<i64>(p.channels, L) * L)
+    return false;
+  if (p.taps == 1) return pixels <= 3 * points;
+  // In linear mode, the alternative is image_window.h. It computes its weights faster, which
+  // matters for few channels. It also transposes an image only once for all batch items that read
+  // it.
+  return p.channels >= 24 && pixels <= (p.batch > p.image_batch ? 1 : 4) * points;
 }
 
 }  // namespace
 
 bool sample_feature_maps(const SampleParams& p, In image, In source, Out output) {
-  if (!applies(p)) return false;
+  if (!is_supported(p) || !is_faster(p)) return false;
   const bool flat = p.source.ndim == 2;
   const auto nearest = flat ? forward<NearestTable<2>> : forward<NearestTable<3>>;
   const auto linear = flat ? forward<LinearTable<2>> : forward<LinearTable<3>>;
