@@ -217,20 +217,11 @@ struct Stencils {
   __attribute__((noinline)) void find(const SampleParams& p, const Tile<R, D>& tile) {
     Axis<R> axis[D];
     Index<R> stride[D];
-    bool zero_padding = p.fill == 0;
     for (int a = 0; a < D; ++a) {
       axis[a] = image_axis<R>(p, a);
       stride[a] = Index<R>(p.image_stride[a]);
-      zero_padding &= p.padding[a] == kConstant;
     }
-    // Zero padding is the most common case. In that case, pass the padding mode and the fill value
-    // as constants, so that the compiler generates a copy of the loop without the other modes.
-    if (S::kOneOffset && zero_padding) {
-      for (int a = 0; a < D; ++a) axis[a].padding = kConstant;
-      find_all<WithSlopes>(tile, axis, stride, R(0), R(p.undefined));
-    } else {
-      find_all<WithSlopes>(tile, axis, stride, R(p.fill), R(p.undefined));
-    }
+    find_all<WithSlopes>(tile, axis, stride, R(p.fill), R(p.undefined));
   }
 
  private:
