@@ -14,25 +14,41 @@ namespace {
 template <class S>
 using TileOf = Tile<typename S::R, S::D>;
 
-// Adds `Count` groups of `Width` consecutive values to each of `Rows` rows of an image plane.
-// Groups may overlap, so they are added one after another. All offsets are loaded first, because a
-// load that comes after the stores might have to wait for them.
-template <int Count, int Rows, int Width, class R, class Offset, class Amount>
-STN_INLINE void add_sequentially(R* plane, PlaneStrides strides, Offset offset_of,
-                                 Amount amount_of) {
-  using Group = Vec<R, Width>;
-  i64 offset[Count];
-  STN_UNROLL
-  for (int i = 0; i < Count; ++i) offset[i] = offset_of(i);
-  STN_UNROLL
-  for (int row = 0; row < Rows; ++row) {
-    R* origin = plane + strides.of_row(row);
-    STN_UNROLL
-    for (int i = 0; i < Count; ++i) {
-      store_raw(origin + offset[i],
-                load_raw<Group>(origin + offset[i]) + load_raw<Group>(amount_of(i, row)));
+// The runs of a tile that touch the image, in the order in which they add to its gradient.
+//
+// Neighboring output points add to overlapping pairs of pixels, and the processor stalls when a
+// load partly overlaps a recent store. So neighbors must not follow each other closely. This order
+// separates vertical neighbors, by starting with every fourth row of the tile. In 3D it takes every
+// seventh row, which separates the slices too.
+template <class S>
+struct RunOrder {
+  int run[kTileRuns<float> + 1];
+  alignas(64) i32 offset[kTileRuns<float> + 1][S::L];
+  int count = 0;
+
+  RunOrder(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils) {
+    constexpr int kRowsApart = S::D == 2 ? 4 : 7;
+    int per_row = 1, kept = 0;
+    while (per_row < tile.runs && tile.first[per_row] + S::L / 2 < tile.first[0] + p.source.size[0])
+      ++per_row;
+    for (int row = 0; row < kRowsApart; ++row) {
+      for (int first = row * per_row; first < tile.runs; first += kRowsApart * per_row) {
+        for (int r = first; r < smaller(first + per_row, tile.runs); ++r) {
+          run[kept] = r;
+          store_raw(offset[kept], stencils.run[r].offset[0][0]);
+          kept += stencils.touches_image[r];
+        }
+      }
     }
+    count = kept;
   }
+};
+
+// Returns what a run with the output gradient `g` adds to the pixels at one of its taps.
+template <class S>
+STN_INLINE typename S::V amount_at(const Stencil<S>& stencil, int tap, typename S::V g) {
+  const auto weight = stencil.tap_weight(tap);
+  return weight != 0 ? weight * g : typename S::V{};
 }
 
 // Adds the contribution of a tile (a block of output points) to one channel of the image's
@@ -43,65 +59,78 @@ __attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf
                                              const Stencils<S>& stencils, const T* grad,
                                              typename S::R* plane) {
   using R = typename S::R;
-  using V = typename S::V;
-  constexpr int kRows = S::kAdjacent ? S::kTaps / 2 : 1, kBatch = 8,
-                kLanesAtOnce = S::L < kBatch ? S::L : kBatch;
   const PlaneStrides strides(p);
   const i64 step = p.out_point_stride, ahead = tile.ahead * step;
-  struct RunUpdates {
-    IndexVec<R> offset;
-    V amount[kRows][S::kAdjacent ? 2 : 1];
-  } updates[kTileRuns<R>];
-  int active_runs = 0;
   for (int r = 0, runs = tile.runs; r < runs; ++r) {
     const T* from = grad + tile.first[r] * step;
     __builtin_prefetch(from + ahead);
     if (!stencils.touches_image[r]) continue;
-    const Stencil<S>& stencil = stencils.run[r];
-    prefetch_run(stencil, plane, strides);
-    const V g = load_strided<R>(from, step, tile.count[r]);
-    if constexpr (S::kAdjacent) {
-      STN_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        const V left = add_weighted(stencil.tap_weight(2 * row), g, V{}),
-                right = add_weighted(stencil.tap_weight(2 * row + 1), g, V{});
-        updates[active_runs].amount[row][0] = shuffle<Zip<0>>(left, right);
-        updates[active_runs].amount[row][1] = shuffle<Zip<1>>(left, right);
-      }
-      updates[active_runs++].offset = stencil.offset[0][0];
-    } else if constexpr (S::K == 1) {
-      updates[active_runs].amount[0][0] = add_weighted(stencil.tap_weight(0), g, V{});
-      updates[active_runs++].offset = stencil.offset[0][0];
-    } else {
+    const auto g = load_strided<R>(from, step, tile.count[r]);
 #pragma GCC unroll 1
-      for (int tap = 0; tap < S::kTaps; ++tap) {
-        const V amount = add_weighted(stencil.tap_weight(tap), g, V{});
-        const auto offset = stencil.tap_offset(tap);
-        const auto* offsets = lanes_in_memory(offset);
-        const R* amounts = lanes_in_memory(amount);
-        for (int lane = 0; lane < S::L; lane += kLanesAtOnce) {
-          add_sequentially<kLanesAtOnce, 1, 1>(
-              plane, strides, [&](int i) STN_LAMBDA { return offsets[lane + i]; },
-              [&](int i, int) STN_LAMBDA { return amounts + lane + i; });
-        }
-      }
+    for (int tap = 0; tap < S::kTaps; ++tap) {
+      const auto amounts = amount_at(stencils.run[r], tap, g);
+      const auto offsets = stencils.run[r].tap_offset(tap);
+      const auto* offset = lanes_in_memory(offsets);
+      const R* amount = lanes_in_memory(amounts);
+      R* origin = S::kAdjacent ? plane + strides.of_row(tap / 2) + tap % 2 : plane;
+      STN_UNROLL
+      for (int lane = 0; lane < S::L; ++lane) origin[offset[lane]] += amount[lane];
     }
   }
-  if constexpr (S::kOneOffset) {
-    // Neighboring output points add to overlapping pairs of pixels, and the processor stalls when a
-    // load partly overlaps a recent store. Neighboring points are in adjacent lanes of one vector.
-    // To avoid processing them one right after the other, process lane 0 of every vector, then lane
-    // 1 of every vector, and so on.
-    for (; active_runs % kBatch; ++active_runs)
-      memset(updates + active_runs, 0, sizeof(RunUpdates));
-    for (int lane = 0; lane < S::L; ++lane) {
-      for (const RunUpdates* batch = updates; batch < updates + active_runs; batch += kBatch) {
-        add_sequentially<kBatch, kRows, S::K>(
-            plane, strides, [&](int i) STN_LAMBDA { return batch[i].offset[lane]; },
-            [&](int i, int row) STN_LAMBDA {
-              return reinterpret_cast<const R*>(batch[i].amount[row]) + S::K * lane;
-            });
-      }
+}
+
+// Whether scatter_squares can replace scatter_plane.
+template <class S>
+constexpr bool kHasSquares = S::kAdjacent && sizeof(typename S::R) == 4 && kQuads > 0;
+
+// Adds four amounts to the 2x2 pixels whose rows begin at `upper` and `lower`.
+STN_INLINE void add_square(float* upper, float* lower, Quad amounts) {
+  using Pairs = Vec<double, 2>;
+  const Pairs sums = Pairs(Quad(Pairs{word_at<double>(upper), word_at<double>(lower)}) + amounts);
+  const double halves[2] = {sums[0], sums[1]};
+  memcpy(upper, &halves[0], sizeof(double));
+  memcpy(lower, &halves[1], sizeof(double));
+}
+
+// A faster scatter_plane for linear mode in float32, which updates 2x2 pixels at once.
+template <class S, class T>
+__attribute__((noinline)) void scatter_squares(const SampleParams& p, const TileOf<S>& tile,
+                                               const Stencils<S>& stencils,
+                                               const RunOrder<S>& order, const T* grad,
+                                               PrefetchTargets<float> upcoming, float* plane) {
+  constexpr int kSquares = S::kTaps / 4;
+  const PlaneStrides strides(p);
+  const i64 step = p.out_point_stride, ahead = tile.ahead * step;
+  const int count = order.count;
+  Floats amounts[kTileRuns<float>][kSquares][4];
+  for (int i = 0; i < count; ++i) {
+    const int r = order.run[i];
+    const T* from = grad + tile.first[r] * step;
+    __builtin_prefetch(from + ahead);
+    upcoming.prefetch_next_pass(r);
+    prefetch_run(stencils.run[r], plane, strides);
+    const Floats g = load_strided<float>(from, step, tile.count[r]);
+    for_each_constant<kSquares>([&](auto z) STN_LAMBDA {
+      Floats four[4];
+      STN_UNROLL
+      for (int k = 0; k < 4; ++k) four[k] = amount_at(stencils.run[r], 4 * z + k, g);
+      transpose_quads(four);
+      STN_UNROLL
+      for (int k = 0; k < 4; ++k) amounts[i][z][k] = four[k];
+    });
+  }
+  // Horizontal neighbors are in adjacent lanes of one run. To separate them, process lane 0 of
+  // every run, then lane 1 of every run, and so on.
+  float* const rows[4] = {plane, plane + strides.of_row(1), plane + strides.of_row(2), plane + strides.of_row(3)};
+  for (int lane = 0; lane < S::L; ++lane) {
+    const i32* offset = order.offset[0] + lane;
+    const Quad* amount = reinterpret_cast<const Quad*>(amounts[0][0] + lane % 4) + lane / 4;
+#pragma GCC unroll 4
+    for (int i = 0; i < count; ++i, offset += S::L) {
+      const i64 at = *offset;
+      STN_UNROLL
+      for (int z = 0; z < kSquares; ++z, amount += S::L)
+        add_square(rows[2 * z] + at, rows[2 * z + 1] + at, *amount);
     }
   }
 }
@@ -149,11 +178,20 @@ void scatter_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S
       if constexpr (!S::kAdjacent) {
         if (channels_in_lanes(p)) return scatter_channels(p, tile, stencils, grad, image);
       }
-      if constexpr (!S::kOneOffset)
-        prefetch_tile(p, tile, stencils, image + first * p.image_channel_stride);
-      for (i64 c = first; c < end; ++c) {
-        scatter_plane(p, tile, stencils, grad + c * p.out_channel_stride,
-                      image + c * p.image_channel_stride);
+      const i64 stride = p.image_channel_stride, out_stride = p.out_channel_stride;
+      if constexpr (kHasSquares<S>) {
+        const RunOrder<S> order(p, tile, stencils);
+        const PlanePrefetcher prefetcher(p, tile, n, first, end);
+        for (i64 c = first; c < end; ++c) {
+          float* plane = image + c * stride;
+          scatter_squares(p, tile, stencils, order, grad + c * out_stride,
+                          prefetcher.upcoming(plane, c), plane);
+        }
+      } else {
+        for (i64 c = first; c < end; ++c) {
+          prefetch_tile(p, tile, stencils, image + c * stride);
+          scatter_plane(p, tile, stencils, grad + c * out_stride, image + c * stride);
+        }
       }
     }
   });
@@ -208,7 +246,7 @@ class GradientCopies {
 template <class S>
 void backward(const SampleParams& p, In grad, In values, In source, Out image_grad, Out grid_grad) {
   using R = typename S::R;
-  const Tiling<R, S::D> tiling(p.source, true);
+  const Tiling<R, S::D> tiling(p.source, S::D == 3 || p.source.size[0] > 200);
   const int threads = threads_for(3 * sampling_cycles(p));
   const i64 pixels = image_pixels(p), tiles = tiling.tiles();
   const ItemsByImage items(p);
