@@ -10,7 +10,8 @@ namespace {
 using V = Floats;
 constexpr int L = kLanes<float>;
 // The output is processed row by row. This is the limit on a row's length times the number of
-// channels. The pixels that a longer row reads would leave the cache before the next row needs them.
+// channels. The pixels that a longer row reads would leave the cache before the next row needs
+// them.
 constexpr i64 kMaxRowValues = 2400;
 // A band is a group of whole output rows, with about this many points.
 constexpr i64 kBandPoints = 512;
@@ -43,8 +44,8 @@ class AffineGradient {
     store(y + rows_ * width, V{});
   }
 
-  // Adds the gradient of up to kBandsPerSum bands of batch item n to `sum`, starting at band `first`.
-  // Returns whether the matrix and the sum are finite.
+  // Adds the gradient of up to kBandsPerSum bands of batch item n to `sum`, starting at band
+  // `first`. Returns whether the matrix and the sum are finite.
   bool add(i64 n, i64 first, MatrixGradient<2>& sum) {
     const Matrix<float, 2> matrix = load_matrix<float, 2>(p_.source, theta_, n);
     const i64 end = smaller((first + kBandsPerSum) * rows_, p_.source.size[1]);
@@ -74,8 +75,8 @@ class AffineGradient {
  private:
   static constexpr i64 kRuns = 64;
 
-  // Up to kRuns consecutive runs of a band. The masks have one bit for each run. Iterating over them
-  // is faster than a branch for each run, which the processor would often mispredict.
+  // Up to kRuns consecutive runs of a band. The masks have one bit for each run. Iterating over
+  // them is faster than a branch for each run, which the processor would often mispredict.
   struct Tile {
     i64 first;       // the flat index of the first point in the output
     i64 points;      // the number of points
@@ -115,7 +116,8 @@ class AffineGradient {
     return {image(n) + shift(0) + shift(1) * p_.image_stride[1], 0};
   }
 
-  // Fills `run_` for the points [first, first + points) of the band that begins at output row `row`.
+  // Fills `run_` for the points [first, first + points) of the band that begins at output row
+  // `row`.
   __attribute__((noinline)) Tile locate(const Matrix<float, 2> matrix, i64 row, i64 first,
                                         i64 points) {
     const float last[2] = {float(p_.image_size[0] - 2), float(p_.image_size[1] - 2)};
@@ -237,7 +239,8 @@ bool applies(const SampleParams& p) {
   const bool zero_padding = p.padding[0] == kConstant && p.padding[1] == kConstant && p.fill == 0;
   // Offsets are computed in float32, which holds every integer below 2^24.
   const bool exact = (p.image_size[1] - 1) * p.image_stride[1] + p.image_size[0] < 1 << 24;
-  return plain && zero_padding && exact && p.channels <= 4 && source.size[0] * p.channels <= kMaxRowValues;
+  return plain && zero_padding && exact && p.channels <= 4 &&
+         source.size[0] * p.channels <= kMaxRowValues;
 }
 
 }  // namespace

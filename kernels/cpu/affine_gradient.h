@@ -1,9 +1,10 @@
-// The gradient of an affine matrix, for the most common use of `warp` in training: 2D float32 images
-// with up to four channels, in linear mode with zero padding.
+// The gradient of an affine matrix, for the most common use of `warp` in training: 2D float32
+// images with up to four channels, in linear mode with zero padding.
 //
 // The general sampler stores the weights, their derivatives and the gradient of every point's
-// coordinates. With so few channels, that takes longer than reading the pixels. This path stores only
-// where each point lies, reads the image without copying it, and sums the gradient in registers.
+// coordinates. With so few channels, that takes longer than reading the pixels. This path stores
+// only where each point lies, reads the image without copying it, and sums the gradient in
+// registers.
 #pragma once
 
 #include "cpu/kernels.h"

@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "cpu/feature_maps.h"
 #include "cpu/tile_gradient.h"
 #include "cpu/transpose.h"
 
@@ -12,23 +13,17 @@ namespace stn {
 namespace {
 
 constexpr int L = kLanes<float>;
-// The largest number of pixels or output points. The buffers for larger maps exceed the L2 cache.
-constexpr i64 kMaxPixels = 1 << 14;
-
-i64 count_points(const SampleParams& p) {
-  return p.source.size[0] * p.source.size[1] * p.source.size[2];
-}
 
 // Transposes the output's gradient in channels [c, c + L) of batch item n.
 void grad_to_lanes(const SampleParams& p, In grad, i64 n, i64 c, Floats* to) {
-  const i64 stride = p.out_channel_stride, step = p.out_point_stride, points = count_points(p);
+  const i64 stride = p.out_channel_stride, step = p.out_point_stride, points = output_points(p);
   const float* from = static_cast<const float*>(grad) + n * p.out_batch_stride + c * stride;
   if (step == 1) return planes_to_lanes(from, stride, points, to);
   for (i64 i = 0; i < points; ++i) to[i] = load_strided<float>(from + i * step, stride, L);
 }
 
-// The inverse of planes_to_lanes. Returns a sum that includes every cell, for finding NaNs.
-Floats lanes_to_planes(Floats* cells, i64 pixels, float* planes) {
+// The inverse of planes_to_lanes. It returns whether all cells are finite.
+bool lanes_to_planes(Floats* cells, i64 pixels, float* planes) {
   Floats total{};
   for_each_full_group<L>(pixels, [&](i64 i) STN_LAMBDA {
     Floats value[L], sum{};
@@ -39,7 +34,7 @@ Floats lanes_to_planes(Floats* cells, i64 pixels, float* planes) {
     STN_UNROLL
     for (int l = 0; l < L; ++l) store_raw(planes + l * pixels + i, value[l]);
   });
-  return total;
+  return !any_nan(total - total);
 }
 
 // Prefetches L planes in memory order, spread over the iterations of a loop. Hardware prefetchers
@@ -56,8 +51,10 @@ class PlaneStream {
   i64 step_;
 };
 
-// The distance, in pixels, of a point's tap from its first tap.
-STN_INLINE i64 tap_distance(PlaneStrides strides, int tap) { return strides.of_row(tap / 2) + tap % 2; }
+// Returns the distance, in pixels, of a point's tap from its first tap.
+STN_INLINE i64 tap_distance(PlaneStrides strides, int tap) {
+  return strides.of_row(tap / 2) + tap % 2;
+}
 
 // Computes the gradient of L channels of one image at a time. Each thread has its own instance.
 template <class S>
@@ -72,7 +69,8 @@ class MapScatter {
         grads_(tiling_.points()),
         table_(tiling_.points()) {}
 
-  // Writes the gradient of channels [c, c + L) of image i to `planes`. Returns whether it is finite.
+  // Writes the gradient of channels [c, c + L) of image i to `planes`. Returns whether it is
+  // finite.
   bool compute(const ItemsByImage& items, i64 i, i64 c, float* planes) {
     const i64 pixels = image_pixels(p_);
     memset(cells_.data(), 0, pixels * sizeof(Floats));
@@ -84,8 +82,7 @@ class MapScatter {
       scatter(PlaneStream(grad + (c + L) * p_.out_channel_stride, p_.out_channel_stride, count_),
               PlaneStream(planes, pixels, count_));
     }
-    const Floats total = lanes_to_planes(cells_.data(), pixels, planes);
-    return !any_nan(total - total);
+    return lanes_to_planes(cells_.data(), pixels, planes);
   }
 
  private:
@@ -95,7 +92,7 @@ class MapScatter {
   };
 
   // Lists the points of batch item n that read the image. Neighboring points add to the same
-  // pixels and would wait for each other, so the list holds lane 0 of every run, then lane 1, and
+  // cells and would wait for each other, so the list holds lane 0 of every run, then lane 1, and
   // so on.
   void locate(i64 n) {
     const Tile<float, S::D>& tile = coordinates_.tile;
@@ -125,7 +122,8 @@ class MapScatter {
 
   __attribute__((noinline)) void scatter(PlaneStream next_grads, PlaneStream result) const {
     const PlaneStrides strides(p_);
-    char *cells = reinterpret_cast<char*>(cells_.data()), *grads = reinterpret_cast<char*>(grads_.data());
+    char *cells = reinterpret_cast<char*>(cells_.data()),
+         *grads = reinterpret_cast<char*>(grads_.data());
     for (const Entry *entry = table_.data(), *end = entry + count_; entry < end; ++entry) {
       next_grads.advance(), result.advance();
       const Floats g = load_raw<Floats>(grads + entry->point);
@@ -143,22 +141,22 @@ class MapScatter {
   Tiling<float, S::D> tiling_;
   Coordinates<float, S::D> coordinates_;
   Stencils<S> stencils_;
-  Scratch<Floats> cells_, grads_;
+  Scratch<Floats> cells_, grads_;  // the transposed gradients of the image and of the output
   Scratch<Entry> table_;
-  i64 located_ = -1, count_ = 0;
+  i64 located_ = -1, count_ = 0;  // the batch item that the table describes, and its length
 };
 
 template <class S>
 bool image_backward(const SampleParams& p, In grad, In source, float* image_grad) {
   const int threads = threads_for(sampling_cycles(p));
-  const i64 vectors = p.channels / L, parts = parts_per_item(p.image_batch, threads, vectors);
+  const i64 parts = parts_per_item(p.image_batch, threads, p.channels / L);
   const ItemsByImage items(p);
   std::atomic<bool> finite{true};
   parallel_for(p.image_batch * parts, threads, [&](i64 begin, i64 end) {
     MapScatter<S> worker(p, grad, source);
     for (i64 task = begin; task < end; ++task) {
-      const i64 i = task / parts, part = task % parts, first = part_start(vectors, parts, part) * L;
-      const i64 last = part + 1 == parts ? p.channels : part_start(vectors, parts, part + 1) * L;
+      const i64 i = task / parts, part = task % parts;
+      const i64 first = first_channel(p, parts, part), last = first_channel(p, parts, part + 1);
       for_each_full_group<L>(last - first, [&](i64 c) {
         float* planes = image_grad + (i * p.channels + first + c) * image_pixels(p);
         if (!worker.compute(items, i, first + c, planes)) finite = false;
@@ -177,7 +175,8 @@ bool image_backward(const SampleParams& p, In grad, In source, float* image_grad
 template <class S>
 class MapDerivative {
  public:
-  MapDerivative(const SampleParams& p, const Tiling<float, S::D>& tiling, In grad, In image, In source)
+  MapDerivative(const SampleParams& p, const Tiling<float, S::D>& tiling, In grad, In image,
+                In source)
       : p_(p),
         tiling_(tiling),
         grad_(grad),
@@ -253,9 +252,7 @@ class MapDerivative {
         Floats product[4];
         STN_UNROLL
         for (int k = 0; k < 4; ++k) product[k] = corner[tap_distance(strides, 4 * z + k)] * g;
-        const Floats upper = shuffle<ZipQuads<1, 0>>(product[0], product[1]) + shuffle<ZipQuads<1, 1>>(product[0], product[1]);
-        const Floats lower = shuffle<ZipQuads<1, 0>>(product[2], product[3]) + shuffle<ZipQuads<1, 1>>(product[2], product[3]);
-        *dots++ += shuffle<ZipQuads<2, 0>>(upper, lower) + shuffle<ZipQuads<2, 1>>(upper, lower);
+        *dots++ += sum_quads(product);
       }
     }
   }
@@ -276,7 +273,7 @@ class MapDerivative {
   In grad_;
   const float* images_;
   TileGradient<S> tile_;
-  Scratch<Floats> cells_, grads_;
+  Scratch<Floats> cells_, grads_;  // the transposed image, and the output's transposed gradient
   // For each point, the byte offset in `cells_` of its first tap.
   Scratch<Vec<i32>> corners_;
   // One vector for each point and each square of 2x2 taps. Each of its quads holds partial sums of
@@ -291,12 +288,11 @@ bool source_backward(const SampleParams& p, In grad, In image, In source, Out so
   const int threads = threads_for(sampling_cycles(p));
   std::atomic<bool> finite{true};
   if (p.source.kind >= kAffine) {
-    const i64 vectors = p.channels / L, parts = parts_per_item(p.batch, threads, vectors);
+    const i64 parts = parts_per_item(p.batch, threads, p.channels / L);
     reduce_to_matrices<D>(p.source, parts, threads, source_grad, [&] {
       return [&, worker = MapDerivative<S>(p, tiling, grad, image, source)](
                  i64 n, i64 part, MatrixGradient<D>& sum) mutable {
-        const i64 first = part_start(vectors, parts, part) * L;
-        const i64 last = part + 1 == parts ? p.channels : part_start(vectors, parts, part + 1) * L;
+        const i64 first = first_channel(p, parts, part), last = first_channel(p, parts, part + 1);
         if (!worker.compute(n, first, last, [&](auto& tile) { tile.add_to(sum); })) finite = false;
       };
     });
@@ -312,15 +308,10 @@ bool source_backward(const SampleParams& p, In grad, In image, In source, Out so
   return finite;
 }
 
-// Returns whether both gradients can handle this call. `tasks` is the number of parts that they
-// could compute in parallel.
+// Returns whether this path can handle the call. `tasks` is the number of parts that it could
+// compute in parallel. If that leaves most threads idle, the general sampler is faster.
 bool applies(const SampleParams& p, i64 tasks) {
-  bool dense = true;
-  for (i64 a = 0, stride = 1; dense && a < p.source.ndim; stride *= p.image_size[a++])
-    dense = p.image_stride[a] == stride;
-  if (!dense || p.dtype != kFloat32 || p.source.use_double || !can_pair(p)) return false;
-  const i64 pixels = image_pixels(p), points = count_points(p);
-  return p.channels >= L && pixels >= L && points >= 4 && larger(pixels, points) <= kMaxPixels &&
+  return can_transpose_maps(p) && can_pair(p) && image_pixels(p) >= L && output_points(p) >= 4 &&
          2 * tasks >= threads_for(sampling_cycles(p));
 }
 
@@ -329,18 +320,17 @@ using Trilinear = Sampler<float, 3, 2, true>;
 }  // namespace
 
 bool feature_map_image_grad(const SampleParams& p, In grad, In source, Out image_grad) {
+  if (!applies(p, p.image_batch * (p.channels / L))) return false;
   // Transposing a plane pays only if the output reads enough of its pixels.
-  const bool reads_enough = image_pixels(p) * p.image_batch <= 8 * count_points(p) * p.batch;
-  if (!applies(p, p.image_batch * (p.channels / L)) || !reads_enough) return false;
+  if (image_pixels(p) * p.image_batch > 8 * output_points(p) * p.batch) return false;
   const auto kernel = p.source.ndim == 2 ? image_backward<Bilinear> : image_backward<Trilinear>;
   return kernel(p, grad, source, static_cast<float*>(image_grad));
 }
 
 bool feature_map_source_grad(const SampleParams& p, In grad, In image, In source, Out source_grad) {
-  // With fewer channels or fewer points, the window (image_window.h) is as fast.
-  const bool pays = p.channels >= 20 && image_pixels(p) <= 4 * count_points(p);
   const i64 tasks = p.source.kind >= kAffine ? p.batch * (p.channels / L) : p.batch;
-  if (!applies(p, tasks) || !pays || p.source.batch != p.batch || p.fill != 0) return false;
+  if (!applies(p, tasks) || p.source.batch != p.batch || p.fill != 0) return false;
+  if (p.channels < kManyChannels || image_pixels(p) > 4 * output_points(p)) return false;
   const auto kernel = p.source.ndim == 2 ? source_backward<Bilinear> : source_backward<Trilinear>;
   return kernel(p, grad, image, source, source_grad);
 }

@@ -13,6 +13,10 @@
 
 namespace stn {
 
+// From this number of channels on, feature_map_source_grad is faster than the window
+// (image_window.h).
+constexpr i64 kManyChannels = 12;
+
 bool feature_map_image_grad(const SampleParams& p, In grad, In source, Out image_grad);
 bool feature_map_source_grad(const SampleParams& p, In grad, In image, In source, Out source_grad);
 

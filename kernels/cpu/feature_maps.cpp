@@ -11,13 +11,7 @@ namespace stn {
 namespace {
 
 constexpr int L = kLanes<float>;
-// The largest number of pixels or output points. The buffers for larger maps exceed the L2 cache.
-constexpr i64 kMaxPixels = 10000;
 constexpr i64 kCellBytes = sizeof(Floats);
-
-i64 output_points(const SampleParams& p) {
-  return p.source.size[0] * p.source.size[1] * p.source.size[2];
-}
 
 // Writes L planes of the output. value_of(run, l) must return their values at the point in lane l
 // of `run`, which is an entry of the table `runs`. `planes` is the input, and is only prefetched.
@@ -181,8 +175,7 @@ void forward(const SampleParams& p, const float* images, In source, float* outpu
       const i64 n = task / parts, part = task % parts;
       if (task == begin || (part == 0 && p.source.batch > 1))
         table.fill(coordinates, n, tiling.tiles());
-      const i64 first = part_start(vectors, parts, part) * L;
-      const i64 last = part + 1 == parts ? p.channels : part_start(vectors, parts, part + 1) * L;
+      const i64 first = first_channel(p, parts, part), last = first_channel(p, parts, part + 1);
       const float* image = images + image_of(p, n) * p.image_batch_stride;
       float* out = output + n * p.out_batch_stride;
       for_each_full_group<L>(last - first, [&](i64 c) {
@@ -196,17 +189,12 @@ void forward(const SampleParams& p, const float* images, In source, float* outpu
 }
 
 bool applies(const SampleParams& p) {
-  bool dense = p.out_point_stride == 1;
-  for (i64 a = 0, stride = 1; dense && a < p.source.ndim; stride *= p.image_size[a++])
-    dense = p.image_stride[a] == stride;
-  if (!dense || p.dtype != kFloat32 || p.source.use_double) return false;
+  if (!can_transpose_maps(p) || p.out_point_stride != 1) return false;
   const i64 pixels = image_pixels(p), points = output_points(p);
-  const bool fills_lanes =
-      p.channels >= L && 4 * p.channels >= 3 * ceil_div<i64>(p.channels, L) * L;
+  const bool fills_lanes = 4 * p.channels >= 3 * ceil_div<i64>(p.channels, L) * L;
   // Transposing a plane pays only if the output reads enough of its pixels.
   const bool reads_enough = pixels <= (p.taps == 1 ? 3 : 4) * points;
-  return (p.taps == 1 || can_pair(p)) && fills_lanes && reads_enough && pixels >= 4 &&
-         points >= L && larger(pixels, points) <= kMaxPixels;
+  return (p.taps == 1 || can_pair(p)) && fills_lanes && reads_enough && pixels >= 4 && points >= L;
 }
 
 }  // namespace

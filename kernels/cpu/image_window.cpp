@@ -110,7 +110,7 @@ struct Mirror {
 
 }  // namespace
 
-WindowPlan::WindowPlan(const SampleParams& p, bool wanted, bool may_share) {
+WindowPlan::WindowPlan(const SampleParams& p, bool wanted, bool forward) {
   const SourceParams& source = p.source;
   const int ndim = int(source.ndim), lanes = kLanes<float>;
   usable = wanted && kQuads > 0 && can_pair(p) && !source.use_double && p.fill == 0 &&
@@ -122,7 +122,7 @@ WindowPlan::WindowPlan(const SampleParams& p, bool wanted, bool may_share) {
   for (int a = 0; a < ndim; ++a) usable &= mirrors == (p.padding[a] >= kReflect);
   // With `channel_layout`, each lane of a SIMD vector holds a different channel of one pixel. Use
   // this layout only if the channels fill at least three quarters of the lanes.
-  channel_layout = p.dtype == kFloat32 && p.image_size[0] >= 4 &&
+  channel_layout = forward && p.dtype == kFloat32 && p.image_size[0] >= 4 &&
                    4 * p.channels >= 3 * ceil_div<i64>(p.channels, lanes) * lanes;
   // Each pass over the output computes the interpolation offsets and weights once, and uses them
   // for several channels. The number of channels per pass is a multiple of `together`. With
@@ -135,7 +135,7 @@ WindowPlan::WindowPlan(const SampleParams& p, bool wanted, bool may_share) {
   // Normally, each batch item copies the image region that it samples into a buffer. If `shared` is
   // true, the whole image is copied instead, and the items that sample it all use that copy. With
   // `channel_layout`, sharing is worthwhile even if the copy is larger than the L2 cache.
-  shared = usable && may_share && p.batch > p.image_batch &&
+  shared = usable && forward && p.batch > p.image_batch &&
            (fits || (channel_layout && cells * per_cell < kMaxWindowFloats)) &&
            double(cells * p.image_batch) <= break_even(ndim) * points * double(p.batch);
   if (source.kind != kAffine && !shared)
@@ -461,53 +461,16 @@ void ImageWindow<D>::differentiate_pairs(const Tile<float, D>& tile, i64 count, 
 }
 
 template <int D>
-void ImageWindow<D>::differentiate_channels(const Tile<float, D>& tile, const float* cells,
-                                            i64 count, const float* grads) {
-  const i64 out_channel_step = p_.out_channel_stride;
-  for (int r = 0, runs = tile.runs; r < runs; ++r) {
-    for (int lane = 0, lanes = tile.count[r]; lane < lanes; lane += 4) {
-      const float* from = grads + tile.first[r] + lane;
-      V g[4], slope[D][4];
-      if (count >= L && lane + 4 <= lanes) {
-        load_transposed([&](int l) STN_LAMBDA { return from + l * out_channel_step; }, g);
-      } else {
-        Quad partial[L] = {};
-        for (int l = 0; l < smaller<i64>(count, L); ++l)
-          partial[l] = load_raw<Quad>(from + l * out_channel_step, lanes - lane);
-        load_transposed([&](int l) STN_LAMBDA { return reinterpret_cast<float*>(partial + l); }, g);
-      }
-      for_each_constant<4>([&](auto j) STN_LAMBDA {
-        V tap[1 << D], near[D];
-        fetch_channels(cells, r, lane + j, tap, near);
-        for_each_constant<D>(
-            [&](auto a) STN_LAMBDA { slope[a][j] = slope_along<a, D - 1>(tap, near) * g[j]; });
-      });
-      STN_UNROLL
-      for (int a = 0; a < D; ++a)
-        reinterpret_cast<Quad*>(slope_[r] + a)[lane / 4] += sum_each(slope[a]);
-    }
-  }
-}
-
-template <int D>
 bool ImageWindow<D>::differentiate(Coordinates<float, D>& at, i64 n, i64 t, i64 first, i64 end,
                                    In grads, V (*sum)[D + 1]) {
   if (!prepare(at, n, t, first, end, true)) return false;
   const int runs = at.tile.runs;
   const i64 start = n * p_.out_batch_stride + first * p_.out_channel_stride;
-  if (plan_.channel_layout) {
-    memset(slope_, 0, runs * sizeof slope_[0]);
-    for (i64 c = 0; first + c < end; c += L) {
-      differentiate_channels(at.tile, cells_.data() + c / L * floats_, end - first - c,
-                             static_cast<const float*>(grads) + start + c * p_.out_channel_stride);
-    }
-  } else {
-    with_pixel<float>(p_.dtype, [&](auto tag) {
-      using T = typename decltype(tag)::type;
-      if constexpr (!std::is_integral_v<T>)
-        differentiate_pairs(at.tile, end - first, static_cast<const T*>(grads) + start);
-    });
-  }
+  with_pixel<float>(p_.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::type;
+    if constexpr (!std::is_integral_v<T>)
+      differentiate_pairs(at.tile, end - first, static_cast<const T*>(grads) + start);
+  });
   for (int a = 0; a < D; ++a) {
     const Axis<float> axis = image_axis<float>(p_, a);
     const Mirror mirror(axis);

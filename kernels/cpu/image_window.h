@@ -35,10 +35,10 @@ struct WindowPlan {
   bool shared = false;  // true if batch items that read the same image share one window
   i64 channels = 0;     // the number of channels processed in one pass over the output points
 
-  // If `may_share` is true, the constructor may set `shared`, so that batch items that read the
-  // same image use one copy of it. If `shared` is set, the caller must process one block of
-  // channels for all those items before it starts the next block of channels.
-  explicit WindowPlan(const SampleParams& p, bool wanted = true, bool may_share = false);
+  // Only if `forward` is true may the constructor set `channel_layout` or `shared`. If `shared` is
+  // set, the caller must process one block of channels for all the batch items that read an image
+  // before it starts the next block of channels.
+  explicit WindowPlan(const SampleParams& p, bool wanted = true, bool forward = false);
 };
 
 // Copies an image region into a buffer with a border of zeros, and samples from that buffer. Each
@@ -83,8 +83,6 @@ class ImageWindow {
   bool sample_channels(const Tile<float, D>& tile, const float* cells, i64 count, float* out) const;
   template <class T>
   void differentiate_pairs(const Tile<float, D>& tile, i64 count, const T* grads);
-  void differentiate_channels(const Tile<float, D>& tile, const float* cells, i64 count,
-                              const float* grads);
   STN_INLINE void fetch_channels(const float* cells, int r, int lane, V (&tap)[1 << D],
                                  V (&near)[D]) const;
 

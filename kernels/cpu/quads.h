@@ -75,15 +75,12 @@ STN_INLINE void store_transposed(Floats (&x)[4], F to) {
   for_each_constant<kLanes<float>>([&](auto l) STN_LAMBDA { to(l, quad_of<l / 4>(x[l % 4])); });
 }
 
-// Returns {sum(x[0]), sum(x[1]), sum(x[2]), sum(x[3])}, where each sum is over all lanes of that
-// vector. The function overwrites x.
+// Returns a vector whose lane 4 * i + k is the sum of the four lanes of quad i in x[k].
 template <class V>
-STN_INLINE Quad sum_each(V (&x)[4]) {
-  transpose_quads(x);
-  const V sums = (x[0] + x[1]) + (x[2] + x[3]);
-  Quad total = quad_of<0>(sums);
-  for_each_constant<kQuads, 1>([&](auto i) STN_LAMBDA { total += quad_of<i>(sums); });
-  return total;
+STN_INLINE V sum_quads(const V (&x)[4]) {
+  const V first = shuffle<ZipQuads<1, 0>>(x[0], x[1]) + shuffle<ZipQuads<1, 1>>(x[0], x[1]);
+  const V second = shuffle<ZipQuads<1, 0>>(x[2], x[3]) + shuffle<ZipQuads<1, 1>>(x[2], x[3]);
+  return shuffle<ZipQuads<2, 0>>(first, second) + shuffle<ZipQuads<2, 1>>(first, second);
 }
 
 }  // namespace stn

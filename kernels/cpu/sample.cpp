@@ -86,7 +86,7 @@ void sample_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>
 
 template <class S>
 void forward(const SampleParams& p, In image, In source, Out output) {
-  const WindowPlan plan(p, true, /*may_share=*/true);
+  const WindowPlan plan(p, true, /*forward=*/true);
   const Tiling<typename S::R, S::D> tiling(p.source, true, plan.patches);
   const int threads = threads_for(sampling_cycles(p));
   const i64 tiles = tiling.tiles();

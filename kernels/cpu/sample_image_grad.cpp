@@ -4,6 +4,7 @@
 // No two threads add to the same memory, so the result is deterministic. Threads work on different
 // images or channels. If there are too few of those, each thread adds to a private copy of the
 // gradient, and the copies are summed at the end.
+#include "cpu/feature_map_grads.h"
 #include "cpu/kernels.h"
 #include "cpu/prefetch.h"
 #include "cpu/tile_gradient.h"
@@ -13,36 +14,6 @@ namespace {
 
 template <class S>
 using TileOf = Tile<typename S::R, S::D>;
-
-// The runs of a tile that touch the image, in the order in which they add to its gradient.
-//
-// Neighboring output points add to overlapping pairs of pixels, and the processor stalls when a
-// load partly overlaps a recent store. So neighbors must not follow each other closely. This order
-// separates vertical neighbors, by starting with every fourth row of the tile. In 3D it takes every
-// seventh row, which separates the slices too.
-template <class S>
-struct RunOrder {
-  int run[kTileRuns<float> + 1];
-  alignas(64) i32 offset[kTileRuns<float> + 1][S::L];
-  int count = 0;
-
-  RunOrder(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils) {
-    constexpr int kRowsApart = S::D == 2 ? 4 : 7;
-    int per_row = 1, kept = 0;
-    while (per_row < tile.runs && tile.first[per_row] + S::L / 2 < tile.first[0] + p.source.size[0])
-      ++per_row;
-    for (int row = 0; row < kRowsApart; ++row) {
-      for (int first = row * per_row; first < tile.runs; first += kRowsApart * per_row) {
-        for (int r = first; r < smaller(first + per_row, tile.runs); ++r) {
-          run[kept] = r;
-          store_raw(offset[kept], stencils.run[r].offset[0][0]);
-          kept += stencils.touches_image[r];
-        }
-      }
-    }
-    count = kept;
-  }
-};
 
 // Returns what a run with the output gradient `g` adds to the pixels at one of its taps.
 template <class S>
@@ -69,7 +40,7 @@ __attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf
 #pragma GCC unroll 1
     for (int tap = 0; tap < S::kTaps; ++tap) {
       const auto amounts = amount_at(stencils.run[r], tap, g);
-      const auto offsets = stencils.run[r].tap_offset(tap);
+      const auto offsets = stencils.run[r].tap_offset(S::kAdjacent ? 0 : tap);
       const auto* offset = lanes_in_memory(offsets);
       const R* amount = lanes_in_memory(amounts);
       R* origin = S::kAdjacent ? plane + strides.of_row(tap / 2) + tap % 2 : plane;
@@ -79,58 +50,113 @@ __attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf
   }
 }
 
-// Whether scatter_squares can replace scatter_plane.
+// The runs of a tile that touch the image, in the order in which scatter_squares processes them.
+//
+// Neighboring output points add to overlapping pairs of pixels, and the processor stalls when a
+// load partly overlaps a recent store. So neighbors must not follow each other closely. This order
+// separates vertical neighbors, because it takes every fourth row of the tile before it turns to
+// the rows in between. In 3D it takes every seventh row, which separates the slices too.
 template <class S>
-constexpr bool kHasSquares = S::kAdjacent && sizeof(typename S::R) == 4 && kQuads > 0;
+struct RunOrder {
+  using R = typename S::R;
+  IndexVec<R> offset[kTileRuns<R>];  // of each point's first tap
+  int run[kTileRuns<R>];
+  int count;
 
-// Adds four amounts to the 2x2 pixels whose rows begin at `upper` and `lower`.
-STN_INLINE void add_square(float* upper, float* lower, Quad amounts) {
-  using Pairs = Vec<double, 2>;
-  const Pairs sums = Pairs(Quad(Pairs{word_at<double>(upper), word_at<double>(lower)}) + amounts);
-  const double halves[2] = {sums[0], sums[1]};
-  memcpy(upper, &halves[0], sizeof(double));
-  memcpy(lower, &halves[1], sizeof(double));
+  RunOrder(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils) {
+    constexpr int kRowsApart = S::D == 2 ? 4 : 7;
+    int per_row = 1, kept = 0;
+    while (per_row < tile.runs && tile.first[per_row] + S::L / 2 < tile.first[0] + p.source.size[0])
+      ++per_row;
+    for (int row = 0; row < kRowsApart; ++row) {
+      for (int first = row * per_row; first < tile.runs; first += kRowsApart * per_row) {
+        for (int r = first; r < smaller(first + per_row, tile.runs); ++r) {
+          run[kept] = r;
+          offset[kept] = stencils.run[r].offset[0][0];
+          kept += stencils.touches_image[r];
+        }
+      }
+    }
+    count = kept;
+  }
+};
+
+// Rearranges four vectors in place, so that each lane's four values are adjacent in memory.
+// group_start(l) is the index at which the values of lane l then begin.
+template <class V>
+STN_INLINE void group_by_lane(V (&x)[4]) {
+  if constexpr (kWidth<V> >= 4) {
+    transpose_quads(x);
+  } else if constexpr (kWidth<V> == 2) {
+    const V a = x[0], b = x[1], c = x[2], d = x[3];
+    x[0] = shuffle<Zip<0>>(a, b), x[1] = shuffle<Zip<0>>(c, d);
+    x[2] = shuffle<Zip<1>>(a, b), x[3] = shuffle<Zip<1>>(c, d);
+  }
+}
+template <int L>
+constexpr int group_start(int lane) {
+  return L >= 4 ? lane % 4 * L + lane / 4 * 4 : 4 * lane;
 }
 
-// A faster scatter_plane for linear mode in float32, which updates 2x2 pixels at once.
-template <class S, class T>
+// Adds four amounts to the 2x2 pixels whose rows begin at `upper` and `lower`.
+template <class R>
+STN_INLINE void add_square(R* upper, R* lower, const R* amounts) {
+  if constexpr (sizeof(R) == 4) {
+    // Move each row as one double, so that a single addition updates both rows.
+    using Rows = Vec<double, 2>;
+    const Rows rows{word_at<double>(upper), word_at<double>(lower)};
+    const Rows sums = Rows(Quad(rows) + load_raw<Quad>(amounts));
+    const double row[2] = {sums[0], sums[1]};
+    memcpy(upper, &row[0], sizeof(double));
+    memcpy(lower, &row[1], sizeof(double));
+  } else {
+    using Row = Vec<R, 2>;
+    store_raw(upper, load_raw<Row>(upper) + load_raw<Row>(amounts));
+    store_raw(lower, load_raw<Row>(lower) + load_raw<Row>(amounts + 2));
+  }
+}
+
+// A faster scatter_plane for linear mode, which updates 2x2 pixels at once.
+template <class S, class T, class R>
 __attribute__((noinline)) void scatter_squares(const SampleParams& p, const TileOf<S>& tile,
                                                const Stencils<S>& stencils,
                                                const RunOrder<S>& order, const T* grad,
-                                               PrefetchTargets<float> upcoming, float* plane) {
+                                               PrefetchTargets<R> upcoming, R* plane) {
+  using V = typename S::V;
   constexpr int kSquares = S::kTaps / 4;
   const PlaneStrides strides(p);
   const i64 step = p.out_point_stride, ahead = tile.ahead * step;
   const int count = order.count;
-  Floats amounts[kTileRuns<float>][kSquares][4];
+  V amounts[kTileRuns<R>][kSquares][4];
   for (int i = 0; i < count; ++i) {
     const int r = order.run[i];
     const T* from = grad + tile.first[r] * step;
     __builtin_prefetch(from + ahead);
     upcoming.prefetch_next_pass(r);
     prefetch_run(stencils.run[r], plane, strides);
-    const Floats g = load_strided<float>(from, step, tile.count[r]);
+    const V g = load_strided<R>(from, step, tile.count[r]);
     for_each_constant<kSquares>([&](auto z) STN_LAMBDA {
-      Floats four[4];
+      V four[4];
       STN_UNROLL
       for (int k = 0; k < 4; ++k) four[k] = amount_at(stencils.run[r], 4 * z + k, g);
-      transpose_quads(four);
+      group_by_lane(four);
       STN_UNROLL
       for (int k = 0; k < 4; ++k) amounts[i][z][k] = four[k];
     });
   }
   // Horizontal neighbors are in adjacent lanes of one run. To separate them, process lane 0 of
   // every run, then lane 1 of every run, and so on.
-  float* const rows[4] = {plane, plane + strides.of_row(1), plane + strides.of_row(2), plane + strides.of_row(3)};
   for (int lane = 0; lane < S::L; ++lane) {
-    const i32* offset = order.offset[0] + lane;
-    const Quad* amount = reinterpret_cast<const Quad*>(amounts[0][0] + lane % 4) + lane / 4;
+    const Index<R>* offset = reinterpret_cast<const Index<R>*>(order.offset) + lane;
+    const R* amount = reinterpret_cast<const R*>(amounts) + group_start<S::L>(lane);
 #pragma GCC unroll 4
-    for (int i = 0; i < count; ++i, offset += S::L) {
-      const i64 at = *offset;
+    for (int i = 0; i < count; ++i) {
+      R* corner = plane + offset[i * S::L];
       STN_UNROLL
-      for (int z = 0; z < kSquares; ++z, amount += S::L)
-        add_square(rows[2 * z] + at, rows[2 * z + 1] + at, *amount);
+      for (int z = 0; z < kSquares; ++z) {
+        add_square(corner + strides.of_row(2 * z), corner + strides.of_row(2 * z + 1),
+                   amount + (i * kSquares + z) * 4 * S::L);
+      }
     }
   }
 }
@@ -179,19 +205,22 @@ void scatter_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S
         if (channels_in_lanes(p)) return scatter_channels(p, tile, stencils, grad, image);
       }
       const i64 stride = p.image_channel_stride, out_stride = p.out_channel_stride;
-      if constexpr (kHasSquares<S>) {
-        const RunOrder<S> order(p, tile, stencils);
-        const PlanePrefetcher prefetcher(p, tile, n, first, end);
-        for (i64 c = first; c < end; ++c) {
-          float* plane = image + c * stride;
-          scatter_squares(p, tile, stencils, order, grad + c * out_stride,
-                          prefetcher.upcoming(plane, c), plane);
+      if constexpr (S::kAdjacent) {
+        // Rows that are a multiple of 4096 bytes apart compete for the same few places in the
+        // cache. scatter_squares is slow then, because it returns to each cache line many times.
+        if (p.image_stride[1] * sizeof *image % 4096 != 0) {
+          const RunOrder<S> order(p, tile, stencils);
+          const PlanePrefetcher prefetcher(p, tile, n, first, end);
+          for (i64 c = first; c < end; ++c) {
+            scatter_squares(p, tile, stencils, order, grad + c * out_stride,
+                            prefetcher.upcoming(image + c * stride, c), image + c * stride);
+          }
+          return;
         }
-      } else {
-        for (i64 c = first; c < end; ++c) {
-          prefetch_tile(p, tile, stencils, image + c * stride);
-          scatter_plane(p, tile, stencils, grad + c * out_stride, image + c * stride);
-        }
+      }
+      for (i64 c = first; c < end; ++c) {
+        prefetch_tile(p, tile, stencils, image + c * stride);
+        scatter_plane(p, tile, stencils, grad + c * out_stride, image + c * stride);
       }
     }
   });
@@ -246,6 +275,8 @@ class GradientCopies {
 template <class S>
 void backward(const SampleParams& p, In grad, In values, In source, Out image_grad, Out grid_grad) {
   using R = typename S::R;
+  // Tiles of whole rows read the output's gradient in memory order, which is faster than boxes as
+  // long as the rows are short.
   const Tiling<R, S::D> tiling(p.source, S::D == 3 || p.source.size[0] > 200);
   const int threads = threads_for(3 * sampling_cycles(p));
   const i64 pixels = image_pixels(p), tiles = tiling.tiles();
@@ -311,6 +342,10 @@ void sample_regions_image_grad(const SampleParams& p, In grad, In source, In ind
 
 void sample_grads(const SampleParams& p, In grad, In image, In grid, Out image_grad,
                   Out grid_grad) {
+  if (feature_map_image_grad(p, grad, grid, image_grad)) {
+    if (grid_grad) sample_source_grad(p, grad, image, grid, grid_grad);
+    return;
+  }
   with_sampler(p, [&](auto sampler) {
     backward<decltype(sampler)>(p, grad, image, grid, image_grad, grid_grad);
   });

@@ -1,5 +1,7 @@
 // The sampler's gradient with respect to its grid or matrix. A matrix's gradient is summed over one
 // block of output points (a tile) at a time, without creating a grid.
+#include "cpu/affine_gradient.h"
+#include "cpu/feature_map_grads.h"
 #include "cpu/image_window.h"
 #include "cpu/kernels.h"
 #include "cpu/tile_gradient.h"
@@ -32,10 +34,11 @@ void backward(const SampleParams& p, In grad, In image, In source, Out source_gr
   constexpr int D = S::D;
   // Allow the fast path (image_window.h) only if each image has its own grid or matrix. That path
   // samples from a copy of one image at a time, so it cannot sum over several images. For a grid's
-  // gradient, also require that the copy holds all channels at once.
+  // gradient, also require that the copy holds all channels at once. With many channels, copying
+  // takes longer than it saves.
   const bool is_matrix = p.source.kind >= kAffine;
-  const WindowPlan plan(
-      p, p.source.batch == p.batch && (is_matrix || WindowPlan(p).channels >= p.channels));
+  const WindowPlan plan(p, p.source.batch == p.batch && p.channels < kManyChannels &&
+                               (is_matrix || WindowPlan(p).channels >= p.channels));
   const Tiling<typename S::R, D> tiling(p.source, true, plan.patches);
   const int threads = threads_for(1.5 * sampling_cycles(p));
   const i64 tiles = tiling.tiles();
@@ -65,6 +68,8 @@ void backward(const SampleParams& p, In grad, In image, In source, Out source_gr
 }  // namespace
 
 void sample_source_grad(const SampleParams& p, In grad, In image, In source, Out source_grad) {
+  if (affine_gradient(p, grad, image, source, source_grad)) return;
+  if (feature_map_source_grad(p, grad, image, source, source_grad)) return;
   with_read_only_sampler(
       p, [&](auto sampler) { backward<decltype(sampler)>(p, grad, image, source, source_grad); });
 }
