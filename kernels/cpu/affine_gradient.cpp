@@ -2,7 +2,8 @@
 
 #include <atomic>
 
-#include "cpu/prefetch.h"
+#include "cpu/gather.h"
+#include "cpu/stencil.h"
 
 namespace stn {
 namespace {
@@ -13,6 +14,8 @@ constexpr int L = kLanes<float>;
 // channels. The pixels that a longer row reads would leave the cache before the next row needs
 // them.
 constexpr i64 kMaxRowValues = 2400;
+// The number of floats that fit in the L2 cache beside the data in use.
+constexpr i64 kCacheFloats = 100000;
 // A band is a group of whole output rows, with about this many points.
 constexpr i64 kBandPoints = 512;
 // The number of bands whose gradients are summed in float32. Their totals are summed in float64.
@@ -81,7 +84,7 @@ class AffineGradient {
     i64 first;       // the flat index of the first point in the output
     i64 points;      // the number of points
     const V *x, *y;  // their positions in the band
-    u64 inner;       // the runs whose points all lie inside the image
+    u64 inner;       // the full runs inside the image, if the output's gradient is contiguous
     u64 edge;        // the other runs that may read a pixel of the image
   };
 
@@ -103,16 +106,16 @@ class AffineGradient {
   float top_of(i64 row) const { return float(row) - output_center<float>(p_.source, 1); }
 
   // Prefetches the whole next image in memory order, if it fits in the cache and most of it will be
-  // read. Otherwise, prefetches the pixels that the output reads four rows further down.
+  // read. Otherwise, prefetches the pixels that the output reads ten rows further down.
   Prefetcher prefetcher(const Matrix<float, 2>& matrix, i64 n, const Tile& tile) const {
     const i64 pixels = image_pixels(p_);
     const float per_point = float(pixels) / float(p_.source.size[0] * p_.source.size[1]);
-    if (n + 1 < p_.batch && fits_cache(p_, Channels) && per_point <= 12) {
+    if (n + 1 < p_.batch && pixels * Channels <= kCacheFloats && per_point <= 12) {
       const int runs = larger(__builtin_popcountll(tile.inner | tile.edge), 1);
       return {image(n + 1) + i64(per_point * float(tile.first)),
               1 + i64(per_point * float(tile.points) / float(runs))};
     }
-    const auto shift = [&](int a) { return i64(clamp(4 * matrix.entry[a][1], -64.f, 64.f)); };
+    const auto shift = [&](int a) { return i64(clamp(10 * matrix.entry[a][1], -64.f, 64.f)); };
     return {image(n) + shift(0) + shift(1) * p_.image_stride[1], 0};
   }
 
@@ -139,6 +142,8 @@ class AffineGradient {
       inside = 2 * inside + all_lanes(larger(bits[0], bits[1]) < bit_cast<u32>(1.f));
       touching = 2 * touching + !all_lanes(Vec<i32>((bits[0] | bits[1]) << 1) < 0);
     }
+    if (points % L != 0) inside &= ~(u64(1) << points / L);
+    if (p_.out_point_stride != 1) inside = 0;
     return {row * p_.source.size[0] + first, points, x, y, inside, touching & ~inside};
   }
 
@@ -153,21 +158,22 @@ class AffineGradient {
 
     // The interpolation's derivative is linear in the pixel values. So it is computed only once,
     // from each pixel's dot product with the output's gradient over the channels.
-    const auto find_dots = [&](i64 r) STN_LAMBDA {
-      const float* pixels = upcoming.first;
+    const auto find_dots = [&](i64 r, auto is_inner) STN_LAMBDA {
+      const float *pixels = upcoming.first, *rows[2 * Channels];
       if (upcoming.step == 0) pixels += run_[r].offset[L / 2];
       upcoming.first += upcoming.step;
+      V g[Channels], value[4 * Channels];
       for_each_constant<Channels>([&](auto c) STN_LAMBDA {
-        const float* from = grads + r * L * step + c * out_stride;
-        __builtin_prefetch(from + kBandPoints * step);
+        const float* from = grads + c * out_stride + r * L * (is_inner ? 1 : step);
+        __builtin_prefetch(from + kBandPoints * (is_inner ? 1 : step));
         __builtin_prefetch(pixels + c * stride, 0, 2);
-        const V g = load_strided<float>(from, step, tile.points - r * L);
-        const float* rows[2] = {planes + c * stride, planes + c * stride + down};
-        V value[4];
-        gather_pairs<float>(rows, run_[r].offset, value);
-        STN_UNROLL
-        for (int k = 0; k < 4; ++k) dot[k] = c == 0 ? value[k] * g : mul_add(value[k], g, dot[k]);
+        g[c] = is_inner ? load<float>(from) : load_strided<float>(from, step, tile.points - r * L);
+        rows[2 * c] = planes + c * stride, rows[2 * c + 1] = planes + c * stride + down;
       });
+      gather_pairs<float>(rows, run_[r].offset, value);
+      STN_UNROLL
+      for (int k = 0; k < 4 * Channels; ++k)
+        dot[k % 4] = k < 4 ? value[k] * g[0] : mul_add(value[k], g[k / 4], dot[k % 4]);
     };
     const auto add_slopes = [&](i64 r, V along_x, V along_y) STN_LAMBDA {
       add_row_gradient<2>(along_x, {tile.x[r], tile.y[r]}, total[0]);
@@ -175,23 +181,23 @@ class AffineGradient {
     };
     // Finishes each run only when the next one is about to be loaded, so that the processor can do
     // the arithmetic of one run while it waits for the pixels of the next.
-    const auto for_each_run = [&](u64 runs, auto finish) STN_LAMBDA {
+    const auto for_each_run = [&](u64 runs, auto is_inner, auto finish) STN_LAMBDA {
       if (runs == 0) return;
       i64 r = __builtin_ctzll(runs);
-      find_dots(r);
+      find_dots(r, is_inner);
       while (runs &= runs - 1) {
         finish(r);
-        find_dots(r = __builtin_ctzll(runs));
+        find_dots(r = __builtin_ctzll(runs), is_inner);
       }
       finish(r);
     };
 
-    for_each_run(tile.inner, [&](i64 r) STN_LAMBDA {
+    for_each_run(tile.inner, std::true_type{}, [&](i64 r) STN_LAMBDA {
       const V upper = dot[1] - dot[0], left = dot[2] - dot[0], twist = dot[3] - dot[2] - upper;
       add_slopes(r, mul_add(twist, run_[r].distance[1], upper),
                  mul_add(twist, run_[r].distance[0], left));
     });
-    for_each_run(tile.edge, [&](i64 r) STN_LAMBDA {
+    for_each_run(tile.edge, std::false_type{}, [&](i64 r) STN_LAMBDA {
       V weight[2][2], slope[2][2];
       STN_UNROLL
       for (int a = 0; a < 2; ++a) {
