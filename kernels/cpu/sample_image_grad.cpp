@@ -277,7 +277,7 @@ void backward(const SampleParams& p, In grad, In values, In source, Out image_gr
   using R = typename S::R;
   // Tiles of whole rows read the output's gradient in memory order, which is faster than boxes as
   // long as the rows are short.
-  const Tiling<R, S::D> tiling(p.source, S::D == 3 || p.source.size[0] > 200);
+  const Tiling<R, S::D> tiling(p.source, S::D == 3 || p.source.size[0] > 400);
   const int threads = threads_for(3 * sampling_cycles(p));
   const i64 pixels = image_pixels(p), tiles = tiling.tiles();
   const ItemsByImage items(p);
