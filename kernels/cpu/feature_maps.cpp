@@ -11,13 +11,7 @@ namespace stn {
 namespace {
 
 constexpr int L = kLanes<float>;
-// The largest number of pixels or output points. The buffers for larger maps exceed the L2 cache.
-constexpr i64 kMaxPixels = 10000;
 constexpr i64 kCellBytes = sizeof(Floats);
-
-i64 output_points(const SampleParams& p) {
-  return p.source.size[0] * p.source.size[1] * p.source.size[2];
-}
 
 // Writes L planes of the output. value_of(run, l) must return their values at the point in lane l
 // of `run`, which is an entry of the table `runs`. `planes` is the input, and is only prefetched.
@@ -181,8 +175,7 @@ void forward(const SampleParams& p, const float* images, In source, float* outpu
       const i64 n = task / parts, part = task % parts;
       if (task == begin || (part == 0 && p.source.batch > 1))
         table.fill(coordinates, n, tiling.tiles());
-      const i64 first = part_start(vectors, parts, part) * L;
-      const i64 last = part + 1 == parts ? p.channels : part_start(vectors, parts, part + 1) * L;
+      const i64 first = first_channel(p, parts, part), last = first_channel(p, parts, part + 1);
       const float* image = images + image_of(p, n) * p.image_batch_stride;
       float* out = output + n * p.out_batch_stride;
       for_each_full_group<L>(last - first, [&](i64 c) {
@@ -196,23 +189,18 @@ void forward(const SampleParams& p, const float* images, In source, float* outpu
 }
 
 bool is_supported(const SampleParams& p) {
-  bool dense = p.out_point_stride == 1;
-  for (i64 a = 0, stride = 1; dense && a < p.source.ndim; stride *= p.image_size[a++])
-    dense = p.image_stride[a] == stride;
-  return dense && p.dtype == kFloat32 && !p.source.use_double && (p.taps == 1 || can_pair(p)) &&
-         p.channels >= L && image_pixels(p) >= 4 && output_points(p) >= L;
+  return can_transpose_maps(p) && p.out_point_stride == 1 && (p.taps == 1 || can_pair(p)) &&
+         image_pixels(p) >= 4 && output_points(p) >= L;
 }
 
 // Returns whether this path is faster than the others. The channels must fill most lanes, and the
 // output must read enough of the pixels that are transposed.
 bool is_faster(const SampleParams& p) {
   const i64 pixels = image_pixels(p), points = output_points(p);
-  if (larger(pixels, points) > kMaxPixels || 4 * p.channels < 3 * ceil_div<i64>(p.channels, L) * L)
-    return false;
+  if (4 * p.channels < 3 * ceil_div<i64>(p.channels, L) * L) return false;
   if (p.taps == 1) return pixels <= 3 * points;
-  // In linear mode, the alternative is image_window.h. It computes its weights faster, which
-  // matters for few channels. It also transposes an image only once for all batch items that read
-  // it.
+  // In linear mode, the alternative is image_window.h. That path computes its weights faster, which
+  // matters for few channels, and it transposes an image once for all batch items that read it.
   return p.channels >= 24 && pixels <= (p.batch > p.image_batch ? 1 : 4) * points;
 }
 
