@@ -23,7 +23,7 @@ struct Copier {
   // every row. The last vector of a row may overlap the previous one, because that is faster than
   // moving a partial vector. If `Reversed` is true, `move` must write each row from its end.
   //
-  // The input is always read in memory order, even if the output is then written backward. The
+  // The rows are read in memory order, even if the output is then written backward. The
   // processor hides the latency of scattered stores better than that of scattered loads.
   template <bool Reversed = false, class F>
   STN_INLINE void cover(const U* from, i64 total, F move) const {
@@ -39,9 +39,12 @@ struct Copier {
     }
     constexpr i64 kLine = 64 / sizeof(U);
     const bool aligns = words == 1 && total * i64(sizeof(U)) >= kLongRowBytes;
-    // Hardware prefetchers cannot follow backward writes, so prefetch the next output row.
-    const bool prefetches = aligns && (Reversed || c.to_stride < 0);
-    for (i64 row = 0; row < c.rows; ++row) {
+    // Hardware prefetchers cannot follow backward writes. In that case, prefetch the output that
+    // follows this block, in memory order. Reversing a row of a few cache lines does no harm.
+    const bool prefetches = c.to_stride < 0 || (Reversed && total >= 4 * kLine);
+    const i64 pitch = to_stride;
+    const U* next = to + c.rows * pitch;
+    for (i64 row = 0; row < c.rows; ++row, next += pitch) {
       U* out = c.to + row * c.to_stride;
       const U* in = from + row * c.from_stride;
       i64 i = 0;
@@ -52,11 +55,12 @@ struct Copier {
         i = Reversed ? misalignment<L>(out + total) : L - misalignment<L>(out);
       }
       for (; i + kLine <= total; i += kLine) {
-        if (prefetches) __builtin_prefetch(out + c.to_stride + i, 1);
+        if (prefetches) __builtin_prefetch(next + i, 1);
         STN_UNROLL
         for (i64 k = 0; k < kLine; k += L) move(out, in, i + k, i64(L));
       }
       if (i == total) continue;
+      if (prefetches) __builtin_prefetch(next + i, 1);
       for (; i + L < total; i += L) move(out, in, i, i64(L));
       move(out, in, total - L, i64(L));
     }

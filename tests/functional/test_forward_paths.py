@@ -41,7 +41,10 @@ def test_feature_maps(device, cases, mode):
         sizes = [(1, 4), (2, 4), (3, 3), (4, 4), (1, 17), (7, 7), (19, 27)]
         size = (draw.randint(1, 2),) * (len(image_size) - 2) + draw.choice(sizes)
         images, grids, index, source = draw_batch(draw)
-        channels, step = draw.choice(AROUND_LANES) + draw.choice([0, 32, 32]), draw.choice([1, 1, 2])
+        channels, step = (
+            draw.choice(AROUND_LANES) + draw.choice([0, 32, 32]),
+            draw.choice([1, 1, 2]),
+        )
         maps = draw.normal(images, channels * step, *image_size).float()
         fraction = torch.rand(grids, *size, len(size), generator=draw.generator)
         grid = fraction * (torch.tensor(image_size[::-1]) + 3) - 2
