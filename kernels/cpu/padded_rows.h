@@ -18,9 +18,9 @@ STN_INLINE i64 misalignment(const U* address) {
   return i64(reinterpret_cast<std::uintptr_t>(address) / sizeof(U) % L);
 }
 
-// Pads rows. The first and last vectors of an output row are permutations of the first and
-// last vectors of the input row, and the part between them is a plain copy. The element type U has
-// 4 or 8 bytes.
+// Pads rows. The first and last vectors of an output row are permutations of the first and last
+// vectors of the input row, and the part between them is a plain copy. The element type U has 4 or
+// 8 bytes.
 template <class U>
 class RowPadder {
  public:

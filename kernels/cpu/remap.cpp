@@ -23,8 +23,8 @@ struct Copier {
   // every row. The last vector of a row may overlap the previous one, because that is faster than
   // moving a partial vector. If `Reversed` is true, `move` must write each row from its end.
   //
-  // The rows are read in memory order, even if the output is then written backward. The
-  // processor hides the latency of scattered stores better than that of scattered loads.
+  // The rows are read in memory order, even if the output is then written backward. The processor
+  // hides the latency of scattered stores better than that of scattered loads.
   template <bool Reversed = false, class F>
   STN_INLINE void cover(const U* from, i64 total, F move) const {
     Copier c = *this;
@@ -39,8 +39,8 @@ struct Copier {
     }
     constexpr i64 kLine = 64 / sizeof(U);
     const bool aligns = words == 1 && total * i64(sizeof(U)) >= kLongRowBytes;
-    // Hardware prefetchers cannot follow backward writes. In that case, prefetch the output that
-    // follows this block, in memory order. Reversing a row of a few cache lines does no harm.
+    // Hardware prefetchers cannot follow backward writes that span more than a few cache lines. In
+    // that case, prefetch the output that follows this block, in memory order.
     const bool prefetches = c.to_stride < 0 || (Reversed && total >= 4 * kLine);
     const i64 pitch = to_stride;
     const U* next = to + c.rows * pitch;
