@@ -1,4 +1,6 @@
 // The sampler's forward pass, which implements grid_sample and warp.
+#include "cpu/affine_images.h"
+#include "cpu/feature_maps.h"
 #include "cpu/image_window.h"
 #include "cpu/interleaved.h"
 #include "cpu/interpolate.h"
@@ -84,7 +86,7 @@ void sample_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>
 
 template <class S>
 void forward(const SampleParams& p, In image, In source, Out output) {
-  const WindowPlan plan(p, true, /*may_share=*/true);
+  const WindowPlan plan(p, true, /*forward=*/true);
   const Tiling<typename S::R, S::D> tiling(p.source, true, plan.patches);
   const int threads = threads_for(sampling_cycles(p));
   const i64 tiles = tiling.tiles();
@@ -123,6 +125,8 @@ void forward(const SampleParams& p, In image, In source, Out output) {
 }  // namespace
 
 void sample(const SampleParams& p, In image, In source, Out output) {
+  if (sample_feature_maps(p, image, source, output)) return;
+  if (sample_affine_images(p, image, source, output)) return;
   with_read_only_sampler(p, [&](auto sampler) {
     using S = decltype(sampler);
     if constexpr (S::K == 1)

@@ -4,6 +4,7 @@
 // No two threads add to the same memory, so the result is deterministic. Threads work on different
 // images or channels. If there are too few of those, each thread adds to a private copy of the
 // gradient, and the copies are summed at the end.
+#include "cpu/feature_map_grads.h"
 #include "cpu/kernels.h"
 #include "cpu/prefetch.h"
 #include "cpu/tile_gradient.h"
@@ -14,25 +15,11 @@ namespace {
 template <class S>
 using TileOf = Tile<typename S::R, S::D>;
 
-// Adds `Count` groups of `Width` consecutive values to each of `Rows` rows of an image plane.
-// Groups may overlap, so they are added one after another. All offsets are loaded first, because a
-// load that comes after the stores might have to wait for them.
-template <int Count, int Rows, int Width, class R, class Offset, class Amount>
-STN_INLINE void add_sequentially(R* plane, PlaneStrides strides, Offset offset_of,
-                                 Amount amount_of) {
-  using Group = Vec<R, Width>;
-  i64 offset[Count];
-  STN_UNROLL
-  for (int i = 0; i < Count; ++i) offset[i] = offset_of(i);
-  STN_UNROLL
-  for (int row = 0; row < Rows; ++row) {
-    R* origin = plane + strides.of_row(row);
-    STN_UNROLL
-    for (int i = 0; i < Count; ++i) {
-      store_raw(origin + offset[i],
-                load_raw<Group>(origin + offset[i]) + load_raw<Group>(amount_of(i, row)));
-    }
-  }
+// Returns what a run with the output gradient `g` adds to the pixels at one of its taps.
+template <class S>
+STN_INLINE typename S::V amount_at(const Stencil<S>& stencil, int tap, typename S::V g) {
+  const auto weight = stencil.tap_weight(tap);
+  return weight != 0 ? weight * g : typename S::V{};
 }
 
 // Adds the contribution of a tile (a block of output points) to one channel of the image's
@@ -43,64 +30,132 @@ __attribute__((noinline)) void scatter_plane(const SampleParams& p, const TileOf
                                              const Stencils<S>& stencils, const T* grad,
                                              typename S::R* plane) {
   using R = typename S::R;
-  using V = typename S::V;
-  constexpr int kRows = S::kAdjacent ? S::kTaps / 2 : 1, kBatch = 8,
-                kLanesAtOnce = S::L < kBatch ? S::L : kBatch;
   const PlaneStrides strides(p);
   const i64 step = p.out_point_stride, ahead = tile.ahead * step;
-  struct RunUpdates {
-    IndexVec<R> offset;
-    V amount[kRows][S::kAdjacent ? 2 : 1];
-  } updates[kTileRuns<R>];
-  int active_runs = 0;
   for (int r = 0, runs = tile.runs; r < runs; ++r) {
     const T* from = grad + tile.first[r] * step;
     __builtin_prefetch(from + ahead);
     if (!stencils.touches_image[r]) continue;
-    const Stencil<S>& stencil = stencils.run[r];
-    prefetch_run(stencil, plane, strides);
-    const V g = load_strided<R>(from, step, tile.count[r]);
-    if constexpr (S::kAdjacent) {
-      STN_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        const V left = add_weighted(stencil.tap_weight(2 * row), g, V{}),
-                right = add_weighted(stencil.tap_weight(2 * row + 1), g, V{});
-        updates[active_runs].amount[row][0] = shuffle<Zip<0>>(left, right);
-        updates[active_runs].amount[row][1] = shuffle<Zip<1>>(left, right);
-      }
-      updates[active_runs++].offset = stencil.offset[0][0];
-    } else if constexpr (S::K == 1) {
-      updates[active_runs].amount[0][0] = add_weighted(stencil.tap_weight(0), g, V{});
-      updates[active_runs++].offset = stencil.offset[0][0];
-    } else {
+    const auto g = load_strided<R>(from, step, tile.count[r]);
 #pragma GCC unroll 1
-      for (int tap = 0; tap < S::kTaps; ++tap) {
-        const V amount = add_weighted(stencil.tap_weight(tap), g, V{});
-        const auto offset = stencil.tap_offset(tap);
-        const auto* offsets = lanes_in_memory(offset);
-        const R* amounts = lanes_in_memory(amount);
-        for (int lane = 0; lane < S::L; lane += kLanesAtOnce) {
-          add_sequentially<kLanesAtOnce, 1, 1>(
-              plane, strides, [&](int i) STN_LAMBDA { return offsets[lane + i]; },
-              [&](int i, int) STN_LAMBDA { return amounts + lane + i; });
+    for (int tap = 0; tap < S::kTaps; ++tap) {
+      const auto amounts = amount_at(stencils.run[r], tap, g);
+      const auto offsets = stencils.run[r].tap_offset(S::kAdjacent ? 0 : tap);
+      const auto* offset = lanes_in_memory(offsets);
+      const R* amount = lanes_in_memory(amounts);
+      R* origin = S::kAdjacent ? plane + strides.of_row(tap / 2) + tap % 2 : plane;
+      STN_UNROLL
+      for (int lane = 0; lane < S::L; ++lane) origin[offset[lane]] += amount[lane];
+    }
+  }
+}
+
+// The runs of a tile that touch the image, in the order in which scatter_squares processes them.
+//
+// Neighboring output points add to overlapping pairs of pixels, and the processor stalls when a
+// load partly overlaps a recent store. So neighbors must not follow each other closely. This order
+// separates vertical neighbors, because it takes every fourth row of the tile before it turns to
+// the rows in between. In 3D it takes every seventh row, which separates the slices too.
+template <class S>
+struct RunOrder {
+  using R = typename S::R;
+  IndexVec<R> offset[kTileRuns<R>];  // of each point's first tap
+  int run[kTileRuns<R>];
+  int count;
+
+  RunOrder(const SampleParams& p, const TileOf<S>& tile, const Stencils<S>& stencils) {
+    constexpr int kRowsApart = S::D == 2 ? 4 : 7;
+    int per_row = 1, kept = 0;
+    while (per_row < tile.runs && tile.first[per_row] + S::L / 2 < tile.first[0] + p.source.size[0])
+      ++per_row;
+    for (int row = 0; row < kRowsApart; ++row) {
+      for (int first = row * per_row; first < tile.runs; first += kRowsApart * per_row) {
+        for (int r = first; r < smaller(first + per_row, tile.runs); ++r) {
+          run[kept] = r;
+          offset[kept] = stencils.run[r].offset[0][0];
+          kept += stencils.touches_image[r];
         }
       }
     }
+    count = kept;
   }
-  if constexpr (S::kOneOffset) {
-    // Neighboring output points add to overlapping pairs of pixels, and the processor stalls when a
-    // load partly overlaps a recent store. Neighboring points are in adjacent lanes of one vector.
-    // To avoid processing them one right after the other, process lane 0 of every vector, then lane
-    // 1 of every vector, and so on.
-    for (; active_runs % kBatch; ++active_runs)
-      memset(updates + active_runs, 0, sizeof(RunUpdates));
-    for (int lane = 0; lane < S::L; ++lane) {
-      for (const RunUpdates* batch = updates; batch < updates + active_runs; batch += kBatch) {
-        add_sequentially<kBatch, kRows, S::K>(
-            plane, strides, [&](int i) STN_LAMBDA { return batch[i].offset[lane]; },
-            [&](int i, int row) STN_LAMBDA {
-              return reinterpret_cast<const R*>(batch[i].amount[row]) + S::K * lane;
-            });
+};
+
+// Rearranges four vectors in place, so that each lane's four values are adjacent in memory.
+// group_start(l) is the index at which the values of lane l then begin.
+template <class V>
+STN_INLINE void group_by_lane(V (&x)[4]) {
+  if constexpr (kWidth<V> >= 4) {
+    transpose_quads(x);
+  } else if constexpr (kWidth<V> == 2) {
+    const V a = x[0], b = x[1], c = x[2], d = x[3];
+    x[0] = shuffle<Zip<0>>(a, b), x[1] = shuffle<Zip<0>>(c, d);
+    x[2] = shuffle<Zip<1>>(a, b), x[3] = shuffle<Zip<1>>(c, d);
+  }
+}
+template <int L>
+constexpr int group_start(int lane) {
+  return L >= 4 ? lane % 4 * L + lane / 4 * 4 : 4 * lane;
+}
+
+// Adds four amounts to the 2x2 pixels whose rows begin at `upper` and `lower`.
+template <class R>
+STN_INLINE void add_square(R* upper, R* lower, const R* amounts) {
+  if constexpr (sizeof(R) == 4) {
+    // Move each row as one double, so that a single addition updates both rows.
+    using Rows = Vec<double, 2>;
+    const Rows rows{word_at<double>(upper), word_at<double>(lower)};
+    const Rows sums = Rows(Quad(rows) + load_raw<Quad>(amounts));
+    const double row[2] = {sums[0], sums[1]};
+    memcpy(upper, &row[0], sizeof(double));
+    memcpy(lower, &row[1], sizeof(double));
+  } else {
+    using Row = Vec<R, 2>;
+    store_raw(upper, load_raw<Row>(upper) + load_raw<Row>(amounts));
+    store_raw(lower, load_raw<Row>(lower) + load_raw<Row>(amounts + 2));
+  }
+}
+
+// A faster scatter_plane for linear mode, which updates 2x2 pixels at once.
+template <class S, class T, class R>
+__attribute__((noinline)) void scatter_squares(const SampleParams& p, const TileOf<S>& tile,
+                                               const Stencils<S>& stencils,
+                                               const RunOrder<S>& order, const T* grad,
+                                               PrefetchTargets<R> upcoming, R* plane) {
+  using V = typename S::V;
+  constexpr int kSquares = S::kTaps / 4;
+  const PlaneStrides strides(p);
+  const i64 step = p.out_point_stride, ahead = tile.ahead * step;
+  const int count = order.count;
+  V amounts[kTileRuns<R>][kSquares][4];
+  for (int i = 0; i < count; ++i) {
+    const int r = order.run[i];
+    const T* from = grad + tile.first[r] * step;
+    __builtin_prefetch(from + ahead);
+    upcoming.prefetch_next_pass(r);
+    prefetch_run(stencils.run[r], plane, strides);
+    const V g = load_strided<R>(from, step, tile.count[r]);
+    for_each_constant<kSquares>([&](auto z) STN_LAMBDA {
+      V four[4];
+      STN_UNROLL
+      for (int k = 0; k < 4; ++k) four[k] = amount_at(stencils.run[r], 4 * z + k, g);
+      group_by_lane(four);
+      STN_UNROLL
+      for (int k = 0; k < 4; ++k) amounts[i][z][k] = four[k];
+    });
+  }
+  // Horizontal neighbors are in adjacent lanes of one run. To separate them, process lane 0 of
+  // every run, then lane 1 of every run, and so on.
+  for (int lane = 0; lane < S::L; ++lane) {
+    const Index<R>* offset = reinterpret_cast<const Index<R>*>(order.offset) + lane;
+    const R* amount = reinterpret_cast<const R*>(amounts) + group_start<S::L>(lane);
+#pragma GCC unroll 4
+    for (int i = 0; i < count; ++i) {
+      R* corner = plane + offset[i * S::L];
+      STN_UNROLL
+      for (int z = 0; z < kSquares; ++z) {
+        add_square(corner + strides.of_row(2 * z), corner + strides.of_row(2 * z + 1),
+                   amount + (i * kSquares + z) * 4 * S::L);
       }
     }
   }
@@ -149,11 +204,23 @@ void scatter_tile(const SampleParams& p, const TileOf<S>& tile, const Stencils<S
       if constexpr (!S::kAdjacent) {
         if (channels_in_lanes(p)) return scatter_channels(p, tile, stencils, grad, image);
       }
-      if constexpr (!S::kOneOffset)
-        prefetch_tile(p, tile, stencils, image + first * p.image_channel_stride);
+      const i64 stride = p.image_channel_stride, out_stride = p.out_channel_stride;
+      if constexpr (S::kAdjacent) {
+        // Rows that are a multiple of 4096 bytes apart compete for the same few places in the
+        // cache. scatter_squares is slow then, because it returns to each cache line many times.
+        if (p.image_stride[1] * sizeof *image % 4096 != 0) {
+          const RunOrder<S> order(p, tile, stencils);
+          const PlanePrefetcher prefetcher(p, tile, n, first, end);
+          for (i64 c = first; c < end; ++c) {
+            scatter_squares(p, tile, stencils, order, grad + c * out_stride,
+                            prefetcher.upcoming(image + c * stride, c), image + c * stride);
+          }
+          return;
+        }
+      }
       for (i64 c = first; c < end; ++c) {
-        scatter_plane(p, tile, stencils, grad + c * p.out_channel_stride,
-                      image + c * p.image_channel_stride);
+        prefetch_tile(p, tile, stencils, image + c * stride);
+        scatter_plane(p, tile, stencils, grad + c * out_stride, image + c * stride);
       }
     }
   });
@@ -208,7 +275,9 @@ class GradientCopies {
 template <class S>
 void backward(const SampleParams& p, In grad, In values, In source, Out image_grad, Out grid_grad) {
   using R = typename S::R;
-  const Tiling<R, S::D> tiling(p.source, true);
+  // Tiles of whole rows read the output's gradient in memory order, which is faster than boxes as
+  // long as the rows are short.
+  const Tiling<R, S::D> tiling(p.source, S::D == 3 || p.source.size[0] > 400);
   const int threads = threads_for(3 * sampling_cycles(p));
   const i64 pixels = image_pixels(p), tiles = tiling.tiles();
   const ItemsByImage items(p);
@@ -273,6 +342,10 @@ void sample_regions_image_grad(const SampleParams& p, In grad, In source, In ind
 
 void sample_grads(const SampleParams& p, In grad, In image, In grid, Out image_grad,
                   Out grid_grad) {
+  if (feature_map_image_grad(p, grad, grid, image_grad)) {
+    if (grid_grad) sample_source_grad(p, grad, image, grid, grid_grad);
+    return;
+  }
   with_sampler(p, [&](auto sampler) {
     backward<decltype(sampler)>(p, grad, image, grid, image_grad, grid_grad);
   });
