@@ -57,8 +57,8 @@ class AffineGradient {
       const i64 points = smaller(rows_, end - row) * p_.source.size[0];
       V band[2][3] = {};
       for (i64 point = 0; point < points; point += kRuns * L) {
-        const Tile tile = locate(matrix, row, point, smaller(points - point, kRuns * L));
-        differentiate(n, tile, prefetcher(matrix, n, tile), band);
+        const Segment segment = locate(matrix, row, point, smaller(points - point, kRuns * L));
+        differentiate(n, segment, prefetcher(matrix, n, segment), band);
       }
       for (int a = 0; a < 2; ++a) {
         total[a][0] += band[a][0];
@@ -80,7 +80,7 @@ class AffineGradient {
 
   // Up to kRuns consecutive runs of a band. The masks have one bit for each run. Iterating over
   // them is faster than a branch for each run, which the processor would often mispredict.
-  struct Tile {
+  struct Segment {
     i64 first;       // the flat index of the first point in the output
     i64 points;      // the number of points
     const V *x, *y;  // their positions in the band
@@ -94,7 +94,7 @@ class AffineGradient {
     V distance[2];    // from that pixel to the point
   };
 
-  // Says which pixels to prefetch. The i-th run that a tile processes prefetches the address
+  // Says which pixels to prefetch. The i-th run that a segment processes prefetches the address
   // `first + i * step`, plus the offset of its own pixels if `step` is 0.
   struct Prefetcher {
     const float* first;
@@ -107,13 +107,13 @@ class AffineGradient {
 
   // Prefetches the whole next image in memory order, if it fits in the cache and most of it will be
   // read. Otherwise, prefetches the pixels that the output reads ten rows further down.
-  Prefetcher prefetcher(const Matrix<float, 2>& matrix, i64 n, const Tile& tile) const {
+  Prefetcher prefetcher(const Matrix<float, 2>& matrix, i64 n, const Segment& segment) const {
     const i64 pixels = image_pixels(p_);
     const float per_point = float(pixels) / float(p_.source.size[0] * p_.source.size[1]);
     if (n + 1 < p_.batch && pixels * Channels <= kCacheFloats && per_point <= 12) {
-      const int runs = larger(__builtin_popcountll(tile.inner | tile.edge), 1);
-      return {image(n + 1) + i64(per_point * float(tile.first)),
-              1 + i64(per_point * float(tile.points) / float(runs))};
+      const int runs = larger(__builtin_popcountll(segment.inner | segment.edge), 1);
+      return {image(n + 1) + i64(per_point * float(segment.first)),
+              1 + i64(per_point * float(segment.points) / float(runs))};
     }
     const auto shift = [&](int a) { return i64(clamp(10 * matrix.entry[a][1], -64.f, 64.f)); };
     return {image(n) + shift(0) + shift(1) * p_.image_stride[1], 0};
@@ -121,8 +121,8 @@ class AffineGradient {
 
   // Fills `run_` for the points [first, first + points) of the band that begins at output row
   // `row`.
-  __attribute__((noinline)) Tile locate(const Matrix<float, 2> matrix, i64 row, i64 first,
-                                        i64 points) {
+  __attribute__((noinline)) Segment locate(const Matrix<float, 2> matrix, i64 row, i64 first,
+                                           i64 points) {
     const float last[2] = {float(p_.image_size[0] - 2), float(p_.image_size[1] - 2)};
     const V down = splat<V>(float(p_.image_stride[1])), top = splat<V>(top_of(row));
     const V *x = x_ + first / L, *y = y_ + first / L;
@@ -142,18 +142,19 @@ class AffineGradient {
       inside = 2 * inside + all_lanes(larger(bits[0], bits[1]) < bit_cast<u32>(1.f));
       touching = 2 * touching + !all_lanes(Vec<i32>((bits[0] | bits[1]) << 1) < 0);
     }
+    // The loop over the inner runs loads whole vectors of the output's gradient.
     if (points % L != 0) inside &= ~(u64(1) << points / L);
     if (p_.out_point_stride != 1) inside = 0;
     return {row * p_.source.size[0] + first, points, x, y, inside, touching & ~inside};
   }
 
-  // Adds the gradient of a tile of batch item n to `sum`.
-  __attribute__((noinline)) void differentiate(i64 n, const Tile tile, Prefetcher upcoming,
+  // Adds the gradient of a segment of batch item n to `sum`.
+  __attribute__((noinline)) void differentiate(i64 n, const Segment segment, Prefetcher upcoming,
                                                V (&sum)[2][3]) const {
     const i64 down = p_.image_stride[1], stride = p_.image_channel_stride;
     const i64 step = p_.out_point_stride, out_stride = p_.out_channel_stride;
     const float* planes = image(n);
-    const float* grads = grads_ + n * p_.out_batch_stride + tile.first * step;
+    const float* grads = grads_ + n * p_.out_batch_stride + segment.first * step;
     V total[2][3] = {}, dot[4];
 
     // The interpolation's derivative is linear in the pixel values. So it is computed only once,
@@ -167,7 +168,8 @@ class AffineGradient {
         const float* from = grads + c * out_stride + r * L * (is_inner ? 1 : step);
         __builtin_prefetch(from + kBandPoints * (is_inner ? 1 : step));
         __builtin_prefetch(pixels + c * stride, 0, 2);
-        g[c] = is_inner ? load<float>(from) : load_strided<float>(from, step, tile.points - r * L);
+        g[c] =
+            is_inner ? load<float>(from) : load_strided<float>(from, step, segment.points - r * L);
         rows[2 * c] = planes + c * stride, rows[2 * c + 1] = planes + c * stride + down;
       });
       gather_pairs<float>(rows, run_[r].offset, value);
@@ -176,8 +178,8 @@ class AffineGradient {
         dot[k % 4] = k < 4 ? value[k] * g[0] : mul_add(value[k], g[k / 4], dot[k % 4]);
     };
     const auto add_slopes = [&](i64 r, V along_x, V along_y) STN_LAMBDA {
-      add_row_gradient<2>(along_x, {tile.x[r], tile.y[r]}, total[0]);
-      add_row_gradient<2>(along_y, {tile.x[r], tile.y[r]}, total[1]);
+      add_row_gradient<2>(along_x, {segment.x[r], segment.y[r]}, total[0]);
+      add_row_gradient<2>(along_y, {segment.x[r], segment.y[r]}, total[1]);
     };
     // Finishes each run only when the next one is about to be loaded, so that the processor can do
     // the arithmetic of one run while it waits for the pixels of the next.
@@ -192,12 +194,12 @@ class AffineGradient {
       finish(r);
     };
 
-    for_each_run(tile.inner, std::true_type{}, [&](i64 r) STN_LAMBDA {
+    for_each_run(segment.inner, std::true_type{}, [&](i64 r) STN_LAMBDA {
       const V upper = dot[1] - dot[0], left = dot[2] - dot[0], twist = dot[3] - dot[2] - upper;
       add_slopes(r, mul_add(twist, run_[r].distance[1], upper),
                  mul_add(twist, run_[r].distance[0], left));
     });
-    for_each_run(tile.edge, std::false_type{}, [&](i64 r) STN_LAMBDA {
+    for_each_run(segment.edge, std::false_type{}, [&](i64 r) STN_LAMBDA {
       V weight[2][2], slope[2][2];
       STN_UNROLL
       for (int a = 0; a < 2; ++a) {
