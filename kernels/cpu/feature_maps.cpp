@@ -199,9 +199,8 @@ bool is_faster(const SampleParams& p) {
   const i64 pixels = image_pixels(p), points = output_points(p);
   if (4 * p.channels < 3 * ceil_div<i64>(p.channels, L) * L) return false;
   if (p.taps == 1) return pixels <= 3 * points;
-  // In linear mode, the alternative is image_window.h. It computes its weights faster, which
-  // matters for few channels. It also transposes an image only once for all batch items that read
-  // it.
+  // In linear mode, the alternative is image_window.h. That path computes its weights faster, which
+  // matters for few channels, and it transposes an image once for all batch items that read it.
   return p.channels >= 24 && pixels <= (p.batch > p.image_batch ? 1 : 4) * points;
 }
 
