@@ -13,8 +13,8 @@
 
 namespace stn {
 
-// From this number of channels on, feature_map_source_grad is faster than the window
-// (image_window.h).
+// From this number of channels on, the gradient of a grid or matrix uses this path or the general
+// sampler. With fewer channels, it uses the window (image_window.h).
 constexpr i64 kManyChannels = 12;
 
 bool feature_map_image_grad(const SampleParams& p, In grad, In source, Out image_grad);
