@@ -9,9 +9,13 @@
 #include "cpu/huge_pages.h"
 #include "cpu/kernels.h"
 #include "cpu/separable.h"
+#include "cpu/threads.h"
 
 namespace stn {
 namespace {
+
+// The preferred size of the coefficients of one slab. The allocator reuses a block of this size.
+constexpr i64 kSlabBytes = 20 << 20;
 
 template <class R>
 struct Moments {
@@ -23,10 +27,11 @@ i64 pixels_in_window(const LnccParams& p, int axis, i64 i) {
   return smaller(i + p.radius[axis], p.size[axis] - 1) - larger<i64>(i - p.radius[axis], 0) + 1;
 }
 
-// Computes the means, variances and covariance in the window around each pixel. Calls use(index,
-// count, moments) for each vector of `count` pixels. The variances include eps.
+// Computes the means, variances and covariance in the window around each pixel of the slices
+// [z_begin, z_end). Calls use(index, count, moments) for each vector of `count` pixels. The
+// variances include eps.
 template <class R, class T, class F>
-void for_each_window(const LnccParams& p, const T* a, const T* b, F use) {
+void for_each_window(const LnccParams& p, const T* a, const T* b, i64 z_begin, i64 z_end, F use) {
   using V = Vec<R>;
   const i64 width = p.size[0], pixels = width * p.size[1] * p.size[2];
   const Scratch<R> inverse_widths(width + kLanes<R>);
@@ -65,35 +70,38 @@ void for_each_window(const LnccParams& p, const T* a, const T* b, F use) {
       use_here(start + x, count, m);
     });
   };
-  Separable<R>::box(p.size, p.radius).run(p.planes, 5, supply, receive);
+  Separable<R>::box(p.size, p.radius).only_slices(z_begin, z_end).run(p.planes, 5, supply, receive);
 }
 
 template <class R, class T>
 void forward(const LnccParams& p, const T* a, const T* b, T* correlation) {
-  for_each_window<R>(p, a, b, [=](i64 i, i64 count, const Moments<R>& m) STN_LAMBDA {
+  for_each_window<R>(p, a, b, 0, p.size[2], [=](i64 i, i64 count, const Moments<R>& m) STN_LAMBDA {
     const Vec<R> score = m.covariance * m.covariance / (m.variance_a * m.variance_b);
     store(correlation + i, smaller(splat<Vec<R>>(R(1)), score), count);
   });
 }
 
+// Computes the gradient of the slices [z_begin, z_end). `terms` has room for three arrays of
+// `total` coefficients, which cover these slices and one radius on either side.
 template <class R, class T>
-void backward(const LnccParams& p, const T* grad, const T* a, const T* b, T* a_grad) {
+void backward_slab(const LnccParams& p, const T* grad, const T* a, const T* b, T* a_grad,
+                   i64 z_begin, i64 z_end, R* terms, i64 total) {
   using V = Vec<R>;
-  const i64 width = p.size[0], pixels = width * p.size[1] * p.size[2], total = p.planes * pixels;
-  const Scratch<R> scratch(3 * total);
-  R* const terms = scratch.data();
-  prefer_huge_pages(terms, 3 * total * sizeof(R));
-  for_each_window<R>(p, a, b, [=](i64 i, i64 count, const Moments<R>& m) STN_LAMBDA {
-    const V ratio = m.covariance / (m.variance_a * m.variance_b);
-    const V b_factor = R(2) * load<R>(grad + i, count) * m.inverse_count * ratio;
-    const V a_factor = b_factor * ratio * m.variance_b;
-    store(terms + i, b_factor, count);
-    store(terms + total + i, a_factor, count);
-    store(terms + 2 * total + i, mul_add(a_factor, m.mean_a, -b_factor * m.mean_b), count);
-  });
+  const i64 width = p.size[0], pixels = width * p.size[1] * p.size[2];
+  const i64 low = larger<i64>(z_begin - p.radius[2], 0), skipped = low * width * p.size[1];
+  for_each_window<R>(
+      p, a, b, low, z_end + p.radius[2], [=](i64 i, i64 count, const Moments<R>& m) STN_LAMBDA {
+        const V ratio = m.covariance / (m.variance_a * m.variance_b);
+        const V b_factor = R(2) * load<R>(grad + i, count) * m.inverse_count * ratio;
+        const V a_factor = b_factor * ratio * m.variance_b;
+        R* const to = terms + (i - skipped);
+        store(to, b_factor, count);
+        store(to + total, a_factor, count);
+        store(to + 2 * total, mul_add(a_factor, m.mean_a, -b_factor * m.mean_b), count);
+      });
   const auto supply = [&](const Rows<R> rows) {
     for (int c = 0; c < 3; ++c) {
-      const R* from = terms + c * total + rows.plane * pixels + rows.start;
+      const R* from = terms + c * total + (rows.plane * pixels + rows.start - skipped);
       convert_all<R>(rows.data + c * rows.pitch, from, width);
     }
   };
@@ -106,7 +114,29 @@ void backward(const LnccParams& p, const T* grad, const T* a, const T* b, T* a_g
       store(out + x, mul_add(-rows.get(1, x), load<R>(row_a + x, count), sum), count);
     });
   };
-  Separable<R>::box(p.size, p.radius).run(p.planes, 3, supply, receive);
+  Separable<R>::box(p.size, p.radius).only_slices(z_begin, z_end).run(p.planes, 3, supply, receive);
+}
+
+template <class R, class T>
+void backward(const LnccParams& p, const T* grad, const T* a, const T* b, T* a_grad) {
+  const i64 slice = p.size[0] * p.size[1], depth = p.size[2], radius = p.radius[2];
+  // A large volume is processed in slabs that share one buffer, because the page faults of a
+  // full-size buffer take as long as the filters. Each slab is many radii thick.
+  const i64 thickness = larger(kSlabBytes / (3 * slice * i64(sizeof(R))), 16 * radius + 1);
+  const i64 slabs = ceil_div(depth, thickness);
+  LnccParams part = p;
+  if (slabs > 1) part.planes = 1;
+  const i64 total = part.planes * smaller(ceil_div(depth, slabs) + 2 * radius, depth) * slice;
+  const Scratch<R> terms(3 * total);
+  prefer_huge_pages(terms.data(), 3 * total * sizeof(R));
+  for (i64 plane = 0; plane < p.planes; plane += part.planes) {
+    const i64 start = plane * depth * slice;
+    for (i64 slab = 0; slab < slabs; ++slab) {
+      backward_slab(part, grad + start, a + start, b + start, a_grad + start,
+                    part_start(depth, slabs, slab), part_start(depth, slabs, slab + 1),
+                    terms.data(), total);
+    }
+  }
 }
 
 // Calls body(R{}, T{}), where R is the type of the sums and T is the tensors' element type.

@@ -10,10 +10,17 @@ namespace {
 // buffer of this size fills most of one core's L2 cache.
 constexpr i64 kRingBytes = 384 << 10;
 
+// The part of its input rows that a filter reads: `count` spans of `length` elements, which is a
+// multiple of the vector width. The first span starts at `first`, and the spans are `stride` apart.
+// The filtered spans are written without gaps.
+struct Spans {
+  i64 length, first = 0, count = 1, stride = 0;
+};
+
 // Applies a symmetric filter across 2 * Radius + 1 rows: out[x] is the sum of taps[|k|] *
-// rows[Radius + k][x] for k in [-Radius, Radius]. `length` must be a multiple of the vector width.
+// rows[Radius + k][x] for k in [-Radius, Radius].
 template <class R, int Radius>
-void filter_rows(const R* const* rows, const R* taps, i64 length, R* out) {
+STN_INLINE void filter_rows(const R* const* rows, const R* taps, const Spans spans, R* out) {
   using V = Vec<R>;
   const R* row[2 * Radius + 1];
   V tap[Radius + 1];
@@ -21,14 +28,16 @@ void filter_rows(const R* const* rows, const R* taps, i64 length, R* out) {
   for (int k = 0; k <= 2 * Radius; ++k) row[k] = rows[k];
   STN_UNROLL
   for (int k = 0; k <= Radius; ++k) tap[k] = splat<V>(taps[k]);
-  for (i64 x = 0; x < length; x += kLanes<R>) {
-    V sum = load_raw<V>(row[Radius] + x) * tap[0];
-    STN_UNROLL
-    for (int k = 1; k <= Radius; ++k) {
-      const V pair = load_raw<V>(row[Radius - k] + x) + load_raw<V>(row[Radius + k] + x);
-      sum = mul_add(pair, tap[k], sum);
+  for (i64 i = 0, first = spans.first; i < spans.count; ++i, first += spans.stride) {
+    for (i64 x = first; x < first + spans.length; x += kLanes<R>, out += kLanes<R>) {
+      V sum = load_raw<V>(row[Radius] + x) * tap[0];
+      STN_UNROLL
+      for (int k = 1; k <= Radius; ++k) {
+        const V pair = load_raw<V>(row[Radius - k] + x) + load_raw<V>(row[Radius + k] + x);
+        sum = mul_add(pair, tap[k], sum);
+      }
+      store_raw(out, sum);
     }
-    store_raw(out + x, sum);
   }
 }
 
@@ -51,20 +60,25 @@ STN_INLINE void filter_vectors(const R* const* center, const R* taps, i64 radius
     }
   }
   STN_UNROLL
-  for (int i = 0; i < Count; ++i) store_raw(out + x + i * kLanes<R>, sum[i]);
+  for (int i = 0; i < Count; ++i) store_raw(out + i * kLanes<R>, sum[i]);
 }
 
 template <class R>
-void filter_rows(const R* const* rows, const R* taps, i64 radius, i64 length, R* out) {
-  if (radius == 1) return filter_rows<R, 1>(rows, taps, length, out);
-  if (radius == 2) return filter_rows<R, 2>(rows, taps, length, out);
-  if (radius == 3) return filter_rows<R, 3>(rows, taps, length, out);
-  if (radius == 4) return filter_rows<R, 4>(rows, taps, length, out);
-  i64 x = 0;
-  for (; x + 4 * kLanes<R> <= length; x += 4 * kLanes<R>) {
-    filter_vectors<R, 4>(rows + radius, taps, radius, x, out);
+STN_INLINE void filter_rows(const R* const* rows, const R* taps, i64 radius, const Spans spans,
+                            R* out) {
+  constexpr int L = kLanes<R>;
+  if (radius == 1) return filter_rows<R, 1>(rows, taps, spans, out);
+  if (radius == 2) return filter_rows<R, 2>(rows, taps, spans, out);
+  if (radius == 3) return filter_rows<R, 3>(rows, taps, spans, out);
+  if (radius == 4) return filter_rows<R, 4>(rows, taps, spans, out);
+  for (i64 i = 0; i < spans.count; ++i) {
+    i64 x = spans.first + i * spans.stride;
+    const i64 end = x + spans.length;
+    for (; x + 4 * L <= end; x += 4 * L, out += 4 * L) {
+      filter_vectors<R, 4>(rows + radius, taps, radius, x, out);
+    }
+    for (; x < end; x += L, out += L) filter_vectors<R, 1>(rows + radius, taps, radius, x, out);
   }
-  for (; x < length; x += kLanes<R>) filter_vectors<R, 1>(rows + radius, taps, radius, x, out);
 }
 
 template <class R>
@@ -72,27 +86,58 @@ i64 round_up_to_vectors(i64 count) {
   return ceil_div<i64>(count, kLanes<R>) * kLanes<R>;
 }
 
-// A ring buffer whose items are the latest 2 * radius + 1 rows or slices. The array of pointers
-// lists all items twice in a row, so items() can always return a contiguous list from the oldest
-// item to the newest.
+// Applies the padding rule to index i of an axis, and returns the resulting index inside the image.
+// Returns -1 if i is outside the image and the padding is zeros.
+i64 inside(i64 size, i64 padding, i64 i) {
+  return 0 <= i && i < size ? i : input_of<i64>(MapAxis{size, 0, 0, 0}, int(padding), i);
+}
+
+// A ring buffer whose items are the latest 2 * radius + 1 rows or slices along one axis. Mirrored
+// or zero padding is never computed: its items point to the item that they mirror, or to zeros.
 template <class R>
 class Ring {
  public:
-  Ring(i64 radius, i64 item_length)
-      : count_(2 * radius + 1), memory_(count_ * item_length), items_(2 * count_) {
-    for (i64 i = 0; i < 2 * count_; ++i)
-      items_.data()[i] = memory_.data() + i % count_ * item_length;
+  Ring(i64 size, i64 radius, i64 padding, i64 item_length)
+      : size_(size),
+        radius_(radius),
+        padding_(padding),
+        count_(2 * radius + 1),
+        item_length_(item_length),
+        memory_((count_ + 1) * item_length),
+        items_(size + 2 * radius) {
+    if (padding == kConstant && item_length) memset(slot(count_), 0, item_length * sizeof(R));
   }
 
-  // Discards the oldest item, and returns its memory for the new item.
-  R* advance() {
-    oldest_ = oldest_ + 1 == count_ ? 0 : oldest_ + 1;
-    return items()[count_ - 1];
+  // Prepares for the outputs in [begin, end).
+  void cover(i64 begin, i64 end) {
+    // Circular padding comes from the far end of the axis, which is not in the buffer.
+    const i64 beyond = padding_ == kCircular ? radius_ : 0;
+    first_ = larger(begin - radius_, -beyond);
+    end_ = smaller(end + radius_, size_ + beyond);
+    R** const items = items_.data() + radius_;
+    for (i64 i = first_, k = 0; i < end_; ++i, k = k + 1 == count_ ? 0 : k + 1) items[i] = slot(k);
+    const auto pad = [&](i64 i) {
+      const i64 source = inside(size_, padding_, i);
+      items[i] = source < 0 ? slot(count_) : items[source];
+    };
+    for (i64 i = begin - radius_; i < first_; ++i) pad(i);
+    for (i64 i = end_; i < end + radius_; ++i) pad(i);
   }
-  R* const* items() const { return items_.data() + oldest_; }
+
+  // Items first(), ..., end() - 1 must be written in this order.
+  i64 first() const { return first_; }
+  i64 end() const { return end_; }
+  R* item(i64 i) const { return items_.data()[radius_ + i]; }
+  // Returns the index in the image from which item i is computed.
+  i64 source(i64 i) const { return inside(size_, padding_, i); }
+  // Returns the items that output i reads, from i - radius to i + radius.
+  R* const* window(i64 i) const { return items_.data() + i; }
 
  private:
-  i64 count_, oldest_ = 0;
+  R* slot(i64 k) const { return memory_.data() + k * item_length_; }
+
+  const i64 size_, radius_, padding_, count_, item_length_;
+  i64 first_ = 0, end_ = 0;
   Scratch<R> memory_;
   Scratch<R*> items_;
 };
@@ -110,76 +155,72 @@ class Separable<R>::Worker {
         supply_(supply),
         receive_(receive),
         pitch_(round_up_to_vectors<R>(filter.size_[0])),
-        margin_(round_up_to_vectors<R>(radius_[0])),
+        margin_(round_up_to_vectors<R>(larger<i64>(radius_[0], 1))),
         length_(channels * pitch_),
         supplied_(channels * (pitch_ + 2 * margin_)),
         result_(length_),
-        rows_(radius_[1], length_),
-        slices_(radius_[2], radius_[2] ? strip_height * length_ : 0),
-        window_(2 * larger(radius_[0], radius_[2]) + 1),
+        rows_(filter.size_[1], radius_[1], filter.padding_, length_),
+        slices_(filter.size_[2], radius_[2], filter.padding_,
+                radius_[2] ? strip_height * length_ : 0),
+        shifted_(2 * radius_[0] + 1),
         outside_(2 * radius_[0]) {
+    const i64 radius = radius_[0], width = filter.size_[0];
     memset(supplied_.data(), 0, channels * (pitch_ + 2 * margin_) * sizeof(R));
-    for (i64 k = 0; k < radius_[0]; ++k) {
-      outside_.data()[2 * k] = inside(0, -1 - k);
-      outside_.data()[2 * k + 1] = inside(0, filter.size_[0] + k);
+    for (i64 k = 0; k <= 2 * radius; ++k)
+      shifted_.data()[k] = supplied_.data() + margin_ + k - radius;
+    for (i64 k = 0; k < radius; ++k) {
+      outside_.data()[2 * k] = inside(width, filter.padding_, -1 - k);
+      outside_.data()[2 * k + 1] = inside(width, filter.padding_, width + k);
     }
   }
 
   void filter_block(i64 plane, i64 z_begin, i64 z_end, i64 y_begin, i64 y_end) {
     const i64 ry = radius_[1], rz = radius_[2];
-    for (i64 z = z_begin - rz; z < z_end + rz; ++z) {
-      R* const slice = slices_.advance();
-      const i64 source_z = inside(2, z);
-      for (i64 y = y_begin - ry; y < y_end + ry; ++y) {
-        if (source_z >= 0) along_x(plane, source_z, inside(1, y), rows_.advance());
-        if (y < y_begin + ry) continue;
-        const i64 offset = (y - ry - y_begin) * length_;
-        R* const row = rz ? slice + offset : result_.data();
-        if (source_z >= 0)
-          filter_rows<R>(rows_.items(), filter_.taps_[1].data(), ry, length_, row);
-        else
-          memset(row, 0, length_ * sizeof(R));
+    rows_.cover(y_begin, y_end);
+    slices_.cover(z_begin, z_end);
+    for (i64 z = slices_.first(); z < z_end + rz; ++z) {
+      i64 next = rows_.first();
+      for (i64 y = y_begin; y < y_end; ++y) {
+        const i64 offset = (y - y_begin) * length_;
+        if (z < slices_.end()) {
+          for (; next < smaller(y + ry + 1, rows_.end()); ++next) {
+            along_x(plane, slices_.source(z), rows_.source(next), rows_.item(next));
+          }
+          R* const row = rz ? slices_.item(z) + offset : result_.data();
+          filter_rows<R>(rows_.window(y), taps(1), ry, {length_}, row);
+        }
         if (z < z_begin + rz) continue;
         if (rz) {
-          for (i64 k = 0; k <= 2 * rz; ++k) window_.data()[k] = slices_.items()[k] + offset;
-          filter_rows<R>(window_.data(), filter_.taps_[2].data(), rz, length_, result_.data());
+          filter_rows<R>(slices_.window(z - rz), taps(2), rz, {length_, offset}, result_.data());
         }
-        receive_(rows_at(plane, z - rz, y - ry, result_.data(), pitch_));
+        receive_(rows_at(plane, z - rz, y, result_.data(), pitch_));
       }
     }
   }
 
  private:
-  // Applies the padding rule to index i, and returns the resulting index inside the image. Returns
-  // -1 if i is outside the image and the padding is zeros.
-  i64 inside(int axis, i64 i) const {
-    return input_of<i64>(MapAxis{filter_.size_[axis], 0, 0, 0}, int(filter_.padding_), i);
-  }
+  const R* taps(int axis) const { return filter_.taps_[axis].data(); }
 
   Rows<R> rows_at(i64 plane, i64 z, i64 y, R* data, i64 pitch) const {
     return {plane, z, y, (z * filter_.size_[1] + y) * filter_.size_[0], data, pitch};
   }
 
   void along_x(i64 plane, i64 z, i64 y, R* out) {
-    if (y < 0) {
-      memset(out, 0, length_ * sizeof(R));
-      return;
-    }
     const i64 radius = radius_[0], width = filter_.size_[0], *outside = outside_.data();
     const Rows<R> rows = rows_at(plane, z, y, supplied_.data() + margin_, pitch_ + 2 * margin_);
     supply_(rows);
     for (int c = 0; c < channels_; ++c) {
       R* const row = rows.data + c * rows.pitch;
+      if (filter_.padding_ == kConstant) {
+        store_raw(row + width, Vec<R>{});  // The rest of the margins stays zero.
+        continue;
+      }
       for (i64 k = 0; k < radius; ++k) {
-        row[-1 - k] = outside[2 * k] < 0 ? 0 : row[outside[2 * k]];
-        row[width + k] = outside[2 * k + 1] < 0 ? 0 : row[outside[2 * k + 1]];
+        row[-1 - k] = row[outside[2 * k]];
+        row[width + k] = row[outside[2 * k + 1]];
       }
     }
-    const R** const window = window_.data();
-    for (int c = 0; c < channels_; ++c) {
-      for (i64 k = 0; k <= 2 * radius; ++k) window[k] = rows.data + c * rows.pitch + k - radius;
-      filter_rows<R>(window, filter_.taps_[0].data(), radius, pitch_, out + c * pitch_);
-    }
+    filter_rows<R>(shifted_.data(), taps(0), radius, {pitch_, 0, channels_, rows.pitch}, out);
   }
 
   const Separable& filter_;
@@ -189,15 +230,16 @@ class Separable<R>::Worker {
   const i64 pitch_, margin_, length_;
   Scratch<R> supplied_, result_;
   Ring<R> rows_, slices_;
-  Scratch<const R*> window_;
-  // For each padding element of a row, the image column that it copies, or -1 for a zero. Even
-  // entries are for the left end of the row, and odd entries are for the right end.
+  Scratch<const R*> shifted_;  // the supplied row, shifted by each distance from -radius to radius
+  // For each padding element of a row, the image column that it copies. Even entries are for the
+  // left end of the row, and odd entries are for the right end.
   Scratch<i64> outside_;
 };
 
 template <class R>
 void Separable<R>::sweep(i64 planes, int channels, Callback supply, Callback receive) const {
-  const i64 width = size_[0], height = size_[1], depth = size_[2];
+  const i64 width = size_[0], height = size_[1],
+            depth = smaller(end_slice_, size_[2]) - first_slice_;
   const double taps = 3 + radius_[0] + radius_[1] + radius_[2];
   const int threads = threads_for(taps * channels * planes * width * height * depth / kLanes<R>);
 
@@ -208,6 +250,8 @@ void Separable<R>::sweep(i64 planes, int channels, Callback supply, Callback rec
             max_slabs = larger<i64>(depth / (8 * radius_[2] + 1), 1);
   const i64 ring_bytes = (2 * radius_[2] + 1) * height * width * channels * i64(sizeof(R));
   i64 strips = radius_[2] ? smaller(ceil_div(ring_bytes, kRingBytes), max_strips) : 1;
+  // Give every thread the same number of strips.
+  if (strips > threads) strips = smaller(ceil_div<i64>(strips, threads) * threads, height);
   const i64 slabs = parts_per_item(planes * strips, threads, max_slabs);
   strips *= parts_per_item(planes * strips * slabs, threads, height / strips / (radius_[1] + 1));
 
@@ -215,9 +259,9 @@ void Separable<R>::sweep(i64 planes, int channels, Callback supply, Callback rec
     Worker worker(*this, channels, ceil_div(height, strips), supply, receive);
     for (i64 block = begin; block < end; ++block) {
       const i64 strip = block % strips, slab = block / strips % slabs;
-      worker.filter_block(block / strips / slabs, part_start(depth, slabs, slab),
-                          part_start(depth, slabs, slab + 1), part_start(height, strips, strip),
-                          part_start(height, strips, strip + 1));
+      worker.filter_block(block / strips / slabs, first_slice_ + part_start(depth, slabs, slab),
+                          first_slice_ + part_start(depth, slabs, slab + 1),
+                          part_start(height, strips, strip), part_start(height, strips, strip + 1));
     }
   });
 }

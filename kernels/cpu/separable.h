@@ -41,6 +41,13 @@ class Separable {
   // Returns a filter that sums over a box-shaped window, with zero padding.
   static Separable box(const i64 (&size)[3], const i64 (&radius)[3]);
 
+  // Limits the output to the slices in [begin, end). The input is read up to one radius further.
+  Separable& only_slices(i64 begin, i64 end) {
+    first_slice_ = begin;
+    end_slice_ = end;
+    return *this;
+  }
+
   // Runs the filter. It calls supply(rows) to fill each input row, and may request a row more than
   // once. It calls receive(rows) exactly once for each filtered row.
   template <class Supply, class Receive>
@@ -64,6 +71,7 @@ class Separable {
   void sweep(i64 planes, int channels, Callback supply, Callback receive) const;
 
   i64 size_[3], radius_[3], padding_;
+  i64 first_slice_ = 0, end_slice_ = std::numeric_limits<i64>::max();
   Scratch<R> taps_[3];  // the filter weights of each axis, from the center outward
 };
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import stn
 import stn.functional as SF
-from stn.functional._ops.filters import lncc_op
+from stn.functional._ops.filters import lncc_grad_op, lncc_op
 from tests.support.draw import FLOATS, assert_near, assert_same_gradients
 
 
@@ -69,6 +69,15 @@ def test_lncc_with_float32_sums(device, cases):
         ours, exact = lncc_op(*images, [1, 2, 2], 1e-4, False), exact_lncc(*wide, [3, 5, 5], 1e-4)
         assert_near(ours, exact)
         assert_same_gradients(draw, ours, images, exact, wide)
+
+
+def test_lncc_gradient_of_a_large_volume_has_no_seams_between_slabs(threads):
+    # The float64 coefficients of 18 such slices fill the kernel's buffer, so there are two slabs.
+    grad, a, b = torch.rand(3, 1, 2, 24, 220, 220, generator=torch.Generator().manual_seed(0))
+    ours = lncc_grad_op(grad, a, b, [1, 1, 1], 1e-4, True)
+    grad, a, b = (x[..., :6, :6].double() for x in (grad, a, b))
+    (exact,) = torch.autograd.grad(exact_lncc(a.requires_grad_(), b, [3] * 3, 1e-4), a, grad)
+    assert_near(ours[..., :4, :4], exact[..., :4, :4])
 
 
 def test_lncc_keeps_faint_detail_on_a_large_offset(device):
