@@ -223,6 +223,51 @@ void least_jacobian_in(const FieldParams& p, const float* field, float* result) 
   });
 }
 
+template <int D>
+void edge_directions_in(const FieldParams& p, const float* image, const float* weights,
+                        float* result) {
+  const i64 voxels = voxels_of(p), rows = p.size[1] * p.size[2];
+  // Calls use(index, count, gradient, square of its length, weight) for each vector of one row.
+  const auto for_each_gradient = [&](i64 z, i64 y, i64 start, auto use) STN_LAMBDA {
+    const NeighborReader<D> read(p, z, y);
+    const float gain[3] = {float(p.gain[0]), float(p.gain[1]), float(p.gain[2])};
+    for_each_vector<L>(p.size[0], [&](i64 x, i64 count) STN_LAMBDA {
+      const Neighborhood<D> c = read(image + start, x, count);
+      Floats gradient[3] = {}, square{};
+      STN_UNROLL
+      for (int a = 0; a < D; ++a) {
+        gradient[a] = (c.ahead[a] - c.behind[a]) * gain[a];
+        square = mul_add(gradient[a], gradient[a], square);
+      }
+      use(start + x, count, gradient, square, load<float>(weights + start + x, count));
+    });
+  };
+  // Each row has its own sums, so that the mean doesn't depend on the number of threads.
+  const Scratch<float> sums(2 * rows);
+  for_each_row(p, [&](i64 z, i64 y, i64 start) {
+    Floats energy{}, count{};
+    for_each_gradient(z, y, start, [&](i64, i64, const Floats*, Floats square, Floats weight) {
+      energy = mul_add(square, weight, energy);
+      count += weight;
+    });
+    sums.data()[z * p.size[1] + y] = sum_lanes(energy);
+    sums.data()[z * p.size[1] + y + rows] = sum_lanes(count);
+  });
+  double energy = 0, count = 1e-9;
+  for (i64 row = 0; row < rows; ++row) energy += sums.data()[row], count += sums.data()[row + rows];
+  const float mean = float(energy / count + 1e-12);
+  const auto write = [=](i64 i, i64 count, const Floats* g, Floats square,
+                         Floats weight) STN_LAMBDA {
+    const Floats scale = weight / (square + mean);
+    const Floats channels[5] = {(g[0] * g[0] - g[1] * g[1]) * 0.5f, g[0] * g[1], g[0] * g[2],
+                                g[1] * g[2], (3.f * g[2] * g[2] - square) * 0.28867513f};
+    STN_UNROLL
+    for (int c = 0; c < (D == 2 ? 2 : 5); ++c)
+      store(result + c * voxels + i, channels[c] * scale, count);
+  };
+  for_each_row(p, [&](i64 z, i64 y, i64 start) { for_each_gradient(z, y, start, write); });
+}
+
 }  // namespace
 
 void displace(const FieldParams& p, In image, In field, In matrix, Out warped) {
@@ -243,6 +288,11 @@ void advect(const FieldParams& p, In field, In force, In softness, Out result) {
 void least_jacobian(const FieldParams& p, In field, Out result) {
   (p.ndim == 2 ? least_jacobian_in<2> : least_jacobian_in<3>)(p, floats(field),
                                                               static_cast<float*>(result));
+}
+
+void edge_directions(const FieldParams& p, In image, In weights, Out result) {
+  (p.ndim == 2 ? edge_directions_in<2> : edge_directions_in<3>)(p, floats(image), floats(weights),
+                                                                static_cast<float*>(result));
 }
 
 }  // namespace stn

@@ -75,5 +75,8 @@ void displace(const FieldParams& p, In image, In field, In matrix, Out warped);
 void force(const FieldParams& p, In score_grad, In warped, In target, In weights, Out result);
 void advect(const FieldParams& p, In field, In force, In softness, Out result);
 void least_jacobian(const FieldParams& p, In field, Out result);
+// Encodes the direction of the image's gradient, as stn/backends/reference/fields.py describes.
+// `gain` scales the central difference along each axis. The result has 2 channels in 2D, 5 in 3D.
+void edge_directions(const FieldParams& p, In image, In weights, Out result);
 
 }  // namespace stn

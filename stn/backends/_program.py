@@ -71,13 +71,16 @@ class Program:
     def add(self, action: Action, *buffers: Buffer) -> None:
         self._steps.append((action, tuple(buffer.number for buffer in buffers)))
 
-    def run(self, *args: Any) -> Any:
+    def run(self, *args: Any, out: Tensor | None = None) -> Any:
         """Run the steps and return the output tensor, or a tuple if there are several outputs.
 
-        `args` starts with the input tensors. Any further arguments are ignored.
+        `args` starts with the input tensors. Any further arguments are ignored. If `out` is given,
+        it is used as the first output, whose layout it must have.
         """
-        tensors, first = list(args[: len(self.inputs)]), args[0]
-        for shape, strides, dtype in self._allocations:
+        tensors, first, allocations = list(args[: len(self.inputs)]), args[0], self._allocations
+        if out is not None:
+            tensors, allocations = [*tensors, out], allocations[1:]
+        for shape, strides, dtype in allocations:
             if dtype is first.dtype:  # omitting `dtype=` saves a third of a microsecond
                 tensors.append(first.new_empty_strided(shape, strides))
             else:

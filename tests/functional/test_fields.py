@@ -7,7 +7,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from stn.functional._ops.fields import advect_op, displace_op, force_op, least_jacobian_op
+from stn.functional._ops.fields import (
+    advect_op,
+    displace_op,
+    edge_directions_op,
+    force_op,
+    least_jacobian_op,
+)
 from tests.functional.test_blur import exact_blur
 from tests.support.draw import assert_near
 
@@ -95,6 +101,38 @@ def test_least_jacobian(device, cases):
         )
 
 
+def test_edge_directions_have_the_inner_products_of_traceless_outer_products(device, cases):
+    for draw in cases(10):
+        size = draw_size(draw)
+        ndim, gain = len(size), [draw.uniform(0.3, 1) for _ in size]
+        images, weights = draw.normal(2, 1, 1, *size), draw.normal(1, 1, *size).sigmoid()
+        matrices, found = [], []
+        for image in images:
+            slopes = [
+                (difference(image, dim, 1) - difference(image, dim, -1)) * gain[dim]
+                for dim in range(-ndim, 0)
+            ]
+            gradient = torch.stack(slopes, -1)
+            square = gradient.square().sum(-1)
+            scale = weights / (square + (square * weights).sum() / weights.sum())
+            outer = gradient[..., None] * gradient[..., None, :]
+            traceless = outer - square[..., None, None] * torch.eye(ndim) / ndim
+            matrices.append(traceless * scale[..., None, None])
+            tensors = [draw.laid_out(x.float(), device) for x in (image, weights)]
+            found.append(edge_directions_op(*tensors, gain))
+        exact = (matrices[0] * matrices[1]).sum((-2, -1)) / 2
+        assert_near((found[0] * found[1]).sum(1, keepdim=True), exact, noise=1e-5)
+
+
+def test_a_spare_tensor_does_not_change_the_result():
+    image, matrix = torch.rand(1, 1, 5, 7), torch.eye(2, 3)
+    field = torch.randn(1, 2, 1024, 2048, generator=torch.Generator().manual_seed(0))
+    expected = displace_op(image, field, matrix, False)
+    for shape in (expected.shape, field.shape):
+        spare = torch.full(shape, torch.nan)
+        assert displace_op.reusing(spare, image, field, matrix, False).equal(expected)
+
+
 def test_shapes_that_a_kernel_would_overrun_are_refused():
     image, field, blur = torch.ones(1, 1, 4, 4), torch.ones(1, 2, 4, 4), ([1, 1], [1, 1], [1, 1])
     for call in (
@@ -103,6 +141,7 @@ def test_shapes_that_a_kernel_would_overrun_are_refused():
         lambda: force_op(image, image, image[..., :2], image, *blur, 0.0),
         lambda: advect_op(field, field.half(), torch.tensor(1.0), *blur),
         lambda: least_jacobian_op(image),
+        lambda: edge_directions_op(image, image[..., :2], [1, 1]),
     ):
         with pytest.raises(ValueError, match="must have"):
             call()

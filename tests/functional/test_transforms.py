@@ -162,6 +162,7 @@ def run_field_steps(device):
     fields.force_op(image, image, image, image, *blur, 1.0)
     fields.advect_op(field, field, image.sum(), *blur)
     fields.least_jacobian_op(field)
+    fields.edge_directions_op(image, image, blur[0])
 
 
 @pytest.mark.default_backend

@@ -60,12 +60,8 @@ def force(
     `similarity_grad + difference * (target - warped)`. This derivative is multiplied by the central
     differences of `warped`, by `gain` and by `weights`. The result is that product, blurred.
     """
-    slopes = [
-        (following - previous) * gain[-1 - i]
-        for i, (previous, following) in enumerate(neighbors(warped))
-    ]
     strength = (similarity_grad + difference * (target - warped)) * weights
-    return filters.blur(torch.cat(slopes, 1) * strength, sigma, radius, "symmetric")
+    return filters.blur(torch.cat(_slopes(warped, gain), 1) * strength, sigma, radius, "symmetric")
 
 
 def advect(
@@ -102,6 +98,30 @@ def least_jacobian(field: Tensor) -> Tensor:
         for unit, (previous, following) in zip(units, neighbors(field), strict=True)
     ]
     return functools.reduce(torch.minimum, itertools.starmap(_volume, itertools.product(*edges)))
+
+
+def edge_directions(image: Tensor, weights: Tensor, gain: Sequence[float]) -> Tensor:
+    """Encode the edge direction at each voxel as a vector that ignores the gradient's sign.
+
+    The gradient consists of the central differences, times `gain`. The vector holds the traceless
+    part of the gradient's outer product with itself: 2 channels in 2D, and 5 in 3D. It has about
+    the same length at all strong edges, and is multiplied by `weights`. It is nearly zero where the
+    gradient is far weaker than the image's mean gradient.
+    """
+    x, y, *rest = slopes = _slopes(image, gain)
+    square = torch.cat(slopes, 1).square().sum(1, keepdim=True)
+    mean = (square * weights).sum() / (weights.sum() + 1e-9)
+    channels = [(x * x - y * y) / 2, x * y]
+    for z in rest:
+        channels += [x * z, y * z, (3 * z * z - square) / 12**0.5]
+    return torch.cat(channels, 1) * (weights / (square + (mean + 1e-12)))
+
+
+def _slopes(image: Tensor, gain: Sequence[float]) -> list[Tensor]:
+    return [
+        (following - previous) * gain[-1 - i]
+        for i, (previous, following) in enumerate(neighbors(image))
+    ]
 
 
 def _volume(u: Tensor, v: Tensor, w: Tensor | None = None) -> Tensor:

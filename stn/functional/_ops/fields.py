@@ -21,6 +21,7 @@ from stn.functional._ops.layout import contiguous_copies, xyz
 from stn.functional._ops.operator import Copies, Gradients
 
 _BLUR = "float[] gain, float[] sigma, int[] radius"
+_REUSED_BYTES = 8 << 20  # The allocator itself reuses smaller blocks.
 
 
 class _FieldOperator(Gradients):
@@ -38,6 +39,19 @@ class _FieldOperator(Gradients):
 
     def reference(self, *args: Any) -> Tensor:
         return getattr(fields, self.name)(*args)  # type: ignore[no-any-return]
+
+    def reusing(self, spare: Tensor | None, *args: Any) -> Tensor:
+        """Call the operator, and allow it to write its result into `spare`.
+
+        `spare` is an earlier result that is no longer needed, and is not one of `args`. On the CPU,
+        the page faults of a large new tensor can take as long as the kernel.
+        """
+        if spare is not None and spare.nbytes >= _REUSED_BYTES and spare.is_cpu:
+            (output,), program, *_ = self._plan(args)
+            fits = (spare.shape, spare.dtype) == (output.shape, output.dtype)
+            if program and output.is_cpu and fits and spare.is_contiguous():
+                return program.run(*args, out=spare)  # type: ignore[no-any-return]
+        return self(*args)  # type: ignore[no-any-return]
 
     def _check_shapes(self, args: Sequence[Tensor], *shapes: Sequence[int]) -> None:
         check_image(self.tensors[self.grid], args[self.grid])
@@ -129,7 +143,26 @@ class LeastJacobian(_FieldOperator):
         return _describe(output)
 
 
+@final
+class EdgeDirections(_FieldOperator):
+    name = kernel = "edge_directions"
+    schema = "(Tensor image, Tensor weights, float[] gain) -> Tensor"
+    tensors = ("image", "weights")
+
+    def check(self, image: Tensor, weights: Tensor, gain: Sequence[float]) -> None:
+        self._check_shapes((image, weights), *[(1, 1, *image.shape[2:])] * 2)
+        if len(gain) != image.dim() - 2:
+            refuse("gain", f"be {image.dim() - 2} numbers", gain)
+
+    def allocate(self, image: Tensor, *_: Any) -> Tensor:
+        return image.new_empty((1, 2 if image.dim() == 4 else 5, *image.shape[2:]))
+
+    def describe(self, output: Tensor, *args: Any) -> FieldParams:
+        return _describe(output, args[-1])
+
+
 displace_op = Displace()
 force_op = Force()
 advect_op = Advect()
 least_jacobian_op = LeastJacobian()
+edge_directions_op = EdgeDirections()

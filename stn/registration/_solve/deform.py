@@ -124,18 +124,20 @@ def deform(
         (_MAX_STEP * axis_scales).tolist(),
         *_gaussian(_FIELD_SIGMA * smoothness * axis_scales),
     )
+    force, spare = None, None
     for step in range(steps):
         if step > 0:
-            warped = displace_op(moving.values, field, in_voxels, False)
-        force = force_op(gradient(warped), warped, target, weights, *force_options)
+            warped = displace_op.reusing(warped, moving.values, field, in_voxels, False)
+        force = force_op.reusing(force, gradient(warped), warped, target, weights, *force_options)
         if step == 0:
             softness = force.new_tensor(_SOFTNESS**2 * _mean_square(force, weights) + 1e-12)
-        field = advect_op(field, force, softness, *step_options)
+        updated = advect_op.reusing(spare, field, force, softness, *step_options)
+        field, spare = updated, field if step > 0 else None  # The first field is the caller's.
     return field
 
 
 def _mean_square(force: Tensor, weights: Tensor) -> float:
-    return sum(total(component.square()) for component in force[0]) / max(total(weights), 1)
+    return total(torch.linalg.vector_norm(force, dim=-1).square_()) / max(total(weights), 1)
 
 
 def remove_folds(field: Tensor) -> Tensor:
