@@ -15,6 +15,7 @@ from torch import Tensor
 
 import stn.functional as SF
 from stn.backends.reference.fields import neighbors
+from stn.functional._ops.fields import edge_directions_op
 from stn.registration._solve.deform import warp_moving
 from stn.registration._solve.pyramid import PyramidLevel, PyramidPair, total
 
@@ -47,20 +48,8 @@ def _gradient(values: Tensor, level: PyramidLevel) -> Tensor:
 
 
 def _directions(values: Tensor, level: PyramidLevel, weights: Tensor) -> Tensor:
-    """Encode the edge direction at each voxel as a vector that ignores the gradient's sign.
-
-    The vector holds the traceless part of the gradient's outer product with itself. It has about
-    the same length at all strong edges. It is nearly zero where the gradient is far weaker than the
-    image's mean gradient.
-    """
-    gradient = _gradient(values, level)
-    square = gradient.square().sum(1, keepdim=True)
-    mean = total(square * weights) / (total(weights) + 1e-9)
-    x, y, *rest = gradient.split(1, 1)
-    channels = [(x * x - y * y) / 2, x * y]
-    for z in rest:
-        channels += [x * z, y * z, (3 * z * z - square) / 12**0.5]
-    return torch.cat(channels, 1).mul_(weights / square.add_(mean + 1e-12))
+    """Encode the edge direction at each voxel as a vector that ignores the gradient's sign."""
+    return edge_directions_op(values, weights, (level.spacing.min() / level.spacing).tolist())
 
 
 def _interior(weights: Tensor) -> Tensor:
@@ -73,20 +62,26 @@ def _interior(weights: Tensor) -> Tensor:
     return interior if total(interior) > 0.1 * total(weights) else weights
 
 
+def _dot(a: np.ndarray, b: np.ndarray) -> float:
+    # Unlike `np.dot`, `einsum` never uses threads, so its rounding doesn't depend on their number.
+    return float(np.einsum("...i,...i", a, b).sum())
+
+
 def edge_evidence(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> Evidence:
     weights = _interior(weights)
-    both = torch.cat([_directions(x, fixed, weights) for x in (fixed.values, warped)])
-    energy = both.square().sum(1)
-    terms = [(both[0] * both[1]).sum(0), energy[0] * energy[1], *energy]
-    for axis in range(2, both.dim()):
-        terms += list((both * both.roll(1, axis)).sum(1))
-    sums = torch.stack(terms).sum(-1).flatten(1).cpu().numpy().sum(1, dtype=float)
-    product, variance, energies = sums[0], sums[1] / both.shape[1], sums[2:4] + 1e-12
+    a, b = (
+        _directions(x, fixed, weights)[0].flatten(1).cpu().numpy() for x in (fixed.values, warped)
+    )
+    energy = [np.einsum("ci,ci->i", x, x) for x in (a, b)]
+    product, variance = _dot(a, b), _dot(*energy) / len(a)
+    energies = np.array([x.sum() for x in energy], float) + 1e-12
     agreement = float(np.clip(product / energies.prod() ** 0.5, 0, 1))
     # Neighboring voxels are correlated, which multiplies the variance of `product` by a factor.
     # Estimate that factor with Bartlett's formula, from each image's autocorrelation at a lag of
     # one voxel.
-    lagged = (sums[4:].reshape(-1, 2) / energies).prod(1).clip(0, 0.99)
+    strides = np.cumprod([1, *fixed.size[:0:-1]])
+    lagged = np.array([[_dot(x[:, lag:], x[:, :-lag]) for x in (a, b)] for lag in strides])
+    lagged = (lagged / energies).prod(1).clip(0, 0.99)
     deviation = math.sqrt(variance * ((1 + lagged) / (1 - lagged)).prod() + 1e-12)
     # Apply Fisher's z-transformation (atanh), which raises the significance of a correlation that
     # is close to 1.
