@@ -8,6 +8,7 @@ length of a step equals the root mean square distance by which it moves the imag
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -113,7 +114,7 @@ class BFGS:
         count = total(weights)
         if count < len(self._generators):  # There are fewer voxels than parameters to fit.
             return 0.0
-        measure, voxel = self._measure(fixed, weights), fixed.spacing.min()
+        measure, voxel = self._measure(fixed, weights), float(fixed.spacing.min())
         options = ("matrix", list(fixed.size), "bilinear", "border", False, 0.0)
 
         def evaluate(matrix: np.ndarray) -> tuple[float, np.ndarray]:
@@ -132,7 +133,7 @@ class BFGS:
         score, gradient = evaluate(self.matrix)
         step, moved = self._step(gradient, voxel), np.zeros_like(gradient)
         for _ in range(evaluations):
-            if not np.linalg.norm(step) > tolerance * voxel:
+            if not math.hypot(*step) > tolerance * voxel:
                 break
             generator = (step @ self._generators).reshape(self.matrix.shape)
             matrix = self.matrix @ exponential(generator, parts=1)
@@ -148,13 +149,13 @@ class BFGS:
                 step = step * max(
                     0.5 * predicted_gain / (predicted_gain + score - new_score + 1e-30), 0.1
                 )
-        return float(np.linalg.norm(moved) / voxel)
+        return math.hypot(*moved) / voxel
 
     def _step(self, gradient: np.ndarray, voxel: float) -> np.ndarray:
         if self._inverse_hessian is None:
-            return gradient * (0.5 * voxel / (np.linalg.norm(gradient) + 1e-30))
+            return gradient * (0.5 * voxel / (math.hypot(*gradient) + 1e-30))
         step = self._inverse_hessian @ gradient
-        return step * min(_MAX_STEP_VOXELS * voxel / (np.linalg.norm(step) + 1e-30), 1)
+        return step * min(_MAX_STEP_VOXELS * voxel / (math.hypot(*step) + 1e-30), 1)
 
     def _update_hessian(self, step: np.ndarray, gradient_decrease: np.ndarray) -> None:
         """Apply the BFGS update. `gradient_decrease` is the old gradient minus the new one."""
@@ -165,9 +166,9 @@ class BFGS:
                 # the maximum is still far away.
                 self._inverse_hessian *= 2
             return
-        identity = np.eye(len(step))
         if self._inverse_hessian is None:
-            self._inverse_hessian = identity * (step @ step / curvature)
-        projection = identity - np.outer(step, gradient_decrease / curvature)
-        self._inverse_hessian = projection @ self._inverse_hessian @ projection.T
-        self._inverse_hessian += np.outer(step, step / curvature)
+            self._inverse_hessian = np.eye(len(step)) * (step @ step / curvature)
+        predicted = self._inverse_hessian @ gradient_decrease
+        weight = (1 + gradient_decrease @ predicted / curvature) / 2
+        change = (step / curvature)[:, None] * (weight * step - predicted)
+        self._inverse_hessian += change + change.T

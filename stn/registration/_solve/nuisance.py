@@ -147,14 +147,17 @@ def find_subject(image: ImagePyramid) -> PyramidLevel | None:
     corners = np.sort(values[np.ix_(*[[0, -1]] * level.ndim)].ravel())
     differs = np.abs(values - corners[(len(corners) - 1) // 2]) > _FLATNESS
     inside = np.ones_like(differs)
-    for axis in range(level.ndim):
-        inside &= np.logical_or.accumulate(differs, axis)
-        inside &= np.flip(np.logical_or.accumulate(np.flip(differs, axis), axis), axis)
+    for axis, side in enumerate(differs.shape):
+        # Along each line, keep the voxels from the first one that differs to the last one.
+        index = np.arange(side, dtype=np.int32).reshape(-1, *[1] * (level.ndim - 1 - axis))
+        inside &= index < (differs * (index + 1)).max(axis, keepdims=True)
+        inside &= index >= side - (differs * (side - index)).max(axis, keepdims=True)
     if inside.mean() > 0.98:
         return None
     # Shrink the subject by about two voxels, to leave out the edge between it and the surround.
     mask = blurred(torch.from_numpy(inside)[None, None].to(level.values), level, 1.3) > 0.95
-    kept = level.values[mask if level.mask is None else mask & (level.mask > 0.5)]
+    usable = mask if level.mask is None else mask & (level.mask > 0.5)
+    kept = values[usable[0, 0].cpu().numpy()]
     # Return None for a thin or uniform subject. Only its outline can be aligned, and the mask
     # would hide that outline.
     if len(kept) < max(0.3 * inside.sum(), 8**level.ndim) or kept.std() < 0.01:

@@ -81,11 +81,11 @@ class PyramidLevel:
     mask: Tensor | None
     grid: VoxelGrid
 
-    @property
+    @functools.cached_property
     def size(self) -> tuple[int, ...]:
         return tuple(self.values.shape[2:])
 
-    @property
+    @functools.cached_property
     def ndim(self) -> int:
         return self.values.dim() - 2
 
@@ -119,9 +119,11 @@ class PyramidLevel:
     @functools.cached_property
     def volume(self) -> float:
         """The volume inside the mask, in world units. Without a mask, the whole image counts."""
-        field_of_view = abs(np.linalg.det(self.to_world)) * 2**self.ndim
-        fraction = 1 if self.mask is None else total(self.mask) / self.mask.numel()
-        return float(field_of_view * fraction)
+        return float(abs(np.linalg.det(self.to_world)) * 2**self.ndim * self.valid_fraction)
+
+    @functools.cached_property
+    def valid_fraction(self) -> float:
+        return 1 if self.mask is None else total(self.mask) / self.mask.numel()
 
     @functools.cached_property
     def valid(self) -> Tensor:
@@ -213,9 +215,7 @@ class ImagePyramid:
 
         If no level has that many voxels, return 0.
         """
-        level, finest = 0, self.finest
-        field_of_view = abs(np.linalg.det(finest.to_world)) * 2**finest.ndim
-        min_voxels = side**finest.ndim * field_of_view / finest.volume
+        level, min_voxels = 0, side**self.finest.ndim / self.finest.valid_fraction
         while min_voxels <= self[level + 1].values.numel() < self[level].values.numel():
             level += 1
         return level
@@ -246,8 +246,10 @@ class ImagePyramid:
 
 def scale_at(matrix: np.ndarray, point: np.ndarray) -> float:
     """Return the factor by which `matrix` enlarges lengths near `point`."""
-    determinant = abs(np.linalg.det(tangent(matrix, point)))
-    return float(np.clip(determinant ** (1 / len(point)), 1e-6, 1e6))
+    # A homography's Jacobian determinant is its own determinant over depth ** (ndim + 1).
+    ndim, depth = len(point), abs(float(matrix[-1, :-1] @ point + matrix[-1, -1]))
+    scale = abs(np.linalg.det(matrix)) ** (1 / ndim) / max(depth ** (1 + 1 / ndim), 1e-300)
+    return float(min(max(scale, 1e-6), 1e6))
 
 
 @dataclass(frozen=True)
@@ -268,7 +270,7 @@ class PyramidPair:
     def swapped(self) -> PyramidPair:
         return PyramidPair(self.moving, self.fixed)
 
-    @property
+    @functools.cached_property
     def evaluation_level(self) -> int:
         """The index of the fixed image's pyramid level at which alignments are scored."""
         return self.fixed.coarsest_with(_EVALUATION_SIDE[self.ndim])
