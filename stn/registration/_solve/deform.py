@@ -36,6 +36,10 @@ _SOFTNESS = 3.0
 # If `deform` is given `rescaling`, it also minimizes the squared difference between the two images.
 # This is the weight of that difference. The similarity metric has weight 1.
 _MSE_WEIGHT = 50.0
+# Each new field is extrapolated away from the field of two updates ago, by this fraction of their
+# difference (second-order Richardson iteration). The field converges to the same result as without
+# momentum, but (1 + _MOMENTUM) / (1 - _MOMENTUM) times as fast.
+_MOMENTUM = 0.4
 _MIN_JACOBIAN = 0.02
 
 
@@ -124,7 +128,7 @@ def deform(
         (_MAX_STEP * axis_scales).tolist(),
         *_gaussian(_FIELD_SIGMA * smoothness * axis_scales),
     )
-    force, spare = None, None
+    force, previous, spare = None, field, None
     for step in range(steps):
         if step > 0:
             warped = displace_op.reusing(warped, moving.values, field, in_voxels, False)
@@ -132,7 +136,10 @@ def deform(
         if step == 0:
             softness = force.new_tensor(_SOFTNESS**2 * _mean_square(force, weights) + 1e-12)
         updated = advect_op.reusing(spare, field, force, softness, *step_options)
-        field, spare = updated, field if step > 0 else None  # The first field is the caller's.
+        if step > 0:
+            updated.lerp_(previous, -_MOMENTUM)
+        # The first field is the caller's, so its memory is never reused.
+        field, previous, spare = updated, field, previous if step > 1 else None
     return field
 
 

@@ -34,7 +34,7 @@ class Schedule:
     """
 
     linear_steps: tuple[int, int, int] = (20, 20, 4)
-    deformable_steps: tuple[int, int, int] = (40, 30, 8)
+    deformable_steps: tuple[int, int, int] = (18, 14, 4)
     finest_level: int = 0
 
     def __post_init__(self) -> None:
