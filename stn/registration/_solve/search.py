@@ -54,7 +54,10 @@ def fit_coarse(
     generators = generators_of(transform, view.fixed[top])
     penalty = landmarks.penalty(reorder) if landmarks else None
     optimizer = BFGS(reorder(matrix), generators, METRIC_CLASSES[metric], penalty)
-    for level in sorted({min(view.evaluation_level + x, top) for x in depths}, reverse=True):
+    # A rough fit doesn't need a volume's full resolution, which costs eight times as much.
+    finest = 1 if pair.ndim == 3 else 0
+    levels = {min(max(view.evaluation_level + x, finest), top) for x in depths}
+    for level in sorted(levels, reverse=True):
         # If the optimizer changes the matrix a lot, run it again on this level, because the region
         # in which the images overlap has then changed.
         for _ in range(3):
