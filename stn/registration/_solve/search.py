@@ -6,6 +6,7 @@ when one of them leads to a convincing match.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -34,6 +35,8 @@ _SURE = Evidence(0.7, 30.0)
 # A new matrix replaces the best one so far only if its `significance` is more than `_MARGIN` times
 # as high. This favors the simpler matrices, which are tried first.
 _MARGIN = 1.1
+# A second rotation is tried if its correlation peak is at least this fraction of the best one's.
+_RIVAL = 0.7
 
 
 def fit_coarse(
@@ -67,15 +70,17 @@ def fit_coarse(
 
 
 def _best_peaks(
-    pair: PyramidPair, linear: np.ndarray, zooms: Sequence[float], count: int
+    pair: PyramidPair, linear: np.ndarray, zooms: Sequence[float], count: int, floor: float = 0
 ) -> list[np.ndarray]:
     """Return the `count` initial matrices with the highest cross-correlation peaks.
 
     Each matrix in `linear` is tried with each factor in `zooms`, and with that factor's reciprocal.
+    Peaks below `floor` times the highest one are left out.
     """
     zooms = sorted({*zooms, *(1 / zoom for zoom in zooms)})
     peaks = [peak for zoom in zooms for peak in find_peaks(pair, linear, zoom)]
-    return [matrix for _, matrix in sorted(peaks, key=lambda peak: -peak[0])[:count]]
+    peaks = sorted(peaks, key=lambda peak: -peak[0])[:count]
+    return [matrix for score, matrix in peaks if score >= floor * peaks[0][0]]
 
 
 def _whole_object_pose(pair: PyramidPair, may_scale: bool, wide: bool) -> np.ndarray:
@@ -93,13 +98,13 @@ def _rounds(
     if transform == "translation":
         return
     every_angle = rotations(range(0, 360, 10))
-
-    def rotated() -> Iterator[np.ndarray]:
-        if ndim == 2:
-            yield from _best_peaks(pair, every_angle, [1], 2)
-        yield _whole_object_pose(whole, may_scale, wide=False)
-
-    yield rotated()
+    peaks = _best_peaks(pair, every_angle, [1], 2, _RIVAL) if ndim == 2 else []
+    pose = (_whole_object_pose(whole, may_scale, wide=False) for _ in range(1))  # This is lazy.
+    if peaks and all(np.trace(peak[:2, :2]) > 2 * np.cos(np.radians(15)) for peak in peaks):
+        # No rotation correlates nearly as well as none, so the search may end without `pose`.
+        yield from (peaks, pose)
+    else:
+        yield itertools.chain(peaks, pose)
     if ndim == 2 and may_scale:
         for powers in ((1, 2), (3, 4), (5, 6), (7, 8)):
             yield _best_peaks(pair, every_angle, [_ZOOM_STEP**power for power in powers], 3)
@@ -133,7 +138,7 @@ def _search_in(
     The flag is true if the images match well enough to accept the matrix without further search.
     """
     best, evidence = np.eye(pair.ndim + 1), Evidence(0.0, 0.0)
-    fixed = pair.fixed[pair.evaluation_level]
+    fixed = pair.fixed[max(pair.evaluation_level, pair.ndim - 2)]  # as in `fit_coarse`
     rough = "affine" if transform == "projective" else transform
     for number, starts in enumerate(_rounds(pair, views.whole, transform)):
         for start in starts:
@@ -141,6 +146,8 @@ def _search_in(
             if evidence.significance > _PLAUSIBLE and distances(start, nearby, fixed) < 3:
                 continue  # This initial matrix is close to `best`, so it would converge to `best`.
             matrix = fit_coarse(pair, start, rough, metric, [1])
+            if evidence.significance > _PLAUSIBLE and distances(matrix, nearby, fixed) < 1:
+                continue
             needed = max(_HOPELESS, evidence.significance / 2)
             if evidence_for(pair, matrix).significance < needed:
                 continue
