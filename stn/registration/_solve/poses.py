@@ -16,6 +16,9 @@ from stn.registration._solve.measures import MutualInformation, batch_mutual_inf
 from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, PyramidPair, project
 
 _POINTS_PER_BATCH = 1 << 20
+# A search that is not wide needs only about this many fixed voxels. A pyramid level may have up to
+# eight times as many, so it is downsampled further.
+_NARROW_SEARCH_VOXELS = 2**11
 # With `wide=True`, `_candidates` adds two sets of candidate matrices. In each set, the number of
 # matrices times the number of fixed voxels is at most this limit. The key is the number of axes.
 _WIDE_SEARCH_POINTS = {2: 4e6, 3: 4e7}
@@ -162,6 +165,10 @@ def find_start(
 
     A `wide` search also tries positions all over the moving image, and is many times slower.
     """
+    excess = fixed[level].values.numel() * fixed[level].valid_fraction / _NARROW_SEARCH_VOXELS
+    if excess > 1.5 and not wide:
+        spacing = fixed.spacing_at(level) * excess ** (1 / fixed.finest.ndim)
+        fixed, level = ImagePyramid(fixed[max(level - 1, 0)].downsampled(spacing)), 0
     coarse = fixed[level]
     # The images may show the same object at different scales. So if the moving image has a smaller
     # physical size, use a pyramid level of it with proportionally smaller voxels.
