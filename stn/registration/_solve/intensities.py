@@ -101,7 +101,8 @@ def fit_intensity_map(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> I
 
 
 def _flat(values: Tensor) -> np.ndarray:
-    return values.cpu().numpy().ravel().astype(float)
+    """Return the values as a flat array. Of a large image, a sample is enough for a few means."""
+    return values.cpu().numpy().ravel()[:: 11 if values.numel() > 2**15 else 1].astype(float)
 
 
 def _variance(values: np.ndarray, probabilities: np.ndarray) -> float:
