@@ -12,10 +12,12 @@ from torch import Tensor
 import stn.functional as SF
 from stn._base.errors import InputError
 from stn._base.memory import require_memory
+from stn.functional._ops.fields import displace_op
+from stn.geometry import FieldMapping
 from stn.geometry._numerics import determinant
-from stn.registration._grid import VoxelGrid
+from stn.registration._grid import VoxelGrid, identity, is_affine
 from stn.registration._scan import Scan
-from stn.registration._steps import TransformStep, as_mapping
+from stn.registration._steps import TransformStep, as_mapping, linear_part
 from stn.registration._storage import Storage
 from stn.registration._values import background
 
@@ -79,22 +81,77 @@ def resample(
     if storage.alpha and fill is not None:
         fills = [fill] * (source.shape[1] - 1) + [storage.white]
     outside = result.new_tensor([_nearest_storable(each, result.dtype, storage) for each in fills])
-    sample = _sampler(source, storage)
     to_pixels = VoxelGrid.of_pixels(scan.size).affine @ scan._grid.affine.inverse()
-    ends = torch.tensor(scan.size[::-1], device=source.device) - 0.5
-    for start, stop in _slabs(grid):
-        points = _map_voxels(grid.rows(start, stop), [*steps, to_pixels], source.device)
-        points = points.to(source.device)
-        inside = ((points >= -0.5) & (points < ends)).all(-1, keepdim=True)
-        if labels:
-            points = (points + 0.5).floor_()  # Round halves up, as ITK does.
-        points = points.to(torch.float64 if source.dtype == torch.float64 else torch.float32)
-        values = sample(points[None])
+    steps = [*steps, to_pixels]
+    is_plain = not (labels or storage.alpha) and _suits_displace(source, steps, grid)
+    slabs = _displaced(source, steps, grid) if is_plain else _sampled(source, steps, grid, storage)
+    for (start, stop), (values, inside) in zip(_slabs(grid), slabs, strict=True):
         values = (values.round_() if is_rounded else values)[0].movedim(0, -1)
         torch.where(inside, values.to(result.dtype), outside, out=result[start:stop])
     return Scan._from_parts(
         result[..., 0] if scan.values.dim() == scan.ndim else result, grid, scan._storage
     )
+
+
+def _sampled(
+    source: Tensor, steps: Sequence[TransformStep], grid: VoxelGrid, storage: Storage
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each slab's values (1, C, *size), and whether they are inside `source` (*size, 1).
+
+    `steps` maps the grid's world coordinates to the pixels of `source`.
+    """
+    sample = _sampler(source, storage)
+    ends = torch.tensor(source.shape[:1:-1], device=source.device) - 0.5
+    for start, stop in _slabs(grid):
+        points = _map_voxels(grid.rows(start, stop), steps, source.device).to(source.device)
+        inside = ((points >= -0.5) & (points < ends)).all(-1, keepdim=True)
+        if storage.labels:
+            points = (points + 0.5).floor_()  # Round halves up, as ITK does.
+        points = points.to(torch.float64 if source.dtype == torch.float64 else torch.float32)
+        yield sample(points[None]), inside
+
+
+def _suits_displace(source: Tensor, steps: Sequence[TransformStep], grid: VoxelGrid) -> bool:
+    """Return whether `steps` is a field on `grid` and an affine matrix, as `register` finds them.
+
+    `source` must also be one finite channel that the `displace` kernel accepts.
+    """
+    first, field, *rest = steps
+    return (
+        isinstance(field, FieldMapping)
+        and field.resolution == grid.size
+        and all(isinstance(step, Tensor) and is_affine(step) for step in (first, *rest))
+        and linear_part([grid.normalized_to_world, first]).allclose(identity(grid.ndim), 0, 1e-9)
+        and source.dtype == field.displacement.dtype == torch.float32
+        and source.device == field.displacement.device
+        and source.shape[1] == 1 < min(source.shape[2:])
+        and source.numel() < 2**31
+        and max(source.shape) <= 2**24
+        and bool((source.sum() + field.displacement.sum()).isfinite())
+    )
+
+
+def _displaced(
+    source: Tensor, steps: Sequence[TransformStep], grid: VoxelGrid
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the same as `_sampled`, several times as fast, if `_suits_displace` is true."""
+    source, ndim = source.contiguous(), grid.ndim
+    field = next(step for step in steps if isinstance(step, FieldMapping)).displacement
+    to_voxels = field.new_tensor(grid.size[::-1]).view(ndim, *[1] * ndim) / 2
+    # To find the points inside `source`, sample a tiny image of ones with the same field of view.
+    ones, pixels = source.new_ones(1, 1, *[2] * ndim), VoxelGrid.of_pixels(source.shape[2:])
+    to_ones = (
+        VoxelGrid.of_pixels(ones.shape[2:]).affine @ pixels.resized([2] * ndim).affine.inverse()
+    )
+    for start, stop in _slabs(grid):
+        slab = grid.rows(start, stop)
+        to_source = linear_part([VoxelGrid.of_pixels(slab.size).affine.T, slab.affine, *steps])
+        shifts = field[:, :, start:stop] * to_voxels
+        values, inside = (
+            displace_op(image, shifts, matrix[:-1].float().to(source.device), image is ones)
+            for image, matrix in ((source, to_source), (ones, to_ones @ to_source))
+        )
+        yield values, inside[0, 0, ..., None] > 0
 
 
 def _sampler(source: Tensor, storage: Storage) -> Callable[[Tensor], Tensor]:

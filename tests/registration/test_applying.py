@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy import ndimage
 
 from stn import InputError
 from stn.cli import main
 from stn.registration import Alignment, Report, Scan, load_alignment, read_scan, register
+from stn.registration._steps import field_steps
 from stn.tasks._subjects import read_label_map
 from tests.registration import scenes
 
@@ -53,6 +55,27 @@ def test_the_default_fill_is_the_background_of_the_scan(outside, inside):
     alignment = shifted(scan, 4, 0, 0, fill=7)
     for options, expected in (({}, 7), ({"fill": 9}, 9), ({"labels": True}, 0)):
         assert alignment.apply(scan, **options).values[-4:].unique().tolist() == [expected]
+
+
+@pytest.mark.parametrize("ndim", [2, 3])
+def test_a_field_on_the_fixed_grid_reads_the_scan_at_the_mapped_points(ndim, monkeypatch):
+    monkeypatch.setattr("stn.registration._sampling._SLAB_VOXELS", 50)
+    random = np.random.default_rng(ndim)
+    affines = np.tile(np.eye(ndim + 1), (3, 1, 1))
+    affines[:, :-1] += random.normal(0, 0.1, (3, ndim, ndim + 1))
+    fixed = Scan(np.zeros((9, 11, 6)[:ndim], "f4"), affines[0])
+    moving = Scan(random.random((8, 7, 10)[:ndim], "f4"), affines[1])
+    shifts = random.normal(0, 1, (*fixed.size, ndim)).astype("f4")
+    steps = [*field_steps(torch.from_numpy(shifts), fixed._grid), torch.from_numpy(affines[2])]
+    indices = np.moveaxis(np.indices(fixed.size), 0, -1)
+    world = indices @ affines[0, :-1, :-1].T + affines[0, :-1, -1] + shifts
+    to_moving = np.linalg.solve(affines[1], affines[2])[:-1]
+    points = world @ to_moving[:, :-1].T + to_moving[:, -1]
+    values = moving.values.numpy()
+    exact = ndimage.map_coordinates(values, np.moveaxis(points, -1, 0), order=1, mode="nearest")
+    exact[((points < -0.5) | (points > np.array(moving.size) - 0.5)).any(-1)] = 7
+    found = Alignment(steps, fixed._grid, moving._grid, None).apply(moving, fill=7)
+    np.testing.assert_allclose(found.values, exact, atol=1e-4)
 
 
 def test_nan_neither_spreads_nor_changes_its_neighbors():
