@@ -16,7 +16,7 @@ from scipy import ndimage
 
 from benchmarks import report
 from benchmarks.registration import sets
-from benchmarks.registration.pairs import ScanPair, between_subjects, rotated_pairs
+from benchmarks.registration.pairs import ScanPair, between_subjects, hippocampi, rotated_pairs
 
 Scores = dict[str, Any]
 
@@ -61,6 +61,7 @@ ROWS = (
     Row("Heart", "heart", (SYN, DEFAULT)),
     Row("Histology", "histology", (SYN, DEFAULT), tolerance=15),
     Row("Brains at 2 mm, two contrasts", "volumes-contrasts", (SYN, DEFAULT)),
+    Row("Small volumes", "volumes-small", (SYN, DEFAULT)),
     Row("Slabs", "slabs", (ANTS_RIGID, RIGID), "mm"),
     Row("Rotated brains, two contrasts", "turned", (RIGID,), "mm"),
     Row("Unrelated images", "unrelated", (DEFAULT,)),
@@ -75,6 +76,8 @@ def _write_brains(name: str, data: Path, folder: Path) -> None:
     subjects = subjects[-count:] if name.startswith("slices") else subjects[:count]
     if name == "turned":
         rotated_pairs(subjects, folder)
+    elif name == "volumes-small":
+        hippocampi(subjects, folder)
     else:
         contrasts, half_size = 1 + name.endswith("contrasts"), name == "volumes-contrasts"
         between_subjects(subjects, folder, contrasts=contrasts, half_size=half_size)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from scipy.spatial.transform import Rotation
 # background and white matter are dark, fluid is bright, and gray matter lies between them.
 _T1_LEVELS, _T2_LEVELS = (0, 0.08, 0.3, 0.7, 1.0, 1.3), (0, 1.0, 0.95, 0.55, 0.3, 0.25)
 _ROTATION_ANGLES = (15, 30, 45, 60)  # degrees
+_HIPPOCAMPI, _BOX = (14, 30), (35, 50, 35)  # their labels, and the size of a box around one
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,22 @@ def between_subjects(
         pair.write(fixed, moving, 1 + half_size, fixed_labels=labels[0], moving_labels=labels[1])
         pairs.append(pair)
     return pairs
+
+
+def hippocampi(subjects: list[Path], folder: Path) -> None:
+    """Write a pair of 35x50x35 boxes around each hippocampus, for every two subjects."""
+    names = "aligned_norm", "aligned_seg35"
+    scans = [[read_volume(s / f"{x}.nii.gz").swapaxes(1, 2) for x in names] for s in subjects]
+    for label in _HIPPOCAMPI:
+        crops = []
+        for image, labels in scans:
+            points = np.argwhere(labels == label)
+            corner = (points.min(0) + points.max(0) - _BOX) // 2
+            box = tuple(map(slice, corner, corner + _BOX))
+            crops.append((image[box], labels[box]))
+        for i, (fixed, moving) in enumerate(itertools.combinations(crops, 2)):
+            pair = ScanPair(folder / f"{label}-{i}")
+            pair.write(fixed[0], moving[0], fixed_labels=fixed[1], moving_labels=moving[1])
 
 
 def rotated_pairs(subjects: list[Path], folder: Path) -> list[ScanPair]:
