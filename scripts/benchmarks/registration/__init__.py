@@ -139,13 +139,13 @@ def _scores(pair: ScanPair, name: str) -> Scores:
     return scores | {"error": np.linalg.norm(errors, axis=1).mean()}
 
 
-def _run(python: str, method: Method, pairs: Sequence[ScanPair]) -> list[Scores]:
-    """Register each pair with `method`, limited to one CPU thread, and return the scores.
+def _run(python: str, method: Method, pairs: Sequence[ScanPair], count: int = 1) -> list[Scores]:
+    """Register each pair with `method`, limited to `count` CPU threads, and return the scores.
 
     Tools other than stn skip the pairs for which they already have saved results.
     """
     threads = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS")
-    environment = os.environ | dict.fromkeys(threads, "1") | {"ANTS_RANDOM_SEED": "1"}
+    environment = os.environ | dict.fromkeys(threads, str(count)) | {"ANTS_RANDOM_SEED": "1"}
     tool, options = method.tool, json.dumps(method.options)
     pending = [p.folder for p in pairs if tool == "stn" or not (p.folder / f"{tool}.json").exists()]
     # Large pairs each get their own process, so that the peak memory is that of one registration.
@@ -178,6 +178,17 @@ def _failure_check(outcomes: Sequence[tuple[bool, bool]]) -> str:
     )
 
 
+def _second_thread(pairs: Sequence[ScanPair]) -> str:
+    """Compare the wall times on one and two threads, taking the better of two alternating runs."""
+    runs = [_run(sys.executable, DEFAULT, pairs, count) for count in (1, 2, 1, 2)]
+    seconds = np.array([[each["wall"] for each in scores] for scores in runs])
+    one, two = seconds.reshape(2, 2, -1).min(0).mean(1)
+    return (
+        f"Two brains take {one:.2f} s on one thread and {two:.2f} s on two, which is "
+        f"{one / two:.2f} times as fast."
+    )
+
+
 def measure(data: Path, work: Path, peers: str | None, rows: Sequence[Row] = ROWS) -> str:
     """Run the registration benchmark, and return the results in Markdown.
 
@@ -205,4 +216,7 @@ def measure(data: Path, work: Path, peers: str | None, rows: Sequence[Row] = ROW
             cost = [f"{seconds:.3g}", speed_up, memory]
             lines.append([row.title, method.title, *_quality(row, scores), flagged, *cost])
             print(*lines[-1], sep="  ", flush=True)
-    return f"{report.table(lines)}\n\n{_failure_check(outcomes)}"
+    parts = [report.table(lines), _failure_check(outcomes)]
+    if any(row.pairs == "volumes" for row in rows):
+        parts.append(_second_thread(_pairs("volumes", data, work)))
+    return "\n\n".join(parts)

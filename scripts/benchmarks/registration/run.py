@@ -2,9 +2,9 @@
 
 This is a separate program, so that each tool can be installed in its own environment and its peak
 memory can be measured alone. The program writes two files into each folder. NAME.npy gives the
-matching position in the moving scan for each fixed voxel. NAME.json gives the CPU time, the peak
-memory and any failure message from stn. The time includes warping the moving scan, but not reading
-the scans.
+matching position in the moving scan for each fixed voxel. NAME.json gives the CPU and wall time,
+the peak memory and any failure message from stn. The times include warping the moving scan, but not
+reading the scans.
 """
 
 from __future__ import annotations
@@ -137,9 +137,10 @@ def main(tool: str, options: str, name: str, *folders: str) -> None:
             register, moving_indices = TOOLS[tool](folder, json.loads(options), scratch)
             if i == 0 and len(folders) > 8:
                 register()  # Warm up, so that the first timed run doesn't include loading code.
-            cpu = time.process_time()
+            cpu, wall = time.process_time(), time.perf_counter()
             result = register()
-            cost = {"cpu": time.process_time() - cpu, "megabytes": _peak_megabytes()}
+            cost = {"cpu": time.process_time() - cpu, "wall": time.perf_counter() - wall}
+            cost["megabytes"] = _peak_megabytes()
             failure = result.report.failure if tool == "stn" else None
             np.save(folder / f"{name}.npy", moving_indices(result).astype(np.float32))
             (folder / f"{name}.json").write_text(json.dumps(cost | {"failure": failure}))
