@@ -250,9 +250,9 @@ void Separable<R>::sweep(i64 planes, int channels, Callback supply, Callback rec
             max_slabs = larger<i64>(depth / (8 * radius_[2] + 1), 1);
   const i64 ring_bytes = (2 * radius_[2] + 1) * height * width * channels * i64(sizeof(R));
   i64 strips = radius_[2] ? smaller(ceil_div(ring_bytes, kRingBytes), max_strips) : 1;
-  // Give every thread the same number of strips.
-  if (strips > threads) strips = smaller(ceil_div<i64>(strips, threads) * threads, height);
-  const i64 slabs = parts_per_item(planes * strips, threads, max_slabs);
+  // Divide the work among the threads by slabs first. Threads that shared slices would fault on the
+  // same huge pages of a new output at the same time, and each would then clear every page.
+  const i64 slabs = parts_per_item(planes, threads, max_slabs);
   strips *= parts_per_item(planes * strips * slabs, threads, height / strips / (radius_[1] + 1));
 
   parallel_for(planes * slabs * strips, threads, [&](i64 begin, i64 end) {
