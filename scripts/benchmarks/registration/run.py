@@ -9,6 +9,7 @@ reading the scans.
 
 from __future__ import annotations
 
+import gc
 import json
 import re
 import sys
@@ -137,6 +138,7 @@ def main(tool: str, options: str, name: str, *folders: str) -> None:
             register, moving_indices = TOOLS[tool](folder, json.loads(options), scratch)
             if i == 0 and len(folders) > 8:
                 register()  # Warm up, so that the first timed run doesn't include loading code.
+            gc.collect()  # Otherwise one run pays for collecting the objects of all imports.
             cpu, wall = time.process_time(), time.perf_counter()
             result = register()
             cost = {"cpu": time.process_time() - cpu, "wall": time.perf_counter() - wall}
