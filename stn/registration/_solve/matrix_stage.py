@@ -52,7 +52,9 @@ class MatrixStage:
             return pair, self._fit(pair, start, group, depth=2)
         matrix = search(views, group, self._coarse_metric)
         pair = views.for_fitting(matrix)
-        return pair, matrix if pair is views.interior else self._fit(pair, matrix, group, depth=1)
+        if pair is not views.interior or (pair.ndim == 3 and pair.evaluation_level == 0):
+            matrix = self._fit(pair, matrix, group, depth=1)
+        return pair, matrix
 
     def simplify(self, pair: PyramidPair, matrix: np.ndarray) -> tuple[str, np.ndarray]:
         """Replace a projective matrix with an affine one, if the projective terms are not needed.

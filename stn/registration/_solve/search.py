@@ -57,10 +57,7 @@ def fit_coarse(
     generators = generators_of(transform, view.fixed[top])
     penalty = landmarks.penalty(reorder) if landmarks else None
     optimizer = BFGS(reorder(matrix), generators, METRIC_CLASSES[metric], penalty)
-    # A rough fit doesn't need a volume's full resolution, which costs eight times as much.
-    finest = 1 if pair.ndim == 3 else 0
-    levels = {min(max(view.evaluation_level + x, finest), top) for x in depths}
-    for level in sorted(levels, reverse=True):
+    for level in sorted({min(view.evaluation_level + x, top) for x in depths}, reverse=True):
         # If the optimizer changes the matrix a lot, run it again on this level, because the region
         # in which the images overlap has then changed.
         for _ in range(3):
@@ -138,7 +135,10 @@ def _search_in(
     The flag is true if the images match well enough to accept the matrix without further search.
     """
     best, evidence = np.eye(pair.ndim + 1), Evidence(0.0, 0.0)
-    fixed = pair.fixed[max(pair.evaluation_level, pair.ndim - 2)]  # as in `fit_coarse`
+    # A volume's full resolution is too slow for trying several matrices. `MatrixStage.find` fits
+    # only the best one there.
+    stays_coarse = pair.ndim == 3 and pair.evaluation_level == 0
+    fixed = pair.fixed[pair.evaluation_level + stays_coarse]
     rough = "affine" if transform == "projective" else transform
     for number, starts in enumerate(_rounds(pair, views.whole, transform)):
         for start in starts:
@@ -148,11 +148,12 @@ def _search_in(
             matrix = fit_coarse(pair, start, rough, metric, [1])
             if evidence.significance > _PLAUSIBLE and distances(matrix, nearby, fixed) < 1:
                 continue
-            needed = max(_HOPELESS, evidence.significance / 2)
-            if evidence_for(pair, matrix).significance < needed:
-                continue
-            matrix = fit_coarse(pair, matrix, transform, metric, [0])
             found = evidence_for(pair, matrix)
+            if found.significance < max(_HOPELESS, evidence.significance / 2):
+                continue
+            if not stays_coarse:
+                matrix = fit_coarse(pair, matrix, transform, metric, [0])
+                found = evidence_for(pair, matrix)
             if found.significance > _MARGIN * evidence.significance:
                 best, evidence = matrix, found
             if min(np.subtract(evidence, _SURE)) > 0:
