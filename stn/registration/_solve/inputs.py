@@ -127,7 +127,7 @@ class Views:
         """
         return self._masked([image[image.finest_within(_SEARCH_VOXELS)] for image in self._images])
 
-    def outlines_match(self, matrix: np.ndarray) -> bool:
+    def outlines_match(self, matrix: np.ndarray, margin: float = 0) -> bool:
         """Return whether both images show the same object outline after applying `matrix`.
 
         An outline is the edge between the object and a region of constant value at the image's
@@ -137,13 +137,15 @@ class Views:
         - Wherever one image has such a region, the other image is nearly uniform after alignment.
         - If both images have such a region, the two regions differ before alignment. Identical
           regions probably come from the imaging device, for example from its aperture.
+
+        The outlines may differ by 2 voxels, or by about `margin` times the image's side length.
         """
         first, second = self._subjects
         return (
             any(self._subjects)
             and not self.has_fixed_surround
-            and nuisance.is_background(self.whole, first, matrix)
-            and nuisance.is_background(self.whole.swapped, second, np.linalg.inv(matrix))
+            and nuisance.is_background(self.whole, first, matrix, margin)
+            and nuisance.is_background(self.whole.swapped, second, np.linalg.inv(matrix), margin)
         )
 
     def for_fitting(self, matrix: np.ndarray) -> PyramidPair:

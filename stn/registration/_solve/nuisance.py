@@ -193,17 +193,23 @@ def is_stationary(first: PyramidLevel | None, second: PyramidLevel | None) -> bo
     return total((first.valid - second.valid).abs()) < 0.01 * total(first.valid)
 
 
-def is_background(pair: PyramidPair, subject: PyramidLevel | None, matrix: np.ndarray) -> bool:
+def is_background(
+    pair: PyramidPair, subject: PyramidLevel | None, matrix: np.ndarray, margin: float = 0
+) -> bool:
     """Return whether the aligned moving image is nearly uniform outside the mask of `subject`.
 
     That mask leaves out the uniform region around the object in the fixed image. If the moving
     image is uniform there too, the region is real background. Otherwise, the region is probably
     padding that hides part of the object in the fixed image.
+
+    A rim around the object is ignored. It is 2 voxels wide, or about `margin` times the image's
+    side length if that is more.
     """
     if subject is None:
         return True
     fixed, moving = pair.at(pair.evaluation_level, matrix)
-    near = resized(blurred(subject.valid, subject, 2.5), fixed.size) > 0.05
+    sigma = max(2.5, margin * subject.values.numel() ** (1 / subject.ndim))
+    near = resized(blurred(subject.valid, subject, sigma), fixed.size) > 0.05
     values, weights, inside = (x.cpu().numpy() for x in (*warp_moving(fixed, moving, matrix), near))
     outside = (weights > 0.5) & ~inside
     if not outside.any():

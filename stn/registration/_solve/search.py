@@ -37,6 +37,8 @@ _SURE = Evidence(0.7, 30.0)
 _MARGIN = 1.1
 # A second rotation is tried if its correlation peak is at least this fraction of the best one's.
 _RIVAL = 0.7
+# After an affine fit, two people's outlines differ by about this fraction of the image's side.
+_OUTLINE_MARGIN = 0.025
 
 
 def fit_coarse(
@@ -91,17 +93,25 @@ def _rounds(
 ) -> Iterator[Iterable[np.ndarray]]:
     """Yield groups of initial matrices. The likeliest and cheapest groups come first."""
     ndim, may_scale = pair.ndim, transform not in ("translation", "rigid")
-    yield [np.eye(ndim + 1), *_best_peaks(pair, np.eye(ndim)[None], [1], 1)]
+
+    # These two are generators, so that their work is done only if the search gets that far.
+    def unrotated() -> Iterator[np.ndarray]:
+        yield np.eye(ndim + 1)
+        yield from _best_peaks(pair, np.eye(ndim)[None], [1], 1)
+
+    def pose() -> Iterator[np.ndarray]:
+        yield _whole_object_pose(whole, may_scale, wide=False)
+
+    yield unrotated()
     if transform == "translation":
         return
     every_angle = rotations(range(0, 360, 10))
     peaks = _best_peaks(pair, every_angle, [1], 2, _RIVAL) if ndim == 2 else []
-    pose = (_whole_object_pose(whole, may_scale, wide=False) for _ in range(1))  # This is lazy.
     if peaks and all(np.trace(peak[:2, :2]) > 2 * np.cos(np.radians(15)) for peak in peaks):
         # No rotation correlates nearly as well as none, so the search may end without `pose`.
-        yield from (peaks, pose)
+        yield from (peaks, pose())
     else:
-        yield itertools.chain(peaks, pose)
+        yield itertools.chain(peaks, pose())
     if ndim == 2 and may_scale:
         for powers in ((1, 2), (3, 4), (5, 6), (7, 8)):
             yield _best_peaks(pair, every_angle, [_ZOOM_STEP**power for power in powers], 3)
@@ -164,11 +174,13 @@ def _search_in(
             continue
         # Accept a high significance. Scans of two different people never match that well, so also
         # accept a lower one if the outlines of the objects coincide. In that case neither image is
-        # a zoom or a crop of the other, so the remaining initial matrices need not be tried.
+        # a zoom or a crop of the other, so the remaining initial matrices need not be tried. The
+        # better the edges match, the less exactly the outlines must.
+        margin = _OUTLINE_MARGIN if evidence.significance > 2 * _PLAUSIBLE else 0
         if evidence.significance > CONVINCING or (
             evidence.significance > _PLAUSIBLE
             and views.shows_whole_object
-            and views.outlines_match(best)
+            and views.outlines_match(best, margin)
         ):
             return best, True
     return best, evidence.significance > CONVINCING
