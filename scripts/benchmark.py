@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import calls, libraries, regions, report, scaling, warps
+from benchmarks import calls, libraries, regions, report, scaling, startup, warps
 from benchmarks.cases import OTHER, Case, all_cases
 from benchmarks.timing import GPU_TRAFFIC, Mismatch, Result, compile_kernels, measure
 
@@ -34,6 +34,7 @@ def main() -> None:
     )
     add("--libraries", action="store_true", help="only time kornia and MONAI with stn.patch_torch")
     add("--regions", action="store_true", help="only time warp with an index, against roi_align")
+    add("--startup", action="store_true", help="only time how long short commands take")
     add("--docs", type=Path, metavar="FOLDER", help="write the tables into this docs folder")
     add(
         "--registration",
@@ -41,21 +42,24 @@ def main() -> None:
         metavar="DATA",
         help="only benchmark registration, on the data sets in this folder",
     )
+    add("--align", type=Path, metavar="DATA", help="only benchmark align, on the same data sets")
     add(
         "--peers",
         "--ants",
         metavar="PYTHON",
-        help="for --registration: a Python interpreter with antspyx and pystackreg",
+        help="for --registration and --align: a Python interpreter with antspyx and pystackreg",
     )
     add(
         "--work",
         type=Path,
         default=Path("outputs/registration"),
-        help="for --registration: the folder for the image pairs and results",
+        help="for --registration and --align: the folder for the inputs and results",
     )
     options = parser.parse_args()
     if options.registration:
         return _benchmark_registration(options)
+    if options.align:
+        return _benchmark_alignment(options)
     if options.docs and (options.filter or options.device.type != "cpu"):
         parser.error("--docs needs the CPU results of all cases. Remove the filter and --device.")
     cases = [c for c in all_cases() if re.search(options.filter, f"{c.group} {c.label}")]
@@ -66,6 +70,11 @@ def main() -> None:
     failed: list[str] = []
     if options.libraries:
         print("", libraries.measure(), sep="\n")
+    elif options.startup:
+        times = startup.measure(options.threads, 1 if options.quick else 3)
+        print("", times, sep="\n")
+        if options.docs:
+            report.fill_page(options.docs / "performance.md", {"startup": times})
     elif options.regions:
         speed_ups = regions.measure(options.device, 3 if options.quick else 9)
         print("", speed_ups, sep="\n")
@@ -113,6 +122,15 @@ def _benchmark_registration(options: argparse.Namespace) -> None:
     print("", table, sep="\n")
     if options.docs and not options.filter:
         report.fill_page(options.docs / "registration-results.md", {"results": table})
+
+
+def _benchmark_alignment(options: argparse.Namespace) -> None:
+    from benchmarks import alignment  # Imported here because it needs nibabel and scipy.
+
+    table = alignment.measure(options.align, options.work / "align", options.peers, options.filter)
+    print(table)
+    if options.docs and not options.filter:
+        report.fill_page(options.docs / "align-results.md", {"results": table})
 
 
 def _benchmark_cases(

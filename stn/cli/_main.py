@@ -1,6 +1,12 @@
-"""The entry point, which parses the command line and reports each error as a single line."""
+"""The entry point, which parses the command line and reports each error as a single line.
+
+Printing a help text must be quick. So this module and the `Keys` classes import neither torch nor
+Hydra, and a command's own modules are imported only when that command runs.
+"""
 
 import argparse
+import gc
+import importlib
 import inspect
 import os
 import signal
@@ -10,19 +16,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-import torch
-
 import stn
 from stn._base.errors import InputError, unknown
 from stn._base.keys import Keys
-from stn.backends._select import want_native_calls
 from stn.cli import _help
 from stn.cli._compare_keys import CompareKeys
 from stn.cli._console import console
-from stn.cli._keys import ApplyKeys, RegisterKeys
+from stn.cli._keys import AlignKeys, ApplyKeys, RegisterKeys
 from stn.training._config.command_keys import COMMAND_KEYS
 
-_KEY_CLASSES: list[type[Keys]] = [*COMMAND_KEYS.values(), RegisterKeys, ApplyKeys, CompareKeys]
+# The command NAME is run by the function NAME in `stn.cli._NAME`, which returns the exit code.
+_SCAN_KEYS: list[type[Keys]] = [RegisterKeys, AlignKeys, ApplyKeys]
+_SCAN_COMMANDS = [keys.command for keys in _SCAN_KEYS]
+_KEY_CLASSES: list[type[Keys]] = [*COMMAND_KEYS.values(), *_SCAN_KEYS, CompareKeys]
 _KEYS_BY_COMMAND = {keys.command: keys for keys in _KEY_CLASSES}
 _COMMANDS = (*_help.COMMANDS, *_KEYS_BY_COMMAND)
 _TRAINING_FUNCTIONS = {
@@ -54,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except MemoryError:
-        is_scan_command = arguments[0] in ("register", "apply")
+        is_scan_command = arguments[0] in _SCAN_COMMANDS
         advice = "crop the scans" if is_scan_command else "lower data.batch_size or data.image_size"
         print(f"error: out of memory; {advice}", file=sys.stderr)
         return 1
@@ -81,6 +87,25 @@ def _exiting_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Pause the garbage collector during imports, and let it ignore their objects afterward.
+
+    torch and Lightning create hundreds of thousands of objects that live until the process ends.
+    The collector would scan them again and again during the imports, and once more at exit.
+    """
+    was_enabled, module_count = gc.isenabled(), len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        # Frozen objects are never collected, so don't freeze more each time a program calls `main`.
+        if len(sys.modules) > module_count:
+            gc.freeze()
+        if was_enabled:
+            gc.enable()
+
+
 def _dispatch(arguments: list[str]) -> int:
     if not arguments or arguments[0] in ("-h", "--help", "help"):
         print(_help.OVERVIEW)
@@ -91,7 +116,7 @@ def _dispatch(arguments: list[str]) -> int:
     command = arguments[0]
     if command not in _COMMANDS:
         raise unknown("command", command, _COMMANDS)
-    is_scan_command = command in ("register", "apply")
+    is_scan_command = command in _SCAN_COMMANDS
     if {"-h", "--help"} & set(arguments) or (is_scan_command and len(arguments) == 1):
         print(
             inspect.getdoc(_KEYS_BY_COMMAND[command])
@@ -112,21 +137,25 @@ def _dispatch(arguments: list[str]) -> int:
         )
     # These imports are deferred so that each command loads only the modules that it uses.
     if command == "doctor":
-        from stn.cli._doctor import doctor
+        with _importing():
+            from stn.cli._doctor import doctor
 
         return doctor()
     if command == "list":
-        from stn.cli._list import show
+        with _importing():
+            from stn.cli._list import show
 
         show(options.kind, options.config_dir)
     elif command == "compare":
-        from stn.cli._compare import compare
+        with _importing():
+            from stn.cli._compare import compare
 
         folders = [word for word in options.words if "=" not in word or os.path.isdir(word)]
         keys = CompareKeys.read([word for word in options.words if word not in folders])
         compare(folders, CompareKeys.parse(keys))
     elif getattr(options, "multirun", False):
-        from stn.cli._sweep import sweep
+        with _importing():
+            from stn.cli._sweep import sweep
 
         sweep(options.overrides, options.config_dir, options.config_name)
     else:
@@ -152,22 +181,27 @@ def _parser(command: str) -> _Parser:
 
 
 def _run_scan_command(keys: Keys) -> int:
-    from stn.cli._apply import apply
-    from stn.cli._register import register
+    with _importing():
+        from stn._base.devices import is_out_of_memory
 
+        run = getattr(importlib.import_module(f"stn.cli._{keys.command}"), keys.command)
     try:
-        return register(keys) if isinstance(keys, RegisterKeys) else apply(keys)  # type: ignore[arg-type]
+        return run(keys)
     except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        if is_out_of_memory(error):
             raise MemoryError from error
         raise
 
 
 def _run_hydra_command(command: str, options: argparse.Namespace) -> None:
-    from stn import training
-    from stn._automation.suggestions import suggested_before_reading
-    from stn.training._config.resolve import preview, resolve
-    from stn.training._config.stored import to_yaml
+    with _importing():
+        import torch
+
+        from stn import training
+        from stn._automation.suggestions import suggested_before_reading
+        from stn.backends._select import want_native_calls
+        from stn.training._config.resolve import preview, resolve
+        from stn.training._config.stored import to_yaml
 
     config = training.compose(
         options.overrides,
@@ -184,4 +218,6 @@ def _run_hydra_command(command: str, options: argparse.Namespace) -> None:
         # Start compiling the C++ extension in the background now, because the other CPU cores are
         # idle while Lightning is imported.
         want_native_calls(torch.device("cpu"))
-    getattr(training, _TRAINING_FUNCTIONS[command])(config)
+    with _importing():
+        run = getattr(training, _TRAINING_FUNCTIONS[command])
+    run(config)

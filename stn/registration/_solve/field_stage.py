@@ -74,6 +74,7 @@ class FieldStage:
     # The amount of blur in the images, in voxels. Finer detail cannot be matched, because it is
     # either noise or visible only in the sharper of the two images.
     blur: float
+    is_symmetric: bool = True  # Whether to also fit in the opposite direction, which takes time.
 
     def _zero(self, level: int) -> Tensor:
         fixed = self.pair.fixed[level]
@@ -158,7 +159,8 @@ class FieldStage:
                 return FieldFit(None, metric, None)
             if start is None:
                 support = self._support(level, field) if smoothness is None else None
-                field, round_trip = self._symmetrized(level, field, choices)
+                if self.is_symmetric:
+                    field, round_trip = self._symmetrized(level, field, choices)
         if support is not None:
             # Outside the regions that have moved, keep only the field's smooth trend.
             trend = resized(regional_mean(field, image.finest), field.shape[2:])
