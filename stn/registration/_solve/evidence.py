@@ -131,7 +131,7 @@ def prominence(pair: PyramidPair, matrix: np.ndarray, coarser: int) -> float:
     a, b = (
         torch.fft.rfftn(_directions(x, fixed, interior), size, axes) for x in (fixed.values, warped)
     )
-    products = torch.fft.irfftn(a * b.conj(), size, axes)[0].sum(0).cpu().numpy()
+    products = torch.fft.irfftn(a * b.conj_physical(), size, axes)[0].sum(0).cpu().numpy()
     steps = fixed.spacing / fixed.spacing.min()
     offsets = [np.fft.fftfreq(n, 1 / n) * step for n, step in zip(size, steps, strict=True)]
     distances = np.sqrt(sum(offset**2 for offset in np.ix_(*offsets)))
