@@ -47,7 +47,7 @@ class MatrixStage:
             return pair, self._fit(pair, start, group, depth=2)
         matrix = search(views, group, self._coarse_metric)
         pair = views.for_fitting(matrix)
-        if pair is not views.interior:
+        if pair is not views.interior or (pair.ndim == 3 and pair.evaluation_level == 0):
             matrix = self._fit(pair, matrix, group, depth=1)
         return pair, self._extend(pair, matrix) if group == "projective" else matrix
 
