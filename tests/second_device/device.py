@@ -119,7 +119,8 @@ class SimulatedGpu(TorchDispatchMode):
             return value
         if self.is_apple and value.dtype in (torch.float64, torch.complex128):
             raise Refused("Apple's GPU has no float64")
-        return DeviceTensor(value)
+        # torch doesn't apply a lazy conjugation to the tensor inside a wrapper, so apply it now.
+        return DeviceTensor(value.resolve_conj())
 
     def _check(self, function, args, kwargs, tensors):
         packet = function.overloadpacket
