@@ -10,9 +10,8 @@ namespace {
 
 using V = Floats;
 constexpr int L = kLanes<float>;
-// The output is processed row by row. This is the limit on a row's length times the number of
-// channels. The pixels that a longer row reads would leave the cache before the next row needs
-// them.
+// The limit on the output's width times the number of channels. The output is processed row by row,
+// and the pixels that a longer row reads would leave the cache before the next row needs them.
 constexpr i64 kMaxRowValues = 2400;
 // The number of floats that fit in the L2 cache beside the data in use.
 constexpr i64 kCacheFloats = 100000;
@@ -78,8 +77,9 @@ class AffineGradient {
  private:
   static constexpr i64 kRuns = 64;
 
-  // Up to kRuns consecutive runs of a band. The masks have one bit for each run. Iterating over
-  // them is faster than a branch for each run, which the processor would often mispredict.
+  // Up to kRuns consecutive runs (vectors of points) of a band. `inner` and `edge` have one bit for
+  // each run. Looping over their set bits is faster than a branch for each run, which the processor
+  // would often mispredict.
   struct Segment {
     i64 first;       // the flat index of the first point in the output
     i64 points;      // the number of points
@@ -94,8 +94,8 @@ class AffineGradient {
     V distance[2];    // from that pixel to the point
   };
 
-  // Says which pixels to prefetch. The i-th run that a segment processes prefetches the address
-  // `first + i * step`, plus the offset of its own pixels if `step` is 0.
+  // The pixels to prefetch while a segment is processed. Its i-th run prefetches the address
+  // `first + i * step`. If `step` is 0, a run instead prefetches `first` plus its own offset.
   struct Prefetcher {
     const float* first;
     i64 step;
@@ -137,8 +137,9 @@ class AffineGradient {
         bits[a] = Vec<u32>(run_[r].distance[a] = point[a] - corner[a]);
       }
       run_[r].offset = to_index(mul_add(corner[1], down, corner[0]));
-      // As unsigned integers, the floats in [0, 1) are the smallest. Bit 30 is set in every float
-      // whose magnitude is at least 2.
+      // A point is inside the image if both distances lie in [0, 1), and it reads no pixel if
+      // either has a magnitude of 2 or more. Both tests use the floats' bits: as unsigned integers,
+      // the floats in [0, 1) are the smallest, and bit 30 is set from a magnitude of 2 upward.
       inside = 2 * inside + all_lanes(larger(bits[0], bits[1]) < bit_cast<u32>(1.f));
       touching = 2 * touching + !all_lanes(Vec<i32>((bits[0] | bits[1]) << 1) < 0);
     }

@@ -47,7 +47,8 @@ void for_each_block(const SampleParams& p, In source, F make_worker) {
 
 // For each run (vector of points) of the block, calls locate(point) with its coordinates in the
 // image. The result is later passed to write(located, first), where `first` is the flat index of
-// the run's first point. The last run of a row may overlap the one before it.
+// the run's first point. The last run of a row may overlap the one before it. `locate` works one
+// row ahead, so it also sees the row below the block, and must not read the image.
 template <class Locate, class Write>
 STN_INLINE void walk(const SampleParams& p, const Affine m, const Block block, Locate locate,
                      Write write) {
@@ -149,7 +150,8 @@ __attribute__((noinline)) void copy_nearest(const SampleParams& p, const Affine&
 template <class Word>
 bool warp_nearest(const SampleParams& p, In images, In source, Word fill, Out output) {
   const auto copy = p.channels == 1 ? copy_nearest<1, Word> : copy_nearest<3, Word>;
-  // The general sampler handles NaN and infinity. They are too rare to look for them in advance.
+  // If a matrix holds a NaN or an infinity, the general sampler writes the whole output again. That
+  // is too rare to check the matrices in advance.
   std::atomic<bool> finite{true};
   for_each_block(p, source, [&] {
     return [&](i64 n, const Affine& m, Block block) {

@@ -13,8 +13,8 @@
 
 namespace stn {
 
-// From this number of channels on, the gradient of a grid or matrix uses this path or the general
-// sampler. With fewer channels, it uses the window (image_window.h).
+// The gradient of a grid or matrix can use this path only with at least this many channels, and can
+// use the window (image_window.h) only with fewer.
 constexpr i64 kManyChannels = 12;
 
 bool feature_map_image_grad(const SampleParams& p, In grad, In source, Out image_grad);

@@ -41,8 +41,8 @@ STN_INLINE void write_planes(const SampleParams& p, const Run* runs, const float
   });
 }
 
-// Returns the first `count` lanes of `last`, preceded by the last lanes of the run `before`. This
-// moves the last run of a table back so that it ends at the last point, and no store is partial.
+// Returns the final lanes of `before`, followed by the first `count` lanes of `last`. A table uses
+// this to make its last run (vector of points) end at the last point, so that no store is partial.
 template <class V>
 V moved_back(V before, V last, i64 count) {
   return permute(before, last, lane_numbers<Vec<i32>>() + i32(count));
@@ -88,8 +88,8 @@ class LinearTable {
  private:
   using S = Sampler<float, D, 2, true>;
 
-  // Returns false if a result may be NaN. Only the `Careful` version adds the fill value, and
-  // ignores NaN and infinity in pixels of weight 0.
+  // Samples the planes, and returns false if a result may be NaN. The `Careful` version is slower.
+  // It adds the fill value, and it ignores NaN and infinity in pixels of weight 0.
   template <bool Careful>
   __attribute__((noinline)) bool try_sampling(const float* planes, const char* cells,
                                               float* out) const {
