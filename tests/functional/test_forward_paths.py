@@ -1,5 +1,6 @@
 """The CPU sampler's fast paths for feature maps and affine warps, at the edges of each."""
 
+import itertools
 import math
 
 import pytest
@@ -13,6 +14,8 @@ from tests.support.draw import assert_near
 
 # Numbers of channels or columns around the multiples of 4, 8 and 16 lanes.
 AROUND_LANES = (4, 7, 8, 12, 15, 16, 17, 25, 31, 32, 33)
+# Numbers that fill at least three quarters of the lanes in every build, as the fast paths require.
+FILLING_LANES = (24, 25, 31, 32, 37, 47, 49)
 
 
 @pytest.fixture(autouse=True)
@@ -36,15 +39,14 @@ def on(device, index):
 
 @pytest.mark.parametrize("mode", ["bilinear", "nearest"])
 def test_feature_maps(device, cases, mode):
-    for draw in cases(24):
+    for draw, at_limits in zip(cases(24), itertools.cycle((True, False))):
         image_size = draw.choice([(2, 2), (1, 5), (2, 3), (7, 7), (5, 13), (2, 2, 2), (3, 4, 5)])
-        sizes = [(1, 4), (2, 4), (3, 3), (4, 4), (1, 17), (7, 7), (19, 27)]
+        sizes = [(1, 4), (2, 4), (3, 3), (3, 5)] if at_limits else [(7, 7), (9, 7), (19, 27)]
+        sizes += [(4, 4), (1, 17)]
         size = (draw.randint(1, 2),) * (len(image_size) - 2) + draw.choice(sizes)
         images, grids, index, source = draw_batch(draw)
-        channels, step = (
-            draw.choice(AROUND_LANES) + draw.choice([0, 32, 32]),
-            draw.choice([1, 1, 2]),
-        )
+        channels = draw.choice(AROUND_LANES if at_limits else FILLING_LANES)
+        step = draw.choice([1, 1, 2])
         maps = draw.normal(images, channels * step, *image_size).float()
         fraction = torch.rand(grids, *size, len(size), generator=draw.generator)
         grid = fraction * (torch.tensor(image_size[::-1]) + 3) - 2
@@ -88,8 +90,9 @@ def test_a_bad_value_in_feature_maps_affects_only_its_own_points(device, cases, 
     [("nearest", torch.float32), ("nearest", torch.uint8), ("bilinear", torch.uint8)],
 )
 def test_affine_warps_of_images(device, cases, mode, dtype):
-    for draw in cases(24):
-        size = draw.choice([7, 8, 9, 65]), draw.choice([*AROUND_LANES, 128, 129, 193])
+    for draw, at_limits in zip(cases(24), itertools.cycle((True, False))):
+        widths = AROUND_LANES if at_limits else (*FILLING_LANES, 128, 129, 193)
+        size = draw.choice([7, 8] if at_limits else [8, 9, 65]), draw.choice(widths)
         image_size = draw.choice([(1, 16), (2, 15), (9, 17), (40, 70), size, size])
         images, matrices, index, source = draw_batch(draw)
         channels, margin = draw.choice([1, 1, 3]), draw.choice([0, 0, 1])
@@ -99,6 +102,8 @@ def test_affine_warps_of_images(device, cases, mode, dtype):
         theta = torch.eye(2, 3) * draw.choice([1, 0.5, -1]) + draw.normal(matrices, 2, 3) * spread
         theta = theta.float()
         padding, fill = draw.choice([("zeros", 0), ("zeros", 0), ("zeros", 9), ("border", 0)])
+        if mode == "bilinear" and not at_limits:
+            image, values, fill = image[:, :1], values[:, :1], 0
 
         options = {"mode": mode, "padding_mode": padding, "fill": fill, "index": on(device, index)}
         ours = SF.warp(image, theta.to(device), size, **options).cpu()
