@@ -66,8 +66,8 @@ def scans(arrays):
 
 def aligned(arrays, transform="rigid", reference="mean", is_series=True, **options):
     options |= {"transform": transform, "reference": reference, "is_series": is_series}
-    template = find_template(scans(arrays), **options)
-    return template, list(fit_frames(scans(arrays), template, **options))
+    template, track = find_template(scans(arrays), **options)
+    return template, list(fit_frames(scans(arrays), template, track=track, **options))
 
 
 def spread(fits, poses, points=POINTS):

@@ -65,7 +65,7 @@ def known_fit(monkeypatch):
             yield FrameFit(index, Alignment([matrix], template._grid, frame._grid), "ok")
 
     def find_template(frames, reference, **options):
-        return frames[0] if isinstance(reference, str) else reference
+        return frames[0] if isinstance(reference, str) else reference, None
 
     fit_frames.matrices, fit_frames.interrupt_at, fit_frames.seen = None, None, {}
     monkeypatch.setattr(align_module, "fit_frames", fit_frames)

@@ -179,18 +179,18 @@ def _fit(
         "is_series": frames.is_series,
     }
     if run and (saved := run.resume(options.device)):
-        template, store = saved
+        template, track, store = saved
     else:
-        template = find_template(leading, progress=_part_of(report, 0, _FITTING_STARTS), **shared)
+        building = _part_of(report, 0, _FITTING_STARTS)
+        template, track = find_template(leading, progress=building, **shared)
         grid = frames.first._grid if frames.is_series or not frames.names else None
         store = AlignmentStore(template._grid, grid, run.folder if run else None, options.device)
         if run:
-            run.start(template, store)
+            run.start(template, track, store)
     last = max((at for at, each in enumerate(store.records()) if each.status == "ok"), default=None)
     previous = None if last is None else store.alignment(last)
-    fits = fit_frames(
-        leading, template, first=len(store), previous=previous, previous_index=last, **shared
-    )
+    shared |= {"track": track, "previous": previous, "previous_index": last}
+    fits = fit_frames(leading, template, first=len(store), **shared)
     fitting = _part_of(report, _FITTING_STARTS, _WRITING_STARTS if run else 1)
     for fit in fits:
         if fit.alignment is None:

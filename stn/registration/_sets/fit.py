@@ -4,7 +4,7 @@ The modules behind these two functions are:
 
 - `fit_inputs` reads and scales the frames, finds the unusable ones, and forms batches.
 - `fit_linear` fits the matrices of a batch, and `fit_field` the displacement field of a frame.
-- `fit_tracker` checks each fit, and calls the pairwise solver if the frame has jumped.
+- `fit_tracker` checks each fit, and falls back on the frame's neighbor or the pairwise solver.
 - `fit_template` builds the mean template, and `fit_mean` does the averaging for it.
 """
 
@@ -25,7 +25,7 @@ from stn.registration._sets.fit_field import fit_field, in_world_units
 from stn.registration._sets.fit_inputs import Frame, FrameReader, Status, Unusable
 from stn.registration._sets.fit_linear import Target
 from stn.registration._sets.fit_template import TemplateBuilder
-from stn.registration._sets.fit_tracker import Match, Tracker
+from stn.registration._sets.fit_tracker import Match, Track, Tracker
 from stn.registration._solve import _check_options
 from stn.registration._solve.deform import field_from_world, warp_moving
 from stn.registration._solve.pyramid import PyramidLevel
@@ -64,8 +64,8 @@ def find_template(
     metric: str = "auto",
     mask: Scan | None = None,
     progress: Callable[[str, float], None] | None = None,
-) -> Scan:
-    """Return the scan to which `fit_frames` aligns the frames.
+) -> tuple[Scan, Track | None]:
+    """Return the scan to which `fit_frames` aligns the frames, and any rough matches with it.
 
     Args:
         frames: The frames. Reading a corrupt one may raise an `InputError`.
@@ -81,7 +81,7 @@ def find_template(
         stn.InputError: If an option is invalid, or if no frame is usable.
     """
     if isinstance(reference, Scan):
-        return reference
+        return reference, None
     reader, report = FrameReader(frames), progress or (lambda stage, done: None)
     _check_options(transform, metric, None, None, reader.planes(reader.anchor._grid).fixed.ndim)
     builder = TemplateBuilder(
@@ -91,7 +91,7 @@ def find_template(
         if reference == "mean":
             return builder.build()
         first = frames[_first_good(builder)]
-    return Scan._from_parts(to_grayscale(first), first._grid, Storage("float32"))
+    return Scan._from_parts(to_grayscale(first), first._grid, Storage("float32")), None
 
 
 def _first_good(builder: TemplateBuilder) -> int:
@@ -126,14 +126,16 @@ def fit_frames(
     is_series: bool,
     metric: str = "auto",
     mask: Scan | None = None,
+    track: Track | None = None,
     first: int = 0,
     previous: Alignment | None = None,
     previous_index: int | None = None,
 ) -> Iterator[FrameFit]:
     """Fit the frames to `template`, and yield the results in order, from the frame `first` on.
 
-    To resume, give the last good alignment before `first` as `previous`, and the index of its frame
-    as `previous_index`. The other arguments are those of `find_template`.
+    `track` is the second result of `find_template`. To resume, give the last good alignment before
+    `first` as `previous`, and the index of its frame as `previous_index`. The other arguments are
+    those of `find_template`.
 
     Raises:
         stn.InputError: If an option is invalid, or if the template or its mask is empty.
@@ -147,7 +149,7 @@ def fit_frames(
     singles = ({index: reader.read(index)} for index in indices)
     for batch in singles if fitter.is_chained else reader.batches(indices):
         with torch.autocast(template.values.device.type, enabled=False):
-            fits = fitter.fit(batch)
+            fits = fitter.fit(batch, track)
         yield from fits
 
 
@@ -175,6 +177,7 @@ class _Fitter:
         target = Target(
             template.level, self._region, "affine" if self._is_deformable else transform
         )
+        self._target = target
         self._tracker = Tracker(reader, target, transform, metric, is_series)
         # The matrix from the template to the target, and the target on the template's grid.
         self._link, self._shape = np.eye(template.level.ndim + 1), template.level
@@ -182,8 +185,10 @@ class _Fitter:
     def resume(self, previous: Alignment, index: int) -> None:
         planes = self._reader.planes(previous._grid("moving"))
         matrix = planes.matrix_from_scans(previous.matrix)
-        self._tracker.start = matrix.numpy()
-        if self.is_chained and isinstance(frame := self._reader.read(index), Frame):
+        if not isinstance(frame := self._reader.read(index), Frame):
+            return
+        self._tracker.follow(frame, matrix.numpy())
+        if self.is_chained:
             field = None
             if not previous.is_linear:
                 shifts = planes.field_from_scans(previous._steps, matrix).numpy()
@@ -192,22 +197,15 @@ class _Fitter:
 
     def _follow(self, frame: Frame, matrix: np.ndarray, field: Tensor | None) -> None:
         """Make `frame` the target of the next frame."""
-        level, region = frame.level, self._region
-        if region is not None:
-            source = PyramidLevel(region, None, self._template.grid)
-            region = torch.mul(*warp_moving(level, source, np.linalg.inv(matrix)))
-            region = (
-                region if region.max() > 0.5 else None
-            )  # The region has left the field of view.
-        self._tracker.target = Target(level, region, self._tracker.target.transform)
+        self._tracker.target = self._target.moved_to(frame.level, matrix)
         self._tracker.start, self._link = np.eye(len(matrix)), matrix
         if field is not None:
-            aligned = warp_moving(self._template, level, matrix, field)
+            aligned = warp_moving(self._template, frame.level, matrix, field)
             self._shape = PyramidLevel(*aligned, self._template.grid)
 
-    def fit(self, batch: dict[int, Frame | Unusable]) -> list[FrameFit]:
+    def fit(self, batch: dict[int, Frame | Unusable], track: Track | None) -> list[FrameFit]:
         fits = []
-        for index, match in self._tracker.fit(batch).items():
+        for index, match in self._tracker.fit(batch, track=track).items():
             if isinstance(match, Unusable):
                 fits.append(FrameFit(index, None, *match))
             elif isinstance(frame := batch[index], Frame):

@@ -22,6 +22,7 @@ from torch import Tensor
 
 import stn.functional as SF
 from stn.backends.reference.fields import neighbors
+from stn.registration._solve.deform import warp_moving
 from stn.registration._solve.linear import exponential, generators_of
 from stn.registration._solve.nuisance import denoised, noise_blur
 from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, as_tensor
@@ -60,6 +61,15 @@ class Target:
         self._coarsest = max(layout.coarsest_with(_COARSEST_SIDE[template.ndim]), self._finest)
         self._scored = max(layout.coarsest_with(_SCORED_SIDE[template.ndim]), self._finest)
         self._designs: dict[tuple[int, bool, str], _Design] = {}
+
+    def moved_to(self, frame: PyramidLevel, matrix: np.ndarray) -> Target:
+        """Return `frame` as a target. `matrix` maps the template, and so its region, to `frame`."""
+        if self.region is None:
+            return Target(frame, None, self.transform)
+        source = PyramidLevel(self.region, None, self.template.grid)
+        region = torch.mul(*warp_moving(frame, source, np.linalg.inv(matrix)))
+        is_in_view = region.max() > 0.5
+        return Target(frame, region if is_in_view else None, self.transform)
 
     @property
     def voxel(self) -> float:

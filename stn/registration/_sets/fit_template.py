@@ -4,13 +4,14 @@
 2. The matrices are changed so that they average to the identity, which removes the seed's pose.
 3. Each member is fitted to the mean of the other members. Its own noise would otherwise hold it in
    place. With deformation this is repeated, and the mean's shape is corrected in each round.
-4. The frames outside the sample are fitted to that mean, and added to it one batch at a time.
+4. The frames outside the sample are fitted to that mean, and added to it one batch at a time. A
+   series is followed outward from the seed, so that each frame starts from a close neighbor.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -31,7 +32,7 @@ from stn.registration._sets.fit_inputs import (
 )
 from stn.registration._sets.fit_linear import Target, local_contrast
 from stn.registration._sets.fit_mean import Mean, Part, centering, rough_mean
-from stn.registration._sets.fit_tracker import Match, Tracker
+from stn.registration._sets.fit_tracker import Match, Method, Track, Tracker
 from stn.registration._solve.poses import distances
 from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, resized
 from stn.registration._storage import Storage
@@ -51,7 +52,7 @@ _FIELD_ROUNDS = (2, 1)
 class _Member:
     frame: Frame
     matrix: np.ndarray
-    is_pairwise: bool
+    method: Method
     field: Tensor | None = None
 
 
@@ -75,8 +76,9 @@ class TemplateBuilder:
             self.reader, self.target(template, grid), self.transform, self.metric, self.is_series
         )
 
-    def build(self) -> Scan:
-        members = self._seeded(self._sample())
+    def build(self) -> tuple[Scan, Track]:
+        """Return the template, and the rough match of each frame with it."""
+        seed, members = self._seeded(self._sample())
         grid = self._grid([member.frame for member in members.values()])
         flat = self.reader.planes(grid).moving
         zeros = self.reader.anchor.values.new_zeros(1, 1, *flat.size, dtype=torch.float32)
@@ -93,9 +95,15 @@ class TemplateBuilder:
                 self._refine_fields(sample, mean, parts, grid, level)
                 mean, parts = _mean_of(mean.image(mean.correction()), sample)
         del parts
-        values = mean.image(mean.correction(self._add_others(members, mean, grid))).values
-        values = mean.in_frame_units(values).reshape(grid.size)
-        return Scan._from_parts(values, grid, Storage("float32"))
+        track = Track.empty(len(self.reader), flat.ndim)
+        for index, member in members.items():
+            track[index] = Match(member.matrix, member.method)
+        correction = None
+        if len(members) < len(self.reader):
+            correction = self._add_others(seed, members, mean, grid, track)
+            track.rows["matrix"] = track.rows["matrix"] @ correction
+        values = mean.in_frame_units(mean.image(mean.correction(correction)).values)
+        return Scan._from_parts(values.reshape(grid.size), grid, Storage("float32")), track
 
     def _sample(self) -> dict[int, Frame]:
         """Read evenly spaced frames. The next usable frame replaces one that is unusable."""
@@ -113,17 +121,16 @@ class TemplateBuilder:
             raise InputError("every frame is blank or corrupt, so there is nothing to align")
         return sample
 
-    def _seeded(self, sample: dict[int, Frame]) -> dict[int, _Member]:
-        """Return the members of the sample that match its seed, with their matrices."""
+    def _seeded(self, sample: dict[int, Frame]) -> tuple[int, dict[int, _Member]]:
+        """Return the seed, and the members of the sample that match it, with their matrices."""
         best: dict[int, _Member] = {}
         seeds = _by_typicality(sample)
         for _ in range(_SEEDS):
             seed = seeds[0]
-            members = {seed: _Member(sample[seed], np.eye(sample[seed].level.ndim + 1), False)}
+            members = {seed: _Member(sample[seed], np.eye(sample[seed].level.ndim + 1), "template")}
             tracker = self.tracker(sample[seed].level, sample[seed].grid)
-            # Go outward from the seed in both directions, so that each frame has a close neighbor.
-            for side in ([i for i in sample if i > seed], [i for i in sample if i < seed][::-1]):
-                tracker.start = members[seed].matrix
+            for side in _outward(seed, sample):
+                tracker.follow(sample[seed], members[seed].matrix)
                 for batch in batches((index, sample[index]) for index in side):
                     for index, match in tracker.fit(batch, is_rough=True).items():
                         if isinstance(match, Match):
@@ -133,7 +140,7 @@ class TemplateBuilder:
             seeds = [index for index in seeds if index not in members]
             if len(seeds) <= len(best):
                 break
-        return dict(sorted(best.items()))
+        return next(iter(best)), dict(sorted(best.items()))
 
     def _grid(self, frames: Sequence[Frame]) -> VoxelGrid:
         """Return the grid with the largest field of view, moved to the frames' mean position."""
@@ -165,13 +172,14 @@ class TemplateBuilder:
     ) -> float:
         """Fit each member to the mean of the others. Return the mean distance moved, in voxels."""
         moved = 0.0
-        for batch in batches((i, x.frame) for i, x in enumerate(sample) if not x.is_pairwise):
+        frames_by_place = ((i, x.frame) for i, x in enumerate(sample) if x.method == "template")
+        for batch in batches(frames_by_place):
             target = self.target(stacked([mean.image(None, parts[i]) for i in batch]), grid)
             frames = ImagePyramid(stacked([sample[i].frame.level for i in batch]))
             matrices = np.array([sample[i].matrix for i in batch])
             matrices = target.approach(frames, matrices, is_near=True)[0]
             if self.transform != "deformable":
-                matrices = target.finish(frames, matrices, len(self.reader) > 4 * len(sample))
+                matrices = target.finish(frames, matrices, len(self.reader) > 2 * len(sample))
             for i, matrix in zip(batch, matrices, strict=True):
                 # Two frames would swap places if each moved all the way to the other.
                 if len(sample) > 2 or i > 0:
@@ -197,32 +205,39 @@ class TemplateBuilder:
             member.field = earlier.lerp(field, 1 - 1 / len(sample))
 
     def _add_others(
-        self, members: dict[int, _Member], mean: Mean, grid: VoxelGrid
-    ) -> np.ndarray | None:
-        """Add the frames outside the sample to `mean`, and return the matrix that centers it."""
-        if len(members) == len(self.reader):
-            return None
+        self, seed: int, members: dict[int, _Member], mean: Mean, grid: VoxelGrid, track: Track
+    ) -> np.ndarray:
+        """Add the other frames to `mean` and `track`. Return the matrix that centers the mean."""
         tracker = self.tracker(mean.image(mean.correction()), grid)
-        tracker.start = members[min(members)].matrix
         template, region = tracker.target.template, tracker.target.region
-        # Fill two arrays, because a small array for each frame would fragment the heap.
-        count, ndim = len(members), template.ndim
-        matrices = np.empty((len(self.reader), ndim + 1, ndim + 1))
-        centers = np.empty((len(self.reader), ndim))
-        matrices[:count] = [member.matrix for member in members.values()]
-        centers[:count] = [member.frame.level.center for member in members.values()]
-        for batch in self.reader.batches(i for i in range(len(self.reader)) if i not in members):
-            for index, match in tracker.fit(batch, is_rough=True).items():
-                if isinstance(match, Match) and isinstance(frame := batch[index], Frame):
-                    field = None
-                    if self.transform == "deformable":
-                        options = match.matrix, self.metric, _FIELD_ROUNDS[-1]
-                        field = fit_field(template, region, frame.level, *options)
-                    mean.add(frame, match.matrix, field)
-                    matrices[count], centers[count] = match.matrix, frame.level.center
-                    count += 1
-            self.report(0.5 + 0.5 * (max(batch) + 1) / len(self.reader))
-        return centering(list(matrices[:count]), centers[:count]) if count > len(members) else None
+        centers = np.empty((len(self.reader), template.ndim))
+        centers[list(members)] = [member.frame.level.center for member in members.values()]
+        # The members of a series are fitted again, because they had no close neighbor before.
+        indices = [i for i in range(len(self.reader)) if self.is_series or i not in members]
+        done = 0
+        for side in _outward(seed, indices):
+            tracker.follow(members[seed].frame, members[seed].matrix)
+            for batch in self.reader.batches(side):
+                for index, match in tracker.fit(batch, is_rough=True).items():
+                    if not (isinstance(match, Match) and isinstance(frame := batch[index], Frame)):
+                        track.rows["method"][index] = ""
+                        continue
+                    track[index], centers[index] = match, frame.level.center
+                    if index not in members:
+                        field = None
+                        if self.transform == "deformable":
+                            options = match.matrix, self.metric, _FIELD_ROUNDS[-1]
+                            field = fit_field(template, region, frame.level, *options)
+                        mean.add(frame, match.matrix, field)
+                done += len(batch)
+                self.report(0.5 + 0.5 * done / len(indices))
+        is_matched = track.rows["method"] != b""
+        return centering(list(track.rows["matrix"][is_matched]), centers[is_matched])
+
+
+def _outward(seed: int, indices: Collection[int]) -> tuple[list[int], list[int]]:
+    """Return the indices after `seed` and those before it, each with the nearest first."""
+    return [i for i in indices if i > seed], [i for i in indices if i < seed][::-1]
 
 
 def _mean_of(guide: PyramidLevel, sample: Sequence[_Member]) -> tuple[Mean, list[Part]]:

@@ -6,7 +6,7 @@ import collections
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -29,61 +29,117 @@ from stn.registration._solve.pyramid import ImagePyramid
 # usual score is the median over the latest accepted frames, and 1 until there are a few of those.
 _USUAL_FRACTION, _MIN_HISTORY, _HISTORY = 0.85, 2, 31
 _MIN_SCORE, _NOISE_SCORE = 0.4, 0.2  # Unrelated images, and noise, can reach these scores.
+_LINK_SCORE = 0.6  # A frame that the search can't place needs this score with its neighbor.
 _CLEAN_SCORE = 0.95  # With so little noise, the coarse levels are precise enough for a rough fit.
 _SEARCH_ONLY = Schedule(finest_level=16)  # This stops the pairwise solver on its coarse levels.
+_NEAR = 2.0  # Two fits agree if they are at most this many voxels of the scored level apart.
+_TIE = 0.95  # A score counts as equal to a higher one if it is at least this fraction of it.
+
+Method = Literal["template", "neighbor", "pairwise"]
 
 
 class Match(NamedTuple):
     """A frame's matrix, which maps the template's world coordinates to the frame's.
 
-    `is_pairwise` is true if only the pairwise solver can fit the frame, for example because its
-    contrast is inverted.
+    `method` is "template" if the frame was fitted to the template. It is "neighbor" if the frame
+    resembles only its neighbor in the series, and "pairwise" if only the pairwise solver can fit
+    it, for example because its contrast is inverted.
     """
 
     matrix: np.ndarray
-    is_pairwise: bool = False
+    method: Method = "template"
+
+
+class Track:
+    """The matches of a set's frames. Arrays hold them, because objects would fragment the heap."""
+
+    def __init__(self, rows: np.ndarray) -> None:
+        self.rows = rows
+
+    @staticmethod
+    def empty(count: int, ndim: int) -> Track:
+        return Track(np.zeros(count, [("matrix", float, (ndim + 1, ndim + 1)), ("method", "S8")]))
+
+    def __setitem__(self, index: int, match: Match) -> None:
+        self.rows[index] = match
+
+    def __getitem__(self, index: int) -> Match | None:
+        matrix, method = self.rows[index]
+        return Match(matrix, method.decode()) if method else None
+
+
+class _Fit(NamedTuple):
+    score: float
+    matrix: np.ndarray
 
 
 class Tracker:
     """Fits batches of frames to `target`, in order.
 
-    In a series, each batch starts from `start`, the matrix of the last good frame. Other frames
-    start with their center on the template's center, and then from where they lie.
+    In a series, each batch starts from `start`, the matrix of the last good frame, which is
+    `neighbor`. Other frames start with their center on the template's center, and then from where
+    they lie.
     """
 
     def __init__(
         self, reader: FrameReader, target: Target, transform: str, metric: str, is_series: bool
     ) -> None:
         self.target, self.start = target, np.eye(target.template.ndim + 1)
+        self.neighbor: Frame | None = None
         self._reader, self._is_series = reader, is_series
         self._transform, self._metric = transform, metric
         self._scores: collections.deque[float] = collections.deque(maxlen=_HISTORY)
 
-    def fit(
-        self, batch: dict[int, Frame | Unusable], is_rough: bool = False
-    ) -> dict[int, Match | Unusable]:
-        """Fit the usable frames of `batch`. If `is_rough` is true, skip the finest level."""
-        results = {i: x for i, x in batch.items() if isinstance(x, Unusable)}
-        frames = {i: x for i, x in batch.items() if isinstance(x, Frame)}
-        found = self._fit(list(frames.values()), is_rough) if frames else []
-        return dict(sorted({**results, **dict(zip(frames, found, strict=True))}.items()))
+    def follow(self, frame: Frame, matrix: np.ndarray) -> None:
+        """In a series, let the next frame start from this one."""
+        if self._is_series:
+            self.neighbor, self.start = frame, matrix
 
-    def _fit(self, frames: Sequence[Frame], is_rough: bool) -> list[Match | Unusable]:
+    def fit(
+        self, batch: dict[int, Frame | Unusable], is_rough: bool = False, track: Track | None = None
+    ) -> dict[int, Match | Unusable]:
+        """Fit the usable frames of `batch`. If `is_rough` is true, skip the finest level.
+
+        A frame that has a rough match in `track` is only refined.
+        """
+        results: dict[int, Match | Unusable] = {
+            index: each for index, each in batch.items() if isinstance(each, Unusable)
+        }
+        frames = {index: each for index, each in batch.items() if isinstance(each, Frame)}
+        if frames:
+            known = [track[index] if track else None for index in frames]
+            results.update(zip(frames, self._fit([*frames.values()], known, is_rough), strict=True))
+        return dict(sorted(results.items()))
+
+    def _fit(
+        self, frames: Sequence[Frame], known: Sequence[Match | None], is_rough: bool
+    ) -> list[Match | Unusable]:
         pyramid = ImagePyramid(stacked([frame.level for frame in frames]))
         start = self._start(frames[0])
-        matrices, scores = self.target.approach(pyramid, np.array([start] * len(frames)))
+        matrices = np.array([match.matrix if match else start for match in known])
+        scores = np.zeros(len(frames))
+        if not all(known):
+            matrices, scores = self.target.approach(pyramid, matrices)
         results: list[Match | Unusable] = []
-        for i, frame in enumerate(frames):
-            results.append(result := self._checked(frame, start, matrices[i], scores[i]))
+        for i, (frame, match) in enumerate(zip(frames, known, strict=True)):
+            result = match or self._checked(frame, start, _Fit(scores[i], matrices[i].copy()))
+            if isinstance(result, Match) and result.method != "neighbor":
+                if self._metric != "auto" or result.method == "pairwise":
+                    result = self._pairwise(frame, result.matrix)
             if isinstance(result, Match):
                 matrices[i] = result.matrix
-                self.start = result.matrix if self._is_series else self.start
-        if not (is_rough and scores.min() > _CLEAN_SCORE):
-            matrices = self.target.finish(pyramid, matrices, is_rough)
-        return [
-            result if isinstance(result, Unusable) or result.is_pairwise else Match(matrix)
-            for result, matrix in zip(results, matrices, strict=True)
+                self.follow(frame, result.matrix)
+            results.append(result)
+        refined = [
+            i for i, x in enumerate(results) if isinstance(x, Match) and x.method == "template"
         ]
+        if refined and not (is_rough and scores.min() > _CLEAN_SCORE):
+            matrices = self.target.finish(pyramid, matrices, is_rough)
+            for i in refined:
+                results[i] = Match(matrices[i])
+                if frames[i] is self.neighbor:
+                    self.start = matrices[i]
+        return results
 
     def _start(self, frame: Frame) -> np.ndarray:
         if self._is_series:
@@ -107,36 +163,69 @@ class Tracker:
             self._scores.append(score)
         return is_good
 
-    def _approach(self, frame: Frame, start: np.ndarray, is_near: bool) -> tuple[np.ndarray, float]:
+    def _approach(self, frame: Frame, start: np.ndarray, is_near: bool) -> _Fit:
         matrices, scores = self.target.approach(ImagePyramid(frame.level), start[None], is_near)
-        return matrices[0], scores[0]
+        return _Fit(scores[0], matrices[0])
 
-    def _checked(
-        self, frame: Frame, start: np.ndarray, matrix: np.ndarray, score: float
-    ) -> Match | Unusable:
-        """Accept the fit from `start`, or else fit from `self.start`, or else search."""
-        is_doubtful = not self._is_usual(score)
+    def _are_near(self, first: np.ndarray, second: np.ndarray) -> bool:
+        level = self.target.template
+        return bool(
+            distances(first, second, level) * level.spacing.min() < _NEAR * self.target.voxel
+        )
+
+    def _checked(self, frame: Frame, start: np.ndarray, fit: _Fit) -> Match | Unusable:
+        """Accept `fit`, which began at `start`. Or else try the neighbor, and then search."""
+        if self.neighbor and not self._are_near(fit.matrix, self.start):
+            # A periodic texture matches in many places. The right one is next to the last frame.
+            nearby = self._approach(frame, self.start, is_near=True)
+            fit = nearby if nearby.score > _TIE * fit.score else fit
+        is_doubtful = not self._is_usual(fit.score)
         if is_doubtful and is_noise(frame.level) and not self._reader.looks_like_noise:
             return Unusable("corrupt", "the frame holds only noise")
-        is_good = self._accepts(frame, score)
-        if not is_good and not np.allclose(start, self.start):
-            retried = self._approach(frame, self.start, is_near=False)
-            matrix, score = max((matrix, score), retried, key=lambda fit: fit[1])
-            is_good = self._accepts(frame, score)
-        if is_good:
-            return Match(matrix) if self._metric == "auto" else self._pairwise(frame, matrix)
+        if self._accepts(frame, fit.score):
+            return Match(fit.matrix)
+        linked = self._linked(frame)
+        if linked and self._is_usual(linked.score):
+            return self._by_neighbor(frame, linked)
+        if not np.allclose(start, self.start):
+            fit = _best(fit, self._approach(frame, self.start, is_near=False))
+            if self._accepts(frame, fit.score):
+                return Match(fit.matrix)
         searched = self._pairwise(frame, None)
         if isinstance(searched, Unusable):
-            return searched
-        polished = self._approach(frame, searched.matrix, is_near=True)
-        matrix, score = max((matrix, score), polished, key=lambda fit: fit[1])
-        level = self.target.template
-        apart = distances(searched.matrix, matrix, level) * level.spacing.min() / self.target.voxel
+            is_linked = linked and linked.score > _LINK_SCORE
+            return self._by_neighbor(frame, linked) if linked and is_linked else searched
+        fit = _best(fit, self._approach(frame, searched.matrix, is_near=True))
+        # A search of all poses can find a chance match, so it must beat the neighbor.
+        if linked and linked.score > max(fit.score, _MIN_SCORE):
+            return self._by_neighbor(frame, linked)
         # If the frame's contrast differs from the template's, only the pairwise solver is right.
-        if score < _MIN_SCORE or (apart > 2 and not self._is_usual(score)):
-            return self._pairwise(frame, searched.matrix)
-        self._scores.append(score)
-        return Match(matrix) if self._metric == "auto" else self._pairwise(frame, matrix)
+        agrees = self._is_usual(fit.score) or self._are_near(searched.matrix, fit.matrix)
+        if fit.score < _MIN_SCORE or not agrees:
+            return searched
+        self._scores.append(fit.score)
+        return Match(fit.matrix)
+
+    def _linked(self, frame: Frame) -> _Fit | None:
+        """Fit `frame` to its neighbor, and return the result as a matrix from the template."""
+        if self.neighbor is None or self.neighbor.level is self.target.template:
+            return None
+        target, pyramid = (
+            self.target.moved_to(self.neighbor.level, self.start),
+            ImagePyramid(frame.level),
+        )
+        matrices, scores = target.approach(pyramid, np.eye(len(self.start))[None])
+        if scores[0] < _MIN_SCORE:
+            return None
+        return _Fit(scores[0], target.finish(pyramid, matrices)[0] @ self.start)
+
+    def _by_neighbor(self, frame: Frame, linked: _Fit) -> Match:
+        """Use the template if it confirms `linked`, because errors add up along a chain."""
+        fit = self._approach(frame, linked.matrix, is_near=True)
+        if fit.score > _MIN_SCORE and self._are_near(fit.matrix, linked.matrix):
+            self._scores.append(fit.score)
+            return Match(fit.matrix)
+        return Match(linked.matrix, "neighbor")
 
     def _pairwise(self, frame: Frame, start: np.ndarray | None) -> Match | Unusable:
         """Run the pairwise solver. Without `start`, it searches and stops at a rough fit."""
@@ -156,5 +245,9 @@ class Tracker:
             except InputError as error:
                 return Unusable("failed", str(error))
             if not solution.failure:
-                return Match(solution.matrix.numpy(), is_pairwise=True)
+                return Match(solution.matrix.numpy(), "pairwise")
         return Unusable("failed", str(solution.failure))
+
+
+def _best(*fits: _Fit) -> _Fit:
+    return max(fits, key=lambda fit: fit.score)

@@ -21,12 +21,13 @@ from stn._base.outputs import Outputs, replace_entries
 from stn._base.version import __version__
 from stn.registration._alignment import SET_FILE
 from stn.registration._scan import Scan
+from stn.registration._sets.fit_tracker import Track
 from stn.registration._sets.store import FIELDS_FOLDER, AlignmentStore
 from stn.registration._storage import Storage
 
 log = logging.getLogger(__name__)
 
-_FOLDER, _LOCK, _DIGEST, _TEMPLATE = f"align{PARTIAL_SUFFIX}", "lock", "digest.txt", "fitted.npy"
+_FOLDER, _LOCK, _DIGEST, _TEMPLATE = f"align{PARTIAL_SUFFIX}", "lock", "digest.txt", "fitted.npz"
 
 
 def digest_of(settings: Iterable[Any]) -> str:
@@ -83,22 +84,26 @@ class UnfinishedRun:
                 raise
             shutil.rmtree(self.folder, ignore_errors=True)
 
-    def start(self, template: Scan, store: AlignmentStore) -> None:
-        """Save the template, and create the file to which `store` adds each frame."""
+    def start(self, template: Scan, track: Track | None, store: AlignmentStore) -> None:
+        """Save the template with its track, and create the file to which `store` adds each frame."""
         store.create_file()
         with atomic_write(self.folder / _TEMPLATE) as scratch, scratch.open("wb") as file:
-            np.save(file, template.values.cpu().numpy())
+            np.savez(file, template.values.cpu().numpy(), *([track.rows] if track else []))
         write_text(self.folder / _DIGEST, self._digest)
 
-    def resume(self, device: torch.device | None) -> tuple[Scan, AlignmentStore] | None:
-        """Return the template and the alignments of an interrupted run, if there is one."""
+    def resume(
+        self, device: torch.device | None
+    ) -> tuple[Scan, Track | None, AlignmentStore] | None:
+        """Return the template, track and alignments of an interrupted run, if there is one."""
         if not self._has_work():
             return None
         _drop_torn_lines(self.folder / SET_FILE)
         store = AlignmentStore.load(self.folder, device)
-        values = torch.from_numpy(np.load(self.folder / _TEMPLATE)).to(device)
+        with np.load(self.folder / _TEMPLATE) as saved:
+            values = torch.from_numpy(saved["arr_0"]).to(device)
+            track = Track(saved["arr_1"]) if "arr_1" in saved else None
         log.info("Continuing an interrupted run, which had fitted %s frames", f"{len(store):,}")
-        return Scan._from_parts(values, store.fixed, Storage("float32")), store
+        return Scan._from_parts(values, store.fixed, Storage("float32")), track, store
 
     def finish(self) -> Path:
         """Move the results into `output_dir`, and return that folder."""
