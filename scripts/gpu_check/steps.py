@@ -30,7 +30,7 @@ STEPS = {
         80,
         (
             *("tests/cuda/gpu/test_streams.py", "tests/cuda/test_training.py"),
-            "tests/cuda/test_registration.py",
+            *("tests/cuda/test_registration.py", "tests/cuda/test_sets.py"),
             # The empty `-m` marker filter makes pytest also run the slow tests, which use Inductor.
             *("tests/functional/test_transforms.py", "-m", ""),
         ),

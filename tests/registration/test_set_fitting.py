@@ -177,6 +177,50 @@ def test_previous_follows_a_drift_out_of_the_first_field_of_view():
     check(images(poses), poses, 0.3, transform="translation", reference="previous")
 
 
+def spots(centers, heights, matrix, seed):
+    """Return a frame with shot noise, whose spots have moved by `matrix`."""
+    along_x, along_y = np.exp(-((np.arange(SIDE) - project(matrix, centers).T[..., None]) ** 2) / 8)
+    return np.random.default_rng(seed).poisson(3 + 60 * (along_y.T * heights) @ along_x)
+
+
+SPOTS = np.random.default_rng(0).uniform(-100, 164, (1200, 2))
+
+
+@pytest.mark.parametrize("reference", ["mean", "first"])
+def test_a_drift_out_of_the_template_loses_no_frame(reference):
+    poses = [pose(x, x / 5) for x in np.linspace(-65, 65, 27)]
+    frames = [spots(SPOTS, 1, matrix, i) for i, matrix in enumerate(poses)]
+    check(frames, poses, 0.6, transform="translation", reference=reference)
+
+
+@pytest.mark.slow
+def test_a_jump_after_a_drift_out_of_the_template_is_found():
+    poses = [pose(6 * i + 18 * (i > 13)) for i in range(16)]
+    frames = [spots(SPOTS, 1, matrix, i) for i, matrix in enumerate(poses)]
+    check(frames, poses, 0.6, transform="translation", reference="first")
+
+
+def test_a_sample_whose_cells_are_all_replaced_is_followed():
+    poses, peaks = jitter(24, degrees=1), np.random.default_rng(1).uniform(-10, 34, len(SPOTS))
+    heights = [3 * np.exp(-(((i - peaks) / 6) ** 2)) for i in range(24)]
+    check([spots(SPOTS, heights[i], matrix, i) for i, matrix in enumerate(poses)], poses, 1.5)
+
+
+def test_a_periodic_texture_does_not_slip_by_a_period():
+    lattice = np.array(list(itertools.product(range(-40, 110, 10), repeat=2)), float)
+    poses = [pose(0.9 * i - 11, 0.3 * i) for i in range(24)]
+    check([spots(lattice, 1, matrix, i) for i, matrix in enumerate(poses)], poses, 0.15)
+
+
+def test_single_photons_are_not_taken_for_hot_pixels():
+    centers, random = SPOTS[:14] / 3 + 50, np.random.default_rng(0)
+    cells = sum(np.exp(-((pixels(128, 128) - center) ** 2).sum(-1) / 50) for center in centers)
+    poses = [pose(i % 4 * 3, i % 3 * 3) for i in range(8)]
+    frames = [random.poisson(0.3 * np.roll(cells, m[1::-1, 2].astype(int), (0, 1))) for m in poses]
+    template, _ = check(frames, poses, 2, transform="translation")
+    assert template.values.mean() == pytest.approx(np.mean(frames), rel=0.25)
+
+
 def _hot_pixels(i, image):
     places = np.random.default_rng(0).integers(0, SIDE, (2, 40))
     image[tuple(places)] += np.linspace(0.1, 20, 40)

@@ -3,9 +3,11 @@
 import nibabel
 import numpy as np
 import pytest
+import tifffile
+import torch
 
 from stn.cli import main
-from stn.registration import register
+from stn.registration import load_alignments, register
 from tests.cuda import test_registration as on_gpu
 from tests.cuda.test_registration import blobs, deformed, shifted, voxel_centers
 
@@ -48,3 +50,15 @@ def test_the_commands(simulated, tmp_path):
     assert main(["apply", f"alignment={tmp_path}/out", *options]) == 0
     warped = nibabel.load(tmp_path / "warped.nii").get_fdata()
     assert np.abs(warped - fixed).mean() < 0.5 * np.abs(moving - fixed).mean()
+
+
+def test_the_align_command(simulated, tmp_path):
+    points, shifts = voxel_centers((40, 44)).float().numpy(), [(0, 0), (2, -1), (-1, 1.5)]
+    stack = np.stack([blobs(torch.tensor(points - shift).float()).numpy() for shift in shifts])
+    tifffile.imwrite(tmp_path / "stack.tif", stack, imagej=True, metadata={"axes": "TYX"})
+    files = [f"input={tmp_path}/stack.tif", f"output_dir={tmp_path}/out"]
+    assert main(["align", *files, f"device={simulated.device}", "progress=false"]) == 0
+    found = np.array([x.to_moving([[22.0, 20.0]])[0] for x in load_alignments(tmp_path / "out")])
+    assert np.abs(found - found[0] - shifts).max() < 0.1
+    steady = tifffile.imread(tmp_path / "out/aligned.tif")[:, 4:-4, 4:-4]
+    assert steady.std(0).mean() < 0.2 * stack[:, 4:-4, 4:-4].std(0).mean()

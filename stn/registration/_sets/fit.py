@@ -173,12 +173,9 @@ class _Fitter:
         template = reader.prepare(reader.anchor)
         if isinstance(template, Unusable):
             raise InputError("the reference has one value everywhere, so there is nothing to align")
-        self._template, self._region = template.level, reader.region(reader.anchor, mask)
-        target = Target(
-            template.level, self._region, "affine" if self._is_deformable else transform
-        )
-        self._target = target
-        self._tracker = Tracker(reader, target, transform, metric, is_series)
+        self._template, region = template.level, reader.region(reader.anchor, mask)
+        self._target = Target(template.level, region, transform)
+        self._tracker = Tracker(reader, self._target, transform, metric, is_series)
         # The matrix from the template to the target, and the target on the template's grid.
         self._link, self._shape = np.eye(template.level.ndim + 1), template.level
 
@@ -187,7 +184,7 @@ class _Fitter:
         matrix = planes.matrix_from_scans(previous.matrix)
         if not isinstance(frame := self._reader.read(index), Frame):
             return
-        self._tracker.follow(frame, matrix.numpy())
+        self._tracker.follow(frame, Match(matrix.numpy()))
         if self.is_chained:
             field = None
             if not previous.is_linear:
@@ -218,7 +215,7 @@ class _Fitter:
         template, field, deformation = self._template, None, []
         matrix = matrix / (matrix[-1, :-1] @ template.center + matrix[-1, -1])
         if self._is_deformable:
-            field = fit_field(self._shape, self._region, frame.level, matrix, self._metric)
+            field = fit_field(self._shape, self._target.region, frame.level, matrix, self._metric)
             deformation = field_steps(in_world_units(field, template), template.grid)
         if self.is_chained:
             self._follow(frame, matrix, field)

@@ -133,7 +133,7 @@ class FrameReader:
 
     def prepare(self, scan: Scan) -> Frame | Unusable:
         image = self._image(scan)
-        values, mask = without_spikes(image.values.contiguous()), image.mask
+        values, mask = _without_hot_pixels(image.values.contiguous()), image.mask
         if self._aperture is not None and self._aperture.shape == values.shape:
             mask = self._aperture if mask is None else mask & self._aperture
         valid = values if mask is None else values[mask]
@@ -198,6 +198,14 @@ def stacked(levels: Sequence[PyramidLevel]) -> PyramidLevel:
     is_masked = any(level.mask is not None for level in levels)
     mask = torch.cat([level.valid for level in levels]) if is_masked else None
     return PyramidLevel(torch.cat([level.values for level in levels]), mask, levels[0].grid)
+
+
+def _without_hot_pixels(values: Tensor) -> Tensor:
+    """Replace isolated bright voxels, unless they are most of the content, as single photons are."""
+    cleaned = without_spikes(values)
+    low = cleaned.min()
+    kept, had = torch.stack([(x - low).sign_().sum() for x in (cleaned, values)]).tolist()
+    return cleaned if 2 * kept > had else values
 
 
 def _most_common(scans: Sequence[Scan]) -> Scan:

@@ -12,6 +12,7 @@ residual is not white noise is then fitted with normalized contrast instead.
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from dataclasses import replace
@@ -48,11 +49,12 @@ class Target:
     Args:
         template: The template. It may have a batch axis, with one template for each frame.
         region: Optional weights of the template's voxels, with the shape (1, 1, *size).
-        transform: The kind of matrix, such as "rigid".
+        transform: The kind of transform, such as "rigid". A deformable one has an affine matrix.
     """
 
     def __init__(self, template: PyramidLevel, region: Tensor | None, transform: str) -> None:
-        self.template, self.region, self.transform = template, region, transform
+        self.template, self.region = template, region
+        self.transform = "affine" if transform == "deformable" else transform
         self._pyramid = ImagePyramid(template)
         self._layout = layout = ImagePyramid(
             replace(template, values=template.values[:1], mask=region)
@@ -70,6 +72,14 @@ class Target:
         region = torch.mul(*warp_moving(frame, source, np.linalg.inv(matrix)))
         is_in_view = region.max() > 0.5
         return Target(frame, region if is_in_view else None, self.transform)
+
+    @functools.cached_property
+    def coarser(self) -> Target:
+        """This target, with fits scored one level coarser, where they are less noisy."""
+        other = copy.copy(self)
+        other._scored = min(self._scored + 1, self._coarsest)
+        vars(other).pop("signal", None)
+        return other
 
     @property
     def voxel(self) -> float:
@@ -119,10 +129,11 @@ class Target:
 
     def attainable_score(self, frame: PyramidLevel) -> float:
         """Return the score of a perfect fit of `frame`, given its noise and the template's."""
-        return math.sqrt(self._template_signal * self._signal_fraction(frame))
+        return math.sqrt(self.signal * self._signal_fraction(frame))
 
     @functools.cached_property
-    def _template_signal(self) -> float:
+    def signal(self) -> float:
+        """The fraction of the variance of the scored template that is not white noise."""
         return self._signal_fraction(self.template)
 
     def _signal_fraction(self, image: PyramidLevel) -> float:

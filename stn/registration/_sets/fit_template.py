@@ -10,6 +10,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +26,7 @@ from stn.registration._sets.fit_field import fit_field
 from stn.registration._sets.fit_inputs import (
     Frame,
     FrameReader,
+    Unusable,
     batches,
     evenly_spaced,
     is_same_grid,
@@ -32,14 +34,14 @@ from stn.registration._sets.fit_inputs import (
 )
 from stn.registration._sets.fit_linear import Target, local_contrast
 from stn.registration._sets.fit_mean import Mean, Part, centering, rough_mean
-from stn.registration._sets.fit_tracker import Match, Method, Track, Tracker
+from stn.registration._sets.fit_tracker import CLEAN_SCORE, Match, Method, Track, Tracker
 from stn.registration._solve.poses import distances
 from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, resized
 from stn.registration._storage import Storage
 
 # The sample is held in memory. Within these limits, it has as many frames as fit `_SAMPLE_VOXELS`.
 _MIN_SAMPLE, _SAMPLE_VOXELS = 5, 2**24
-_MAX_SAMPLE_OF_SERIES, _MAX_SAMPLE = 16, 32
+_MAX_SAMPLE_OF_CLEAN_SERIES, _MAX_SAMPLE_OF_SERIES, _MAX_SAMPLE = 8, 16, 32
 _SEEDS = 3  # If most of the sample doesn't match a seed, another is tried, up to this many in all.
 # The matrices are refined until they move by less than `_SETTLED` voxels, which noisy frames don't
 # do at once.
@@ -68,8 +70,7 @@ class TemplateBuilder:
     def target(self, template: PyramidLevel, grid: VoxelGrid) -> Target:
         """Return `template` as a target. `grid` is its grid in the scans' coordinates."""
         scan = Scan._from_parts(template.values[0].reshape(grid.size), grid, Storage("float32"))
-        group = "affine" if self.transform == "deformable" else self.transform
-        return Target(template, self.reader.region(scan, self.mask), group)
+        return Target(template, self.reader.region(scan, self.mask), self.transform)
 
     def tracker(self, template: PyramidLevel, grid: VoxelGrid) -> Tracker:
         return Tracker(
@@ -105,10 +106,21 @@ class TemplateBuilder:
         values = mean.in_frame_units(mean.image(mean.correction(correction)).values)
         return Scan._from_parts(values.reshape(grid.size), grid, Storage("float32")), track
 
+    @functools.cached_property
+    def _is_clean_series(self) -> bool:
+        """Whether the frames have so little noise that a few of them make a precise mean."""
+        if not self.is_series:
+            return False
+        frame = self.reader.read(len(self.reader) // 2)
+        if isinstance(frame, Unusable):
+            return False
+        return Target(frame.level, None, "translation").signal > CLEAN_SCORE
+
     def _sample(self) -> dict[int, Frame]:
         """Read evenly spaced frames. The next usable frame replaces one that is unusable."""
         fitting = _SAMPLE_VOXELS // math.prod(self.reader.anchor.size)
         most = _MAX_SAMPLE_OF_SERIES if self.is_series else _MAX_SAMPLE
+        most = _MAX_SAMPLE_OF_CLEAN_SERIES if self._is_clean_series else most
         length, sample = len(self.reader), {}
         count = min(max(fitting, _MIN_SAMPLE), most, length)
         for part, middle in enumerate(evenly_spaced(length, count)):
@@ -130,7 +142,7 @@ class TemplateBuilder:
             members = {seed: _Member(sample[seed], np.eye(sample[seed].level.ndim + 1), "template")}
             tracker = self.tracker(sample[seed].level, sample[seed].grid)
             for side in _outward(seed, sample):
-                tracker.follow(sample[seed], members[seed].matrix)
+                tracker.follow(sample[seed], Match(members[seed].matrix))
                 for batch in batches((index, sample[index]) for index in side):
                     for index, match in tracker.fit(batch, is_rough=True).items():
                         if isinstance(match, Match):
@@ -171,7 +183,8 @@ class TemplateBuilder:
         self, sample: Sequence[_Member], mean: Mean, parts: Sequence[Part], grid: VoxelGrid
     ) -> float:
         """Fit each member to the mean of the others. Return the mean distance moved, in voxels."""
-        moved = 0.0
+        # The noise of a member can hold it in place later, unless the mean has many other frames.
+        moved, is_rough = 0.0, self._is_clean_series or len(self.reader) > 4 * len(sample)
         frames_by_place = ((i, x.frame) for i, x in enumerate(sample) if x.method == "template")
         for batch in batches(frames_by_place):
             target = self.target(stacked([mean.image(None, parts[i]) for i in batch]), grid)
@@ -179,7 +192,7 @@ class TemplateBuilder:
             matrices = np.array([sample[i].matrix for i in batch])
             matrices = target.approach(frames, matrices, is_near=True)[0]
             if self.transform != "deformable":
-                matrices = target.finish(frames, matrices, len(self.reader) > 2 * len(sample))
+                matrices = target.finish(frames, matrices, is_rough)
             for i, matrix in zip(batch, matrices, strict=True):
                 # Two frames would swap places if each moved all the way to the other.
                 if len(sample) > 2 or i > 0:
@@ -216,7 +229,7 @@ class TemplateBuilder:
         indices = [i for i in range(len(self.reader)) if self.is_series or i not in members]
         done = 0
         for side in _outward(seed, indices):
-            tracker.follow(members[seed].frame, members[seed].matrix)
+            tracker.follow(members[seed].frame, Match(members[seed].matrix))
             for batch in self.reader.batches(side):
                 for index, match in tracker.fit(batch, is_rough=True).items():
                     if not (isinstance(match, Match) and isinstance(frame := batch[index], Frame)):

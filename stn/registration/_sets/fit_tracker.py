@@ -30,7 +30,8 @@ from stn.registration._solve.pyramid import ImagePyramid
 _USUAL_FRACTION, _MIN_HISTORY, _HISTORY = 0.85, 2, 31
 _MIN_SCORE, _NOISE_SCORE = 0.4, 0.2  # Unrelated images, and noise, can reach these scores.
 _LINK_SCORE = 0.6  # A frame that the search can't place needs this score with its neighbor.
-_CLEAN_SCORE = 0.95  # With so little noise, the coarse levels are precise enough for a rough fit.
+_DIM_SCORE = 0.6  # A frame is dim if its noise keeps even a perfect fit below this score.
+CLEAN_SCORE = 0.95  # With so little noise, the coarse levels are precise enough for a rough fit.
 _SEARCH_ONLY = Schedule(finest_level=16)  # This stops the pairwise solver on its coarse levels.
 _NEAR = 2.0  # Two fits agree if they are at most this many voxels of the scored level apart.
 _TIE = 0.95  # A score counts as equal to a higher one if it is at least this fraction of it.
@@ -86,14 +87,16 @@ class Tracker:
     ) -> None:
         self.target, self.start = target, np.eye(target.template.ndim + 1)
         self.neighbor: Frame | None = None
+        self._is_adrift = False  # Whether the neighbor itself matched only its own neighbor.
         self._reader, self._is_series = reader, is_series
         self._transform, self._metric = transform, metric
         self._scores: collections.deque[float] = collections.deque(maxlen=_HISTORY)
 
-    def follow(self, frame: Frame, matrix: np.ndarray) -> None:
+    def follow(self, frame: Frame, match: Match) -> None:
         """In a series, let the next frame start from this one."""
         if self._is_series:
-            self.neighbor, self.start = frame, matrix
+            self.neighbor, self.start = frame, match.matrix
+            self._is_adrift = match.method == "neighbor"
 
     def fit(
         self, batch: dict[int, Frame | Unusable], is_rough: bool = False, track: Track | None = None
@@ -123,23 +126,25 @@ class Tracker:
         results: list[Match | Unusable] = []
         for i, (frame, match) in enumerate(zip(frames, known, strict=True)):
             result = match or self._checked(frame, start, _Fit(scores[i], matrices[i].copy()))
-            if isinstance(result, Match) and result.method != "neighbor":
-                if self._metric != "auto" or result.method == "pairwise":
-                    result = self._pairwise(frame, result.matrix)
+            if isinstance(result, Match) and self._needs_pairwise(result):
+                result = self._pairwise(frame, result.matrix)
             if isinstance(result, Match):
                 matrices[i] = result.matrix
-                self.follow(frame, result.matrix)
+                self.follow(frame, result)
             results.append(result)
         refined = [
             i for i, x in enumerate(results) if isinstance(x, Match) and x.method == "template"
         ]
-        if refined and not (is_rough and scores.min() > _CLEAN_SCORE):
+        if refined and not (is_rough and scores.min() > CLEAN_SCORE):
             matrices = self.target.finish(pyramid, matrices, is_rough)
             for i in refined:
                 results[i] = Match(matrices[i])
                 if frames[i] is self.neighbor:
                     self.start = matrices[i]
         return results
+
+    def _needs_pairwise(self, match: Match) -> bool:
+        return match.method == "pairwise" or (match.method == "template" and self._metric != "auto")
 
     def _start(self, frame: Frame) -> np.ndarray:
         if self._is_series:
@@ -157,7 +162,7 @@ class Tracker:
         is_good = self._is_usual(score) or (
             score > _NOISE_SCORE
             and score > self.target.attainable_score(frame.level)
-            and not (is_noise(frame.level) or is_noise(self.target.template))
+            and not self._has_only_noise(frame)
         )
         if is_good and score > _MIN_SCORE:
             self._scores.append(score)
@@ -191,10 +196,19 @@ class Tracker:
             fit = _best(fit, self._approach(frame, self.start, is_near=False))
             if self._accepts(frame, fit.score):
                 return Match(fit.matrix)
+        if (matrix := self._fit_dim(frame)) is not None:
+            return Match(matrix)
+        return self._searched(frame, fit, linked)
+
+    def _searched(self, frame: Frame, fit: _Fit, linked: _Fit | None) -> Match | Unusable:
+        """Search all poses. `fit` and `linked` are the doubtful fits to template and neighbor."""
         searched = self._pairwise(frame, None)
         if isinstance(searched, Unusable):
-            is_linked = linked and linked.score > _LINK_SCORE
-            return self._by_neighbor(frame, linked) if linked and is_linked else searched
+            if linked and linked.score > _LINK_SCORE:
+                return self._by_neighbor(frame, linked)
+            # The frame may have jumped after the series had left the template behind.
+            linked = self._linked(frame, may_search=True) if self._is_adrift else None
+            return self._by_neighbor(frame, linked) if linked else searched
         fit = _best(fit, self._approach(frame, searched.matrix, is_near=True))
         # A search of all poses can find a chance match, so it must beat the neighbor.
         if linked and linked.score > max(fit.score, _MIN_SCORE):
@@ -206,15 +220,33 @@ class Tracker:
         self._scores.append(fit.score)
         return Match(fit.matrix)
 
-    def _linked(self, frame: Frame) -> _Fit | None:
+    def _fit_dim(self, frame: Frame) -> np.ndarray | None:
+        """Return the matrix of a frame that is so noisy that only a coarser level can confirm it."""
+        if self.target.attainable_score(frame.level) > _DIM_SCORE or self._has_only_noise(frame):
+            return None
+        target = self.target.coarser
+        matrices, scores = target.approach(ImagePyramid(frame.level), self._start(frame)[None])
+        needed = max(_USUAL_FRACTION * target.attainable_score(frame.level), _MIN_SCORE)
+        return matrices[0] if scores[0] > needed else None
+
+    def _has_only_noise(self, frame: Frame) -> bool:
+        """Return whether an image looks like white noise, so that any score seems attainable."""
+        return is_noise(frame.level) or is_noise(self.target.template)
+
+    def _linked(self, frame: Frame, may_search: bool = False) -> _Fit | None:
         """Fit `frame` to its neighbor, and return the result as a matrix from the template."""
         if self.neighbor is None or self.neighbor.level is self.target.template:
             return None
-        target, pyramid = (
+        target, start = (
             self.target.moved_to(self.neighbor.level, self.start),
-            ImagePyramid(frame.level),
+            np.eye(len(self.start)),
         )
-        matrices, scores = target.approach(pyramid, np.eye(len(self.start))[None])
+        if may_search:
+            if isinstance(searched := self._pairwise(frame, None, target), Unusable):
+                return None
+            start = searched.matrix
+        pyramid = ImagePyramid(frame.level)
+        matrices, scores = target.approach(pyramid, start[None], is_near=may_search)
         if scores[0] < _MIN_SCORE:
             return None
         return _Fit(scores[0], target.finish(pyramid, matrices)[0] @ self.start)
@@ -227,9 +259,12 @@ class Tracker:
             return Match(fit.matrix)
         return Match(linked.matrix, "neighbor")
 
-    def _pairwise(self, frame: Frame, start: np.ndarray | None) -> Match | Unusable:
+    def _pairwise(
+        self, frame: Frame, start: np.ndarray | None, target: Target | None = None
+    ) -> Match | Unusable:
         """Run the pairwise solver. Without `start`, it searches and stops at a rough fit."""
-        template, region = self.target.template, self.target.region
+        target = target or self.target
+        template, region = target.template, target.region
         fixed = template if region is None else replace(template, mask=template.valid * region)
         # A matrix alone may explain too little of a deformed frame to count as a match.
         for transform in dict.fromkeys([self.target.transform, self._transform]):
