@@ -186,7 +186,7 @@ def spots(centers, heights, matrix, seed):
 SPOTS = np.random.default_rng(0).uniform(-100, 164, (1200, 2))
 
 
-@pytest.mark.parametrize("reference", ["mean", "first"])
+@pytest.mark.parametrize("reference", [slow("mean"), "first"])
 def test_a_drift_out_of_the_template_loses_no_frame(reference):
     poses = [pose(x, x / 5) for x in np.linspace(-65, 65, 27)]
     frames = [spots(SPOTS, 1, matrix, i) for i, matrix in enumerate(poses)]
@@ -200,10 +200,19 @@ def test_a_jump_after_a_drift_out_of_the_template_is_found():
     check(frames, poses, 0.6, transform="translation", reference="first")
 
 
+@pytest.mark.slow
 def test_a_sample_whose_cells_are_all_replaced_is_followed():
     poses, peaks = jitter(24, degrees=1), np.random.default_rng(1).uniform(-10, 34, len(SPOTS))
     heights = [3 * np.exp(-(((i - peaks) / 6) ** 2)) for i in range(24)]
     check([spots(SPOTS, heights[i], matrix, i) for i, matrix in enumerate(poses)], poses, 1.5)
+
+
+@pytest.mark.slow
+def test_another_scene_is_not_accepted_for_a_chance_match():
+    poses = jitter(12, degrees=1)
+    # Mirroring keeps the distances between the spots, so some of them match after a rotation.
+    frames = [spots(SPOTS[:, ::-1] if i > 8 else SPOTS, 1, m, i) for i, m in enumerate(poses)]
+    assert [fit.status for fit in aligned(frames)[1]] == ["ok"] * 9 + ["failed"] * 3
 
 
 def test_a_periodic_texture_does_not_slip_by_a_period():

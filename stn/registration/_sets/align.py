@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -30,6 +32,8 @@ from stn.registration._sets.unfinished import UnfinishedRun, digest_of
 
 # The fractions of the progress bar at which the fitting and the writing of the frames start.
 _FITTING_STARTS, _WRITING_STARTS = 0.4, 0.85
+# The fit reads each frame several times, so it keeps the latest ones, within these limits.
+_CACHED_FRAMES, _CACHED_VOXELS = 32, 2**22
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -167,6 +171,7 @@ def _fit(
 ) -> tuple[Scan, AlignmentStore]:
     """Find the template and fit each frame, except for what `run` has saved of that work."""
 
+    @functools.lru_cache(min(_CACHED_FRAMES, _CACHED_VOXELS // math.prod(frames.first.size)))
     def read(index: int) -> Scan:
         return leading_channel(frames.read(index), options.channel, options.device)
 

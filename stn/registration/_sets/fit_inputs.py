@@ -201,8 +201,10 @@ def stacked(levels: Sequence[PyramidLevel]) -> PyramidLevel:
 
 
 def _without_hot_pixels(values: Tensor) -> Tensor:
-    """Replace isolated bright voxels, unless they are most of the content, as single photons are."""
+    """Replace isolated voxels, unless they are most of the content, as single photons are."""
     cleaned = without_spikes(values)
+    if torch.equal(cleaned, values):
+        return values
     low = cleaned.min()
     kept, had = torch.stack([(x - low).sign_().sum() for x in (cleaned, values)]).tolist()
     return cleaned if 2 * kept > had else values

@@ -183,7 +183,8 @@ class TemplateBuilder:
         self, sample: Sequence[_Member], mean: Mean, parts: Sequence[Part], grid: VoxelGrid
     ) -> float:
         """Fit each member to the mean of the others. Return the mean distance moved, in voxels."""
-        # The noise of a member can hold it in place later, unless the mean has many other frames.
+        # In the final fit, a frame is part of the mean, so its own noise holds it in place. A short
+        # and noisy set therefore needs precise matrices now.
         moved, is_rough = 0.0, self._is_clean_series or len(self.reader) > 4 * len(sample)
         frames_by_place = ((i, x.frame) for i, x in enumerate(sample) if x.method == "template")
         for batch in batches(frames_by_place):
@@ -232,10 +233,10 @@ class TemplateBuilder:
             tracker.follow(members[seed].frame, Match(members[seed].matrix))
             for batch in self.reader.batches(side):
                 for index, match in tracker.fit(batch, is_rough=True).items():
+                    track[index] = match
                     if not (isinstance(match, Match) and isinstance(frame := batch[index], Frame)):
-                        track.rows["method"][index] = ""
                         continue
-                    track[index], centers[index] = match, frame.level.center
+                    centers[index] = frame.level.center
                     if index not in members:
                         field = None
                         if self.transform == "deformable":
@@ -244,8 +245,7 @@ class TemplateBuilder:
                         mean.add(frame, match.matrix, field)
                 done += len(batch)
                 self.report(0.5 + 0.5 * done / len(indices))
-        is_matched = track.rows["method"] != b""
-        return centering(list(track.rows["matrix"][is_matched]), centers[is_matched])
+        return centering(list(track.rows["matrix"][track.is_matched]), centers[track.is_matched])
 
 
 def _outward(seed: int, indices: Collection[int]) -> tuple[list[int], list[int]]:

@@ -1,4 +1,12 @@
-"""Following the subject from frame to frame, with the pairwise solver as the fallback."""
+"""Following the subject from frame to frame, and deciding whether each fit is right.
+
+These attempts are made in turn, from the cheapest, until one gives a convincing score:
+
+1. The batched fit to the template.
+2. In a series, a fit to the last good frame. It follows a sample that changes or drifts away.
+3. For a very noisy frame, a fit that is scored on a coarser level.
+4. The pairwise solver's search of all poses, which finds a frame that has jumped.
+"""
 
 from __future__ import annotations
 
@@ -22,12 +30,14 @@ from stn.registration._sets.fit_inputs import (
 )
 from stn.registration._sets.fit_linear import Target
 from stn.registration._solve import Schedule, solve
+from stn.registration._solve.evidence import GOOD_AGREEMENT, evidence_for
 from stn.registration._solve.poses import distances
-from stn.registration._solve.pyramid import ImagePyramid
+from stn.registration._solve.pyramid import ImagePyramid, PyramidPair
 
 # A fit is accepted without a search if its score is at least this fraction of the usual score. The
 # usual score is the median over the latest accepted frames, and 1 until there are a few of those.
 _USUAL_FRACTION, _MIN_HISTORY, _HISTORY = 0.85, 2, 31
+_SUSPECT_FRACTION = 0.7  # Below this fraction of the usual score, a jump needs more evidence.
 _MIN_SCORE, _NOISE_SCORE = 0.4, 0.2  # Unrelated images, and noise, can reach these scores.
 _LINK_SCORE = 0.6  # A frame that the search can't place needs this score with its neighbor.
 _DIM_SCORE = 0.6  # A frame is dim if its noise keeps even a perfect fit below this score.
@@ -35,6 +45,8 @@ CLEAN_SCORE = 0.95  # With so little noise, the coarse levels are precise enough
 _SEARCH_ONLY = Schedule(finest_level=16)  # This stops the pairwise solver on its coarse levels.
 _NEAR = 2.0  # Two fits agree if they are at most this many voxels of the scored level apart.
 _TIE = 0.95  # A score counts as equal to a higher one if it is at least this fraction of it.
+
+_NO_MATCH = Unusable("failed", "the frame matches the template no better than by chance")
 
 Method = Literal["template", "neighbor", "pairwise"]
 
@@ -61,12 +73,21 @@ class Track:
     def empty(count: int, ndim: int) -> Track:
         return Track(np.zeros(count, [("matrix", float, (ndim + 1, ndim + 1)), ("method", "S8")]))
 
-    def __setitem__(self, index: int, match: Match) -> None:
-        self.rows[index] = match
+    def __setitem__(self, index: int, result: Match | Unusable) -> None:
+        if isinstance(result, Match):
+            self.rows[index] = result
+        else:  # Remember a failure, because finding it again would take a search.
+            self.rows["method"][index] = "failed" if result.status == "failed" else ""
 
-    def __getitem__(self, index: int) -> Match | None:
+    def __getitem__(self, index: int) -> Match | Unusable | None:
         matrix, method = self.rows[index]
+        if method == b"failed":
+            return _NO_MATCH
         return Match(matrix, method.decode()) if method else None
+
+    @property
+    def is_matched(self) -> np.ndarray:
+        return ~np.isin(self.rows["method"], [b"", b"failed"])
 
 
 class _Fit(NamedTuple):
@@ -103,7 +124,7 @@ class Tracker:
     ) -> dict[int, Match | Unusable]:
         """Fit the usable frames of `batch`. If `is_rough` is true, skip the finest level.
 
-        A frame that has a rough match in `track` is only refined.
+        A frame that has a result in `track` keeps it, and its matrix is only refined.
         """
         results: dict[int, Match | Unusable] = {
             index: each for index, each in batch.items() if isinstance(each, Unusable)
@@ -115,11 +136,11 @@ class Tracker:
         return dict(sorted(results.items()))
 
     def _fit(
-        self, frames: Sequence[Frame], known: Sequence[Match | None], is_rough: bool
+        self, frames: Sequence[Frame], known: Sequence[Match | Unusable | None], is_rough: bool
     ) -> list[Match | Unusable]:
         pyramid = ImagePyramid(stacked([frame.level for frame in frames]))
         start = self._start(frames[0])
-        matrices = np.array([match.matrix if match else start for match in known])
+        matrices = np.array([x.matrix if isinstance(x, Match) else start for x in known])
         scores = np.zeros(len(frames))
         if not all(known):
             matrices, scores = self.target.approach(pyramid, matrices)
@@ -213,6 +234,8 @@ class Tracker:
         # A search of all poses can find a chance match, so it must beat the neighbor.
         if linked and linked.score > max(fit.score, _MIN_SCORE):
             return self._by_neighbor(frame, linked)
+        if self._is_suspect(frame, _Fit(fit.score, searched.matrix)):
+            return _NO_MATCH
         # If the frame's contrast differs from the template's, only the pairwise solver is right.
         agrees = self._is_usual(fit.score) or self._are_near(searched.matrix, fit.matrix)
         if fit.score < _MIN_SCORE or not agrees:
@@ -220,8 +243,21 @@ class Tracker:
         self._scores.append(fit.score)
         return Match(fit.matrix)
 
+    def _is_suspect(self, frame: Frame, fit: _Fit) -> bool:
+        """Return whether a frame of a series has both jumped and stopped resembling the template.
+
+        A chance match explains that better than two events at once, unless the edges line up.
+        """
+        if self.neighbor is None or len(self._scores) < _MIN_HISTORY:
+            return False
+        expected = min(statistics.median(self._scores), self.target.attainable_score(frame.level))
+        if fit.score > _SUSPECT_FRACTION * expected or self._are_near(fit.matrix, self.start):
+            return False
+        images = map(ImagePyramid, (self.target.template, frame.level))
+        return evidence_for(PyramidPair(*images), fit.matrix).agreement < GOOD_AGREEMENT
+
     def _fit_dim(self, frame: Frame) -> np.ndarray | None:
-        """Return the matrix of a frame that is so noisy that only a coarser level can confirm it."""
+        """Fit a frame that is so noisy that only a coarser level can confirm its matrix."""
         if self.target.attainable_score(frame.level) > _DIM_SCORE or self._has_only_noise(frame):
             return None
         target = self.target.coarser
