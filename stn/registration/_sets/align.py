@@ -162,7 +162,7 @@ def align(
             results.write_numbers(run.folder, table, summary)
             store.folder = run.finish()
     store.warn_of_flagged_frames()
-    scans = LazySequence(frames.count, aligned.one)
+    scans = LazySequence(frames.count, aligned.one, aligned.each)
     return AlignedSet(template, store.alignments(), scans, table, summary)
 
 

@@ -141,12 +141,15 @@ class FrameReader:
         if low == high:
             return Unusable("blank", "the frame has one value everywhere")
         # Scale first, because the squares of very large or small values don't fit in float32.
-        mean, scaled = float(valid.mean()), (valid - low).div_(high - low).flatten()
-        variance = float(scaled.sub_((mean - low) / (high - low)) @ scaled) / len(scaled)
-        deviation = (high - low) * math.sqrt(variance)
-        if not 0 < deviation < math.inf:
+        if not high - low < torch.finfo(values.dtype).max:
             return Unusable("corrupt", "the frame's values are beyond the range of float32")
-        values = (values - mean).div_(deviation)
+        values = (values - low).div_(high - low)
+        offset = float((values if mask is None else values[mask]).mean())
+        values -= offset
+        valid = values.flatten() if mask is None else values[mask]
+        spread = math.sqrt(float(valid @ valid) / len(valid))
+        mean, deviation = low + offset * (high - low), spread * (high - low)
+        values /= spread
         level = PyramidLevel(
             values[None, None],
             None if mask is None else mask.contiguous().to(values)[None, None],

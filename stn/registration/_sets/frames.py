@@ -6,7 +6,7 @@ import abc
 import functools
 import operator
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeGuard, TypeVar
 
@@ -33,10 +33,18 @@ T = TypeVar("T")
 
 
 class LazySequence(Sequence[T]):
-    """A sequence that calls `get(index)` each time that an item is requested."""
+    """A sequence that calls `get(index)` each time that an item is requested.
 
-    def __init__(self, count: int, get: Callable[[int], T]) -> None:
-        self._count, self._get = count, get
+    `each` is an optional faster way to yield all items in order.
+    """
+
+    def __init__(
+        self, count: int, get: Callable[[int], T], each: Callable[[], Iterator[T]] | None = None
+    ) -> None:
+        self._count, self._get, self._each = count, get, each
+
+    def __iter__(self) -> Iterator[T]:
+        return self._each() if self._each else map(self._get, range(self._count))
 
     def __len__(self) -> int:
         return self._count

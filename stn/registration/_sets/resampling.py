@@ -60,6 +60,10 @@ class AlignedFrames:
         """Return one aligned frame."""
         return self._resampled([(self._read(index), self._alignment(index))])[0][1]
 
+    def each(self) -> Iterator[Scan]:
+        """Yield all aligned frames. Batches make this faster than `one`."""
+        return (pair[1] if pair else self.one(at) for at, pair in enumerate(self.pairs()))
+
     def pairs(self) -> Iterator[tuple[Scan, Scan] | None]:
         """Yield each frame before and after it is resampled, or None if it is left out."""
         batch: list[tuple[Scan, Alignment]] = []

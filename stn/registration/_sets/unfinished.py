@@ -85,7 +85,7 @@ class UnfinishedRun:
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def start(self, template: Scan, track: Track | None, store: AlignmentStore) -> None:
-        """Save the template with its track, and create the file to which `store` adds each frame."""
+        """Save the template and its track, and create the file to which `store` adds frames."""
         store.create_file()
         with atomic_write(self.folder / _TEMPLATE) as scratch, scratch.open("wb") as file:
             np.savez(file, template.values.cpu().numpy(), *([track.rows] if track else []))
