@@ -248,9 +248,13 @@ class TemplateBuilder:
         return centering(list(track.rows["matrix"][track.is_matched]), centers[track.is_matched])
 
 
-def _outward(seed: int, indices: Collection[int]) -> tuple[list[int], list[int]]:
-    """Return the indices after `seed` and those before it, each with the nearest first."""
-    return [i for i in indices if i > seed], [i for i in indices if i < seed][::-1]
+def _outward(seed: int, indices: Collection[int]) -> list[list[int]]:
+    """Return the indices on each side of `seed`, with the nearest first.
+
+    The longer side comes first, so that the tracker knows the usual score on the shorter one.
+    """
+    sides = [i for i in indices if i > seed], [i for i in indices if i < seed][::-1]
+    return sorted(sides, key=len, reverse=True)
 
 
 def _mean_of(guide: PyramidLevel, sample: Sequence[_Member]) -> tuple[Mean, list[Part]]:
