@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -30,6 +32,8 @@ from stn.registration._sets.unfinished import UnfinishedRun, digest_of
 
 # The fractions of the progress bar at which the fitting and the writing of the frames start.
 _FITTING_STARTS, _WRITING_STARTS = 0.4, 0.85
+# The fit reads each frame several times, so it keeps the latest ones, within these limits.
+_CACHED_FRAMES, _CACHED_VOXELS = 32, 2**22
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -158,7 +162,7 @@ def align(
             results.write_numbers(run.folder, table, summary)
             store.folder = run.finish()
     store.warn_of_flagged_frames()
-    scans = LazySequence(frames.count, aligned.one)
+    scans = LazySequence(frames.count, aligned.one, aligned.each)
     return AlignedSet(template, store.alignments(), scans, table, summary)
 
 
@@ -167,6 +171,7 @@ def _fit(
 ) -> tuple[Scan, AlignmentStore]:
     """Find the template and fit each frame, except for what `run` has saved of that work."""
 
+    @functools.lru_cache(min(_CACHED_FRAMES, _CACHED_VOXELS // math.prod(frames.first.size)))
     def read(index: int) -> Scan:
         return leading_channel(frames.read(index), options.channel, options.device)
 
@@ -179,18 +184,18 @@ def _fit(
         "is_series": frames.is_series,
     }
     if run and (saved := run.resume(options.device)):
-        template, store = saved
+        template, track, store = saved
     else:
-        template = find_template(leading, progress=_part_of(report, 0, _FITTING_STARTS), **shared)
+        building = _part_of(report, 0, _FITTING_STARTS)
+        template, track = find_template(leading, progress=building, **shared)
         grid = frames.first._grid if frames.is_series or not frames.names else None
         store = AlignmentStore(template._grid, grid, run.folder if run else None, options.device)
         if run:
-            run.start(template, store)
+            run.start(template, track, store)
     last = max((at for at, each in enumerate(store.records()) if each.status == "ok"), default=None)
     previous = None if last is None else store.alignment(last)
-    fits = fit_frames(
-        leading, template, first=len(store), previous=previous, previous_index=last, **shared
-    )
+    shared |= {"track": track, "previous": previous, "previous_index": last}
+    fits = fit_frames(leading, template, first=len(store), **shared)
     fitting = _part_of(report, _FITTING_STARTS, _WRITING_STARTS if run else 1)
     for fit in fits:
         if fit.alignment is None:

@@ -133,7 +133,7 @@ class FrameReader:
 
     def prepare(self, scan: Scan) -> Frame | Unusable:
         image = self._image(scan)
-        values, mask = without_spikes(image.values.contiguous()), image.mask
+        values, mask = _without_hot_pixels(image.values.contiguous()), image.mask
         if self._aperture is not None and self._aperture.shape == values.shape:
             mask = self._aperture if mask is None else mask & self._aperture
         valid = values if mask is None else values[mask]
@@ -141,12 +141,15 @@ class FrameReader:
         if low == high:
             return Unusable("blank", "the frame has one value everywhere")
         # Scale first, because the squares of very large or small values don't fit in float32.
-        mean, scaled = float(valid.mean()), (valid - low).div_(high - low).flatten()
-        variance = float(scaled.sub_((mean - low) / (high - low)) @ scaled) / len(scaled)
-        deviation = (high - low) * math.sqrt(variance)
-        if not 0 < deviation < math.inf:
+        if not high - low < torch.finfo(values.dtype).max:
             return Unusable("corrupt", "the frame's values are beyond the range of float32")
-        values = (values - mean).div_(deviation)
+        values = (values - low).div_(high - low)
+        offset = float((values if mask is None else values[mask]).mean())
+        values -= offset
+        valid = values.flatten() if mask is None else values[mask]
+        spread = math.sqrt(float(valid @ valid) / len(valid))
+        mean, deviation = low + offset * (high - low), spread * (high - low)
+        values /= spread
         level = PyramidLevel(
             values[None, None],
             None if mask is None else mask.contiguous().to(values)[None, None],
@@ -198,6 +201,16 @@ def stacked(levels: Sequence[PyramidLevel]) -> PyramidLevel:
     is_masked = any(level.mask is not None for level in levels)
     mask = torch.cat([level.valid for level in levels]) if is_masked else None
     return PyramidLevel(torch.cat([level.values for level in levels]), mask, levels[0].grid)
+
+
+def _without_hot_pixels(values: Tensor) -> Tensor:
+    """Replace isolated voxels, unless they are most of the content, as single photons are."""
+    cleaned = without_spikes(values)
+    if torch.equal(cleaned, values):
+        return values
+    low = cleaned.min()
+    kept, had = torch.stack([(x - low).sign_().sum() for x in (cleaned, values)]).tolist()
+    return cleaned if 2 * kept > had else values
 
 
 def _most_common(scans: Sequence[Scan]) -> Scan:

@@ -12,6 +12,7 @@ residual is not white noise is then fitted with normalized contrast instead.
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from dataclasses import replace
@@ -22,6 +23,7 @@ from torch import Tensor
 
 import stn.functional as SF
 from stn.backends.reference.fields import neighbors
+from stn.registration._solve.deform import warp_moving
 from stn.registration._solve.linear import exponential, generators_of
 from stn.registration._solve.nuisance import denoised, noise_blur
 from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, as_tensor
@@ -47,11 +49,12 @@ class Target:
     Args:
         template: The template. It may have a batch axis, with one template for each frame.
         region: Optional weights of the template's voxels, with the shape (1, 1, *size).
-        transform: The kind of matrix, such as "rigid".
+        transform: The kind of transform, such as "rigid". A deformable one has an affine matrix.
     """
 
     def __init__(self, template: PyramidLevel, region: Tensor | None, transform: str) -> None:
-        self.template, self.region, self.transform = template, region, transform
+        self.template, self.region = template, region
+        self.transform = "affine" if transform == "deformable" else transform
         self._pyramid = ImagePyramid(template)
         self._layout = layout = ImagePyramid(
             replace(template, values=template.values[:1], mask=region)
@@ -60,6 +63,23 @@ class Target:
         self._coarsest = max(layout.coarsest_with(_COARSEST_SIDE[template.ndim]), self._finest)
         self._scored = max(layout.coarsest_with(_SCORED_SIDE[template.ndim]), self._finest)
         self._designs: dict[tuple[int, bool, str], _Design] = {}
+
+    def moved_to(self, frame: PyramidLevel, matrix: np.ndarray) -> Target:
+        """Return `frame` as a target. `matrix` maps the template, and so its region, to `frame`."""
+        if self.region is None:
+            return Target(frame, None, self.transform)
+        source = PyramidLevel(self.region, None, self.template.grid)
+        region = torch.mul(*warp_moving(frame, source, np.linalg.inv(matrix)))
+        is_in_view = region.max() > 0.5
+        return Target(frame, region if is_in_view else None, self.transform)
+
+    @functools.cached_property
+    def coarser(self) -> Target:
+        """This target, with fits scored one level coarser, where they are less noisy."""
+        other = copy.copy(self)
+        other._scored = min(self._scored + 1, self._coarsest)
+        vars(other).pop("signal", None)
+        return other
 
     @property
     def voxel(self) -> float:
@@ -109,10 +129,11 @@ class Target:
 
     def attainable_score(self, frame: PyramidLevel) -> float:
         """Return the score of a perfect fit of `frame`, given its noise and the template's."""
-        return math.sqrt(self._template_signal * self._signal_fraction(frame))
+        return math.sqrt(self.signal * self._signal_fraction(frame))
 
     @functools.cached_property
-    def _template_signal(self) -> float:
+    def signal(self) -> float:
+        """The fraction of the variance of the scored template that is not white noise."""
         return self._signal_fraction(self.template)
 
     def _signal_fraction(self, image: PyramidLevel) -> float:

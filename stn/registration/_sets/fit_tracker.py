@@ -1,4 +1,12 @@
-"""Following the subject from frame to frame, with the pairwise solver as the fallback."""
+"""Following the subject from frame to frame, and deciding whether each fit is right.
+
+These attempts are made in turn, from the cheapest, until one gives a convincing score:
+
+1. The batched fit to the template.
+2. In a series, a fit to the last good frame. It follows a sample that changes or drifts away.
+3. For a very noisy frame, a fit that is scored on a coarser level.
+4. The pairwise solver's search of all poses, which finds a frame that has jumped.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +14,7 @@ import collections
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -22,68 +30,142 @@ from stn.registration._sets.fit_inputs import (
 )
 from stn.registration._sets.fit_linear import Target
 from stn.registration._solve import Schedule, solve
+from stn.registration._solve.evidence import GOOD_AGREEMENT, evidence_for
 from stn.registration._solve.poses import distances
-from stn.registration._solve.pyramid import ImagePyramid
+from stn.registration._solve.pyramid import ImagePyramid, PyramidPair
 
 # A fit is accepted without a search if its score is at least this fraction of the usual score. The
 # usual score is the median over the latest accepted frames, and 1 until there are a few of those.
 _USUAL_FRACTION, _MIN_HISTORY, _HISTORY = 0.85, 2, 31
+_SUSPECT_FRACTION = 0.7  # Below this fraction of the usual score, a jump needs more evidence.
 _MIN_SCORE, _NOISE_SCORE = 0.4, 0.2  # Unrelated images, and noise, can reach these scores.
-_CLEAN_SCORE = 0.95  # With so little noise, the coarse levels are precise enough for a rough fit.
+_LINK_SCORE = 0.6  # A frame that the search can't place needs this score with its neighbor.
+_DIM_SCORE = 0.6  # A frame is dim if its noise keeps even a perfect fit below this score.
+CLEAN_SCORE = 0.95  # With so little noise, the coarse levels are precise enough for a rough fit.
 _SEARCH_ONLY = Schedule(finest_level=16)  # This stops the pairwise solver on its coarse levels.
+_NEAR = 2.0  # Two fits agree if they are at most this many voxels of the scored level apart.
+_TIE = 0.95  # A score counts as equal to a higher one if it is at least this fraction of it.
+
+_NO_MATCH = Unusable("failed", "the frame matches the template no better than by chance")
+
+Method = Literal["template", "neighbor", "pairwise"]
 
 
 class Match(NamedTuple):
     """A frame's matrix, which maps the template's world coordinates to the frame's.
 
-    `is_pairwise` is true if only the pairwise solver can fit the frame, for example because its
-    contrast is inverted.
+    `method` is "template" if the frame was fitted to the template. It is "neighbor" if the frame
+    resembles only its neighbor in the series, and "pairwise" if only the pairwise solver can fit
+    it, for example because its contrast is inverted.
     """
 
     matrix: np.ndarray
-    is_pairwise: bool = False
+    method: Method = "template"
+
+
+class Track:
+    """The matches of a set's frames. Arrays hold them, because objects would fragment the heap."""
+
+    def __init__(self, rows: np.ndarray) -> None:
+        self.rows = rows
+
+    @staticmethod
+    def empty(count: int, ndim: int) -> Track:
+        return Track(np.zeros(count, [("matrix", float, (ndim + 1, ndim + 1)), ("method", "S8")]))
+
+    def __setitem__(self, index: int, result: Match | Unusable) -> None:
+        if isinstance(result, Match):
+            self.rows[index] = result
+        else:  # Remember a failure, because finding it again would take a search.
+            self.rows["method"][index] = "failed" if result.status == "failed" else ""
+
+    def __getitem__(self, index: int) -> Match | Unusable | None:
+        matrix, method = self.rows[index]
+        if method == b"failed":
+            return _NO_MATCH
+        return Match(matrix, method.decode()) if method else None
+
+    @property
+    def is_matched(self) -> np.ndarray:
+        return ~np.isin(self.rows["method"], [b"", b"failed"])
+
+
+class _Fit(NamedTuple):
+    score: float
+    matrix: np.ndarray
 
 
 class Tracker:
     """Fits batches of frames to `target`, in order.
 
-    In a series, each batch starts from `start`, the matrix of the last good frame. Other frames
-    start with their center on the template's center, and then from where they lie.
+    In a series, each batch starts from `start`, the matrix of the last good frame, which is
+    `neighbor`. Other frames start with their center on the template's center, and then from where
+    they lie.
     """
 
     def __init__(
         self, reader: FrameReader, target: Target, transform: str, metric: str, is_series: bool
     ) -> None:
         self.target, self.start = target, np.eye(target.template.ndim + 1)
+        self.neighbor: Frame | None = None
+        self._is_adrift = False  # Whether the neighbor itself matched only its own neighbor.
         self._reader, self._is_series = reader, is_series
         self._transform, self._metric = transform, metric
         self._scores: collections.deque[float] = collections.deque(maxlen=_HISTORY)
 
-    def fit(
-        self, batch: dict[int, Frame | Unusable], is_rough: bool = False
-    ) -> dict[int, Match | Unusable]:
-        """Fit the usable frames of `batch`. If `is_rough` is true, skip the finest level."""
-        results = {i: x for i, x in batch.items() if isinstance(x, Unusable)}
-        frames = {i: x for i, x in batch.items() if isinstance(x, Frame)}
-        found = self._fit(list(frames.values()), is_rough) if frames else []
-        return dict(sorted({**results, **dict(zip(frames, found, strict=True))}.items()))
+    def follow(self, frame: Frame, match: Match) -> None:
+        """In a series, let the next frame start from this one."""
+        if self._is_series:
+            self.neighbor, self.start = frame, match.matrix
+            self._is_adrift = match.method == "neighbor"
 
-    def _fit(self, frames: Sequence[Frame], is_rough: bool) -> list[Match | Unusable]:
+    def fit(
+        self, batch: dict[int, Frame | Unusable], is_rough: bool = False, track: Track | None = None
+    ) -> dict[int, Match | Unusable]:
+        """Fit the usable frames of `batch`. If `is_rough` is true, skip the finest level.
+
+        A frame that has a result in `track` keeps it, and its matrix is only refined.
+        """
+        results: dict[int, Match | Unusable] = {
+            index: each for index, each in batch.items() if isinstance(each, Unusable)
+        }
+        frames = {index: each for index, each in batch.items() if isinstance(each, Frame)}
+        if frames:
+            known = [track[index] if track else None for index in frames]
+            results.update(zip(frames, self._fit([*frames.values()], known, is_rough), strict=True))
+        return dict(sorted(results.items()))
+
+    def _fit(
+        self, frames: Sequence[Frame], known: Sequence[Match | Unusable | None], is_rough: bool
+    ) -> list[Match | Unusable]:
         pyramid = ImagePyramid(stacked([frame.level for frame in frames]))
         start = self._start(frames[0])
-        matrices, scores = self.target.approach(pyramid, np.array([start] * len(frames)))
+        matrices = np.array([x.matrix if isinstance(x, Match) else start for x in known])
+        scores = np.zeros(len(frames))
+        if not all(known):
+            matrices, scores = self.target.approach(pyramid, matrices)
         results: list[Match | Unusable] = []
-        for i, frame in enumerate(frames):
-            results.append(result := self._checked(frame, start, matrices[i], scores[i]))
+        for i, (frame, match) in enumerate(zip(frames, known, strict=True)):
+            result = match or self._checked(frame, start, _Fit(scores[i], matrices[i].copy()))
+            if isinstance(result, Match) and self._needs_pairwise(result):
+                result = self._pairwise(frame, result.matrix)
             if isinstance(result, Match):
                 matrices[i] = result.matrix
-                self.start = result.matrix if self._is_series else self.start
-        if not (is_rough and scores.min() > _CLEAN_SCORE):
-            matrices = self.target.finish(pyramid, matrices, is_rough)
-        return [
-            result if isinstance(result, Unusable) or result.is_pairwise else Match(matrix)
-            for result, matrix in zip(results, matrices, strict=True)
+                self.follow(frame, result)
+            results.append(result)
+        refined = [
+            i for i, x in enumerate(results) if isinstance(x, Match) and x.method == "template"
         ]
+        if refined and not (is_rough and scores.min() > CLEAN_SCORE):
+            matrices = self.target.finish(pyramid, matrices, is_rough)
+            for i in refined:
+                results[i] = Match(matrices[i])
+                if frames[i] is self.neighbor:
+                    self.start = matrices[i]
+        return results
+
+    def _needs_pairwise(self, match: Match) -> bool:
+        return match.method == "pairwise" or (match.method == "template" and self._metric != "auto")
 
     def _start(self, frame: Frame) -> np.ndarray:
         if self._is_series:
@@ -101,46 +183,124 @@ class Tracker:
         is_good = self._is_usual(score) or (
             score > _NOISE_SCORE
             and score > self.target.attainable_score(frame.level)
-            and not (is_noise(frame.level) or is_noise(self.target.template))
+            and not self._has_only_noise(frame)
         )
         if is_good and score > _MIN_SCORE:
             self._scores.append(score)
         return is_good
 
-    def _approach(self, frame: Frame, start: np.ndarray, is_near: bool) -> tuple[np.ndarray, float]:
+    def _approach(self, frame: Frame, start: np.ndarray, is_near: bool) -> _Fit:
         matrices, scores = self.target.approach(ImagePyramid(frame.level), start[None], is_near)
-        return matrices[0], scores[0]
+        return _Fit(scores[0], matrices[0])
 
-    def _checked(
-        self, frame: Frame, start: np.ndarray, matrix: np.ndarray, score: float
-    ) -> Match | Unusable:
-        """Accept the fit from `start`, or else fit from `self.start`, or else search."""
-        is_doubtful = not self._is_usual(score)
+    def _are_near(self, first: np.ndarray, second: np.ndarray) -> bool:
+        level = self.target.template
+        return bool(
+            distances(first, second, level) * level.spacing.min() < _NEAR * self.target.voxel
+        )
+
+    def _checked(self, frame: Frame, start: np.ndarray, fit: _Fit) -> Match | Unusable:
+        """Accept `fit`, which began at `start`. Or else try the neighbor, and then search."""
+        if self.neighbor and not self._are_near(fit.matrix, self.start):
+            # A periodic texture matches in many places. The right one is next to the last frame.
+            nearby = self._approach(frame, self.start, is_near=True)
+            fit = nearby if nearby.score > _TIE * fit.score else fit
+        is_doubtful = not self._is_usual(fit.score)
         if is_doubtful and is_noise(frame.level) and not self._reader.looks_like_noise:
             return Unusable("corrupt", "the frame holds only noise")
-        is_good = self._accepts(frame, score)
-        if not is_good and not np.allclose(start, self.start):
-            retried = self._approach(frame, self.start, is_near=False)
-            matrix, score = max((matrix, score), retried, key=lambda fit: fit[1])
-            is_good = self._accepts(frame, score)
-        if is_good:
-            return Match(matrix) if self._metric == "auto" else self._pairwise(frame, matrix)
+        if self._accepts(frame, fit.score):
+            return Match(fit.matrix)
+        linked = self._linked(frame)
+        if linked and self._is_usual(linked.score):
+            return self._by_neighbor(frame, linked)
+        if not np.allclose(start, self.start):
+            fit = _best(fit, self._approach(frame, self.start, is_near=False))
+            if self._accepts(frame, fit.score):
+                return Match(fit.matrix)
+        if (matrix := self._fit_dim(frame)) is not None:
+            return Match(matrix)
+        return self._searched(frame, fit, linked)
+
+    def _searched(self, frame: Frame, fit: _Fit, linked: _Fit | None) -> Match | Unusable:
+        """Search all poses. `fit` and `linked` are the doubtful fits to template and neighbor."""
         searched = self._pairwise(frame, None)
         if isinstance(searched, Unusable):
-            return searched
-        polished = self._approach(frame, searched.matrix, is_near=True)
-        matrix, score = max((matrix, score), polished, key=lambda fit: fit[1])
-        level = self.target.template
-        apart = distances(searched.matrix, matrix, level) * level.spacing.min() / self.target.voxel
+            if linked and linked.score > _LINK_SCORE:
+                return self._by_neighbor(frame, linked)
+            # The frame may have jumped after the series had left the template behind.
+            linked = self._linked(frame, may_search=True) if self._is_adrift else None
+            return self._by_neighbor(frame, linked) if linked else searched
+        fit = _best(fit, self._approach(frame, searched.matrix, is_near=True))
+        # A search of all poses can find a chance match, so it must beat the neighbor.
+        if linked and linked.score > max(fit.score, _MIN_SCORE):
+            return self._by_neighbor(frame, linked)
+        if self._is_suspect(frame, _Fit(fit.score, searched.matrix)):
+            return _NO_MATCH
         # If the frame's contrast differs from the template's, only the pairwise solver is right.
-        if score < _MIN_SCORE or (apart > 2 and not self._is_usual(score)):
-            return self._pairwise(frame, searched.matrix)
-        self._scores.append(score)
-        return Match(matrix) if self._metric == "auto" else self._pairwise(frame, matrix)
+        agrees = self._is_usual(fit.score) or self._are_near(searched.matrix, fit.matrix)
+        if fit.score < _MIN_SCORE or not agrees:
+            return searched
+        self._scores.append(fit.score)
+        return Match(fit.matrix)
 
-    def _pairwise(self, frame: Frame, start: np.ndarray | None) -> Match | Unusable:
+    def _is_suspect(self, frame: Frame, fit: _Fit) -> bool:
+        """Return whether a frame of a series has both jumped and stopped resembling the template.
+
+        A chance match explains that better than two events at once, unless the edges line up.
+        """
+        if self.neighbor is None or len(self._scores) < _MIN_HISTORY:
+            return False
+        expected = min(statistics.median(self._scores), self.target.attainable_score(frame.level))
+        if fit.score > _SUSPECT_FRACTION * expected or self._are_near(fit.matrix, self.start):
+            return False
+        images = map(ImagePyramid, (self.target.template, frame.level))
+        return evidence_for(PyramidPair(*images), fit.matrix).agreement < GOOD_AGREEMENT
+
+    def _fit_dim(self, frame: Frame) -> np.ndarray | None:
+        """Fit a frame that is so noisy that only a coarser level can confirm its matrix."""
+        if self.target.attainable_score(frame.level) > _DIM_SCORE or self._has_only_noise(frame):
+            return None
+        target = self.target.coarser
+        matrices, scores = target.approach(ImagePyramid(frame.level), self._start(frame)[None])
+        needed = max(_USUAL_FRACTION * target.attainable_score(frame.level), _MIN_SCORE)
+        return matrices[0] if scores[0] > needed else None
+
+    def _has_only_noise(self, frame: Frame) -> bool:
+        """Return whether an image looks like white noise, so that any score seems attainable."""
+        return is_noise(frame.level) or is_noise(self.target.template)
+
+    def _linked(self, frame: Frame, may_search: bool = False) -> _Fit | None:
+        """Fit `frame` to its neighbor, and return the result as a matrix from the template."""
+        if self.neighbor is None or self.neighbor.level is self.target.template:
+            return None
+        target, start = (
+            self.target.moved_to(self.neighbor.level, self.start),
+            np.eye(len(self.start)),
+        )
+        if may_search:
+            if isinstance(searched := self._pairwise(frame, None, target), Unusable):
+                return None
+            start = searched.matrix
+        pyramid = ImagePyramid(frame.level)
+        matrices, scores = target.approach(pyramid, start[None], is_near=may_search)
+        if scores[0] < _MIN_SCORE:
+            return None
+        return _Fit(scores[0], target.finish(pyramid, matrices)[0] @ self.start)
+
+    def _by_neighbor(self, frame: Frame, linked: _Fit) -> Match:
+        """Use the template if it confirms `linked`, because errors add up along a chain."""
+        fit = self._approach(frame, linked.matrix, is_near=True)
+        if fit.score > _MIN_SCORE and self._are_near(fit.matrix, linked.matrix):
+            self._scores.append(fit.score)
+            return Match(fit.matrix)
+        return Match(linked.matrix, "neighbor")
+
+    def _pairwise(
+        self, frame: Frame, start: np.ndarray | None, target: Target | None = None
+    ) -> Match | Unusable:
         """Run the pairwise solver. Without `start`, it searches and stops at a rough fit."""
-        template, region = self.target.template, self.target.region
+        target = target or self.target
+        template, region = target.template, target.region
         fixed = template if region is None else replace(template, mask=template.valid * region)
         # A matrix alone may explain too little of a deformed frame to count as a match.
         for transform in dict.fromkeys([self.target.transform, self._transform]):
@@ -156,5 +316,9 @@ class Tracker:
             except InputError as error:
                 return Unusable("failed", str(error))
             if not solution.failure:
-                return Match(solution.matrix.numpy(), is_pairwise=True)
+                return Match(solution.matrix.numpy(), "pairwise")
         return Unusable("failed", str(solution.failure))
+
+
+def _best(*fits: _Fit) -> _Fit:
+    return max(fits, key=lambda fit: fit.score)
