@@ -98,10 +98,10 @@ def register(
             `Alignment`, a path or list of paths that `load_alignment` can read, or a
             (ndim + 1, ndim + 1) matrix that maps the fixed scan's world coordinates to those of the
             moving scan.
-        smoothness: A multiplier for the amount by which the displacement field is smoothed. It must
-            be above 0 and at most 100. Larger values give a smoother field. By default, trial
+        smoothness: A multiplier for the width of the blur that smooths the displacement field. It
+            must be above 0 and at most 100. Larger values give a smoother field. By default, trial
             fits decide at each resolution whether to use the value 1, to use the value 3, or to
-            leave the field unchanged.
+            leave the field unchanged. It is not a penalty weight, as `task.smoothness` is.
         schedule: The number of optimization steps at each resolution.
         fill: The value that `alignment.apply` gives to positions outside the moving scan. The
             default is the scan's estimated background value.

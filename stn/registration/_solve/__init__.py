@@ -117,7 +117,7 @@ def solve(
         moving: The image to align to it.
         transform: One of `TRANSFORMS`.
         metric: One of `METRICS`.
-        smoothness: A multiplier for the widths of the Gaussian blurs that smooth the displacement
+        smoothness: A multiplier for the width of the Gaussian blur that smooths the displacement
             field. If it is None, it is chosen automatically.
         schedule: The number of optimization steps on each pyramid level.
         landmarks: Corresponding points that steer the fit.

@@ -8,12 +8,13 @@ If the score improves no more than it would by chance, a smoother field is tried
 the field stays as it was. These trials would be slow on large levels, so those levels reuse the
 smoothness that the last trial chose.
 
-After the last trial, the field is averaged with a fit in the opposite direction. If the matrix alone
-already aligns the images well, the final field keeps its detail only where that helps.
+After the last trial, the field is averaged with a fit in the opposite direction. If the matrix
+alone already aligns the images well, the final field keeps its detail only where that helps.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -40,11 +41,9 @@ from stn.registration._solve.schedule import Schedule, steps_for
 TRIAL_VOXELS = 2**18
 # The fit starts on the coarsest level with at least `_COARSEST_SIDE[ndim] ** ndim` voxels.
 _COARSEST_SIDE = {2: 15, 3: 10}
-# A flexible field reduces the mismatch between the edges of unrelated images by up to this fraction.
+# A flexible field reduces the mismatch of unrelated images' edges by up to this fraction.
 _CHANCE_GAIN = 0.15
-# Each entry is (smoothness to try, reduction of the mismatch that it must exceed). A stiff field has
-# too little freedom to fit noise, so any consistent improvement counts.
-_TRIALS = ((1.0, _CHANCE_GAIN), (3.0, 0.0))
+_FLEXIBLE, _STIFF = 1.0, 3.0  # The values of `smoothness` that the trials compare.
 
 
 class FieldFit(NamedTuple):
@@ -75,6 +74,11 @@ class FieldStage:
     # either noise or visible only in the sharper of the two images.
     blur: float
     is_symmetric: bool = True  # Whether to also fit in the opposite direction, which takes time.
+
+    @functools.cached_property
+    def _is_one_scene(self) -> bool:
+        """Whether the matrix alone aligns the images well, as it does for two views of a scene."""
+        return evidence_for(self.pair, self.matrix).agreement > GOOD_AGREEMENT
 
     def _zero(self, level: int) -> Tensor:
         fixed = self.pair.fixed[level]
@@ -175,7 +179,10 @@ class FieldStage:
         If none does, return `field` and the smoothness None.
         """
         judge = Judge(self.pair, max(level - 1, 0), self.matrix, field)
-        for smoothness, chance_gain in _TRIALS:
+        # A stiff field has little freedom to fit noise, so any consistent gain counts. But if the
+        # matrix may explain the whole pair, a small gain is no reason to start deforming.
+        stiff_gain = _CHANCE_GAIN if self._is_one_scene and not field.any() else 0.0
+        for smoothness, chance_gain in ((_FLEXIBLE, _CHANCE_GAIN), (_STIFF, stiff_gain)):
             tried, metric = self._fit(level, field, smoothness)
             if judge.prefers(tried, chance_gain) and self._is_motion(level, field, tried):
                 return tried, smoothness, metric
@@ -184,11 +191,10 @@ class FieldStage:
     def _support(self, level: int, field: Tensor) -> Tensor | None:
         """Return weights from 0 to 1 that mark the regions where the detail of `field` is motion.
 
-        If the matrix alone aligns the images well, they show one scene, of which only a part may
-        have moved. In the other parts, the detail follows noise and changes of lighting. Return None
-        if the detail should be kept everywhere.
+        In two views of one scene, only a part may have moved. In the other parts, the detail
+        follows noise and changes of lighting. Return None to keep the detail everywhere.
         """
-        if self.landmarks or evidence_for(self.pair, self.matrix).agreement <= GOOD_AGREEMENT:
+        if self.landmarks or not self._is_one_scene:
             return None
         judge = Judge(self.pair, max(level - 1, 0), self.matrix, self._zero(level))
         return judge.support(field, _CHANCE_GAIN)

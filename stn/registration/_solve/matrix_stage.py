@@ -12,11 +12,14 @@ from stn.registration._solve.inputs import Views
 from stn.registration._solve.intensities import fit_intensity_map
 from stn.registration._solve.landmarks import Landmarks
 from stn.registration._solve.linear import BFGS, generators_of
-from stn.registration._solve.measures import METRIC_CLASSES
+from stn.registration._solve.measures import METRIC_CLASSES, Correlation
 from stn.registration._solve.nuisance import denoised
 from stn.registration._solve.pyramid import PyramidPair, scale_at, tangent
 from stn.registration._solve.schedule import Schedule, steps_for
 from stn.registration._solve.search import CONVINCING, fit_coarse, search
+
+# Two images of one contrast correlate at least this well inside their subjects, noise aside.
+_SAME_CONTRAST = 0.95
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,20 @@ class MatrixStage:
             return "projective", matrix
         return "affine", affine
 
+    def _subjects_differ(self, matrix: np.ndarray) -> bool:
+        """Return whether the contrast differs inside subjects that lie on a uniform background.
+
+        Such a background makes two images correlate well, whatever their subjects' contrasts.
+        """
+        interior = self.views.interior
+        if interior is self.views.whole or self.views.noise_blur:
+            return False
+        fixed, moving = interior.at(interior.evaluation_level, matrix)
+        warped, weights = warp_moving(fixed, moving, matrix)
+        if not weights.any():
+            return False
+        return Correlation(fixed, weights).score_and_gradient(warped)[0] < _SAME_CONTRAST
+
     def _fine_metric(self, pair: PyramidPair, matrix: np.ndarray, group: str) -> str:
         if self.metric != "auto":
             return self.metric
@@ -87,9 +104,11 @@ class MatrixStage:
         # images. But it needs even illumination, and regions that differ between the images can
         # bias its fit. So choose it only if the illumination is even, and a trial fit keeps the
         # edges in the images aligned.
+        pair, reorder = pair.on_smaller(matrix)
+        given, matrix = matrix, reorder(matrix)
         fixed, moving = pair.at(pair.evaluation_level, matrix)
         rescaling = fit_intensity_map(fixed, *warp_moving(fixed, moving, matrix))
-        if rescaling and rescaling.shading is None:
+        if rescaling and rescaling.shading is None and not self._subjects_differ(given):
             fitted = fit_coarse(pair, matrix, group, "ncc", [0])
             before, after = (1 - evidence_for(pair, x).agreement for x in (matrix, fitted))
             is_same_scene = before < 1 - GOOD_AGREEMENT or self.views.noise_blur
@@ -104,9 +123,9 @@ class MatrixStage:
 
         Refinement moves to finer pyramid levels only while they have at most `max_voxels` voxels.
         """
+        metric = self._fine_metric(pair, matrix, group)
         view, reorder = pair.on_smaller(matrix)
         matrix, top = reorder(matrix), view.evaluation_level
-        metric = self._fine_metric(view, matrix, group)
         penalty = self.landmarks.penalty(reorder) if self.landmarks else None
         generators = generators_of(group, view.fixed[top])
         optimizer = BFGS(matrix, generators, METRIC_CLASSES[metric], penalty)
