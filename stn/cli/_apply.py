@@ -53,7 +53,7 @@ def apply(keys: ApplyKeys) -> int:
         if scan is None:
             _points.transform_table(keys.input, target, alignment, keys.lps, keys.encoding)
         else:
-            alignment.apply(scan, fill=keys.fill).save(target)
+            alignment.apply(scan, bool(keys.labels), fill=keys.fill).save(target)
     log.info("Wrote %s", keys.output)
     # Exit with status 1 if the registration probably failed. The user has already been warned.
     return 1 if alignment.report and alignment.report.failure else 0

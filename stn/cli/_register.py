@@ -137,7 +137,7 @@ def _write_results(
     folder: Path, alignment: Alignment, scans: dict[str, Scan], fill: float | None
 ) -> dict[str, Any]:
     """Write every result file except the summary, and return the entries for the summary."""
-    _save(alignment.apply(scans["moving"], fill=fill), folder, "warped")
+    _save(alignment.apply(scans["moving"], False, fill=fill), folder, "warped")
     if "moving_labels" in scans:
         _save(alignment.apply(scans["moving_labels"]), folder, "warped_labels")
     _save(alignment.uncertainty(), folder, "uncertainty")

@@ -26,6 +26,7 @@ from stn.registration._planes import identity_steps
 from stn.registration._scan import Scan, ScanLike, as_scan, in_world_of
 from stn.registration._steps import TransformStep, as_mapping, inverted, linear_part
 from stn.registration._storage import Storage
+from stn.registration._values import has_label_regions
 
 DESCRIPTION_FILE, FIELD_FILE, MATRIX_FILE = "alignment.json", "forward.nii.gz", "forward.mat"
 FILES = DESCRIPTION_FILE, FIELD_FILE, MATRIX_FILE
@@ -136,7 +137,7 @@ class Alignment:
         return as_mapping([first, *self._steps, last], self._device, torch.float32)
 
     def apply(
-        self, scan_or_path: ScanLike, labels: bool = False, *, fill: float | None = None
+        self, scan_or_path: ScanLike, labels: bool | None = None, *, fill: float | None = None
     ) -> Scan:
         """Resample a scan with this alignment onto the grid of the fixed scan.
 
@@ -148,7 +149,8 @@ class Alignment:
                 must have the size of the moving scan.
             labels: Whether to use nearest-neighbor instead of linear interpolation, so that
                 values are never blended. This is always done for boolean values, and for NIfTI
-                files whose header marks them as labels.
+                files whose header marks them as labels. It must be given if the input consists of
+                solid regions with three or more whole values, as a label map does.
             fill: The value of positions more than half a voxel outside the input, in the units of
                 the input's values. The default is the `fill` given to `register`, or else the
                 input's own background, such as air in a CT scan. For labels, the default is 0. In
@@ -160,9 +162,16 @@ class Alignment:
 
         Raises:
             stn.InputError: If the input can't be read or is not in the moving world, if the fixed
-                grid is unknown, or if `fill` is not finite for an integer scan.
+                grid is unknown, if `fill` is not finite for an integer scan, or if the input looks
+                like a label map and `labels` is not given.
         """
-        scan, fixed = as_scan("scan_or_path", scan_or_path, labels), self._grid("fixed")
+        scan, fixed = as_scan("scan_or_path", scan_or_path, bool(labels)), self._grid("fixed")
+        is_undecided = labels is None and not scan._storage.labels
+        if is_undecided and has_label_regions(scan.values, scan.ndim, scan._storage):
+            raise InputError(
+                "the input looks like a label map, whose values must not be blended; pass "
+                "labels=True if it is one, or labels=False to interpolate it linearly"
+            )
         if moving := self._grids["moving"]:
             scan = in_world_of(moving, scan, "the input", f"the {self._side_names[1]} scan")
         elif scan.ndim != self.ndim or (scan._grid.world == "pixels") != (fixed.world == "pixels"):
@@ -392,9 +401,9 @@ class Alignment:
 
     def _before_and_after(self, moving: Scan) -> tuple[Scan, Scan]:
         """Resample a scan onto the fixed grid, without and with the alignment."""
-        after, fixed, grid = self.apply(moving), self._grid("fixed"), self._grids["moving"]
+        after, fixed, grid = self.apply(moving, False), self._grid("fixed"), self._grids["moving"]
         steps = identity_steps(fixed, grid or moving._grid)
-        return Alignment(steps, fixed, grid, fill=self._fill).apply(moving), after
+        return Alignment(steps, fixed, grid, fill=self._fill).apply(moving, False), after
 
     def _inverse_errors(self, points: Tensor, mapped: Tensor) -> Tensor:
         """Map the `mapped` points back, and return their distances from the original `points`.

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from stn.registration._storage import Storage
 # A transparent image is normally blended onto white. If every blended value is at least this
 # fraction of white, the image would be almost invisible, so it is blended onto black instead.
 _FAINT = 0.875
-_EXAMINED_VALUES, _FEW_VALUES = 2**21, 16
+_EXAMINED_VALUES, _QUICKLY_EXAMINED_VALUES, _FEW_VALUES = 2**21, 2**15, 16
 _BLACK, _WHITE = (0, 0, 0), (255, 255, 255)
 _BACKGROUND_ADVICE = (
     "make the background transparent, or save it as a grayscale image whose background is 0"
@@ -103,18 +104,41 @@ def visible(values: Tensor, ndim: int, storage: Storage) -> Tensor:
     return shown if values.is_floating_point() else shown.round().to(values.dtype)
 
 
+def _sampled_labels(values: Tensor, ndim: int, storage: Storage, count: int) -> Tensor | None:
+    """Return about `count` voxels as label numbers, or None if the values are not whole numbers.
+
+    The voxels are complete lines along the longest axis, which comes first in the result.
+    """
+    lines = values.movedim(max(range(ndim), key=values.size), 0)
+    step = math.ceil((values.numel() / count) ** (1 / (ndim - 1)))
+    values, storage = as_labels(lines[:, *[slice(None, None, step)] * (ndim - 1)], storage)
+    if values.is_floating_point() and values.nan_to_num().frac().any():
+        return None
+    return label_numbers(values.nan_to_num(), ndim, storage)
+
+
+def has_label_regions(values: Tensor, ndim: int, storage: Storage) -> bool:
+    """Return whether there are three or more whole values, most of which fill solid regions.
+
+    This is stricter than `looks_like_labels`. It is false for masks, for frames with few photons
+    and for photographs with a palette, none of which gets a false label from interpolation.
+    """
+    numbers = _sampled_labels(values, ndim, storage, _QUICKLY_EXAMINED_VALUES)
+    if numbers is None:
+        return False
+    array = numbers.cpu().numpy()
+    _, index, counts = np.unique(array[1:].ravel(), return_inverse=True, return_counts=True)
+    repeats = np.bincount(index, (array[1:] == array[:-1]).ravel())
+    return len(counts) >= 3 and bool(np.median(repeats / counts) > 0.6)
+
+
 def looks_like_labels(values: Tensor, ndim: int, storage: Storage) -> bool:
     """Return whether the values might be a label map, which interpolation would corrupt."""
     if storage.had_palette:
         return True
-    # To save time on a large scan, take only every `step`-th voxel along each axis but the longest.
-    # Keep the longest axis complete, because the test below compares adjacent voxels along it.
-    lines = values.movedim(max(range(ndim), key=values.size), 0)
-    step = math.ceil((values.numel() / _EXAMINED_VALUES) ** (1 / (ndim - 1)))
-    values, storage = as_labels(lines[:, *[slice(None, None, step)] * (ndim - 1)], storage)
-    if values.is_floating_point() and values.nan_to_num().frac().any():
+    numbers = _sampled_labels(values, ndim, storage, _EXAMINED_VALUES)
+    if numbers is None:
         return False
-    numbers = label_numbers(values.nan_to_num(), ndim, storage)
     distinct, counts = numbers.unique(return_counts=True)
     # A label map has few distinct values or large constant regions. The test for constant regions
     # ignores the most common value, because the background of an ordinary scan is constant too.

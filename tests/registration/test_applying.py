@@ -247,3 +247,15 @@ def test_points_with_no_exact_inverse_are_marked():
         "1",
         "0",
     ]
+
+
+def test_python_stops_on_a_label_map_but_interpolates_masks_and_dim_frames():
+    labels = torch.tensor(3 * spot(10) + 7 * spot(28))
+    alignment = shifted(Scan(labels), 0.4, 0.4)
+    for values in (labels, labels.float()):
+        with pytest.raises(InputError, match="labels=True"):
+            alignment.apply(values)
+    assert torch.equal(alignment.apply(labels, labels=True).values, labels)
+    assert len(alignment.apply(labels, labels=False).values.unique()) > 3
+    for values in (spot(10), np.random.default_rng(0).poisson(3 * spot(10))):
+        assert alignment.apply(values.astype("f4")).values.frac().any()

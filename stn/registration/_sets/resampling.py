@@ -103,7 +103,7 @@ class AlignedFrames:
         if self._fills and all(_can_be_batched(*item) for item in batch):
             return list(_resample_batch(batch, self._fills))
         fill = self._fills[0] if len(set(self._fills)) == 1 else None
-        return [(scan, alignment.apply(scan, fill=fill)) for scan, alignment in batch]
+        return [(scan, alignment.apply(scan, False, fill=fill)) for scan, alignment in batch]
 
 
 def _can_be_batched(scan: Scan, alignment: Alignment) -> bool:
