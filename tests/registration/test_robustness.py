@@ -247,3 +247,63 @@ def test_a_difference_in_sharpness_is_not_mistaken_for_deformation():
     sharp = (view(POINTS) > 0.5) + 2 * view(POINTS, seed=1)
     alignment = register(sharp, ndimage.gaussian_filter(sharp, 2))
     assert error(alignment, POINTS, POINTS) < 0.2
+
+
+def noise(seed, sigma, size=(128, 128)):
+    values = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=size), sigma)
+    return values / values.std()
+
+
+def test_unrelated_images_with_a_dominant_direction_are_flagged():
+    fixed, moving = (noise(seed, (1, 25)) for seed in (0, 9))
+    with pytest.warns(RegistrationWarning, match="no better than those of unrelated images"):
+        register(fixed, moving, "affine")
+
+
+def test_a_very_smooth_deformed_image_is_not_flagged():
+    scene, targets = noise(5, 14, (300, 300)), POINTS + 6 * np.sin(np.roll(POINTS, 1, -1) / 18)
+    pair = (ndimage.map_coordinates(scene, np.moveaxis(x + 80, -1, 0)) for x in (targets, POINTS))
+    assert error(register(*pair), POINTS, targets) < 2.5
+
+
+def test_a_strong_perspective_is_followed_across_the_whole_image():
+    scene, points = noise(12, 1.5, (400, 400)), pixels(200, 200)
+    targets = through([[0.62, 0, 0], [0, 1, 0], [2.1e-3, 0, 1]], points - 100) + 100
+    fixed, moving = (
+        ndimage.map_coordinates(scene, np.moveaxis(x + 100, -1, 0), order=1)
+        for x in (targets, points)
+    )
+    shared = (abs(targets - 100) < 98).all(-1)
+    assert error(register(fixed, moving, "projective"), points[shared], targets[shared]) < 0.1
+
+
+def test_images_that_share_little_detail_get_a_stiff_deformation():
+    points = pixels(256, 256)
+    targets = points + 4 * np.sin(np.roll(points, 1, -1) / 45)
+    fixed, moving = (
+        view(x) + 0.036 * noise(seed, 1, (256, 256)) + 0.12 * noise(seed + 2, 2.5, (256, 256))
+        for seed, x in ((5, targets), (6, points))
+    )
+    alignment = register(fixed, moving)
+    linear = np.linalg.norm(through(alignment.matrix.numpy(), points) - targets, axis=-1).mean()
+    assert error(alignment, points, targets) < 0.9 * linear
+    assert alignment.jacobian().values.std() < 0.1
+
+
+def test_the_still_part_of_a_scene_stays_still():
+    targets = POINTS + 3 * np.exp(-((radius(POINTS, 30) / 14) ** 2))[..., None]
+    grain = np.random.default_rng(0).normal(0, 0.02, (2, 128, 128))
+    alignment = register(view(targets) + grain[0], view(POINTS) + grain[1])
+    moved, still = radius(POINTS, 30) < 12, radius(POINTS, 30) > 60
+    assert error(alignment, POINTS[moved], targets[moved]) < 0.7
+    assert error(alignment, POINTS[still], POINTS[still]) < 0.15
+
+
+def test_a_common_background_does_not_hide_a_difference_in_contrast():
+    def scan(points, other):
+        inside = np.clip(40 - radius(points, 64), 0, 1)
+        return inside * (0.5 + view(points) + other * (view(points, seed=1) - 0.5))
+
+    alignment = register(scan(POINTS + 2.5, 0), scan(POINTS, 0.55), "rigid")
+    assert alignment.report.metric == "lncc+mi"
+    assert error(alignment, POINTS, POINTS + 2.5) < 0.2
