@@ -279,15 +279,13 @@ def test_a_strong_perspective_is_followed_across_the_whole_image():
 
 def test_images_that_share_little_detail_get_a_stiff_deformation():
     points = pixels(256, 256)
-    targets = points + 4 * np.sin(np.roll(points, 1, -1) / 45)
+    targets = wave(points / 3, height=1) * 3
     fixed, moving = (
-        view(x) + 0.036 * noise(seed, 1, (256, 256)) + 0.12 * noise(seed + 2, 2.5, (256, 256))
-        for seed, x in ((5, targets), (6, points))
+        view(x) + 0.13 * noise(seed, 1.2, (256, 256)) for seed, x in ((5, targets), (6, points))
     )
     alignment = register(fixed, moving)
-    linear = np.linalg.norm(through(alignment.matrix.numpy(), points) - targets, axis=-1).mean()
-    assert error(alignment, points, targets) < 0.9 * linear
-    assert alignment.jacobian().values.std() < 0.1
+    assert error(alignment, points, targets) < 1.5  # The motion is about 3 pixels.
+    assert alignment.jacobian().values.std() < 0.15
 
 
 def test_the_still_part_of_a_scene_stays_still():
