@@ -67,9 +67,10 @@ def checked_matrix(
 
 
 def _normalized_to_index(size: Sequence[int]) -> np.ndarray:
-    sides, matrix = np.array(size), np.eye(len(size) + 1)
-    matrix[:-1, :-1] = np.diag(sides / 2)[:, ::-1]
-    matrix[:-1, -1] = (sides - 1) / 2
+    matrix = np.zeros((len(size) + 1,) * 2)
+    for axis, side in enumerate(size):
+        matrix[axis, -2 - axis], matrix[axis, -1] = side / 2, (side - 1) / 2
+    matrix[-1, -1] = 1
     return matrix
 
 
@@ -140,7 +141,9 @@ class VoxelGrid:
 
     def resized(self, size: Sequence[int]) -> VoxelGrid:
         """Return a grid of `size` voxels with the same field of view."""
-        scaling = _normalized_to_index(self.size) @ np.linalg.inv(_normalized_to_index(size))
+        scaling = np.eye(self.ndim + 1)
+        for axis, (old, new) in enumerate(zip(self.size, size, strict=True)):
+            scaling[axis, axis], scaling[axis, -1] = old / new, (old / new - 1) / 2
         affine = self.affine @ torch.from_numpy(scaling)
         return dataclasses.replace(self, size=tuple(size), affine=affine)
 

@@ -47,8 +47,8 @@ def resize_field(field: Tensor, size: Sequence[int]) -> Tensor:
     """Resize a displacement field to `size`, and convert its values to the new voxel size."""
     if tuple(field.shape[2:]) == tuple(size):
         return field
-    ratios = as_tensor(np.divide(size, field.shape[2:])[::-1], field)
-    return resized(field, size).mul_(ratios.view(-1, *[1] * len(size)))
+    ratios = np.divide(size, field.shape[2:])[::-1].reshape(-1, *[1] * len(size))
+    return resized(field, size).mul_(as_tensor(ratios, field))
 
 
 def transform_field(matrix: np.ndarray, field: Tensor) -> Tensor:
@@ -64,13 +64,20 @@ def field_from_world(shifts: np.ndarray, level: PyramidLevel) -> Tensor:
 
     `shifts` has shape (*size, ndim). The result has shape (1, ndim, *size).
     """
-    in_voxels = shifts @ np.linalg.inv(level.voxels_to_world[:-1, :-1]).T
+    in_voxels = shifts @ level.world_to_voxels[:-1, :-1].T
     return as_tensor(np.moveaxis(in_voxels, -1, 0), level.values)[None].contiguous()
 
 
 def _voxel_matrix(fixed: PyramidLevel, moving: PyramidLevel, matrix: np.ndarray) -> Tensor:
-    in_voxels = np.linalg.solve(moving.voxels_to_world, matrix @ fixed.voxels_to_world)
-    return as_tensor(in_voxels[:-1], fixed.values)
+    return as_tensor(moving.world_to_voxels[:-1] @ matrix @ fixed.voxels_to_world, fixed.values)
+
+
+def warp_values(
+    fixed: PyramidLevel, moving: PyramidLevel, matrix: np.ndarray, field: Tensor
+) -> Tensor:
+    """Return only the image that `warp_moving` returns, in half the time."""
+    in_voxels = _voxel_matrix(fixed, moving, matrix)
+    return displace_op(moving.values, resize_field(field, fixed.size), in_voxels, False)
 
 
 def warp_moving(
@@ -118,7 +125,7 @@ def deform(
     gradient = measure(replace(fixed, values=target), weights).gradient
     # Lengths in voxels are multiplied by these factors, which are smaller for coarser axes. Steps
     # and blurs then have the same physical size along every axis, even with thick slices.
-    axis_scales = fixed.spacing.min() / fixed.spacing
+    axis_scales = fixed.axis_scales
     force_options = (
         (axis_scales / 2).tolist(),
         *_gaussian(_FORCE_SIGMA * axis_scales),

@@ -16,7 +16,7 @@ from torch import Tensor
 import stn.functional as SF
 from stn.backends.reference.fields import neighbors
 from stn.functional._ops.fields import edge_directions_op
-from stn.registration._solve.deform import warp_moving
+from stn.registration._solve.deform import warp_moving, warp_values
 from stn.registration._solve.pyramid import PyramidLevel, PyramidPair, total
 
 # `Judge` scores an image block by block. It splits each image axis into `_BLOCKS[ndim]` blocks.
@@ -52,14 +52,13 @@ def _gradient(values: Tensor, level: PyramidLevel) -> Tensor:
 
     Each component is the change over the same distance: twice the smallest voxel spacing.
     """
-    scales = level.spacing.min() / level.spacing[::-1]
-    pairs = zip(neighbors(values), scales.tolist(), strict=True)
+    pairs = zip(neighbors(values), level.axis_scales[::-1].tolist(), strict=True)
     return torch.cat([(ahead - behind).mul_(scale) for (behind, ahead), scale in pairs], 1)
 
 
 def _directions(values: Tensor, level: PyramidLevel, weights: Tensor) -> Tensor:
     """Encode the edge direction at each voxel as a vector that ignores the gradient's sign."""
-    return edge_directions_op(values, weights, (level.spacing.min() / level.spacing).tolist())
+    return edge_directions_op(values, weights, level.axis_scales.tolist())
 
 
 def _interior(weights: Tensor) -> Tensor:
@@ -110,7 +109,10 @@ def _aligned(
 
 def evidence_for(pair: PyramidPair, matrix: np.ndarray) -> Evidence:
     """Measure how well `matrix` aligns the edges of the two images, at `pair.evaluation_level`."""
-    return edge_evidence(*_aligned(pair, matrix, 0))
+    key = matrix.tobytes()
+    if key not in pair.evidence:
+        pair.evidence[key] = edge_evidence(*_aligned(pair, matrix, 0))
+    return pair.evidence[key]
 
 
 def prominence(pair: PyramidPair, matrix: np.ndarray, coarser: int) -> float:
@@ -131,7 +133,7 @@ def prominence(pair: PyramidPair, matrix: np.ndarray, coarser: int) -> float:
     a, b = (
         torch.fft.rfftn(_directions(x, fixed, interior), size, axes) for x in (fixed.values, warped)
     )
-    products = torch.fft.irfftn(a * b.conj_physical(), size, axes)[0].sum(0).cpu().numpy()
+    products = torch.fft.irfftn((a * b.conj_physical())[0].sum(0), size, axes).cpu().numpy()
     steps = fixed.spacing / fixed.spacing.min()
     offsets = [np.fft.fftfreq(n, 1 / n) * step for n, step in zip(size, steps, strict=True)]
     distances = np.sqrt(sum(offset**2 for offset in np.ix_(*offsets)))
@@ -164,6 +166,7 @@ class Judge:
         warped, weights = warp_moving(self._fixed, self._moving, matrix, field)
         self._weights = _interior(weights)
         self._edges = _directions(self._fixed.values, self._fixed, self._weights)
+        self._chance = 2 * total(self._edges.square()) / warped.numel() + 1e-12
         self._mismatch = self._squared_errors(warped)
         self._errors = self._block_errors(self._mismatch)
 
@@ -173,13 +176,12 @@ class Judge:
         return errors.sum(1, keepdim=True)
 
     def _mismatch_with(self, field: Tensor) -> Tensor:
-        return self._squared_errors(warp_moving(self._fixed, self._moving, self._matrix, field)[0])
+        return self._squared_errors(warp_values(self._fixed, self._moving, self._matrix, field))
 
     def _block_errors(self, mismatch: Tensor) -> np.ndarray:
         """Sum `mismatch` over each image block. The total is about 1 for unrelated images."""
         blocks = _pooled(mismatch, _BLOCKS[self._fixed.ndim])
-        chance = 2 * total(self._edges.square()) / mismatch.numel() + 1e-12
-        return blocks.cpu().numpy().ravel().astype(float) / (chance * blocks.numel())
+        return blocks.cpu().numpy().ravel().astype(float) / (self._chance * blocks.numel())
 
     def gains(self, field: Tensor) -> np.ndarray:
         """Return the decrease in edge mismatch that `field` achieves in each block of the image.

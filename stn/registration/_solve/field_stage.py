@@ -29,6 +29,7 @@ from stn.registration._solve.deform import (
     resize_field,
     transform_field,
     warp_moving,
+    warp_values,
 )
 from stn.registration._solve.evidence import GOOD_AGREEMENT, Judge, evidence_for, regional_mean
 from stn.registration._solve.intensities import fit_intensity_map
@@ -226,7 +227,7 @@ class FieldStage:
         to_fixed = np.linalg.solve(fixed.voxels_to_world, inverse @ moving.voxels_to_world)
         errors, returns = forward.clone(), transform_field(to_fixed[:-1, :-1], backward)
         for error, values in zip(errors.split(1, 1), returns.split(1, 1), strict=True):
-            error += warp_moving(fixed, replace(moving, values=values), self.matrix, forward)[0]
+            error += warp_values(fixed, replace(moving, values=values), self.matrix, forward)
         in_world = transform_field(fixed.voxels_to_world[:-1, :-1], errors)
         averaged = remove_folds(self._corrected(level, forward - errors / 2))
         return averaged, torch.linalg.vector_norm(in_world, dim=1, keepdim=True)

@@ -24,7 +24,9 @@ _DARK_OFFSET = 0.05
 
 def value_range(values: Tensor, mask: Tensor | None) -> tuple[float, float]:
     """Return the lowest and highest value inside the mask, ignoring a few outliers."""
-    valid = values.flatten() if mask is None else values[mask]
+    valid = values.flatten()
+    if mask is not None:  # NumPy selects several times as fast as torch.
+        valid = torch.from_numpy(values.cpu().numpy()[mask.cpu().numpy()])
     # To save time, look at only every `stride`-th value. The stride is a prime that doesn't divide
     # common image widths, so that these values come from all columns of the image.
     stride = next(s for s in (1, 7, 31, 127, 509, 2039) if len(valid) < s * _SAMPLES or s == 2039)
@@ -35,7 +37,8 @@ def value_range(values: Tensor, mask: Tensor | None) -> tuple[float, float]:
     )
     # If the image is nearly all background, its real content looks like outliers. In that case,
     # use the true minimum and maximum.
-    if np.count_nonzero(abs(sample - np.median(sample)) > 0.1 * (high - low)) < 0.02 * len(sample):
+    is_content = abs(sample - sample[len(sample) // 2]) > 0.1 * (high - low)
+    if np.count_nonzero(is_content) < 0.02 * len(sample):
         low, high = (end.item() for end in valid.aminmax())
     return low, high
 
@@ -77,7 +80,8 @@ def fit_intensity_map(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> I
         return None
     uniform = _fit_line(a, b, probabilities)
     shading = _estimate_shading(fixed, uniform, warped, weights, rounds=1)
-    linear, shaded = (_flat(x(fixed.values)) for x in (uniform, replace(uniform, shading=shading)))
+    linear = uniform.slope * a + uniform.offset
+    shaded = (linear + _DARK_OFFSET) * _flat(resized(shading, fixed.size)) - _DARK_OFFSET
     uniform_error, shaded_error = (
         probabilities @ (b - linear) ** 2,
         probabilities @ (b - shaded) ** 2,

@@ -105,7 +105,7 @@ class BFGS:
     ) -> float:
         """Optimize `self.matrix`, and return the distance that it moved the image, in voxels.
 
-        Stop after `evaluations` trial steps, or when a step is shorter than `tolerance` voxels.
+        Stop after `evaluations` trial steps, or after a step shorter than `tolerance` voxels.
         """
         # The weights mark the voxels where the two images overlap. Compute them only once, so that
         # the optimizer can't raise the score by changing which voxels are compared.
@@ -115,16 +115,15 @@ class BFGS:
         if count < len(self._generators):  # There are fewer voxels than parameters to fit.
             return 0.0
         measure, voxel = self._measure(fixed, weights), float(fixed.spacing.min())
+        from_world, to_world = moving.from_world[: self._rows], fixed.to_world
         options = ("matrix", list(fixed.size), "bilinear", "border", False, 0.0)
 
         def evaluate(matrix: np.ndarray) -> tuple[float, np.ndarray]:
-            to_moving = (moving.from_world @ matrix)[: self._rows]
-            theta = as_tensor(to_moving @ fixed.to_world, weights)[None]
+            to_moving = from_world.dot(matrix)
+            theta = as_tensor(to_moving.dot(to_world)[None], weights)
             score, warped_grad = measure.score_and_gradient(moving.warped(theta, fixed))
-            theta_grad = (
-                sample_source_grad_op(warped_grad, moving.values, theta, *options)[0].cpu().numpy()
-            )
-            step_grad = to_moving.T @ theta_grad @ fixed.to_world.T / count
+            theta_grad = sample_source_grad_op(warped_grad, moving.values, theta, *options)
+            step_grad = to_moving.T.dot(theta_grad.numpy(force=True)[0]).dot(to_world.T) / count
             if self._penalty:
                 cost, cost_grad = self._penalty(matrix, voxel)
                 score, step_grad = score - cost, step_grad - cost_grad
@@ -133,10 +132,13 @@ class BFGS:
         score, gradient = evaluate(self.matrix)
         step, moved = self._step(gradient, voxel), np.zeros_like(gradient)
         for _ in range(evaluations):
-            if not math.hypot(*step) > tolerance * voxel:
-                break
             generator = (step @ self._generators).reshape(self.matrix.shape)
             matrix = self.matrix @ exponential(generator, parts=1)
+            if not math.hypot(*step) > tolerance * voxel:
+                # So short a step can do little harm, so take it without the cost of a check.
+                if math.hypot(*step) > 0:
+                    self.matrix = matrix
+                break
             new_score, new_gradient = evaluate(matrix)
             self._update_hessian(step, gradient - new_gradient)
             if new_score > score:

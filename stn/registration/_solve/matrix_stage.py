@@ -78,8 +78,11 @@ class MatrixStage:
         projective = evidence_for(pair, matrix)
         if projective.agreement > GOOD_AGREEMENT:
             return "projective", matrix
-        affine = self._fit(pair, tangent(matrix, pair.fixed.finest.center), "affine", depth=1)
-        if projective.significance > 1.15 * evidence_for(pair, affine).significance:
+        affine = tangent(matrix, pair.fixed.finest.center)
+        needed = projective.significance / 1.15
+        if evidence_for(pair, affine).significance < needed:
+            affine = self._fit(pair, affine, "affine", depth=1)
+        if evidence_for(pair, affine).significance < needed:
             return "projective", matrix
         return "affine", affine
 

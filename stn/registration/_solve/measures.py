@@ -65,9 +65,7 @@ class Correlation:
 class LocalCorrelation:
     def __init__(self, fixed: PyramidLevel, weights: Tensor) -> None:
         self.fixed, self.weights = fixed.values, weights
-        radius = [
-            max(round(_WINDOW_RADIUS * fixed.spacing.min() / step), 1) for step in fixed.spacing
-        ]
+        radius = [max(round(_WINDOW_RADIUS * scale), 1) for scale in fixed.axis_scales.tolist()]
         self.options = (radius, _VARIANCE_EPSILON, False)
         # Give zero weight to a voxel whose correlation window extends outside a mask or outside the
         # moving image, because such a window contains invalid data.

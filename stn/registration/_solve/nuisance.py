@@ -122,8 +122,7 @@ def blurred(values: Tensor, level: PyramidLevel, sigma: float) -> Tensor:
     """
     if sigma == 0:
         return values
-    sigmas = sigma * level.spacing.min() / level.spacing
-    return SF.gaussian_blur(values, sigmas.tolist(), truncate=3)
+    return SF.gaussian_blur(values, (sigma * level.axis_scales).tolist(), truncate=3)
 
 
 def denoised(level: PyramidLevel, sigma: float) -> PyramidLevel:

@@ -10,7 +10,8 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -19,10 +20,16 @@ from torch import Tensor
 import stn.functional as SF
 from stn.registration._grid import VoxelGrid
 
+if TYPE_CHECKING:
+    from stn.registration._solve.evidence import Evidence
+
 _MIN_SIDE = 4  # Downsampling never makes an axis shorter than this many voxels.
 # Alignments are scored at a moderate resolution: the coarsest pyramid level that has at least
 # `_EVALUATION_SIDE[ndim] ** ndim` voxels.
 _EVALUATION_SIDE = {2: 56, 3: 32}
+# A crop's sides are multiples of this number. Its pyramid then halves them exactly, and similar
+# images get the same sizes, for which the operators have already cached their plans.
+_CROP_STEP = 8
 
 Reorder = Callable[[np.ndarray], np.ndarray]
 
@@ -33,7 +40,7 @@ def total(values: Tensor) -> float:
     Each row is summed on the tensor's device. The row sums are then added in float64 on the CPU,
     because some devices have no float64.
     """
-    return float(values.sum(-1).cpu().numpy().sum(dtype=float))
+    return float(np.add.reduce(values.sum(-1).numpy(force=True), None, float))
 
 
 def project(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -56,15 +63,16 @@ def tangent(matrix: np.ndarray, point: np.ndarray) -> np.ndarray:
 
 
 def as_tensor(array: np.ndarray, like: Tensor) -> Tensor:
-    return torch.from_numpy(array.astype(np.float32)).to(like.device)
+    tensor = torch.from_numpy(array.astype(np.float32))
+    return tensor if like.is_cpu else tensor.to(like.device)
 
 
 def resized(values: Tensor, size: Sequence[int]) -> Tensor:
-    """Resample `values` to `size` voxels, keeping the same field of view."""
+    """Resample float32 `values` to `size` voxels, keeping the same field of view."""
     if tuple(values.shape[2:]) == tuple(size):
         return values
-    identity = torch.eye(len(size), len(size) + 1, dtype=values.dtype, device=values.device)
-    return SF.warp(values, identity[None], size, padding_mode="border")
+    identity = as_tensor(np.eye(len(size), len(size) + 1)[None], values)
+    return SF.warp(values, identity, size, padding_mode="border")
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +115,10 @@ class PyramidLevel:
         """The matrix from voxel coordinates in (x, y[, z]) order to world coordinates."""
         return self.grid.affine.numpy()[:, [*reversed(range(self.ndim)), self.ndim]]
 
+    @functools.cached_property
+    def world_to_voxels(self) -> np.ndarray:
+        return np.linalg.inv(self.voxels_to_world)
+
     def world_points(self) -> np.ndarray:
         """Return the position of each voxel, with the shape (*size, ndim)."""
         return project(self.grid.affine.numpy(), np.moveaxis(np.indices(self.size), 0, -1))
@@ -114,7 +126,12 @@ class PyramidLevel:
     @functools.cached_property
     def spacing(self) -> np.ndarray:
         """The voxel spacing in world units, in the order of the tensor's axes."""
-        return np.linalg.norm(self.voxels_to_world[:-1, :-1], axis=0)[::-1]
+        return np.array([math.hypot(*axis) for axis in self.grid.affine.T[:-1].tolist()])
+
+    @functools.cached_property
+    def axis_scales(self) -> np.ndarray:
+        """The smallest voxel spacing, in voxels of each axis. It is below 1 for thick slices."""
+        return self.spacing.min() / self.spacing
 
     @functools.cached_property
     def volume(self) -> float:
@@ -150,15 +167,15 @@ class PyramidLevel:
         inside = SF.warp(self.valid, theta, onto.size)
         return inside if onto.mask is None else inside.mul_(onto.mask)
 
-    def downsampled(self, spacing: float) -> PyramidLevel:
-        """Downsample to a voxel spacing of about `spacing`.
-
-        An axis whose spacing is already larger than `spacing` keeps its size.
-        """
-        size = [
+    def size_with(self, spacing: float) -> list[int]:
+        """Return the size at a voxel spacing of about `spacing`. No axis gains voxels."""
+        return [
             min(n, max(round(n * step / spacing), _MIN_SIDE))
-            for n, step in zip(self.size, self.spacing, strict=True)
+            for n, step in zip(self.size, self.spacing.tolist(), strict=True)
         ]
+
+    def downsampled(self, spacing: float) -> PyramidLevel:
+        size = self.size_with(spacing)
         sigma = [0.35 * math.sqrt((n / m) ** 2 - 1) for n, m in zip(self.size, size, strict=True)]
 
         def downsample(values: Tensor) -> Tensor:
@@ -175,13 +192,14 @@ class PyramidLevel:
     def cropped_to_mask(self) -> PyramidLevel:
         if self.mask is None:
             return self
-        inside, box = self.mask[0, 0] > 0, []
+        inside, box = (self.mask > 0).cpu().numpy()[0, 0], []
         for axis in range(self.ndim):
-            found = inside.movedim(axis, 0).flatten(1).any(1).nonzero()
-            box.append(slice(max(int(found[0]) - 2, 0), int(found[-1]) + 3))
-        values, mask = (
-            x[0, 0][tuple(box)][None, None].contiguous() for x in (self.values, self.mask)
-        )
+            (found,) = inside.any(tuple(set(range(self.ndim)) - {axis})).nonzero()
+            start, side = max(int(found[0]) - 2, 0), self.size[axis]
+            length = min(_CROP_STEP * math.ceil((found[-1] + 3 - start) / _CROP_STEP), side)
+            start = min(start, side - length)
+            box.append(slice(start, start + length))
+        values, mask = (x[:, :, *box].contiguous() for x in (self.values, self.mask))
         corner = [side.start for side in box]
         return PyramidLevel(values, mask, self.grid.cropped(corner, values.shape[2:]))
 
@@ -216,9 +234,11 @@ class ImagePyramid:
         If no level has that many voxels, return 0.
         """
         level, min_voxels = 0, side**self.finest.ndim / self.finest.valid_fraction
-        while min_voxels <= self[level + 1].values.numel() < self[level].values.numel():
+        while True:
+            coarser = math.prod(self[level].size_with(self.spacing_at(level + 1)))
+            if not min_voxels <= coarser < math.prod(self[level].size):
+                return level
             level += 1
-        return level
 
     def finest_within(self, voxels: int) -> int:
         """Return the index of the finest level that has at most `voxels` voxels."""
@@ -261,6 +281,8 @@ class PyramidPair:
 
     fixed: ImagePyramid
     moving: ImagePyramid
+    # The results of `evidence_for`, by the bytes of the matrix. Several stages need the same one.
+    evidence: dict[bytes, Evidence] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def ndim(self) -> int:

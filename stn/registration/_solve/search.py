@@ -39,6 +39,9 @@ _MARGIN = 1.1
 _RIVAL = 0.7
 # After an affine fit, two people's outlines differ by about this fraction of the image's side.
 _OUTLINE_MARGIN = 0.025
+# A coarse fit ends with a step shorter than this many voxels. At twice the value, fits of a strong
+# perspective can end before they have converged.
+_TOLERANCE = 0.1
 
 
 def fit_coarse(
@@ -63,7 +66,7 @@ def fit_coarse(
         # If the optimizer changes the matrix a lot, run it again on this level, because the region
         # in which the images overlap has then changed.
         for _ in range(3):
-            if optimizer.run(*view.at(level, optimizer.matrix), 15, 0.05) < 1.5:
+            if optimizer.run(*view.at(level, optimizer.matrix), 15, _TOLERANCE) < 1.5:
                 break
     return reorder(optimizer.matrix)
 
