@@ -65,7 +65,11 @@ class MatrixStage:
             found = evidence_for(pair, matrix)
             if found.significance <= needed or found.agreement > GOOD_AGREEMENT:
                 break
-            matrix, needed = self._fit(pair, matrix, "projective", depth=1), found.significance
+            # The matching part grows by very short steps at first, so the tolerance must be small.
+            matrix = fit_coarse(
+                pair, matrix, "projective", self._coarse_metric, [0, 1], self.landmarks, 0.02
+            )
+            needed = found.significance
         return matrix
 
     def simplify(self, pair: PyramidPair, matrix: np.ndarray) -> tuple[str, np.ndarray]:

@@ -39,9 +39,6 @@ _MARGIN = 1.1
 _RIVAL = 0.7
 # After an affine fit, two people's outlines differ by about this fraction of the image's side.
 _OUTLINE_MARGIN = 0.025
-# A coarse fit ends with a step shorter than this many voxels. At twice the value, fits of a strong
-# perspective can end before they have converged.
-_TOLERANCE = 0.1
 
 
 def fit_coarse(
@@ -51,11 +48,13 @@ def fit_coarse(
     metric: str,
     depths: Sequence[int],
     landmarks: Landmarks | None = None,
+    tolerance: float = 0.1,
 ) -> np.ndarray:
     """Optimize `matrix` on the pyramid levels that `depths` selects, coarsest first.
 
     Each depth is a number of levels, counted from `evaluation_level` (the level on which alignments
-    are scored). Depth 0 is that level itself, and depth 1 is the next coarser level.
+    are scored). Depth 0 is that level itself, and depth 1 is the next coarser level. The fit on a
+    level ends with a step that is shorter than `tolerance` voxels.
     """
     view, reorder = pair.on_smaller(matrix)
     top = view.fixed.coarsest_with(_SEARCH_SIDE[pair.ndim])
@@ -66,7 +65,7 @@ def fit_coarse(
         # If the optimizer changes the matrix a lot, run it again on this level, because the region
         # in which the images overlap has then changed.
         for _ in range(3):
-            if optimizer.run(*view.at(level, optimizer.matrix), 15, _TOLERANCE) < 1.5:
+            if optimizer.run(*view.at(level, optimizer.matrix), 15, tolerance) < 1.5:
                 break
     return reorder(optimizer.matrix)
 
