@@ -18,6 +18,7 @@ nav:
       - text.md
       - traffic-signs.md
       - registration.md
+      - sets.md
       - callbacks.md
       - deployment.md
       - own-task.md
@@ -27,6 +28,7 @@ nav:
       - coordinates.md
       - results.md
       - registration-results.md
+      - align-results.md
       - performance.md
       - cuda.md
       - architecture.md
@@ -36,6 +38,8 @@ nav:
       - augmentation.md
       - tasks.md
       - zoo.md
+      - prototypes.md
+      - align.md
       - layers.md
       - operators.md
       - api.md

@@ -34,7 +34,8 @@ def without_tf32() -> Iterator[None]:
     By default, cuDNN rounds their inputs to TF32, which has only 11 significant bits. A model's
     scores on a GPU would then differ from its scores on a CPU.
     """
-    layers = torch.backends.cudnn.conv, torch.backends.cudnn.rnn  # type: ignore[attr-defined]
+    cudnn: Any = torch.backends.cudnn
+    layers = cudnn.conv, cudnn.rnn
     before = [layer.fp32_precision for layer in layers]
     try:
         for layer in layers:

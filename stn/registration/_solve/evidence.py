@@ -133,7 +133,7 @@ def prominence(pair: PyramidPair, matrix: np.ndarray, coarser: int) -> float:
     a, b = (
         torch.fft.rfftn(_directions(x, fixed, interior), size, axes) for x in (fixed.values, warped)
     )
-    products = torch.fft.irfftn((a * b.conj_physical())[0].sum(0), size, axes).cpu().numpy()
+    products = torch.fft.irfftn((a * b.conj())[0].sum(0), size, axes).cpu().numpy()
     steps = fixed.spacing / fixed.spacing.min()
     offsets = [np.fft.fftfreq(n, 1 / n) * step for n, step in zip(size, steps, strict=True)]
     distances = np.sqrt(sum(offset**2 for offset in np.ix_(*offsets)))
