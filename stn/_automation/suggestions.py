@@ -26,6 +26,8 @@ _VALIDATIONS = 10
 # in fact worse than the last epoch.
 _MIN_VALIDATION_SAMPLES = 100
 _FINE_TUNING_EPOCHS = 4
+# Clustering needs this many steps even on a small data set, to find out which prototypes to keep.
+_CLUSTERING_EPOCHS, _MIN_CLUSTERING_STEPS = 10, 2500
 # The model `st_backbone` has an optional spatial transformer, which `glimpses=0` removes. We
 # suggest `glimpses=0` if every model option that the user has set is in this tuple. A value of
 # `glimpses` that the user has set overrides the suggestion.
@@ -36,7 +38,7 @@ _BACKBONE_OPTIONS = (
 
 
 class ImageFacts(NamedTuple):
-    """The image size, sample counts and batch size of an image classification data set."""
+    """The image size, sample counts and batch size of a data set of images."""
 
     size: tuple[int, ...]
     training_samples: int
@@ -77,6 +79,27 @@ def suggested_for_images(given: Given, facts: ImageFacts) -> Config:
     if backbones.is_pretrained(model) or (given.get("init") and model["name"] == "st_backbone"):
         return _for_trained_backbone(given, facts)
     return {} if given.get("init") else _for_new_network(given, facts)
+
+
+def suggested_for_clustering(given: Given, facts: ImageFacts, is_plain: bool) -> Config:
+    """Suggest how to compare images with prototypes, how long to train, and which weights to keep.
+
+    `is_plain` says whether the images show their objects on a plain background.
+    """
+    if not given.get("recipe"):
+        return {}
+    steps_per_epoch = math.ceil(facts.training_samples / facts.batch_size)
+    epochs = max(_CLUSTERING_EPOCHS, math.ceil(_MIN_CLUSTERING_STEPS / steps_per_epoch))
+    # Earlier weights may still have spare prototypes, which hold some of the images.
+    suggested: Config = {"trainer": {"max_epochs": epochs}, "save": {"keep": "last"}}
+    if is_plain:
+        # These two options suppress clutter and uneven lighting. If there is none, they only
+        # discard information about the object.
+        suggested["model"] = {"focus": None, "local_contrast": None}
+    has_own_interval = given.get("callbacks") or given["trainer"].get("val_check_interval")
+    if is_unset(given, "trainer.max_epochs") and not has_own_interval:
+        suggested["trainer"]["check_val_every_n_epoch"] = math.ceil(epochs / _VALIDATIONS)
+    return suggested
 
 
 def _for_new_network(given: Given, facts: ImageFacts) -> Config:

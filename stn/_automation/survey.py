@@ -14,7 +14,7 @@ from stn.data.samples import Samples
 from stn.data.sources import ListedSamples
 from stn.data.sources.files import Files
 from stn.data.spec import DataSpec
-from stn.tasks import Classification, Task
+from stn.tasks import Classification, Clustering, Task
 from stn.training._config.resolve import is_unset
 from stn.training._loop.task_data import list_task_samples
 
@@ -22,6 +22,8 @@ _IMAGES_TO_MEASURE = 24
 # The suggested image size has at most about `_SIDE * _SIDE` pixels. At that size, a small network
 # trains in about a minute.
 _SIDE = 64
+# Clustering warps every prototype onto every image, so it gets smaller images.
+_CLUSTERING_SIDE = 32
 # This captures the subject in a BIDS file name, such as sub-01 in sub-01_ses-2_T1w.nii. For any
 # other name, it captures the whole path.
 _BIDS_SUBJECT = r"^(?:(?:.*/)?(sub-[A-Za-z0-9]+)[_./].*|(.*))$"
@@ -65,9 +67,10 @@ def survey(
     classifies = type(task) is Classification and not make_distortion(
         "data.distortion", spec.distortion
     )
-    median = _median_size(samples) if classifies else None
+    median = _median_size(samples) if classifies or isinstance(task, Clustering) else None
     if median:
-        suggested["image_size"] = list(size or _training_size(median))
+        side = _SIDE if classifies else _CLUSTERING_SIDE
+        suggested["image_size"] = list(size or _training_size(median, side))
     # If the data has only "train" and "val" splits, use "val" as the test split. A test split taken
     # from the training samples would be smaller, and more similar to the training data.
     if samples.splits.keys() == {"train", "val"} and not listing.others:
@@ -77,7 +80,8 @@ def survey(
             suggested["group_column"] = samples.person_column
         elif _repeats_bids_subjects(samples):
             suggested["group"] = _BIDS_SUBJECT
-    return Survey(suggested, median is not None, None if "group_column" in suggested else listing)
+    has_image_classes = classifies and median is not None
+    return Survey(suggested, has_image_classes, None if "group_column" in suggested else listing)
 
 
 def _repeats_bids_subjects(samples: Samples) -> bool:
@@ -111,15 +115,15 @@ def _median_size(samples: Samples) -> Size | None:
     return tuple(map(statistics.median_low, zip(*sizes, strict=True))) or None
 
 
-def _training_size(median: Size) -> Size:
+def _training_size(median: Size, side: int = _SIDE) -> Size:
     """Return the size to which images of size `median` should be resized for training.
 
-    The result has about as many pixels as a 64x64 image. The aspect ratio is kept, except that
-    nearly square images become square. A `median` with at most 64x64 pixels is returned unchanged.
+    The result has about `side * side` pixels. The aspect ratio is kept, except that nearly square
+    images become square. A `median` with at most that many pixels is returned unchanged.
     """
     height, width = median
-    if (scale := _SIDE / math.sqrt(height * width)) >= 1:
+    if (scale := side / math.sqrt(height * width)) >= 1:
         return median
     if 2 / 3 < height / width < 3 / 2:
-        return _SIDE, _SIDE
-    return tuple(max(8, 8 * round(side * scale / 8)) for side in median)
+        return side, side
+    return tuple(max(8, 8 * round(length * scale / 8)) for length in median)

@@ -10,6 +10,7 @@ Models take float images (N, C, H, W) or volumes (N, C, D, H, W) with values in 
 - "text": logits of shape (N, steps, classes) for a CTC loss. Class 0 is the blank.
 - "keypoints": points of shape (N, stages, points, 2) in normalized coordinates. The last stage is
   the final prediction.
+- "clustering": the distance to each cluster's prototype, of shape (N, clusters).
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ from stn.models import (
     _jaderberg,
     _landmarks,
     _polar,
+    _prototypes,
     _pyramid,
     _recurrent,
     _registration,
@@ -62,6 +64,7 @@ _MODELS = Registry[nn.Module](
         "pyramid": _pyramid.CoarseToFineNet,
         "st_crnn": _crnn.RectifiedReader,
         "st_keypoints": _landmarks.AlignedPoints,
+        "prototypes": _prototypes.Prototypes,
     },
 )
 

@@ -11,6 +11,7 @@ from stn._base.registry import Registry, dotted_name
 from stn.data.samples import Sample, Samples
 from stn.tasks.base import Example, Results, Task
 from stn.tasks.classification import Classification
+from stn.tasks.clustering import Clustering
 from stn.tasks.keypoints import Keypoints
 from stn.tasks.registration import Registration
 from stn.tasks.regression import Regression
@@ -19,6 +20,7 @@ from stn.tasks.text import Text
 
 __all__ = [
     "Classification",
+    "Clustering",
     "Example",
     "Keypoints",
     "Registration",
@@ -42,6 +44,7 @@ _TASKS = Registry[Task](
         "regression": Regression,
         "keypoints": Keypoints,
         "text": Text,
+        "clustering": Clustering,
     },
 )
 

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -21,6 +21,7 @@ from stn.data.distortions._base import Distortion, Warp
 from stn.data.preprocessing import Preprocessing, Size
 from stn.data.samples import Sample, Samples
 from stn.geometry import Mapping
+from stn.nn import Step
 
 _MAX_TARGET_BYTES = 2**28  # A larger tensor of targets is kept in a temporary file, not in memory.
 
@@ -295,6 +296,30 @@ class Task(ABC):
             InputError: If the model or the data is unsuitable. The default accepts everything.
         """
 
+    def initialize(self, batches: Iterator[Tensor], preprocessing: Preprocessing) -> None:  # noqa: B027
+        """Set starting weights of the attached model that depend on the data.
+
+        `stn train` calls this once, after it has copied any weights from `init`. In a resumed run,
+        the saved weights are loaded afterward.
+
+        Args:
+            batches: The training inputs in random order, on the CPU and without augmentation. A
+                batch is read only when you ask for it.
+            preprocessing: How the training images were read, for reading other files the same way.
+        """
+
+    def on_step_end(self, step: int, steps: int, optimizer: torch.optim.Optimizer) -> None:  # noqa: B027
+        """Change the model between two optimizer steps, for example to follow a curriculum.
+
+        All processes call this method. Change tensors in place, so that a CUDA graph sees the
+        changes, and keep any state in the model's buffers, so that a resumed run has it.
+
+        Args:
+            step: The number of steps that are done.
+            steps: The number of steps in the whole run.
+            optimizer: The optimizer, whose state belongs to the model's current weights.
+        """
+
     @abstractmethod
     def loss(self, inputs: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
         """Compute the loss that training minimizes.
@@ -458,6 +483,18 @@ class Task(ABC):
             InputError: If the task has no alternative predictions, which is the default.
         """
         raise InputError("`top_k` needs a classifier with one label per sample; remove that option")
+
+    def saved_warps(self, inputs: Tensor, steps: list[Step]) -> list[Step]:
+        """Return the warps that `transforms=` and `straightened=` of `stn predict` save.
+
+        Args:
+            inputs: The model's inputs, (N, C, H, W) or (N, C, D, H, W).
+            steps: What the model's spatial transformers did with those inputs.
+
+        Returns:
+            The steps whose mappings and outputs are saved. By default, they are `steps`.
+        """
+        return steps
 
     @staticmethod
     def backdrop(inputs: Tensor) -> Tensor | None:

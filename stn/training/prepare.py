@@ -1,5 +1,6 @@
 """Builds a run's task, data and model from the settings, and checks that they are compatible."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +72,7 @@ def make_model(settings: Train, data: TaskData, device: torch.device) -> BuiltMo
         to_channels_last(model, device)
     if settings.init and not settings.resume:
         copy_matching_weights(model, open_checkpoint(settings.init), settings.init)
+    data.task.initialize(_shuffled_inputs(data, settings.seed), data.collection.preprocessing)
     return BuiltModel(model, description, metrics)
 
 
@@ -96,6 +98,12 @@ def to_channels_last(model: nn.Module, device: torch.device) -> None:
     for layer in model.modules():
         if isinstance(layer, nn.Conv2d) and not devices.is_apple(device):
             layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def _shuffled_inputs(data: TaskData, seed: int) -> Iterator[Tensor]:
+    train = data.splits["train"]
+    order = torch.randperm(len(train), generator=torch.Generator().manual_seed(seed))
+    yield from (batch.inputs for batch in data.batches_of(train[order]))
 
 
 def _build_model(settings: Train, data: TaskData, outputs: int) -> tuple[nn.Module, Description]:

@@ -42,7 +42,9 @@ def test_starts_at_the_identity_and_every_parameter_learns(name):
     with record(model) as steps:
         output = model(x)
     shapes = {"classification": (3, 7), "sequence": (3, 2, 7), "registration": (3, 2, 20, 26)}
-    shapes |= {"text": (3, 24, 7), "keypoints": (3, 2, 3, 2)}
+    shapes |= {"text": (3, 24, 7), "keypoints": (3, 2, 3, 2), "clustering": (3, 7)}
+    if name == "prototypes":  # In training mode, the spare prototypes have outputs too.
+        output = model.eval()(x)
     assert output.shape == shapes[model.task]
     assert bool(steps) == bool(localizer_parameters(model)) == (name not in ("fcn", "cnn"))
     for step in steps:

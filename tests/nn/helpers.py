@@ -2,13 +2,14 @@
 
 import torch
 
+from stn.models._prototypes import _Localizer
 from stn.nn import SpatialTransformer
 
 
 def randomize_heads(model, strength=0.03):
     """Randomize the head of every transformer, so that it is no longer the identity."""
     for layer in model.modules():
-        if isinstance(layer, SpatialTransformer):
+        if isinstance(layer, SpatialTransformer | _Localizer):
             for parameter in layer.head.parameters():
                 torch.nn.init.normal_(parameter, std=strength)
     return model

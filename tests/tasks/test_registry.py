@@ -27,6 +27,7 @@ SETTINGS = {
     "sequence": [*SMALL_MODEL, "model.steps=3", "data.distortion=sequence"],
     "registration": ["model=registration", "model.widths=[4,4]", "data.distortion=pair"],
     "keypoints": ["model=st_keypoints", *SMALL_MODEL, "data=tests.pages.dataset", "data.augment=r"],
+    "clustering": ["model.count=3", "model.localizer_widths=[8]"],
     "text": [
         *("model=st_crnn", *SMALL_MODEL, "model.glimpse_size=[8,48]", "optimizer.lr=0.05"),
         *("data.distortion={name:text,size:[32,72]}",),

@@ -123,6 +123,8 @@ def predict(config: Mapping[str, Any]) -> list[tuple[Any, ...]]:
                 rows.append(
                     (sample.where, *(_with_final_path(cell, task_scratch, folder) for cell in row))
                 )
+            if transforms or settings.straightened:
+                steps = task.saved_warps(inputs, steps)
             if transforms:
                 lines.writelines(_transform_lines(batch, steps))
             if settings.straightened:

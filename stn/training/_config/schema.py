@@ -158,6 +158,6 @@ TEXT_KEYS = frozenset(
     [
         *PATH_KEYS,
         *("data.path_column", "data.label_column", "output_dir", "resume", "checkpoint"),
-        *("data.group", "data.group_column", "task.pattern", "init"),
+        *("data.group", "data.group_column", "task.pattern", "task.examples", "init"),
     ]
 )

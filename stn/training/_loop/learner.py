@@ -126,6 +126,7 @@ class Learner(LeanModule):
         self._steps = int(steps) if 0 < steps < math.inf else 2**62
         self._schedule = Schedule(self.trainer.optimizers[0], self.settings.optimizer, self._steps)
         self._schedule.move_to(self.global_step)
+        self._last_step = self.global_step
         self._step_settings = StepSettings(self.model, self._steps, self._backend is None)
         # Bypass nn.Module's attribute setter, which would register the compiled model as a second
         # submodule.
@@ -205,6 +206,9 @@ class Learner(LeanModule):
         # Update the learning rate now, so that callbacks see the value for the next batch.
         self._schedule.move_to(self.global_step)
         trainer = self.trainer
+        if self.global_step != self._last_step:  # With accumulation, most batches end no step.
+            self._last_step = self.global_step
+            self.task.on_step_end(self.global_step, self._steps, trainer.optimizers[0])
         ends = trainer.should_stop or trainer.is_last_batch
         if ends or self.progress.batches % max(trainer.log_every_n_steps, 1) == 0:  # type: ignore[attr-defined]
             self.flush()

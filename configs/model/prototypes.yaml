@@ -1,0 +1,2 @@
+# Learns prototypes of unlabeled images. docs/prototypes.md explains the options.
+name: prototypes
