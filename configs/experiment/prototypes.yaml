@@ -5,5 +5,4 @@ defaults:
   - override /model: prototypes
 
 data:
-  batch_size: 32
   distortion: {name: null}

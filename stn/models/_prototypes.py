@@ -26,7 +26,7 @@ from stn.nn._head import _projection
 
 # Adam moves every weight by about the learning rate. These factors let the prototypes learn faster
 # than that and the warps slower, so that the trainer's default learning rate suits both.
-_PROTOTYPE_SCALE, _HEAD_SCALE = 6.0, 0.2
+_PROTOTYPE_SCALE, _HEAD_SCALE = 6.0, 0.3
 # The head predicts an affine matrix, then the tone curve's offset and log gain, and then the
 # spline's shifts.
 _AFFINE, _TONE = 6, 2
@@ -36,7 +36,7 @@ _MOMENTUM = 0.02
 # a spline can deform a blurry prototype into an image of any class.
 _DEFORM_FROM = 0.25
 _PRUNE_FROM, _PRUNE_UNTIL = 0.2, 0.6
-_SPLIT_UNTIL = 0.7
+_SPLIT_UNTIL = 0.8
 # Every `_SPLIT_INTERVAL` steps, the smallest cluster is replaced if its size is less than
 # `_MIN_SIZE` times the average.
 _SPLIT_INTERVAL, _MIN_SIZE = 50, 0.15
@@ -150,9 +150,14 @@ class Prototypes(_parts.Model):
             nearest = distances.argmin(1, keepdim=True)
             warp = warps.gather(1, nearest[..., None].expand(-1, 1, warps.shape[2]))
             warped = self.transformer(templates.index_select(0, nearest[:, 0]), self._points(warp))
+            distance = self._distances(images, warped, warp, reuse=False)
             if self.training:
+                # The subtraction above cancels any change of the mean warp, so the head would keep
+                # pushing it without limit. This term is 0, but its gradient pushes back.
+                drift = (warp - warp.detach()) * self.mean_warp[nearest]
+                distance = distance + drift.sum(2)
                 self._track(distances, nearest, warp[:, 0].detach())
-            return distances.scatter(1, nearest, self._distances(images, warped, warp, reuse=False))
+            return distances.scatter(1, nearest, distance)
 
     @torch.no_grad()
     def start_from(self, images: Tensor) -> None:
