@@ -25,7 +25,7 @@ from stn.nn import MLPLocalizer, SpatialTransformer
 from stn.nn._head import _projection
 
 # Adam moves every weight by about the learning rate. These factors let the prototypes learn faster
-# than that and the warps slower, so that the trainer's default learning rate suits both.
+# than that and the warps slower, so that one learning rate suits both.
 _PROTOTYPE_SCALE, _HEAD_SCALE = 6.0, 0.3
 # The head predicts an affine matrix, then the tone curve's offset and log gain, and then the
 # spline's shifts.
@@ -103,7 +103,8 @@ class Prototypes(_parts.Model):
             small = _parts.localizer_size(size, localizer_size, max_side=16)
             network = MLPLocalizer(in_channels, widths, size=small)
         self.localizer = _Localizer(network, total * outputs)
-        # The localizer runs once for all prototypes, so the layer receives finished control points.
+        # The localizer runs once for all prototypes, outside the layer. So the layer's guide is
+        # the finished control points.
         self.transformer = SpatialTransformer(
             nn.Identity(),
             ThinPlateSpline(control=control),
@@ -128,6 +129,8 @@ class Prototypes(_parts.Model):
     def prototypes(self) -> Tensor:
         """The prototypes as images (count, C, H, W), each stretched to the range [0, 1]."""
         images = (_PROTOTYPE_SCALE * self.templates[: self.count].detach()).sigmoid()
+        # The distance ignores each channel's offset, so choose offsets that make the median gray.
+        images = images - images.flatten(2).median(2).values[..., None, None]
         images = images - images.amin((1, 2, 3), keepdim=True)
         return images / images.amax((1, 2, 3), keepdim=True).clamp(min=1e-6)
 
@@ -270,7 +273,7 @@ class Prototypes(_parts.Model):
         toned = warped if reuse else warped.clone()
         toned = toned.mul_(log_gain.exp()).add_(4 * offset).sigmoid_()
         weighted = (images.flatten(2) * weights).flatten(1)[:, None]
-        covariance = (weighted @ toned.flatten(2).mT)[:, 0] / self.in_channels
+        covariance = (weighted @ toned.flatten(2).transpose(1, 2))[:, 0] / self.in_channels
         mean = toned @ weights
         squares = toned.mul_(toned) if reuse else toned.square()
         variance = (squares @ weights - mean.square()).mean(2)

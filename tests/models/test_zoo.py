@@ -22,7 +22,7 @@ def seed():
     torch.manual_seed(0)
 
 
-def build(name, channels=2, size=(20, 26), count=3, **options):
+def build(name, channels=2, size=(20, 26), batch=3, **options):
     """Return a small model and an input batch for it."""
     defaults = models.options(name)
     small = {key: value for key, value in SMALL.items() if defaults.get(key) is not None}
@@ -33,7 +33,7 @@ def build(name, channels=2, size=(20, 26), count=3, **options):
     )
     if name == "st_keypoints":
         model.set_mean_shape(torch.tensor([[-1, -1], [1, -1], [0, 1]]) / 1.3)
-    return model, torch.rand(count, channels, *size)
+    return model, torch.rand(batch, channels, *size)
 
 
 @every_model
@@ -135,7 +135,7 @@ def test_any_transform(name, transform):
 @pytest.mark.parametrize("name", ["fcn", "cnn", "st_fcn", "st_cnn", "multi_st", "registration"])
 @pytest.mark.parametrize("size", [(3, 2), (150, 70), (6, 9, 12)])
 def test_any_size(name, size):
-    model, x = build(name, 4, size, count=2)
+    model, x = build(name, 4, size, batch=2)
     assert model(x).shape == ((2, len(size), *size) if name == "registration" else (2, 7))
 
 

@@ -13,6 +13,7 @@ import stn
 from stn import InputError
 from stn.tasks._matching import matched_total, normalized_mutual_information
 from stn.training import compose, evaluate, predict
+from tests.pages import run_walk_through
 from tests.runs import QUIET, interrupt, read, resume, rows, run, same_weights
 
 # The two bars differ only in color.
@@ -86,7 +87,14 @@ def test_the_prototypes_are_centered_and_the_saved_images_are_aligned(data, trai
         for folder in (data / "plain", tmp_path)
     )
     assert after.std(1).max() < 0.3 < 0.7 < before.std(1).min()
-    np.testing.assert_allclose(after.mean(1), before.mean(1), atol=0.4)
+
+    files = sorted((data / "plain").iterdir())
+    images = torch.tensor(np.stack([Image.open(path) for path in files])).movedim(3, 1) / 255
+    with torch.no_grad(), stn.nn.record(model := stn.load(trained[0])) as steps:
+        model(images)
+    mean_grids = steps[0].mapping.grid(16).unflatten(0, (3, -1)).mean(1)
+    identity = torch.nn.functional.affine_grid(torch.eye(2, 3)[None], [1, 1, 16, 16], False)
+    assert 8 * (mean_grids - identity).abs().max() < 0.5  # pixels
 
 
 def test_eval_scores_new_labels_and_lists_every_sample(data, trained, tmp_path):
@@ -103,6 +111,7 @@ def test_labels_change_neither_the_splits_nor_the_weights(data, tmp_path):
     assert same_weights(tmp_path / "plain", tmp_path / "labeled", "best")
 
 
+@pytest.mark.slow
 def test_examples_name_the_clusters_and_are_not_needed_later(data, tmp_path):
     examples = shutil.copytree(data / "examples", tmp_path / "it's, mine")
     settings = [f"data.root={data}/labeled", f"task.examples={examples}", "trainer.max_steps=100"]
@@ -226,3 +235,12 @@ def test_the_shipped_prototypes_sort_the_bundled_digits():
         clusters = stn.load("prototypes_mnist")(images[:500]).argmin(1)
     table = (10 * clusters + labels[:500]).bincount(minlength=100).view(10, 10)
     assert sorted(table.argmax(1).tolist()) == list(range(10)) and table.amax(1).sum() > 0.95 * 500
+
+
+@pytest.mark.slow
+def test_the_commands_of_the_manual(data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(data / "plain", "signs")
+    run_walk_through("prototypes.md", "trainer.max_steps=5")
+    assert list(rows("clusters.csv")[0]) == ["path", "cluster", "distance"]
+    assert len(list((tmp_path / "aligned").iterdir())) == 90
