@@ -1,8 +1,8 @@
 # @package _global_
-# Sorts digits into ten clusters, without labels. Add data=mnist_sample for the bundled digits.
+# Sorts MNIST's digits into ten clusters, without labels.
 defaults:
   - override /data: mnist
   - override /model: prototypes
 
-data:
-  distortion: {name: null}
+trainer:
+  max_epochs: 20

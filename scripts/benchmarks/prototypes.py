@@ -23,7 +23,7 @@ _TITLES = {"digits": "Bundled digits", "mnist": "MNIST", "signs": "Eight kinds o
 
 def _data_settings(name: str, arguments: argparse.Namespace) -> list[str]:
     if name == "digits":
-        return ["experiment=prototypes", "data=mnist_sample"]
+        return ["model=prototypes", "data=mnist_sample", "data.distortion=none"]
     if name == "mnist":
         root = [f"data.root={arguments.mnist}"] if arguments.mnist else []
         return ["experiment=prototypes", *root]
