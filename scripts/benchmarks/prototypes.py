@@ -25,8 +25,8 @@ def _data_settings(name: str, arguments: argparse.Namespace) -> list[str]:
     if name == "digits":
         return ["model=prototypes", "data=mnist_sample", "data.distortion=none"]
     if name == "mnist":
-        root = [f"data.root={arguments.mnist}"] if arguments.mnist else []
-        return ["experiment=prototypes", *root]
+        local = [f"data.root={arguments.mnist}"] if arguments.mnist else []
+        return ["experiment=prototypes", *local]
     root = _split_signs(arguments.gtsrb, arguments.output / "signs")
     return [
         "model=prototypes",

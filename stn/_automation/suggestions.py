@@ -27,7 +27,7 @@ _VALIDATIONS = 10
 _MIN_VALIDATION_SAMPLES = 100
 _FINE_TUNING_EPOCHS = 4
 # Clustering needs this many steps even on a small data set, to find out which prototypes to keep.
-_CLUSTERING_EPOCHS, _MIN_CLUSTERING_STEPS = 6, 2500
+_CLUSTERING_EPOCHS, _MIN_CLUSTERING_STEPS = 6, 4200
 # The model `st_backbone` has an optional spatial transformer, which `glimpses=0` removes. We
 # suggest `glimpses=0` if every model option that the user has set is in this tuple. A value of
 # `glimpses` that the user has set overrides the suggestion.
