@@ -11,7 +11,7 @@ from tests.support.paths import REPOSITORY
 ORDERS = {
     "stn": "_base backends functional geometry nn models data tasks _checkpoints registration "
     "training _automation cli",
-    "stn.training": "_config _loop prepare watch _run _commands",
+    "stn.training": "_config _loop callbacks prepare watch _run _commands",
 }
 # These only list public names, which may come from any layer. No module imports from them.
 INDEXES = ("stn", "stn.training")

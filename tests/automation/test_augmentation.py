@@ -45,6 +45,7 @@ def test_trials_that_learn_nothing_choose_none(tmp_path):
     assert chosen(tmp_path / "run") == "none"
 
 
+@pytest.mark.slow
 def test_augmentation_is_chosen_where_it_helps(tmp_path):
     """The label is the angle between two lines, which a few images show at few rotations."""
 

@@ -112,7 +112,7 @@ def evidence_for(pair: PyramidPair, matrix: np.ndarray) -> Evidence:
     key = matrix.tobytes()
     if key not in pair.evidence:
         pair.evidence[key] = edge_evidence(*_aligned(pair, matrix, 0))
-    return pair.evidence[key]
+    return Evidence(*pair.evidence[key])
 
 
 def prominence(pair: PyramidPair, matrix: np.ndarray, coarser: int) -> float:

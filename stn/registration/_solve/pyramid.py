@@ -11,7 +11,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -19,9 +18,6 @@ from torch import Tensor
 
 import stn.functional as SF
 from stn.registration._grid import VoxelGrid
-
-if TYPE_CHECKING:
-    from stn.registration._solve.evidence import Evidence
 
 _MIN_SIDE = 4  # Downsampling never makes an axis shorter than this many voxels.
 # Alignments are scored at a moderate resolution: the coarsest pyramid level that has at least
@@ -282,7 +278,9 @@ class PyramidPair:
     fixed: ImagePyramid
     moving: ImagePyramid
     # The results of `evidence_for`, by the bytes of the matrix. Several stages need the same one.
-    evidence: dict[bytes, Evidence] = field(default_factory=dict, init=False, compare=False)
+    evidence: dict[bytes, tuple[float, float]] = field(
+        default_factory=dict, init=False, compare=False
+    )
 
     @property
     def ndim(self) -> int:
