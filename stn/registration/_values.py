@@ -165,7 +165,7 @@ def background(values: Tensor, ndim: int, storage: Storage) -> list[float]:
     finite = edges[edges.isfinite().all(-1)]
     if 2 * len(finite) < len(edges):
         return [math.nan]
-    low, high = values.min().item(), values.max().item()
+    low, high = values.amin().item(), values.amax().item()
     if not math.isfinite(high - low):
         known = values[values.isfinite()]
         low, high = known.min().item(), known.max().item()

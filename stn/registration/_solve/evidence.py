@@ -17,7 +17,7 @@ import stn.functional as SF
 from stn.backends.reference.fields import neighbors
 from stn.functional._ops.fields import edge_directions_op
 from stn.registration._solve.deform import warp_moving, warp_values
-from stn.registration._solve.pyramid import PyramidLevel, PyramidPair, total
+from stn.registration._solve.pyramid import PyramidLevel, PyramidPair, dot, total
 
 # `Judge` scores an image block by block. It splits each image axis into `_BLOCKS[ndim]` blocks.
 _BLOCKS = {2: 12, 3: 6}
@@ -71,25 +71,20 @@ def _interior(weights: Tensor) -> Tensor:
     return interior if total(interior) > 0.1 * total(weights) else weights
 
 
-def _dot(a: np.ndarray, b: np.ndarray) -> float:
-    # Unlike `np.dot`, `einsum` never uses threads, so its rounding doesn't depend on their number.
-    return float(np.einsum("...i,...i", a, b).sum())
-
-
 def edge_evidence(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> Evidence:
     weights = _interior(weights)
     a, b = (
         _directions(x, fixed, weights)[0].flatten(1).cpu().numpy() for x in (fixed.values, warped)
     )
     energy = [np.einsum("ci,ci->i", x, x) for x in (a, b)]
-    product, variance = _dot(a, b), _dot(*energy) / len(a)
+    product, variance = dot(a, b), dot(*energy) / len(a)
     energies = np.array([x.sum() for x in energy], float) + 1e-12
     agreement = float(np.clip(product / energies.prod() ** 0.5, 0, 1))
     # Neighboring voxels are correlated, which multiplies the variance of `product` by a factor.
     # Estimate that factor with Bartlett's formula, from each image's autocorrelation at a lag of
     # one voxel.
     strides = np.cumprod([1, *fixed.size[:0:-1]])
-    lagged = np.array([[_dot(x[:, lag:], x[:, :-lag]) for x in (a, b)] for lag in strides])
+    lagged = np.array([[dot(x[:, lag:], x[:, :-lag]) for x in (a, b)] for lag in strides])
     lagged = (lagged / energies).prod(1).clip(0, 0.99)
     deviation = math.sqrt(variance * ((1 + lagged) / (1 - lagged)).prod() + 1e-12)
     # Apply Fisher's z-transformation (atanh), which raises the significance of a correlation that

@@ -20,7 +20,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from stn.registration._solve.deform import (
@@ -230,4 +229,4 @@ class FieldStage:
             error += warp_values(fixed, replace(moving, values=values), self.matrix, forward)
         in_world = transform_field(fixed.voxels_to_world[:-1, :-1], errors)
         averaged = remove_folds(self._corrected(level, forward - errors / 2))
-        return averaged, torch.linalg.vector_norm(in_world, dim=1, keepdim=True)
+        return averaged, in_world.square_().sum(1, keepdim=True).sqrt_()

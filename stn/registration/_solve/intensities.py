@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import stn.functional as SF
-from stn.registration._solve.pyramid import PyramidLevel, resized
+from stn.registration._solve.pyramid import PyramidLevel, dot, resized
 
 _SAMPLES = 20_000
 # When an image's intensity range is computed, this fraction of its pixels is ignored at each end of
@@ -83,8 +83,8 @@ def fit_intensity_map(fixed: PyramidLevel, warped: Tensor, weights: Tensor) -> I
     linear = uniform.slope * a + uniform.offset
     shaded = (linear + _DARK_OFFSET) * _flat(resized(shading, fixed.size)) - _DARK_OFFSET
     uniform_error, shaded_error = (
-        probabilities @ (b - linear) ** 2,
-        probabilities @ (b - shaded) ** 2,
+        dot(probabilities, (b - linear) ** 2),
+        dot(probabilities, (b - shaded) ** 2),
     )
 
     # Judge each map by comparing its error with that of a more flexible map: the shaded map with a
@@ -110,7 +110,7 @@ def _flat(values: Tensor) -> np.ndarray:
 
 
 def _variance(values: np.ndarray, probabilities: np.ndarray) -> float:
-    return float(probabilities @ (values - probabilities @ values) ** 2)
+    return dot(probabilities, (values - dot(probabilities, values)) ** 2)
 
 
 def _fit_line(a: np.ndarray, b: np.ndarray, probabilities: np.ndarray) -> IntensityMap:
@@ -119,7 +119,7 @@ def _fit_line(a: np.ndarray, b: np.ndarray, probabilities: np.ndarray) -> Intens
     A least-squares fit would underestimate the slope while the images are still misaligned.
     """
     slope = (_variance(b, probabilities) / _variance(a, probabilities)) ** 0.5
-    return IntensityMap(slope, float(probabilities @ b - slope * (probabilities @ a)))
+    return IntensityMap(slope, dot(probabilities, b - slope * a))
 
 
 def _estimate_shading(
@@ -151,4 +151,4 @@ def _residual_variance(values: np.ndarray, by: np.ndarray, probabilities: np.nda
     """Group `values` by the gray level of `by`, and return the weighted within-group variance."""
     level = (by.clip(0, 1) * (_GRAY_LEVELS - 0.5)).astype(int)
     means = np.bincount(level, probabilities * values) / (np.bincount(level, probabilities) + 1e-12)
-    return float(probabilities @ (values - means[level]) ** 2)
+    return dot(probabilities, (values - means[level]) ** 2)

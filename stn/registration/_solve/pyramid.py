@@ -39,6 +39,15 @@ def total(values: Tensor) -> float:
     return float(np.add.reduce(values.sum(-1).numpy(force=True), None, float))
 
 
+def dot(a: np.ndarray, b: np.ndarray) -> float:
+    """Return the sum of the products of two long arrays, computed on the calling thread.
+
+    For long arrays, `a @ b` wakes the threads of NumPy's BLAS library. They then busy-wait on the
+    cores that torch's threads need, and the result's rounding depends on their number.
+    """
+    return float(np.einsum("...i,...i", a, b).sum())
+
+
 def project(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Apply an affine or projective matrix to points (..., ndim)."""
     mapped = points @ matrix[:, :-1].T + matrix[:, -1]
