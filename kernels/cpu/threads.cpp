@@ -30,13 +30,14 @@ struct Job {
   std::atomic<bool> out_of_memory{false};
 
   void work(i64 own) {
-    const i64 threads = i64(queues.size()), ranges = threads * ranges_per_queue;
+    const i64 threads = i64(queues.size());
     for (i64 visited = 0; visited < threads; ++visited) {
-      const i64 queue = (own + visited) % threads;
+      // Divide the indices among the queues first, so that their lengths differ by at most 1.
+      const i64 queue = (own + visited) % threads, first = part_start(count, threads, queue),
+                length = part_start(count, threads, queue + 1) - first;
       for (i64 next; (next = queues[queue].taken++) < ranges_per_queue;) {
-        const i64 range = queue * ranges_per_queue + next;
-        const i64 begin = part_start(count, ranges, range),
-                  end = part_start(count, ranges, range + 1);
+        const i64 begin = first + part_start(length, ranges_per_queue, next),
+                  end = first + part_start(length, ranges_per_queue, next + 1);
         if (begin < end) body(begin, end, context);
       }
     }
