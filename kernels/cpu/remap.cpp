@@ -4,6 +4,9 @@
 namespace stn {
 namespace {
 
+// A tensor below this size is probably in the cache already, where prefetching only costs time.
+constexpr double kCachedBytes = 4 << 20;
+
 // Copies or fills a 2D block of a tensor. The data is moved as unsigned integers of type U, which
 // are called "words" here. The template parameter `words` is the number of words in one tensor
 // element.
@@ -15,23 +18,19 @@ struct Copier {
   U* to;
   i64 rows, to_stride, from_stride;
   // The prefetch distance. It is the offset, in integers of type U, from the input that this Copier
-  // reads to the input that the next Copier will read. Only `reversed_cells` needs it, because
-  // hardware prefetchers cannot follow its backward reads.
+  // reads to the input that the next Copier will read. Only reversed rows need it, because
+  // hardware prefetchers cannot follow their backward reads.
   i64 ahead = 0;
 
   // Calls move(to, from, i, count) for each SIMD vector in the first `total` values (of type U) of
   // every row. The last vector of a row may overlap the previous one, because that is faster than
-  // moving a partial vector. If `Reversed` is true, `move` must write each row from its end.
+  // moving a partial vector. `Prefetches` is for a `move` that reads each row backward from `from`.
   //
-  // The rows are read in memory order, even if the output is then written backward. The processor
-  // hides the latency of scattered stores better than that of scattered loads.
-  template <bool Reversed = false, class F>
+  // The output is always written in memory order. Reading in memory order and writing backward is
+  // up to a third slower for tensors that fit in the cache.
+  template <bool Prefetches = false, class F>
   STN_INLINE void cover(const U* from, i64 total, F move) const {
-    Copier c = *this;
-    if (c.from_stride < 0) {
-      from += (c.rows - 1) * c.from_stride, c.to += (c.rows - 1) * c.to_stride;
-      c.from_stride = -c.from_stride, c.to_stride = -c.to_stride;
-    }
+    const Copier c = *this;
     if (total < L) {
       for (i64 row = 0; row < c.rows; ++row)
         move(c.to + row * c.to_stride, from + row * c.from_stride, i64(0), total);
@@ -39,12 +38,7 @@ struct Copier {
     }
     constexpr i64 kLine = 64 / sizeof(U);
     const bool aligns = words == 1 && total * i64(sizeof(U)) >= kLongRowBytes;
-    // Hardware prefetchers cannot follow backward writes that span more than a few cache lines. In
-    // that case, prefetch the output that follows this block, in memory order.
-    const bool prefetches = c.to_stride < 0 || (Reversed && total >= 4 * kLine);
-    const i64 pitch = to_stride;
-    const U* next = to + c.rows * pitch;
-    for (i64 row = 0; row < c.rows; ++row, next += pitch) {
+    for (i64 row = 0; row < c.rows; ++row) {
       U* out = c.to + row * c.to_stride;
       const U* in = from + row * c.from_stride;
       i64 i = 0;
@@ -52,15 +46,14 @@ struct Copier {
         // Move one vector, and continue from an aligned address, so that no later store crosses a
         // cache line boundary.
         move(out, in, i64(0), i64(L));
-        i = Reversed ? misalignment<L>(out + total) : L - misalignment<L>(out);
+        i = L - misalignment<L>(out);
       }
       for (; i + kLine <= total; i += kLine) {
-        if (prefetches) __builtin_prefetch(next + i, 1);
+        if (Prefetches) __builtin_prefetch(in + (c.ahead - total) + i, 0, 2);
         STN_UNROLL
         for (i64 k = 0; k < kLine; k += L) move(out, in, i + k, i64(L));
       }
       if (i == total) continue;
-      if (prefetches) __builtin_prefetch(next + i, 1);
       for (; i + L < total; i += L) move(out, in, i, i64(L));
       move(out, in, total - L, i64(L));
     }
@@ -85,10 +78,11 @@ struct Copier {
   // Copies `total` values of each row in reverse order: to[i] = last[-i]. `total` must be at least
   // the number of lanes in a SIMD vector.
   void reversed(const U* last, i64 total) const {
-    cover<true>(last - total + 1, total, [total](U* out, const U* in, i64 i, i64) STN_LAMBDA {
-      const V x = load_raw<V>(in + i);
-      store_raw(out + total - L - i, shuffle<Reverse>(x, x));
-    });
+    const auto move = [](U* out, const U* in, i64 i, i64) STN_LAMBDA {
+      const V x = load_raw<V>(in - i);
+      store_raw(out + i, shuffle<Reverse>(x, x));
+    };
+    ahead ? cover<true>(last - (L - 1), total, move) : cover(last - (L - 1), total, move);
   }
 
   // Copies each row with its cells in reverse order. A cell is a group of `cell` values of type U,
@@ -157,9 +151,11 @@ void remap_words(const RemapParams& p, const U* input, U* output) {
   // Long rows are split into pieces, so that several threads can work on one row.
   const i64 piece = larger<i64>(1, 32768 / cell), pieces = ceil_div(x.out, piece);
   const i64 parts = pieces * ceil_div(y.out, planes.band);
-  const i64 ahead = words * (parts > 1 || planes.outer_rank == 0 ? planes.band * y.stride
-                                                                 : planes.outer[0].stride);
-  const int threads = threads_for(double(planes.count) * y.out * (4 + 0.05 * length * sizeof(U)));
+  const double total_rows = double(planes.count) * y.out, row_bytes = double(length) * sizeof(U);
+  const i64 next_block =
+      parts > 1 || planes.outer_rank == 0 ? planes.band * y.stride : planes.outer[0].stride;
+  const i64 ahead = total_rows * row_bytes < kCachedBytes ? 0 : words * next_block;
+  const int threads = threads_for(total_rows * (4 + 0.05 * row_bytes));
   using Word = std::conditional_t<sizeof(U) == 8, u64, u32>;
   const RowPadder<Word> padder(p, planes);
   const bool whole_rows = sizeof(U) >= 4 && words == 1 && pieces == 1 && padder.fits();
