@@ -138,7 +138,7 @@ def solve(
         given = None if start is None else checked_array("start", start, ndim)
         stage, group = MatrixStage(views, metric, schedule, landmarks), transform
         to_world = views.whole.fixed.finest.voxels_to_world[:-1, :-1]
-        fit, blur = FieldFit(None, metric, None), views.noise_blur
+        fit, blur, fine_metric = FieldFit(None, metric, None), views.noise_blur, None
         report("start", 0)
         if start_field is not None:
             matrix = np.eye(ndim + 1) if given is None else given
@@ -155,7 +155,7 @@ def solve(
             # compares the alignment with and without a deformation. Refine the matrix now, so that
             # this comparison is fair.
             if evidence_for(pair, matrix).agreement > GOOD_AGREEMENT:
-                matrix = stage.refine(pair, matrix, group, TRIAL_VOXELS)[0]
+                matrix, fine_metric = stage.refine(pair, matrix, group, TRIAL_VOXELS)
                 blur = max(blur, blur_difference(pair, matrix))
         if fit.field is not None and not refine:
             fit = fit._replace(field=remove_folds(fit.field))
@@ -166,8 +166,8 @@ def solve(
             )
         if fit.field is None and start_field is None:
             report("linear", 0.5)
-            matrix, used_metric = stage.refine(pair, matrix, group)
-            fit = fit._replace(metric=used_metric)
+            matrix, fine_metric = stage.refine(pair, matrix, group, metric=fine_metric)
+            fit = fit._replace(metric=fine_metric)
         linear = matrix
         if transform == "deformable":
             matrix, field = _as_affine_and_field(pair.fixed.finest, matrix, fit.field)

@@ -124,13 +124,21 @@ class MatrixStage:
         return "lncc" if group == "projective" else "lncc+mi"
 
     def refine(
-        self, pair: PyramidPair, matrix: np.ndarray, group: str, max_voxels: int = 2**62
+        self,
+        pair: PyramidPair,
+        matrix: np.ndarray,
+        group: str,
+        max_voxels: int = 2**62,
+        metric: str | None = None,
     ) -> tuple[np.ndarray, str]:
         """Refine the matrix, and return it with the name of the metric that was optimized.
 
         Refinement moves to finer pyramid levels only while they have at most `max_voxels` voxels.
+
+        To continue an earlier refinement, pass its `metric`. A second choice would be left to
+        chance, because the trial fit can't improve a matrix that is already refined.
         """
-        metric = self._fine_metric(pair, matrix, group)
+        metric = metric or self._fine_metric(pair, matrix, group)
         view, reorder = pair.on_smaller(matrix)
         matrix, top = reorder(matrix), view.evaluation_level
         penalty = self.landmarks.penalty(reorder) if self.landmarks else None
