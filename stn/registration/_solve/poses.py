@@ -16,9 +16,9 @@ from stn.registration._solve.measures import MutualInformation, batch_mutual_inf
 from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, PyramidPair, project
 
 _POINTS_PER_BATCH = 1 << 20
-# A search that is not wide needs only about this many fixed voxels. A pyramid level may have up to
-# eight times as many, so it is downsampled further.
-_NARROW_SEARCH_VOXELS = 2**11
+# The candidates are scored on about this many fixed voxels. A pyramid level may have up to eight
+# times as many, so it is downsampled further.
+_SEARCH_VOXELS = 2**11
 # With `wide=True`, `_candidates` adds two sets of candidate matrices. In each set, the number of
 # matrices times the number of fixed voxels is at most this limit. The key is the number of axes.
 _WIDE_SEARCH_POINTS = {2: 4e6, 3: 4e7}
@@ -158,6 +158,16 @@ def _distinct(poses: np.ndarray, fixed: PyramidLevel, count: int) -> list[np.nda
     return chosen
 
 
+def _optimized(
+    poses: list[np.ndarray], pair: PyramidPair, generators: np.ndarray, steps: int
+) -> list[np.ndarray]:
+    """Optimize the mutual information of each matrix, on the finest level of `pair.fixed`."""
+    optimizers = [BFGS(pose, generators, MutualInformation) for pose in poses]
+    for optimizer in optimizers:
+        optimizer.run(*pair.at(0, optimizer.matrix), steps, 0.1)
+    return [optimizer.matrix for optimizer in optimizers]
+
+
 def find_start(
     fixed: ImagePyramid, moving: ImagePyramid, level: int, may_scale: bool, wide: bool
 ) -> np.ndarray:
@@ -165,30 +175,27 @@ def find_start(
 
     A `wide` search also tries positions all over the moving image, and is many times slower.
     """
-    excess = fixed[level].values.numel() * fixed[level].valid_fraction / _NARROW_SEARCH_VOXELS
-    if excess > 1.5 and not wide:
-        spacing = fixed.spacing_at(level) * excess ** (1 / fixed.finest.ndim)
-        fixed, level = ImagePyramid(fixed[max(level - 1, 0)].downsampled(spacing)), 0
-    coarse = fixed[level]
     # The images may show the same object at different scales. So if the moving image has a smaller
     # physical size, use a pyramid level of it with proportionally smaller voxels.
-    size_ratio = min((moving.finest.volume / fixed.finest.volume) ** (1 / coarse.ndim), 1)
-    other = moving[moving.level_nearest(fixed.spacing_at(level) * size_ratio)]
+    size_ratio = min((moving.finest.volume / fixed.finest.volume) ** (1 / fixed.finest.ndim), 1)
+    excess = fixed[level].values.numel() * fixed[level].valid_fraction / _SEARCH_VOXELS
+
+    def images_at(level: int) -> tuple[PyramidLevel, PyramidLevel]:
+        image, spacing = fixed[max(level, 0)], fixed.spacing_at(level)
+        if excess > 1.5:
+            spacing *= excess ** (1 / image.ndim)
+            image = fixed[max(level - 1, 0)].downsampled(spacing)
+        return image, moving[moving.level_nearest(spacing * size_ratio)]
+
+    coarse, other = images_at(level)
     poses = _candidates(coarse, other, may_scale, wide)
     poses = poses[np.argsort(-_score_poses(poses, coarse, other), kind="stable")]
     generators = generators_of("similarity" if may_scale else "rigid", coarse)
-    refined = []
-    for pose in _distinct(poses, coarse, 16 if wide else coarse.ndim):
-        optimizer = BFGS(pose, generators, MutualInformation)
-        optimizer.run(*PyramidPair(fixed, moving).at(level, pose), 12 if wide else 6, 0.1)
-        refined.append(optimizer.matrix)
-    # A wide search has so many candidates that one may match by chance at the coarse level. Compare
-    # the candidates again at the next finer level.
-    if wide and level > 0:
-        level -= 1
-        for i, pose in enumerate(refined):
-            optimizer = BFGS(pose, generators, MutualInformation)
-            optimizer.run(*PyramidPair(fixed, moving).at(level, pose), 8, 0.1)
-            refined[i] = optimizer.matrix
-        other = moving[moving.level_nearest(fixed.spacing_at(level) * size_ratio)]
-    return refined[int(np.argmax(_score_poses(np.array(refined), fixed[level], other)))]
+    best = _distinct(poses, coarse, 16 if wide else coarse.ndim)
+    best = _optimized(best, PyramidPair(ImagePyramid(coarse), moving), generators, 12 if wide else 6)
+    # A wide search has so many candidates that one may match by chance at the coarse resolution.
+    # Compare the candidates again at twice that resolution.
+    if wide and coarse is not fixed.finest:
+        coarse, other = images_at(level - 1)
+        best = _optimized(best, PyramidPair(ImagePyramid(coarse), moving), generators, 8)
+    return best[int(np.argmax(_score_poses(np.array(best), coarse, other)))]
