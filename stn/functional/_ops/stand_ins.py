@@ -347,6 +347,9 @@ def _values(name: str, args: dict[str, Any], generator: torch.Generator) -> Tens
     # `softness` must not be negative, because the kernel adds it to a term under a square root.
     if name == "softness":
         return values.abs()
+    # With negative weights, the denominator of the edge directions could come close to zero.
+    if name == "weights" and "image" in args:
+        return values.abs()
     # Keep the matrix near the identity, so that it maps most voxels to points inside the image.
     if name == "matrix":
         return torch.eye(*shape) + 0.05 * values
