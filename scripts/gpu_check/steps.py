@@ -23,6 +23,7 @@ STEPS = {
         (
             *("tests/functional", "tests/backends/test_calls.py", "tests/cuda/test_vectors.py"),
             *("tests/cuda/test_determinism.py", "tests/cuda/test_filters.py"),
+            "tests/cuda/test_edge_directions.py",
             *("-m", "not slow", "--shards=12"),
         ),
     ),

@@ -14,6 +14,7 @@ from stn.backends._cuda._verdicts import FAILED, PASSED, Verdict, Verdicts
 from stn.functional import _report
 from stn.functional._ops import first_use, stand_ins
 from stn.functional._ops.agreement import disagreement
+from stn.functional._ops.fields import edge_directions_op
 from stn.functional._ops.remap import flip_op
 from stn.functional._ops.sample import sample_image_grad_op, sample_op
 from tests.cuda import machine_code
@@ -122,6 +123,17 @@ def test_a_wrong_filter_is_never_used(process, broken):
     process(broken)
     with pytest.warns(FallbackWarning, match="gives wrong results") as caught:
         torch.testing.assert_close(filtered(X), expected)
+    assert len(caught) == 1
+
+
+@one_path
+@pytest.mark.parametrize("broken", ["edge_energy[", "edge_directions["])
+def test_wrong_edge_directions_are_never_used(process, broken):
+    x = image((1, 1, 7, 9, 11))
+    expected = edge_directions_op(x, x.abs(), [1.0] * 3)
+    process(broken)
+    with pytest.warns(FallbackWarning, match="gives wrong results") as caught:
+        torch.testing.assert_close(edge_directions_op(x, x.abs(), [1.0] * 3), expected)
     assert len(caught) == 1
 
 

@@ -6,7 +6,13 @@ import torch
 import torch.nn.functional as F
 
 import stn.functional as SF
-from stn.functional._ops.fields import advect_op, displace_op, force_op, least_jacobian_op
+from stn.functional._ops.fields import (
+    advect_op,
+    displace_op,
+    edge_directions_op,
+    force_op,
+    least_jacobian_op,
+)
 from stn.functional._ops.index import ValidIndex
 
 # The input shapes for the stream and determinism tests on a real GPU, which is fast enough for
@@ -109,13 +115,15 @@ def filtered(x):
 
 
 def registration_steps(x):
-    """Run the four operators of deformable registration on the first image's first channel."""
+    """Run the operators of deformable registration on the first image's first channel."""
     image, ndim = x[:1, :1].float(), x.dim() - 2
     blur = [0.5] * ndim, [1.2] * ndim, [3] * ndim
     force = force_op(image, image, image, image, *blur, 1.0)
     field = advect_op(force, force, image.new_ones(()), *blur)
     matrix = torch.eye(ndim, ndim + 1, device=x.device)
-    return [force, field, displace_op(image, field, matrix, True), least_jacobian_op(field)]
+    warped = displace_op(image, field, matrix, True)
+    edges = edge_directions_op(image, image.abs(), blur[0])
+    return [force, field, warped, least_jacobian_op(field), edges]
 
 
 def assert_like_torch(name, x, results, theta=None):

@@ -57,6 +57,7 @@ PLANNERS: dict[str, Callable[[Any, Target], Run]] = {
     "force": _fields.force,
     "advect": _fields.advect,
     "least_jacobian": _fields.least_jacobian,
+    "edge_directions": _fields.edge_directions,
 }
 
 
