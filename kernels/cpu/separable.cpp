@@ -9,6 +9,9 @@ namespace {
 // The preferred size of the ring buffer that holds the latest slices while filtering along z. A
 // buffer of this size fills most of one core's L2 cache.
 constexpr i64 kRingBytes = 384 << 10;
+// The preferred maximum number of rows or slices in a block. A ring buffer keeps a pointer for each
+// of them, so this limit makes its memory independent of the image's height and depth.
+constexpr i64 kMaxThickness = 1 << 14;
 
 // The part of its input rows that a filter reads: `count` spans of `length` elements, which is a
 // multiple of the vector width. The first span starts at `first`, and the spans are `stride` apart.
@@ -97,14 +100,15 @@ i64 inside(i64 size, i64 padding, i64 i) {
 template <class R>
 class Ring {
  public:
-  Ring(i64 size, i64 radius, i64 padding, i64 item_length)
+  // `thickness` is the largest number of outputs that one call of `cover` may ask for.
+  Ring(i64 size, i64 thickness, i64 radius, i64 padding, i64 item_length)
       : size_(size),
         radius_(radius),
         padding_(padding),
         count_(2 * radius + 1),
         item_length_(item_length),
         memory_((count_ + 1) * item_length),
-        items_(size + 2 * radius) {
+        items_(thickness + 2 * radius) {
     if (padding == kConstant && item_length) memset(slot(count_), 0, item_length * sizeof(R));
   }
 
@@ -114,11 +118,17 @@ class Ring {
     const i64 beyond = padding_ == kCircular ? radius_ : 0;
     first_ = larger(begin - radius_, -beyond);
     end_ = smaller(end + radius_, size_ + beyond);
-    R** const items = items_.data() + radius_;
-    for (i64 i = first_, k = 0; i < end_; ++i, k = k + 1 == count_ ? 0 : k + 1) items[i] = slot(k);
+    origin_ = begin - radius_;
+    // The loop reads no member, because each of its stores would force the compiler to reload it.
+    R *const first_slot = slot(0), *const last_slot = slot(count_ - 1), *next = first_slot;
+    const i64 step = item_length_;
+    for (R **to = &entry(first_), **stop = to + (end_ - first_); to < stop; ++to) {
+      *to = next;
+      next = next == last_slot ? first_slot : next + step;
+    }
     const auto pad = [&](i64 i) {
       const i64 source = inside(size_, padding_, i);
-      items[i] = source < 0 ? slot(count_) : items[source];
+      entry(i) = source < 0 ? slot(count_) : entry(source);
     };
     for (i64 i = begin - radius_; i < first_; ++i) pad(i);
     for (i64 i = end_; i < end + radius_; ++i) pad(i);
@@ -127,19 +137,20 @@ class Ring {
   // Items first(), ..., end() - 1 must be written in this order.
   i64 first() const { return first_; }
   i64 end() const { return end_; }
-  R* item(i64 i) const { return items_.data()[radius_ + i]; }
+  R* item(i64 i) const { return entry(i); }
   // Returns the index in the image from which item i is computed.
   i64 source(i64 i) const { return inside(size_, padding_, i); }
   // Returns the items that output i reads, from i - radius to i + radius.
-  R* const* window(i64 i) const { return items_.data() + i; }
+  R* const* window(i64 i) const { return &entry(i - radius_); }
 
  private:
   R* slot(i64 k) const { return memory_.data() + k * item_length_; }
+  R*& entry(i64 i) const { return items_.data()[i - origin_]; }
 
   const i64 size_, radius_, padding_, count_, item_length_;
-  i64 first_ = 0, end_ = 0;
+  i64 origin_ = 0, first_ = 0, end_ = 0;
   Scratch<R> memory_;
-  Scratch<R*> items_;
+  Scratch<R*> items_;  // the address of each item, from item origin_ on
 };
 
 }  // namespace
@@ -148,7 +159,8 @@ class Ring {
 template <class R>
 class Separable<R>::Worker {
  public:
-  Worker(const Separable& filter, int channels, i64 strip_height, Callback supply, Callback receive)
+  Worker(const Separable& filter, int channels, i64 strip_height, i64 slab_depth, Callback supply,
+         Callback receive)
       : filter_(filter),
         radius_(filter.radius_),
         channels_(channels),
@@ -159,8 +171,8 @@ class Separable<R>::Worker {
         length_(channels * pitch_),
         supplied_(channels * (pitch_ + 2 * margin_)),
         result_(length_),
-        rows_(filter.size_[1], radius_[1], filter.padding_, length_),
-        slices_(filter.size_[2], radius_[2], filter.padding_,
+        rows_(filter.size_[1], strip_height, radius_[1], filter.padding_, length_),
+        slices_(filter.size_[2], slab_depth, radius_[2], filter.padding_,
                 radius_[2] ? strip_height * length_ : 0),
         shifted_(2 * radius_[0] + 1),
         outside_(2 * radius_[0]) {
@@ -249,14 +261,17 @@ void Separable<R>::sweep(i64 planes, int channels, Callback supply, Callback rec
   const i64 max_strips = larger<i64>(height / (8 * radius_[1] + 1), 1),
             max_slabs = larger<i64>(depth / (8 * radius_[2] + 1), 1);
   const i64 ring_bytes = (2 * radius_[2] + 1) * height * width * channels * i64(sizeof(R));
-  i64 strips = radius_[2] ? smaller(ceil_div(ring_bytes, kRingBytes), max_strips) : 1;
+  const i64 strips_for_cache = radius_[2] ? ceil_div(ring_bytes, kRingBytes) : 1;
+  i64 strips = smaller(larger(strips_for_cache, ceil_div(height, kMaxThickness)), max_strips);
   // Divide the work among the threads by slabs first. Threads that shared slices would fault on the
   // same huge pages of a new output at the same time, and each would then clear every page.
-  const i64 slabs = parts_per_item(planes, threads, max_slabs);
+  i64 slabs = smaller(ceil_div(depth, kMaxThickness), max_slabs);
+  slabs *= parts_per_item(planes * slabs, threads, max_slabs / slabs);
   strips *= parts_per_item(planes * strips * slabs, threads, height / strips / (radius_[1] + 1));
 
   parallel_for(planes * slabs * strips, threads, [&](i64 begin, i64 end) {
-    Worker worker(*this, channels, ceil_div(height, strips), supply, receive);
+    Worker worker(*this, channels, ceil_div(height, strips), ceil_div(depth, slabs), supply,
+                  receive);
     for (i64 block = begin; block < end; ++block) {
       const i64 strip = block % strips, slab = block / strips % slabs;
       worker.filter_block(block / strips / slabs, first_slice_ + part_start(depth, slabs, slab),

@@ -51,6 +51,20 @@ def test_strips_and_threads_leave_no_seams(device, threads, shape):
     assert_near(results[1], results[0].cpu().double(), noise=1e-7)
 
 
+@pytest.mark.default_backend
+@pytest.mark.parametrize("padding_mode", NUMPY_MODES)
+@pytest.mark.parametrize("size", [(40001, 1), (40001, 1, 2), (1, 40001, 2)], ids=str)
+def test_a_very_long_axis_has_no_seams(device, size, padding_mode):
+    """The CPU kernel divides such an axis into blocks, even with one thread."""
+    image = torch.rand(1, 1, *size, generator=torch.Generator().manual_seed(0))
+    sigmas = [1.5 * (n > 2) for n in size]
+    taps = np.exp(-0.5 * (np.arange(-6, 7) / 1.5) ** 2)
+    columns = np.pad(image.double().view(40001, -1), ((6, 6), (0, 0)), NUMPY_MODES[padding_mode])
+    exact = np.lib.stride_tricks.sliding_window_view(columns, 13, 0) @ taps / taps.sum()
+    ours = SF.gaussian_blur(image.to(device), sigmas, padding_mode=padding_mode)
+    assert_near(ours, torch.tensor(exact).view_as(image))
+
+
 def test_keeps_the_memory_format_and_takes_an_empty_batch(device):
     image = torch.rand(2, 3, 5, 6, device=device).contiguous(memory_format=torch.channels_last)
     assert stn.nn.GaussianBlur(1)(image).is_contiguous(memory_format=torch.channels_last)
