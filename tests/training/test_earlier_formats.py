@@ -110,12 +110,16 @@ def test_format_1_keeps_its_way_of_reading():
 
 
 @pytest.fixture
-def registration_run(tmp_path):
-    """A run of `model=registration` that release 0.3.0 made, which ignored its `task.metric=mi`."""
-    return shutil.copytree(KEPT / "v3_registration", tmp_path / "old")
+def registration_run(tmp_path, version):
+    """A run of `model=registration` with `task.metric=mi`, which format 3 ignored.
+
+    Release 0.3.0 made the run of format 3, and 0.4.0 made the run of format 4.
+    """
+    return shutil.copytree(KEPT / f"v{version}_registration", tmp_path / "old")
 
 
-def test_a_format_3_registration_run_keeps_its_scores(registration_run, tmp_path):
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_kept_registration_run_keeps_its_scores(registration_run, tmp_path):
     overrides = [f"checkpoint={registration_run}", f"output_dir={tmp_path}/report"]
     report = evaluate(compose([*overrides, "trainer.accelerator=cpu"], command="eval"))
     recorded = runs.rows(registration_run / "metrics.csv")[-1]
@@ -123,11 +127,14 @@ def test_a_format_3_registration_run_keeps_its_scores(registration_run, tmp_path
         assert report[key] == pytest.approx(float(recorded[key]), rel=1e-3)
 
 
-def test_a_format_3_registration_run_resumes_with_its_loss(registration_run):
+# Each release logged these values when it resumed its own run.
+@pytest.mark.parametrize(
+    ("version", "train_loss", "val_error"), [(3, 0.083795, 0.095044), (4, -0.193870, -0.173675)]
+)
+def test_a_kept_registration_run_resumes_with_its_loss(registration_run, train_loss, val_error):
     runs.resume(registration_run, "trainer.max_steps=12")
     rows = [row for row in runs.rows(registration_run / "metrics.csv") if row["step"] == "12"]
-    # Release 0.3.0 logged these values when it resumed the same run.
-    for key, expected in (("train_loss", 0.083795), ("val_error", 0.095044)):
+    for key, expected in (("train_loss", train_loss), ("val_error", val_error)):
         (logged,) = [float(row[key]) for row in rows if row[key]]
         assert logged == pytest.approx(expected, rel=1e-3)
 

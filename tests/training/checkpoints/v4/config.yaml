@@ -43,12 +43,14 @@ model:
   localizer: conv
   transform: affine
   glimpse_size: null
+  localizer_options: {}
   localizer_size: null
   refine: null
   inner: null
   depth: 1
   average: false
   steps: null
+  head: null
   transform_options: {}
   start: null
   bounds: null
