@@ -11,41 +11,36 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from stn._base.errors import InputError, unknown
 
+_BRACKETED = r"\[[^\[\]]*\]"
+
 
 def _as_list(value: Any) -> Any:
-    """Split a string such as `a,b` or `[a,b]` into a list, and return other values unchanged."""
+    """Split a string such as `a,b` or `[a,b]` into a list, and return other values unchanged.
+
+    Brackets within an entry are kept with all that they enclose, as in the pattern `t[0-4].png`.
+    """
     if not isinstance(value, str):
         return value
-    return [part.strip(" '\"") for part in re.findall(r"[^,\[\] ][^,\[\]]*", value)]
+    outer = re.fullmatch(rf"\s*\[((?:{_BRACKETED}|[^\[\]])*)\]\s*", value)
+    parts = re.findall(rf"(?:{_BRACKETED}|[^,])+", outer[1] if outer else value)
+    return [entry for part in parts if (entry := part.strip(" '\""))]
 
 
-def _as_files(text: Any) -> Any:
-    """Split a comma-separated list of files.
+def _as_files(value: Any) -> Any:
+    """Split a list of files or patterns, unless the string is one file that looks like a list.
 
-    ANTs writes `[file,1]` for the inverse of a transform. Such an entry is not split at its comma.
+    That is so for an existing path with a comma in its name, and for `[file,1]`, which is how ANTs
+    writes the inverse of a transform.
     """
-    if not isinstance(text, str):
-        return text
-    if Path(text).expanduser().exists():
-        return [text]
-    inverted = r"\[[^\[\]]*,\s*[01]\s*\]"
-    return [part.strip(" '\"") for part in re.findall(rf"{inverted}|[^,\[\] ][^,\[\]]*", text)]
-
-
-def _as_patterns(text: Any) -> Any:
-    """Split a list such as `a,b` or `[a,b]`, whose entries may be patterns such as `t[0-4].png`."""
-    if not isinstance(text, str):
-        return text
-    if os.path.exists(os.path.expanduser(text)):
-        return [text]
-    inner = text[1:-1] if text.startswith("[") and text.endswith("]") else text
-    return [entry for part in inner.split(",") if (entry := part.strip(" '\""))]
+    is_one_file = isinstance(value, str) and (
+        os.path.exists(os.path.expanduser(value)) or re.fullmatch(r"\[[^\[\]]*,\s*[01]\s*\]", value)
+    )
+    return [value] if is_one_file else _as_list(value)
 
 
 Text = Annotated[str, Field(min_length=1)]
 UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
 Files = Annotated[list[str], BeforeValidator(_as_files), Field(min_length=1)]
-Patterns = Annotated[list[str], BeforeValidator(_as_patterns), Field(min_length=1)]
 Names = Annotated[Sequence[str], BeforeValidator(_as_list)]
 Numbers = Annotated[list[float], BeforeValidator(_as_list)]
 Counts = Annotated[list[pydantic.PositiveInt], BeforeValidator(_as_list)]

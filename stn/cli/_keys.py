@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from stn._base.keys import Files, Keys, Names, Patterns, Text, UserPath
+from stn._base.keys import Files, Keys, Names, Text, UserPath
 
 Form = Literal["sform", "qform"] | None
 Transform = Literal["translation", "rigid", "similarity", "affine", "projective", "deformable"]
@@ -89,7 +89,7 @@ class AlignKeys(Keys):
 
     command = "align"
 
-    input: Patterns
+    input: Files
     output_dir: UserPath
     transform: Transform = "rigid"
     reference: Text = "mean"
