@@ -9,4 +9,6 @@
 - `store.py` keeps each frame's alignment. `unfinished.py` lets an interrupted run continue.
 - `motion.py` converts the alignments to a table of parameters.
 - `results.py` writes the outputs, with `resampling.py` and `figure.py`.
+
+`applying.py` applies the saved alignments to other images, for `stn apply`.
 """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import torch
 
@@ -78,6 +79,12 @@ class AlignedFrames:
                 yield None
         if batch:
             yield from self._resampled(batch)
+
+    def write(self, path: Path) -> None:
+        """Write all aligned frames in the format of the input."""
+        grid = self._store.moving if self._inverse else self._store.fixed
+        assert grid is not None
+        self.frames.write(path, (pair[1] if pair else None for pair in self.pairs()), grid)
 
     def _is_left_out(self, index: int) -> bool:
         # A separate file in the output would be taken as aligned. A series must keep its length.
