@@ -16,7 +16,7 @@ from stn.registration._sets.applying import (
     open_series,
 )
 from stn.registration._sets.store import AlignmentStore
-from stn.registration._values import looks_like_labels
+from stn.registration._values import might_be_label_map
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def _read_input(keys: ApplyKeys) -> Scan:
 
 def _check_labels_key(keys: ApplyKeys, scan: Scan) -> None:
     is_undecided = keys.labels is None and not scan._storage.labels
-    if is_undecided and looks_like_labels(scan.values, scan.ndim, scan._storage):
+    if is_undecided and might_be_label_map(scan.values, scan.ndim, scan._storage):
         raise InputError(
             f"{keys.input} looks like a label map, whose values must not be blended; add "
             "labels=true if it is one, or labels=false to interpolate it linearly"

@@ -26,7 +26,7 @@ from stn.registration._planes import identity_steps
 from stn.registration._scan import Scan, ScanLike, as_scan, in_world_of
 from stn.registration._steps import TransformStep, as_mapping, inverted, linear_part
 from stn.registration._storage import Storage
-from stn.registration._values import has_label_regions
+from stn.registration._values import is_clearly_label_map
 
 DESCRIPTION_FILE, FIELD_FILE, MATRIX_FILE = "alignment.json", "forward.nii.gz", "forward.mat"
 FILES = DESCRIPTION_FILE, FIELD_FILE, MATRIX_FILE
@@ -167,7 +167,7 @@ class Alignment:
         """
         scan, fixed = as_scan("scan_or_path", scan_or_path, bool(labels)), self._grid("fixed")
         is_undecided = labels is None and not scan._storage.labels
-        if is_undecided and has_label_regions(scan.values, scan.ndim, scan._storage):
+        if is_undecided and is_clearly_label_map(scan.values, scan.ndim, scan._storage):
             raise InputError(
                 "the input looks like a label map, whose values must not be blended; pass "
                 "labels=True if it is one, or labels=False to interpolate it linearly"

@@ -117,11 +117,11 @@ def _sampled_labels(values: Tensor, ndim: int, storage: Storage, count: int) -> 
     return label_numbers(values.nan_to_num(), ndim, storage)
 
 
-def has_label_regions(values: Tensor, ndim: int, storage: Storage) -> bool:
+def is_clearly_label_map(values: Tensor, ndim: int, storage: Storage) -> bool:
     """Return whether there are three or more whole values, most of which fill solid regions.
 
-    This is stricter than `looks_like_labels`. It is false for masks, for frames with few photons
-    and for photographs with a palette, none of which gets a false label from interpolation.
+    `Alignment.apply` stops only on such values. A program can't be asked what it meant, and often
+    interpolates masks, frames with few photons and photographs with a palette on purpose.
     """
     numbers = _sampled_labels(values, ndim, storage, _QUICKLY_EXAMINED_VALUES)
     if numbers is None:
@@ -132,8 +132,12 @@ def has_label_regions(values: Tensor, ndim: int, storage: Storage) -> bool:
     return len(counts) >= 3 and bool(np.median(repeats / counts) > 0.6)
 
 
-def looks_like_labels(values: Tensor, ndim: int, storage: Storage) -> bool:
-    """Return whether the values might be a label map, which interpolation would corrupt."""
+def might_be_label_map(values: Tensor, ndim: int, storage: Storage) -> bool:
+    """Return whether there is a palette, or whole values that are few or fill solid regions.
+
+    Unlike `is_clearly_label_map`, this includes doubtful cases such as masks. `stn apply` stops on
+    all of them, because its user can resolve the doubt with one key.
+    """
     if storage.had_palette:
         return True
     numbers = _sampled_labels(values, ndim, storage, _EXAMINED_VALUES)
