@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
+import stn.functional as SF
 from stn._base.errors import InputError
 from stn._base.memory import require_memory
 from stn.data.preprocessing import LUMA
@@ -240,12 +241,25 @@ def _solver_input(
         valid = finite if valid is None else valid & finite
         if not valid.any():
             raise InputError(f"{name} holds only NaN or infinity")
-        values = values.where(finite, values[finite].min())
+        values = _with_gaps_filled(values.reshape(grid.size), finite.reshape(grid.size))
     return InputImage(
         values.reshape(grid.size),
         grid.affine,
         None if valid is None else valid.reshape(grid.size),
     )
+
+
+def _with_gaps_filled(values: Tensor, finite: Tensor) -> Tensor:
+    """Replace each voxel that is not `finite` with the mean of its finite neighbors, if it has any.
+
+    These voxels are masked, but interpolation and local windows still read them. A constant would
+    turn a row of missing pixels into a strong edge, to which the fit could lock.
+    """
+    low, high = values[finite].aminmax()
+    planes = torch.stack([values.where(finite, 0), finite.to(values.dtype)])
+    sums, weights = SF.gaussian_blur(planes[None], 1.0)[0]
+    means = (sums / weights).clamp(low, high).where(weights > 1e-3, low)
+    return values.where(finite, means)
 
 
 def _landmarks(

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 import tifffile
+from scipy import ndimage
 
 from stn.cli import main
-from stn.registration import load_alignment, load_alignments
+from stn.registration import align, load_alignment, load_alignments, register
 from tests.registration import scenes
 
 SIZE = (56, 64)
@@ -19,9 +20,14 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def cells(shift=(0, 0)):
+def smooth_blobs(shift):
     points = np.moveaxis(np.indices(SIZE)[::-1], 0, -1) - (np.array(SIZE[::-1]) - 1) / 2
     return scenes.anatomy(points - shift)
+
+
+def texture(shift=(0, 0)):
+    noise = np.random.default_rng(7).random(SIZE, "f4")
+    return np.roll(ndimage.gaussian_filter(noise, 2, mode="wrap"), shift, (1, 0))
 
 
 def with_nan(index):
@@ -29,7 +35,7 @@ def with_nan(index):
 
     The border and the hole don't move with the image, so they would pull a fit toward no shift.
     """
-    image = cells(SHIFTS[index])
+    image = texture(SHIFTS[index])
     image[:, :5] = image[24:30, 30:38] = np.nan
     image[np.random.default_rng(index).random(SIZE) < 0.01] = np.nan
     return image
@@ -40,7 +46,7 @@ def assert_aligned(result, index):
     moved = np.roll(with_nan(index), np.negative(SHIFTS[index]), (1, 0))
     assert result.dtype == np.float32
     assert (np.isnan(result) == np.isnan(moved))[INNER].all()
-    assert np.nanmax(np.abs(result - cells())[INNER]) < 0.03 * np.ptp(cells())
+    assert np.nanmax(np.abs(result - texture())[INNER]) < 0.03 * np.ptp(texture())
 
 
 @pytest.mark.parametrize("transform", ["rigid", "deformable"])
@@ -68,3 +74,15 @@ def test_align_ignores_nan_pixels_and_keeps_them(source):
             assert_aligned(tifffile.imread("out/aligned.tif")[index], index)
         else:
             assert_aligned(tifffile.imread(f"out/aligned/frame{index}.tif"), index)
+
+
+@pytest.mark.parametrize(("period", "height"), [(9, 1), (14, 3)])
+def test_a_fit_does_not_lock_onto_rows_of_nan(period, height):
+    frames = np.stack([smooth_blobs(shift) for shift in SHIFTS])
+    for index, frame in enumerate(frames):
+        frame[(np.arange(SIZE[0]) - index) % period < height] = np.nan
+    moved = register(frames[0], frames[1], "rigid").to_moving(POINTS).numpy()
+    assert np.abs(moved - POINTS - SHIFTS[1]).max() < 0.25
+    # The mean is in no frame's position, so compare the frames with each other.
+    moved = np.stack([each.to_moving(POINTS) for each in align(frames).alignments])
+    assert np.abs(moved - moved[0] - np.array(SHIFTS)[:, None]).max() < 0.1
