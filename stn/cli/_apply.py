@@ -76,7 +76,8 @@ def _check_labels_key(keys: ApplyKeys, scan: Scan) -> None:
 
 
 def _alignment_for(keys: ApplyKeys, store: AlignmentStore | None, scan: Scan | None) -> Alignment:
-    fixed, moving = (path and read_scan(path, form=keys.form) for path in (keys.fixed, keys.moving))
+    paths = keys.fixed, keys.moving
+    fixed, moving = (read_scan(path, form=keys.form) if path else None for path in paths)
     if store and keys.frame is not None:
         return alignment_of_frame(store, keys.frame, fixed, moving)
     # If the alignment is given as ITK transform files, its coordinate system must come from a scan,
