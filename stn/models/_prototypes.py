@@ -24,8 +24,9 @@ from stn.models._parts import Size
 from stn.nn import MLPLocalizer, SpatialTransformer
 from stn.nn._head import _projection
 
-# Adam moves every weight by about the learning rate. These factors let the prototypes learn faster
-# than that and the warps slower, so that one learning rate suits both.
+# Adam moves every weight by about the learning rate. The prototypes and the head's outputs are
+# multiplied by these factors. So with one learning rate, the prototypes learn faster and the warps
+# slower.
 _PROTOTYPE_SCALE, _HEAD_SCALE = 6.0, 0.3
 # The head predicts an affine matrix, then the tone curve's offset and log gain, and then the
 # spline's shifts.
@@ -33,7 +34,8 @@ _AFFINE, _TONE = 6, 2
 # The weight of one batch in the running means of each prototype's statistics.
 _MOMENTUM = 0.02
 # The phases of training, as fractions of its length. Warps are affine until `_DEFORM_FROM`, because
-# a spline can deform a blurry prototype into an image of any class.
+# a spline can deform a blurry prototype into an image of any class. Spare prototypes are removed
+# between `_PRUNE_FROM` and `_PRUNE_UNTIL`, and small clusters are replaced until `_SPLIT_UNTIL`.
 _DEFORM_FROM = 0.25
 _PRUNE_FROM, _PRUNE_UNTIL = 0.2, 0.6
 _SPLIT_UNTIL = 0.8
@@ -50,10 +52,10 @@ class Prototypes(_parts.Model):
     prototype resemble the image. The distance is 1 minus the correlation of the two, so brightness
     and contrast don't affect it. Only the distance to the nearest prototype has a gradient.
 
-    K-means gets stuck if two prototypes share one class while another prototype covers two. So
-    training starts with `spares` more prototypes, and `reorganize` removes the least useful ones.
-    In training mode, the output also has a column for each spare, which is infinite once the spare
-    has been removed. `count` defaults to `num_classes`, and `spares` to `count`.
+    K-means gets stuck if two prototypes share one class while another prototype covers two classes.
+    So training starts with `spares` extra prototypes, and `reorganize` removes the least useful
+    ones. In training mode, the output also has a column for each spare, which is infinite once the
+    spare has been removed. `count` defaults to `num_classes`, and `spares` to `count`.
     """
 
     task = "clustering"
@@ -103,8 +105,8 @@ class Prototypes(_parts.Model):
             small = _parts.localizer_size(size, localizer_size, max_side=16)
             network = MLPLocalizer(in_channels, widths, size=small)
         self.localizer = _Localizer(network, total * outputs)
-        # The localizer runs once for all prototypes, outside the layer. So the layer's guide is
-        # the finished control points.
+        # The localizer runs once for all prototypes, outside the layer. So the layer gets the
+        # control points as its `guide`, and its own localizer only passes them on.
         self.transformer = SpatialTransformer(
             nn.Identity(),
             ThinPlateSpline(control=control),
@@ -155,8 +157,8 @@ class Prototypes(_parts.Model):
             warped = self.transformer(templates.index_select(0, nearest[:, 0]), self._points(warp))
             distance = self._distances(images, warped, warp, reuse=False)
             if self.training:
-                # The subtraction above cancels any change of the mean warp, so the head would keep
-                # pushing it without limit. This term is 0, but its gradient pushes back.
+                # The subtraction above cancels any change of the mean warp, so the mean could grow
+                # without limit. This term's value is 0, but its gradient moves the mean toward 0.
                 drift = (warp - warp.detach()) * self.mean_warp[nearest]
                 distance = distance + drift.sum(2)
                 self._track(distances, nearest, warp[:, 0].detach())
@@ -181,10 +183,11 @@ class Prototypes(_parts.Model):
 
     @torch.no_grad()
     def reorganize(self, step: int, steps: int, optimizer: torch.optim.Optimizer) -> None:
-        """Remove the spare prototypes that are due, and replace a prototype with too few members.
+        """Remove spare prototypes on schedule, and replace a prototype with too few members.
 
-        Call this after each optimizer step. `step` of the run's `steps` are done. The result
-        depends only on the arguments and the state dict, so a resumed run repeats it exactly.
+        Call this after each optimizer step. `step` is the number of finished steps, and `steps` is
+        the run's total. The result depends only on the arguments and the state dict, so a resumed
+        run repeats it exactly.
         """
         self.progress.clamp_(min=step / steps)
         wanted = self._planned_count(step / steps)
@@ -203,7 +206,8 @@ class Prototypes(_parts.Model):
             self.alive.fill_(wanted)
         elif may_split and self.usage[:alive].min() < _MIN_SIZE / alive:
             largest, smallest = int(self.usage[:alive].argmax()), int(self.usage[:alive].argmin())
-            # The two copies need no noise to separate, because only one of them wins each tie.
+            # The two copies become different without added noise, because each image trains only
+            # one of them.
             self.usage[largest] /= 2
             self.utility[largest] /= 2
             self._copy(largest, smallest, optimizer)
@@ -229,7 +233,7 @@ class Prototypes(_parts.Model):
             rows[target] = rows[source]
 
     def _normalize(self, images: Tensor) -> Tensor:
-        """Even out the lighting, and give each image a weighted mean of 0 and a variance of 1."""
+        """Normalize local contrast, and give each image a weighted mean of 0 and variance of 1."""
         weights = constant(_pixel_weights, self.image_size, self.focus, like=images)
         if self.local_contrast is not None:
             sigma = self.local_contrast * math.sqrt(math.prod(self.image_size))
@@ -267,7 +271,8 @@ class Prototypes(_parts.Model):
         longer than the arithmetic.
         """
         weights = constant(_pixel_weights, self.image_size, self.focus, like=images)
-        # The tone curve saturates, so its offset makes strokes thicker or thinner.
+        # The tone curve is a sigmoid. Its offset acts like a threshold, which makes strokes thicker
+        # or thinner.
         offset, log_gain = warps[..., _AFFINE : _AFFINE + _TONE, None, None].unbind(2)
         warped = unflatten(warped.flatten(2), 0, warps.shape[:2])
         toned = warped if reuse else warped.clone()
@@ -283,8 +288,9 @@ class Prototypes(_parts.Model):
     def _track(self, distances: Tensor, nearest: Tensor, warp: Tensor) -> None:
         """Update the running means with one batch."""
         members = torch.zeros_like(distances).scatter_(1, nearest, 1.0)
-        # A ratio of distances counts clean images more than a difference would. So a prototype for
-        # a fine detail is worth more than one that fits blurry images slightly better.
+        # Use logarithms, so that sharp images, whose distances are small, count more. A prototype
+        # that captures a fine detail then has more utility than one that fits blurry images
+        # slightly better.
         logs = (distances.clamp(0, 2) + 1e-3).log()
         gain = logs.masked_fill(members > 0, math.log(2)).amin(1) - logs.amin(1)
         self.usage += _MOMENTUM * (members.mean(0) - self.usage)

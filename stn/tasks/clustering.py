@@ -29,8 +29,8 @@ from stn.tasks.base import Results, Task
 log = logging.getLogger(__name__)
 
 _DEFAULT_COUNT = 10
-# The prototypes start from a sample of the training images, which the run's figure shows too. The
-# sample ends when it reaches this many images or values.
+# A sample of the training images initializes the prototypes, and is shown in the run's figure.
+# Batches are added to the sample until it has this many images, or this many pixel values.
 _SAMPLE_IMAGES, _SAMPLE_VALUES = 2048, 2**24
 _THUMBNAIL_SIDE = 48
 _MEMBERS_SHOWN, _CLUSTERS_SHOWN = 10, 100
@@ -42,11 +42,11 @@ class Clustering(Task):
 
     The model is `prototypes`, which returns distances of shape (N, clusters). The loss is the mean
     distance to the nearest prototype, and it also selects the best checkpoint. If the data has
-    labels, they give the metrics `accuracy` and `nmi`, and affect nothing else.
+    labels, they are used only for the metrics `accuracy` and `nmi` (normalized mutual information).
 
     Args:
         examples: A folder with one image per class, such as `cat.png` or `cat/1.png`. These images
-            start the prototypes and name the clusters. By default, the clusters are numbered.
+            initialize the prototypes and name the clusters. By default, the clusters are numbered.
 
     Examples:
         >>> import torch
@@ -89,7 +89,7 @@ class Clustering(Task):
         self.output_size = len(self.class_names) or _DEFAULT_COUNT
 
     def attach(self, model: nn.Module) -> None:
-        """Keep the model, whose prototypes the task starts, reorganizes and draws."""
+        """Keep the model, so that the task can initialize, reorganize and draw its prototypes."""
         if not isinstance(model, Prototypes):
             raise InputError(
                 f"task=clustering needs model=prototypes, but the model is {type(model).__name__}"
@@ -102,7 +102,7 @@ class Clustering(Task):
         self._model = model
 
     def initialize(self, batches: Iterator[Tensor], preprocessing: Preprocessing) -> None:
-        """Start the prototypes from the examples, or else from random training images."""
+        """Initialize the prototypes from the examples, or else from random training images."""
         sample: list[Tensor] = []
         for batch in batches:
             sample.append(batch)
@@ -140,7 +140,7 @@ class Clustering(Task):
         return {"loss": distances, "distance": distances, "counts": counts}
 
     def metrics(self, means: dict[str, Tensor]) -> dict[str, Any]:
-        """Return the mean distance and the smallest cluster's fraction, and any label scores."""
+        """Return `distance` and `smallest_cluster`, and with labels also `accuracy` and `nmi`."""
         table = means["counts"]
         metrics = {"distance": means["distance"], "smallest_cluster": table.sum(1).min()}
         if not self._is_labeled:
@@ -181,7 +181,7 @@ class Clustering(Task):
         return {"fault": distances, "cluster": clusters, "thumbnail": _thumbnails(inputs)}
 
     def summarize(self, results: Results, folder: Path | None) -> dict[str, Any]:
-        """Return the size of each cluster, and draw the prototypes with training images."""
+        """Return the size of each cluster, and draw each prototype beside training images."""
         if self._model.alive > self._model.count:
             log.warning(
                 "These weights are from before the spare prototypes were removed, so some clusters "
@@ -255,7 +255,7 @@ class Clustering(Task):
 
 
 def _list_examples(folder: str) -> dict[str, Path]:
-    """Return the one image of each class, by the name of its subfolder or else of its file."""
+    """Map each class name to its one image. The name is the subfolder's, or else the file's."""
     if not (root := Path(folder).expanduser()).is_dir():
         raise InputError(
             f"task.examples={folder} is not a folder; give one with an image per class"

@@ -1,10 +1,11 @@
 """Finding the template of a set of frames, and fitting each frame to it.
 
-The modules behind these two functions are:
+`find_template` and `fit_frames` do this with the following modules:
 
 - `fit_inputs` reads and scales the frames, finds the unusable ones, and forms batches.
 - `fit_linear` fits the matrices of a batch, and `fit_field` the displacement field of a frame.
-- `fit_tracker` checks each fit, and falls back on the frame's neighbor or the pairwise solver.
+- `fit_tracker` checks each fit. If a fit is poor, it fits the frame to its neighbor in the series,
+  or calls the pairwise solver, which is the optimizer of `register`.
 - `fit_template` builds the mean template, and `fit_mean` does the averaging for it.
 """
 
@@ -32,8 +33,8 @@ from stn.registration._solve.pyramid import PyramidLevel
 from stn.registration._steps import field_steps
 from stn.registration._storage import Storage
 
-# A first frame is the template only if it matches one of the next `_WITNESSES` usable frames. At
-# most `_FIRST_CANDIDATES` frames are tested in this way.
+# With `reference="first"` or `"previous"`, the template is the first frame that matches one of the
+# next `_WITNESSES` usable frames. At most `_FIRST_CANDIDATES` frames are tested in this way.
 _WITNESSES, _FIRST_CANDIDATES = 3, 8
 
 
@@ -65,7 +66,7 @@ def find_template(
     mask: Scan | None = None,
     progress: Callable[[str, float], None] | None = None,
 ) -> tuple[Scan, Track | None]:
-    """Return the scan to which `fit_frames` aligns the frames, and any rough matches with it.
+    """Return the template, and each frame's rough match with it if `reference` is "mean".
 
     Args:
         frames: The frames. Reading a corrupt one may raise an `InputError`.
@@ -74,7 +75,7 @@ def find_template(
             or "previous" for the first good frame. A `Scan` is returned as it is.
         is_series: Whether each frame resembles its neighbors and has the same grid.
         metric: The similarity metric, as in `register`.
-        mask: The part of the template's world to compare.
+        mask: A mask in the template's world coordinates. Only its nonzero voxels are compared.
         progress: A function that is called with "template" and the fraction that is done.
 
     Raises:
@@ -95,7 +96,10 @@ def find_template(
 
 
 def _first_good(builder: TemplateBuilder) -> int:
-    """Return the index of the first frame that matches a later one, or else of the first usable."""
+    """Return the index of the first frame that matches a later frame.
+
+    If no frame does, return the index of the first usable frame.
+    """
     reader = builder.reader
 
     def usable(start: int, count: int) -> Iterator[tuple[int, Frame]]:
@@ -154,7 +158,7 @@ def fit_frames(
 
 
 class _Fitter:
-    """Turns batches of frames into alignments with the reader's anchor, which is the template.
+    """Fits batches of frames to the template, which is `reader.anchor`, and makes alignments.
 
     If `is_chained` is true, each frame is fitted to the last good frame instead.
     """
@@ -176,7 +180,8 @@ class _Fitter:
         self._template, region = template.level, reader.region(reader.anchor, mask)
         self._target = Target(template.level, region, transform)
         self._tracker = Tracker(reader, self._target, transform, metric, is_series)
-        # The matrix from the template to the target, and the target on the template's grid.
+        # `_link` maps the template to the image that the next frame is fitted to, and `_shape` is
+        # that image resampled onto the template's grid. They change only if `is_chained` is true.
         self._link, self._shape = np.eye(template.level.ndim + 1), template.level
 
     def resume(self, previous: Alignment, index: int) -> None:
@@ -193,7 +198,7 @@ class _Fitter:
             self._follow(frame, matrix.numpy(), field)
 
     def _follow(self, frame: Frame, matrix: np.ndarray, field: Tensor | None) -> None:
-        """Make `frame` the target of the next frame."""
+        """Make `frame` the image to which the next frame is fitted."""
         self._tracker.target = self._target.moved_to(frame.level, matrix)
         self._tracker.start, self._link = np.eye(len(matrix)), matrix
         if field is not None:

@@ -1,4 +1,4 @@
-"""Fitting the displacement field of one frame, after its matrix."""
+"""Fitting the displacement field of one frame, once its matrix is known."""
 
 from __future__ import annotations
 
@@ -24,10 +24,11 @@ def fit_field(
     draft_level: int | None = None,
     start: Tensor | None = None,
 ) -> Tensor:
-    """Return the field of `frame` on the grid of `template`, as `_solve.deform` defines it.
+    """Return the displacement field that aligns `frame` to `template`, on the template's grid.
 
-    A draft stops at the pyramid level `draft_level`. Unless an image is noisy, it also skips the
-    trials that choose the smoothness.
+    `_solve.deform` defines the field's layout and units. If `draft_level` is given, the fit stops
+    at that pyramid level. It then also skips the trials that choose the smoothness, unless an image
+    is noisy.
     """
     fixed = template if region is None else replace(template, mask=template.valid * region)
     blurs = [noise_blur(level) for level in (fixed, frame)]
@@ -46,5 +47,5 @@ def _scaled(level: PyramidLevel) -> PyramidLevel:
 
 
 def in_world_units(field: Tensor, level: PyramidLevel) -> Tensor:
-    """Convert a field in voxels of `level` to the shape (*size, ndim) and to world units."""
+    """Convert a field from voxels of `level` to world units, with the shape (*size, ndim)."""
     return transform_field(level.voxels_to_world[:-1, :-1], field)[0].movedim(0, -1)

@@ -26,7 +26,9 @@ Status = Literal["ok", "blank", "corrupt", "failed"]
 
 # A batch has at most this many frames and voxels. Larger batches would not fit in the CPU's cache.
 _BATCH_FRAMES, _BATCH_VOXELS = 16, 2**19
-_PROBES = 5  # The number of frames that are compared to find padding that doesn't move.
+# This many frames are examined to find what is typical of the set, such as padding that doesn't
+# move.
+_PROBES = 5
 
 
 class Unusable(NamedTuple):
@@ -43,7 +45,8 @@ class Frame:
     Attributes:
         level: The values, with a mean of 0 and a standard deviation of 1. Its mask leaves out NaN
             and padding.
-        grid: The grid of the scan. It differs from that of `level` for a single slice in 3D.
+        grid: The grid of the scan. For a single slice with 3D coordinates, this grid is 3D and the
+            grid of `level` is 2D.
         mean: The mean of the scan's intensities.
         deviation: Their standard deviation.
     """
@@ -69,7 +72,7 @@ def as_input(level: PyramidLevel) -> InputImage:
 
 
 def evenly_spaced(length: int, count: int) -> list[int]:
-    """Return up to `count` indices below `length`: the centers of that many equal parts."""
+    """Split `range(length)` into up to `count` equal parts, and return their middle indices."""
     count = min(count, length)
     return [(2 * part + 1) * length // (2 * count) for part in range(count)]
 
@@ -77,8 +80,8 @@ def evenly_spaced(length: int, count: int) -> list[int]:
 class FrameReader:
     """Reads the frames of a set, and prepares them in the coordinates of the scan `anchor`.
 
-    Without `anchor`, a frame of the most common kind (2D, 3D, with or without world coordinates) is
-    used.
+    If `anchor` is None, a frame of the most common kind becomes the anchor. Frames are of one kind
+    if they have the same number of dimensions and the same kind of world coordinates.
     """
 
     def __init__(self, frames: Sequence[Scan], anchor: Scan | None = None) -> None:
@@ -99,7 +102,7 @@ class FrameReader:
         return len(self._frames)
 
     def _probes(self) -> list[Scan]:
-        """Return the first frame that has content, from each of a few equal parts of the set."""
+        """Split the set into equal parts, and return each part's first readable, nonblank frame."""
         probes = []
         for part in range(_PROBES):
             for index in range(part * len(self) // _PROBES, (part + 1) * len(self) // _PROBES):
@@ -204,7 +207,10 @@ def stacked(levels: Sequence[PyramidLevel]) -> PyramidLevel:
 
 
 def _without_hot_pixels(values: Tensor) -> Tensor:
-    """Replace isolated voxels, unless they are most of the content, as single photons are."""
+    """Replace isolated extreme voxels, unless that would remove most of the image's content.
+
+    In a very dim frame, the content consists of single photons, which look like hot pixels.
+    """
     cleaned = without_spikes(values)
     if torch.equal(cleaned, values):
         return values
@@ -219,10 +225,11 @@ def _most_common(scans: Sequence[Scan]) -> Scan:
 
 
 def _aperture(images: Sequence[Tensor]) -> Tensor | None:
-    """Return a mask without the constant border that most of `images` share, if there is one.
+    """Return a mask that excludes the constant border that most of `images` share, or None.
 
     Such a border is padding, or the outside of an aperture. Its edge doesn't move with the subject,
-    so it would hold the fit back. An empty background is kept, because its edge does move.
+    so it would bias the fit toward no motion. An empty background is not excluded, because its edge
+    does move.
     """
     if len(images) < 2:
         return None
@@ -232,7 +239,8 @@ def _aperture(images: Sequence[Tensor]) -> Tensor | None:
     agrees = [np.count_nonzero(inside != common) < 0.01 * common.sum() for inside in insides]
     if common.all() or np.mean(agrees) <= 0.5:
         return None
-    # If the inside is flat, the outline is all that can be aligned.
+    # If the region inside the border is thin or has no detail, only its outline can be aligned, so
+    # the border must not be masked.
     array, core = arrays[agrees.index(True)], common.copy()
     for axis in range(core.ndim):
         core &= np.roll(core, 2, axis) & np.roll(core, -2, axis)
@@ -242,7 +250,11 @@ def _aperture(images: Sequence[Tensor]) -> Tensor | None:
 
 
 def _inside_border(values: np.ndarray) -> np.ndarray:
-    """Return where no straight line of the corners' value leads out of the image along an axis."""
+    """Return a mask that is false on the image's constant border.
+
+    The border's value is the most common value of the corners. A voxel is on the border if a
+    straight line of that value leads from it to the image's edge, along any axis.
+    """
     corners, counts = np.unique(values[np.ix_(*[[0, -1]] * values.ndim)], return_counts=True)
     differs, inside = values != corners[counts.argmax()], np.ones(values.shape, bool)
     for axis in range(values.ndim):

@@ -3,11 +3,11 @@
 A warped frame is regressed on the template, on a constant, and on the template's derivatives with
 respect to the matrix. The first two coefficients absorb changes of brightness, and the others give
 the step. Only the template is differentiated, so a step costs one warp and one matrix product, and
-the frame's noise enters linearly and causes no bias.
+the step is linear in the frame's noise, which therefore causes no bias.
 
 Coarse levels compare images whose local contrast is normalized, which hides uneven illumination.
-The finest level compares plain intensities, which is more precise for noisy frames. A frame whose
-residual is not white noise is then fitted with normalized contrast instead.
+The finest level compares plain intensities, which is more precise for noisy frames. If a frame's
+residual on that level is not white noise, the fit is repeated with normalized contrast.
 """
 
 from __future__ import annotations
@@ -28,18 +28,22 @@ from stn.registration._solve.linear import exponential, generators_of
 from stn.registration._solve.nuisance import denoised, noise_blur
 from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, as_tensor
 
-# Fits start and are scored on the coarsest levels that have `side ** ndim` voxels.
+# A fit starts on the coarsest level that has at least `_COARSEST_SIDE[ndim] ** ndim` voxels. In the
+# same way, `_SCORED_SIDE` selects the level on which a fit is scored.
 _COARSEST_SIDE, _SCORED_SIDE = {2: 18, 3: 10}, {2: 38, 3: 18}
-_MAX_VOXELS = 2**20  # Finer levels are skipped. This many voxels fix a matrix precisely enough.
-_MAX_STEP = 1.5  # In voxels.
+# Levels with more voxels are skipped, because this many determine a matrix precisely enough.
+_MAX_VOXELS = 2**20
+_MAX_STEP = 1.5  # The longest Gauss-Newton step, in voxels.
 _MIN_BLUR = 0.7  # This blur, in voxels, hides the errors of linear interpolation.
-_NOISE_BLUR = 1.5  # A multiple of the blur that makes a template's signal as strong as its noise.
+# Images are blurred by this multiple of `noise_blur`, which is the blur at which the template's
+# signal becomes as strong as its noise.
+_NOISE_BLUR = 1.5
 _CONTRAST_SIGMA = 3.0  # The window of the local contrast, in voxels.
 _VARIANCE_SIGMA = 3.0  # The window in which the variance of the residual is measured, in voxels.
 # No voxel's variance counts as less than this fraction of the mean, which bounds the weights.
 _VARIANCE_FLOOR = 0.2
-# A residual is white noise if a wide blur keeps at most this multiple of the energy that it would
-# keep of white noise.
+# A wide blur keeps only a small, known fraction of the energy of white noise. A residual counts as
+# white noise if the blur keeps at most this multiple of that fraction.
 _WHITENESS = 2.0
 
 
@@ -49,7 +53,7 @@ class Target:
     Args:
         template: The template. It may have a batch axis, with one template for each frame.
         region: Optional weights of the template's voxels, with the shape (1, 1, *size).
-        transform: The kind of transform, such as "rigid". A deformable one has an affine matrix.
+        transform: The kind of transform, such as "rigid". For "deformable", the matrix is affine.
     """
 
     def __init__(self, template: PyramidLevel, region: Tensor | None, transform: str) -> None:
@@ -65,7 +69,10 @@ class Target:
         self._designs: dict[tuple[int, bool, str], _Design] = {}
 
     def moved_to(self, frame: PyramidLevel, matrix: np.ndarray) -> Target:
-        """Return `frame` as a target. `matrix` maps the template, and so its region, to `frame`."""
+        """Return a `Target` whose template is `frame`.
+
+        `matrix` maps this target's template to `frame`. It is used to resample `region`.
+        """
         if self.region is None:
             return Target(frame, None, self.transform)
         source = PyramidLevel(self.region, None, self.template.grid)
@@ -91,13 +98,16 @@ class Target:
         return noise_blur(self._layout[self._finest])
 
     def _blur(self, level: int) -> float:
-        """Return the sigma by which both sides are blurred on a level, in its voxels."""
+        """Return the sigma that blurs the template and the frames on a level, in its voxels."""
         return max(_NOISE_BLUR * self._noise_blur / 2 ** (level - self._finest), _MIN_BLUR)
 
     def _sides(
         self, frames: ImagePyramid, level: int, is_local: bool, transform: str | None = None
     ) -> tuple[_Design, PyramidLevel]:
-        """Return the template's side and the frames' side of the regression on one level."""
+        """Return the regressors (from the template) and the responses (the frames) on one level.
+
+        If `is_local` is true, the local contrast of both is normalized.
+        """
         key = level, is_local, transform or self.transform
         if key not in self._designs:
             region = self._layout[level]
@@ -121,7 +131,7 @@ class Target:
         matrices are already close (`is_near`), the coarsest levels are skipped.
         """
         if not is_near and self.transform not in ("translation", "rigid"):
-            # Far from the solution, the scale and the shear would run away.
+            # Start with a rigid fit, because the scale and the shear diverge far from the solution.
             matrices = _fit(*self._sides(frames, self._coarsest, True, "rigid"), matrices)[0]
         for level in range(self._scored if is_near else self._coarsest, self._scored - 1, -1):
             matrices, regression = _fit(*self._sides(frames, level, True), matrices)
@@ -133,13 +143,13 @@ class Target:
 
     @functools.cached_property
     def signal(self) -> float:
-        """The fraction of the variance of the scored template that is not white noise."""
+        """The fraction of the template's variance on the scored level that is not white noise."""
         return self._signal_fraction(self.template)
 
     def _signal_fraction(self, image: PyramidLevel) -> float:
-        """Return the fraction of the variance of the scored image that is not white noise."""
-        # Negating every other voxel keeps white noise as it is, but moves the subject to the high
-        # frequencies, which downsampling removes.
+        """Return the fraction of an image's variance on the scored level that isn't white noise."""
+        # Estimate the noise by negating every second voxel. White noise stays white noise, but the
+        # subject moves to the high frequencies, which downsampling removes.
         noise = (image.values - denoised(image, 2.0).values).mul_(image.valid)
         for axis in range(image.ndim):
             noise[0, 0].movedim(axis, 0)[::2].neg_()
@@ -155,7 +165,8 @@ class Target:
         last = min(self._finest + is_rough, self._scored)
         for level in range(self._scored - 2, last, -2):
             matrices = _fit(*self._sides(frames, level, True), matrices)[0]
-        # Where a noisy template is dark, its derivatives are only noise, and deserve little weight.
+        # Dark regions have a small residual, and so a large weight. But in a noisy template their
+        # derivatives are only noise, so raise the floor that limits the weights.
         floor = _VARIANCE_FLOOR + 4 * self._noise_blur**2
         plain, regression = _weighted_fit(*self._sides(frames, last, False), matrices, floor)
         is_white = _is_white(
@@ -208,7 +219,9 @@ def _inverse_contrast(detail: Tensor) -> Tensor:
 class _Design:
     """The regressors on one level: a derivative for each generator, the template, and a constant.
 
-    `rows` has the shape (templates, regressors, voxels). A derivative is per voxel of motion.
+    A generator is one direction in which the matrix can change, such as a shift along x. Each
+    derivative is scaled to a motion of one voxel. `rows` has the shape (templates, regressors,
+    voxels).
     """
 
     def __init__(self, fixed: PyramidLevel, generators: np.ndarray) -> None:
@@ -237,12 +250,13 @@ class _Design:
 
 
 class _Regression:
-    """The weighted least-squares problem of each frame, with `weights` of the frames' shape."""
+    """Each frame's weighted least-squares problem. `weights` has a warped batch's shape."""
 
     def __init__(self, design: _Design, moving: PyramidLevel, weights: Tensor) -> None:
         self.design, self.moving, self.weights = design, moving, weights
         self._normal = design.normal_matrices(weights.flatten(1))
-        # The ridge keeps a matrix still in directions that the image says nothing about.
+        # The ridge term keeps a matrix from changing in directions that the image doesn't
+        # determine.
         diagonal = self._normal.diagonal(axis1=1, axis2=2)
         ridge = 1e-6 * diagonal + 1e-9
         ridge[:, :-2] += 1e-4 * diagonal[:, :-2].mean(1, keepdims=True)
@@ -251,13 +265,14 @@ class _Regression:
     def step(self, matrices: np.ndarray) -> np.ndarray:
         """Solve the regression for the frames warped by `matrices`, and return the steps.
 
-        `residual` and `correlation` describe the last call.
+        `residual` and `correlation` use the results of the last call of this method.
         """
         fixed = self.design.fixed
         self._warped = self.moving.warped(self.moving.theta(matrices, fixed), fixed)
         self._products = _to_numpy((self._warped * self.weights).flatten(2) @ self.design.columns)
         self._coefficients = self._products @ self._inverse
-        # A poor match has a gain near 0, which would make the step far too long.
+        # The step is divided by the brightness gain. A poor match has a gain near 0, so limit the
+        # gain to keep the step short.
         return -self._coefficients[:, 0, :-2] / np.maximum(self._coefficients[:, 0, -2:-1], 0.4)
 
     def residual(self) -> Tensor:
@@ -292,8 +307,8 @@ class _Regression:
             is_active &= length > tolerance
             if not is_active.any():
                 break
-            # Noise in the template makes the steps too short. The change of the step shows by how
-            # much, as in the secant method.
+            # Noise in the template makes the steps too short. Estimate the missing factor from the
+            # difference between consecutive steps, as in the secant method.
             earlier, step = step, self.step(matrices)
             change = (taken * (earlier - step)).sum(1)
             stretch = np.clip((taken**2).sum(1) / np.maximum(change, 1e-30), 0.5, 4)

@@ -1,4 +1,4 @@
-"""Averaging aligned frames into a template whose pose, shape and brightness favor none of them."""
+"""Averaging aligned frames into a template that has their mean pose, shape and brightness."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from stn.registration._solve.deform import warp_moving
 from stn.registration._solve.pyramid import PyramidLevel, project, tangent
 from stn.registration._steps import as_mapping, field_steps, inverted
 
-# Beyond its edges, a frame repeats its edge values with this weight. So the mean is defined even
-# where no frame covers it.
+# Outside a frame, its edge values are repeated, and enter the mean with this small weight. So the
+# mean is defined even where no frame covers it.
 _OUTSIDE_WEIGHT = 1e-4
 
 
@@ -32,15 +32,17 @@ class Part(NamedTuple):
 class Mean:
     """A running mean of aligned frames, on the grid of `guide`.
 
-    `guide` is a rough mean. The brightness of each frame is matched to it, so that bleaching leaves
-    no seam where a frame ends.
+    `guide` is a rough mean. The brightness of each frame is matched to it, so that frames that have
+    become darker (by bleaching) leave no visible seam where they end.
     """
 
     def __init__(self, guide: PyramidLevel) -> None:
         self.guide, self.count = replace(guide, mask=None), 0
         self._total, self._weight = torch.zeros_like(guide.values), torch.zeros_like(guide.values)
         self._field: Tensor | None = None
-        self._offset = self._gain = 0.0  # The sums of the frames' own intensity scales.
+        # These sum each frame's offset and gain, which convert the guide's values to that frame's
+        # intensities.
+        self._offset = self._gain = 0.0
 
     def add(self, frame: Frame, matrix: np.ndarray, field: Tensor | None = None) -> Part:
         values, weights = _aligned(frame, self.guide, matrix, field)
@@ -57,7 +59,10 @@ class Mean:
         return part
 
     def correction(self, matrix: np.ndarray | None = None) -> Tensor | None:
-        """Return the sampling grid that undoes the mean field and applies `matrix`, if needed."""
+        """Return the sampling grid that undoes the mean field and applies `matrix`.
+
+        Return None if there is neither a field nor a matrix.
+        """
         if self._field is None and matrix is None:
             return None
         steps = [self.guide.grid.normalized_to_world]
@@ -71,7 +76,11 @@ class Mean:
         return mapping.grid(self.guide.size)
 
     def image(self, correction: Tensor | None, without: Part | None = None) -> PyramidLevel:
-        """Return the mean, with a mask of where frames cover it. `without` leaves a frame out."""
+        """Return the mean, with a mask of the region that the frames cover.
+
+        The mean is resampled with the grid `correction`, and leaves out the frame whose terms are
+        `without`.
+        """
         total, weight = self._total, self._weight
         if without is not None:
             total, weight = total - without.total, (weight - without.weight).clamp_(min=1e-9)
@@ -123,7 +132,7 @@ def centering(matrices: Sequence[np.ndarray], centers: np.ndarray) -> np.ndarray
     """Return the matrix C for which the matrices `matrix @ C` average to the identity.
 
     `centers` (N, ndim) holds the center of each frame. Perspective, stretch, rotation and shift are
-    averaged one after the other, so that C is of the same kind as the matrices.
+    averaged one after the other, so that C is of the same kind (such as rigid) as the matrices.
     """
     ndim, center = centers.shape[1], centers.mean(0)
     found = np.array([project(np.linalg.inv(m), c) for m, c in zip(matrices, centers, strict=True)])

@@ -2,10 +2,12 @@
 
 1. A sample of the frames is aligned to its most typical member, the seed.
 2. The matrices are changed so that they average to the identity, which removes the seed's pose.
-3. Each member is fitted to the mean of the other members. Its own noise would otherwise hold it in
-   place. With deformation this is repeated, and the mean's shape is corrected in each round.
+3. Each member is fitted to the mean of the other members. Its own noise in the mean would
+   otherwise bias the fit toward its current pose. For a deformable template, the fields are then
+   fitted in the same way, and the mean's shape is corrected after each round.
 4. The frames outside the sample are fitted to that mean, and added to it one batch at a time. A
-   series is followed outward from the seed, so that each frame starts from a close neighbor.
+   series is processed in both directions from the seed, so that each fit starts from the result of
+   a close neighbor.
 """
 
 from __future__ import annotations
@@ -39,12 +41,13 @@ from stn.registration._solve.poses import distances
 from stn.registration._solve.pyramid import ImagePyramid, PyramidLevel, resized
 from stn.registration._storage import Storage
 
-# The sample is held in memory. Within these limits, it has as many frames as fit `_SAMPLE_VOXELS`.
+# The sample is held in memory, so it has as many frames as fit into `_SAMPLE_VOXELS` voxels. The
+# other four constants are the lower and upper limits of that number of frames.
 _MIN_SAMPLE, _SAMPLE_VOXELS = 5, 2**24
 _MAX_SAMPLE_OF_CLEAN_SERIES, _MAX_SAMPLE_OF_SERIES, _MAX_SAMPLE = 8, 16, 32
 _SEEDS = 3  # If most of the sample doesn't match a seed, another is tried, up to this many in all.
-# The matrices are refined until they move by less than `_SETTLED` voxels, which noisy frames don't
-# do at once.
+# The matrices are refined until they move by less than `_SETTLED` voxels on average, for at most
+# `_MATRIX_ROUNDS` rounds. Noisy frames need several rounds.
 _MATRIX_ROUNDS, _SETTLED = 4, 0.3
 # The finest pyramid level of the displacement fields, in each round of a deformable template.
 _FIELD_ROUNDS = (2, 1)
@@ -117,7 +120,7 @@ class TemplateBuilder:
         return Target(frame.level, None, "translation").signal > CLEAN_SCORE
 
     def _sample(self) -> dict[int, Frame]:
-        """Read evenly spaced frames. The next usable frame replaces one that is unusable."""
+        """Read evenly spaced frames. An unusable frame is replaced by the nearest usable one."""
         fitting = _SAMPLE_VOXELS // math.prod(self.reader.anchor.size)
         most = _MAX_SAMPLE_OF_SERIES if self.is_series else _MAX_SAMPLE
         most = _MAX_SAMPLE_OF_CLEAN_SERIES if self._is_clean_series else most
@@ -183,8 +186,8 @@ class TemplateBuilder:
         self, sample: Sequence[_Member], mean: Mean, parts: Sequence[Part], grid: VoxelGrid
     ) -> float:
         """Fit each member to the mean of the others. Return the mean distance moved, in voxels."""
-        # In the final fit, a frame is part of the mean, so its own noise holds it in place. A short
-        # and noisy set therefore needs precise matrices now.
+        # The final fit uses a mean that contains the frame itself, whose own noise then biases the
+        # fit toward the current matrix. A short, noisy set therefore needs precise matrices now.
         moved, is_rough = 0.0, self._is_clean_series or len(self.reader) > 4 * len(sample)
         frames_by_place = ((i, x.frame) for i, x in enumerate(sample) if x.method == "template")
         for batch in batches(frames_by_place):
@@ -226,7 +229,8 @@ class TemplateBuilder:
         template, region = tracker.target.template, tracker.target.region
         centers = np.empty((len(self.reader), template.ndim))
         centers[list(members)] = [member.frame.level.center for member in members.values()]
-        # The members of a series are fitted again, because they had no close neighbor before.
+        # In a series, the sample's members are fitted again, because now each fit can start from a
+        # close neighbor.
         indices = [i for i in range(len(self.reader)) if self.is_series or i not in members]
         done = 0
         for side in _outward(seed, indices):
@@ -251,7 +255,8 @@ class TemplateBuilder:
 def _outward(seed: int, indices: Collection[int]) -> list[list[int]]:
     """Return the indices on each side of `seed`, with the nearest first.
 
-    The longer side comes first, so that the tracker knows the usual score on the shorter one.
+    The longer side comes first, so that the tracker has learned the usual score before it starts
+    the shorter side.
     """
     sides = [i for i in indices if i > seed], [i for i in indices if i < seed][::-1]
     return sorted(sides, key=len, reverse=True)
@@ -263,7 +268,7 @@ def _mean_of(guide: PyramidLevel, sample: Sequence[_Member]) -> tuple[Mean, list
 
 
 def _by_typicality(sample: dict[int, Frame]) -> list[int]:
-    """Sort the frames by how much their thumbnails resemble the others, the most alike first."""
+    """Sort the frames' indices by their thumbnails' similarity to the others, highest first."""
     thumbnails = []
     for frame in sample.values():
         level = frame.level

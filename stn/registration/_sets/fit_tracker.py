@@ -1,11 +1,13 @@
 """Following the subject from frame to frame, and deciding whether each fit is right.
 
-These attempts are made in turn, from the cheapest, until one gives a convincing score:
+A fit's score is the correlation of the two images, after normalizing their local contrast. These
+attempts are made in turn, the cheapest first, until one gives a high enough score:
 
 1. The batched fit to the template.
-2. In a series, a fit to the last good frame. It follows a sample that changes or drifts away.
+2. In a series, a fit to the last good frame. This handles a subject that changes or drifts away.
 3. For a very noisy frame, a fit that is scored on a coarser level.
-4. The pairwise solver's search of all poses, which finds a frame that has jumped.
+4. A search of all poses by the pairwise solver, which is the optimizer of `register`. This handles
+   a frame that has moved suddenly.
 """
 
 from __future__ import annotations
@@ -35,13 +37,19 @@ from stn.registration._solve.poses import distances
 from stn.registration._solve.pyramid import ImagePyramid, PyramidPair
 
 # A fit is accepted without a search if its score is at least this fraction of the usual score. The
-# usual score is the median over the latest accepted frames, and 1 until there are a few of those.
+# usual score is the median over the latest accepted frames, or 1 while there are fewer than
+# `_MIN_HISTORY` of them.
 _USUAL_FRACTION, _MIN_HISTORY, _HISTORY = 0.85, 2, 31
-_SUSPECT_FRACTION = 0.7  # Below this fraction of the usual score, a jump needs more evidence.
-_MIN_SCORE, _NOISE_SCORE = 0.4, 0.2  # Unrelated images, and noise, can reach these scores.
-_LINK_SCORE = 0.6  # A frame that the search can't place needs this score with its neighbor.
+# If a frame has moved suddenly and scores below this fraction of the usual score, its edges must
+# also line up with the template's.
+_SUSPECT_FRACTION = 0.7
+# Unrelated images can reach the first score by chance, and pure noise can reach the second.
+_MIN_SCORE, _NOISE_SCORE = 0.4, 0.2
+# If the search fails, a fit to the frame's neighbor is accepted above this score.
+_LINK_SCORE = 0.6
 _DIM_SCORE = 0.6  # A frame is dim if its noise keeps even a perfect fit below this score.
-CLEAN_SCORE = 0.95  # With so little noise, the coarse levels are precise enough for a rough fit.
+# Above this score, there is so little noise that a rough fit needs only the coarse levels.
+CLEAN_SCORE = 0.95
 _SEARCH_ONLY = Schedule(finest_level=16)  # This stops the pairwise solver on its coarse levels.
 _NEAR = 2.0  # Two fits agree if they are at most this many voxels of the scored level apart.
 _TIE = 0.95  # A score counts as equal to a higher one if it is at least this fraction of it.
@@ -64,7 +72,10 @@ class Match(NamedTuple):
 
 
 class Track:
-    """The matches of a set's frames. Arrays hold them, because objects would fragment the heap."""
+    """The matches of a set's frames.
+
+    They are kept in one array, because many small objects would fragment the heap.
+    """
 
     def __init__(self, rows: np.ndarray) -> None:
         self.rows = rows
@@ -98,9 +109,9 @@ class _Fit(NamedTuple):
 class Tracker:
     """Fits batches of frames to `target`, in order.
 
-    In a series, each batch starts from `start`, the matrix of the last good frame, which is
-    `neighbor`. Other frames start with their center on the template's center, and then from where
-    they lie.
+    In a series, `neighbor` is the last good frame and `start` is its matrix. Each batch's fit
+    begins at that matrix. If the frames are not a series, a fit begins with the frame's center on
+    the template's center. If that fit is poor, a second one begins at the identity.
     """
 
     def __init__(
@@ -108,7 +119,8 @@ class Tracker:
     ) -> None:
         self.target, self.start = target, np.eye(target.template.ndim + 1)
         self.neighbor: Frame | None = None
-        self._is_adrift = False  # Whether the neighbor itself matched only its own neighbor.
+        # Whether `neighbor` matched only the frame before it, and not the template.
+        self._is_adrift = False
         self._reader, self._is_series = reader, is_series
         self._transform, self._metric = transform, metric
         self._scores: collections.deque[float] = collections.deque(maxlen=_HISTORY)
@@ -124,7 +136,8 @@ class Tracker:
     ) -> dict[int, Match | Unusable]:
         """Fit the usable frames of `batch`. If `is_rough` is true, skip the finest level.
 
-        A frame that has a result in `track` keeps it, and its matrix is only refined.
+        If `track` has a result for a frame, that result is not checked again. Its matrix is only
+        refined.
         """
         results: dict[int, Match | Unusable] = {
             index: each for index, each in batch.items() if isinstance(each, Unusable)
@@ -200,9 +213,9 @@ class Tracker:
         )
 
     def _checked(self, frame: Frame, start: np.ndarray, fit: _Fit) -> Match | Unusable:
-        """Accept `fit`, which began at `start`. Or else try the neighbor, and then search."""
+        """Return `fit`, which began at `start`, if it is good. Or else make the other attempts."""
         if self.neighbor and not self._are_near(fit.matrix, self.start):
-            # A periodic texture matches in many places. The right one is next to the last frame.
+            # A periodic texture matches in many poses, so prefer the one near the last frame's.
             nearby = self._approach(frame, self.start, is_near=True)
             fit = nearby if nearby.score > _TIE * fit.score else fit
         is_doubtful = not self._is_usual(fit.score)
@@ -222,16 +235,22 @@ class Tracker:
         return self._searched(frame, fit, linked)
 
     def _searched(self, frame: Frame, fit: _Fit, linked: _Fit | None) -> Match | Unusable:
-        """Search all poses. `fit` and `linked` are the doubtful fits to template and neighbor."""
+        """Search all poses.
+
+        `fit` and `linked` are the frame's fits to the template and to its neighbor. Neither was
+        good enough to be accepted.
+        """
         searched = self._pairwise(frame, None)
         if isinstance(searched, Unusable):
             if linked and linked.score > _LINK_SCORE:
                 return self._by_neighbor(frame, linked)
-            # The frame may have jumped after the series had left the template behind.
+            # If the series no longer resembles the template, a sudden move can be found only by a
+            # search against the neighbor.
             linked = self._linked(frame, may_search=True) if self._is_adrift else None
             return self._by_neighbor(frame, linked) if linked else searched
         fit = _best(fit, self._approach(frame, searched.matrix, is_near=True))
-        # A search of all poses can find a chance match, so it must beat the neighbor.
+        # A search of all poses can find a chance match, so use the fit to the neighbor if its score
+        # is higher.
         if linked and linked.score > max(fit.score, _MIN_SCORE):
             return self._by_neighbor(frame, linked)
         if self._is_suspect(frame, _Fit(fit.score, searched.matrix)):
@@ -246,7 +265,8 @@ class Tracker:
     def _is_suspect(self, frame: Frame, fit: _Fit) -> bool:
         """Return whether a frame of a series has both jumped and stopped resembling the template.
 
-        A chance match explains that better than two events at once, unless the edges line up.
+        Both rarely happen at once, so `fit` is then probably a chance match. The result is false if
+        the edges of the two images line up well.
         """
         if self.neighbor is None or len(self._scores) < _MIN_HISTORY:
             return False
@@ -288,7 +308,10 @@ class Tracker:
         return _Fit(scores[0], target.finish(pyramid, matrices)[0] @ self.start)
 
     def _by_neighbor(self, frame: Frame, linked: _Fit) -> Match:
-        """Use the template if it confirms `linked`, because errors add up along a chain."""
+        """Return a fit to the template if it agrees with `linked`, and otherwise `linked`.
+
+        The template is preferred, because the errors of fits to neighbors add up.
+        """
         fit = self._approach(frame, linked.matrix, is_near=True)
         if fit.score > _MIN_SCORE and self._are_near(fit.matrix, linked.matrix):
             self._scores.append(fit.score)
@@ -302,7 +325,7 @@ class Tracker:
         target = target or self.target
         template, region = target.template, target.region
         fixed = template if region is None else replace(template, mask=template.valid * region)
-        # A matrix alone may explain too little of a deformed frame to count as a match.
+        # A deformed frame may fail the check with a matrix alone, so then try a deformation too.
         for transform in dict.fromkeys([self.target.transform, self._transform]):
             try:
                 solution = solve(
