@@ -159,9 +159,14 @@ def _distinct(poses: np.ndarray, fixed: PyramidLevel, count: int) -> list[np.nda
 
 
 def _optimized(
-    poses: list[np.ndarray], pair: PyramidPair, generators: np.ndarray, steps: int
+    poses: list[np.ndarray],
+    fixed: PyramidLevel,
+    moving: ImagePyramid,
+    generators: np.ndarray,
+    steps: int,
 ) -> list[np.ndarray]:
-    """Optimize the mutual information of each matrix, on the finest level of `pair.fixed`."""
+    """Return each matrix after optimizing its mutual information for up to `steps` steps."""
+    pair = PyramidPair(ImagePyramid(fixed), moving)
     optimizers = [BFGS(pose, generators, MutualInformation) for pose in poses]
     for optimizer in optimizers:
         optimizer.run(*pair.at(0, optimizer.matrix), steps, 0.1)
@@ -192,10 +197,10 @@ def find_start(
     poses = poses[np.argsort(-_score_poses(poses, coarse, other), kind="stable")]
     generators = generators_of("similarity" if may_scale else "rigid", coarse)
     best = _distinct(poses, coarse, 16 if wide else coarse.ndim)
-    best = _optimized(best, PyramidPair(ImagePyramid(coarse), moving), generators, 12 if wide else 6)
+    best = _optimized(best, coarse, moving, generators, 12 if wide else 6)
     # A wide search has so many candidates that one may match by chance at the coarse resolution.
     # Compare the candidates again at twice that resolution.
     if wide and coarse is not fixed.finest:
         coarse, other = images_at(level - 1)
-        best = _optimized(best, PyramidPair(ImagePyramid(coarse), moving), generators, 8)
+        best = _optimized(best, coarse, moving, generators, 8)
     return best[int(np.argmax(_score_poses(np.array(best), coarse, other)))]
