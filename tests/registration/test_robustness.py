@@ -9,6 +9,7 @@ from scipy import ndimage
 
 from stn import InputError
 from stn.registration import RegistrationWarning, Scan, Schedule, register
+from tests.registration import scenes
 
 pytestmark = pytest.mark.filterwarnings("error::stn.registration.RegistrationWarning")
 
@@ -305,3 +306,11 @@ def test_a_common_background_does_not_hide_a_difference_in_contrast():
     alignment = register(scan(POINTS + 2.5, 0), scan(POINTS, 0.55), "rigid")
     assert alignment.report.metric == "lncc+mi"
     assert error(alignment, POINTS, POINTS + 2.5) < 0.2
+
+
+@pytest.mark.parametrize("shift", [(3, -2), (2.5, 0.5), (-5, 3)])
+def test_a_shift_of_smooth_blobs_is_not_mistaken_for_a_zoom(shift):
+    points = pixels(56, 64) - [31.5, 27.5]
+    alignment = register(scenes.anatomy(points), scenes.anatomy(points - shift))
+    probes = np.array([[24.0, 22], [40, 24], [30, 36]])
+    assert np.abs(alignment.to_moving(probes).numpy() - probes - shift).max() < 0.1

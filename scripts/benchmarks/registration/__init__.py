@@ -184,7 +184,7 @@ def _second_thread(pairs: Sequence[ScanPair]) -> str:
     seconds = np.array([[each["wall"] for each in scores] for scores in runs])
     one, two = seconds.reshape(2, 2, -1).min(0).mean(1)
     return (
-        f"Two brains take {one:.2f} s on one thread and {two:.2f} s on two, which is "
+        f"One pair of brains takes {one:.2f} s on one thread and {two:.2f} s on two, which is "
         f"{one / two:.2f} times as fast."
     )
 

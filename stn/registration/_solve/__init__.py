@@ -10,6 +10,7 @@ The modules of this package are:
 - `measures` has the similarity metrics to maximize, and `intensities` helps to choose one.
 - `evidence` compares results by edge alignment, which none of the optimizers maximizes directly.
 - `landmarks` and `schedule` hold the user's matching points and numbers of optimization steps.
+- `slabs` limits the memory that large images need on a GPU.
 """
 
 from __future__ import annotations

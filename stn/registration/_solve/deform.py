@@ -23,6 +23,7 @@ from stn.functional._ops.fields import advect_op, displace_op, force_op, least_j
 from stn.registration._solve.intensities import IntensityMap
 from stn.registration._solve.measures import SimilarityMetric
 from stn.registration._solve.pyramid import PyramidLevel, as_tensor, resized, total
+from stn.registration._solve.slabs import in_slabs, needs_slabs
 from stn.registration._steps import transform_vectors
 
 # The next three constants are lengths. Their unit is the voxel size along the axis with the
@@ -114,9 +115,13 @@ def deform(
 ) -> Tensor:
     """Run `steps` updates of the displacement field on one pyramid level, and return the field.
 
+    The given `field` may belong to any pyramid level, and is not changed.
+
     If `rescaling` is given, it maps the fixed image's intensities to the moving image's, and a
     squared error term is added to the metric.
     """
+    # The loop below overwrites the field's memory, so it needs its own copy.
+    field = field.clone() if field.shape[2:] == fixed.size else resize_field(field, fixed.size)
     in_voxels = _voxel_matrix(fixed, moving, matrix)
     warped, weights = warp_moving(fixed, moving, matrix, field)
     target, mse_weight = fixed.values, 0.0
@@ -126,27 +131,34 @@ def deform(
     # Lengths in voxels are multiplied by these factors, which are smaller for coarser axes. Steps
     # and blurs then have the same physical size along every axis, even with thick slices.
     axis_scales = fixed.axis_scales
-    force_options = (
-        (axis_scales / 2).tolist(),
-        *_gaussian(_FORCE_SIGMA * axis_scales),
-        mse_weight,
-    )
-    step_options = (
-        (_MAX_STEP * axis_scales).tolist(),
-        *_gaussian(_FIELD_SIGMA * smoothness * axis_scales),
-    )
-    force, previous, spare = None, field, None
+    force_sigma, force_radius = _gaussian(_FORCE_SIGMA * axis_scales)
+    field_sigma, field_radius = _gaussian(_FIELD_SIGMA * smoothness * axis_scales)
+    force_options = (axis_scales / 2).tolist(), force_sigma, force_radius, mse_weight
+    step_options = (_MAX_STEP * axis_scales).tolist(), field_sigma, field_radius
+    # These two tensors hold earlier results, whose memory the operators may reuse.
+    force: Tensor | None = None
+    spare: Tensor | None = None
+
+    def force_of(*images: Tensor) -> Tensor:
+        return force_op.reusing(force, *images, *force_options)
+
+    def advected(field: Tensor, force: Tensor, previous: Tensor | None = None) -> Tensor:
+        updated = advect_op.reusing(spare, field, force, softness, *step_options)
+        return updated if previous is None else updated.lerp_(previous, -_MOMENTUM)
+
+    previous = None  # The field before the last update.
     for step in range(steps):
         if step > 0:
             warped = displace_op.reusing(warped, moving.values, field, in_voxels, False)
-        force = force_op.reusing(force, gradient(warped), warped, target, weights, *force_options)
+        force = in_slabs(force_of, (gradient(warped), warped, target, weights), force_radius[0] + 1)
         if step == 0:
             softness = force.new_tensor(_SOFTNESS**2 * _mean_square(force, weights) + 1e-12)
-        updated = advect_op.reusing(spare, field, force, softness, *step_options)
-        if step > 0:
-            updated.lerp_(previous, -_MOMENTUM)
-        # The first field is the caller's, so its memory is never reused.
-        field, previous, spare = updated, field, previous if step > 1 else None
+        images = (field, force) if previous is None else (field, force, previous)
+        updated = in_slabs(advected, images, field_radius[0] + 1, out=previous)
+        field, previous, spare = updated, field, previous
+        if needs_slabs(field):  # Slabs can't reuse these tensors, so free their memory.
+            force = spare = None
+            del images
     return field
 
 

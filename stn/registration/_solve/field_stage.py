@@ -105,7 +105,7 @@ class FieldStage:
             fixed,
             moving,
             self.matrix,
-            resize_field(field, fixed.size),
+            field,
             measure=METRIC_CLASSES[metric],
             rescaling=rescaling,
             smoothness=smoothness,

@@ -15,6 +15,7 @@ from torch import Tensor
 from stn.functional._ops.filters import blur_op, lncc_grad_op, lncc_op
 from stn.functional._ops.histogram import joint_histogram_grad_op, joint_histogram_op
 from stn.registration._solve.pyramid import PyramidLevel, as_tensor, total
+from stn.registration._solve.slabs import in_slabs
 
 # The radius of the local correlation window, in voxels along the axis with the smallest spacing.
 _WINDOW_RADIUS = 2
@@ -66,7 +67,7 @@ class LocalCorrelation:
     def __init__(self, fixed: PyramidLevel, weights: Tensor) -> None:
         self.fixed, self.weights = fixed.values, weights
         radius = [max(round(_WINDOW_RADIUS * scale), 1) for scale in fixed.axis_scales.tolist()]
-        self.options = (radius, _VARIANCE_EPSILON, False)
+        self.options, self.reach = (radius, _VARIANCE_EPSILON, False), radius[0]
         # Give zero weight to a voxel whose correlation window extends outside a mask or outside the
         # moving image, because such a window contains invalid data.
         if weights.min() < 1:
@@ -78,11 +79,13 @@ class LocalCorrelation:
         self.count = total(self.weights)
 
     def score_and_gradient(self, warped: Tensor) -> tuple[float, Tensor]:
-        scores = lncc_op(warped, self.fixed, *self.options).mul_(self.weights)
-        return total(scores) / self.count, self.gradient(warped)
+        images = warped, self.fixed
+        scores = in_slabs(lambda *x: lncc_op(*x, *self.options), images, self.reach)
+        return total(scores.mul_(self.weights)) / self.count, self.gradient(warped)
 
     def gradient(self, warped: Tensor) -> Tensor:
-        return lncc_grad_op(self.weights, warped, self.fixed, *self.options)
+        images = self.weights, warped, self.fixed
+        return in_slabs(lambda *x: lncc_grad_op(*x, *self.options), images, 2 * self.reach)
 
 
 class MutualInformation:
@@ -92,9 +95,10 @@ class MutualInformation:
 
     def score_and_gradient(self, warped: Tensor) -> tuple[float, Tensor]:
         values = warped.view(1, -1)
-        joint, pointwise = _pointwise_information(
-            joint_histogram_op(values, *self.others, self.bins)
-        )
+        counts = joint_histogram_op(values, *self.others, self.bins)
+        joint = counts.cpu().numpy().astype(float) + 1e-6
+        joint /= joint.sum()
+        pointwise = np.log(joint / (joint.sum(1, keepdims=True) * joint.sum(2, keepdims=True)))
         gradient = joint_histogram_grad_op(as_tensor(pointwise, warped), values, *self.others)
         return float(np.vdot(joint, pointwise)), gradient.view_as(warped)
 
@@ -138,16 +142,14 @@ def _bins_for(fixed: PyramidLevel) -> int:
     return min(max(round(2 * fixed.values.numel() ** (1 / 3)), 8), _MAX_BINS)
 
 
-def _pointwise_information(tables: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Return the joint probability and the pointwise mutual information of each histogram bin."""
-    joint = tables.cpu().numpy().astype(float) + 1e-6
-    joint /= joint.sum((1, 2), keepdims=True)
-    return joint, np.log(joint / (joint.sum(1, keepdims=True) * joint.sum(2, keepdims=True)))
-
-
 def batch_mutual_information(warped: Tensor, fixed: PyramidLevel, weights: Tensor) -> np.ndarray:
     """Return the mutual information between the fixed image and each image of a warped batch."""
     values = warped.flatten(1)
     others = fixed.values.view(1, -1).expand_as(values), weights.flatten(1)
-    joint, pointwise = _pointwise_information(joint_histogram_op(values, *others, _bins_for(fixed)))
-    return (joint * pointwise).sum((1, 2))
+    joint = joint_histogram_op(values, *others, _bins_for(fixed)).add_(1e-6)
+    joint /= joint.sum((1, 2), keepdim=True)
+
+    def entropy(probabilities: Tensor) -> Tensor:
+        return -probabilities.log().mul_(probabilities).flatten(1).sum(1)
+
+    return (entropy(joint.sum(1)) + entropy(joint.sum(2)) - entropy(joint)).cpu().numpy()

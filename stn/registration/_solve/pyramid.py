@@ -147,7 +147,7 @@ class PyramidLevel:
     def valid_fraction(self) -> float:
         return 1 if self.mask is None else total(self.mask) / self.mask.numel()
 
-    @functools.cached_property
+    @property
     def valid(self) -> Tensor:
         return torch.ones_like(self.values) if self.mask is None else self.mask
 
