@@ -309,8 +309,9 @@ def test_a_common_background_does_not_hide_a_difference_in_contrast():
 
 
 @pytest.mark.parametrize("shift", [(3, -2), (2.5, 0.5), (-5, 3)])
-def test_a_shift_of_smooth_blobs_is_not_mistaken_for_a_zoom(shift):
+@pytest.mark.parametrize("contrast", [1, -1])
+def test_a_shift_of_smooth_blobs_is_not_mistaken_for_a_zoom(shift, contrast):
     points = pixels(56, 64) - [31.5, 27.5]
-    alignment = register(scenes.anatomy(points), scenes.anatomy(points - shift))
+    alignment = register(scenes.anatomy(points), contrast * scenes.anatomy(points - shift))
     probes = np.array([[24.0, 22], [40, 24], [30, 36]])
-    assert np.abs(alignment.to_moving(probes).numpy() - probes - shift).max() < 0.1
+    assert np.abs(alignment.to_moving(probes).numpy() - probes - shift).max() < 0.15

@@ -107,20 +107,32 @@ class MatrixStage:
     def _fine_metric(self, pair: PyramidPair, matrix: np.ndarray, group: str) -> str:
         if self.metric != "auto":
             return self.metric
-        # Correlation over the whole image ("ncc") is the most accurate metric on smooth or noisy
-        # images. But it needs even illumination, and regions that differ between the images can
-        # bias its fit. So choose it only if the illumination is even, and a trial fit keeps the
-        # edges in the images aligned.
         pair, reorder = pair.on_smaller(matrix)
         given, matrix = matrix, reorder(matrix)
         fixed, moving = pair.at(pair.evaluation_level, matrix)
         rescaling = fit_intensity_map(fixed, *warp_moving(fixed, moving, matrix))
-        if rescaling and rescaling.shading is None and not self._subjects_differ(given):
-            fitted = fit_coarse(pair, matrix, group, "ncc", [0])
-            before, after = (1 - evidence_for(pair, x).agreement for x in (matrix, fitted))
-            is_same_scene = before < 1 - GOOD_AGREEMENT or self.views.noise_blur
-            if is_same_scene and after < 1.05 * before:
-                return "ncc"
+        mismatch = 1 - evidence_for(pair, matrix).agreement
+        is_same_scene = mismatch < 1 - GOOD_AGREEMENT
+
+        def mismatch_with(metric: str) -> float:
+            return 1 - evidence_for(pair, fit_coarse(pair, matrix, group, metric, [0])).agreement
+
+        # Correlation over the whole image ("ncc") is the most accurate metric on smooth or noisy
+        # images. But it needs even illumination, and regions that differ between the images can
+        # bias its fit. So choose it only if the illumination is even, and a trial fit keeps the
+        # edges in the images aligned.
+        if (
+            (is_same_scene or self.views.noise_blur)
+            and rescaling
+            and rescaling.shading is None
+            and not self._subjects_differ(given)
+            and mismatch_with("ncc") < 1.05 * mismatch
+        ):
+            return "ncc"
+        # Plain local correlation can get the scale of a very smooth image wrong.
+        may_scale = group not in ("translation", "rigid")
+        if may_scale and is_same_scene and mismatch_with("weighted_lncc") < mismatch / 2:
+            return "weighted_lncc"
         return "lncc" if group == "projective" else "lncc+mi"
 
     def refine(

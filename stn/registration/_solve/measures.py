@@ -20,6 +20,7 @@ from stn.registration._solve.slabs import in_slabs
 # The radius of the local correlation window, in voxels along the axis with the smallest spacing.
 _WINDOW_RADIUS = 2
 _VARIANCE_EPSILON = 1e-5
+_FAINT_VARIANCE = 100 * _VARIANCE_EPSILON
 _MAX_BINS = 32
 _MI_WEIGHT = 0.3  # Multiplies the mutual information before it is added to the local correlation.
 
@@ -88,6 +89,23 @@ class LocalCorrelation:
         return in_slabs(lambda *x: lncc_grad_op(*x, *self.options), images, 2 * self.reach)
 
 
+class WeightedLocalCorrelation(LocalCorrelation):
+    """Local correlation that gives little weight to the windows where the fixed image is faint.
+
+    Where the variance is near `_VARIANCE_EPSILON`, the score rises with the contrast of the warped
+    image. A matrix can then gain by moving edges into such windows, which changes its scale by 10%
+    on very smooth images. Images with sharp edges are aligned more accurately without the weights.
+    """
+
+    def __init__(self, fixed: PyramidLevel, weights: Tensor) -> None:
+        super().__init__(fixed, weights)
+        # An image's correlation with itself is (variance / (variance + epsilon)) ** 2.
+        options = self.options[0], _FAINT_VARIANCE, False
+        contrast = in_slabs(lambda x: lncc_op(x, x, *options), [self.fixed], self.reach)
+        self.weights = contrast.mul_(self.weights)
+        self.count = total(self.weights) + 1e-9
+
+
 class MutualInformation:
     def __init__(self, fixed: PyramidLevel, weights: Tensor) -> None:
         self.others = fixed.values.view(1, -1), weights.view(1, -1)
@@ -130,6 +148,7 @@ class CorrelationAndInformation:
 
 METRIC_CLASSES: dict[str, type[SimilarityMetric]] = {
     "lncc": LocalCorrelation,
+    "weighted_lncc": WeightedLocalCorrelation,
     "ncc": Correlation,
     "mi": MutualInformation,
     "mse": SquaredDifference,
