@@ -169,12 +169,8 @@ def measure(
     grad = torch.randn_like(output)
     _check(case, inputs, grad)
 
-    # The "copy" baseline clones `block`. Its size is chosen so that the bytes read plus the bytes
-    # written equal the total size of the forward pass's inputs and output.
-    block = torch.rand(sum(t.nbytes for t in (*plain, output)) // 8, device=device)
     functions = {"ours": case.ours, "torch": case.torch}
     forward: dict[str, Call] = {name: lambda f=f: f(*plain) for name, f in functions.items()}  # type: ignore[misc]
-    forward["copy"] = block.clone
     if with_compile:
         torch.compiler.reset()
         compiled = torch.compile(case.torch, dynamic=False)
@@ -185,6 +181,11 @@ def measure(
         for name, f in functions.items()
     }
     times = time_alternately(forward, device, rounds), time_alternately(backward, device, rounds)
+    # The "copy" baseline clones `block`. Its size is chosen so that the bytes read plus the bytes
+    # written equal the total size of the forward pass's inputs and output. It is timed on its own,
+    # because it would evict the inputs from the cache, and slow down only the call that follows it.
+    block = torch.rand(sum(t.nbytes for t in (*plain, output)) // 8, device=device)
+    times[0].update(time_alternately({"copy": block.clone}, device, rounds))
     if device.type == "cpu":  # On the CPU, every backward pass is already deterministic.
         return Result(case, *times)
     on_gpu = _kernel_seconds(forward["ours"]), _kernel_seconds(backward["ours"])
