@@ -221,21 +221,23 @@ struct HistogramParams {
   i64 stride[3][2];  // the (sample, point) strides of a, b and the weights
 };
 
-// The four operators of deformable registration. Every tensor is float32, dense, and holds one
-// sample. A displacement field has the shape (ndim, z, y, x), is measured in voxels, and lists the
-// x component first.
+// The operators of deformable registration. Every tensor is float32, dense, and holds one sample.
+// A displacement field has the shape (ndim, z, y, x), is measured in voxels, and lists the x
+// component first.
 //
-//   displace        Samples an image at matrix * (x + field(x), 1) with linear interpolation. The
-//                   matrix has the shape (ndim, ndim + 1).
-//   force           Multiplies the central differences of the warped image by
-//                   (score_grad + difference * (target - warped)) * weights, and blurs the result.
-//                   score_grad is the similarity score's gradient with respect to the warped image.
-//   advect          Composes a field with the step v = gain * force / sqrt(|force|^2 + softness),
-//                   which gives v(x) + field(x + v(x)), and blurs the result. `softness` is a
-//                   scalar. Because v is shorter than a voxel, field(x + v) is not interpolated.
-//                   It is estimated from one-sided differences, taken in the direction of v.
-//   least_jacobian  Gives, at each voxel, the smallest Jacobian determinant of x + field(x) over
-//                   all combinations of forward and backward differences along the axes.
+//   displace         Samples an image at matrix * (x + field(x), 1) with linear interpolation. The
+//                    matrix has the shape (ndim, ndim + 1).
+//   force            Multiplies the central differences of the warped image by
+//                    (score_grad + difference * (target - warped)) * weights, and blurs the result.
+//                    score_grad is the similarity's gradient with respect to the warped image.
+//   advect           Composes a field with the step v = gain * force / sqrt(|force|^2 + softness),
+//                    which gives v(x) + field(x + v(x)), and blurs the result. `softness` is a
+//                    scalar. Because v is shorter than a voxel, field(x + v) is not interpolated.
+//                    It is estimated from one-sided differences, taken in the direction of v.
+//   least_jacobian   Gives, at each voxel, the smallest Jacobian determinant of x + field(x) over
+//                    all combinations of forward and backward differences along the axes.
+//   edge_directions  Encodes the direction of an image's gradient at each voxel, ignoring its sign,
+//                    in 2 channels for 2D and 5 for 3D. reference/fields.py has the formula.
 struct FieldParams {
   i64 ndim;
   i64 size[3];
@@ -243,7 +245,7 @@ struct FieldParams {
   i64 zeros;          // displace: whether to pad the image with zeros instead of its edge values
   i64 radius[3];  // force and advect: the radius of the Gaussian blur, which uses mirror padding
   double sigma[3];
-  double gain[3];     // force and advect: scales each component of the force or of the step v
+  double gain[3];     // scales each component of the force, the step v or the image's gradient
   double difference;  // force: the weight of (target - warped) in the formula above
 };
 
