@@ -78,12 +78,6 @@ STN_INLINE void walk(const SampleParams& p, const Affine m, const Block block, L
   }
 }
 
-bool is_finite(const Affine& m) {
-  float total = 0;
-  for (int k = 0; k < 6; ++k) total += m.entry[k / 3][k % 3];
-  return total - total == 0;
-}
-
 // Samples one block of C channels in nearest mode. `Word` is an integer of the size of an element.
 template <int C, class Word>
 __attribute__((noinline)) void copy_nearest(const SampleParams& p, const Affine& m, Block block,

@@ -4,6 +4,7 @@
 // No two threads add to the same memory, so the result is deterministic. Threads work on different
 // images or channels. If there are too few of those, each thread adds to a private copy of the
 // gradient, and the copies are summed at the end.
+#include "cpu/affine_image_grad.h"
 #include "cpu/feature_map_grads.h"
 #include "cpu/kernels.h"
 #include "cpu/prefetch.h"
@@ -342,7 +343,8 @@ void sample_regions_image_grad(const SampleParams& p, In grad, In source, In ind
 
 void sample_grads(const SampleParams& p, In grad, In image, In grid, Out image_grad,
                   Out grid_grad) {
-  if (feature_map_image_grad(p, grad, grid, image_grad)) {
+  if (affine_image_grad(p, grad, grid, image_grad) ||
+      feature_map_image_grad(p, grad, grid, image_grad)) {
     if (grid_grad) sample_source_grad(p, grad, image, grid, grid_grad);
     return;
   }

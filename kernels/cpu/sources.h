@@ -131,6 +131,13 @@ Matrix<R, D> load_matrix(const SourceParams& p, const void* theta, i64 n) {
   return matrix;
 }
 
+// Returns whether every entry of a 2D affine matrix is finite.
+inline bool is_finite(const Matrix<float, 2>& m) {
+  float total = 0;
+  for (int k = 0; k < 6; ++k) total += m.entry[k / 3][k % 3];
+  return total - total == 0;
+}
+
 // Holds the current tile (a block of output points), and computes the points' pixel coordinates in
 // the input image. Each thread has its own instance.
 template <class R, int D>

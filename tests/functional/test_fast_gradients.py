@@ -81,6 +81,52 @@ def test_gradients_of_images(cases, channels, image_size, size):
 @pytest.mark.parametrize(
     ("channels", "image_size", "size"),
     [
+        (1, (16, 16), (12, 16)),
+        (3, (17, 31), (200, 3)),
+        (1, (16, 17), (1, 300)),
+        (1, (101, 128), (101, 128)),  # two blocks of different heights
+        (3, (16, 144), (30, 70)),  # a narrower last block, which ends with a whole vector
+        (3, (43, 133), (51, 99)),
+    ],
+)
+def test_gradients_of_images_in_blocks(cases, channels, image_size, size):
+    for draw, channels_last in zip(cases(2), itertools.cycle((False, True))):
+        image = draw.normal(3, channels, *image_size).float()
+        if channels_last:
+            image = image.contiguous(memory_format=torch.channels_last)
+        assert_exact_gradients(draw, image, matrices(draw, draw.choice([1, 3]), 2), size)
+
+
+def test_the_gradient_of_an_image_in_blocks_for_extreme_matrices(cases):
+    theta = torch.tensor(
+        [
+            [[1, 0, 0], [0, 1, 0]],
+            [[0, -1, 0], [1, 0, 0]],
+            [[-1, 0, 0.25], [0, -1, -0.5]],
+            [[0, 0, 0], [0, 0, 0]],
+            [[0, 1, 0], [0, 0.5, 0]],
+            [[1, 1, 0], [1, 1, 0]],
+            [[1, 1, 0], [1, 1 + 1e-7, 0]],
+            [[1e-40, 1, 0], [1, 1e-40, 0]],
+            [[40, 0, 0], [0, 0.02, 1]],
+            [[1, 0, 0], [0, 1e30, 0]],  # Only the middle row is inside the image.
+            [[1e30, 0, 0], [0, 1, 0]],
+            [[1, 0, 1e30], [0, 1, -1e30]],
+        ]
+    )
+    draw = next(cases(1))
+    image = draw.normal(len(theta), 3, 65, 129).float().requires_grad_()
+    grad = draw.normal(*image.shape).float()
+    (found,) = torch.autograd.grad(SF.warp(image, theta), image, grad)
+    with using_backend("reference"):
+        (expected,) = torch.autograd.grad(SF.warp(image, theta), image, grad)
+    for a, b in zip(found, expected, strict=True):
+        assert_near(a, b.double(), noise=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("channels", "image_size", "size"),
+    [
         (4, (2, 2), (2, 2)),
         (8, (2, 4), (1, 4)),
         (12, (3, 3), (1, 5)),
@@ -115,8 +161,8 @@ def test_gradients_of_shared_images_and_matrices(cases, channels):
 @pytest.mark.parametrize("channels", [1, 3, 21])
 def test_gradients_at_whole_pixels_and_for_a_constant_output_gradient(cases, channels):
     for draw, shift in zip(cases(5), itertools.cycle((0, 1, -1, -2, 16))):
-        image = draw.normal(2, channels, 8, 16).float()
-        theta = torch.tensor([[[1, 0, shift / 8], [0, 1, 0]], [[1, 0, 0], [0, -1, shift / 4]]])
+        image = draw.normal(2, channels, 16, 16).float()
+        theta = torch.tensor([[[1, 0, shift / 8], [0, 1, 0]], [[1, 0, 0], [0, -1, shift / 8]]])
         assert_like_the_reference(image, theta, torch.tensor(0.5).expand(image.shape))
 
 
@@ -129,20 +175,20 @@ def test_gradients_of_feature_maps_with_a_grid(cases):
         )
 
 
-@pytest.mark.parametrize("channels", [2, 17])
+@pytest.mark.parametrize("channels", [2, 3, 17])
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_gradients_ignore_only_the_non_finite_values_of_weight_zero(cases, channels, value):
     places = [
         ("image", (0, 1, 3, 8)),  # read with a weight above 0
         ("image", (0, -1, 3, 0)),  # never read
         ("grad", (0, 1, 3, 4)),
-        ("grad", (0, -1, 3, 11)),  # just outside the image
+        ("grad", (0, -1, 3, 21)),  # just outside the image
         ("grad", (1, 0, 3, 5)),  # far outside the image
         ("theta", (0, 0, 2)),
         ("theta", (1, 1, 1)),
     ]
     for draw, (name, place) in zip(cases(len(places)), itertools.cycle(places)):
-        image, grad = (draw.normal(2, channels, 7, 12).float() for _ in range(2))
+        image, grad = (draw.normal(2, channels, 17, 22).float() for _ in range(2))
         theta = torch.tensor([[[1, 0, 0.4], [0, 1, 0.1]], [[1, 0, 5], [0, 1, 0]]])
         {"image": image, "grad": grad, "theta": theta}[name][place] = value
         assert_like_the_reference(image, theta, grad)
