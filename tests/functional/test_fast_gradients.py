@@ -85,7 +85,7 @@ def test_gradients_of_images(cases, channels, image_size, size):
         (3, (17, 31), (200, 3)),
         (1, (16, 17), (1, 300)),
         (1, (101, 128), (101, 128)),  # two blocks of different heights
-        (3, (16, 144), (30, 70)),  # a narrower last block, which ends with a whole vector
+        (3, (16, 144), (30, 70)),  # two blocks of different widths
         (3, (43, 133), (51, 99)),
     ],
 )
@@ -95,6 +95,15 @@ def test_gradients_of_images_in_blocks(cases, channels, image_size, size):
         if channels_last:
             image = image.contiguous(memory_format=torch.channels_last)
         assert_exact_gradients(draw, image, matrices(draw, draw.choice([1, 3]), 2), size)
+
+
+def test_points_just_outside_an_image_do_not_reach_other_blocks(cases):
+    draw = next(cases(1))
+    image = torch.zeros(3, 1, 16, 144, requires_grad=True)
+    grad = draw.normal(*image.shape).float()
+    one_pixel = torch.tensor([[[1, 0, 2 / 144], [0, 1, 2 / 16]]])
+    (found,) = torch.autograd.grad(SF.warp(image, one_pixel), image, grad)
+    assert_near(found, torch.nn.functional.pad(grad.double(), (1, -1, 1, -1)), noise=1e-4)
 
 
 def test_the_gradient_of_an_image_in_blocks_for_extreme_matrices(cases):
