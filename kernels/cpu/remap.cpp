@@ -6,6 +6,8 @@ namespace {
 
 // A tensor below this size is probably in the cache already, where prefetching only costs time.
 constexpr double kCachedBytes = 4 << 20;
+// Rows of at least this many bytes are copied with memcpy, which speeds up large vertical flips.
+constexpr i64 kMemcpyBytes = 2048;
 
 // Copies or fills a 2D block of a tensor. The data is moved as unsigned integers of type U, which
 // are called "words" here. The template parameter `words` is the number of words in one tensor
@@ -22,16 +24,17 @@ struct Copier {
   // hardware prefetchers cannot follow their backward reads.
   i64 ahead = 0;
 
-  // Calls move(to, from, i, count) for each SIMD vector in the first `total` values (of type U) of
-  // every row. The last vector of a row may overlap the previous one, because that is faster than
-  // moving a partial vector. `Prefetches` is for a `move` that reads each row backward from `from`.
+  // Calls move(to, from, i, count) for each vector of N lanes in the first `total` values (of type
+  // U) of every row. The last vector of a row may overlap the previous one, because that is faster
+  // than moving a partial vector. `Prefetches` is for a `move` that reads each row backward from
+  // `from`.
   //
   // The output is always written in memory order. Reading in memory order and writing backward is
   // up to a third slower for tensors that fit in the cache.
-  template <bool Prefetches = false, class F>
+  template <int N = L, bool Prefetches = false, class F>
   STN_INLINE void cover(const U* from, i64 total, F move) const {
     const Copier c = *this;
-    if (total < L) {
+    if (total < N) {
       for (i64 row = 0; row < c.rows; ++row)
         move(c.to + row * c.to_stride, from + row * c.from_stride, i64(0), total);
       return;
@@ -45,17 +48,17 @@ struct Copier {
       if (aligns) {
         // Move one vector, and continue from an aligned address, so that no later store crosses a
         // cache line boundary.
-        move(out, in, i64(0), i64(L));
-        i = L - misalignment<L>(out);
+        move(out, in, i64(0), i64(N));
+        i = N - misalignment<N>(out);
       }
       for (; i + kLine <= total; i += kLine) {
         if (Prefetches) __builtin_prefetch(in + (c.ahead - total) + i, 0, 2);
         STN_UNROLL
-        for (i64 k = 0; k < kLine; k += L) move(out, in, i + k, i64(L));
+        for (i64 k = 0; k < kLine; k += N) move(out, in, i + k, i64(N));
       }
       if (i == total) continue;
-      for (; i + L < total; i += L) move(out, in, i, i64(L));
-      move(out, in, total - L, i64(L));
+      for (; i + N < total; i += N) move(out, in, i, i64(N));
+      move(out, in, total - N, i64(N));
     }
   }
 
@@ -70,6 +73,11 @@ struct Copier {
   }
 
   void forward(const U* from, i64 total) const {
+    if (total * i64(sizeof(U)) >= kMemcpyBytes) {
+      for (i64 row = 0; row < rows; ++row)
+        memcpy(to + row * to_stride, from + row * from_stride, total * sizeof(U));
+      return;
+    }
     cover(from, total, [](U* out, const U* in, i64 i, i64 count) STN_LAMBDA {
       store_raw(out + i, load_raw<V>(in + i, count), count);
     });
@@ -78,11 +86,13 @@ struct Copier {
   // Copies `total` values of each row in reverse order: to[i] = last[-i]. `total` must be at least
   // the number of lanes in a SIMD vector.
   void reversed(const U* last, i64 total) const {
+    // Vectors of 64 bytes are slower here, because nearly all would cross a cache line boundary.
+    constexpr int N = sizeof(V) == 64 ? L / 2 : L;
     const auto move = [](U* out, const U* in, i64 i, i64) STN_LAMBDA {
-      const V x = load_raw<V>(in - i);
+      const auto x = load_raw<Vec<U, N>>(in - i);
       store_raw(out + i, shuffle<Reverse>(x, x));
     };
-    ahead ? cover<true>(last - (L - 1), total, move) : cover(last - (L - 1), total, move);
+    ahead ? cover<N, true>(last - (N - 1), total, move) : cover<N>(last - (N - 1), total, move);
   }
 
   // Copies each row with its cells in reverse order. A cell is a group of `cell` values of type U,
