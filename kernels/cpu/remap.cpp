@@ -6,8 +6,6 @@ namespace {
 
 // A tensor below this size is probably in the cache already, where prefetching only costs time.
 constexpr double kCachedBytes = 4 << 20;
-// Rows of at least this many bytes are copied with memcpy, which speeds up large vertical flips.
-constexpr i64 kMemcpyBytes = 2048;
 
 // Copies or fills a 2D block of a tensor. The data is moved as unsigned integers of type U, which
 // are called "words" here. The template parameter `words` is the number of words in one tensor
@@ -73,11 +71,6 @@ struct Copier {
   }
 
   void forward(const U* from, i64 total) const {
-    if (total * i64(sizeof(U)) >= kMemcpyBytes) {
-      for (i64 row = 0; row < rows; ++row)
-        memcpy(to + row * to_stride, from + row * from_stride, total * sizeof(U));
-      return;
-    }
     cover(from, total, [](U* out, const U* in, i64 i, i64 count) STN_LAMBDA {
       store_raw(out + i, load_raw<V>(in + i, count), count);
     });
