@@ -57,12 +57,7 @@ class RowPadder {
         move(i);
         i += L - misalignment<L>(to);
       }
-      for (; i < last; i += L) {
-        // With AVX-512, one move copies a whole cache line, so prefetching each line is cheap.
-        if constexpr (sizeof(V) == 64)
-          __builtin_prefetch(from + i + kAhead), __builtin_prefetch(to + i + kAhead, 1);
-        move(i);
-      }
+      for (; i < last; i += L) move(i);
       if (i < c.out_ - L) move(last);
       store_raw(to + c.out_ - L, c.edge(1, head, tail));
     }
@@ -71,7 +66,6 @@ class RowPadder {
  private:
   using V = Vec<U>;
   static constexpr int L = kWidth<V>;
-  static constexpr i64 kAhead = 4096 / sizeof(U);  // the prefetch distance
 
   STN_INLINE V edge(int side, V head, V tail) const {
     return lane_[side] < 0 ? constant_ : permute(head, tail, lane_[side]);
